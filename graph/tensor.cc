@@ -1,0 +1,115 @@
+#include "flatgrad/graph/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/scalar.h"
+
+namespace flatgrad {
+namespace {
+
+template <typename From>
+Tensor Converted(TensorType type, const From* values, size_t count) {
+  CheckShape(type.shape);
+  if (type.size() != static_cast<int64_t>(count)) {
+    Refuse(ToString(type), " needs ", type.size(), " values, but has ", count);
+  }
+  Tensor result = Tensor::Uninitialized(std::move(type));
+  VisitDType(result.dtype(), [&]<typename To>(To) {
+    std::transform(values, values + count, result.mutable_data<To>(),
+                   [](From value) { return ConvertScalar<To>(value); });
+  });
+  return result;
+}
+
+template <typename To>
+To ElementAt(const Tensor& tensor, int64_t index) {
+  return VisitDType(tensor.dtype(),
+                    [&]<typename T>(T) { return ConvertScalar<To>(tensor.data<T>()[index]); });
+}
+
+}  // namespace
+
+Tensor Tensor::Uninitialized(TensorType type) {
+  CheckShape(type.shape);
+  Tensor tensor;
+  tensor.data_ = AllocateAligned(type.bytes());
+  tensor.type_ = std::move(type);
+  return tensor;
+}
+
+Tensor Tensor::Zeros(TensorType type) {
+  Tensor tensor = Uninitialized(std::move(type));
+  std::memset(tensor.mutable_data(), 0, tensor.bytes());
+  return tensor;
+}
+
+Tensor Tensor::FromDoubles(TensorType type, absl::Span<const double> values) {
+  return Converted(std::move(type), values.data(), values.size());
+}
+
+Tensor Tensor::FromInts(TensorType type, IntSpan values) {
+  return Converted(std::move(type), values.data(), values.size());
+}
+
+Tensor Tensor::Scalar(DType dtype, double value) { return FromDoubles({dtype, {}}, {value}); }
+
+Tensor Tensor::Borrow(TensorType type, const void* data, const std::shared_ptr<const void>& owner) {
+  CheckShape(type.shape);
+  if (type.size() == 0) return Uninitialized(std::move(type));
+  Tensor tensor;
+  tensor.type_ = std::move(type);
+  tensor.data_ = {owner, static_cast<std::byte*>(const_cast<void*>(data))};
+  return tensor;
+}
+
+double Tensor::DoubleAt(int64_t index) const { return ElementAt<double>(*this, index); }
+int64_t Tensor::IntAt(int64_t index) const { return ElementAt<int64_t>(*this, index); }
+
+void Tensor::Set(int64_t index, double value) {
+  VisitDType(dtype(), [&]<typename T>(T) { mutable_data<T>()[index] = ConvertScalar<T>(value); });
+}
+
+std::vector<double> Tensor::ToDoubles() const {
+  const Tensor wide = Cast(kFloat64);
+  return {wide.data<double>(), wide.data<double>() + size()};
+}
+
+Tensor Tensor::Clone() const {
+  Tensor copy = Uninitialized(type_);
+  std::memcpy(copy.mutable_data(), data(), bytes());
+  return copy;
+}
+
+Tensor Tensor::Cast(DType to) const {
+  if (to == dtype()) return *this;
+  return VisitDType(dtype(), [&]<typename T>(T) {
+    return Converted({to, shape()}, data<T>(), size());
+  });
+}
+
+Tensor Tensor::Reshaped(Shape shape) const {
+  FLATGRAD_CHECK(ElementCount(shape) == size());
+  Tensor result = *this;
+  result.type_.shape = std::move(shape);
+  return result;
+}
+
+Tensor Tensor::Rows(int64_t begin, int64_t count) const {
+  FLATGRAD_CHECK(rank() > 0 && begin >= 0 && count >= 0 && begin + count <= shape()[0]);
+  const int64_t row_bytes = ElementCount(IntSpan(shape()).subspan(1)) * SizeOf(dtype());
+  Tensor result;
+  result.type_ = type_;
+  result.type_.shape[0] = count;
+  result.data_ = {data_, data_.get() + begin * row_bytes};
+  return result;
+}
+
+bool Tensor::Identical(const Tensor& other) const {
+  if (!*this || !other) return !*this && !other;
+  return type_ == other.type_ && std::memcmp(data(), other.data(), bytes()) == 0;
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,66 @@
+// A dense, row-major array. Copies share the elements, which live as long as any copy. Reading from
+// many threads is safe; write only to a tensor that nobody else holds yet.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flatgrad/graph/shape.h"
+
+namespace flatgrad {
+
+class Tensor {
+ public:
+  Tensor() = default;  // No tensor at all; false as a condition.
+
+  // Each of these refuses (see refusal.h) a bad shape, or more memory than there is.
+  static Tensor Uninitialized(TensorType type);  // 64-byte aligned.
+  static Tensor Zeros(TensorType type);
+  static Tensor FromDoubles(TensorType type, absl::Span<const double> values);
+  static Tensor FromInts(TensorType type, IntSpan values);
+  static Tensor Scalar(DType dtype, double value);
+  // Uses `data` in place. It must be aligned to its elements, and `owner` keeps it alive.
+  static Tensor Borrow(TensorType type, const void* data, const std::shared_ptr<const void>& owner);
+
+  explicit operator bool() const { return data_ != nullptr; }
+  const TensorType& type() const { return type_; }
+  DType dtype() const { return type_.dtype; }
+  const Shape& shape() const { return type_.shape; }
+  int rank() const { return static_cast<int>(type_.shape.size()); }
+  int64_t size() const { return type_.size(); }
+  int64_t bytes() const { return type_.bytes(); }
+
+  template <typename T = std::byte>
+  const T* data() const {
+    return reinterpret_cast<const T*>(data_.get());
+  }
+  template <typename T = std::byte>
+  T* mutable_data() {
+    return reinterpret_cast<T*>(data_.get());
+  }
+
+  // One element by flat index, converted as by `cast`. Not for hot loops.
+  double DoubleAt(int64_t index) const;
+  int64_t IntAt(int64_t index) const;
+  void Set(int64_t index, double value);
+  std::vector<double> ToDoubles() const;
+
+  Tensor Clone() const;
+  Tensor Cast(DType dtype) const;                   // Shares the elements if the dtype is the same.
+  Tensor Reshaped(Shape shape) const;               // Shares the elements.
+  Tensor Rows(int64_t begin, int64_t count) const;  // Part of the first axis; shares the elements.
+
+  // The same type and the same bits.
+  bool Identical(const Tensor& other) const;
+
+ private:
+  TensorType type_;
+  std::shared_ptr<std::byte> data_;
+};
+
+using NamedTensors = std::map<std::string, Tensor, std::less<>>;
+
+}  // namespace flatgrad

@@ -1,0 +1,34 @@
+// How a kernel hands finished blocks of its result to fused element-wise work, while they are still
+// in cache.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace flatgrad::kernels {
+
+// A rectangle of the result, seen as a dense matrix whose rows are its last axis.
+struct Block {
+  int64_t row;
+  int64_t rows;
+  int64_t column;
+  int64_t columns;
+};
+
+class Epilogue {
+ public:
+  // The kernel calls this once for every element, after its last write to it, and never reads that
+  // element again: the epilogue may overwrite it. Blocks of 8 to 64 KiB whose width is a multiple
+  // of 16, or the whole row, run best.
+  //
+  // `part` is below the count that the kernel declared. Blocks of one part come from one thread at
+  // a time, and which blocks a part has, and their order, depend on shapes alone: sums in the
+  // epilogue are kept for each part. `scratch` is the one that Workers::For gave to this thread;
+  // the epilogue leaves the kernel's share of it alone.
+  virtual void Run(int64_t part, const Block& block, std::byte* scratch) const = 0;
+
+ protected:
+  ~Epilogue() = default;
+};
+
+}  // namespace flatgrad::kernels

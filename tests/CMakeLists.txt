@@ -1,0 +1,19 @@
+find_package(GTest REQUIRED)
+
+# flatgrad_test(NAME SOURCES glob... LINK target...): one program for a folder of tests. It runs
+# in the root of the checkout, so that it finds files by relative paths.
+function(flatgrad_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name} ${sources})
+  flatgrad_configure(${name} -O0)
+  target_link_libraries(${name} PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+flatgrad_test(graph_test SOURCES graph/*.cc LINK flatgrad_graph)
+
+flatgrad_test(kernels_test SOURCES ops/kernels/*.cc LINK flatgrad_kernels)
