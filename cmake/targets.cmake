@@ -14,6 +14,8 @@ function(flatgrad_configure target level)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${FLATGRAD_INCLUDE_ROOT}>)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-psabi
+    # GCC 12 takes every copy of an empty absl::InlinedVector for a read of uninitialised memory.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>
     $<$<BOOL:${FLATGRAD_WERROR}>:-Werror>
     # A contraction that the compiler chooses would make bits depend on inlining.
     -ffp-contract=off -fno-math-errno
