@@ -27,10 +27,10 @@ inline constexpr DTypes kNumbers = kAllTypes & ~Only(kBool);
 inline constexpr DTypes kIntegers = kNumbers & ~kFloats;
 std::string DescribeDTypes(DTypes dtypes);  // "floats", "integers or bool", ...
 
-// An operand or an output. A plain name is a data operand: each must be among the op's `dtypes`,
-// and they are promoted to one dtype before the op expands.
+// An operand or an output. A plain name is a data operand: these are promoted to one dtype, which
+// must be among the op's `dtypes`, before the op expands.
 struct Port {
-  enum Role : uint8_t { kData, kIndex, kCondition, kUntyped };
+  enum Role : uint8_t { kData, kNumber, kIndex, kCondition, kUntyped };
   constexpr Port(const char* port_name, Role port_role = kData)
       : name(port_name), role(port_role) {}
 
@@ -39,6 +39,8 @@ struct Port {
   bool optional = false;
   bool many = false;
 };
+// A data operand that may not be bool.
+constexpr Port Number(const char* name) { return {name, Port::kNumber}; }
 // Any integers, left in their dtype. No gradient.
 constexpr Port Index(const char* name) { return {name, Port::kIndex}; }
 // Cast to bool. No gradient.
