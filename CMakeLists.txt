@@ -15,12 +15,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(PkgConfig REQUIRED)
 find_package(absl REQUIRED)
+find_package(FlatBuffers REQUIRED)
 find_package(TBB REQUIRED)
 find_package(hwy REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 include(cmake/targets.cmake)
 
+add_subdirectory(schema)
 add_subdirectory(graph)
 add_subdirectory(ops)
 if(FLATGRAD_BUILD_TESTS)

@@ -3,17 +3,22 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "flatgrad/graph/os.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad {
 
 std::shared_ptr<std::byte> AllocateAligned(int64_t bytes) {
-  void* data =
-      std::aligned_alloc(kAlignmentBytes, RoundUp(std::max<int64_t>(bytes, 1), kAlignmentBytes));
+  // A huge page takes one fault and one TLB entry in place of 512. Only whole ones are advised, so
+  // that a block never occupies more memory than it asked for.
+  const bool huge = bytes >= int64_t{2 * kHugePageBytes};
+  const int64_t alignment = huge ? int64_t{kHugePageBytes} : kAlignmentBytes;
+  void* data = std::aligned_alloc(alignment, RoundUp(std::max<int64_t>(bytes, 1), alignment));
   if (data == nullptr) {
     RefuseWith(absl::StatusCode::kResourceExhausted,
                absl::StrCat("out of memory: ", bytes, " more bytes are needed"));
   }
+  if (huge) AdviseHugePages(data, bytes - bytes % alignment);
   return {static_cast<std::byte*>(data), [](std::byte* block) { std::free(block); }};
 }
 

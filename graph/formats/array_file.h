@@ -1,0 +1,31 @@
+// Arrays on disk or in memory: .npz, .npy, .safetensors and IDX, each plain or gzipped.
+#pragma once
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/tensor.h"
+
+namespace flatgrad {
+
+using NameFilter = absl::FunctionRef<bool(absl::string_view name)>;
+
+// Recognises the format by content. `wanted` is asked about every name, and only the arrays that it
+// accepts are decoded. The single nameless array of a .npy or IDX file always comes, as "". Tensors
+// may lie in the mapped file, so they are read-only. Errors start with the path.
+absl::StatusOr<NamedTensors> LoadArrays(const std::string& path, NameFilter wanted);
+absl::StatusOr<NamedTensors> LoadArrays(const std::string& path);
+
+// The same from memory; tensors may share `bytes`.
+absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wanted);
+
+// Writes atomically, by extension: .npy (exactly one array), .safetensors, and otherwise an
+// uncompressed .npz. NumPy has no bfloat16, so its formats get float32 in that one's place.
+absl::Status SaveArrays(const NamedTensors& arrays, const std::string& path);
+
+// The name of the array format that `bytes` start like, or nothing.
+absl::string_view ArrayFormatOf(absl::string_view bytes);
+
+}  // namespace flatgrad

@@ -1,0 +1,116 @@
+#include "flatgrad/graph/formats/arrays/safetensors.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr absl::string_view kMetadataKey = "__metadata__";
+// By DType.
+constexpr absl::string_view kCodes[kDTypeCount] = {"BOOL", "I8",  "I16", "I32",  "I64", "U8", "U16",
+                                                   "U32",  "U64", "F16", "BF16", "F32", "F64"};
+
+Ints Sizes(const Json& entry, const char* key) {
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array()) RefuseDamaged("it has no list \"", key, "\"");
+  Ints sizes;
+  for (const Json& item : *list) {
+    if (!item.is_number_unsigned() || item.get<int64_t>() < 0) {
+      RefuseDamaged("its \"", key, "\" holds something other than sizes");
+    }
+    sizes.push_back(item.get<int64_t>());
+  }
+  return sizes;
+}
+
+DType DTypeOf(const Json& entry) {
+  const auto field = entry.find("dtype");
+  if (field == entry.end() || !field->is_string()) RefuseDamaged("it has no \"dtype\"");
+  const auto& code = field->get_ref<const std::string&>();
+  const auto* found = std::ranges::find(kCodes, absl::string_view(code));
+  Require(found != std::end(kCodes), "it has dtype ", Quoted(code),
+          ", which flatgrad lacks. Save it as F32, F16 or BF16.");
+  return static_cast<DType>(found - std::begin(kCodes));
+}
+
+// `unclaimed_bytes` keeps overlapping entries from unfolding a small file into many large copies.
+Tensor ReadEntry(const Json& entry, const SharedBytes& data, size_t& unclaimed_bytes) {
+  const TensorType type{DTypeOf(entry), Sizes(entry, "shape")};
+  const Ints range = Sizes(entry, "data_offsets");
+  if (range.size() != 2 || range[0] > range[1]) {
+    RefuseDamaged("its \"data_offsets\" are ", ToString(range), ", not a start and an end");
+  }
+  const size_t size = range[1] - range[0];
+  RequireBytes(data.view, range[0], size, "the array");
+  if (size > unclaimed_bytes) RefuseDamaged("its elements overlap another array's");
+  unclaimed_bytes -= size;
+  return TensorFromBytes(type, data.Part(range[0], size));
+}
+
+}  // namespace
+
+bool LooksLikeSafetensors(absl::string_view bytes) {
+  return bytes.size() > kLengthBytes && bytes[kLengthBytes] == '{' &&
+         ScalarAt<uint64_t>(bytes, 0) <= kMaxHeaderBytes;
+}
+
+NamedTensors ReadSafetensors(const SharedBytes& bytes, NameFilter wanted) {
+  Require(LooksLikeSafetensors(bytes.view), "it is not a safetensors file");
+  const auto length = ScalarAt<uint64_t>(bytes.view, 0);
+  RequireBytes(bytes.view, kLengthBytes, length, "the header");
+  const absl::string_view text = bytes.view.substr(kLengthBytes, length);
+  const Json header = Json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) RefuseDamaged("its safetensors header is damaged: it is not valid JSON");
+
+  const SharedBytes data = bytes.Part(kLengthBytes + length);
+  size_t unclaimed_bytes = data.view.size();
+  NamedTensors arrays;
+  for (auto entry = header.begin(); entry != header.end(); ++entry) {
+    if (entry.key() == kMetadataKey || !wanted(entry.key())) continue;
+    arrays[entry.key()] = Locating([&] { return "array " + Quoted(entry.key()); },
+                                   [&] { return ReadEntry(*entry, data, unclaimed_bytes); });
+  }
+  return arrays;
+}
+
+void WriteSafetensors(const NamedTensors& arrays, ByteSink sink) {
+  Require(!arrays.contains(kMetadataKey), "safetensors reserves the name ", kMetadataKey);
+  // The format allows no gaps, so the widest elements go first, which keeps all of them aligned.
+  std::vector<absl::string_view> blocks;
+  Json header = Json::object();
+  int64_t offset = 0;
+  for (const int width : {8, 4, 2, 1}) {
+    for (const auto& [name, tensor] : arrays) {
+      if (SizeOf(tensor.dtype()) != width) continue;
+      Json& entry = header[name];
+      entry["dtype"] = std::string(kCodes[static_cast<int>(tensor.dtype())]);
+      entry["shape"] = std::vector<int64_t>(tensor.shape().begin(), tensor.shape().end());
+      entry["data_offsets"] = std::vector<int64_t>{offset, offset + tensor.bytes()};
+      offset += tensor.bytes();
+      blocks.push_back(BytesOf(tensor));
+    }
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const Json::type_error&) {
+    Refuse("an array's name is not UTF-8, which safetensors requires");
+  }
+  const uint64_t length =
+      RoundUp(int64_t{kLengthBytes} + std::ssize(text), kAlignmentBytes) - kLengthBytes;
+  Require(length <= kMaxHeaderBytes, "the arrays' names are too long for safetensors");
+  text.resize(length, ' ');
+  sink(BytesOfScalar(length));
+  sink(text);
+  for (const absl::string_view block : blocks) sink(block);
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,13 @@
+// safetensors: a 64-bit length, a JSON header of that length, then the elements. Internal.
+#pragma once
+
+#include "flatgrad/graph/formats/array_file.h"
+
+namespace flatgrad {
+
+bool LooksLikeSafetensors(absl::string_view bytes);
+// Aligned tensors share `bytes`.
+NamedTensors ReadSafetensors(const SharedBytes& bytes, NameFilter wanted);
+void WriteSafetensors(const NamedTensors& arrays, ByteSink sink);
+
+}  // namespace flatgrad

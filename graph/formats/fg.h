@@ -1,0 +1,24 @@
+// flatgrad's own format, binary and JSON (see docs/file-format.md). Both round trips are exact,
+// except that leaves come back grouped by kind. All functions refuse (see refusal.h) bad input.
+#pragma once
+
+#include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/os.h"
+
+namespace flatgrad {
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+// Text grows at most fourfold on its way to a FlatBuffer, which must stay under 2 GiB.
+inline constexpr size_t kMaxJsonBytes = size_t{500} << 20;
+
+bool LooksLikeFg(absl::string_view bytes);
+// Verifies every checksum. Large tensors share `bytes`.
+Graph ReadFg(const SharedBytes& bytes);
+void WriteFg(const Graph& graph, ByteSink sink);
+
+bool LooksLikeFgJson(absl::string_view bytes);
+Graph ReadFgJson(absl::string_view text);
+void WriteFgJson(const Graph& graph, ByteSink sink);
+
+}  // namespace flatgrad

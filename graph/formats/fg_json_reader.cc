@@ -1,0 +1,152 @@
+// JSON goes through FlatBuffers' own parser, and from there the way of a .fg file.
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "flatbuffers/idl.h"
+#include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/graph/formats/fg_layout.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/spelling.h"
+#include "flatgrad/schema/graph_text.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr size_t kNowhere = absl::string_view::npos;
+
+bool IsUtf16(absl::string_view text) {
+  return absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF");
+}
+
+// The parser would take a zero byte for the end. It must allow \x escapes, for names that are not
+// UTF-8, and so would also take another encoding's bytes as they are.
+void CheckEncoding(const std::string& text) {
+  Require(!IsUtf16(text), "it is UTF-16 text. Save it as UTF-8.");
+  for (const char* at = text.data(); at < text.data() + text.size();) {
+    if (static_cast<signed char>(*at) > 0) {
+      ++at;
+    } else if (flatbuffers::FromUTF8(&at) <= 0) {
+      Refuse("line ", 1 + std::count(text.data(), at, '\n'), " is not UTF-8. Save it as UTF-8.");
+    }
+  }
+}
+
+bool IsInWord(char letter) {
+  return absl::ascii_isalnum(letter) || letter == '_' || letter == '.' || letter == '-' ||
+         letter == '+';
+}
+
+// The length of the string, comment, word, number or single character that starts `text`.
+size_t TokenLength(absl::string_view text) {
+  if (text[0] == '"' || text[0] == '\'') {
+    size_t at = 1;
+    while (at < text.size() && text[at] != text[0]) at += text[at] == '\\' ? 2 : 1;
+    return std::min(at + 1, text.size());
+  }
+  if (IsInWord(text[0])) return std::ranges::find_if_not(text, IsInWord) - text.begin();
+  if (text[0] != '/') return 1;
+  if (absl::StartsWith(text, "//")) return std::min(text.find('\n'), text.size());
+  return absl::StartsWith(text, "/*") ? std::min(text.find("*/", 2), text.size() - 2) + 2 : 1;
+}
+
+bool IsIntegerPastInt64(absl::string_view token) {
+  int64_t value = 0;
+  return token.size() >= 19 && token.find_first_not_of("-0123456789") == kNowhere &&
+         !absl::SimpleAtoi(token, &value);
+}
+
+// Rewrites in place what Python's json module writes and FlatBuffers 2.0.8 does not read: NaN and
+// Infinity in a FlexBuffer, and bools among doubles. Lines and columns stay as they are.
+void Respell(std::string& text) {
+  absl::string_view last_string;
+  int attrs_depth = 0;  // Of braces, counted from an "attrs" object.
+  for (size_t at = 0; at < text.size();) {
+    absl::string_view token = absl::string_view(text).substr(at);
+    token = token.substr(0, TokenLength(token));
+    const auto replace = [&](absl::string_view spelling) {
+      std::fill_n(&text[at], token.size(), ' ');
+      std::ranges::copy(spelling, &text[at]);
+    };
+    if (token[0] == '"') {
+      last_string = token;
+    } else if (token == "{" && (attrs_depth > 0 || last_string == "\"attrs\"")) {
+      ++attrs_depth;
+    } else if (token == "}") {
+      attrs_depth = std::max(attrs_depth - 1, 0);
+      last_string = {};
+    } else if (token == "NaN" || token == "Infinity") {
+      replace(token == "NaN" ? "nan" : "inf");
+    } else if (attrs_depth == 0 && (token == "true" || token == "false")) {
+      if (last_string == "\"values\"") replace(token == "true" ? "1" : "0");
+    } else if (attrs_depth > 0 && IsIntegerPastInt64(token)) {  // The parser would make it 0.
+      Refuse("line ", 1 + std::count(text.data(), &text[at], '\n'), ": attribute ", last_string,
+             " holds ", token, ", which does not fit in int64");
+    }
+    at += token.size();
+  }
+}
+
+std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
+  if (absl::StrContains(cause, "'end of file'") || absl::EndsWith(cause, "got: end of file")) {
+    return " The file is cut short, or lacks a closing bracket.";
+  }
+  if (absl::StrContains(cause, "illegal character in string")) {
+    return " A closing quote is missing, or the file is cut short.";
+  }
+  if (absl::StrContains(cause, "'[' to value")) return " List the elements flat, in row order.";
+  if (!absl::ConsumePrefix(&cause, "unknown field: ")) return "";
+  std::vector<absl::string_view> known;
+  for (const flatbuffers::StructDef* table : parser.structs_.vec) {
+    for (const flatbuffers::FieldDef* field : table->fields.vec) known.emplace_back(field->name);
+  }
+  if (std::ranges::count(known, cause) > 0) return " That field belongs in another kind of object.";
+  return DidYouMean(cause, known);
+}
+
+// The parser says "LINE: COLUMN: error: CAUSE".
+[[noreturn]] void RefuseParse(const flatbuffers::Parser& parser) {
+  constexpr size_t kMaxCauseBytes = 200;
+  const std::pair<absl::string_view, absl::string_view> halves =
+      absl::StrSplit(parser.error_, absl::MaxSplits(": error: ", 1));
+  const std::pair<absl::string_view, absl::string_view> place = absl::StrSplit(halves.first, ": ");
+  const absl::string_view cause = halves.second.substr(0, kMaxCauseBytes);
+  Refuse("line ", place.first, ", column ", place.second, ": ", absl::StripSuffix(cause, "."), ".",
+         Advice(cause, parser));
+}
+
+flatbuffers::DetachedBuffer Parse(std::string text) {
+  CheckEncoding(text);
+  Respell(text);
+  flatbuffers::IDLOptions options;
+  options.allow_non_utf8 = true;
+  options.no_warnings = true;
+  flatbuffers::Parser parser(options);
+  FLATGRAD_CHECK(parser.Parse(schema::kGraphText));
+  // Unlike Parse, this takes no declarations, so a model cannot `include` other files.
+  if (!parser.ParseJson(text.c_str())) RefuseParse(parser);
+  return parser.builder_.Release();
+}
+
+}  // namespace
+
+bool LooksLikeFgJson(absl::string_view bytes) {
+  if (IsUtf16(bytes)) return true;
+  // A binary format may start with an offset or a size that reads as a brace.
+  if (absl::StrContains(bytes.substr(0, 8), '\0')) return false;
+  bytes = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
+  return absl::StartsWith(bytes, "{") || absl::StartsWith(bytes, "//") ||
+         absl::StartsWith(bytes, "/*");
+}
+
+Graph ReadFgJson(absl::string_view text) {
+  Require(text.size() <= kMaxJsonBytes, "it holds ", text.size(), " bytes of JSON; the limit is ",
+          kMaxJsonBytes >> 20, " MiB. The .fg form has no such limit.");
+  const flatbuffers::DetachedBuffer buffer = Parse(std::string(text));
+  return DecodeFg({reinterpret_cast<const char*>(buffer.data()), buffer.size()}, {});
+}
+
+}  // namespace flatgrad

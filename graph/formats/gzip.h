@@ -1,0 +1,16 @@
+// gzip, through libdeflate. Internal.
+#pragma once
+
+#include "flatgrad/graph/os.h"
+
+namespace flatgrad {
+
+// Deflate spends at least 2 bits on a run of 258 bytes.
+inline constexpr size_t kMaxDeflateRatio = 1032;
+
+bool LooksLikeGzip(absl::string_view bytes);
+
+// The contents of all members, joined and 64-byte aligned. Refuses a cut or damaged file.
+SharedBytes Gunzip(absl::string_view packed);
+
+}  // namespace flatgrad

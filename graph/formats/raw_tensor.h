@@ -1,0 +1,60 @@
+// What all readers and writers share: elements as bytes, and saying where a refusal came from.
+#pragma once
+
+#include <bit>
+#include <cstring>
+
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/tensor.h"
+
+namespace flatgrad {
+
+static_assert(std::endian::native == std::endian::little, "Files are used in place.");
+
+// The tensor whose row-major elements are exactly `bytes`. It shares them unless they are
+// misaligned, big-endian, or bools other than 0 and 1. Refuses a bad shape or a wrong size.
+Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes,
+                       std::endian order = std::endian::little);
+
+inline absl::string_view BytesOf(const Tensor& tensor) {
+  return {tensor.data<char>(), static_cast<size_t>(tensor.bytes())};
+}
+
+template <typename T>
+absl::string_view BytesOfScalar(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+// Refuses with DATA_LOSS.
+template <typename... Pieces>
+[[noreturn]] [[gnu::cold]] void RefuseDamaged(const Pieces&... pieces) {
+  RefuseWith(absl::StatusCode::kDataLoss, absl::StrCat(pieces...));
+}
+
+// Refuses unless there are `size` bytes at `offset`; `what` names them.
+void RequireBytes(absl::string_view bytes, uint64_t offset, uint64_t size, absl::string_view what);
+
+// The little-endian value at `offset`, which need not be aligned. Refuses a cut file.
+template <typename T>
+T ScalarAt(absl::string_view bytes, uint64_t offset) {
+  RequireBytes(bytes, offset, sizeof(T), "the header");
+  T value;
+  std::memcpy(&value, bytes.data() + offset, sizeof value);
+  return value;
+}
+
+// Returns what `work` does, and puts `where()` before the message of its refusal.
+template <typename Where, typename Work>
+auto Locating(const Where& where, const Work& work) {
+  try {
+    return work();
+  } catch (const Refusal& refusal) {
+    throw Refusal{Within(where(), refusal.status)};
+  }
+}
+
+// Refuses what is no file of any format: nothing at all, a Git LFS pointer, or a web page.
+void RefuseStandIns(absl::string_view bytes);
+
+}  // namespace flatgrad

@@ -1,0 +1,133 @@
+#include "flatgrad/graph/formats/zip.h"
+
+#include <zip.h>
+
+#include <new>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "flatgrad/graph/formats/gzip.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad {
+namespace {
+
+using Archive = std::unique_ptr<zip_t, void (*)(zip_t*)>;
+using Source = std::unique_ptr<zip_source_t, void (*)(zip_source_t*)>;
+
+constexpr absl::string_view kEndRecord = "PK\x05\x06";
+constexpr size_t kEndRecordBytes = 22;
+
+Source Owned(zip_source_t* source) {
+  if (source == nullptr) throw std::bad_alloc();
+  return {source, zip_source_free};
+}
+
+Archive Open(const Source& source, int flags) {
+  zip_error_t error;
+  zip_error_init(&error);
+  const absl::Cleanup finish = [&] { zip_error_fini(&error); };
+  zip_t* archive = zip_open_from_source(source.get(), flags, &error);
+  if (archive == nullptr) {
+    RefuseDamaged("the archive is cut short or damaged (", zip_error_strerror(&error),
+                  "). Copy or save it again.");
+  }
+  zip_source_keep(source.get());  // The archive has taken one reference.
+  return {archive, zip_discard};
+}
+
+void AddEntry(const ZipEntry& entry, zip_t* archive) {
+  constexpr size_t kMaxNameBytes = 0xFFFF;
+  constexpr uint16_t kFirstDosDate = 1 << 5 | 1;  // 1 January 1980.
+  Require(entry.name.size() <= kMaxNameBytes && !absl::StrContains(entry.name, '\0'),
+          "a name in a zip archive takes at most ", kMaxNameBytes, " bytes, none of them zero");
+  std::vector<zip_buffer_fragment_t> fragments;
+  for (const SharedBytes& piece : entry.pieces) {
+    auto* start = reinterpret_cast<uint8_t*>(const_cast<char*>(piece.view.data()));
+    if (!piece.view.empty()) fragments.push_back({start, piece.view.size()});
+  }
+  const Source content =
+      Owned(zip_source_buffer_fragment(archive, fragments.data(), fragments.size(), /*freep=*/0));
+  const zip_int64_t index =
+      zip_file_add(archive, entry.name.c_str(), content.get(), ZIP_FL_ENC_UTF_8);
+  if (index < 0) Refuse("cannot store it (", zip_strerror(archive), "). Is its name UTF-8?");
+  zip_source_keep(content.get());  // The archive has taken one reference.
+  if (zip_set_file_compression(archive, index, ZIP_CM_STORE, 0) != 0 ||
+      zip_file_set_dostime(archive, index, 0, kFirstDosDate, 0) != 0) {
+    Refuse("cannot store it: ", zip_strerror(archive));
+  }
+}
+
+void Drain(const Source& source, ByteSink sink) {
+  if (zip_source_open(source.get()) != 0) throw std::bad_alloc();
+  const absl::Cleanup closer = [&] { zip_source_close(source.get()); };
+  std::string piece(1 << 16, '\0');
+  while (const zip_int64_t count = zip_source_read(source.get(), piece.data(), piece.size())) {
+    if (count < 0) throw std::bad_alloc();
+    sink({piece.data(), static_cast<size_t>(count)});
+  }
+}
+
+}  // namespace
+
+bool LooksLikeZip(absl::string_view bytes) {
+  return absl::StartsWith(bytes, "PK\x03\x04") || absl::StartsWith(bytes, kEndRecord);
+}
+
+ZipReader::ZipReader(absl::string_view bytes)
+    : archive_(Open(Owned(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr)),
+                    ZIP_RDONLY)),
+      archive_bytes_(bytes.size()) {
+  const zip_int64_t count = zip_get_num_entries(archive_.get(), 0);
+  for (zip_int64_t index = 0; index < count; ++index) {
+    const char* name = zip_get_name(archive_.get(), index, ZIP_FL_ENC_GUESS);
+    if (name == nullptr) RefuseDamaged("the archive is damaged: ", zip_strerror(archive_.get()));
+    names_.emplace_back(name);
+  }
+}
+
+SharedBytes ZipReader::Read(size_t index) const {
+  zip_stat_t facts;
+  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(
+      zip_fopen_index(archive_.get(), index, 0), zip_fclose);
+  if (file == nullptr || zip_stat_index(archive_.get(), index, 0, &facts) != 0) {
+    Refuse("cannot unpack it: ", zip_strerror(archive_.get()));
+  }
+  if (facts.comp_size > archive_bytes_ || facts.size > kMaxDeflateRatio * facts.comp_size) {
+    RefuseDamaged("it is damaged: it claims to hold ", facts.size, " bytes in ", facts.comp_size);
+  }
+  // Asking for a byte too many reaches the entry's end, where libzip checks the CRC.
+  const size_t room = facts.size + 1;
+  const std::shared_ptr<std::byte> buffer = AllocateAligned(static_cast<int64_t>(room));
+  size_t size = 0;
+  while (size < room) {
+    constexpr size_t kPieceBytes = 1 << 18;  // Still in cache when the CRC reads it.
+    const zip_int64_t count =
+        zip_fread(file.get(), buffer.get() + size, std::min(room - size, kPieceBytes));
+    if (count < 0) RefuseDamaged("it is damaged: ", zip_file_strerror(file.get()));
+    if (count == 0) break;
+    size += count;
+  }
+  if (size != facts.size) RefuseDamaged("it is damaged: it does not hold ", facts.size, " bytes");
+  return {{reinterpret_cast<const char*>(buffer.get()), size}, buffer};
+}
+
+void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink) {
+  if (entries.empty()) {  // libzip would write nothing at all.
+    return sink(absl::StrCat(kEndRecord, std::string(kEndRecordBytes - kEndRecord.size(), '\0')));
+  }
+  const Source memory = Owned(zip_source_buffer_create(nullptr, 0, 0, nullptr));
+  Archive archive = Open(memory, ZIP_TRUNCATE);
+  for (const ZipEntry& entry : entries) {
+    Locating([&] { return Quoted(entry.name); }, [&] { AddEntry(entry, archive.get()); });
+  }
+  zip_t* closing = archive.release();  // zip_close frees it, unless it fails.
+  if (zip_close(closing) != 0) {
+    archive.reset(closing);
+    Refuse("cannot write the archive: ", zip_strerror(closing));
+  }
+  Drain(memory, sink);
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,39 @@
+// Zip archives in memory, through libzip. All functions refuse (see refusal.h) bad input. Internal.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flatgrad/graph/os.h"
+
+struct zip;
+
+namespace flatgrad {
+
+bool LooksLikeZip(absl::string_view bytes);
+
+// `bytes` must outlive the reader. For one thread at a time.
+class ZipReader {
+ public:
+  explicit ZipReader(absl::string_view bytes);
+
+  const std::vector<std::string>& names() const { return names_; }
+  // Unpacks the entry of names()[index] to 64-byte aligned memory, and checks its CRC.
+  SharedBytes Read(size_t index) const;
+
+ private:
+  std::unique_ptr<zip, void (*)(zip*)> archive_;
+  size_t archive_bytes_;
+  std::vector<std::string> names_;
+};
+
+struct ZipEntry {
+  std::string name;                 // UTF-8.
+  std::vector<SharedBytes> pieces;  // The content is these, joined.
+};
+
+// Stores the entries uncompressed and undated, so that equal entries give equal bytes.
+void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink);
+
+}  // namespace flatgrad

@@ -1,0 +1,43 @@
+// Every call that flatgrad makes to the operating system. Internal.
+//
+// Failures are refusals (see refusal.h) that give the cause; the caller adds the path.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/string_view.h"
+
+namespace flatgrad {
+
+// Read-only bytes that live as long as `owner`. With no owner, the caller keeps them alive for as
+// long as anything read from them.
+struct SharedBytes {
+  absl::string_view view;
+  std::shared_ptr<const void> owner;
+
+  static SharedBytes Own(std::string bytes);
+  SharedBytes Part(size_t offset, size_t size = absl::string_view::npos) const {
+    return {view.substr(offset, size), owner};
+  }
+};
+
+// Maps a file into memory, or reads a pipe to its end. Refuses a folder or a device.
+SharedBytes MapFile(const std::string& path);
+
+// Takes the next piece of some output.
+using ByteSink = absl::FunctionRef<void(absl::string_view)>;
+
+// Replaces `path` with what `produce` gives to its sink, all at once or not at all: after a refusal
+// or a full disk the folder is as it was. Mappings of the old file stay valid. A link is followed,
+// and a pipe or device is written in place.
+void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSink)> produce);
+
+inline constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+// A hint. `block` and `bytes` are multiples of kHugePageBytes.
+void AdviseHugePages(void* block, size_t bytes);
+
+}  // namespace flatgrad
