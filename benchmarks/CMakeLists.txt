@@ -1,0 +1,13 @@
+find_package(benchmark QUIET)
+if(NOT benchmark_FOUND)
+  return()
+endif()
+
+# flatgrad_benchmark(NAME target...): NAME.cc, built only when asked for by name.
+function(flatgrad_benchmark name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${name}.cc)
+  flatgrad_configure(${name} -O2)
+  target_link_libraries(${name} PRIVATE ${ARGN} benchmark::benchmark_main)
+endfunction()
+
+flatgrad_benchmark(gemm_benchmark flatgrad_kernels)

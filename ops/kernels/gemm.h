@@ -1,0 +1,47 @@
+// The matrix product for float and double: blocked, threaded, over any strides.
+//
+// A Gemm is made once for a shape and may then run on many threads at once. A run allocates
+// nothing, follows IEEE (0 x inf is NaN), and gives the same bits for any number of workers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "flatgrad/ops/kernels/epilogue.h"
+#include "flatgrad/ops/kernels/gemm_block.h"
+#include "flatgrad/ops/kernels/gemm_plan.h"
+#include "flatgrad/ops/kernels/workers.h"
+
+namespace flatgrad::kernels {
+
+template <typename T>
+class Gemm {
+ public:
+  explicit Gemm(GemmShape shape);
+
+  // As in ops/primitive.h.
+  int64_t scratch_bytes() const;
+  int64_t thread_scratch_bytes() const;
+  int64_t epilogue_parts() const;
+  bool splits() const { return epilogue_parts() > 1 || plan_.depths.parts > 1; }
+  double flops() const;
+  const GemmPlan& plan() const { return plan_; }
+
+  // Overwrites c, which overlaps neither operand. The epilogue sees it as [batches * m, n].
+  void Run(const T* a, const T* b, T* c, std::byte* scratch, const Workers& workers,
+           const Epilogue* epilogue = nullptr) const;
+
+ private:
+  const GemmBlocks<T>* blocks_;
+  GemmPlan plan_;
+};
+
+// Lays out b [k, n] for GemmShape::b_packed, in FindGemmBlocks<T>().PackedElements(k, n) elements.
+// The layout suits any m, and holds only for this instruction set.
+template <typename T>
+void PackRight(const Matrix<T>& b, int64_t k, int64_t n, T* packed, const Workers& workers);
+
+extern template class Gemm<float>;
+extern template class Gemm<double>;
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,292 @@
+#include "flatgrad/ops/kernels/gemm_block.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/gemm_block.cc"
+#include "hwy/foreach_target.h"  // Must precede the headers below.
+//
+#include "flatgrad/ops/kernels/gemm_pack-inl.h"
+#include "flatgrad/ops/kernels/gemm_tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flatgrad::kernels::HWY_NAMESPACE {
+namespace {
+
+// Under half of the smallest L2 cache that comes with the instruction set (512 KiB with AVX2,
+// 1 MiB with AVX-512 and NEON), which leaves room for the other operands.
+constexpr int kBlockBytes = kTileVectors == 4 ? 416 << 10 : 208 << 10;
+
+// One tile of rows against a run of panels.
+template <typename T>
+struct Sweep {
+  Matrix<T> a;
+  const T* b;
+  int64_t b_row_step;
+  int64_t b_panel_step;
+  T* c;
+  int64_t c_row_step;
+  int64_t depth;
+  int64_t tiles;
+  bool accumulate;
+};
+
+template <typename T, int kRows, int kVectors>
+HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
+  constexpr int kColumns = kVectors * kLanesOf<T>;
+  constexpr int kPanels = (kVectors + kTileVectors - 1) / kTileVectors;
+  const T* b = sweep.b;
+  T* c = sweep.c;
+  const int64_t c_row_step = sweep.c_row_step;
+  for (int64_t left = sweep.tiles; left > 0; --left) {
+    // The result's lines arrive while the sums run.
+    FLATGRAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      FLATGRAD_UNROLL
+      for (int j = kColumns - 1; j >= 0; j -= kLineElements<T>) {
+        __builtin_prefetch(c + r * c_row_step + j);
+      }
+    }
+    RegisterTile<T, kRows, kVectors> tile;
+    tile.Clear();
+    tile.Accumulate(sweep.a.data, sweep.a.steps.row, sweep.a.steps.column, b, sweep.b_row_step,
+                    sweep.depth, sweep.b_panel_step);
+    if (sweep.accumulate) tile.AddFrom(c, c_row_step);
+    tile.Store(c, c_row_step);
+    b += kPanels * sweep.b_panel_step;
+    c += kColumns;
+  }
+}
+
+template <typename T, int... kIndex>
+constexpr auto MakeSweeps(std::integer_sequence<int, kIndex...> /*indices*/) {
+  return std::array{&RunSweep<T, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+}
+
+template <typename T>
+HWY_INLINE void RunSweep(int rows, int64_t vectors, const Sweep<T>& sweep) {
+  static constexpr auto kSweeps =
+      MakeSweeps<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  kSweeps[(rows - 1) * kTileVectors + vectors - 1](sweep);
+}
+
+// `sweep` has one tile, whose last vector may reach past the result's `columns`.
+template <typename T>
+HWY_INLINE void MultiplyEdge(Sweep<T>& sweep, int rows, int64_t columns) {
+  const int64_t vectors = DivideRoundingUp(columns, kLanesOf<T>);
+  if (columns % kLanesOf<T> == 0) return RunSweep(rows, vectors, sweep);
+  HWY_ALIGN T sums[kTileRows * kPanelColumns<T>];
+  T* c = std::exchange(sweep.c, sums);
+  const int64_t c_row_step = std::exchange(sweep.c_row_step, kPanelColumns<T>);
+  const bool accumulate = std::exchange(sweep.accumulate, false);
+  RunSweep(rows, vectors, sweep);
+  for (int r = 0; r < rows; ++r) {
+    if (accumulate) {
+      MoveExactly<true>(sums + r * kPanelColumns<T>, c + r * c_row_step, columns);
+    } else {
+      MoveExactly<false>(sums + r * kPanelColumns<T>, c + r * c_row_step, columns);
+    }
+  }
+}
+
+template <typename T>
+HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
+                                 int rows, int64_t columns, int64_t depth, bool accumulate) {
+  constexpr int kColumns = kPanelColumns<T>;
+  const int64_t panels = columns / kColumns;
+  Sweep<T> sweep = {a, b.data, b.row_step, b.panel_step, c, c_row_step, depth, panels, accumulate};
+  if (rows <= 2 && panels >= 2) {  // Two panels at once keep enough sums in flight.
+    sweep.tiles = panels / 2;
+    (rows == 1 ? RunSweep<T, 1, 2 * kTileVectors> : RunSweep<T, 2, 2 * kTileVectors>)(sweep);
+    sweep.b += 2 * sweep.tiles * b.panel_step;
+    sweep.c += 2 * sweep.tiles * kColumns;
+    sweep.tiles = panels % 2;
+  }
+  if (sweep.tiles > 0) RunSweep(rows, kTileVectors, sweep);
+  if (columns % kColumns == 0) return;
+  sweep.b = b.edge;
+  sweep.b_row_step = b.edge_row_step;
+  sweep.c = c + panels * kColumns;
+  sweep.tiles = 1;
+  MultiplyEdge(sweep, rows, columns % kColumns);
+}
+
+template <typename T>
+void Multiply(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step, int64_t rows,
+              int64_t columns, int64_t depth, bool accumulate) {
+  for (int64_t row = 0; row < rows;) {
+    const int count = NextTileRows(rows - row);
+    MultiplyTileRows(a.From(row, 0), b, c + row * c_row_step, c_row_step, count, columns, depth,
+                     accumulate);
+    row += count;
+  }
+}
+
+// Gathers kTileRows adjacent rows from each of `starts`, as [depth][kTileRows].
+template <typename T>
+void PackLeft(const Matrix<T>& a, const int64_t* starts, int tiles, int64_t depth, T* room,
+              int64_t tile_step) {
+  constexpr int kDepthAtOnce = 4;
+  const int64_t step = a.steps.column;
+  int64_t k = 0;
+  for (; k + kDepthAtOnce <= depth; k += kDepthAtOnce) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      const T* from = a.data + k * step + starts[tile];
+      T* to = room + tile * tile_step + k * kTileRows;
+      FLATGRAD_UNROLL
+      for (int i = 0; i < kDepthAtOnce; ++i) {
+        __builtin_prefetch(from + (i + 2 * kDepthAtOnce) * step + kTileRows - 1);
+        std::memcpy(to + i * kTileRows, from + i * step, kTileRows * sizeof(T));
+      }
+    }
+  }
+  for (; k < depth; ++k) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      std::memcpy(room + tile * tile_step + k * kTileRows, a.data + k * step + starts[tile],
+                  kTileRows * sizeof(T));
+    }
+  }
+}
+
+template <typename T>
+void MultiplyPackingLeft(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
+                         int64_t rows, int64_t columns, int64_t depth, bool accumulate, T* room) {
+  if (rows < kTileRows) return Multiply(a, b, c, c_row_step, rows, columns, depth, accumulate);
+  constexpr int kTiles = GemmGeometry::kLeftRows / kTileRows;
+  const int64_t tile_step = kTileRows * (depth + 16);  // Padded, so that tiles differ in cache set.
+  for (int64_t row = 0; row < rows;) {
+    // A short tile is gathered with the rows around it, all of which exist.
+    int64_t starts[kTiles + 1];
+    int tiles = 0;
+    for (int64_t next = row; next < rows && (tiles < kTiles || rows - next <= kTileRows);) {
+      starts[tiles++] = std::min(next, rows - kTileRows);
+      next += NextTileRows(rows - next);
+    }
+    PackLeft(a, starts, tiles, depth, room, tile_step);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int count = NextTileRows(rows - row);
+      const Matrix<T> packed = {room + tile * tile_step + row - starts[tile], {1, kTileRows}};
+      MultiplyTileRows(packed, b, c + row * c_row_step, c_row_step, count, columns, depth,
+                       accumulate);
+      row += count;
+    }
+  }
+}
+
+// kX x kY dot products, each with a vector of sums that runs along the depth.
+template <typename T, int kX, int kY>
+HWY_NOINLINE void DotTile(const T* x, int64_t x_step, const T* y, int64_t y_step, T* c,
+                          Steps c_steps, int64_t depth, bool accumulate) {
+  const hn::ScalableTag<T> d;
+  RegisterTile<T, kX, kY> tile;
+  tile.Clear();
+  const int64_t whole = depth / kLanesOf<T> * kLanesOf<T>;
+  for (int64_t k = 0; k < whole; k += kLanesOf<T>) {
+    hn::Vec<decltype(d)> left[kX];
+    FLATGRAD_UNROLL
+    for (int i = 0; i < kX; ++i) left[i] = hn::LoadU(d, x + i * x_step + k);
+    FLATGRAD_UNROLL
+    for (int j = 0; j < kY; ++j) {
+      const auto right = hn::LoadU(d, y + j * y_step + k);
+      FLATGRAD_UNROLL
+      for (int i = 0; i < kX; ++i) tile.sums[i][j] = hn::MulAdd(left[i], right, tile.sums[i][j]);
+    }
+  }
+  if (whole > 0 && whole < depth) {
+    // The last vector overlaps the one before. Both factors are masked, as 0 * inf would be NaN.
+    const auto seen = hn::FirstN(d, whole + kLanesOf<T> - depth);
+    const int64_t k = depth - kLanesOf<T>;
+    FLATGRAD_UNROLL
+    for (int index = 0; index < kX * kY; ++index) {
+      auto& sum = tile.sums[index / kY][index % kY];
+      sum = hn::MulAdd(hn::IfThenZeroElse(seen, hn::LoadU(d, x + index / kY * x_step + k)),
+                       hn::IfThenZeroElse(seen, hn::LoadU(d, y + index % kY * y_step + k)), sum);
+    }
+  }
+  FLATGRAD_UNROLL
+  for (int index = 0; index < kX * kY; ++index) {
+    const T sum = hn::GetLane(hn::SumOfLanes(d, tile.sums[index / kY][index % kY]));
+    T& result = c[index / kY * c_steps.row + index % kY * c_steps.column];
+    result = accumulate ? result + sum : sum;
+  }
+}
+
+template <typename T, int kY>
+HWY_INLINE void DotColumns(const Matrix<T>& x, const T* y, int64_t y_step, T* c, Steps c_steps,
+                           int64_t x_rows, int64_t depth, bool accumulate) {
+  for (int64_t i = 0; i < x_rows;) {
+    const int64_t count = x_rows - i == 4 ? 2 : std::min<int64_t>(x_rows - i, 3);
+    const auto tile = count == 3   ? DotTile<T, 3, kY>
+                      : count == 2 ? DotTile<T, 2, kY>
+                                   : DotTile<T, 1, kY>;
+    tile(x.data + i * x.steps.row, x.steps.row, y, y_step, c + i * c_steps.row, c_steps, depth,
+         accumulate);
+    i += count;
+  }
+}
+
+template <typename T>
+void ShortDots(const Matrix<T>& x, const Matrix<T>& y, T* c, Steps c_steps, int64_t x_rows,
+               int64_t y_rows, int64_t depth, bool accumulate) {
+  for (int64_t j = 0; j < y_rows; ++j) {
+    for (int64_t i = 0; i < x_rows; ++i) {
+      T sum = 0;
+      for (int64_t k = 0; k < depth; ++k) sum += *x.From(i, k).data * *y.From(j, k).data;
+      T& result = c[i * c_steps.row + j * c_steps.column];
+      result = accumulate ? result + sum : sum;
+    }
+  }
+}
+
+template <typename T>
+void Dots(const Matrix<T>& x, const Matrix<T>& y, T* c, Steps c_steps, int64_t x_rows,
+          int64_t y_rows, int64_t depth, bool accumulate) {
+  if (depth < kLanesOf<T>) return ShortDots(x, y, c, c_steps, x_rows, y_rows, depth, accumulate);
+  int64_t j = 0;
+  for (; j + 4 <= y_rows; j += 4) {
+    DotColumns<T, 4>(x, y.From(j, 0).data, y.steps.row, c + j * c_steps.column, c_steps, x_rows,
+                     depth, accumulate);
+  }
+  for (; j < y_rows; ++j) {
+    DotColumns<T, 1>(x, y.From(j, 0).data, y.steps.row, c + j * c_steps.column, c_steps, x_rows,
+                     depth, accumulate);
+  }
+}
+
+template <typename T>
+constexpr GemmBlocks<T> kBlocks = {
+    {sizeof(T), kLanesOf<T>, kTileRows, kPanelColumns<T>, kBlockBytes / sizeof(T)},
+    Pack<T>,
+    PackEdge<T>,
+    Multiply<T>,
+    MultiplyPackingLeft<T>,
+    Dots<T>};
+
+const GemmBlocks<float>* FloatGemmBlocks() { return &kBlocks<float>; }
+const GemmBlocks<double>* DoubleGemmBlocks() { return &kBlocks<double>; }
+
+}  // namespace
+}  // namespace flatgrad::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flatgrad::kernels {
+
+HWY_EXPORT(FloatGemmBlocks);
+HWY_EXPORT(DoubleGemmBlocks);
+
+template <>
+const GemmBlocks<float>& FindGemmBlocks() {
+  return *HWY_DYNAMIC_DISPATCH(FloatGemmBlocks)();
+}
+
+template <>
+const GemmBlocks<double>& FindGemmBlocks() {
+  return *HWY_DYNAMIC_DISPATCH(DoubleGemmBlocks)();
+}
+
+}  // namespace flatgrad::kernels
+#endif

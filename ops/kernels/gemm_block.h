@@ -1,0 +1,99 @@
+// The serial pieces of the matrix product, for float and double: packing and multiplying blocks
+// that fit in cache. gemm.h builds whole products from them, as do convolutions, attention and
+// recurrences. They allocate nothing, and touch nothing outside the stated rows and columns.
+#pragma once
+
+#include <cstdint>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/ops/kernels/copy.h"
+
+namespace flatgrad::kernels {
+
+// Element (i, j) is data[i * steps.row + j * steps.column]. Steps may be 0 or negative.
+template <typename T>
+struct Matrix {
+  const T* data;
+  Steps steps;
+
+  Matrix From(int64_t row, int64_t column) const {
+    return {data + row * steps.row + column * steps.column, steps};
+  }
+  Matrix Transposed() const { return {data, {steps.column, steps.row}}; }
+};
+
+// A right operand, cut into panels of GemmGeometry::panel_columns adjacent columns. A narrower last
+// panel is the edge, whose rows are padded to whole vectors.
+template <typename T>
+struct Panels {
+  const T* data;
+  int64_t row_step;
+  int64_t panel_step;
+  const T* edge;
+  int64_t edge_row_step;
+
+  // The part that starts at this row and panel. A product may use any number of its rows, and
+  // either whole panels or all the columns that are left.
+  Panels From(int64_t row, int64_t panel) const {
+    return {data + row * row_step + panel * panel_step, row_step, panel_step,
+            edge + row * edge_row_step, edge_row_step};
+  }
+};
+
+// The sizes that follow from an instruction set and an element type.
+struct GemmGeometry {
+  int element_bytes;
+  int lanes;
+  int tile_rows;
+  int panel_columns;
+  int block_elements;  // A packed block of this size stays in the L2 cache while it is used.
+
+  int64_t PackedElements(int64_t depth, int64_t columns) const {
+    return depth * RoundUp(columns, lanes);
+  }
+  // The room that multiply_packing_left needs.
+  static int64_t LeftElements(int64_t depth) { return (kLeftRows + 6) * (depth + 16); }
+
+  static constexpr int kLeftRows = 48;  // Whole tiles and whole cache lines.
+};
+
+template <typename T>
+struct GemmBlocks : GemmGeometry {
+  // Copies b [depth, columns] to `packed`, which holds PackedElements and is best 64-byte aligned.
+  Panels<T> (*pack)(const Matrix<T>& b, int64_t depth, int64_t columns, T* packed);
+  // Leaves a `b` with a column step of 1 where it is, and packs only its edge, which takes at most
+  // depth * panel_columns. For a b that fits in the L1 cache, or that few rows will meet.
+  Panels<T> (*pack_edge)(const Matrix<T>& b, int64_t depth, int64_t columns, T* packed);
+
+  // c [rows, columns] = a [rows, depth] x b, added to c if `accumulate`. It reads a once and b for
+  // every tile of rows, so b should be within block_elements; depths of 128 to 512 run best.
+  void (*multiply)(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step, int64_t rows,
+                   int64_t columns, int64_t depth, bool accumulate);
+  // The same bits, but faster for a large transposed `a`, with a row step of 1, which it first
+  // gathers in `room`.
+  void (*multiply_packing_left)(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
+                                int64_t rows, int64_t columns, int64_t depth, bool accumulate,
+                                T* room);
+
+  // c(i, j) = the dot product of x's row i and y's row j, added to c if `accumulate`. Both have a
+  // column step of 1, and nothing is packed. It reads y once, so x should be the smaller.
+  void (*dots)(const Matrix<T>& x, const Matrix<T>& y, T* c, Steps c_steps, int64_t x_rows,
+               int64_t y_rows, int64_t depth, bool accumulate);
+
+  // What `pack` returned when it filled `packed`.
+  Panels<T> Packed(const T* packed, int64_t depth, int64_t columns) const {
+    const int64_t edge_columns = columns & (panel_columns - 1);
+    return {packed, panel_columns, depth * panel_columns, packed + depth * (columns - edge_columns),
+            (edge_columns + lanes - 1) & -int64_t{lanes}};
+  }
+};
+
+// For the best instruction set of this CPU. Look them up once, when a kernel is made.
+template <typename T>
+const GemmBlocks<T>& FindGemmBlocks();
+template <>
+const GemmBlocks<float>& FindGemmBlocks();
+template <>
+const GemmBlocks<double>& FindGemmBlocks();
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,76 @@
+// Decides how a matrix product is computed and cut. The choice depends on shapes, strides and the
+// instruction set alone, never on timing or on the number of threads.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "flatgrad/ops/kernels/gemm_block.h"
+
+namespace flatgrad::kernels {
+
+struct GemmBatchAxis {
+  int64_t count;
+  int64_t a_step;  // 0 broadcasts.
+  int64_t b_step;
+};
+
+// c [batch..., m, n] = a [batch..., m, k] x b [batch..., k, n], for a dense c. Any size may be 0.
+struct GemmShape {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  Steps a;
+  Steps b;
+  std::vector<GemmBatchAxis> batch;  // Outermost first.
+  bool b_packed = false;             // b is one matrix from PackRight, and its steps are ignored.
+};
+
+// Cuts [0, size) into `parts` nearly equal ranges of whole units.
+struct GemmCut {
+  int64_t size = 0;
+  int64_t unit = 1;
+  int64_t parts = 1;
+
+  int64_t Begin(int64_t part) const {
+    if (part == 0) return 0;
+    return part == parts ? size : DivideRoundingUp(size, unit) * part / parts * unit;
+  }
+};
+
+enum class GemmMethod : uint8_t {
+  kPack,        // Register tiles over blocks of b that each thread packs for itself.
+  kPrepacked,   // The same, over blocks from PackRight.
+  kInPlace,     // Register tiles over b where it lies: it is small, or meets few rows.
+  kRowDots,     // Dot products of a few rows with the columns of a transposed b.
+  kColumnDots,  // Dot products of a few columns with the rows of a.
+};
+
+struct GemmPlan {
+  GemmShape shape;       // With batch axes merged into each other and into m where they can be.
+  bool swapped = false;  // The result is one column, computed as the row b' x a'.
+  GemmMethod method = GemmMethod::kPack;
+  bool packs_left = false;
+
+  int64_t block_depth = 1;
+  int64_t block_columns = 1;
+  int64_t block_rows = 1;  // Finished at a time, for the epilogue.
+  int64_t right_room = 0;  // Elements of thread scratch for b, and after them for a.
+  int64_t left_room = 0;
+
+  // Parts for the threads. If the depth is cut nothing else is, and partial products are summed.
+  GemmCut batches;
+  GemmCut rows;
+  GemmCut columns;
+  GemmCut depths;
+};
+
+GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry);
+
+// The depth of each block of a packed right operand with `k` rows.
+int64_t PackedBlockDepth(int64_t k);
+
+// Whether packing a constant b once makes later products of this shape faster.
+bool PrepackingPays(const GemmShape& shape, const GemmGeometry& geometry);
+
+}  // namespace flatgrad::kernels
