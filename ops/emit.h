@@ -2,9 +2,9 @@
 // that has a `bp`, or in `fast` and `fast_bp`. Everything else is written in ops (expr.h).
 #pragma once
 
-#include "flatgrad/ops/expr.h"
 #include "flatgrad/ops/kernels/elementwise.h"
 #include "flatgrad/ops/kernels/reduce.h"
+#include "flatgrad/ops/op.h"
 
 namespace flatgrad::ops {
 
@@ -14,6 +14,11 @@ using kernels::ReduceOp;
 
 // Operands broadcast, and already have the dtype that `op` takes.
 Expr EmitElement(ElementOp op, ExprSpan operands);
+// The same as an op's whole expansion.
+template <ElementOp kOp>
+Expr Elementwise(const Call& call) {
+  return EmitElement(kOp, call.inputs());
+}
 Expr EmitCast(Expr x, DType dtype);
 // `axes` are distinct and counted from 0; they stay, with size 1. Any dtype but a 16-bit float.
 Expr EmitReduce(ReduceOp op, Expr x, IntSpan axes);

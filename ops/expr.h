@@ -58,6 +58,7 @@ class Expr {
 using Exprs = absl::InlinedVector<Expr, 3>;
 using ExprSpan = absl::Span<const Expr>;
 
+using flatgrad::ToString;
 std::string ToString(Expr x);  // "float32[2,3]"
 
 // Any registered op by name. `outputs` matters only to ops whose count the node chooses.

@@ -1,0 +1,75 @@
+// The smooth activations that have vector primitives, and the fused forms of their partners.
+#include <cmath>
+#include <numbers>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using enum ElementOp;
+using Numbers = absl::Span<const double>;
+
+Expr Gelu(const Call& call) {
+  const Expr x = call[0];
+  if (call.Choice("approximate", {"none", "tanh"}) == 0) {
+    return 0.5 * x * Apply("erfc", {x * (-1 / std::numbers::sqrt2)});
+  }
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which stays accurate far below zero.
+  const double twice_scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * Sigmoid(x * MulAdd(Square(x), 0.044715 * twice_scale, twice_scale));
+}
+
+bool IsExact(const Call& call) { return call.String("approximate") == "none"; }
+
+}  // namespace
+
+void AddSigmoidsOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "tanh",
+      .doc = "The hyperbolic tangent.",
+      .inputs = {"x"},
+      .expand = Elementwise<kTanh>,
+      .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), 1 - Square(b.output()))}; },
+      .fast_bp =
+          [](const Backward& b) {
+            return Exprs{EmitElement(kChainTanh, {b.upstream(), b.output()})};
+          },
+      .reference = [](Numbers x) { return std::tanh(x[0]); },
+      .samples = {"[5,13]~-4..4", "[]"},
+  });
+  registry.Add({
+      .name = "sigmoid",
+      .doc = "1 / (1 + exp(-x)).",
+      .inputs = {"x"},
+      .expand = Elementwise<kSigmoid>,
+      .bp =
+          [](const Backward& b) {
+            return Exprs{Chain(b.upstream(), b.output() * (1 - b.output()))};
+          },
+      .fast_bp =
+          [](const Backward& b) {
+            return Exprs{EmitElement(kChainSigmoid, {b.upstream(), b.output()})};
+          },
+      .reference = [](Numbers x) { return 1 / (1 + std::exp(-x[0])); },
+      .samples = {"[5,13]~-6..6", "[2]{-1000,1000} -> [2]{0,1} <- [2]{0,0}"},
+  });
+  registry.Add({
+      .name = "gelu",
+      .doc = "x times the normal distribution function of x, or its approximation by \"tanh\".",
+      .inputs = {"x"},
+      .attrs = {{"approximate", "none"}},
+      .expand = Gelu,
+      .fast = [](const Call& call) { return IsExact(call) ? Elementwise<kGelu>(call) : Expr(); },
+      .fast_bp =
+          [](const Backward& b) {
+            return IsExact(b) ? Exprs{Chain(b.upstream(), Elementwise<kGeluSlope>(b))} : Exprs{};
+          },
+      .samples =
+          {"[5,13]~-5..5", "[2]{1,-2} -> [2]{0.8413447460685429,-0.04550026389635842}",
+           R"([2]{1,-2} approximate="tanh" -> [2]{0.8411919906082768,-0.04540230591222494})"},
+  });
+}
+
+}  // namespace flatgrad::ops

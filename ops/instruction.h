@@ -1,0 +1,64 @@
+// What ops expand into, and who receives it. Internal.
+#pragma once
+
+#include <optional>
+
+#include "flatgrad/graph/attrs.h"
+#include "flatgrad/graph/tensor.h"
+#include "flatgrad/ops/kernels/elementwise.h"
+#include "flatgrad/ops/kernels/reduce.h"
+
+namespace flatgrad::ops {
+
+struct Primitive;
+
+using Id = int32_t;  // A value that an emitter holds.
+using Ids = absl::InlinedVector<Id, 4>;
+
+enum class Form : uint8_t {
+  kInput,      // ints = {which fed tensor}.
+  kConstant,   // ints = {which stored tensor}.
+  kElement,    // code = ElementOp. Operands broadcast.
+  kCast,       // To the result's dtype. To the same dtype it is a dense copy.
+  kReduce,     // code = ReduceOp, ints = the axes, ascending; they stay with size 1.
+  kReshape,    // To the result's shape.
+  kBroadcast,  // To the result's shape.
+  kTranspose,  // ints = the permutation.
+  kSlice,      // ints = {axis, start, step}; the count is in the result's shape.
+  kConcat,     // ints = {axis}.
+  kKernel,     // `primitive`, with `attrs`. The only form with several results.
+};
+
+constexpr bool IsView(Form form) { return form >= Form::kReshape && form <= Form::kSlice; }
+
+struct Instruction {
+  Form form;
+  Ids inputs;
+  Ints ints;
+  uint8_t code = 0;
+  const Primitive* primitive = nullptr;
+  Attrs attrs;
+
+  kernels::ElementOp element_op() const { return static_cast<kernels::ElementOp>(code); }
+  kernels::ReduceOp reduce_op() const { return static_cast<kernels::ReduceOp>(code); }
+  bool operator==(const Instruction&) const = default;
+};
+
+// The compiler records instructions and the reference evaluator runs them at once.
+class Emitter {
+ public:
+  virtual ~Emitter() = default;
+
+  virtual Ids Emit(Instruction instruction, absl::Span<const TensorType> results) = 0;
+  virtual Id Constant(Tensor value) = 0;
+  virtual const TensorType& TypeOf(Id value) const = 0;  // The reference stays valid.
+  virtual Tensor Read(Id value) = 0;
+
+  // See the hints of Expr, and Op::fast.
+  virtual bool IsConstant(Id /*value*/) const { return false; }
+  virtual std::optional<double> Uniform(Id /*value*/) const { return std::nullopt; }
+  virtual std::optional<Ints> Transposed(Id /*value*/) const { return std::nullopt; }
+  virtual bool WantsFusedKernels() const { return false; }
+};
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,51 @@
+// Applies ops to Exprs, and derives their partners. Internal; one thread at a time.
+//
+// A partner is derived by running the op again with a tape on, and walking the tape backwards. The
+// tape lists uses of ops that have a partner of their own; all others dissolve into those. It
+// tracks slots and not values, so nothing that the emitter merges or folds can change a derivative.
+#pragma once
+
+#include <deque>
+
+#include "flatgrad/ops/instruction.h"
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+
+class Tracer {
+ public:
+  explicit Tracer(Emitter& emitter) : emitter_(emitter) {}
+
+  Emitter& emitter() const { return emitter_; }
+  Expr Wrap(Id value) { return {this, value, 0}; }
+  Expr Constant(Tensor value) { return Wrap(emitter_.Constant(std::move(value))); }
+
+  // Checks and promotes the operands, and expands the op or its partner. `output_count` is how many
+  // results the caller lists; there may be more.
+  Exprs Apply(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_count);
+
+  // The gradients of `function` at `inputs`, given one upstream for each of its first results. A
+  // missing upstream is zero, and a gradient that is known to be zero is missing.
+  Exprs Gradients(absl::FunctionRef<Exprs(ExprSpan)> function, ExprSpan inputs, ExprSpan upstreams);
+
+ private:
+  struct Entry {
+    const Op* op;  // Null for a plain copy of one slot into another.
+    Exprs inputs;
+    Exprs outputs;
+    Attrs attrs;
+    int output_count;
+  };
+  class Sweep;
+
+  Exprs ApplyPartner(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_count);
+  Exprs Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int output_count);
+  Exprs PartnerOf(const Entry& entry, ExprSpan upstreams, bool traced);
+  Expr WithNewSlot(Expr x);
+
+  Emitter& emitter_;
+  std::deque<Entry> tape_;
+  int32_t next_slot_ = 1;  // Slot 0 marks what no gradient is wanted for.
+};
+
+}  // namespace flatgrad::ops
