@@ -1,0 +1,47 @@
+// Runs one graph for one set of outputs, again and again. Internal.
+//
+// A session compiles a plan for each set of fed shapes that it meets, and keeps the most recent few.
+// Any number of threads may call Run at once. Work is spread over the caller's oneTBB arena.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+struct Plan;
+
+class Session {
+ public:
+  // `variables` are parameters or constants that are fed on every run, like inputs. All others keep
+  // their stored values, and whatever follows from those alone is computed once. Refuses unknown ops
+  // and attributes among the nodes that the outputs need.
+  static absl::StatusOr<std::unique_ptr<Session>> Create(std::shared_ptr<const Graph> graph,
+                                                         std::vector<ValueId> outputs,
+                                                         absl::Span<const ValueId> variables = {});
+  ~Session();
+
+  const Graph& graph() const;
+  // What Run takes: the inputs and variables that the outputs need, in the graph's order.
+  absl::Span<const Leaf* const> inputs() const;
+  absl::Span<const ValueId> outputs() const;
+
+  // Inputs are used in place, and are not held against their declarations: feed.h does that.
+  // A tensor in `outputs` that has the right type is overwritten, so it may share no memory with an
+  // input; others are replaced. So a second run with the same shapes allocates nothing.
+  absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) const;
+
+  // The plan that Run would use.
+  absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(absl::Span<const Tensor> inputs) const;
+
+ private:
+  struct State;
+  explicit Session(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace flatgrad::runtime
