@@ -11,6 +11,17 @@
 namespace flatgrad {
 namespace {
 
+void CheckDefault(const Leaf& input) {
+  const auto fits = [](int64_t declared, int64_t size) {
+    return declared == kAnySize || declared == size;
+  };
+  const DType dtype = input.dtype.value_or(input.data.dtype());
+  const Shape shape = input.shape.value_or(input.data.shape());
+  if (dtype == input.data.dtype() && std::ranges::equal(shape, input.data.shape(), fits)) return;
+  Refuse("it is declared as ", NameOf(dtype), ToString(shape), ", but its default is ",
+         ToString(input.data.type()));
+}
+
 void CheckLeaf(const Leaf& leaf) {
   if (leaf.shape) {
     Shape known = *leaf.shape;
@@ -18,9 +29,13 @@ void CheckLeaf(const Leaf& leaf) {
       std::replace(known.begin(), known.end(), kAnySize, int64_t{1});
     CheckShape(known);
   }
+  if (leaf.kind == LeafKind::kInput && leaf.data) CheckDefault(leaf);
   if (leaf.kind == LeafKind::kInput || leaf.data) return;
   Require(!leaf.initializer.empty(), "it has no values");
   CheckInitializer(leaf.initializer);
+  Require(IsFloat(*leaf.dtype) || leaf.initializer == "zeros" || leaf.initializer == "ones",
+          "initializer ", Quoted(leaf.initializer), " draws floats, but the dtype is ",
+          NameOf(*leaf.dtype));
 }
 
 void CheckDefinitions(const Graph& graph) {

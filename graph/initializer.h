@@ -1,6 +1,7 @@
 // First values for parameters that name an initializer in place of holding any.
 //
-// With `fan_in` the product of all sizes but the last and `fan_out` the last size:
+// With `fan_in` the product of all sizes but the last and `fan_out` the last size (for a vector,
+// both are its length):
 //   zeros, ones
 //   uniform         in ±1/sqrt(fan_in), as PyTorch starts a linear layer
 //   glorot_uniform  in ±sqrt(6/(fan_in + fan_out))

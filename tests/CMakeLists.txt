@@ -15,5 +15,6 @@ function(flatgrad_test name)
 endfunction()
 
 flatgrad_test(graph_test SOURCES graph/*.cc LINK flatgrad_graph)
+flatgrad_test(formats_test SOURCES graph/formats/*.cc LINK flatgrad_foreign)
 
 flatgrad_test(kernels_test SOURCES ops/kernels/*.cc LINK flatgrad_kernels)

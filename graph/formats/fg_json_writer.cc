@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/ascii.h"
 #include "flatbuffers/util.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
@@ -92,8 +93,10 @@ class JsonWriter {
     text_ += ": ";
   }
   void WriteString(absl::string_view text) {
+    // With natural_utf8, FlatBuffers also leaves control characters unescaped.
+    const bool natural_utf8 = std::ranges::none_of(text, absl::ascii_iscntrl);
     flatbuffers::EscapeString(text.data(), text.size(), &text_, /*allow_non_utf8=*/true,
-                              /*natural_utf8=*/true);
+                              natural_utf8);
   }
   void StringField(absl::string_view key, absl::string_view text, absl::string_view line = "") {
     if (text.empty()) return;
