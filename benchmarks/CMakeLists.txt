@@ -11,3 +11,4 @@ function(flatgrad_benchmark name)
 endfunction()
 
 flatgrad_benchmark(gemm_benchmark flatgrad_kernels)
+flatgrad_benchmark(vector_benchmark flatgrad_kernels)
