@@ -1,0 +1,307 @@
+// Loss functions. Each works out one loss for each sample, and reduces them as `reduction` says.
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/kernels/row_parts.h"
+#include "flatgrad/ops/kernels/softmax.h"
+#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/primitive.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::SoftmaxScale;
+
+enum class Reduction : uint8_t { kMean, kSum, kNone };
+
+Reduction ReductionOf(const Call& call) {
+  return static_cast<Reduction>(call.Choice("reduction", {"mean", "sum", "none"}));
+}
+
+// The mean is over `total_weight`, or else over the count.
+Expr Reduce(const Call& call, Expr losses, Expr total_weight = {}) {
+  const Reduction reduction = ReductionOf(call);
+  if (reduction == Reduction::kNone) return losses;
+  if (reduction == Reduction::kSum) return SumAll(losses);
+  return SumAll(losses) / (total_weight ? Term(total_weight) : static_cast<double>(losses.size()));
+}
+
+// Losses over classes.
+
+Kernel MakeLabelCheck(const KernelSpec& spec) {
+  const int64_t count = spec.outputs[0].size();
+  const int64_t classes = spec.attrs.at("classes").AsInt();
+  const Attr* ignore_index = spec.attrs.Find("ignore_index");
+  const bool ignores = ignore_index != nullptr;
+  const int64_t ignored = ignores ? ignore_index->AsInt() : 0;
+  return {.run = [=](const KernelCall& call) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t label = call.input<int64_t>(0)[i];
+      const bool skipped = ignores && label == ignored;
+      if (!skipped && (label < 0 || label >= classes)) {
+        Refuse("label ", label, " at position ", i, " is out of range: there are ", classes,
+               " classes, numbered from 0. To skip samples with this label, set ignore_index.");
+      }
+      call.output<int64_t>(0)[i] = skipped ? -1 : label;
+    }
+  }};
+}
+
+constexpr Primitive kCheckLabels = {"check_labels", MakeLabelCheck};
+
+int ClassAxis(Expr scores) { return scores.rank() > 1 ? 1 : 0; }
+
+// The labels as int64, refused when they run if they are no class, with -1 for the ignored ones.
+Expr CheckedLabels(const Call& call) {
+  const Expr scores = call[0];
+  const Expr labels = call[1];
+  Require(scores.rank() > 0, "the scores are a scalar, but need an axis of classes.");
+  const int64_t classes = scores.dim(ClassAxis(scores));
+  Shape samples = scores.shape();
+  samples.erase(samples.begin() + ClassAxis(scores));
+  if (labels.shape() != samples) {
+    Refuse("the labels are ", ToString(labels), ", but scores of ", ToString(scores),
+           " need one class number for each sample, in the shape ", flatgrad::ToString(samples),
+           ". The classes lie along axis ", ClassAxis(scores), ".");
+  }
+  Require(classes > 0 || labels.size() == 0, "scores of ", ToString(scores), " have no classes.");
+  if (call[2] && call[2].shape() != Shape{classes}) {
+    Refuse("the weights are ", ToString(call[2]), ", but need one for each of the ", classes,
+           " classes.");
+  }
+  Attrs attrs = {{"classes", classes}};
+  if (call.Has("ignore_index")) attrs.Set("ignore_index", call.Int("ignore_index"));
+  return Emit(kCheckLabels, {Cast(labels, kInt64)}, {{kInt64, samples}}, attrs)[0];
+}
+
+// values[..., label] for each label, or 0 for -1.
+Expr Pick(Expr values, Expr labels) {
+  const Expr chosen = Equal(ExpandDims(labels, labels.rank()), Arange(labels, values.dim(-1)));
+  return Sum(Where(chosen, values, 0), {-1});
+}
+
+Expr ClassesLast(Expr scores) { return MoveAxis(scores, ClassAxis(scores), -1); }
+
+Expr WeighAndReduce(const Call& call, Expr losses, Expr labels) {
+  if (call[2]) {
+    const Expr weights = Pick(call[2], labels);
+    return Reduce(call, losses * weights, SumAll(weights));
+  }
+  if (!call.Has("ignore_index")) return Reduce(call, losses);
+  return Reduce(call, losses, SumAll(Cast(labels >= 0.0, losses.dtype())));
+}
+
+Expr NllLoss(const Call& call) {
+  const Expr labels = CheckedLabels(call);
+  return WeighAndReduce(call, Pick(-ClassesLast(call[0]), labels), labels);
+}
+
+Exprs SoftmaxCrossEntropy(const Call& call) {
+  const Expr labels = CheckedLabels(call);
+  const Expr losses = Apply("row_cross_entropy", {ClassesLast(call[0]), labels});
+  return {WeighAndReduce(call, losses, labels), LogSoftmax(call[0], ClassAxis(call[0]))};
+}
+
+template <typename T>
+T* Advanced(T* data, int64_t count) {
+  return data == nullptr ? nullptr : data + count;
+}
+
+// (logits, labels) -> (losses, scales), or with kBackward (logits, labels, scales, upstream) -> dx.
+template <bool kBackward>
+Kernel MakeCrossEntropy(const KernelSpec& spec) {
+  const int64_t columns = spec.inputs[0].shape.back();
+  const int64_t rows = spec.inputs[1].size();
+  const int64_t grain = kernels::RowsPerPart(columns);
+  const kernels::SoftmaxLoops loops = kernels::FindSoftmaxLoops();
+  const auto run = [=](const KernelCall& call) {
+    call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
+      const float* x = call.input<float>(0) + begin * columns;
+      const int64_t* labels = call.input<int64_t>(1) + begin;
+      if constexpr (kBackward) {
+        loops.cross_entropy_bp(x, labels, call.input<SoftmaxScale>(2) + begin,
+                               call.input<float>(3) + begin,
+                               call.output<float>(0) + begin * columns, end - begin, columns);
+      } else {
+        loops.cross_entropy(x, labels, Advanced(call.output<float>(0), begin),
+                            Advanced(call.output<SoftmaxScale>(1), begin), end - begin, columns);
+      }
+    });
+  };
+  return {.run = run, .flops = 32.0 * static_cast<double>(rows * columns), .splits = rows > grain};
+}
+
+constexpr Primitive kCrossEntropy = {"cross_entropy", MakeCrossEntropy<false>};
+constexpr Primitive kCrossEntropyBp = {"cross_entropy_bp", MakeCrossEntropy<true>};
+
+Exprs EmitCrossEntropy(Expr logits, Expr labels) {
+  if (logits.dtype() != kFloat32 || logits.size() == 0) return {};
+  return Emit(kCrossEntropy, {logits, Cast(labels, kInt64)},
+              {{kFloat32, labels.shape()}, {kFloat32, {labels.size(), 2}}});
+}
+
+Expr FastCrossEntropy(const Call& call) {
+  const Exprs forward = EmitCrossEntropy(call[0], call[1]);
+  return forward.empty() ? Expr() : forward[0];
+}
+
+Exprs FastCrossEntropyBp(const Backward& b) {
+  const Exprs forward = EmitCrossEntropy(b[0], b[1]);
+  if (forward.empty()) return {};
+  return Emit(kCrossEntropyBp, {b[0], Cast(b[1], kInt64), forward[1], b.upstream()}, {b[0].type()});
+}
+
+void AddClassLosses(OpRegistry& registry) {
+  const std::vector<AttrSpec> attrs = {{"reduction", "mean"},
+                                       OptionalAttr("ignore_index", AttrType::kInt)};
+  Add(registry,
+      {
+          .name = "row_cross_entropy",
+          .doc = "-log_softmax(logits)[..., label] for each label, or 0 for a label of -1.",
+          .inputs = {"logits", Index("labels")},
+          .internal = true,
+          .expand = [](Expr logits, Expr labels) { return Pick(-LogSoftmax(logits, -1), labels); },
+          .fast = FastCrossEntropy,
+          .fast_bp = FastCrossEntropyBp,
+          .samples = {"[2,2]{3,3,0,1} int64[2]{0,-1} -> [2]{0.6931471805599453,0}"},
+      });
+  Add(registry,
+      {
+          .name = "softmax_cross_entropy",
+          .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
+          .inputs = {"logits", Index("labels"), Optional("weights")},
+          .outputs = {"loss", Optional("log_probabilities")},
+          .attrs = attrs,
+          .expand = SoftmaxCrossEntropy,
+          .samples = {"[2,2]{3,3,5,5} int64[2]{0,1} -> []{0.6931471805599453} "
+                      "<- [2,2]{-0.25,0.25,0.25,-0.25} _",
+                      "[5,10] int32[5]~0..9", "[3,19] uint8[3]~0..18 outputs:2", "[4] int64[]{2}",
+                      R"([2,3,4] int64[2,4]~0..2 [3]~0.5..2 ignore_index=1 reduction="sum")",
+                      "[3,4] int64[3]{1,-100,3} [4]~0.5..2 ignore_index=-100",
+                      R"([0,3] int64[0] reduction="none")",
+                      "[2,2]{1000,-inf,nan,1} int64[2]{0,7} ignore_index=7 kink -> []{0} "
+                      "<- [2,2]{0,0,0,0} _"},
+          .rejects = {{"[2,3] int64[2]{1,3}", "label 3 at position 1"},
+                      {"[2,3] int64[2]{-1,0}", "label -1"},
+                      {"[2,3] int64[2,3]~0..1", "one class number for each sample"},
+                      {"[2,3] int64[2]{0,1} [2]", "each of the 3 classes"},
+                      {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
+      });
+  Add(registry,
+      {
+          .name = "nll_loss",
+          .doc = "Minus the log-probability of each label, times its class's weight, for "
+                 "log-probabilities [N, C, ...] and labels [N, ...]. The reduction is \"mean\", "
+                 "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples "
+                 "labelled ignore_index count for nothing, and any other label outside the "
+                 "classes is refused.",
+          .inputs = {"log_probabilities", Index("labels"), Optional("weights")},
+          .outputs = {"loss"},
+          .attrs = attrs,
+          .expand = NllLoss,
+          .samples = {"[2,2]{-1,-2,-3,-4} int64[2]{1,0} -> []{2.5}",
+                      "[2,2]{-1,-2,-3,-4} int64[2]{1,0} [2]{3,1} -> []{2.75}",
+                      "[2,2]{-1,-2,-3,-4} int64[2]{1,0} ignore_index=0 -> []{2}",
+                      R"([1,2,2]{-1,-2,-3,-4} int64[1,2]{1,0} reduction="none" -> [1,2]{3,2})"},
+          .rejects = {{"[2,3] int64[2]{1,5}", "label 5"}},
+      });
+}
+
+// Losses of each element against its target.
+
+// Broadcasting [N, 1] against [N] would quietly give a wrong loss, so it is refused.
+Expr TargetsOf(const Call& call) {
+  if (call[0].shape() != call[1].shape()) {
+    Refuse("the predictions are ", ToString(call[0]), ", but the targets are ", ToString(call[1]),
+           ". Reshape or broadcast one to the shape of the other.");
+  }
+  return call[1];
+}
+
+Expr UpstreamOfEach(const Backward& b) {
+  const bool mean = ReductionOf(b) == Reduction::kMean;
+  return mean ? b.upstream() / static_cast<double>(b[0].size()) : b.upstream();
+}
+
+// Chain keeps an infinite logit on the right side from giving 0 * inf.
+Expr SigmoidCrossEntropy(const Call& call) {
+  const Expr x = call[0];
+  const Expr z = TargetsOf(call);
+  return Reduce(call, Chain(1 - z, Relu(x)) + Chain(z, Relu(-x)) + Log1p(Exp(-Abs(x))));
+}
+
+// By hand, since the pieces above have kinks at 0 that cancel.
+Exprs SigmoidCrossEntropyBp(const Backward& b) {
+  const Expr upstream = UpstreamOfEach(b);
+  return {Chain(upstream, Sigmoid(b[0]) - b[1]), Chain(upstream, -b[0])};
+}
+
+Expr FlooredLog(Expr p) { return Maximum(Log(p), -100); }
+Expr FlooredLogOfRest(Expr p) { return Maximum(Log1p(-p), -100); }
+
+Expr BinaryCrossEntropy(const Call& call) {
+  const Expr z = TargetsOf(call);
+  return Reduce(call, (z - 1) * FlooredLogOfRest(call[0]) - z * FlooredLog(call[0]));
+}
+
+Exprs BinaryCrossEntropyBp(const Backward& b) {
+  const Expr p = b[0];
+  const Expr upstream = UpstreamOfEach(b);
+  return {Chain(upstream, (p - b[1]) / Maximum(p * (1 - p), 1e-12)),
+          Chain(upstream, FlooredLogOfRest(p) - FlooredLog(p))};
+}
+
+void AddElementLosses(OpRegistry& registry) {
+  Add(registry,
+      {
+          .name = "sigmoid_cross_entropy",
+          .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
+          .inputs = {"logits", "targets"},
+          .outputs = {"loss"},
+          .attrs = {{"reduction", "mean"}},
+          .expand = SigmoidCrossEntropy,
+          .bp = SigmoidCrossEntropyBp,
+          .samples = {"[2]{0,0} [2]{1,0} -> []{0.6931471805599453} <- [2]{-0.25,0.25} [2]{0,0}",
+                      "[3,7]~-6..6 [3,7]~0..1",
+                      R"([3]{1000,-1000,inf} [3]{0,0,1} reduction="none" kink -> [3]{1000,0,0})"},
+          .rejects = {{"[3,1] [3]", "Reshape"}},
+      });
+  Add(registry,
+      {
+          .name = "binary_cross_entropy",
+          .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
+                 "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
+                 "p (1 - p) is at least 1e-12.",
+          .inputs = {"probabilities", "targets"},
+          .outputs = {"loss"},
+          .attrs = {{"reduction", "mean"}},
+          .expand = BinaryCrossEntropy,
+          .bp = BinaryCrossEntropyBp,
+          .samples = {"[2]{0.5,0.25} [2]{0,1} -> []{1.0397207708399179}",
+                      R"([3,7]~0.1..0.9 [3,7]~0..1 reduction="sum")",
+                      R"([3]{0,1,0} [3]{0,1,1} reduction="none" kink -> [3]{0,0,100})"},
+      });
+  Add(registry,
+      {
+          .name = "mean_squared_error",
+          .doc = "The squared difference of predictions and targets of one shape. The reduction "
+                 "is \"mean\", \"sum\" or \"none\", over all elements.",
+          .inputs = {"predictions", "targets"},
+          .outputs = {"loss"},
+          .attrs = {{"reduction", "mean"}},
+          .expand =
+              [](const Call& call) {
+                return Reduce(call, Apply("squaredsubtract", {call[0], TargetsOf(call)}));
+              },
+          .samples = {"[2]{1,5} [2]{2,2} -> []{5} <- [2]{-1,3} [2]{1,-3}",
+                      R"([3,7] [3,7] reduction="none")"},
+          .rejects = {{"[3,1] [3]", "Reshape"}},
+      });
+}
+
+}  // namespace
+
+void AddLossesOps(OpRegistry& registry) {
+  AddClassLosses(registry);
+  AddElementLosses(registry);
+}
+
+}  // namespace flatgrad::ops

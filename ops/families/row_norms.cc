@@ -1,0 +1,183 @@
+// Normalisations over the trailing axes, which have fused kernels.
+#include <algorithm>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/kernels/row_norm.h"
+#include "flatgrad/ops/kernels/row_parts.h"
+#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/primitive.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::RowMoments;
+using kernels::RowNorm;
+
+// The shape of one row: x's sizes from `axis` on. Also checks the scale and bias.
+Shape RowShape(const Call& call) {
+  const Expr x = call[0];
+  Shape row(x.shape().begin() + x.Axis(call.Int("axis")), x.shape().end());
+  for (const int index : {1, 2}) {
+    if (call[index] && BroadcastShapes(call[index].shape(), x.shape()) != x.shape()) {
+      Refuse("the ", index == 1 ? "scale" : "bias", " is ", ToString(call[index]),
+             ", which does not broadcast to x: ", ToString(x), ". Its usual shape is ",
+             flatgrad::ToString(row), ", that of the normalised axes.");
+    }
+  }
+  return row;
+}
+
+// y, the mean and the inverse deviation; y alone if not centred.
+template <bool kCentred>
+Exprs Normalize(const Call& call) {
+  Ints axes = Iota(call[0].rank());
+  axes.erase(axes.begin(), axes.end() - RowShape(call).size());
+  const Expr mean = kCentred ? Mean(call[0], axes, /*keep_dims=*/true) : Expr();
+  const Expr centred = kCentred ? call[0] - mean : call[0];
+  const Expr inverse_deviation =
+      1 / Sqrt(Mean(Square(centred), axes, /*keep_dims=*/true) + call.Float("epsilon"));
+  Expr y = centred * inverse_deviation;
+  if (call[1]) y = y * call[1];
+  if (call[2]) y = y + call[2];
+  return kCentred ? Exprs{y, mean, inverse_deviation} : Exprs{y};
+}
+
+RowNorm RowNormOf(const KernelSpec& spec) {
+  const int64_t columns = spec.attrs.at("columns").AsInt();
+  return {spec.inputs[0].size() / columns, columns, spec.attrs.at("centred").AsBool(),
+          static_cast<float>(spec.attrs.at("epsilon").AsFloat())};
+}
+
+Kernel KernelWithCosts(const RowNorm& norm) {
+  return {.flops = 16.0 * static_cast<double>(norm.rows * norm.columns),
+          .splits = norm.rows > kernels::RowsPerPart(norm.columns)};
+}
+
+// (x, [scale, bias]) -> (y, moments).
+Kernel MakeForward(const KernelSpec& spec) {
+  const RowNorm norm = RowNormOf(spec);
+  Kernel kernel = KernelWithCosts(norm);
+  kernel.run = [norm, affine = spec.inputs.size() > 1](const KernelCall& call) {
+    kernels::NormalizeRows(norm,
+                           {.x = call.input<float>(0),
+                            .scale = affine ? call.input<float>(1) : nullptr,
+                            .bias = affine ? call.input<float>(2) : nullptr,
+                            .y = call.output<float>(0),
+                            .moments = call.output<RowMoments>(1)},
+                           call.workers);
+  };
+  return kernel;
+}
+
+// (x, moments, upstream, [scale]) -> (dx, [dscale, dbias]).
+Kernel MakeBackward(const KernelSpec& spec) {
+  const RowNorm norm = RowNormOf(spec);
+  const bool affine = spec.inputs.size() > 3;
+  Kernel kernel = KernelWithCosts(norm);
+  if (affine && (spec.wanted[1] || spec.wanted[2])) {
+    kernel.scratch_bytes = kernels::RowNormBpScratchBytes(norm);
+    kernel.thread_scratch_bytes = kernels::RowNormBpThreadScratchBytes(norm);
+  }
+  kernel.run = [norm, affine](const KernelCall& call) {
+    kernels::NormalizeRowsBp(norm,
+                             {.x = call.input<float>(0),
+                              .scale = affine ? call.input<float>(3) : nullptr,
+                              .moments = call.input<RowMoments>(1),
+                              .upstream = call.input<float>(2),
+                              .dx = call.output<float>(0),
+                              .dscale = affine ? call.output<float>(1) : nullptr,
+                              .dbias = affine ? call.output<float>(2) : nullptr},
+                             call.scratch, call.workers);
+  };
+  return kernel;
+}
+
+constexpr Primitive kRowNorm = {"row_norm", MakeForward};
+constexpr Primitive kRowNormBp = {"row_norm_bp", MakeBackward};
+
+// One use of the forward kernel.
+struct Fused {
+  Attrs attrs;
+  Expr scale;  // In the shape of a row, if the op has a scale or a bias.
+  Expr y;
+  Expr moments;
+};
+
+// Nothing unless x is float32, and the scale and bias are the same for every row.
+std::optional<Fused> Fuse(const Call& call, bool centred) {
+  const Expr x = call[0];
+  const Shape row = RowShape(call);
+  if (x.dtype() != kFloat32 || x.size() == 0) return std::nullopt;
+  Shape one_row(x.rank() - row.size(), 1);
+  one_row.insert(one_row.end(), row.begin(), row.end());
+  Exprs operands = {x};
+  for (int index = 1; index <= 2 && (call[1] || call[2]); ++index) {
+    const Expr given = call[index] ? call[index] : Scalar(x, index == 1 ? 1 : 0);
+    if (BroadcastShapes(given.shape(), one_row) != one_row) return std::nullopt;
+    operands.push_back(BroadcastTo(given, one_row));
+  }
+  const int64_t columns = ElementCount(row);
+  const Attrs attrs = {
+      {"columns", columns}, {"centred", centred}, {"epsilon", call.Float("epsilon")}};
+  const Exprs outputs =
+      Emit(kRowNorm, operands, {x.type(), {kFloat32, {x.size() / columns, 3}}}, attrs);
+  return Fused{attrs, operands.size() > 1 ? operands[1] : Expr(), outputs[0], outputs[1]};
+}
+
+template <bool kCentred>
+Exprs FastNormalize(const Call& call) {
+  const std::optional<Fused> fused = Fuse(call, kCentred);
+  if (!fused) return {};
+  if (!kCentred) return {fused->y};
+  Shape kept = call[0].shape();
+  std::fill(kept.begin() + call[0].Axis(call.Int("axis")), kept.end(), 1);
+  const auto moment = [&](int index) { return Reshape(Slice(fused->moments, 1, index, 1), kept); };
+  return {fused->y, moment(0) + moment(1), moment(2)};
+}
+
+template <bool kCentred>
+Exprs FastNormalizeBp(const Backward& b) {
+  if (kCentred && (b.HasUpstream(1) || b.HasUpstream(2))) return {};
+  const std::optional<Fused> fused = Fuse(b, kCentred);
+  if (!fused) return {};
+  if (!fused->scale) {
+    return Emit(kRowNormBp, {b[0], fused->moments, b.upstream()}, {b[0].type()}, fused->attrs);
+  }
+  return Emit(kRowNormBp, {b[0], fused->moments, b.upstream(), fused->scale},
+              {b[0].type(), fused->scale.type(), fused->scale.type()}, fused->attrs);
+}
+
+}  // namespace
+
+void AddRowNormsOps(OpRegistry& registry) {
+  Add(registry,
+      {
+          .name = "layer_norm",
+          .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with the mean and the "
+                 "biased variance taken over the axes from `axis` on.",
+          .inputs = {"x", Optional("scale"), Optional("bias")},
+          .outputs = {"y", Optional("mean"), Optional("inverse_deviation")},
+          .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
+          .expand = Normalize<true>,
+          .fast = FastNormalize<true>,
+          .fast_bp = FastNormalizeBp<true>,
+          .samples = {"[2]{1,5} [2]{2,3} [2]{1,1} epsilon=0 outputs:3 -> [2]{-1,4} [1]{3} [1]{0.5}",
+                      "[3,19] [19] [19]", "[2,3,4] [3,4] [4] axis=1", "[3,7]", "[3,7] _ [7]",
+                      "[3,7] [3,1]", "[3,7] [7] outputs:3", "[0,4] [4] [4]"},
+          .rejects = {{"[2,3] [2]", "does not broadcast"}, {"[2,3] axis=2", "no axis 2"}},
+      });
+  Add(registry,
+      {
+          .name = "rms_norm",
+          .doc = "x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on.",
+          .inputs = {"x", Optional("scale")},
+          .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
+          .expand = Normalize<false>,
+          .fast = FastNormalize<false>,
+          .fast_bp = FastNormalizeBp<false>,
+          .samples = {"[2]{1,7} [2]{5,10} epsilon=0 -> [2]{1,14}", "[3,19] [19]", "[2,3,4] axis=1"},
+          .rejects = {{"[2,3] [2]", "does not broadcast"}},
+      });
+}
+
+}  // namespace flatgrad::ops

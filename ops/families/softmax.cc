@@ -1,0 +1,156 @@
+// Softmax and its relatives, along one axis.
+#include "flatgrad/ops/kernels/softmax.h"
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/kernels/row_parts.h"
+#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/primitive.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::SoftmaxLoops;
+
+// A scalar counts as one element along axis 0, as in PyTorch.
+Ints AxisOf(const Call& call) {
+  const int64_t axis = call.Int("axis");
+  if (call[0].rank() == 0 && (axis == 0 || axis == -1)) return {};
+  return {call[0].Axis(axis)};
+}
+
+Expr SumAlong(const Call& call, Expr terms) { return Sum(terms, AxisOf(call), /*keep_dims=*/true); }
+
+Expr BelowLargest(const Call& call) {
+  return call[0] - Max(call[0], AxisOf(call), /*keep_dims=*/true);
+}
+
+Expr ExpandSoftmax(const Call& call) {
+  const Expr powers = Exp(BelowLargest(call));
+  return powers / SumAlong(call, powers);
+}
+
+Expr ExpandLogSoftmax(const Call& call) {
+  const Expr shifted = BelowLargest(call);
+  return shifted - Log(SumAlong(call, Exp(shifted)));
+}
+
+Exprs SoftmaxBp(const Backward& b) {
+  const Expr y = b.output();
+  return {Chain(b.upstream() - SumAlong(b, Chain(b.upstream(), y)), y)};
+}
+
+Exprs LogSoftmaxBp(const Backward& b) {
+  return {b.upstream() - Chain(SumAlong(b, b.upstream()), Exp(b.output()))};
+}
+
+Expr Hardmax(const Call& call) {
+  const Expr x = call[0];
+  const Ints axis = AxisOf(call);
+  if (axis.empty() || x.size() == 0) return Full(x, x.type(), 1);
+  const int64_t count = x.dim(axis[0]);
+  Shape along(x.rank(), 1);
+  along[axis[0]] = count;
+  const Expr position = Reshape(Arange(x, count), along);
+  const Expr wins = Or(Equal(x, Max(x, axis, /*keep_dims=*/true)), IsNan(x));
+  const Expr first =
+      Min(Where(wins, position, static_cast<double>(count)), axis, /*keep_dims=*/true);
+  return Cast(Equal(position, first), x.dtype());
+}
+
+void RunRows(SoftmaxLoops::Forward loop, const KernelCall& call, int64_t at, int64_t rows,
+             int64_t columns) {
+  loop(call.input<float>(0) + at, call.output<float>(0) + at, rows, columns);
+}
+
+void RunRows(SoftmaxLoops::Backward loop, const KernelCall& call, int64_t at, int64_t rows,
+             int64_t columns) {
+  loop(call.input<float>(0) + at, call.input<float>(1) + at, call.output<float>(0) + at, rows,
+       columns);
+}
+
+template <auto kLoop>
+Kernel MakeRowKernel(const KernelSpec& spec) {
+  const int64_t columns = spec.attrs.at("columns").AsInt();
+  const int64_t rows = spec.outputs[0].size() / columns;
+  const int64_t grain = kernels::RowsPerPart(columns);
+  const auto loop = kernels::FindSoftmaxLoops().*kLoop;
+  const auto run = [=](const KernelCall& call) {
+    call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
+      RunRows(loop, call, begin * columns, end - begin, columns);
+    });
+  };
+  return {.run = run, .flops = 32.0 * static_cast<double>(rows * columns), .splits = rows > grain};
+}
+
+constexpr Primitive kSoftmax = {"softmax", MakeRowKernel<&SoftmaxLoops::softmax>};
+constexpr Primitive kSoftmaxBp = {"softmax_bp", MakeRowKernel<&SoftmaxLoops::softmax_bp>};
+constexpr Primitive kLogSoftmax = {"log_softmax", MakeRowKernel<&SoftmaxLoops::log_softmax>};
+constexpr Primitive kLogSoftmaxBp = {"log_softmax_bp",
+                                     MakeRowKernel<&SoftmaxLoops::log_softmax_bp>};
+
+// Nothing unless the axis runs along float32 rows. Other axes vectorise across it, in regions.
+Exprs EmitOnRows(const Primitive& primitive, const Call& call, ExprSpan operands) {
+  const Expr x = call[0];
+  const Ints axis = AxisOf(call);
+  if (x.dtype() != kFloat32 || x.size() == 0 || axis.empty()) return {};
+  if (DenseStrides(x.shape())[axis[0]] != 1) return {};
+  return Emit(primitive, operands, {x.type()}, {{"columns", x.dim(axis[0])}});
+}
+
+template <const Primitive& kPrimitive>
+Exprs Fast(const Call& call) {
+  return EmitOnRows(kPrimitive, call, {call[0]});
+}
+
+template <const Primitive& kPrimitive>
+Exprs FastBp(const Backward& b) {
+  return EmitOnRows(kPrimitive, b, {b.output(), b.upstream()});
+}
+
+}  // namespace
+
+void AddSoftmaxOps(OpRegistry& registry) {
+  Add(registry,
+      {
+          .name = "softmax",
+          .doc = "exp(x) over its sum along the axis, without overflow. An entry of -inf gets 0, "
+                 "but a row of nothing else gets NaN.",
+          .inputs = {"x"},
+          .attrs = {{"axis", -1}},
+          .expand = ExpandSoftmax,
+          .bp = SoftmaxBp,
+          .fast = Fast<kSoftmax>,
+          .fast_bp = FastBp<kSoftmaxBp>,
+          .samples = {"[2]{0,1} -> [2]{0.2689414213699951,0.7310585786300049}", "[3,19]",
+                      "[2,5,3] axis=1", "[2,5,1] axis=1", "[] -> []{1}", "[0,3]", "[3,0]",
+                      "[3]{1000,-inf,1000} kink -> [3]{0.5,0,0.5} <- [3]{0,0,0}",
+                      "[2]{-inf,-inf} kink -> [2]{nan,nan}"},
+          .rejects = {{"[2,3] axis=2", "no axis 2"}},
+      });
+  Add(registry,
+      {
+          .name = "log_softmax",
+          .doc = "The logarithm of softmax, which stays finite where softmax rounds to 0.",
+          .inputs = {"x"},
+          .attrs = {{"axis", -1}},
+          .expand = ExpandLogSoftmax,
+          .bp = LogSoftmaxBp,
+          .fast = Fast<kLogSoftmax>,
+          .fast_bp = FastBp<kLogSoftmaxBp>,
+          .samples = {"[2]{0,1} -> [2]{-1.3132616875182228,-0.31326168751822286}", "[3,19]",
+                      "[2,5,3] axis=0", "[0,3]",
+                      "[3]{1000,-inf,0} kink -> [3]{0,-inf,-1000} <- [3]{-2,1,1}"},
+      });
+  Add(registry, {
+                    .name = "hardmax",
+                    .doc = "1 at the first maximum along the axis, and 0 elsewhere. A NaN wins.",
+                    .inputs = {"x"},
+                    .attrs = {{"axis", -1}},
+                    .no_gradient = true,
+                    .expand = Hardmax,
+                    .samples = {"[2,3]{1,3,3,2,nan,5} -> [2,3]{0,1,0,0,1,0}",
+                                "[2,2]{1,4,2,3} axis=0 -> [2,2]{0,1,1,0}", "[2,0]"},
+                });
+}
+
+}  // namespace flatgrad::ops
