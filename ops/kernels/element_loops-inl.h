@@ -38,10 +38,9 @@ constexpr int ParameterCount(Result (* /*function*/)(Parameters...)) {
   return sizeof...(Parameters);
 }
 
-// The loop of a function `void Row(int64_t columns, Out* out, const In*... operands)`.
 template <auto kRow>
-void RowLoop(const Tile& out, const Tile& a, [[maybe_unused]] const Tile& b,
-             [[maybe_unused]] const Tile& c, int64_t rows, int64_t columns) {
+HWY_INLINE void RunRows(const Tile& out, const Tile& a, [[maybe_unused]] const Tile& b,
+                        [[maybe_unused]] const Tile& c, int64_t rows, int64_t columns) {
   constexpr int kArity = ParameterCount(kRow) - 2;
   if constexpr (kArity == 1) {
     WalkRows<kRow>(kRow, rows, columns, out, a);
@@ -50,6 +49,24 @@ void RowLoop(const Tile& out, const Tile& a, [[maybe_unused]] const Tile& b,
   } else {
     WalkRows<kRow>(kRow, rows, columns, out, a, b, c);
   }
+}
+
+// The loop of a function `void Row(int64_t columns, Out* out, const In*... operands)`.
+template <auto kRow>
+HWY_NOINLINE void RowLoop(const Tile& out, const Tile& a, const Tile& b, const Tile& c,
+                          int64_t rows, int64_t columns) {
+  RunRows<kRow>(out, a, b, c, rows, columns);
+}
+
+// The same with narrow rows as straight code, for ops so cheap that the inner loop's branches would
+// cost as much as its work.
+template <auto kRow>
+void CheapRowLoop(const Tile& out, const Tile& a, const Tile& b, const Tile& c, int64_t rows,
+                  int64_t columns) {
+  if (HWY_LIKELY(columns == 64)) return RunRows<kRow>(out, a, b, c, rows, 64);
+  if (columns == 32) return RunRows<kRow>(out, a, b, c, rows, 32);
+  if (columns == 16) return RunRows<kRow>(out, a, b, c, rows, 16);
+  RowLoop<kRow>(out, a, b, c, rows, columns);
 }
 
 // All results of a step come before its stores, which might alias the operands and so would keep
@@ -73,16 +90,27 @@ HWY_INLINE void VectorRow(int64_t columns, T* out, const In*... in) {
   for (; i < columns; i += kLanes) hn::StoreU(kFunction(d, hn::LoadU(d, in + i)...), d, out + i);
 }
 
-// The loop of a function `Vector<T> F(Tag<T>, Vector<T>... operands)`.
+template <auto kFunction, int kUnroll, typename T, typename... In>
+constexpr ElementLoop VectorLoopWithTypes() {
+  constexpr auto kRow = VectorRow<kFunction, kUnroll, T, In...>;
+  if constexpr (kUnroll > 1 && sizeof(T) == 4 && kLanesOf<T> >= 8) {
+    return CheapRowLoop<kRow>;
+  } else {
+    return RowLoop<kRow>;
+  }
+}
+
+// The loop of a function `Vector<T> F(Tag<T>, Vector<T>... operands)`. Unrolling helps cheap ones
+// only.
 template <typename T, auto kFunction, int kUnroll = 4>
 constexpr ElementLoop VectorLoop() {
   constexpr int kArity = ParameterCount(kFunction) - 1;
   if constexpr (kArity == 1) {
-    return RowLoop<VectorRow<kFunction, kUnroll, T, T>>;
+    return VectorLoopWithTypes<kFunction, kUnroll, T, T>();
   } else if constexpr (kArity == 2) {
-    return RowLoop<VectorRow<kFunction, kUnroll, T, T, T>>;
+    return VectorLoopWithTypes<kFunction, kUnroll, T, T, T>();
   } else {
-    return RowLoop<VectorRow<kFunction, kUnroll, T, T, T, T>>;
+    return VectorLoopWithTypes<kFunction, kUnroll, T, T, T, T>();
   }
 }
 

@@ -65,9 +65,9 @@ std::vector<DType> AllDTypes() {
 }
 
 // Runs a loop over the operands as a tile of misaligned rows with guard bytes between them.
-Array RunLoop(ElementLoop loop, DType result, const std::vector<Array>& operands) {
+Array RunLoop(ElementLoop loop, DType result, const std::vector<Array>& operands,
+              int64_t columns = int64_t{11} * ColumnMultiple()) {
   const int64_t count = operands[0].size();
-  const int64_t columns = int64_t{11} * ColumnMultiple();
   const int64_t rows = (count + columns - 1) / columns;
   const int64_t pitch = columns + 3;
   Bytes buffers[3];
@@ -451,6 +451,20 @@ TEST(ElementLoops, AResultDoesNotDependOnItsNeighbours) {
       const Array beside = RunOp(op, mixed);
       for (int64_t i = 0; i < alone.size(); ++i) {
         ASSERT_EQ(alone.Get<float>(i), beside.Get<float>(2 * i)) << static_cast<int>(op);
+      }
+    }
+  });
+}
+
+TEST(ElementLoops, AResultDoesNotDependOnTheWidthOfTheTile) {
+  ForEachTarget([] {
+    for (const ElementOp op : {kNeg, kSubtract, kMulAdd}) {
+      std::vector<Array> in(ArityOf(op), {kFloat32, {}});
+      AddRandomFloats(in, 300);
+      const Array want = RunOp(op, in);
+      for (const int64_t columns : {16, 32, 48, 64, 256}) {
+        EXPECT_TRUE(RunLoop(FindElementLoop(op, kFloat32), kFloat32, in, columns).bytes ==
+                    want.bytes);
       }
     }
   });
