@@ -128,10 +128,11 @@ void Transpose(T* to, int64_t to_step, const T* from, int64_t from_step, int64_t
     }
   }
   for (int64_t band = 0; band < rows; band += kBand) {
+    const int64_t band_end = std::min(rows, band + kBand);
     for (int64_t next_column = 0; next_column < columns; next_column += kWidth) {
       const int64_t c = std::min(next_column, columns - kWidth);
 #pragma GCC unroll 1
-      for (int64_t next_row = band; next_row < std::min(rows, band + kBand); next_row += kSide) {
+      for (int64_t next_row = band; next_row < band_end; next_row += kSide) {
         const int64_t r = std::min(next_row, rows - kSide);
         TransposeBlock<kPieces>(to + r * to_step + c, to_step, from + c * from_step + r, from_step);
       }
