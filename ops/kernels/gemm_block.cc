@@ -75,7 +75,7 @@ HWY_INLINE void RunSweep(int rows, int64_t vectors, const Sweep<T>& sweep) {
 
 // `sweep` has one tile, whose last vector may reach past the result's `columns`.
 template <typename T>
-HWY_INLINE void MultiplyEdge(Sweep<T>& sweep, int rows, int64_t columns) {
+HWY_NOINLINE void MultiplyEdge(Sweep<T>& sweep, int rows, int64_t columns) {
   const int64_t vectors = DivideRoundingUp(columns, kLanesOf<T>);
   if (columns % kLanesOf<T> == 0) return RunSweep(rows, vectors, sweep);
   HWY_ALIGN T sums[kTileRows * kPanelColumns<T>];
@@ -129,24 +129,17 @@ void Multiply(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step, 
 template <typename T>
 void PackLeft(const Matrix<T>& a, const int64_t* starts, int tiles, int64_t depth, T* room,
               int64_t tile_step) {
-  constexpr int kDepthAtOnce = 4;
+  constexpr int64_t kStepsAhead =
+      12;  // Each step is on another page, where no hardware prefetches.
   const int64_t step = a.steps.column;
-  int64_t k = 0;
-  for (; k + kDepthAtOnce <= depth; k += kDepthAtOnce) {
+  const int64_t span = starts[tiles - 1] + kTileRows - starts[0];
+  const T* from = a.data;
+  for (int64_t k = 0; k < depth; ++k, from += step, room += kTileRows) {
+    const T* ahead = from + kStepsAhead * step + starts[0];
+    for (int64_t i = 0; i < span; i += kLineElements<T>) __builtin_prefetch(ahead + i);
+    __builtin_prefetch(ahead + span - 1);
     for (int tile = 0; tile < tiles; ++tile) {
-      const T* from = a.data + k * step + starts[tile];
-      T* to = room + tile * tile_step + k * kTileRows;
-      FLATGRAD_UNROLL
-      for (int i = 0; i < kDepthAtOnce; ++i) {
-        __builtin_prefetch(from + (i + 2 * kDepthAtOnce) * step + kTileRows - 1);
-        std::memcpy(to + i * kTileRows, from + i * step, kTileRows * sizeof(T));
-      }
-    }
-  }
-  for (; k < depth; ++k) {
-    for (int tile = 0; tile < tiles; ++tile) {
-      std::memcpy(room + tile * tile_step + k * kTileRows, a.data + k * step + starts[tile],
-                  kTileRows * sizeof(T));
+      std::memcpy(room + tile * tile_step, from + starts[tile], kTileRows * sizeof(T));
     }
   }
 }

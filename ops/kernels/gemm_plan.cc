@@ -17,6 +17,7 @@ constexpr int64_t kStreamedDepth = 8;        // Rows of b read side by side, one
 constexpr int64_t kMaxDotRows = 24;          // Past this, packing always wins.
 constexpr int64_t kEpilogueElements = 8192;  // In a block that an epilogue gets.
 constexpr double kMinPartWork = 400'000;  // Multiply-adds: about 10 us, against 1 us for a split.
+constexpr int64_t kPackedLeftColumns = 256;
 constexpr int64_t kMaxParts = 32;
 constexpr int64_t kMinPartDepth = 512;  // Summing the partial products then costs about 1%.
 
@@ -149,6 +150,11 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
     case GemmMethod::kPack:
     case GemmMethod::kPrepacked:
       plan.block_depth = PackedBlockDepth(shape.b_packed ? shape.k : part_depth);
+      // A transposed a is packed again for each block of columns, so those are kept wide.
+      if (!shape.b_packed && shape.a.column != 1 && part_columns > kPackedLeftColumns / 2) {
+        const int64_t limit = geometry.block_elements / kPackedLeftColumns;
+        plan.block_depth = std::min(plan.block_depth, EvenPiece(part_depth, limit, 16));
+      }
       max_columns = std::min<int64_t>(geometry.block_elements / plan.block_depth, 512);
       break;
     case GemmMethod::kInPlace: {

@@ -13,6 +13,7 @@
 
 #include <cstdint>
 
+#include "flatgrad/ops/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 // Sums stay in registers only if every loop over them is unrolled.
@@ -23,8 +24,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
 // 6 x 2 sums, 2 loaded vectors and a broadcast fill 15 of 16 registers; 6 x 4 fills 29 of 32.
 inline constexpr int kTileRows = 6;
 #if HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
@@ -33,8 +32,6 @@ inline constexpr int kTileVectors = 4;
 inline constexpr int kTileVectors = 2;
 #endif
 
-template <typename T>
-inline constexpr int kLanesOf = static_cast<int>(hn::MaxLanes(hn::ScalableTag<T>()));
 template <typename T>
 inline constexpr int kPanelColumns = kTileVectors* kLanesOf<T>;
 
