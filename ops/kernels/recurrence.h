@@ -1,0 +1,92 @@
+// One direction of a float32 recurrent layer, forward and backward. The products with the input and
+// those for the weights' gradients have no order in time, and are left to the caller.
+//
+// Nothing is allocated, and the bits do not depend on the number of workers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "flatgrad/ops/kernels/gemm_block.h"
+#include "flatgrad/ops/kernels/workers.h"
+
+namespace flatgrad::kernels {
+
+// Gates are in ONNX's order: z r n for a GRU, and i o f g for an LSTM.
+enum class Cell : uint8_t {
+  kTanh,
+  kRelu,
+  kGru,            // n = tanh(fed + (r h) R')
+  kGruResetAfter,  // n = tanh(fed + r (h R' + bias))
+  kLstm,
+};
+
+constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell >= Cell::kGru ? 3 : 1; }
+// Values kept for each unit and step: the gates, and for a GRU then r h or h R' + bias.
+constexpr int SavedCount(Cell cell) { return cell >= Cell::kGru ? 4 : 0; }
+
+struct RecurrenceShape {
+  Cell cell;
+  int64_t steps;  // These three are positive.
+  int64_t batch;
+  int64_t hidden;
+  bool reverse;
+};
+
+// `states` and `cells` are [steps + 1, batch, hidden] in order of time, so the initial value comes
+// first, or last in reverse. A row that is not active at a step keeps its state.
+struct RecurrenceForward {
+  const float* fed;      // [steps, batch, gates * hidden]: the input's product, with the biases.
+  const float* weights;  // Each gate's R', from PackGates.
+  // Each of the rest may be null.
+  const float* bias;       // [hidden], for kGruResetAfter.
+  const float* initial_h;  // [batch, hidden]
+  const float* initial_c;
+  const bool* active;  // [steps, batch]
+  float* states;       // Never null.
+  float* cells;
+  float* saved;  // [steps, batch, SavedCount * hidden]
+};
+
+struct RecurrenceBackward {
+  const float* weights;  // Each gate's R, from PackGates.
+  const float* states;
+  const float* cells;
+  const float* saved;
+  // Each of the rest may be null.
+  const bool* active;
+  const float* d_states;  // [steps, batch, hidden]
+  const float* d_last_h;  // [batch, hidden]
+  const float* d_last_c;
+  float* d_fed;  // Never null.
+  float*
+      d_recurrent;  // For kGruResetAfter, where the gradient of h R' is not d_fed. Never null then.
+  float* d_initial_h;
+  float* d_initial_c;
+};
+
+struct CellLoops;
+
+class Recurrence {
+ public:
+  explicit Recurrence(const RecurrenceShape& shape);
+
+  int64_t scratch_bytes() const;
+  int64_t thread_scratch_bytes() const;
+  double flops() const;
+
+  void Forward(const RecurrenceForward& buffers, std::byte* scratch, const Workers& workers) const;
+  void Backward(const RecurrenceBackward& buffers, std::byte* scratch,
+                const Workers& workers) const;
+
+ private:
+  RecurrenceShape shape_;
+  const GemmBlocks<float>* blocks_;
+  const CellLoops* loops_;
+};
+
+// Packs `gates` square matrices, `gate_step` apart, each into PackedElements(hidden, hidden).
+void PackGates(const Matrix<float>& first, int64_t gate_step, int64_t gates, int64_t hidden,
+               float* packed, const Workers& workers);
+
+}  // namespace flatgrad::kernels
