@@ -12,3 +12,4 @@ endfunction()
 
 flatgrad_benchmark(gemm_benchmark flatgrad_kernels)
 flatgrad_benchmark(vector_benchmark flatgrad_kernels)
+flatgrad_benchmark(sequence_benchmark flatgrad_kernels)

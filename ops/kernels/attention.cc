@@ -218,6 +218,9 @@ class BackwardPart {
   void RowSums(const Matrix<float>& dy, const Matrix<float>& y, int64_t rows, float* sums) const {
     for (int64_t i = 0; i < rows; ++i) {
       if (dy.steps.column == 1 && y.steps.column == 1) {
+        // A head's rows are short and far apart, and nothing has read y since the forward pass.
+        for (int64_t j = 0; j < shape_.value_depth; j += 16)
+          __builtin_prefetch(y.From(i + 8, j).data);
         blocks_.dots(dy.From(i, 0), y.From(i, 0), sums + i, {1, 1}, 1, 1, shape_.value_depth,
                      false);
         continue;
@@ -242,17 +245,17 @@ class BackwardPart {
       const int64_t count = std::min(block_queries_, shape_.queries - query);
       const Matrix<float> q = head.q().From(query, 0);
       const Matrix<float> dy = at.upstream.From(query, 0);
-      // to [keys, width] gains tile' right. Packing first also fetches `right` for the other steps.
+      // to [keys, width] gains tile' right.
       const auto add_transposed = [&](const float* tile, const Matrix<float>& right, int64_t width,
                                       float* to, int64_t to_step) {
         if (to == nullptr) return;
         blocks_.multiply({tile, {1, step}}, blocks_.pack(right, count, width, query_rows_),
                          to + key * to_step, to_step, keys, width, count, query > FirstQuery(key));
       };
-      float deltas[kMaxTileQueries];
-      RowSums(dy, at.y.From(query, 0), count, deltas);
       blocks_.multiply(q, key_columns, p_, step, count, keys, depth, false);
       blocks_.multiply(dy, value_columns, ds_, step, count, keys, value_depth, false);
+      float deltas[kMaxTileQueries];
+      RowSums(dy, at.y.From(query, 0), count, deltas);
       loops_.differentiate(
           head.Tile(p_, step, query, count, key, keys), at.softmax + query, deltas, ds_,
           at.to.d_mask == nullptr ? nullptr : at.to.d_mask + query * shape_.keys + key,

@@ -209,8 +209,8 @@ constexpr Sizes kLargeSizes[] = {
 
 template <typename T>
 class GemmTest : public testing::Test {};
-using Floats = testing::Types<float, double>;
-TYPED_TEST_SUITE(GemmTest, Floats);
+using FloatTypes = testing::Types<float, double>;
+TYPED_TEST_SUITE(GemmTest, FloatTypes);
 
 TYPED_TEST(GemmTest, MatchesPlainSumsForRandomSizesAndStrides) {
   std::mt19937 random(1);
