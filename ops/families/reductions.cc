@@ -223,6 +223,15 @@ void AddCompoundReductions(OpRegistry& registry) {
 void AddReductionsOps(OpRegistry& registry) {
   AddBasicReductions(registry);
   AddCompoundReductions(registry);
+  registry.Add({
+      .name = "sum_like",
+      .doc = "Sums x back to the shape of a value that was broadcast to it, as a partner must.",
+      .inputs = {"x", Untyped("like")},
+      .dtypes = kNumbers,
+      .expand = [](Expr x, Expr like) { return SumTo(x, like.shape()); },
+      .samples = {"[2,2]{1,2,3,4} [2] -> [2]{4,6}", "[2,3,4] [3,1]"},
+      .rejects = {{"[2,3] [2]", "cannot sum"}},
+  });
 }
 
 }  // namespace flatgrad::ops

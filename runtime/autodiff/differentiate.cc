@@ -1,0 +1,167 @@
+#include "flatgrad/runtime/autodiff/differentiate.h"
+
+#include <algorithm>
+
+#include "flatgrad/ops/signature.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// Whether a gradient can flow from the outputs of a node to one of its inputs.
+bool Carries(ops::OpUse use, size_t input) {
+  if (use.order > 0) return true;
+  const ops::Port::Role role = ops::InputPort(*use.op, input).role;
+  return !use.op->no_gradient && role != ops::Port::kIndex && role != ops::Port::kCondition;
+}
+
+class Differentiation {
+ public:
+  Differentiation(Graph& graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt)
+      : graph_(graph), vocabulary_(graph), seeds_(seeds), wrt_(wrt), terms_(graph.value_count()) {
+    std::vector<ValueId> targets;
+    for (const Seed& seed : seeds) targets.push_back(seed.value);
+    needed_ = graph.Ancestors(targets);
+    vocabulary_.Check(needed_);
+    MarkVarying();
+  }
+
+  std::vector<ValueId> Run(std::vector<std::string>* warnings) {
+    const size_t forward_nodes = graph_.nodes.size();
+    const ValueId forward_values = graph_.value_count();
+    for (const Seed& seed : seeds_) {
+      if (!varying_[seed.value]) continue;
+      terms_[seed.value].push_back(
+          seed.upstream != kNoValue
+              ? seed.upstream
+              : graph_.Append("ones_like", {seed.value}, NameFor(seed.value, ".seed")));
+    }
+    for (size_t index = forward_nodes; index-- > 0;) AppendPartner(index);
+    ReportCutPaths(forward_nodes, warnings);
+
+    std::vector<ValueId> gradients;
+    std::vector<ValueId> named(forward_values, kNoValue);
+    for (const ValueId value : wrt_) {
+      if (named[value] == kNoValue) {
+        const ValueId total = Total(value);
+        named[value] = graph_.Append(total == kNoValue ? "zeros_like" : "identity",
+                                     {total == kNoValue ? value : total}, NameFor(value, ".grad"));
+      }
+      gradients.push_back(named[value]);
+    }
+    return gradients;
+  }
+
+ private:
+  std::string NameFor(ValueId value, absl::string_view suffix) const {
+    return absl::StrCat(graph_.NameOf(value), suffix);
+  }
+
+  ops::OpUse UseOf(const Node& node) const { return vocabulary_.Resolve(node.op).value(); }
+
+  // Marks the values that change smoothly with some `wrt`.
+  void MarkVarying() {
+    varying_.resize(graph_.value_count());
+    for (const ValueId value : wrt_) varying_[value] = true;
+    for (const Node& node : graph_.nodes) {
+      if (!ProducesAny(node, needed_)) continue;
+      const ops::OpUse use = UseOf(node);
+      bool varies = false;
+      for (size_t index = 0; index < node.inputs.size(); ++index) varies |= Flows(node, use, index);
+      for (const ValueId output : node.outputs) {
+        if (varies && output != kNoValue) varying_[output] = true;
+      }
+    }
+  }
+
+  bool Flows(const Node& node, ops::OpUse use, size_t index) const {
+    return node.inputs[index] != kNoValue && varying_[node.inputs[index]] && Carries(use, index);
+  }
+
+  // The sum of all that has flowed into a value, or kNoValue.
+  ValueId Total(ValueId value) {
+    if (value == kNoValue || terms_[value].empty()) return kNoValue;
+    ValueIds& terms = terms_[value];
+    if (terms.size() > 1) terms = {graph_.Append("mergeadd", terms, NameFor(value, ".sum"))};
+    return terms.front();
+  }
+
+  void AppendPartner(size_t index) {
+    const auto reached = [&](ValueId value) { return value != kNoValue && !terms_[value].empty(); };
+    if (std::ranges::none_of(graph_.nodes[index].outputs, reached)) return;
+    const Node node = graph_.nodes[index];  // A copy, since the list grows.
+    const ops::OpUse use = UseOf(node);
+    Node partner{
+        node.name, absl::StrCat(node.op, ops::kPartnerSuffix), node.inputs, {}, node.attrs};
+    for (size_t input = 0; input < node.inputs.size(); ++input) {
+      const ValueId value = node.inputs[input];
+      partner.outputs.push_back(kNoValue);
+      if (!Flows(node, use, input)) continue;
+      partner.outputs.back() =
+          graph_.AddUnique(NameFor(value, absl::StrCat(".d", terms_[value].size())));
+      terms_[value].push_back(partner.outputs.back());
+    }
+    if (std::ranges::count(partner.outputs, kNoValue) == std::ssize(partner.outputs)) return;
+    for (const ValueId output : node.outputs) partner.inputs.push_back(Total(output));
+    graph_.nodes.push_back(std::move(partner));
+  }
+
+  // Finds each `wrt` that the seeds depend on, but only through an op without a gradient.
+  void ReportCutPaths(size_t forward_nodes, std::vector<std::string>* warnings) const {
+    const auto is_cut = [&](ValueId value) { return needed_[value] && terms_[value].empty(); };
+    if (std::ranges::none_of(wrt_, is_cut)) return;
+    std::vector<const Node*> barrier(needed_.size());  // The first one on some path from a value.
+    for (size_t index = forward_nodes; index-- > 0;) {
+      const Node& node = graph_.nodes[index];
+      if (!ProducesAny(node, needed_)) continue;
+      const Node* beyond = nullptr;
+      for (const ValueId output : node.outputs) {
+        if (output != kNoValue && barrier[output] != nullptr) beyond = barrier[output];
+      }
+      for (size_t input = 0; input < node.inputs.size(); ++input) {
+        const Node* found = Carries(UseOf(node), input) ? beyond : &node;
+        if (node.inputs[input] != kNoValue && found != nullptr) barrier[node.inputs[input]] = found;
+      }
+    }
+    const bool any_reached =
+        std::ranges::any_of(wrt_, [&](ValueId value) { return !terms_[value].empty(); });
+    for (const ValueId value : wrt_) {
+      if (!is_cut(value) || barrier[value] == nullptr) continue;
+      const std::string cause = absl::StrCat(Quoted(graph_.NameOf(seeds_.front().value)),
+                                             " with respect to ", Quoted(graph_.NameOf(value)),
+                                             ": every path between them crosses a node "
+                                             "that has no gradient, such as ",
+                                             Describe(*barrier[value]), ".");
+      if (!any_reached) {
+        RefuseWith(absl::StatusCode::kFailedPrecondition,
+                   absl::StrCat("cannot differentiate ", cause,
+                                " Compute the loss from that node's input."));
+      }
+      if (warnings != nullptr) warnings->push_back("zero gradient of " + cause);
+    }
+  }
+
+  Graph& graph_;
+  const Vocabulary vocabulary_;
+  absl::Span<const Seed> seeds_;
+  absl::Span<const ValueId> wrt_;
+  std::vector<bool> needed_;
+  std::vector<bool> varying_;
+  std::vector<ValueIds> terms_;  // For each forward value, the gradients that have reached it.
+};
+
+}  // namespace
+
+std::vector<ValueId> AppendGradients(Graph& graph, absl::Span<const Seed> seeds,
+                                     absl::Span<const ValueId> wrt,
+                                     std::vector<std::string>* warnings) {
+  return Differentiation(graph, seeds, wrt).Run(warnings);
+}
+
+std::vector<Seed> SeedsFor(absl::Span<const ValueId> losses) {
+  std::vector<Seed> seeds;
+  for (const ValueId loss : losses) seeds.push_back({loss});
+  return seeds;
+}
+
+}  // namespace flatgrad::runtime

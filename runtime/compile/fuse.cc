@@ -1,0 +1,250 @@
+#include "flatgrad/runtime/compile/fuse.h"
+
+#include <algorithm>
+
+namespace flatgrad::runtime {
+namespace {
+
+// Regions up to this size run as early as they can, so that the arithmetic on a layer's small
+// vectors and scalars never stands between a kernel and its epilogue.
+constexpr int64_t kMaxEarlyElements = 4096;
+// Neighbours that only share an operand are merged from this size, where it has left the L1 cache.
+constexpr int64_t kMinSharedElements = 16384;
+
+void AddCuts(const Walk& walk, Ints& cuts) {
+  int64_t inner = 1;
+  for (size_t axis = walk.sizes.size(); axis-- > 1;) cuts.push_back(inner *= walk.sizes[axis]);
+}
+
+// The cuts of both, if one iteration space has them all.
+std::optional<Ints> JoinCuts(Ints cuts, IntSpan more) {
+  cuts.insert(cuts.end(), more.begin(), more.end());
+  std::ranges::sort(cuts);
+  cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
+  for (size_t i = 1; i < cuts.size(); ++i) {
+    if (cuts[i] % cuts[i - 1] != 0) return std::nullopt;
+  }
+  return cuts;
+}
+
+class Fusion {
+ public:
+  Fusion(const Program& program, const Liveness& live,
+         absl::FunctionRef<int64_t(int)> epilogue_parts)
+      : program_(program),
+        live_(live),
+        epilogue_parts_(epilogue_parts),
+        first_node_(program.lines.size()) {}
+
+  std::vector<Group> Run() {
+    for (const int line : live_.lines) AddLine(line);
+    std::vector<int> order;
+    for (int node = 0; node < std::ssize(nodes_); ++node) {
+      nodes_[Find(node)].group.members.push_back(nodes_[node].member);
+      if (Find(node) == node) order.push_back(node);
+    }
+    int previous = -1;
+    for (const int node : order) {
+      Settle(node, previous);
+      if (nodes_[node].group.size > kMaxEarlyElements) previous = Find(node);
+    }
+    std::erase_if(order, [&](int node) { return Find(node) != node; });
+    std::ranges::sort(order, {}, [&](int node) { return Position(node); });
+    std::vector<Group> groups;
+    groups.reserve(order.size());
+    for (const int node : order) {
+      Group& group = groups.emplace_back(std::move(nodes_[node].group));
+      std::erase(group.members, Member{group.kernel_line});
+      std::ranges::sort(group.members);
+    }
+    return groups;
+  }
+
+ private:
+  // One for each member or kernel, in a union-find forest whose roots stand for groups.
+  struct Node {
+    Member member;
+    int parent;
+    int anchor;        // The group runs right after this node, or in its own place.
+    bool open = true;  // Nothing outside has read its results, so it may still wait for anything.
+    Group group;
+  };
+
+  int Find(int node) {
+    while (nodes_[node].parent != node)
+      node = nodes_[node].parent = nodes_[nodes_[node].parent].parent;
+    return node;
+  }
+
+  std::pair<int, int> Position(int node) const { return {nodes_[node].anchor, node}; }
+
+  // Calls visit(group, passes) for each group that writes what `member` reads. `passes` says that
+  // the value arrives whole and in order, as a register or an epilogue's block does.
+  template <typename Visit>
+  void ForEachSource(const Member& member, Visit visit) {
+    for (const Id operand : OperandsOf(program_, member)) {
+      const Program::Value& value = program_.values[operand];
+      if (!live_.computed[value.root]) continue;
+      const Program::Line& source = program_.lines[value.line];
+      const Form form = source.instruction.form;
+      const bool passes = form != Form::kReduce && form != Form::kConcat &&
+                          value.root == source.first_result && program_.ShowsWholeRoot(operand);
+      const size_t writers = form == Form::kConcat ? source.instruction.inputs.size() : 1;
+      for (size_t i = 0; i < writers; ++i)
+        visit(Find(first_node_[value.line] + static_cast<int>(i)), passes);
+    }
+  }
+
+  int AddNode(const Member& member) {
+    const int node = static_cast<int>(nodes_.size());
+    nodes_.push_back({member, node, node});
+    return node;
+  }
+
+  void AddLine(int line) {
+    first_node_[line] = static_cast<int>(nodes_.size());
+    const ops::Instruction& instruction = program_.lines[line].instruction;
+    if (instruction.form == Form::kKernel) {
+      ForEachSource({line}, [&](int source, bool) { nodes_[source].open = false; });
+      Node& node = nodes_[AddNode({line})];
+      node.open = false;
+      node.group.kernel_line = line;
+      node.group.size = program_.values[program_.lines[line].first_result].type.size();
+    } else if (instruction.form == Form::kConcat) {
+      Member member{line, 0};
+      for (const Id piece : instruction.inputs) {
+        AddMember(member);
+        ++member.piece;
+        member.piece_start += program_.values[piece].type.shape[instruction.ints[0]];
+      }
+    } else {
+      AddMember({line});
+    }
+  }
+
+  // A member takes in the open regions that feed it. That cannot make a cycle, since nothing else
+  // depends on an open region.
+  void AddMember(const Member& member) {
+    const int node = AddNode(member);
+    Group& group = nodes_[node].group;
+    const absl::Span<const Id> operands = OperandsOf(program_, member);
+    group.size = program_.values[operands.front()].type.size();
+    Ints cuts;
+    for (const Id operand : operands) AddCuts(ReadAccess(program_, operand).walk, cuts);
+    AddCuts(WriteAccess(program_, member).walk, cuts);
+    group.cuts = JoinCuts({}, cuts).value();  // All these walks cut one shape between its axes.
+
+    ForEachSource(member, [&](int source, bool passes) { nodes_[source].open &= passes; });
+    ForEachSource(member, [&](int source, bool) {
+      if (source == node || !nodes_[source].open) return;
+      if (std::optional<Ints> joined = JoinCuts(group.cuts, nodes_[source].group.cuts)) {
+        group.cuts = *std::move(joined);
+        nodes_[source].parent = node;
+      } else {
+        nodes_[source].open = false;
+      }
+    });
+  }
+
+  // Moves a finished region up into the last group that it waits for, if it fits there. So the
+  // backward pass of element-wise work joins its forward pass, but a slope that is only used later
+  // is never stored.
+  void Settle(int node, int previous) {
+    const Group& group = nodes_[node].group;
+    if (group.kernel_line >= 0) return;
+    int last = -1;
+    bool all_pass = true;
+    for (const Member& member : group.members) {
+      ForEachSource(member, [&](int source, bool passes) {
+        if (source == node) return;
+        if (source != last && (last < 0 || Position(source) > Position(last))) {
+          last = source;
+          all_pass = true;
+        }
+        if (source == last) all_pass &= passes;
+      });
+    }
+    if (last >= 0 && all_pass && MergeInto(last, node)) return;
+    if (group.size <= kMaxEarlyElements) {
+      nodes_[node].anchor = last < 0 ? -1 : nodes_[last].anchor;
+    } else if (previous >= 0 && (last < 0 || Position(last) < Position(previous)) &&
+               SharesOperand(nodes_[previous].group, group)) {
+      MergeInto(previous, node);
+    }
+  }
+
+  bool SharesOperand(const Group& first, const Group& second) const {
+    constexpr size_t kMostCompared = 64;  // Keeps the search linear.
+    if (first.kernel_line >= 0 || second.size < kMinSharedElements) return false;
+    Ids read;
+    for (const Member& member : absl::MakeSpan(first.members).subspan(0, kMostCompared)) {
+      for (const Id operand : OperandsOf(program_, member)) {
+        if (program_.ShowsWholeRoot(operand)) read.push_back(operand);
+      }
+    }
+    return std::ranges::any_of(second.members, [&](const Member& member) {
+      const absl::Span<const Id> operands = OperandsOf(program_, member);
+      return std::ranges::find_first_of(operands, read) != operands.end();
+    });
+  }
+
+  // A kernel hands over rectangles of its result, and each part keeps sums of its own.
+  bool FitsEpilogue(int line, const Group& region) const {
+    const Shape& shape = program_.values[program_.lines[line].first_result].type.shape;
+    const int64_t parts = epilogue_parts_(line);
+    if (parts == 0 || shape.empty()) return false;
+    if (!region.cuts.empty() && region.cuts != Ints{shape.back()}) return false;
+    return std::ranges::all_of(region.members, [&](const Member& member) {
+      const Program::Line& source = program_.lines[member.line];
+      return source.instruction.form != Form::kReduce ||
+             4 * parts * program_.values[source.first_result].type.size() <= region.size;
+    });
+  }
+
+  bool MergeInto(int into, int node) {
+    Group& target = nodes_[into].group;
+    Group& group = nodes_[node].group;
+    std::optional<Ints> cuts = JoinCuts(target.cuts, group.cuts);
+    if (!cuts || target.size != group.size) return false;
+    if (target.kernel_line >= 0 && !FitsEpilogue(target.kernel_line, group)) return false;
+    target.cuts = *std::move(cuts);
+    target.members.insert(target.members.end(), group.members.begin(), group.members.end());
+    nodes_[node].parent = into;
+    return true;
+  }
+
+  const Program& program_;
+  const Liveness& live_;
+  absl::FunctionRef<int64_t(int)> epilogue_parts_;
+  std::vector<int> first_node_;  // For each line.
+  std::deque<Node> nodes_;
+};
+
+}  // namespace
+
+absl::Span<const Id> OperandsOf(const Program& program, const Member& member) {
+  const absl::Span<const Id> inputs = program.lines[member.line].instruction.inputs;
+  return member.piece < 0 ? inputs : inputs.subspan(member.piece, 1);
+}
+
+Access ReadAccess(const Program& program, Id operand) {
+  const Program::Value& value = program.values[operand];
+  return {value.root, value.offset, Coalesce(value.type.shape, value.strides)};
+}
+
+Access WriteAccess(const Program& program, const Member& member) {
+  const Program::Line& line = program.lines[member.line];
+  const Program::Value& result = program.values[line.first_result];
+  // A reduction's result has stride 0 on the axes that it folds.
+  const Shape& walked = program.values[OperandsOf(program, member).front()].type.shape;
+  const int64_t offset =
+      member.piece < 0 ? 0 : member.piece_start * result.strides[line.instruction.ints[0]];
+  return {line.first_result, offset, Coalesce(walked, result.strides)};
+}
+
+std::vector<Group> Fuse(const Program& program, const Liveness& live,
+                        absl::FunctionRef<int64_t(int line)> epilogue_parts) {
+  return Fusion(program, live, epilogue_parts).Run();
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,193 @@
+#include "flatgrad/runtime/compile/lower.h"
+
+#include <algorithm>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/runtime/compile/region_builder.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// One core's rough pace, for deciding what is worth a thread.
+constexpr double kFlopsPerNs = 70;
+constexpr double kBytesPerNs = 30;
+constexpr double kCallNs = 30;
+
+void SortDistinct(BufferIds& ids) {
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+class Lowering {
+ public:
+  Lowering(const Program& program, absl::Span<const Id> outputs, const KnownValues& known)
+      : program_(program),
+        known_(known),
+        live_(FindLive(program, outputs, known)),
+        stored_(program.values.size()),
+        buffer_of_(program.values.size(), kNoBuffer) {
+    for (const Id output : outputs) {
+      const Program::Value& value = program.values[output];
+      stored_[value.root] = true;
+      buffer_of_[value.root] =
+          AddBuffer({Buffer::kOutput, value.type.bytes(), std::ssize(plan_.output_types)});
+      plan_.output_types.push_back(value.type);
+    }
+  }
+
+  Plan Run() && {
+    for (const int line : live_.lines) {
+      if (program_.lines[line].instruction.form == Form::kKernel)
+        kernels_[line] = MakeKernel(program_.lines[line]);
+    }
+    const std::vector<Group> groups =
+        Fuse(program_, live_, [&](int line) { return kernels_[line].epilogue_parts; });
+    MarkStored(groups);
+    plan_.steps.reserve(groups.size());
+    for (const Group& group : groups) AddStep(group);
+    return std::move(plan_);
+  }
+
+ private:
+  ops::Kernel MakeKernel(const Program::Line& line) const {
+    ops::KernelSpec spec{.attrs = line.instruction.attrs};
+    for (const Id input : line.instruction.inputs)
+      spec.inputs.push_back(program_.values[input].layout());
+    for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
+      spec.outputs.push_back(program_.values[result].type);
+      spec.wanted.push_back(live_.computed[result]);
+    }
+    return line.instruction.primitive->make_kernel(spec);
+  }
+
+  void MarkStored(const std::vector<Group>& groups) {
+    std::vector<const Group*> group_of(program_.lines.size());
+    for (const Group& group : groups) {
+      const auto note_reads = [&](const Member& member) {
+        for (const Id operand : OperandsOf(program_, member)) {
+          const Program::Value& value = program_.values[operand];
+          if (group_of[value.line] != &group) stored_[value.root] = true;
+        }
+        group_of[member.line] = &group;
+      };
+      if (group.kernel_line >= 0) note_reads({group.kernel_line});
+      for (const Member& member : group.members) note_reads(member);
+    }
+  }
+
+  int AddBuffer(Buffer buffer) {
+    plan_.buffers.push_back(buffer);
+    return static_cast<int>(plan_.buffers.size()) - 1;
+  }
+
+  int BufferOf(Id root) {
+    if (buffer_of_[root] != kNoBuffer) return buffer_of_[root];
+    const ops::Instruction& source = program_.LineOf(root).instruction;
+    Buffer buffer{Buffer::kArena, program_.values[root].type.bytes()};
+    if (source.form == Form::kInput) {
+      buffer = {Buffer::kInput, buffer.bytes, source.ints[0]};
+    } else if (!live_.computed[root]) {
+      buffer = {Buffer::kConstant, buffer.bytes, std::ssize(plan_.constants)};
+      plan_.constants.push_back(source.form == Form::kConstant ? program_.constants[source.ints[0]]
+                                                               : known_.at(root));
+    }
+    return buffer_of_[root] = AddBuffer(buffer);
+  }
+
+  void AddAddress(Id root, int64_t offset, BufferIds& uses) {
+    uses.push_back(BufferOf(root));
+    plan_.addresses.push_back({uses.back(), offset * SizeOf(program_.values[root].type.dtype)});
+  }
+
+  void AddKernel(int index, Step& step) {
+    const Program::Line& line = program_.lines[index];
+    step.primitive = line.instruction.primitive;
+    step.origin = line.origin;
+    step.input_count = static_cast<int>(line.instruction.inputs.size());
+    step.output_count = line.result_count;
+    int64_t bytes = 0;
+    for (const Id input : line.instruction.inputs) {
+      const Program::Value& value = program_.values[input];
+      AddAddress(value.root, value.offset, step.reads);
+      bytes += value.type.bytes();
+    }
+    for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
+      if (live_.computed[result]) {
+        AddAddress(result, 0, step.writes);
+        bytes += program_.values[result].type.bytes();
+      } else {
+        plan_.addresses.push_back({kNoBuffer});
+      }
+    }
+    step.cost_ns +=
+        kCallNs + step.kernel.flops / kFlopsPerNs + static_cast<double>(bytes) / kBytesPerNs;
+  }
+
+  // A result that only the epilogue reads goes straight to where the epilogue's own result belongs.
+  // What the kernel reads must stay as it is until the step is over.
+  void SettleEpilogue(const Program::Line& line, BuiltRegion& built) {
+    std::erase_if(built.in_place, [&](const std::pair<Id, Id>& pair) {
+      const auto [written, read] = pair;
+      if (read == line.first_result && !stored_[read]) buffer_of_[read] = BufferOf(written);
+      return read == line.first_result ||
+             std::ranges::any_of(line.instruction.inputs, [&](Id input) {
+               return program_.values[input].root == pair.second;
+             });
+    });
+  }
+
+  void AddStep(const Group& group) {
+    Step& step = plan_.steps.emplace_back();
+    const bool has_kernel = group.kernel_line >= 0;
+    if (has_kernel) step.kernel = std::move(kernels_[group.kernel_line]);
+    BuiltRegion built;
+    if (!group.members.empty()) {
+      built = BuildRegion(program_, group, stored_, step.kernel.epilogue_parts);
+      if (has_kernel) SettleEpilogue(program_.lines[group.kernel_line], built);
+      step.region = std::move(built.region);
+      step.origin = program_.lines[group.members.back().line].origin;
+      step.cost_ns = step.region.cost_ns;
+    }
+    step.kernel.scratch_bytes = RoundUp(step.kernel.scratch_bytes, kAlignmentBytes);
+    step.kernel.thread_scratch_bytes = RoundUp(step.kernel.thread_scratch_bytes, kAlignmentBytes);
+    plan_.thread_scratch_bytes =
+        std::max(plan_.thread_scratch_bytes,
+                 step.kernel.thread_scratch_bytes + step.region.thread_scratch_bytes);
+    step.splits = has_kernel ? step.kernel.splits : step.region.parts > 1;
+
+    step.first_address = static_cast<int>(plan_.addresses.size());
+    const int64_t scratch_bytes = step.kernel.scratch_bytes + step.region.scratch_bytes;
+    const int scratch = scratch_bytes > 0 ? AddBuffer({Buffer::kArena, scratch_bytes}) : kNoBuffer;
+    plan_.addresses.push_back({scratch});
+    if (has_kernel) AddKernel(group.kernel_line, step);
+    const BufferIds from_kernel = step.writes;
+    for (const BuiltRegion::Binding& port : built.bindings) {
+      const bool own = std::ranges::count(from_kernel, BufferOf(port.root)) > 0;
+      AddAddress(port.root, port.offset, port.written || own ? step.writes : step.reads);
+    }
+    for (const auto& [written, read] : built.in_place)
+      step.in_place.emplace_back(BufferOf(written), BufferOf(read));
+    SortDistinct(step.reads);
+    SortDistinct(step.writes);
+    for (const BufferIds* uses : {&step.reads, &step.writes}) {
+      for (const int buffer : *uses) step.bytes += plan_.buffers[buffer].bytes;
+    }
+    if (scratch != kNoBuffer) step.writes.push_back(scratch);
+  }
+
+  const Program& program_;
+  const KnownValues& known_;
+  const Liveness live_;
+  std::vector<bool> stored_;    // For each dense value: something outside its group reads it.
+  std::vector<int> buffer_of_;  // For each dense value.
+  absl::flat_hash_map<int, ops::Kernel> kernels_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan Lower(const Program& program, absl::Span<const Id> outputs, const KnownValues& known) {
+  return Lowering(program, outputs, known).Run();
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,82 @@
+// Everything that is settled before the first run: kernels, their order, and where each tensor
+// lies. A plan never changes, and any number of executions share it. Internal.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flatgrad/graph/graph.h"
+#include "flatgrad/ops/primitive.h"
+#include "flatgrad/runtime/compile/region.h"
+
+namespace flatgrad::runtime {
+
+struct Buffer {
+  enum Kind : uint8_t { kArena, kInput, kOutput, kConstant };
+  Kind kind;
+  int64_t bytes;
+  int64_t place = 0;  // The offset in the arena, or the index among inputs, outputs or constants.
+};
+
+inline constexpr int kNoBuffer = -1;
+using BufferIds = absl::InlinedVector<int, 4>;
+
+struct Address {
+  int buffer;
+  int64_t offset_bytes = 0;
+};
+
+// A kernel, a region, or a kernel with a region as its epilogue.
+struct Step {
+  const ops::Primitive* primitive = nullptr;
+  ops::Kernel kernel;
+  Region region;
+
+  // Its addresses in the plan: the shared scratch, the kernel's inputs and outputs, then the ports.
+  int first_address = 0;
+  int input_count = 0;
+  int output_count = 0;
+
+  BufferIds reads;
+  BufferIds writes;
+  // Pairs of a written and a read buffer that may be the same memory, if nothing reads it later.
+  std::vector<std::pair<int, int>> in_place;
+
+  int origin = -1;     // The graph's node that the kernel, or the region's last op, came from.
+  double cost_ns = 0;  // A rough time on one core.
+  int64_t bytes = 0;   // Read and written.
+  bool splits = false;
+};
+
+struct Range {
+  int begin;
+  int end;
+  int size() const { return end - begin; }
+};
+
+struct Plan {
+  std::shared_ptr<const Graph> graph;  // Names the origins.
+
+  std::vector<Step> steps;
+  // A task is a range of steps that one thread runs in order. A wave is a range of tasks that run
+  // side by side; in a wave of one task, each step may use all threads. Waves run in order.
+  std::vector<Range> tasks;
+  std::vector<Range> waves;
+
+  std::vector<Buffer> buffers;
+  std::vector<Address> addresses;
+  std::vector<Tensor> constants;
+  int64_t arena_bytes = 0;
+  int64_t thread_scratch_bytes = 0;
+  bool uses_threads = false;
+
+  std::vector<TensorType> input_types;
+  std::vector<TensorType> output_types;  // The caller's, then one for each of `result_guards`.
+
+  // Values that decided a shape. The plan holds only while they are as they were.
+  std::vector<std::pair<int, Tensor>> input_guards;
+  std::vector<Tensor> result_guards;
+};
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,47 @@
+// A graph specialised to its fed shapes and expanded into primitives. Internal.
+//
+// Only dense results are lines. Reshapes, transposes, slices and broadcasts are values that look
+// into such a result through strides, so any chain of them is one view, or none.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "flatgrad/ops/instruction.h"
+#include "flatgrad/ops/primitive.h"
+
+namespace flatgrad::runtime {
+
+using ops::Form;
+using ops::Id;
+using ops::Ids;
+
+struct Program {
+  struct Value {
+    TensorType type;
+    Ints strides;        // In elements; 0 on axes of size 1.
+    int64_t offset = 0;  // In elements.
+    Id root = 0;         // The dense value that holds the elements; itself if it is one.
+    int line = 0;        // The line that produces the root.
+    bool constant = false;
+
+    ops::Layout layout() const { return {type.dtype, type.shape, strides}; }
+  };
+
+  struct Line {
+    ops::Instruction instruction;  // Never a view. Element-wise operands have the result's shape.
+    Id first_result = 0;
+    int result_count = 1;
+    int origin = -1;  // The graph's node that it came from; a backward one is a `_bp` node.
+  };
+
+  std::deque<Value> values;
+  std::deque<Line> lines;  // In dependency order.
+  std::vector<Tensor> constants;
+
+  const Line& LineOf(Id value) const { return lines[values[value].line]; }
+  // Whether a value shows all of its root, in the root's order.
+  bool ShowsWholeRoot(Id value) const;
+};
+
+}  // namespace flatgrad::runtime

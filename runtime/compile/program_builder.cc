@@ -1,0 +1,216 @@
+#include "flatgrad/runtime/compile/program_builder.h"
+
+#include <algorithm>
+
+#include "absl/hash/hash.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/compile/strides.h"
+#include "flatgrad/runtime/interpret.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// Constants up to this many elements fold at once, which covers all arithmetic on shapes. Larger
+// ones wait for fold_constants.h, which uses the fast kernels and shares results between plans.
+constexpr int64_t kMaxEagerElements = 32;
+
+}  // namespace
+
+bool Program::ShowsWholeRoot(Id value) const {
+  const Value& view = values[value];
+  return view.root == value ||
+         (view.offset == 0 && view.type.size() == values[view.root].type.size() &&
+          view.strides == CanonicalDenseStrides(view.type.shape));
+}
+
+size_t ProgramBuilder::LineKey::operator()(int line) const {
+  const ops::Instruction& instruction = program->lines[line].instruction;
+  return absl::HashOf(instruction.form, instruction.code, instruction.primitive, instruction.inputs,
+                      instruction.ints);
+}
+
+bool ProgramBuilder::LineKey::operator()(int a, int b) const {
+  const Program::Line& first = program->lines[a];
+  const Program::Line& second = program->lines[b];
+  if (first.instruction != second.instruction || first.result_count != second.result_count)
+    return false;
+  for (int i = 0; i < first.result_count; ++i) {
+    if (program->values[first.first_result + i].type !=
+        program->values[second.first_result + i].type) {
+      return false;
+    }
+  }
+  return true;
+}
+
+ProgramBuilder::ProgramBuilder(Evaluate evaluate)
+    : evaluate_(std::move(evaluate)),
+      lines_(0, LineKey{&program_}, LineKey{&program_}),
+      views_(0, ViewKey{&program_}, ViewKey{&program_}) {}
+
+Ids ProgramBuilder::AddLine(ops::Instruction instruction, absl::Span<const TensorType> results) {
+  const int line = static_cast<int>(program_.lines.size());
+  const Id first = static_cast<Id>(program_.values.size());
+  const bool constant =
+      instruction.form != Form::kInput &&
+      std::ranges::all_of(instruction.inputs, [&](Id x) { return IsConstant(x); });
+  program_.lines.push_back(
+      {std::move(instruction), first, static_cast<int>(results.size()), origin_});
+  for (const TensorType& type : results) {
+    program_.values.push_back({type, CanonicalDenseStrides(type.shape), 0,
+                               static_cast<Id>(program_.values.size()), line, constant});
+  }
+  const int kept = *lines_.insert(line).first;
+  if (kept != line) {
+    program_.lines.pop_back();
+    program_.values.resize(first);
+  }
+  Ids ids;
+  for (size_t i = 0; i < results.size(); ++i)
+    ids.push_back(program_.lines[kept].first_result + static_cast<Id>(i));
+  return ids;
+}
+
+Ids ProgramBuilder::FoldOrAddLine(ops::Instruction instruction,
+                                  absl::Span<const TensorType> results) {
+  const auto small = [](const TensorType& type) { return type.size() <= kMaxEagerElements; };
+  const auto known = [&](Id x) {
+    return program_.LineOf(x).instruction.form == Form::kConstant && small(TypeOf(x));
+  };
+  if (!std::ranges::all_of(instruction.inputs, known) || !std::ranges::all_of(results, small)) {
+    return AddLine(std::move(instruction), results);
+  }
+  std::vector<Tensor> inputs;
+  for (const Id input : instruction.inputs) inputs.push_back(Stored(input));
+  Ids ids;
+  for (Tensor& result : Interpret(instruction, inputs, results))
+    ids.push_back(Constant(std::move(result)));
+  return ids;
+}
+
+Tensor ProgramBuilder::Stored(Id value) const {
+  const Program::Value& view = at(value);
+  const Tensor& root = program_.constants[program_.LineOf(value).instruction.ints[0]];
+  return view.root == value ? root
+                            : GatherStrided(root, view.type.shape, view.strides, view.offset);
+}
+
+Id ProgramBuilder::Input(int index, const TensorType& type) {
+  if (type.size() == 0) return Constant(Tensor::Zeros(type));
+  return AddLine({.form = Form::kInput, .ints = {index}}, {type}).front();
+}
+
+Id ProgramBuilder::Constant(Tensor value) {
+  Id* known = nullptr;
+  if (value.size() <= kMaxEagerElements) {
+    std::string key = ToString(value.type());
+    key.append(value.data<char>(), value.bytes());
+    const auto [entry, added] = small_constants_.try_emplace(std::move(key));
+    if (!added) return entry->second;
+    known = &entry->second;
+  }
+  const Id id =
+      AddLine({.form = Form::kConstant, .ints = {std::ssize(program_.constants)}}, {value.type()})
+          .front();
+  program_.constants.push_back(std::move(value));
+  if (known != nullptr) *known = id;
+  return id;
+}
+
+// Copies with different tags do not merge.
+Id ProgramBuilder::Copy(Id value, Ints tag) {
+  return AddLine({.form = Form::kCast, .inputs = {value}, .ints = std::move(tag)}, {TypeOf(value)})
+      .front();
+}
+
+std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
+  absl::flat_hash_set<Id> taken;
+  std::vector<Id> outputs;
+  for (const Id value : values) {
+    const bool computed =
+        program_.LineOf(value).instruction.form != Form::kInput && !IsConstant(value);
+    if (computed && program_.ShowsWholeRoot(value) && taken.insert(at(value).root).second) {
+      outputs.push_back(value);
+    } else {
+      outputs.push_back(Copy(value, {std::ssize(outputs)}));
+      program_.values[outputs.back()].constant = false;  // Every run must write it.
+    }
+  }
+  return outputs;
+}
+
+Tensor ProgramBuilder::Read(Id value) {
+  if (program_.LineOf(value).instruction.form == Form::kConstant) return Stored(value);
+  if (const auto found = read_.find(value); found != read_.end()) return found->second;
+  const Id dense = program_.ShowsWholeRoot(value) ? at(value).root : Copy(value);
+  const Tensor contents = evaluate_(program_, dense);
+  if (!IsConstant(value)) guards_.push_back({dense, contents.Clone()});
+  return read_[value] = contents.Reshaped(TypeOf(value).shape);
+}
+
+std::optional<double> ProgramBuilder::Uniform(Id value) const {
+  const ops::Instruction& source = program_.LineOf(value).instruction;
+  const Program::Value& view = at(value);
+  if (source.form != Form::kConstant || view.type.size() == 0 ||
+      std::ranges::count(view.strides, 0) != std::ssize(view.strides)) {
+    return std::nullopt;
+  }
+  return program_.constants[source.ints[0]].DoubleAt(view.offset);
+}
+
+std::optional<Ints> ProgramBuilder::Transposed(Id value) const {
+  const Ints order = MemoryOrder(at(value).strides);
+  if (std::ranges::is_sorted(order)) return std::nullopt;
+  return InversePermutation(order);
+}
+
+Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const TensorType> results) {
+  const auto takes_layout = instruction.primitive->takes_layout;
+  for (size_t index = 0; index < instruction.inputs.size(); ++index) {
+    Id& input = instruction.inputs[index];
+    const ops::Layout layout = at(input).layout();
+    if (layout.IsDense()) continue;
+    if (takes_layout == nullptr ||
+        !takes_layout(static_cast<int>(index), layout, instruction.attrs)) {
+      input = Copy(input);
+    }
+  }
+  Ids ids = FoldOrAddLine(std::move(instruction), results);
+  for (Id& id : ids) {
+    if (TypeOf(id).size() == 0) id = Constant(Tensor::Zeros(TypeOf(id)));
+  }
+  return ids;
+}
+
+Ids ProgramBuilder::Emit(ops::Instruction instruction, absl::Span<const TensorType> results) {
+  if (std::ranges::all_of(results, [](const TensorType& type) { return type.size() == 0; })) {
+    Ids ids;
+    for (const TensorType& type : results) ids.push_back(Constant(Tensor::Zeros(type)));
+    return ids;
+  }
+  const TensorType& type = results.front();
+  const Id x = instruction.inputs.front();
+  const Ints& ints = instruction.ints;
+  switch (instruction.form) {
+    case Form::kElement:
+    case Form::kCast:
+      return {Element(std::move(instruction), type)};
+    case Form::kReduce:
+      return {Reduce(instruction.reduce_op(), x, ints)};
+    case Form::kReshape:
+      return {Reshape(x, type.shape)};
+    case Form::kBroadcast:
+      return {Broadcast(x, type.shape)};
+    case Form::kTranspose:
+      return {Transpose(x, ints)};
+    case Form::kSlice:
+      return {Slice(x, static_cast<int>(ints[0]), ints[1], type.shape[ints[0]], ints[2])};
+    case Form::kConcat:
+      return {Concat(instruction.inputs, static_cast<int>(ints[0]))};
+    default:
+      FLATGRAD_CHECK(instruction.form == Form::kKernel);
+      return Kernel(std::move(instruction), results);
+  }
+}
+
+}  // namespace flatgrad::runtime

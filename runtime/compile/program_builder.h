@@ -1,0 +1,101 @@
+// Receives the expansions of ops, and simplifies them on the way in: equal instructions merge,
+// small constants fold, views compose, and element-wise work follows its operands' memory order, so
+// that a transpose travels through the graph until it meets its inverse. Internal.
+//
+// The rules live in simplify_views.cc and simplify_elements.cc.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "flatgrad/runtime/compile/program.h"
+
+namespace flatgrad::runtime {
+
+class ProgramBuilder final : public ops::Emitter {
+ public:
+  // Computes dense values of the program so far, for Read.
+  using Evaluate = std::function<Tensor(const Program&, Id)>;
+  // A value that decided a shape, and so must be the same on every run of the plan.
+  struct Guard {
+    Id value;
+    Tensor expected;
+  };
+
+  explicit ProgramBuilder(Evaluate evaluate);
+
+  void SetOrigin(int node) { origin_ = node; }
+  Id Input(int index, const TensorType& type);
+  // A dense value of its own for each, which a plan can write straight into the caller's buffer.
+  std::vector<Id> Outputs(absl::Span<const Id> values);
+
+  const Program& program() const { return program_; }
+  const std::vector<Guard>& guards() const { return guards_; }
+
+  Ids Emit(ops::Instruction instruction, absl::Span<const TensorType> results) override;
+  Id Constant(Tensor value) override;
+  const TensorType& TypeOf(Id value) const override { return at(value).type; }
+  Tensor Read(Id value) override;
+  bool IsConstant(Id value) const override { return at(value).constant; }
+  std::optional<double> Uniform(Id value) const override;
+  std::optional<Ints> Transposed(Id value) const override;
+  bool WantsFusedKernels() const override { return true; }
+
+ private:
+  // A concatenation as it was asked for.
+  struct Pieces {
+    int axis;
+    Ids values;
+    Ints ends;
+  };
+  // Lines and views are kept in sets of their own indices, which hash what they stand for.
+  struct LineKey {
+    const Program* program;
+    size_t operator()(int line) const;
+    bool operator()(int a, int b) const;
+  };
+  struct ViewKey {
+    const Program* program;
+    size_t operator()(Id view) const;
+    bool operator()(Id a, Id b) const;
+  };
+
+  const Program::Value& at(Id value) const { return program_.values[value]; }
+  Ids AddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
+  Ids FoldOrAddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
+  Tensor Stored(Id value) const;  // The elements of a view of a stored constant.
+  Id Copy(Id value, Ints tag = {});
+  Ids Kernel(ops::Instruction instruction, absl::Span<const TensorType> results);
+
+  // simplify_views.cc
+  Id View(Id of, Shape shape, Ints strides, int64_t offset);
+  Id Reshape(Id x, const Shape& shape);
+  Id Broadcast(Id x, const Shape& shape);
+  Id Transpose(Id x, IntSpan permutation);
+  Id Slice(Id x, int axis, int64_t start, int64_t count, int64_t step = 1);
+  Id Concat(const Ids& given, int axis);
+  std::optional<Id> Rejoin(const Ids& pieces, int axis, const Shape& shape);
+  const Pieces* PiecesOf(Id value) const;
+
+  // simplify_elements.cc
+  Id Element(ops::Instruction instruction, const TensorType& type);
+  Id Element(kernels::ElementOp op, Ids operands);
+  std::optional<Id> ApplyIdentities(const ops::Instruction& instruction, const TensorType& type);
+  std::optional<Id> ApplyToPieces(const ops::Instruction& instruction, const TensorType& type);
+  Ints CommonOrder(const Ids& operands) const;
+  Id Reduce(kernels::ReduceOp op, Id x, const Ints& axes);
+
+  Evaluate evaluate_;
+  Program program_;
+  int origin_ = -1;
+  std::vector<Guard> guards_;
+  absl::flat_hash_set<int, LineKey, LineKey> lines_;
+  absl::flat_hash_set<Id, ViewKey, ViewKey> views_;
+  absl::flat_hash_map<std::string, Id> small_constants_;
+  absl::flat_hash_map<Id, std::unique_ptr<Pieces>> pieces_;
+  absl::flat_hash_map<Id, Tensor> read_;
+};
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,79 @@
+// A fused region, ready to run: element-wise work and reductions over one iteration space, done
+// tile by tile so that intermediate values live in a few registers of L1 size. Internal.
+#pragma once
+
+#include <vector>
+
+#include "flatgrad/graph/shape.h"
+#include "flatgrad/ops/kernels/copy.h"
+#include "flatgrad/ops/kernels/reduce.h"
+
+namespace flatgrad::runtime {
+
+// No tile is wider, so one row of this many elements can stand for a scalar.
+inline constexpr int64_t kMaxTileColumns = 256;
+// A long run of elements is folded into rows of this width.
+inline constexpr int64_t kFoldColumns = 64;
+
+struct Region {
+  // A tensor in memory, as the iteration space walks over it.
+  struct Port {
+    int64_t row_stride;  // In elements, as all strides.
+    int64_t column_stride;
+    int element_bytes;
+    kernels::CopyLoop copy;
+    Ints outer_strides;
+  };
+
+  struct Op {
+    enum Kind : uint8_t {
+      kLoad,     // Register `out` shows `port`, in place if it can.
+      kSplat,    // Register `out` shows the row at `splats[port]`.
+      kCompute,  // out = loop(a, b, c), written to `port` if there is one.
+      kReduce,   // Folds register `a` into `reductions[out]`.
+    };
+    Kind kind;
+    uint8_t element_bytes;
+    int32_t out;
+    int32_t a;
+    int32_t b;
+    int32_t c;
+    int32_t port;
+    int32_t origin;
+    kernels::ElementLoop loop;
+  };
+
+  struct Reduction {
+    kernels::ReduceLoops loops;
+    int port;              // Its strides serve for the accumulators as well.
+    int64_t count;         // Of results.
+    int64_t offset_bytes;  // Of its accumulators in the shared scratch.
+    int64_t part_step;     // Between the accumulators of parts, or 0 if parts never share a result.
+  };
+
+  bool empty() const { return ops.empty(); }
+
+  Ints sizes;  // At least two: any outer axes, then rows and columns.
+  std::vector<Port> ports;
+  std::vector<Op> ops;
+  std::vector<Reduction> reductions;
+  std::vector<std::byte> splats;
+
+  int registers = 0;
+  int64_t register_bytes = 0;
+  int64_t tile_elements = 0;
+  int column_multiple = 0;
+  bool transposes = false;  // Some port runs along the rows, so tiles should be square.
+  bool streams = false;     // The tensors are too large for the cache.
+
+  // Parts are ranges of one axis. They depend on shapes alone, and so do the sums.
+  int split_axis = 0;
+  int64_t part_size = 0;
+  int64_t parts = 1;
+
+  int64_t scratch_bytes = 0;
+  int64_t thread_scratch_bytes = 0;
+  double cost_ns = 0;  // A rough time on one core.
+};
+
+}  // namespace flatgrad::runtime

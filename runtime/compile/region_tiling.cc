@@ -1,0 +1,119 @@
+#include "flatgrad/runtime/compile/region_tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr int64_t kRegisterFileBytes = 16 << 10;  // Half of the smallest L1 cache that we meet.
+constexpr int64_t kMaxTileElements = 1024;
+constexpr double kPartNs = 3000;  // Well above the 100 ns that it takes to start a part.
+constexpr int64_t kMaxParts = 128;
+constexpr double kCacheBytesPerNs = 30;
+constexpr int64_t kStreamingBytes = 8 << 20;  // From here on, tensors seldom stay in the L3 cache.
+constexpr int64_t kAccumulatorBytes = 8;
+
+// Any outer axis can serve as the rows. The best is one along which a port is dense that is not
+// dense along the columns, and otherwise one long enough to fill a tile.
+void ChooseRowAxis(Region& region, std::vector<Ints>& strides) {
+  Ints& sizes = region.sizes;
+  const size_t rows = sizes.size() - 2;
+  size_t best = rows;
+  if (sizes[rows] * sizes.back() < kMaxTileColumns) {
+    best = std::max_element(sizes.begin(), sizes.end() - 1) - sizes.begin();
+  }
+  for (const Ints& port : strides) {
+    const auto* dense = std::find(port.begin(), port.end() - 1, 1);
+    if (std::abs(port.back()) <= 1 || dense == port.end() - 1) continue;
+    best = dense - port.begin();
+    region.transposes = true;
+  }
+  std::swap(sizes[best], sizes[rows]);
+  for (Ints& port : strides) std::swap(port[best], port[rows]);
+}
+
+// Splits the outermost axis that gives enough parts. A reduction over that axis needs accumulators
+// for each part, which must stay few beside the elements that they sum.
+void ChooseParts(Region& region, const std::vector<Ints>& strides) {
+  const int64_t total = ElementCount(region.sizes);
+  const auto wanted =
+      std::clamp<int64_t>(static_cast<int64_t>(region.cost_ns / kPartNs), 1, kMaxParts);
+  const int last = static_cast<int>(region.sizes.size()) - 1;
+  region.parts = 0;
+  for (int axis = 0; axis <= last && region.parts < std::min<int64_t>(wanted, 8); ++axis) {
+    int64_t parts = wanted;
+    for (const Region::Reduction& reduction : region.reductions) {
+      if (strides[reduction.port][axis] != 0) continue;
+      parts = std::min(parts, std::max<int64_t>(1, total / (16 * reduction.count)));
+    }
+    const int64_t tile_rows =
+        region.transposes ? 16 : std::max<int64_t>(1, region.tile_elements / region.sizes.back());
+    const int64_t multiple = axis == last ? kFoldColumns : axis == last - 1 ? tile_rows : 1;
+    // An even count, so that two threads get equal shares.
+    const int64_t size =
+        RoundUp(DivideRoundingUp(region.sizes[axis], parts > 2 ? parts & ~1 : parts), multiple);
+    parts = DivideRoundingUp(region.sizes[axis], size);
+    if (parts <= region.parts) continue;
+    region.split_axis = axis;
+    region.part_size = size;
+    region.parts = parts;
+  }
+}
+
+}  // namespace
+
+void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_parts) {
+  const int64_t total = ElementCount(region.sizes);
+  int64_t widest = 1;
+  for (const Region::Op& op : region.ops) widest = std::max<int64_t>(widest, op.element_bytes);
+  const auto fitting = static_cast<uint64_t>(kRegisterFileBytes / (widest * region.registers));
+  region.tile_elements =
+      std::clamp(static_cast<int64_t>(std::bit_floor(fitting)), kMaxTileColumns, kMaxTileElements);
+  region.column_multiple = kernels::ColumnMultiple();
+  region.register_bytes =
+      RoundUp(std::min(region.tile_elements, total), total > 16 ? kFoldColumns : 16) * widest;
+  region.register_bytes = RoundUp(region.register_bytes, kAlignmentBytes);
+  region.thread_scratch_bytes = RoundUp(
+      region.registers * (region.register_bytes + static_cast<int64_t>(sizeof(kernels::Tile))) +
+          std::ssize(region.ports) * static_cast<int64_t>(sizeof(int64_t)),
+      kAlignmentBytes);
+
+  int64_t bytes = 0;
+  for (size_t index = 0; index < strides.size(); ++index) {
+    int64_t distinct = region.ports[index].element_bytes;
+    for (size_t axis = 0; axis < region.sizes.size(); ++axis) {
+      if (strides[index][axis] != 0) distinct *= region.sizes[axis];
+    }
+    bytes += distinct;
+  }
+  region.cost_ns += static_cast<double>(bytes) / kCacheBytesPerNs;
+  region.streams = bytes >= kStreamingBytes && epilogue_parts == 0;
+
+  if (epilogue_parts == 0) {
+    ChooseRowAxis(region, strides);
+    ChooseParts(region, strides);
+  } else {
+    region.parts = epilogue_parts;
+  }
+  for (Region::Reduction& reduction : region.reductions) {
+    const bool shared = epilogue_parts > 0 || strides[reduction.port][region.split_axis] == 0;
+    const int64_t padded = RoundUp(reduction.count, kAlignmentBytes / kAccumulatorBytes);
+    reduction.part_step = shared && region.parts > 1 ? padded : 0;
+    reduction.offset_bytes = region.scratch_bytes;
+    region.scratch_bytes +=
+        padded * kAccumulatorBytes * (reduction.part_step > 0 ? region.parts : 1);
+  }
+  for (size_t index = 0; index < strides.size(); ++index) {
+    Region::Port& port = region.ports[index];
+    port.outer_strides = std::move(strides[index]);
+    port.column_stride = port.outer_strides.back();
+    port.row_stride = port.outer_strides[region.sizes.size() - 2];
+    port.outer_strides.resize(region.sizes.size() - 2);
+  }
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,14 @@
+// Groups a plan's steps into tasks and waves. Internal.
+//
+// A large step has all threads to itself. Between two such steps, the small ones are gathered into
+// chains, and chains that do not depend on each other run side by side where that pays.
+#pragma once
+
+#include "flatgrad/runtime/compile/plan.h"
+
+namespace flatgrad::runtime {
+
+// Reorders the steps. `threads` changes only the speed, never a result.
+void Schedule(Plan& plan, int threads);
+
+}  // namespace flatgrad::runtime

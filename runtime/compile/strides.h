@@ -1,0 +1,28 @@
+// Arithmetic on strided views. Internal.
+#pragma once
+
+#include <optional>
+
+#include "flatgrad/graph/shape.h"
+
+namespace flatgrad::runtime {
+
+// Row-major strides with 0 on axes of size 1, so that equal views have equal strides.
+Ints CanonicalDenseStrides(IntSpan shape);
+
+// The same elements in the same order, with no axis of size 1 and none that could merge with its
+// neighbour.
+struct Walk {
+  Ints sizes;
+  Ints strides;
+};
+Walk Coalesce(IntSpan shape, IntSpan strides);
+
+// The strides that show the view in shape `to`, if no copy is needed.
+std::optional<Ints> ReshapedStrides(IntSpan shape, IntSpan strides, IntSpan to);
+
+// The permutation that puts the axes in the order in which they lie in memory. Axes with stride 0
+// keep their places.
+Ints MemoryOrder(IntSpan strides);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,14 @@
+// Checks a finished plan by playing it through, sharing no code with the passes that made it.
+// Internal.
+#pragma once
+
+#include "absl/status/status.h"
+#include "flatgrad/runtime/compile/plan.h"
+
+namespace flatgrad::runtime {
+
+// Fails if a step could read bytes that are not yet written or already overwritten, if tasks of one
+// wave could race, if a buffer leaves the arena, or if an input is written or an output is not.
+absl::Status VerifyPlan(const Plan& plan);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,125 @@
+#include "flatgrad/runtime/execute/execution.h"
+
+#include <oneapi/tbb/task_arena.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/execute/region_runner.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+int64_t NowNs() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void RefuseAt(const Plan& plan, int origin, const absl::Status& status) {
+  OrRefuse(origin < 0 ? status : Within(Describe(plan.graph->nodes[origin]), status));
+}
+
+}  // namespace
+
+int ArenaThreads() { return tbb::this_task_arena::max_concurrency(); }
+
+Execution::Execution(const Plan& plan)
+    : plan_(plan), arena_(AllocateAligned(plan.arena_bytes)), pointers_(plan.addresses.size()) {
+  const size_t output_count = plan.output_types.size() - plan.result_guards.size();
+  for (size_t index = output_count; index < plan.output_types.size(); ++index) {
+    guarded_.push_back(Tensor::Uninitialized(plan.output_types[index]));
+  }
+  for (int index = 0; index < std::ssize(plan.addresses); ++index) {
+    const auto [id, offset_bytes] = plan.addresses[index];
+    if (id == kNoBuffer) continue;
+    const Buffer& buffer = plan.buffers[id];
+    const Patch patch{index, static_cast<int>(buffer.place), offset_bytes};
+    if (buffer.kind == Buffer::kArena) {
+      pointers_[index] = arena_.get() + buffer.place + offset_bytes;
+    } else if (buffer.kind == Buffer::kConstant) {
+      pointers_[index] = const_cast<std::byte*>(plan.constants[buffer.place].data()) + offset_bytes;
+    } else if (buffer.kind == Buffer::kInput) {
+      input_patches_.push_back(patch);
+    } else if (static_cast<size_t>(buffer.place) < output_count) {
+      output_patches_.push_back(patch);
+    } else {
+      pointers_[index] = guarded_[buffer.place - output_count].mutable_data() + offset_bytes;
+    }
+  }
+}
+
+void Execution::Bind(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) {
+  outputs.resize(plan_.output_types.size() - guarded_.size());
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (outputs[index] && outputs[index].type() == plan_.output_types[index]) continue;
+    outputs[index] = Tensor::Uninitialized(plan_.output_types[index]);
+  }
+  for (const Patch& patch : input_patches_) {
+    pointers_[patch.address] =
+        const_cast<std::byte*>(inputs[patch.tensor].data()) + patch.offset_bytes;
+  }
+  for (const Patch& patch : output_patches_) {
+    pointers_[patch.address] = outputs[patch.tensor].mutable_data() + patch.offset_bytes;
+  }
+}
+
+bool Execution::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
+                    StepTime* times) {
+  Bind(inputs, outputs);
+  const int threads = plan_.uses_threads ? ArenaThreads() : 1;
+  if (threads > threads_) {
+    thread_scratch_ = AllocateAligned(threads * plan_.thread_scratch_bytes);
+    threads_ = threads;
+  }
+  const kernels::Workers workers(threads, thread_scratch_.get(), plan_.thread_scratch_bytes);
+  for (const Range wave : plan_.waves) {
+    if (wave.size() == 1) {
+      RunTask(plan_.tasks[wave.begin], workers, times);
+      continue;
+    }
+    workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
+      RunTask(plan_.tasks[wave.begin + task], workers.Serial(scratch), times);
+    });
+  }
+  return std::ranges::equal(guarded_, plan_.result_guards, &Tensor::Identical);
+}
+
+void Execution::RunTask(Range task, const kernels::Workers& workers, StepTime* times) const {
+  // Workers of one thread are alone with their scratch already.
+  const kernels::Workers alone =
+      workers.threads() == 1 ? workers : workers.Serial(thread_scratch_.get());
+  for (int index = task.begin; index < task.end; ++index) {
+    const Step& step = plan_.steps[index];
+    const int64_t start_ns = times != nullptr ? NowNs() : 0;
+    try {
+      RunStep(step, step.splits ? workers : alone);
+    } catch (const Refusal& refusal) {
+      RefuseAt(plan_, step.origin, refusal.status);
+    } catch (const OpRefusal& refusal) {
+      RefuseAt(plan_, refusal.origin, refusal.status);
+    }
+    if (times != nullptr) {
+      times[index] = {start_ns, NowNs(), std::max(0, tbb::this_task_arena::current_thread_index())};
+    }
+  }
+}
+
+void Execution::RunStep(const Step& step, const kernels::Workers& workers) const {
+  std::byte* scratch = pointers_[step.first_address];
+  std::byte* const* inputs = pointers_.data() + step.first_address + 1;
+  std::byte* const* outputs = inputs + step.input_count;
+  if (step.region.empty()) return step.kernel.run({inputs, outputs, scratch, workers, nullptr});
+
+  const RegionRunner region(step.region, outputs + step.output_count,
+                            scratch + step.kernel.scratch_bytes, step.kernel.thread_scratch_bytes);
+  region.Start(workers);
+  if (step.primitive != nullptr) {
+    step.kernel.run({inputs, outputs, scratch, workers, &region});
+  } else {
+    region.RunParts(workers);
+  }
+  region.Finish(workers);
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,269 @@
+#include "flatgrad/runtime/execute/region_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using kernels::Block;
+using kernels::Tile;
+using Op = Region::Op;
+using Port = Region::Port;
+
+constexpr int64_t kAccumulatorBytes = 8;
+constexpr int64_t kAccumulatorGrain = 16384;  // About 10 us of starting or finishing.
+
+// One tile. The loops have no tails, so a tile whose rows are not whole vectors is `packed`: its
+// elements follow one another in the registers, padded with copies of the last.
+struct Cut {
+  int64_t row;
+  int64_t column;
+  int64_t rows;
+  int64_t columns;
+  bool folded;  // The rows are consecutive pieces of one long row.
+  bool packed;
+  int64_t loop_rows;
+  int64_t loop_columns;
+  int64_t padding;
+
+  int64_t RowStride(const Port& port) const {
+    return folded ? columns * port.column_stride : port.row_stride;
+  }
+  // Whether the loops can work on the port's own memory.
+  bool Direct(const Port& port) const {
+    return port.column_stride == 1 &&
+           (!packed || (padding == 0 && (rows == 1 || port.row_stride == columns)));
+  }
+};
+
+}  // namespace
+
+// One thread's work on the blocks of one part.
+class RegionRunner::Pass {
+ public:
+  Pass(const RegionRunner& runner, int64_t part, std::byte* thread_scratch)
+      : region_(runner.region_),
+        ports_(runner.ports_),
+        scratch_(runner.scratch_),
+        part_(part),
+        registers_(thread_scratch + runner.thread_offset_),
+        tiles_(reinterpret_cast<Tile*>(registers_ + region_.registers * region_.register_bytes)) {}
+
+  // Moves every port to a place on the outer axes.
+  void Seek(const int64_t* index) {
+    outer_offsets_ = reinterpret_cast<int64_t*>(tiles_ + region_.registers);
+    for (size_t port = 0; port < region_.ports.size(); ++port) {
+      const Ints& strides = region_.ports[port].outer_strides;
+      outer_offsets_[port] = 0;
+      for (size_t axis = 0; axis < strides.size(); ++axis)
+        outer_offsets_[port] += index[axis] * strides[axis];
+    }
+  }
+
+  void RunBlock(const Block& block) const {
+    const int64_t row_end = block.row + block.rows;
+    const int64_t end = block.column + block.columns;
+    if (block.columns > kMaxTileColumns && !region_.transposes &&
+        (block.rows == 1 || block.columns >= region_.tile_elements)) {
+      for (int64_t row = block.row; row < row_end; ++row) RunLongRow(row, block.column, end);
+      return;
+    }
+    const int64_t width =
+        std::min(block.columns, region_.transposes ? region_.tile_elements / 16 : kMaxTileColumns);
+    int64_t height = region_.tile_elements / width;
+    if (width % region_.column_multiple != 0 && height > kFoldColumns)
+      height -= height % kFoldColumns;
+    for (int64_t row = block.row; row < row_end; row += height) {
+      for (int64_t column = block.column; column < end;) {
+        int64_t columns = std::min(width, end - column);
+        if (columns > kFoldColumns && height > 1 && block.rows > 1)
+          columns -= columns % region_.column_multiple;
+        RunTile(row, column, std::min(height, row_end - row), columns, /*folded=*/false);
+        column += columns;
+      }
+    }
+  }
+
+ private:
+  void RunLongRow(int64_t row, int64_t column, int64_t end) const {
+    while (end - column >= kFoldColumns) {
+      const int64_t rows = std::min(region_.tile_elements, end - column) / kFoldColumns;
+      RunTile(row, column, rows, kFoldColumns, /*folded=*/true);
+      column += rows * kFoldColumns;
+    }
+    if (column < end) RunTile(row, column, 1, end - column, /*folded=*/false);
+  }
+
+  void RunTile(int64_t row, int64_t column, int64_t rows, int64_t columns, bool folded) const {
+    const int64_t lanes = region_.column_multiple;
+    Cut cut{row, column, rows, columns, folded, (columns & (lanes - 1)) != 0, rows, columns, 0};
+    if (cut.packed) {
+      const int64_t count = rows * columns;
+      cut.loop_columns = count <= kMaxTileColumns ? (count + lanes - 1) & -lanes : kFoldColumns;
+      cut.loop_rows = count <= kMaxTileColumns ? 1 : DivideRoundingUp(count, kFoldColumns);
+      cut.padding = cut.loop_rows * cut.loop_columns - count;
+    }
+    for (const Op& op : region_.ops) {
+      if (op.kind == Op::kCompute) {
+        Compute(op, cut);
+      } else if (op.kind == Op::kLoad) {
+        Load(op, cut);
+      } else if (op.kind == Op::kSplat) {
+        tiles_[op.out] = {const_cast<std::byte*>(region_.splats.data()) + op.port, 0};
+      } else {
+        Reduce(op, cut);
+      }
+    }
+  }
+
+  int64_t Offset(int index, const Cut& cut) const {
+    const Port& port = region_.ports[index];
+    return (outer_offsets_ != nullptr ? outer_offsets_[index] : 0) + cut.row * port.row_stride +
+           cut.column * port.column_stride;
+  }
+
+  std::byte* Memory(const Op& op, const Cut& cut) const {
+    return ports_[op.port] + Offset(op.port, cut) * op.element_bytes;
+  }
+
+  Tile InMemory(const Op& op, const Cut& cut) const {
+    const int64_t stride = cut.packed ? cut.loop_columns : cut.RowStride(region_.ports[op.port]);
+    return {Memory(op, cut), stride * op.element_bytes};
+  }
+
+  Tile InRegister(const Op& op, const Cut& cut) const {
+    return {registers_ + op.out * region_.register_bytes, cut.loop_columns * op.element_bytes};
+  }
+
+  void Load(const Op& op, const Cut& cut) const {
+    const Port& port = region_.ports[op.port];
+    if (cut.Direct(port)) {
+      tiles_[op.out] = InMemory(op, cut);
+      return;
+    }
+    Tile& tile = tiles_[op.out] = InRegister(op, cut);
+    if (port.column_stride == 0 && port.row_stride == 0) {
+      port.copy(tile.data, {0, 1}, Memory(op, cut), {0, 0}, 1, cut.loop_columns);
+      tile.row_bytes = 0;
+      return;
+    }
+    port.copy(tile.data, {cut.columns, 1}, Memory(op, cut),
+              {cut.RowStride(port), port.column_stride}, cut.rows, cut.columns);
+    if (cut.padding > 0) {
+      std::byte* end = tile.data + cut.rows * cut.columns * op.element_bytes;
+      port.copy(end, {0, 1}, end - op.element_bytes, {0, 0}, 1, cut.padding);
+    }
+  }
+
+  void Compute(const Op& op, const Cut& cut) const {
+    const Port* port = op.port >= 0 ? &region_.ports[op.port] : nullptr;
+    const bool direct = port != nullptr && cut.Direct(*port);
+    const Tile out = direct ? InMemory(op, cut) : InRegister(op, cut);
+    try {
+      op.loop(out, tiles_[op.a], tiles_[op.b], tiles_[op.c], cut.loop_rows, cut.loop_columns);
+    } catch (const Refusal& refusal) {
+      throw OpRefusal{op.origin, refusal.status};
+    }
+    tiles_[op.out] = out;
+    if (port != nullptr && !direct) {
+      port->copy(Memory(op, cut), {cut.RowStride(*port), port->column_stride}, out.data,
+                 {cut.columns, 1}, cut.rows, cut.columns);
+    }
+  }
+
+  void Reduce(const Op& op, const Cut& cut) const {
+    const Region::Reduction& reduction = region_.reductions[op.out];
+    const Port& port = region_.ports[op.port];
+    const int64_t row_stride = cut.RowStride(port);
+    std::byte* sums = scratch_ + reduction.offset_bytes +
+                      (part_ * reduction.part_step + Offset(op.port, cut)) * kAccumulatorBytes;
+    Tile tile = tiles_[op.a];
+    if (cut.packed) tile.row_bytes = cut.columns * op.element_bytes;
+    if (port.column_stride == 0) {
+      reduction.loops.fold_rows(sums, row_stride, tile, cut.rows, cut.columns);
+    } else if (row_stride == 0) {
+      reduction.loops.fold_columns(sums, port.column_stride, tile, cut.rows, cut.columns);
+    } else if (row_stride == cut.columns * port.column_stride &&
+               tile.row_bytes == cut.columns * op.element_bytes) {
+      reduction.loops.fold_columns(sums, port.column_stride, tile, 1, cut.rows * cut.columns);
+    } else {
+      for (int64_t row = 0; row < cut.rows; ++row, tile.data += tile.row_bytes) {
+        reduction.loops.fold_columns(sums + row * row_stride * kAccumulatorBytes,
+                                     port.column_stride, tile, 1, cut.columns);
+      }
+    }
+  }
+
+  const Region& region_;
+  std::byte* const* ports_;
+  std::byte* scratch_;
+  int64_t part_;
+  std::byte* registers_;
+  Tile* tiles_;  // What each register shows.
+  int64_t* outer_offsets_ = nullptr;
+};
+
+void RegionRunner::Start(const kernels::Workers& workers) const {
+  for (const Region::Reduction& reduction : region_.reductions) {
+    const int64_t count = std::max(reduction.count, reduction.part_step * region_.parts);
+    workers.ForRanges(count, kAccumulatorGrain, [&](int64_t begin, int64_t end, std::byte*) {
+      reduction.loops.start(scratch_ + reduction.offset_bytes + begin * kAccumulatorBytes,
+                            end - begin);
+    });
+  }
+}
+
+void RegionRunner::Finish(const kernels::Workers& workers) const {
+  for (const Region::Reduction& reduction : region_.reductions) {
+    const int64_t parts = reduction.part_step > 0 ? region_.parts : 1;
+    const int64_t grain = std::max<int64_t>(kAccumulatorGrain / parts, 256);
+    workers.ForRanges(reduction.count, grain, [&](int64_t begin, int64_t end, std::byte*) {
+      reduction.loops.finish(
+          ports_[reduction.port] + begin * region_.ports[reduction.port].element_bytes,
+          scratch_ + reduction.offset_bytes + begin * kAccumulatorBytes, end - begin, parts,
+          reduction.part_step);
+    });
+  }
+}
+
+void RegionRunner::Run(int64_t part, const Block& block, std::byte* thread_scratch) const {
+  Pass(*this, part, thread_scratch).RunBlock(block);
+}
+
+void RegionRunner::RunParts(const kernels::Workers& workers) const {
+  workers.For(region_.parts, [&](int64_t part, std::byte* scratch) { RunPart(part, scratch); });
+}
+
+void RegionRunner::RunPart(int64_t part, std::byte* thread_scratch) const {
+  // Every axis but the two of a plain matrix has a size of at least 2.
+  constexpr size_t kMaxAxes = 50;
+  int64_t begin[kMaxAxes];
+  int64_t end[kMaxAxes];
+  const size_t rank = region_.sizes.size();
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const bool split = std::cmp_equal(axis, region_.split_axis);
+    begin[axis] = split ? part * region_.part_size : 0;
+    end[axis] = split ? std::min(region_.sizes[axis], begin[axis] + region_.part_size)
+                      : region_.sizes[axis];
+  }
+  const size_t outer = rank - 2;
+  const Block block{begin[outer], end[outer] - begin[outer], begin[outer + 1],
+                    end[outer + 1] - begin[outer + 1]};
+  Pass pass(*this, part, thread_scratch);
+  if (outer == 0) return pass.RunBlock(block);
+
+  int64_t index[kMaxAxes];
+  std::copy_n(begin, outer, index);
+  while (index[0] < end[0]) {
+    pass.Seek(index);
+    pass.RunBlock(block);
+    size_t axis = outer - 1;
+    for (; ++index[axis] == end[axis] && axis > 0; --axis) index[axis] = begin[axis];
+  }
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,136 @@
+#include "flatgrad/runtime/reference.h"
+
+#include <deque>
+
+#include "flatgrad/ops/tracer.h"
+#include "flatgrad/runtime/interpret.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using ops::Id;
+
+// Computes a value when it is first read, so that the gradients nobody listed cost nothing.
+class LazyEmitter final : public ops::Emitter {
+ public:
+  ops::Ids Emit(ops::Instruction instruction, absl::Span<const TensorType> results) override {
+    ops::Ids ids;
+    for (const TensorType& type : results) {
+      ids.push_back(static_cast<Id>(values_.size()));
+      values_.push_back({type, Tensor(), static_cast<int>(lines_.size())});
+    }
+    lines_.push_back({std::move(instruction), ids});
+    return ids;
+  }
+
+  Id Constant(Tensor value) override {
+    values_.push_back({value.type(), std::move(value)});
+    return static_cast<Id>(values_.size()) - 1;
+  }
+
+  const TensorType& TypeOf(Id value) const override { return values_[value].type; }
+
+  Tensor Read(Id value) override {
+    std::vector<Id> waiting = {value};
+    while (!waiting.empty()) {
+      const Value& top = values_[waiting.back()];
+      if (top.tensor) {
+        waiting.pop_back();
+        continue;
+      }
+      const size_t before = waiting.size();
+      for (const Id input : lines_[top.line].instruction.inputs) {
+        if (!values_[input].tensor) waiting.push_back(input);
+      }
+      if (waiting.size() == before) Run(lines_[top.line]);
+    }
+    return values_[value].tensor;
+  }
+
+ private:
+  struct Value {
+    TensorType type;
+    Tensor tensor;
+    int line = -1;
+  };
+  struct Line {
+    ops::Instruction instruction;
+    ops::Ids results;
+  };
+
+  void Run(const Line& line) {
+    std::vector<Tensor> inputs;
+    std::vector<TensorType> types;
+    for (const Id input : line.instruction.inputs) inputs.push_back(values_[input].tensor);
+    for (const Id result : line.results) types.push_back(values_[result].type);
+    std::vector<Tensor> results = Interpret(line.instruction, inputs, types);
+    for (size_t i = 0; i < results.size(); ++i)
+      values_[line.results[i]].tensor = std::move(results[i]);
+  }
+
+  std::deque<Value> values_;
+  std::vector<Line> lines_;
+};
+
+}  // namespace
+
+std::vector<Tensor> EvaluateNode(const Vocabulary& vocabulary, const Node& node,
+                                 absl::Span<const Tensor> operands) {
+  LazyEmitter emitter;
+  ops::Tracer tracer(emitter);
+  Node local = node;  // Its values are numbered afresh, operands first.
+  std::vector<ops::Expr> values;
+  for (size_t index = 0; index < operands.size(); ++index) {
+    local.inputs[index] = static_cast<ValueId>(values.size());
+    values.push_back(operands[index] ? tracer.Constant(operands[index]) : ops::Expr());
+  }
+  for (ValueId& output : local.outputs) {
+    if (output != kNoValue) output = static_cast<ValueId>(values.size());
+    values.emplace_back();
+  }
+  vocabulary.Expand(local, tracer, values);
+  std::vector<Tensor> results;
+  const absl::Status status = Guarded([&] {
+    for (const ValueId output : local.outputs) {
+      results.push_back(output == kNoValue ? Tensor() : values[output].Read());
+    }
+  });
+  if (!status.ok()) OrRefuse(Within(Describe(node), status));
+  return results;
+}
+
+absl::StatusOr<std::vector<Tensor>> EvaluateReference(const Graph& graph, const NamedTensors& fed,
+                                                      absl::Span<const ValueId> outputs,
+                                                      const ReferenceOptions& options) {
+  return Guarded([&] {
+    const Vocabulary vocabulary(graph);
+    const std::vector<bool> needed = graph.Ancestors(outputs);
+    vocabulary.Check(needed);
+    std::vector<Tensor> values(graph.value_count());
+    for (const Leaf& leaf : graph.leaves) {
+      if (!needed[leaf.value]) continue;
+      const auto found = fed.find(graph.NameOf(leaf.value));
+      const Tensor& tensor = found != fed.end() ? found->second : leaf.data;
+      if (!tensor) Refuse(Quoted(graph.NameOf(leaf.value)), " has no value");
+      values[leaf.value] =
+          options.float64 && IsFloat(tensor.dtype()) ? tensor.Cast(kFloat64) : tensor;
+    }
+    for (const Node& node : graph.nodes) {
+      if (!ProducesAny(node, needed)) continue;
+      std::vector<Tensor> operands;
+      for (const ValueId input : node.inputs) {
+        operands.push_back(input == kNoValue ? Tensor() : values[input]);
+      }
+      std::vector<Tensor> results = EvaluateNode(vocabulary, node, operands);
+      for (size_t index = 0; index < results.size(); ++index) {
+        if (results[index]) values[node.outputs[index]] = std::move(results[index]);
+      }
+    }
+    std::vector<Tensor> results;
+    for (const ValueId output : outputs) results.push_back(values[output]);
+    return results;
+  });
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,98 @@
+#include "flatgrad/runtime/scalar_maths.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+double NormalCdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
+double NormalDensity(double x) {
+  return std::exp(-0.5 * x * x) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+}
+double Chain(double upstream, double slope) { return upstream == 0 ? 0 : upstream * slope; }
+
+double FloorMod(double a, double b) {
+  const double remainder = std::fmod(a, b);
+  if (remainder == 0) return std::copysign(0.0, b);
+  return (remainder < 0) != (b < 0) ? remainder + b : remainder;
+}
+
+double FloorDivide(double a, double b) {
+  if (b == 0) return a / b;
+  const double remainder = std::fmod(a, b);
+  const double truncated = std::nearbyint((a - remainder) / b);
+  return remainder != 0 && (remainder < 0) != (b < 0) ? truncated - 1 : truncated;
+}
+
+double MovingAverage(double average, double x, double rate, DType dtype) {
+  const double moved = average + rate * (x - average);
+  return std::fabs(moved) < (dtype == kFloat32 ? 0x1p-100 : 0x1p-900) ? 0 : moved;
+}
+
+}  // namespace
+
+double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, double c) {
+  using enum kernels::ElementOp;
+  // clang-format off
+  switch (op) {
+    case kNeg: return -a;
+    case kAbs: return std::fabs(a);
+    case kSign: return a > 0 ? 1 : a < 0 ? -1 : a;
+    case kFloor: return std::floor(a);
+    case kCeil: return std::ceil(a);
+    case kRound: return std::nearbyint(a);
+    case kSqrt: return std::sqrt(a);
+    case kExp: return std::exp(a);
+    case kExpm1: return std::expm1(a);
+    case kLog: return std::log(a);
+    case kLog1p: return std::log1p(a);
+    case kTanh: return std::tanh(a);
+    case kSigmoid: return 1 / (1 + std::exp(-a));
+    case kErf: return std::erf(a);
+    case kErfc: return std::erfc(a);
+    case kGelu: return a * NormalCdf(a);
+    case kGeluSlope: return NormalCdf(a) + Chain(NormalDensity(a), a);
+    case kSin: return std::sin(a);
+    case kCos: return std::cos(a);
+    case kTan: return std::tan(a);
+    case kAsin: return std::asin(a);
+    case kAcos: return std::acos(a);
+    case kAtan: return std::atan(a);
+    case kSinh: return std::sinh(a);
+    case kCosh: return std::cosh(a);
+    case kAsinh: return std::asinh(a);
+    case kAcosh: return std::acosh(a);
+    case kAtanh: return std::atanh(a);
+    case kAdd: return a + b;
+    case kSubtract: return a - b;
+    case kMultiply: return a * b;
+    case kDivide: return a / b;
+    case kFloorDivide: return FloorDivide(a, b);
+    case kFloorMod: return FloorMod(a, b);
+    case kTruncateMod: return std::fmod(a, b);
+    case kMaximum: return a > b || std::isnan(a) ? a : b;
+    case kMinimum: return a < b || std::isnan(a) ? a : b;
+    case kPow: return std::pow(a, b);
+    case kSquaredDifference: return (a - b) * (a - b);
+    case kAtan2: return std::atan2(a, b);
+    case kChain: return Chain(a, b);
+    case kChainTanh: return Chain(a, 1 - b * b);
+    case kChainSigmoid: return Chain(a, b * (1 - b));
+    case kEqual: return a == b ? 1 : 0;
+    case kNotEqual: return a != b ? 1 : 0;
+    case kLess: return a < b ? 1 : 0;
+    case kLessEqual: return a <= b ? 1 : 0;
+    case kSelect: return a != 0 ? b : c;
+    case kPassIfGreater: return a > b ? c : 0;
+    case kMulAdd: return std::fma(a, b, c);
+    case kMovingAverage: return MovingAverage(a, b, c, dtype);
+    case kAnd: case kOr: case kXor: case kShiftLeft: case kShiftRight: break;
+  }
+  // clang-format on
+  AbortOnBrokenInvariant("an integer op met floats", __FILE__, __LINE__);
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,207 @@
+#include "flatgrad/runtime/vocabulary.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "flatgrad/graph/spelling.h"
+#include "flatgrad/ops/signature.h"
+#include "flatgrad/ops/tracer.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using ops::Expr;
+using ops::Exprs;
+
+void InNode(const Node& node, absl::FunctionRef<void()> work) {
+  const absl::Status status = GuardedStatus(work);
+  if (!status.ok()) OrRefuse(Within(Describe(node), status));
+}
+
+// A hand-written partner gets no help with broadcasts: a wrong shape is a fault in it.
+Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backward& backward) {
+  Exprs operands(backward.inputs().begin(), backward.inputs().end());
+  const int input_count = static_cast<int>(operands.size());
+  for (size_t index = 0; index < output_count; ++index)
+    operands.push_back(backward.upstream(index));
+  Require(partner.inputs.size() == operands.size() && std::ssize(partner.outputs) == input_count,
+          "function ", Quoted(partner.name), " has ", partner.inputs.size(), " inputs and ",
+          partner.outputs.size(), " outputs. As a partner it must take ", input_count,
+          " inputs and then ", output_count, " upstream gradients, and give ", input_count,
+          " gradients.");
+  Exprs gradients = backward.tracer().Apply({&partner}, operands, {}, input_count);
+  for (int index = 0; index < input_count; ++index) {
+    if (!IsFloat(operands[index].dtype()) || gradients[index].shape() == operands[index].shape()) {
+      continue;
+    }
+    Refuse("function ", Quoted(partner.name), " gives ", ToString(gradients[index]),
+           " as the gradient of input ", index, ", which is ", ToString(operands[index]),
+           ". If that input is broadcast, sum its gradient back with sum_like.");
+  }
+  return gradients;
+}
+
+}  // namespace
+
+Vocabulary::Vocabulary(const Graph& graph) : graph_(graph), registry_(&ops::BuiltinOps()) {
+  for (const Graph& function : graph.functions) functions_[function.name] = &function;
+  CheckCalls();
+  for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
+}
+
+ops::Op Vocabulary::RecordOf(const Graph& function) const {
+  ops::Op op{.name = function.name, .outputs = {}, .dtypes = ops::kAllTypes};
+  for (const Leaf& leaf : function.leaves) {
+    if (leaf.kind != LeafKind::kInput) continue;
+    const ops::Port port = ops::Untyped(function.NameOf(leaf.value).c_str());
+    op.inputs.push_back(port);
+  }
+  for (const ValueId output : function.outputs)
+    op.outputs.emplace_back(function.NameOf(output).c_str());
+  op.expand = ops::Expansion(std::function<Exprs(const ops::Call&)>(
+      [this, &function](const ops::Call& call) { return Inline(function, call); }));
+  const std::string partner = absl::StrCat(function.name, ops::kPartnerSuffix);
+  if (functions_.contains(partner)) {
+    op.bp = [this, partner, &function](const ops::Backward& backward) {
+      return CallPartner(*registry_.Find(partner), function.outputs.size(), backward);
+    };
+  }
+  return op;
+}
+
+Exprs Vocabulary::Inline(const Graph& function, const ops::Call& call) const {
+  std::vector<Expr> values(function.value_count());
+  size_t next_input = 0;
+  for (const Leaf& leaf : function.leaves) {
+    values[leaf.value] =
+        leaf.kind == LeafKind::kInput ? call[next_input++] : call.Constant(leaf.data);
+  }
+  const std::vector<bool> needed = function.Ancestors(function.outputs);
+  for (const Node& node : function.nodes) {
+    if (ProducesAny(node, needed)) Expand(node, call.tracer(), values);
+  }
+  Exprs results;
+  for (const ValueId output : function.outputs) results.push_back(values[output]);
+  return results;
+}
+
+void Vocabulary::Expand(const Node& node, ops::Tracer& tracer, std::vector<Expr>& values) const {
+  InNode(node, [&] {
+    const std::optional<ops::OpUse> use = Resolve(node.op);
+    Require(use.has_value(), "unknown op");
+    Exprs operands;
+    for (const ValueId input : node.inputs) {
+      operands.push_back(input == kNoValue ? Expr() : values[input]);
+    }
+    const Exprs results =
+        tracer.Apply(*use, operands, node.attrs, static_cast<int>(node.outputs.size()));
+    for (size_t index = 0; index < node.outputs.size(); ++index) {
+      if (node.outputs[index] == kNoValue) continue;
+      if (index >= results.size() || !results[index]) {
+        Refuse("the node lists ", node.outputs.size(), " outputs, but the op has no output ",
+               index);
+      }
+      values[node.outputs[index]] = results[index];
+    }
+  });
+}
+
+// The functions that a node may run: the one that it names, and those that it is a partner of.
+std::vector<const Graph*> Vocabulary::Callees(absl::string_view op) const {
+  std::vector<const Graph*> callees;
+  if (functions_.empty()) return callees;
+  for (int order = 0; order <= ops::OpRegistry::kMaxOrder; ++order) {
+    const auto found = functions_.find(op);
+    if (found != functions_.end()) callees.push_back(found->second);
+    if (!absl::ConsumeSuffix(&op, ops::kPartnerSuffix)) break;
+  }
+  return callees;
+}
+
+void Vocabulary::CheckCalls() const {
+  struct Size {
+    int64_t nodes = -1;  // While the function is on the path.
+    int depth = 0;
+  };
+  absl::flat_hash_map<const Graph*, Size> sizes;
+  // The recursion is no deeper than kMaxCallDepth.
+  const auto measure = [&](const auto& self, const Graph& caller, int level) -> Size {
+    Size size{.nodes = 0};
+    for (const Node& node : caller.nodes) {
+      for (const Graph* callee : Callees(node.op)) {
+        const auto [entry, added] = sizes.try_emplace(callee);
+        Size inner = entry->second;
+        if (added && level < kMaxCallDepth) {
+          inner = self(self, *callee, level + 1);
+          sizes[callee] = inner;
+        }
+        Require(level + inner.depth < kMaxCallDepth, "function calls nest more than ",
+                kMaxCallDepth, " deep");
+        if (inner.nodes < 0) Refuse("function ", Quoted(callee->name), " calls itself, in a cycle");
+        size.nodes += inner.nodes + std::ssize(callee->nodes);
+        size.depth = std::max(size.depth, inner.depth + 1);
+        Require(size.nodes <= kMaxInlinedNodes, "function calls expand to more than ",
+                kMaxInlinedNodes, " nodes");
+      }
+    }
+    return size;
+  };
+  if (functions_.empty()) return;
+  measure(measure, graph_, 0);
+  for (const Graph& function : graph_.functions) measure(measure, function, 1);
+}
+
+void Vocabulary::ForEachNode(const std::vector<bool>& needed,
+                             absl::FunctionRef<void(const Node&)> visit) const {
+  absl::flat_hash_set<const Graph*> seen;
+  std::vector<const Graph*> waiting;
+  const auto visit_all = [&](const Graph& graph, const std::vector<bool>& marked) {
+    for (const Node& node : graph.nodes) {
+      if (!ProducesAny(node, marked)) continue;
+      visit(node);
+      for (const Graph* callee : Callees(node.op)) {
+        if (seen.insert(callee).second) waiting.push_back(callee);
+      }
+    }
+  };
+  visit_all(graph_, needed);
+  while (!waiting.empty()) {
+    const Graph& function = *waiting.back();
+    waiting.pop_back();
+    visit_all(function, function.Ancestors(function.outputs));
+  }
+}
+
+std::vector<std::string> Vocabulary::UnknownOps(const std::vector<bool>& needed) const {
+  std::set<std::string> unknown;
+  ForEachNode(needed, [&](const Node& node) {
+    if (!Resolve(node.op)) unknown.insert(node.op);
+  });
+  return {unknown.begin(), unknown.end()};
+}
+
+void Vocabulary::Check(const std::vector<bool>& needed) const {
+  ForEachNode(needed, [&](const Node& node) {
+    InNode(node, [&] {
+      const std::optional<ops::OpUse> use = Resolve(node.op);
+      if (!use) {
+        std::vector<std::string> others = UnknownOps(needed);
+        std::erase(others, node.op);
+        for (std::string& other : others) other = Quoted(other);
+        RefuseWith(
+            absl::StatusCode::kUnimplemented,
+            absl::StrCat("unsupported op ", Quoted(node.op), ".",
+                         DidYouMean(node.op, registry_.PublicNames()),
+                         others.empty() ? "" : " Also unsupported: ", absl::StrJoin(others, ", "),
+                         others.empty() ? "" : ".", " `flatgrad ops` lists the ops."));
+      }
+      ops::CheckAttrs(*use->op, node.attrs);
+      if (use->order == 0) ops::CheckOperandCount(*use->op, node.inputs.size());
+    });
+  });
+}
+
+}  // namespace flatgrad::runtime
