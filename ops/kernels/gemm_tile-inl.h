@@ -70,7 +70,8 @@ struct RegisterTile {
       }
       FLATGRAD_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const auto left = hn::Set(D(), (r < 3 ? a : lower)[r % 3 * a_row_step]);
+        const T* base = r < 3 ? a : lower;
+        const auto left = hn::Set(D(), base[r % 3 * a_row_step]);
         FLATGRAD_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
       }
