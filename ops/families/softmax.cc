@@ -15,7 +15,11 @@ using kernels::SoftmaxLoops;
 Ints AxisOf(const Call& call) {
   const int64_t axis = call.Int("axis");
   if (call[0].rank() == 0 && (axis == 0 || axis == -1)) return {};
-  return {call[0].Axis(axis)};
+  Ints axes = {call[0].Axis(axis)};
+  while (call.Bool("through_last") && axes.back() + 1 < call[0].rank()) {
+    axes.push_back(axes.back() + 1);
+  }
+  return axes;
 }
 
 Expr SumAlong(const Call& call, Expr terms) { return Sum(terms, AxisOf(call), /*keep_dims=*/true); }
@@ -47,9 +51,9 @@ Expr Hardmax(const Call& call) {
   const Expr x = call[0];
   const Ints axis = AxisOf(call);
   if (axis.empty() || x.size() == 0) return Full(x, x.type(), 1);
-  const int64_t count = x.dim(axis[0]);
+  const int64_t count = ElementCount(Permuted(x.shape(), axis));
   Shape along(x.rank(), 1);
-  along[axis[0]] = count;
+  for (const int64_t each : axis) along[each] = x.dim(each);
   const Expr position = Reshape(Arange(x, count), along);
   const Expr wins = Or(Equal(x, Max(x, axis, /*keep_dims=*/true)), IsNan(x));
   const Expr first =
@@ -93,8 +97,9 @@ Exprs EmitOnRows(const Primitive& primitive, const Call& call, ExprSpan operands
   const Expr x = call[0];
   const Ints axis = AxisOf(call);
   if (x.dtype() != kFloat32 || x.size() == 0 || axis.empty()) return {};
-  if (DenseStrides(x.shape())[axis[0]] != 1) return {};
-  return Emit(primitive, operands, {x.type()}, {{"columns", x.dim(axis[0])}});
+  if (DenseStrides(x.shape())[axis.back()] != 1) return {};
+  return Emit(primitive, operands, {x.type()},
+              {{"columns", ElementCount(Permuted(x.shape(), axis))}});
 }
 
 template <const Primitive& kPrimitive>
@@ -114,15 +119,18 @@ void AddSoftmaxOps(OpRegistry& registry) {
       {
           .name = "softmax",
           .doc = "exp(x) over its sum along the axis, without overflow. An entry of -inf gets 0, "
-                 "but a row of nothing else gets NaN.",
+                 "but a row of nothing else gets NaN. With through_last, the axes from that one on "
+                 "count as one.",
           .inputs = {"x"},
-          .attrs = {{"axis", -1}},
+          .attrs = {{"axis", -1}, {"through_last", false}},
           .expand = ExpandSoftmax,
           .bp = SoftmaxBp,
           .fast = Fast<kSoftmax>,
           .fast_bp = FastBp<kSoftmaxBp>,
           .samples = {"[2]{0,1} -> [2]{0.2689414213699951,0.7310585786300049}", "[3,19]",
-                      "[2,5,3] axis=1", "[2,5,1] axis=1", "[] -> []{1}", "[0,3]", "[3,0]",
+                      "[2,5,3] axis=1",
+                      "[1,2,2]{3,3,3,3} axis=1 through_last=true -> [1,2,2]{0.25,0.25,0.25,0.25}",
+                      "[2,5,1] axis=1", "[] -> []{1}", "[0,3]", "[3,0]",
                       "[3]{1000,-inf,1000} kink -> [3]{0.5,0,0.5} <- [3]{0,0,0}",
                       "[2]{-inf,-inf} kink -> [2]{nan,nan}"},
           .rejects = {{"[2,3] axis=2", "no axis 2"}},
@@ -132,7 +140,7 @@ void AddSoftmaxOps(OpRegistry& registry) {
           .name = "log_softmax",
           .doc = "The logarithm of softmax, which stays finite where softmax rounds to 0.",
           .inputs = {"x"},
-          .attrs = {{"axis", -1}},
+          .attrs = {{"axis", -1}, {"through_last", false}},
           .expand = ExpandLogSoftmax,
           .bp = LogSoftmaxBp,
           .fast = Fast<kLogSoftmax>,
@@ -145,11 +153,12 @@ void AddSoftmaxOps(OpRegistry& registry) {
                     .name = "hardmax",
                     .doc = "1 at the first maximum along the axis, and 0 elsewhere. A NaN wins.",
                     .inputs = {"x"},
-                    .attrs = {{"axis", -1}},
+                    .attrs = {{"axis", -1}, {"through_last", false}},
                     .no_gradient = true,
                     .expand = Hardmax,
                     .samples = {"[2,3]{1,3,3,2,nan,5} -> [2,3]{0,1,0,0,1,0}",
-                                "[2,2]{1,4,2,3} axis=0 -> [2,2]{0,1,1,0}", "[2,0]"},
+                                "[2,2]{1,4,2,3} axis=0 -> [2,2]{0,1,1,0}", "[2,0]",
+                                "[2,2]{1,2,4,4} axis=0 through_last=true -> [2,2]{0,0,1,0}"},
                 });
 }
 
