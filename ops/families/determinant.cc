@@ -1,0 +1,62 @@
+// The determinant, by Gaussian elimination written in ops.
+//
+// With complete pivoting, a singular matrix meets its zero pivots last. So the gradient is the
+// matrix of cofactors there too, where the usual det * inverse' is NaN.
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// The expansion has a step for each row, and its gradient keeps each step's matrix.
+constexpr int64_t kMaxRows = 512;
+
+// Swaps line 0 of each matrix along `axis` with its line `other`, which is [batch, 1].
+Expr SwapWithFirst(Expr matrices, int axis, Expr other) {
+  const Expr line = Arange(matrices, matrices.dim(axis));
+  const Expr order = Where(Equal(line, 0), other, Where(Equal(line, other), 0, line));
+  const Expr indices = BroadcastTo(ExpandDims(order, 3 - axis), matrices.shape());
+  return Apply("gather_elements", {matrices, indices}, {{"axis", axis}});
+}
+
+Expr Determinant(Expr x) {
+  Require(x.rank() >= 2 && x.dim(-1) == x.dim(-2), "x must hold square matrices, but is ",
+          ToString(x));
+  Require(x.dim(-1) <= kMaxRows, ToString(x), " is over the limit of ", kMaxRows, " rows");
+  const Shape shape(x.shape().begin(), x.shape().end() - 2);
+  if (x.size() == 0) return Full(x, {x.dtype(), shape}, 1);
+  const int64_t batch = ElementCount(shape);
+  Expr rest = Reshape(x, {batch, x.dim(-1), x.dim(-1)});
+  Expr product = Full(x, {x.dtype(), {batch, 1}}, 1);
+  for (int64_t rows = x.dim(-1); rows > 1; --rows) {
+    const Expr largest = Apply("argmax", {Reshape(Abs(rest), {batch, rows * rows})},
+                               {{"axis", 1}, {"keepdims", true}});
+    const Expr row = largest / static_cast<double>(rows);
+    const Expr column = largest - row * static_cast<double>(rows);
+    rest = SwapWithFirst(SwapWithFirst(rest, 1, row), 2, column);
+    const Exprs parts = Split(rest, 1, {1, rows - 1});
+    const Exprs top = Split(parts[0], 2, {1, rows - 1});
+    const Exprs below = Split(parts[1], 2, {1, rows - 1});
+    rest = below[1] - below[0] / Where(Equal(top[0], 0), 1, top[0]) * top[1];
+    const Expr pivot = Squeeze(top[0], 2);
+    product = product * Where(Equal(Equal(row, 0), Equal(column, 0)), pivot, -pivot);
+  }
+  return Reshape(product * Squeeze(rest, 2), shape);
+}
+
+}  // namespace
+
+void AddDeterminantOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "matrix_determinant",
+      .doc = "The determinant of each matrix of up to 512 rows. Its gradient is exact for singular "
+             "ones too.",
+      .inputs = {"x"},
+      .expand = Determinant,
+      .samples = {"[2,2]{1,2,3,4} -> []{-2} <- [2,2]{4,-3,-2,1}", "[2,3,3]", "[1,1]{5} -> []{5}",
+                  "[2,2]{1,2,2,4} -> []{0} <- [2,2]{4,-2,-2,1}",
+                  "[3,3]{0,2,0,0,0,4,1,0,0} -> []{8}", "[0,0] -> []{1}"},
+      .rejects = {{"[2,3]", "square"}},
+  });
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,211 @@
+// The transformer ops that know of heads: whole attention layers, and rotary position embedding.
+#include <cmath>
+#include <limits>
+
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+// x as [batch, heads, sequence, depth], if it is [batch, sequence, heads * depth].
+Expr SplitHeads(const Call& call, Expr x, absl::string_view count_attr) {
+  const int64_t heads = call.Has(count_attr) ? call.Int(count_attr) : 0;
+  if (x.rank() == 4 && (heads == 0 || heads == x.dim(1))) return x;
+  if (x.rank() != 3 || heads <= 0 || x.dim(2) % heads != 0) {
+    Refuse("expected [batch, heads, sequence, depth], or [batch, sequence, heads * depth] and ",
+           count_attr, ", but there are ", ToString(x), " and ", count_attr, "=", heads);
+  }
+  return SwapAxes(Reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads}), 1, 2);
+}
+
+// Undoes SplitHeads, if that changed `like`.
+Expr JoinHeads(Expr x, Expr like) {
+  if (like.rank() == 4) return x;
+  return Reshape(SwapAxes(x, 1, 2), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
+}
+
+Expr Rotate(const Call& call) {
+  const Expr x = SplitHeads(call, call[0], "num_heads");
+  const int64_t depth = x.dim(3);
+  const int64_t turned =
+      call.Int("rotary_embedding_dim") == 0 ? depth : call.Int("rotary_embedding_dim");
+  Require(turned > 0 && turned <= depth && turned % 2 == 0, "cannot rotate ", turned,
+          " of a head's ", depth, " elements in pairs");
+  const int64_t pairs = turned / 2;
+  const auto angles = [&](Expr cache) {
+    if (call[3]) cache = Apply("gather", {cache, call[3]});
+    const Shape full = {x.dim(0), x.dim(2), pairs};
+    Require(
+        cache.rank() == 3 && cache.dim(2) == pairs && BroadcastShapes(cache.shape(), full) == full,
+        "the caches must give ", ToString(full), " angles, but give ", ToString(cache));
+    return ExpandDims(cache, 1);
+  };
+  const Expr cosine = angles(call[1]);
+  const Expr sine = angles(call[2]);
+  const bool interleaved = call.Bool("interleaved");
+  const Expr real = Slice(x, 3, 0, pairs, interleaved ? 2 : 1);
+  const Expr imaginary = interleaved ? Slice(x, 3, 1, pairs, 2) : Slice(x, 3, pairs, pairs);
+  const Expr both =
+      Apply("stack", {cosine * real - sine * imaginary, sine * real + cosine * imaginary},
+            {{"axis", interleaved ? 4 : 3}});
+  const Expr rotated = Reshape(both, {x.dim(0), x.dim(1), x.dim(2), turned});
+  return JoinHeads(
+      turned == depth ? rotated : Concat({rotated, Slice(x, 3, turned, depth - turned)}, 3),
+      call[0]);
+}
+
+// Each is [batch, heads, sequence, depth], and k and v include the past.
+struct Layer {
+  Expr q, k, v;
+  int64_t past = 0;
+  double scale = 0;
+
+  Shape Scores() const { return {q.dim(0), q.dim(1), q.dim(2), k.dim(2)}; }
+
+  // Splits an axis of the queries' heads in two, so that the heads of a group share a key.
+  Expr Grouped(Expr x) const {
+    const int64_t groups = x.dim(1) == 1 ? 1 : k.dim(1);
+    return Reshape(x, {x.dim(0), groups, x.dim(1) / groups, x.dim(2), x.dim(3)});
+  }
+  Expr Ungrouped(Expr x) const { return Reshape(x, {x.dim(0), q.dim(1), x.dim(3), x.dim(4)}); }
+};
+
+Layer LayerOf(const Call& call) {
+  Layer layer = {SplitHeads(call, call[0], "q_num_heads"),
+                 SplitHeads(call, call[1], "kv_num_heads"),
+                 SplitHeads(call, call[2], "kv_num_heads")};
+  auto& [q, k, v, past, scale] = layer;
+  Require(!call[4] == !call[5], "past_key and past_value must be given together");
+  if (call[4]) {
+    k = Concat({call[4], k}, 2);
+    v = Concat({call[5], v}, 2);
+    past = call[4].dim(2);
+  }
+  if (k.dim(1) == 0 || q.dim(1) % k.dim(1) != 0 || v.dim(1) != k.dim(1) || q.dim(0) != k.dim(0) ||
+      v.dim(0) != k.dim(0)) {
+    Refuse("q ", ToString(q), ", k ", ToString(k), " and v ", ToString(v), " must have one batch ",
+           "size, and the heads of k and v must divide those of q");
+  }
+  scale = call.Has("scale") ? call.Float("scale") : 1 / std::sqrt(static_cast<double>(q.dim(3)));
+  return layer;
+}
+
+// The mask with four axes. Keys past its end are hidden.
+Expr GivenMask(Expr mask, const Layer& layer) {
+  if (mask.dtype() != kBool) mask = Cast(mask, layer.q.dtype());
+  while (mask.rank() < 4) mask = ExpandDims(mask, 0);
+  TensorType rest = mask.type();
+  rest.shape[3] = layer.k.dim(2) - mask.dim(3);
+  if (rest.shape[3] > 0)
+    mask = Concat({mask, Full(mask, rest, rest.dtype == kBool ? 0 : kHidden)}, 3);
+  Require(BroadcastShapes(mask.shape(), layer.Scores()) == layer.Scores(), "the mask ",
+          ToString(mask), " does not broadcast to the scores ", ToString(layer.Scores()));
+  return mask;
+}
+
+// All that hides keys, as one bool or float mask with four axes; false if there is nothing.
+Expr WholeMask(const Call& call, const Layer& layer, bool causal) {
+  Expr mask = call[3] ? GivenMask(call[3], layer) : Expr();
+  const auto restrict_to = [&](Expr visible) {
+    mask = !mask                   ? visible
+           : mask.dtype() == kBool ? And(mask, visible)
+                                   : Where(visible, mask, kHidden);
+  };
+  const auto positions = [&](Expr x, IntSpan shape) { return Reshape(Arange(x, x.dim(2)), shape); };
+  const Shape row = {1, 1, 1, layer.k.dim(2)};
+  if (causal) {
+    const Expr query = positions(layer.q, {1, 1, layer.q.dim(2), 1});
+    restrict_to(positions(layer.k, row) <= query + static_cast<double>(layer.past));
+  }
+  if (call[6]) restrict_to(positions(layer.k, row) < Reshape(call[6], {layer.q.dim(0), 1, 1, 1}));
+  return mask;
+}
+
+// For a node that caps the scores or asks to see them: (y, the scores at the stage asked for).
+Exprs AttendInSteps(const Call& call, const Layer& layer) {
+  const int64_t mode = call.Int("qk_matmul_output_mode");
+  Require(mode >= 0 && mode <= 3, "qk_matmul_output_mode is ", mode, ", but must be from 0 to 3");
+  const Expr keys = SwapAxes(ExpandDims(layer.k, 2), -1, -2);
+  Exprs stages = {layer.Ungrouped(MatMul(layer.Grouped(layer.q), keys)) * layer.scale};
+  Expr scores = stages.back();
+  if (const Expr mask = WholeMask(call, layer, call.Bool("is_causal"))) {
+    scores = mask.dtype() == kBool ? Where(mask, scores, kHidden) : scores + mask;
+  }
+  stages.push_back(scores);
+  if (const double cap = call.Float("softcap"); cap > 0) scores = cap * Tanh(scores / cap);
+  stages.push_back(scores);
+  if (call.Has("softmax_precision")) {
+    scores = Cast(scores, Promote(scores.dtype(), call.DTypeAttr("softmax_precision")));
+  }
+  const Expr blind = Equal(Max(StopGradient(scores), {-1}, /*keep_dims=*/true), kHidden);
+  stages.push_back(Cast(Where(blind, 0, Softmax(Where(blind, 0, scores), -1)), layer.q.dtype()));
+  return {layer.Ungrouped(MatMul(layer.Grouped(stages.back()), ExpandDims(layer.v, 2))),
+          stages[mode]};
+}
+
+Exprs MultiHeadAttention(const Call& call) {
+  const Layer layer = LayerOf(call);
+  const bool wider =
+      call.Has("softmax_precision") && call.DTypeAttr("softmax_precision") > layer.q.dtype();
+  if (call.output_count() > 3 || call.Float("softcap") > 0 || wider) {
+    const Exprs results = AttendInSteps(call, layer);
+    return {JoinHeads(results[0], call[0]), layer.k, layer.v, results[1]};
+  }
+  // The kernel knows the causal mask that starts in the corner, and skips what that hides.
+  const bool causal = call.Bool("is_causal");
+  const Expr mask = WholeMask(call, layer, causal && layer.past > 0);
+  const Expr y = Apply("attention",
+                       {layer.Grouped(layer.q), ExpandDims(layer.k, 2), ExpandDims(layer.v, 2),
+                        mask ? layer.Grouped(mask) : mask},
+                       {{"scale", layer.scale}, {"causal", causal && layer.past == 0}});
+  return {JoinHeads(layer.Ungrouped(y), call[0]), layer.k, layer.v};
+}
+
+}  // namespace
+
+void AddHeadsOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "multi_head_attention",
+      .doc = "ONNX's Attention, on [batch, heads, sequence, depth] or [batch, sequence, heads * "
+             "depth], with grouped heads and a cache of past keys and values. A query that sees no "
+             "key gives zeros. softcap applies after the mask.",
+      .inputs = {"q", "k", "v", Optional(Untyped("mask")), Optional("past_key"),
+                 Optional("past_value"), Optional(Index("key_lengths"))},
+      .outputs = {"y", Optional("present_key"), Optional("present_value"), Optional("scores")},
+      .attrs = {{"is_causal", false},
+                OptionalAttr("q_num_heads", AttrType::kInt),
+                OptionalAttr("kv_num_heads", AttrType::kInt),
+                OptionalAttr("scale", AttrType::kFloat),
+                {"softcap", 0.0},
+                {"qk_matmul_output_mode", 0},
+                OptionalAttr("softmax_precision", AttrType::kString)},
+      .expand = MultiHeadAttention,
+      .samples =
+          {"[1,2,2]{0,0,0,0} [1,2,1]{1,2} [1,2,1]{2,4} q_num_heads=2 kv_num_heads=1 "
+           "is_causal=true outputs:1 -> [1,2,2]{2,2,3,3}",
+           "[1,1,1,1]{0} [1,1,1,1]{1} [1,1,1,1]{6} _ [1,1,1,1]{1} [1,1,1,1]{2} is_causal=true "
+           "outputs:3 -> [1,1,1,1]{4} [1,1,2,1]{1,1} [1,1,2,1]{2,6}",
+           "[2,4,2,3] [2,2,3,3] [2,2,3,2] [4,2,2] _ _ int64[2]{1,3} outputs:1",
+           "[1,2,2,3] [1,1,3,3] [1,1,3,2] [2,3] softcap=2 qk_matmul_output_mode=3 outputs:4"},
+      .rejects = {{"[1,2,4] [1,2,4] [1,2,4]", "q_num_heads"},
+                  {"[1,3,1,1] [1,2,1,1] [1,2,1,1]", "must divide"}},
+  });
+  registry.Add({
+      .name = "rotary_embedding",
+      .doc = "Rotates pairs of each head's first rotary_embedding_dim elements, by default all. A "
+             "pair is one from each half, or two neighbours if interleaved. The caches are [batch, "
+             "sequence, pairs], or [positions, pairs] with position_ids.",
+      .inputs = {"x", "cos_cache", "sin_cache", Optional(Index("position_ids"))},
+      .attrs = {{"interleaved", false}, {"rotary_embedding_dim", 0}, {"num_heads", 0}},
+      .expand = Rotate,
+      .samples = {"[1,1,1,4]{1,2,3,4} [1,1,2]{0,1} [1,1,2]{1,0} -> [1,1,1,4]{-3,2,1,4}",
+                  "[1,1,1,4]{1,2,3,4} [1,1,2]{0,1} [1,1,2]{1,0} interleaved=true "
+                  "-> [1,1,1,4]{-2,1,3,4}",
+                  "[2,3,12] [5,2] [5,2] int64[2,3]~0..4 num_heads=2 rotary_embedding_dim=4"},
+      .rejects = {{"[1,1,1,3] [1,1,1] [1,1,1]", "in pairs"}},
+  });
+}
+
+}  // namespace flatgrad::ops

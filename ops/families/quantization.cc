@@ -1,0 +1,244 @@
+// Linear quantisation, in which the integer q stands for (q - zero_point) * scale.
+#include <algorithm>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// Two 8-bit differences multiply to under 2^16, so float32 sums this many products exactly.
+constexpr int64_t kExactTerms = 256;
+constexpr int64_t kMaxFloat32Pieces = 64;
+
+// A vector as a tensor of `rank` axes that runs along `axis`; one element as a scalar.
+Expr Along(Expr vector, int rank, int axis) {
+  if (vector.size() == 1) return Reshape(vector, {});
+  Require(vector.rank() == 1 && axis >= 0 && axis < rank, "a scale or zero point must be one ",
+          "number or a vector along an axis, but is ", ToString(vector));
+  Shape shape(rank, 1);
+  shape[axis] = vector.size();
+  return Reshape(vector, shape);
+}
+
+// A scale or zero point, which serves the whole of x, each position on an axis, or each block.
+Expr Spread(const Call& call, Expr factor) {
+  const Expr x = call[0];
+  if (factor.size() == 1) return Reshape(factor, {});
+  const int axis = x.Axis(call.Int("axis"));
+  const int64_t length = x.dim(axis);
+  Require(call.Int("block_size") >= 0, "block_size may not be negative");
+  const int64_t block = std::min(call.Int("block_size"), length);
+  Shape expected = {length};
+  if (block > 0) {
+    expected = x.shape();
+    expected[axis] = DivideRoundingUp(length, block);
+  }
+  Require(factor.shape() == expected, "a scale or zero point for axis ", axis, " of ", ToString(x),
+          " must be one number or ", ToString(expected), ", but is ", ToString(factor));
+  if (block == 0) return Along(factor, x.rank(), axis);
+  const Expr column = ExpandDims(factor, axis + 1);
+  Shape repeated = column.shape();
+  repeated[axis + 1] = block;
+  expected[axis] *= block;
+  return Slice(Reshape(BroadcastTo(column, repeated), expected), axis, 0, length);
+}
+
+// `steps` counts multiples of the scale. The cast saturates.
+Expr RoundTo(DType dtype, Expr steps, Expr zero_point) {
+  const Expr rounded = Apply("round", {steps});
+  return Cast(zero_point ? rounded + Cast(zero_point, rounded.dtype()) : rounded, dtype);
+}
+
+Expr Quantize(const Call& call) {
+  DType dtype = call[2] ? call[2].dtype() : kUInt8;
+  if (call.Has("dtype")) dtype = call.DTypeAttr("dtype");
+  Require(IsInteger(dtype) && (!call[2] || call[2].dtype() == dtype), "the result must be ",
+          "integers of the zero point's dtype, but is to be ", NameOf(dtype));
+  const DType precision = call.Has("precision") ? call.DTypeAttr("precision") : call[1].dtype();
+  Require(IsFloat(precision), "the scale must be a float, not ", NameOf(precision));
+  const Expr steps = Cast(call[0], precision) / Cast(Spread(call, call[1]), precision);
+  return RoundTo(dtype, Cast(steps, Promote(precision, kFloat32)),
+                 call[2] ? Spread(call, call[2]) : Expr());
+}
+
+Expr Dequantize(const Call& call) {
+  const Expr scale = Spread(call, call[1]);
+  const DType wide = Promote(scale.dtype(), kFloat32);
+  Require(IsFloat(scale.dtype()), "the scale must be a float, but is ", ToString(call[1]));
+  Expr steps = Cast(call[0], wide);
+  if (call[2]) steps = steps - Cast(Spread(call, call[2]), wide);
+  return Cast(steps * scale, call.Has("dtype") ? call.DTypeAttr("dtype") : scale.dtype());
+}
+
+Exprs DynamicQuantize(const Call& call) {
+  const Expr x = call[0];
+  const Expr low = Minimum(Min(x, Iota(x.rank())), 0);
+  const Expr range = Maximum(Max(x, Iota(x.rank())), 0) - low;
+  const Expr scale = Where(Equal(range, 0), 1, range) / 255;
+  const Expr zero_point = RoundTo(kUInt8, -low / scale, {});
+  return {RoundTo(kUInt8, x / scale, zero_point), scale, zero_point};
+}
+
+// q - zero_point in float32, which holds it exactly. `zero_point` may be left out.
+Expr Centred(Expr q, Expr zero_point) {
+  Require(SizeOf(q.dtype()) == 1 && (!zero_point || zero_point.dtype() == q.dtype()),
+          "operands must be 8-bit integers, with zero points of the same dtype, but one is ",
+          ToString(q));
+  return zero_point ? Cast(q, kFloat32) - Cast(zero_point, kFloat32) : Cast(q, kFloat32);
+}
+
+// For a product's left operand, a vector has an element for each row.
+Expr ByRow(Expr factor) { return factor && factor.rank() == 1 ? Along(factor, 2, 0) : factor; }
+
+Expr WrapToInt32(Expr whole) { return Cast(Cast(whole, kInt64), kInt32); }
+
+// Runs on the float kernels, in pieces that are short enough to be exact.
+Expr IntegerProduct(Expr a, Expr a_zero, Expr b, Expr b_zero) {
+  const Expr left = Centred(a, ByRow(a_zero));
+  const Expr right = Centred(b, b_zero);
+  const int64_t depth = left.dim(-1);
+  const int64_t depth_axis = right.rank() > 1 ? -2 : -1;
+  if (depth == 0 || depth != right.dim(depth_axis) || depth > kExactTerms * kMaxFloat32Pieces) {
+    return WrapToInt32(MatMul(Cast(left, kFloat64), Cast(right, kFloat64)));
+  }
+  Exprs pieces;
+  for (int64_t start = 0; start < depth; start += kExactTerms) {
+    const int64_t count = std::min(kExactTerms, depth - start);
+    const Expr piece =
+        MatMul(Slice(left, -1, start, count), Slice(right, depth_axis, start, count));
+    pieces.push_back(Cast(piece, kInt32));
+  }
+  return Apply("mergeadd", pieces);
+}
+
+Expr IntegerConv(const Call& call, Expr x, Expr x_zero, Expr w, Expr w_zero) {
+  const DType exact = w.size() <= kExactTerms * w.dim(0) ? kFloat32 : kFloat64;
+  const Expr images = Centred(x, x_zero ? Along(x_zero, x.rank(), 1) : x_zero);
+  const Expr filters = Centred(w, w_zero ? Along(w_zero, w.rank(), 0) : w_zero);
+  return WrapToInt32(Apply("conv", {Cast(images, exact), Cast(filters, exact)}, call.attrs()));
+}
+
+// The operands are (a, scale, zero point), the same for b, and then the result's two.
+Expr Requantize(const Call& call, Expr sums, Expr a_scale, Expr b_scale) {
+  const Expr factor = Cast(a_scale * b_scale / ByRow(call[6]), kFloat64);
+  return RoundTo(call[7].dtype(), Cast(sums, kFloat64) * factor, ByRow(call[7]));
+}
+
+Expr QuantizedMatMul(const Call& call) {
+  const Expr sums = IntegerProduct(call[0], call[2], call[3], call[5]);
+  return Requantize(call, sums, ByRow(call[1]), call[4]);
+}
+
+Expr QuantizedConv(const Call& call) {
+  Expr sums = IntegerConv(call, call[0], call[2], call[3], call[5]);
+  Require(call[1].size() == 1 && call[6].size() == 1 && call[7].size() == 1,
+          "only the weights may have a scale for each channel");
+  if (call[8]) sums = sums + Along(call[8], sums.rank(), 1);
+  return Requantize(call, sums, Reshape(call[1], {}), Along(call[4], sums.rank(), 1));
+}
+
+std::vector<AttrSpec> ConvAttrs() {
+  return {{"auto_pad", "NOTSET"},
+          {"group", 1},
+          OptionalAttr("dilations", AttrType::kInts),
+          OptionalAttr("kernel_shape", AttrType::kInts),
+          OptionalAttr("pads", AttrType::kInts),
+          OptionalAttr("strides", AttrType::kInts)};
+}
+
+void AddConversions(OpRegistry& registry) {
+  registry.Add({
+      .name = "quantize",
+      .doc =
+          "round(x / scale) + zero_point, with ties to even, saturated to the zero point's dtype "
+          "or uint8. The scale is one number, a vector along the axis, or with block_size one "
+          "for each block along it.",
+      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .attrs = {{"axis", 1},
+                {"block_size", 0},
+                OptionalAttr("dtype", AttrType::kString),
+                OptionalAttr("precision", AttrType::kString)},
+      .no_gradient = true,
+      .expand = Quantize,
+      .samples = {"[4]{-9,1,3,1000} []{2} uint8[]{1} -> uint8[4]{0,1,3,255}",
+                  R"([2,2]{-4,4,8,8} [2]{2,4} dtype="int8" -> int8[2,2]{-2,1,4,2})"},
+      .rejects = {{"[2,3] [2]", "one number or [3]"}},
+  });
+  registry.Add({
+      .name = "dequantize",
+      .doc = "(x - zero_point) * scale, with scales as for quantize.",
+      .inputs = {Index("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .attrs = {{"axis", 1}, {"block_size", 0}, OptionalAttr("dtype", AttrType::kString)},
+      .expand = Dequantize,
+      .samples = {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
+                  "int8[1,3]{1,2,3} [1,2]{2,10} block_size=2 -> [1,3]{2,4,30}"},
+  });
+  registry.Add({
+      .name = "dynamic_quantize",
+      .doc = "quantize to uint8, with the scale and zero point that span x and 0.",
+      .inputs = {"x"},
+      .outputs = {"y", "scale", "zero_point"},
+      .no_gradient = true,
+      .expand = DynamicQuantize,
+      .samples = {"[3]{-110,0,400} -> uint8[3]{0,55,255} []{2} uint8[]{55}"},
+  });
+}
+
+void AddProducts(OpRegistry& registry) {
+  registry.Add({
+      .name = "matmul_integer",
+      .doc = "The exact int32 matmul of 8-bit integers less their zero points, which may be one "
+             "for each row of a and each column of b.",
+      .inputs = {Index("a"), Index("b"), Optional(Index("a_zero_point")),
+                 Optional(Index("b_zero_point"))},
+      .no_gradient = true,
+      .expand = [](const Call& call) { return IntegerProduct(call[0], call[2], call[1], call[3]); },
+      .samples = {"uint8[2,2]{1,2,3,4} int8[2,1]{-1,2} uint8[2]{1,2} -> int32[2,1]{2,3}",
+                  "uint8[1,601]~255..255 uint8[601,1]~255..255 -> int32[1,1]{39080025}"},
+      .rejects = {{"int32[1,1] int32[1,1]", "8-bit"}},
+  });
+  registry.Add({
+      .name = "conv_integer",
+      .doc = "The exact int32 conv of 8-bit integers less their zero points.",
+      .inputs = {Index("x"), Index("w"), Optional(Index("x_zero_point")),
+                 Optional(Index("w_zero_point"))},
+      .attrs = ConvAttrs(),
+      .no_gradient = true,
+      .expand =
+          [](const Call& call) { return IntegerConv(call, call[0], call[2], call[1], call[3]); },
+      .samples =
+          {"uint8[1,1,2]{3,5} uint8[1,1,2]{1,2} uint8[]{1} pads=[1,0] -> int32[1,1,2]{4,10}"},
+  });
+  registry.Add({
+      .name = "quantized_matmul",
+      .doc = "The matmul of two quantised tensors, quantised again.",
+      .inputs = {Index("a"), "a_scale", Index("a_zero_point"), Index("b"), "b_scale",
+                 Index("b_zero_point"), "y_scale", Index("y_zero_point")},
+      .no_gradient = true,
+      .expand = QuantizedMatMul,
+      .samples = {"uint8[1,2]{3,5} []{2} uint8[]{1} uint8[2,2]{1,100,2,100} []{1} uint8[]{0} []{4} "
+                  "uint8[]{10} -> uint8[1,2]{15,255}"},
+  });
+  registry.Add({
+      .name = "quantized_conv",
+      .doc = "The conv of two quantised tensors, plus an int32 bias, quantised again.",
+      .inputs = {Index("x"), "x_scale", Index("x_zero_point"), Index("w"), "w_scale",
+                 Index("w_zero_point"), "y_scale", Index("y_zero_point"), Optional(Index("bias"))},
+      .attrs = ConvAttrs(),
+      .no_gradient = true,
+      .expand = QuantizedConv,
+      .samples =
+          {"uint8[1,1,2]{3,5} []{2} uint8[]{1} int8[2,1,2]{1,2,1,0} [2]{1,4} int8[]{0} []{4} "
+           "uint8[]{10} int32[2]{2,0} -> uint8[1,2,1]{16,14}"},
+  });
+}
+
+}  // namespace
+
+void AddQuantizationOps(OpRegistry& registry) {
+  AddConversions(registry);
+  AddProducts(registry);
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,136 @@
+// Random ops, which are pure: element i is a function of i, the key operand and the seed attribute.
+// So a partner draws what its op drew, and the thread count changes nothing.
+#include "flatgrad/graph/random.h"
+
+#include <numbers>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+constexpr int64_t kPartElements = 1 << 15;  // Tens of microseconds, well above a task's cost.
+
+// Multiples of 2^-24, which both float types hold, so that a float64 run draws the same numbers.
+Kernel MakeUnits(const KernelSpec& spec) {
+  const int64_t count = spec.outputs[0].size();
+  const auto seed = static_cast<uint64_t>(spec.attrs.at("seed").AsInt());
+  const auto stream = static_cast<uint64_t>(spec.attrs.at("stream").AsInt());
+  const auto run = [=](const KernelCall& call) {
+    const uint64_t key = RandomBits(RandomBits(*call.input<uint64_t>(0), seed), stream);
+    int32_t* units = call.output<int32_t>(0);
+    call.workers.ForRanges(count, kPartElements, [&](int64_t begin, int64_t end, std::byte*) {
+      for (int64_t index = begin; index < end; ++index) {
+        units[index] = static_cast<int32_t>(RandomBits(key, index) >> 40);
+      }
+    });
+  };
+  return {.run = run, .flops = 32.0 * static_cast<double>(count), .splits = count > kPartElements};
+}
+
+constexpr Primitive kUnits = {.name = "random_units", .make_kernel = MakeUnits};
+
+// Uniform in [0, 1), in `type`, or in float32 for a narrower one. The key is the last input.
+Expr Units(const Call& call, const TensorType& type, int stream = 0) {
+  Expr key = call[call.op().inputs.size() - 1];
+  if (!key) key = call.Constant(Tensor::Scalar(kInt64, 0));
+  Require(key.size() == 1, "the key must be one integer, but is ", ToString(key));
+  const Expr units =
+      Emit(kUnits, {Cast(key, kInt64)}, {{kInt32, type.shape}},
+           {{"seed", call.Int("seed")}, {"stream", stream}, {"shape", type.shape}})[0];
+  return Cast(units, type.dtype == kFloat64 ? kFloat64 : kFloat32) * 0x1p-24;
+}
+
+TensorType DrawnType(const Call& call) {
+  TensorType type = call[0] ? call[0].type() : TensorType{kFloat32, call.IntList("shape")};
+  Require(!call[0] || !call.Has("shape"), "give either a shape or a value to take it from");
+  if (call.Has("dtype")) type.dtype = call.DTypeAttr("dtype");
+  Require(IsFloat(type.dtype), "the result must be a float, not ", NameOf(type.dtype));
+  return type;
+}
+
+Expr Uniform(const Call& call) {
+  const TensorType type = DrawnType(call);
+  const double low = call.Float("low");
+  return Cast(Units(call, type) * (call.Float("high") - low) + low, type.dtype);
+}
+
+// The Box-Muller transform.
+Expr Normal(const Call& call) {
+  const TensorType type = DrawnType(call);
+  const Expr radius = Sqrt(-2 * Log1p(-Units(call, type)));
+  const Expr unit = radius * Apply("cos", {2 * std::numbers::pi * Units(call, type, 1)});
+  return Cast(unit * call.Float("scale") + call.Float("mean"), type.dtype);
+}
+
+Expr Bernoulli(const Call& call) {
+  const Expr p = call[0];
+  Require(IsFloat(p.dtype()), "probabilities must be floats, but are ", ToString(p));
+  return Cast(Units(call, p.type()) < p, call.Has("dtype") ? call.DTypeAttr("dtype") : p.dtype());
+}
+
+Exprs Dropout(const Call& call) {
+  const Expr x = call[0];
+  const bool training = call[2] ? call[2].ReadInt() != 0 : call.Bool("training");
+  const double ratio = !training ? 0 : call[1] ? call[1].ReadFloat() : call.Float("ratio");
+  Require(ratio >= 0 && ratio <= 1, "ratio is ", ratio, ", but must be from 0 to 1");
+  if (ratio == 0) return {x, Full(x, {kBool, x.shape()}, 1)};
+  const Expr kept = Units(call, {kFloat32, x.shape()}) >= ratio;
+  return {Where(kept, x * (ratio < 1 ? 1 / (1 - ratio) : 0), 0), kept};
+}
+
+Op Draw(Op op) {
+  op.inputs = {Optional(Untyped("like")), Optional(Index("key"))};
+  op.attrs.insert(op.attrs.end(), {OptionalAttr("shape", AttrType::kInts),
+                                   OptionalAttr("dtype", AttrType::kString),
+                                   {"seed", 0}});
+  op.no_gradient = true;
+  return op;
+}
+
+}  // namespace
+
+void AddRandomOps(OpRegistry& registry) {
+  registry.Add(Draw({
+      .name = "random_uniform",
+      .doc = "Uniform numbers from low to high, in a given shape or another value's. Like every "
+             "random op, it gives the same numbers for the same key and seed.",
+      .attrs = {{"low", 0.0}, {"high", 1.0}},
+      .expand = Uniform,
+      .samples = {"[2] low=3 high=3 -> [2]{3,3}", "_ int64[]{7} shape=[3,19]"},
+      .rejects = {{"[2] int64[2]", "one integer"}, {"int32[2]", "must be a float"}},
+  }));
+  registry.Add(Draw({
+      .name = "random_normal",
+      .doc = "Normal numbers, whose standard deviation is scale.",
+      .attrs = {{"mean", 0.0}, {"scale", 1.0}},
+      .expand = Normal,
+      .samples = {"[2] mean=3 scale=0 -> [2]{3,3}", "[3,19] int64[]{7}"},
+  }));
+  registry.Add({
+      .name = "bernoulli",
+      .doc = "1 with each given probability, and else 0.",
+      .inputs = {Untyped("probabilities"), Optional(Index("key"))},
+      .attrs = {OptionalAttr("dtype", AttrType::kString), {"seed", 0}},
+      .no_gradient = true,
+      .expand = Bernoulli,
+      .samples = {"[4]{0,1,1,0} -> [4]{0,1,1,0}", R"([3,19]~0..1 int64[]{7} dtype="bool")"},
+  });
+  registry.Add({
+      .name = "dropout",
+      .doc = "In training, 0 with probability ratio and else x / (1 - ratio); the mask tells which "
+             "were kept. Otherwise x itself. Only x has a gradient.",
+      .inputs = {"x", Optional(Untyped("ratio")), Optional(Condition("training")),
+                 Optional(Index("key"))},
+      .outputs = {"y", Optional("mask")},
+      .attrs = {{"ratio", 0.5}, {"training", false}, {"seed", 0}},
+      .expand = Dropout,
+      .samples = {"[2]{1,2} outputs:2 -> [2]{1,2} bool[2]{1,1}", "[3,19] training=true ratio=0.25",
+                  "[3,19] _ bool[]{1} int64[]{7}", "[2]{1,2} training=true ratio=1 -> [2]{0,0}"},
+      .rejects = {{"[2] training=true ratio=2", "from 0 to 1"}},
+  });
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,179 @@
+// The steps of classical pipelines over rows of features, as ONNX's ai.onnx.ml defines them.
+#include <limits>
+
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// x as [rows, features]. A vector is one row.
+Expr Rows(Expr x) {
+  Require(x.rank() == 1 || x.rank() == 2, "x must be [rows, features], but is ", ToString(x));
+  return x.rank() == 1 ? ExpandDims(x, 0) : x;
+}
+
+Expr ScaleFeatures(const Call& call) {
+  const Expr centred = call[1] ? call[0] - call[1] : call[0];
+  return call[2] ? centred * call[2] : centred;
+}
+
+Expr NormalizeRows(const Call& call) {
+  const Expr x = call[0];
+  constexpr const char* kReductions[] = {"reduce_max", "reduce_norm1", "reduce_norm2"};
+  const Expr norm = Apply(kReductions[call.Choice("norm", {"MAX", "L1", "L2"})], {Abs(x)},
+                          {{"axes", -1}, {"keep_dims", true}});
+  return x / Where(Equal(norm, 0), 1, norm);
+}
+
+// The coefficients are the rows of a matrix [targets, features], flattened.
+Expr LinearScores(const Call& call) {
+  const Expr x = Rows(call[0]);
+  Require(x.dim(1) > 0 && call[1].size() % x.dim(1) == 0, "there are ", call[1].size(),
+          " coefficients, which do not fit the ", x.dim(1), " features of x");
+  const Expr weights = Reshape(call[1], {call[1].size() / x.dim(1), x.dim(1)});
+  return Apply("gemm", {x, weights, call[2]}, {{"transpose_b", true}});
+}
+
+Expr PostTransform(const Call& call, Expr scores) {
+  switch (call.Choice("post_transform", {"NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"})) {
+    case 0:
+      return scores;
+    case 1:
+      return Sigmoid(scores);
+    case 2:
+      return Softmax(scores, -1);
+    default:  // A score of 0 stays 0.
+      const Expr zero = Abs(scores) <= 1e-7;
+      return Where(zero, 0, Softmax(Where(zero, std::numeric_limits<float>::lowest(), scores), -1));
+  }
+}
+
+Expr LinearRegressor(const Call& call) {
+  const Expr scores = LinearScores(call);
+  Require(scores.dim(1) == call.Int("targets"), "the coefficients give ", scores.dim(1),
+          " targets for x ", ToString(call[0]), ", but there should be ", call.Int("targets"));
+  return PostTransform(call, scores);
+}
+
+Exprs LinearClassifier(const Call& call) {
+  Ints labels = call.IntList("labels");
+  Expr scores = LinearScores(call);
+  if (scores.dim(1) == 1 && labels.size() == 2) scores = Concat({-scores, scores}, 1);
+  Require(scores.dim(1) == std::ssize(labels) && labels.size() > 1, "the coefficients give ",
+          scores.dim(1), " scores for x ", ToString(call[0]), ", but there are ", labels.size(),
+          " labels. There must be two or more, and a score for each.");
+  const Expr best = Apply("argmax", {scores}, {{"axis", 1}, {"keepdims", false}});
+  return {Apply("gather", {IntsConstant(best, labels), best}), PostTransform(call, scores)};
+}
+
+Expr SelectFeatures(Expr x, Expr indices) {
+  const Expr rows = x.rank() == 1 ? ExpandDims(x, 0) : x;
+  return Apply("gather", {rows, Reshape(indices, {indices.size()})}, {{"axis", -1}});
+}
+
+Expr Matches(Expr x, Expr key) { return Or(Equal(x, key), And(IsNan(x), IsNan(key))); }
+
+Expr Impute(Expr x, Expr imputed, Expr replaced) {
+  return Where(Matches(x, Cast(replaced, x.dtype())), Cast(imputed, x.dtype()), x);
+}
+
+Expr Lookup(const Call& call) {
+  const Expr keys = call[1];
+  Require(keys.rank() == 1 && keys.shape() == call[2].shape(), "keys ", ToString(keys),
+          " and values ", ToString(call[2]), " must be vectors of one length");
+  // Counted from 1, so that 0 is the default.
+  const Expr found =
+      Where(Matches(ExpandDims(call[0], -1), keys), Arange(keys, keys.size()) + 1, 0);
+  const Expr table = Concat({Reshape(call[3], {1}), call[2]}, 0);
+  return Apply("gather", {table, Maximum(Max(found, {-1}), 0)});
+}
+
+void AddPreprocessing(OpRegistry& registry) {
+  registry.Add({
+      .name = "scale_features",
+      .doc = "(x - offset) * scale.",
+      .inputs = {"x", Optional("offset"), Optional("scale")},
+      .expand = ScaleFeatures,
+      .samples = {"[2,2]{1,2,3,4} [2]{1,2} [1]{3} -> [2,2]{0,0,6,6}"},
+  });
+  registry.Add({
+      .name = "normalize_rows",
+      .doc = "Each row over its MAX, L1 or L2 norm. A row of zeros stays so.",
+      .inputs = {"x"},
+      .attrs = {{"norm", "MAX"}},
+      .expand = NormalizeRows,
+      .samples = {"[2,2]{1,-4,0,0} kink -> [2,2]{0.25,-1,0,0}",
+                  R"([2]{3,4} norm="L2" -> [2]{0.6,0.8})",
+                  R"([1,2]{1,3} norm="L1" -> [1,2]{0.25,0.75})"},
+  });
+  registry.Add({
+      .name = "binarize",
+      .doc = "1 where x > threshold, else 0.",
+      .inputs = {"x"},
+      .attrs = {{"threshold", 0.0}},
+      .dtypes = kNumbers,
+      .no_gradient = true,
+      .expand =
+          [](const Call& call) {
+            const Expr x = call[0];
+            return Cast((IsFloat(x.dtype()) ? x : Cast(x, kFloat64)) > call.Float("threshold"),
+                        x.dtype());
+          },
+      .samples = {"[3]{1,2,3} threshold=2 -> [3]{0,0,1}"},
+  });
+  registry.Add({
+      .name = "select_features",
+      .doc = "gather along the last axis, at indices that are flattened. A vector is one row.",
+      .inputs = {"x", Index("indices")},
+      .dtypes = kAllTypes,
+      .moves_data = true,
+      .expand = SelectFeatures,
+      .samples = {"[3]{1,0,1} int64[2,1]{1,2} -> [1,2]{0,1}", "[2,3] int64[2]{2,2}"},
+  });
+  registry.Add({
+      .name = "impute",
+      .doc = "x, with the imputed value wherever it equals the replaced one, which may be NaN.",
+      .inputs = {"x", Untyped("imputed"), Untyped("replaced")},
+      .dtypes = kNumbers,
+      .expand = Impute,
+      .samples = {"[2,2]{1,nan,nan,4} [2]{7,8} []{nan} kink -> [2,2]{1,8,7,4}"},
+  });
+  registry.Add({
+      .name = "lookup",
+      .doc = "For each element, the value of the last key that equals it, or the default.",
+      .inputs = {Untyped("x"), Untyped("keys"), "values", "default"},
+      .dtypes = kAllTypes,
+      .moves_data = true,
+      .expand = Lookup,
+      .samples = {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}"},
+  });
+}
+
+}  // namespace
+
+void AddTabularOps(OpRegistry& registry) {
+  AddPreprocessing(registry);
+  registry.Add({
+      .name = "linear_regressor",
+      .doc = "x times the transpose of the coefficients [targets, features], which may be flat, "
+             "plus the intercepts; then NONE, LOGISTIC, SOFTMAX or SOFTMAX_ZERO.",
+      .inputs = {"x", "coefficients", Optional("intercepts")},
+      .attrs = {{"targets", 1}, {"post_transform", "NONE"}},
+      .expand = LinearRegressor,
+      .samples = {"[1,2]{1,2} [4]{1,1,0,3} [2]{10,20} targets=2 -> [1,2]{13,26}"},
+      .rejects = {{"[1,3] [4]", "do not fit"}},
+  });
+  registry.Add({
+      .name = "linear_classifier",
+      .doc = "The label of the best score, and the scores, which are as for linear_regressor. One "
+             "score s for two labels stands for -s and s.",
+      .inputs = {"x", "coefficients", Optional("intercepts")},
+      .outputs = {"label", "scores"},
+      .attrs = {RequiredAttr("labels", AttrType::kInts), {"post_transform", "NONE"}},
+      .expand = LinearClassifier,
+      .samples = {"[2,1]{1,-2} [1]{3} labels=[5,7] -> int64[2]{7,5} [2,2]{-3,3,6,-6}",
+                  R"([4,2] [6] [3] labels=[0,1,2] post_transform="SOFTMAX")"},
+  });
+}
+
+}  // namespace flatgrad::ops
