@@ -27,6 +27,11 @@ constexpr mode_t kNewFileMode = 0666;  // Less the umask.
              absl::StrCat("cannot ", action, ": ", std::generic_category().message(error)));
 }
 
+struct Unmap {
+  size_t size;
+  void operator()(void* mapping) const { munmap(mapping, size); }
+};
+
 std::string ReadToEnd(int file) {
   std::string bytes;
   char piece[1 << 16];
@@ -127,8 +132,15 @@ SharedBytes MapFile(const std::string& path) {
   if (size == 0) return {};
   void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
   if (start == MAP_FAILED) RefuseErrno(absl::StrCat("map its ", size, " bytes"));
-  return {{static_cast<const char*>(start), size},
-          std::shared_ptr<void>(start, [size](void* mapping) { munmap(mapping, size); })};
+  return {{static_cast<const char*>(start), size}, std::shared_ptr<void>(start, Unmap{size})};
+}
+
+void ReleasePages(const SharedBytes& bytes) {
+  // Only a mapped file's pages come back when they are read again.
+  if (std::get_deleter<Unmap>(bytes.owner) == nullptr) return;
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.view.data()) % page;
+  madvise(const_cast<char*>(bytes.view.data()) - lead, lead + bytes.view.size(), MADV_DONTNEED);
 }
 
 void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSink)> produce) {

@@ -27,6 +27,9 @@ struct SharedBytes {
 // Maps a file into memory, or reads a pipe to its end. Refuses a folder or a device.
 SharedBytes MapFile(const std::string& path);
 
+// A hint that these bytes were copied and need not stay in memory. They can still be read.
+void ReleasePages(const SharedBytes& bytes);
+
 // Takes the next piece of some output.
 using ByteSink = absl::FunctionRef<void(absl::string_view)>;
 

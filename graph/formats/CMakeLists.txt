@@ -6,6 +6,8 @@ target_link_libraries(flatgrad_formats PUBLIC flatgrad_graph
 
 # Other people's formats, and telling all formats apart.
 find_package(nlohmann_json REQUIRED)
+find_package(Protobuf REQUIRED GLOBAL)
+find_package(ONNX REQUIRED GLOBAL)
 pkg_check_modules(libdeflate REQUIRED IMPORTED_TARGET GLOBAL libdeflate)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET GLOBAL libzip)
 flatgrad_library(flatgrad_foreign -O2
@@ -13,3 +15,5 @@ flatgrad_library(flatgrad_foreign -O2
 add_dependencies(flatgrad_foreign flatgrad_schema)
 target_link_libraries(flatgrad_foreign PUBLIC flatgrad_formats
                       PRIVATE nlohmann_json::nlohmann_json PkgConfig::libdeflate PkgConfig::libzip)
+# Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
+target_link_libraries(flatgrad_foreign PRIVATE onnx_proto)

@@ -7,6 +7,7 @@
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/gzip.h"
+#include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 
 namespace flatgrad {
@@ -23,6 +24,7 @@ constexpr ModelFormat kModelFormats[] = {
     {".fg", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }},
     {"its JSON form", LooksLikeFgJson,
      [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }},
+    {"ONNX", LooksLikeOnnx, ReadOnnx},
 };
 
 Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {

@@ -1,0 +1,50 @@
+#include "flatgrad/graph/formats/onnx/external_data.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Both paths are canonical.
+bool IsInside(const fs::path& path, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
+}
+
+bool IsBlobOfSnapshot(const fs::path& path, const fs::path& folder) {
+  const fs::path blobs = path.parent_path();
+  return blobs.filename() == "blobs" && IsInside(folder, blobs.parent_path() / "snapshots");
+}
+
+fs::path Resolve(const std::string& folder, const std::string& location) {
+  constexpr absl::string_view kOutside =
+      " outside the model's folder. Keep the data beside the model, under a relative name.";
+  Require(!folder.empty(), "a model read from memory has no folder. Load it from its path.");
+  Require(!location.empty() && location.find('\0') == std::string::npos, "that is no file name");
+  const fs::path relative(location);
+  Require(!relative.has_root_path(), "the path is absolute, and may lead", kOutside);
+  Require(*relative.lexically_normal().begin() != "..", "the path leads", kOutside);
+
+  std::error_code error;
+  const fs::path root = fs::canonical(folder, error);
+  fs::path path = error ? root : fs::canonical(root / relative, error);
+  Require(!error, "cannot open it: ", error.message(), ". It belongs beside the model.");
+  Require(IsInside(path, root) || IsBlobOfSnapshot(path, root), "a link leads", kOutside);
+  Require(fs::is_regular_file(path, error), "it is not a regular file");
+  return path;
+}
+
+}  // namespace
+
+const SharedBytes& ExternalData::File(const std::string& location) {
+  const auto found = files_.find(location);
+  if (found != files_.end()) return found->second;
+  return files_[location] = MapFile(Resolve(folder_, location));
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,27 @@
+// The files beside a model that hold its tensors.
+//
+// A model comes from a stranger, so it may name only files inside its own folder, with links
+// followed. The one exception is Hugging Face's cache, where each file under REPO/snapshots/ is a
+// link into REPO/blobs/.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "flatgrad/graph/os.h"
+
+namespace flatgrad::onnx_format {
+
+class ExternalData {
+ public:
+  explicit ExternalData(std::string folder) : folder_(std::move(folder)) {}
+
+  // The whole file, mapped once. Refuses one that is missing or outside the folder.
+  const SharedBytes& File(const std::string& location);
+
+ private:
+  std::string folder_;
+  std::map<std::string, SharedBytes> files_;
+};
+
+}  // namespace flatgrad::onnx_format

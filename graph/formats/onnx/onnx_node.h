@@ -1,0 +1,73 @@
+// An ONNX node on its way to becoming one of ours, free of protobuf.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/graph_builder.h"
+
+namespace flatgrad::onnx_format {
+
+// Refuses with UNIMPLEMENTED. The reader turns that into a node whose op is "onnx::Name(feature)".
+[[noreturn]] void Unsupported(absl::string_view feature);
+
+// For a number of ONNX's TensorProto.DataType. Others are Unsupported, under their names.
+DType DTypeOf(int64_t onnx_type);
+
+// The graph being built, which can add values under names that the file does not use.
+class GraphDraft {
+ public:
+  void Reserve(absl::string_view name) { taken_.emplace(name); }
+  std::string FreshName(absl::string_view wanted);
+  // The one key that all random nodes share; see metadata::kRandomKey.
+  const std::string& RandomKey();
+
+  GraphBuilder builder;
+
+ private:
+  absl::flat_hash_set<std::string> taken_;
+  std::string random_key_;
+};
+
+// An adapter edits this in place. Whatever stays in `attrs` goes to our op, which refuses what it
+// does not know, so no attribute is dropped unless an adapter takes it.
+struct OnnxNode {
+  GraphDraft& draft;
+  std::string name;
+  int64_t opset = 0;
+  std::string op;  // Ours. Empty if the adapter has defined the outputs itself.
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;  // At least one.
+  Attrs attrs;
+  std::map<std::string, Tensor, std::less<>> tensors;  // The attributes that are tensors.
+
+  bool HasInput(size_t index) const { return index < inputs.size() && !inputs[index].empty(); }
+  void SetInput(size_t index, std::string value);
+
+  // These remove the attribute.
+  std::optional<Attr> Take(absl::string_view attr);
+  Attr Take(absl::string_view attr, Attr fallback);
+  Attr TakeRequired(absl::string_view attr);
+  Tensor TakeTensor(absl::string_view attr);  // False if there is none.
+
+  void Rename(absl::string_view attr, absl::string_view ours);
+  void Default(absl::string_view attr, Attr value);
+  // Turns a type's number into a dtype's name. 0 means that none is given.
+  void RenameType(absl::string_view attr, absl::string_view ours);
+
+  // New values, named "FIRST_OUTPUT.role".
+  std::string Constant(absl::string_view role, Tensor data);
+  std::string Helper(absl::string_view helper_op, GraphBuilder::Names helper_inputs,
+                     Attrs helper_attrs = {});
+
+  void AddToGraph();
+};
+
+// A list attribute as a tensor of rank 1.
+Tensor IntsTensor(const Attr& list);
+Tensor FloatsTensor(const Attr& list);
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,25 @@
+// Which of our ops each ONNX op becomes.
+#pragma once
+
+#include "flatgrad/graph/formats/onnx/onnx_node.h"
+
+namespace flatgrad::onnx_format {
+
+inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
+
+struct Translation {
+  absl::string_view onnx_op;
+  absl::string_view op;
+  void (*adapt)(OnnxNode& node) = nullptr;  // For whatever differs besides the name.
+};
+
+// Null if there is none. The standard domain is "".
+const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op);
+
+// Adds the node to its graph as one of ours.
+void Translate(const Translation& translation, OnnxNode& node);
+
+// The ops of kMlDomain, sorted.
+absl::Span<const Translation> MlTranslations();
+
+}  // namespace flatgrad::onnx_format

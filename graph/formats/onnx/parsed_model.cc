@@ -1,0 +1,216 @@
+#include "flatgrad/graph/formats/onnx/parsed_model.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "absl/strings/numbers.h"
+#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "flatgrad/graph/formats/onnx/wire.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+using onnx::TensorProto;
+
+// A smaller field is not worth leaving in place: protobuf copies it.
+constexpr size_t kLargeBytes = 4096;
+// A few bytes can declare a sparse tensor of any size, and it is stored dense.
+constexpr int64_t kMaxSparseElements = int64_t{1} << 28;
+
+// Merges the fields into `message`, apart from the large ones for which `take` returns true.
+void MergeExcept(google::protobuf::MessageLite& message, absl::string_view bytes,
+                 absl::FunctionRef<bool(const Field&)> take) {
+  const char* merged = bytes.data();
+  const auto merge_up_to = [&](const char* end) {
+    if (end > merged) MergeInto(message, {merged, static_cast<size_t>(end - merged)});
+    merged = end;
+  };
+  while (!bytes.empty()) {
+    const Field field = TakeField(bytes);
+    if (field.payload.size() < kLargeBytes) continue;
+    merge_up_to(field.whole.data());  // Lists keep their order.
+    if (take(field)) merged = bytes.data();
+  }
+  merge_up_to(bytes.data());
+}
+
+// Each item of a typed list holds one element's bits, from its low end.
+template <typename List>
+Tensor FromList(const TensorType& type, const List& list) {
+  if (list.size() != type.size()) {
+    RefuseDamaged(ToString(type), " needs ", type.size(), " values, but holds ", list.size());
+  }
+  Tensor tensor = Tensor::Uninitialized(type);
+  const int width = SizeOf(type.dtype);
+  std::byte* next = tensor.mutable_data();
+  for (auto item : list) {
+    if (type.dtype == kBool) item = item != 0;
+    std::memcpy(next, &item, width);
+    next += width;
+  }
+  return tensor;
+}
+
+Tensor FromTypedList(const TensorType& type, const TensorProto& tensor) {
+  switch (type.dtype) {
+    case kFloat32:
+      return FromList(type, tensor.float_data());
+    case kFloat64:
+      return FromList(type, tensor.double_data());
+    case kInt64:
+      return FromList(type, tensor.int64_data());
+    case kUInt32:
+    case kUInt64:
+      return FromList(type, tensor.uint64_data());
+    default:
+      return FromList(type, tensor.int32_data());
+  }
+}
+
+uint64_t ParseCount(const onnx::StringStringEntryProto& entry) {
+  uint64_t count = 0;
+  Require(absl::SimpleAtoi(entry.value(), &count), "its external data's ", entry.key(), " is ",
+          Quoted(entry.value()), ", which is no count of bytes");
+  return count;
+}
+
+// Indices are flat positions [count], or coordinates [count, rank].
+int64_t SparsePosition(const Tensor& indices, int64_t item, const Shape& shape) {
+  const Shape bounds = indices.rank() == 1 ? Shape{ElementCount(shape)} : shape;
+  int64_t position = 0;
+  for (int64_t axis = 0; axis < std::ssize(bounds); ++axis) {
+    const int64_t index = indices.IntAt(item * std::ssize(bounds) + axis);
+    if (index < 0 || index >= bounds[axis]) {
+      RefuseDamaged("sparse index ", index, " is outside shape ", ToString(shape));
+    }
+    position = position * bounds[axis] + index;
+  }
+  return position;
+}
+
+}  // namespace
+
+void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes) {
+  Require(bytes.size() < INT_MAX, "a part of the ONNX model is over protobuf's limit of 2 GiB");
+  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                                static_cast<int>(bytes.size()));
+  if (!message.MergeFromCodedStream(&stream) || !stream.ConsumedEntireMessage()) {
+    RefuseDamaged("the ONNX model is damaged: protobuf cannot parse its ", message.GetTypeName(),
+                  ". Copy or export it again.");
+  }
+}
+
+ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
+    : bytes_(std::move(bytes)),
+      external_(std::move(folder)),
+      proto_(google::protobuf::Arena::Create<onnx::ModelProto>(&arena_)) {
+  MergeExcept(*proto_, bytes_.view, [&](const Field& field) {
+    if (field.number != onnx::ModelProto::kGraphFieldNumber) return false;
+    ParseGraph(field.payload, *proto_->mutable_graph());
+    return true;
+  });
+  if (!proto_->has_graph()) {
+    RefuseDamaged("the ONNX model has no graph. It may be cut short; copy or export it again.");
+  }
+}
+
+void ParsedModel::ParseGraph(absl::string_view bytes, onnx::GraphProto& graph) {
+  MergeExcept(graph, bytes, [&](const Field& field) {
+    if (field.number == onnx::GraphProto::kInitializerFieldNumber) {
+      ParseTensor(field.payload, *graph.add_initializer());
+    } else if (field.number == onnx::GraphProto::kNodeFieldNumber) {
+      ParseNode(field.payload, *graph.add_node());
+    } else {
+      return false;
+    }
+    return true;
+  });
+}
+
+void ParsedModel::ParseNode(absl::string_view bytes, onnx::NodeProto& node) {
+  MergeExcept(node, bytes, [&](const Field& outer) {
+    if (outer.number != onnx::NodeProto::kAttributeFieldNumber) return false;
+    onnx::AttributeProto& attribute = *node.add_attribute();
+    MergeExcept(attribute, outer.payload, [&](const Field& field) {
+      if (field.number != onnx::AttributeProto::kTFieldNumber) return false;
+      ParseTensor(field.payload, *attribute.mutable_t());
+      return true;
+    });
+    return true;
+  });
+}
+
+void ParsedModel::ParseTensor(absl::string_view bytes, TensorProto& tensor) {
+  MergeExcept(tensor, bytes, [&](const Field& field) {
+    // A packed list of floats has the same bytes as raw data.
+    const bool is_raw = field.number == TensorProto::kRawDataFieldNumber ||
+                        (field.number == TensorProto::kFloatDataFieldNumber &&
+                         tensor.data_type() == TensorProto::FLOAT);
+    if (is_raw) left_in_place_[&tensor] = field.payload;
+    return is_raw;
+  });
+}
+
+SharedBytes ParsedModel::ExternalBytes(const TensorProto& tensor) {
+  std::string location;
+  uint64_t offset = 0;
+  std::optional<uint64_t> length;
+  for (const onnx::StringStringEntryProto& entry : tensor.external_data()) {
+    if (entry.key() == "location") location = entry.value();
+    if (entry.key() == "offset") offset = ParseCount(entry);
+    if (entry.key() == "length") length = ParseCount(entry);
+  }
+  return Locating([&] { return "external data " + Quoted(location); },
+                  [&] {
+                    const SharedBytes& file = external_.File(location);
+                    RequireBytes(file.view, offset, length.value_or(0), "the tensor");
+                    return file.Part(offset, length.value_or(absl::string_view::npos));
+                  });
+}
+
+std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor) {
+  if (tensor.data_location() == TensorProto::EXTERNAL) return ExternalBytes(tensor);
+  const auto found = left_in_place_.find(&tensor);
+  if (found == left_in_place_.end()) return std::nullopt;
+  return SharedBytes{found->second, bytes_.owner};
+}
+
+Tensor ParsedModel::Decode(const TensorProto& tensor) {
+  const TensorType type = {DTypeOf(tensor.data_type()),
+                           {tensor.dims().begin(), tensor.dims().end()}};
+  CheckShape(type.shape);
+  Require(!tensor.has_segment(), "it is stored in segments, which flatgrad does not read");
+  if (const std::optional<SharedBytes> bytes = BytesElsewhere(tensor)) {
+    Tensor decoded = TensorFromBytes(type, *bytes);
+    // Protobuf aligns nothing, so most tensors inside a model are copied.
+    if (decoded.data<char>() != bytes->view.data()) ReleasePages(*bytes);
+    return decoded;
+  }
+  if (tensor.raw_data().empty()) return FromTypedList(type, tensor);
+  return TensorFromBytes(type, {tensor.raw_data()}).Clone();
+}
+
+Tensor ParsedModel::Decode(const onnx::SparseTensorProto& sparse) {
+  const Tensor values = Decode(sparse.values());
+  const Shape shape(sparse.dims().begin(), sparse.dims().end());
+  CheckShape(shape);
+  Require(ElementCount(shape) <= kMaxSparseElements, "a sparse tensor of shape ", ToString(shape),
+          " is over the limit of ", kMaxSparseElements, " elements");
+  Tensor dense = Tensor::Zeros({values.dtype(), shape});
+  if (values.size() == 0) return dense;
+  const Tensor indices = Decode(sparse.indices());
+  if (indices.shape() != Shape{values.size()} &&
+      indices.shape() != Shape{values.size(), std::ssize(shape)}) {
+    RefuseDamaged("sparse indices ", ToString(indices.type()), " do not fit ", values.size(),
+                  " values in shape ", ToString(shape));
+  }
+  const int width = SizeOf(values.dtype());
+  for (int64_t item = 0; item < values.size(); ++item) {
+    std::memcpy(dense.mutable_data() + SparsePosition(indices, item, shape) * width,
+                values.data() + item * width, width);
+  }
+  return dense;
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,46 @@
+// An ONNX file as protobuf objects, whose large tensors stay where they lie in the file.
+#pragma once
+
+#include <onnx/onnx_pb.h>
+
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "flatgrad/graph/formats/onnx/external_data.h"
+#include "flatgrad/graph/tensor.h"
+
+namespace flatgrad::onnx_format {
+
+// Everything here refuses (refusal.h) what is damaged, and a type that has no dtype as Unsupported
+// (onnx_node.h) does.
+class ParsedModel {
+ public:
+  ParsedModel(SharedBytes bytes, std::string folder);
+
+  onnx::ModelProto& proto() { return *proto_; }
+
+  // The elements of a tensor of this model, in any encoding.
+  Tensor Decode(const onnx::TensorProto& tensor);
+  Tensor Decode(const onnx::SparseTensorProto& sparse);
+
+  // The elements that `tensor` does not hold itself, because they stayed in this file or are in
+  // another; nullopt if there are none.
+  std::optional<SharedBytes> BytesElsewhere(const onnx::TensorProto& tensor);
+
+ private:
+  void ParseGraph(absl::string_view bytes, onnx::GraphProto& graph);
+  void ParseNode(absl::string_view bytes, onnx::NodeProto& node);
+  void ParseTensor(absl::string_view bytes, onnx::TensorProto& tensor);
+  SharedBytes ExternalBytes(const onnx::TensorProto& tensor);
+
+  SharedBytes bytes_;
+  ExternalData external_;
+  google::protobuf::Arena arena_;
+  onnx::ModelProto* proto_;
+  absl::flat_hash_map<const onnx::TensorProto*, absl::string_view> left_in_place_;
+};
+
+// Refuses bytes that are not such a message.
+void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes);
+
+}  // namespace flatgrad::onnx_format

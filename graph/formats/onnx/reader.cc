@@ -1,0 +1,343 @@
+#include "flatgrad/graph/formats/onnx/reader.h"
+
+#include <algorithm>
+
+#include "flatgrad/graph/formats/onnx/functions.h"
+#include "flatgrad/graph/formats/onnx/merged_weights.h"
+#include "flatgrad/graph/formats/onnx/op_table.h"
+#include "flatgrad/graph/formats/onnx/parsed_model.h"
+#include "flatgrad/graph/formats/onnx/trainable.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+
+namespace flatgrad {
+namespace onnx_format {
+namespace {
+
+using onnx::AttributeProto;
+using onnx::NodeProto;
+using Opsets = google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>;
+
+// Of the names and attributes that calls of functions write out.
+constexpr size_t kMaxExpandedBytes = size_t{1} << 29;
+
+absl::string_view DomainOf(absl::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
+
+// The main graph, or one call of a function.
+struct Scope {
+  const Scope* caller = nullptr;
+  std::string prefix;  // "call/" before the names inside a function.
+  absl::flat_hash_map<absl::string_view, int64_t> opsets;
+  absl::flat_hash_map<absl::string_view, std::string> values;
+  absl::flat_hash_map<absl::string_view, const AttributeProto*> attributes;  // Null if not given.
+
+  void Import(const Opsets& imports) {
+    for (const auto& opset : imports) opsets[DomainOf(opset.domain())] = opset.version();
+  }
+
+  int64_t OpsetOf(absl::string_view domain) const {
+    for (const Scope* scope = this; scope != nullptr; scope = scope->caller) {
+      if (const auto found = scope->opsets.find(domain); found != scope->opsets.end()) {
+        return found->second;
+      }
+    }
+    RefuseDamaged("the model states no opset for domain ",
+                  Quoted(domain.empty() ? "ai.onnx" : domain),
+                  ". It may be cut short; copy or export it again.");
+  }
+
+  // Null for a reference to an attribute that the call leaves out.
+  const AttributeProto* Resolve(const AttributeProto& attribute) const {
+    if (attribute.ref_attr_name().empty()) return &attribute;
+    const auto found = attributes.find(attribute.ref_attr_name());
+    if (found == attributes.end()) {
+      Refuse("attribute ", Quoted(attribute.name()), " refers to ",
+             Quoted(attribute.ref_attr_name()), ", which is no attribute of a function around it");
+    }
+    return found->second;
+  }
+};
+
+std::optional<Shape> DeclaredShape(const onnx::TypeProto::Tensor& type) {
+  if (!type.has_shape()) return std::nullopt;
+  Shape shape;
+  for (const auto& dim : type.shape().dim()) {
+    shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value() : kAnySize);
+  }
+  return shape;
+}
+
+absl::string_view KindOf(const onnx::TypeProto& type) {
+  if (type.has_sequence_type()) return "sequence";
+  if (type.has_optional_type()) return "optional";
+  if (type.has_map_type()) return "map";
+  return type.has_sparse_tensor_type() ? "sparse tensor" : "opaque";
+}
+
+// Runs `work`, and returns what it found Unsupported, if anything. Other refusals pass on.
+template <typename Where, typename Work>
+std::optional<std::string> UnsupportedIn(const Where& where, const Work& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const Refusal& refusal) {
+    if (absl::IsUnimplemented(refusal.status)) return std::string(refusal.status.message());
+    throw Refusal{Within(where(), refusal.status)};
+  }
+}
+
+class Reader {
+ public:
+  Reader(const SharedBytes& bytes, const std::string& folder)
+      : model_(bytes, folder), functions_(model_.proto()) {}
+
+  Graph Read() && {
+    const onnx::ModelProto& model = model_.proto();
+    const onnx::GraphProto& graph = model.graph();
+    ReserveNames(graph);
+    AddInputs(graph);
+    const int merged = AddInitializers(model);
+    Scope scope;
+    scope.Import(model.opset_import());
+    for (int index = merged; index < graph.node_size(); ++index) AddNode(graph.node(index), scope);
+    for (const onnx::ValueInfoProto& output : graph.output()) draft_.builder.Output(output.name());
+    for (const auto& entry : model.metadata_props()) {
+      draft_.builder.SetMetadata("onnx." + entry.key(), entry.value());
+    }
+    Graph built = OrRefuse(std::move(draft_.builder).Build());
+    SettleParameters(built);
+    KeepOverridable(model, built);
+    return built;
+  }
+
+ private:
+  void ReserveNames(const onnx::GraphProto& graph) {
+    for (const auto& tensor : graph.initializer()) stored_.insert(tensor.name());
+    for (const auto& sparse : graph.sparse_initializer()) stored_.insert(sparse.values().name());
+    for (const absl::string_view name : stored_) draft_.Reserve(name);
+    for (const auto& input : graph.input()) draft_.Reserve(input.name());
+    for (const NodeProto& node : graph.node()) {
+      for (const std::string& output : node.output()) draft_.Reserve(output);
+    }
+  }
+
+  void AddInputs(const onnx::GraphProto& graph) {
+    for (const onnx::ValueInfoProto& input : graph.input()) {
+      if (stored_.contains(input.name())) continue;
+      const auto where = [&] { return "input " + Quoted(input.name()); };
+      const std::optional<std::string> feature = UnsupportedIn(where, [&] {
+        const onnx::TypeProto& type = input.type();
+        if (!type.has_tensor_type() && type.value_case() != onnx::TypeProto::VALUE_NOT_SET) {
+          Unsupported(absl::StrCat("type ", KindOf(type)));
+        }
+        std::optional<DType> dtype;
+        if (const int number = type.tensor_type().elem_type()) dtype = DTypeOf(number);
+        draft_.builder.Input(input.name(), dtype, DeclaredShape(type.tensor_type()));
+      });
+      if (feature)
+        Unsupported(absl::StrCat(where(), " has ", *feature, ", which is not supported"));
+    }
+  }
+
+  template <typename Proto>
+  Tensor AddInitializer(const std::string& name, const Proto& proto) {
+    Tensor data;
+    const std::optional<std::string> feature = UnsupportedIn(
+        [&] { return "initializer " + Quoted(name); }, [&] { data = model_.Decode(proto); });
+    if (feature) {
+      draft_.builder.AddNode(absl::StrCat("onnx::Constant(", *feature, ")"), {}, {name});
+    } else {
+      draft_.builder.Parameter(name, data);
+    }
+    return data;
+  }
+
+  // Returns how many of the first nodes became initialisers too.
+  int AddInitializers(const onnx::ModelProto& model) {
+    const onnx::GraphProto& graph = model.graph();
+    std::vector<Tensor> tensors;
+    for (const auto& tensor : graph.initializer()) {
+      tensors.push_back(AddInitializer(tensor.name(), tensor));
+    }
+    for (const auto& sparse : graph.sparse_initializer()) {
+      AddInitializer(sparse.values().name(), sparse);
+    }
+    int merged = 0;
+    for (const int source : MergedWeights(model)) {
+      if (!tensors[source]) break;
+      draft_.builder.Parameter(graph.node(merged++).output(0), tensors[source]);
+    }
+    return merged;
+  }
+
+  // Since IR version 4, an initialiser that is also listed as an input is that input's default.
+  static void KeepOverridable(const onnx::ModelProto& model, Graph& graph) {
+    if (model.ir_version() < 4) return;
+    absl::flat_hash_map<ValueId, const onnx::TypeProto*> listed;
+    for (const auto& input : model.graph().input())
+      listed[graph.Find(input.name())] = &input.type();
+    for (Leaf& leaf : graph.leaves) {
+      const auto found = listed.find(leaf.value);
+      if (leaf.kind != LeafKind::kConstant || found == listed.end()) continue;
+      leaf.kind = LeafKind::kInput;
+      const std::optional<Shape> declared = DeclaredShape(found->second->tensor_type());
+      for (size_t axis = 0; declared && axis < declared->size(); ++axis) {
+        if ((*declared)[axis] == kAnySize && axis < leaf.shape->size())
+          (*leaf.shape)[axis] = kAnySize;
+      }
+    }
+  }
+
+  void Spend(size_t bytes) {
+    expanded_bytes_ += bytes;
+    Require(expanded_bytes_ <= kMaxExpandedBytes, "its functions expand to more than the limit of ",
+            kMaxExpandedBytes, " bytes");
+  }
+
+  std::string ValueIn(Scope& scope, const std::string& name) {
+    if (scope.caller == nullptr || name.empty()) return name;
+    const auto [entry, added] = scope.values.try_emplace(name);
+    if (added) entry->second = draft_.FreshName(scope.prefix + name);
+    Spend(entry->second.size());
+    return entry->second;
+  }
+
+  void AddNode(const NodeProto& proto, Scope& scope) {
+    OnnxNode node = {.draft = draft_};
+    for (const std::string& input : proto.input()) node.inputs.push_back(ValueIn(scope, input));
+    for (const std::string& output : proto.output()) node.outputs.push_back(ValueIn(scope, output));
+    while (!node.inputs.empty() && node.inputs.back().empty()) node.inputs.pop_back();
+    while (!node.outputs.empty() && node.outputs.back().empty() && proto.op_type() != "Split") {
+      node.outputs.pop_back();
+    }
+    if (node.outputs.empty()) return;  // Nothing can need it.
+    node.name = proto.name().empty()
+                    ? *std::ranges::find_if_not(node.outputs.begin(), node.outputs.end() - 1,
+                                                &std::string::empty)
+                    : scope.prefix + proto.name();
+    if (scope.caller != nullptr) Spend(node.name.size() + proto.ByteSizeLong());
+    if (const LocalFunction* function = functions_.CalledBy(proto)) {
+      return AddCall(*function, proto, node, scope);
+    }
+
+    const absl::string_view domain = DomainOf(proto.domain());
+    const Translation* translation = FindTranslation(domain, proto.op_type());
+    std::string detail;
+    if (translation != nullptr) {
+      const std::optional<std::string> feature =
+          UnsupportedIn([&] { return Describe({.name = node.name, .op = proto.op_type()}); },
+                        [&] {
+                          node.opset = scope.OpsetOf(domain);
+                          for (const AttributeProto& attribute : proto.attribute()) {
+                            AddAttribute(attribute, scope, node);
+                          }
+                          Translate(*translation, node);
+                        });
+      if (!feature) return;
+      detail = absl::StrCat("(", *feature, ")");
+    }
+    node.op = absl::StrCat(domain.empty() ? "onnx" : domain, "::", proto.op_type(), detail);
+    node.attrs = {};
+    node.AddToGraph();
+  }
+
+  void AddAttribute(const AttributeProto& attribute, const Scope& scope, OnnxNode& node) {
+    const std::string& name = attribute.name();
+    const AttributeProto* value = scope.Resolve(attribute);
+    if (value == nullptr) return;
+    if (value != &attribute) Spend(value->ByteSizeLong());
+    if (node.attrs.Find(name) != nullptr || node.tensors.contains(name)) {
+      Refuse("attribute ", Quoted(name), " is given twice");
+    }
+    switch (value->type()) {
+      case AttributeProto::FLOAT:
+        return node.attrs.Set(name, double{value->f()});
+      case AttributeProto::INT:
+        return node.attrs.Set(name, value->i());
+      case AttributeProto::STRING:
+        return node.attrs.Set(name, value->s());
+      case AttributeProto::FLOATS:
+        return node.attrs.Set(name,
+                              std::vector<double>(value->floats().begin(), value->floats().end()));
+      case AttributeProto::INTS:
+        return node.attrs.Set(name, Ints(value->ints().begin(), value->ints().end()));
+      case AttributeProto::STRINGS:
+        return node.attrs.Set(
+            name, std::vector<std::string>(value->strings().begin(), value->strings().end()));
+      case AttributeProto::TENSOR:
+      case AttributeProto::SPARSE_TENSOR: {
+        Tensor& tensor = decoded_[value];
+        if (!tensor)
+          tensor =
+              value->has_t() ? model_.Decode(value->t()) : model_.Decode(value->sparse_tensor());
+        node.tensors[name] = tensor;
+        return;
+      }
+      default:
+        Unsupported("attribute " + name);
+    }
+  }
+
+  static void BindAttributes(const LocalFunction& function, const NodeProto& call, Scope& inner) {
+    for (const std::string& name : function.proto->attribute()) inner.attributes[name] = nullptr;
+    for (const AttributeProto& value : function.defaults) inner.attributes[value.name()] = &value;
+    for (const AttributeProto& attribute : call.attribute()) {
+      const auto declared = inner.attributes.find(attribute.name());
+      if (declared == inner.attributes.end()) {
+        Refuse("function ", Quoted(call.op_type()), " has no attribute ", Quoted(attribute.name()));
+      }
+      if (const AttributeProto* value = inner.caller->Resolve(attribute)) declared->second = value;
+    }
+  }
+
+  // LocalFunctions has bounded the depth of this recursion.
+  void AddCall(const LocalFunction& function, const NodeProto& proto, const OnnxNode& call,
+               const Scope& caller) {
+    const onnx::FunctionProto& body = *function.proto;
+    if (std::ssize(call.inputs) > body.input_size() ||
+        std::ssize(call.outputs) > body.output_size()) {
+      Refuse("node ", Quoted(call.name), " has ", call.inputs.size(), " inputs and ",
+             call.outputs.size(), " outputs, but function ", Quoted(body.name()), " has ",
+             body.input_size(), " and ", body.output_size());
+    }
+    Spend(sizeof(std::string) * (body.input_size() + body.attribute_size() +
+                                 body.opset_import_size() + function.defaults.size()));
+    Scope inner = {.caller = &caller, .prefix = call.name + "/"};
+    inner.Import(body.opset_import());
+    BindAttributes(function, proto, inner);
+    for (int index = 0; index < body.input_size(); ++index) {
+      inner.values[body.input(index)] = call.HasInput(index) ? call.inputs[index] : "";
+    }
+    for (int index = 0; index < std::ssize(call.outputs); ++index) {
+      const std::string& output = call.outputs[index];
+      if (output.empty()) continue;
+      // A function may return an input, or one value twice.
+      const auto [entry, added] = inner.values.try_emplace(body.output(index), output);
+      if (!added) draft_.builder.AddNode("identity", {entry->second}, {output}, {}, call.name);
+    }
+    for (const NodeProto& node : body.node()) AddNode(node, inner);
+  }
+
+  ParsedModel model_;
+  LocalFunctions functions_;
+  GraphDraft draft_;
+  absl::flat_hash_set<absl::string_view> stored_;               // The names of the initialisers.
+  absl::flat_hash_map<const AttributeProto*, Tensor> decoded_;  // Calls share their constants.
+  size_t expanded_bytes_ = 0;
+};
+
+}  // namespace
+}  // namespace onnx_format
+
+// Protobuf has no signature, but writes fields in order: the IR version, which is a small number,
+// and then the tag of another field of ModelProto.
+bool LooksLikeOnnx(absl::string_view bytes) {
+  constexpr absl::string_view kNextTags = "\x12\x1A\x22\x28\x32\x3A\x42";
+  return bytes.size() >= 3 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64 &&
+         kNextTags.find(bytes[2]) != absl::string_view::npos;
+}
+
+Graph ReadOnnx(const SharedBytes& bytes, const std::string& folder) {
+  return onnx_format::Reader(bytes, folder).Read();
+}
+
+}  // namespace flatgrad
