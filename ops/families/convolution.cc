@@ -1,0 +1,303 @@
+// Convolution and its transpose.
+//
+// Beneath them are three internal ops on channels-last images: the forward pass and its gradients
+// for the input and for the weights. Each is linear in both operands and has the other two as its
+// partners, so every order of derivative exists.
+#include <memory>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/kernels/conv.h"
+#include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/windows.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::ConvPass;
+using kernels::ConvShape;
+using enum kernels::ConvPass;
+
+Attrs Encode(const ConvShape& shape) {
+  return {{"sizes", Ints{shape.batch, shape.groups, shape.in_channels, shape.out_channels}},
+          {"window", EncodeWindow(shape.window)}};
+}
+
+ConvShape Decode(const Attrs& attrs) {
+  const Ints sizes = attrs.at("sizes").AsInts();
+  return {sizes[0], sizes[1], sizes[2], sizes[3], DecodeWindow(attrs)};
+}
+
+template <typename T>
+Kernel TypedKernel(const ConvShape& shape, ConvPass pass, bool packed) {
+  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass);
+  return {.run =
+              [conv, packed](const KernelCall& call) {
+                conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), packed,
+                           call.scratch, call.workers, call.epilogue});
+              },
+          .scratch_bytes = conv->needs().scratch_bytes,
+          .thread_scratch_bytes = conv->needs().thread_scratch_bytes,
+          .flops = shape.flops(),
+          .splits = conv->needs().splits,
+          .epilogue_parts = conv->needs().epilogue_parts};
+}
+
+template <ConvPass kPass, bool kPacked>
+Kernel ConvKernel(const KernelSpec& spec) {
+  const auto make = spec.outputs[0].dtype == kFloat32 ? TypedKernel<float> : TypedKernel<double>;
+  return make(Decode(spec.attrs), kPass, kPacked);
+}
+
+template <typename T>
+Kernel TypedPackingKernel(const ConvShape& shape, ConvPass pass) {
+  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass);
+  return {.run =
+              [conv](const KernelCall& call) {
+                conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
+              },
+          .splits = true};
+}
+
+template <ConvPass kPass>
+Kernel PackingKernel(const KernelSpec& spec) {
+  const bool single = spec.outputs[0].dtype == kFloat32;
+  return (single ? TypedPackingKernel<float> : TypedPackingKernel<double>)(Decode(spec.attrs),
+                                                                           kPass);
+}
+
+template <ConvPass kPass>
+void Reference(absl::Span<const Tensor> inputs, const Attrs& attrs, absl::Span<Tensor> outputs) {
+  if (outputs[0].dtype() == kFloat32) {
+    kernels::PlainConv(Decode(attrs), kPass, inputs[0].data<float>(), inputs[1].data<float>(),
+                       outputs[0].mutable_data<float>());
+  } else {
+    kernels::PlainConv(Decode(attrs), kPass, inputs[0].data<double>(), inputs[1].data<double>(),
+                       outputs[0].mutable_data<double>());
+  }
+}
+
+// Indexed by ConvPass. The internal ops have the names of the plain primitives.
+constexpr Primitive kPlain[] = {
+    {"conv_forward", ConvKernel<kForward, false>, nullptr, Reference<kForward>},
+    {"conv_input_gradient", ConvKernel<kInputGradient, false>, nullptr, Reference<kInputGradient>},
+    {"conv_weight_gradient", ConvKernel<kWeightGradient, false>, nullptr,
+     Reference<kWeightGradient>},
+};
+constexpr Primitive kPacked[] = {
+    {"packed_conv_forward", ConvKernel<kForward, true>},
+    {"packed_conv_input_gradient", ConvKernel<kInputGradient, true>},
+};
+constexpr Primitive kPacking[] = {
+    {"pack_conv_forward", PackingKernel<kForward>},
+    {"pack_conv_input_gradient", PackingKernel<kInputGradient>},
+};
+
+Expr ApplyPass(ConvPass pass, Expr first, Expr second, const Attrs& attrs) {
+  return Apply(kPlain[static_cast<int>(pass)].name, {first, second}, attrs);
+}
+
+TensorType ResultType(const ConvShape& shape, ConvPass pass, Expr first) {
+  const int64_t filters = shape.groups * shape.out_channels;
+  if (pass == kForward) return ImageType(first, shape.window, &WindowAxis::output, filters);
+  if (pass == kInputGradient) {
+    return ImageType(first, shape.window, &WindowAxis::input, shape.groups * shape.in_channels);
+  }
+  TensorType type = {first.dtype(), {filters, shape.in_channels}};
+  for (const WindowAxis& axis : AxesInUse(shape.window, first.rank() - 2)) {
+    type.shape.push_back(axis.kernel);
+  }
+  return type;
+}
+
+template <ConvPass kPass>
+Expr PlainPass(const Call& call) {
+  const TensorType type = ResultType(Decode(call.attrs()), kPass, call[0]);
+  return Emit(kPlain[static_cast<int>(kPass)], call.inputs(), {type}, call.attrs())[0];
+}
+
+// The size of the packed weights, or 0 if a step of its own to pack them would not pay.
+template <typename T>
+int64_t WorthPacking(const ConvShape& shape, ConvPass pass, bool constant) {
+  const auto conv = kernels::MakeConv<T>(shape, pass);
+  return constant || conv->needs().prefers_packed ? conv->packed_elements() : 0;
+}
+
+// The compiler packs constant weights once.
+template <ConvPass kPass>
+Exprs PackedPass(const Call& call) {
+  const Expr w = call[1];
+  const ConvShape shape = Decode(call.attrs());
+  const TensorType type = ResultType(shape, kPass, call[0]);
+  const auto worth = w.dtype() == kFloat32 ? WorthPacking<float> : WorthPacking<double>;
+  const int64_t elements = worth(shape, kPass, w.IsConstant());
+  if (elements == 0) return {};
+  // Without the sizes of the images, so that plans for all of them share the packed weights.
+  ConvShape any_images = shape;
+  any_images.batch = 1;
+  for (WindowAxis& axis : any_images.window.axes) axis.input = axis.output = 1;
+  const TensorType packed_type = {w.dtype(), {elements}};
+  constexpr int kIndex = static_cast<int>(kPass);
+  const Expr packed = Emit(kPacking[kIndex], {w}, {packed_type}, Encode(any_images))[0];
+  return Emit(kPacked[kIndex], {call[0], packed}, {type}, call.attrs());
+}
+
+Exprs ForwardBp(const Backward& call) {
+  return {ApplyPass(kInputGradient, call.upstream(), call[1], call.attrs()),
+          ApplyPass(kWeightGradient, call[0], call.upstream(), call.attrs())};
+}
+
+Exprs InputGradientBp(const Backward& call) {
+  return {ApplyPass(kForward, call.upstream(), call[1], call.attrs()),
+          ApplyPass(kWeightGradient, call.upstream(), call[0], call.attrs())};
+}
+
+Exprs WeightGradientBp(const Backward& call) {
+  return {ApplyPass(kInputGradient, call[1], call.upstream(), call.attrs()),
+          ApplyPass(kForward, call[0], call.upstream(), call.attrs())};
+}
+
+bool IsPointwise(const ConvShape& shape) {
+  return shape.groups == 1 && std::ranges::all_of(shape.window.axes, [](const WindowAxis& axis) {
+           return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 &&
+                  axis.input == axis.output;
+         });
+}
+
+// The forward pass or the input gradient of channels-last images.
+Expr Convolve(const ConvShape& shape, ConvPass pass, Expr images, Expr w) {
+  const TensorType type = ResultType(shape, pass, images);
+  if (images.size() == 0 || w.size() == 0 || type.size() == 0) return Full(images, type, 0);
+  if (!IsPointwise(shape)) return ApplyPass(pass, images, w, Encode(shape));
+  return Apply("matmul", {images, Reshape(w, {shape.out_channels, shape.in_channels})},
+               {{"transpose_b", pass == kForward}});
+}
+
+Expr WithBias(Expr images, Expr bias) {
+  if (!bias) return images;
+  Require(bias.rank() == 1 && bias.dim(0) == images.dim(-1), "bias is ", ToString(bias),
+          ", but must be [", images.dim(-1), "], one for each output channel.");
+  return images + bias;
+}
+
+// All but the window, from weights that are [groups * out_channels, in_channels, kernel...].
+ConvShape CheckWeights(const Call& call) {
+  const Expr x = call[0];
+  const Expr w = call[1];
+  const int rank = SpatialRank(x);
+  Require(w.rank() == x.rank(), "x is ", ToString(x), " and w is ", ToString(w),
+          ", but they must have the same number of axes.");
+  const Ints stated = WindowList(call, "kernel_shape", rank, 1, 0);
+  Require(stated[0] == 0 || IntSpan(stated) == SpatialShape(w), "kernel_shape is ",
+          ToString(stated), ", but w is ", ToString(w), ". Leave kernel_shape out.");
+  const int64_t groups = call.Int("group");
+  Require(groups >= 1 && groups <= kMaxElements / std::max<int64_t>(w.dim(1), 1) &&
+              w.dim(0) % groups == 0,
+          "group is ", groups,
+          ", but must be positive and divide the first axis of w: ", ToString(w), ".");
+  return {x.dim(0), groups, w.dim(1), w.dim(0) / groups};
+}
+
+void CheckChannels(const Call& call, int64_t expected) {
+  const Expr x = call[0];
+  Require(x.dim(1) == expected, "x: ", ToString(x), " has ", x.dim(1),
+          " channels, but w: ", ToString(call[1]), " with group=", call.Int("group"), " takes ",
+          expected, ".",
+          x.dim(-1) == expected ? " If its channels come last, transpose them to axis 1." : "");
+}
+
+Expr Conv(const Call& call) {
+  ConvShape shape = CheckWeights(call);
+  CheckChannels(call, shape.groups * shape.in_channels);
+  shape.window = SlideWindow(call, call[0], SpatialShape(call[1]), /*ceil_mode=*/false).window;
+  return ChannelsFirst(
+      WithBias(Convolve(shape, kForward, ChannelsLast(call[0]), call[1]), call[2]));
+}
+
+Expr ConvTranspose(const Call& call) {
+  ConvShape shape = CheckWeights(call);
+  CheckChannels(call, shape.groups * shape.out_channels);
+  shape.window = TransposedWindow(call, call[0], SpatialShape(call[1]));
+  return ChannelsFirst(
+      WithBias(Convolve(shape, kInputGradient, ChannelsLast(call[0]), call[1]), call[2]));
+}
+
+void AddPass(OpRegistry& registry, ConvPass pass, Expansion expand, Partner bp, Expansion fast) {
+  registry.Add({
+      .name = kPlain[static_cast<int>(pass)].name,
+      .doc = "One pass of a convolution over channels-last images.",
+      .inputs = {"first", "second"},
+      .attrs = {RequiredAttr("sizes", AttrType::kInts), RequiredAttr("window", AttrType::kInts)},
+      .internal = true,
+      .expand = std::move(expand),
+      .bp = std::move(bp),
+      .fast = std::move(fast),
+  });
+}
+
+}  // namespace
+
+void AddConvolutionOps(OpRegistry& registry) {
+  AddPass(registry, kForward, PlainPass<kForward>, ForwardBp, PackedPass<kForward>);
+  AddPass(registry, kInputGradient, PlainPass<kInputGradient>, InputGradientBp,
+          PackedPass<kInputGradient>);
+  AddPass(registry, kWeightGradient, PlainPass<kWeightGradient>, WeightGradientBp, {});
+  registry.Add({
+      .name = "conv",
+      .doc = "Slides the filters w [filters, channels / group, kernel...] over x [batch, channels, "
+             "1 to 3 spatial axes] without flipping them, and adds a bias for each filter. `pads` "
+             "lists the zeros before each axis and then those after; `auto_pad` may be VALID, "
+             "SAME_UPPER or SAME_LOWER instead. In a list, one number stands for all.",
+      .inputs = {"x", "w", Optional("bias")},
+      .attrs = WithWindowAttrs({{"group", 1}, OptionalAttr("kernel_shape", AttrType::kInts)}),
+      .expand = Conv,
+      .samples = {"[1,1,4]{1,2,3,4} [1,1,2]{10,1} [1]{5} -> [1,1,3]{17,28,39} "
+                  "<- [1,1,4]{10,11,11,1} [1,1,2]{6,9} [1]{3}",
+                  "[1,1,2,2]{1,2,3,4} [1,1,2,2]{1,2,3,4} auto_pad=\"SAME_UPPER\" "
+                  "-> [1,1,2,2]{30,14,11,4}",
+                  "[1,1,2,2]{1,2,3,4} [1,1,2,2]{1,2,3,4} auto_pad=\"SAME_LOWER\" "
+                  "-> [1,1,2,2]{4,11,14,30}",
+                  "[1,2,3]{1,2,3,4,5,6} [2,1,2]{1,1,1,-1} group=2 dilations=[2] -> [1,2,1]{4,-2}",
+                  "[1,2,2]{1,2,3,4} [1,2,1]{10,1} -> [1,1,2]{13,24}",
+                  "[1,0,2] [1,0,1] [1]{3} -> [1,1,2]{3,3}", "[0,2,4] [3,2,2]",
+                  "[2,3,5,4] [4,3,3,2] [4] strides=[2,1] pads=[1,0,2,1]",
+                  "[1,4,6,5] [6,2,2,2] group=2 dilations=[2,1] strides=[3,2]",
+                  "[2,3,4,4] [3,1,3,3] group=3 pads=[1]", "[2,3,3,3] [2,3,1,1] strides=[2]",
+                  "[1,2,3,3,4] [2,2,2,2,3] pads=[1,0,1,0,0,1]"},
+      .rejects = {{"[4,4] [2,2]", "1 to 3 spatial axes"},
+                  {"[1,5,5,3] [2,3,2,2]", "If its channels come last"},
+                  {"[1,1,2] [1,1,3]", "the window spans 3 elements"},
+                  {"[1,2,4] [3,1,2] group=2", "divide the first axis of w"},
+                  {"[1,1,4] [1,1,2] strides=[0]", "each must be from 1"},
+                  {"[1,1,4,4] [1,1,2,2] pads=[1,1]", "must have 4 numbers"},
+                  {"[1,1,4] [1,1,2] kernel_shape=[3]", "kernel_shape is [3]"},
+                  {"[1,1,4] [2,1,2] [3]", "one for each output channel"}},
+  });
+  registry.Add({
+      .name = "conv_transpose",
+      .doc = "The gradient of conv with respect to its input, plus a bias, for weights w "
+             "[channels, filters / group, kernel...]. `pads` are cut from the result, and "
+             "`output_padding` lengthens its end. `output_shape` gives its spatial sizes instead, "
+             "and the pads follow from them.",
+      .inputs = {"x", "w", Optional("bias")},
+      .attrs = WithWindowAttrs({{"group", 1},
+                                OptionalAttr("kernel_shape", AttrType::kInts),
+                                OptionalAttr("output_padding", AttrType::kInts),
+                                OptionalAttr("output_shape", AttrType::kInts)}),
+      .expand = ConvTranspose,
+      .samples = {"[1,1,2]{1,2} [1,1,3]{1,10,100} strides=[2] -> [1,1,5]{1,10,102,20,200} "
+                  "<- [1,1,2]{111,111} [1,1,3]{3,3,3}",
+                  "[1,1,2]{1,2} [1,1,3]{1,10,100} strides=[2] auto_pad=\"SAME_UPPER\" "
+                  "-> [1,1,4]{1,10,102,20}",
+                  "[1,1,2]{1,2} [1,1,3]{1,10,100} strides=[2] output_shape=[4] "
+                  "-> [1,1,4]{10,102,20,200}",
+                  "[1,1,2]{1,2} [1,1,1]{3} [1]{1} strides=[2] output_padding=[1] "
+                  "-> [1,1,4]{4,1,7,1}",
+                  "[2,4,3,2] [4,3,3,2] [6] group=2 strides=[2,3] pads=[1,0,0,1] dilations=[1,2]",
+                  "[1,2,2,2,2] [2,1,2,2,2] strides=[2]", "[2,3,4] [3,2,1]"},
+      .rejects = {{"[1,2,4] [3,2,2]", "has 2 channels"},
+                  {"[1,1,2] [1,1,2] pads=[2,2]", "the pads take 4 elements"}},
+  });
+}
+
+}  // namespace flatgrad::ops

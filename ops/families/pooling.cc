@@ -1,0 +1,302 @@
+// Pooling over [batch, channels, 1 to 3 spatial axes], and its partial inverse.
+#include <algorithm>
+#include <cmath>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/pool_steps.h"
+
+namespace flatgrad::ops {
+namespace {
+
+std::vector<AttrSpec> WithPoolAttrs(std::vector<AttrSpec> own) {
+  own.insert(own.begin(), {RequiredAttr("kernel_shape", AttrType::kInts), {"ceil_mode", false}});
+  return WithWindowAttrs(std::move(own));
+}
+
+Ints KernelShape(const Call& call) {
+  return WindowList(call, "kernel_shape", SpatialRank(call[0]), 1, 0);
+}
+
+PaddedWindow PoolWindow(const Call& call) {
+  const Expr x = call[0];
+  PaddedWindow padded = SlideWindow(call, x, KernelShape(call), call.Bool("ceil_mode"));
+  Require(padded.window.inputs() > 0, "x is ", ToString(x), ", whose images have no pixels.");
+  return padded;
+}
+
+// The result for no images, no channels or no windows, or else nothing.
+Expr EmptyResult(Expr x, const Window& window) {
+  const TensorType type = ImageType(x, window, &WindowAxis::output, x.dim(1));
+  return type.size() == 0 ? ChannelsFirst(Full(x, type, 0)) : Expr();
+}
+
+Expr Int64(Expr beside, int64_t value) { return Reshape(IntsConstant(beside, {value}), {}); }
+
+// The same pixels, counted with the first axis as the fastest.
+Expr ColumnMajor(Expr pixels, IntSpan sizes) {
+  Expr result = ZerosLike(pixels);
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    const Expr size = Int64(pixels, sizes[axis]);
+    result = result * size + Apply("floormod", {pixels, size});
+    pixels = Apply("floordiv", {pixels, size});
+  }
+  return result;
+}
+
+// From pixels of one image to positions in the whole of x.
+Expr FlatIndices(Expr x, Expr winners, bool column_major) {
+  const Expr pixels = Cast(winners, kInt64);
+  Shape planes(x.rank(), 1);
+  std::copy_n(x.shape().begin(), 2, planes.begin());
+  const Expr first =
+      Reshape(Arange(x, x.dim(0) * x.dim(1)), planes) * Int64(x, ElementCount(SpatialShape(x)));
+  return Where(pixels < 0, pixels,
+               first + (column_major ? ColumnMajor(pixels, SpatialShape(x)) : pixels));
+}
+
+// Integers are compared as floats that hold them exactly.
+constexpr DTypes kMaxTypes = kNumbers & ~Only(kInt64) & ~Only(kUInt64);
+Expr AsFloats(Expr x) {
+  return IsFloat(x.dtype()) ? x : Cast(x, SizeOf(x.dtype()) < 4 ? kFloat32 : kFloat64);
+}
+
+Exprs MaxPool(const Call& call) {
+  const Expr x = call[0];
+  const Window window = PoolWindow(call).window;
+  const int64_t order = call.Int("storage_order");
+  Require(order == 0 || order == 1, "storage_order is ", order, ", but must be 0 or 1.");
+  if (const Expr empty = EmptyResult(x, window)) return {empty, Cast(empty, kInt64)};
+  const Exprs maxima = WindowMax(AsFloats(ChannelsLast(x)), window);
+  const Expr y = ChannelsFirst(Cast(maxima[0], x.dtype()));
+  if (call.output_count() == 1) return {y};
+  return {y, FlatIndices(x, ChannelsFirst(maxima[1]), order == 1)};
+}
+
+// How many elements each window averages, as a product of the counts along each axis.
+Expr WindowCounts(Expr x, const PaddedWindow& padded, bool counts_pads) {
+  const int rank = x.rank() - 2;
+  Expr product = Scalar(x, 1);
+  for (int i = 0; i < rank; ++i) {
+    WindowAxis axis = AxesInUse(padded.window, rank)[i];
+    if (counts_pads) axis.input += std::exchange(axis.pad, 0) + padded.end_pads[i];
+    if (axis.pad == 0 && axis.TapsInside(axis.output - 1).size() == axis.kernel) {
+      product = product * static_cast<double>(axis.kernel);
+      continue;
+    }
+    Shape shape(x.rank(), 1);
+    shape[1 + i] = axis.output;
+    Tensor counts = Tensor::Uninitialized({x.dtype(), shape});
+    for (int64_t position = 0; position < axis.output; ++position) {
+      counts.Set(position,
+                 static_cast<double>(std::max<int64_t>(axis.TapsInside(position).size(), 1)));
+    }
+    product = product * Constant(x, counts);
+  }
+  return product;
+}
+
+Expr AveragePool(const Call& call) {
+  const Expr x = call[0];
+  const PaddedWindow padded = PoolWindow(call);
+  if (const Expr empty = EmptyResult(x, padded.window)) return empty;
+  return ChannelsFirst(WindowSum(ChannelsLast(x), padded.window) /
+                       WindowCounts(x, padded, call.Bool("count_include_pad")));
+}
+
+Expr LpPool(const Call& call) {
+  const Expr x = call[0];
+  const double p = call.Float("p");
+  Require(p > 0 && std::isfinite(p), "p is ", p, ", but must be positive and finite.");
+  const Window window = PoolWindow(call).window;
+  if (const Expr empty = EmptyResult(x, window)) return empty;
+  const Expr images = ChannelsLast(x);
+  const Expr sums = WindowSum(p == 2 ? Square(images) : Pow(Abs(images), p), window);
+  return ChannelsFirst(Where(Equal(sums, 0), 0, p == 2 ? Sqrt(sums) : Pow(sums, 1 / p)));
+}
+
+// The shape of x with one pixel in each image.
+Shape GlobalShape(Expr x) {
+  Require(x.rank() >= 2, "x is ", ToString(x), ", but must start with [batch, channels].");
+  Shape shape = x.shape();
+  std::fill(shape.begin() + 2, shape.end(), 1);
+  return shape;
+}
+
+Expr GlobalAveragePool(Expr x) {
+  const Shape shape = GlobalShape(x);
+  const Ints axes = Iota(x.rank());
+  return Reshape(Mean(x, IntSpan(axes).subspan(2)), shape);
+}
+
+Expr GlobalMaxPool(Expr x) {
+  const Shape shape = GlobalShape(x);
+  const int64_t pixels = ElementCount(SpatialShape(x));
+  Require(pixels > 0, "x is ", ToString(x), ", whose images have no pixels.");
+  if (x.size() == 0) return Reshape(x, shape);
+  Window window;
+  window.axes.back() = {.input = pixels, .kernel = pixels};
+  const Expr lines = Reshape(AsFloats(ChannelsLast(x)), {x.dim(0), pixels, x.dim(1)});
+  return Reshape(Cast(WindowMax(lines, window)[0], x.dtype()), shape);
+}
+
+template <typename T>
+Kernel SourcesKernel(int64_t count, int64_t size) {
+  return {.run = [count, size](const KernelCall& call) {
+    T* sources = call.output<T>(0);
+    std::fill_n(sources, size, -1);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t index = call.input<int64_t>(0)[i];
+      if (index < 0 || index >= size) {
+        Refuse("element ", i, " of indices is ", index, ", but the unpooled tensor has ", size,
+               " elements. Give the kernel_shape, strides and pads of the pooling.");
+      }
+      sources[index] = static_cast<T>(i);
+    }
+  }};
+}
+
+// For each element of the result, the last position at which `indices` names it, or -1.
+constexpr Primitive kSources = {
+    .name = "unpool_sources",
+    .make_kernel =
+        [](const KernelSpec& spec) {
+          const bool narrow = spec.outputs[0].dtype == kInt32;
+          return (narrow ? SourcesKernel<int32_t> : SourcesKernel<int64_t>)(spec.inputs[0].size(),
+                                                                            spec.outputs[0].size());
+        },
+};
+
+Expr Unpooled(Expr x, Expr indices, const Shape& shape) {
+  const int64_t size = ElementCount(shape);
+  if (x.size() == 0 || size == 0) return Full(x, {x.dtype(), shape}, 0);
+  const TensorType type = {WinnerType(x, x.size()), {1, size, 1}};
+  const Expr sources = Emit(kSources, {Cast(indices, kInt64)}, {type})[0];
+  Window everywhere;  // Each of its windows covers all of x.
+  everywhere.axes.back() = {
+      .input = x.size(), .output = size, .kernel = x.size() + size, .pad = size};
+  return Reshape(WindowPick(Reshape(x, {1, x.size(), 1}), sources, everywhere), shape);
+}
+
+Expr MaxUnpool(const Call& call) {
+  const Expr x = call[0];
+  Require(call[1].shape() == x.shape(), "x is ", ToString(x), " and indices is ", ToString(call[1]),
+          ", but they must have one shape.");
+  const Window window = TransposedWindow(call, x, KernelShape(call));
+  Shape shape = ImageType(x, window, &WindowAxis::input, x.dim(1)).shape;
+  std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
+  Expr y = Unpooled(x, call[1], shape);
+  if (!call[2]) return y;
+  const Shape wanted = call[2].ReadInts();
+  CheckShape(wanted);
+  Require(wanted.size() == shape.size() && std::ranges::equal(wanted, shape, std::greater_equal()),
+          "output_shape is ", ToString(wanted), ", but must be at least ", ToString(shape),
+          " along every axis.");
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    TensorType margin = y.type();
+    margin.shape[axis] = wanted[axis] - shape[axis];
+    if (margin.shape[axis] > 0) y = Concat({y, Full(y, margin, 0)}, axis);
+  }
+  return y;
+}
+
+}  // namespace
+
+void AddPoolingOps(OpRegistry& registry) {
+  AddPoolSteps(registry);
+  registry.Add({
+      .name = "max_pool",
+      .doc = "The maximum of each window of x [batch, channels, 1 to 3 spatial axes], which slides "
+             "as in conv. Padding never wins, and a NaN always does. The first maximum gets the "
+             "gradient. `ceil_mode` keeps a last window that only starts inside x. `indices` count "
+             "through all of x, the spatial axes in reverse if `storage_order` is 1; a window of "
+             "padding alone gives -inf at index -1.",
+      .inputs = {"x"},
+      .outputs = {"y", "indices"},
+      .attrs = WithPoolAttrs({{"storage_order", 0}}),
+      .dtypes = kMaxTypes,
+      .expand = MaxPool,
+      .samples = {"[1,1,5]{1,3,2,0,4} kernel_shape=[2] strides=[2] ceil_mode=true outputs:2 "
+                  "-> [1,1,3]{3,2,4} int64[1,1,3]{1,2,4} <- [1,1,5]{0,1,1,0,1}",
+                  "[1,1,3]{2,2,2} kernel_shape=[2] kink -> [1,1,2]{2,2} <- [1,1,3]{1,1,0}",
+                  "float32[1,1,4]{1,nan,3,-inf} kernel_shape=[2] pads=[0,1] kink "
+                  "-> float32[1,1,4]{nan,nan,3,-inf}",
+                  "[1,2,2,2]{1,4,2,3,5,6,8,7} kernel_shape=[2] storage_order=1 outputs:2 "
+                  "-> [1,2,1,1]{4,8} int64[1,2,1,1]{2,5}",
+                  "[2,3,5,4] kernel_shape=[3,2] strides=[2,1] pads=[1,0,1,1]",
+                  "[1,2,3,4,3] kernel_shape=[2] dilations=[1,2,1] auto_pad=\"SAME_LOWER\"",
+                  "[0,2,4] kernel_shape=[2]"},
+      .rejects = {{"[1,1,2] kernel_shape=[3]", "the window spans 3 elements"},
+                  {"[1,1,4,4] kernel_shape=[2,2,2]", "must have 2 numbers"},
+                  {"[1,1,4] kernel_shape=[2] storage_order=2", "must be 0 or 1"}},
+  });
+  registry.Add({
+      .name = "average_pool",
+      .doc = "The mean of each window, which slides as in max_pool. Padding counts as zeros if "
+             "`count_include_pad`; what `ceil_mode` adds beyond it never counts. A window of "
+             "padding alone gives 0.",
+      .inputs = {"x"},
+      .attrs = WithPoolAttrs({{"count_include_pad", false}}),
+      .expand = AveragePool,
+      .samples = {"[1,1,3]{2,4,8} kernel_shape=[2] pads=[1] -> [1,1,4]{2,3,6,8} "
+                  "<- [1,1,3]{1.5,1,1.5}",
+                  "[1,1,3]{2,4,8} kernel_shape=[2] pads=[1] count_include_pad=true "
+                  "-> [1,1,4]{1,3,6,4}",
+                  "[1,1,4]{1,2,3,5} kernel_shape=[3] strides=[3] ceil_mode=true "
+                  "count_include_pad=true -> [1,1,2]{2,5}",
+                  "[2,3,5,4] kernel_shape=[3,2] strides=[2,1] pads=[1,0,1,1]",
+                  "[1,2,3,4,3] kernel_shape=[2] dilations=[1,2,1]", "[2,0,4] kernel_shape=[2]"},
+      .rejects = {{"[1,1,0] kernel_shape=[1] pads=[1]", "have no pixels"}},
+  });
+  registry.Add({
+      .name = "lp_pool",
+      .doc = "The p-norm of each window, which slides as in max_pool. A window of zeros passes no "
+             "gradient.",
+      .inputs = {"x"},
+      .attrs = WithPoolAttrs({{"p", 2.0}}),
+      .expand = LpPool,
+      .samples = {"[1,1,4]{3,-4,0,0} kernel_shape=[2] strides=[2] kink -> [1,1,2]{5,0} "
+                  "<- [1,1,4]{0.6,-0.8,0,0}",
+                  "[1,1,3]{1,-2,3} kernel_shape=[2] p=1 -> [1,1,2]{3,5}",
+                  "[2,2,4,3]~0.5..2 kernel_shape=[2] p=3 pads=[1]"},
+      .rejects = {{"[1,1,4] kernel_shape=[2] p=0", "must be positive"}},
+  });
+  registry.Add({
+      .name = "global_average_pool",
+      .doc = "The mean over all axes after [batch, channels], which stay with size 1.",
+      .inputs = {"x"},
+      .expand = GlobalAveragePool,
+      .samples = {"[1,2,2]{1,3,4,8} -> [1,2,1]{2,6}", "[2,3,4,5]"},
+      .rejects = {{"[3]", "must start with [batch, channels]"}},
+  });
+  registry.Add({
+      .name = "global_max_pool",
+      .doc = "The maximum over all axes after [batch, channels], which stay with size 1. A NaN "
+             "wins, and the first maximum gets the gradient.",
+      .inputs = {"x"},
+      .dtypes = kMaxTypes,
+      .expand = GlobalMaxPool,
+      .samples = {"[1,2,2]{1,3,4,4} kink -> [1,2,1]{3,4} <- [1,2,2]{0,1,1,0}", "[2,3,2,3]"},
+      .rejects = {{"[1,2,0]", "have no pixels"}},
+  });
+  registry.Add({
+      .name = "max_unpool",
+      .doc = "Puts x at the `indices` that max_pool gave, among zeros in the smallest shape that "
+             "pools to that of x. Of equal indices the last is kept, and gets the gradient. "
+             "`output_shape` then adds zeros at the end of each axis.",
+      .inputs = {"x", Index("indices"), Optional(Index("output_shape"))},
+      .attrs = WithWindowAttrs({RequiredAttr("kernel_shape", AttrType::kInts)}),
+      .expand = MaxUnpool,
+      .samples = {"[1,1,2]{5,7} int64[1,1,2]{1,2} kernel_shape=[2] strides=[2] "
+                  "-> [1,1,4]{0,5,7,0}",
+                  "[1,1,2]{5,7} int64[1,1,2]{1,1} kernel_shape=[2] -> [1,1,3]{0,7,0} "
+                  "<- [1,1,2]{0,1}",
+                  "[1,1,1,1]{5} int64[1,1,1,1]{3} int64[4]{1,1,2,3} kernel_shape=[2] "
+                  "-> [1,1,2,3]{0,0,0,0,5,0}"},
+      .rejects = {{"[1,1,2] int64[1,1,2]{0,9} kernel_shape=[2]", "element 1 of indices is 9"},
+                  {"[1,1,2] int64[2]{0,1} kernel_shape=[2]", "must have one shape"}},
+  });
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,85 @@
+// Convolution and its two gradients for float and double, on dense channels-last images.
+//
+// A Conv is made once for a shape and may then run on many threads at once. Its method depends on
+// the shape and the instruction set alone. A run allocates nothing, and gives the same bits for any
+// number of workers, with packed weights or plain ones.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "flatgrad/ops/kernels/epilogue.h"
+#include "flatgrad/ops/kernels/window.h"
+#include "flatgrad/ops/kernels/workers.h"
+
+namespace flatgrad::kernels {
+
+// x is [batch, inputs..., groups * in_channels], y is [batch, outputs..., groups * out_channels]
+// and w is [groups * out_channels, in_channels, taps...]. No size is 0.
+struct ConvShape {
+  int64_t batch = 1;
+  int64_t groups = 1;
+  int64_t in_channels = 1;
+  int64_t out_channels = 1;
+  Window window;
+
+  int64_t weights() const { return groups * out_channels * in_channels * window.taps(); }
+  // Of any pass, done directly.
+  double flops() const {
+    return 2 * static_cast<double>(batch * window.outputs()) * static_cast<double>(weights());
+  }
+};
+
+enum class ConvPass : uint8_t {
+  kForward,         // (x, w) -> y
+  kInputGradient,   // (dy, w) -> dx
+  kWeightGradient,  // (x, dy) -> dw
+};
+
+// What a kernel asks of its caller, as in ops/primitive.h.
+struct ConvNeeds {
+  int64_t scratch_bytes = 0;
+  int64_t thread_scratch_bytes = 0;
+  int64_t epilogue_parts = 0;  // 0 if it takes no epilogue.
+  bool splits = false;
+  // Whether Pack and a packed run beat a plain run, even for weights that are used once.
+  bool prefers_packed = false;
+};
+
+template <typename T>
+struct ConvCall {
+  const T* first;
+  const T* second;
+  T* result;
+  bool packed;  // `second` came from Pack.
+  std::byte* scratch;
+  const Workers& workers;
+  const Epilogue* epilogue;  // Sees the result as [pixels, channels]. May be null.
+};
+
+template <typename T>
+class Conv {
+ public:
+  virtual ~Conv() = default;
+
+  const ConvNeeds& needs() const { return needs_; }
+  virtual void Run(const ConvCall<T>& call) const = 0;
+
+  // Lays the weights out for this pass. The layout holds for any batch and image size, on this
+  // instruction set. A kernel that takes only plain weights has no packed elements.
+  virtual int64_t packed_elements() const { return 0; }
+  virtual void Pack(const T* /*weights*/, T* /*packed*/, const Workers& /*workers*/) const {}
+
+ protected:
+  ConvNeeds needs_;
+};
+
+template <typename T>
+std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass);
+
+// The oracle: plain loops with sums in double, which fill a zeroed result.
+template <typename T>
+void PlainConv(const ConvShape& shape, ConvPass pass, const T* first, const T* second, T* result);
+
+}  // namespace flatgrad::kernels

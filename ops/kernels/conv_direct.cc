@@ -1,0 +1,269 @@
+// Direct convolution: each pass is a matrix product over patches (conv_patches.h).
+#include <vector>
+
+#include "flatgrad/ops/kernels/conv_methods.h"
+#include "flatgrad/ops/kernels/conv_patches.h"
+#include "flatgrad/ops/kernels/conv_weights.h"
+#include "flatgrad/ops/kernels/copy.h"
+#include "flatgrad/ops/kernels/indexed_product.h"
+
+namespace flatgrad::kernels {
+namespace {
+
+// A panel of this depth stays near the core while every row of a block meets it.
+constexpr int64_t kDepth = 288;
+
+std::vector<std::vector<int64_t>> TapsOf(const Patches& patches) {
+  std::vector<std::vector<int64_t>> taps;
+  for (const Patches::Phase& phase : patches.phases()) taps.push_back(phase.taps);
+  return taps;
+}
+
+// Rows are the pixels of a block, columns the channels of the result, and the depth runs over
+// (channel, tap). A task is one block and a strip of panels.
+template <typename T>
+class DirectConv final : public Conv<T> {
+ public:
+  DirectConv(const ConvShape& shape, ConvPass pass)
+      : source_channels_(shape.groups *
+                         (pass == ConvPass::kForward ? shape.in_channels : shape.out_channels)),
+        result_channels_(shape.groups *
+                         (pass == ConvPass::kForward ? shape.out_channels : shape.in_channels)),
+        patches_(shape, pass, PatchOptions()),
+        panels_(shape, pass, TapsOf(patches_)) {
+    int64_t deepest = 0;
+    for (const Patches::Phase& phase : patches_.phases()) {
+      tables_.push_back(TablesOf(phase));
+      deepest = std::max<int64_t>(deepest, std::ssize(tables_.back().depths));
+    }
+    const int64_t wanted_strips = DivideRoundingUp(WantedTasks(shape) / 2 + 1, patches_.blocks());
+    strip_panels_ = DivideRoundingUp(panels_.count(), wanted_strips);
+    strips_ = DivideRoundingUp(panels_.count(), strip_panels_);
+    const int64_t room = deepest * panels_.WidthOf(0);
+    const int64_t tasks = patches_.blocks() * strips_;
+    this->needs_ = {.thread_scratch_bytes = (PatchRoom() + WholeLines<T>(room)) * kBytes,
+                    .epilogue_parts = tasks,
+                    .splits = tasks > 1,
+                    .prefers_packed = patches_.blocks() > 1 || patches_.phases().size() > 1};
+  }
+
+  int64_t packed_elements() const override { return panels_.packed_elements(); }
+  void Pack(const T* weights, T* packed, const Workers& workers) const override {
+    panels_.Pack(weights, packed, workers);
+  }
+
+  void Run(const ConvCall<T>& call) const override {
+    call.workers.For(patches_.blocks() * strips_,
+                     [&](int64_t task, std::byte* scratch) { RunTask(call, task, scratch); });
+  }
+
+ private:
+  static constexpr int64_t kBytes = sizeof(T);
+
+  // The offsets of one phase.
+  struct Tables {
+    int64_t channels;  // Taken at a time.
+    std::vector<int64_t> depths;
+    std::vector<int64_t> targets;
+  };
+
+  // Enough pixels to pay for reading the weights, and more if they have few channels.
+  Patches::Options PatchOptions() const {
+    return {.element_bytes = kBytes,
+            .channels = source_channels_,
+            .pixels = std::clamp<int64_t>((8 << 10) / result_channels_, 256, 1024),
+            .patch_bytes = 2 * FindGemmBlocks<T>().block_elements * kBytes};
+  }
+
+  int64_t PatchRoom() const { return WholeLines<T>(patches_.patch_elements()); }
+
+  Tables TablesOf(const Patches::Phase& phase) const {
+    Tables tables = {.channels = EvenLength(panels_.channels(), kDepth / std::ssize(phase.taps))};
+    for (int64_t channel = 0; channel < tables.channels; ++channel) {
+      for (const int64_t offset : phase.tap_offsets) tables.depths.push_back(offset + channel);
+    }
+    for (const int64_t target : phase.targets) tables.targets.push_back(target * result_channels_);
+    return tables;
+  }
+
+  void RunTask(const ConvCall<T>& call, int64_t task, std::byte* scratch) const {
+    const Patches::Index origin = patches_.Origin(task / strips_);
+    const Interval strip = Piece(panels_.count(), strip_panels_, task % strips_);
+    const Interval columns = {panels_.ColumnsOf(strip.begin).begin,
+                              panels_.ColumnsOf(strip.end - 1).end};
+    T* patch = reinterpret_cast<T*>(scratch);
+    patches_.Fill(origin, call.first, source_channels_, source_channels_, patch);
+    if (patches_.leaves_gaps()) {
+      patches_.ForEachRun(origin, [&](Interval pixels) {
+        for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+          std::fill_n(call.result + pixel * result_channels_ + columns.begin, columns.size(), 0);
+        }
+      });
+    }
+    for (int64_t panel = strip.begin; panel < strip.end; ++panel) {
+      for (int64_t phase = 0; phase < std::ssize(tables_); ++phase) {
+        MultiplyPanel(call, origin, panel, phase, patch);
+      }
+    }
+    if (call.epilogue == nullptr) return;
+    patches_.ForEachRun(origin, [&](Interval pixels) {
+      FinishInPieces(*call.epilogue, task,
+                     {pixels.begin, pixels.size(), columns.begin, columns.size()}, scratch);
+    });
+  }
+
+  void MultiplyPanel(const ConvCall<T>& call, const Patches::Index& origin, int64_t panel,
+                     int64_t phase, T* patch) const {
+    const Patches::Phase& walk = patches_.phases()[phase];
+    const Tables& tables = tables_[phase];
+    const Interval columns = panels_.ColumnsOf(panel);
+    const int64_t rows = patches_.PixelCount(origin, walk);
+    const T* group = patch + panels_.GroupOf(panel) * panels_.channels();
+    T* result = call.result + patches_.FirstTarget(origin) * result_channels_ + columns.begin;
+    for (int64_t first = 0; rows > 0 && first < panels_.channels(); first += tables.channels) {
+      const Interval channels = {first, std::min(panels_.channels(), first + tables.channels)};
+      multiply_({.a = group + first,
+                 .a_rows = walk.pixel_offsets.data(),
+                 .a_depths = tables.depths.data(),
+                 .b = panels_.Rows(call, panel, phase, channels, patch + PatchRoom()),
+                 .c = result,
+                 .c_rows = tables.targets.data(),
+                 .rows = rows,
+                 .columns = columns.size(),
+                 .depth = channels.size() * std::ssize(walk.taps),
+                 .accumulate = first > 0});
+    }
+  }
+
+  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  int64_t source_channels_;
+  int64_t result_channels_;
+  Patches patches_;
+  WeightPanels<T> panels_;
+  std::vector<Tables> tables_;
+  int64_t strip_panels_ = 1;
+  int64_t strips_ = 1;
+};
+
+// Rows are (input channel, tap), columns the output channels, and the depth runs over pixels. A
+// task sums one tile of a group's weights over one part of the blocks, and then transposes it.
+template <typename T>
+class DirectWeightGradient final : public Conv<T> {
+ public:
+  explicit DirectWeightGradient(const ConvShape& shape)
+      : shape_(shape),
+        channels_(EvenLength(shape.in_channels, kTileRows / shape.window.taps())),
+        columns_(EvenLength(shape.out_channels, kTileColumns, blocks_.panel_columns)),
+        patches_(shape, ConvPass::kForward,
+                 {.element_bytes = kBytes,
+                  .channels = channels_,
+                  .pixels = shape.out_channels <= blocks_.lanes ? 2 * kDepth : kDepth,
+                  .patch_bytes = blocks_.block_elements * kBytes}),
+        channel_pieces_(DivideRoundingUp(shape.in_channels, channels_)),
+        column_pieces_(DivideRoundingUp(shape.out_channels, columns_)) {
+    const Patches::Phase& walk = patches_.phases()[0];
+    for (int64_t row = 0; row < channels_ * shape.window.taps(); ++row) {
+      row_offsets_.push_back(walk.tap_offsets[row % shape.window.taps()] +
+                             row / shape.window.taps());
+      sum_offsets_.push_back(row * blocks_.panel_columns);
+    }
+    const int64_t wanted_parts = DivideRoundingUp(WantedTasks(shape) / 2 + 1, tiles());
+    part_blocks_ = DivideRoundingUp(patches_.blocks(), wanted_parts);
+    partials_ = {DivideRoundingUp(patches_.blocks(), part_blocks_), shape.weights()};
+    const int64_t panel_room = std::ssize(walk.pixel_offsets) * blocks_.panel_columns;
+    this->needs_ = {
+        .scratch_bytes = partials_.scratch_bytes(),
+        .thread_scratch_bytes = (PatchRoom() + SumRoom() + WholeLines<T>(panel_room)) * kBytes,
+        .splits = tiles() * partials_.parts > 1};
+  }
+
+  void Run(const ConvCall<T>& call) const override {
+    call.workers.For(tiles() * partials_.parts, [&](int64_t task, std::byte* scratch) {
+      RunTask(call, task / tiles(), task % tiles(), reinterpret_cast<T*>(scratch));
+    });
+    partials_.AddUp(call);
+  }
+
+ private:
+  static constexpr int64_t kBytes = sizeof(T);
+  // Copying x and dy then takes a few percent of the time, and the sums fit in the L2 cache.
+  static constexpr int64_t kTileRows = 288;
+  static constexpr int64_t kTileColumns = 128;
+
+  int64_t tiles() const { return shape_.groups * channel_pieces_ * column_pieces_; }
+  int64_t PatchRoom() const { return WholeLines<T>(patches_.patch_elements()); }
+  int64_t SumRoom() const { return WholeLines<T>(std::ssize(row_offsets_) * columns_); }
+
+  void RunTask(const ConvCall<T>& call, int64_t part, int64_t tile, T* patch) const {
+    const int64_t group = tile / column_pieces_ / channel_pieces_;
+    const Interval channels =
+        Piece(shape_.in_channels, channels_, tile / column_pieces_ % channel_pieces_);
+    const Interval columns = Piece(shape_.out_channels, columns_, tile % column_pieces_);
+    const int64_t first_filter = group * shape_.out_channels + columns.begin;
+    const int64_t dy_step = shape_.groups * shape_.out_channels;
+    const int64_t taps = shape_.window.taps();
+    const int64_t rows = channels.size() * taps;
+    const int64_t width = blocks_.panel_columns;
+    const Patches::Phase& walk = patches_.phases()[0];
+    T* sums = patch + PatchRoom();  // [panel][row][column]
+    T* panel = sums + SumRoom();
+
+    const Interval blocks = Piece(patches_.blocks(), part_blocks_, part);
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      const Patches::Index origin = patches_.Origin(block);
+      patches_.Fill(origin, call.first + group * shape_.in_channels + channels.begin,
+                    shape_.groups * shape_.in_channels, channels.size(), patch);
+      const int64_t pixels = patches_.PixelCount(origin, walk);
+      const T* dy = call.second + patches_.FirstTarget(origin) * dy_step + first_filter;
+      for (int64_t j = 0; j < columns.size(); j += width) {
+        const int64_t count = std::min(width, columns.size() - j);
+        blocks_.pack({dy + j, {dy_step, 1}}, pixels, count, panel);
+        multiply_({.a = patch,
+                   .a_rows = row_offsets_.data(),
+                   .a_depths = walk.pixel_offsets.data(),
+                   .b = panel,
+                   .c = sums + j * rows,
+                   .c_rows = sum_offsets_.data(),
+                   .rows = rows,
+                   .columns = RoundUp(count, blocks_.lanes),
+                   .depth = pixels,
+                   .accumulate = block > blocks.begin});
+      }
+    }
+
+    const int64_t filter = shape_.in_channels * taps;
+    T* dw = partials_.Of(call, part) + first_filter * filter + channels.begin * taps;
+    for (int64_t j = 0; j < columns.size(); j += width) {
+      copy_(reinterpret_cast<std::byte*>(dw + j * filter), {filter, 1},
+            reinterpret_cast<const std::byte*>(sums + j * rows), {1, width},
+            std::min(width, columns.size() - j), rows);
+    }
+  }
+
+  const GemmBlocks<T>& blocks_ = FindGemmBlocks<T>();
+  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  CopyLoop copy_ = FindCopyLoop(kBytes);
+  ConvShape shape_;
+  int64_t channels_;  // Of a tile.
+  int64_t columns_;
+  Patches patches_;
+  int64_t channel_pieces_;
+  int64_t column_pieces_;
+  std::vector<int64_t> row_offsets_;
+  std::vector<int64_t> sum_offsets_;
+  int64_t part_blocks_ = 1;
+  PartialWeights<T> partials_;
+};
+
+}  // namespace
+
+template <typename T>
+std::unique_ptr<Conv<T>> MakeDirectConv(const ConvShape& shape, ConvPass pass) {
+  if (pass == ConvPass::kWeightGradient) return std::make_unique<DirectWeightGradient<T>>(shape);
+  return std::make_unique<DirectConv<T>>(shape, pass);
+}
+
+template std::unique_ptr<Conv<float>> MakeDirectConv(const ConvShape&, ConvPass);
+template std::unique_ptr<Conv<double>> MakeDirectConv(const ConvShape&, ConvPass);
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,227 @@
+#include "flatgrad/ops/kernels/conv_patches.h"
+
+#include <cstring>
+#include <map>
+
+namespace flatgrad::kernels {
+namespace {
+
+// Below this, weights would be read for too few pixels.
+constexpr int64_t kFewestPixels = 48;
+
+}  // namespace
+
+int64_t Patches::Axis::PositionsOf(int64_t remainder) const {
+  return StepsInside(remainder, period, positions(), result).end;
+}
+
+int64_t Patches::Axis::SourceAt(int64_t origin, int64_t slot) const {
+  if (unfolded) return (origin + slot % block) * step + offsets[slot / block];
+  return origin * step + lowest + slot;
+}
+
+Patches::Axis Patches::AxisOf(const WindowAxis& window, bool backward) {
+  Axis axis = {.source = backward ? window.output : window.input,
+               .result = backward ? window.input : window.output,
+               .step = backward ? 1 : window.stride,
+               .period = backward ? window.stride : 1};
+  for (int64_t tap = 0; tap < window.kernel; ++tap) {
+    const int64_t shift = window.InputAt(0, tap);
+    const int64_t remainder = (shift % axis.period + axis.period) % axis.period;
+    axis.offsets.push_back(backward ? (remainder - shift) / axis.period : shift);
+    axis.remainders.push_back(remainder);
+  }
+  axis.lowest = std::ranges::min(axis.offsets);
+  return axis;
+}
+
+Patches::Patches(const ConvShape& shape, ConvPass pass, const Options& options)
+    : element_bytes_(options.element_bytes) {
+  axes_[0] = AxisOf({.input = shape.batch, .output = shape.batch}, false);
+  for (int i = 1; i < kAxes; ++i) {
+    axes_[i] = AxisOf(shape.window.axes[i - 1], pass == ConvPass::kInputGradient);
+  }
+  // Pixels that are a large power of two apart would compete for a few sets of the L1 cache.
+  const bool collides = options.channels * element_bytes_ % (4 * kAlignmentBytes) == 0;
+  const int64_t pixel_pitch = options.channels + (collides ? kAlignmentBytes / element_bytes_ : 0);
+  for (int64_t pixels = std::max<int64_t>(options.pixels, 1);; pixels = pixels * 3 / 4) {
+    Cut(pixels, pixel_pitch);
+    if (pixels <= kFewestPixels || patch_elements() * element_bytes_ <= options.patch_bytes) break;
+  }
+  ListTaps();
+  for (Phase& phase : phases_) ListPixels(phase);
+}
+
+void Patches::Cut(int64_t pixels, int64_t pixel_pitch) {
+  cut_ = 0;
+  blocks_ = 1;
+  int64_t pitch = pixel_pitch;
+  for (int i = kAxes - 1; i >= 0; --i) {
+    Axis& axis = axes_[i];
+    axis.block = EvenLength(axis.positions(), pixels);
+    if (axis.block < axis.positions()) cut_ = std::max(cut_, i);
+    pixels /= axis.positions();
+    blocks_ *= DivideRoundingUp(axis.positions(), axis.block);
+    const int64_t stretch =
+        (axis.block - 1) * axis.step + std::ranges::max(axis.offsets) - axis.lowest + 1;
+    axis.extent = std::min<int64_t>(stretch, axis.block * std::ssize(axis.offsets));
+    axis.unfolded = axis.extent < stretch;
+    axis.pitch = pitch;
+    pitch *= axis.extent;
+  }
+}
+
+void Patches::ListTaps() {
+  int64_t taps = 1;
+  int64_t all_phases = 1;
+  for (const Axis& axis : axes_) {
+    taps *= std::ssize(axis.offsets);
+    all_phases *= std::min(axis.period, axis.result);
+  }
+  std::map<Index, size_t> numbers;
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    Index remainder;
+    int64_t offset = 0;
+    int64_t rest = tap;
+    bool exists = true;
+    for (int i = kAxes - 1; i >= 0; --i) {
+      const Axis& axis = axes_[i];
+      const int64_t k = rest % std::ssize(axis.offsets);
+      rest /= std::ssize(axis.offsets);
+      remainder[i] = axis.remainders[k];
+      exists = exists && remainder[i] < axis.result;
+      offset += (axis.unfolded ? k * axis.block : axis.offsets[k] - axis.lowest) * axis.pitch;
+    }
+    const auto [entry, is_new] = numbers.emplace(remainder, phases_.size());
+    if (is_new) phases_.push_back({.remainder = remainder});
+    if (is_new && exists) --all_phases;
+    phases_[entry->second].taps.push_back(tap);
+    phases_[entry->second].tap_offsets.push_back(offset);
+  }
+  leaves_gaps_ = all_phases > 0;
+}
+
+void Patches::ListPixels(Phase& phase) const {
+  Index counts;
+  int64_t total = 1;
+  phase.pixels_per_position = 1;
+  for (int i = 0; i < kAxes; ++i) {
+    counts[i] = std::min(axes_[i].block, axes_[i].PositionsOf(phase.remainder[i]));
+    total *= counts[i];
+    if (i > cut_) phase.pixels_per_position *= counts[i];
+  }
+  for (int64_t pixel = 0; pixel < total; ++pixel) {
+    int64_t offset = 0;
+    int64_t target = 0;
+    int64_t target_pitch = 1;
+    int64_t rest = pixel;
+    for (int i = kAxes - 1; i >= 0; --i) {
+      const Axis& axis = axes_[i];
+      const int64_t position = rest % counts[i];
+      rest /= counts[i];
+      offset += position * (axis.unfolded ? 1 : axis.step) * axis.pitch;
+      target += (position * axis.period + phase.remainder[i]) * target_pitch;
+      target_pitch *= axis.result;
+    }
+    phase.pixel_offsets.push_back(offset);
+    phase.targets.push_back(target);
+  }
+}
+
+Patches::Index Patches::Origin(int64_t block) const {
+  Index origin = {};
+  for (int i = cut_; i >= 0; --i) {
+    const int64_t count = DivideRoundingUp(axes_[i].positions(), axes_[i].block);
+    origin[i] = block % count * axes_[i].block;
+    block /= count;
+  }
+  return origin;
+}
+
+int64_t Patches::FirstTarget(const Index& origin) const {
+  int64_t target = 0;
+  for (int i = 0; i < kAxes; ++i) target = target * axes_[i].result + origin[i] * axes_[i].period;
+  return target;
+}
+
+int64_t Patches::PixelCount(const Index& origin, const Phase& phase) const {
+  int64_t count = phase.pixels_per_position;
+  for (int i = 0; i <= cut_; ++i) {
+    const int64_t left = axes_[i].PositionsOf(phase.remainder[i]) - origin[i];
+    count *= std::clamp<int64_t>(left, 0, axes_[i].block);
+  }
+  return count;
+}
+
+void Patches::ForEachRun(const Index& origin, absl::FunctionRef<void(Interval)> visit) const {
+  Index counts;
+  int64_t runs = 1;
+  int64_t inner = 1;
+  for (int i = 0; i < kAxes; ++i) {
+    const Axis& axis = axes_[i];
+    counts[i] = std::min(axis.block * axis.period, axis.result - origin[i] * axis.period);
+    if (i < cut_) runs *= counts[i];
+    if (i > cut_) inner *= axis.result;
+  }
+  for (int64_t run = 0; run < runs; ++run) {
+    int64_t first = FirstTarget(origin);
+    int64_t pitch = inner;
+    int64_t rest = run;
+    for (int i = cut_ - 1; i >= 0; --i) {
+      pitch *= axes_[i + 1].result;
+      first += rest % counts[i] * pitch;
+      rest /= counts[i];
+    }
+    visit({first, first + counts[cut_] * inner});
+  }
+}
+
+void Patches::FillLine(int64_t origin, const std::byte* line, int64_t pixel_step, int64_t channels,
+                       std::byte* to) const {
+  const Axis& axis = axes_.back();
+  const int64_t pitch = axis.pitch * element_bytes_;
+  const int64_t bytes = channels * element_bytes_;
+  const int64_t count = axis.unfolded ? axis.block : axis.extent;
+  const int64_t step = axis.unfolded ? axis.step : 1;
+  const int64_t from_pitch = step * pixel_step * element_bytes_;
+  for (int64_t slot = 0; slot < axis.extent; slot += count, to += count * pitch) {
+    const int64_t first = axis.SourceAt(origin, slot);
+    const Interval inside = StepsInside(first, step, count, axis.source);
+    if (inside.begin > 0) std::memset(to, 0, inside.begin * pitch);
+    if (inside.end < count) std::memset(to + inside.end * pitch, 0, (count - inside.end) * pitch);
+    if (inside.size() == 0) continue;
+    const std::byte* from = line + (first + inside.begin * step) * pixel_step * element_bytes_;
+    if (from_pitch == bytes && pitch == bytes) {
+      std::memcpy(to + inside.begin * pitch, from, inside.size() * bytes);
+      continue;
+    }
+    for (int64_t i = 0; i < inside.size(); ++i) {
+      std::memcpy(to + (inside.begin + i) * pitch, from + i * from_pitch, bytes);
+    }
+  }
+}
+
+void Patches::Fill(const Index& origin, const void* source, int64_t pixel_step, int64_t channels,
+                   void* patch) const {
+  const auto& [batch, depth, height, width] = axes_;
+  const int64_t line_bytes = height.pitch * element_bytes_;
+  const int64_t source_line_bytes = width.source * pixel_step * element_bytes_;
+  auto* to = static_cast<std::byte*>(patch);
+  for (int64_t n = origin[0]; n < std::min(batch.source, origin[0] + batch.block); ++n) {
+    for (int64_t plane = 0; plane < depth.extent; ++plane) {
+      const int64_t z = depth.SourceAt(origin[1], plane);
+      for (int64_t row = 0; row < height.extent; ++row, to += line_bytes) {
+        const int64_t y = height.SourceAt(origin[2], row);
+        if (z < 0 || z >= depth.source || y < 0 || y >= height.source) {
+          std::memset(to, 0, line_bytes);
+          continue;
+        }
+        const int64_t line = (n * depth.source + z) * height.source + y;
+        FillLine(origin[3], static_cast<const std::byte*>(source) + line * source_line_bytes,
+                 pixel_step, channels, to);
+      }
+    }
+  }
+}
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,52 @@
+// The weights of a forward pass or an input gradient, as right operands of matrix products.
+//
+// The channels of a group's result are cut into panels. A panel is [phase][channel][tap][column],
+// where the channels are those that are summed over, and its columns are padded to whole vectors.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "flatgrad/ops/kernels/conv.h"
+#include "flatgrad/ops/kernels/gemm_block.h"
+
+namespace flatgrad::kernels {
+
+template <typename T>
+class WeightPanels {
+ public:
+  // `phases` lists the taps of each phase. Together they are all the taps; one phase is in order.
+  WeightPanels(const ConvShape& shape, ConvPass pass, std::vector<std::vector<int64_t>> phases);
+
+  int64_t count() const { return groups_ * panels_per_group_; }
+  int64_t channels() const { return channels_; }
+  int64_t GroupOf(int64_t panel) const { return panel / panels_per_group_; }
+  Interval ColumnsOf(int64_t panel) const;  // Among all the channels of the result.
+  int64_t WidthOf(int64_t panel) const { return RoundUp(ColumnsOf(panel).size(), blocks_.lanes); }
+
+  int64_t packed_elements() const { return Offset(count(), 0, 0); }
+  void Pack(const T* weights, T* packed, const Workers& workers) const;
+
+  // The rows of some channels in one phase of a panel. Plain weights are first packed in `room`.
+  const T* Rows(const ConvCall<T>& call, int64_t panel, int64_t phase, Interval channels,
+                T* room) const;
+
+ private:
+  int64_t Offset(int64_t panel, int64_t phase, int64_t channel) const;
+  void PackRows(const T* weights, int64_t panel, int64_t phase, Interval channels, T* to) const;
+
+  const GemmBlocks<T>& blocks_;
+  bool backward_;
+  int64_t groups_;
+  int64_t channels_;
+  int64_t columns_;  // Of one group.
+  int64_t taps_;
+  int64_t panels_per_group_;
+  std::vector<std::vector<int64_t>> phases_;
+  std::vector<int64_t> taps_before_;  // Each phase.
+};
+
+extern template class WeightPanels<float>;
+extern template class WeightPanels<double>;
+
+}  // namespace flatgrad::kernels

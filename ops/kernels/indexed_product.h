@@ -1,0 +1,35 @@
+// A matrix product whose left operand is read, and whose result is written, through tables of
+// offsets. It is the inner loop of direct convolution, which thereby needs no unfolded input.
+#pragma once
+
+#include <cstdint>
+
+namespace flatgrad::kernels {
+
+// c[c_rows[i] + j] = the sum over k, in order, of a[a_rows[i] + a_depths[k]] * b[k][j].
+template <typename T>
+struct IndexedProduct {
+  const T* a;
+  const int64_t* a_rows;
+  const int64_t* a_depths;
+  const T* b;  // One panel (gemm_block.h): dense rows, padded to whole vectors.
+  T* c;
+  const int64_t* c_rows;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool accumulate;  // Adds to c.
+};
+
+template <typename T>
+using IndexedProductLoop = void (*)(const IndexedProduct<T>& product);
+
+// For the best instruction set of this CPU.
+template <typename T>
+IndexedProductLoop<T> FindIndexedProduct();
+template <>
+IndexedProductLoop<float> FindIndexedProduct();
+template <>
+IndexedProductLoop<double> FindIndexedProduct();
+
+}  // namespace flatgrad::kernels

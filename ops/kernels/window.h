@@ -1,0 +1,90 @@
+// The geometry of a window that slides over images, as convolutions and pooling share it. Images
+// are dense and channels-last: [batch, depth, height, width, channels].
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad::kernels {
+
+// The integers in [begin, end).
+struct Interval {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+};
+
+// The i in [0, count) for which first + i * step lies in [0, limit). The step is positive.
+inline Interval StepsInside(int64_t first, int64_t step, int64_t count, int64_t limit) {
+  const auto steps_to = [&](int64_t bound) {
+    const int64_t distance = std::max<int64_t>(bound - first, 0);
+    return std::min(count, step == 1 ? distance : DivideRoundingUp(distance, step));
+  };
+  return {steps_to(0), steps_to(limit)};
+}
+
+// Piece `index` of [0, size) in pieces of `length`, of which the last may be shorter.
+inline Interval Piece(int64_t size, int64_t length, int64_t index) {
+  return {index * length, std::min(size, (index + 1) * length)};
+}
+
+// The shortest length, in whole units, that cuts `size` into as few pieces as `most` does.
+inline int64_t EvenLength(int64_t size, int64_t most, int64_t unit = 1) {
+  const int64_t pieces = DivideRoundingUp(size, std::max(unit, most / unit * unit));
+  return RoundUp(DivideRoundingUp(size, pieces), unit);
+}
+
+// Tap k of output o lies on input o * stride + k * dilation - pad, which may not exist.
+struct WindowAxis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t pad = 0;
+
+  int64_t InputAt(int64_t position, int64_t tap) const {
+    return position * stride + tap * dilation - pad;
+  }
+  Interval TapsInside(int64_t position) const {
+    return StepsInside(InputAt(position, 0), dilation, kernel, input);
+  }
+  int64_t reach() const { return (kernel - 1) * dilation + 1; }
+};
+
+// Images with fewer than three axes leave the first ones at their defaults.
+struct Window {
+  static constexpr int kAxes = 3;
+  std::array<WindowAxis, kAxes> axes;
+
+  int64_t inputs() const { return axes[0].input * axes[1].input * axes[2].input; }
+  int64_t outputs() const { return axes[0].output * axes[1].output * axes[2].output; }
+  int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+};
+
+// Calls visit(tap, input) for the taps of one output pixel that lie inside the image, in order. All
+// three count row-major within one image. For plain loops, not for tuned ones.
+template <typename Visit>
+void ForEachTap(const Window& window, int64_t output, const Visit& visit) {
+  const auto& [depth, height, width] = window.axes;
+  const int64_t z = output / width.output / height.output;
+  const int64_t y = output / width.output % height.output;
+  const int64_t x = output % width.output;
+  const Interval planes = depth.TapsInside(z);
+  const Interval rows = height.TapsInside(y);
+  const Interval columns = width.TapsInside(x);
+  for (int64_t i = planes.begin; i < planes.end; ++i) {
+    for (int64_t j = rows.begin; j < rows.end; ++j) {
+      const int64_t line = depth.InputAt(z, i) * height.input + height.InputAt(y, j);
+      for (int64_t k = columns.begin; k < columns.end; ++k) {
+        visit((i * height.kernel + j) * width.kernel + k, line * width.input + width.InputAt(x, k));
+      }
+    }
+  }
+}
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,49 @@
+// Reads the attributes that describe a sliding window, for convolution and pooling, and moves
+// images between the ops' layout, [batch, channels, ...], and the kernels', [batch, ..., channels].
+#pragma once
+
+#include <vector>
+
+#include "flatgrad/ops/kernels/window.h"
+#include "flatgrad/ops/op.h"
+
+namespace flatgrad::ops {
+
+using kernels::Window;
+using kernels::WindowAxis;
+
+// strides, pads, dilations and auto_pad, after an op's own attributes.
+std::vector<AttrSpec> WithWindowAttrs(std::vector<AttrSpec> own);
+
+// The number of spatial axes; refuses all but 1 to 3.
+int SpatialRank(Expr x);
+inline IntSpan SpatialShape(Expr x) { return IntSpan(x.shape()).subspan(2); }
+
+// A list of `count` numbers from `least` to 2^31 - 1. One number stands for all, and a list that is
+// missing or empty for `fallback`.
+Ints WindowList(const Call& call, absl::string_view name, int count, int64_t least,
+                int64_t fallback);
+
+struct PaddedWindow {
+  Window window;
+  Ints end_pads;  // One for each spatial axis.
+};
+
+// The window that the attributes slide over x.
+PaddedWindow SlideWindow(const Call& call, Expr x, IntSpan kernel, bool ceil_mode);
+// The window that slides over the result of a transposed convolution, and whose output is x.
+Window TransposedWindow(const Call& call, Expr x, IntSpan kernel);
+
+// The last `rank` axes of a window, which are those in use.
+absl::Span<const WindowAxis> AxesInUse(const Window& window, int rank);
+// [like's batch, each axis's `side`..., channels], with the rank and dtype of `like`.
+TensorType ImageType(Expr like, const Window& window, int64_t WindowAxis::*side, int64_t channels);
+
+// As the attribute "window" of internal ops and primitives.
+Ints EncodeWindow(const Window& window);
+Window DecodeWindow(const Attrs& attrs);
+
+inline Expr ChannelsLast(Expr x) { return MoveAxis(x, 1, -1); }
+inline Expr ChannelsFirst(Expr x) { return MoveAxis(x, -1, 1); }
+
+}  // namespace flatgrad::ops

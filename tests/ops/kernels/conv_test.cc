@@ -1,0 +1,277 @@
+#include "flatgrad/ops/kernels/conv.h"
+
+#include <oneapi/tbb/global_control.h>
+#include <oneapi/tbb/task_arena.h>
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "flatgrad/ops/kernels/pool.h"
+#include "flatgrad/tests/ops/kernels/targets.h"
+
+namespace flatgrad::kernels {
+namespace {
+
+using enum ConvPass;
+
+constexpr int64_t kGuard = 64;  // Bytes or elements, after each buffer.
+
+WindowAxis Axis(int64_t input, int64_t kernel, int64_t stride = 1, int64_t pad = 0,
+                int64_t dilation = 1) {
+  WindowAxis axis = {input, 1, kernel, stride, dilation, pad};
+  axis.output = (input + 2 * pad - axis.reach()) / stride + 1;
+  return axis;
+}
+
+Window Plane(const WindowAxis& height, const WindowAxis& width) { return {{{{}, height, width}}}; }
+Window Square(const WindowAxis& axis) { return Plane(axis, axis); }
+
+int64_t Draw(std::mt19937& random, int64_t least, int64_t most) {
+  return least + static_cast<int64_t>(random() % (most - least + 1));
+}
+
+// Windows that may skip pixels, miss the image, and have other pads at the end than at the start.
+Window RandomWindow(std::mt19937& random) {
+  Window window;
+  const int64_t rank = Draw(random, 1, 3);
+  for (int64_t i = Window::kAxes - rank; i < Window::kAxes; ++i) {
+    const int64_t most = rank == 1 ? 40 : 18 / rank;
+    window.axes[i] = {Draw(random, 1, most), Draw(random, 1, most), Draw(random, 1, 4),
+                      Draw(random, 1, 3),    Draw(random, 1, 3),    Draw(random, 0, 3)};
+  }
+  return window;
+}
+
+std::string Describe(const Window& window) {
+  std::string text;
+  for (const WindowAxis& axis : window.axes) {
+    absl::StrAppend(&text, " | ", axis.input, "->", axis.output, " k", axis.kernel, " s",
+                    axis.stride, " d", axis.dilation, " p", axis.pad);
+  }
+  return text;
+}
+
+template <typename T>
+std::vector<T> Noise(int64_t count, unsigned seed) {
+  std::minstd_rand random(seed);
+  std::vector<T> values(count);
+  for (T& value : values) value = static_cast<T>(random() % 2001) / 1000 - 1;
+  return values;
+}
+
+// Scratch that starts as NaNs, and that notices a write past its end.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes) : bytes_(bytes), data_(AllocateAligned(bytes + kGuard)) {
+    std::memset(data_.get(), 0xFF, bytes + kGuard);
+  }
+  ~Scratch() {
+    EXPECT_EQ(std::count(get() + bytes_, get() + bytes_ + kGuard, ~std::byte()), kGuard);
+  }
+  std::byte* get() const { return data_.get(); }
+
+ private:
+  int64_t bytes_;
+  std::shared_ptr<std::byte> data_;
+};
+
+// Negates its blocks, so an element that it gets twice, never or too early comes out wrong.
+template <typename T>
+class Negation final : public Epilogue {
+ public:
+  Negation(T* data, int64_t width, int64_t parts) : data_(data), width_(width), parts_(parts) {}
+
+  void Run(int64_t part, const Block& block, std::byte* /*scratch*/) const override {
+    EXPECT_LT(part, parts_);
+    for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+      for (int64_t j = 0; j < block.columns; ++j) data_[row * width_ + block.column + j] *= -1;
+    }
+  }
+
+ private:
+  T* data_;
+  int64_t width_;
+  int64_t parts_;
+};
+
+template <typename T>
+struct Problem {
+  Problem(const ConvShape& conv_shape, ConvPass conv_pass) : shape(conv_shape), pass(conv_pass) {
+    const int64_t x = shape.batch * shape.window.inputs() * shape.groups * shape.in_channels;
+    const int64_t y = shape.batch * shape.window.outputs() * shape.groups * shape.out_channels;
+    first = Noise<T>(pass == kInputGradient ? y : x, 1);
+    second = Noise<T>(pass == kWeightGradient ? y : shape.weights(), 2);
+    expected.resize(pass == kForward ? y : pass == kInputGradient ? x : shape.weights());
+    PlainConv(shape, pass, first.data(), second.data(), expected.data());
+  }
+
+  // A tuned run has packed weights, an epilogue and three threads.
+  std::vector<T> Run(bool tuned) const {
+    const auto conv = MakeConv<T>(shape, pass);
+    const ConvNeeds& needs = conv->needs();
+    const int threads = tuned ? 3 : 1;
+    const Scratch scratch(needs.scratch_bytes);
+    const Scratch thread_scratch(threads * needs.thread_scratch_bytes);
+    const Scratch packed(conv->packed_elements() * sizeof(T));
+    const Scratch result(expected.size() * sizeof(T));
+    const Workers workers(threads, thread_scratch.get(), needs.thread_scratch_bytes);
+    T* data = reinterpret_cast<T*>(result.get());
+    const int64_t width =
+        shape.groups * (pass == kForward ? shape.out_channels : shape.in_channels);
+    const Negation<T> negation(data, width, needs.epilogue_parts);
+    const bool packs = tuned && conv->packed_elements() > 0;
+    const bool negates = tuned && needs.epilogue_parts > 0;
+    tbb::task_arena(threads).execute([&] {
+      T* weights = reinterpret_cast<T*>(packed.get());
+      if (packs) conv->Pack(second.data(), weights, workers);
+      conv->Run({first.data(), packs ? weights : second.data(), data, packs, scratch.get(), workers,
+                 negates ? &negation : nullptr});
+    });
+    if (negates) std::transform(data, data + expected.size(), data, std::negate());
+    return {data, data + expected.size()};
+  }
+
+  // Rounding errors add up like the terms do, so they are a fixed share of the largest result.
+  void Check() const {
+    const std::vector<T> got = Run(false);
+    T largest = 1;
+    for (const T value : expected) largest = std::max(largest, std::abs(value));
+    const T tolerance = 64 * std::numeric_limits<T>::epsilon() * largest;
+    for (size_t i = 0; i < got.size(); ++i) {
+      if (!(std::abs(got[i] - expected[i]) <= tolerance)) {
+        FAIL() << "element " << i << " is " << got[i] << ", not " << expected[i];
+      }
+    }
+    EXPECT_TRUE(Run(true) == got);
+  }
+
+  ConvShape shape;
+  ConvPass pass;
+  std::vector<T> first;
+  std::vector<T> second;
+  std::vector<T> expected;
+};
+
+template <typename T>
+void CheckConv(const ConvShape& shape) {
+  const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    SCOPED_TRACE(absl::StrCat("pass ", static_cast<int>(pass), ", ", sizeof(T), " bytes, batch ",
+                              shape.batch, ", ", shape.groups, " x ", shape.in_channels, "->",
+                              shape.out_channels, Describe(shape.window)));
+    const Problem<T> problem(shape, pass);
+    ForEachTarget([&] { problem.Check(); });
+  }
+}
+
+TEST(Conv, MatchesPlainLoopsOnRandomGeometries) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 120; ++round) {
+    const ConvShape shape = {Draw(random, 1, 3), Draw(random, 1, 3), Draw(random, 1, 19),
+                             Draw(random, 1, 19), RandomWindow(random)};
+    round % 3 == 0 ? CheckConv<double>(shape) : CheckConv<float>(shape);
+  }
+}
+
+TEST(Conv, MatchesPlainLoopsWhenWorkIsCutAlongEveryAxis) {
+  CheckConv<float>({23, 1, 6, 16, Square(Axis(14, 5))});
+  CheckConv<float>({2, 1, 3, 40, Plane(Axis(61, 7, 2, 3), Axis(47, 7, 2, 3))});
+  CheckConv<float>({2, 1, 2, 3, Plane(Axis(5, 3, 2, 1), Axis(2501, 3, 2, 1))});
+  CheckConv<float>({1, 1, 2, 2, {{Axis(21, 2, 3), Axis(23, 3, 2, 1), Axis(25, 3, 2)}}});
+  CheckConv<float>({2, 1, 64, 150, Square(Axis(9, 3, 2, 1))});
+  CheckConv<double>({2, 2, 300, 9, Square(Axis(27, 1, 2))});
+}
+
+TEST(Conv, NeedsLittleScratchForHugeStridesAndDilations) {
+  constexpr int64_t kHuge = int64_t{1} << 30;
+  const ConvShape shape = {1, 1, 2, 2, Plane(Axis(5, 3, 1, kHuge, kHuge), Axis(5, 2, kHuge))};
+  CheckConv<float>(shape);
+  EXPECT_LT(MakeConv<float>(shape, kInputGradient)->needs().thread_scratch_bytes, 1 << 16);
+}
+
+template <typename T>
+struct Pooled {
+  std::vector<T> maxima, sums, picked, routed, spread;
+  std::vector<Winner<T>> winners;
+
+  Pooled(size_t x, size_t y, T fill)
+      : maxima(y, fill),
+        sums(y, fill),
+        picked(y, fill),
+        routed(x, fill),
+        spread(x, fill),
+        winners(y, -1) {}
+  bool operator==(const Pooled&) const = default;
+};
+
+template <typename T>
+Pooled<T> PlainPool(const PoolShape& shape, const std::vector<T>& x, const std::vector<T>& dy) {
+  Pooled<T> plain(x.size(), dy.size(), 0);
+  for (int64_t y = 0; y < std::ssize(dy); ++y) {
+    const int64_t output = y / shape.channels;
+    const int64_t image = output / shape.window.outputs() * shape.window.inputs();
+    const auto index = [&](int64_t pixel) {
+      return (image + pixel) * shape.channels + y % shape.channels;
+    };
+    plain.maxima[y] = -std::numeric_limits<T>::infinity();
+    ForEachTap(shape.window, output % shape.window.outputs(), [&](int64_t /*tap*/, int64_t pixel) {
+      plain.sums[y] += x[index(pixel)];
+      plain.spread[index(pixel)] -= dy[y];
+      if (x[index(pixel)] <= plain.maxima[y]) return;
+      plain.picked[y] = plain.maxima[y] = x[index(pixel)];
+      plain.winners[y] = static_cast<Winner<T>>(pixel);
+    });
+    if (plain.winners[y] >= 0) plain.routed[index(plain.winners[y])] -= dy[y];
+  }
+  return plain;
+}
+
+// On small integers, so that there are ties, and sums are exact.
+template <typename T>
+void CheckPool(const PoolShape& shape) {
+  SCOPED_TRACE(absl::StrCat(shape.batch, " x ", shape.channels, Describe(shape.window)));
+  std::vector<T> x = Noise<T>(shape.batch * shape.window.inputs() * shape.channels, 1);
+  std::vector<T> dy = Noise<T>(shape.batch * shape.window.outputs() * shape.channels, 2);
+  for (T& value : x) value = std::round(4 * value);
+  for (T& value : dy) value = std::round(4 * value);
+  const Pooled<T> plain = PlainPool(shape, x, dy);
+  ForEachTarget([&] {
+    const Pool<T> pool(shape);
+    const Workers workers(1, nullptr, 0);
+    Pooled<T> got(x.size(), dy.size(), 99);
+    const Negation<T> after_route(got.routed.data(), shape.channels, pool.scatter_parts());
+    const Negation<T> after_spread(got.spread.data(), shape.channels, pool.scatter_parts());
+    pool.Max(x.data(), got.maxima.data(), got.winners.data(), workers);
+    pool.Sum(x.data(), got.sums.data(), workers);
+    pool.Pick(x.data(), got.winners.data(), got.picked.data(), workers);
+    pool.Route(dy.data(), got.winners.data(), got.routed.data(), workers, &after_route);
+    pool.Spread(dy.data(), got.spread.data(), workers, &after_spread);
+    EXPECT_TRUE(got == plain);
+    std::vector<T> alone(dy.size());
+    pool.Max(x.data(), alone.data(), nullptr, workers);
+    EXPECT_TRUE(alone == plain.maxima);
+  });
+}
+
+TEST(Pool, MatchesPlainLoopsOnRandomGeometries) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 90; ++round) {
+    const PoolShape shape = {Draw(random, 1, 3), Draw(random, 1, round % 2 == 0 ? 9 : 80),
+                             RandomWindow(random)};
+    round % 3 == 0 ? CheckPool<double>(shape) : CheckPool<float>(shape);
+  }
+}
+
+TEST(Pool, MatchesPlainLoopsWhenImagesAreCutIntoBands) {
+  CheckPool<float>({2, 40, Square(Axis(45, 3, 2, 1))});
+  CheckPool<float>({9, 6, Square(Axis(28, 2, 2))});
+  CheckPool<double>({1, 9, Plane({}, Axis(5000, 3, 1, 2, 2))});
+}
+
+}  // namespace
+}  // namespace flatgrad::kernels
