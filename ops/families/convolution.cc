@@ -50,8 +50,8 @@ Kernel ConvKernel(const KernelSpec& spec) {
 }
 
 template <typename T>
-Kernel TypedPackingKernel(const ConvShape& shape, ConvPass pass) {
-  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass);
+Kernel TypedPackingKernel(const ConvShape& shape, ConvPass pass, kernels::ConvMethod method) {
+  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass, method);
   return {.run =
               [conv](const KernelCall& call) {
                 conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
@@ -61,9 +61,10 @@ Kernel TypedPackingKernel(const ConvShape& shape, ConvPass pass) {
 
 template <ConvPass kPass>
 Kernel PackingKernel(const KernelSpec& spec) {
-  const bool single = spec.outputs[0].dtype == kFloat32;
-  return (single ? TypedPackingKernel<float> : TypedPackingKernel<double>)(Decode(spec.attrs),
-                                                                           kPass);
+  const auto make =
+      spec.outputs[0].dtype == kFloat32 ? TypedPackingKernel<float> : TypedPackingKernel<double>;
+  return make(Decode(spec.attrs), kPass,
+              static_cast<kernels::ConvMethod>(spec.attrs.at("method").AsInt()));
 }
 
 template <ConvPass kPass>
@@ -136,9 +137,12 @@ Exprs PackedPass(const Call& call) {
   ConvShape any_images = shape;
   any_images.batch = 1;
   for (WindowAxis& axis : any_images.window.axes) axis.input = axis.output = 1;
+  Attrs layout = Encode(any_images);
+  layout.Set("method", static_cast<int>(kernels::ChooseMethod(
+                           shape, kPass, static_cast<int>(SizeOf(w.dtype())))));
   const TensorType packed_type = {w.dtype(), {elements}};
   constexpr int kIndex = static_cast<int>(kPass);
-  const Expr packed = Emit(kPacking[kIndex], {w}, {packed_type}, Encode(any_images))[0];
+  const Expr packed = Emit(kPacking[kIndex], {w}, {packed_type}, layout)[0];
   return Emit(kPacked[kIndex], {call[0], packed}, {type}, call.attrs());
 }
 

@@ -3,6 +3,8 @@
 #include <vector>
 
 #include "flatgrad/ops/kernels/conv_methods.h"
+#include "flatgrad/ops/kernels/gemm_block.h"
+#include "flatgrad/ops/kernels/winograd_loops.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -28,11 +30,127 @@ void ForEachTerm(const ConvShape& shape, const Term& term) {
   }
 }
 
+bool FitsWinograd(const ConvShape& shape) {
+  const auto is_plain = [](const WindowAxis& axis, int64_t kernel) {
+    return axis.kernel == kernel && axis.stride == 1 && axis.dilation == 1;
+  };
+  const auto& [depth, height, width] = shape.window.axes;
+  return shape.groups == 1 && is_plain(height, 3) && is_plain(width, 3) && is_plain(depth, 1) &&
+         depth.pad == 0 && depth.input == depth.output;
+}
+
+// A line of dx, with all that its windows cover, must fit in cache.
+bool FitsScatter(const ConvShape& shape) {
+  constexpr int64_t kLongestLine = 16 << 10;
+  const WindowAxis& width = shape.window.axes.back();
+  const int64_t line = width.pad + std::max(width.input, width.InputAt(width.output, width.kernel));
+  return shape.groups == 1 && width.dilation == 1 && line <= kLongestLine / shape.in_channels;
+}
+
+// Estimates of a method's time, counted in vector multiply-adds. The overheads in them are fitted
+// to benchmarks/conv_benchmark.cc.
+class Costs {
+ public:
+  Costs(const ConvShape& shape, ConvPass pass, int lanes)
+      : shape_(shape), backward_(pass == ConvPass::kInputGradient), lanes_(lanes) {}
+
+  double Of(ConvMethod method) const {
+    switch (method) {
+      case ConvMethod::kDirect:
+        return Direct();
+      case ConvMethod::kWinograd:
+        return 1.25 * Winograd();  // A small gain is not worth the rounding.
+      case ConvMethod::kDepthwise:
+        return 0;
+      case ConvMethod::kScatter:
+        return Scatter();
+    }
+    return 0;
+  }
+
+ private:
+  static double Real(int64_t count) { return static_cast<double>(count); }
+  double Vectors(int64_t count) const { return Real(DivideRoundingUp(count, lanes_)); }
+  int64_t summed() const { return backward_ ? shape_.out_channels : shape_.in_channels; }
+  int64_t columns() const { return backward_ ? shape_.in_channels : shape_.out_channels; }
+
+  // A panel of one vector is bound by its loads.
+  double Product(double rows, int64_t width, double depth, double store) const {
+    return rows * std::max(1.3, Vectors(width)) * (depth + store);
+  }
+
+  double Direct() const {
+    double pixels =
+        Real(shape_.batch * (backward_ ? shape_.window.inputs() : shape_.window.outputs()));
+    double depth = Real(summed() * shape_.window.taps());
+    for (const WindowAxis& axis : shape_.window.axes) depth /= backward_ ? Real(axis.stride) : 1;
+    return Product(pixels, columns(), depth, 6);
+  }
+
+  double Winograd() const {
+    constexpr double kImageTransform = 300;
+    constexpr double kWeightTransform = 200;
+    double tiles = Real(shape_.batch * shape_.window.axes[0].output);
+    for (const WindowAxis& axis : {shape_.window.axes[1], shape_.window.axes[2]}) {
+      tiles *= Real(DivideRoundingUp(backward_ ? axis.input : axis.output, kWinogradTile));
+    }
+    return Product(tiles * kWinogradPlanes + kWeightTransform, columns(), Real(summed()), 2) +
+           tiles * (Vectors(summed()) + Vectors(columns())) * kImageTransform;
+  }
+
+  double Scatter() const {
+    const int64_t width = shape_.window.axes.back().kernel;
+    const double rows =
+        Real(shape_.batch * shape_.window.outputs()) * Real(shape_.window.taps() / width);
+    return 1.1 * Product(rows, width * columns(), Real(summed()), 12);
+  }
+
+  const ConvShape& shape_;
+  bool backward_;
+  int lanes_;
+};
+
 }  // namespace
 
+bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass) {
+  switch (method) {
+    case ConvMethod::kDirect:
+      return true;
+    case ConvMethod::kWinograd:
+      return FitsWinograd(shape);
+    case ConvMethod::kDepthwise:
+      return shape.groups > 1 && shape.in_channels == 1 && shape.out_channels == 1;
+    case ConvMethod::kScatter:
+      return pass == ConvPass::kInputGradient && FitsScatter(shape);
+  }
+  return false;
+}
+
+ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes) {
+  const int lanes =
+      element_bytes == 4 ? FindGemmBlocks<float>().lanes : FindGemmBlocks<double>().lanes;
+  const Costs costs(shape, pass, lanes);
+  ConvMethod best = ConvMethod::kDirect;
+  for (const ConvMethod method :
+       {ConvMethod::kWinograd, ConvMethod::kDepthwise, ConvMethod::kScatter}) {
+    if (MethodFits(method, shape, pass) && costs.Of(method) < costs.Of(best)) best = method;
+  }
+  return best;
+}
+
 template <typename T>
-std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass) {
-  return MakeDirectConv<T>(shape, pass);
+std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass, ConvMethod method) {
+  switch (method) {
+    case ConvMethod::kDirect:
+      return MakeDirectConv<T>(shape, pass);
+    case ConvMethod::kWinograd:
+      return MakeWinogradConv<T>(shape, pass);
+    case ConvMethod::kDepthwise:
+      return MakeDepthwiseConv<T>(shape, pass);
+    case ConvMethod::kScatter:
+      return MakeScatterConv<T>(shape);
+  }
+  return nullptr;
 }
 
 template <typename T>
@@ -55,8 +173,8 @@ void PlainConv(const ConvShape& shape, ConvPass pass, const T* first, const T* s
   std::ranges::transform(sums, result, [](double sum) { return static_cast<T>(sum); });
 }
 
-template std::unique_ptr<Conv<float>> MakeConv(const ConvShape&, ConvPass);
-template std::unique_ptr<Conv<double>> MakeConv(const ConvShape&, ConvPass);
+template std::unique_ptr<Conv<float>> MakeConv(const ConvShape&, ConvPass, ConvMethod);
+template std::unique_ptr<Conv<double>> MakeConv(const ConvShape&, ConvPass, ConvMethod);
 template void PlainConv(const ConvShape&, ConvPass, const float*, const float*, float*);
 template void PlainConv(const ConvShape&, ConvPass, const double*, const double*, double*);
 

@@ -37,6 +37,17 @@ enum class ConvPass : uint8_t {
   kWeightGradient,  // (x, dy) -> dw
 };
 
+enum class ConvMethod : uint8_t {
+  kDirect,     // A matrix product that reads the images through tables of offsets. For any shape.
+  kWinograd,   // 3x3 windows with steps of 1, in a quarter of the multiplications.
+  kDepthwise,  // One channel in each group.
+  kScatter,    // Input gradients with few channels.
+};
+
+// Whether a method can do this pass at all, and the one that does it fastest.
+bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass);
+ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes);
+
 // What a kernel asks of its caller, as in ops/primitive.h.
 struct ConvNeeds {
   int64_t scratch_bytes = 0;
@@ -66,8 +77,8 @@ class Conv {
   const ConvNeeds& needs() const { return needs_; }
   virtual void Run(const ConvCall<T>& call) const = 0;
 
-  // Lays the weights out for this pass. The layout holds for any batch and image size, on this
-  // instruction set. A kernel that takes only plain weights has no packed elements.
+  // Lays the weights out for this pass and method. The layout holds for any batch and image size,
+  // on this instruction set. A kernel that takes only plain weights has no packed elements.
   virtual int64_t packed_elements() const { return 0; }
   virtual void Pack(const T* /*weights*/, T* /*packed*/, const Workers& /*workers*/) const {}
 
@@ -76,7 +87,11 @@ class Conv {
 };
 
 template <typename T>
-std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass);
+std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass, ConvMethod method);
+template <typename T>
+std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass) {
+  return MakeConv<T>(shape, pass, ChooseMethod(shape, pass, sizeof(T)));
+}
 
 // The oracle: plain loops with sums in double, which fill a zeroed result.
 template <typename T>

@@ -30,7 +30,7 @@ class DirectConv final : public Conv<T> {
         result_channels_(shape.groups *
                          (pass == ConvPass::kForward ? shape.out_channels : shape.in_channels)),
         patches_(shape, pass, PatchOptions()),
-        panels_(shape, pass, TapsOf(patches_)) {
+        panels_(shape, pass, TapsOf(patches_), FindGemmBlocks<T>().panel_columns) {
     int64_t deepest = 0;
     for (const Patches::Phase& phase : patches_.phases()) {
       tables_.push_back(TablesOf(phase));
@@ -93,13 +93,7 @@ class DirectConv final : public Conv<T> {
                               panels_.ColumnsOf(strip.end - 1).end};
     T* patch = reinterpret_cast<T*>(scratch);
     patches_.Fill(origin, call.first, source_channels_, source_channels_, patch);
-    if (patches_.leaves_gaps()) {
-      patches_.ForEachRun(origin, [&](Interval pixels) {
-        for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-          std::fill_n(call.result + pixel * result_channels_ + columns.begin, columns.size(), 0);
-        }
-      });
-    }
+    patches_.ClearGaps(origin, call.result + columns.begin, result_channels_, columns.size());
     for (int64_t panel = strip.begin; panel < strip.end; ++panel) {
       for (int64_t phase = 0; phase < std::ssize(tables_); ++phase) {
         MultiplyPanel(call, origin, panel, phase, patch);
@@ -157,16 +151,13 @@ class DirectWeightGradient final : public Conv<T> {
         patches_(shape, ConvPass::kForward,
                  {.element_bytes = kBytes,
                   .channels = channels_,
-                  .pixels = shape.out_channels <= blocks_.lanes ? 2 * kDepth : kDepth,
+                  .pixels = shape.in_channels <= blocks_.lanes ? kDepth : kDepth / 2,
                   .patch_bytes = blocks_.block_elements * kBytes}),
         channel_pieces_(DivideRoundingUp(shape.in_channels, channels_)),
         column_pieces_(DivideRoundingUp(shape.out_channels, columns_)) {
     const Patches::Phase& walk = patches_.phases()[0];
-    for (int64_t row = 0; row < channels_ * shape.window.taps(); ++row) {
-      row_offsets_.push_back(walk.tap_offsets[row % shape.window.taps()] +
-                             row / shape.window.taps());
-      sum_offsets_.push_back(row * blocks_.panel_columns);
-    }
+    whole_rows_ = ListRows(channels_);
+    last_rows_ = ListRows(shape.in_channels - (channel_pieces_ - 1) * channels_);
     const int64_t wanted_parts = DivideRoundingUp(WantedTasks(shape) / 2 + 1, tiles());
     part_blocks_ = DivideRoundingUp(patches_.blocks(), wanted_parts);
     partials_ = {DivideRoundingUp(patches_.blocks(), part_blocks_), shape.weights()};
@@ -190,9 +181,28 @@ class DirectWeightGradient final : public Conv<T> {
   static constexpr int64_t kTileRows = 288;
   static constexpr int64_t kTileColumns = 128;
 
+  // The offsets of a tile's rows.
+  struct Rows {
+    std::vector<int64_t> patch;
+    std::vector<int64_t> sums;
+  };
+
   int64_t tiles() const { return shape_.groups * channel_pieces_ * column_pieces_; }
   int64_t PatchRoom() const { return WholeLines<T>(patches_.patch_elements()); }
-  int64_t SumRoom() const { return WholeLines<T>(std::ssize(row_offsets_) * columns_); }
+  int64_t SumRoom() const { return WholeLines<T>(std::ssize(whole_rows_.sums) * columns_); }
+
+  // Rows go tap by tap, so that those of a register tile share a cache line.
+  Rows ListRows(int64_t channels) const {
+    const std::vector<int64_t>& taps = patches_.phases()[0].tap_offsets;
+    Rows rows;
+    for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        rows.patch.push_back(taps[tap] + channel);
+        rows.sums.push_back((channel * std::ssize(taps) + tap) * blocks_.panel_columns);
+      }
+    }
+    return rows;
+  }
 
   void RunTask(const ConvCall<T>& call, int64_t part, int64_t tile, T* patch) const {
     const int64_t group = tile / column_pieces_ / channel_pieces_;
@@ -205,6 +215,7 @@ class DirectWeightGradient final : public Conv<T> {
     const int64_t rows = channels.size() * taps;
     const int64_t width = blocks_.panel_columns;
     const Patches::Phase& walk = patches_.phases()[0];
+    const Rows& offsets = channels.size() == channels_ ? whole_rows_ : last_rows_;
     T* sums = patch + PatchRoom();  // [panel][row][column]
     T* panel = sums + SumRoom();
 
@@ -219,11 +230,11 @@ class DirectWeightGradient final : public Conv<T> {
         const int64_t count = std::min(width, columns.size() - j);
         blocks_.pack({dy + j, {dy_step, 1}}, pixels, count, panel);
         multiply_({.a = patch,
-                   .a_rows = row_offsets_.data(),
+                   .a_rows = offsets.patch.data(),
                    .a_depths = walk.pixel_offsets.data(),
                    .b = panel,
                    .c = sums + j * rows,
-                   .c_rows = sum_offsets_.data(),
+                   .c_rows = offsets.sums.data(),
                    .rows = rows,
                    .columns = RoundUp(count, blocks_.lanes),
                    .depth = pixels,
@@ -249,8 +260,8 @@ class DirectWeightGradient final : public Conv<T> {
   Patches patches_;
   int64_t channel_pieces_;
   int64_t column_pieces_;
-  std::vector<int64_t> row_offsets_;
-  std::vector<int64_t> sum_offsets_;
+  Rows whole_rows_;
+  Rows last_rows_;
   int64_t part_blocks_ = 1;
   PartialWeights<T> partials_;
 };

@@ -55,8 +55,13 @@ inline void FinishInPieces(const Epilogue& epilogue, int64_t part, const Block& 
   }
 }
 
-// For any shape: a matrix product that reads its left operand through tables of offsets.
 template <typename T>
 std::unique_ptr<Conv<T>> MakeDirectConv(const ConvShape& shape, ConvPass pass);
+template <typename T>
+std::unique_ptr<Conv<T>> MakeWinogradConv(const ConvShape& shape, ConvPass pass);
+template <typename T>
+std::unique_ptr<Conv<T>> MakeDepthwiseConv(const ConvShape& shape, ConvPass pass);
+template <typename T>
+std::unique_ptr<Conv<T>> MakeScatterConv(const ConvShape& shape);
 
 }  // namespace flatgrad::kernels

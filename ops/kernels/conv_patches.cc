@@ -41,8 +41,8 @@ Patches::Patches(const ConvShape& shape, ConvPass pass, const Options& options)
   for (int i = 1; i < kAxes; ++i) {
     axes_[i] = AxisOf(shape.window.axes[i - 1], pass == ConvPass::kInputGradient);
   }
-  // Pixels that are a large power of two apart would compete for a few sets of the L1 cache.
-  const bool collides = options.channels * element_bytes_ % (4 * kAlignmentBytes) == 0;
+  // Pixels that are an even number of lines apart would compete for some sets of the L1 cache.
+  const bool collides = options.channels * element_bytes_ % (2 * kAlignmentBytes) == 0;
   const int64_t pixel_pitch = options.channels + (collides ? kAlignmentBytes / element_bytes_ : 0);
   for (int64_t pixels = std::max<int64_t>(options.pixels, 1);; pixels = pixels * 3 / 4) {
     Cut(pixels, pixel_pitch);
@@ -222,6 +222,18 @@ void Patches::Fill(const Index& origin, const void* source, int64_t pixel_step, 
       }
     }
   }
+}
+
+void Patches::ClearGaps(const Index& origin, void* result, int64_t pixel_step,
+                        int64_t channels) const {
+  if (!leaves_gaps_) return;
+  ForEachRun(origin, [&](Interval pixels) {
+    const int64_t together = channels == pixel_step ? pixels.size() : 1;
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += together) {
+      std::memset(static_cast<std::byte*>(result) + pixel * pixel_step * element_bytes_, 0,
+                  together * channels * element_bytes_);
+    }
+  });
 }
 
 }  // namespace flatgrad::kernels

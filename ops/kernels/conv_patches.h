@@ -45,7 +45,6 @@ class Patches {
   int64_t blocks() const { return blocks_; }
   int64_t patch_elements() const { return axes_[0].extent * axes_[0].pitch; }
   const std::vector<Phase>& phases() const { return phases_; }
-  bool leaves_gaps() const { return leaves_gaps_; }  // Some pixels of the result have no taps.
 
   Index Origin(int64_t block) const;  // A block's first position.
   int64_t FirstTarget(const Index& origin) const;
@@ -57,6 +56,8 @@ class Patches {
   // `source` points at the first wanted channel of images whose pixels are `pixel_step` apart.
   void Fill(const Index& origin, const void* source, int64_t pixel_step, int64_t channels,
             void* patch) const;
+  // If some pixels of the result have no taps, zeroes the block there, given in the same way.
+  void ClearGaps(const Index& origin, void* result, int64_t pixel_step, int64_t channels) const;
 
  private:
   // Tap k of position q reads the source at q * step + offsets[k], and adds to the result at

@@ -4,16 +4,31 @@
 
 namespace flatgrad::kernels {
 
+void Ahead::Fetch(int64_t share, int64_t shares) const {
+  const int64_t row_lines = DivideRoundingUp(row_bytes, kAlignmentBytes);
+  const Interval lines = Piece(rows * row_lines, DivideRoundingUp(rows * row_lines, shares), share);
+  int64_t row = lines.begin / row_lines;
+  int64_t line = lines.begin % row_lines;
+  for (int64_t left = lines.size(); left > 0; --left) {
+    __builtin_prefetch(static_cast<const char*>(data) + row * step_bytes + line * kAlignmentBytes,
+                       0, 2);
+    if (++line < row_lines) continue;
+    line = 0;
+    ++row;
+  }
+}
+
 template <typename T>
 WeightPanels<T>::WeightPanels(const ConvShape& shape, ConvPass pass,
-                              std::vector<std::vector<int64_t>> phases)
+                              std::vector<std::vector<int64_t>> phases, int64_t panel_columns)
     : blocks_(FindGemmBlocks<T>()),
       backward_(pass == ConvPass::kInputGradient),
       groups_(shape.groups),
       channels_(backward_ ? shape.out_channels : shape.in_channels),
       columns_(backward_ ? shape.in_channels : shape.out_channels),
       taps_(shape.window.taps()),
-      panels_per_group_(DivideRoundingUp(columns_, blocks_.panel_columns)),
+      panel_columns_(panel_columns),
+      panels_per_group_(DivideRoundingUp(columns_, panel_columns_)),
       phases_(std::move(phases)) {
   int64_t before = 0;
   for (const std::vector<int64_t>& taps : phases_) {
@@ -24,7 +39,7 @@ WeightPanels<T>::WeightPanels(const ConvShape& shape, ConvPass pass,
 
 template <typename T>
 Interval WeightPanels<T>::ColumnsOf(int64_t panel) const {
-  const Interval within = Piece(columns_, blocks_.panel_columns, panel % panels_per_group_);
+  const Interval within = Piece(columns_, panel_columns_, panel % panels_per_group_);
   const int64_t first = GroupOf(panel) * columns_;
   return {first + within.begin, first + within.end};
 }
@@ -32,7 +47,7 @@ Interval WeightPanels<T>::ColumnsOf(int64_t panel) const {
 template <typename T>
 int64_t WeightPanels<T>::Offset(int64_t panel, int64_t phase, int64_t channel) const {
   const int64_t columns_before = GroupOf(panel) * RoundUp(columns_, blocks_.lanes) +
-                                 panel % panels_per_group_ * blocks_.panel_columns;
+                                 panel % panels_per_group_ * panel_columns_;
   const int64_t row = taps_before_[phase] * channels_ + channel * std::ssize(phases_[phase]);
   return columns_before * channels_ * taps_ + row * WidthOf(panel);
 }
@@ -69,7 +84,7 @@ void WeightPanels<T>::PackRows(const T* weights, int64_t panel, int64_t phase, I
 template <typename T>
 void WeightPanels<T>::Pack(const T* weights, T* packed, const Workers& workers) const {
   // A task reads a block of the weights that stays in cache for all of its phases.
-  const int64_t length = EvenLength(channels_, (16 << 10) / (taps_ * blocks_.panel_columns));
+  const int64_t length = EvenLength(channels_, (16 << 10) / (taps_ * panel_columns_));
   const int64_t pieces = DivideRoundingUp(channels_, length);
   workers.For(count() * pieces, [&](int64_t task, std::byte* /*scratch*/) {
     const int64_t panel = backward_ ? task % count() : task / pieces;
@@ -86,6 +101,23 @@ const T* WeightPanels<T>::Rows(const ConvCall<T>& call, int64_t panel, int64_t p
   if (call.packed) return call.second + Offset(panel, phase, channels.begin);
   PackRows(call.second, panel, phase, channels, room);
   return room;
+}
+
+template <typename T>
+Ahead WeightPanels<T>::Source(const ConvCall<T>& call, int64_t panel, Interval channels) const {
+  const int64_t tap_bytes = taps_ * sizeof(T);
+  const Interval columns = ColumnsOf(panel);
+  if (call.packed) {
+    return {call.second + Offset(panel, 0, channels.begin), 1,
+            channels.size() * WidthOf(panel) * tap_bytes, 0};
+  }
+  if (!backward_) {
+    return {call.second + (columns.begin * channels_ + channels.begin) * taps_, columns.size(),
+            channels.size() * tap_bytes, channels_ * tap_bytes};
+  }
+  const int64_t filter = GroupOf(panel) * channels_ + channels.begin;
+  return {call.second + (filter * columns_ + columns.begin % columns_) * taps_, channels.size(),
+          columns.size() * tap_bytes, columns_ * tap_bytes};
 }
 
 template class WeightPanels<float>;

@@ -12,11 +12,24 @@
 
 namespace flatgrad::kernels {
 
+// Rows of memory that will be needed soon, and can be fetched while other work goes on.
+struct Ahead {
+  const void* data;
+  int64_t rows;
+  int64_t row_bytes;
+  int64_t step_bytes;
+
+  // Starts to bring one of `shares` equal shares into the L2 cache.
+  void Fetch(int64_t share, int64_t shares) const;
+};
+
 template <typename T>
 class WeightPanels {
  public:
   // `phases` lists the taps of each phase. Together they are all the taps; one phase is in order.
-  WeightPanels(const ConvShape& shape, ConvPass pass, std::vector<std::vector<int64_t>> phases);
+  // `panel_columns` is whole vectors, and at most that of the matrix product.
+  WeightPanels(const ConvShape& shape, ConvPass pass, std::vector<std::vector<int64_t>> phases,
+               int64_t panel_columns);
 
   int64_t count() const { return groups_ * panels_per_group_; }
   int64_t channels() const { return channels_; }
@@ -30,6 +43,8 @@ class WeightPanels {
   // The rows of some channels in one phase of a panel. Plain weights are first packed in `room`.
   const T* Rows(const ConvCall<T>& call, int64_t panel, int64_t phase, Interval channels,
                 T* room) const;
+  // The memory that Rows reads, if there is one phase.
+  Ahead Source(const ConvCall<T>& call, int64_t panel, Interval channels) const;
 
  private:
   int64_t Offset(int64_t panel, int64_t phase, int64_t channel) const;
@@ -41,6 +56,7 @@ class WeightPanels {
   int64_t channels_;
   int64_t columns_;  // Of one group.
   int64_t taps_;
+  int64_t panel_columns_;
   int64_t panels_per_group_;
   std::vector<std::vector<int64_t>> phases_;
   std::vector<int64_t> taps_before_;  // Each phase.

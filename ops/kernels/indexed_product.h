@@ -18,8 +18,14 @@ struct IndexedProduct {
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  bool accumulate;  // Adds to c.
+  bool accumulate;  // Adds to c, row by row, so that rows may overlap.
 };
+
+// The same for each column on its own, as depthwise convolution needs:
+// c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_depths[k] + j] * b[k * b_step + j].
+// It reads `a` in whole vectors, and takes any number of columns.
+template <typename T>
+using LanewiseProductLoop = void (*)(const IndexedProduct<T>& product, int64_t b_step);
 
 template <typename T>
 using IndexedProductLoop = void (*)(const IndexedProduct<T>& product);
@@ -31,5 +37,12 @@ template <>
 IndexedProductLoop<float> FindIndexedProduct();
 template <>
 IndexedProductLoop<double> FindIndexedProduct();
+
+template <typename T>
+LanewiseProductLoop<T> FindLanewiseProduct();
+template <>
+LanewiseProductLoop<float> FindLanewiseProduct();
+template <>
+LanewiseProductLoop<double> FindLanewiseProduct();
 
 }  // namespace flatgrad::kernels

@@ -17,6 +17,7 @@
 namespace flatgrad::kernels {
 namespace {
 
+using enum ConvMethod;
 using enum ConvPass;
 
 constexpr int64_t kGuard = 64;  // Bytes or elements, after each buffer.
@@ -99,6 +100,12 @@ class Negation final : public Epilogue {
   int64_t parts_;
 };
 
+ConvShape OnePixel(ConvShape shape) {
+  shape.batch = 1;
+  for (WindowAxis& axis : shape.window.axes) axis.input = axis.output = 1;
+  return shape;
+}
+
 template <typename T>
 struct Problem {
   Problem(const ConvShape& conv_shape, ConvPass conv_pass) : shape(conv_shape), pass(conv_pass) {
@@ -110,9 +117,9 @@ struct Problem {
     PlainConv(shape, pass, first.data(), second.data(), expected.data());
   }
 
-  // A tuned run has packed weights, an epilogue and three threads.
-  std::vector<T> Run(bool tuned) const {
-    const auto conv = MakeConv<T>(shape, pass);
+  // A tuned run has an epilogue, three threads, and weights that were packed for other images.
+  std::vector<T> Run(ConvMethod method, bool tuned) const {
+    const auto conv = MakeConv<T>(shape, pass, method);
     const ConvNeeds& needs = conv->needs();
     const int threads = tuned ? 3 : 1;
     const Scratch scratch(needs.scratch_bytes);
@@ -128,7 +135,7 @@ struct Problem {
     const bool negates = tuned && needs.epilogue_parts > 0;
     tbb::task_arena(threads).execute([&] {
       T* weights = reinterpret_cast<T*>(packed.get());
-      if (packs) conv->Pack(second.data(), weights, workers);
+      if (packs) MakeConv<T>(OnePixel(shape), pass, method)->Pack(second.data(), weights, workers);
       conv->Run({first.data(), packs ? weights : second.data(), data, packs, scratch.get(), workers,
                  negates ? &negation : nullptr});
     });
@@ -137,8 +144,9 @@ struct Problem {
   }
 
   // Rounding errors add up like the terms do, so they are a fixed share of the largest result.
-  void Check() const {
-    const std::vector<T> got = Run(false);
+  void Check(ConvMethod method) const {
+    SCOPED_TRACE(absl::StrCat("method ", static_cast<int>(method)));
+    const std::vector<T> got = Run(method, false);
     T largest = 1;
     for (const T value : expected) largest = std::max(largest, std::abs(value));
     const T tolerance = 64 * std::numeric_limits<T>::epsilon() * largest;
@@ -147,7 +155,7 @@ struct Problem {
         FAIL() << "element " << i << " is " << got[i] << ", not " << expected[i];
       }
     }
-    EXPECT_TRUE(Run(true) == got);
+    EXPECT_TRUE(Run(method, true) == got);
   }
 
   ConvShape shape;
@@ -165,7 +173,9 @@ void CheckConv(const ConvShape& shape) {
                               shape.batch, ", ", shape.groups, " x ", shape.in_channels, "->",
                               shape.out_channels, Describe(shape.window)));
     const Problem<T> problem(shape, pass);
-    ForEachTarget([&] { problem.Check(); });
+    for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter}) {
+      if (MethodFits(method, shape, pass)) ForEachTarget([&] { problem.Check(method); });
+    }
   }
 }
 
@@ -185,6 +195,44 @@ TEST(Conv, MatchesPlainLoopsWhenWorkIsCutAlongEveryAxis) {
   CheckConv<float>({1, 1, 2, 2, {{Axis(21, 2, 3), Axis(23, 3, 2, 1), Axis(25, 3, 2)}}});
   CheckConv<float>({2, 1, 64, 150, Square(Axis(9, 3, 2, 1))});
   CheckConv<double>({2, 2, 300, 9, Square(Axis(27, 1, 2))});
+}
+
+TEST(Conv, MatchesPlainLoopsOnThreeByThreeWindowsWithManyChannels) {
+  CheckConv<float>({1, 1, 70, 67, Square(Axis(7, 3, 1, 1))});
+  CheckConv<float>({3, 1, 21, 35, Plane(Axis(37, 3, 1, 1), Axis(30, 3))});
+  CheckConv<float>({1, 1, 16, 16, Plane(Axis(6, 3, 1, 3), Axis(1101, 3, 1, 2))});
+  CheckConv<double>({2, 1, 65, 66, {{Axis(2, 1), Axis(21, 3, 1, 1), Axis(22, 3, 1, 1)}}});
+}
+
+TEST(Conv, MatchesPlainLoopsWithOneChannelInEachGroup) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 30; ++round) {
+    const ConvShape shape = {Draw(random, 1, 3), Draw(random, 2, 40), 1, 1, RandomWindow(random)};
+    round % 3 == 0 ? CheckConv<double>(shape) : CheckConv<float>(shape);
+  }
+  CheckConv<float>({2, 301, 1, 1, Square(Axis(29, 5, 2, 2))});
+}
+
+TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
+  const Window three = Square(Axis(24, 3, 1, 1));
+  ForEachTarget([&] {
+    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, three}, kForward, 4), kWinograd);
+    EXPECT_EQ(ChooseMethod({2, 1, 2, 96, three}, kForward, 4), kDirect);
+    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, Square(Axis(3, 3))}, kForward, 4), kDirect);
+    EXPECT_EQ(ChooseMethod({2, 96, 1, 1, three}, kWeightGradient, 4), kDepthwise);
+  });
+}
+
+TEST(Conv, KeepsANaNNearWhereItCameFrom) {
+  Problem<float> problem({1, 1, 32, 32, Square(Axis(16, 3, 1, 1))}, kForward);
+  problem.first[int64_t{5 * 16 + 6} * 32] = std::numeric_limits<float>::quiet_NaN();
+  const std::vector<float> y = problem.Run(kWinograd, false);
+  for (int64_t i = 0; i < std::ssize(y); ++i) {
+    const int64_t distance = std::max(std::abs(i / 32 / 16 - 5), std::abs(i / 32 % 16 - 6));
+    if (distance <= 1 || distance > 4) {
+      ASSERT_EQ(std::isnan(y[i]), distance <= 1) << i;
+    }
+  }
 }
 
 TEST(Conv, NeedsLittleScratchForHugeStridesAndDilations) {

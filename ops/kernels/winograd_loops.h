@@ -1,0 +1,66 @@
+// The transforms of Winograd's F(4x4, 3x3), with lanes along the channels.
+//
+// A 4x4 tile of a 3x3 convolution is a product of polynomials, which takes 36 multiplications at 36
+// points in place of 144. The values at one point form a plane, and the sum over channels is one
+// matrix product for each plane. The points are 0, +-2/3, +-3/2 and infinity, which round less
+// than the textbook's 0, +-1, +-2, since no power of them is large.
+#pragma once
+
+#include <cstdint>
+
+#include "flatgrad/ops/kernels/window.h"
+
+namespace flatgrad::kernels {
+
+inline constexpr int kWinogradTile = 4;
+inline constexpr int kWinogradPlanes = 36;
+inline constexpr int kWinogradChannels = 128;  // The most that one transform takes.
+
+// Tiles count row-major through the images. The first pixel of tile (i, j) is at row
+// 4 i - top, column 4 j - left. Pixels outside an image read as zeros, and are not written.
+struct TiledImages {
+  int64_t height;
+  int64_t width;
+  int64_t pixel_step;
+  int64_t top;
+  int64_t left;
+  int64_t tile_rows;  // In one image.
+  int64_t tile_columns;
+};
+
+// Channel c of row r in plane p is data[p * plane_step + r * row_step + c]. Rows have room for
+// whole vectors.
+template <typename T>
+struct Planes {
+  T* data;
+  int64_t plane_step;
+  int64_t row_step;
+
+  T* plane(int64_t index) const { return data + index * plane_step; }
+  Planes From(int64_t row) const { return {data + row * row_step, plane_step, row_step}; }
+};
+
+template <typename T>
+struct WinogradLoops {
+  // Each tile is a row of the planes. `pixels` points at the first of the channels.
+  using FromImages = void (*)(const TiledImages& images, const T* pixels, Interval tiles,
+                              int64_t channels, const Planes<T>& planes);
+  FromImages from_inputs;    // 6x6 pixels.
+  FromImages from_upstream;  // 4x4 pixels.
+  void (*to_outputs)(const TiledImages& images, T* pixels, Interval tiles, int64_t channels,
+                     const Planes<T>& planes);
+
+  // Weights are [rows][9 taps][planes.row_step], and are turned half a circle if `flipped`.
+  void (*from_weights)(const T* weights, int64_t rows, bool flipped, const Planes<T>& planes);
+  void (*to_weights)(T* weights, int64_t rows, const Planes<T>& planes);
+};
+
+// For the best instruction set of this CPU.
+template <typename T>
+const WinogradLoops<T>& FindWinogradLoops();
+template <>
+const WinogradLoops<float>& FindWinogradLoops();
+template <>
+const WinogradLoops<double>& FindWinogradLoops();
+
+}  // namespace flatgrad::kernels
