@@ -64,6 +64,8 @@ class Costs {
         return 0;
       case ConvMethod::kScatter:
         return Scatter();
+      case ConvMethod::kPlanar:
+        return Planar();
     }
     return 0;
   }
@@ -105,6 +107,18 @@ class Costs {
     return 1.1 * Product(rows, width * columns(), Real(summed()), 12);
   }
 
+  double Planar() const {
+    constexpr double kTranspose = 1.2;             // For each element.
+    if (columns() >= 2 * lanes_) return Direct();  // Its vectors are nearly full already.
+    double plane = 1;
+    for (const WindowAxis& axis : shape_.window.axes) {
+      plane *= Real(plane > 1 ? axis.output + axis.reach() - 1 : axis.output);
+    }
+    const double products = std::max(2.0, Real(columns())) * Real(summed() * shape_.window.taps());
+    return Real(shape_.batch) * plane *
+           (1.1 * products / lanes_ + kTranspose * Real(summed() + columns()));
+  }
+
   const ConvShape& shape_;
   bool backward_;
   int lanes_;
@@ -122,6 +136,10 @@ bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass) {
       return shape.groups > 1 && shape.in_channels == 1 && shape.out_channels == 1;
     case ConvMethod::kScatter:
       return pass == ConvPass::kInputGradient && FitsScatter(shape);
+    case ConvMethod::kPlanar:
+      return pass != ConvPass::kInputGradient && shape.groups == 1 &&
+             std::ranges::all_of(shape.window.axes,
+                                 [](const WindowAxis& axis) { return axis.stride == 1; });
   }
   return false;
 }
@@ -132,7 +150,7 @@ ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes
   const Costs costs(shape, pass, lanes);
   ConvMethod best = ConvMethod::kDirect;
   for (const ConvMethod method :
-       {ConvMethod::kWinograd, ConvMethod::kDepthwise, ConvMethod::kScatter}) {
+       {ConvMethod::kWinograd, ConvMethod::kDepthwise, ConvMethod::kScatter, ConvMethod::kPlanar}) {
     if (MethodFits(method, shape, pass) && costs.Of(method) < costs.Of(best)) best = method;
   }
   return best;
@@ -149,6 +167,8 @@ std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass, ConvMet
       return MakeDepthwiseConv<T>(shape, pass);
     case ConvMethod::kScatter:
       return MakeScatterConv<T>(shape);
+    case ConvMethod::kPlanar:
+      return MakePlanarConv<T>(shape, pass);
   }
   return nullptr;
 }

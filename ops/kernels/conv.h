@@ -42,6 +42,7 @@ enum class ConvMethod : uint8_t {
   kWinograd,   // 3x3 windows with steps of 1, in a quarter of the multiplications.
   kDepthwise,  // One channel in each group.
   kScatter,    // Input gradients with few channels.
+  kPlanar,     // The other two passes with few filters, and strides of 1.
 };
 
 // Whether a method can do this pass at all, and the one that does it fastest.

@@ -63,5 +63,7 @@ template <typename T>
 std::unique_ptr<Conv<T>> MakeDepthwiseConv(const ConvShape& shape, ConvPass pass);
 template <typename T>
 std::unique_ptr<Conv<T>> MakeScatterConv(const ConvShape& shape);
+template <typename T>
+std::unique_ptr<Conv<T>> MakePlanarConv(const ConvShape& shape, ConvPass pass);
 
 }  // namespace flatgrad::kernels

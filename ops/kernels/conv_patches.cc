@@ -36,7 +36,7 @@ Patches::Axis Patches::AxisOf(const WindowAxis& window, bool backward) {
 }
 
 Patches::Patches(const ConvShape& shape, ConvPass pass, const Options& options)
-    : element_bytes_(options.element_bytes) {
+    : element_bytes_(options.element_bytes), copy_(FindCopyLoop(element_bytes_)) {
   axes_[0] = AxisOf({.input = shape.batch, .output = shape.batch}, false);
   for (int i = 1; i < kAxes; ++i) {
     axes_[i] = AxisOf(shape.window.axes[i - 1], pass == ConvPass::kInputGradient);
@@ -176,27 +176,33 @@ void Patches::ForEachRun(const Index& origin, absl::FunctionRef<void(Interval)> 
   }
 }
 
-void Patches::FillLine(int64_t origin, const std::byte* line, int64_t pixel_step, int64_t channels,
-                       std::byte* to) const {
-  const Axis& axis = axes_.back();
-  const int64_t pitch = axis.pitch * element_bytes_;
-  const int64_t bytes = channels * element_bytes_;
-  const int64_t count = axis.unfolded ? axis.block : axis.extent;
-  const int64_t step = axis.unfolded ? axis.step : 1;
-  const int64_t from_pitch = step * pixel_step * element_bytes_;
-  for (int64_t slot = 0; slot < axis.extent; slot += count, to += count * pitch) {
-    const int64_t first = axis.SourceAt(origin, slot);
-    const Interval inside = StepsInside(first, step, count, axis.source);
-    if (inside.begin > 0) std::memset(to, 0, inside.begin * pitch);
-    if (inside.end < count) std::memset(to + inside.end * pitch, 0, (count - inside.end) * pitch);
+void Patches::FillLines(int64_t origin, Lines lines, int64_t pixel_step, int64_t channels) const {
+  const Axis& width = axes_.back();
+  const int64_t line_pitch = axes_[kAxes - 2].pitch;
+  const int64_t length = width.run_length();
+  const int64_t from_pitch = width.run_step() * pixel_step;
+  const auto clear = [&](int64_t slot, int64_t slots) {
+    static constexpr double kZero = 0;
+    copy_(lines.to + slot * width.pitch * element_bytes_, {line_pitch, 1},
+          reinterpret_cast<const std::byte*>(&kZero), {0, 0}, lines.count, slots * width.pitch);
+  };
+  for (int64_t slot = 0; slot < width.extent; slot += length) {
+    const int64_t first = width.SourceAt(origin, slot);
+    const Interval inside = StepsInside(first, width.run_step(), length, width.source);
+    clear(slot, inside.begin);
+    clear(slot + inside.end, length - inside.end);
     if (inside.size() == 0) continue;
-    const std::byte* from = line + (first + inside.begin * step) * pixel_step * element_bytes_;
-    if (from_pitch == bytes && pitch == bytes) {
-      std::memcpy(to + inside.begin * pitch, from, inside.size() * bytes);
+    const std::byte* from =
+        lines.from + (first * pixel_step + inside.begin * from_pitch) * element_bytes_;
+    std::byte* to = lines.to + (slot + inside.begin) * width.pitch * element_bytes_;
+    if (from_pitch == channels && width.pitch == channels) {
+      copy_(to, {line_pitch, 1}, from, {lines.from_step / element_bytes_, 1}, lines.count,
+            inside.size() * channels);
       continue;
     }
-    for (int64_t i = 0; i < inside.size(); ++i) {
-      std::memcpy(to + (inside.begin + i) * pitch, from + i * from_pitch, bytes);
+    for (int64_t line = 0; line < lines.count; ++line) {
+      copy_(to + line * line_pitch * element_bytes_, {width.pitch, 1},
+            from + line * lines.from_step, {from_pitch, 1}, inside.size(), channels);
     }
   }
 }
@@ -206,19 +212,27 @@ void Patches::Fill(const Index& origin, const void* source, int64_t pixel_step, 
   const auto& [batch, depth, height, width] = axes_;
   const int64_t line_bytes = height.pitch * element_bytes_;
   const int64_t source_line_bytes = width.source * pixel_step * element_bytes_;
+  const int64_t length = height.run_length();
+  // A step that leaves the source is never taken, and its bytes might overflow.
+  const int64_t step = std::min(height.run_step(), height.source);
   auto* to = static_cast<std::byte*>(patch);
   for (int64_t n = origin[0]; n < std::min(batch.source, origin[0] + batch.block); ++n) {
     for (int64_t plane = 0; plane < depth.extent; ++plane) {
       const int64_t z = depth.SourceAt(origin[1], plane);
-      for (int64_t row = 0; row < height.extent; ++row, to += line_bytes) {
-        const int64_t y = height.SourceAt(origin[2], row);
-        if (z < 0 || z >= depth.source || y < 0 || y >= height.source) {
-          std::memset(to, 0, line_bytes);
-          continue;
-        }
-        const int64_t line = (n * depth.source + z) * height.source + y;
-        FillLine(origin[3], static_cast<const std::byte*>(source) + line * source_line_bytes,
-                 pixel_step, channels, to);
+      for (int64_t slot = 0; slot < height.extent; slot += length, to += length * line_bytes) {
+        const int64_t y = height.SourceAt(origin[2], slot);
+        const Interval inside = z >= 0 && z < depth.source
+                                    ? StepsInside(y, height.run_step(), length, height.source)
+                                    : Interval();
+        std::memset(to, 0, inside.begin * line_bytes);
+        std::memset(to + inside.end * line_bytes, 0, (length - inside.end) * line_bytes);
+        if (inside.size() == 0) continue;
+        const int64_t line =
+            (n * depth.source + z) * height.source + y + inside.begin * height.run_step();
+        FillLines(origin[3],
+                  {static_cast<const std::byte*>(source) + line * source_line_bytes,
+                   step * source_line_bytes, to + inside.begin * line_bytes, inside.size()},
+                  pixel_step, channels);
       }
     }
   }

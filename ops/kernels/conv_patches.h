@@ -15,6 +15,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "flatgrad/ops/kernels/conv.h"
+#include "flatgrad/ops/kernels/copy.h"
 
 namespace flatgrad::kernels {
 
@@ -44,6 +45,7 @@ class Patches {
 
   int64_t blocks() const { return blocks_; }
   int64_t patch_elements() const { return axes_[0].extent * axes_[0].pitch; }
+  int64_t pixel_pitch() const { return axes_.back().pitch; }
   const std::vector<Phase>& phases() const { return phases_; }
 
   Index Origin(int64_t block) const;  // A block's first position.
@@ -79,16 +81,27 @@ class Patches {
     int64_t positions() const { return DivideRoundingUp(result, period); }
     int64_t PositionsOf(int64_t remainder) const;
     int64_t SourceAt(int64_t origin, int64_t slot) const;
+    // The slots of a patch come in runs that step evenly through the source.
+    int64_t run_length() const { return unfolded ? block : extent; }
+    int64_t run_step() const { return unfolded ? step : 1; }
+  };
+
+  // Lines of the source, `from_step` bytes apart, that go to adjacent lines of a patch.
+  struct Lines {
+    const std::byte* from;
+    int64_t from_step;
+    std::byte* to;
+    int64_t count;
   };
 
   static Axis AxisOf(const WindowAxis& window, bool backward);
   void Cut(int64_t pixels, int64_t pixel_pitch);
   void ListTaps();
   void ListPixels(Phase& phase) const;
-  void FillLine(int64_t origin, const std::byte* line, int64_t pixel_step, int64_t channels,
-                std::byte* to) const;
+  void FillLines(int64_t origin, Lines lines, int64_t pixel_step, int64_t channels) const;
 
   int element_bytes_;
+  CopyLoop copy_;
   std::array<Axis, kAxes> axes_;
   int cut_ = 0;  // A block has one position of the axes before this, and all of those after.
   int64_t blocks_ = 1;

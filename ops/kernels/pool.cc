@@ -8,6 +8,24 @@ constexpr int64_t kBandElements = 16 << 10;
 // A task reads about this many elements, which takes some 10 us.
 constexpr int64_t kTaskElements = 64 << 10;
 
+// Whether the position reached its end, and so went back to 0.
+bool Advance(int64_t& position, int64_t by, int64_t end) {
+  position = position + by == end ? 0 : position + by;
+  return position == 0;
+}
+
+// Adds pixels of y to those of their winners that are among `inputs`, where `band` starts.
+template <typename T>
+void AddToWinners(const T* y, const Winner<T>* winners, int64_t pixels, int64_t channels,
+                  Interval inputs, T* band) {
+  for (; pixels > 0; --pixels, y += channels, winners += channels) {
+    for (int64_t c = 0; c < channels; ++c) {
+      const auto pixel = static_cast<uint64_t>(winners[c] - inputs.begin);
+      if (pixel < static_cast<uint64_t>(inputs.size())) band[pixel * channels + c] += y[c];
+    }
+  }
+}
+
 }  // namespace
 
 template <typename T>
@@ -42,15 +60,14 @@ void Pool<T>::Gather(void (*loop)(const PoolRun<T>&), const T* x, T* y, Winner<T
     PoolRun<T> run = {.channels = channels, .stride = width.stride};
     run.tap_steps = {std::min(depth.dilation, depth.input) * height.input * width.input,
                      std::min(height.dilation, height.input) * width.input, width.dilation};
+    int64_t column = pixel % width.output;
+    int64_t row = pixel / width.output % height.output;
+    int64_t plane = pixel / width.output / height.output % depth.output;
+    run.image = x + pixel / window.outputs() * window.inputs() * channels;
     for (; pixel < end; pixel += run.pixels) {
-      const int64_t line = pixel / width.output;
-      const int64_t column = pixel % width.output;
-      const int64_t row = line % height.output;
-      const int64_t plane = line / height.output % depth.output;
       const Interval planes = depth.TapsInside(plane);
       const Interval rows = height.TapsInside(row);
       const Interval columns = width.TapsInside(column);
-      run.image = x + line / height.output / depth.output * window.inputs() * channels;
       run.y = y + pixel * channels;
       run.winners = winners != nullptr ? winners + pixel * channels : nullptr;
       const bool is_whole = column >= whole.begin && column < whole.end;
@@ -64,6 +81,10 @@ void Pool<T>::Gather(void (*loop)(const PoolRun<T>&), const T* x, T* y, Winner<T
         run.first += width.InputAt(column, columns.begin);
       }
       loop(run);
+      if (Advance(column, run.pixels, width.output) && Advance(row, 1, height.output) &&
+          Advance(plane, 1, depth.output)) {
+        run.image += window.inputs() * channels;
+      }
     }
   };
   workers.ForRanges(shape_.batch * window.outputs(), grain_, gather);
@@ -126,14 +147,7 @@ void Pool<T>::Route(const T* y, const Winner<T>* winners, T* x, const Workers& w
     const int64_t channels = shape_.channels;
     T* band = x + (image * shape_.window.inputs() + inputs.begin) * channels;
     const int64_t first = (image * shape_.window.outputs() + outputs.begin) * channels;
-    const T* from = y + first;
-    const Winner<T>* winner = winners + first;
-    for (int64_t left = outputs.size(); left > 0; --left, from += channels, winner += channels) {
-      for (int64_t c = 0; c < channels; ++c) {
-        const auto pixel = static_cast<uint64_t>(winner[c] - inputs.begin);
-        if (pixel < static_cast<uint64_t>(inputs.size())) band[pixel * channels + c] += from[c];
-      }
-    }
+    AddToWinners(y + first, winners + first, outputs.size(), channels, inputs, band);
   });
 }
 

@@ -173,7 +173,7 @@ void CheckConv(const ConvShape& shape) {
                               shape.batch, ", ", shape.groups, " x ", shape.in_channels, "->",
                               shape.out_channels, Describe(shape.window)));
     const Problem<T> problem(shape, pass);
-    for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter}) {
+    for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter, kPlanar}) {
       if (MethodFits(method, shape, pass)) ForEachTarget([&] { problem.Check(method); });
     }
   }
@@ -211,6 +211,18 @@ TEST(Conv, MatchesPlainLoopsWithOneChannelInEachGroup) {
     round % 3 == 0 ? CheckConv<double>(shape) : CheckConv<float>(shape);
   }
   CheckConv<float>({2, 301, 1, 1, Square(Axis(29, 5, 2, 2))});
+}
+
+TEST(Conv, MatchesPlainLoopsWithStridesOfOneAndFewFilters) {
+  std::mt19937 random(4);
+  for (int round = 0; round < 60; ++round) {
+    ConvShape shape = {Draw(random, 1, 9), 1, Draw(random, 1, 6), Draw(random, 1, 9),
+                       RandomWindow(random)};
+    for (WindowAxis& axis : shape.window.axes) axis.stride = 1;
+    round % 3 == 0 ? CheckConv<double>(shape) : CheckConv<float>(shape);
+  }
+  CheckConv<float>({19, 1, 1, 6, Square(Axis(37, 5, 1, 2))});
+  CheckConv<float>({1, 1, 32, 3, Plane(Axis(2, 3, 1, 1), Axis(2111, 3, 1, 1))});
 }
 
 TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
