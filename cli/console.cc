@@ -1,0 +1,56 @@
+#include "flatgrad/cli/console.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <system_error>
+
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::cli {
+namespace {
+
+bool Write(std::FILE* stream, absl::string_view text) {
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
+         std::fflush(stream) == 0;
+}
+
+}  // namespace
+
+void IgnoreWriteSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+void Print(absl::string_view text) {
+  if (Write(stdout, text) || errno == EPIPE) return;
+  const int error = errno;
+  RefuseWith(absl::ErrnoToStatusCode(error),
+             "cannot write to standard output: " + std::generic_category().message(error));
+}
+
+void Warn(absl::Span<const std::string> warnings) {
+  constexpr size_t kMostShown = 10;
+  for (const std::string& warning : warnings.subspan(0, kMostShown)) {
+    Write(stderr, absl::StrCat("warning: ", warning, "\n"));
+  }
+  if (warnings.size() > kMostShown) {
+    Write(stderr, absl::StrCat("and ", warnings.size() - kMostShown, " more warnings\n"));
+  }
+}
+
+void ReportError(const absl::Status& status) { Write(stderr, status.ToString() + "\n"); }
+
+void ShowStatus(absl::string_view line) { Write(stderr, absl::StrCat("\r", line, "\x1b[K")); }
+
+bool CanShowStatus() { return isatty(STDERR_FILENO) != 0; }
+
+std::string WithCommas(int64_t count) {
+  std::string digits = absl::StrCat(count);
+  for (int64_t end = std::ssize(digits) - 3; end > 0; end -= 3) digits.insert(end, ",");
+  return digits;
+}
+
+}  // namespace flatgrad::cli

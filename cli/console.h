@@ -1,0 +1,27 @@
+// The command's standard streams. Results go to stdout; warnings, errors and progress to stderr.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+
+namespace flatgrad::cli {
+
+// Turns the signals of a closed pipe and of a full quota into failed writes.
+void IgnoreWriteSignals();
+
+// Writes and flushes. Nothing happens once the reader has left; any other failure is refused.
+void Print(absl::string_view text);
+
+void Warn(absl::Span<const std::string> warnings);
+void ReportError(const absl::Status& status);
+
+// Rewrites the last line of a terminal, or clears it for "". Only if CanShowStatus().
+void ShowStatus(absl::string_view line);
+bool CanShowStatus();
+
+std::string WithCommas(int64_t count);  // "1,234,567"
+
+}  // namespace flatgrad::cli

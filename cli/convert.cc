@@ -1,0 +1,39 @@
+#include <memory>
+
+#include "flatgrad/cli/model_flags.h"
+#include "flatgrad/cli/verbs.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::cli {
+namespace {
+
+struct Options {
+  ModelFlags model;
+  std::string path;
+};
+
+ExitStatus Convert(const Options& options) {
+  const Graph graph = options.model.Load();
+  options.model.CheckSavable(options.path);
+  About(options.model.path,
+        [&] { runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true)); });
+  options.model.Save(graph, options.path);
+  return kDone;
+}
+
+}  // namespace
+
+Action DefineConvert(Flags& flags) {
+  const auto options = std::make_shared<Options>();
+  options->model.Declare(flags, "IN");
+  flags.Text("OUT", "FILE", options->path,
+             "A .fg or .json file, or .safetensors or .npz for the parameters alone");
+  flags.Required("OUT");
+  flags.Examples(R"(
+  flatgrad convert model.onnx model.fg
+  flatgrad convert model.fg model.json
+  flatgrad convert model.onnx tuned.onnx --weights tuned.safetensors)");
+  return [options] { return Convert(*options); };
+}
+
+}  // namespace flatgrad::cli

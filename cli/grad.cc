@@ -1,0 +1,49 @@
+#include <memory>
+
+#include "flatgrad/cli/console.h"
+#include "flatgrad/cli/request_flags.h"
+#include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/formats/model_file.h"
+
+namespace flatgrad::cli {
+namespace {
+
+struct Options {
+  RequestFlags request;
+  std::string path;
+  std::string emit;
+};
+
+ExitStatus Grad(const Options& options) {
+  CheckWritable(options.path);
+  CheckGraphWritable(options.emit);
+  const bool will_run = options.emit.empty() || !options.path.empty();
+  FedRequest fed = options.request.Gradients(will_run);
+  const std::shared_ptr<const Graph> graph = fed.request.graph;
+  if (will_run) {
+    const runtime::BoundRequest bound = options.request.Run(std::move(fed));
+    const std::optional<double> loss = bound.Loss();
+    if (loss && options.path.empty()) Print(absl::StrCat("The loss is ", *loss, ". Gradients:\n"));
+    Deliver(bound.Results(), bound.request().names, options.path);
+  }
+  if (!options.emit.empty()) OrRefuse(SaveGraph(*graph, options.emit));
+  return kDone;
+}
+
+}  // namespace
+
+Action DefineGrad(Flags& flags) {
+  const auto options = std::make_shared<Options>();
+  options->request.Declare(flags);
+  flags.Text("-o", "FILE", options->path, "Save one array for each --wrt name (default: print)");
+  flags.Text("--emit", "GRAPH", options->emit,
+             "Save the graph with its gradients, NAME.grad, as outputs; needs no inputs");
+  options->request.DeclareGradients(flags);
+  flags.Examples(R"(
+  flatgrad grad model.fg -i batch.npz -o gradients.npz
+  flatgrad grad model.onnx -i x.npy --upstream dy.npy --wrt x --wrt '*.bias'
+  flatgrad grad model.fg --loss energy --wrt x --emit forces.fg)");
+  return [options] { return Grad(*options); };
+}
+
+}  // namespace flatgrad::cli

@@ -1,0 +1,156 @@
+#include <algorithm>
+#include <map>
+#include <memory>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "flatgrad/cli/console.h"
+#include "flatgrad/cli/model_flags.h"
+#include "flatgrad/cli/verbs.h"
+#include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/listing.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::cli {
+namespace {
+
+using runtime::Printable;
+using Rows = std::vector<std::pair<std::string, std::string>>;
+
+struct Options {
+  ModelFlags model;
+  bool nodes = false;
+};
+
+// A heading over two columns, or nothing if there are no rows.
+std::string Section(absl::string_view heading, const Rows& rows) {
+  constexpr size_t kWidestColumn = 60;
+  if (rows.empty()) return "";
+  size_t width = 0;
+  for (const auto& [name, detail] : rows) width = std::max(width, name.size());
+  width = std::min(width, kWidestColumn);
+  std::string text = absl::StrCat(heading, "\n");
+  for (const auto& [name, detail] : rows) {
+    absl::StrAppendFormat(&text, "  %-*s%s\n", detail.empty() ? 0 : static_cast<int>(width), name,
+                          detail.empty() ? "" : "  " + detail);
+  }
+  return text;
+}
+
+Rows LeafRows(const Graph& graph, LeafKind kind) {
+  Rows rows;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != kind) continue;
+    std::string detail = runtime::DeclaredType(leaf);
+    if (kind == LeafKind::kInput && leaf.data) detail += ", with a default";
+    if (!leaf.initializer.empty()) absl::StrAppend(&detail, ", from ", leaf.initializer);
+    rows.emplace_back(Printable(graph.NameOf(leaf.value)), detail);
+  }
+  return rows;
+}
+
+// "6 arrays, 535,818 elements, 2.0 MiB"
+std::string SizeOfLeaves(const Graph& graph, LeafKind kind) {
+  int64_t arrays = 0;
+  double elements = 0;  // Declared sizes may add up past any integer.
+  double bytes = 0;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != kind || !leaf.dtype || !leaf.shape) continue;
+    ++arrays;
+    elements += static_cast<double>(ElementCount(*leaf.shape));
+    bytes += static_cast<double>(ElementCount(*leaf.shape) * SizeOf(*leaf.dtype));
+  }
+  return absl::StrFormat(
+      "%s array%s, %s elements, %.1f MiB", WithCommas(arrays), arrays == 1 ? "" : "s",
+      WithCommas(static_cast<int64_t>(std::min(elements, 0x1p62))), bytes / (1 << 20));
+}
+
+Rows ValueRows(const Graph& graph, absl::Span<const ValueId> values) {
+  const std::vector<int> producers = graph.Producers();
+  Rows rows;
+  for (const ValueId value : values) {
+    const int node = producers[value];
+    rows.emplace_back(Printable(graph.NameOf(value)),
+                      node < 0 ? "" : "from " + Printable(graph.nodes[node].op));
+  }
+  return rows;
+}
+
+Rows FunctionRows(const Graph& graph) {
+  Rows rows;
+  for (const Graph& function : graph.functions) {
+    rows.emplace_back(Printable(function.name),
+                      absl::StrCat(function.LeavesOf(LeafKind::kInput).size(), " in, ",
+                                   function.outputs.size(), " out, ", function.nodes.size(),
+                                   function.nodes.size() == 1 ? " node" : " nodes"));
+  }
+  return rows;
+}
+
+// The counts of ops in the graph and its functions, the commonest first, and the unsupported ones.
+std::string OpSections(const Graph& graph) {
+  std::map<std::string, int64_t> counts;
+  int64_t total = 0;
+  const auto count_in = [&](const Graph& body) {
+    for (const Node& node : body.nodes) ++counts[node.op];
+    total += std::ssize(body.nodes);
+  };
+  count_in(graph);
+  for (const Graph& function : graph.functions) count_in(function);
+  std::vector<std::pair<int64_t, std::string>> ranked;
+  ranked.reserve(counts.size());
+  for (const auto& [op, count] : counts) ranked.emplace_back(-count, op);
+  std::ranges::sort(ranked);
+
+  const runtime::Vocabulary vocabulary(graph);
+  Rows supported;
+  Rows unsupported;
+  for (const auto& [negated_count, op] : ranked) {
+    Rows& rows = vocabulary.Resolve(op) ? supported : unsupported;
+    rows.emplace_back(Printable(op), WithCommas(-negated_count));
+  }
+  return Section(absl::StrCat("ops, in ", WithCommas(total), " nodes"), supported) +
+         Section("unsupported ops: only values that do not depend on them can be computed",
+                 unsupported);
+}
+
+std::string Summary(const Graph& graph) {
+  std::string text =
+      absl::StrCat(Section("inputs", LeafRows(graph, LeafKind::kInput)),
+                   Section("outputs", ValueRows(graph, graph.outputs)),
+                   Section("stored loss", ValueRows(graph, graph.losses)),
+                   Section("parameters: " + SizeOfLeaves(graph, LeafKind::kParameter),
+                           LeafRows(graph, LeafKind::kParameter)));
+  if (!graph.LeavesOf(LeafKind::kConstant).empty()) {
+    absl::StrAppend(&text, "constants: ", SizeOfLeaves(graph, LeafKind::kConstant), "\n");
+  }
+  return absl::StrCat(text, Section("functions", FunctionRows(graph)), OpSections(graph));
+}
+
+ExitStatus Inspect(const Options& options) {
+  const Graph graph = options.model.Load();
+  if (!options.nodes) {
+    Print(About(options.model.path, [&] { return Summary(graph); }));
+    return kDone;
+  }
+  Print(runtime::ListGraph(graph));
+  for (const Graph& function : graph.functions) {
+    Print(
+        absl::StrCat("\nfunction ", Printable(function.name), "\n", runtime::ListGraph(function)));
+  }
+  return kDone;
+}
+
+}  // namespace
+
+Action DefineInspect(Flags& flags) {
+  const auto options = std::make_shared<Options>();
+  flags.Switch("--nodes", options->nodes, "List every value and node, in place of the summary");
+  options->model.Declare(flags);
+  flags.Examples(R"(
+  flatgrad inspect model.onnx
+  flatgrad inspect model.onnx --nodes | grep attention)");
+  return [options] { return Inspect(*options); };
+}
+
+}  // namespace flatgrad::cli

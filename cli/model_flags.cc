@@ -1,0 +1,119 @@
+#include "flatgrad/cli/model_flags.h"
+
+#include <limits>
+
+#include "absl/strings/match.h"
+#include "flatgrad/cli/console.h"
+#include "flatgrad/graph/formats/array_file.h"
+#include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/initializer.h"
+#include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::cli {
+namespace {
+
+using runtime::QuotedList;
+
+bool NamesArrayFile(const std::string& path) {
+  return absl::EndsWithIgnoreCase(path, ".safetensors") || absl::EndsWithIgnoreCase(path, ".npz");
+}
+
+bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
+
+void LoadWeights(Graph& graph, absl::Span<const std::string> sources) {
+  Receivers receivers{"parameter"};
+  receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput) receivers.known.push_back(graph.NameOf(leaf.value));
+  }
+  receivers.wanted = receivers.known;
+  for (const std::string& source : sources) {
+    const LoadedArrays loaded = LoadSources({source}, receivers);
+    About(source, [&] {
+      Require(!loaded.arrays.empty(), "none of its arrays (", QuotedList(loaded.spare, 4),
+              ") is named like a parameter (", QuotedList(receivers.required, 4), ").");
+      runtime::SetWeights(graph, loaded.arrays);
+    });
+    if (loaded.spare.empty()) continue;
+    Warn({absl::StrCat(source, ": no parameter is named like ", QuotedList(loaded.spare, 4), ".")});
+  }
+}
+
+}  // namespace
+
+void ModelFlags::Declare(Flags& flags, const char* positional) {
+  flags.Text(positional, "FILE", path, "A .fg file, its JSON form, ONNX or SameDiff");
+  flags.Required(positional);
+  flags.List("--weights", "FILE", weights, "Replace parameters by name, from .safetensors or .npz");
+  flags.Integer("--seed", 0, std::numeric_limits<int64_t>::max(), seed,
+                "Decides initializers' values and the order of samples (default: 0)");
+}
+
+Graph ModelFlags::Load() const {
+  Graph graph = OrRefuse(LoadGraph(path));
+  if (!weights.empty()) LoadWeights(graph, weights);
+  if (seed >= 0) About(path, [&] { InitializeParameters(graph, Seed()); });
+  return graph;
+}
+
+Graph ModelFlags::LoadInitialized() const {
+  Graph graph = Load();
+  About(path, [&] { InitializeParameters(graph, Seed()); });
+  return graph;
+}
+
+void ModelFlags::CheckSavable(const std::string& output) const {
+  Require(!NamesOnnxFile(output), output, ": flatgrad cannot write ", path, " as ONNX.");
+  NamesArrayFile(output) ? CheckWritable(output) : CheckGraphWritable(output);
+}
+
+void ModelFlags::Save(const Graph& graph, const std::string& output) const {
+  if (!NamesArrayFile(output)) return OrRefuse(SaveGraph(graph, output));
+  Graph initialized = graph;
+  About(path, [&] { InitializeParameters(initialized, Seed()); });
+  OrRefuse(SaveArrays(runtime::WeightsOf(initialized), output));
+}
+
+LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
+                        absl::Span<const ValueId> values, absl::Span<const std::string> sources,
+                        const std::string& extra) {
+  const std::vector<const Leaf*> needed = runtime::NeededInputs(graph, values);
+  Receivers receivers{"input", runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kInput))};
+  for (const Leaf* leaf : needed) {
+    receivers.wanted.push_back(graph.NameOf(leaf->value));
+    if (!leaf->data) receivers.required.push_back(graph.NameOf(leaf->value));
+  }
+  if (!extra.empty()) {
+    for (auto* names : {&receivers.known, &receivers.wanted, &receivers.required}) {
+      names->push_back(extra);
+    }
+  }
+  LoadedArrays loaded = LoadSources(sources, receivers);
+  const absl::Status status = Guarded([&] {
+    runtime::RequireFed(graph, needed, loaded.arrays);
+    Require(extra.empty() || loaded.arrays.contains(extra), "no array is given for ", Quoted(extra),
+            ", which the attached loss needs.");
+  });
+  if (status.ok()) return loaded;
+  Refuse(model_path, ": ", status.message(),
+         loaded.spare.empty()
+             ? " Give a file whose arrays have the inputs' names, or each as NAME=FILE."
+             : absl::StrCat(" Arrays are matched by name, and the files also hold ",
+                            QuotedList(loaded.spare), ". NAME=FILE:ARRAY feeds one of those."));
+}
+
+NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded) {
+  NamedTensors inputs = loaded.arrays;
+  runtime::Warnings warnings;
+  for (const Leaf& leaf : graph.leaves) {
+    const auto found = inputs.find(graph.NameOf(leaf.value));
+    if (found == inputs.end()) continue;
+    found->second = About(loaded.paths.at(found->first),
+                          [&] { return runtime::Conform(graph, leaf, found->second, &warnings); });
+  }
+  Warn(warnings);
+  return inputs;
+}
+
+}  // namespace flatgrad::cli

@@ -1,0 +1,40 @@
+// The flags that say which model a verb works on, and what it is fed.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/cli/command_line.h"
+#include "flatgrad/cli/files.h"
+
+namespace flatgrad::cli {
+
+struct ModelFlags {
+  std::string path;
+  std::vector<std::string> weights;
+  int64_t seed = -1;  // -1 if it is not given.
+
+  void Declare(Flags& flags, const char* positional = "MODEL");
+
+  uint64_t Seed() const { return seed < 0 ? 0 : seed; }
+  // With --weights applied. Parameters that name an initializer wait for it, unless --seed is
+  // given.
+  Graph Load() const;
+  // The same with a value in every parameter.
+  Graph LoadInitialized() const;
+  // Writes `graph`, which came from Load, in the format that the extension of `output` names.
+  void Save(const Graph& graph, const std::string& output) const;
+  // Refuses now what Save would refuse for its path alone.
+  void CheckSavable(const std::string& output) const;
+};
+
+// The arrays, as the files hold them, for all the inputs that `values` need, and one more named
+// `extra` unless that is empty. Refuses if any without a default is missing.
+LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
+                        absl::Span<const ValueId> values, absl::Span<const std::string> sources,
+                        const std::string& extra = "");
+
+// Those arrays, held against the graph's declarations and converted to them. Prints any warning.
+NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded);
+
+}  // namespace flatgrad::cli

@@ -1,0 +1,37 @@
+// The flags that ask for values or gradients, shared by the verbs that compute them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/cli/model_flags.h"
+#include "flatgrad/runtime/request.h"
+
+namespace flatgrad::cli {
+
+struct FedRequest {
+  runtime::Request request;
+  NamedTensors inputs;
+};
+
+struct RequestFlags {
+  ModelFlags model;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::vector<std::string> losses;
+  std::vector<std::string> upstreams;
+  std::vector<std::string> wrt;
+
+  void Declare(Flags& flags);
+  void DeclareGradients(Flags& flags);
+
+  // Each reads the model and its inputs, and prints any warning.
+  FedRequest Values() const;
+  // Unless it `will_run`, it needs no inputs.
+  FedRequest Gradients(bool will_run = true) const;
+
+  // Binds the request and runs it once.
+  runtime::BoundRequest Run(FedRequest fed) const;
+};
+
+}  // namespace flatgrad::cli

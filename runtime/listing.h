@@ -1,0 +1,22 @@
+// Graphs and tensors as text for people to read. Internal.
+#pragma once
+
+#include <string>
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+// One line for each leaf and node, without the graph's functions:
+//   grad = input float32[2,3]
+//   dy = sum_to(grad) shape=[3]
+//   return grad, dy
+std::string ListGraph(const Graph& graph);
+
+// The elements in nested brackets. A large tensor shows only the ends of its axes.
+std::string ListElements(const Tensor& tensor);
+
+// A name as it is, or in quotes if it holds a space, a comma or a control character.
+std::string Printable(absl::string_view name);
+
+}  // namespace flatgrad::runtime

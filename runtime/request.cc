@@ -1,0 +1,182 @@
+#include "flatgrad/runtime/request.h"
+
+#include <algorithm>
+
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values) {
+  std::vector<bool> marked(graph.value_count());
+  for (const ValueId value : values) marked[value] = true;
+  return marked;
+}
+
+// By value. Those that are not declared are worked out, if there are inputs to do it with.
+std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const ValueId> values,
+                                           const NamedTensors* inputs) {
+  std::vector<std::optional<DType>> dtypes(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) dtypes[leaf.value] = leaf.dtype;
+  std::vector<ValueId> unknown;
+  for (const ValueId value : values) {
+    if (!dtypes[value]) unknown.push_back(value);
+  }
+  if (inputs == nullptr || unknown.empty()) return dtypes;
+  const std::vector<TensorType> types = TypesOf(graph, unknown, *inputs);
+  for (size_t index = 0; index < unknown.size(); ++index) {
+    dtypes[unknown[index]] = types[index].dtype;
+  }
+  return dtypes;
+}
+
+Tensor ConformUpstream(const Tensor& upstream, const std::string& name, const TensorType& type) {
+  Require(upstream.shape() == type.shape, "output ", Quoted(name), " is ", ToString(type),
+          ", but its upstream gradient is ", ToString(upstream.type()),
+          ". The two must have one shape.");
+  return Convert(upstream, type.dtype, "output " + Quoted(name));
+}
+
+}  // namespace
+
+std::vector<ValueId> ChooseOutputs(const Graph& graph, absl::Span<const std::string> patterns) {
+  if (!patterns.empty()) return FindValues(graph, patterns);
+  if (graph.outputs.empty() && !graph.losses.empty()) return Distinct(graph.losses);
+  Require(!graph.outputs.empty(), "the graph lists no outputs. Name a value with --output.");
+  return Distinct(graph.outputs);
+}
+
+std::vector<ValueId> ChooseLosses(const Graph& graph, absl::Span<const std::string> patterns) {
+  if (!patterns.empty()) return FindValues(graph, patterns);
+  if (!graph.losses.empty()) return graph.losses;
+  std::vector<ValueId> outputs = Distinct(graph.outputs);
+  Require(outputs.size() == 1, "the graph stores no loss, and has ", outputs.size(), " outputs",
+          outputs.empty() ? "" : ": ", QuotedList(NamesOf(graph, outputs)),
+          ". Name the loss with --loss, or add one with --attach.");
+  return outputs;
+}
+
+std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::string> train,
+                                     absl::Span<const std::string> freeze) {
+  const std::vector<const Leaf*> leaves = IndexLeaves(graph);
+  const std::vector<bool> frozen = Marked(graph, FindParameters(graph, freeze));
+  std::vector<ValueId> chosen =
+      train.empty() ? graph.LeavesOf(LeafKind::kParameter) : FindParameters(graph, train);
+  std::erase_if(chosen, [&](ValueId value) {
+    return frozen[value] || !IsFloat(leaves[value]->dtype.value_or(kFloat32));
+  });
+  return chosen;
+}
+
+std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
+                                absl::Span<const std::string> patterns,
+                                const NamedTensors* inputs) {
+  const std::vector<std::optional<DType>> dtypes = DTypesOf(graph, wrt, inputs);
+  for (const std::string& pattern : patterns) {
+    const ValueId value = graph.Find(pattern);
+    const DType dtype = value == kNoValue ? kFloat32 : dtypes[value].value_or(kFloat32);
+    if (IsFloat(dtype)) continue;
+    Refuse("cannot differentiate with respect to ", Quoted(pattern), ": it is ", NameOf(dtype),
+           ", and only floats have gradients.");
+  }
+  std::vector<ValueId> floats;
+  for (const ValueId value : wrt) {
+    if (IsFloat(dtypes[value].value_or(kFloat32))) floats.push_back(value);
+  }
+  Require(!floats.empty(), "there is no float ",
+          patterns.empty() ? "parameter" : "among " + QuotedList(NamesOf(graph, wrt)),
+          " to differentiate with respect to. Name an input or any other value with --wrt.");
+  return floats;
+}
+
+std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
+                                  const NamedTensors& upstreams, NamedTensors* inputs) {
+  const std::vector<TensorType> types =
+      inputs == nullptr ? std::vector<TensorType>() : TypesOf(graph, outputs, *inputs);
+  std::vector<Seed> seeds;
+  std::vector<std::string> missing;
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    const std::string name = graph.NameOf(outputs[index]);
+    const auto found = upstreams.find(name);
+    if (inputs == nullptr ? found == upstreams.end() : !IsFloat(types[index].dtype)) continue;
+    if (found == upstreams.end()) {
+      missing.push_back(name);
+      continue;
+    }
+    const ValueId input = graph.AddUnique(name + ".upstream");
+    graph.leaves.push_back({.kind = LeafKind::kInput, .value = input});
+    seeds.push_back({outputs[index],
+                     graph.Append("cast_like", {input, outputs[index]}, name + ".upstream.cast")});
+    if (inputs != nullptr) {
+      (*inputs)[graph.NameOf(input)] = ConformUpstream(found->second, name, types[index]);
+    }
+  }
+  Require(missing.empty(), "no upstream gradient is given for output ", QuotedList(missing),
+          ". Give one array for each float output, or choose among the outputs with --output.");
+  Require(!seeds.empty(), "no float among the outputs, ", QuotedList(NamesOf(graph, outputs)),
+          ", has an upstream gradient.");
+  return seeds;
+}
+
+Request RequestValues(Graph graph, std::vector<ValueId> values) {
+  std::vector<std::string> names = NamesOf(graph, values);
+  return {std::make_shared<Graph>(std::move(graph)), std::move(values), std::move(names)};
+}
+
+Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
+                         absl::Span<const ValueId> frozen, Warnings* warnings) {
+  Request request{.names = NamesOf(graph, wrt)};
+  const std::vector<bool> is_wrt = Marked(graph, wrt);
+  const std::vector<bool> is_frozen = Marked(graph, frozen);
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kInput) continue;
+    if (is_wrt[leaf.value] || (leaf.kind == LeafKind::kParameter && !is_frozen[leaf.value])) {
+      request.variables.push_back(leaf.value);
+    }
+  }
+  for (const Seed& seed : seeds) {
+    if (seed.upstream == kNoValue) request.losses.push_back(seed.value);
+  }
+  request.results = AppendGradients(graph, seeds, wrt, warnings);
+  graph.outputs.insert(graph.outputs.end(), request.results.begin(), request.results.end());
+  request.graph = std::make_shared<Graph>(std::move(graph));
+  return request;
+}
+
+BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
+    : request_(std::move(request)) {
+  std::vector<ValueId> outputs = request_.results;
+  outputs.insert(outputs.end(), request_.losses.begin(), request_.losses.end());
+  session_ = OrRefuse(Session::Create(request_.graph, std::move(outputs), request_.variables));
+  inputs_ = Feed(*request_.graph, session_->inputs(), inputs);
+}
+
+void BoundRequest::Run() {
+  OrRefuse(session_->Run(inputs_, outputs_));
+  for (size_t index = 0; index < request_.losses.size(); ++index) {
+    const Tensor& loss = outputs_[request_.results.size() + index];
+    if (IsFloat(loss.dtype())) continue;
+    Refuse("the loss ", Quoted(request_.graph->NameOf(request_.losses[index])), " is ",
+           ToString(loss.type()), ", and only floats have gradients.");
+  }
+}
+
+NamedTensors BoundRequest::Results() const {
+  NamedTensors results;
+  for (size_t index = 0; index < request_.names.size(); ++index) {
+    results[request_.names[index]] = outputs_[index];
+  }
+  return results;
+}
+
+std::optional<double> BoundRequest::Loss() const {
+  if (request_.losses.empty()) return std::nullopt;
+  double sum = 0;
+  for (size_t index = request_.results.size(); index < outputs_.size(); ++index) {
+    for (const double element : outputs_[index].ToDoubles()) sum += element;
+  }
+  return sum;
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,73 @@
+// What a user asks of a graph, values or gradients, from the names to the results. Internal; a bad
+// request is refused (refusal.h).
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/feed.h"
+
+namespace flatgrad::runtime {
+
+// The values that `patterns` name (value_names.h), or without any the graph's outputs.
+std::vector<ValueId> ChooseOutputs(const Graph& graph, absl::Span<const std::string> patterns);
+
+// The same, or else the stored loss, or else the graph's only output.
+std::vector<ValueId> ChooseLosses(const Graph& graph, absl::Span<const std::string> patterns);
+
+// The float parameters that match `train`, or all if it is empty, less those that match `freeze`.
+std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::string> train,
+                                     absl::Span<const std::string> freeze);
+
+// Keeps the floats among `wrt`, which `patterns` found, and refuses any other value that a pattern
+// names exactly. With null for `inputs`, a value of no declared dtype passes as a float.
+std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
+                                absl::Span<const std::string> patterns, const NamedTensors* inputs);
+
+// Adds an input NAME.upstream for each float among `outputs`, moves the output's array from
+// `upstreams` into `inputs` under that name, and returns the seeds. With null for `inputs` no type
+// is known, so the outputs that have an array are taken, unchecked.
+std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
+                                  const NamedTensors& upstreams, NamedTensors* inputs);
+
+struct Request {
+  std::shared_ptr<const Graph> graph;
+  std::vector<ValueId> results;
+  std::vector<std::string> names;  // The user's name for each result.
+  std::vector<ValueId> losses;     // Computed beside the results.
+  std::vector<ValueId> variables;  // See Session::Create.
+};
+
+Request RequestValues(Graph graph, std::vector<ValueId> values);
+
+// The gradient of each `wrt`, under that value's name. The request's graph lists the gradients
+// after its own outputs. All parameters but the `frozen` ones are variables, as in a training step.
+Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
+                         absl::Span<const ValueId> frozen, Warnings* warnings);
+
+// A request with its inputs, to run once or many times on one thread.
+class BoundRequest {
+ public:
+  BoundRequest(Request request, const NamedTensors& inputs);
+
+  // Overwrites the tensors of earlier results. After the first run it allocates nothing.
+  void Run();
+  NamedTensors Results() const;
+  // The sum of all elements of the losses, if the request has any.
+  std::optional<double> Loss() const;
+
+  const Request& request() const { return request_; }
+  const Session& session() const { return *session_; }
+  absl::Span<const Tensor> inputs() const { return inputs_; }
+
+ private:
+  Request request_;
+  std::unique_ptr<Session> session_;
+  std::vector<Tensor> inputs_;
+  std::vector<Tensor> outputs_;  // The results, then the losses.
+};
+
+}  // namespace flatgrad::runtime

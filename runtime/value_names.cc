@@ -1,0 +1,94 @@
+#include "flatgrad/runtime/value_names.h"
+
+#include <fnmatch.h>
+
+#include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/spelling.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+[[noreturn]] void RefuseUnmatched(const Graph& graph, const std::string& pattern,
+                                  absl::Span<const ValueId> among, absl::string_view noun) {
+  const std::string hint = DidYouMeanOneOf(pattern, NamesOf(graph, among));
+  const bool is_glob = pattern.find_first_of("*?[") != std::string::npos;
+  Refuse("no ", noun, is_glob ? " matches " : " is named ", Quoted(pattern), ".",
+         hint.empty() ? " `flatgrad inspect --nodes` lists the names." : hint);
+}
+
+std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string> patterns,
+                               absl::Span<const ValueId> among, absl::string_view noun) {
+  std::vector<bool> eligible(graph.value_count());
+  for (const ValueId value : among) eligible[value] = true;
+  std::vector<ValueId> found;
+  for (const std::string& pattern : patterns) {
+    const ValueId exact = graph.Find(pattern);
+    if (exact != kNoValue && eligible[exact]) {
+      found.push_back(exact);
+      continue;
+    }
+    const size_t before = found.size();
+    for (const ValueId value : among) {
+      if (fnmatch(pattern.c_str(), graph.NameOf(value).c_str(), 0) == 0) found.push_back(value);
+    }
+    if (found.size() == before) RefuseUnmatched(graph, pattern, among, noun);
+  }
+  return Distinct(found);
+}
+
+}  // namespace
+
+std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string> patterns) {
+  std::vector<ValueId> defined;
+  defined.reserve(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) defined.push_back(leaf.value);
+  for (const Node& node : graph.nodes) {
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue) defined.push_back(output);
+    }
+  }
+  return FindAmong(graph, patterns, defined, "value");
+}
+
+std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns) {
+  return FindAmong(graph, patterns, graph.LeavesOf(LeafKind::kParameter), "parameter");
+}
+
+std::vector<const Leaf*> IndexLeaves(const Graph& graph) {
+  std::vector<const Leaf*> leaves(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) leaves[leaf.value] = &leaf;
+  return leaves;
+}
+
+std::vector<ValueId> Distinct(absl::Span<const ValueId> values) {
+  absl::flat_hash_set<ValueId> seen;
+  std::vector<ValueId> distinct;
+  for (const ValueId value : values) {
+    if (seen.insert(value).second) distinct.push_back(value);
+  }
+  return distinct;
+}
+
+std::vector<std::string> NamesOf(const Graph& graph, absl::Span<const ValueId> values) {
+  std::vector<std::string> names;
+  names.reserve(values.size());
+  for (const ValueId value : values) names.push_back(graph.NameOf(value));
+  return names;
+}
+
+std::string QuotedList(absl::Span<const std::string> names, size_t most) {
+  std::string list;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (index == most) return absl::StrCat(list, " and ", names.size() - most, " more");
+    const char* separator = index + 1 == names.size() ? " and " : ", ";
+    absl::StrAppend(&list, index == 0 ? "" : separator, Quoted(names[index]));
+  }
+  return list;
+}
+
+std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known) {
+  return DidYouMean(name, std::vector<absl::string_view>(known.begin(), known.end()));
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,32 @@
+// Finds the values that a user names. Internal; a name that finds nothing is refused (refusal.h).
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+// The values that `patterns` name, each once, in the order asked for. A pattern is an exact name or
+// else a shell glob, in which `*` also matches "/".
+std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string> patterns);
+
+// The same among the parameters alone.
+std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns);
+
+// For each value, its leaf or null. It holds until the graph's leaves change.
+std::vector<const Leaf*> IndexLeaves(const Graph& graph);
+
+// `values` in their order, without repeats.
+std::vector<ValueId> Distinct(absl::Span<const ValueId> values);
+
+std::vector<std::string> NamesOf(const Graph& graph, absl::Span<const ValueId> values);
+
+// `"a", "b" and 3 more`, for a message.
+std::string QuotedList(absl::Span<const std::string> names, size_t most = 12);
+
+// As in spelling.h.
+std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known);
+
+}  // namespace flatgrad::runtime
