@@ -86,7 +86,9 @@ Action DefineBench(Flags& flags) {
   flags.Switch("--json", options->json, "Print median_ms, first_result_ms and calls as JSON");
   flags.Switch("--grad", options->gradients, "Time the loss with its gradients");
   options->request.DeclareGradients(flags);
-  for (const char* name : {"--loss", "--upstream", "--wrt"}) flags.Needs(name, "--grad");
+  for (const char* name : {"--loss", "--attach", "--train", "--freeze", "--upstream", "--wrt"}) {
+    flags.Needs(name, "--grad");
+  }
   flags.Examples(R"(
   flatgrad bench model.onnx -i inputs.npz
   flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json)");

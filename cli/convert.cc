@@ -14,7 +14,7 @@ struct Options {
 
 ExitStatus Convert(const Options& options) {
   const Graph graph = options.model.Load();
-  options.model.CheckSavable(options.path);
+  options.model.CheckSavable(options.path, graph);
   About(options.model.path,
         [&] { runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true)); });
   options.model.Save(graph, options.path);

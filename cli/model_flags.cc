@@ -8,7 +8,10 @@
 #include "flatgrad/graph/formats/model_file.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/vocabulary.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -21,7 +24,9 @@ bool NamesArrayFile(const std::string& path) {
 
 bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 
-void LoadWeights(Graph& graph, absl::Span<const std::string> sources) {
+// Arrays of another shape for the `head` belong to the layer that it replaced, and are skipped.
+void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
+                 absl::Span<const ValueId> head) {
   Receivers receivers{"parameter"};
   receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
   for (const Leaf& leaf : graph.leaves) {
@@ -29,10 +34,16 @@ void LoadWeights(Graph& graph, absl::Span<const std::string> sources) {
   }
   receivers.wanted = receivers.known;
   for (const std::string& source : sources) {
-    const LoadedArrays loaded = LoadSources({source}, receivers);
+    LoadedArrays loaded = LoadSources({source}, receivers);
     About(source, [&] {
       Require(!loaded.arrays.empty(), "none of its arrays (", QuotedList(loaded.spare, 4),
               ") is named like a parameter (", QuotedList(receivers.required, 4), ").");
+      for (const ValueId value : head) {
+        const auto found = loaded.arrays.find(graph.NameOf(value));
+        if (found != loaded.arrays.end() && found->second.shape() != graph.FindLeaf(value)->shape) {
+          loaded.arrays.erase(found);
+        }
+      }
       runtime::SetWeights(graph, loaded.arrays);
     });
     if (loaded.spare.empty()) continue;
@@ -48,11 +59,21 @@ void ModelFlags::Declare(Flags& flags, const char* positional) {
   flags.List("--weights", "FILE", weights, "Replace parameters by name, from .safetensors or .npz");
   flags.Integer("--seed", 0, std::numeric_limits<int64_t>::max(), seed,
                 "Decides initializers' values and the order of samples (default: 0)");
+  flags.Integer("--new-head", 1, std::numeric_limits<int32_t>::max(), classes,
+                "Replace the last layer by a new one for N classes");
+  flags.Text("--to", "NAME", head,
+             "The value that gets a new head or a loss (default: the output)");
 }
 
 Graph ModelFlags::Load() const {
   Graph graph = OrRefuse(LoadGraph(path));
-  if (!weights.empty()) LoadWeights(graph, weights);
+  std::vector<ValueId> replaced;
+  if (classes > 0) {
+    replaced = About(path, [&] {
+      return runtime::ReplaceHead(graph, runtime::ChooseOneOutput(graph, head), classes, Seed());
+    });
+  }
+  if (!weights.empty()) LoadWeights(graph, weights, replaced);
   if (seed >= 0) About(path, [&] { InitializeParameters(graph, Seed()); });
   return graph;
 }
@@ -63,7 +84,7 @@ Graph ModelFlags::LoadInitialized() const {
   return graph;
 }
 
-void ModelFlags::CheckSavable(const std::string& output) const {
+void ModelFlags::CheckSavable(const std::string& output, const Graph&) const {
   Require(!NamesOnnxFile(output), output, ": flatgrad cannot write ", path, " as ONNX.");
   NamesArrayFile(output) ? CheckWritable(output) : CheckGraphWritable(output);
 }
@@ -73,6 +94,10 @@ void ModelFlags::Save(const Graph& graph, const std::string& output) const {
   Graph initialized = graph;
   About(path, [&] { InitializeParameters(initialized, Seed()); });
   OrRefuse(SaveArrays(runtime::WeightsOf(initialized), output));
+}
+
+void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {
+  runtime::Vocabulary(graph).Check(graph.Ancestors(values));
 }
 
 LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,

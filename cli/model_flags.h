@@ -12,21 +12,26 @@ namespace flatgrad::cli {
 struct ModelFlags {
   std::string path;
   std::vector<std::string> weights;
-  int64_t seed = -1;  // -1 if it is not given.
+  int64_t seed = -1;    // -1 if it is not given.
+  int64_t classes = 0;  // Of a new head; 0 for none.
+  std::string head;     // The output that gets it, or an attached loss.
 
   void Declare(Flags& flags, const char* positional = "MODEL");
 
   uint64_t Seed() const { return seed < 0 ? 0 : seed; }
-  // With --weights applied. Parameters that name an initializer wait for it, unless --seed is
-  // given.
+  // With --new-head and --weights applied. Parameters that name an initializer wait for it, unless
+  // --seed is given.
   Graph Load() const;
   // The same with a value in every parameter.
   Graph LoadInitialized() const;
   // Writes `graph`, which came from Load, in the format that the extension of `output` names.
   void Save(const Graph& graph, const std::string& output) const;
-  // Refuses now what Save would refuse for its path alone.
-  void CheckSavable(const std::string& output) const;
+  // Refuses now what Save would refuse, a full disk aside.
+  void CheckSavable(const std::string& output, const Graph& graph) const;
 };
+
+// Refuses unknown ops and attributes among the nodes that `values` need.
+void CheckOps(const Graph& graph, absl::Span<const ValueId> values);
 
 // The arrays, as the files hold them, for all the inputs that `values` need, and one more named
 // `extra` unless that is empty. Refuses if any without a default is missing.

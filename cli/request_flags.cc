@@ -2,14 +2,23 @@
 
 #include "flatgrad/cli/console.h"
 #include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/vocabulary.h"
 
 namespace flatgrad::cli {
 namespace {
 
-// A fault of the model is named before any of its inputs.
-void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {
-  runtime::Vocabulary(graph).Check(graph.Ancestors(values));
+std::vector<ValueId> Joined(std::vector<ValueId> first, absl::Span<const ValueId> second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::vector<ValueId> FrozenParameters(const Graph& graph, const TuningFlags& tuning) {
+  std::vector<bool> trained(graph.value_count());
+  for (const ValueId value : runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)) {
+    trained[value] = true;
+  }
+  std::vector<ValueId> frozen = graph.LeavesOf(LeafKind::kParameter);
+  std::erase_if(frozen, [&](ValueId value) { return trained[value]; });
+  return frozen;
 }
 
 NamedTensors LoadUpstreams(const Graph& graph, absl::Span<const ValueId> outputs,
@@ -32,13 +41,13 @@ void RequestFlags::Declare(Flags& flags) {
 }
 
 void RequestFlags::DeclareGradients(Flags& flags) {
-  flags.Group("Gradients");
-  flags.List("--loss", "NAME", losses,
-             "The value to differentiate, summed (default: the stored loss or only output)");
+  tuning.Declare(flags);
   flags.List("--upstream", "[NAME=]FILE", upstreams, "In place of a loss, each output's gradient");
   flags.List("--wrt", "NAME", wrt, "Any float value's name, or a glob (default: the parameters)");
-  flags.Excludes("--loss", "--upstream");
-  flags.Excludes("--loss", "--output");
+  for (const char* loss : {"--loss", "--attach"}) {
+    flags.Excludes(loss, "--upstream");
+    flags.Excludes(loss, "--output");
+  }
 }
 
 FedRequest RequestFlags::Values() const {
@@ -56,26 +65,30 @@ FedRequest RequestFlags::Gradients(bool will_run) const {
   Graph graph = model.LoadInitialized();
   std::vector<ValueId> ends;  // Where the gradients start from.
   std::vector<ValueId> asked;
-  std::vector<ValueId> both;
   About(model.path, [&] {
-    ends = upstreams.empty() ? runtime::ChooseLosses(graph, losses.empty() ? outputs : losses)
-                             : runtime::ChooseOutputs(graph, outputs);
-    asked = wrt.empty() ? runtime::ChooseTrainable(graph, {}, {}) : runtime::FindValues(graph, wrt);
-    both = ends;
-    both.insert(both.end(), asked.begin(), asked.end());
-    CheckOps(graph, both);
+    ends = upstreams.empty() && outputs.empty() ? tuning.Ends(model, graph)
+                                                : runtime::ChooseOutputs(graph, outputs);
+    asked = wrt.empty() ? runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)
+                        : runtime::FindValues(graph, wrt);
+    CheckOps(graph, Joined(ends, asked));
   });
-  FedRequest fed;
-  NamedTensors* known = will_run || !inputs.empty() ? &fed.inputs : nullptr;
-  if (known != nullptr) *known = ConformInputs(graph, LoadInputs(model.path, graph, both, inputs));
+  const bool has_inputs = will_run || !inputs.empty();
+  LoadedArrays loaded;
+  if (has_inputs) {
+    loaded = LoadInputs(model.path, graph, Joined(ends, asked), inputs, tuning.Labels());
+  }
+  ends = About(model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
+  FedRequest fed{.inputs = ConformInputs(graph, loaded)};
+  NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
   const NamedTensors given = LoadUpstreams(graph, ends, upstreams);
   runtime::Warnings warnings;
   About(model.path, [&] {
     asked = runtime::KeepFloats(graph, asked, wrt, known);
+    const std::vector<ValueId> frozen = FrozenParameters(graph, tuning);
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
                           : runtime::AppendUpstreams(graph, ends, given, known);
-    fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, {}, &warnings);
+    fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
   });
   Warn(warnings);
   return fed;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/cli/model_flags.h"
+#include "flatgrad/cli/tuning_flags.h"
 #include "flatgrad/runtime/request.h"
 
 namespace flatgrad::cli {
@@ -16,9 +16,9 @@ struct FedRequest {
 
 struct RequestFlags {
   ModelFlags model;
+  TuningFlags tuning;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
-  std::vector<std::string> losses;
   std::vector<std::string> upstreams;
   std::vector<std::string> wrt;
 

@@ -1,0 +1,53 @@
+#include "flatgrad/runtime/train/loop.h"
+
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::runtime {
+
+Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
+           std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves)
+    : leaves_(leaves), updates_(std::move(updates)) {
+  for (const Update& update : updates_) results.push_back(update.next);
+  session_ = OrRefuse(Session::Create(std::move(graph), std::move(results), variables));
+  inputs_.resize(session_->inputs().size());
+}
+
+absl::Span<const Tensor> Loop::Run() {
+  for (size_t index = 0; index < inputs_.size(); ++index) {
+    inputs_[index] = leaves_[session_->inputs()[index]->value];
+  }
+  OrRefuse(session_->Run(inputs_, outputs_));
+  return absl::MakeConstSpan(outputs_).first(outputs_.size() - updates_.size());
+}
+
+void Loop::Commit() {
+  size_t output = outputs_.size() - updates_.size();
+  for (const Update& update : updates_) std::swap(leaves_[update.variable], outputs_[output++]);
+}
+
+BatchFeeder::BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves)
+    : data_(data), leaves_(leaves) {
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput) continue;
+    const auto found = data.arrays().find(graph.NameOf(leaf.value));
+    if (found != data.arrays().end()) {
+      columns_.push_back({leaf.value, found->second, found->second.rank() > 0});
+    } else if (leaf.data) {
+      columns_.push_back({leaf.value, leaf.data, false});
+    }
+  }
+}
+
+void BatchFeeder::Feed(IntSpan samples) {
+  for (Column& column : columns_) {
+    if (column.has_samples && (!column.batch || column.batch.shape()[0] < std::ssize(samples))) {
+      TensorType type = column.array.type();
+      type.shape[0] = std::ssize(samples);
+      column.batch = Tensor::Uninitialized(type);
+    }
+    leaves_[column.input] =
+        column.has_samples ? GatherSamples(column.array, samples, column.batch) : column.array;
+  }
+}
+
+}  // namespace flatgrad::runtime

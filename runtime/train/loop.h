@@ -1,0 +1,65 @@
+// Runs a graph again and again on batches of samples. Internal; one thread at a time, and a failed
+// run is refused (refusal.h).
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/train/dataset.h"
+
+namespace flatgrad::runtime {
+
+// A variable, and the value that it takes after a run.
+struct Update {
+  ValueId variable;
+  ValueId next;
+};
+
+// The present tensor of each leaf of a graph, which several loops over that graph share. An updated
+// variable has two buffers, one here and one in its loop, and they change places at Commit.
+using LeafTensors = std::vector<Tensor>;
+
+class Loop {
+ public:
+  // Inputs and `variables` are read from `leaves` at each run. The tensor of a variable that is
+  // updated must be writable, and held nowhere else.
+  Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
+       std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves);
+
+  // Changes no variable. Once warm it allocates nothing.
+  absl::Span<const Tensor> Run();
+  // Applies the last run's updates.
+  void Commit();
+
+ private:
+  LeafTensors& leaves_;
+  std::vector<Update> updates_;
+  std::unique_ptr<Session> session_;
+  std::vector<Tensor> inputs_;
+  std::vector<Tensor> outputs_;  // The results, then the updates.
+};
+
+// Puts batches of one dataset into the tensors of a graph's inputs.
+class BatchFeeder {
+ public:
+  // `data` must outlive this. An input with no array gets its default.
+  BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves);
+
+  const Dataset& data() const { return data_; }
+  void Feed(IntSpan samples);
+
+ private:
+  struct Column {
+    ValueId input;
+    Tensor array;
+    bool has_samples;
+    Tensor batch;  // Grows to the largest one.
+  };
+
+  const Dataset& data_;
+  LeafTensors& leaves_;
+  std::vector<Column> columns_;
+};
+
+}  // namespace flatgrad::runtime
