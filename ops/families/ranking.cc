@@ -1,0 +1,114 @@
+// Where the largest and smallest elements are.
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// Two reductions, which fuse and run on vectors: the extreme, then its first or last position.
+template <bool kLargest>
+Expr ArgExtreme(const Call& call) {
+  const Expr x = call[0];
+  const int axis = x.Axis(call.Int("axis"));
+  const int64_t size = x.dim(axis);
+  Require(size > 0, "axis ", axis, " of ", ToString(x), " is empty, so it has no extreme");
+  Expr position = Full(x, {kInt64, WithSize(x.shape(), axis, 1)}, 0);
+  if (x.size() > 0) {
+    const Expr wins = Or(Equal(x, (kLargest ? Max : Min)(x, {axis}, true)), IsNan(x));
+    const DType exact = size <= (1 << 24) ? kFloat32 : kInt64;
+    const Expr positions = ArangeAlong(x, size, axis, x.rank(), exact);
+    position = call.Bool("select_last_index")
+                   ? Max(Where(wins, positions, 0), {axis}, true)
+                   : Min(Where(wins, positions, static_cast<double>(size)), {axis}, true);
+  }
+  return Cast(call.Bool("keepdims") ? position : Squeeze(position, axis), kInt64);
+}
+
+Kernel MakeRank(const KernelSpec& spec) {
+  const kernels::Lines lines = LinesOf(spec.inputs[0]);
+  const int64_t count = spec.outputs[0].shape[2];
+  return {
+      .run =
+          [lines, count, largest = spec.attrs.at("largest").AsBool()](const KernelCall& call) {
+            kernels::Rank(lines, count, largest, call.inputs[0], call.output<int64_t>(0),
+                          call.workers);
+          },
+      .thread_scratch_bytes = kernels::RankScratchBytes(lines, count),
+      .flops = 32.0 * static_cast<double>(spec.inputs[0].size()),
+      .splits = spec.inputs[0].size() >= kMinSplitElements / 4,
+  };
+}
+constexpr Primitive kRank = {"rank", MakeRank};
+
+Expr RankLinesOp(const Call& call) {
+  const TensorType type = {kInt64, WithSize(call[0].shape(), 2, call.Int("count"))};
+  return Emit(kRank, {Widened(call[0])}, {type}, call.attrs())[0];
+}
+
+Exprs TopK(const Call& call) {
+  const Expr x = call[0];
+  const int axis = x.Axis(call.Int("axis"));
+  const int64_t k = call[1] ? call[1].ReadInt() : call.Int("k");
+  Require(k >= 0 && k <= x.dim(axis), "k is ", k, ", but axis ", axis, " of ", ToString(x), " has ",
+          x.dim(axis), " elements");
+  const Expr lines = LineByLine(x, axis);
+  const Expr positions = RankLines(lines, k, call.Bool("largest"));
+  const Shape shape = WithSize(x.shape(), axis, k);
+  return {Reshape(Take(lines, positions), shape), Reshape(positions, shape)};
+}
+
+Op ArgOp(Op op) {
+  op.inputs = {"x"};
+  op.attrs = {{"axis", 0}, {"keepdims", true}, {"select_last_index", false}};
+  op.dtypes = kAllTypes;
+  op.no_gradient = true;
+  return op;
+}
+
+}  // namespace
+
+void AddRankingOps(OpRegistry& registry) {
+  registry.Add(ArgOp({
+      .name = "argmax",
+      .doc = "The int64 position of the first maximum along an axis, or of the last. A NaN wins.",
+      .expand = ArgExtreme<true>,
+      .samples = {"[2,3]{1,3,3,5,4,0} axis=1 -> int64[2,1]{1,0}",
+                  "[3]{1,3,3} keepdims=false select_last_index=true -> int64[]{2}",
+                  "[3]{inf,nan,nan} -> int64[1]{1}", "[2]{-inf,-inf} -> int64[1]{0}", "[2,0]"},
+      .rejects = {{"[0,2]", "is empty"}},
+  }));
+  registry.Add(ArgOp({
+      .name = "argmin",
+      .doc = "The int64 position of the first minimum along an axis, or of the last. A NaN wins.",
+      .expand = ArgExtreme<false>,
+      .samples = {"[2,3]{1,4,3,5,4,0} -> int64[1,3]{0,0,1}"},
+  }));
+  registry.Add(MovingData({
+      .name = "rank_lines",
+      .doc = "The sort beneath top_k; see RankLines.",
+      .inputs = {"x"},
+      .attrs = {RequiredAttr("count", AttrType::kInt), RequiredAttr("largest", AttrType::kBool)},
+      .no_gradient = true,
+      .internal = true,
+      .expand = RankLinesOp,
+      .samples = {"[1,1,3,1]{2,0,1} count=2 largest=false -> int64[1,1,2,1]{1,2}"},
+  }));
+  registry.Add(MovingData({
+      .name = "top_k",
+      .doc = "The k largest or smallest elements along an axis, always sorted, and their int64 "
+             "positions. Of equal elements the earlier comes first, and NaN is the largest.",
+      .inputs = {"x", Optional(Index("k"))},
+      .outputs = {"values", "indices"},
+      .attrs =
+          {OptionalAttr("k", AttrType::kInt), {"axis", -1}, {"largest", true}, {"sorted", true}},
+      .expand = TopK,
+      .samples = {"[4]{1,4,2,3} int64[1]{2} -> [2]{4,3} int64[2]{1,3}",
+                  "[3,2]{5,1,2,1,3,0} k=2 axis=0 largest=false kink -> [2,2]{2,0,3,1} "
+                  "int64[2,2]{1,2,2,0}",
+                  "[3]{1,nan,inf} k=2 kink -> [2]{nan,inf} int64[2]{1,2}", "[2,3] k=0"},
+      .rejects = {{"[3] k=4", "k is 4"}},
+  }));
+}
+
+}  // namespace flatgrad::ops

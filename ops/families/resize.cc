@@ -1,0 +1,252 @@
+// Resizing, one axis at a time: a gather for the nearest element, else a sparse linear map.
+#include <algorithm>
+#include <cmath>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+#include "flatgrad/ops/support/interpolation.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::SparseMatrix;
+
+// Bounds the weights of one axis, which are worked out while planning, to a few hundred megabytes.
+constexpr int64_t kMaxResizedSize = int64_t{1} << 24;
+
+SparseMatrix MatrixIn(const Attrs& attrs) {
+  const Ints starts = attrs.at("starts").AsInts();
+  const Ints columns = attrs.at("columns").AsInts();
+  return {{starts.begin(), starts.end()},
+          {columns.begin(), columns.end()},
+          attrs.at("weights").AsFloats()};
+}
+
+Kernel MakeResample(const KernelSpec& spec) {
+  return {
+      .run =
+          [lines = LinesOf(spec.inputs[0]), matrix = MatrixIn(spec.attrs)](const KernelCall& call) {
+            kernels::Resample(lines, matrix, call.inputs[0], call.outputs[0], call.workers);
+          },
+      .splits = spec.inputs[0].size() + spec.outputs[0].size() >= kMinSplitElements,
+  };
+}
+constexpr Primitive kResample = {"resample", MakeResample};
+
+Expr ResampleOp(const Call& call) {
+  const Shape shape = WithSize(call[0].shape(), 2, std::ssize(call.IntList("starts")) - 1);
+  return Emit(kResample, call.inputs(), {{call[0].dtype(), shape}}, call.attrs())[0];
+}
+
+Expr ResampleLines(Expr lines, const SparseMatrix& matrix) {
+  return Apply("resample_lines", {lines},
+               {{"starts", Ints(matrix.starts.begin(), matrix.starts.end())},
+                {"columns", Ints(matrix.columns.begin(), matrix.columns.end())},
+                {"weights", matrix.weights}});
+}
+
+Exprs ResampleBp(const Backward& b) {
+  return {ResampleLines(b.upstream(), Transposed(MatrixIn(b.attrs()), b[0].dim(2)))};
+}
+
+// Operand `index` unless it is left out or empty, else the attribute, else nothing.
+std::vector<double> FloatsFrom(const Call& call, size_t index, absl::string_view name) {
+  if (call[index] && call[index].size() > 0) return call[index].Read().ToDoubles();
+  return call.Has(name) ? call.attr(name).AsFloats() : std::vector<double>();
+}
+
+ResizedAxis Resized(Expr x, int64_t axis, double size, double width) {
+  const int64_t from = x.dim(axis);
+  const double most = from == 0 ? 0 : static_cast<double>(std::max(from, kMaxResizedSize));
+  if (std::isnan(size) || size < 0 || size > most) {
+    Refuse("cannot resize axis ", axis, " of ", ToString(x), " to ", size,
+           " elements. It can have from 0 to ", static_cast<int64_t>(most), ".");
+  }
+  return {static_cast<int>(axis), from, static_cast<int64_t>(size), width};
+}
+
+std::vector<ResizedAxis> ByScales(Expr x, IntSpan axes, absl::Span<const double> scales) {
+  Require(scales.size() == axes.size(), "there are ", scales.size(), " scales for ", axes.size(),
+          " axes of ", ToString(x));
+  std::vector<ResizedAxis> resized;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    Require(scales[i] > 0, "a scale is ", scales[i], ", but must be positive");
+    const double width = scales[i] * static_cast<double>(x.dim(axes[i]));
+    // Scales are stored as float32, where 0.7 is a little less, yet 10 elements should become 7.
+    const double size = scales[i] == 1 ? width : std::floor(static_cast<float>(width));
+    resized.push_back(Resized(x, axes[i], size, std::max(width, size)));
+  }
+  return resized;
+}
+
+std::vector<ResizedAxis> BySizes(const Call& call, IntSpan axes, IntSpan sizes) {
+  const Expr x = call[0];
+  Require(sizes.size() == axes.size(), "there are ", sizes.size(), " sizes for ", axes.size(),
+          " axes of ", ToString(x));
+  const int policy =
+      call.Choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  std::vector<ResizedAxis> resized;
+  std::vector<double> scales;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const auto size = static_cast<double>(sizes[i]);
+    resized.push_back(Resized(x, axes[i], size, size));
+    if (resized[i].from > 0) scales.push_back(size / static_cast<double>(resized[i].from));
+  }
+  if (policy == 0 || scales.empty()) return resized;
+  const double scale = policy == 1 ? std::ranges::min(scales) : std::ranges::max(scales);
+  for (ResizedAxis& axis : resized) {
+    const double width = scale * static_cast<double>(axis.from);
+    axis = Resized(x, axis.axis, std::floor(width + 0.5), width);
+  }
+  return resized;
+}
+
+Expr ResizeAxis(Expr x, const Interpolation& how, const ResizedAxis& axis) {
+  const SparseMatrix matrix = InterpolationMatrix(how, axis);
+  if (how.filter == Filter::kNearest) return Gather(x, IntsConstant(x, matrix.columns), axis.axis);
+  return Reshape(ResampleLines(AroundAxis(x, axis.axis), matrix),
+                 WithSize(x.shape(), axis.axis, axis.to));
+}
+
+Expr ResizeAxes(Expr x, const Interpolation& how, std::vector<ResizedAxis> axes) {
+  std::erase_if(axes, [](const ResizedAxis& axis) {
+    return axis.width == static_cast<double>(axis.from) && axis.roi_start == 0 && axis.roi_end == 1;
+  });
+  TensorType type = x.type();
+  for (const ResizedAxis& axis : axes) type.shape[axis.axis] = axis.to;
+  CheckShape(type.shape);
+  if (type.size() == 0) return Full(x, type, 0);
+  // Inner axes are the slowest to resize, so they take their turn when the data is smallest.
+  std::ranges::sort(axes, {}, [](const ResizedAxis& axis) {
+    return axis.to < axis.from ? axis.axis : 2 * kMaxRank - axis.axis;
+  });
+  const bool rounds = how.filter != Filter::kNearest && !IsFloat(x.dtype()) && !axes.empty();
+  if (rounds) x = Cast(x, kFloat64);
+  for (const ResizedAxis& axis : axes) x = ResizeAxis(x, how, axis);
+  return rounds ? Cast(Apply("round", {x}), type.dtype) : x;
+}
+
+Expr Extrapolate(Expr y, const Interpolation& how, const ResizedAxis& axis, double value) {
+  if (y.size() == 0) return y;
+  Tensor outside = Tensor::Zeros({kBool, WithSize(Shape(y.rank(), 1), axis.axis, axis.to)});
+  for (int64_t index = 0; index < axis.to; ++index) {
+    outside.mutable_data<bool>()[index] = IsExtrapolated(how, axis, index);
+  }
+  return Where(Constant(y, std::move(outside)), value, y);
+}
+
+Interpolation InterpolationOf(const Call& call) {
+  return {
+      .filter = static_cast<Filter>(call.Choice("mode", {"nearest", "linear", "cubic"})),
+      .mapping = static_cast<Mapping>(
+          call.Choice("coordinate_transformation_mode",
+                      {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+                       "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"})),
+      .rounding = static_cast<Rounding>(call.Choice(
+          "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
+      .cubic_a = call.Float("cubic_coeff_a"),
+      .antialias = call.Bool("antialias"),
+      .exclude_outside = call.Bool("exclude_outside"),
+  };
+}
+
+Expr Resize(const Call& call) {
+  const Expr x = call[0];
+  const Interpolation how = InterpolationOf(call);
+  const Ints listed = call.Has("axes") ? x.Axes(call.IntList("axes")) : Iota(x.rank());
+  const std::vector<double> scales = FloatsFrom(call, 2, "scales");
+  const Ints sizes = call.IntsFrom(3, "sizes").value_or(Ints{});
+  Require(scales.empty() != sizes.empty(), "the op needs either scales or sizes, but has ",
+          sizes.empty() ? "neither" : "both");
+  std::vector<ResizedAxis> axes =
+      sizes.empty() ? ByScales(x, listed, scales) : BySizes(call, listed, sizes);
+  if (how.mapping != Mapping::kCropAndResize) return ResizeAxes(x, how, axes);
+
+  const std::vector<double> roi = FloatsFrom(call, 1, "roi");
+  Require(roi.size() == 2 * axes.size(), "roi must list ", axes.size(),
+          " starts and then as many ends, but has ", roi.size(), " numbers");
+  for (size_t i = 0; i < axes.size(); ++i) {
+    axes[i].roi_start = roi[i];
+    axes[i].roi_end = roi[axes.size() + i];
+  }
+  Expr y = ResizeAxes(x, how, axes);
+  for (const ResizedAxis& axis : axes) {
+    y = Extrapolate(y, how, axis, call.Float("extrapolation_value"));
+  }
+  return y;
+}
+
+Expr Upsample(const Call& call) {
+  const Expr x = call[0];
+  return ResizeAxes(x, {.filter = static_cast<Filter>(call.Choice("mode", {"nearest", "linear"}))},
+                    ByScales(x, Iota(x.rank()), FloatsFrom(call, 1, "scales")));
+}
+
+}  // namespace
+
+void AddResizeOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "resample_lines",
+      .doc = "Multiplies each line by a sparse matrix; see kernels::Resample.",
+      .inputs = {"x"},
+      .attrs = {RequiredAttr("starts", AttrType::kInts), RequiredAttr("columns", AttrType::kInts),
+                RequiredAttr("weights", AttrType::kFloats)},
+      .internal = true,
+      .expand = ResampleOp,
+      .bp = ResampleBp,
+      .samples = {"[1,1,2,1]{1,2} starts=[0,2,2,3] columns=[0,1,1] weights=[1,2,3] "
+                  "-> [1,1,3,1]{5,0,6}"},
+  });
+  registry.Add({
+      .name = "resize",
+      .doc = "Resizes the axes by scales or to sizes, with nearest, linear or cubic interpolation, "
+             "as ONNX's Resize does. Integers are rounded. Only x has a gradient.",
+      .inputs = {"x", Optional(Untyped("roi")), Optional(Untyped("scales")),
+                 Optional(Index("sizes"))},
+      .attrs = {{"mode", "nearest"},
+                {"coordinate_transformation_mode", "half_pixel"},
+                {"nearest_mode", "round_prefer_floor"},
+                {"cubic_coeff_a", -0.75},
+                {"antialias", false},
+                {"exclude_outside", false},
+                {"extrapolation_value", 0.0},
+                {"keep_aspect_ratio_policy", "stretch"},
+                OptionalAttr("axes", AttrType::kInts),
+                OptionalAttr("roi", AttrType::kFloats),
+                OptionalAttr("scales", AttrType::kFloats),
+                OptionalAttr("sizes", AttrType::kInts)},
+      .dtypes = kAllTypes,
+      .expand = Resize,
+      .samples =
+          {"[2]{1,2} _ _ int64[1]{5} -> [5]{1,1,1,2,2}",
+           R"([2]{0,8} scales=[2] mode="linear" -> [4]{0,2,6,8} <- [2]{2,2})",
+           R"([2]{0,6} sizes=[4] mode="linear" coordinate_transformation_mode="align_corners" )"
+           "-> [4]{0,2,4,6}",
+           R"([4]{0,8,16,32} sizes=[2] mode="linear" antialias=true -> [2]{5,22})",
+           R"([4]{0,32,32,0} sizes=[1] mode="cubic" -> [1]{38})",
+           R"([3]{0,4,8} roi=[0.25,1.25] sizes=[3] mode="linear" extrapolation_value=9 )"
+           R"(coordinate_transformation_mode="tf_crop_and_resize" -> [3]{2,6,9})",
+           R"([2,4]{1,2,3,4,5,6,7,8} sizes=[2,2] keep_aspect_ratio_policy="not_larger" )"
+           "-> [1,2]{1,3}",
+           R"([2,5,3] sizes=[7,3] axes=[2,1] mode="cubic" antialias=true exclude_outside=true)",
+           "[0,2] scales=[1,2]"},
+      .rejects = {{"[2]", "neither"},
+                  {"[2] scales=[-1]", "must be positive"},
+                  {"[2] sizes=[99999999999]", "cannot resize"}},
+  });
+  registry.Add({
+      .name = "upsample",
+      .doc = "ONNX's Upsample, and Resize of opset 10: element i of the result lies at i / scale. "
+             "The nearest element is the one before that, or after it where the axis shrinks.",
+      .inputs = {"x", Optional(Untyped("scales"))},
+      .attrs = {{"mode", "nearest"}, OptionalAttr("scales", AttrType::kFloats)},
+      .dtypes = kAllTypes,
+      .expand = Upsample,
+      .samples = {"[2]{1,2} scales=[3] -> [6]{1,1,1,2,2,2}",
+                  "[4]{1,2,3,4} scales=[0.6] -> [2]{1,3}",
+                  R"([2]{0,2} scales=[2] mode="linear" -> [4]{0,1,2,2})"},
+  });
+}
+
+}  // namespace flatgrad::ops

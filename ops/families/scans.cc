@@ -1,0 +1,108 @@
+// Running sums and products along an axis.
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::ScanOp;
+
+Kernel MakeScan(const KernelSpec& spec) {
+  const auto op = static_cast<ScanOp>(spec.attrs.at("op").AsInt());
+  return {
+      .run =
+          [op, lines = LinesOf(spec.inputs[0]),
+           reverse = spec.attrs.at("reverse").AsBool()](const KernelCall& call) {
+            kernels::Scan(lines, op, reverse, call.inputs[0],
+                          op == ScanOp::kAffine ? call.inputs[1] : nullptr, call.outputs[0],
+                          call.workers);
+          },
+      .splits = spec.outputs[0].size() >= kMinSplitElements,
+  };
+}
+constexpr Primitive kScan = {"scan", MakeScan};
+
+// Operands are in the form of AroundAxis, and not empty.
+Expr ScanLines(ScanOp op, bool reverse, ExprSpan operands) {
+  return Apply("scan_lines", operands, {{"op", static_cast<int>(op)}, {"reverse", reverse}});
+}
+
+// Moves each line one step on in the direction of a scan, and starts it with `first`.
+Expr Delayed(Expr x, bool reverse, double first) {
+  const Expr start = Full(x, {x.dtype(), WithSize(x.shape(), 2, 1)}, first);
+  const Expr rest = Slice(x, 2, reverse ? 1 : 0, x.dim(2) - 1);
+  return reverse ? Concat({rest, start}, 2) : Concat({start, rest}, 2);
+}
+
+// With y[i] = y[i-1] * a[i] + b[i], the gradient t of b follows t[i] = t[i+1] * a[i+1] + g[i], an
+// affine scan the other way, and that of a is t[i] * y[i-1]. Nothing is divided, so zeros are
+// exact.
+Exprs ScanLinesBp(const Backward& b) {
+  const auto op = static_cast<ScanOp>(b.Int("op"));
+  const bool reverse = b.Bool("reverse");
+  if (op == ScanOp::kSum) return {ScanLines(op, !reverse, {b.upstream()})};
+  const Expr factors = op == ScanOp::kProduct ? b[0] : b[1];
+  const Expr total =
+      ScanLines(ScanOp::kAffine, !reverse, {b.upstream(), Delayed(factors, !reverse, 0)});
+  if (op == ScanOp::kProduct) return {Chain(total, Delayed(b.output(), reverse, 1))};
+  return {total, Chain(total, Delayed(b.output(), reverse, 0))};
+}
+
+template <ScanOp kOp>
+Expr Cumulative(const Call& call) {
+  const Expr x = call[0];
+  const int axis = x.Axis(call[1] ? call[1].ReadInt() : call.Int("axis"));
+  if (x.size() == 0) return x;
+  const bool reverse = call.Bool("reverse");
+  Expr y = ScanLines(kOp, reverse, {AroundAxis(Widened(x), axis)});
+  if (call.Bool("exclusive")) y = Delayed(y, reverse, kOp == ScanOp::kSum ? 0 : 1);
+  return Cast(Reshape(y, x.shape()), x.dtype());
+}
+
+Op AlongAxis(Op op) {
+  op.inputs = {"x", Optional(Index("axis"))};
+  op.attrs = {{"axis", 0}, {"exclusive", false}, {"reverse", false}};
+  op.dtypes = kNumbers;
+  return op;
+}
+
+}  // namespace
+
+void AddScansOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "scan_lines",
+      .doc = "The scan beneath cumsum, cumprod and their partners; see kernels::Scan.",
+      .inputs = {"x", Optional("factors")},
+      .attrs = {RequiredAttr("op", AttrType::kInt), RequiredAttr("reverse", AttrType::kBool)},
+      .internal = true,
+      .expand =
+          [](const Call& call) {
+            return Emit(kScan, call.inputs(), {call[0].type()}, call.attrs());
+          },
+      .bp = ScanLinesBp,
+      .samples = {"[1,1,3,1]{1,2,3} [1,1,3,1]{9,2,0} op=2 reverse=false -> [1,1,3,1]{1,4,3}",
+                  "[1,2,4,3] [1,2,4,3] op=2 reverse=true"},
+  });
+  registry.Add(AlongAxis({
+      .name = "cumsum",
+      .doc =
+          "The running sum along an axis, from its end if reverse. If exclusive, each sum leaves "
+          "its own element out.",
+      .expand = Cumulative<ScanOp::kSum>,
+      .samples = {"[3]{1,2,3} -> [3]{1,3,6} <- [3]{3,2,1}",
+                  "[1,3]{1,2,3} int64[]{-1} exclusive=true reverse=true -> [1,3]{5,3,0}",
+                  "[2,5,3] axis=1", "[0,2]"},
+      .rejects = {{"[3] axis=1", "no axis 1"}},
+  }));
+  registry.Add(AlongAxis({
+      .name = "cumprod",
+      .doc = "The running product, with the attributes of cumsum. Its gradient is exact where "
+             "factors are 0.",
+      .expand = Cumulative<ScanOp::kProduct>,
+      .samples = {"[4]{2,0,3,0} -> [4]{2,0,0,0} <- [4]{1,8,0,0}",
+                  "[3]{2,3,4} exclusive=true -> [3]{1,2,6}", "[2,5,3] axis=1 reverse=true"},
+  }));
+}
+
+}  // namespace flatgrad::ops

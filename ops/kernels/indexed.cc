@@ -1,0 +1,256 @@
+#include "flatgrad/ops/kernels/indexed.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+#include <type_traits>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::kernels {
+namespace {
+
+// Moving this much takes a few microseconds, against about one for a split.
+constexpr int64_t kPartBytes = int64_t{1} << 16;
+
+[[noreturn]] void RefuseIndex(int64_t index, int64_t size) {
+  Refuse("index ", index, " is out of range for an axis of size ", size);
+}
+
+inline int64_t Resolve(int64_t index, int64_t size) {
+  const int64_t position = index < 0 ? index + size : index;
+  if (static_cast<uint64_t>(position) >= static_cast<uint64_t>(size)) RefuseIndex(index, size);
+  return position;
+}
+
+// Takes `count` rows from one [size, inner] slab. A unit is what one index chooses; kUnit is its
+// size in bytes where that is small, so that the copy is one instruction, and else 0.
+template <int64_t kUnit>
+void TakeRows(const Indexing& indexing, const std::byte* slab, const int64_t* indices,
+              int64_t count, std::byte* taken) {
+  const int64_t size = indexing.size;
+  const int64_t inner = indexing.inner;
+  const int64_t unit = kUnit > 0 ? kUnit : inner * SizeOf(indexing.dtype);
+  if (!indexing.index_per_element) {
+    for (int64_t row = 0; row < count; ++row) {
+      std::memcpy(taken + row * unit, slab + Resolve(indices[row], size) * unit, unit);
+    }
+    return;
+  }
+  for (int64_t row = 0; row < count; ++row) {
+    for (int64_t column = 0; column < inner; ++column, taken += unit) {
+      std::memcpy(taken, slab + (Resolve(*indices++, size) * inner + column) * unit, unit);
+    }
+  }
+}
+
+auto* FindTakeRows(const Indexing& indexing) {
+  switch (SizeOf(indexing.dtype) * (indexing.index_per_element ? 1 : indexing.inner)) {
+    case 1:
+      return &TakeRows<1>;
+    case 2:
+      return &TakeRows<2>;
+    case 4:
+      return &TakeRows<4>;
+    case 8:
+      return &TakeRows<8>;
+    default:
+      return &TakeRows<0>;
+  }
+}
+
+// The part of one slab that a thread owns. Every update to an element is applied by its owner, in
+// order, so the way the slab is cut cannot change a sum.
+struct Block {
+  int64_t first_row;
+  int64_t end_row;
+  int64_t first_column;
+  int64_t end_column;
+};
+
+template <Combine kCombine, typename T>
+inline void Update(std::byte* to, const std::byte* from, int64_t count) {
+  if constexpr (kCombine == Combine::kReplace) {
+    std::memcpy(to, from, count * sizeof(T));
+  } else {
+    T* __restrict const held = reinterpret_cast<T*>(to);
+    const T* __restrict const update = reinterpret_cast<const T*>(from);
+    for (int64_t i = 0; i < count; ++i) {
+      if constexpr (kCombine == Combine::kAdd) {
+        held[i] += update[i];
+      } else {
+        const bool wins = kCombine == Combine::kMaximum ? update[i] > held[i] : update[i] < held[i];
+        held[i] = wins || update[i] != update[i] ? update[i] : held[i];
+      }
+    }
+  }
+}
+
+template <Combine kCombine, typename T>
+void PutBlock(const Indexing& indexing, const Block& block, const int64_t* indices,
+              const std::byte* updates, std::byte* slab) {
+  const auto [dtype, batch, outer, size, count, inner, index_per_element] = indexing;
+  const auto [first_row, end_row, first_column, end_column] = block;
+  constexpr int64_t kBytes = sizeof(T);
+  for (int64_t row = 0; row < count; ++row, updates += inner * kBytes) {
+    if (index_per_element) {
+      for (int64_t column = first_column; column < end_column; ++column) {
+        const int64_t target = Resolve(indices[row * inner + column], size) * inner + column;
+        Update<kCombine, T>(slab + target * kBytes, updates + column * kBytes, 1);
+      }
+      continue;
+    }
+    const int64_t target = Resolve(indices[row], size);
+    if (target < first_row || target >= end_row) continue;
+    if (inner == 1) {
+      Update<kCombine, T>(slab + target * kBytes, updates, 1);
+    } else {
+      Update<kCombine, T>(slab + target * inner * kBytes, updates, inner);
+    }
+  }
+}
+
+template <Combine kCombine>
+auto* FindArithmeticPut(DType dtype) {
+  if (dtype == kFloat32) return &PutBlock<kCombine, float>;
+  if (dtype == kFloat64) return &PutBlock<kCombine, double>;
+  FLATGRAD_CHECK(dtype == kInt64 || dtype == kUInt64);
+  using Signed = std::conditional_t<kCombine == Combine::kAdd, uint64_t, int64_t>;  // Sums wrap.
+  return dtype == kInt64 ? &PutBlock<kCombine, Signed> : &PutBlock<kCombine, uint64_t>;
+}
+
+auto* FindPutBlock(Combine combine, DType dtype) {
+  using enum Combine;
+  if (combine == kAdd) return FindArithmeticPut<kAdd>(dtype);
+  if (combine == kMaximum) return FindArithmeticPut<kMaximum>(dtype);
+  if (combine == kMinimum) return FindArithmeticPut<kMinimum>(dtype);
+  switch (SizeOf(dtype)) {
+    case 1:
+      return &PutBlock<kReplace, uint8_t>;
+    case 2:
+      return &PutBlock<kReplace, uint16_t>;
+    case 4:
+      return &PutBlock<kReplace, uint32_t>;
+    default:
+      return &PutBlock<kReplace, uint64_t>;
+  }
+}
+
+void InitializeBlock(const Indexing& indexing, const Block& block, const std::byte* initial,
+                     std::byte* slab) {
+  const int64_t element_bytes = SizeOf(indexing.dtype);
+  const int64_t columns = block.end_column - block.first_column;
+  const int64_t rows_at_once = columns == indexing.inner ? block.end_row - block.first_row : 1;
+  const int64_t bytes = rows_at_once * columns * element_bytes;
+  for (int64_t row = block.first_row; row < block.end_row; row += rows_at_once) {
+    const int64_t offset = (row * indexing.inner + block.first_column) * element_bytes;
+    if (initial != nullptr) {
+      std::memcpy(slab + offset, initial + offset, bytes);
+    } else {
+      std::memset(slab + offset, 0, bytes);
+    }
+  }
+}
+
+// Into how many blocks each slab is cut, where there are too few slabs for the threads.
+int64_t BlocksPerSlab(const Indexing& indexing, int64_t slab_bytes, int threads) {
+  const int64_t wanted =
+      std::min(DivideRoundingUp(threads, indexing.batch * indexing.outer), slab_bytes / kPartBytes);
+  const int64_t row_bytes = indexing.inner * SizeOf(indexing.dtype);
+  if (indexing.index_per_element) {
+    return std::max<int64_t>(1, std::min(wanted, row_bytes / kAlignmentBytes));
+  }
+  // Every owner of rows reads all the indices, which pays only if they are the smaller job.
+  const bool pays = row_bytes >= kAlignmentBytes || indexing.size > 16 * indexing.count;
+  return pays ? std::clamp<int64_t>(wanted, 1, indexing.size) : 1;
+}
+
+Block BlockOf(const Indexing& indexing, int64_t block, int64_t blocks) {
+  const int64_t extent = indexing.index_per_element ? indexing.inner : indexing.size;
+  const int64_t first = extent * block / blocks;
+  const int64_t end = extent * (block + 1) / blocks;
+  return indexing.index_per_element ? Block{0, indexing.size, first, end}
+                                    : Block{first, end, 0, indexing.inner};
+}
+
+}  // namespace
+
+void Take(const Indexing& indexing, const std::byte* table, const int64_t* indices,
+          std::byte* taken, const Workers& workers) {
+  const auto take_rows = FindTakeRows(indexing);
+  const int64_t row_bytes = indexing.inner * SizeOf(indexing.dtype);
+  const int64_t indices_per_row = indexing.index_per_element ? indexing.inner : 1;
+  const int64_t count = indexing.count;
+  workers.ForRanges(
+      indexing.batch * indexing.outer * count, DivideRoundingUp(kPartBytes, row_bytes),
+      [&](int64_t row, int64_t end, std::byte*) {
+        for (int64_t slab = row / count; row < end; ++slab) {
+          const int64_t first = row - slab * count;
+          const int64_t rows = std::min(count - first, end - row);
+          take_rows(indexing, table + slab * indexing.size * row_bytes,
+                    indices + (slab / indexing.outer * count + first) * indices_per_row, rows,
+                    taken + row * row_bytes);
+          row += rows;
+        }
+      });
+}
+
+void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
+         const int64_t* indices, const std::byte* updates, std::byte* table,
+         const Workers& workers) {
+  const auto put_block = FindPutBlock(combine, indexing.dtype);
+  const int64_t row_bytes = indexing.inner * SizeOf(indexing.dtype);
+  const int64_t batch_indices = indexing.count * (indexing.index_per_element ? indexing.inner : 1);
+  const int64_t slab_bytes = (indexing.size + indexing.count) * row_bytes;
+  const int64_t blocks = BlocksPerSlab(indexing, slab_bytes, workers.threads());
+  workers.ForRanges(
+      indexing.batch * indexing.outer * blocks, DivideRoundingUp(kPartBytes, slab_bytes),
+      [&](int64_t begin, int64_t end, std::byte*) {
+        for (int64_t part = begin; part < end; ++part) {
+          const int64_t slab = part / blocks;
+          const int64_t offset = slab * indexing.size * row_bytes;
+          const Block block = BlockOf(indexing, part % blocks, blocks);
+          InitializeBlock(indexing, block, initial != nullptr ? initial + offset : nullptr,
+                          table + offset);
+          put_block(indexing, block, indices + slab / indexing.outer * batch_indices,
+                    updates + slab * indexing.count * row_bytes, table + offset);
+        }
+      });
+}
+
+void FlattenIndices(IntSpan shape, const int64_t* coordinates, int64_t count, int64_t* positions,
+                    const Workers& workers) {
+  workers.ForRanges(count, kPartBytes / 16, [&](int64_t begin, int64_t end, std::byte*) {
+    const int64_t* next = coordinates + begin * std::ssize(shape);
+    for (int64_t row = begin; row < end; ++row) {
+      int64_t position = 0;
+      for (const int64_t size : shape) position = position * size + Resolve(*next++, size);
+      positions[row] = position;
+    }
+  });
+}
+
+void FindTrue(const bool* mask, int64_t size, int64_t* positions, int64_t count,
+              const Workers& workers) {
+  constexpr int64_t kMaxParts = 64;
+  const int64_t parts = std::clamp<int64_t>(size / kPartBytes, 1, kMaxParts);
+  const auto start = [&](int64_t part) { return size * part / parts; };
+  std::array<int64_t, kMaxParts + 1> before{};
+  workers.For(parts, [&](int64_t part, std::byte*) {
+    before[part + 1] = std::count(mask + start(part), mask + start(part + 1), true);
+  });
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  workers.For(parts, [&](int64_t part, std::byte*) {
+    const int64_t end = std::min(before[part + 1], count);
+    // Each position is written, and kept by moving on, so there is no branch to mispredict.
+    for (int64_t found = before[part], at = start(part); found < end; ++at) {
+      positions[found] = at;
+      found += static_cast<int64_t>(mask[at]);
+    }
+  });
+  std::fill(positions + std::min(before[parts], count), positions + count, 0);
+}
+
+}  // namespace flatgrad::kernels

@@ -1,0 +1,54 @@
+// What the families that gather, scatter, scan and sort share.
+#pragma once
+
+#include "flatgrad/ops/kernels/indexed.h"
+#include "flatgrad/ops/kernels/lines.h"
+#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/primitive.h"
+
+namespace flatgrad::ops {
+
+// Kernels over fewer elements than this are not worth spreading over threads.
+inline constexpr int64_t kMinSplitElements = int64_t{1} << 15;
+
+// Marks an op that takes every dtype and does no arithmetic on it.
+Op MovingData(Op op);
+
+// A list that the op needs, as operand `index` or as the attribute `name`.
+Ints RequiredInts(const Call& call, size_t index, absl::string_view name);
+
+// x with no axes; refuses all but one element, calling it `name`.
+Expr AsScalar(Expr x, const char* name);
+
+// The product of the sizes of axes `first` up to `end`.
+int64_t SizeOfAxes(Expr x, int first, int end);
+Shape WithSize(Shape shape, int axis, int64_t size);
+// x as [1, outer, size, inner] around `axis`: the form that Take, Put and the line kernels use.
+Expr AroundAxis(Expr x, int axis);
+// x as [outer, 1, size, inner], where every line has indices of its own.
+Expr LineByLine(Expr x, int axis);
+kernels::Lines LinesOf(const Layout& around_axis);
+// 0, 1, ..., count - 1 along `axis` of an array of `rank` axes, whose other sizes are 1.
+Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype = kInt64);
+// x in the dtype that holds it exactly among float32, float64, int64 and uint64.
+Expr Widened(Expr x);
+// Any integers as int64. Those too large saturate, and so stay out of range.
+Expr AsIndices(Expr indices);
+
+// A table is [batch, outer, size, inner], and indices are int64[batch, 1, count, inner or 1]. They
+// may count from the end, and one out of range is refused. Take gives, and Put reads as updates,
+// [batch, outer, count, inner].
+Expr Take(Expr table, Expr indices);
+Expr Put(Expr table, Expr indices, Expr updates, kernels::Combine combine);
+Expr PutOnZeros(int64_t size, Expr indices, Expr updates);  // Adds the updates up.
+kernels::Indexing IndexingOf(DType dtype, IntSpan table, IntSpan indices);
+
+Expr Gather(Expr x, Expr indices, int64_t axis);
+// Row-major positions in `shape` of the coordinates along the last axis, which goes away.
+Expr FlattenIndices(Expr coordinates, IntSpan shape);
+// `values` as int64, after refusing any that is not from 0 to `most`. `noun` names one of them.
+Expr CheckedUpTo(Expr values, int64_t most, const char* noun);
+// For x in the form of AroundAxis, the positions of each line's `count` extremes, in order.
+Expr RankLines(Expr x, int64_t count, bool largest);
+
+}  // namespace flatgrad::ops
