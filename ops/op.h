@@ -199,7 +199,4 @@ struct Op {
   std::vector<Rejection> rejects;
 };
 
-class OpRegistry;
-void Add(OpRegistry& registry, Op op);
-
 }  // namespace flatgrad::ops

@@ -5,8 +5,6 @@
 
 namespace flatgrad::ops {
 
-void Add(OpRegistry& registry, Op op) { registry.Add(std::move(op)); }
-
 struct OpRegistry::Index : absl::flat_hash_map<absl::string_view, const Op*> {};
 
 OpRegistry::OpRegistry(const OpRegistry* parent)

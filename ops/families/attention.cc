@@ -8,8 +8,8 @@
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -252,30 +252,28 @@ Exprs FusedAttentionBp(const Backward& call) {
 }  // namespace
 
 void AddAttentionOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "attention",
-          .doc =
-              "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v "
-              "[..., S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "
-              "1/sqrt(D). A bool mask adds 0 where it is true and -inf elsewhere. With causal, "
-              "query i sees keys 0 to i. A query whose mask hides every key gives zeros.",
-          .inputs = {"q", "k", "v", Optional(Untyped("mask"))},
-          .attrs = {OptionalAttr("scale", AttrType::kFloat), {"causal", false}},
-          .expand = Attention,
-          .fast = FusedAttention,
-          .fast_bp = FusedAttentionBp,
-          .samples =
-              {"[1,4]{2,0,0,0} [2,4]{1,0,0,0,0,1,0,0} [2,1]{1,0} -> [1,1]{0.7310585786300049}",
-               "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} causal=true -> [2,1]{2,3}",
-               "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} bool[2,3]{0,1,1,0,0,0} -> [2,1]{6.5,0}",
-               "[2,3] [0,3] [0,1] -> [2,1]{0,0}", "[2,3,4] [2,5,4] [2,5,3] [3,5] scale=0.7",
-               "[2,2,3,2] [2,1,4,2] [2,1,4,3] [4] causal=true", "[7,9] [18,9] [18,2] [2,1,18]"},
-          .rejects = {{"[2,3] [2,4] [2,4]", "expected q"},
-                      {"[2,3] [4,3] [4,3] [2,3]", "the mask must broadcast"},
-                      {"[2,3] [4,3] [4,3] int64[4]~0..1", "Cast it to bool"},
-                      {"[4,2,3] [2,2,3] [2,2,3]", "grouped heads"}},
-      });
+  registry.Add({
+
+      .name = "attention",
+      .doc = "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v "
+             "[..., S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "
+             "1/sqrt(D). A bool mask adds 0 where it is true and -inf elsewhere. With causal, "
+             "query i sees keys 0 to i. A query whose mask hides every key gives zeros.",
+      .inputs = {"q", "k", "v", Optional(Untyped("mask"))},
+      .attrs = {OptionalAttr("scale", AttrType::kFloat), {"causal", false}},
+      .expand = Attention,
+      .fast = FusedAttention,
+      .fast_bp = FusedAttentionBp,
+      .samples = {"[1,4]{2,0,0,0} [2,4]{1,0,0,0,0,1,0,0} [2,1]{1,0} -> [1,1]{0.7310585786300049}",
+                  "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} causal=true -> [2,1]{2,3}",
+                  "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} bool[2,3]{0,1,1,0,0,0} -> [2,1]{6.5,0}",
+                  "[2,3] [0,3] [0,1] -> [2,1]{0,0}", "[2,3,4] [2,5,4] [2,5,3] [3,5] scale=0.7",
+                  "[2,2,3,2] [2,1,4,2] [2,1,4,3] [4] causal=true", "[7,9] [18,9] [18,2] [2,1,18]"},
+      .rejects = {{"[2,3] [2,4] [2,4]", "expected q"},
+                  {"[2,3] [4,3] [4,3] [2,3]", "the mask must broadcast"},
+                  {"[2,3] [4,3] [4,3] int64[4]~0..1", "Cast it to bool"},
+                  {"[4,2,3] [2,2,3] [2,2,3]", "grouped heads"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -9,7 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -289,35 +289,35 @@ Expr Einsum(const Call& call) {
 }  // namespace
 
 void AddEinsumOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "einsum",
-          .doc = "Multiplies its operands and sums over the labels that the result lacks, as "
-                 "NumPy's einsum does: with \"...\", diagonals, an implicit result, and axes of "
-                 "size 1 that broadcast.",
-          .inputs = {Many("x")},
-          .attrs = {RequiredAttr("equation", AttrType::kString)},
-          .dtypes = kNumbers,
-          .expand = Einsum,
-          .samples = {R"([2,2]{1,2,3,4} [2,2]{5,6,7,8} equation="ij,jk->ki" -> [2,2]{19,43,22,50})",
-                      R"([2,2]{1,2,3,4} equation="ii" -> []{5} <- [2,2]{1,0,0,1})",
-                      R"([2,3]{1,2,3,4,5,6} equation="ba" -> [3,2]{1,4,2,5,3,6})",
-                      R"([2,2,2]{1,2,3,4,5,6,7,8} equation="iji->ji" -> [2,2]{1,6,3,8})",
-                      R"([2]{1,2} [2]{3,4} [2]{5,6} equation="i,i,j->j" -> [2]{55,66})",
-                      R"([2,1]{1,2} [3]{1,2,3} equation="ij,j->i" -> [2]{6,12})",
-                      R"([2,1,2]{1,2,3,4} [2,2]{1,0,1,1} equation="...i,...i" -> [2,2]{1,3,3,7})",
-                      R"([2,0] [0] equation="ij,j" -> [2]{0,0})",
-                      R"([2,3,2,4] [2,2,2,4] equation="blhd,bshd->bhls")",
-                      R"([2,3] [3,4] [4,2] [] equation="ab,bc,cd,->ad")",
-                      R"([2,3,3] equation="...ii->...i")"},
-          .rejects = {{R"([2,3] [4] equation="ij,j")", "has size 4"},
-                      {R"([2,3] equation="ii")", "has size 3"},
-                      {R"([2,3] equation="i")", "names 1 axes"},
-                      {R"([2] equation="i,j")", "has 2 terms"},
-                      {R"([2] equation="i->j")", "is in no operand"},
-                      {R"([2] equation="i->ii")", "repeats"},
-                      {R"([2] equation="..i")", "only letters"}},
-      });
+  registry.Add({
+
+      .name = "einsum",
+      .doc = "Multiplies its operands and sums over the labels that the result lacks, as "
+             "NumPy's einsum does: with \"...\", diagonals, an implicit result, and axes of "
+             "size 1 that broadcast.",
+      .inputs = {Many("x")},
+      .attrs = {RequiredAttr("equation", AttrType::kString)},
+      .dtypes = kNumbers,
+      .expand = Einsum,
+      .samples = {R"([2,2]{1,2,3,4} [2,2]{5,6,7,8} equation="ij,jk->ki" -> [2,2]{19,43,22,50})",
+                  R"([2,2]{1,2,3,4} equation="ii" -> []{5} <- [2,2]{1,0,0,1})",
+                  R"([2,3]{1,2,3,4,5,6} equation="ba" -> [3,2]{1,4,2,5,3,6})",
+                  R"([2,2,2]{1,2,3,4,5,6,7,8} equation="iji->ji" -> [2,2]{1,6,3,8})",
+                  R"([2]{1,2} [2]{3,4} [2]{5,6} equation="i,i,j->j" -> [2]{55,66})",
+                  R"([2,1]{1,2} [3]{1,2,3} equation="ij,j->i" -> [2]{6,12})",
+                  R"([2,1,2]{1,2,3,4} [2,2]{1,0,1,1} equation="...i,...i" -> [2,2]{1,3,3,7})",
+                  R"([2,0] [0] equation="ij,j" -> [2]{0,0})",
+                  R"([2,3,2,4] [2,2,2,4] equation="blhd,bshd->bhls")",
+                  R"([2,3] [3,4] [4,2] [] equation="ab,bc,cd,->ad")",
+                  R"([2,3,3] equation="...ii->...i")"},
+      .rejects = {{R"([2,3] [4] equation="ij,j")", "has size 4"},
+                  {R"([2,3] equation="ii")", "has size 3"},
+                  {R"([2,3] equation="i")", "names 1 axes"},
+                  {R"([2] equation="i,j")", "has 2 terms"},
+                  {R"([2] equation="i->j")", "is in no operand"},
+                  {R"([2] equation="i->ii")", "repeats"},
+                  {R"([2] equation="..i")", "only letters"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -2,8 +2,8 @@
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/kernels/row_parts.h"
 #include "flatgrad/ops/kernels/softmax.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -152,57 +152,57 @@ Exprs FastCrossEntropyBp(const Backward& b) {
 void AddClassLosses(OpRegistry& registry) {
   const std::vector<AttrSpec> attrs = {{"reduction", "mean"},
                                        OptionalAttr("ignore_index", AttrType::kInt)};
-  Add(registry,
-      {
-          .name = "row_cross_entropy",
-          .doc = "-log_softmax(logits)[..., label] for each label, or 0 for a label of -1.",
-          .inputs = {"logits", Index("labels")},
-          .internal = true,
-          .expand = [](Expr logits, Expr labels) { return Pick(-LogSoftmax(logits, -1), labels); },
-          .fast = FastCrossEntropy,
-          .fast_bp = FastCrossEntropyBp,
-          .samples = {"[2,2]{3,3,0,1} int64[2]{0,-1} -> [2]{0.6931471805599453,0}"},
-      });
-  Add(registry,
-      {
-          .name = "softmax_cross_entropy",
-          .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
-          .inputs = {"logits", Index("labels"), Optional("weights")},
-          .outputs = {"loss", Optional("log_probabilities")},
-          .attrs = attrs,
-          .expand = SoftmaxCrossEntropy,
-          .samples = {"[2,2]{3,3,5,5} int64[2]{0,1} -> []{0.6931471805599453} "
-                      "<- [2,2]{-0.25,0.25,0.25,-0.25} _",
-                      "[5,10] int32[5]~0..9", "[3,19] uint8[3]~0..18 outputs:2", "[4] int64[]{2}",
-                      R"([2,3,4] int64[2,4]~0..2 [3]~0.5..2 ignore_index=1 reduction="sum")",
-                      "[3,4] int64[3]{1,-100,3} [4]~0.5..2 ignore_index=-100",
-                      R"([0,3] int64[0] reduction="none")",
-                      "[2,2]{1000,-inf,nan,1} int64[2]{0,7} ignore_index=7 kink -> []{0} "
-                      "<- [2,2]{0,0,0,0} _"},
-          .rejects = {{"[2,3] int64[2]{1,3}", "label 3 at position 1"},
-                      {"[2,3] int64[2]{-1,0}", "label -1"},
-                      {"[2,3] int64[2,3]~0..1", "one class number for each sample"},
-                      {"[2,3] int64[2]{0,1} [2]", "each of the 3 classes"},
-                      {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
-      });
-  Add(registry,
-      {
-          .name = "nll_loss",
-          .doc = "Minus the log-probability of each label, times its class's weight, for "
-                 "log-probabilities [N, C, ...] and labels [N, ...]. The reduction is \"mean\", "
-                 "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples "
-                 "labelled ignore_index count for nothing, and any other label outside the "
-                 "classes is refused.",
-          .inputs = {"log_probabilities", Index("labels"), Optional("weights")},
-          .outputs = {"loss"},
-          .attrs = attrs,
-          .expand = NllLoss,
-          .samples = {"[2,2]{-1,-2,-3,-4} int64[2]{1,0} -> []{2.5}",
-                      "[2,2]{-1,-2,-3,-4} int64[2]{1,0} [2]{3,1} -> []{2.75}",
-                      "[2,2]{-1,-2,-3,-4} int64[2]{1,0} ignore_index=0 -> []{2}",
-                      R"([1,2,2]{-1,-2,-3,-4} int64[1,2]{1,0} reduction="none" -> [1,2]{3,2})"},
-          .rejects = {{"[2,3] int64[2]{1,5}", "label 5"}},
-      });
+  registry.Add({
+
+      .name = "row_cross_entropy",
+      .doc = "-log_softmax(logits)[..., label] for each label, or 0 for a label of -1.",
+      .inputs = {"logits", Index("labels")},
+      .internal = true,
+      .expand = [](Expr logits, Expr labels) { return Pick(-LogSoftmax(logits, -1), labels); },
+      .fast = FastCrossEntropy,
+      .fast_bp = FastCrossEntropyBp,
+      .samples = {"[2,2]{3,3,0,1} int64[2]{0,-1} -> [2]{0.6931471805599453,0}"},
+  });
+  registry.Add({
+
+      .name = "softmax_cross_entropy",
+      .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
+      .inputs = {"logits", Index("labels"), Optional("weights")},
+      .outputs = {"loss", Optional("log_probabilities")},
+      .attrs = attrs,
+      .expand = SoftmaxCrossEntropy,
+      .samples = {"[2,2]{3,3,5,5} int64[2]{0,1} -> []{0.6931471805599453} "
+                  "<- [2,2]{-0.25,0.25,0.25,-0.25} _",
+                  "[5,10] int32[5]~0..9", "[3,19] uint8[3]~0..18 outputs:2", "[4] int64[]{2}",
+                  R"([2,3,4] int64[2,4]~0..2 [3]~0.5..2 ignore_index=1 reduction="sum")",
+                  "[3,4] int64[3]{1,-100,3} [4]~0.5..2 ignore_index=-100",
+                  R"([0,3] int64[0] reduction="none")",
+                  "[2,2]{1000,-inf,nan,1} int64[2]{0,7} ignore_index=7 kink -> []{0} "
+                  "<- [2,2]{0,0,0,0} _"},
+      .rejects = {{"[2,3] int64[2]{1,3}", "label 3 at position 1"},
+                  {"[2,3] int64[2]{-1,0}", "label -1"},
+                  {"[2,3] int64[2,3]~0..1", "one class number for each sample"},
+                  {"[2,3] int64[2]{0,1} [2]", "each of the 3 classes"},
+                  {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
+  });
+  registry.Add({
+
+      .name = "nll_loss",
+      .doc = "Minus the log-probability of each label, times its class's weight, for "
+             "log-probabilities [N, C, ...] and labels [N, ...]. The reduction is \"mean\", "
+             "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples "
+             "labelled ignore_index count for nothing, and any other label outside the "
+             "classes is refused.",
+      .inputs = {"log_probabilities", Index("labels"), Optional("weights")},
+      .outputs = {"loss"},
+      .attrs = attrs,
+      .expand = NllLoss,
+      .samples = {"[2,2]{-1,-2,-3,-4} int64[2]{1,0} -> []{2.5}",
+                  "[2,2]{-1,-2,-3,-4} int64[2]{1,0} [2]{3,1} -> []{2.75}",
+                  "[2,2]{-1,-2,-3,-4} int64[2]{1,0} ignore_index=0 -> []{2}",
+                  R"([1,2,2]{-1,-2,-3,-4} int64[1,2]{1,0} reduction="none" -> [1,2]{3,2})"},
+      .rejects = {{"[2,3] int64[2]{1,5}", "label 5"}},
+  });
 }
 
 // Losses of each element against its target.
@@ -250,51 +250,51 @@ Exprs BinaryCrossEntropyBp(const Backward& b) {
 }
 
 void AddElementLosses(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "sigmoid_cross_entropy",
-          .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
-          .inputs = {"logits", "targets"},
-          .outputs = {"loss"},
-          .attrs = {{"reduction", "mean"}},
-          .expand = SigmoidCrossEntropy,
-          .bp = SigmoidCrossEntropyBp,
-          .samples = {"[2]{0,0} [2]{1,0} -> []{0.6931471805599453} <- [2]{-0.25,0.25} [2]{0,0}",
-                      "[3,7]~-6..6 [3,7]~0..1",
-                      R"([3]{1000,-1000,inf} [3]{0,0,1} reduction="none" kink -> [3]{1000,0,0})"},
-          .rejects = {{"[3,1] [3]", "Reshape"}},
-      });
-  Add(registry,
-      {
-          .name = "binary_cross_entropy",
-          .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
-                 "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
-                 "p (1 - p) is at least 1e-12.",
-          .inputs = {"probabilities", "targets"},
-          .outputs = {"loss"},
-          .attrs = {{"reduction", "mean"}},
-          .expand = BinaryCrossEntropy,
-          .bp = BinaryCrossEntropyBp,
-          .samples = {"[2]{0.5,0.25} [2]{0,1} -> []{1.0397207708399179}",
-                      R"([3,7]~0.1..0.9 [3,7]~0..1 reduction="sum")",
-                      R"([3]{0,1,0} [3]{0,1,1} reduction="none" kink -> [3]{0,0,100})"},
-      });
-  Add(registry,
-      {
-          .name = "mean_squared_error",
-          .doc = "The squared difference of predictions and targets of one shape. The reduction "
-                 "is \"mean\", \"sum\" or \"none\", over all elements.",
-          .inputs = {"predictions", "targets"},
-          .outputs = {"loss"},
-          .attrs = {{"reduction", "mean"}},
-          .expand =
-              [](const Call& call) {
-                return Reduce(call, Apply("squaredsubtract", {call[0], TargetsOf(call)}));
-              },
-          .samples = {"[2]{1,5} [2]{2,2} -> []{5} <- [2]{-1,3} [2]{1,-3}",
-                      R"([3,7] [3,7] reduction="none")"},
-          .rejects = {{"[3,1] [3]", "Reshape"}},
-      });
+  registry.Add({
+
+      .name = "sigmoid_cross_entropy",
+      .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
+      .inputs = {"logits", "targets"},
+      .outputs = {"loss"},
+      .attrs = {{"reduction", "mean"}},
+      .expand = SigmoidCrossEntropy,
+      .bp = SigmoidCrossEntropyBp,
+      .samples = {"[2]{0,0} [2]{1,0} -> []{0.6931471805599453} <- [2]{-0.25,0.25} [2]{0,0}",
+                  "[3,7]~-6..6 [3,7]~0..1",
+                  R"([3]{1000,-1000,inf} [3]{0,0,1} reduction="none" kink -> [3]{1000,0,0})"},
+      .rejects = {{"[3,1] [3]", "Reshape"}},
+  });
+  registry.Add({
+
+      .name = "binary_cross_entropy",
+      .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
+             "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
+             "p (1 - p) is at least 1e-12.",
+      .inputs = {"probabilities", "targets"},
+      .outputs = {"loss"},
+      .attrs = {{"reduction", "mean"}},
+      .expand = BinaryCrossEntropy,
+      .bp = BinaryCrossEntropyBp,
+      .samples = {"[2]{0.5,0.25} [2]{0,1} -> []{1.0397207708399179}",
+                  R"([3,7]~0.1..0.9 [3,7]~0..1 reduction="sum")",
+                  R"([3]{0,1,0} [3]{0,1,1} reduction="none" kink -> [3]{0,0,100})"},
+  });
+  registry.Add({
+
+      .name = "mean_squared_error",
+      .doc = "The squared difference of predictions and targets of one shape. The reduction "
+             "is \"mean\", \"sum\" or \"none\", over all elements.",
+      .inputs = {"predictions", "targets"},
+      .outputs = {"loss"},
+      .attrs = {{"reduction", "mean"}},
+      .expand =
+          [](const Call& call) {
+            return Reduce(call, Apply("squaredsubtract", {call[0], TargetsOf(call)}));
+          },
+      .samples = {"[2]{1,5} [2]{2,2} -> []{5} <- [2]{-1,3} [2]{1,-3}",
+                  R"([3,7] [3,7] reduction="none")"},
+      .rejects = {{"[3,1] [3]", "Reshape"}},
+  });
 }
 
 }  // namespace

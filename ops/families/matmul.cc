@@ -5,8 +5,8 @@
 
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/kernels/gemm.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -370,50 +370,48 @@ Expr GemmOp(const Call& call) {
 }  // namespace
 
 void AddMatmulOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "matmul",
-          .synonyms = {"mmul"},
-          .doc = "Multiplies matrices as NumPy does: a vector is a row on the left and a column on "
-                 "the right, and leading axes broadcast. The attributes swap an operand's last two "
-                 "axes first, and do nothing to a vector.",
-          .inputs = {"a", "b"},
-          .attrs = {{"transpose_a", false}, {"transpose_b", false}},
-          .dtypes = kNumbers,
-          .expand = MatMulOp,
-          .bp = MatMulBp,
-          .fast = MatMulByConstant,
-          .samples = {"[2,3]{1,2,3,4,5,6} [3,2]{1,0,2,1,0,3} -> [2,2]{5,11,14,23} "
-                      "<- [2,3]{1,3,3,1,3,3} [3,2]{5,5,7,7,9,9}",
-                      "[3]{1,2,3} [3]{4,5,6} -> []{32} <- [3]{4,5,6} [3]{1,2,3}",
-                      "[2,2]{1,2,3,4} [2,2]{5,6,7,8} transpose_a=true transpose_b=true "
-                      "-> [2,2]{23,31,34,46}",
-                      "int8[1,2]{100,100} int8[2,1]{2,1} -> int8[1,1]{44}",
-                      "[2,0] [0,3] -> [2,3]{0,0,0,0,0,0}", "[0,4] [4,3]",
-                      "[7,5] [19,5] transpose_b=true", "[5,7] [5,3] transpose_a=true",
-                      "[4] [2,4,3]", "[2,3,4] [4]", "[2,3,4] [4,5]",
-                      "[2,4,3] [5,4] transpose_a=true transpose_b=true", "[3,4] [2,4,2]",
-                      "[3,4] [2,4,1]", "[2,1,3,2] [3,2,4]", "[2,2,5,2] [2,1,2,3]"},
-          .rejects = {{"[2,3] [4,3]", "A row of a has 3 elements, but a column of b has 4"},
-                      {"[] [3]", "at least one axis"},
-                      {"[2,2,3] [3,3,2]", "do not broadcast"}},
-      });
-  Add(registry,
-      {
-          .name = "gemm",
-          .doc = "Computes alpha * a b + beta * c for matrices a and b, each transposed if its "
-                 "attribute says so. c broadcasts to the product, and is not read if beta is 0.",
-          .inputs = {"a", "b", Optional("c")},
-          .attrs = {{"alpha", 1.0}, {"beta", 1.0}, {"transpose_a", false}, {"transpose_b", false}},
-          .dtypes = kNumbers,
-          .expand = GemmOp,
-          .samples = {"[1,2]{1,2} [2,2]{1,2,3,4} [2]{1,2} alpha=2 beta=3 transpose_b=true "
-                      "-> [1,2]{13,28}",
-                      "int32[1,1]{3} int32[1,1]{3} int32[]{3} alpha=0.5 beta=0.5 -> int32[1,1]{6}",
-                      "[4,3] [4,5] transpose_a=true", "[3,4] [4,5] [3,1] beta=0.5"},
-          .rejects = {{"[3] [3,2]", "must be matrices"},
-                      {"[1,3] [3,2] [4,2]", "cannot broadcast c"}},
-      });
+  registry.Add({
+
+      .name = "matmul",
+      .synonyms = {"mmul"},
+      .doc = "Multiplies matrices as NumPy does: a vector is a row on the left and a column on "
+             "the right, and leading axes broadcast. The attributes swap an operand's last two "
+             "axes first, and do nothing to a vector.",
+      .inputs = {"a", "b"},
+      .attrs = {{"transpose_a", false}, {"transpose_b", false}},
+      .dtypes = kNumbers,
+      .expand = MatMulOp,
+      .bp = MatMulBp,
+      .fast = MatMulByConstant,
+      .samples = {"[2,3]{1,2,3,4,5,6} [3,2]{1,0,2,1,0,3} -> [2,2]{5,11,14,23} "
+                  "<- [2,3]{1,3,3,1,3,3} [3,2]{5,5,7,7,9,9}",
+                  "[3]{1,2,3} [3]{4,5,6} -> []{32} <- [3]{4,5,6} [3]{1,2,3}",
+                  "[2,2]{1,2,3,4} [2,2]{5,6,7,8} transpose_a=true transpose_b=true "
+                  "-> [2,2]{23,31,34,46}",
+                  "int8[1,2]{100,100} int8[2,1]{2,1} -> int8[1,1]{44}",
+                  "[2,0] [0,3] -> [2,3]{0,0,0,0,0,0}", "[0,4] [4,3]",
+                  "[7,5] [19,5] transpose_b=true", "[5,7] [5,3] transpose_a=true", "[4] [2,4,3]",
+                  "[2,3,4] [4]", "[2,3,4] [4,5]", "[2,4,3] [5,4] transpose_a=true transpose_b=true",
+                  "[3,4] [2,4,2]", "[3,4] [2,4,1]", "[2,1,3,2] [3,2,4]", "[2,2,5,2] [2,1,2,3]"},
+      .rejects = {{"[2,3] [4,3]", "A row of a has 3 elements, but a column of b has 4"},
+                  {"[] [3]", "at least one axis"},
+                  {"[2,2,3] [3,3,2]", "do not broadcast"}},
+  });
+  registry.Add({
+
+      .name = "gemm",
+      .doc = "Computes alpha * a b + beta * c for matrices a and b, each transposed if its "
+             "attribute says so. c broadcasts to the product, and is not read if beta is 0.",
+      .inputs = {"a", "b", Optional("c")},
+      .attrs = {{"alpha", 1.0}, {"beta", 1.0}, {"transpose_a", false}, {"transpose_b", false}},
+      .dtypes = kNumbers,
+      .expand = GemmOp,
+      .samples = {"[1,2]{1,2} [2,2]{1,2,3,4} [2]{1,2} alpha=2 beta=3 transpose_b=true "
+                  "-> [1,2]{13,28}",
+                  "int32[1,1]{3} int32[1,1]{3} int32[]{3} alpha=0.5 beta=0.5 -> int32[1,1]{6}",
+                  "[4,3] [4,5] transpose_a=true", "[3,4] [4,5] [3,1] beta=0.5"},
+      .rejects = {{"[3] [3,2]", "must be matrices"}, {"[1,3] [3,2] [4,2]", "cannot broadcast c"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -1,7 +1,7 @@
 // Normalisations of channels, and over any axes. Those of rows are in row_norms.cc.
 #include <algorithm>
 
-#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -126,92 +126,92 @@ Expr LocalResponseNorm(const Call& call) {
 }
 
 void AddChannelNorms(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "batch_norm",
-          .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
-                 "channel along the axis. In training it uses the batch's own mean and biased "
-                 "variance, and the other outputs are given * momentum + own * (1 - momentum).",
-          .inputs = {"x", Optional("scale"), Optional("bias"), "mean", "variance"},
-          .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
-          .attrs = {{"axis", 1}, {"epsilon", 1e-5}, {"training", false}, {"momentum", 0.9}},
-          .expand = BatchNorm,
-          .samples =
-              {"[1,2]{3,5} [2]{2,1} [2]{1,0} [2]{1,2} [2]{4,9} epsilon=0 -> [1,2]{3,1}",
-               "[2,1]{1,5} [1]{2} [1]{1} [1]{1} [1]{2} epsilon=0 training=true momentum=0.75 "
-               "outputs:3 -> [2,1]{-1,3} [1]{1.5} [1]{2.5}",
-               "[2,3,5] [3] [3] [3] [3]~0.5..2", "[2,3,5] _ _ [5] [5]~0.5..2 axis=-1",
-               "[2,3,5] [3] [3] [3] [3]~0.5..2 training=true outputs:3"},
-          .rejects = {{"[2,3] [3] [3] [2] [3]", "3 channels"}},
-      });
-  Add(registry,
-      {
-          .name = "instance_norm",
-          .doc = "group_norm with one channel in each group.",
-          .inputs = {"x", Optional("scale"), Optional("bias")},
-          .attrs = {{"epsilon", 1e-5}},
-          .expand = [](const Call& call) { return NormalizeGroups(call, ChannelsOf(call[0])); },
-          .samples = {"[1,2,2]{1,3,8,4} [2]{1,2} [2]{0,1} epsilon=0 -> [1,2,2]{-1,1,3,-1}",
-                      "[2,3,2,5] [3] [3]", "[0,3,2]"},
-          .rejects = {{"[3]", "[batch, channels, ...]"}},
-      });
-  Add(registry,
-      {
-          .name = "group_norm",
-          .doc = "Normalises each group of adjacent channels in each sample of x [N, C, ...] as "
-                 "layer_norm does, then scales and shifts each channel.",
-          .inputs = {"x", Optional("scale"), Optional("bias")},
-          .attrs = {RequiredAttr("groups", AttrType::kInt), {"epsilon", 1e-5}},
-          .expand = GroupNorm,
-          .samples = {"[1,4]{1,3,8,4} [4]{1,2,3,4} groups=2 epsilon=0 -> [1,4]{-1,2,3,-4}",
-                      "[2,6,3] [6] [6] groups=3"},
-          .rejects = {{"[2,6] groups=4", "4 equal groups"}, {"[2,6] groups=0", "0 equal groups"}},
-      });
-  Add(registry,
-      {
-          .name = "lrn",
-          .doc = "Local response normalisation: x / (bias + alpha / size * s)^beta, where s sums "
-                 "x^2 from (size - 1) / 2 channels before to size / 2 after.",
-          .inputs = {"x"},
-          .attrs = {RequiredAttr("size", AttrType::kInt),
-                    {"alpha", 1e-4},
-                    {"beta", 0.75},
-                    {"bias", 1.0},
-                    {"axis", 1}},
-          .expand = LocalResponseNorm,
-          .samples = {"[1,3]{1,2,1} size=2 alpha=2 beta=1 bias=3 -> [1,3]{0.125,0.25,0.25}",
-                      "[1,4]{1,1,1,2} size=5 alpha=5 beta=1 bias=1 -> "
-                      "[1,4]{0.25,0.125,0.125,0.2857142857142857}",
-                      "[2,5,3] size=3 alpha=0.5", "[2,3] size=1000000000000 alpha=1e12"},
-          .rejects = {{"[2,3] size=0", "at least one channel"}},
-      });
+  registry.Add({
+
+      .name = "batch_norm",
+      .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
+             "channel along the axis. In training it uses the batch's own mean and biased "
+             "variance, and the other outputs are given * momentum + own * (1 - momentum).",
+      .inputs = {"x", Optional("scale"), Optional("bias"), "mean", "variance"},
+      .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
+      .attrs = {{"axis", 1}, {"epsilon", 1e-5}, {"training", false}, {"momentum", 0.9}},
+      .expand = BatchNorm,
+      .samples = {"[1,2]{3,5} [2]{2,1} [2]{1,0} [2]{1,2} [2]{4,9} epsilon=0 -> [1,2]{3,1}",
+                  "[2,1]{1,5} [1]{2} [1]{1} [1]{1} [1]{2} epsilon=0 training=true momentum=0.75 "
+                  "outputs:3 -> [2,1]{-1,3} [1]{1.5} [1]{2.5}",
+                  "[2,3,5] [3] [3] [3] [3]~0.5..2", "[2,3,5] _ _ [5] [5]~0.5..2 axis=-1",
+                  "[2,3,5] [3] [3] [3] [3]~0.5..2 training=true outputs:3"},
+      .rejects = {{"[2,3] [3] [3] [2] [3]", "3 channels"}},
+  });
+  registry.Add({
+
+      .name = "instance_norm",
+      .doc = "group_norm with one channel in each group.",
+      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .attrs = {{"epsilon", 1e-5}},
+      .expand = [](const Call& call) { return NormalizeGroups(call, ChannelsOf(call[0])); },
+      .samples = {"[1,2,2]{1,3,8,4} [2]{1,2} [2]{0,1} epsilon=0 -> [1,2,2]{-1,1,3,-1}",
+                  "[2,3,2,5] [3] [3]", "[0,3,2]"},
+      .rejects = {{"[3]", "[batch, channels, ...]"}},
+  });
+  registry.Add({
+
+      .name = "group_norm",
+      .doc = "Normalises each group of adjacent channels in each sample of x [N, C, ...] as "
+             "layer_norm does, then scales and shifts each channel.",
+      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .attrs = {RequiredAttr("groups", AttrType::kInt), {"epsilon", 1e-5}},
+      .expand = GroupNorm,
+      .samples = {"[1,4]{1,3,8,4} [4]{1,2,3,4} groups=2 epsilon=0 -> [1,4]{-1,2,3,-4}",
+                  "[2,6,3] [6] [6] groups=3"},
+      .rejects = {{"[2,6] groups=4", "4 equal groups"}, {"[2,6] groups=0", "0 equal groups"}},
+  });
+  registry.Add({
+
+      .name = "lrn",
+      .doc = "Local response normalisation: x / (bias + alpha / size * s)^beta, where s sums "
+             "x^2 from (size - 1) / 2 channels before to size / 2 after.",
+      .inputs = {"x"},
+      .attrs = {RequiredAttr("size", AttrType::kInt),
+                {"alpha", 1e-4},
+                {"beta", 0.75},
+                {"bias", 1.0},
+                {"axis", 1}},
+      .expand = LocalResponseNorm,
+      .samples = {"[1,3]{1,2,1} size=2 alpha=2 beta=1 bias=3 -> [1,3]{0.125,0.25,0.25}",
+                  "[1,4]{1,1,1,2} size=5 alpha=5 beta=1 bias=1 -> "
+                  "[1,4]{0.25,0.125,0.125,0.2857142857142857}",
+                  "[2,5,3] size=3 alpha=0.5", "[2,3] size=1000000000000 alpha=1e12"},
+      .rejects = {{"[2,3] size=0", "at least one channel"}},
+  });
 }
 
 }  // namespace
 
 void AddNormsOps(OpRegistry& registry) {
   AddChannelNorms(registry);
-  Add(registry, {
-                    .name = "lp_normalize",
-                    .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "
-                           "are the result and its gradient.",
-                    .inputs = {"x"},
-                    .attrs = {{"axis", -1}, {"p", 2}},
-                    .expand = LpNormalize,
-                    .samples = {"[2]{3,-4} -> [2]{0.6,-0.8}", "[2]{1,-3} p=1 -> [2]{0.25,-0.75}",
-                                "[3,5] axis=0", "[2]{0,0} kink -> [2]{0,0} <- [2]{0,0}"},
-                    .rejects = {{"[2] p=3", "1 or 2"}},
-                });
-  Add(registry,
-      {
-          .name = "mean_variance_norm",
-          .doc = "(x - mean) / (standard deviation + epsilon), over the axes.",
-          .inputs = {"x"},
-          .attrs = {{"axes", Ints{0, 2, 3}}, {"epsilon", 1e-9}},
-          .expand = MeanVarianceNorm,
-          .samples = {"[2,2]{1,5,3,1} axes=[1] epsilon=0 -> [2,2]{-1,1,1,-1}", "[2,3,2,2]"},
-          .rejects = {{"[2,3]", "no axis 2"}},
-      });
+  registry.Add({
+
+      .name = "lp_normalize",
+      .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "
+             "are the result and its gradient.",
+      .inputs = {"x"},
+      .attrs = {{"axis", -1}, {"p", 2}},
+      .expand = LpNormalize,
+      .samples = {"[2]{3,-4} -> [2]{0.6,-0.8}", "[2]{1,-3} p=1 -> [2]{0.25,-0.75}", "[3,5] axis=0",
+                  "[2]{0,0} kink -> [2]{0,0} <- [2]{0,0}"},
+      .rejects = {{"[2] p=3", "1 or 2"}},
+  });
+  registry.Add({
+
+      .name = "mean_variance_norm",
+      .doc = "(x - mean) / (standard deviation + epsilon), over the axes.",
+      .inputs = {"x"},
+      .attrs = {{"axes", Ints{0, 2, 3}}, {"epsilon", 1e-9}},
+      .expand = MeanVarianceNorm,
+      .samples = {"[2,2]{1,5,3,1} axes=[1] epsilon=0 -> [2,2]{-1,1,1,-1}", "[2,3,2,2]"},
+      .rejects = {{"[2,3]", "no axis 2"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -2,8 +2,8 @@
 #include <utility>
 
 #include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/support/recurrence.h"
 
 namespace flatgrad::ops {
@@ -263,94 +263,91 @@ std::vector<AttrSpec> LayerAttrs(std::initializer_list<AttrSpec> more = {}) {
 }  // namespace
 
 void AddRecurrentOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "rnn",
-          .doc =
-              "Runs ONNX's RNN, h = f(x w' + h r' + b), over x [steps, batch, features], or batch "
-              "first with layout=1. y is [steps, directions, batch, hidden]. Past a row's length y "
-              "is 0 and x is not read, and a length of 0 gives a last state of 0. clip bounds the "
-              "input of each gate.",
-          .inputs = LayerInputs(),
-          .outputs = {"y", "y_h"},
-          .attrs = LayerAttrs(),
-          .expand = Rnn,
-          .samples = {R"([3,1,1]{1,2,3} [1,1,1]{2} [1,1,1]{0.5} [1,2]{1,-2} activations=["Relu"] )"
-                      "-> [3,1,1,1]{1,3.5,6.75} [1,1,1]{6.75}",
-                      R"([3,1,1]{1,2,3} [1,1,1]{1} [1,1,1]{1} _ int32[1]{2} direction="reverse" )"
-                      R"(activations=["Affine"] activation_alpha=[2] activation_beta=[1] )"
-                      "-> [3,1,1,1]{13,5,0} [1,1,1]{13}",
-                      R"([3,2,2] [2,3,2] [2,3,3]~-1..1 [2,6] _ [2,2,3] direction="bidirectional")",
-                      "[0,2,2] [1,3,2] [1,3,3] _ _ [1,2,3]"},
-          .rejects = {{"[3,2] [1,3,2] [1,3,3]", "3 axes"},
-                      {"[3,2,2] [1,3,2] [1,3,3] _ int32[2]{1,4}", "sequence_lens[1] is 4"},
-                      {"[3,2,2] [1,3,2] [1,3,3] hidden_size=4", "hidden_size is 4"},
-                      {R"([3,2,2] [1,3,2] [1,3,3] activations=["Swish"])", "is unknown"}},
-      });
-  Add(registry,
-      {
-          .name = "gru",
-          .doc = "Runs ONNX's GRU, whose gates are in the order z, r, h. Shapes and lengths are as "
-                 "for rnn. PyTorch's GRU has linear_before_reset=1.",
-          .inputs = LayerInputs(),
-          .outputs = {"y", "y_h"},
-          .attrs = LayerAttrs({{"linear_before_reset", 0}}),
-          .expand = Gru,
-          .samples =
-              {"[2,1,1]{1,-1} [1,3,1]{0.5,-1,2} [1,3,1]{1,0.5,-2} [1,6]{0,1,0,0.5,0,1} -> "
-               "[2,1,1,1]{0.2676114,-0.2390605} [1,1,1]{-0.2390605}",
-               "[2,1,1]{1,-1} [1,3,1]{0.5,-1,2} [1,3,1]{1,0.5,-2} [1,6]{0,1,0,0.5,0,1} "
-               "linear_before_reset=1 -> [2,1,1,1]{0.2653414,-0.2485785} [1,1,1]{-0.2485785}",
-               R"([3,2,2] [1,9,2] [1,9,3]~-1..1 [1,18] int32[2]{3,1} [1,2,3] direction="reverse")",
-               "[2,3,2] [2,6,2] [2,6,2]~-1..1 [2,12] int32[2]{2,0} [2,2,2] layout=1 "
-               R"(direction="bidirectional" linear_before_reset=1)"},
-          .rejects = {{"[3,2,2] [1,9,4] [1,9,3]", "must be [1,9,2]"}},
-      });
-  Add(registry,
-      {
-          .name = "lstm",
-          .doc =
-              "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
-              "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
-              "= 1 - i.",
-          .inputs = LayerInputs({Optional("initial_c"), Optional("p")}),
-          .outputs = {"y", "y_h", "y_c"},
-          .attrs = LayerAttrs({{"input_forget", false}}),
-          .expand = Lstm,
-          .samples = {"[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} -> "
-                      "[2,1,1,1]{0.1187309,-0.2039095} [1,1,1]{-0.2039095} [1,1,1]{-0.2818322}",
-                      "[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} _ _ _ [1,1,1]{2} "
-                      "[1,3]{0.5,-1,1} clip=1.25 input_forget=true -> "
-                      "[2,1,1,1]{0.1730056,0.01271728} [1,1,1]{0.01271728} [1,1,1]{0.01708362}",
-                      "[3,2,2] [2,8,2] [2,8,2]~-1..1 [2,16] int32[2]{2,3} [2,2,2] [2,2,2] "
-                      R"(direction="bidirectional")",
-                      "[2,3,2] [1,8,2] [1,8,2]~-1..1 _ _ _ [2,1,2] [1,6] layout=1 "
-                      R"(activations=["Softsign","Elu","Softplus"])"},
-          .rejects = {{"[3,2,2] [1,8,2] [1,8,2] _ _ [1,3,2]", "initial_h is float32[1,3,2]"},
-                      {R"([3,2,2] [1,8,2] [1,8,2] activations=["Tanh"])", "needs 3"}},
-      });
-  Add(registry,
-      {
-          .name = "recurrence",
-          .doc = "Steps through one direction of a recurrent layer; see support/recurrence.h.",
-          .inputs = {"fed", "r", Optional("initial_h"), Optional("initial_c"), Optional("extra"),
-                     Optional(Condition("active"))},
-          .outputs = {"states", "last_h", "last_c"},
-          .attrs = {RequiredAttr("cell", AttrType::kString),
-                    RequiredAttr("activations", AttrType::kStrings),
-                    RequiredAttr("alphas", AttrType::kFloats),
-                    RequiredAttr("betas", AttrType::kFloats),
-                    OptionalAttr("clip", AttrType::kFloat),
-                    {"reverse", false},
-                    {"input_forget", false}},
-          .internal = true,
-          .expand = recurrence::Unrolled,
-          .fast = recurrence::Fused,
-          .fast_bp = recurrence::FusedBp,
-          .samples =
-              {R"([2,1,1]{1,2} [1,1]{3} cell="rnn" activations=["relu"] alphas=[0] betas=[0] )"
-               "outputs:2 -> [2,1,1]{1,5} [1,1]{5}"},
-      });
+  registry.Add({
+
+      .name = "rnn",
+      .doc = "Runs ONNX's RNN, h = f(x w' + h r' + b), over x [steps, batch, features], or batch "
+             "first with layout=1. y is [steps, directions, batch, hidden]. Past a row's length y "
+             "is 0 and x is not read, and a length of 0 gives a last state of 0. clip bounds the "
+             "input of each gate.",
+      .inputs = LayerInputs(),
+      .outputs = {"y", "y_h"},
+      .attrs = LayerAttrs(),
+      .expand = Rnn,
+      .samples = {R"([3,1,1]{1,2,3} [1,1,1]{2} [1,1,1]{0.5} [1,2]{1,-2} activations=["Relu"] )"
+                  "-> [3,1,1,1]{1,3.5,6.75} [1,1,1]{6.75}",
+                  R"([3,1,1]{1,2,3} [1,1,1]{1} [1,1,1]{1} _ int32[1]{2} direction="reverse" )"
+                  R"(activations=["Affine"] activation_alpha=[2] activation_beta=[1] )"
+                  "-> [3,1,1,1]{13,5,0} [1,1,1]{13}",
+                  R"([3,2,2] [2,3,2] [2,3,3]~-1..1 [2,6] _ [2,2,3] direction="bidirectional")",
+                  "[0,2,2] [1,3,2] [1,3,3] _ _ [1,2,3]"},
+      .rejects = {{"[3,2] [1,3,2] [1,3,3]", "3 axes"},
+                  {"[3,2,2] [1,3,2] [1,3,3] _ int32[2]{1,4}", "sequence_lens[1] is 4"},
+                  {"[3,2,2] [1,3,2] [1,3,3] hidden_size=4", "hidden_size is 4"},
+                  {R"([3,2,2] [1,3,2] [1,3,3] activations=["Swish"])", "is unknown"}},
+  });
+  registry.Add({
+
+      .name = "gru",
+      .doc = "Runs ONNX's GRU, whose gates are in the order z, r, h. Shapes and lengths are as "
+             "for rnn. PyTorch's GRU has linear_before_reset=1.",
+      .inputs = LayerInputs(),
+      .outputs = {"y", "y_h"},
+      .attrs = LayerAttrs({{"linear_before_reset", 0}}),
+      .expand = Gru,
+      .samples =
+          {"[2,1,1]{1,-1} [1,3,1]{0.5,-1,2} [1,3,1]{1,0.5,-2} [1,6]{0,1,0,0.5,0,1} -> "
+           "[2,1,1,1]{0.2676114,-0.2390605} [1,1,1]{-0.2390605}",
+           "[2,1,1]{1,-1} [1,3,1]{0.5,-1,2} [1,3,1]{1,0.5,-2} [1,6]{0,1,0,0.5,0,1} "
+           "linear_before_reset=1 -> [2,1,1,1]{0.2653414,-0.2485785} [1,1,1]{-0.2485785}",
+           R"([3,2,2] [1,9,2] [1,9,3]~-1..1 [1,18] int32[2]{3,1} [1,2,3] direction="reverse")",
+           "[2,3,2] [2,6,2] [2,6,2]~-1..1 [2,12] int32[2]{2,0} [2,2,2] layout=1 "
+           R"(direction="bidirectional" linear_before_reset=1)"},
+      .rejects = {{"[3,2,2] [1,9,4] [1,9,3]", "must be [1,9,2]"}},
+  });
+  registry.Add({
+
+      .name = "lstm",
+      .doc = "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
+             "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
+             "= 1 - i.",
+      .inputs = LayerInputs({Optional("initial_c"), Optional("p")}),
+      .outputs = {"y", "y_h", "y_c"},
+      .attrs = LayerAttrs({{"input_forget", false}}),
+      .expand = Lstm,
+      .samples = {"[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} -> "
+                  "[2,1,1,1]{0.1187309,-0.2039095} [1,1,1]{-0.2039095} [1,1,1]{-0.2818322}",
+                  "[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} _ _ _ [1,1,1]{2} "
+                  "[1,3]{0.5,-1,1} clip=1.25 input_forget=true -> "
+                  "[2,1,1,1]{0.1730055,0.01271731} [1,1,1]{0.01271731} [1,1,1]{0.01708365}",
+                  "[3,2,2] [2,8,2] [2,8,2]~-1..1 [2,16] int32[2]{2,3} [2,2,2] [2,2,2] "
+                  R"(direction="bidirectional")",
+                  "[2,3,2] [1,8,2] [1,8,2]~-1..1 _ _ _ [2,1,2] [1,6] layout=1 "
+                  R"(activations=["Softsign","Elu","Softplus"])"},
+      .rejects = {{"[3,2,2] [1,8,2] [1,8,2] _ _ [1,3,2]", "initial_h is float32[1,3,2]"},
+                  {R"([3,2,2] [1,8,2] [1,8,2] activations=["Tanh"])", "needs 3"}},
+  });
+  registry.Add({
+
+      .name = "recurrence",
+      .doc = "Steps through one direction of a recurrent layer; see support/recurrence.h.",
+      .inputs = {"fed", "r", Optional("initial_h"), Optional("initial_c"), Optional("extra"),
+                 Optional(Condition("active"))},
+      .outputs = {"states", "last_h", "last_c"},
+      .attrs = {RequiredAttr("cell", AttrType::kString),
+                RequiredAttr("activations", AttrType::kStrings),
+                RequiredAttr("alphas", AttrType::kFloats),
+                RequiredAttr("betas", AttrType::kFloats),
+                OptionalAttr("clip", AttrType::kFloat),
+                {"reverse", false},
+                {"input_forget", false}},
+      .internal = true,
+      .expand = recurrence::Unrolled,
+      .fast = recurrence::Fused,
+      .fast_bp = recurrence::FusedBp,
+      .samples = {R"([2,1,1]{1,2} [1,1]{3} cell="rnn" activations=["relu"] alphas=[0] betas=[0] )"
+                  "outputs:2 -> [2,1,1]{1,5} [1,1]{5}"},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -4,8 +4,8 @@
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/kernels/row_norm.h"
 #include "flatgrad/ops/kernels/row_parts.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -150,34 +150,34 @@ Exprs FastNormalizeBp(const Backward& b) {
 }  // namespace
 
 void AddRowNormsOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "layer_norm",
-          .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with the mean and the "
-                 "biased variance taken over the axes from `axis` on.",
-          .inputs = {"x", Optional("scale"), Optional("bias")},
-          .outputs = {"y", Optional("mean"), Optional("inverse_deviation")},
-          .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
-          .expand = Normalize<true>,
-          .fast = FastNormalize<true>,
-          .fast_bp = FastNormalizeBp<true>,
-          .samples = {"[2]{1,5} [2]{2,3} [2]{1,1} epsilon=0 outputs:3 -> [2]{-1,4} [1]{3} [1]{0.5}",
-                      "[3,19] [19] [19]", "[2,3,4] [3,4] [4] axis=1", "[3,7]", "[3,7] _ [7]",
-                      "[3,7] [3,1]", "[3,7] [7] outputs:3", "[0,4] [4] [4]"},
-          .rejects = {{"[2,3] [2]", "does not broadcast"}, {"[2,3] axis=2", "no axis 2"}},
-      });
-  Add(registry,
-      {
-          .name = "rms_norm",
-          .doc = "x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on.",
-          .inputs = {"x", Optional("scale")},
-          .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
-          .expand = Normalize<false>,
-          .fast = FastNormalize<false>,
-          .fast_bp = FastNormalizeBp<false>,
-          .samples = {"[2]{1,7} [2]{5,10} epsilon=0 -> [2]{1,14}", "[3,19] [19]", "[2,3,4] axis=1"},
-          .rejects = {{"[2,3] [2]", "does not broadcast"}},
-      });
+  registry.Add({
+
+      .name = "layer_norm",
+      .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with the mean and the "
+             "biased variance taken over the axes from `axis` on.",
+      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .outputs = {"y", Optional("mean"), Optional("inverse_deviation")},
+      .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
+      .expand = Normalize<true>,
+      .fast = FastNormalize<true>,
+      .fast_bp = FastNormalizeBp<true>,
+      .samples = {"[2]{1,5} [2]{2,3} [2]{1,1} epsilon=0 outputs:3 -> [2]{-1,4} [1]{3} [1]{0.5}",
+                  "[3,19] [19] [19]", "[2,3,4] [3,4] [4] axis=1", "[3,7]", "[3,7] _ [7]",
+                  "[3,7] [3,1]", "[3,7] [7] outputs:3", "[0,4] [4] [4]"},
+      .rejects = {{"[2,3] [2]", "does not broadcast"}, {"[2,3] axis=2", "no axis 2"}},
+  });
+  registry.Add({
+
+      .name = "rms_norm",
+      .doc = "x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on.",
+      .inputs = {"x", Optional("scale")},
+      .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
+      .expand = Normalize<false>,
+      .fast = FastNormalize<false>,
+      .fast_bp = FastNormalizeBp<false>,
+      .samples = {"[2]{1,7} [2]{5,10} epsilon=0 -> [2]{1,14}", "[3,19] [19]", "[2,3,4] axis=1"},
+      .rejects = {{"[2,3] [2]", "does not broadcast"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -3,8 +3,8 @@
 
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/kernels/row_parts.h"
-#include "flatgrad/ops/op.h"
 #include "flatgrad/ops/primitive.h"
+#include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -115,51 +115,52 @@ Exprs FastBp(const Backward& b) {
 }  // namespace
 
 void AddSoftmaxOps(OpRegistry& registry) {
-  Add(registry,
-      {
-          .name = "softmax",
-          .doc = "exp(x) over its sum along the axis, without overflow. An entry of -inf gets 0, "
-                 "but a row of nothing else gets NaN. With through_last, the axes from that one on "
-                 "count as one.",
-          .inputs = {"x"},
-          .attrs = {{"axis", -1}, {"through_last", false}},
-          .expand = ExpandSoftmax,
-          .bp = SoftmaxBp,
-          .fast = Fast<kSoftmax>,
-          .fast_bp = FastBp<kSoftmaxBp>,
-          .samples = {"[2]{0,1} -> [2]{0.2689414213699951,0.7310585786300049}", "[3,19]",
-                      "[2,5,3] axis=1",
-                      "[1,2,2]{3,3,3,3} axis=1 through_last=true -> [1,2,2]{0.25,0.25,0.25,0.25}",
-                      "[2,5,1] axis=1", "[] -> []{1}", "[0,3]", "[3,0]",
-                      "[3]{1000,-inf,1000} kink -> [3]{0.5,0,0.5} <- [3]{0,0,0}",
-                      "[2]{-inf,-inf} kink -> [2]{nan,nan}"},
-          .rejects = {{"[2,3] axis=2", "no axis 2"}},
-      });
-  Add(registry,
-      {
-          .name = "log_softmax",
-          .doc = "The logarithm of softmax, which stays finite where softmax rounds to 0.",
-          .inputs = {"x"},
-          .attrs = {{"axis", -1}, {"through_last", false}},
-          .expand = ExpandLogSoftmax,
-          .bp = LogSoftmaxBp,
-          .fast = Fast<kLogSoftmax>,
-          .fast_bp = FastBp<kLogSoftmaxBp>,
-          .samples = {"[2]{0,1} -> [2]{-1.3132616875182228,-0.31326168751822286}", "[3,19]",
-                      "[2,5,3] axis=0", "[0,3]",
-                      "[3]{1000,-inf,0} kink -> [3]{0,-inf,-1000} <- [3]{-2,1,1}"},
-      });
-  Add(registry, {
-                    .name = "hardmax",
-                    .doc = "1 at the first maximum along the axis, and 0 elsewhere. A NaN wins.",
-                    .inputs = {"x"},
-                    .attrs = {{"axis", -1}, {"through_last", false}},
-                    .no_gradient = true,
-                    .expand = Hardmax,
-                    .samples = {"[2,3]{1,3,3,2,nan,5} -> [2,3]{0,1,0,0,1,0}",
-                                "[2,2]{1,4,2,3} axis=0 -> [2,2]{0,1,1,0}", "[2,0]",
-                                "[2,2]{1,2,4,4} axis=0 through_last=true -> [2,2]{0,0,1,0}"},
-                });
+  registry.Add({
+
+      .name = "softmax",
+      .doc = "exp(x) over its sum along the axis, without overflow. An entry of -inf gets 0, "
+             "but a row of nothing else gets NaN. With through_last, the axes from that one on "
+             "count as one.",
+      .inputs = {"x"},
+      .attrs = {{"axis", -1}, {"through_last", false}},
+      .expand = ExpandSoftmax,
+      .bp = SoftmaxBp,
+      .fast = Fast<kSoftmax>,
+      .fast_bp = FastBp<kSoftmaxBp>,
+      .samples = {"[2]{0,1} -> [2]{0.2689414213699951,0.7310585786300049}", "[3,19]",
+                  "[2,5,3] axis=1",
+                  "[1,2,2]{3,3,3,3} axis=1 through_last=true -> [1,2,2]{0.25,0.25,0.25,0.25}",
+                  "[2,5,1] axis=1", "[] -> []{1}", "[0,3]", "[3,0]",
+                  "[3]{1000,-inf,1000} kink -> [3]{0.5,0,0.5} <- [3]{0,0,0}",
+                  "[2]{-inf,-inf} kink -> [2]{nan,nan}"},
+      .rejects = {{"[2,3] axis=2", "no axis 2"}},
+  });
+  registry.Add({
+
+      .name = "log_softmax",
+      .doc = "The logarithm of softmax, which stays finite where softmax rounds to 0.",
+      .inputs = {"x"},
+      .attrs = {{"axis", -1}, {"through_last", false}},
+      .expand = ExpandLogSoftmax,
+      .bp = LogSoftmaxBp,
+      .fast = Fast<kLogSoftmax>,
+      .fast_bp = FastBp<kLogSoftmaxBp>,
+      .samples = {"[2]{0,1} -> [2]{-1.3132616875182228,-0.31326168751822286}", "[3,19]",
+                  "[2,5,3] axis=0", "[0,3]",
+                  "[3]{1000,-inf,0} kink -> [3]{0,-inf,-1000} <- [3]{-2,1,1}"},
+  });
+  registry.Add({
+
+      .name = "hardmax",
+      .doc = "1 at the first maximum along the axis, and 0 elsewhere. A NaN wins.",
+      .inputs = {"x"},
+      .attrs = {{"axis", -1}, {"through_last", false}},
+      .no_gradient = true,
+      .expand = Hardmax,
+      .samples = {"[2,3]{1,3,3,2,nan,5} -> [2,3]{0,1,0,0,1,0}",
+                  "[2,2]{1,4,2,3} axis=0 -> [2,2]{0,1,1,0}", "[2,0]",
+                  "[2,2]{1,2,4,4} axis=0 through_last=true -> [2,2]{0,0,1,0}"},
+  });
 }
 
 }  // namespace flatgrad::ops
