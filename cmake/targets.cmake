@@ -8,9 +8,8 @@ foreach(folder graph ops runtime cli tests benchmarks)
        SYMBOLIC)
 endforeach()
 
-# flatgrad_configure(TARGET LEVEL): LEVEL is the optimisation flag of a release build. Loops over
-# data get -O3. Code that runs once for a graph gets less, which halves its build time and size.
-function(flatgrad_configure target level)
+function(flatgrad_set_flags target level)
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${FLATGRAD_INCLUDE_ROOT}>)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-psabi
@@ -18,15 +17,44 @@ function(flatgrad_configure target level)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>
     $<$<BOOL:${FLATGRAD_WERROR}>:-Werror>
     # A contraction that the compiler chooses would make bits depend on inlining.
-    -ffp-contract=off -fno-math-errno
+    -ffp-contract=off -fno-math-errno -fPIC
     $<$<CONFIG:Release>:${level}>)
+endfunction()
+
+# Parsing these is two fifths of the time that a file takes, so each level precompiles them once.
+set(FLATGRAD_COMMON_HEADERS
+  <algorithm> <cmath> <deque> <filesystem> <functional> <map> <memory> <optional> <variant>
+  <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h>
+  <absl/container/inlined_vector.h> <absl/functional/function_ref.h> <absl/status/statusor.h>
+  <absl/strings/match.h> <absl/strings/str_cat.h> <absl/strings/str_format.h>
+  <absl/strings/str_join.h> <absl/strings/str_split.h>)
+
+# flatgrad_configure(TARGET LEVEL): LEVEL is the optimisation flag of a release build. Loops over
+# data get -O3, and tests -O0. Code that runs once for a graph gets -O1 or -O2, which halves its
+# build time and size.
+function(flatgrad_configure target level)
+  flatgrad_set_flags(${target} ${level})
+  if(level STREQUAL "-O3")
+    return()
+  endif()
+  set(headers flatgrad_headers${level})
+  if(NOT TARGET ${headers})
+    file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+    add_library(${headers} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
+    flatgrad_set_flags(${headers} ${level})
+    target_link_libraries(${headers} PRIVATE absl::base)
+    target_precompile_headers(${headers} PRIVATE ${FLATGRAD_COMMON_HEADERS})
+    if(level STREQUAL "-O0")
+      target_link_libraries(${headers} PRIVATE GTest::gmock)
+      target_precompile_headers(${headers} PRIVATE <gmock/gmock.h> <gtest/gtest.h> <random>)
+    endif()
+  endif()
+  target_precompile_headers(${target} REUSE_FROM ${headers})
 endfunction()
 
 # flatgrad_library(NAME LEVEL GLOB...): a static library of the sources that the globs match.
 function(flatgrad_library name level)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   add_library(${name} STATIC ${sources})
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
-                        CXX_VISIBILITY_PRESET hidden)
   flatgrad_configure(${name} ${level})
 endfunction()
