@@ -14,7 +14,7 @@ struct Options {
 
 ExitStatus Convert(const Options& options) {
   const Graph graph = options.model.Load();
-  options.model.CheckSavable(options.path, graph);
+  options.model.CheckSavable(options.path);
   About(options.model.path,
         [&] { runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true)); });
   options.model.Save(graph, options.path);
@@ -27,7 +27,7 @@ Action DefineConvert(Flags& flags) {
   const auto options = std::make_shared<Options>();
   options->model.Declare(flags, "IN");
   flags.Text("OUT", "FILE", options->path,
-             "A .fg or .json file, or .safetensors or .npz for the parameters alone");
+             "A .fg, .json or .onnx file, or .safetensors or .npz for the parameters alone");
   flags.Required("OUT");
   flags.Examples(R"(
   flatgrad convert model.onnx model.fg

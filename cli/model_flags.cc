@@ -1,11 +1,14 @@
 #include "flatgrad/cli/model_flags.h"
 
+#include <filesystem>
 #include <limits>
 
 #include "absl/strings/match.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/formats/onnx/reader.h"
+#include "flatgrad/graph/formats/onnx/writer.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/train/attach_loss.h"
@@ -84,12 +87,19 @@ Graph ModelFlags::LoadInitialized() const {
   return graph;
 }
 
-void ModelFlags::CheckSavable(const std::string& output, const Graph&) const {
-  Require(!NamesOnnxFile(output), output, ": flatgrad cannot write ", path, " as ONNX.");
-  NamesArrayFile(output) ? CheckWritable(output) : CheckGraphWritable(output);
+void ModelFlags::CheckSavable(const std::string& output) const {
+  if (!NamesOnnxFile(output) && !NamesArrayFile(output)) return CheckGraphWritable(output);
+  std::error_code error;
+  if (NamesOnnxFile(output) && !(std::filesystem::is_regular_file(path, error) &&
+                                 About(path, [&] { return LooksLikeOnnx(MapFile(path).view); }))) {
+    Refuse(output, ": flatgrad only writes weights back into the ONNX file that they came from, ",
+           "and ", path, " is none. Name a .fg or .safetensors file.");
+  }
+  CheckWritable(output);
 }
 
 void ModelFlags::Save(const Graph& graph, const std::string& output) const {
+  if (NamesOnnxFile(output)) return OrRefuse(WriteOnnxWeights(path, graph, output));
   if (!NamesArrayFile(output)) return OrRefuse(SaveGraph(graph, output));
   Graph initialized = graph;
   About(path, [&] { InitializeParameters(initialized, Seed()); });

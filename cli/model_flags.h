@@ -26,8 +26,8 @@ struct ModelFlags {
   Graph LoadInitialized() const;
   // Writes `graph`, which came from Load, in the format that the extension of `output` names.
   void Save(const Graph& graph, const std::string& output) const;
-  // Refuses now what Save would refuse, a full disk aside.
-  void CheckSavable(const std::string& output, const Graph& graph) const;
+  // Refuses now what Save would refuse for its path alone.
+  void CheckSavable(const std::string& output) const;
 };
 
 // Refuses unknown ops and attributes among the nodes that `values` need.

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/signature.h"
@@ -165,6 +166,11 @@ std::string MarkdownRow(const Op& op) {
                       ops::DescribeDTypes(op.dtypes), " | ", doc, " |\n");
 }
 
+std::string ForeignSection(absl::string_view format, const std::vector<std::string>& names) {
+  return absl::StrCat("\n## Read from ", format, "\n\nThese ", names.size(),
+                      " ops become the ones above.\n\n", absl::StrJoin(names, ", "), ".\n");
+}
+
 std::string Manual(const Families& families) {
   std::string text = kManualStart;
   for (const auto& [family, members] : families) {
@@ -174,7 +180,7 @@ std::string Manual(const Families& families) {
                     "\n\n| Op | Attributes | Dtypes | Result |\n| --- | --- | --- | --- |\n");
     for (const Op* op : members) text += MarkdownRow(*op);
   }
-  return text;
+  return text + ForeignSection("ONNX", SupportedOnnxOps());
 }
 
 ExitStatus ListOps(const Options& options) {

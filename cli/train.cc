@@ -150,7 +150,7 @@ Graph Fit(const Options& options, const Graph& graph, std::vector<ValueId> losse
 ExitStatus Train(const Options& options) {
   const ModelFlags& model = options.model;
   Graph graph = model.LoadInitialized();
-  model.CheckSavable(options.path, graph);
+  model.CheckSavable(options.path);
   std::vector<ValueId> losses = About(model.path, [&] {
     std::vector<ValueId> ends = options.tuning.Ends(model, graph);
     CheckOps(graph, ends);

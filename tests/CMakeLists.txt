@@ -25,3 +25,9 @@ target_link_libraries(flatgrad_test_support PUBLIC flatgrad_runtime flatgrad_for
 flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_support)
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/compile/*.cc
               runtime/execute/*.cc LINK flatgrad_test_support)
+
+flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
+
+flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_foreign)
+add_dependencies(cli_test flatgrad)
+target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")

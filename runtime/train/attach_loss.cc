@@ -16,6 +16,7 @@ struct Scores {
   ValueId logits;
   Activation activation = kNone;
   std::optional<int64_t> class_axis;
+  bool through_last = false;  // The axes after that one hold classes too.
 };
 
 Scores FindScores(const Graph& graph, ValueId output) {
@@ -30,7 +31,7 @@ Scores FindScores(const Graph& graph, ValueId output) {
   if (node == nullptr) return {output};
   return {node->inputs[0],
           walk.MadeBy(last, {"softmax"}) != nullptr ? Scores::kSoftmax : Scores::kLogSoftmax,
-          AttrOr(*node, "axis", -1).AsInt()};
+          AttrOr(*node, "axis", -1).AsInt(), AttrOr(*node, "through_last", false).AsBool()};
 }
 
 Shape WithoutOnes(IntSpan shape) {
@@ -105,6 +106,7 @@ class Attachment {
             ", which is one score for each sample. For two classes, use ", kBinaryCrossEntropy,
             ".");
     const int axis = ClassAxis();
+    if (scores_.through_last) JoinAxesFrom(axis);
     const ValueId rows = Rows(scores_.logits, logits_.shape, axis);
     if (labels_ && SameSamples(labels_->shape, logits_.shape)) return SoftCrossEntropy(rows, axis);
     const Shape numbers = Without(logits_.shape, axis);
@@ -173,6 +175,12 @@ class Attachment {
                : usual;
   }
 
+  void JoinAxesFrom(int axis) {
+    logits_.shape[axis] = ElementCount(IntSpan(logits_.shape).subspan(axis));
+    logits_.shape.resize(axis + 1);
+    scores_.logits = Reshape(scores_.logits, AnyBatch(logits_.shape));
+  }
+
   ValueId Reshape(ValueId value, Ints shape) {
     return graph_.Append("reshape", {value}, "loss/flat", {{"shape", std::move(shape)}});
   }
@@ -212,7 +220,7 @@ class Attachment {
 
   Graph& graph_;
   const LossChoice& choice_;
-  const Scores scores_;
+  Scores scores_;
   TensorType output_;
   TensorType logits_;
   std::optional<TensorType> labels_;

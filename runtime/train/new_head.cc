@@ -152,13 +152,10 @@ class HeadReplacer {
     if (found == shape.rend() || (shape.size() > 1 && found + 1 == shape.rend())) return;
     *found = classes;
     const ValueId operand = OperandOf(reshape, 1);
-    if (operand != kNoValue && readers_[operand] == 1) {
-      Tensor& stored = graph_.FindLeaf(operand)->data;
-      stored = Tensor::FromInts(stored.type(), shape);
-      return;
-    }
-    reshape.inputs.resize(1);
-    reshape.attrs.Set("shape", shape);
+    if (operand == kNoValue) return reshape.attrs.Set("shape", shape);
+    RequireOneReader(operand);
+    Tensor& stored = graph_.FindLeaf(operand)->data;
+    stored = Tensor::FromInts(stored.type(), shape);
   }
 
   static ValueId Restart(const Stored& stored, int64_t classes) {

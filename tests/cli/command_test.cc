@@ -1,0 +1,317 @@
+// Runs the built command as a user does.
+#include <sys/wait.h>
+
+#include <cmath>
+
+#include "absl/strings/str_replace.h"
+#include "flatgrad/graph/formats/array_file.h"
+#include "flatgrad/tests/graph/helpers.h"
+
+namespace flatgrad {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// y = x w, loss = sum(y y), and a second output that needs an input of its own.
+constexpr char kModel[] = R"({
+  "inputs": [{"name": "x", "dtype": "float32", "shape": [-1, 2]},
+             {"name": "n=1", "dtype": "int8", "shape": [2]}],
+  "parameters": [{"name": "layer/w", "dtype": "float32", "shape": [2], "values": [3, -1]}],
+  "nodes": [{"op": "multiply", "inputs": ["x", "layer/w"], "outputs": ["layer/y"]},
+            {"op": "multiply", "inputs": ["layer/y", "layer/y"], "outputs": ["squares"]},
+            {"op": "reduce_sum", "inputs": ["squares"], "outputs": ["loss"]},
+            {"op": "neg", "inputs": ["n=1"], "outputs": ["minus"]}],
+  "outputs": ["layer/y", "minus"], "losses": ["loss"]})";
+
+constexpr char kClassifier[] = R"({
+  "inputs": [{"name": "x", "dtype": "float32", "shape": [1, 2]}],
+  "parameters": [{"name": "body", "dtype": "float32", "shape": [2, 8], "initializer": "normal"},
+                 {"name": "head.w", "dtype": "float32", "shape": [8, 5], "initializer": "uniform"},
+                 {"name": "head.b", "dtype": "float32", "shape": [5], "initializer": "zeros"}],
+  "nodes": [{"op": "matmul", "inputs": ["x", "body"], "outputs": ["h"]},
+            {"op": "gemm", "inputs": ["h", "head.w", "head.b"], "outputs": ["logits"]},
+            {"op": "softmax", "inputs": ["logits"], "outputs": ["p"]}],
+  "outputs": ["p"]})";
+
+Tensor Array(DType dtype, Shape shape, const std::vector<double>& values) {
+  return Tensor::FromDoubles({dtype, std::move(shape)}, values);
+}
+
+class Command : public ::testing::Test {
+ protected:
+  Command() {
+    folder_.Write("model.json", kModel);
+    folder_.Write("classifier.json", kClassifier);
+    Save("x.npy", {{"", Array(kFloat64, {1, 2}, {1, 2})}});
+    Save("in.npz", {{"x", Array(kFloat32, {1, 2}, {1, 2})},
+                    {"n=1", Array(kInt64, {2}, {5, -7})},
+                    {"spare", Array(kBool, {}, {1})}});
+    Save("points.npz", {{"x", Array(kFloat32, {5, 2}, {1, 0, -1, 0, 2, 1, -2, 1, 1, -1})},
+                        {"labels", Array(kUInt8, {5}, {1, 0, 1, 0, 1})}});
+  }
+
+  void Save(const std::string& name, const NamedTensors& arrays) const {
+    OrRefuse(SaveArrays(arrays, folder_.Path(name)));
+  }
+  NamedTensors Load(const std::string& name) const {
+    return ValueOrFail(LoadArrays(folder_.Path(name)));
+  }
+  std::vector<double> Saved(const std::string& name) const {
+    return Load("out.npz").at(name).ToDoubles();
+  }
+  void WriteVariant(const std::string& from, const std::string& to) const {
+    folder_.Write("variant.json", absl::StrReplaceAll(kModel, {{from, to}}));
+  }
+
+  // Runs a line of shell in the folder, and keeps what it writes in out_ and err_.
+  int Shell(const std::string& line) {
+    const std::string script =
+        streams_.Write("script", absl::StrCat("flatgrad() { '" FLATGRAD_PROGRAM "' \"$@\"; }; cd '",
+                                              folder_.Path(""), "'\n", line));
+    const std::string call = absl::StrCat("bash -o pipefail '", script, "' >'",
+                                          streams_.Path("out"), "' 2>'", streams_.Path("err"), "'");
+    const int status = std::system(call.c_str());  // NOLINT(bugprone-command-processor)
+    out_ = ContentsOf(streams_.Path("out"));
+    err_ = ContentsOf(streams_.Path("err"));
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  }
+
+  const std::string& Do(const std::string& arguments) {
+    EXPECT_EQ(Shell("flatgrad " + arguments), 0) << arguments << "\n" << err_;
+    return out_;
+  }
+
+  void ExpectBadInput(const std::string& arguments, const std::vector<std::string>& words) {
+    SCOPED_TRACE(arguments);
+    const std::vector<std::string> before = folder_.List();
+    EXPECT_EQ(Shell("flatgrad " + arguments), 2);
+    for (const std::string& word : words) EXPECT_THAT(err_, HasSubstr(word));
+    EXPECT_THAT(folder_.List(), ::testing::UnorderedElementsAreArray(before));
+  }
+
+  ScratchFolder folder_;
+  ScratchFolder streams_;
+  std::string out_;
+  std::string err_;
+};
+
+TEST_F(Command, ExplainsItself) {
+  for (const std::string verb : {"run", "grad", "train", "bench", "convert", "inspect", "ops"}) {
+    EXPECT_THAT(Do("--help"), HasSubstr("  " + verb));
+    EXPECT_THAT(Do(verb + " --help"), HasSubstr("Examples:\n  flatgrad " + verb));
+  }
+  EXPECT_THAT(Do("--version"), ::testing::MatchesRegex("flatgrad [0-9.]+\n"));
+}
+
+TEST_F(Command, RefusesBadUsage) {
+  ExpectBadInput("", {"verb"});
+  ExpectBadInput("trian model.json", {"Did you mean \"train\""});
+  ExpectBadInput("run", {"MODEL"});
+  ExpectBadInput("run model.json --outptu y", {"Did you mean \"--output\""});
+  ExpectBadInput("run model.json --threads 0", {"--threads", "from 1"});
+  ExpectBadInput("run model.json -i in.npz -o ''", {"-o", "empty"});
+  ExpectBadInput("bench model.json --seconds nan", {"--seconds"});
+  ExpectBadInput("bench model.json --wrt x", {"--grad"});
+  ExpectBadInput("grad model.json --loss loss --upstream x.npy", {"--loss", "--upstream"});
+}
+
+TEST_F(Command, RunsAndPrintsOrSaves) {
+  EXPECT_EQ(Do("run model.json -i in.npz --threads 3"),
+            "layer/y: float32[1,2]\n[[ 3, -2]]\nminus: int8[2]\n[-5, 7]\n");
+  EXPECT_EQ(Do("run -i x.npy model.json --output 'layer/*' --output loss -o out.npz"), "");
+  EXPECT_EQ(Load("out.npz").size(), 3);
+  EXPECT_THAT(Saved("layer/w"), ElementsAre(3, -1));
+  EXPECT_THAT(Saved("loss"), ElementsAre(13));
+}
+
+TEST_F(Command, AbridgesLargeResults) {
+  Save("large.npy", {{"", Tensor::Zeros({kFloat32, {1000, 2}})}});
+  EXPECT_EQ(
+      Do("run model.json -i large.npy --output x"),
+      "x: float32[1000,2]\n[[0, 0],\n [0, 0],\n [0, 0],\n ...,\n [0, 0],\n [0, 0],\n [0, 0]]\n");
+}
+
+TEST_F(Command, FeedsByNameInEveryForm) {
+  Save("lr=0.1:a.npy", {{"", Array(kFloat32, {2}, {1, 2})}});
+  Save("other.npz", {{"a", Array(kInt8, {2}, {8, 9})}, {"b", Array(kInt8, {2}, {1, 2})}});
+  Save("unnamed.npz", {{"arr_0", Array(kUInt64, {2}, {1, 2})}});
+  for (const std::string source :
+       {"lr=0.1:a.npy", "n=1=lr=0.1:a.npy", "n=1=other.npz:b", "unnamed.npz",
+        "in.npz -i n=1=unnamed.npz", "<(gzip <unnamed.npz)"}) {
+    EXPECT_EQ(Do("run model.json --output minus -i " + source), "minus: int8[2]\n[-1, -2]\n");
+  }
+}
+
+TEST_F(Command, UsesDefaultsAndOnlyWarnsOfLooseShapes) {
+  WriteVariant(R"("shape": [2]}])", R"("shape": [2], "values": [4, 6]}])");
+  EXPECT_THAT(Do("run variant.json -i x.npy"), HasSubstr("[-4, -6]"));
+  WriteVariant(R"("losses")", R"("metadata": {"loose_shapes": "true"}, "losses")");
+  EXPECT_THAT(Do("run variant.json --output minus -i x.npy"), HasSubstr("int8[1,2]"));
+  EXPECT_THAT(err_, AllOf(HasSubstr("warning"), HasSubstr("float64[1,2]")));
+}
+
+TEST_F(Command, RefusesInputsThatDoNotFit) {
+  ExpectBadInput("run model.json -o out.npz", {"model.json", "\"x\"", "\"n=1\""});
+  ExpectBadInput("run model.json -i x.npy", {"x.npy", "NAME=FILE"});
+  ExpectBadInput("run model.json -i X=x.npy", {"Did you mean \"x\""});
+  ExpectBadInput("run model.json -i x=lost.npy", {"lost.npy", "No such file"});
+  ExpectBadInput("run model.json --output minus -i x.npy", {"x.npy", "int8[2]", "float64[1,2]"});
+  ExpectBadInput("run model.json -i in.npz --output los", {"Did you mean \"loss\""});
+  ExpectBadInput("run model.json -i in.npz -o lost/out.npz", {"lost/out.npz"});
+  ExpectBadInput("run model.json -i in.npz -o out.npy", {"out.npy", "one array"});
+  for (const Tensor& lossy : {Array(kFloat32, {2}, {1, 0.5}), Array(kFloat32, {2}, {1, NAN}),
+                              Array(kUInt8, {2}, {1, 200}), Array(kUInt64, {2}, {1, 0x1p64})}) {
+    Save("lossy.npy", {{"", lossy}});
+    ExpectBadInput("run model.json --output minus -i lossy.npy", {"lossy.npy", "element 1"});
+  }
+}
+
+TEST_F(Command, DifferentiatesTheStoredLossOrAnyValue) {
+  Do("grad model.json -i x.npy -o out.npz");
+  EXPECT_THAT(Saved("layer/w"), ElementsAre(6, -8));
+  Do("grad model.json -i in.npz --loss squares --wrt '*' -o out.npz");
+  EXPECT_THAT(Saved("x"), ElementsAre(18, 4));
+  EXPECT_THAT(Saved("layer/y"), ElementsAre(6, -4));
+  EXPECT_THAT(Saved("loss"), ElementsAre(0));
+  EXPECT_FALSE(Load("out.npz").contains("minus"));
+  ExpectBadInput("grad model.json -i in.npz --wrt n=1", {"\"n=1\"", "int8"});
+  ExpectBadInput("grad model.json -i in.npz --wrt minus", {"\"minus\"", "int8"});
+  ExpectBadInput("grad model.json -i in.npz --loss minus", {"\"minus\"", "int8"});
+}
+
+TEST_F(Command, TakesUpstreamGradients) {
+  Save("up.npz", {{"layer/y", Array(kFloat64, {1, 2}, {10, 100})}});
+  Do("grad model.json -i in.npz --upstream up.npz --wrt x --wrt layer/y -o out.npz");
+  EXPECT_THAT(Saved("x"), ElementsAre(30, -100));
+  EXPECT_EQ(Load("out.npz").at("layer/y").dtype(), kFloat32);
+  Do("grad model.json -i x.npy --output squares --upstream up.npz -o out.npz");
+  EXPECT_THAT(Saved("layer/w"), ElementsAre(60, -800));
+  ExpectBadInput("grad model.json -i in.npz --upstream points.npz", {"upstream", "\"layer/y\""});
+  ExpectBadInput("grad model.json -i x.npy --output loss --upstream x.npy", {"one shape"});
+}
+
+TEST_F(Command, EmitsAGraphThatRunsAndDifferentiatesAgain) {
+  Do("grad model.json --wrt x --emit first.fg");
+  Do("run first.fg -i in.npz -o out.npz");
+  EXPECT_EQ(Load("out.npz").size(), 3);
+  EXPECT_THAT(Saved("x.grad"), ElementsAre(18, 4));
+  Do("grad first.fg -i x.npy --loss x.grad --wrt x -o out.npz");
+  EXPECT_THAT(Saved("x"), ElementsAre(18, 2));
+
+  Do("grad model.json --output layer/y --upstream x.npy --wrt x --emit pulled.json");
+  Do("run pulled.json -i x=x.npy -i layer/y.upstream=x.npy --output x.grad -o out.npz");
+  EXPECT_THAT(Saved("x.grad"), ElementsAre(3, -2));
+  ExpectBadInput("grad model.json -i x.npy -o new.npz --emit lost/first.fg", {"lost/first.fg"});
+}
+
+TEST_F(Command, BenchReportsItsFields) {
+  for (const std::string mode : {"", "--grad --loss loss --wrt x"}) {
+    EXPECT_THAT(Do("bench model.json -i in.npz --seconds 0.01 --json " + mode),
+                ::testing::MatchesRegex(R"(\{"median_ms": [0-9.e-]+, "first_result_ms": [0-9.]+, )"
+                                        R"("calls": [1-9][0-9]*, .*\}.)"));
+  }
+}
+
+TEST_F(Command, ConvertsAndKeepsInitializersUnlessSeeded) {
+  Do("convert classifier.json a.fg && flatgrad convert a.fg b.json --seed 1");
+  EXPECT_THAT(Do("inspect a.fg"), HasSubstr("float32[2,8], from normal"));
+  const std::string seeded = Do("run b.json -i x.npy");
+  EXPECT_EQ(Do("run a.fg -i x.npy --seed 1"), seeded);
+  EXPECT_NE(Do("run a.fg -i x.npy"), seeded);
+  ExpectBadInput("convert model.json model.onnx", {"model.onnx", ".fg"});
+  WriteVariant(R"(["minus"]})", R"(["minus"], "attrs": {"axis": 1}})");
+  ExpectBadInput("convert variant.json out.fg", {"variant.json", "\"axis\""});
+}
+
+TEST_F(Command, InspectsAndNamesEveryUnsupportedOp) {
+  EXPECT_THAT(Do("inspect model.json"),
+              AllOf(HasSubstr("layer/w  float32[2]"), HasSubstr("multiply    2"),
+                    Not(HasSubstr("unsupp"))));
+  EXPECT_THAT(Do("inspect model.json --nodes"), HasSubstr("\nlayer/y = multiply(x, layer/w)\n"));
+  folder_.Write("odd.json", absl::StrReplaceAll(kModel, {{"neg", "nag"}, {"reduce_sum", "total"}}));
+  EXPECT_THAT(Do("inspect odd.json"), ::testing::ContainsRegex("unsupported.*nag.*total"));
+}
+
+TEST_F(Command, DescribesOps) {
+  EXPECT_THAT(Do("ops"), AllOf(HasSubstr(" floormod"), Not(HasSubstr("pack_matrix"))));
+  EXPECT_THAT(Do("ops add_n"), HasSubstr("mergeadd_bp"));
+  EXPECT_THAT(Do("ops --json"), HasSubstr(R"({"name":"threshold","type":"float")"));
+  ExpectBadInput("ops flormod", {"Did you mean \"floormod\""});
+}
+
+TEST_F(Command, TheReferenceOfOpsIsCurrent) {
+  EXPECT_TRUE(Do("ops --markdown") == ContentsOf("docs/ops.md"))
+      << "Run: build/flatgrad ops --markdown > docs/ops.md";
+}
+
+TEST_F(Command, SurvivesAClosedPipeAndReportsAFullDisk) {
+  EXPECT_EQ(Shell("exec 3> >(true); wait $!; flatgrad ops >&3"), 0) << err_;
+  EXPECT_EQ(err_, "");
+  ExpectBadInput("ops >/dev/full", {"standard output"});
+}
+
+constexpr char kTune[] = "train classifier.json --data points.npz --attach cross-entropy ";
+
+TEST_F(Command, FineTunesANewHeadAndLeavesTheRest) {
+  const std::string tune =
+      absl::StrCat(kTune, "--new-head 2 --train 'head.*' --epochs 30 --batch 3 --lr 0.1 ");
+  EXPECT_THAT(Do(tune + "--validate points.npz -o tuned.fg"),
+              ::testing::ContainsRegex("18 weights on 5 samples.*epoch 30/30 .* accuracy 100.00%"));
+  EXPECT_EQ(err_, "");
+  Do("run tuned.fg -i x.npy -o out.npz");
+  EXPECT_GT(Saved("p").at(1), 0.5);
+  const std::string predicted = Do("run tuned.fg -i x.npy");
+
+  Do(tune + "--threads 3 -o tuned.safetensors");
+  Do("convert classifier.json first.npz");
+  EXPECT_TRUE(Load("tuned.safetensors").at("body").Identical(Load("first.npz").at("body")));
+  EXPECT_EQ(Do("run classifier.json --new-head 2 --weights tuned.safetensors -i x.npy"), predicted);
+  EXPECT_THAT(Do("run classifier.json --new-head 2 --weights first.npz -i x.npy"),
+              HasSubstr("[1,2]"));
+  ExpectBadInput("run classifier.json --weights tuned.safetensors", {"tuned.safetensors", "[8,5]"});
+  ExpectBadInput("run classifier.json --weights in.npz", {"in.npz", "named like a parameter"});
+  Do("train tuned.fg --data points.npz -o tuned.fg");  // On the loss that it now stores.
+}
+
+TEST_F(Command, TakesOneStepOfSgdAsGradSays) {
+  Do("train model.json --data x.npy --optimizer sgd --lr 0.25 --no-shuffle -o out.npz");
+  EXPECT_THAT(Saved("layer/w"), ElementsAre(3 - 6 * 0.25, -1 + 8 * 0.25));
+  Save("y.npy", {{"", Array(kInt64, {1}, {4})}});
+  Do("grad classifier.json -i x=x.npy -i y=y.npy --attach cross-entropy --labels y "
+     "--freeze 'head.w' -o out.npz");
+  std::vector<double> wanted = Saved("head.b");
+  EXPECT_EQ(Load("out.npz").size(), 2);
+  wanted[4] += 1;
+  Do("run classifier.json -i x.npy -o out.npz");
+  EXPECT_THAT(Saved("p"), ::testing::Pointwise(::testing::DoubleNear(1e-6), wanted));
+}
+
+TEST_F(Command, RefusesToTrainInVain) {
+  const std::string tune = kTune;
+  ExpectBadInput(tune + "-o lost/out.fg", {"lost/out.fg"});
+  EXPECT_EQ(out_, "");
+  ExpectBadInput(tune + "-o out.onnx", {"out.onnx", "classifier.json"});
+  ExpectBadInput(tune + "--validate in.npz -o out.fg", {"--validate", "\"labels\""});
+  ExpectBadInput(tune + "--freeze '*' -o out.fg", {"no float parameter"});
+  ExpectBadInput(tune + "--labels y -o out.fg", {"\"y\"", "also hold \"labels\""});
+  Save("high.npy", {{"", Array(kInt64, {5}, {1, 2, 3, 4, 5})}});
+  ExpectBadInput(tune + "--data labels=high.npy -o out.fg", {"label 5", "5 classes"});
+  ExpectBadInput("train classifier.json --data points.npz -o out.fg", {"--attach"});
+  ExpectBadInput("train model.json --data x.npy --optimizer sgd --lr 1e9 --epochs 9 -o out.fg",
+                 {"\"loss\" is infinite at step 3", "lower rate"});
+}
+
+TEST_F(Command, TrainsTheSampleNetwork) {
+  Tensor pictures = Tensor::Zeros({kUInt8, {10, 28, 28}});
+  for (int i = 0; i < 10 * 28; ++i) pictures.Set(i / 28 * (784 + 28) + i % 28, 255);
+  Save("rows.npz",
+       {{"pictures", pictures}, {"labels", Array(kUInt8, {10}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9})}});
+  std::filesystem::copy("samples/fashion_mnist.json", folder_.Path("sample.json"));
+  EXPECT_THAT(Do("train sample.json --data rows.npz --validate rows.npz --epochs 20 -o out.fg"),
+              HasSubstr("accuracy 100.00%"));
+}
+
+}  // namespace
+}  // namespace flatgrad
