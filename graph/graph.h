@@ -6,6 +6,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,10 @@
 #include "flatgrad/graph/tensor.h"
 
 namespace flatgrad {
+
+namespace ops {
+class OpRegistry;
+}
 
 using ValueId = int32_t;
 using ValueIds = absl::InlinedVector<ValueId, 4>;
@@ -53,6 +58,8 @@ class Graph {
   std::vector<Graph> functions;  // Only the outermost graph has any; they may call each other.
   // What else the file says. Keys that the engine reads are in metadata.h.
   std::map<std::string, std::string, std::less<>> metadata;
+  // Ops from the embedding program, whose parent is the built-in registry. Never saved.
+  std::shared_ptr<const ops::OpRegistry> custom_ops;
 
   int value_count() const { return static_cast<int>(names_.size()); }
   const std::string& NameOf(ValueId value) const { return names_[value]; }

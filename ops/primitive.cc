@@ -1,5 +1,7 @@
 #include "flatgrad/ops/primitive.h"
 
+#include "flatgrad/graph/refusal.h"
+
 namespace flatgrad::ops {
 
 bool Layout::IsDense() const {
@@ -9,6 +11,13 @@ bool Layout::IsDense() const {
     stride *= shape[axis];
   }
   return true;
+}
+
+void RunControl::RefuseIfCancelled() const {
+  // Relaxed: the flag publishes nothing.
+  if (cancelled != nullptr && cancelled->load(std::memory_order_relaxed)) {
+    RefuseWith(absl::StatusCode::kCancelled, "the run was cancelled");
+  }
 }
 
 }  // namespace flatgrad::ops

@@ -3,6 +3,7 @@
 // reductions and views are built in, since the compiler fuses and rewrites them.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <vector>
@@ -25,12 +26,23 @@ struct Layout {
   bool IsDense() const;
 };
 
+struct Primitive;
+
 // All that is known when a kernel is made.
 struct KernelSpec {
   std::vector<Layout> inputs;
   std::vector<TensorType> outputs;  // Dense. At least one is wanted and not empty.
   std::vector<bool> wanted;         // An output that nobody reads has no buffer.
   const Attrs& attrs;
+  const Primitive* primitive = nullptr;  // One that has state is a struct derived from this.
+};
+
+// How the caller bounds a run.
+struct RunControl {
+  const std::atomic<bool>* cancelled = nullptr;  // Any thread may set it.
+  int64_t max_iterations = 0;                    // Of any one loop; 0 is no limit.
+
+  void RefuseIfCancelled() const;
 };
 
 // All that changes from run to run. Pointers are aligned to their elements only.
@@ -40,6 +52,7 @@ struct KernelCall {
   std::byte* scratch;         // Kernel::scratch_bytes, 64-byte aligned and uninitialised.
   const kernels::Workers& workers;
   const kernels::Epilogue* epilogue;  // Null if there is none.
+  const RunControl& control;
 
   template <typename T>
   const T* input(int index) const {

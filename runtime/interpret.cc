@@ -112,7 +112,8 @@ Tensor Concat(absl::Span<const Tensor> pieces, int64_t axis, const TensorType& t
 void RunKernel(const Instruction& instruction, absl::Span<const Tensor> inputs,
                std::vector<Tensor>& outputs) {
   ops::KernelSpec spec{.wanted = std::vector<bool>(outputs.size(), true),
-                       .attrs = instruction.attrs};
+                       .attrs = instruction.attrs,
+                       .primitive = instruction.primitive};
   std::vector<const std::byte*> from;
   std::vector<std::byte*> to;
   for (const Tensor& input : inputs) {
@@ -126,7 +127,8 @@ void RunKernel(const Instruction& instruction, absl::Span<const Tensor> inputs,
   const ops::Kernel kernel = instruction.primitive->make_kernel(spec);
   const std::shared_ptr<std::byte> shared = AllocateAligned(kernel.scratch_bytes);
   const std::shared_ptr<std::byte> own = AllocateAligned(kernel.thread_scratch_bytes);
-  kernel.run({from.data(), to.data(), shared.get(), kernels::Workers(1, own.get(), 0), nullptr});
+  kernel.run(
+      {from.data(), to.data(), shared.get(), kernels::Workers(1, own.get(), 0), nullptr, {}});
 }
 
 Tensor InterpretBuiltin(const Instruction& instruction, absl::Span<const Tensor> inputs,

@@ -46,7 +46,8 @@ Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backwa
 
 }  // namespace
 
-Vocabulary::Vocabulary(const Graph& graph) : graph_(graph), registry_(&ops::BuiltinOps()) {
+Vocabulary::Vocabulary(const Graph& graph)
+    : graph_(graph), registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()) {
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
   CheckCalls();
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));

@@ -1,4 +1,5 @@
-// What the op names of one graph mean: its own functions first, then the built-in ops. Internal.
+// What the op names of one graph mean: its own functions first, then its custom ops, then the
+// built-in ones. Internal.
 #pragma once
 
 #include <vector>

@@ -18,6 +18,12 @@ Plan BuildPlan(const Source& source, const Program& program, absl::Span<const Id
   Schedule(plan, ArenaThreads());
   Place(plan);
   OrRefuse(VerifyPlan(plan));
+  const int64_t needed = plan.arena_bytes + ArenaThreads() * plan.thread_scratch_bytes;
+  if (source.memory_limit > 0 && needed > source.memory_limit) {
+    RefuseWith(absl::StatusCode::kResourceExhausted,
+               absl::StrCat("the run needs ", needed, " bytes of working memory, but the limit is ",
+                            source.memory_limit));
+  }
   return plan;
 }
 

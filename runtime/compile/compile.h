@@ -17,6 +17,7 @@ struct Source {
   std::vector<ValueId> outputs;
   std::vector<bool> needed;      // Graph::Ancestors of the outputs.
   std::vector<const Leaf*> fed;  // All other needed leaves are constants.
+  int64_t memory_limit = 0;      // See Session::Create.
 };
 
 // `inputs` go with `source.fed`. Their types shape the plan, and so do their values where an op

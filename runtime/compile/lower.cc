@@ -50,7 +50,7 @@ class Lowering {
 
  private:
   ops::Kernel MakeKernel(const Program::Line& line) const {
-    ops::KernelSpec spec{.attrs = line.instruction.attrs};
+    ops::KernelSpec spec{.attrs = line.instruction.attrs, .primitive = line.instruction.primitive};
     for (const Id input : line.instruction.inputs)
       spec.inputs.push_back(program_.values[input].layout());
     for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {

@@ -65,7 +65,8 @@ void Execution::Bind(absl::Span<const Tensor> inputs, std::vector<Tensor>& outpu
 }
 
 bool Execution::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-                    StepTime* times) {
+                    const ops::RunControl& control, StepTime* times) {
+  control_ = control;
   Bind(inputs, outputs);
   const int threads = plan_.uses_threads ? ArenaThreads() : 1;
   if (threads > threads_) {
@@ -91,6 +92,7 @@ void Execution::RunTask(Range task, const kernels::Workers& workers, StepTime* t
       workers.threads() == 1 ? workers : workers.Serial(thread_scratch_.get());
   for (int index = task.begin; index < task.end; ++index) {
     const Step& step = plan_.steps[index];
+    if (control_.cancelled != nullptr) control_.RefuseIfCancelled();
     const int64_t start_ns = times != nullptr ? NowNs() : 0;
     try {
       RunStep(step, step.splits ? workers : alone);
@@ -109,13 +111,14 @@ void Execution::RunStep(const Step& step, const kernels::Workers& workers) const
   std::byte* scratch = pointers_[step.first_address];
   std::byte* const* inputs = pointers_.data() + step.first_address + 1;
   std::byte* const* outputs = inputs + step.input_count;
-  if (step.region.empty()) return step.kernel.run({inputs, outputs, scratch, workers, nullptr});
+  if (step.region.empty())
+    return step.kernel.run({inputs, outputs, scratch, workers, nullptr, control_});
 
   const RegionRunner region(step.region, outputs + step.output_count,
                             scratch + step.kernel.scratch_bytes, step.kernel.thread_scratch_bytes);
   region.Start(workers);
   if (step.primitive != nullptr) {
-    step.kernel.run({inputs, outputs, scratch, workers, &region});
+    step.kernel.run({inputs, outputs, scratch, workers, &region, control_});
   } else {
     region.RunParts(workers);
   }

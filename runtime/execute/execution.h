@@ -26,7 +26,7 @@ class Execution {
   // allocates nothing. False means that a value which decided a shape has changed, and the outputs
   // mean nothing. It may refuse. `times` has room for each step, if given.
   bool Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-           StepTime* times = nullptr);
+           const ops::RunControl& control = {}, StepTime* times = nullptr);
 
  private:
   // An address in a buffer that the caller owns.
@@ -41,6 +41,7 @@ class Execution {
   void RunStep(const Step& step, const kernels::Workers& workers) const;
 
   const Plan& plan_;
+  ops::RunControl control_;  // Of the present run.
   std::shared_ptr<std::byte> arena_;
   std::shared_ptr<std::byte> thread_scratch_;
   int threads_ = 0;  // That the scratch has room for.

@@ -71,9 +71,10 @@ struct Session::State {
     if (plans.size() > kMaxPlansWithArenas) plans[kMaxPlansWithArenas]->idle.clear();
   }
 
-  bool Run(Lease lease, absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) {
+  bool Run(Lease lease, absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
+           const ops::RunControl& control) {
     if (!lease.execution) lease.execution = std::make_unique<Execution>(lease.cached->plan);
-    const bool valid = lease.execution->Run(inputs, outputs);
+    const bool valid = lease.execution->Run(inputs, outputs, control);
     const std::lock_guard lock(mutex);
     lease.cached->idle.push_back(std::move(lease.execution));
     return valid;
@@ -90,7 +91,8 @@ Session::~Session() = default;
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
-                                                         absl::Span<const ValueId> variables) {
+                                                         absl::Span<const ValueId> variables,
+                                                         int64_t memory_limit) {
   return Guarded([&] {
     auto state = std::make_unique<State>();
     Source& source = state->source;
@@ -104,6 +106,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
         source.fed.push_back(&leaf);
       }
     }
+    source.memory_limit = memory_limit;
     source.graph = std::move(graph);
     source.outputs = std::move(outputs);
     return std::unique_ptr<Session>(new Session(std::move(state)));
@@ -114,17 +117,18 @@ const Graph& Session::graph() const { return *state_->source.graph; }
 absl::Span<const Leaf* const> Session::inputs() const { return state_->source.fed; }
 absl::Span<const ValueId> Session::outputs() const { return state_->source.outputs; }
 
-absl::Status Session::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) const {
+absl::Status Session::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
+                          const ops::RunControl& control) const {
   return Guarded([&] {
     if (State::Lease lease = state_->Find(inputs); lease.cached) {
       // A plan whose shapes came from other data may also fail where the right plan would not.
       const bool guarded = !lease.cached->plan.result_guards.empty();
       const absl::StatusOr<bool> valid =
-          Guarded([&] { return state_->Run(std::move(lease), inputs, outputs); });
-      if (!guarded) OrRefuse(valid.status());
+          Guarded([&] { return state_->Run(std::move(lease), inputs, outputs, control); });
+      if (!guarded || absl::IsCancelled(valid.status())) OrRefuse(valid.status());
       if (valid.value_or(false)) return;
     }
-    if (!state_->Run(state_->Add(inputs), inputs, outputs)) {
+    if (!state_->Run(state_->Add(inputs), inputs, outputs, control)) {
       RefuseWith(absl::StatusCode::kAborted, "a value that decides a shape changed during the run");
     }
   });

@@ -1,7 +1,7 @@
 // Runs one graph for one set of outputs, again and again. Internal.
 //
-// A session compiles a plan for each set of fed shapes that it meets, and keeps the most recent few.
-// Any number of threads may call Run at once. Work is spread over the caller's oneTBB arena.
+// A session compiles a plan for each set of fed shapes that it meets, and keeps the most recent
+// few. Any number of threads may call Run at once. Work is spread over the caller's oneTBB arena.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/ops/primitive.h"
 
 namespace flatgrad::runtime {
 
@@ -17,11 +18,13 @@ struct Plan;
 class Session {
  public:
   // `variables` are parameters or constants that are fed on every run, like inputs. All others keep
-  // their stored values, and whatever follows from those alone is computed once. Refuses unknown ops
-  // and attributes among the nodes that the outputs need.
+  // their stored values, and whatever follows from those alone is computed once. Refuses unknown
+  // ops and attributes among the nodes that the outputs need. `memory_limit`, if
+  // not 0, bounds the bytes of one run's intermediate values and scratch.
   static absl::StatusOr<std::unique_ptr<Session>> Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
-                                                         absl::Span<const ValueId> variables = {});
+                                                         absl::Span<const ValueId> variables = {},
+                                                         int64_t memory_limit = 0);
   ~Session();
 
   const Graph& graph() const;
@@ -32,7 +35,8 @@ class Session {
   // Inputs are used in place, and are not held against their declarations: feed.h does that.
   // A tensor in `outputs` that has the right type is overwritten, so it may share no memory with an
   // input; others are replaced. So a second run with the same shapes allocates nothing.
-  absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) const;
+  absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
+                   const ops::RunControl& control = {}) const;
 
   // The plan that Run would use.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(absl::Span<const Tensor> inputs) const;
