@@ -10,6 +10,7 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
+#include "flatgrad/graph/formats/samediff/samediff.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/signature.h"
@@ -180,7 +181,8 @@ std::string Manual(const Families& families) {
                     "\n\n| Op | Attributes | Dtypes | Result |\n| --- | --- | --- | --- |\n");
     for (const Op* op : members) text += MarkdownRow(*op);
   }
-  return text + ForeignSection("ONNX", SupportedOnnxOps());
+  return text + ForeignSection("ONNX", SupportedOnnxOps()) +
+         ForeignSection("SameDiff", SupportedSameDiffOps());
 }
 
 ExitStatus ListOps(const Options& options) {

@@ -9,6 +9,7 @@
 #include "flatgrad/graph/formats/gzip.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/samediff/samediff.h"
 
 namespace flatgrad {
 namespace {
@@ -24,6 +25,8 @@ constexpr ModelFormat kModelFormats[] = {
     {".fg", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }},
     {"its JSON form", LooksLikeFgJson,
      [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }},
+    {"SameDiff", LooksLikeSameDiff,
+     [](const auto& bytes, const auto&) { return ReadSameDiff(bytes); }},
     {"ONNX", LooksLikeOnnx, ReadOnnx},
 };
 

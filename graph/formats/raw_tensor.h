@@ -17,6 +17,9 @@ static_assert(std::endian::native == std::endian::little, "Files are used in pla
 Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes,
                        std::endian order = std::endian::little);
 
+// `stored` has the right shape, but its first axis is the one that varies fastest.
+Tensor FromColumnMajor(const Tensor& stored);
+
 inline absl::string_view BytesOf(const Tensor& tensor) {
   return {tensor.data<char>(), static_cast<size_t>(tensor.bytes())};
 }

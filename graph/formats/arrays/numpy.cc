@@ -11,7 +11,6 @@
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/zip.h"
 #include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/scalar.h"
 
 namespace flatgrad {
 namespace {
@@ -77,29 +76,6 @@ bool ParseFortranOrder(absl::string_view header) {
   return false;
 }
 
-// `stored` has the right shape, but its first axis is the one that varies fastest.
-Tensor FromFortranOrder(const Tensor& stored) {
-  if (stored.rank() < 2 || stored.size() == 0) return stored;
-  Tensor result = Tensor::Uninitialized(stored.type());
-  const Shape& shape = stored.shape();
-  const Ints strides = DenseStrides(shape);
-  const int64_t size = stored.size();
-  VisitDType(stored.dtype(), [&]<typename T>(T) {
-    Ints index(shape.size());
-    int64_t to = 0;
-    for (int64_t from = 0; from < size; ++from) {
-      result.mutable_data<T>()[to] = stored.data<T>()[from];
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        to += strides[axis];
-        if (++index[axis] < shape[axis]) break;
-        to -= strides[axis] * shape[axis];
-        index[axis] = 0;
-      }
-    }
-  });
-  return result;
-}
-
 // Version 1 always suffices: its header may take 65535 bytes, and a shape has at most 32 sizes.
 std::string Preamble(const TensorType& type) {
   constexpr int64_t kFixedBytes = 10;  // The magic, the version and the header's length.
@@ -137,7 +113,7 @@ Tensor ReadNpy(const SharedBytes& bytes) {
   const TensorType type{dtype, ParseShape(header)};
   RequireBytes(bytes.view, start + length, type.bytes(), ToString(type));
   const Tensor stored = TensorFromBytes(type, bytes.Part(start + length, type.bytes()), order);
-  return ParseFortranOrder(header) ? FromFortranOrder(stored) : stored;
+  return ParseFortranOrder(header) ? FromColumnMajor(stored) : stored;
 }
 
 void WriteNpy(const Tensor& tensor, ByteSink sink) {

@@ -1,0 +1,275 @@
+#include "flatgrad/graph/formats/samediff/container.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/samediff/samediff.h"
+#include "flatgrad/graph/formats/zip.h"
+
+namespace flatgrad::samediff {
+namespace {
+
+constexpr absl::string_view kShardMagic = "SDNB";
+constexpr size_t kMaxCopiedPerByte = 64;  // A long name is stored once and read many times.
+
+// FlatBuffers cannot address more than 2 GiB. In a shard, the rest is arrays.
+template <typename Root>
+const Root* Verified(absl::string_view bytes) {
+  const size_t size = std::min<size_t>(bytes.size(), FLATBUFFERS_MAX_BUFFER_SIZE - 1);
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data()), size,
+                                 /*max_depth=*/16, /*max_tables=*/size / 4);
+  const bool sound = size >= 8 && verifier.VerifyBuffer<Root>(nullptr);
+  return sound ? flatbuffers::GetRoot<Root>(bytes.data()) : nullptr;
+}
+
+const schema::FlatGraph* VerifiedGraph(absl::string_view bytes) {
+  if (const auto* graph = Verified<schema::FlatGraph>(bytes)) return graph;
+  const auto* old = Verified<schema::OldGraph>(bytes);
+  const auto variables = ListOf(old != nullptr ? old->variables() : nullptr);
+  if (!variables.empty() &&
+      std::ranges::all_of(variables, [](const auto* one) { return one->device() == -1; })) {
+    Refuse("it is a SameDiff graph in the layout of 2018 or before, which flatgrad does not read. ",
+           "Export the model again with a newer SameDiff.");
+  }
+  RefuseDamaged("it starts like a SameDiff graph, but fails verification. It is cut short or ",
+                "damaged.");
+}
+
+// The format has no signature, so this looks for a root table that lists variables.
+bool StartsLikeFlatGraph(absl::string_view bytes) {
+  const int64_t size = std::ssize(bytes);
+  if (size < 16) return false;
+  const int64_t root = ScalarAt<uint32_t>(bytes, 0);
+  if (root < 4 || root % 4 != 0 || root > size - 4) return false;
+  const int64_t slots = root - ScalarAt<int32_t>(bytes, root);
+  if (slots < 4 || slots % 2 != 0 || slots > size - 8) return false;
+  const int slots_bytes = ScalarAt<uint16_t>(bytes, slots);
+  const int table_bytes = ScalarAt<uint16_t>(bytes, slots + 2);
+  const int variables = ScalarAt<uint16_t>(bytes, slots + schema::FlatGraph::VT_VARIABLES);
+  return slots_bytes >= 8 && slots_bytes <= 64 && slots_bytes % 2 == 0 && table_bytes <= 256 &&
+         variables >= 4 && variables < table_bytes;
+}
+
+// Any zip archive but NumPy's, going by the name of its first entry.
+bool CouldBeArchive(absl::string_view bytes) {
+  constexpr size_t kNameSizeAt = 26;
+  constexpr size_t kNameAt = 30;
+  return absl::StartsWith(bytes, "PK\3\4") && bytes.size() > kNameAt &&
+         !absl::EndsWith(bytes.substr(kNameAt, ScalarAt<uint16_t>(bytes, kNameSizeAt)), ".npy");
+}
+
+SharedBytes Aligned(const SharedBytes& bytes) {
+  const bool aligned = reinterpret_cast<uintptr_t>(bytes.view.data()) % 8 == 0;
+  return aligned ? bytes : SharedBytes::Own(std::string(bytes.view));
+}
+
+bool HoldsBytes(const schema::FlatArray* array) {
+  return array != nullptr &&
+         (flatbuffers::VectorLength(array->buffer()) > 0 ||
+          flatbuffers::VectorLength(array->chunks()) > 0 || array->appended_bytes() > 0);
+}
+
+struct ArrayLayout {
+  Shape shape;
+  bool column_major = false;
+  std::endian order = std::endian::little;
+};
+
+ArrayLayout LayoutOf(const schema::FlatArray& array, bool may_be_plain) {
+  Require(flatbuffers::VectorLength(array.shape()) <= 2 * kMaxRank + 4, "its array has over ",
+          kMaxRank, " axes");
+  const int order = array.byte_order();
+  Require(order == 0 || order == 1, "its array has the unknown byte order ", order);
+  const std::vector<int64_t> words = ListOf(array.shape());
+  const int64_t rank = std::ssize(words) / 2 - 2;
+  if (rank < 0 || words.size() % 2 != 0 || words[0] != rank ||
+      (words.back() != 'c' && words.back() != 'f')) {
+    if (may_be_plain) return {{words.begin(), words.end()}, /*column_major=*/order == 1};
+    RefuseDamaged("its array's shape record ", ToString(words), " is not valid");
+  }
+  ArrayLayout layout = {{words.begin() + 1, words.begin() + 1 + rank},
+                        words.back() == 'f',
+                        order == 1 ? std::endian::big : std::endian::little};
+  constexpr int64_t kEmptyFlag = 8;
+  if (rank == 0 && (words[1] & kEmptyFlag) != 0) layout.shape = {0};
+  return layout;
+}
+
+DType RequiredDType(int code) {
+  const std::optional<DType> dtype = DTypeOfCode(code);
+  Require(dtype.has_value(), "its array has dtype ", code, ", which flatgrad does not have");
+  return *dtype;
+}
+
+SharedBytes BytesAt(const SharedBytes& bytes, uint64_t offset, uint64_t size) {
+  RequireBytes(bytes.view, offset, size, "its array");
+  return bytes.Part(offset, size);
+}
+
+}  // namespace
+
+absl::string_view LackingType(int64_t code) {
+  if (code >= 50 && code <= 52) return "strings";
+  if (code == 15 || code == 16) return "quantised integers";
+  return code == 2 ? "float8" : code == 4 ? "half2" : "";
+}
+
+std::optional<DType> DTypeOfCode(int64_t code) {
+  constexpr std::pair<int, DType> kCodes[] = {
+      {1, kBool},    {3, kFloat16}, {5, kFloat32},  {6, kFloat64}, {7, kInt8},
+      {8, kInt16},   {9, kInt32},   {10, kInt64},   {11, kUInt8},  {12, kUInt16},
+      {13, kUInt32}, {14, kUInt64}, {17, kBFloat16}};
+  for (const auto& [known, dtype] : kCodes) {
+    if (code == known) return dtype;
+  }
+  if (code != 0 && LackingType(code).empty()) Refuse("it has the unknown dtype ", code);
+  return std::nullopt;
+}
+
+Container::Container(const SharedBytes& bytes) {
+  if (LooksLikeZip(bytes.view)) {
+    AddArchive(bytes);
+  } else {
+    AddShard(bytes);
+  }
+  std::ranges::stable_partition(shards_, [](const Shard& shard) {
+    return flatbuffers::VectorLength(shard.graph->nodes()) > 0;
+  });
+  for (const Shard& shard : shards_) {
+    for (const auto* variable : ListOf(shard.graph->variables())) {
+      const absl::string_view name = TextOf(variable->name());
+      CountCopy(name.size());
+      // The first shard may describe an array that another one holds.
+      const bool holds =
+          &shard == &shards_.front() ? HoldsBytes(variable->array()) : variable->array() != nullptr;
+      if (holds || shard.manifest.contains(name))
+        holders_.try_emplace(name, Holder{&shard, variable});
+    }
+  }
+}
+
+void Container::AddArchive(const SharedBytes& bytes) {
+  const ZipReader archive(bytes.view);
+  for (size_t entry = 0; entry < archive.names().size(); ++entry) {
+    Locating([&] { return "entry " + Quoted(archive.names()[entry]); },
+             [&] {
+               const SharedBytes content = archive.Read(entry);
+               if (absl::StartsWith(content.view, kShardMagic)) AddShard(content);
+             });
+  }
+  Require(!shards_.empty(), "it is a zip archive, but holds no shard of a SameDiff model. If it ",
+          "holds a model in another format, unpack that.");
+}
+
+void Container::AddShard(const SharedBytes& bytes) {
+  allowance_bytes_ += kMaxCopiedPerByte * bytes.view.size();
+  Shard shard = {.bytes = Aligned(bytes), .has_header = absl::StartsWith(bytes.view, kShardMagic)};
+  const absl::string_view view = shard.bytes.view;
+  if (!shard.has_header) {
+    shard.graph = VerifiedGraph(view);
+    shards_.push_back(std::move(shard));
+    return;
+  }
+  const uint64_t version = BigEndianAt(view, 4, 4);
+  const uint64_t manifest_start = BigEndianAt(view, 8, 8);
+  const uint64_t manifest_bytes = BigEndianAt(view, 16, 8);
+  const uint64_t graph_start = BigEndianAt(view, 24, 8);
+  Require(version == 1, "the shard has version ", version, ", but flatgrad reads version 1");
+  RequireBytes(view, manifest_start, manifest_bytes, "the manifest");
+  if (graph_start > manifest_start || graph_start % 8 != 0) {
+    RefuseDamaged("the shard's graph cannot start at byte ", graph_start);
+  }
+  shard.graph = VerifiedGraph(view.substr(graph_start, manifest_start - graph_start));
+  // Nothing records where the graph ends, but the arrays after it end at the manifest.
+  uint64_t appended_bytes = 0;
+  for (const auto* variable : ListOf(shard.graph->variables())) {
+    const schema::FlatArray* array = variable->array();
+    if (array == nullptr || array->appended_bytes() == 0) continue;
+    RequireBytes(view.substr(0, manifest_start), array->appended_offset(), array->appended_bytes(),
+                 "an array");
+    appended_bytes =
+        std::max<uint64_t>(appended_bytes, array->appended_offset() + array->appended_bytes());
+  }
+  shard.appended_start = manifest_start - appended_bytes;
+  if (appended_bytes == 0)
+    shard.manifest = ReadManifest(view.substr(manifest_start, manifest_bytes));
+  shards_.push_back(std::move(shard));
+}
+
+void Container::CountCopy(size_t bytes) {
+  if (bytes > allowance_bytes_) {
+    RefuseDamaged("its tables share so much that the graph would be over ", kMaxCopiedPerByte,
+                  " times the size of the file");
+  }
+  allowance_bytes_ -= bytes;
+}
+
+Tensor Container::ValuesOf(const schema::FlatVariable& variable) {
+  const auto found = holders_.find(TextOf(variable.name()));
+  const auto [shard, held] =
+      found != holders_.end() ? found->second : Holder{&shards_.front(), &variable};
+  if (held->array() != nullptr) return Decode(*shard, *held->array(), held);
+  const auto extent = shard->manifest.find(TextOf(variable.name()));
+  if (extent == shard->manifest.end()) return {};
+  CountCopy(extent->second.bytes + sizeof(int64_t) * flatbuffers::VectorLength(held->shape()));
+  const std::vector<int64_t> sizes = ListOf(held->shape());
+  return TensorFromBytes({RequiredDType(held->dtype()), {sizes.begin(), sizes.end()}},
+                         BytesAt(shard->bytes, extent->second.offset, extent->second.bytes));
+}
+
+SharedBytes Container::InlineBytes(const Shard& shard, const schema::FlatArray& array) {
+  const auto view_of = [](const flatbuffers::Vector<uint8_t>* data) {
+    if (data == nullptr) return absl::string_view("");
+    return absl::string_view(reinterpret_cast<const char*>(data->data()), data->size());
+  };
+  std::vector<const schema::BufferChunk*> chunks = ListOf(array.chunks());
+  if (chunks.empty()) return {view_of(array.buffer()), shard.bytes.owner};
+  std::ranges::stable_sort(chunks, {}, [](const auto* chunk) { return chunk->index(); });
+  std::string joined;
+  for (const auto* chunk : chunks) {
+    CountCopy(view_of(chunk->data()).size());
+    absl::StrAppend(&joined, view_of(chunk->data()));
+  }
+  return SharedBytes::Own(std::move(joined));
+}
+
+Tensor Container::Decode(const Shard& shard, const schema::FlatArray& array,
+                         const schema::FlatVariable* variable) {
+  Require(!array.is_external(), "its values are in another file, which flatgrad does not read");
+  ArrayLayout layout = LayoutOf(array, /*may_be_plain=*/shard.has_header);
+  CheckShape(layout.shape);
+  const bool empty = ElementCount(layout.shape) == 0;
+  // An empty array's own dtype can be wrong.
+  const bool by_variable =
+      variable != nullptr && variable->dtype() != 0 && (empty || array.dtype() == 0);
+  TensorType type = {RequiredDType(by_variable ? variable->dtype() : array.dtype()), layout.shape};
+  if (empty) return Tensor::Zeros(type);
+
+  const auto extent = shard.manifest.find(TextOf(variable != nullptr ? variable->name() : nullptr));
+  SharedBytes bytes;
+  if (shard.has_header && array.appended_bytes() != 0) {
+    bytes = BytesAt(shard.bytes, shard.appended_start + array.appended_offset(),
+                    array.appended_bytes());
+    layout.order = std::endian::little;
+  } else if (extent != shard.manifest.end() && !HoldsBytes(&array)) {
+    bytes = BytesAt(shard.bytes, extent->second.offset, extent->second.bytes);
+    layout.order = std::endian::little;
+  } else {
+    bytes = InlineBytes(shard, array);
+  }
+  CountCopy(bytes.view.size());
+  if (!layout.column_major) return TensorFromBytes(type, bytes, layout.order);
+  return FromColumnMajor(TensorFromBytes(type, bytes, layout.order));
+}
+
+}  // namespace flatgrad::samediff
+
+namespace flatgrad {
+
+bool LooksLikeSameDiff(absl::string_view bytes) {
+  return absl::StartsWith(bytes, samediff::kShardMagic) || samediff::CouldBeArchive(bytes) ||
+         samediff::StartsLikeFlatGraph(bytes);
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,77 @@
+// Finds the verified FlatGraph in a file, and the values of its variables. Internal.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "flatgrad/graph/formats/samediff/manifest.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/tensor.h"
+#include "flatgrad/schema/samediff_generated.h"
+
+namespace flatgrad::samediff {
+
+inline absl::string_view TextOf(const flatbuffers::String* text) {
+  return text == nullptr ? absl::string_view() : absl::string_view(text->c_str(), text->size());
+}
+
+// A copy of a list of numbers, which may be absent or, from some writers, misaligned.
+template <typename T>
+std::vector<T> ListOf(const flatbuffers::Vector<T>* list) {
+  std::vector<T> values(list == nullptr ? 0 : list->size());
+  if (!values.empty()) std::memcpy(values.data(), list->Data(), values.size() * sizeof(T));
+  return values;
+}
+
+template <typename T>
+std::vector<const T*> ListOf(const flatbuffers::Vector<flatbuffers::Offset<T>>* list) {
+  return list == nullptr ? std::vector<const T*>()
+                         : std::vector<const T*>(list->begin(), list->end());
+}
+
+// Nothing for a code that is unset, or a type that flatgrad lacks. Refuses a code nobody knows.
+std::optional<DType> DTypeOfCode(int64_t code);
+// "strings", "float8", ... for a type that flatgrad lacks, and else empty.
+absl::string_view LackingType(int64_t code);
+
+// Every method refuses (see refusal.h) what is damaged.
+class Container {
+ public:
+  explicit Container(const SharedBytes& bytes);
+
+  const schema::FlatGraph& graph() const { return *shards_.front().graph; }
+  // From whichever shard holds them; no tensor if none does.
+  Tensor ValuesOf(const schema::FlatVariable& variable);
+  Tensor Decode(const schema::FlatArray& array) { return Decode(shards_.front(), array, nullptr); }
+
+  // Tables may share their parts, so a small file can describe a huge graph. All that is copied out
+  // is counted here, and refused once it is out of proportion to the file.
+  void CountCopy(size_t bytes);
+
+ private:
+  struct Shard {
+    SharedBytes bytes;
+    const schema::FlatGraph* graph = nullptr;
+    bool has_header = false;
+    uint64_t appended_start = 0;
+    Manifest manifest;
+  };
+  struct Holder {
+    const Shard* shard;
+    const schema::FlatVariable* variable;
+  };
+
+  void AddShard(const SharedBytes& bytes);
+  void AddArchive(const SharedBytes& bytes);
+  Tensor Decode(const Shard& shard, const schema::FlatArray& array,
+                const schema::FlatVariable* variable);
+  SharedBytes InlineBytes(const Shard& shard, const schema::FlatArray& array);
+
+  std::vector<Shard> shards_;  // The one with the nodes is first.
+  absl::flat_hash_map<absl::string_view, Holder> holders_;
+  size_t allowance_bytes_ = 0;
+};
+
+}  // namespace flatgrad::samediff
