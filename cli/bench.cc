@@ -5,8 +5,11 @@
 
 #include "absl/strings/str_format.h"
 #include "flatgrad/cli/console.h"
+#include "flatgrad/cli/files.h"
+#include "flatgrad/cli/profile_report.h"
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/os.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -21,6 +24,8 @@ struct Options {
   RequestFlags request;
   bool gradients = false;
   bool json = false;
+  bool profile = false;
+  std::string trace;
   std::optional<double> seconds;
 };
 
@@ -56,19 +61,37 @@ Timing Measure(runtime::BoundRequest& bound, double duration_ms) {
   return TimeCalls(bound, static_cast<int64_t>(group), duration_ms);
 }
 
+// Writes the trace, and returns the table or the JSON field, as far as they were asked for.
+std::string Profile(const Options& options, const runtime::BoundRequest& bound) {
+  if (!options.profile && options.trace.empty()) return "";
+  const runtime::Session& session = bound.session();
+  const runtime::Profile profile = runtime::ProfilePlan(
+      *OrRefuse(session.PlanFor(bound.inputs())), bound.inputs(), options.seconds.value_or(1));
+  if (!options.trace.empty()) {
+    WriteFileAtomically(options.trace,
+                        [&](ByteSink sink) { sink(ProfileTrace(session.graph(), profile)); });
+  }
+  if (!options.profile) return "";
+  return options.json ? ", \"profile\": " + ProfileJson(session.graph(), profile)
+                      : ProfileTable(session.graph(), profile);
+}
+
 ExitStatus Bench(const Options& options) {
   const RequestFlags& request = options.request;
+  if (!options.trace.empty()) CheckWritable(options.trace);
   const Clock::time_point start = Clock::now();
   runtime::BoundRequest bound =
       request.Run(options.gradients ? request.Gradients() : request.Values());
   const double first_result_ms = MillisecondsSince(start);
   const Timing timing =
       About(request.model.path, [&] { return Measure(bound, 1000 * options.seconds.value_or(1)); });
+  const std::string profile = About(request.model.path, [&] { return Profile(options, bound); });
   if (options.json) {
     Print(absl::StrFormat(
-        "{\"median_ms\": %.6g, \"first_result_ms\": %.6g, \"calls\": %d, \"fastest_ms\": %.6g}\n",
-        timing.median_ms, first_result_ms, timing.calls, timing.fastest_ms));
+        "{\"median_ms\": %.6g, \"first_result_ms\": %.6g, \"calls\": %d, \"fastest_ms\": %.6g%s}\n",
+        timing.median_ms, first_result_ms, timing.calls, timing.fastest_ms, profile));
   } else {
+    Print(profile);
     Print(absl::StrFormat(
         "median        %.4g ms over %s calls\nfastest       %.4g ms\n"
         "first result  %.1f ms, with reading and compiling\n",
@@ -84,6 +107,8 @@ Action DefineBench(Flags& flags) {
   options->request.Declare(flags);
   flags.Number("--seconds", 0, 600, options->seconds, "How long to keep calling (default: 1)");
   flags.Switch("--json", options->json, "Print median_ms, first_result_ms and calls as JSON");
+  flags.Switch("--profile", options->profile, "Also time each step, under the names of its nodes");
+  flags.Text("--trace", "FILE", options->trace, "Write one call's steps as JSON for Perfetto");
   flags.Switch("--grad", options->gradients, "Time the loss with its gradients");
   options->request.DeclareGradients(flags);
   for (const char* name : {"--loss", "--attach", "--train", "--freeze", "--upstream", "--wrt"}) {
@@ -91,7 +116,8 @@ Action DefineBench(Flags& flags) {
   }
   flags.Examples(R"(
   flatgrad bench model.onnx -i inputs.npz
-  flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json)");
+  flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json
+  flatgrad bench model.onnx -i inputs.npz --profile --trace trace.json)");
   return [options] { return Bench(*options); };
 }
 

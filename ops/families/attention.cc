@@ -253,7 +253,6 @@ Exprs FusedAttentionBp(const Backward& call) {
 
 void AddAttentionOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "attention",
       .doc = "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v "
              "[..., S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "

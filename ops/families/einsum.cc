@@ -290,7 +290,6 @@ Expr Einsum(const Call& call) {
 
 void AddEinsumOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "einsum",
       .doc = "Multiplies its operands and sums over the labels that the result lacks, as "
              "NumPy's einsum does: with \"...\", diagonals, an implicit result, and axes of "

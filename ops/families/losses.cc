@@ -153,7 +153,6 @@ void AddClassLosses(OpRegistry& registry) {
   const std::vector<AttrSpec> attrs = {{"reduction", "mean"},
                                        OptionalAttr("ignore_index", AttrType::kInt)};
   registry.Add({
-
       .name = "row_cross_entropy",
       .doc = "-log_softmax(logits)[..., label] for each label, or 0 for a label of -1.",
       .inputs = {"logits", Index("labels")},
@@ -164,7 +163,6 @@ void AddClassLosses(OpRegistry& registry) {
       .samples = {"[2,2]{3,3,0,1} int64[2]{0,-1} -> [2]{0.6931471805599453,0}"},
   });
   registry.Add({
-
       .name = "softmax_cross_entropy",
       .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
       .inputs = {"logits", Index("labels"), Optional("weights")},
@@ -186,7 +184,6 @@ void AddClassLosses(OpRegistry& registry) {
                   {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
   });
   registry.Add({
-
       .name = "nll_loss",
       .doc = "Minus the log-probability of each label, times its class's weight, for "
              "log-probabilities [N, C, ...] and labels [N, ...]. The reduction is \"mean\", "
@@ -251,7 +248,6 @@ Exprs BinaryCrossEntropyBp(const Backward& b) {
 
 void AddElementLosses(OpRegistry& registry) {
   registry.Add({
-
       .name = "sigmoid_cross_entropy",
       .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
       .inputs = {"logits", "targets"},
@@ -265,7 +261,6 @@ void AddElementLosses(OpRegistry& registry) {
       .rejects = {{"[3,1] [3]", "Reshape"}},
   });
   registry.Add({
-
       .name = "binary_cross_entropy",
       .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
              "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
@@ -280,7 +275,6 @@ void AddElementLosses(OpRegistry& registry) {
                   R"([3]{0,1,0} [3]{0,1,1} reduction="none" kink -> [3]{0,0,100})"},
   });
   registry.Add({
-
       .name = "mean_squared_error",
       .doc = "The squared difference of predictions and targets of one shape. The reduction "
              "is \"mean\", \"sum\" or \"none\", over all elements.",

@@ -371,7 +371,6 @@ Expr GemmOp(const Call& call) {
 
 void AddMatmulOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "matmul",
       .synonyms = {"mmul"},
       .doc = "Multiplies matrices as NumPy does: a vector is a row on the left and a column on "
@@ -398,7 +397,6 @@ void AddMatmulOps(OpRegistry& registry) {
                   {"[2,2,3] [3,3,2]", "do not broadcast"}},
   });
   registry.Add({
-
       .name = "gemm",
       .doc = "Computes alpha * a b + beta * c for matrices a and b, each transposed if its "
              "attribute says so. c broadcasts to the product, and is not read if beta is 0.",

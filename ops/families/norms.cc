@@ -127,7 +127,6 @@ Expr LocalResponseNorm(const Call& call) {
 
 void AddChannelNorms(OpRegistry& registry) {
   registry.Add({
-
       .name = "batch_norm",
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
              "channel along the axis. In training it uses the batch's own mean and biased "
@@ -144,7 +143,6 @@ void AddChannelNorms(OpRegistry& registry) {
       .rejects = {{"[2,3] [3] [3] [2] [3]", "3 channels"}},
   });
   registry.Add({
-
       .name = "instance_norm",
       .doc = "group_norm with one channel in each group.",
       .inputs = {"x", Optional("scale"), Optional("bias")},
@@ -155,7 +153,6 @@ void AddChannelNorms(OpRegistry& registry) {
       .rejects = {{"[3]", "[batch, channels, ...]"}},
   });
   registry.Add({
-
       .name = "group_norm",
       .doc = "Normalises each group of adjacent channels in each sample of x [N, C, ...] as "
              "layer_norm does, then scales and shifts each channel.",
@@ -167,7 +164,6 @@ void AddChannelNorms(OpRegistry& registry) {
       .rejects = {{"[2,6] groups=4", "4 equal groups"}, {"[2,6] groups=0", "0 equal groups"}},
   });
   registry.Add({
-
       .name = "lrn",
       .doc = "Local response normalisation: x / (bias + alpha / size * s)^beta, where s sums "
              "x^2 from (size - 1) / 2 channels before to size / 2 after.",
@@ -191,7 +187,6 @@ void AddChannelNorms(OpRegistry& registry) {
 void AddNormsOps(OpRegistry& registry) {
   AddChannelNorms(registry);
   registry.Add({
-
       .name = "lp_normalize",
       .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "
              "are the result and its gradient.",
@@ -203,7 +198,6 @@ void AddNormsOps(OpRegistry& registry) {
       .rejects = {{"[2] p=3", "1 or 2"}},
   });
   registry.Add({
-
       .name = "mean_variance_norm",
       .doc = "(x - mean) / (standard deviation + epsilon), over the axes.",
       .inputs = {"x"},

@@ -264,7 +264,6 @@ std::vector<AttrSpec> LayerAttrs(std::initializer_list<AttrSpec> more = {}) {
 
 void AddRecurrentOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "rnn",
       .doc = "Runs ONNX's RNN, h = f(x w' + h r' + b), over x [steps, batch, features], or batch "
              "first with layout=1. y is [steps, directions, batch, hidden]. Past a row's length y "
@@ -287,7 +286,6 @@ void AddRecurrentOps(OpRegistry& registry) {
                   {R"([3,2,2] [1,3,2] [1,3,3] activations=["Swish"])", "is unknown"}},
   });
   registry.Add({
-
       .name = "gru",
       .doc = "Runs ONNX's GRU, whose gates are in the order z, r, h. Shapes and lengths are as "
              "for rnn. PyTorch's GRU has linear_before_reset=1.",
@@ -306,7 +304,6 @@ void AddRecurrentOps(OpRegistry& registry) {
       .rejects = {{"[3,2,2] [1,9,4] [1,9,3]", "must be [1,9,2]"}},
   });
   registry.Add({
-
       .name = "lstm",
       .doc = "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
              "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
@@ -328,7 +325,6 @@ void AddRecurrentOps(OpRegistry& registry) {
                   {R"([3,2,2] [1,8,2] [1,8,2] activations=["Tanh"])", "needs 3"}},
   });
   registry.Add({
-
       .name = "recurrence",
       .doc = "Steps through one direction of a recurrent layer; see support/recurrence.h.",
       .inputs = {"fed", "r", Optional("initial_h"), Optional("initial_c"), Optional("extra"),

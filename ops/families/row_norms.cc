@@ -151,7 +151,6 @@ Exprs FastNormalizeBp(const Backward& b) {
 
 void AddRowNormsOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "layer_norm",
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with the mean and the "
              "biased variance taken over the axes from `axis` on.",
@@ -167,7 +166,6 @@ void AddRowNormsOps(OpRegistry& registry) {
       .rejects = {{"[2,3] [2]", "does not broadcast"}, {"[2,3] axis=2", "no axis 2"}},
   });
   registry.Add({
-
       .name = "rms_norm",
       .doc = "x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on.",
       .inputs = {"x", Optional("scale")},

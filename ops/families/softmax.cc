@@ -116,7 +116,6 @@ Exprs FastBp(const Backward& b) {
 
 void AddSoftmaxOps(OpRegistry& registry) {
   registry.Add({
-
       .name = "softmax",
       .doc = "exp(x) over its sum along the axis, without overflow. An entry of -inf gets 0, "
              "but a row of nothing else gets NaN. With through_last, the axes from that one on "
@@ -136,7 +135,6 @@ void AddSoftmaxOps(OpRegistry& registry) {
       .rejects = {{"[2,3] axis=2", "no axis 2"}},
   });
   registry.Add({
-
       .name = "log_softmax",
       .doc = "The logarithm of softmax, which stays finite where softmax rounds to 0.",
       .inputs = {"x"},
@@ -150,7 +148,6 @@ void AddSoftmaxOps(OpRegistry& registry) {
                   "[3]{1000,-inf,0} kink -> [3]{0,-inf,-1000} <- [3]{-2,1,1}"},
   });
   registry.Add({
-
       .name = "hardmax",
       .doc = "1 at the first maximum along the axis, and 0 elsewhere. A NaN wins.",
       .inputs = {"x"},

@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <utility>
 
 #include "flatgrad/graph/memory.h"
+#include "flatgrad/ops/kernels/loop_meter.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -18,13 +21,35 @@ struct alignas(kAlignmentBytes) Share {
   int64_t end;
 };
 
+thread_local LoopMeter* meter = nullptr;
+
+void RunMetered(int64_t parts, absl::FunctionRef<void(int64_t, std::byte*)> body,
+                std::byte* scratch) {
+  LoopMeter::Loop loop{NowNs()};
+  loop.end_ns = loop.start_ns;
+  for (int64_t part = 0; part < parts; ++part) {
+    body(part, scratch);
+    const int64_t start_ns = std::exchange(loop.end_ns, NowNs());
+    loop.longest_part_ns = std::max(loop.longest_part_ns, loop.end_ns - start_ns);
+  }
+  meter->loops.push_back(loop);
+}
+
 }  // namespace
+
+int64_t NowNs() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+LoopMeter::LoopMeter() { meter = this; }
+LoopMeter::~LoopMeter() { meter = nullptr; }
 
 void Workers::For(int64_t parts, absl::FunctionRef<void(int64_t, std::byte*)> body) const {
   if (threads_ == 1 || parts <= 1) {
     for (int64_t part = 0; part < parts; ++part) body(part, scratch_);
     return;
   }
+  if (meter != nullptr) return RunMetered(parts, body, scratch_);
   const int helpers = static_cast<int>(std::min<int64_t>(threads_, parts)) - 1;
   const int count = std::min(helpers + 1, kMaxShares);
   Share shares[kMaxShares];

@@ -103,6 +103,7 @@ class Lowering {
     const Program::Line& line = program_.lines[index];
     step.primitive = line.instruction.primitive;
     step.origin = line.origin;
+    step.result_shape = program_.values[line.first_result].type.shape;
     step.input_count = static_cast<int>(line.instruction.inputs.size());
     step.output_count = line.result_count;
     int64_t bytes = 0;

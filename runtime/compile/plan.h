@@ -31,6 +31,7 @@ struct Address {
 struct Step {
   const ops::Primitive* primitive = nullptr;
   ops::Kernel kernel;
+  Shape result_shape;  // The kernel's first, for profiles.
   Region region;
 
   // Its addresses in the plan: the shared scratch, the kernel's inputs and outputs, then the ports.

@@ -3,18 +3,16 @@
 #include <oneapi/tbb/task_arena.h>
 
 #include <algorithm>
-#include <chrono>
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/ops/kernels/loop_meter.h"
 #include "flatgrad/runtime/execute/region_runner.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-int64_t NowNs() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+using kernels::NowNs;
 
 void RefuseAt(const Plan& plan, int origin, const absl::Status& status) {
   OrRefuse(origin < 0 ? status : Within(Describe(plan.graph->nodes[origin]), status));

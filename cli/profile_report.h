@@ -1,0 +1,16 @@
+// A plan's profile as a table, as JSON and as a trace.
+#pragma once
+
+#include <string>
+
+#include "flatgrad/runtime/execute/profile.h"
+
+namespace flatgrad::cli {
+
+// The steps in order, with the briefest left out if there are more than a screen or two.
+std::string ProfileTable(const Graph& graph, const runtime::Profile& profile);
+std::string ProfileJson(const Graph& graph, const runtime::Profile& profile);
+// In the Trace Event format, which Perfetto opens.
+std::string ProfileTrace(const Graph& graph, const runtime::Profile& profile);
+
+}  // namespace flatgrad::cli
