@@ -98,7 +98,7 @@ void RequireScalarDefault(const Options& options, const Graph& graph, ValueId ou
                           const Dataset& data) {
   if (!options.tuning.losses.empty() || !graph.losses.empty()) return;
   const int64_t fixed =
-      runtime::FixedBatchOf(graph, runtime::NeededInputs(graph, {output}), data.arrays());
+      runtime::FixedBatchOf(graph, runtime::NeededInputs(graph, {output}), data.first_sample());
   const TensorType type = runtime::TypesOf(graph, {output}, data.Spread(fixed > 0 ? fixed : 2))[0];
   Require(type.size() == 1 && (fixed != 1 || type.shape.empty()), "the graph stores no loss, and ",
           "its output ", Quoted(graph.NameOf(output)), " is no scalar. Add a loss with --attach, ",

@@ -54,12 +54,9 @@ Shape Without(Shape shape, int axis) {
 
 Tensor FirstSamples(const Tensor& array, int64_t count) {
   if (array.rank() == 0 || array.shape()[0] == 0) return array;
-  TensorType type = array.type();
-  type.shape[0] = count;
-  Tensor batch = Tensor::Uninitialized(type);
   std::vector<int64_t> samples(count);
   for (int64_t row = 0; row < count; ++row) samples[row] = row % array.shape()[0];
-  return GatherSamples(array, samples, batch);
+  return SamplesOf(array)->Take(samples);
 }
 
 // One batch for the inputs that `value` needs, of the size that they declare or else of two

@@ -1,5 +1,7 @@
 #include "flatgrad/runtime/train/dataset.h"
 
+#include <oneapi/tbb/task_group.h>
+
 #include <cstring>
 #include <numeric>
 
@@ -9,13 +11,87 @@
 namespace flatgrad::runtime {
 namespace {
 
-Tensor ConformSamples(const Graph& graph, Leaf leaf, const Tensor& array, Warnings* warnings) {
-  if (leaf.shape && !leaf.shape->empty()) leaf.shape->front() = kAnySize;
-  if (leaf.dtype && AlwaysFits(array.dtype(), *leaf.dtype)) {
-    CheckDeclaredShape(graph, leaf, array.type(), warnings);
-    return array;
+// The type of `count` samples.
+TensorType BatchType(TensorType type, int64_t count) {
+  if (!type.shape.empty()) type.shape[0] = count;
+  return type;
+}
+
+class InMemory : public Samples {
+ public:
+  explicit InMemory(Tensor array) : Samples(array.type()), array_(std::move(array)) {}
+
+  void Read(IntSpan samples, std::byte* rows) const override {
+    if (array_.rank() == 0)
+      return static_cast<void>(std::memcpy(rows, array_.data(), array_.bytes()));
+    const int64_t bytes = ElementCount(IntSpan(array_.shape()).subspan(1)) * SizeOf(array_.dtype());
+    for (const int64_t sample : samples) {
+      std::memcpy(rows, array_.data() + sample * bytes, bytes);
+      rows += bytes;
+    }
   }
-  return Conform(graph, leaf, array, warnings);
+  bool in_memory() const override { return true; }
+
+ private:
+  Tensor array_;
+};
+
+class Converted : public Samples {
+ public:
+  Converted(std::shared_ptr<const Samples> stored, DType dtype, std::string what)
+      : Samples({dtype, stored->type().shape}),
+        stored_(std::move(stored)),
+        what_(std::move(what)) {}
+
+  void Read(IntSpan samples, std::byte* rows) const override {
+    const Tensor converted = Convert(stored_->Take(samples), type().dtype, what_);
+    std::memcpy(rows, converted.data(), converted.bytes());
+  }
+
+ private:
+  std::shared_ptr<const Samples> stored_;
+  std::string what_;
+};
+
+class Chosen : public Samples {
+ public:
+  Chosen(std::shared_ptr<const Samples> all, IntSpan chosen)
+      : Samples(BatchType(all->type(), std::ssize(chosen))),
+        all_(std::move(all)),
+        chosen_(chosen.begin(), chosen.end()) {}
+
+  void Read(IntSpan samples, std::byte* rows) const override {
+    const int64_t bytes = type().bytes() / std::ssize(chosen_);
+    int64_t places[256];  // In pieces, so as to allocate nothing.
+    for (size_t begin = 0; begin < samples.size(); begin += std::size(places)) {
+      const IntSpan piece = samples.subspan(begin, std::size(places));
+      std::ranges::transform(piece, places, [&](int64_t sample) { return chosen_[sample]; });
+      all_->Read({places, piece.size()}, rows + begin * bytes);
+    }
+  }
+  bool in_memory() const override { return all_->in_memory(); }
+
+ private:
+  std::shared_ptr<const Samples> all_;
+  std::vector<int64_t> chosen_;
+};
+
+bool NeedsConversion(const Leaf& leaf, DType stored) {
+  return leaf.dtype && !AlwaysFits(stored, *leaf.dtype);
+}
+
+NamedSamples ConvertedNow(const Graph& graph, absl::Span<const ValueId> values,
+                          const NamedTensors& arrays) {
+  NamedSamples samples;
+  for (const Leaf* leaf : NeededInputs(graph, values)) {
+    const auto found = arrays.find(graph.NameOf(leaf->value));
+    if (found == arrays.end()) continue;
+    const auto& [name, array] = *found;
+    samples[name] = SamplesOf(NeedsConversion(*leaf, array.dtype())
+                                  ? Convert(array, *leaf->dtype, "input " + Quoted(name))
+                                  : array);
+  }
+  return samples;
 }
 
 }  // namespace
@@ -39,34 +115,58 @@ int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
   return fixed == nullptr ? kAnySize : fixed->shape->front();
 }
 
+Tensor Samples::Take(IntSpan samples) const {
+  Tensor batch = Tensor::Uninitialized(BatchType(type_, std::ssize(samples)));
+  Read(samples, batch.mutable_data());
+  return batch;
+}
+
+std::shared_ptr<const Samples> SamplesOf(Tensor array) {
+  return std::make_shared<InMemory>(std::move(array));
+}
+
 Dataset::Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
-                 Warnings* warnings) {
+                 Warnings* warnings)
+    : Dataset(Of(graph, values, ConvertedNow(graph, values, arrays), warnings)) {}
+
+Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
+                    const NamedSamples& arrays, Warnings* warnings) {
   const std::vector<const Leaf*> inputs = NeededInputs(graph, values);
-  RequireFed(graph, inputs, arrays);
-  std::string first;
-  for (const Leaf* leaf : inputs) {
-    const auto found = arrays.find(graph.NameOf(leaf->value));
+  NamedTensors names;
+  for (const auto& [name, array] : arrays) names[name] = {};
+  RequireFed(graph, inputs, names);
+  NamedSamples needed;
+  for (const Leaf* input : inputs) {
+    const auto found = arrays.find(graph.NameOf(input->value));
     if (found == arrays.end()) continue;
     const auto& [name, array] = *found;
-    arrays_[name] = ConformSamples(graph, *leaf, array, warnings);
-    if (array.rank() == 0) continue;
-    if (size_ < 0) std::tie(first, size_) = std::pair(name, array.shape()[0]);
-    Require(array.shape()[0] == size_, Quoted(first), " has ", size_, " samples, but ",
-            Quoted(name), " has ", array.shape()[0], ". Samples lie along the first axis.");
+    Leaf leaf = *input;
+    if (leaf.shape && !leaf.shape->empty()) leaf.shape->front() = kAnySize;
+    CheckDeclaredShape(graph, leaf, array->type(), warnings);
+    needed[name] = NeedsConversion(leaf, array->type().dtype)
+                       ? std::make_shared<Converted>(array, *leaf.dtype, "input " + Quoted(name))
+                       : array;
+  }
+  return Dataset(std::move(needed));
+}
+
+Dataset::Dataset(NamedSamples samples) : samples_(std::move(samples)) {
+  std::string first;
+  for (const auto& [name, array] : samples_) {
+    const Shape& shape = array->type().shape;
+    if (shape.empty()) continue;
+    if (size_ < 0) std::tie(first, size_) = std::pair(name, shape[0]);
+    Require(shape[0] == size_, Quoted(first), " has ", size_, " samples, but ", Quoted(name),
+            " has ", shape[0], ". Samples lie along the first axis.");
   }
   Require(size_ >= 0, "the loss depends on no array of samples.");
   Require(size_ > 0, Quoted(first), " holds no samples.");
+  first_sample_ = Take({0});
 }
 
 NamedTensors Dataset::Take(IntSpan samples) const {
-  NamedTensors taken = arrays_;
-  for (auto& [name, array] : taken) {
-    if (array.rank() == 0) continue;
-    TensorType type = array.type();
-    type.shape[0] = std::ssize(samples);
-    Tensor batch = Tensor::Uninitialized(type);
-    array = GatherSamples(array, samples, batch);
-  }
+  NamedTensors taken;
+  for (const auto& [name, array] : samples_) taken[name] = array->Take(samples);
   return taken;
 }
 
@@ -77,14 +177,70 @@ NamedTensors Dataset::Spread(int64_t count) const {
   return Take(samples);
 }
 
-Tensor GatherSamples(const Tensor& array, IntSpan samples, Tensor& batch) {
-  const int64_t bytes = array.bytes() / array.shape()[0];
-  std::byte* row = batch.mutable_data();
-  for (const int64_t sample : samples) {
-    std::memcpy(row, array.data() + sample * bytes, bytes);
-    row += bytes;
+Dataset Dataset::Subset(IntSpan samples) const {
+  NamedSamples chosen = samples_;
+  for (auto& [name, array] : chosen) {
+    if (!array->type().shape.empty()) array = std::make_shared<Chosen>(array, samples);
   }
-  return batch.Rows(0, std::ssize(samples));
+  return Dataset(std::move(chosen));
+}
+
+struct BatchReader::State {
+  struct Column {
+    std::shared_ptr<const Samples> array;
+    Tensor* shown;
+    Tensor present;  // These two grow to the largest batch, and change places.
+    Tensor ahead;
+
+    void Fill(IntSpan samples, Tensor& buffer) const {
+      if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
+        buffer = Tensor::Uninitialized(BatchType(array->type(), std::ssize(samples)));
+      }
+      array->Read(samples, buffer.mutable_data());
+    }
+  };
+
+  NamedTensors batch;
+  std::vector<Column> columns;
+  bool reads_ahead = false;
+  std::vector<int64_t> ahead;  // The samples that `group` reads; emptied if that fails.
+  tbb::task_group_context context{tbb::task_group_context::isolated};
+  tbb::task_group group{context};
+};
+
+BatchReader::BatchReader(const Dataset& data) : state_(std::make_unique<State>()) {
+  state_->batch = data.first_sample();
+  for (const auto& [name, array] : data.samples()) {
+    if (array->type().shape.empty()) continue;
+    state_->columns.push_back({array, &state_->batch[name]});
+    state_->reads_ahead |= !array->in_memory();
+  }
+}
+
+BatchReader::~BatchReader() { state_->group.wait(); }
+
+const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
+  State& state = *state_;
+  if (state.reads_ahead) state.group.wait();
+  const bool is_ready = !samples.empty() && samples == IntSpan(state.ahead);
+  state.ahead.clear();
+  for (State::Column& column : state.columns) {
+    if (is_ready) {
+      std::swap(column.present, column.ahead);
+    } else {
+      column.Fill(samples, column.present);
+    }
+    *column.shown = column.present.Rows(0, std::ssize(samples));
+  }
+  if (!state.reads_ahead || next.empty()) return state.batch;
+  state.ahead.assign(next.begin(), next.end());
+  state.group.run([&state] {
+    const absl::Status status = Guarded([&] {
+      for (State::Column& column : state.columns) column.Fill(state.ahead, column.ahead);
+    });
+    if (!status.ok()) state.ahead.clear();
+  });
+  return state.batch;
 }
 
 // Fisher and Yates's shuffle. The remainder's bias is below size / 2^64.

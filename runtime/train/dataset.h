@@ -1,6 +1,8 @@
 // Samples to train or validate on, and batches of them. Internal; bad data is refused (refusal.h).
 #pragma once
 
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "flatgrad/runtime/feed.h"
@@ -12,30 +14,78 @@ namespace flatgrad::runtime {
 int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
                      const NamedTensors& arrays);
 
-// Arrays by input name, with one sample for each index of the first axis. A scalar is the same for
-// all samples. It shares the arrays' elements, and may be read from many threads.
+// An array with one sample for each index of its first axis, wherever its elements lie: in memory,
+// in shards, or in pictures that are yet to be decoded. It may be read from many threads.
+class Samples {
+ public:
+  explicit Samples(TensorType type) : type_(std::move(type)) {}
+  virtual ~Samples() = default;
+
+  const TensorType& type() const { return type_; }
+  // Writes the given samples to `rows`, one after the other. A scalar writes its one element.
+  virtual void Read(IntSpan samples, std::byte* rows) const = 0;
+  // Whether reading is a plain copy, too quick to be worth another thread.
+  virtual bool in_memory() const { return false; }
+
+  Tensor Take(IntSpan samples) const;
+
+ private:
+  TensorType type_;
+};
+
+using NamedSamples = std::map<std::string, std::shared_ptr<const Samples>, std::less<>>;
+
+// Shares the array's elements.
+std::shared_ptr<const Samples> SamplesOf(Tensor array);
+
+// Samples by input name, any of which can be read at any time. A scalar is the same for all
+// samples. Copies share the elements, and it may be read from many threads.
 class Dataset {
  public:
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
-  // that only has to widen stays narrow, for the plan to cast batch by batch; others convert now.
+  // that only has to widen stays narrow, for the plan to cast. Others convert now if they are
+  // tensors, and else batch by batch.
   Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
           Warnings* warnings = nullptr);
+  static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,
+                    const NamedSamples& arrays, Warnings* warnings = nullptr);
 
   int64_t size() const { return size_; }
-  const NamedTensors& arrays() const { return arrays_; }
+  const NamedSamples& samples() const { return samples_; }
+  // Sample 0 of every array, which shows their names, dtypes and shapes.
+  const NamedTensors& first_sample() const { return first_sample_; }
 
   // The given samples of every array.
   NamedTensors Take(IntSpan samples) const;
   // `count` samples from all over the data, repeating only if there are too few.
   NamedTensors Spread(int64_t count) const;
+  // A view of the given samples, at least one, such as either side of a validation split.
+  Dataset Subset(IntSpan samples) const;
 
  private:
-  NamedTensors arrays_;
+  explicit Dataset(NamedSamples samples);
+
+  NamedSamples samples_;
+  NamedTensors first_sample_;
   int64_t size_ = -1;
 };
 
-// Copies the given samples of `array` to the first rows of `batch`, and returns those rows.
-Tensor GatherSamples(const Tensor& array, IntSpan samples, Tensor& batch);
+// Reads one batch after another, each while the one before it is in use. That work runs in the
+// caller's oneTBB arena. For one thread at a time; once warm, data in memory allocates nothing.
+class BatchReader {
+ public:
+  explicit BatchReader(const Dataset& data);
+  ~BatchReader();
+
+  // The given samples of every array. Each tensor keeps its address in the map, and its elements
+  // until the next call. `next` is a hint: the samples that the next call will ask for. A failure
+  // to read those is refused only if it does.
+  const NamedTensors& Read(IntSpan samples, IntSpan next = {});
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 // Fills `order` with a permutation that depends on the seed, the epoch and its size alone.
 void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order);

@@ -26,28 +26,23 @@ void Loop::Commit() {
 }
 
 BatchFeeder::BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves)
-    : data_(data), leaves_(leaves) {
+    : data_(data), leaves_(leaves), reader_(data) {
+  const NamedTensors& batch = reader_.Read({});
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind != LeafKind::kInput) continue;
-    const auto found = data.arrays().find(graph.NameOf(leaf.value));
-    if (found != data.arrays().end()) {
-      columns_.push_back({leaf.value, found->second, found->second.rank() > 0});
+    const auto found = batch.find(graph.NameOf(leaf.value));
+    if (found != batch.end()) {
+      fed_.emplace_back(leaf.value, &found->second);
     } else if (leaf.data) {
-      columns_.push_back({leaf.value, leaf.data, false});
+      defaults_.emplace_back(leaf.value, leaf.data);
     }
   }
 }
 
-void BatchFeeder::Feed(IntSpan samples) {
-  for (Column& column : columns_) {
-    if (column.has_samples && (!column.batch || column.batch.shape()[0] < std::ssize(samples))) {
-      TensorType type = column.array.type();
-      type.shape[0] = std::ssize(samples);
-      column.batch = Tensor::Uninitialized(type);
-    }
-    leaves_[column.input] =
-        column.has_samples ? GatherSamples(column.array, samples, column.batch) : column.array;
-  }
+void BatchFeeder::Feed(IntSpan samples, IntSpan next) {
+  reader_.Read(samples, next);
+  for (const auto& [input, batch] : fed_) leaves_[input] = *batch;
+  for (const auto& [input, value] : defaults_) leaves_[input] = value;
 }
 
 }  // namespace flatgrad::runtime

@@ -47,19 +47,15 @@ class BatchFeeder {
   BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves);
 
   const Dataset& data() const { return data_; }
-  void Feed(IntSpan samples);
+  // `next` is prepared meanwhile, for the next call; see BatchReader.
+  void Feed(IntSpan samples, IntSpan next = {});
 
  private:
-  struct Column {
-    ValueId input;
-    Tensor array;
-    bool has_samples;
-    Tensor batch;  // Grows to the largest one.
-  };
-
   const Dataset& data_;
   LeafTensors& leaves_;
-  std::vector<Column> columns_;
+  BatchReader reader_;
+  std::vector<std::pair<ValueId, const Tensor*>> fed_;  // From the reader's batch.
+  std::vector<std::pair<ValueId, Tensor>> defaults_;
 };
 
 }  // namespace flatgrad::runtime

@@ -70,7 +70,7 @@ class Trainer::State {
     classifier_ = FindClassifier(*graph_, setup_.losses);
     ends_ = setup_.losses;
     const int64_t fixed =
-        FixedBatchOf(original_, NeededInputs(original_, setup_.losses), data.arrays());
+        FixedBatchOf(original_, NeededInputs(original_, setup_.losses), data.first_sample());
     if (fixed != kAnySize) AdaptFixedBatch(data, fixed, warnings);
     AppendTraining(warnings);
   }
@@ -291,7 +291,7 @@ class Trainer::State {
     std::string cause = steps_ == 0
                             ? "No weight has changed yet, so look at the model and the data."
                             : "Try a lower rate, or scale the data.";
-    for (const auto& [name, array] : feeder_->data().arrays()) {
+    for (const auto& [name, array] : feeder_->data().first_sample()) {
       const Tensor& batch = leaves_[graph_->Find(name)];
       if (IsFloat(batch.dtype()) && !AllFinite(batch)) {
         cause = absl::StrCat("This batch of ", Quoted(name), " holds a NaN or an infinity.");

@@ -264,7 +264,7 @@ TEST(Dataset, RefusesArraysThatDoNotLineUp) {
     arrays[name] = array;
     return Guarded([&] { return Dataset(graph, graph.losses, arrays).size(); }).status();
   };
-  ExpectRefusal(status_with("labels", Tensor::Zeros({kInt64, {3}})), {"4 samples", "has 3"});
+  ExpectRefusal(status_with("labels", Tensor::Zeros({kInt64, {3}})), {"has 4", "has 3 samples"});
   ExpectRefusal(status_with("x", Tensor::Zeros({kUInt8, {4, 6}})), {"\"x\"", "[-1,5]", "[4,6]"});
   ExpectRefusal(status_with("labels", Random(kFloat32, {4}, 1)), {"\"labels\"", "int64"});
 }
