@@ -75,6 +75,7 @@ void AddScansOps(OpRegistry& registry) {
       .doc = "The scan beneath cumsum, cumprod and their partners; see kernels::Scan.",
       .inputs = {"x", Optional("factors")},
       .attrs = {RequiredAttr("op", AttrType::kInt), RequiredAttr("reverse", AttrType::kBool)},
+      .dtypes = kNumbers,
       .internal = true,
       .expand =
           [](const Call& call) {

@@ -148,6 +148,20 @@ void Quantize(OnnxNode& node) {
   node.Take("saturate");  // For 8-bit floats only.
 }
 
+// Before opset 20, the modes were "bilinear" and "bicubic".
+void GridSample(OnnxNode& node) {
+  const std::string mode = node.Take("mode", "linear").AsString();
+  node.attrs.Set("mode", mode.starts_with("bi") ? mode.substr(2) : mode);
+}
+
+void RoiAlign(OnnxNode& node) {
+  if (node.opset < 16) node.Default("coordinate_transformation_mode", "output_half_pixel");
+}
+
+void Dft(OnnxNode& node) {
+  if (node.opset < 20) node.Default("axis", 1);
+}
+
 void Window(OnnxNode& node) { node.RenameType("output_datatype", "dtype"); }
 void Typed(OnnxNode& node) { node.RenameType("dtype", "dtype"); }
 
@@ -183,6 +197,7 @@ constexpr Translation kStandard[] = {
     {"Acos", "acos"},
     {"Acosh", "acosh"},
     {"Add", "add"},
+    {"AffineGrid", "affine_grid"},
     {"And", "boolean_and"},
     {"ArgMax", "argmax"},
     {"ArgMin", "argmin"},
@@ -207,6 +222,7 @@ constexpr Translation kStandard[] = {
     {"Celu", "celu"},
     {"CenterCropPad", "center_crop_pad"},
     {"Clip", "clip"},
+    {"Col2Im", "col2im"},
     {"Compress", "compress"},
     {"Concat", "concat", Concat},
     {"Constant", "", Constant},
@@ -218,6 +234,8 @@ constexpr Translation kStandard[] = {
     {"Cosh", "cosh"},
     {"CumProd", "cumprod"},
     {"CumSum", "cumsum"},
+    {"DFT", "dft", Dft},
+    {"DeformConv", "deform_conv"},
     {"DepthToSpace", "depth_to_space"},
     {"DequantizeLinear", "dequantize", Quantize},
     {"Det", "matrix_determinant"},
@@ -243,6 +261,7 @@ constexpr Translation kStandard[] = {
     {"GlobalMaxPool", "global_max_pool"},
     {"Greater", "greater"},
     {"GreaterOrEqual", "greater_equal"},
+    {"GridSample", "grid_sample", GridSample},
     {"GroupNormalization", "group_norm", GroupNorm},
     {"HammingWindow", "hamming_window", Window},
     {"HannWindow", "hann_window", Window},
@@ -277,6 +296,7 @@ constexpr Translation kStandard[] = {
     {"Mul", "multiply"},
     {"Neg", "neg"},
     {"NegativeLogLikelihoodLoss", "nll_loss"},
+    {"NonMaxSuppression", "non_max_suppression"},
     {"NonZero", "nonzero"},
     {"Not", "boolean_not"},
     {"OneHot", "onehot"},
@@ -311,8 +331,10 @@ constexpr Translation kStandard[] = {
     {"Reshape", "reshape", Reshape},
     {"Resize", "resize", Resize},
     {"ReverseSequence", "reverse_sequence"},
+    {"RoiAlign", "roi_align", RoiAlign},
     {"RotaryEmbedding", "rotary_embedding"},
     {"Round", "round"},
+    {"STFT", "stft"},
     {"Scatter", "scatter_elements"},
     {"ScatterElements", "scatter_elements"},
     {"ScatterND", "scatter_nd"},
@@ -344,6 +366,7 @@ constexpr Translation kStandard[] = {
     {"TopK", "top_k"},
     {"Transpose", "transpose", [](OnnxNode& node) { node.Rename("perm", "permutation"); }},
     {"Trilu", "trilu"},
+    {"Unique", "unique"},
     {"Unsqueeze", "expand_dims"},
     {"Upsample", "upsample", Since7},
     {"Where", "where"},

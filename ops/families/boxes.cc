@@ -1,0 +1,211 @@
+// The ops of object detection: pooling inside boxes, and choosing among boxes that overlap.
+#include <algorithm>
+#include <limits>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+#include "flatgrad/ops/support/taps.h"
+#include "flatgrad/ops/support/windows.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// Along one axis of a bin. A box needs that many only if it is thousands of pixels long.
+constexpr int64_t kMaxBinSamples = 1024;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The samples of each box's bins along one axis. Boxes differ in their number, so some are spare.
+struct BinSamples {
+  Taps taps;    // [boxes, bins, 2 * samples].
+  Expr in_use;  // [boxes, 1, 2 * samples].
+  Expr count;   // [boxes, 1, 1].
+};
+
+// `axis` is 0 for the height and 1 for the width.
+BinSamples SamplesAlong(const Call& call, int axis, int64_t bins) {
+  const int64_t boxes = call[1].dim(0);
+  const int64_t size = call[0].dim(2 + axis);
+  const bool centred =
+      call.Choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0;
+  const auto edge = [&](int column) {
+    return Reshape(Slice(call[1], 1, column, 1), {boxes, 1, 1}) * call.Float("spatial_scale") -
+           (centred ? 0.5 : 0);
+  };
+  const Expr start = edge(1 - axis);
+  const Expr length = edge(3 - axis) - start;
+  const Expr bin = (centred ? length : Maximum(length, 1)) / static_cast<double>(bins);
+  const auto ratio = static_cast<double>(call.Int("sampling_ratio"));
+  const Expr count = ratio > 0 ? Full(bin, bin.type(), ratio) : Relu(Apply("ceil", {bin}));
+  const double most = ratio > 0 ? ratio : std::max(Max(count, {0, 1, 2}).ReadFloat(), 1.0);
+  Require(most <= kMaxBinSamples, "a bin would have ", most,
+          " samples along an axis, but the limit", " is ", kMaxBinSamples,
+          ". Check the boxes and spatial_scale.");
+  const auto samples = static_cast<int64_t>(most);
+  const Expr sample = Arange(bin, samples, bin.dtype());
+  const Expr at = start + ArangeAlong(bin, bins, 1, 3, bin.dtype()) * bin +
+                  (sample + 0.5) * bin / Maximum(count, 1);
+  // Up to one pixel outside the image, a sample reads the border.
+  const auto last = static_cast<double>(size - 1);
+  const Expr seen = And(sample < count, And(at >= -1, at <= last + 1));
+  const Taps taps = LinearTaps(Where(seen, Minimum(Relu(at), last), -2), size);
+  const Shape shape = {boxes, bins, 2 * samples};
+  return {{Reshape(taps.indices, shape), Reshape(taps.weights, shape)},
+          Arange(bin, 2 * samples, bin.dtype()) < 2 * count,
+          count};
+}
+
+Expr RoiAlign(const Call& call) {
+  const Expr x = call[0];
+  Require(x.rank() == 4, "x must be [batch, channels, height, width], but is ", ToString(x));
+  Require(call[2].rank() == 1 && call[1].shape() == Shape{call[2].size(), 4}, "boxes ",
+          ToString(call[1]), " and batch_indices ", ToString(call[2]),
+          " must be [count, 4] and [count].");
+  const int64_t boxes = call[2].size();
+  const int64_t height = call.Int("output_height");
+  const int64_t width = call.Int("output_width");
+  Require(height > 0 && width > 0, "output_height and output_width must be positive.");
+  const bool averages = call.Choice("mode", {"avg", "max"}) == 0;
+  if (boxes == 0 || x.dim(1) == 0) return Full(x, {x.dtype(), {boxes, x.dim(1), height, width}}, 0);
+
+  const BinSamples rows = SamplesAlong(call, 0, height);
+  const BinSamples columns = SamplesAlong(call, 1, width);
+  const auto along = [](const Taps& taps, int other) {
+    return Taps{ExpandDims(taps.indices, other), ExpandDims(taps.weights, other)};
+  };
+  const Taps image = {Reshape(CheckedUpTo(call[2], x.dim(0) - 1, "batch index"), {boxes, 1, 1, 1}),
+                      Full(x, {x.dtype(), {1}}, 1)};
+  const Taps taps =
+      Crossed(Crossed(image, along(rows.taps, 2), x.dim(2)), along(columns.taps, 1), x.dim(3));
+  const int64_t each = taps.indices.dim(-1);
+  const Shape flat = {1, -1, averages ? each : 1};
+  const Expr blended = Blend(Reshape(ChannelsLast(x), {1, -1, x.dim(1)}),
+                             {Reshape(taps.indices, flat), Reshape(taps.weights, flat)});
+  const Expr count = ExpandDims(rows.count * columns.count, -1);
+  if (averages) {
+    return ChannelsFirst(Reshape(blended, {boxes, height, width, x.dim(1)}) / Maximum(count, 1));
+  }
+  const Expr in_use =
+      Reshape(And(SwapAxes(rows.in_use, 1, 2), columns.in_use), {boxes, 1, 1, each, 1});
+  const Expr terms = Reshape(blended, {boxes, height, width, each, x.dim(1)});
+  return ChannelsFirst(Where(count > 0, Max(Where(in_use, terms, -kInfinity), {3}), 0));
+}
+
+// Each box is its two lower coordinates and then its two upper ones.
+template <typename T>
+T IntersectionOverUnion(const T* a, const T* b) {
+  const auto shared = [&](int axis) {
+    return std::max(std::min(a[axis + 2], b[axis + 2]) - std::max(a[axis], b[axis]), T{0});
+  };
+  const auto area = [](const T* box) { return (box[2] - box[0]) * (box[3] - box[1]); };
+  const T both = shared(0) * shared(1);
+  return both > 0 ? both / (area(a) + area(b) - both) : 0;
+}
+
+// The operands are the boxes, the candidates [batch, classes, boxes] from the best on, and the
+// threshold. Both the candidates and the result [batch, classes, most] end in -1s.
+template <typename T>
+Kernel MakeSuppress(const KernelSpec& spec) {
+  const Shape& shape = spec.inputs[1].shape;
+  const auto run = [lines = shape[0] * shape[1], classes = shape[1], count = shape[2],
+                    most = spec.outputs[0].shape[2]](const KernelCall& call) {
+    call.workers.For(lines, [&](int64_t line, std::byte*) {
+      const T* boxes = call.input<T>(0) + line / classes * count * 4;
+      int64_t* first = call.output<int64_t>(0) + line * most;
+      int64_t* end = first;
+      for (const int64_t box : IntSpan(call.input<int64_t>(1) + line * count, count)) {
+        const auto hides = [&](int64_t kept) {
+          return IntersectionOverUnion(boxes + 4 * kept, boxes + 4 * box) > *call.input<T>(2);
+        };
+        if (end == first + most) break;
+        if (box >= 0 && std::none_of(first, end, hides)) *end++ = box;
+      }
+      std::fill(end, first + most, -1);
+    });
+  };
+  const int64_t candidates = spec.inputs[1].size();
+  return {.run = run,
+          .flops = 256.0 * static_cast<double>(candidates),
+          .splits = candidates >= kMinSplitElements / 8};
+}
+constexpr Primitive kSuppress = {"suppress", [](const KernelSpec& spec) {
+                                   return spec.inputs[0].dtype == kFloat64
+                                              ? MakeSuppress<double>(spec)
+                                              : MakeSuppress<float>(spec);
+                                 }};
+
+Expr Corners(Expr boxes, bool centred) {
+  const Exprs halves = Split(boxes, 2, {2, 2});
+  const Expr a = centred ? halves[0] - halves[1] / 2 : halves[0];
+  const Expr b = centred ? halves[0] + halves[1] / 2 : halves[1];
+  return Concat({Minimum(a, b), Maximum(a, b)}, 2);
+}
+
+Expr NonMaxSuppression(const Call& call) {
+  const Expr boxes = call[0];
+  const Expr scores = call[1];
+  Require(scores.rank() == 3 && boxes.shape() == Shape{scores.dim(0), scores.dim(2), 4}, "boxes ",
+          ToString(boxes), " and scores ", ToString(scores),
+          " must be [batch, count, 4] and [batch, classes, count].");
+  const int64_t count = scores.dim(2);
+  const int64_t most = call[2] ? std::min(call[2].ReadInt(), count) : 0;
+  if (most <= 0 || scores.size() == 0) return Full(boxes, {kInt64, {0, 3}}, 0);
+  const Expr lines = LineByLine(scores, 2);
+  Expr order = RankLines(lines, count, /*largest=*/true);
+  if (call[4]) order = Where(Take(lines, order) > AsScalar(call[4], "score_threshold"), order, -1);
+  const Expr kept =
+      Emit(kSuppress,
+           {Corners(boxes, call.Bool("center_point_box")), Reshape(order, scores.shape()),
+            call[3] ? AsScalar(call[3], "iou_threshold") : Scalar(boxes, 0)},
+           {{kInt64, WithSize(scores.shape(), 2, most)}})[0];
+  const Expr places = SwapAxes(Apply("nonzero", {kept >= 0}), 0, 1);
+  return Concat({Slice(places, 1, 0, 2), ExpandDims(Apply("gather_nd", {kept, places}), 1)}, 1);
+}
+
+}  // namespace
+
+void AddBoxesOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "roi_align",
+      .doc = "Cuts each box (left, top, right, bottom) of an image into bins, and gives the mean "
+             "of sampling_ratio^2 linear samples in each, or of about one for each pixel if that "
+             "is 0. Mode max takes the largest weighted pixel of any sample, as ONNX does. "
+             "output_half_pixel is torchvision's aligned=False. The boxes have a gradient too.",
+      .inputs = {"x", "boxes", Index("batch_indices")},
+      .attrs = {{"output_height", 1},
+                {"output_width", 1},
+                {"sampling_ratio", 0},
+                {"spatial_scale", 1.0},
+                {"mode", "avg"},
+                {"coordinate_transformation_mode", "half_pixel"}},
+      .expand = RoiAlign,
+      .samples = {"[2,1,2,2]{0,0,0,0,1,2,3,4} [1,4]{0,0,2,2} int64[1]{1} output_width=2 kink "
+                  "-> [1,1,1,2]{2,3}",
+                  R"([1,1,2,2]{1,2,3,8} [1,4]{0,0,2,2} int64[1]{0} sampling_ratio=1 mode="max" )"
+                  "-> [1,1,1,1]{2}",
+                  "[2,2,4,5] [2,4]{0.3,0.7,4.6,3.3,1.1,0.2,2.4,5.9} int64[2]{1,0} output_height=2",
+                  "[1,2,3,3] [0,4] int64[0]"},
+      .rejects = {{"[1,1,2,2] [1,4]{0,0,1,1} int64[1]{1}", "batch index 1"},
+                  {"[1,1,2,2] [1,4]{0,0,1e9,1} int64[1]{0}", "the limit"}},
+  });
+  registry.Add({
+      .name = "non_max_suppression",
+      .doc = "For each image and class, keeps the best boxes whose score is over score_threshold, "
+             "apart from those whose intersection over union with a kept one is over "
+             "iou_threshold. A box is two opposite corners, or its centre and size. Each row of "
+             "the result is (image, class, box).",
+      .inputs = {"boxes", "scores", Optional(Index("most_per_class")), Optional("iou_threshold"),
+                 Optional("score_threshold")},
+      .attrs = {{"center_point_box", false}},
+      .no_gradient = true,
+      .expand = NonMaxSuppression,
+      .samples = {"[1,3,4]{0,0,2,2,2,3,0,0,5,5,6,6} [1,2,3]{1,3,2,4,2,0} int64[]{9} []{0.5} []{0} "
+                  "-> int64[3,3]{0,0,1,0,0,2,0,1,0}",
+                  "[1,2,4]{1,1,2,2,3,1,2,2} [1,1,2]{1,1} int64[1]{2} center_point_box=true "
+                  "-> int64[2,3]{0,0,0,0,0,1}",
+                  "[1,2,4] [1,1,2]"},
+      .rejects = {{"[1,2,4] [1,1,3]", "[batch, count, 4]"}},
+  });
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,114 @@
+// The distinct elements or slices of a tensor.
+#include <algorithm>
+#include <numeric>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// The order of a matrix's rows, as in a dictionary. Equal rows keep theirs, and NaN comes last.
+template <typename T>
+void OrderRows(const T* rows, int64_t count, int64_t width, int64_t* order) {
+  const auto less = [](T a, T b) { return a < b || (a == a && b != b); };
+  std::iota(order, order + count, 0);
+  std::sort(order, order + count, [&](int64_t i, int64_t j) {
+    for (int64_t column = 0; column < width; ++column) {
+      const T a = rows[i * width + column];
+      const T b = rows[j * width + column];
+      if (less(a, b) || less(b, a)) return less(a, b);
+    }
+    return i < j;
+  });
+}
+
+Kernel MakeOrderRows(const KernelSpec& spec) {
+  const auto run = [rows = spec.inputs[0]](const KernelCall& call) {
+    const auto order = [&](const auto* data) {
+      OrderRows(data, rows.shape[0], rows.shape[1], call.output<int64_t>(0));
+    };
+    IsFloat(rows.dtype) ? order(call.input<double>(0)) : order(call.input<int64_t>(0));
+  };
+  return {.run = run, .flops = 256.0 * static_cast<double>(spec.outputs[0].size())};
+}
+constexpr Primitive kOrderRows = {"order_rows", MakeOrderRows};
+
+// x in float64 or int64, in the same order.
+Expr SortKeys(Expr x) {
+  if (IsFloat(x.dtype())) return Cast(x, kFloat64);
+  if (x.dtype() != kUInt64) return Cast(x, kInt64);
+  return Cast(x + Scalar(x, 0x1p63), kInt64);
+}
+
+Expr Ascending(Expr values) {
+  return Reshape(RankLines(AroundAxis(values, 0), values.size(), /*largest=*/false), {-1});
+}
+
+// result[places[i]] = values[i], for places that are a permutation.
+Expr Placed(Expr values, Expr places) {
+  return Reshape(PutOnZeros(places.size(), AroundAxis(places, 0), AroundAxis(values, 0)), {-1});
+}
+
+Exprs Unique(const Call& call) {
+  const Expr x = call.Has("axis") ? call[0] : Reshape(call[0], {call[0].size()});
+  const int axis = call.Has("axis") ? x.Axis(call.Int("axis")) : 0;
+  const int64_t count = x.dim(axis);
+  const Expr none = Full(x, {kInt64, {0}}, 0);
+  if (count == 0) return {x, none, none, none};
+  const Expr rows = Reshape(MoveAxis(x, axis, 0), {count, x.size() / count});
+  const Expr order = x.size() == 0 ? Arange(x, count) : Apply("order_rows", {rows});
+  const Expr sorted = Gather(rows, order, 0);
+  const Expr differs = NotEqual(Slice(sorted, 0, 1, count - 1), Slice(sorted, 0, 0, count - 1));
+  const Expr starts_run =
+      Concat({Full(x, {kBool, {1}}, 1), Apply("reduce_any", {differs}, {{"axes", 1}})}, 0);
+  const Expr starts = Squeeze(Apply("nonzero", {starts_run}), 0);
+  const Expr ends = Concat({Slice(starts, 0, 1, starts.size() - 1), IntsConstant(x, {count})}, 0);
+  Expr firsts = Gather(order, starts, 0);
+  Expr runs = Placed(Apply("cumsum", {Cast(starts_run, kInt64)}) - 1, order);
+  Expr counts = ends - starts;
+  if (!call.Bool("sorted")) {
+    const Expr by_first = Ascending(firsts);
+    firsts = Gather(firsts, by_first, 0);
+    runs = Gather(Placed(Arange(x, by_first.size()), by_first), runs, 0);
+    counts = Gather(counts, by_first, 0);
+  }
+  return {Gather(x, firsts, axis), firsts, runs, counts};
+}
+
+}  // namespace
+
+void AddDistinctOps(OpRegistry& registry) {
+  registry.Add(MovingData({
+      .name = "order_rows",
+      .doc = "The sort beneath unique; see OrderRows.",
+      .inputs = {"rows"},
+      .no_gradient = true,
+      .internal = true,
+      .expand =
+          [](Expr rows) {
+            return Emit(kOrderRows, {SortKeys(rows)}, {{kInt64, {rows.dim(0)}}})[0];
+          },
+      .samples = {"[3,2]{1,2,1,0,0,5} -> int64[3]{2,1,0}"},
+  }));
+  registry.Add(MovingData({
+      .name = "unique",
+      .doc = "The distinct elements, or slices along an axis, ascending if sorted and otherwise as "
+             "they first occur. Then, in int64, where each first occurs, which of them each of "
+             "x's is, and how often each occurs. NaNs are all distinct and sort last. The first "
+             "occurrence gets the gradient.",
+      .inputs = {"x"},
+      .outputs = {"y", Optional("indices"), Optional("inverse_indices"), Optional("counts")},
+      .attrs = {OptionalAttr("axis", AttrType::kInt), {"sorted", true}},
+      .expand = Unique,
+      .samples = {"[5]{3,1,3,2,1} kink -> [3]{1,2,3} int64[3]{1,3,0} int64[5]{2,0,2,1,0} "
+                  "int64[3]{2,1,2} <- [5]{1,1,0,1,0}",
+                  "[2,2]{3,1,3,2} sorted=false kink -> [3]{3,1,2} int64[3]{0,1,3} "
+                  "int64[4]{0,1,0,2} int64[3]{2,1,1}",
+                  "[2,3]{1,1,1,1,0,1} axis=1 kink -> [2,2]{1,1,0,1}",
+                  "[3]{nan,inf,nan} kink -> [3]{inf,nan,nan}", "[2,3]", "[0]", "[2,0] axis=0"},
+  }));
+}
+
+}  // namespace flatgrad::ops

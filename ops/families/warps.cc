@@ -1,0 +1,195 @@
+// Sampling images along a grid of positions.
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/kernels/blend.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+#include "flatgrad/ops/support/taps.h"
+#include "flatgrad/ops/support/windows.h"
+
+namespace flatgrad::ops {
+namespace {
+
+using kernels::BlendPart;
+
+BlendPart PartOf(const Attrs& attrs) { return static_cast<BlendPart>(attrs.at("part").AsInt()); }
+
+Kernel MakeBlend(const KernelSpec& spec) {
+  const BlendPart part = PartOf(spec.attrs);
+  const Shape& taps = spec.inputs[0].shape;
+  const Shape& table = part == BlendPart::kTable ? spec.outputs[0].shape : spec.inputs[1].shape;
+  const kernels::Blending blending = {
+      spec.outputs[0].dtype, table[0], table[1], table[2], taps[1], taps[2]};
+  const double products = static_cast<double>(ElementCount(taps)) * static_cast<double>(table[2]);
+  return {
+      .run =
+          [blending, part](const KernelCall& call) {
+            kernels::Blend(blending, part, call.input<int64_t>(0), call.inputs[1], call.inputs[2],
+                           call.outputs[0], call.workers);
+          },
+      .flops = 16 * products,
+      .splits = products >= kMinSplitElements,
+  };
+}
+constexpr Primitive kBlend = {"blend", MakeBlend};
+
+Expr BlendOp(const Call& call) {
+  const Expr indices = call[0];
+  TensorType type = {call[1].dtype(), indices.shape()};
+  const BlendPart part = PartOf(call.attrs());
+  if (part == BlendPart::kRows) type.shape[2] = call[1].dim(2);
+  if (part == BlendPart::kTable) type.shape = WithSize(call[2].shape(), 1, call.Int("size"));
+  if (call[1].size() == 0 || call[2].size() == 0) return Full(indices, type, 0);
+  return Emit(kBlend, call.inputs(), {type}, call.attrs())[0];
+}
+
+// The upstream takes the result's place among the three factors, and the other two are solved for.
+Exprs BlendBp(const Backward& b) {
+  const int computed = static_cast<int>(b.Int("part"));
+  Exprs factors = {b[1], b[2]};
+  factors.insert(factors.begin() + computed, b.upstream());
+  Exprs gradients = {Expr()};
+  for (int part = 0; part < 3; ++part) {
+    if (part == computed) continue;
+    gradients.push_back(Apply("blend",
+                              {b[0], factors[part == 0 ? 1 : 0], factors[part == 2 ? 1 : 2]},
+                              {{"part", part}, {"size", b.Int("size")}}));
+  }
+  return gradients;
+}
+
+enum class Filter : uint8_t { kLinear, kNearest, kCubic };
+enum class Padding : uint8_t { kZeros, kBorder, kReflection };
+
+// Brings positions outside an axis back onto it. Where they are clipped, their slope is 0.
+Expr Padded(const Call& call, Expr at, int64_t size) {
+  const auto padding =
+      static_cast<Padding>(call.Choice("padding_mode", {"zeros", "border", "reflection"}));
+  if (padding == Padding::kZeros) return at;
+  const auto last = static_cast<double>(size - 1);
+  const double margin = call.Bool("align_corners") ? 0 : 0.5;
+  if (padding == Padding::kReflection && size > 1) {
+    const double span = last + 2 * margin;
+    const Expr phase = Apply("floormod", {at + margin, Scalar(at, 2 * span)});
+    at = Where(phase > span, 2 * span - phase, phase) - margin;
+  }
+  return Where(at <= 0, 0, Where(at >= last, last, at));
+}
+
+// Keys's cubic convolution, with a = -0.75.
+Taps CubicTaps(const Call& call, Expr at, int64_t size) {
+  constexpr double kA = -0.75;
+  const auto near = [](Expr d) { return ((kA + 2) * d - (kA + 3)) * d * d + 1; };
+  const auto far = [](Expr d) { return ((kA * d - 5 * kA) * d + 8 * kA) * d - 4 * kA; };
+  const Expr beyond = at - Floor(at);
+  return TapsAt(Padded(call, Floor(at) + (Arange(at, 4, at.dtype()) - 1), size),
+                Concat({far(beyond + 1), near(beyond), near(1 - beyond), far(2 - beyond)}, -1),
+                size);
+}
+
+// `unit` is [batch, count, 1], and runs from -1 to 1 across the axis.
+Taps GridTaps(const Call& call, Expr unit, int64_t size) {
+  const auto length = static_cast<double>(size);
+  const Expr at =
+      call.Bool("align_corners") ? (unit + 1) / 2 * (length - 1) : ((unit + 1) * length - 1) / 2;
+  switch (static_cast<Filter>(call.Choice("mode", {"linear", "nearest", "cubic"}))) {
+    case Filter::kLinear:
+      return LinearTaps(Squeeze(Padded(call, at, size), -1), size);
+    case Filter::kNearest:
+      return TapsAt(Apply("round", {Padded(call, at, size)}), Full(at, at.type(), 1), size);
+    case Filter::kCubic:
+      break;
+  }
+  return CubicTaps(call, at, size);
+}
+
+Expr GridSample(const Call& call) {
+  const Expr x = call[0];
+  const Expr grid = call[1];
+  const int rank = SpatialRank(x);
+  Require(grid.rank() == x.rank() && grid.dim(0) == x.dim(0) && grid.dim(-1) == rank,
+          "the grid is ", ToString(grid), ", but for x: ", ToString(x), " it must be [", x.dim(0),
+          ", ", rank, " spatial axes, ", rank, "].");
+  const Expr points = Reshape(grid, {x.dim(0), SizeOfAxes(grid, 1, rank + 1), rank});
+  Taps taps;
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t size = x.dim(2 + axis);
+    const Taps along = GridTaps(call, Slice(points, 2, rank - 1 - axis, 1), size);
+    taps = axis == 0 ? along : Crossed(taps, along, size);
+  }
+  const Expr images = Reshape(ChannelsLast(x), {x.dim(0), SizeOfAxes(x, 2, x.rank()), x.dim(1)});
+  return ChannelsFirst(Reshape(Blend(images, taps), WithSize(grid.shape(), rank + 1, x.dim(1))));
+}
+
+Expr AffineGrid(const Call& call) {
+  const Expr theta = call[0];
+  const Ints size = RequiredInts(call, 1, "size");
+  const int rank = static_cast<int>(size.size()) - 2;
+  CheckShape(size);
+  Require(rank > 0 && theta.shape() == Shape{size[0], rank, rank + 1}, "theta is ", ToString(theta),
+          ", but for images of size ", ToString(size),
+          " it must be [batch, spatial axes, spatial axes + 1].");
+  Shape spread(rank + 2, 1);
+  spread.front() = size[0];
+  spread.back() = rank;
+  const auto column = [&](int index) { return Reshape(Slice(theta, 2, index, 1), spread); };
+  Expr grid = column(rank);
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t count = size[2 + axis];
+    const auto last = static_cast<double>(count - 1);
+    const Expr steps = ArangeAlong(theta, count, 1 + axis, rank + 2, theta.dtype());
+    const Expr unit =
+        (2 * steps - last) / (call.Bool("align_corners") && count > 1 ? last : last + 1);
+    grid = MulAdd(unit, column(rank - 1 - axis), grid);
+  }
+  return grid;
+}
+
+}  // namespace
+
+void AddWarpsOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "blend",
+      .doc = "The weighted gather beneath all sampling, and its partners; see kernels::Blend.",
+      .inputs = {Index("indices"), "first", "second"},
+      .attrs = {RequiredAttr("part", AttrType::kInt), RequiredAttr("size", AttrType::kInt)},
+      .internal = true,
+      .expand = BlendOp,
+      .bp = BlendBp,
+      .samples = {"int64[1,1,2]{1,-1} [1,2,1]{3,4} [1,1,2]{2,9} part=2 size=2 -> [1,1,1]{8}"},
+  });
+  registry.Add({
+      .name = "grid_sample",
+      .doc = "Reads x [batch, channels, 1 to 3 spatial axes] at the points of a grid [batch, "
+             "spatial axes, coordinates], as PyTorch does. Coordinates list the last axis first, "
+             "and run from -1 to 1 between the image's edges, or with align_corners between its "
+             "corner pixels. The mode is linear, nearest or cubic; the padding zeros, border or "
+             "reflection.",
+      .inputs = {"x", "grid"},
+      .attrs = {{"mode", "linear"}, {"padding_mode", "zeros"}, {"align_corners", false}},
+      .expand = GridSample,
+      .samples = {"[1,1,2,2]{1,2,3,4} [1,1,2,2]{0,0,1,0.25} -> [1,1,1,2]{2.5,1.75} "
+                  "<- [1,1,2,2]{0.25,0.375,0.25,0.625} [1,1,2,2]{1,2,-3.5,1}",
+                  R"([1,1,3]{1,2,4} [1,2,1]{1.5,-3.25} padding_mode="reflection" )"
+                  "align_corners=true -> [1,1,2]{3,3.5}",
+                  R"([1,1,2]{1,2} [1,2,1]{-2,0.25} mode="nearest" padding_mode="border" )"
+                  "-> [1,1,2]{1,2}",
+                  R"([1,1,4]{0,0,8,0} [1,1,1]{0} mode="cubic" -> [1,1,1]{4.75})",
+                  R"([2,3,3,4] [2,2,3,2] mode="cubic" padding_mode="reflection")",
+                  "[1,2,2,3,2] [1,2,1,2,3]~-1..1", "[2,1,2,2] [2,0,3,2]"},
+      .rejects = {{"[1,1,2,2] [1,2,2,3]", "the grid is"}},
+  });
+  registry.Add({
+      .name = "affine_grid",
+      .doc = "The grid for grid_sample that applies the matrices theta [batch, axes, axes + 1] to "
+             "the pixels of images whose size is [batch, channels, spatial axes].",
+      .inputs = {"theta", Optional(Index("size"))},
+      .attrs = {OptionalAttr("size", AttrType::kInts), {"align_corners", false}},
+      .expand = AffineGrid,
+      .samples = {"[1,2,3]{2,0,1,0,1,3} int64[4]{1,5,1,2} -> [1,1,2,2]{0,3,2,3}",
+                  "[1,1,2]{1,0} size=[1,1,3] align_corners=true -> [1,3,1]{-1,0,1}",
+                  "[2,3,4] size=[2,1,2,3,2]"},
+      .rejects = {{"[1,2,2] size=[1,1,2,2]", "theta is"}},
+  });
+}
+
+}  // namespace flatgrad::ops

@@ -1,0 +1,90 @@
+#include "flatgrad/ops/kernels/blend.h"
+
+#include <algorithm>
+
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad::kernels {
+namespace {
+
+constexpr int64_t kPartProducts = 1 << 15;  // Some microseconds, well above a task's cost.
+constexpr int64_t kPartColumns = 64;        // Whole cache lines, so that threads share few.
+
+template <typename T>
+void AddScaled(const T* __restrict from, T factor, int64_t count, T* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) to[i] += factor * from[i];
+}
+
+// Calls visit(row, tap, entry) for the taps of these rows that lie inside the table. All three
+// count through the whole batch.
+template <typename Visit>
+void ForEachTap(const Blending& blending, const int64_t* indices, int64_t begin, int64_t end,
+                const Visit& visit) {
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t first_entry = row / blending.count * blending.size;
+    for (int64_t tap = row * blending.taps; tap < (row + 1) * blending.taps; ++tap) {
+      if (indices[tap] >= 0 && indices[tap] < blending.size) {
+        visit(row, tap, first_entry + indices[tap]);
+      }
+    }
+  }
+}
+
+// Rows may meet in one entry, so threads take columns apart and each sum keeps its order.
+template <typename T>
+void SpreadRows(const Blending& blending, const int64_t* indices, const T* weights, const T* rows,
+                T* table, const Workers& workers) {
+  const int64_t width = blending.width;
+  const int64_t blocks = DivideRoundingUp(width, kPartColumns);
+  std::fill_n(table, blending.batch * blending.size * width, T{0});
+  workers.For(blending.batch * blocks, [&](int64_t part, std::byte*) {
+    const int64_t begin = part / blocks * blending.count;
+    const int64_t column = part % blocks * kPartColumns;
+    ForEachTap(blending, indices, begin, begin + blending.count,
+               [&](int64_t row, int64_t tap, int64_t entry) {
+                 AddScaled(rows + row * width + column, weights[tap],
+                           std::min(kPartColumns, width - column), table + entry * width + column);
+               });
+  });
+}
+
+template <typename T>
+void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, const T* first,
+             const T* second, T* result, const Workers& workers) {
+  if (part == BlendPart::kTable) {
+    return SpreadRows(blending, indices, first, second, result, workers);
+  }
+  const int64_t width = blending.width;
+  const auto add_entry = [&](int64_t row, int64_t tap, int64_t entry) {
+    AddScaled(first + entry * width, second[tap], width, result + row * width);
+  };
+  const auto weigh_entry = [&](int64_t row, int64_t tap, int64_t entry) {
+    T sum = 0;
+    for (int64_t i = 0; i < width; ++i) sum += first[entry * width + i] * second[row * width + i];
+    result[tap] = sum;
+  };
+  const int64_t each = part == BlendPart::kRows ? width : blending.taps;
+  const int64_t grain = 1 + kPartProducts / (1 + blending.taps * width);
+  workers.ForRanges(blending.batch * blending.count, grain,
+                    [&](int64_t begin, int64_t end, std::byte*) {
+                      std::fill(result + begin * each, result + end * each, T{0});
+                      if (part == BlendPart::kRows) {
+                        ForEachTap(blending, indices, begin, end, add_entry);
+                      } else {
+                        ForEachTap(blending, indices, begin, end, weigh_entry);
+                      }
+                    });
+}
+
+}  // namespace
+
+void Blend(const Blending& blending, BlendPart part, const int64_t* indices, const std::byte* first,
+           const std::byte* second, std::byte* result, const Workers& workers) {
+  const auto run = [&]<typename T>(T) {
+    BlendAs(blending, part, indices, reinterpret_cast<const T*>(first),
+            reinterpret_cast<const T*>(second), reinterpret_cast<T*>(result), workers);
+  };
+  blending.dtype == kFloat64 ? run(double{}) : run(float{});
+}
+
+}  // namespace flatgrad::kernels
