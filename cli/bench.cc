@@ -111,7 +111,9 @@ Action DefineBench(Flags& flags) {
   flags.Text("--trace", "FILE", options->trace, "Write one call's steps as JSON for Perfetto");
   flags.Switch("--grad", options->gradients, "Time the loss with its gradients");
   options->request.DeclareGradients(flags);
-  for (const char* name : {"--loss", "--attach", "--train", "--freeze", "--upstream", "--wrt"}) {
+  options->request.DeclareProducts(flags);
+  for (const char* name :
+       {"--loss", "--attach", "--train", "--freeze", "--upstream", "--wrt", "--jvp", "--hvp"}) {
     flags.Needs(name, "--grad");
   }
   flags.Examples(R"(

@@ -23,7 +23,11 @@ ExitStatus Grad(const Options& options) {
   if (will_run) {
     const runtime::BoundRequest bound = options.request.Run(std::move(fed));
     const std::optional<double> loss = bound.Loss();
-    if (loss && options.path.empty()) Print(absl::StrCat("The loss is ", *loss, ". Gradients:\n"));
+    if (loss && options.path.empty()) {
+      Print(absl::StrCat("The loss is ", *loss, ". ",
+                         options.request.hvp.empty() ? "Gradients" : "Hessian-vector products",
+                         ":\n"));
+    }
     Deliver(bound.Results(), bound.request().names, options.path);
   }
   if (!options.emit.empty()) OrRefuse(SaveGraph(*graph, options.emit));
@@ -39,10 +43,12 @@ Action DefineGrad(Flags& flags) {
   flags.Text("--emit", "GRAPH", options->emit,
              "Save the graph with its gradients, NAME.grad, as outputs; needs no inputs");
   options->request.DeclareGradients(flags);
+  options->request.DeclareProducts(flags);
   flags.Examples(R"(
   flatgrad grad model.fg -i batch.npz -o gradients.npz
   flatgrad grad model.onnx -i x.npy --upstream dy.npy --wrt x --wrt '*.bias'
-  flatgrad grad model.fg --loss energy --wrt x --emit forces.fg)");
+  flatgrad grad model.fg --loss energy --wrt x --emit forces.fg
+  flatgrad grad model.fg -i batch.npz --hvp directions.npz -o products.npz)");
   return [options] { return Grad(*options); };
 }
 

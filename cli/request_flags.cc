@@ -1,5 +1,7 @@
 #include "flatgrad/cli/request_flags.h"
 
+#include <limits>
+
 #include "flatgrad/cli/console.h"
 #include "flatgrad/runtime/value_names.h"
 
@@ -21,14 +23,26 @@ std::vector<ValueId> FrozenParameters(const Graph& graph, const TuningFlags& tun
   return frozen;
 }
 
-NamedTensors LoadUpstreams(const Graph& graph, absl::Span<const ValueId> outputs,
-                           absl::Span<const std::string> sources) {
-  const std::vector<std::string> names = runtime::NamesOf(graph, outputs);
-  LoadedArrays loaded = LoadSources(sources, {"output", names, names});
+// The arrays that go with some values, each of which is a `noun`.
+NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
+                     absl::Span<const std::string> sources) {
+  const std::vector<std::string> names = runtime::NamesOf(graph, values);
+  LoadedArrays loaded = LoadSources(sources, {noun, names, names});
   if (loaded.arrays.empty() && loaded.spare.size() == 1 && names.size() == 1) {
-    loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {"output", names, names});
+    loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {noun, names, names});
   }
   return loaded.arrays;
+}
+
+// The inputs and parameters that have a direction.
+std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions) {
+  Require(!directions.empty(),
+          "no direction is named after an input or a parameter. Give each as NAME=FILE.");
+  std::vector<ValueId> values;
+  for (const Leaf& leaf : graph.leaves) {
+    if (directions.contains(graph.NameOf(leaf.value))) values.push_back(leaf.value);
+  }
+  return values;
 }
 
 }  // namespace
@@ -37,6 +51,8 @@ void RequestFlags::Declare(Flags& flags) {
   flags.List("-i,--input", "[NAME=]FILE", inputs,
              "Arrays for the inputs: .npz, .npy, .safetensors or IDX");
   flags.List("--output", "NAME", outputs, "Any value's name, or a glob (default: the outputs)");
+  flags.Integer("--max-iterations", 1, std::numeric_limits<int64_t>::max(), max_iterations,
+                "Fail if any loop takes more iterations than this (default: no limit)");
   model.Declare(flags);
 }
 
@@ -50,6 +66,15 @@ void RequestFlags::DeclareGradients(Flags& flags) {
   }
 }
 
+void RequestFlags::DeclareProducts(Flags& flags) {
+  flags.List("--jvp", "[NAME=]FILE", jvp,
+             "In place of gradients, how each output moves along these directions");
+  flags.List("--hvp", "[NAME=]FILE", hvp,
+             "In place of gradients, the Hessian's product with these directions");
+  flags.Excludes("--jvp", "--hvp");
+  flags.Excludes("--jvp", "--upstream");
+}
+
 FedRequest RequestFlags::Values() const {
   Graph graph = model.LoadInitialized();
   std::vector<ValueId> values = About(model.path, [&] {
@@ -58,7 +83,9 @@ FedRequest RequestFlags::Values() const {
     return chosen;
   });
   NamedTensors fed = ConformInputs(graph, LoadInputs(model.path, graph, values, inputs));
-  return {runtime::RequestValues(std::move(graph), std::move(values)), std::move(fed)};
+  runtime::Request request = runtime::RequestValues(std::move(graph), std::move(values));
+  request.control.max_iterations = max_iterations;
+  return {std::move(request), std::move(fed)};
 }
 
 FedRequest RequestFlags::Gradients(bool will_run) const {
@@ -66,12 +93,20 @@ FedRequest RequestFlags::Gradients(bool will_run) const {
   std::vector<ValueId> ends;  // Where the gradients start from.
   std::vector<ValueId> asked;
   About(model.path, [&] {
-    ends = upstreams.empty() && outputs.empty() ? tuning.Ends(model, graph)
-                                                : runtime::ChooseOutputs(graph, outputs);
+    const bool of_outputs = !upstreams.empty() || !outputs.empty() ||
+                            (!jvp.empty() && tuning.losses.empty() && tuning.attach.empty());
+    ends = of_outputs ? runtime::ChooseOutputs(graph, outputs) : tuning.Ends(model, graph);
     asked = wrt.empty() ? runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)
                         : runtime::FindValues(graph, wrt);
     CheckOps(graph, Joined(ends, asked));
   });
+  const std::vector<std::string>& direction_files = jvp.empty() ? hvp : jvp;
+  NamedTensors directions;
+  if (!direction_files.empty()) {
+    if (wrt.empty()) asked = Joined(graph.LeavesOf(LeafKind::kInput), asked);
+    directions = LoadFor(graph, asked, "value", direction_files);
+    if (wrt.empty()) asked = Directed(graph, directions);
+  }
   const bool has_inputs = will_run || !inputs.empty();
   LoadedArrays loaded;
   if (has_inputs) {
@@ -80,7 +115,7 @@ FedRequest RequestFlags::Gradients(bool will_run) const {
   ends = About(model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
   FedRequest fed{.inputs = ConformInputs(graph, loaded)};
   NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
-  const NamedTensors given = LoadUpstreams(graph, ends, upstreams);
+  const NamedTensors given = LoadFor(graph, ends, "output", upstreams);
   runtime::Warnings warnings;
   About(model.path, [&] {
     asked = runtime::KeepFloats(graph, asked, wrt, known);
@@ -88,8 +123,17 @@ FedRequest RequestFlags::Gradients(bool will_run) const {
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
                           : runtime::AppendUpstreams(graph, ends, given, known);
-    fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
+    if (direction_files.empty()) {
+      fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
+      return;
+    }
+    const std::vector<runtime::Tangent> tangents =
+        runtime::AppendTangents(graph, asked, directions, known);
+    fed.request = jvp.empty()
+                      ? runtime::RequestHvp(std::move(graph), seeds, tangents, frozen, &warnings)
+                      : runtime::RequestJvp(std::move(graph), ends, tangents, frozen, &warnings);
   });
+  fed.request.control.max_iterations = max_iterations;
   Warn(warnings);
   return fed;
 }

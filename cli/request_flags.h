@@ -21,9 +21,13 @@ struct RequestFlags {
   std::vector<std::string> outputs;
   std::vector<std::string> upstreams;
   std::vector<std::string> wrt;
+  std::vector<std::string> jvp;
+  std::vector<std::string> hvp;
+  int64_t max_iterations = 0;
 
   void Declare(Flags& flags);
   void DeclareGradients(Flags& flags);
+  void DeclareProducts(Flags& flags);  // After DeclareGradients.
 
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;

@@ -31,11 +31,41 @@ std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const 
   return dtypes;
 }
 
-Tensor ConformUpstream(const Tensor& upstream, const std::string& name, const TensorType& type) {
-  Require(upstream.shape() == type.shape, "output ", Quoted(name), " is ", ToString(type),
-          ", but its upstream gradient is ", ToString(upstream.type()),
-          ". The two must have one shape.");
-  return Convert(upstream, type.dtype, "output " + Quoted(name));
+// `array` is the `role` of `owner`, a value of `type`.
+Tensor ConformTo(const std::string& owner, const TensorType& type, const char* role,
+                 const Tensor& array) {
+  Require(array.shape() == type.shape, owner, " is ", ToString(type), ", but its ", role, " is ",
+          ToString(array.type()), ". The two must have one shape.");
+  return Convert(array, type.dtype, owner);
+}
+
+// Adds an input that is named after `value`, and returns it, and then it in that value's dtype.
+std::pair<ValueId, ValueId> AppendInputFor(Graph& graph, ValueId value, const char* suffix) {
+  const std::string name = graph.NameOf(value) + suffix;
+  const ValueId input = graph.AddUnique(name);
+  graph.leaves.push_back({.kind = LeafKind::kInput, .value = input});
+  return {input, graph.Append("cast_like", {input, value}, name + ".cast")};
+}
+
+// Each result goes by the name of the value at its place in `namesakes`.
+Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
+                           absl::Span<const ValueId> namesakes, absl::Span<const Seed> seeds,
+                           absl::Span<const ValueId> wrt, absl::Span<const ValueId> frozen) {
+  Request request{.results = std::move(results), .names = NamesOf(graph, namesakes)};
+  const std::vector<bool> is_wrt = Marked(graph, wrt);
+  const std::vector<bool> is_frozen = Marked(graph, frozen);
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kInput) continue;
+    if (is_wrt[leaf.value] || (leaf.kind == LeafKind::kParameter && !is_frozen[leaf.value])) {
+      request.variables.push_back(leaf.value);
+    }
+  }
+  for (const Seed& seed : seeds) {
+    if (seed.upstream == kNoValue) request.losses.push_back(seed.value);
+  }
+  graph.outputs.insert(graph.outputs.end(), request.results.begin(), request.results.end());
+  request.graph = std::make_shared<Graph>(std::move(graph));
+  return request;
 }
 
 }  // namespace
@@ -104,12 +134,11 @@ std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> output
       missing.push_back(name);
       continue;
     }
-    const ValueId input = graph.AddUnique(name + ".upstream");
-    graph.leaves.push_back({.kind = LeafKind::kInput, .value = input});
-    seeds.push_back({outputs[index],
-                     graph.Append("cast_like", {input, outputs[index]}, name + ".upstream.cast")});
+    const auto [input, upstream] = AppendInputFor(graph, outputs[index], ".upstream");
+    seeds.push_back({outputs[index], upstream});
     if (inputs != nullptr) {
-      (*inputs)[graph.NameOf(input)] = ConformUpstream(found->second, name, types[index]);
+      (*inputs)[graph.NameOf(input)] =
+          ConformTo("output " + Quoted(name), types[index], "upstream gradient", found->second);
     }
   }
   Require(missing.empty(), "no upstream gradient is given for output ", QuotedList(missing),
@@ -119,6 +148,28 @@ std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> output
   return seeds;
 }
 
+std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
+                                    const NamedTensors& directions, NamedTensors* inputs) {
+  const std::vector<std::string> names = NamesOf(graph, wrt);
+  std::vector<TensorType> types;
+  if (inputs != nullptr) {
+    std::vector<std::string> missing = names;
+    std::erase_if(missing, [&](const std::string& name) { return directions.contains(name); });
+    Require(missing.empty(), "no direction is given for ", QuotedList(missing),
+            ". Give one array for each value that the product is taken with respect to.");
+    types = TypesOf(graph, wrt, *inputs);
+  }
+  std::vector<Tangent> tangents;
+  for (size_t index = 0; index < wrt.size(); ++index) {
+    const auto [input, direction] = AppendInputFor(graph, wrt[index], ".tangent");
+    tangents.push_back({wrt[index], direction});
+    if (inputs == nullptr) continue;
+    (*inputs)[graph.NameOf(input)] =
+        ConformTo(Quoted(names[index]), types[index], "direction", directions.at(names[index]));
+  }
+  return tangents;
+}
+
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   std::vector<std::string> names = NamesOf(graph, values);
   return {std::make_shared<Graph>(std::move(graph)), std::move(values), std::move(names)};
@@ -126,22 +177,23 @@ Request RequestValues(Graph graph, std::vector<ValueId> values) {
 
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
                          absl::Span<const ValueId> frozen, Warnings* warnings) {
-  Request request{.names = NamesOf(graph, wrt)};
-  const std::vector<bool> is_wrt = Marked(graph, wrt);
-  const std::vector<bool> is_frozen = Marked(graph, frozen);
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kInput) continue;
-    if (is_wrt[leaf.value] || (leaf.kind == LeafKind::kParameter && !is_frozen[leaf.value])) {
-      request.variables.push_back(leaf.value);
-    }
-  }
-  for (const Seed& seed : seeds) {
-    if (seed.upstream == kNoValue) request.losses.push_back(seed.value);
-  }
-  request.results = AppendGradients(graph, seeds, wrt, warnings);
-  graph.outputs.insert(graph.outputs.end(), request.results.begin(), request.results.end());
-  request.graph = std::make_shared<Graph>(std::move(graph));
-  return request;
+  std::vector<ValueId> results = AppendGradients(graph, seeds, wrt, warnings);
+  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, frozen);
+}
+
+Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
+                   absl::Span<const Tangent> tangents, absl::Span<const ValueId> frozen,
+                   Warnings* warnings) {
+  std::vector<ValueId> results = AppendJvp(graph, outputs, tangents, warnings);
+  return RequestDerivatives(std::move(graph), std::move(results), outputs, {}, ValuesOf(tangents),
+                            frozen);
+}
+
+Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
+                   absl::Span<const ValueId> frozen, Warnings* warnings) {
+  std::vector<ValueId> results = AppendHvp(graph, seeds, tangents, warnings);
+  const std::vector<ValueId> wrt = ValuesOf(tangents);
+  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, frozen);
 }
 
 BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
@@ -153,7 +205,7 @@ BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
 }
 
 void BoundRequest::Run() {
-  OrRefuse(session_->Run(inputs_, outputs_));
+  OrRefuse(session_->Run(inputs_, outputs_, request_.control));
   for (size_t index = 0; index < request_.losses.size(); ++index) {
     const Tensor& loss = outputs_[request_.results.size() + index];
     if (IsFloat(loss.dtype())) continue;

@@ -33,12 +33,18 @@ std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wr
 std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
                                   const NamedTensors& upstreams, NamedTensors* inputs);
 
+// The same for the directions of a Jacobian-vector or Hessian-vector product: adds an input
+// NAME.tangent for each of `wrt`. With null for `inputs`, no array is needed.
+std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
+                                    const NamedTensors& directions, NamedTensors* inputs);
+
 struct Request {
   std::shared_ptr<const Graph> graph;
   std::vector<ValueId> results;
   std::vector<std::string> names;  // The user's name for each result.
   std::vector<ValueId> losses;     // Computed beside the results.
   std::vector<ValueId> variables;  // See Session::Create.
+  ops::RunControl control;
 };
 
 Request RequestValues(Graph graph, std::vector<ValueId> values);
@@ -47,6 +53,15 @@ Request RequestValues(Graph graph, std::vector<ValueId> values);
 // after its own outputs. All parameters but the `frozen` ones are variables, as in a training step.
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
                          absl::Span<const ValueId> frozen, Warnings* warnings);
+
+// Like that, with the Jacobian-vector product under each output's name.
+Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
+                   absl::Span<const Tangent> tangents, absl::Span<const ValueId> frozen,
+                   Warnings* warnings);
+
+// Like that, with the Hessian-vector product under the name of each tangent's value.
+Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
+                   absl::Span<const ValueId> frozen, Warnings* warnings);
 
 // A request with its inputs, to run once or many times on one thread.
 class BoundRequest {

@@ -24,11 +24,30 @@ class Differentiation {
     needed_ = graph.Ancestors(targets);
     vocabulary_.Check(needed_);
     MarkVarying();
+    AppendPartners();
   }
 
-  std::vector<ValueId> Run(std::vector<std::string>* warnings) {
-    const size_t forward_nodes = graph_.nodes.size();
-    const ValueId forward_values = graph_.value_count();
+  // The gradient of each `wrt`, named after the value at its place in `namesakes`.
+  std::vector<ValueId> Gradients(absl::Span<const ValueId> namesakes, absl::string_view suffix) {
+    std::vector<ValueId> gradients;
+    std::vector<ValueId> named(terms_.size(), kNoValue);
+    for (size_t index = 0; index < wrt_.size(); ++index) {
+      const ValueId value = wrt_[index];
+      if (named[value] == kNoValue) {
+        const ValueId total = Total(value);
+        named[value] =
+            graph_.Append(total == kNoValue ? "zeros_like" : "identity",
+                          {total == kNoValue ? value : total}, NameFor(namesakes[index], suffix));
+      }
+      gradients.push_back(named[value]);
+    }
+    return gradients;
+  }
+
+  void ReportCutPaths(std::vector<std::string>* warnings) const;
+
+ private:
+  void AppendPartners() {
     for (const Seed& seed : seeds_) {
       if (!varying_[seed.value]) continue;
       terms_[seed.value].push_back(
@@ -36,23 +55,9 @@ class Differentiation {
               ? seed.upstream
               : graph_.Append("ones_like", {seed.value}, NameFor(seed.value, ".seed")));
     }
-    for (size_t index = forward_nodes; index-- > 0;) AppendPartner(index);
-    ReportCutPaths(forward_nodes, warnings);
-
-    std::vector<ValueId> gradients;
-    std::vector<ValueId> named(forward_values, kNoValue);
-    for (const ValueId value : wrt_) {
-      if (named[value] == kNoValue) {
-        const ValueId total = Total(value);
-        named[value] = graph_.Append(total == kNoValue ? "zeros_like" : "identity",
-                                     {total == kNoValue ? value : total}, NameFor(value, ".grad"));
-      }
-      gradients.push_back(named[value]);
-    }
-    return gradients;
+    for (size_t index = forward_nodes_; index-- > 0;) AppendPartner(index);
   }
 
- private:
   std::string NameFor(ValueId value, absl::string_view suffix) const {
     return absl::StrCat(graph_.NameOf(value), suffix);
   }
@@ -106,56 +111,102 @@ class Differentiation {
     graph_.nodes.push_back(std::move(partner));
   }
 
-  // Finds each `wrt` that the seeds depend on, but only through an op without a gradient.
-  void ReportCutPaths(size_t forward_nodes, std::vector<std::string>* warnings) const {
-    const auto is_cut = [&](ValueId value) { return needed_[value] && terms_[value].empty(); };
-    if (std::ranges::none_of(wrt_, is_cut)) return;
-    std::vector<const Node*> barrier(needed_.size());  // The first one on some path from a value.
-    for (size_t index = forward_nodes; index-- > 0;) {
-      const Node& node = graph_.nodes[index];
-      if (!ProducesAny(node, needed_)) continue;
-      const Node* beyond = nullptr;
-      for (const ValueId output : node.outputs) {
-        if (output != kNoValue && barrier[output] != nullptr) beyond = barrier[output];
-      }
-      for (size_t input = 0; input < node.inputs.size(); ++input) {
-        const Node* found = Carries(UseOf(node), input) ? beyond : &node;
-        if (node.inputs[input] != kNoValue && found != nullptr) barrier[node.inputs[input]] = found;
-      }
-    }
-    const bool any_reached =
-        std::ranges::any_of(wrt_, [&](ValueId value) { return !terms_[value].empty(); });
-    for (const ValueId value : wrt_) {
-      if (!is_cut(value) || barrier[value] == nullptr) continue;
-      const std::string cause = absl::StrCat(Quoted(graph_.NameOf(seeds_.front().value)),
-                                             " with respect to ", Quoted(graph_.NameOf(value)),
-                                             ": every path between them crosses a node "
-                                             "that has no gradient, such as ",
-                                             Describe(*barrier[value]), ".");
-      if (!any_reached) {
-        RefuseWith(absl::StatusCode::kFailedPrecondition,
-                   absl::StrCat("cannot differentiate ", cause,
-                                " Compute the loss from that node's input."));
-      }
-      if (warnings != nullptr) warnings->push_back("zero gradient of " + cause);
-    }
-  }
-
   Graph& graph_;
   const Vocabulary vocabulary_;
   absl::Span<const Seed> seeds_;
   absl::Span<const ValueId> wrt_;
+  const size_t forward_nodes_ = graph_.nodes.size();
   std::vector<bool> needed_;
   std::vector<bool> varying_;
   std::vector<ValueIds> terms_;  // For each forward value, the gradients that have reached it.
 };
+
+// Finds each `wrt` that the seeds depend on, but only through an op without a gradient.
+void Differentiation::ReportCutPaths(std::vector<std::string>* warnings) const {
+  const auto is_cut = [&](ValueId value) { return needed_[value] && terms_[value].empty(); };
+  if (std::ranges::none_of(wrt_, is_cut)) return;
+  std::vector<const Node*> barrier(needed_.size());  // The first one on some path from a value.
+  for (size_t index = forward_nodes_; index-- > 0;) {
+    const Node& node = graph_.nodes[index];
+    if (!ProducesAny(node, needed_)) continue;
+    const Node* beyond = nullptr;
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue && barrier[output] != nullptr) beyond = barrier[output];
+    }
+    for (size_t input = 0; input < node.inputs.size(); ++input) {
+      const Node* found = Carries(UseOf(node), input) ? beyond : &node;
+      if (node.inputs[input] != kNoValue && found != nullptr) barrier[node.inputs[input]] = found;
+    }
+  }
+  const bool any_reached =
+      std::ranges::any_of(wrt_, [&](ValueId value) { return !terms_[value].empty(); });
+  for (const ValueId value : wrt_) {
+    if (!is_cut(value) || barrier[value] == nullptr) continue;
+    const std::string cause = absl::StrCat(Quoted(graph_.NameOf(seeds_.front().value)),
+                                           " with respect to ", Quoted(graph_.NameOf(value)),
+                                           ": every path between them crosses a node "
+                                           "that has no gradient, such as ",
+                                           Describe(*barrier[value]), ".");
+    if (!any_reached) {
+      RefuseWith(absl::StatusCode::kFailedPrecondition,
+                 absl::StrCat("cannot differentiate ", cause,
+                              " Compute the loss from that node's input."));
+    }
+    if (warnings != nullptr) warnings->push_back("zero gradient of " + cause);
+  }
+}
+
+// Seeds for the sum of each tangent's direction times the gradient of its value.
+std::vector<Seed> DirectedGradients(Graph& graph, absl::Span<const Seed> seeds,
+                                    absl::Span<const Tangent> tangents,
+                                    std::vector<std::string>* warnings) {
+  const std::vector<ValueId> gradients =
+      AppendGradients(graph, seeds, ValuesOf(tangents), warnings);
+  std::vector<Seed> directed;
+  for (size_t index = 0; index < tangents.size(); ++index) {
+    directed.push_back({gradients[index], tangents[index].direction});
+  }
+  return directed;
+}
 
 }  // namespace
 
 std::vector<ValueId> AppendGradients(Graph& graph, absl::Span<const Seed> seeds,
                                      absl::Span<const ValueId> wrt,
                                      std::vector<std::string>* warnings) {
-  return Differentiation(graph, seeds, wrt).Run(warnings);
+  Differentiation differentiation(graph, seeds, wrt);
+  differentiation.ReportCutPaths(warnings);
+  return differentiation.Gradients(wrt, ".grad");
+}
+
+std::vector<ValueId> ValuesOf(absl::Span<const Tangent> tangents) {
+  std::vector<ValueId> values;
+  for (const Tangent& tangent : tangents) values.push_back(tangent.value);
+  return values;
+}
+
+// The gradient J'u is linear in the upstream u, so that of v'J'u for u is Jv, whatever u is.
+// Nothing then reads the first backward pass, and the compiler drops it.
+std::vector<ValueId> AppendJvp(Graph& graph, absl::Span<const ValueId> outputs,
+                               absl::Span<const Tangent> tangents,
+                               std::vector<std::string>* warnings) {
+  std::vector<Seed> seeds;
+  std::vector<ValueId> probes;
+  for (const ValueId output : outputs) {
+    probes.push_back(graph.Append("ones_like", {output}, graph.NameOf(output) + ".probe"));
+    seeds.push_back({output, probes.back()});
+  }
+  const std::vector<Seed> directed = DirectedGradients(graph, seeds, tangents, warnings);
+  return Differentiation(graph, directed, probes).Gradients(outputs, ".jvp");
+}
+
+// The Hessian is symmetric, so Hv is the gradient of v'g.
+std::vector<ValueId> AppendHvp(Graph& graph, absl::Span<const Seed> seeds,
+                               absl::Span<const Tangent> tangents,
+                               std::vector<std::string>* warnings) {
+  const std::vector<Seed> directed = DirectedGradients(graph, seeds, tangents, warnings);
+  const std::vector<ValueId> wrt = ValuesOf(tangents);
+  return Differentiation(graph, directed, wrt).Gradients(wrt, ".hvp");
 }
 
 std::vector<Seed> SeedsFor(absl::Span<const ValueId> losses) {

@@ -24,6 +24,24 @@ std::vector<ValueId> AppendGradients(Graph& graph, absl::Span<const Seed> seeds,
                                      absl::Span<const ValueId> wrt,
                                      std::vector<std::string>* warnings = nullptr);
 
+// A value, and the direction in which it moves, of its own shape.
+struct Tangent {
+  ValueId value;
+  ValueId direction;
+};
+std::vector<ValueId> ValuesOf(absl::Span<const Tangent> tangents);
+
+// Appends Jacobian-vector products: how each output moves with the tangents, named NAME.jvp.
+std::vector<ValueId> AppendJvp(Graph& graph, absl::Span<const ValueId> outputs,
+                               absl::Span<const Tangent> tangents,
+                               std::vector<std::string>* warnings = nullptr);
+
+// Appends Hessian-vector products: how the gradient of each tangent's value moves with all the
+// tangents, named NAME.hvp.
+std::vector<ValueId> AppendHvp(Graph& graph, absl::Span<const Seed> seeds,
+                               absl::Span<const Tangent> tangents,
+                               std::vector<std::string>* warnings = nullptr);
+
 // One seed of ones for each loss.
 std::vector<Seed> SeedsFor(absl::Span<const ValueId> losses);
 
