@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/strings/match.h"
+#include "flatgrad/api/custom_ops.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
@@ -60,6 +61,7 @@ void ModelFlags::Declare(Flags& flags, const char* positional) {
   flags.Text(positional, "FILE", path, "A .fg file, its JSON form, ONNX or SameDiff");
   flags.Required(positional);
   flags.List("--weights", "FILE", weights, "Replace parameters by name, from .safetensors or .npz");
+  flags.List("--plugin", "FILE", plugins, "A shared library of custom ops, which is trusted");
   flags.Integer("--seed", 0, std::numeric_limits<int64_t>::max(), seed,
                 "Decides initializers' values and the order of samples (default: 0)");
   flags.Integer("--new-head", 1, std::numeric_limits<int32_t>::max(), classes,
@@ -70,6 +72,7 @@ void ModelFlags::Declare(Flags& flags, const char* positional) {
 
 Graph ModelFlags::Load() const {
   Graph graph = OrRefuse(LoadGraph(path));
+  if (!plugins.empty()) graph.custom_ops = api::RegistryOfPlugins(plugins);
   std::vector<ValueId> replaced;
   if (classes > 0) {
     replaced = About(path, [&] {

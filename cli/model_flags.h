@@ -12,6 +12,7 @@ namespace flatgrad::cli {
 struct ModelFlags {
   std::string path;
   std::vector<std::string> weights;
+  std::vector<std::string> plugins;
   int64_t seed = -1;    // -1 if it is not given.
   int64_t classes = 0;  // Of a new head; 0 for none.
   std::string head;     // The output that gets it, or an attached loss.

@@ -3,7 +3,7 @@
 # An include reads "flatgrad/graph/tensor.h", whatever the checkout's folder is called.
 set(FLATGRAD_INCLUDE_ROOT ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${FLATGRAD_INCLUDE_ROOT}/flatgrad)
-foreach(folder graph ops runtime cli tests benchmarks)
+foreach(folder graph ops runtime api bindings cli tests benchmarks)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${FLATGRAD_INCLUDE_ROOT}/flatgrad/${folder}
        SYMBOLIC)
 endforeach()

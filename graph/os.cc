@@ -1,5 +1,6 @@
 #include "flatgrad/graph/os.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -13,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/shared_library.h"
 
 namespace flatgrad {
 namespace {
@@ -160,6 +162,17 @@ void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSin
     if (fsync(draft.file()) != 0) RefuseErrno("write it");
   }
   draft.Publish();
+}
+
+std::shared_ptr<void> OpenSharedLibrary(const std::string& path) {
+  const std::string located = fs::path(".") / path;
+  void* library = dlopen(located.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) Refuse("cannot load it: ", dlerror());
+  return {library, dlclose};
+}
+
+void* FindSymbol(const std::shared_ptr<void>& library, const char* name) {
+  return dlsym(library.get(), name);
 }
 
 void AdviseHugePages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {

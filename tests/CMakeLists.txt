@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 # flatgrad_test(NAME SOURCES glob... LINK target...): one program for a folder of tests. It runs
 # in the root of the checkout, so that it finds files by relative paths.
 function(flatgrad_test name)

@@ -1,15 +1,11 @@
+# Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
 # .fg and its JSON form: all that an embedder of finished models needs.
 flatgrad_library(flatgrad_formats -O2 fg*.cc raw_tensor.cc)
 add_dependencies(flatgrad_formats flatgrad_schema)
 target_link_libraries(flatgrad_formats PUBLIC flatgrad_graph
-                      PRIVATE flatbuffers::flatbuffers PkgConfig::xxhash)
+                      PRIVATE flatbuffers::flatbuffers_shared PkgConfig::xxhash)
 
 # Other people's formats, and telling all formats apart.
-find_package(nlohmann_json REQUIRED)
-find_package(Protobuf REQUIRED GLOBAL)
-find_package(ONNX REQUIRED GLOBAL)
-pkg_check_modules(libdeflate REQUIRED IMPORTED_TARGET GLOBAL libdeflate)
-pkg_check_modules(libzip REQUIRED IMPORTED_TARGET GLOBAL libzip)
 flatgrad_library(flatgrad_foreign -O2
   *_file.cc gzip.cc zip.cc arrays/*.cc onnx/*.cc samediff/*.cc)
 add_dependencies(flatgrad_foreign flatgrad_schema)

@@ -237,7 +237,21 @@ class Reader {
     }
     node.op = absl::StrCat(domain.empty() ? "onnx" : domain, "::", proto.op_type(), detail);
     node.attrs = {};
+    if (translation == nullptr && !domain.empty()) AddCustomAttributes(proto, scope, node);
     node.AddToGraph();
+  }
+
+  // A custom op may bind to the node, unless an attribute holds more than numbers or strings.
+  void AddCustomAttributes(const NodeProto& proto, const Scope& scope, OnnxNode& node) {
+    const std::optional<std::string> feature =
+        UnsupportedIn([&] { return Describe({.name = node.name, .op = node.op}); },
+                      [&] {
+                        for (const AttributeProto& attribute : proto.attribute()) {
+                          AddAttribute(attribute, scope, node);
+                          if (!node.tensors.empty()) Unsupported("attribute " + attribute.name());
+                        }
+                      });
+    if (feature) absl::StrAppend(&node.op, "(", *feature, ")");
   }
 
   void AddAttribute(const AttributeProto& attribute, const Scope& scope, OnnxNode& node) {

@@ -1,0 +1,124 @@
+#include "flatgrad/api/boundary.h"
+
+#include <cxxabi.h>
+
+namespace flatgrad::api {
+
+static_assert(ToElementType(kBool) == ElementType::kBool &&
+              ToElementType(kUInt64) == ElementType::kUInt64 &&
+              ToElementType(kFloat64) == ElementType::kFloat64);
+
+void RefusingExceptions(absl::FunctionRef<void()> work) {
+  try {
+    work();
+  } catch (const Refusal&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+#ifdef __GLIBCXX__
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended, as Python ends its daemons. Catching this aborts.
+#endif
+  } catch (const std::exception& error) {
+    RefuseWith(absl::StatusCode::kUnknown, error.what());
+  } catch (...) {
+    RefuseWith(absl::StatusCode::kUnknown, "an exception of an unknown type was thrown");
+  }
+}
+
+DType ToDType(ElementType type) {
+  const int number = static_cast<int>(type);
+  if (number >= kDTypeCount) Refuse(number, " is no element type.");
+  return static_cast<DType>(type);
+}
+
+Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name) {
+  try {
+    TensorType type{ToDType(array.type()), array.shape()};
+    CheckShape(type.shape);
+    const auto needed = static_cast<size_t>(type.bytes());
+    if (needed > 0 && array.data() == nullptr) Refuse("its data is a null pointer.");
+    if (array.bytes() < needed) {
+      Refuse(ToString(type), " needs ", needed, " bytes, but its buffer holds ", array.bytes(),
+             ".");
+    }
+    if (needed > 0 && reinterpret_cast<uintptr_t>(array.data()) % SizeOf(type.dtype) != 0) {
+      Refuse("its address is no multiple of ", SizeOf(type.dtype), ", as that of ",
+             NameOf(type.dtype), " must be.");
+    }
+    return Tensor::Borrow(std::move(type), array.data(), nullptr);
+  } catch (const Refusal& refusal) {
+    throw Refusal{Within(absl::StrCat(noun, " ", Quoted(name)), refusal.status)};
+  }
+}
+
+NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun) {
+  NamedTensors tensors;
+  for (const auto& [name, array] : arrays) tensors[name] = Borrowed(array, noun, name);
+  return tensors;
+}
+
+Array ReadOnlyArray(const Tensor& tensor) {
+  return {ToElementType(tensor.dtype()), tensor.shape(), tensor.data<void>(),
+          static_cast<size_t>(tensor.bytes()), std::make_shared<Tensor>(tensor)};
+}
+
+Array WritableArray(Tensor tensor) {
+  const auto owner = std::make_shared<Tensor>(std::move(tensor));
+  return {ToElementType(owner->dtype()), owner->shape(), owner->mutable_data<void>(),
+          static_cast<size_t>(owner->bytes()), owner};
+}
+
+Arrays ReadOnlyArrays(const NamedTensors& tensors) {
+  Arrays arrays;
+  for (const auto& [name, tensor] : tensors) arrays[name] = ReadOnlyArray(tensor);
+  return arrays;
+}
+
+std::optional<Attr> ToAttr(const Option& option) {
+  return std::visit(
+      []<typename T>(const T& value) -> std::optional<Attr> {
+        if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+          return Attr(Ints(value.begin(), value.end()));
+        } else if constexpr (std::is_constructible_v<Attr, T>) {
+          return Attr(value);
+        } else {
+          return std::nullopt;
+        }
+      },
+      option.value());
+}
+
+Attrs ToAttrs(const Options& attributes) {
+  Attrs attrs;
+  for (const auto& [name, option] : attributes) {
+    std::optional<Attr> attr = ToAttr(option);
+    Require(attr.has_value(), "attribute ", Quoted(name),
+            " must be a bool, a number, a string or a list. An array goes in as an input.");
+    attrs.Set(name, *std::move(attr));
+  }
+  return attrs;
+}
+
+Option ToOption(const Attr& attr, AttrType type) {
+  switch (type) {
+    case AttrType::kBool:
+      return attr.AsBool();
+    case AttrType::kInt:
+      return attr.AsInt();
+    case AttrType::kFloat:
+      return attr.AsFloat();
+    case AttrType::kString:
+      return attr.AsString();
+    case AttrType::kFloats:
+      return attr.AsFloats();
+    case AttrType::kStrings:
+      return attr.AsStrings();
+    case AttrType::kInts:
+      break;
+  }
+  const Ints ints = attr.AsInts();
+  return std::vector<int64_t>(ints.begin(), ints.end());
+}
+
+}  // namespace flatgrad::api

@@ -1,0 +1,48 @@
+// What crosses between the public API and the engine: errors, arrays and attributes. Internal; a
+// misfit is refused (refusal.h).
+#pragma once
+
+#include <string>
+
+#include "flatgrad/graph/attrs.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/tensor.h"
+#include "flatgrad/options.h"
+
+namespace flatgrad::api {
+
+// Runs `work`, and turns whatever else it throws into a refusal. Callers' code may throw anything.
+void RefusingExceptions(absl::FunctionRef<void()> work);
+
+// Guarded, for an entry point: nothing at all gets out but a Status.
+template <typename Work, typename Result = std::invoke_result_t<Work>>
+auto Entry(Work&& work) {
+  if constexpr (std::is_void_v<Result>) {
+    return GuardedStatus([&] { RefusingExceptions(work); });
+  } else {
+    absl::StatusOr<Result> result;
+    const absl::Status status = Entry([&] { result = work(); });
+    if (!status.ok()) result = status;
+    return result;
+  }
+}
+
+DType ToDType(ElementType type);
+constexpr ElementType ToElementType(DType dtype) { return static_cast<ElementType>(dtype); }
+
+// Checks the array and shares its elements, but does not keep them alive. A message starts with
+// `noun` and `name`.
+Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name);
+NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun);
+
+// These keep the elements alive.
+Array ReadOnlyArray(const Tensor& tensor);
+Array WritableArray(Tensor tensor);  // Of a tensor that nobody else holds.
+Arrays ReadOnlyArrays(const NamedTensors& tensors);
+
+// Nothing for arrays and cancellations.
+std::optional<Attr> ToAttr(const Option& option);
+Attrs ToAttrs(const Options& attributes);
+Option ToOption(const Attr& attr, AttrType type);
+
+}  // namespace flatgrad::api

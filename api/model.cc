@@ -1,0 +1,216 @@
+// Loading and saving models, and making one from another.
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "flatgrad/api/custom_ops.h"
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/api/option_reader.h"
+#include "flatgrad/graph/formats/array_file.h"
+#include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/formats/onnx/writer.h"
+#include "flatgrad/graph/graph_builder.h"
+#include "flatgrad/graph/initializer.h"
+#include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/new_head.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad {
+namespace api {
+
+Model MakeModel(Graph graph, Heritage heritage) {
+  auto state = std::make_shared<Model::State>();
+  state->graph = std::move(graph);
+  state->heritage = std::move(heritage);
+  state->leaves = runtime::IndexLeaves(state->graph);
+  return Model(std::move(state));
+}
+
+Model WithNewWeights(const Model::State& model, Graph graph) {
+  Heritage heritage = model.heritage;
+  for (const Leaf& leaf : graph.leaves) {
+    const std::string& name = graph.NameOf(leaf.value);
+    const ValueId value = model.graph.Find(name);
+    if (value == kNoValue || model.leaves[value] == nullptr) continue;
+    const Tensor& old = model.leaves[value]->data;
+    if (old.data() != leaf.data.data() && !old.Identical(leaf.data)) heritage.changed.insert(name);
+  }
+  return MakeModel(std::move(graph), std::move(heritage));
+}
+
+Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
+  uint64_t seed = 0;
+  int64_t classes = 0;
+  std::string head;
+  options.Read("seed", seed);
+  options.Read("new_head", classes, 1, std::numeric_limits<int32_t>::max());
+  options.Read("to", head);
+  options.Finish();
+  if (classes > 0) {
+    const ValueId output = runtime::ChooseOneOutput(graph, head);
+    for (const ValueId value : runtime::ReplaceHead(graph, output, classes, seed)) {
+      heritage.changed.insert(graph.NameOf(value));
+    }
+  }
+  InitializeParameters(graph, seed);
+  return MakeModel(std::move(graph), std::move(heritage));
+}
+
+}  // namespace api
+
+namespace {
+
+using api::Entry;
+
+Model WithOps(const Model::State& state, std::vector<CustomOp> ops) {
+  api::Heritage heritage = state.heritage;
+  std::ranges::move(ops, std::back_inserter(heritage.ops));
+  Graph graph = state.graph;
+  graph.custom_ops = api::RegistryOf(heritage.ops);
+  return api::MakeModel(std::move(graph), std::move(heritage));
+}
+
+Arrays ChangedWeights(const Model::State& state) {
+  Require(!state.heritage.changed.empty(), "no weight has changed since the model was loaded.");
+  Arrays weights;
+  for (const std::string& name : state.heritage.changed) {
+    weights[name] = api::ReadOnlyArray(state.leaves[state.graph.Find(name)]->data);
+  }
+  return weights;
+}
+
+}  // namespace
+
+absl::StatusOr<Model> Model::Load(const std::string& path, const Options& options) {
+  return Entry([&] {
+    api::OptionReader reader(options);
+    Graph graph = OrRefuse(LoadGraph(path));
+    return api::FinishLoading(std::move(graph), {std::filesystem::absolute(path)}, reader);
+  });
+}
+
+absl::StatusOr<Model> Model::FromMemory(absl::string_view bytes, const Options& options) {
+  return Entry([&] {
+    Require(bytes.data() != nullptr, "the model's bytes are a null pointer.");
+    api::OptionReader reader(options);
+    bool borrow = false;
+    reader.Read("borrow", borrow);
+    const SharedBytes shared = borrow ? SharedBytes{bytes} : SharedBytes::Own(std::string(bytes));
+    return api::FinishLoading(OrRefuse(ReadGraph(shared)), {}, reader);
+  });
+}
+
+std::vector<InputInfo> Model::inputs() const {
+  std::vector<InputInfo> inputs;
+  for (const Leaf& leaf : state_->graph.leaves) {
+    if (leaf.kind != LeafKind::kInput) continue;
+    inputs.push_back({state_->graph.NameOf(leaf.value), std::nullopt, leaf.shape});
+    if (leaf.dtype) inputs.back().type = api::ToElementType(*leaf.dtype);
+  }
+  return inputs;
+}
+
+std::vector<std::string> Model::outputs() const {
+  return runtime::NamesOf(state_->graph, runtime::Distinct(state_->graph.outputs));
+}
+
+Arrays Model::parameters() const { return api::ReadOnlyArrays(runtime::WeightsOf(state_->graph)); }
+
+absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
+  return Entry([&] {
+    Graph graph = state_->graph;
+    NamedTensors copies = api::Borrowed(weights, "weights");
+    for (auto& [name, tensor] : copies) {
+      const ValueId value = graph.Find(name);
+      const Leaf* leaf = value == kNoValue ? nullptr : state_->leaves[value];
+      if (leaf == nullptr || leaf->kind == LeafKind::kInput) {
+        Refuse("no parameter is named ", Quoted(name), ".",
+               runtime::DidYouMeanOneOf(
+                   name, runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter))));
+      }
+      tensor = tensor.Clone();
+    }
+    runtime::SetWeights(graph, copies);
+    return api::WithNewWeights(*state_, std::move(graph));
+  });
+}
+
+absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
+  return Entry([&] {
+    runtime::LossChoice choice{kind};
+    std::string output;
+    const Arrays* example = nullptr;
+    api::OptionReader reader(options);
+    reader.Read("to", output);
+    reader.Read("labels", choice.labels);
+    reader.Read("example", example);
+    reader.Finish();
+    Graph graph = state_->graph;
+    choice.output = runtime::ChooseOneOutput(graph, output);
+    runtime::AttachLoss(graph, choice,
+                        example != nullptr ? api::Borrowed(*example, "array") : NamedTensors());
+    return api::MakeModel(std::move(graph), state_->heritage);
+  });
+}
+
+absl::StatusOr<Model> Model::WithOp(CustomOp op) const {
+  return Entry([&] { return WithOps(*state_, {std::move(op)}); });
+}
+
+absl::StatusOr<Model> Model::WithPlugin(const std::string& path) const {
+  return Entry([&] { return WithOps(*state_, api::LoadPlugin(path)); });
+}
+
+absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& body) const {
+  return Entry([&] {
+    Graph graph = state_->graph;
+    Graph function = body.state_->graph;
+    function.name = name;
+    function.custom_ops = nullptr;
+    function.metadata.clear();
+    for (Leaf& leaf : function.leaves) {
+      if (leaf.kind == LeafKind::kParameter) leaf.kind = LeafKind::kConstant;
+    }
+    std::ranges::move(std::exchange(function.functions, {}), std::back_inserter(graph.functions));
+    graph.functions.push_back(std::move(function));
+    GraphBuilder checker;
+    for (Graph& each : graph.functions) checker.AddFunction(std::move(each));
+    graph.functions = OrRefuse(std::move(checker).Build()).functions;
+    return api::MakeModel(std::move(graph), state_->heritage.WithoutFile());
+  });
+}
+
+absl::Status Model::Save(const std::string& path, const Options& options) const {
+  return Entry([&] {
+    bool only_trained = false;
+    api::OptionReader reader(options);
+    reader.Read("only_trained", only_trained);
+    reader.Finish();
+    const auto names = [&](const char* extension) {
+      return absl::EndsWithIgnoreCase(path, extension);
+    };
+    if (names(".safetensors") || names(".npz")) {
+      return OrRefuse(SaveArrayFile(only_trained ? ChangedWeights(*state_) : parameters(), path));
+    }
+    Require(!only_trained, path, ": the trained weights alone go in .safetensors or .npz.");
+    if (!names(".onnx")) {
+      Require(!names(".fb") && !names(".sdz") && !names(".npy"), path,
+              ": flatgrad cannot save a model in that format. Name a .fg or .json file.");
+      return OrRefuse(SaveGraph(state_->graph, path));
+    }
+    Require(!state_->heritage.path.empty(), path,
+            ": flatgrad only writes weights back into the ONNX file that a graph came from, and ",
+            "this one has none. Name a .fg or .safetensors file.");
+    OrRefuse(WriteOnnxWeights(state_->heritage.path, state_->graph, path));
+  });
+}
+
+absl::StatusOr<Arrays> LoadArrayFile(const std::string& path) {
+  return Entry([&] { return api::ReadOnlyArrays(OrRefuse(LoadArrays(path))); });
+}
+
+absl::Status SaveArrayFile(const Arrays& arrays, const std::string& path) {
+  return Entry([&] { OrRefuse(SaveArrays(api::Borrowed(arrays, "array"), path)); });
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,85 @@
+#include "flatgrad/model_builder.h"
+
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/api/option_reader.h"
+#include "flatgrad/graph/graph_builder.h"
+
+namespace flatgrad {
+namespace {
+
+std::vector<absl::string_view> Views(absl::Span<const std::string> names) {
+  return {names.begin(), names.end()};
+}
+
+}  // namespace
+
+struct ModelBuilder::State {
+  // Keeps the first error for Build.
+  void Try(absl::FunctionRef<void()> work) { status.Update(api::Entry(work)); }
+
+  GraphBuilder graph;
+  absl::Status status;
+};
+
+ModelBuilder::ModelBuilder() : state_(std::make_unique<State>()) {}
+ModelBuilder::~ModelBuilder() = default;
+
+std::string ModelBuilder::Input(const std::string& name, ElementType type, const Sizes& shape) {
+  state_->Try([&] { state_->graph.Input(name, api::ToDType(type), shape); });
+  return name;
+}
+
+std::string ModelBuilder::Input(const std::string& name) {
+  state_->Try([&] { state_->graph.Input(name); });
+  return name;
+}
+
+std::string ModelBuilder::Constant(const std::string& name, const Array& values) {
+  state_->Try(
+      [&] { state_->graph.Constant(name, api::Borrowed(values, "constant", name).Clone()); });
+  return name;
+}
+
+std::string ModelBuilder::Parameter(const std::string& name, const Array& values) {
+  state_->Try(
+      [&] { state_->graph.Parameter(name, api::Borrowed(values, "parameter", name).Clone()); });
+  return name;
+}
+
+std::string ModelBuilder::Parameter(const std::string& name, ElementType type, const Sizes& shape,
+                                    const std::string& initializer) {
+  state_->Try([&] { state_->graph.Parameter(name, {api::ToDType(type), shape}, initializer); });
+  return name;
+}
+
+std::string ModelBuilder::Apply(const std::string& op, absl::Span<const std::string> inputs,
+                                const Options& attributes, const std::string& output) {
+  std::string name = output;
+  state_->Try(
+      [&] { name = state_->graph.Apply(op, Views(inputs), output, api::ToAttrs(attributes)); });
+  return name;
+}
+
+void ModelBuilder::AddNode(const std::string& op, absl::Span<const std::string> inputs,
+                           absl::Span<const std::string> outputs, const Options& attributes) {
+  state_->Try(
+      [&] { state_->graph.AddNode(op, Views(inputs), Views(outputs), api::ToAttrs(attributes)); });
+}
+
+void ModelBuilder::Output(const std::string& name) {
+  state_->Try([&] { state_->graph.Output(name); });
+}
+
+void ModelBuilder::Loss(const std::string& name) {
+  state_->Try([&] { state_->graph.Loss(name); });
+}
+
+absl::StatusOr<Model> ModelBuilder::Build(const Options& options) const {
+  return api::Entry([&] {
+    OrRefuse(state_->status);
+    api::OptionReader reader(options);
+    return api::FinishLoading(OrRefuse(GraphBuilder(state_->graph).Build()), {}, reader);
+  });
+}
+
+}  // namespace flatgrad

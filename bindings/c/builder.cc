@@ -1,0 +1,90 @@
+// The model builder in C.
+#include "flatgrad/api/dlpack.h"
+#include "flatgrad/bindings/c/handles.h"
+
+using flatgrad::ModelBuilder;
+using flatgrad::api::FromC;
+using flatgrad::api::NonNull;
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct flatgrad_builder {
+  ModelBuilder builder;
+  absl::Status status;  // The first argument that could not be read.
+};
+
+namespace {
+
+void Add(flatgrad_builder* handle, const char* name, absl::FunctionRef<void(ModelBuilder&)> work) {
+  if (handle == nullptr) return;  // flatgrad_build says so.
+  handle->status.Update(flatgrad::api::Entry([&] {
+    flatgrad::api::RequirePointer(name, "a name");
+    const absl::Status status = flatgrad::Guarded([&] { work(handle->builder); });
+    flatgrad::OrRefuse(flatgrad::Within(flatgrad::Quoted(name), status));
+  }));
+}
+
+std::vector<std::string> NamesOf(const char* const* list) {
+  std::vector<std::string> names;
+  for (; list != nullptr && *list != nullptr; ++list) names.emplace_back(*list);
+  return names;
+}
+
+}  // namespace
+
+flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder) {
+  return flatgrad::c::Attempt([&] {
+    *NonNull(builder, "the place for the result") = nullptr;
+    *builder = new flatgrad_builder;
+  });
+}
+
+void flatgrad_add_input(flatgrad_builder* builder, const char* name, const DLTensor* type_or_null) {
+  Add(builder, name, [&](ModelBuilder& model) {
+    if (type_or_null == nullptr) return model.Input(name);
+    const flatgrad::ArrayType type = flatgrad::api::TypeOf(*type_or_null);
+    return model.Input(name, type.type, type.shape);
+  });
+}
+
+void flatgrad_add_constant(flatgrad_builder* builder, const char* name, const DLTensor* values) {
+  Add(builder, name, [&](ModelBuilder& model) {
+    model.Constant(name, flatgrad::api::FromDLPack(*NonNull(values, "its tensor")));
+  });
+}
+
+void flatgrad_add_parameter(flatgrad_builder* builder, const char* name,
+                            const DLTensor* values_or_type, const char* initializer_or_null) {
+  Add(builder, name, [&](ModelBuilder& model) {
+    const DLTensor& tensor = *NonNull(values_or_type, "its tensor");
+    if (initializer_or_null == nullptr) {
+      return model.Parameter(name, flatgrad::api::FromDLPack(tensor));
+    }
+    const flatgrad::ArrayType type = flatgrad::api::TypeOf(tensor);
+    return model.Parameter(name, type.type, type.shape, initializer_or_null);
+  });
+}
+
+void flatgrad_add_node(flatgrad_builder* builder, const char* op, const char* const* inputs,
+                       const char* const* outputs, const flatgrad_option* attributes) {
+  Add(builder, op, [&](ModelBuilder& model) {
+    model.AddNode(op, NamesOf(inputs), NamesOf(outputs), FromC(attributes));
+  });
+}
+
+void flatgrad_add_output(flatgrad_builder* builder, const char* name) {
+  Add(builder, name, [&](ModelBuilder& model) { model.Output(name); });
+}
+
+void flatgrad_add_loss(flatgrad_builder* builder, const char* name) {
+  Add(builder, name, [&](ModelBuilder& model) { model.Loss(name); });
+}
+
+flatgrad_error* flatgrad_build(const flatgrad_builder* builder, const flatgrad_option* options,
+                               flatgrad_model** model) {
+  return flatgrad::c::Produce(model, [&] {
+    flatgrad::OrRefuse(NonNull(builder, "the builder")->status);
+    return builder->builder.Build(FromC(options));
+  });
+}
+
+void flatgrad_builder_free(flatgrad_builder* builder) { delete builder; }

@@ -1,0 +1,56 @@
+// What the opaque handles of c_api.h are, and how a C function reports. Internal.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "flatgrad/api/boundary.h"
+#include "flatgrad/api/c_types.h"
+#include "flatgrad/flatgrad.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct flatgrad_error {
+  absl::StatusCode code;
+  std::string message;
+};
+
+// The lists point into the members before them, so a handle is never copied.
+struct flatgrad_results {
+  explicit flatgrad_results(flatgrad::Arrays results);
+
+  const flatgrad::Arrays arrays;
+  std::vector<DLTensor> tensors;
+  std::vector<flatgrad_array> list;
+};
+
+struct flatgrad_model {
+  explicit flatgrad_model(const flatgrad::Model& wrapped);
+
+  const flatgrad::Model model;
+  const std::vector<flatgrad::InputInfo> inputs = model.inputs();
+  const std::vector<std::string> outputs = model.outputs();
+  std::vector<DLTensor> input_types;
+  std::vector<flatgrad_array> input_list;
+  std::vector<const char*> output_list;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace flatgrad::c {
+
+// Null if `work` went well.
+flatgrad_error* Attempt(absl::FunctionRef<void()> work);
+
+// Sets `*result` to a new handle of the value in the StatusOr that `work` returns, or else to null.
+template <typename Handle, typename Work>
+flatgrad_error* Produce(Handle** result, Work&& work) {
+  return Attempt([&] {
+    *api::NonNull(result, "the place for the result") = nullptr;
+    *result = new Handle(OrRefuse(work()));
+  });
+}
+
+inline const Model& ModelOf(const flatgrad_model* handle) {
+  return api::NonNull(handle, "the model")->model;
+}
+
+}  // namespace flatgrad::c

@@ -1,0 +1,122 @@
+// Models in C.
+#include "flatgrad/api/dlpack.h"
+#include "flatgrad/bindings/c/handles.h"
+
+using flatgrad::Model;
+using flatgrad::OrRefuse;
+using flatgrad::api::FromC;
+using flatgrad::api::NonNull;
+using flatgrad::c::Attempt;
+using flatgrad::c::ModelOf;
+using flatgrad::c::Produce;
+
+namespace {
+
+flatgrad_error* Call(decltype(&Model::Run) method, const flatgrad_model* model,
+                     const flatgrad_array* inputs, const flatgrad_option* options,
+                     flatgrad_results** results) {
+  if (results != nullptr) {
+    return Produce(results,
+                   [&] { return (ModelOf(model).*method)(FromC(inputs), FromC(options)); });
+  }
+  return Attempt([&] {
+    const flatgrad::Options given = FromC(options);
+    flatgrad::Require(given.contains("into"),
+                      "the place for the results is a null pointer, and there is no \"into\".");
+    OrRefuse((ModelOf(model).*method)(FromC(inputs), given));
+  });
+}
+
+}  // namespace
+
+flatgrad_model::flatgrad_model(const Model& wrapped) : model(wrapped) {
+  input_types.reserve(inputs.size());
+  for (const flatgrad::InputInfo& input : inputs) {
+    DLTensor& type = input_types.emplace_back(DLTensor{.device = {kDLCPU, 0}, .ndim = -1});
+    if (input.type) type.dtype = flatgrad::api::ToDLPack(*input.type);
+    if (input.shape) {
+      type.ndim = static_cast<int>(input.shape->size());
+      type.shape = const_cast<int64_t*>(input.shape->data());
+    }
+    input_list.push_back({input.name.c_str(), &type, 0});
+  }
+  input_list.push_back({});
+  for (const std::string& output : outputs) output_list.push_back(output.c_str());
+  output_list.push_back(nullptr);
+}
+
+flatgrad_error* flatgrad_load(const char* path, const flatgrad_option* options,
+                              flatgrad_model** model) {
+  return Produce(model, [&] { return Model::Load(NonNull(path, "the path"), FromC(options)); });
+}
+
+flatgrad_error* flatgrad_load_memory(const void* data, size_t bytes, const flatgrad_option* options,
+                                     flatgrad_model** model) {
+  return Produce(model, [&] {
+    return Model::FromMemory({static_cast<const char*>(data), data ? bytes : 0}, FromC(options));
+  });
+}
+
+flatgrad_error* flatgrad_save(const flatgrad_model* model, const char* path,
+                              const flatgrad_option* options) {
+  return Attempt([&] { OrRefuse(ModelOf(model).Save(NonNull(path, "the path"), FromC(options))); });
+}
+
+void flatgrad_model_free(flatgrad_model* model) { delete model; }
+
+const flatgrad_array* flatgrad_inputs(const flatgrad_model* model) {
+  return model == nullptr ? nullptr : model->input_list.data();
+}
+
+const char* const* flatgrad_outputs(const flatgrad_model* model) {
+  return model == nullptr ? nullptr : model->output_list.data();
+}
+
+flatgrad_error* flatgrad_parameters(const flatgrad_model* model, flatgrad_results** results) {
+  return Produce(results,
+                 [&]() -> absl::StatusOr<flatgrad::Arrays> { return ModelOf(model).parameters(); });
+}
+
+flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,
+                             const flatgrad_option* options, flatgrad_results** results) {
+  return Call(&Model::Run, model, inputs, options, results);
+}
+
+flatgrad_error* flatgrad_grad(const flatgrad_model* model, const flatgrad_array* inputs,
+                              const flatgrad_option* options, flatgrad_results** results) {
+  return Call(&Model::Grad, model, inputs, options, results);
+}
+
+flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model, const flatgrad_option* options,
+                                        flatgrad_model** result) {
+  return Produce(result, [&] { return ModelOf(model).WithGradients(FromC(options)); });
+}
+
+flatgrad_error* flatgrad_with_weights(const flatgrad_model* model, const flatgrad_array* weights,
+                                      flatgrad_model** result) {
+  return Produce(result, [&] { return ModelOf(model).WithWeights(FromC(weights)); });
+}
+
+flatgrad_error* flatgrad_with_loss(const flatgrad_model* model, const char* kind,
+                                   const flatgrad_option* options, flatgrad_model** result) {
+  return Produce(result, [&] {
+    return ModelOf(model).WithLoss(NonNull(kind, "the kind of loss"), FromC(options));
+  });
+}
+
+flatgrad_error* flatgrad_with_function(const flatgrad_model* model, const char* name,
+                                       const flatgrad_model* body, flatgrad_model** result) {
+  return Produce(result, [&] {
+    return ModelOf(model).WithFunction(NonNull(name, "the function's name"), ModelOf(body));
+  });
+}
+
+flatgrad_error* flatgrad_with_op(const flatgrad_model* model, const flatgrad_op* op,
+                                 flatgrad_model** result) {
+  return Produce(result, [&] { return ModelOf(model).WithOp(FromC(*NonNull(op, "the op"))); });
+}
+
+flatgrad_error* flatgrad_with_plugin(const flatgrad_model* model, const char* path,
+                                     flatgrad_model** result) {
+  return Produce(result, [&] { return ModelOf(model).WithPlugin(NonNull(path, "the path")); });
+}

@@ -1,0 +1,208 @@
+// All of flatgrad's C API, in C99. It mirrors the C++ one; docs/c.md is the guide.
+//
+// A function that can fail returns NULL, or an error that the caller frees. It then leaves its
+// result NULL and its handles usable. Nothing prints or exits, and there is no global state. Models
+// and results never change, so threads may share them. The _free functions take NULL too.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "flatgrad/version.h"
+
+// NOLINTBEGIN(readability-identifier-naming, modernize-use-nullptr)
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Of the library that is loaded. FLATGRAD_VERSION is that of this header.
+FLATGRAD_API const char* flatgrad_version(void);
+
+// ---- Errors
+
+typedef struct flatgrad_error flatgrad_error;
+
+// As absl::StatusCode: 1 cancelled, 3 invalid argument, 5 not found, 8 out of memory, ...
+FLATGRAD_API int flatgrad_error_code(const flatgrad_error* error);
+FLATGRAD_API const char* flatgrad_error_message(const flatgrad_error* error);
+FLATGRAD_API void flatgrad_error_free(flatgrad_error* error);
+
+// ---- Arrays
+
+#define FLATGRAD_MAX_RANK 32
+#define FLATGRAD_DL_BOOL 6  // DLPack's kDLBool, which its older headers lack.
+
+// A tensor on the CPU, dense and row-major, that a call uses in place. A list of them ends with a
+// NULL name, and NULL is an empty list.
+typedef struct flatgrad_array {
+  const char* name;
+  const DLTensor* tensor;
+  size_t bytes;  // How many there are at tensor->data, or 0 to trust the shape.
+} flatgrad_array;
+
+// Arrays that the library holds.
+typedef struct flatgrad_results flatgrad_results;
+
+// These last as long as the results. The list is sorted by name; a name it lacks gives NULL.
+FLATGRAD_API const flatgrad_array* flatgrad_results_list(const flatgrad_results* results);
+FLATGRAD_API const DLTensor* flatgrad_results_find(const flatgrad_results* results,
+                                                   const char* name);
+// Shares one array with a DLPack consumer, who calls its deleter. It may outlive the results.
+FLATGRAD_API flatgrad_error* flatgrad_results_export(const flatgrad_results* results,
+                                                     const char* name, DLManagedTensor** tensor);
+FLATGRAD_API void flatgrad_results_free(flatgrad_results* results);
+
+FLATGRAD_API flatgrad_error* flatgrad_load_arrays(const char* path, flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_save_arrays(const flatgrad_array* arrays, const char* path);
+
+// ---- Options, which docs/api.md lists, and attributes
+
+enum {
+  FLATGRAD_KIND_BOOL = 1,
+  FLATGRAD_KIND_INT,
+  FLATGRAD_KIND_FLOAT,
+  FLATGRAD_KIND_STRING,
+  FLATGRAD_KIND_INTS,
+  FLATGRAD_KIND_FLOATS,
+  FLATGRAD_KIND_STRINGS,
+  FLATGRAD_KIND_ARRAYS,
+  FLATGRAD_KIND_CANCELLATION
+};
+
+// A list of them ends with a NULL name, and NULL is an empty list:
+//   flatgrad_option options[] = {FLATGRAD_INT("epochs", 3), FLATGRAD_FLOAT("lr", 0.1), {0}};
+typedef struct flatgrad_option {
+  const char* name;
+  int kind;
+  int64_t integer;  // Also a bool, and the length of a list of numbers or strings.
+  double number;
+  const void* pointer;
+} flatgrad_option;
+
+// clang-format off
+#define FLATGRAD_BOOL(name, flag) {name, FLATGRAD_KIND_BOOL, flag, 0, NULL}
+#define FLATGRAD_INT(name, integer) {name, FLATGRAD_KIND_INT, integer, 0, NULL}
+#define FLATGRAD_FLOAT(name, number) {name, FLATGRAD_KIND_FLOAT, 0, number, NULL}
+#define FLATGRAD_STRING(name, text) {name, FLATGRAD_KIND_STRING, 0, 0, text}
+#define FLATGRAD_INTS(name, int64s, count) {name, FLATGRAD_KIND_INTS, count, 0, int64s}
+#define FLATGRAD_FLOATS(name, doubles, count) {name, FLATGRAD_KIND_FLOATS, count, 0, doubles}
+#define FLATGRAD_STRINGS(name, texts, count) {name, FLATGRAD_KIND_STRINGS, count, 0, texts}
+#define FLATGRAD_ARRAYS(name, list) {name, FLATGRAD_KIND_ARRAYS, 0, 0, list}
+#define FLATGRAD_CANCEL(cancellation) {"cancel", FLATGRAD_KIND_CANCELLATION, 0, 0, cancellation}
+// clang-format on
+
+typedef struct flatgrad_cancellation flatgrad_cancellation;
+
+FLATGRAD_API flatgrad_error* flatgrad_cancellation_new(flatgrad_cancellation** cancellation);
+// Stops the calls that have it as an option. Safe from any thread, and from a signal handler.
+FLATGRAD_API void flatgrad_cancel(const flatgrad_cancellation* cancellation);
+FLATGRAD_API void flatgrad_cancellation_free(flatgrad_cancellation* cancellation);
+
+// ---- Models. See flatgrad/model.h for what each call does.
+
+typedef struct flatgrad_model flatgrad_model;
+
+FLATGRAD_API flatgrad_error* flatgrad_load(const char* path, const flatgrad_option* options,
+                                           flatgrad_model** model);
+FLATGRAD_API flatgrad_error* flatgrad_load_memory(const void* data, size_t bytes,
+                                                  const flatgrad_option* options,
+                                                  flatgrad_model** model);
+FLATGRAD_API flatgrad_error* flatgrad_save(const flatgrad_model* model, const char* path,
+                                           const flatgrad_option* options);
+FLATGRAD_API void flatgrad_model_free(flatgrad_model* model);
+
+// Lists that last as long as the model. An input's tensor has no data, and holds what is declared:
+// -1 for any size, an ndim of -1 for any shape, and 0 bits for any dtype. The names end with NULL.
+FLATGRAD_API const flatgrad_array* flatgrad_inputs(const flatgrad_model* model);
+FLATGRAD_API const char* const* flatgrad_outputs(const flatgrad_model* model);
+// Do not write to these.
+FLATGRAD_API flatgrad_error* flatgrad_parameters(const flatgrad_model* model,
+                                                 flatgrad_results** results);
+
+// `results` may be NULL, if the option "into" has a buffer for all that is wanted.
+FLATGRAD_API flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,
+                                          const flatgrad_option* options,
+                                          flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_grad(const flatgrad_model* model,
+                                           const flatgrad_array* inputs,
+                                           const flatgrad_option* options,
+                                           flatgrad_results** results);
+
+// Each of these gives a further model, and either one may be freed first.
+FLATGRAD_API flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model,
+                                                     const flatgrad_option* options,
+                                                     flatgrad_model** result);
+FLATGRAD_API flatgrad_error* flatgrad_with_weights(const flatgrad_model* model,
+                                                   const flatgrad_array* weights,
+                                                   flatgrad_model** result);
+FLATGRAD_API flatgrad_error* flatgrad_with_loss(const flatgrad_model* model, const char* kind,
+                                                const flatgrad_option* options,
+                                                flatgrad_model** result);
+FLATGRAD_API flatgrad_error* flatgrad_with_function(const flatgrad_model* model, const char* name,
+                                                    const flatgrad_model* body,
+                                                    flatgrad_model** result);
+
+// ---- Custom ops. See flatgrad/custom_op.h and docs/custom-ops.md.
+
+// Nothing in it outlives the call. Later versions may append fields.
+typedef struct flatgrad_op_call {
+  void* user_data;
+  const DLTensor* inputs;
+  DLTensor* outputs;
+  const flatgrad_option* attributes;  // In the order and the kinds of the op's own.
+} flatgrad_op_call;
+
+// Returns NULL, or a message that lasts until this thread's next call.
+typedef const char* (*flatgrad_op_function)(const flatgrad_op_call* call);
+
+// The library copies all of it. Fields that a later version appends count as zeros.
+typedef struct flatgrad_op {
+  size_t struct_size;  // sizeof(flatgrad_op)
+  const char* name;
+  int inputs;
+  int outputs;
+  int float64;                        // Whether the kernels take it, beside float32.
+  const flatgrad_option* attributes;  // With their defaults.
+  // Optional. It gets no data, and corrects each output's dtype, ndim and shape, which start as the
+  // first input's. A shape has room for FLATGRAD_MAX_RANK sizes.
+  flatgrad_op_function infer;
+  flatgrad_op_function forward;
+  flatgrad_op_function backward;  // Optional.
+  void* user_data;                // It must outlive every model with this op.
+} flatgrad_op;
+
+FLATGRAD_API flatgrad_error* flatgrad_with_op(const flatgrad_model* model, const flatgrad_op* op,
+                                              flatgrad_model** result);
+FLATGRAD_API flatgrad_error* flatgrad_with_plugin(const flatgrad_model* model, const char* path,
+                                                  flatgrad_model** result);
+
+// A plugin defines this, and need not link to the library. It gives each op, and then NULL.
+FLATGRAD_API const flatgrad_op* flatgrad_plugin_op(size_t index);
+
+// ---- Building a model. See flatgrad/model_builder.h. Lists of names end with NULL.
+
+typedef struct flatgrad_builder flatgrad_builder;
+
+FLATGRAD_API flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder);
+// These leave their errors for flatgrad_build. A `type` is a tensor whose data is not looked at.
+FLATGRAD_API void flatgrad_add_input(flatgrad_builder* builder, const char* name,
+                                     const DLTensor* type_or_null);
+FLATGRAD_API void flatgrad_add_constant(flatgrad_builder* builder, const char* name,
+                                        const DLTensor* values);
+FLATGRAD_API void flatgrad_add_parameter(flatgrad_builder* builder, const char* name,
+                                         const DLTensor* values_or_type,
+                                         const char* initializer_or_null);
+FLATGRAD_API void flatgrad_add_node(flatgrad_builder* builder, const char* op,
+                                    const char* const* inputs, const char* const* outputs,
+                                    const flatgrad_option* attributes);
+FLATGRAD_API void flatgrad_add_output(flatgrad_builder* builder, const char* name);
+FLATGRAD_API void flatgrad_add_loss(flatgrad_builder* builder, const char* name);
+FLATGRAD_API flatgrad_error* flatgrad_build(const flatgrad_builder* builder,
+                                            const flatgrad_option* options, flatgrad_model** model);
+FLATGRAD_API void flatgrad_builder_free(flatgrad_builder* builder);
+
+#ifdef __cplusplus
+}
+#endif
+// NOLINTEND(readability-identifier-naming, modernize-use-nullptr)

@@ -1,0 +1,16 @@
+// All of flatgrad's C++ API.
+//
+//   absl::StatusOr<flatgrad::Model> model = flatgrad::Model::Load("model.onnx");
+//   std::vector<float> x = {1, 2};
+//   absl::StatusOr<flatgrad::Arrays> results = model->Run({{"x", {x, {1, 2}}}});
+//
+// Nothing here prints, exits or throws, and there is no global state. Work is spread over the
+// calling thread's tbb::task_arena.
+#pragma once
+
+#include "flatgrad/array.h"
+#include "flatgrad/custom_op.h"
+#include "flatgrad/model.h"
+#include "flatgrad/model_builder.h"
+#include "flatgrad/options.h"
+#include "flatgrad/version.h"

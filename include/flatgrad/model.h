@@ -1,0 +1,69 @@
+// A graph with its weights.
+#pragma once
+
+#include <optional>
+
+#include "absl/strings/string_view.h"
+#include "flatgrad/custom_op.h"
+
+namespace flatgrad {
+
+// An input as the model declares it.
+struct InputInfo {
+  std::string name;
+  std::optional<ElementType> type;
+  std::optional<Sizes> shape;  // -1 is any size.
+};
+
+// A model never changes, so any number of threads may use it at once, and a call that fails leaves
+// it as it was. Copies are cheap, and the With methods give a model that shares the rest.
+class FLATGRAD_API Model {
+ public:
+  // Reads .fg, its JSON form, ONNX or SameDiff. Large weights stay in the mapped file, which may be
+  // replaced but not overwritten in place.
+  static absl::StatusOr<Model> Load(const std::string& path, const Options& options = {});
+  // Copies `bytes`, unless the option "borrow" promises that they outlive the model and its
+  // results.
+  static absl::StatusOr<Model> FromMemory(absl::string_view bytes, const Options& options = {});
+
+  Model(const Model&) = default;  // There is no move, and so no empty model.
+  Model& operator=(const Model&) = default;
+
+  std::vector<InputInfo> inputs() const;
+  std::vector<std::string> outputs() const;
+  Arrays parameters() const;  // Read-only.
+
+  // These read `inputs` in place, where a parameter's name stands in for its stored value. Results
+  // are new arrays, or the caller's own if the option "into" names them. The first call with each
+  // set of options and shapes compiles a plan, which is kept.
+  absl::StatusOr<Arrays> Run(const Arrays& inputs, const Options& options = {}) const;
+  // The loss's gradients, each under the name of the value that it is for.
+  absl::StatusOr<Arrays> Grad(const Arrays& inputs, const Options& options = {}) const;
+
+  // A model with the gradients as further outputs, NAME.grad, to save or to differentiate again.
+  absl::StatusOr<Model> WithGradients(const Options& options = {}) const;
+  // Copies of `weights` replace the parameters and constants of their names.
+  absl::StatusOr<Model> WithWeights(const Arrays& weights) const;
+  // Stores a loss, "cross-entropy", "binary-cross-entropy" or "squared-error", between the output
+  // and a new input "labels".
+  absl::StatusOr<Model> WithLoss(const std::string& kind, const Options& options = {}) const;
+  absl::StatusOr<Model> WithOp(CustomOp op) const;
+  // The ops of a shared library (c_api.h), whose code then runs in this process.
+  absl::StatusOr<Model> WithPlugin(const std::string& path) const;
+  // Nodes whose op is `name` run `body`. A function NAME_bp is the partner of NAME.
+  absl::StatusOr<Model> WithFunction(const std::string& name, const Model& body) const;
+
+  // Atomically, and by the extension: .fg, .json, .onnx for a model that was loaded from such a
+  // file, or .safetensors or .npz for the parameters alone. Custom ops are saved by name only.
+  absl::Status Save(const std::string& path, const Options& options = {}) const;
+
+  // Internal.
+  struct State;
+  explicit Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  const State& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace flatgrad
