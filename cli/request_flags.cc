@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "flatgrad/cli/console.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::cli {
@@ -88,7 +89,7 @@ FedRequest RequestFlags::Values() const {
   return {std::move(request), std::move(fed)};
 }
 
-FedRequest RequestFlags::Gradients(bool will_run) const {
+FedRequest RequestFlags::Gradients(bool will_run, bool will_save) const {
   Graph graph = model.LoadInitialized();
   std::vector<ValueId> ends;  // Where the gradients start from.
   std::vector<ValueId> asked;
@@ -123,6 +124,7 @@ FedRequest RequestFlags::Gradients(bool will_run) const {
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
                           : runtime::AppendUpstreams(graph, ends, given, known);
+    if (!will_save) runtime::Recognise(graph, ends, asked);
     if (direction_files.empty()) {
       fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
       return;

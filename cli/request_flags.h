@@ -31,8 +31,8 @@ struct RequestFlags {
 
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;
-  // Unless it `will_run`, it needs no inputs.
-  FedRequest Gradients(bool will_run = true) const;
+  // Unless it `will_run`, it needs no inputs. A graph to be saved keeps its nodes as written.
+  FedRequest Gradients(bool will_run = true, bool will_save = false) const;
 
   // Binds the request and runs it once.
   runtime::BoundRequest Run(FedRequest fed) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
@@ -172,6 +173,7 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
 
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   std::vector<std::string> names = NamesOf(graph, values);
+  Recognise(graph, values);
   return {std::make_shared<Graph>(std::move(graph)), std::move(values), std::move(names)};
 }
 

@@ -22,7 +22,7 @@ flatgrad_library(flatgrad_test_support -O1 support/*.cc)
 target_link_libraries(flatgrad_test_support PUBLIC flatgrad_runtime flatgrad_formats GTest::gtest)
 flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_support)
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/compile/*.cc
-              runtime/execute/*.cc LINK flatgrad_test_support)
+              runtime/execute/*.cc runtime/recognise/*.cc LINK flatgrad_test_support)
 
 flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
 

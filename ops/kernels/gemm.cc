@@ -7,6 +7,9 @@ namespace flatgrad::kernels {
 namespace {
 
 constexpr int64_t kSumElements = 4096;  // Of the result, in one part of summing partial products.
+// Threads side by side fight over the cache lines where their columns meet, in every row. From this
+// many rows each, it costs less to give each its own rows and pack b for each.
+constexpr int64_t kOwnRows = 96;
 
 struct Range {
   int64_t begin;
@@ -159,6 +162,7 @@ int64_t BandGroups(const GemmPlan& plan, int threads) {
   for (; groups < plan.rows.parts; groups *= 2) {
     const int64_t tasks = strips * groups;
     const bool even = tasks % threads == 0;
+    if (groups < threads && plan.shape.m / groups >= 2 * kOwnRows) continue;
     if (tasks >= 4 * int64_t{threads} || (even && plan.shape.m / groups < 2 * tall)) break;
   }
   return groups;

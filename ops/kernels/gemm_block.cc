@@ -125,47 +125,39 @@ void Multiply(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step, 
   }
 }
 
-// Gathers kTileRows adjacent rows from each of `starts`, as [depth][kTileRows].
+// Copies `rows` adjacent rows of a transposed a, as [depth][kLeftRows].
 template <typename T>
-void PackLeft(const Matrix<T>& a, const int64_t* starts, int tiles, int64_t depth, T* room,
-              int64_t tile_step) {
-  constexpr int64_t kStepsAhead =
-      12;  // Each step is on another page, where no hardware prefetches.
+void PackLeft(const Matrix<T>& a, int64_t rows, int64_t depth, T* room) {
+  constexpr int kRows = GemmGeometry::kLeftRows;
+  constexpr int64_t kStepsAhead = 16;  // Each is on another page, where no hardware prefetches.
+  const hn::ScalableTag<T> d;
   const int64_t step = a.steps.column;
-  const int64_t span = starts[tiles - 1] + kTileRows - starts[0];
   const T* from = a.data;
-  for (int64_t k = 0; k < depth; ++k, from += step, room += kTileRows) {
-    const T* ahead = from + kStepsAhead * step + starts[0];
-    for (int64_t i = 0; i < span; i += kLineElements<T>) __builtin_prefetch(ahead + i);
-    __builtin_prefetch(ahead + span - 1);
-    for (int tile = 0; tile < tiles; ++tile) {
-      std::memcpy(room + tile * tile_step, from + starts[tile], kTileRows * sizeof(T));
+  for (int64_t k = 0; k < depth; ++k, from += step, room += kRows) {
+    const T* ahead = from + kStepsAhead * step;
+    FLATGRAD_UNROLL
+    for (int i = 0; i < kRows; i += kLineElements<T>) __builtin_prefetch(ahead + i);
+    __builtin_prefetch(ahead + kRows - 1);
+    if (rows < kRows) {
+      MoveExactly<false>(from, room, rows);
+      continue;
     }
+    FLATGRAD_UNROLL
+    for (int i = 0; i < kRows; i += kLanesOf<T>) hn::StoreU(hn::LoadU(d, from + i), d, room + i);
   }
 }
 
 template <typename T>
 void MultiplyPackingLeft(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
                          int64_t rows, int64_t columns, int64_t depth, bool accumulate, T* room) {
-  if (rows < kTileRows) return Multiply(a, b, c, c_row_step, rows, columns, depth, accumulate);
-  constexpr int kTiles = GemmGeometry::kLeftRows / kTileRows;
-  const int64_t tile_step = kTileRows * (depth + 16);  // Padded, so that tiles differ in cache set.
-  for (int64_t row = 0; row < rows;) {
-    // A short tile is gathered with the rows around it, all of which exist.
-    int64_t starts[kTiles + 1];
-    int tiles = 0;
-    for (int64_t next = row; next < rows && (tiles < kTiles || rows - next <= kTileRows);) {
-      starts[tiles++] = std::min(next, rows - kTileRows);
-      next += NextTileRows(rows - next);
-    }
-    PackLeft(a, starts, tiles, depth, room, tile_step);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int count = NextTileRows(rows - row);
-      const Matrix<T> packed = {room + tile * tile_step + row - starts[tile], {1, kTileRows}};
-      MultiplyTileRows(packed, b, c + row * c_row_step, c_row_step, count, columns, depth,
-                       accumulate);
-      row += count;
-    }
+  constexpr int kRows = GemmGeometry::kLeftRows;
+  for (int64_t row = 0, count = 0; row < rows; row += count) {
+    // A tile of one or two rows would be slow, so the last two groups share what is left.
+    const int64_t left = rows - row;
+    count = left <= kRows ? left : left < kRows + kTileRows ? kRows / 2 : kRows;
+    PackLeft(a.From(row, 0), count, depth, room);
+    Multiply({room, {1, kRows}}, b, c + row * c_row_step, c_row_step, count, columns, depth,
+             accumulate);
   }
 }
 

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int64_t kMaxRows = 48;    // Stepped together; bounds the scratch for their sums.
 constexpr int64_t kMaxDepth = 512;  // Of one pass over a panel.
-constexpr int64_t kEnoughRows = 8;  // For a thread to hide its own reading of all the weights.
-constexpr int64_t kMinStepWork = 200'000;  // Multiply-adds in a step that is worth a split, 5 us.
+constexpr int64_t kCachedWeights = 192 << 10;  // So many floats stay in the L2 cache.
+constexpr int64_t kMeetingWork = 250'000;  // Multiply-adds in the 4 us that threads take to meet.
 constexpr int64_t kRowPadding = 16;        // Keeps rows of sums out of each other's cache sets.
 
 // Some rows of the batch, and some of their units.
@@ -49,10 +49,16 @@ class Stepper {
     const int64_t batch = shape_.batch;
     const int64_t hidden = shape_.hidden;
     const int64_t threads = workers.threads();
-    // Reading the weights takes as long as multiplying about four rows by them.
-    const int64_t step_work = (batch + 3) * GateCount(shape_.cell) * hidden * hidden;
-    const int64_t unit_parts = std::min(threads, step_work / kMinStepWork * 2);
-    if (batch < kEnoughRows * threads && unit_parts > std::max<int64_t>(batch / kEnoughRows, 1)) {
+    // Reading the weights takes as long as multiplying a row by them, or four from the L3 cache.
+    const auto work = [](int64_t rows, int64_t weights) {
+      return (rows + (weights <= kCachedWeights ? 1 : 4)) * weights;
+    };
+    const int64_t weights = GateCount(shape_.cell) * hidden * hidden;
+    const int64_t step_work = work(batch, weights);
+    const int64_t unit_parts = std::clamp<int64_t>(2 * step_work / kMeetingWork, 1, threads);
+    // At each meeting, every row's state also moves between the cores.
+    if (work(batch, weights / unit_parts) + kMeetingWork + 100 * batch * hidden <
+        work(DivideRoundingUp(batch, threads), weights)) {
       const int64_t grain = RoundUp(DivideRoundingUp(hidden, unit_parts), blocks_.panel_columns);
       for (int64_t index = 0; index < stages; ++index) {
         workers.ForRanges(hidden, grain, [&](int64_t begin, int64_t end, std::byte* scratch) {
@@ -63,7 +69,7 @@ class Stepper {
       }
       return;
     }
-    const bool splits = step_work >= DivideRoundingUp(4 * kMinStepWork, stages);
+    const bool splits = step_work >= DivideRoundingUp(4 * kMeetingWork, stages);
     const int64_t parts =
         std::min(batch, RoundUp(DivideRoundingUp(batch, kMaxRows), splits ? threads : 1));
     workers.For(parts, [&](int64_t part, std::byte* scratch) {

@@ -1,0 +1,58 @@
+// What a pattern is written with. Internal.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "flatgrad/ops/expr.h"
+#include "flatgrad/runtime/train/walk.h"
+
+namespace flatgrad::runtime {
+
+// The pieces that one attempt at a pattern has gathered, from its last node backwards.
+class Match {
+ public:
+  // `numbers` has, for each value, the number that it is if it is a stored scalar.
+  Match(const Walk& walk, const std::vector<int>& readers,
+        const std::vector<std::optional<double>>& numbers)
+      : walk_(walk), readers_(readers), numbers_(numbers) {}
+
+  // The node that makes `value`, which becomes a piece, if its op is among `names` and it has at
+  // least `operands` operands.
+  const Node* Take(ValueId value, Walk::Ops names, size_t operands = 1);
+  // The same, only if nothing else reads the value.
+  const Node* TakeUnshared(ValueId value, Walk::Ops names, size_t operands = 1) {
+    return readers_[value] == 1 ? Take(value, names, operands) : nullptr;
+  }
+  // Whether `attempt` succeeds. If not, the pieces that it took are given back.
+  bool Try(absl::FunctionRef<bool()> attempt);
+  // Takes a node of two operands, and tries them in both orders.
+  bool TakeEitherWay(ValueId value, absl::string_view op,
+                     absl::FunctionRef<bool(ValueId, ValueId)> attempt);
+
+  std::optional<double> Number(ValueId value) const { return numbers_[value]; }
+
+  const std::vector<int>& pieces() const { return pieces_; }  // Nodes, perhaps more than once.
+
+ private:
+  const Walk& walk_;
+  const std::vector<int>& readers_;
+  const std::vector<std::optional<double>>& numbers_;
+  std::vector<int> pieces_;
+};
+
+// The pieces' operands and results, once shapes are known.
+using Values = absl::flat_hash_map<ValueId, ops::Expr>;
+// The fused form of the last piece's result, or nothing if the types do not suit it. It is only
+// asked if the result is float32.
+using Fusion = std::function<ops::Expr(const Values&)>;
+
+// Each is empty unless its pattern ends in `result`.
+Fusion MatchAttention(Match& match, ValueId result);
+Fusion MatchGelu(Match& match, ValueId result);
+Fusion MatchNorm(Match& match, ValueId result);
+Fusion MatchSoftmax(Match& match, ValueId result);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,183 @@
+#include "flatgrad/runtime/recognise/recognise.h"
+
+#include <algorithm>
+
+#include "flatgrad/ops/tracer.h"
+#include "flatgrad/runtime/recognise/match.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using ops::Expr;
+using ops::Exprs;
+
+struct Pattern {
+  const char* op;  // The space keeps it apart from any op that a file could mean.
+  Fusion (*match)(Match&, ValueId);
+};
+
+constexpr Pattern kPatterns[] = {{"fused attention", MatchAttention},
+                                 {"fused gelu", MatchGelu},
+                                 {"fused norm", MatchNorm},
+                                 {"fused softmax", MatchSoftmax}};
+
+struct Found {
+  std::vector<Node> pieces;  // In order.
+  ValueIds operands;
+  Fusion fusion;
+};
+
+// The registry of the patterns' ops, with all that those refer to.
+struct PatternOps {
+  explicit PatternOps(std::shared_ptr<const ops::OpRegistry> custom)
+      : parent(std::move(custom)), registry(parent ? parent.get() : &ops::BuiltinOps()) {}
+
+  std::shared_ptr<const ops::OpRegistry> parent;
+  ops::OpRegistry registry;
+  std::vector<Found> found;
+};
+
+// The pieces are expanded either way, which checks them. Whatever ends up unread costs nothing.
+Exprs Expand(const Found& found, const ops::Call& call) {
+  Values values;
+  for (size_t index = 0; index < found.operands.size(); ++index) {
+    values[found.operands[index]] = call[index];
+  }
+  for (const Node& piece : found.pieces) {
+    Exprs operands;
+    for (const ValueId input : piece.inputs) {
+      operands.push_back(input == kNoValue ? Expr() : values.at(input));
+    }
+    const absl::Status status = GuardedStatus([&] {
+      values[piece.outputs[0]] =
+          call.tracer().Apply({ops::BuiltinOps().Find(piece.op)}, operands, piece.attrs, 1)[0];
+    });
+    if (!status.ok()) OrRefuse(Within(Describe(piece), status));
+  }
+  const Expr plain = values.at(found.pieces.back().outputs[0]);
+  const Expr fused = plain.dtype() == kFloat32 && plain.size() > 0 ? found.fusion(values) : Expr();
+  return {fused && fused.type() == plain.type() ? fused : plain};
+}
+
+std::shared_ptr<const ops::OpRegistry> RegistryOf(std::shared_ptr<PatternOps> owner) {
+  for (const Pattern& pattern : kPatterns) {
+    owner->registry.Add({
+        .name = pattern.op,
+        .inputs = {ops::Many(ops::Untyped("x"))},
+        .attrs = {ops::RequiredAttr("match", AttrType::kInt)},
+        .expand = ops::Expansion(std::function([&found = owner->found](const ops::Call& call) {
+          const auto index = static_cast<size_t>(call.Int("match"));
+          Require(index < found.size() && found[index].operands.size() == call.inputs().size(),
+                  "a graph may not call this op");
+          return Expand(found[index], call);
+        })),
+    });
+  }
+  const ops::OpRegistry* registry = &owner->registry;
+  return {owner, registry};
+}
+
+// Empty if something else reads a value within the pieces, which would then be computed twice.
+Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>& readers) {
+  std::ranges::sort(pieces);
+  pieces.erase(std::unique(pieces.begin(), pieces.end()), pieces.end());
+  Found found;
+  absl::flat_hash_map<ValueId, int> readers_left;
+  for (const int index : pieces) {
+    const Node& piece = found.pieces.emplace_back(graph.nodes[index]);
+    for (const ValueId input : piece.inputs) {
+      if (input == kNoValue) continue;
+      if (const auto inner = readers_left.find(input); inner != readers_left.end()) {
+        --inner->second;
+      } else if (std::ranges::count(found.operands, input) == 0) {
+        found.operands.push_back(input);
+      }
+    }
+    if (index != pieces.back()) readers_left[piece.outputs[0]] = readers[piece.outputs[0]];
+  }
+  const bool closed =
+      std::ranges::all_of(readers_left, [](const auto& entry) { return entry.second == 0; });
+  return closed ? found : Found();
+}
+
+// Asking for a shape does not count, since it reads no element.
+std::vector<int> CountReaders(const Graph& graph, absl::Span<const ValueId> results) {
+  std::vector<int> readers(graph.value_count());
+  for (const Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) {
+      if (input != kNoValue && node.op != "shape_of") ++readers[input];
+    }
+  }
+  for (const ValueId value : graph.outputs) ++readers[value];
+  for (const ValueId value : results) ++readers[value];
+  return readers;
+}
+
+}  // namespace
+
+const Node* Match::Take(ValueId value, Walk::Ops names, size_t operands) {
+  const Node* node = walk_.MadeBy(value, names);
+  if (node == nullptr || node->outputs.size() != 1 || node->inputs.size() < operands ||
+      node->inputs[operands - 1] == kNoValue) {
+    return nullptr;
+  }
+  pieces_.push_back(walk_.IndexOf(value));
+  return node;
+}
+
+bool Match::Try(absl::FunctionRef<bool()> attempt) {
+  const size_t count = pieces_.size();
+  if (attempt()) return true;
+  pieces_.resize(count);
+  return false;
+}
+
+bool Match::TakeEitherWay(ValueId value, absl::string_view op,
+                          absl::FunctionRef<bool(ValueId, ValueId)> attempt) {
+  return Try([&] {
+    const Node* node = Take(value, {op}, 2);
+    return node != nullptr && (Try([&] { return attempt(node->inputs[0], node->inputs[1]); }) ||
+                               attempt(node->inputs[1], node->inputs[0]));
+  });
+}
+
+void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt) {
+  const Walk walk(graph);
+  // A fusion reads numbers off values that follow from constants, and no gradient would reach
+  // those.
+  if (std::ranges::any_of(wrt, [&](ValueId value) { return walk.IndexOf(value) >= 0; })) return;
+  const std::vector<int> readers = CountReaders(graph, results);
+  std::vector<std::optional<double>> numbers(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kConstant && leaf.data && leaf.data.size() == 1) {
+      numbers[leaf.value] = leaf.data.DoubleAt(0);
+    }
+  }
+  for (const ValueId value : wrt) numbers[value].reset();
+
+  auto owner = std::make_shared<PatternOps>(graph.custom_ops);
+  std::vector<bool> taken(graph.nodes.size());
+  // Backwards, so that a norm is met with its scale and bias.
+  for (size_t index = graph.nodes.size(); index-- > 0;) {
+    Node& node = graph.nodes[index];
+    if (taken[index] || node.outputs.size() != 1 || node.outputs[0] == kNoValue) continue;
+    for (const Pattern& pattern : kPatterns) {
+      Match match(walk, readers, numbers);
+      Fusion fusion = pattern.match(match, node.outputs[0]);
+      Found found = fusion ? Gather(graph, match.pieces(), readers) : Found();
+      if (found.pieces.empty()) continue;
+      for (const int piece : match.pieces()) taken[piece] = true;
+      node = {node.name,
+              pattern.op,
+              found.operands,
+              node.outputs,
+              {{"match", std::ssize(owner->found)}}};
+      found.fusion = std::move(fusion);
+      owner->found.push_back(std::move(found));
+      break;
+    }
+  }
+  if (!owner->found.empty()) graph.custom_ops = RegistryOf(std::move(owner));
+}
+
+}  // namespace flatgrad::runtime

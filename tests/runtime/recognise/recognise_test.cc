@@ -1,0 +1,190 @@
+// Each graph is written as an exporter would, and is its own oracle: the reference evaluator runs
+// the pieces as they stand.
+#include "flatgrad/runtime/recognise/recognise.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/compile/plan.h"
+#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/reference.h"
+#include "flatgrad/tests/support/checks.h"
+
+namespace flatgrad::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::Not;
+
+class Recognition : public ::testing::Test {
+ protected:
+  std::string Input(const std::string& name, Shape shape) {
+    fed_[name] = RandomTensor({kFloat32, std::move(shape)}, fed_.size());
+    return builder_.Input(name);
+  }
+  std::string Number(double value) {
+    return builder_.Constant(absl::StrCat("number", numbers_++), Tensor::Scalar(kFloat32, value));
+  }
+  std::string Apply(absl::string_view op, GraphBuilder::Names inputs, Attrs attrs = {}) {
+    return builder_.Apply(op, inputs, "", std::move(attrs));
+  }
+  std::string Reduce(absl::string_view op, const std::string& x, int64_t axis) {
+    return Apply(op, {x}, {{"axes", Ints{axis}}, {"keep_dims", true}});
+  }
+  std::string Scores() {
+    return Apply("matmul", {Input("q", {2, 3, 5, 8}), Input("k", {2, 3, 8, 7})});
+  }
+  std::string Attend(const std::string& scores, int64_t axis = -1) {
+    return Apply("matmul",
+                 {Apply("softmax", {scores}, {{"axis", axis}}), Input("v", {2, 3, 7, 4})});
+  }
+  std::string Normalized(const std::string& x, int64_t axis) {
+    const std::string d = Apply("subtract", {x, Reduce("reduce_mean", x, axis)});
+    const std::string variance = Reduce("reduce_mean", Apply("pow", {d, Number(2)}), axis);
+    return Apply("divide", {d, Apply("sqrt", {Apply("add", {variance, Number(0.01)})})});
+  }
+  std::string Gelu(const std::string& x, double divisor) {
+    const std::string erf = Apply("erf", {Apply("divide", {x, Number(divisor)})});
+    return Apply("multiply", {Apply("multiply", {x, Apply("add", {erf, Number(1)})}), Number(0.5)});
+  }
+
+  // Holds results and gradients against the pieces', and returns the ops and kernels that ran.
+  std::vector<std::string> Run(GraphBuilder::Names outputs, bool gradients = true) {
+    for (const absl::string_view output : outputs) builder_.Output(output);
+    const Graph pieces = Built(std::move(builder_));
+    Graph fused = pieces;
+    runtime::Recognise(fused, {});
+    std::vector<std::string> names = Compare(pieces, fused);
+    if (gradients) {
+      NamedTensors same = fed_;
+      const Graph expected = GradientGraph(pieces, same);
+      names = Compare(expected, GradientGraph(fused, fed_));
+    }
+    return names;
+  }
+
+  GraphBuilder builder_;
+
+ private:
+  std::vector<std::string> Compare(const Graph& pieces, const Graph& fused) {
+    const std::vector<Tensor> want =
+        OrRefuse(runtime::EvaluateReference(pieces, fed_, pieces.outputs));
+    const std::vector<Tensor> got = RunPlan(fused, fed_);
+    for (size_t index = 0; index < want.size(); ++index) {
+      EXPECT_TRUE(Close(got[index], want[index], 2e-5)) << "output " << index;
+    }
+    const auto session =
+        OrRefuse(runtime::Session::Create(std::make_shared<Graph>(fused), fused.outputs));
+    std::vector<Tensor> inputs;
+    for (const Leaf* leaf : session->inputs()) inputs.push_back(fed_.at(fused.NameOf(leaf->value)));
+    std::vector<std::string> names;
+    names.reserve(fused.nodes.size());
+    for (const Node& node : fused.nodes) names.push_back(node.op);
+    for (const auto plan = OrRefuse(session->PlanFor(inputs)); const auto& step : plan->steps) {
+      if (step.primitive != nullptr) names.push_back(absl::StrCat("kernel ", step.primitive->name));
+    }
+    return names;
+  }
+
+  NamedTensors fed_;
+  int numbers_ = 0;
+};
+
+TEST_F(Recognition, FindsAttentionWithScaledScoresAndAMask) {
+  const std::string mask = Apply("multiply", {Input("mask", {2, 1, 1, 7}), Number(3)});
+  const std::string y = Attend(Apply("add", {mask, Apply("divide", {Scores(), Number(2.8)})}));
+  EXPECT_THAT(Run({y}), Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionAsPyTorchExportsIt) {
+  const std::string root = Apply("sqrt", {Number(0.3)});
+  const std::string p =
+      Apply("softmax", {Apply("matmul", {Apply("multiply", {Input("q", {3, 5, 8}), root}),
+                                         Apply("multiply", {root, Input("k", {3, 8, 7})})})});
+  const std::string guarded = Apply("where", {Apply("isnan", {p}), Number(0), p});
+  EXPECT_THAT(Run({Apply("matmul", {Apply("identity", {guarded}), Input("v", {7, 4})})}),
+              Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionWithTransposedKeys) {
+  const std::string scores =
+      Apply("matmul", {Input("q", {2, 3, 5, 8}), Input("k", {7, 8})}, {{"transpose_b", true}});
+  EXPECT_THAT(Run({Attend(scores)}), Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, AQueryThatSeesNothingStaysNan) {
+  const std::string mask =
+      builder_.Constant("mask", Tensor::FromDoubles({kFloat32, {5, 1}}, {0, -HUGE_VAL, 0, 1, 0}));
+  EXPECT_THAT(Run({Attend(Apply("add", {Scores(), mask}))}, /*gradients=*/false),
+              Contains("kernel attention"));
+}
+
+TEST_F(Recognition, ATrainedTemperatureGetsItsGradient) {
+  EXPECT_THAT(Run({Attend(Apply("multiply", {Scores(), Input("temperature", {})}))}),
+              Not(Contains("kernel attention")));
+}
+
+TEST_F(Recognition, ASoftmaxOverQueriesIsNoAttention) {
+  EXPECT_THAT(Run({Attend(Scores(), /*axis=*/2)}), Not(Contains("kernel attention")));
+}
+
+TEST_F(Recognition, AValueThatIsAskedForStaysWhole) {
+  const std::string scores = Scores();
+  EXPECT_THAT(Run({Attend(scores), scores}), Not(Contains("fused attention")));
+}
+
+TEST_F(Recognition, FindsLayerNormWithItsScaleAndBias) {
+  const std::string scaled =
+      Apply("multiply", {Normalized(Input("x", {3, 2, 19}), -1), Input("scale", {19})});
+  EXPECT_THAT(Run({Apply("add", {Input("bias", {19}), scaled})}), Contains("kernel row_norm_bp"));
+}
+
+TEST_F(Recognition, AScaleForEachRowIsAppliedAfterTheNorm) {
+  const std::string scaled =
+      Apply("multiply", {Normalized(Input("x", {3, 19}), 1), Input("scale", {2, 3, 1})});
+  EXPECT_THAT(Run({Apply("add", {scaled, Input("bias", {19})})}), Contains("kernel row_norm_bp"));
+}
+
+TEST_F(Recognition, ANormOverAnotherAxisRunsAsWritten) {
+  EXPECT_THAT(Run({Normalized(Input("x", {5, 5}), 0)}), Not(Contains("kernel row_norm")));
+}
+
+TEST_F(Recognition, FindsRmsNorm) {
+  const std::string x = Input("x", {3, 19});
+  const std::string mean = Reduce("reduce_mean", Apply("multiply", {x, x}), -1);
+  const std::string root = Apply("sqrt", {Apply("add", {mean, Number(0.1)})});
+  const std::string y = Apply("multiply", {x, Apply("divide", {Number(1), root})});
+  EXPECT_THAT(Run({Apply("multiply", {Input("scale", {19}), y})}), Contains("kernel row_norm_bp"));
+}
+
+TEST_F(Recognition, FindsSoftmax) {
+  const std::string x = Input("x", {3, 19});
+  const std::string e = Apply("exp", {Apply("subtract", {x, Reduce("reduce_max", x, 1)})});
+  EXPECT_THAT(Run({Apply("divide", {e, Reduce("reduce_sum", e, 1)})}),
+              Contains("kernel softmax_bp"));
+}
+
+TEST_F(Recognition, FindsGelu) {
+  EXPECT_THAT(Run({Gelu(Input("x", {3, 19}), std::numbers::sqrt2)}), Contains("fused gelu_bp"));
+}
+
+TEST_F(Recognition, AnotherConstantIsNoGelu) {
+  EXPECT_THAT(Run({Gelu(Input("x", {3, 19}), 1.414)}), Not(Contains("fused gelu")));
+}
+
+TEST_F(Recognition, FindsTheTanhFormOfGelu) {
+  const std::string x = Input("x", {3, 19});
+  const std::string cubic = Apply("multiply", {Apply("pow", {x, Number(3)}), Number(0.044715)});
+  const std::string curve = Apply(
+      "tanh",
+      {Apply("multiply", {Apply("add", {x, cubic}), Number(std::sqrt(2 / std::numbers::pi))})});
+  EXPECT_THAT(Run({Apply("multiply",
+                         {Apply("multiply", {x, Number(0.5)}), Apply("add", {curve, Number(1)})})}),
+              Contains("fused gelu_bp"));
+}
+
+}  // namespace
+}  // namespace flatgrad::testing
