@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Check real pretrained models: outputs against ONNX Runtime, gradients against PyTorch.
 
-Needs torch, transformers, timm, onnx, onnxscript and onnxruntime. The first run downloads
+Needs torch, transformers 5, timm, onnx, onnxscript and onnxruntime. The first run downloads
 each model from Hugging Face and exports it into the folder; later runs reuse that.
 """
 
@@ -10,7 +10,7 @@ import hashlib
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ MAX_GRADIENT_ERROR = 1e-3
 # Some gradients are zero but for rounding, such as that of the keys' bias in attention. So a
 # tensor's error is relative to its norm, or to this share of the largest norm if that is more.
 NORM_FLOOR = 1e-4
+KINK_WIDTH = 1e-5  # Of the deviation of a layer's values, which float32 gets right to about 1e-6.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ MODELS = [
     ),
     Model("distilbert/distilgpt2", "AutoModelForCausalLM", text, BOTH),
     Model("facebook/dinov2-small", "AutoModel", picture("pixel_values"), ("torchscript",)),
-    Model("google-t5/t5-small", "AutoModelForSeq2SeqLM", translation, ("dynamo",)),
+    Model("google-t5/t5-small", "AutoModelForSeq2SeqLM", translation, ("torchscript",)),
     Model("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", speech, ("dynamo",)),
 ]
 
@@ -119,61 +120,85 @@ def export(module: Any, inputs: Arrays, source: str, path: Path) -> None:
         input_names=list(inputs),
         output_names=["y"],
         dynamo=source == "dynamo",
+        verbose=False,
         **options,
     )
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How an initializer holds a parameter. Exporters rename, transpose and rescale them."""
+
+    parameter: str
+    transposed: bool = False
+    factor: np.ndarray | float = 1.0
+
+    def gradient(self, of_initializer: np.ndarray) -> np.ndarray:
+        return (of_initializer.T if self.transposed else of_initializer) * self.factor
 
 
 def digest(array: np.ndarray) -> str:
     return f"{array.shape} {hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()}"
 
 
-def match_weights(module: Any, path: Path) -> dict[str, tuple[str, bool]]:
-    """Each initializer's parameter, and whether it is transposed. Exporters rename them."""
-    import onnx
+def match_weights(module: Any, graph: Any) -> dict[str, Copy]:
+    from onnx.numpy_helper import to_array
 
-    by_value: dict[str, list[tuple[str, bool]]] = {}
-    for name, parameter in module.named_parameters():
-        value = parameter.detach().numpy()
-        by_value.setdefault(digest(value), []).append((name, False))
+    parameters = {name: value.detach().numpy() for name, value in module.named_parameters()}
+    by_value: dict[str, list[Copy]] = {}
+    for name, value in parameters.items():
+        by_value.setdefault(digest(value), []).append(Copy(name))
         if value.ndim == 2:
-            by_value.setdefault(digest(value.T), []).append((name, True))
-    found = {
-        tensor.name: by_value.get(digest(onnx.numpy_helper.to_array(tensor)), [])
-        for tensor in onnx.load(path).graph.initializer
-    }
-    return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
+            by_value.setdefault(digest(value.T), []).append(Copy(name, transposed=True))
+    copies = {}
+    for tensor in graph.initializer:
+        stored = to_array(tensor)
+        matches = by_value.get(digest(stored), [])
+        if len(matches) == 1:
+            copies[tensor.name] = matches[0]
+        elif not matches and stored.ndim == 4 and tensor.name in parameters:
+            # A batch norm was folded into this convolution, and scaled each filter.
+            filters = parameters[tensor.name].astype(np.float64)
+            overlap = (stored * filters).sum((1, 2, 3), keepdims=True)
+            factor = overlap / np.square(filters).sum((1, 2, 3), keepdims=True)
+            copies[tensor.name] = Copy(tensor.name, factor=factor)
+    return copies
 
 
-def prepare(model: Model, source: str, folder: Path) -> None:
-    """Write the model, its inputs, an upstream gradient and the right answers."""
-    import onnxruntime
+def share_kinks(module: Any, activations: list[np.ndarray]) -> None:
+    """Make each ReLU take flatgrad's side wherever its input is zero but for rounding.
+
+    The slope jumps there, and one such element among a ResNet's two million moves the first
+    layer's gradient by 0.4%.
+    """
     import torch
 
-    rng = np.random.default_rng(0)
-    inputs = model.inputs(rng)
-    module = load(model, list(inputs))
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "model.onnx"
-    export(module, inputs, source, path)
-    session = onnxruntime.InferenceSession(path)
-    output_name, output = session.get_outputs()[0].name, session.run(None, inputs)[0]
-    upstream = rng.standard_normal(output.shape, dtype=np.float32)
+    pending = iter(activations)
 
-    weights = match_weights(module, path)
+    def rectify(_: Any, inputs: tuple[Any], output: Any) -> Any:
+        x = inputs[0]
+        theirs = torch.from_numpy(next(pending)).reshape(x.shape) > 0
+        return torch.where(x.abs() < KINK_WIDTH * x.std(), x * theirs, output)
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.ReLU):
+            layer.inplace = False
+            layer.register_forward_hook(rectify)
+
+
+def torch_gradients(module: Any, inputs: Arrays, upstream: np.ndarray) -> Arrays:
+    """Of the parameters and the float inputs, in float64."""
+    import torch
+
     tensors = {name: torch.from_numpy(value) for name, value in inputs.items()}
     floats = {k: v.double().requires_grad_() for k, v in tensors.items() if v.is_floating_point()}
     module.double()(*(tensors | floats).values()).backward(torch.from_numpy(upstream).double())
     leaves = floats | dict(module.named_parameters())
-    weights |= {name: (name, False) for name in floats}
-    used = {name: match for name, match in weights.items() if leaves[match[0]].grad is not None}
+    return {name: leaf.grad.numpy() for name, leaf in leaves.items() if leaf.grad is not None}
 
-    np.savez(folder / "inputs.npz", **inputs)
-    np.savez(folder / "outputs.npz", **{output_name: output})
-    np.savez(folder / "upstream.npz", **{output_name: upstream})
-    gradients = {name: leaves[name].grad.float().numpy() for name, _ in used.values()}
-    np.savez(folder / "gradients.npz", **gradients)
-    lines = [f"{name}\t{owner}\t{int(transposed)}\n" for name, (owner, transposed) in used.items()]
-    (folder / "weights.tsv").write_text("".join(lines))
+
+def repeated(flag: str, names: Iterable[str]) -> list[str]:
+    return [word for name in names for word in (flag, name)]
 
 
 def call(flatgrad: Path, verb: str, folder: Path, *flags: str | Path) -> Arrays:
@@ -191,17 +216,57 @@ def worst_error(got: Arrays, want: Arrays) -> float:
     return float(np.max([np.linalg.norm(got[k] - want[k]) / max(norms[k], floor) for k in want]))
 
 
-def measure(flatgrad: Path, folder: Path) -> tuple[float, float, int]:
-    """The errors of the output and of the gradients, and the number of gradients."""
-    output_error = worst_error(call(flatgrad, "run", folder), dict(np.load(folder / "outputs.npz")))
-    weights = [line.split("\t") for line in (folder / "weights.tsv").read_text().splitlines()]
-    wrt = [word for name, _, _ in weights for word in ("--wrt", name)]
-    got = call(flatgrad, "grad", folder, "--upstream", folder / "upstream.npz", *wrt)
+def output_error(flatgrad: Path, folder: Path, inputs: Arrays) -> tuple[float, Arrays]:
+    """The error of the outputs, and ONNX Runtime's."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    want = dict(zip(names, session.run(None, inputs), strict=True))
+    return worst_error(call(flatgrad, "run", folder), want), want
+
+
+def gradient_error(
+    flatgrad: Path, folder: Path, module: Any, inputs: Arrays, upstream: Arrays
+) -> tuple[float, int]:
+    """The worst error of any gradient, and their number."""
+    import onnx
+
+    graph = onnx.load(folder / "model.onnx").graph
+    copies = match_weights(module, graph) | {name: Copy(name) for name in inputs}
+    if relus := [node.output[0] for node in graph.node if node.op_type == "Relu"]:
+        activations = call(flatgrad, "run", folder, *repeated("--output", relus))
+        share_kinks(module, [activations[name] for name in relus])
+    want = torch_gradients(module, inputs, *upstream.values())
+    copies = {name: copy for name, copy in copies.items() if copy.parameter in want}
+    np.savez(folder / "upstream.npz", **upstream)
+    flags = ["--upstream", str(folder / "upstream.npz"), *repeated("--wrt", copies)]
     # A file may hold a tied weight twice, and the gradient is then the sum of both.
     sums: Arrays = {}
-    for name, owner, transposed in weights:
-        sums[owner] = sums.get(owner, 0) + (got[name].T if transposed == "1" else got[name])
-    return output_error, worst_error(sums, dict(np.load(folder / "gradients.npz"))), len(sums)
+    for name, gradient in call(flatgrad, "grad", folder, *flags).items():
+        owner = copies[name].parameter
+        sums[owner] = sums.get(owner, 0) + copies[name].gradient(gradient)
+    return worst_error(sums, {name: want[name] for name in sums}), len(sums)
+
+
+def check(model: Model, source: str, folder: Path, flatgrad: Path | None) -> bool:
+    """Export the model if that is still to do, and print its row."""
+    rng = np.random.default_rng(0)
+    inputs = model.inputs(rng)
+    module = load(model, list(inputs))
+    if not (folder / "inputs.npz").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        export(module, inputs, source, folder / "model.onnx")
+        np.savez(folder / "inputs.npz", **inputs)
+    if flatgrad is None:
+        return True
+    output, results = output_error(flatgrad, folder, inputs)
+    upstream = {k: rng.standard_normal(v.shape, dtype=np.float32) for k, v in results.items()}
+    gradient, count = gradient_error(flatgrad, folder, module, inputs, upstream)
+    good = output <= MAX_OUTPUT_ERROR and gradient <= MAX_GRADIENT_ERROR
+    cells = f"{model.repository} | {source} | {output:.1e} | {count} | {gradient:.1e}"
+    print(f"| {cells} |{'' if good else ' FAILED'}", flush=True)
+    return good
 
 
 def main() -> int:
@@ -215,17 +280,8 @@ def main() -> int:
     failed = False
     for model, source in [(model, source) for model in MODELS for source in model.sources]:
         name = f"{Path(model.repository).name}-{source if source in BOTH else 'published'}"
-        if arguments.only not in name:
-            continue
-        folder = arguments.folder / name
-        if not (folder / "weights.tsv").exists():
-            prepare(model, source, folder)
-        if arguments.flatgrad:
-            output, gradient, count = measure(arguments.flatgrad, folder)
-            good = output <= MAX_OUTPUT_ERROR and gradient <= MAX_GRADIENT_ERROR
-            failed |= not good
-            cells = f"{model.repository} | {source} | {output:.1e} | {count} | {gradient:.1e}"
-            print(f"| {cells} |{'' if good else ' FAILED'}", flush=True)
+        if arguments.only in name:
+            failed |= not check(model, source, arguments.folder / name, arguments.flatgrad)
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-// The distinct elements or slices of a tensor.
+// The distinct elements or slices of a tensor, and counts of n-grams.
 #include <algorithm>
 #include <numeric>
 
@@ -77,6 +77,55 @@ Exprs Unique(const Call& call) {
   return {Gather(x, firsts, axis), firsts, runs, counts};
 }
 
+// For rows of tokens, how often each column's n-gram of the pool [count, n] occurs.
+Expr CountNgrams(Expr rows, Expr pool, Expr columns, int64_t width, int64_t most_skipped) {
+  const int64_t n = pool.dim(1);
+  const int64_t length = rows.dim(1);
+  Exprs places;
+  for (int64_t skipped = 0; skipped <= (n == 1 ? 0 : most_skipped); ++skipped) {
+    const int64_t starts = length - (n - 1) * (skipped + 1);
+    if (starts <= 0) break;
+    places.push_back(ArangeAlong(rows, starts, 0, 2) +
+                     Arange(rows, n) * static_cast<double>(skipped + 1));
+  }
+  if (places.empty() || rows.size() == 0) return Full(rows, {kFloat32, {rows.dim(0), width}}, 0);
+  const Expr all = Concat({pool, Reshape(Gather(rows, Concat(places, 0), 1), {-1, n})}, 0);
+  const Exprs kinds = Split(ApplyAll("unique", {all}, {{"axis", 0}}, 3)[2], 0,
+                            {pool.dim(0), all.dim(0) - pool.dim(0)});
+  // An n-gram that the pool lacks is counted in a spare column.
+  const Expr spare = Full(all, {kInt64, {all.dim(0)}}, static_cast<double>(width));
+  const Expr column_of_kind = Apply("scatter_elements", {spare, kinds[0], columns});
+  const Expr hits = Reshape(Gather(column_of_kind, kinds[1], 0), {rows.dim(0), 1, -1, 1});
+  const Expr counts = PutOnZeros(width + 1, hits, Full(all, {kFloat32, hits.shape()}, 1));
+  return Reshape(Slice(counts, 2, 0, width), {rows.dim(0), width});
+}
+
+Expr TfIdf(const Call& call) {
+  const Expr x = AsIndices(call[0]);
+  Require(x.rank() == 1 || x.rank() == 2, "x must be [rows, tokens], but is ", ToString(call[0]));
+  const Expr rows = x.rank() == 1 ? ExpandDims(x, 0) : x;
+  const Expr columns = CheckedUpTo(call[2], kMaxElements, "column");
+  const int64_t width = columns.size() == 0 ? 0 : Max(columns, {0}).ReadInt() + 1;
+  Ints bounds = call.IntList("ngram_counts");
+  bounds.push_back(call[1].size());
+  Require(std::ranges::is_sorted(bounds) && bounds[0] >= 0,
+          "ngram_counts must ascend within the pool");
+  Expr counts = Full(x, {kFloat32, {rows.dim(0), width}}, 0);
+  for (int64_t n = 1, first = 0; n < std::ssize(bounds); ++n) {
+    const int64_t count = (bounds[n] - bounds[n - 1]) / n;
+    if (count > 0 && n >= call.Int("min_gram_length") && n <= call.Int("max_gram_length")) {
+      const Expr pool = Reshape(Slice(AsIndices(call[1]), 0, bounds[n - 1], count * n), {count, n});
+      counts = counts + CountNgrams(rows, pool, Slice(columns, 0, first, count), width,
+                                    call.Int("max_skip_count"));
+    }
+    first += count;
+  }
+  const int mode = call.Choice("mode", {"TF", "IDF", "TFIDF"});
+  if (mode == 1) counts = Minimum(counts, 1);
+  if (mode != 0 && call[3]) counts = counts * Cast(call[3], kFloat32);
+  return x.rank() == 1 ? Squeeze(counts, 0) : counts;
+}
+
 }  // namespace
 
 void AddDistinctOps(OpRegistry& registry) {
@@ -109,6 +158,25 @@ void AddDistinctOps(OpRegistry& registry) {
                   "[2,3]{1,1,1,1,0,1} axis=1 kink -> [2,2]{1,1,0,1}",
                   "[3]{nan,inf,nan} kink -> [3]{inf,nan,nan}", "[2,3]", "[0]", "[2,0] axis=0"},
   }));
+  registry.Add({
+      .name = "tf_idf",
+      .doc = "ONNX's TfIdfVectorizer for integer tokens: how often each n-gram of the pool occurs "
+             "in each row, in float32 and in the n-gram's column. Those of length n start at "
+             "ngram_counts[n - 1]. Mode TFIDF weights the columns, and IDF also counts at most 1.",
+      .inputs = {Index("x"), Index("pool"), Index("columns"), Optional(Untyped("weights"))},
+      .attrs = {RequiredAttr("ngram_counts", AttrType::kInts),
+                {"min_gram_length", 1},
+                {"max_gram_length", 1},
+                {"max_skip_count", 0},
+                {"mode", "TF"}},
+      .no_gradient = true,
+      .expand = TfIdf,
+      .samples = {"int32[4]{1,2,1,2} int64[3]{2,1,1} int64[2]{1,0} ngram_counts=[0,1] "
+                  "max_gram_length=2 max_skip_count=1 -> float32[2]{1,2}",
+                  R"(int64[2,2]{5,5,6,7} int64[2]{5,6} int64[2]{0,1} [2]{3,4} mode="IDF" )"
+                  "ngram_counts=[0] -> float32[2,2]{3,0,0,4}"},
+      .rejects = {{"int64[1]{0} int64[1]{0} int64[1]{0} ngram_counts=[2]", "ascend"}},
+  });
 }
 
 }  // namespace flatgrad::ops

@@ -105,15 +105,20 @@ Expr AveragePool(const Call& call) {
                        WindowCounts(x, padded, call.Bool("count_include_pad")));
 }
 
-Expr LpPool(const Call& call) {
-  const Expr x = call[0];
+// The p-norm of the elements that `sum` adds up.
+Expr NormOf(const Call& call, Expr x, absl::FunctionRef<Expr(Expr)> sum) {
   const double p = call.Float("p");
   Require(p > 0 && std::isfinite(p), "p is ", p, ", but must be positive and finite.");
+  const Expr sums = sum(p == 2 ? Square(x) : Pow(Abs(x), p));
+  return Where(Equal(sums, 0), 0, p == 2 ? Sqrt(sums) : Pow(sums, 1 / p));
+}
+
+Expr LpPool(const Call& call) {
+  const Expr x = call[0];
   const Window window = PoolWindow(call).window;
   if (const Expr empty = EmptyResult(x, window)) return empty;
-  const Expr images = ChannelsLast(x);
-  const Expr sums = WindowSum(p == 2 ? Square(images) : Pow(Abs(images), p), window);
-  return ChannelsFirst(Where(Equal(sums, 0), 0, p == 2 ? Sqrt(sums) : Pow(sums, 1 / p)));
+  return ChannelsFirst(
+      NormOf(call, ChannelsLast(x), [&](Expr powers) { return WindowSum(powers, window); }));
 }
 
 // The shape of x with one pixel in each image.
@@ -128,6 +133,11 @@ Expr GlobalAveragePool(Expr x) {
   const Shape shape = GlobalShape(x);
   const Ints axes = Iota(x.rank());
   return Reshape(Mean(x, IntSpan(axes).subspan(2)), shape);
+}
+
+Expr GlobalLpPool(const Call& call) {
+  const Shape shape = GlobalShape(call[0]);
+  return NormOf(call, call[0], [&](Expr powers) { return SumTo(powers, shape); });
 }
 
 Expr GlobalMaxPool(Expr x) {
@@ -269,6 +279,14 @@ void AddPoolingOps(OpRegistry& registry) {
       .expand = GlobalAveragePool,
       .samples = {"[1,2,2]{1,3,4,8} -> [1,2,1]{2,6}", "[2,3,4,5]"},
       .rejects = {{"[3]", "must start with [batch, channels]"}},
+  });
+  registry.Add({
+      .name = "global_lp_pool",
+      .doc = "lp_pool over all axes after [batch, channels], which stay with size 1.",
+      .inputs = {"x"},
+      .attrs = {{"p", 2.0}},
+      .expand = GlobalLpPool,
+      .samples = {"[1,2,2]{3,-4,6,8} -> [1,2,1]{5,10}", "[2,1,3,2]~0.5..2 p=3"},
   });
   registry.Add({
       .name = "global_max_pool",

@@ -71,6 +71,17 @@ Expr Dequantize(const Call& call) {
   return Cast(steps * scale, call.Has("dtype") ? call.DTypeAttr("dtype") : scale.dtype());
 }
 
+Expr FakeQuantize(const Call& call) {
+  const Expr integers = Apply("quantize", call.inputs(), call.attrs());
+  return Apply("dequantize", {integers, call[1], call[2]}, call.attrs());
+}
+
+Exprs FakeQuantizeBp(const Backward& b) {
+  const Expr steps = Apply("round", {b[0] / Spread(b, b[1])});
+  const Expr unclipped = b[2] ? Cast(steps, kFloat64) + Spread(b, b[2]) : steps;
+  return {Where(Equal(Apply("quantize", b.inputs(), b.attrs()), unclipped), b.upstream(), 0)};
+}
+
 Exprs DynamicQuantize(const Call& call) {
   const Expr x = call[0];
   const Expr low = Minimum(Min(x, Iota(x.rank())), 0);
@@ -173,6 +184,17 @@ void AddConversions(OpRegistry& registry) {
       .expand = Dequantize,
       .samples = {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
                   "int8[1,3]{1,2,3} [1,2]{2,10} block_size=2 -> [1,3]{2,4,30}"},
+  });
+  registry.Add({
+      .name = "fake_quantize",
+      .doc = "quantize and then dequantize. As in PyTorch, the gradient passes straight through to "
+             "x wherever the integer does not saturate, and the scale gets none.",
+      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .attrs = {{"axis", 1}, {"block_size", 0}},
+      .expand = FakeQuantize,
+      .bp = FakeQuantizeBp,
+      .samples =
+          {"[4]{-9,1,3,1000} []{2} uint8[]{1} kink -> [4]{-2,0,4,508} <- [4]{0,1,1,0} []{0}"},
   });
   registry.Add({
       .name = "dynamic_quantize",

@@ -71,6 +71,18 @@ Expr Bernoulli(const Call& call) {
   return Cast(Units(call, p.type()) < p, call.Has("dtype") ? call.DTypeAttr("dtype") : p.dtype());
 }
 
+// The largest of the logits plus Gumbel noise is a draw from their softmax.
+Expr Multinomial(const Call& call) {
+  const Expr logits = call[0];
+  Require(logits.rank() == 2, "logits must be [batch, classes], but are ", ToString(logits));
+  const Shape shape = {logits.dim(0), call.Int("sample_size"), logits.dim(1)};
+  CheckShape(shape);
+  const Expr noise = -Log(-Log(Units(call, {kFloat64, shape}) + 0x1p-25));
+  const Expr drawn =
+      Apply("argmax", {ExpandDims(logits, 1) + noise}, {{"axis", 2}, {"keepdims", false}});
+  return Cast(drawn, call.DTypeAttr("dtype"));
+}
+
 Exprs Dropout(const Call& call) {
   const Expr x = call[0];
   const bool training = call[2] ? call[2].ReadInt() != 0 : call.Bool("training");
@@ -117,6 +129,16 @@ void AddRandomOps(OpRegistry& registry) {
       .no_gradient = true,
       .expand = Bernoulli,
       .samples = {"[4]{0,1,1,0} -> [4]{0,1,1,0}", R"([3,19]~0..1 int64[]{7} dtype="bool")"},
+  });
+  registry.Add({
+      .name = "multinomial",
+      .doc = "sample_size classes for each row, drawn from the softmax of its logits.",
+      .inputs = {"logits", Optional(Index("key"))},
+      .attrs = {{"sample_size", 1}, {"dtype", kInt32}, {"seed", 0}},
+      .no_gradient = true,
+      .expand = Multinomial,
+      .samples = {"[2,2]{-inf,0,99,0} sample_size=3 -> int32[2,3]{1,1,1,0,0,0}"},
+      .rejects = {{"[3]", "[batch, classes]"}},
   });
   registry.Add({
       .name = "dropout",

@@ -161,6 +161,9 @@ Expr Resize(const Call& call) {
           sizes.empty() ? "neither" : "both");
   std::vector<ResizedAxis> axes =
       sizes.empty() ? ByScales(x, listed, scales) : BySizes(call, listed, sizes);
+  if (call.Bool("whole_sizes")) {
+    for (ResizedAxis& axis : axes) axis.width = static_cast<double>(axis.to);
+  }
   if (how.mapping != Mapping::kCropAndResize) return ResizeAxes(x, how, axes);
 
   const std::vector<double> roi = FloatsFrom(call, 1, "roi");
@@ -201,7 +204,8 @@ void AddResizeOps(OpRegistry& registry) {
   registry.Add({
       .name = "resize",
       .doc = "Resizes the axes by scales or to sizes, with nearest, linear or cubic interpolation, "
-             "as ONNX's Resize does. Integers are rounded. Only x has a gradient.",
+             "as ONNX's Resize does. With whole_sizes, positions follow from the rounded sizes and "
+             "not from the scales. Integers are rounded. Only x has a gradient.",
       .inputs = {"x", Optional(Untyped("roi")), Optional(Untyped("scales")),
                  Optional(Index("sizes"))},
       .attrs = {{"mode", "nearest"},
@@ -212,6 +216,7 @@ void AddResizeOps(OpRegistry& registry) {
                 {"exclude_outside", false},
                 {"extrapolation_value", 0.0},
                 {"keep_aspect_ratio_policy", "stretch"},
+                {"whole_sizes", false},
                 OptionalAttr("axes", AttrType::kInts),
                 OptionalAttr("roi", AttrType::kFloats),
                 OptionalAttr("scales", AttrType::kFloats),
@@ -223,7 +228,9 @@ void AddResizeOps(OpRegistry& registry) {
            R"([2]{0,8} scales=[2] mode="linear" -> [4]{0,2,6,8} <- [2]{2,2})",
            R"([2]{0,6} sizes=[4] mode="linear" coordinate_transformation_mode="align_corners" )"
            "-> [4]{0,2,4,6}",
-           R"([4]{0,8,16,32} sizes=[2] mode="linear" antialias=true -> [2]{5,22})",
+           R"([3]{0,3,6} scales=[1.5] mode="linear" whole_sizes=true )"
+           R"(coordinate_transformation_mode="align_corners" -> [4]{0,2,4,6})",
+           R"([4]{0,8,16,32} sizes=[2] mode="linear" antialias=true -> [2]{5,23})",
            R"([4]{0,32,32,0} sizes=[1] mode="cubic" -> [1]{38})",
            R"([3]{0,4,8} roi=[0.25,1.25] sizes=[3] mode="linear" extrapolation_value=9 )"
            R"(coordinate_transformation_mode="tf_crop_and_resize" -> [3]{2,6,9})",

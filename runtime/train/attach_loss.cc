@@ -1,5 +1,7 @@
 #include "flatgrad/runtime/train/attach_loss.h"
 
+#include <cmath>
+
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/train/dataset.h"
 #include "flatgrad/runtime/train/walk.h"
@@ -10,9 +12,13 @@ namespace {
 
 constexpr int64_t kIgnoredToken = -100;  // As in PyTorch.
 
+// Of a sum of probabilities, which 16-bit floats round by this much.
+constexpr double kSumTolerance = 4e-3;
+constexpr double kLeastProbability = 1e-30;  // Its logarithm and the slope of that fit float32.
+
 // The value that a model's last activation starts from, or else the output itself.
 struct Scores {
-  enum Activation : uint8_t { kNone, kSoftmax, kLogSoftmax, kSigmoid };
+  enum Activation : uint8_t { kNone, kSoftmax, kLogSoftmax, kSigmoid, kOtherProbabilities };
   ValueId logits;
   Activation activation = kNone;
   std::optional<int64_t> class_axis;
@@ -80,6 +86,44 @@ NamedTensors ExampleBatch(const Graph& graph, ValueId value, const NamedTensors&
   return example;
 }
 
+bool IsDistributionAlong(const Tensor& values, int axis) {
+  const int64_t classes = values.shape()[axis];
+  const int64_t inner = ElementCount(IntSpan(values.shape()).subspan(axis + 1));
+  std::vector<double> sums(values.size() / classes);
+  for (int64_t i = 0; i < values.size(); ++i) {
+    if (values.DoubleAt(i) < 0) return false;
+    sums[i / (classes * inner) * inner + i % inner] += values.DoubleAt(i);
+  }
+  return classes > 1 &&
+         std::ranges::all_of(sums, [](double sum) { return std::abs(sum - 1) < kSumTolerance; });
+}
+
+// Exporters spell probabilities in many ways: scikit-learn's as a quotient or as (1 - p, p), others
+// as a softmax that is then transposed or averaged. So an output that does not come straight from a
+// layer is tried on the example, for an axis along which it sums to 1.
+std::optional<int> ProbabilityAxis(const Graph& graph, ValueId output,
+                                   const NamedTensors& example) {
+  const Walk walk(graph);
+  const ValueId last = walk.Skip(output, {"identity", "cast", "reshape", "flatten", "squeeze"});
+  if (walk.IndexOf(last) < 0 || walk.MadeBy(last, {"matmul", "gemm", "conv", "add"}) != nullptr) {
+    return std::nullopt;
+  }
+  BoundRequest trial(RequestValues(graph, {output}), example);
+  trial.Run();
+  const Tensor values = trial.Results().begin()->second;
+  for (int axis = values.rank() - 1; axis > 0; --axis) {
+    if (IsDistributionAlong(values, axis)) return axis;
+  }
+  return std::nullopt;
+}
+
+// Whether a loss could take the output, judging by the inputs' declared types.
+bool MayBeFloat(const Graph& graph, ValueId output) {
+  const absl::StatusOr<DType> dtype =
+      Guarded([&] { return TypesOf(graph, {output}, ExampleBatch(graph, output, {}))[0].dtype; });
+  return dtype.ok() ? IsFloat(*dtype) : !absl::IsUnimplemented(dtype.status());
+}
+
 class Attachment {
  public:
   Attachment(Graph& graph, const LossChoice& choice, const NamedTensors& arrays)
@@ -92,6 +136,12 @@ class Attachment {
     logits_ = types[1];
     Require(IsFloat(output_.dtype) && !output_.shape.empty() && output_.size() > 0, Output(),
             ", but a loss needs floats, with the samples on the first axis.");
+    if (choice.kind != kSquaredError && !scores_.class_axis) {
+      if (const std::optional<int> axis = ProbabilityAxis(graph, choice.output, example)) {
+        scores_ = {choice.output, Scores::kOtherProbabilities, axis};
+        logits_ = output_;
+      }
+    }
     const auto found = arrays.find(choice.labels);
     if (found == arrays.end()) return;
     labels_ = found->second.type();
@@ -104,7 +154,11 @@ class Attachment {
             ".");
     const int axis = ClassAxis();
     if (scores_.through_last) JoinAxesFrom(axis);
-    const ValueId rows = Rows(scores_.logits, logits_.shape, axis);
+    ValueId rows = Rows(scores_.logits, logits_.shape, axis);
+    if (scores_.activation == Scores::kOtherProbabilities) {
+      rows = graph_.Append("clip", {rows}, "loss/positive", {{"min", kLeastProbability}});
+      rows = graph_.Append("log", {rows}, "loss/logits");
+    }
     if (labels_ && SameSamples(labels_->shape, logits_.shape)) return SoftCrossEntropy(rows, axis);
     const Shape numbers = Without(logits_.shape, axis);
     if (labels_ && !SameSamples(labels_->shape, numbers)) {
@@ -242,6 +296,12 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
 ValueId ChooseOneOutput(const Graph& graph, const std::string& name) {
   const std::vector<ValueId> outputs =
       name.empty() ? ChooseOutputs(graph, {}) : FindValues(graph, {name});
+  if (name.empty() && outputs.size() > 1) {  // A classifier may give its label beside its scores.
+    const auto may_be_float = [&](ValueId output) { return MayBeFloat(graph, output); };
+    const auto first = std::ranges::find_if(outputs, may_be_float);
+    if (first != outputs.end() && std::none_of(first + 1, outputs.end(), may_be_float))
+      return *first;
+  }
   Require(outputs.size() == 1, "there are ", outputs.size(),
           " outputs to choose from: ", QuotedList(NamesOf(graph, outputs)),
           ". Name one with --to.");

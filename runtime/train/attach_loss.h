@@ -19,14 +19,15 @@ struct LossChoice {
 };
 
 // Appends the mean loss between the output and a new input, stores it as the graph's loss, and
-// returns it. A cross-entropy starts from the logits of a final softmax, log-softmax or sigmoid.
+// returns it. A cross-entropy starts from the logits of a final softmax, log-softmax or sigmoid, or
+// else from the logarithms of an output that proves to be probabilities.
 //
 // The labels' array in `arrays` decides between class numbers and a probability for each class, and
 // the others give the output's shape. Only their first samples are looked at. Where an array is
 // missing, the declared shapes and class numbers are assumed.
 ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays);
 
-// The one value that `name` names or, if that is empty, the graph's only output.
+// The one value that `name` names or, if that is empty, the graph's only float output.
 ValueId ChooseOneOutput(const Graph& graph, const std::string& name);
 
 }  // namespace flatgrad::runtime

@@ -1,5 +1,6 @@
 // The ai.onnx.ml ops, whose tables are attributes in the file and operands in our graph.
 #include "flatgrad/graph/formats/onnx/op_table.h"
+#include "flatgrad/graph/formats/onnx/trees.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::onnx_format {
@@ -21,17 +22,10 @@ void LinearModel(OnnxNode& node) {
   MoveFloatsToInput(node, "intercepts", 2);
 }
 
-// With labels that are strings, the scores can still be had.
 void LinearClassifier(OnnxNode& node) {
   LinearModel(node);
   node.Take("multi_class");  // It tells how the model was fitted, and changes no result.
-  node.Rename("classlabels_ints", "labels");
-  if (const auto strings = node.Take("classlabels_strings")) {
-    node.attrs.Set("labels", Iota(std::ssize(strings->AsStrings())));
-    const std::string position = node.draft.FreshName(node.outputs[0] + ".position");
-    node.draft.builder.AddNode("ai.onnx.ml::LinearClassifier(type string)", {position},
-                               {std::exchange(node.outputs[0], position)}, {}, node.name);
-  }
+  node.attrs.Set("labels", TakeClassLabels(node, "LinearClassifier", "classlabels_ints"));
 }
 
 void Imputer(OnnxNode& node) {
@@ -66,6 +60,22 @@ void LabelEncoder(OnnxNode& node) {
   node.SetInput(3, node.Constant("default", fallback.Cast(values.dtype())));
 }
 
+// A value that is no category gives zeros, or with zeros=0 an index that gather refuses.
+void OneHotEncoder(OnnxNode& node) {
+  if (node.attrs.Find("cats_strings") != nullptr) Unsupported("type string");
+  Require(node.inputs.size() == 1, "it must have one input");
+  const Tensor categories = IntsTensor(node.TakeRequired("cats_int64s"));
+  const std::string positions = node.Constant("positions", IntsTensor(Iota(categories.size())));
+  std::string found =
+      node.Helper("lookup", {node.Helper("cast", {node.inputs[0]}, {{"dtype", kInt64}}),
+                             node.Constant("categories", categories), positions,
+                             node.Constant("unknown", IntsTensor(categories.size()))});
+  if (!node.Take("zeros", true).AsBool()) found = node.Helper("gather", {positions, found});
+  const std::string column = node.Helper("expand_dims", {found}, {{"axes", -1}});
+  node.inputs = {node.Helper("equals", {column, positions})};
+  node.attrs.Set("dtype", kFloat32);
+}
+
 // The map from labels to scores stays the tensor of scores, in the labels' order.
 void ZipMap(OnnxNode& node) {
   node.Take("classlabels_int64s");
@@ -80,12 +90,25 @@ constexpr Translation kMl[] = {
     {"LinearClassifier", "linear_classifier", LinearClassifier},
     {"LinearRegressor", "linear_regressor", LinearModel},
     {"Normalizer", "normalize_rows"},
+    {"OneHotEncoder", "cast", OneHotEncoder},
     {"Scaler", "scale_features", Scaler},
+    {"TreeEnsemble", "", TreeEnsemble},
+    {"TreeEnsembleClassifier", "", TreeEnsembleClassifier},
+    {"TreeEnsembleRegressor", "", TreeEnsembleRegressor},
     {"ZipMap", "identity", ZipMap},
 };
 
 }  // namespace
 
 absl::Span<const Translation> MlTranslations() { return kMl; }
+
+Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_view ints_attr) {
+  const std::optional<Attr> strings = node.Take("classlabels_strings");
+  if (!strings) return node.TakeRequired(ints_attr).AsInts();
+  const std::string position = node.draft.FreshName(node.outputs[0] + ".position");
+  node.draft.builder.AddNode(absl::StrCat(kMlDomain, "::", onnx_op, "(type string)"), {position},
+                             {std::exchange(node.outputs[0], position)}, {}, node.name);
+  return Iota(std::ssize(strings->AsStrings()));
+}
 
 }  // namespace flatgrad::onnx_format

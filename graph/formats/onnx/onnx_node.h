@@ -26,6 +26,7 @@ class GraphDraft {
   const std::string& RandomKey();
 
   GraphBuilder builder;
+  bool from_pytorch = false;
 
  private:
   absl::flat_hash_set<std::string> taken_;

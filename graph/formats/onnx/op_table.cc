@@ -81,8 +81,32 @@ void ConstantOfShape(OnnxNode& node) {
   node.SetInput(1, node.Constant("value", value.Reshaped({})));
 }
 
+// The forerunner of ConstantOfShape, which PyTorch writes for opsets 7 and 8.
+void ConstantFill(OnnxNode& node) {
+  if (!node.Take("input_as_shape", false).AsBool()) Unsupported("input_as_shape=0");
+  const DType dtype = DTypeOf(node.Take("dtype", 1).AsInt());
+  node.SetInput(1,
+                node.Constant("value", Tensor::Scalar(dtype, node.Take("value", 0.0).AsFloat())));
+}
+
+// With align_corners and a scale that gives no whole size, ONNX's tests stretch the corners to the
+// fractional size. PyTorch, like ONNX Runtime, takes the whole one, and that is what its files
+// mean.
 void Resize(OnnxNode& node) {
   if (node.opset < 11) node.op = "upsample";
+  const Attr* mapping = node.attrs.Find("coordinate_transformation_mode");
+  if (node.draft.from_pytorch && mapping != nullptr && *mapping == "align_corners") {
+    node.attrs.Set("whole_sizes", true);
+  }
+}
+
+void TfIdfVectorizer(OnnxNode& node) {
+  if (node.attrs.Find("pool_strings") != nullptr) Unsupported("type string");
+  node.SetInput(1, node.Constant("pool", IntsTensor(node.TakeRequired("pool_int64s"))));
+  node.SetInput(2, node.Constant("columns", IntsTensor(node.TakeRequired("ngram_indexes"))));
+  if (const auto weights = node.Take("weights")) {
+    node.SetInput(3, node.Constant("weights", FloatsTensor(*weights)));
+  }
 }
 
 // Every value that we have is a tensor, so an optional holds one unless it is left out.
@@ -226,6 +250,7 @@ constexpr Translation kStandard[] = {
     {"Compress", "compress"},
     {"Concat", "concat", Concat},
     {"Constant", "", Constant},
+    {"ConstantFill", "fill", ConstantFill},
     {"ConstantOfShape", "fill", ConstantOfShape},
     {"Conv", "conv"},
     {"ConvInteger", "conv_integer"},
@@ -258,6 +283,7 @@ constexpr Translation kStandard[] = {
     {"Gelu", "gelu"},
     {"Gemm", "gemm", Gemm},
     {"GlobalAveragePool", "global_average_pool"},
+    {"GlobalLpPool", "global_lp_pool"},
     {"GlobalMaxPool", "global_max_pool"},
     {"Greater", "greater"},
     {"GreaterOrEqual", "greater_equal"},
@@ -294,6 +320,7 @@ constexpr Translation kStandard[] = {
     {"Mish", "mish"},
     {"Mod", "floormod", Mod},
     {"Mul", "multiply"},
+    {"Multinomial", "multinomial", Random},
     {"Neg", "neg"},
     {"NegativeLogLikelihoodLoss", "nll_loss"},
     {"NonMaxSuppression", "non_max_suppression"},
@@ -361,6 +388,7 @@ constexpr Translation kStandard[] = {
     {"Tan", "tan"},
     {"Tanh", "tanh"},
     {"TensorScatter", "tensor_scatter"},
+    {"TfIdfVectorizer", "tf_idf", TfIdfVectorizer},
     {"ThresholdedRelu", "thresholdedrelu", ThresholdedRelu},
     {"Tile", "tile"},
     {"TopK", "top_k"},
@@ -373,11 +401,17 @@ constexpr Translation kStandard[] = {
     {"Xor", "boolean_xor"},
 };
 
+absl::Span<const Translation> TranslationsOf(absl::string_view domain) {
+  if (domain.empty()) return kStandard;
+  if (domain == kMlDomain) return MlTranslations();
+  if (domain == kTrainingDomain) return TrainingTranslations();
+  return {};
+}
+
 }  // namespace
 
 const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op) {
-  if (!domain.empty() && domain != kMlDomain) return nullptr;
-  const absl::Span<const Translation> table = domain.empty() ? kStandard : MlTranslations();
+  const absl::Span<const Translation> table = TranslationsOf(domain);
   const auto* found = std::ranges::lower_bound(table, onnx_op, {}, &Translation::onnx_op);
   return found != table.end() && found->onnx_op == onnx_op ? found : nullptr;
 }
@@ -397,8 +431,10 @@ std::vector<std::string> SupportedOnnxOps() {
   using onnx_format::Translation;
   std::vector<std::string> names;
   for (const Translation& row : onnx_format::kStandard) names.emplace_back(row.onnx_op);
-  for (const Translation& row : onnx_format::MlTranslations()) {
-    names.push_back(absl::StrCat(onnx_format::kMlDomain, ".", row.onnx_op));
+  for (const absl::string_view domain : {onnx_format::kMlDomain, onnx_format::kTrainingDomain}) {
+    for (const Translation& row : onnx_format::TranslationsOf(domain)) {
+      names.push_back(absl::StrCat(domain, ".", row.onnx_op));
+    }
   }
   return names;
 }

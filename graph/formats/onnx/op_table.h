@@ -6,6 +6,7 @@
 namespace flatgrad::onnx_format {
 
 inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
+inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
 
 struct Translation {
   absl::string_view onnx_op;
@@ -19,7 +20,12 @@ const Translation* FindTranslation(absl::string_view domain, absl::string_view o
 // Adds the node to its graph as one of ours.
 void Translate(const Translation& translation, OnnxNode& node);
 
-// The ops of kMlDomain, sorted.
+// The ops of kMlDomain and of kTrainingDomain, sorted.
 absl::Span<const Translation> MlTranslations();
+absl::Span<const Translation> TrainingTranslations();
+
+// The labels of a classifier of kMlDomain, whose first output is the label. Strings give way to
+// their positions, and leave that output unsupported, so that the scores can still be had.
+Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_view ints_attr);
 
 }  // namespace flatgrad::onnx_format

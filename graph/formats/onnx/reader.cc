@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "flatgrad/graph/formats/onnx/fake_quantization.h"
 #include "flatgrad/graph/formats/onnx/functions.h"
 #include "flatgrad/graph/formats/onnx/merged_weights.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
@@ -93,6 +94,7 @@ class Reader {
   Graph Read() && {
     const onnx::ModelProto& model = model_.proto();
     const onnx::GraphProto& graph = model.graph();
+    draft_.from_pytorch = model.producer_name() == "pytorch";
     ReserveNames(graph);
     AddInputs(graph);
     const int merged = AddInitializers(model);
@@ -104,6 +106,7 @@ class Reader {
       draft_.builder.SetMetadata("onnx." + entry.key(), entry.value());
     }
     Graph built = OrRefuse(std::move(draft_.builder).Build());
+    JoinQuantizePairs(built);
     SettleParameters(built);
     KeepOverridable(model, built);
     return built;

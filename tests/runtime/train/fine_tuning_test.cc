@@ -45,6 +45,26 @@ TEST(AttachLoss, AddsNoSecondSoftmax) {
   }
 }
 
+TEST(AttachLoss, RecognisesProbabilitiesWhateverMadeThem) {
+  const Tensor x = Floats({2, 2}, {1, 3, 5, 5});
+  EXPECT_NEAR(LossOf(kCrossEntropy, "normalize_rows", x, Numbers({2}, {0, 1}), {{"norm", "L1"}}),
+              kTwoRows, 1e-12);
+  // Scores that are merely positive are still logits.
+  EXPECT_NEAR(LossOf(kCrossEntropy, "relu", Floats({2, 2}, {0, kLog3, 5, 5}), Numbers({2}, {0, 1})),
+              kTwoRows, 1e-12);
+}
+
+TEST(ChooseOneOutput, PassesOverALabelButNotOverOtherScores) {
+  GraphBuilder builder;
+  builder.Input("x", kFloat32, Shape{kAnySize, 3});
+  builder.Output(builder.Apply("argmax", {"x"}, "label"));
+  builder.Output(builder.Apply("softmax", {"x"}, "scores"));
+  Graph graph = ValueOrFail(std::move(builder).Build());
+  EXPECT_EQ(graph.NameOf(ChooseOneOutput(graph, "")), "scores");
+  graph.outputs.push_back(graph.Find("x"));
+  ExpectRefusal(Guarded([&] { ChooseOneOutput(graph, ""); }), {"3 outputs", "--to"});
+}
+
 TEST(AttachLoss, TakesClassNumbersAndProbabilitiesInTheirUsualShapes) {
   const auto loss = [](const Shape& shape, const std::vector<double>& x, const Tensor& labels) {
     return LossOf(kCrossEntropy, "identity", Floats(shape, x), labels);

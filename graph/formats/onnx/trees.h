@@ -1,0 +1,12 @@
+// The adapters of ai.onnx.ml's three tree ensembles, which all become a tree_ensemble.
+#pragma once
+
+#include "flatgrad/graph/formats/onnx/onnx_node.h"
+
+namespace flatgrad::onnx_format {
+
+void TreeEnsemble(OnnxNode& node);
+void TreeEnsembleRegressor(OnnxNode& node);
+void TreeEnsembleClassifier(OnnxNode& node);
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,120 @@
+// Ensembles of decision trees.
+#include <cmath>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/indexing.h"
+#include "flatgrad/ops/support/taps.h"
+
+namespace flatgrad::ops {
+namespace {
+
+// One row of the operand `branches`.
+struct Branch {
+  int64_t feature;
+  int64_t test;
+  int64_t nan_passes;
+  int64_t if_true;
+  int64_t if_false;
+};
+constexpr int64_t kBranchColumns = sizeof(Branch) / sizeof(int64_t);
+
+bool Passes(int64_t test, double x, double split) {
+  const bool results[] = {x <= split, x < split, split <= x, split < x, x == split, x != split};
+  if (test < 0 || test >= std::ssize(results)) Refuse("there is no test number ", test);
+  return results[test];
+}
+
+struct Forest {
+  int64_t features;
+  int64_t branch_count;
+  int64_t leaf_count;
+
+  int64_t Descend(const KernelCall& call, int64_t row, int64_t link) const {
+    for (int64_t steps = 0; link >= 0; ++steps) {
+      if (link >= branch_count) Refuse("branch ", link, " is not among the ", branch_count);
+      if (steps == branch_count) Refuse("the branches form a cycle through branch ", link);
+      const Branch& branch = call.input<Branch>(1)[link];
+      if (branch.feature < 0 || branch.feature >= features) {
+        Refuse("a tree tests feature ", branch.feature, ", but x has ", features);
+      }
+      const double x = call.input<double>(0)[row * features + branch.feature];
+      const bool passes = Passes(branch.test, x, call.input<double>(2)[link]) ||
+                          (branch.nan_passes != 0 && std::isnan(x));
+      link = passes ? branch.if_true : branch.if_false;
+    }
+    if (~link >= leaf_count) Refuse("leaf ", ~link, " is not among the ", leaf_count);
+    return ~link;
+  }
+};
+
+Kernel MakeFindLeaves(const KernelSpec& spec) {
+  constexpr int64_t kPartWalks = 1024;  // Tens of microseconds.
+  const Forest forest = {spec.inputs[0].shape[1], spec.inputs[2].size(),
+                         spec.attrs.at("leaves").AsInt()};
+  const int64_t walks = spec.outputs[0].size();
+  const auto run = [forest, walks, trees = spec.inputs[3].size()](const KernelCall& call) {
+    call.workers.ForRanges(walks, kPartWalks, [&](int64_t begin, int64_t end, std::byte*) {
+      for (int64_t walk = begin; walk < end; ++walk) {
+        call.output<int64_t>(0)[walk] =
+            forest.Descend(call, walk / trees, call.input<int64_t>(3)[walk % trees]);
+      }
+    });
+  };
+  return {.run = run, .flops = 1024.0 * static_cast<double>(walks), .splits = walks > kPartWalks};
+}
+constexpr Primitive kFindLeaves = {"find_leaves", MakeFindLeaves};
+
+Expr FindLeaves(const Call& call) {
+  return Emit(
+      kFindLeaves,
+      {Cast(call[0], kFloat64), AsIndices(call[1]), Cast(call[2], kFloat64), AsIndices(call[3])},
+      {{kInt64, {1, call[0].dim(0), call[3].size()}}}, call.attrs())[0];
+}
+
+Expr TreeEnsemble(const Call& call) {
+  const Expr x = call[0].rank() == 1 ? ExpandDims(call[0], 0) : call[0];
+  const Expr leaves = call[4];
+  Require(x.rank() == 2 && leaves.rank() == 2, "x ", ToString(call[0]), " and leaves ",
+          ToString(leaves), " must be [rows, features] and [leaves, targets].");
+  Require(call[1].shape() == Shape{call[2].size(), kBranchColumns}, "branches are ",
+          ToString(call[1]), ", but must have ", kBranchColumns, " numbers for each of ",
+          call[2].size(), " splits.");
+  const Expr found =
+      Apply("find_leaves", {x, call[1], call[2], call[3]}, {{"leaves", leaves.dim(0)}});
+  const Taps taps = {found, Full(x, {leaves.dtype(), found.shape()}, 1)};
+  return Squeeze(Blend(ExpandDims(leaves, 0), taps), 0);
+}
+
+}  // namespace
+
+void AddTreesOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "find_leaves",
+      .doc = "The leaf that each row reaches in each tree of a tree_ensemble.",
+      .inputs = {Untyped("x"), Index("branches"), Untyped("splits"), Index("roots")},
+      .attrs = {RequiredAttr("leaves", AttrType::kInt)},
+      .no_gradient = true,
+      .internal = true,
+      .expand = FindLeaves,
+      .samples =
+          {"[1,1]{2} int64[1,5]{0,0,0,-1,-2} [1]{1} int64[1]{0} leaves=2 -> int64[1,1,1]{1}"},
+  });
+  registry.Add({
+      .name = "tree_ensemble",
+      .doc = "For each row of x, the sum over the trees of the row of leaves that it reaches. A "
+             "branch is (feature, test, whether NaN passes, link if passed, link if not), and "
+             "tests 0 to 5 hold the feature against its split by <=, <, >=, >, == and !=. A link "
+             "or root names a branch, or as -1 - i leaf i. Only the leaves have a gradient.",
+      .inputs = {Untyped("x"), Index("branches"), Untyped("splits"), Index("roots"), "leaves"},
+      .expand = TreeEnsemble,
+      .samples =
+          {"[3,2]{0,5,2,nan,2,1} int64[2,5]{0,0,0,-1,1,1,3,1,-2,-3} [2]{1,3} int64[2]{0,-1} "
+           "[3,1]{1,2,4} kink -> [3,1]{2,3,5} <- [3,2]{0,0,0,0,0,0} _ [2]{0,0} _ [3,1]{4,1,1}"},
+      .rejects = {{"[1,1] int64[1,5]{0,0,0,0,0} [1] int64[1]{0} [1,1]", "cycle"},
+                  {"[1,1] int64[1,5]{1,0,0,-1,-1} [1] int64[1]{0} [1,1]", "feature 1"},
+                  {"[1,1] int64[1,5]{0,0,0,-2,-2} [1] int64[1]{0} [1,1]", "leaf 1"}},
+  });
+}
+
+}  // namespace flatgrad::ops
