@@ -11,6 +11,7 @@ namespace {
 constexpr Verb kVerbs[] = {
     {"run", "Compute a model's outputs, or any value in it", DefineRun},
     {"grad", "Compute gradients, or save the graph that computes them", DefineGrad},
+    {"check", "Find the node whose gradient is wrong or not finite", DefineCheck},
     {"train", "Train or fine-tune a model's parameters", DefineTrain},
     {"bench", "Time a model's outputs or gradients", DefineBench},
     {"convert", "Check a model and save it in another format", DefineConvert},

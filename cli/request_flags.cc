@@ -24,17 +24,6 @@ std::vector<ValueId> FrozenParameters(const Graph& graph, const TuningFlags& tun
   return frozen;
 }
 
-// The arrays that go with some values, each of which is a `noun`.
-NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
-                     absl::Span<const std::string> sources) {
-  const std::vector<std::string> names = runtime::NamesOf(graph, values);
-  LoadedArrays loaded = LoadSources(sources, {noun, names, names});
-  if (loaded.arrays.empty() && loaded.spare.size() == 1 && names.size() == 1) {
-    loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {noun, names, names});
-  }
-  return loaded.arrays;
-}
-
 // The inputs and parameters that have a direction.
 std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions) {
   Require(!directions.empty(),
@@ -47,6 +36,16 @@ std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions
 }
 
 }  // namespace
+
+NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
+                     absl::Span<const std::string> sources) {
+  const std::vector<std::string> names = runtime::NamesOf(graph, values);
+  LoadedArrays loaded = LoadSources(sources, {noun, names, names});
+  if (loaded.arrays.empty() && loaded.spare.size() == 1 && names.size() == 1) {
+    loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {noun, names, names});
+  }
+  return loaded.arrays;
+}
 
 void RequestFlags::Declare(Flags& flags) {
   flags.List("-i,--input", "[NAME=]FILE", inputs,

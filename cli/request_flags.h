@@ -14,6 +14,10 @@ struct FedRequest {
   NamedTensors inputs;
 };
 
+// The arrays that go with some values, each of which is a `noun`.
+NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
+                     absl::Span<const std::string> sources);
+
 struct RequestFlags {
   ModelFlags model;
   TuningFlags tuning;

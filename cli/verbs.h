@@ -7,6 +7,7 @@ namespace flatgrad::cli {
 
 Action DefineRun(Flags& flags);
 Action DefineGrad(Flags& flags);
+Action DefineCheck(Flags& flags);
 Action DefineTrain(Flags& flags);
 Action DefineBench(Flags& flags);
 Action DefineConvert(Flags& flags);

@@ -1,3 +1,15 @@
 flatgrad_library(flatgrad_runtime -O2 *.cc autodiff/*.cc compile/*.cc debug/*.cc execute/*.cc
                  recognise/*.cc train/*.cc)
 target_link_libraries(flatgrad_runtime PUBLIC flatgrad_ops absl::hash PRIVATE PkgConfig::xxhash)
+
+# The debugger's report is one page, built into the library.
+find_package(nlohmann_json REQUIRED)
+foreach(part html css js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS debug/report/page.${part})
+  file(READ debug/report/page.${part} page_${part})
+endforeach()
+configure_file(debug/report/report_page.h.in report/report_page.h @ONLY)
+set_source_files_properties(debug/json.cc PROPERTIES
+                            INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/report)
+target_link_libraries(flatgrad_runtime PRIVATE absl::str_format
+                      $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -8,13 +8,6 @@
 namespace flatgrad::runtime {
 namespace {
 
-// Whether a gradient can flow from the outputs of a node to one of its inputs.
-bool Carries(ops::OpUse use, size_t input) {
-  if (use.order > 0) return true;
-  const ops::Port::Role role = ops::InputPort(*use.op, input).role;
-  return !use.op->no_gradient && role != ops::Port::kIndex && role != ops::Port::kCondition;
-}
-
 class Differentiation {
  public:
   Differentiation(Graph& graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt)
@@ -170,6 +163,12 @@ std::vector<Seed> DirectedGradients(Graph& graph, absl::Span<const Seed> seeds,
 }
 
 }  // namespace
+
+bool Carries(ops::OpUse use, size_t input) {
+  if (use.order > 0) return true;
+  const ops::Port::Role role = ops::InputPort(*use.op, input).role;
+  return !use.op->no_gradient && role != ops::Port::kIndex && role != ops::Port::kCondition;
+}
 
 std::vector<ValueId> AppendGradients(Graph& graph, absl::Span<const Seed> seeds,
                                      absl::Span<const ValueId> wrt,

@@ -7,6 +7,10 @@
 
 #include "flatgrad/graph/graph.h"
 
+namespace flatgrad::ops {
+struct OpUse;
+}
+
 namespace flatgrad::runtime {
 
 // A value whose gradient is given.
@@ -41,6 +45,9 @@ std::vector<ValueId> AppendJvp(Graph& graph, absl::Span<const ValueId> outputs,
 std::vector<ValueId> AppendHvp(Graph& graph, absl::Span<const Seed> seeds,
                                absl::Span<const Tangent> tangents,
                                std::vector<std::string>* warnings = nullptr);
+
+// Whether a gradient can flow from the outputs of a node to one of its inputs.
+bool Carries(ops::OpUse use, size_t input);
 
 // One seed of ones for each loss.
 std::vector<Seed> SeedsFor(absl::Span<const ValueId> losses);

@@ -27,6 +27,8 @@ struct CheckOptions {
   NamedTensors against;
   // How far those may be from ours, relative to their size. By default it goes with the dtype.
   std::optional<double> tolerance;
+  // It is an error if any one loop runs longer; 0 is no limit.
+  int64_t max_iterations = 0;
 };
 
 // A fault or a warning. Fields that do not apply to its kind are empty.

@@ -1,0 +1,118 @@
+#include "flatgrad/runtime/debug/check.h"
+
+#include <oneapi/tbb/parallel_for.h>
+#include <oneapi/tbb/task_arena.h>
+
+#include <algorithm>
+
+#include "absl/strings/strip.h"
+#include "flatgrad/runtime/debug/checks.h"
+#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad {
+namespace debug {
+namespace {
+
+std::vector<ValueId> ChooseEnds(const Graph& graph, const CheckOptions& options) {
+  const bool stored = options.losses.empty() && options.upstreams.empty() && !graph.losses.empty();
+  return stored ? graph.losses : runtime::ChooseOutputs(graph, options.losses);
+}
+
+std::vector<ValueId> ChooseWrt(const Graph& graph, const CheckOptions& options,
+                               const std::vector<bool>& needed, const NamedTensors& inputs) {
+  if (!options.wrt.empty()) {
+    return runtime::KeepFloats(graph, runtime::FindValues(graph, options.wrt), options.wrt,
+                               &inputs);
+  }
+  std::vector<ValueId> wrt = runtime::ChooseTrainable(graph, {}, {});
+  if (!wrt.empty()) return wrt;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput || !needed[leaf.value]) continue;
+    if (HoldsFloats(runtime::Feed(graph, {&leaf}, inputs)[0])) wrt.push_back(leaf.value);
+  }
+  return wrt;
+}
+
+void ChooseUpstreams(const CheckOptions& options, NamedTensors inputs, Problem& problem) {
+  Graph seeded = *problem.graph;
+  const std::vector<runtime::Seed> seeds =
+      runtime::AppendUpstreams(seeded, problem.ends, options.upstreams, &inputs);
+  problem.ends.clear();
+  const Leaf* leaf = &seeded.leaves[problem.graph->leaves.size()];  // One was added for each seed.
+  for (const runtime::Seed& seed : seeds) {
+    problem.ends.push_back(seed.value);
+    problem.upstreams.push_back(inputs.at(seeded.NameOf(leaf++->value)));
+  }
+}
+
+Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOptions& options) {
+  Problem problem{&graph, Tensors(graph.value_count()), ChooseEnds(graph, options)};
+  const std::vector<bool> used = graph.Ancestors(problem.ends);
+  runtime::Vocabulary(graph).Check(used);
+  if (options.upstreams.empty()) {
+    const std::vector<TensorType> types = runtime::TypesOf(graph, problem.ends, inputs);
+    const std::vector<ValueId> ends = std::exchange(problem.ends, {});
+    for (size_t index = 0; index < ends.size(); ++index) {
+      if (IsFloat(types[index].dtype)) problem.ends.push_back(ends[index]);
+    }
+    Require(!problem.ends.empty(), "there is no float among ",
+            runtime::QuotedList(runtime::NamesOf(graph, ends)),
+            ", and only floats have gradients.");
+  } else {
+    ChooseUpstreams(options, inputs, problem);
+  }
+  const std::vector<bool> needed = graph.Ancestors(problem.ends);
+  problem.wrt = ChooseWrt(graph, options, needed, inputs);
+  for (const auto& [name, array] : options.against) {  // Each dumped gradient needs one of ours.
+    absl::string_view stem = name;
+    const ValueId value = absl::ConsumeSuffix(&stem, ".grad") ? graph.Find(stem) : kNoValue;
+    if (value != kNoValue && needed[value] && HoldsFloats(array)) problem.wrt.push_back(value);
+  }
+  problem.wrt = runtime::Distinct(problem.wrt);
+  std::vector<const Leaf*> leaves;
+  for (const Leaf& leaf : graph.leaves) {
+    if (needed[leaf.value]) leaves.push_back(&leaf);
+  }
+  const Tensors tensors = runtime::Feed(graph, leaves, inputs);
+  for (size_t index = 0; index < leaves.size(); ++index) {
+    problem.leaves[leaves[index]->value] = tensors[index];
+  }
+  return problem;
+}
+
+CheckResult CheckAll(const Graph& graph, const NamedTensors& inputs, const CheckOptions& options) {
+  const Problem problem = ProblemOf(graph, inputs, options);
+  const NodeRunner runner(graph, {.max_iterations = options.max_iterations});
+  const Trace trace = Record(problem, runner);
+  CheckResult result;
+  if (!options.against.empty()) CheckAgainst(trace, options.against, options.tolerance, result);
+  CheckFinite(trace, options.ieee, result);
+  const SiteVerdicts verdicts = CheckPartners(trace, result);
+  CheckKernels(trace, result);
+  // After a fault, the plans may be refused, or differ for that very reason.
+  if (result.faults.empty()) CheckPlans(trace, result);
+  CheckHealth(trace, result);
+  result.picture = Draw(trace, verdicts);
+  return result;
+}
+
+}  // namespace
+
+void ForEachInParallel(int count, absl::FunctionRef<void(int)> work) {
+  std::vector<absl::Status> statuses(count);
+  tbb::parallel_for(0, count, [&](int index) {
+    // A thread that waits inside a kernel must not start on another node, with all its memory.
+    tbb::this_task_arena::isolate([&] { statuses[index] = GuardedStatus([&] { work(index); }); });
+  });
+  for (const absl::Status& status : statuses) OrRefuse(status);
+}
+
+}  // namespace debug
+
+absl::StatusOr<CheckResult> Check(const Graph& graph, const NamedTensors& inputs,
+                                  const CheckOptions& options) {
+  return Guarded([&] { return debug::CheckAll(graph, inputs, options); });
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,42 @@
+// The checks, each in the file of its name. They read a trace and add to a result. Internal.
+#pragma once
+
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "flatgrad/runtime/debug/differences.h"
+#include "flatgrad/runtime/debug/trace.h"
+
+namespace flatgrad::debug {
+
+// For each site, the gravest verdict on the gradient of each operand that has one.
+using SiteVerdicts = std::vector<std::vector<std::optional<Verdict>>>;
+
+// partners.cc: wrong_gradient.
+SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result);
+
+// non_finite.cc: non_finite, or ieee_nan as a warning unless `ieee`.
+void CheckFinite(const Trace& trace, bool ieee, CheckResult& result);
+
+// health.cc: the other warnings.
+void CheckHealth(const Trace& trace, CheckResult& result);
+
+// agreement.cc: engine_mismatch, and mismatch.
+void CheckKernels(const Trace& trace, CheckResult& result);
+void CheckPlans(const Trace& trace, CheckResult& result);
+void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<double> tolerance,
+                  CheckResult& result);
+
+// reproduction.cc: a graph of the step's node alone, with the operands that the step had.
+std::shared_ptr<const Graph> Reproduce(const Trace& trace, const Step& step);
+
+// picture.cc.
+std::shared_ptr<const Picture> Draw(const Trace& trace, const SiteVerdicts& verdicts);
+
+// For each forward step, its depth: the longest path to an end, counted from the other side.
+std::vector<int> Depths(const Trace& trace);
+
+// Calls `work` for each of 0 to count - 1, side by side. Of several refusals, it gives the first.
+void ForEachInParallel(int count, absl::FunctionRef<void(int)> work);
+
+}  // namespace flatgrad::debug

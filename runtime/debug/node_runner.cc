@@ -1,0 +1,251 @@
+#include "flatgrad/runtime/debug/node_runner.h"
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/strip.h"
+#include "flatgrad/runtime/compile/plan.h"
+#include "flatgrad/runtime/debug/numbers.h"
+#include "flatgrad/runtime/reference.h"
+
+namespace flatgrad::debug {
+namespace {
+
+void Widen(Node& node) {
+  const Attr* dtype = node.attrs.Find("dtype");
+  if (dtype == nullptr || dtype->type() != AttrType::kString || node.op == "bitcast") return;
+  if (IsFloat(DTypeNamed(dtype->AsString()).value_or(kBool))) node.attrs.Set("dtype", kFloat64);
+}
+
+void Widen(Graph& graph) {
+  for (Node& node : graph.nodes) Widen(node);
+  for (Leaf& leaf : graph.leaves) {
+    if (HoldsFloats(leaf.data)) leaf.data = leaf.data.Cast(kFloat64);
+    if (leaf.dtype && IsFloat(*leaf.dtype)) leaf.dtype = kFloat64;
+  }
+}
+
+// The node that a use stands for. Its values only tell which are there.
+Node NodeOf(const Use& use, absl::Span<const Tensor> operands) {
+  Node node = *use.node;
+  node.inputs.clear();
+  for (const Tensor& operand : operands) node.inputs.push_back(operand ? 0 : kNoValue);
+  if (use.gradients.empty()) return node;
+  absl::StrAppend(&node.op, ops::kPartnerSuffix);
+  node.outputs.clear();
+  for (const bool wanted : use.gradients) node.outputs.push_back(wanted ? 0 : kNoValue);
+  return node;
+}
+
+// A graph of one node, which has no name, and whose inputs are its operands.
+void AddOnlyNode(Graph& graph, Node node) {
+  node.name.clear();
+  for (ValueId& input : node.inputs) {
+    if (input == kNoValue) continue;
+    input = graph.Intern(absl::StrCat(graph.value_count()));
+    graph.leaves.push_back({.value = input});
+  }
+  for (ValueId& output : node.outputs) {
+    if (output == kNoValue) continue;
+    output = graph.Intern(absl::StrCat(graph.value_count()));
+    graph.outputs.push_back(output);
+  }
+  graph.nodes = {std::move(node)};
+}
+
+std::unique_ptr<runtime::Session> SessionOf(Graph graph) {
+  std::vector<ValueId> outputs = graph.outputs;
+  return OrRefuse(
+      runtime::Session::Create(std::make_shared<Graph>(std::move(graph)), std::move(outputs)));
+}
+
+Tensors Present(absl::Span<const Tensor> operands) {
+  Tensors present(operands.begin(), operands.end());
+  std::erase_if(present, [](const Tensor& operand) { return !operand; });
+  return present;
+}
+
+absl::StatusOr<Tensors> RunSession(const runtime::Session& session, const Node& named,
+                                   absl::Span<const Tensor> operands,
+                                   const ops::RunControl& control) {
+  const Node& node = session.graph().nodes.front();
+  Tensors outputs;
+  const absl::Status status = session.Run(Present(operands), outputs, control);
+  if (!status.ok()) {  // Many nodes share the session, so its node has no name.
+    const absl::string_view cause = absl::StripPrefix(status.message(), Describe(node) + ": ");
+    return Within(Describe({named.name, node.op}), absl::Status(status.code(), cause));
+  }
+  Tensors results;
+  auto next = outputs.begin();
+  for (const ValueId output : node.outputs) {
+    results.push_back(output == kNoValue ? Tensor() : std::move(*next++));
+  }
+  return results;
+}
+
+}  // namespace
+
+struct NodeRunner::Cache {
+  // The first node that was seen with this one's op, attributes and outputs.
+  const Node* Representative(const Node* node) {
+    const Node*& known = representatives[node];
+    if (known != nullptr) return known;
+    std::string key = absl::StrCat(node->op, " ", node->attrs.ToString(), " ");
+    for (const ValueId output : node->outputs) key += output == kNoValue ? '_' : 'y';
+    const Node* first = firsts.try_emplace(key, node).first->second;
+    known = first->op == node->op && first->attrs == node->attrs ? first : node;
+    return known;
+  }
+
+  std::mutex mutex;
+  std::deque<Node> kept;
+  absl::flat_hash_map<const Node*, const Node*> representatives;
+  absl::flat_hash_map<std::string, const Node*> firsts;
+  absl::flat_hash_map<std::pair<const Node*, std::string>, std::unique_ptr<runtime::Session>>
+      compiled;
+};
+
+NodeRunner::NodeRunner(const Graph& graph, ops::RunControl control)
+    : graph_(graph), control_(control), vocabulary_(graph), cache_(std::make_unique<Cache>()) {
+  for (const Graph& function : graph.functions) functions_[function.name] = &function;
+}
+
+NodeRunner::~NodeRunner() = default;
+
+const Node& NodeRunner::Keep(Node node) const {
+  const std::lock_guard lock(cache_->mutex);
+  return cache_->kept.emplace_back(std::move(node));
+}
+
+const Graph* NodeRunner::Function(absl::string_view name) const {
+  const auto found = functions_.find(name);
+  return found == functions_.end() ? nullptr : found->second;
+}
+
+const Graph* NodeRunner::OwnPartner(const Node& node) const {
+  if (Function(node.op) == nullptr) return nullptr;
+  return Function(absl::StrCat(node.op, ops::kPartnerSuffix));
+}
+
+bool NodeRunner::IsUserWritten(const Node& node) const {
+  const ops::Op* op = vocabulary_.Resolve(node.op).value().op;
+  return ops::BuiltinOps().Find(op->name) != op || !Callees(node).empty();
+}
+
+std::vector<const Graph*> NodeRunner::Callees(const Node& node) const {
+  std::vector<const Graph*> callees;
+  if (functions_.empty()) return callees;
+  absl::flat_hash_set<const Graph*> seen;
+  const auto add = [&](absl::string_view op) {
+    const std::string partner = absl::StrCat(op, ops::kPartnerSuffix);
+    absl::string_view name = partner;
+    do {
+      const Graph* function = Function(name);
+      if (function != nullptr && seen.insert(function).second) callees.push_back(function);
+    } while (absl::ConsumeSuffix(&name, ops::kPartnerSuffix));
+  };
+  const auto visit = [&](const Node& caller) {
+    add(caller.op);
+    for (const Attrs::Entry& attr : caller.attrs) {  // Branches and loops name theirs.
+      if (attr.value.type() == AttrType::kString) add(attr.value.AsString());
+    }
+  };
+  visit(node);
+  for (size_t next = 0; next < callees.size();) {
+    for (const Node& inner : callees[next++]->nodes) visit(inner);
+  }
+  return callees;
+}
+
+Graph NodeRunner::GraphOf(const Use& use, absl::Span<const Tensor> operands) const {
+  Graph graph;
+  graph.custom_ops = graph_.custom_ops;
+  AddOnlyNode(graph, NodeOf(use, operands));
+  for (const Graph* function : Callees(*use.node)) {
+    if (!use.derived || function != OwnPartner(*use.node)) graph.functions.push_back(*function);
+  }
+  if (use.wide) {
+    Widen(graph);
+    for (Graph& function : graph.functions) Widen(function);
+  }
+  return graph;
+}
+
+const runtime::Session& NodeRunner::Compile(const Use& use,
+                                            absl::Span<const Tensor> operands) const {
+  std::string key = {use.wide ? 'w' : '_', use.derived ? 'd' : '_'};
+  for (const bool wanted : use.gradients) key += wanted ? 'g' : '_';
+  for (const Tensor& operand : operands) {
+    key += operand ? static_cast<char>('A' + static_cast<int>(operand.dtype())) : ' ';
+    for (const int64_t size : operand.shape()) absl::StrAppend(&key, size, ",");
+  }
+  const std::lock_guard lock(cache_->mutex);
+  std::unique_ptr<runtime::Session>& compiled =
+      cache_->compiled[{cache_->Representative(use.node), key}];
+  if (!compiled) compiled = SessionOf(GraphOf(use, operands));
+  return *compiled;
+}
+
+Tensors NodeRunner::Run(const Use& use, absl::Span<const Tensor> operands) const {
+  absl::StatusOr<Tensors> results =
+      RunSession(Compile(use, operands), *use.node, operands, control_);
+  if (results.ok() || use.gradients.empty()) return OrRefuse(std::move(results));
+  Tensors gradients = RunOwnPartner(*use.node, operands);
+  if (gradients.size() != use.gradients.size()) OrRefuse(results.status());
+  const Node sum{.op = "sum_like", .inputs = {0, 0}, .outputs = {0}};
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    Tensor& gradient = gradients[index];
+    const Tensor& operand = operands[index];
+    if (!use.gradients[index]) {
+      gradient = {};
+    } else if (BroadcastShapes(gradient.shape(), operand.shape()) == gradient.shape()) {
+      gradient =
+          runtime::EvaluateNode(vocabulary_, sum, {gradient.Cast(operand.dtype()), operand})[0];
+    } else {
+      gradient = Tensor::Zeros(operand.type());
+    }
+  }
+  return gradients;
+}
+
+Tensors NodeRunner::RunOwnPartner(const Node& node, absl::Span<const Tensor> operands) const {
+  const Graph* partner = OwnPartner(node);
+  if (partner == nullptr) return {};
+  // Under its own name it would be reached through the function, which refuses a wrong shape.
+  Graph graph = GraphOf({&node, std::vector<bool>(partner->outputs.size(), true)}, operands);
+  graph.functions.push_back(*partner);
+  graph.functions.back().name = graph.nodes.front().op = partner->name + " alone";
+  return Guarded([&] {
+           return OrRefuse(RunSession(*SessionOf(std::move(graph)), node, operands, control_));
+         })
+      .value_or(Tensors());
+}
+
+Tensors NodeRunner::RunReference(const Use& use, absl::Span<const Tensor> operands) const {
+  return runtime::EvaluateNode(vocabulary_, NodeOf(use, operands), operands);
+}
+
+NodeRunner::Facts NodeRunner::FactsOf(const Use& use, absl::Span<const Tensor> operands) const {
+  const auto plan = OrRefuse(Compile(use, operands).PlanFor(Present(operands)));
+  Facts facts;
+  for (const runtime::Step& step : plan->steps) facts.flops += step.kernel.flops;
+  int fed = 0;
+  for (const Tensor& operand : operands) {
+    const int index = operand ? fed++ : -1;
+    facts.settings.push_back(std::ranges::any_of(
+        plan->input_guards, [&](const auto& guard) { return guard.first == index; }));
+  }
+  return facts;
+}
+
+Tensors Widened(absl::Span<const Tensor> tensors) {
+  Tensors wide;
+  for (const Tensor& tensor : tensors) {
+    wide.push_back(HoldsFloats(tensor) ? tensor.Cast(kFloat64) : tensor);
+  }
+  return wide;
+}
+
+}  // namespace flatgrad::debug

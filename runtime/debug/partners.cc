@@ -1,0 +1,313 @@
+// Holds each partner in a trace against finite differences, and explains a mismatch.
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/debug/checks.h"
+#include "flatgrad/runtime/interpret.h"
+
+namespace flatgrad::debug {
+namespace {
+
+struct Explanation {
+  const char* pattern = "";
+  std::string words;
+};
+
+// One forward step and its partner, in the widest floats that they take.
+class Bench {
+ public:
+  Bench(const Trace& trace, const Step& step)
+      : runner_(*trace.runner), node_(*step.use.node), real_(trace.TensorsOf(step.inputs)) {
+    const Step& partner = trace.steps[step.partner];
+    const Tensors all = trace.TensorsOf(partner.inputs);
+    const absl::Status status = Guarded([&] {
+      outputs_ = runner_.Run({.node = &node_, .wide = true}, Widened(real_));
+      if (!runner_.IsUserWritten(node_)) return;
+      runner_.Run({.node = &node_, .gradients = partner.use.gradients, .wide = true}, Widened(all));
+    });
+    wide_ = status.ok();
+    operands_ = wide_ ? Widened(real_) : real_;
+    if (!wide_) outputs_ = trace.TensorsOf(step.outputs);
+    for (size_t index = 0; index < outputs_.size(); ++index) {
+      if (!HoldsFloats(outputs_[index])) continue;
+      const Tensor& given = all[real_.size() + index];
+      const bool fits = given && given.size() == outputs_[index].size();
+      const Numbers part = fits ? given.ToDoubles() : Numbers(outputs_[index].size());
+      upstream_.insert(upstream_.end(), part.begin(), part.end());
+      epsilon_ = std::max(epsilon_, EpsilonOf(outputs_[index].dtype()));
+    }
+    settings_ = runner_.FactsOf({.node = &node_, .wide = wide_}, operands_).settings;
+  }
+
+  Judgement JudgeOperand(size_t input, uint64_t key) const {
+    if (settings_[input]) return {Verdict::kCannotTell};
+    Subject subject{.x = operands_[input].ToDoubles(),
+                    .outputs = Joined(outputs_),
+                    .upstream = upstream_,
+                    .forward = [&](const Numbers& x) { return Forward(With(input, x)); },
+                    .partner =
+                        [&](const Numbers& x, const Numbers& upstream) {
+                          return Gradient(With(input, x), input, upstream);
+                        },
+                    .epsilon = std::max(epsilon_, EpsilonOf(operands_[input].dtype())),
+                    .thorough = runner_.IsUserWritten(node_)};
+    if (subject.x.empty()) return {Verdict::kRight};
+    Judgement judgement = Judge(subject, key);
+    const bool unsure =
+        judgement.verdict == Verdict::kCannotTell || judgement.verdict == Verdict::kAtKink;
+    if (unsure && subject.thorough && subject.epsilon < EpsilonOf(kFloat32)) {
+      subject.epsilon = EpsilonOf(kFloat32);  // It may take float64, and round it inside.
+      Judgement coarse = Judge(subject, key);
+      if (coarse.verdict == Verdict::kWrong || coarse.verdict == Verdict::kRight)
+        judgement = coarse;
+    }
+    if (judgement.mismatch && IsIntended(input, *judgement.mismatch)) return {Verdict::kCannotTell};
+    return judgement;
+  }
+
+  Explanation Explain(size_t input, const Judgement& judgement) const {
+    const std::vector<Probe>& probes = judgement.probes;
+    const Numbers first = Gradient(operands_, input, probes[0].upstream);
+    if (Summarise(first).zeros == std::ssize(first)) {
+      return {"all_zeros", "The partner gives nothing but zeros."};
+    }
+    if (first == Gradient(operands_, input, probes[1].upstream)) {
+      return {"ignored_upstream", "The partner ignores its upstream gradient."};
+    }
+    const auto own = [&](const Probe& probe) { return Gradient(operands_, input, probe.upstream); };
+    if (first.size() > 1 && Explains(probes, own)) {
+      return {"one_element", "No other element is wrong."};
+    }
+    const double factor = judgement.mismatch->got / judgement.mismatch->expected;
+    if (Explains(probes, own, -1)) return {"flipped_sign", "The sign is flipped."};
+    if (IsSwapped(input, probes)) {
+      return {"swapped_operands", "It is another operand's gradient: the two are swapped."};
+    }
+    if (LacksSum(input, probes, factor)) {
+      return {"missing_sum",
+              "The operand is broadcast, and its gradient is not summed over the copies."};
+    }
+    if (std::isfinite(factor) && Explains(probes, own, factor)) {
+      return {"constant_factor", absl::StrFormat("Every element is %.4g times the truth.", factor)};
+    }
+    return {};
+  }
+
+ private:
+  using GradientFor = absl::FunctionRef<Numbers(const Probe&)>;
+
+  static Numbers Joined(const Tensors& tensors) {
+    Numbers joined;
+    for (const Tensor& tensor : tensors) {
+      if (!HoldsFloats(tensor)) continue;
+      const Tensor wide = tensor.Cast(kFloat64);
+      joined.insert(joined.end(), wide.data<double>(), wide.data<double>() + wide.size());
+    }
+    return joined;
+  }
+
+  // The result borrows `numbers`.
+  static Tensor Like(const Tensor& like, const double* numbers) {
+    if (like.size() == 0) return like;
+    return Tensor::Borrow({kFloat64, like.shape()}, numbers, nullptr).Cast(like.dtype());
+  }
+
+  Tensors With(size_t input, const Numbers& x) const {
+    Tensors operands = operands_;
+    operands[input] = Like(operands[input], x.data());
+    return operands;
+  }
+
+  Numbers Forward(const Tensors& operands) const {
+    const absl::StatusOr<Tensors> outputs =
+        Guarded([&] { return runner_.Run({.node = &node_, .wide = wide_}, operands); });
+    const bool fits =
+        outputs.ok() && std::ranges::equal(*outputs, outputs_, {}, &Tensor::type, &Tensor::type);
+    return fits ? Joined(*outputs) : Numbers(upstream_.size(), NAN);
+  }
+
+  Numbers Gradient(Tensors operands, size_t input, const Numbers& upstream,
+                   bool derived = false) const {
+    Use use{&node_, std::vector<bool>(operands.size()), wide_, derived};
+    use.gradients[input] = true;
+    const double* next = upstream.data();
+    for (const Tensor& output : outputs_) {
+      operands.push_back(HoldsFloats(output) ? Like(output, next) : Tensor());
+      next += HoldsFloats(output) ? output.size() : 0;
+    }
+    const absl::StatusOr<Tensors> gradients = Guarded([&] { return runner_.Run(use, operands); });
+    return gradients.ok() ? (*gradients)[input].ToDoubles() : Numbers(operands[input].size(), NAN);
+  }
+
+  // stop_gradient departs from the true slope on purpose, and so does a body that holds one.
+  bool IsIntended(size_t input, const Mismatch& mismatch) const {
+    const auto stops = [&](const Graph* function) {
+      return function != runner_.OwnPartner(node_) &&
+             std::ranges::any_of(function->nodes,
+                                 [](const Node& node) { return node.op == "stop_gradient"; });
+    };
+    if (std::ranges::none_of(runner_.Callees(node_), stops)) return false;
+    const double derived = Gradient(operands_, input, mismatch.upstream, true)[mismatch.element];
+    return std::fabs(derived - mismatch.got) < 1e-3 * std::fabs(mismatch.got - mismatch.expected);
+  }
+
+  // Whether `gradient` is `factor` times the true one, along every probe.
+  static bool Explains(absl::Span<const Probe> probes, GradientFor gradient, double factor = 1) {
+    return std::ranges::all_of(probes, [&](const Probe& probe) {
+      const double measured = Weighted(probe.upstream, probe.slopes);
+      const double gap = Weighted(probe.direction, gradient(probe)) / factor - measured;
+      return std::fabs(gap) <= (factor == 1 ? 1 : 10) * probe.tolerance;
+    });
+  }
+
+  bool IsSwapped(size_t input, absl::Span<const Probe> probes) const {
+    for (size_t other = 0; other < operands_.size(); ++other) {
+      if (other == input || !operands_[other] ||
+          operands_[other].type() != operands_[input].type()) {
+        continue;
+      }
+      Tensors swapped = operands_;
+      std::swap(swapped[input], swapped[other]);
+      const auto from_results = [&](const Probe& p) {
+        return Gradient(operands_, other, p.upstream);
+      };
+      const auto from_operands = [&](const Probe& p) {
+        return Gradient(swapped, input, p.upstream);
+      };
+      if (Explains(probes, from_results) || Explains(probes, from_operands)) return true;
+    }
+    return false;
+  }
+
+  // Whether the partner averages over the copies of a broadcast operand, or takes only the first.
+  bool LacksSum(size_t input, absl::Span<const Probe> probes, double factor) const {
+    const Tensor& operand = operands_[input];
+    const Tensor& output = outputs_.front();
+    if (!output || output.size() != std::ssize(upstream_) || output.size() <= operand.size() ||
+        BroadcastShapes(operand.shape(), output.shape()) != output.shape()) {
+      return false;
+    }
+    const double share = static_cast<double>(operand.size()) / static_cast<double>(output.size());
+    if (std::fabs(factor / share - 1) < 1e-3) return true;
+    const Ints strides =
+        runtime::BroadcastStrides(operand.shape(), DenseStrides(operand.shape()), output.shape());
+    std::vector<Probe> first_copies(probes.begin(), probes.end());
+    for (int64_t index = 0; index < output.size(); ++index) {
+      const Ints position = PositionOf(index, output.shape());
+      bool is_first = true;
+      for (size_t axis = 0; axis < position.size(); ++axis) {
+        is_first &= strides[axis] != 0 || position[axis] == 0;
+      }
+      for (Probe& probe : first_copies) probe.slopes[index] *= is_first ? 1 : 0;
+    }
+    return Explains(first_copies,
+                    [&](const Probe& probe) { return Gradient(operands_, input, probe.upstream); });
+  }
+
+  const NodeRunner& runner_;
+  const Node& node_;
+  Tensors real_;
+  bool wide_;
+  Tensors operands_;
+  Tensors outputs_;
+  Numbers upstream_;
+  double epsilon_ = 0;
+  std::vector<bool> settings_;
+};
+
+struct Outcome {
+  std::vector<std::optional<Verdict>> verdicts;  // By operand.
+  std::vector<Finding> faults;
+};
+
+Finding FaultAt(const Trace& trace, const Step& step, size_t input) {
+  Finding fault = trace.FindingAt(trace.steps[step.partner], "wrong_gradient");
+  fault.input = static_cast<int>(input);
+  fault.values = {trace.NameOf(step.inputs[input])};
+  fault.message = absl::StrCat("The gradient of input ", input, " (", Quoted(fault.values[0]), ")");
+  return fault;
+}
+
+void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
+  const Tensors operands = trace.TensorsOf(trace.steps[step.partner].inputs);
+  const Tensors gradients = trace.runner->RunOwnPartner(*step.use.node, operands);
+  for (size_t input = 0; input < std::min(gradients.size(), step.inputs.size()); ++input) {
+    const Shape& shape = gradients[input].shape();
+    if (!HoldsFloats(operands[input]) || shape == operands[input].shape()) continue;
+    const bool unsummed = BroadcastShapes(shape, operands[input].shape()) == shape &&
+                          ElementCount(shape) != operands[input].size();
+    Finding fault = FaultAt(trace, step, input);
+    fault.pattern = unsummed ? "missing_sum" : "wrong_shape";
+    absl::StrAppend(
+        &fault.message, " has shape ", ToString(shape), ", but the operand has ",
+        ToString(operands[input].shape()), ".",
+        unsummed ? " The operand is broadcast: sum its gradient back with sum_like." : "");
+    outcome.verdicts[input] = Verdict::kWrong;
+    outcome.faults.push_back(std::move(fault));
+  }
+}
+
+Outcome CheckStep(const Trace& trace, int index) {
+  const Step& step = trace.steps[index];
+  if (step.role != Step::kNode || step.partner < 0 || step.use.node->op == "stop_gradient")
+    return {};
+  Outcome outcome;
+  outcome.verdicts.resize(step.inputs.size());
+  CheckShapes(trace, step, outcome);
+  const Bench bench(trace, step);
+  for (size_t input = 0; input < step.inputs.size(); ++input) {
+    if (!trace.steps[step.partner].use.gradients[input] || outcome.verdicts[input]) continue;
+    const Judgement judgement = bench.JudgeOperand(input, RandomBits(index, input));
+    outcome.verdicts[input] = judgement.verdict;
+    if (!judgement.mismatch) continue;
+    const Mismatch& mismatch = *judgement.mismatch;
+    const Explanation explanation = bench.Explain(input, judgement);
+    Finding fault = FaultAt(trace, step, input);
+    fault.element = PositionOf(mismatch.element, trace.values[step.inputs[input]].tensor.shape());
+    fault.got = mismatch.got;
+    fault.expected = mismatch.expected;
+    fault.pattern = explanation.pattern;
+    absl::StrAppend(&fault.message, " is ", Shown(mismatch.got),
+                    fault.element->empty() ? "" : " at " + ToString(*fault.element),
+                    mismatch.real_upstream ? "" : " for a random upstream",
+                    ", but finite differences give ", Shown(mismatch.expected), ".",
+                    explanation.words.empty() ? "" : " ", explanation.words);
+    outcome.faults.push_back(std::move(fault));
+  }
+  return outcome;
+}
+
+void Count(Verdict verdict, Verdicts& counts) {
+  int64_t* const by_verdict[] = {&counts.right, &counts.cannot_tell, &counts.at_kink,
+                                 &counts.wrong};
+  ++*by_verdict[static_cast<int>(verdict)];
+}
+
+}  // namespace
+
+SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result) {
+  std::vector<Outcome> outcomes(trace.forward_steps);
+  ForEachInParallel(trace.forward_steps,
+                    [&](int index) { outcomes[index] = CheckStep(trace, index); });
+  SiteVerdicts verdicts(trace.sites.size());
+  for (int index = 0; index < trace.forward_steps; ++index) {
+    const Step& step = trace.steps[index];
+    Outcome& outcome = outcomes[index];
+    std::vector<std::optional<Verdict>>& gravest = verdicts[step.site];
+    gravest.resize(std::max(gravest.size(), outcome.verdicts.size()));
+    for (Finding& fault : outcome.faults) {
+      if (gravest[*fault.input] == Verdict::kWrong) continue;  // An earlier iteration has told.
+      fault.reproduction = Reproduce(trace, trace.steps[step.partner]);
+      result.faults.push_back(std::move(fault));
+    }
+    for (size_t input = 0; input < outcome.verdicts.size(); ++input) {
+      if (outcome.verdicts[input]) Count(*outcome.verdicts[input], result.verdicts);
+      gravest[input] = std::max(gravest[input], outcome.verdicts[input]);
+    }
+  }
+  return verdicts;
+}
+
+}  // namespace flatgrad::debug

@@ -1,0 +1,63 @@
+// The summary for a terminal.
+#include <map>
+
+#include "absl/strings/str_join.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/debug/check.h"
+#include "flatgrad/runtime/debug/numbers.h"
+#include "flatgrad/runtime/listing.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr int kMaxFaultsOfAKind = 10;
+constexpr int kMaxWarningsOfAKind = 3;
+constexpr size_t kPathEnds = 4;  // How many nodes of a long path are shown at each end.
+
+std::string Where(const Finding& finding) {
+  if (finding.op.empty()) return "";
+  std::string where = " at " + Describe({finding.node, finding.op});
+  for (auto caller = finding.within.rbegin(); caller != finding.within.rend(); ++caller) {
+    absl::StrAppend(&where, ", in ",
+                    caller->iteration ? absl::StrCat("iteration ", *caller->iteration)
+                                      : "function " + Quoted(caller->function),
+                    " of ", Describe({caller->node, caller->op}));
+  }
+  return where;
+}
+
+std::string PathLine(std::vector<std::string> path) {
+  if (path.size() < 2) return "";
+  if (path.size() > 2 * kPathEnds + 1) {
+    path[kPathEnds] = absl::StrCat("(", path.size() - 2 * kPathEnds, " more)");
+    path.erase(path.begin() + kPathEnds + 1, path.end() - kPathEnds);
+  }
+  return absl::StrCat("  Path: ", runtime::Printable(absl::StrJoin(path, " -> ")), "\n");
+}
+
+std::string List(absl::Span<const Finding> findings, const char* heading, int most) {
+  std::string text;
+  std::map<std::string, int> counts;
+  for (const Finding& finding : findings) {
+    if (++counts[finding.kind] > most) continue;
+    absl::StrAppend(&text, heading, finding.kind, Where(finding), "\n  ", finding.message, "\n",
+                    PathLine(finding.path));
+  }
+  for (const auto& [kind, count] : counts) {
+    if (count > most) absl::StrAppend(&text, heading, kind, " at ", count - most, " more nodes\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string CheckResult::Text() const {
+  return absl::StrCat(List(faults, "FAULT ", kMaxFaultsOfAKind),
+                      List(warnings, "warning ", kMaxWarningsOfAKind),
+                      debug::Counted(std::ssize(faults), "fault"), ", ",
+                      debug::Counted(std::ssize(warnings), "warning"),
+                      ". Gradients: ", verdicts.right, " right, ", verdicts.wrong, " wrong, ",
+                      verdicts.at_kink, " at a kink, ", verdicts.cannot_tell, " cannot tell.\n");
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,169 @@
+#include "flatgrad/runtime/debug/trace.h"
+
+#include <algorithm>
+
+#include "flatgrad/runtime/autodiff/differentiate.h"
+
+namespace flatgrad::debug {
+namespace {
+
+// More gradients than this are added in groups, so that a loop's sums share a few plans.
+constexpr size_t kMaxTerms = 32;
+
+class BackwardRecorder {
+ public:
+  explicit BackwardRecorder(Trace& trace) : trace_(trace), terms_(trace.values.size()) {}
+
+  void Run() {
+    const Problem& problem = *trace_.problem;
+    const auto forward_values = static_cast<ValueId>(terms_.size());
+    for (size_t index = 0; index < problem.ends.size(); ++index) {
+      const ValueId end = trace_.outermost[problem.ends[index]];
+      if (!trace_.values[end].varies) continue;
+      const TensorType type = trace_.values[end].tensor.type();
+      terms_[end].push_back(AddGradient(end, -1,
+                                        problem.upstreams.empty()
+                                            ? Tensor::FromDoubles(type, Numbers(type.size(), 1))
+                                            : problem.upstreams[index]));
+    }
+    for (int index = trace_.forward_steps; index-- > 0;) AddPartner(index);
+    for (ValueId value = 0; value < forward_values; ++value) {
+      trace_.values[value].gradient = Total(value);
+    }
+  }
+
+ private:
+  ValueId AddGradient(ValueId of, int producer, Tensor tensor) {
+    trace_.values.push_back({.producer = producer,
+                             .scope = trace_.values[of].scope,
+                             .id = trace_.values[of].id,
+                             .is_gradient = true});
+    const auto value = static_cast<ValueId>(trace_.values.size()) - 1;
+    trace_.Store(value, std::move(tensor));
+    return value;
+  }
+
+  // Runs `step`, whose outputs are gradients of the values `of`, where it has any.
+  void Take(Step step, const ValueIds& of) {
+    Tensors results = trace_.Run(step, trace_.TensorsOf(step.inputs));
+    const auto index = static_cast<int>(trace_.steps.size());
+    for (size_t output = 0; output < of.size(); ++output) {
+      step.outputs.push_back(
+          results[output] ? AddGradient(of[output], index, std::move(results[output])) : kNoValue);
+    }
+    trace_.steps.push_back(std::move(step));
+  }
+
+  ValueId Total(ValueId value) {
+    if (value == kNoValue || terms_[value].empty()) return kNoValue;
+    ValueIds& terms = terms_[value];
+    const int last = trace_.values[terms.back()].producer;
+    if (terms.size() > 1 && last >= 0) {
+      const Step& reader = trace_.steps[last];
+      Take({{&sum_}, Step::kSum, reader.site, reader.frame, terms}, {value});
+      terms = trace_.steps.back().outputs;
+    }
+    return terms.front();
+  }
+
+  void AddPartner(int index) {
+    const Step forward = trace_.steps[index];  // A copy, since the list grows.
+    const auto reached = [&](ValueId value) { return value != kNoValue && !terms_[value].empty(); };
+    if (std::ranges::none_of(forward.outputs, reached)) return;
+    Step step{forward.use, forward.role, forward.site, forward.frame, forward.inputs};
+    for (size_t input = 0; input < forward.inputs.size(); ++input) {
+      step.use.gradients.push_back(Carries(trace_, forward, input) &&
+                                   trace_.values[forward.inputs[input]].varies);
+    }
+    if (std::ranges::count(step.use.gradients, true) == 0) return;
+    // Hand-written partners take every upstream, zero or not.
+    const bool takes_all = trace_.runner->OwnPartner(*forward.use.node) != nullptr;
+    for (const ValueId output : forward.outputs) {
+      const bool blank = takes_all && output != kNoValue && !reached(output);
+      step.inputs.push_back(
+          blank ? AddGradient(output, -1, Tensor::Zeros(trace_.values[output].tensor.type()))
+                : Total(output));
+    }
+    trace_.steps[index].partner = static_cast<int>(trace_.steps.size());
+    Take(std::move(step), forward.inputs);
+    const ValueIds gradients = trace_.steps.back().outputs;
+    for (size_t input = 0; input < gradients.size(); ++input) {
+      if (gradients[input] == kNoValue) continue;
+      terms_[forward.inputs[input]].push_back(gradients[input]);
+      if (terms_[forward.inputs[input]].size() == kMaxTerms) Total(forward.inputs[input]);
+    }
+  }
+
+  Trace& trace_;
+  std::vector<ValueIds> terms_;  // For each forward value, the gradients that have reached it.
+  const Node& sum_ = trace_.runner->Keep({.name = "sum", .op = "mergeadd", .outputs = {0}});
+};
+
+}  // namespace
+
+Tensors Trace::TensorsOf(const ValueIds& ids) const {
+  Tensors tensors;
+  tensors.reserve(ids.size());
+  for (const ValueId id : ids) tensors.push_back(id == kNoValue ? Tensor() : values[id].tensor);
+  return tensors;
+}
+
+Tensors Trace::Run(const Step& step, absl::Span<const Tensor> operands) const {
+  // Glue may have an operand for each iteration, and is not worth a plan.
+  return step.role == Step::kGlue ? runner->RunReference(step.use, operands)
+                                  : runner->Run(step.use, operands);
+}
+
+void Trace::Store(ValueId value, Tensor tensor) {
+  if (HoldsFloats(tensor)) values[value].summary = Summarise(tensor.ToDoubles());
+  values[value].tensor = std::move(tensor);
+}
+
+std::string Trace::NameOf(ValueId value) const {
+  const Value& named = values[value];
+  return absl::StrCat(named.id == kNoValue ? "" : named.scope->NameOf(named.id),
+                      named.is_gradient ? ".grad" : "");
+}
+
+std::string Trace::PathOf(int site) const {
+  std::string path = sites[site].node->name;
+  for (site = sites[site].caller; site >= 0; site = sites[site].caller) {
+    path = absl::StrCat(sites[site].node->name, "/", path);
+  }
+  return path;
+}
+
+ValueId Trace::GradientOf(ValueId graph_value) const {
+  const ValueId value = outermost[graph_value];
+  return value == kNoValue ? kNoValue : values[value].gradient;
+}
+
+Finding Trace::FindingAt(const Step& step, const char* kind) const {
+  Finding finding{.kind = kind,
+                  .node = NodeOf(step).name,
+                  .op = NodeOf(step).op,
+                  .pass = step.backward() ? "backward" : "forward",
+                  .picture_node = step.site};
+  for (int frame = step.frame; frame >= 0; frame = frames[frame].parent) {
+    const Node& caller = *sites[frames[frame].site].node;
+    finding.within.push_back(
+        {caller.name, caller.op, frames[frame].function->name, frames[frame].iteration});
+  }
+  std::ranges::reverse(finding.within);
+  return finding;
+}
+
+bool Carries(const Trace& trace, const Step& step, size_t input) {
+  return step.inputs[input] != kNoValue && HoldsFloats(trace.values[step.inputs[input]].tensor) &&
+         runtime::Carries(trace.runner->vocabulary().Resolve(step.use.node->op).value(), input);
+}
+
+void RecordBackward(Trace& trace) { BackwardRecorder(trace).Run(); }
+
+Trace Record(const Problem& problem, const NodeRunner& runner) {
+  Trace trace = RecordForward(problem, runner);
+  RecordBackward(trace);
+  return trace;
+}
+
+}  // namespace flatgrad::debug

@@ -1,0 +1,101 @@
+// One run of a graph, forward and backward, as a flat list of steps with every value kept. Calls
+// are inlined, branches taken and loops unrolled, so each check sees the nodes in their bodies. A
+// function with a partner of its own stays one step. Internal; it may refuse (refusal.h).
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/debug/check.h"
+#include "flatgrad/runtime/debug/node_runner.h"
+#include "flatgrad/runtime/debug/numbers.h"
+
+namespace flatgrad::debug {
+
+// Loops are unrolled until this many steps were taken. A step holds about a kilobyte.
+inline constexpr int64_t kMaxUnrolledSteps = 200'000;
+
+// What to run.
+struct Problem {
+  const Graph* graph;
+  Tensors leaves;  // By ValueId; only leaves that are needed have a tensor.
+  std::vector<ValueId> ends;
+  Tensors upstreams;  // One for each end, or none for all ones.
+  std::vector<ValueId> wrt;
+};
+
+// A node of the graph, or of a body as one caller reaches it. All iterations share it.
+struct Site {
+  const Node* node;
+  int caller = -1;  // A site.
+};
+
+// One run of a body.
+struct Frame {
+  int site;    // Of the caller.
+  int parent;  // -1 for the outermost graph.
+  const Graph* function;
+  std::optional<int64_t> iteration;
+};
+
+struct Step {
+  enum Role : uint8_t {
+    kNode,  // The site's own node, or its partner.
+    kGlue,  // Carries values into or out of a body, or the partner of that.
+    kSum,   // Adds the gradients that meet in one value.
+  };
+  Use use;
+  Role role;
+  int site;
+  int frame;
+  ValueIds inputs;  // Among the trace's values, as are the outputs.
+  ValueIds outputs;
+  int partner = -1;  // For a forward step, its backward one.
+
+  bool backward() const { return role == kSum || !use.gradients.empty(); }
+};
+
+struct Value {
+  Tensor tensor;
+  Summary summary;    // Of floats only.
+  int producer = -1;  // A step.
+  // What the user calls it or, for a gradient, its forward value.
+  const Graph* scope = nullptr;
+  ValueId id = kNoValue;
+  bool is_gradient = false;
+  bool varies = false;  // With some `wrt`.
+  ValueId gradient = kNoValue;
+};
+
+struct Trace {
+  const Problem* problem;
+  const NodeRunner* runner;
+  std::vector<Site> sites;
+  std::vector<Frame> frames;
+  std::vector<Step> steps;  // Forward ones first.
+  int forward_steps = 0;
+  std::vector<Value> values;
+  std::vector<ValueId> outermost;  // For each value of the graph, that of the trace, if it ran.
+  std::vector<int> long_loops;     // The steps that are whole loops, for want of room.
+
+  Tensors TensorsOf(const ValueIds& ids) const;
+  Tensors Run(const Step& step, absl::Span<const Tensor> operands) const;
+  void Store(ValueId value, Tensor tensor);
+
+  const Node& NodeOf(const Step& step) const { return *sites[step.site].node; }
+  std::string NameOf(ValueId value) const;  // "h", or "h.grad".
+  std::string PathOf(int site) const;       // "loop/inner".
+  ValueId GradientOf(ValueId graph_value) const;
+  // A finding with its kind, its place and the step's pass.
+  Finding FindingAt(const Step& step, const char* kind) const;
+};
+
+// Whether a gradient can flow from the outputs of a forward step to one of its inputs.
+bool Carries(const Trace& trace, const Step& step, size_t input);
+
+// `problem` and `runner` must outlive the result.
+Trace RecordForward(const Problem& problem, const NodeRunner& runner);
+void RecordBackward(Trace& trace);
+Trace Record(const Problem& problem, const NodeRunner& runner);  // Both.
+
+}  // namespace flatgrad::debug
