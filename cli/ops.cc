@@ -14,6 +14,7 @@
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/signature.h"
+#include "flatgrad/runtime/flow/control_ops.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -27,6 +28,16 @@ struct Options {
   bool markdown = false;
 };
 
+// Branches and loops run a graph's functions, so the built-in registry does not hold them.
+const ops::OpRegistry& AllOps() {
+  static const ops::OpRegistry* const kRegistry = [] {
+    auto* registry = new ops::OpRegistry(&ops::BuiltinOps());
+    for (Op& op : runtime::ControlOps(nullptr)) registry->Add(std::move(op));
+    return registry;
+  }();
+  return *kRegistry;
+}
+
 Families PublicOps() {
   const ops::OpRegistry& registry = ops::BuiltinOps();
   Families families;
@@ -34,14 +45,15 @@ Families PublicOps() {
     const Op& op = registry.ops()[index];
     if (!op.internal) families[registry.FamilyOf(index)].push_back(&op);
   }
+  for (const Op& op : AllOps().ops()) families["control"].push_back(&op);
   for (auto& [family, members] : families) std::ranges::sort(members, {}, &Op::name);
   return families;
 }
 
 const Op& FindOp(const std::string& name) {
-  const std::optional<ops::OpUse> use = ops::BuiltinOps().Resolve(name);
+  const std::optional<ops::OpUse> use = AllOps().Resolve(name);
   if (!use) {
-    Refuse("no op is named ", Quoted(name), ".", DidYouMean(name, ops::BuiltinOps().PublicNames()),
+    Refuse("no op is named ", Quoted(name), ".", DidYouMean(name, AllOps().PublicNames()),
            " `flatgrad ops` lists them.");
   }
   return *use->op;

@@ -11,6 +11,7 @@
 namespace flatgrad::ops {
 
 struct Primitive;
+struct RunControl;
 
 using Id = int32_t;  // A value that an emitter holds.
 using Ids = absl::InlinedVector<Id, 4>;
@@ -59,6 +60,9 @@ class Emitter {
   virtual std::optional<double> Uniform(Id /*value*/) const { return std::nullopt; }
   virtual std::optional<Ints> Transposed(Id /*value*/) const { return std::nullopt; }
   virtual bool WantsFusedKernels() const { return false; }
+
+  // Bounds the loops that run while ops expand; null for none.
+  virtual const RunControl* control() const { return nullptr; }
 };
 
 }  // namespace flatgrad::ops

@@ -14,6 +14,10 @@ using ops::Id;
 // Computes a value when it is first read, so that the gradients nobody listed cost nothing.
 class LazyEmitter final : public ops::Emitter {
  public:
+  explicit LazyEmitter(const ops::RunControl& control) : control_(control) {}
+
+  const ops::RunControl* control() const override { return &control_; }
+
   ops::Ids Emit(ops::Instruction instruction, absl::Span<const TensorType> results) override {
     ops::Ids ids;
     for (const TensorType& type : results) {
@@ -69,6 +73,7 @@ class LazyEmitter final : public ops::Emitter {
       values_[line.results[i]].tensor = std::move(results[i]);
   }
 
+  const ops::RunControl& control_;
   std::deque<Value> values_;
   std::vector<Line> lines_;
 };
@@ -76,8 +81,9 @@ class LazyEmitter final : public ops::Emitter {
 }  // namespace
 
 std::vector<Tensor> EvaluateNode(const Vocabulary& vocabulary, const Node& node,
-                                 absl::Span<const Tensor> operands) {
-  LazyEmitter emitter;
+                                 absl::Span<const Tensor> operands,
+                                 const ops::RunControl& control) {
+  LazyEmitter emitter(control);
   ops::Tracer tracer(emitter);
   Node local = node;  // Its values are numbered afresh, operands first.
   std::vector<ops::Expr> values;
@@ -122,7 +128,7 @@ absl::StatusOr<std::vector<Tensor>> EvaluateReference(const Graph& graph, const 
       for (const ValueId input : node.inputs) {
         operands.push_back(input == kNoValue ? Tensor() : values[input]);
       }
-      std::vector<Tensor> results = EvaluateNode(vocabulary, node, operands);
+      std::vector<Tensor> results = EvaluateNode(vocabulary, node, operands, options.control);
       for (size_t index = 0; index < results.size(); ++index) {
         if (results[index]) values[node.outputs[index]] = std::move(results[index]);
       }

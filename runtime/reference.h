@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/ops/primitive.h"
 
 namespace flatgrad::runtime {
 
@@ -13,6 +14,7 @@ class Vocabulary;
 
 struct ReferenceOptions {
   bool float64 = false;  // Widens every float that is fed or stored.
+  ops::RunControl control;
 };
 
 // The values of `outputs`. What is in `fed` replaces the leaf of that name, unchecked.
@@ -22,6 +24,7 @@ absl::StatusOr<std::vector<Tensor>> EvaluateReference(const Graph& graph, const 
 
 // One node on the given operands; what is left out has no tensor, on either side. It may refuse.
 std::vector<Tensor> EvaluateNode(const Vocabulary& vocabulary, const Node& node,
-                                 absl::Span<const Tensor> operands);
+                                 absl::Span<const Tensor> operands,
+                                 const ops::RunControl& control = {});
 
 }  // namespace flatgrad::runtime

@@ -9,6 +9,8 @@
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/ops/signature.h"
 #include "flatgrad/ops/tracer.h"
+#include "flatgrad/runtime/flow/control_ops.h"
+#include "flatgrad/runtime/flow/procedure.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -46,12 +48,39 @@ Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backwa
 
 }  // namespace
 
+Callee::Callee(const Graph& whole)
+    : function(&whole), inputs(whole.LeavesOf(LeafKind::kInput)), outputs(whole.outputs) {}
+
+std::vector<bool> Callee::Needed() const {
+  std::vector<bool> given(function->value_count());
+  std::vector<bool> needed(function->value_count());
+  for (const ValueId input : inputs) given[input] = true;
+  for (const ValueId output : outputs) needed[output] = true;
+  const auto is_computed = [&](ValueId value) {
+    return value != kNoValue && needed[value] && !given[value];
+  };
+  for (auto node = function->nodes.rbegin(); node != function->nodes.rend(); ++node) {
+    if (std::ranges::none_of(node->outputs, is_computed)) continue;
+    for (const ValueId input : node->inputs) {
+      if (input != kNoValue) needed[input] = true;
+    }
+  }
+  return needed;
+}
+
 Vocabulary::Vocabulary(const Graph& graph)
-    : graph_(graph), registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()) {
+    : graph_(graph),
+      registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()),
+      procedures_(std::make_unique<Procedures>()) {
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
   CheckCalls();
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
+  for (ops::Op& op : ControlOps(this)) {
+    if (registry_.Find(op.name) == nullptr) registry_.Add(std::move(op));
+  }
 }
+
+Vocabulary::~Vocabulary() = default;
 
 ops::Op Vocabulary::RecordOf(const Graph& function) const {
   ops::Op op{.name = function.name, .outputs = {}, .dtypes = ops::kAllTypes};
@@ -63,7 +92,9 @@ ops::Op Vocabulary::RecordOf(const Graph& function) const {
   for (const ValueId output : function.outputs)
     op.outputs.emplace_back(function.NameOf(output).c_str());
   op.expand = ops::Expansion(std::function<Exprs(const ops::Call&)>(
-      [this, &function](const ops::Call& call) { return Inline(function, call); }));
+      [this, callee = Callee(function)](const ops::Call& call) {
+        return Inline(callee, call.tracer(), call.inputs(), [](int) {});
+      }));
   const std::string partner = absl::StrCat(function.name, ops::kPartnerSuffix);
   if (functions_.contains(partner)) {
     op.bp = [this, partner, &function](const ops::Backward& backward) {
@@ -73,19 +104,34 @@ ops::Op Vocabulary::RecordOf(const Graph& function) const {
   return op;
 }
 
-Exprs Vocabulary::Inline(const Graph& function, const ops::Call& call) const {
+const Graph* Vocabulary::FindFunction(absl::string_view name) const {
+  const auto found = functions_.find(name);
+  return found == functions_.end() ? nullptr : found->second;
+}
+
+bool Vocabulary::HasOwnPartner(const Graph& function) const {
+  return functions_.contains(absl::StrCat(function.name, ops::kPartnerSuffix));
+}
+
+Exprs Vocabulary::Inline(const Callee& callee, ops::Tracer& tracer, ops::ExprSpan operands,
+                         absl::FunctionRef<void(int)> before) const {
+  const Graph& function = *callee.function;
   std::vector<Expr> values(function.value_count());
-  size_t next_input = 0;
-  for (const Leaf& leaf : function.leaves) {
-    values[leaf.value] =
-        leaf.kind == LeafKind::kInput ? call[next_input++] : call.Constant(leaf.data);
+  std::vector<bool> needed = callee.Needed();
+  for (size_t index = 0; index < operands.size(); ++index) {
+    values[callee.inputs[index]] = operands[index];
+    needed[callee.inputs[index]] = false;
   }
-  const std::vector<bool> needed = function.Ancestors(function.outputs);
-  for (const Node& node : function.nodes) {
-    if (ProducesAny(node, needed)) Expand(node, call.tracer(), values);
+  for (const Leaf& leaf : function.leaves) {
+    if (needed[leaf.value]) values[leaf.value] = tracer.Constant(leaf.data);
+  }
+  for (int index = 0; index < std::ssize(function.nodes); ++index) {
+    if (!ProducesAny(function.nodes[index], needed)) continue;
+    before(index);
+    Expand(function.nodes[index], tracer, values);
   }
   Exprs results;
-  for (const ValueId output : function.outputs) results.push_back(values[output]);
+  for (const ValueId output : callee.outputs) results.push_back(values[output]);
   return results;
 }
 
@@ -110,14 +156,23 @@ void Vocabulary::Expand(const Node& node, ops::Tracer& tracer, std::vector<Expr>
   });
 }
 
-// The functions that a node may run: the one that it names, and those that it is a partner of.
-std::vector<const Graph*> Vocabulary::Callees(absl::string_view op) const {
+// The functions that a node may run: the one that it names, those that it is a partner of, and the
+// bodies of a branch or a loop with their partners.
+std::vector<const Graph*> Vocabulary::Callees(const Node& node) const {
   std::vector<const Graph*> callees;
   if (functions_.empty()) return callees;
+  const auto add = [&](absl::string_view name) {
+    if (const Graph* function = FindFunction(name)) callees.push_back(function);
+  };
+  absl::string_view op = node.op;
   for (int order = 0; order <= ops::OpRegistry::kMaxOrder; ++order) {
-    const auto found = functions_.find(op);
-    if (found != functions_.end()) callees.push_back(found->second);
+    add(op);
     if (!absl::ConsumeSuffix(&op, ops::kPartnerSuffix)) break;
+  }
+  if (!callees.empty()) return callees;
+  for (const std::string& body : BodiesOf(op, node.attrs)) {
+    add(body);
+    if (op != node.op) add(absl::StrCat(body, ops::kPartnerSuffix));
   }
   return callees;
 }
@@ -132,7 +187,7 @@ void Vocabulary::CheckCalls() const {
   const auto measure = [&](const auto& self, const Graph& caller, int level) -> Size {
     Size size{.nodes = 0};
     for (const Node& node : caller.nodes) {
-      for (const Graph* callee : Callees(node.op)) {
+      for (const Graph* callee : Callees(node)) {
         const auto [entry, added] = sizes.try_emplace(callee);
         Size inner = entry->second;
         if (added && level < kMaxCallDepth) {
@@ -163,7 +218,7 @@ void Vocabulary::ForEachNode(const std::vector<bool>& needed,
     for (const Node& node : graph.nodes) {
       if (!ProducesAny(node, marked)) continue;
       visit(node);
-      for (const Graph* callee : Callees(node.op)) {
+      for (const Graph* callee : Callees(node)) {
         if (seen.insert(callee).second) waiting.push_back(callee);
       }
     }
@@ -201,6 +256,7 @@ void Vocabulary::Check(const std::vector<bool>& needed) const {
       }
       ops::CheckAttrs(*use->op, node.attrs);
       if (use->order == 0) ops::CheckOperandCount(*use->op, node.inputs.size());
+      for (const std::string& body : BodiesOf(use->op->name, node.attrs)) BodyNamed(*this, body);
     });
   });
 }

@@ -3,7 +3,6 @@
 #include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/compile/lower.h"
 #include "flatgrad/runtime/compile/place.h"
-#include "flatgrad/runtime/compile/program_builder.h"
 #include "flatgrad/runtime/compile/schedule.h"
 #include "flatgrad/runtime/compile/verify.h"
 #include "flatgrad/runtime/execute/execution.h"
@@ -11,39 +10,48 @@
 namespace flatgrad::runtime {
 namespace {
 
-Plan BuildPlan(const Source& source, const Program& program, absl::Span<const Id> outputs,
+Plan BuildPlan(const Recipe& recipe, const Program& program, absl::Span<const Id> outputs,
                const KnownValues& known) {
   Plan plan = Lower(program, outputs, known);
-  plan.graph = source.graph;
+  plan.graph = recipe.graph;
   Schedule(plan, ArenaThreads());
   Place(plan);
   OrRefuse(VerifyPlan(plan));
   const int64_t needed = plan.arena_bytes + ArenaThreads() * plan.thread_scratch_bytes;
-  if (source.memory_limit > 0 && needed > source.memory_limit) {
+  if (recipe.memory_limit > 0 && needed > recipe.memory_limit) {
     RefuseWith(absl::StatusCode::kResourceExhausted,
                absl::StrCat("the run needs ", needed, " bytes of working memory, but the limit is ",
-                            source.memory_limit));
+                            recipe.memory_limit));
   }
   return plan;
 }
 
 // Runs the part of a program that some computed values need.
-std::vector<Tensor> Evaluate(const Source& source, const Program& program,
-                             absl::Span<const Id> values, absl::Span<const Tensor> inputs) {
-  const Plan plan = BuildPlan(source, program, values, {});
+std::vector<Tensor> Evaluate(const Recipe& recipe, const Program& program,
+                             absl::Span<const Id> values, absl::Span<const Tensor> inputs,
+                             const ops::RunControl& control) {
+  const Plan plan = BuildPlan(recipe, program, values, {});
   std::vector<Tensor> results;
-  Execution(plan).Run(inputs, results);
+  Execution(plan).Run(inputs, results, control);
   return results;
 }
 
-std::vector<Id> Expand(const Source& source, absl::Span<const Tensor> inputs,
-                       ProgramBuilder& builder) {
+// The index of the fed tensor that a dense value is, or -1.
+int InputIndex(const Program& program, Id value) {
+  const ops::Instruction& instruction = program.LineOf(value).instruction;
+  return instruction.form == Form::kInput ? static_cast<int>(instruction.ints[0]) : -1;
+}
+
+}  // namespace
+
+std::vector<Id> Expand(const Source& source, ProgramBuilder& builder,
+                       absl::Span<const TensorType> inputs) {
   const Graph& graph = *source.graph;
   ops::Tracer tracer(builder);
   std::vector<ops::Expr> values(graph.value_count());
   for (size_t index = 0; index < inputs.size(); ++index) {
     values[source.fed[index]->value] =
-        tracer.Wrap(builder.Input(static_cast<int>(index), inputs[index].type()));
+        tracer.Wrap(builder.Input(static_cast<int>(index), inputs[index]));
   }
   for (const Leaf& leaf : graph.leaves) {
     if (!source.needed[leaf.value] || values[leaf.value]) continue;
@@ -62,31 +70,30 @@ std::vector<Id> Expand(const Source& source, absl::Span<const Tensor> inputs,
   return outputs;
 }
 
-// The index of the fed tensor that a dense value is, or -1.
-int InputIndex(const Program& program, Id value) {
-  const ops::Instruction& instruction = program.LineOf(value).instruction;
-  return instruction.form == Form::kInput ? static_cast<int>(instruction.ints[0]) : -1;
-}
-
-}  // namespace
-
-Plan Compile(const Source& source, absl::Span<const Tensor> inputs, ConstantCache& cache) {
-  ProgramBuilder builder([&](const Program& program, Id value) {
-    const int index = InputIndex(program, value);
-    return index >= 0 ? inputs[index] : Evaluate(source, program, {value}, inputs).front();
-  });
+Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
+             const ops::RunControl& control) {
+  ProgramBuilder builder(
+      [&](const Program& program, Id value) {
+        const int index = InputIndex(program, value);
+        return index >= 0 ? inputs[index]
+                          : Evaluate(recipe, program, {value}, inputs, control).front();
+      },
+      control);
   const Program& program = builder.program();
-  std::vector<Id> outputs = Expand(source, inputs, builder);
+  std::vector<TensorType> input_types;
+  for (const Tensor& input : inputs) input_types.push_back(input.type());
+  std::vector<Id> outputs = recipe.expand(builder, input_types);
   for (const ProgramBuilder::Guard& guard : builder.guards()) {
     if (InputIndex(program, guard.value) < 0) outputs.push_back(guard.value);
   }
   outputs = builder.Outputs(outputs);
 
-  const KnownValues known = FoldConstants(
-      program, outputs, cache,
-      [&](absl::Span<const Id> values) { return Evaluate(source, program, values, inputs); });
-  Plan plan = BuildPlan(source, program, outputs, known);
-  for (const Tensor& input : inputs) plan.input_types.push_back(input.type());
+  const KnownValues known =
+      FoldConstants(program, outputs, cache, [&](absl::Span<const Id> values) {
+        return Evaluate(recipe, program, values, inputs, control);
+      });
+  Plan plan = BuildPlan(recipe, program, outputs, known);
+  plan.input_types = std::move(input_types);
   for (const ProgramBuilder::Guard& guard : builder.guards()) {
     const int index = InputIndex(program, guard.value);
     if (index >= 0) {
@@ -96,6 +103,28 @@ Plan Compile(const Source& source, absl::Span<const Tensor> inputs, ConstantCach
     }
   }
   return plan;
+}
+
+std::optional<std::vector<TensorType>> InferTypes(const Recipe& recipe,
+                                                  absl::Span<const TensorType> inputs,
+                                                  const ops::RunControl& control) {
+  struct NeedsValues {};  // Not a refusal, so that no op takes it for its own.
+  ProgramBuilder builder(
+      [&](const Program& program, Id value) {
+        if (!program.values[value].constant) throw NeedsValues();
+        return Evaluate(recipe, program, {value}, {}, control).front();
+      },
+      control);
+  try {
+    std::vector<TensorType> types;
+    for (const Id output : recipe.expand(builder, inputs)) types.push_back(builder.TypeOf(output));
+    return types;
+  } catch (const NeedsValues&) {
+    return std::nullopt;
+  } catch (const Refusal&) {
+    control.RefuseIfCancelled();
+    return std::nullopt;
+  }
 }
 
 }  // namespace flatgrad::runtime

@@ -2,10 +2,13 @@
 // schedule, place and verify. Internal.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "flatgrad/runtime/compile/fold_constants.h"
 #include "flatgrad/runtime/compile/plan.h"
+#include "flatgrad/runtime/compile/program_builder.h"
 #include "flatgrad/runtime/vocabulary.h"
 
 namespace flatgrad::runtime {
@@ -17,11 +20,27 @@ struct Source {
   std::vector<ValueId> outputs;
   std::vector<bool> needed;      // Graph::Ancestors of the outputs.
   std::vector<const Leaf*> fed;  // All other needed leaves are constants.
-  int64_t memory_limit = 0;      // See Session::Create.
 };
 
-// `inputs` go with `source.fed`. Their types shape the plan, and so do their values where an op
-// reads them. It may refuse.
-Plan Compile(const Source& source, absl::Span<const Tensor> inputs, ConstantCache& cache);
+// Adds the source's graph to a program, for inputs that go with `source.fed`, and returns its
+// outputs.
+std::vector<Id> Expand(const Source& source, ProgramBuilder& builder,
+                       absl::Span<const TensorType> inputs);
+
+// What is compiled: a graph, or the body of a branch or a loop.
+struct Recipe {
+  std::shared_ptr<const Graph> graph;  // Names the origins.
+  std::function<std::vector<Id>(ProgramBuilder&, absl::Span<const TensorType> inputs)> expand;
+  int64_t memory_limit = 0;  // See Session::Create.
+};
+
+// The inputs' types shape the plan, and so do their values where an op reads them. It may refuse.
+Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
+             const ops::RunControl& control);
+
+// The outputs' types, unless an op needs the inputs' values, or refuses.
+std::optional<std::vector<TensorType>> InferTypes(const Recipe& recipe,
+                                                  absl::Span<const TensorType> inputs,
+                                                  const ops::RunControl& control);
 
 }  // namespace flatgrad::runtime

@@ -43,8 +43,9 @@ bool ProgramBuilder::LineKey::operator()(int a, int b) const {
   return true;
 }
 
-ProgramBuilder::ProgramBuilder(Evaluate evaluate)
+ProgramBuilder::ProgramBuilder(Evaluate evaluate, const ops::RunControl& control)
     : evaluate_(std::move(evaluate)),
+      control_(control),
       lines_(0, LineKey{&program_}, LineKey{&program_}),
       views_(0, ViewKey{&program_}, ViewKey{&program_}) {}
 
@@ -148,6 +149,16 @@ Tensor ProgramBuilder::Read(Id value) {
   return read_[value] = contents.Reshaped(TypeOf(value).shape);
 }
 
+Tensor ProgramBuilder::Peek(Id value) {
+  if (!read_.contains(value)) read_[value] = evaluate_(program_, value);
+  return read_[value];
+}
+
+void ProgramBuilder::Expect(Id value, Tensor contents) {
+  if (IsConstant(value) || !read_.try_emplace(value, contents).second) return;
+  guards_.push_back({value, std::move(contents)});
+}
+
 std::optional<double> ProgramBuilder::Uniform(Id value) const {
   const ops::Instruction& source = program_.LineOf(value).instruction;
   const Program::Value& view = at(value);
@@ -164,7 +175,13 @@ std::optional<Ints> ProgramBuilder::Transposed(Id value) const {
   return InversePermutation(order);
 }
 
-Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const TensorType> results) {
+Ids ProgramBuilder::EmitUnbounded(ops::Instruction instruction,
+                                  absl::Span<const TensorType> results) {
+  return Kernel(std::move(instruction), results, /*fold=*/false);
+}
+
+Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const TensorType> results,
+                           bool fold) {
   const auto takes_layout = instruction.primitive->takes_layout;
   for (size_t index = 0; index < instruction.inputs.size(); ++index) {
     Id& input = instruction.inputs[index];
@@ -175,7 +192,8 @@ Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const Tensor
       input = Copy(input);
     }
   }
-  Ids ids = FoldOrAddLine(std::move(instruction), results);
+  Ids ids = fold ? FoldOrAddLine(std::move(instruction), results)
+                 : AddLine(std::move(instruction), results);
   for (Id& id : ids) {
     if (TypeOf(id).size() == 0) id = Constant(Tensor::Zeros(TypeOf(id)));
   }

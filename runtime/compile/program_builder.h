@@ -24,12 +24,18 @@ class ProgramBuilder final : public ops::Emitter {
     Tensor expected;
   };
 
-  explicit ProgramBuilder(Evaluate evaluate);
+  explicit ProgramBuilder(Evaluate evaluate, const ops::RunControl& control = {});
 
   void SetOrigin(int node) { origin_ = node; }
   Id Input(int index, const TensorType& type);
   // A dense value of its own for each, which a plan can write straight into the caller's buffer.
   std::vector<Id> Outputs(absl::Span<const Id> values);
+
+  // For a kernel that may never end, and so is not folded at once. The rest are for its use too.
+  Ids EmitUnbounded(ops::Instruction instruction, absl::Span<const TensorType> results);
+  Tensor Peek(Id value);                   // Read of a dense value, without a guard.
+  void Expect(Id value, Tensor contents);  // The guard of a dense value, without a Read.
+  void Keep(std::shared_ptr<const void> state) { kept_.push_back(std::move(state)); }
 
   const Program& program() const { return program_; }
   const std::vector<Guard>& guards() const { return guards_; }
@@ -42,6 +48,7 @@ class ProgramBuilder final : public ops::Emitter {
   std::optional<double> Uniform(Id value) const override;
   std::optional<Ints> Transposed(Id value) const override;
   bool WantsFusedKernels() const override { return true; }
+  const ops::RunControl* control() const override { return &control_; }
 
  private:
   // A concatenation as it was asked for.
@@ -67,7 +74,7 @@ class ProgramBuilder final : public ops::Emitter {
   Ids FoldOrAddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
   Tensor Stored(Id value) const;  // The elements of a view of a stored constant.
   Id Copy(Id value, Ints tag = {});
-  Ids Kernel(ops::Instruction instruction, absl::Span<const TensorType> results);
+  Ids Kernel(ops::Instruction instruction, absl::Span<const TensorType> results, bool fold = true);
 
   // simplify_views.cc
   Id View(Id of, Shape shape, Ints strides, int64_t offset);
@@ -88,6 +95,8 @@ class ProgramBuilder final : public ops::Emitter {
   Id Reduce(kernels::ReduceOp op, Id x, const Ints& axes);
 
   Evaluate evaluate_;
+  ops::RunControl control_;
+  std::vector<std::shared_ptr<const void>> kept_;  // What the lines' primitives are part of.
   Program program_;
   int origin_ = -1;
   std::vector<Guard> guards_;

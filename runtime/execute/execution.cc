@@ -66,22 +66,55 @@ bool Execution::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& output
                     const ops::RunControl& control, StepTime* times) {
   control_ = control;
   Bind(inputs, outputs);
+  return RunWaves(times);
+}
+
+bool Execution::Run(const std::byte* const* inputs, std::byte* const* outputs,
+                    const ops::RunControl& control) {
+  control_ = control;
+  for (const Patch& patch : input_patches_) {
+    pointers_[patch.address] = const_cast<std::byte*>(inputs[patch.tensor]) + patch.offset_bytes;
+  }
+  for (const Patch& patch : output_patches_) {
+    pointers_[patch.address] = outputs[patch.tensor] + patch.offset_bytes;
+  }
+  return RunWaves(nullptr);
+}
+
+std::vector<Tensor> Execution::GuardsSeen() const {
+  std::vector<Tensor> seen = plan_.result_guards;
+  seen.resize(changed_guard_);
+  seen.push_back(guarded_[changed_guard_].Clone());
+  return seen;
+}
+
+bool Execution::RunWaves(StepTime* times) {
   const int threads = plan_.uses_threads ? ArenaThreads() : 1;
   if (threads > threads_) {
     thread_scratch_ = AllocateAligned(threads * plan_.thread_scratch_bytes);
     threads_ = threads;
   }
   const kernels::Workers workers(threads, thread_scratch_.get(), plan_.thread_scratch_bytes);
-  for (const Range wave : plan_.waves) {
-    if (wave.size() == 1) {
-      RunTask(plan_.tasks[wave.begin], workers, times);
-      continue;
+  try {
+    for (const Range wave : plan_.waves) {
+      if (wave.size() == 1) {
+        RunTask(plan_.tasks[wave.begin], workers, times);
+        continue;
+      }
+      workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
+        RunTask(plan_.tasks[wave.begin + task], workers.Serial(scratch), times);
+      });
     }
-    workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
-      RunTask(plan_.tasks[wave.begin + task], workers.Serial(scratch), times);
-    });
+  } catch (const GuardChanged& changed) {
+    const auto guard = std::ranges::find(guarded_, changed.value, &Tensor::data<std::byte>);
+    if (guard == guarded_.end())
+      Refuse("a loop's results do not have the shapes that were planned");
+    changed_guard_ = guard - guarded_.begin();
+    return false;
   }
-  return std::ranges::equal(guarded_, plan_.result_guards, &Tensor::Identical);
+  changed_guard_ = std::ranges::mismatch(guarded_, plan_.result_guards, &Tensor::Identical).in1 -
+                   guarded_.begin();
+  return changed_guard_ == guarded_.size();
 }
 
 void Execution::RunTask(Range task, const kernels::Workers& workers, StepTime* times) const {

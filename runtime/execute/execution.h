@@ -18,6 +18,11 @@ struct StepTime {
   int thread;
 };
 
+// A kernel that writes a guarded value may throw this, to end the run as soon as that has changed.
+struct GuardChanged {
+  const std::byte* value;
+};
+
 class Execution {
  public:
   explicit Execution(const Plan& plan);  // Allocates the arena. The plan must outlive this.
@@ -27,6 +32,13 @@ class Execution {
   // mean nothing. It may refuse. `times` has room for each step, if given.
   bool Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
            const ops::RunControl& control = {}, StepTime* times = nullptr);
+  // The same on memory of the plan's types.
+  bool Run(const std::byte* const* inputs, std::byte* const* outputs,
+           const ops::RunControl& control);
+
+  // After a run that gave false: the plan's result guards, up to the true value of one that
+  // changed.
+  std::vector<Tensor> GuardsSeen() const;
 
  private:
   // An address in a buffer that the caller owns.
@@ -37,6 +49,7 @@ class Execution {
   };
 
   void Bind(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs);
+  bool RunWaves(StepTime* times);
   void RunTask(Range task, const kernels::Workers& workers, StepTime* times) const;
   void RunStep(const Step& step, const kernels::Workers& workers) const;
 
@@ -49,6 +62,7 @@ class Execution {
   std::vector<Patch> input_patches_;
   std::vector<Patch> output_patches_;
   std::vector<Tensor> guarded_;  // The values of the plan's result guards.
+  size_t changed_guard_ = 0;
 };
 
 }  // namespace flatgrad::runtime

@@ -38,7 +38,7 @@ class Session {
   absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
                    const ops::RunControl& control = {}) const;
 
-  // The plan that Run would use.
+  // The plan that Run would use. It may be run only while the session lives.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(absl::Span<const Tensor> inputs) const;
 
  private:

@@ -1,0 +1,10 @@
+// The expansion of `if`. Internal.
+#pragma once
+
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+
+ops::Exprs ExpandIf(const Vocabulary& vocabulary, const ops::Call& call);
+
+}  // namespace flatgrad::runtime

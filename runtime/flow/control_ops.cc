@@ -1,0 +1,76 @@
+#include "flatgrad/runtime/flow/control_ops.h"
+
+#include "flatgrad/runtime/flow/branch.h"
+#include "flatgrad/runtime/flow/loop.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+ops::Expansion Bound(ops::Exprs (*expand)(const Vocabulary&, const ops::Call&),
+                     const Vocabulary* vocabulary) {
+  return ops::Expansion(std::function<ops::Exprs(const ops::Call&)>(
+      [=](const ops::Call& call) { return expand(*vocabulary, call); }));
+}
+
+}  // namespace
+
+std::vector<ops::Op> ControlOps(const Vocabulary* vocabulary) {
+  using ops::Many, ops::Optional, ops::RequiredAttr, ops::Untyped;
+  return {
+      {
+          .name = "if",
+          .doc = "The results of the function `then` if the condition is true, and else those of "
+                 "`else`. Both take the operands, and only one runs.",
+          .inputs = {ops::Condition("condition"), Many(Optional(Untyped("operands")))},
+          .outputs = {Many("results")},
+          .attrs = {RequiredAttr("then", AttrType::kString),
+                    RequiredAttr("else", AttrType::kString)},
+          .dtypes = ops::kAllTypes,
+          .expand = Bound(ExpandIf, vocabulary),
+      },
+      {
+          .name = "while",
+          .doc = "Replaces the carried operands by the first results of the function `body`, for "
+                 "as long as `cond` is true and at most `limit` times. Its further results are "
+                 "stacked. The last operands are captured, and stay as they are.",
+          .inputs = {Optional(ops::Index("limit")), Many(Optional(Untyped("operands")))},
+          .outputs = {Many("results")},
+          .attrs = {RequiredAttr("body", AttrType::kString),
+                    ops::OptionalAttr("cond", AttrType::kString),
+                    {"captured", 0},
+                    {"counter", false}},
+          .dtypes = ops::kAllTypes,
+          .expand = Bound(ExpandWhile, vocabulary),
+      },
+      {
+          .name = "scan",
+          .doc = "A loop like `while` over the first axis of the scanned operands, which lie "
+                 "between the carried and the captured ones. The body takes one slice of each.",
+          .inputs = {Many(Untyped("operands"))},
+          .outputs = {Many("results")},
+          .attrs = {RequiredAttr("body", AttrType::kString),
+                    {"scanned", 1},
+                    {"captured", 0},
+                    {"counter", false}},
+          .dtypes = ops::kAllTypes,
+          .expand = Bound(ExpandScan, vocabulary),
+      },
+  };
+}
+
+std::vector<std::string> BodiesOf(absl::string_view op, const Attrs& attrs) {
+  std::vector<std::string> names;
+  if (op != "if" && op != "while" && op != "scan") return names;
+  for (const Attrs::Entry& entry : attrs) {
+    if (entry.value.ConvertsTo(AttrType::kString)) names.push_back(entry.value.AsString());
+  }
+  return names;
+}
+
+const Graph& BodyNamed(const Vocabulary& vocabulary, const std::string& name) {
+  const Graph* function = vocabulary.FindFunction(name);
+  if (function == nullptr) Refuse("the graph has no function named ", Quoted(name));
+  return *function;
+}
+
+}  // namespace flatgrad::runtime

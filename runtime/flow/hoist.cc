@@ -1,0 +1,136 @@
+#include "flatgrad/runtime/flow/hoist.h"
+
+#include <algorithm>
+
+namespace flatgrad::runtime {
+namespace {
+
+using ops::Expr;
+using ops::Exprs;
+
+bool IsBuiltin(const Vocabulary& vocabulary, const Node& node, absl::string_view op) {
+  return node.op == op && vocabulary.Resolve(op).value().op == ops::BuiltinOps().Find(op) &&
+         std::ranges::count(node.inputs, kNoValue) + std::ranges::count(node.outputs, kNoValue) ==
+             0;
+}
+
+// For each value of a function, the one that it is a copy of, or else itself.
+std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function) {
+  std::vector<ValueId> sources(function.value_count());
+  for (ValueId value = 0; value < function.value_count(); ++value) sources[value] = value;
+  for (const Node& node : function.nodes) {
+    if (IsBuiltin(vocabulary, node, "identity")) sources[node.outputs[0]] = sources[node.inputs[0]];
+  }
+  return sources;
+}
+
+// The place of `value` among `count` inputs from `first` on, or `count`.
+size_t PlaceAmong(const Callee& body, size_t first, size_t count, ValueId value) {
+  const auto inputs = absl::MakeConstSpan(body.inputs).subspan(first, count);
+  return std::ranges::find(inputs, value) - inputs.begin();
+}
+
+template <typename List>
+void EraseBoth(List& list, size_t a, size_t b) {
+  list.erase(list.begin() + std::max(a, b));
+  list.erase(list.begin() + std::min(a, b));
+}
+
+bool IgnoresBoth(const Callee& callee, size_t a, size_t b) {
+  if (callee.function == nullptr) return true;
+  const std::vector<bool> needed = callee.Needed();
+  return !needed[callee.inputs[a]] && !needed[callee.inputs[b]];
+}
+
+bool MayBeCut(const Vocabulary& vocabulary, const Callee& callee) {
+  return callee.function == nullptr || !vocabulary.HasOwnPartner(*callee.function);
+}
+
+}  // namespace
+
+void HoistReads(const Vocabulary& vocabulary, LoopForm& loop) {
+  Callee& body = loop.body;
+  if (!loop.counter || !MayBeCut(vocabulary, body)) return;
+  const std::vector<ValueId> sources = Sources(vocabulary, *body.function);
+  const std::vector<bool> needed = body.Needed();
+  for (const Node& node : body.function->nodes) {
+    const bool gathers = IsBuiltin(vocabulary, node, "gather");
+    if (!gathers && !IsBuiltin(vocabulary, node, "read_list")) continue;
+    if (!ProducesAny(node, needed) || sources[node.inputs.back()] != body.inputs[0]) continue;
+    const size_t first_captured = body.inputs.size() - loop.captured.size();
+    Exprs operands;
+    for (size_t index = 0; index + 1 < node.inputs.size(); ++index) {
+      const size_t place =
+          PlaceAmong(body, first_captured, loop.captured.size(), sources[node.inputs[index]]);
+      if (place < loop.captured.size()) operands.push_back(loop.captured[place]);
+    }
+    if (operands.size() + 1 < node.inputs.size()) continue;
+    // A list of mixed shapes stays in the body, and so does a fault, which only counts if it runs.
+    const absl::StatusOr<Expr> rows = Guarded([&] {
+      if (!gathers) return ops::Apply("stack_list", operands);
+      const Attr* axis = node.attrs.Find("axis");
+      return MoveAxis(operands[0], axis != nullptr ? axis->AsInt() : 0, 0);
+    });
+    if (!rows.ok()) continue;
+    loop.scanned.push_back(*rows);
+    body.inputs.insert(body.inputs.begin() + static_cast<ptrdiff_t>(first_captured),
+                       node.outputs[0]);
+  }
+}
+
+HoistedWrites::HoistedWrites(const Vocabulary& vocabulary, LoopForm& loop) {
+  if (!MayBeCut(vocabulary, loop.body) || !MayBeCut(vocabulary, loop.cond)) return;
+  const std::vector<ValueId> sources = Sources(vocabulary, *loop.body.function);
+  for (const Node& node : loop.body.function->nodes) {
+    const bool appends = IsBuiltin(vocabulary, node, "insert_list") && node.inputs.size() == 3;
+    const bool writes = IsBuiltin(vocabulary, node, "write_list") && node.inputs.size() == 4;
+    if ((appends || writes) && node.outputs.size() == 2) TryToHoist(node, sources, loop);
+  }
+}
+
+void HoistedWrites::TryToHoist(const Node& node, const std::vector<ValueId>& sources,
+                               LoopForm& loop) {
+  const size_t first = loop.first_carried();
+  size_t places[2];
+  for (const int part : {0, 1}) {
+    places[part] = PlaceAmong(loop.body, first, loop.carried.size(), sources[node.inputs[part]]);
+    if (places[part] == loop.carried.size()) return;
+    if (sources[loop.body.outputs[places[part]]] != node.outputs[part]) return;
+  }
+  const auto [items, shapes] = places;
+  Callee body = loop.body;
+  EraseBoth(body.outputs, items, shapes);
+  body.outputs.insert(body.outputs.end(), node.inputs.begin() + 2, node.inputs.end());
+  if (!IgnoresBoth(body, first + items, first + shapes) ||
+      !IgnoresBoth(loop.cond, first + items, first + shapes)) {
+    return;
+  }
+  writes_.push_back(
+      {items, shapes, loop.carried[items], loop.carried[shapes], node.inputs.size() == 4});
+  loop.body = std::move(body);
+  EraseBoth(loop.carried, items, shapes);
+  EraseBoth(loop.body.inputs, first + items, first + shapes);
+  if (loop.cond.function != nullptr) EraseBoth(loop.cond.inputs, first + items, first + shapes);
+}
+
+Exprs HoistedWrites::Restore(Exprs results) const {
+  for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
+    const Expr rows = results.back();
+    results.pop_back();
+    Expr indices;
+    if (write->indexed) {
+      indices = Reshape(results.back(), {results.back().size()});
+      results.pop_back();
+    } else {
+      indices = Arange(rows, rows.dim(0)) + ops::Apply("size_list", {write->items, write->shapes});
+    }
+    const Exprs list = ops::ApplyAll("scatter_list", {write->items, write->shapes, indices, rows});
+    const bool items_first = write->items_place < write->shapes_place;
+    const auto [low, high] = std::minmax(write->items_place, write->shapes_place);
+    results.insert(results.begin() + low, list[items_first ? 0 : 1]);
+    results.insert(results.begin() + high, list[items_first ? 1 : 0]);
+  }
+  return results;
+}
+
+}  // namespace flatgrad::runtime

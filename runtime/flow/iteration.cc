@@ -1,0 +1,82 @@
+#include "flatgrad/runtime/flow/iteration.h"
+
+#include <cstring>
+
+namespace flatgrad::runtime {
+namespace {
+
+template <typename T>
+T ScalarIn(const Var& value) {
+  return *reinterpret_cast<const T*>(value.data());
+}
+
+Var Counter(Machine& machine, const VarType& type, int64_t index) {
+  Var counter = machine.pool().Uninitialized(type);
+  std::memcpy(counter.data(), &index, sizeof(index));
+  return counter;
+}
+
+Var CheckedRow(Machine& machine, const Machine::Rows& rows, int64_t index) {
+  const int64_t size = rows.whole.type().shape[0];
+  if (index >= size) Refuse("index ", index, " is out of range for an axis of size ", size);
+  return machine.Row(rows, index);
+}
+
+void Collect(Var row, std::vector<Var>& rows) {
+  if (!rows.empty() && &row.type() != &rows[0].type()) {
+    Refuse("a collected result is ", ToString(row.type()), ", but was ", ToString(rows[0].type()),
+           " before. To keep values of different shapes, carry a list.");
+  }
+  rows.push_back(std::move(row));
+}
+
+}  // namespace
+
+void CheckIteration(const ops::RunControl& control, int64_t index) {
+  if (control.cancelled != nullptr) control.RefuseIfCancelled();
+  if (control.max_iterations == 0 || index < control.max_iterations) return;
+  RefuseWith(absl::StatusCode::kResourceExhausted,
+             absl::StrCat("the loop has not ended within the limit of ", index, " iterations"));
+}
+
+void RefuseInIteration(int64_t index, const Refusal& refusal) {
+  throw Refusal{Within(absl::StrCat("iteration ", index), refusal.status)};
+}
+
+Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) const {
+  const int64_t limit = ScalarIn<int64_t>(operands[operands.size() - 2]);
+  bool goes_on = ScalarIn<bool>(operands.back());
+  Runner& step = machine.RunnerOf(routine(0));
+  const VarType* counter_type = counts_.counter ? &machine.pool().Intern({kInt64, {}}) : nullptr;
+
+  Vars arguments(counts_.counter ? 1 : 0);
+  arguments.insert(arguments.end(), operands.begin(), operands.end() - 2);
+  Var* const carried = arguments.data() + (counts_.counter ? 1 : 0);
+  Var* const rows = carried + counts_.carried;
+  absl::InlinedVector<Machine::Rows, 4> scanned;
+  for (size_t i = 0; i < counts_.scanned; ++i) scanned.push_back(machine.Unstack(rows[i]));
+  std::vector<std::vector<Var>> collected(counts_.collected);
+
+  Vars results;
+  for (int64_t index = 0; goes_on && index < limit; ++index) {
+    CheckIteration(machine.control(), index);
+    try {
+      if (counts_.counter) arguments[0] = Counter(machine, *counter_type, index);
+      for (size_t i = 0; i < counts_.scanned; ++i) rows[i] = CheckedRow(machine, scanned[i], index);
+      machine.Call(step, arguments, results);
+      if (counts_.cond) goes_on = ScalarIn<bool>(results.back());
+      std::move(results.data(), results.data() + counts_.carried, carried);
+      for (size_t i = 0; i < counts_.collected; ++i) {
+        const size_t place = counts_.carried + i;
+        if (wanted[place]) Collect(std::move(results[place]), collected[i]);
+      }
+    } catch (const Refusal& refusal) {
+      RefuseInIteration(index, refusal);
+    }
+  }
+  results.assign(carried, rows);
+  for (const std::vector<Var>& column : collected) results.push_back(machine.Stack(column));
+  return results;
+}
+
+}  // namespace flatgrad::runtime

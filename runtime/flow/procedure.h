@@ -1,0 +1,84 @@
+// A branch or a loop as one kernel of a plan, with a partner kernel for every order. Internal.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/flow/machine.h"
+
+namespace flatgrad::runtime {
+
+// Any number of threads may run one at once. It lives as long as some plan uses it.
+class Procedure : public ops::Primitive, public std::enable_shared_from_this<Procedure> {
+ public:
+  // What Apply is told of the results' types.
+  struct Results {
+    size_t count;
+    // Without them, the procedure runs while the plan is made, and the plan holds for as long as
+    // the types stay what they were.
+    std::optional<Types> types;
+    std::function<TensorType(size_t index)> type_of_null;  // For a result that Run leaves null.
+  };
+
+  Procedure(const char* kernel_name, std::vector<std::unique_ptr<Routine>> routines);
+  virtual ~Procedure() = default;
+
+  Routine& routine(size_t index) const { return *routines_[index]; }
+
+  // Adds it to a program, and to the tracer's tape.
+  ops::Exprs Apply(ProgramBuilder& builder, ops::ExprSpan operands, const Results& results) const;
+
+ private:
+  class Launch;
+  // The results of a run whose plan had other types for them. They wait for the right plan, so that
+  // a change of shapes does not run a loop twice.
+  struct Memo {
+    std::string operands;  // A digest of them.
+    std::vector<Tensor> results;
+  };
+
+  // A result that is not `wanted` may be null.
+  virtual Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const = 0;
+  virtual Vars RunPartner(Machine& machine, VarSpan operands, VarSpan upstreams,
+                          const Mask& wanted) const;
+
+  // `counts` has the number of operands of each lower order; its size is the order.
+  Vars RunAtOrder(Machine& machine, IntSpan counts, VarSpan operands, const Mask& wanted) const;
+  Vars Differentiate(Machine& machine, IntSpan counts, VarSpan operands, VarSpan upstreams,
+                     const Mask& wanted) const;
+  ops::Exprs Record(ProgramBuilder& builder, ops::ExprSpan operands, const Ints& counts,
+                    ops::Exprs results) const;
+  ops::Exprs ApplyPartner(ProgramBuilder& builder, const ops::Backward& backward, Ints counts,
+                          size_t result_count) const;
+  ops::Exprs Emit(ProgramBuilder& builder, ops::ExprSpan operands, const Types& types,
+                  Attrs attrs) const;
+
+  const int64_t serial_;  // Unlike its address, never another procedure's.
+  const std::vector<std::unique_ptr<Routine>> routines_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Machine>> idle_;
+  mutable std::optional<Memo> memo_;
+};
+
+// Lets all plans of a graph share a procedure, and so the plans of its routines.
+class Procedures {
+ public:
+  using Make = absl::FunctionRef<std::shared_ptr<const Procedure>()>;
+
+  // `key` and `constants` together say all that `make` builds.
+  std::shared_ptr<const Procedure> Intern(std::string key, absl::Span<const Tensor> constants,
+                                          Make make);
+  ConstantCache& folded() { return folded_; }
+
+ private:
+  ConstantCache folded_;
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<const Procedure>> known_;
+  size_t next_sweep_ = 0;  // Expired entries are removed when there are this many in all.
+};
+
+}  // namespace flatgrad::runtime

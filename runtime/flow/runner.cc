@@ -1,0 +1,68 @@
+#include "flatgrad/runtime/flow/runner.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace flatgrad::runtime {
+
+void Runner::Call(VarSpan operands, Vars& results, const ops::RunControl& control) {
+  operands_ = operands;
+  results_ = &results;
+  control_ = &control;
+  routine_.plans().Run(*this, lease_, control);
+}
+
+Runner& Runner::Partner(const std::string& key, size_t operand_count) {
+  if (last_partner_ == nullptr || last_partner_->first != key) {
+    const auto [entry, added] = partners_.try_emplace(key);
+    if (added)
+      entry->second = std::make_unique<Runner>(routine_.Partner(key, operand_count), pool_);
+    last_partner_ = &*entry;
+  }
+  return *last_partner_->second;
+}
+
+bool Runner::Fits(const Plan& plan) const {
+  const bool interned = &plan == plan_.get();
+  for (size_t index = 0; index < operands_.size(); ++index) {
+    const TensorType& type = operands_[index].type();
+    if (interned ? &type != input_types_[index] : type != plan.input_types[index]) return false;
+  }
+  return std::ranges::all_of(plan.input_guards, [&](const std::pair<int, Tensor>& guard) {
+    const Var& operand = operands_[guard.first];
+    return std::memcmp(operand.data(), guard.second.data(), operand.type().byte_count) == 0;
+  });
+}
+
+std::vector<Tensor> Runner::Inputs() const {
+  std::vector<Tensor> inputs;
+  for (const Var& operand : operands_) inputs.push_back(operand.AsTensor());
+  return inputs;
+}
+
+void Runner::Adopt(const std::shared_ptr<PlanCache::Entry>& entry) {
+  plan_ = {entry, &entry->plan};
+  input_types_.clear();
+  output_types_.clear();
+  for (const Var& operand : operands_) input_types_.push_back(&operand.type());
+  for (size_t index = 0; index + plan_->result_guards.size() < plan_->output_types.size();
+       ++index) {
+    output_types_.push_back(&pool_.Intern(plan_->output_types[index]));
+  }
+  pointers_.resize(input_types_.size() + output_types_.size());
+}
+
+bool Runner::Run(const PlanCache::Lease& lease) {
+  if (&lease.entry->plan != plan_.get()) Adopt(lease.entry);
+  std::byte** pointer = pointers_.data();
+  for (const Var& operand : operands_) *pointer++ = operand.data();
+  results_->resize(output_types_.size());
+  Var* result = results_->data();
+  for (const VarType* type : output_types_) {
+    *result = pool_.Uninitialized(*type);
+    *pointer++ = result++->data();
+  }
+  return lease.execution->Run(pointers_.data(), pointers_.data() + operands_.size(), *control_);
+}
+
+}  // namespace flatgrad::runtime
