@@ -114,7 +114,11 @@ Exprs Tracer::ApplyPartner(OpUse use, ExprSpan inputs, const Attrs& attrs, int o
       },
       operands, inputs.subspan(output_count));
   for (int index = 0; index < output_count; ++index) {
-    if (operands[index] && !gradients[index]) gradients[index] = ZerosLike(operands[index]);
+    const Expr operand = operands[index];
+    if (!operand || gradients[index]) continue;
+    // A graph is differentiated without its dtypes, and adds these up too. Bools cannot be added.
+    const DType dtype = operand.dtype() == kBool ? kUInt8 : operand.dtype();
+    gradients[index] = Full(operand, {dtype, operand.shape()}, 0);
   }
   return gradients;
 }
