@@ -6,3 +6,10 @@ set_source_files_properties(command_line.cc PROPERTIES
                             COMPILE_DEFINITIONS FLATGRAD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flatgrad PRIVATE flatgrad_api flatgrad_foreign absl::str_format
                       CLI11::CLI11 nlohmann_json::nlohmann_json TBB::tbb)
+
+# The MPI module lies beside the command in the build folder, and among the libraries once installed.
+if(TARGET flatgrad_mpi)
+  add_dependencies(flatgrad flatgrad_mpi)
+  set_property(TARGET flatgrad APPEND PROPERTY BUILD_RPATH "$ORIGIN")
+  set_property(TARGET flatgrad APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+endif()

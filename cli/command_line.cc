@@ -3,10 +3,13 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <cmath>
 #include <sstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/graph/spelling.h"
@@ -90,6 +93,22 @@ void Flags::Number(const char* names, double least, double most, std::optional<d
     Require(absl::SimpleAtod(word, &number) && number >= least && number <= most, names, " is ",
             Quoted(word), ", but must be a number from ", least, " to ", most, ".");
     target = number;
+  });
+}
+
+void Flags::Size(const char* names, int64_t& target, const char* help) {
+  AddOption(app_, names, "SIZE", help, group_, [=, &target](const std::string& word) {
+    const std::string upper = absl::AsciiStrToUpper(word);
+    absl::string_view digits = upper;
+    if (!absl::ConsumeSuffix(&digits, "IB")) absl::ConsumeSuffix(&digits, "B");
+    const size_t unit = digits.empty() ? 0 : absl::string_view("KMGT").find(digits.back()) + 1;
+    digits.remove_suffix(unit > 0 ? 1 : 0);
+    double number = 0;
+    const bool parsed = absl::SimpleAtod(digits, &number);
+    number = std::ldexp(number, static_cast<int>(10 * unit));
+    Require(parsed && number >= 1 && number < 0x1p62, names, " is ", Quoted(word),
+            ", but must be a size such as 512M or 2G.");
+    target = static_cast<int64_t>(number);
   });
 }
 

@@ -33,6 +33,8 @@ class Flags {
   void Integer(const char* names, int64_t least, int64_t most, int64_t& target, const char* help);
   void Number(const char* names, double least, double most, std::optional<double>& target,
               const char* help);
+  // In bytes, or with K, M, G or T for powers of 1024.
+  void Size(const char* names, int64_t& target, const char* help);
 
   // Rules among flags that are already declared, each by one of its names.
   void Required(const char* name);

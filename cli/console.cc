@@ -12,6 +12,8 @@
 namespace flatgrad::cli {
 namespace {
 
+bool muted = false;
+
 bool Write(std::FILE* stream, absl::string_view text) {
   return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
          std::fflush(stream) == 0;
@@ -24,8 +26,10 @@ void IgnoreWriteSignals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+void Mute() { muted = true; }
+
 void Print(absl::string_view text) {
-  if (Write(stdout, text) || errno == EPIPE) return;
+  if (muted || Write(stdout, text) || errno == EPIPE) return;
   const int error = errno;
   RefuseWith(absl::ErrnoToStatusCode(error),
              "cannot write to standard output: " + std::generic_category().message(error));
@@ -33,6 +37,7 @@ void Print(absl::string_view text) {
 
 void Warn(absl::Span<const std::string> warnings) {
   constexpr size_t kMostShown = 10;
+  if (muted) return;
   for (const std::string& warning : warnings.subspan(0, kMostShown)) {
     Write(stderr, absl::StrCat("warning: ", warning, "\n"));
   }
@@ -45,7 +50,7 @@ void ReportError(const absl::Status& status) { Write(stderr, status.ToString() +
 
 void ShowStatus(absl::string_view line) { Write(stderr, absl::StrCat("\r", line, "\x1b[K")); }
 
-bool CanShowStatus() { return isatty(STDERR_FILENO) != 0; }
+bool CanShowStatus() { return !muted && isatty(STDERR_FILENO) != 0; }
 
 std::string WithCommas(int64_t count) {
   std::string digits = absl::StrCat(count);

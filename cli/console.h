@@ -12,6 +12,9 @@ namespace flatgrad::cli {
 // Turns the signals of a closed pipe and of a full quota into failed writes.
 void IgnoreWriteSignals();
 
+// From now on only errors are shown, as on all ranks but the first.
+void Mute();
+
 // Writes and flushes. Nothing happens once the reader has left; any other failure is refused.
 void Print(absl::string_view text);
 

@@ -1,6 +1,11 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+
+#include "absl/strings/numbers.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/refusal.h"
@@ -19,7 +24,17 @@ constexpr Verb kVerbs[] = {
     {"ops", "List the ops, or describe one", DefineOps},
 };
 
-absl::StatusOr<ExitStatus> Perform(const Invocation& invocation) {
+// Ranks that mpirun has put on one host share its cores. 0 without any.
+int64_t ThreadsOfOneRank() {
+  const char* text = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  int ranks = 0;
+  if (text == nullptr || !absl::SimpleAtoi(text, &ranks) || ranks < 2) return 0;
+  return std::clamp<int64_t>(std::thread::hardware_concurrency() / ranks, 1,
+                             tbb::this_task_arena::max_concurrency());
+}
+
+absl::StatusOr<ExitStatus> Perform(Invocation invocation) {
+  if (invocation.threads == 0) invocation.threads = ThreadsOfOneRank();
   const auto work = [&] { return Guarded(invocation.action); };
   if (invocation.threads == 0) return work();
   // An arena alone gets no more threads than there are cores.

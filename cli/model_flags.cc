@@ -13,6 +13,7 @@
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/modes.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -106,7 +107,13 @@ void ModelFlags::Save(const Graph& graph, const std::string& output) const {
   if (!NamesArrayFile(output)) return OrRefuse(SaveGraph(graph, output));
   Graph initialized = graph;
   About(path, [&] { InitializeParameters(initialized, Seed()); });
-  OrRefuse(SaveArrays(runtime::WeightsOf(initialized), output));
+  NamedTensors arrays = runtime::WeightsOf(initialized);
+  // Training changes these too.
+  const std::vector<const Leaf*> leaves = runtime::IndexLeaves(initialized);
+  for (const ValueId value : runtime::BatchNormStatistics(initialized)) {
+    arrays[initialized.NameOf(value)] = leaves[value]->data;
+  }
+  OrRefuse(SaveArrays(arrays, output));
 }
 
 void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {

@@ -6,6 +6,10 @@ namespace flatgrad::metadata {
 // "true" if a fed shape that differs from the declared one is a warning and not an error.
 inline constexpr char kLooseShapes[] = "loose_shapes";
 
+// The foreign format that the graph was read from, if any. Its dropout and batch norm nodes go into
+// training mode only when asked.
+inline constexpr char kImportedFrom[] = "imported_from";
+
 // The name of the integer scalar that the graph's random nodes take as their key. Whoever wants new
 // numbers on each run, as training does, feeds it.
 inline constexpr char kRandomKey[] = "random_key";

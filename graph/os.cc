@@ -145,6 +145,13 @@ void ReleasePages(const SharedBytes& bytes) {
   madvise(const_cast<char*>(bytes.view.data()) - lead, lead + bytes.view.size(), MADV_DONTNEED);
 }
 
+const void* LoadSymbol(const char* module, const char* symbol) {
+  void* library = dlopen(module, RTLD_NOW | RTLD_GLOBAL);
+  const void* address = library == nullptr ? nullptr : dlsym(library, symbol);
+  if (address == nullptr) Refuse(dlerror());
+  return address;
+}
+
 void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSink)> produce) {
   struct stat old {};
   const bool replaces = stat(path.c_str(), &old) == 0;

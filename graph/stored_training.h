@@ -11,7 +11,7 @@
 
 namespace flatgrad {
 
-// What multiplies the learning rate at i, which counts the steps or epochs after the warm-up from
+// What multiplies the learning rate at i, which counts epochs, or steps after the warm-up, from
 // 0:
 //   constant  1
 //   step      factor^floor(i / period). By default, 0.1 after each epoch

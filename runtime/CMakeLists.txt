@@ -1,6 +1,7 @@
 flatgrad_library(flatgrad_runtime -O2 *.cc autodiff/*.cc compile/*.cc debug/*.cc execute/*.cc flow/*.cc
                  recognise/*.cc train/*.cc)
-target_link_libraries(flatgrad_runtime PUBLIC flatgrad_ops absl::hash PRIVATE PkgConfig::xxhash)
+target_link_libraries(flatgrad_runtime PUBLIC flatgrad_ops flatgrad_formats absl::hash
+                      PRIVATE PkgConfig::xxhash)
 
 # The debugger's report is one page, built into the library.
 find_package(nlohmann_json REQUIRED)
@@ -17,3 +18,5 @@ target_link_libraries(flatgrad_runtime PRIVATE absl::str_format
 file(GLOB flow_sources flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS
                             $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf>)
+
+add_subdirectory(train/mpi)

@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
+#include "flatgrad/graph/metadata.h"
 
 namespace flatgrad {
 namespace {
@@ -18,13 +19,14 @@ struct ModelFormat {
   absl::string_view name;
   bool (*recognises)(absl::string_view bytes);
   Graph (*read)(const SharedBytes& bytes, const std::string& folder);
+  bool is_ours = false;
 };
 
 // Tried in order, so formats with a firm signature come first.
 constexpr ModelFormat kModelFormats[] = {
-    {".fg", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }},
+    {".fg", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }, true},
     {"its JSON form", LooksLikeFgJson,
-     [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }},
+     [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }, true},
     {"SameDiff", LooksLikeSameDiff,
      [](const auto& bytes, const auto&) { return ReadSameDiff(bytes); }},
     {"ONNX", LooksLikeOnnx, ReadOnnx},
@@ -34,8 +36,11 @@ Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
   RefuseStandIns(bytes.view);
   std::vector<absl::string_view> names;
   for (const ModelFormat& format : kModelFormats) {
-    if (format.recognises(bytes.view)) return format.read(bytes, folder);
     names.push_back(format.name);
+    if (!format.recognises(bytes.view)) continue;
+    Graph graph = format.read(bytes, folder);
+    if (!format.is_ours) graph.metadata[metadata::kImportedFrom] = std::string(format.name);
+    return graph;
   }
   Require(!LooksLikeGzip(bytes.view), "it is compressed with gzip. If it is a model, unpack it.");
   const absl::string_view arrays = ArrayFormatOf(bytes.view);

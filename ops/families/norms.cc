@@ -49,8 +49,10 @@ Exprs BatchNorm(const Call& call) {
   const auto updated = [&](Expr running, Expr current) {
     return running * momentum + Reshape(current, running.shape()) * (1 - momentum);
   };
+  const auto count = static_cast<double>(x.size() / std::max<int64_t>(x.dim(axis), 1));
+  const double correction = call.Bool("unbiased") && count > 1 ? count / (count - 1) : 1;
   return {ScaleAndShift(x - mean, factor_for(variance), bias), updated(call[3], mean),
-          updated(call[4], variance)};
+          updated(call[4], variance * correction)};
 }
 
 int64_t ChannelsOf(Expr x) {
@@ -130,14 +132,21 @@ void AddChannelNorms(OpRegistry& registry) {
       .name = "batch_norm",
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
              "channel along the axis. In training it uses the batch's own mean and biased "
-             "variance, and the other outputs are given * momentum + own * (1 - momentum).",
+             "variance, and the other outputs are given * momentum + own * (1 - momentum), "
+             "where unbiased takes the unbiased variance as PyTorch does.",
       .inputs = {"x", Optional("scale"), Optional("bias"), "mean", "variance"},
       .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
-      .attrs = {{"axis", 1}, {"epsilon", 1e-5}, {"training", false}, {"momentum", 0.9}},
+      .attrs = {{"axis", 1},
+                {"epsilon", 1e-5},
+                {"training", false},
+                {"momentum", 0.9},
+                {"unbiased", false}},
       .expand = BatchNorm,
       .samples = {"[1,2]{3,5} [2]{2,1} [2]{1,0} [2]{1,2} [2]{4,9} epsilon=0 -> [1,2]{3,1}",
                   "[2,1]{1,5} [1]{2} [1]{1} [1]{1} [1]{2} epsilon=0 training=true momentum=0.75 "
                   "outputs:3 -> [2,1]{-1,3} [1]{1.5} [1]{2.5}",
+                  "[2,1]{1,5} _ _ [1]{1} [1]{2} epsilon=0 training=true momentum=0.5 unbiased=true "
+                  "outputs:3 -> [2,1]{-1,1} [1]{2} [1]{5}",
                   "[2,3,5] [3] [3] [3] [3]~0.5..2", "[2,3,5] _ _ [5] [5]~0.5..2 axis=-1",
                   "[2,3,5] [3] [3] [3] [3]~0.5..2 training=true outputs:3"},
       .rejects = {{"[2,3] [3] [3] [2] [3]", "3 channels"}},

@@ -15,44 +15,211 @@ Expr Sgd(Expr weights, Expr gradient, Expr rate) {
   return MulAdd(gradient, -Cast(rate, weights.dtype()), weights);
 }
 
-Exprs Adam(const Call& call) {
+Exprs Momentum(const Call& call) {
   const Expr weights = call[0];
-  const Expr gradient = call[1];
-  const Expr mean = MovingAverage(call[2], gradient, call.Float("beta1"));
-  const Expr square = MovingAverage(call[3], gradient * gradient, call.Float("beta2"));
-  // Both bias corrections move into two scalars, worked out in float64.
-  const Expr step = Cast(call[5], kFloat64);
-  const Expr root = Sqrt(1 - Pow(call.Float("beta2"), step));
-  const Expr rate = Cast(call[4], kFloat64) * root / (1 - Pow(call.Float("beta1"), step));
-  const Expr epsilon = Cast(call.Float("epsilon") * root, weights.dtype());
-  return {Sgd(weights, mean / (Sqrt(square) + epsilon), rate), mean, square};
+  const double momentum = call.Float("momentum");
+  const bool rate_inside = call.Bool("rate_in_velocity");
+  const Expr gradient = rate_inside ? call[1] * -Cast(call[3], weights.dtype()) : call[1];
+  const Expr velocity = MovingAverage(call[2], ZerosLike(gradient), momentum) + gradient;
+  const Expr direction = call.Bool("nesterov") ? MulAdd(velocity, momentum, gradient) : velocity;
+  return {rate_inside ? weights + direction : Sgd(weights, direction, call[3]), velocity};
+}
+
+// 1 - beta^step in float64, for the step that is the last operand.
+Expr BiasCorrection(const Call& call, const char* beta) {
+  return 1 - Pow(call.Float(beta), Cast(call.inputs().back(), kFloat64));
+}
+
+// The rate, which is the last operand but one, with the mean's bias correction.
+Expr CorrectedRate(const Call& call) {
+  return Cast(call.inputs().end()[-2], kFloat64) / BiasCorrection(call, "beta1");
+}
+
+Expr MeanOf(const Call& call) { return MovingAverage(call[2], call[1], call.Float("beta1")); }
+Expr SquareOf(const Call& call, Expr average) {
+  return MovingAverage(average, call[1] * call[1], call.Float("beta2"));
+}
+
+// Both bias corrections move into two scalars.
+Expr AdamWeights(const Call& call, Expr mean, Expr square) {
+  const Expr root = Sqrt(BiasCorrection(call, "beta2"));
+  const Expr epsilon =
+      call.Float("epsilon") * (call.Bool("uncorrected_epsilon") ? Scalar(root, 1) : root);
+  return Sgd(call[0], mean / (Sqrt(square) + Cast(epsilon, mean.dtype())),
+             CorrectedRate(call) * root);
+}
+
+Exprs Adam(const Call& call) {
+  const Expr mean = MeanOf(call);
+  const Expr square = SquareOf(call, call[3]);
+  return {AdamWeights(call, mean, square), mean, square};
+}
+
+Exprs AmsGrad(const Call& call) {
+  const Expr mean = MeanOf(call);
+  const Expr square = SquareOf(call, call[3]);
+  const Expr peak = Maximum(call[4], square);
+  return {AdamWeights(call, mean, peak), mean, square, peak};
+}
+
+Exprs Nadam(const Call& call) {
+  const Expr mean = MeanOf(call);
+  const Expr square = SquareOf(call, call[3]);
+  const Expr ahead = MovingAverage(mean, call[1], call.Float("beta1"));
+  return {Sgd(call[0], ahead / (Sqrt(square) + call.Float("epsilon")), CorrectedRate(call)), mean,
+          square};
+}
+
+Exprs Adamax(const Call& call) {
+  const Expr mean = MeanOf(call);
+  const Expr peak = Maximum(call[3] * call.Float("beta2"), Abs(call[1]) + call.Float("epsilon"));
+  return {Sgd(call[0], mean / peak, CorrectedRate(call)), mean, peak};
+}
+
+Exprs StepOverRoot(const Call& call, Expr square) {
+  return {Sgd(call[0], call[1] / (Sqrt(square) + call.Float("epsilon")), call[3]), square};
+}
+
+Exprs RmsProp(const Call& call) { return StepOverRoot(call, SquareOf(call, call[2])); }
+Exprs Adagrad(const Call& call) { return StepOverRoot(call, MulAdd(call[1], call[1], call[2])); }
+
+Exprs Adadelta(const Call& call) {
+  const double epsilon = call.Float("epsilon");
+  const Expr square = SquareOf(call, call[2]);
+  const Expr update = Sqrt(call[3] + epsilon) / Sqrt(square + epsilon) * call[1];
+  return {Sgd(call[0], update, call[4]), square,
+          MovingAverage(call[3], update * update, call.Float("beta2"))};
+}
+
+// The operands are the weights, the gradient, the states, the rate and perhaps the step.
+Op WithStates(std::initializer_list<const char*> states, bool counts_steps, Op op) {
+  op.inputs = {"weights", "gradient"};
+  op.outputs = {"weights"};
+  for (const char* state : states) {
+    op.inputs.emplace_back(state);
+    op.outputs.emplace_back(state);
+  }
+  op.inputs.push_back(Untyped("rate"));
+  if (counts_steps) op.inputs.push_back(Index("step"));
+  op.no_gradient = true;
+  return op;
+}
+
+void AddAdamOps(OpRegistry& registry) {
+  const std::vector<AttrSpec> attrs = {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}};
+  std::vector<AttrSpec> adam_attrs = attrs;
+  adam_attrs.emplace_back("uncorrected_epsilon", false);
+  registry.Add(WithStates(
+      {"mean", "square"}, /*counts_steps=*/true,
+      {
+          .name = "adam_step",
+          .doc =
+              "Adam's update. mean and square are the moving averages of the gradient and of its "
+              "square, and step counts from 1. With uncorrected_epsilon, epsilon is added to "
+              "sqrt(square) before its bias correction.",
+          .attrs = adam_attrs,
+          .expand = Adam,
+          .samples = {"[2]{1,1} [2]{2,-4} [2]{0,0} [2]{0,0} float64[]{0.5} int64[]{1} epsilon=0 "
+                      "-> [2]{0.5,1.5} [2]{0.2,-0.4} [2]{0.004,0.016}",
+                      "[1]{1} [1]{4} [1]{2} [1]{8} float64[]{1} int64[]{2} beta1=0.5 beta2=0.5 "
+                      "epsilon=4 -> [1]{0.5} [1]{3} [1]{12}",
+                      "[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
+                      "epsilon=2 uncorrected_epsilon=true -> [1]{0.5} [1]{2} [1]{4}"},
+      }));
+  registry.Add(WithStates(
+      {"mean", "square", "peak"}, /*counts_steps=*/true,
+      {
+          .name = "amsgrad_step",
+          .doc = "adam_step that divides by the root of peak, the greatest square so far.",
+          .attrs = adam_attrs,
+          .expand = AmsGrad,
+          .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} [1]{16} float64[]{1} int64[]{1} beta1=0.5 "
+                      "beta2=0.75 epsilon=0 -> [1]{0.5} [1]{2} [1]{4} [1]{16}"},
+      }));
+  registry.Add(WithStates(
+      {"mean", "square"}, /*counts_steps=*/true,
+      {
+          .name = "nadam_step",
+          .doc =
+              "Nadam as ND4J has it: subtracts rate * (beta1 * mean + (1 - beta1) * gradient) / "
+              "(1 - beta1^step) / (sqrt(square) + epsilon), with adam_step's new mean and square.",
+          .attrs = attrs,
+          .expand = Nadam,
+          .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
+                      "epsilon=1 -> [1]{-1} [1]{2} [1]{4}"},
+      }));
+  registry.Add(WithStates(
+      {"mean", "peak"}, /*counts_steps=*/true,
+      {
+          .name = "adamax_step",
+          .doc = "Adamax: Adam's corrected mean over peak = max(beta2 * peak, abs(gradient) + "
+                 "epsilon).",
+          .attrs = attrs,
+          .expand = Adamax,
+          .samples = {"[2]{1,1} [2]{4,-4} [2]{0,0} [2]{16,0} float64[]{1} int64[]{1} beta1=0.5 "
+                      "beta2=0.5 epsilon=0 -> [2]{0.5,2} [2]{2,-2} [2]{8,4}"},
+      }));
 }
 
 }  // namespace
 
 void AddOptimizersOps(OpRegistry& registry) {
-  registry.Add({
-      .name = "sgd_step",
-      .doc = "weights - rate * gradient.",
-      .inputs = {"weights", "gradient", Untyped("rate")},
-      .no_gradient = true,
-      .expand = Sgd,
-      .samples = {"[2]{1,2} [2]{4,-2} float64[]{0.25} -> [2]{0,2.5}"},
-  });
-  registry.Add({
-      .name = "adam_step",
-      .doc = "Adam's update. mean and square are the moving averages of the gradient and of its "
-             "square, and step counts from 1.",
-      .inputs = {"weights", "gradient", "mean", "square", Untyped("rate"), Index("step")},
-      .outputs = {"weights", "mean", "square"},
-      .attrs = {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}},
-      .no_gradient = true,
-      .expand = Adam,
-      .samples = {"[2]{1,1} [2]{2,-4} [2]{0,0} [2]{0,0} float64[]{0.5} int64[]{1} epsilon=0 "
-                  "-> [2]{0.5,1.5} [2]{0.2,-0.4} [2]{0.004,0.016}",
-                  "[1]{1} [1]{4} [1]{2} [1]{8} float64[]{1} int64[]{2} beta1=0.5 beta2=0.5 "
-                  "epsilon=4 -> [1]{0.5} [1]{3} [1]{12}"},
-  });
+  registry.Add(WithStates({}, /*counts_steps=*/false,
+                          {
+                              .name = "sgd_step",
+                              .doc = "weights - rate * gradient.",
+                              .expand = Sgd,
+                              .samples = {"[2]{1,2} [2]{4,-2} float64[]{0.25} -> [2]{0,2.5}"},
+                          }));
+  registry.Add(WithStates(
+      {"velocity"}, /*counts_steps=*/false,
+      {
+          .name = "momentum_step",
+          .doc =
+              "sgd_step along the new velocity = momentum * velocity + gradient or, with nesterov, "
+              "along gradient + momentum times that. With rate_in_velocity, the gradient is "
+              "multiplied by -rate before and not after.",
+          .attrs = {{"momentum", 0.9}, {"nesterov", false}, {"rate_in_velocity", false}},
+          .expand = Momentum,
+          .samples = {"[1]{1} [1]{2} [1]{4} float64[]{0.5} momentum=0.5 -> [1]{-1} [1]{4}",
+                      "[1]{1} [1]{2} [1]{8} float64[]{0.5} momentum=0.5 nesterov=true "
+                      "-> [1]{-1.5} [1]{6}",
+                      "[1]{1} [1]{2} [1]{-4} float64[]{0.5} momentum=0.5 nesterov=true "
+                      "rate_in_velocity=true -> [1]{-1.5} [1]{-3}"},
+      }));
+  AddAdamOps(registry);
+  registry.Add(WithStates(
+      {"square"}, /*counts_steps=*/false,
+      {
+          .name = "rmsprop_step",
+          .doc = "sgd_step along gradient / (sqrt(square) + epsilon), where square is the moving "
+                 "average of the gradient's square.",
+          .attrs = {{"beta2", 0.99}, {"epsilon", 1e-8}},
+          .expand = RmsProp,
+          .samples = {"[1]{1} [1]{4} [1]{2} float64[]{0.5} beta2=0.5 epsilon=1 -> [1]{0.5} [1]{9}"},
+      }));
+  registry.Add(
+      WithStates({"square"}, /*counts_steps=*/false,
+                 {
+                     .name = "adagrad_step",
+                     .doc = "rmsprop_step with the sum of all squares in place of their average.",
+                     .attrs = {{"epsilon", 1e-10}},
+                     .expand = Adagrad,
+                     .samples = {"[1]{1} [1]{4} [1]{9} float64[]{1} epsilon=3 -> [1]{0.5} [1]{25}"},
+                 }));
+  registry.Add(WithStates(
+      {"square", "update_square"}, /*counts_steps=*/false,
+      {
+          .name = "adadelta_step",
+          .doc =
+              "sgd_step along update = gradient * sqrt(update_square + epsilon) / sqrt(square + "
+              "epsilon), with the new moving average of the gradient's square and the old one of "
+              "the update's.",
+          .attrs = {{"beta2", 0.9}, {"epsilon", 1e-6}},
+          .expand = Adadelta,
+          .samples = {"[1]{1} [1]{4} [1]{14} [1]{3} float64[]{1} beta2=0.5 epsilon=1 "
+                      "-> [1]{-1} [1]{15} [1]{3.5}"},
+      }));
 }
 
 }  // namespace flatgrad::ops

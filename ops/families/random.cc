@@ -13,17 +13,25 @@ namespace {
 
 constexpr int64_t kPartElements = 1 << 15;  // Tens of microseconds, well above a task's cost.
 
+// Where the numbers start, for a key of three integers: the key itself, the first sample's place in
+// the whole batch, and the number of samples. Parts of a batch so draw what the whole would.
+uint64_t FirstIndex(const uint64_t* key, uint64_t count) {
+  return key[1] * (key[2] > 0 && count % key[2] == 0 ? count / key[2] : count);
+}
+
 // Multiples of 2^-24, which both float types hold, so that a float64 run draws the same numbers.
 Kernel MakeUnits(const KernelSpec& spec) {
   const int64_t count = spec.outputs[0].size();
   const auto seed = static_cast<uint64_t>(spec.attrs.at("seed").AsInt());
   const auto stream = static_cast<uint64_t>(spec.attrs.at("stream").AsInt());
+  const bool placed = spec.inputs[0].size() == 3;
   const auto run = [=](const KernelCall& call) {
+    const uint64_t first = placed ? FirstIndex(call.input<uint64_t>(0), count) : 0;
     const uint64_t key = RandomBits(RandomBits(*call.input<uint64_t>(0), seed), stream);
     int32_t* units = call.output<int32_t>(0);
     call.workers.ForRanges(count, kPartElements, [&](int64_t begin, int64_t end, std::byte*) {
       for (int64_t index = begin; index < end; ++index) {
-        units[index] = static_cast<int32_t>(RandomBits(key, index) >> 40);
+        units[index] = static_cast<int32_t>(RandomBits(key, first + index) >> 40);
       }
     });
   };
@@ -36,7 +44,8 @@ constexpr Primitive kUnits = {.name = "random_units", .make_kernel = MakeUnits};
 Expr Units(const Call& call, const TensorType& type, int stream = 0) {
   Expr key = call[call.op().inputs.size() - 1];
   if (!key) key = call.Constant(Tensor::Scalar(kInt64, 0));
-  Require(key.size() == 1, "the key must be one integer, but is ", ToString(key));
+  Require(key.size() == 1 || key.size() == 3,
+          "the key must be one integer, or three for part of a batch, but is ", ToString(key));
   const Expr units =
       Emit(kUnits, {Cast(key, kInt64)}, {{kInt32, type.shape}},
            {{"seed", call.Int("seed")}, {"stream", stream}, {"shape", type.shape}})[0];
@@ -108,7 +117,9 @@ void AddRandomOps(OpRegistry& registry) {
   registry.Add(Draw({
       .name = "random_uniform",
       .doc = "Uniform numbers from low to high, in a given shape or another value's. Like every "
-             "random op, it gives the same numbers for the same key and seed.",
+             "random op, it gives the same numbers for the same key and seed. A key may be "
+             "[key, first, count], to draw for count samples from first on what the whole batch "
+             "would draw for them.",
       .attrs = {{"low", 0.0}, {"high", 1.0}},
       .expand = Uniform,
       .samples = {"[2] low=3 high=3 -> [2]{3,3}", "_ int64[]{7} shape=[3,19]"},

@@ -1,21 +1,33 @@
 #include "flatgrad/runtime/train/loop.h"
 
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/compile/plan.h"
 
 namespace flatgrad::runtime {
 
 Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
-           std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves)
+           std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
+           int64_t memory_limit)
     : leaves_(leaves), updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
-  session_ = OrRefuse(Session::Create(std::move(graph), std::move(results), variables));
+  session_ =
+      OrRefuse(Session::Create(std::move(graph), std::move(results), variables, memory_limit));
   inputs_.resize(session_->inputs().size());
 }
 
-absl::Span<const Tensor> Loop::Run() {
+void Loop::Bind() {
   for (size_t index = 0; index < inputs_.size(); ++index) {
     inputs_[index] = leaves_[session_->inputs()[index]->value];
   }
+}
+
+bool Loop::MayRepeat() {
+  Bind();
+  return !OrRefuse(session_->PlanFor(inputs_))->result_guards.empty();
+}
+
+absl::Span<const Tensor> Loop::Run() {
+  Bind();
   OrRefuse(session_->Run(inputs_, outputs_));
   return absl::MakeConstSpan(outputs_).first(outputs_.size() - updates_.size());
 }

@@ -25,14 +25,23 @@ class Loop {
   // Inputs and `variables` are read from `leaves` at each run. The tensor of a variable that is
   // updated must be writable, and held nowhere else.
   Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
-       std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves);
+       std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
+       int64_t memory_limit);
 
   // Changes no variable. Once warm it allocates nothing.
   absl::Span<const Tensor> Run();
+  // Whether Run may execute a node twice, as it does when data decides a shape.
+  bool MayRepeat();
+  // The last run's updates, before Commit.
+  absl::Span<const Tensor> pending() const {
+    return absl::MakeConstSpan(outputs_).last(updates_.size());
+  }
   // Applies the last run's updates.
   void Commit();
 
  private:
+  void Bind();
+
   LeafTensors& leaves_;
   std::vector<Update> updates_;
   std::unique_ptr<Session> session_;

@@ -1,56 +1,273 @@
 #include "flatgrad/runtime/train/optimizer.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/ops/registry.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-std::vector<Optimizer> Optimizers() {
-  return {
-      {"sgd", "sgd_step", {}, /*counts_steps=*/false, /*default_rate=*/0.01},
-      {"adam", "adam_step", {".mean", ".square"}, /*counts_steps=*/true, /*default_rate=*/0.001},
-  };
-}
+// The op's record gives the states, the settings and their defaults.
+struct Optimizer {
+  const char* name;
+  const char* op;
+  double default_rate;
+};
 
-}  // namespace
+constexpr Optimizer kOptimizers[] = {
+    {"sgd", "sgd_step", 0.01},           {"momentum", "momentum_step", 0.01},
+    {"nesterov", "momentum_step", 0.01}, {"adam", "adam_step", 0.001},
+    {"adamw", "adam_step", 0.001},       {"rmsprop", "rmsprop_step", 0.01},
+    {"adagrad", "adagrad_step", 0.01},   {"adadelta", "adadelta_step", 1},
+    {"adamax", "adamax_step", 0.002},    {"amsgrad", "amsgrad_step", 0.001},
+    {"nadam", "nadam_step", 0.001},
+};
+constexpr double kAdamWDecay = 0.01;
 
-std::vector<std::string> OptimizerNames() {
-  std::vector<std::string> names;
-  for (const Optimizer& optimizer : Optimizers()) names.emplace_back(optimizer.name);
-  return names;
-}
+struct Setting {
+  const char* name;
+  std::optional<double> OptimizerSettings::*field;
+  bool is_attr;  // Of the optimizer's op, and so of that optimizer alone.
+  double bound;  // It lies from 0 to below this.
+};
 
-Optimizer FindOptimizer(absl::string_view name) {
-  for (const Optimizer& optimizer : Optimizers()) {
+constexpr Setting kSettings[] = {
+    {"rate", &OptimizerSettings::rate, false, INFINITY},
+    {"momentum", &OptimizerSettings::momentum, true, INFINITY},
+    {"beta1", &OptimizerSettings::beta1, true, 1},
+    {"beta2", &OptimizerSettings::beta2, true, 1},
+    {"epsilon", &OptimizerSettings::epsilon, true, INFINITY},
+    {"l1", &OptimizerSettings::l1, false, INFINITY},
+    {"l2", &OptimizerSettings::l2, false, INFINITY},
+    {"weight decay", &OptimizerSettings::weight_decay, false, INFINITY},
+};
+
+const Optimizer& FindOptimizer(absl::string_view name) {
+  for (const Optimizer& optimizer : kOptimizers) {
     if (name == optimizer.name) return optimizer;
   }
   Refuse("no optimizer is named ", Quoted(name), ". There are ", QuotedList(OptimizerNames()), ".");
 }
 
-OptimizerStep AppendOptimizer(Graph& graph, const Optimizer& optimizer, const Attrs& settings,
-                              absl::Span<const ValueId> weights,
-                              absl::Span<const ValueId> gradients) {
-  OptimizerStep step{AppendInput(graph, "optimizer/rate"), AppendInput(graph, "optimizer/step")};
-  std::vector<std::vector<ValueId>> states;
-  for (const char* suffix : optimizer.states) {
-    states.push_back(AppendZerosLike(graph, weights, suffix));
+const ops::Op& OpOf(const OptimizerSettings& settings) {
+  return *ops::BuiltinOps().Find(FindOptimizer(settings.name).op);
+}
+
+bool HasAttr(const ops::Op& op, absl::string_view name) {
+  return std::ranges::any_of(op.attrs,
+                             [&](const ops::AttrSpec& attr) { return name == attr.name; });
+}
+
+// SGD with a momentum is the optimizer of that name.
+std::string NameOf(const OptimizerSettings& settings) {
+  return settings.name == "sgd" && settings.momentum.value_or(0) != 0 ? "momentum" : settings.name;
+}
+
+void CheckSettings(const OptimizerSettings& settings) {
+  for (const Setting& setting : kSettings) {
+    const std::optional<double> value = settings.*setting.field;
+    if (!value) continue;
+    Require(*value >= 0 && *value < setting.bound, setting.name, " is ", *value,
+            ", but must be at least 0 and ", setting.bound == 1 ? "below 1." : "finite.");
+    Require(!setting.is_attr || HasAttr(OpOf(settings), setting.name), "the optimizer ",
+            settings.name, " has no ", setting.name, ".");
   }
-  for (size_t index = 0; index < weights.size(); ++index) {
-    Node node{graph.NameOf(weights[index]), optimizer.op, {}, {}, settings};
-    ValueIds variables = {weights[index]};
-    for (const std::vector<ValueId>& state : states) variables.push_back(state[index]);
-    for (const ValueId variable : variables) {
-      node.inputs.push_back(variable);
-      node.outputs.push_back(graph.AddUnique(graph.NameOf(variable) + ".next"));
-      step.updates.push_back({variable, node.outputs.back()});
+}
+
+Attrs AttrsOf(const StoredTraining& setup) {
+  Attrs attrs;
+  for (const Setting& setting : kSettings) {
+    const std::optional<double> value = setup.optimizer.*setting.field;
+    if (value && setting.is_attr) attrs.Set(setting.name, *value);
+  }
+  for (const auto& [name, on] : {std::pair("nesterov", setup.optimizer.name == "nesterov"),
+                                 std::pair("rate_in_velocity", setup.rate_in_velocity),
+                                 std::pair("uncorrected_epsilon", setup.uncorrected_epsilon)}) {
+    if (on && HasAttr(OpOf(setup.optimizer), name)) attrs.Set(name, true);
+  }
+  return attrs;
+}
+
+class Appender {
+ public:
+  Appender(Graph& graph, const StoredTraining& setup, absl::Span<const ValueId> weights)
+      : graph_(graph),
+        setup_(setup),
+        weights_(weights),
+        step_{AppendInput(graph, "optimizer/rate"), AppendInput(graph, "optimizer/step")} {}
+
+  void ClipValues(std::vector<ValueId>& gradients, double bound) {
+    for (ValueId& gradient : gradients) {
+      step_.clipped_sums.push_back(Apply("reduce_sum", {gradient}));
+      gradient = Apply("clip", {gradient}, {{"min", -bound}, {"max", bound}});
     }
-    node.inputs.insert(node.inputs.begin() + 1, gradients[index]);
-    node.inputs.push_back(step.rate);
-    if (optimizer.counts_steps) node.inputs.push_back(step.step);
-    graph.nodes.push_back(std::move(node));
   }
-  return step;
+
+  // As PyTorch's clip_grad_norm_. The squares are float64, in which no float32 gradient overflows.
+  void ClipNorm(std::vector<ValueId>& gradients, double bound) {
+    ValueIds squares;
+    for (const ValueId gradient : gradients) {
+      const ValueId wide = Apply("cast", {gradient}, {{"dtype", kFloat64}});
+      squares.push_back(Apply("reduce_sum", {Apply("square", {wide})}));
+    }
+    const ValueId norm = Apply("sqrt", {Apply("mergeadd", squares)});
+    step_.clipped_sums.push_back(norm);
+    const ValueId ratio = Apply("divide", {Number(bound), Apply("add", {norm, Number(1e-6)})});
+    const ValueId scale = Apply("minimum", {ratio, Number(1)});
+    for (ValueId& gradient : gradients) gradient = Times(gradient, scale);
+  }
+
+  OptimizerStep Finish(absl::Span<const ValueId> gradients) && {
+    const ops::Op& op = OpOf(setup_.optimizer);
+    const Attrs attrs = AttrsOf(setup_);
+    std::vector<ValueIds> variables;
+    for (const ValueId weight : weights_) variables.push_back({weight});
+    for (const ops::Port& state : absl::MakeSpan(op.outputs).subspan(1)) {
+      AppendState(state.name, variables);
+    }
+    for (size_t index = 0; index < weights_.size(); ++index) {
+      const ValueId weight = weights_[index];
+      Node node{graph_.NameOf(weight), op.name, variables[index], {}, attrs};
+      node.inputs[0] = Decayed(weight);
+      node.inputs.insert(node.inputs.begin() + 1, Regularized(gradients[index], weight));
+      node.inputs.push_back(step_.rate);
+      if (node.inputs.size() < op.inputs.size()) node.inputs.push_back(step_.step);
+      for (const ValueId variable : variables[index]) {
+        node.outputs.push_back(graph_.AddUnique(graph_.NameOf(variable) + ".next"));
+        step_.updates.push_back({variable, node.outputs.back()});
+      }
+      graph_.nodes.push_back(node);
+      // An infinite square divides the update to 0. Any other state shows in the weights.
+      for (size_t output = 0; output < node.outputs.size(); ++output) {
+        const absl::string_view name = op.outputs[output].name;
+        if (name == "mean" || name == "velocity") continue;
+        step_.update_sums.push_back(Apply("reduce_sum", {node.outputs[output]}));
+      }
+    }
+    return std::move(step_);
+  }
+
+ private:
+  ValueId Apply(const char* op, ValueIds inputs, Attrs attrs = {}) {
+    return graph_.Append(op, std::move(inputs), absl::StrCat("optimizer/", op), std::move(attrs));
+  }
+  ValueId Number(double value) {
+    return graph_.AppendLeaf(LeafKind::kConstant, "optimizer/number",
+                             Tensor::Scalar(kFloat64, value));
+  }
+  ValueId Times(ValueId value, ValueId scalar) {
+    return Apply("multiply", {value, Apply("cast_like", {scalar, value})});
+  }
+
+  double WeightDecay(bool decoupled) const {
+    return decoupled == (setup_.decoupled_decay || setup_.optimizer.name == "adamw")
+               ? setup_.optimizer.weight_decay.value_or(0)
+               : 0;
+  }
+
+  ValueId Regularized(ValueId gradient, ValueId weight) {
+    const double l1 = setup_.optimizer.l1.value_or(0);
+    const double l2 = setup_.optimizer.l2.value_or(0) + WeightDecay(/*decoupled=*/false);
+    if (setup_.maximize) gradient = Apply("neg", {gradient});
+    if (l1 != 0) gradient = Apply("add", {gradient, Times(Apply("sign", {weight}), Number(l1))});
+    if (l2 != 0) gradient = Apply("add", {gradient, Times(weight, Number(l2))});
+    return gradient;
+  }
+
+  ValueId Decayed(ValueId weight) {
+    if (WeightDecay(/*decoupled=*/true) == 0) return weight;
+    ValueId part = Number(WeightDecay(/*decoupled=*/true));
+    if (!setup_.decay_ignores_rate) part = Apply("multiply", {part, step_.rate});
+    return Apply("subtract", {weight, Times(weight, part)});
+  }
+
+  void AppendState(const std::string& name, std::vector<ValueIds>& variables) {
+    const std::vector<ValueId> zeros = AppendZerosLike(graph_, weights_, "." + name);
+    const auto stored = setup_.state.find(name);
+    for (size_t index = 0; index < zeros.size(); ++index) {
+      const std::string& parameter = graph_.NameOf(weights_[index]);
+      variables[index].push_back(zeros[index]);
+      step_.states.push_back({name, parameter, zeros[index]});
+      if (stored == setup_.state.end()) continue;
+      // A state of another size is that of a layer which has since been replaced.
+      const auto found = stored->second.find(parameter);
+      Tensor& data = graph_.leaves[graph_.leaves.size() - zeros.size() + index].data;
+      if (found == stored->second.end() || found->second.size() != data.size()) continue;
+      data = found->second.Cast(data.dtype()).Reshaped(data.shape()).Clone();
+    }
+  }
+
+  Graph& graph_;
+  const StoredTraining& setup_;
+  absl::Span<const ValueId> weights_;
+  OptimizerStep step_;
+};
+
+}  // namespace
+
+std::vector<std::string> OptimizerNames() {
+  std::vector<std::string> names;
+  for (const Optimizer& optimizer : kOptimizers) names.emplace_back(optimizer.name);
+  return names;
+}
+
+StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
+                               const OptimizerSettings& given) {
+  StoredTraining setup = stored.value_or(StoredTraining());
+  OptimizerSettings& settings = setup.optimizer;
+  Require(setup.unsupported.empty() || !given.name.empty(),
+          "the stored training set-up needs what flatgrad lacks: ", setup.unsupported,
+          ". Choose an optimizer with --optimizer.");
+  if (settings.name.empty()) settings.name = "adam";
+  if (!given.name.empty() && NameOf(given) != NameOf(settings)) {
+    settings.name = given.name;
+    setup.state.clear();
+    setup.rate_in_velocity = setup.uncorrected_epsilon = false;
+    setup.steps = setup.epochs = 0;
+    for (const Setting& setting : kSettings) {
+      if (setting.is_attr) (settings.*setting.field).reset();
+    }
+  }
+  for (const Setting& setting : kSettings) {
+    if (given.*setting.field) settings.*setting.field = given.*setting.field;
+  }
+  if (!given.schedule.kind.empty()) settings.schedule = given.schedule;
+  if (given.warmup_steps) settings.warmup_steps = given.warmup_steps;
+  settings.name = NameOf(settings);
+  if (settings.name == "sgd") settings.momentum.reset();
+  if (settings.name == "adamw" && !settings.weight_decay) settings.weight_decay = kAdamWDecay;
+  if (!settings.rate) settings.rate = FindOptimizer(settings.name).default_rate;
+  CheckSettings(settings);
+  return setup;
+}
+
+std::string Describe(const OptimizerSettings& settings) {
+  std::string text = settings.name;
+  for (const Setting& setting : kSettings) {
+    const std::optional<double> value = settings.*setting.field;
+    if (value) absl::StrAppend(&text, ", ", setting.name, " ", *value);
+  }
+  if (settings.warmup_steps) absl::StrAppend(&text, ", ", *settings.warmup_steps, " warm-up steps");
+  const RateSchedule& schedule = settings.schedule;
+  if (!schedule.kind.empty()) absl::StrAppend(&text, ", ", schedule.kind, " schedule");
+  if (schedule.factor) absl::StrAppend(&text, ", factor ", *schedule.factor);
+  if (schedule.period) {
+    absl::StrAppend(&text, ", period ", *schedule.period,
+                    schedule.counts_epochs ? " epochs" : " steps");
+  }
+  return text;
+}
+
+OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup,
+                              const TrainOptions& options, absl::Span<const ValueId> weights,
+                              std::vector<ValueId> gradients) {
+  Appender appender(graph, setup, weights);
+  if (options.clip_value > 0) appender.ClipValues(gradients, options.clip_value);
+  if (options.clip_norm > 0) appender.ClipNorm(gradients, options.clip_norm);
+  return std::move(appender).Finish(gradients);
 }
 
 ValueId AppendInput(Graph& graph, absl::string_view name) {

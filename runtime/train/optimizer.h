@@ -1,36 +1,46 @@
-// The optimizers, as nodes that follow a graph's gradients. Internal.
+// The optimizers, as nodes that follow a graph's gradients. Internal; bad settings are refused
+// (refusal.h).
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "flatgrad/runtime/train/loop.h"
+#include "flatgrad/runtime/train/options.h"
 
 namespace flatgrad::runtime {
 
-// An op that takes weights, gradient, each state, the rate and perhaps the step, and gives the new
-// weights and each new state. A state has its weights' type and starts as zeros.
-struct Optimizer {
-  const char* name;
-  const char* op;
-  std::vector<const char*> states;
-  bool counts_steps;
-  double default_rate;
-};
-
 std::vector<std::string> OptimizerNames();
-Optimizer FindOptimizer(absl::string_view name);  // Refuses (refusal.h) an unknown one.
+
+// The stored set-up, overridden by `given`. It has an optimizer and a rate. What belongs to a
+// stored optimizer other than the chosen one is dropped.
+StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
+                               const OptimizerSettings& given);
+
+// "nesterov, rate 0.005, momentum 0.9"
+std::string Describe(const OptimizerSettings& settings);
 
 struct OptimizerStep {
-  ValueId rate;                 // An input: a float64 scalar.
-  ValueId step;                 // An input: an int64 scalar that counts from 1.
-  std::vector<Update> updates;  // Of the weights and of the states, which are new constants.
+  struct State {
+    std::string name;
+    std::string parameter;
+    ValueId variable;  // A new constant.
+  };
+
+  ValueId rate;  // An input: a float64 scalar.
+  ValueId step;  // An input: an int64 scalar that counts from 1.
+  std::vector<State> states;
+  std::vector<Update> updates;  // Of the weights and of the states.
+  // Scalars. If all of `update_sums` are finite then so are the updates, and sums cost nothing in
+  // memory traffic. Clipping could hide a bad gradient, so `clipped_sums` must be finite as well.
+  std::vector<ValueId> update_sums;
+  std::vector<ValueId> clipped_sums;
 };
 
-// `weights` are parameters with values.
-OptimizerStep AppendOptimizer(Graph& graph, const Optimizer& optimizer, const Attrs& settings,
-                              absl::Span<const ValueId> weights,
-                              absl::Span<const ValueId> gradients);
+// Appends clipping, regularisation and the update. `weights` are parameters with values.
+OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup,
+                              const TrainOptions& options, absl::Span<const ValueId> weights,
+                              std::vector<ValueId> gradients);
 
 // Adds an input that the trainer itself feeds.
 ValueId AppendInput(Graph& graph, absl::string_view name);

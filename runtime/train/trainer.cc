@@ -4,345 +4,368 @@
 #include <cstring>
 #include <numeric>
 
+#include "flatgrad/graph/random.h"
+#include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/train/accuracy.h"
-#include "flatgrad/runtime/train/fixed_batch.h"
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/train/non_finite.h"
+#include "flatgrad/runtime/train/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-// Hands the leaf's name to a new value, from which a cast gives the old value in its old dtype.
-Node PutCastAfter(Graph& graph, Leaf& leaf) {
-  const std::string name = graph.NameOf(leaf.value);
-  const ValueId old = leaf.value;
-  std::string unused = name + ".cast";
-  while (graph.Find(unused) != kNoValue) unused += '_';
-  graph.Rename(old, unused);
-  leaf.value = graph.Intern(name);
-  return {name, "cast", {leaf.value}, {old}, {{"dtype", *leaf.dtype}}};
+template <typename T>
+std::vector<T> Joined(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
 }
 
-// The graph with inputs that take any batch in any dtype, and with float32 copies of the 16-bit
-// weights, since small steps would round away in those. Every leaf keeps its name.
-Graph Loosened(Graph graph, absl::Span<const ValueId> trained) {
-  std::vector<bool> is_trained(graph.value_count());
-  for (const ValueId value : trained) is_trained[value] = true;
-  std::vector<Node> casts;
-  for (Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kInput) {
-      if (leaf.dtype) casts.push_back(PutCastAfter(graph, leaf));
-      leaf.dtype.reset();
-      leaf.shape.reset();
-    } else if (is_trained[leaf.value] && IsHalf(*leaf.dtype)) {
-      casts.push_back(PutCastAfter(graph, leaf));
-      leaf.dtype = kFloat32;
-      leaf.data = leaf.data.Cast(kFloat32);
-    }
-  }
-  graph.nodes.insert(graph.nodes.begin(), casts.begin(), casts.end());
-  return graph;
-}
-
-bool AllFinite(const Tensor& tensor) {
-  if (tensor.dtype() == kFloat64) {
-    return std::all_of(tensor.data<double>(), tensor.data<double>() + tensor.size(),
-                       [](double x) { return std::isfinite(x); });
-  }
-  const Tensor floats = tensor.Cast(kFloat32);
-  return std::all_of(floats.data<float>(), floats.data<float>() + floats.size(),
-                     [](float x) { return std::isfinite(x); });
-}
+bool IsFiniteScalar(const Tensor& scalar) { return std::isfinite(scalar.DoubleAt(0)); }
 
 }  // namespace
 
-class Trainer::State {
- public:
-  State(Graph graph, TrainingSetup setup, const Dataset& data, Warnings* warnings)
-      : original_(std::move(graph)), setup_(std::move(setup)) {
-    KeepReachedWeights();
-    graph_ = std::make_shared<Graph>(Loosened(original_, setup_.trained));
-    for (const ValueId value : setup_.trained) {
-      weights_.push_back(graph_->Find(original_.NameOf(value)));
-    }
-    classifier_ = FindClassifier(*graph_, setup_.losses);
-    ends_ = setup_.losses;
-    const int64_t fixed =
-        FixedBatchOf(original_, NeededInputs(original_, setup_.losses), data.first_sample());
-    if (fixed != kAnySize) AdaptFixedBatch(data, fixed, warnings);
-    AppendTraining(warnings);
+Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
+                 const Dataset& data, Warnings* warnings)
+    : options_(options),
+      peers_(options.peers != nullptr && options.peers->size() > 1 ? options.peers : nullptr),
+      earlier_steps_(setup.steps),
+      pass_(PrepareForwardPass(model, options, data, warnings)),
+      graph_(std::make_shared<Graph>(pass_.training)) {
+  const std::vector<Seed> seeds =
+      SeedsFor(pass_.parts ? std::vector{pass_.parts->total} : pass_.losses);
+  std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
+  std::vector<Update> sums;
+  if (pass_.parts) gradients = AppendJoinedGradients(gradients, sums);
+  optimizer_ = AppendOptimizer(*graph_, setup, options, pass_.weights, gradients);
+  for (const Update& update : Joined(Joined(optimizer_.updates, pass_.statistics), sums)) {
+    variables_.push_back(update.variable);
   }
+  StartLeaves();
+  feeder_.emplace(*graph_, data, leaves_);
 
-  double Step(const Dataset& data, IntSpan samples, double rate) {
-    if (samples.empty()) Refuse("a step needs at least one sample.");
-    for (const int64_t sample : samples) {
-      if (sample < 0 || sample >= data.size()) Refuse("the data has no sample ", sample, ".");
-    }
-    if (!feeder_ || &feeder_->data() != &data) feeder_.emplace(*graph_, data, leaves_);
-    leaves_[optimizer_.rate].Set(0, rate);
-    leaves_[optimizer_.step].mutable_data<int64_t>()[0] = steps_ + 1;
-    const double loss = slices_ ? AccumulateAndUpdate(samples) : RunWhole(samples);
-    if (!std::isfinite(loss)) RefuseLoss(loss);
-    update_->Commit();
-    ++steps_;
-    return loss;
-  }
-
-  Evaluation Evaluate(const Dataset& data, int64_t batch) {
-    Require(batch > 0, "a batch needs at least one sample.");
-    if (!evaluate_) {
-      std::vector<ValueId> results = ends_;
-      if (classifier_) results.insert(results.end(), {classifier_->scores, classifier_->labels});
-      evaluate_.emplace(graph_, results, std::vector<Update>(), weights_, leaves_);
-    }
-    BatchFeeder feeder(*graph_, data, leaves_);
-    std::vector<int64_t> order(data.size());
-    std::iota(order.begin(), order.end(), 0);
-    double weighted = 0;
-    Tally tally;
-    for (int64_t begin = 0; begin < data.size(); begin += batch) {
-      const IntSpan samples = IntSpan(order).subspan(begin, batch);
-      const auto count = [&](absl::Span<const Tensor> results, int64_t real, int64_t all) {
-        if (classifier_) classifier_->Count(results.end()[-2], results.back(), real, all, tally);
-      };
-      weighted += LossOf(*evaluate_, feeder, samples, count) * static_cast<double>(samples.size());
-    }
-    Evaluation evaluation{weighted / static_cast<double>(data.size())};
-    if (tally.all > 0) evaluation.accuracy = static_cast<double>(tally.right) / tally.all;
-    return evaluation;
-  }
-
-  Graph Trained() const {
-    Graph graph = original_;
-    std::vector<Tensor> values(graph.value_count());
-    for (size_t index = 0; index < weights_.size(); ++index) {
-      values[setup_.trained[index]] = leaves_[weights_[index]];
-    }
-    for (Leaf& leaf : graph.leaves) {
-      const Tensor& value = values[leaf.value];
-      if (!value) continue;
-      leaf.data = value.dtype() == leaf.dtype ? value.Clone() : value.Cast(*leaf.dtype);
-      if (AllFinite(leaf.data)) continue;
-      RefuseWith(absl::StatusCode::kFailedPrecondition,
-                 absl::StrCat("parameter ", Quoted(graph.NameOf(leaf.value)), " is not finite as ",
-                              NameOf(*leaf.dtype), " after step ", steps_, ". Try a lower rate."));
-    }
-    return graph;
-  }
-
-  int64_t steps() const { return steps_; }
-  absl::Span<const ValueId> trained() const { return setup_.trained; }
-  int64_t slice_size() const { return slices_ ? std::ssize(slices_->padded) : 0; }
-
- private:
-  // For a model that runs only at its own batch size.
-  struct Slices {
-    SliceLoss loss;
-    bool summed;
-    std::vector<int64_t> padded;  // The samples of one slice.
-    std::vector<ValueId> sums;    // Of each weight's gradient, over a batch's slices.
-    ValueId scale = kNoValue;     // An input that turns those into the batch's gradients.
-    double divisor = 1;           // Of the last batch.
-    std::unique_ptr<Loop> accumulate;
+  const auto start = [&](std::optional<Loop>& loop, std::vector<ValueId> results,
+                         std::vector<Update> updates) {
+    loop.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_,
+                 options.memory_limit);
   };
-  // Sees one run's results, and how many of its samples are not padding.
-  using AfterRun = absl::FunctionRef<void(absl::Span<const Tensor>, int64_t real, int64_t all)>;
-
-  void KeepReachedWeights() {
-    Require(!setup_.losses.empty(), "there is no loss to train on.");
-    const std::vector<bool> needed = original_.Ancestors(setup_.losses);
-    Vocabulary(original_).Check(needed);
-    const std::vector<const Leaf*> leaves = IndexLeaves(original_);
-    setup_.trained = Distinct(setup_.trained);
-    for (const ValueId value : setup_.trained) {
-      const Leaf* leaf = leaves[value];
-      Require(leaf != nullptr && leaf->kind == LeafKind::kParameter && leaf->data &&
-                  IsFloat(leaf->data.dtype()),
-              Quoted(original_.NameOf(value)), " is not a float parameter with values.");
-    }
-    Require(!setup_.trained.empty(), "there is no float parameter to train.");
-    const std::string names = QuotedList(NamesOf(original_, setup_.trained));
-    std::erase_if(setup_.trained, [&](ValueId value) { return !needed[value]; });
-    Require(!setup_.trained.empty(),
-            "the loss depends on none of the parameters to train: ", names);
+  const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
+  if (!pass_.parts) {
+    start(update_, Joined(pass_.losses, checks), Joined(optimizer_.updates, pass_.statistics));
+    return;
   }
+  const std::vector<ValueId> ends = {pass_.parts->total, pass_.parts->count};
+  start(update_, checks, optimizer_.updates);
+  if (!sums.empty()) start(accumulate_, ends, Joined(sums, pass_.statistics));
+  if (exchange_) start(offer_, Joined(ends, exchange_->offers()), pass_.statistics);
+}
 
-  void AdaptFixedBatch(const Dataset& data, int64_t batch, Warnings* warnings) {
-    const std::optional<LossTerms> terms = AppendLossTerms(*graph_, setup_.losses, data, batch);
-    if (terms && FreeBatch(*graph_, *terms, weights_, data, batch)) return;
-    if (!terms && batch > 1 && warnings != nullptr) {
-      warnings->push_back(absl::StrCat(
-          "the model takes exactly ", batch, " samples, and its loss does not split by sample. A ",
-          "batch that is no multiple of ", batch, " is filled up with repeated samples."));
-    }
-    slices_.emplace(Slices{AppendSliceLoss(*graph_, setup_.losses, terms, batch),
-                           terms && terms->summed, std::vector<int64_t>(batch)});
-    ends_ = {slices_->loss.total, slices_->loss.count};
+// From the gradients of one part, makes those of the whole batch.
+std::vector<ValueId> Trainer::AppendJoinedGradients(const std::vector<ValueId>& gradients,
+                                                    std::vector<Update>& sums) {
+  Graph& graph = *graph_;
+  if (options_.accumulate > 1 || slice_size() > 0)
+    sums_ = AppendZerosLike(graph, pass_.weights, ".sum");
+  for (size_t index = 0; index < sums_.size(); ++index) {
+    const ValueId sum = sums_[index];
+    sums.push_back(
+        {sum, graph.Append("add", {sum, gradients[index]}, graph.NameOf(sum) + ".next")});
   }
-
-  void AppendTraining(Warnings* warnings) {
-    Graph& graph = *graph_;
-    const std::vector<Seed> seeds = SeedsFor(slices_ ? std::vector{slices_->loss.total} : ends_);
-    std::vector<ValueId> gradients = AppendGradients(graph, seeds, weights_, warnings);
-    const std::vector<Update> sums = slices_ ? AppendSums(gradients) : std::vector<Update>();
-    optimizer_ = AppendOptimizer(graph, FindOptimizer(setup_.optimizer), setup_.settings, weights_,
-                                 gradients);
-    std::vector<ValueId> variables = slices_ ? slices_->sums : std::vector<ValueId>();
-    for (const Update& update : optimizer_.updates) variables.push_back(update.variable);
-    StartLeaves(variables);
-    update_.emplace(graph_, slices_ ? std::vector<ValueId>() : ends_, optimizer_.updates, variables,
-                    leaves_);
-    if (!slices_) return;
-    slices_->accumulate = std::make_unique<Loop>(graph_, ends_, sums, variables, leaves_);
-  }
-
-  // Makes `gradients`, which are one slice's, those of the whole batch.
-  std::vector<Update> AppendSums(std::vector<ValueId>& gradients) {
-    slices_->scale = AppendInput(*graph_, "loss/scale");
-    slices_->sums = AppendZerosLike(*graph_, weights_, ".sum");
-    std::vector<Update> updates;
+  if (peers_ != nullptr) {
+    const Walk walk(graph);
+    std::vector<ValueId> sources;  // Where the backward pass has them, before they get their names.
+    std::vector<TensorType> types;
     for (size_t index = 0; index < gradients.size(); ++index) {
-      const ValueId sum = slices_->sums[index];
-      const std::string name = graph_->NameOf(sum);
-      updates.push_back({sum, graph_->Append("add", {sum, gradients[index]}, name + ".next")});
-      const ValueId scale = graph_->Append("cast_like", {slices_->scale, sum}, name + ".scale");
-      gradients[index] = graph_->Append("multiply", {sum, scale}, name + ".scaled");
+      sources.push_back(walk.Skip(gradients[index], {"identity"}));
+      types.push_back(graph.FindLeaf(pass_.weights[index])->data.type());
+      totals_.push_back(AppendInput(graph, graph.NameOf(gradients[index]) + ".total"));
     }
-    return updates;
+    exchange_ =
+        std::make_unique<GradientExchange>(*peers_, graph, sources, sums_, types, pass_.samples);
   }
+  scale_ = AppendInput(graph, "loss/scale");
+  std::vector<ValueId> joined;
+  for (const ValueId total : exchange_ ? totals_ : sums_) {
+    const std::string name = graph.NameOf(total);
+    const ValueId scale = graph.Append("cast_like", {scale_, total}, name + ".scale");
+    joined.push_back(graph.Append("multiply", {total, scale}, name + ".scaled"));
+  }
+  return joined;
+}
 
-  // Moves the variables out of the graph. The weights are copied, since they may lie in a file.
-  void StartLeaves(absl::Span<const ValueId> variables) {
-    leaves_.resize(graph_->value_count());
-    std::vector<bool> is_variable(graph_->value_count());
-    for (const ValueId value : variables) is_variable[value] = true;
-    for (Leaf& leaf : graph_->leaves) {
-      if (!is_variable[leaf.value]) continue;
-      const Tensor start = std::exchange(leaf.data, Tensor());
-      leaves_[leaf.value] = leaf.kind == LeafKind::kParameter ? start.Clone() : start;
+// Moves the variables out of the graph. The model's own are copied, since they may lie in a file.
+void Trainer::StartLeaves() {
+  leaves_.resize(graph_->value_count());
+  std::vector<bool> is_variable(graph_->value_count());
+  for (const ValueId value : variables_) is_variable[value] = true;
+  for (Leaf& leaf : graph_->leaves) {
+    if (!is_variable[leaf.value]) continue;
+    const Tensor start = std::exchange(leaf.data, Tensor());
+    leaves_[leaf.value] = leaf.value < pass_.training.value_count() ? start.Clone() : start;
+  }
+  for (const ValueId input : {optimizer_.rate, pass_.samples, scale_}) {
+    if (input != kNoValue) leaves_[input] = Tensor::Zeros({kFloat64, {}});
+  }
+  for (const ValueId input : {optimizer_.step, pass_.keys.step, pass_.keys.part}) {
+    leaves_[input] = Tensor::Zeros({kInt64, {}});
+  }
+  leaves_[pass_.keys.placed] = Tensor::Zeros({kInt64, {3}});
+  if (slice_size() > 0) leaves_[pass_.mask] = Tensor::Zeros({kFloat32, {slice_size(), 1}});
+  for (size_t index = 0; index < totals_.size(); ++index) {
+    leaves_[totals_[index]] = exchange_->total(index);
+  }
+  int64_t tallied = 2;
+  for (const Update& update : pass_.statistics) tallied += leaves_[update.variable].size();
+  tally_ = Tensor::Zeros({kFloat64, {tallied}});
+  vote_ = Tensor::Zeros({kFloat64, {}});
+}
+
+double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
+  leaves_[optimizer_.rate].Set(0, rate);
+  *leaves_[optimizer_.step].mutable_data<int64_t>() = earlier_steps_ + step;
+  *leaves_[pass_.keys.step].mutable_data<uint64_t>() =
+      RandomBits(RandomKey(options_.seed, "step"), earlier_steps_ + step);
+  const double loss = pass_.parts ? RunParts(samples, next) : RunWhole(samples, next);
+  if (!std::isfinite(loss) || !UpdateIsFinite()) RefuseStep(step, samples);
+  update_->Commit();
+  return loss;
+}
+
+void Trainer::CutSlices(Part whole, std::vector<Part>& parts) const {
+  const int64_t size = slice_size() > 0 ? slice_size() : whole.count;
+  for (int64_t done = 0; done < whole.count; done += size) {
+    parts.push_back({whole.first + done, std::min(size, whole.count - done)});
+  }
+}
+
+// What one peer runs of a step's samples: its share of each batch.
+void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) const {
+  const int ranks = peers_ != nullptr ? peers_->size() : 1;
+  parts.clear();
+  for (int64_t first = 0; first < samples; first += options_.batch) {
+    const int64_t batch = std::min(options_.batch, samples - first);
+    const int64_t begin = batch * rank / ranks;
+    CutSlices({first + begin, batch * (rank + 1) / ranks - begin}, parts);
+  }
+}
+
+// Padding repeats real samples, so that it is finite wherever they are.
+IntSpan Trainer::Padded(IntSpan samples, std::vector<int64_t>& rows) const {
+  if (slice_size() == 0 || samples.empty()) return samples;
+  rows.resize(slice_size());
+  for (size_t row = 0; row < rows.size(); ++row) rows[row] = samples[row % samples.size()];
+  return rows;
+}
+
+void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next) {
+  const IntSpan rows = Padded(samples.subspan(part.first, part.count), rows_);
+  feeder.Feed(rows, Padded(next, next_rows_));
+  leaves_[pass_.samples].Set(0, static_cast<double>(part.count));
+  for (int64_t row = 0; row < slice_size(); ++row) {
+    leaves_[pass_.mask].mutable_data<float>()[row] = row < part.count ? 1 : 0;
+  }
+  const uint64_t key = *leaves_[pass_.keys.step].data<uint64_t>();
+  auto* placed = leaves_[pass_.keys.placed].mutable_data<uint64_t>();
+  placed[0] = key;
+  placed[1] = part.first;
+  placed[2] = rows.size();
+  *leaves_[pass_.keys.part].mutable_data<uint64_t>() = RandomBits(key, part.first);
+}
+
+double Trainer::RunWhole(IntSpan samples, IntSpan next) {
+  FeedPart(*feeder_, samples, {0, std::ssize(samples)}, next);
+  const absl::Span<const Tensor> results = update_->Run();
+  checks_ = results.subspan(pass_.losses.size());
+  return SumOfLosses(results);
+}
+
+double Trainer::RunParts(IntSpan samples, IntSpan next) {
+  const int rank = peers_ != nullptr ? peers_->rank() : 0;
+  CutShare(std::ssize(samples), rank, parts_);
+  CutShare(std::ssize(next), rank, next_parts_);
+  next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
+  for (const ValueId sum : sums_) std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
+  double total = 0;
+  double count = 0;
+  double share = 0;
+  for (const Part& part : parts_) {
+    const bool is_last = &part == &parts_.back();
+    FeedPart(*feeder_, samples, part,
+             is_last ? next : samples.subspan((&part)[1].first, (&part)[1].count));
+    const bool offers = exchange_ && is_last;
+    if (offers) exchange_->Start(/*overlap=*/!offer_->MayRepeat());
+    Loop& loop = offers ? *offer_ : *accumulate_;
+    const absl::Span<const Tensor> results = loop.Run();
+    total += results[0].DoubleAt(0);
+    count += results[1].DoubleAt(0);
+    share += static_cast<double>(part.count) / static_cast<double>(samples.size());
+    loop.Commit();
+  }
+  if (exchange_) {
+    if (parts_.empty()) exchange_->OfferZeros();
+    exchange_->Finish();
+    SumOverPeers(total, count, share);
+  }
+  const double scale = pass_.parts->summed ? 1 : 1 / count;
+  leaves_[scale_].Set(0, scale);
+  checks_ = update_->Run();
+  return total * scale;
+}
+
+// Also averages the batch norms' statistics, by each peer's share of the samples.
+void Trainer::SumOverPeers(double& total, double& count, double share) {
+  double* next = tally_.mutable_data<double>();
+  *next++ = total;
+  *next++ = count;
+  for (const Update& update : pass_.statistics) {
+    const Tensor& statistic = leaves_[update.variable];
+    for (int64_t i = 0; i < statistic.size(); ++i) *next++ = share * statistic.DoubleAt(i);
+  }
+  OrRefuse(peers_->Sum(tally_));
+  next = tally_.mutable_data<double>();
+  total = *next++;
+  count = *next++;
+  for (const Update& update : pass_.statistics) {
+    Tensor& statistic = leaves_[update.variable];
+    for (int64_t i = 0; i < statistic.size(); ++i) statistic.Set(i, *next++);
+  }
+}
+
+bool Trainer::AnyPeer(bool says) {
+  if (peers_ == nullptr) return says;
+  vote_.Set(0, says ? 1 : 0);
+  OrRefuse(peers_->Sum(vote_));
+  return vote_.DoubleAt(0) > 0;
+}
+
+double Trainer::SumOfLosses(absl::Span<const Tensor> results) const {
+  double sum = 0;
+  for (size_t index = 0; index < pass_.losses.size(); ++index) {
+    const Tensor& loss = results[index];
+    if (!IsFloat(loss.dtype())) {
+      Refuse("the loss ", Quoted(graph_->NameOf(pass_.losses[index])), " is ",
+             ToString(loss.type()), ", and only floats have gradients.");
     }
-    leaves_[optimizer_.rate] = Tensor::Zeros({kFloat64, {}});
-    leaves_[optimizer_.step] = Tensor::Zeros({kInt64, {}});
-    if (!slices_) return;
-    leaves_[slices_->scale] = Tensor::Zeros({kFloat64, {}});
-    leaves_[slices_->loss.mask] = Tensor::Zeros({kFloat32, {slice_size(), 1}});
+    for (int64_t i = 0; i < loss.size(); ++i) sum += loss.DoubleAt(i);
   }
+  return sum;
+}
 
-  double RunWhole(IntSpan samples) {
-    return LossOf(*update_, *feeder_, samples, [](absl::Span<const Tensor>, int64_t, int64_t) {});
+bool Trainer::UpdateIsFinite() const {
+  const size_t updates = optimizer_.update_sums.size();
+  // A sum may also overflow by itself.
+  return std::ranges::all_of(checks_.subspan(updates), IsFiniteScalar) &&
+         (std::ranges::all_of(checks_.first(updates), IsFiniteScalar) ||
+          std::ranges::all_of(update_->pending(), AllFinite));
+}
+
+// Runs each part of each peer again, to find the one to blame.
+void Trainer::RefuseStep(int64_t step, IntSpan samples) {
+  std::vector<Part> parts;
+  for (int rank = 0; rank < (peers_ != nullptr ? peers_->size() : 1); ++rank) {
+    CutShare(std::ssize(samples), rank, parts_);
+    parts = Joined(std::move(parts), parts_);
   }
-
-  double AccumulateAndUpdate(IntSpan samples) {
-    for (const ValueId sum : slices_->sums) {
-      std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
-    }
-    Loop& accumulate = *slices_->accumulate;
-    const double loss =
-        LossOf(accumulate, *feeder_, samples,
-               [&](absl::Span<const Tensor>, int64_t, int64_t) { accumulate.Commit(); });
-    leaves_[slices_->scale].Set(0, 1 / slices_->divisor);
-    update_->Run();
-    return loss;
+  Graph replay;
+  NamedTensors batch;
+  std::optional<NonFinite> found;
+  for (auto part = parts.begin(); part != parts.end() && !found; ++part) {
+    FeedPart(*feeder_, samples, *part, {});
+    replay = ReplayGraph(pass_, leaves_);
+    batch = feeder_->data().Take(Padded(samples.subspan(part->first, part->count), rows_));
+    found = FindNonFinite(replay, batch, options_.memory_limit);
   }
+  if (!found) {
+    const absl::Span<const Tensor> pending = update_->pending();
+    const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
+    found = {bad < optimizer_.updates.size()
+                 ? absl::StrCat("the update of ",
+                                Quoted(graph_->NameOf(optimizer_.updates[bad].variable)),
+                                " overflows")
+                 : "the sum of the losses or gradients overflows"};
+  }
+  if (options_.on_non_finite) options_.on_non_finite(replay, batch);
+  AnyPeer(true);  // No peer ends the job while another still saves.
+  RefuseWith(
+      absl::StatusCode::kFailedPrecondition,
+      absl::StrCat(found->what, " at step ", step, ", so training stops. ",
+                   !found->data.empty() ? absl::StrCat("This batch of ", Quoted(found->data),
+                                                       " holds a NaN or an infinity.")
+                   : step == 1 ? "No weight has changed yet, so look at the model and the data."
+                               : "Try a lower rate, or scale the data."));
+}
 
-  // Runs a loop whose first results are `ends_` over one batch.
-  double LossOf(Loop& loop, BatchFeeder& feeder, IntSpan samples, AfterRun after) {
-    if (!slices_) {
-      feeder.Feed(samples);
-      const absl::Span<const Tensor> results = loop.Run();
-      after(results, std::ssize(samples), std::ssize(samples));
-      return SumOfLosses(results);
-    }
+std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
+  if (!evaluate_) {
+    std::vector<ValueId> results = pass_.losses;
+    if (slice_size() > 0) results = {pass_.parts->total, pass_.parts->count};
+    if (pass_.classifier)
+      results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
+    std::vector<ValueId> variables = variables_;
+    std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
+    evaluate_.emplace(std::make_shared<Graph>(pass_.inference), results, std::vector<Update>(),
+                      variables, leaves_, options_.memory_limit);
+  }
+  BatchFeeder feeder(pass_.inference, data, leaves_);
+  std::vector<int64_t> order(data.size());
+  std::iota(order.begin(), order.end(), 0);
+  // Peers take whole batches in turn.
+  const int64_t stride = options_.batch * (peers_ != nullptr ? peers_->size() : 1);
+  double weighted = 0;
+  Tally tally;
+  int64_t first = options_.batch * (peers_ != nullptr ? peers_->rank() : 0);
+  for (; first < data.size(); first += stride) {
+    if (options_.cancelled != nullptr && *options_.cancelled) break;
+    const int64_t batch = std::min(options_.batch, data.size() - first);
+    parts_.clear();
+    CutSlices({first, batch}, parts_);
     double total = 0;
     double count = 0;
-    for (int64_t begin = 0; begin < std::ssize(samples); begin += slice_size()) {
-      const IntSpan real = samples.subspan(begin, slice_size());
-      // Padding repeats real samples, so that it is finite wherever they are.
-      for (size_t row = 0; row < slices_->padded.size(); ++row) {
-        slices_->padded[row] = real[row % real.size()];
-        leaves_[slices_->loss.mask].mutable_data<float>()[row] = row < real.size() ? 1 : 0;
-      }
-      feeder.Feed(slices_->padded);
-      const absl::Span<const Tensor> results = loop.Run();
-      total += results[0].DoubleAt(0);
-      count += results[1].DoubleAt(0);
-      after(results, std::ssize(real), slice_size());
+    for (const Part& part : parts_) {
+      const int64_t ahead =
+          &part == &parts_.back() ? std::min(first + stride, data.size()) : part.first + part.count;
+      FeedPart(feeder, order, part, IntSpan(order).subspan(ahead, parts_[0].count));
+      const absl::Span<const Tensor> results = evaluate_->Run();
+      total += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
+      count += slice_size() > 0 ? results[1].DoubleAt(0) : 1;
+      if (!pass_.classifier) continue;
+      pass_.classifier->Count(results.end()[-2], results.back(), part.count,
+                              std::max(slice_size(), part.count), tally);
     }
-    slices_->divisor = slices_->summed ? 1 : count;
-    return total / slices_->divisor;
+    weighted +=
+        total / (slice_size() > 0 && pass_.parts->summed ? 1 : count) * static_cast<double>(batch);
   }
+  if (AnyPeer(first < data.size())) return std::nullopt;
+  Tensor sums = Tensor::FromDoubles({kFloat64, {3}}, {weighted, static_cast<double>(tally.right),
+                                                      static_cast<double>(tally.all)});
+  if (peers_ != nullptr) OrRefuse(peers_->Sum(sums));
+  Evaluation evaluation{sums.DoubleAt(0) / static_cast<double>(data.size())};
+  if (sums.DoubleAt(2) > 0) evaluation.accuracy = sums.DoubleAt(1) / sums.DoubleAt(2);
+  return evaluation;
+}
 
-  double SumOfLosses(absl::Span<const Tensor> results) const {
-    double sum = 0;
-    for (size_t index = 0; index < ends_.size(); ++index) {
-      const Tensor& loss = results[index];
-      if (!IsFloat(loss.dtype())) {
-        Refuse("the loss ", Quoted(graph_->NameOf(ends_[index])), " is ", ToString(loss.type()),
-               ", and only floats have gradients.");
-      }
-      for (int64_t i = 0; i < loss.size(); ++i) sum += loss.DoubleAt(i);
-    }
-    return sum;
+TrainerState Trainer::State() const {
+  TrainerState state;
+  for (const ValueId weight : pass_.weights)
+    state.weights[graph_->NameOf(weight)] = leaves_[weight];
+  for (const Update& update : pass_.statistics) {
+    state.weights[graph_->NameOf(update.variable)] = leaves_[update.variable];
   }
-
-  [[noreturn]] void RefuseLoss(double loss) const {
-    std::string cause = steps_ == 0
-                            ? "No weight has changed yet, so look at the model and the data."
-                            : "Try a lower rate, or scale the data.";
-    for (const auto& [name, array] : feeder_->data().first_sample()) {
-      const Tensor& batch = leaves_[graph_->Find(name)];
-      if (IsFloat(batch.dtype()) && !AllFinite(batch)) {
-        cause = absl::StrCat("This batch of ", Quoted(name), " holds a NaN or an infinity.");
-      }
-    }
-    RefuseWith(absl::StatusCode::kFailedPrecondition,
-               absl::StrCat("the loss ", Quoted(original_.NameOf(setup_.losses[0])), " is ",
-                            std::isnan(loss) ? "NaN" : "infinite", " at step ", steps_ + 1,
-                            ", so training stops. ", cause));
+  for (const auto& [name, parameter, variable] : optimizer_.states) {
+    state.optimizer[name][parameter] = leaves_[variable];
   }
-
-  const Graph original_;
-  TrainingSetup setup_;
-  std::shared_ptr<Graph> graph_;  // Loosened, with the gradients and the updates.
-  std::vector<ValueId> weights_;  // In graph_, one for each of setup_.trained.
-  std::vector<ValueId> ends_;     // The losses, or a slice's total and count.
-  std::optional<Classifier> classifier_;
-  std::optional<Slices> slices_;
-  OptimizerStep optimizer_;
-  LeafTensors leaves_;
-  std::optional<Loop> update_;
-  std::optional<Loop> evaluate_;
-  std::optional<BatchFeeder> feeder_;
-  int64_t steps_ = 0;
-};
-
-Trainer::Trainer(std::unique_ptr<State> state) : state_(std::move(state)) {}
-Trainer::~Trainer() = default;
-
-absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Graph graph, TrainingSetup setup,
-                                                         const Dataset& data, Warnings* warnings) {
-  return Guarded([&] {
-    return std::unique_ptr<Trainer>(
-        new Trainer(std::make_unique<State>(std::move(graph), std::move(setup), data, warnings)));
-  });
+  return state;
 }
 
-absl::StatusOr<double> Trainer::Step(const Dataset& data, IntSpan samples, double rate) {
-  return Guarded([&] { return state_->Step(data, samples, rate); });
+void Trainer::Restore(const TrainerState& state) {
+  for (const auto& [name, tensor] : state.weights) leaves_[graph_->Find(name)] = tensor.Clone();
+  for (const auto& [name, parameter, variable] : optimizer_.states) {
+    leaves_[variable] = state.optimizer.at(name).at(parameter).Clone();
+  }
 }
 
-absl::StatusOr<Evaluation> Trainer::Evaluate(const Dataset& data, int64_t batch) {
-  return Guarded([&] { return state_->Evaluate(data, batch); });
+int64_t Trainer::weight_count() const {
+  int64_t count = 0;
+  for (const ValueId weight : pass_.weights) count += leaves_[weight].size();
+  return count;
 }
-
-absl::StatusOr<Graph> Trainer::Trained() const {
-  return Guarded([&] { return state_->Trained(); });
-}
-
-int64_t Trainer::steps() const { return state_->steps(); }
-absl::Span<const ValueId> Trainer::trained() const { return state_->trained(); }
-int64_t Trainer::slice_size() const { return state_->slice_size(); }
 
 }  // namespace flatgrad::runtime

@@ -1,61 +1,104 @@
-// Trains a graph's parameters, one step at a time. Internal; one thread at a time.
+// Trains a graph's parameters, one step at a time. Internal; one thread at a time, and a failure is
+// refused (refusal.h).
 //
-// One plan does the forward pass, the backward pass and the update. It writes the new weights
-// beside the old, so a step that fails changes nothing. A warm step allocates nothing, and the
-// weights have the same bits for any number of threads.
+// Where a step's samples run at once, one plan does the forward pass, the backward pass and the
+// update. Otherwise the parts' gradients are summed first. New weights are written beside the old,
+// so a step that fails spoils none. A warm step allocates nothing.
 #pragma once
 
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/forward_pass.h"
+#include "flatgrad/runtime/train/gradient_exchange.h"
+#include "flatgrad/runtime/train/optimizer.h"
 
 namespace flatgrad::runtime {
-
-struct TrainingSetup {
-  std::vector<ValueId> losses;   // Their elements are summed.
-  std::vector<ValueId> trained;  // Float parameters. All others are constants to the plan.
-  std::string optimizer = "adam";
-  Attrs settings;  // The attributes of the optimizer's op.
-};
 
 struct Evaluation {
   double loss = 0;                 // The mean of the batches' losses, weighted by their sizes.
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
 };
 
+// All that steps change. It shares the trainer's tensors, which the step after next overwrites.
+struct TrainerState {
+  NamedTensors weights;  // With the batch norms' statistics, under the model's names.
+  std::map<std::string, NamedTensors, std::less<>> optimizer;  // As StoredTraining::state.
+};
+
 class Trainer {
  public:
-  // Every parameter must have values. `data` is used only here, to try out a model that declares a
-  // fixed batch (fixed_batch.h).
-  static absl::StatusOr<std::unique_ptr<Trainer>> Create(Graph graph, TrainingSetup setup,
-                                                         const Dataset& data,
-                                                         Warnings* warnings = nullptr);
-  ~Trainer();
+  // `setup` is from ChooseOptimizer. `options` and `data` must outlive this.
+  Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
+          const Dataset& data, Warnings* warnings);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
 
-  // Updates the weights from the given samples, and returns the loss from before the update. A loss
-  // that is not finite is an error. `data` is recognised by its address, and so must outlive this.
-  absl::StatusOr<double> Step(const Dataset& data, IntSpan samples, double rate);
+  // Makes the run's step number `step`, from 1, and returns the loss from before the update. All
+  // peers give the same samples. `next` are those of the following step, to be read meanwhile.
+  double Step(int64_t step, double rate, IntSpan samples, IntSpan next = {});
 
-  absl::StatusOr<Evaluation> Evaluate(const Dataset& data, int64_t batch);
+  // In inference mode. Nothing if TrainOptions::cancelled cut it short.
+  std::optional<Evaluation> Evaluate(const Dataset& data);
 
-  // The graph as it was given, with a copy of the present weights in their own dtypes. Weights that
-  // are not finite are an error.
-  absl::StatusOr<Graph> Trained() const;
+  // Whether any peer says so.
+  bool AnyPeer(bool says);
 
-  int64_t steps() const;
-  absl::Span<const ValueId> trained() const;  // Those of the setup that the loss depends on.
-  // The size of the slices that a batch runs in, or 0 if it runs whole.
-  int64_t slice_size() const;
+  TrainerState State() const;
+  void Restore(const TrainerState& state);  // Copies one that has the same names and types.
+
+  int64_t weight_count() const;
+  int64_t slice_size() const { return pass_.slice_size; }
+  bool has_accuracy() const { return pass_.classifier.has_value(); }
 
  private:
-  class State;
-  explicit Trainer(std::unique_ptr<State> state);
+  // Samples that run at once, among those of a step.
+  struct Part {
+    int64_t first;
+    int64_t count;
+  };
 
-  std::unique_ptr<State> state_;
+  std::vector<ValueId> AppendJoinedGradients(const std::vector<ValueId>& gradients,
+                                             std::vector<Update>& sums);
+  void StartLeaves();
+  void CutSlices(Part whole, std::vector<Part>& parts) const;
+  void CutShare(int64_t samples, int rank, std::vector<Part>& parts) const;
+  IntSpan Padded(IntSpan samples, std::vector<int64_t>& rows) const;
+  void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
+  double RunWhole(IntSpan samples, IntSpan next);
+  double RunParts(IntSpan samples, IntSpan next);
+  void SumOverPeers(double& total, double& count, double share);
+  double SumOfLosses(absl::Span<const Tensor> results) const;
+  bool UpdateIsFinite() const;
+  [[noreturn]] void RefuseStep(int64_t step, IntSpan samples);
+
+  const TrainOptions& options_;
+  Peers* const peers_;           // Null unless there are others.
+  const int64_t earlier_steps_;  // Of the stored optimizer.
+  const ForwardPass pass_;
+  std::shared_ptr<Graph> graph_;  // The training pass, with the gradients and the updates.
+  OptimizerStep optimizer_;
+  std::vector<ValueId> sums_;    // Of each weight's gradient, over this peer's earlier parts.
+  std::vector<ValueId> totals_;  // Inputs: the same over all parts and peers.
+  ValueId scale_ = kNoValue;     // An input that turns those into the batch's gradients.
+  std::vector<ValueId> variables_;
+  LeafTensors leaves_;
+
+  std::unique_ptr<GradientExchange> exchange_;
+  std::optional<Loop> update_;
+  std::optional<Loop> accumulate_;  // Adds a part to sums_.
+  std::optional<Loop> offer_;       // Hands the last part to exchange_.
+  std::optional<Loop> evaluate_;
+  std::optional<BatchFeeder> feeder_;
+
+  absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
+  std::vector<Part> parts_;
+  std::vector<Part> next_parts_;
+  std::vector<int64_t> rows_;
+  std::vector<int64_t> next_rows_;
+  Tensor vote_;   // For AnyPeer.
+  Tensor tally_;  // For SumOverPeers.
 };
 
 }  // namespace flatgrad::runtime

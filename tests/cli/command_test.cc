@@ -299,8 +299,6 @@ TEST_F(Command, RefusesToTrainInVain) {
   Save("high.npy", {{"", Array(kInt64, {5}, {1, 2, 3, 4, 5})}});
   ExpectBadInput(tune + "--data labels=high.npy -o out.fg", {"label 5", "5 classes"});
   ExpectBadInput("train classifier.json --data points.npz -o out.fg", {"--attach"});
-  ExpectBadInput("train model.json --data x.npy --optimizer sgd --lr 1e9 --epochs 9 -o out.fg",
-                 {"\"loss\" is infinite at step 3", "lower rate"});
 }
 
 TEST_F(Command, TrainsTheSampleNetwork) {

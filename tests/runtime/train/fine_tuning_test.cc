@@ -118,11 +118,10 @@ TEST(AttachLoss, TrainsAFixedBatchOnOneHotLabelsAsOnClassNumbers) {
   for (int i = 0; i < 23; ++i) labels.Set(3 * i + numbers.at("labels").IntAt(i), 1);
   Graph graph = Network{.batch = 20, .has_loss = false}.Build();
   AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, one_hot);
-  const Training attached(graph, one_hot);
-  const Training stored(Network().Build(), numbers);
+  Training attached(graph, one_hot);
+  Training stored(Network().Build(), numbers);
   ExpectNear(attached.WeightsAfter({.batch = 7}), stored.WeightsAfter({.batch = 7}), 1e-11);
-  EXPECT_EQ(ValueOrFail(attached.trainer->Evaluate(attached.data, 9)).accuracy.value(),
-            ValueOrFail(stored.trainer->Evaluate(stored.data, 9)).accuracy.value());
+  EXPECT_EQ(attached.Accuracy(), stored.Accuracy());
 }
 
 // Gives the model that `head` writes four classes in place of six.

@@ -6,7 +6,8 @@
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/runtime/feed.h"
-#include "flatgrad/runtime/train/fit.h"
+#include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/train.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad::runtime {
@@ -51,24 +52,27 @@ struct Network {
   }
 };
 
-// A trainer of all of a graph's parameters on its stored loss.
+// Runs of all of a graph's parameters on its stored loss.
 struct Training {
-  Training(const Graph& graph, const NamedTensors& arrays, const std::string& optimizer = "adam")
-      : data(graph, graph.losses, arrays),
-        trainer(ValueOrFail(
-            Trainer::Create(graph, {graph.losses, graph.LeavesOf(LeafKind::kParameter), optimizer},
-                            data, &warnings))) {}
+  Training(Graph model, NamedTensors arrays) : graph(std::move(model)), data(std::move(arrays)) {}
 
-  NamedTensors Weights() const { return WeightsOf(ValueOrFail(trainer->Trained())); }
-
-  NamedTensors WeightsAfter(const FitOptions& options) const {
-    OrRefuse(Fit(*trainer, data, options, [](const Progress&) { return absl::OkStatus(); }));
-    return Weights();
+  absl::StatusOr<TrainResult> Try(TrainOptions options, const NamedTensors& validation = {}) {
+    options.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
+    options.on_start = [&](const TrainStart& given) { start = given; };
+    return flatgrad::Train(graph, data, validation, options);
+  }
+  NamedTensors WeightsAfter(const TrainOptions& options) {
+    return WeightsOf(ValueOrFail(Try(options)).graph);
+  }
+  // Of the first weights.
+  double Accuracy() {
+    return ValueOrFail(Try({.optimizer = {.rate = 0}}, data)).epochs[0].accuracy.value();
   }
 
+  Graph graph;
+  NamedTensors data;
   Warnings warnings;
-  Dataset data;
-  std::unique_ptr<Trainer> trainer;
+  TrainStart start;
 };
 
 inline void ExpectNear(const NamedTensors& got, const NamedTensors& wanted, double tolerance) {

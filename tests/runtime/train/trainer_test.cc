@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "flatgrad/runtime/train/trainer.h"
 #include "flatgrad/tests/runtime/train/network.h"
 
 // Every tensor allocates its count of owners through this too.
@@ -81,13 +82,13 @@ class PlainTrainer {
     }
   }
 
-  NamedTensors WeightsAfter(const FitOptions& options, bool adam) {
+  NamedTensors WeightsAfter(const TrainOptions& options, bool adam) {
     std::vector<int64_t> order(labels_.size());
     std::iota(order.begin(), order.end(), 0);
     for (int64_t epoch = 1; epoch <= options.epochs; ++epoch) {
       if (options.shuffle) Shuffle(options.seed, epoch, absl::MakeSpan(order));
       for (size_t begin = 0; begin < order.size(); begin += options.batch) {
-        Step(IntSpan(order).subspan(begin, options.batch), adam, options.rate);
+        Step(IntSpan(order).subspan(begin, options.batch), adam, *options.optimizer.rate);
       }
     }
     NamedTensors tensors;
@@ -117,23 +118,41 @@ class PlainTrainer {
 };
 
 constexpr int64_t kSamples = 23;  // Leaves a short last batch.
-constexpr FitOptions kFit = {.epochs = 4, .batch = 5, .rate = 0.05, .seed = 3};
+const TrainOptions kFit = {.epochs = 4, .batch = 5, .seed = 3, .optimizer = {.rate = 0.05}};
 
 void ExpectPlainTraining(const Network& network, double tolerance, int64_t slice_size = 0) {
-  const NamedTensors data = network.Data(kSamples);
+  Training training(network.Build(), network.Data(kSamples));
   for (const std::string optimizer : {"sgd", "adam"}) {
     SCOPED_TRACE(optimizer);
-    PlainTrainer plain(network, data);
-    const Training training(network.Build(), data, optimizer);
-    EXPECT_EQ(training.trainer->slice_size(), slice_size);
+    PlainTrainer plain(network, training.data);
+    TrainOptions options = kFit;
+    options.optimizer.name = optimizer;
+    const TrainResult result = ValueOrFail(training.Try(options, training.data));
+    EXPECT_EQ(training.start.slice_size, slice_size);
     EXPECT_THAT(training.warnings, ::testing::IsEmpty());
-    ExpectNear(training.WeightsAfter(kFit), plain.WeightsAfter(kFit, optimizer == "adam"),
-               tolerance);
-    const Evaluation evaluation = ValueOrFail(training.trainer->Evaluate(training.data, 6));
-    EXPECT_NEAR(evaluation.loss, plain.Evaluate().loss, tolerance);
-    EXPECT_NEAR(evaluation.accuracy.value(), *plain.Evaluate().accuracy, 1e-12);
+    ExpectNear(WeightsOf(result.graph), plain.WeightsAfter(kFit, optimizer == "adam"), tolerance);
+    EXPECT_NEAR(result.epochs.back().validation_loss.value(), plain.Evaluate().loss, tolerance);
+    EXPECT_NEAR(result.epochs.back().accuracy.value(), *plain.Evaluate().accuracy, 1e-12);
   }
 }
+
+// A trainer for single steps.
+struct Stepper {
+  Stepper(const Graph& graph, const NamedTensors& arrays, TrainOptions given = {})
+      : options(std::move(given)),
+        data(graph, graph.losses, arrays),
+        trainer(graph, ChooseOptimizer({}, options.optimizer), options, data, &warnings) {}
+
+  absl::Status Step(IntSpan samples, double rate = 0.1) {
+    return Guarded([&] { trainer.Step(++steps, rate, samples); });
+  }
+
+  TrainOptions options;
+  Dataset data;
+  Warnings warnings;
+  Trainer trainer;
+  int64_t steps = 0;
+};
 
 TEST(Trainer, FollowsThePlainFormulas) {
   ExpectPlainTraining({.dtype = kFloat64}, 1e-11);
@@ -171,10 +190,10 @@ TEST(Trainer, KeepsSamplesApartWhereALargerBatchWouldRunButMixThem) {
     };
   };
   const NamedTensors data = Network().Data(kSamples);
-  const Training one(Network{.batch = 1, .between = centred({0, 1})}.Build(), data);
-  const Training any(Network{.between = centred({1})}.Build(), data);
-  EXPECT_EQ(one.trainer->slice_size(), 1);
+  Training one(Network{.batch = 1, .between = centred({0, 1})}.Build(), data);
+  Training any(Network{.between = centred({1})}.Build(), data);
   ExpectNear(one.WeightsAfter(kFit), any.WeightsAfter(kFit), 1e-11);
+  EXPECT_EQ(one.start.slice_size, 1);
 }
 
 TEST(Trainer, WarnsWhereItCannotMaskPadding) {
@@ -184,10 +203,10 @@ TEST(Trainer, WarnsWhereItCannotMaskPadding) {
     return graph;
   };
   const NamedTensors data = Network().Data(24);
-  const Training fixed(fixed_and_free(4), data);
-  EXPECT_THAT(fixed.warnings, ElementsAre(::testing::HasSubstr("exactly 4 samples")));
+  Training fixed(fixed_and_free(4), data);
   ExpectNear(fixed.WeightsAfter({.batch = 4}),
              Training(fixed_and_free(kAnySize), data).WeightsAfter({.batch = 4}), 1e-11);
+  EXPECT_THAT(fixed.warnings, ElementsAre(::testing::HasSubstr("exactly 4 samples")));
 }
 
 TEST(Trainer, GivesTheSameBitsOnAnyNumberOfThreads) {
@@ -210,25 +229,63 @@ TEST(Trainer, GivesTheSameBitsOnAnyNumberOfThreads) {
 
 TEST(Trainer, AllocatesNothingInAWarmStep) {
   const Network network = {.dtype = kFloat32};
-  const Training training(network.Build(), network.Data(kSamples));
-  const auto step = [&] { return training.trainer->Step(training.data, {3, 1, 4, 15}, 0.1).ok(); };
-  ASSERT_TRUE(step() && step());
-  const int64_t before = allocations;
-  const bool stepped = step() && step();
-  EXPECT_EQ(allocations - before, 0);
-  EXPECT_TRUE(stepped && before > 0);
+  for (const int64_t parts : {1, 2}) {
+    Stepper stepper(network.Build(), network.Data(kSamples),
+                    {.batch = 4 / parts, .accumulate = parts});
+    const auto step = [&] { return stepper.Step({3, 1, 4, 15}).ok(); };
+    ASSERT_TRUE(step() && step());
+    const int64_t before = allocations;
+    const bool stepped = step() && step();
+    EXPECT_EQ(allocations - before, 0);
+    EXPECT_TRUE(stepped && before > 0);
+  }
 }
 
 TEST(Trainer, StopsAtANonFiniteLossBeforeTheWeightsChange) {
   NamedTensors data = Network().Data(4);
-  data["x"].Set(11, NAN);
-  const Training training(Network().Build(), data);
-  ASSERT_TRUE(training.trainer->Step(training.data, {0, 1}, 0.1).ok());
-  const NamedTensors before = training.Weights();
-  ExpectRefusal(training.trainer->Step(training.data, {2, 3}, 0.1).status(),
-                {"\"loss\" is NaN at step 2", "\"x\" holds a NaN"});
-  ExpectNear(training.Weights(), before, 0);
-  EXPECT_TRUE(training.trainer->Step(training.data, {0, 3}, 0.1).ok());
+  data["x"].Set(16, NAN);
+  for (const int64_t parts : {1, 2}) {
+    NamedTensors saved_weights;
+    NamedTensors saved_batch;
+    TrainOptions options{.batch = 2 / parts, .accumulate = parts};
+    options.on_non_finite = [&](const Graph& graph, const NamedTensors& batch) {
+      saved_weights = WeightsOf(graph);
+      saved_batch = batch;
+    };
+    Stepper stepper(Network().Build(), data, options);
+    ASSERT_TRUE(stepper.Step({0, 1}).ok());
+    NamedTensors before = stepper.trainer.State().weights;
+    for (auto& [name, tensor] : before) tensor = tensor.Clone();
+    ExpectRefusal(stepper.Step({2, 3}), {"\"loss\" is NaN at step 2", "\"x\" holds a NaN"});
+    ExpectNear(stepper.trainer.State().weights, before, 0);
+    ExpectNear(saved_weights, before, 0);
+    EXPECT_TRUE(saved_batch.at("x").Identical(data["x"].Rows(1 + parts, 2 / parts)));
+    EXPECT_TRUE(stepper.Step({0, 2}).ok());
+  }
+}
+
+// loss = sum(op(w) x), for a float32 w.
+absl::Status StepOn(const char* op, double w, double x, double rate, const TrainOptions& options) {
+  GraphBuilder builder;
+  builder.Input("x", kFloat32, Shape{kAnySize});
+  builder.Parameter("w", Tensor::FromDoubles({kFloat32, {2}}, {w, w}));
+  builder.Loss(builder.Apply("multiply", {builder.Apply(op, {"w"}), "x"}, "loss"));
+  return Stepper(ValueOrFail(std::move(builder).Build()),
+                 {{"x", Tensor::FromDoubles({kFloat32, {1}}, {x})}}, options)
+      .Step({0}, rate);
+}
+
+TEST(Trainer, StopsAtANonFiniteGradientOrUpdateWhileTheLossIsFinite) {
+  for (const std::string& name : OptimizerNames()) {
+    ExpectRefusal(StepOn("sqrt", 0, 1, 0.1, {.optimizer = {name}}),
+                  {"gradient of \"w\" is infinite"});
+  }
+  ExpectRefusal(StepOn("sqrt", 0, 1, 0.1, {.clip_value = 1}), {"gradient of \"w\""});
+  ExpectRefusal(StepOn("sqrt", 0, 1, 0.1, {.clip_norm = 1}), {"gradient of \"w\""});
+  ExpectRefusal(StepOn("identity", 1, 1e30, 1e10, {.optimizer = {"sgd"}}), {"update of \"w\""});
+  ExpectRefusal(StepOn("identity", 1, 1e30, 0.1, {}), {"update of \"w.square\""});
+  EXPECT_TRUE(StepOn("identity", 1, 1e30, 0.1, {.clip_norm = 1}).ok());
+  EXPECT_TRUE(StepOn("identity", 3e38, 1e-30, 0.1, {}).ok()) << "only the weights' sum overflows";
 }
 
 TEST(Trainer, GathersStepsTooSmallForSixteenBits) {
@@ -237,22 +294,20 @@ TEST(Trainer, GathersStepsTooSmallForSixteenBits) {
     builder.Input("x", dtype, Shape{kAnySize});
     builder.Parameter("w", Tensor::Scalar(dtype, 1));
     builder.Loss(builder.Apply("multiply", {"x", "w"}));
-    const Training training(ValueOrFail(std::move(builder).Build()),
-                            {{"x", Tensor::FromDoubles({kFloat64, {1}}, {1})}}, "sgd");
-    const Tensor w = training.WeightsAfter({.epochs = 1024, .rate = 0x1p-13}).at("w");
+    Training training(ValueOrFail(std::move(builder).Build()),
+                      {{"x", Tensor::FromDoubles({kFloat64, {1}}, {1})}});
+    const Tensor w = training.WeightsAfter({.epochs = 1024, .optimizer = {"sgd", 0x1p-13}}).at("w");
     EXPECT_TRUE(w.Identical(Tensor::Scalar(dtype, 0.875))) << w.DoubleAt(0);
   }
 }
 
 TEST(Trainer, ChangesNeitherFrozenParametersNorTheGivenGraph) {
   const Graph graph = Network().Build();
-  const Dataset data(graph, graph.losses, Network().Data(4));
-  const auto trainer =
-      ValueOrFail(Trainer::Create(graph, {graph.losses, {graph.Find("w2")}}, data));
-  for (int step = 0; step < 3; ++step) ASSERT_TRUE(trainer->Step(data, {0, 1, 2}, 0.1).ok());
+  const NamedTensors trained =
+      Training(graph, Network().Data(4)).WeightsAfter({.train = {"w2"}, .epochs = 3});
   const NamedTensors first = WeightsOf(Network().Build());
   ExpectNear(WeightsOf(graph), first, 0);
-  for (const auto& [name, tensor] : WeightsOf(ValueOrFail(trainer->Trained()))) {
+  for (const auto& [name, tensor] : trained) {
     EXPECT_EQ(tensor.Identical(first.at(name)), name != "w2") << name;
   }
 }

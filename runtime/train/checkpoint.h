@@ -1,0 +1,45 @@
+// A training run on disk (see docs/file-format.md). Internal; a failure is refused (refusal.h).
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "flatgrad/graph/os.h"
+#include "flatgrad/runtime/train/history.h"
+#include "flatgrad/runtime/train/trainer.h"
+
+namespace flatgrad::runtime {
+
+// Words by their subject, such as "seed".
+using RunFacts = std::map<std::string, std::string, std::less<>>;
+
+// Shuffling and random ops follow from the seed and these counts, and so have no state of their
+// own.
+struct RunPlace {
+  TrainProgress now{.epoch = 1};  // Of the epoch under way.
+  std::vector<TrainProgress> epochs;
+  LossCurve curve;
+};
+
+struct Checkpoint {
+  RunFacts facts;
+  RunPlace place;
+  TrainerState state;
+  NamedTensors best;  // The best epoch's weights, if they are kept.
+};
+
+void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path);  // Atomically.
+
+// Its tensors share `bytes`.
+Checkpoint ReadCheckpoint(const SharedBytes& bytes);
+
+// Refuses a checkpoint whose tensors have other names or types than those of `state`.
+void RequireSameTensors(const Checkpoint& checkpoint, const TrainerState& state);
+
+// Checksums, in hexadecimal.
+std::string FingerprintOfNodes(const Graph& graph);
+std::string FingerprintOfLeaves(const Graph& graph);
+std::string FingerprintOf(const NamedTensors& arrays);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,37 @@
+// A model as the trainer runs it, up to its loss. Internal; a misfit is refused (refusal.h).
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "flatgrad/runtime/train/accuracy.h"
+#include "flatgrad/runtime/train/modes.h"
+#include "flatgrad/runtime/train/options.h"
+#include "flatgrad/runtime/train/part_loss.h"
+
+namespace flatgrad::runtime {
+
+// Leaves keep the model's names. Inputs take any batch in any dtype, and 16-bit weights are
+// float32.
+struct ForwardPass {
+  std::vector<ValueId> losses;
+  Graph inference;
+  Graph training;                  // It has all of the values of `inference`, under the same ids.
+  std::vector<ValueId> weights;    // The chosen parameters that the losses depend on.
+  std::vector<Update> statistics;  // Of batch norms in `training`.
+  std::optional<Classifier> classifier;
+
+  std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
+  int64_t slice_size = 0;         // Not 0 if the model runs only at its own batch size.
+
+  // Inputs that the trainer feeds.
+  ValueId samples = kNoValue;  // See AppendPartLoss.
+  ValueId mask = kNoValue;     // See SliceLoss.
+  RandomKeys keys;
+};
+
+// Every parameter must have values. `data` is used only here, for trials.
+ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, const Dataset& data,
+                               Warnings* warnings);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,149 @@
+#include "flatgrad/runtime/train/gradient_exchange.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// About a millisecond at 10 Gbit/s, some ten times a sum's latency on a local network.
+constexpr int64_t kBucketBytes = int64_t{1} << 20;
+constexpr char kOfferOp[] = "flatgrad.offer_gradient";
+
+}  // namespace
+
+GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const ValueId> gradients,
+                                   absl::Span<const ValueId> earlier,
+                                   absl::Span<const TensorType> types, ValueId fed)
+    : peers_(peers),
+      primitive_{{"offer_gradient", MakeOffer}, this},
+      users_ops_(graph.custom_ops),
+      slots_(gradients.size()) {
+  auto registry =
+      std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
+  registry->Add({
+      .name = kOfferOp,
+      // `fed` keeps the offer of a constant gradient from being folded away.
+      .inputs = {ops::Untyped("gradient"), ops::Untyped("fed"),
+                 ops::Optional(ops::Untyped("earlier"))},
+      .attrs = {{"index", 0}},
+      .no_gradient = true,
+      .expand =
+          ops::Expansion(std::function<ops::Exprs(const ops::Call&)>([this](const ops::Call& call) {
+            return ops::Emit(primitive_, {call[2] ? call[2] + call[0] : call[0], call[1]},
+                             {{kBool, {}}}, call.attrs());
+          })),
+  });
+  graph.custom_ops = std::move(registry);
+
+  const std::vector<int> producers = graph.Producers();
+  std::vector<size_t> order(gradients.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t index) { return producers[gradients[index]]; });
+  FillBuckets(order, types);
+
+  auto next = order.begin();
+  int position = 0;
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    graph.nodes.push_back(std::move(node));
+    for (; next != order.end() && producers[gradients[*next]] <= position; ++next) {
+      const ValueId gradient = gradients[*next];
+      offers_.push_back(graph.Append(
+          kOfferOp, {gradient, fed, earlier.empty() ? kNoValue : earlier[*next]},
+          graph.NameOf(gradient) + ".offered", {{"index", static_cast<int64_t>(*next)}}));
+    }
+    ++position;
+  }
+  thread_ = std::thread([this] { SumBuckets(); });
+}
+
+GradientExchange::~GradientExchange() {
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void GradientExchange::FillBuckets(absl::Span<const size_t> order,
+                                   absl::Span<const TensorType> types) {
+  while (!order.empty()) {
+    const DType dtype = types[order[0]].dtype;
+    size_t count = 0;
+    int64_t size = 0;
+    while (count < order.size() && types[order[count]].dtype == dtype &&
+           size * SizeOf(dtype) < kBucketBytes) {
+      size += types[order[count++]].size();
+    }
+    const Tensor values = Tensor::Zeros({dtype, {size}});
+    int64_t offset = 0;
+    for (const size_t index : order.first(count)) {
+      const TensorType& type = types[index];
+      slots_[index] = {values.Rows(offset, type.size()).Reshaped(type.shape), buckets_.size()};
+      offset += type.size();
+    }
+    buckets_.push_back({values, static_cast<int>(count)});
+    order.remove_prefix(count);
+  }
+  summed_ = buckets_.size();
+}
+
+ops::Kernel GradientExchange::MakeOffer(const ops::KernelSpec& spec) {
+  GradientExchange* exchange = static_cast<const OfferPrimitive*>(spec.primitive)->exchange;
+  const size_t index = spec.attrs.at("index").AsInt();
+  return {.run = [=](const ops::KernelCall& call) {
+    exchange->Offer(index, call.inputs[0]);
+    *call.output<bool>(0) = true;
+  }};
+}
+
+void GradientExchange::Offer(size_t index, const std::byte* gradient) {
+  Slot& slot = slots_[index];
+  std::copy_n(gradient, slot.view.bytes(), slot.view.mutable_data());
+  const std::lock_guard lock(mutex_);
+  if (overlap_ && --buckets_[slot.bucket].missing == 0) changed_.notify_all();
+}
+
+void GradientExchange::Start(bool overlap) {
+  const std::lock_guard lock(mutex_);
+  overlap_ = overlap;
+  summed_ = 0;
+  for (Bucket& bucket : buckets_) bucket.missing = bucket.slots;
+}
+
+void GradientExchange::OfferZeros() {
+  Start(/*overlap=*/false);
+  for (Bucket& bucket : buckets_)
+    std::memset(bucket.values.mutable_data(), 0, bucket.values.bytes());
+}
+
+void GradientExchange::Finish() {
+  std::unique_lock lock(mutex_);
+  for (Bucket& bucket : buckets_) bucket.missing = 0;
+  changed_.notify_all();
+  changed_.wait(lock, [&] { return summed_ == buckets_.size() || !status_.ok(); });
+  OrRefuse(status_);
+}
+
+void GradientExchange::SumBuckets() {
+  std::unique_lock lock(mutex_);
+  while (status_.ok()) {
+    changed_.wait(lock, [&] {
+      return closing_ || (summed_ < buckets_.size() && buckets_[summed_].missing == 0);
+    });
+    if (closing_) return;
+    Tensor& values = buckets_[summed_].values;
+    lock.unlock();
+    const absl::Status status = peers_.Sum(values);
+    lock.lock();
+    status_ = status;
+    if (++summed_ == buckets_.size() || !status_.ok()) changed_.notify_all();
+  }
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,62 @@
+#include "flatgrad/runtime/train/history.h"
+
+#include <cerrno>
+#include <cmath>
+#include <fstream>
+#include <system_error>
+
+#include "absl/strings/str_format.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr size_t kMostPoints = 512;  // About one for each pixel of the plot.
+
+// JSON has no NaN.
+std::string Field(const char* name, std::optional<double> value) {
+  if (!value) return "";
+  return absl::StrCat(", \"", name,
+                      "\": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
+}
+
+}  // namespace
+
+void LossCurve::Add(int64_t step, double loss) {
+  if ((step - 1) % stride == 0 && sums.size() == kMostPoints) {
+    for (size_t index = 0; index < kMostPoints / 2; ++index) {
+      sums[index] = sums[2 * index] + sums[2 * index + 1];
+    }
+    sums.resize(kMostPoints / 2);
+    stride *= 2;
+  }
+  if ((step - 1) % stride == 0 || sums.empty()) sums.push_back(0);
+  sums.back() += loss;
+}
+
+int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy) {
+  int64_t best = 0;
+  double least = 0;
+  for (const TrainProgress& epoch : epochs) {
+    if (!epoch.validation_loss) continue;
+    const double cost = by_accuracy ? -epoch.accuracy.value_or(0) : *epoch.validation_loss;
+    if (best > 0 && !(cost < least)) continue;
+    best = epoch.epoch;
+    least = std::isnan(cost) ? INFINITY : cost;
+  }
+  return best;
+}
+
+void WriteMetrics(const std::string& path, absl::Span<const TrainProgress> epochs, bool append) {
+  std::ofstream file(path, append ? std::ios::app : std::ios::trunc);
+  for (const TrainProgress& epoch : epochs) {
+    file << absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
+                         Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
+                         Field("accuracy", epoch.accuracy), Field("rate", epoch.rate),
+                         Field("seconds", epoch.seconds), "}\n");
+  }
+  file.close();
+  Require(file.good(), path, ": cannot write it: ", std::generic_category().message(errno));
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,31 @@
+// What a run has measured, and the two files that show it. Internal; a failed write is refused
+// (refusal.h).
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/train/options.h"
+
+namespace flatgrad::runtime {
+
+// The steps' losses in bounded memory: each point sums `stride` steps, and the last one perhaps
+// fewer.
+struct LossCurve {
+  std::vector<double> sums;
+  int64_t stride = 1;
+
+  void Add(int64_t step, double loss);  // Steps count from 1, and none is left out.
+};
+
+// The first epoch that no other beats, from 1; 0 without validation.
+int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy);
+
+// One line of JSON for each epoch. Without `append` it replaces the file.
+void WriteMetrics(const std::string& path, absl::Span<const TrainProgress> epochs, bool append);
+
+// One self-contained HTML page, written atomically.
+void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs,
+                 const LossCurve& curve, int64_t steps, int64_t best_epoch);
+
+}  // namespace flatgrad::runtime

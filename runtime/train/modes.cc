@@ -1,0 +1,236 @@
+#include "flatgrad/runtime/train/modes.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/random.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr absl::string_view kDropout = "dropout";
+constexpr absl::string_view kBatchNorm = "batch_norm";
+constexpr size_t kDropoutMode = 2;  // Operands' positions.
+constexpr size_t kMean = 3;
+constexpr size_t kVariance = 4;
+
+// The record of a batch norm or of an op that takes a key; else null.
+const ops::Op* ModalOp(const Graph& graph, const Node& node) {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  if (op == nullptr || op->inputs.empty()) return nullptr;
+  const ops::Port& last = op->inputs.back();
+  const bool keyed = last.role == ops::Port::kIndex && absl::string_view(last.name) == "key";
+  return (keyed || op->name == kBatchNorm) && graph.FindFunction(node.op) == nullptr ? op : nullptr;
+}
+
+void InlineCall(Graph& graph, const Node& call, const Graph& function) {
+  std::vector<ValueId> values(function.value_count(), kNoValue);
+  const auto scoped = [&](const std::string& name) { return absl::StrCat(call.name, "/", name); };
+  size_t operand = 0;
+  for (const Leaf& leaf : function.leaves) {
+    values[leaf.value] =
+        leaf.kind == LeafKind::kInput
+            ? OperandOf(call, operand++)
+            : graph.AppendLeaf(leaf.kind, scoped(function.NameOf(leaf.value)), leaf.data);
+  }
+  for (Node node : function.nodes) {
+    node.name = scoped(node.name);
+    for (ValueId& input : node.inputs) {
+      if (input != kNoValue) input = values[input];
+    }
+    for (ValueId& output : node.outputs) {
+      if (output == kNoValue) continue;
+      values[output] = graph.AddUnique(scoped(function.NameOf(output)));
+      output = values[output];
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+  for (size_t index = 0; index < call.outputs.size() && index < function.outputs.size(); ++index) {
+    if (call.outputs[index] == kNoValue) continue;
+    graph.nodes.push_back(
+        {call.name, "identity", {values[function.outputs[index]]}, {call.outputs[index]}});
+  }
+}
+
+// The functions that hold modal nodes, or call one that does.
+std::set<std::string> ModalFunctions(const Graph& graph) {
+  std::set<std::string> modal;
+  for (size_t before = 1; before != modal.size();) {
+    before = modal.size();
+    for (const Graph& function : graph.functions) {
+      if (std::ranges::any_of(function.nodes, [&](const Node& node) {
+            return modal.contains(node.op) || ModalOp(graph, node) != nullptr;
+          })) {
+        modal.insert(function.name);
+      }
+    }
+  }
+  return modal;
+}
+
+// Whether the node calls one of `functions`, or names it in an attribute as a loop does.
+bool UsesAny(const Node& node, const std::set<std::string>& functions) {
+  return functions.contains(node.op) || std::ranges::any_of(node.attrs, [&](const auto& attr) {
+           return attr.value.type() == AttrType::kString &&
+                  functions.contains(attr.value.AsString());
+         });
+}
+
+void SetMode(Node& node, absl::string_view op, bool training) {
+  node.attrs.Set("training", training);
+  if (op == kDropout && node.inputs.size() > kDropoutMode) node.inputs[kDropoutMode] = kNoValue;
+}
+
+}  // namespace
+
+void InlineModalCalls(Graph& graph) {
+  std::set<std::string> modal = ModalFunctions(graph);
+  std::erase_if(modal, [&](const std::string& name) {
+    return graph.FindFunction(absl::StrCat(name, ops::kPartnerSuffix)) != nullptr;
+  });
+  const auto is_call = [&](const Node& node) { return modal.contains(node.op); };
+  while (std::ranges::any_of(graph.nodes, is_call)) {
+    for (Node& node : std::exchange(graph.nodes, {})) {
+      if (is_call(node)) {
+        InlineCall(graph, node, *graph.FindFunction(node.op));
+      } else {
+        graph.nodes.push_back(std::move(node));
+      }
+    }
+  }
+}
+
+std::vector<ValueId> BatchNormStatistics(const Graph& graph) {
+  Graph inlined = graph;
+  const Vocabulary finite(graph);  // Refuses functions that recurse.
+  InlineModalCalls(inlined);
+  std::vector<ValueId> all(graph.value_count());
+  std::iota(all.begin(), all.end(), 0);
+  std::vector<ValueId> statistics = Modes(inlined, all, /*asked=*/true).Statistics();
+  std::erase_if(statistics, [&](ValueId value) { return value >= graph.value_count(); });
+  return statistics;
+}
+
+Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional<bool> asked,
+             Warnings* warnings)
+    : imported_(graph.metadata.contains(metadata::kImportedFrom)), asked_(asked) {
+  const std::vector<bool> needed = graph.Ancestors(losses);
+  const std::vector<const Leaf*> leaves = IndexLeaves(graph);
+  const std::set<std::string> functions = ModalFunctions(graph);
+  const auto is_stored = [&](ValueId value) {
+    return value != kNoValue && leaves[value] != nullptr && leaves[value]->kind != LeafKind::kInput;
+  };
+  const auto warn = [&](const std::string& text) {
+    if (warnings != nullptr) warnings->push_back(text);
+  };
+  const bool by_default = asked.value_or(!imported_);
+  for (const Node& node : graph.nodes) {
+    if (!ProducesAny(node, needed)) continue;
+    if (by_default && UsesAny(node, functions)) {
+      warn(absl::StrCat("dropout, batch norm and random nodes inside ", Describe(node),
+                        " keep the modes and keys that the graph gives them."));
+    }
+    const ops::Op* op = ModalOp(graph, node);
+    if (op == nullptr) continue;
+    Found found{std::ranges::max(node.outputs), node, op->name,
+                asked.value_or(AttrOr(node, "training", by_default).AsBool()),
+                op->name == kBatchNorm && is_stored(OperandOf(node, kMean)) &&
+                    is_stored(OperandOf(node, kVariance))};
+    if (found.op == kBatchNorm && found.trains && !found.has_leaves) {
+      warn(absl::StrCat(Describe(node), " cannot track its mean and variance, since ",
+                        "they are not parameters or constants."));
+    }
+    found_.push_back(std::move(found));
+  }
+}
+
+std::vector<ValueId> Modes::Statistics() const {
+  std::vector<ValueId> statistics;
+  for (const Found& found : found_) {
+    // An importer has made parameters of just those that their framework trains.
+    if (!found.has_leaves || (imported_ && !found.trains)) continue;
+    statistics.insert(statistics.end(), {found.node.inputs[kMean], found.node.inputs[kVariance]});
+  }
+  return statistics;
+}
+
+bool Modes::NormalizesByBatch() const {
+  return std::ranges::any_of(
+      found_, [](const Found& found) { return found.op == kBatchNorm && found.trains; });
+}
+
+void Modes::SetInference(Graph& graph) const {
+  const std::vector<int> producers = graph.Producers();
+  for (const Found& found : found_) {
+    if (found.op == kDropout || found.op == kBatchNorm) {
+      SetMode(graph.nodes[producers[found.output]], found.op, false);
+    }
+  }
+}
+
+std::vector<Update> Modes::SetTraining(Graph& graph) const {
+  const std::vector<int> producers = graph.Producers();
+  std::map<ValueId, ValueId> latest;  // A layer that is used twice tracks both batches in turn.
+  for (const Found& found : found_) {
+    Node& node = graph.nodes[producers[found.output]] = found.node;
+    const bool has_operand = found.op == kDropout && OperandOf(node, kDropoutMode) != kNoValue;
+    if ((found.op != kDropout && found.op != kBatchNorm) || (has_operand && !asked_)) continue;
+    SetMode(node, found.op, found.trains);
+    if (!found.trains || !found.has_leaves) continue;
+    if (node.attrs.Find("unbiased") == nullptr) node.attrs.Set("unbiased", true);
+    node.outputs.resize(3, kNoValue);
+    for (const size_t operand : {kMean, kVariance}) {
+      const ValueId variable = node.inputs[operand];
+      ValueId& next = node.outputs[operand - kMean + 1];
+      if (next == kNoValue) next = graph.AddUnique(graph.NameOf(variable) + ".tracked");
+      node.inputs[operand] =
+          std::exchange(latest.try_emplace(variable, variable).first->second, next);
+    }
+  }
+  std::vector<Update> updates;
+  updates.reserve(latest.size());
+  for (const auto& [variable, next] : latest) {
+    updates.push_back(
+        {variable, graph.Append("cast_like", {next, variable}, graph.NameOf(variable) + ".next")});
+  }
+  return updates;
+}
+
+void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
+                    const Dataset& data) const {
+  const std::vector<int> producers = graph.Producers();
+  std::vector<bool> sampled(graph.value_count());
+  for (const auto& [name, array] : data.first_sample())
+    sampled[graph.Find(name)] = array.rank() > 0;
+  const auto reads_samples = [&](const Node& node) {
+    return std::ranges::any_of(node.inputs,
+                               [&](ValueId value) { return value != kNoValue && sampled[value]; });
+  };
+  for (Node& node : graph.nodes) {
+    if (graph_key != kNoValue) std::ranges::replace(node.inputs, graph_key, keys.part);
+    if (!reads_samples(node)) continue;
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue) sampled[output] = true;
+    }
+  }
+  for (const Found& found : found_) {
+    Node& node = graph.nodes[producers[found.output]];
+    const size_t operand = ops::BuiltinOps().Find(found.op)->inputs.size() - 1;
+    const ValueId key = OperandOf(node, operand);
+    if (found.op == kBatchNorm || (key != kNoValue && key != keys.part)) continue;
+    node.inputs.resize(operand + 1, kNoValue);
+    node.inputs[operand] = reads_samples(node) ? keys.placed : keys.step;
+    // Nodes with equal seeds still draw apart. JSON holds 53 bits.
+    const uint64_t seed = RandomBits(AttrOr(node, "seed", 0).AsInt(), &found - found_.data());
+    node.attrs.Set("seed", static_cast<int64_t>(seed >> 11));
+  }
+}
+
+}  // namespace flatgrad::runtime

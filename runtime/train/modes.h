@@ -1,0 +1,57 @@
+// The nodes that act otherwise in training than in inference: dropout, batch norm and the random
+// ops. Internal.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "flatgrad/runtime/train/loop.h"
+
+namespace flatgrad::runtime {
+
+// Replaces each call of a function that holds such nodes by its body, so that every call can have
+// keys and statistics of its own. A function with its own partner stays whole.
+void InlineModalCalls(Graph& graph);
+
+// The leaves of `graph` that batch norms track in training mode.
+std::vector<ValueId> BatchNormStatistics(const Graph& graph);
+
+// Inputs that the trainer feeds.
+struct RandomKeys {
+  ValueId step;    // An int64 scalar, for nodes that do not depend on the samples.
+  ValueId placed;  // int64[3]: that key, and a part's first sample and size (see random_uniform).
+  ValueId part;    // A scalar that differs between parts, for other readers of the graph's key.
+};
+
+class Modes {
+ public:
+  // Finds the nodes that `losses` need. `asked` is TrainOptions::training_mode.
+  Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional<bool> asked,
+        Warnings* warnings = nullptr);
+
+  // The leaves that are batch norms' means and variances, which no optimizer should touch.
+  std::vector<ValueId> Statistics() const;
+  bool NormalizesByBatch() const;
+
+  // These take the constructor's graph, or one that has grown from it.
+  void SetInference(Graph& graph) const;
+  // Returns the updates of the running statistics.
+  std::vector<Update> SetTraining(Graph& graph) const;
+  // Gives `keys` to the random nodes that have no key, or have `graph_key`.
+  void SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key, const Dataset& data) const;
+
+ private:
+  struct Found {
+    ValueId output;  // By which the node is found again.
+    Node node;       // As it was given.
+    absl::string_view op;
+    bool trains;
+    bool has_leaves;  // A batch norm's mean and variance are stored in the graph.
+  };
+
+  bool imported_;
+  std::optional<bool> asked_;
+  std::vector<Found> found_;
+};
+
+}  // namespace flatgrad::runtime

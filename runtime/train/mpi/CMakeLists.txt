@@ -1,0 +1,13 @@
+# The only target that links MPI. Programs load it under mpirun, and run without it otherwise.
+find_package(MPI COMPONENTS C)
+if(NOT MPI_C_FOUND)
+  return()
+endif()
+add_library(flatgrad_mpi MODULE module.cc)
+flatgrad_set_flags(flatgrad_mpi -O2)
+target_compile_definitions(flatgrad_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_link_libraries(flatgrad_mpi PRIVATE MPI::MPI_C)
+set_target_properties(flatgrad_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(FLATGRAD_INSTALL)
+  install(TARGETS flatgrad_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()

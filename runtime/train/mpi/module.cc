@@ -1,0 +1,68 @@
+#include "flatgrad/runtime/train/mpi/module.h"
+
+#include <mpi.h>
+
+#include <algorithm>
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr int64_t kMostInOneCall = int64_t{1} << 27;  // MPI counts in int.
+
+// A communicator of our own, apart from an embedding program's messages.
+MPI_Comm ranks = MPI_COMM_NULL;
+bool started_here = false;
+
+const char* ErrorOf(int code) {
+  static char text[MPI_MAX_ERROR_STRING];
+  if (code == MPI_SUCCESS) return nullptr;
+  int length = 0;
+  MPI_Error_string(code, text, &length);
+  return text;
+}
+
+const char* Join(int* rank, int* size) {
+  int started = 0;
+  int level = 0;
+  MPI_Initialized(&started);
+  started_here = started == 0;
+  int code = started_here ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level)
+                          : MPI_Query_thread(&level);
+  if (code == MPI_SUCCESS && level < MPI_THREAD_SERIALIZED) return "it lacks MPI_THREAD_SERIALIZED";
+  if (code == MPI_SUCCESS) code = MPI_Comm_dup(MPI_COMM_WORLD, &ranks);
+  if (code == MPI_SUCCESS) code = MPI_Comm_set_errhandler(ranks, MPI_ERRORS_RETURN);
+  if (code == MPI_SUCCESS) code = MPI_Comm_rank(ranks, rank);
+  if (code == MPI_SUCCESS) code = MPI_Comm_size(ranks, size);
+  return ErrorOf(code);
+}
+
+const char* Sum(void* values, int64_t count, bool doubles) {
+  int code = MPI_SUCCESS;
+  for (int64_t done = 0; done < count && code == MPI_SUCCESS; done += kMostInOneCall) {
+    code = MPI_Allreduce(MPI_IN_PLACE, static_cast<char*>(values) + done * (doubles ? 8 : 4),
+                         static_cast<int>(std::min(count - done, kMostInOneCall)),
+                         doubles ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM, ranks);
+  }
+  return ErrorOf(code);
+}
+
+const char* Broadcast(void* bytes, int64_t count) {
+  int code = MPI_SUCCESS;
+  for (int64_t done = 0; done < count && code == MPI_SUCCESS; done += kMostInOneCall) {
+    code = MPI_Bcast(static_cast<char*>(bytes) + done,
+                     static_cast<int>(std::min(count - done, kMostInOneCall)), MPI_BYTE, 0, ranks);
+  }
+  return ErrorOf(code);
+}
+
+const char* Leave() {
+  const int code = MPI_Comm_free(&ranks);
+  return ErrorOf(code == MPI_SUCCESS && started_here ? MPI_Finalize() : code);
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] const MpiModule flatgrad_mpi_module_v1 = {
+    Join, Sum, Broadcast, Leave};
+
+}  // namespace flatgrad::runtime

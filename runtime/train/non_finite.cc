@@ -1,0 +1,71 @@
+#include "flatgrad/runtime/train/non_finite.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/autodiff/differentiate.h"
+
+namespace flatgrad::runtime {
+
+bool AllFinite(const Tensor& tensor) {
+  if (!IsFloat(tensor.dtype())) return true;
+  if (tensor.dtype() == kFloat64) {
+    return std::all_of(tensor.data<double>(), tensor.data<double>() + tensor.size(),
+                       [](double x) { return std::isfinite(x); });
+  }
+  const Tensor floats = tensor.Cast(kFloat32);
+  return std::all_of(floats.data<float>(), floats.data<float>() + floats.size(),
+                     [](float x) { return std::isfinite(x); });
+}
+
+Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves) {
+  Graph graph = pass.training;
+  graph.outputs = graph.losses = pass.losses;
+  graph.metadata.erase(metadata::kRandomKey);
+  const std::vector<bool> needed = graph.Ancestors(pass.losses);
+  std::erase_if(graph.nodes, [&](const Node& node) { return !ProducesAny(node, needed); });
+  std::erase_if(graph.leaves, [&](const Leaf& leaf) { return !needed[leaf.value]; });
+  std::vector<bool> trained(graph.value_count());
+  for (const ValueId weight : pass.weights) trained[weight] = true;
+  for (Leaf& leaf : graph.leaves) {
+    const bool is_key = leaf.value == pass.keys.step || leaf.value == pass.keys.placed ||
+                        leaf.value == pass.keys.part;
+    if (leaf.kind == LeafKind::kInput && !is_key) continue;
+    const Tensor data = leaves[leaf.value] ? leaves[leaf.value].Clone() : leaf.data;
+    leaf = {trained[leaf.value] ? LeafKind::kParameter : LeafKind::kConstant, leaf.value,
+            data.dtype(), data.shape(), data};
+  }
+  return graph;
+}
+
+std::optional<NonFinite> FindNonFinite(Graph replay, const NamedTensors& batch,
+                                       int64_t memory_limit) {
+  const std::vector<ValueId> weights = replay.LeavesOf(LeafKind::kParameter);
+  std::vector<ValueId> outputs = replay.losses;
+  const size_t losses = outputs.size();
+  for (const ValueId gradient : AppendGradients(replay, SeedsFor(replay.losses), weights)) {
+    outputs.push_back(gradient);
+  }
+  const auto session = OrRefuse(
+      Session::Create(std::make_shared<Graph>(std::move(replay)), outputs, weights, memory_limit));
+  const Graph& graph = session->graph();
+  std::vector<Tensor> results;
+  OrRefuse(session->Run(Feed(graph, session->inputs(), batch), results));
+  const auto bad = std::ranges::find_if_not(results, AllFinite);
+  if (bad == results.end()) return std::nullopt;
+
+  const size_t index = bad - results.begin();
+  const bool nan = std::ranges::any_of(bad->ToDoubles(), [](double x) { return std::isnan(x); });
+  NonFinite found{
+      absl::StrCat(index < losses ? "the loss " : "the gradient of ",
+                   Quoted(graph.NameOf(index < losses ? outputs[index] : weights[index - losses])),
+                   nan ? " is NaN" : " is infinite")};
+  for (const auto& [name, array] : batch) {
+    if (!AllFinite(array)) found.data = name;
+  }
+  return found;
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,184 @@
+// A batch in parts, by accumulation or over peers, trains as the whole does.
+#include <barrier>
+#include <cstring>
+#include <thread>
+
+#include "flatgrad/runtime/train/peers.h"
+#include "flatgrad/tests/runtime/train/network.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+struct Meeting {
+  explicit Meeting(int size) : tensors(size), barrier(size) {}
+  std::vector<Tensor> tensors;
+  std::barrier<> barrier;
+};
+
+class ThreadPeers final : public Peers {
+ public:
+  ThreadPeers(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(meeting_.tensors.size()); }
+  absl::Status Sum(Tensor& values) override {
+    const std::vector<Tensor> all = Gather(values);
+    for (int64_t i = 0; i < values.size(); ++i) {
+      double sum = 0;
+      for (const Tensor& tensor : all) sum += tensor.DoubleAt(i);
+      values.Set(i, sum);
+    }
+    return absl::OkStatus();
+  }
+  absl::Status Broadcast(Tensor& values) override {
+    std::memcpy(values.mutable_data(), Gather(values)[0].data(), values.bytes());
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<Tensor> Gather(const Tensor& values) {
+    meeting_.tensors[rank_] = values.Clone();
+    meeting_.barrier.arrive_and_wait();
+    std::vector<Tensor> all = meeting_.tensors;
+    meeting_.barrier.arrive_and_wait();
+    return all;
+  }
+
+  Meeting& meeting_;
+  int rank_;
+};
+
+// Each rank's result. `adjust` may change one's options.
+std::vector<absl::StatusOr<TrainResult>> TrainOnPeers(
+    const Training& training, int ranks, const TrainOptions& options,
+    const std::function<void(int, TrainOptions&)>& adjust = [](int, TrainOptions&) {}) {
+  Meeting meeting(ranks);
+  std::vector<absl::StatusOr<TrainResult>> results(ranks);
+  std::vector<std::thread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] {
+      ThreadPeers peers(meeting, rank);
+      TrainOptions own = options;
+      own.peers = &peers;
+      adjust(rank, own);
+      results[rank] = flatgrad::Train(training.graph, training.data, training.data, own);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return results;
+}
+
+// The last step has one sample, which leaves two of three peers without any.
+constexpr int64_t kSamples = 21;
+const TrainOptions kWhole = {
+    .epochs = 2, .batch = 10, .optimizer = {"momentum", 0.02}, .clip_norm = 3};
+
+void ExpectPartsMatchTheWhole(const Graph& graph, const NamedTensors& data) {
+  Training training(graph, data);
+  const TrainResult whole = ValueOrFail(training.Try(kWhole, data));
+  const auto expect_whole = [&](const TrainResult& result) {
+    ExpectNear(WeightsOf(result.graph), WeightsOf(whole.graph), 1e-11);
+    EXPECT_NEAR(result.epochs[1].loss, whole.epochs[1].loss, 1e-11);
+  };
+  TrainOptions halves = kWhole;
+  halves.batch = 5;
+  halves.accumulate = 2;
+  expect_whole(ValueOrFail(training.Try(halves)));
+  EXPECT_THAT(training.warnings, IsEmpty());
+  for (const auto& result : TrainOnPeers(training, 2, halves)) expect_whole(ValueOrFail(result));
+  for (const auto& result : TrainOnPeers(training, 3, kWhole)) {
+    expect_whole(ValueOrFail(result));
+    EXPECT_NEAR(*result->epochs[1].validation_loss, *whole.epochs[1].validation_loss, 1e-11);
+    EXPECT_EQ(result->epochs[1].accuracy, whole.epochs[1].accuracy);
+  }
+}
+
+TEST(Parts, MatchTheWholeForAMeanAndForASum) {
+  Graph graph = Network().Build();
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+  graph.nodes.back().attrs.Set("reduction", "sum");
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+}
+
+TEST(Parts, MatchTheWholeForIgnoredLabelsAndClassWeights) {
+  Graph graph = Network().Build();
+  NamedTensors data = Network().Data(kSamples + 9);
+  graph.nodes.back().attrs.Set("ignore_index", 1);
+  graph.nodes.back().inputs.push_back(graph.AppendLeaf(
+      LeafKind::kConstant, "classes", Tensor::FromDoubles({kFloat64, {3}}, {1, 2, 5})));
+  ExpectPartsMatchTheWhole(graph, data);
+}
+
+TEST(Parts, MatchTheWholeForAMaskedMean) {
+  Graph graph = Network().Build();
+  graph.nodes.back().attrs.Set("reduction", "none");
+  const ValueId mask = graph.Append(
+      "exp", {graph.Append("reduce_sum", {graph.Find("x")}, "row", {{"axes", 1}})}, "mask");
+  const ValueId total = graph.Append(
+      "reduce_sum", {graph.Append("multiply", {graph.losses[0], mask}, "masked")}, "total");
+  graph.losses = {
+      graph.Append("divide", {total, graph.Append("reduce_sum", {mask}, "count")}, "mean")};
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+}
+
+TEST(Parts, DrawTheDropoutOfTheWhole) {
+  const auto dropout = [](GraphBuilder& builder, const std::string& h) {
+    return builder.Apply("dropout", {h});
+  };
+  ExpectPartsMatchTheWhole(Network{.between = dropout}.Build(), Network().Data(kSamples));
+}
+
+TEST(Parts, MatchTheWholeInSlicesAndInSeveralBuckets) {
+  ExpectPartsMatchTheWhole(Network{.batch = 17}.Build(), Network().Data(kSamples));
+  const Network wide = {.features = 1, .hidden = 400, .classes = 330};
+  ExpectPartsMatchTheWhole(wide.Build(), wide.Data(10));
+}
+
+TEST(Parts, WarnOfALossThatDoesNotAddUp) {
+  Graph graph = Network().Build();
+  graph.nodes.back().attrs.Set("reduction", "sum");
+  graph.losses = {graph.Append("sqrt", {graph.losses[0]}, "root")};
+  Training training(graph, Network().Data(kSamples));
+  training.WeightsAfter({.accumulate = 2});
+  EXPECT_THAT(training.warnings, ElementsAre(HasSubstr("neither a mean nor a sum")));
+}
+
+TEST(Peers, StopTogetherAndResumeInAnyNumber) {
+  const ScratchFolder folder;
+  Training training(Network().Build(), Network().Data(kSamples));
+  TrainOptions options = kWhole;
+  options.checkpoint = folder.Path("run");
+  const auto last_one_stops = [](int rank, TrainOptions& own) {
+    own.on_step = [rank](const TrainProgress& now) { return rank < 2 || now.step != 4; };
+  };
+  for (const auto& result : TrainOnPeers(training, 3, options, last_one_stops)) {
+    EXPECT_EQ(ValueOrFail(result).end, TrainEnd::kStopped);
+    EXPECT_EQ(result->steps, 4);
+  }
+  const auto only_first_has_the_file = [](int rank, TrainOptions& own) {
+    if (rank > 0) own.checkpoint += ".elsewhere";
+  };
+  for (const auto& result : TrainOnPeers(training, 2, options, only_first_has_the_file)) {
+    ExpectNear(WeightsOf(ValueOrFail(result).graph), training.WeightsAfter(kWhole), 1e-11);
+  }
+  EXPECT_THAT(folder.List(), ElementsAre("run"));
+}
+
+TEST(Peers, AllRefuseWhenOneDiffersOrMeetsANan) {
+  Training training(Network().Build(), Network().Data(kSamples));
+  const auto own_seed = [](int rank, TrainOptions& own) { own.seed = rank; };
+  for (const auto& result : TrainOnPeers(training, 2, kWhole, own_seed)) {
+    ExpectRefusal(result.status(), {"1 of the 2 ranks"});
+  }
+  training.data["x"].Set(40, NAN);
+  for (const auto& result : TrainOnPeers(training, 2, kWhole)) {
+    ExpectRefusal(result.status(), {"is NaN", "\"x\" holds"});
+  }
+}
+
+}  // namespace
+}  // namespace flatgrad::runtime
