@@ -72,7 +72,9 @@ CheckResult RunCheck(const Options& options) {
     }
   });
   const LoadedArrays loaded =
-      LoadInputs(request.model.path, graph, ends, request.inputs, tuning.Labels());
+      LoadInputs(request.model.path, graph, ends,
+                 runtime::FindInputSources(graph, request.inputs, tuning.Labels()),
+                 request.data.Options(), tuning.Labels());
   ends = About(request.model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
   check.losses = runtime::NamesOf(graph, ends);
   check.upstreams = LoadFor(graph, ends, "output", request.upstreams);
@@ -102,6 +104,7 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder)
 
 ExitStatus Check(const Options& options) {
   CheckWritable(options.report);
+  options.request.CheckSpares(options.report);
   std::error_code error;
   Require(!fs::exists(options.extract, error) || fs::is_directory(options.extract, error),
           options.extract, ": --extract needs a folder, and this is a file");

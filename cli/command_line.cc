@@ -67,6 +67,12 @@ void Flags::List(const char* names, const char* shown, std::vector<std::string>&
       ->take_all();
 }
 
+void Flags::Rest(const char* name, const char* shown, std::vector<std::string>& target,
+                 const char* help) {
+  List(name, shown, target, help);
+  app_.get_option(name)->expected(0, -1)->allow_extra_args();
+}
+
 void Flags::Choice(const char* names, std::vector<std::string> choices, std::string& target,
                    const char* help) {
   const std::string shown = absl::StrJoin(choices, "|");

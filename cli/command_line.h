@@ -28,6 +28,9 @@ class Flags {
   void Text(const char* names, const char* shown, std::string& target, const char* help);
   void List(const char* names, const char* shown, std::vector<std::string>& target,
             const char* help);
+  // The positional words that are left over.
+  void Rest(const char* name, const char* shown, std::vector<std::string>& target,
+            const char* help);
   void Choice(const char* names, std::vector<std::string> choices, std::string& target,
               const char* help);
   void Integer(const char* names, int64_t least, int64_t most, int64_t& target, const char* help);

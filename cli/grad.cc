@@ -18,7 +18,7 @@ ExitStatus Grad(const Options& options) {
   CheckWritable(options.path);
   CheckGraphWritable(options.emit);
   const bool will_run = options.emit.empty() || !options.path.empty();
-  FedRequest fed = options.request.Gradients(will_run, !options.emit.empty());
+  FedRequest fed = options.request.Gradients(will_run, !options.emit.empty(), options.path);
   const std::shared_ptr<const Graph> graph = fed.request.graph;
   if (will_run) {
     const runtime::BoundRequest bound = options.request.Run(std::move(fed));

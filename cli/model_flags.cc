@@ -23,10 +23,6 @@ namespace {
 
 using runtime::QuotedList;
 
-bool NamesArrayFile(const std::string& path) {
-  return absl::EndsWithIgnoreCase(path, ".safetensors") || absl::EndsWithIgnoreCase(path, ".npz");
-}
-
 bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 
 // Arrays of another shape for the `head` belong to the layer that it replaced, and are skipped.
@@ -121,31 +117,15 @@ void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {
 }
 
 LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
-                        absl::Span<const ValueId> values, absl::Span<const std::string> sources,
-                        const std::string& extra) {
-  const std::vector<const Leaf*> needed = runtime::NeededInputs(graph, values);
-  Receivers receivers{"input", runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kInput))};
-  for (const Leaf* leaf : needed) {
-    receivers.wanted.push_back(graph.NameOf(leaf->value));
-    if (!leaf->data) receivers.required.push_back(graph.NameOf(leaf->value));
-  }
-  if (!extra.empty()) {
-    for (auto* names : {&receivers.known, &receivers.wanted, &receivers.required}) {
-      names->push_back(extra);
-    }
-  }
-  LoadedArrays loaded = LoadSources(sources, receivers);
-  const absl::Status status = Guarded([&] {
-    runtime::RequireFed(graph, needed, loaded.arrays);
-    Require(extra.empty() || loaded.arrays.contains(extra), "no array is given for ", Quoted(extra),
-            ", which the attached loss needs.");
+                        absl::Span<const ValueId> values, const runtime::Sources& sources,
+                        const DataOptions& options, const std::string& extra) {
+  runtime::Warnings warnings;
+  LoadedArrays loaded;
+  AboutModel(model_path, sources, [&] {
+    loaded = runtime::ReadInputs(graph, sources, values, extra, options, &warnings);
   });
-  if (status.ok()) return loaded;
-  Refuse(model_path, ": ", status.message(),
-         loaded.spare.empty()
-             ? " Give a file whose arrays have the inputs' names, or each as NAME=FILE."
-             : absl::StrCat(" Arrays are matched by name, and the files also hold ",
-                            QuotedList(loaded.spare), ". NAME=FILE:ARRAY feeds one of those."));
+  Warn(warnings);
+  return loaded;
 }
 
 NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded) {

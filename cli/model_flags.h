@@ -6,6 +6,7 @@
 
 #include "flatgrad/cli/command_line.h"
 #include "flatgrad/cli/files.h"
+#include "flatgrad/runtime/data/opener.h"
 
 namespace flatgrad::cli {
 
@@ -37,8 +38,8 @@ void CheckOps(const Graph& graph, absl::Span<const ValueId> values);
 // The arrays, as the files hold them, for all the inputs that `values` need, and one more named
 // `extra` unless that is empty. Refuses if any without a default is missing.
 LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
-                        absl::Span<const ValueId> values, absl::Span<const std::string> sources,
-                        const std::string& extra = "");
+                        absl::Span<const ValueId> values, const runtime::Sources& sources,
+                        const DataOptions& options, const std::string& extra = "");
 
 // Those arrays, held against the graph's declarations and converted to them. Prints any warning.
 NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded);

@@ -49,11 +49,12 @@ NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const
 
 void RequestFlags::Declare(Flags& flags) {
   flags.List("-i,--input", "[NAME=]FILE", inputs,
-             "Arrays for the inputs: .npz, .npy, .safetensors or IDX");
+             "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them");
   flags.List("--output", "NAME", outputs, "Any value's name, or a glob (default: the outputs)");
   flags.Integer("--max-iterations", 1, std::numeric_limits<int64_t>::max(), max_iterations,
                 "Fail if any loop takes more iterations than this (default: no limit)");
   model.Declare(flags);
+  data.Declare(flags);
 }
 
 void RequestFlags::DeclareGradients(Flags& flags) {
@@ -75,21 +76,39 @@ void RequestFlags::DeclareProducts(Flags& flags) {
   flags.Excludes("--jvp", "--upstream");
 }
 
+void RequestFlags::CheckSpares(const std::string& output) const {
+  CheckSparesFile(output, model.path);
+  for (const auto* texts : {&model.weights, &upstreams, &jvp, &hvp}) {
+    for (const std::string& text : *texts) {
+      CheckSparesFile(output, text);
+      CheckSparesFile(output, text.substr(text.find('=') + 1));
+    }
+  }
+}
+
 FedRequest RequestFlags::Values() const {
   Graph graph = model.LoadInitialized();
+  const runtime::Sources sources = runtime::FindInputSources(graph, inputs);
+  return Values(std::move(graph), sources);
+}
+
+FedRequest RequestFlags::Values(Graph graph, const runtime::Sources& sources) const {
   std::vector<ValueId> values = About(model.path, [&] {
     std::vector<ValueId> chosen = runtime::ChooseOutputs(graph, outputs);
     CheckOps(graph, chosen);
     return chosen;
   });
-  NamedTensors fed = ConformInputs(graph, LoadInputs(model.path, graph, values, inputs));
+  NamedTensors fed =
+      ConformInputs(graph, LoadInputs(model.path, graph, values, sources, data.Options()));
   runtime::Request request = runtime::RequestValues(std::move(graph), std::move(values));
   request.control.max_iterations = max_iterations;
   return {std::move(request), std::move(fed)};
 }
 
-FedRequest RequestFlags::Gradients(bool will_run, bool will_save) const {
+FedRequest RequestFlags::Gradients(bool will_run, bool will_save,
+                                   const std::string& written) const {
   Graph graph = model.LoadInitialized();
+  CheckSpares(written);
   std::vector<ValueId> ends;  // Where the gradients start from.
   std::vector<ValueId> asked;
   About(model.path, [&] {
@@ -110,7 +129,10 @@ FedRequest RequestFlags::Gradients(bool will_run, bool will_save) const {
   const bool has_inputs = will_run || !inputs.empty();
   LoadedArrays loaded;
   if (has_inputs) {
-    loaded = LoadInputs(model.path, graph, Joined(ends, asked), inputs, tuning.Labels());
+    const runtime::Sources sources = runtime::FindInputSources(graph, inputs, tuning.Labels());
+    CheckSparesSources(written, sources);
+    loaded = LoadInputs(model.path, graph, Joined(ends, asked), sources, data.Options(),
+                        tuning.Labels());
   }
   ends = About(model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
   FedRequest fed{.inputs = ConformInputs(graph, loaded)};

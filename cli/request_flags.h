@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "flatgrad/cli/data_flags.h"
 #include "flatgrad/cli/tuning_flags.h"
 #include "flatgrad/runtime/request.h"
 
@@ -21,6 +22,7 @@ NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const
 struct RequestFlags {
   ModelFlags model;
   TuningFlags tuning;
+  DataFlags data;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::vector<std::string> upstreams;
@@ -33,10 +35,16 @@ struct RequestFlags {
   void DeclareGradients(Flags& flags);
   void DeclareProducts(Flags& flags);  // After DeclareGradients.
 
+  // Refuses results that would replace the model, or a file that a flag other than -i names.
+  void CheckSpares(const std::string& output) const;
+
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;
+  FedRequest Values(Graph graph, const runtime::Sources& sources) const;
   // Unless it `will_run`, it needs no inputs. A graph to be saved keeps its nodes as written.
-  FedRequest Gradients(bool will_run = true, bool will_save = false) const;
+  // The results are to be `written` to this path.
+  FedRequest Gradients(bool will_run = true, bool will_save = false,
+                       const std::string& written = "") const;
 
   // Binds the request and runs it once.
   runtime::BoundRequest Run(FedRequest fed) const;

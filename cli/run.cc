@@ -1,20 +1,107 @@
 #include <memory>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "flatgrad/cli/console.h"
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/formats/tables/csv.h"
+#include "flatgrad/runtime/data/predict.h"
 
 namespace flatgrad::cli {
 namespace {
 
+using runtime::Answer;
+using runtime::Predictions;
+
 struct Options {
   RequestFlags request;
+  std::vector<std::string> more_inputs;
   std::string path;
 };
 
+bool NamesCsvFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".csv"); }
+
+void RequireArrayFile(const std::string& path) {
+  Require(!NamesCsvFile(path), path,
+          ": only a trained model's answers for a table or for pictures ",
+          "are saved as CSV. Name a .npz, .npy or .safetensors file.");
+}
+
+// As it is, unless it would break the line or steer a terminal.
+std::string Printable(const std::string& text) {
+  return std::ranges::any_of(text, absl::ascii_iscntrl) ? Quoted(text) : text;
+}
+
+std::string AnswerLines(const Predictions& predictions) {
+  std::string text;
+  for (const Answer& answer : predictions.answers) {
+    if (!answer.file.empty()) absl::StrAppend(&text, Printable(answer.file), ": ");
+    if (answer.numbers.empty()) {
+      absl::StrAppendFormat(&text, "%s (%.1f%%)", Printable(answer.label),
+                            100 * answer.probability);
+    }
+    for (size_t index = 0; index < answer.numbers.size(); ++index) {
+      absl::StrAppendFormat(&text, "%s%s: %.7g", index > 0 ? ", " : "",
+                            Printable(predictions.targets[index]), answer.numbers[index]);
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string AnswerTable(const Predictions& predictions) {
+  const Answer& first = predictions.answers[0];
+  std::vector<std::string> header;
+  if (!first.file.empty()) header.emplace_back("file");
+  for (const std::string& target : predictions.targets) header.push_back(CsvCell(target));
+  if (first.numbers.empty()) header.emplace_back("probability");
+  std::string text = absl::StrJoin(header, ",") + "\n";
+  for (const Answer& answer : predictions.answers) {
+    if (!answer.file.empty()) absl::StrAppend(&text, CsvCell(answer.file), ",");
+    if (answer.numbers.empty())
+      absl::StrAppend(&text, CsvCell(answer.label), ",", answer.probability, ",");
+    for (const double number : answer.numbers) absl::StrAppendFormat(&text, "%.9g,", number);
+    text.back() = '\n';
+  }
+  return text;
+}
+
+void DeliverPredictions(const Predictions& predictions, const std::string& path) {
+  if (predictions.answers.empty() || (!path.empty() && !NamesCsvFile(path))) {
+    RequireArrayFile(path);
+    return Deliver(predictions.values, predictions.names, path);
+  }
+  if (path.empty()) return Print(AnswerLines(predictions));
+  About(path,
+        [&] { WriteFileAtomically(path, [&](ByteSink sink) { sink(AnswerTable(predictions)); }); });
+}
+
 ExitStatus Run(const Options& options) {
   CheckWritable(options.path);
-  const runtime::BoundRequest bound = options.request.Run(options.request.Values());
-  Deliver(bound.Results(), bound.request().names, options.path);
+  const RequestFlags& request = options.request;
+  std::vector<std::string> inputs = request.inputs;
+  inputs.insert(inputs.end(), options.more_inputs.begin(), options.more_inputs.end());
+  Graph graph = request.model.LoadInitialized();
+  const runtime::Sources sources = runtime::FindInputSources(graph, inputs);
+  request.CheckSpares(options.path);
+  CheckSparesSources(options.path, sources);
+  if (sources.only_arrays()) {
+    RequireArrayFile(options.path);
+    const runtime::BoundRequest bound = request.Run(request.Values(std::move(graph), sources));
+    Deliver(bound.Results(), bound.request().names, options.path);
+    return kDone;
+  }
+  runtime::Warnings warnings;
+  const DataOptions reading = request.data.Options();
+  Predictions predictions;
+  AboutModel(request.model.path, sources, [&] {
+    predictions = runtime::Predict(graph, sources, request.outputs, reading, &warnings);
+  });
+  Warn(warnings);
+  DeliverPredictions(predictions, options.path);
   return kDone;
 }
 
@@ -23,10 +110,15 @@ ExitStatus Run(const Options& options) {
 Action DefineRun(Flags& flags) {
   const auto options = std::make_shared<Options>();
   options->request.Declare(flags);
-  flags.Text("-o", "FILE", options->path, "Save as .npz, .npy or .safetensors (default: print)");
+  flags.Rest("INPUTS", "FILE", options->more_inputs,
+             "More inputs, as the shell gives for -i *.jpg");
+  flags.Text("-o", "FILE", options->path,
+             "Save as .npz, .npy or .safetensors, or answers as .csv (default: print)");
   flags.Examples(R"(
   flatgrad run model.onnx -i inputs.npz -o outputs.npz
-  flatgrad run model.fg -i pixels=picture.npy --output 'dense*/relu')");
+  flatgrad run model.fg -i pixels=picture.npy --output 'dense*/relu'
+  flatgrad run trained.fg -i photo.jpg
+  flatgrad run trained.fg -i new.csv -o answers.csv)");
   return [options] { return Run(*options); };
 }
 

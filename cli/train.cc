@@ -7,13 +7,12 @@
 #include <thread>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/stop_signals.h"
 #include "flatgrad/cli/train_flags.h"
 #include "flatgrad/cli/train_progress.h"
-#include "flatgrad/cli/tuning_flags.h"
+#include "flatgrad/cli/training_data_flags.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
@@ -33,21 +32,9 @@ struct Options {
   ModelFlags model;
   TuningFlags tuning;
   TrainFlags train;
-  std::vector<std::string> data;
-  std::vector<std::string> validation;
+  TrainingDataFlags data;
   std::string path;
 };
-
-Dataset MakeDataset(const std::string& model_path, const Graph& graph,
-                    absl::Span<const ValueId> losses, const LoadedArrays& loaded) {
-  std::set<std::string> paths;
-  for (const auto& [name, path] : loaded.paths) paths.insert(path);
-  runtime::Warnings warnings;
-  Dataset data = About(paths.empty() ? model_path : absl::StrJoin(paths, ", "),
-                       [&] { return Dataset(graph, losses, loaded.arrays, &warnings); });
-  Warn(warnings);
-  return data;
-}
 
 // Refuses now what would fail, or overwrite another of the run's files, hours later.
 void CheckPaths(const Options& options, const TrainOptions& train) {
@@ -122,22 +109,9 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
 
   Graph graph = model.LoadInitialized();
   if (writes) CheckPaths(options, train);
-  std::vector<ValueId> losses = About(model.path, [&] {
-    std::vector<ValueId> ends = options.tuning.Ends(model, graph);
-    CheckOps(graph, ends);
-    return ends;
-  });
-  LoadedArrays loaded =
-      LoadInputs(model.path, graph, losses, options.data, options.tuning.Labels());
-  losses = About(model.path, [&] { return options.tuning.Losses(graph, losses, loaded.arrays); });
-  const Dataset data = MakeDataset(model.path, graph, losses, std::exchange(loaded, {}));
-  std::optional<Dataset> validation;
-  if (!options.validation.empty()) {
-    loaded = About("--validate",
-                   [&] { return LoadInputs(model.path, graph, losses, options.validation); });
-    validation = MakeDataset(model.path, graph, losses, std::exchange(loaded, {}));
-  }
-  const TrainResult result = Fit(options, train, graph, data, validation);
+  const OpenedData opened = options.data.Open(
+      model, options.tuning, {options.path, train.checkpoint, train.metrics, train.report}, graph);
+  const TrainResult result = Fit(options, train, graph, opened.data, opened.validation);
   if (writes && result.end != TrainEnd::kStopped) model.Save(result.graph, options.path);
   return result.end;
 }
@@ -163,22 +137,18 @@ ExitStatus Train(const Options& options) {
 
 Action DefineTrain(Flags& flags) {
   const auto options = std::make_shared<Options>();
-  flags.List("--data", "[NAME=]FILE", options->data,
-             "Arrays for the inputs, with the samples along the first axis");
-  flags.List("--validate", "[NAME=]FILE", options->validation,
-             "Held-out arrays, for the loss and accuracy after each epoch");
   flags.Text("-o", "FILE", options->path,
              "The result: .fg, .json, .onnx, or .safetensors or .npz for the parameters alone");
-  flags.Required("--data");
   flags.Required("-o");
   options->model.Declare(flags);
+  options->data.Declare(flags);
   options->train.Declare(flags);
   flags.Excludes("--validate", "--validation-split");
   options->tuning.Declare(flags);
   flags.Examples(R"(
   flatgrad train model.json --data train.npz --validate test.npz --epochs 5 -o trained.fg
-  flatgrad train resnet.onnx --data pets.npz --attach cross-entropy --new-head 37 \
-      --train 'fc.*' -o pets.onnx
+  flatgrad train model.json --data iris.csv --epochs 100 --lr 0.01 -o trained.fg
+  flatgrad train resnet.onnx --data photos/ --train 'fc.*' -o tuned.onnx
   mpirun -n 4 flatgrad train model.fg --data train.npz --checkpoint run.ckpt -o trained.fg)");
   return [options] { return Train(*options); };
 }

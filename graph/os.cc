@@ -34,6 +34,14 @@ struct Unmap {
   void operator()(void* mapping) const { munmap(mapping, size); }
 };
 
+void AdviseMapped(const SharedBytes& bytes, int advice) {
+  // Only a mapped file's pages come back when they are read again.
+  if (std::get_deleter<Unmap>(bytes.owner) == nullptr) return;
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.view.data()) % page;
+  madvise(const_cast<char*>(bytes.view.data()) - lead, lead + bytes.view.size(), advice);
+}
+
 std::string ReadToEnd(int file) {
   std::string bytes;
   char piece[1 << 16];
@@ -137,13 +145,9 @@ SharedBytes MapFile(const std::string& path) {
   return {{static_cast<const char*>(start), size}, std::shared_ptr<void>(start, Unmap{size})};
 }
 
-void ReleasePages(const SharedBytes& bytes) {
-  // Only a mapped file's pages come back when they are read again.
-  if (std::get_deleter<Unmap>(bytes.owner) == nullptr) return;
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t lead = reinterpret_cast<uintptr_t>(bytes.view.data()) % page;
-  madvise(const_cast<char*>(bytes.view.data()) - lead, lead + bytes.view.size(), MADV_DONTNEED);
-}
+void ReleasePages(const SharedBytes& bytes) { AdviseMapped(bytes, MADV_DONTNEED); }
+
+void FetchPages(const SharedBytes& bytes) { AdviseMapped(bytes, MADV_WILLNEED); }
 
 const void* LoadSymbol(const char* module, const char* symbol) {
   void* library = dlopen(module, RTLD_NOW | RTLD_GLOBAL);

@@ -30,6 +30,9 @@ SharedBytes MapFile(const std::string& path);
 // A hint that these bytes were copied and need not stay in memory. They can still be read.
 void ReleasePages(const SharedBytes& bytes);
 
+// A hint that these bytes of a mapped file are about to be read, and not those around them.
+void FetchPages(const SharedBytes& bytes);
+
 // The address of `symbol` in a module of ours, which the loader's search path finds. The module
 // stays loaded, and its libraries' symbols are open to any that they load in turn.
 const void* LoadSymbol(const char* module, const char* symbol);

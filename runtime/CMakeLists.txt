@@ -20,3 +20,8 @@ set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS
                             $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf>)
 
 add_subdirectory(train/mpi)
+
+# Users' files as a graph's inputs. It is apart, since it needs the readers of foreign formats.
+flatgrad_library(flatgrad_data -O2 data/*.cc)
+target_link_libraries(flatgrad_data PUBLIC flatgrad_runtime flatgrad_foreign
+                      PRIVATE nlohmann_json::nlohmann_json)

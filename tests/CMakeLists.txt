@@ -26,6 +26,8 @@ flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/co
 
 flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
 
+flatgrad_test(data_test SOURCES runtime/data/*.cc LINK flatgrad_data TBB::tbb)
+
 flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_foreign)
 add_dependencies(cli_test flatgrad)
 target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")

@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/text.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/schema/graph_text.h"
 
@@ -18,21 +19,19 @@ namespace {
 
 constexpr size_t kNowhere = absl::string_view::npos;
 
-bool IsUtf16(absl::string_view text) {
-  return absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF");
-}
-
 // The parser would take a zero byte for the end. It must allow \x escapes, for names that are not
 // UTF-8, and so would also take another encoding's bytes as they are.
-void CheckEncoding(const std::string& text) {
-  Require(!IsUtf16(text), "it is UTF-16 text. Save it as UTF-8.");
-  for (const char* at = text.data(); at < text.data() + text.size();) {
-    if (static_cast<signed char>(*at) > 0) {
-      ++at;
-    } else if (flatbuffers::FromUTF8(&at) <= 0) {
-      Refuse("line ", 1 + std::count(text.data(), at, '\n'), " is not UTF-8. Save it as UTF-8.");
-    }
-  }
+std::string Decoded(absl::string_view bytes) {
+  constexpr char kAdvice[] = "Save it as UTF-8.";
+  std::string text;
+  text.reserve(bytes.size());
+  DecodeText({bytes}, "", kAdvice, [&](absl::string_view piece) {
+    absl::StrAppend(&text, piece);
+    return true;
+  });
+  const size_t zero = text.find('\0');
+  if (zero == kNowhere) return text;
+  Refuse("line ", 1 + std::count(text.data(), &text[zero], '\n'), " is not UTF-8. ", kAdvice);
 }
 
 bool IsInWord(char letter) {
@@ -119,7 +118,6 @@ std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
 }
 
 flatbuffers::DetachedBuffer Parse(std::string text) {
-  CheckEncoding(text);
   Respell(text);
   flatbuffers::IDLOptions options;
   options.allow_non_utf8 = true;
@@ -145,7 +143,7 @@ bool LooksLikeFgJson(absl::string_view bytes) {
 Graph ReadFgJson(absl::string_view text) {
   Require(text.size() <= kMaxJsonBytes, "it holds ", text.size(), " bytes of JSON; the limit is ",
           kMaxJsonBytes >> 20, " MiB. The .fg form has no such limit.");
-  const flatbuffers::DetachedBuffer buffer = Parse(std::string(text));
+  const flatbuffers::DetachedBuffer buffer = Parse(Decoded(text));
   return DecodeFg({reinterpret_cast<const char*>(buffer.data()), buffer.size()}, {});
 }
 

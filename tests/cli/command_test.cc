@@ -252,6 +252,80 @@ TEST_F(Command, SurvivesAClosedPipeAndReportsAFullDisk) {
   ExpectBadInput("ops >/dev/full", {"standard output"});
 }
 
+TEST_F(Command, KeepsTheOldFileWhenTheDiskFills) {
+  Save("large.npy", {{"", Tensor::Zeros({kFloat32, {1000, 2}})}});
+  folder_.Write("out.npz", "precious");
+  const std::vector<std::string> before = folder_.List();
+  EXPECT_EQ(Shell("ulimit -f 1; flatgrad run model.json -i large.npy --output x -o out.npz"), 2);
+  EXPECT_THAT(err_, HasSubstr("out.npz: cannot write"));
+  EXPECT_EQ(ContentsOf(folder_.Path("out.npz")), "precious");
+  EXPECT_THAT(folder_.List(), ::testing::UnorderedElementsAreArray(before));
+  ExpectBadInput("convert model.json /dev/full", {"/dev/full", "No space"});
+}
+
+TEST_F(Command, TrainsOnWhenItsReaderLeaves) {
+  EXPECT_EQ(
+      Shell("exec 3> >(true); wait $!; flatgrad train model.json --data x.npy -o out.npz >&3"), 0);
+  EXPECT_LT(Saved("layer/w").at(0), 3);
+}
+
+TEST_F(Command, ReplacesAModelInPlaceButNeverAnotherKindOfInput) {
+  const std::string inputs = ContentsOf(folder_.Path("in.npz"));
+  std::filesystem::create_symlink("in.npz", folder_.Path("link.npz"));
+  for (const std::string start :
+       {"run model.json -i", "grad model.json -i", "train model.json --data"}) {
+    ExpectBadInput(start + " in.npz -o link.npz", {"link.npz", "also an input"});
+  }
+  ExpectBadInput("run model.json -i in.npz -o ./model.json", {"also an input"});
+  ExpectBadInput("grad model.json -i x.npy --output layer/y --upstream in.npz -o in.npz",
+                 {"also an input"});
+  Do("convert model.json weights.npz");
+  ExpectBadInput("run model.json -i in.npz --weights weights.npz -o weights.npz",
+                 {"also an input"});
+  EXPECT_EQ(ContentsOf(folder_.Path("in.npz")), inputs);
+  const std::string printed = Do("run model.json -i in.npz");
+  Do("convert model.json model.json");
+  EXPECT_EQ(Do("run model.json -i in.npz"), printed);
+}
+
+TEST_F(Command, NamesAGitLfsPointerWhereverItIsGiven) {
+  folder_.Write("pointer", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n");
+  for (const char* arguments :
+       {"inspect pointer", "run model.json -i pointer --output loss",
+        "run model.json --weights pointer", "train model.json --data pointer -o out.fg"}) {
+    ExpectBadInput(arguments, {"pointer: ", "git lfs pull"});
+  }
+}
+
+TEST_F(Command, ReadsTheJsonFormAsEditorsSaveIt) {
+  const std::string printed = Do("run model.json -i in.npz");
+  for (const std::string saving : {"iconv -t UTF-16", "sed 's/$/\\r/'", "tr '\\n' '\\r'",
+                                   "{ printf '\\xEF\\xBB\\xBF// é\\n'; cat; }",
+                                   "{ printf '\\xFE\\xFF'; iconv -t UTF-16BE; }"}) {
+    EXPECT_EQ(Shell(saving + " <model.json >'mon modèle (2).JSON'"), 0);
+    EXPECT_EQ(Do("run 'mon modèle (2).JSON' -i in.npz"), printed) << saving;
+  }
+}
+
+TEST_F(Command, TrainsOnATableAndAnswersWithNames) {
+  folder_.Write(
+      "mes données.csv",
+      "Côtés\n\nx;y;côté\n100,5;1;droit\n-100;0;gauche, loin\n90;0;droit\n-80;1;gauche, loin\n");
+  EXPECT_THAT(Do("train classifier.json --data 'mes données.csv' --validate 'mes données.csv' "
+                 "--epochs 40 --lr 0.1 -o sides.json"),
+              AllOf(HasSubstr("2 classes"), HasSubstr("accuracy 100.00%")));
+  folder_.Write("new.csv", "y,x\n1,-95\n0,95\n");
+  EXPECT_THAT(Do("run sides.json -i new.csv"),
+              ::testing::MatchesRegex("gauche, loin .[0-9.]+%.\ndroit .[0-9.]+%.\n"));
+  Do("run sides.json -i <(gzip <new.csv) -o out.csv");
+  EXPECT_THAT(
+      ContentsOf(folder_.Path("out.csv")),
+      ::testing::MatchesRegex("côté,probability\n\"gauche, loin\",[0-9.]+\ndroit,[0-9.]+\n"));
+  EXPECT_THAT(Do("grad sides.json -i <(head -4 'mes données.csv')"), HasSubstr("head.w"));
+  ExpectBadInput("run sides.json -i new.csv -o new.csv", {"also an input"});
+  ExpectBadInput("run sides.json -i x.npy -o x.csv", {"x.csv", ".npz"});
+}
+
 constexpr char kTune[] = "train classifier.json --data points.npz --attach cross-entropy ";
 
 TEST_F(Command, FineTunesANewHeadAndLeavesTheRest) {

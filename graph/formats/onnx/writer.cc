@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/onnx/merged_weights.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
@@ -93,6 +94,20 @@ class Writer {
       }
     }
     if (!reshaped_.empty()) CorrectDeclaredShapes();
+  }
+
+  // Sets the properties that the graph holds under "onnx.", as the reader puts them.
+  void PlaceProperties() {
+    auto& properties = *model_.proto().mutable_metadata_props();
+    for (const auto& [name, value] : trained_.metadata) {
+      absl::string_view key = name;
+      if (!absl::ConsumePrefix(&key, "onnx.")) continue;
+      const auto found = std::find_if(properties.begin(), properties.end(),
+                                      [&](const auto& entry) { return entry.key() == key; });
+      onnx::StringStringEntryProto& entry = found == properties.end() ? *properties.Add() : *found;
+      entry.set_key(std::string(key));
+      entry.set_value(value);
+    }
   }
 
   void Write(const std::string& path) {
@@ -275,6 +290,7 @@ absl::Status WriteOnnxWeights(const std::string& original_path, const Graph& tra
             "back into it. Save the graph as .fg.");
     const std::string folder = std::filesystem::path(original_path).parent_path();
     writer.emplace(bytes, folder.empty() ? "." : folder, trained).PlaceWeights();
+    writer->PlaceProperties();
   });
   if (!placed.ok()) return Within(original_path, placed);
   return Within(out_path, Guarded([&] { writer->Write(out_path); }));

@@ -1,0 +1,47 @@
+#include "flatgrad/cli/training_data_flags.h"
+
+#include "flatgrad/cli/console.h"
+#include "flatgrad/runtime/data/data.h"
+
+namespace flatgrad::cli {
+
+void TrainingDataFlags::Declare(Flags& flags) {
+  flags.List(
+      "--data", "[NAME=]PATH", training,
+      "Arrays or their shards, a CSV table, or a folder with a folder of pictures for each class");
+  flags.List("--validate", "[NAME=]PATH", validation,
+             "Held-out data, for the loss and accuracy after each epoch");
+  flags.Required("--data");
+  reading.Declare(flags);
+}
+
+OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& tuning,
+                                   absl::Span<const std::string> outputs, Graph& graph) const {
+  const DataOptions options = reading.Options();
+  const runtime::LossRequest loss{tuning.losses, tuning.attach, model.head, tuning.labels,
+                                  model.Seed()};
+  const runtime::Sources sources = runtime::FindTrainingSources(graph, training, loss);
+  for (const std::string& output : outputs) CheckSparesSources(output, sources);
+  runtime::Warnings warnings;
+  std::optional<runtime::TrainingData> data;
+  AboutModel(model.path, sources,
+             [&] { data = runtime::OpenTrainingData(graph, sources, loss, options, &warnings); });
+  OpenedData opened{std::move(data->data), std::move(data->losses)};
+  if (!validation.empty()) {
+    opened.validation = About("--validate", [&] {
+      const runtime::Sources held_out = runtime::FindInputSources(graph, validation);
+      for (const std::string& output : outputs) CheckSparesSources(output, held_out);
+      return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
+    });
+  }
+  if (!sources.only_arrays() && NamesArrayFile(outputs[0])) {
+    warnings.push_back(outputs[0] +
+                       " will hold the weights alone. Only .fg, .json and .onnx files keep the "
+                       "scaling and the class names.");
+  }
+  Warn(warnings);
+  Print(data->summary);
+  return opened;
+}
+
+}  // namespace flatgrad::cli

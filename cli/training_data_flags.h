@@ -1,0 +1,33 @@
+// The flags that name what `train` learns from.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flatgrad/cli/data_flags.h"
+#include "flatgrad/cli/tuning_flags.h"
+#include "flatgrad/runtime/train/dataset.h"
+
+namespace flatgrad::cli {
+
+struct OpenedData {
+  runtime::Dataset data;
+  std::vector<ValueId> losses;
+  std::optional<runtime::Dataset> validation;
+};
+
+struct TrainingDataFlags {
+  std::vector<std::string> training;
+  std::vector<std::string> validation;
+  DataFlags reading;
+
+  void Declare(Flags& flags);
+
+  // Changes `graph` as runtime::OpenTrainingData does, --attach included, and prints what was made
+  // of the data. `outputs` are the paths that the run writes, the trained model's first.
+  OpenedData Open(const ModelFlags& model, const TuningFlags& tuning,
+                  absl::Span<const std::string> outputs, Graph& graph) const;
+};
+
+}  // namespace flatgrad::cli

@@ -1,0 +1,121 @@
+// clang-format off
+#include <cstdio>  // jpeglib.h needs it first.
+#include <jpeglib.h>
+#include <jerror.h>
+// clang-format on
+
+#include <csetjmp>
+
+#include "absl/strings/strip.h"
+#include "flatgrad/graph/formats/pictures/decoders.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr int kMaxScans = 500;  // Encoders write about ten. Each costs a pass over the picture.
+
+// libjpeg reports an error by a call that must not return.
+class Decoder {
+ public:
+  Decoder() {
+    info_.err = jpeg_std_error(&errors_);
+    info_.client_data = this;
+    errors_.error_exit = Fail;
+    errors_.emit_message = [](j_common_ptr info, int /*level*/) {
+      // After these it would go on with grey blocks. Other warnings are about harmless quirks.
+      for (const int code :
+           {JWRN_JPEG_EOF, JWRN_HIT_MARKER, JWRN_HUFF_BAD_CODE, JWRN_MUST_RESYNC}) {
+        if (info->err->msg_code == code) Fail(info);
+      }
+    };
+    progress_.progress_monitor = [](j_common_ptr info) {
+      if (reinterpret_cast<j_decompress_ptr>(info)->input_scan_number <= kMaxScans) return;
+      info->err->msg_code = JERR_BAD_PROGRESSION;
+      Fail(info);
+    };
+  }
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+  ~Decoder() { jpeg_destroy_decompress(&info_); }
+
+  StoredPicture Decode(absl::string_view bytes, int64_t least_side) {
+    Call([&] {
+      jpeg_create_decompress(&info_);
+      info_.progress = &progress_;
+      jpeg_mem_src(&info_, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+      jpeg_save_markers(&info_, JPEG_APP0 + 1, 0xFFFF);
+      jpeg_read_header(&info_, TRUE);
+    });
+    CheckPictureSize(info_.image_height, info_.image_width);
+    // Shrinking inside the decoder skips most of its work.
+    const int64_t side = std::min(info_.image_height, info_.image_width);
+    while (info_.scale_denom < 8 && side >= least_side * 2 * info_.scale_denom)
+      info_.scale_denom *= 2;
+    Call([&] { jpeg_start_decompress(&info_); });
+    Require(info_.output_components != 2 && info_.output_components <= 4, "it has ",
+            info_.output_components, " colour channels, which no colour space has.");
+    StoredPicture stored{{{info_.output_height, info_.output_width, info_.output_components}},
+                         Exif()};
+    Picture& picture = stored.picture;
+    picture.pixels.resize(picture.size.bytes());
+    Call([&] {
+      while (info_.output_scanline < info_.output_height) {
+        JSAMPROW row =
+            &picture.pixels[info_.output_scanline * picture.size.width * picture.size.channels];
+        jpeg_read_scanlines(&info_, &row, 1);
+      }
+    });
+    if (picture.size.channels == 4) InksToColours(picture);
+    return stored;
+  }
+
+ private:
+  [[noreturn]] static void Fail(j_common_ptr info) {
+    std::longjmp(static_cast<Decoder*>(info->client_data)->escape_, 1);  // NOLINT(*setjmp*,*err52*)
+  }
+
+  // `work` must own nothing, since a failure skips its destructors.
+  void Call(absl::FunctionRef<void()> work) {
+    if (setjmp(escape_) == 0) return work();  // NOLINT(*setjmp*,*err52*)
+    if (errors_.msg_code == JWRN_JPEG_EOF) RefuseDamaged("the JPEG picture is cut short.");
+    char message[JMSG_LENGTH_MAX];
+    errors_.format_message(reinterpret_cast<j_common_ptr>(&info_), message);
+    RefuseDamaged("the JPEG picture cannot be read: ", message, ".");
+  }
+
+  std::string Exif() const {
+    for (const auto* marker = info_.marker_list; marker != nullptr; marker = marker->next) {
+      absl::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+      if (absl::ConsumePrefix(&data, {"Exif\0\0", 6})) return std::string(data);
+    }
+    return "";
+  }
+
+  // Adobe's files, which are nearly all that have inks, store 255 for none.
+  void InksToColours(Picture& picture) const {
+    const int flip = info_.saw_Adobe_marker ? 0 : 255;
+    picture.size.channels = 3;
+    uint8_t* pixels = picture.pixels.data();
+    for (int64_t at = 0; at < picture.size.height * picture.size.width; ++at) {
+      const int light = pixels[4 * at + 3] ^ flip;
+      for (int channel = 0; channel < 3; ++channel) {
+        pixels[3 * at + channel] = ((pixels[4 * at + channel] ^ flip) * light + 127) / 255;
+      }
+    }
+    picture.pixels.resize(picture.size.bytes());
+  }
+
+  jpeg_decompress_struct info_{};
+  jpeg_error_mgr errors_{};
+  jpeg_progress_mgr progress_{};
+  std::jmp_buf escape_{};
+};
+
+}  // namespace
+
+StoredPicture DecodeJpeg(absl::string_view bytes, int64_t least_side) {
+  return Decoder().Decode(bytes, least_side);
+}
+
+}  // namespace flatgrad

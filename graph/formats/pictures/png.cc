@@ -1,0 +1,98 @@
+#include <png.h>
+
+#include <csetjmp>
+
+#include "flatgrad/graph/formats/pictures/decoders.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+
+namespace flatgrad {
+namespace {
+
+void LayOverWhite(Picture& picture) {
+  const int64_t colours = --picture.size.channels;
+  const uint8_t* from = picture.pixels.data();
+  uint8_t* to = picture.pixels.data();
+  for (int64_t at = 0; at < picture.size.height * picture.size.width; ++at, from += colours + 1) {
+    const int alpha = from[colours];
+    for (int channel = 0; channel < colours; ++channel) {
+      *to++ = (from[channel] * alpha + 255 * (255 - alpha) + 127) / 255;
+    }
+  }
+  picture.pixels.resize(picture.size.bytes());
+}
+
+// Not libpng's simplified interface, which applies gamma: that brightens 16-bit pictures, where
+// other training tools take the stored values.
+class Decoder {
+ public:
+  explicit Decoder(absl::string_view bytes)
+      : unread_(bytes),
+        png_(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, Fail, [](auto, auto) {})),
+        info_(png_create_info_struct(png_)) {}
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+  ~Decoder() { png_destroy_read_struct(&png_, &info_, nullptr); }
+
+  StoredPicture Decode() {
+    if (info_ == nullptr) throw std::bad_alloc();
+    int passes = 0;
+    Call([&] {
+      png_set_read_fn(png_, this, Read);
+      png_read_info(png_, info_);
+      png_set_expand(png_);
+      png_set_scale_16(png_);
+      passes = png_set_interlace_handling(png_);
+      png_read_update_info(png_, info_);
+    });
+    StoredPicture stored{{{png_get_image_height(png_, info_), png_get_image_width(png_, info_),
+                           png_get_channels(png_, info_)}}};
+    auto& [size, pixels] = stored.picture;
+    CheckPictureSize(size.height, size.width);
+    pixels.resize(size.bytes());
+    uint8_t* const first = pixels.data();
+    const int64_t rows = size.height;
+    const int64_t row_bytes = size.width * size.channels;
+    Call([&] {
+      for (int64_t row = 0; row < passes * rows; ++row) {
+        png_read_row(png_, first + row % rows * row_bytes, nullptr);
+      }
+    });
+    if (size.channels % 2 == 0) LayOverWhite(stored.picture);
+    png_uint_32 exif_size = 0;
+    png_bytep exif = nullptr;
+    if (png_get_eXIf_1(png_, info_, &exif_size, &exif) != 0)
+      stored.exif.assign(exif, exif + exif_size);
+    return stored;
+  }
+
+ private:
+  [[noreturn]] static void Fail(png_structp png, png_const_charp message) {
+    auto& self = *static_cast<Decoder*>(png_get_error_ptr(png));
+    absl::string_view(message).copy(self.message_, sizeof self.message_ - 1);
+    png_longjmp(png, 1);
+  }
+
+  static void Read(png_structp png, png_bytep to, size_t size) {
+    absl::string_view& unread = static_cast<Decoder*>(png_get_io_ptr(png))->unread_;
+    if (size > unread.size()) png_error(png, "it is cut short");
+    std::memcpy(to, unread.data(), size);
+    unread.remove_prefix(size);
+  }
+
+  // `work` must own nothing, since a failure skips its destructors.
+  void Call(absl::FunctionRef<void()> work) {
+    if (setjmp(png_jmpbuf(png_)) == 0) return work();  // NOLINT(*setjmp*,*err52*)
+    RefuseDamaged("the PNG picture cannot be read: ", message_, ".");
+  }
+
+  absl::string_view unread_;
+  char message_[128] = {};
+  png_structp png_;
+  png_infop info_;
+};
+
+}  // namespace
+
+StoredPicture DecodePng(absl::string_view bytes) { return Decoder(bytes).Decode(); }
+
+}  // namespace flatgrad

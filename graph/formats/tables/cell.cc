@@ -1,0 +1,120 @@
+#include "flatgrad/graph/formats/tables/cell.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "absl/types/span.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr size_t kMaxNumberBytes = 128;
+constexpr absl::string_view kNoBreakSpace = "\u00A0";
+constexpr absl::string_view kGroupMarks[] = {" ", kNoBreakSpace, "\u202F", "\u2009", "'", "\u2019"};
+constexpr absl::string_view kMinusSigns[] = {"-", "\u2212", "\u2013"};
+constexpr absl::string_view kCurrencySigns[] = {"$", "\u20AC", "\u00A3", "\u00A5", "\u20B9"};
+
+double ParsePlain(absl::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  return error == std::errc() && end == text.end() && std::isfinite(value) ? value : NAN;
+}
+
+// Removes one of `signs` from either end.
+bool ConsumeSign(absl::string_view& text, absl::Span<const absl::string_view> signs) {
+  for (const absl::string_view sign : signs) {
+    if (!absl::ConsumePrefix(&text, sign) && !absl::ConsumeSuffix(&text, sign)) continue;
+    text = Trimmed(text);
+    return true;
+  }
+  return false;
+}
+
+bool ConsumeGroupMark(absl::string_view& text, char decimal) {
+  return absl::ConsumePrefix(&text, decimal == '.' ? "," : ".") ||
+         std::ranges::any_of(kGroupMarks,
+                             [&](auto mark) { return absl::ConsumePrefix(&text, mark); });
+}
+
+// An unsigned number whose whole part may come in groups of three.
+double ParseGrouped(absl::string_view text, char decimal) {
+  char plain[kMaxNumberBytes];
+  char* end = plain;
+  const auto take_digits = [&] {
+    const size_t count = std::ranges::find_if_not(text, absl::ascii_isdigit) - text.begin();
+    end = std::copy_n(text.begin(), count, end);
+    text.remove_prefix(count);
+    return count;
+  };
+  const size_t first = take_digits();
+  while (ConsumeGroupMark(text, decimal)) {
+    if (first == 0 || first > 3 || plain[0] == '0' || take_digits() != 3) return NAN;
+  }
+  if (first == 0 && (text.empty() || text[0] != decimal)) return NAN;
+  end = std::ranges::replace_copy(text, end, decimal, '.').out;
+  return ParsePlain({plain, static_cast<size_t>(end - plain)});
+}
+
+CellNumber ParseDecorated(absl::string_view text) {
+  const bool in_brackets = absl::StartsWith(text, "(") && absl::EndsWith(text, ")");
+  if (in_brackets) text = Trimmed(text.substr(1, text.size() - 2));
+  const bool has_currency = ConsumeSign(text, kCurrencySigns);
+  const bool has_minus = !absl::ConsumePrefix(&text, "+") && ConsumeSign(text, kMinusSigns);
+  if (!has_currency) ConsumeSign(text, kCurrencySigns);
+  const double divisor = (ConsumeSign(text, {"%"}) ? 100 : 1) * (in_brackets || has_minus ? -1 : 1);
+  return {ParseGrouped(text, '.') / divisor, ParseGrouped(text, ',') / divisor};
+}
+
+std::string Mapped(absl::string_view text, int options) {
+  utf8proc_uint8_t* mapped = nullptr;
+  const auto size = utf8proc_map(
+      reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &mapped,
+      static_cast<utf8proc_option_t>(options));  // NOLINT(*EnumCastOutOfRange)
+  const std::unique_ptr<void, decltype(&std::free)> owner(mapped, std::free);
+  // A folder's name need not be UTF-8.
+  return size < 0 ? std::string(text) : std::string(reinterpret_cast<char*>(mapped), size);
+}
+
+}  // namespace
+
+CellNumber ParseNumber(absl::string_view cell) {
+  if (cell.empty() || cell.size() > kMaxNumberBytes || absl::ascii_isalpha(cell[0])) return {};
+  const double plain = ParsePlain(cell);
+  if (std::isnan(plain)) return ParseDecorated(cell);
+  const size_t point = cell.find('.');
+  if (point == absl::string_view::npos) return {plain, plain};
+  return point + 4 == cell.size() ? ParseDecorated(cell) : CellNumber{plain};
+}
+
+bool IsMissing(absl::string_view cell) {
+  constexpr absl::string_view kWords[] = {"",  "na", "n/a",  "nan",     "null",
+                                          "?", "-",  "#n/a", "#div/0!", "#value!"};
+  return std::ranges::any_of(kWords, [&](auto word) { return absl::EqualsIgnoreCase(cell, word); });
+}
+
+absl::string_view Trimmed(absl::string_view cell) {
+  const auto is_plain = [](char letter) { return static_cast<signed char>(letter) > ' '; };
+  if (!cell.empty() && is_plain(cell.front()) && is_plain(cell.back())) return cell;
+  do {
+    cell = absl::StripAsciiWhitespace(cell);
+  } while (absl::ConsumePrefix(&cell, kNoBreakSpace) || absl::ConsumeSuffix(&cell, kNoBreakSpace));
+  return cell;
+}
+
+std::string Composed(absl::string_view text) {
+  if (std::ranges::all_of(text, absl::ascii_isascii)) return std::string(text);
+  return Mapped(text, UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+}
+
+std::string Folded(absl::string_view text) {
+  return Mapped(text, UTF8PROC_STABLE | UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD);
+}
+
+}  // namespace flatgrad

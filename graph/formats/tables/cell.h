@@ -1,0 +1,40 @@
+// What the text in a table's cell means. Internal.
+#pragma once
+
+#include <cmath>
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace flatgrad {
+
+// A cell's value with either decimal mark, or NaN where it cannot have that mark: "1,234" is 1234
+// or 1.234, but "1,5" only 1.5.
+struct CellNumber {
+  double with_point = NAN;
+  double with_comma = NAN;
+
+  explicit operator bool() const { return !std::isnan(with_point) || !std::isnan(with_comma); }
+  bool ambiguous() const { return with_point < with_comma || with_point > with_comma; }
+  // The value with the preferred mark, or else with the other.
+  double Preferring(bool comma) const {
+    return std::isnan(comma ? with_comma : with_point) == comma ? with_point : with_comma;
+  }
+};
+
+// Takes finite numbers, with thousands separators, an exponent, a currency sign, a percent sign,
+// and a minus in any of its spellings.
+CellNumber ParseNumber(absl::string_view cell);
+
+// Whether the cell is empty, or says that it has no value: "NA", "#DIV/0!" and the like.
+bool IsMissing(absl::string_view cell);
+
+// Without the spaces around it, no-break ones included.
+absl::string_view Trimmed(absl::string_view cell);
+
+// With accents as single characters (NFC), since systems differ in how they store them.
+std::string Composed(absl::string_view text);
+// The same without letter case, to match names by.
+std::string Folded(absl::string_view text);
+
+}  // namespace flatgrad

@@ -1,0 +1,161 @@
+#include "flatgrad/graph/formats/tables/csv.h"
+
+#include <csv.h>
+
+#include <exception>
+
+#include "absl/strings/match.h"
+#include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/graph/formats/text.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr char kEncodingAdvice[] =
+    "Save it as \"CSV UTF-8\", or name its encoding: --encoding windows-1252 is what Excel writes "
+    "in western Europe and the Americas.";
+constexpr size_t kMaxRowBytes = size_t{64} << 20;
+
+class RowParser {
+ public:
+  RowParser(char separator, absl::FunctionRef<bool(int64_t, Cells)> take)
+      : joins_separators_(separator == ' '), take_(take) {
+    csv_init(&parser_, CSV_REPALL_NL);
+    csv_set_delim(&parser_, separator);
+    csv_set_blk_size(&parser_, size_t{1} << 20);
+  }
+  RowParser(const RowParser&) = delete;
+  RowParser& operator=(const RowParser&) = delete;
+  ~RowParser() { csv_free(&parser_); }
+
+  // Whether more text is wanted.
+  bool Parse(absl::string_view piece) {
+    const size_t parsed = csv_parse(&parser_, piece.data(), piece.size(), OnCell, OnRow, this);
+    if (failure_) std::rethrow_exception(failure_);
+    if (parsed != piece.size()) throw std::bad_alloc();
+    row_bytes_ += parsed;
+    Require(row_bytes_ <= kMaxRowBytes, "row ", row_, " is longer than the limit of ",
+            kMaxRowBytes >> 20, " MiB. A closing quote may be missing.");
+    return wanted_;
+  }
+
+  void Finish() {
+    if (!wanted_) return;
+    // Only now, since a quote inside a cell, as in 5" disk, is harmless.
+    csv_set_opts(&parser_, CSV_STRICT | CSV_STRICT_FINI);
+    const bool closed = csv_fini(&parser_, OnCell, OnRow, this) == 0;
+    if (failure_) std::rethrow_exception(failure_);
+    Require(closed, "row ", row_, ", column ", ends_.size() + 1,
+            " opens a quote that never closes.");
+  }
+
+ private:
+  // No exception may pass through libcsv.
+  template <typename Work>
+  static void Shielded(void* self, const Work& work) {
+    auto& parser = *static_cast<RowParser*>(self);
+    try {
+      if (parser.wanted_) work(parser);
+    } catch (...) {
+      parser.failure_ = std::current_exception();
+      parser.wanted_ = false;
+    }
+  }
+
+  static void OnCell(void* bytes, size_t size, void* self) {
+    Shielded(self, [&](RowParser& parser) {
+      if (size == 0 && parser.joins_separators_) return;
+      parser.text_.append(static_cast<const char*>(bytes), size);
+      parser.ends_.push_back(parser.text_.size());
+    });
+  }
+
+  static void OnRow(int ending, void* self) {
+    Shielded(self, [&](RowParser& parser) { parser.EndRow(ending); });
+  }
+
+  void EndRow(int ending) {
+    const bool follows_return = std::exchange(last_ending_, ending) == '\r';
+    if (follows_return && ending == '\n' && ends_.empty()) return;
+    cells_.clear();
+    size_t begin = 0;
+    for (const size_t end : ends_) {
+      cells_.push_back(Trimmed({text_.data() + begin, end - begin}));
+      begin = end;
+    }
+    while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
+    if (!cells_.empty()) wanted_ = take_(row_, cells_);
+    text_.clear();
+    ends_.clear();
+    row_bytes_ = 0;
+    ++row_;
+  }
+
+  const bool joins_separators_;
+  const absl::FunctionRef<bool(int64_t, Cells)> take_;
+  csv_parser parser_{};
+  bool wanted_ = true;
+  std::exception_ptr failure_;
+  int64_t row_ = 1;
+  size_t row_bytes_ = 0;  // To within one piece.
+  int last_ending_ = 0;
+  std::string text_;  // The row's cells, joined.
+  std::vector<size_t> ends_;
+  std::vector<absl::string_view> cells_;
+};
+
+// The most rows of `head` that the separator splits into equally many cells.
+int64_t EvenRows(absl::string_view head, char separator) {
+  std::map<size_t, int64_t> rows_by_width;
+  int64_t most = 0;
+  const auto count = [&](int64_t /*row*/, Cells cells) {
+    if (cells.size() > 1) most = std::max(most, ++rows_by_width[cells.size()]);
+    return true;
+  };
+  RowParser parser(separator, count);
+  parser.Parse(head);
+  parser.Parse("\n");
+  return most;
+}
+
+}  // namespace
+
+void ForEachCsvRow(const CsvText& text, absl::FunctionRef<bool(int64_t, Cells)> take) {
+  RowParser parser(text.separator, take);
+  DecodeText(text.bytes, text.encoding, kEncodingAdvice,
+             [&](absl::string_view piece) { return parser.Parse(piece); });
+  parser.Finish();
+}
+
+char FindSeparator(const CsvText& text) {
+  constexpr size_t kHeadBytes = size_t{1} << 18;
+  std::string head;
+  DecodeText(text.bytes, text.encoding, kEncodingAdvice, [&](absl::string_view piece) {
+    absl::StrAppend(&head, piece);
+    return head.size() < kHeadBytes;
+  });
+  if (absl::StartsWithIgnoreCase(head, "sep=") && head.size() > 4) return head[4];
+  // Decimal commas can split rows evenly too, so the comma comes last and loses a tie.
+  char best = ',';
+  int64_t most = 0;
+  for (const char separator : {'\t', ';', '|', ','}) {
+    const int64_t rows = EvenRows(head, separator);
+    if (rows > most) std::tie(best, most) = std::pair(separator, rows);
+  }
+  return best;
+}
+
+bool LooksLikeText(absl::string_view bytes) {
+  const auto is_binary = [](unsigned char byte) { return byte < '\t'; };
+  return IsUtf16(bytes) || std::ranges::none_of(bytes.substr(0, 32), is_binary);
+}
+
+std::string CsvCell(absl::string_view text) {
+  if (text.find_first_of(",\"\r\n") == absl::string_view::npos) return std::string(text);
+  std::string cell(2 * text.size() + 2, '\0');
+  cell.resize(csv_write(cell.data(), cell.size(), text.data(), text.size()));
+  return cell;
+}
+
+}  // namespace flatgrad

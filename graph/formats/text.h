@@ -1,0 +1,19 @@
+// Turns bytes into UTF-8, through iconv. Internal.
+#pragma once
+
+#include <string>
+
+#include "flatgrad/graph/os.h"
+
+namespace flatgrad {
+
+// Whether `bytes` start with UTF-16's byte-order mark.
+bool IsUtf16(absl::string_view bytes);
+
+// Gives the text to `take` piece by piece, without a byte-order mark, for as long as that returns
+// true. `encoding` is one of iconv's names, or empty for UTF-8 or marked UTF-16. Bytes of another
+// encoding are refused (refusal.h) with their line and `advice`.
+void DecodeText(const SharedBytes& bytes, std::string encoding, absl::string_view advice,
+                absl::FunctionRef<bool(absl::string_view)> take);
+
+}  // namespace flatgrad

@@ -1,0 +1,127 @@
+#include "flatgrad/runtime/data/data.h"
+
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "flatgrad/runtime/data/opener.h"
+#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/new_head.h"
+#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+Dataset DatasetOf(const Graph& graph, absl::Span<const ValueId> losses, const Opened& opened,
+                  Warnings* warnings) {
+  std::set<std::string> paths;
+  for (const auto& [name, path] : opened.paths) paths.insert(path);
+  const auto make = [&] { return Dataset::Of(graph, losses, opened.samples, warnings); };
+  return paths.empty() ? make() : About(absl::StrJoin(paths, ", "), make);
+}
+
+Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
+            const DataOptions& options) {
+  if (loss.attach.empty()) {
+    if (sources.only_arrays() || !loss.losses.empty() || !graph.losses.empty()) {
+      return {Use::kTraining, ChooseLosses(graph, loss.losses)};
+    }
+    if (loss.output.empty()) {
+      std::vector<ValueId> output = ChooseLosses(graph, {});
+      if (IsLoss(graph, output[0], options)) return {Use::kTraining, std::move(output)};
+    }
+  }
+  return {Use::kTraining, {ChooseOneOutput(graph, loss.output)}, loss.labels, loss.attach};
+}
+
+// Returns the loss, and adds to `summary` what the user did not ask for.
+ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Opened& opened,
+               std::string& summary) {
+  const absl::Span<const Feature> targets = opened.preparation.targets();
+  const int64_t classes = targets.empty() ? 0 : std::ssize(targets[0].words);
+  const int64_t scores = opened.task.prediction_width;
+  std::string kind = loss.attach;
+  if (kind.empty()) {
+    Require(!targets.empty(), "the model stores no loss. Add one with --attach.");
+    kind = classes == 0                  ? kSquaredError
+           : classes == 2 && scores == 1 ? kBinaryCrossEntropy
+                                         : kCrossEntropy;
+    absl::StrAppend(&summary, "loss: ", kind, " on ", Quoted(graph.NameOf(need.values[0])), "\n");
+  }
+  Require(kind != kBinaryCrossEntropy || classes <= 2, kind,
+          " is for two classes, but the data has ", classes, ".");
+  if (kind == kCrossEntropy && classes > 0 && scores > 0 && scores != classes) {
+    About(absl::StrCat("the model tells ", scores, " classes apart, but the data has ", classes),
+          [&] { ReplaceHead(graph, need.values[0], classes, loss.seed); });
+    absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
+  }
+  NamedTensors examples;
+  for (const auto& [name, samples] : opened.samples) {
+    const Shape& shape = samples->type().shape;
+    examples[name] = samples->Take(Iota(shape.empty() ? 0 : std::min<int64_t>(shape[0], 2)));
+  }
+  return AttachLoss(graph, {kind, need.values[0], loss.labels}, examples);
+}
+
+std::string Summary(const Preparation& preparation) {
+  std::string text;
+  if (const auto& picture = preparation.picture) {
+    absl::StrAppend(&text, picture->name, ": ", picture->mean.size() == 1 ? "grey" : "colour",
+                    " pictures of ", picture->width, " by ", picture->height, "\n");
+  }
+  for (const auto& [name, input] : preparation.columns) {
+    std::vector<std::string> columns;
+    for (const Feature& feature : input.features) columns.push_back(feature.column);
+    const std::vector<std::string>& words = input.features[0].words;
+    const bool has_classes = name == preparation.labels && !words.empty();
+    absl::StrAppend(&text, name, ": ");
+    if (has_classes)
+      absl::StrAppend(&text, words.size(), " classes (", QuotedList(words), ") from ");
+    absl::StrAppend(
+        &text,
+        has_classes && preparation.picture
+            ? "the folders"
+            : absl::StrCat(columns.size() == 1 ? "column " : "columns ", QuotedList(columns)),
+        "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> texts,
+                            const LossRequest& loss) {
+  const bool may_attach = graph.losses.empty() || !loss.attach.empty();
+  return FindInputSources(graph, texts, may_attach ? loss.labels : "");
+}
+
+TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
+                              const DataOptions& options, Warnings* warnings) {
+  const Need need = NeedOf(graph, sources, loss, options);
+  Vocabulary(graph).Check(graph.Ancestors(need.values));
+  Opened opened = OpenInputs(graph, sources, need, options, warnings);
+  Preparation& preparation = opened.preparation;
+  std::string summary = Summary(preparation);
+  const std::vector<ValueId> losses = need.new_labels.empty()
+                                          ? need.values
+                                          : std::vector{Attach(graph, need, loss, opened, summary)};
+  if (!sources.only_arrays()) {
+    const Task& task = opened.task;
+    preparation.prediction = task.prediction == kNoValue ? "" : graph.NameOf(task.prediction);
+    preparation.gives_probabilities = task.ends_in_probabilities;
+    Store(preparation, graph);
+  }
+  return {DatasetOf(graph, losses, opened, warnings), losses, summary};
+}
+
+Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
+                           const Sources& sources, const DataOptions& options, Warnings* warnings) {
+  DataOptions as_trained = options;
+  if (HasPreparation(graph)) as_trained.scaling.clear();
+  const Need need{Use::kValidation, {losses.begin(), losses.end()}};
+  const Opened opened = OpenInputs(graph, sources, need, as_trained, warnings);
+  return DatasetOf(graph, losses, opened, warnings);
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,46 @@
+// Users' files, as they lie on disk, for a graph's inputs: arrays, shards of arrays, CSV tables and
+// pictures. Internal; bad data is refused (refusal.h). Link flatgrad_data.
+//
+// A source is PATH, NAME=PATH or NAME=FILE:ARRAY, where PATH is a file, a folder or a glob. How a
+// table or picture becomes numbers is learnt from the training data and stored in the graph
+// (preparation.h), and all later data is prepared in the same way.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/data/opener.h"
+
+namespace flatgrad::runtime {
+
+// What is to be minimised. With nothing set, it is the graph's own loss or, for a model without one
+// that is given a table or pictures, the loss that suits the labels.
+struct LossRequest {
+  std::vector<std::string> losses;  // Names or globs.
+  std::string attach;               // A kind of loss to add; see attach_loss.h.
+  std::string output;               // What it is added to, if not the only output.
+  std::string labels = "labels";    // The input that it adds.
+  uint64_t seed = 0;                // Of a new head.
+};
+
+struct TrainingData {
+  Dataset data;
+  std::vector<ValueId> losses;
+  std::string summary;  // Lines that say what was made of a table or of pictures.
+};
+
+// What `texts` name, for OpenTrainingData. For other data, see FindInputSources.
+Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> texts,
+                            const LossRequest& loss);
+
+// Opens the data, and changes `graph` to suit it: it stores the preparation, adds any loss, and
+// gives a model that gets a loss a new head if it has another number of classes than the data.
+// Several files for one input are joined. Every parameter must have values.
+TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
+                              const DataOptions& options, Warnings* warnings);
+
+// More data for the `losses` of a graph that went through OpenTrainingData.
+Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
+                           const Sources& sources, const DataOptions& options, Warnings* warnings);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,248 @@
+#include "flatgrad/runtime/data/opener.h"
+
+#include <set>
+
+#include "flatgrad/runtime/data/learn_columns.h"
+#include "flatgrad/runtime/data/pictures.h"
+#include "flatgrad/runtime/data/shards.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// A model that is trained further keeps its class numbers, and the scaling of its predictions.
+void KeepMeaning(absl::Span<const Feature> before, int64_t scores, std::vector<Feature>& now) {
+  if (before.size() != now.size()) return;
+  for (size_t index = 0; index < now.size(); ++index) {
+    const Feature& old = before[index];
+    Feature& feature = now[index];
+    const bool is_known = std::ranges::all_of(feature.words, [&](const std::string& word) {
+      return word[0] == '#' || std::ranges::count(old.words, word) > 0;
+    });
+    if (feature.words.empty() && old.words.empty() && feature.column == old.column) feature = old;
+    if (!feature.words.empty() && is_known &&
+        std::ssize(old.words) == std::max<int64_t>(scores, 2)) {
+      feature.words = old.words;
+    }
+  }
+}
+
+class Opener {
+ public:
+  Opener(const Graph& graph, const Sources& sources, const Need& need, DataOptions options,
+         Warnings* warnings)
+      : graph_(graph),
+        sources_(sources),
+        need_(need),
+        options_(std::move(options)),
+        warnings_(warnings) {}
+
+  Opened Open() && {
+    OpenArrays();
+    if (!sources_.only_arrays()) OpenOthers();
+    RequireAll();
+    WarnOfRawArrays();
+    return std::move(opened_);
+  }
+
+ private:
+  bool learns() const { return need_.use == Use::kTraining; }
+  bool IsFed(const std::string& name) const { return opened_.paths.contains(name); }
+
+  void OpenArrays() {
+    Receivers receivers{.noun = "input", .goes_by_path = need_.use != Use::kRunning};
+    for (const Leaf* leaf : NeededInputs(graph_, need_.values)) {
+      receivers.wanted.push_back(graph_.NameOf(leaf->value));
+      if (!leaf->data) receivers.required.push_back(graph_.NameOf(leaf->value));
+    }
+    if (!need_.new_labels.empty()) {
+      receivers.wanted.push_back(need_.new_labels);
+      receivers.required.push_back(need_.new_labels);
+    }
+    for (const auto* others : {&sources_.tables, &sources_.pictures}) {
+      for (const Source& source : *others) std::erase(receivers.required, source.name);
+    }
+    FoundArrays found = FindArrays(sources_.arrays, receivers);
+    spare_ = found.spare;
+    for (auto& [name, shards] : found.shards) {
+      if (need_.use == Use::kRunning) {
+        opened_.paths[name] = shards.back().path;
+        opened_.arrays[name] = shards.back().array;
+        continue;
+      }
+      if (std::ranges::any_of(shards, &Shard::was_named))
+        std::erase_if(shards, std::not_fn(&Shard::was_named));
+      opened_.paths[name] = shards.front().path;
+      opened_.samples[name] = JoinShards(std::move(shards));
+    }
+  }
+
+  void OpenOthers() {
+    opened_.task = need_.new_labels.empty() ? TaskOfValues(graph_, need_.values, options_)
+                                            : TaskOfOutput(graph_, need_.values[0], need_.attach,
+                                                           need_.new_labels, options_);
+    const bool starts_anew = learns() && (!options_.scaling.empty() || !options_.targets.empty() ||
+                                          !options_.ignored.empty());
+    if (!starts_anew) opened_.preparation = StoredPreparation(graph_);
+    const absl::Span<const Feature> targets = opened_.preparation.targets();
+    old_targets_.assign(targets.begin(), targets.end());
+    std::map<std::string, std::vector<Source>> tables;
+    for (const Source& source : sources_.tables) tables[source.name].push_back(source);
+    for (const auto& [name, group] : tables) {
+      if (!name.empty()) OpenTables(group, Unfed(name));
+    }
+    if (!sources_.pictures.empty()) OpenPictures();
+    if (tables.contains("")) OpenTables(tables[""], Unfed(""));
+  }
+
+  // The task, with only the inputs that are not fed yet, and of those only `name` unless it is "".
+  Task Unfed(const std::string& name) const {
+    Task task = opened_.task;
+    const auto is_out = [&](const Slot& slot) {
+      return IsFed(slot.name) || (!name.empty() && slot.name != name);
+    };
+    std::erase_if(task.features, is_out);
+    if (task.labels && is_out(*task.labels)) task.labels.reset();
+    return task;
+  }
+
+  void Keep(const std::string& name, std::shared_ptr<const Samples> samples, const Source& source) {
+    opened_.samples[name] = std::move(samples);
+    opened_.paths[name] = source.path;
+  }
+
+  void AdoptLabels(const std::string& name) {
+    KeepMeaning(old_targets_, opened_.task.prediction_width,
+                opened_.preparation.columns[name].features);
+    opened_.preparation.labels = name;
+  }
+
+  void OpenTables(absl::Span<const Source> group, const Task& task) {
+    Preparation& preparation = opened_.preparation;
+    std::vector<std::string> inputs;
+    inputs.reserve(task.features.size() + 1);
+    for (const Slot& slot : task.features) inputs.push_back(slot.name);
+    if (task.labels) inputs.push_back(task.labels->name);
+    if (inputs.empty()) return;
+    std::vector<NamedTable> tables;
+    for (const Source& source : group)
+      tables.emplace_back(source, options_, preparation, inputs, warnings_);
+    if (learns() || !std::ranges::all_of(
+                        inputs, [&](auto& name) { return preparation.columns.contains(name); })) {
+      Require(learns() || !preparation.picture, group[0].path,
+              ": the model was trained on pictures, and this is a table.");
+      DataOptions options = options_;
+      if (!learns()) options.scaling = "none";
+      LearnColumns(tables, task, options, preparation);
+      if (task.labels) AdoptLabels(task.labels->name);
+    }
+    for (auto& [name, array] : EncodeTables(tables, preparation, inputs))
+      Keep(name, SamplesOf(array), group[0]);
+  }
+
+  void OpenPictures() {
+    const Source& source = sources_.pictures[0];
+    const std::optional<Slot> labels = Unfed("").labels;
+    std::vector<PictureFile> files = ListPictures(sources_.pictures, labels.has_value(), warnings_);
+    const std::vector<Slot> slots = Unfed(source.name).features;
+    Require(!slots.empty(), source.path, ": no input is left to take pictures.");
+    Require(slots.size() == 1, source.path, ": pictures could be for ", Quoted(slots[0].name),
+            " or ", Quoted(slots.back().name), ". Say which, as NAME=PATH.");
+    std::optional<PictureInput>& input = opened_.preparation.picture;
+    if (!input || input->name != slots[0].name || !options_.scaling.empty()) {
+      Require(learns() || !opened_.preparation.columns.contains(slots[0].name), source.path,
+              ": the model was trained on a table, not on pictures.");
+      Require(learns() || options_.scaling != "standard",
+              "only training can find a standard scaling.");
+      input = About(source.path, [&] { return PictureInputFor(slots[0], options_); });
+      if (options_.scaling == "standard") Standardize(files, *input);
+    }
+    if (labels)
+      Keep(labels->name,
+           SamplesOf(About(source.path, [&] { return Classes(labels->name, files); })), source);
+    for (const PictureFile& file : files) opened_.pictures.push_back(file.path);
+    const auto kept =
+        need_.use == Use::kRunning ? std::nullopt : std::optional(kMaxKeptPictureBytes);
+    Keep(input->name, PictureSamples(std::move(files), *input, kept), source);
+  }
+
+  Tensor Classes(const std::string& name, absl::Span<const PictureFile> files) {
+    auto& columns = opened_.preparation.columns;
+    if (learns() || !columns.contains(name)) {
+      Require(opened_.task.has_classes != false,
+              "its folders are classes, but a squared error needs numbers.");
+      std::set<std::string> found;
+      for (const PictureFile& file : files) found.insert(file.label);
+      columns[name] = ClassInput(opened_.task, "class", {found.begin(), found.end()});
+      AdoptLabels(name);
+    }
+    const ColumnInput& input = columns[name];
+    Tensor array = Tensor::Zeros(input.Batch(std::ssize(files)));
+    const WordCoder coder(input.features[0]);
+    for (int64_t sample = 0; sample < std::ssize(files); ++sample) {
+      coder.Write(files[sample].label, array, sample * input.sample.size());
+    }
+    return array;
+  }
+
+  void RequireAll() const {
+    NamedTensors fed;
+    for (const auto& [name, path] : opened_.paths) fed[name] = {};
+    const absl::Status status = Guarded([&] {
+      RequireFed(graph_, NeededInputs(graph_, need_.values), fed);
+      Require(need_.new_labels.empty() || IsFed(need_.new_labels), "no array is given for ",
+              Quoted(need_.new_labels), ", which the attached loss needs.");
+    });
+    Require(status.ok(), status.message(),
+            spare_.empty()
+                ? " Give a file whose arrays have the inputs' names, or each as NAME=FILE."
+                : absl::StrCat(" Arrays are matched by name, and the files also hold ",
+                               QuotedList(spare_), ". NAME=FILE:ARRAY feeds one of those."));
+  }
+
+  void WarnOfRawArrays() const {
+    if (warnings_ == nullptr || !sources_.only_arrays() || sources_.arrays.empty() ||
+        !HasPreparation(graph_))
+      return;
+    warnings_->push_back(absl::StrCat(
+        sources_.arrays[0].path,
+        ": arrays are fed as they are, without the scaling that the model stores for the table or "
+        "pictures that it was trained on."));
+  }
+
+  const Graph& graph_;
+  const Sources& sources_;
+  const Need& need_;
+  const DataOptions options_;
+  Warnings* const warnings_;
+  Opened opened_;
+  std::vector<std::string> spare_;
+  std::vector<Feature> old_targets_;
+};
+
+}  // namespace
+
+Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts,
+                         const std::string& new_labels) {
+  std::vector<std::string> names = NamesOf(graph, graph.LeavesOf(LeafKind::kInput));
+  if (!new_labels.empty()) names.push_back(new_labels);
+  return FindSources(texts, names, "input");
+}
+
+Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
+                  const DataOptions& options, Warnings* warnings) {
+  return Opener(graph, sources, need, options, warnings).Open();
+}
+
+LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
+                        absl::Span<const ValueId> values, const std::string& new_labels,
+                        const DataOptions& options, Warnings* warnings) {
+  const Need need{Use::kRunning, {values.begin(), values.end()}, new_labels};
+  Opened opened = OpenInputs(graph, sources, need, options, warnings);
+  for (const auto& [name, samples] : opened.samples) {
+    opened.arrays[name] = samples->Take(Iota(samples->type().shape[0]));
+  }
+  return {std::move(opened.arrays), std::move(opened.paths)};
+}
+
+}  // namespace flatgrad::runtime

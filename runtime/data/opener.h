@@ -1,0 +1,48 @@
+// Turns sources of every kind into samples for a graph's inputs. Internal; bad data is refused
+// (refusal.h).
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/data/arrays.h"
+#include "flatgrad/runtime/data/task.h"
+#include "flatgrad/runtime/train/dataset.h"
+
+namespace flatgrad::runtime {
+
+// Training learns the scaling and the classes. Both it and validation join the arrays that are
+// given for one input, where running takes the last.
+enum class Use : uint8_t { kTraining, kValidation, kRunning };
+
+struct Need {
+  Use use;
+  std::vector<ValueId> values;  // To compute.
+  std::string new_labels;       // The input that a loss on the first value will add, or "".
+  std::string attach;           // That loss's kind, if it is settled.
+};
+
+struct Opened {
+  NamedTensors arrays;                       // When running, those from files of arrays.
+  NamedSamples samples;                      // All others.
+  std::map<std::string, std::string> paths;  // The first source of each of both.
+  std::vector<std::string> pictures;         // Each sample's file.
+  Task task;                                 // Only for tables and pictures.
+  Preparation preparation;
+};
+
+// `texts` (sources.h), whose names are those of the graph's inputs or else `new_labels`.
+Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts,
+                         const std::string& new_labels = "");
+
+// Refuses if any input without a default is missing.
+Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
+                  const DataOptions& options, Warnings* warnings);
+
+// The same for running, as whole tensors.
+LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
+                        absl::Span<const ValueId> values, const std::string& new_labels,
+                        const DataOptions& options, Warnings* warnings);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,26 @@
+// How tables and pictures are read, where the file and the model do not tell. See docs/data.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace flatgrad {
+
+struct DataOptions {
+  // Columns, by name or by number from 1.
+  std::vector<std::string> targets;  // Those that hold the labels.
+  std::vector<std::string> ignored;
+
+  std::string encoding;               // One of iconv's names; else UTF-8, or UTF-16 with its mark.
+  char separator = 0;                 // ' ' stands for any run of spaces.
+  char decimal = 0;                   // '.' or ','.
+  std::optional<int64_t> header_row;  // From 1, or 0 for none.
+
+  // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".
+  std::string scaling;
+  int64_t picture_size = 224;  // The height and width, where the model leaves them open.
+};
+
+}  // namespace flatgrad

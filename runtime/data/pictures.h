@@ -1,0 +1,37 @@
+// Files and folders of pictures as a model's input. Internal; bad data is refused (refusal.h).
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/data/sources.h"
+#include "flatgrad/runtime/data/task.h"
+#include "flatgrad/runtime/train/dataset.h"
+
+namespace flatgrad::runtime {
+
+// So many bytes of a dataset's pictures are kept decoded. The others are decoded for each batch.
+inline constexpr int64_t kMaxKeptPictureBytes = int64_t{512} << 20;
+
+struct PictureFile {
+  std::string path;
+  SharedBytes bytes;  // Only of a pipe.
+  std::string label;  // The folder that it is under, in the one that was named; or "".
+};
+
+// The files among `sources`, and the pictures under the folders. Other files only get a warning, as
+// do those in no class's folder if they are to be `labelled`.
+std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool labelled,
+                                      Warnings* warnings);
+
+// The size and layout that the slot's shape asks for, with a scaling that needs no data.
+PictureInput PictureInputFor(const Slot& slot, const DataOptions& options);
+
+// Sets the scaling to the mean and deviation of pictures from all over `files`.
+void Standardize(absl::Span<const PictureFile> files, PictureInput& input);
+
+// With `kept_bytes`, every picture is decoded now, so that a bad one is refused before any work.
+std::shared_ptr<const Samples> PictureSamples(std::vector<PictureFile> files, PictureInput input,
+                                              std::optional<int64_t> kept_bytes);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,148 @@
+#include "flatgrad/runtime/data/predict.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/vocabulary.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// A batch's inputs take about this much: 3 pictures for ImageNet, whose activations are 100 times
+// larger, or up to kMaxBatch rows.
+constexpr int64_t kBatchBytes = int64_t{2} << 20;
+constexpr int64_t kMaxBatch = 1024;
+
+bool NeedsLabels(const Graph& graph, ValueId value, const Preparation& preparation) {
+  const ValueId labels = graph.Find(preparation.labels);
+  return labels != kNoValue && graph.Ancestors({value})[labels];
+}
+
+// Whether `result` has a row for each sample, which is what lets batches be joined.
+bool HasRows(const Tensor& result, int64_t samples) {
+  return result.rank() > 0 && result.shape()[0] == samples;
+}
+
+int64_t BatchFor(const Dataset& data) {
+  int64_t bytes = 1;
+  for (const auto& [name, sample] : data.first_sample()) bytes += sample.bytes();
+  return std::min(std::clamp<int64_t>(kBatchBytes / bytes, 1, kMaxBatch), data.size());
+}
+
+// Nothing if it takes several batches, and a result has no row for each sample.
+std::optional<std::vector<Tensor>> RunInBatches(Session& session, const Dataset& data,
+                                                int64_t batch) {
+  // The last batch is filled up with its last sample, so that one plan serves all.
+  std::vector<int64_t> order(DivideRoundingUp(data.size(), batch) * batch);
+  for (int64_t at = 0; at < std::ssize(order); ++at) order[at] = std::min(at, data.size() - 1);
+  BatchReader reader(data);
+  std::vector<Tensor> results;
+  std::vector<Tensor> joined;
+  for (int64_t begin = 0; begin < data.size(); begin += batch) {
+    const IntSpan rest = IntSpan(order).subspan(begin);
+    const NamedTensors& inputs = reader.Read(rest.first(batch), rest.subspan(batch, batch));
+    OrRefuse(session.Run(Feed(session.graph(), session.inputs(), inputs), results));
+    if (batch == data.size()) return results;
+    joined.resize(results.size());
+    for (size_t index = 0; index < results.size(); ++index) {
+      if (!HasRows(results[index], batch)) return std::nullopt;
+      const Tensor rows = results[index].Rows(0, std::min(batch, data.size() - begin));
+      TensorType all = rows.type();
+      all.shape[0] = data.size();
+      if (begin == 0) joined[index] = Tensor::Uninitialized(all);
+      if (joined[index].type() != all) return std::nullopt;
+      std::memcpy(joined[index].Rows(begin, rows.shape()[0]).mutable_data(), rows.data(),
+                  rows.bytes());
+    }
+  }
+  return joined;
+}
+
+std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data) {
+  const auto session = OrRefuse(Session::Create(std::make_shared<Graph>(graph), std::move(values)));
+  const int64_t fixed = FixedBatchOf(graph, session->inputs(), data.first_sample());
+  auto results = RunInBatches(*session, data, fixed == kAnySize ? BatchFor(data) : fixed);
+  if (!results && fixed == kAnySize) results = RunInBatches(*session, data, data.size());
+  if (results) return *results;
+  Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
+         ", but not every value has a row for each. Choose others with --output.");
+}
+
+Answer ClassOf(absl::Span<const double> scores, absl::Span<const std::string> classes,
+               bool are_probabilities) {
+  if (scores.size() == 1) {
+    const double yes =
+        are_probabilities ? std::clamp(scores[0], 0.0, 1.0) : 1 / (1 + std::exp(-scores[0]));
+    return {.label = classes[yes > 0.5 ? 1 : 0], .probability = std::max(yes, 1 - yes)};
+  }
+  const auto* best = std::ranges::max_element(scores);
+  double sum = 0;
+  for (const double score : scores) sum += std::exp(score - *best);
+  return {.label = classes[best - scores.begin()],
+          .probability = are_probabilities ? *best : 1 / sum};
+}
+
+}  // namespace
+
+std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& prediction) {
+  const absl::Span<const Feature> targets = preparation.targets();
+  if (targets.empty() || prediction.rank() == 0) return {};
+  const std::vector<std::string>& classes = targets[0].words;
+  const size_t width = ElementCount(IntSpan(prediction.shape()).subspan(1));
+  const bool fits = classes.empty()
+                        ? width == targets.size()
+                        : width == classes.size() || (width == 1 && classes.size() == 2);
+  if (!fits || classes.size() == 1) return {};
+  const std::vector<double> all = prediction.ToDoubles();
+  std::vector<Answer> answers(prediction.shape()[0]);
+  for (size_t sample = 0; sample < answers.size(); ++sample) {
+    const auto row = absl::MakeConstSpan(all).subspan(sample * width, width);
+    if (!classes.empty()) {
+      Require(std::ranges::none_of(row, [](double score) { return std::isnan(score); }),
+              "the model's scores for sample ", sample + 1, " are NaN, so it has no class.");
+      answers[sample] = ClassOf(row, classes, preparation.gives_probabilities);
+      continue;
+    }
+    for (size_t index = 0; index < width; ++index) {
+      answers[sample].numbers.push_back(row[index] * targets[index].deviation +
+                                        targets[index].mean);
+    }
+  }
+  return answers;
+}
+
+Predictions Predict(const Graph& graph, const Sources& sources,
+                    absl::Span<const std::string> outputs, const DataOptions& options,
+                    Warnings* warnings) {
+  const Preparation preparation = StoredPreparation(graph);
+  const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
+  std::vector<ValueId> values =
+      prediction == kNoValue ? ChooseOutputs(graph, outputs) : Distinct(graph.outputs);
+  if (prediction != kNoValue) {
+    std::erase_if(values, [&](ValueId value) { return NeedsLabels(graph, value, preparation); });
+    if (values.empty()) values = {prediction};
+  }
+  Predictions predictions{.names = NamesOf(graph, values)};
+  if (prediction != kNoValue) values.push_back(prediction);
+  Vocabulary(graph).Check(graph.Ancestors(values));
+  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, options, warnings);
+  for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
+  const std::vector<Tensor> results =
+      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, warnings));
+  for (size_t index = 0; index < predictions.names.size(); ++index) {
+    predictions.values[predictions.names[index]] = results[index];
+  }
+  if (prediction == kNoValue) return predictions;
+  predictions.answers = AnswersOf(preparation, results.back());
+  for (const Feature& target : preparation.targets()) predictions.targets.push_back(target.column);
+  if (opened.pictures.size() != predictions.answers.size()) return predictions;
+  for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {
+    predictions.answers[sample].file = opened.pictures[sample];
+  }
+  return predictions;
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,36 @@
+// A trained model's answers for a table or for pictures, in the terms of its training data.
+// Internal; bad data is refused (refusal.h). Link flatgrad_data.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/data/opener.h"
+
+namespace flatgrad::runtime {
+
+// One sample's class, or else its numbers in the units of the training data.
+struct Answer {
+  std::string file;  // Of a picture.
+  std::string label;
+  double probability = 0;  // Of that class.
+  std::vector<double> numbers;
+};
+
+struct Predictions {
+  NamedTensors values;               // As the model computed them, for all samples.
+  std::vector<std::string> names;    // Of those, in the order asked for.
+  std::vector<std::string> targets;  // The names of the labels' columns.
+  std::vector<Answer> answers;       // One for each sample, if the model stores its labels.
+};
+
+// Runs the model on `sources`, a batch at a time. Without `outputs`, which are names or globs, the
+// values are the outputs that need no labels, and there are answers.
+Predictions Predict(const Graph& graph, const Sources& sources,
+                    absl::Span<const std::string> outputs, const DataOptions& options,
+                    Warnings* warnings);
+
+// The answers that `prediction`, the value that `preparation` names, stands for.
+std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& prediction);
+
+}  // namespace flatgrad::runtime

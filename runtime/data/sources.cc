@@ -1,0 +1,179 @@
+#include "flatgrad/runtime/data/sources.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "flatgrad/graph/formats/array_file.h"
+#include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/graph/formats/gzip.h"
+#include "flatgrad/graph/formats/pictures/picture.h"
+#include "flatgrad/graph/formats/tables/csv.h"
+#include "flatgrad/graph/formats/text.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool Exists(const std::string& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+bool HasExtension(absl::string_view path, std::initializer_list<absl::string_view> extensions) {
+  return std::ranges::any_of(extensions,
+                             [&](auto end) { return absl::EndsWithIgnoreCase(path, end); });
+}
+
+// The path itself or, if there is none, those that its last part matches as a glob.
+std::vector<std::string> Matches(const std::string& path) {
+  if (Exists(path)) return {path};
+  const fs::path folder = fs::path(path).parent_path();
+  const fs::path pattern = fs::path(path).filename();
+  std::vector<std::string> matches;
+  if (pattern.native().find_first_of("*?[") == std::string::npos) return matches;
+  std::error_code error;
+  for (fs::directory_iterator at(folder.empty() ? "." : folder, error), end; !error && at != end;
+       at.increment(error)) {
+    const fs::path name = at->path().filename();
+    if (fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) == 0) matches.push_back(folder / name);
+  }
+  SortNaturally(matches);
+  return matches;
+}
+
+Source NamedSource(std::string name, const std::string& rest) {
+  if (Matches(rest).empty()) {
+    for (size_t at = rest.find(':'); at != std::string::npos; at = rest.find(':', at + 1)) {
+      std::string path = rest.substr(0, at);
+      if (!Matches(path).empty()) return {std::move(path), std::move(name), rest.substr(at + 1)};
+    }
+  }
+  return {rest, std::move(name)};
+}
+
+// Of the ways to read the text, takes the first whose name is known and whose file exists.
+Source Parse(const std::string& text, absl::Span<const std::string> names, absl::string_view noun) {
+  if (Exists(text)) return {text};
+  std::optional<Source> without_file;
+  std::optional<std::string> unknown_name;
+  for (size_t at = text.find('='); at != std::string::npos; at = text.find('=', at + 1)) {
+    Source source = NamedSource(text.substr(0, at), text.substr(at + 1));
+    const bool known = std::ranges::count(names, source.name) > 0;
+    const bool exists = !Matches(source.path).empty();
+    if (known && exists) return source;
+    if (known) without_file = source;
+    if (exists) unknown_name = source.name;
+  }
+  if (unknown_name) {
+    Refuse(text, ": no ", noun, " is named ", Quoted(*unknown_name), ".",
+           DidYouMeanOneOf(*unknown_name, names), names.empty() ? "" : " The model has ",
+           QuotedList(names), names.empty() ? "" : ".");
+  }
+  return without_file.value_or(Source{text});
+}
+
+void AddFile(Source source, Sources& sources) {
+  Require(!HasExtension(source.path, {".xlsx", ".xls", ".ods", ".numbers"}),
+          "it is a spreadsheet's own file. Save the sheet as \"CSV UTF-8\".");
+  Require(
+      !HasExtension(source.path, {".heic", ".heif", ".avif", ".webp", ".gif", ".bmp", ".tiff"}) ||
+          LooksLikePicture(MapFile(source.path).view),
+      "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
+  SharedBytes& bytes = source.bytes = MapFile(source.path);
+  if (ArrayFormatOf(bytes.view).empty() && LooksLikeGzip(bytes.view)) bytes = Gunzip(bytes.view);
+  const bool may_be_table = ArrayFormatOf(bytes.view).empty() && LooksLikeText(bytes.view) &&
+                            (IsUtf16(bytes.view) || !LooksLikeFgJson(bytes.view)) &&
+                            !HasExtension(source.path, {".npy", ".npz", ".safetensors"});
+  if (LooksLikePicture(bytes.view) || HasExtension(source.path, {".jpg", ".jpeg", ".png"})) {
+    std::error_code error;
+    // A process may map only so many files.
+    if (fs::is_regular_file(source.path, error)) bytes = {};
+    sources.pictures.push_back(std::move(source));
+  } else {
+    (may_be_table ? sources.tables : sources.arrays).push_back(std::move(source));
+  }
+}
+
+// A folder holds what most of its files are; the others are strays.
+void AddFolder(const Source& folder, Sources& sources) {
+  std::vector<std::string> arrays;
+  size_t pictures = 0;
+  for (std::string& path : FilesUnder(folder.path)) {
+    pictures += HasExtension(path, {".jpg", ".jpeg", ".png"});
+    if (HasExtension(path, {".npy", ".npz", ".safetensors"})) arrays.push_back(std::move(path));
+  }
+  if (pictures >= arrays.size()) return sources.pictures.push_back(folder);
+  for (const std::string& path : arrays) {
+    About(path, [&] { AddFile({path, folder.name, folder.array}, sources); });
+  }
+}
+
+void AddFilesUnder(const fs::path& folder, std::vector<fs::path>& above,
+                   std::vector<std::string>& files) {
+  const fs::path real = fs::canonical(folder);
+  if (std::ranges::count(above, real) > 0) return;  // A link that leads back up.
+  above.push_back(real);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    // macOS's archives and Synology's disks keep thumbnails under the last two.
+    if (name[0] == '.' || name == "__MACOSX" || name == "@eaDir") continue;
+    std::error_code ignored;
+    if (entry.is_directory(ignored)) AddFilesUnder(entry.path(), above, files);
+    if (entry.is_regular_file(ignored)) files.push_back(entry.path());
+  }
+  above.pop_back();
+}
+
+}  // namespace
+
+std::vector<std::string> Sources::Paths() const {
+  std::vector<std::string> paths;
+  for (const auto* kind : {&arrays, &tables, &pictures}) {
+    for (const Source& source : *kind) paths.push_back(source.path);
+  }
+  return paths;
+}
+
+Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
+                    absl::string_view noun) {
+  Sources sources;
+  for (const std::string& text : texts) {
+    Source source = Parse(text, names, noun);
+    std::vector<std::string> paths = Matches(source.path);
+    if (paths.empty()) paths = {source.path};  // Opening it says what is wrong.
+    for (const std::string& path : paths) {
+      source.path = path;
+      std::error_code error;
+      if (fs::is_directory(path, error)) {
+        AddFolder(source, sources);
+      } else {
+        About(path, [&] { AddFile(source, sources); });
+      }
+    }
+  }
+  return sources;
+}
+
+std::vector<std::string> FilesUnder(const std::string& folder) {
+  std::vector<fs::path> above;
+  std::vector<std::string> files;
+  try {
+    AddFilesUnder(folder, above, files);
+  } catch (const fs::filesystem_error& error) {
+    Refuse(error.path1().native(), ": cannot list it: ", error.code().message());
+  }
+  SortNaturally(files);
+  return files;
+}
+
+void SortNaturally(std::vector<std::string>& names) {
+  std::ranges::sort(names, [](auto& a, auto& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,51 @@
+// What the texts that name data stand for. Internal; a bad one is refused (refusal.h).
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::runtime {
+
+// Runs `work`, and puts `path` in front of its refusal.
+template <typename Work>
+auto About(const std::string& path, Work&& work) {
+  try {
+    return work();
+  } catch (const Refusal& refusal) {
+    throw Refusal{Within(path, refusal.status)};
+  }
+}
+
+struct Source {
+  std::string path;
+  std::string name;   // The input that it is for; empty if the contents say.
+  std::string array;  // Empty unless it picks one from an archive.
+  SharedBytes bytes;  // Empty for a folder, and for a picture that can be opened again.
+};
+
+struct Sources {
+  std::vector<Source> arrays;
+  std::vector<Source> tables;
+  std::vector<Source> pictures;  // Files and folders.
+
+  bool only_arrays() const { return tables.empty() && pictures.empty(); }
+  std::vector<std::string> Paths() const;
+};
+
+// Each of `texts` is PATH, NAME=PATH or NAME=FILE:ARRAY, where the name and the path may hold "="
+// and ":" themselves. A glob, or a folder of arrays, stands for its files. Files are told apart by
+// content. NAME is one of `names`, each of which is a `noun` such as "input".
+Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
+                    absl::string_view noun);
+
+// The files in and under a folder that are not hidden, in natural order.
+std::vector<std::string> FilesUnder(const std::string& folder);
+
+// As people count: "part-2" comes before "part-10".
+void SortNaturally(std::vector<std::string>& names);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,183 @@
+#include "flatgrad/runtime/data/task.h"
+
+#include "absl/strings/numbers.h"
+#include "flatgrad/runtime/data/pictures.h"
+#include "flatgrad/runtime/train/accuracy.h"
+#include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+Slot SlotOf(const Graph& graph, const Leaf& leaf) {
+  Slot slot{graph.NameOf(leaf.value), leaf.dtype};
+  if (leaf.shape && !leaf.shape->empty())
+    slot.shape.emplace(leaf.shape->begin() + 1, leaf.shape->end());
+  return slot;
+}
+
+// Those that have no default, and are no scalar.
+std::vector<const Leaf*> SampleInputs(const Graph& graph, absl::Span<const ValueId> values) {
+  std::vector<const Leaf*> inputs = NeededInputs(graph, values);
+  std::erase_if(inputs, [](const Leaf* leaf) { return leaf->data || leaf->shape == Shape(); });
+  return inputs;
+}
+
+// For each value, whether it depends on `source`.
+std::vector<bool> Descendants(const Graph& graph, ValueId source) {
+  std::vector<bool> marked(graph.value_count());
+  marked[source] = true;
+  const auto is_marked = [&](ValueId value) { return value != kNoValue && marked[value]; };
+  for (const Node& node : graph.nodes) {
+    if (std::ranges::none_of(node.inputs, is_marked)) continue;
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue) marked[output] = true;
+    }
+  }
+  return marked;
+}
+
+// The first value that comes from the features alone, and is read by a node that knows the labels.
+ValueId WhereLabelsMeet(const Graph& graph, ValueId features, ValueId labels) {
+  const std::vector<bool> from_features = Descendants(graph, features);
+  const std::vector<bool> from_labels = Descendants(graph, labels);
+  for (const Node& node : graph.nodes) {
+    if (!ProducesAny(node, from_labels)) continue;
+    for (const ValueId input : node.inputs) {
+      if (input != kNoValue && from_features[input] && !from_labels[input]) return input;
+    }
+  }
+  return kNoValue;
+}
+
+// The input that reaches the values through the fewest nodes, and of two such the later.
+const Leaf* LabelsAmong(const Graph& graph, absl::Span<const Leaf* const> inputs) {
+  const Leaf* nearest = nullptr;
+  int64_t fewest = graph.value_count();
+  for (const Leaf* leaf : inputs) {
+    const int64_t reached = std::ranges::count(Descendants(graph, leaf->value), true);
+    if (reached <= fewest) std::tie(nearest, fewest) = std::pair(leaf, reached);
+  }
+  return nearest;
+}
+
+// The type of `value` for a batch of zeros, if the declared shapes tell it.
+std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const DataOptions& options) {
+  const absl::StatusOr<TensorType> type = Guarded([&] {
+    NamedTensors zeros;
+    for (const Leaf* leaf : NeededInputs(graph, {value})) {
+      if (leaf->data) continue;
+      Shape shape = leaf->shape.value_or(Shape());
+      if (shape.size() == 4 && std::ranges::count(shape, kAnySize) > 1) {
+        std::ranges::copy(PictureInputFor(SlotOf(graph, *leaf), options).shape, shape.begin() + 1);
+      }
+      std::ranges::replace(shape, kAnySize, 1);
+      zeros[graph.NameOf(leaf->value)] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});
+    }
+    return TypesOf(graph, {value}, zeros)[0];
+  });
+  return type.ok() ? std::optional(*type) : std::nullopt;
+}
+
+void SetPrediction(const Graph& graph, ValueId prediction, bool has_squared_error,
+                   const DataOptions& options, Task& task) {
+  task.prediction = prediction;
+  if (prediction == kNoValue) return;
+  const std::optional<TensorType> type = TrialType(graph, prediction, options);
+  if (type && !type->shape.empty())
+    task.prediction_width = ElementCount(IntSpan(type->shape).subspan(1));
+  const Walk walk(graph);
+  const ValueId last = walk.Skip(prediction, {"identity", "cast", "reshape", "flatten", "squeeze"});
+  task.ends_in_probabilities = walk.MadeBy(last, {"softmax", "sigmoid"}) != nullptr;
+  task.is_linear_regression =
+      has_squared_error && walk.MadeBy(last, {"gemm", "matmul", "add"}) != nullptr;
+}
+
+bool AreClassNumbers(absl::Span<const std::string> names, int64_t count) {
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    int64_t number = 0;
+    return absl::SimpleAtoi(name, &number) && number >= 0 && number < count &&
+           absl::StrCat(number) == name;
+  });
+}
+
+}  // namespace
+
+int64_t Slot::width() const {
+  return shape && std::ranges::count(*shape, kAnySize) == 0 ? ElementCount(*shape) : 0;
+}
+
+bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options) {
+  if (std::ranges::count(graph.losses, value) > 0) return true;
+  const std::optional<TensorType> type = TrialType(graph, value, options);
+  return type ? type->shape.empty() : SampleInputs(graph, {value}).size() > 1;
+}
+
+Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values,
+                  const DataOptions& options) {
+  Task task;
+  std::vector<const Leaf*> inputs = SampleInputs(graph, values);
+  const std::optional<Classifier> classifier = FindClassifier(graph, values);
+  const auto is_loss = [&](ValueId value) { return IsLoss(graph, value, options); };
+  const Leaf* labels = nullptr;
+  if (inputs.size() > 1 && (classifier || std::ranges::any_of(values, is_loss))) {
+    labels = LabelsAmong(graph, classifier ? SampleInputs(graph, {classifier->labels}) : inputs);
+    std::erase(inputs, labels);
+  }
+  for (const Leaf* leaf : inputs) task.features.push_back(SlotOf(graph, *leaf));
+  if (labels == nullptr) return task;
+  task.labels = SlotOf(graph, *labels);
+  if (classifier || !task.labels->takes_floats()) task.has_classes = true;
+  const Walk walk(graph);
+  const ValueId met =
+      classifier ? classifier->scores : WhereLabelsMeet(graph, inputs[0]->value, labels->value);
+  const bool has_squared_error =
+      values.size() == 1 && walk.MadeBy(values[0], {"mean_squared_error"}) != nullptr;
+  SetPrediction(graph, classifier ? met : walk.Skip(met, {"log"}), has_squared_error, options,
+                task);
+  // Another loss than a cross-entropy pulls a lone score to 0 or 1 itself.
+  task.ends_in_probabilities |= !classifier && task.prediction_width == 1;
+  return task;
+}
+
+Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
+                  const std::string& labels, const DataOptions& options) {
+  Task task{.labels = Slot{labels}, .attaches = true};
+  for (const Leaf* leaf : SampleInputs(graph, {output}))
+    task.features.push_back(SlotOf(graph, *leaf));
+  if (!attach.empty()) task.has_classes = attach != kSquaredError;
+  SetPrediction(graph, output, /*has_squared_error=*/true, options, task);
+  return task;
+}
+
+ColumnInput ClassInput(const Task& task, std::string column, std::vector<std::string> found) {
+  SortNaturally(found);
+  const Slot labels = task.labels.value_or(Slot());
+  const int64_t scores = std::max(task.prediction_width, labels.width() > 1 ? labels.width() : 0);
+  const int64_t room = scores == 1 ? 2 : scores;
+  const int64_t count = std::ssize(found);
+  // A model with far more classes than the data was trained for others, and gets a new head.
+  const bool keeps_head = !task.attaches || 2 * count > room;
+  Feature feature{.column = std::move(column), .one_hot = labels.width() > 1};
+  if (keeps_head && AreClassNumbers(found, room)) {
+    found.clear();
+    for (int64_t number = 0; number < room; ++number) found.push_back(absl::StrCat(number));
+  } else {
+    Require(count > 1, "there is only one class, ", QuotedList(found), ".");
+    Require(task.attaches || room == 0 || count <= room, "the model tells ", room,
+            " classes apart, but the data has ", count, ": ", QuotedList(found),
+            ". Mend any that are misspelt, or give the model more with --new-head.");
+    if (!task.attaches) {  // Outputs that no class uses go by their numbers.
+      while (std::ssize(found) < room) found.push_back(absl::StrCat("#", found.size()));
+    }
+  }
+  feature.words = std::move(found);
+  Shape shape = labels.shape.value_or(Shape());
+  std::ranges::replace(shape, kAnySize, 1);
+  Require(ElementCount(shape) == feature.width(), "input ", Quoted(labels.name), " takes ",
+          ToString(shape), " for each sample, which one class does not fill.");
+  return {{labels.dtype.value_or(kInt64), shape}, {std::move(feature)}};
+}
+
+}  // namespace flatgrad::runtime

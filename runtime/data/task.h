@@ -1,0 +1,51 @@
+// What a graph wants of its data: which inputs take features, which the labels, and what predicts
+// them. Internal.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flatgrad/runtime/data/options.h"
+#include "flatgrad/runtime/data/preparation.h"
+
+namespace flatgrad::runtime {
+
+// A graph's input, as it is declared for one sample.
+struct Slot {
+  std::string name;
+  std::optional<DType> dtype;
+  std::optional<Shape> shape;  // Without the first axis.
+
+  // The elements of a sample, or 0 if the shape leaves that open.
+  int64_t width() const;
+  bool takes_floats() const { return IsFloat(dtype.value_or(kFloat32)); }
+};
+
+struct Task {
+  std::vector<Slot> features;
+  std::optional<Slot> labels;  // Of a loss that is yet to be attached, only the name is known.
+  bool attaches = false;
+  std::optional<bool> has_classes;  // Unset if the labels decide.
+  ValueId prediction = kNoValue;
+  int64_t prediction_width = 0;  // For one sample; 0 if it is unknown.
+  bool ends_in_probabilities = false;
+  // The prediction is unbounded and the loss a squared error, so the labels may be scaled.
+  bool is_linear_regression = false;
+};
+
+// Whether the value is a stored loss or a scalar, as far as the declared shapes tell.
+bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options);
+
+// For `values` that may be losses. The labels are what a loss needs and a prediction does not.
+Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataOptions& options);
+
+// For a loss of the kind `attach`, or of any if that is empty, between `output` and a new input.
+Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
+                  const std::string& labels, const DataOptions& options);
+
+// How the labels' input takes one of `found`, the classes in the data, which come from `column`.
+// Classes that are the model's own class numbers keep them. Refuses (refusal.h) more than fit.
+ColumnInput ClassInput(const Task& task, std::string column, std::vector<std::string> found);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,73 @@
+#include "flatgrad/graph/formats/pictures/picture.h"
+
+#include "absl/strings/match.h"
+#include "flatgrad/tests/graph/helpers.h"
+
+namespace flatgrad {
+namespace {
+
+constexpr char kFolder[] = "tests/graph/formats/data/pictures/";  // By make_pictures.py.
+
+std::string File(const std::string& name) { return ContentsOf(kFolder + name); }
+
+MATCHER_P(IsWithin, levels, "") { return std::abs(std::get<0>(arg) - std::get<1>(arg)) <= levels; }
+
+// The pixels in the four corners, row by row.
+std::vector<int> Corners(const Picture& picture) {
+  const auto [height, width, channels] = picture.size;
+  std::vector<int> levels;
+  for (const int64_t at : {int64_t{0}, width - 1, (height - 1) * width, height * width - 1}) {
+    levels.insert(levels.end(), &picture.pixels[at * channels],
+                  &picture.pixels[at * channels] + channels);
+  }
+  return levels;
+}
+
+TEST(ReadPicture, GivesTheSameUprightPictureFromEveryKindOfFile) {
+  const std::vector<int> colours = {255, 0, 0, 0, 255, 0, 0, 0, 255, 255, 255, 255};
+  const std::vector<int> greys = {76, 150, 29, 255};
+  const std::vector<int> greys_in_colour = {76, 76, 76, 150, 150, 150, 29, 29, 29, 255, 255, 255};
+  int files = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(kFolder)) {
+    const std::string name = entry.path().filename();
+    if (absl::StartsWith(name, "noise")) continue;
+    SCOPED_TRACE(name);
+    ++files;
+    const auto near = IsWithin(absl::EndsWith(name, ".jpg") ? 3 : 0);
+    EXPECT_THAT(Corners(ReadPicture(File(name), {6, 10, 1})), ::testing::Pointwise(near, greys));
+    EXPECT_THAT(
+        Corners(ReadPicture(File(name), {70, 9, 3})),
+        ::testing::Pointwise(near, absl::StartsWith(name, "grey") ? greys_in_colour : colours));
+  }
+  EXPECT_EQ(files, 20);
+}
+
+TEST(ReadPicture, ShrinksAndStretchesAsPillowDoes) {
+  EXPECT_THAT(
+      ReadPicture(File("noise.png"), {14, 7}).pixels,
+      ::testing::Pointwise(IsWithin(1), ReadPicture(File("noise-resized.png"), {14, 7}).pixels));
+}
+
+TEST(ReadPicture, RefusesEveryCutThatLosesPixels) {
+  for (const std::string name : {"colour.jpg", "colour-progressive.jpg", "colour.png"}) {
+    const std::string whole = File(name);
+    const std::vector<uint8_t> pixels = ReadPicture(whole, {32, 48}).pixels;
+    for (size_t size = 0; size < whole.size(); ++size) {
+      const auto cut = Guarded([&] { return ReadPicture(whole.substr(0, size), {32, 48}); });
+      EXPECT_TRUE(!cut.ok() || cut->pixels == pixels) << name << " cut at " << size;
+    }
+    ExpectRefusal(Guarded([&] {
+                    ReadPicture(whole.substr(0, whole.size() - 40), {4, 4});
+                  }),
+                  {"cut short"});
+  }
+}
+
+TEST(ReadPicture, RefusesAHugePictureBeforeItDecodesIt) {
+  std::string bytes = File("colour.jpg");
+  bytes.replace(bytes.find("\xFF\xC0") + 5, 4, "\xEA\x60\xEA\x60");  // The height and the width.
+  ExpectRefusal(Guarded([&] { ReadPicture(bytes, {4, 4}); }), {"60000 by 60000", "limit"});
+}
+
+}  // namespace
+}  // namespace flatgrad
