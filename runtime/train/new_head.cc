@@ -35,7 +35,14 @@ class HeadReplacer {
       const Stored stored = FindBias(bias, old_classes);
       if (stored.leaf != nullptr) biases.push_back(stored);
     }
-    for (const int index : reshapes_) Resize(graph_.nodes[index], old_classes, classes);
+    for (const int index : reshapes_) {
+      Node& node = graph_.nodes[index];
+      if (walk_.MadeBy(node.outputs[0], {"resize"}) != nullptr) {
+        CorrectResize(node, classes);
+      } else {
+        CorrectReshape(node, old_classes, classes);
+      }
+    }
     std::vector<ValueId> replaced = {Restart(weights, classes)};
     Draw(*weights.leaf, classes, seed);
     for (const Stored& bias : biases) replaced.push_back(Restart(bias, classes));
@@ -58,15 +65,24 @@ class HeadReplacer {
 
   const Node& FindLayer() {
     for (ValueId value = output_;;) {
-      value = walk_.Skip(
-          value, {"identity", "cast", "softmax", "log_softmax", "sigmoid", "log", "relu", "tanh",
-                  "dropout", "flatten", "squeeze", "expand_dims", "transpose",
-                  "global_average_pool", "global_max_pool", "average_pool", "reduce_mean"});
-      if (const Node* layer = walk_.MadeBy(value, {"matmul", "gemm", "conv"})) return *layer;
-      if (const Node* reshape = walk_.MadeBy(value, {"reshape"})) {
+      value = walk_.Skip(value, {"identity", "cast", "softmax", "log_softmax", "sigmoid", "log",
+                                 "relu", "tanh", "dropout", "flatten", "squeeze", "expand_dims",
+                                 "transpose", "global_average_pool", "global_max_pool",
+                                 "average_pool", "reduce_mean", "upsample"});
+      if (const Node* layer = walk_.MadeBy(value, {"matmul", "gemm", "conv", "conv_transpose"})) {
+        return *layer;
+      }
+      if (const Node* reshape = walk_.MadeBy(value, {"reshape", "resize"})) {
         reshapes_.push_back(walk_.IndexOf(value));
         value = reshape->inputs[0];
         continue;
+      }
+      if (const Node* scaling = walk_.MadeBy(value, {"multiply", "divide"})) {
+        const Leaf* temperature = StoredBehind(OperandOf(*scaling, 1));
+        if (temperature != nullptr && ElementCount(*temperature->shape) == 1) {
+          value = scaling->inputs[0];
+          continue;
+        }
       }
       const Node* add = walk_.MadeBy(value, {"add"});
       const int side = add != nullptr && StoredBehind(add->inputs[0]) != nullptr ? 0 : 1;
@@ -88,7 +104,7 @@ class HeadReplacer {
   }
 
   Stored FindWeights(const Node& layer) const {
-    const bool is_conv = walk_.MadeBy(layer.outputs[0], {"conv"}) != nullptr;
+    const bool is_conv = walk_.MadeBy(layer.outputs[0], {"conv", "conv_transpose"}) != nullptr;
     const bool on_left = !is_conv && StoredBehind(OperandOf(layer, 1)) == nullptr;
     ValueId value = OperandOf(layer, on_left ? 0 : 1);
     Leaf* leaf = StoredBehind(value);
@@ -98,7 +114,8 @@ class HeadReplacer {
     }
     const int rank = static_cast<int>(leaf->shape->size());
     const bool swapped = AttrOr(layer, on_left ? "transpose_a" : "transpose_b", false).AsBool();
-    int64_t axis = is_conv || on_left != swapped ? 0 : 1;
+    int64_t axis =
+        walk_.MadeBy(layer.outputs[0], {"conv"}) != nullptr || on_left != swapped ? 0 : 1;
     for (; value != leaf->value; value = graph_.nodes[walk_.IndexOf(value)].inputs[0]) {
       RequireOneReader(value);
       if (walk_.MadeBy(value, {"identity", "cast"}) != nullptr) continue;
@@ -134,10 +151,10 @@ class HeadReplacer {
     return {leaf, axis};
   }
 
-  // A node's stored list, from its second operand or its attribute. Empty if it is computed.
-  Ints ListOf(const Node& node, absl::string_view name) const {
-    if (OperandOf(node, 1) == kNoValue) return AttrOr(node, name, Ints{}).AsInts();
-    const Leaf* leaf = graph_.FindLeaf(node.inputs[1]);
+  // A node's stored list, from its operand or its attribute. Empty if it is computed.
+  Ints ListOf(const Node& node, absl::string_view name, size_t operand = 1) const {
+    if (OperandOf(node, operand) == kNoValue) return AttrOr(node, name, Ints{}).AsInts();
+    const Leaf* leaf = graph_.FindLeaf(node.inputs[operand]);
     Ints list;
     for (int64_t i = 0; leaf != nullptr && leaf->data && i < leaf->data.size(); ++i) {
       list.push_back(leaf->data.IntAt(i));
@@ -145,17 +162,35 @@ class HeadReplacer {
     return list;
   }
 
+  void SetList(Node& node, absl::string_view name, const Ints& list, size_t operand = 1) {
+    const ValueId value = OperandOf(node, operand);
+    if (value == kNoValue) return node.attrs.Set(name, list);
+    RequireOneReader(value);
+    Tensor& stored = graph_.FindLeaf(value)->data;
+    stored = Tensor::FromInts(stored.type(), list);
+  }
+
   // Puts the new number of classes into a stored shape that spells out the old.
-  void Resize(Node& reshape, int64_t old_classes, int64_t classes) {
+  void CorrectReshape(Node& reshape, int64_t old_classes, int64_t classes) {
     Ints shape = ListOf(reshape, "shape");
     const auto found = std::find(shape.rbegin(), shape.rend(), old_classes);
     if (found == shape.rend() || (shape.size() > 1 && found + 1 == shape.rend())) return;
     *found = classes;
-    const ValueId operand = OperandOf(reshape, 1);
-    if (operand == kNoValue) return reshape.attrs.Set("shape", shape);
-    RequireOneReader(operand);
-    Tensor& stored = graph_.FindLeaf(operand)->data;
-    stored = Tensor::FromInts(stored.type(), shape);
+    SetList(reshape, "shape", shape);
+  }
+
+  // The same for the sizes that a picture of scores is brought to, which has its classes on axis 1.
+  void CorrectResize(Node& resize, int64_t classes) {
+    constexpr size_t kSizes = 3;
+    if (resize.attrs.Find("axes") != nullptr) return;
+    Ints sizes = ListOf(resize, "sizes", kSizes);
+    const ValueId operand = OperandOf(resize, kSizes);
+    if (sizes.size() > 1) {
+      sizes[1] = classes;
+      SetList(resize, "sizes", sizes, kSizes);
+    } else if (operand != kNoValue && !graph_.Ancestors({operand})[resize.inputs[0]]) {
+      RefuseHead(Describe(resize), " would bring the scores back to the old number of classes.");
+    }
   }
 
   static ValueId Restart(const Stored& stored, int64_t classes) {

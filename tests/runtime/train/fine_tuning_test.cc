@@ -162,6 +162,17 @@ TEST(ReplaceHead, ResizesAConvolutionAndTheReshapeAfterIt) {
   }));
 }
 
+TEST(ReplaceHead, FindsTheLayerBeforeAResizeOrATemperature) {
+  OrRefuse(
+      ReplaceAndRun({1, 6, 2, 2}, {6, 6, 2, 2}, {6, 4, 2, 2}, {1, 4, 6, 6}, [](GraphBuilder& b) {
+        const auto scores = b.Apply("conv_transpose", {"x", "w", "b"});
+        return b.Apply("resize", {scores, "", "", b.Constant("to", Numbers({4}, {1, 6, 6, 6}))});
+      }));
+  OrRefuse(ReplaceAndRun({2, 3}, {3, 6}, {3, 4}, {2, 4}, [](GraphBuilder& b) {
+    return b.Apply("divide", {b.Apply("gemm", {"x", "w", "b"}), b.Constant("t", Numbers({}, {2}))});
+  }));
+}
+
 TEST(ReplaceHead, RefusesSharedWeightsAndOtherEndings) {
   const auto tied = [](GraphBuilder& b) {
     return b.Apply("gemm", {b.Apply("matmul", {"x", "w"}), "w", "b"});
