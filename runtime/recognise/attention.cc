@@ -10,7 +10,7 @@ namespace {
 using ops::Expr;
 
 // Recognise has seen to it that no gradient is wanted for a constant.
-std::optional<double> NumberIn(Expr x) { return StopGradient(x).Uniform(); }
+std::optional<double> NumberIn(Expr x) { return x.tracer().Wrap(x.value()).Uniform(); }
 
 // A value that may be another times a number, or over one.
 struct Scaled {
