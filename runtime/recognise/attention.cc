@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/recognise/match.h"
 
 namespace flatgrad::runtime {
