@@ -175,6 +175,16 @@ void AddViewsOps(OpRegistry& registry) {
       .rejects = {{"[2] axes=[0]", "not 1"}},
   }));
   registry.Add(View({
+      .name = "move_axis",
+      .doc = "x with one axis in another place, and the others in their order.",
+      .inputs = {"x"},
+      .attrs = {{"from", 0}, {"to", 0}},
+      .expand =
+          [](const Call& call) { return MoveAxis(call[0], call.Int("from"), call.Int("to")); },
+      .samples = {"[2,1,2]{1,2,3,4} from=-1 -> [2,2,1]{1,3,2,4}", "[2,3,4] to=2"},
+      .rejects = {{"[2] to=1", "no axis 1"}},
+  }));
+  registry.Add(View({
       .name = "transpose",
       .synonyms = {"permute"},
       .doc = "Axis i of the result is axis permutation[i] of x. The default reverses the axes.",

@@ -59,6 +59,13 @@ LocalFunctions::Extent LocalFunctions::Measure(
     const NodeProtos& nodes, int depth, std::map<const LocalFunction*, Extent>& measured) const {
   Extent total;
   for (const onnx::NodeProto& node : nodes) {
+    for (const onnx::AttributeProto& attribute : node.attribute()) {
+      if (!attribute.has_g()) continue;
+      const Extent inner =
+          Measure(attribute.g().node(), std::min(depth + 1, kMaxFunctionDepth), measured);
+      total.nodes += inner.nodes + attribute.g().node_size();
+      total.depth = std::max(total.depth, inner.depth + 1);
+    }
     const LocalFunction* function = CalledBy(node);
     if (function == nullptr) continue;
     if (depth < kMaxFunctionDepth && !measured.contains(function)) {

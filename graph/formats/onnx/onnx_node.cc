@@ -35,6 +35,7 @@ std::string GraphDraft::FreshName(absl::string_view wanted) {
   for (size_t suffix = taken_.size(); !taken_.insert(name).second; ++suffix) {
     name = absl::StrCat(wanted, "_", suffix);
   }
+  if (flow.open_body != 0) flow.body_of[name] = flow.open_body;
   return name;
 }
 

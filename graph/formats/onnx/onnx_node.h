@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/formats/onnx/flow_draft.h"
 #include "flatgrad/graph/graph_builder.h"
 
 namespace flatgrad::onnx_format {
@@ -26,6 +27,7 @@ class GraphDraft {
   const std::string& RandomKey();
 
   GraphBuilder builder;
+  FlowDraft flow;
   bool from_pytorch = false;
 
  private:
@@ -44,6 +46,7 @@ struct OnnxNode {
   std::vector<std::string> outputs;  // At least one.
   Attrs attrs;
   std::map<std::string, Tensor, std::less<>> tensors;  // The attributes that are tensors.
+  std::map<std::string, Subgraph> subgraphs;           // Those that are graphs.
 
   bool HasInput(size_t index) const { return index < inputs.size() && !inputs[index].empty(); }
   void SetInput(size_t index, std::string value);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "flatgrad/graph/formats/onnx/control_flow.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
+#include "flatgrad/graph/formats/onnx/sequences.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 
@@ -110,10 +112,6 @@ void TfIdfVectorizer(OnnxNode& node) {
 }
 
 // Every value that we have is a tensor, so an optional holds one unless it is left out.
-void OptionalHasElement(OnnxNode& node) {
-  node.inputs = {node.Constant("value", Tensor::Scalar(kBool, node.HasInput(0) ? 1 : 0))};
-}
-
 // Reductions, norms and layers.
 
 void Reduce(OnnxNode& node) {
@@ -249,6 +247,7 @@ constexpr Translation kStandard[] = {
     {"Col2Im", "col2im"},
     {"Compress", "compress"},
     {"Concat", "concat", Concat},
+    {"ConcatFromSequence", "concat_list", ConcatFromSequence},
     {"Constant", "", Constant},
     {"ConstantFill", "fill", ConstantFill},
     {"ConstantOfShape", "fill", ConstantOfShape},
@@ -294,7 +293,8 @@ constexpr Translation kStandard[] = {
     {"HardSigmoid", "hardsigmoid"},
     {"HardSwish", "hardswish"},
     {"Hardmax", "hardmax", Softmax},
-    {"Identity", "identity"},
+    {"Identity", "identity", Identity},
+    {"If", "", If},
     {"InstanceNormalization", "instance_norm"},
     {"IsInf", "isinf", IsInf},
     {"IsNaN", "isnan"},
@@ -306,6 +306,7 @@ constexpr Translation kStandard[] = {
     {"LessOrEqual", "less_equal"},
     {"Log", "log"},
     {"LogSoftmax", "log_softmax", Softmax},
+    {"Loop", "", Loop},
     {"LpNormalization", "lp_normalize"},
     {"LpPool", "lp_pool"},
     {"MatMul", "matmul"},
@@ -327,8 +328,9 @@ constexpr Translation kStandard[] = {
     {"NonZero", "nonzero"},
     {"Not", "boolean_not"},
     {"OneHot", "onehot"},
-    {"OptionalGetElement", "identity"},
-    {"OptionalHasElement", "identity", OptionalHasElement},
+    {"Optional", "", Optional},
+    {"OptionalGetElement", "", OptionalGetElement},
+    {"OptionalHasElement", "", OptionalHasElement},
     {"Or", "boolean_or"},
     {"PRelu", "prelu", Since7},
     {"Pad", "pad"},
@@ -362,10 +364,18 @@ constexpr Translation kStandard[] = {
     {"RotaryEmbedding", "rotary_embedding"},
     {"Round", "round"},
     {"STFT", "stft"},
+    {"Scan", "", Scan},
     {"Scatter", "scatter_elements"},
     {"ScatterElements", "scatter_elements"},
     {"ScatterND", "scatter_nd"},
     {"Selu", "selu"},
+    {"SequenceAt", "read_list", TakesSequence},
+    {"SequenceConstruct", "list_of", GivesSequence},
+    {"SequenceEmpty", "create_list", SequenceEmpty},
+    {"SequenceErase", "erase_list", EditsSequence},
+    {"SequenceInsert", "insert_list", EditsSequence},
+    {"SequenceLength", "size_list", TakesSequence},
+    {"SequenceMap", "", SequenceMap},
     {"Shape", "shape_of"},
     {"Shrink", "shrink"},
     {"Sigmoid", "sigmoid"},
@@ -380,6 +390,7 @@ constexpr Translation kStandard[] = {
     {"Softsign", "softsign"},
     {"SpaceToDepth", "space_to_depth"},
     {"Split", "split", Split},
+    {"SplitToSequence", "split_list", SplitToSequence},
     {"Sqrt", "sqrt"},
     {"Squeeze", "squeeze"},
     {"Sub", "subtract"},
@@ -420,6 +431,7 @@ void Translate(const Translation& translation, OnnxNode& node) {
   node.op = std::string(translation.op);
   if (translation.adapt != nullptr) translation.adapt(node);
   if (!node.tensors.empty()) Unsupported("attribute " + node.tensors.begin()->first);
+  if (!node.subgraphs.empty()) Unsupported("attribute " + node.subgraphs.begin()->first);
   if (!node.op.empty()) node.AddToGraph();
 }
 

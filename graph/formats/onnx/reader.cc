@@ -23,10 +23,11 @@ constexpr size_t kMaxExpandedBytes = size_t{1} << 29;
 
 absl::string_view DomainOf(absl::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
 
-// The main graph, or one call of a function.
+// The main graph, one call of a function, or a subgraph.
 struct Scope {
   const Scope* caller = nullptr;
-  std::string prefix;  // "call/" before the names inside a function.
+  Scope* around = nullptr;  // For a subgraph, which sees the values of the scope around it.
+  std::string prefix;       // "call/" before the names inside a function.
   absl::flat_hash_map<absl::string_view, int64_t> opsets;
   absl::flat_hash_map<absl::string_view, std::string> values;
   absl::flat_hash_map<absl::string_view, const AttributeProto*> attributes;  // Null if not given.
@@ -109,6 +110,7 @@ class Reader {
     JoinQuantizePairs(built);
     SettleParameters(built);
     KeepOverridable(model, built);
+    Outline(draft_.flow, built);
     return built;
   }
 
@@ -198,6 +200,8 @@ class Reader {
 
   std::string ValueIn(Scope& scope, const std::string& name) {
     if (scope.caller == nullptr || name.empty()) return name;
+    if (scope.around != nullptr && !scope.values.contains(name))
+      return ValueIn(*scope.around, name);
     const auto [entry, added] = scope.values.try_emplace(name);
     if (added) entry->second = draft_.FreshName(scope.prefix + name);
     Spend(entry->second.size());
@@ -245,19 +249,21 @@ class Reader {
   }
 
   // A custom op may bind to the node, unless an attribute holds more than numbers or strings.
-  void AddCustomAttributes(const NodeProto& proto, const Scope& scope, OnnxNode& node) {
+  void AddCustomAttributes(const NodeProto& proto, Scope& scope, OnnxNode& node) {
     const std::optional<std::string> feature =
         UnsupportedIn([&] { return Describe({.name = node.name, .op = node.op}); },
                       [&] {
                         for (const AttributeProto& attribute : proto.attribute()) {
                           AddAttribute(attribute, scope, node);
-                          if (!node.tensors.empty()) Unsupported("attribute " + attribute.name());
+                          if (!node.tensors.empty() || attribute.has_g() || attribute.has_tp()) {
+                            Unsupported("attribute " + attribute.name());
+                          }
                         }
                       });
     if (feature) absl::StrAppend(&node.op, "(", *feature, ")");
   }
 
-  void AddAttribute(const AttributeProto& attribute, const Scope& scope, OnnxNode& node) {
+  void AddAttribute(const AttributeProto& attribute, Scope& scope, OnnxNode& node) {
     const std::string& name = attribute.name();
     const AttributeProto* value = scope.Resolve(attribute);
     if (value == nullptr) return;
@@ -289,9 +295,53 @@ class Reader {
         node.tensors[name] = tensor;
         return;
       }
+      case AttributeProto::TYPE_PROTO:
+        return node.attrs.Set(name, value->tp().has_sequence_type() ? "sequence" : "tensor");
+      case AttributeProto::GRAPH: {
+        if (value != &attribute) Unsupported("a graph as a function's attribute");
+        Subgraph& subgraph = node.subgraphs[name];
+        for (const auto& input : value->g().input()) subgraph.input_names.push_back(input.name());
+        subgraph.read = [this, value, &scope](const NameList& inputs) {
+          return AddSubgraph(value->g(), scope, inputs);
+        };
+        return;
+      }
       default:
         Unsupported("attribute " + name);
     }
+  }
+
+  // Protobuf has bounded the depth of this recursion.
+  NameList AddSubgraph(const onnx::GraphProto& graph, Scope& around, const NameList& inputs) {
+    Scope inner = {.caller = &around,
+                   .around = &around,
+                   .prefix = around.prefix,
+                   .attributes = around.attributes};
+    for (int index = 0; index < graph.input_size(); ++index) {
+      inner.values[graph.input(index).name()] = inputs[index];
+    }
+    const auto define = [&](const std::string& name) -> const std::string& {
+      return inner.values[name] = name.empty() ? name : draft_.FreshName(inner.prefix + name);
+    };
+    const auto store = [&](const std::string& name, const auto& proto) {
+      if (inner.values.contains(name)) return;  // The default of an input, which is always given.
+      AddInitializer(define(name), proto);
+      draft_.flow.body_of.erase(inner.values[name]);  // Weights belong to the main graph.
+    };
+    for (const auto& tensor : graph.initializer()) store(tensor.name(), tensor);
+    for (const auto& sparse : graph.sparse_initializer()) store(sparse.values().name(), sparse);
+    for (const NodeProto& node : graph.node()) {
+      for (const std::string& output : node.output()) {
+        if (!inner.values.contains(output)) define(output);
+      }
+      AddNode(node, inner);
+    }
+    NameList outputs;
+    for (const auto& output : graph.output()) {
+      Require(!output.name().empty(), "an output of its subgraph has no name");
+      outputs.push_back(ValueIn(inner, output.name()));
+    }
+    return outputs;
   }
 
   static void BindAttributes(const LocalFunction& function, const NodeProto& call, Scope& inner) {

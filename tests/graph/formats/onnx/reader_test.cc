@@ -72,15 +72,15 @@ TEST(OnnxNodes, MeanWhatTheirOpsetSays) {
 TEST(OnnxNodes, NameWhatIsUnsupportedAndStillLoad) {
   onnx::ModelProto model = ModelWithX();
   AddTensor(model, "packed", {2}, 22).set_raw_data("a");
-  AddNode(model, "SplitToSequence", {"x"}, {"a"});
+  AddNode(model, "StringNormalizer", {"x"}, {"a"});
   AddNode(model, "Gelu", {"x"}, {"b"}, "com.example");
   SetInt(AddNode(model, "Cast", {"x"}, {"c"}), "to", 17);
   AddAttribute(AddNode(model, "Relu", {"x"}, {"d"}), "body", AttributeProto::GRAPH);
-  EXPECT_THAT(
-      Listing(model),
-      ElementsAre("packed: packed = onnx::Constant(type int4)()", "a: a = onnx::SplitToSequence(x)",
-                  "b: b = com.example::Gelu(x)", "c: c = onnx::Cast(type float8e4m3fn)(x)",
-                  "d: d = onnx::Relu(attribute body)(x)"));
+  EXPECT_THAT(Listing(model),
+              ElementsAre("packed: packed = onnx::Constant(type int4)()",
+                          "a: a = onnx::StringNormalizer(x)", "b: b = com.example::Gelu(x)",
+                          "c: c = onnx::Cast(type float8e4m3fn)(x)",
+                          "d: d = onnx::Relu(attribute body)(x)"));
   Declare(*model.mutable_graph()->add_input(), "text", {1}, TensorProto::STRING);
   ExpectRefusal(Read(model).status(), {"input \"text\"", "type string"});
 }

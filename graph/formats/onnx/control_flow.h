@@ -1,0 +1,13 @@
+// The adapters of the ONNX ops that hold subgraphs.
+#pragma once
+
+#include "flatgrad/graph/formats/onnx/onnx_node.h"
+
+namespace flatgrad::onnx_format {
+
+void If(OnnxNode& node);
+void Loop(OnnxNode& node);
+void Scan(OnnxNode& node);
+void SequenceMap(OnnxNode& node);
+
+}  // namespace flatgrad::onnx_format
