@@ -87,6 +87,7 @@ double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, do
     case kLessEqual: return a <= b ? 1 : 0;
     case kSelect: return a != 0 ? b : c;
     case kPassIfGreater: return a > b ? c : 0;
+    case kShareOfWinner: return a < b ? 0 : a == b ? c / 2 : c;
     case kMulAdd: return std::fma(a, b, c);
     case kMovingAverage: return MovingAverage(a, b, c, dtype);
     case kAnd: case kOr: case kXor: case kShiftLeft: case kShiftRight: break;

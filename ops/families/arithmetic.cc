@@ -46,6 +46,20 @@ Expr ShareOfWinner(Expr x, Expr y, Expr upstream) {
   return Where(x < y, 0, Where(Equal(x, y), upstream * 0.5, upstream));
 }
 
+Expr FusedShareOfWinner(Expr x, Expr y, Expr upstream) {
+  return EmitElement(kShareOfWinner, {x, y, upstream});
+}
+
+template <auto kShare>
+Exprs MaximumBp(const Backward& b) {
+  return {kShare(b[0], b[1], b.upstream()), kShare(b[1], b[0], b.upstream())};
+}
+
+template <auto kShare>
+Exprs MinimumBp(const Backward& b) {
+  return {kShare(b[1], b[0], b.upstream()), kShare(b[0], b[1], b.upstream())};
+}
+
 void AddSumsAndProducts(OpRegistry& registry) {
   registry.Add({
       .name = "add",
@@ -227,11 +241,8 @@ void AddExtremes(OpRegistry& registry) {
       .inputs = {"x", "y"},
       .dtypes = kAllTypes,
       .expand = Elementwise<kMaximum>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{ShareOfWinner(b[0], b[1], b.upstream()),
-                         ShareOfWinner(b[1], b[0], b.upstream())};
-          },
+      .bp = MaximumBp<ShareOfWinner>,
+      .fast_bp = MaximumBp<FusedShareOfWinner>,
       .reference = [](Numbers x) { return std::fmax(x[0], x[1]); },
       .samples = {"[4,1] [19]", "[2]{1,1} [2]{1,0} kink <- [2]{0.5,1} [2]{0.5,0}"},
   });
@@ -241,11 +252,8 @@ void AddExtremes(OpRegistry& registry) {
       .inputs = {"x", "y"},
       .dtypes = kAllTypes,
       .expand = Elementwise<kMinimum>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{ShareOfWinner(b[1], b[0], b.upstream()),
-                         ShareOfWinner(b[0], b[1], b.upstream())};
-          },
+      .bp = MinimumBp<ShareOfWinner>,
+      .fast_bp = MinimumBp<FusedShareOfWinner>,
       .reference = [](Numbers x) { return std::fmin(x[0], x[1]); },
       .samples = {"[4,1] [19]", "[2]{1,1} [2]{1,0} kink <- [2]{0.5,0} [2]{0.5,1}"},
   });

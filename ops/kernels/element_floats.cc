@@ -78,6 +78,10 @@ struct Floats {
   static HWY_INLINE V PassIfGreater(D, V a, V b, V c) {
     return hn::IfThenElseZero(hn::Gt(a, b), c);
   }
+  static HWY_INLINE V ShareOfWinner(D d, V a, V b, V c) {
+    const V half = hn::Mul(c, hn::Set(d, T{0.5}));
+    return hn::IfThenZeroElse(hn::Lt(a, b), hn::IfThenElse(hn::Eq(a, b), half, c));
+  }
   static HWY_INLINE V MovingAverage(D d, V a, V b, V c) {
     constexpr T kSmallest = static_cast<T>(sizeof(T) == 4 ? 0x1p-100 : 0x1p-900);
     const V average = hn::MulAdd(c, hn::Sub(b, a), a);
@@ -134,6 +138,7 @@ struct Floats {
       case kChainTanh: return VectorLoop<T, ChainTanh>();
       case kChainSigmoid: return VectorLoop<T, ChainSigmoid>();
       case kPassIfGreater: return VectorLoop<T, PassIfGreater>();
+      case kShareOfWinner: return VectorLoop<T, ShareOfWinner>();
       case kMulAdd: return VectorLoop<T, MulAdd>();
       case kMovingAverage: return VectorLoop<T, MovingAverage>();
 #if HWY_NATIVE_FMA

@@ -77,6 +77,7 @@ enum class ElementOp : uint8_t {
   // Three operands.
   kSelect,         // a ? b : c, for a bool a and any dtype, 16-bit floats too.
   kPassIfGreater,  // a > b ? c : 0, for floats and integers.
+  kShareOfWinner,  // a < b ? 0 : a == b ? c / 2 : c, for floats.
   kMulAdd,         // a * b + c for floats, rounded once where the CPU can.
   kMovingAverage,  // a + c * (b - a) for floats, but 0 if that is under 2^-100 in size (2^-900 for
                    // float64), so that a decaying average never becomes a slow subnormal.

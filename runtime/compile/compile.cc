@@ -2,6 +2,7 @@
 
 #include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/compile/lower.h"
+#include "flatgrad/runtime/compile/memory_limit.h"
 #include "flatgrad/runtime/compile/place.h"
 #include "flatgrad/runtime/compile/schedule.h"
 #include "flatgrad/runtime/compile/verify.h"
@@ -11,18 +12,17 @@ namespace flatgrad::runtime {
 namespace {
 
 Plan BuildPlan(const Recipe& recipe, const Program& program, absl::Span<const Id> outputs,
-               const KnownValues& known) {
-  Plan plan = Lower(program, outputs, known);
-  plan.graph = recipe.graph;
-  Schedule(plan, ArenaThreads());
-  Place(plan);
-  OrRefuse(VerifyPlan(plan));
-  const int64_t needed = plan.arena_bytes + ArenaThreads() * plan.thread_scratch_bytes;
-  if (recipe.memory_limit > 0 && needed > recipe.memory_limit) {
-    RefuseWith(absl::StatusCode::kResourceExhausted,
-               absl::StrCat("the run needs ", needed, " bytes of working memory, but the limit is ",
-                            recipe.memory_limit));
+               const KnownValues& known, int64_t memory_limit = 0) {
+  Plan plan;
+  if (memory_limit > 0) {
+    plan = PlanWithin(memory_limit, *recipe.graph, program, outputs, known);
+  } else {
+    plan = Lower(program, outputs, known);
+    Schedule(plan, ArenaThreads());
+    Place(plan);
   }
+  plan.graph = recipe.graph;
+  OrRefuse(VerifyPlan(plan));
   return plan;
 }
 
@@ -92,7 +92,7 @@ Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCach
       FoldConstants(program, outputs, cache, [&](absl::Span<const Id> values) {
         return Evaluate(recipe, program, values, inputs, control);
       });
-  Plan plan = BuildPlan(recipe, program, outputs, known);
+  Plan plan = BuildPlan(recipe, program, outputs, known, recipe.memory_limit);
   plan.input_types = std::move(input_types);
   for (const ProgramBuilder::Guard& guard : builder.guards()) {
     const int index = InputIndex(program, guard.value);

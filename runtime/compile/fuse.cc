@@ -164,6 +164,7 @@ class Fusion {
         if (source == last) all_pass &= passes;
       });
     }
+    if (Recomputes(node) && (last < 0 || !Recomputes(last))) return;
     if (last >= 0 && all_pass && MergeInto(last, node)) return;
     if (group.size <= kMaxEarlyElements) {
       nodes_[node].anchor = last < 0 ? -1 : nodes_[last].anchor;
@@ -171,6 +172,12 @@ class Fusion {
                SharesOperand(nodes_[previous].group, group)) {
       MergeInto(previous, node);
     }
+  }
+
+  bool Recomputes(int node) const {
+    return std::ranges::any_of(nodes_[node].group.members, [&](const Member& member) {
+      return program_.lines[member.line].recomputes;
+    });
   }
 
   bool SharesOperand(const Group& first, const Group& second) const {

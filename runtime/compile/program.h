@@ -32,7 +32,8 @@ struct Program {
     ops::Instruction instruction;  // Never a view. Element-wise operands have the result's shape.
     Id first_result = 0;
     int result_count = 1;
-    int origin = -1;  // The graph's node that it came from; a backward one is a `_bp` node.
+    int origin = -1;          // The graph's node that it came from; a backward one is a `_bp` node.
+    bool recomputes = false;  // It repeats an earlier line to save memory, and must stay this late.
   };
 
   std::deque<Value> values;

@@ -27,10 +27,11 @@ struct Region {
 
   struct Op {
     enum Kind : uint8_t {
-      kLoad,     // Register `out` shows `port`, in place if it can.
-      kSplat,    // Register `out` shows the row at `splats[port]`.
-      kCompute,  // out = loop(a, b, c), written to `port` if there is one.
-      kReduce,   // Folds register `a` into `reductions[out]`.
+      kLoad,      // Register `out` shows `port`, in place if it can.
+      kSplat,     // Register `out` shows the row at `splats[port]`.
+      kCompute,   // out = loop(a, b, c), written to `port` if there is one.
+      kReduce,    // Folds register `a` into `reductions[out]`.
+      kPrefetch,  // Asks for what `port` will show in a later tile.
     };
     Kind kind;
     uint8_t element_bytes;
@@ -64,7 +65,7 @@ struct Region {
   int64_t tile_elements = 0;
   int column_multiple = 0;
   bool transposes = false;  // Some port runs along the rows, so tiles should be square.
-  bool streams = false;     // The tensors are too large for the cache.
+  bool folds_rows = false;  // Some reduction runs down the columns, so tiles should be tall.
 
   // Parts are ranges of one axis. They depend on shapes alone, and so do the sums.
   int split_axis = 0;

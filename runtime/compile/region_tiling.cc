@@ -9,7 +9,7 @@
 namespace flatgrad::runtime {
 namespace {
 
-constexpr int64_t kRegisterFileBytes = 16 << 10;  // Half of the smallest L1 cache that we meet.
+constexpr int64_t kRegisterFileBytes = 24 << 10;  // Most of the smallest L1 cache that we meet.
 constexpr int64_t kMaxTileElements = 1024;
 constexpr double kPartNs = 3000;  // Well above the 100 ns that it takes to start a part.
 constexpr int64_t kMaxParts = 128;
@@ -64,6 +64,27 @@ void ChooseParts(Region& region, const std::vector<Ints>& strides) {
   }
 }
 
+// A tile's ops touch memory in bursts, which the hardware's prefetchers do not get ahead of. Spread
+// among the ops, prefetches let the next tile arrive while this one computes.
+void AddPrefetches(Region& region) {
+  std::vector<Region::Op> prefetches;
+  for (const Region::Op& op : region.ops) {
+    if ((op.kind != Region::Op::kLoad && op.kind != Region::Op::kCompute) || op.port < 0) continue;
+    const Region::Port& port = region.ports[op.port];
+    if (port.column_stride != 1 || (port.row_stride == 0 && region.sizes.end()[-2] > 1)) continue;
+    prefetches.push_back(
+        {.kind = Region::Op::kPrefetch, .element_bytes = op.element_bytes, .port = op.port});
+  }
+  std::vector<Region::Op> ops;
+  size_t placed = 0;
+  for (size_t index = 0; index < region.ops.size(); ++index) {
+    ops.push_back(region.ops[index]);
+    while (placed * region.ops.size() < (index + 1) * prefetches.size())
+      ops.push_back(prefetches[placed++]);
+  }
+  region.ops = std::move(ops);
+}
+
 }  // namespace
 
 void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_parts) {
@@ -91,7 +112,6 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
     bytes += distinct;
   }
   region.cost_ns += static_cast<double>(bytes) / kCacheBytesPerNs;
-  region.streams = bytes >= kStreamingBytes && epilogue_parts == 0;
 
   if (epilogue_parts == 0) {
     ChooseRowAxis(region, strides);
@@ -114,6 +134,10 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
     port.row_stride = port.outer_strides[region.sizes.size() - 2];
     port.outer_strides.resize(region.sizes.size() - 2);
   }
+  region.folds_rows = std::ranges::any_of(region.reductions, [&](const Region::Reduction& each) {
+    return region.ports[each.port].row_stride == 0 && region.ports[each.port].column_stride != 0;
+  });
+  if (bytes >= kStreamingBytes && epilogue_parts == 0 && !region.transposes) AddPrefetches(region);
 }
 
 }  // namespace flatgrad::runtime

@@ -22,6 +22,8 @@ bool IsPowerOfTwo(double value) {
   return std::frexp(std::fabs(value), &exponent) == 0.5 && std::abs(exponent) < 100;
 }
 
+bool IsPlusZero(std::optional<double> value) { return value == 0.0 && !std::signbit(*value); }
+
 }  // namespace
 
 Id ProgramBuilder::Element(ElementOp op, Ids operands) {
@@ -68,10 +70,21 @@ std::optional<Id> ProgramBuilder::ApplyIdentities(const ops::Instruction& instru
   }
   const std::optional<double> first = Uniform(in[0]);
   const std::optional<double> second = in.size() > 1 ? Uniform(in[1]) : std::nullopt;
+  // The operands of the op that makes a value, if it is that op's very result.
+  const auto made_by = [&](Id value, ElementOp op) -> const Ids* {
+    const ops::Instruction& maker = program_.LineOf(value).instruction;
+    const bool fits = at(value).root == value && maker.form == Form::kElement;
+    return fits && maker.element_op() == op ? &maker.inputs : nullptr;
+  };
   switch (instruction.element_op()) {
     case kNeg:
-      if (direct && source.form == Form::kElement && source.element_op() == kNeg)
-        return source.inputs[0];
+      if (const Ids* negated = made_by(in[0], kNeg)) return negated->front();
+      break;
+    case kAdd:
+      for (const int side : {1, 0}) {
+        const Ids* negated = made_by(in[side], kNeg);
+        if (negated != nullptr) return Element(kSubtract, {in[1 - side], negated->front()});
+      }
       break;
     case kMultiply:
       if (first == 1.0) return in[1];
@@ -88,6 +101,11 @@ std::optional<Id> ProgramBuilder::ApplyIdentities(const ops::Instruction& instru
       break;
     case kSelect:
       if (first) return *first != 0 ? in[1] : in[2];
+      if (const Ids* less = made_by(in[0], kLess); less != nullptr && type.dtype == kFloat32 &&
+                                                   TypeOf(less->front()).dtype == kFloat32 &&
+                                                   IsPlusZero(Uniform(in[2]))) {
+        return Element(kPassIfGreater, {(*less)[1], (*less)[0], in[1]});
+      }
       break;
     default:
       break;

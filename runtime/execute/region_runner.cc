@@ -1,6 +1,7 @@
 #include "flatgrad/runtime/execute/region_runner.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "flatgrad/graph/memory.h"
@@ -16,6 +17,8 @@ using Port = Region::Port;
 
 constexpr int64_t kAccumulatorBytes = 8;
 constexpr int64_t kAccumulatorGrain = 16384;  // About 10 us of starting or finishing.
+constexpr int64_t kBandRows = 96;             // Of odd width: their ends follow while in cache.
+constexpr int64_t kLeadBytes = 512;           // The least that a prefetch runs ahead.
 
 // One tile. The loops have no tails, so a tile whose rows are not whole vectors is `packed`: its
 // elements follow one another in the registers, padded with copies of the last.
@@ -66,29 +69,46 @@ class RegionRunner::Pass {
 
   void RunBlock(const Block& block) const {
     const int64_t row_end = block.row + block.rows;
-    const int64_t end = block.column + block.columns;
     if (block.columns > kMaxTileColumns && !region_.transposes &&
-        (block.rows == 1 || block.columns >= region_.tile_elements)) {
-      for (int64_t row = block.row; row < row_end; ++row) RunLongRow(row, block.column, end);
+        (block.rows == 1 || (block.columns >= region_.tile_elements && !region_.folds_rows))) {
+      for (int64_t row = block.row; row < row_end; ++row) {
+        RunLongRow(row, block.column, block.column + block.columns);
+      }
       return;
     }
-    const int64_t width =
-        std::min(block.columns, region_.transposes ? region_.tile_elements / 16 : kMaxTileColumns);
-    int64_t height = region_.tile_elements / width;
-    if (width % region_.column_multiple != 0 && height > kFoldColumns)
-      height -= height % kFoldColumns;
-    for (int64_t row = block.row; row < row_end; row += height) {
-      for (int64_t column = block.column; column < end;) {
-        int64_t columns = std::min(width, end - column);
-        if (columns > kFoldColumns && height > 1 && block.rows > 1)
-          columns -= columns % region_.column_multiple;
-        RunTile(row, column, std::min(height, row_end - row), columns, /*folded=*/false);
-        column += columns;
-      }
+    const int64_t rest = block.columns & (region_.column_multiple - 1);
+    if (rest == 0 || block.columns < kFoldColumns || block.rows == 1) return RunStrip(block);
+    // Whole vectors run in place. What is left of the rows is packed, many rows at a time.
+    for (int64_t row = block.row; row < row_end; row += kBandRows) {
+      const int64_t rows = std::min(kBandRows, row_end - row);
+      RunStrip({row, rows, block.column, block.columns - rest});
+      RunStrip({row, rows, block.column + block.columns - rest, rest});
     }
   }
 
  private:
+  void RunStrip(const Block& block) const {
+    const int64_t lanes = region_.column_multiple;
+    if (block.columns <= kFoldColumns && block.rows * block.columns <= region_.tile_elements) {
+      return RunTile(block.row, block.column, block.rows, block.columns, /*folded=*/false);
+    }
+    const int64_t least_rows = region_.transposes ? 16 : region_.folds_rows ? 4 : 1;
+    const int64_t widest = std::min(kMaxTileColumns, region_.tile_elements / least_rows);
+    const int64_t width = std::min(
+        block.columns,
+        RoundUp(DivideRoundingUp(block.columns, DivideRoundingUp(block.columns, widest)), lanes));
+    int64_t height = region_.tile_elements / width;
+    // A packed tile of whole vectors needs no padding, and so no copy of a dense port.
+    const int64_t whole_rows = lanes / std::min(lanes, width & -width);
+    if (height > whole_rows) height &= -whole_rows;
+    for (int64_t row = 0; row < block.rows; row += height) {
+      for (int64_t column = 0; column < block.columns; column += width) {
+        RunTile(block.row + row, block.column + column, std::min(height, block.rows - row),
+                std::min(width, block.columns - column), /*folded=*/false);
+      }
+    }
+  }
+
   void RunLongRow(int64_t row, int64_t column, int64_t end) const {
     while (end - column >= kFoldColumns) {
       const int64_t rows = std::min(region_.tile_elements, end - column) / kFoldColumns;
@@ -103,19 +123,26 @@ class RegionRunner::Pass {
     Cut cut{row, column, rows, columns, folded, (columns & (lanes - 1)) != 0, rows, columns, 0};
     if (cut.packed) {
       const int64_t count = rows * columns;
-      cut.loop_columns = count <= kMaxTileColumns ? (count + lanes - 1) & -lanes : kFoldColumns;
-      cut.loop_rows = count <= kMaxTileColumns ? 1 : DivideRoundingUp(count, kFoldColumns);
-      cut.padding = cut.loop_rows * cut.loop_columns - count;
+      const int64_t padded = (count + lanes - 1) & -lanes;
+      cut.loop_columns =
+          count <= kMaxTileColumns ? padded : std::min(kFoldColumns, padded & -padded);
+      cut.loop_rows =
+          count <= kMaxTileColumns ? 1 : padded >> std::countr_zero<uint64_t>(cut.loop_columns);
+      cut.padding = padded - count;
     }
     for (const Op& op : region_.ops) {
-      if (op.kind == Op::kCompute) {
-        Compute(op, cut);
+      if (op.kind == Op::kCompute && op.port < 0) [[likely]] {
+        Apply(op, InRegister(op, cut), cut);
+      } else if (op.kind == Op::kCompute) {
+        ComputeAndStore(op, cut);
       } else if (op.kind == Op::kLoad) {
         Load(op, cut);
       } else if (op.kind == Op::kSplat) {
         tiles_[op.out] = {const_cast<std::byte*>(region_.splats.data()) + op.port, 0};
-      } else {
+      } else if (op.kind == Op::kReduce) {
         Reduce(op, cut);
+      } else {
+        Prefetch(op, cut);
       }
     }
   }
@@ -159,20 +186,33 @@ class RegionRunner::Pass {
     }
   }
 
-  void Compute(const Op& op, const Cut& cut) const {
-    const Port* port = op.port >= 0 ? &region_.ports[op.port] : nullptr;
-    const bool direct = port != nullptr && cut.Direct(*port);
-    const Tile out = direct ? InMemory(op, cut) : InRegister(op, cut);
+  // The next tile lies to the right, or below if this one spans the rows.
+  void Prefetch(const Op& op, const Cut& cut) const {
+    const int64_t step = cut.RowStride(region_.ports[op.port]) * op.element_bytes;
+    const int64_t bytes = cut.columns * op.element_bytes;
+    const bool below = cut.folded || cut.columns + region_.column_multiple > region_.sizes.back();
+    const std::byte* next =
+        Memory(op, cut) + (below ? cut.rows * step : std::max(bytes, kLeadBytes));
+    for (int64_t row = 0; row < cut.rows; ++row, next += step) {
+      for (int64_t at = 0; at < bytes; at += kAlignmentBytes) __builtin_prefetch(next + at, 0, 2);
+    }
+  }
+
+  [[gnu::always_inline]] void Apply(const Op& op, const Tile out, const Cut& cut) const {
     try {
       op.loop(out, tiles_[op.a], tiles_[op.b], tiles_[op.c], cut.loop_rows, cut.loop_columns);
     } catch (const Refusal& refusal) {
       throw OpRefusal{op.origin, refusal.status};
     }
     tiles_[op.out] = out;
-    if (port != nullptr && !direct) {
-      port->copy(Memory(op, cut), {cut.RowStride(*port), port->column_stride}, out.data,
-                 {cut.columns, 1}, cut.rows, cut.columns);
-    }
+  }
+
+  void ComputeAndStore(const Op& op, const Cut& cut) const {
+    const Port& port = region_.ports[op.port];
+    if (cut.Direct(port)) return Apply(op, InMemory(op, cut), cut);
+    Apply(op, InRegister(op, cut), cut);
+    port.copy(Memory(op, cut), {cut.RowStride(port), port.column_stride}, tiles_[op.out].data,
+              {cut.columns, 1}, cut.rows, cut.columns);
   }
 
   void Reduce(const Op& op, const Cut& cut) const {

@@ -294,6 +294,7 @@ std::optional<T> FloatAnswer(ElementOp op, T a, T b, T c, bool fused) {
     case kLess: return a < b;
     case kLessEqual: return a <= b;
     case kPassIfGreater: return a > b ? c : 0;
+    case kShareOfWinner: return a < b ? 0 : a == b ? c / 2 : c;
     case kMulAdd: return mul_add(a, b, c);
     case kMovingAverage: {
       const T average = mul_add(c, b - a, a);
