@@ -3,6 +3,7 @@
 
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/option_reader.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/value_names.h"
 
@@ -141,6 +142,8 @@ ExtendedRequest AskForGradients(Graph graph, const Question& question, const Nam
     }
   }
   runtime::Request& request = extended.request;
+  // Without inputs, the graph is for the caller to keep, and stays as written.
+  if (inputs != nullptr) runtime::Recognise(graph, ends, wrt);
   request = runtime::RequestGradients(std::move(graph), seeds, wrt, {}, nullptr);
   for (size_t index = 0; question.with_loss && index < ends.size(); ++index) {
     Require(std::ranges::count(wrt, ends[index]) == 0, Quoted(end_names[index]),

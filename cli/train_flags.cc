@@ -24,7 +24,7 @@ void TrainFlags::Declare(Flags& flags) {
   flags.Switch("--no-training-mode", inference_mode_, "They act as in inference");
   flags.Excludes("--training-mode", "--no-training-mode");
   flags.Size("--memory-limit", options_.memory_limit,
-             "Bound a step's intermediate values, as 512M or 2G");
+             "Bound a step's tensors, as 512M or 2G, by recomputing what does not fit");
   DeclareOptimizer(flags);
   DeclareRecords(flags);
 }

@@ -49,7 +49,7 @@ HWY_INLINE void CompareFloatsRow(int64_t columns, uint8_t* out, const float* a, 
 template <ElementOp kOp, typename T>
 constexpr ElementLoop CompareLoop() {
   if constexpr (std::is_same_v<T, float>) {
-    return RowLoop<CompareFloatsRow<kOp>>;
+    return CheapRowLoop<CompareFloatsRow<kOp>>;
   } else if constexpr (std::is_integral_v<T> && (kOp == kEqual || kOp == kNotEqual)) {
     return PlainLoop<Compare<kOp, std::make_unsigned_t<T>>>();
   } else {
@@ -77,7 +77,7 @@ ElementLoop SelectLoop(int element_bytes) {
   switch (element_bytes) {
     case 1: return PlainLoop<Select<uint8_t>>();
     case 2: return PlainLoop<Select<uint16_t>>();
-    case 4: return RowLoop<SelectWordsRow>;
+    case 4: return CheapRowLoop<SelectWordsRow>;
     default: return PlainLoop<Select<uint64_t>>();
   }
 }

@@ -8,6 +8,7 @@
 
 #include "flatgrad/graph/random.h"
 #include "flatgrad/runtime/debug/checks.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/value_names.h"
 
@@ -195,6 +196,7 @@ Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities) 
     seeds[index].upstream =
         graph.AppendLeaf(LeafKind::kInput, "upstream", problem.upstreams[index]);
   }
+  if (quantities.front().gradient) runtime::Recognise(graph, problem.ends, ids);
   runtime::BoundRequest bound(
       quantities.front().gradient
           ? runtime::RequestGradients(std::move(graph), seeds, ids, {}, nullptr)

@@ -20,7 +20,7 @@ class Session {
   // `variables` are parameters or constants that are fed on every run, like inputs. All others keep
   // their stored values, and whatever follows from those alone is computed once. Refuses unknown
   // ops and attributes among the nodes that the outputs need. `memory_limit`, if
-  // not 0, bounds the bytes of one run's intermediate values and scratch.
+  // not 0, bounds the bytes of all of one run's tensors (compile/memory_limit.h).
   static absl::StatusOr<std::unique_ptr<Session>> Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
                                                          absl::Span<const ValueId> variables = {},

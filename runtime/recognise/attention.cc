@@ -10,7 +10,7 @@ namespace {
 
 using ops::Expr;
 
-// Recognise has seen to it that no gradient is wanted for a constant.
+// For a value that does not vary. A partner traces every operand, which would hide the number.
 std::optional<double> NumberIn(Expr x) { return x.tracer().Wrap(x.value()).Uniform(); }
 
 // A value that may be another times a number, or over one.
@@ -19,15 +19,16 @@ struct Scaled {
   ValueId left = kNoValue;  // The operands of the product or quotient, if it is one.
   ValueId right = kNoValue;
   bool divides = false;
+  bool left_varies = true;
+  bool right_varies = true;
 
   // The value without its number, which joins `scale`.
   Expr Split(const Values& values, double& scale) const {
     const Expr whole = values.at(value);
-    if (left == kNoValue) return whole;
-    Expr x = values.at(left);
-    Expr factor = values.at(right);
-    if (!divides && NumberIn(x)) std::swap(x, factor);
-    const std::optional<double> number = NumberIn(factor);
+    const bool swaps = !divides && !left_varies && NumberIn(values.at(left));
+    if (!swaps && right_varies) return whole;
+    const Expr x = values.at(swaps ? right : left);
+    const std::optional<double> number = NumberIn(values.at(swaps ? left : right));
     if (!number || x.type() != whole.type()) return whole;
     scale *= divides ? 1 / *number : *number;
     return x;
@@ -38,7 +39,9 @@ Scaled TakeScaled(Match& match, ValueId value) {
   const Node* quotient = match.TakeUnshared(value, {"divide"}, 2);
   const Node* node = quotient != nullptr ? quotient : match.TakeUnshared(value, {"multiply"}, 2);
   if (node == nullptr) return {value};
-  return {value, node->inputs[0], node->inputs[1], quotient != nullptr};
+  const ValueId left = node->inputs[0];
+  const ValueId right = node->inputs[1];
+  return {value, left, right, quotient != nullptr, match.Varies(left), match.Varies(right)};
 }
 
 struct Attention {
@@ -94,7 +97,9 @@ struct Attention {
       const Node* is_nan = match.Take(where->inputs[0], {"isnan"});
       zero = where->inputs[1];
       softmax = where->inputs[2];
-      if (is_nan == nullptr || is_nan->inputs[0] != softmax || zero == kNoValue) return false;
+      if (is_nan == nullptr || is_nan->inputs[0] != softmax || zero == kNoValue ||
+          match.Varies(zero))
+        return false;
     }
     const Node* node = match.Take(softmax, {"softmax"});
     const Attr given = node != nullptr ? AttrOr(*node, "axis", -1) : Attr(false);

@@ -11,20 +11,25 @@
 
 namespace flatgrad::runtime {
 
+// What is known of each value of a graph.
+struct Facts {
+  Walk walk;
+  std::vector<int> readers;
+  std::vector<bool> varies;                    // A wanted gradient may flow through it.
+  std::vector<std::optional<double>> numbers;  // If it is a stored scalar that does not.
+};
+
 // The pieces that one attempt at a pattern has gathered, from its last node backwards.
 class Match {
  public:
-  // `numbers` has, for each value, the number that it is if it is a stored scalar.
-  Match(const Walk& walk, const std::vector<int>& readers,
-        const std::vector<std::optional<double>>& numbers)
-      : walk_(walk), readers_(readers), numbers_(numbers) {}
+  explicit Match(const Facts& facts) : facts_(facts) {}
 
   // The node that makes `value`, which becomes a piece, if its op is among `names` and it has at
   // least `operands` operands.
   const Node* Take(ValueId value, Walk::Ops names, size_t operands = 1);
   // The same, only if nothing else reads the value.
   const Node* TakeUnshared(ValueId value, Walk::Ops names, size_t operands = 1) {
-    return readers_[value] == 1 ? Take(value, names, operands) : nullptr;
+    return facts_.readers[value] == 1 ? Take(value, names, operands) : nullptr;
   }
   // Whether `attempt` succeeds. If not, the pieces that it took are given back.
   bool Try(absl::FunctionRef<bool()> attempt);
@@ -32,14 +37,13 @@ class Match {
   bool TakeEitherWay(ValueId value, absl::string_view op,
                      absl::FunctionRef<bool(ValueId, ValueId)> attempt);
 
-  std::optional<double> Number(ValueId value) const { return numbers_[value]; }
+  std::optional<double> Number(ValueId value) const { return facts_.numbers[value]; }
+  bool Varies(ValueId value) const { return facts_.varies[value]; }
 
   const std::vector<int>& pieces() const { return pieces_; }  // Nodes, perhaps more than once.
 
  private:
-  const Walk& walk_;
-  const std::vector<int>& readers_;
-  const std::vector<std::optional<double>>& numbers_;
+  const Facts& facts_;
   std::vector<int> pieces_;
 };
 

@@ -100,28 +100,46 @@ Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>
   return closed ? found : Found();
 }
 
-// Asking for a shape does not count, since it reads no element.
-std::vector<int> CountReaders(const Graph& graph, absl::Span<const ValueId> results) {
-  std::vector<int> readers(graph.value_count());
+Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
+              absl::Span<const ValueId> wrt) {
+  const size_t count = graph.value_count();
+  Facts facts{Walk(graph), std::vector<int>(count), std::vector<bool>(count),
+              std::vector<std::optional<double>>(count)};
+  for (const auto kept : {results, wrt, absl::MakeConstSpan(graph.outputs)}) {
+    for (const ValueId value : kept) ++facts.readers[value];
+  }
+  for (const ValueId value : wrt) facts.varies[value] = true;
   for (const Node& node : graph.nodes) {
+    // Asking for a shape reads no element.
+    if (node.op == "shape_of" && graph.FindFunction(node.op) == nullptr) continue;
+    bool varies = false;
     for (const ValueId input : node.inputs) {
-      if (input != kNoValue && node.op != "shape_of") ++readers[input];
+      if (input == kNoValue) continue;
+      ++facts.readers[input];
+      varies |= facts.varies[input];
+    }
+    for (const ValueId output : node.outputs) {
+      if (varies && output != kNoValue) facts.varies[output] = true;
     }
   }
-  for (const ValueId value : graph.outputs) ++readers[value];
-  for (const ValueId value : results) ++readers[value];
-  return readers;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kConstant && leaf.data && leaf.data.size() == 1 &&
+        !facts.varies[leaf.value]) {
+      facts.numbers[leaf.value] = leaf.data.DoubleAt(0);
+    }
+  }
+  return facts;
 }
 
 }  // namespace
 
 const Node* Match::Take(ValueId value, Walk::Ops names, size_t operands) {
-  const Node* node = walk_.MadeBy(value, names);
+  const Node* node = facts_.walk.MadeBy(value, names);
   if (node == nullptr || node->outputs.size() != 1 || node->inputs.size() < operands ||
       node->inputs[operands - 1] == kNoValue) {
     return nullptr;
   }
-  pieces_.push_back(walk_.IndexOf(value));
+  pieces_.push_back(facts_.walk.IndexOf(value));
   return node;
 }
 
@@ -142,19 +160,7 @@ bool Match::TakeEitherWay(ValueId value, absl::string_view op,
 }
 
 void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt) {
-  const Walk walk(graph);
-  // A fusion reads numbers off values that follow from constants, and no gradient would reach
-  // those.
-  if (std::ranges::any_of(wrt, [&](ValueId value) { return walk.IndexOf(value) >= 0; })) return;
-  const std::vector<int> readers = CountReaders(graph, results);
-  std::vector<std::optional<double>> numbers(graph.value_count());
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kConstant && leaf.data && leaf.data.size() == 1) {
-      numbers[leaf.value] = leaf.data.DoubleAt(0);
-    }
-  }
-  for (const ValueId value : wrt) numbers[value].reset();
-
+  const Facts facts = FactsOf(graph, results, wrt);
   auto owner = std::make_shared<PatternOps>(graph.custom_ops);
   std::vector<bool> taken(graph.nodes.size());
   // Backwards, so that a norm is met with its scale and bias.
@@ -162,9 +168,9 @@ void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const
     Node& node = graph.nodes[index];
     if (taken[index] || node.outputs.size() != 1 || node.outputs[0] == kNoValue) continue;
     for (const Pattern& pattern : kPatterns) {
-      Match match(walk, readers, numbers);
+      Match match(facts);
       Fusion fusion = pattern.match(match, node.outputs[0]);
-      Found found = fusion ? Gather(graph, match.pieces(), readers) : Found();
+      Found found = fusion ? Gather(graph, match.pieces(), facts.readers) : Found();
       if (found.pieces.empty()) continue;
       for (const int piece : match.pieces()) taken[piece] = true;
       node = {node.name,

@@ -69,7 +69,7 @@ struct TrainOptions {
   int64_t checkpoint_steps = 0;   // and every so many steps
   double checkpoint_seconds = 0;  // or seconds, unless these are 0.
 
-  int64_t memory_limit = 0;  // If not 0, bounds the bytes of a step's intermediate values.
+  int64_t memory_limit = 0;  // If not 0, bounds the bytes of all of a step's tensors.
 
   // The processes that share each batch. All give the same graph, data and options, and get the
   // same result. Only rank 0 reads and writes the paths above.

@@ -1,4 +1,5 @@
 #include "flatgrad/runtime/train/trainer.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 
 #include <cmath>
 #include <cstring>
@@ -32,6 +33,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
       graph_(std::make_shared<Graph>(pass_.training)) {
   const std::vector<Seed> seeds =
       SeedsFor(pass_.parts ? std::vector{pass_.parts->total} : pass_.losses);
+  Recognise(*graph_, pass_.losses, pass_.weights);
   std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
   std::vector<Update> sums;
   if (pass_.parts) gradients = AppendJoinedGradients(gradients, sums);

@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/compile/plan.h"
 #include "flatgrad/runtime/execute/session.h"
 #include "flatgrad/runtime/reference.h"
@@ -66,9 +67,6 @@ class Recognition : public ::testing::Test {
     return names;
   }
 
-  GraphBuilder builder_;
-
- private:
   std::vector<std::string> Compare(const Graph& pieces, const Graph& fused) {
     const std::vector<Tensor> want =
         OrRefuse(runtime::EvaluateReference(pieces, fed_, pieces.outputs));
@@ -89,6 +87,7 @@ class Recognition : public ::testing::Test {
     return names;
   }
 
+  GraphBuilder builder_;
   NamedTensors fed_;
   int numbers_ = 0;
 };
@@ -125,6 +124,19 @@ TEST_F(Recognition, AQueryThatSeesNothingStaysNan) {
 TEST_F(Recognition, ATrainedTemperatureGetsItsGradient) {
   EXPECT_THAT(Run({Attend(Apply("multiply", {Scores(), Input("temperature", {})}))}),
               Not(Contains("kernel attention")));
+}
+
+TEST_F(Recognition, AStoredTemperatureGetsItsGradientWhenAsked) {
+  builder_.Output(Attend(Apply("divide", {Scores(), Number(1.5)})));
+  Graph pieces = Built(std::move(builder_));
+  Graph fused = pieces;
+  const ValueId temperature = pieces.Find("number0");
+  runtime::Recognise(fused, {}, {temperature});
+  for (Graph* graph : {&pieces, &fused}) {
+    graph->outputs =
+        runtime::AppendGradients(*graph, runtime::SeedsFor(graph->outputs), {temperature});
+  }
+  EXPECT_THAT(Compare(pieces, fused), Not(Contains("kernel attention")));
 }
 
 TEST_F(Recognition, ASoftmaxOverQueriesIsNoAttention) {
