@@ -23,15 +23,14 @@ bool Program::ShowsWholeRoot(Id value) const {
           view.strides == CanonicalDenseStrides(view.type.shape));
 }
 
-size_t ProgramBuilder::LineKey::operator()(int line) const {
-  const ops::Instruction& instruction = program->lines[line].instruction;
-  return absl::HashOf(instruction.form, instruction.code, instruction.primitive, instruction.inputs,
-                      instruction.ints);
+size_t ProgramBuilder::LineKey::operator()(HashedLine entry) const {
+  return absl::HashOf(entry.hash);
 }
 
-bool ProgramBuilder::LineKey::operator()(int a, int b) const {
-  const Program::Line& first = program->lines[a];
-  const Program::Line& second = program->lines[b];
+bool ProgramBuilder::LineKey::operator()(HashedLine a, HashedLine b) const {
+  if (a.hash != b.hash) return false;
+  const Program::Line& first = program->lines[a.line];
+  const Program::Line& second = program->lines[b.line];
   if (first.instruction != second.instruction || first.result_count != second.result_count)
     return false;
   for (int i = 0; i < first.result_count; ++i) {
@@ -55,13 +54,16 @@ Ids ProgramBuilder::AddLine(ops::Instruction instruction, absl::Span<const Tenso
   const bool constant =
       instruction.form != Form::kInput &&
       std::ranges::all_of(instruction.inputs, [&](Id x) { return IsConstant(x); });
+  const auto hash =
+      static_cast<uint32_t>(absl::HashOf(instruction.form, instruction.code, instruction.primitive,
+                                         instruction.inputs, instruction.ints));
   program_.lines.push_back(
       {std::move(instruction), first, static_cast<int>(results.size()), origin_});
   for (const TensorType& type : results) {
     program_.values.push_back({type, CanonicalDenseStrides(type.shape), 0,
                                static_cast<Id>(program_.values.size()), line, constant});
   }
-  const int kept = *lines_.insert(line).first;
+  const int kept = lines_.insert({line, hash}).first->line;
   if (kept != line) {
     program_.lines.pop_back();
     program_.values.resize(first);

@@ -58,10 +58,14 @@ class ProgramBuilder final : public ops::Emitter {
     Ints ends;
   };
   // Lines and views are kept in sets of their own indices, which hash what they stand for.
+  struct HashedLine {
+    int line;
+    uint32_t hash;  // Kept here, so that a growing set need not visit every line again.
+  };
   struct LineKey {
     const Program* program;
-    size_t operator()(int line) const;
-    bool operator()(int a, int b) const;
+    size_t operator()(HashedLine entry) const;
+    bool operator()(HashedLine a, HashedLine b) const;
   };
   struct ViewKey {
     const Program* program;
@@ -100,7 +104,7 @@ class ProgramBuilder final : public ops::Emitter {
   Program program_;
   int origin_ = -1;
   std::vector<Guard> guards_;
-  absl::flat_hash_set<int, LineKey, LineKey> lines_;
+  absl::flat_hash_set<HashedLine, LineKey, LineKey> lines_;
   absl::flat_hash_set<Id, ViewKey, ViewKey> views_;
   absl::flat_hash_map<std::string, Id> small_constants_;
   absl::flat_hash_map<Id, std::unique_ptr<Pieces>> pieces_;

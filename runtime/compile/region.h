@@ -15,6 +15,9 @@ inline constexpr int64_t kMaxTileColumns = 256;
 // A long run of elements is folded into rows of this width.
 inline constexpr int64_t kFoldColumns = 64;
 
+// A long burst of prefetches would stall, so those for one port of one tile come in pieces.
+inline constexpr int kPrefetchPieces = 4;
+
 struct Region {
   // A tensor in memory, as the iteration space walks over it.
   struct Port {
@@ -31,7 +34,7 @@ struct Region {
       kSplat,     // Register `out` shows the row at `splats[port]`.
       kCompute,   // out = loop(a, b, c), written to `port` if there is one.
       kReduce,    // Folds register `a` into `reductions[out]`.
-      kPrefetch,  // Asks for what `port` will show in a later tile.
+      kPrefetch,  // Asks for piece `a` of what `port` will show in a later tile.
     };
     Kind kind;
     uint8_t element_bytes;

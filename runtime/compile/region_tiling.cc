@@ -72,8 +72,12 @@ void AddPrefetches(Region& region) {
     if ((op.kind != Region::Op::kLoad && op.kind != Region::Op::kCompute) || op.port < 0) continue;
     const Region::Port& port = region.ports[op.port];
     if (port.column_stride != 1 || (port.row_stride == 0 && region.sizes.end()[-2] > 1)) continue;
-    prefetches.push_back(
-        {.kind = Region::Op::kPrefetch, .element_bytes = op.element_bytes, .port = op.port});
+    for (int piece = 0; piece < kPrefetchPieces; ++piece) {
+      prefetches.push_back({.kind = Region::Op::kPrefetch,
+                            .element_bytes = op.element_bytes,
+                            .a = piece,
+                            .port = op.port});
+    }
   }
   std::vector<Region::Op> ops;
   size_t placed = 0;

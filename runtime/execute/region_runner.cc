@@ -193,8 +193,10 @@ class RegionRunner::Pass {
     const bool below = cut.folded || cut.columns + region_.column_multiple > region_.sizes.back();
     const std::byte* next =
         Memory(op, cut) + (below ? cut.rows * step : std::max(bytes, kLeadBytes));
-    for (int64_t row = 0; row < cut.rows; ++row, next += step) {
-      for (int64_t at = 0; at < bytes; at += kAlignmentBytes) __builtin_prefetch(next + at, 0, 2);
+    const int64_t end = cut.rows * (op.a + 1) / kPrefetchPieces;
+    for (int64_t row = cut.rows * op.a / kPrefetchPieces; row < end; ++row) {
+      for (int64_t at = 0; at < bytes; at += kAlignmentBytes)
+        __builtin_prefetch(next + row * step + at, 0, 2);
     }
   }
 
