@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kMaxEarlyElements = 4096;
 // Neighbours that only share an operand are merged from this size, where it has left the L1 cache.
 constexpr int64_t kMinSharedElements = 16384;
+// Element operations, some 10 us of them. More would wait for a kernel that stays on one thread,
+// and keep it from running beside its siblings.
+constexpr int64_t kMaxSerialEpilogue = 128 << 10;
 
 void AddCuts(const Walk& walk, Ints& cuts) {
   int64_t inner = 1;
@@ -200,6 +203,7 @@ class Fusion {
     const Shape& shape = program_.values[program_.lines[line].first_result].type.shape;
     const int64_t parts = epilogue_parts_(line);
     if (parts == 0 || shape.empty()) return false;
+    if (parts == 1 && std::ssize(region.members) * region.size > kMaxSerialEpilogue) return false;
     if (!region.cuts.empty() && region.cuts != Ints{shape.back()}) return false;
     return std::ranges::all_of(region.members, [&](const Member& member) {
       const Program::Line& source = program_.lines[member.line];
