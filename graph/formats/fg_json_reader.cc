@@ -96,6 +96,10 @@ std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
   if (absl::StrContains(cause, "illegal character in string")) {
     return " A closing quote is missing, or the file is cut short.";
   }
+  if (absl::StrContains(cause, "enum values")) return " A number is needed here.";
+  if (absl::StrContains(cause, "'float constant' to value")) {
+    return " Write a whole number here, with no point.";
+  }
   if (absl::StrContains(cause, "'[' to value")) return " List the elements flat, in row order.";
   if (!absl::ConsumePrefix(&cause, "unknown field: ")) return "";
   std::vector<absl::string_view> known;

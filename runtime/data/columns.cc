@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/runtime/value_names.h"
@@ -65,9 +67,8 @@ NamedTable::NamedTable(const Source& source, const DataOptions& options,
     : path_(source.path), table_(OpenTable(source, options, ColumnsOf(preparation, inputs))) {
   const size_t width = table_.columns().size();
   const std::vector<std::string> expected = ColumnsOf(preparation, inputs);
-  const bool by_place = !table_.has_header() ||
-                        (!preparation.header.empty() &&
-                         preparation.header.back() == absl::StrCat(preparation.header.size()));
+  const auto is_unnamed = [](const std::string& name) { return absl::StartsWith(name, "#"); };
+  const bool by_place = !table_.has_header() || std::ranges::all_of(preparation.header, is_unnamed);
   for (size_t index = 0; index < width; ++index) {
     std::string name = table_.columns()[index].name;
     if (by_place && width == expected.size()) {
@@ -75,7 +76,7 @@ NamedTable::NamedTable(const Source& source, const DataOptions& options,
     } else if (by_place && width == preparation.header.size()) {
       name = preparation.header[index];
     }
-    if (name.empty() || places_.contains(name)) name = absl::StrCat(index + 1);
+    if (name.empty() || places_.contains(name)) name = absl::StrCat("#", index + 1);
     places_.emplace(name, index);
     names_.push_back(std::move(name));
   }
@@ -98,12 +99,24 @@ size_t NamedTable::Find(const std::string& name) const {
          " Its columns are ", QuotedList(names_), ".");
 }
 
+std::string SpellingKey(const std::string& word) {
+  constexpr int64_t kShortestWord =
+      4;  // "a" and "A" may well be two classes, as may "Aa" and "AA".
+  const std::string key = Folded(absl::StripSuffix(word, "."));
+  const auto starts_letter = [](char byte) { return (byte & 0xC0) != 0x80; };
+  return std::ranges::count_if(key, starts_letter) < kShortestWord ? word : key;
+}
+
 WordCoder::WordCoder(const Feature& feature) : feature_(feature) {
-  for (const std::string& word : feature.words) codes_.emplace(word, codes_.size());
+  const int64_t count = std::ssize(feature.words);
+  for (int64_t code = 0; code < count; ++code) codes_.emplace(feature.words[code], code);
+  for (int64_t code = 0; code < count; ++code)
+    codes_.emplace(SpellingKey(feature.words[code]), code);
 }
 
 void WordCoder::Write(const std::string& word, Tensor& array, int64_t offset) const {
-  const auto found = codes_.find(word);
+  auto found = codes_.find(word);
+  if (found == codes_.end()) found = codes_.find(SpellingKey(word));
   if (found == codes_.end()) {
     Refuse("the training data had no ", Quoted(word), ", but ", QuotedList(feature_.words), ".",
            DidYouMeanOneOf(word, feature_.words));

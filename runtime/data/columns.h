@@ -11,7 +11,7 @@
 
 namespace flatgrad::runtime {
 
-// A table whose columns all have names of their own. One that has none goes by its number.
+// A table whose columns all have names of their own. One that has none goes by its number, as "#3".
 class NamedTable {
  public:
   // A table with no header takes the names that `preparation` has for so many columns of `inputs`.
@@ -36,6 +36,9 @@ class NamedTable {
 NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
                           absl::Span<const std::string> inputs);
 
+// What the spellings of one word share, where they differ in letter case or in a final full stop.
+std::string SpellingKey(const std::string& word);
+
 // Writes the words of one feature into samples.
 class WordCoder {
  public:
@@ -45,7 +48,7 @@ class WordCoder {
 
  private:
   const Feature& feature_;
-  absl::flat_hash_map<absl::string_view, int64_t> codes_;
+  absl::flat_hash_map<std::string, int64_t> codes_;  // By word and by its key.
 };
 
 }  // namespace flatgrad::runtime

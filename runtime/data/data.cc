@@ -66,6 +66,7 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
 
 std::string Summary(const Preparation& preparation) {
   std::string text;
+  std::string labels;
   if (const auto& picture = preparation.picture) {
     absl::StrAppend(&text, picture->name, ": ", picture->mean.size() == 1 ? "grey" : "colour",
                     " pictures of ", picture->width, " by ", picture->height, "\n");
@@ -75,17 +76,18 @@ std::string Summary(const Preparation& preparation) {
     for (const Feature& feature : input.features) columns.push_back(feature.column);
     const std::vector<std::string>& words = input.features[0].words;
     const bool has_classes = name == preparation.labels && !words.empty();
-    absl::StrAppend(&text, name, ": ");
+    std::string& line = name == preparation.labels ? labels : text;
+    absl::StrAppend(&line, name, ": ");
     if (has_classes)
-      absl::StrAppend(&text, words.size(), " classes (", QuotedList(words), ") from ");
+      absl::StrAppend(&line, words.size(), " classes (", QuotedList(words), ") from ");
     absl::StrAppend(
-        &text,
+        &line,
         has_classes && preparation.picture
             ? "the folders"
             : absl::StrCat(columns.size() == 1 ? "column " : "columns ", QuotedList(columns)),
         "\n");
   }
-  return text;
+  return text + labels;
 }
 
 }  // namespace

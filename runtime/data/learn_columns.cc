@@ -3,7 +3,6 @@
 #include <cmath>
 #include <limits>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -19,16 +18,53 @@ using Places = std::vector<size_t>;  // Of columns in the first table.
 // yes-or-no columns are one number; none is; all are.
 constexpr size_t kOneHotFrom[] = {3, 1, std::numeric_limits<size_t>::max()};
 
+using Counts = absl::flat_hash_map<std::string, int64_t>;  // Of each word in a column.
+
+// Each word once, in its commonest spelling. The others are added to `merged`.
+std::vector<std::string> DistinctWords(const Counts& counts, std::vector<std::string>& merged) {
+  std::vector<std::string> words;
+  for (const auto& [word, count] : counts) words.push_back(word);
+  SortNaturally(words);
+  std::ranges::stable_sort(words, std::greater(),
+                           [&](const std::string& word) { return counts.at(word); });
+  Counts keys;
+  std::erase_if(words, [&](const std::string& word) {
+    const bool is_new = keys[SpellingKey(word)]++ == 0;
+    if (!is_new) merged.push_back(word);
+    return !is_new;
+  });
+  SortNaturally(words);
+  return words;
+}
+
+// Whether each is a number and then the same unit, as in "1.5 kg".
+bool AreMeasurements(absl::Span<const std::string> words) {
+  const auto unit_of = [](absl::string_view word) {
+    const size_t end = std::min(word.find_first_not_of("0123456789+-.,' "), word.size());
+    return ParseNumber(Trimmed(word.substr(0, end))) ? word.substr(end) : "";
+  };
+  return std::ranges::all_of(words, [&](const std::string& word) {
+    return !unit_of(word).empty() && unit_of(word) == unit_of(words[0]);
+  });
+}
+
 class Learner {
  public:
-  Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options)
-      : tables_(tables), names_(tables[0].names()), task_(task), options_(options) {
+  Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
+          Warnings* warnings)
+      : tables_(tables),
+        names_(tables[0].names()),
+        task_(task),
+        options_(options),
+        warnings_(warnings) {
     Require(options.scaling.empty() || options.scaling == "standard" || options.scaling == "none",
             "a table's scaling is standard or none, not ", Quoted(options.scaling), ".");
     for (size_t place = 0; place < names_.size(); ++place) {
       if (!Facts(place).is_empty()) open_.push_back(place);
     }
     for (const std::string& name : options.ignored) std::erase(open_, Chosen(name));
+    for (const NamedTable& named : tables) rows_ += named.table().rows();
+    GatherWords(OfWords(open_));
   }
 
   void Learn(Preparation& preparation) {
@@ -51,6 +87,32 @@ class Learner {
 
   const Table::Column& Facts(size_t place) const { return tables_[0].table().columns()[place]; }
 
+  Places OfWords(Places places) const {
+    std::erase_if(places, [&](size_t place) { return !Facts(place).holds_words(); });
+    return places;
+  }
+
+  // A column of text that is mostly empty, or says the same in every row.
+  bool HoldsRemarks(size_t place) const {
+    return Facts(place).holds_words() && rows_ > 1 &&
+           (words_.at(place).size() == 1 || 2 * Facts(place).words < tables_[0].table().rows());
+  }
+
+  // Dates, names and numbers with units would otherwise pass for a great many categories.
+  void RequireCategories(size_t place) const {
+    constexpr int64_t kFew = 10;
+    const std::vector<std::string>& words = words_.at(place);
+    const int64_t count = std::ssize(words);
+    if ((count > kFew || 4 * count > rows_) && AreMeasurements(words)) {
+      RefuseTable("column ", Quoted(names_[place]), " holds numbers with a unit, such as ",
+                  Quoted(words[0]), ". Move the unit to the header.");
+    }
+    if (count <= kFew || 2 * count <= rows_) return;
+    RefuseTable("column ", Quoted(names_[place]), " is taken for categories, but its ", rows_,
+                " rows hold ", count, " different ones: ", QuotedList(words, 3),
+                ". Leave it out with --ignore, or name the labels' column with --target.");
+  }
+
   // A column that the user names, or numbers.
   size_t Chosen(const std::string& name) const {
     size_t number = 0;
@@ -68,7 +130,7 @@ class Learner {
   void GatherWords(Places places) {
     std::erase_if(places, [&](size_t place) { return words_.contains(place); });
     if (places.empty()) return;
-    std::vector<absl::flat_hash_set<std::string>> seen(places.size());
+    std::vector<Counts> seen(places.size());
     for (const NamedTable& named : tables_) {
       Places here;
       for (const size_t place : places) here.push_back(named.Find(names_[place]));
@@ -76,13 +138,18 @@ class Learner {
         named.table().ForEachRow([&](int64_t row, Cells cells) {
           for (size_t index = 0; index < here.size(); ++index) {
             const absl::string_view cell = cells[here[index]];
-            if (!cell.empty()) seen[index].insert(named.table().Word(row, here[index], cell));
+            if (!cell.empty()) ++seen[index][named.table().Word(row, here[index], cell)];
           }
         });
       });
     }
     for (size_t index = 0; index < places.size(); ++index) {
-      SortNaturally(words_[places[index]] = {seen[index].begin(), seen[index].end()});
+      std::vector<std::string> merged;
+      words_[places[index]] = DistinctWords(seen[index], merged);
+      if (merged.empty() || warnings_ == nullptr) continue;
+      warnings_->push_back(
+          absl::StrCat(tables_[0].path(), ": column ", Quoted(names_[places[index]]), ": took ",
+                       QuotedList(merged, 4), " for other spellings of its words."));
     }
   }
 
@@ -116,8 +183,11 @@ class Learner {
     Places targets;
     for (const std::string& name : options_.targets) targets.push_back(Chosen(name));
     if (!targets.empty()) return targets;
-    if (open_.empty()) RefuseTable("no column is left for the labels.");
-    if (task_.features.empty()) return open_;
+    Places open = open_;
+    std::erase_if(open, [&](size_t place) { return HoldsRemarks(place); });
+    if (std::ssize(open) <= (task_.features.empty() ? 0 : task_.features[0].width())) open = open_;
+    if (open.empty()) RefuseTable("no column is left for the labels.");
+    if (task_.features.empty()) return open;
     if (preparation.labels == labels.name) {
       for (const Feature& known : preparation.targets())
         targets.push_back(tables_[0].Find(known.column));
@@ -125,21 +195,20 @@ class Learner {
     }
     const int64_t width = task_.attaches ? task_.prediction_width : labels.width();
     const int64_t spare =
-        std::ssize(open_) - task_.features[0].width() -
-        std::ranges::count_if(open_, [&](size_t place) { return IsNamedLikeAnId(place); });
-    Places words = open_;
-    std::erase_if(words, [&](size_t place) { return !Facts(place).holds_words(); });
-    if (width > 1 && spare == width && words.empty()) return {open_.end() - width, open_.end()};
+        std::ssize(open) - task_.features[0].width() -
+        std::ranges::count_if(open, [&](size_t place) { return IsNamedLikeAnId(place); });
+    const Places words = OfWords(open);
+    if (width > 1 && spare == width && words.empty()) return {open.end() - width, open.end()};
     for (const std::string name : {"label", "labels", "target", "class"}) {
-      for (const size_t place : open_) {
+      for (const size_t place : open) {
         if (Folded(names_[place]) == name) return {place};
       }
     }
     const bool wants_classes = task_.has_classes.value_or(task_.prediction_width > 1);
-    if (wants_classes && words.size() == 1 && words[0] == open_[0]) return words;
-    const auto named = std::ranges::find(open_, Folded(labels.name),
+    if (wants_classes && words.size() == 1 && words[0] == open[0]) return words;
+    const auto named = std::ranges::find(open, Folded(labels.name),
                                          [&](size_t place) { return Folded(names_[place]); });
-    return {named != open_.end() && !Facts(open_.back()).holds_words() ? *named : open_.back()};
+    return {named != open.end() && !Facts(open.back()).holds_words() ? *named : open.back()};
   }
 
   bool HoldsClasses(const Slot& labels, size_t place) {
@@ -176,6 +245,7 @@ class Learner {
       }
       RequireWholeNumbers(place);
       GatherWords(targets);
+      RequireCategories(place);
       std::vector<std::string> classes = words_[place];
       // Where the classes are numbers, "n/a" is a bad cell, which encoding then names.
       if (!Facts(place).holds_words()) std::erase_if(classes, IsMissing);
@@ -244,17 +314,18 @@ class Learner {
 
   ColumnInput Features(const Slot& slot) {
     const Places all = PlacesFor(slot);
-    Places words = all;
-    std::erase_if(words, [&](size_t place) { return !Facts(place).holds_words(); });
-    GatherWords(words);
+    const Places words = OfWords(all);
     Places telling = all;
     std::erase_if(telling, [&](size_t place) {
-      return IsNamedLikeAnId(place) ||
-             (Facts(place).holds_words() && std::ssize(words_[place]) >= tables_[0].table().rows());
+      return IsNamedLikeAnId(place) || HoldsRemarks(place) ||
+             (Facts(place).holds_words() && std::ssize(words_[place]) >= rows_);
     });
     for (const Places& places : {telling, all}) {
       for (const size_t one_hot_from : kOneHotFrom) {
-        if (auto input = Fitted(slot, FeaturesAt(slot, places, one_hot_from))) return *input;
+        const auto input = Fitted(slot, FeaturesAt(slot, places, one_hot_from));
+        if (!input) continue;
+        for (const size_t place : OfWords(places)) RequireCategories(place);
+        return *input;
       }
     }
     RefuseTable("input ", Quoted(slot.name), " takes ", ToString(slot.shape.value_or(Shape())),
@@ -271,6 +342,8 @@ class Learner {
   const std::vector<std::string>& names_;
   const Task& task_;
   const DataOptions& options_;
+  Warnings* const warnings_;
+  int64_t rows_ = 0;
   Places open_;  // Those that are not taken or left out.
   std::map<size_t, std::vector<std::string>> words_;
 };
@@ -278,8 +351,8 @@ class Learner {
 }  // namespace
 
 void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-                  Preparation& preparation) {
-  Learner(tables, task, options).Learn(preparation);
+                  Preparation& preparation, Warnings* warnings) {
+  Learner(tables, task, options, warnings).Learn(preparation);
 }
 
 }  // namespace flatgrad::runtime

@@ -9,6 +9,6 @@ namespace flatgrad::runtime {
 // go to the task's inputs, but for empty ones, ignored ones and, if the rest then fit, those that
 // only tell rows apart. Refuses (refusal.h) columns that do not fit.
 void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-                  Preparation& preparation);
+                  Preparation& preparation, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

@@ -133,7 +133,7 @@ class Opener {
               ": the model was trained on pictures, and this is a table.");
       DataOptions options = options_;
       if (!learns()) options.scaling = "none";
-      LearnColumns(tables, task, options, preparation);
+      LearnColumns(tables, task, options, preparation, warnings_);
       if (task.labels) AdoptLabels(task.labels->name);
     }
     for (auto& [name, array] : EncodeTables(tables, preparation, inputs))

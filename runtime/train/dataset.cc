@@ -76,21 +76,19 @@ class Chosen : public Samples {
   std::vector<int64_t> chosen_;
 };
 
-bool NeedsConversion(const Leaf& leaf, DType stored) {
-  return leaf.dtype && !AlwaysFits(stored, *leaf.dtype);
+// As it is if it only has to widen.
+std::shared_ptr<const Samples> InDeclaredDType(const Leaf& leaf, const std::string& name,
+                                               std::shared_ptr<const Samples> array) {
+  const TensorType& type = array->type();
+  if (!leaf.dtype || AlwaysFits(type.dtype, *leaf.dtype)) return array;
+  const auto converted = std::make_shared<Converted>(array, *leaf.dtype, "input " + Quoted(name));
+  if (!array->in_memory()) return converted;
+  return SamplesOf(converted->Take(Iota(type.shape.empty() ? 0 : type.shape[0])));
 }
 
-NamedSamples ConvertedNow(const Graph& graph, absl::Span<const ValueId> values,
-                          const NamedTensors& arrays) {
+NamedSamples SamplesOfEach(const NamedTensors& arrays) {
   NamedSamples samples;
-  for (const Leaf* leaf : NeededInputs(graph, values)) {
-    const auto found = arrays.find(graph.NameOf(leaf->value));
-    if (found == arrays.end()) continue;
-    const auto& [name, array] = *found;
-    samples[name] = SamplesOf(NeedsConversion(*leaf, array.dtype())
-                                  ? Convert(array, *leaf->dtype, "input " + Quoted(name))
-                                  : array);
-  }
+  for (const auto& [name, array] : arrays) samples[name] = SamplesOf(array);
   return samples;
 }
 
@@ -127,7 +125,7 @@ std::shared_ptr<const Samples> SamplesOf(Tensor array) {
 
 Dataset::Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
                  Warnings* warnings)
-    : Dataset(Of(graph, values, ConvertedNow(graph, values, arrays), warnings)) {}
+    : Dataset(Of(graph, values, SamplesOfEach(arrays), warnings)) {}
 
 Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
                     const NamedSamples& arrays, Warnings* warnings) {
@@ -143,9 +141,7 @@ Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
     Leaf leaf = *input;
     if (leaf.shape && !leaf.shape->empty()) leaf.shape->front() = kAnySize;
     CheckDeclaredShape(graph, leaf, array->type(), warnings);
-    needed[name] = NeedsConversion(leaf, array->type().dtype)
-                       ? std::make_shared<Converted>(array, *leaf.dtype, "input " + Quoted(name))
-                       : array;
+    needed[name] = InDeclaredDType(leaf, name, array);
   }
   return Dataset(std::move(needed));
 }

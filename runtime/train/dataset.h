@@ -44,7 +44,7 @@ class Dataset {
  public:
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
   // that only has to widen stays narrow, for the plan to cast. Others convert now if they are
-  // tensors, and else batch by batch.
+  // in memory, and else batch by batch.
   Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
           Warnings* warnings = nullptr);
   static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,

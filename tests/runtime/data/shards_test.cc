@@ -79,9 +79,11 @@ TEST_F(ShardFiles, ReadingAheadFromReleasedPagesGivesTheRightSamples) {
 }
 
 TEST_F(ShardFiles, ABadSampleIsRefusedOnlyWhenItsBatchIsRead) {
-  Graph graph = Classifier();
-  const Dataset data = Open(graph, {Save("x.npy", Counting(kFloat32, 0, 2)),
-                                    Save("t.npy", Tensor::FromDoubles({kFloat32, {2}}, {1, 0.5}))});
+  const Graph graph = Classifier();
+  const auto labels =
+      JoinShards({{"t.npy", Tensor::FromDoubles({kFloat32, {2}}, {1, 0.5})}}, /*resident_bytes=*/0);
+  const Dataset data = Dataset::Of(graph, graph.outputs,
+                                   {{"x", SamplesOf(Counting(kFloat32, 0, 2))}, {"t", labels}});
   BatchReader reader(data);
   EXPECT_EQ(reader.Read({0}, {1}).at("t").IntAt(0), 1);
   ExpectRefusal(Guarded([&] { reader.Read({1}); }), {"\"t\"", "0.5"});

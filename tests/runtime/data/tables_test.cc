@@ -99,6 +99,36 @@ TEST_F(Tables, WordsBecomeZerosAndOnesAndIdsAreLeftOut) {
               ElementsAre(0, 1, 0, 1));
 }
 
+TEST_F(Tables, RemarksAndOtherSpellingsChangeNothing) {
+  Graph graph = Linear("1", 1, 2);
+  const Dataset data = Open(
+      graph,
+      {Write("typed.csv",
+             "a,k,seen,note\n1,Wolf,yes\n2,bear,yes,hm\n3,wolf,yes\n4,wolf,yes\n5,bear.,yes\n")});
+  EXPECT_THAT(All(data, "labels"), ElementsAre(1, 0, 1, 1, 0));
+  EXPECT_THAT(summary_, HasSubstr("(\"bear\" and \"wolf\")"));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("\"Wolf\"")));
+  graph = Linear("1", 1, 2);
+  EXPECT_THAT(All(Open(graph, {Write("letters.csv", "a,k\n1,a\n2,A\n")}), "labels"),
+              ElementsAre(1, 0));
+}
+
+TEST_F(Tables, MeasurementsAndDatesAreNotTakenForCategories) {
+  ExpectRefusal(
+      Opening(Linear("1", 1, 2), {Write("units.csv", "mass,k\n1.5 kg,a\n2 kg,b\n2 kg,a\n")}),
+      {"\"mass\"", "unit"});
+  std::string days = "day,k\n";
+  for (int day = 1; day < 20; ++day) absl::StrAppend(&days, "2024-01-", day, ",", day % 2, "\n");
+  ExpectRefusal(Opening(Linear("1", 1, 2), {Write("days.csv", days)}), {"\"day\"", "19 different"});
+}
+
+TEST_F(Tables, ColumnsThatPandasNumberedKeepTheirNames) {
+  Graph graph = Linear("3", 3, 2);
+  Open(graph, {Write("frame.csv", ",0,1,2,k\n0,5,6,7,a\n1,8,9,9,b\n")}, {.scaling = "none"});
+  EXPECT_THAT(Run(graph, Write("new.csv", "0,1,2\n4,3,2\n"), {"x"}).values.at("x").ToDoubles(),
+              ElementsAre(4, 3, 2));
+}
+
 TEST_F(Tables, SeveralFilesAreOneTableOrOneForEachInput) {
   Graph graph = Linear("2", 2, 2);
   Write("part-10.csv", "pet,b,a\ncat,10,3\ncat,30,3\n");
