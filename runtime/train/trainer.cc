@@ -275,24 +275,24 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
     batch = feeder_->data().Take(Padded(samples.subspan(part->first, part->count), rows_));
     found = FindNonFinite(replay, batch, options_.memory_limit);
   }
+  std::string cause = "Try a lower rate, or scale the data.";
   if (!found) {
     const absl::Span<const Tensor> pending = update_->pending();
     const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
-    found = {bad < optimizer_.updates.size()
-                 ? absl::StrCat("the update of ",
-                                Quoted(graph_->NameOf(optimizer_.updates[bad].variable)),
-                                " overflows")
-                 : "the sum of the losses or gradients overflows"};
+    found = {"the sum of the losses or gradients is not finite"};
+    if (bad < optimizer_.updates.size()) {
+      const std::string& name = graph_->NameOf(optimizer_.updates[bad].variable);
+      found = {absl::StrCat("the update of ", Quoted(name), " is not finite")};
+    }
+  } else if (!found->data.empty()) {
+    cause = absl::StrCat("This batch of ", Quoted(found->data), " holds a NaN or an infinity.");
+  } else if (step == 1) {
+    cause = "No weight has changed yet, so look at the model and the data.";
   }
   if (options_.on_non_finite) options_.on_non_finite(replay, batch);
   AnyPeer(true);  // No peer ends the job while another still saves.
-  RefuseWith(
-      absl::StatusCode::kFailedPrecondition,
-      absl::StrCat(found->what, " at step ", step, ", so training stops. ",
-                   !found->data.empty() ? absl::StrCat("This batch of ", Quoted(found->data),
-                                                       " holds a NaN or an infinity.")
-                   : step == 1 ? "No weight has changed yet, so look at the model and the data."
-                               : "Try a lower rate, or scale the data."));
+  RefuseWith(absl::StatusCode::kFailedPrecondition,
+             absl::StrCat(found->what, " at step ", step, ", so training stops. ", cause));
 }
 
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {

@@ -1,11 +1,8 @@
 // Runs the built command as a user does.
-#include <sys/wait.h>
-
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "flatgrad/tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {
@@ -39,7 +36,7 @@ Tensor Array(DType dtype, Shape shape, const std::vector<double>& values) {
   return Tensor::FromDoubles({dtype, std::move(shape)}, values);
 }
 
-class Command : public ::testing::Test {
+class Command : public ShellTest {
  protected:
   Command() {
     folder_.Write("model.json", kModel);
@@ -52,49 +49,12 @@ class Command : public ::testing::Test {
                         {"labels", Array(kUInt8, {5}, {1, 0, 1, 0, 1})}});
   }
 
-  void Save(const std::string& name, const NamedTensors& arrays) const {
-    OrRefuse(SaveArrays(arrays, folder_.Path(name)));
-  }
-  NamedTensors Load(const std::string& name) const {
-    return ValueOrFail(LoadArrays(folder_.Path(name)));
-  }
   std::vector<double> Saved(const std::string& name) const {
     return Load("out.npz").at(name).ToDoubles();
   }
   void WriteVariant(const std::string& from, const std::string& to) const {
     folder_.Write("variant.json", absl::StrReplaceAll(kModel, {{from, to}}));
   }
-
-  // Runs a line of shell in the folder, and keeps what it writes in out_ and err_.
-  int Shell(const std::string& line) {
-    const std::string script =
-        streams_.Write("script", absl::StrCat("flatgrad() { '" FLATGRAD_PROGRAM "' \"$@\"; }; cd '",
-                                              folder_.Path(""), "'\n", line));
-    const std::string call = absl::StrCat("bash -o pipefail '", script, "' >'",
-                                          streams_.Path("out"), "' 2>'", streams_.Path("err"), "'");
-    const int status = std::system(call.c_str());  // NOLINT(bugprone-command-processor)
-    out_ = ContentsOf(streams_.Path("out"));
-    err_ = ContentsOf(streams_.Path("err"));
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  }
-
-  const std::string& Do(const std::string& arguments) {
-    EXPECT_EQ(Shell("flatgrad " + arguments), 0) << arguments << "\n" << err_;
-    return out_;
-  }
-
-  void ExpectBadInput(const std::string& arguments, const std::vector<std::string>& words) {
-    SCOPED_TRACE(arguments);
-    const std::vector<std::string> before = folder_.List();
-    EXPECT_EQ(Shell("flatgrad " + arguments), 2);
-    for (const std::string& word : words) EXPECT_THAT(err_, HasSubstr(word));
-    EXPECT_THAT(folder_.List(), ::testing::UnorderedElementsAreArray(before));
-  }
-
-  ScratchFolder folder_;
-  ScratchFolder streams_;
-  std::string out_;
-  std::string err_;
 };
 
 TEST_F(Command, ExplainsItself) {
