@@ -48,6 +48,7 @@ std::vector<ValueId> ChooseWeights(const Graph& graph, absl::Span<const ValueId>
                                    const TrainOptions& options,
                                    absl::Span<const ValueId> statistics) {
   std::vector<ValueId> trained = ChooseTrainable(graph, options.train, options.freeze);
+  Require(!trained.empty(), "there is no float parameter to train.");
   const std::string names = QuotedList(NamesOf(graph, trained));
   std::vector<bool> needed = graph.Ancestors(losses);
   for (const ValueId value : statistics) needed[value] = false;
@@ -116,11 +117,7 @@ ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, 
     pass.parts =
         AppendPartLoss(pass.inference, pass.losses, pass.samples, pass.weights, data, warnings);
   }
-  if (has_peers && modes.NormalizesByBatch()) {
-    warnings->emplace_back(
-        "batch norm uses the statistics of each rank's share of a batch, so the result depends on "
-        "the number of ranks.");
-  }
+  pass.batch_norms = modes.BatchNorms();
 
   pass.training = pass.inference;
   pass.statistics = modes.SetTraining(pass.training);

@@ -16,9 +16,10 @@ namespace flatgrad::runtime {
 struct ForwardPass {
   std::vector<ValueId> losses;
   Graph inference;
-  Graph training;                  // It has all of the values of `inference`, under the same ids.
-  std::vector<ValueId> weights;    // The chosen parameters that the losses depend on.
-  std::vector<Update> statistics;  // Of batch norms in `training`.
+  Graph training;                    // It has all of the values of `inference`, under the same ids.
+  std::vector<ValueId> weights;      // The chosen parameters that the losses depend on.
+  std::vector<Update> statistics;    // Of batch norms in `training`.
+  std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
   std::optional<Classifier> classifier;
 
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.

@@ -161,9 +161,12 @@ std::vector<ValueId> Modes::Statistics() const {
   return statistics;
 }
 
-bool Modes::NormalizesByBatch() const {
-  return std::ranges::any_of(
-      found_, [](const Found& found) { return found.op == kBatchNorm && found.trains; });
+std::vector<ValueId> Modes::BatchNorms() const {
+  std::vector<ValueId> outputs;
+  for (const Found& found : found_) {
+    if (found.op == kBatchNorm && found.trains) outputs.push_back(found.output);
+  }
+  return outputs;
 }
 
 void Modes::SetInference(Graph& graph) const {

@@ -31,7 +31,8 @@ class Modes {
 
   // The leaves that are batch norms' means and variances, which no optimizer should touch.
   std::vector<ValueId> Statistics() const;
-  bool NormalizesByBatch() const;
+  // An output of each batch norm that trains, in the graph's order.
+  std::vector<ValueId> BatchNorms() const;
 
   // These take the constructor's graph, or one that has grown from it.
   void SetInference(Graph& graph) const;

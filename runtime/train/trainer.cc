@@ -7,7 +7,6 @@
 
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/train/non_finite.h"
 #include "flatgrad/runtime/train/walk.h"
 
@@ -31,8 +30,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
       earlier_steps_(setup.steps),
       pass_(PrepareForwardPass(model, options, data, warnings)),
       graph_(std::make_shared<Graph>(pass_.training)) {
-  const std::vector<Seed> seeds =
-      SeedsFor(pass_.parts ? std::vector{pass_.parts->total} : pass_.losses);
+  const std::vector<Seed> seeds = AppendSeeds();
   Recognise(*graph_, pass_.losses, pass_.weights);
   std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
   std::vector<Update> sums;
@@ -58,6 +56,16 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   start(update_, checks, optimizer_.updates);
   if (!sums.empty()) start(accumulate_, ends, Joined(sums, pass_.statistics));
   if (exchange_) start(offer_, Joined(ends, exchange_->offers()), pass_.statistics);
+}
+
+std::vector<Seed> Trainer::AppendSeeds() {
+  if (!pass_.parts) return SeedsFor(pass_.losses);
+  // A slice is a batch of its own to a model of that size, on any number of peers.
+  if (peers_ == nullptr || pass_.batch_norms.empty() || slice_size() > 0)
+    return {{pass_.parts->total}};
+  present_ = AppendInput(*graph_, "loss/present");
+  moments_ = std::make_unique<PeerMoments>(*peers_, *graph_, pass_.batch_norms, present_);
+  return {{graph_->Append("multiply", {pass_.parts->total, present_}, "loss/counted")}};
 }
 
 // From the gradients of one part, makes those of the whole batch.
@@ -103,7 +111,7 @@ void Trainer::StartLeaves() {
     const Tensor start = std::exchange(leaf.data, Tensor());
     leaves_[leaf.value] = leaf.value < pass_.training.value_count() ? start.Clone() : start;
   }
-  for (const ValueId input : {optimizer_.rate, pass_.samples, scale_}) {
+  for (const ValueId input : {optimizer_.rate, pass_.samples, scale_, present_}) {
     if (input != kNoValue) leaves_[input] = Tensor::Zeros({kFloat64, {}});
   }
   for (const ValueId input : {optimizer_.step, pass_.keys.step, pass_.keys.part}) {
@@ -145,7 +153,9 @@ void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) cons
   for (int64_t first = 0; first < samples; first += options_.batch) {
     const int64_t batch = std::min(options_.batch, samples - first);
     const int64_t begin = batch * rank / ranks;
-    CutSlices({first + begin, batch * (rank + 1) / ranks - begin}, parts);
+    const int64_t count = batch * (rank + 1) / ranks - begin;
+    CutSlices({first + begin, count}, parts);
+    if (count == 0 && moments_) parts.push_back({first, 1, /*present=*/false});
   }
 }
 
@@ -193,12 +203,14 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     FeedPart(*feeder_, samples, part,
              is_last ? next : samples.subspan((&part)[1].first, (&part)[1].count));
     const bool offers = exchange_ && is_last;
-    if (offers) exchange_->Start(/*overlap=*/!offer_->MayRepeat());
     Loop& loop = offers ? *offer_ : *accumulate_;
+    StartPeers(loop, part, offers);
     const absl::Span<const Tensor> results = loop.Run();
-    total += results[0].DoubleAt(0);
-    count += results[1].DoubleAt(0);
-    share += static_cast<double>(part.count) / static_cast<double>(samples.size());
+    if (part.present) {
+      total += results[0].DoubleAt(0);
+      count += results[1].DoubleAt(0);
+      share += static_cast<double>(part.count) / static_cast<double>(samples.size());
+    }
     loop.Commit();
   }
   if (exchange_) {
@@ -210,6 +222,16 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
   leaves_[scale_].Set(0, scale);
   checks_ = update_->Run();
   return total * scale;
+}
+
+void Trainer::StartPeers(Loop& loop, const Part& part, bool offers) {
+  if (moments_) {
+    leaves_[present_].Set(0, part.present ? 1 : 0);
+    moments_->Start(/*shared=*/false);  // Compiling may run a piece of the graph.
+    moments_->Start(/*shared=*/!AnyPeer(loop.MayRepeat()));
+  }
+  // Buckets must not come between the batch norms' sums.
+  if (offers) exchange_->Start(/*overlap=*/!moments_ && !loop.MayRepeat());
 }
 
 // Also averages the batch norms' statistics, by each peer's share of the samples.

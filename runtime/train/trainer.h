@@ -10,9 +10,11 @@
 #include <optional>
 #include <vector>
 
+#include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/train/forward_pass.h"
 #include "flatgrad/runtime/train/gradient_exchange.h"
 #include "flatgrad/runtime/train/optimizer.h"
+#include "flatgrad/runtime/train/peer_moments.h"
 
 namespace flatgrad::runtime {
 
@@ -57,8 +59,10 @@ class Trainer {
   struct Part {
     int64_t first;
     int64_t count;
+    bool present = true;  // Otherwise it counts for nothing, and only keeps the peers in step.
   };
 
+  std::vector<Seed> AppendSeeds();
   std::vector<ValueId> AppendJoinedGradients(const std::vector<ValueId>& gradients,
                                              std::vector<Update>& sums);
   void StartLeaves();
@@ -68,6 +72,7 @@ class Trainer {
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
   double RunWhole(IntSpan samples, IntSpan next);
   double RunParts(IntSpan samples, IntSpan next);
+  void StartPeers(Loop& loop, const Part& part, bool offers);
   void SumOverPeers(double& total, double& count, double share);
   double SumOfLosses(absl::Span<const Tensor> results) const;
   bool UpdateIsFinite() const;
@@ -82,9 +87,11 @@ class Trainer {
   std::vector<ValueId> sums_;    // Of each weight's gradient, over this peer's earlier parts.
   std::vector<ValueId> totals_;  // Inputs: the same over all parts and peers.
   ValueId scale_ = kNoValue;     // An input that turns those into the batch's gradients.
+  ValueId present_ = kNoValue;   // An input: Part::present.
   std::vector<ValueId> variables_;
   LeafTensors leaves_;
 
+  std::unique_ptr<PeerMoments> moments_;
   std::unique_ptr<GradientExchange> exchange_;
   std::optional<Loop> update_;
   std::optional<Loop> accumulate_;  // Adds a part to sums_.

@@ -138,6 +138,27 @@ TEST(Parts, MatchTheWholeInSlicesAndInSeveralBuckets) {
   ExpectPartsMatchTheWhole(wide.Build(), wide.Data(10));
 }
 
+TEST(Peers, NormalizeByTheWholeBatch) {
+  const auto side_by_side = [](GraphBuilder& builder, const std::string& h) {
+    const auto norm = [&](const std::string& x, const std::string& name) {
+      return builder.Apply("batch_norm",
+                           {x, builder.Parameter(name + "/scale", Random(kFloat64, {7}, 8)), "",
+                            builder.Parameter(name + "/mean", {kFloat64, {7}}, "zeros"),
+                            builder.Parameter(name + "/variance", {kFloat64, {7}}, "ones")});
+    };
+    const std::string first = norm(h, "a");
+    return norm(builder.Apply("multiply", {first, norm(builder.Apply("exp", {h}), "b")}), "c");
+  };
+  Training training(Network{.between = side_by_side}.Build(), Network().Data(22));
+  TrainOptions options = kWhole;
+  for (const int64_t accumulate : {1, 3}) {
+    options.accumulate = accumulate;
+    for (const auto& result : TrainOnPeers(training, 3, options)) {
+      ExpectNear(WeightsOf(ValueOrFail(result).graph), training.WeightsAfter(options), 1e-9);
+    }
+  }
+}
+
 TEST(Parts, WarnOfALossThatDoesNotAddUp) {
   Graph graph = Network().Build();
   graph.nodes.back().attrs.Set("reduction", "sum");

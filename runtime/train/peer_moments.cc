@@ -1,0 +1,135 @@
+#include "flatgrad/runtime/train/peer_moments.h"
+
+#include <algorithm>
+
+#include "flatgrad/ops/emit.h"
+#include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/tracer.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+using ops::Call;
+using ops::Expr;
+using ops::Exprs;
+using ops::Untyped;
+using Expand = std::function<Exprs(const Call&)>;
+
+constexpr char kMomentsOp[] = "flatgrad.peer_moments";
+
+}  // namespace
+
+PeerMoments::PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> norms,
+                         ValueId present)
+    : peers_(peers),
+      primitive_{{"sum_over_peers", MakeSum}, this},
+      users_ops_(graph.custom_ops),
+      // The gradient of `after` orders the backward sums as `after` does the forward ones.
+      sum_{.name = "sum_over_peers",
+           .inputs = {"x", "after"},
+           .outputs = {"total", "done"},
+           .attrs = {{"index", 0}},
+           .expand = ops::Expansion(Expand([this](const Call& call) {
+             return EmitSum(call[0], call[1], 2 * call.Int("index"));
+           })),
+           .bp =
+               [this](const ops::Backward& b) {
+                 return EmitSum(b.upstream(0), b.HasUpstream(1) ? b.upstream(1) : b.output(1),
+                                2 * b.Int("index") + 1);
+               }},
+      slots_(2 * norms.size()) {
+  auto registry =
+      std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
+  std::vector<ops::AttrSpec> attrs = ops::BuiltinOps().Find("batch_norm")->attrs;
+  attrs.emplace_back("index", 0);
+  registry->Add({
+      .name = kMomentsOp,
+      .inputs = {"x", "running_mean", "running_variance", Untyped("present"), Untyped("after")},
+      .outputs = {"mean", "variance", "done", ops::Optional("running_mean"),
+                  ops::Optional("running_variance")},
+      .attrs = std::move(attrs),
+      .expand = ops::Expansion(Expand([this](const Call& call) { return ExpandMoments(call); })),
+  });
+  graph.custom_ops = std::move(registry);
+
+  ValueId after = present;
+  int64_t index = 0;
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    if (index < std::ssize(norms) && std::ranges::count(node.outputs, norms[index]) > 0) {
+      Node moments{node.name,
+                   kMomentsOp,
+                   {node.inputs[0], node.inputs[3], node.inputs[4], present, after},
+                   {},
+                   node.attrs};
+      moments.attrs.Set("index", index++);
+      for (const char* name : {"/mean", "/variance", "/summed"})
+        moments.outputs.push_back(graph.AddUnique(node.name + name));
+      moments.outputs.insert(moments.outputs.end(), node.outputs.begin() + 1, node.outputs.end());
+      node.inputs[3] = moments.outputs[0];
+      node.inputs[4] = moments.outputs[1];
+      after = moments.outputs[2];
+      node.outputs.resize(1);
+      node.attrs.Set("training", false);
+      graph.nodes.push_back(std::move(moments));
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+}
+
+// One sum carries the count and the first two powers, in float64 since the variance is a
+// difference.
+Exprs PeerMoments::ExpandMoments(const Call& call) const {
+  const Expr x = Cast(call[0], kFloat64);
+  const int axis = x.Axis(call.Int("axis"));
+  const int64_t channels = x.dim(axis);
+  Ints others = Iota(x.rank());
+  others.erase(others.begin() + axis);
+  const auto each =
+      static_cast<double>(x.size()) / static_cast<double>(std::max<int64_t>(channels, 1));
+  const Expr own =
+      Concat({ops::Sum(x, others), ops::Sum(Square(x), others), Full(x, {kFloat64, {1}}, each)}, 0);
+  const Exprs summed =
+      call.tracer().Apply({&sum_}, {own * call[3], call[4]}, {{"index", call.Int("index")}}, 2);
+  const Expr count = Maximum(StopGradient(Slice(summed[0], 0, 2 * channels, 1)), 1);
+  const Expr mean = Slice(summed[0], 0, 0, channels) / count;
+  const Expr variance = Relu(Slice(summed[0], 0, channels, channels) / count - Square(mean));
+  const Expr tracked = call.Bool("unbiased") ? variance * count / Maximum(count - 1, 1) : variance;
+  const auto narrow = [&](Expr value) { return Cast(value, call[0].dtype()); };
+  const auto updated = [&](Expr running, Expr current) {
+    const double momentum = call.Float("momentum");
+    return running * momentum + Reshape(narrow(current), running.shape()) * (1 - momentum);
+  };
+  return {narrow(mean), narrow(variance), summed[1], updated(call[1], mean),
+          updated(call[2], tracked)};
+}
+
+Exprs PeerMoments::EmitSum(Expr x, Expr after, int64_t slot) const {
+  return ops::Emit(primitive_, {x, after}, {x.type(), after.type()}, {{"slot", slot}});
+}
+
+ops::Kernel PeerMoments::MakeSum(const ops::KernelSpec& spec) {
+  PeerMoments* moments = static_cast<const SumPrimitive*>(spec.primitive)->moments;
+  const int64_t slot = spec.attrs.at("slot").AsInt();
+  const int64_t count = spec.outputs[0].size();
+  return {.run = [=](const ops::KernelCall& call) {
+    moments->Sum(slot, call.input<double>(0), count, call.output<double>(0));
+    if (call.outputs[1] != nullptr) *call.output<double>(1) = 0;
+  }};
+}
+
+void PeerMoments::Sum(int64_t index, const double* own, int64_t count, double* total) {
+  Slot& slot = slots_[index];
+  if (shared_ && !std::exchange(slot.summed, true)) {
+    if (!slot.values) slot.values = Tensor::Uninitialized({kFloat64, {count}});
+    std::copy_n(own, count, slot.values.mutable_data<double>());
+    OrRefuse(peers_.Sum(slot.values));
+  }
+  if (total != nullptr) std::copy_n(shared_ ? slot.values.data<double>() : own, count, total);
+}
+
+void PeerMoments::Start(bool shared) {
+  shared_ = shared;
+  for (Slot& slot : slots_) slot.summed = false;
+}
+
+}  // namespace flatgrad::runtime

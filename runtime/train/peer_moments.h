@@ -1,0 +1,51 @@
+// Gives batch norm the mean and variance of the whole batch, of which each peer has a share.
+// Internal; a failure is refused (refusal.h).
+//
+// Kernels in the forward and backward passes wait for sums over all peers. Each depends on the one
+// before it, so all plans meet them in one order, and one that runs again reuses its result.
+#pragma once
+
+#include <vector>
+
+#include "flatgrad/graph/graph.h"
+#include "flatgrad/ops/op.h"
+#include "flatgrad/ops/primitive.h"
+#include "flatgrad/runtime/train/peers.h"
+
+namespace flatgrad::runtime {
+
+class PeerMoments {
+ public:
+  // Rewrites the nodes of `graph` that give the values `norms`. The graph must not run after this
+  // is gone. `present` is an input: a float64 1, or 0 if the samples only stand in for an empty
+  // share.
+  PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> norms, ValueId present);
+  PeerMoments(const PeerMoments&) = delete;
+  PeerMoments& operator=(const PeerMoments&) = delete;
+
+  // Precedes a run, on all peers alike. Unless `shared`, each uses its own samples alone.
+  void Start(bool shared);
+
+ private:
+  struct SumPrimitive : ops::Primitive {
+    PeerMoments* moments;
+  };
+  struct Slot {
+    Tensor values;
+    bool summed = false;
+  };
+
+  static ops::Kernel MakeSum(const ops::KernelSpec& spec);
+  ops::Exprs EmitSum(ops::Expr x, ops::Expr after, int64_t slot) const;
+  ops::Exprs ExpandMoments(const ops::Call& call) const;
+  void Sum(int64_t index, const double* own, int64_t count, double* total);
+
+  Peers& peers_;
+  const SumPrimitive primitive_;
+  const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
+  const ops::Op sum_;
+  std::vector<Slot> slots_;  // Each norm's forward sum, and then its backward one.
+  bool shared_ = false;
+};
+
+}  // namespace flatgrad::runtime
