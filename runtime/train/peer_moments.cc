@@ -86,8 +86,8 @@ Exprs PeerMoments::ExpandMoments(const Call& call) const {
   others.erase(others.begin() + axis);
   const auto each =
       static_cast<double>(x.size()) / static_cast<double>(std::max<int64_t>(channels, 1));
-  const Expr own =
-      Concat({ops::Sum(x, others), ops::Sum(Square(x), others), Full(x, {kFloat64, {1}}, each)}, 0);
+  const Expr own = ops::Concat(
+      {ops::Sum(x, others), ops::Sum(Square(x), others), Full(x, {kFloat64, {1}}, each)}, 0);
   const Exprs summed =
       call.tracer().Apply({&sum_}, {own * call[3], call[4]}, {{"index", call.Int("index")}}, 2);
   const Expr count = Maximum(StopGradient(Slice(summed[0], 0, 2 * channels, 1)), 1);

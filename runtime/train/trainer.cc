@@ -325,8 +325,10 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
       results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
     std::vector<ValueId> variables = variables_;
     std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
-    evaluate_.emplace(std::make_shared<Graph>(pass_.inference), results, std::vector<Update>(),
-                      variables, leaves_, options_.memory_limit);
+    const auto graph = std::make_shared<Graph>(pass_.inference);
+    Recognise(*graph, results, pass_.weights);
+    evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_,
+                      options_.memory_limit);
   }
   BatchFeeder feeder(pass_.inference, data, leaves_);
   std::vector<int64_t> order(data.size());
