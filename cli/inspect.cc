@@ -7,6 +7,7 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/model_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/metadata.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/listing.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -44,6 +45,8 @@ Rows LeafRows(const Graph& graph, LeafKind kind) {
     std::string detail = runtime::DeclaredType(leaf);
     if (kind == LeafKind::kInput && leaf.data) detail += ", with a default";
     if (!leaf.initializer.empty()) absl::StrAppend(&detail, ", from ", leaf.initializer);
+    const auto known = graph.metadata.find(metadata::kModuleNamePrefix + graph.NameOf(leaf.value));
+    if (known != graph.metadata.end()) absl::StrAppend(&detail, ", was ", Printable(known->second));
     rows.emplace_back(Printable(graph.NameOf(leaf.value)), detail);
   }
   return rows;

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/graph/spelling.h"
 
@@ -17,8 +18,18 @@ namespace {
          hint.empty() ? " `flatgrad inspect --nodes` lists the names." : hint);
 }
 
+bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool MatchesModuleName(const Graph& graph, const std::string& pattern, ValueId value) {
+  const auto found = graph.metadata.find(metadata::kModuleNamePrefix + graph.NameOf(value));
+  return found != graph.metadata.end() && Matches(pattern, found->second);
+}
+
 std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string> patterns,
-                               absl::Span<const ValueId> among, absl::string_view noun) {
+                               absl::Span<const ValueId> among, absl::string_view noun,
+                               bool module_names = false) {
   std::vector<bool> eligible(graph.value_count());
   for (const ValueId value : among) eligible[value] = true;
   std::vector<ValueId> found;
@@ -30,7 +41,10 @@ std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string>
     }
     const size_t before = found.size();
     for (const ValueId value : among) {
-      if (fnmatch(pattern.c_str(), graph.NameOf(value).c_str(), 0) == 0) found.push_back(value);
+      if (Matches(pattern, graph.NameOf(value)) ||
+          (module_names && MatchesModuleName(graph, pattern, value))) {
+        found.push_back(value);
+      }
     }
     if (found.size() == before) RefuseUnmatched(graph, pattern, among, noun);
   }
@@ -52,7 +66,8 @@ std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string
 }
 
 std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns) {
-  return FindAmong(graph, patterns, graph.LeavesOf(LeafKind::kParameter), "parameter");
+  return FindAmong(graph, patterns, graph.LeavesOf(LeafKind::kParameter), "parameter",
+                   /*module_names=*/true);
 }
 
 std::vector<const Leaf*> IndexLeaves(const Graph& graph) {

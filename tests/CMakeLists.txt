@@ -14,7 +14,7 @@ endfunction()
 
 flatgrad_test(graph_test SOURCES graph/*.cc LINK flatgrad_graph)
 flatgrad_test(formats_test SOURCES graph/formats/*.cc LINK flatgrad_foreign)
-flatgrad_test(onnx_test SOURCES graph/formats/onnx/*.cc LINK flatgrad_foreign flatgrad_ops onnx_proto)
+flatgrad_test(onnx_test SOURCES graph/formats/onnx/*.cc LINK flatgrad_foreign flatgrad_test_support onnx_proto)
 
 flatgrad_test(kernels_test SOURCES ops/kernels/*.cc LINK flatgrad_kernels)
 

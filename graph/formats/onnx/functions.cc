@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/onnx/wire.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::onnx_format {
@@ -13,17 +12,6 @@ namespace {
 constexpr int kNodeOverloadField = 8;
 constexpr int kFunctionDefaultsField = 11;
 constexpr int kFunctionOverloadField = 13;
-
-// Read from the message's bytes, which hold them whether or not its class knows them.
-std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number) {
-  const std::string bytes = message.SerializeAsString();
-  std::vector<std::string> payloads;
-  for (absl::string_view rest = bytes; !rest.empty();) {
-    const Field field = TakeField(rest);
-    if (field.number == number) payloads.emplace_back(field.payload);
-  }
-  return payloads;
-}
 
 std::string Overload(const google::protobuf::MessageLite& message, uint64_t number) {
   const std::vector<std::string> payloads = Payloads(message, number);

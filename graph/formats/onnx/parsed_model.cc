@@ -101,6 +101,16 @@ void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes) 
   }
 }
 
+std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number) {
+  const std::string bytes = message.SerializeAsString();
+  std::vector<std::string> payloads;
+  for (absl::string_view rest = bytes; !rest.empty();) {
+    const Field field = TakeField(rest);
+    if (field.number == number) payloads.emplace_back(field.payload);
+  }
+  return payloads;
+}
+
 ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
     : bytes_(std::move(bytes)),
       external_(std::move(folder)),

@@ -4,6 +4,7 @@
 #include <onnx/onnx_pb.h>
 
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "flatgrad/graph/formats/onnx/external_data.h"
@@ -42,5 +43,8 @@ class ParsedModel {
 
 // Refuses bytes that are not such a message.
 void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes);
+
+// The strings or messages in a field, whether or not the message's class knows it.
+std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number);
 
 }  // namespace flatgrad::onnx_format

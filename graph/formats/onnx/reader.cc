@@ -7,6 +7,7 @@
 #include "flatgrad/graph/formats/onnx/merged_weights.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
+#include "flatgrad/graph/formats/onnx/pytorch_names.h"
 #include "flatgrad/graph/formats/onnx/trainable.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 
@@ -109,6 +110,7 @@ class Reader {
     Graph built = OrRefuse(std::move(draft_.builder).Build());
     JoinQuantizePairs(built);
     SettleParameters(built);
+    if (draft_.from_pytorch) RecoverModule(graph, built);
     KeepOverridable(model, built);
     Outline(draft_.flow, built);
     return built;

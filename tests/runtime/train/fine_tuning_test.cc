@@ -182,6 +182,13 @@ TEST(ReplaceHead, RefusesSharedWeightsAndOtherEndings) {
   ExpectRefusal(ReplaceAndRun({}, {6, 6}, {}, {}, scaled), {"node \"y\" (multiply)"});
 }
 
+TEST(ChooseTrainable, MatchesTheNamesThatAnExporterReplaced) {
+  Graph graph = Network().Build();
+  graph.metadata["module_name.w1"] = "body.weight";
+  EXPECT_THAT(NamesOf(graph, ChooseTrainable(graph, {}, {"body.*"})),
+              ElementsAre("b1", "w2", "b2"));
+}
+
 TEST(ChooseTrainable, TakesWhatMatchesAndIsNotFrozen) {
   const Graph graph = Network().Build();
   EXPECT_THAT(NamesOf(graph, ChooseTrainable(graph, {}, {"*1"})), ElementsAre("w2", "b2"));
