@@ -205,7 +205,7 @@ class Learner {
       }
     }
     const bool wants_classes = task_.has_classes.value_or(task_.prediction_width > 1);
-    if (wants_classes && words.size() == 1 && words[0] == open[0]) return words;
+    if (wants_classes && words.size() == 1 && words[0] == open[0]) return {open[0]};
     const auto named = std::ranges::find(open, Folded(labels.name),
                                          [&](size_t place) { return Folded(names_[place]); });
     return {named != open.end() && !Facts(open.back()).holds_words() ? *named : open.back()};

@@ -38,6 +38,7 @@ std::string Utf16(std::u16string_view text) {
 
 constexpr char kClean[] = "a|b|kind / 1.5|-2000|é / 1234.25|4|x y / 0.5|7|é";
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): long files are split across lines.
 TEST(Table, GivesTheCleanResultHoweverItIsSaved) {
   for (const std::string& text : std::vector<std::string>{
            "a,b,kind\n1.5,-2000,é\n1234.25,4,x y\n0.5,7,é",
@@ -53,6 +54,7 @@ TEST(Table, GivesTheCleanResultHoweverItIsSaved) {
     EXPECT_EQ(Cleaned(text), kClean) << text;
   }
 }
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 TEST(Table, NamesTheFlagThatSettlesWhatIsAmbiguous) {
   const std::string legacy = "a,b,kind\n1.5,-2000,\xE9\n1234.25,4,x y\n0.5,7,\xE9\n";
@@ -116,7 +118,7 @@ TEST(ParseNumber, TakesNoDateWordOrBrokenGroupForANumber) {
 TEST(Table, AnswersOrRefusesAnyJumble) {
   constexpr absl::string_view kPieces[] = {",", ";", "\t", "\"", "\n", "\n", "\r",
                                            " ", "1", "23", ".",  "a",  "-",  "sep="};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): so that a failure repeats.
   int read = 0;
   for (int trial = 0; trial < 2000; ++trial) {
     std::string text;
