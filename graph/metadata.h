@@ -18,4 +18,8 @@ inline constexpr char kModuleNamePrefix[] = "module_name.";
 // numbers on each run, as training does, feeds it.
 inline constexpr char kRandomKey[] = "random_key";
 
+// Names, one to a line, of values that only repeat what a branch computes inside. Nothing outside
+// it depends on them, so a gradient by one of them is refused, and not given as zero.
+inline constexpr char kBranchCopies[] = "branch_copies";
+
 }  // namespace flatgrad::metadata

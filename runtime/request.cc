@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_split.h"
+#include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/value_names.h"
@@ -69,6 +71,22 @@ Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
   return request;
 }
 
+// Marks the values of metadata::kBranchCopies, and refuses one that a pattern names exactly.
+std::vector<bool> BranchCopies(const Graph& graph, absl::Span<const std::string> patterns) {
+  std::vector<bool> copies(graph.value_count());
+  const auto names = graph.metadata.find(metadata::kBranchCopies);
+  if (names == graph.metadata.end()) return copies;
+  for (const absl::string_view name : absl::StrSplit(names->second, '\n')) {
+    if (graph.Find(name) != kNoValue) copies[graph.Find(name)] = true;
+  }
+  for (const std::string& pattern : patterns) {
+    if (graph.Find(pattern) == kNoValue || !copies[graph.Find(pattern)]) continue;
+    Refuse("cannot differentiate with respect to ", Quoted(pattern), ": it is inside a branch. ",
+           "Name a value that goes into the branch, or one that comes out.");
+  }
+  return copies;
+}
+
 }  // namespace
 
 std::vector<ValueId> ChooseOutputs(const Graph& graph, absl::Span<const std::string> patterns) {
@@ -111,9 +129,10 @@ std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wr
     Refuse("cannot differentiate with respect to ", Quoted(pattern), ": it is ", NameOf(dtype),
            ", and only floats have gradients.");
   }
+  const std::vector<bool> copies = BranchCopies(graph, patterns);
   std::vector<ValueId> floats;
   for (const ValueId value : wrt) {
-    if (IsFloat(dtypes[value].value_or(kFloat32))) floats.push_back(value);
+    if (IsFloat(dtypes[value].value_or(kFloat32)) && !copies[value]) floats.push_back(value);
   }
   Require(!floats.empty(), "there is no float ",
           patterns.empty() ? "parameter" : "among " + QuotedList(NamesOf(graph, wrt)),

@@ -21,6 +21,8 @@ flatgrad_test(kernels_test SOURCES ops/kernels/*.cc LINK flatgrad_kernels)
 flatgrad_library(flatgrad_test_support -O1 support/*.cc)
 target_link_libraries(flatgrad_test_support PUBLIC flatgrad_runtime flatgrad_formats GTest::gtest)
 flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_support)
+flatgrad_test(samediff_test SOURCES graph/formats/samediff/*.cc ops/sample.cc
+              LINK flatgrad_foreign flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/compile/*.cc
               runtime/execute/*.cc runtime/recognise/*.cc LINK flatgrad_test_support)
 

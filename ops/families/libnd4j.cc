@@ -4,6 +4,7 @@
 
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/support/indexing.h"
+#include "flatgrad/ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -141,6 +142,37 @@ Expr BatchToSpace(const Call& call) {
   return Apply("pad", {Reshape(moved, shape), -blocks.margins}, {{"axes", blocks.axes}});
 }
 
+Expr ImageToColumns(const Call& call) {
+  Expr x = call[0];
+  const int rank = SpatialRank(x);
+  const PaddedWindow padded =
+      SlideWindow(call, x, WindowList(call, "kernel_shape", rank, 1, 1), false);
+  Ints order = Iota(2 + 2 * rank);
+  for (int index = 0; index < rank; ++index) {
+    const WindowAxis& along = AxesInUse(padded.window, rank)[index];
+    const int axis = 2 + 2 * index;
+    x = Apply("pad", {x},
+              {{"pads", Ints{along.pad, padded.end_pads[index]}},
+               {"axes", axis},
+               {"value", call.Float("value")}});
+    const Expr taps = ArangeAlong(x, along.kernel, 0, 2) * static_cast<double>(along.dilation);
+    x = Gather(x, taps + Arange(x, along.output) * static_cast<double>(along.stride), axis);
+    order[2 + index] = axis;
+    order[2 + rank + index] = axis + 1;
+  }
+  return Transpose(x, order);
+}
+
+// No pass knows that the condition always holds, so all that it reads is computed.
+Expr After(const Call& call) {
+  Expr x = call[0];
+  for (const Expr awaited : call.inputs().subspan(1)) {
+    const Expr truth = Apply("reduce_all", {awaited});
+    x = Apply("assert", {Or(truth, Not(truth)), x});
+  }
+  return x;
+}
+
 }  // namespace
 
 void AddLibnd4jOps(OpRegistry& registry) {
@@ -212,6 +244,26 @@ void AddLibnd4jOps(OpRegistry& registry) {
       .expand = BatchToSpace,
       .samples = {"[4,2]{0,2,0,5,1,3,4,6} int32[1]{2} int32[1,2]{1,0} -> [2,3]{1,2,3,4,5,6}"},
       .rejects = {{"[3,1] int32[1]{2} int32[1,2]{0,0}", "does not divide"}},
+  }));
+  registry.Add(MovingData({
+      .name = "im2col",
+      .doc =
+          "What each tap of a window sees, as [batch, channels, kernel..., places...]. The window "
+          "slides as in conv, over padding of the given value.",
+      .inputs = {"x"},
+      .attrs = WithWindowAttrs({RequiredAttr("kernel_shape", AttrType::kInts), {"value", 0.0}}),
+      .expand = ImageToColumns,
+      .samples =
+          {"[1,1,3]{1,2,3} kernel_shape=[2] pads=[1,0] value=9 -> [1,1,2,3]{9,1,2,1,2,3}",
+           "[1,1,2,3]{1,2,3,4,5,6} kernel_shape=[2,1] strides=[1,2] -> [1,1,2,1,1,2]{1,3,4,6}",
+           R"([2,2,4,5] kernel_shape=[2,2] dilations=[1,2] auto_pad="SAME_UPPER")"},
+  }));
+  registry.Add(MovingData({
+      .name = "after",
+      .doc = "x, once the other inputs have been computed, so that their assertions are checked.",
+      .inputs = {"x", Many(Untyped("awaited"))},
+      .expand = After,
+      .samples = {"[2]{1,2} bool[]{0} int64[2]{0,3} -> [2]{1,2}"},
   }));
 }
 

@@ -67,6 +67,13 @@ Expr CosineDistance(const Call& call, Expr p, Expr y) {
   return 1 - Sum(p * y, {call.Int("axis")}, /*keep_dims=*/true);
 }
 
+// Over all ordered pairs, the squared differences add up to 2n times the squared deviations.
+Expr PairwiseError(const Call&, Expr p, Expr y) {
+  Require(p.rank() == 2, "predictions must be [samples, elements], but are ", ToString(p));
+  const auto n = static_cast<double>(p.dim(1));
+  return Sum(Square(p - y - Mean(p - y, {1}, true)), {1}, true) * (n > 1 ? 4 / (n - 1) : 0);
+}
+
 Op Loss(Op op) {
   op.inputs = {"predictions", "weights", "labels"};
   op.outputs = {"loss"};
@@ -102,6 +109,14 @@ void AddWeightedLossesOps(OpRegistry& registry) {
       .doc = "The weighted loss (p - y)^2.",
       .expand = Weighted<SquaredError>,
       .samples = {R"([2]{1,5} []{2} [2]{2,2} reduction="none" -> [2]{2,18})"},
+  }));
+  registry.Add(Loss({
+      .name = "mean_pairwssqerr_loss",
+      .doc = "For each sample, twice the mean of ((p - y)[i] - (p - y)[j])^2 over the pairs of its "
+             "elements, as a weighted loss.",
+      .expand = Weighted<PairwiseError>,
+      .samples =
+          {R"([1,3]{1,2,4} []{1} [1,3]{0,0,0} reduction="none" -> [1,1]{9.333333333333334})"},
   }));
   registry.Add(Loss({
       .name = "hinge_loss",

@@ -115,6 +115,10 @@ absl::string_view LackingType(int64_t code) {
   return code == 2 ? "float8" : code == 4 ? "half2" : "";
 }
 
+absl::string_view LackingKind(const schema::FlatVariable& variable) {
+  return variable.kind() == schema::VarType::Sequence ? "sequences" : LackingType(variable.dtype());
+}
+
 std::optional<DType> DTypeOfCode(int64_t code) {
   constexpr std::pair<int, DType> kCodes[] = {
       {1, kBool},    {3, kFloat16}, {5, kFloat32},  {6, kFloat64}, {7, kInt8},

@@ -35,6 +35,8 @@ std::vector<const T*> ListOf(const flatbuffers::Vector<flatbuffers::Offset<T>>* 
 std::optional<DType> DTypeOfCode(int64_t code);
 // "strings", "float8", ... for a type that flatgrad lacks, and else empty.
 absl::string_view LackingType(int64_t code);
+// The same for a variable, which may also be one of the "sequences".
+absl::string_view LackingKind(const schema::FlatVariable& variable);
 
 // Every method refuses (see refusal.h) what is damaged.
 class Container {
@@ -49,6 +51,15 @@ class Container {
   // Tables may share their parts, so a small file can describe a huge graph. All that is copied out
   // is counted here, and refused once it is out of proportion to the file.
   void CountCopy(size_t bytes);
+  absl::string_view Counted(const flatbuffers::String* text) {
+    CountCopy(TextOf(text).size());
+    return TextOf(text);
+  }
+  template <typename T>
+  std::vector<T> Counted(const flatbuffers::Vector<T>* list) {
+    CountCopy(flatbuffers::VectorLength(list) * sizeof(int64_t));
+    return ListOf(list);
+  }
 
  private:
   struct Shard {

@@ -1,325 +1,351 @@
-// From a FlatGraph's variables and nodes to a Graph.
+// From a FlatGraph's variables and nodes to a Graph, by way of a draft that may have cycles.
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "flatgrad/graph/formats/samediff/frames.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
+#include "flatgrad/graph/formats/samediff/source.h"
+#include "flatgrad/graph/formats/samediff/training.h"
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/metadata.h"
 
 namespace flatgrad::samediff {
 namespace {
 
-using schema::VarType;
-using Names = std::vector<absl::string_view>;
-using Id = std::pair<int, int>;
+using Variables = absl::Span<Variable* const>;
 
-constexpr absl::string_view kUnsupportedPrefix = "samediff::";
-constexpr int kMaxIdentityHops = 8;
-
-Id IdOf(const schema::IntPair* pair) {
-  Require(pair != nullptr, "it has no id");
-  return {pair->first(), pair->second()};
+// The checked and sorted graph, without the values that the draft no longer uses.
+Graph Finished(Graph draft) {
+  const auto names_of = [&](absl::Span<const ValueId> values) {
+    std::vector<absl::string_view> names;
+    for (const ValueId value : values) {
+      names.push_back(value == kNoValue ? absl::string_view() : draft.NameOf(value));
+    }
+    return names;
+  };
+  GraphBuilder builder;
+  for (const Leaf& leaf : draft.leaves) {
+    const std::string& name = draft.NameOf(leaf.value);
+    if (leaf.kind == LeafKind::kInput) builder.Input(name, leaf.dtype, leaf.shape, leaf.data);
+    if (leaf.kind == LeafKind::kParameter) builder.Parameter(name, leaf.data);
+    if (leaf.kind == LeafKind::kConstant) builder.Constant(name, leaf.data);
+  }
+  for (Node& node : draft.nodes) {
+    builder.AddNode(node.op, names_of(node.inputs), names_of(node.outputs), std::move(node.attrs),
+                    node.name);
+  }
+  for (const absl::string_view name : names_of(draft.outputs)) builder.Output(name);
+  for (const absl::string_view name : names_of(draft.losses)) builder.Loss(name);
+  for (Graph& function : draft.functions) builder.AddFunction(std::move(function));
+  for (const auto& [key, value] : draft.metadata) builder.SetMetadata(key, value);
+  return OrRefuse(std::move(builder).Build());
 }
 
-struct Variable {
-  const schema::FlatVariable* flat;
-  absl::string_view name;
-  Operand operand;
-  const Variable* copy_of = nullptr;  // If an identity produces it.
-  bool produced = false;
-  bool read = false;
-};
-
-struct SourceNode {
-  const schema::FlatNode* flat;
-  Rules::Match match;
-  std::vector<Variable*> inputs;
-  std::vector<Variable*> outputs;
-
-  absl::string_view name() const { return TextOf(flat->name()); }
-};
-
-Names NamesOf(absl::Span<Variable* const> variables) {
-  Names names;
-  for (const Variable* variable : variables) names.push_back(variable->name);
-  return names;
+// Moves a backward op's upstream gradients out of `operands`.
+std::vector<Variable*> TakeUpstreams(const SourceNode& node, std::vector<Variable*>& operands) {
+  const Partner partner = node.match.backward;
+  const size_t gradients = node.outputs.size();
+  if (operands.size() < gradients + (partner == Partner::kLoss ? 0 : 1)) {
+    Unsupported("with ", operands.size(), " inputs and ", gradients, " outputs");
+  }
+  if (partner == Partner::kLoss) return {};
+  const auto first = partner == Partner::kLast     ? operands.end() - 1
+                     : partner == Partner::kSecond ? operands.begin() + 1
+                                                   : operands.begin() + std::ssize(node.outputs);
+  const auto end = partner == Partner::kEachOutput ? operands.end() : first + 1;
+  std::vector<Variable*> upstreams(first, end);
+  operands.erase(first, end);
+  return upstreams;
 }
 
 class Reader {
  public:
-  explicit Reader(const SharedBytes& bytes) : file_(bytes) {}
+  explicit Reader(const SharedBytes& bytes) : file_(bytes), source_(file_, rules_) {}
 
   Graph Read() && {
-    const schema::FlatGraph& graph = file_.graph();
-    for (const auto* variable : ListOf(graph.variables())) {
-      InVariable(*variable, [&] { Index(*variable); });
+    for (const Variable& variable : source_.variables()) draft_.Intern(variable.name);
+    for (const Variable& variable : source_.variables()) {
+      shapes_.push_back(variable.is_list ? Fresh(variable, "shapes") : kNoValue);
+      if (variable.producer == nullptr) AddLeaf(variable);
     }
-    std::vector<SourceNode> nodes;
-    for (const auto* node : ListOf(graph.nodes())) {
-      InNode(*node, [&] { nodes.push_back(Link(*node)); });
-    }
-    for (const auto* name : ListOf(graph.placeholders())) placeholders_.insert(Counted(name));
-    for (const auto* flat : ListOf(graph.variables())) {
-      InVariable(*flat, [&] { AddLeaf(Lookup(IdOf(flat->id()))); });
-    }
-    for (const SourceNode& node : nodes) {
+    for (const SourceNode& node : source_.nodes()) {
       if (!node.outputs.empty()) InNode(*node.flat, [&] { AddNode(node); });
     }
-    AddResults(nodes);
-    builder_.SetMetadata(metadata::kLooseShapes, "true");
-    if (const absl::string_view training = TextOf(graph.training_config()); !training.empty()) {
-      builder_.SetMetadata(kSameDiffTrainingKey, std::string(training));
-    }
-    return OrRefuse(std::move(builder_).Build());
+    for (const Variable* output : source_.Outputs()) draft_.outputs.push_back(ValueOf(output));
+    for (const Variable* loss : source_.losses()) draft_.losses.push_back(ValueOf(loss));
+    AddLackingLeaves();
+    draft_.metadata[metadata::kLooseShapes] = "true";
+    ReplaceFrames(draft_);
+    Graph graph = Finished(std::move(draft_));
+    ReadTraining(file_, graph);
+    return graph;
   }
 
  private:
-  static void InVariable(const schema::FlatVariable& variable, absl::FunctionRef<void()> work) {
-    Locating([&] { return "variable " + Quoted(TextOf(variable.name())); }, work);
-  }
-  static void InNode(const schema::FlatNode& node, absl::FunctionRef<void()> work) {
-    Locating([&] { return "node " + Quoted(TextOf(node.name())); }, work);
+  // Variable i is the value i.
+  ValueId ValueOf(const Variable* variable) const {
+    return static_cast<ValueId>(variable - source_.variables().data());
   }
 
-  absl::string_view Counted(const flatbuffers::String* text) {
-    file_.CountCopy(TextOf(text).size());
-    return TextOf(text);
-  }
-  template <typename T>
-  std::vector<T> Counted(const flatbuffers::Vector<T>* list) {
-    file_.CountCopy(flatbuffers::VectorLength(list) * sizeof(int64_t));
-    return ListOf(list);
-  }
-
-  void Index(const schema::FlatVariable& flat) {
-    Require(flat.kind() >= VarType::MIN && flat.kind() <= VarType::MAX, "it has the unknown kind ",
-            static_cast<int>(flat.kind()));
-    const Variable variable = {&flat, TextOf(flat.name()), {DTypeOfCode(flat.dtype())}};
-    Require(!variable.name.empty(), "it has no name");
-    Require(taken_.emplace(variable.name).second, "another variable has the same name");
-    Require(variables_.try_emplace(IdOf(flat.id()), variable).second,
-            "another variable has the same id");
+  // A list is two values.
+  ValueIds ValuesOf(Variables variables) const {
+    ValueIds values;
+    for (const Variable* variable : variables) {
+      values.push_back(ValueOf(variable));
+      if (variable->is_list) values.push_back(shapes_[values.back()]);
+    }
+    return values;
   }
 
-  Variable& Lookup(Id id) {
-    const auto found = variables_.find(id);
-    if (found == variables_.end()) {
-      RefuseDamaged("no variable has the id (", id.first, ", ", id.second, ")");
-    }
-    file_.CountCopy(found->second.name.size());
-    return found->second;
+  ValueId Fresh(const Variable& beside, absl::string_view part) {
+    file_.CountCopy(beside.name.size() / 4);  // A rule may need dozens of these.
+    return draft_.AddUnique(absl::StrCat(beside.name, "/", part));
   }
 
-  SourceNode Link(const schema::FlatNode& flat) {
-    Require(*schema::EnumNameOpType(flat.op_type()) != '\0', "it has the unknown op type ",
-            static_cast<int>(flat.op_type()));
-    Counted(flat.name());
-    SourceNode node = {&flat,
-                       rules_.Find(flat.op_type(), Counted(flat.op_name()), flat.op_number())};
-    for (const auto* input : ListOf(flat.inputs())) node.inputs.push_back(&Lookup(IdOf(input)));
-    if (node.inputs.empty()) {
-      for (const int id : Counted(flat.input_ids())) node.inputs.push_back(&Lookup({id, 0}));
-    }
-    for (Variable* input : node.inputs) input->read = true;
-    for (Id id = {flat.id(), 0}; variables_.contains(id); ++id.second) {
-      Variable& output = Lookup(id);
-      Require(!output.produced, "another node has the same id");
-      output.produced = true;
-      node.outputs.push_back(&output);
-    }
-    if (node.match.name == "identity" && node.inputs.size() == 1 && node.outputs.size() == 1) {
-      node.outputs[0]->copy_of = node.inputs[0];
-    }
-    return node;
-  }
-
-  void AddLeaf(Variable& variable) {
-    if (variable.produced) return;
-    const schema::FlatVariable& flat = *variable.flat;
-    const absl::string_view lacking =
-        flat.kind() == VarType::Sequence ? "sequences" : LackingType(flat.dtype());
-    if (!lacking.empty()) {
-      builder_.AddNode(absl::StrCat(kUnsupportedPrefix, lacking), {}, {variable.name});
-      return;
-    }
-    Tensor values = file_.ValuesOf(flat);
-    if (flat.kind() == VarType::Placeholder || placeholders_.contains(variable.name)) {
-      AddInput(variable, values);
-      return;
-    }
-    if (!values && flat.kind() == VarType::Array) return;  // An error only if something reads it.
-    if (!values) RefuseDamaged("it has no values. If the model is sharded, a shard is missing.");
-    variable.operand = {values.dtype(), values};
-    if (flat.kind() == VarType::Variable && IsFloat(values.dtype())) {
-      builder_.Parameter(variable.name, std::move(values));
-    } else {
-      builder_.Constant(variable.name, std::move(values));
-    }
+  // Every node of a translation carries the source node's name.
+  void Emit(const SourceNode& node, absl::string_view op, ValueIds inputs, ValueIds outputs,
+            Attrs attrs = {}) {
+    draft_.nodes.push_back({std::string(node.name), std::string(op), std::move(inputs),
+                            std::move(outputs), std::move(attrs)});
   }
 
   // Declared shapes are unreliable, so one does not get to contradict a stored value.
-  void AddInput(const Variable& variable, const Tensor& fallback) {
-    const std::optional<DType> dtype = variable.operand.dtype;
-    if (fallback) {
-      builder_.Input(variable.name, dtype, std::nullopt, dtype ? fallback.Cast(*dtype) : fallback);
-    } else if (variable.flat->shape() == nullptr) {
-      builder_.Input(variable.name, dtype);
-    } else {
-      const std::vector<int64_t> sizes = Counted(variable.flat->shape());
-      builder_.Input(variable.name, dtype, Shape(sizes.begin(), sizes.end()));
+  void AddLeaf(const Variable& variable) {
+    const schema::FlatVariable& flat = *variable.flat;
+    Leaf leaf = {.value = ValueOf(&variable), .dtype = variable.dtype, .data = variable.stored};
+    if (!LackingKind(flat).empty() || (!variable.is_input && !leaf.data)) return;
+    if (!variable.is_input) {
+      const bool trains = flat.kind() == schema::VarType::Variable && IsFloat(leaf.data.dtype());
+      leaf.kind = trains ? LeafKind::kParameter : LeafKind::kConstant;
+    } else if (leaf.data) {
+      leaf.data = leaf.data.Cast(leaf.dtype.value_or(leaf.data.dtype()));
+    } else if (flat.shape() != nullptr) {
+      const std::vector<int64_t> sizes = file_.Counted(flat.shape());
+      leaf.shape.emplace(sizes.begin(), sizes.end());
+    }
+    draft_.leaves.push_back(std::move(leaf));
+  }
+
+  // Strings mostly feed the messages of assertions, which are not translated.
+  void AddLackingLeaves() {
+    std::vector<bool> used(draft_.value_count());
+    for (const Node& node : draft_.nodes) {
+      for (const ValueId input : node.inputs) {
+        if (input != kNoValue) used[input] = true;
+      }
+    }
+    for (const ValueId output : draft_.outputs) used[output] = true;
+    for (const Variable& variable : source_.variables()) {
+      const absl::string_view lacking = LackingKind(*variable.flat);
+      if (variable.producer != nullptr || lacking.empty() || !used[ValueOf(&variable)]) continue;
+      draft_.nodes.push_back({.name = std::string(variable.name),
+                              .op = absl::StrCat(kUnsupportedPrefix, lacking),
+                              .outputs = {ValueOf(&variable)}});
     }
   }
 
-  Arguments ArgumentsOf(const SourceNode& node, absl::Span<Variable* const> operands) {
-    const schema::FlatNode& flat = *node.flat;
-    const std::vector<int> dimensions = Counted(flat.dimensions());
-    Arguments arguments = {.integers = Counted(flat.integers()),
-                           .reals = Counted(flat.reals()),
-                           .bools = Counted(flat.bools()),
-                           .dimensions = {dimensions.begin(), dimensions.end()},
-                           .legacy = flat.op_type() != OpType::Custom};
-    for (const Variable* operand : operands) {
-      const Variable* source = operand;
-      for (int hop = 0; hop < kMaxIdentityHops && source->copy_of != nullptr; ++hop) {
-        source = source->copy_of;
+  ValueIds Awaited(absl::Span<const Variable* const> waits) {
+    file_.CountCopy(waits.size());
+    ValueIds values;
+    for (const Variable* variable : waits) values.push_back(ValueOf(variable));
+    return values;
+  }
+
+  void EmitAfter(const SourceNode& node, ValueId value, ValueIds awaited, ValueId result) {
+    awaited.insert(awaited.begin(), value);
+    Emit(node, kAfterOp, std::move(awaited), {result});
+  }
+
+  // Control inputs hold back a node's operands, so that it stays inside its branch or loop.
+  ValueIds OperandsOf(const SourceNode& node, Variables operands) {
+    ValueIds values;
+    for (Variable* const& operand : operands) {
+      ValueIds awaited = Awaited(operand->waits);
+      if (node.match.role != Role::kMerge) {
+        for (const ValueId value : Awaited(node.waits)) awaited.push_back(value);
       }
-      arguments.operands.push_back({operand->operand.dtype, source->operand.stored});
+      for (const ValueId value : ValuesOf({&operand, 1})) {
+        values.push_back(awaited.empty() ? value : Fresh(*node.outputs[0], "operand"));
+        if (!awaited.empty()) EmitAfter(node, value, awaited, values.back());
+      }
     }
-    const std::vector<int8_t> codes = Counted(flat.output_types());
-    for (const Variable* output : node.outputs) {
-      const size_t index = arguments.output_types.size();
+    return values;
+  }
+
+  // With no operands, they hold back its results.
+  ValueIds ResultsOf(const SourceNode& node) {
+    ValueIds values = ValuesOf(node.outputs);
+    if (!node.inputs.empty() || node.waits.empty()) return values;
+    for (ValueId& value : values) {
+      const ValueId result = std::exchange(value, Fresh(*node.outputs[0], "result"));
+      EmitAfter(node, value, Awaited(node.waits), result);
+    }
+    return values;
+  }
+
+  Arguments ArgumentsOf(const SourceNode& node, Variables operands) {
+    const schema::FlatNode& flat = *node.flat;
+    const std::vector<int> dimensions = file_.Counted(flat.dimensions());
+    Arguments arguments = {.integers = file_.Counted(flat.integers()),
+                           .reals = file_.Counted(flat.reals()),
+                           .bools = file_.Counted(flat.bools()),
+                           .dimensions = {dimensions.begin(), dimensions.end()},
+                           .id = flat.id(),
+                           .legacy = flat.op_type() != OpType::Custom};
+    const bool takes_lists =
+        node.match.role == Role::kGivesList || node.match.role == Role::kReadsList;
+    for (const Variable* operand : operands) {
+      if (!operand->is_list) {
+        arguments.operands.push_back({operand->dtype, StoredBehind(*operand)});
+      } else if (takes_lists) {
+        arguments.operands.resize(arguments.operands.size() + 2, {.in_list = true});
+      } else {
+        Unsupported("on a tensor array");
+      }
+    }
+    if (node.match.role == Role::kRandom) arguments.operands.push_back({kInt64});
+    const std::vector<int8_t> codes = file_.Counted(flat.output_types());
+    for (size_t index = 0; index < node.outputs.size(); ++index) {
+      const Variable& output = *node.outputs[index];
       const int code =
-          index < codes.size() && codes[index] != 0 ? codes[index] : output->flat->dtype();
+          index < codes.size() && codes[index] != 0 ? codes[index] : output.flat->dtype();
       if (!LackingType(code).empty()) Unsupported("giving ", LackingType(code));
-      arguments.output_types.push_back(DTypeOfCode(code));
+      arguments.output_types.push_back(output.is_list ? std::nullopt : DTypeOfCode(code));
+      if (output.is_list) arguments.output_types.emplace_back();
     }
     if (flat.scalar() != nullptr) arguments.scalar = file_.Decode(*flat.scalar());
     for (const auto* property : ListOf(flat.properties())) {
-      if (TextOf(property->name()) != "biasCorrected") continue;
-      for (const uint8_t flag : Counted(property->bools())) arguments.bias_corrected = flag != 0;
+      const absl::string_view name = TextOf(property->name());
+      if (flatbuffers::VectorLength(property->bools()) != 1) continue;
+      if (name == "biasCorrected") arguments.bias_corrected = property->bools()->Get(0) != 0;
+      if (name == "keepDims") arguments.keep_dims = property->bools()->Get(0) != 0;
     }
     return arguments;
   }
 
-  void AddNode(const SourceNode& node) {
-    std::string op = absl::StrCat(kUnsupportedPrefix, node.match.name);
-    if (node.match.spelling != nullptr) {
-      const absl::Status status = GuardedStatus(
-          [&] { node.match.backward == Partner::kNone ? AddForward(node) : AddBackward(node); });
-      if (status.code() != absl::StatusCode::kUnimplemented) return OrRefuse(status);
-      absl::StrAppend(&op, " ", status.message());
-    }
-    // The edge back to the start of a loop is left out, so that the graph has an order.
-    const bool closes_loop =
-        node.flat->op_type() == OpType::Logic && node.match.name == "next_iteration";
-    builder_.AddNode(op, closes_loop ? Names() : NamesOf(node.inputs), NamesOf(node.outputs), {},
-                     node.name());
-  }
-
-  Graph Translate(const SourceNode& node, absl::Span<Variable* const> operands, bool cast) {
+  Graph Translate(const SourceNode& node, Variables operands) {
     const Arguments arguments = ArgumentsOf(node, operands);
     Translation translation(arguments);
     Values outputs = Spell(*node.match.spelling, translation);
-    return std::move(translation).Finish(std::move(outputs), cast);
+    return std::move(translation).Finish(std::move(outputs), node.match.backward == Partner::kNone);
   }
 
-  std::string FreshName(const SourceNode& node, absl::string_view part) {
-    std::string name = absl::StrCat(node.outputs[0]->name, "/", part);
-    while (!taken_.insert(name).second) absl::StrAppend(&name, "#", taken_.size());
-    return name;
-  }
-
-  // Every node of the translation carries the source node's name.
-  void AddForward(const SourceNode& node) {
-    const Graph body = Translate(node, node.inputs, /*cast=*/true);
-    std::vector<std::string> names(body.value_count());
-    for (size_t i = 0; i < node.inputs.size(); ++i) names[i] = std::string(node.inputs[i]->name);
-    for (size_t i = 0; i < node.outputs.size(); ++i) {
-      names[body.outputs[i]] = std::string(node.outputs[i]->name);
+  // Each of the three ways gives up, if it does, before it has emitted anything.
+  void AddNode(const SourceNode& node) {
+    std::string op = absl::StrCat(kUnsupportedPrefix, node.match.name);
+    if (node.OnlyRoutes() || node.match.spelling != nullptr) {
+      const absl::Status status = GuardedStatus([&] {
+        if (node.OnlyRoutes()) return AddRoute(node);
+        node.match.backward == Partner::kNone ? AddForward(node) : AddBackward(node);
+      });
+      if (status.code() != absl::StatusCode::kUnimplemented) return OrRefuse(status);
+      absl::StrAppend(&op, " ", status.message());
     }
-    const auto rename = [&](absl::Span<const ValueId> values) {
-      Names renamed;
-      for (const ValueId value : values) {
-        if (value != kNoValue && names[value].empty())
-          names[value] = FreshName(node, body.NameOf(value));
-        renamed.push_back(value == kNoValue ? absl::string_view() : names[value]);
+    Emit(node, op, OperandsOf(node, node.inputs), ValuesOf(node.outputs));
+  }
+
+  // One node, or one for each of the two values of a list.
+  void AddRoute(const SourceNode& node) {
+    const Role role = node.match.role;
+    const size_t count = role == Role::kSwitch || role == Role::kMerge ? 2 : 1;
+    if (node.inputs.size() != count) Unsupported("with ", node.inputs.size(), " inputs");
+    if (node.outputs.size() != (role == Role::kSwitch ? 2 : 1)) {
+      Unsupported("with ", node.outputs.size(), " outputs");
+    }
+    const size_t parts = node.outputs[0]->is_list ? 2 : 1;
+    const ValueIds operands = ValuesOf(node.inputs);
+    if (operands.size() != (role == Role::kSwitch ? parts + 1 : parts * count)) {
+      Unsupported("of a tensor array and a tensor");
+    }
+    const std::vector<int64_t> frames = file_.Counted(node.flat->integers());
+    if (role == Role::kEnter && frames.empty()) Unsupported("without a frame");
+    const ValueIds inputs = OperandsOf(node, node.inputs);
+    const ValueIds outputs = ValuesOf(node.outputs);
+    for (size_t part = 0; part < parts; ++part) {
+      const ValueId x = inputs[part];
+      const ValueId y = outputs[part];
+      switch (role) {
+        case Role::kSwitch:
+          Emit(node, kSwitchOp, {x, inputs.back()}, {y, outputs[parts + part]});
+          break;
+        case Role::kMerge:
+          Emit(node, kMergeOp, {x, inputs[parts + part]}, {y});
+          break;
+        case Role::kEnter:
+          Emit(node, kEnterOp, {x}, {y}, {{"frame", frames[0]}});
+          break;
+        default:
+          Emit(node,
+               role == Role::kExit   ? kExitOp
+               : role == Role::kNext ? kNextOp
+                                     : "identity",
+               {x}, {y});
       }
-      return renamed;
+    }
+  }
+
+  ValueId RandomKey() {
+    const auto [key, added] = draft_.metadata.try_emplace(metadata::kRandomKey);
+    if (added) {
+      const Tensor zero = Tensor::Scalar(kInt64, 0);
+      key->second = draft_.NameOf(draft_.AppendLeaf(LeafKind::kConstant, "random_key", zero));
+    }
+    return draft_.Find(key->second);
+  }
+
+  void AddForward(const SourceNode& node) {
+    const Graph body = Translate(node, node.inputs);
+    ValueIds values = OperandsOf(node, node.inputs);
+    if (node.match.role == Role::kRandom) values.push_back(RandomKey());
+    values.resize(body.value_count(), kNoValue);
+    const ValueIds results = ResultsOf(node);
+    for (size_t i = 0; i < results.size(); ++i) values[body.outputs[i]] = results[i];
+    const auto copied = [&](ValueIds list) {
+      for (ValueId& value : list) {
+        if (value == kNoValue) continue;
+        if (values[value] == kNoValue) values[value] = Fresh(*node.outputs[0], body.NameOf(value));
+        value = values[value];
+      }
+      return list;
     };
-    for (const Leaf& leaf : body.leaves) {
-      if (leaf.kind == LeafKind::kConstant) builder_.Constant(rename({leaf.value})[0], leaf.data);
+    for (Leaf leaf : body.leaves) {
+      if (leaf.kind != LeafKind::kConstant) continue;
+      leaf.value = copied({leaf.value})[0];
+      draft_.leaves.push_back(std::move(leaf));
     }
     for (const Node& part : body.nodes) {
-      builder_.AddNode(part.op, rename(part.inputs), rename(part.outputs), part.attrs, node.name());
+      Emit(node, part.op, copied(part.inputs), copied(part.outputs), part.attrs);
     }
   }
 
-  // Moves a backward op's upstream gradients out of `operands`.
-  static std::vector<Variable*> TakeUpstreams(const SourceNode& node,
-                                              std::vector<Variable*>& operands) {
-    const Partner partner = node.match.backward;
-    if (partner == Partner::kLoss) return {};
-    if (operands.size() <= node.outputs.size()) Unsupported("with ", operands.size(), " inputs");
-    const auto first = partner == Partner::kLast     ? operands.end() - 1
-                       : partner == Partner::kSecond ? operands.begin() + 1
-                                                     : operands.begin() + std::ssize(node.outputs);
-    const auto end = partner == Partner::kEachOutput ? operands.end() : first + 1;
-    std::vector<Variable*> upstreams(first, end);
-    operands.erase(first, end);
-    return upstreams;
-  }
-
-  // Calls the partner of the forward op's translation, which is a function unless it is one node.
+  // Makes the forward op's translation a function, and calls its partner.
   void AddBackward(const SourceNode& node) {
     std::vector<Variable*> operands = node.inputs;
     const std::vector<Variable*> upstreams = TakeUpstreams(node, operands);
-    if (node.outputs.size() > operands.size())
-      Unsupported("with ", node.outputs.size(), " outputs");
-    Graph body = Translate(node, operands, /*cast=*/false);
-    if (body.outputs.size() != std::max<size_t>(upstreams.size(), 1)) {
+    Graph forward = Translate(node, operands);
+    if (forward.outputs.size() != std::max<size_t>(upstreams.size(), 1)) {
       Unsupported("with ", upstreams.size(), " upstream gradients");
     }
-    Node forward = body.nodes.front();
-    if (body.nodes.size() > 1 || body.leaves.size() > operands.size() ||
-        !std::ranges::equal(forward.inputs, Iota(std::ssize(operands)))) {
-      forward = {.op = body.name = FreshName(node, "forward")};
-      builder_.AddFunction(std::move(body));
-    }
-    Names inputs = NamesOf(operands);
-    std::string ones;
+    const Variable& first = *node.outputs[0];
+    forward.name = draft_.NameOf(Fresh(first, "forward"));
+    ValueIds inputs = OperandsOf(node, operands);
+    for (const ValueId upstream : OperandsOf(node, upstreams)) inputs.push_back(upstream);
     if (upstreams.empty()) {
-      const std::string loss = FreshName(node, "loss");
-      builder_.AddNode(forward.op, inputs, {loss}, forward.attrs, node.name());
-      builder_.AddNode("ones_like", {loss}, {ones = FreshName(node, "ones")}, {}, node.name());
-      inputs.emplace_back(ones);
+      const ValueId loss = Fresh(first, "loss");
+      Emit(node, forward.name, inputs, {loss});
+      inputs.push_back(Fresh(first, "ones"));
+      Emit(node, "ones_like", {loss}, {inputs.back()});
     }
-    for (const Variable* upstream : upstreams) inputs.push_back(upstream->name);
-    Names outputs = NamesOf(node.outputs);
-    outputs.resize(operands.size());
-    builder_.AddNode(forward.op + "_bp", inputs, outputs, forward.attrs, node.name());
-  }
-
-  void AddResults(absl::Span<const SourceNode> nodes) {
-    for (const auto* name : ListOf(file_.graph().losses())) builder_.Loss(Counted(name));
-    const std::vector<const schema::IntPair*> listed = ListOf(file_.graph().outputs());
-    for (const auto* id : listed) builder_.Output(Lookup(IdOf(id)).name);
-    if (!listed.empty()) return;
-    for (const SourceNode& node : nodes) {
-      for (const Variable* output : node.outputs) {
-        if (!output->read) builder_.Output(output->name);
-      }
-    }
+    ValueIds outputs = ValuesOf(node.outputs);
+    outputs.resize(operands.size(), kNoValue);
+    Emit(node, forward.name + "_bp", std::move(inputs), std::move(outputs));
+    draft_.functions.push_back(std::move(forward));
   }
 
   Container file_;
   const Rules rules_;
-  GraphBuilder builder_;
-  absl::flat_hash_map<Id, Variable> variables_;  // Complete before anything points into it.
-  absl::flat_hash_set<absl::string_view> placeholders_;
-  absl::flat_hash_set<std::string> taken_;
+  Source source_;
+  Graph draft_;
+  std::vector<ValueId> shapes_;  // For each variable that is a list, its second value.
 };
 
 }  // namespace

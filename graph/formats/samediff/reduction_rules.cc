@@ -1,54 +1,11 @@
-// Reductions, distances, scans, ranks and losses.
-#include <limits>
-
+// Reductions, distances, scans and ranks.
+#include "flatgrad/graph/formats/samediff/axes.h"
 #include "flatgrad/graph/formats/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {
 
 using enum Partner;
-
-// The axes of a reduction: those in an input, else in the arguments. None means all.
-class Axes {
- public:
-  Axes(Translation& t, size_t input) {
-    const Arguments& arguments = t.arguments();
-    keep_ = t.Bool(0, !arguments.legacy && t.Real(0, 0) != 0);
-    if (!t.Has(input)) {
-      list_ = arguments.legacy ? arguments.dimensions : t.IntsFrom(0);
-    } else if (arguments.operands[input].stored) {
-      list_ = t.StoredInts(input);
-    } else {
-      computed_ = t[input];
-    }
-    if (list_ == Ints{std::numeric_limits<int32_t>::max()}) list_.clear();
-  }
-
-  Axes Kept() const {
-    Axes kept = *this;
-    kept.keep_ = true;
-    return kept;
-  }
-
-  Value Reduce(absl::string_view op, Value x, Attrs attrs = {}) const {
-    if (!list_.empty()) attrs.Set("axes", list_);
-    if (keep_) attrs.Set("keep_dims", true);
-    return Apply(op, {x, computed_}, std::move(attrs));
-  }
-  Value Sum(Value x) const { return Reduce("reduce_sum", x); }
-
-  // Over all axes, the position counts through all of x.
-  Value Position(absl::string_view op, Value x) const {
-    if (computed_ || list_.size() > 1) Unsupported("over several or computed axes");
-    if (list_.empty()) return Apply(op, {Reshape(x, {-1})}, {{"keepdims", false}});
-    return Apply(op, {x}, {{"axis", list_[0]}, {"keepdims", keep_}});
-  }
-
- private:
-  Ints list_;
-  Value computed_;
-  bool keep_ = false;
-};
 
 constexpr char kSum[] = "reduce_sum";
 constexpr char kMean[] = "reduce_mean";
@@ -67,7 +24,6 @@ constexpr char kCumulativeSum[] = "cumsum";
 constexpr char kCumulativeProduct[] = "cumprod";
 
 Value Same(Value x) { return x; }
-Value Abs(Value x) { return Apply("abs", {x}); }
 Value Sqrt(Value x) { return Apply("sqrt", {x}); }
 Value IsNan(Value x) { return Apply("isnan", {x}); }
 Value IsInfinite(Value x) { return Apply("isinf", {x}); }
@@ -97,23 +53,32 @@ Values Moments(Translation& t) {
   return {Reduce<kMean>(t), Axes(t, 1).Reduce("reduce_variance", t.Data(0))};
 }
 
-// What has no spread becomes 0.
-Value Standardized(Value x, const Axes& axes) {
-  const Value deviation = Sqrt(axes.Kept().Reduce("reduce_variance", x));
-  return Where(deviation == 0, Like(x, 0), (x - axes.Kept().Reduce(kMean, x)) / deviation);
-}
-Value Standardize(Translation& t) { return Standardized(t[0], Axes(t, 1)); }
-
-Value LayerNorm(Translation& t) {
-  const Ints channels = {t.Bool(0, true) ? 1 : -1};
-  const Value y = Standardized(t[0], Axes(t, t.input_count())) * AlignTo(t[1], t[0], channels);
-  return t.Has(2) ? y + AlignTo(t[2], t[0], channels) : y;
+// From a count, a sum and a sum of squares, which may be those of x less a shift.
+Values NormalizeMoments(Translation& t) {
+  const Value count = CastLike(t[0], t.Data(1));
+  const Value mean = t.Data(1) / count;
+  return {mean + t.Real(0, 0), t.Data(2) / count - mean * mean};
 }
 
-Value ClipByNorm(Translation& t) {
-  const Value limit = t.Has(1) ? CastLike(t[1], t[0]) : Like(t[0], t.Real(0));
-  const Value norm = Axes(t, 2).Kept().Reduce(kNorm2, t[0]);
-  return Where(Apply("greater", {norm, limit}), t[0] * limit / norm, t[0]);
+Values SufficientStatistics(Translation& t) {
+  if (t.Has(2)) Unsupported("with a shift");
+  const Axes axes = Axes(t, 1).Keeping(false);
+  const Value sum = axes.Sum(t.Data(0));
+  return {CastLike(Apply("size", {t[0]}) / Apply("size", {sum}), sum), sum,
+          axes.Reduce(kSquaredNorm, t.Data(0))};
+}
+
+Value ReductionShape(Translation& t) {
+  if (t.Bool(1)) Unsupported("in the old format");
+  return ShapeOf(Axes(t, 1).Sum(Apply("fill", {t[0]})));
+}
+
+// 1 at the first maximum over the axes, and 0 elsewhere.
+Value IsMax(Translation& t) {
+  const Value position = Axes(t, 1).Keeping().Position(kArgMax, t[0]);
+  const Value rest = ShapeOf(t[0]) / ShapeOf(position);
+  const Value places = Apply("reshape", {Arange(Apply(kProduct, {rest})), rest});
+  return CastLike(Apply("equals", {places, position}), t[0]);
 }
 
 Value Dot(Translation& t) { return Axes(t, 2).Sum(t.Data(0) * t.Data(1)); }
@@ -145,98 +110,49 @@ Values TopK(Translation& t) {
   return t.ApplyAll("top_k", {t[0], t.IfAny(1)}, {{"k", t.Int(0, 1)}}, 2);
 }
 
-// Inputs are predictions, weights and labels, and the first argument is the reduction.
-Value Loss(Translation& t, absl::string_view op, Attrs attrs = {}) {
-  constexpr const char* kReductions[] = {"none", "sum", "by_weight", "by_count"};
-  attrs.Set("reduction", kReductions[t.Mode(0, 4)]);
-  return Apply(op, t.Inputs(3), std::move(attrs));
+// Counted from 0, and from the largest if the argument says so.
+Value NthElement(Translation& t) {
+  const Value ranked =
+      t.ApplyAll("top_k", {t[0], AsList(t[1]) + 1}, {{"largest", t.Int(0, 0) != 0}}, 2)[0];
+  return Apply("gather", {ranked, t.IntConstant(-1)}, {{"axis", -1}});
 }
 
-Value DenseEntropy(Translation& t) {
-  const int64_t axis = t.Int(0, -1);
-  const Value terms = Apply("chain", {t.Data(1), Apply("log_softmax", {t[0]}, {{"axis", axis}})});
-  return -1 * Apply(kSum, {terms}, {{"axes", axis}});
-}
-
-// The labels come first.
-Value SparseEntropy(Translation& t) {
-  const Value labels = Apply("expand_dims", {t[0]}, {{"axes", -1}});
-  const Value chosen =
-      Apply("gather_elements", {Apply("log_softmax", {t[1]}), labels}, {{"axis", -1}});
-  return -1 * Apply("squeeze", {chosen}, {{"axes", -1}});
+Value InTopK(Translation& t) {
+  const Value own = Apply("gather_elements", {t[0], Reshape(t[1], {-1, 1})}, {{"axis", 1}});
+  const Value better = Apply(kSum, {Cast(Apply("greater", {t[0], own}), kInt64)}, {{"axes", 1}});
+  return Apply("less", {better, t.ListFrom(2)});
 }
 
 constexpr CustomRule kCustom[] = {
-    {"reduce_sum", Reduce<kSum>, kSecond},
-    {"reduce_mean", Reduce<kMean>, kSecond},
-    {"reduce_max", Reduce<kMax>, kSecond},
-    {"reduce_min", Reduce<kMin>, kSecond},
-    {"reduce_prod", Reduce<kProduct>, kSecond},
-    {"reduce_norm1", Reduce<kNorm1>, kSecond},
-    {"reduce_norm2", Reduce<kNorm2>, kSecond},
-    {"reduce_sqnorm", Reduce<kSquaredNorm>, kSecond},
-    {"reduce_norm_max", Reduce<kMax, Abs>, kSecond},
+    {"reduce_sum", Reduce<kSum>, kBetween},
+    {"reduce_mean", Reduce<kMean>, kBetween},
+    {"reduce_max", Reduce<kMax>, kBetween},
+    {"reduce_min", Reduce<kMin>, kBetween},
+    {"reduce_prod", Reduce<kProduct>, kBetween},
+    {"reduce_norm1", Reduce<kNorm1>, kBetween},
+    {"reduce_norm2", Reduce<kNorm2>, kBetween},
+    {"reduce_sqnorm", Reduce<kSquaredNorm>, kBetween},
+    {"reduce_norm_max", Reduce<kMax, Abs>, kBetween},
     {"reduce_logsumexp", Reduce<kLogSumExp>},
-    {"reduce_variance", Variance, kSecond},
-    {"reduce_stdev", Deviation, kSecond},
+    {"reduce_variance", Variance, kBetween},
+    {"reduce_stdev", Deviation, kBetween},
+    {"reduce_dot_bp", Dot, kBetween},
     {"moments", Moments},
-    {"standardize", Standardize, kLast},
-    {"layer_norm", LayerNorm, kLast},
-    {"clipbynorm", ClipByNorm, kLast},
+    {"normalize_moments", NormalizeMoments},
+    {"sufficient_statistics", SufficientStatistics},
+    {"evaluate_reduction_shape", ReductionShape},
     {"zero_fraction", +[](Value x) { return CastLike(Apply(kMean, {Cast(x == 0, kFloat64)}), x); }},
     {"argmax", Position<kArgMax>},
     {"argmin", Position<kArgMin>},
     {"argamax", Position<kArgMax, Abs>},
     {"argamin", Position<kArgMin, Abs>},
+    {"ismax IsMax", IsMax},
     {"top_k", TopK},
+    {"in_top_k", InTopK},
+    {"nth_element", NthElement},
     {"cumsum", Cumulative<kCumulativeSum>, kLast},
     {"cumprod", Cumulative<kCumulativeProduct>, kLast},
 
-    {"l2_loss", +[](Value x) { return 0.5 * Apply(kSquaredNorm, {x}); }},
-    {"log_loss",
-     +[](Translation& t) {
-       return Loss(t, "log_loss", {{"epsilon", t.Real(0)}});
-     },
-     kLoss},
-    {"absolute_difference_loss",
-     +[](Translation& t) { return Loss(t, "absolute_difference_loss"); }, kLoss},
-    {"mean_sqerr_loss", +[](Translation& t) { return Loss(t, "mean_sqerr_loss"); }, kLoss},
-    {"hinge_loss", +[](Translation& t) { return Loss(t, "hinge_loss"); }, kLoss},
-    {"huber_loss",
-     +[](Translation& t) {
-       return Loss(t, "huber_loss", {{"delta", t.Real(0)}});
-     },
-     kLoss},
-    {"sigm_cross_entropy_loss",
-     +[](Translation& t) {
-       return Loss(t, "sigm_cross_entropy_loss", {{"smoothing", t.Real(0)}});
-     },
-     kLoss},
-    {"softmax_cross_entropy_loss",
-     +[](Translation& t) {
-       return Loss(t, "softmax_cross_entropy_loss", {{"smoothing", t.Real(0)}});
-     },
-     kLoss},
-    {"log_poisson_loss",
-     +[](Translation& t) {
-       return Loss(t, "log_poisson_loss", {{"full", t.Int(1, 0) != 0}});
-     },
-     kLoss},
-    {"cosine_distance_loss",
-     +[](Translation& t) {
-       return Loss(t, "cosine_distance_loss", {{"axis", t.Int(1)}});
-     },
-     kLoss},
-    {"softmax_cross_entropy_loss_with_logits", DenseEntropy, kLoss},
-    {"sparse_softmax_cross_entropy_loss_with_logits", SparseEntropy},
-    {"sparse_softmax_cross_entropy_loss_with_logits_grad",
-     +[](Translation& t) {
-       const Value slope = Apply("softmax", {t[1]});
-       const Value labels = Apply("expand_dims", {t[0]}, {{"axes", -1}});
-       const Value ones = CastLike(Apply("ones_like", {labels}), slope);
-       return Apply("scatter_elements", {slope, labels, -1 * ones},
-                    {{"axis", -1}, {"reduction", "add"}});
-     }},
 };
 
 constexpr OpType kFloat = OpType::ReduceFloat;
@@ -278,11 +194,14 @@ constexpr LegacyRule kLegacy[] = {
     {OpType::Reduce3, 3, "dot", Dot},
     {OpType::Reduce3, 5, "cosinedistance", +[](Translation& t) { return 1 - Cosine(t); }},
     {OpType::Reduce3, 6, "jaccarddistance", Jaccard},
+    {OpType::Reduce3, 7, "hammingdistance",
+     +[](Translation& t) {
+       return Axes(t, 2).Sum(CastLike(Apply("not_equals", t.Inputs(2)), t.Data(0)));
+     }},
 };
 
 }  // namespace
 
-absl::Span<const CustomRule> ReductionRules() { return kCustom; }
-absl::Span<const LegacyRule> LegacyReductionRules() { return kLegacy; }
+RuleTable ReductionRules() { return {kCustom, kLegacy}; }
 
 }  // namespace flatgrad::samediff

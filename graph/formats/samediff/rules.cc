@@ -4,6 +4,7 @@
 #include <array>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
@@ -25,21 +26,21 @@ constexpr std::array<uint64_t, 256> kHashTable = [] {
   return table;
 }();
 
+struct FlowRule {
+  int number;
+  const char* name;
+  Role role;
+};
+constexpr FlowRule kFlow[] = {
+    {30, "switch", Role::kSwitch},      {60, "merge", Role::kMerge},
+    {70, "loop_cond", Role::kLoopCond}, {80, "next_iteration", Role::kNext},
+    {90, "exit", Role::kExit},          {100, "enter", Role::kEnter}};
+
 // A legacy op's name is only a label, whose case and affixes vary from one Java class to the next.
 std::string KeyOf(OpType type, absl::string_view name) {
   if (type == OpType::Custom) return std::string(name);
   return absl::StrReplaceAll(absl::AsciiStrToLower(name),
                              {{"_", ""}, {"scalar", ""}, {"broadcast", ""}, {"reduce", ""}});
-}
-
-std::string NameOfUnknown(OpType type, int64_t number) {
-  constexpr std::pair<int, const char*> kLogic[] = {{30, "switch"},    {60, "merge"},
-                                                    {70, "loop_cond"}, {80, "next_iteration"},
-                                                    {90, "exit"},      {100, "enter"}};
-  for (const auto& [known, name] : kLogic) {
-    if (type == OpType::Logic && number == known) return name;
-  }
-  return absl::StrCat(schema::EnumNameOpType(type), "#", number);
 }
 
 // The second operand of a formula, wherever the node keeps it.
@@ -49,8 +50,7 @@ Value SecondOperand(Translation& t, Value x) {
     if (arguments.scalar.size() != 1) Unsupported("with a scalar of ", arguments.scalar.size());
     return CastLike(t.Constant(arguments.scalar.Reshaped({})), x);
   }
-  if (!arguments.legacy || arguments.dimensions.empty()) return t.Data(1);
-  return AlignTo(t.Data(1), x, arguments.dimensions);
+  return t.Data(1);
 }
 
 struct Speller {
@@ -90,21 +90,30 @@ int64_t HashOfName(absl::string_view name) {
 }
 
 Rules::Rules() {
-  for (const auto table : {MathsRules(), ReductionRules(), ShapeRules(), LayerRules()}) {
-    for (const CustomRule& rule : table) Add(rule);
+  for (const RuleTable& table : {ActivationRules(), IndexRules(), ListRules(), LossRules(),
+                                 MathsRules(), MatrixRules(), NormRules(), RandomRules(),
+                                 RecurrentRules(), ReductionRules(), ShapeRules(), WindowRules()}) {
+    for (const CustomRule& rule : table.custom) Add(rule);
+    for (const LegacyRule& rule : table.legacy) Add(rule);
   }
-  for (const auto table : {LegacyMathsRules(), LegacyReductionRules()}) {
-    for (const LegacyRule& rule : table) Add(rule);
+  for (const auto& [number, name, role] : kFlow) {
+    const Match match = {.name = name, .role = role};
+    by_number_[{OpType::Logic, number}] = match;
+    by_name_[{OpType::Logic, KeyOf(OpType::Logic, name)}] = match;
   }
 }
 
 void Rules::Add(const CustomRule& rule) {
   const auto add = [&](const std::string& name, Partner backward) {
-    const Match match = {name, &rule.spelling, backward};
+    const Match match = {name, &rule.spelling, backward,
+                         backward == Partner::kNone ? rule.role : Role::kPlain};
     FLATGRAD_CHECK(by_name_.try_emplace({OpType::Custom, name}, match).second);
     by_number_[{OpType::Custom, HashOfName(name)}] = match;
   };
   const std::vector<std::string> names = absl::StrSplit(rule.names, ' ');
+  if (rule.partner != Partner::kNone && absl::EndsWith(names.front(), "_bp")) {
+    return add(names.front(), rule.partner);
+  }
   for (const std::string& name : names) add(name, Partner::kNone);
   if (rule.partner == Partner::kNone) return;
   add(names.front() + (rule.partner == Partner::kLoss ? "_grad" : "_bp"), rule.partner);
@@ -121,7 +130,9 @@ void Rules::Add(const LegacyRule& rule) {
 Rules::Match Rules::Find(OpType type, absl::string_view name, int64_t number) const {
   if (name.empty()) {
     const auto found = by_number_.find({type, number});
-    return found != by_number_.end() ? found->second : Match{NameOfUnknown(type, number)};
+    return found != by_number_.end()
+               ? found->second
+               : Match{absl::StrCat(schema::EnumNameOpType(type), "#", number)};
   }
   const auto found = by_name_.find({type, KeyOf(type, name)});
   if (found != by_name_.end()) return found->second;

@@ -18,8 +18,26 @@ enum class Partner : uint8_t {
   kNone,
   kLast,        // NAME_bp(operands..., upstream).
   kSecond,      // NAME_bp(x, upstream, other operands...).
+  kBetween,     // NAME_bp(operands with a gradient..., upstream, other operands...).
   kEachOutput,  // NAME_bp(operands..., upstreams...), with a gradient for every operand.
   kLoss,        // NAME_grad(operands...), whose upstream is all ones.
+};
+
+// What the reader must know of an op besides its spelling.
+enum class Role : uint8_t {
+  kPlain,
+  kIdentity,
+  kLoss,       // Its first operand is a prediction.
+  kRandom,     // It gets the graph's random key as a last operand.
+  kReadsList,  // A tensor array is two operands, and two results.
+  kGivesList,
+  // The rest is control flow, which has no spelling.
+  kSwitch,
+  kMerge,
+  kEnter,
+  kExit,
+  kNext,
+  kLoopCond,
 };
 
 // How an op is spelt: as one of ours, on all the inputs; as a formula of one operand or of two, the
@@ -28,24 +46,39 @@ using Spelling = std::variant<const char*, Value (*)(Value), Value (*)(Value, Va
                               Value (*)(Translation&), Values (*)(Translation&)>;
 
 struct CustomRule {
-  const char* names;  // Split by spaces. The first is the one that the backward op extends.
+  // Split by spaces. The backward op extends the first, unless that ends in _bp itself: then the
+  // spelling is only there to be differentiated.
+  const char* names;
   Spelling spelling;
   Partner partner = Partner::kNone;
+  Role role = Role::kPlain;
 };
 
 struct LegacyRule {
   OpType type;
-  int number;
+  int number;  // With -1, it is found by name only.
   const char* names;
   Spelling spelling;
 };
 
-absl::Span<const CustomRule> MathsRules();
-absl::Span<const CustomRule> ReductionRules();
-absl::Span<const CustomRule> ShapeRules();
-absl::Span<const CustomRule> LayerRules();
-absl::Span<const LegacyRule> LegacyMathsRules();
-absl::Span<const LegacyRule> LegacyReductionRules();
+struct RuleTable {
+  absl::Span<const CustomRule> custom;
+  absl::Span<const LegacyRule> legacy;
+};
+
+// Each is in the file of its name.
+RuleTable ActivationRules();
+RuleTable IndexRules();
+RuleTable ListRules();
+RuleTable LossRules();
+RuleTable MathsRules();
+RuleTable MatrixRules();
+RuleTable NormRules();
+RuleTable RandomRules();
+RuleTable RecurrentRules();
+RuleTable ReductionRules();
+RuleTable ShapeRules();
+RuleTable WindowRules();
 
 Values Spell(const Spelling& spelling, Translation& translation);
 
@@ -58,6 +91,7 @@ class Rules {
     std::string name;
     const Spelling* spelling = nullptr;  // Null if the op is not supported.
     Partner backward = Partner::kNone;   // Unless this is the forward op.
+    Role role = Role::kPlain;
   };
 
   Rules();

@@ -20,7 +20,4 @@ Graph ReadSameDiff(const SharedBytes& bytes);
 // "relu (Scalar)".
 std::vector<std::string> SupportedSameDiffOps();
 
-// The key in Graph::metadata of the file's training configuration, which is JSON.
-inline constexpr char kSameDiffTrainingKey[] = "samediff_training";
-
 }  // namespace flatgrad

@@ -1,6 +1,4 @@
-// Ops that make, reshape, cut, join, gather and scatter.
-#include <limits>
-
+// Ops that make, reshape, cut and join.
 #include "flatgrad/graph/formats/samediff/container.h"
 #include "flatgrad/graph/formats/samediff/rules.h"
 
@@ -8,12 +6,6 @@ namespace flatgrad::samediff {
 namespace {
 
 using enum Partner;
-
-Value ShapeOf(Value x) { return Apply("shape_of", {x}); }
-Value AsList(Value x) { return Reshape(Cast(x, kInt64), {-1}); }
-Value SizeAt(Value x, int64_t axis) {
-  return Apply("gather", {ShapeOf(x), Reshape(x.translation->IntsConstant({axis}), {})});
-}
 
 // An axis that is the first argument, or else stored as an input.
 int64_t AxisFrom(Translation& t, size_t input) {
@@ -31,9 +23,21 @@ Values ShapesOf(Translation& t) {
 
 Value CastRule(Translation& t) {
   const std::optional<DType> dtype =
-      t.IntsFrom(0).empty() ? t.arguments().output_types[0] : DTypeOfCode(t.Int(0));
+      t.IntsFrom(0).empty() ? t.output_type() : DTypeOfCode(t.Int(0));
   if (!dtype) Unsupported("to a dtype that flatgrad lacks");
   return Cast(t[0], *dtype);
+}
+
+Value BitCast(Translation& t) {
+  const std::optional<DType> from = t.arguments().operands[t[0].id].dtype;
+  const std::optional<DType> to = DTypeOfCode(t.Int(0));
+  if (!from || !to || SizeOf(*from) != SizeOf(*to)) Unsupported("to a dtype of another width");
+  return Apply("bitcast", {t[0]}, {{"dtype", *to}});
+}
+
+template <DType kDType>
+Value CastTo(Value x) {
+  return Cast(x, kDType);
 }
 
 // A first argument of -'c' or -'f' is the order in which elements are counted.
@@ -51,7 +55,7 @@ Value WithList(Translation& t, absl::string_view op, absl::string_view attribute
   return t.Has(1) ? Apply(op, t.Inputs(2)) : Apply(op, {t[0]}, {{attribute, t.IntsFrom(0)}});
 }
 
-Value ExpandDims(Translation& t) {
+Value ExpandDimsRule(Translation& t) {
   if (t.IntsFrom(0).empty()) return Apply("expand_dims", t.Inputs(2));
   return Apply("expand_dims", {t[0]}, {{"axes", AxisFrom(t, 1)}});
 }
@@ -164,90 +168,46 @@ Value LinSpace(Translation& t) {
 
 Value Fill(Translation& t) { return Apply("fill", {t[0], t.Has(1) ? t[1] : t.Number(t.Real(0))}); }
 
-// A negative index is on nowhere.
-Value OneHot(Translation& t) {
-  const bool depth_given = !t.IntsFrom(1).empty();
-  const Value depth = depth_given ? t.IntsConstant({t.Int(1)}) : Cast(t[1], kInt64);
-  t.IfAny(1);
-  const Value on = t.Has(2) ? t[2] : t.Number(t.Real(0, 1));
-  const Value off = CastLike(t.Has(3) ? t[3] : t.Number(t.Real(1, 0)), on);
-  const Value indices = Cast(t[0], kInt64);
-  const Value y = Apply("onehot",
-                        {Where(indices < 0, Reshape(depth, {}), indices), depth,
-                         Concat({Reshape(off, {1}), Reshape(on, {1})}, 0)},
-                        {{"axis", t.Int(0, -1)}});
-  return Cast(y, t.arguments().output_types[0].value_or(kFloat32));
+// The first argument is the order in which each input's elements are counted.
+Value FlattenAll(Translation& t) {
+  Values pieces = t.Inputs(t.input_count());
+  for (Value& x : pieces) x = Reshape(t.Int(0) == 'f' ? Apply("transpose", {x}) : x, {-1});
+  return Concat(pieces, 0);
 }
 
-Value Triangle(Value x, int64_t diagonal, bool upper) {
-  return Apply("trilu", {x}, {{"k", diagonal}, {"upper", upper}});
+// The first two axes swap, as Cartesian coordinates do, unless the argument is 0.
+Values MeshGrid(Translation& t) {
+  Values grids = t.Inputs(t.input_count());
+  if (grids.size() > kMaxRank) Unsupported("with ", grids.size(), " inputs");
+  Ints order = Iota(std::ssize(grids));
+  if (t.Int(0, 1) != 0 && order.size() > 1) std::swap(order[0], order[1]);
+  Values sizes;
+  for (const int64_t input : order) sizes.push_back(Apply("size", {grids[input]}));
+  const Value shape = Apply("stack", sizes);
+  for (size_t input = 0; input < grids.size(); ++input) {
+    Ints line(grids.size(), 1);
+    line[order[input]] = -1;
+    grids[input] = Apply("broadcast_to", {Reshape(grids[input], line), shape});
+  }
+  return grids;
 }
 
-// Keeps so many diagonals below and above the main one, or all where the count is negative.
-Value BandPart(Translation& t) {
-  const int64_t below = t.Has(1) ? t.StoredInt(1) : t.Int(0);
-  const int64_t above = t.Has(1) ? t.StoredInt(2) : t.Int(1);
-  const Value x = below < 0 ? t[0] : Triangle(t[0], -below, /*upper=*/true);
-  return above < 0 ? x : Triangle(x, above, /*upper=*/false);
+Value BroadcastShapes(Translation& t) {
+  return CastLike(ShapeOf(Apply("fill", {t[0]}) + Apply("fill", {t[1]})), t[0]);
 }
-
-Value OnlyDiagonal(Value x) { return Triangle(Triangle(x, 0, true), 0, false); }
-Value Trace(Value x) { return Apply("reduce_sum", {OnlyDiagonal(x)}, {{"axes", Ints{-2, -1}}}); }
-Value DiagonalMatrix(Value x) {
-  const Value shape = Concat({ShapeOf(x), Apply("shape_of", {x}, {{"start", -1}})}, 0);
-  return OnlyDiagonal(Apply("broadcast_to", {Apply("expand_dims", {x}, {{"axes", -1}}), shape}));
-}
-
-// The axis is a third input or the first argument, and the indices may be the other arguments.
-Value Gather(Translation& t) {
-  const int64_t axis = t.Has(2) ? t.StoredInt(2) : t.Int(0, 0);
-  if (!t.Has(1) && t.IntsFrom(1).empty()) Unsupported("without indices");
-  Value indices = t.ListFrom(1, 1);
-  if (!t.Has(1) && t.IntsFrom(1).size() == 1) indices = Reshape(indices, {});
-  return Apply("gather", {t[0], indices}, {{"axis", axis}});
-}
-
-Value Scatter(Value x, Value coordinates, Value updates, const char* reduction) {
-  return Apply("scatter_nd", {x, coordinates, updates}, {{"reduction", reduction}});
-}
-Value Column(Value indices) { return Apply("expand_dims", {indices}, {{"axes", -1}}); }
-Value ScatterRows(Translation& t, const char* reduction) {
-  return Scatter(t[0], Column(t[1]), t[2], reduction);
-}
-Value Negated(Value x) { return Apply("neg", {x}); }
-
-// Combines the rows of x that share an index. Unless their count is given, the last index says it.
-Value Segments(Translation& t, Value x, bool counted, const char* reduction, double start) {
-  const Value count = !counted   ? Apply("reduce_max", {Cast(t[1], kInt64)}) + 1
-                      : t.Has(2) ? t[2]
-                                 : t.IntsConstant({t.Int(0)});
-  const Value shape = Concat({AsList(count), Apply("shape_of", {x}, {{"start", 1}})}, 0);
-  return Scatter(Apply("fill", {shape, Like(x, start)}), Column(t[1]), x, reduction);
-}
-template <bool kCounted>
-Value SegmentSum(Translation& t) {
-  return Segments(t, t[0], kCounted, "add", 0);
-}
-template <bool kCounted>
-Value SegmentProduct(Translation& t) {
-  return Segments(t, t[0], kCounted, "mul", 1);
-}
-template <bool kCounted, bool kRoot = false>
-Value SegmentMean(Translation& t) {
-  const Value sizes = Segments(t, Apply("ones_like", {t.Data(0)}), kCounted, "add", 0);
-  const Value divisor = Apply("maximum", {sizes, Like(sizes, 1)});
-  return SegmentSum<kCounted>(t) / (kRoot ? Apply("sqrt", {divisor}) : divisor);
-}
-// An empty segment gives 0.
-Value SegmentExtreme(Translation& t, const char* reduction, double start) {
-  const Value filled = Segments(t, Apply("ones_like", {t[0]}), /*counted=*/false, "none", 0);
-  return Where(filled, Segments(t, t[0], /*counted=*/false, reduction, start), Like(t[0], 0));
-}
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 constexpr CustomRule kCustom[] = {
     {"identity_n", IdentityN},
     {"cast Cast", CastRule},
+    {"bitcast BitCast", BitCast},
+    {"to_double", CastTo<kFloat64>},
+    {"to_float32", CastTo<kFloat32>},
+    {"to_float16", CastTo<kFloat16>},
+    {"to_int32", CastTo<kInt32>},
+    {"to_int64", CastTo<kInt64>},
+    {"to_uint32", CastTo<kUInt32>},
+    {"to_uint64", CastTo<kUInt64>},
+    {"broadcast_dynamic_shape", BroadcastShapes},
     {"shape_of shape", +[](Translation& t) { return ShapeOf(t[0]); }},
     {"shapes_of shape_n", ShapesOf},
     {"size", "size"},
@@ -256,27 +216,30 @@ constexpr CustomRule kCustom[] = {
     {"zeros_as zeroslike zeros_like", "zeros_like"},
     {"ones_as oneslike ones_like", "ones_like"},
     {"fill", Fill},
+    {"fill_as",
+     +[](Translation& t) {
+       return Apply("fill", {ShapeOf(t[0]), Like(t[0], t.Real(0))});
+     }},
+    {"create", +[](Translation& t) { return Apply("fill", {t[0]}); }},
+    {"meshgrid", MeshGrid},
     {"range", Range},
     {"lin_space", LinSpace},
-    {"onehot", OneHot},
 
     {"reshape", ReshapeRule},
-    {"reshapeas",
-     +[](Translation& t) {
-       return Apply("reshape", {t[0], ShapeOf(t[1])});
-     }},
+    {"reshapeas", +[](Translation& t) { return ReshapeLike(t[0], t[1]); }},
+    {"flatten", FlattenAll},
     {"flatten_2d",
      +[](Translation& t) {
        return Apply("flatten", {t[0]}, {{"axis", t.Int(0)}});
      }},
     {"transpose permute", +[](Translation& t) { return WithList(t, "transpose", "permutation"); }},
-    {"expand_dims", ExpandDims},
+    {"expand_dims", ExpandDimsRule},
     {"squeeze", +[](Translation& t) { return WithList(t, "squeeze", "axes"); }},
     {"broadcast_to", +[](Translation& t) { return Apply("broadcast_to", t.Inputs(2)); }},
     {"tile", +[](Translation& t) { return WithList(t, "tile", "repeats"); }, kLast},
     {"reverse reverse_v2", +[](Translation& t) { return WithList(t, "reverse", "axes"); }, kLast},
     {"reverse_sequence", ReverseSequence},
-    {"concat concat_v2 concatv2 ParallelConcat", ConcatRule, kLast},
+    {"concat concat_v2 concatv2 ParallelConcat", ConcatRule, kBetween},
     {"stack pack Pack parallel_stack", Stack},
     {"unstack unpack", Unstack},
     {"split", Split},
@@ -291,45 +254,10 @@ constexpr CustomRule kCustom[] = {
     {"batch_to_space", +[](Translation& t) { return SquareBlocks(t, "batch_to_space_nd"); }},
     {"space_to_batch_nd", +[](Translation& t) { return Apply("space_to_batch_nd", t.Inputs(3)); }},
     {"batch_to_space_nd", +[](Translation& t) { return Apply("batch_to_space_nd", t.Inputs(3)); }},
-    {"triu", +[](Translation& t) { return Triangle(t[0], t.Int(0, 0), /*upper=*/true); }, kLast},
-    {"matrix_band_part band_part", BandPart},
-    {"matrix_diag", DiagonalMatrix},
-    {"trace", Trace},
-
-    {"gather", Gather},
-    {"embedding_lookup", +[](Translation& t) { return Apply("gather", t.Inputs(2)); }},
-    {"gather_nd", +[](Translation& t) { return Apply("gather_nd", t.Inputs(2)); }},
-    {"scatter_nd",
-     +[](Translation& t) {
-       return Scatter(Apply("fill", {t[2], Like(t[1], 0)}), t[0], t[1], "add");
-     }},
-    {"scatter_nd_update", +[](Translation& t) { return Scatter(t[0], t[1], t[2], "none"); }},
-    {"scatter_nd_add", +[](Translation& t) { return Scatter(t[0], t[1], t[2], "add"); }},
-    {"scatter_nd_sub", +[](Translation& t) { return Scatter(t[0], t[1], Negated(t[2]), "add"); }},
-    {"scatter_upd ScatterUpdate", +[](Translation& t) { return ScatterRows(t, "none"); }},
-    {"scatter_add ScatterAdd", +[](Translation& t) { return ScatterRows(t, "add"); }},
-    {"scatter_mul ScatterMul", +[](Translation& t) { return ScatterRows(t, "mul"); }},
-    {"scatter_max ScatterMax", +[](Translation& t) { return ScatterRows(t, "max"); }},
-    {"scatter_min ScatterMin", +[](Translation& t) { return ScatterRows(t, "min"); }},
-    {"scatter_sub ScatterSub",
-     +[](Translation& t) { return Scatter(t[0], Column(t[1]), Negated(t[2]), "add"); }},
-    {"scatter_div ScatterDiv",
-     +[](Translation& t) {
-       return t[0] / Scatter(Apply("ones_like", {t[0]}), Column(t[1]), t[2], "mul");
-     }},
-    {"segment_sum", SegmentSum<false>, kLast},
-    {"segment_prod", SegmentProduct<false>, kLast},
-    {"segment_mean", SegmentMean<false>, kLast},
-    {"segment_max", +[](Translation& t) { return SegmentExtreme(t, "max", -kInfinity); }, kLast},
-    {"segment_min", +[](Translation& t) { return SegmentExtreme(t, "min", kInfinity); }, kLast},
-    {"unsorted_segment_sum", SegmentSum<true>, kLast},
-    {"unsorted_segment_prod", SegmentProduct<true>, kLast},
-    {"unsorted_segment_mean", SegmentMean<true>, kLast},
-    {"unsorted_segment_sqrt_n", SegmentMean<true, true>, kLast},
 };
 
 }  // namespace
 
-absl::Span<const CustomRule> ShapeRules() { return kCustom; }
+RuleTable ShapeRules() { return {kCustom}; }
 
 }  // namespace flatgrad::samediff

@@ -3,6 +3,19 @@
 #include <algorithm>
 
 namespace flatgrad::samediff {
+namespace {
+
+// Whether the op's result has that dtype whatever its operands are.
+bool Gives(const Node& node, DType dtype) {
+  if (node.op == "cast") return node.attrs.at("dtype") == Attr(dtype);
+  constexpr absl::string_view kTests[] = {"equals",  "not_equals",    "less",       "less_equal",
+                                          "greater", "greater_equal", "reduce_all", "reduce_any"};
+  return dtype == kBool &&
+         (std::ranges::count(kTests, node.op) > 0 || node.op.starts_with("boolean_") ||
+          (node.op == "assert" && node.inputs.size() == 1));
+}
+
+}  // namespace
 
 // Input i is the value i.
 Translation::Translation(const Arguments& arguments) : arguments_(arguments), used_(input_count()) {
@@ -87,6 +100,11 @@ Value Translation::ListFrom(size_t input, size_t first) {
   return Has(input) ? (*this)[input] : IntsConstant(IntsFrom(first));
 }
 
+Value Translation::RealFrom(size_t input, size_t index, Value like,
+                            std::optional<double> fallback) {
+  return Has(input) ? CastLike((*this)[input], like) : Like(like, Real(index, fallback));
+}
+
 Value Translation::Constant(Tensor value) {
   const std::string name = absl::StrCat("constant", graph_.value_count());
   return {this, graph_.AppendLeaf(LeafKind::kConstant, name, std::move(value))};
@@ -122,14 +140,13 @@ bool Translation::KeepsDType(DType declared) const {
 Graph Translation::Finish(Values outputs, bool cast) && {
   if (std::ranges::count(used_, false) > 0) Unsupported("with ", input_count(), " inputs");
   if (cast && outputs.size() < output_count()) Unsupported("with ", output_count(), " outputs");
-  const std::vector<int> producers = graph_.Producers();
+  std::vector<int> producers = graph_.Producers();
   for (size_t index = 0; index < (cast ? output_count() : outputs.size()); ++index) {
     Value output = outputs[index];
     const std::optional<DType> declared = cast ? arguments_.output_types[index] : std::nullopt;
-    const int producer = producers[output.id];
-    const bool is_cast = producer >= 0 && graph_.nodes[producer].op == "cast" && declared &&
-                         graph_.nodes[producer].attrs.at("dtype") == Attr(*declared);
-    if (declared && !is_cast && !KeepsDType(*declared)) {
+    const int producer = std::exchange(producers[output.id], -1);  // A repeat needs a copy.
+    if (declared && !KeepsDType(*declared) &&
+        (producer < 0 || !Gives(graph_.nodes[producer], *declared))) {
       output = Cast(output, *declared);
     } else if (producer < 0) {
       output = Apply("identity", {output});
@@ -162,6 +179,36 @@ Value Concat(absl::Span<const Value> pieces, int64_t axis) {
 Value AlignTo(Value x, Value like, Ints axes) {
   return Apply("align_to", {x, like}, {{"axes", std::move(axes)}});
 }
+
+Value ExpandDims(Value x, int64_t axis) { return Apply("expand_dims", {x}, {{"axes", axis}}); }
+Value Squeeze(Value x, int64_t axis) { return Apply("squeeze", {x}, {{"axes", axis}}); }
+
+Values SplitEvenly(Value x, int64_t axis, size_t pieces) {
+  return x.translation->ApplyAll("split", {x}, {{"axis", axis}}, pieces);
+}
+
+Value MatMul(Value a, Value b, bool transpose_a, bool transpose_b) {
+  Attrs attrs;
+  if (transpose_a) attrs.Set("transpose_a", true);
+  if (transpose_b) attrs.Set("transpose_b", true);
+  return Apply("matmul", {a, b}, std::move(attrs));
+}
+
+Value Abs(Value x) { return Apply("abs", {x}); }
+Value Clip(Value x, double low, double high) {
+  return Apply("clip", {x}, {{"min", low}, {"max", high}});
+}
+
+Value ShapeOf(Value x) { return Apply("shape_of", {x}); }
+Value SizeAt(Value x, int64_t axis) {
+  return Apply("gather", {ShapeOf(x), x.translation->IntConstant(axis)});
+}
+Value AsList(Value x) { return Reshape(Cast(x, kInt64), {-1}); }
+Value Arange(Value count) {
+  return Apply("range", {count.translation->IntConstant(0), Cast(count, kInt64),
+                         count.translation->IntConstant(1)});
+}
+Value ReshapeLike(Value x, Value like) { return Apply("reshape", {x, ShapeOf(like)}); }
 
 Value operator+(Value x, Value y) { return Apply("add", {x, y}); }
 Value operator-(Value x, Value y) { return Apply("subtract", {x, y}); }

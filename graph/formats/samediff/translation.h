@@ -15,7 +15,8 @@ namespace flatgrad::samediff {
 // What the file says about an input.
 struct Operand {
   std::optional<DType> dtype;
-  Tensor stored;  // If it is a constant or a parameter, maybe behind identities.
+  Tensor stored;         // If it is a constant or a parameter, maybe behind identities.
+  bool in_list = false;  // One of the two values of a list.
 };
 
 struct Arguments {
@@ -27,6 +28,8 @@ struct Arguments {
   Ints dimensions;
   Tensor scalar;
   std::optional<bool> bias_corrected;
+  bool keep_dims = false;
+  int id = 0;
   bool legacy = false;
 };
 
@@ -77,9 +80,13 @@ class Translation {
   bool Bool(size_t index, bool fallback = false) const;
   // A list that is the input if there is one, and else the integer arguments from `first` on.
   Value ListFrom(size_t input, size_t first = 0);
+  // A number that is the input if there is one, and else a real argument, in the dtype of `like`.
+  Value RealFrom(size_t input, size_t index, Value like, std::optional<double> fallback = {});
+  std::optional<DType> output_type() const { return arguments_.output_types.front(); }
 
   Value Constant(Tensor value);
   Value IntsConstant(IntSpan values);
+  Value IntConstant(int64_t value) { return Constant(Tensor::FromInts({kInt64, {}}, {value})); }
   Value Number(double value) { return Constant(Tensor::Scalar(kFloat64, value)); }
   Values ApplyAll(absl::string_view op, absl::Span<const Value> inputs, Attrs attrs,
                   size_t outputs);
@@ -105,6 +112,19 @@ Value Reshape(Value x, Ints shape);
 Value Where(Value condition, Value x, Value y);
 Value Concat(absl::Span<const Value> pieces, int64_t axis);
 Value AlignTo(Value x, Value like, Ints axes);
+Value ExpandDims(Value x, int64_t axis);
+Value Squeeze(Value x, int64_t axis);
+Values SplitEvenly(Value x, int64_t axis, size_t pieces);
+Value MatMul(Value a, Value b, bool transpose_a = false, bool transpose_b = false);
+Value Abs(Value x);
+Value Clip(Value x, double low, double high);
+
+// Sizes and positions, all in int64.
+Value ShapeOf(Value x);
+Value SizeAt(Value x, int64_t axis);  // A scalar.
+Value AsList(Value x);
+Value Arange(Value count);
+Value ReshapeLike(Value x, Value like);
 
 Value operator+(Value x, Value y);
 Value operator-(Value x, Value y);

@@ -1,0 +1,25 @@
+// The axes of a reduction, wherever its node keeps them. Internal.
+#pragma once
+
+#include "flatgrad/graph/formats/samediff/translation.h"
+
+namespace flatgrad::samediff {
+
+class Axes {
+ public:
+  // Those in that input if there is one, and else in the arguments. None means all.
+  Axes(Translation& t, size_t input);
+
+  Axes Keeping(bool keep = true) const;  // The same, but the axes stay with size 1, or do not.
+  Value Reduce(absl::string_view op, Value x, Attrs attrs = {}) const;
+  Value Sum(Value x) const { return Reduce("reduce_sum", x); }
+  // argmax or argmin. Over several axes, the position counts through them in row-major order.
+  Value Position(absl::string_view op, Value x) const;
+
+ private:
+  Ints list_;
+  Value computed_;
+  bool keep_;
+};
+
+}  // namespace flatgrad::samediff

@@ -1,0 +1,24 @@
+// Turns the dataflow of TensorFlow 1, which SameDiff shares, into `if` and `while`. Internal.
+#pragma once
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::samediff {
+
+inline constexpr char kUnsupportedPrefix[] = "samediff::";
+
+// The ops that only a draft has. Each has one input and one output, unless it says otherwise.
+inline constexpr char kSwitchOp[] = "samediff::switch";  // (x, predicate) -> (if false, if true).
+inline constexpr char kMergeOp[] = "samediff::merge";    // Two inputs.
+inline constexpr char kEnterOp[] = "samediff::enter";    // The attribute "frame" numbers its loop.
+inline constexpr char kExitOp[] = "samediff::exit";
+inline constexpr char kNextOp[] = "samediff::next_iteration";
+// (x, control inputs...). It stays, as a real op, where it waits for an assertion.
+inline constexpr char kAfterOp[] = "after";
+
+// A draft's nodes are in any order, and its loops are cycles. Afterwards it has none of the ops
+// above, but may have names that nothing defines or reads any more. What has no structured form
+// becomes an unsupported op, and a cycle that is no loop is refused (see refusal.h).
+void ReplaceFrames(Graph& draft);
+
+}  // namespace flatgrad::samediff

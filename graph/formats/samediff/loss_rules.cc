@@ -1,0 +1,93 @@
+// Losses, whose backward ops end in _grad.
+#include "flatgrad/graph/formats/samediff/rules.h"
+
+namespace flatgrad::samediff {
+namespace {
+
+using enum Partner;
+
+// Inputs are predictions, weights and labels, and the first argument is the reduction.
+Value Loss(Translation& t, absl::string_view op, Attrs attrs = {}) {
+  constexpr const char* kReductions[] = {"none", "sum", "by_weight", "by_count"};
+  attrs.Set("reduction", kReductions[t.Mode(0, 4)]);
+  return Apply(op, t.Inputs(3), std::move(attrs));
+}
+
+Value DenseEntropy(Translation& t) {
+  const int64_t axis = t.Int(0, -1);
+  const Value terms = Apply("chain", {t.Data(1), Apply("log_softmax", {t[0]}, {{"axis", axis}})});
+  return -1 * Apply("reduce_sum", {terms}, {{"axes", axis}});
+}
+
+// The labels come first.
+Value SparseEntropy(Translation& t) {
+  const Value labels = ExpandDims(t[0], -1);
+  const Value chosen =
+      Apply("gather_elements", {Apply("log_softmax", {t[1]}), labels}, {{"axis", -1}});
+  return -1 * Squeeze(chosen, -1);
+}
+
+Value SparseEntropySlope(Translation& t) {
+  const Value slope = Apply("softmax", {t[1]});
+  const Value labels = ExpandDims(t[0], -1);
+  const Value ones = CastLike(Apply("ones_like", {labels}), slope);
+  return Apply("scatter_elements", {slope, labels, -1 * ones},
+               {{"axis", -1}, {"reduction", "add"}});
+}
+
+// Targets, logits, and the weight of a positive target.
+Value WeightedEntropy(Translation& t) {
+  const Value surprise = Apply("softplus", {-1 * t[1]});
+  return (1 - t[0]) * t[1] + ((t[2] + -1) * t[0] + 1) * surprise;
+}
+
+constexpr CustomRule kCustom[] = {
+    {"l2_loss", +[](Value x) { return 0.5 * Apply("reduce_sqnorm", {x}); }},
+    {"log_loss",
+     +[](Translation& t) {
+       return Loss(t, "log_loss", {{"epsilon", t.Real(0)}});
+     },
+     kLoss, Role::kLoss},
+    {"absolute_difference_loss",
+     +[](Translation& t) { return Loss(t, "absolute_difference_loss"); }, kLoss, Role::kLoss},
+    {"mean_sqerr_loss", +[](Translation& t) { return Loss(t, "mean_sqerr_loss"); }, kLoss,
+     Role::kLoss},
+    {"hinge_loss", +[](Translation& t) { return Loss(t, "hinge_loss"); }, kLoss, Role::kLoss},
+    {"huber_loss",
+     +[](Translation& t) {
+       return Loss(t, "huber_loss", {{"delta", t.Real(0)}});
+     },
+     kLoss, Role::kLoss},
+    {"sigm_cross_entropy_loss",
+     +[](Translation& t) {
+       return Loss(t, "sigm_cross_entropy_loss", {{"smoothing", t.Real(0)}});
+     },
+     kLoss, Role::kLoss},
+    {"softmax_cross_entropy_loss",
+     +[](Translation& t) {
+       return Loss(t, "softmax_cross_entropy_loss", {{"smoothing", t.Real(0)}});
+     },
+     kLoss, Role::kLoss},
+    {"log_poisson_loss",
+     +[](Translation& t) {
+       return Loss(t, "log_poisson_loss", {{"full", t.Int(1, 0) != 0}});
+     },
+     kLoss, Role::kLoss},
+    {"cosine_distance_loss",
+     +[](Translation& t) {
+       return Loss(t, "cosine_distance_loss", {{"axis", t.Int(1)}});
+     },
+     kLoss, Role::kLoss},
+    {"softmax_cross_entropy_loss_with_logits", DenseEntropy, kLoss, Role::kLoss},
+    {"sparse_softmax_cross_entropy_loss_with_logits", SparseEntropy},
+    {"mean_pairwssqerr_loss", +[](Translation& t) { return Loss(t, "mean_pairwssqerr_loss"); },
+     kLoss, Role::kLoss},
+    {"sparse_softmax_cross_entropy_loss_with_logits_grad", SparseEntropySlope},
+    {"weighted_cross_entropy_with_logits", WeightedEntropy},
+};
+
+}  // namespace
+
+RuleTable LossRules() { return {kCustom}; }
+
+}  // namespace flatgrad::samediff

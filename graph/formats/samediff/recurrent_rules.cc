@@ -1,0 +1,197 @@
+// Recurrent layers, and single steps of them.
+#include "flatgrad/graph/formats/samediff/rules.h"
+
+namespace flatgrad::samediff {
+namespace {
+
+using enum Partner;
+
+// Those of the gates, the candidate and the output, with the reals that follow the clip.
+Attrs LstmActivations(const Translation& t, int directions) {
+  constexpr std::pair<const char*, int> kActivations[] = {
+      {"tanh", 0},       {"relu", 0},        {"sigmoid", 0},
+      {"affine", 2},     {"leakyrelu", 1},   {"thresholdedrelu", 1},
+      {"scaledtanh", 2}, {"hardsigmoid", 0}, {"elu", 1},
+      {"softsign", 0},   {"softplus", 0}};
+  constexpr int64_t kHardSigmoid = 7;
+  std::vector<std::string> names;
+  std::vector<double> settings[2];
+  for (int direction = 0; direction < directions; ++direction) {
+    size_t next = 1;
+    for (const size_t index : {2, 3, 4}) {
+      const auto [name, count] = kActivations[t.Mode(index, std::size(kActivations))];
+      names.emplace_back(name);
+      for (int i = 0; i < count; ++i) settings[i].push_back(t.Real(next++));
+      if (t.Int(index) != kHardSigmoid) continue;
+      settings[0].push_back(0.2);
+      settings[1].push_back(0.5);
+    }
+  }
+  return {
+      {"activations", names}, {"activation_alpha", settings[0]}, {"activation_beta", settings[1]}};
+}
+
+// Reorders the equal blocks along the last axis.
+Value Regrouped(Value x, IntSpan order) {
+  if (!x) return x;
+  const Values blocks = SplitEvenly(x, -1, order.size());
+  Values pieces;
+  for (const int64_t block : order) pieces.push_back(blocks[block]);
+  return Concat(pieces, -1);
+}
+
+enum Direction : uint8_t { kForward, kBackward, kSummed, kJoined, kStacked, kDirectionCount };
+
+// From our [steps, directions, batch, hidden].
+Value LstmSequence(Value y, int64_t direction, int64_t layout) {
+  if (direction == kStacked) return y;
+  if (direction == kJoined) {
+    y = Apply("reshape", {Transpose(y, {0, 2, 1, 3})},
+              {{"shape", Ints{0, 0, -1}}, {"zero_copies", true}});
+  } else {
+    y = Apply(direction == kSummed ? "reduce_sum" : "squeeze", {y}, {{"axes", 1}});
+  }
+  return layout == 0 ? y : Transpose(y, layout == 1 ? Ints{1, 0, 2} : Ints{1, 2, 0});
+}
+
+// The first five flags announce inputs, and the last three choose outputs. Gates go from the order
+// i, f, c, o to our i, o, f, c.
+Values Lstm(Translation& t) {
+  const int64_t layout = t.Mode(0, 4);
+  const int64_t direction = t.Mode(1, kDirectionCount);
+  const bool both = direction >= kSummed;
+  if ((layout == 3) != (direction == kStacked))
+    Unsupported("with layout ", layout, " in direction ", direction);
+  if (direction == kBackward && t.Bool(1)) Unsupported("backward with sequence lengths");
+  if (t.Real(0, 0) != 0) Unsupported("with cell clipping");
+  size_t next = 3;
+  const auto announced = [&](size_t flag) { return t.Bool(flag) ? t[next++] : Value(); };
+  const auto stacked = [&](Value x) { return x && !both ? ExpandDims(x, 0) : x; };
+  const auto gates = [&](Value x) { return Regrouped(stacked(x), {0, 3, 1, 2}); };
+  const Value bias = gates(announced(0));
+  const Value lengths = announced(1);
+  const Value initial_h = stacked(announced(2));
+  const Value initial_c = stacked(announced(3));
+  const Value peepholes = Regrouped(stacked(announced(4)), {0, 2, 1});
+  Attrs attrs = LstmActivations(t, both ? 2 : 1);
+  attrs.Set("direction", both ? "bidirectional" : direction == kForward ? "forward" : "reverse");
+  const Values results =
+      t.ApplyAll("lstm",
+                 {Transpose(t[0], layout == 1   ? Ints{1, 0, 2}
+                                  : layout == 2 ? Ints{2, 0, 1}
+                                                : Iota(3)),
+                  Transpose(gates(t[1]), {0, 2, 1}), Transpose(gates(t[2]), {0, 2, 1}),
+                  bias ? Concat({bias, Apply("zeros_like", {bias})}, -1) : bias,
+                  lengths ? Cast(lengths, kInt64) : lengths, initial_h, initial_c, peepholes},
+                 std::move(attrs), 3);
+  Values outputs;
+  if (t.Bool(5)) outputs.push_back(LstmSequence(results[0], direction, layout));
+  for (const size_t state : {1, 2}) {
+    if (!t.Bool(5 + state)) continue;
+    outputs.push_back(both ? results[state] : Squeeze(results[state], 0));
+  }
+  return outputs;
+}
+
+// From [in, gates] to our [1, gates, in].
+Value OneDirection(Value weights) { return ExpandDims(Apply("transpose", {weights}), 0); }
+
+// x [steps, batch, in], the first state, two weights and a bias, with gates in the order r, u, c.
+Value Gru(Translation& t) {
+  if (t.Bool(0)) Unsupported("with linearBeforeReset");  // Which libnd4j refuses, yet always does.
+  const auto gates = [&](size_t input) { return Regrouped(t[input], {1, 0, 2}); };
+  const Value bias = Reshape(gates(4), {1, -1});
+  return Squeeze(
+      Apply("gru",
+            {t[0], OneDirection(gates(2)), OneDirection(gates(3)),
+             Concat({bias, Apply("zeros_like", {bias})}, -1), Value(), ExpandDims(t[1], 0)},
+            {{"linear_before_reset", 1}}),
+      1);
+}
+
+// x, two weights and both biases, and then perhaps the first state, the lengths or both.
+Values Elman(Translation& t, bool time_major) {
+  Value state;
+  Value lengths;
+  for (size_t input = 4; input < 6 && t.Has(input); ++input) {
+    const std::optional<DType> dtype = t.arguments().operands[input].dtype;
+    const bool is_lengths = input == 5 || (!t.Has(5) && dtype && !IsFloat(*dtype));
+    (is_lengths ? lengths : state) = is_lengths ? Cast(t[input], kInt64) : ExpandDims(t[input], 0);
+  }
+  const Ints order = time_major ? Iota(3) : Ints{1, 0, 2};
+  const Values results = t.ApplyAll("rnn",
+                                    {Transpose(t[0], order), OneDirection(t[1]), OneDirection(t[2]),
+                                     Reshape(t[3], {1, -1}), lengths, state},
+                                    {}, 2);
+  return {Transpose(Squeeze(results[0], 1), order), Squeeze(results[1], 0)};
+}
+
+Value Sigmoid(Value x) { return Apply("sigmoid", {x}); }
+Value Tanh(Value x) { return Apply("tanh", {x}); }
+Value Limited(Value x, double limit) { return limit > 0 ? Clip(x, -limit, limit) : x; }
+Value Mix(Value share, Value x, Value y) { return share * x + (1 - share) * y; }
+
+// x, h, and weights on both and biases for the gates and for the candidate. Gives r, u, c and h.
+Values GruCell(Translation& t) {
+  const Values gates = SplitEvenly(Sigmoid(MatMul(Concat({t[0], t[1]}, 1), t[2]) + t[4]), 1, 2);
+  const Value candidate = Tanh(MatMul(Concat({t[0], gates[0] * t[1]}, 1), t[3]) + t[5]);
+  return {gates[0], gates[1], candidate, Mix(gates[1], t[1], candidate)};
+}
+
+// x, c, weights and biases. Gives h and c.
+Values SruCell(Translation& t) {
+  const Values z = SplitEvenly(MatMul(t[0], t[2]), 1, 3);
+  const Values biases = SplitEvenly(t[3], -1, 2);
+  const Value c = Mix(Sigmoid(z[1] + biases[0]), t[1], z[0]);
+  return {Mix(Sigmoid(z[2] + biases[1]), Tanh(c), t[0]), c};
+}
+
+// From the inputs of i, f, the candidate and o, gives i, c, f, o, the candidate, tanh(c) and h.
+Values LstmStep(const Values& z, Value old_c, const Values& peepholes, double forget_bias,
+                double limit) {
+  const auto gate = [&](Value x, size_t peephole, Value c) {
+    return Sigmoid(peepholes.empty() ? x : x + c * peepholes[peephole]);
+  };
+  const Value i = gate(z[0], 0, old_c);
+  const Value f = gate(z[1] + forget_bias, 1, old_c);
+  const Value candidate = Tanh(z[2]);
+  const Value c = Limited(f * old_c + i * candidate, limit);
+  const Value o = gate(z[3], 2, c);
+  const Value squashed = Tanh(c);
+  return {i, c, f, o, candidate, squashed, o * squashed};
+}
+
+// x, h, c, two weights, peepholes, a projection and a bias. The integers turn on the peepholes
+// and the projection, and the reals limit c and h, and add to the forget gate.
+Values LstmCell(Translation& t) {
+  t.IgnoreOtherInputs();
+  const Values z = SplitEvenly(MatMul(t[0], t[3]) + MatMul(t[1], t[4]) + t[7], 1, 4);
+  const Values step =
+      LstmStep(z, t[2], t.Int(0) != 0 ? SplitEvenly(t[5], -1, 3) : Values(), t.Real(2), t.Real(0));
+  return {t.Int(1) != 0 ? Limited(MatMul(step[6], t[6]), t.Real(1)) : step[6], step[1]};
+}
+
+// TensorFlow's: x, c, h, weights on x and h, three peepholes and a bias.
+Values LstmBlockCell(Translation& t) {
+  t.IgnoreOtherInputs();
+  const Values z = SplitEvenly(MatMul(Concat({t[0], t[2]}, 1), t[3]) + t[7], 1, 4);
+  return LstmStep({z[0], z[2], z[1], z[3]}, t[1],
+                  t.Int(0) != 0 ? Values{t[4], t[5], t[6]} : Values(), t.Real(0), t.Real(1));
+}
+
+constexpr CustomRule kCustom[] = {
+    {"lstmLayer", Lstm, kEachOutput},
+    {"gru", Gru, kLast},
+    {"static_rnn", +[](Translation& t) { return Elman(t, /*time_major=*/true); }},
+    {"dynamic_rnn", +[](Translation& t) { return Elman(t, t.Int(0, 0) != 0); }},
+    {"gruCell", GruCell},
+    {"sruCell", SruCell},
+    {"lstmCell", LstmCell},
+    {"lstmBlockCell", LstmBlockCell},
+};
+
+}  // namespace
+
+RuleTable RecurrentRules() { return {kCustom}; }
+
+}  // namespace flatgrad::samediff

@@ -1,0 +1,13 @@
+// The training configuration and the updater's state in a SameDiff file. Internal.
+#pragma once
+
+#include "flatgrad/graph/formats/samediff/container.h"
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::samediff {
+
+// Stores them in `graph` (see stored_training.h), if the file has any. A configuration that
+// flatgrad cannot follow is stored as unsupported, and the model still runs.
+void ReadTraining(Container& file, Graph& graph);
+
+}  // namespace flatgrad::samediff
