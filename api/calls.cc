@@ -15,7 +15,7 @@ constexpr size_t kMaxPreparedCalls = 16;
 
 using Names = std::vector<std::string>;
 
-enum class Verb : uint8_t { kRun, kGrad };
+enum class Verb : uint8_t { kRun, kGrad, kJvp, kHvp };
 
 // All of a call that decides its session.
 struct Question {
@@ -25,6 +25,7 @@ struct Question {
   Names wrt;
   Names freeze;
   Names upstreams;
+  Names tangents;
   Names into;
   std::vector<ValueId> fed_weights;
   bool with_loss = false;
@@ -36,6 +37,7 @@ struct Question {
 // The rest of a call.
 struct Arguments {
   const Arrays* inputs = nullptr;
+  const Arrays* tangents = nullptr;
   const Arrays* upstreams = nullptr;
   const Arrays* into = nullptr;
   ops::RunControl control;
@@ -67,13 +69,15 @@ Names KeysOf(const Arrays* arrays) {
 
 void ReadGradientOptions(OptionReader& reader, Question& question) {
   reader.Read("loss", question.losses);
+  if (question.verb == Verb::kHvp) return;
   reader.Read("wrt", question.wrt);
   reader.Read("freeze", question.freeze);
+  Require(question.wrt.empty() || question.freeze.empty(), "give either \"wrt\" or \"freeze\".");
 }
 
 void ReadOptions(const Options& options, Question& question, Arguments& arguments) {
   OptionReader reader(options);
-  if (question.verb == Verb::kRun) {
+  if (question.verb == Verb::kRun || question.verb == Verb::kJvp) {
     reader.Read("outputs", question.outputs);
   } else {
     ReadGradientOptions(reader, question);
@@ -89,6 +93,7 @@ void ReadOptions(const Options& options, Question& question, Arguments& argument
   reader.Read("max_iterations", arguments.control.max_iterations);
   reader.Finish();
   question.upstreams = KeysOf(arguments.upstreams);
+  question.tangents = KeysOf(arguments.tangents);
   question.into = KeysOf(arguments.into);
 }
 
@@ -108,64 +113,126 @@ std::vector<ValueId> FedWeights(const Model::State& model, const Arrays& inputs)
   return weights;
 }
 
-// A request, and the inputs that it adds to the model's.
-struct ExtendedRequest {
-  runtime::Request request;
-  std::map<ValueId, Source> added;
-};
-
-// `inputs` may be null, if there are none yet.
-ExtendedRequest AskForGradients(Graph graph, const Question& question, const NamedTensors* inputs) {
-  ExtendedRequest extended;
-  const std::vector<ValueId> ends = question.upstreams.empty()
-                                        ? runtime::ChooseLosses(graph, question.losses)
-                                        : runtime::FindValues(graph, question.upstreams);
-  const Names end_names = runtime::NamesOf(graph, ends);
-  Names patterns = question.wrt;
-  if (patterns.empty()) {
-    std::ranges::copy_if(question.into, std::back_inserter(patterns), [&](const std::string& name) {
-      return !question.with_loss || std::ranges::count(end_names, name) == 0;
-    });
-  }
-  std::vector<ValueId> wrt = patterns.empty() ? runtime::ChooseTrainable(graph, {}, question.freeze)
-                                              : runtime::FindValues(graph, patterns);
-  wrt = runtime::KeepFloats(graph, wrt, patterns, inputs);
-  std::vector<runtime::Seed> seeds = runtime::SeedsFor(ends);
-  if (!question.upstreams.empty()) {
-    NamedTensors upstreams;
-    for (const std::string& name : end_names) upstreams[name] = {};
-    const size_t first_added = graph.leaves.size();
-    seeds = runtime::AppendUpstreams(graph, ends, upstreams, nullptr);
-    for (size_t index = 0; index < seeds.size(); ++index) {
-      extended.added[graph.leaves[first_added + index].value] = {&Arguments::upstreams,
-                                                                 graph.NameOf(seeds[index].value)};
+// Turns a question into a request, on a graph that it adds to.
+class Planner {
+ public:
+  Planner(Graph graph, const Question& question) : graph_(std::move(graph)), question_(question) {
+    // No pass may take a fed constant's stored value for granted.
+    for (const ValueId value : question.fed_weights) {
+      graph_.FindLeaf(value)->kind = LeafKind::kParameter;
     }
   }
-  runtime::Request& request = extended.request;
-  // Without inputs, the graph is for the caller to keep, and stays as written.
-  if (inputs != nullptr) runtime::Recognise(graph, ends, wrt);
-  request = runtime::RequestGradients(std::move(graph), seeds, wrt, {}, nullptr);
-  for (size_t index = 0; question.with_loss && index < ends.size(); ++index) {
-    Require(std::ranges::count(wrt, ends[index]) == 0, Quoted(end_names[index]),
-            " cannot name both a value and its gradient among the results.");
-    request.results.push_back(ends[index]);
-    request.names.push_back(end_names[index]);
-  }
-  return extended;
-}
 
-ExtendedRequest Ask(const Graph& graph, const Question& question, const Arguments& arguments) {
-  if (question.verb == Verb::kRun) {
-    const Names& patterns = question.outputs.empty() ? question.into : question.outputs;
-    return {runtime::RequestValues(graph, runtime::ChooseOutputs(graph, patterns))};
+  // With null for `inputs`, the request's graph is one that can be saved.
+  runtime::Request Request(const NamedTensors* inputs) {
+    if (question_.verb == Verb::kRun) {
+      std::vector<ValueId> outputs = Outputs();
+      return runtime::RequestValues(std::move(graph_), std::move(outputs));
+    }
+    if (question_.verb == Verb::kJvp) {
+      const std::vector<ValueId> outputs = Outputs();
+      const std::vector<runtime::Tangent> tangents = Tangents(inputs);
+      return runtime::RequestJvp(std::move(graph_), outputs, tangents, {}, nullptr);
+    }
+    const std::vector<runtime::Seed> seeds = Seeds();
+    if (question_.verb == Verb::kHvp) {
+      const std::vector<runtime::Tangent> tangents = Tangents(inputs);
+      return WithLosses(runtime::RequestHvp(std::move(graph_), seeds, tangents, {}, nullptr),
+                        seeds);
+    }
+    const std::vector<ValueId> wrt = Wrt(seeds, inputs);
+    if (inputs != nullptr) {
+      std::vector<ValueId> ends = wrt;
+      for (const runtime::Seed& seed : seeds) ends.push_back(seed.value);
+      runtime::Recognise(graph_, ends, wrt);
+    }
+    return WithLosses(runtime::RequestGradients(std::move(graph_), seeds, wrt, {}, nullptr), seeds);
   }
-  const NamedTensors inputs = Borrowed(*arguments.inputs, "input");
-  return AskForGradients(graph, question, &inputs);
-}
+
+  // Null unless the request added this input.
+  const Source* SourceOf(ValueId input) const {
+    const auto found = added_.find(input);
+    return found == added_.end() ? nullptr : &found->second;
+  }
+
+ private:
+  std::vector<ValueId> Outputs() const {
+    return runtime::ChooseOutputs(graph_,
+                                  question_.outputs.empty() ? question_.into : question_.outputs);
+  }
+
+  // The graph's last inputs are for `names`, in their order.
+  void NoteAdded(const Names& names, const Arrays* Arguments::*arrays) {
+    const size_t first = graph_.leaves.size() - names.size();
+    for (size_t index = 0; index < names.size(); ++index) {
+      added_[graph_.leaves[first + index].value] = {arrays, names[index]};
+    }
+  }
+
+  // No globs, since each has an array.
+  std::vector<ValueId> Exactly(const Names& names) const {
+    std::vector<ValueId> values = runtime::FindValues(graph_, names);
+    Require(runtime::NamesOf(graph_, values) == names, "arrays go by exact names, but these are ",
+            runtime::QuotedList(names), ".");
+    return values;
+  }
+
+  std::vector<runtime::Seed> Seeds() {
+    if (question_.upstreams.empty()) {
+      return runtime::SeedsFor(runtime::ChooseLosses(graph_, question_.losses));
+    }
+    NamedTensors upstreams;
+    for (const std::string& name : question_.upstreams) upstreams[name] = {};
+    std::vector<runtime::Seed> seeds =
+        runtime::AppendUpstreams(graph_, Exactly(question_.upstreams), upstreams, nullptr);
+    NoteAdded(question_.upstreams, &Arguments::upstreams);
+    return seeds;
+  }
+
+  std::vector<runtime::Tangent> Tangents(const NamedTensors* inputs) {
+    const Names& names = question_.tangents;
+    Require(!names.empty(), "no tangent is given.");
+    const std::vector<ValueId> wrt = runtime::KeepFloats(graph_, Exactly(names), names, inputs);
+    std::vector<runtime::Tangent> tangents = runtime::AppendTangents(graph_, wrt, {}, nullptr);
+    NoteAdded(names, &Arguments::tangents);
+    return tangents;
+  }
+
+  std::vector<ValueId> Wrt(absl::Span<const runtime::Seed> seeds,
+                           const NamedTensors* inputs) const {
+    Names patterns = question_.wrt.empty() ? question_.into : question_.wrt;
+    if (question_.wrt.empty() && question_.with_loss) {
+      for (const runtime::Seed& seed : seeds) std::erase(patterns, graph_.NameOf(seed.value));
+    }
+    const std::vector<ValueId> wrt = patterns.empty()
+                                         ? runtime::ChooseTrainable(graph_, {}, question_.freeze)
+                                         : runtime::FindValues(graph_, patterns);
+    return runtime::KeepFloats(graph_, wrt, patterns, inputs);
+  }
+
+  runtime::Request WithLosses(runtime::Request request,
+                              absl::Span<const runtime::Seed> seeds) const {
+    if (!question_.with_loss) return request;
+    for (const runtime::Seed& seed : seeds) {
+      const std::string& name = request.graph->NameOf(seed.value);
+      Require(std::ranges::count(request.names, name) == 0, Quoted(name),
+              " cannot name both a value and its derivative among the results.");
+      request.results.push_back(seed.value);
+      request.names.push_back(name);
+    }
+    return request;
+  }
+
+  Graph graph_;
+  const Question& question_;
+  std::map<ValueId, Source> added_;
+};
 
 std::shared_ptr<const PreparedCall> Prepare(const Graph& graph, const Question& question,
                                             const Arguments& arguments) {
-  auto [request, added] = Ask(graph, question, arguments);
+  const NamedTensors inputs = Borrowed(*arguments.inputs, "input");
+  Planner planner(graph, question);
+  runtime::Request request = planner.Request(&inputs);
   for (const std::string& name : question.into) {
     Require(std::ranges::count(request.names, name) > 0, "option \"into\" has a buffer for ",
             Quoted(name), ", but the results are ", runtime::QuotedList(request.names), ".");
@@ -173,14 +240,14 @@ std::shared_ptr<const PreparedCall> Prepare(const Graph& graph, const Question& 
   auto call = std::make_shared<PreparedCall>();
   call->question = question;
   call->results = std::move(request.names);
-  // A model's own weights never change, so only those that are fed are variables.
+  request.variables.insert(request.variables.end(), question.fed_weights.begin(),
+                           question.fed_weights.end());
   call->session = OrRefuse(runtime::Session::Create(request.graph, request.results,
-                                                    question.fed_weights, question.memory_limit));
+                                                    request.variables, question.memory_limit));
   for (const Leaf* leaf : call->session->inputs()) {
-    const auto found = added.find(leaf->value);
-    call->sources.push_back(found != added.end()
-                                ? found->second
-                                : Source{&Arguments::inputs, request.graph->NameOf(leaf->value)});
+    const Source* added = planner.SourceOf(leaf->value);
+    call->sources.push_back(added ? *added
+                                  : Source{&Arguments::inputs, request.graph->NameOf(leaf->value)});
   }
   return call;
 }
@@ -277,8 +344,8 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
   return results;
 }
 
-absl::StatusOr<Arrays> Answer(const Model::State& model, Verb verb, Arguments arguments,
-                              const Options& options) {
+absl::StatusOr<Arrays> Perform(const Model::State& model, Verb verb, Arguments arguments,
+                               const Options& options) {
   return Entry([&] {
     Question question{.verb = verb, .fed_weights = FedWeights(model, *arguments.inputs)};
     ReadOptions(options, question, arguments);
@@ -299,20 +366,30 @@ absl::StatusOr<Arrays> Answer(const Model::State& model, Verb verb, Arguments ar
 }  // namespace api
 
 absl::StatusOr<Arrays> Model::Run(const Arrays& inputs, const Options& options) const {
-  return api::Answer(*state_, api::Verb::kRun, {&inputs}, options);
+  return api::Perform(*state_, api::Verb::kRun, {&inputs}, options);
 }
 
 absl::StatusOr<Arrays> Model::Grad(const Arrays& inputs, const Options& options) const {
-  return api::Answer(*state_, api::Verb::kGrad, {&inputs}, options);
+  return api::Perform(*state_, api::Verb::kGrad, {&inputs}, options);
+}
+
+absl::StatusOr<Arrays> Model::Jvp(const Arrays& inputs, const Arrays& tangents,
+                                  const Options& options) const {
+  return api::Perform(*state_, api::Verb::kJvp, {&inputs, &tangents}, options);
+}
+
+absl::StatusOr<Arrays> Model::Hvp(const Arrays& inputs, const Arrays& tangents,
+                                  const Options& options) const {
+  return api::Perform(*state_, api::Verb::kHvp, {&inputs, &tangents}, options);
 }
 
 absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
   return api::Entry([&] {
-    api::Question question;
+    api::Question question{api::Verb::kGrad};
     api::OptionReader reader(options);
     api::ReadGradientOptions(reader, question);
     reader.Finish();
-    return api::MakeModel(*api::AskForGradients(state_->graph, question, nullptr).request.graph,
+    return api::MakeModel(*api::Planner(state_->graph, question).Request(nullptr).graph,
                           state_->heritage.WithoutFile());
   });
 }

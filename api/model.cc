@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/onnx/writer.h"
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/initializer.h"
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/new_head.h"
@@ -61,6 +62,10 @@ Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
 namespace {
 
 using api::Entry;
+
+[[gnu::always_inline]] inline void RequireArrayFiles() {
+  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
+}
 
 Model WithOps(const Model::State& state, std::vector<CustomOp> ops) {
   api::Heritage heritage = state.heritage;
@@ -201,16 +206,23 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     Require(!state_->heritage.path.empty(), path,
             ": flatgrad only writes weights back into the ONNX file that a graph came from, and ",
             "this one has none. Name a .fg or .safetensors file.");
+    if constexpr (!Keeps("onnx")) RefuseLeftOut("ONNX", "onnx");
     OrRefuse(WriteOnnxWeights(state_->heritage.path, state_->graph, path));
   });
 }
 
 absl::StatusOr<Arrays> LoadArrayFile(const std::string& path) {
-  return Entry([&] { return api::ReadOnlyArrays(OrRefuse(LoadArrays(path))); });
+  return Entry([&] {
+    RequireArrayFiles();
+    return api::ReadOnlyArrays(OrRefuse(LoadArrays(path)));
+  });
 }
 
 absl::Status SaveArrayFile(const Arrays& arrays, const std::string& path) {
-  return Entry([&] { OrRefuse(SaveArrays(api::Borrowed(arrays, "array"), path)); });
+  return Entry([&] {
+    RequireArrayFiles();
+    OrRefuse(SaveArrays(api::Borrowed(arrays, "array"), path));
+  });
 }
 
 }  // namespace flatgrad

@@ -1,7 +1,7 @@
 # The two libraries that others link to, flatgrad::flatgrad and flatgrad::static. Both are made of
 # the objects of the internal libraries, which the command and the Python module use too.
 
-# Sets `objects` to those of `root` and of the internal libraries below it, and `system_libraries`
+# Sets `libraries` to `root` and the internal libraries below it, and `system_libraries`
 # to the files and flags that they link to.
 function(flatgrad_gather root)
   set(waiting ${root})
@@ -23,7 +23,7 @@ function(flatgrad_gather root)
     get_target_property(imported ${item} IMPORTED)
     get_target_property(type ${item} TYPE)
     if(NOT imported)
-      list(APPEND objects $<TARGET_OBJECTS:${item}>)
+      list(APPEND libraries ${item})
     elseif(NOT type STREQUAL "INTERFACE_LIBRARY")
       list(APPEND system_libraries $<TARGET_LINKER_FILE:${item}>)
     endif()
@@ -32,25 +32,28 @@ function(flatgrad_gather root)
       list(APPEND waiting ${below})
     endif()
   endwhile()
-  return(PROPAGATE objects system_libraries)
+  return(PROPAGATE libraries system_libraries)
 endfunction()
 
 block(PROPAGATE flatgrad_system_libraries)
   flatgrad_gather(flatgrad_api)
   # A C program's linker does not add the last two by itself.
-  set(flatgrad_system_libraries ${system_libraries} -lstdc++ -lm)
+  set(flatgrad_system_libraries -Wl,--as-needed ${system_libraries} -lstdc++ -lm)
+  if(FLATGRAD_KEEP)
+    flatgrad_trimmed_objects("${libraries}")
+  else()
+    list(TRANSFORM libraries REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
+  endif()
+  add_library(flatgrad_shared SHARED ${objects})
   add_library(flatgrad_static STATIC ${objects})
-  target_link_libraries(flatgrad_static PRIVATE ${flatgrad_system_libraries})
 endblock()
 
-# Of the rest, the linker takes only what the API's own objects reach.
-add_library(flatgrad_shared SHARED $<TARGET_OBJECTS:flatgrad_api>)
-target_link_libraries(flatgrad_shared PRIVATE flatgrad_api)
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(flatgrad_shared PRIVATE
-  LINKER:--version-script=${exports} LINKER:--gc-sections LINKER:--as-needed LINKER:--no-undefined)
+  LINKER:--version-script=${exports} LINKER:--gc-sections LINKER:--no-undefined)
 set_target_properties(flatgrad_shared PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports}
+  BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN # Where the MPI module lies.
   EXPORT_NAME flatgrad)
 set_target_properties(flatgrad_static PROPERTIES EXPORT_NAME static)
 
@@ -62,7 +65,11 @@ foreach(library flatgrad_shared flatgrad_static)
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_compile_features(${library} INTERFACE cxx_std_20)
   target_link_libraries(${library} INTERFACE
-    absl::inlined_vector absl::span absl::statusor dlpack::dlpack)
+    absl::inlined_vector absl::span absl::statusor dlpack::dlpack
+    PRIVATE ${flatgrad_system_libraries})
+  if(FLATGRAD_KEEP)
+    add_dependencies(${library} flatgrad_trimmed)
+  endif()
 endforeach()
 add_library(flatgrad::flatgrad ALIAS flatgrad_shared)
 add_library(flatgrad::static ALIAS flatgrad_static)

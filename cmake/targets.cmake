@@ -8,6 +8,12 @@ foreach(folder graph ops runtime api bindings cli tests benchmarks)
        SYMBOLIC)
 endforeach()
 
+block() # The full build leaves nothing out.
+  set(left_out "")
+  set(left_out_dtypes 0)
+  configure_file(cmake/kept.h.in ${FLATGRAD_INCLUDE_ROOT}/flatgrad/kept.h @ONLY)
+endblock()
+
 function(flatgrad_set_flags target level)
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${FLATGRAD_INCLUDE_ROOT}>)

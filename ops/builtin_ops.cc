@@ -1,3 +1,7 @@
+#include "flatgrad/ops/builtin_ops.h"
+
+#include "absl/strings/strip.h"
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
@@ -15,9 +19,19 @@ const OpRegistry& BuiltinOps() {
   add(*registry);
 #include "flatgrad/op_families.inc"
 #undef FLATGRAD_FAMILY
+    // An op that was left out, but whose family stays, still serves other ops' expansions.
+    for (const std::string_view name : kLeftOut) {
+      auto* op = const_cast<Op*>(registry->Find({name.data(), name.size()}));
+      if (op != nullptr) op->internal = true;
+    }
     return registry;
   }();
   return *kRegistry;
+}
+
+void RefuseIfLeftOut(absl::string_view op) {
+  while (absl::ConsumeSuffix(&op, kPartnerSuffix)) continue;
+  if (!op.empty() && !Keeps({op.data(), op.size()})) RefuseLeftOut("op " + Quoted(op), op);
 }
 
 }  // namespace flatgrad::ops

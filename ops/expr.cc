@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "flatgrad/ops/builtin_ops.h"
 #include "flatgrad/ops/tracer.h"
 
 namespace flatgrad::ops {
@@ -73,7 +74,10 @@ Exprs ApplyAll(absl::string_view op, ExprSpan inputs, const Attrs& attrs, int ou
   if (present == inputs.end()) Refuse(op, " has no inputs");
   OpUse use{BuiltinOps().Find(op)};
   if (use.op == nullptr) use = BuiltinOps().Resolve(op).value_or(use);
-  if (use.op == nullptr) RefuseWith(absl::StatusCode::kInternal, absl::StrCat("no op ", op));
+  if (use.op == nullptr) {
+    RefuseIfLeftOut(op);
+    RefuseWith(absl::StatusCode::kInternal, absl::StrCat("no op ", op));
+  }
   return present->tracer().Apply(use, inputs, attrs,
                                  outputs > 0 ? outputs : static_cast<int>(use.op->outputs.size()));
 }

@@ -87,6 +87,22 @@ std::vector<bool> BranchCopies(const Graph& graph, absl::Span<const std::string>
   return copies;
 }
 
+// A plan keeps packed copies of constant weights, which is faster but doubles them. Of a large
+// model, the large weights are variables instead, and so are read where they lie in its file.
+std::vector<ValueId> WeightsLeftInPlace(const Graph& graph) {
+  constexpr int64_t kLargeModelBytes = int64_t{1} << 30;
+  constexpr int64_t kLargeWeightBytes = int64_t{1} << 16;
+  std::vector<ValueId> large;
+  int64_t bytes = 0;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kInput || !leaf.data || leaf.data.bytes() < kLargeWeightBytes)
+      continue;
+    large.push_back(leaf.value);
+    bytes += leaf.data.bytes();
+  }
+  return bytes > kLargeModelBytes ? large : std::vector<ValueId>();
+}
+
 }  // namespace
 
 std::vector<ValueId> ChooseOutputs(const Graph& graph, absl::Span<const std::string> patterns) {
@@ -193,7 +209,12 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   std::vector<std::string> names = NamesOf(graph, values);
   Recognise(graph, values);
-  return {std::make_shared<Graph>(std::move(graph)), std::move(values), std::move(names)};
+  std::vector<ValueId> variables = WeightsLeftInPlace(graph);
+  return {std::make_shared<Graph>(std::move(graph)),
+          std::move(values),
+          std::move(names),
+          {},
+          std::move(variables)};
 }
 
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "flatgrad/graph/spelling.h"
+#include "flatgrad/ops/builtin_ops.h"
 #include "flatgrad/ops/signature.h"
 #include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/flow/control_ops.h"
@@ -244,6 +245,7 @@ void Vocabulary::Check(const std::vector<bool>& needed) const {
     InNode(node, [&] {
       const std::optional<ops::OpUse> use = Resolve(node.op);
       if (!use) {
+        ops::RefuseIfLeftOut(node.op);
         std::vector<std::string> others = UnknownOps(needed);
         std::erase(others, node.op);
         for (std::string& other : others) other = Quoted(other);

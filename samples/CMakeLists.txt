@@ -9,6 +9,9 @@ set(FLATGRAD_SAMPLE_LIBRARY flatgrad::flatgrad CACHE STRING "Or flatgrad::static
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_C_EXTENSIONS OFF)
 add_compile_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
+# GCC 12 takes a copy of a short absl::InlinedVector for a read of uninitialised memory.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>
+                    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 enable_testing()
 
 # Each one checks its own results, and runs in this folder.

@@ -33,3 +33,23 @@ flatgrad_test(data_test SOURCES runtime/data/*.cc LINK flatgrad_data TBB::tbb)
 flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_foreign)
 add_dependencies(cli_test flatgrad)
 target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")
+
+# The public API, through the shared library as its users see it.
+flatgrad_test(api_test SOURCES api/*.cc bindings/*.cc LINK flatgrad::flatgrad TBB::tbb)
+add_dependencies(api_test swish)
+target_compile_definitions(api_test PRIVATE FLATGRAD_PLUGIN="$<TARGET_FILE:swish>"
+                           FLATGRAD_LIBRARY="$<TARGET_FILE:flatgrad_shared>")
+add_test(NAME exports_test COMMAND tests/api/exports.sh $<TARGET_FILE:flatgrad_shared>
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME sample_plugin WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+         COMMAND flatgrad check samples/plugin/swish.json --plugin $<TARGET_FILE:swish>)
+if(FLATGRAD_BUILD_PYTHON)
+  file(GLOB scripts CONFIGURE_DEPENDS bindings/*_test.py ../samples/python/*.py)
+  foreach(script IN LISTS scripts)
+    cmake_path(GET script STEM name)
+    add_test(NAME ${name}.py COMMAND Python::Interpreter -B ${script}
+             WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${name}.py PROPERTIES
+                         ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/bindings/python)
+  endforeach()
+endif()

@@ -5,6 +5,7 @@
 using flatgrad::ModelBuilder;
 using flatgrad::api::FromC;
 using flatgrad::api::NonNull;
+using flatgrad::c::StringsOf;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct flatgrad_builder {
@@ -21,12 +22,6 @@ void Add(flatgrad_builder* handle, const char* name, absl::FunctionRef<void(Mode
     const absl::Status status = flatgrad::Guarded([&] { work(handle->builder); });
     flatgrad::OrRefuse(flatgrad::Within(flatgrad::Quoted(name), status));
   }));
-}
-
-std::vector<std::string> NamesOf(const char* const* list) {
-  std::vector<std::string> names;
-  for (; list != nullptr && *list != nullptr; ++list) names.emplace_back(*list);
-  return names;
 }
 
 }  // namespace
@@ -67,7 +62,7 @@ void flatgrad_add_parameter(flatgrad_builder* builder, const char* name,
 void flatgrad_add_node(flatgrad_builder* builder, const char* op, const char* const* inputs,
                        const char* const* outputs, const flatgrad_option* attributes) {
   Add(builder, op, [&](ModelBuilder& model) {
-    model.AddNode(op, NamesOf(inputs), NamesOf(outputs), FromC(attributes));
+    model.AddNode(op, StringsOf(inputs), StringsOf(outputs), FromC(attributes));
   });
 }
 

@@ -49,6 +49,13 @@ flatgrad_error* Produce(Handle** result, Work&& work) {
   });
 }
 
+// Of a list that ends with NULL.
+inline std::vector<std::string> StringsOf(const char* const* list) {
+  std::vector<std::string> strings;
+  for (; list != nullptr && *list != nullptr; ++list) strings.emplace_back(*list);
+  return strings;
+}
+
 inline const Model& ModelOf(const flatgrad_model* handle) {
   return api::NonNull(handle, "the model")->model;
 }

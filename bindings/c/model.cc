@@ -12,18 +12,16 @@ using flatgrad::c::Produce;
 
 namespace {
 
-flatgrad_error* Call(decltype(&Model::Run) method, const flatgrad_model* model,
-                     const flatgrad_array* inputs, const flatgrad_option* options,
-                     flatgrad_results** results) {
-  if (results != nullptr) {
-    return Produce(results,
-                   [&] { return (ModelOf(model).*method)(FromC(inputs), FromC(options)); });
-  }
+template <typename Method, typename... Lists>
+flatgrad_error* Call(Method method, const flatgrad_model* model, const flatgrad_option* options,
+                     flatgrad_results** results, Lists... lists) {
   return Attempt([&] {
+    if (results != nullptr) *results = nullptr;
     const flatgrad::Options given = FromC(options);
-    flatgrad::Require(given.contains("into"),
+    flatgrad::Require(results != nullptr || given.contains("into"),
                       "the place for the results is a null pointer, and there is no \"into\".");
-    OrRefuse((ModelOf(model).*method)(FromC(inputs), given));
+    flatgrad::Arrays arrays = OrRefuse((ModelOf(model).*method)(FromC(lists)..., given));
+    if (results != nullptr) *results = new flatgrad_results(std::move(arrays));
   });
 }
 
@@ -79,12 +77,24 @@ flatgrad_error* flatgrad_parameters(const flatgrad_model* model, flatgrad_result
 
 flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,
                              const flatgrad_option* options, flatgrad_results** results) {
-  return Call(&Model::Run, model, inputs, options, results);
+  return Call(&Model::Run, model, options, results, inputs);
 }
 
 flatgrad_error* flatgrad_grad(const flatgrad_model* model, const flatgrad_array* inputs,
                               const flatgrad_option* options, flatgrad_results** results) {
-  return Call(&Model::Grad, model, inputs, options, results);
+  return Call(&Model::Grad, model, options, results, inputs);
+}
+
+flatgrad_error* flatgrad_jvp(const flatgrad_model* model, const flatgrad_array* inputs,
+                             const flatgrad_array* tangents, const flatgrad_option* options,
+                             flatgrad_results** results) {
+  return Call(&Model::Jvp, model, options, results, inputs, tangents);
+}
+
+flatgrad_error* flatgrad_hvp(const flatgrad_model* model, const flatgrad_array* inputs,
+                             const flatgrad_array* tangents, const flatgrad_option* options,
+                             flatgrad_results** results) {
+  return Call(&Model::Hvp, model, options, results, inputs, tangents);
 }
 
 flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model, const flatgrad_option* options,

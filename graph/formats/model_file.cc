@@ -11,42 +11,59 @@
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
 #include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/trimming.h"
 
 namespace flatgrad {
 namespace {
 
 struct ModelFormat {
   absl::string_view name;
-  bool (*recognises)(absl::string_view bytes);
+  const char* part;                             // Its word in a trimmed build.
+  bool (*recognises)(absl::string_view bytes);  // Null if it was left out.
   Graph (*read)(const SharedBytes& bytes, const std::string& folder);
   bool is_ours = false;
 };
 
+constexpr ModelFormat IfKept(ModelFormat format) {
+  return Keeps(format.part) ? format : ModelFormat{format.name, format.part};
+}
+
 // Tried in order, so formats with a firm signature come first.
 constexpr ModelFormat kModelFormats[] = {
-    {".fg", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }, true},
-    {"its JSON form", LooksLikeFgJson,
-     [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }, true},
-    {"SameDiff", LooksLikeSameDiff,
-     [](const auto& bytes, const auto&) { return ReadSameDiff(bytes); }},
-    {"ONNX", LooksLikeOnnx, ReadOnnx},
+    {".fg", "", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }, true},
+    IfKept({"its JSON form", "json", LooksLikeFgJson,
+            [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }, true}),
+    IfKept({"SameDiff", "samediff", LooksLikeSameDiff,
+            [](const auto& bytes, const auto&) { return ReadSameDiff(bytes); }}),
+    IfKept({"ONNX", "onnx", LooksLikeOnnx, ReadOnnx}),
 };
 
 Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
   RefuseStandIns(bytes.view);
   std::vector<absl::string_view> names;
+  std::vector<std::string> left_out;
   for (const ModelFormat& format : kModelFormats) {
+    if (format.recognises == nullptr) {
+      left_out.push_back(Quoted(format.part));
+      continue;
+    }
     names.push_back(format.name);
     if (!format.recognises(bytes.view)) continue;
     Graph graph = format.read(bytes, folder);
     if (!format.is_ours) graph.metadata[metadata::kImportedFrom] = std::string(format.name);
     return graph;
   }
-  Require(!LooksLikeGzip(bytes.view), "it is compressed with gzip. If it is a model, unpack it.");
-  const absl::string_view arrays = ArrayFormatOf(bytes.view);
-  Require(arrays.empty(), "it looks like a file of arrays (", arrays,
-          "), not a model. Arrays are fed to a model as its inputs.");
-  Refuse("it is not a model in a format that flatgrad reads: ", absl::StrJoin(names, ", "), ".");
+  if constexpr (Keeps("arrays")) {
+    Require(!LooksLikeGzip(bytes.view), "it is compressed with gzip. If it is a model, unpack it.");
+    const absl::string_view arrays = ArrayFormatOf(bytes.view);
+    Require(arrays.empty(), "it looks like a file of arrays (", arrays,
+            "), not a model. Arrays are fed to a model as its inputs.");
+  }
+  Refuse("it is not a model in a format that flatgrad reads: ", absl::StrJoin(names, ", "), ".",
+         left_out.empty() ? ""
+                          : absl::StrCat(" This build is trimmed. To get another reader back, add ",
+                                         absl::StrJoin(left_out, " or "),
+                                         " to the CMake option FLATGRAD_KEEP."));
 }
 
 }  // namespace
@@ -64,8 +81,11 @@ absl::StatusOr<Graph> ReadGraph(const SharedBytes& bytes, const std::string& fol
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path) {
-  const auto write = absl::EndsWithIgnoreCase(path, ".json") ? WriteFgJson : WriteFg;
-  const auto produce = [&](ByteSink sink) { write(graph, sink); };
+  const auto produce = [&](ByteSink sink) {
+    if (!absl::EndsWithIgnoreCase(path, ".json")) return WriteFg(graph, sink);
+    if constexpr (!Keeps("json")) RefuseLeftOut("the JSON form", "json");
+    WriteFgJson(graph, sink);
+  };
   return Within(path, Guarded([&] { WriteFileAtomically(path, produce); }));
 }
 

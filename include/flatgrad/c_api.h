@@ -128,6 +128,14 @@ FLATGRAD_API flatgrad_error* flatgrad_grad(const flatgrad_model* model,
                                            const flatgrad_array* inputs,
                                            const flatgrad_option* options,
                                            flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_jvp(const flatgrad_model* model, const flatgrad_array* inputs,
+                                          const flatgrad_array* tangents,
+                                          const flatgrad_option* options,
+                                          flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_hvp(const flatgrad_model* model, const flatgrad_array* inputs,
+                                          const flatgrad_array* tangents,
+                                          const flatgrad_option* options,
+                                          flatgrad_results** results);
 
 // Each of these gives a further model, and either one may be freed first.
 FLATGRAD_API flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model,
@@ -142,6 +150,90 @@ FLATGRAD_API flatgrad_error* flatgrad_with_loss(const flatgrad_model* model, con
 FLATGRAD_API flatgrad_error* flatgrad_with_function(const flatgrad_model* model, const char* name,
                                                     const flatgrad_model* body,
                                                     flatgrad_model** result);
+
+// ---- Training. See flatgrad/training.h.
+
+// Later versions may append fields, here and in the other structs that the library hands out.
+typedef struct flatgrad_progress {
+  int epoch_done;
+  int64_t epoch;
+  int64_t step;
+  int64_t samples;
+  double loss;
+  double rate;
+  double seconds;
+  double validation_loss;  // NaN if there is none.
+  double accuracy;         // Likewise.
+} flatgrad_progress;
+
+// Called after each step and each epoch. It returns 0 to stop the run, which is no error.
+typedef int (*flatgrad_fit_callback)(const flatgrad_progress* progress, void* user_data);
+
+// `callback` may be NULL.
+FLATGRAD_API flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* data,
+                                          const flatgrad_option* options,
+                                          flatgrad_fit_callback callback, void* user_data,
+                                          flatgrad_model** trained);
+
+typedef struct flatgrad_trainer flatgrad_trainer;
+
+FLATGRAD_API flatgrad_error* flatgrad_trainer_new(const flatgrad_model* model,
+                                                  const flatgrad_option* options,
+                                                  flatgrad_trainer** trainer);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_step(flatgrad_trainer* trainer,
+                                                   const flatgrad_array* batch,
+                                                   const flatgrad_option* options,
+                                                   double* loss_or_null);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_model(const flatgrad_trainer* trainer,
+                                                    flatgrad_model** model);
+FLATGRAD_API void flatgrad_trainer_free(flatgrad_trainer* trainer);
+
+// ---- The gradient debugger. See flatgrad/check.h.
+
+typedef struct flatgrad_report flatgrad_report;
+
+typedef struct flatgrad_fault {
+  const char* kind;
+  const char* node;
+  const char* op;
+  int input;  // -1 if it is about none.
+  const char* pattern;
+  const char* message;
+} flatgrad_fault;
+
+FLATGRAD_API flatgrad_error* flatgrad_check(const flatgrad_model* model,
+                                            const flatgrad_array* inputs,
+                                            const flatgrad_option* options,
+                                            flatgrad_report** report);
+// These last as long as the report. An index past the last fault gives NULL.
+FLATGRAD_API const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report,
+                                                         size_t index);
+FLATGRAD_API const char* flatgrad_report_text(const flatgrad_report* report);
+FLATGRAD_API const char* flatgrad_report_json(const flatgrad_report* report);
+FLATGRAD_API void flatgrad_report_free(flatgrad_report* report);
+
+// ---- Answers for tables and pictures. See flatgrad/predict.h.
+
+typedef struct flatgrad_predictions flatgrad_predictions;
+
+typedef struct flatgrad_answer {
+  const char* file;
+  const char* label;
+  double probability;
+  const double* numbers;
+  size_t number_count;
+} flatgrad_answer;
+
+// `paths` end with NULL.
+FLATGRAD_API flatgrad_error* flatgrad_predict(const flatgrad_model* model, const char* const* paths,
+                                              const flatgrad_option* options,
+                                              flatgrad_predictions** predictions);
+// These last as long as the predictions. An index past the last answer gives NULL.
+FLATGRAD_API const flatgrad_answer* flatgrad_predictions_answer(
+    const flatgrad_predictions* predictions, size_t index);
+FLATGRAD_API const flatgrad_results* flatgrad_predictions_outputs(
+    const flatgrad_predictions* predictions);
+FLATGRAD_API void flatgrad_predictions_free(flatgrad_predictions* predictions);
 
 // ---- Custom ops. See flatgrad/custom_op.h and docs/custom-ops.md.
 

@@ -39,6 +39,12 @@ class FLATGRAD_API Model {
   absl::StatusOr<Arrays> Run(const Arrays& inputs, const Options& options = {}) const;
   // The loss's gradients, each under the name of the value that it is for.
   absl::StatusOr<Arrays> Grad(const Arrays& inputs, const Options& options = {}) const;
+  // The Jacobian-vector product: how each output moves as the named values move by `tangents`.
+  absl::StatusOr<Arrays> Jvp(const Arrays& inputs, const Arrays& tangents,
+                             const Options& options = {}) const;
+  // The Hessian-vector product: how the loss's gradient for each of those values moves.
+  absl::StatusOr<Arrays> Hvp(const Arrays& inputs, const Arrays& tangents,
+                             const Options& options = {}) const;
 
   // A model with the gradients as further outputs, NAME.grad, to save or to differentiate again.
   absl::StatusOr<Model> WithGradients(const Options& options = {}) const;

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "flatgrad/graph/scalar.h"
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/kernels/element_tables.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -145,6 +146,8 @@ constexpr ElementLoop CommonLoop() {
 ElementLoop CommonCastLoop(DType from, DType to) {
   return VisitDType(from, [to]<typename From>(From) {
     return VisitDType(to, []<typename To>(To) {
+      RequireKept<From>();
+      RequireKept<To>();
       constexpr ElementLoop kLoop = CommonLoop<To, From>();
       return kLoop;
     });
@@ -178,6 +181,8 @@ ElementLoop FindCastLoop(DType from, DType to) {
   if (const ElementLoop loop = HWY_DYNAMIC_DISPATCH(CommonCastLoop)(from, to)) return loop;
   return VisitDType(from, [to]<typename From>(From) {
     return VisitDType(to, []<typename To>(To) -> ElementLoop {
+      RequireKept<From>();
+      RequireKept<To>();
       if constexpr (std::is_integral_v<To> && std::is_integral_v<From>) {
         return nullptr;  // Never rare.
       } else {

@@ -3,6 +3,8 @@
 #include <type_traits>
 
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/scalar.h"
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/kernels/element_tables.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -142,23 +144,17 @@ struct Integers {
 
 ElementLoop IntegerLoop(ElementOp op, DType dtype) {
   using enum ElementOp;
-  // clang-format off
-  switch (dtype) {
-    case kBool: {
+  return VisitDType(dtype, [op]<typename T>(T) -> ElementLoop {
+    if constexpr (std::is_same_v<T, bool>) {
       const bool logical = op == kMaximum || op == kMinimum || (op >= kAnd && op <= kXor);
       return logical ? Integers<uint8_t>::Find(op) : nullptr;
+    } else if constexpr (std::is_integral_v<T>) {
+      RequireKept<T>();
+      return Integers<T>::Find(op);
+    } else {
+      return nullptr;
     }
-    case kInt8: return Integers<int8_t>::Find(op);
-    case kInt16: return Integers<int16_t>::Find(op);
-    case kInt32: return Integers<int32_t>::Find(op);
-    case kInt64: return Integers<int64_t>::Find(op);
-    case kUInt8: return Integers<uint8_t>::Find(op);
-    case kUInt16: return Integers<uint16_t>::Find(op);
-    case kUInt32: return Integers<uint32_t>::Find(op);
-    case kUInt64: return Integers<uint64_t>::Find(op);
-    default: return nullptr;
-  }
-  // clang-format on
+  });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "flatgrad/graph/scalar.h"
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/kernels/element_tables.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -86,6 +87,7 @@ ElementLoop MaskLoop(ElementOp op, DType dtype) {
   if (op == kSelect) return SelectLoop(SizeOf(dtype));
   return VisitDType(dtype, [op]<typename Element>(Element) -> ElementLoop {
     using T = std::conditional_t<std::is_same_v<Element, bool>, uint8_t, Element>;
+    if (IsComparison(op)) RequireKept<Element>();
     switch (op) {
       case kEqual: return CompareLoop<kEqual, T>();
       case kNotEqual: return CompareLoop<kNotEqual, T>();

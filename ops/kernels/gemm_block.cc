@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <utility>
+#include "flatgrad/graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/gemm_block.cc"
@@ -251,7 +252,10 @@ constexpr GemmBlocks<T> kBlocks = {
     Dots<T>};
 
 const GemmBlocks<float>* FloatGemmBlocks() { return &kBlocks<float>; }
-const GemmBlocks<double>* DoubleGemmBlocks() { return &kBlocks<double>; }
+const GemmBlocks<double>* DoubleGemmBlocks() {
+  if constexpr (!Keeps(kFloat64)) RefuseLeftOut("the product in float64", "float64");
+  return &kBlocks<double>;
+}
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE

@@ -1,5 +1,6 @@
 #include "flatgrad/runtime/flow/control_ops.h"
 
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/flow/branch.h"
 #include "flatgrad/runtime/flow/loop.h"
 
@@ -15,6 +16,7 @@ ops::Expansion Bound(ops::Exprs (*expand)(const Vocabulary&, const ops::Call&),
 }  // namespace
 
 std::vector<ops::Op> ControlOps(const Vocabulary* vocabulary) {
+  if constexpr (!Keeps("if") && !Keeps("while") && !Keeps("scan")) return {};
   using ops::Many, ops::Optional, ops::RequiredAttr, ops::Untyped;
   return {
       {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/recognise/match.h"
 
@@ -160,6 +161,7 @@ bool Match::TakeEitherWay(ValueId value, absl::string_view op,
 }
 
 void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt) {
+  if constexpr (!Keeps("patterns")) return;
   const Facts facts = FactsOf(graph, results, wrt);
   auto owner = std::make_shared<PatternOps>(graph.custom_ops);
   std::vector<bool> taken(graph.nodes.size());

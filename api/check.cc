@@ -1,0 +1,50 @@
+#include "flatgrad/check.h"
+
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/api/option_reader.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/trimming.h"
+#include "flatgrad/runtime/debug/check.h"
+
+namespace flatgrad {
+namespace {
+
+std::vector<CheckReport::Entry> EntriesOf(absl::Span<const Finding> findings) {
+  std::vector<CheckReport::Entry> entries;
+  for (const Finding& found : findings) {
+    entries.push_back(
+        {found.kind, found.node, found.op, found.input, found.pattern, found.message});
+  }
+  return entries;
+}
+
+}  // namespace
+
+absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inputs,
+                                           const Options& options) {
+  return api::Entry([&] {
+    if constexpr (!Keeps("check")) RefuseLeftOut("the gradient debugger", "check");
+    CheckOptions settings;
+    std::string page;
+    const Arrays* arrays = nullptr;
+    api::OptionReader reader(options);
+    reader.Read("loss", settings.losses);
+    reader.Read("wrt", settings.wrt);
+    if (reader.Read("upstream", arrays)) settings.upstreams = api::Borrowed(*arrays, "upstream");
+    if (reader.Read("against", arrays)) settings.against = api::Borrowed(*arrays, "array");
+    reader.Read("tolerance", settings.tolerance);
+    reader.Read("ieee", settings.ieee);
+    reader.Read("report", page);
+    reader.Finish();
+    const CheckResult result =
+        OrRefuse(Check(model.state().graph, api::Borrowed(inputs, "input"), settings));
+    if (!page.empty()) {
+      const auto write = [&](ByteSink sink) { sink(result.Html()); };
+      OrRefuse(Within(page, Guarded([&] { WriteFileAtomically(page, write); })));
+    }
+    return CheckReport{EntriesOf(result.faults), EntriesOf(result.warnings), result.Text(),
+                       result.Json()};
+  });
+}
+
+}  // namespace flatgrad

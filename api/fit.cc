@@ -1,0 +1,131 @@
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/api/train_options.h"
+#include "flatgrad/graph/trimming.h"
+#include "flatgrad/runtime/data/data.h"
+#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/peers.h"
+#include "flatgrad/runtime/train/train.h"
+#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/training.h"
+
+namespace flatgrad {
+namespace {
+
+using runtime::Dataset;
+
+// Samples in memory, or in files.
+struct Supply {
+  const Arrays* arrays = nullptr;
+  std::vector<std::string> paths;
+};
+
+struct Job {
+  Supply data;
+  Supply validation;
+  runtime::LossRequest loss;
+  DataOptions files;
+  TrainOptions train;
+  bool joins_mpi = false;
+};
+
+Job ReadJob(const Arrays& data, const Options& options) {
+  Job job;
+  api::OptionReader reader(options);
+  if (!reader.Read("data", job.data.paths)) job.data.arrays = &data;
+  Require(data.empty() || job.data.arrays != nullptr, "give the data as arrays or as files.");
+  const auto validation = options.find("validate");
+  if (validation != options.end() && validation->second.get<Arrays>() != nullptr) {
+    reader.Read("validate", job.validation.arrays);
+  } else {
+    reader.Read("validate", job.validation.paths);
+  }
+  reader.Read("attach", job.loss.attach);
+  reader.Read("to", job.loss.output);
+  reader.Read("labels", job.loss.labels);
+  reader.Read("mpi", job.joins_mpi);
+  api::ReadStepOptions(reader, job.train);
+  api::ReadRunOptions(reader, job.train);
+  job.files = api::ReadDataOptions(reader);
+  reader.Finish();
+  job.loss.losses = job.train.losses;
+  job.loss.seed = job.train.seed;
+  Require(job.loss.attach.empty() || job.loss.losses.empty(), "give either a loss or \"attach\".");
+  return job;
+}
+
+// It adds any loss to `graph`.
+runtime::TrainingData OpenData(Graph& graph, const Job& job, runtime::Warnings* warnings) {
+  const runtime::LossRequest& loss = job.loss;
+  if (job.data.arrays == nullptr) {
+    if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
+    return runtime::OpenTrainingData(graph,
+                                     runtime::FindTrainingSources(graph, job.data.paths, loss),
+                                     loss, job.files, warnings);
+  }
+  const NamedTensors arrays = api::Borrowed(*job.data.arrays, "input");
+  if (!loss.attach.empty()) {
+    runtime::AttachLoss(
+        graph, {loss.attach, runtime::ChooseOneOutput(graph, loss.output), loss.labels}, arrays);
+  }
+  std::vector<ValueId> losses = runtime::ChooseLosses(graph, loss.losses);
+  return {Dataset(graph, losses, arrays, warnings), losses};
+}
+
+std::optional<Dataset> OpenValidation(const Graph& graph, absl::Span<const ValueId> losses,
+                                      const Job& job, runtime::Warnings* warnings) {
+  const Supply& supply = job.validation;
+  if (supply.arrays != nullptr) {
+    return Dataset(graph, losses, api::Borrowed(*supply.arrays, "input"), warnings);
+  }
+  if (supply.paths.empty()) return std::nullopt;
+  if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
+  return runtime::OpenValidationData(graph, losses, runtime::FindInputSources(graph, supply.paths),
+                                     job.files, warnings);
+}
+
+Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
+  return {epoch_done,  now.epoch,           now.step,    now.samples, now.loss, now.rate,
+          now.seconds, now.validation_loss, now.accuracy};
+}
+
+}  // namespace
+
+absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Options& options,
+                              const std::function<bool(const Progress&)>& callback) {
+  return api::Entry([&] {
+    Job job = ReadJob(data, options);
+    Graph graph = model.state().graph;
+    runtime::Warnings warnings;
+    const runtime::TrainingData opened = OpenData(graph, job, &warnings);
+    std::optional<Dataset> validation;
+    OrRefuse(Within("validate", Guarded([&] {
+                      validation = OpenValidation(graph, opened.losses, job, &warnings);
+                    })));
+
+    job.train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
+    if (callback) {
+      job.train.on_step = [&](const TrainProgress& now) {
+        return callback(ProgressOf(now, false));
+      };
+      job.train.on_epoch = [&](const TrainProgress& now) {
+        return callback(ProgressOf(now, true));
+      };
+    }
+    std::unique_ptr<Peers> peers = job.joins_mpi ? OrRefuse(JoinMpi()) : nullptr;
+    job.train.peers = peers.get();
+    TrainResult trained = OrRefuse(runtime::Train(std::move(graph), opened.data,
+                                                  validation ? &*validation : nullptr, job.train));
+    if (peers) LeaveMpi(std::move(peers));
+
+    FitResult result{.model = api::WithNewWeights(model.state(), std::move(trained.graph)),
+                     .best_epoch = trained.best_epoch,
+                     .stopped = trained.end == TrainEnd::kStopped,
+                     .warnings = std::move(warnings)};
+    for (const TrainProgress& epoch : trained.epochs)
+      result.epochs.push_back(ProgressOf(epoch, true));
+    return result;
+  });
+}
+
+}  // namespace flatgrad

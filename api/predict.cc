@@ -1,0 +1,31 @@
+#include "flatgrad/predict.h"
+
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/api/train_options.h"
+#include "flatgrad/graph/trimming.h"
+#include "flatgrad/runtime/data/predict.h"
+
+namespace flatgrad {
+
+absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::string> paths,
+                                    const Options& options) {
+  return api::Entry([&] {
+    if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
+    std::vector<std::string> outputs;
+    api::OptionReader reader(options);
+    reader.Read("outputs", outputs);
+    const DataOptions files = api::ReadDataOptions(reader);
+    reader.Finish();
+    const Graph& graph = model.state().graph;
+    Predictions result;
+    const runtime::Predictions found = runtime::Predict(
+        graph, runtime::FindInputSources(graph, paths), outputs, files, &result.warnings);
+    result.outputs = api::ReadOnlyArrays(found.values);
+    for (const runtime::Answer& answer : found.answers) {
+      result.answers.push_back({answer.file, answer.label, answer.probability, answer.numbers});
+    }
+    return result;
+  });
+}
+
+}  // namespace flatgrad

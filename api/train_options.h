@@ -1,0 +1,16 @@
+// The options of training and of data files, by name. Internal; a bad one is refused (refusal.h).
+#pragma once
+
+#include "flatgrad/api/option_reader.h"
+#include "flatgrad/runtime/data/options.h"
+#include "flatgrad/runtime/train/options.h"
+
+namespace flatgrad::api {
+
+// What decides one step, and what only a whole run has.
+void ReadStepOptions(OptionReader& reader, TrainOptions& options);
+void ReadRunOptions(OptionReader& reader, TrainOptions& options);
+
+DataOptions ReadDataOptions(OptionReader& reader);
+
+}  // namespace flatgrad::api

@@ -1,0 +1,74 @@
+// The debugger's reports and a model's predictions in C.
+#include "flatgrad/bindings/c/handles.h"
+
+using flatgrad::api::FromC;
+using flatgrad::c::ModelOf;
+using flatgrad::c::Produce;
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct flatgrad_report {
+  explicit flatgrad_report(flatgrad::CheckReport wrapped) : report(std::move(wrapped)) {
+    for (const flatgrad::CheckReport::Entry& fault : report.faults) {
+      faults.push_back({fault.kind.c_str(), fault.node.c_str(), fault.op.c_str(),
+                        fault.input.value_or(-1), fault.pattern.c_str(), fault.message.c_str()});
+    }
+  }
+
+  const flatgrad::CheckReport report;
+  std::vector<flatgrad_fault> faults;
+};
+
+struct flatgrad_predictions {
+  explicit flatgrad_predictions(flatgrad::Predictions wrapped) : predictions(std::move(wrapped)) {
+    for (const flatgrad::Predictions::Answer& answer : predictions.answers) {
+      answers.push_back({answer.file.c_str(), answer.label.c_str(), answer.probability,
+                         answer.numbers.data(), answer.numbers.size()});
+    }
+  }
+
+  const flatgrad::Predictions predictions;
+  const flatgrad_results outputs{predictions.outputs};
+  std::vector<flatgrad_answer> answers;
+};
+// NOLINTEND(readability-identifier-naming)
+
+flatgrad_error* flatgrad_check(const flatgrad_model* model, const flatgrad_array* inputs,
+                               const flatgrad_option* options, flatgrad_report** report) {
+  return Produce(report, [&] {
+    return flatgrad::CheckGradients(ModelOf(model), FromC(inputs), FromC(options));
+  });
+}
+
+const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report, size_t index) {
+  return report != nullptr && index < report->faults.size() ? &report->faults[index] : nullptr;
+}
+
+const char* flatgrad_report_text(const flatgrad_report* report) {
+  return report == nullptr ? "" : report->report.text.c_str();
+}
+
+const char* flatgrad_report_json(const flatgrad_report* report) {
+  return report == nullptr ? "" : report->report.json.c_str();
+}
+
+void flatgrad_report_free(flatgrad_report* report) { delete report; }
+
+flatgrad_error* flatgrad_predict(const flatgrad_model* model, const char* const* paths,
+                                 const flatgrad_option* options,
+                                 flatgrad_predictions** predictions) {
+  return Produce(predictions, [&] {
+    return flatgrad::Predict(ModelOf(model), flatgrad::c::StringsOf(paths), FromC(options));
+  });
+}
+
+const flatgrad_answer* flatgrad_predictions_answer(const flatgrad_predictions* predictions,
+                                                   size_t index) {
+  const bool exists = predictions != nullptr && index < predictions->answers.size();
+  return exists ? &predictions->answers[index] : nullptr;
+}
+
+const flatgrad_results* flatgrad_predictions_outputs(const flatgrad_predictions* predictions) {
+  return predictions == nullptr ? nullptr : &predictions->outputs;
+}
+
+void flatgrad_predictions_free(flatgrad_predictions* predictions) { delete predictions; }

@@ -1,0 +1,181 @@
+#include "flatgrad/bindings/python/convert.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "flatgrad/api/boundary.h"
+#include "flatgrad/api/dlpack.h"
+
+namespace flatgrad::python {
+namespace {
+
+nb::object Helper(const char* name) {
+  return nb::module_::import_("flatgrad._arguments").attr(name);
+}
+
+[[noreturn]] void Raise(nb::handle type, absl::string_view message) {
+  PyErr_SetObject(type.ptr(), FromText(message).ptr());
+  throw nb::python_error();
+}
+
+// Nothing unless the object is a dense and aligned array on the CPU.
+template <typename NdArray>
+std::optional<Array> Share(nb::handle object, const std::string& name) {
+  const auto owner = std::make_shared<NdArray>();
+  NdArray& array = *owner;
+  if (!nb::try_cast(object, array, /*convert=*/false) || !array.is_valid()) return std::nullopt;
+  const DLTensor tensor{.ndim = static_cast<int>(array.ndim()),
+                        .dtype = std::bit_cast<DLDataType>(array.dtype()),
+                        .shape = const_cast<int64_t*>(array.shape_ptr()),
+                        .strides = const_cast<int64_t*>(array.stride_ptr())};
+  try {
+    ArrayType type = api::TypeOf(tensor);
+    const bool aligned = reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0;
+    if (!aligned || !api::IsDense(tensor)) return std::nullopt;
+    return Array(type.type, std::move(type.shape), array.data(), array.nbytes(), owner);
+  } catch (const Refusal& refusal) {
+    Raise(PyExc_ValueError, Within("array " + Quoted(name), refusal.status).message());
+  }
+}
+
+Option ToOption(const std::string& name, nb::handle value) {
+  if (nb::isinstance<Cancellation>(value)) return nb::cast<Cancellation>(value);
+  if (nb::isinstance<nb::dict>(value)) return ToArrays(value, /*writable=*/name == "into");
+  using Plain = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
+                             std::vector<double>, std::vector<std::string>>;
+  Plain plain;
+  if (!nb::try_cast(value, plain, /*convert=*/false)) {
+    const nb::object simple = Helper("plain_option")(value);
+    if (nb::isinstance<nb::dict>(simple)) return ToOption(name, simple);
+    if (!nb::try_cast(simple, plain, /*convert=*/false)) {
+      Raise(PyExc_TypeError,
+            absl::StrCat("option ", Quoted(name), " cannot be ", nb::repr(value).c_str(), "."));
+    }
+  }
+  return std::visit([](auto& held) { return Option(std::move(held)); }, plain);
+}
+
+PyObject* ExceptionFor(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kOutOfRange:
+    case absl::StatusCode::kDataLoss:
+      return PyExc_ValueError;
+    case absl::StatusCode::kNotFound:
+      return PyExc_FileNotFoundError;
+    case absl::StatusCode::kPermissionDenied:
+      return PyExc_PermissionError;
+    case absl::StatusCode::kResourceExhausted:
+      return PyExc_MemoryError;
+    case absl::StatusCode::kUnimplemented:
+      return PyExc_NotImplementedError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+template <typename Framework, typename... Traits, typename Data>
+nb::object Export(const Array& array, Data* data, nb::handle owner) {
+  const absl::InlinedVector<size_t, 4> shape(array.shape().begin(), array.shape().end());
+  return nb::cast(nb::ndarray<Framework, Traits...>(
+      data, shape.size(), shape.data(), owner, nullptr,
+      std::bit_cast<nb::dlpack::dtype>(api::ToDLPack(array.type()))));
+}
+
+template <typename Framework>
+nb::object Export(const Array& array, nb::handle owner) {
+  return array.mutable_data() != nullptr ? Export<Framework>(array, array.mutable_data(), owner)
+                                         : Export<Framework, nb::ro>(array, array.data(), owner);
+}
+
+}  // namespace
+
+Array ToArray(nb::handle object, const std::string& name, bool writable) {
+  using ReadOnly = nb::ndarray<nb::ro, nb::device::cpu>;
+  std::optional<Array> array =
+      writable ? Share<nb::ndarray<nb::device::cpu>>(object, name) : Share<ReadOnly>(object, name);
+  if (!array && !writable) array = Share<ReadOnly>(Helper("dense_array")(object), name);
+  if (array) return *std::move(array);
+  Raise(PyExc_TypeError,
+        absl::StrCat(Quoted(name), " must be a ", writable ? "writable, C-contiguous " : "",
+                     "array of numbers on the CPU, but is a ", nb::inst_name(object).c_str(),
+                     " that is not."));
+}
+
+Arrays ToArrays(nb::handle mapping, bool writable) {
+  if (!nb::isinstance<nb::dict>(mapping))
+    return ToArrays(Helper("named_arrays")(mapping), writable);
+  Arrays arrays;
+  for (const auto [key, value] : nb::borrow<nb::dict>(mapping)) {
+    std::string name;
+    if (!nb::try_cast(key, name)) Raise(PyExc_TypeError, "arrays go by names, which are strings.");
+    Array array = ToArray(value, name, writable);
+    arrays.emplace(std::move(name), std::move(array));
+  }
+  return arrays;
+}
+
+Options ToOptions(const nb::dict& options) {
+  Options converted;
+  for (const auto [key, value] : options) {
+    const auto name = nb::cast<std::string>(key);
+    if (!value.is_none()) converted.emplace(name, ToOption(name, value));
+  }
+  return converted;
+}
+
+ElementType ToElementType(const std::string& name) {
+  const std::optional<DType> dtype = DTypeNamed(name);
+  if (!dtype) Raise(PyExc_ValueError, absl::StrCat("flatgrad has no dtype ", Quoted(name), "."));
+  return api::ToElementType(*dtype);
+}
+
+nb::object FromArray(Array array) {
+  auto* kept = new Array(std::move(array));
+  const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<Array*>(held); });
+  return kept->type() == ElementType::kBFloat16 ? Export<nb::array_api>(*kept, owner)
+                                                : Export<nb::numpy>(*kept, owner);
+}
+
+nb::dict FromArrays(Arrays arrays) {
+  nb::dict converted;
+  for (auto& [name, array] : arrays) converted[FromText(name)] = FromArray(std::move(array));
+  return converted;
+}
+
+nb::dict FromAttributes(const Options& attributes) {
+  nb::dict converted;
+  for (const auto& [name, option] : attributes) {
+    converted[FromText(name)] = std::visit(
+        []<typename T>(const T& value) -> nb::object {
+          if constexpr (std::is_same_v<T, Arrays> || std::is_same_v<T, Cancellation>) {
+            return nb::none();  // No attribute is one.
+          } else {
+            return nb::cast(value);
+          }
+        },
+        option.value());
+  }
+  return converted;
+}
+
+nb::str FromText(absl::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+nb::str FromElementType(ElementType type) { return FromText(NameOf(api::ToDType(type))); }
+
+void RaiseIfError(const absl::Status& status) {
+  if (status.ok()) return;
+  if (absl::IsCancelled(status)) Raise(Helper("CancelledError"), status.message());
+  Raise(ExceptionFor(status.code()), status.message());
+}
+
+}  // namespace flatgrad::python

@@ -1,0 +1,44 @@
+// Python's objects as the C++ API's, and back. Each function needs the GIL, and raises by throwing.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "flatgrad/flatgrad.h"
+
+namespace flatgrad::python {
+
+namespace nb = nanobind;
+
+// Shares a NumPy or DLPack array. One that is not dense is copied, unless it is to be written.
+Array ToArray(nb::handle object, const std::string& name, bool writable = false);
+Arrays ToArrays(nb::handle mapping, bool writable = false);
+// An option that is None is left out.
+Options ToOptions(const nb::dict& options);
+ElementType ToElementType(const std::string& name);
+
+// Shares the elements as a NumPy array, or for bfloat16 as a DLPack one.
+nb::object FromArray(Array array);
+nb::dict FromArrays(Arrays arrays);
+nb::dict FromAttributes(const Options& attributes);
+nb::str FromText(absl::string_view text);  // Bytes that are not UTF-8 are replaced.
+nb::str FromElementType(ElementType type);
+
+// As one of Python's own exceptions, or as flatgrad.CancelledError.
+void RaiseIfError(const absl::Status& status);
+
+template <typename T>
+T ValueOrRaise(absl::StatusOr<T> result) {
+  RaiseIfError(result.status());
+  return *std::move(result);
+}
+
+template <typename Work>
+auto WithoutGil(Work&& work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
+// An op whose functions are those of flatgrad/_custom_op.py, or None.
+CustomOp ToCustomOp(nb::handle infer, nb::handle forward, nb::handle backward);
+
+}  // namespace flatgrad::python

@@ -1,0 +1,31 @@
+"""Runs, differentiates, trains and checks graph files.
+
+    model = flatgrad.load("model.onnx")
+    y = model.run({"x": x})["y"]
+
+Options are keywords with the names of the command's flags; docs/api.md lists them.
+"""
+
+from flatgrad._arguments import CancelledError
+from flatgrad._builder import Builder
+from flatgrad._model import FitResult, Model, Trainer, load, load_arrays, save_arrays
+from flatgrad._native import Cancellation, __version__
+from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
+
+__all__ = [
+    "Answer",
+    "ArrayType",
+    "Builder",
+    "Cancellation",
+    "CancelledError",
+    "CheckReport",
+    "FitResult",
+    "Model",
+    "Predictions",
+    "Progress",
+    "Trainer",
+    "__version__",
+    "load",
+    "load_arrays",
+    "save_arrays",
+]

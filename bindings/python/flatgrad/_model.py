@@ -1,0 +1,209 @@
+"""Models and their training."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flatgrad import _native
+from flatgrad._arguments import Arrays, Inputs, Path, path_list
+from flatgrad._custom_op import as_infer, as_kernel
+from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
+
+Callback = Callable[[Progress], bool | None]
+
+
+def load(source: Path | bytes, **options: Any) -> Model:
+    """Reads .fg, its JSON form, ONNX or SameDiff, from a path or from bytes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Model(_native.from_memory(bytes(source), options))
+    return Model(_native.load(os.fspath(source), options))
+
+
+def load_arrays(path: Path) -> Arrays:
+    """Reads .npz, .npy, .safetensors or IDX. The arrays are read-only; a nameless one is ""."""
+    return _native.load_arrays(os.fspath(path))
+
+
+def save_arrays(arrays: Inputs, path: Path) -> None:
+    """Writes .safetensors, .npy or .npz, by the extension and atomically."""
+    _native.save_arrays(arrays, os.fspath(path))
+
+
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+
+
+def _goes_on(callback: Callback | None) -> Callable[..., bool] | None:
+    if callback is None:
+        return None
+
+    def report(*fields: Any) -> bool:
+        answer = callback(Progress(*fields))
+        return answer is None or bool(answer)
+
+    return report
+
+
+class Model:
+    """A graph with its weights, from `load` or a `Builder`.
+
+    It never changes, so threads may share it. Calls release the GIL, and read C-contiguous NumPy
+    and DLPack arrays in place. The `with_` methods give a model that shares the rest.
+    """
+
+    __slots__ = ("_model",)
+
+    def __init__(self, model: _native.Model) -> None:
+        if not isinstance(model, _native.Model):
+            raise TypeError("a Model comes from flatgrad.load or from a flatgrad.Builder.")
+        self._model = model
+
+    def __repr__(self) -> str:
+        return f"<flatgrad.Model from {list(self.inputs)} to {self.outputs}>"
+
+    @property
+    def inputs(self) -> dict[str, ArrayType]:
+        return {
+            name: ArrayType(dtype, None if shape is None else tuple(shape))
+            for name, dtype, shape in self._model.inputs()
+        }
+
+    @property
+    def outputs(self) -> list[str]:
+        return self._model.outputs()
+
+    @property
+    def parameters(self) -> Arrays:
+        """Read-only views of the weights."""
+        return self._model.parameters()
+
+    def run(self, inputs: Inputs, **options: Any) -> Arrays:
+        """Computes the outputs, or the values named by `outputs`, perhaps `into` given arrays."""
+        return self._model.run(inputs, options)
+
+    def grad(self, inputs: Inputs, **options: Any) -> Arrays:
+        """Computes the gradient of the `loss` for each value in `wrt`, under that value's name."""
+        return self._model.grad(inputs, options)
+
+    def jvp(self, inputs: Inputs, tangents: Inputs, **options: Any) -> Arrays:
+        """Computes how each output moves as the named values move by `tangents`."""
+        return self._model.jvp(inputs, tangents, options)
+
+    def hvp(self, inputs: Inputs, tangents: Inputs, **options: Any) -> Arrays:
+        """Computes how the loss's gradient for the named values moves as they do."""
+        return self._model.hvp(inputs, tangents, options)
+
+    def check(self, inputs: Inputs, **options: Any) -> CheckReport:
+        """Names the nodes whose gradients are wrong or not finite."""
+        text, details = self._model.check(inputs, options)
+        found = json.loads(details)
+        return CheckReport(found["faults"], found["warnings"], text)
+
+    def train(
+        self,
+        data: Inputs | Path | Iterable[Path],
+        *,
+        on_step: Callback | None = None,
+        on_epoch: Callback | None = None,
+        **options: Any,
+    ) -> FitResult:
+        """Trains a copy on arrays, or on files: tables, folders of pictures and shards.
+
+        A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
+        """
+        if not isinstance(data, Mapping):
+            data, options["data"] = {}, path_list(data)
+        model, epochs, best_epoch, stopped, messages = self._model.fit(
+            data, options, _goes_on(on_step), _goes_on(on_epoch)
+        )
+        _warn(messages)
+        return FitResult(Model(model), [Progress(*each) for each in epochs], best_epoch, stopped)
+
+    def predict(self, paths: Path | Iterable[Path], **options: Any) -> Predictions:
+        """Runs on tables or pictures, which are prepared as the training data was."""
+        outputs, answers, messages = self._model.predict(path_list(paths), options)
+        _warn(messages)
+        return Predictions(outputs, [Answer(*answer) for answer in answers])
+
+    def with_gradients(self, **options: Any) -> Model:
+        """Adds the gradients as outputs, NAME.grad, to save or to differentiate again."""
+        return Model(self._model.with_gradients(options))
+
+    def with_weights(self, weights: Inputs | Path) -> Model:
+        """Replaces parameters by name, with copies of arrays or with those of a file."""
+        arrays = weights if isinstance(weights, Mapping) else load_arrays(weights)
+        return Model(self._model.with_weights(arrays))
+
+    def with_loss(self, kind: str, **options: Any) -> Model:
+        """Stores "cross-entropy", "binary-cross-entropy" or "squared-error" against "labels"."""
+        return Model(self._model.with_loss(kind, options))
+
+    def with_op(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any] | None = None,
+        *,
+        inputs: int = 1,
+        outputs: int = 1,
+        float64: bool = False,
+        attributes: Mapping[str, Any] | None = None,
+        infer: Callable[..., Any] | None = None,
+    ) -> Model:
+        """Binds the nodes whose op is `name`, or for ONNX "domain::Type", to pure functions.
+
+        `forward(*inputs, **attributes)` returns the output, or a tuple of them.
+        `backward(*inputs, *upstreams, **attributes)` returns the gradient of each input.
+        `infer(*types, **attributes)` takes an ArrayType for each input, and returns the output's
+        (dtype, shape), or a tuple of those. Without it, outputs are like the first input.
+        """
+        functions = (
+            as_infer(infer, outputs),
+            as_kernel(forward, partner=False),
+            as_kernel(backward, partner=True),
+        )
+        defaults = dict(attributes or {})
+        return Model(self._model.with_op(name, inputs, outputs, float64, defaults, functions))
+
+    def with_plugin(self, path: Path) -> Model:
+        """Binds the ops of a shared library, whose code then runs in this process."""
+        return Model(self._model.with_plugin(os.fspath(path)))
+
+    def with_function(self, name: str, body: Model) -> Model:
+        """Makes nodes whose op is `name` run `body`. NAME_bp is the partner of NAME."""
+        return Model(self._model.with_function(name, body._model))
+
+    def save(self, path: Path, **options: Any) -> None:
+        """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz."""
+        self._model.save(os.fspath(path), options)
+
+
+@dataclass(frozen=True)
+class FitResult:
+    model: Model
+    epochs: list[Progress]
+    best_epoch: int  # 0 without validation.
+    stopped: bool  # By a callback or a Cancellation.
+
+
+class Trainer:
+    """Trains a copy of a model one step at a time."""
+
+    __slots__ = ("_trainer",)
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        self._trainer = _native.create_trainer(model._model, options)
+
+    def step(self, batch: Inputs, *, lr: float | None = None) -> float:
+        """Returns the loss from before the update. A step that fails changes nothing."""
+        return self._trainer.step(batch, {"lr": lr})
+
+    def model(self) -> Model:
+        """Gives a model with a copy of the present weights."""
+        return Model(self._trainer.model())

@@ -1,0 +1,55 @@
+"""The plain records that calls give back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flatgrad._arguments import Arrays
+
+
+class ArrayType(NamedTuple):
+    """Either is None where a model's input leaves it open, and a size of -1 is any size."""
+
+    dtype: str | None
+    shape: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A training run after a step, or after an epoch."""
+
+    epoch: int  # From 1.
+    step: int  # Since the run's start.
+    samples: int  # Done in this epoch.
+    loss: float  # The mean over those.
+    rate: float
+    seconds: float  # Spent on this epoch.
+    validation_loss: float | None
+    accuracy: float | None  # From 0 to 1, where the loss is a cross-entropy.
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """Faults and warnings are as in `flatgrad check --json`, and str() gives the summary."""
+
+    faults: list[dict[str, Any]]
+    warnings: list[dict[str, Any]]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One sample's class, or else its numbers in the units of the training data."""
+
+    file: str  # Of a picture.
+    label: str
+    probability: float
+    numbers: list[float]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    outputs: Arrays
+    answers: list[Answer]  # If the model was trained from tables or pictures.

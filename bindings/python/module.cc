@@ -1,0 +1,236 @@
+// flatgrad._native: the C++ API with positional arguments, and without the GIL while it works. The
+// package's Python files give it keywords, types and documentation.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+
+#include "flatgrad/bindings/python/convert.h"
+
+namespace flatgrad::python {
+namespace {
+
+using Ints = std::vector<int64_t>;
+using Strings = std::vector<std::string>;
+
+// How one Python argument reaches C++.
+template <typename T>
+struct Argument {
+  using Type = const T&;
+  static const T& Convert(const T& value) { return value; }
+};
+template <>
+struct Argument<Arrays> {
+  using Type = nb::handle;
+  static Arrays Convert(nb::handle mapping) { return ToArrays(mapping); }
+};
+template <>
+struct Argument<Options> {
+  using Type = const nb::dict&;
+  static Options Convert(const nb::dict& options) { return ToOptions(options); }
+};
+template <>
+struct Argument<absl::Span<const std::string>> : Argument<Strings> {};
+
+void ToPython(const absl::Status& status) { RaiseIfError(status); }
+nb::dict ToPython(absl::StatusOr<Arrays> arrays) {
+  return FromArrays(ValueOrRaise(std::move(arrays)));
+}
+template <typename T>
+T ToPython(absl::StatusOr<T> result) {
+  return ValueOrRaise(std::move(result));
+}
+
+// Converts the arguments, calls without the GIL, and raises an error.
+template <typename... Parameters, typename Function>
+auto Releasing(Function function) {
+  return [function](typename Argument<std::remove_cvref_t<Parameters>>::Type... arguments) {
+    const auto call = [&](const auto&... converted) {
+      return WithoutGil([&] { return std::invoke(function, converted...); });
+    };
+    return ToPython(call(Argument<std::remove_cvref_t<Parameters>>::Convert(arguments)...));
+  };
+}
+template <typename Result, typename... Parameters>
+auto Bind(Result (*function)(Parameters...)) {
+  return Releasing<Parameters...>(function);
+}
+template <typename Result, typename Class, typename... Parameters>
+auto Bind(Result (Class::*method)(Parameters...) const) {
+  return Releasing<Class, Parameters...>(method);
+}
+
+nb::list InputsOf(const Model& model) {
+  nb::list inputs;
+  for (const InputInfo& input : model.inputs()) {
+    nb::object dtype = nb::none();
+    if (input.type) dtype = FromElementType(*input.type);
+    std::optional<Ints> shape;
+    if (input.shape) shape.emplace(input.shape->begin(), input.shape->end());
+    inputs.append(nb::make_tuple(FromText(input.name), dtype, shape));
+  }
+  return inputs;
+}
+
+Model WithOp(const Model& model, const std::string& name, int inputs, int outputs, bool float64,
+             const nb::dict& attributes, const nb::tuple& functions) {
+  CustomOp op = ToCustomOp(functions[0], functions[1], functions[2]);
+  op.name = name;
+  op.inputs = inputs;
+  op.outputs = outputs;
+  op.float64 = float64;
+  op.attributes = ToOptions(attributes);
+  return ValueOrRaise(model.WithOp(std::move(op)));
+}
+
+nb::tuple FieldsOf(const Progress& now) {
+  return nb::make_tuple(now.epoch, now.step, now.samples, now.loss, now.rate, now.seconds,
+                        now.validation_loss, now.accuracy);
+}
+
+// Each callback takes a Progress's fields, and returns whether to go on. An exception, from them or
+// from Ctrl-C, stops the run between two steps, so that any checkpoint is written.
+nb::tuple FitModel(const Model& model, nb::handle data, const nb::dict& options,
+                   const std::optional<nb::callable>& on_step,
+                   const std::optional<nb::callable>& on_epoch) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kBetweenSignalChecks{100};  // Each one waits for the GIL.
+  Clock::time_point last_check = Clock::now();
+  std::exception_ptr failure;
+  const auto report = [&](const Progress& now) {
+    const std::optional<nb::callable>& callback = now.epoch_done ? on_epoch : on_step;
+    if (failure || (!callback && Clock::now() - last_check < kBetweenSignalChecks)) return !failure;
+    last_check = Clock::now();
+    const nb::gil_scoped_acquire gil;
+    try {
+      if (gil && PyErr_CheckSignals() != 0) throw nb::python_error();
+      return gil && (!callback || nb::cast<bool>((*callback)(*FieldsOf(now))));
+    } catch (const nb::python_error&) {
+      failure = std::current_exception();
+      return false;
+    }
+  };
+  const Arrays arrays = ToArrays(data);
+  const Options settings = ToOptions(options);
+  absl::StatusOr<FitResult> outcome =
+      WithoutGil([&] { return Fit(model, arrays, settings, report); });
+  if (failure) std::rethrow_exception(failure);
+  const FitResult result = ValueOrRaise(std::move(outcome));
+  nb::list epochs;
+  for (const Progress& epoch : result.epochs) epochs.append(FieldsOf(epoch));
+  nb::list warnings;
+  for (const std::string& warning : result.warnings) warnings.append(FromText(warning));
+  return nb::make_tuple(result.model, epochs, result.best_epoch, result.stopped, warnings);
+}
+
+nb::tuple CheckModel(const Model& model, nb::handle inputs, const nb::dict& options) {
+  const CheckReport report = Bind(CheckGradients)(model, inputs, options);
+  return nb::make_tuple(FromText(report.text), FromText(report.json));
+}
+
+nb::tuple PredictFiles(const Model& model, const Strings& paths, const nb::dict& options) {
+  Predictions found = Bind(Predict)(model, paths, options);
+  nb::list answers;
+  for (const Predictions::Answer& answer : found.answers) {
+    answers.append(nb::make_tuple(FromText(answer.file), FromText(answer.label), answer.probability,
+                                  answer.numbers));
+  }
+  nb::list warnings;
+  for (const std::string& warning : found.warnings) warnings.append(FromText(warning));
+  return nb::make_tuple(FromArrays(std::move(found.outputs)), answers, warnings);
+}
+
+void DefineModel(nb::module_& module) {
+  module.def("load", Bind(Model::Load));
+  module.def("from_memory", [](const nb::bytes& bytes, const nb::dict& options) {
+    const Options settings = ToOptions(options);
+    if (settings.contains("borrow")) throw nb::value_error("Python cannot lend a model's bytes.");
+    const absl::string_view view(bytes.c_str(), bytes.size());
+    return ValueOrRaise(WithoutGil([&] { return Model::FromMemory(view, settings); }));
+  });
+  nb::class_<Model>(module, "Model")
+      .def("inputs", InputsOf)
+      .def("outputs", &Model::outputs)
+      .def("parameters", [](const Model& model) { return FromArrays(model.parameters()); })
+      .def("run", Bind(&Model::Run))
+      .def("grad", Bind(&Model::Grad))
+      .def("jvp", Bind(&Model::Jvp))
+      .def("hvp", Bind(&Model::Hvp))
+      .def("with_gradients", Bind(&Model::WithGradients))
+      .def("with_weights", Bind(&Model::WithWeights))
+      .def("with_loss", Bind(&Model::WithLoss))
+      .def("with_op", WithOp)
+      .def("with_plugin", Bind(&Model::WithPlugin))
+      .def("with_function", Bind(&Model::WithFunction))
+      .def("save", Bind(&Model::Save))
+      .def("check", CheckModel)
+      .def("predict", PredictFiles)
+      .def("fit", FitModel, nb::arg("data"), nb::arg("options"), nb::arg("on_step").none(),
+           nb::arg("on_epoch").none());
+}
+
+void DefineTrainer(nb::module_& module) {
+  module.def("create_trainer", Bind(Trainer::Create));
+  nb::class_<Trainer>(module, "Trainer")
+      .def("step", Releasing<Trainer, Arrays, Options>(
+                       [](Trainer handle, const Arrays& batch, const Options& options) {
+                         return handle.Step(batch, options);
+                       }))
+      .def("model", Bind(&Trainer::model));
+}
+
+void DefineBuilder(nb::module_& module) {
+  using Name = const std::string&;
+  nb::class_<ModelBuilder>(module, "Builder")
+      .def(nb::init<>())
+      .def("untyped_input", [](ModelBuilder& self, Name name) { return self.Input(name); })
+      .def("input",
+           [](ModelBuilder& self, Name name, Name dtype, const Ints& shape) {
+             return self.Input(name, ToElementType(dtype), {shape.begin(), shape.end()});
+           })
+      .def("constant", [](ModelBuilder& self, Name name,
+                          nb::handle values) { return self.Constant(name, ToArray(values, name)); })
+      .def("parameter",
+           [](ModelBuilder& self, Name name, nb::handle values) {
+             return self.Parameter(name, ToArray(values, name));
+           })
+      .def("new_parameter",
+           [](ModelBuilder& self, Name name, Name dtype, const Ints& shape, Name initializer) {
+             return self.Parameter(name, ToElementType(dtype), {shape.begin(), shape.end()},
+                                   initializer);
+           })
+      .def("apply",
+           [](ModelBuilder& self, Name op, const Strings& inputs, const nb::dict& attributes,
+              Name output) { return self.Apply(op, inputs, ToOptions(attributes), output); })
+      .def("node",
+           [](ModelBuilder& self, Name op, const Strings& inputs, const Strings& outputs,
+              const nb::dict& attributes) {
+             self.AddNode(op, inputs, outputs, ToOptions(attributes));
+           })
+      .def("output", &ModelBuilder::Output)
+      .def("loss", &ModelBuilder::Loss)
+      // With the GIL, which is all that keeps other threads from changing the builder.
+      .def("build", [](const ModelBuilder& self, const nb::dict& options) {
+        return ValueOrRaise(self.Build(ToOptions(options)));
+      });
+}
+
+}  // namespace
+}  // namespace flatgrad::python
+
+NB_MODULE(_native, module) {
+  using namespace flatgrad::python;
+  // A custom op's function often refers, through its module's globals, to the model that holds it.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = FLATGRAD_VERSION;
+  nb::class_<flatgrad::Cancellation>(module, "Cancellation",
+                                     "Stops the calls that get it as their option `cancel`.")
+      .def(nb::init<>())
+      .def("cancel", &flatgrad::Cancellation::Cancel, "Safe from any thread.");
+  DefineModel(module);
+  DefineTrainer(module);
+  DefineBuilder(module);
+  module.def("load_arrays", Bind(flatgrad::LoadArrayFile));
+  module.def("save_arrays", Bind(flatgrad::SaveArrayFile));
+}

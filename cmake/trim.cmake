@@ -1,0 +1,64 @@
+# The trimmed library: the option FLATGRAD_KEEP, which docs/packaging.md describes.
+
+# tools/trim.cc reads models and the op records, so it links to the full internal libraries.
+add_executable(flatgrad_trim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/tools/trim.cc)
+flatgrad_configure(flatgrad_trim -O1)
+target_link_libraries(flatgrad_trim PRIVATE flatgrad_ops flatgrad_foreign)
+
+# Sets `objects` to one relocatable object, with only what the API reaches of `libraries`.
+function(flatgrad_trimmed_objects libraries)
+  foreach(word IN LISTS FLATGRAD_KEEP)
+    cmake_path(ABSOLUTE_PATH word BASE_DIRECTORY ${CMAKE_SOURCE_DIR} OUTPUT_VARIABLE path)
+    if(EXISTS ${path} AND NOT IS_DIRECTORY ${path})
+      list(APPEND models ${path})
+      set(word ${path})
+    endif()
+    list(APPEND words ${word})
+  endforeach()
+  set(root ${PROJECT_BINARY_DIR}/trimmed)
+  set(generated ${root}/flatgrad/kept.h ${root}/flatgrad/op_families.inc)
+  file(MAKE_DIRECTORY ${root}/flatgrad)
+  add_custom_command(OUTPUT ${generated} DEPENDS flatgrad_trim ${models} VERBATIM
+    COMMAND flatgrad_trim ${PROJECT_SOURCE_DIR} ${FLATGRAD_INCLUDE_ROOT}/flatgrad/op_families.inc
+            ${root}/flatgrad ${words})
+  add_custom_target(flatgrad_kept DEPENDS ${generated})
+
+  # The files that ask what is kept are compiled again. Coming first, they hide their full twins.
+  foreach(library IN LISTS libraries)
+    list(APPEND archives $<TARGET_FILE:${library}>)
+    get_target_property(sources ${library} SOURCES)
+    set(asking "")
+    foreach(source IN LISTS sources)
+      file(STRINGS ${source} asks REGEX "^#include \"flatgrad/graph/trimming.h\"")
+      if(asks)
+        list(APPEND asking ${source})
+      endif()
+    endforeach()
+    if(NOT asking)
+      continue()
+    endif()
+    set(twin ${library}_trimmed)
+    add_library(${twin} OBJECT ${asking})
+    add_dependencies(${twin} flatgrad_kept flatgrad_schema)
+    target_include_directories(${twin} PRIVATE
+      ${root} $<TARGET_PROPERTY:${library},INCLUDE_DIRECTORIES>)
+    target_compile_definitions(${twin} PRIVATE $<TARGET_PROPERTY:${library},COMPILE_DEFINITIONS>)
+    target_compile_options(${twin} PRIVATE
+      $<TARGET_PROPERTY:${library},COMPILE_OPTIONS> -fvisibility=hidden -Wno-unused)
+    list(APPEND twins $<TARGET_OBJECTS:${twin}>)
+    list(APPEND twin_targets ${twin})
+    if(library STREQUAL flatgrad_api)
+      list(TRANSFORM asking REPLACE "^${PROJECT_SOURCE_DIR}/api" "flatgrad_api.dir")
+      list(JOIN asking "|" replaced)
+    endif()
+  endforeach()
+
+  set(objects ${root}/flatgrad.o)
+  add_custom_command(OUTPUT ${objects} DEPENDS ${libraries} ${twin_targets} ${twins}
+    COMMAND_EXPAND_LISTS VERBATIM
+    COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -o ${objects} ${twins}
+            $<FILTER:$<TARGET_OBJECTS:flatgrad_api>,EXCLUDE,${replaced}>
+            -Wl,--start-group ${archives} -Wl,--end-group)
+  add_custom_target(flatgrad_trimmed DEPENDS ${objects})
+  return(PROPAGATE objects)
+endfunction()

@@ -1,0 +1,28 @@
+// The gradient debugger, which docs/debugging.md describes.
+#pragma once
+
+#include "flatgrad/model.h"
+
+namespace flatgrad {
+
+struct CheckReport {
+  struct Entry {
+    std::string kind;  // "wrong_gradient", "non_finite", ...
+    std::string node;
+    std::string op;
+    std::optional<int> input;  // The operand whose gradient is wrong.
+    std::string pattern;       // "flipped_sign", "constant_factor", ..., or empty.
+    std::string message;
+  };
+
+  std::vector<Entry> faults;
+  std::vector<Entry> warnings;
+  std::string text;  // As `flatgrad check` prints it.
+  std::string json;  // As with --json, which has every detail.
+};
+
+// Faults are part of the report: an error means that the model or the request is bad.
+FLATGRAD_API absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inputs,
+                                                        const Options& options = {});
+
+}  // namespace flatgrad

@@ -1,0 +1,27 @@
+// A model's answers for CSV tables and pictures, which docs/data.md describes.
+#pragma once
+
+#include "flatgrad/model.h"
+
+namespace flatgrad {
+
+struct Predictions {
+  // One sample's class, or else its numbers in the units of the training data.
+  struct Answer {
+    std::string file;  // Of a picture.
+    std::string label;
+    double probability = 0;
+    std::vector<double> numbers;
+  };
+
+  Arrays outputs;               // For all samples.
+  std::vector<Answer> answers;  // If the model was trained from such files.
+  std::vector<std::string> warnings;
+};
+
+// `paths` name files, folders or globs, which are prepared as the training data was.
+FLATGRAD_API absl::StatusOr<Predictions> Predict(const Model& model,
+                                                 absl::Span<const std::string> paths,
+                                                 const Options& options = {});
+
+}  // namespace flatgrad

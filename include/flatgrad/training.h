@@ -1,0 +1,60 @@
+// Training: a whole run, or one step at a time. The model that it starts from does not change, and
+// other threads may go on using it.
+#pragma once
+
+#include "flatgrad/model.h"
+
+namespace flatgrad {
+
+// A run after a step, or after an epoch.
+struct Progress {
+  bool epoch_done = false;
+  int64_t epoch = 0;    // From 1.
+  int64_t step = 0;     // Since the run's start.
+  int64_t samples = 0;  // Done in this epoch.
+  double loss = 0;      // The mean over those.
+  double rate = 0;      // The last step's learning rate.
+  double seconds = 0;   // Spent on this epoch.
+  // Only after an epoch, and with data to validate on.
+  std::optional<double> validation_loss;
+  std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
+};
+
+struct FitResult {
+  Model model;
+  std::vector<Progress> epochs;
+  int64_t best_epoch = 0;  // 0 without validation.
+  bool stopped = false;    // By the callback or a cancellation, neither of which is an error.
+  std::vector<std::string> warnings;
+};
+
+// `data` has the samples along its first axes, or is empty if the option "data" names files.
+// `callback` runs on this thread after each step and each epoch, and returns false to stop.
+FLATGRAD_API absl::StatusOr<FitResult> Fit(
+    const Model& model, const Arrays& data, const Options& options = {},
+    const std::function<bool(const Progress&)>& callback = nullptr);
+
+// Holds a model's changing weights and the optimizer's state. Copies are handles to one trainer,
+// and calls from several threads take turns.
+class FLATGRAD_API Trainer {
+ public:
+  static absl::StatusOr<Trainer> Create(const Model& model, const Options& options = {});
+
+  Trainer(const Trainer&) = default;
+  Trainer& operator=(const Trainer&) = default;
+
+  // Updates the weights, and returns the loss from before that. A step that fails changes nothing.
+  // Batches may differ only in their number of samples. The one option, "lr", is this step's rate.
+  absl::StatusOr<double> Step(const Arrays& batch, const Options& options = {});
+
+  // With a copy of the present weights.
+  absl::StatusOr<Model> model() const;
+
+ private:
+  class State;
+  explicit Trainer(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace flatgrad
