@@ -138,25 +138,26 @@ FedRequest RequestFlags::Gradients(bool will_run, bool will_save,
   FedRequest fed{.inputs = ConformInputs(graph, loaded)};
   NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
   const NamedTensors given = LoadFor(graph, ends, "output", upstreams);
+  const ops::RunControl control = {.max_iterations = max_iterations};
   runtime::Warnings warnings;
   About(model.path, [&] {
-    asked = runtime::KeepFloats(graph, asked, wrt, known);
+    asked = runtime::KeepFloats(graph, asked, wrt, known, control);
     const std::vector<ValueId> frozen = FrozenParameters(graph, tuning);
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
-                          : runtime::AppendUpstreams(graph, ends, given, known);
+                          : runtime::AppendUpstreams(graph, ends, given, known, control);
     if (!will_save) runtime::Recognise(graph, ends, asked);
     if (direction_files.empty()) {
       fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
       return;
     }
     const std::vector<runtime::Tangent> tangents =
-        runtime::AppendTangents(graph, asked, directions, known);
+        runtime::AppendTangents(graph, asked, directions, known, control);
     fed.request = jvp.empty()
                       ? runtime::RequestHvp(std::move(graph), seeds, tangents, frozen, &warnings)
                       : runtime::RequestJvp(std::move(graph), ends, tangents, frozen, &warnings);
   });
-  fed.request.control.max_iterations = max_iterations;
+  fed.request.control = control;
   Warn(warnings);
   return fed;
 }

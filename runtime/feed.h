@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/ops/primitive.h"
 
 namespace flatgrad::runtime {
 
@@ -40,7 +41,7 @@ std::vector<Tensor> Feed(const Graph& graph, absl::Span<const Leaf* const> leave
 
 // The types that `values` have when the graph is fed `arrays`. Only what decides a shape is run.
 std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
-                                const NamedTensors& arrays);
+                                const NamedTensors& arrays, const ops::RunControl& control = {});
 
 // Replaces the parameters and constants that `arrays` names, and ignores its other arrays.
 void SetWeights(Graph& graph, const NamedTensors& arrays);

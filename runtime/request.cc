@@ -19,7 +19,8 @@ std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values) {
 
 // By value. Those that are not declared are worked out, if there are inputs to do it with.
 std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const ValueId> values,
-                                           const NamedTensors* inputs) {
+                                           const NamedTensors* inputs,
+                                           const ops::RunControl& control) {
   std::vector<std::optional<DType>> dtypes(graph.value_count());
   for (const Leaf& leaf : graph.leaves) dtypes[leaf.value] = leaf.dtype;
   std::vector<ValueId> unknown;
@@ -27,7 +28,7 @@ std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const 
     if (!dtypes[value]) unknown.push_back(value);
   }
   if (inputs == nullptr || unknown.empty()) return dtypes;
-  const std::vector<TensorType> types = TypesOf(graph, unknown, *inputs);
+  const std::vector<TensorType> types = TypesOf(graph, unknown, *inputs, control);
   for (size_t index = 0; index < unknown.size(); ++index) {
     dtypes[unknown[index]] = types[index].dtype;
   }
@@ -135,9 +136,9 @@ std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::s
 }
 
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
-                                absl::Span<const std::string> patterns,
-                                const NamedTensors* inputs) {
-  const std::vector<std::optional<DType>> dtypes = DTypesOf(graph, wrt, inputs);
+                                absl::Span<const std::string> patterns, const NamedTensors* inputs,
+                                const ops::RunControl& control) {
+  const std::vector<std::optional<DType>> dtypes = DTypesOf(graph, wrt, inputs, control);
   for (const std::string& pattern : patterns) {
     const ValueId value = graph.Find(pattern);
     const DType dtype = value == kNoValue ? kFloat32 : dtypes[value].value_or(kFloat32);
@@ -157,9 +158,10 @@ std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wr
 }
 
 std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
-                                  const NamedTensors& upstreams, NamedTensors* inputs) {
+                                  const NamedTensors& upstreams, NamedTensors* inputs,
+                                  const ops::RunControl& control) {
   const std::vector<TensorType> types =
-      inputs == nullptr ? std::vector<TensorType>() : TypesOf(graph, outputs, *inputs);
+      inputs == nullptr ? std::vector<TensorType>() : TypesOf(graph, outputs, *inputs, control);
   std::vector<Seed> seeds;
   std::vector<std::string> missing;
   for (size_t index = 0; index < outputs.size(); ++index) {
@@ -185,7 +187,8 @@ std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> output
 }
 
 std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
-                                    const NamedTensors& directions, NamedTensors* inputs) {
+                                    const NamedTensors& directions, NamedTensors* inputs,
+                                    const ops::RunControl& control) {
   const std::vector<std::string> names = NamesOf(graph, wrt);
   std::vector<TensorType> types;
   if (inputs != nullptr) {
@@ -193,7 +196,7 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
     std::erase_if(missing, [&](const std::string& name) { return directions.contains(name); });
     Require(missing.empty(), "no direction is given for ", QuotedList(missing),
             ". Give one array for each value that the product is taken with respect to.");
-    types = TypesOf(graph, wrt, *inputs);
+    types = TypesOf(graph, wrt, *inputs, control);
   }
   std::vector<Tangent> tangents;
   for (size_t index = 0; index < wrt.size(); ++index) {

@@ -25,18 +25,21 @@ std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::s
 // Keeps the floats among `wrt`, which `patterns` found, and refuses any other value that a pattern
 // names exactly. With null for `inputs`, a value of no declared dtype passes as a float.
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
-                                absl::Span<const std::string> patterns, const NamedTensors* inputs);
+                                absl::Span<const std::string> patterns, const NamedTensors* inputs,
+                                const ops::RunControl& control = {});
 
 // Adds an input NAME.upstream for each float among `outputs`, moves the output's array from
 // `upstreams` into `inputs` under that name, and returns the seeds. With null for `inputs` no type
 // is known, so the outputs that have an array are taken, unchecked.
 std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
-                                  const NamedTensors& upstreams, NamedTensors* inputs);
+                                  const NamedTensors& upstreams, NamedTensors* inputs,
+                                  const ops::RunControl& control = {});
 
 // The same for the directions of a Jacobian-vector or Hessian-vector product: adds an input
 // NAME.tangent for each of `wrt`. With null for `inputs`, no array is needed.
 std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
-                                    const NamedTensors& directions, NamedTensors* inputs);
+                                    const NamedTensors& directions, NamedTensors* inputs,
+                                    const ops::RunControl& control = {});
 
 struct Request {
   std::shared_ptr<const Graph> graph;

@@ -25,6 +25,8 @@ flatgrad_test(samediff_test SOURCES graph/formats/samediff/*.cc ops/sample.cc
               LINK flatgrad_foreign flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/compile/*.cc
               runtime/execute/*.cc runtime/recognise/*.cc LINK flatgrad_test_support)
+flatgrad_test(onnx_flow_test SOURCES graph/formats/onnx/flow/*.cc
+              LINK flatgrad_test_support flatgrad_foreign onnx onnx_proto)
 
 flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
 

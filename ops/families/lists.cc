@@ -37,6 +37,7 @@ Exprs SplitList(const Call& call) {
     return list.Values();
   }
   const int64_t size = call[1] ? call[1].ReadInt() : 1;
+  if (size == 1 && !call.Bool("keep_dims")) return UnstackList(call);
   Require(size > 0, "the size of a piece must be positive, but is ", size);
   list.Resize(x.dim(axis) / size);
   const int64_t covered = list.size() * size;
@@ -141,14 +142,15 @@ void AddMakers(OpRegistry& registry) {
   registry.Add(GivingList({
       .name = "split_list",
       .doc = "The list of x's pieces along an axis. `sizes` has each one's size, or is a scalar "
-             "with that of all but the last, 1 by default.",
+             "with that of all but the last, 1 by default. Without keep_dims, pieces of the scalar "
+             "size 1 lose the axis.",
       .inputs = {"x", Optional(Index("sizes"))},
-      .attrs = {{"axis", 0}},
+      .attrs = {{"axis", 0}, {"keep_dims", true}},
       .expand = SplitList,
       .samples =
           {"[3]{1,2,3} int64[2]{1,2} -> [3]{1,2,3} int64[2,2]{1,1,1,2}",
            "[2,3]{1,2,3,4,5,6} int64[]{2} axis=-1 -> [6]{1,2,4,5,3,6} int64[2,3]{2,2,2,2,2,1}",
-           "[3,2]"},
+           "[3,2]", "[2]{1,2} int64[]{1} keep_dims=false -> [2]{1,2} int64[2,1]{0,0}"},
       .rejects = {{"[3] int64[]{0}", "positive"}},
   }));
 }

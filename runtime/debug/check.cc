@@ -36,8 +36,8 @@ std::vector<ValueId> ChooseWrt(const Graph& graph, const CheckOptions& options,
 
 void ChooseUpstreams(const CheckOptions& options, NamedTensors inputs, Problem& problem) {
   Graph seeded = *problem.graph;
-  const std::vector<runtime::Seed> seeds =
-      runtime::AppendUpstreams(seeded, problem.ends, options.upstreams, &inputs);
+  const std::vector<runtime::Seed> seeds = runtime::AppendUpstreams(
+      seeded, problem.ends, options.upstreams, &inputs, {.max_iterations = options.max_iterations});
   problem.ends.clear();
   const Leaf* leaf = &seeded.leaves[problem.graph->leaves.size()];  // One was added for each seed.
   for (const runtime::Seed& seed : seeds) {
@@ -51,7 +51,8 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   const std::vector<bool> used = graph.Ancestors(problem.ends);
   runtime::Vocabulary(graph).Check(used);
   if (options.upstreams.empty()) {
-    const std::vector<TensorType> types = runtime::TypesOf(graph, problem.ends, inputs);
+    const std::vector<TensorType> types =
+        runtime::TypesOf(graph, problem.ends, inputs, {.max_iterations = options.max_iterations});
     const std::vector<ValueId> ends = std::exchange(problem.ends, {});
     for (size_t index = 0; index < ends.size(); ++index) {
       if (IsFloat(types[index].dtype)) problem.ends.push_back(ends[index]);

@@ -61,7 +61,6 @@ Exprs ExpandIf(const Vocabulary& vocabulary, const ops::Call& call) {
     return ExpandBody(vocabulary, condition.ReadInt() != 0 ? then : otherwise, call.tracer(),
                       operands);
   }
-  if (then.outputs.empty()) return {};
 
   const std::vector<Tensor> constants = ConstantsAmong(operands);
   const auto branch =

@@ -9,7 +9,8 @@ using ops::Expr;
 using ops::Exprs;
 
 bool IsBuiltin(const Vocabulary& vocabulary, const Node& node, absl::string_view op) {
-  return node.op == op && vocabulary.Resolve(op).value().op == ops::BuiltinOps().Find(op) &&
+  return node.op == op && !node.inputs.empty() &&
+         vocabulary.Resolve(op).value().op == ops::BuiltinOps().Find(op) &&
          std::ranges::count(node.inputs, kNoValue) + std::ranges::count(node.outputs, kNoValue) ==
              0;
 }

@@ -43,14 +43,23 @@ void RefuseInIteration(int64_t index, const Refusal& refusal) {
   throw Refusal{Within(absl::StrCat("iteration ", index), refusal.status)};
 }
 
+bool Iteration::Starts(Machine& machine, Vars arguments) const {
+  Var* const rows = arguments.data() + (counts_.counter ? 1 : 0) + counts_.carried;
+  if (counts_.scanned > 0) arguments.erase(rows, rows + counts_.scanned);
+  Vars results;
+  machine.Call(machine.RunnerOf(routine(kCond)), arguments, results);
+  return ScalarIn<bool>(results[0]);
+}
+
 Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) const {
-  const int64_t limit = ScalarIn<int64_t>(operands[operands.size() - 2]);
-  bool goes_on = ScalarIn<bool>(operands.back());
-  Runner& step = machine.RunnerOf(routine(0));
+  const int64_t limit = ScalarIn<int64_t>(operands.back());
+  Runner& body = machine.RunnerOf(routine(kBody));
+  Runner& body_then_cond = machine.RunnerOf(routine(counts_.cond ? kBodyThenCond : kBody));
   const VarType* counter_type = counts_.counter ? &machine.pool().Intern({kInt64, {}}) : nullptr;
 
-  Vars arguments(counts_.counter ? 1 : 0);
-  arguments.insert(arguments.end(), operands.begin(), operands.end() - 2);
+  Vars arguments;
+  if (counts_.counter) arguments.push_back(Counter(machine, *counter_type, 0));
+  arguments.insert(arguments.end(), operands.begin(), operands.end() - 1);
   Var* const carried = arguments.data() + (counts_.counter ? 1 : 0);
   Var* const rows = carried + counts_.carried;
   absl::InlinedVector<Machine::Rows, 4> scanned;
@@ -58,13 +67,16 @@ Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) cons
   std::vector<std::vector<Var>> collected(counts_.collected);
 
   Vars results;
-  for (int64_t index = 0; goes_on && index < limit; ++index) {
+  bool goes_on = limit > 0 && (!counts_.cond || Starts(machine, arguments));
+  for (int64_t index = 0; goes_on; ++index) {
     CheckIteration(machine.control(), index);
     try {
       if (counts_.counter) arguments[0] = Counter(machine, *counter_type, index);
       for (size_t i = 0; i < counts_.scanned; ++i) rows[i] = CheckedRow(machine, scanned[i], index);
-      machine.Call(step, arguments, results);
-      if (counts_.cond) goes_on = ScalarIn<bool>(results.back());
+      // At the limit the condition must not run: it may index by the counter.
+      goes_on = index + 1 < limit;
+      machine.Call(goes_on ? body_then_cond : body, arguments, results);
+      if (goes_on && counts_.cond) goes_on = ScalarIn<bool>(results.back());
       std::move(results.data(), results.data() + counts_.carried, carried);
       for (size_t i = 0; i < counts_.collected; ++i) {
         const size_t place = counts_.carried + i;

@@ -10,10 +10,14 @@ void CheckIteration(const ops::RunControl& control, int64_t index);
 
 [[noreturn]] void RefuseInIteration(int64_t index, const Refusal& refusal);
 
-// Its operands are the carried, the scanned, the captured, the limit and whether to start. Its one
-// routine is the body, followed by the condition for the next iteration if there is one.
+// Its operands are the carried, the scanned, the captured and the limit.
 class Iteration final : public Procedure {
  public:
+  // Its routines. A loop without a condition has only the first.
+  static constexpr size_t kBody = 0;
+  static constexpr size_t kCond = 1;
+  static constexpr size_t kBodyThenCond = 2;  // So that an iteration is one call.
+
   struct Counts {
     bool counter;
     bool cond;
@@ -22,11 +26,12 @@ class Iteration final : public Procedure {
     size_t collected;
   };
 
-  Iteration(std::vector<std::unique_ptr<Routine>> step, const Counts& counts)
-      : Procedure("loop", std::move(step)), counts_(counts) {}
+  Iteration(std::vector<std::unique_ptr<Routine>> routines, const Counts& counts)
+      : Procedure("loop", std::move(routines)), counts_(counts) {}
 
  private:
   Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const override;
+  bool Starts(Machine& machine, Vars arguments) const;
 
   const Counts counts_;
 };

@@ -82,10 +82,10 @@ class Expansion {
     return loop_.counter ? Exprs{Integer(tracer_, index)} : Exprs();
   }
 
-  Expr GoesOn(int64_t index, ExprSpan carried) const {
-    if (loop_.cond.function == nullptr) return tracer_.Constant(Tensor::Scalar(kBool, 1));
-    return AsCondition(ExpandBody(vocabulary_, loop_.cond, tracer_,
-                                  Joined({Counter(index), carried, loop_.captured})));
+  bool GoesOn(int64_t index, ExprSpan carried) const {
+    if (loop_.cond.function == nullptr) return true;
+    const Exprs arguments = Joined({Counter(index), carried, loop_.captured});
+    return AsCondition(ExpandBody(vocabulary_, loop_.cond, tracer_, arguments)).ReadInt() != 0;
   }
 
   // Of the right types, for a look at the body.
@@ -112,7 +112,7 @@ class Expansion {
     const ops::RunControl* control = tracer_.emitter().control();
     Exprs carried = loop_.carried;
     std::vector<Exprs> collected(loop_.collected_count());
-    for (int64_t index = 0; index < limit && GoesOn(index, carried).ReadInt() != 0; ++index) {
+    for (int64_t index = 0; index < limit && GoesOn(index, carried); ++index) {
       if (control != nullptr) CheckIteration(*control, index);
       try {
         Exprs rows;
@@ -135,40 +135,58 @@ class Expansion {
     return results;
   }
 
-  // The body, and then the condition on its results, so that an iteration is one plan.
-  Routine::Trace Step() const {
-    return [&vocabulary = vocabulary_, loop = LoopFunctions(loop_), carried = loop_.carried.size(),
-            captured = loop_.captured.size()](ProgramBuilder& builder, ops::Tracer& tracer,
-                                              ExprSpan arguments) {
-      Exprs results = ExpandBody(vocabulary, loop.body, tracer, arguments, &builder);
-      if (loop.cond.function == nullptr) return results;
-      const Exprs next = Joined({loop.counter ? Exprs{arguments[0] + 1} : Exprs(),
-                                 ExprSpan(results).first(carried), arguments.last(captured)});
-      results.push_back(
-          AsCondition(ExpandBody(vocabulary, loop.cond, tracer, next, &builder,
-                                 static_cast<int>(loop.body.function->nodes.size()))));
-      return results;
+  // `constants` go with the captured operands.
+  std::vector<std::unique_ptr<Routine>> Routines(const std::vector<Tensor>& constants) const {
+    const Vocabulary& vocabulary = vocabulary_;
+    const LoopFunctions& loop = loop_;
+    const std::shared_ptr<const Graph> names = NodesOf({loop.body.function, loop.cond.function});
+    std::vector<std::unique_ptr<Routine>> routines;
+    const auto add = [&](Routine::Trace trace, const Callee& first) {
+      std::vector<Tensor> bound(first.inputs.size() - constants.size());
+      bound.insert(bound.end(), constants.begin(), constants.end());
+      routines.push_back(std::make_unique<Routine>(std::move(trace), names, std::move(bound),
+                                                   vocabulary.procedures().folded()));
     };
+    const auto body = [&vocabulary, callee = loop.body](ProgramBuilder& builder,
+                                                        ops::Tracer& tracer, ExprSpan arguments) {
+      return ExpandBody(vocabulary, callee, tracer, arguments, &builder);
+    };
+    add(body, loop.body);
+    if (loop.cond.function == nullptr) return routines;
+
+    const auto cond = [&vocabulary, callee = loop.cond,
+                       origin = static_cast<int>(loop.body.function->nodes.size())](
+                          ProgramBuilder& builder, ops::Tracer& tracer, ExprSpan arguments) {
+      return Exprs{
+          AsCondition(ExpandBody(vocabulary, callee, tracer, arguments, &builder, origin))};
+    };
+    add(cond, loop.cond);
+    add(
+        [body, cond, counter = loop.counter, carried = loop_.carried.size(),
+         captured = constants.size()](ProgramBuilder& builder, ops::Tracer& tracer,
+                                      ExprSpan arguments) {
+          const Exprs results = body(builder, tracer, arguments);
+          const Exprs next = Joined({counter ? Exprs{arguments[0] + 1} : Exprs(),
+                                     ExprSpan(results).first(carried), arguments.last(captured)});
+          return Joined({results, cond(builder, tracer, next)});
+        },
+        loop.body);
+    return routines;
   }
 
   void Prepare() {
-    std::vector<Tensor> constants = ConstantsAmong(loop_.captured);
-    constants.insert(constants.begin(), loop_.body.inputs.size() - constants.size(), Tensor());
+    const std::vector<Tensor> constants = ConstantsAmong(loop_.captured);
     std::string key = absl::StrCat(call_.op().name, " ", call_.attrs().ToString(),
                                    absl::StrJoin(loop_.body.inputs, ","), ">",
                                    absl::StrJoin(loop_.body.outputs, ","));
     iteration_ = vocabulary_.procedures().Intern(std::move(key), constants, [&] {
-      std::vector<std::unique_ptr<Routine>> step;
-      step.push_back(std::make_unique<Routine>(Step(),
-                                               NodesOf({loop_.body.function, loop_.cond.function}),
-                                               constants, vocabulary_.procedures().folded()));
       return std::make_shared<const Iteration>(
-          std::move(step),
+          Routines(constants),
           Iteration::Counts{loop_.counter, loop_.cond.function != nullptr, loop_.carried.size(),
                             loop_.scanned.size(), loop_.collected_count()});
     });
-    step_types_ =
-        iteration_->routine(0).ResultTypes(TypesOf(FirstArguments()), *builder_->control());
+    step_types_ = iteration_->routine(Iteration::kBody)
+                      .ResultTypes(TypesOf(FirstArguments()), *builder_->control());
     steady_ =
         step_types_ && std::ranges::equal(TypesOf(loop_.carried),
                                           absl::MakeSpan(*step_types_).first(loop_.carried.size()));
@@ -193,11 +211,9 @@ class Expansion {
   }
 
   Exprs Emit() const {
-    const Exprs bounds = {loop_.limit ? loop_.limit : Integer(tracer_, kNoLimit),
-                          GoesOn(0, loop_.carried)};
-    if (loop_.body.outputs.empty()) return {};
+    const Expr limit = loop_.limit ? loop_.limit : Integer(tracer_, kNoLimit);
     return iteration_->Apply(
-        *builder_, Joined({loop_.carried, loop_.scanned, loop_.captured, bounds}),
+        *builder_, Joined({loop_.carried, loop_.scanned, loop_.captured, {limit}}),
         {loop_.body.outputs.size(), KnownTypes(), [this](size_t i) { return TypeOfNoRows(i); }});
   }
 

@@ -335,6 +335,46 @@ TEST_F(Command, RefusesToTrainInVain) {
   ExpectBadInput("train classifier.json --data points.npz -o out.fg", {"--attach"});
 }
 
+TEST_F(Command, GivesProductsOfTheJacobianAndTheHessian) {
+  Save("v.npz", {{"layer/w", Array(kFloat64, {2}, {1, 10})}});
+  Do("grad model.json -i in.npz --jvp v.npz --output layer/y -o out.npz");
+  EXPECT_THAT(Saved("layer/y"), ElementsAre(1, 20));
+  Do("grad model.json -i in.npz --hvp v.npz -o out.npz --emit emitted.fg");
+  EXPECT_THAT(Saved("layer/w"), ElementsAre(2, 80));
+  Do("run emitted.fg -i x=x.npy -i layer/w.tangent=v.npz --output layer/w.hvp -o out.npz");
+  EXPECT_THAT(Saved("layer/w.hvp"), ElementsAre(2, 80));
+  ExpectBadInput("grad model.json -i in.npz --hvp v.npz --wrt x --wrt layer/w",
+                 {"direction", "\"x\""});
+  ExpectBadInput("grad model.json -i in.npz --hvp layer/w=x.npy", {"one shape"});
+}
+
+TEST_F(Command, BoundsALoopThatNeverEnds) {
+  folder_.Write("endless.json", R"({"inputs": [{"name": "x"}], "outputs": ["y"],
+    "nodes": [{"op": "while", "inputs": ["", "x"], "outputs": ["z", "y"],
+               "attrs": {"cond": "sum", "body": "twice"}}],
+    "functions": [{"name": "twice", "inputs": [{"name": "x"}], "outputs": ["x", "x"]},
+                  {"name": "sum", "inputs": [{"name": "x"}], "outputs": ["s"],
+                   "nodes": [{"op": "reduce_sum", "inputs": ["x"], "outputs": ["s"]}]}]})");
+  for (const std::string verb : {"run", "grad --wrt x", "grad --wrt x --upstream x.npy"}) {
+    ExpectBadInput(verb + " -i x.npy --max-iterations 50 endless.json", {"\"z\"", "50 iterations"});
+  }
+}
+
+TEST_F(Command, TrainsThePhysicsInformedSampleToItsKnownSolution) {
+  std::vector<double> times(64);
+  for (size_t index = 0; index < times.size(); ++index)
+    times[index] = static_cast<double>(index) / 16;
+  Save("t.npy", {{"", Array(kFloat32, {64, 1}, times)}});
+  std::filesystem::copy("samples/oscillator.json", folder_.Path("sample.json"));
+  Do("train sample.json --data t.npy --epochs 3000 --lr 0.01 --schedule cosine -o out.fg");
+  Do("run out.fg -i t.npy -o out.npz");
+  const std::vector<double> u = Saved("u");
+  for (size_t index = 0; index < times.size(); ++index) {
+    const double t = times[index];
+    EXPECT_NEAR(u[index], std::exp(-t) * (std::cos(2 * t) + std::sin(2 * t) / 2), 1e-2);
+  }
+}
+
 TEST_F(Command, TrainsTheSampleNetwork) {
   Tensor pictures = Tensor::Zeros({kUInt8, {10, 28, 28}});
   for (int i = 0; i < 10 * 28; ++i) pictures.Set(i / 28 * (784 + 28) + i % 28, 255);

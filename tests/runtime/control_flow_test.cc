@@ -51,7 +51,8 @@ Graph Function(const char* name, const char* inputs, const std::vector<Line>& li
                                                  std::stod(std::string(operand.substr(1)))));
       }
     }
-    builder.AddNode(operands[0], absl::MakeSpan(operands).subspan(1), WordsOf(sides[0]), line.attrs);
+    builder.AddNode(operands[0], absl::MakeSpan(operands).subspan(1), WordsOf(sides[0]),
+                    line.attrs);
   }
   for (const absl::string_view output : WordsOf(outputs)) builder.Output(output);
   for (Graph& function : functions) builder.AddFunction(std::move(function));
@@ -133,14 +134,15 @@ TEST(If, TakesBranchesOfDifferentShapesOrOneThatDoesNotFit) {
 
 TEST(If, GivesAConditionThatSeveralBranchesUse) {
   const Attrs branches = {{"then", "a"}, {"else", "b"}};
-  ExpectRightToEveryOrder(
-      Function("", "x",
-               {"c = greater x $0", {"y d = if c x c", branches}, {"z e = if d y d", branches},
-                {"w f = if e z d", branches}},
-               "w",
-               {Function("a", "x c", {"y = cos x", "d = boolean_not c"}, "y d"),
-                Function("b", "x c", {"y = multiply x x"}, "y c")}),
-      {{"x", Real(0.7)}});
+  ExpectRightToEveryOrder(Function("", "x",
+                                   {"c = greater x $0",
+                                    {"y d = if c x c", branches},
+                                    {"z e = if d y d", branches},
+                                    {"w f = if e z d", branches}},
+                                   "w",
+                                   {Function("a", "x c", {"y = cos x", "d = boolean_not c"}, "y d"),
+                                    Function("b", "x c", {"y = multiply x x"}, "y c")}),
+                          {{"x", Real(0.7)}});
 }
 
 TEST(While, HasTheDerivativesOfAPower) {
@@ -148,7 +150,8 @@ TEST(While, HasTheDerivativesOfAPower) {
     Graph graph = Power();
     double expected = std::pow(1.5, n + 1);
     for (int order = 0; order < 5; ++order) {
-      EXPECT_NEAR(RunPlan(graph, {{"x", Real(1.5)}, {"n", Count(n)}})[0].DoubleAt(0), expected, 1e-9)
+      EXPECT_NEAR(RunPlan(graph, {{"x", Real(1.5)}, {"n", Count(n)}})[0].DoubleAt(0), expected,
+                  1e-9)
           << "order " << order << " of " << n << " iterations";
       expected *= (n + 1 - order) / 1.5;
       graph.outputs =
@@ -191,9 +194,11 @@ TEST(While, NestsWithBranchesAndTripCountsFromTheCounter) {
   const Attrs outer = {{"body", "outer"}, {"captured", 1}, {"counter", true}};
   ExpectRightToEveryOrder(
       Function("", "x w n", {{"y = while n x w", outer}}, "y",
-               {Function("outer", "i x w", {{"y = while i x w", {{"body", "inner"}, {"captured", 1}}}}, "y"),
+               {Function("outer", "i x w",
+                         {{"y = while i x w", {{"body", "inner"}, {"captured", 1}}}}, "y"),
                 Function("inner", "x w",
-                         {"s = reduce_sum x", "c = greater s $0",
+                         {"s = reduce_sum x",
+                          "c = greater s $0",
                           {"y = if c x w", {{"then", "mix"}, {"else", "flip"}}}},
                          "y"),
                 Function("mix", "x w", {"p = matmul x w", "y = tanh p"}, "y"),
@@ -202,12 +207,16 @@ TEST(While, NestsWithBranchesAndTripCountsFromTheCounter) {
 }
 
 TEST(While, CarriesAValueThatGrowsAndSlicesByItsCounter) {
-  const Graph graph = Function(
-      "", "y x n", {{"z = while n y x", {{"body", "grow"}, {"captured", 1}, {"counter", true}}}}, "z",
-      {Function("grow", "i y x",
-                {{"start = expand_dims i", {{"axes", 0}}}, "end = add start #1",
-                 "piece = slice x start end", "longer = concat y piece", "z = sin longer"},
-                "z")});
+  const Graph graph =
+      Function("", "y x n",
+               {{"z = while n y x", {{"body", "grow"}, {"captured", 1}, {"counter", true}}}}, "z",
+               {Function("grow", "i y x",
+                         {{"start = expand_dims i", {{"axes", 0}}},
+                          "end = add start #1",
+                          "piece = slice x start end",
+                          "longer = concat y piece",
+                          "z = sin longer"},
+                         "z")});
   ExpectRightToEveryOrder(graph, {{"y", Random({0})}, {"x", Random({4})}, {"n", Count(3)}});
 }
 
@@ -222,10 +231,15 @@ TEST(While, PassesThroughAndSwapsCarriedValues) {
 TEST(While, AppendsToAndWritesInLists) {
   const Graph graph = Function(
       "", "x n",
-      {"a as = create_list", "b bs = list_of x", "c cs = create_list n", "t ts = unstack_list x",
+      {"a as = create_list",
+       "b bs = list_of x",
+       "c cs = create_list n",
+       "t ts = unstack_list x",
        {"a2 b2 bs2 as2 cs2 c2 = while n a b bs as cs c x t ts",
         {{"body", "step"}, {"captured", 3}, {"counter", true}}},
-       "ya = stack_list a2 as2", "yb = concat_list b2 bs2", "yc = stack_list c2 cs2"},
+       "ya = stack_list a2 as2",
+       "yb = concat_list b2 bs2",
+       "yc = stack_list c2 cs2"},
       "ya yb yc",
       {Function("step", "i a b bs as cs c x t ts",
                 {"row = gather x i", "same = read_list t ts i", "square = multiply row same",
@@ -242,17 +256,32 @@ TEST(While, AppendsToAndWritesInLists) {
   EXPECT_THAT(ErrorOf(graph, {{"x", x}, {"n", Count(4)}}), HasSubstr("iteration 3: index 3"));
 }
 
+TEST(While, DoesNotAskItsConditionAtTheLimit) {
+  const Attrs attrs = {{"cond", "positive"}, {"body", "f"}, {"captured", 1}, {"counter", true}};
+  const Graph graph =
+      Function("", "x", {"n = size x", {"y = while n $1 x", attrs}}, "y",
+               {Function("positive", "i y x", {"next = gather x i", "go = greater next $0"}, "go"),
+                Function("f", "i y x", {"next = gather x i", "z = multiply y next"}, "z")});
+  const std::pair<std::vector<double>, double> cases[] = {{{}, 1}, {{2, 3}, 6}, {{2, -1, 3}, 2}};
+  for (const auto& [x, product] : cases) {
+    const NamedTensors fed = {{"x", Tensor::FromDoubles({kFloat64, {std::ssize(x)}}, x)}};
+    EXPECT_EQ(RunPlan(graph, fed)[0].DoubleAt(0), product);
+    ExpectRightToEveryOrder(graph, fed);
+  }
+}
+
 TEST(While, UsesTheBodysOwnPartner) {
   Graph graph = Power();
-  graph.functions.push_back(Function("step_bp", "y x g", {"d = add g g", "z = zeros_like x"}, "d z"));
+  graph.functions.push_back(
+      Function("step_bp", "y x g", {"d = add g g", "z = zeros_like x"}, "d z"));
   NamedTensors fed = {{"x", Real(1.5)}, {"n", Count(3)}};
   EXPECT_EQ(RunPlan(GradientGraph(graph, fed, true), fed)[0].DoubleAt(0), 8);
 }
 
 TEST(While, SumsTheGradientOfAHalfInFloat32) {
-  const Graph graph =
-      Function("", "x n", {"z = zeros_like x", {"y = while n z x", {{"body", "f"}, {"captured", 1}}}},
-               "y", {Function("f", "y x", {"z = add y x"}, "z")});
+  const Graph graph = Function(
+      "", "x n", {"z = zeros_like x", {"y = while n z x", {{"body", "f"}, {"captured", 1}}}}, "y",
+      {Function("f", "y x", {"z = add y x"}, "z")});
   NamedTensors fed = {{"x", Tensor::Scalar(kBFloat16, 1)}, {"n", Count(1)}};
   const Graph gradient = GradientGraph(graph, fed, true);
   fed["n"] = Count(1024);  // A sum in bfloat16 would stop at 256.
@@ -302,9 +331,9 @@ TEST(While, ServesManyThreadsAtOnce) {
 }
 
 Graph Recurrence() {
-  return Function("", "h xs w", {{"last hs = scan h xs w", {{"body", "cell"}, {"captured", 1}}}},
-                  "last hs",
-                  {Function("cell", "h x w", {"p = matmul h w", "s = add p x", "y = tanh s"}, "y y")});
+  return Function(
+      "", "h xs w", {{"last hs = scan h xs w", {{"body", "cell"}, {"captured", 1}}}}, "last hs",
+      {Function("cell", "h x w", {"p = matmul h w", "s = add p x", "y = tanh s"}, "y y")});
 }
 
 TEST(Scan, RunsARecurrenceOfAnyLength) {
@@ -321,8 +350,9 @@ TEST(Scan, NamesTheNodeAndTheIterationThatFail) {
       Function("", "xs", {{"ys = scan xs", {{"body", "f"}}}}, "ys",
                {Function("f", "x", {"c = less x $3", {"small = assert c x", {{"message", "big"}}}},
                          "small")});
-  EXPECT_EQ(ErrorOf(graph, {{"xs", Tensor::FromDoubles({kFloat64, {3}}, {1, 2, 3})}}),
-            "node \"ys\" (scan): iteration 2: node \"small\" (assert): the assertion failed: \"big\"");
+  EXPECT_EQ(
+      ErrorOf(graph, {{"xs", Tensor::FromDoubles({kFloat64, {3}}, {1, 2, 3})}}),
+      "node \"ys\" (scan): iteration 2: node \"small\" (assert): the assertion failed: \"big\"");
 }
 
 TEST(ControlFlow, RefusesNodesThatDoNotFitTheirFunctions) {
@@ -345,8 +375,8 @@ TEST(ControlFlow, RefusesNodesThatDoNotFitTheirFunctions) {
                                   Function("pair", "x", {"y = concat x x"}, "y y")});
     EXPECT_THAT(ErrorOf(graph, {{"x", Random({2})}}), HasSubstr(message));
   }
-  const Graph recursive = Function("", "x", {"y = f x"}, "y",
-                                   {Function("f", "x", {{"y = while #1 x", {{"body", "f"}}}}, "y")});
+  const Graph recursive = Function(
+      "", "x", {"y = f x"}, "y", {Function("f", "x", {{"y = while #1 x", {{"body", "f"}}}}, "y")});
   EXPECT_THAT(ErrorOf(recursive, {{"x", Real(1)}}), HasSubstr("calls itself"));
 }
 

@@ -101,8 +101,9 @@ void SequenceEmpty(OnnxNode& node) {
   GivesSequence(node);
 }
 
+// The standard ignores keepdims once a size is given, but PyTorch writes `unbind` with both.
 void SplitToSequence(OnnxNode& node) {
-  if (!node.Take("keepdims", 1).AsBool() && !node.HasInput(1)) node.op = "unstack_list";
+  node.Rename("keepdims", "keep_dims");
   GivesSequence(node);
 }
 
