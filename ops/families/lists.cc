@@ -164,7 +164,7 @@ void AddEdits(OpRegistry& registry) {
       .expand = WriteList,
       .samples = {"[1]{1} int64[1,1]{0} int64[]{2} [2]{5,6} -> [3]{1,5,6} int64[3,2]{0,0,-1,0,1,2}",
                   "[2]{1,2} int64[2,1]{0,0} int64[]{-2} []{7} -> [2]{7,2} <- [2]{0,1} _ _ []{1}"},
-      .rejects = {{"[1] int64[1,1]{0} int64[]{1} int8[2]", "but is given int8[2]"},
+      .rejects = {{"[1] int64[1,1]{0} int64[]{1} int8[2]", "but is given int8"},
                   {"[2] int64[1,1]{0} int64[]{1} [2]", "two halves"}},
   })));
   registry.Add(TakingList(GivingList({

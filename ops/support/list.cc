@@ -53,7 +53,8 @@ size_t List::AddSource(Expr x) {
   if (std::ranges::all_of(sources_, [](Expr source) { return source.size() == 0; })) {
     dtype_ = x.dtype();
   }
-  Require(x.dtype() == dtype_, "the list holds ", NameOf(dtype_), ", but is given ", ToString(x));
+  Require(x.dtype() == dtype_, "the list holds ", NameOf(dtype_), ", but is given ",
+          NameOf(x.dtype()));
   sources_.push_back(Reshape(x, {x.size()}));
   return sources_.size() - 1;
 }
