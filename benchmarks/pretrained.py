@@ -278,7 +278,7 @@ def main() -> int:
     print("| Model | ONNX file from | Output error | Gradients | Worst gradient error |")
     print("| --- | --- | --- | --- | --- |")
     failed = False
-    for model, source in [(model, source) for model in MODELS for source in model.sources]:
+    for model, source in [(each, source) for each in MODELS for source in each.sources]:
         name = f"{Path(model.repository).name}-{source if source in BOTH else 'published'}"
         if arguments.only in name:
             failed |= not check(model, source, arguments.folder / name, arguments.flatgrad)

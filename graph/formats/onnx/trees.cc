@@ -30,7 +30,7 @@ Tensor TakeNumbers(OnnxNode& node, const std::string& name) {
 
 // The same with one number for each of `count` items, or zeros if it is optional and left out.
 Tensor TakeColumn(OnnxNode& node, const std::string& name, int64_t count, bool optional = false) {
-  const Tensor column = TakeNumbers(node, name);
+  Tensor column = TakeNumbers(node, name);
   if (optional && column.size() == 0) return Tensor::Zeros({kInt64, {count}});
   Require(column.size() == count, name, " has ", column.size(), " numbers, but needs ", count);
   return column;
@@ -67,7 +67,7 @@ struct Forest {
     }
     Require(node.inputs.size() == 1, "it must have one input");
     const int64_t count = std::ssize(splits);
-    const std::string sums = node.Helper(
+    std::string sums = node.Helper(
         "tree_ensemble",
         {node.inputs[0],
          node.Constant("branches", IntsTensor(branches).Reshaped({count, kBranchColumns})),
