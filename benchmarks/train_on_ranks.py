@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Time a step of `flatgrad train` on one process and on two MPI ranks of this host, of one thread each.
+"""Time a step of `flatgrad train` on one thread, on two, and on two MPI ranks of one thread.
 
-From the one process's speed and the gradients' size it then estimates more ranks on 10 Gbit/s.
+From the one thread's speed and the gradients' size it then estimates more ranks on 10 Gbit/s.
 Needs NumPy and Open MPI.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 WIDTHS = [1024, 1024, 1024, 1024, 1024, 16]
-STEPS = 4  # In an epoch.
+STEPS = 2  # In an epoch.
 BYTES_PER_SECOND = 10e9 / 8
 HOP_SECONDS = 30e-6  # A TCP message's latency on a local network.
 BUCKETS = 4
@@ -41,9 +41,10 @@ def write_model(path: Path) -> int:
     return sum(rows * columns for rows, columns in itertools.pairwise(WIDTHS))
 
 
-def step_seconds(launch: list[str], batch: int, folder: Path) -> float:
+def step_seconds(launch: list[str], batch: int, folder: Path, threads: int = 1) -> float:
     """The median over the epochs after the first, which also compiles."""
-    flags = ["--data", "data.npz", "--batch", str(batch), "--epochs", "6", "--threads", "1"]
+    flags = ["--data", "data.npz", "--batch", str(batch), "--epochs", "4"]
+    flags += ["--threads", str(threads)]
     command = [*launch, "train", "model.json", *flags, "--metrics", "metrics", "-o", "trained.fg"]
     subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     lines = (folder / "metrics").read_text().splitlines()[1:]
@@ -53,7 +54,7 @@ def step_seconds(launch: list[str], batch: int, folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="the flatgrad executable")
-    parser.add_argument("--batch", type=int, default=2048)
+    parser.add_argument("--batch", type=int, default=4096)
     arguments = parser.parse_args()
     program, batch = str(arguments.program.resolve()), arguments.batch
     with tempfile.TemporaryDirectory() as scratch:
@@ -63,9 +64,11 @@ def main() -> None:
         x = random.standard_normal((STEPS * batch, WIDTHS[0]), dtype=np.float32)
         np.savez(folder / "data.npz", x=x, labels=random.integers(WIDTHS[-1], size=len(x)))
         one = step_seconds([program], batch, folder)
+        threaded = step_seconds([program], batch, folder, threads=2)
         two = step_seconds([*MPIRUN, program], batch, folder)
     print(f"a step of {batch} samples, with {size / 1e6:.1f} MB of gradients")
-    print(f"1 process {1e3 * one:.0f} ms, 2 ranks {1e3 * two:.0f} ms: {one / two:.2f} times as fast")
+    for name, seconds in (("1 thread", one), ("2 threads", threaded), ("2 ranks", two)):
+        print(f"{name}: {1e3 * seconds:.0f} ms, {one / seconds:.2f} times as fast")
     print(f"estimated speed-up on 10 Gbit/s, with {batch} samples for each rank / in all:")
     for ranks in (2, 4, 8, 16, 32, 64):
         ring = 2 * (ranks - 1) * (size / ranks / BYTES_PER_SECOND + BUCKETS * HOP_SECONDS)

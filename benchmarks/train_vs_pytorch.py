@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the whole `flatgrad train` command beside the same training in PyTorch eager with fused Adam.
+"""Time the whole `flatgrad train` command beside the same loop in PyTorch eager with fused Adam.
 
 Both train on Debian's Fashion-MNIST and measure the test accuracy after each epoch. flatgrad's time
 runs from the start of its process to the end: reading the gzipped files, compiling and saving

@@ -74,7 +74,9 @@ TEST_F(TrainCommand, SavesAStepThatIsNotFiniteForCheckToReplay) {
   data["x"] = data["x"].Clone();
   data["x"].Set(4 * 20, NAN);
   Save("spoilt.npz", data);
-  EXPECT_EQ(Shell("flatgrad " + train_ + "--data spoilt.npz --no-shuffle -o \"it's.fg\""), 2);
+  EXPECT_EQ(Shell("flatgrad train small_network.json --data spoilt.npz --batch 8 --no-shuffle -o "
+                  "\"it's.fg\""),
+            2);
   EXPECT_THAT(err_, HasSubstr("\"loss\" is NaN at step 3"));
   EXPECT_THAT(folder_.List(), ::testing::Not(::testing::Contains("it's.fg")));
   EXPECT_EQ(Shell(err_.substr(err_.find("flatgrad check"))), 1) << err_;
@@ -156,8 +158,8 @@ TEST_F(MpiCommand, MatchesOneProcessOnOneHost) {
 }
 
 TEST_F(MpiCommand, MatchesOneProcessAcrossTwoHosts) {
-  if (Shell("PATH=$PATH:/usr/sbin; unshare --map-root-user --net ip link add a type veth peer name "
-            "b") != 0) {
+  if (Shell("PATH=$PATH:/usr/sbin; unshare --map-root-user --net ip link add one type veth peer "
+            "name two") != 0) {
     GTEST_SKIP() << "cannot make network namespaces: " << err_;
   }
   for (const int ranks : {2, 3}) {

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace flatgrad::runtime {
 namespace {
@@ -26,6 +27,9 @@ const char* Join(int* rank, int* size) {
   int level = 0;
   MPI_Initialized(&started);
   started_here = started == 0;
+  // Sums run beside the backward pass, from which a busy wait would take a core. The user's own
+  // setting stays.
+  if (started_here) setenv("OMPI_MCA_mpi_yield_when_idle", "1", /*replace=*/0);
   int code = started_here ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level)
                           : MPI_Query_thread(&level);
   if (code == MPI_SUCCESS && level < MPI_THREAD_SERIALIZED) return "it lacks MPI_THREAD_SERIALIZED";

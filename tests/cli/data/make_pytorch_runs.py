@@ -21,11 +21,15 @@ def warm_up(optimizer, then):
 
 OPTIMIZERS = {
     "sgd": lambda w: optim.SGD(w, 0.01),
-    "sgd --lr 0.05 --momentum 0.8 --weight-decay 0.02": lambda w: optim.SGD(w, 0.05, 0.8, weight_decay=0.02),
+    "sgd --lr 0.05 --momentum 0.8 --weight-decay 0.02": lambda w: optim.SGD(
+        w, 0.05, 0.8, weight_decay=0.02
+    ),
     "momentum": lambda w: optim.SGD(w, 0.01, 0.9),
     "nesterov": lambda w: optim.SGD(w, 0.01, 0.9, nesterov=True),
     "adam": optim.Adam,
-    "adam --lr 0.01 --beta1 0.8 --beta2 0.9 --epsilon 1e-3 --weight-decay 0.1": lambda w: optim.Adam(w, 0.01, (0.8, 0.9), 1e-3, 0.1),
+    "adam --lr 0.01 --beta1 0.8 --beta2 0.9 --epsilon 1e-3 --weight-decay 0.1": lambda w: (
+        optim.Adam(w, 0.01, (0.8, 0.9), 1e-3, 0.1)
+    ),
     "adamw --lr 0.01": lambda w: optim.AdamW(w, 0.01),
     "amsgrad --lr 0.01 --beta2 0.9": lambda w: optim.Adam(w, 0.01, (0.9, 0.9), amsgrad=True),
     "adamax": optim.Adamax,
