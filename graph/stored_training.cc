@@ -90,7 +90,7 @@ bool Parse(absl::string_view text, std::optional<T>& field) {
 std::optional<std::pair<std::string, std::string>> StateIn(const Graph& graph, const Leaf& leaf) {
   absl::string_view name = graph.NameOf(leaf.value);
   if (leaf.kind != LeafKind::kConstant || !absl::ConsumePrefix(&name, kStatePrefix)) return {};
-  const std::pair<std::string, std::string> names = absl::StrSplit(name, absl::MaxSplits('/', 1));
+  std::pair<std::string, std::string> names = absl::StrSplit(name, absl::MaxSplits('/', 1));
   if (graph.Find(names.second) == kNoValue) return {};
   return names;
 }

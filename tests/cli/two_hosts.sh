@@ -26,6 +26,7 @@ on_second ip address add 10.0.0.2/24 dev cable1
 for link in lo cable0; do ip link set $link up; done
 for link in lo cable1; do on_second ip link set $link up; done
 
+exec 9<"$0" # mpirun splits the path of its remote shell at spaces.
 TWO_HOSTS_ROLE=shell mpirun --allow-run-as-root --host 10.0.0.1:2,10.0.0.2:2 --map-by node \
-  --bind-to none --mca plm_rsh_agent "$(realpath "$0")" --mca pml ob1 --mca btl self,tcp \
+  --bind-to none --mca plm_rsh_agent /proc/$$/fd/9 --mca pml ob1 --mca btl self,tcp \
   --mca mpi_yield_when_idle 1 --mca rtc ^hwloc "$@"
