@@ -16,8 +16,7 @@ target_link_libraries(flatgrad_runtime PRIVATE absl::str_format
                       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # GCC 12 merges the methods of absl::InlinedVectors of different sizes, and then warns of their bounds.
 file(GLOB flow_sources flow/*.cc)
-set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS
-                            $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf>)
+set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
 
 add_subdirectory(train/mpi)
 
