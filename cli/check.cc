@@ -76,10 +76,12 @@ CheckResult RunCheck(const Options& options) {
                  runtime::FindInputSources(graph, request.inputs, tuning.Labels()),
                  request.data.Options(), tuning.Labels());
   ends = About(request.model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
-  check.losses = runtime::NamesOf(graph, ends);
+  const std::vector<std::string> names = runtime::NamesOf(graph, ends);
+  if (!tuning.losses.empty() || !tuning.attach.empty() || !request.outputs.empty())
+    check.losses = names;
   check.upstreams = LoadFor(graph, ends, "output", request.upstreams);
   Require(request.upstreams.empty() || !check.upstreams.empty(),
-          "no array of --upstream is named like ", runtime::QuotedList(check.losses),
+          "no array of --upstream is named like ", runtime::QuotedList(names),
           ". Write --upstream NAME=FILE.");
   check.against = LoadDumps(graph, options.against);
   const NamedTensors inputs = ConformInputs(graph, loaded);

@@ -28,6 +28,7 @@ flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/co
 flatgrad_test(onnx_flow_test SOURCES graph/formats/onnx/flow/*.cc
               LINK flatgrad_test_support flatgrad_foreign onnx onnx_proto)
 
+flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support TBB::tbb)
 flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
 
 flatgrad_test(data_test SOURCES runtime/data/*.cc LINK flatgrad_data TBB::tbb)

@@ -326,9 +326,17 @@ void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<
   const std::vector<Dumped> matched = Match(trace, theirs);
   NamedTensors unmatched = theirs;
   for (const Dumped& dumped : matched) unmatched.erase(dumped.name);
+  for (const ValueId id : trace.problem->wrt) {  // Where we have no gradient, zeros agree.
+    for (const char* suffix : {"", ".grad"}) {
+      const auto found = unmatched.find(trace.problem->graph->NameOf(id) + suffix);
+      if (found == unmatched.end()) continue;
+      if (Summarise(found->second.ToDoubles()).zeros == found->second.size())
+        unmatched.erase(found);
+    }
+  }
   std::vector<std::string> names;
   for (const auto& [name, tensor] : unmatched) names.push_back(name);
-  Require(!matched.empty(),
+  Require(names.size() < theirs.size(),
           "no array to compare against is named like a value that the loss needs, "
           "or like its gradient, NAME.grad. The arrays are ",
           runtime::QuotedList(names), ".");

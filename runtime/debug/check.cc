@@ -46,6 +46,23 @@ void ChooseUpstreams(const CheckOptions& options, NamedTensors inputs, Problem& 
   }
 }
 
+// Each dumped gradient needs one of ours. An array that has a leaf's name but not its value may be
+// one too.
+void AddDumpedGradients(const NamedTensors& dumps, const std::vector<bool>& needed,
+                        Problem& problem) {
+  for (const auto& [name, array] : dumps) {
+    absl::string_view stem = name;
+    const bool has_suffix = absl::ConsumeSuffix(&stem, ".grad");
+    const ValueId value = problem.graph->Find(stem);
+    if (value == kNoValue || !needed[value] || !HoldsFloats(array)) continue;
+    const Tensor& leaf = problem.leaves[value];
+    if (has_suffix || (HoldsFloats(leaf) && !array.Cast(leaf.dtype()).Identical(leaf))) {
+      problem.wrt.push_back(value);
+    }
+  }
+  problem.wrt = runtime::Distinct(problem.wrt);
+}
+
 Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOptions& options) {
   Problem problem{&graph, Tensors(graph.value_count()), ChooseEnds(graph, options)};
   const std::vector<bool> used = graph.Ancestors(problem.ends);
@@ -57,6 +74,8 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
     for (size_t index = 0; index < ends.size(); ++index) {
       if (IsFloat(types[index].dtype)) problem.ends.push_back(ends[index]);
     }
+    const bool forward_only = problem.ends.empty() && options.losses.empty();
+    if (forward_only) problem.ends = ends;
     Require(!problem.ends.empty(), "there is no float among ",
             runtime::QuotedList(runtime::NamesOf(graph, ends)),
             ", and only floats have gradients.");
@@ -65,12 +84,6 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   }
   const std::vector<bool> needed = graph.Ancestors(problem.ends);
   problem.wrt = ChooseWrt(graph, options, needed, inputs);
-  for (const auto& [name, array] : options.against) {  // Each dumped gradient needs one of ours.
-    absl::string_view stem = name;
-    const ValueId value = absl::ConsumeSuffix(&stem, ".grad") ? graph.Find(stem) : kNoValue;
-    if (value != kNoValue && needed[value] && HoldsFloats(array)) problem.wrt.push_back(value);
-  }
-  problem.wrt = runtime::Distinct(problem.wrt);
   std::vector<const Leaf*> leaves;
   for (const Leaf& leaf : graph.leaves) {
     if (needed[leaf.value]) leaves.push_back(&leaf);
@@ -79,6 +92,7 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   for (size_t index = 0; index < leaves.size(); ++index) {
     problem.leaves[leaves[index]->value] = tensors[index];
   }
+  AddDumpedGradients(options.against, needed, problem);
   return problem;
 }
 

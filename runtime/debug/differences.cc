@@ -21,7 +21,7 @@ constexpr Precision kFine = {1e-5, 1e-7, 1e-3, 7.3, 1e-4, 1e-4};
 constexpr Precision kCoarse = {4e-3, 1e-3, 2e-2, 1.9, 1e-2, 1e-3};
 constexpr int64_t kMaxPieces = 64;
 constexpr int kProbes = 3;
-constexpr int kNeighbours = 8;
+constexpr int kNeighbours = 16;
 
 // How far each element moves: `step` times its own size or, if that is less, `least`.
 struct Stride {
@@ -118,6 +118,7 @@ class Judging {
   struct Point {
     const Numbers& x;
     const Numbers& outputs;
+    uint64_t shake = 0;
   };
   struct Outcome {
     Verdict verdict;
@@ -142,10 +143,10 @@ class Judging {
 
   // The five-point formula.
   Slopes Measure(Point at, const Numbers& direction, double step) const {
-    const Numbers far_below = subject_.forward(Moved(at.x, direction, -2 * step));
-    const Numbers below = subject_.forward(Moved(at.x, direction, -step));
-    const Numbers above = subject_.forward(Moved(at.x, direction, step));
-    const Numbers far_above = subject_.forward(Moved(at.x, direction, 2 * step));
+    const Numbers far_below = subject_.forward(Moved(at.x, direction, -2 * step), at.shake);
+    const Numbers below = subject_.forward(Moved(at.x, direction, -step), at.shake);
+    const Numbers above = subject_.forward(Moved(at.x, direction, step), at.shake);
+    const Numbers far_above = subject_.forward(Moved(at.x, direction, 2 * step), at.shake);
     const size_t count = at.outputs.size();
     Slopes slopes{Numbers(count), Numbers(count), std::vector<Quality>(count)};
     const double typical_output = TypicalSize(at.outputs);
@@ -177,6 +178,16 @@ class Judging {
         slopes.quality[j] = error > 1000 * rounding(j) ? Quality::kKinked : Quality::kUnclear;
       }
     }
+    return slopes;
+  }
+
+  // The derivatives by one element, which moves by `step` times `size`.
+  Slopes MeasureAlone(Point at, int64_t element, double size, double step) const {
+    Numbers direction(at.x.size());
+    direction[element] = size;
+    Slopes slopes = Measure(at, direction, step);
+    for (double& value : slopes.value) value /= size;
+    for (double& error : slopes.error) error /= size;
     return slopes;
   }
 
@@ -254,8 +265,8 @@ class Judging {
     while (suspects.size() > 1) {
       const size_t half = suspects.size() / 2;
       const Numbers part = Restricted(direction, suspects[0], suspects[half]);
-      const Numbers rise = Moved(subject_.forward(Moved(subject_.x, part, step)),
-                                 subject_.forward(Moved(subject_.x, part, -step)), -1);
+      const Numbers rise = Moved(subject_.forward(Moved(subject_.x, part, step), 0),
+                                 subject_.forward(Moved(subject_.x, part, -step), 0), -1);
       const double first = Weighted(part, gradient) - Weighted(upstream, rise) / (2 * step);
       if (std::fabs(first) > std::fabs(gap - first)) {
         suspects = suspects.first(half);
@@ -269,7 +280,7 @@ class Judging {
   }
 
   // Of two neighbouring step sizes, the slopes that hold at both. It picks the pair that sees most.
-  Slopes BestPair(absl::Span<const Slopes> ladder) const {
+  static Slopes BestPair(absl::Span<const Slopes> ladder) {
     Slopes best;
     std::pair<int64_t, double> best_score = {-1, 0};
     for (size_t rung = 1; rung < ladder.size(); ++rung) {
@@ -277,12 +288,17 @@ class Judging {
       const Slopes& other = ladder[rung - 1];
       std::pair<int64_t, double> score;
       for (size_t j = 0; j < pair.value.size(); ++j) {
-        const bool usable = pair.usable(j) && other.usable(j);
-        pair.quality[j] = usable ? std::min(pair.quality[j], other.quality[j])
-                                 : std::max(pair.quality[j], other.quality[j]);
-        if (!usable) continue;
-        pair.error[j] =
-            std::max({pair.error[j], other.error[j], std::fabs(pair.value[j] - other.value[j])});
+        const double error = std::max(pair.error[j], other.error[j]);
+        const double apart = std::fabs(pair.value[j] - other.value[j]);
+        if (!pair.usable(j) || !other.usable(j)) {
+          pair.quality[j] = std::max(pair.quality[j], other.quality[j]);
+        } else if (apart > 10 * error) {  // Steps that leap over many teeth of a saw look smooth.
+          pair.quality[j] = Quality::kUnclear;
+        } else {
+          pair.quality[j] = std::min(pair.quality[j], other.quality[j]);
+        }
+        if (!pair.usable(j)) continue;
+        pair.error[j] = std::max(error, apart);
         score = {score.first + 1, score.second - pair.error[j]};
       }
       if (score > best_score) std::tie(best, best_score) = std::pair(std::move(pair), score);
@@ -290,13 +306,11 @@ class Judging {
     return best;
   }
 
-  // Moves one element alone, by about `distance`.
-  Outcome Examine(Point at, int64_t element, double distance, const Numbers& random) const {
-    Numbers direction(at.x.size());
-    direction[element] = 1;
+  Outcome Examine(Point at, int64_t element, double size, double step,
+                  const Numbers& random) const {
     std::vector<Slopes> ladder;
     for (const int power : {2, 1, 0, -1}) {
-      ladder.push_back(Measure(at, direction, distance * std::pow(precision_.rung, power)));
+      ladder.push_back(MeasureAlone(at, element, size, step * std::pow(precision_.rung, power)));
     }
     const Slopes slopes = BestPair(ladder);
     const bool kinked = std::ranges::count(slopes.quality, Quality::kKinked) > 0;
@@ -319,7 +333,7 @@ class Judging {
       if (gap <= tolerance) continue;
       // Rounding inside the op, as in log(1 + exp(x)) far below zero, can flatten a true slope.
       const bool hidden =
-          flat && gap * distance < 16 * subject_.epsilon * Summarise(upstream).largest();
+          flat && gap * size * step < 16 * subject_.epsilon * Summarise(upstream).largest();
       const bool disputed = std::ranges::any_of(ladder, [&](const Slopes& rung) {
         return std::fabs(got - Weighted(upstream, rung.value)) < 0.1 * gap;
       });
@@ -336,27 +350,29 @@ class Judging {
   // At a tie of three, each element alone can look smooth though no gradient exists. So a mismatch
   // must also show close by, or else the true slope must be the same all around.
   Verdict Confirm(int64_t element, double size, Stride stride, const Numbers& random) {
-    const double distance = size * stride.step;
-    if (distance == 0) return Verdict::kCannotTell;
-    Outcome here = Examine(Here(), element, distance, random);
+    if (size == 0) return Verdict::kCannotTell;
+    Outcome here = Examine(Here(), element, size, stride.step, random);
     if (here.verdict != Verdict::kWrong) return here.verdict;
     mismatch_ = std::move(here.mismatch);
-    Numbers alone(subject_.x.size());
-    alone[element] = 1;
-    bool continuous = here.all_usable;
-    for (int neighbour = 0; neighbour < kNeighbours; ++neighbour) {
-      const Numbers x = Moved(subject_.x, Direction(stride), std::min(300 * stride.step, 0.03));
-      const Numbers outputs = subject_.forward(x);
-      if (neighbour < 2 &&
-          Examine({x, outputs}, element, distance, random).verdict == Verdict::kWrong) {
-        return Verdict::kWrong;
-      }
-      const double slope =
-          Weighted(mismatch_.upstream, Measure({x, outputs}, alone, distance).value);
-      continuous &= std::fabs(slope - mismatch_.expected) <
-                    0.3 * std::fabs(mismatch_.got - mismatch_.expected);
+    const auto nearby = [&] {
+      return Moved(subject_.x, Direction(stride), std::min(300 * stride.step, 0.03));
+    };
+    for (const Numbers& x : {nearby(), nearby()}) {
+      const Outcome there =
+          Examine({x, subject_.forward(x, 0)}, element, size, stride.step, random);
+      if (there.verdict == Verdict::kWrong) return Verdict::kWrong;
     }
-    return continuous ? Verdict::kWrong : Verdict::kAtKink;
+    // What a built-in op gives at one exact point is its documented choice.
+    if (!here.all_usable || !subject_.thorough) return Verdict::kAtKink;
+    for (uint64_t shake = 1; shake <= kNeighbours; ++shake) {
+      const Numbers x = nearby();
+      const Slopes slopes =
+          MeasureAlone({x, subject_.forward(x, shake), shake}, element, size, stride.step);
+      const double change = Weighted(mismatch_.upstream, slopes.value) - mismatch_.expected;
+      if (!(std::fabs(change) < 0.3 * std::fabs(mismatch_.got - mismatch_.expected)))
+        return Verdict::kAtKink;
+    }
+    return Verdict::kWrong;
   }
 
   Judgement Conviction(Stride stride) {

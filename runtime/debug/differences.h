@@ -16,9 +16,10 @@ namespace flatgrad::debug {
 // A node as a function of one operand. All its float outputs lie end to end, as do its upstreams.
 struct Subject {
   Numbers x;
-  Numbers outputs;                                   // At x.
-  Numbers upstream;                                  // The real one.
-  std::function<Numbers(const Numbers& x)> forward;  // All NaN where it cannot run.
+  Numbers outputs;   // At x.
+  Numbers upstream;  // The real one.
+  // All NaN where it cannot run. Each `shake` but 0 moves the other operands a little, its own way.
+  std::function<Numbers(const Numbers& x, uint64_t shake)> forward;
   std::function<Numbers(const Numbers& x, const Numbers& upstream)> partner;
   double epsilon;         // Of the arithmetic in those two.
   bool thorough = false;  // Whether to probe it piece by piece, where one direction sees little.

@@ -99,9 +99,9 @@ void FindDrift(const Trace& trace, std::vector<Finding>& warnings) {
   const auto warn = [&](const char* kind, const char* verb, const Level& crossing, double extreme) {
     warnings.push_back(trace.FindingAt(trace.steps[crossing.step], kind));
     warnings.back().message = absl::StrFormat(
-        "The gradient's norm starts at %.3g, and is %.3g after this node. Further back it %s to "
-        "%.3g.",
-        start, crossing.norm, verb, extreme);
+        "The gradient's norm starts at %.3g, and is %.3g after this node.", start, crossing.norm);
+    if (extreme == crossing.norm) return;
+    absl::StrAppendFormat(&warnings.back().message, " Further back it %s to %.3g.", verb, extreme);
   };
   const auto healthy = std::ranges::find_if(
       levels, [&](const Level& level) { return level.norm * kGradientRange >= start; });
@@ -125,7 +125,8 @@ std::string DescribeDead(const Value& output) {
   const int axis = y.rank() >= 4 ? 1 : y.rank() - 1;
   const int64_t units = y.shape()[axis];
   const int64_t stride = DenseStrides(y.shape())[axis];
-  if (y.size() / units < kMinSamples) return "";
+  // Most channels are silent on any one picture, however large.
+  if ((y.rank() >= 4 ? y.shape()[0] : y.size() / units) < kMinSamples) return "";
   std::vector<bool> fires(units);
   const Numbers numbers = y.ToDoubles();
   for (int64_t index = 0; index < y.size(); ++index) {

@@ -10,6 +10,11 @@
 namespace flatgrad::debug {
 namespace {
 
+// These ops give something other than their true slope, and say so.
+bool DepartsOnPurpose(const Node& node) {
+  return node.op == "stop_gradient" || node.op == "fake_quantize";
+}
+
 struct Explanation {
   const char* pattern = "";
   std::string words;
@@ -46,7 +51,13 @@ class Bench {
     Subject subject{.x = operands_[input].ToDoubles(),
                     .outputs = Joined(outputs_),
                     .upstream = upstream_,
-                    .forward = [&](const Numbers& x) { return Forward(With(input, x)); },
+                    .forward =
+                        [&](const Numbers& x,
+                            uint64_t shake) {  // As far as the operand itself moves to leave a tie.
+                          const double distance =
+                              subject.epsilon < EpsilonOf(kFloat32) ? 3e-3 : 3e-2;
+                          return Forward(With(input, x, shake, distance));
+                        },
                     .partner =
                         [&](const Numbers& x, const Numbers& upstream) {
                           return Gradient(With(input, x), input, upstream);
@@ -114,8 +125,17 @@ class Bench {
     return Tensor::Borrow({kFloat64, like.shape()}, numbers, nullptr).Cast(like.dtype());
   }
 
-  Tensors With(size_t input, const Numbers& x) const {
+  Tensors With(size_t input, const Numbers& x, uint64_t shake = 0, double distance = 0) const {
     Tensors operands = operands_;
+    for (size_t other = 0; other < operands.size() && shake != 0; ++other) {
+      if (other == input || settings_[other] || !HoldsFloats(operands[other])) continue;
+      Numbers numbers = operands[other].ToDoubles();
+      for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+        const double size = numbers[i] == 0 ? 1 : numbers[i];
+        numbers[i] += distance * size * RandomWeight(RandomBits(shake, other), i);
+      }
+      operands[other] = Tensor::FromDoubles(operands[other].type(), numbers);
+    }
     operands[input] = Like(operands[input], x.data());
     return operands;
   }
@@ -141,12 +161,11 @@ class Bench {
     return gradients.ok() ? (*gradients)[input].ToDoubles() : Numbers(operands[input].size(), NAN);
   }
 
-  // stop_gradient departs from the true slope on purpose, and so does a body that holds one.
+  // Whether the mismatch is just what such an op in a body asks for.
   bool IsIntended(size_t input, const Mismatch& mismatch) const {
     const auto stops = [&](const Graph* function) {
       return function != runner_.OwnPartner(node_) &&
-             std::ranges::any_of(function->nodes,
-                                 [](const Node& node) { return node.op == "stop_gradient"; });
+             std::ranges::any_of(function->nodes, DepartsOnPurpose);
     };
     if (std::ranges::none_of(runner_.Callees(node_), stops)) return false;
     const double derived = Gradient(operands_, input, mismatch.upstream, true)[mismatch.element];
@@ -251,8 +270,7 @@ void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
 
 Outcome CheckStep(const Trace& trace, int index) {
   const Step& step = trace.steps[index];
-  if (step.role != Step::kNode || step.partner < 0 || step.use.node->op == "stop_gradient")
-    return {};
+  if (step.role != Step::kNode || step.partner < 0 || DepartsOnPurpose(*step.use.node)) return {};
   Outcome outcome;
   outcome.verdicts.resize(step.inputs.size());
   CheckShapes(trace, step, outcome);

@@ -5,7 +5,6 @@
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/debug/check.h"
 #include "flatgrad/runtime/debug/numbers.h"
-#include "flatgrad/runtime/listing.h"
 
 namespace flatgrad {
 namespace {
@@ -32,7 +31,8 @@ std::string PathLine(std::vector<std::string> path) {
     path[kPathEnds] = absl::StrCat("(", path.size() - 2 * kPathEnds, " more)");
     path.erase(path.begin() + kPathEnds + 1, path.end() - kPathEnds);
   }
-  return absl::StrCat("  Path: ", runtime::Printable(absl::StrJoin(path, " -> ")), "\n");
+  const std::string quoted = Quoted(absl::StrJoin(path, " -> "));
+  return absl::StrCat("  Path: ", quoted.substr(1, quoted.size() - 2), "\n");
 }
 
 std::string List(absl::Span<const Finding> findings, const char* heading, int most) {
@@ -44,7 +44,9 @@ std::string List(absl::Span<const Finding> findings, const char* heading, int mo
                     PathLine(finding.path));
   }
   for (const auto& [kind, count] : counts) {
-    if (count > most) absl::StrAppend(&text, heading, kind, " at ", count - most, " more nodes\n");
+    if (count > most)
+      absl::StrAppend(&text, heading, kind, " at ", debug::Counted(count - most, "more node"),
+                      "\n");
   }
   return text;
 }

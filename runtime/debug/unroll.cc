@@ -98,18 +98,22 @@ class Unroller {
     return Take(node, Step::kGlue, place, std::move(inputs));
   }
 
+  Place PlaceOf(const Node& node, int frame) {
+    const int caller = frame < 0 ? -1 : trace_.frames[frame].site;
+    const auto [site, added] = sites_.try_emplace({&node, caller}, trace_.sites.size());
+    if (added) trace_.sites.push_back({&node, caller});
+    return {site->second, frame};
+  }
+
   void RunNodes(const Graph& graph, const std::vector<bool>& needed, int frame,
                 std::vector<ValueId>& values) {
-    const int caller = frame < 0 ? -1 : trace_.frames[frame].site;
     for (const Node& node : graph.nodes) {
       if (!ProducesAny(node, needed)) continue;
-      const auto [site, added] = sites_.try_emplace({&node, caller}, trace_.sites.size());
-      if (added) trace_.sites.push_back({&node, caller});
       ValueIds operands;
       for (const ValueId input : node.inputs) {
         operands.push_back(input == kNoValue ? kNoValue : values[input]);
       }
-      const ValueIds results = RunNode(node, {site->second, frame}, operands);
+      const ValueIds results = RunNode(node, PlaceOf(node, frame), operands);
       for (size_t index = 0; index < node.outputs.size(); ++index) {
         if (node.outputs[index] == kNoValue) continue;
         values[node.outputs[index]] = results[index];
@@ -138,10 +142,6 @@ class Unroller {
       return Call(*function, place, operands);
     }
     if (node.op != "if" && node.op != "while" && node.op != "scan") return std::nullopt;
-    for (const Attrs::Entry& attr : node.attrs) {
-      if (attr.value.type() != AttrType::kString) continue;
-      if (runner_.OwnPartner({.op = attr.value.AsString()}) != nullptr) return std::nullopt;
-    }
     if (node.op == "if") {
       const ValueIds arguments = Part(operands, 1, std::ssize(operands));
       return Call(Body(node, IsTrue(operands[0]) ? "then" : "else"), place, arguments);
@@ -174,16 +174,30 @@ class Unroller {
                 std::ranges::count(arguments, kNoValue) == 0,
             "the operands do not match the inputs of function ", Quoted(function.name));
     trace_.frames.push_back({place.site, place.frame, &function, iteration});
+    const int frame = static_cast<int>(trace_.frames.size()) - 1;
+    if (runner_.OwnPartner({.op = function.name}) != nullptr)
+      return CallWhole(function, frame, arguments);
     std::vector<ValueId> values(function.value_count(), kNoValue);
     const ValueId* next = arguments.data();
     for (const Leaf& leaf : function.leaves) {
       values[leaf.value] = leaf.kind == LeafKind::kInput ? *next++ : AddValue(leaf.data);
       Name(values[leaf.value], function, leaf.value);
     }
-    RunNodes(function, function.Ancestors(function.outputs),
-             static_cast<int>(trace_.frames.size()) - 1, values);
+    RunNodes(function, function.Ancestors(function.outputs), frame, values);
     ValueIds results;
     for (const ValueId output : function.outputs) results.push_back(values[output]);
+    return results;
+  }
+
+  // A body that has a partner of its own is one step, named after it.
+  ValueIds CallWhole(const Graph& function, int frame, const ValueIds& arguments) {
+    const Node*& node = calls_[&function];
+    if (node == nullptr) {
+      node = &runner_.Keep({function.name, function.name, {}, ValueIds(function.outputs.size())});
+    }
+    const ValueIds results = Take(*node, Step::kNode, PlaceOf(*node, frame), arguments);
+    for (size_t index = 0; index < results.size(); ++index)
+      Name(results[index], function, function.outputs[index]);
     return results;
   }
 
@@ -245,6 +259,7 @@ class Unroller {
   const NodeRunner& runner_;
   std::vector<bool> is_wrt_;
   absl::flat_hash_map<std::pair<const Node*, int>, int> sites_;
+  absl::flat_hash_map<const Graph*, const Node*> calls_;
   int64_t steps_taken_ = 0;  // Forgotten ones too.
 };
 

@@ -385,5 +385,23 @@ TEST_F(Command, TrainsTheSampleNetwork) {
               HasSubstr("accuracy 100.00%"));
 }
 
+TEST_F(Command, ChecksAModelAndSavesWhatItFinds) {
+  EXPECT_THAT(Do("check model.json -i x.npy --json"), HasSubstr(R"("faults": [])"));
+  Do("grad model.json -i x.npy -o ours.npz");
+  Do("check model.json -i x.npy --against ours.npz");
+  EXPECT_EQ(Shell("flatgrad check model.json -i x.npy --against layer/y.grad=x.npy"), 1);
+  EXPECT_THAT(out_, HasSubstr(R"(mismatch at node "squares")"));
+
+  folder_.Write("sample.json", ContentsOf("samples/debugging/wrong_factor.json"));
+  EXPECT_EQ(Shell("flatgrad check sample.json --report page.html --extract new/faults"), 1);
+  EXPECT_THAT(ContentsOf(folder_.Path("page.html")), HasSubstr("second/out"));
+  EXPECT_EQ(Shell("flatgrad check new/faults/fault-1.fg"), 1);
+  EXPECT_THAT(out_, HasSubstr(R"(wrong_gradient at node "second/out")"));
+
+  ExpectBadInput("check model.json --report none.html", {"no array", R"("x")"});
+  ExpectBadInput("check sample.json --extract x.npy", {"x.npy", "folder"});
+  ExpectBadInput("check model.json -i x.npy --against x.npy", {"NAME=FILE"});
+}
+
 }  // namespace
 }  // namespace flatgrad

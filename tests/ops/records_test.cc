@@ -6,6 +6,7 @@
 
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/runtime/debug/check.h"
 #include "flatgrad/runtime/interpret.h"
 #include "flatgrad/tests/ops/sample.h"
 #include "flatgrad/tests/support/checks.h"
@@ -206,6 +207,15 @@ TEST_P(Record, HasFirstAndSecondDerivativesThatMatchFiniteDifferences) {
     SCOPED_TRACE("second order");
     const Graph gradient = GradientGraph(test.graph, test.fed);
     ExpectGradientsMatchDifferences(gradient, test.fed);
+  });
+}
+
+// Samples hold ties, poles and empty arrays, and those that hold NaN do give NaN.
+TEST_P(Record, RaisesNoFalseAlarmInTheDebugger) {
+  ForEachSample(ops::Only(MainDType()), [&](const Sample& sample, DType) {
+    const Case test = MakeCase(op(), op().name, sample);
+    const CheckResult result = OrRefuse(Check(test.graph, test.fed));
+    for (const Finding& fault : result.faults) EXPECT_EQ(fault.kind, "non_finite") << fault.message;
   });
 }
 

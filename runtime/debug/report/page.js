@@ -19,7 +19,7 @@ const html = (tag, attributes, ...children) => fill(document.createElement(tag),
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS(byId("graph").namespaceURI, tag), attributes, children);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const short = (text) => (text.length > 22 ? "…" + text.slice(-21) : text);
+const short = (text, most) => (text.length > most ? "…" + text.slice(1 - most) : text);
 const rounded = (x) => (x === 0 || (x >= 0.01 && x < 1e4) ? String(+x.toPrecision(3)) : x.toExponential(1));
 
 // Boxes, and the scopes that the slashes in their names make.
@@ -68,7 +68,7 @@ const powers = boxes.filter((box) => box.gradient > 0).map((box) => Math.log10(b
 const low = Math.floor(powers.reduce((a, b) => Math.min(a, b), powers[0] ?? 0));
 const high = Math.max(low + 1, Math.ceil(powers.reduce((a, b) => Math.max(a, b), low)));
 const shareOf = (norm) => Math.max(0, Math.min(1, (Math.log10(norm) - low) / (high - low)));
-const shade = (share) => `hsl(${225 - 175 * share} 72% ${86 - 22 * share}%)`;
+const shade = (share) => `hsl(${190 + 22 * share} ${60 + 25 * share}% ${96 - 34 * share}%)`;
 
 // The graph, in rows from the inputs down. Each item lies just above its first reader.
 
@@ -134,17 +134,15 @@ function curve(from, to) {
 function drawItem(item) {
   const gradient = gradientOf(item);
   const level = levelOf(item);
-  const scope = item.members ? null : item.scopes.at(-1);
-  const label = (level ? "⚠ " : "") + short(item.name.slice(scope?.name.length ?? 0) || item.name);
-  const note = item.members ? `${counted(item.members.length, "node")}, click to unfold`
-    : short(item.op) + (scope ? " in " + short(scope.name).slice(-14) : "");
+  const label = level ? "⚠ " + short(item.name, 17) : short(item.name, 22);
+  const note = item.members ? `${counted(item.members.length, "node")}, click to unfold` : short(item.op, 26);
   item.element = svg("g", {
     class: `node ${item.members ? "scope" : ""} ${level}`, transform: `translate(${item.x} ${item.y})`,
     onclick: () => (item.members ? setFolded([item], false, item.members[0]) : choose(item, false)),
   },
   svg("title", {}, item.name),
   svg("rect", {x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: item.op === "input" ? 18 : 5,
-               fill: gradient > 0 ? shade(shareOf(gradient)) : "#fff"}),
+               fill: gradient > 0 ? shade(shareOf(gradient)) : "#e7e5e2"}),
   svg("text", {y: -2}, label), svg("text", {y: 11}, note));
   return item.element;
 }
