@@ -173,7 +173,7 @@ def wrapped(node: Node, fault: Fault | None) -> list[dict[str, Any]]:
 
 
 def flatgrad_faults(program: Path, graph: Graph, fault: Fault | None, folder: Path) -> list[str]:
-    """The nodes that `check` blames. Every third node has a right partner of its own, as a decoy."""
+    """The nodes that `check` blames. Every third node has a right partner of its own."""
     nodes, functions = [], []
     for index, node in enumerate(graph.nodes):
         entry = {"op": node.op, "inputs": node.inputs, "outputs": [node.name], "attrs": node.attrs}
@@ -186,7 +186,7 @@ def flatgrad_faults(program: Path, graph: Graph, fault: Fault | None, folder: Pa
     model = {"inputs": inputs, "nodes": nodes, "functions": functions}
     (folder / "model.json").write_text(json.dumps(model | {"outputs": [graph.nodes[-1].name]}))
     np.savez(folder / "in.npz", **{name: graph.values[name].float() for name in graph.leaves})
-    command = [program, "check", "model.json", "-i", "in.npz", "--json", "--threads", "1"]
+    command = [str(program), "check", "model.json", "-i", "in.npz", "--json", "--threads", "1"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 1):
         sys.exit(done.stderr)

@@ -70,9 +70,10 @@ def timed(page: Any, label: str) -> Iterator[None]:
 
 def exercise(page: Any, report: Path, shots: Path) -> None:
     surprises: list[object] = []
+    requested: list[str] = []
     page.on("pageerror", lambda error: surprises.append(error))
     page.on("dialog", lambda dialog: surprises.append(dialog))
-    page.on("request", lambda sent: sent.url == report.as_uri() or surprises.append(sent))
+    page.on("request", lambda sent: requested.append(sent.url))
     with timed(page, "open"):
         page.goto(report.as_uri())
     assert page.inner_text("#outcome") == "1 fault"
@@ -99,6 +100,7 @@ def exercise(page: Any, report: Path, shots: Path) -> None:
     page.locator(".node.scope").first.click()
     assert page.locator(".node").count() == folded + BLOCKS - 1
     assert not surprises, surprises
+    assert requested == [report.as_uri()], requested
 
 
 def main() -> None:

@@ -78,8 +78,7 @@ std::optional<Departure> FirstDeparture(const Results& plain, double tolerance, 
     const double allowed = tolerance * Summarise(plain.slow[index].ToDoubles()).largest() + floor;
     if (gap.size <= allowed) continue;
     while (trials.size() < kJitters) {
-      absl::StatusOr<Results> trial = Guarded([&] { return run_jittered(trials.size()); });
-      trials.push_back(trial.ok() ? *std::move(trial) : plain);
+      trials.push_back(Guarded([&] { return run_jittered(trials.size()); }).value_or(plain));
     }
     double least = gap.size;
     double spread = 0;
@@ -282,9 +281,9 @@ std::vector<Dumped> Match(const Trace& trace, const NamedTensors& theirs) {
   for (const bool gradient : {false, true}) {
     for (const Quantity quantity : Computed(trace, AllValues(graph), gradient)) {
       if (!gradient && bare_gradient[quantity.id]) continue;
-      std::string name = graph.NameOf(quantity.id);
-      if (gradient && !bare_gradient[quantity.id] && graph.Find(name += ".grad") != kNoValue)
-        continue;
+      const bool suffixed = gradient && !bare_gradient[quantity.id];
+      const std::string name = graph.NameOf(quantity.id) + (suffixed ? ".grad" : "");
+      if (suffixed && graph.Find(name) != kNoValue) continue;  // The graph's own value has it.
       const auto found = theirs.find(name);
       if (found != theirs.end()) matched.push_back({name, found->second, quantity});
     }
