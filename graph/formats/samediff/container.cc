@@ -79,7 +79,7 @@ struct ArrayLayout {
 ArrayLayout LayoutOf(const schema::FlatArray& array, bool may_be_plain) {
   Require(flatbuffers::VectorLength(array.shape()) <= 2 * kMaxRank + 4, "its array has over ",
           kMaxRank, " axes");
-  const int order = array.byte_order();
+  const int order = static_cast<uint8_t>(array.byte_order());
   Require(order == 0 || order == 1, "its array has the unknown byte order ", order);
   const std::vector<int64_t> words = ListOf(array.shape());
   const int64_t rank = std::ssize(words) / 2 - 2;

@@ -206,7 +206,7 @@ class Reader {
     const std::vector<int8_t> codes = file_.Counted(flat.output_types());
     for (size_t index = 0; index < node.outputs.size(); ++index) {
       const Variable& output = *node.outputs[index];
-      const int code =
+      const int8_t code =
           index < codes.size() && codes[index] != 0 ? codes[index] : output.flat->dtype();
       if (!LackingType(code).empty()) Unsupported("giving ", LackingType(code));
       arguments.output_types.push_back(output.is_list ? std::nullopt : DTypeOfCode(code));

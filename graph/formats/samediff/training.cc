@@ -182,11 +182,11 @@ void ReadState(Container& file, const Updater& updater, const Graph& graph,
     const absl::string_view name = file.Counted(saved->parameter());
     const auto parameter = parameters.find(name);
     if (parameter == parameters.end()) continue;  // It was made a constant after training.
-    const std::string where = "the updater's state for " + Quoted(name);
+    const auto where = [&] { return "the updater's state for " + Quoted(name); };
     const auto keys = ListOf(saved->keys());
     const auto arrays = ListOf(saved->arrays());
     if (keys.size() != arrays.size()) {
-      RefuseDamaged(where, " has ", keys.size(), " keys and ", arrays.size(), " arrays");
+      RefuseDamaged(where(), " has ", keys.size(), " keys and ", arrays.size(), " arrays");
     }
     for (size_t index = 0; index < keys.size(); ++index) {
       const absl::string_view key = file.Counted(keys[index]);
@@ -195,11 +195,10 @@ void ReadState(Container& file, const Updater& updater, const Graph& graph,
       if (key.empty() || state == std::end(updater.states)) {
         Unsupported("the state ", Quoted(key), " of the updater ", updater.java_name);
       }
-      const Tensor values =
-          Locating([&] { return where; }, [&] { return file.Decode(*arrays[index]); });
+      const Tensor values = Locating(where, [&] { return file.Decode(*arrays[index]); });
       const Tensor& weights = *parameter->second;
       if (values.size() != weights.size()) {
-        RefuseDamaged(where, " is ", ToString(values.type()), ", but the variable is ",
+        RefuseDamaged(where(), " is ", ToString(values.type()), ", but the variable is ",
                       ToString(weights.type()));
       }
       training.state[state->second][std::string(name)] =
