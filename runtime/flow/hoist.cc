@@ -25,6 +25,23 @@ std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function
   return sources;
 }
 
+// Marks the values that only rearrange a callee's inputs and constants. Computing them early is
+// harmless, since nothing can go wrong while they run.
+std::vector<bool> Rearrangements(const Vocabulary& vocabulary, const Callee& callee) {
+  constexpr absl::string_view kOps[] = {"cast",    "concat", "expand_dims", "identity", "move_axis",
+                                        "reshape", "slice",  "squeeze",     "transpose"};
+  std::vector<bool> marked(callee.function->value_count());
+  for (const ValueId input : callee.inputs) marked[input] = true;
+  for (const ValueId value : callee.function->LeavesOf(LeafKind::kConstant)) marked[value] = true;
+  for (const Node& node : callee.function->nodes) {
+    if (std::ranges::count(kOps, node.op) > 0 && IsBuiltin(vocabulary, node, node.op)) {
+      marked[node.outputs[0]] =
+          std::ranges::all_of(node.inputs, [&](ValueId value) { return marked[value]; });
+    }
+  }
+  return marked;
+}
+
 // The place of `value` among `count` inputs from `first` on, or `count`.
 size_t PlaceAmong(const Callee& body, size_t first, size_t count, ValueId value) {
   const auto inputs = absl::MakeConstSpan(body.inputs).subspan(first, count);
@@ -51,31 +68,29 @@ bool MayBeCut(const Vocabulary& vocabulary, const Callee& callee) {
 
 void HoistReads(const Vocabulary& vocabulary, LoopForm& loop) {
   Callee& body = loop.body;
-  if (!loop.counter || !MayBeCut(vocabulary, body)) return;
+  if (!loop.counter || loop.captured.empty() || !MayBeCut(vocabulary, body)) return;
   const std::vector<ValueId> sources = Sources(vocabulary, *body.function);
   const std::vector<bool> needed = body.Needed();
+  Callee views = body;
+  views.inputs.erase(views.inputs.begin(), views.inputs.end() - std::ssize(loop.captured));
+  const std::vector<bool> fixed = Rearrangements(vocabulary, views);
   for (const Node& node : body.function->nodes) {
     const bool gathers = IsBuiltin(vocabulary, node, "gather");
     if (!gathers && !IsBuiltin(vocabulary, node, "read_list")) continue;
     if (!ProducesAny(node, needed) || sources[node.inputs.back()] != body.inputs[0]) continue;
-    const size_t first_captured = body.inputs.size() - loop.captured.size();
-    Exprs operands;
-    for (size_t index = 0; index + 1 < node.inputs.size(); ++index) {
-      const size_t place =
-          PlaceAmong(body, first_captured, loop.captured.size(), sources[node.inputs[index]]);
-      if (place < loop.captured.size()) operands.push_back(loop.captured[place]);
-    }
-    if (operands.size() + 1 < node.inputs.size()) continue;
+    views.outputs.assign(node.inputs.begin(), node.inputs.end() - 1);
+    if (!std::ranges::all_of(views.outputs, [&](ValueId value) { return fixed[value]; })) continue;
     // A list of mixed shapes stays in the body, and so does a fault, which only counts if it runs.
     const absl::StatusOr<Expr> rows = Guarded([&] {
+      const Exprs operands =
+          vocabulary.Inline(views, loop.captured[0].tracer(), loop.captured, [](int) {});
       if (!gathers) return ops::Apply("stack_list", operands);
       const Attr* axis = node.attrs.Find("axis");
       return MoveAxis(operands[0], axis != nullptr ? axis->AsInt() : 0, 0);
     });
     if (!rows.ok()) continue;
     loop.scanned.push_back(*rows);
-    body.inputs.insert(body.inputs.begin() + static_cast<ptrdiff_t>(first_captured),
-                       node.outputs[0]);
+    body.inputs.insert(body.inputs.end() - std::ssize(loop.captured), node.outputs[0]);
   }
 }
 

@@ -8,8 +8,8 @@
 
 namespace flatgrad::runtime {
 
-// Scans each captured value or list that the body indexes by the counter. The gradient is then
-// written a row at a time.
+// Scans each captured value, view of one or list that the body indexes by the counter. The gradient
+// is then written a row at a time.
 void HoistReads(const Vocabulary& vocabulary, LoopForm& loop);
 
 // Takes out each carried list that the body only appends or writes to. The loop collects those

@@ -229,24 +229,29 @@ TEST(While, PassesThroughAndSwapsCarriedValues) {
 
 // The first is hoisted out of the loop, and the second, which the body reads too, cannot be.
 TEST(While, AppendsToAndWritesInLists) {
-  const Graph graph = Function(
-      "", "x n",
-      {"a as = create_list",
-       "b bs = list_of x",
-       "c cs = create_list n",
-       "t ts = unstack_list x",
-       {"a2 b2 bs2 as2 cs2 c2 = while n a b bs as cs c x t ts",
-        {{"body", "step"}, {"captured", 3}, {"counter", true}}},
-       "ya = stack_list a2 as2",
-       "yb = concat_list b2 bs2",
-       "yc = stack_list c2 cs2"},
-      "ya yb yc",
-      {Function("step", "i a b bs as cs c x t ts",
-                {"row = gather x i", "same = read_list t ts i", "square = multiply row same",
-                 "a2 as2 = insert_list a as square", "last = read_list b bs #-1",
-                 "next = multiply last row", "b2 bs2 = insert_list b bs next",
-                 "back = subtract #2 i", "c2 cs2 = write_list c cs back row"},
-                "a2 b2 bs2 as2 cs2 c2")});
+  const Graph graph = Function("", "x n",
+                               {"a as = create_list",
+                                "b bs = list_of x",
+                                "c cs = create_list n",
+                                "t ts = unstack_list x",
+                                {"a2 b2 bs2 as2 cs2 c2 = while n a b bs as cs c x t ts",
+                                 {{"body", "step"}, {"captured", 3}, {"counter", true}}},
+                                "ya = stack_list a2 as2",
+                                "yb = concat_list b2 bs2",
+                                "yc = stack_list c2 cs2"},
+                               "ya yb yc",
+                               {Function("step", "i a b bs as cs c x t ts",
+                                         {"turned = transpose x",
+                                          {"row = gather turned i", {{"axis", -1}}},
+                                          "same = read_list t ts i",
+                                          "square = multiply row same",
+                                          "a2 as2 = insert_list a as square",
+                                          "last = read_list b bs #-1",
+                                          "next = multiply last row",
+                                          "b2 bs2 = insert_list b bs next",
+                                          "back = subtract #2 i",
+                                          "c2 cs2 = write_list c cs back row"},
+                                         "a2 b2 bs2 as2 cs2 c2")});
   const Tensor x = Tensor::FromDoubles({kFloat64, {3}}, {1, 2, 3});
   const std::vector<Tensor> results = RunPlan(graph, {{"x", x}, {"n", Count(3)}});
   EXPECT_THAT(results[0].ToDoubles(), ElementsAre(1, 4, 9));
