@@ -3,6 +3,7 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/train/body_modes.h"
 #include "flatgrad/runtime/train/fixed_batch.h"
 #include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/peers.h"
@@ -127,6 +128,7 @@ ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, 
   const auto key = model.metadata.find(metadata::kRandomKey);
   modes.SetKeys(pass.training, pass.keys,
                 key == model.metadata.end() ? kNoValue : model.Find(key->second), data);
+  SetTrainingInBodies(pass.training, pass.losses, pass.keys.part, options.training_mode, warnings);
   return pass;
 }
 

@@ -21,15 +21,6 @@ constexpr size_t kDropoutMode = 2;  // Operands' positions.
 constexpr size_t kMean = 3;
 constexpr size_t kVariance = 4;
 
-// The record of a batch norm or of an op that takes a key; else null.
-const ops::Op* ModalOp(const Graph& graph, const Node& node) {
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  if (op == nullptr || op->inputs.empty()) return nullptr;
-  const ops::Port& last = op->inputs.back();
-  const bool keyed = last.role == ops::Port::kIndex && absl::string_view(last.name) == "key";
-  return (keyed || op->name == kBatchNorm) && graph.FindFunction(node.op) == nullptr ? op : nullptr;
-}
-
 void InlineCall(Graph& graph, const Node& call, const Graph& function) {
   std::vector<ValueId> values(function.value_count(), kNoValue);
   const auto scoped = [&](const std::string& name) { return absl::StrCat(call.name, "/", name); };
@@ -59,22 +50,6 @@ void InlineCall(Graph& graph, const Node& call, const Graph& function) {
   }
 }
 
-// The functions that hold modal nodes, or call one that does.
-std::set<std::string> ModalFunctions(const Graph& graph) {
-  std::set<std::string> modal;
-  for (size_t before = 1; before != modal.size();) {
-    before = modal.size();
-    for (const Graph& function : graph.functions) {
-      if (std::ranges::any_of(function.nodes, [&](const Node& node) {
-            return modal.contains(node.op) || ModalOp(graph, node) != nullptr;
-          })) {
-        modal.insert(function.name);
-      }
-    }
-  }
-  return modal;
-}
-
 // Whether the node calls one of `functions`, or names it in an attribute as a loop does.
 bool UsesAny(const Node& node, const std::set<std::string>& functions) {
   return functions.contains(node.op) || std::ranges::any_of(node.attrs, [&](const auto& attr) {
@@ -83,12 +58,35 @@ bool UsesAny(const Node& node, const std::set<std::string>& functions) {
          });
 }
 
+}  // namespace
+
+const ops::Op* ModalOp(const Graph& graph, const Node& node) {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  if (op == nullptr || op->inputs.empty()) return nullptr;
+  const ops::Port& last = op->inputs.back();
+  const bool keyed = last.role == ops::Port::kIndex && absl::string_view(last.name) == "key";
+  return (keyed || op->name == kBatchNorm) && graph.FindFunction(node.op) == nullptr ? op : nullptr;
+}
+
+std::set<std::string> ModalFunctions(const Graph& graph) {
+  std::set<std::string> modal;
+  for (size_t before = 1; before != modal.size();) {
+    before = modal.size();
+    for (const Graph& function : graph.functions) {
+      if (std::ranges::any_of(function.nodes, [&](const Node& node) {
+            return UsesAny(node, modal) || ModalOp(graph, node) != nullptr;
+          })) {
+        modal.insert(function.name);
+      }
+    }
+  }
+  return modal;
+}
+
 void SetMode(Node& node, absl::string_view op, bool training) {
   node.attrs.Set("training", training);
   if (op == kDropout && node.inputs.size() > kDropoutMode) node.inputs[kDropoutMode] = kNoValue;
 }
-
-}  // namespace
 
 void InlineModalCalls(Graph& graph) {
   std::set<std::string> modal = ModalFunctions(graph);
@@ -123,7 +121,6 @@ Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional
     : imported_(graph.metadata.contains(metadata::kImportedFrom)), asked_(asked) {
   const std::vector<bool> needed = graph.Ancestors(losses);
   const std::vector<const Leaf*> leaves = IndexLeaves(graph);
-  const std::set<std::string> functions = ModalFunctions(graph);
   const auto is_stored = [&](ValueId value) {
     return value != kNoValue && leaves[value] != nullptr && leaves[value]->kind != LeafKind::kInput;
   };
@@ -133,10 +130,6 @@ Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional
   const bool by_default = asked.value_or(!imported_);
   for (const Node& node : graph.nodes) {
     if (!ProducesAny(node, needed)) continue;
-    if (by_default && UsesAny(node, functions)) {
-      warn(absl::StrCat("dropout, batch norm and random nodes inside ", Describe(node),
-                        " keep the modes and keys that the graph gives them."));
-    }
     const ops::Op* op = ModalOp(graph, node);
     if (op == nullptr) continue;
     Found found{std::ranges::max(node.outputs), node, op->name,

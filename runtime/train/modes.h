@@ -3,11 +3,20 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
+#include "flatgrad/ops/op.h"
 #include "flatgrad/runtime/train/loop.h"
 
 namespace flatgrad::runtime {
+
+// The record of the node's op if it is a batch norm or takes a key; else null.
+const ops::Op* ModalOp(const Graph& graph, const Node& node);
+// The functions that hold such nodes, or use a function that does.
+std::set<std::string> ModalFunctions(const Graph& graph);
+// For a dropout or a batch norm.
+void SetMode(Node& node, absl::string_view op, bool training);
 
 // Replaces each call of a function that holds such nodes by its body, so that every call can have
 // keys and statistics of its own. A function with its own partner stays whole.

@@ -1,8 +1,7 @@
 // The train verb as a process: beside PyTorch's results, under signals, on a full disk and on MPI.
-#include <random>
-
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "flatgrad/graph/random.h"
 #include "flatgrad/tests/cli/shell.h"
 
 namespace flatgrad {
@@ -86,10 +85,10 @@ TEST_F(TrainCommand, SavesAStepThatIsNotFiniteForCheckToReplay) {
 TEST_F(TrainCommand, EndsWithTheSameBitsAfterTwentyKills) {
   const std::string run = train_ + "--validation-split 0.2 --epochs 100000 ";
   const std::string resumable = program_ + run + "--checkpoint run --checkpoint-steps 1 ";
-  std::mt19937 random(1);
   for (int kill = 0; kill < 20; ++kill) {
     ASSERT_EQ(Shell(StartAndAwaitCheckpoint(resumable + "-o never.npz") +
-                    absl::StrFormat("sleep 0.%04d; kill -KILL $job; wait $job", random() % 100)),
+                    absl::StrFormat("sleep 0.%04d; kill -KILL $job; wait $job",
+                                    RandomBits(1, kill) % 100)),
               128 + SIGKILL)
         << err_;
   }

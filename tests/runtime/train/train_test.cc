@@ -64,6 +64,32 @@ TEST(Modes, DropoutDrawsAnewForEachStepAndCallAndOnlyWhereItShould) {
   EXPECT_EQ(part_with(-2), 1);
 }
 
+TEST(Modes, DropoutDrawsAnewForEachIterationOfALoop) {
+  const auto twice = [](GraphBuilder& builder) {
+    AddFunction(builder, "dropout", {"a"});
+    GraphBuilder body("body");
+    body.Output(body.Apply("layer", {body.Input("a")}));
+    builder.AddFunction(ValueOrFail(std::move(body).Build()));
+    return builder.Apply(
+        "while",
+        {builder.Constant("n", Tensor::Scalar(kInt64, 2)), builder.Apply("add", {"x", "w"})}, "",
+        {{"body", "body"}});
+  };
+  Training training(Scaled(4000, twice), {{"x", Tensor::Zeros({kFloat64, {1, 4000}})}});
+  SetWeights(training.graph, {{"w", Vector(std::vector(4000, 1.0))}});
+  const auto count_of = [&](double value, int64_t epochs) {
+    return std::ranges::count(
+        training.WeightsAfter({.epochs = epochs, .optimizer = {"sgd", 0.0625}}).at("w").ToDoubles(),
+        value);
+  };
+  // The gradient is 8 w where both iterations keep an element, if the backward pass agrees, or else
+  // 0.
+  EXPECT_NEAR(count_of(0.5, 1), 1000, 110);
+  EXPECT_EQ(count_of(0.5, 1) + count_of(1, 1), 4000);
+  EXPECT_NEAR(count_of(0.25, 2), 250, 60);
+  EXPECT_THAT(training.warnings, ::testing::IsEmpty());
+}
+
 TEST(Modes, BatchNormTracksTheMeanAndTheUnbiasedVariance) {
   Training training(Scaled(1,
                            [](GraphBuilder& builder) {

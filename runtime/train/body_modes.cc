@@ -1,0 +1,146 @@
+#include "flatgrad/runtime/train/body_modes.h"
+
+#include <algorithm>
+#include <map>
+
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/train/modes.h"
+#include "flatgrad/runtime/train/walk.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr const char* kFunctionAttrs[] = {"then", "else", "cond", "body"};
+
+// Whether a function is a loop's, and so takes the iteration's number first.
+enum class Counter : uint8_t { kNone, kPresent, kToAdd };
+
+class BodyModes {
+ public:
+  BodyModes(Graph& graph, std::optional<bool> asked, Warnings* warnings)
+      : graph_(graph),
+        modal_(ModalFunctions(graph)),
+        asked_(asked),
+        by_default_(asked.value_or(!graph.metadata.contains(metadata::kImportedFrom))),
+        warnings_(warnings) {}
+
+  void Run(const std::vector<bool>& needed, ValueId key) {
+    for (Node& node : std::exchange(graph_.nodes, {})) {
+      if (ProducesAny(node, needed)) PassKey(graph_, node, key);
+      graph_.nodes.push_back(std::move(node));
+    }
+    while (!waiting_.empty()) {
+      auto [function, counter] = std::move(waiting_.back());
+      waiting_.pop_back();
+      Rewrite(function, counter);
+      graph_.functions.push_back(std::move(function));
+    }
+  }
+
+ private:
+  ValueId Scatter(Graph& scope, const char* op, ValueId key) {
+    const auto odd = static_cast<int64_t>(RandomBits(0, sites_++) | 1);
+    const ValueId number =
+        scope.AppendLeaf(LeafKind::kConstant, "random/site", Tensor::FromInts({kInt64, {}}, {odd}));
+    return scope.Append(op, {key, number}, "random/key");
+  }
+
+  std::string CopyOf(const std::string& name, Counter counter) {
+    std::string& copy = copies_[{name, counter}];
+    if (!copy.empty()) return copy;
+    copy = absl::StrCat(name, "/training", copies_.size());
+    while (graph_.FindFunction(copy) != nullptr) copy += '_';
+    waiting_.emplace_back(*graph_.FindFunction(name), counter).first.name = copy;
+    return copy;
+  }
+
+  // Makes a call, branch or loop of modal functions use their copies. The key is the last operand.
+  void PassKey(Graph& scope, Node& node, ValueId key) {
+    const bool is_call = graph_.FindFunction(node.op) != nullptr;
+    const bool is_loop = !is_call && (node.op == "while" || node.op == "scan");
+    std::map<std::string, std::string> callees;  // By attribute, or "" for the op.
+    if (is_call) callees[""] = node.op;
+    for (const char* attr : kFunctionAttrs) {
+      const Attr* name = node.attrs.Find(attr);
+      if (name != nullptr && (is_loop || (!is_call && node.op == "if")))
+        callees[attr] = name->AsString();
+    }
+    std::erase_if(callees,
+                  [&](const auto& each) { return graph_.FindFunction(each.second) == nullptr; });
+    if (std::ranges::none_of(callees,
+                             [&](const auto& each) { return modal_.contains(each.second); }))
+      return;
+    if (std::ranges::any_of(callees, [&](const auto& each) {
+          return graph_.FindFunction(absl::StrCat(each.second, ops::kPartnerSuffix)) != nullptr;
+        })) {
+      return Warn(node,
+                  " has a partner of its own, so the nodes inside it keep their modes and keys.");
+    }
+    Counter counter = Counter::kNone;
+    if (is_loop) {
+      counter = AttrOr(node, "counter", false).AsBool() ? Counter::kPresent : Counter::kToAdd;
+      node.attrs.Set("counter", true);
+      node.attrs.Set("captured", AttrOr(node, "captured", 0).AsInt() + 1);
+    }
+    for (const auto& [attr, name] : callees) {
+      if (attr.empty()) {
+        node.op = CopyOf(name, counter);
+      } else {
+        node.attrs.Set(attr, CopyOf(name, counter));
+      }
+    }
+    node.inputs.push_back(Scatter(scope, "multiply", key));
+  }
+
+  void Rewrite(Graph& function, Counter counter) {
+    std::vector<Node> nodes = std::exchange(function.nodes, {});
+    if (counter == Counter::kToAdd) {
+      function.leaves.insert(function.leaves.begin(),
+                             {.value = function.AddUnique("random/iteration")});
+    }
+    ValueId key = function.AddUnique("random/key");
+    function.leaves.push_back({.value = key});
+    if (counter != Counter::kNone) {
+      const ValueId iteration = function.LeavesOf(LeafKind::kInput).front();
+      key = function.Append("add", {key, Scatter(function, "multiply", iteration)}, "random/key");
+    }
+    for (Node& node : nodes) {
+      const ops::Op* op = ModalOp(graph_, node);
+      if (op == nullptr) {
+        PassKey(function, node, key);
+      } else if (op->name == "batch_norm") {
+        Warn(node, " is inside a branch or loop, so it keeps its mode and tracks no statistics.");
+      } else {
+        if (op->name == "dropout" && (asked_ || OperandOf(node, 2) == kNoValue)) {
+          SetMode(node, op->name, asked_.value_or(AttrOr(node, "training", by_default_).AsBool()));
+        }
+        node.inputs.resize(op->inputs.size(), kNoValue);
+        if (node.inputs.back() == kNoValue) node.inputs.back() = Scatter(function, "add", key);
+      }
+      function.nodes.push_back(std::move(node));
+    }
+  }
+
+  void Warn(const Node& node, const char* text) const {
+    if (by_default_) warnings_->push_back(Describe(node) + text);
+  }
+
+  Graph& graph_;
+  const std::set<std::string> modal_;
+  const std::optional<bool> asked_;
+  const bool by_default_;
+  Warnings* warnings_;
+  std::map<std::pair<std::string, Counter>, std::string> copies_;
+  std::vector<std::pair<Graph, Counter>> waiting_;
+  uint64_t sites_ = 0;
+};
+
+}  // namespace
+
+void SetTrainingInBodies(Graph& graph, absl::Span<const ValueId> losses, ValueId key,
+                         std::optional<bool> asked, Warnings* warnings) {
+  BodyModes(graph, asked, warnings).Run(graph.Ancestors(losses), key);
+}
+
+}  // namespace flatgrad::runtime
