@@ -40,7 +40,9 @@ def call(_: Path) -> None:
     native_ns = json.loads(subprocess.check_output(command))["benchmarks"][0]["real_time"]
     model, inputs, calls = flatgrad.load("samples/line.json"), {"x": X}, 10_000
     seconds = statistics.median(timeit.repeat(lambda: model.run(inputs), number=calls, repeat=21))
-    print(f"one call: {native_ns / 1e3:.2f} µs from C++, {seconds / calls * 1e6:.2f} µs from Python")
+    print(
+        f"one call: {native_ns / 1e3:.2f} µs from C++, {seconds / calls * 1e6:.2f} µs from Python"
+    )
 
 
 def write_large(path: Path) -> None:
@@ -74,7 +76,9 @@ def large(folder: Path) -> None:
         (y,) = model.run({"x": x}).values()
         seconds = time.perf_counter() - began
         np.testing.assert_array_equal(y, np.roll(x, LAYERS, axis=1))
-        print(f"  {rows} rows in {seconds:.2f} s, with {own_memory_mib() - before:.0f} MiB allocated")
+        print(
+            f"  {rows} rows in {seconds:.2f} s, with {own_memory_mib() - before:.0f} MiB allocated"
+        )
 
 
 def main() -> None:

@@ -24,6 +24,8 @@ function(flatgrad_trimmed_objects libraries)
   add_custom_target(flatgrad_kept DEPENDS ${generated})
 
   # The files that ask what is kept are compiled again. Coming first, they hide their full twins.
+  # So are these, for size: every library needs them, and they run once for a graph or a step.
+  set(cold_sources "formats/fg|runtime/train/|runtime/compile/|runtime/request|graph/stored")
   foreach(library IN LISTS libraries)
     list(APPEND archives $<TARGET_FILE:${library}>)
     get_target_property(sources ${library} SOURCES)
@@ -32,6 +34,8 @@ function(flatgrad_trimmed_objects libraries)
       file(STRINGS ${source} asks REGEX "^#include \"flatgrad/graph/trimming.h\"")
       if(asks)
         list(APPEND asking ${source})
+      elseif(source MATCHES "/(${cold_sources})[a-z_]*\\.cc$")
+        list(APPEND cold ${source})
       endif()
     endforeach()
     if(NOT asking)
@@ -52,6 +56,15 @@ function(flatgrad_trimmed_objects libraries)
       list(JOIN asking "|" replaced)
     endif()
   endforeach()
+
+  add_library(flatgrad_cold OBJECT ${cold})
+  flatgrad_configure(flatgrad_cold -Os)
+  add_dependencies(flatgrad_cold flatgrad_schema)
+  target_compile_options(flatgrad_cold PRIVATE -ffunction-sections)
+  target_link_libraries(flatgrad_cold PRIVATE
+    flatgrad_kernels flatbuffers::flatbuffers_shared PkgConfig::xxhash)
+  list(APPEND twins $<TARGET_OBJECTS:flatgrad_cold>)
+  list(APPEND twin_targets flatgrad_cold)
 
   set(objects ${root}/flatgrad.o)
   add_custom_command(OUTPUT ${objects} DEPENDS ${libraries} ${twin_targets} ${twins}

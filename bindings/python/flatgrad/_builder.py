@@ -25,9 +25,11 @@ class Builder:
     def input(
         self, name: str, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None
     ) -> str:
-        """A size of -1 is any size, and the dtype is float32. Without a shape, it takes anything."""
+        """The dtype defaults to float32, and -1 is any size. With no shape, it takes anything."""
         if shape is not None:
-            return self._builder.input(name, dtype_name("float32" if dtype is None else dtype), shape)
+            return self._builder.input(
+                name, dtype_name("float32" if dtype is None else dtype), shape
+            )
         if dtype is not None:
             raise ValueError("an input with a dtype needs a shape too.")
         return self._builder.untyped_input(name)

@@ -117,10 +117,13 @@ class Model:
 
         A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
         """
-        if not isinstance(data, Mapping):
-            data, options["data"] = {}, path_list(data)
+        arrays: Mapping[Any, Any] = {}
+        if isinstance(data, Mapping):
+            arrays = data
+        else:
+            options["data"] = path_list(data)
         model, epochs, best_epoch, stopped, messages = self._model.fit(
-            data, options, _goes_on(on_step), _goes_on(on_epoch)
+            arrays, options, _goes_on(on_step), _goes_on(on_epoch)
         )
         _warn(messages)
         return FitResult(Model(model), [Progress(*each) for each in epochs], best_epoch, stopped)
