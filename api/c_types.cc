@@ -83,7 +83,7 @@ class AttributeList {
     for (const std::string& text : *option.get<std::vector<std::string>>()) {
       texts.push_back(text.c_str());
     }
-    return FLATGRAD_STRINGS("", texts.data(), std::ssize(texts));
+    return FLATGRAD_STRINGS("", static_cast<const void*>(texts.data()), std::ssize(texts));
   }
 
   absl::InlinedVector<flatgrad_option, 4> list_;

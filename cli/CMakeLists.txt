@@ -6,6 +6,7 @@ set_source_files_properties(command_line.cc PROPERTIES
                             COMPILE_DEFINITIONS FLATGRAD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flatgrad PRIVATE flatgrad_api flatgrad_data absl::str_format
                       CLI11::CLI11 nlohmann_json::nlohmann_json TBB::tbb)
+target_link_options(flatgrad PRIVATE LINKER:--as-needed) # See highway_targets.cc.
 
 # The MPI module lies beside the command in the build folder, and among the libraries once installed.
 if(TARGET flatgrad_mpi)
