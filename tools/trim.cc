@@ -74,7 +74,8 @@ class Trimmer {
       if (!kParts.at(part).empty()) OfferOpsIn(kParts.at(part));
     }
     for (const ops::Op& op : all_.ops()) {
-      if (family_of_.at(&op) == "optimizers") offered_.insert(&op);
+      const std::string& family = family_of_.at(&op);
+      if (family == "optimizers" || family == "losses") offered_.insert(&op);
     }
     for (const ops::Op* op : offered_) Link(op);
     Scan(kLanguageSource);
@@ -145,20 +146,23 @@ class Trimmer {
     }
   }
 
-  // The ops that a source file's statements name, if they call Apply, ApplyAll or Append, or every
-  // statement with `anywhere`. An op that this misses is refused by name when it is needed.
-  std::vector<const ops::Op*> OpsNamedIn(const std::string& text, bool anywhere) const {
+  // The ops whose names are quoted in `text`.
+  void AddQuotedOps(absl::string_view text, std::vector<const ops::Op*>& named) const {
+    for (const absl::string_view piece : absl::StrSplit(text, '"')) {
+      const ops::Op* op = all_.Find(absl::StripSuffix(piece, ops::kPartnerSuffix));
+      if (op != nullptr) named.push_back(op);
+    }
+  }
+
+  // The ops that a source file names in calls of Apply, ApplyAll or Append, or else `anywhere`. An
+  // op that this misses is refused by name when it is needed.
+  std::vector<const ops::Op*> OpsNamedIn(absl::string_view text, bool anywhere) const {
     std::vector<const ops::Op*> named;
-    for (const absl::string_view statement : absl::StrSplit(text, ';')) {
-      const size_t call =
-          anywhere ? 0 : std::min(statement.find("Apply"), statement.find("Append("));
-      if (call == absl::string_view::npos) continue;
-      // Attributes' names, which some ops share, stand in braces.
-      const absl::string_view head =
-          statement.substr(call, anywhere ? -1 : statement.find('{', call) - call);
-      for (const absl::string_view piece : absl::StrSplit(head, '"')) {
-        const ops::Op* op = all_.Find(absl::StripSuffix(piece, ops::kPartnerSuffix));
-        if (op != nullptr) named.push_back(op);
+    if (anywhere) AddQuotedOps(text, named);
+    for (const char* call : {"Apply", "Append("}) {
+      for (size_t at = text.find(call); at != text.npos; at = text.find(call, at + 1)) {
+        // Attributes' names, which some ops share, come after a brace.
+        AddQuotedOps(text.substr(at, text.find_first_of("{;", at) - at), named);
       }
     }
     return named;
