@@ -15,7 +15,7 @@ void RequirePointer(const void* pointer, absl::string_view what);
 
 template <typename T>
 T* NonNull(T* pointer, absl::string_view what) {
-  RequirePointer(pointer, what);
+  RequirePointer(static_cast<const void*>(pointer), what);
   return pointer;
 }
 

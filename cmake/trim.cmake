@@ -25,7 +25,8 @@ function(flatgrad_trimmed_objects libraries)
 
   # The files that ask what is kept are compiled again. Coming first, they hide their full twins.
   # So are these, for size: every library needs them, and they run once for a graph or a step.
-  set(cold_sources "formats/fg|runtime/train/|runtime/compile/|runtime/request|graph/stored")
+  set(cold_sources "graph/(formats/fg|graph_builder|stored)")
+  string(APPEND cold_sources "|runtime/(autodiff/|compile/|train/|feed|request|vocabulary)")
   foreach(library IN LISTS libraries)
     list(APPEND archives $<TARGET_FILE:${library}>)
     get_target_property(sources ${library} SOURCES)

@@ -16,7 +16,7 @@ const flatgrad_error kOutOfMemory{absl::StatusCode::kResourceExhausted, "out of 
 struct Export {
   flatgrad::Array array;
   flatgrad::Ints strides = flatgrad::DenseStrides(array.shape());
-  DLManagedTensor managed{};
+  DLManagedTensor managed = {ToDLPack(array)};
 };
 
 }  // namespace
@@ -71,9 +71,10 @@ flatgrad_error* flatgrad_results_export(const flatgrad_results* results, const c
     const auto found = arrays.find(NonNull(name, "the name"));
     flatgrad::Require(found != arrays.end(), "no result is named ", flatgrad::Quoted(name), ".");
     auto* shared = new Export{found->second};
-    shared->managed = {ToDLPack(shared->array), shared, [](DLManagedTensor* self) {
-                         delete static_cast<Export*>(self->manager_ctx);
-                       }};
+    shared->managed.manager_ctx = shared;
+    shared->managed.deleter = [](DLManagedTensor* self) {
+      delete static_cast<Export*>(self->manager_ctx);
+    };
     shared->managed.dl_tensor.strides = shared->strides.data();
     *tensor = &shared->managed;
   });

@@ -28,7 +28,8 @@ std::optional<Array> Share(nb::handle object, const std::string& name) {
   const auto owner = std::make_shared<NdArray>();
   NdArray& array = *owner;
   if (!nb::try_cast(object, array, /*convert=*/false) || !array.is_valid()) return std::nullopt;
-  const DLTensor tensor{.ndim = static_cast<int>(array.ndim()),
+  const DLTensor tensor{.device = {kDLCPU, 0},
+                        .ndim = static_cast<int>(array.ndim()),
                         .dtype = std::bit_cast<DLDataType>(array.dtype()),
                         .shape = const_cast<int64_t*>(array.shape_ptr()),
                         .strides = const_cast<int64_t*>(array.stride_ptr())};

@@ -18,6 +18,7 @@ using Strings = std::vector<std::string>;
 template <typename T>
 struct Argument {
   using Type = const T&;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the argument outlives the call.
   static const T& Convert(const T& value) { return value; }
 };
 template <>

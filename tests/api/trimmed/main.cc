@@ -50,7 +50,7 @@ bool Passes(const Model& model) {
                   {"lr", 0.1},
                   {"batch", 8},
                   {"checkpoint", "trimmed.checkpoint"}});
-  return trains && Trains(model, options) && Fails(Apply("conv2d", floats), "conv2d") &&
+  return trains && Trains(model, options) && Fails(Apply("conv", floats), "conv") &&
          Fails(Apply("floormod", floats), "floormod") &&
          Fails(Apply("subtract", {std::vector<int16_t>{1}, {1}}), "int16") &&
          Fails(Model::FromMemory("\x08\x08\x12").status(), "onnx") &&
