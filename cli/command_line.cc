@@ -145,6 +145,8 @@ Invocation ParseCommandLine(absl::Span<const Verb> verbs, int argc, const char* 
     flags.Group("Options");
     flags.Integer("--threads", 1, kMaxThreads, invocation.threads,
                   "How many threads work (default: one for each core)");
+    flags.Switch("--no-avx512", invocation.no_avx512,
+                 "Keep to AVX2, for the same bits on x86 machines with and without AVX-512");
   }
   app.footer(
       "`flatgrad VERB --help` shows a verb's flags, with examples.\n"

@@ -64,6 +64,7 @@ struct Verb {
 struct Invocation {
   Action action;
   int64_t threads = 0;  // 0 if the machine decides.
+  bool no_avx512 = false;
 };
 
 // Refuses bad usage. For --help and --version, the action prints them.

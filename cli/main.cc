@@ -9,6 +9,7 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/refusal.h"
+#include "hwy/targets.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -34,6 +35,7 @@ int64_t ThreadsOfOneRank() {
 }
 
 absl::StatusOr<ExitStatus> Perform(Invocation invocation) {
+  if (invocation.no_avx512) hwy::DisableTargets(HWY_AVX3 | HWY_AVX3_DL);
   if (invocation.threads == 0) invocation.threads = ThreadsOfOneRank();
   const auto work = [&] { return Guarded(invocation.action); };
   if (invocation.threads == 0) return work();
