@@ -15,6 +15,13 @@ struct Block {
   int64_t columns;
 };
 
+// Some memory for each row of a block.
+struct Footprint {
+  const std::byte* data;
+  int64_t bytes;      // In each row.
+  int64_t row_bytes;  // From one row to the next.
+};
+
 class Epilogue {
  public:
   // The kernel calls this once for every element, after its last write to it, and never reads that
@@ -26,6 +33,11 @@ class Epilogue {
   // epilogue are kept for each part. `scratch` is the one that Workers::For gave to this thread;
   // the epilogue leaves the kernel's share of it alone.
   virtual void Run(int64_t part, const Block& block, std::byte* scratch) const = 0;
+
+  // Lists what Run will touch for `block` that is unlikely to be in cache, and returns the count,
+  // up to kMaxFootprints. A kernel may ask for that memory while it still computes the block.
+  virtual int Footprints(const Block& /*block*/, Footprint* /*footprints*/) const { return 0; }
+  static constexpr int kMaxFootprints = 10;
 
  protected:
   ~Epilogue() = default;

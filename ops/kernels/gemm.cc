@@ -86,22 +86,35 @@ struct Task {
                 bool finishes) const {
     const GemmShape& shape = plan.shape;
     const Matrix<T> left = Matrix<T>{a, shape.a}.From(0, depth.begin);
-    const Panels<T> right = PrepareRight(b, width, depth);
+    Panels<T> right = PrepareRight(b, width, depth);
     const int64_t first_row = batch * shape.m;
     for (int64_t band = bands.begin; band < bands.end; ++band) {
       const Range rows = PartOf(plan.rows, band);
       for (int64_t row = rows.begin; row < rows.end;) {
         const bool last = rows.end - row < plan.block_rows + blocks.tile_rows;
         const int64_t count = last ? rows.end - row : plan.block_rows;
-        MultiplyRows(left.From(row, 0), right, c + (first_row + row) * shape.n + width.begin, count,
-                     width.size(), depth.size(), depth.begin > depths.begin);
-        if (finishes) {
-          Finish(plan, *epilogue, first_part + band,
-                 {first_row + row, count, width.begin, width.size()}, scratch);
-        }
+        const Block block = {first_row + row, count, width.begin, width.size()};
+        T* corner = c + block.row * shape.n + width.begin;
+        Errands errands;
+        right.errands = finishes && !plan.swapped ? ListErrands(block, corner, errands) : nullptr;
+        MultiplyRows(left.From(row, 0), right, corner, count, width.size(), depth.size(),
+                     depth.begin > depths.begin);
+        if (finishes) Finish(plan, *epilogue, first_part + band, block, scratch);
         row += count;
       }
     }
+  }
+
+  // All that the epilogue will want but the product's own result; null if that is nothing.
+  Errands* ListErrands(const Block& block, const T* corner, Errands& errands) const {
+    Footprint* first = errands.footprints;
+    const Footprint* end = std::remove_if(
+        first, first + epilogue->Footprints(block, first), [&](const Footprint& each) {
+          return each.data == reinterpret_cast<const std::byte*>(corner);
+        });
+    errands.count = static_cast<int>(end - first);
+    errands.rows = block.rows;
+    return errands.count > 0 ? &errands : nullptr;
   }
 
   T* room() const { return reinterpret_cast<T*>(scratch); }

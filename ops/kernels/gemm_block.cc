@@ -33,9 +33,10 @@ struct Sweep {
   int64_t depth;
   int64_t tiles;
   bool accumulate;
+  Errands* errands;
 };
 
-template <typename T, int kRows, int kVectors>
+template <typename T, int kRows, int kVectors, bool kErrands = false>
 HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
   constexpr int kColumns = kVectors * kLanesOf<T>;
   constexpr int kPanels = (kVectors + kTileVectors - 1) / kTileVectors;
@@ -53,8 +54,18 @@ HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
     }
     RegisterTile<T, kRows, kVectors> tile;
     tile.Clear();
-    tile.Accumulate(sweep.a.data, sweep.a.steps.row, sweep.a.steps.column, b, sweep.b_row_step,
-                    sweep.depth, sweep.b_panel_step);
+    const auto [a_row_step, a_depth_step] = sweep.a.steps;
+    int64_t k = 0;
+    while (kErrands && k < sweep.depth && sweep.errands->count > 0) {
+      const std::byte* ahead = sweep.errands->next();
+      const int64_t steps = sweep.errands->Take(sweep.depth - k);
+      tile.template Accumulate<true>(sweep.a.data + k * a_depth_step, a_row_step, a_depth_step,
+                                     b + k * sweep.b_row_step, sweep.b_row_step, steps, 0, ahead);
+      k += steps;
+    }
+    tile.Accumulate(sweep.a.data + k * a_depth_step, a_row_step, a_depth_step,
+                    b + k * sweep.b_row_step, sweep.b_row_step, sweep.depth - k,
+                    sweep.b_panel_step);
     if (sweep.accumulate) tile.AddFrom(c, c_row_step);
     tile.Store(c, c_row_step);
     b += kPanels * sweep.b_panel_step;
@@ -98,7 +109,8 @@ HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, i
                                  int rows, int64_t columns, int64_t depth, bool accumulate) {
   constexpr int kColumns = kPanelColumns<T>;
   const int64_t panels = columns / kColumns;
-  Sweep<T> sweep = {a, b.data, b.row_step, b.panel_step, c, c_row_step, depth, panels, accumulate};
+  Sweep<T> sweep = {a,          b.data, b.row_step, b.panel_step, c,
+                    c_row_step, depth,  panels,     accumulate,   b.errands};
   if (rows <= 2 && panels >= 2) {  // Two panels at once keep enough sums in flight.
     sweep.tiles = panels / 2;
     (rows == 1 ? RunSweep<T, 1, 2 * kTileVectors> : RunSweep<T, 2, 2 * kTileVectors>)(sweep);
@@ -106,7 +118,11 @@ HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, i
     sweep.c += 2 * sweep.tiles * kColumns;
     sweep.tiles = panels % 2;
   }
-  if (sweep.tiles > 0) RunSweep(rows, kTileVectors, sweep);
+  if (b.errands != nullptr && b.errands->count > 0 && rows == kTileRows) {
+    RunSweep<T, kTileRows, kTileVectors, /*kErrands=*/true>(sweep);
+  } else if (sweep.tiles > 0) {
+    RunSweep(rows, kTileVectors, sweep);
+  }
   if (columns % kColumns == 0) return;
   sweep.b = b.edge;
   sweep.b_row_step = b.edge_row_step;

@@ -3,10 +3,12 @@
 // recurrences. They allocate nothing, and touch nothing outside the stated rows and columns.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/ops/kernels/copy.h"
+#include "flatgrad/ops/kernels/epilogue.h"
 
 namespace flatgrad::kernels {
 
@@ -22,6 +24,32 @@ struct Matrix {
   Matrix Transposed() const { return {data, {steps.column, steps.row}}; }
 };
 
+// Memory to prefetch during a product, one cache line for each step of depth, where the waiting
+// costs nothing.
+struct Errands {
+  Footprint footprints[Epilogue::kMaxFootprints];
+  int count;  // The last is done first.
+  int64_t rows;
+  int64_t row = 0;
+  int64_t done_bytes = 0;  // Of that row.
+
+  const std::byte* next() const {
+    return footprints[count - 1].data + row * footprints[count - 1].row_bytes + done_bytes;
+  }
+  // Takes up to `most` adjacent lines from next(), and returns how many.
+  int64_t Take(int64_t most) {
+    const int64_t bytes = footprints[count - 1].bytes;
+    const int64_t lines = std::min(most, DivideRoundingUp(bytes - done_bytes, kAlignmentBytes));
+    done_bytes += lines * kAlignmentBytes;
+    if (done_bytes < bytes) return lines;
+    done_bytes = 0;
+    if (++row < rows) return lines;
+    row = 0;
+    --count;
+    return lines;
+  }
+};
+
 // A right operand, cut into panels of GemmGeometry::panel_columns adjacent columns. A narrower last
 // panel is the edge, whose rows are padded to whole vectors.
 template <typename T>
@@ -31,6 +59,7 @@ struct Panels {
   int64_t panel_step;
   const T* edge;
   int64_t edge_row_step;
+  Errands* errands = nullptr;
 
   // The part that starts at this row and panel. A product may use any number of its rows, and
   // either whole panels or all the columns that are left.

@@ -62,6 +62,7 @@ struct Region {
   std::vector<Op> ops;
   std::vector<Reduction> reductions;
   std::vector<std::byte> splats;
+  std::vector<int> streams;  // The ports that are worth prefetching.
 
   int registers = 0;
   int64_t register_bytes = 0;

@@ -64,19 +64,25 @@ void ChooseParts(Region& region, const std::vector<Ints>& strides) {
   }
 }
 
+void FindStreams(Region& region) {
+  for (const Region::Op& op : region.ops) {
+    if ((op.kind != Region::Op::kLoad && op.kind != Region::Op::kCompute) || op.port < 0) continue;
+    const Region::Port& port = region.ports[op.port];
+    if (port.column_stride == 1 && (port.row_stride != 0 || region.sizes.end()[-2] == 1)) {
+      region.streams.push_back(op.port);
+    }
+  }
+}
+
 // A tile's ops touch memory in bursts, which the hardware's prefetchers do not get ahead of. Spread
 // among the ops, prefetches let the next tile arrive while this one computes.
 void AddPrefetches(Region& region) {
   std::vector<Region::Op> prefetches;
-  for (const Region::Op& op : region.ops) {
-    if ((op.kind != Region::Op::kLoad && op.kind != Region::Op::kCompute) || op.port < 0) continue;
-    const Region::Port& port = region.ports[op.port];
-    if (port.column_stride != 1 || (port.row_stride == 0 && region.sizes.end()[-2] > 1)) continue;
+  for (const int port : region.streams) {
+    const auto bytes = static_cast<uint8_t>(region.ports[port].element_bytes);
     for (int piece = 0; piece < kPrefetchPieces; ++piece) {
-      prefetches.push_back({.kind = Region::Op::kPrefetch,
-                            .element_bytes = op.element_bytes,
-                            .a = piece,
-                            .port = op.port});
+      prefetches.push_back(
+          {.kind = Region::Op::kPrefetch, .element_bytes = bytes, .a = piece, .port = port});
     }
   }
   std::vector<Region::Op> ops;
@@ -141,7 +147,9 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
   region.folds_rows = std::ranges::any_of(region.reductions, [&](const Region::Reduction& each) {
     return region.ports[each.port].row_stride == 0 && region.ports[each.port].column_stride != 0;
   });
-  if (bytes >= kStreamingBytes && epilogue_parts == 0 && !region.transposes) AddPrefetches(region);
+  if (bytes >= kStreamingBytes && !region.transposes) FindStreams(region);
+  if (epilogue_parts == 0 && !region.streams.empty())
+    AddPrefetches(region);  // Else its kernel may.
 }
 
 }  // namespace flatgrad::runtime

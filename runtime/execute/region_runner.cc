@@ -276,6 +276,18 @@ void RegionRunner::Run(int64_t part, const Block& block, std::byte* thread_scrat
   Pass(*this, part, thread_scratch).RunBlock(block);
 }
 
+int RegionRunner::Footprints(const Block& block, kernels::Footprint* footprints) const {
+  const int count = std::min(static_cast<int>(region_.streams.size()), kMaxFootprints);
+  for (int index = 0; index < count; ++index) {
+    const Port& port = region_.ports[region_.streams[index]];
+    const int64_t row_bytes = port.row_stride * port.element_bytes;
+    footprints[index] = {
+        ports_[region_.streams[index]] + block.row * row_bytes + block.column * port.element_bytes,
+        block.columns * port.element_bytes, row_bytes};
+  }
+  return count;
+}
+
 void RegionRunner::RunParts(const kernels::Workers& workers) const {
   workers.For(region_.parts, [&](int64_t part, std::byte* scratch) { RunPart(part, scratch); });
 }
