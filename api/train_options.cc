@@ -40,6 +40,7 @@ void ReadStepOptions(OptionReader& reader, TrainOptions& options) {
   reader.Read("freeze", options.freeze);
   reader.Read("seed", options.seed);
   reader.Read("training_mode", options.training_mode);
+  reader.Read("max_iterations", options.max_iterations);
   reader.Read("memory_limit", options.memory_limit);
   reader.Read("clip_value", options.clip_value);
   reader.Read("clip_norm", options.clip_norm);

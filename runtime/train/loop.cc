@@ -7,11 +7,11 @@ namespace flatgrad::runtime {
 
 Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
            std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
-           int64_t memory_limit)
-    : leaves_(leaves), updates_(std::move(updates)) {
+           const TrainOptions& options)
+    : leaves_(leaves), control_{.max_iterations = options.max_iterations}, updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
   session_ =
-      OrRefuse(Session::Create(std::move(graph), std::move(results), variables, memory_limit));
+      OrRefuse(Session::Create(std::move(graph), std::move(results), variables, options.memory_limit));
   inputs_.resize(session_->inputs().size());
 }
 
@@ -28,7 +28,7 @@ bool Loop::MayRepeat() {
 
 absl::Span<const Tensor> Loop::Run() {
   Bind();
-  OrRefuse(session_->Run(inputs_, outputs_));
+  OrRefuse(session_->Run(inputs_, outputs_, control_));
   return absl::MakeConstSpan(outputs_).first(outputs_.size() - updates_.size());
 }
 

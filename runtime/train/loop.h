@@ -7,6 +7,7 @@
 
 #include "flatgrad/runtime/execute/session.h"
 #include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/options.h"
 
 namespace flatgrad::runtime {
 
@@ -26,7 +27,7 @@ class Loop {
   // updated must be writable, and held nowhere else.
   Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
        std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
-       int64_t memory_limit);
+       const TrainOptions& options);
 
   // Changes no variable. Once warm it allocates nothing.
   absl::Span<const Tensor> Run();
@@ -43,6 +44,7 @@ class Loop {
   void Bind();
 
   LeafTensors& leaves_;
+  ops::RunControl control_;
   std::vector<Update> updates_;
   std::unique_ptr<Session> session_;
   std::vector<Tensor> inputs_;

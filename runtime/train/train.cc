@@ -42,7 +42,8 @@ void CheckOptions(const TrainOptions& options, bool has_validation) {
            {"patience", options.patience},
            {"checkpoint_steps", options.checkpoint_steps},
            {"checkpoint_seconds", options.checkpoint_seconds},
-           {"memory_limit", options.memory_limit}}) {
+           {"max_iterations", options.max_iterations},
+{"memory_limit", options.memory_limit}}) {
     Require(value >= 0 && std::isfinite(value), name, " is ", value,
             ", but must be finite and not negative.");
   }

@@ -45,7 +45,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   const auto start = [&](std::optional<Loop>& loop, std::vector<ValueId> results,
                          std::vector<Update> updates) {
     loop.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_,
-                 options.memory_limit);
+options);
   };
   const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
   if (!pass_.parts) {
@@ -328,7 +328,7 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
     const auto graph = std::make_shared<Graph>(pass_.inference);
     Recognise(*graph, results, pass_.weights);
     evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_,
-                      options_.memory_limit);
+options_);
   }
   BatchFeeder feeder(pass_.inference, data, leaves_);
   std::vector<int64_t> order(data.size());

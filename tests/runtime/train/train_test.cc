@@ -88,6 +88,7 @@ TEST(Modes, DropoutDrawsAnewForEachIterationOfALoop) {
   EXPECT_EQ(count_of(0.5, 1) + count_of(1, 1), 4000);
   EXPECT_NEAR(count_of(0.25, 2), 250, 60);
   EXPECT_THAT(training.warnings, ::testing::IsEmpty());
+  EXPECT_THAT(training.Try({.max_iterations = 1}).status().ToString(), HasSubstr("iteration"));
 }
 
 TEST(Modes, BatchNormTracksTheMeanAndTheUnbiasedVariance) {
