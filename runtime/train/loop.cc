@@ -8,10 +8,12 @@ namespace flatgrad::runtime {
 Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
            std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
            const TrainOptions& options)
-    : leaves_(leaves), control_{.max_iterations = options.max_iterations}, updates_(std::move(updates)) {
+    : leaves_(leaves),
+      control_{.max_iterations = options.max_iterations},
+      updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
-  session_ =
-      OrRefuse(Session::Create(std::move(graph), std::move(results), variables, options.memory_limit));
+  session_ = OrRefuse(
+      Session::Create(std::move(graph), std::move(results), variables, options.memory_limit));
   inputs_.resize(session_->inputs().size());
 }
 

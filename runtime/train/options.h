@@ -69,7 +69,7 @@ struct TrainOptions {
   int64_t checkpoint_steps = 0;   // and every so many steps
   double checkpoint_seconds = 0;  // or seconds, unless these are 0.
 
-  int64_t memory_limit = 0;  // If not 0, bounds the bytes of all of a step's tensors.
+  int64_t memory_limit = 0;    // If not 0, bounds the bytes of all of a step's tensors.
   int64_t max_iterations = 0;  // If not 0, a step fails when one of the graph's loops takes more.
 
   // The processes that share each batch. All give the same graph, data and options, and get the

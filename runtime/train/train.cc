@@ -43,7 +43,7 @@ void CheckOptions(const TrainOptions& options, bool has_validation) {
            {"checkpoint_steps", options.checkpoint_steps},
            {"checkpoint_seconds", options.checkpoint_seconds},
            {"max_iterations", options.max_iterations},
-{"memory_limit", options.memory_limit}}) {
+           {"memory_limit", options.memory_limit}}) {
     Require(value >= 0 && std::isfinite(value), name, " is ", value,
             ", but must be finite and not negative.");
   }

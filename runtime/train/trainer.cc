@@ -44,8 +44,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
 
   const auto start = [&](std::optional<Loop>& loop, std::vector<ValueId> results,
                          std::vector<Update> updates) {
-    loop.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_,
-options);
+    loop.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_, options);
   };
   const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
   if (!pass_.parts) {
@@ -327,8 +326,7 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
     std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
     const auto graph = std::make_shared<Graph>(pass_.inference);
     Recognise(*graph, results, pass_.weights);
-    evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_,
-options_);
+    evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_, options_);
   }
   BatchFeeder feeder(pass_.inference, data, leaves_);
   std::vector<int64_t> order(data.size());
