@@ -130,8 +130,8 @@ void AddMergeOps(OpRegistry& registry) {
       .bp = MergeMaxBp,
       .samples = {"[5]", "[2,19] [2,19] [2,19]", "[0] [0]",
                   "[2]{1,2} [2]{1,3} kink -> [2]{1,3} <- [2]{1,0} [2]{0,1}",
-                  "[2]{-inf,1} [2]{-inf,nan} [2]{-inf,nan} kink -> [2]{-inf,nan} "
-                  "<- [2]{1,0} [2]{0,1} [2]{0,0}"},
+                  ("[2]{-inf,1} [2]{-inf,nan} [2]{-inf,nan} kink -> [2]{-inf,nan} "
+                   "<- [2]{1,0} [2]{0,1} [2]{0,0}")},
       .rejects = {{"[2,3] [3,2]", "one shape"}},
   });
   registry.Add({

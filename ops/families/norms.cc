@@ -49,7 +49,8 @@ Exprs BatchNorm(const Call& call) {
   const auto updated = [&](Expr running, Expr current) {
     return running * momentum + Reshape(current, running.shape()) * (1 - momentum);
   };
-  const auto count = static_cast<double>(x.size() / std::max<int64_t>(x.dim(axis), 1));
+  const auto count =
+      static_cast<double>(x.size()) / std::max(static_cast<double>(x.dim(axis)), 1.0);
   const double correction = call.Bool("unbiased") && count > 1 ? count / (count - 1) : 1;
   return {ScaleAndShift(x - mean, factor_for(variance), bias), updated(call[3], mean),
           updated(call[4], variance * correction)};

@@ -126,7 +126,7 @@ struct Cursor {
   HWY_INLINE void Store(hn::Vec<D> value, int /*index*/) { hn::StoreU(value, D(), Next()); }
   HWY_INLINE T* Next() {
     T* here = at;
-    if (kAheadBytes > 0) __builtin_prefetch(here + kAheadBytes / sizeof(T));
+    if (kAheadBytes > 0) __builtin_prefetch(reinterpret_cast<const std::byte*>(here) + kAheadBytes);
     at += step;
     asm("" : "+r"(at));  // Or else GCC keeps all 36 addresses, on the stack.
     return here;

@@ -99,7 +99,8 @@ KnownValues FoldConstants(const Program& program, absl::Span<const Id> outputs,
     for (const Id input : line.instruction.inputs) {
       const Id root = program.values[input].root;
       if (!program.values[root].constant || !live.computed[root] || known.contains(root)) continue;
-      if (!(known[root] = cache.Find(keys.Of(root)))) missing.push_back(root);
+      known[root] = cache.Find(keys.Of(root));
+      if (!known[root]) missing.push_back(root);
     }
   }
   if (missing.empty()) return known;

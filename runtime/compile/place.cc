@@ -37,10 +37,12 @@ class Arena {
 
   void Give(int64_t offset, int64_t bytes) {
     if (gaps_.contains(offset + bytes)) bytes += Remove(offset + bytes);
-    auto before = gaps_.lower_bound(offset);
-    if (before != gaps_.begin() && (--before)->first + before->second == offset) {
-      offset = before->first;
-      bytes += Remove(offset);
+    if (const auto after = gaps_.lower_bound(offset); after != gaps_.begin()) {
+      const auto [start, size] = *std::prev(after);
+      if (start + size == offset) {
+        offset = start;
+        bytes += Remove(offset);
+      }
     }
     Insert(offset, bytes);
   }

@@ -102,7 +102,8 @@ std::vector<size_t> BakedReshapes(const Graph& graph, ValueId end, const Dataset
   const Walk walk(graph);
   const std::vector<bool> needed = graph.Ancestors({end});
   std::vector<bool> sampled(graph.value_count());
-  for (const auto& [name, array] : data.first_sample()) sampled[graph.Find(name)] = array.rank() > 0;
+  for (const auto& [name, array] : data.first_sample())
+    sampled[graph.Find(name)] = array.rank() > 0;
   const auto is_sampled = [&](ValueId value) { return value != kNoValue && sampled[value]; };
   std::vector<size_t> reshapes;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {

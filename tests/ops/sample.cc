@@ -53,7 +53,7 @@ std::optional<Tensor> ParseTensor(absl::string_view word, DType dtype, uint64_t 
   absl::string_view rest = word.substr(close + 1);
   if (absl::StartsWith(rest, "{")) {
     const std::vector<double> values = ParseNumbers(Inside(rest));
-    const Tensor tensor = Tensor::FromDoubles(type, values);
+    Tensor tensor = Tensor::FromDoubles(type, values);
     if (open == 0 && !IsFloat(dtype) && tensor.ToDoubles() != values) return std::nullopt;
     return tensor;
   }
