@@ -171,11 +171,15 @@ int64_t BandGroups(const GemmPlan& plan, int threads) {
   if (threads == 1) return 1;
   const int64_t strips = plan.batches.parts * plan.columns.parts;
   const int64_t tall = plan.method == GemmMethod::kPack ? 512 : 64;
+  // With b packed already, rows are also the way to equal shares where columns give none.
+  const bool lopsided =
+      plan.method == GemmMethod::kPrepacked && plan.shape.n % (threads * plan.columns.unit) != 0;
+  const int64_t own_rows = lopsided ? kOwnRows / 3 : kOwnRows;
   int64_t groups = 1;
   for (; groups < plan.rows.parts; groups *= 2) {
     const int64_t tasks = strips * groups;
     const bool even = tasks % threads == 0;
-    if (groups < threads && plan.shape.m / groups >= 2 * kOwnRows) continue;
+    if (groups < threads && plan.shape.m / groups >= 2 * own_rows) continue;
     if (tasks >= 4 * int64_t{threads} || (even && plan.shape.m / groups < 2 * tall)) break;
   }
   return groups;
