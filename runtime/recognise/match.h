@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "flatgrad/ops/expr.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 

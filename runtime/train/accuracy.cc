@@ -1,6 +1,6 @@
 #include "flatgrad/runtime/train/accuracy.h"
 
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

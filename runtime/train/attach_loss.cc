@@ -4,8 +4,8 @@
 
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/walk.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

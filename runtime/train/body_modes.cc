@@ -6,7 +6,7 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/runtime/train/modes.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/execute/session.h"
 #include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -8,9 +8,9 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/walk.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

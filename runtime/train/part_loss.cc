@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

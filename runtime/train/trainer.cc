@@ -8,7 +8,7 @@
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/train/non_finite.h"
-#include "flatgrad/runtime/train/walk.h"
+#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
