@@ -14,6 +14,7 @@ namespace flatgrad::runtime {
 inline constexpr int64_t kMaxTileColumns = 256;
 // A long run of elements is folded into rows of this width.
 inline constexpr int64_t kFoldColumns = 64;
+inline constexpr int64_t kAccumulatorBytes = 8;  // Of a reduction, as kernels/reduce.h says.
 
 // A long burst of prefetches would stall, so those for one port of one tile come in pieces.
 inline constexpr int kPrefetchPieces = 4;

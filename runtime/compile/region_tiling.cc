@@ -15,7 +15,6 @@ constexpr double kPartNs = 3000;  // Well above the 100 ns that it takes to star
 constexpr int64_t kMaxParts = 128;
 constexpr double kCacheBytesPerNs = 30;
 constexpr int64_t kStreamingBytes = 256 << 10;  // From here on, tensors are seldom all in L2.
-constexpr int64_t kAccumulatorBytes = 8;
 
 // Any outer axis can serve as the rows. The best is one along which a port is dense that is not
 // dense along the columns, and otherwise one long enough to fill a tile.

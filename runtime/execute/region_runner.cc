@@ -15,7 +15,6 @@ using kernels::Tile;
 using Op = Region::Op;
 using Port = Region::Port;
 
-constexpr int64_t kAccumulatorBytes = 8;
 constexpr int64_t kAccumulatorGrain = 16384;  // About 10 us of starting or finishing.
 constexpr int64_t kBandRows = 96;             // Of odd width: their ends follow while in cache.
 constexpr int64_t kLeadBytes = 512;           // The least that a prefetch runs ahead.
