@@ -51,7 +51,9 @@ endblock()
 
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(flatgrad_shared PRIVATE
-  LINKER:--version-script=${exports} LINKER:--gc-sections LINKER:--no-undefined)
+  LINKER:--version-script=${exports} LINKER:--gc-sections
+  # The program brings the sanitizers' runtime.
+  $<$<NOT:$<BOOL:${FLATGRAD_SANITIZE}>>:LINKER:--no-undefined>)
 set_target_properties(flatgrad_shared PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports}
   BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN # Where the MPI module lies.

@@ -25,6 +25,9 @@ function(flatgrad_set_flags target level)
     # A contraction that the compiler chooses would make bits depend on inlining.
     -ffp-contract=off -fno-math-errno -fPIC
     $<$<CONFIG:Release>:${level}>)
+  if(FLATGRAD_SANITIZE)
+    flatgrad_sanitize(${target} ${level})
+  endif()
 endfunction()
 
 # Parsing these is two fifths of the time that a file takes, so each level precompiles them once.
@@ -40,7 +43,7 @@ set(FLATGRAD_COMMON_HEADERS
 # build time and size.
 function(flatgrad_configure target level)
   flatgrad_set_flags(${target} ${level})
-  if(level STREQUAL "-O3")
+  if(level STREQUAL "-O3" OR FLATGRAD_SANITIZE)
     return()
   endif()
   set(headers flatgrad_headers${level})
