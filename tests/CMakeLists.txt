@@ -37,6 +37,8 @@ flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_foreign)
 add_dependencies(cli_test flatgrad)
 target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")
 
+add_subdirectory(fuzz)
+
 # The public API, through the shared library as its users see it.
 flatgrad_test(api_test SOURCES api/*.cc bindings/*.cc LINK flatgrad::flatgrad TBB::tbb)
 add_dependencies(api_test swish)

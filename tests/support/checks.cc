@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/execute/session.h"
 #include "flatgrad/runtime/reference.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 
 namespace flatgrad::testing {
 namespace {
@@ -54,6 +56,23 @@ double CentralDifference(const Graph& graph, NamedTensors fed, const std::string
     }
   }
   return slope;
+}
+
+// With its inputs as defaults. Graphs that differ only in dtypes other than float32 are alike.
+void KeepAsSeed(Graph graph, const NamedTensors& fed) {
+  std::string likeness;
+  for (const Node& node : graph.nodes) absl::StrAppend(&likeness, node.op, node.attrs.ToString());
+  for (Leaf& leaf : graph.leaves) {
+    if (const auto found = fed.find(graph.NameOf(leaf.value)); found != fed.end()) {
+      leaf.data = found->second;
+    }
+    absl::StrAppend(&likeness, ToString(leaf.data.shape()), leaf.data.dtype() == kFloat32);
+  }
+  for (const auto& [target, write] : {std::pair("fg", WriteFg), std::pair("json", WriteFgJson)}) {
+    std::string bytes;
+    write(graph, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
+    KeepSeed(target, bytes, likeness);
+  }
 }
 
 }  // namespace
@@ -108,6 +127,7 @@ double ToleranceOf(DType dtype) {
 Graph Built(GraphBuilder builder) { return OrRefuse(std::move(builder).Build()); }
 
 std::vector<Tensor> RunPlan(const Graph& graph, const NamedTensors& fed) {
+  if (SeedFolder() != nullptr) KeepAsSeed(graph, fed);
   const auto session =
       OrRefuse(runtime::Session::Create(std::make_shared<Graph>(graph), graph.outputs));
   std::vector<Tensor> inputs;

@@ -1,0 +1,12 @@
+// .fg files.
+#include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/tests/fuzz/harness.h"
+
+namespace flatgrad::testing {
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  Attempt([&] { Exercise(ReadFg(FileOf(data, size))); });
+  return 0;
+}
+
+}  // namespace flatgrad::testing

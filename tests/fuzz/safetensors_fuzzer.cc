@@ -1,0 +1,13 @@
+// safetensors files.
+#include "flatgrad/graph/formats/arrays/safetensors.h"
+#include "flatgrad/tests/fuzz/harness.h"
+
+namespace flatgrad::testing {
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const auto all = [](absl::string_view) { return true; };
+  Attempt([&] { Exercise(ReadSafetensors(FileOf(data, size), all)); });
+  return 0;
+}
+
+}  // namespace flatgrad::testing
