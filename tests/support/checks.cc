@@ -68,7 +68,7 @@ void KeepAsSeed(Graph graph, const NamedTensors& fed) {
     }
     absl::StrAppend(&likeness, ToString(leaf.data.shape()), leaf.data.dtype() == kFloat32);
   }
-  for (const auto& [target, write] : {std::pair("fg", WriteFg), std::pair("json", WriteFgJson)}) {
+  for (const auto& [target, write] : {std::pair("fg", &WriteFg), {"json", &WriteFgJson}}) {
     std::string bytes;
     write(graph, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
     KeepSeed(target, bytes, likeness);
