@@ -77,13 +77,21 @@ bool LooksLikeZip(absl::string_view bytes) {
 
 ZipReader::ZipReader(absl::string_view bytes)
     : archive_(Open(Owned(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr)),
-                    ZIP_RDONLY)),
-      archive_bytes_(bytes.size()) {
+                    ZIP_RDONLY)) {
+  // Entries that share their packed bytes would unfold a small archive without any bound.
+  size_t unclaimed_bytes = bytes.size();
   const zip_int64_t count = zip_get_num_entries(archive_.get(), 0);
   for (zip_int64_t index = 0; index < count; ++index) {
-    const char* name = zip_get_name(archive_.get(), index, ZIP_FL_ENC_GUESS);
-    if (name == nullptr) RefuseDamaged("the archive is damaged: ", zip_strerror(archive_.get()));
-    names_.emplace_back(name);
+    zip_stat_t facts;
+    if (zip_stat_index(archive_.get(), index, ZIP_FL_ENC_GUESS, &facts) != 0 || !facts.name) {
+      RefuseDamaged("the archive is damaged: ", zip_strerror(archive_.get()));
+    }
+    if (facts.comp_size > unclaimed_bytes) {
+      RefuseDamaged("the archive is damaged: its entries claim more than its ", bytes.size(),
+                    " bytes");
+    }
+    unclaimed_bytes -= facts.comp_size;
+    names_.emplace_back(facts.name);
   }
 }
 
@@ -94,7 +102,7 @@ SharedBytes ZipReader::Read(size_t index) const {
   if (file == nullptr || zip_stat_index(archive_.get(), index, 0, &facts) != 0) {
     Refuse("cannot unpack it: ", zip_strerror(archive_.get()));
   }
-  if (facts.comp_size > archive_bytes_ || facts.size > kMaxDeflateRatio * facts.comp_size) {
+  if (facts.size > kMaxDeflateRatio * facts.comp_size) {
     RefuseDamaged("it is damaged: it claims to hold ", facts.size, " bytes in ", facts.comp_size);
   }
   // Asking for a byte too many reaches the entry's end, where libzip checks the CRC.

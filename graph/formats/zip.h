@@ -24,7 +24,6 @@ class ZipReader {
 
  private:
   std::unique_ptr<zip, void (*)(zip*)> archive_;
-  size_t archive_bytes_;
   std::vector<std::string> names_;
 };
 

@@ -1,8 +1,8 @@
 #include "flatgrad/graph/formats/arrays/safetensors.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "flatgrad/graph/formats/bounded_json.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/memory.h"
 
@@ -66,8 +66,7 @@ NamedTensors ReadSafetensors(const SharedBytes& bytes, NameFilter wanted) {
   Require(LooksLikeSafetensors(bytes.view), "it is not a safetensors file");
   const auto length = ScalarAt<uint64_t>(bytes.view, 0);
   RequireBytes(bytes.view, kLengthBytes, length, "the header");
-  const absl::string_view text = bytes.view.substr(kLengthBytes, length);
-  const Json header = Json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
+  const Json header = ParseBoundedJson(bytes.view.substr(kLengthBytes, length));
   if (!header.is_object()) RefuseDamaged("its safetensors header is damaged: it is not valid JSON");
 
   const SharedBytes data = bytes.Part(kLengthBytes + length);

@@ -42,9 +42,12 @@ fs::path Resolve(const std::string& folder, const std::string& location) {
 }  // namespace
 
 const SharedBytes& ExternalData::File(const std::string& location) {
-  const auto found = files_.find(location);
-  if (found != files_.end()) return found->second;
-  return files_[location] = MapFile(Resolve(folder_, location));
+  const SharedBytes*& known = by_location_[location];
+  if (known != nullptr) return *known;
+  const std::string path = Resolve(folder_, location);
+  if (!files_.contains(path)) mapped_bytes_ += (files_[path] = MapFile(path)).view.size();
+  known = &files_[path];
+  return *known;
 }
 
 }  // namespace flatgrad::onnx_format

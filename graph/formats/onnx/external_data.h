@@ -18,10 +18,13 @@ class ExternalData {
 
   // The whole file, mapped once. Refuses one that is missing or outside the folder.
   const SharedBytes& File(const std::string& location);
+  size_t mapped_bytes() const { return mapped_bytes_; }
 
  private:
   std::string folder_;
-  std::map<std::string, SharedBytes> files_;
+  std::map<std::string, SharedBytes> files_;  // By canonical path.
+  std::map<std::string, const SharedBytes*> by_location_;
+  size_t mapped_bytes_ = 0;
 };
 
 }  // namespace flatgrad::onnx_format

@@ -100,7 +100,8 @@ class Outliner {
  private:
   // Looks through nodes that leave a condition as it is.
   ValueId SourceOf(ValueId value) const {
-    while (producers_[value] >= 0) {
+    constexpr int kMaxHops = 64;  // Or many loops behind one long chain would take quadratic time.
+    for (int hop = 0; hop < kMaxHops && producers_[value] >= 0; ++hop) {
       const Node& node = flat_.nodes[producers_[value]];
       if (node.op != "identity" && node.op != "reshape") break;
       if (node.inputs.empty() || node.inputs[0] == kNoValue) break;

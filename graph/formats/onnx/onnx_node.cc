@@ -35,6 +35,7 @@ std::string GraphDraft::FreshName(absl::string_view wanted) {
   for (size_t suffix = taken_.size(); !taken_.insert(name).second; ++suffix) {
     name = absl::StrCat(wanted, "_", suffix);
   }
+  text_allowance.Spend(name.size());
   if (flow.open_body != 0) flow.body_of[name] = flow.open_body;
   return name;
 }
@@ -96,11 +97,13 @@ std::string OnnxNode::Constant(absl::string_view role, Tensor data) {
 std::string OnnxNode::Helper(absl::string_view helper_op, GraphBuilder::Names helper_inputs,
                              Attrs helper_attrs) {
   std::string output = draft.FreshName(absl::StrCat(outputs[0], ".", helper_op));
+  draft.text_allowance.Spend(name.size());
   draft.builder.AddNode(helper_op, helper_inputs, {output}, std::move(helper_attrs), name);
   return output;
 }
 
 void OnnxNode::AddToGraph() {
+  draft.text_allowance.Spend(name.size());
   using Views = absl::InlinedVector<absl::string_view, 8>;
   draft.builder.AddNode(op, Views(inputs.begin(), inputs.end()),
                         Views(outputs.begin(), outputs.end()), std::move(attrs), name);

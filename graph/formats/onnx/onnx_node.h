@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/formats/onnx/allowance.h"
 #include "flatgrad/graph/formats/onnx/flow_draft.h"
 #include "flatgrad/graph/graph_builder.h"
 
@@ -21,6 +22,8 @@ DType DTypeOf(int64_t onnx_type);
 // The graph being built, which can add values under names that the file does not use.
 class GraphDraft {
  public:
+  explicit GraphDraft(Allowance& for_tensors) : tensor_allowance(for_tensors) {}
+
   void Reserve(absl::string_view name) { taken_.emplace(name); }
   std::string FreshName(absl::string_view wanted);
   // The one key that all random nodes share; see metadata::kRandomKey.
@@ -29,6 +32,9 @@ class GraphDraft {
   GraphBuilder builder;
   FlowDraft flow;
   bool from_pytorch = false;
+  Allowance& tensor_allowance;
+  // For the names and attributes that calls of functions and adapters write out.
+  Allowance text_allowance{"the model's names and attributes", uint64_t{1} << 28};
 
  private:
   absl::flat_hash_set<std::string> taken_;

@@ -15,8 +15,9 @@ using onnx::TensorProto;
 
 // A smaller field is not worth leaving in place: protobuf copies it.
 constexpr size_t kLargeBytes = 4096;
-// A few bytes can declare a sparse tensor of any size, and it is stored dense.
-constexpr int64_t kMaxSparseElements = int64_t{1} << 28;
+// All tensors together may take this much, and so many times the size of the model's files.
+constexpr uint64_t kFreeTensorBytes = uint64_t{1} << 30;
+constexpr uint64_t kTensorBytesPerFileByte = 4;
 
 // Merges the fields into `message`, apart from the large ones for which `take` returns true.
 void MergeExcept(google::protobuf::MessageLite& message, absl::string_view bytes,
@@ -114,6 +115,8 @@ std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, 
 ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
     : bytes_(std::move(bytes)),
       external_(std::move(folder)),
+      tensor_allowance_("the model's tensors",
+                        kFreeTensorBytes + kTensorBytesPerFileByte * bytes_.view.size()),
       proto_(google::protobuf::Arena::Create<onnx::ModelProto>(&arena_)) {
   MergeExcept(*proto_, bytes_.view, [&](const Field& field) {
     if (field.number != onnx::ModelProto::kGraphFieldNumber) return false;
@@ -171,12 +174,15 @@ SharedBytes ParsedModel::ExternalBytes(const TensorProto& tensor) {
     if (entry.key() == "offset") offset = ParseCount(entry);
     if (entry.key() == "length") length = ParseCount(entry);
   }
-  return Locating([&] { return "external data " + Quoted(location); },
-                  [&] {
-                    const SharedBytes& file = external_.File(location);
-                    RequireBytes(file.view, offset, length.value_or(0), "the tensor");
-                    return file.Part(offset, length.value_or(absl::string_view::npos));
-                  });
+  return Locating(
+      [&] { return "external data " + Quoted(location); },
+      [&] {
+        const size_t known = external_.mapped_bytes();
+        const SharedBytes& file = external_.File(location);
+        tensor_allowance_.Grant(kTensorBytesPerFileByte * (external_.mapped_bytes() - known));
+        RequireBytes(file.view, offset, length.value_or(0), "the tensor");
+        return file.Part(offset, length.value_or(absl::string_view::npos));
+      });
 }
 
 std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor) {
@@ -192,6 +198,7 @@ Tensor ParsedModel::Decode(const TensorProto& tensor) {
   CheckShape(type.shape);
   Require(!tensor.has_segment(), "it is stored in segments, which flatgrad does not read");
   if (const std::optional<SharedBytes> bytes = BytesElsewhere(tensor)) {
+    tensor_allowance_.Spend(bytes->view.size());
     Tensor decoded = TensorFromBytes(type, *bytes);
     // Protobuf aligns nothing, so most tensors inside a model are copied.
     if (decoded.data<char>() != bytes->view.data()) ReleasePages(*bytes);
@@ -205,8 +212,7 @@ Tensor ParsedModel::Decode(const onnx::SparseTensorProto& sparse) {
   const Tensor values = Decode(sparse.values());
   const Shape shape(sparse.dims().begin(), sparse.dims().end());
   CheckShape(shape);
-  Require(ElementCount(shape) <= kMaxSparseElements, "a sparse tensor of shape ", ToString(shape),
-          " is over the limit of ", kMaxSparseElements, " elements");
+  tensor_allowance_.Spend(ElementCount(shape) * SizeOf(values.dtype()));
   Tensor dense = Tensor::Zeros({values.dtype(), shape});
   if (values.size() == 0) return dense;
   const Tensor indices = Decode(sparse.indices());

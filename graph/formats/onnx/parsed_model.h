@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "flatgrad/graph/formats/onnx/allowance.h"
 #include "flatgrad/graph/formats/onnx/external_data.h"
 #include "flatgrad/graph/tensor.h"
 
@@ -19,6 +20,9 @@ class ParsedModel {
   ParsedModel(SharedBytes bytes, std::string folder);
 
   onnx::ModelProto& proto() { return *proto_; }
+  // For the tensors that take more room than they do in the files: sparse ones, those that share
+  // their bytes, and tables that are filled from lists.
+  Allowance& tensor_allowance() { return tensor_allowance_; }
 
   // The elements of a tensor of this model, in any encoding.
   Tensor Decode(const onnx::TensorProto& tensor);
@@ -36,6 +40,7 @@ class ParsedModel {
 
   SharedBytes bytes_;
   ExternalData external_;
+  Allowance tensor_allowance_;
   google::protobuf::Arena arena_;
   onnx::ModelProto* proto_;
   absl::flat_hash_map<const onnx::TensorProto*, absl::string_view> left_in_place_;

@@ -91,6 +91,8 @@ void FollowNodeNames(Graph& graph) {
     renamed[value] = absl::StartsWith(graph.NameOf(value), "onnx::");
   }
   for (const Node& node : graph.nodes) {
+    constexpr size_t kMaxPathBytes = 1024;  // Each of the node's operands may get a copy.
+    if (node.name.size() > kMaxPathBytes) continue;
     for (size_t index = 0; index < node.inputs.size(); ++index) {
       if (node.inputs[index] == kNoValue || !renamed[node.inputs[index]]) continue;
       std::vector<absl::string_view> path = ModulePath(node.name);

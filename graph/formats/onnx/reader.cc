@@ -19,8 +19,7 @@ using onnx::AttributeProto;
 using onnx::NodeProto;
 using Opsets = google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>;
 
-// Of the names and attributes that calls of functions write out.
-constexpr size_t kMaxExpandedBytes = size_t{1} << 29;
+constexpr int kMaxAttributes = 256;  // Of one node. ONNX's own ops have at most two dozen.
 
 absl::string_view DomainOf(absl::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
 
@@ -51,6 +50,7 @@ struct Scope {
   // Null for a reference to an attribute that the call leaves out.
   const AttributeProto* Resolve(const AttributeProto& attribute) const {
     if (attribute.ref_attr_name().empty()) return &attribute;
+    if (around != nullptr) return around->Resolve(attribute);
     const auto found = attributes.find(attribute.ref_attr_name());
     if (found == attributes.end()) {
       Refuse("attribute ", Quoted(attribute.name()), " refers to ",
@@ -91,7 +91,10 @@ std::optional<std::string> UnsupportedIn(const Where& where, const Work& work) {
 class Reader {
  public:
   Reader(const SharedBytes& bytes, const std::string& folder)
-      : model_(bytes, folder), functions_(model_.proto()) {}
+      : model_(bytes, folder), functions_(model_.proto()), draft_(model_.tensor_allowance()) {
+    // A subgraph, with any weights in it, counts again at each level of nesting.
+    draft_.text_allowance.Grant(8 * bytes.view.size());
+  }
 
   Graph Read() && {
     const onnx::ModelProto& model = model_.proto();
@@ -171,6 +174,7 @@ class Reader {
     int merged = 0;
     for (const int source : MergedWeights(model)) {
       if (!tensors[source]) break;
+      draft_.tensor_allowance.Spend(tensors[source].bytes());
       draft_.builder.Parameter(graph.node(merged++).output(0), tensors[source]);
     }
     return merged;
@@ -194,11 +198,7 @@ class Reader {
     }
   }
 
-  void Spend(size_t bytes) {
-    expanded_bytes_ += bytes;
-    Require(expanded_bytes_ <= kMaxExpandedBytes, "its functions expand to more than the limit of ",
-            kMaxExpandedBytes, " bytes");
-  }
+  void Spend(size_t bytes) { draft_.text_allowance.Spend(bytes); }
 
   std::string ValueIn(Scope& scope, const std::string& name) {
     if (scope.caller == nullptr || name.empty()) return name;
@@ -206,7 +206,7 @@ class Reader {
       return ValueIn(*scope.around, name);
     const auto [entry, added] = scope.values.try_emplace(name);
     if (added) entry->second = draft_.FreshName(scope.prefix + name);
-    Spend(entry->second.size());
+    if (!added) Spend(entry->second.size());
     return entry->second;
   }
 
@@ -223,7 +223,11 @@ class Reader {
                     ? *std::ranges::find_if_not(node.outputs.begin(), node.outputs.end() - 1,
                                                 &std::string::empty)
                     : scope.prefix + proto.name();
-    if (scope.caller != nullptr) Spend(node.name.size() + proto.ByteSizeLong());
+    if (scope.caller != nullptr) Spend(proto.ByteSizeLong());
+    if (proto.attribute_size() > kMaxAttributes) {
+      Refuse("node ", Quoted(node.name), " has ", proto.attribute_size(),
+             " attributes; the limit is ", kMaxAttributes);
+    }
     if (const LocalFunction* function = functions_.CalledBy(proto)) {
       return AddCall(*function, proto, node, scope);
     }
@@ -270,7 +274,8 @@ class Reader {
     const AttributeProto* value = scope.Resolve(attribute);
     if (value == nullptr) return;
     if (value != &attribute) Spend(value->ByteSizeLong());
-    if (node.attrs.Find(name) != nullptr || node.tensors.contains(name)) {
+    if (node.attrs.Find(name) != nullptr || node.tensors.contains(name) ||
+        node.subgraphs.contains(name)) {
       Refuse("attribute ", Quoted(name), " is given twice");
     }
     switch (value->type()) {
@@ -315,10 +320,8 @@ class Reader {
 
   // Protobuf has bounded the depth of this recursion.
   NameList AddSubgraph(const onnx::GraphProto& graph, Scope& around, const NameList& inputs) {
-    Scope inner = {.caller = &around,
-                   .around = &around,
-                   .prefix = around.prefix,
-                   .attributes = around.attributes};
+    Scope inner = {.caller = &around, .around = &around, .prefix = around.prefix};
+    Spend(inner.prefix.size());
     for (int index = 0; index < graph.input_size(); ++index) {
       inner.values[graph.input(index).name()] = inputs[index];
     }
@@ -368,6 +371,7 @@ class Reader {
              call.outputs.size(), " outputs, but function ", Quoted(body.name()), " has ",
              body.input_size(), " and ", body.output_size());
     }
+    Spend(call.name.size() * (1 + call.outputs.size()));
     Spend(sizeof(std::string) * (body.input_size() + body.attribute_size() +
                                  body.opset_import_size() + function.defaults.size()));
     Scope inner = {.caller = &caller, .prefix = call.name + "/"};
@@ -391,7 +395,6 @@ class Reader {
   GraphDraft draft_;
   absl::flat_hash_set<absl::string_view> stored_;               // The names of the initialisers.
   absl::flat_hash_map<const AttributeProto*, Tensor> decoded_;  // Calls share their constants.
-  size_t expanded_bytes_ = 0;
 };
 
 }  // namespace

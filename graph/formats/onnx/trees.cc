@@ -16,13 +16,14 @@ constexpr absl::string_view kTests[] = {"BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE",
 constexpr int64_t kEqual = 4;
 constexpr int64_t kMember = 6;
 constexpr int64_t kBranchColumns = 5;
-// The leaves' table is dense, and a few bytes can declare any number of targets.
-constexpr int64_t kMaxLeafValues = int64_t{1} << 28;
 
 // A list of numbers, under any of the forms that the three ops give one.
 Tensor TakeNumbers(OnnxNode& node, const std::string& name) {
   for (const std::string& attr : {name, name + "_as_tensor"}) {
-    if (Tensor tensor = node.TakeTensor(attr)) return tensor;
+    Tensor tensor = node.TakeTensor(attr);
+    if (!tensor) continue;
+    node.draft.tensor_allowance.Spend(tensor.size() * sizeof(double));  // Its place in a Forest.
+    return tensor;
   }
   const Attr list = node.Take(name, Ints{});
   return list.type() == AttrType::kInts ? IntsTensor(list) : FloatsTensor(list);
@@ -48,10 +49,12 @@ struct Forest {
     splits.push_back(split);
   }
 
-  void StartLeaves(DType dtype, int64_t count, int64_t targets) {
-    Require(targets > 0 && count <= kMaxLeafValues / targets, "it has ", count, " leaves for ",
-            targets, " targets, but the limit is ", kMaxLeafValues, " values");
-    leaves = Tensor::Zeros({dtype, {count, targets}});
+  // The table is dense, and a few bytes can declare any number of targets.
+  void StartLeaves(OnnxNode& node, const TensorType& type) {
+    Require(type.shape[1] > 0, "it has ", type.shape[1], " targets");
+    CheckShape(type.shape);
+    node.draft.tensor_allowance.Spend(type.bytes());
+    leaves = Tensor::Zeros(type);
   }
 
   void AddWeight(int64_t leaf, int64_t target, double weight) {
@@ -137,7 +140,7 @@ Forest TakeListedForest(OnnxNode& node, const std::string& kind, int64_t targets
   const Tensor leaf_trees = TakeColumn(node, kind + "_treeids", weights.size());
   const Tensor leaf_numbers = TakeColumn(node, kind + "_nodeids", weights.size());
   const Tensor leaf_targets = TakeColumn(node, kind + "_ids", weights.size());
-  forest.StartLeaves(kFloat32, leaf_count, targets);
+  forest.StartLeaves(node, {kFloat32, {leaf_count, targets}});
   for (int64_t i = 0; i < weights.size(); ++i) {
     const int64_t link = link_to(leaf_trees, leaf_numbers, i);
     if (link < 0) forest.AddWeight(~link, leaf_targets.IntAt(i), weights.DoubleAt(i));
@@ -207,7 +210,8 @@ void TreeEnsemble(OnnxNode& node) {
 
   const Tensor weights = TakeNumbers(node, "leaf_weights");
   const Tensor targets = TakeColumn(node, "leaf_targetids", weights.size());
-  forest.StartLeaves(weights.dtype(), weights.size(), node.TakeRequired("n_targets").AsInt());
+  forest.StartLeaves(node,
+                     {weights.dtype(), {weights.size(), node.TakeRequired("n_targets").AsInt()}});
   for (int64_t i = 0; i < weights.size(); ++i) {
     forest.AddWeight(i, targets.IntAt(i), weights.DoubleAt(i));
   }

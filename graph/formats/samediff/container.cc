@@ -14,17 +14,52 @@ constexpr absl::string_view kShardMagic = "SDNB";
 constexpr size_t kMaxCopiedPerByte = 64;  // A long name is stored once and read many times.
 
 // FlatBuffers cannot address more than 2 GiB. In a shard, the rest is arrays.
+flatbuffers::Verifier VerifierOf(absl::string_view bytes) {
+  const size_t size = std::min<size_t>(bytes.size(), FLATBUFFERS_MAX_BUFFER_SIZE - 1);
+  return {reinterpret_cast<const uint8_t*>(bytes.data()), size, /*max_depth=*/16,
+          /*max_tables=*/static_cast<flatbuffers::uoffset_t>(size / 4)};
+}
+
 template <typename Root>
 const Root* Verified(absl::string_view bytes) {
-  const size_t size = std::min<size_t>(bytes.size(), FLATBUFFERS_MAX_BUFFER_SIZE - 1);
-  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data()), size,
-                                 /*max_depth=*/16, /*max_tables=*/size / 4);
-  const bool sound = size >= 8 && verifier.VerifyBuffer<Root>(nullptr);
+  const bool sound = bytes.size() >= 8 && VerifierOf(bytes).VerifyBuffer<Root>(nullptr);
   return sound ? flatbuffers::GetRoot<Root>(bytes.data()) : nullptr;
 }
 
+size_t ListedStrings(const schema::FlatVariable& variable) {
+  return flatbuffers::VectorLength(variable.control_inputs());
+}
+size_t ListedStrings(const schema::FlatNode& node) {
+  return flatbuffers::VectorLength(node.control_inputs()) +
+         flatbuffers::VectorLength(node.variable_control_inputs());
+}
+size_t ListedStrings(const schema::UpdaterState& state) {
+  return flatbuffers::VectorLength(state.keys());
+}
+
+// The verifier counts the tables that it visits, but not the strings. Tables that share one long
+// list of those would cost it quadratic time, so this goes through a list of the root's first.
+template <typename Item>
+bool ListsFewStrings(absl::string_view bytes, flatbuffers::voffset_t field) {
+  flatbuffers::Verifier verifier = VerifierOf(bytes);
+  if (verifier.VerifyOffset(0) == 0) return false;
+  const auto* root = flatbuffers::GetRoot<flatbuffers::Table>(bytes.data());
+  if (!root->VerifyTableStart(verifier) || !root->VerifyOffset(verifier, field)) return false;
+  const auto* items =
+      root->GetPointer<const flatbuffers::Vector<flatbuffers::Offset<Item>>*>(field);
+  size_t strings = 0;
+  return verifier.VerifyVector(items) && std::ranges::all_of(ListOf(items), [&](const Item* item) {
+           return item->Verify(verifier) && (strings += ListedStrings(*item)) <= bytes.size();
+         });
+}
+
 const schema::FlatGraph* VerifiedGraph(absl::string_view bytes) {
-  if (const auto* graph = Verified<schema::FlatGraph>(bytes)) return graph;
+  using schema::FlatGraph;
+  if (ListsFewStrings<schema::FlatVariable>(bytes, FlatGraph::VT_VARIABLES) &&
+      ListsFewStrings<schema::FlatNode>(bytes, FlatGraph::VT_NODES) &&
+      ListsFewStrings<schema::UpdaterState>(bytes, FlatGraph::VT_UPDATER_STATES)) {
+    if (const auto* graph = Verified<FlatGraph>(bytes)) return graph;
+  }
   const auto* old = Verified<schema::OldGraph>(bytes);
   const auto variables = ListOf(old != nullptr ? old->variables() : nullptr);
   if (!variables.empty() &&

@@ -204,7 +204,7 @@ class Structurer {
   }
 
   void PlaceUnsupported(const Node& node, absl::string_view op, absl::string_view detail) {
-    Place({node.name, absl::StrCat(op, " ", detail), {}, node.outputs}, {});
+    Place({node.name, absl::StrCat(kUnsupportedPrefix, op, " ", detail), {}, node.outputs}, {});
   }
 
   void VisitMerge(const Node& node, const Guard& both) {

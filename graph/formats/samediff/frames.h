@@ -7,12 +7,13 @@ namespace flatgrad::samediff {
 
 inline constexpr char kUnsupportedPrefix[] = "samediff::";
 
-// The ops that only a draft has. Each has one input and one output, unless it says otherwise.
-inline constexpr char kSwitchOp[] = "samediff::switch";  // (x, predicate) -> (if false, if true).
-inline constexpr char kMergeOp[] = "samediff::merge";    // Two inputs.
-inline constexpr char kEnterOp[] = "samediff::enter";    // The attribute "frame" numbers its loop.
-inline constexpr char kExitOp[] = "samediff::exit";
-inline constexpr char kNextOp[] = "samediff::next_iteration";
+// The ops that only a draft has. Each has one input and one output, unless it says otherwise. A
+// file cannot name one, since an op that no rule knows gets the prefix above.
+inline constexpr char kSwitchOp[] = "switch";  // (x, predicate) -> (if false, if true).
+inline constexpr char kMergeOp[] = "merge";    // Two inputs.
+inline constexpr char kEnterOp[] = "enter";    // The attribute "frame" numbers its loop.
+inline constexpr char kExitOp[] = "exit";
+inline constexpr char kNextOp[] = "next_iteration";
 // (x, control inputs...). It stays, as a real op, where it waits for an assertion.
 inline constexpr char kAfterOp[] = "after";
 

@@ -8,9 +8,8 @@
 namespace flatgrad::samediff {
 
 // The ops that stand for a loop once it is found.
-inline constexpr char kCarriedOp[] =
-    "samediff::carried";                             // (first value) -> value in an iteration.
-inline constexpr char kLoopOp[] = "samediff::loop";  // (predicate, carried..., next...) -> last....
+inline constexpr char kCarriedOp[] = "carried";  // (first value) -> value in an iteration.
+inline constexpr char kLoopOp[] = "loop";        // (predicate, carried..., next...) -> last....
 
 // For each value, the one that it is a mere copy of, or else itself.
 std::vector<ValueId> Originals(const Graph& draft);

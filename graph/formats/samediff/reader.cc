@@ -104,6 +104,7 @@ class Reader {
   // Every node of a translation carries the source node's name.
   void Emit(const SourceNode& node, absl::string_view op, ValueIds inputs, ValueIds outputs,
             Attrs attrs = {}) {
+    file_.CountCopy(node.name.size() / 4);
     draft_.nodes.push_back({std::string(node.name), std::string(op), std::move(inputs),
                             std::move(outputs), std::move(attrs)});
   }

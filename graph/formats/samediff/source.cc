@@ -171,7 +171,8 @@ void Source::MarkLists() {
   std::vector<const Variable*> fresh;
   const auto mark_outputs = [&](const SourceNode& node) {
     for (Variable* output : node.outputs) {
-      if (!std::exchange(output->is_list, true)) fresh.push_back(output);
+      if (std::exchange(output->is_list, true)) return;  // The node was reached before.
+      fresh.push_back(output);
     }
   };
   for (const SourceNode& node : nodes_) {

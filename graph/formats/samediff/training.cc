@@ -1,9 +1,9 @@
 #include "flatgrad/graph/formats/samediff/training.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/numbers.h"
+#include "flatgrad/graph/formats/bounded_json.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/samediff/translation.h"
 #include "flatgrad/graph/stored_training.h"
@@ -223,7 +223,7 @@ void ReadTraining(Container& file, Graph& graph) {
   if (text.empty()) return;
   StoredTraining training;
   const absl::Status status = GuardedStatus([&] {
-    const Json config = Json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
+    const Json config = ParseBoundedJson(text);
     if (!config.is_object()) Unsupported("a configuration that is not valid JSON");
     ReadLosses(Field(config, "lossVariables"), graph);
     training.maximize = !Flag(config, "minimize", true);

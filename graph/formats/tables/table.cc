@@ -1,5 +1,7 @@
 #include "flatgrad/graph/formats/tables/table.h"
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
@@ -77,7 +79,7 @@ void Table::Survey() {
   std::vector<ColumnSurvey> surveys(columns_.size());
   int64_t last_row = 0;
   int64_t first_totals = 0;  // If the word also comes earlier, it is a value like any other.
-  ForEachRow([&](int64_t row, Cells cells) {
+  ForEachWrittenRow([&](int64_t row, Cells cells) {
     ++rows_;
     last_row = row;
     if (first_totals == 0 && StartsTotals(cells)) first_totals = row;
@@ -112,8 +114,7 @@ void Table::Survey() {
   }
 }
 
-void Table::ForEachRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
-  std::vector<absl::string_view> padded;
+void Table::ForEachWrittenRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
   ForEachCsvRow(text_, [&](int64_t row, Cells cells) {
     if (row < first_row_) return true;
     if (cells.size() > columns_.size()) {
@@ -121,13 +122,19 @@ void Table::ForEachRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
              " columns. A cell that holds the separator, ", Quoted({&text_.separator, 1}),
              ", needs quotes. --separator names another, and --header-row the header.");
     }
-    if (cells.size() < columns_.size()) {
-      padded.assign(cells.begin(), cells.end());
-      padded.resize(columns_.size());
-      cells = padded;
-    }
     take(row, cells);
     return true;
+  });
+}
+
+// A short row costs its own length, however wide the table is.
+void Table::ForEachRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
+  std::vector<absl::string_view> padded(columns_.size());
+  ForEachWrittenRow([&](int64_t row, Cells cells) {
+    if (cells.size() == padded.size()) return take(row, cells);
+    std::ranges::copy(cells, padded.begin());
+    take(row, padded);
+    std::fill_n(padded.begin(), cells.size(), absl::string_view());
   });
 }
 

@@ -56,6 +56,8 @@ class Table {
 
  private:
   void Survey();
+  // Each row of data, up to its last cell that is not empty.
+  void ForEachWrittenRow(absl::FunctionRef<void(int64_t row, Cells)> take) const;
 
   CsvText text_;
   char decimal_;  // As the user gave it.

@@ -1,6 +1,7 @@
 #include "flatgrad/graph/formats/array_file.h"
 
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad {
@@ -14,7 +15,9 @@ std::string Fixture(const std::string& name) { return "tests/graph/formats/data/
 Tensor Counting(DType dtype) { return Tensor::FromInts({dtype, {2, 3, 4}}, Iota(24)); }
 
 absl::StatusOr<NamedTensors> ReadAll(const std::string& bytes) {
-  return ReadArrays(SharedBytes::Own(bytes), [](absl::string_view) { return true; });
+  auto arrays = ReadArrays(SharedBytes::Own(bytes), [](absl::string_view) { return true; });
+  if (arrays.ok()) testing::KeepSeed("numpy", bytes, absl::StrCat(bytes.size()));
+  return arrays;
 }
 
 absl::StatusOr<NamedTensors> LoadOddity(absl::string_view wanted) {
@@ -114,6 +117,23 @@ TEST(ReadArrays, NamesTheFaultInASafetensorsEntry) {
   ExpectRefusal(read(R"({"dtype":"U8","shape":[4],"data_offsets":[4,0]})"), {"data_offsets"});
   ExpectRefusal(read("7"), {"no \"dtype\""});
   ExpectRefusal(read("{"), {"not valid JSON"});
+}
+
+TEST(ReadArrays, RefusesAHeaderOfTooManyValuesBeforeItParsesThem) {
+  ExpectRefusal(ReadAll(Safetensors("{\"w\":" + std::string(4'000'000, '['), "")).status(),
+                {"limit of 4000000"});
+}
+
+TEST(ReadArrays, RefusesAnArchiveWhoseEntriesShareTheirBytes) {
+  const ScratchFolder folder;
+  const Tensor large = Tensor::Zeros({kUInt8, {5000}});
+  ASSERT_TRUE(SaveArrays({{"a", large}, {"b", Counting(kInt8)}}, folder.Path("a.npz")).ok());
+  std::string bytes = ContentsOf(folder.Path("a.npz"));
+  // The directory's second record becomes its first, but for the name that follows it.
+  constexpr size_t kRecordBytes = 46;
+  const std::string first = bytes.substr(bytes.find("PK\1\2"), kRecordBytes);
+  bytes.replace(bytes.rfind("PK\1\2"), kRecordBytes, first);
+  ExpectRefusal(ReadAll(bytes).status(), {"entries claim more than"});
 }
 
 TEST(SaveArrays, WritesTheBytesThatNumPyWrites) {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad {
@@ -12,6 +13,7 @@ namespace {
 // The table in one spelling: its names, and then its rows.
 std::string Cleaned(const std::string& text, const CsvOptions& options = {}) {
   const Table table({text}, options);
+  testing::KeepSeed("csv", text);
   std::vector<std::string> cells;
   for (const Table::Column& column : table.columns()) cells.push_back(column.name);
   std::string clean = absl::StrJoin(cells, "|");
@@ -104,6 +106,14 @@ TEST(Table, SurveysAColumnWithALargeOffset) {
   const Table::Column column = Table({text}, {}).columns()[0];
   EXPECT_EQ(column.mean, 1700000000003);
   EXPECT_DOUBLE_EQ(column.deviation, std::sqrt(14.0 / 3));
+}
+
+TEST(Table, PadsAShortRowWithEmptyCellsAndNoEarlierOnes) {
+  std::vector<std::string> rows;
+  Table({"a,b,c\n1,2\n3\n4,5,6\n7\n"}, {.header_row = 1}).ForEachRow([&](int64_t, Cells cells) {
+    rows.push_back(absl::StrJoin(cells, "|"));
+  });
+  EXPECT_THAT(rows, ElementsAre("1|2|", "3||", "4|5|6", "7||"));
 }
 
 TEST(ParseNumber, TakesNoDateWordOrBrokenGroupForANumber) {

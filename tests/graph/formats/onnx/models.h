@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad {
@@ -100,7 +101,10 @@ inline void SetInt(onnx::NodeProto& node, const std::string& name, int64_t value
 }
 
 inline absl::StatusOr<Graph> Read(const onnx::ModelProto& model) {
-  return ReadGraph(SharedBytes::Own(model.SerializeAsString()));
+  const SharedBytes file = SharedBytes::Own(model.SerializeAsString());
+  absl::StatusOr<Graph> graph = ReadGraph(file);
+  if (graph.ok()) testing::KeepSeed("onnx", file.view);
+  return graph;
 }
 
 inline const Leaf& LeafNamed(const Graph& graph, const std::string& name) {

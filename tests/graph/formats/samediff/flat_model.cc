@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/model_file.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 #include "flatgrad/tests/ops/sample.h"
 #include "flatgrad/tests/support/checks.h"
 
@@ -170,7 +171,10 @@ std::string FlatModel::Bytes(Layout layout, std::string* appended) const {
 Graph FlatModel::Read() const { return ReadBytes(Bytes()); }
 
 Graph ReadBytes(std::string bytes) {
-  return OrRefuse(ReadGraph(SharedBytes::Own(std::move(bytes)), "."));
+  const SharedBytes file = SharedBytes::Own(std::move(bytes));
+  Graph graph = OrRefuse(ReadGraph(file, "."));
+  testing::KeepSeed("samediff", file.view);
+  return graph;
 }
 
 std::vector<Tensor> RunOutputs(Graph graph, const std::vector<std::string>& names,

@@ -154,6 +154,25 @@ TEST(SameDiffReader, RefusesEveryCutAndSurvivesChangedBytes) {
   }
 }
 
+TEST(SameDiffReader, TakesNoCustomOpForAPieceOfControlFlow) {
+  for (const std::string op : {"switch", "merge", "enter", "exit", "carried", "loop"}) {
+    FlatModel model = Layer();
+    model.AddNodes("p:bool = less y y\n f t = switch y p\n z = " + op);
+    model.nodes.back().type = OpType::Custom;
+    EXPECT_EQ(std::ranges::count(model.Read().nodes, "samediff::" + op, &Node::op), 1) << op;
+  }
+}
+
+TEST(SameDiffReader, RefusesTablesThatShareALongListBeforeItVerifiesThemAll) {
+  flatbuffers::FlatBufferBuilder out;
+  const std::vector names(1000, out.CreateString("x"));
+  const std::vector variables(
+      1000, schema::CreateFlatVariableDirect(out, 0, "x", 0, nullptr, 0, VarType::Array, &names));
+  out.Finish(schema::CreateFlatGraphDirect(out, &variables));
+  ExpectRefusal(StatusOf({reinterpret_cast<const char*>(out.GetBufferPointer()), out.GetSize()}),
+                {"fails verification"});
+}
+
 TEST(SameDiffArchive, ReadsShardsWithTheirArraysInsideOrAppended) {
   std::string arrays;
   const std::string graph = Layer().Bytes(Layout::kAppended, &arrays);

@@ -4,6 +4,7 @@
 
 #include "flatgrad/graph/formats/model_file.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 #include "flatgrad/tests/support/checks.h"
 
 namespace flatgrad::testing {
@@ -19,6 +20,7 @@ Graph Read(absl::string_view graph, int opset = 17) {
       absl::StrCat("<ir_version: 8, opset_import: [\"\" : ", opset, "]>", graph);
   const auto parsed = onnx::OnnxParser::Parse(model, text.c_str());
   Require(parsed.IsOK(), parsed.ErrorMessage());
+  testing::KeepSeed("onnx", model.SerializeAsString());
   return OrRefuse(ReadGraph(SharedBytes::Own(model.SerializeAsString())));
 }
 
