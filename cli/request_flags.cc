@@ -47,12 +47,18 @@ NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const
   return loaded.arrays;
 }
 
+// One damaged bit can make a loop endless. A small body takes this many iterations in seconds.
+void DeclareLoopLimit(Flags& flags, int64_t& limit) {
+  limit = 2'000'000;
+  flags.Integer("--max-iterations", 0, std::numeric_limits<int64_t>::max(), limit,
+                "Fail if any one loop takes more iterations (default: 2000000; 0 is no limit)");
+}
+
 void RequestFlags::Declare(Flags& flags) {
   flags.List("-i,--input", "[NAME=]FILE", inputs,
              "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them");
   flags.List("--output", "NAME", outputs, "Any value's name, or a glob (default: the outputs)");
-  flags.Integer("--max-iterations", 1, std::numeric_limits<int64_t>::max(), max_iterations,
-                "Fail if any loop takes more iterations than this (default: no limit)");
+  DeclareLoopLimit(flags, max_iterations);
   model.Declare(flags);
   data.Declare(flags);
 }

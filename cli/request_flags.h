@@ -19,6 +19,9 @@ struct FedRequest {
 NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
                      absl::Span<const std::string> sources);
 
+// Declares --max-iterations, and gives `limit` its default.
+void DeclareLoopLimit(Flags& flags, int64_t& limit);
+
 struct RequestFlags {
   ModelFlags model;
   TuningFlags tuning;

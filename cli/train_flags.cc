@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "flatgrad/cli/request_flags.h"
 #include "flatgrad/runtime/train/optimizer.h"
 
 namespace flatgrad::cli {
@@ -23,8 +24,7 @@ void TrainFlags::Declare(Flags& flags) {
                "Dropout and batch norm train (default unless the model is imported)");
   flags.Switch("--no-training-mode", inference_mode_, "They act as in inference");
   flags.Excludes("--training-mode", "--no-training-mode");
-  flags.Integer("--max-iterations", 1, std::numeric_limits<int64_t>::max(), options_.max_iterations,
-                "Fail if any one loop of the graph takes more iterations");
+  DeclareLoopLimit(flags, options_.max_iterations);
   flags.Size("--memory-limit", options_.memory_limit,
              "Bound a step's tensors, as 512M or 2G, by recomputing what does not fit");
   DeclareOptimizer(flags);

@@ -36,7 +36,8 @@ void CheckIteration(const ops::RunControl& control, int64_t index) {
   if (control.cancelled != nullptr) control.RefuseIfCancelled();
   if (control.max_iterations == 0 || index < control.max_iterations) return;
   RefuseWith(absl::StatusCode::kResourceExhausted,
-             absl::StrCat("the loop has not ended within the limit of ", index, " iterations"));
+             absl::StrCat("the loop does not end within the limit of ", control.max_iterations,
+                          " iterations. If it should take more, raise --max-iterations."));
 }
 
 void RefuseInIteration(int64_t index, const Refusal& refusal) {
@@ -66,6 +67,8 @@ Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) cons
   for (size_t i = 0; i < counts_.scanned; ++i) scanned.push_back(machine.Unstack(rows[i]));
   std::vector<std::vector<Var>> collected(counts_.collected);
 
+  // A counted loop that is too long need not start.
+  if (!counts_.cond && limit > 0) CheckIteration(machine.control(), limit - 1);
   Vars results;
   bool goes_on = limit > 0 && (!counts_.cond || Starts(machine, arguments));
   for (int64_t index = 0; goes_on; ++index) {

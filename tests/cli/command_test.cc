@@ -360,6 +360,14 @@ TEST_F(Command, BoundsALoopThatNeverEnds) {
   }
 }
 
+TEST_F(Command, RefusesAHugeLoopCountByDefault) {
+  folder_.Write("long.json", R"({"inputs": [{"name": "x"}], "outputs": ["y"],
+    "constants": [{"name": "n", "dtype": "int64", "shape": [], "values": [2000001]}],
+    "nodes": [{"op": "while", "inputs": ["n", "x"], "outputs": ["y"], "attrs": {"body": "same"}}],
+    "functions": [{"name": "same", "inputs": [{"name": "x"}], "outputs": ["x"]}]})");
+  ExpectBadInput("run -i x.npy long.json", {"\"y\"", "2000000 iterations", "--max-iterations"});
+}
+
 TEST_F(Command, TrainsThePhysicsInformedSampleToItsKnownSolution) {
   std::vector<double> times(64);
   for (size_t index = 0; index < times.size(); ++index)
