@@ -203,15 +203,11 @@ class Layer {
     Exprs extra = ByDirection(kPeepholes);
     std::vector<Exprs> results;
     for (int d = 0; d < directions_; ++d) {
-      Expr fed = MatMul(x, SwapAxes(w[d], 0, 1));
-      if (bias[d]) {
-        const auto [outer, inner] = Biases(bias[d]);
-        fed = fed + outer;
-        if (inner) extra[d] = inner;
-      }
-      Exprs result =
-          ApplyAll("recurrence", {fed, r[d], initial_h[d], initial_c[d], extra[d], active},
-                   RecurrenceAttrs(d), is_lstm() ? 3 : 2);
+      const auto [outer, inner] = bias[d] ? Biases(bias[d]) : std::pair<Expr, Expr>();
+      if (inner) extra[d] = inner;
+      Exprs result = ApplyAll("recurrence",
+                              {x, w[d], r[d], outer, initial_h[d], initial_c[d], extra[d], active},
+                              RecurrenceAttrs(d), is_lstm() ? 3 : 2);
       for (size_t index = 0; active && index < result.size(); ++index) {
         result[index] =
             Where(index == 0 ? active : Squeeze(Slice(active, 0, 0, 1), 0), result[index], 0);
@@ -327,8 +323,8 @@ void AddRecurrentOps(OpRegistry& registry) {
   registry.Add({
       .name = "recurrence",
       .doc = "Steps through one direction of a recurrent layer; see support/recurrence.h.",
-      .inputs = {"fed", "r", Optional("initial_h"), Optional("initial_c"), Optional("extra"),
-                 Optional(Condition("active"))},
+      .inputs = {"x", "w", "r", Optional("bias"), Optional("initial_h"), Optional("initial_c"),
+                 Optional("extra"), Optional(Condition("active"))},
       .outputs = {"states", "last_h", "last_c"},
       .attrs = {RequiredAttr("cell", AttrType::kString),
                 RequiredAttr("activations", AttrType::kStrings),
@@ -341,8 +337,9 @@ void AddRecurrentOps(OpRegistry& registry) {
       .expand = recurrence::Unrolled,
       .fast = recurrence::Fused,
       .fast_bp = recurrence::FusedBp,
-      .samples = {R"([2,1,1]{1,2} [1,1]{3} cell="rnn" activations=["relu"] alphas=[0] betas=[0] )"
-                  "outputs:2 -> [2,1,1]{1,5} [1,1]{5}"},
+      .samples =
+          {R"([2,1,1]{1,2} [1,1]{1} [1,1]{3} cell="rnn" activations=["relu"] alphas=[0] betas=[0] )"
+           "outputs:2 -> [2,1,1]{1,5} [1,1]{5}"},
   });
 }
 

@@ -88,6 +88,7 @@ struct Task {
     const Matrix<T> left = Matrix<T>{a, shape.a}.From(0, depth.begin);
     Panels<T> right = PrepareRight(b, width, depth);
     const int64_t first_row = batch * shape.m;
+    const int64_t end_row = plan.rows.Begin(bands.end);
     for (int64_t band = bands.begin; band < bands.end; ++band) {
       const Range rows = PartOf(plan.rows, band);
       for (int64_t row = rows.begin; row < rows.end;) {
@@ -96,7 +97,12 @@ struct Task {
         const Block block = {first_row + row, count, width.begin, width.size()};
         T* corner = c + block.row * shape.n + width.begin;
         Errands errands;
-        right.errands = finishes && !plan.swapped ? ListErrands(block, corner, errands) : nullptr;
+        right.errands = &errands;
+        if (const int64_t rest = end_row - row - count; rest > 0) {
+          AddLeftErrand(left.From(row + count, 0), std::min(plan.block_rows, rest), depth.size(),
+                        errands);
+        }
+        if (finishes && !plan.swapped) AddEpilogueErrands(block, corner, errands);
         MultiplyRows(left.From(row, 0), right, corner, count, width.size(), depth.size(),
                      depth.begin > depths.begin);
         if (finishes) Finish(plan, *epilogue, first_part + band, block, scratch);
@@ -105,16 +111,23 @@ struct Task {
     }
   }
 
-  // All that the epilogue will want but the product's own result; null if that is nothing.
-  Errands* ListErrands(const Block& block, const T* corner, Errands& errands) const {
-    Footprint* first = errands.footprints;
-    const Footprint* end = std::remove_if(
-        first, first + epilogue->Footprints(block, first), [&](const Footprint& each) {
-          return each.data == reinterpret_cast<const std::byte*>(corner);
-        });
-    errands.count = static_cast<int>(end - first);
-    errands.rows = block.rows;
-    return errands.count > 0 ? &errands : nullptr;
+  // The next rows of a, whose pieces are too short for the hardware to see them coming.
+  void AddLeftErrand(const Matrix<T>& a, int64_t rows, int64_t depth, Errands& errands) const {
+    if (a.steps.column == 1) {
+      errands.Add(FootprintOf(a.data, depth, a.steps.row), rows);
+    } else if (plan.packs_left) {
+      errands.Add(FootprintOf(a.data, rows, a.steps.column), depth);
+    }
+  }
+
+  // All that the epilogue will want but the product's own result.
+  void AddEpilogueErrands(const Block& block, const T* corner, Errands& errands) const {
+    Footprint footprints[Epilogue::kMaxFootprints];
+    const int count = epilogue->Footprints(block, footprints);
+    for (int i = 0; i < count; ++i) {
+      if (footprints[i].data == reinterpret_cast<const std::byte*>(corner)) continue;
+      errands.Add(footprints[i], block.rows);
+    }
   }
 
   T* room() const { return reinterpret_cast<T*>(scratch); }

@@ -56,12 +56,12 @@ HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
     tile.Clear();
     const auto [a_row_step, a_depth_step] = sweep.a.steps;
     int64_t k = 0;
-    while (kErrands && k < sweep.depth && sweep.errands->count > 0) {
-      const std::byte* ahead = sweep.errands->next();
-      const int64_t steps = sweep.errands->Take(sweep.depth - k);
+    while (kErrands && k < sweep.depth && !sweep.errands->empty()) {
+      const Errands::Lines lines = sweep.errands->Take(sweep.depth - k);
       tile.template Accumulate<true>(sweep.a.data + k * a_depth_step, a_row_step, a_depth_step,
-                                     b + k * sweep.b_row_step, sweep.b_row_step, steps, 0, ahead);
-      k += steps;
+                                     b + k * sweep.b_row_step, sweep.b_row_step, lines.count, 0,
+                                     lines.first, lines.step_bytes);
+      k += lines.count;
     }
     tile.Accumulate(sweep.a.data + k * a_depth_step, a_row_step, a_depth_step,
                     b + k * sweep.b_row_step, sweep.b_row_step, sweep.depth - k,
@@ -118,7 +118,7 @@ HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, i
     sweep.c += 2 * sweep.tiles * kColumns;
     sweep.tiles = panels % 2;
   }
-  if (b.errands != nullptr && b.errands->count > 0 && rows == kTileRows) {
+  if (b.errands != nullptr && !b.errands->empty() && rows == kTileRows) {
     RunSweep<T, kTileRows, kTileVectors, /*kErrands=*/true>(sweep);
   } else if (sweep.tiles > 0) {
     RunSweep(rows, kTileVectors, sweep);

@@ -26,29 +26,58 @@ struct Matrix {
 
 // Memory to prefetch during a product, one cache line for each step of depth, where the waiting
 // costs nothing.
-struct Errands {
-  Footprint footprints[Epilogue::kMaxFootprints];
-  int count;  // The last is done first.
-  int64_t rows;
-  int64_t row = 0;
-  int64_t done_bytes = 0;  // Of that row.
+class Errands {
+ public:
+  struct Lines {
+    const std::byte* first;
+    int64_t step_bytes;
+    int64_t count;
+  };
 
-  const std::byte* next() const {
-    return footprints[count - 1].data + row * footprints[count - 1].row_bytes + done_bytes;
+  // The last to be added is done first. Those that find no room are dropped.
+  void Add(const Footprint& footprint, int64_t rows) {
+    const int64_t lines = DivideRoundingUp(footprint.bytes, kAlignmentBytes);
+    if (count_ == kMaxErrands || rows <= 0 || lines <= 0) return;
+    // The product's loop starts anew for each run, so narrow rows are walked downwards.
+    errands_[count_++] =
+        lines >= std::min<int64_t>(rows, 8)
+            ? Errand{{footprint.data, kAlignmentBytes, lines}, footprint.row_bytes, rows}
+            : Errand{{footprint.data, footprint.row_bytes, rows}, kAlignmentBytes, lines};
   }
-  // Takes up to `most` adjacent lines from next(), and returns how many.
-  int64_t Take(int64_t most) {
-    const int64_t bytes = footprints[count - 1].bytes;
-    const int64_t lines = std::min(most, DivideRoundingUp(bytes - done_bytes, kAlignmentBytes));
-    done_bytes += lines * kAlignmentBytes;
-    if (done_bytes < bytes) return lines;
-    done_bytes = 0;
-    if (++row < rows) return lines;
-    row = 0;
-    --count;
+
+  bool empty() const { return count_ == 0; }
+
+  // Up to `most` lines.
+  Lines Take(int64_t most) {
+    Errand& errand = errands_[count_ - 1];
+    const Lines lines = {errand.run.first + errand.done * errand.run.step_bytes,
+                         errand.run.step_bytes, std::min(most, errand.run.count - errand.done)};
+    if ((errand.done += lines.count) < errand.run.count) return lines;
+    errand.done = 0;
+    errand.run.first += errand.run_step_bytes;
+    if (--errand.runs == 0) --count_;
     return lines;
   }
+
+ private:
+  static constexpr int kMaxErrands = Epilogue::kMaxFootprints + 1;
+
+  struct Errand {
+    Lines run;
+    int64_t run_step_bytes;
+    int64_t runs;
+    int64_t done;  // Of this run.
+  };
+
+  Errand errands_[kMaxErrands];
+  int count_ = 0;
 };
+
+template <typename T>
+Footprint FootprintOf(const T* data, int64_t columns, int64_t row_step) {
+  constexpr int64_t kBytes = sizeof(T);
+  return {reinterpret_cast<const std::byte*>(data), columns * kBytes, row_step * kBytes};
+}
 
 // A right operand, cut into panels of GemmGeometry::panel_columns adjacent columns. A narrower last
 // panel is the edge, whose rows are padded to whole vectors.

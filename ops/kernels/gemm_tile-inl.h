@@ -57,16 +57,16 @@ struct RegisterTile {
 
   // sums[r][j] += a[r * a_row_step + k * a_depth_step] * b[k * b_depth_step + j] for k < depth.
   // A tile of more than kTileVectors finds the rest of its columns `b_panel_step` further on.
-  // With kPrefetch, each step also asks for the next cache line from `ahead`.
+  // With kPrefetch, each step also asks for a cache line, at ahead + k * ahead_step.
   template <bool kPrefetch = false>
   HWY_INLINE void Accumulate(const T* a, int64_t a_row_step, int64_t a_depth_step, const T* b,
                              int64_t b_depth_step, int64_t depth, int64_t b_panel_step = 0,
-                             const std::byte* ahead = nullptr) {
+                             const std::byte* ahead = nullptr, int64_t ahead_step = 0) {
     // Two bases, so that x86 reaches all six rows by scaled indexing.
     const T* lower = kRows > 3 ? a + 3 * a_row_step : a;
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k) {
-      if constexpr (kPrefetch) __builtin_prefetch(ahead + k * 64, 0, 2);
+      if constexpr (kPrefetch) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
       hn::Vec<D> right[kVectors];
       FLATGRAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {

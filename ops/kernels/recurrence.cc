@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/container/inlined_vector.h"
 #include "flatgrad/ops/kernels/recurrence_cells.h"
+#include "flatgrad/ops/kernels/stages.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -10,8 +12,17 @@ namespace {
 constexpr int64_t kMaxRows = 48;    // Stepped together; bounds the scratch for their sums.
 constexpr int64_t kMaxDepth = 512;  // Of one pass over a panel.
 constexpr int64_t kCachedWeights = 192 << 10;  // So many floats stay in the L2 cache.
-constexpr int64_t kMeetingWork = 250'000;  // Multiply-adds in the 4 us that threads take to meet.
-constexpr int64_t kRowPadding = 16;        // Keeps rows of sums out of each other's cache sets.
+// These three are times, as the multiply-adds that would take as long.
+constexpr int64_t kForkWork = 1'000'000;  // Less is not worth a second thread.
+constexpr int64_t kMeetingWork = 60'000;  // For threads to meet between stages.
+constexpr int64_t kMoveWork = 250;        // For one unit's state to move between cores then.
+// Multiplying the input step by step is as fast as all at once if each step has so many rows and
+// units, and its weights stay in the L3 cache. It matters from so many floats of the whole product.
+constexpr int64_t kFewestFedRows = 12;
+constexpr int64_t kFewestFedUnits = 64;
+constexpr int64_t kMostFedWeights = 1 << 20;
+constexpr int64_t kFewestFedElements = 1 << 19;
+constexpr int64_t kRowPadding = 16;  // Keeps rows of sums out of each other's cache sets.
 
 // Some rows of the batch, and some of their units.
 struct Patch {
@@ -20,6 +31,19 @@ struct Patch {
   int64_t unit;
   int64_t units;
 };
+
+// c [rows, units] = a [rows, depth] x a patch's columns of one gate's packed weights.
+struct Product {
+  const float* a;
+  int64_t a_step;
+  int64_t depth;
+  const float* weights;  // Of the first gate.
+  int gate;
+  float* c;
+  int64_t c_step;
+  bool accumulate;
+};
+using Products = absl::InlinedVector<Product, 8>;
 
 template <typename T>
 T* Offset(T* pointer, int64_t elements) {
@@ -38,8 +62,8 @@ void CopyOrZero(const float* from, float* to, int64_t count) {
 // that earlier ones wrote in its rows.
 class Stepper {
  public:
-  Stepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks, const float* weights)
-      : shape_(shape), blocks_(blocks), weights_(weights) {}
+  Stepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks)
+      : shape_(shape), blocks_(blocks) {}
 
   // Rows never meet, so threads that share them out need no synchronisation. Only if there are too
   // few do they share out the units, and wait for each other after every stage. Neither changes a
@@ -49,27 +73,28 @@ class Stepper {
     const int64_t batch = shape_.batch;
     const int64_t hidden = shape_.hidden;
     const int64_t threads = workers.threads();
-    // Reading the weights takes as long as multiplying a row by them, or four from the L3 cache.
+    // Reading the weights takes as long as multiplying a row by them, or two from the L3 cache.
     const auto work = [](int64_t rows, int64_t weights) {
-      return (rows + (weights <= kCachedWeights ? 1 : 4)) * weights;
+      return (rows + (weights <= kCachedWeights ? 1 : 2)) * weights;
     };
-    const int64_t weights = GateCount(shape_.cell) * hidden * hidden;
+    const int64_t weights = GateCount(shape_.cell) * hidden * (hidden + shape_.features);
     const int64_t step_work = work(batch, weights);
-    const int64_t unit_parts = std::clamp<int64_t>(2 * step_work / kMeetingWork, 1, threads);
-    // At each meeting, every row's state also moves between the cores.
-    if (work(batch, weights / unit_parts) + kMeetingWork + 100 * batch * hidden <
+    const int64_t unit_parts =
+        std::clamp<int64_t>(step_work / (2 * kMeetingWork), 1, std::min(threads, kMaxStageParts));
+    if (work(batch, weights / unit_parts) + kMeetingWork + kMoveWork * batch * hidden <
         work(DivideRoundingUp(batch, threads), weights)) {
       const int64_t grain = RoundUp(DivideRoundingUp(hidden, unit_parts), blocks_.panel_columns);
-      for (int64_t index = 0; index < stages; ++index) {
-        workers.ForRanges(hidden, grain, [&](int64_t begin, int64_t end, std::byte* scratch) {
-          for (int64_t row = 0; row < batch; row += kMaxRows) {
-            stage(index, {row, std::min(kMaxRows, batch - row), begin, end - begin}, scratch);
-          }
-        });
-      }
-      return;
+      return ForStages(
+          workers, stages, DivideRoundingUp(hidden, grain),
+          [&](int64_t index, int64_t part, std::byte* scratch) {
+            const int64_t unit = part * grain;
+            const int64_t units = std::min(grain, hidden - unit);
+            for (int64_t row = 0; row < batch; row += kMaxRows) {
+              stage(index, {row, std::min(kMaxRows, batch - row), unit, units}, scratch);
+            }
+          });
     }
-    const bool splits = step_work >= DivideRoundingUp(4 * kMeetingWork, stages);
+    const bool splits = step_work >= DivideRoundingUp(kForkWork, stages);
     const int64_t parts =
         std::min(batch, RoundUp(DivideRoundingUp(batch, kMaxRows), splits ? threads : 1));
     workers.For(parts, [&](int64_t part, std::byte* scratch) {
@@ -80,22 +105,41 @@ class Stepper {
   }
 
  protected:
-  // c [rows, units] = a [rows, hidden] x the patch's columns of one gate's weights.
-  void Multiply(const float* a, int64_t a_step, int gate, const Patch& patch, float* c,
-                int64_t c_step, bool accumulate) const {
-    const int64_t hidden = shape_.hidden;
-    const Panels<float> weights =
-        blocks_.Packed(weights_ + gate * blocks_.PackedElements(hidden, hidden), hidden, hidden);
+  // Every other step goes through the weights backwards, and so starts with those still in cache.
+  void Multiply(const Products& products, int64_t time, const Patch& patch,
+                Errands& errands) const {
+    const bool backwards = time % 2 != 0;
+    const auto turned = [&](int64_t i, int64_t count) { return backwards ? count - 1 - i : i; };
     // Narrow enough to stay close to the core from one tile of rows to the next.
     const int64_t width = patch.rows <= blocks_.tile_rows ? patch.units : 2 * blocks_.panel_columns;
-    for (int64_t column = 0; column < patch.units; column += width) {
-      const int64_t panel = (patch.unit + column) / blocks_.panel_columns;
-      for (int64_t k = 0; k < hidden; k += kMaxDepth) {
-        blocks_.multiply({a + k, {a_step, 1}}, weights.From(k, panel), c + column, c_step,
-                         patch.rows, std::min(width, patch.units - column),
-                         std::min(kMaxDepth, hidden - k), accumulate || k > 0);
+    const int64_t strips = DivideRoundingUp(patch.units, width);
+    for (int64_t i = 0; i < std::ssize(products); ++i) {
+      const auto& [a, a_step, depth, weights, gate, c, c_step, accumulate] =
+          products[turned(i, std::ssize(products))];
+      const Panels<float> packed = blocks_.Packed(
+          weights + gate * blocks_.PackedElements(depth, shape_.hidden), depth, shape_.hidden);
+      for (int64_t strip = 0; strip < strips; ++strip) {
+        const int64_t column = turned(strip, strips) * width;
+        for (int64_t k = 0; k < depth; k += kMaxDepth) {
+          Panels<float> right = packed.From(k, (patch.unit + column) / blocks_.panel_columns);
+          right.errands = &errands;
+          blocks_.multiply({a + k, {a_step, 1}}, right, c + column, c_step, patch.rows,
+                           std::min(width, patch.units - column), std::min(kMaxDepth, depth - k),
+                           accumulate || k > 0);
+        }
       }
     }
+  }
+
+  // Asks for the patch's rows of an array that may be null, or its units of them if it has only
+  // some.
+  void Fetch(Errands& errands, const float* array, int64_t first_row, int64_t width,
+             const Patch& patch) const {
+    if (array == nullptr) return;
+    const int64_t hidden = shape_.hidden;
+    const float* first = array + first_row * width + patch.unit;
+    if (patch.units == hidden) return errands.Add(FootprintOf(first, patch.rows * width, 0), 1);
+    errands.Add(FootprintOf(first, patch.units, hidden), patch.rows * width / hidden);
   }
 
   int phases() const { return shape_.cell == Cell::kGru ? 2 : 1; }
@@ -110,7 +154,6 @@ class Stepper {
 
   const RecurrenceShape& shape_;
   const GemmBlocks<float>& blocks_;
-  const float* weights_;
 };
 
 class ForwardStepper : public Stepper {
@@ -118,10 +161,7 @@ class ForwardStepper : public Stepper {
   // What the caller does not keep lives in `scratch`, and is overwritten at every step.
   ForwardStepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks,
                  const CellLoops& loops, const RecurrenceForward& buffers, float* scratch)
-      : Stepper(shape, blocks, buffers.weights),
-        loops_(loops),
-        buffers_(buffers),
-        scratch_(scratch) {}
+      : Stepper(shape, blocks), loops_(loops), buffers_(buffers), scratch_(scratch) {}
 
   void Run(const Workers& workers) const {
     const int64_t count = shape_.batch * shape_.hidden;
@@ -149,20 +189,41 @@ class ForwardStepper : public Stepper {
   void Step(int64_t time, int phase, const Patch& patch, float* sums) const {
     const int64_t hidden = shape_.hidden;
     const int gates = GateCount(shape_.cell);
+    const int64_t first_row = time * shape_.batch + patch.row;
     const int64_t sums_step = gates * patch.units + kRowPadding;
-    if (phase == 1) {
-      Multiply(SavedAt(time, patch.row) + 3 * hidden, 4 * hidden, 2, patch, sums + 2 * patch.units,
-               sums_step, false);
+    const int64_t features = shape_.features;
+    const int64_t fed_step = gates * hidden + (features > 0 ? kRowPadding : 0);
+    float* own_fed = sums + patch.rows * sums_step;
+    const float* fed = features > 0 ? own_fed : buffers_.fed + first_row * fed_step + patch.unit;
+    // The second phase, if any, has the last gate.
+    const float* h = phase == 0 ? buffers_.states + Before(time, patch.row) * hidden
+                                : SavedAt(time, patch.row) + 3 * hidden;
+    Products products;
+    for (int gate = phase == 0 ? 0 : 2; gate <= gates - phases() + phase; ++gate) {
+      products.push_back({h, phase == 0 ? hidden : 4 * hidden, hidden, buffers_.weights, gate,
+                          sums + gate * patch.units, sums_step, false});
+      if (features == 0) continue;
+      for (int64_t row = 0; row < patch.rows; ++row) {
+        CopyOrZero(Offset(buffers_.input_bias, gate * hidden + patch.unit),
+                   own_fed + row * fed_step + gate * hidden, patch.units);
+      }
+      products.push_back({buffers_.fed + first_row * features, features, features,
+                          buffers_.input_weights, gate, own_fed + gate * hidden, fed_step, true});
     }
-    for (int gate = 0; phase == 0 && gate <= gates - phases(); ++gate) {
-      Multiply(buffers_.states + Before(time, patch.row) * hidden, hidden, gate, patch,
-               sums + gate * patch.units, sums_step, false);
+    Errands errands;
+    if (phase == 0) {
+      Fetch(errands, buffers_.states, After(time, patch.row), hidden, patch);
+      Fetch(errands, buffers_.cells, After(time, patch.row), hidden, patch);
+      Fetch(errands, buffers_.saved, first_row, SavedCount(shape_.cell) * hidden, patch);
+      Fetch(errands, features > 0 ? nullptr : buffers_.fed, first_row, fed_step, patch);
     }
-    for (int64_t row = patch.row; row < patch.row + patch.rows; ++row, sums += sums_step) {
+    Multiply(products, time, patch, errands);
+    for (int64_t row = patch.row; row < patch.row + patch.rows;
+         ++row, sums += sums_step, fed += fed_step) {
       const int64_t index = time * shape_.batch + row;
       const ForwardRow at = {.units = patch.units,
                              .hidden = hidden,
-                             .fed = buffers_.fed + index * gates * hidden + patch.unit,
+                             .fed = fed,
                              .sums = sums,
                              .bias = Offset(buffers_.bias, patch.unit),
                              .h_before = buffers_.states + Before(time, row) * hidden + patch.unit,
@@ -195,7 +256,7 @@ class BackwardStepper : public Stepper {
   // The states' gradients are carried in the buffers where they end up.
   BackwardStepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks,
                   const CellLoops& loops, const RecurrenceBackward& buffers, float* scratch)
-      : Stepper(shape, blocks, buffers.weights),
+      : Stepper(shape, blocks),
         loops_(loops),
         buffers_(buffers),
         dh_(buffers.d_initial_h != nullptr ? buffers.d_initial_h : scratch),
@@ -209,7 +270,11 @@ class BackwardStepper : public Stepper {
     RunStages(stages, workers, [&](int64_t stage, const Patch& patch, std::byte* scratch) {
       const int64_t step = shape_.steps - 1 - stage / phases();
       const int phase = static_cast<int>(stage % phases());
-      if (phase == 0 && stage > 0) PassThroughWeights(TimeOf(step + 1), patch);
+      if (phase == 0 && stage > 0) {
+        Errands errands;
+        if (step >= 0) FetchForStep(errands, TimeOf(step), patch);
+        PassThroughWeights(TimeOf(step + 1), patch, errands);
+      }
       if (step >= 0) Step(TimeOf(step), phase, patch, reinterpret_cast<float*>(scratch));
     });
   }
@@ -217,24 +282,40 @@ class BackwardStepper : public Stepper {
  private:
   int64_t width() const { return GateCount(shape_.cell) * shape_.hidden; }
 
+  void FetchForStep(Errands& errands, int64_t time, const Patch& patch) const {
+    const int64_t hidden = shape_.hidden;
+    const int64_t first_row = time * shape_.batch + patch.row;
+    Fetch(errands, buffers_.d_fed, first_row, width(), patch);
+    Fetch(errands, buffers_.d_recurrent, first_row, width(), patch);
+    Fetch(errands, buffers_.saved, first_row, SavedCount(shape_.cell) * hidden, patch);
+    Fetch(errands, shape_.cell == Cell::kLstm ? buffers_.cells : buffers_.states,
+          Before(time, patch.row), hidden, patch);
+    Fetch(errands, buffers_.d_states, first_row, hidden, patch);
+  }
+
   // dh += (the gradient of h R' at `time`) R.
-  void PassThroughWeights(int64_t time, const Patch& patch) const {
+  void PassThroughWeights(int64_t time, const Patch& patch, Errands& errands) const {
     const int64_t hidden = shape_.hidden;
     const float* upstream =
         shape_.cell == Cell::kGruResetAfter ? buffers_.d_recurrent : buffers_.d_fed;
     upstream += (time * shape_.batch + patch.row) * width();
+    Products products;
     for (int gate = 0; gate <= GateCount(shape_.cell) - phases(); ++gate) {
-      Multiply(upstream + gate * hidden, width(), gate, patch,
-               dh_ + patch.row * hidden + patch.unit, hidden, true);
+      products.push_back({upstream + gate * hidden, width(), hidden, buffers_.weights, gate,
+                          dh_ + patch.row * hidden + patch.unit, hidden, true});
     }
+    Multiply(products, time, patch, errands);
   }
 
   void Step(int64_t time, int phase, const Patch& patch, float* sums) const {
     const int64_t hidden = shape_.hidden;
     const int64_t sums_step = patch.units + kRowPadding;
     if (phase == 1) {
-      Multiply(buffers_.d_fed + (time * shape_.batch + patch.row) * width() + 2 * hidden, width(),
-               2, patch, sums, sums_step, false);
+      const float* upstream = buffers_.d_fed + (time * shape_.batch + patch.row) * width();
+      Errands none;
+      Multiply(
+          {{upstream + 2 * hidden, width(), hidden, buffers_.weights, 2, sums, sums_step, false}},
+          time, patch, none);
     }
     for (int64_t row = patch.row; row < patch.row + patch.rows; ++row, sums += sums_step) {
       const int64_t index = time * shape_.batch + row;
@@ -282,6 +363,13 @@ int64_t BytesOf(int64_t floats) {
 
 }  // namespace
 
+bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features) {
+  const int64_t width = GateCount(shape.cell) * shape.hidden;
+  return features > 0 && shape.batch >= kFewestFedRows && shape.hidden >= kFewestFedUnits &&
+         width * (shape.hidden + features) <= kMostFedWeights &&
+         shape.steps * shape.batch * width >= kFewestFedElements;
+}
+
 Recurrence::Recurrence(const RecurrenceShape& shape)
     : shape_(shape), blocks_(&FindGemmBlocks<float>()), loops_(&FindCellLoops(shape.cell)) {}
 
@@ -290,7 +378,7 @@ int64_t Recurrence::scratch_bytes() const {
 }
 
 int64_t Recurrence::thread_scratch_bytes() const {
-  return BytesOf(std::min(shape_.batch, kMaxRows) *
+  return BytesOf((shape_.features > 0 ? 2 : 1) * std::min(shape_.batch, kMaxRows) *
                  (GateCount(shape_.cell) * shape_.hidden + kRowPadding));
 }
 
@@ -298,7 +386,7 @@ double Recurrence::flops() const {
   // The activations cost each gate about as much as 30 more steps of depth.
   return 2.0 * GateCount(shape_.cell) *
          static_cast<double>(shape_.steps * shape_.batch * shape_.hidden) *
-         static_cast<double>(shape_.hidden + 30);
+         static_cast<double>(shape_.hidden + shape_.features + 30);
 }
 
 void Recurrence::Forward(const RecurrenceForward& buffers, std::byte* scratch,
@@ -313,14 +401,14 @@ void Recurrence::Backward(const RecurrenceBackward& buffers, std::byte* scratch,
       .Run(workers);
 }
 
-void PackGates(const Matrix<float>& first, int64_t gate_step, int64_t gates, int64_t hidden,
-               float* packed, const Workers& workers) {
+void PackGates(const Matrix<float>& first, int64_t gate_step, int64_t gates, int64_t depth,
+               int64_t hidden, float* packed, const Workers& workers) {
   const GemmBlocks<float>& blocks = FindGemmBlocks<float>();
   const int64_t grain = hidden < 128 ? gates : 1;
   workers.ForRanges(gates, grain, [&](int64_t begin, int64_t end, std::byte* /*scratch*/) {
     for (int64_t gate = begin; gate < end; ++gate) {
-      blocks.pack({first.data + gate * gate_step, first.steps}, hidden, hidden,
-                  packed + gate * blocks.PackedElements(hidden, hidden));
+      blocks.pack({first.data + gate * gate_step, first.steps}, depth, hidden,
+                  packed + gate * blocks.PackedElements(depth, hidden));
     }
   });
 }

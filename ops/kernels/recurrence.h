@@ -1,5 +1,6 @@
-// One direction of a float32 recurrent layer, forward and backward. The products with the input and
-// those for the weights' gradients have no order in time, and are left to the caller.
+// One direction of a float32 recurrent layer, forward and backward. The products for the gradients
+// of the weights and the input have no order in time, and are left to the caller. So is the input's
+// own product, if the caller likes.
 //
 // Nothing is allocated, and the bits do not depend on the number of workers.
 #pragma once
@@ -31,12 +32,18 @@ struct RecurrenceShape {
   int64_t batch;
   int64_t hidden;
   bool reverse;
+  int64_t features = 0;  // If not 0, Forward multiplies the input by its weights, step by step.
 };
+
+// Whether that saves much memory and costs no time, against one product for all steps.
+bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features);
 
 // `states` and `cells` are [steps + 1, batch, hidden] in order of time, so the initial value comes
 // first, or last in reverse. A row that is not active at a step keeps its state.
 struct RecurrenceForward {
-  const float* fed;      // [steps, batch, gates * hidden]: the input's product, with the biases.
+  // [steps, batch, gates * hidden]: the input's product, with the biases. For a shape with
+  // features, the input itself.
+  const float* fed;
   const float* weights;  // Each gate's R', from PackGates.
   // Each of the rest may be null.
   const float* bias;       // [hidden], for kGruResetAfter.
@@ -46,6 +53,9 @@ struct RecurrenceForward {
   float* states;       // Never null.
   float* cells;
   float* saved;  // [steps, batch, SavedCount * hidden]
+  // For a shape with features: each gate's W' from PackGates, and [gates * hidden] or null.
+  const float* input_weights;
+  const float* input_bias;
 };
 
 struct RecurrenceBackward {
@@ -59,8 +69,8 @@ struct RecurrenceBackward {
   const float* d_last_h;  // [batch, hidden]
   const float* d_last_c;
   float* d_fed;  // Never null.
-  float*
-      d_recurrent;  // For kGruResetAfter, where the gradient of h R' is not d_fed. Never null then.
+  // For kGruResetAfter, where the gradient of h R' is not d_fed. Never null then.
+  float* d_recurrent;
   float* d_initial_h;
   float* d_initial_c;
 };
@@ -85,8 +95,8 @@ class Recurrence {
   const CellLoops* loops_;
 };
 
-// Packs `gates` square matrices, `gate_step` apart, each into PackedElements(hidden, hidden).
-void PackGates(const Matrix<float>& first, int64_t gate_step, int64_t gates, int64_t hidden,
-               float* packed, const Workers& workers);
+// Packs `gates` matrices, `gate_step` apart, each into PackedElements(depth, hidden).
+void PackGates(const Matrix<float>& first, int64_t gate_step, int64_t gates, int64_t depth,
+               int64_t hidden, float* packed, const Workers& workers);
 
 }  // namespace flatgrad::kernels

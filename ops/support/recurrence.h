@@ -1,9 +1,11 @@
-// The internal op `recurrence`: the part of a recurrent layer that must run step by step, in one
-// direction. rnn, gru and lstm expand into a product with the input and then this.
+// The internal op `recurrence`: one direction of a recurrent layer, into which rnn, gru and lstm
+// expand.
 //
 // Its operands are
-//   fed        [steps, batch, gates * hidden], the input's product with the biases added
+//   x          [steps, batch, features]
+//   w          [gates * hidden, features]
 //   r          [gates * hidden, hidden]
+//   bias       [gates * hidden], added to x w'; zeros if left out
 //   initial_h, initial_c   [batch, hidden]; zeros if left out
 //   extra      an LSTM's peepholes [3 * hidden], or the bias inside a GRU's reset [hidden]
 //   active     bool [steps, batch, 1]; a row keeps its state at a step where it is false
@@ -14,7 +16,19 @@
 
 namespace flatgrad::ops::recurrence {
 
-enum Operand : uint8_t { kFed, kWeights, kInitialH, kInitialC, kExtra, kActive };
+enum Operand : uint8_t {
+  kInput,
+  kInputWeights,
+  kWeights,
+  kBias,
+  kInitialH,
+  kInitialC,
+  kExtra,
+  kActive
+};
+
+// x w' + bias, for all steps.
+Expr Fed(const Call& call);
 
 Exprs Unrolled(const Call& call);
 // For float32 with the usual activations, and no clip, coupling or peepholes.

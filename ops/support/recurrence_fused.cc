@@ -11,7 +11,7 @@ using kernels::RecurrenceShape;
 
 std::optional<Cell> FusedCell(const Call& call) {
   using Names = std::vector<std::string>;
-  if (call[kFed].dtype() != kFloat32 || call.Has("clip") || call.Bool("input_forget")) return {};
+  if (call[kInput].dtype() != kFloat32 || call.Has("clip") || call.Bool("input_forget")) return {};
   const std::string& cell = call.String("cell");
   const Names activations = call.attr("activations").AsStrings();
   if (activations == Names{"tanh"}) return Cell::kTanh;
@@ -25,20 +25,22 @@ std::optional<Cell> FusedCell(const Call& call) {
 std::optional<RecurrenceShape> FusedShape(const Call& call) {
   const std::optional<Cell> cell = FusedCell(call);
   if (!cell) return {};
-  return RecurrenceShape{*cell, call[kFed].dim(0), call[kFed].dim(1), call[kWeights].dim(1),
-                         call.Bool("reverse")};
+  const Expr x = call[kInput];
+  RecurrenceShape shape = {*cell, x.dim(0), x.dim(1), call[kWeights].dim(1), call.Bool("reverse")};
+  if (FeedingStepByStepPays(shape, x.dim(2))) shape.features = x.dim(2);
+  return shape;
 }
 
 Attrs AttrsOf(const RecurrenceShape& shape) {
   return {{"cell", static_cast<int>(shape.cell)},
-          {"sizes", Ints{shape.steps, shape.batch, shape.hidden}},
+          {"sizes", Ints{shape.steps, shape.batch, shape.hidden, shape.features}},
           {"reverse", shape.reverse}};
 }
 
 kernels::Recurrence RecurrenceOf(const Attrs& attrs) {
   const Ints sizes = attrs.at("sizes").AsInts();
   return kernels::Recurrence({static_cast<Cell>(attrs.at("cell").AsInt()), sizes[0], sizes[1],
-                              sizes[2], attrs.at("reverse").AsBool()});
+                              sizes[2], attrs.at("reverse").AsBool(), sizes[3]});
 }
 
 // Gives a kernel room in its scratch for an output that it needs though nobody reads it.
@@ -74,7 +76,8 @@ Kernel MakeForward(const KernelSpec& spec) {
   kernel.run = [recurrence, states, in = OperandPlaces(spec.attrs)](const KernelCall& call) {
     recurrence.Forward(
         {in.Find(call, 0), in.Find(call, 1), in.Find(call, 2), in.Find(call, 3), in.Find(call, 4),
-         in.Find<bool>(call, 5), states.In(call), call.output<float>(1), call.output<float>(2)},
+         in.Find<bool>(call, 5), states.In(call), call.output<float>(1), call.output<float>(2),
+         in.Find(call, 6), in.Find(call, 7)},
         call.scratch, call.workers);
   };
   return kernel;
@@ -102,7 +105,7 @@ Kernel MakePacking(const KernelSpec& spec) {
   return {.run =
               [gates = spec.inputs[0]](const KernelCall& call) {
                 kernels::PackGates({call.input<float>(0), {gates.strides[1], gates.strides[2]}},
-                                   gates.strides[0], gates.shape[0], gates.shape[1],
+                                   gates.strides[0], gates.shape[0], gates.shape[1], gates.shape[2],
                                    call.output<float>(0), call.workers);
               },
           .splits = true};
@@ -114,10 +117,9 @@ constexpr Primitive kPacking = {"pack_gates", MakePacking,
                                 [](int, const Layout&, const Attrs&) { return true; }};
 
 // A step of its own, so that constant weights are packed once for good.
-Expr Packed(Expr r, bool transposed) {
-  const int64_t hidden = r.dim(1);
-  const Expr gates = Reshape(r, {-1, hidden, hidden});
-  const int64_t elements = kernels::FindGemmBlocks<float>().PackedElements(hidden, hidden);
+Expr Packed(Expr weights, int64_t hidden, bool transposed) {
+  const Expr gates = Reshape(weights, {-1, hidden, weights.dim(1)});
+  const int64_t elements = kernels::FindGemmBlocks<float>().PackedElements(weights.dim(1), hidden);
   return Emit(kPacking, {transposed ? SwapAxes(gates, 1, 2) : gates},
               {{kFloat32, {gates.dim(0), elements}}})[0];
 }
@@ -136,10 +138,13 @@ History RunForward(const Call& call, const RecurrenceShape& shape) {
   const TensorType cells = shape.cell == Cell::kLstm ? states : TensorType{kFloat32, {0}};
   const TensorType saved = {kFloat32,
                             {shape.steps, shape.batch, SavedCount(shape.cell) * shape.hidden}};
+  const bool feeds = shape.features > 0;
   const Exprs outputs =
       EmitWithGaps(kForward,
-                   {call[kFed], Packed(call[kWeights], true), call[kExtra],
-                    UnlessZero(call[kInitialH]), UnlessZero(call[kInitialC]), call[kActive]},
+                   {feeds ? call[kInput] : Fed(call), Packed(call[kWeights], shape.hidden, true),
+                    call[kExtra], UnlessZero(call[kInitialH]), UnlessZero(call[kInitialC]),
+                    call[kActive], feeds ? Packed(call[kInputWeights], shape.hidden, true) : Expr(),
+                    feeds ? call[kBias] : Expr()},
                    {states, cells, saved}, AttrsOf(shape));
   return {outputs[0], cells.size() > 0 ? outputs[1] : Expr(),
           saved.size() > 0 ? outputs[2] : Expr()};
@@ -147,8 +152,9 @@ History RunForward(const Call& call, const RecurrenceShape& shape) {
 
 // The gradient of w in x w', over all steps and rows as one product.
 Expr WeightGradient(Expr upstream, Expr x) {
-  return MatMul(SwapAxes(Reshape(upstream, {-1, upstream.dim(2)}), 0, 1),
-                Reshape(x, {-1, x.dim(2)}));
+  const int64_t rows = x.dim(0) * x.dim(1);
+  return MatMul(SwapAxes(Reshape(upstream, {rows, upstream.dim(2)}), 0, 1),
+                Reshape(x, {rows, x.dim(2)}));
 }
 
 }  // namespace
@@ -175,19 +181,20 @@ Exprs FusedBp(const Backward& call) {
     return call.HasUpstream(index) ? call.upstream(index) : Expr();
   };
   const bool reset_after = shape->cell == Cell::kGruResetAfter;
+  const TensorType fed = {kFloat32, {shape->steps, shape->batch, call[kWeights].dim(0)}};
   const TensorType state = {kFloat32, {shape->batch, hidden}};
-  const Exprs outputs =
-      EmitWithGaps(kBackward,
-                   {Packed(call[kWeights], false), history.states, history.cells, history.saved,
-                    call[kActive], upstream(0), upstream(1), history.cells ? upstream(2) : Expr()},
-                   {call[kFed].type(), reset_after ? call[kFed].type() : TensorType{kFloat32, {0}},
-                    state, state},
-                   AttrsOf(*shape));
+  const Exprs outputs = EmitWithGaps(
+      kBackward,
+      {Packed(call[kWeights], hidden, false), history.states, history.cells, history.saved,
+       call[kActive], upstream(0), upstream(1), history.cells ? upstream(2) : Expr()},
+      {fed, reset_after ? fed : TensorType{kFloat32, {0}}, state, state}, AttrsOf(*shape));
 
   const Expr d_recurrent = outputs[reset_after ? 1 : 0];
   const Expr before = Slice(history.states, 0, shape->reverse ? 1 : 0, shape->steps);
   Exprs gradients(kExtra + 1);
-  gradients[kFed] = outputs[0];
+  gradients[kInput] = MatMul(outputs[0], call[kInputWeights]);
+  gradients[kInputWeights] = WeightGradient(outputs[0], call[kInput]);
+  if (call[kBias]) gradients[kBias] = Sum(outputs[0], {0, 1});
   if (shape->cell == Cell::kGru) {
     gradients[kWeights] = Concat({WeightGradient(Slice(d_recurrent, 2, 0, 2 * hidden), before),
                                   WeightGradient(Slice(d_recurrent, 2, 2 * hidden, hidden),

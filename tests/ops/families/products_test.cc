@@ -89,6 +89,14 @@ TEST_F(Products, ConstantRecurrentWeightsArePackedBeforeTheRun) {
   EXPECT_THAT(kernels, Not(Contains("pack_gates")));
 }
 
+TEST_F(Products, ALongRecurrenceNeverStoresItsInputsProduct) {
+  builder_.AddNode("lstm",
+                   {Feed("x", Random({16, 128, 3})), Feed("w", Random({1, 256, 3})),
+                    Feed("r", Random({1, 256, 64}, 0.1)), Feed("b", Random({1, 512}))},
+                   {"y"});
+  EXPECT_THAT(Check({"y"}), Each(Not("matmul")));
+}
+
 TEST_F(Products, AttentionOverTransposedHeadsMakesNoCopy) {
   const Attrs swap = {{"permutation", Ints{0, 2, 1, 3}}};
   for (const std::string name : {"q", "k", "v"}) {

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -97,6 +98,16 @@ class RecurrenceProblem {
         d_last_(Random(random_, 2 * size_)),
         active_(std::make_unique<bool[]>(shape.steps * shape.batch)) {
     for (int64_t i = 0; i < shape.steps * shape.batch; ++i) active_[i] = i % 5 != 3;
+    if (shape.features == 0) return;
+    const int64_t width = gates_ * hidden_;
+    x_ = Random(random_, shape.steps * shape.batch * shape.features);
+    w_ = Random(random_, width * shape.features, 0.5F);
+    input_bias_ = Random(random_, width);
+    for (int64_t i = 0; i < std::ssize(fed_); ++i) {
+      const float* x = &x_[i / width * shape.features];
+      fed_[i] = std::inner_product(x, x + shape.features, &w_[i % width * shape.features],
+                                   input_bias_[i % width]);
+    }
   }
 
   void Check() {
@@ -172,6 +183,7 @@ class RecurrenceProblem {
     const Recurrence recurrence(shape_);
     const auto scratch = AllocateAligned(recurrence.scratch_bytes());
     Floats packed(gates_ * FindGemmBlocks<float>().PackedElements(hidden_, hidden_));
+    Floats packed_w(gates_ * FindGemmBlocks<float>().PackedElements(shape_.features, hidden_));
     Floats states((shape_.steps + 1) * size_, kUnwritten);
     Floats cells = states;
     Floats unsaved_states = states;
@@ -181,17 +193,24 @@ class RecurrenceProblem {
     Floats dh(size_, kUnwritten);
     Floats dc = dh;
     WithWorkers(threads, recurrence.thread_scratch_bytes(), [&](const Workers& workers) {
-      PackGates({r_.data(), {1, hidden_}}, hidden_ * hidden_, gates_, hidden_, packed.data(),
-                workers);
+      PackGates({r_.data(), {1, hidden_}}, hidden_ * hidden_, gates_, hidden_, hidden_,
+                packed.data(), workers);
       RecurrenceForward forward = {fed_.data(), packed.data(), bias_.data(),         h_.data(),
                                    c_.data(),   active_.get(), unsaved_states.data()};
+      if (const int64_t features = shape_.features; features > 0) {
+        PackGates({w_.data(), {1, features}}, hidden_ * features, gates_, features, hidden_,
+                  packed_w.data(), workers);
+        forward.fed = x_.data();
+        forward.input_weights = packed_w.data();
+        forward.input_bias = input_bias_.data();
+      }
       recurrence.Forward(forward, scratch.get(), workers);
       forward.states = states.data();
       forward.cells = cells.data();
       forward.saved = saved.data();
       recurrence.Forward(forward, scratch.get(), workers);
-      PackGates({r_.data(), {hidden_, 1}}, hidden_ * hidden_, gates_, hidden_, packed.data(),
-                workers);
+      PackGates({r_.data(), {hidden_, 1}}, hidden_ * hidden_, gates_, hidden_, hidden_,
+                packed.data(), workers);
       recurrence.Backward({packed.data(), states.data(), cells.data(), saved.data(), active_.get(),
                            d_states_.data(), d_last_.data(), d_last_.data() + size_, d_fed.data(),
                            d_recurrent.data(), dh.data(), dc.data()},
@@ -205,6 +224,7 @@ class RecurrenceProblem {
   RecurrenceShape shape_;
   int64_t hidden_, gates_, size_;
   Floats fed_, r_, bias_, h_, c_, d_states_, d_last_;
+  Floats x_, w_, input_bias_;  // For a shape with features.
   std::unique_ptr<bool[]> active_;
 };
 
@@ -213,7 +233,9 @@ TEST(Recurrence, MatchesPlainLoopsWhetherThreadsShareRowsOrUnits) {
        {Cell::kTanh, Cell::kRelu, Cell::kGru, Cell::kGruResetAfter, Cell::kLstm}) {
     for (const RecurrenceShape& shape : {RecurrenceShape{cell, 5, 3, 5, true},
                                          {cell, 3, 53, 43, false},
-                                         {cell, 2, 9, 165, true}}) {
+                                         {cell, 2, 9, 165, true},
+                                         {cell, 3, 50, 19, false, 5},
+                                         {cell, 3, 1, 300, true, 7}}) {
       SCOPED_TRACE(absl::StrCat("cell ", cell, ", hidden ", shape.hidden));
       RecurrenceProblem(shape).Check();
     }
