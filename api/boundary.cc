@@ -2,6 +2,8 @@
 
 #include <cxxabi.h>
 
+#include "flatgrad/graph/about.h"
+
 namespace flatgrad::api {
 
 static_assert(ToElementType(kBool) == ElementType::kBool &&
@@ -33,23 +35,23 @@ DType ToDType(ElementType type) {
 }
 
 Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name) {
-  try {
-    TensorType type{ToDType(array.type()), array.shape()};
-    CheckShape(type.shape);
-    const auto needed = static_cast<size_t>(type.bytes());
-    if (needed > 0 && array.data() == nullptr) Refuse("its data is a null pointer.");
-    if (array.bytes() < needed) {
-      Refuse(ToString(type), " needs ", needed, " bytes, but its buffer holds ", array.bytes(),
-             ".");
-    }
-    if (needed > 0 && reinterpret_cast<uintptr_t>(array.data()) % SizeOf(type.dtype) != 0) {
-      Refuse("its address is no multiple of ", SizeOf(type.dtype), ", as that of ",
-             NameOf(type.dtype), " must be.");
-    }
-    return Tensor::Borrow(std::move(type), array.data(), nullptr);
-  } catch (const Refusal& refusal) {
-    throw Refusal{Within(absl::StrCat(noun, " ", Quoted(name)), refusal.status)};
-  }
+  return Locating(
+      [&] { return absl::StrCat(noun, " ", Quoted(name)); },
+      [&] {
+        TensorType type{ToDType(array.type()), array.shape()};
+        CheckShape(type.shape);
+        const auto needed = static_cast<size_t>(type.bytes());
+        if (needed > 0 && array.data() == nullptr) Refuse("its data is a null pointer.");
+        if (array.bytes() < needed) {
+          Refuse(ToString(type), " needs ", needed, " bytes, but its buffer holds ", array.bytes(),
+                 ".");
+        }
+        if (needed > 0 && reinterpret_cast<uintptr_t>(array.data()) % SizeOf(type.dtype) != 0) {
+          Refuse("its address is no multiple of ", SizeOf(type.dtype), ", as that of ",
+                 NameOf(type.dtype), " must be.");
+        }
+        return Tensor::Borrow(std::move(type), array.data(), nullptr);
+      });
 }
 
 NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun) {

@@ -7,6 +7,7 @@
 #include "flatgrad/api/boundary.h"
 #include "flatgrad/api/custom_ops.h"
 #include "flatgrad/api/dlpack.h"
+#include "flatgrad/graph/about.h"
 #include "flatgrad/graph/shared_library.h"
 
 namespace flatgrad::api {
@@ -144,11 +145,8 @@ void RequirePointer(const void* pointer, absl::string_view what) {
 }
 
 Array FromC(const flatgrad_array& array) {
-  try {
-    return FromDLPack(*NonNull(array.tensor, "its tensor"), array.bytes);
-  } catch (const Refusal& refusal) {
-    throw Refusal{Within("array " + Quoted(array.name), refusal.status)};
-  }
+  return Locating([&] { return "array " + Quoted(array.name); },
+                  [&] { return FromDLPack(*NonNull(array.tensor, "its tensor"), array.bytes); });
 }
 
 Arrays FromC(const flatgrad_array* list) {
@@ -164,9 +162,9 @@ Arrays FromC(const flatgrad_array* list) {
 Options FromC(const flatgrad_option* list) {
   Options options;
   for (; list != nullptr && list->name != nullptr; ++list) {
-    const absl::Status status = Guarded(
+    Locating(
+        [&] { return "option " + Quoted(list->name); },
         [&] { Require(options.emplace(list->name, ValueOf(*list)).second, "it is given twice."); });
-    if (!status.ok()) OrRefuse(Within("option " + Quoted(list->name), status));
   }
   return options;
 }

@@ -2,7 +2,7 @@
 
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/option_reader.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/formats/text.h"
 #include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/debug/check.h"
 
@@ -38,10 +38,7 @@ absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inp
     reader.Finish();
     const CheckResult result =
         OrRefuse(Check(model.state().graph, api::Borrowed(inputs, "input"), settings));
-    if (!page.empty()) {
-      const auto write = [&](ByteSink sink) { sink(result.Html()); };
-      OrRefuse(Within(page, Guarded([&] { WriteFileAtomically(page, write); })));
-    }
+    if (!page.empty()) SaveText(result.Html(), page);
     return CheckReport{EntriesOf(result.faults), EntriesOf(result.warnings), result.Text(),
                        result.Json()};
   });

@@ -1,12 +1,11 @@
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
 #include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/data/data.h"
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/data/training_data.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/peers.h"
 #include "flatgrad/runtime/train/train.h"
-#include "flatgrad/runtime/value_names.h"
 #include "flatgrad/training.h"
 
 namespace flatgrad {
@@ -98,10 +97,8 @@ absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Opti
     Graph graph = model.state().graph;
     runtime::Warnings warnings;
     const runtime::TrainingData opened = OpenData(graph, job, &warnings);
-    std::optional<Dataset> validation;
-    OrRefuse(Within("validate", Guarded([&] {
-                      validation = OpenValidation(graph, opened.losses, job, &warnings);
-                    })));
+    const std::optional<Dataset> validation =
+        About("validate", [&] { return OpenValidation(graph, opened.losses, job, &warnings); });
 
     job.train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
     if (callback) {

@@ -1,13 +1,12 @@
 // Loading and saving models, and making one from another.
 #include <filesystem>
 
-#include "absl/strings/match.h"
 #include "flatgrad/api/custom_ops.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/option_reader.h"
+#include "flatgrad/api/saving.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/onnx/writer.h"
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/graph/trimming.h"
@@ -15,6 +14,7 @@
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad {
 namespace api {
@@ -191,23 +191,10 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     api::OptionReader reader(options);
     reader.Read("only_trained", only_trained);
     reader.Finish();
-    const auto names = [&](const char* extension) {
-      return absl::EndsWithIgnoreCase(path, extension);
-    };
-    if (names(".safetensors") || names(".npz")) {
-      return OrRefuse(SaveArrayFile(only_trained ? ChangedWeights(*state_) : parameters(), path));
-    }
-    Require(!only_trained, path, ": the trained weights alone go in .safetensors or .npz.");
-    if (!names(".onnx")) {
-      Require(!names(".fb") && !names(".sdz") && !names(".npy"), path,
-              ": flatgrad cannot save a model in that format. Name a .fg or .json file.");
-      return OrRefuse(SaveGraph(state_->graph, path));
-    }
-    Require(!state_->heritage.path.empty(), path,
-            ": flatgrad only writes weights back into the ONNX file that a graph came from, and ",
-            "this one has none. Name a .fg or .safetensors file.");
-    if constexpr (!Keeps("onnx")) RefuseLeftOut("ONNX", "onnx");
-    OrRefuse(WriteOnnxWeights(state_->heritage.path, state_->graph, path));
+    if (!only_trained) return api::SaveModel(state_->graph, state_->heritage.path, path);
+    Require(api::NamesWeightsFile(path), path,
+            ": the trained weights alone go in .safetensors or .npz.");
+    OrRefuse(SaveArrayFile(ChangedWeights(*state_), path));
   });
 }
 

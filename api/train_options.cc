@@ -80,7 +80,7 @@ DataOptions ReadDataOptions(OptionReader& reader) {
   reader.Read("ignore", options.ignored);
   options.scaling =
       ReadChoice(reader, "scaling", {"standard", "none", "unit", "signed", "imagenet"});
-  reader.Read("picture_size", options.picture_size, 1, 1 << 13);
+  reader.Read("picture_size", options.picture_size, 1, kMaxPictureSize);
   if (std::string separator; reader.Read("separator", separator)) {
     Require(separator.size() == 1 && separator != "\"", "option \"separator\" is ",
             Quoted(separator), ", but must be one character.");

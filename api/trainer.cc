@@ -5,30 +5,27 @@
 
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/train/learning_rate.h"
 #include "flatgrad/training.h"
 
 namespace flatgrad {
 namespace {
 
-constexpr int64_t kMaxBatch = int64_t{1} << 24;
+using runtime::BatchType;
 
-TensorType WithSamples(TensorType type, int64_t count) {
-  if (!type.shape.empty()) type.shape[0] = count;
-  return type;
-}
+constexpr int64_t kMaxBatch = int64_t{1} << 24;
 
 // The engine's trainer reads one dataset all its life. This one repeats the present batch.
 class PresentBatch : public runtime::Samples {
  public:
   explicit PresentBatch(const Tensor& first)
-      : Samples(WithSamples(first.type(), kMaxBatch)), array_(first) {}
+      : Samples(BatchType(first.type(), kMaxBatch)), array_(first) {}
 
   void Set(const std::string& name, const Tensor& array) {
-    Require(WithSamples(array.type(), kMaxBatch) == type(), "input ", Quoted(name), " is ",
+    Require(BatchType(array.type(), kMaxBatch) == type(), "input ", Quoted(name), " is ",
             ToString(array.type()), ", but in the trainer's first batch it was ",
-            ToString(WithSamples(type(), kAnySize)), ".");
+            ToString(BatchType(type(), kAnySize)), ".");
     array_ = array;
   }
 

@@ -9,7 +9,7 @@
 #include "flatgrad/cli/profile_report.h"
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/formats/text.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -67,10 +67,7 @@ std::string Profile(const Options& options, const runtime::BoundRequest& bound) 
   const runtime::Session& session = bound.session();
   const runtime::Profile profile = runtime::ProfilePlan(
       *OrRefuse(session.PlanFor(bound.inputs())), bound.inputs(), options.seconds.value_or(1));
-  if (!options.trace.empty()) {
-    WriteFileAtomically(options.trace,
-                        [&](ByteSink sink) { sink(ProfileTrace(session.graph(), profile)); });
-  }
+  if (!options.trace.empty()) SaveText(ProfileTrace(session.graph(), profile), options.trace);
   if (!options.profile) return "";
   return options.json ? ", \"profile\": " + ProfileJson(session.graph(), profile)
                       : ProfileTable(session.graph(), profile);
@@ -78,7 +75,7 @@ std::string Profile(const Options& options, const runtime::BoundRequest& bound) 
 
 ExitStatus Bench(const Options& options) {
   const RequestFlags& request = options.request;
-  if (!options.trace.empty()) CheckWritable(options.trace);
+  CheckWritable(options.trace);
   const Clock::time_point start = Clock::now();
   runtime::BoundRequest bound =
       request.Run(options.gradients ? request.Gradients() : request.Values());

@@ -8,7 +8,9 @@
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/formats/text.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -113,9 +115,7 @@ ExitStatus Check(const Options& options) {
   const CheckResult result = RunCheck(options);
   const std::string saved = options.extract.empty() ? "" : Extract(result.faults, options.extract);
   if (!options.report.empty()) {
-    const std::string page = result.Html(fs::path(options.request.model.path).filename().string());
-    About(options.report,
-          [&] { WriteFileAtomically(options.report, [&](ByteSink sink) { sink(page); }); });
+    SaveText(result.Html(fs::path(options.request.model.path).filename().string()), options.report);
   }
   Print(options.json ? result.Json() : result.Text() + saved);
   return result.faults.empty() ? kDone : kFoundFault;

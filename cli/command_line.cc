@@ -12,7 +12,7 @@
 #include "absl/strings/strip.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/spelling.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -42,8 +42,7 @@ CLI::Option* AddOption(CLI::App& app, const char* names, const std::string& show
   std::vector<std::string> known;
   for (const CLI::Option* option : verb.get_options()) known.push_back(option->get_name());
   for (const CLI::App* other : verb.get_subcommands({})) known.push_back(other->get_name());
-  Refuse("unexpected ", Quoted(spare.front()), ".",
-         DidYouMean(spare.front(), std::vector<absl::string_view>(known.begin(), known.end())),
+  Refuse("unexpected ", Quoted(spare.front()), ".", runtime::DidYouMeanOneOf(spare.front(), known),
          help);
 }
 

@@ -13,11 +13,11 @@ struct Options {
 };
 
 ExitStatus Convert(const Options& options) {
-  const Graph graph = options.model.Load();
+  Graph graph = options.model.Load();
   options.model.CheckSavable(options.path);
   About(options.model.path,
         [&] { runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true)); });
-  options.model.Save(graph, options.path);
+  options.model.Save(std::move(graph), options.path);
   return kDone;
 }
 

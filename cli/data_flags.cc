@@ -18,7 +18,6 @@ char SeparatorNamed(const std::string& name) {
 }  // namespace
 
 void DataFlags::Declare(Flags& flags) {
-  constexpr int64_t kMaxPictureSize = 1 << 13;
   flags.Group("Tables and pictures");
   flags.List("--target", "COLUMN", options_.targets,
              "The labels' column, by name or number (default: the last)");

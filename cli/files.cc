@@ -21,10 +21,6 @@ void AboutModel(const std::string& model, const runtime::Sources& sources,
     OrRefuse(std::ranges::any_of(sources.Paths(), starts_it) ? status : Within(model, status));
 }
 
-bool NamesArrayFile(const std::string& path) {
-  return absl::EndsWithIgnoreCase(path, ".safetensors") || absl::EndsWithIgnoreCase(path, ".npz");
-}
-
 void CheckWritable(const std::string& path) {
   std::error_code error;
   // Opening a pipe would end its reader's wait.
@@ -33,14 +29,6 @@ void CheckWritable(const std::string& path) {
     WriteFileAtomically(path, [](ByteSink) { RefuseWith(absl::StatusCode::kCancelled, ""); });
   });
   if (!absl::IsCancelled(status)) OrRefuse(Within(path, status));
-}
-
-void CheckGraphWritable(const std::string& path) {
-  for (const char* extension : {".onnx", ".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
-    Require(!absl::EndsWithIgnoreCase(path, extension), path, ": flatgrad cannot save a graph as ",
-            extension, ". Name a .fg or .json file.");
-  }
-  CheckWritable(path);
 }
 
 void CheckSparesFile(const std::string& output, const std::string& input) {

@@ -8,7 +8,6 @@
 
 namespace flatgrad::cli {
 
-using runtime::About;
 using runtime::LoadedArrays;
 using runtime::LoadSources;
 using runtime::Receivers;
@@ -17,12 +16,8 @@ using runtime::Receivers;
 void AboutModel(const std::string& model, const runtime::Sources& sources,
                 absl::FunctionRef<void()> work);
 
-bool NamesArrayFile(const std::string& path);  // .safetensors or .npz.
-
 // Refuses now what writing `path` would refuse later, a full disk aside. It changes nothing.
 void CheckWritable(const std::string& path);
-// The same for a whole graph, which only .fg and its JSON form can hold.
-void CheckGraphWritable(const std::string& path);
 
 // Refuses an output that is the same file as an input of another kind, under any name.
 void CheckSparesFile(const std::string& output, const std::string& input);

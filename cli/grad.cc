@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "flatgrad/api/saving.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
@@ -16,9 +17,11 @@ struct Options {
 
 ExitStatus Grad(const Options& options) {
   CheckWritable(options.path);
-  CheckGraphWritable(options.emit);
+  api::RequireGraphFormat(options.emit);
+  CheckWritable(options.emit);
   const bool will_run = options.emit.empty() || !options.path.empty();
-  FedRequest fed = options.request.Gradients(will_run, !options.emit.empty(), options.path);
+  FedRequest fed = options.request.Gradients(
+      {.runs = will_run, .saves_graph = !options.emit.empty(), .results_path = options.path});
   const std::shared_ptr<const Graph> graph = fed.request.graph;
   if (will_run) {
     const runtime::BoundRequest bound = options.request.Run(std::move(fed));

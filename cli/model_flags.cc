@@ -1,29 +1,23 @@
 #include "flatgrad/cli/model_flags.h"
 
-#include <filesystem>
 #include <limits>
 
-#include "absl/strings/match.h"
 #include "flatgrad/api/custom_ops.h"
+#include "flatgrad/api/saving.h"
 #include "flatgrad/cli/console.h"
-#include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/onnx/writer.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/modes.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::cli {
 namespace {
 
 using runtime::QuotedList;
-
-bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 
 // Arrays of another shape for the `head` belong to the layer that it replaced, and are skipped.
 void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
@@ -88,28 +82,13 @@ Graph ModelFlags::LoadInitialized() const {
 }
 
 void ModelFlags::CheckSavable(const std::string& output) const {
-  if (!NamesOnnxFile(output) && !NamesArrayFile(output)) return CheckGraphWritable(output);
-  std::error_code error;
-  if (NamesOnnxFile(output) && !(std::filesystem::is_regular_file(path, error) &&
-                                 About(path, [&] { return LooksLikeOnnx(MapFile(path).view); }))) {
-    Refuse(output, ": flatgrad only writes weights back into the ONNX file that they came from, ",
-           "and ", path, " is none. Name a .fg or .safetensors file.");
-  }
+  api::RequireModelFormat(path, output);
   CheckWritable(output);
 }
 
-void ModelFlags::Save(const Graph& graph, const std::string& output) const {
-  if (NamesOnnxFile(output)) return OrRefuse(WriteOnnxWeights(path, graph, output));
-  if (!NamesArrayFile(output)) return OrRefuse(SaveGraph(graph, output));
-  Graph initialized = graph;
-  About(path, [&] { InitializeParameters(initialized, Seed()); });
-  NamedTensors arrays = runtime::WeightsOf(initialized);
-  // Training changes these too.
-  const std::vector<const Leaf*> leaves = runtime::IndexLeaves(initialized);
-  for (const ValueId value : runtime::BatchNormStatistics(initialized)) {
-    arrays[initialized.NameOf(value)] = leaves[value]->data;
-  }
-  OrRefuse(SaveArrays(arrays, output));
+void ModelFlags::Save(Graph graph, const std::string& output) const {
+  if (api::NamesWeightsFile(output)) About(path, [&] { InitializeParameters(graph, Seed()); });
+  api::SaveModel(graph, path, output);
 }
 
 void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {

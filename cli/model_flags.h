@@ -27,7 +27,7 @@ struct ModelFlags {
   // The same with a value in every parameter.
   Graph LoadInitialized() const;
   // Writes `graph`, which came from Load, in the format that the extension of `output` names.
-  void Save(const Graph& graph, const std::string& output) const;
+  void Save(Graph graph, const std::string& output) const;
   // Refuses now what Save would refuse for its path alone.
   void CheckSavable(const std::string& output) const;
 };

@@ -3,22 +3,15 @@
 #include <limits>
 
 #include "flatgrad/cli/console.h"
-#include "flatgrad/runtime/recognise/recognise.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::cli {
 namespace {
 
-std::vector<ValueId> Joined(std::vector<ValueId> first, absl::Span<const ValueId> second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 std::vector<ValueId> FrozenParameters(const Graph& graph, const TuningFlags& tuning) {
-  std::vector<bool> trained(graph.value_count());
-  for (const ValueId value : runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)) {
-    trained[value] = true;
-  }
+  const std::vector<bool> trained =
+      runtime::Marked(graph, runtime::ChooseTrainable(graph, tuning.train, tuning.freeze));
   std::vector<ValueId> frozen = graph.LeavesOf(LeafKind::kParameter);
   std::erase_if(frozen, [&](ValueId value) { return trained[value]; });
   return frozen;
@@ -33,6 +26,33 @@ std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions
     if (directions.contains(graph.NameOf(leaf.value))) values.push_back(leaf.value);
   }
   return values;
+}
+
+// What is differentiated, and with respect to what.
+struct Derivative {
+  std::vector<ValueId> ends;  // Losses, or the outputs that get upstream gradients or a loss.
+  std::vector<ValueId> wrt;
+  NamedTensors directions;  // Of --jvp or --hvp.
+};
+
+Derivative ChooseDerivative(const RequestFlags& flags, const Graph& graph) {
+  const TuningFlags& tuning = flags.tuning;
+  Derivative chosen;
+  About(flags.model.path, [&] {
+    const bool of_outputs = !flags.upstreams.empty() || !flags.outputs.empty() ||
+                            (!flags.jvp.empty() && tuning.losses.empty() && tuning.attach.empty());
+    chosen.ends =
+        of_outputs ? runtime::ChooseOutputs(graph, flags.outputs) : tuning.Ends(flags.model, graph);
+    chosen.wrt = flags.wrt.empty() ? runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)
+                                   : runtime::FindValues(graph, flags.wrt);
+    CheckOps(graph, Joined(chosen.ends, chosen.wrt));
+  });
+  const std::vector<std::string> direction_files = Joined(flags.jvp, flags.hvp);
+  if (direction_files.empty()) return chosen;
+  if (flags.wrt.empty()) chosen.wrt = Joined(graph.LeavesOf(LeafKind::kInput), chosen.wrt);
+  chosen.directions = LoadFor(graph, chosen.wrt, "value", direction_files);
+  if (flags.wrt.empty()) chosen.wrt = Directed(graph, chosen.directions);
+  return chosen;
 }
 
 }  // namespace
@@ -111,57 +131,40 @@ FedRequest RequestFlags::Values(Graph graph, const runtime::Sources& sources) co
   return {std::move(request), std::move(fed)};
 }
 
-FedRequest RequestFlags::Gradients(bool will_run, bool will_save,
-                                   const std::string& written) const {
+FedRequest RequestFlags::Gradients(const GradientUse& use) const {
   Graph graph = model.LoadInitialized();
-  CheckSpares(written);
-  std::vector<ValueId> ends;  // Where the gradients start from.
-  std::vector<ValueId> asked;
-  About(model.path, [&] {
-    const bool of_outputs = !upstreams.empty() || !outputs.empty() ||
-                            (!jvp.empty() && tuning.losses.empty() && tuning.attach.empty());
-    ends = of_outputs ? runtime::ChooseOutputs(graph, outputs) : tuning.Ends(model, graph);
-    asked = wrt.empty() ? runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)
-                        : runtime::FindValues(graph, wrt);
-    CheckOps(graph, Joined(ends, asked));
-  });
-  const std::vector<std::string>& direction_files = jvp.empty() ? hvp : jvp;
-  NamedTensors directions;
-  if (!direction_files.empty()) {
-    if (wrt.empty()) asked = Joined(graph.LeavesOf(LeafKind::kInput), asked);
-    directions = LoadFor(graph, asked, "value", direction_files);
-    if (wrt.empty()) asked = Directed(graph, directions);
-  }
-  const bool has_inputs = will_run || !inputs.empty();
+  CheckSpares(use.results_path);
+  Derivative chosen = ChooseDerivative(*this, graph);
+
+  const bool has_inputs = use.runs || !inputs.empty();
   LoadedArrays loaded;
   if (has_inputs) {
     const runtime::Sources sources = runtime::FindInputSources(graph, inputs, tuning.Labels());
-    CheckSparesSources(written, sources);
-    loaded = LoadInputs(model.path, graph, Joined(ends, asked), sources, data.Options(),
+    CheckSparesSources(use.results_path, sources);
+    loaded = LoadInputs(model.path, graph, Joined(chosen.ends, chosen.wrt), sources, data.Options(),
                         tuning.Labels());
   }
-  ends = About(model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
+  const std::vector<ValueId> ends =
+      About(model.path, [&] { return tuning.Losses(graph, chosen.ends, loaded.arrays); });
   FedRequest fed{.inputs = ConformInputs(graph, loaded)};
-  NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
   const NamedTensors given = LoadFor(graph, ends, "output", upstreams);
+
+  NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
   const ops::RunControl control = {.max_iterations = max_iterations};
   runtime::Warnings warnings;
-  About(model.path, [&] {
-    asked = runtime::KeepFloats(graph, asked, wrt, known, control);
-    const std::vector<ValueId> frozen = FrozenParameters(graph, tuning);
+  fed.request = About(model.path, [&] {
+    chosen.wrt = runtime::KeepFloats(graph, chosen.wrt, wrt, known, control);
+    const runtime::DerivativeOptions options{FrozenParameters(graph, tuning), use.saves_graph};
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
                           : runtime::AppendUpstreams(graph, ends, given, known, control);
-    if (!will_save) runtime::Recognise(graph, ends, asked);
-    if (direction_files.empty()) {
-      fed.request = runtime::RequestGradients(std::move(graph), seeds, asked, frozen, &warnings);
-      return;
+    if (jvp.empty() && hvp.empty()) {
+      return runtime::RequestGradients(std::move(graph), seeds, chosen.wrt, options, &warnings);
     }
     const std::vector<runtime::Tangent> tangents =
-        runtime::AppendTangents(graph, asked, directions, known, control);
-    fed.request = jvp.empty()
-                      ? runtime::RequestHvp(std::move(graph), seeds, tangents, frozen, &warnings)
-                      : runtime::RequestJvp(std::move(graph), ends, tangents, frozen, &warnings);
+        runtime::AppendTangents(graph, chosen.wrt, chosen.directions, known, control);
+    return jvp.empty() ? runtime::RequestHvp(std::move(graph), seeds, tangents, options, &warnings)
+                       : runtime::RequestJvp(std::move(graph), ends, tangents, options, &warnings);
   });
   fed.request.control = control;
   Warn(warnings);

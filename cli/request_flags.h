@@ -15,6 +15,13 @@ struct FedRequest {
   NamedTensors inputs;
 };
 
+// What a verb will do with the gradients.
+struct GradientUse {
+  bool runs = true;  // Otherwise it needs no inputs.
+  bool saves_graph = false;
+  std::string results_path;
+};
+
 // The arrays that go with some values, each of which is a `noun`.
 NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
                      absl::Span<const std::string> sources);
@@ -44,10 +51,7 @@ struct RequestFlags {
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;
   FedRequest Values(Graph graph, const runtime::Sources& sources) const;
-  // Unless it `will_run`, it needs no inputs. A graph to be saved keeps its nodes as written.
-  // The results are to be `written` to this path.
-  FedRequest Gradients(bool will_run = true, bool will_save = false,
-                       const std::string& written = "") const;
+  FedRequest Gradients(const GradientUse& use = {}) const;
 
   // Binds the request and runs it once.
   runtime::BoundRequest Run(FedRequest fed) const;

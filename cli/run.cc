@@ -8,6 +8,8 @@
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/tables/csv.h"
+#include "flatgrad/graph/formats/text.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/runtime/data/predict.h"
 
 namespace flatgrad::cli {
@@ -31,21 +33,21 @@ void RequireArrayFile(const std::string& path) {
 }
 
 // As it is, unless it would break the line or steer a terminal.
-std::string Printable(const std::string& text) {
+std::string OnOneLine(const std::string& text) {
   return std::ranges::any_of(text, absl::ascii_iscntrl) ? Quoted(text) : text;
 }
 
 std::string AnswerLines(const Predictions& predictions) {
   std::string text;
   for (const Answer& answer : predictions.answers) {
-    if (!answer.file.empty()) absl::StrAppend(&text, Printable(answer.file), ": ");
+    if (!answer.file.empty()) absl::StrAppend(&text, OnOneLine(answer.file), ": ");
     if (answer.numbers.empty()) {
-      absl::StrAppendFormat(&text, "%s (%.1f%%)", Printable(answer.label),
+      absl::StrAppendFormat(&text, "%s (%.1f%%)", OnOneLine(answer.label),
                             100 * answer.probability);
     }
     for (size_t index = 0; index < answer.numbers.size(); ++index) {
       absl::StrAppendFormat(&text, "%s%s: %.7g", index > 0 ? ", " : "",
-                            Printable(predictions.targets[index]), answer.numbers[index]);
+                            OnOneLine(predictions.targets[index]), answer.numbers[index]);
     }
     text += '\n';
   }
@@ -75,17 +77,15 @@ void DeliverPredictions(const Predictions& predictions, const std::string& path)
     return Deliver(predictions.values, predictions.names, path);
   }
   if (path.empty()) return Print(AnswerLines(predictions));
-  About(path,
-        [&] { WriteFileAtomically(path, [&](ByteSink sink) { sink(AnswerTable(predictions)); }); });
+  SaveText(AnswerTable(predictions), path);
 }
 
 ExitStatus Run(const Options& options) {
   CheckWritable(options.path);
   const RequestFlags& request = options.request;
-  std::vector<std::string> inputs = request.inputs;
-  inputs.insert(inputs.end(), options.more_inputs.begin(), options.more_inputs.end());
   Graph graph = request.model.LoadInitialized();
-  const runtime::Sources sources = runtime::FindInputSources(graph, inputs);
+  const runtime::Sources sources =
+      runtime::FindInputSources(graph, Joined(request.inputs, options.more_inputs));
   request.CheckSpares(options.path);
   CheckSparesSources(options.path, sources);
   if (sources.only_arrays()) {

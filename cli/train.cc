@@ -111,8 +111,8 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
   if (writes) CheckPaths(options, train);
   const OpenedData opened = options.data.Open(
       model, options.tuning, {options.path, train.checkpoint, train.metrics, train.report}, graph);
-  const TrainResult result = Fit(options, train, graph, opened.data, opened.validation);
-  if (writes && result.end != TrainEnd::kStopped) model.Save(result.graph, options.path);
+  TrainResult result = Fit(options, train, graph, opened.data, opened.validation);
+  if (writes && result.end != TrainEnd::kStopped) model.Save(std::move(result.graph), options.path);
   return result.end;
 }
 

@@ -1,7 +1,8 @@
 #include "flatgrad/cli/training_data_flags.h"
 
+#include "flatgrad/api/saving.h"
 #include "flatgrad/cli/console.h"
-#include "flatgrad/runtime/data/data.h"
+#include "flatgrad/runtime/data/training_data.h"
 
 namespace flatgrad::cli {
 
@@ -34,7 +35,7 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
       return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
     });
   }
-  if (!sources.only_arrays() && NamesArrayFile(outputs[0])) {
+  if (!sources.only_arrays() && api::NamesWeightsFile(outputs[0])) {
     warnings.push_back(outputs[0] +
                        " will hold the weights alone. Only .fg, .json and .onnx files keep the "
                        "scaling and the class names.");

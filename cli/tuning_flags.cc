@@ -1,6 +1,6 @@
 #include "flatgrad/cli/tuning_flags.h"
 
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 
 namespace flatgrad::cli {

@@ -27,7 +27,7 @@ function(flatgrad_trimmed_objects libraries)
   # So are these, for size: every library needs them, and they run once for a graph or a step.
   set(cold_sources "graph/(formats/fg|graph_builder|stored)")
   string(APPEND cold_sources "|runtime/(autodiff/|compile/|train/|feed|request|vocabulary)")
-  string(APPEND cold_sources "|runtime/(value_names|interpret|execute/session)|ops/(signature|tracer)")
+  string(APPEND cold_sources "|runtime/(choose_values|value_names|wording|interpret|execute/session)|ops/(signature|tracer)")
   foreach(library IN LISTS libraries)
     list(APPEND archives $<TARGET_FILE:${library}>)
     get_target_property(sources ${library} SOURCES)

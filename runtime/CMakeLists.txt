@@ -10,7 +10,7 @@ foreach(part html css js)
   file(READ debug/report/page.${part} page_${part})
 endforeach()
 configure_file(debug/report/report_page.h.in report/report_page.h @ONLY)
-set_source_files_properties(debug/json.cc PROPERTIES
+set_source_files_properties(debug/result_json.cc PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/report)
 target_link_libraries(flatgrad_runtime PRIVATE absl::str_format
                       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

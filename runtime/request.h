@@ -1,5 +1,5 @@
-// What a user asks of a graph, values or gradients, from the names to the results. Internal; a bad
-// request is refused (refusal.h).
+// What a user asks of a graph, values or gradients, from the chosen values to the results.
+// Internal; a bad request is refused (refusal.h).
 #pragma once
 
 #include <memory>
@@ -7,26 +7,11 @@
 #include <vector>
 
 #include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/execute/session.h"
 #include "flatgrad/runtime/feed.h"
 
 namespace flatgrad::runtime {
-
-// The values that `patterns` name (value_names.h), or without any the graph's outputs.
-std::vector<ValueId> ChooseOutputs(const Graph& graph, absl::Span<const std::string> patterns);
-
-// The same, or else the stored loss, or else the graph's only output.
-std::vector<ValueId> ChooseLosses(const Graph& graph, absl::Span<const std::string> patterns);
-
-// The float parameters that match `train`, or all if it is empty, less those that match `freeze`.
-std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::string> train,
-                                     absl::Span<const std::string> freeze);
-
-// Keeps the floats among `wrt`, which `patterns` found, and refuses any other value that a pattern
-// names exactly. With null for `inputs`, a value of no declared dtype passes as a float.
-std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
-                                absl::Span<const std::string> patterns, const NamedTensors* inputs,
-                                const ops::RunControl& control = {});
 
 // Adds an input NAME.upstream for each float among `outputs`, moves the output's array from
 // `upstreams` into `inputs` under that name, and returns the seeds. With null for `inputs` no type
@@ -52,19 +37,26 @@ struct Request {
 
 Request RequestValues(Graph graph, std::vector<ValueId> values);
 
+struct DerivativeOptions {
+  // All parameters but these are variables, as in a training step.
+  std::vector<ValueId> frozen;
+  // Keeps the nodes as they were written, so that the request's graph can be saved (recognise.h).
+  bool savable = false;
+};
+
 // The gradient of each `wrt`, under that value's name. The request's graph lists the gradients
-// after its own outputs. All parameters but the `frozen` ones are variables, as in a training step.
+// after its own outputs. `warnings` may be null.
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
-                         absl::Span<const ValueId> frozen, Warnings* warnings);
+                         const DerivativeOptions& options, Warnings* warnings);
 
 // Like that, with the Jacobian-vector product under each output's name.
 Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
-                   absl::Span<const Tangent> tangents, absl::Span<const ValueId> frozen,
+                   absl::Span<const Tangent> tangents, const DerivativeOptions& options,
                    Warnings* warnings);
 
 // Like that, with the Hessian-vector product under the name of each tangent's value.
 Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
-                   absl::Span<const ValueId> frozen, Warnings* warnings);
+                   const DerivativeOptions& options, Warnings* warnings);
 
 // A request with its inputs, to run once or many times on one thread.
 class BoundRequest {

@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/spelling.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -30,8 +30,7 @@ bool MatchesModuleName(const Graph& graph, const std::string& pattern, ValueId v
 std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string> patterns,
                                absl::Span<const ValueId> among, absl::string_view noun,
                                bool module_names = false) {
-  std::vector<bool> eligible(graph.value_count());
-  for (const ValueId value : among) eligible[value] = true;
+  const std::vector<bool> eligible = Marked(graph, among);
   std::vector<ValueId> found;
   for (const std::string& pattern : patterns) {
     const ValueId exact = graph.Find(pattern);
@@ -76,6 +75,12 @@ std::vector<const Leaf*> IndexLeaves(const Graph& graph) {
   return leaves;
 }
 
+std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values) {
+  std::vector<bool> marked(graph.value_count());
+  for (const ValueId value : values) marked[value] = true;
+  return marked;
+}
+
 std::vector<ValueId> Distinct(absl::Span<const ValueId> values) {
   absl::flat_hash_set<ValueId> seen;
   std::vector<ValueId> distinct;
@@ -90,20 +95,6 @@ std::vector<std::string> NamesOf(const Graph& graph, absl::Span<const ValueId> v
   names.reserve(values.size());
   for (const ValueId value : values) names.push_back(graph.NameOf(value));
   return names;
-}
-
-std::string QuotedList(absl::Span<const std::string> names, size_t most) {
-  std::string list;
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (index == most) return absl::StrCat(list, " and ", names.size() - most, " more");
-    const char* separator = index + 1 == names.size() ? " and " : ", ";
-    absl::StrAppend(&list, index == 0 ? "" : separator, Quoted(names[index]));
-  }
-  return list;
-}
-
-std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known) {
-  return DidYouMean(name, std::vector<absl::string_view>(known.begin(), known.end()));
 }
 
 }  // namespace flatgrad::runtime

@@ -18,15 +18,12 @@ std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::st
 // For each value, its leaf or null. It holds until the graph's leaves change.
 std::vector<const Leaf*> IndexLeaves(const Graph& graph);
 
+// For each value, whether it is among `values`.
+std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values);
+
 // `values` in their order, without repeats.
 std::vector<ValueId> Distinct(absl::Span<const ValueId> values);
 
 std::vector<std::string> NamesOf(const Graph& graph, absl::Span<const ValueId> values);
-
-// `"a", "b" and 3 more`, for a message.
-std::string QuotedList(absl::Span<const std::string> names, size_t most = 12);
-
-// As in spelling.h.
-std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known);
 
 }  // namespace flatgrad::runtime

@@ -1,11 +1,11 @@
-// What all readers and writers share: elements as bytes, and saying where a refusal came from.
+// What all readers and writers share: elements as bytes, and the refusals of a damaged file.
 #pragma once
 
 #include <bit>
 #include <cstring>
 
+#include "flatgrad/graph/about.h"
 #include "flatgrad/graph/os.h"
-#include "flatgrad/graph/refusal.h"
 #include "flatgrad/graph/tensor.h"
 
 namespace flatgrad {
@@ -45,16 +45,6 @@ T ScalarAt(absl::string_view bytes, uint64_t offset) {
   T value;
   std::memcpy(&value, bytes.data() + offset, sizeof value);
   return value;
-}
-
-// Returns what `work` does, and puts `where()` before the message of its refusal.
-template <typename Where, typename Work>
-auto Locating(const Where& where, const Work& work) {
-  try {
-    return work();
-  } catch (const Refusal& refusal) {
-    throw Refusal{Within(where(), refusal.status)};
-  }
 }
 
 // Refuses what is no file of any format: nothing at all, a Git LFS pointer, or a web page.

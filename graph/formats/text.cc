@@ -8,7 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/about.h"
 
 namespace flatgrad {
 
@@ -38,6 +38,10 @@ void DecodeText(const SharedBytes& bytes, std::string encoding, absl::string_vie
     Require(fits, "line ", line, " is not ", encoding, ". ", advice);
     if (!take(piece)) return;
   }
+}
+
+void SaveText(absl::string_view text, const std::string& path) {
+  About(path, [&] { WriteFileAtomically(path, [&](ByteSink sink) { sink(text); }); });
 }
 
 }  // namespace flatgrad

@@ -1,4 +1,4 @@
-// Turns bytes into UTF-8, through iconv. Internal.
+// Text files: their bytes as UTF-8, through iconv, and saving them. Internal.
 #pragma once
 
 #include <string>
@@ -15,5 +15,8 @@ bool IsUtf16(absl::string_view bytes);
 // encoding are refused (refusal.h) with their line and `advice`.
 void DecodeText(const SharedBytes& bytes, std::string encoding, absl::string_view advice,
                 absl::FunctionRef<bool(absl::string_view)> take);
+
+// Atomically. A refusal starts with the path.
+void SaveText(absl::string_view text, const std::string& path);
 
 }  // namespace flatgrad

@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
@@ -41,11 +42,6 @@ Ints Among(IntSpan labels, const LabelSet& set) {
     if (set[label]) result.push_back(label);
   }
   return result;
-}
-
-Ints Joined(Ints first, IntSpan second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
 }
 
 std::string NameOfLabel(int64_t label) {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -94,6 +94,15 @@ void PlaceNameless(std::vector<Shard> nameless, const Receivers& receivers, Foun
   found.shards[open.front()] = std::move(nameless);
 }
 
+LoadedArrays KeepLast(const FoundArrays& found) {
+  LoadedArrays loaded{.spare = found.spare};
+  for (const auto& [name, shards] : found.shards) {
+    loaded.arrays[name] = shards.back().array;
+    loaded.paths[name] = shards.back().path;
+  }
+  return loaded;
+}
+
 }  // namespace
 
 FoundArrays FindArrays(absl::Span<const Source> sources, const Receivers& receivers) {
@@ -115,15 +124,6 @@ FoundArrays FindArrays(absl::Span<const Source> sources, const Receivers& receiv
   }
   if (!wanted.empty()) PlaceNameless(std::move(nameless), receivers, found);
   return found;
-}
-
-LoadedArrays KeepLast(const FoundArrays& found) {
-  LoadedArrays loaded{.spare = found.spare};
-  for (const auto& [name, shards] : found.shards) {
-    loaded.arrays[name] = shards.back().array;
-    loaded.paths[name] = shards.back().path;
-  }
-  return loaded;
 }
 
 LoadedArrays LoadSources(absl::Span<const std::string> texts, const Receivers& receivers) {

@@ -4,9 +4,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,6 +6,7 @@
 #include "flatgrad/runtime/data/pictures.h"
 #include "flatgrad/runtime/data/shards.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -8,6 +8,8 @@
 
 namespace flatgrad {
 
+inline constexpr int64_t kMaxPictureSize = 1 << 13;
+
 struct DataOptions {
   // Columns, by name or by number from 1.
   std::vector<std::string> targets;  // Those that hold the labels.

@@ -10,7 +10,7 @@
 #include "flatgrad/graph/formats/pictures/picture.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "flatgrad/graph/memory.h"
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/train/batch_reader.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
 
@@ -85,8 +87,7 @@ Answer ClassOf(absl::Span<const double> scores, absl::Span<const std::string> cl
           .probability = are_probabilities ? *best : 1 / sum};
 }
 
-}  // namespace
-
+// The answers that `prediction`, the value that `preparation` names, stands for.
 std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& prediction) {
   const absl::Span<const Feature> targets = preparation.targets();
   if (targets.empty() || prediction.rank() == 0) return {};
@@ -113,6 +114,8 @@ std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& pred
   }
   return answers;
 }
+
+}  // namespace
 
 Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,

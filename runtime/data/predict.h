@@ -30,7 +30,4 @@ Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,
                     Warnings* warnings);
 
-// The answers that `prediction`, the value that `preparation` names, stands for.
-std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& prediction);
-
 }  // namespace flatgrad::runtime

@@ -13,7 +13,7 @@
 #include "flatgrad/graph/formats/pictures/picture.h"
 #include "flatgrad/graph/formats/tables/csv.h"
 #include "flatgrad/graph/formats/text.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

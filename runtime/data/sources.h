@@ -5,20 +5,10 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "flatgrad/graph/about.h"
 #include "flatgrad/graph/os.h"
-#include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::runtime {
-
-// Runs `work`, and puts `path` in front of its refusal.
-template <typename Work>
-auto About(const std::string& path, Work&& work) {
-  try {
-    return work();
-  } catch (const Refusal& refusal) {
-    throw Refusal{Within(path, refusal.status)};
-  }
-}
 
 struct Source {
   std::string path;

@@ -4,8 +4,8 @@
 #include "flatgrad/runtime/data/pictures.h"
 #include "flatgrad/runtime/train/accuracy.h"
 #include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/walk.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -9,6 +9,7 @@
 #include "flatgrad/runtime/debug/checks.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad {
 namespace debug {

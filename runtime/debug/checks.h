@@ -21,9 +21,11 @@ void CheckFinite(const Trace& trace, bool ieee, CheckResult& result);
 // health.cc: the other warnings.
 void CheckHealth(const Trace& trace, CheckResult& result);
 
-// agreement.cc: engine_mismatch, and mismatch.
+// agreement.cc: engine_mismatch.
 void CheckKernels(const Trace& trace, CheckResult& result);
 void CheckPlans(const Trace& trace, CheckResult& result);
+
+// against.cc: mismatch.
 void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<double> tolerance,
                   CheckResult& result);
 

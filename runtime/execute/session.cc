@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "flatgrad/runtime/execute/plan_cache.h"
+#include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -66,8 +67,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
     source.vocabulary = std::make_unique<Vocabulary>(*graph);
     source.needed = graph->Ancestors(outputs);
     source.vocabulary->Check(source.needed);
-    std::vector<bool> variable(graph->value_count());
-    for (const ValueId value : variables) variable[value] = true;
+    const std::vector<bool> variable = Marked(*graph, variables);
     for (const Leaf& leaf : graph->leaves) {
       if (source.needed[leaf.value] && (leaf.kind == LeafKind::kInput || variable[leaf.value])) {
         source.fed.push_back(&leaf);

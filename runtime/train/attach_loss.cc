@@ -6,6 +6,7 @@
 #include "flatgrad/runtime/train/dataset.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/walk.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

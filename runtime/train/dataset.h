@@ -1,4 +1,4 @@
-// Samples to train or validate on, and batches of them. Internal; bad data is refused (refusal.h).
+// Samples to train or validate on. Internal; bad data is refused (refusal.h).
 #pragma once
 
 #include <map>
@@ -8,6 +8,9 @@
 #include "flatgrad/runtime/feed.h"
 
 namespace flatgrad::runtime {
+
+// The type of `count` samples of an array of `type`.
+TensorType BatchType(TensorType type, int64_t count);
 
 // The size that `inputs` declare for their first axis, or kAnySize. Those that `arrays` does not
 // feed, or feeds with a scalar, do not count.
@@ -68,23 +71,6 @@ class Dataset {
   NamedSamples samples_;
   NamedTensors first_sample_;
   int64_t size_ = -1;
-};
-
-// Reads one batch after another, each while the one before it is in use. That work runs in the
-// caller's oneTBB arena. For one thread at a time; once warm, data in memory allocates nothing.
-class BatchReader {
- public:
-  explicit BatchReader(const Dataset& data);
-  ~BatchReader();
-
-  // The given samples of every array. Each tensor keeps its address in the map, and its elements
-  // until the next call. `next` is a hint: the samples that the next call will ask for. A failure
-  // to read those is refused only if it does.
-  const NamedTensors& Read(IntSpan samples, IntSpan next = {});
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
 };
 
 // Fills `order` with a permutation that depends on the seed, the epoch and its size alone.

@@ -2,13 +2,14 @@
 
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/train/body_modes.h"
 #include "flatgrad/runtime/train/fixed_batch.h"
 #include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/peers.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -27,8 +28,7 @@ Node PutCastAfter(Graph& graph, Leaf& leaf) {
 // The graph with inputs that take any batch in any dtype, and with float32 copies of the 16-bit
 // weights, since small steps would round away in those. Every leaf keeps its name.
 Graph Loosened(Graph graph, absl::Span<const ValueId> trained) {
-  std::vector<bool> is_trained(graph.value_count());
-  for (const ValueId value : trained) is_trained[value] = true;
+  const std::vector<bool> is_trained = Marked(graph, trained);
   std::vector<Node> casts;
   for (Leaf& leaf : graph.leaves) {
     if (leaf.kind == LeafKind::kInput) {

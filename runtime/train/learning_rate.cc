@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 

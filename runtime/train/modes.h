@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "flatgrad/ops/op.h"
-#include "flatgrad/runtime/train/loop.h"
+#include "flatgrad/runtime/train/stepper.h"
 
 namespace flatgrad::runtime {
 

@@ -6,6 +6,7 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
 
@@ -27,8 +28,7 @@ Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves) {
   const std::vector<bool> needed = graph.Ancestors(pass.losses);
   std::erase_if(graph.nodes, [&](const Node& node) { return !ProducesAny(node, needed); });
   std::erase_if(graph.leaves, [&](const Leaf& leaf) { return !needed[leaf.value]; });
-  std::vector<bool> trained(graph.value_count());
-  for (const ValueId weight : pass.weights) trained[weight] = true;
+  const std::vector<bool> trained = Marked(graph, pass.weights);
   for (Leaf& leaf : graph.leaves) {
     const bool is_key = leaf.value == pass.keys.step || leaf.value == pass.keys.placed ||
                         leaf.value == pass.keys.part;

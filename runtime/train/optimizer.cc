@@ -6,6 +6,7 @@
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/runtime/value_names.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

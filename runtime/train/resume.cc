@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {

@@ -5,10 +5,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "flatgrad/graph/about.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/train/learning_rate.h"
 #include "flatgrad/runtime/train/non_finite.h"
 #include "flatgrad/runtime/train/resume.h"
@@ -23,10 +22,6 @@ constexpr int64_t kMostCount = std::numeric_limits<int32_t>::max();  // Two mult
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-void Warn(const TrainOptions& options, const Warnings& warnings) {
-  if (options.on_warning) std::ranges::for_each(warnings, options.on_warning);
 }
 
 void CheckOptions(const TrainOptions& options, bool has_validation) {
@@ -107,7 +102,7 @@ class Run {
       if (options.peers != nullptr) RequirePeersAgree(*options.peers, facts_, options);
       Resume();
     }
-    Warn(options, warnings_);
+    if (options.on_warning) std::ranges::for_each(warnings_, options.on_warning);
   }
 
   TrainResult Finish() {
@@ -174,11 +169,11 @@ class Run {
       if (options_.on_step && !options_.on_step(now)) stop_ = true;
     }
     if (data_.validation) {
-      const auto evaluation = Guarded([&] { return trainer_.Evaluate(*data_.validation); });
-      OrRefuse(Within("validation", evaluation.status()));
-      if (!*evaluation) return false;
-      now.validation_loss = (*evaluation)->loss;
-      now.accuracy = (*evaluation)->accuracy;
+      const std::optional<Evaluation> evaluation =
+          About("validation", [&] { return trainer_.Evaluate(*data_.validation); });
+      if (!evaluation) return false;
+      now.validation_loss = evaluation->loss;
+      now.accuracy = evaluation->accuracy;
     }
     now.seconds = earlier_seconds + SecondsSince(start);
     CloseEpoch();
@@ -310,24 +305,3 @@ absl::StatusOr<TrainResult> Train(Graph graph, const Dataset& data, const Datase
 }
 
 }  // namespace flatgrad::runtime
-
-namespace flatgrad {
-
-absl::StatusOr<TrainResult> Train(Graph graph, const NamedTensors& data,
-                                  const NamedTensors& validation, const TrainOptions& options) {
-  return Guarded([&] {
-    const std::vector<ValueId> losses = runtime::ChooseLosses(graph, options.losses);
-    runtime::Warnings warnings;
-    const runtime::Dataset samples(graph, losses, data, &warnings);
-    std::optional<runtime::Dataset> held_out;
-    if (!validation.empty()) {
-      OrRefuse(Within("validation",
-                      Guarded([&] { held_out.emplace(graph, losses, validation, &warnings); })));
-    }
-    runtime::Warn(options, warnings);
-    return OrRefuse(
-        runtime::Train(std::move(graph), samples, held_out ? &*held_out : nullptr, options));
-  });
-}
-
-}  // namespace flatgrad

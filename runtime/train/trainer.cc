@@ -1,23 +1,20 @@
 #include "flatgrad/runtime/train/trainer.h"
-#include "flatgrad/runtime/recognise/recognise.h"
 
 #include <cmath>
 #include <cstring>
 #include <numeric>
 
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/train/non_finite.h"
+#include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-template <typename T>
-std::vector<T> Joined(std::vector<T> first, const std::vector<T>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 bool IsFiniteScalar(const Tensor& scalar) { return std::isfinite(scalar.DoubleAt(0)); }
 
@@ -42,9 +39,9 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   StartLeaves();
   feeder_.emplace(*graph_, data, leaves_);
 
-  const auto start = [&](std::optional<Loop>& loop, std::vector<ValueId> results,
+  const auto start = [&](std::optional<Stepper>& stepper, std::vector<ValueId> results,
                          std::vector<Update> updates) {
-    loop.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_, options);
+    stepper.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_, options);
   };
   const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
   if (!pass_.parts) {
@@ -103,8 +100,7 @@ std::vector<ValueId> Trainer::AppendJoinedGradients(const std::vector<ValueId>& 
 // Moves the variables out of the graph. The model's own are copied, since they may lie in a file.
 void Trainer::StartLeaves() {
   leaves_.resize(graph_->value_count());
-  std::vector<bool> is_variable(graph_->value_count());
-  for (const ValueId value : variables_) is_variable[value] = true;
+  const std::vector<bool> is_variable = Marked(*graph_, variables_);
   for (Leaf& leaf : graph_->leaves) {
     if (!is_variable[leaf.value]) continue;
     const Tensor start = std::exchange(leaf.data, Tensor());
@@ -202,15 +198,15 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     FeedPart(*feeder_, samples, part,
              is_last ? next : samples.subspan((&part)[1].first, (&part)[1].count));
     const bool offers = exchange_ && is_last;
-    Loop& loop = offers ? *offer_ : *accumulate_;
-    StartPeers(loop, part, offers);
-    const absl::Span<const Tensor> results = loop.Run();
+    Stepper& stepper = offers ? *offer_ : *accumulate_;
+    StartPeers(stepper, part, offers);
+    const absl::Span<const Tensor> results = stepper.Run();
     if (part.present) {
       total += results[0].DoubleAt(0);
       count += results[1].DoubleAt(0);
       share += static_cast<double>(part.count) / static_cast<double>(samples.size());
     }
-    loop.Commit();
+    stepper.Commit();
   }
   if (exchange_) {
     if (parts_.empty()) exchange_->OfferZeros();
@@ -223,14 +219,14 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
   return total * scale;
 }
 
-void Trainer::StartPeers(Loop& loop, const Part& part, bool offers) {
+void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
   if (moments_) {
     leaves_[present_].Set(0, part.present ? 1 : 0);
     moments_->Start(/*shared=*/false);  // Compiling may run a piece of the graph.
-    moments_->Start(/*shared=*/!AnyPeer(loop.MayRepeat()));
+    moments_->Start(/*shared=*/!AnyPeer(stepper.MayRepeat()));
   }
   // Buckets must not come between the batch norms' sums.
-  if (offers) exchange_->Start(/*overlap=*/!moments_ && !loop.MayRepeat());
+  if (offers) exchange_->Start(/*overlap=*/!moments_ && !stepper.MayRepeat());
 }
 
 // Also averages the batch norms' statistics, by each peer's share of the samples.
@@ -263,10 +259,7 @@ double Trainer::SumOfLosses(absl::Span<const Tensor> results) const {
   double sum = 0;
   for (size_t index = 0; index < pass_.losses.size(); ++index) {
     const Tensor& loss = results[index];
-    if (!IsFloat(loss.dtype())) {
-      Refuse("the loss ", Quoted(graph_->NameOf(pass_.losses[index])), " is ",
-             ToString(loss.type()), ", and only floats have gradients.");
-    }
+    RequireFloatLoss(*graph_, pass_.losses[index], loss);
     for (int64_t i = 0; i < loss.size(); ++i) sum += loss.DoubleAt(i);
   }
   return sum;

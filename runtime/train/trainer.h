@@ -72,7 +72,7 @@ class Trainer {
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
   double RunWhole(IntSpan samples, IntSpan next);
   double RunParts(IntSpan samples, IntSpan next);
-  void StartPeers(Loop& loop, const Part& part, bool offers);
+  void StartPeers(Stepper& stepper, const Part& part, bool offers);
   void SumOverPeers(double& total, double& count, double share);
   double SumOfLosses(absl::Span<const Tensor> results) const;
   bool UpdateIsFinite() const;
@@ -93,10 +93,10 @@ class Trainer {
 
   std::unique_ptr<PeerMoments> moments_;
   std::unique_ptr<GradientExchange> exchange_;
-  std::optional<Loop> update_;
-  std::optional<Loop> accumulate_;  // Adds a part to sums_.
-  std::optional<Loop> offer_;       // Hands the last part to exchange_.
-  std::optional<Loop> evaluate_;
+  std::optional<Stepper> update_;
+  std::optional<Stepper> accumulate_;  // Adds a part to sums_.
+  std::optional<Stepper> offer_;       // Hands the last part to exchange_.
+  std::optional<Stepper> evaluate_;
   std::optional<BatchFeeder> feeder_;
 
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.

@@ -4,8 +4,8 @@
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/initializer.h"
-#include "flatgrad/runtime/data/data.h"
 #include "flatgrad/runtime/data/predict.h"
+#include "flatgrad/runtime/data/training_data.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad::runtime {

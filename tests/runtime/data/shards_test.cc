@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "flatgrad/runtime/train/batch_reader.h"
 #include "flatgrad/tests/runtime/data/files.h"
 
 namespace flatgrad::runtime {

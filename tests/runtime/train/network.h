@@ -5,6 +5,7 @@
 
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/train/dataset.h"
 #include "flatgrad/runtime/train/train.h"
@@ -52,6 +53,19 @@ struct Network {
   }
 };
 
+// `validation` may be empty.
+inline absl::StatusOr<TrainResult> TrainOn(const Graph& graph, const NamedTensors& data,
+                                           const NamedTensors& validation,
+                                           const TrainOptions& options) {
+  return Guarded([&] {
+    const std::vector<ValueId> losses = ChooseLosses(graph, options.losses);
+    std::optional<Dataset> held_out;
+    if (!validation.empty()) held_out.emplace(graph, losses, validation);
+    return OrRefuse(
+        Train(graph, Dataset(graph, losses, data), held_out ? &*held_out : nullptr, options));
+  });
+}
+
 // Runs of all of a graph's parameters on its stored loss.
 struct Training {
   Training(Graph model, NamedTensors arrays) : graph(std::move(model)), data(std::move(arrays)) {}
@@ -59,7 +73,7 @@ struct Training {
   absl::StatusOr<TrainResult> Try(TrainOptions options, const NamedTensors& validation = {}) {
     options.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
     options.on_start = [&](const TrainStart& given) { start = given; };
-    return flatgrad::Train(graph, data, validation, options);
+    return TrainOn(graph, data, validation, options);
   }
   NamedTensors WeightsAfter(const TrainOptions& options) {
     return WeightsOf(ValueOrFail(Try(options)).graph);

@@ -65,7 +65,7 @@ std::vector<absl::StatusOr<TrainResult>> TrainOnPeers(
       TrainOptions own = options;
       own.peers = &peers;
       adjust(rank, own);
-      results[rank] = flatgrad::Train(training.graph, training.data, training.data, own);
+      results[rank] = TrainOn(training.graph, training.data, training.data, own);
     });
   }
   for (std::thread& thread : threads) thread.join();

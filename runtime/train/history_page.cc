@@ -3,8 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/formats/text.h"
 #include "flatgrad/runtime/train/history.h"
 
 namespace flatgrad::runtime {
@@ -151,8 +150,7 @@ void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs
                                         Plot("Validation accuracy, %", {accuracy}, steps),
                                         Plot("Learning rate at each epoch's end", {rate}, steps),
                                         Table(epochs, best_epoch), "</html>\n");
-  OrRefuse(Within(path,
-                  Guarded([&] { WriteFileAtomically(path, [&](ByteSink sink) { sink(page); }); })));
+  SaveText(page, path);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/data/data.h"
+#include "flatgrad/runtime/data/training_data.h"
 
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/data/opener.h"
-#include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/new_head.h"
-#include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/batch_reader.h"
 #include "flatgrad/runtime/train/options.h"
 
 namespace flatgrad::runtime {
@@ -17,17 +17,18 @@ struct Update {
   ValueId next;
 };
 
-// The present tensor of each leaf of a graph, which several loops over that graph share. An updated
-// variable has two buffers, one here and one in its loop, and they change places at Commit.
+// The present tensor of each leaf of a graph, which several steppers of that graph share. An
+// updated variable has two buffers, one here and one in its stepper, and they change places at
+// Commit.
 using LeafTensors = std::vector<Tensor>;
 
-class Loop {
+class Stepper {
  public:
   // Inputs and `variables` are read from `leaves` at each run. The tensor of a variable that is
   // updated must be writable, and held nowhere else.
-  Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
-       std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
-       const TrainOptions& options);
+  Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
+          std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
+          const TrainOptions& options);
 
   // Changes no variable. Once warm it allocates nothing.
   absl::Span<const Tensor> Run();

@@ -1,13 +1,13 @@
-#include "flatgrad/runtime/train/loop.h"
+#include "flatgrad/runtime/train/stepper.h"
 
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/compile/plan.h"
 
 namespace flatgrad::runtime {
 
-Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
-           std::vector<Update> updates, absl::Span<const ValueId> variables, LeafTensors& leaves,
-           const TrainOptions& options)
+Stepper::Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
+                 std::vector<Update> updates, absl::Span<const ValueId> variables,
+                 LeafTensors& leaves, const TrainOptions& options)
     : leaves_(leaves),
       control_{.max_iterations = options.max_iterations},
       updates_(std::move(updates)) {
@@ -17,24 +17,24 @@ Loop::Loop(std::shared_ptr<const Graph> graph, std::vector<ValueId> results,
   inputs_.resize(session_->inputs().size());
 }
 
-void Loop::Bind() {
+void Stepper::Bind() {
   for (size_t index = 0; index < inputs_.size(); ++index) {
     inputs_[index] = leaves_[session_->inputs()[index]->value];
   }
 }
 
-bool Loop::MayRepeat() {
+bool Stepper::MayRepeat() {
   Bind();
   return !OrRefuse(session_->PlanFor(inputs_))->result_guards.empty();
 }
 
-absl::Span<const Tensor> Loop::Run() {
+absl::Span<const Tensor> Stepper::Run() {
   Bind();
   OrRefuse(session_->Run(inputs_, outputs_, control_));
   return absl::MakeConstSpan(outputs_).first(outputs_.size() - updates_.size());
 }
 
-void Loop::Commit() {
+void Stepper::Commit() {
   size_t output = outputs_.size() - updates_.size();
   for (const Update& update : updates_) std::swap(leaves_[update.variable], outputs_[output++]);
 }

@@ -1,0 +1,85 @@
+#include "flatgrad/runtime/debug/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/debug/checks.h"
+
+namespace flatgrad::debug {
+
+double ToleranceOf(DType dtype) { return IsHalf(dtype) ? 5e-2 : 1e-3; }
+
+Problem Jittered(Problem problem, uint64_t key) {
+  for (const Leaf& leaf : problem.graph->leaves) {
+    if (leaf.kind == LeafKind::kConstant) continue;
+    Tensor& tensor = problem.leaves[leaf.value];
+    tensor = Jittered(tensor, RandomBits(key, leaf.value));
+  }
+  return problem;
+}
+
+Gap GapBetween(const Tensor& got, const Tensor& expected, double relative, bool strict) {
+  if (!got || !expected) return {};
+  if (got.size() != expected.size()) return {INFINITY};
+  const Numbers left = got.ToDoubles();
+  const Numbers right = expected.ToDoubles();
+  Gap widest;
+  for (int64_t i = 0; i < std::ssize(left); ++i) {
+    if (left[i] == right[i] || (std::isnan(left[i]) && std::isnan(right[i]))) continue;
+    if (!strict && !std::isfinite(right[i])) continue;
+    const double size = std::fabs(left[i] - right[i]) - relative * std::fabs(right[i]);
+    if (!(size <= widest.size)) widest = {std::isnan(size) ? INFINITY : size, i, left[i], right[i]};
+  }
+  return widest;
+}
+
+void Place(Finding& finding, const Gap& gap, const Tensor& expected) {
+  if (expected.size() > 0) finding.element = PositionOf(gap.element, expected.shape());
+  finding.got = gap.got;
+  finding.expected = gap.expected;
+}
+
+std::string At(const Finding& finding) {
+  return !finding.element || finding.element->empty() ? "" : " at " + ToString(*finding.element);
+}
+
+std::vector<Quantity> Computed(const Trace& trace, absl::Span<const ValueId> ids, bool gradient) {
+  std::vector<Quantity> quantities;
+  for (const ValueId id : ids) {
+    if (Quantity{id, gradient}.In(trace) != kNoValue) quantities.push_back({id, gradient});
+  }
+  std::ranges::stable_sort(quantities, {}, [&](Quantity quantity) {
+    const ValueId value = trace.outermost[quantity.id];
+    return gradient ? -value : value;
+  });
+  return quantities;
+}
+
+std::vector<ValueId> AllValues(const Graph& graph) {
+  const Ints all = Iota(graph.value_count());
+  return {all.begin(), all.end()};
+}
+
+Tensors FromTrace(const Trace& trace, absl::Span<const Quantity> quantities) {
+  ValueIds values;
+  for (const Quantity quantity : quantities) values.push_back(quantity.In(trace));
+  return trace.TensorsOf(values);
+}
+
+Finding FindingFor(const Trace& trace, ValueId value, const char* kind) {
+  const int producer = trace.values[value].producer;
+  Finding finding = producer >= 0 ? trace.FindingAt(trace.steps[producer], kind)
+                                  : Finding{.kind = kind, .node = trace.NameOf(value)};
+  if (producer >= 0) finding.reproduction = Reproduce(trace, trace.steps[producer]);
+  finding.values = {trace.NameOf(value)};
+  return finding;
+}
+
+double CoarsestTolerance(const Trace& trace) {
+  const bool any_half = std::ranges::any_of(
+      trace.values, [](const Value& value) { return IsHalf(value.tensor.dtype()); });
+  return ToleranceOf(any_half ? kFloat16 : kFloat32);
+}
+
+}  // namespace flatgrad::debug
