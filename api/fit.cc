@@ -47,6 +47,7 @@ Job ReadJob(const Arrays& data, const Options& options) {
   api::ReadRunOptions(reader, job.train);
   job.files = api::ReadDataOptions(reader);
   reader.Finish();
+  job.files.split = runtime::ValidationSplit::Of(job.train);
   job.loss.losses = job.train.losses;
   job.loss.seed = job.train.seed;
   Require(job.loss.attach.empty() || job.loss.losses.empty(), "give either a loss or \"attach\".");

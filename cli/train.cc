@@ -109,8 +109,7 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
 
   Graph graph = model.LoadInitialized();
   if (writes) CheckPaths(options, train);
-  const OpenedData opened = options.data.Open(
-      model, options.tuning, {options.path, train.checkpoint, train.metrics, train.report}, graph);
+  const OpenedData opened = options.data.Open(model, options.tuning, train, options.path, graph);
   TrainResult result = Fit(options, train, graph, opened.data, opened.validation);
   if (writes && result.end != TrainEnd::kStopped) model.Save(std::move(result.graph), options.path);
   return result.end;

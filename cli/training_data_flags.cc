@@ -17,12 +17,19 @@ void TrainingDataFlags::Declare(Flags& flags) {
 }
 
 OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& tuning,
-                                   absl::Span<const std::string> outputs, Graph& graph) const {
-  const DataOptions options = reading.Options();
+                                   const TrainOptions& train, const std::string& output,
+                                   Graph& graph) const {
+  const auto check_spared = [&](const runtime::Sources& sources) {
+    for (const std::string& written : {output, train.checkpoint, train.metrics, train.report}) {
+      CheckSparesSources(written, sources);
+    }
+  };
+  DataOptions options = reading.Options();
+  options.split = runtime::ValidationSplit::Of(train);
   const runtime::LossRequest loss{tuning.losses, tuning.attach, model.head, tuning.labels,
                                   model.Seed()};
   const runtime::Sources sources = runtime::FindTrainingSources(graph, training, loss);
-  for (const std::string& output : outputs) CheckSparesSources(output, sources);
+  check_spared(sources);
   runtime::Warnings warnings;
   std::optional<runtime::TrainingData> data;
   AboutModel(model.path, sources,
@@ -31,12 +38,12 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
   if (!validation.empty()) {
     opened.validation = About("--validate", [&] {
       const runtime::Sources held_out = runtime::FindInputSources(graph, validation);
-      for (const std::string& output : outputs) CheckSparesSources(output, held_out);
+      check_spared(held_out);
       return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
     });
   }
-  if (!sources.only_arrays() && api::NamesWeightsFile(outputs[0])) {
-    warnings.push_back(outputs[0] +
+  if (!sources.only_arrays() && api::NamesWeightsFile(output)) {
+    warnings.push_back(output +
                        " will hold the weights alone. Only .fg, .json and .onnx files keep the "
                        "scaling and the class names.");
   }

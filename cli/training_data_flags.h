@@ -8,6 +8,7 @@
 #include "flatgrad/cli/data_flags.h"
 #include "flatgrad/cli/tuning_flags.h"
 #include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/options.h"
 
 namespace flatgrad::cli {
 
@@ -25,9 +26,9 @@ struct TrainingDataFlags {
   void Declare(Flags& flags);
 
   // Changes `graph` as runtime::OpenTrainingData does, --attach included, and prints what was made
-  // of the data. `outputs` are the paths that the run writes, the trained model's first.
-  OpenedData Open(const ModelFlags& model, const TuningFlags& tuning,
-                  absl::Span<const std::string> outputs, Graph& graph) const;
+  // of the data. The trained model will be saved as `output`.
+  OpenedData Open(const ModelFlags& model, const TuningFlags& tuning, const TrainOptions& train,
+                  const std::string& output, Graph& graph) const;
 };
 
 }  // namespace flatgrad::cli

@@ -48,6 +48,48 @@ bool AreMeasurements(absl::Span<const std::string> words) {
   });
 }
 
+// The count, mean and variance of some numbers.
+struct Moments {
+  double count = 0;
+  double mean = 0;
+  double variance = 0;
+
+  void Pool(const Moments& more) {
+    if (more.count == 0) return;
+    count += more.count;
+    const double share = more.count / count;
+    const double gap = more.mean - mean;
+    variance += share * (more.variance - variance + (1 - share) * gap * gap);
+    mean += share * gap;
+  }
+};
+
+// Of each column's numbers, in the rows that are not held out. The table's rows are the samples
+// from `first_sample` on.
+std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>& held_out,
+                                     int64_t first_sample) {
+  const std::vector<Table::Column>& columns = table.columns();
+  std::vector<Moments> moments;
+  if (std::ranges::count(held_out, true) == 0) {  // The table's own survey serves.
+    for (const Table::Column& column : columns) {
+      moments.push_back(
+          {static_cast<double>(column.numbers), column.mean, column.deviation * column.deviation});
+    }
+    return moments;
+  }
+  moments.resize(columns.size());
+  int64_t sample = first_sample;
+  table.ForEachRow([&](int64_t, Cells cells) {
+    if (sample == std::ssize(held_out)) Refuse("it changed while it was read.");
+    if (held_out[sample++]) return;
+    for (size_t place = 0; place < columns.size(); ++place) {
+      const CellNumber number = ParseNumber(cells[place]);
+      if (number) moments[place].Pool({1, number.Preferring(columns[place].decimal == ',')});
+    }
+  });
+  return moments;
+}
+
 class Learner {
  public:
   Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
@@ -65,6 +107,7 @@ class Learner {
     for (const std::string& name : options.ignored) std::erase(open_, Chosen(name));
     for (const NamedTable& named : tables) rows_ += named.table().rows();
     GatherWords(OfWords(open_));
+    if (options.scaling != "none") GatherMoments();
   }
 
   void Learn(Preparation& preparation) {
@@ -153,23 +196,28 @@ class Learner {
     }
   }
 
+  void GatherMoments() {
+    const std::vector<bool> held_out = options_.split.HeldOut(rows_);
+    int64_t first_sample = 0;
+    for (const NamedTable& named : tables_) {
+      moments_.push_back(About(
+          named.path(), [&] { return TrainingMoments(named.table(), held_out, first_sample); }));
+      first_sample += named.table().rows();
+    }
+  }
+
   Feature NumberFeature(size_t place, bool scales) const {
     Feature feature{names_[place]};
     if (!scales || options_.scaling == "none") return feature;
-    double count = 0;
-    double variance = 0;
-    for (const NamedTable& named : tables_) {  // Pools each table's with those before it.
-      const Table::Column& more = named.table().columns()[named.Find(feature.column)];
-      if (more.numbers == 0) continue;
-      count += static_cast<double>(more.numbers);
-      const double share = static_cast<double>(more.numbers) / count;
-      const double gap = more.mean - feature.mean;
-      variance += share * (more.deviation * more.deviation - variance + (1 - share) * gap * gap);
-      feature.mean += share * gap;
+    Moments all;
+    for (size_t index = 0; index < tables_.size(); ++index) {
+      all.Pool(moments_[index][tables_[index].Find(feature.column)]);
     }
-    if (!std::isfinite(variance))
+    if (!std::isfinite(all.variance)) {
       RefuseTable("column ", Quoted(feature.column), " holds numbers too large to scale.");
-    if (variance > 0) feature.deviation = std::sqrt(variance);
+    }
+    feature.mean = all.mean;
+    if (all.variance > 0) feature.deviation = std::sqrt(all.variance);
     return feature;
   }
 
@@ -346,6 +394,7 @@ class Learner {
   int64_t rows_ = 0;
   Places open_;  // Those that are not taken or left out.
   std::map<size_t, std::vector<std::string>> words_;
+  std::vector<std::vector<Moments>> moments_;  // By table and column, unless nothing is scaled.
 };
 
 }  // namespace

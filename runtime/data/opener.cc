@@ -156,7 +156,7 @@ class Opener {
       Require(learns() || options_.scaling != "standard",
               "only training can find a standard scaling.");
       input = About(source.path, [&] { return PictureInputFor(slots[0], options_); });
-      if (options_.scaling == "standard") Standardize(files, *input);
+      if (options_.scaling == "standard") Standardize(ToTrainOn(files), *input);
     }
     if (labels)
       Keep(labels->name,
@@ -165,6 +165,15 @@ class Opener {
     const auto kept =
         need_.use == Use::kRunning ? std::nullopt : std::optional(kMaxKeptPictureBytes);
     Keep(input->name, PictureSamples(std::move(files), *input, kept), source);
+  }
+
+  std::vector<PictureFile> ToTrainOn(absl::Span<const PictureFile> files) const {
+    const std::vector<bool> held_out = options_.split.HeldOut(std::ssize(files));
+    std::vector<PictureFile> kept;
+    for (size_t sample = 0; sample < files.size(); ++sample) {
+      if (!held_out[sample]) kept.push_back(files[sample]);
+    }
+    return kept;
   }
 
   Tensor Classes(const std::string& name, absl::Span<const PictureFile> files) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "flatgrad/runtime/train/validation_split.h"
+
 namespace flatgrad {
 
 inline constexpr int64_t kMaxPictureSize = 1 << 13;
@@ -23,6 +25,8 @@ struct DataOptions {
   // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".
   std::string scaling;
   int64_t picture_size = 224;  // The height and width, where the model leaves them open.
+
+  runtime::ValidationSplit split;  // The samples that it holds out have no say in the scaling.
 };
 
 }  // namespace flatgrad

@@ -11,6 +11,7 @@
 #include "flatgrad/runtime/train/learning_rate.h"
 #include "flatgrad/runtime/train/non_finite.h"
 #include "flatgrad/runtime/train/resume.h"
+#include "flatgrad/runtime/train/validation_split.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -56,21 +57,16 @@ struct Split {
   std::optional<Dataset> validation;
 };
 
-// The held-out samples are a seeded choice, or without shuffling the last ones.
 Split SplitData(const Dataset& data, const Dataset* validation, const TrainOptions& options) {
   if (validation != nullptr) return {data, *validation};
   if (options.validation_split == 0) return {data};
-  const int64_t held = std::max<int64_t>(
-      std::llround(options.validation_split * static_cast<double>(data.size())), 1);
-  Require(held < data.size(), "a validation split of ", options.validation_split,
-          " leaves none of the ", data.size(), " samples to train on.");
-  std::vector<int64_t> order(data.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (options.shuffle) Shuffle(options.seed, /*epoch=*/0, absl::MakeSpan(order));
-  std::sort(order.begin(), order.end() - held);
-  std::sort(order.end() - held, order.end());
-  return {data.Subset(IntSpan(order).first(data.size() - held)),
-          data.Subset(IntSpan(order).last(held))};
+  const std::vector<bool> is_held_out = ValidationSplit::Of(options).HeldOut(data.size());
+  std::vector<int64_t> kept;
+  std::vector<int64_t> held_out;
+  for (int64_t sample = 0; sample < data.size(); ++sample) {
+    (is_held_out[sample] ? held_out : kept).push_back(sample);
+  }
+  return {data.Subset(kept), data.Subset(held_out)};
 }
 
 NamedTensors Cloned(NamedTensors tensors) {

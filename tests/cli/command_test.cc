@@ -286,6 +286,18 @@ TEST_F(Command, TrainsOnATableAndAnswersWithNames) {
   ExpectBadInput("run sides.json -i x.npy -o x.csv", {"x.csv", ".npz"});
 }
 
+TEST_F(Command, TrainsAsIfTheHeldOutRowsWereNotThere) {
+  const std::string kept = "x,y,side\n3,1,right\n-1,0,left\n2,0,right\n";
+  folder_.Write("kept.csv", kept);
+  folder_.Write("all.csv", kept + "-900,70,left\n");
+  const std::string train = "train classifier.json --no-shuffle --optimizer sgd --data ";
+  Do(train + "kept.csv -o kept.npz");
+  Do(train + "all.csv --validation-split 0.25 -o all.npz");
+  for (const auto& [name, weights] : Load("kept.npz")) {
+    EXPECT_TRUE(weights.Identical(Load("all.npz").at(name))) << name;
+  }
+}
+
 constexpr char kTune[] = "train classifier.json --data points.npz --attach cross-entropy ";
 
 TEST_F(Command, FineTunesANewHeadAndLeavesTheRest) {

@@ -59,11 +59,13 @@ TEST_F(PictureFolders, TheModelsShapeDecidesTheLayout) {
   ExpectRefusal(Opening(Linear("5", 5, 2), {Pets()}), {"\"x\"", "[5]", "no picture"});
 }
 
-TEST_F(PictureFolders, StandardScalingGivesAMeanOfZeroAndADeviationOfOne) {
+TEST_F(PictureFolders, StandardScalingGivesTheTrainingPicturesAMeanOfZeroAndADeviationOfOne) {
+  Write("pets/\u00FCbrig/held out.png", Sample("noise.png"));
   Graph graph = Linear("8,8", 64, 2);
+  const DataOptions options = {.scaling = "standard", .split = {.part = 0.25, .shuffle = false}};
   double sum = 0;
   double squares = 0;
-  for (const double x : All(Open(graph, {Pets()}, {.scaling = "standard"}), "x")) {
+  for (const double x : All(Open(graph, {Pets()}, options).Subset({0, 1, 2}), "x")) {
     sum += x;
     squares += x * x;
   }

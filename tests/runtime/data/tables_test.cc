@@ -35,6 +35,25 @@ TEST_F(Tables, ValidationAndRunningGetTheTrainingDatasScalingAndClasses) {
   ExpectRefusal(Guarded([&] { Run(graph, Write("new.csv", "a,c\n1,2\n")); }), {"no column \"b\""});
 }
 
+TEST_F(Tables, HeldOutRowsHaveNoSayInTheScaling) {
+  for (const bool shuffle : {false, true}) {
+    const ValidationSplit split{0.5, shuffle, /*seed=*/3};
+    std::string texts[] = {"a,y\n", "a,y\n"};
+    std::vector<double> scaled;
+    int kept = 0;
+    for (const bool held_out : split.HeldOut(8)) {
+      const int a = held_out ? 1002 : kept++ % 2 * 2 + 1;  // Mean 2 and deviation 1, if kept.
+      absl::StrAppend(&texts[scaled.size() / 4], a, ",", 10 * a, "\n");
+      scaled.push_back(a - 2);
+    }
+    Graph graph = Linear("1", 1, 1);
+    const Dataset data =
+        Open(graph, {Write("1.csv", texts[0]), Write("2.csv", texts[1])}, {.split = split});
+    EXPECT_THAT(All(data, "x"), ::testing::Pointwise(::testing::DoubleNear(1e-4), scaled));
+    EXPECT_THAT(All(data, "labels"), ::testing::Pointwise(::testing::DoubleNear(1e-4), scaled));
+  }
+}
+
 TEST_F(Tables, NumbersAreAnsweredInTheirOwnUnits) {
   const std::string path = Write("prices.csv", "size,price\n1,1000\n3,5000\n");
   for (Graph graph : {Linear("1", 1, 1),
