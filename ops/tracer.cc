@@ -115,10 +115,7 @@ Exprs Tracer::ApplyPartner(OpUse use, ExprSpan inputs, const Attrs& attrs, int o
       operands, inputs.subspan(output_count));
   for (int index = 0; index < output_count; ++index) {
     const Expr operand = operands[index];
-    if (!operand || gradients[index]) continue;
-    // A graph is differentiated without its dtypes, and adds these up too. Bools cannot be added.
-    const DType dtype = operand.dtype() == kBool ? kUInt8 : operand.dtype();
-    gradients[index] = Full(operand, {dtype, operand.shape()}, 0);
+    if (operand && !gradients[index]) gradients[index] = Full(operand, operand.type(), 0);
   }
   return gradients;
 }

@@ -33,6 +33,13 @@ Expr MergeAdd(const Call& call) {
   return SumOf(OfOneShape(call), [](Expr x) { return x; });
 }
 
+// A graph is differentiated without its dtypes, so it also sums the zeros that bools get.
+Expr SumGradients(const Call& call) {
+  return call[0].dtype() == kBool ? ZerosLike(OfOneShape(call)[0]) : MergeAdd(call);
+}
+
+Exprs UpstreamToEach(const Backward& b) { return Exprs(b.inputs().size(), b.upstream()); }
+
 Expr MergeAverage(const Call& call) {
   const ExprSpan inputs = OfOneShape(call);
   const DType dtype = call[0].dtype();
@@ -97,9 +104,21 @@ void AddMergeOps(OpRegistry& registry) {
       .inputs = {Many("x")},
       .dtypes = kNumbers,
       .expand = MergeAdd,
-      .bp = [](const Backward& b) { return Exprs(b.inputs().size(), b.upstream()); },
+      .bp = UpstreamToEach,
       .reference = [](Numbers x) { return std::accumulate(x.begin(), x.end(), 0.0); },
       .samples = {"[5]", "[2,19] [2,19] [2,19]", "[] [] [] [] [] [] [] [] [] [] []", "[0] [0]"},
+      .rejects = {{"[2,3] [3]", "one shape"}},
+  });
+  registry.Add({
+      .name = "sum_gradients",
+      .doc = "The sum of the gradients that reach one value, in a differentiated graph. It is "
+             "mergeadd, but also takes the gradients of a bool, which are all false.",
+      .inputs = {Many("x")},
+      .dtypes = kAllTypes,
+      .expand = SumGradients,
+      .bp = UpstreamToEach,
+      .samples = {"[2]{0,0} [2]{0,0} -> [2]{0,0}", "[2,19] [2,19] [2,19]",
+                  "float32[2]{1,2} float32[2]{3,5} -> float32[2]{4,7}"},
       .rejects = {{"[2,3] [3]", "one shape"}},
   });
   registry.Add({

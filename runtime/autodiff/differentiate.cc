@@ -80,7 +80,7 @@ class Differentiation {
   ValueId Total(ValueId value) {
     if (value == kNoValue || terms_[value].empty()) return kNoValue;
     ValueIds& terms = terms_[value];
-    if (terms.size() > 1) terms = {graph_.Append("mergeadd", terms, NameFor(value, ".sum"))};
+    if (terms.size() > 1) terms = {graph_.Append("sum_gradients", terms, NameFor(value, ".sum"))};
     return terms.front();
   }
 

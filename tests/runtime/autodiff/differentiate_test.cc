@@ -60,7 +60,7 @@ TEST(Differentiate, PairsEachNodeWithOnePartnerAndSumsFanIn) {
   std::vector<std::string> ops;
   for (const Node& node : graph.nodes) ops.push_back(node.op);
   EXPECT_THAT(ops, ElementsAre("multiply", "multiply", "ones_like", "multiply_bp", "multiply_bp",
-                               "mergeadd", "identity"));
+                               "sum_gradients", "identity"));
   EXPECT_EQ(graph.NameOf(graph.outputs[0]), "x.grad");
   EXPECT_THAT(Gradient(Cube(), "x", {2, -1}), ElementsAre(12, 3));
 }
@@ -80,6 +80,20 @@ TEST(Differentiate, GivesZeroWhereTheBranchNotTakenIsInfinite) {
       builder.Apply("where", {builder.Apply("greater", {"x", "one"}), builder.Apply("log", {"x"}),
                               builder.Apply("mergeadd", {"x", "x", "x"})}));
   EXPECT_THAT(Gradient(Built(std::move(builder)), "x", {0, -1, 2}), ElementsAre(3, 3, 0.5));
+}
+
+TEST(Differentiate, GivesABoolZerosOfItsOwnDTypeAndSumsThem) {
+  GraphBuilder partner;
+  partner.AddNode("multiply_bp", {partner.Input("mask"), partner.Input("x"), "x"}, {"dmask", "dx"});
+  partner.Output("dmask");
+  const NamedTensors fed = {{"mask", Tensor::FromInts({kBool, {2}}, {1, 0})},
+                            {"x", Vector({3, 4})}};
+  EXPECT_TRUE(RunPlan(Built(std::move(partner)), fed)[0].Identical(Tensor::Zeros({kBool, {2}})));
+
+  GraphBuilder twice;
+  twice.Apply("cast", {twice.Input("x")}, "mask", {{"dtype", kBool}});
+  twice.Output(twice.Apply("multiply", {twice.Apply("multiply", {"x", "mask"}), "mask"}));
+  EXPECT_THAT(Gradient(Built(std::move(twice)), "x", {0, 5}), ElementsAre(0, 1));
 }
 
 TEST(Differentiate, GivesZerosToAValueThatTheLossDoesNotRead) {
