@@ -49,7 +49,7 @@ add_test(NAME exports_test COMMAND tests/api/exports.sh $<TARGET_FILE:flatgrad_s
 add_test(NAME sample_plugin WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
          COMMAND flatgrad check samples/plugin/swish.json --plugin $<TARGET_FILE:swish>)
 if(FLATGRAD_BUILD_PYTHON)
-  file(GLOB scripts CONFIGURE_DEPENDS bindings/*_test.py ../samples/python/*.py)
+  file(GLOB scripts CONFIGURE_DEPENDS bindings/*_test.py tools/*_test.py ../samples/python/*.py)
   foreach(script IN LISTS scripts)
     cmake_path(GET script STEM name)
     add_test(NAME ${name}.py COMMAND Python::Interpreter -B ${script}
