@@ -20,3 +20,20 @@ foreach(source IN LISTS fuzzers)
   flatgrad_configure(${name} -O0)
   target_link_libraries(${name} PRIVATE flatgrad_fuzz)
 endforeach()
+
+# What the mutators need beside the readers. SameDiff's wants FlatBuffers' editable classes, in a
+# namespace of their own.
+target_link_libraries(numpy_fuzzer PRIVATE PkgConfig::libdeflate)
+target_link_libraries(onnx_fuzzer PRIVATE onnx_proto)
+set(schema ${PROJECT_SOURCE_DIR}/schema/samediff.fbs)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schema})
+file(READ ${schema} text)
+string(REPLACE samediff.schema samediff.objects text "${text}")
+file(CONFIGURE OUTPUT samediff_objects.fbs CONTENT "${text}" @ONLY)
+add_custom_command(OUTPUT samediff_objects_generated.h
+                   DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/samediff_objects.fbs
+                   COMMAND flatbuffers::flatc --cpp --scoped-enums --gen-object-api
+                           samediff_objects.fbs)
+add_custom_target(samediff_objects ALL DEPENDS samediff_objects_generated.h) # For clang-tidy too.
+add_dependencies(samediff_fuzzer samediff_objects flatgrad_schema)
+target_include_directories(samediff_fuzzer SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -172,9 +172,10 @@ Container::Container(const SharedBytes& bytes) {
   } else {
     AddShard(bytes);
   }
-  std::ranges::stable_partition(shards_, [](const Shard& shard) {
+  const auto with_nodes = std::ranges::find_if(shards_, [](const Shard& shard) {
     return flatbuffers::VectorLength(shard.graph->nodes()) > 0;
   });
+  if (with_nodes != shards_.end()) std::rotate(shards_.begin(), with_nodes, with_nodes + 1);
   for (const Shard& shard : shards_) {
     for (const auto* variable : ListOf(shard.graph->variables())) {
       const absl::string_view name = TextOf(variable->name());
@@ -264,7 +265,7 @@ SharedBytes Container::InlineBytes(const Shard& shard, const schema::FlatArray& 
   };
   std::vector<const schema::BufferChunk*> chunks = ListOf(array.chunks());
   if (chunks.empty()) return {view_of(array.buffer()), shard.bytes.owner};
-  std::ranges::stable_sort(chunks, {}, [](const auto* chunk) { return chunk->index(); });
+  std::ranges::sort(chunks, {}, [](const auto* chunk) { return chunk->index(); });
   std::string joined;
   for (const auto* chunk : chunks) {
     CountCopy(view_of(chunk->data()).size());

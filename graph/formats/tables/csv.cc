@@ -3,6 +3,7 @@
 #include <csv.h>
 
 #include <exception>
+#include <map>
 
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/tables/cell.h"

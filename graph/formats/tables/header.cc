@@ -1,5 +1,6 @@
 #include "flatgrad/graph/formats/tables/header.h"
 
+#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
