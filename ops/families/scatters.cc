@@ -18,6 +18,7 @@ Kernel MakePut(const KernelSpec& spec) {
             kernels::Put(indexing, combine, has_initial ? call.inputs[2] : nullptr,
                          call.input<int64_t>(0), call.inputs[1], call.outputs[0], call.workers);
           },
+      .thread_scratch_bytes = kernels::PutScratchBytes(indexing, combine),
       .splits = table.size() + spec.inputs[1].size() >= kMinSplitElements,
   };
 }

@@ -5,8 +5,10 @@
 #include <cstring>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 
 #include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::kernels {
@@ -14,6 +16,11 @@ namespace {
 
 // Moving this much takes a few microseconds, against about one for a split.
 constexpr int64_t kPartBytes = int64_t{1} << 16;
+
+// So many equal float32 terms, added one by one, are off by about 4e-5 of their sum.
+constexpr int64_t kMostPlainTerms = 4096;
+// One update in so many ends a partial sum (AddInParts), which costs some 50 ns.
+constexpr int64_t kUpdatesPerPart = 1024;
 
 [[noreturn]] void RefuseIndex(int64_t index, int64_t size) {
   Refuse("index ", index, " is out of range for an axis of size ", size);
@@ -112,6 +119,61 @@ void PutBlock(const Indexing& indexing, const Block& block, const int64_t* indic
   }
 }
 
+bool AddsInParts(const Indexing& indexing, Combine combine) {
+  return combine == Combine::kAdd && indexing.dtype == kFloat32 && indexing.count > kMostPlainTerms;
+}
+
+// Of a row that is set aside, with its indices.
+int64_t PartBytes(const Indexing& indexing) {
+  const int64_t indices = indexing.index_per_element ? indexing.inner : 1;
+  return SizeOf(kInt64) * (indices + DivideRoundingUp(indexing.inner, 2));
+}
+
+// A float32 sum of a million terms drifts by 1%, as each is rounded to the large total's last
+// digit. So after one update in each stretch, the row that it went to is set aside and starts again
+// from zero. However often an index repeats, its sums then have about kUpdatesPerPart terms. The
+// rows set aside are a shorter list of updates, which is added in the same way. The place in a
+// stretch is random, so that no period in the indices avoids it, and follows from the count alone.
+void AddInParts(Indexing indexing, const Block& block, const int64_t* indices,
+                const std::byte* updates, std::byte* slab, std::byte* scratch) {
+  const int64_t inner = indexing.inner;
+  const int64_t row_indices = indexing.index_per_element ? inner : 1;
+  const int64_t width = inner / row_indices;  // Of what one index chooses.
+  const int64_t row_bytes = inner * SizeOf(kFloat32);
+  auto* const sums = reinterpret_cast<float*>(slab);
+  const auto add = [&](int64_t first, int64_t end) {
+    Indexing some = indexing;
+    some.count = end - first;
+    PutBlock<Combine::kAdd, float>(some, block, indices + first * row_indices,
+                                   updates + first * row_bytes, slab);
+  };
+  while (indexing.count > kMostPlainTerms) {
+    const int64_t parts = indexing.count / kUpdatesPerPart;
+    auto* const part_indices = reinterpret_cast<int64_t*>(scratch);
+    auto* const part_sums = reinterpret_cast<float*>(part_indices + parts * row_indices);
+    int64_t done = 0;
+    for (int64_t part = 0; part < parts; ++part) {
+      const auto place = static_cast<int64_t>(RandomBits(parts, part) % kUpdatesPerPart);
+      const int64_t last = part * kUpdatesPerPart + place;
+      add(std::exchange(done, last + 1), last + 1);
+      for (int64_t column = block.first_column; column < block.end_column; column += width) {
+        const int64_t row = Resolve(indices[last * row_indices + column], indexing.size);
+        part_indices[part * row_indices + column] = row;
+        if (row < block.first_row || row >= block.end_row) continue;
+        float* const sum = sums + row * inner + column;
+        std::copy_n(sum, width, part_sums + part * inner + column);
+        std::fill_n(sum, width, -0.0F);  // Adding to this changes nothing, not even a zero's sign.
+      }
+    }
+    add(done, indexing.count);
+    indexing.count = parts;
+    indices = part_indices;
+    updates = reinterpret_cast<const std::byte*>(part_sums);
+    scratch += parts * PartBytes(indexing);
+  }
+  add(0, indexing.count);
+}
+
 template <Combine kCombine>
 auto* FindArithmeticPut(DType dtype) {
   if (dtype == kFloat32) return &PutBlock<kCombine, float>;
@@ -207,17 +269,28 @@ void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
   const int64_t blocks = BlocksPerSlab(indexing, slab_bytes, workers.threads());
   workers.ForRanges(
       indexing.batch * indexing.outer * blocks, DivideRoundingUp(kPartBytes, slab_bytes),
-      [&](int64_t begin, int64_t end, std::byte*) {
+      [&](int64_t begin, int64_t end, std::byte* scratch) {
         for (int64_t part = begin; part < end; ++part) {
           const int64_t slab = part / blocks;
           const int64_t offset = slab * indexing.size * row_bytes;
           const Block block = BlockOf(indexing, part % blocks, blocks);
           InitializeBlock(indexing, block, initial != nullptr ? initial + offset : nullptr,
                           table + offset);
-          put_block(indexing, block, indices + slab / indexing.outer * batch_indices,
-                    updates + slab * indexing.count * row_bytes, table + offset);
+          const int64_t* slab_indices = indices + slab / indexing.outer * batch_indices;
+          const std::byte* slab_updates = updates + slab * indexing.count * row_bytes;
+          if (AddsInParts(indexing, combine)) {
+            AddInParts(indexing, block, slab_indices, slab_updates, table + offset, scratch);
+          } else {
+            put_block(indexing, block, slab_indices, slab_updates, table + offset);
+          }
         }
       });
+}
+
+int64_t PutScratchBytes(const Indexing& indexing, Combine combine) {
+  if (!AddsInParts(indexing, combine)) return 0;
+  const int64_t parts = indexing.count / (kUpdatesPerPart - 1);  // Of all rounds together.
+  return RoundUp(parts * PartBytes(indexing), kAlignmentBytes);
 }
 
 void FlattenIndices(IntSpan shape, const int64_t* coordinates, int64_t count, int64_t* positions,

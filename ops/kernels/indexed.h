@@ -32,9 +32,12 @@ void Take(const Indexing& indexing, const std::byte* table, const int64_t* indic
 enum class Combine : uint8_t { kReplace, kAdd, kMaximum, kMinimum };
 
 // Fills `table` from `initial`, or with zeros if that is null, and applies the updates in order.
+// Only long sums in float32 are cut into parts, so that they stay accurate however often an index
+// repeats.
 void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
          const int64_t* indices, const std::byte* updates, std::byte* table,
          const Workers& workers);
+int64_t PutScratchBytes(const Indexing& indexing, Combine combine);  // For each thread.
 
 // Turns each of `count` rows of coordinates into a row-major position in an array of `shape`.
 void FlattenIndices(IntSpan shape, const int64_t* coordinates, int64_t count, int64_t* positions,

@@ -76,6 +76,28 @@ TEST(Indexed, TakesAndAddsAsPlainLoopsDoOnAnyNumberOfThreads) {
   }
 }
 
+TEST(Indexed, AddsOftenRepeatedIndicesAccuratelyWithTheSameBitsOnAnyNumberOfThreads) {
+  for (const Indexing& how : {Indexing{kFloat32, 1, 1, 4, 1'000'000, 1, false},
+                              Indexing{kFloat32, 1, 2, 4, 9000, 17, false},
+                              Indexing{kFloat32, 1, 1, 4, 9000, 33, true}}) {
+    std::vector<int64_t> indices(how.count * how.inner);
+    for (size_t i = 0; i < indices.size(); ++i) indices[i] = i % 2 == 0 ? 0 : -1;  // A period.
+    const std::vector<int64_t> places = Places(how, indices);
+    std::vector<float> updates(places.size(), 0.1F);
+    auto table = Random<float>(how.outer * how.size * how.inner, 1, 9);
+    std::vector<double> sums(table.begin(), table.end());
+    for (const int64_t place : places) sums[place] += 0.1F;
+    std::vector<float> first;
+    ForEachThreadCount(PutScratchBytes(how, Combine::kAdd), [&](const Workers& workers) {
+      std::vector<float> y(table.size());
+      Put(how, Combine::kAdd, Bytes(table), indices.data(), Bytes(updates), Bytes(y), workers);
+      if (first.empty()) first = y;
+      EXPECT_EQ(y, first);
+    });
+    for (size_t i = 0; i < sums.size(); ++i) EXPECT_NEAR(first[i], sums[i], 1e-5 * sums[i]) << i;
+  }
+}
+
 TEST(Indexed, RefusesABadIndexFromAnyThread) {
   std::vector<int64_t> indices(50000);
   indices.back() = 7;
