@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 #include <map>
 
-#include "absl/strings/match.h"
 #include "flatgrad/api/boundary.h"
 #include "flatgrad/custom_op.h"
 #include "flatgrad/graph/memory.h"

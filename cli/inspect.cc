@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/model_flags.h"
 #include "flatgrad/cli/verbs.h"

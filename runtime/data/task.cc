@@ -4,6 +4,7 @@
 #include "flatgrad/runtime/data/pictures.h"
 #include "flatgrad/runtime/train/accuracy.h"
 #include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/walk.h"
 #include "flatgrad/runtime/wording.h"
 
@@ -24,24 +25,10 @@ std::vector<const Leaf*> SampleInputs(const Graph& graph, absl::Span<const Value
   return inputs;
 }
 
-// For each value, whether it depends on `source`.
-std::vector<bool> Descendants(const Graph& graph, ValueId source) {
-  std::vector<bool> marked(graph.value_count());
-  marked[source] = true;
-  const auto is_marked = [&](ValueId value) { return value != kNoValue && marked[value]; };
-  for (const Node& node : graph.nodes) {
-    if (std::ranges::none_of(node.inputs, is_marked)) continue;
-    for (const ValueId output : node.outputs) {
-      if (output != kNoValue) marked[output] = true;
-    }
-  }
-  return marked;
-}
-
 // The first value that comes from the features alone, and is read by a node that knows the labels.
 ValueId WhereLabelsMeet(const Graph& graph, ValueId features, ValueId labels) {
-  const std::vector<bool> from_features = Descendants(graph, features);
-  const std::vector<bool> from_labels = Descendants(graph, labels);
+  const std::vector<bool> from_features = Descendants(graph, {features});
+  const std::vector<bool> from_labels = Descendants(graph, {labels});
   for (const Node& node : graph.nodes) {
     if (!ProducesAny(node, from_labels)) continue;
     for (const ValueId input : node.inputs) {
@@ -56,7 +43,7 @@ const Leaf* LabelsAmong(const Graph& graph, absl::Span<const Leaf* const> inputs
   const Leaf* nearest = nullptr;
   int64_t fewest = graph.value_count();
   for (const Leaf* leaf : inputs) {
-    const int64_t reached = std::ranges::count(Descendants(graph, leaf->value), true);
+    const int64_t reached = std::ranges::count(Descendants(graph, {leaf->value}), true);
     if (reached <= fewest) std::tie(nearest, fewest) = std::pair(leaf, reached);
   }
   return nearest;

@@ -108,20 +108,13 @@ struct NodeRunner::Cache {
 };
 
 NodeRunner::NodeRunner(const Graph& graph, ops::RunControl control)
-    : graph_(graph), control_(control), vocabulary_(graph), cache_(std::make_unique<Cache>()) {
-  for (const Graph& function : graph.functions) functions_[function.name] = &function;
-}
+    : graph_(graph), control_(control), vocabulary_(graph), cache_(std::make_unique<Cache>()) {}
 
 NodeRunner::~NodeRunner() = default;
 
 const Node& NodeRunner::Keep(Node node) const {
   const std::lock_guard lock(cache_->mutex);
   return cache_->kept.emplace_back(std::move(node));
-}
-
-const Graph* NodeRunner::Function(absl::string_view name) const {
-  const auto found = functions_.find(name);
-  return found == functions_.end() ? nullptr : found->second;
 }
 
 const Graph* NodeRunner::OwnPartner(const Node& node) const {
@@ -136,7 +129,7 @@ bool NodeRunner::IsUserWritten(const Node& node) const {
 
 std::vector<const Graph*> NodeRunner::Callees(const Node& node) const {
   std::vector<const Graph*> callees;
-  if (functions_.empty()) return callees;
+  if (graph_.functions.empty()) return callees;
   absl::flat_hash_set<const Graph*> seen;
   const auto add = [&](absl::string_view op) {
     const std::string partner = absl::StrCat(op, ops::kPartnerSuffix);

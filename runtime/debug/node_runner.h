@@ -34,7 +34,7 @@ class NodeRunner {
 
   const runtime::Vocabulary& vocabulary() const { return vocabulary_; }
   const ops::RunControl& control() const { return control_; }
-  const Graph* Function(absl::string_view name) const;
+  const Graph* Function(absl::string_view name) const { return vocabulary_.FindFunction(name); }
   // The function NAME_bp, for a node that calls a function NAME.
   const Graph* OwnPartner(const Node& node) const;
   // Whether the node's partner may hold code from the graph or the embedding program.
@@ -62,7 +62,6 @@ class NodeRunner {
   const Graph& graph_;
   ops::RunControl control_;
   runtime::Vocabulary vocabulary_;
-  absl::flat_hash_map<absl::string_view, const Graph*> functions_;
   std::unique_ptr<Cache> cache_;
 };
 

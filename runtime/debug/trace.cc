@@ -158,11 +158,9 @@ bool Carries(const Trace& trace, const Step& step, size_t input) {
          runtime::Carries(trace.runner->vocabulary().Resolve(step.use.node->op).value(), input);
 }
 
-void RecordBackward(Trace& trace) { BackwardRecorder(trace).Run(); }
-
 Trace Record(const Problem& problem, const NodeRunner& runner) {
   Trace trace = RecordForward(problem, runner);
-  RecordBackward(trace);
+  BackwardRecorder(trace).Run();
   return trace;
 }
 

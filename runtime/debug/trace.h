@@ -95,7 +95,6 @@ bool Carries(const Trace& trace, const Step& step, size_t input);
 
 // `problem` and `runner` must outlive the result.
 Trace RecordForward(const Problem& problem, const NodeRunner& runner);
-void RecordBackward(Trace& trace);
-Trace Record(const Problem& problem, const NodeRunner& runner);  // Both.
+Trace Record(const Problem& problem, const NodeRunner& runner);  // And backward.
 
 }  // namespace flatgrad::debug

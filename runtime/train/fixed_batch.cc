@@ -5,8 +5,9 @@
 #include <numeric>
 
 #include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/train/optimizer.h"
+#include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
@@ -17,30 +18,6 @@ constexpr int64_t kLargestBatchToFree = 16;
 // Of a tensor's norm. Float32 sums in another order differ by far less; a mismatch only costs
 // speed.
 constexpr double kTolerance = 1e-3;
-
-// Runs `outputs` on one batch after another.
-class Trial {
- public:
-  Trial(Graph graph, std::vector<ValueId> outputs, absl::Span<const ValueId> variables = {})
-      : session_(OrRefuse(Session::Create(std::make_shared<Graph>(std::move(graph)),
-                                          std::move(outputs), variables))) {}
-
-  std::vector<Tensor> On(const NamedTensors& batch) const {
-    std::vector<Tensor> results;
-    OrRefuse(session_->Run(Feed(session_->graph(), session_->inputs(), batch), results));
-    return results;
-  }
-
- private:
-  std::unique_ptr<Session> session_;
-};
-
-NamedTensors SamplesOf(NamedTensors batch, int64_t begin, int64_t count) {
-  for (auto& [name, array] : batch) {
-    if (array.rank() > 0) array = array.Rows(begin, count);
-  }
-  return batch;
-}
 
 double Norm(absl::Span<const double> values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
@@ -88,8 +65,8 @@ std::optional<LossTerms> AppendUnreduced(Graph& graph, ValueId loss) {
 bool FollowSamples(const Graph& graph, ValueId terms, const Dataset& data, int64_t batch) {
   const NamedTensors samples = data.Spread(batch + 1);
   const Trial trial(graph, {terms});
-  const std::vector<double> before = trial.On(SamplesOf(samples, 0, batch))[0].ToDoubles();
-  const std::vector<double> after = trial.On(SamplesOf(samples, 1, batch))[0].ToDoubles();
+  const std::vector<double> before = trial.On(PartOf(samples, 0, batch))[0].ToDoubles();
+  const std::vector<double> after = trial.On(PartOf(samples, 1, batch))[0].ToDoubles();
   if (before.size() % batch != 0) return false;
   const size_t each = before.size() / batch;
   return Agree(absl::MakeSpan(after).first(before.size() - each),
@@ -101,17 +78,12 @@ bool FollowSamples(const Graph& graph, ValueId terms, const Dataset& data, int64
 std::vector<size_t> BakedReshapes(const Graph& graph, ValueId end, const Dataset& data) {
   const Walk walk(graph);
   const std::vector<bool> needed = graph.Ancestors({end});
-  std::vector<bool> sampled(graph.value_count());
-  for (const auto& [name, array] : data.first_sample())
-    sampled[graph.Find(name)] = array.rank() > 0;
+  const std::vector<bool> sampled = SampledValues(graph, data);
   const auto is_sampled = [&](ValueId value) { return value != kNoValue && sampled[value]; };
   std::vector<size_t> reshapes;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
-    if (!ProducesAny(node, needed) || std::ranges::none_of(node.inputs, is_sampled)) continue;
-    for (const ValueId output : node.outputs) {
-      if (output != kNoValue) sampled[output] = true;
-    }
+    if (!ProducesAny(node, needed) || !ReadsAny(node, sampled)) continue;
     if (walk.MadeBy(node.outputs[0], {"reshape"}) != nullptr && !is_sampled(OperandOf(node, 1))) {
       reshapes.push_back(index);
     }
@@ -183,8 +155,8 @@ bool FreeBatch(Graph& graph, const LossTerms& loss, absl::Span<const ValueId> tr
       Guarded([&] { return GradientTrial(freed, loss.terms, trained).On(samples); });
   if (!whole.ok()) return false;
   const Trial original = GradientTrial(graph, loss.terms, trained);
-  if (!JoinsHalves(*whole, original.On(SamplesOf(samples, 0, batch)),
-                   original.On(SamplesOf(samples, batch, batch)))) {
+  if (!JoinsHalves(*whole, original.On(PartOf(samples, 0, batch)),
+                   original.On(PartOf(samples, batch, batch)))) {
     return false;
   }
   graph = std::move(freed);

@@ -8,6 +8,7 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
 #include "flatgrad/runtime/walk.h"
@@ -202,27 +203,17 @@ std::vector<Update> Modes::SetTraining(Graph& graph) const {
 void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
                     const Dataset& data) const {
   const std::vector<int> producers = graph.Producers();
-  std::vector<bool> sampled(graph.value_count());
-  for (const auto& [name, array] : data.first_sample())
-    sampled[graph.Find(name)] = array.rank() > 0;
-  const auto reads_samples = [&](const Node& node) {
-    return std::ranges::any_of(node.inputs,
-                               [&](ValueId value) { return value != kNoValue && sampled[value]; });
-  };
   for (Node& node : graph.nodes) {
     if (graph_key != kNoValue) std::ranges::replace(node.inputs, graph_key, keys.part);
-    if (!reads_samples(node)) continue;
-    for (const ValueId output : node.outputs) {
-      if (output != kNoValue) sampled[output] = true;
-    }
   }
+  const std::vector<bool> sampled = SampledValues(graph, data);
   for (const Found& found : found_) {
     Node& node = graph.nodes[producers[found.output]];
     const size_t operand = ops::BuiltinOps().Find(found.op)->inputs.size() - 1;
     const ValueId key = OperandOf(node, operand);
     if (found.op == kBatchNorm || (key != kNoValue && key != keys.part)) continue;
     node.inputs.resize(operand + 1, kNoValue);
-    node.inputs[operand] = reads_samples(node) ? keys.placed : keys.step;
+    node.inputs[operand] = ReadsAny(node, sampled) ? keys.placed : keys.step;
     // Nodes with equal seeds still draw apart. JSON holds 53 bits.
     const uint64_t seed = RandomBits(AttrOr(node, "seed", 0).AsInt(), &found - found_.data());
     node.attrs.Set("seed", static_cast<int64_t>(seed >> 11));

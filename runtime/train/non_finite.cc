@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
@@ -43,16 +45,12 @@ Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves) {
 std::optional<NonFinite> FindNonFinite(Graph replay, const NamedTensors& batch,
                                        int64_t memory_limit) {
   const std::vector<ValueId> weights = replay.LeavesOf(LeafKind::kParameter);
-  std::vector<ValueId> outputs = replay.losses;
-  const size_t losses = outputs.size();
-  for (const ValueId gradient : AppendGradients(replay, SeedsFor(replay.losses), weights)) {
-    outputs.push_back(gradient);
-  }
-  const auto session = OrRefuse(
-      Session::Create(std::make_shared<Graph>(std::move(replay)), outputs, weights, memory_limit));
-  const Graph& graph = session->graph();
-  std::vector<Tensor> results;
-  OrRefuse(session->Run(Feed(graph, session->inputs(), batch), results));
+  const size_t losses = replay.losses.size();
+  const std::vector<ValueId> gradients = AppendGradients(replay, SeedsFor(replay.losses), weights);
+  const std::vector<ValueId> outputs = Joined(replay.losses, gradients);
+  const Trial trial(std::move(replay), outputs, weights, memory_limit);
+  const Graph& graph = trial.graph();
+  const std::vector<Tensor> results = trial.On(batch);
   const auto bad = std::ranges::find_if_not(results, AllFinite);
   if (bad == results.end()) return std::nullopt;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
@@ -61,18 +61,12 @@ PartLoss AppendPartLoss(Graph& graph, absl::Span<const ValueId> losses, ValueId 
   std::vector<ValueId> outputs;
   for (const PartLoss& rule : rules) outputs.insert(outputs.end(), {rule.total, rule.count});
   outputs.push_back(loss);
-  const auto session =
-      OrRefuse(Session::Create(std::make_shared<Graph>(graph), std::move(outputs), weights));
+  const Trial trial(graph, std::move(outputs), weights);
   const NamedTensors batch = data.Spread(5);
   const auto run_on = [&](int64_t first, int64_t count) {
-    NamedTensors part = batch;
-    for (auto& [name, array] : part) {
-      if (array.rank() > 0) array = array.Rows(first, count);
-    }
+    NamedTensors part = PartOf(batch, first, count);
     part[graph.NameOf(samples)] = Tensor::Scalar(kFloat64, static_cast<double>(count));
-    std::vector<Tensor> results;
-    OrRefuse(session->Run(Feed(session->graph(), session->inputs(), part), results));
-    return results;
+    return trial.On(part);
   };
   const double whole = run_on(0, 5).back().DoubleAt(0);
   const std::vector<Tensor> first = run_on(0, 2);
@@ -90,8 +84,8 @@ PartLoss AppendPartLoss(Graph& graph, absl::Span<const ValueId> losses, ValueId 
   const PartLoss nearest = rules[std::ranges::min_element(errors) - errors.begin()];
   warnings->push_back(absl::StrCat(
       "the loss is neither a mean nor a sum over the samples, so a batch in parts trains "
-      "otherwise ",
-      "than a whole one. The parts' gradients are ", nearest.summed ? "summed." : "averaged."));
+      "otherwise than a whole one. The parts' gradients are ",
+      nearest.summed ? "summed." : "averaged."));
   return nearest;
 }
 

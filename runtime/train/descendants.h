@@ -1,0 +1,19 @@
+// Which of a graph's values follow from its data. Internal.
+#pragma once
+
+#include <vector>
+
+#include "flatgrad/runtime/train/dataset.h"
+
+namespace flatgrad::runtime {
+
+// For each value, whether it is among `sources` or depends on any of them.
+std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sources);
+
+// The descendants of the inputs that `data` has samples for.
+std::vector<bool> SampledValues(const Graph& graph, const Dataset& data);
+
+// Whether any operand of `node` is marked.
+bool ReadsAny(const Node& node, const std::vector<bool>& marked);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,28 @@
+// Tries a graph on a few samples, to learn what its nodes alone do not tell. Internal; a failed run
+// is refused (refusal.h).
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "flatgrad/runtime/execute/session.h"
+
+namespace flatgrad::runtime {
+
+class Trial {
+ public:
+  // As Session::Create.
+  Trial(Graph graph, std::vector<ValueId> outputs, absl::Span<const ValueId> variables = {},
+        int64_t memory_limit = 0);
+
+  const Graph& graph() const { return session_->graph(); }
+  std::vector<Tensor> On(const NamedTensors& batch) const;
+
+ private:
+  std::unique_ptr<Session> session_;
+};
+
+// `count` of a batch's samples. It shares their elements.
+NamedTensors PartOf(NamedTensors batch, int64_t begin, int64_t count);
+
+}  // namespace flatgrad::runtime
