@@ -93,6 +93,20 @@ TEST(Fit, AttachesALossAndSavesOnlyWhatItTrained) {
               ElementsAre(FloatNear(3, 1e-4), FloatNear(2, 1e-4)));
 }
 
+TEST(Fit, SavesBatchNormsStatisticsAmongTheWeights) {
+  ModelBuilder net;
+  const std::string y = net.Apply(
+      "batch_norm",
+      {net.Input("x", ElementType::kFloat32, {-1, 1}), net.Parameter("scale", Vector({1})), "",
+       net.Constant("mean", Vector({0})), net.Constant("variance", Vector({1}))});
+  net.Loss(net.Apply("reduce_mean", {y}));
+  const Model model = Must(Fit(Must(net.Build()), {{"x", {Floats{9, 11}, {2, 1}}}})).model;
+  const std::string path = testing::TempDir() + "api-norm.npz";
+  ASSERT_TRUE(model.Save(path).ok());
+  // A tenth of the way to the batch's mean.
+  EXPECT_THAT(FloatsOf(Must(LoadArrayFile(path)).at("mean")), ElementsAre(FloatNear(1, 1e-6)));
+}
+
 TEST(Fit, LearnsFromATableAndPredictsItsWords) {
   const std::string path = testing::TempDir() + "api-table.csv";
   std::ofstream(path) << "height;width;form\n9;1,5;tall\n8;2;tall\n1;7;wide\n2,5;9;wide\n";
