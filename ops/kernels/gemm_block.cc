@@ -53,7 +53,6 @@ HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
       }
     }
     RegisterTile<T, kRows, kVectors> tile;
-    tile.Clear();
     const auto [a_row_step, a_depth_step] = sweep.a.steps;
     int64_t k = 0;
     while (kErrands && k < sweep.depth && !sweep.errands->empty()) {
@@ -184,7 +183,6 @@ HWY_NOINLINE void DotTile(const T* x, int64_t x_step, const T* y, int64_t y_step
                           Steps c_steps, int64_t depth, bool accumulate) {
   const hn::ScalableTag<T> d;
   RegisterTile<T, kX, kY> tile;
-  tile.Clear();
   const int64_t whole = depth / kLanesOf<T> * kLanesOf<T>;
   for (int64_t k = 0; k < whole; k += kLanesOf<T>) {
     hn::Vec<decltype(d)> left[kX];

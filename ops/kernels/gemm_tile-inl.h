@@ -47,7 +47,8 @@ struct RegisterTile {
   using D = hn::ScalableTag<T>;
   static constexpr int kLanes = kLanesOf<T>;
 
-  HWY_INLINE void Clear() {
+  // Starts at zero. On Arm, GCC could not inline the vectors' constructors into an implicit one.
+  HWY_INLINE RegisterTile() {
     FLATGRAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       FLATGRAD_UNROLL

@@ -46,7 +46,6 @@ HWY_INLINE void MultiplyTile(const IndexedProduct<T>& product, int64_t first, in
     rows[r] = product.a + product.a_rows[first + std::min<int64_t>(r, count - 1)];
   }
   RegisterTile<T, kRows, kVectors> tile;
-  tile.Clear();
   const T* b = product.b;
   const int64_t* end = product.a_depths + product.depth;
 #pragma GCC unroll 2

@@ -18,7 +18,6 @@ HWY_INLINE void FilterTile(const PlanarProduct<T>& product, int64_t pixel, const
   const T* x = product.x + pixel;
   const int64_t terms = product.terms;
   RegisterTile<T, kFilters, kVectors> tile;
-  tile.Clear();
   for (int64_t k = 0; k < terms; ++k) {
     const T* from = x + product.offsets[k];
     hn::Vec<decltype(d)> pixels[kVectors];
@@ -68,7 +67,6 @@ HWY_INLINE void CorrelateTile(const PlanarProduct<T>& product, int64_t first, co
   for (int k = 0; k < kTerms; ++k)
     terms[k] = product.x + product.offsets[std::min(first + k, product.terms - 1)];
   RegisterTile<T, kFilters, kTerms> tile;
-  tile.Clear();
   for (int64_t i = 0; i < product.pixels; i += kLanesOf<T>) {
     hn::Vec<decltype(d)> pixels[kTerms];
     FLATGRAD_UNROLL

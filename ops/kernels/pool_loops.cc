@@ -17,7 +17,8 @@ template <typename T>
 struct Summing {
   using D = hn::ScalableTag<T>;
 
-  HWY_INLINE void Start(int64_t /*pixel*/) { value = hn::Zero(D()); }
+  HWY_INLINE Summing() : value(hn::Zero(D())) {}  // See RegisterTile for why it is written out.
+  HWY_INLINE void Start(int64_t /*pixel*/) {}
   HWY_INLINE void Take(hn::Vec<D> x, int64_t /*pixel*/) { value = hn::Add(value, x); }
   HWY_INLINE void Store(const PoolRun<T>& run, int64_t at, int64_t lanes) const {
     StorePartial(value, D(), run.y + at, lanes);
@@ -34,10 +35,9 @@ struct Maximising {
   static HWY_INLINE hn::Vec<D> Bits(int64_t pixel) {
     return hn::BitCast(D(), hn::Set(Ints(), static_cast<Winner<T>>(pixel)));
   }
-  HWY_INLINE void Start(int64_t pixel) {
-    value = hn::Set(D(), -std::numeric_limits<T>::infinity());
-    winner = Bits(pixel);
-  }
+  HWY_INLINE Maximising()
+      : value(hn::Set(D(), -std::numeric_limits<T>::infinity())), winner(value) {}
+  HWY_INLINE void Start(int64_t pixel) { winner = Bits(pixel); }
   HWY_INLINE void Take(hn::Vec<D> x, int64_t pixel) {
     const auto wins = hn::Or(hn::Gt(x, value), hn::IsNaN(x));
     value = hn::IfThenElse(wins, x, value);
