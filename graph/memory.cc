@@ -13,8 +13,9 @@ std::shared_ptr<std::byte> AllocateAligned(int64_t bytes) {
   // that a block never occupies more memory than it asked for.
   const bool huge = bytes >= int64_t{2 * kHugePageBytes};
   const int64_t alignment = huge ? int64_t{kHugePageBytes} : kAlignmentBytes;
-  void* data = std::aligned_alloc(alignment, RoundUp(std::max<int64_t>(bytes, 1), alignment));
-  if (data == nullptr) {
+  // Unlike aligned_alloc, this takes the exact size, so ASan sees the first byte past the end.
+  void* data = nullptr;
+  if (posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0) {
     RefuseWith(absl::StatusCode::kResourceExhausted,
                absl::StrCat("out of memory: ", bytes, " more bytes are needed"));
   }

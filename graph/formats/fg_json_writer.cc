@@ -126,7 +126,7 @@ class JsonWriter {
   }
   template <typename List>
   void WriteValue(const List& list) {
-    WriteList(list, [this](const auto& item) { WriteValue(item); });
+    WriteList(list, [this](const auto& item) { this->WriteValue(item); });
   }
   void WriteValue(const Attr& attr) {
     std::visit([this](const auto& value) { WriteValue(value); }, attr.variant());

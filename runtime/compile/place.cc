@@ -7,6 +7,7 @@
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/compile/guard_zones.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -108,7 +109,7 @@ void Place(Plan& plan) {
   std::vector<Life> lives = Lives(plan, moments);
   const auto temporary = [&](int buffer) { return plan.buffers[buffer].kind == Buffer::kArena; };
   const auto room = [&](int buffer) {
-    return RoundUp(plan.buffers[buffer].bytes, kAlignmentBytes);
+    return RoundUp(plan.buffers[buffer].bytes, kAlignmentBytes) + kGuardBytes;
   };
   Arena arena;
   for (int moment = 0; moment < std::ssize(moments); ++moment) {

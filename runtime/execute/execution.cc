@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "flatgrad/graph/memory.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/ops/kernels/loop_meter.h"
+#include "flatgrad/runtime/compile/guard_zones.h"
 #include "flatgrad/runtime/execute/region_runner.h"
 
 namespace flatgrad::runtime {
@@ -23,7 +23,7 @@ void RefuseAt(const Plan& plan, int origin, const absl::Status& status) {
 int ArenaThreads() { return tbb::this_task_arena::max_concurrency(); }
 
 Execution::Execution(const Plan& plan)
-    : plan_(plan), arena_(AllocateAligned(plan.arena_bytes)), pointers_(plan.addresses.size()) {
+    : plan_(plan), arena_(AllocateClosed(plan.arena_bytes)), pointers_(plan.addresses.size()) {
   const size_t output_count = plan.output_types.size() - plan.result_guards.size();
   for (size_t index = output_count; index < plan.output_types.size(); ++index) {
     guarded_.push_back(Tensor::Uninitialized(plan.output_types[index]));
@@ -90,19 +90,23 @@ std::vector<Tensor> Execution::GuardsSeen() const {
 
 bool Execution::RunWaves(StepTime* times) {
   const int threads = plan_.uses_threads ? ArenaThreads() : 1;
+  const int64_t scratch_bytes = plan_.thread_scratch_bytes + kGuardBytes;
   if (threads > threads_) {
-    thread_scratch_ = AllocateAligned(threads * plan_.thread_scratch_bytes);
+    thread_scratch_ = AllocateClosed(threads * scratch_bytes);
     threads_ = threads;
   }
-  const kernels::Workers workers(threads, thread_scratch_.get(), plan_.thread_scratch_bytes);
+  const kernels::Workers workers(threads, thread_scratch_.get(), scratch_bytes);
   try {
     for (const Range wave : plan_.waves) {
       if (wave.size() == 1) {
-        RunTask(plan_.tasks[wave.begin], workers, times);
+        RunTask(plan_.tasks[wave.begin], /*whole_wave=*/true, workers, times);
         continue;
       }
+      const Range steps{plan_.tasks[wave.begin].begin, plan_.tasks[wave.end - 1].end};
+      const OpenBuffers open(plan_, steps, arena_.get(), thread_scratch_.get(), threads);
       workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
-        RunTask(plan_.tasks[wave.begin + task], workers.Serial(scratch), times);
+        RunTask(plan_.tasks[wave.begin + task], /*whole_wave=*/false, workers.Serial(scratch),
+                times);
       });
     }
   } catch (const GuardChanged& changed) {
@@ -117,13 +121,16 @@ bool Execution::RunWaves(StepTime* times) {
   return changed_guard_ == guarded_.size();
 }
 
-void Execution::RunTask(Range task, const kernels::Workers& workers, StepTime* times) const {
+void Execution::RunTask(Range task, bool whole_wave, const kernels::Workers& workers,
+                        StepTime* times) const {
   // Workers of one thread are alone with their scratch already.
   const kernels::Workers alone =
       workers.threads() == 1 ? workers : workers.Serial(thread_scratch_.get());
   for (int index = task.begin; index < task.end; ++index) {
     const Step& step = plan_.steps[index];
     if (control_.cancelled != nullptr) control_.RefuseIfCancelled();
+    const OpenBuffers open(plan_, {index, whole_wave ? index + 1 : index}, arena_.get(),
+                           thread_scratch_.get(), workers.threads());
     const int64_t start_ns = times != nullptr ? NowNs() : 0;
     try {
       RunStep(step, step.splits ? workers : alone);

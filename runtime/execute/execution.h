@@ -50,7 +50,7 @@ class Execution {
 
   void Bind(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs);
   bool RunWaves(StepTime* times);
-  void RunTask(Range task, const kernels::Workers& workers, StepTime* times) const;
+  void RunTask(Range task, bool whole_wave, const kernels::Workers& workers, StepTime* times) const;
   void RunStep(const Step& step, const kernels::Workers& workers) const;
 
   const Plan& plan_;

@@ -22,6 +22,8 @@ std::atomic<int64_t> allocations = 0;
   if (void* block = std::malloc(bytes + 1)) return block;
   throw std::bad_alloc();
 }
+// Left alone, this one would be ASan's own, and not match the deletes below.
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept { return std::malloc(bytes); }
 [[gnu::noinline]] void operator delete(void* block) noexcept { std::free(block); }
 [[gnu::noinline]] void operator delete(void* block, size_t /*bytes*/) noexcept { std::free(block); }
 

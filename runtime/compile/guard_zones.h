@@ -1,0 +1,79 @@
+// Under AddressSanitizer, a step that touches a byte of the arena or of the threads' scratch
+// outside what it declares is reported. In any other build all of this compiles to nothing.
+// Internal.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "absl/base/config.h"
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/runtime/compile/plan.h"
+
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace flatgrad::runtime {
+
+// kGuardBytes follow each buffer of the arena, and each thread's scratch.
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+inline constexpr int64_t kGuardBytes = kAlignmentBytes;
+inline void SetTouchable(const std::byte* start, int64_t bytes, bool touchable) {
+  (touchable ? __asan_unpoison_memory_region : __asan_poison_memory_region)(start, bytes);
+}
+#else
+inline constexpr int64_t kGuardBytes = 0;
+inline void SetTouchable(const std::byte* /*start*/, int64_t /*bytes*/, bool /*touchable*/) {}
+#endif
+
+// Memory that no step may touch until an OpenBuffers says so.
+inline std::shared_ptr<std::byte> AllocateClosed(int64_t bytes) {
+  std::shared_ptr<std::byte> memory = AllocateAligned(bytes);
+  SetTouchable(memory.get(), bytes, false);
+  return memory;
+}
+
+// While it lives, what some steps declare may be touched. That holds for all threads alike, so the
+// steps of a parallel wave are opened together.
+class OpenBuffers {
+ public:
+  OpenBuffers(const Plan& plan, Range steps, const std::byte* arena,
+              const std::byte* thread_scratch, int threads)
+      : plan_(plan), steps_(steps), arena_(arena), scratch_(thread_scratch), threads_(threads) {
+    if constexpr (kGuardBytes > 0) Set(true);
+  }
+  OpenBuffers(const OpenBuffers&) = delete;
+  OpenBuffers& operator=(const OpenBuffers&) = delete;
+  ~OpenBuffers() {
+    if constexpr (kGuardBytes > 0) Set(false);
+  }
+
+ private:
+  void Set(bool touchable) const {
+    int64_t scratch_bytes = 0;
+    for (const Step& step : absl::MakeSpan(plan_.steps).subspan(steps_.begin, steps_.size())) {
+      for (const BufferIds* uses : {&step.reads, &step.writes}) {
+        for (const int id : *uses) {
+          const Buffer& buffer = plan_.buffers[id];
+          if (buffer.kind != Buffer::kArena) continue;
+          SetTouchable(arena_ + buffer.place, buffer.bytes, touchable);
+        }
+      }
+      scratch_bytes = std::max(scratch_bytes,
+                               step.kernel.thread_scratch_bytes + step.region.thread_scratch_bytes);
+    }
+    for (int thread = 0; thread < threads_; ++thread) {
+      SetTouchable(scratch_ + thread * (plan_.thread_scratch_bytes + kGuardBytes), scratch_bytes,
+                   touchable);
+    }
+  }
+
+  const Plan& plan_;
+  Range steps_;
+  const std::byte* arena_;
+  const std::byte* scratch_;
+  int threads_;
+};
+
+}  // namespace flatgrad::runtime
