@@ -168,10 +168,26 @@ bool IsPointwise(const ConvShape& shape) {
          });
 }
 
+// Drops the outer taps of `w` that only ever meet padding, as most do on a tiny image.
+Expr WithoutIdleTaps(Expr w, kernels::Window& window) {
+  for (int index = 2; index < w.rank(); ++index) {
+    WindowAxis& axis = window.axes[kernels::Window::kAxes - w.rank() + index];
+    const int64_t begin = std::min(axis.TapsInside(axis.output - 1).begin,
+                                   std::max<int64_t>(axis.pad, 0) / axis.dilation);
+    const int64_t count = axis.TapsInside(0).end - begin;
+    if (count <= 0 || count == axis.kernel) continue;
+    w = Slice(w, index, begin, count);
+    axis.kernel = count;
+    axis.pad -= begin * axis.dilation;
+  }
+  return w;
+}
+
 // The forward pass or the input gradient of channels-last images.
-Expr Convolve(const ConvShape& shape, ConvPass pass, Expr images, Expr w) {
+Expr Convolve(ConvShape shape, ConvPass pass, Expr images, Expr w) {
   const TensorType type = ResultType(shape, pass, images);
   if (images.size() == 0 || w.size() == 0 || type.size() == 0) return Full(images, type, 0);
+  w = WithoutIdleTaps(w, shape.window);
   if (!IsPointwise(shape)) return ApplyPass(pass, images, w, Encode(shape));
   return Apply("matmul", {images, Reshape(w, {shape.out_channels, shape.in_channels})},
                {{"transpose_b", pass == kForward}});
@@ -267,7 +283,11 @@ void AddConvolutionOps(OpRegistry& registry) {
                   "[2,3,5,4] [4,3,3,2] [4] strides=[2,1] pads=[1,0,2,1]",
                   "[1,4,6,5] [6,2,2,2] group=2 dilations=[2,1] strides=[3,2]",
                   "[2,3,4,4] [3,1,3,3] group=3 pads=[1]", "[2,3,3,3] [2,3,1,1] strides=[2]",
-                  "[1,2,3,3,4] [2,2,2,2,3] pads=[1,0,1,0,0,1]"},
+                  "[1,2,3,3,4] [2,2,2,2,3] pads=[1,0,1,0,0,1]",
+                  // Some taps meet only padding.
+                  "[1,1,1]{2} [1,1,3]{5,7,9} pads=[1] -> [1,1,1]{14} <- [1,1,1]{7} [1,1,3]{0,2,0}",
+                  "[1,1,2]{1,2} [1,1,5]{1,10,100,1000,7} pads=[2] strides=[2] -> [1,1,1]{2100}",
+                  "[1,1,2]{1,2} [1,1,3]{1,10,100} pads=[3] dilations=[2] -> [1,1,4]{200,10,20,1}"},
       .rejects = {{"[4,4] [2,2]", "1 to 3 spatial axes"},
                   {"[1,5,5,3] [2,3,2,2]", "If its channels come last"},
                   {"[1,1,2] [1,1,3]", "the window spans 3 elements"},

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "flatgrad/ops/kernels/attention_scores.h"
+#include "flatgrad/ops/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -15,11 +16,6 @@ constexpr int64_t kBackwardKeys = 128;    // In a tile; two tiles and five packe
 constexpr int64_t kFewQueries = 4;        // So few that packing for them does not pay.
 constexpr int64_t kEnoughParts = 8;
 constexpr double kMinPartFlops = 500'000;  // About 10 us.
-
-// The size of the fewest equal pieces that are whole units and at most `limit`, itself whole units.
-int64_t EvenPiece(int64_t size, int64_t limit, int64_t unit) {
-  return RoundUp(DivideRoundingUp(size, DivideRoundingUp(size, limit)), unit);
-}
 
 // An odd number of cache lines, so that a tile's columns spread over all the cache's sets.
 int64_t TileRowStep(int64_t keys) { return RoundUp(keys, 16) | 16; }
@@ -95,7 +91,7 @@ class ForwardPart {
       : shape_(shape),
         blocks_(blocks),
         loops_(loops),
-        block_keys_(EvenPiece(shape.keys, kMaxTileKeys, 64)),
+        block_keys_(EvenLength(shape.keys, kMaxTileKeys, 64)),
         scores_(room.Take(kForwardQueries + blocks.tile_rows, TileRowStep(block_keys_))),
         packed_keys_(room.Take(shape.depth, std::min(block_keys_, shape.keys))),
         packed_values_(room.Take(std::min(block_keys_, shape.keys), shape.value_depth)) {}
@@ -183,8 +179,8 @@ class BackwardPart {
       : shape_(shape),
         blocks_(blocks),
         loops_(loops),
-        block_keys_(EvenPiece(shape.keys, kBackwardKeys, 16)),
-        block_queries_(EvenPiece(shape.queries, kMaxTileQueries, 1)),
+        block_keys_(EvenLength(shape.keys, kBackwardKeys, 16)),
+        block_queries_(EvenLength(shape.queries, kMaxTileQueries, 1)),
         p_(room.Take(block_queries_, TileRowStep(block_keys_))),
         ds_(room.Take(block_queries_, TileRowStep(block_keys_))),
         key_columns_(room.Take(shape.depth, block_keys_)),
@@ -323,7 +319,7 @@ void Attention::Forward(const AttentionOperands& operands, float* y, SoftmaxRow*
   const int64_t heads = ElementCount(shape_.heads);
   const int64_t queries = shape_.queries;
   const int64_t limit = heads >= kEnoughParts ? kMaxPartQueries : kMaxPartQueries / 4;
-  const int64_t part_queries = EvenPiece(queries, limit, blocks_->tile_rows);
+  const int64_t part_queries = EvenLength(queries, limit, blocks_->tile_rows);
   const int64_t parts = DivideRoundingUp(queries, part_queries);
   workers.ForRanges(heads * parts, Grain(heads * parts, flops(false)),
                     [&](int64_t begin, int64_t end, std::byte* scratch) {

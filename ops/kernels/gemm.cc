@@ -11,15 +11,6 @@ constexpr int64_t kSumElements = 4096;  // Of the result, in one part of summing
 // many rows each, it costs less to give each its own rows and pack b for each.
 constexpr int64_t kOwnRows = 96;
 
-struct Range {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return end - begin; }
-};
-
-Range PartOf(const GemmCut& cut, int64_t part) { return {cut.Begin(part), cut.Begin(part + 1)}; }
-
 // The rows of the result in each part of summing partial products.
 int64_t SumRows(const GemmPlan& plan) { return DivideRoundingUp(kSumElements, plan.shape.n); }
 
@@ -40,11 +31,11 @@ struct Task {
   const Epilogue* epilogue;
   std::byte* scratch;
   int64_t first_part;  // That of band 0.
-  Range bands;
-  Range columns;
-  Range depths;
+  Interval bands;
+  Interval columns;
+  Interval depths;
 
-  void Run(const T* a, const T* b, T* c, Range batches) const {
+  void Run(const T* a, const T* b, T* c, Interval batches) const {
     const GemmShape& shape = plan.shape;
     // Small matrices go to the epilogue several at a time.
     const bool gathers = epilogue != nullptr && batches.size() > 1 && plan.rows.parts == 1 &&
@@ -72,17 +63,17 @@ struct Task {
       b += index * axis.b_step;
     }
     for (int64_t column = columns.begin; column < columns.end; column += plan.block_columns) {
-      const Range width = {column, std::min(columns.end, column + plan.block_columns)};
+      const Interval width = {column, std::min(columns.end, column + plan.block_columns)};
       int64_t k = depths.begin;
       do {  // Once for an empty depth too, which writes zeros.
-        const Range depth = {k, std::min(depths.end, k + plan.block_depth)};
+        const Interval depth = {k, std::min(depths.end, k + plan.block_depth)};
         RunBlock(a, b, c, batch, width, depth, finishes && depth.end == depths.end);
         k = depth.end;
       } while (k < depths.end);
     }
   }
 
-  void RunBlock(const T* a, const T* b, T* c, int64_t batch, Range width, Range depth,
+  void RunBlock(const T* a, const T* b, T* c, int64_t batch, Interval width, Interval depth,
                 bool finishes) const {
     const GemmShape& shape = plan.shape;
     const Matrix<T> left = Matrix<T>{a, shape.a}.From(0, depth.begin);
@@ -90,7 +81,7 @@ struct Task {
     const int64_t first_row = batch * shape.m;
     const int64_t end_row = plan.rows.Begin(bands.end);
     for (int64_t band = bands.begin; band < bands.end; ++band) {
-      const Range rows = PartOf(plan.rows, band);
+      const Interval rows = plan.rows.Part(band);
       for (int64_t row = rows.begin; row < rows.end;) {
         const bool last = rows.end - row < plan.block_rows + blocks.tile_rows;
         const int64_t count = last ? rows.end - row : plan.block_rows;
@@ -143,7 +134,7 @@ struct Task {
   }
 
   // For dot products, each column of b is a panel of its own.
-  Panels<T> PrepareRight(const T* b, Range width, Range depth) const {
+  Panels<T> PrepareRight(const T* b, Interval width, Interval depth) const {
     const GemmShape& shape = plan.shape;
     if (plan.method == GemmMethod::kPrepacked) {
       return blocks.Packed(b + blocks.PackedElements(depth.begin, shape.n), depth.size(), shape.n)
@@ -206,7 +197,7 @@ void RunSplitDepth(const GemmPlan& plan, const GemmBlocks<T>& blocks, const T* a
   const int64_t step = RoundUp(m * n, kAlignmentBytes / sizeof(T));
   workers.For(plan.depths.parts, [&](int64_t part, std::byte* scratch) {
     const Task<T> task = {plan, blocks, nullptr, scratch,
-                          0,    {0, 1}, {0, n},  PartOf(plan.depths, part)};
+                          0,    {0, 1}, {0, n},  plan.depths.Part(part)};
     task.Run(a, b, part == 0 ? c : partials + (part - 1) * step, {0, 1});
   });
   const int64_t grain = SumRows(plan);
@@ -273,9 +264,9 @@ void Gemm<T>::Run(const T* a, const T* b, T* c, std::byte* scratch, const Worker
                           thread_scratch,
                           strip * plan.rows.parts,
                           {group * bands, (group + 1) * bands},
-                          PartOf(plan.columns, strip % plan.columns.parts),
+                          plan.columns.Part(strip % plan.columns.parts),
                           {0, plan.shape.k}};
-    task.Run(a, b, c, PartOf(plan.batches, strip / plan.columns.parts));
+    task.Run(a, b, c, plan.batches.Part(strip / plan.columns.parts));
   });
 }
 

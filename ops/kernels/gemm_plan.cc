@@ -21,12 +21,6 @@ constexpr int64_t kPackedLeftColumns = 256;
 constexpr int64_t kMaxParts = 32;
 constexpr int64_t kMinPartDepth = 512;  // Summing the partial products then costs about 1%.
 
-// The size of the fewest equal pieces, in whole units, that are each about `limit` at most.
-int64_t EvenPiece(int64_t size, int64_t limit, int64_t unit) {
-  if (size <= 0) return unit;
-  return RoundUp(DivideRoundingUp(size, DivideRoundingUp(size, limit)), unit);
-}
-
 void MergeBatchAxes(GemmShape& shape) {
   std::vector<GemmBatchAxis> merged;
   for (GemmBatchAxis axis : shape.batch) {
@@ -153,7 +147,7 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
       // A transposed a is packed again for each block of columns, so those are kept wide.
       if (!shape.b_packed && shape.a.column != 1 && part_columns > kPackedLeftColumns / 2) {
         const int64_t limit = geometry.block_elements / kPackedLeftColumns;
-        plan.block_depth = std::min(plan.block_depth, EvenPiece(part_depth, limit, 16));
+        plan.block_depth = std::min(plan.block_depth, EvenLength(part_depth, limit, 16));
       }
       max_columns = std::min<int64_t>(geometry.block_elements / plan.block_depth, 512);
       break;
@@ -167,11 +161,10 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
     }
     case GemmMethod::kRowDots:
     case GemmMethod::kColumnDots:
-      plan.block_depth = EvenPiece(part_depth, kDotBlockDepth, 16);
+      plan.block_depth = EvenLength(part_depth, kDotBlockDepth, 16);
       break;
   }
-  plan.block_columns =
-      EvenPiece(part_columns, std::max(max_columns / unit, int64_t{1}) * unit, unit);
+  plan.block_columns = EvenLength(part_columns, max_columns, unit);
   const int64_t width = std::clamp<int64_t>(shape.n, 1, plan.block_columns);
   plan.block_rows = GemmGeometry::kLeftRows *
                     std::max<int64_t>(kEpilogueElements / GemmGeometry::kLeftRows / width, 1);
@@ -206,7 +199,7 @@ void ReserveRoom(GemmPlan& plan, const GemmGeometry& geometry) {
 
 }  // namespace
 
-int64_t PackedBlockDepth(int64_t k) { return EvenPiece(k, kMaxBlockDepth, 16); }
+int64_t PackedBlockDepth(int64_t k) { return EvenLength(k, kMaxBlockDepth, 16); }
 
 GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry) {
   GemmPlan plan;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "flatgrad/ops/kernels/gemm_block.h"
+#include "flatgrad/ops/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 
@@ -24,18 +25,6 @@ struct GemmShape {
   Steps b;
   std::vector<GemmBatchAxis> batch;  // Outermost first.
   bool b_packed = false;             // b is one matrix from PackRight, and its steps are ignored.
-};
-
-// Cuts [0, size) into `parts` nearly equal ranges of whole units.
-struct GemmCut {
-  int64_t size = 0;
-  int64_t unit = 1;
-  int64_t parts = 1;
-
-  int64_t Begin(int64_t part) const {
-    if (part == 0) return 0;
-    return part == parts ? size : DivideRoundingUp(size, unit) * part / parts * unit;
-  }
 };
 
 enum class GemmMethod : uint8_t {
@@ -59,10 +48,10 @@ struct GemmPlan {
   int64_t left_room = 0;
 
   // Parts for the threads. If the depth is cut nothing else is, and partial products are summed.
-  GemmCut batches;
-  GemmCut rows;
-  GemmCut columns;
-  GemmCut depths;
+  Cut batches;
+  Cut rows;
+  Cut columns;
+  Cut depths;
 };
 
 GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/inlined_vector.h"
+#include "flatgrad/ops/kernels/pieces.h"
 #include "flatgrad/ops/kernels/recurrence_cells.h"
 #include "flatgrad/ops/kernels/stages.h"
 
@@ -79,20 +80,22 @@ class Stepper {
     };
     const int64_t weights = GateCount(shape_.cell) * hidden * (hidden + shape_.features);
     const int64_t step_work = work(batch, weights);
-    const int64_t unit_parts =
-        std::clamp<int64_t>(step_work / (2 * kMeetingWork), 1, std::min(threads, kMaxStageParts));
-    if (work(batch, weights / unit_parts) + kMeetingWork + kMoveWork * batch * hidden <
+    const int64_t most_parts =
+        std::min({threads, kMaxStageParts, DivideRoundingUp(hidden, blocks_.panel_columns)});
+    const Cut cut = {hidden, blocks_.panel_columns,
+                     std::clamp<int64_t>(step_work / (2 * kMeetingWork), 1, most_parts)};
+    int64_t widest = 0;
+    for (int64_t part = 0; part < cut.parts; ++part)
+      widest = std::max(widest, cut.Part(part).size());
+    if (work(batch, weights / hidden * widest) + kMeetingWork + kMoveWork * batch * hidden <
         work(DivideRoundingUp(batch, threads), weights)) {
-      const int64_t grain = RoundUp(DivideRoundingUp(hidden, unit_parts), blocks_.panel_columns);
-      return ForStages(
-          workers, stages, DivideRoundingUp(hidden, grain),
-          [&](int64_t index, int64_t part, std::byte* scratch) {
-            const int64_t unit = part * grain;
-            const int64_t units = std::min(grain, hidden - unit);
-            for (int64_t row = 0; row < batch; row += kMaxRows) {
-              stage(index, {row, std::min(kMaxRows, batch - row), unit, units}, scratch);
-            }
-          });
+      const auto run_part = [&](int64_t index, int64_t part, std::byte* scratch) {
+        const Interval units = cut.Part(part);
+        for (int64_t row = 0; row < batch; row += kMaxRows) {
+          stage(index, {row, std::min(kMaxRows, batch - row), units.begin, units.size()}, scratch);
+        }
+      };
+      return ForStages(workers, stages, cut.parts, run_part);
     }
     const bool splits = step_work >= DivideRoundingUp(kForkWork, stages);
     const int64_t parts =

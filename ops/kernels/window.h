@@ -6,17 +6,9 @@
 #include <array>
 #include <cstdint>
 
-#include "flatgrad/graph/memory.h"
+#include "flatgrad/ops/kernels/pieces.h"
 
 namespace flatgrad::kernels {
-
-// The integers in [begin, end).
-struct Interval {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
 
 // The i in [0, count) for which first + i * step lies in [0, limit). The step is positive.
 inline Interval StepsInside(int64_t first, int64_t step, int64_t count, int64_t limit) {
@@ -25,17 +17,6 @@ inline Interval StepsInside(int64_t first, int64_t step, int64_t count, int64_t 
     return std::min(count, step == 1 ? distance : DivideRoundingUp(distance, step));
   };
   return {steps_to(0), steps_to(limit)};
-}
-
-// Piece `index` of [0, size) in pieces of `length`, of which the last may be shorter.
-inline Interval Piece(int64_t size, int64_t length, int64_t index) {
-  return {index * length, std::min(size, (index + 1) * length)};
-}
-
-// The shortest length, in whole units, that cuts `size` into as few pieces as `most` does.
-inline int64_t EvenLength(int64_t size, int64_t most, int64_t unit = 1) {
-  const int64_t pieces = DivideRoundingUp(size, std::max(unit, most / unit * unit));
-  return RoundUp(DivideRoundingUp(size, pieces), unit);
 }
 
 // Tap k of output o lies on input o * stride + k * dilation - pad, which may not exist.
