@@ -59,12 +59,17 @@ void CopyOrZero(const float* from, float* to, int64_t count) {
   }
 }
 
+// Of the shared scratch. Threads rewrite their rows at every step, so no two share a cache line.
+int64_t ScratchRowStep(const RecurrenceShape& shape) {
+  return (2 + SavedCount(shape.cell)) * RoundUp(shape.hidden, kRowPadding);
+}
+
 // What the two passes share. A pass is a sequence of stages, each of which may read all the units
 // that earlier ones wrote in its rows.
 class Stepper {
  public:
-  Stepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks)
-      : shape_(shape), blocks_(blocks) {}
+  Stepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks, float* scratch)
+      : shape_(shape), blocks_(blocks), scratch_(scratch), scratch_step_(ScratchRowStep(shape)) {}
 
   // Rows never meet, so threads that share them out need no synchronisation. Only if there are too
   // few do they share out the units, and wait for each other after every stage. Neither changes a
@@ -145,6 +150,11 @@ class Stepper {
     errands.Add(FootprintOf(first, patch.units, hidden), patch.rows * width / hidden);
   }
 
+  // A row's scratch has room for two states, and then for what a step saves.
+  float* ScratchAt(int64_t row, int piece) const {
+    return scratch_ + row * scratch_step_ + piece * RoundUp(shape_.hidden, kRowPadding);
+  }
+
   int phases() const { return shape_.cell == Cell::kGru ? 2 : 1; }
   int64_t TimeOf(int64_t step) const { return shape_.reverse ? shape_.steps - 1 - step : step; }
   // Rows of `states` and `cells`.
@@ -157,6 +167,8 @@ class Stepper {
 
   const RecurrenceShape& shape_;
   const GemmBlocks<float>& blocks_;
+  float* scratch_;
+  int64_t scratch_step_;
 };
 
 class ForwardStepper : public Stepper {
@@ -164,13 +176,16 @@ class ForwardStepper : public Stepper {
   // What the caller does not keep lives in `scratch`, and is overwritten at every step.
   ForwardStepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks,
                  const CellLoops& loops, const RecurrenceForward& buffers, float* scratch)
-      : Stepper(shape, blocks), loops_(loops), buffers_(buffers), scratch_(scratch) {}
+      : Stepper(shape, blocks, scratch), loops_(loops), buffers_(buffers) {}
 
   void Run(const Workers& workers) const {
     const int64_t count = shape_.batch * shape_.hidden;
     const int64_t first = Before(TimeOf(0), 0);
     CopyOrZero(buffers_.initial_h, buffers_.states + first * shape_.hidden, count);
-    if (shape_.cell == Cell::kLstm) CopyOrZero(buffers_.initial_c, CellAt(first, 0), count);
+    for (int64_t row = 0; shape_.cell == Cell::kLstm && row < shape_.batch; ++row) {
+      CopyOrZero(Offset(buffers_.initial_c, row * shape_.hidden), CellAt(first + row, row),
+                 shape_.hidden);
+    }
     RunStages(shape_.steps * phases(), workers,
               [&](int64_t stage, const Patch& patch, std::byte* scratch) {
                 Step(TimeOf(stage / phases()), static_cast<int>(stage % phases()), patch,
@@ -181,12 +196,12 @@ class ForwardStepper : public Stepper {
  private:
   float* CellAt(int64_t kept_row, int64_t row) const {
     return buffers_.cells != nullptr ? buffers_.cells + kept_row * shape_.hidden
-                                     : scratch_ + row * shape_.hidden;
+                                     : ScratchAt(row, 0);
   }
   float* SavedAt(int64_t time, int64_t row) const {
     const int64_t width = SavedCount(shape_.cell) * shape_.hidden;
     return buffers_.saved != nullptr ? buffers_.saved + (time * shape_.batch + row) * width
-                                     : scratch_ + shape_.batch * shape_.hidden + row * width;
+                                     : ScratchAt(row, 2);
   }
 
   void Step(int64_t time, int phase, const Patch& patch, float* sums) const {
@@ -201,10 +216,12 @@ class ForwardStepper : public Stepper {
     // The second phase, if any, has the last gate.
     const float* h = phase == 0 ? buffers_.states + Before(time, patch.row) * hidden
                                 : SavedAt(time, patch.row) + 3 * hidden;
+    const int64_t saved_step = buffers_.saved != nullptr ? 4 * hidden : scratch_step_;
+    const int64_t h_step = phase == 0 ? hidden : saved_step;
     Products products;
     for (int gate = phase == 0 ? 0 : 2; gate <= gates - phases() + phase; ++gate) {
-      products.push_back({h, phase == 0 ? hidden : 4 * hidden, hidden, buffers_.weights, gate,
-                          sums + gate * patch.units, sums_step, false});
+      products.push_back(
+          {h, h_step, hidden, buffers_.weights, gate, sums + gate * patch.units, sums_step, false});
       if (features == 0) continue;
       for (int64_t row = 0; row < patch.rows; ++row) {
         CopyOrZero(Offset(buffers_.input_bias, gate * hidden + patch.unit),
@@ -251,24 +268,21 @@ class ForwardStepper : public Stepper {
 
   const CellLoops& loops_;
   const RecurrenceForward& buffers_;
-  float* scratch_;
 };
 
 class BackwardStepper : public Stepper {
  public:
-  // The states' gradients are carried in the buffers where they end up.
+  // The states' gradients are carried in `scratch`.
   BackwardStepper(const RecurrenceShape& shape, const GemmBlocks<float>& blocks,
                   const CellLoops& loops, const RecurrenceBackward& buffers, float* scratch)
-      : Stepper(shape, blocks),
-        loops_(loops),
-        buffers_(buffers),
-        dh_(buffers.d_initial_h != nullptr ? buffers.d_initial_h : scratch),
-        dc_(buffers.d_initial_c != nullptr ? buffers.d_initial_c
-                                           : scratch + shape.batch * shape.hidden) {}
+      : Stepper(shape, blocks, scratch), loops_(loops), buffers_(buffers) {}
 
   void Run(const Workers& workers) const {
-    CopyOrZero(buffers_.d_last_h, dh_, shape_.batch * shape_.hidden);
-    CopyOrZero(buffers_.d_last_c, dc_, shape_.batch * shape_.hidden);
+    const int64_t hidden = shape_.hidden;
+    for (int64_t row = 0; row < shape_.batch; ++row) {
+      CopyOrZero(Offset(buffers_.d_last_h, row * hidden), dh(row), hidden);
+      CopyOrZero(Offset(buffers_.d_last_c, row * hidden), dc(row), hidden);
+    }
     const int64_t stages = shape_.steps * phases() + (buffers_.d_initial_h != nullptr ? 1 : 0);
     RunStages(stages, workers, [&](int64_t stage, const Patch& patch, std::byte* scratch) {
       const int64_t step = shape_.steps - 1 - stage / phases();
@@ -280,9 +294,17 @@ class BackwardStepper : public Stepper {
       }
       if (step >= 0) Step(TimeOf(step), phase, patch, reinterpret_cast<float*>(scratch));
     });
+    for (int64_t row = 0; row < shape_.batch; ++row) {
+      if (buffers_.d_initial_h != nullptr)
+        std::copy_n(dh(row), hidden, buffers_.d_initial_h + row * hidden);
+      if (buffers_.d_initial_c != nullptr)
+        std::copy_n(dc(row), hidden, buffers_.d_initial_c + row * hidden);
+    }
   }
 
  private:
+  float* dh(int64_t row) const { return ScratchAt(row, 0); }
+  float* dc(int64_t row) const { return ScratchAt(row, 1); }
   int64_t width() const { return GateCount(shape_.cell) * shape_.hidden; }
 
   void FetchForStep(Errands& errands, int64_t time, const Patch& patch) const {
@@ -305,7 +327,7 @@ class BackwardStepper : public Stepper {
     Products products;
     for (int gate = 0; gate <= GateCount(shape_.cell) - phases(); ++gate) {
       products.push_back({upstream + gate * hidden, width(), hidden, buffers_.weights, gate,
-                          dh_ + patch.row * hidden + patch.unit, hidden, true});
+                          dh(patch.row) + patch.unit, scratch_step_, true});
     }
     Multiply(products, time, patch, errands);
   }
@@ -334,8 +356,8 @@ class BackwardStepper : public Stepper {
           .h_after = buffers_.states + after,
           .c_before = Offset(buffers_.cells, before),
           .c_after = Offset(buffers_.cells, after),
-          .dh = dh_ + row * hidden + patch.unit,
-          .dc = dc_ + row * hidden + patch.unit,
+          .dh = dh(row) + patch.unit,
+          .dc = dc(row) + patch.unit,
           .d_fed = buffers_.d_fed + index * width() + patch.unit,
           .d_recurrent = Offset(buffers_.d_recurrent, index * width() + patch.unit)};
       if (buffers_.active == nullptr || buffers_.active[index]) {
@@ -356,8 +378,6 @@ class BackwardStepper : public Stepper {
 
   const CellLoops& loops_;
   const RecurrenceBackward& buffers_;
-  float* dh_;
-  float* dc_;
 };
 
 int64_t BytesOf(int64_t floats) {
@@ -376,9 +396,7 @@ bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features) {
 Recurrence::Recurrence(const RecurrenceShape& shape)
     : shape_(shape), blocks_(&FindGemmBlocks<float>()), loops_(&FindCellLoops(shape.cell)) {}
 
-int64_t Recurrence::scratch_bytes() const {
-  return BytesOf((2 + SavedCount(shape_.cell)) * shape_.batch * shape_.hidden);
-}
+int64_t Recurrence::scratch_bytes() const { return BytesOf(shape_.batch * ScratchRowStep(shape_)); }
 
 int64_t Recurrence::thread_scratch_bytes() const {
   return BytesOf((shape_.features > 0 ? 2 : 1) * std::min(shape_.batch, kMaxRows) *
