@@ -70,7 +70,12 @@ Ints Iota(int64_t count) {
   return values;
 }
 
-std::string ToString(IntSpan shape) { return absl::StrCat("[", absl::StrJoin(shape, ","), "]"); }
+std::string ToString(IntSpan shape) {
+  // Two for each axis, and some. A list that a damaged model computes can have millions.
+  constexpr size_t kMostShown = 100;
+  return absl::StrCat("[", absl::StrJoin(shape.subspan(0, kMostShown), ","),
+                      shape.size() > kMostShown ? absl::StrCat(",... of ", shape.size()) : "", "]");
+}
 
 std::string ToString(const TensorType& type) {
   return absl::StrCat(NameOf(type.dtype), ToString(type.shape));

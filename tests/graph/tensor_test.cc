@@ -80,6 +80,11 @@ TEST(Shape, RefusesSizesThatCouldOverflowEvenBesideAZero) {
   ExpectRefusal(Guarded([] { CheckShape(Shape(kMaxRank + 1, 1)); }), {"33 axes"});
 }
 
+TEST(Shape, ShowsOnlyTheStartOfAVeryLongList) {
+  EXPECT_THAT(ToString(Iota(100)), ::testing::EndsWith(",98,99]"));
+  EXPECT_THAT(ToString(Iota(5000)), ::testing::EndsWith(",98,99,... of 5000]"));
+}
+
 TEST(Tensor, CastsFloatsByTruncatingAndSaturatingAndIntegersByWrapping) {
   const Tensor reals = Tensor::FromDoubles({kFloat32, {5}}, {-1.9, 1.9, 300, -1e30, std::nan("")});
   EXPECT_THAT(reals.Cast(kInt8).ToDoubles(), ElementsAre(-1, 1, 127, -128, 0));
