@@ -71,7 +71,7 @@ NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const
 void DeclareLoopLimit(Flags& flags, int64_t& limit) {
   limit = 2'000'000;
   flags.Integer("--max-iterations", 0, std::numeric_limits<int64_t>::max(), limit,
-                "Fail if any one loop takes more iterations (default: 2000000; 0 is no limit)");
+                "Fail if a loop takes more iterations (default: 2000000; 0 is no limit)");
 }
 
 void RequestFlags::Declare(Flags& flags) {

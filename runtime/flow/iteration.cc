@@ -5,6 +5,10 @@
 namespace flatgrad::runtime {
 namespace {
 
+// A loop counts the iterations of those inside it too, or nested ones would multiply their limits.
+// While it runs, nothing else starts on its thread, since parallel work is isolated.
+thread_local int64_t iterations_begun = 0;
+
 template <typename T>
 T ScalarIn(const Var& value) {
   return *reinterpret_cast<const T*>(value.data());
@@ -69,10 +73,12 @@ Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) cons
 
   // A counted loop that is too long need not start.
   if (!counts_.cond && limit > 0) CheckIteration(machine.control(), limit - 1);
+  int64_t& begun = iterations_begun;
+  const int64_t begun_before = begun;
   Vars results;
   bool goes_on = limit > 0 && (!counts_.cond || Starts(machine, arguments));
   for (int64_t index = 0; goes_on; ++index) {
-    CheckIteration(machine.control(), index);
+    CheckIteration(machine.control(), begun++ - begun_before);
     try {
       if (counts_.counter) arguments[0] = Counter(machine, *counter_type, index);
       for (size_t i = 0; i < counts_.scanned; ++i) rows[i] = CheckedRow(machine, scanned[i], index);

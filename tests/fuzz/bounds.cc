@@ -58,7 +58,7 @@ ops::RunControl BoundedControl() {
   const itimerval second = {.it_value = {.tv_sec = 1}};
   setitimer(ITIMER_VIRTUAL, &second, nullptr);
   cancelled = false;
-  return {.cancelled = &cancelled, .max_iterations = 12};
+  return {.cancelled = &cancelled, .max_iterations = 24};
 }
 
 }  // namespace flatgrad::testing

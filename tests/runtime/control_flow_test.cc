@@ -293,6 +293,17 @@ TEST(While, SumsTheGradientOfAHalfInFloat32) {
   EXPECT_TRUE(RunPlan(gradient, fed)[0].Identical(Tensor::Scalar(kBFloat16, 1024)));
 }
 
+TEST(While, CountsTheIterationsOfInnerLoopsTowardsItsLimit) {
+  const std::unique_ptr<Session> session =
+      Open(Function("", "x n", {{"y = while n x n", {{"body", "outer"}, {"captured", 1}}}}, "y",
+                    {Function("outer", "x n", {{"y = while n x", {{"body", "inner"}}}}, "y"),
+                     Function("inner", "x", {"y = cos x"}, "y")}));
+  std::vector<Tensor> outputs;
+  EXPECT_TRUE(session->Run({Real(1), Count(5)}, outputs, {.max_iterations = 30}).ok());
+  EXPECT_THAT(session->Run({Real(1), Count(5)}, outputs, {.max_iterations = 20}).ToString(),
+              HasSubstr("limit of 20 iterations"));
+}
+
 TEST(While, StopsAtTheLimitOrWhenCancelled) {
   const Tensor endless = Real(INFINITY);
   const std::unique_ptr<Session> session = Open(Halving());
