@@ -52,7 +52,7 @@ void ReadOptions(const Options& options, Question& question, Arguments& argument
 }
 
 // The parameters and constants among `inputs`.
-std::vector<ValueId> FedWeights(const Model::State& model, const Arrays& inputs) {
+std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs) {
   std::vector<ValueId> weights;
   for (const auto& [name, array] : inputs) {
     const ValueId value = model.graph.Find(name);
@@ -67,8 +67,7 @@ std::vector<ValueId> FedWeights(const Model::State& model, const Arrays& inputs)
   return weights;
 }
 
-std::shared_ptr<const PreparedCall> FindOrPrepare(const Model::State& model,
-                                                  const Question& question,
+std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const Question& question,
                                                   const Arguments& arguments) {
   auto& calls = model.calls;
   const auto find = [&]() -> std::shared_ptr<const PreparedCall> {
@@ -159,7 +158,7 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
   return results;
 }
 
-absl::StatusOr<Arrays> Perform(const Model::State& model, Verb verb, Arguments arguments,
+absl::StatusOr<Arrays> Perform(const ModelState& model, Verb verb, Arguments arguments,
                                const Options& options) {
   return Entry([&] {
     Question question{.verb = verb, .fed_weights = FedWeights(model, *arguments.inputs)};

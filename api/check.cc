@@ -37,7 +37,7 @@ absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inp
     reader.Read("report", page);
     reader.Finish();
     const CheckResult result =
-        OrRefuse(Check(model.state().graph, api::Borrowed(inputs, "input"), settings));
+        OrRefuse(Check(api::ModelState::Of(model).graph, api::Borrowed(inputs, "input"), settings));
     if (!page.empty()) SaveText(result.Html(), page);
     return CheckReport{EntriesOf(result.faults), EntriesOf(result.warnings), result.Text(),
                        result.Json()};

@@ -95,7 +95,7 @@ absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Opti
                               const std::function<bool(const Progress&)>& callback) {
   return api::Entry([&] {
     Job job = ReadJob(data, options);
-    Graph graph = model.state().graph;
+    Graph graph = api::ModelState::Of(model).graph;
     runtime::Warnings warnings;
     const runtime::TrainingData opened = OpenData(graph, job, &warnings);
     const std::optional<Dataset> validation =
@@ -116,10 +116,11 @@ absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Opti
                                                   validation ? &*validation : nullptr, job.train));
     if (peers) LeaveMpi(std::move(peers));
 
-    FitResult result{.model = api::WithNewWeights(model.state(), std::move(trained.graph)),
-                     .best_epoch = trained.best_epoch,
-                     .stopped = trained.end == TrainEnd::kStopped,
-                     .warnings = std::move(warnings)};
+    FitResult result{
+        .model = api::WithNewWeights(api::ModelState::Of(model), std::move(trained.graph)),
+        .best_epoch = trained.best_epoch,
+        .stopped = trained.end == TrainEnd::kStopped,
+        .warnings = std::move(warnings)};
     for (const TrainProgress& epoch : trained.epochs)
       result.epochs.push_back(ProgressOf(epoch, true));
     return result;

@@ -20,14 +20,14 @@ namespace flatgrad {
 namespace api {
 
 Model MakeModel(Graph graph, Heritage heritage) {
-  auto state = std::make_shared<Model::State>();
+  auto state = std::make_shared<ModelState>();
   state->graph = std::move(graph);
   state->heritage = std::move(heritage);
   state->leaves = runtime::IndexLeaves(state->graph);
-  return Model(std::move(state));
+  return ModelState::Wrap(std::move(state));
 }
 
-Model WithNewWeights(const Model::State& model, Graph graph) {
+Model WithNewWeights(const ModelState& model, Graph graph) {
   Heritage heritage = model.heritage;
   for (const Leaf& leaf : graph.leaves) {
     const std::string& name = graph.NameOf(leaf.value);
@@ -67,7 +67,7 @@ using api::Entry;
   if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
 }
 
-Model WithOps(const Model::State& state, std::vector<CustomOp> ops) {
+Model WithOps(const api::ModelState& state, std::vector<CustomOp> ops) {
   api::Heritage heritage = state.heritage;
   std::ranges::move(ops, std::back_inserter(heritage.ops));
   Graph graph = state.graph;
@@ -75,7 +75,7 @@ Model WithOps(const Model::State& state, std::vector<CustomOp> ops) {
   return api::MakeModel(std::move(graph), std::move(heritage));
 }
 
-Arrays ChangedWeights(const Model::State& state) {
+Arrays ChangedWeights(const api::ModelState& state) {
   Require(!state.heritage.changed.empty(), "no weight has changed since the model was loaded.");
   Arrays weights;
   for (const std::string& name : state.heritage.changed) {

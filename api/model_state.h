@@ -10,8 +10,7 @@
 #include "flatgrad/graph/graph.h"
 #include "flatgrad/model.h"
 
-namespace flatgrad {
-namespace api {
+namespace flatgrad::api {
 
 class OptionReader;
 struct PreparedCall;
@@ -25,21 +24,22 @@ struct Heritage {
   Heritage WithoutFile() const { return {"", ops, changed}; }
 };
 
-Model MakeModel(Graph graph, Heritage heritage);
-// `graph` has the leaves of `model`, some of them with new values.
-Model WithNewWeights(const Model::State& model, Graph graph);
-// Applies the options of Model::Load.
-Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options);
+struct ModelState {
+  static const ModelState& Of(const Model& model) { return *model.state_; }
+  static Model Wrap(std::shared_ptr<const ModelState> state) { return Model(std::move(state)); }
 
-}  // namespace api
-
-struct Model::State {
   Graph graph;
-  api::Heritage heritage;
+  Heritage heritage;
   std::vector<const Leaf*> leaves;  // By value.
 
   mutable std::mutex mutex;
-  mutable std::vector<std::shared_ptr<const api::PreparedCall>> calls;  // The latest first.
+  mutable std::vector<std::shared_ptr<const PreparedCall>> calls;  // The latest first.
 };
 
-}  // namespace flatgrad
+Model MakeModel(Graph graph, Heritage heritage);
+// `graph` has the leaves of `model`, some of them with new values.
+Model WithNewWeights(const ModelState& model, Graph graph);
+// Applies the options of Model::Load.
+Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options);
+
+}  // namespace flatgrad::api

@@ -78,7 +78,7 @@ bool OptionReader::Read(const char* name, const std::atomic<bool>*& target) {
   if (option == nullptr) return false;
   const auto* cancellation = option->get<Cancellation>();
   if (cancellation == nullptr) Refuse("option ", Quoted(name), " must be a cancellation.");
-  target = &cancellation->cancelled();
+  target = cancellation->flag_.get();
   return true;
 }
 

@@ -16,7 +16,7 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     reader.Read("outputs", outputs);
     const DataOptions files = api::ReadDataOptions(reader);
     reader.Finish();
-    const Graph& graph = model.state().graph;
+    const Graph& graph = api::ModelState::Of(model).graph;
     Predictions result;
     const runtime::Predictions found = runtime::Predict(
         graph, runtime::FindInputSources(graph, paths), outputs, files, &result.warnings);

@@ -82,8 +82,10 @@ DataOptions ReadDataOptions(OptionReader& reader) {
       ReadChoice(reader, "scaling", {"standard", "none", "unit", "signed", "imagenet"});
   reader.Read("picture_size", options.picture_size, 1, kMaxPictureSize);
   if (std::string separator; reader.Read("separator", separator)) {
+    if (separator == "tab") separator = "\t";
+    if (separator == "space") separator = " ";
     Require(separator.size() == 1 && separator != "\"", "option \"separator\" is ",
-            Quoted(separator), ", but must be one character.");
+            Quoted(separator), ", but must be one character, tab or space.");
     options.separator = separator[0];
   }
   const std::string decimal = ReadChoice(reader, "decimal", {"point", "comma"});

@@ -107,11 +107,11 @@ class Trainer::State {
     for (auto& [name, tensor] : weights) tensor = tensor.Clone();
     Graph trained = graph();
     runtime::SetWeights(trained, weights);
-    return api::WithNewWeights(model_.state(), std::move(trained));
+    return api::WithNewWeights(api::ModelState::Of(model_), std::move(trained));
   }
 
  private:
-  const Graph& graph() const { return model_.state().graph; }
+  const Graph& graph() const { return api::ModelState::Of(model_).graph; }
 
   NamedTensors Needed(const Arrays& arrays) const {
     NamedTensors batch;

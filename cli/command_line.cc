@@ -149,7 +149,7 @@ Invocation ParseCommandLine(absl::Span<const Verb> verbs, int argc, const char* 
   }
   app.footer(
       "`flatgrad VERB --help` shows a verb's flags, with examples.\n"
-      "Exit status: 0 done, 2 bad usage or input.");
+      "Exit status: 0 done, 1 check found a fault, 2 bad usage or input.");
   if (argc <= 1) Refuse("a verb is needed.\n", app.help());
   try {
     app.parse(argc, argv);

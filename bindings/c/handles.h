@@ -8,6 +8,13 @@
 #include "flatgrad/api/c_types.h"
 #include "flatgrad/flatgrad.h"
 
+namespace flatgrad::c {
+
+// A list that ends with NULL, and points into `strings`.
+std::vector<const char*> ListOf(const std::vector<std::string>& strings);
+
+}  // namespace flatgrad::c
+
 // NOLINTBEGIN(readability-identifier-naming)
 struct flatgrad_error {
   absl::StatusCode code;
@@ -31,7 +38,7 @@ struct flatgrad_model {
   const std::vector<std::string> outputs = model.outputs();
   std::vector<DLTensor> input_types;
   std::vector<flatgrad_array> input_list;
-  std::vector<const char*> output_list;
+  const std::vector<const char*> output_list = flatgrad::c::ListOf(outputs);
 };
 // NOLINTEND(readability-identifier-naming)
 

@@ -39,8 +39,6 @@ flatgrad_model::flatgrad_model(const Model& wrapped) : model(wrapped) {
     input_list.push_back({input.name.c_str(), &type, 0});
   }
   input_list.push_back({});
-  for (const std::string& output : outputs) output_list.push_back(output.c_str());
-  output_list.push_back(nullptr);
 }
 
 flatgrad_error* flatgrad_load(const char* path, const flatgrad_option* options,

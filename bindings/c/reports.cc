@@ -5,17 +5,26 @@ using flatgrad::api::FromC;
 using flatgrad::c::ModelOf;
 using flatgrad::c::Produce;
 
+namespace {
+
+std::vector<flatgrad_fault> InC(absl::Span<const flatgrad::CheckReport::Entry> findings) {
+  std::vector<flatgrad_fault> list;
+  for (const flatgrad::CheckReport::Entry& found : findings) {
+    list.push_back({found.kind.c_str(), found.node.c_str(), found.op.c_str(),
+                    found.input.value_or(-1), found.pattern.c_str(), found.message.c_str()});
+  }
+  return list;
+}
+
+}  // namespace
+
 // NOLINTBEGIN(readability-identifier-naming)
 struct flatgrad_report {
-  explicit flatgrad_report(flatgrad::CheckReport wrapped) : report(std::move(wrapped)) {
-    for (const flatgrad::CheckReport::Entry& fault : report.faults) {
-      faults.push_back({fault.kind.c_str(), fault.node.c_str(), fault.op.c_str(),
-                        fault.input.value_or(-1), fault.pattern.c_str(), fault.message.c_str()});
-    }
-  }
+  explicit flatgrad_report(flatgrad::CheckReport wrapped) : report(std::move(wrapped)) {}
 
   const flatgrad::CheckReport report;
-  std::vector<flatgrad_fault> faults;
+  const std::vector<flatgrad_fault> faults = InC(report.faults);
+  const std::vector<flatgrad_fault> warnings = InC(report.warnings);
 };
 
 struct flatgrad_predictions {
@@ -28,6 +37,7 @@ struct flatgrad_predictions {
 
   const flatgrad::Predictions predictions;
   const flatgrad_results outputs{predictions.outputs};
+  const std::vector<const char*> warnings = flatgrad::c::ListOf(predictions.warnings);
   std::vector<flatgrad_answer> answers;
 };
 // NOLINTEND(readability-identifier-naming)
@@ -41,6 +51,10 @@ flatgrad_error* flatgrad_check(const flatgrad_model* model, const flatgrad_array
 
 const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report, size_t index) {
   return report != nullptr && index < report->faults.size() ? &report->faults[index] : nullptr;
+}
+
+const flatgrad_fault* flatgrad_report_warning(const flatgrad_report* report, size_t index) {
+  return report != nullptr && index < report->warnings.size() ? &report->warnings[index] : nullptr;
 }
 
 const char* flatgrad_report_text(const flatgrad_report* report) {
@@ -69,6 +83,10 @@ const flatgrad_answer* flatgrad_predictions_answer(const flatgrad_predictions* p
 
 const flatgrad_results* flatgrad_predictions_outputs(const flatgrad_predictions* predictions) {
   return predictions == nullptr ? nullptr : &predictions->outputs;
+}
+
+const char* const* flatgrad_predictions_warnings(const flatgrad_predictions* predictions) {
+  return predictions == nullptr ? nullptr : predictions->warnings.data();
 }
 
 void flatgrad_predictions_free(flatgrad_predictions* predictions) { delete predictions; }

@@ -1,4 +1,6 @@
 // Errors, results and cancellations in C.
+#include <algorithm>
+
 #include "flatgrad/api/dlpack.h"
 #include "flatgrad/bindings/c/handles.h"
 
@@ -28,6 +30,13 @@ flatgrad_error* flatgrad::c::Attempt(absl::FunctionRef<void()> work) {
            return new flatgrad_error{status.code(), std::string(status.message())};
          })
       .value_or(const_cast<flatgrad_error*>(&kOutOfMemory));
+}
+
+std::vector<const char*> flatgrad::c::ListOf(const std::vector<std::string>& strings) {
+  std::vector<const char*> list(strings.size() + 1);
+  std::ranges::transform(strings, list.begin(),
+                         [](const std::string& text) { return text.c_str(); });
+  return list;
 }
 
 flatgrad_results::flatgrad_results(flatgrad::Arrays results) : arrays(std::move(results)) {

@@ -7,6 +7,25 @@ using flatgrad::api::NonNull;
 using flatgrad::c::ModelOf;
 using flatgrad::c::Produce;
 
+namespace {
+
+// What a flatgrad_fit_result points into.
+struct OwnedResult : flatgrad_fit_result {
+  explicit OwnedResult(const flatgrad::FitResult& result)
+      : flatgrad_fit_result{.best_epoch = result.best_epoch, .stopped = result.stopped},
+        trained(result.model),
+        texts(result.warnings) {
+    model = &trained;
+    warnings = list.data();
+  }
+
+  const flatgrad_model trained;
+  const std::vector<std::string> texts;
+  const std::vector<const char*> list = flatgrad::c::ListOf(texts);
+};
+
+}  // namespace
+
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct flatgrad_trainer {
   explicit flatgrad_trainer(const flatgrad::Trainer& wrapped) : trainer(wrapped) {}
@@ -16,7 +35,7 @@ struct flatgrad_trainer {
 
 flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* data,
                              const flatgrad_option* options, flatgrad_fit_callback callback,
-                             void* user_data, flatgrad_model** trained) {
+                             void* user_data, flatgrad_fit_result** result) {
   const auto report = [&](const flatgrad::Progress& now) {
     constexpr double kNone = std::numeric_limits<double>::quiet_NaN();
     const flatgrad_progress progress{now.epoch_done,
@@ -30,9 +49,15 @@ flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* 
                                      now.accuracy.value_or(kNone)};
     return callback == nullptr || callback(&progress, user_data) != 0;
   };
-  return Produce(trained, [&]() -> absl::StatusOr<flatgrad::Model> {
-    return OrRefuse(flatgrad::Fit(ModelOf(model), FromC(data), FromC(options), report)).model;
+  return flatgrad::c::Attempt([&] {
+    *NonNull(result, "the place for the result") = nullptr;
+    *result = new OwnedResult(
+        OrRefuse(flatgrad::Fit(ModelOf(model), FromC(data), FromC(options), report)));
   });
+}
+
+void flatgrad_fit_result_free(flatgrad_fit_result* result) {
+  delete static_cast<OwnedResult*>(result);
 }
 
 flatgrad_error* flatgrad_trainer_new(const flatgrad_model* model, const flatgrad_option* options,

@@ -107,7 +107,8 @@ std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
     for (const flatbuffers::FieldDef* field : table->fields.vec) known.emplace_back(field->name);
   }
   if (std::ranges::count(known, cause) > 0) return " That field belongs in another kind of object.";
-  return DidYouMean(cause, known);
+  const std::string guess = DidYouMean(cause, known);
+  return guess.empty() ? " If a newer flatgrad wrote the file, use that." : guess;
 }
 
 // The parser says "LINE: COLUMN: error: CAUSE".

@@ -19,6 +19,7 @@
 
 namespace flatgrad {
 
+// Later releases may append values.
 enum class ElementType : uint8_t {
   kBool,
   kInt8,

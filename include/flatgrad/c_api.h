@@ -3,6 +3,10 @@
 // A function that can fail returns NULL, or an error that the caller frees. It then leaves its
 // result NULL and its handles usable. Nothing prints or exits, and there is no global state. Models
 // and results never change, so threads may share them. The _free functions take NULL too.
+//
+// Its binary form is kept. flatgrad_array and flatgrad_option, which come in lists, never change.
+// flatgrad_op states its size. The other structs come only from the library, which may append
+// fields to them.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -153,7 +157,6 @@ FLATGRAD_API flatgrad_error* flatgrad_with_function(const flatgrad_model* model,
 
 // ---- Training. See flatgrad/training.h.
 
-// Later versions may append fields, here and in the other structs that the library hands out.
 typedef struct flatgrad_progress {
   int epoch_done;
   int64_t epoch;
@@ -169,11 +172,19 @@ typedef struct flatgrad_progress {
 // Called after each step and each epoch. It returns 0 to stop the run, which is no error.
 typedef int (*flatgrad_fit_callback)(const flatgrad_progress* progress, void* user_data);
 
+typedef struct flatgrad_fit_result {
+  const flatgrad_model* model;  // It lasts as long as the result.
+  int64_t best_epoch;           // 0 without validation.
+  int stopped;                  // By the callback or a cancellation.
+  const char* const* warnings;  // They end with NULL.
+} flatgrad_fit_result;
+
 // `callback` may be NULL.
 FLATGRAD_API flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* data,
                                           const flatgrad_option* options,
                                           flatgrad_fit_callback callback, void* user_data,
-                                          flatgrad_model** trained);
+                                          flatgrad_fit_result** result);
+FLATGRAD_API void flatgrad_fit_result_free(flatgrad_fit_result* result);
 
 typedef struct flatgrad_trainer flatgrad_trainer;
 
@@ -205,9 +216,11 @@ FLATGRAD_API flatgrad_error* flatgrad_check(const flatgrad_model* model,
                                             const flatgrad_array* inputs,
                                             const flatgrad_option* options,
                                             flatgrad_report** report);
-// These last as long as the report. An index past the last fault gives NULL.
+// These last as long as the report. An index past the last one gives NULL.
 FLATGRAD_API const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report,
                                                          size_t index);
+FLATGRAD_API const flatgrad_fault* flatgrad_report_warning(const flatgrad_report* report,
+                                                           size_t index);
 FLATGRAD_API const char* flatgrad_report_text(const flatgrad_report* report);
 FLATGRAD_API const char* flatgrad_report_json(const flatgrad_report* report);
 FLATGRAD_API void flatgrad_report_free(flatgrad_report* report);
@@ -233,11 +246,14 @@ FLATGRAD_API const flatgrad_answer* flatgrad_predictions_answer(
     const flatgrad_predictions* predictions, size_t index);
 FLATGRAD_API const flatgrad_results* flatgrad_predictions_outputs(
     const flatgrad_predictions* predictions);
+// They end with NULL.
+FLATGRAD_API const char* const* flatgrad_predictions_warnings(
+    const flatgrad_predictions* predictions);
 FLATGRAD_API void flatgrad_predictions_free(flatgrad_predictions* predictions);
 
 // ---- Custom ops. See flatgrad/custom_op.h and docs/custom-ops.md.
 
-// Nothing in it outlives the call. Later versions may append fields.
+// Nothing in it outlives the call.
 typedef struct flatgrad_op_call {
   void* user_data;
   const DLTensor* inputs;

@@ -7,6 +7,9 @@
 #include "flatgrad/custom_op.h"
 
 namespace flatgrad {
+namespace api {
+struct ModelState;
+}
 
 // An input as the model declares it.
 struct InputInfo {
@@ -63,13 +66,11 @@ class FLATGRAD_API Model {
   // file, or .safetensors or .npz for the parameters alone. Custom ops are saved by name only.
   absl::Status Save(const std::string& path, const Options& options = {}) const;
 
-  // Internal.
-  struct State;
-  explicit Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
-  const State& state() const { return *state_; }
-
  private:
-  std::shared_ptr<const State> state_;
+  friend struct api::ModelState;
+  explicit Model(std::shared_ptr<const api::ModelState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const api::ModelState> state_;
 };
 
 }  // namespace flatgrad

@@ -13,21 +13,26 @@
 #include "flatgrad/array.h"
 
 namespace flatgrad {
+namespace api {
+class OptionReader;
+}
 
 // Stops the calls that get it as their option "cancel". Copies share one flag.
 class Cancellation {
  public:
   // Safe from any thread, and from a signal handler.
   void Cancel() const { flag_->store(true); }
-  const std::atomic<bool>& cancelled() const { return *flag_; }
 
  private:
+  friend class api::OptionReader;
+
   std::shared_ptr<std::atomic<bool>> flag_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 // One option's value. An integer serves as a number, and one item as a list of one.
 class Option {
  public:
+  // Later releases may append alternatives.
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
                              std::vector<double>, std::vector<std::string>, Arrays, Cancellation>;
 

@@ -13,6 +13,7 @@ using Words = std::vector<std::string>;
 
 // As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
 constexpr char kKey[] = "onnx.flatgrad.data";
+constexpr int kVersion = 1;  // Of its own, since an ONNX file has none of ours.
 
 Json JsonOf(const Feature& feature) {
   if (feature.words.empty()) {
@@ -87,6 +88,9 @@ Preparation StoredPreparation(const Graph& graph) {
   if (!HasPreparation(graph)) return preparation;
   try {
     const Json json = Json::parse(graph.metadata.at(kKey));
+    Require(!json.contains("version") || json["version"] == kVersion,
+            "the model's stored preparation of data is not of version ", kVersion,
+            ". Use a newer flatgrad.");
     for (const auto& [name, input] : json.at("columns").items()) {
       preparation.columns[name] = ColumnsIn(input);
     }
@@ -102,7 +106,8 @@ Preparation StoredPreparation(const Graph& graph) {
 }
 
 void Store(const Preparation& preparation, Graph& graph) {
-  Json json = {{"columns", Json::object()},
+  Json json = {{"version", kVersion},
+               {"columns", Json::object()},
                {"header", preparation.header},
                {"labels", preparation.labels},
                {"prediction", preparation.prediction},

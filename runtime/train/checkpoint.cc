@@ -146,7 +146,7 @@ Checkpoint ReadCheckpoint(const SharedBytes& bytes) {
   }
   const auto version = ScalarAt<uint32_t>(file, kMagic.size());
   Require(version == kVersion, "it is a checkpoint of version ", version,
-          ", and this flatgrad reads version ", kVersion, ".");
+          ", and this flatgrad reads version ", kVersion, ". Use a newer flatgrad.");
 
   const Graph graph = ReadFg(bytes.Part(kHeaderBytes, end - kHeaderBytes));
   std::map<std::string, NamedTensors, std::less<>> groups;

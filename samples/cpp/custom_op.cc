@@ -5,7 +5,7 @@
 
 // The right slope is 3 x^2.
 flatgrad::CustomOp Cube(float factor) {
-  return {.name = "cube",
+  return {.name = "sample::cube",
           .forward =
               [](const flatgrad::OpCall& call) {
                 const absl::Span<const float> x = call.inputs[0].values<float>();
@@ -27,7 +27,7 @@ absl::StatusOr<flatgrad::CheckReport> Check(const flatgrad::CustomOp& cube) {
   flatgrad::ModelBuilder net;
   net.Input("x", flatgrad::ElementType::kFloat32, {2, 3});
   net.Parameter("w", flatgrad::ElementType::kFloat32, {3, 4}, "normal");
-  net.Apply("cube", {net.Apply("matmul", {"x", "w"})}, {}, "cubed");
+  net.Apply("sample::cube", {net.Apply("matmul", {"x", "w"})}, {}, "cubed");
   net.Loss(net.Apply("reduce_mean", {net.Apply("softplus", {"cubed"})}));
   absl::StatusOr<flatgrad::Model> model = net.Build();
   if (model.ok()) model = model->WithOp(cube);

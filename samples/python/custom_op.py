@@ -22,13 +22,13 @@ def right_backward(a: Any, b: Any, upstream: Any) -> tuple[Any, Any]:
 net = flatgrad.Builder()
 size = net.new_parameter("size", [5], "normal")
 time = net.apply("multiply", net.input("t", [5]), net.new_parameter("speed", [], "ones"))
-net.loss(net.apply("square", net.apply("decay", size, time, name="left")))
+net.loss(net.apply("square", net.apply("sample::decay", size, time, name="left")))
 model = net.build()
 inputs = {"t": np.linspace(0, 2, 5, dtype=np.float32)}
 
-report = model.with_op("decay", decay, faulty_backward, inputs=2).check(inputs)
+report = model.with_op("sample::decay", decay, faulty_backward, inputs=2).check(inputs)
 print(report)
 found = [(fault["node"], fault["input"], fault["pattern"]) for fault in report.faults]
 assert found == [("left", 1, "flipped_sign")]
 
-assert not model.with_op("decay", decay, right_backward, inputs=2).check(inputs).faults
+assert not model.with_op("sample::decay", decay, right_backward, inputs=2).check(inputs).faults

@@ -2,7 +2,8 @@
 # exports.sh LIBRARY: fails unless it exports each function of c_api.h, and else only what the C++
 # headers mark FLATGRAD_API. It runs in the root of the checkout.
 set -euo pipefail
-exported=$(nm --dynamic --defined-only --demangle --format=just-symbols "$1")
+exported=$(nm --dynamic --defined-only --demangle --without-symbol-versions --format=just-symbols "$1" |
+  grep -v ^FLATGRAD_)
 
 diff <(grep '^flatgrad_' <<<"$exported" | sort) \
   <(grep -oP '^FLATGRAD_API .*\Kflatgrad_\w+(?=\()' include/flatgrad/c_api.h |

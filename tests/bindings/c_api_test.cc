@@ -65,6 +65,7 @@ TEST_F(CApi, RefusesBadTensorsAndStaysUsable) {
 
 TEST_F(CApi, RefusesEveryNullPointer) {
   flatgrad_model* other = model_;
+  flatgrad_fit_result* trained = nullptr;
   flatgrad_trainer* trainer = nullptr;
   flatgrad_report* report = nullptr;
   flatgrad_predictions* predictions = nullptr;
@@ -86,7 +87,7 @@ TEST_F(CApi, RefusesEveryNullPointer) {
            flatgrad_with_function(model_, "f", nullptr, &other),
            flatgrad_with_op(model_, nullptr, &other),
            flatgrad_with_plugin(model_, nullptr, &other),
-           flatgrad_fit(nullptr, nullptr, nullptr, nullptr, nullptr, &other),
+           flatgrad_fit(nullptr, nullptr, nullptr, nullptr, nullptr, &trained),
            flatgrad_trainer_new(nullptr, nullptr, &trainer),
            flatgrad_trainer_step(nullptr, nullptr, nullptr, nullptr),
            flatgrad_check(nullptr, nullptr, nullptr, &report),

@@ -186,5 +186,15 @@ class TrainingTest(unittest.TestCase):
         self.assertEqual([answer.label for answer in answers], ["tall", "tall", "wide", "wide"])
 
 
+class LaterReleases(unittest.TestCase):
+    def test_their_files_are_refused_with_the_way_out(self):
+        for text in b'{"version": 2}', b'{"version": 2, "subgraphs": []}':
+            with self.assertRaisesRegex(ValueError, "newer flatgrad"):
+                flatgrad.load(text)
+        model = flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 2}"}}')
+        with self.assertRaisesRegex(ValueError, "newer flatgrad"):
+            model.predict("tests/releases/1/table.csv")
+
+
 if __name__ == "__main__":
     unittest.main()

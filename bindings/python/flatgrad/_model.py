@@ -103,7 +103,7 @@ class Model:
         """Names the nodes whose gradients are wrong or not finite."""
         text, details = self._model.check(inputs, options)
         found = json.loads(details)
-        return CheckReport(found["faults"], found["warnings"], text)
+        return CheckReport(found["faults"], found["warnings"], text, details)
 
     def train(
         self,

@@ -34,6 +34,7 @@ class CheckReport:
     faults: list[dict[str, Any]]
     warnings: list[dict[str, Any]]
     text: str
+    json: str
 
     def __str__(self) -> str:
         return self.text
