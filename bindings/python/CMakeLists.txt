@@ -15,7 +15,8 @@ target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
 # It exports nothing of its own copy of the library, so that another copy may share the process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
+                      BUILD_RPATH ${PROJECT_BINARY_DIR}) # Where the MPI module lies.
 
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/flatgrad
      flatgrad/*.py flatgrad/*.pyi flatgrad/py.typed)

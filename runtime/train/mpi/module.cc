@@ -23,6 +23,9 @@ const char* ErrorOf(int code) {
 }
 
 const char* Join(int* rank, int* size) {
+  int ended = 0;
+  MPI_Finalized(&ended);  // After that, most calls would abort the program.
+  if (ended != 0) return "it has ended, and a process can start it only once";
   int started = 0;
   int level = 0;
   MPI_Initialized(&started);
