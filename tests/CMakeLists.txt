@@ -12,6 +12,15 @@ function(flatgrad_test name)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
+# flatgrad_python_test(NAME SCRIPT FOLDER [ARGUMENT...]), if the Python module is built.
+function(flatgrad_python_test name script folder)
+  if(FLATGRAD_BUILD_PYTHON)
+    add_test(NAME ${name} COMMAND Python::Interpreter -B ${script} ${ARGN} WORKING_DIRECTORY ${folder})
+    set_tests_properties(${name} PROPERTIES
+                         ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/bindings/python)
+  endif()
+endfunction()
+
 flatgrad_test(graph_test SOURCES graph/*.cc LINK flatgrad_graph)
 flatgrad_test(formats_test SOURCES graph/formats/*.cc LINK flatgrad_foreign)
 flatgrad_test(onnx_test SOURCES graph/formats/onnx/*.cc LINK flatgrad_foreign flatgrad_test_support onnx_proto)
@@ -52,9 +61,9 @@ if(FLATGRAD_BUILD_PYTHON)
   file(GLOB scripts CONFIGURE_DEPENDS bindings/*_test.py tools/*_test.py ../samples/python/*.py)
   foreach(script IN LISTS scripts)
     cmake_path(GET script STEM name)
-    add_test(NAME ${name}.py COMMAND Python::Interpreter -B ${script}
-             WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${name}.py PROPERTIES
-                         ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/bindings/python)
+    flatgrad_python_test(${name}.py ${script} ${PROJECT_SOURCE_DIR})
   endforeach()
 endif()
+flatgrad_python_test(manual_test ${CMAKE_CURRENT_SOURCE_DIR}/docs/manual.py ${PROJECT_SOURCE_DIR}
+                     $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared>)
+add_subdirectory(releases)

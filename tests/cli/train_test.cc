@@ -122,7 +122,8 @@ TEST_F(TrainCommand, KeepsTheLastCheckpointWhenTheDiskIsFull) {
 
 // The file came from kTrain with "--optimizer adam --no-shuffle --epochs 7".
 TEST_F(TrainCommand, ResumesFromACheckpointOfVersion1) {
-  EXPECT_THAT(Do(train_ + "--no-shuffle --epochs 20 --checkpoint version1.ckpt -o out.npz"),
+  std::filesystem::copy("tests/releases/1/adam.ckpt", folder_.Path(""));
+  EXPECT_THAT(Do(train_ + "--no-shuffle --epochs 20 --checkpoint adam.ckpt -o out.npz"),
               HasSubstr("after step 35"));
   EXPECT_THAT(
       WeightsIn("out.npz"),

@@ -17,8 +17,8 @@ namespace {
 
 using namespace std::string_literals;
 
-constexpr char kVersion1[] = "tests/graph/formats/data/version1.fg";
-constexpr char kVersion1Json[] = "tests/graph/formats/data/version1.json";
+constexpr char kVersion1[] = "tests/releases/1/small.fg";
+constexpr char kVersion1Json[] = "tests/releases/1/small.json";
 
 std::string Written(void (*write)(const Graph&, ByteSink), const Graph& graph) {
   std::string bytes;

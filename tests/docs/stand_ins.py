@@ -1,0 +1,62 @@
+"""Small files under the names that the manual's examples use."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import flatgrad
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def install(prefix, command, library):
+    """Returns the environment in which this build seems installed."""
+    prefix.mkdir()
+    (prefix / "flatgrad.pc").write_text(
+        f"Name: flatgrad\nDescription:\nVersion: {flatgrad.__version__}\n"
+        f"Cflags: -I{ROOT}/include\nLibs: -L{library.parent} -lflatgrad\n"
+    )
+    return {"PATH": f"{command.parent}:{os.environ['PATH']}", "PKG_CONFIG_PATH": str(prefix)}
+
+
+def write(folder):
+    shutil.copytree(ROOT / "tests/docs/data", folder)
+    shutil.copytree(ROOT / "samples", folder / "samples")
+    random = np.random.default_rng(0)
+    x, labels = random.normal(size=(12, 4)).astype(np.float32), np.arange(12) % 3
+    batch = {"x": x, "labels": labels}
+    for name in "inputs", "batch", "train", "test":
+        np.savez(folder / name, **batch)
+    for name in "x", "dx":
+        np.save(folder / name, x)
+    (folder / "shards").mkdir()
+    for name, array in batch.items():
+        np.save(folder / f"shards/{name}-000", array)
+
+    model = flatgrad.load(folder / "model.onnx")
+    model.save(folder / "model.fg")
+    model.save(folder / "model.json")
+    flatgrad.save_arrays(model.parameters, folder / "directions.npz")
+    gradients = model.grad(batch, loss="loss")
+    np.savez(folder / "torch", **{f"{name}.grad": array for name, array in gradients.items()})
+
+    net = flatgrad.Builder()
+    net.output(
+        net.apply("matmul", net.input("x", [-1, 4]), net.new_parameter("w", [4, 3], "zeros"))
+    )
+    net.build().save(folder / "iris.json")
+    species = np.array(["setosa", "versicolor", "virginica"])[labels]
+    table = [["a", "b", "c", "d", "species"], *np.column_stack([x, species])]
+    np.savetxt(folder / "iris.csv", table, "%s", ",")
+    np.savetxt(folder / "new.csv", [row[:4] for row in table], "%s", ",")
+
+    pictures = ROOT / "tests/graph/formats/data/pictures"
+    for name, picture in ("sandal", "colour.jpg"), ("boot", "grey.png"):
+        (folder / "photos" / name).mkdir(parents=True)
+        shutil.copy(pictures / picture, folder / "photos" / name)
+    shutil.copy(pictures / "colour.jpg", folder / "new.jpg")
+    np.savez(folder / "pets", pixels=random.random((12, 3, 8, 8), np.float32), labels=labels)
+    tuned = flatgrad.load(folder / "resnet18.onnx", new_head=37)
+    tuned.save(folder / "pets.safetensors")
