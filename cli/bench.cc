@@ -25,7 +25,6 @@ struct Options {
   bool gradients = false;
   bool json = false;
   bool profile = false;
-  std::string trace;
   std::optional<double> seconds;
 };
 
@@ -63,11 +62,12 @@ Timing Measure(runtime::BoundRequest& bound, double duration_ms) {
 
 // Writes the trace, and returns the table or the JSON field, as far as they were asked for.
 std::string Profile(const Options& options, const runtime::BoundRequest& bound) {
-  if (!options.profile && options.trace.empty()) return "";
+  if (!options.profile && options.request.written.empty()) return "";
   const runtime::Session& session = bound.session();
   const runtime::Profile profile = runtime::ProfilePlan(
       *OrRefuse(session.PlanFor(bound.inputs())), bound.inputs(), options.seconds.value_or(1));
-  if (!options.trace.empty()) SaveText(ProfileTrace(session.graph(), profile), options.trace);
+  if (!options.request.written.empty())
+    SaveText(ProfileTrace(session.graph(), profile), options.request.written);
   if (!options.profile) return "";
   return options.json ? ", \"profile\": " + ProfileJson(session.graph(), profile)
                       : ProfileTable(session.graph(), profile);
@@ -75,7 +75,7 @@ std::string Profile(const Options& options, const runtime::BoundRequest& bound) 
 
 ExitStatus Bench(const Options& options) {
   const RequestFlags& request = options.request;
-  CheckWritable(options.trace);
+  CheckWritable(options.request.written);
   const Clock::time_point start = Clock::now();
   runtime::BoundRequest bound =
       request.Run(options.gradients ? request.Gradients() : request.Values());
@@ -105,7 +105,8 @@ Action DefineBench(Flags& flags) {
   flags.Number("--seconds", 0, 600, options->seconds, "How long to keep calling (default: 1)");
   flags.Switch("--json", options->json, "Print median_ms, first_result_ms and calls as JSON");
   flags.Switch("--profile", options->profile, "Also time each step, under the names of its nodes");
-  flags.Text("--trace", "FILE", options->trace, "Write one call's steps as JSON for Perfetto");
+  flags.Text("--trace", "FILE", options->request.written,
+             "Write one call's steps as JSON for Perfetto");
   flags.Switch("--grad", options->gradients, "Time the loss with its gradients");
   options->request.DeclareGradients(flags);
   options->request.DeclareProducts(flags);

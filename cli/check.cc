@@ -21,9 +21,7 @@ struct Options {
   RequestFlags request;
   bool json = false;
   bool ieee = false;
-  std::string report;
   std::string extract;
-  std::vector<std::string> against;
   std::optional<double> tolerance;
 };
 
@@ -73,10 +71,8 @@ CheckResult RunCheck(const Options& options) {
           runtime::NamesOf(graph, runtime::ChooseTrainable(graph, tuning.train, tuning.freeze));
     }
   });
-  const LoadedArrays loaded =
-      LoadInputs(request.model.path, graph, ends,
-                 runtime::FindInputSources(graph, request.inputs, tuning.Labels()),
-                 request.data.Options(), tuning.Labels());
+  const LoadedArrays loaded = LoadInputs(request.model.path, graph, ends, request.FindInputs(graph),
+                                         request.data.Options(), tuning.Labels());
   ends = About(request.model.path, [&] { return tuning.Losses(graph, ends, loaded.arrays); });
   const std::vector<std::string> names = runtime::NamesOf(graph, ends);
   if (!tuning.losses.empty() || !tuning.attach.empty() || !request.outputs.empty())
@@ -85,7 +81,7 @@ CheckResult RunCheck(const Options& options) {
   Require(request.upstreams.empty() || !check.upstreams.empty(),
           "no array of --upstream is named like ", runtime::QuotedList(names),
           ". Write --upstream NAME=FILE.");
-  check.against = LoadDumps(graph, options.against);
+  check.against = LoadDumps(graph, request.against);
   const NamedTensors inputs = ConformInputs(graph, loaded);
   return About(request.model.path, [&] { return OrRefuse(Check(graph, inputs, check)); });
 }
@@ -107,15 +103,15 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder)
 }
 
 ExitStatus Check(const Options& options) {
-  CheckWritable(options.report);
-  options.request.CheckSpares(options.report);
+  CheckWritable(options.request.written);
   std::error_code error;
   Require(!fs::exists(options.extract, error) || fs::is_directory(options.extract, error),
           options.extract, ": --extract needs a folder, and this is a file");
   const CheckResult result = RunCheck(options);
   const std::string saved = options.extract.empty() ? "" : Extract(result.faults, options.extract);
-  if (!options.report.empty()) {
-    SaveText(result.Html(fs::path(options.request.model.path).filename().string()), options.report);
+  if (!options.request.written.empty()) {
+    SaveText(result.Html(fs::path(options.request.model.path).filename().string()),
+             options.request.written);
   }
   Print(options.json ? result.Json() : result.Text() + saved);
   return result.faults.empty() ? kDone : kFoundFault;
@@ -127,11 +123,11 @@ Action DefineCheck(Flags& flags) {
   const auto options = std::make_shared<Options>();
   options->request.Declare(flags);
   flags.Switch("--json", options->json, "Print the faults and warnings as JSON");
-  flags.Text("--report", "FILE.html", options->report, "Save a page that draws the graph");
+  flags.Text("--report", "FILE.html", options->request.written, "Save a page that draws the graph");
   flags.Text("--extract", "DIR", options->extract,
              "Save each faulty node with its inputs, as a graph");
   flags.Switch("--ieee", options->ieee, "Make it a fault where plain IEEE rules would give NaN");
-  flags.List("--against", "[NAME=]FILE", options->against,
+  flags.List("--against", "[NAME=]FILE", options->request.against,
              "Compare with another engine's values, and its gradients as NAME.grad");
   flags.Number("--tolerance", 0, 1e6, options->tolerance,
                "How far those may be from ours, relatively (default: by dtype)");

@@ -20,7 +20,7 @@ char SeparatorNamed(const std::string& name) {
 void DataFlags::Declare(Flags& flags) {
   flags.Group("Tables and pictures");
   flags.List("--target", "COLUMN", options_.targets,
-             "The labels' column, by name or number (default: the last)");
+             "The labels' column, by name or number (default: a likely one, or the last)");
   flags.List("--ignore", "COLUMN", options_.ignored, "A column to leave out");
   flags.Choice("--scaling", {"standard", "none", "unit", "signed", "imagenet"}, options_.scaling,
                "Default: standard for columns, imagenet for colour, unit for grey");

@@ -9,29 +9,20 @@
 namespace flatgrad::cli {
 namespace {
 
-struct Options {
-  RequestFlags request;
-  std::string path;
-  std::string emit;
-};
-
-ExitStatus Grad(const Options& options) {
-  CheckWritable(options.path);
+ExitStatus Grad(const RequestFlags& options) {
+  CheckWritable(options.written);
   api::RequireGraphFormat(options.emit);
   CheckWritable(options.emit);
-  const bool will_run = options.emit.empty() || !options.path.empty();
-  FedRequest fed = options.request.Gradients(
-      {.runs = will_run, .saves_graph = !options.emit.empty(), .results_path = options.path});
+  FedRequest fed = options.Gradients();
   const std::shared_ptr<const Graph> graph = fed.request.graph;
-  if (will_run) {
-    const runtime::BoundRequest bound = options.request.Run(std::move(fed));
+  if (options.runs()) {
+    const runtime::BoundRequest bound = options.Run(std::move(fed));
     const std::optional<double> loss = bound.Loss();
-    if (loss && options.path.empty()) {
+    if (loss && options.written.empty()) {
       Print(absl::StrCat("The loss is ", *loss, ". ",
-                         options.request.hvp.empty() ? "Gradients" : "Hessian-vector products",
-                         ":\n"));
+                         options.hvp.empty() ? "Gradients" : "Hessian-vector products", ":\n"));
     }
-    Deliver(bound.Results(), bound.request().names, options.path);
+    Deliver(bound.Results(), bound.request().names, options.written);
   }
   if (!options.emit.empty()) OrRefuse(SaveGraph(*graph, options.emit));
   return kDone;
@@ -40,13 +31,13 @@ ExitStatus Grad(const Options& options) {
 }  // namespace
 
 Action DefineGrad(Flags& flags) {
-  const auto options = std::make_shared<Options>();
-  options->request.Declare(flags);
-  flags.Text("-o", "FILE", options->path, "Save one array for each --wrt name (default: print)");
+  const auto options = std::make_shared<RequestFlags>();
+  options->Declare(flags);
+  flags.Text("-o", "FILE", options->written, "Save one array for each --wrt name (default: print)");
   flags.Text("--emit", "GRAPH", options->emit,
              "Save the graph with its gradients, NAME.grad, as outputs; needs no inputs");
-  options->request.DeclareGradients(flags);
-  options->request.DeclareProducts(flags);
+  options->DeclareGradients(flags);
+  options->DeclareProducts(flags);
   flags.Examples(R"(
   flatgrad grad model.fg -i batch.npz -o gradients.npz
   flatgrad grad model.onnx -i x.npy --upstream dy.npy --wrt x --wrt '*.bias'

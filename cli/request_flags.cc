@@ -102,19 +102,27 @@ void RequestFlags::DeclareProducts(Flags& flags) {
   flags.Excludes("--jvp", "--upstream");
 }
 
-void RequestFlags::CheckSpares(const std::string& output) const {
-  CheckSparesFile(output, model.path);
-  for (const auto* texts : {&model.weights, &upstreams, &jvp, &hvp}) {
-    for (const std::string& text : *texts) {
-      CheckSparesFile(output, text);
-      CheckSparesFile(output, text.substr(text.find('=') + 1));
+runtime::Sources RequestFlags::FindInputs(const Graph& graph,
+                                          const std::vector<std::string>& more) const {
+  runtime::Sources sources =
+      runtime::FindInputSources(graph, Joined(inputs, more), tuning.Labels());
+  CheckSparesFile(written, model.path);
+  Require(emit.empty() || emit != written, emit, ": -o and --emit each need a file of their own.");
+  for (const std::string& output : {written, emit}) {
+    CheckSparesSources(output, sources);
+    for (const auto* texts : {&model.weights, &model.plugins, &upstreams, &jvp, &hvp, &against}) {
+      for (const std::string& text : *texts) {
+        CheckSparesFile(output, text);
+        CheckSparesFile(output, text.substr(text.find('=') + 1));
+      }
     }
   }
+  return sources;
 }
 
 FedRequest RequestFlags::Values() const {
   Graph graph = model.LoadInitialized();
-  const runtime::Sources sources = runtime::FindInputSources(graph, inputs);
+  const runtime::Sources sources = FindInputs(graph);
   return Values(std::move(graph), sources);
 }
 
@@ -131,16 +139,14 @@ FedRequest RequestFlags::Values(Graph graph, const runtime::Sources& sources) co
   return {std::move(request), std::move(fed)};
 }
 
-FedRequest RequestFlags::Gradients(const GradientUse& use) const {
+FedRequest RequestFlags::Gradients() const {
   Graph graph = model.LoadInitialized();
-  CheckSpares(use.results_path);
+  const runtime::Sources sources = FindInputs(graph);
   Derivative chosen = ChooseDerivative(*this, graph);
 
-  const bool has_inputs = use.runs || !inputs.empty();
+  const bool has_inputs = runs() || !inputs.empty();
   LoadedArrays loaded;
   if (has_inputs) {
-    const runtime::Sources sources = runtime::FindInputSources(graph, inputs, tuning.Labels());
-    CheckSparesSources(use.results_path, sources);
     loaded = LoadInputs(model.path, graph, Joined(chosen.ends, chosen.wrt), sources, data.Options(),
                         tuning.Labels());
   }
@@ -154,7 +160,7 @@ FedRequest RequestFlags::Gradients(const GradientUse& use) const {
   runtime::Warnings warnings;
   fed.request = About(model.path, [&] {
     chosen.wrt = runtime::KeepFloats(graph, chosen.wrt, wrt, known, control);
-    const runtime::DerivativeOptions options{FrozenParameters(graph, tuning), use.saves_graph};
+    const runtime::DerivativeOptions options{FrozenParameters(graph, tuning), !emit.empty()};
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)
                           : runtime::AppendUpstreams(graph, ends, given, known, control);

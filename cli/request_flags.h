@@ -15,13 +15,6 @@ struct FedRequest {
   NamedTensors inputs;
 };
 
-// What a verb will do with the gradients.
-struct GradientUse {
-  bool runs = true;  // Otherwise it needs no inputs.
-  bool saves_graph = false;
-  std::string results_path;
-};
-
 // The arrays that go with some values, each of which is a `noun`.
 NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
                      absl::Span<const std::string> sources);
@@ -39,19 +32,26 @@ struct RequestFlags {
   std::vector<std::string> wrt;
   std::vector<std::string> jvp;
   std::vector<std::string> hvp;
+  std::vector<std::string> against;
   int64_t max_iterations = 0;
+  std::string written;  // The verb's file of results, its report or its trace.
+  std::string emit;     // Where the graph is saved.
 
   void Declare(Flags& flags);
   void DeclareGradients(Flags& flags);
   void DeclareProducts(Flags& flags);  // After DeclareGradients.
 
-  // Refuses results that would replace the model, or a file that a flag other than -i names.
-  void CheckSpares(const std::string& output) const;
+  // The files of `inputs`. Refuses a `written` or `emit` that would replace any file that the verb
+  // reads, except that `emit` may replace the model.
+  runtime::Sources FindInputs(const Graph& graph, const std::vector<std::string>& more = {}) const;
 
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;
   FedRequest Values(Graph graph, const runtime::Sources& sources) const;
-  FedRequest Gradients(const GradientUse& use = {}) const;
+  FedRequest Gradients() const;
+
+  // Otherwise it only saves the graph, and needs no inputs.
+  bool runs() const { return emit.empty() || !written.empty(); }
 
   // Binds the request and runs it once.
   runtime::BoundRequest Run(FedRequest fed) const;

@@ -9,7 +9,6 @@
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/tables/csv.h"
 #include "flatgrad/graph/formats/text.h"
-#include "flatgrad/graph/joined.h"
 #include "flatgrad/runtime/data/predict.h"
 
 namespace flatgrad::cli {
@@ -21,7 +20,6 @@ using runtime::Predictions;
 struct Options {
   RequestFlags request;
   std::vector<std::string> more_inputs;
-  std::string path;
 };
 
 bool NamesCsvFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".csv"); }
@@ -81,17 +79,14 @@ void DeliverPredictions(const Predictions& predictions, const std::string& path)
 }
 
 ExitStatus Run(const Options& options) {
-  CheckWritable(options.path);
+  CheckWritable(options.request.written);
   const RequestFlags& request = options.request;
   Graph graph = request.model.LoadInitialized();
-  const runtime::Sources sources =
-      runtime::FindInputSources(graph, Joined(request.inputs, options.more_inputs));
-  request.CheckSpares(options.path);
-  CheckSparesSources(options.path, sources);
+  const runtime::Sources sources = request.FindInputs(graph, options.more_inputs);
   if (sources.only_arrays()) {
-    RequireArrayFile(options.path);
+    RequireArrayFile(options.request.written);
     const runtime::BoundRequest bound = request.Run(request.Values(std::move(graph), sources));
-    Deliver(bound.Results(), bound.request().names, options.path);
+    Deliver(bound.Results(), bound.request().names, options.request.written);
     return kDone;
   }
   runtime::Warnings warnings;
@@ -101,7 +96,7 @@ ExitStatus Run(const Options& options) {
     predictions = runtime::Predict(graph, sources, request.outputs, reading, &warnings);
   });
   Warn(warnings);
-  DeliverPredictions(predictions, options.path);
+  DeliverPredictions(predictions, options.request.written);
   return kDone;
 }
 
@@ -112,7 +107,7 @@ Action DefineRun(Flags& flags) {
   options->request.Declare(flags);
   flags.Rest("INPUTS", "FILE", options->more_inputs,
              "More inputs, as the shell gives for -i *.jpg");
-  flags.Text("-o", "FILE", options->path,
+  flags.Text("-o", "FILE", options->request.written,
              "Save as .npz, .npy or .safetensors, or answers as .csv (default: print)");
   flags.Examples(R"(
   flatgrad run model.onnx -i inputs.npz -o outputs.npz

@@ -16,6 +16,7 @@
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/runtime/train/dataset.h"
 #include "flatgrad/runtime/train/peers.h"
 
@@ -44,6 +45,9 @@ void CheckPaths(const Options& options, const TrainOptions& train) {
     return fs::weakly_canonical(fs::absolute(path, error), error);
   };
   std::set<fs::path> taken = {canonical(options.path), canonical(options.model.path)};
+  for (const std::string& path : Joined(options.model.weights, options.model.plugins)) {
+    taken.insert(canonical(path));
+  }
   for (const std::string& path : {train.checkpoint, train.metrics, train.report}) {
     if (path.empty()) continue;
     CheckWritable(path);

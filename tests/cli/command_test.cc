@@ -236,12 +236,21 @@ TEST_F(Command, ReplacesAModelInPlaceButNeverAnotherKindOfInput) {
        {"run model.json -i", "grad model.json -i", "train model.json --data"}) {
     ExpectBadInput(start + " in.npz -o link.npz", {"link.npz", "also an input"});
   }
+  std::filesystem::create_symlink("in.npz", folder_.Path("link.fg"));
+  for (const std::string call :
+       {"check model.json --report", "bench model.json --trace", "grad model.json --emit"}) {
+    ExpectBadInput(call + " link.fg -i in.npz", {"also an input"});
+  }
+  ExpectBadInput("check model.json -i x.npy --against in.npz --report in.npz", {"also an input"});
+  ExpectBadInput("grad model.json -i in.npz --emit both -o both", {"of their own"});
   ExpectBadInput("run model.json -i in.npz -o ./model.json", {"also an input"});
   ExpectBadInput("grad model.json -i x.npy --output layer/y --upstream in.npz -o in.npz",
                  {"also an input"});
   Do("convert model.json weights.npz");
   ExpectBadInput("run model.json -i in.npz --weights weights.npz -o weights.npz",
                  {"also an input"});
+  ExpectBadInput("train model.json --data in.npz --weights weights.npz --metrics weights.npz -o o",
+                 {"its own"});
   EXPECT_EQ(ContentsOf(folder_.Path("in.npz")), inputs);
   const std::string printed = Do("run model.json -i in.npz");
   Do("convert model.json model.json");
