@@ -34,6 +34,7 @@ add_custom_command(OUTPUT samediff_objects_generated.h
                    DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/samediff_objects.fbs
                    COMMAND flatbuffers::flatc --cpp --scoped-enums --gen-object-api
                            samediff_objects.fbs)
-add_custom_target(samediff_objects ALL DEPENDS samediff_objects_generated.h) # For clang-tidy too.
-add_dependencies(samediff_fuzzer samediff_objects flatgrad_schema)
+add_custom_target(samediff_objects DEPENDS samediff_objects_generated.h)
+add_dependencies(flatgrad_schema samediff_objects) # Which is all that is built for clang-tidy.
+add_dependencies(samediff_fuzzer flatgrad_schema)
 target_include_directories(samediff_fuzzer SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -61,7 +61,8 @@ def damaged(data: bytes, dice: random.Random) -> bytes:
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(packed, "w") as new:
             victim = dice.choice(old.namelist())
             for name in old.namelist():
-                new.writestr(name, damaged(old.read(name), dice) if name == victim else old.read(name))
+                entry = old.read(name)
+                new.writestr(name, damaged(entry, dice) if name == victim else entry)
         return packed.getvalue()
     if not data or dice.random() < 0.1:
         return data[: dice.randint(0, len(data))]
