@@ -59,8 +59,8 @@ std::string ProfileTable(const Graph& graph, const Profile& profile) {
     shown[index] = index;
     total_ns += profile.steps[index].median_ns;
   }
-  std::ranges::stable_sort(shown, std::greater(),
-                           [&](size_t index) { return profile.steps[index].median_ns; });
+  std::ranges::sort(
+      shown, {}, [&](size_t index) { return std::pair(-profile.steps[index].median_ns, index); });
   shown.resize(std::min(shown.size(), kMaxRows));
   std::ranges::sort(shown);
 

@@ -96,7 +96,8 @@ class Scheduler {
       chains[chain_of[local]].steps.push_back(range.begin + local);
       chains[chain_of[local]].cost_ns += plan_.steps[range.begin + local].cost_ns;
     }
-    std::ranges::stable_sort(chains, {}, &Chain::level);
+    std::ranges::sort(chains, {},
+                      [](const Chain& chain) { return std::pair(chain.level, chain.steps[0]); });
     return chains;
   }
 

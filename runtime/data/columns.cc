@@ -20,7 +20,7 @@ std::vector<std::string> ColumnsOf(const Preparation& preparation,
     if (std::ranges::count(inputs, name) == 0) continue;
     for (const Feature& feature : input.features) names.push_back(feature.column);
   }
-  std::ranges::stable_sort(names, {}, [&](const std::string& name) { return places[name]; });
+  std::ranges::sort(names, {}, [&](const std::string& name) { return places[name]; });
   return names;
 }
 

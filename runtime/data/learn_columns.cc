@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -25,8 +26,9 @@ std::vector<std::string> DistinctWords(const Counts& counts, std::vector<std::st
   std::vector<std::string> words;
   for (const auto& [word, count] : counts) words.push_back(word);
   SortNaturally(words);
-  std::ranges::stable_sort(words, std::greater(),
-                           [&](const std::string& word) { return counts.at(word); });
+  std::multimap<int64_t, std::string, std::greater<>> by_count;  // Ties keep their order.
+  for (const std::string& word : words) by_count.emplace(counts.at(word), word);
+  std::ranges::transform(by_count, words.begin(), [](const auto& entry) { return entry.second; });
   Counts keys;
   std::erase_if(words, [&](const std::string& word) {
     const bool is_new = keys[SpellingKey(word)]++ == 0;

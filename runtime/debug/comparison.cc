@@ -49,9 +49,9 @@ std::vector<Quantity> Computed(const Trace& trace, absl::Span<const ValueId> ids
   for (const ValueId id : ids) {
     if (Quantity{id, gradient}.In(trace) != kNoValue) quantities.push_back({id, gradient});
   }
-  std::ranges::stable_sort(quantities, {}, [&](Quantity quantity) {
+  std::ranges::sort(quantities, {}, [&](Quantity quantity) {
     const ValueId value = trace.outermost[quantity.id];
-    return gradient ? -value : value;
+    return std::pair(gradient ? -value : value, quantity.id);
   });
   return quantities;
 }

@@ -135,7 +135,8 @@ class Search {
     for (int input = 0; input < std::ssize(step.inputs); ++input) {
       if (IsBad(step.inputs[input])) inputs.push_back(input);
     }
-    std::ranges::stable_sort(inputs, {}, [&](int input) { return since_[step.inputs[input]]; });
+    std::ranges::sort(inputs, {},
+                      [&](int input) { return std::pair(since_[step.inputs[input]], input); });
     std::vector<Spot> suspects;
     for (const int input : inputs) {
       const Numbers numbers = trace_.values[step.inputs[input]].tensor.ToDoubles();

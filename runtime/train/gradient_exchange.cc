@@ -43,7 +43,8 @@ GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const 
   const std::vector<int> producers = graph.Producers();
   std::vector<size_t> order(gradients.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t index) { return producers[gradients[index]]; });
+  std::ranges::sort(order, {},
+                    [&](size_t index) { return std::pair(producers[gradients[index]], index); });
   FillBuckets(order, types);
 
   auto next = order.begin();

@@ -158,8 +158,9 @@ TEST(Lines, RanksAsAStableSortDoes) {
     for (int64_t column = 0; column < lines.inner; ++column) {
       std::vector<int64_t> order(lines.size);
       std::iota(order.begin(), order.end(), 0);
-      std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-        return x[a * lines.inner + column] > x[b * lines.inner + column];
+      std::ranges::sort(order, [&](int64_t a, int64_t b) {
+        return std::pair(x[a * lines.inner + column], b) >
+               std::pair(x[b * lines.inner + column], a);
       });
       for (int64_t i = 0; i < count; ++i) expected[i * lines.inner + column] = order[i];
     }
