@@ -7,6 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "flatgrad/cli/console.h"
+#include "flatgrad/cli/out_of_memory.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/refusal.h"
 #include "hwy/targets.h"
@@ -46,6 +47,7 @@ absl::StatusOr<ExitStatus> Perform(Invocation invocation) {
 
 ExitStatus Main(int argc, const char* const* argv) {
   IgnoreWriteSignals();
+  ReportUncaughtShortages();
   const absl::StatusOr<ExitStatus> status =
       Guarded([&] { return OrRefuse(Perform(ParseCommandLine(kVerbs, argc, argv))); });
   if (!status.ok()) ReportError(status.status());

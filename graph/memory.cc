@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "flatgrad/graph/free_memory.h"
 #include "flatgrad/graph/os.h"
 #include "flatgrad/graph/refusal.h"
 
@@ -15,9 +16,8 @@ std::shared_ptr<std::byte> AllocateAligned(int64_t bytes) {
   const int64_t alignment = huge ? int64_t{kHugePageBytes} : kAlignmentBytes;
   // Unlike aligned_alloc, this takes the exact size, so ASan sees the first byte past the end.
   void* data = nullptr;
-  if (posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0) {
-    RefuseWith(absl::StatusCode::kResourceExhausted,
-               absl::StrCat("out of memory: ", bytes, " more bytes are needed"));
+  if (!HasRoomFor(bytes) || posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0) {
+    RefuseWith(absl::StatusCode::kResourceExhausted, DescribeShortage(bytes));
   }
   if (huge) AdviseHugePages(data, bytes - bytes % alignment);
   return {static_cast<std::byte*>(data), [](std::byte* block) { std::free(block); }};

@@ -6,8 +6,18 @@
 #include <stdexcept>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "flatgrad/graph/free_memory.h"
 
 namespace flatgrad {
+namespace {
+
+// If there is no memory even for the message, a caller further out gives it, once more is freed.
+absl::Status Shortage(std::optional<int64_t> bytes) {
+  return absl::ResourceExhaustedError(DescribeShortage(bytes));
+}
+
+}  // namespace
 
 void RefuseWith(absl::StatusCode code, absl::string_view message) {
   throw Refusal{absl::Status(code, message)};
@@ -23,10 +33,17 @@ absl::Status GuardedStatus(absl::FunctionRef<void()> work) {
     return absl::OkStatus();
   } catch (const Refusal& refusal) {
     return refusal.status;
+  } catch (const OutOfMemory& shortage) {
+    return Shortage(shortage.bytes);
   } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory");
+    return Shortage(std::nullopt);
   } catch (const std::length_error&) {
-    return absl::ResourceExhaustedError("out of memory");
+    return Shortage(std::nullopt);
+  } catch (const std::runtime_error& error) {
+    if (!absl::StrContains(error.what(), "pthread_create")) throw;  // So oneTBB words it.
+    return absl::ResourceExhaustedError(
+        "cannot start another thread: its stack needs 4 MiB of memory, or there are too many "
+        "processes. Use fewer threads.");
   }
 }
 

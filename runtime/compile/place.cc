@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "flatgrad/graph/free_memory.h"
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/compile/guard_zones.h"
@@ -30,8 +31,7 @@ class Arena {
     }
     top_ = offset + bytes;
     if (top_ > kMaxElements) {
-      RefuseWith(absl::StatusCode::kResourceExhausted,
-                 absl::StrCat("out of memory: the graph needs over ", top_, " bytes"));
+      RefuseWith(absl::StatusCode::kResourceExhausted, DescribeShortage(top_));
     }
     return offset;
   }

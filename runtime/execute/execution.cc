@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "flatgrad/graph/free_memory.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/ops/kernels/loop_meter.h"
 #include "flatgrad/runtime/compile/guard_zones.h"
@@ -49,9 +50,18 @@ Execution::Execution(const Plan& plan)
 
 void Execution::Bind(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs) {
   outputs.resize(plan_.output_types.size() - guarded_.size());
+  // Nothing of this is touched before the run, so the system would grant each part alone.
+  int64_t new_bytes = threads_ == 0 ? plan_.arena_bytes : 0;
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (outputs[index] && outputs[index].type() == plan_.output_types[index]) continue;
-    outputs[index] = Tensor::Uninitialized(plan_.output_types[index]);
+    outputs[index] = {};
+    new_bytes = std::min(new_bytes + plan_.output_types[index].bytes(), INT64_MAX / 2);
+  }
+  if (new_bytes > 0 && !HasRoomFor(new_bytes)) {
+    RefuseWith(absl::StatusCode::kResourceExhausted, DescribeShortage(new_bytes));
+  }
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (!outputs[index]) outputs[index] = Tensor::Uninitialized(plan_.output_types[index]);
   }
   for (const Patch& patch : input_patches_) {
     pointers_[patch.address] =

@@ -1,0 +1,48 @@
+// The command owns its process, so unlike the library it can see every failure to allocate.
+#include "flatgrad/cli/out_of_memory.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+
+#include "absl/base/config.h"
+#include "flatgrad/cli/command_line.h"
+#include "flatgrad/cli/console.h"
+#include "flatgrad/graph/free_memory.h"
+#include "flatgrad/graph/refusal.h"
+
+#ifndef ABSL_HAVE_ADDRESS_SANITIZER  // It has operators of its own.
+void* operator new(size_t size) {
+  const auto bytes = static_cast<int64_t>(std::clamp<size_t>(size, 1, INT64_MAX));
+  void* block = flatgrad::HasRoomFor(bytes) ? std::malloc(bytes) : nullptr;
+  if (block == nullptr) throw flatgrad::OutOfMemory(bytes);
+  return block;
+}
+void operator delete(void* block) noexcept { std::free(block); }
+void operator delete(void* block, size_t /*size*/) noexcept { std::free(block); }
+#endif
+
+namespace flatgrad::cli {
+
+void ReportUncaughtShortages() {
+  static const std::terminate_handler kUsual = std::set_terminate([] {
+    static std::recursive_mutex first;  // Several threads may come at once.
+    first.lock();
+    if (const std::exception_ptr uncaught = std::current_exception()) {
+      try {
+        ReportError(GuardedStatus([&] { std::rethrow_exception(uncaught); }));
+        std::_Exit(kBadInput);
+      } catch (const std::bad_alloc&) {
+        std::fputs("RESOURCE_EXHAUSTED: out of memory, with none left to say more\n", stderr);
+        std::_Exit(kBadInput);
+      } catch (...) {
+        kUsual();
+      }
+    }
+    kUsual();
+  });
+}
+
+}  // namespace flatgrad::cli
