@@ -15,6 +15,10 @@ bool DepartsOnPurpose(const Node& node) {
   return node.op == "stop_gradient" || node.op == "fake_quantize";
 }
 
+// Each operand takes several runs of the whole node. The partner of a built-in op with very many
+// treats them all alike, so this many are judged, spread evenly.
+constexpr size_t kMaxJudgedOperands = 64;
+
 struct Explanation {
   const char* pattern = "";
   std::string words;
@@ -275,8 +279,15 @@ Outcome CheckStep(const Trace& trace, int index) {
   outcome.verdicts.resize(step.inputs.size());
   CheckShapes(trace, step, outcome);
   const Bench bench(trace, step);
-  for (size_t input = 0; input < step.inputs.size(); ++input) {
-    if (!trace.steps[step.partner].use.gradients[input] || outcome.verdicts[input]) continue;
+  const std::vector<bool>& wanted = trace.steps[step.partner].use.gradients;
+  const size_t count = std::ranges::count(wanted, true);
+  const bool sampled = count > kMaxJudgedOperands && !trace.runner->IsUserWritten(*step.use.node);
+  for (size_t input = 0, seen = 0; input < step.inputs.size(); ++input) {
+    if (!wanted[input] || outcome.verdicts[input]) continue;
+    if (sampled && seen++ * kMaxJudgedOperands % count >= kMaxJudgedOperands) {
+      outcome.verdicts[input] = Verdict::kCannotTell;
+      continue;
+    }
     const Judgement judgement = bench.JudgeOperand(input, RandomBits(index, input));
     outcome.verdicts[input] = judgement.verdict;
     if (!judgement.mismatch) continue;
