@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "flatgrad/graph/initializer.h"
+#include "flatgrad/graph/node_limit.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/graph/topological_order.h"
@@ -162,6 +163,7 @@ void GraphBuilder::SetMetadata(std::string key, std::string value) {
 
 absl::StatusOr<Graph> GraphBuilder::Build() && {
   const absl::Status status = Guarded([&] {
+    CheckNodeCount(graph_.nodes.size());
     CheckDefinitions(graph_);
     CheckFunctions(graph_);
     SortTopologically(graph_);

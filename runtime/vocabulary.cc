@@ -10,6 +10,7 @@
 #include "flatgrad/ops/builtin_ops.h"
 #include "flatgrad/ops/signature.h"
 #include "flatgrad/ops/tracer.h"
+#include "flatgrad/runtime/call_limits.h"
 #include "flatgrad/runtime/flow/control_ops.h"
 #include "flatgrad/runtime/flow/procedure.h"
 
@@ -74,7 +75,7 @@ Vocabulary::Vocabulary(const Graph& graph)
       registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()),
       procedures_(std::make_unique<Procedures>()) {
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
-  CheckCalls();
+  CheckCalls(graph);
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
   for (ops::Op& op : ControlOps(this)) {
     if (registry_.Find(op.name) == nullptr) registry_.Add(std::move(op));
@@ -176,39 +177,6 @@ std::vector<const Graph*> Vocabulary::Callees(const Node& node) const {
     if (op != node.op) add(absl::StrCat(body, ops::kPartnerSuffix));
   }
   return callees;
-}
-
-void Vocabulary::CheckCalls() const {
-  struct Size {
-    int64_t nodes = -1;  // While the function is on the path.
-    int depth = 0;
-  };
-  absl::flat_hash_map<const Graph*, Size> sizes;
-  // The recursion is no deeper than kMaxCallDepth.
-  const auto measure = [&](const auto& self, const Graph& caller, int level) -> Size {
-    Size size{.nodes = 0};
-    for (const Node& node : caller.nodes) {
-      for (const Graph* callee : Callees(node)) {
-        const auto [entry, added] = sizes.try_emplace(callee);
-        Size inner = entry->second;
-        if (added && level < kMaxCallDepth) {
-          inner = self(self, *callee, level + 1);
-          sizes[callee] = inner;
-        }
-        Require(level + inner.depth < kMaxCallDepth, "function calls nest more than ",
-                kMaxCallDepth, " deep");
-        if (inner.nodes < 0) Refuse("function ", Quoted(callee->name), " calls itself, in a cycle");
-        size.nodes += inner.nodes + std::ssize(callee->nodes);
-        size.depth = std::max(size.depth, inner.depth + 1);
-        Require(size.nodes <= kMaxInlinedNodes, "function calls expand to more than ",
-                kMaxInlinedNodes, " nodes");
-      }
-    }
-    return size;
-  };
-  if (functions_.empty()) return;
-  measure(measure, graph_, 0);
-  for (const Graph& function : graph_.functions) measure(measure, function, 1);
 }
 
 void Vocabulary::ForEachNode(const std::vector<bool>& needed,

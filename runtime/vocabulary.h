@@ -10,9 +10,6 @@
 
 namespace flatgrad::runtime {
 
-inline constexpr int kMaxCallDepth = 64;
-inline constexpr int64_t kMaxInlinedNodes = 10'000'000;  // That calls may add to a graph.
-
 class Procedures;
 
 // A function, or the part of one that lies between some of its values.
@@ -30,7 +27,7 @@ struct Callee {
 
 class Vocabulary {
  public:
-  // `graph` must outlive this. Refuses functions that recurse or pass the limits above.
+  // `graph` must outlive this. Refuses what CheckCalls (call_limits.h) does.
   explicit Vocabulary(const Graph& graph);
   ~Vocabulary();
 
@@ -58,7 +55,6 @@ class Vocabulary {
   void ForEachNode(const std::vector<bool>& needed,
                    absl::FunctionRef<void(const Node&)> visit) const;
   std::vector<const Graph*> Callees(const Node& node) const;
-  void CheckCalls() const;
 
   const Graph& graph_;
   absl::flat_hash_map<absl::string_view, const Graph*> functions_;

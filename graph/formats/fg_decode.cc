@@ -7,6 +7,7 @@
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/graph_builder.h"
+#include "flatgrad/graph/node_limit.h"
 #include "flatgrad/graph/scalar.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/schema/graph_generated.h"
@@ -93,6 +94,7 @@ class Decoder {
       AddLeaves(table.parameters(), LeafKind::kParameter, builder);
       AddLeaves(table.constants(), LeafKind::kConstant, builder);
       if (table.nodes() != nullptr) {
+        CheckNodeCount(table.nodes()->size());
         for (uint32_t i = 0; i < table.nodes()->size(); ++i) {
           AddNode(*table.nodes()->Get(i), i, builder);
         }

@@ -11,6 +11,7 @@
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/text.h"
+#include "flatgrad/graph/node_limit.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/schema/graph_text.h"
 
@@ -96,6 +97,7 @@ std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
   if (absl::StrContains(cause, "illegal character in string")) {
     return " A closing quote is missing, or the file is cut short.";
   }
+  if (absl::StrContains(cause, "parsing depth")) return " The limit is 64 levels.";
   if (absl::StrContains(cause, "enum values")) return " A number is needed here.";
   if (absl::StrContains(cause, "'float constant' to value")) {
     return " Write a whole number here, with no point.";
@@ -148,6 +150,9 @@ bool LooksLikeFgJson(absl::string_view bytes) {
 Graph ReadFgJson(absl::string_view text) {
   Require(text.size() <= kMaxJsonBytes, "it holds ", text.size(), " bytes of JSON; the limit is ",
           kMaxJsonBytes >> 20, " MiB. The .fg form has no such limit.");
+  constexpr absl::string_view kNodeKey = "\"op\"";
+  size_t nodes = 0;
+  for (size_t at = 0; (at = text.find(kNodeKey, at)) != kNowhere; ++at) CheckNodeCount(++nodes);
   const flatbuffers::DetachedBuffer buffer = Parse(Decoded(text));
   return DecodeFg({reinterpret_cast<const char*>(buffer.data()), buffer.size()}, {});
 }

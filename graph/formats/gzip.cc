@@ -11,6 +11,18 @@
 
 namespace flatgrad {
 
+size_t MaxUnpackedBytes(size_t packed_bytes) {
+  // Only arrays of nearly all zeros pack better than this.
+  constexpr size_t kMaxRatio = 100;
+  constexpr size_t kAlwaysAllowedBytes = size_t{4} << 30;
+  return std::max(kAlwaysAllowedBytes, kMaxRatio * packed_bytes);
+}
+
+void RefuseUnpacking(size_t packed_bytes) {
+  Refuse("it unpacks to more than the limit of ", MaxUnpackedBytes(packed_bytes) >> 20,
+         " MiB for a file of its size. If you trust it, unpack it first.");
+}
+
 bool LooksLikeGzip(absl::string_view bytes) { return absl::StartsWith(bytes, "\x1F\x8B\x08"); }
 
 SharedBytes Gunzip(absl::string_view packed) {
@@ -24,6 +36,7 @@ SharedBytes Gunzip(absl::string_view packed) {
   const auto stated = ScalarAt<uint32_t>(packed, std::max<size_t>(packed.size(), 4) - 4);
   size_t capacity = std::min<size_t>(stated, kUsualRatio * packed.size());
   std::shared_ptr<std::byte> buffer = AllocateAligned(static_cast<int64_t>(capacity));
+  const size_t packed_bytes = packed.size();
   size_t size = 0;
   while (LooksLikeGzip(packed)) {
     size_t taken = 0;
@@ -36,7 +49,11 @@ SharedBytes Gunzip(absl::string_view packed) {
       size += given;
     } else if (result == LIBDEFLATE_INSUFFICIENT_SPACE &&
                capacity - size <= kMaxDeflateRatio * packed.size()) {
-      capacity = 2 * std::max(capacity, packed.size());
+      if (capacity >= MaxUnpackedBytes(packed_bytes)) RefuseUnpacking(packed_bytes);
+      // Once the stream has proved to be unusually dense, the stated size is the best guess.
+      capacity = std::min(MaxUnpackedBytes(packed_bytes),
+                          std::max({2 * capacity, 2 * packed.size(),
+                                    std::min<size_t>(stated, kMaxDeflateRatio * packed_bytes)}));
       std::shared_ptr<std::byte> larger = AllocateAligned(static_cast<int64_t>(capacity));
       std::copy_n(buffer.get(), size, larger.get());
       buffer = std::move(larger);

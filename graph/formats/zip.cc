@@ -80,6 +80,7 @@ ZipReader::ZipReader(absl::string_view bytes)
                     ZIP_RDONLY)) {
   // Entries that share their packed bytes would unfold a small archive without any bound.
   size_t unclaimed_bytes = bytes.size();
+  size_t unpacked_bytes = 0;
   const zip_int64_t count = zip_get_num_entries(archive_.get(), 0);
   for (zip_int64_t index = 0; index < count; ++index) {
     zip_stat_t facts;
@@ -91,6 +92,8 @@ ZipReader::ZipReader(absl::string_view bytes)
                     " bytes");
     }
     unclaimed_bytes -= facts.comp_size;
+    unpacked_bytes += std::min(facts.size, kMaxDeflateRatio * facts.comp_size);  // See Read.
+    if (unpacked_bytes > MaxUnpackedBytes(bytes.size())) RefuseUnpacking(bytes.size());
     names_.emplace_back(facts.name);
   }
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
+#include "flatgrad/runtime/call_limits.h"
 #include "flatgrad/runtime/debug/checks.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/value_names.h"
@@ -68,6 +69,7 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   Problem problem{&graph, Tensors(graph.value_count()), ChooseEnds(graph, options)};
   const std::vector<bool> used = graph.Ancestors(problem.ends);
   runtime::Vocabulary(graph).Check(used);
+  runtime::CheckCalls(graph, /*order=*/1);  // Node by node, no single plan would pass a limit.
   if (options.upstreams.empty()) {
     const std::vector<TensorType> types =
         runtime::TypesOf(graph, problem.ends, inputs, {.max_iterations = options.max_iterations});

@@ -7,6 +7,7 @@
 #include "flatgrad/graph/formats/onnx/onnx_node.h"
 #include "flatgrad/graph/formats/onnx/wire.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/node_limit.h"
 
 namespace flatgrad::onnx_format {
 namespace {
@@ -34,6 +35,13 @@ void MergeExcept(google::protobuf::MessageLite& message, absl::string_view bytes
     if (take(field)) merged = bytes.data();
   }
   merge_up_to(bytes.data());
+}
+
+// Before protobuf builds them.
+void CheckNodesIn(absl::string_view bytes, uint64_t node_field) {
+  for (size_t nodes = 0; !bytes.empty();) {
+    if (TakeField(bytes).number == node_field) CheckNodeCount(++nodes);
+  }
 }
 
 // Each item of a typed list holds one element's bits, from its low end.
@@ -97,8 +105,9 @@ void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes) 
   google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                 static_cast<int>(bytes.size()));
   if (!message.MergeFromCodedStream(&stream) || !stream.ConsumedEntireMessage()) {
-    RefuseDamaged("the ONNX model is damaged: protobuf cannot parse its ", message.GetTypeName(),
-                  ". Copy or export it again.");
+    RefuseDamaged(
+        "the ONNX model is damaged: protobuf cannot parse its ", message.GetTypeName(),
+        ". Copy or export it again, unless its subgraphs nest past the limit of about 30.");
   }
 }
 
@@ -119,6 +128,9 @@ ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
                         kFreeTensorBytes + kTensorBytesPerFileByte * bytes_.view.size()),
       proto_(google::protobuf::Arena::Create<onnx::ModelProto>(&arena_)) {
   MergeExcept(*proto_, bytes_.view, [&](const Field& field) {
+    if (field.number == onnx::ModelProto::kFunctionsFieldNumber) {
+      CheckNodesIn(field.payload, onnx::FunctionProto::kNodeFieldNumber);
+    }
     if (field.number != onnx::ModelProto::kGraphFieldNumber) return false;
     ParseGraph(field.payload, *proto_->mutable_graph());
     return true;
@@ -129,6 +141,7 @@ ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
 }
 
 void ParsedModel::ParseGraph(absl::string_view bytes, onnx::GraphProto& graph) {
+  CheckNodesIn(bytes, onnx::GraphProto::kNodeFieldNumber);
   MergeExcept(graph, bytes, [&](const Field& field) {
     if (field.number == onnx::GraphProto::kInitializerFieldNumber) {
       ParseTensor(field.payload, *graph.add_initializer());

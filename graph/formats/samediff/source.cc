@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/node_limit.h"
 
 namespace flatgrad::samediff {
 namespace {
@@ -60,6 +61,7 @@ Source::Source(Container& file, const Rules& rules) : file_(file) {
   for (const auto* variable : ListOf(graph.variables())) {
     InVariable(*variable, [&] { AddVariable(*variable); });
   }
+  CheckNodeCount(flatbuffers::VectorLength(graph.nodes()));
   nodes_.reserve(flatbuffers::VectorLength(graph.nodes()));
   for (const auto* node : ListOf(graph.nodes())) InNode(*node, [&] { AddNode(*node, rules); });
   for (const auto* name : ListOf(graph.losses())) {

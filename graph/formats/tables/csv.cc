@@ -17,6 +17,7 @@ constexpr char kEncodingAdvice[] =
     "Save it as \"CSV UTF-8\", or name its encoding: --encoding windows-1252 is what Excel writes "
     "in western Europe and the Americas.";
 constexpr size_t kMaxRowBytes = size_t{64} << 20;
+constexpr size_t kMaxRowCells = 4'000'000;
 
 class RowParser {
  public:
@@ -67,6 +68,9 @@ class RowParser {
   static void OnCell(void* bytes, size_t size, void* self) {
     Shielded(self, [&](RowParser& parser) {
       if (size == 0 && parser.joins_separators_) return;
+      if (parser.ends_.size() == kMaxRowCells) {
+        Refuse("row ", parser.row_, " has more than the limit of ", kMaxRowCells, " cells");
+      }
       parser.text_.append(static_cast<const char*>(bytes), size);
       parser.ends_.push_back(parser.text_.size());
     });
