@@ -1,11 +1,93 @@
-// Checkpoints.
+// Checkpoints, and the training run that resumes from one.
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/graph/formats/fg_layout.h"
+#include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/train/checkpoint.h"
+#include "flatgrad/runtime/train/train.h"
 #include "flatgrad/tests/fuzz/harness.h"
+#include "flatgrad/tests/fuzz/mutate.h"
+#include "flatgrad/tests/fuzz/seeds.h"
 
 namespace flatgrad::testing {
+namespace {
+
+// A checkpoint is a .fg file between these (docs/file-format.md).
+constexpr size_t kHeaderBytes = 8;
+constexpr size_t kChecksumBytes = 8;
+
+constexpr char kModel[] = R"({
+  "inputs": [{"name": "x"}, {"name": "labels"}],
+  "parameters": [{"name": "w", "dtype": "float32", "shape": [1, 2], "values": [0.5, -1]}],
+  "nodes": [{"op": "matmul", "inputs": ["x", "w"], "outputs": ["logits"]},
+            {"op": "softmax_cross_entropy", "inputs": ["logits", "labels"], "outputs": ["loss"]}],
+  "losses": ["loss"]})";
+
+const std::string& CheckpointPath() {
+  static const std::string path =
+      std::filesystem::temp_directory_path() / absl::StrCat("flatgrad-fuzz-", getpid());
+  return path;
+}
+
+// Resumes from CheckpointPath(), if that exists, and stops after `last_step`.
+absl::Status TrainUntil(int64_t last_step) {
+  static const Graph model = ReadFgJson(kModel);
+  const NamedTensors arrays = {{"x", Tensor::FromDoubles({kFloat32, {4, 1}}, {1, -1, 2, -2})},
+                               {"labels", Tensor::FromInts({kInt64, {4}}, {0, 1, 0, 1})}};
+  runtime::Warnings warnings;
+  const runtime::Dataset data(model, model.losses, arrays, &warnings);
+  return runtime::Train(model, data, /*validation=*/&data,
+                        {.epochs = 3,
+                         .batch = 2,
+                         .optimizer = {.name = "adam", .schedule = {.kind = "cosine"}},
+                         .patience = 2,
+                         .keep_best = true,
+                         .metrics = "/dev/null",
+                         .report = "/dev/null",
+                         .checkpoint = CheckpointPath(),
+                         .on_step = [&](const TrainProgress& now) { return now.step < last_step; }})
+      .status();
+}
+
+}  // namespace
+
+// Only a checkpoint of this very run gets past the check of its facts.
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  for (int64_t step = 1; step <= 6; ++step) {
+    Attempt([&] { FLATGRAD_CHECK(TrainUntil(step).ok()); });
+    KeepSeed("checkpoint", MapFile(CheckpointPath()).view, absl::StrCat(step));
+  }
+  std::filesystem::remove(CheckpointPath());
+  return 0;
+}
+
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
+                                          unsigned seed) {
+  constexpr size_t kAround = kHeaderBytes + kChecksumBytes;
+  constexpr GraphFormat kFormat = {ReadFg, WriteFg, /*bytewise_percent=*/40};
+  if (size <= kAround || seed % 64 == 0) return LLVMFuzzerMutate(data, size, max_size);
+  size = MutateFile(kFormat, data + kHeaderBytes, size - kAround, max_size - kAround, seed);
+  RepairFgChecksum({data + kHeaderBytes, size});
+  size += kHeaderBytes;
+  const uint64_t checksum = FgChecksum({reinterpret_cast<const char*>(data), size});
+  std::memcpy(data + size, &checksum, kChecksumBytes);
+  return size + kChecksumBytes;
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  Attempt([&] { runtime::ReadCheckpoint(FileOf(data, size)); });
+  Attempt([&] {
+    const SharedBytes file = FileOf(data, size);
+    runtime::ReadCheckpoint(file);  // ASan sees no overrun of a mapped file.
+    std::ofstream(CheckpointPath(), std::ios::binary) << file.view;
+    const absl::Status status = TrainUntil(/*last_step=*/6);
+    std::filesystem::remove(CheckpointPath());
+    OrRefuse(status);
+  });
   return 0;
 }
 

@@ -1,11 +1,26 @@
-// The JSON form of .fg.
+// The JSON form of .fg. Most of its inputs try the parser.
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/tests/fuzz/harness.h"
+#include "flatgrad/tests/fuzz/mutate.h"
 
 namespace flatgrad::testing {
 
+constexpr GraphFormat kFormat = {[](const SharedBytes& bytes) { return ReadFgJson(bytes.view); },
+                                 WriteFgJson, /*bytewise_percent=*/70};
+
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
+                                          unsigned seed) {
+  return MutateFile(kFormat, data, size, max_size, seed);
+}
+
+extern "C" size_t LLVMFuzzerCustomCrossOver(const uint8_t* first, size_t first_size,
+                                            const uint8_t* second, size_t second_size,
+                                            uint8_t* result, size_t max_size, unsigned seed) {
+  return CrossFiles(kFormat, {first, first_size}, {second, second_size}, {result, max_size}, seed);
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  Attempt([&] { Exercise(ReadFgJson(FileOf(data, size).view)); });
+  Attempt([&] { Exercise(kFormat.read(FileOf(data, size))); });
   return 0;
 }
 

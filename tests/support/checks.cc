@@ -58,21 +58,27 @@ double CentralDifference(const Graph& graph, NamedTensors fed, const std::string
   return slope;
 }
 
-// With its inputs as defaults. Graphs that differ only in dtypes other than float32 are alike.
+// With its inputs as defaults. Large graphs, and nearly equal ones, would only slow a fuzzer down.
 void KeepAsSeed(Graph graph, const NamedTensors& fed) {
-  std::string likeness;
-  for (const Node& node : graph.nodes) absl::StrAppend(&likeness, node.op, node.attrs.ToString());
+  constexpr size_t kMaxSeedBytes = 8 << 10;
+  std::string ops;
+  std::string details;
+  for (const Node& node : graph.nodes) {
+    absl::StrAppend(&ops, node.op, " ");
+    absl::StrAppend(&details, node.attrs.ToString());
+  }
   for (Leaf& leaf : graph.leaves) {
-    if (const auto found = fed.find(graph.NameOf(leaf.value)); found != fed.end()) {
-      leaf.data = found->second;
-    }
-    absl::StrAppend(&likeness, ToString(leaf.data.shape()), leaf.data.dtype() == kFloat32);
+    const auto found = fed.find(graph.NameOf(leaf.value));
+    if (found != fed.end()) leaf.data = found->second;
+    absl::StrAppend(&details, ToString(leaf.data.shape()), leaf.data.dtype() == kFloat32);
   }
-  for (const auto& [target, write] : {std::pair("fg", &WriteFg), {"json", &WriteFgJson}}) {
-    std::string bytes;
-    write(graph, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
-    KeepSeed(target, bytes, likeness);
-  }
+  std::string binary;
+  WriteFg(graph, [&](absl::string_view piece) { absl::StrAppend(&binary, piece); });
+  if (binary.size() > kMaxSeedBytes) return;
+  KeepSeed("fg", binary, ops + details);
+  std::string text;
+  WriteFgJson(graph, [&](absl::string_view piece) { absl::StrAppend(&text, piece); });
+  KeepSeed("json", text, ops);
 }
 
 }  // namespace
