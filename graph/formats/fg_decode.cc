@@ -117,9 +117,6 @@ class Decoder {
   }
 
  private:
-  // Many offsets may lead to one large string or tensor, so a small file could unfold without end.
-  static constexpr uint64_t kMaxExpansion = 64;
-
   void Spend(uint64_t bytes) {
     if (bytes > bytes_left_) RefuseDamaged("it unfolds to over ", kMaxExpansion, " times its size");
     bytes_left_ -= bytes;
@@ -238,10 +235,13 @@ class Decoder {
     const flexbuffers::Vector values = root.AsMap().Values();
     if (keys.size() != values.size()) RefuseDamaged(field, " is damaged");
     const char* end = reinterpret_cast<const char*>(buffer->data()) + buffer->size();
+    absl::string_view previous;
     for (size_t i = 0; i < keys.size(); ++i) {
       // FlexBuffers' verifier checks where a key starts, but not that it ends.
       const char* start = keys[i].AsKey();
       const absl::string_view key = Text(start, std::find(start, end, '\0') - start);
+      // Keys are sorted. In another order, each would have to be inserted among the others.
+      if (key < std::exchange(previous, key)) RefuseDamaged(field, " is damaged");
       if (values[i].IsNull()) continue;
       Locating([&] { return absl::StrCat(Quoted(key), " in ", field); },
                [&] { visit(key, values[i]); });

@@ -23,6 +23,9 @@ inline constexpr char kBitsKey[] = "bits";
 // From here on, a double may be a rounded integer.
 inline constexpr double kFirstInexactInteger = 0x1p53;
 
+// Many offsets may lead to one large list or tensor, so a small file could unfold without end.
+inline constexpr uint64_t kMaxExpansion = 64;
+
 uint64_t FgChecksum(absl::string_view bytes);
 
 // The graph in a FlatBuffer that has been verified. `blocks` is what schema::Block points into.

@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/random.h"
+#include "flatgrad/schema/graph_generated.h"
 #include "flatgrad/tests/graph/helpers.h"
 
 namespace flatgrad {
@@ -181,6 +182,33 @@ TEST(Fg, VerifiesTheFlatBufferEvenIfItsChecksumMatches) {
     malformed += status.message() == "it is not a well-formed .fg file" ? 1 : 0;
   }
   EXPECT_GT(malformed, trailer.flatbuffer_bytes / 4);  // Offsets and sizes fill most of it.
+}
+
+std::string WithTrailer(absl::string_view flatbuffer) {
+  return absl::StrCat(flatbuffer,
+                      BytesOfScalar(FgTrailer{flatbuffer.size(), FgChecksum(flatbuffer)}));
+}
+
+TEST(Fg, RefusesNodesThatAllShareOneLongListBeforeItVerifiesThem) {
+  constexpr size_t kCount = 2000;
+  flatbuffers::FlatBufferBuilder out;
+  const auto inputs = out.CreateVector(std::vector(kCount, out.CreateString("x")));
+  const auto nodes = out.CreateVector(std::vector(kCount, schema::CreateNode(out, 0, inputs)));
+  schema::GraphBuilder graph(out);
+  graph.add_nodes(nodes);
+  schema::FinishGraphBuffer(out, graph.Finish());
+  const auto* start = reinterpret_cast<const char*>(out.GetBufferPointer());
+  ExpectRefusal(Read(WithTrailer({start, out.GetSize()})).status(), {"unfolds"});
+}
+
+TEST(Fg, RefusesKeysThatAreOutOfOrder) {
+  Graph graph;
+  graph.metadata = {{"first", "1"}, {"second", "2"}};
+  std::string bytes = Written(WriteFg, graph);
+  bytes.resize(ScalarAt<FgTrailer>(bytes, bytes.size() - sizeof(FgTrailer)).flatbuffer_bytes);
+  EXPECT_TRUE(Read(WithTrailer(bytes)).ok());
+  ExpectRefusal(Read(WithTrailer(absl::StrReplaceAll(bytes, {{"first", "third"}}))).status(),
+                {"metadata is damaged"});
 }
 
 TEST(Json, LoadsAsWindowsEditorsSaveIt) {
