@@ -155,6 +155,7 @@ Exprs Tracer::Gradients(absl::FunctionRef<Exprs(ExprSpan)> function, ExprSpan in
     Refuse("there are ", upstreams.size(), " upstream gradients for ", outputs.size(), " outputs");
   }
 
+  const size_t end_entry = tape_.size();  // Casting an upstream may add entries.
   Sweep sweep(first_slot, next_slot_);
   for (size_t index = 0; index < upstreams.size(); ++index) {
     const Expr upstream = upstreams[index];
@@ -165,7 +166,7 @@ Exprs Tracer::Gradients(absl::FunctionRef<Exprs(ExprSpan)> function, ExprSpan in
     }
     sweep.Add(outputs[index], upstream);
   }
-  for (size_t index = tape_.size(); index-- > first_entry;) {
+  for (size_t index = end_entry; index-- > first_entry;) {
     const Entry& entry = tape_[index];
     const Exprs totals = sweep.Totals(entry.outputs);
     if (!AnyPresent(totals)) continue;

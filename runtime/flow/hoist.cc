@@ -77,6 +77,7 @@ void HoistReads(const Vocabulary& vocabulary, LoopForm& loop) {
   for (const Node& node : body.function->nodes) {
     const bool gathers = IsBuiltin(vocabulary, node, "gather");
     if (!gathers && !IsBuiltin(vocabulary, node, "read_list")) continue;
+    if (node.inputs.size() != (gathers ? 2U : 3U)) continue;  // It is refused if it runs.
     if (!ProducesAny(node, needed) || sources[node.inputs.back()] != body.inputs[0]) continue;
     views.outputs.assign(node.inputs.begin(), node.inputs.end() - 1);
     if (!std::ranges::all_of(views.outputs, [&](ValueId value) { return fixed[value]; })) continue;

@@ -97,9 +97,7 @@ struct Attention {
       const Node* is_nan = match.Take(where->inputs[0], {"isnan"});
       zero = where->inputs[1];
       softmax = where->inputs[2];
-      if (is_nan == nullptr || is_nan->inputs[0] != softmax || zero == kNoValue ||
-          match.Varies(zero))
-        return false;
+      if (is_nan == nullptr || is_nan->inputs[0] != softmax || match.Varies(zero)) return false;
     }
     const Node* node = match.Take(softmax, {"softmax"});
     const Attr given = node != nullptr ? AttrOr(*node, "axis", -1) : Attr(false);

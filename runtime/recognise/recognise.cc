@@ -137,7 +137,7 @@ Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
 const Node* Match::Take(ValueId value, Walk::Ops names, size_t operands) {
   const Node* node = facts_.walk.MadeBy(value, names);
   if (node == nullptr || node->outputs.size() != 1 || node->inputs.size() < operands ||
-      node->inputs[operands - 1] == kNoValue) {
+      std::count(node->inputs.begin(), node->inputs.begin() + operands, kNoValue) > 0) {
     return nullptr;
   }
   pieces_.push_back(facts_.walk.IndexOf(value));

@@ -245,6 +245,41 @@ TEST_P(Record, RefusesItsBadUsesByName) {
   }
 }
 
+// Copies of `sample`, each with `extreme` in one integer attribute or at an end of one list.
+std::vector<Sample> WithExtreme(const Op& op, const Sample& sample, int64_t extreme) {
+  std::vector<Sample> copies;
+  for (const ops::AttrSpec& spec : op.attrs) {
+    if (spec.type == AttrType::kInt) copies.emplace_back(sample).attrs.Set(spec.name, extreme);
+    if (spec.type != AttrType::kInts) continue;
+    const Attr* given = sample.attrs.Find(spec.name);
+    Ints list = given != nullptr ? given->AsInts() : Ints();
+    list.resize(std::max<size_t>(list.size(), 1));
+    (extreme < 0 ? list.front() : list.back()) = extreme;
+    copies.emplace_back(sample).attrs.Set(spec.name, list);
+  }
+  for (size_t index = 0; index < sample.inputs.size(); ++index) {
+    const Tensor& input = sample.inputs[index];
+    if (!input || !IsInteger(input.dtype()) || input.size() == 0) continue;
+    Tensor& changed = copies.emplace_back(sample).inputs[index] = input.Cast(kInt64).Clone();
+    changed.mutable_data<int64_t>()[extreme < 0 ? 0 : input.size() - 1] = extreme;
+  }
+  return copies;
+}
+
+TEST_P(Record, AnswersOrRefusesByNameWhateverItsIntegersHold) {
+  ForEachSample(ops::Only(MainDType()), [&](const Sample& sample, DType) {
+    for (const int64_t extreme : {INT64_MIN, INT64_MAX}) {
+      for (const Sample& changed : WithExtreme(op(), sample, extreme)) {
+        const Case test = MakeCase(op(), op().name, changed);
+        const absl::Status status = Guarded([&] { RunPlan(test.graph, test.fed); });
+        if (status.ok()) continue;
+        EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
+        EXPECT_THAT(std::string(status.message()), ::testing::HasSubstr("node \"y0\""));
+      }
+    }
+  });
+}
+
 std::vector<const char*> PublicOps() {
   std::vector<const char*> names;
   for (const Op& op : ops::BuiltinOps().ops()) {
