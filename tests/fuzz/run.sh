@@ -23,8 +23,8 @@ for target in "${@:3}"; do
   mkdir -p "$WORK"/{seeds,corpus}/"$target" "$WORK/findings"
   find tests samples -name "$(kept_seeds "$target")" -exec cp -t "$WORK/seeds/$target" {} +
   log=$WORK/$target.log
-  if prlimit --cpu="$CPU_SECONDS": "$BUILD/tests/fuzz/${target}_fuzzer" -timeout=60 -max_len=16384 -entropic=0 \
-    -print_final_stats=1 -artifact_prefix="$WORK/findings/$target-" \
+  if prlimit --cpu="$CPU_SECONDS": "$BUILD/tests/fuzz/${target}_fuzzer" -timeout=60 -max_len=32768 \
+    -entropic=0 -print_final_stats=1 -artifact_prefix="$WORK/findings/$target-" \
     "$WORK"/{corpus,seeds}/"$target" >"$log" 2>&1; then
     echo "$target: no finding in $(awk '/number_of_executed_units/ {print $2}' "$log") inputs"
   else
