@@ -188,7 +188,8 @@ def children_seconds() -> float:
 
 def measure(flatgrad: Path, words: str, folder: Path) -> tuple[float, float]:
     """CPU seconds and MiB. A child of this process would start with its resident size."""
-    command = ["prlimit", f"--cpu={MOST_SECONDS}", "time", "-f", "%M", flatgrad, *words.split()]
+    command = ["prlimit", f"--cpu={MOST_SECONDS}", "time", "-f", "%M", str(flatgrad)]
+    command += words.split()
     before = children_seconds()
     done = subprocess.run([*command, "--threads", "1"], cwd=folder, capture_output=True, text=True)
     if done.returncode != 0:
