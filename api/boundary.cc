@@ -38,7 +38,7 @@ Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view na
   return Locating(
       [&] { return absl::StrCat(noun, " ", Quoted(name)); },
       [&] {
-        TensorType type{ToDType(array.type()), array.shape()};
+        TensorType type{ToDType(array.dtype()), array.shape()};
         CheckShape(type.shape);
         const auto needed = static_cast<size_t>(type.bytes());
         if (needed > 0 && array.data() == nullptr) Refuse("its data is a null pointer.");

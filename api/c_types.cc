@@ -121,7 +121,7 @@ struct Callback {
         std::ranges::copy(type.shape, shapes.emplace_back().begin());
         tensors.push_back({.device = {kDLCPU, 0},
                            .ndim = static_cast<int>(type.shape.size()),
-                           .dtype = ToDLPack(type.type),
+                           .dtype = ToDLPack(type.dtype),
                            .shape = shapes.back().data()});
       }
       return tensors;

@@ -32,10 +32,10 @@ void ReadGradientOptions(OptionReader& reader, Question& question) {
 void ReadOptions(const Options& options, Question& question, Arguments& arguments) {
   OptionReader reader(options);
   if (question.verb == Verb::kRun || question.verb == Verb::kJvp) {
-    reader.Read("outputs", question.outputs);
+    reader.Read("output", question.outputs);
   } else {
     ReadGradientOptions(reader, question);
-    reader.Read("with_loss", question.with_loss);
+    reader.Read("return_loss", question.return_loss);
     if (reader.Read("upstream", arguments.upstreams)) {
       Require(question.losses.empty(), "give either a loss or upstream gradients.");
       Require(!arguments.upstreams->empty(), "option \"upstream\" holds no array.");
@@ -149,7 +149,7 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
     const TensorType& type = tensors[index].type();
     if (added) {
       result = WritableArray(std::move(tensors[index]));
-    } else if (const TensorType given{ToDType(result.type()), result.shape()}; given != type) {
+    } else if (const TensorType given{ToDType(result.dtype()), result.shape()}; given != type) {
       // The session has written this one elsewhere.
       Refuse("the result ", Quoted(entry->first), " is ", ToString(type), ", but its buffer is ",
              ToString(given), ".");

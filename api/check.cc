@@ -9,19 +9,18 @@
 namespace flatgrad {
 namespace {
 
-std::vector<CheckReport::Entry> EntriesOf(absl::Span<const Finding> findings) {
-  std::vector<CheckReport::Entry> entries;
+std::vector<CheckReport::Finding> Public(absl::Span<const Finding> findings) {
+  std::vector<CheckReport::Finding> shown;
   for (const Finding& found : findings) {
-    entries.push_back(
-        {found.kind, found.node, found.op, found.input, found.pattern, found.message});
+    shown.push_back({found.kind, found.node, found.op, found.input, found.pattern, found.message});
   }
-  return entries;
+  return shown;
 }
 
 }  // namespace
 
-absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inputs,
-                                           const Options& options) {
+absl::StatusOr<CheckReport> Check(const Model& model, const Arrays& inputs,
+                                  const Options& options) {
   return api::Entry([&] {
     if constexpr (!Keeps("check")) RefuseLeftOut("the gradient debugger", "check");
     CheckOptions settings;
@@ -39,7 +38,7 @@ absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inp
     const CheckResult result =
         OrRefuse(Check(api::ModelState::Of(model).graph, api::Borrowed(inputs, "input"), settings));
     if (!page.empty()) SaveText(result.Html(), page);
-    return CheckReport{EntriesOf(result.faults), EntriesOf(result.warnings), result.Text(),
+    return CheckReport{Public(result.faults), Public(result.warnings), result.Text(),
                        result.Json()};
   });
 }

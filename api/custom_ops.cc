@@ -81,7 +81,7 @@ std::vector<TensorType> OutputTypes(const CustomPrimitive& custom, ops::ExprSpan
   }
   std::vector<TensorType> types;
   types.reserve(outputs.size());
-  for (const ArrayType& output : outputs) types.push_back({ToDType(output.type), output.shape});
+  for (const ArrayType& output : outputs) types.push_back({ToDType(output.dtype), output.shape});
   return types;
 }
 

@@ -34,7 +34,7 @@ DLTensor ToDLPack(const Array& array) {
   return {.data = const_cast<void*>(array.data()),
           .device = {kDLCPU, 0},
           .ndim = static_cast<int>(array.shape().size()),
-          .dtype = ToDLPack(array.type()),
+          .dtype = ToDLPack(array.dtype()),
           .shape = const_cast<int64_t*>(array.shape().data())};
 }
 
@@ -71,10 +71,10 @@ Array FromDLPack(const DLTensor& tensor, size_t bytes) {
     Refuse("its strides are ", ToString(IntSpan(tensor.strides, tensor.ndim)),
            ", but it must be dense and row-major, with ", ToString(DenseStrides(type.shape)), ".");
   }
-  const size_t size = bytes == 0 ? ElementCount(type.shape) * SizeOf(ToDType(type.type))
+  const size_t size = bytes == 0 ? ElementCount(type.shape) * SizeOf(ToDType(type.dtype))
                                  : bytes - std::min<size_t>(bytes, tensor.byte_offset);
   void* data = tensor.data ? static_cast<std::byte*>(tensor.data) + tensor.byte_offset : nullptr;
-  return {type.type, std::move(type.shape), data, size};
+  return {type.dtype, std::move(type.shape), data, size};
 }
 
 }  // namespace flatgrad::api

@@ -94,7 +94,7 @@ absl::StatusOr<Model> Model::Load(const std::string& path, const Options& option
   });
 }
 
-absl::StatusOr<Model> Model::FromMemory(absl::string_view bytes, const Options& options) {
+absl::StatusOr<Model> Model::LoadFromMemory(absl::string_view bytes, const Options& options) {
   return Entry([&] {
     Require(bytes.data() != nullptr, "the model's bytes are a null pointer.");
     api::OptionReader reader(options);
@@ -110,7 +110,7 @@ std::vector<InputInfo> Model::inputs() const {
   for (const Leaf& leaf : state_->graph.leaves) {
     if (leaf.kind != LeafKind::kInput) continue;
     inputs.push_back({state_->graph.NameOf(leaf.value), std::nullopt, leaf.shape});
-    if (leaf.dtype) inputs.back().type = api::ToElementType(*leaf.dtype);
+    if (leaf.dtype) inputs.back().dtype = api::ToElementType(*leaf.dtype);
   }
   return inputs;
 }
@@ -194,21 +194,21 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     if (!only_trained) return api::SaveModel(state_->graph, state_->heritage.path, path);
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
-    OrRefuse(SaveArrayFile(ChangedWeights(*state_), path));
+    OrRefuse(SaveArrays(ChangedWeights(*state_), path));
   });
 }
 
-absl::StatusOr<Arrays> LoadArrayFile(const std::string& path) {
+absl::StatusOr<Arrays> LoadArrays(const std::string& path) {
   return Entry([&] {
     RequireArrayFiles();
-    return api::ReadOnlyArrays(OrRefuse(LoadArrays(path)));
+    return api::ReadOnlyArrays(OrRefuse(LoadArrayFile(path)));
   });
 }
 
-absl::Status SaveArrayFile(const Arrays& arrays, const std::string& path) {
+absl::Status SaveArrays(const Arrays& arrays, const std::string& path) {
   return Entry([&] {
     RequireArrayFiles();
-    OrRefuse(SaveArrays(api::Borrowed(arrays, "array"), path));
+    OrRefuse(SaveArrayFile(api::Borrowed(arrays, "array"), path));
   });
 }
 

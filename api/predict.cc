@@ -13,7 +13,7 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
     std::vector<std::string> outputs;
     api::OptionReader reader(options);
-    reader.Read("outputs", outputs);
+    reader.Read("output", outputs);
     const DataOptions files = api::ReadDataOptions(reader);
     reader.Finish();
     const Graph& graph = api::ModelState::Of(model).graph;

@@ -95,7 +95,7 @@ class Planner {
   std::vector<ValueId> Wrt(absl::Span<const runtime::Seed> seeds,
                            const NamedTensors* inputs) const {
     Names patterns = question_.wrt.empty() ? question_.into : question_.wrt;
-    if (question_.wrt.empty() && question_.with_loss) {
+    if (question_.wrt.empty() && question_.return_loss) {
       for (const runtime::Seed& seed : seeds) std::erase(patterns, graph_.NameOf(seed.value));
     }
     const std::vector<ValueId> wrt = patterns.empty()
@@ -106,7 +106,7 @@ class Planner {
 
   runtime::Request WithLosses(runtime::Request request,
                               absl::Span<const runtime::Seed> seeds) const {
-    if (!question_.with_loss) return request;
+    if (!question_.return_loss) return request;
     for (const runtime::Seed& seed : seeds) {
       const std::string& name = request.graph->NameOf(seed.value);
       Require(std::ranges::count(request.names, name) == 0, Quoted(name),

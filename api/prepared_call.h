@@ -26,7 +26,7 @@ struct Question {
   Names tangents;
   Names into;
   std::vector<ValueId> fed_weights;
-  bool with_loss = false;
+  bool return_loss = false;
   int64_t memory_limit = 0;
 
   bool operator==(const Question&) const = default;

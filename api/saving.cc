@@ -25,7 +25,7 @@ void SaveWeights(const Graph& graph, const std::string& path) {
   for (const ValueId value : runtime::BatchNormStatistics(graph)) {
     arrays[graph.NameOf(value)] = leaves[value]->data;
   }
-  OrRefuse(SaveArrays(arrays, path));
+  OrRefuse(SaveArrayFile(arrays, path));
 }
 
 }  // namespace

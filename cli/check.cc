@@ -31,7 +31,7 @@ NamedTensors LoadDumps(const Graph& graph, absl::Span<const std::string> sources
   for (const std::string& source : sources) {
     std::error_code error;
     if (fs::exists(source, error) || source.find('=') == std::string::npos) {
-      for (auto& [name, array] : OrRefuse(LoadArrays(source))) {
+      for (auto& [name, array] : OrRefuse(LoadArrayFile(source))) {
         Require(!name.empty(), source, ": its array has no name. Write --against NAME=FILE.");
         dumps[name] = std::move(array);
       }

@@ -43,7 +43,7 @@ void CheckSparesSources(const std::string& output, const runtime::Sources& sourc
 
 void Deliver(const NamedTensors& results, absl::Span<const std::string> names,
              const std::string& path) {
-  if (!path.empty()) return OrRefuse(SaveArrays(results, path));
+  if (!path.empty()) return OrRefuse(SaveArrayFile(results, path));
   for (const std::string& name : names) {
     const Tensor& result = results.at(name);
     Print(absl::StrCat(runtime::Printable(name), ": ", ToString(result.type()),

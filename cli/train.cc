@@ -72,7 +72,7 @@ std::string SaveReplay(const std::string& output, const Graph& graph, const Name
   if (stem.starts_with('-')) stem.insert(0, "./");
   const std::string graph_path = stem + ".failed.fg";
   const std::string batch_path = stem + ".failed.npz";
-  absl::Status status = SaveArrays(batch, batch_path);
+  absl::Status status = SaveArrayFile(batch, batch_path);
   if (status.ok()) status = SaveGraph(graph, graph_path);
   if (!status.ok()) return absl::StrCat("\nThe step could not be saved: ", status.message());
   return absl::StrCat(
@@ -80,8 +80,8 @@ std::string SaveReplay(const std::string& output, const Graph& graph, const Name
       ShellWord(graph_path), " -i ", ShellWord(batch_path));
 }
 
-TrainResult Fit(const Options& options, TrainOptions train, const Graph& graph, const Dataset& data,
-                const std::optional<Dataset>& validation) {
+TrainOutcome Fit(const Options& options, TrainOptions train, const Graph& graph,
+                 const Dataset& data, const std::optional<Dataset>& validation) {
   TrainProgressView view(train);
   std::string replay;
   if (train.peers == nullptr || train.peers->rank() == 0) {
@@ -91,7 +91,7 @@ TrainResult Fit(const Options& options, TrainOptions train, const Graph& graph, 
   }
   // Without a checkpoint there is nothing to save, and a signal ends the process at once.
   if (!train.checkpoint.empty()) train.cancelled = &CatchStopSignals();
-  absl::StatusOr<TrainResult> result =
+  absl::StatusOr<TrainOutcome> result =
       runtime::Train(graph, data, validation ? &*validation : nullptr, train);
   if (!result.ok()) {
     RefuseWith(result.status().code(),
@@ -114,7 +114,7 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
   Graph graph = model.LoadInitialized();
   if (writes) CheckPaths(options, train);
   const OpenedData opened = options.data.Open(model, options.tuning, train, options.path, graph);
-  TrainResult result = Fit(options, train, graph, opened.data, opened.validation);
+  TrainOutcome result = Fit(options, train, graph, opened.data, opened.validation);
   if (writes && result.end != TrainEnd::kStopped) model.Save(std::move(result.graph), options.path);
   return result.end;
 }

@@ -61,7 +61,7 @@ void TrainProgressView::ShowEpoch(const TrainProgress& progress) const {
   Print(absl::StrFormat("%s  %.2f s\n", line, progress.seconds));
 }
 
-void TrainProgressView::ShowEnd(const TrainResult& result) const {
+void TrainProgressView::ShowEnd(const TrainOutcome& result) const {
   ClearBar();
   if (result.end == TrainEnd::kStopped) {
     return Print(absl::StrCat("stopped after step ", WithCommas(result.steps),

@@ -14,7 +14,7 @@ class TrainProgressView {
   TrainProgressView& operator=(const TrainProgressView&) = delete;
   ~TrainProgressView() { ClearBar(); }
 
-  void ShowEnd(const TrainResult& result) const;
+  void ShowEnd(const TrainOutcome& result) const;
 
  private:
   void ShowStart(const TrainStart& start);

@@ -19,7 +19,7 @@ template <typename Training, typename Visit>
 void ForEachField(Training& training, Visit visit) {
   auto& optimizer = training.optimizer;
   visit("optimizer", optimizer.name);
-  visit("rate", optimizer.rate);
+  visit("lr", optimizer.rate);
   visit("momentum", optimizer.momentum);
   visit("beta1", optimizer.beta1);
   visit("beta2", optimizer.beta2);
@@ -33,7 +33,7 @@ void ForEachField(Training& training, Visit visit) {
   visit("schedule.factor", optimizer.schedule.factor);
   visit("schedule.power", optimizer.schedule.power);
   visit("schedule.table", optimizer.schedule.table);
-  visit("warmup_steps", optimizer.warmup_steps);
+  visit("warmup", optimizer.warmup_steps);
   visit("rate_in_velocity", training.rate_in_velocity);
   visit("uncorrected_epsilon", training.uncorrected_epsilon);
   visit("decoupled_decay", training.decoupled_decay);

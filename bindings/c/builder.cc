@@ -2,21 +2,21 @@
 #include "flatgrad/api/dlpack.h"
 #include "flatgrad/bindings/c/handles.h"
 
-using flatgrad::ModelBuilder;
+using flatgrad::Builder;
 using flatgrad::api::FromC;
 using flatgrad::api::NonNull;
 using flatgrad::c::StringsOf;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct flatgrad_builder {
-  ModelBuilder builder;
+  Builder builder;
   absl::Status status;  // The first argument that could not be read.
 };
 
 namespace {
 
-void Add(flatgrad_builder* handle, const char* name, absl::FunctionRef<void(ModelBuilder&)> work) {
-  if (handle == nullptr) return;  // flatgrad_build says so.
+void Add(flatgrad_builder* handle, const char* name, absl::FunctionRef<void(Builder&)> work) {
+  if (handle == nullptr) return;  // flatgrad_builder_build says so.
   handle->status.Update(flatgrad::api::Entry([&] {
     flatgrad::api::RequirePointer(name, "a name");
     const absl::Status status = flatgrad::Guarded([&] { work(handle->builder); });
@@ -33,49 +33,54 @@ flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder) {
   });
 }
 
-void flatgrad_add_input(flatgrad_builder* builder, const char* name, const DLTensor* type_or_null) {
-  Add(builder, name, [&](ModelBuilder& model) {
+void flatgrad_builder_input(flatgrad_builder* builder, const char* name,
+                            const DLTensor* type_or_null) {
+  Add(builder, name, [&](Builder& model) {
     if (type_or_null == nullptr) return model.Input(name);
     const flatgrad::ArrayType type = flatgrad::api::TypeOf(*type_or_null);
-    return model.Input(name, type.type, type.shape);
+    return model.Input(name, type.dtype, type.shape);
   });
 }
 
-void flatgrad_add_constant(flatgrad_builder* builder, const char* name, const DLTensor* values) {
-  Add(builder, name, [&](ModelBuilder& model) {
+void flatgrad_builder_constant(flatgrad_builder* builder, const char* name,
+                               const DLTensor* values) {
+  Add(builder, name, [&](Builder& model) {
     model.Constant(name, flatgrad::api::FromDLPack(*NonNull(values, "its tensor")));
   });
 }
 
-void flatgrad_add_parameter(flatgrad_builder* builder, const char* name,
-                            const DLTensor* values_or_type, const char* initializer_or_null) {
-  Add(builder, name, [&](ModelBuilder& model) {
-    const DLTensor& tensor = *NonNull(values_or_type, "its tensor");
-    if (initializer_or_null == nullptr) {
-      return model.Parameter(name, flatgrad::api::FromDLPack(tensor));
-    }
-    const flatgrad::ArrayType type = flatgrad::api::TypeOf(tensor);
-    return model.Parameter(name, type.type, type.shape, initializer_or_null);
+void flatgrad_builder_parameter(flatgrad_builder* builder, const char* name,
+                                const DLTensor* values) {
+  Add(builder, name, [&](Builder& model) {
+    model.Parameter(name, flatgrad::api::FromDLPack(*NonNull(values, "its tensor")));
   });
 }
 
-void flatgrad_add_node(flatgrad_builder* builder, const char* op, const char* const* inputs,
-                       const char* const* outputs, const flatgrad_option* attributes) {
-  Add(builder, op, [&](ModelBuilder& model) {
-    model.AddNode(op, StringsOf(inputs), StringsOf(outputs), FromC(attributes));
+void flatgrad_builder_new_parameter(flatgrad_builder* builder, const char* name,
+                                    const DLTensor* type, const char* initializer) {
+  Add(builder, name, [&](Builder& model) {
+    const auto [dtype, shape] = flatgrad::api::TypeOf(*NonNull(type, "its type"));
+    model.NewParameter(name, dtype, shape, NonNull(initializer, "its initializer"));
   });
 }
 
-void flatgrad_add_output(flatgrad_builder* builder, const char* name) {
-  Add(builder, name, [&](ModelBuilder& model) { model.Output(name); });
+void flatgrad_builder_node(flatgrad_builder* builder, const char* op, const char* const* inputs,
+                           const char* const* outputs, const flatgrad_option* attributes) {
+  Add(builder, op, [&](Builder& model) {
+    model.Node(op, StringsOf(inputs), StringsOf(outputs), FromC(attributes));
+  });
 }
 
-void flatgrad_add_loss(flatgrad_builder* builder, const char* name) {
-  Add(builder, name, [&](ModelBuilder& model) { model.Loss(name); });
+void flatgrad_builder_output(flatgrad_builder* builder, const char* name) {
+  Add(builder, name, [&](Builder& model) { model.Output(name); });
 }
 
-flatgrad_error* flatgrad_build(const flatgrad_builder* builder, const flatgrad_option* options,
-                               flatgrad_model** model) {
+void flatgrad_builder_loss(flatgrad_builder* builder, const char* name) {
+  Add(builder, name, [&](Builder& model) { model.Loss(name); });
+}
+
+flatgrad_error* flatgrad_builder_build(const flatgrad_builder* builder,
+                                       const flatgrad_option* options, flatgrad_model** model) {
   return flatgrad::c::Produce(model, [&] {
     flatgrad::OrRefuse(NonNull(builder, "the builder")->status);
     return builder->builder.Build(FromC(options));

@@ -31,7 +31,7 @@ flatgrad_model::flatgrad_model(const Model& wrapped) : model(wrapped) {
   input_types.reserve(inputs.size());
   for (const flatgrad::InputInfo& input : inputs) {
     DLTensor& type = input_types.emplace_back(DLTensor{.device = {kDLCPU, 0}, .ndim = -1});
-    if (input.type) type.dtype = flatgrad::api::ToDLPack(*input.type);
+    if (input.dtype) type.dtype = flatgrad::api::ToDLPack(*input.dtype);
     if (input.shape) {
       type.ndim = static_cast<int>(input.shape->size());
       type.shape = const_cast<int64_t*>(input.shape->data());
@@ -46,10 +46,11 @@ flatgrad_error* flatgrad_load(const char* path, const flatgrad_option* options,
   return Produce(model, [&] { return Model::Load(NonNull(path, "the path"), FromC(options)); });
 }
 
-flatgrad_error* flatgrad_load_memory(const void* data, size_t bytes, const flatgrad_option* options,
-                                     flatgrad_model** model) {
+flatgrad_error* flatgrad_load_from_memory(const void* data, size_t bytes,
+                                          const flatgrad_option* options, flatgrad_model** model) {
   return Produce(model, [&] {
-    return Model::FromMemory({static_cast<const char*>(data), data ? bytes : 0}, FromC(options));
+    return Model::LoadFromMemory({static_cast<const char*>(data), data ? bytes : 0},
+                                 FromC(options));
   });
 }
 

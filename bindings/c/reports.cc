@@ -7,9 +7,9 @@ using flatgrad::c::Produce;
 
 namespace {
 
-std::vector<flatgrad_fault> InC(absl::Span<const flatgrad::CheckReport::Entry> findings) {
-  std::vector<flatgrad_fault> list;
-  for (const flatgrad::CheckReport::Entry& found : findings) {
+std::vector<flatgrad_finding> InC(absl::Span<const flatgrad::CheckReport::Finding> findings) {
+  std::vector<flatgrad_finding> list;
+  for (const flatgrad::CheckReport::Finding& found : findings) {
     list.push_back({found.kind.c_str(), found.node.c_str(), found.op.c_str(),
                     found.input.value_or(-1), found.pattern.c_str(), found.message.c_str()});
   }
@@ -23,8 +23,8 @@ struct flatgrad_report {
   explicit flatgrad_report(flatgrad::CheckReport wrapped) : report(std::move(wrapped)) {}
 
   const flatgrad::CheckReport report;
-  const std::vector<flatgrad_fault> faults = InC(report.faults);
-  const std::vector<flatgrad_fault> warnings = InC(report.warnings);
+  const std::vector<flatgrad_finding> faults = InC(report.faults);
+  const std::vector<flatgrad_finding> warnings = InC(report.warnings);
 };
 
 struct flatgrad_predictions {
@@ -44,16 +44,15 @@ struct flatgrad_predictions {
 
 flatgrad_error* flatgrad_check(const flatgrad_model* model, const flatgrad_array* inputs,
                                const flatgrad_option* options, flatgrad_report** report) {
-  return Produce(report, [&] {
-    return flatgrad::CheckGradients(ModelOf(model), FromC(inputs), FromC(options));
-  });
+  return Produce(report,
+                 [&] { return flatgrad::Check(ModelOf(model), FromC(inputs), FromC(options)); });
 }
 
-const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report, size_t index) {
+const flatgrad_finding* flatgrad_report_fault(const flatgrad_report* report, size_t index) {
   return report != nullptr && index < report->faults.size() ? &report->faults[index] : nullptr;
 }
 
-const flatgrad_fault* flatgrad_report_warning(const flatgrad_report* report, size_t index) {
+const flatgrad_finding* flatgrad_report_warning(const flatgrad_report* report, size_t index) {
   return report != nullptr && index < report->warnings.size() ? &report->warnings[index] : nullptr;
 }
 

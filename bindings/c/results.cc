@@ -92,13 +92,12 @@ flatgrad_error* flatgrad_results_export(const flatgrad_results* results, const c
 void flatgrad_results_free(flatgrad_results* results) { delete results; }
 
 flatgrad_error* flatgrad_load_arrays(const char* path, flatgrad_results** results) {
-  return Produce(results, [&] { return flatgrad::LoadArrayFile(NonNull(path, "the path")); });
+  return Produce(results, [&] { return flatgrad::LoadArrays(NonNull(path, "the path")); });
 }
 
 flatgrad_error* flatgrad_save_arrays(const flatgrad_array* arrays, const char* path) {
-  return Attempt([&] {
-    flatgrad::OrRefuse(flatgrad::SaveArrayFile(FromC(arrays), NonNull(path, "the path")));
-  });
+  return Attempt(
+      [&] { flatgrad::OrRefuse(flatgrad::SaveArrays(FromC(arrays), NonNull(path, "the path"))); });
 }
 
 flatgrad_error* flatgrad_cancellation_new(flatgrad_cancellation** cancellation) {

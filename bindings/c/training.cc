@@ -9,10 +9,10 @@ using flatgrad::c::Produce;
 
 namespace {
 
-// What a flatgrad_fit_result points into.
-struct OwnedResult : flatgrad_fit_result {
-  explicit OwnedResult(const flatgrad::FitResult& result)
-      : flatgrad_fit_result{.best_epoch = result.best_epoch, .stopped = result.stopped},
+// What a flatgrad_train_result points into.
+struct OwnedResult : flatgrad_train_result {
+  explicit OwnedResult(const flatgrad::TrainResult& result)
+      : flatgrad_train_result{.best_epoch = result.best_epoch, .stopped = result.stopped},
         trained(result.model),
         texts(result.warnings) {
     model = &trained;
@@ -33,9 +33,9 @@ struct flatgrad_trainer {
   flatgrad::Trainer trainer;
 };
 
-flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* data,
-                             const flatgrad_option* options, flatgrad_fit_callback callback,
-                             void* user_data, flatgrad_fit_result** result) {
+flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array* data,
+                               const flatgrad_option* options, flatgrad_train_callback callback,
+                               void* user_data, flatgrad_train_result** result) {
   const auto report = [&](const flatgrad::Progress& now) {
     constexpr double kNone = std::numeric_limits<double>::quiet_NaN();
     const flatgrad_progress progress{now.epoch_done,
@@ -43,7 +43,7 @@ flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* 
                                      now.step,
                                      now.samples,
                                      now.loss,
-                                     now.rate,
+                                     now.lr,
                                      now.seconds,
                                      now.validation_loss.value_or(kNone),
                                      now.accuracy.value_or(kNone)};
@@ -52,11 +52,11 @@ flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* 
   return flatgrad::c::Attempt([&] {
     *NonNull(result, "the place for the result") = nullptr;
     *result = new OwnedResult(
-        OrRefuse(flatgrad::Fit(ModelOf(model), FromC(data), FromC(options), report)));
+        OrRefuse(flatgrad::Train(ModelOf(model), FromC(data), FromC(options), report)));
   });
 }
 
-void flatgrad_fit_result_free(flatgrad_fit_result* result) {
+void flatgrad_train_result_free(flatgrad_train_result* result) {
   delete static_cast<OwnedResult*>(result);
 }
 

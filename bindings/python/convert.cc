@@ -37,7 +37,7 @@ std::optional<Array> Share(nb::handle object, const std::string& name) {
     ArrayType type = api::TypeOf(tensor);
     const bool aligned = reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0;
     if (!aligned || !api::IsDense(tensor)) return std::nullopt;
-    return Array(type.type, std::move(type.shape), array.data(), array.nbytes(), owner);
+    return Array(type.dtype, std::move(type.shape), array.data(), array.nbytes(), owner);
   } catch (const Refusal& refusal) {
     Raise(PyExc_ValueError, Within("array " + Quoted(name), refusal.status).message());
   }
@@ -85,7 +85,7 @@ nb::object Export(const Array& array, Data* data, nb::handle owner) {
   const absl::InlinedVector<size_t, 4> shape(array.shape().begin(), array.shape().end());
   return nb::cast(nb::ndarray<Framework, Traits...>(
       data, shape.size(), shape.data(), owner, nullptr,
-      std::bit_cast<nb::dlpack::dtype>(api::ToDLPack(array.type()))));
+      std::bit_cast<nb::dlpack::dtype>(api::ToDLPack(array.dtype()))));
 }
 
 template <typename Framework>
@@ -139,8 +139,8 @@ ElementType ToElementType(const std::string& name) {
 nb::object FromArray(Array array) {
   auto* kept = new Array(std::move(array));
   const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<Array*>(held); });
-  return kept->type() == ElementType::kBFloat16 ? Export<nb::array_api>(*kept, owner)
-                                                : Export<nb::numpy>(*kept, owner);
+  return kept->dtype() == ElementType::kBFloat16 ? Export<nb::array_api>(*kept, owner)
+                                                 : Export<nb::numpy>(*kept, owner);
 }
 
 nb::dict FromArrays(Arrays arrays) {

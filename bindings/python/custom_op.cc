@@ -54,7 +54,7 @@ void RunInfer(nb::handle function, absl::Span<const ArrayType> inputs, const Opt
               absl::Span<ArrayType> outputs) {
   nb::list types;
   for (const ArrayType& input : inputs) {
-    types.append(nb::make_tuple(FromElementType(input.type),
+    types.append(nb::make_tuple(FromElementType(input.dtype),
                                 std::vector(input.shape.begin(), input.shape.end())));
   }
   const nb::object results = function(types, FromAttributes(attributes));

@@ -66,7 +66,7 @@ nb::list InputsOf(const Model& model) {
   nb::list inputs;
   for (const InputInfo& input : model.inputs()) {
     nb::object dtype = nb::none();
-    if (input.type) dtype = FromElementType(*input.type);
+    if (input.dtype) dtype = FromElementType(*input.dtype);
     std::optional<Ints> shape;
     if (input.shape) shape.emplace(input.shape->begin(), input.shape->end());
     inputs.append(nb::make_tuple(FromText(input.name), dtype, shape));
@@ -86,15 +86,15 @@ Model WithOp(const Model& model, const std::string& name, int inputs, int output
 }
 
 nb::tuple FieldsOf(const Progress& now) {
-  return nb::make_tuple(now.epoch, now.step, now.samples, now.loss, now.rate, now.seconds,
+  return nb::make_tuple(now.epoch, now.step, now.samples, now.loss, now.lr, now.seconds,
                         now.validation_loss, now.accuracy);
 }
 
 // Each callback takes a Progress's fields, and returns whether to go on. An exception, from them or
 // from Ctrl-C, stops the run between two steps, so that any checkpoint is written.
-nb::tuple FitModel(const Model& model, nb::handle data, const nb::dict& options,
-                   const std::optional<nb::callable>& on_step,
-                   const std::optional<nb::callable>& on_epoch) {
+nb::tuple TrainModel(const Model& model, nb::handle data, const nb::dict& options,
+                     const std::optional<nb::callable>& on_step,
+                     const std::optional<nb::callable>& on_epoch) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::milliseconds kBetweenSignalChecks{100};  // Each one waits for the GIL.
   Clock::time_point last_check = Clock::now();
@@ -114,10 +114,10 @@ nb::tuple FitModel(const Model& model, nb::handle data, const nb::dict& options,
   };
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);
-  absl::StatusOr<FitResult> outcome =
-      WithoutGil([&] { return Fit(model, arrays, settings, report); });
+  absl::StatusOr<TrainResult> outcome =
+      WithoutGil([&] { return Train(model, arrays, settings, report); });
   if (failure) std::rethrow_exception(failure);
-  const FitResult result = ValueOrRaise(std::move(outcome));
+  const TrainResult result = ValueOrRaise(std::move(outcome));
   nb::list epochs;
   for (const Progress& epoch : result.epochs) epochs.append(FieldsOf(epoch));
   nb::list warnings;
@@ -126,7 +126,7 @@ nb::tuple FitModel(const Model& model, nb::handle data, const nb::dict& options,
 }
 
 nb::tuple CheckModel(const Model& model, nb::handle inputs, const nb::dict& options) {
-  const CheckReport report = Bind(CheckGradients)(model, inputs, options);
+  const CheckReport report = Bind(Check)(model, inputs, options);
   return nb::make_tuple(FromText(report.text), FromText(report.json));
 }
 
@@ -144,11 +144,11 @@ nb::tuple PredictFiles(const Model& model, const Strings& paths, const nb::dict&
 
 void DefineModel(nb::module_& module) {
   module.def("load", Bind(Model::Load));
-  module.def("from_memory", [](const nb::bytes& bytes, const nb::dict& options) {
+  module.def("load_from_memory", [](const nb::bytes& bytes, const nb::dict& options) {
     const Options settings = ToOptions(options);
     if (settings.contains("borrow")) throw nb::value_error("Python cannot lend a model's bytes.");
     const absl::string_view view(bytes.c_str(), bytes.size());
-    return ValueOrRaise(WithoutGil([&] { return Model::FromMemory(view, settings); }));
+    return ValueOrRaise(WithoutGil([&] { return Model::LoadFromMemory(view, settings); }));
   });
   nb::class_<Model>(module, "Model")
       .def("inputs", InputsOf)
@@ -167,7 +167,7 @@ void DefineModel(nb::module_& module) {
       .def("save", Bind(&Model::Save))
       .def("check", CheckModel)
       .def("predict", PredictFiles)
-      .def("fit", FitModel, nb::arg("data"), nb::arg("options"), nb::arg("on_step").none(),
+      .def("train", TrainModel, nb::arg("data"), nb::arg("options"), nb::arg("on_step").none(),
            nb::arg("on_epoch").none());
 }
 
@@ -183,36 +183,35 @@ void DefineTrainer(nb::module_& module) {
 
 void DefineBuilder(nb::module_& module) {
   using Name = const std::string&;
-  nb::class_<ModelBuilder>(module, "Builder")
+  nb::class_<Builder>(module, "Builder")
       .def(nb::init<>())
-      .def("untyped_input", [](ModelBuilder& self, Name name) { return self.Input(name); })
+      .def("untyped_input", [](Builder& self, Name name) { return self.Input(name); })
       .def("input",
-           [](ModelBuilder& self, Name name, Name dtype, const Ints& shape) {
+           [](Builder& self, Name name, Name dtype, const Ints& shape) {
              return self.Input(name, ToElementType(dtype), {shape.begin(), shape.end()});
            })
-      .def("constant", [](ModelBuilder& self, Name name,
+      .def("constant", [](Builder& self, Name name,
                           nb::handle values) { return self.Constant(name, ToArray(values, name)); })
       .def("parameter",
-           [](ModelBuilder& self, Name name, nb::handle values) {
+           [](Builder& self, Name name, nb::handle values) {
              return self.Parameter(name, ToArray(values, name));
            })
       .def("new_parameter",
-           [](ModelBuilder& self, Name name, Name dtype, const Ints& shape, Name initializer) {
-             return self.Parameter(name, ToElementType(dtype), {shape.begin(), shape.end()},
-                                   initializer);
+           [](Builder& self, Name name, Name dtype, const Ints& shape, Name initializer) {
+             return self.NewParameter(name, ToElementType(dtype), {shape.begin(), shape.end()},
+                                      initializer);
            })
       .def("apply",
-           [](ModelBuilder& self, Name op, const Strings& inputs, const nb::dict& attributes,
+           [](Builder& self, Name op, const Strings& inputs, const nb::dict& attributes,
               Name output) { return self.Apply(op, inputs, ToOptions(attributes), output); })
-      .def("node",
-           [](ModelBuilder& self, Name op, const Strings& inputs, const Strings& outputs,
-              const nb::dict& attributes) {
-             self.AddNode(op, inputs, outputs, ToOptions(attributes));
-           })
-      .def("output", &ModelBuilder::Output)
-      .def("loss", &ModelBuilder::Loss)
+      .def(
+          "node",
+          [](Builder& self, Name op, const Strings& inputs, const Strings& outputs,
+             const nb::dict& attributes) { self.Node(op, inputs, outputs, ToOptions(attributes)); })
+      .def("output", &Builder::Output)
+      .def("loss", &Builder::Loss)
       // With the GIL, which is all that keeps other threads from changing the builder.
-      .def("build", [](const ModelBuilder& self, const nb::dict& options) {
+      .def("build", [](const Builder& self, const nb::dict& options) {
         return ValueOrRaise(self.Build(ToOptions(options)));
       });
 }
@@ -232,6 +231,6 @@ NB_MODULE(_native, module) {
   DefineModel(module);
   DefineTrainer(module);
   DefineBuilder(module);
-  module.def("load_arrays", Bind(flatgrad::LoadArrayFile));
-  module.def("save_arrays", Bind(flatgrad::SaveArrayFile));
+  module.def("load_arrays", Bind(flatgrad::LoadArrays));
+  module.def("save_arrays", Bind(flatgrad::SaveArrays));
 }

@@ -58,22 +58,22 @@ void WriteByExtension(const NamedTensors& arrays, absl::string_view path, ByteSi
 
 }  // namespace
 
-absl::StatusOr<NamedTensors> LoadArrays(const std::string& path, NameFilter wanted) {
+absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter wanted) {
   absl::StatusOr<NamedTensors> arrays =
       Guarded([&] { return ReadAnyFormat(MapFile(path), wanted); });
   if (!arrays.ok()) return Within(path, arrays.status());
   return arrays;
 }
 
-absl::StatusOr<NamedTensors> LoadArrays(const std::string& path) {
-  return LoadArrays(path, [](absl::string_view) { return true; });
+absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path) {
+  return LoadArrayFile(path, [](absl::string_view) { return true; });
 }
 
 absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wanted) {
   return Guarded([&] { return ReadAnyFormat(bytes, wanted); });
 }
 
-absl::Status SaveArrays(const NamedTensors& arrays, const std::string& path) {
+absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path) {
   const auto produce = [&](ByteSink sink) { WriteByExtension(arrays, path, sink); };
   return Within(path, Guarded([&] { WriteFileAtomically(path, produce); }));
 }

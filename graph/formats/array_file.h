@@ -15,15 +15,15 @@ using NameFilter = absl::FunctionRef<bool(absl::string_view name)>;
 // Recognises the format by content. `wanted` is asked about every name, and only the arrays that it
 // accepts are decoded. The single nameless array of a .npy or IDX file always comes, as "". Tensors
 // may lie in the mapped file, so they are read-only. Errors start with the path.
-absl::StatusOr<NamedTensors> LoadArrays(const std::string& path, NameFilter wanted);
-absl::StatusOr<NamedTensors> LoadArrays(const std::string& path);
+absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter wanted);
+absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path);
 
 // The same from memory; tensors may share `bytes`.
 absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wanted);
 
 // Writes atomically, by extension: .npy (exactly one array), .safetensors, and otherwise an
 // uncompressed .npz. NumPy has no bfloat16, so its formats get float32 in that one's place.
-absl::Status SaveArrays(const NamedTensors& arrays, const std::string& path);
+absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path);
 
 // The name of the array format that `bytes` start like, or nothing.
 absl::string_view ArrayFormatOf(absl::string_view bytes);

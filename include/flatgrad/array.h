@@ -74,20 +74,20 @@ class Array {
   }
 
   // Borrow `bytes` bytes at `data`, for as long as `owner` lives if there is one.
-  Array(ElementType type, Sizes shape, const void* data, size_t bytes,
+  Array(ElementType dtype, Sizes shape, const void* data, size_t bytes,
         std::shared_ptr<const void> owner = nullptr)
-      : type_(type),
+      : dtype_(dtype),
         shape_(std::move(shape)),
         data_(data),
         bytes_(bytes),
         owner_(std::move(owner)) {}
-  Array(ElementType type, Sizes shape, void* data, size_t bytes,
+  Array(ElementType dtype, Sizes shape, void* data, size_t bytes,
         std::shared_ptr<const void> owner = nullptr)
-      : Array(type, std::move(shape), static_cast<const void*>(data), bytes, std::move(owner)) {
+      : Array(dtype, std::move(shape), static_cast<const void*>(data), bytes, std::move(owner)) {
     writable_ = true;
   }
 
-  ElementType type() const { return type_; }
+  ElementType dtype() const { return dtype_; }
   const Sizes& shape() const { return shape_; }
   size_t bytes() const { return bytes_; }
   const void* data() const { return data_; }
@@ -96,7 +96,7 @@ class Array {
   // Empty if T is not the elements' type, or if a read-only array is asked for mutable values.
   template <typename T>
   absl::Span<const T> values() const {
-    return {static_cast<const T*>(data_), type_ == ElementTypeOf<T>() ? bytes_ / sizeof(T) : 0};
+    return {static_cast<const T*>(data_), dtype_ == ElementTypeOf<T>() ? bytes_ / sizeof(T) : 0};
   }
   template <typename T>
   absl::Span<T> mutable_values() const {
@@ -104,7 +104,7 @@ class Array {
   }
 
  private:
-  ElementType type_ = ElementType::kFloat32;
+  ElementType dtype_ = ElementType::kFloat32;
   bool writable_ = false;
   Sizes shape_;
   const void* data_ = nullptr;
@@ -116,8 +116,8 @@ class Array {
 using Arrays = std::map<std::string, Array, std::less<>>;
 
 // Reads .npz, .npy, .safetensors or IDX. The arrays are read-only, and a nameless one is "".
-FLATGRAD_API absl::StatusOr<Arrays> LoadArrayFile(const std::string& path);
+FLATGRAD_API absl::StatusOr<Arrays> LoadArrays(const std::string& path);
 // Writes .safetensors, .npy or .npz, by the extension and atomically.
-FLATGRAD_API absl::Status SaveArrayFile(const Arrays& arrays, const std::string& path);
+FLATGRAD_API absl::Status SaveArrays(const Arrays& arrays, const std::string& path);
 
 }  // namespace flatgrad

@@ -109,9 +109,9 @@ typedef struct flatgrad_model flatgrad_model;
 
 FLATGRAD_API flatgrad_error* flatgrad_load(const char* path, const flatgrad_option* options,
                                            flatgrad_model** model);
-FLATGRAD_API flatgrad_error* flatgrad_load_memory(const void* data, size_t bytes,
-                                                  const flatgrad_option* options,
-                                                  flatgrad_model** model);
+FLATGRAD_API flatgrad_error* flatgrad_load_from_memory(const void* data, size_t bytes,
+                                                       const flatgrad_option* options,
+                                                       flatgrad_model** model);
 FLATGRAD_API flatgrad_error* flatgrad_save(const flatgrad_model* model, const char* path,
                                            const flatgrad_option* options);
 FLATGRAD_API void flatgrad_model_free(flatgrad_model* model);
@@ -163,28 +163,28 @@ typedef struct flatgrad_progress {
   int64_t step;
   int64_t samples;
   double loss;
-  double rate;
+  double lr;
   double seconds;
   double validation_loss;  // NaN if there is none.
   double accuracy;         // Likewise.
 } flatgrad_progress;
 
 // Called after each step and each epoch. It returns 0 to stop the run, which is no error.
-typedef int (*flatgrad_fit_callback)(const flatgrad_progress* progress, void* user_data);
+typedef int (*flatgrad_train_callback)(const flatgrad_progress* progress, void* user_data);
 
-typedef struct flatgrad_fit_result {
+typedef struct flatgrad_train_result {
   const flatgrad_model* model;  // It lasts as long as the result.
   int64_t best_epoch;           // 0 without validation.
   int stopped;                  // By the callback or a cancellation.
   const char* const* warnings;  // They end with NULL.
-} flatgrad_fit_result;
+} flatgrad_train_result;
 
 // `callback` may be NULL.
-FLATGRAD_API flatgrad_error* flatgrad_fit(const flatgrad_model* model, const flatgrad_array* data,
-                                          const flatgrad_option* options,
-                                          flatgrad_fit_callback callback, void* user_data,
-                                          flatgrad_fit_result** result);
-FLATGRAD_API void flatgrad_fit_result_free(flatgrad_fit_result* result);
+FLATGRAD_API flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array* data,
+                                            const flatgrad_option* options,
+                                            flatgrad_train_callback callback, void* user_data,
+                                            flatgrad_train_result** result);
+FLATGRAD_API void flatgrad_train_result_free(flatgrad_train_result* result);
 
 typedef struct flatgrad_trainer flatgrad_trainer;
 
@@ -203,24 +203,24 @@ FLATGRAD_API void flatgrad_trainer_free(flatgrad_trainer* trainer);
 
 typedef struct flatgrad_report flatgrad_report;
 
-typedef struct flatgrad_fault {
+typedef struct flatgrad_finding {
   const char* kind;
   const char* node;
   const char* op;
   int input;  // -1 if it is about none.
   const char* pattern;
   const char* message;
-} flatgrad_fault;
+} flatgrad_finding;
 
 FLATGRAD_API flatgrad_error* flatgrad_check(const flatgrad_model* model,
                                             const flatgrad_array* inputs,
                                             const flatgrad_option* options,
                                             flatgrad_report** report);
 // These last as long as the report. An index past the last one gives NULL.
-FLATGRAD_API const flatgrad_fault* flatgrad_report_fault(const flatgrad_report* report,
-                                                         size_t index);
-FLATGRAD_API const flatgrad_fault* flatgrad_report_warning(const flatgrad_report* report,
+FLATGRAD_API const flatgrad_finding* flatgrad_report_fault(const flatgrad_report* report,
                                                            size_t index);
+FLATGRAD_API const flatgrad_finding* flatgrad_report_warning(const flatgrad_report* report,
+                                                             size_t index);
 FLATGRAD_API const char* flatgrad_report_text(const flatgrad_report* report);
 FLATGRAD_API const char* flatgrad_report_json(const flatgrad_report* report);
 FLATGRAD_API void flatgrad_report_free(flatgrad_report* report);
@@ -288,26 +288,28 @@ FLATGRAD_API flatgrad_error* flatgrad_with_plugin(const flatgrad_model* model, c
 // A plugin defines this, and need not link to the library. It gives each op, and then NULL.
 FLATGRAD_API const flatgrad_op* flatgrad_plugin_op(size_t index);
 
-// ---- Building a model. See flatgrad/model_builder.h. Lists of names end with NULL.
+// ---- Building a model. See flatgrad/builder.h. Lists of names end with NULL.
 
 typedef struct flatgrad_builder flatgrad_builder;
 
 FLATGRAD_API flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder);
-// These leave their errors for flatgrad_build. A `type` is a tensor whose data is not looked at.
-FLATGRAD_API void flatgrad_add_input(flatgrad_builder* builder, const char* name,
-                                     const DLTensor* type_or_null);
-FLATGRAD_API void flatgrad_add_constant(flatgrad_builder* builder, const char* name,
-                                        const DLTensor* values);
-FLATGRAD_API void flatgrad_add_parameter(flatgrad_builder* builder, const char* name,
-                                         const DLTensor* values_or_type,
-                                         const char* initializer_or_null);
-FLATGRAD_API void flatgrad_add_node(flatgrad_builder* builder, const char* op,
-                                    const char* const* inputs, const char* const* outputs,
-                                    const flatgrad_option* attributes);
-FLATGRAD_API void flatgrad_add_output(flatgrad_builder* builder, const char* name);
-FLATGRAD_API void flatgrad_add_loss(flatgrad_builder* builder, const char* name);
-FLATGRAD_API flatgrad_error* flatgrad_build(const flatgrad_builder* builder,
-                                            const flatgrad_option* options, flatgrad_model** model);
+// These leave their errors for flatgrad_builder_build. Of a `type`, the data is not looked at.
+FLATGRAD_API void flatgrad_builder_input(flatgrad_builder* builder, const char* name,
+                                         const DLTensor* type_or_null);
+FLATGRAD_API void flatgrad_builder_constant(flatgrad_builder* builder, const char* name,
+                                            const DLTensor* values);
+FLATGRAD_API void flatgrad_builder_parameter(flatgrad_builder* builder, const char* name,
+                                             const DLTensor* values);
+FLATGRAD_API void flatgrad_builder_new_parameter(flatgrad_builder* builder, const char* name,
+                                                 const DLTensor* type, const char* initializer);
+FLATGRAD_API void flatgrad_builder_node(flatgrad_builder* builder, const char* op,
+                                        const char* const* inputs, const char* const* outputs,
+                                        const flatgrad_option* attributes);
+FLATGRAD_API void flatgrad_builder_output(flatgrad_builder* builder, const char* name);
+FLATGRAD_API void flatgrad_builder_loss(flatgrad_builder* builder, const char* name);
+FLATGRAD_API flatgrad_error* flatgrad_builder_build(const flatgrad_builder* builder,
+                                                    const flatgrad_option* options,
+                                                    flatgrad_model** model);
 FLATGRAD_API void flatgrad_builder_free(flatgrad_builder* builder);
 
 #ifdef __cplusplus

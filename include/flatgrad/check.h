@@ -6,7 +6,7 @@
 namespace flatgrad {
 
 struct CheckReport {
-  struct Entry {
+  struct Finding {
     std::string kind;  // "wrong_gradient", "non_finite", ...
     std::string node;
     std::string op;
@@ -15,14 +15,14 @@ struct CheckReport {
     std::string message;
   };
 
-  std::vector<Entry> faults;
-  std::vector<Entry> warnings;
+  std::vector<Finding> faults;
+  std::vector<Finding> warnings;
   std::string text;  // As `flatgrad check` prints it.
   std::string json;  // As with --json, which has every detail.
 };
 
 // Faults are part of the report: an error means that the model or the request is bad.
-FLATGRAD_API absl::StatusOr<CheckReport> CheckGradients(const Model& model, const Arrays& inputs,
-                                                        const Options& options = {});
+FLATGRAD_API absl::StatusOr<CheckReport> Check(const Model& model, const Arrays& inputs,
+                                               const Options& options = {});
 
 }  // namespace flatgrad

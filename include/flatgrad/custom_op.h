@@ -6,7 +6,7 @@
 namespace flatgrad {
 
 struct ArrayType {
-  ElementType type;
+  ElementType dtype;
   Sizes shape;
 };
 

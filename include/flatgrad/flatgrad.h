@@ -9,10 +9,10 @@
 #pragma once
 
 #include "flatgrad/array.h"
+#include "flatgrad/builder.h"
 #include "flatgrad/check.h"
 #include "flatgrad/custom_op.h"
 #include "flatgrad/model.h"
-#include "flatgrad/model_builder.h"
 #include "flatgrad/options.h"
 #include "flatgrad/predict.h"
 #include "flatgrad/training.h"

@@ -14,7 +14,7 @@ struct ModelState;
 // An input as the model declares it.
 struct InputInfo {
   std::string name;
-  std::optional<ElementType> type;
+  std::optional<ElementType> dtype;
   std::optional<Sizes> shape;  // -1 is any size.
 };
 
@@ -27,7 +27,7 @@ class FLATGRAD_API Model {
   static absl::StatusOr<Model> Load(const std::string& path, const Options& options = {});
   // Copies `bytes`, unless the option "borrow" promises that they outlive the model and its
   // results.
-  static absl::StatusOr<Model> FromMemory(absl::string_view bytes, const Options& options = {});
+  static absl::StatusOr<Model> LoadFromMemory(absl::string_view bytes, const Options& options = {});
 
   Model(const Model&) = default;  // There is no move, and so no empty model.
   Model& operator=(const Model&) = default;

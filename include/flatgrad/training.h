@@ -13,14 +13,14 @@ struct Progress {
   int64_t step = 0;     // Since the run's start.
   int64_t samples = 0;  // Done in this epoch.
   double loss = 0;      // The mean over those.
-  double rate = 0;      // The last step's learning rate.
+  double lr = 0;        // The last step's learning rate.
   double seconds = 0;   // Spent on this epoch.
   // Only after an epoch, and with data to validate on.
   std::optional<double> validation_loss;
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
 };
 
-struct FitResult {
+struct TrainResult {
   Model model;
   std::vector<Progress> epochs;
   int64_t best_epoch = 0;  // 0 without validation.
@@ -30,7 +30,7 @@ struct FitResult {
 
 // `data` has the samples along its first axes, or is empty if the option "data" names files.
 // `callback` runs on this thread after each step and each epoch, and returns false to stop.
-FLATGRAD_API absl::StatusOr<FitResult> Fit(
+FLATGRAD_API absl::StatusOr<TrainResult> Train(
     const Model& model, const Arrays& data, const Options& options = {},
     const std::function<bool(const Progress&)>& callback = nullptr);
 

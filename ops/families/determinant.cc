@@ -29,7 +29,7 @@ Expr Determinant(Expr x) {
   Expr product = Full(x, {x.dtype(), {batch, 1}}, 1);
   for (int64_t rows = x.dim(-1); rows > 1; --rows) {
     const Expr largest = Apply("argmax", {Reshape(Abs(rest), {batch, rows * rows})},
-                               {{"axis", 1}, {"keepdims", true}});
+                               {{"axis", 1}, {"keep_dims", true}});
     const Expr row = largest / static_cast<double>(rows);
     const Expr column = largest - row * static_cast<double>(rows);
     rest = SwapWithFirst(SwapWithFirst(rest, 1, row), 2, column);

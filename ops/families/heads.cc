@@ -130,7 +130,7 @@ Exprs AttendInSteps(const Call& call, const Layer& layer) {
   const Expr keys = SwapAxes(ExpandDims(layer.k, 2), -1, -2);
   Exprs stages = {layer.Ungrouped(MatMul(layer.Grouped(layer.q), keys)) * layer.scale};
   Expr scores = stages.back();
-  if (const Expr mask = WholeMask(call, layer, call.Bool("is_causal"))) {
+  if (const Expr mask = WholeMask(call, layer, call.Bool("causal"))) {
     scores = mask.dtype() == kBool ? Where(mask, scores, kHidden) : scores + mask;
   }
   stages.push_back(scores);
@@ -154,7 +154,7 @@ Exprs MultiHeadAttention(const Call& call) {
     return {JoinHeads(results[0], call[0]), layer.k, layer.v, results[1]};
   }
   // The kernel knows the causal mask that starts in the corner, and skips what that hides.
-  const bool causal = call.Bool("is_causal");
+  const bool causal = call.Bool("causal");
   const Expr mask = WholeMask(call, layer, causal && layer.past > 0);
   const Expr y = Apply("attention",
                        {layer.Grouped(layer.q), ExpandDims(layer.k, 2), ExpandDims(layer.v, 2),
@@ -174,7 +174,7 @@ void AddHeadsOps(OpRegistry& registry) {
       .inputs = {"q", "k", "v", Optional(Untyped("mask")), Optional("past_key"),
                  Optional("past_value"), Optional(Index("key_lengths"))},
       .outputs = {"y", Optional("present_key"), Optional("present_value"), Optional("scores")},
-      .attrs = {{"is_causal", false},
+      .attrs = {{"causal", false},
                 OptionalAttr("q_num_heads", AttrType::kInt),
                 OptionalAttr("kv_num_heads", AttrType::kInt),
                 OptionalAttr("scale", AttrType::kFloat),
@@ -184,8 +184,8 @@ void AddHeadsOps(OpRegistry& registry) {
       .expand = MultiHeadAttention,
       .samples =
           {"[1,2,2]{0,0,0,0} [1,2,1]{1,2} [1,2,1]{2,4} q_num_heads=2 kv_num_heads=1 "
-           "is_causal=true outputs:1 -> [1,2,2]{2,2,3,3}",
-           "[1,1,1,1]{0} [1,1,1,1]{1} [1,1,1,1]{6} _ [1,1,1,1]{1} [1,1,1,1]{2} is_causal=true "
+           "causal=true outputs:1 -> [1,2,2]{2,2,3,3}",
+           "[1,1,1,1]{0} [1,1,1,1]{1} [1,1,1,1]{6} _ [1,1,1,1]{1} [1,1,1,1]{2} causal=true "
            "outputs:3 -> [1,1,1,1]{4} [1,1,2,1]{1,1} [1,1,2,1]{2,6}",
            "[2,4,2,3] [2,2,3,3] [2,2,3,2] [4,2,2] _ _ int64[2]{1,3} outputs:1",
            "[1,2,2,3] [1,1,3,3] [1,1,3,2] [2,3] softcap=2 qk_matmul_output_mode=3 outputs:4"},

@@ -87,8 +87,7 @@ Expr Multinomial(const Call& call) {
   const Shape shape = {logits.dim(0), call.Int("sample_size"), logits.dim(1)};
   CheckShape(shape);
   const Expr noise = -Log(-Log(Units(call, {kFloat64, shape}) + 0x1p-25));
-  const Expr drawn =
-      Apply("argmax", {ExpandDims(logits, 1) + noise}, {{"axis", 2}, {"keepdims", false}});
+  const Expr drawn = Apply("argmax", {ExpandDims(logits, 1) + noise}, {{"axis", 2}});
   return Cast(drawn, call.DTypeAttr("dtype"));
 }
 

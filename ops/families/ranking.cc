@@ -22,7 +22,7 @@ Expr ArgExtreme(const Call& call) {
                    ? Max(Where(wins, positions, 0), {axis}, true)
                    : Min(Where(wins, positions, static_cast<double>(size)), {axis}, true);
   }
-  return Cast(call.Bool("keepdims") ? position : Squeeze(position, axis), kInt64);
+  return Cast(call.Bool("keep_dims") ? position : Squeeze(position, axis), kInt64);
 }
 
 Kernel MakeRank(const KernelSpec& spec) {
@@ -60,7 +60,7 @@ Exprs TopK(const Call& call) {
 
 Op ArgOp(Op op) {
   op.inputs = {"x"};
-  op.attrs = {{"axis", 0}, {"keepdims", true}, {"select_last_index", false}};
+  op.attrs = {{"axis", 0}, {"keep_dims", false}, {"select_last_index", false}};
   op.dtypes = kAllTypes;
   op.no_gradient = true;
   return op;
@@ -73,16 +73,16 @@ void AddRankingOps(OpRegistry& registry) {
       .name = "argmax",
       .doc = "The int64 position of the first maximum along an axis, or of the last. A NaN wins.",
       .expand = ArgExtreme<true>,
-      .samples = {"[2,3]{1,3,3,5,4,0} axis=1 -> int64[2,1]{1,0}",
-                  "[3]{1,3,3} keepdims=false select_last_index=true -> int64[]{2}",
-                  "[3]{inf,nan,nan} -> int64[1]{1}", "[2]{-inf,-inf} -> int64[1]{0}", "[2,0]"},
+      .samples = {"[2,3]{1,3,3,5,4,0} axis=1 keep_dims=true -> int64[2,1]{1,0}",
+                  "[3]{1,3,3} select_last_index=true -> int64[]{2}",
+                  "[3]{inf,nan,nan} -> int64[]{1}", "[2]{-inf,-inf} -> int64[]{0}", "[2,0]"},
       .rejects = {{"[0,2]", "is empty"}},
   }));
   registry.Add(ArgOp({
       .name = "argmin",
       .doc = "The int64 position of the first minimum along an axis, or of the last. A NaN wins.",
       .expand = ArgExtreme<false>,
-      .samples = {"[2,3]{1,4,3,5,4,0} -> int64[1,3]{0,0,1}"},
+      .samples = {"[2,3]{1,4,3,5,4,0} -> int64[3]{0,0,1}"},
   }));
   registry.Add(MovingData({
       .name = "rank_lines",
@@ -103,7 +103,7 @@ void AddRankingOps(OpRegistry& registry) {
       .attrs =
           {OptionalAttr("k", AttrType::kInt), {"axis", -1}, {"largest", true}, {"sorted", true}},
       .expand = TopK,
-      .samples = {"[4]{1,4,2,3} int64[1]{2} -> [2]{4,3} int64[2]{1,3}",
+      .samples = {"[4]{1,4,2,3} int64[]{2} -> [2]{4,3} int64[2]{1,3}",
                   "[3,2]{5,1,2,1,3,0} k=2 axis=0 largest=false kink -> [2,2]{2,0,3,1} "
                   "int64[2,2]{1,2,2,0}",
                   "[3]{1,nan,inf} k=2 kink -> [2]{nan,inf} int64[2]{1,2}", "[2,3] k=0"},

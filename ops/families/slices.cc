@@ -143,10 +143,11 @@ Expr Reverse(const Call& call) {
 }
 
 int64_t BlockSizeOf(const Call& call) {
-  const int64_t block = call.Int("blocksize");
+  const int64_t block = call.Int("block_size");
   Require(call[0].rank() == 4, "x must be [batch, channels, height, width], but is ",
           ToString(call[0]));
-  Require(block > 0 && block <= (1 << 14), "blocksize is ", block, ", but must be from 1 to 16384");
+  Require(block > 0 && block <= (1 << 14), "block_size is ", block,
+          ", but must be from 1 to 16384");
   return block;
 }
 
@@ -248,22 +249,22 @@ void AddSlicesOps(OpRegistry& registry) {
       .doc = "Spreads channels over square blocks of pixels. In mode DCR the place in the block "
              "varies slowest among the channels, and in CRD fastest.",
       .inputs = {"x"},
-      .attrs = {RequiredAttr("blocksize", AttrType::kInt), {"mode", "DCR"}},
+      .attrs = {RequiredAttr("block_size", AttrType::kInt), {"mode", "DCR"}},
       .expand = DepthToSpace,
-      .samples = {"[1,8,1,1]{0,1,2,3,4,5,6,7} blocksize=2 -> [1,2,2,2]{0,2,4,6,1,3,5,7}",
-                  R"([1,4,1,2]{0,1,2,3,4,5,6,7} blocksize=2 mode="CRD" )"
+      .samples = {"[1,8,1,1]{0,1,2,3,4,5,6,7} block_size=2 -> [1,2,2,2]{0,2,4,6,1,3,5,7}",
+                  R"([1,4,1,2]{0,1,2,3,4,5,6,7} block_size=2 mode="CRD" )"
                   "-> [1,1,2,4]{0,2,1,3,4,6,5,7}"},
-      .rejects = {{"[1,3,1,1] blocksize=2", "do not divide"}},
+      .rejects = {{"[1,3,1,1] block_size=2", "do not divide"}},
   }));
   registry.Add(MovingData({
       .name = "space_to_depth",
       .doc = "Undoes depth_to_space in mode DCR.",
       .inputs = {"x"},
-      .attrs = {RequiredAttr("blocksize", AttrType::kInt)},
+      .attrs = {RequiredAttr("block_size", AttrType::kInt)},
       .expand = SpaceToDepth,
-      .samples = {"[1,2,2,2]{0,2,4,6,1,3,5,7} blocksize=2 -> [1,8,1,1]{0,1,2,3,4,5,6,7}",
-                  "[2,1,4,6] blocksize=2"},
-      .rejects = {{"[1,1,2,3] blocksize=2", "do not divide"}},
+      .samples = {"[1,2,2,2]{0,2,4,6,1,3,5,7} block_size=2 -> [1,8,1,1]{0,1,2,3,4,5,6,7}",
+                  "[2,1,4,6] block_size=2"},
+      .rejects = {{"[1,1,2,3] block_size=2", "do not divide"}},
   }));
 }
 

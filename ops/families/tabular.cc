@@ -62,7 +62,7 @@ Exprs LinearClassifier(const Call& call) {
   Require(scores.dim(1) == std::ssize(labels) && labels.size() > 1, "the coefficients give ",
           scores.dim(1), " scores for x ", ToString(call[0]), ", but there are ", labels.size(),
           " labels. There must be two or more, and a score for each.");
-  const Expr best = Apply("argmax", {scores}, {{"axis", 1}, {"keepdims", false}});
+  const Expr best = Apply("argmax", {scores}, {{"axis", 1}});
   return {Apply("gather", {IntsConstant(best, labels), best}), PostTransform(call, scores)};
 }
 

@@ -52,7 +52,7 @@ void WriteMetrics(const std::string& path, absl::Span<const TrainProgress> epoch
   for (const TrainProgress& epoch : epochs) {
     file << absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
                          Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
-                         Field("accuracy", epoch.accuracy), Field("rate", epoch.rate),
+                         Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
                          Field("seconds", epoch.seconds), "}\n");
   }
   file.close();

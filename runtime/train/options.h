@@ -95,7 +95,7 @@ enum class TrainEnd : uint8_t {
   kStopped,  // By `cancelled` or a callback. The checkpoint, if any, goes on from here.
 };
 
-struct TrainResult {
+struct TrainOutcome {
   Graph graph;  // As it was given, with the new weights and batch-norm statistics.
   TrainEnd end = TrainEnd::kFinished;
   int64_t steps = 0;

@@ -101,7 +101,7 @@ class Run {
     if (options.on_warning) std::ranges::for_each(warnings_, options.on_warning);
   }
 
-  TrainResult Finish() {
+  TrainOutcome Finish() {
     if (options_.on_start) {
       options_.on_start({Describe(setup_.optimizer), trainer_.weight_count(), data_.training.size(),
                          data_.validation ? data_.validation->size() : 0, trainer_.slice_size(),
@@ -291,8 +291,8 @@ class Run {
 
 }  // namespace
 
-absl::StatusOr<TrainResult> Train(Graph graph, const Dataset& data, const Dataset* validation,
-                                  const TrainOptions& options) {
+absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
+                                   const TrainOptions& options) {
   return Guarded([&] {
     CheckOptions(options, validation != nullptr);
     InitializeParameters(graph, options.seed);

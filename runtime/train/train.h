@@ -11,7 +11,7 @@ namespace flatgrad::runtime {
 class Dataset;
 
 // `validation` may be null.
-absl::StatusOr<TrainResult> Train(Graph graph, const Dataset& data, const Dataset* validation,
-                                  const TrainOptions& options);
+absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
+                                   const TrainOptions& options);
 
 }  // namespace flatgrad::runtime

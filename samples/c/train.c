@@ -33,10 +33,10 @@ int main(int argc, char** argv) {
   snprintf(path, sizeof path, "%s/plane.fg", argc > 1 ? argv[1] : ".");
 
   flatgrad_model* model = NULL;
-  flatgrad_fit_result* trained = NULL;
+  flatgrad_train_result* trained = NULL;
   flatgrad_results* weights = NULL;
   flatgrad_error* error = flatgrad_load("line.json", NULL, &model);
-  if (!error) error = flatgrad_fit(model, data, options, show, NULL, &trained);
+  if (!error) error = flatgrad_train(model, data, options, show, NULL, &trained);
   if (!error) error = flatgrad_save(trained->model, path, NULL);
   if (!error) error = flatgrad_parameters(trained->model, &weights);
 
@@ -50,7 +50,7 @@ int main(int argc, char** argv) {
   }
   flatgrad_error_free(error);
   flatgrad_results_free(weights);
-  flatgrad_fit_result_free(trained);
+  flatgrad_train_result_free(trained);
   flatgrad_model_free(model);
   return right ? 0 : 1;
 }

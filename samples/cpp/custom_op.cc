@@ -24,16 +24,16 @@ flatgrad::CustomOp Cube(float factor) {
 }
 
 absl::StatusOr<flatgrad::CheckReport> Check(const flatgrad::CustomOp& cube) {
-  flatgrad::ModelBuilder net;
+  flatgrad::Builder net;
   net.Input("x", flatgrad::ElementType::kFloat32, {2, 3});
-  net.Parameter("w", flatgrad::ElementType::kFloat32, {3, 4}, "normal");
+  net.NewParameter("w", flatgrad::ElementType::kFloat32, {3, 4}, "normal");
   net.Apply("sample::cube", {net.Apply("matmul", {"x", "w"})}, {}, "cubed");
   net.Loss(net.Apply("reduce_mean", {net.Apply("softplus", {"cubed"})}));
   absl::StatusOr<flatgrad::Model> model = net.Build();
   if (model.ok()) model = model->WithOp(cube);
   if (!model.ok()) return model.status();
   const float x[] = {0.5, -1, 0.25, 0.75, 0.5, -0.5};
-  return flatgrad::CheckGradients(*model, {{"x", {x, {2, 3}}}});
+  return flatgrad::Check(*model, {{"x", {x, {2, 3}}}});
 }
 
 int main() {

@@ -15,16 +15,16 @@ T OrExit(absl::StatusOr<T> result) {
 
 flatgrad::Model BuildNetwork() {
   constexpr auto kFloat = flatgrad::ElementType::kFloat32;
-  flatgrad::ModelBuilder net;
+  flatgrad::Builder net;
   net.Input("points", kFloat, {-1, 2});
   net.Apply("gemm",
-            {"points", net.Parameter("body/w", kFloat, {2, 32}, "he_uniform"),
-             net.Parameter("body/b", kFloat, {32}, "uniform")},
+            {"points", net.NewParameter("body/w", kFloat, {2, 32}, "he_uniform"),
+             net.NewParameter("body/b", kFloat, {32}, "uniform")},
             {}, "sums");
   net.Output(net.Apply(
       "gemm",
-      {net.Apply("relu", {"sums"}), net.Parameter("head/w", kFloat, {32, 2}, "glorot_uniform"),
-       net.Parameter("head/b", kFloat, {2}, "zeros")},
+      {net.Apply("relu", {"sums"}), net.NewParameter("head/w", kFloat, {32, 2}, "glorot_uniform"),
+       net.NewParameter("head/b", kFloat, {2}, "zeros")},
       {}, "logits"));
   return OrExit(OrExit(net.Build()).WithLoss("cross-entropy"));
 }
@@ -46,13 +46,13 @@ flatgrad::Arrays MakeData(int64_t count, float radius) {
 int main(int argc, char** argv) {
   const std::string folder = argc > 1 ? argv[1] : ".";
 
-  const flatgrad::FitResult fit = OrExit(flatgrad::Fit(
+  const flatgrad::TrainResult trained = OrExit(flatgrad::Train(
       BuildNetwork(), MakeData(2000, 0.8),
       {{"epochs", 10}, {"lr", 0.01}, {"validation_split", 0.2}}, [](const flatgrad::Progress& now) {
         if (now.epoch_done) std::cout << "epoch " << now.epoch << ": " << *now.accuracy << "\n";
         return true;
       }));
-  absl::Status saved = fit.model.Save(folder + "/circle.fg");
+  absl::Status saved = trained.model.Save(folder + "/circle.fg");
 
   // The circle shrinks, and only the last layer follows it.
   const flatgrad::Model shipped = OrExit(flatgrad::Model::Load(folder + "/circle.fg"));
@@ -67,5 +67,5 @@ int main(int argc, char** argv) {
       OrExit(trainer.model()).Save(folder + "/head.safetensors", {{"only_trained", true}}));
 
   if (!saved.ok()) std::cerr << saved << "\n";
-  return saved.ok() && fit.epochs.back().accuracy > 0.95 && loss < first_loss / 4 ? 0 : 1;
+  return saved.ok() && trained.epochs.back().accuracy > 0.95 && loss < first_loss / 4 ? 0 : 1;
 }

@@ -15,6 +15,6 @@ assert y.tolist() == [-1.5, -2.5] and dw.tolist() == [-9, -13]
 
 points = np.random.default_rng(0).normal(size=(256, 2)).astype(np.float32)
 data = {"x": points, "target": points @ np.array([2, 3], np.float32)}
-fit = model.train(data, optimizer="sgd", lr=0.1, epochs=8, on_epoch=lambda now: print(now.loss))
-print("w =", fit.model.parameters["w"])
-assert np.allclose(fit.model.parameters["w"], [2, 3], atol=1e-3)
+trained = model.train(data, optimizer="sgd", lr=0.1, epochs=8, on_epoch=lambda now: print(now.loss))
+print("w =", trained.model.parameters["w"])
+assert np.allclose(trained.model.parameters["w"], [2, 3], atol=1e-3)

@@ -28,7 +28,7 @@ CustomOp Parabola() {
 }
 
 Model Calling(const CustomOp& op, const Options& attributes = {}) {
-  ModelBuilder net;
+  Builder net;
   net.Output(net.Apply(op.name, {net.Input("x")}, attributes, "y"));
   return Must(Must(net.Build()).WithOp(op));
 }
@@ -46,7 +46,7 @@ TEST(CustomOp, ComputesHalvesInFloat32) {
   const uint16_t two = 0x4000;
   const Arrays results =
       Must(Calling(Parabola()).Run({{"x", {ElementType::kFloat16, {}, &two, sizeof two}}}));
-  EXPECT_EQ(results.at("y").type(), ElementType::kFloat16);
+  EXPECT_EQ(results.at("y").dtype(), ElementType::kFloat16);
   EXPECT_EQ(*static_cast<const uint16_t*>(results.at("y").data()), 0x4400);
 }
 
@@ -86,11 +86,11 @@ TEST(CustomOp, ShapesItsOutputsAndFillsOnesThatNobodyReads) {
                               call.outputs[0].mutable_values<float>().begin());
             return absl::OkStatus();
           }};
-  ModelBuilder net;
-  net.AddNode(op.name, {net.Input("x")}, {"", "count"});
+  Builder net;
+  net.Node(op.name, {net.Input("x")}, {"", "count"});
   const Arrays x = {{"x", Vector({7, 8, 9})}};
   const Model model = Must(Must(net.Build()).WithOp(op));
-  EXPECT_THAT(Must(model.Run(x, {{"outputs", "count"}})).at("count").values<int64_t>(),
+  EXPECT_THAT(Must(model.Run(x, {{"output", "count"}})).at("count").values<int64_t>(),
               ElementsAre(3));
   EXPECT_THAT(FloatsOf(Must(Calling(op).Grad(x, {{"wrt", "x"}})).at("x")), ElementsAre(1, 1, 1));
 }
@@ -107,9 +107,9 @@ TEST(CustomOp, FailsUnderItsNodesName) {
 TEST(CustomOp, IsCheckedInFloat32) {
   const Arrays inputs = {{"x", Vector({1, -2, 0.5})}};
   CustomOp op = Parabola();
-  EXPECT_THAT(Must(CheckGradients(Calling(op), inputs)).faults, testing::IsEmpty());
+  EXPECT_THAT(Must(Check(Calling(op), inputs)).faults, testing::IsEmpty());
   op.backward = Each([](const Floats& x, float) { return 2.1F * x[0] * x[1]; });
-  const CheckReport report = Must(CheckGradients(Calling(op), inputs));
+  const CheckReport report = Must(Check(Calling(op), inputs));
   ASSERT_EQ(report.faults.size(), 1) << report.text;
   EXPECT_EQ(report.faults[0].node, "y");
   EXPECT_EQ(report.faults[0].input, 0);
@@ -128,7 +128,7 @@ TEST(Plugin, BindsToAnOnnxNodeOfACustomDomain) {
       Field(1, "x") + Field(2, "y") + Field(4, "Swish") + Field(5, beta) + Field(7, "sample");
   const std::string graph = Field(1, node) + Field(11, Field(1, "x")) + Field(12, Field(1, "y"));
   const std::string file = "\x08\x08" + Field(7, graph) + Field(8, "\x10\x11");
-  const Model bare = Must(Model::FromMemory(file));
+  const Model bare = Must(Model::LoadFromMemory(file));
   const Arrays inputs = {{"x", Vector({1})}};
   EXPECT_ERROR(bare.Run(inputs), "unsupported op \"sample::Swish\"");
   const Model model = Must(bare.WithPlugin(FLATGRAD_PLUGIN));

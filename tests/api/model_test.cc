@@ -15,7 +15,7 @@ using enum ElementType;
 TEST(Model, DescribesItself) {
   const Model model = Line();
   EXPECT_EQ(model.inputs()[0].name, "x");
-  EXPECT_EQ(model.inputs()[0].type, kFloat32);
+  EXPECT_EQ(model.inputs()[0].dtype, kFloat32);
   EXPECT_EQ(model.inputs()[0].shape, (Sizes{-1, 2}));
   EXPECT_THAT(model.outputs(), ElementsAre("y"));
   EXPECT_THAT(FloatsOf(model.parameters().at("w")), ElementsAre(0.5, -1));
@@ -27,9 +27,9 @@ TEST(Model, LoadsFromMemoryAndKeepsItsOwnCopy) {
   ASSERT_TRUE(Must(Line().WithWeights({{"w", Vector({1, 1})}})).Save(path).ok());
   std::ifstream file(path);
   std::string bytes(std::istreambuf_iterator<char>(file), {});
-  EXPECT_ERROR(Model::FromMemory({bytes.data(), bytes.size() - 9}), "DATA_LOSS");
-  EXPECT_ERROR(Model::FromMemory({}), "null pointer");
-  const Model model = Must(Model::FromMemory(bytes));
+  EXPECT_ERROR(Model::LoadFromMemory({bytes.data(), bytes.size() - 9}), "DATA_LOSS");
+  EXPECT_ERROR(Model::LoadFromMemory({}), "null pointer");
+  const Model model = Must(Model::LoadFromMemory(bytes));
   std::ranges::fill(bytes, 0);
   EXPECT_THAT(FloatsOf(Must(model.Run(LineInputs())).at("y")), ElementsAre(3, 7));
 }
@@ -37,7 +37,7 @@ TEST(Model, LoadsFromMemoryAndKeepsItsOwnCopy) {
 TEST(Model, GivesAnyValueAndTakesParametersAsInputs) {
   const Model model = Line();
   Arrays inputs = LineInputs();
-  EXPECT_THAT(FloatsOf(Must(model.Run(inputs, {{"outputs", "err*"}})).at("errors")),
+  EXPECT_THAT(FloatsOf(Must(model.Run(inputs, {{"output", "err*"}})).at("errors")),
               ElementsAre(2.25, 6.25));
   inputs["w"] = Vector({1, 0});
   EXPECT_THAT(FloatsOf(Must(model.Run(inputs)).at("y")), ElementsAre(1, 3));
@@ -49,7 +49,7 @@ TEST(Model, WritesIntoTheCallersBuffers) {
   Floats dx(4);
   float loss[1];
   const Arrays into = {{"x", {dx, {2, 2}}}, {"loss", {loss, {}}}};
-  const Arrays results = Must(Line().Grad(LineInputs(), {{"into", into}, {"with_loss", true}}));
+  const Arrays results = Must(Line().Grad(LineInputs(), {{"into", into}, {"return_loss", true}}));
   EXPECT_EQ(results.at("x").data(), dx.data());
   EXPECT_THAT(dx, ElementsAre(-0.75, 1.5, -1.25, 2.5));
   EXPECT_EQ(loss[0], 4.25);
@@ -92,17 +92,17 @@ TEST(Model, RefusesBadArraysAndStaysUsable) {
   EXPECT_ERROR(into({x, {2}}), "overlaps");
   EXPECT_ERROR(model.Run({}), "no array is given for input \"x\"");
   EXPECT_ERROR(model.Run({{"targte", {x, {4}}}}), "Did you mean \"target\"?");
-  EXPECT_ERROR(run({x, {2, 2}}, {{"output", "y"}}), "Did you mean \"outputs\"?");
+  EXPECT_ERROR(run({x, {2, 2}}, {{"outputs", "y"}}), "Did you mean \"output\"?");
   EXPECT_ERROR(run({x, {2, 2}}, {{"memory_limit", "much"}}), "must be an integer");
   EXPECT_THAT(FloatsOf(Must(run({x, {2, 2}})).at("y")), ElementsAre(-1.5, -2.5));
 }
 
 // x times two square matrices, and then the op `last`.
 Model Products(const std::string& last) {
-  ModelBuilder net;
+  Builder net;
   std::string value = net.Input("x", kFloat32, {-1, 64});
   for (const char* name : {"a", "b"}) {
-    value = net.Apply("matmul", {value, net.Parameter(name, kFloat32, {64, 64}, "uniform")});
+    value = net.Apply("matmul", {value, net.NewParameter(name, kFloat32, {64, 64}, "uniform")});
     value = net.Apply(last, {value});
   }
   net.Output(value);
@@ -163,17 +163,17 @@ TEST(Model, AnswersEightThreadsRightWhileACopyTrains) {
   EXPECT_NEAR(FloatsOf(Must(trainer.model()).parameters().at("w"))[0], 0, 0.01);
 }
 
-TEST(ModelBuilder, ReportsItsFirstMistake) {
-  ModelBuilder net;
+TEST(Builder, ReportsItsFirstMistake) {
+  Builder net;
   net.Constant("short", {Floats(1), {2}});
   net.Output("undefined");
   EXPECT_ERROR(net.Build(), "constant \"short\": float32[2] needs 8 bytes");
 }
 
 TEST(Model, CallsAnotherAsAFunction) {
-  ModelBuilder body;
+  Builder body;
   body.Output(body.Apply("square", {body.Input("a")}));
-  ModelBuilder net;
+  Builder net;
   net.Output(net.Apply("f", {net.Input("x")}, {}, "y"));
   const Model model = Must(Must(net.Build()).WithFunction("f", Must(body.Build())));
   EXPECT_THAT(FloatsOf(Must(model.Grad({{"x", Vector({3})}}, {{"wrt", "x"}})).at("x")),

@@ -29,7 +29,7 @@ TEST(Trainer, StepsOnBatchesOfAnySizeAndSurvivesBadOnes) {
   EXPECT_THAT(WeightsOf(first), ElementsAre(5, 5.5));
 }
 
-TEST(Trainer, GivesTheBitsOfFit) {
+TEST(Trainer, GivesTheBitsOfTrain) {
   const Options step = {{"optimizer", "adamw"}, {"lr", 0.1},
                         {"clip_norm", 2.0},     {"warmup", 2},
                         {"schedule", "cosine"}, {"decay_steps", 5}};
@@ -38,21 +38,21 @@ TEST(Trainer, GivesTheBitsOfFit) {
   Trainer trainer = Must(Trainer::Create(Line(), step));
   for (int count = 0; count < 6; ++count) Must(trainer.Step(LineInputs()));
   EXPECT_EQ(WeightsOf(Must(trainer.model())),
-            WeightsOf(Must(Fit(Line(), LineInputs(), run)).model));
+            WeightsOf(Must(Train(Line(), LineInputs(), run)).model));
   EXPECT_ERROR(Trainer::Create(Line(), {{"schedule", "cosine"}}), "decay_steps");
 }
 
-TEST(Fit, StopsWhenItsCallbackSaysSoAndResumesFromItsCheckpoint) {
+TEST(Train, StopsWhenItsCallbackSaysSoAndResumesFromItsCheckpoint) {
   const std::string path = testing::TempDir() + "api-checkpoint";
   std::filesystem::remove_all(path);
   Options options = {{"epochs", 4}, {"batch", 1}};
-  const FitResult whole = Must(Fit(Line(), LineInputs(), options));
+  const TrainResult whole = Must(Train(Line(), LineInputs(), options));
   options.emplace("checkpoint", path);
-  EXPECT_TRUE(Must(Fit(Line(), LineInputs(), options, [](const Progress& now) {
+  EXPECT_TRUE(Must(Train(Line(), LineInputs(), options, [](const Progress& now) {
                 return now.step < 3;
               })).stopped);
   int steps = 0;
-  const FitResult resumed = Must(Fit(Line(), LineInputs(), options, [&](const Progress& now) {
+  const TrainResult resumed = Must(Train(Line(), LineInputs(), options, [&](const Progress& now) {
     steps += now.epoch_done ? 0 : 1;
     return true;
   }));
@@ -63,7 +63,7 @@ TEST(Fit, StopsWhenItsCallbackSaysSoAndResumesFromItsCheckpoint) {
 
 // Two layers with no loss, from two numbers to two.
 Model Layers() {
-  ModelBuilder net;
+  Builder net;
   std::string value = net.Input("x", ElementType::kFloat32, {-1, 2});
   for (const char* name : {"body", "head"}) {
     value = net.Apply("matmul", {value, net.Parameter(name, {Floats{1, 0, 0, 1}, {2, 2}})});
@@ -72,7 +72,7 @@ Model Layers() {
   return Must(net.Build());
 }
 
-TEST(Fit, AttachesALossAndSavesOnlyWhatItTrained) {
+TEST(Train, AttachesALossAndSavesOnlyWhatItTrained) {
   const Arrays data = {{"x", {Floats{1, 0, 0, 1}, {2, 2}}},
                        {"labels", {Floats{0, 2, 3, 0}, {2, 2}}}};
   const Options options = {{"attach", "squared-error"},
@@ -81,11 +81,11 @@ TEST(Fit, AttachesALossAndSavesOnlyWhatItTrained) {
                            {"lr", 1},
                            {"epochs", 40},
                            {"validate", data}};
-  const FitResult fit = Must(Fit(Layers(), data, options));
-  EXPECT_LT(fit.epochs.back().validation_loss, 1e-9);
+  const TrainResult trained = Must(Train(Layers(), data, options));
+  EXPECT_LT(trained.epochs.back().validation_loss, 1e-9);
   const std::string path = testing::TempDir() + "api-head.safetensors";
-  ASSERT_TRUE(fit.model.Save(path, {{"only_trained", true}}).ok());
-  const Arrays saved = Must(LoadArrayFile(path));
+  ASSERT_TRUE(trained.model.Save(path, {{"only_trained", true}}).ok());
+  const Arrays saved = Must(LoadArrays(path));
   EXPECT_THAT(saved, ElementsAre(Key("head")));
   const Arrays results =
       Must(Must(Layers().WithWeights(saved)).Run({{"x", {Floats{1, 1}, {1, 2}}}}));
@@ -93,24 +93,25 @@ TEST(Fit, AttachesALossAndSavesOnlyWhatItTrained) {
               ElementsAre(FloatNear(3, 1e-4), FloatNear(2, 1e-4)));
 }
 
-TEST(Fit, SavesBatchNormsStatisticsAmongTheWeights) {
-  ModelBuilder net;
+TEST(Train, SavesBatchNormsStatisticsAmongTheWeights) {
+  Builder net;
   const std::string y = net.Apply(
       "batch_norm",
       {net.Input("x", ElementType::kFloat32, {-1, 1}), net.Parameter("scale", Vector({1})), "",
        net.Constant("mean", Vector({0})), net.Constant("variance", Vector({1}))});
   net.Loss(net.Apply("reduce_mean", {y}));
-  const Model model = Must(Fit(Must(net.Build()), {{"x", {Floats{9, 11}, {2, 1}}}})).model;
+  const Model model = Must(Train(Must(net.Build()), {{"x", {Floats{9, 11}, {2, 1}}}})).model;
   const std::string path = testing::TempDir() + "api-norm.npz";
   ASSERT_TRUE(model.Save(path).ok());
   // A tenth of the way to the batch's mean.
-  EXPECT_THAT(FloatsOf(Must(LoadArrayFile(path)).at("mean")), ElementsAre(FloatNear(1, 1e-6)));
+  EXPECT_THAT(FloatsOf(Must(LoadArrays(path)).at("mean")), ElementsAre(FloatNear(1, 1e-6)));
 }
 
-TEST(Fit, LearnsFromATableAndPredictsItsWords) {
+TEST(Train, LearnsFromATableAndPredictsItsWords) {
   const std::string path = testing::TempDir() + "api-table.csv";
   std::ofstream(path) << "height;width;form\n9;1,5;tall\n8;2;tall\n1;7;wide\n2,5;9;wide\n";
-  const Model model = Must(Fit(Layers(), {}, {{"data", path}, {"epochs", 30}, {"lr", 0.1}})).model;
+  const Model model =
+      Must(Train(Layers(), {}, {{"data", path}, {"epochs", 30}, {"lr", 0.1}})).model;
   std::ofstream(path) << "height,width\n1,8\n7,1\n";
   const Predictions predictions = Must(Predict(model, {path}));
   ASSERT_EQ(predictions.answers.size(), 2);

@@ -65,16 +65,16 @@ TEST_F(CApi, RefusesBadTensorsAndStaysUsable) {
 
 TEST_F(CApi, RefusesEveryNullPointer) {
   flatgrad_model* other = model_;
-  flatgrad_fit_result* trained = nullptr;
+  flatgrad_train_result* trained = nullptr;
   flatgrad_trainer* trainer = nullptr;
   flatgrad_report* report = nullptr;
   flatgrad_predictions* predictions = nullptr;
   DLManagedTensor* tensor = nullptr;
-  const flatgrad_option no_string[] = {FLATGRAD_STRING("outputs", nullptr), {}};
+  const flatgrad_option no_string[] = {FLATGRAD_STRING("output", nullptr), {}};
   for (flatgrad_error* error : {
            flatgrad_load(nullptr, nullptr, &other),
            flatgrad_load("samples/line.json", nullptr, nullptr),
-           flatgrad_load_memory(nullptr, 8, nullptr, &other),
+           flatgrad_load_from_memory(nullptr, 8, nullptr, &other),
            flatgrad_load_arrays(nullptr, &results_),
            flatgrad_save_arrays(nullptr, nullptr),
            flatgrad_save(model_, nullptr, nullptr),
@@ -87,12 +87,12 @@ TEST_F(CApi, RefusesEveryNullPointer) {
            flatgrad_with_function(model_, "f", nullptr, &other),
            flatgrad_with_op(model_, nullptr, &other),
            flatgrad_with_plugin(model_, nullptr, &other),
-           flatgrad_fit(nullptr, nullptr, nullptr, nullptr, nullptr, &trained),
+           flatgrad_train(nullptr, nullptr, nullptr, nullptr, nullptr, &trained),
            flatgrad_trainer_new(nullptr, nullptr, &trainer),
            flatgrad_trainer_step(nullptr, nullptr, nullptr, nullptr),
            flatgrad_check(nullptr, nullptr, nullptr, &report),
            flatgrad_predict(nullptr, nullptr, nullptr, &predictions),
-           flatgrad_build(nullptr, nullptr, &other),
+           flatgrad_builder_build(nullptr, nullptr, &other),
        }) {
     EXPECT_EQ(flatgrad_error_code(error), 3);
     EXPECT_THAT(MessageOf(error), HasSubstr("null pointer"));
@@ -131,11 +131,11 @@ TEST_F(CApi, BuildsAModelWithAnOpWhoseFaultItFinds) {
   const char* const inputs[] = {"x", nullptr};
   const char* const outputs[] = {"y", nullptr};
   const flatgrad_option given[] = {FLATGRAD_INT("times", 3), {}};
-  flatgrad_add_parameter(builder, "x", &x_, nullptr);
-  flatgrad_add_node(builder, "total", inputs, outputs, given);
-  flatgrad_add_loss(builder, "y");
+  flatgrad_builder_parameter(builder, "x", &x_);
+  flatgrad_builder_node(builder, "total", inputs, outputs, given);
+  flatgrad_builder_loss(builder, "y");
   flatgrad_model* bare = nullptr;
-  ASSERT_EQ(MessageOf(flatgrad_build(builder, nullptr, &bare)), "");
+  ASSERT_EQ(MessageOf(flatgrad_builder_build(builder, nullptr, &bare)), "");
   flatgrad_builder_free(builder);
 
   const flatgrad_option declared[] = {FLATGRAD_FLOAT("times", 1), FLATGRAD_BOOL("idle", 0), {}};

@@ -87,8 +87,8 @@ class ArraysTest(unittest.TestCase):
             (ValueError, r"buffer is float32\[1\]", {"x": X}, {"into": {"y": np.zeros(1, "f")}}),
             (TypeError, "writable", {"x": X}, {"into": {"y": np.zeros(4, "f")[::2]}}),
             (TypeError, "writable", {"x": X}, {"into": {"y": LINE.parameters["w"]}}),
-            (ValueError, 'mean "outputs"', {"x": X}, {"output": "y"}),
-            (TypeError, "outputs", {"x": X}, {"outputs": object()}),
+            (ValueError, 'mean "output"', {"x": X}, {"outputs": "y"}),
+            (TypeError, "output", {"x": X}, {"output": object()}),
             (flatgrad.CancelledError, "cancelled", {"x": X}, {"cancel": stop}),
         ]:
             with self.subTest(words), self.assertRaisesRegex(error, words):
@@ -101,7 +101,7 @@ class ArraysTest(unittest.TestCase):
 class ModelTest(unittest.TestCase):
     def test_takes_derivatives(self):
         self.assertEqual(LINE.inputs["x"], ("float32", (-1, 2)))
-        found = LINE.grad(BATCH, wrt=("w", "target"), with_loss=True)
+        found = LINE.grad(BATCH, wrt=("w", "target"), return_loss=True)
         assert_array_equal([found["w"], found["target"]], [[-9, -13], [1.5, 2.5]])
         self.assertEqual(found["loss"], 4.25)
         tangent = {"w": np.array([1, 0], np.float32)}
@@ -166,8 +166,10 @@ class TrainingTest(unittest.TestCase):
         assert_allclose(trainer.model().parameters["w"], [5, 5.5])
 
     def test_stops_for_a_callback_an_exception_and_ctrl_c(self):
-        fit = LINE.train(BATCH, epochs=9, on_epoch=lambda now: now.epoch < 3)
-        self.assertEqual((fit.stopped, [now.epoch for now in fit.epochs]), (True, [1, 2, 3]))
+        trained = LINE.train(BATCH, epochs=9, on_epoch=lambda now: now.epoch < 3)
+        self.assertEqual(
+            (trained.stopped, [now.epoch for now in trained.epochs]), (True, [1, 2, 3])
+        )
         self.assertRaises(ZeroDivisionError, LINE.train, BATCH, on_step=lambda now: 1 // 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with self.assertRaises(KeyboardInterrupt):

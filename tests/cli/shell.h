@@ -11,10 +11,10 @@ namespace flatgrad {
 class ShellTest : public ::testing::Test {
  protected:
   void Save(const std::string& name, const NamedTensors& arrays) const {
-    OrRefuse(SaveArrays(arrays, folder_.Path(name)));
+    OrRefuse(SaveArrayFile(arrays, folder_.Path(name)));
   }
   NamedTensors Load(const std::string& name) const {
-    return ValueOrFail(LoadArrays(folder_.Path(name)));
+    return ValueOrFail(LoadArrayFile(folder_.Path(name)));
   }
 
   // Runs a line of shell in the folder, and keeps what it writes in out_ and err_.

@@ -58,7 +58,7 @@ TEST_F(TrainCommand, WritesMetricsAndAPage) {
   EXPECT_THAT(Contents("m.jsonl"),
               ::testing::MatchesRegex(
                   R"((\{"epoch": [12], "step": [48], "loss": [0-9.]+, "validation_loss": [0-9.]+, )"
-                  R"("accuracy": [0-9.]+, "rate": 0.001, "seconds": [-0-9.e]+\})"
+                  R"("accuracy": [0-9.]+, "lr": 0.001, "seconds": [-0-9.e]+\})"
                   "\n){2}"));
   EXPECT_THAT(Contents("page.html"), ContainsRegex("<polyline .*validation, step 8"));
   ExpectBadInput(train_ + "--checkpoint ./out.fg -o out.fg", {"two of the run's files"});

@@ -8,7 +8,7 @@ Options are keywords with the names of the command's flags; docs/api.md lists th
 
 from flatgrad._arguments import CancelledError
 from flatgrad._builder import Builder
-from flatgrad._model import FitResult, Model, Trainer, load, load_arrays, save_arrays
+from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays
 from flatgrad._native import Cancellation, __version__
 from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
 
@@ -19,10 +19,10 @@ __all__ = [
     "Cancellation",
     "CancelledError",
     "CheckReport",
-    "FitResult",
     "Model",
     "Predictions",
     "Progress",
+    "TrainResult",
     "Trainer",
     "__version__",
     "load",

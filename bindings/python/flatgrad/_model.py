@@ -20,7 +20,7 @@ Callback = Callable[[Progress], bool | None]
 def load(source: Path | bytes, **options: Any) -> Model:
     """Reads .fg, its JSON form, ONNX or SameDiff, from a path or from bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return Model(_native.from_memory(bytes(source), options))
+        return Model(_native.load_from_memory(bytes(source), options))
     return Model(_native.load(os.fspath(source), options))
 
 
@@ -84,7 +84,7 @@ class Model:
         return self._model.parameters()
 
     def run(self, inputs: Inputs, **options: Any) -> Arrays:
-        """Computes the outputs, or the values named by `outputs`, perhaps `into` given arrays."""
+        """Computes the outputs, or the values named by `output`, perhaps `into` given arrays."""
         return self._model.run(inputs, options)
 
     def grad(self, inputs: Inputs, **options: Any) -> Arrays:
@@ -112,7 +112,7 @@ class Model:
         on_step: Callback | None = None,
         on_epoch: Callback | None = None,
         **options: Any,
-    ) -> FitResult:
+    ) -> TrainResult:
         """Trains a copy on arrays, or on files: tables, folders of pictures and shards.
 
         A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
@@ -122,11 +122,11 @@ class Model:
             arrays = data
         else:
             options["data"] = path_list(data)
-        model, epochs, best_epoch, stopped, messages = self._model.fit(
+        model, epochs, best_epoch, stopped, messages = self._model.train(
             arrays, options, _goes_on(on_step), _goes_on(on_epoch)
         )
         _warn(messages)
-        return FitResult(Model(model), [Progress(*each) for each in epochs], best_epoch, stopped)
+        return TrainResult(Model(model), [Progress(*each) for each in epochs], best_epoch, stopped)
 
     def predict(self, paths: Path | Iterable[Path], **options: Any) -> Predictions:
         """Runs on tables or pictures, which are prepared as the training data was."""
@@ -188,7 +188,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class FitResult:
+class TrainResult:
     model: Model
     epochs: list[Progress]
     best_epoch: int  # 0 without validation.

@@ -21,7 +21,7 @@ class Progress:
     step: int  # Since the run's start.
     samples: int  # Done in this epoch.
     loss: float  # The mean over those.
-    rate: float
+    lr: float  # The last step's learning rate.
     seconds: float  # Spent on this epoch.
     validation_loss: float | None
     accuracy: float | None  # From 0 to 1, where the loss is a cross-entropy.

@@ -114,8 +114,10 @@ void TfIdfVectorizer(OnnxNode& node) {
 // Every value that we have is a tensor, so an optional holds one unless it is left out.
 // Reductions, norms and layers.
 
+void KeepDims(OnnxNode& node) { node.attrs.Set("keep_dims", node.Take("keepdims", 1).AsBool()); }
+
 void Reduce(OnnxNode& node) {
-  node.attrs.Set("keep_dims", node.Take("keepdims", 1).AsBool());
+  KeepDims(node);
   node.Rename("noop_with_empty_axes", "noop_if_no_axes");
 }
 
@@ -162,7 +164,12 @@ void Gemm(OnnxNode& node) {
   node.Rename("transB", "transpose_b");
 }
 
-void Attention(OnnxNode& node) { node.RenameType("softmax_precision", "softmax_precision"); }
+void Blocks(OnnxNode& node) { node.Rename("blocksize", "block_size"); }
+
+void Attention(OnnxNode& node) {
+  node.Rename("is_causal", "causal");
+  node.RenameType("softmax_precision", "softmax_precision");
+}
 
 void Quantize(OnnxNode& node) {
   node.RenameType("output_dtype", "dtype");
@@ -221,8 +228,8 @@ constexpr Translation kStandard[] = {
     {"Add", "add"},
     {"AffineGrid", "affine_grid"},
     {"And", "boolean_and"},
-    {"ArgMax", "argmax"},
-    {"ArgMin", "argmin"},
+    {"ArgMax", "argmax", KeepDims},
+    {"ArgMin", "argmin", KeepDims},
     {"Asin", "asin"},
     {"Asinh", "asinh"},
     {"Atan", "atan"},
@@ -260,7 +267,7 @@ constexpr Translation kStandard[] = {
     {"CumSum", "cumsum"},
     {"DFT", "dft", Dft},
     {"DeformConv", "deform_conv"},
-    {"DepthToSpace", "depth_to_space"},
+    {"DepthToSpace", "depth_to_space", Blocks},
     {"DequantizeLinear", "dequantize", Quantize},
     {"Det", "matrix_determinant"},
     {"Div", "divide"},
@@ -388,7 +395,7 @@ constexpr Translation kStandard[] = {
     {"SoftmaxCrossEntropyLoss", "softmax_cross_entropy"},
     {"Softplus", "softplus"},
     {"Softsign", "softsign"},
-    {"SpaceToDepth", "space_to_depth"},
+    {"SpaceToDepth", "space_to_depth", Blocks},
     {"Split", "split", Split},
     {"SplitToSequence", "split_list", SplitToSequence},
     {"Sqrt", "sqrt"},

@@ -242,7 +242,7 @@ void TreeEnsembleClassifier(OnnxNode& node) {
   if (one_score) base = ScoreBothClasses(forest, base, transform != "NONE");
   const std::string scores = WithBase(node, forest.Score(node, "SUM"), base);
   Transform(node, scores, transform);
-  const std::string best = node.Helper("argmax", {scores}, {{"axis", 1}, {"keepdims", false}});
+  const std::string best = node.Helper("argmax", {scores}, {{"axis", 1}});
   node.draft.builder.AddNode("gather", {node.Constant("labels", IntsTensor(labels)), best},
                              {node.outputs[0]}, {}, node.name);
   node.outputs.erase(node.outputs.begin());

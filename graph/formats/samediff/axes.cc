@@ -31,7 +31,7 @@ Value Axes::Reduce(absl::string_view op, Value x, Attrs attrs) const {
 
 Value Axes::Position(absl::string_view op, Value x) const {
   if (!computed_ && list_.size() == 1) {
-    return Apply(op, {x}, {{"axis", list_[0]}, {"keepdims", keep_}});
+    return Apply(op, {x}, {{"axis", list_[0]}, {"keep_dims", keep_}});
   }
   // The lowest place of a winner, where a NaN wins too.
   const Value extreme = Keeping().Reduce(op == "argmax" ? "reduce_max" : "reduce_min", x);

@@ -138,7 +138,7 @@ Value ReverseSequence(Translation& t) {
 
 // The arguments are the block size, and whether channels come last.
 Value MoveBlocks(Translation& t, absl::string_view op) {
-  const Attrs attrs = {{"blocksize", t.Int(0)}};
+  const Attrs attrs = {{"block_size", t.Int(0)}};
   if (t.Mode(1, 2) == 0) return Apply(op, {t[0]}, attrs);
   return Transpose(Apply(op, {Transpose(t[0], {0, 3, 1, 2})}, attrs), {0, 2, 3, 1});
 }

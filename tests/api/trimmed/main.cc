@@ -15,7 +15,7 @@ bool Fails(const absl::Status& status, const std::string& word) {
 }
 
 absl::Status Apply(const std::string& op, const Array& x) {
-  ModelBuilder net;
+  Builder net;
   net.Output(net.Apply(op, {net.Input("x"), "x"}));
   return net.Build()->Run({{"x", x}}).status();
 }
@@ -33,11 +33,11 @@ Arrays Pictures() {
 }
 
 bool Trains(const Model& model, const Options& options) {
-  const absl::StatusOr<FitResult> fit = Fit(model, Pictures(), options);
-  absl::Status status = fit.ok() ? fit->model.Save("trimmed.fg") : fit.status();
+  const absl::StatusOr<TrainResult> trained = Train(model, Pictures(), options);
+  absl::Status status = trained.ok() ? trained->model.Save("trimmed.fg") : trained.status();
   if (status.ok()) status = Model::Load("trimmed.fg")->Run(Pictures()).status();
   if (!status.ok()) std::cerr << status << "\n";
-  return status.ok() && fit->epochs.back().accuracy == 1.0;
+  return status.ok() && trained->epochs.back().accuracy == 1.0;
 }
 
 bool Passes(const Model& model) {
@@ -53,8 +53,8 @@ bool Passes(const Model& model) {
   return trains && Trains(model, options) && Fails(Apply("conv", floats), "conv") &&
          Fails(Apply("floormod", floats), "floormod") &&
          Fails(Apply("subtract", {std::vector<int16_t>{1}, {1}}), "int16") &&
-         Fails(Model::FromMemory("\x08\x08\x12").status(), "onnx") &&
-         Fails(CheckGradients(model, {}).status(), "check");
+         Fails(Model::LoadFromMemory("\x08\x08\x12").status(), "onnx") &&
+         Fails(Check(model, {}).status(), "check");
 }
 
 }  // namespace

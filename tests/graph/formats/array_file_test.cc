@@ -21,17 +21,17 @@ absl::StatusOr<NamedTensors> ReadAll(const std::string& bytes) {
 }
 
 absl::StatusOr<NamedTensors> LoadOddity(absl::string_view wanted) {
-  return LoadArrays(Fixture("oddities.npz"),
-                    [&](absl::string_view name) { return name == wanted; });
+  return LoadArrayFile(Fixture("oddities.npz"),
+                       [&](absl::string_view name) { return name == wanted; });
 }
 
 std::string Safetensors(const std::string& header, const std::string& elements) {
   return absl::StrCat(BytesOfScalar(uint64_t{header.size()}), header, elements);
 }
 
-TEST(LoadArrays, ReadsEveryDTypeAsNumPyAndSafetensorsWriteIt) {
+TEST(LoadArrayFile, ReadsEveryDTypeAsNumPyAndSafetensorsWriteIt) {
   for (const char* file : {"dtypes.npz", "dtypes.safetensors"}) {
-    const NamedTensors arrays = ValueOrFail(LoadArrays(Fixture(file)));
+    const NamedTensors arrays = ValueOrFail(LoadArrayFile(Fixture(file)));
     EXPECT_EQ(arrays.size(), 12);
     for (const auto& [name, tensor] : arrays) {
       EXPECT_TRUE(tensor.Identical(Counting(DTypeNamed(name).value()))) << file << " " << name;
@@ -39,8 +39,8 @@ TEST(LoadArrays, ReadsEveryDTypeAsNumPyAndSafetensorsWriteIt) {
   }
 }
 
-TEST(LoadArrays, GivesTheSameArrayForAnyByteOrderMemoryOrderAndVersion) {
-  const NamedTensors arrays = ValueOrFail(LoadArrays(Fixture("layouts.npz")));
+TEST(LoadArrayFile, GivesTheSameArrayForAnyByteOrderMemoryOrderAndVersion) {
+  const NamedTensors arrays = ValueOrFail(LoadArrayFile(Fixture("layouts.npz")));
   EXPECT_EQ(arrays.size(), 4);
   EXPECT_TRUE(arrays.contains("version 3, entrée/输出:0"));
   for (const auto& [name, tensor] : arrays) {
@@ -48,16 +48,16 @@ TEST(LoadArrays, GivesTheSameArrayForAnyByteOrderMemoryOrderAndVersion) {
   }
 }
 
-TEST(LoadArrays, GivesANamelessArrayWhateverTheFilterSays) {
+TEST(LoadArrayFile, GivesANamelessArrayWhateverTheFilterSays) {
   for (const char* file : {"plain.npy", "two-members.idx.gz"}) {
-    const auto arrays = LoadArrays(Fixture(file), [](absl::string_view) { return false; });
+    const auto arrays = LoadArrayFile(Fixture(file), [](absl::string_view) { return false; });
     EXPECT_TRUE(ValueOrFail(arrays).at("").Identical(Counting(kFloat32))) << file;
   }
   const Tensor labels = ValueOrFail(ReadAll("\0\0\x08\1\0\0\0\3\x09\0\xFF"s)).at("");
   EXPECT_TRUE(labels.Identical(Tensor::FromInts({kUInt8, {3}}, {9, 0, 255})));
 }
 
-TEST(LoadArrays, DecodesOnlyWhatIsWanted) {
+TEST(LoadArrayFile, DecodesOnlyWhatIsWanted) {
   EXPECT_EQ(ValueOrFail(LoadOddity("scalar")).size(), 1);
   EXPECT_TRUE(
       ValueOrFail(LoadOddity("scalar")).at("scalar").Identical(Tensor::Scalar(kFloat64, 2.5)));
@@ -68,7 +68,7 @@ TEST(LoadArrays, DecodesOnlyWhatIsWanted) {
   ExpectRefusal(LoadOddity("records").status(), {"holds records"});
 }
 
-TEST(LoadArrays, MakesEveryTrueByteAOne) {
+TEST(LoadArrayFile, MakesEveryTrueByteAOne) {
   EXPECT_EQ(BytesOf(ValueOrFail(LoadOddity("bools")).at("bools")), "\0\1\1\1"s);
 }
 
@@ -127,7 +127,7 @@ TEST(ReadArrays, RefusesAHeaderOfTooManyValuesBeforeItParsesThem) {
 TEST(ReadArrays, RefusesAnArchiveWhoseEntriesShareTheirBytes) {
   const ScratchFolder folder;
   const Tensor large = Tensor::Zeros({kUInt8, {5000}});
-  ASSERT_TRUE(SaveArrays({{"a", large}, {"b", Counting(kInt8)}}, folder.Path("a.npz")).ok());
+  ASSERT_TRUE(SaveArrayFile({{"a", large}, {"b", Counting(kInt8)}}, folder.Path("a.npz")).ok());
   std::string bytes = ContentsOf(folder.Path("a.npz"));
   // The directory's second record becomes its first, but for the name that follows it.
   constexpr size_t kRecordBytes = 46;
@@ -136,13 +136,13 @@ TEST(ReadArrays, RefusesAnArchiveWhoseEntriesShareTheirBytes) {
   ExpectRefusal(ReadAll(bytes).status(), {"entries claim more than"});
 }
 
-TEST(SaveArrays, WritesTheBytesThatNumPyWrites) {
+TEST(SaveArrayFile, WritesTheBytesThatNumPyWrites) {
   const ScratchFolder folder;
-  ASSERT_TRUE(SaveArrays({{"any", Counting(kFloat32)}}, folder.Path("a.npy")).ok());
+  ASSERT_TRUE(SaveArrayFile({{"any", Counting(kFloat32)}}, folder.Path("a.npy")).ok());
   EXPECT_EQ(ContentsOf(folder.Path("a.npy")), ContentsOf(Fixture("plain.npy")));
 }
 
-TEST(SaveArrays, RoundTripsAllDTypesShapesAndNames) {
+TEST(SaveArrayFile, RoundTripsAllDTypesShapesAndNames) {
   NamedTensors arrays = {{"entrée/x:0", Tensor::Scalar(kFloat32, -0.0)},
                          {"输出, y=1.npy", Tensor::Zeros({kInt8, {0, 3}})},
                          {"", Tensor::Zeros({kBool, {3}})}};
@@ -151,25 +151,25 @@ TEST(SaveArrays, RoundTripsAllDTypesShapesAndNames) {
   }
   const ScratchFolder folder;
   for (const std::string file : {"a.safetensors", "a.npz", "no extension"}) {
-    ASSERT_TRUE(SaveArrays(arrays, folder.Path(file)).ok());
-    const NamedTensors loaded = ValueOrFail(LoadArrays(folder.Path(file)));
+    ASSERT_TRUE(SaveArrayFile(arrays, folder.Path(file)).ok());
+    const NamedTensors loaded = ValueOrFail(LoadArrayFile(folder.Path(file)));
     EXPECT_EQ(loaded.size(), arrays.size());
     for (const auto& [name, tensor] : arrays) {
       const bool widened = name == "bfloat16" && file != "a.safetensors";
       EXPECT_TRUE(loaded.at(name).Identical(widened ? Counting(kFloat32) : tensor)) << name;
     }
-    ASSERT_TRUE(SaveArrays({}, folder.Path(file)).ok());
-    EXPECT_TRUE(ValueOrFail(LoadArrays(folder.Path(file))).empty());
+    ASSERT_TRUE(SaveArrayFile({}, folder.Path(file)).ok());
+    EXPECT_TRUE(ValueOrFail(LoadArrayFile(folder.Path(file))).empty());
   }
 }
 
-TEST(SaveArrays, WritesNothingThatTheFormatCannotHold) {
+TEST(SaveArrayFile, WritesNothingThatTheFormatCannotHold) {
   const ScratchFolder folder;
   const Tensor one = Tensor::Scalar(kFloat32, 1);
-  ExpectRefusal(SaveArrays({{"a", one}, {"b", one}}, folder.Path("a.npy")), {"a.npy", "are 2"});
-  ExpectRefusal(SaveArrays({{"\xFF", one}}, folder.Path("a.npz")), {"UTF-8"});
-  ExpectRefusal(SaveArrays({{"a\0b"s, one}}, folder.Path("a.npz")), {"zero"});
-  ExpectRefusal(SaveArrays({{"\xFF", one}}, folder.Path("a.safetensors")), {"UTF-8"});
+  ExpectRefusal(SaveArrayFile({{"a", one}, {"b", one}}, folder.Path("a.npy")), {"a.npy", "are 2"});
+  ExpectRefusal(SaveArrayFile({{"\xFF", one}}, folder.Path("a.npz")), {"UTF-8"});
+  ExpectRefusal(SaveArrayFile({{"a\0b"s, one}}, folder.Path("a.npz")), {"zero"});
+  ExpectRefusal(SaveArrayFile({{"\xFF", one}}, folder.Path("a.safetensors")), {"UTF-8"});
   EXPECT_TRUE(folder.List().empty());
 }
 

@@ -308,7 +308,7 @@ TEST(LoadGraph, SaysWhatAFileIsIfItIsNoModel) {
   expect(folder.Write("d", "hello"), "not a model");
   expect("tests/graph/formats/data/plain.npy", "file of arrays (.npy)");
   expect("tests/graph/formats/data/dtypes.safetensors", "file of arrays (.safetensors)");
-  ExpectRefusal(LoadArrays(kVersion1).status(), {kVersion1, "it is a model"});
+  ExpectRefusal(LoadArrayFile(kVersion1).status(), {kVersion1, "it is a model"});
 }
 
 }  // namespace

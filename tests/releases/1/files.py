@@ -44,7 +44,7 @@ def check_model(path, folder):
 
 def history(path):
     rows = [json.loads(line) for line in Path(path).read_text().splitlines()]
-    fields = ["epoch", "step", "loss", "validation_loss", "accuracy", "rate"]
+    fields = ["epoch", "step", "loss", "validation_loss", "accuracy", "lr"]
     return np.array([[row[field] for field in fields] for row in rows])
 
 
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         check_resumed_run("best.fg", Path(scratch), keep_best=True)
     # Its stored optimizer goes on from where it was.
     further = flatgrad.load("trained.fg").train("table.csv", epochs=40, batch=4).epochs[0]
-    np.testing.assert_allclose([further.loss, further.rate], [0.3575, 0.019373], 1e-3)
+    np.testing.assert_allclose([further.loss, further.lr], [0.3575, 0.019373], 1e-3)

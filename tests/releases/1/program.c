@@ -19,7 +19,8 @@ static void check_layouts(void) {
   EXPECT(sizeof(flatgrad_option) == 40 && offsetof(flatgrad_option, number) == 24);
   EXPECT(FLATGRAD_KIND_BOOL == 1 && FLATGRAD_KIND_INTS == 5 && FLATGRAD_KIND_CANCELLATION == 9);
   EXPECT(offsetof(flatgrad_progress, loss) == 32 && offsetof(flatgrad_progress, accuracy) == 64);
-  EXPECT(offsetof(flatgrad_fit_result, warnings) == 24 && offsetof(flatgrad_fault, message) == 40);
+  EXPECT(offsetof(flatgrad_train_result, warnings) == 24 &&
+         offsetof(flatgrad_finding, message) == 40);
   EXPECT(offsetof(flatgrad_answer, number_count) == 32 && FLATGRAD_MAX_RANK >= 32);
   EXPECT(offsetof(flatgrad_op_call, attributes) == 24 && offsetof(flatgrad_op, user_data) == 64);
 }
@@ -48,15 +49,15 @@ int main(int argc, char** argv) {
   flatgrad_builder* builder;
   flatgrad_model *bare, *model;
   MUST(flatgrad_builder_new(&builder));
-  flatgrad_add_input(builder, "x", &x_tensor);
-  flatgrad_add_parameter(builder, "w", &w_tensor, NULL);
-  flatgrad_add_node(builder, "multiply", (const char*[]){"w", "x", NULL},
-                    (const char*[]){"y", NULL}, NULL);
-  flatgrad_add_node(builder, "kept::power", (const char*[]){"y", NULL},
-                    (const char*[]){"loss", NULL}, NULL);
-  flatgrad_add_output(builder, "y");
-  flatgrad_add_loss(builder, "loss");
-  MUST(flatgrad_build(builder, NULL, &bare));
+  flatgrad_builder_input(builder, "x", &x_tensor);
+  flatgrad_builder_parameter(builder, "w", &w_tensor);
+  flatgrad_builder_node(builder, "multiply", (const char*[]){"w", "x", NULL},
+                        (const char*[]){"y", NULL}, NULL);
+  flatgrad_builder_node(builder, "kept::power", (const char*[]){"y", NULL},
+                        (const char*[]){"loss", NULL}, NULL);
+  flatgrad_builder_output(builder, "y");
+  flatgrad_builder_loss(builder, "loss");
+  MUST(flatgrad_builder_build(builder, NULL, &bare));
   flatgrad_builder_free(builder);
   MUST(flatgrad_with_plugin(bare, argv[1], &model));
   flatgrad_model_free(bare);
@@ -81,13 +82,13 @@ int main(int argc, char** argv) {
                                      FLATGRAD_INT("epochs", 5),
                                      FLATGRAD_BOOL("shuffle", 0),
                                      {0}};
-  flatgrad_fit_result* trained;
+  flatgrad_train_result* trained;
   double loss = 0;
-  MUST(flatgrad_fit(model, inputs, options, stop_after_epoch, &loss, &trained));
+  MUST(flatgrad_train(model, inputs, options, stop_after_epoch, &loss, &trained));
   MUST(flatgrad_parameters(trained->model, &results));
   EXPECT(take(results, "w") == 1.5 && loss == 36);
   EXPECT(trained->stopped && trained->best_epoch == 0 && trained->warnings[0] == NULL);
-  flatgrad_fit_result_free(trained);
+  flatgrad_train_result_free(trained);
   flatgrad_model_free(model);
 
   flatgrad_predictions* predictions;

@@ -20,11 +20,11 @@ float First(const absl::StatusOr<flatgrad::Arrays>& arrays, const char* name) {
 
 // loss = (w x)^2, with w = 3.
 flatgrad::Model Square(const std::string& op) {
-  flatgrad::ModelBuilder net;
+  flatgrad::Builder net;
   net.Input("x", flatgrad::ElementType::kFloat32, {-1});
   net.Parameter("w", {std::vector<float>{3}, {1}});
-  net.Parameter("b", flatgrad::ElementType::kFloat32, {1}, "zeros");
-  net.AddNode("add", {net.Apply("multiply", {"w", "x"}), "b"}, {"y"});
+  net.NewParameter("b", flatgrad::ElementType::kFloat32, {1}, "zeros");
+  net.Node("add", {net.Apply("multiply", {"w", "x"}), "b"}, {"y"});
   net.Output("y");
   net.Loss(net.Apply("reduce_sum", {net.Apply(op, {"y"})}, {{"keep_dims", true}}, "loss"));
   return net.Build().value();
@@ -48,8 +48,8 @@ int main(int /*argc*/, char** argv) {
   const flatgrad::Model model = Square("square");
   const float x[] = {2};
   const flatgrad::Arrays inputs = {{"x", {x, {1}}}};
-  Expect(model.inputs()[0].type == flatgrad::ElementType::kFloat32 && model.outputs()[0] == "y");
-  Expect(First(model.Run(inputs, {{"outputs", "loss"}}), "loss") == 36);
+  Expect(model.inputs()[0].dtype == flatgrad::ElementType::kFloat32 && model.outputs()[0] == "y");
+  Expect(First(model.Run(inputs, {{"output", "loss"}}), "loss") == 36);
   Expect(First(model.Grad(inputs, {{"wrt", {"w", "x"}}}), "w") == 24);
   Expect(First(model.Jvp(inputs, inputs), "y") == 6);
   Expect(First(model.Hvp(inputs, inputs), "x") == 36);
@@ -62,21 +62,21 @@ int main(int /*argc*/, char** argv) {
   stop.Cancel();
   Expect(absl::IsCancelled(model.Run(inputs, {{"cancel", stop}}).status()));
   Expect(absl::IsInvalidArgument(model.Run({}).status()));
-  Expect(absl::IsNotFound(flatgrad::LoadArrayFile("absent.npz").status()));
+  Expect(absl::IsNotFound(flatgrad::LoadArrays("absent.npz").status()));
 
   const flatgrad::Options sgd = {{"optimizer", "sgd"}, {"lr", 0.0625}, {"freeze", "b"}};
   flatgrad::Trainer trainer = flatgrad::Trainer::Create(model, sgd).value();
   Expect(trainer.Step(inputs).value() == 36 && First(trainer.model()->parameters(), "w") == 1.5);
-  const flatgrad::FitResult trained =
-      flatgrad::Fit(model, inputs, sgd, [](const flatgrad::Progress& now) {
-        return now.rate == 0.0625;
+  const flatgrad::TrainResult trained =
+      flatgrad::Train(model, inputs, sgd, [](const flatgrad::Progress& now) {
+        return now.lr == 0.0625;
       }).value();
   Expect(!trained.stopped && trained.epochs[0].loss == 36);
   Expect(First(trained.model.parameters(), "w") == 1.5);
 
   const flatgrad::CustomOp op = {.name = "kept::op", .forward = Squares, .backward = WrongSlope};
   const flatgrad::CheckReport report =
-      flatgrad::CheckGradients(Square(op.name).WithOp(op).value(), inputs).value();
+      flatgrad::Check(Square(op.name).WithOp(op).value(), inputs).value();
   Expect(report.faults.size() == 1 && report.faults[0].pattern == "flipped_sign");
   Expect(First(Square("kept::power").WithPlugin(argv[1])->Grad(inputs), "w") == 24);
 

@@ -22,15 +22,15 @@ def square(op):
 model = square("square")
 inputs = {"x": np.float32([2])}
 assert model.inputs["x"] == ("float32", (-1,)) and model.outputs == ["y"]
-assert model.run(inputs, outputs="loss")["loss"] == 36
-assert model.grad(inputs, wrt="w", with_loss=True) == {"w": 24, "loss": 36}
+assert model.run(inputs, output="loss")["loss"] == 36
+assert model.grad(inputs, wrt="w", return_loss=True) == {"w": 24, "loss": 36}
 assert model.jvp(inputs, inputs)["y"] == 6 and model.hvp(inputs, inputs)["x"] == 36
 assert model.with_gradients().run(inputs)["w.grad"] == 24
 
 sgd = {"optimizer": "sgd", "lr": 0.0625, "freeze": "b"}
 assert flatgrad.Trainer(model, **sgd).step(inputs) == 36
 trained = model.train(inputs, epochs=5, on_epoch=lambda now: now.epoch < 1, **sgd)
-assert trained.stopped and trained.epochs[0].loss == 36 and trained.epochs[0].rate == 0.0625
+assert trained.stopped and trained.epochs[0].loss == 36 and trained.epochs[0].lr == 0.0625
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder) / "w.safetensors"
     trained.model.save(path, only_trained=True)

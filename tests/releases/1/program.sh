@@ -15,7 +15,7 @@ has_fields() { for field in "${@:2}"; do grep -q "\"$field\":" "$1"; done; }
 exits_with 0 train "$KEPT/network.json" --data "$KEPT/table.csv" --epochs 20 --batch 8 --lr 0.05 \
   --optimizer adam --seed 1 --no-shuffle --validation-split 0.25 --checkpoint run \
   --metrics metrics --threads 1 -o trained.fg
-has_fields metrics epoch step loss validation_loss accuracy rate seconds
+has_fields metrics epoch step loss validation_loss accuracy lr seconds
 exits_with 0 convert trained.fg trained.json
 exits_with 0 inspect trained.json
 exits_with 0 run trained.json -i "$KEPT/table.csv" -o answers.csv

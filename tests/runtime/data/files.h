@@ -36,7 +36,7 @@ class DataFiles : public ::testing::Test {
   }
   std::string Save(const std::string& name, const Tensor& array) const {
     const std::string path = Write(name, "");
-    OrRefuse(SaveArrays({{"", array}}, path));
+    OrRefuse(SaveArrayFile({{"", array}}, path));
     return path;
   }
 

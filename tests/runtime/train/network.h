@@ -54,9 +54,9 @@ struct Network {
 };
 
 // `validation` may be empty.
-inline absl::StatusOr<TrainResult> TrainOn(const Graph& graph, const NamedTensors& data,
-                                           const NamedTensors& validation,
-                                           const TrainOptions& options) {
+inline absl::StatusOr<TrainOutcome> TrainOn(const Graph& graph, const NamedTensors& data,
+                                            const NamedTensors& validation,
+                                            const TrainOptions& options) {
   return Guarded([&] {
     const std::vector<ValueId> losses = ChooseLosses(graph, options.losses);
     std::optional<Dataset> held_out;
@@ -70,7 +70,7 @@ inline absl::StatusOr<TrainResult> TrainOn(const Graph& graph, const NamedTensor
 struct Training {
   Training(Graph model, NamedTensors arrays) : graph(std::move(model)), data(std::move(arrays)) {}
 
-  absl::StatusOr<TrainResult> Try(TrainOptions options, const NamedTensors& validation = {}) {
+  absl::StatusOr<TrainOutcome> Try(TrainOptions options, const NamedTensors& validation = {}) {
     options.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
     options.on_start = [&](const TrainStart& given) { start = given; };
     return TrainOn(graph, data, validation, options);

@@ -52,11 +52,11 @@ class ThreadPeers final : public Peers {
 };
 
 // Each rank's result. `adjust` may change one's options.
-std::vector<absl::StatusOr<TrainResult>> TrainOnPeers(
+std::vector<absl::StatusOr<TrainOutcome>> TrainOnPeers(
     const Training& training, int ranks, const TrainOptions& options,
     const std::function<void(int, TrainOptions&)>& adjust = [](int, TrainOptions&) {}) {
   Meeting meeting(ranks);
-  std::vector<absl::StatusOr<TrainResult>> results(ranks);
+  std::vector<absl::StatusOr<TrainOutcome>> results(ranks);
   std::vector<std::thread> threads;
   threads.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -79,8 +79,8 @@ const TrainOptions kWhole = {
 
 void ExpectPartsMatchTheWhole(const Graph& graph, const NamedTensors& data) {
   Training training(graph, data);
-  const TrainResult whole = ValueOrFail(training.Try(kWhole, data));
-  const auto expect_whole = [&](const TrainResult& result) {
+  const TrainOutcome whole = ValueOrFail(training.Try(kWhole, data));
+  const auto expect_whole = [&](const TrainOutcome& result) {
     ExpectNear(WeightsOf(result.graph), WeightsOf(whole.graph), 1e-11);
     EXPECT_NEAR(result.epochs[1].loss, whole.epochs[1].loss, 1e-11);
   };

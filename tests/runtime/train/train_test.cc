@@ -50,7 +50,7 @@ TEST(Modes, DropoutDrawsAnewForEachStepAndCallAndOnlyWhereItShould) {
   // An element passes both calls once in four steps, and then counts fourfold.
   EXPECT_NEAR(part_with(0), 9.0 / 16, 0.03);
   EXPECT_NEAR(part_with(-8), 1.0 / 16, 0.02);
-  const TrainResult result = ValueOrFail(training.Try(options, training.data));
+  const TrainOutcome result = ValueOrFail(training.Try(options, training.data));
   double sum = 0;
   for (const double w : WeightsOf(result.graph).at("w").ToDoubles()) sum += w;
   EXPECT_EQ(result.epochs[1].validation_loss, sum);
@@ -135,8 +135,8 @@ TEST(StoredTraining, IsTheDefaultAndFlagsOverrideIt) {
   EXPECT_EQ(w_after({.name = "sgd", .rate = 1, .l1 = 0}), 1 - 5 - 0.5);
   ExpectRefusal(Stored({.unsupported = "the updater X"}).Try({}).status(),
                 {"updater X", "--optimizer"});
-  training.graph.metadata["training.rate"] = "fast";
-  ExpectRefusal(training.Try({}).status(), {"training.rate", "\"fast\""});
+  training.graph.metadata["training.lr"] = "fast";
+  ExpectRefusal(training.Try({}).status(), {"training.lr", "\"fast\""});
 }
 
 TEST(StoredTraining, GoesOnInTheTrainedGraph) {
@@ -186,7 +186,7 @@ TEST(Train, StopsEarlyAndKeepsTheBest) {
                        .validation_split = 0.25,
                        .patience = 3,
                        .keep_best = true};
-  const TrainResult result = ValueOrFail(training.Try(options));
+  const TrainOutcome result = ValueOrFail(training.Try(options));
   EXPECT_EQ(training.start.samples, 30);
   EXPECT_EQ(result.end, TrainEnd::kOutOfPatience);
   EXPECT_EQ(result.epochs.size(), result.best_epoch + 3);
@@ -201,7 +201,7 @@ TEST(Train, NeverTrainsOnWhatItHoldsOut) {
   Tensor one_each = Tensor::Zeros({kFloat64, {20, 20}});
   for (int64_t i = 0; i < 20; ++i) one_each.Set(21 * i, 1);
   Training training(Scaled(20, [](GraphBuilder&) { return "x"; }), {{"x", one_each}});
-  const TrainResult result = ValueOrFail(
+  const TrainOutcome result = ValueOrFail(
       training.Try({.epochs = 3, .batch = 4, .optimizer = {"sgd", 1}, .validation_split = 0.3}));
   EXPECT_EQ(std::ranges::count(WeightsOf(result.graph).at("w").ToDoubles(), -3), 14);
   EXPECT_EQ(result.epochs[2].validation_loss, 0);
@@ -242,12 +242,12 @@ class Checkpoints : public ::testing::Test {
 };
 
 TEST_F(Checkpoints, ResumeAfterEveryStepWithTheSameBits) {
-  const TrainResult alone = ValueOrFail(training_.Try(options_));
+  const TrainOutcome alone = ValueOrFail(training_.Try(options_));
   std::filesystem::remove(options_.checkpoint);
   std::atomic<bool> cancelled = false;
   options_.cancelled = &cancelled;
   options_.on_step = [&](const TrainProgress&) { return cancelled = true; };
-  TrainResult result{.end = TrainEnd::kStopped};
+  TrainOutcome result{.end = TrainEnd::kStopped};
   int runs = 0;
   for (; result.end == TrainEnd::kStopped; ++runs) {
     cancelled = false;

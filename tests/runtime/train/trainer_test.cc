@@ -127,7 +127,7 @@ void ExpectPlainTraining(const Network& network, double tolerance, int64_t slice
     PlainTrainer plain(network, training.data);
     TrainOptions options = kFit;
     options.optimizer.name = optimizer;
-    const TrainResult result = ValueOrFail(training.Try(options, training.data));
+    const TrainOutcome result = ValueOrFail(training.Try(options, training.data));
     EXPECT_EQ(training.start.slice_size, slice_size);
     EXPECT_THAT(training.warnings, ::testing::IsEmpty());
     ExpectNear(WeightsOf(result.graph), plain.WeightsAfter(kFit, optimizer == "adam"), tolerance);

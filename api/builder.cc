@@ -1,4 +1,4 @@
-#include "flatgrad/model_builder.h"
+#include "flatgrad/builder.h"
 
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/option_reader.h"
@@ -13,7 +13,7 @@ std::vector<absl::string_view> Views(absl::Span<const std::string> names) {
 
 }  // namespace
 
-struct ModelBuilder::State {
+struct Builder::State {
   // Keeps the first error for Build.
   void Try(absl::FunctionRef<void()> work) { status.Update(api::Entry(work)); }
 
@@ -21,60 +21,60 @@ struct ModelBuilder::State {
   absl::Status status;
 };
 
-ModelBuilder::ModelBuilder() : state_(std::make_unique<State>()) {}
-ModelBuilder::~ModelBuilder() = default;
+Builder::Builder() : state_(std::make_unique<State>()) {}
+Builder::~Builder() = default;
 
-std::string ModelBuilder::Input(const std::string& name, ElementType type, const Sizes& shape) {
-  state_->Try([&] { state_->graph.Input(name, api::ToDType(type), shape); });
+std::string Builder::Input(const std::string& name, ElementType dtype, const Sizes& shape) {
+  state_->Try([&] { state_->graph.Input(name, api::ToDType(dtype), shape); });
   return name;
 }
 
-std::string ModelBuilder::Input(const std::string& name) {
+std::string Builder::Input(const std::string& name) {
   state_->Try([&] { state_->graph.Input(name); });
   return name;
 }
 
-std::string ModelBuilder::Constant(const std::string& name, const Array& values) {
+std::string Builder::Constant(const std::string& name, const Array& values) {
   state_->Try(
       [&] { state_->graph.Constant(name, api::Borrowed(values, "constant", name).Clone()); });
   return name;
 }
 
-std::string ModelBuilder::Parameter(const std::string& name, const Array& values) {
+std::string Builder::Parameter(const std::string& name, const Array& values) {
   state_->Try(
       [&] { state_->graph.Parameter(name, api::Borrowed(values, "parameter", name).Clone()); });
   return name;
 }
 
-std::string ModelBuilder::Parameter(const std::string& name, ElementType type, const Sizes& shape,
-                                    const std::string& initializer) {
-  state_->Try([&] { state_->graph.Parameter(name, {api::ToDType(type), shape}, initializer); });
+std::string Builder::NewParameter(const std::string& name, ElementType dtype, const Sizes& shape,
+                                  const std::string& initializer) {
+  state_->Try([&] { state_->graph.Parameter(name, {api::ToDType(dtype), shape}, initializer); });
   return name;
 }
 
-std::string ModelBuilder::Apply(const std::string& op, absl::Span<const std::string> inputs,
-                                const Options& attributes, const std::string& output) {
+std::string Builder::Apply(const std::string& op, absl::Span<const std::string> inputs,
+                           const Options& attributes, const std::string& output) {
   std::string name = output;
   state_->Try(
       [&] { name = state_->graph.Apply(op, Views(inputs), output, api::ToAttrs(attributes)); });
   return name;
 }
 
-void ModelBuilder::AddNode(const std::string& op, absl::Span<const std::string> inputs,
-                           absl::Span<const std::string> outputs, const Options& attributes) {
+void Builder::Node(const std::string& op, absl::Span<const std::string> inputs,
+                   absl::Span<const std::string> outputs, const Options& attributes) {
   state_->Try(
       [&] { state_->graph.AddNode(op, Views(inputs), Views(outputs), api::ToAttrs(attributes)); });
 }
 
-void ModelBuilder::Output(const std::string& name) {
+void Builder::Output(const std::string& name) {
   state_->Try([&] { state_->graph.Output(name); });
 }
 
-void ModelBuilder::Loss(const std::string& name) {
+void Builder::Loss(const std::string& name) {
   state_->Try([&] { state_->graph.Loss(name); });
 }
 
-absl::StatusOr<Model> ModelBuilder::Build(const Options& options) const {
+absl::StatusOr<Model> Builder::Build(const Options& options) const {
   return api::Entry([&] {
     OrRefuse(state_->status);
     api::OptionReader reader(options);

@@ -1,3 +1,4 @@
+#include "flatgrad/training.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
 #include "flatgrad/graph/trimming.h"
@@ -6,7 +7,6 @@
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/peers.h"
 #include "flatgrad/runtime/train/train.h"
-#include "flatgrad/training.h"
 
 namespace flatgrad {
 namespace {
@@ -91,8 +91,8 @@ Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
 
 }  // namespace
 
-absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Options& options,
-                              const std::function<bool(const Progress&)>& callback) {
+absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const Options& options,
+                                  const std::function<bool(const Progress&)>& callback) {
   return api::Entry([&] {
     Job job = ReadJob(data, options);
     Graph graph = api::ModelState::Of(model).graph;
@@ -112,11 +112,11 @@ absl::StatusOr<FitResult> Fit(const Model& model, const Arrays& data, const Opti
     }
     std::unique_ptr<Peers> peers = job.joins_mpi ? OrRefuse(JoinMpi()) : nullptr;
     job.train.peers = peers.get();
-    TrainResult trained = OrRefuse(runtime::Train(std::move(graph), opened.data,
-                                                  validation ? &*validation : nullptr, job.train));
+    TrainOutcome trained = OrRefuse(runtime::Train(std::move(graph), opened.data,
+                                                   validation ? &*validation : nullptr, job.train));
     if (peers) LeaveMpi(std::move(peers));
 
-    FitResult result{
+    TrainResult result{
         .model = api::WithNewWeights(api::ModelState::Of(model), std::move(trained.graph)),
         .best_epoch = trained.best_epoch,
         .stopped = trained.end == TrainEnd::kStopped,

@@ -1,8 +1,8 @@
 // Builds a model from ops, which docs/ops.md lists. One thread at a time.
 //
-//   flatgrad::ModelBuilder builder;
+//   flatgrad::Builder builder;
 //   builder.Input("x", flatgrad::ElementType::kFloat32, {-1, 2});
-//   builder.Parameter("w", flatgrad::ElementType::kFloat32, {2, 1}, "glorot_uniform");
+//   builder.NewParameter("w", flatgrad::ElementType::kFloat32, {2, 1}, "glorot_uniform");
 //   builder.Output(builder.Apply("tanh", {builder.Apply("matmul", {"x", "w"})}, {}, "y"));
 //   absl::StatusOr<flatgrad::Model> model = builder.Build();
 #pragma once
@@ -13,27 +13,27 @@ namespace flatgrad {
 
 // Values go by name, and may be used before they are defined. Each method that defines one value
 // returns its name. Build reports the first mistake; ops are checked when they are first needed.
-class FLATGRAD_API ModelBuilder {
+class FLATGRAD_API Builder {
  public:
-  ModelBuilder();
-  ~ModelBuilder();
+  Builder();
+  ~Builder();
 
-  std::string Input(const std::string& name, ElementType type,
-                    const Sizes& shape);       // -1: any size.
+  // A size of -1 is any size.
+  std::string Input(const std::string& name, ElementType dtype, const Sizes& shape);
   std::string Input(const std::string& name);  // Of any type and shape.
   // Arrays are copied.
   std::string Constant(const std::string& name, const Array& values);
   std::string Parameter(const std::string& name, const Array& values);
   // docs/file-format.md lists the initializers.
-  std::string Parameter(const std::string& name, ElementType type, const Sizes& shape,
-                        const std::string& initializer);
+  std::string NewParameter(const std::string& name, ElementType dtype, const Sizes& shape,
+                           const std::string& initializer);
 
   // A node with one output, which gets a fresh name if none is given.
   std::string Apply(const std::string& op, absl::Span<const std::string> inputs,
                     const Options& attributes = {}, const std::string& output = "");
   // An empty name leaves an optional input or output out.
-  void AddNode(const std::string& op, absl::Span<const std::string> inputs,
-               absl::Span<const std::string> outputs, const Options& attributes = {});
+  void Node(const std::string& op, absl::Span<const std::string> inputs,
+            absl::Span<const std::string> outputs, const Options& attributes = {});
 
   void Output(const std::string& name);
   void Loss(const std::string& name);
