@@ -44,7 +44,7 @@ int InputIndex(const Program& program, Id value) {
 
 }  // namespace
 
-std::vector<Id> Expand(const Source& source, ProgramBuilder& builder,
+std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
                        absl::Span<const TensorType> inputs) {
   const Graph& graph = *source.graph;
   ops::Tracer tracer(builder);

@@ -14,7 +14,7 @@
 namespace flatgrad::runtime {
 
 // What stays the same for all plans of a session.
-struct Source {
+struct GraphPart {
   std::shared_ptr<const Graph> graph;
   std::unique_ptr<const Vocabulary> vocabulary;
   std::vector<ValueId> outputs;
@@ -24,7 +24,7 @@ struct Source {
 
 // Adds the source's graph to a program, for inputs that go with `source.fed`, and returns its
 // outputs.
-std::vector<Id> Expand(const Source& source, ProgramBuilder& builder,
+std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
                        absl::Span<const TensorType> inputs);
 
 // What is compiled: a graph, or the body of a branch or a loop.

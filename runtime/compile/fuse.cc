@@ -14,7 +14,7 @@ constexpr int64_t kMinSharedElements = 16384;
 // and keep it from running beside its siblings.
 constexpr int64_t kMaxSerialEpilogue = 128 << 10;
 
-void AddCuts(const Walk& walk, Ints& cuts) {
+void AddCuts(const Traversal& walk, Ints& cuts) {
   int64_t inner = 1;
   for (size_t axis = walk.sizes.size(); axis-- > 1;) cuts.push_back(inner *= walk.sizes[axis]);
 }

@@ -33,7 +33,7 @@ struct Group {
 struct Access {
   Id root;
   int64_t offset;
-  Walk walk;
+  Traversal walk;
 
   bool IsInOrder() const { return offset == 0 && (walk.sizes.empty() || walk.strides == Ints{1}); }
 };

@@ -52,7 +52,7 @@ class RegionBuilder {
 
  private:
   // The access's strides on the region's axes, which are at least as fine as its own.
-  Ints StridesOf(const Walk& walk) const {
+  Ints StridesOf(const Traversal& walk) const {
     Ints strides(region_.sizes.size());
     size_t entry = walk.sizes.size();
     int64_t left = 1;

@@ -13,8 +13,8 @@ Ints CanonicalDenseStrides(IntSpan shape) {
   return strides;
 }
 
-Walk Coalesce(IntSpan shape, IntSpan strides) {
-  Walk walk;
+Traversal Coalesce(IntSpan shape, IntSpan strides) {
+  Traversal walk;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1) continue;
     if (!walk.sizes.empty() && walk.strides.back() == strides[axis] * shape[axis]) {
@@ -29,7 +29,7 @@ Walk Coalesce(IntSpan shape, IntSpan strides) {
 }
 
 std::optional<Ints> ReshapedStrides(IntSpan shape, IntSpan strides, IntSpan to) {
-  Walk walk = Coalesce(shape, strides);
+  Traversal walk = Coalesce(shape, strides);
   Ints result(to.size());
   for (size_t axis = to.size(); axis-- > 0;) {
     if (to[axis] == 1) continue;

@@ -12,11 +12,11 @@ Ints CanonicalDenseStrides(IntSpan shape);
 
 // The same elements in the same order, with no axis of size 1 and none that could merge with its
 // neighbour.
-struct Walk {
+struct Traversal {
   Ints sizes;
   Ints strides;
 };
-Walk Coalesce(IntSpan shape, IntSpan strides);
+Traversal Coalesce(IntSpan shape, IntSpan strides);
 
 // The strides that show the view in shape `to`, if no copy is needed.
 std::optional<Ints> ReshapedStrides(IntSpan shape, IntSpan strides, IntSpan to);

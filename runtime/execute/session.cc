@@ -10,8 +10,8 @@ namespace {
 
 class TensorCaller final : public PlanCache::Caller {
  public:
-  TensorCaller(const Source& source, absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-               const ops::RunControl& control)
+  TensorCaller(const GraphPart& source, absl::Span<const Tensor> inputs,
+               std::vector<Tensor>& outputs, const ops::RunControl& control)
       : source_(source), inputs_(inputs), outputs_(outputs), control_(control) {}
 
   bool Fits(const Plan& plan) const override {
@@ -36,7 +36,7 @@ class TensorCaller final : public PlanCache::Caller {
   }
 
  private:
-  const Source& source_;
+  const GraphPart& source_;
   absl::Span<const Tensor> inputs_;
   std::vector<Tensor>& outputs_;
   const ops::RunControl& control_;
@@ -45,12 +45,12 @@ class TensorCaller final : public PlanCache::Caller {
 }  // namespace
 
 struct Session::State {
-  State(Source given, int64_t memory_limit)
+  State(GraphPart given, int64_t memory_limit)
       : source(std::move(given)),
         plans({source.graph, std::bind_front(Expand, std::cref(source)), memory_limit}, constants) {
   }
 
-  const Source source;
+  const GraphPart source;
   ConstantCache constants;
   PlanCache plans;
 };
@@ -63,7 +63,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
                                                          absl::Span<const ValueId> variables,
                                                          int64_t memory_limit) {
   return Guarded([&] {
-    Source source;
+    GraphPart source;
     source.vocabulary = std::make_unique<Vocabulary>(*graph);
     source.needed = graph->Ancestors(outputs);
     source.vocabulary->Check(source.needed);
