@@ -52,7 +52,8 @@ class Errands {
     Errand& errand = errands_[count_ - 1];
     const Lines lines = {errand.run.first + errand.done * errand.run.step_bytes,
                          errand.run.step_bytes, std::min(most, errand.run.count - errand.done)};
-    if ((errand.done += lines.count) < errand.run.count) return lines;
+    errand.done += lines.count;
+    if (errand.done < errand.run.count) return lines;
     errand.done = 0;
     errand.run.first += errand.run_step_bytes;
     if (--errand.runs == 0) --count_;
