@@ -40,7 +40,7 @@ struct KernelSpec {
 // How the caller bounds a run.
 struct RunControl {
   const std::atomic<bool>* cancelled = nullptr;  // Any thread may set it.
-  int64_t max_iterations = 0;                    // Of any one loop; 0 is no limit.
+  int64_t max_iterations = 0;                    // Of any loop, with those inside; 0 is no limit.
 
   void RefuseIfCancelled() const;
 };
