@@ -30,8 +30,6 @@ enum class Form : uint8_t {
   kKernel,     // `primitive`, with `attrs`. The only form with several results.
 };
 
-constexpr bool IsView(Form form) { return form >= Form::kReshape && form <= Form::kSlice; }
-
 struct Instruction {
   Form form;
   Ids inputs;

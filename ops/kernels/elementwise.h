@@ -84,9 +84,6 @@ enum class ElementOp : uint8_t {
 };
 inline constexpr int kElementOpCount = static_cast<int>(ElementOp::kMovingAverage) + 1;
 
-constexpr int ArityOf(ElementOp op) {
-  return op < ElementOp::kAdd ? 1 : op < ElementOp::kSelect ? 2 : 3;
-}
 constexpr bool IsComparison(ElementOp op) {
   return op >= ElementOp::kEqual && op <= ElementOp::kLessEqual;
 }

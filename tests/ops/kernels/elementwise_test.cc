@@ -27,6 +27,8 @@ constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::byte kGuard{0xA5};
 
+int ArityOf(ElementOp op) { return op < kAdd ? 1 : op < kSelect ? 2 : 3; }
+
 // Elements of any dtype, so that one copy of each test serves them all.
 struct Array {
   DType dtype;
