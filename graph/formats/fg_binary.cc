@@ -166,51 +166,6 @@ void WritePadded(absl::string_view bytes, ByteSink sink) {
   sink({kZeros, -bytes.size() % kAlignmentBytes});
 }
 
-// The verifier bounds how many tables it visits, but not the lists in them, and all may share a
-// long one. This adds their lengths to `items` first, for as long as those stay within `most`.
-bool CountListItems(const schema::Graph& graph, flatbuffers::Verifier& verifier, uint64_t most,
-                    uint64_t& items) {
-  using enum schema::Graph::FlatBuffersVTableOffset;
-  const auto count = [&](const auto*... lists) {
-    if (!(verifier.VerifyVector(lists) && ...)) return false;
-    items += (uint64_t{flatbuffers::VectorLength(lists)} + ...);
-    if (items > most) RefuseDamaged("it unfolds to over ", kMaxExpansion, " times its size");
-    return true;
-  };
-  const auto& table = reinterpret_cast<const flatbuffers::Table&>(graph);
-  if (!table.VerifyTableStart(verifier)) return false;
-  for (const auto field : {VT_NODES, VT_OUTPUTS, VT_LOSSES, VT_FUNCTIONS, VT_METADATA}) {
-    if (!table.VerifyOffset(verifier, field)) return false;
-  }
-  if (!count(graph.nodes(), graph.outputs(), graph.losses(), graph.functions(), graph.metadata())) {
-    return false;
-  }
-  for (uint32_t i = 0; i < flatbuffers::VectorLength(graph.nodes()); ++i) {
-    const schema::Node& node = *graph.nodes()->Get(i);
-    if (!node.Verify(verifier) || !count(node.inputs(), node.outputs(), node.attrs())) return false;
-  }
-  for (uint32_t i = 0; i < flatbuffers::VectorLength(graph.functions()); ++i) {
-    if (!CountListItems(*graph.functions()->Get(i), verifier, most, items)) return false;
-  }
-  return verifier.EndTable();
-}
-
-void VerifyFlatBuffer(absl::string_view flatbuffer) {
-  // A table takes at least 4 bytes, and is visited twice. The default stops at a million tables.
-  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(flatbuffer.data()),
-                                 flatbuffer.size(), /*max_depth=*/8,
-                                 /*max_tables=*/flatbuffer.size() / 2);
-  std::vector<uint8_t> seen;  // So that a list which attributes share is verified once.
-  verifier.SetFlexReuseTracker(&seen);
-  uint64_t items = 0;
-  if (verifier.VerifyOffset(0) == 0 ||
-      !CountListItems(*schema::GetGraph(flatbuffer.data()), verifier,
-                      kMaxExpansion * flatbuffer.size(), items) ||
-      !schema::VerifyGraphBuffer(verifier)) {
-    RefuseDamaged("it is not a well-formed .fg file");
-  }
-}
-
 }  // namespace
 
 uint64_t FgChecksum(absl::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
@@ -241,7 +196,7 @@ Graph ReadFg(const SharedBytes& bytes) {
       FgChecksum(flatbuffer) != trailer.flatbuffer_checksum) {
     RefuseDamaged("it is damaged: the graph's checksum does not match");
   }
-  VerifyFlatBuffer(flatbuffer);
+  VerifyFg(flatbuffer);
   const size_t blocks_start = RoundUp(static_cast<int64_t>(flatbuffer.size()), kAlignmentBytes);
   return DecodeFg(flatbuffer, body.Part(std::min(blocks_start, body.view.size())));
 }

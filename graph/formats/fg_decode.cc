@@ -118,7 +118,7 @@ class Decoder {
 
  private:
   void Spend(uint64_t bytes) {
-    if (bytes > bytes_left_) RefuseDamaged("it unfolds to over ", kMaxExpansion, " times its size");
+    if (bytes > bytes_left_) RefuseUnfolding();
     bytes_left_ -= bytes;
   }
 

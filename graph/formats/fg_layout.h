@@ -25,8 +25,12 @@ inline constexpr double kFirstInexactInteger = 0x1p53;
 
 // Many offsets may lead to one large list or tensor, so a small file could unfold without end.
 inline constexpr uint64_t kMaxExpansion = 64;
+[[noreturn]] void RefuseUnfolding();
 
 uint64_t FgChecksum(absl::string_view bytes);
+
+// Refuses a FlatBuffer that is unsafe to read.
+void VerifyFg(absl::string_view flatbuffer);
 
 // The graph in a FlatBuffer that has been verified. `blocks` is what schema::Block points into.
 Graph DecodeFg(absl::string_view flatbuffer, const SharedBytes& blocks);

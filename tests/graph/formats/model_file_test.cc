@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
+#include "flatbuffers/flexbuffers.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
@@ -199,6 +200,50 @@ TEST(Fg, RefusesNodesThatAllShareOneLongListBeforeItVerifiesThem) {
   schema::FinishGraphBuffer(out, graph.Finish());
   const auto* start = reinterpret_cast<const char*>(out.GetBufferPointer());
   ExpectRefusal(Read(WithTrailer({start, out.GetSize()})).status(), {"unfolds"});
+}
+
+// A graph of one node, with these attributes.
+absl::StatusOr<Graph> ReadWithAttrs(const std::vector<uint8_t>& attrs) {
+  flatbuffers::FlatBufferBuilder out;
+  const auto name = out.CreateString("y");
+  const auto outputs = out.CreateVector(&name, 1);
+  out.ForceVectorAlignment(attrs.size(), 1, sizeof(double));
+  const auto node = schema::CreateNode(out, name, 0, outputs, out.CreateVector(attrs));
+  const auto nodes = out.CreateVector(&node, 1);
+  schema::GraphBuilder graph(out);
+  graph.add_nodes(nodes);
+  schema::FinishGraphBuffer(out, graph.Finish());
+  return Read(WithTrailer({reinterpret_cast<const char*>(out.GetBufferPointer()), out.GetSize()}));
+}
+
+TEST(Fg, ReadsAttributesThatShareTheirStrings) {
+  const std::vector<std::string> words(200, "same");
+  flexbuffers::Builder flex(0, flexbuffers::BUILDER_FLAG_SHARE_ALL);
+  flex.Map([&] {
+    flex.Vector("words", [&] {
+      for (const std::string& word : words) flex.String(word);
+    });
+  });
+  flex.Finish();
+  EXPECT_EQ(ValueOrFail(ReadWithAttrs(flex.GetBuffer())).nodes[0].attrs, (Attrs{{"words", words}}));
+}
+
+TEST(Fg, RefusesAttributesThatAllShareOneLongListBeforeItVerifiesThem) {
+  constexpr int kCount = 2000;
+  flexbuffers::Builder flex;
+  flex.Vector([&] {
+    flex.Vector([&] {
+      for (int i = 0; i < kCount; ++i) flex.Int(i);
+    });
+    for (int i = 0; i < kCount; ++i) flex.ReuseValue(flex.LastValue());
+  });
+  flex.Finish();
+  ExpectRefusal(ReadWithAttrs(flex.GetBuffer()).status(), {"unfolds"});
+}
+
+TEST(Fg, RefusesAListThatHoldsItself) {
+  constexpr uint8_t kList = flexbuffers::FBT_VECTOR << 2;
+  ExpectRefusal(ReadWithAttrs({1, 0, kList, 2, kList, 1}).status(), {"well-formed"});
 }
 
 TEST(Fg, RefusesKeysThatAreOutOfOrder) {
