@@ -50,22 +50,6 @@ bool AreMeasurements(absl::Span<const std::string> words) {
   });
 }
 
-// The count, mean and variance of some numbers.
-struct Moments {
-  double count = 0;
-  double mean = 0;
-  double variance = 0;
-
-  void Pool(const Moments& more) {
-    if (more.count == 0) return;
-    count += more.count;
-    const double share = more.count / count;
-    const double gap = more.mean - mean;
-    variance += share * (more.variance - variance + (1 - share) * gap * gap);
-    mean += share * gap;
-  }
-};
-
 // Of each column's numbers, in the rows that are not held out. The table's rows are the samples
 // from `first_sample` on.
 std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>& held_out,
@@ -73,10 +57,7 @@ std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>
   const std::vector<Table::Column>& columns = table.columns();
   std::vector<Moments> moments;
   if (std::ranges::count(held_out, true) == 0) {  // The table's own survey serves.
-    for (const Table::Column& column : columns) {
-      moments.push_back(
-          {static_cast<double>(column.numbers), column.mean, column.deviation * column.deviation});
-    }
+    for (const Table::Column& column : columns) moments.push_back(column.moments);
     return moments;
   }
   moments.resize(columns.size());
@@ -86,7 +67,7 @@ std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>
     if (held_out[sample++]) return;
     for (size_t place = 0; place < columns.size(); ++place) {
       const CellNumber number = ParseNumber(cells[place]);
-      if (number) moments[place].Pool({1, number.Preferring(columns[place].decimal == ',')});
+      if (number) moments[place].Add(number.Preferring(columns[place].decimal == ','));
     }
   });
   return moments;
@@ -213,13 +194,13 @@ class Learner {
     if (!scales || options_.scaling == "none") return feature;
     Moments all;
     for (size_t index = 0; index < tables_.size(); ++index) {
-      all.Pool(moments_[index][tables_[index].Find(feature.column)]);
+      all.Add(moments_[index][tables_[index].Find(feature.column)]);
     }
-    if (!std::isfinite(all.variance)) {
+    if (!std::isfinite(all.variance())) {
       RefuseTable("column ", Quoted(feature.column), " holds numbers too large to scale.");
     }
-    feature.mean = all.mean;
-    if (all.variance > 0) feature.deviation = std::sqrt(all.variance);
+    feature.mean = all.mean();
+    if (all.variance() > 0) feature.deviation = std::sqrt(all.variance());
     return feature;
   }
 
@@ -266,7 +247,8 @@ class Learner {
     if (task_.has_classes) return *task_.has_classes;
     if (!task_.attaches) return false;
     if (task_.prediction_width > 1) return true;
-    if (!Facts(place).is_whole || Facts(place).mean < 0 || Facts(place).mean > 1) return false;
+    const double mean = Facts(place).moments.mean();
+    if (!Facts(place).is_whole || mean < 0 || mean > 1) return false;
     GatherWords({place});
     return words_[place] == std::vector<std::string>{"0", "1"};
   }

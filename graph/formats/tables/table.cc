@@ -11,18 +11,14 @@
 namespace flatgrad {
 namespace {
 
-// Sums are taken about the first value, so that a large offset costs no digits.
-struct Moments {
-  double origin = NAN;
-  double sum = 0;
-  double squares = 0;
+// A column's numbers, as they read with one decimal mark.
+struct Reading {
+  Moments moments;
   bool is_whole = true;
 
-  void Add(double value) {
-    if (std::isnan(origin)) origin = value;
-    sum += value - origin;
-    squares += (value - origin) * (value - origin);
-    is_whole = is_whole && value == std::trunc(value);
+  void Add(double number) {
+    moments.Add(number);
+    is_whole = is_whole && number == std::trunc(number);
   }
 };
 
@@ -35,8 +31,8 @@ struct Marks {
 };
 
 struct ColumnSurvey {
-  Moments with_point;
-  Moments with_comma;
+  Reading with_point;
+  Reading with_comma;
   Marks marks;
 
   void Add(const CellNumber& number) {
@@ -104,13 +100,9 @@ void Table::Survey() {
     const ColumnSurvey& survey = surveys[index];
     const Marks& marks = survey.marks.point || survey.marks.comma ? survey.marks : in_file;
     column.decimal = decimal_ != 0 ? decimal_ : marks.Sole();
-    if (column.numbers == 0) continue;
-    const Moments& moments = column.decimal == ',' ? survey.with_comma : survey.with_point;
-    const auto count = static_cast<double>(column.numbers);
-    const double offset = moments.sum / count;
-    column.is_whole = moments.is_whole;
-    column.mean = moments.origin + offset;
-    column.deviation = std::sqrt(std::max(moments.squares / count - offset * offset, 0.0));
+    const Reading& reading = column.decimal == ',' ? survey.with_comma : survey.with_point;
+    column.is_whole = reading.is_whole;
+    column.moments = reading.moments;
   }
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "flatgrad/graph/formats/tables/csv.h"
+#include "flatgrad/graph/formats/tables/moments.h"
 
 namespace flatgrad {
 
@@ -26,9 +27,8 @@ class Table {
     std::string name;      // "" if the header gives none.
     int64_t numbers = 0;   // How many cells hold one.
     int64_t words = 0;     // How many hold other text that does not mean "missing".
-    bool is_whole = true;  // Of the numbers, as are the next two.
-    double mean = 0;
-    double deviation = 0;
+    bool is_whole = true;  // Of the numbers, as is the next.
+    Moments moments;
     char decimal = 0;  // 0 if the file does not tell.
 
     bool is_empty() const { return numbers + words == 0; }

@@ -104,8 +104,19 @@ TEST(Table, NamesABadCellByTheRowThatASpreadsheetShows) {
 TEST(Table, SurveysAColumnWithALargeOffset) {
   const std::string text = "t\n1700000000001\n1700000000002\n1700000000006\n";
   const Table::Column column = Table({text}, {}).columns()[0];
-  EXPECT_EQ(column.mean, 1700000000003);
-  EXPECT_DOUBLE_EQ(column.deviation, std::sqrt(14.0 / 3));
+  EXPECT_EQ(column.moments.mean(), 1700000000003);
+  EXPECT_DOUBLE_EQ(column.moments.variance(), 14.0 / 3);
+}
+
+TEST(Moments, OfTwoPartsAreThoseOfTheWhole) {
+  Moments first;
+  Moments second;
+  Moments all;
+  for (const double number : {1e12 + 2, 1e12 + 4, 1e12 + 4}) first.Add(number);
+  for (const double number : {1e12 + 9, 1e12 + 4, 1e12 + 5, 1e12 + 5, 1e12 + 7}) second.Add(number);
+  for (const Moments& part : {Moments(), first, Moments(), second}) all.Add(part);
+  EXPECT_EQ(all.mean(), 1e12 + 5);
+  EXPECT_EQ(all.variance(), 4);
 }
 
 TEST(Table, PadsAShortRowWithEmptyCellsAndNoEarlierOnes) {
