@@ -104,8 +104,8 @@ Exprs Tracer::ApplyPartner(OpUse use, ExprSpan inputs, const Attrs& attrs, int o
   if (upstream_count < 1) {
     Refuse(
         "a partner takes the op's inputs and then an upstream gradient for each output, and "
-        "gives one gradient for each input. This node has ",
-        inputs.size(), " inputs and ", output_count, " outputs.");
+        "gives one gradient for each input. Here the partner of order ",
+        use.order, " has ", inputs.size(), " inputs and ", output_count, " outputs.");
   }
   const ExprSpan operands = inputs.first(output_count);
   Exprs gradients = Gradients(

@@ -165,7 +165,8 @@ void AddEdits(OpRegistry& registry) {
       .samples = {"[1]{1} int64[1,1]{0} int64[]{2} [2]{5,6} -> [3]{1,5,6} int64[3,2]{0,0,-1,0,1,2}",
                   "[2]{1,2} int64[2,1]{0,0} int64[]{-2} []{7} -> [2]{7,2} <- [2]{0,1} _ _ []{1}"},
       .rejects = {{"[1] int64[1,1]{0} int64[]{1} int8[2]", "but is given int8"},
-                  {"[2] int64[1,1]{0} int64[]{1} [2]", "two halves"}},
+                  {"[2] int64[1,1]{0} int64[]{1} [2]", "two halves"},
+                  {"[1] int64[1,1]{0} int64[]{16777216} []", "limit of 16777216 places"}},
   })));
   registry.Add(TakingList(GivingList({
       .name = "scatter_list",

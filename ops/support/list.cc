@@ -71,6 +71,7 @@ void List::WriteRows(IntSpan indices, Expr rows) {
   if (indices.empty() && sources_.size() == 1 && sources_[0].size() > 0) return;
   Place place{Shape(rows.shape().begin() + 1, rows.shape().end()), AddSource(rows)};
   for (const int64_t index : indices) {
+    Require(index < kMaxSize, "index ", index, " is past a list's limit of ", kMaxSize, " places");
     const int64_t position = Position(index, kMaxSize);
     if (position >= size()) Resize(position + 1);
     places_[position] = place;
