@@ -138,11 +138,14 @@ class MpiCommand : public TrainCommand {
     }
   }
 
+  // Open MPI leaves memory behind, in plugins that it has unloaded and no suppression can name.
+  std::string Rank() const { return " env ASAN_OPTIONS=detect_leaks=0 " + program_; }
+
   std::string OnOneHost(int ranks) const {
     return absl::StrCat(
         "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo "
         "--mca pml ob1 --mca btl self,vader --mca mpi_yield_when_idle 1 -n ",
-        ranks, " ", program_);
+        ranks, Rank());
   }
 
   void ExpectOneProcessResult(const std::string& launch, const std::string& flags) {
@@ -163,7 +166,7 @@ TEST_F(MpiCommand, MatchesOneProcessAcrossTwoHosts) {
     GTEST_SKIP() << "cannot make network namespaces: " << err_;
   }
   for (const int ranks : {2, 3}) {
-    ExpectOneProcessResult(absl::StrCat("./two_hosts.sh -n ", ranks, " ", program_),
+    ExpectOneProcessResult(absl::StrCat("./two_hosts.sh -n ", ranks, Rank()),
                            "--epochs 3 --lr 0.05");
   }
 }
