@@ -97,6 +97,9 @@ std::string Advice(absl::string_view cause, const flatbuffers::Parser& parser) {
   if (absl::StrContains(cause, "illegal character in string")) {
     return " A closing quote is missing, or the file is cut short.";
   }
+  if (absl::StrContains(cause, "illegal character: code:")) {
+    return " Look there for a curly quote, a no-break space or an invisible character.";
+  }
   if (absl::StrContains(cause, "parsing depth")) return " The limit is 64 levels.";
   if (absl::StrContains(cause, "enum values")) return " A number is needed here.";
   if (absl::StrContains(cause, "'float constant' to value")) {

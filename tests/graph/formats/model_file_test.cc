@@ -310,6 +310,7 @@ TEST(Json, NamesTheLineOrNodeAndTheCauseOfOtherMistakes) {
   expect("{\n\n\"ouputs\": []}", {"line 3", "unknown field: ouputs", "Did you mean \"outputs\"?"});
   expect("{\"outputs\": [\n", {"line 2", "cut short"});
   expect("{\n\"name\": \"caf\xE9\"}", {"line 2", "UTF-8"});
+  expect("{\n\"name\": “net”}", {"line 2", "curly quote"});
   expect("\xFF\xFE{\0}"s, {"line 1", "UTF-16"});
   expect(R"({"constants": [{"values": [[1]]}]})", {"line 1", "flat"});
   expect(R"({"version": 2})", {"version 2", "newer"});
