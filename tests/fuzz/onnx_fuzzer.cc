@@ -94,6 +94,9 @@ class FieldChanger {
     if (type.message_type() == onnx::TensorProto::descriptor()) {
       return Delimited(number, TensorMessage(field.payload));
     }
+    if (type.message_type() == onnx::AttributeProto::descriptor() && changes_.OneIn(4)) {
+      return Delimited(number, WithAnothersValue(field.payload, type));
+    }
     if (type.message_type()) return Delimited(number, Message(field.payload, *type.message_type()));
     if (type.cpp_type() == FieldDescriptor::CPPTYPE_STRING || !field.payload.empty()) {
       return Delimited(number, Text(field.payload, type));
@@ -117,6 +120,16 @@ class FieldChanger {
     const bool is_value = type.name() == "input" || type.name() == "output";
     return is_value || changes_.OneIn(4) ? changes_.OneOf(names_)
                                          : changes_.Bytes(std::string(old));
+  }
+
+  // An attribute keeps its name, and takes the type and the value of one that came before.
+  std::string WithAnothersValue(absl::string_view old, const FieldDescriptor& type) {
+    onnx::AttributeProto attribute;
+    const std::string other = Remembered(type);
+    if (other.empty() || !attribute.ParseFromString(std::string(old))) return std::string(old);
+    absl::string_view unread = other;
+    return absl::StrCat(onnx_format::TakeField(unread).payload,
+                        Delimited(onnx::AttributeProto::kNameFieldNumber, attribute.name()));
   }
 
   // Mostly the raw elements follow a change of shape or type.

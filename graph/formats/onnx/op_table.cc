@@ -22,8 +22,9 @@ void Constant(OnnxNode& node) {
   if (!value) value = node.TakeTensor("sparse_value");
   if (const auto list = node.Take("value_floats")) value = FloatsTensor(*list);
   if (const auto list = node.Take("value_ints")) value = IntsTensor(*list);
-  if (const auto one = node.Take("value_float")) value = FloatsTensor(*one).Reshaped({});
-  if (const auto one = node.Take("value_int")) value = IntsTensor(*one).Reshaped({});
+  if (const auto one = node.Take("value_float")) value = Tensor::Scalar(kFloat32, one->AsFloat());
+  if (const auto one = node.Take("value_int"))
+    value = Tensor::FromInts({kInt64, {}}, {one->AsInt()});
   if (node.Take("value_string") || node.Take("value_strings")) Unsupported("type string");
   Require(value && node.attrs.empty() && node.tensors.empty() && node.outputs.size() == 1,
           "it must have one output, and its value as its only attribute");

@@ -1,4 +1,4 @@
-// Small files that ask the reader for much time or memory.
+// Small files that ask the reader for much time or memory, or contradict themselves.
 #include "flatgrad/tests/graph/formats/onnx/models.h"
 
 namespace flatgrad {
@@ -41,6 +41,16 @@ TEST(HostileOnnx, ANodeHasFewAttributesAndEachOnce) {
   ExpectRefusal(Read(model).status(), {"\"then_branch\" is given twice"});
   for (int index = 0; index < 300; ++index) SetInt(node, absl::StrCat(index), 0);
   ExpectRefusal(Read(model).status(), {"node \"y\" has 302 attributes"});
+}
+
+TEST(HostileOnnx, AListIsNoScalarConstant) {
+  for (const std::string name : {"value_int", "value_float"}) {
+    onnx::ModelProto model = NewModel();
+    AttributeProto& list =
+        AddAttribute(AddNode(model, "Constant", {}, {"y"}), name, AttributeProto::INTS);
+    for (const int item : {1, 2}) list.add_ints(item);
+    ExpectRefusal(Read(model).status(), {"node \"y\"", "[1,2]"});
+  }
 }
 
 TEST(HostileOnnx, ALongNameIsNotCopiedWithoutEnd) {
