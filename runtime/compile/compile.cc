@@ -36,6 +36,14 @@ std::vector<Tensor> Evaluate(const Recipe& recipe, const Program& program,
   return results;
 }
 
+std::vector<Id> ExpandUnlessCancelled(const Recipe& recipe, ProgramBuilder& builder,
+                                      absl::Span<const TensorType> inputs) {
+  std::vector<Id> outputs = recipe.expand(builder, inputs);
+  // An op that tries a shortcut may have taken the cancellation for the shortcut's failure.
+  builder.control()->RefuseIfCancelled();
+  return outputs;
+}
+
 // The index of the fed tensor that a dense value is, or -1.
 int InputIndex(const Program& program, Id value) {
   const ops::Instruction& instruction = program.LineOf(value).instruction;
@@ -82,7 +90,7 @@ Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCach
   const Program& program = builder.program();
   std::vector<TensorType> input_types;
   for (const Tensor& input : inputs) input_types.push_back(input.type());
-  std::vector<Id> outputs = recipe.expand(builder, input_types);
+  std::vector<Id> outputs = ExpandUnlessCancelled(recipe, builder, input_types);
   for (const ProgramBuilder::Guard& guard : builder.guards()) {
     if (InputIndex(program, guard.value) < 0) outputs.push_back(guard.value);
   }
@@ -117,7 +125,9 @@ std::optional<std::vector<TensorType>> InferTypes(const Recipe& recipe,
       control);
   try {
     std::vector<TensorType> types;
-    for (const Id output : recipe.expand(builder, inputs)) types.push_back(builder.TypeOf(output));
+    for (const Id output : ExpandUnlessCancelled(recipe, builder, inputs)) {
+      types.push_back(builder.TypeOf(output));
+    }
     return types;
   } catch (const NeedsValues&) {
     return std::nullopt;

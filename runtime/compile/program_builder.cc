@@ -203,6 +203,7 @@ Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const Tensor
 }
 
 Ids ProgramBuilder::Emit(ops::Instruction instruction, absl::Span<const TensorType> results) {
+  control_.RefuseIfCancelled();  // One node may expand to millions of instructions.
   if (std::ranges::all_of(results, [](const TensorType& type) { return type.size() == 0; })) {
     Ids ids;
     for (const TensorType& type : results) ids.push_back(Constant(Tensor::Zeros(type)));

@@ -12,7 +12,8 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
 // The value "y" of a graph with these nodes and functions, and with the inputs below.
-absl::StatusOr<Tensor> ValueOf(absl::string_view nodes, absl::string_view functions = "") {
+absl::StatusOr<Tensor> ValueOf(absl::string_view nodes, absl::string_view functions = "",
+                               const ops::RunControl& control = {}) {
   const std::string text = absl::StrCat(R"({inputs: [
       {name: "zero", dtype: "float32", shape: [], values: [0]},
       {name: "x", dtype: "float32", shape: [], values: [2]},
@@ -21,9 +22,11 @@ absl::StatusOr<Tensor> ValueOf(absl::string_view nodes, absl::string_view functi
                                         nodes, "], functions: [", functions, "]}");
   return Guarded([&] {
     const Graph graph = ReadFgJson(text);
-    runtime::BoundRequest request(runtime::RequestValues(graph, graph.outputs), {});
-    request.Run();
-    return request.Results().at("y");
+    runtime::Request request = runtime::RequestValues(graph, graph.outputs);
+    request.control = control;
+    runtime::BoundRequest bound(std::move(request), {});
+    bound.Run();
+    return bound.Results().at("y");
   });
 }
 
@@ -33,6 +36,14 @@ TEST(HostileGraphs, DifferentiateTwiceThroughAnUpstreamOfAnotherDType) {
       ValueOf(R"({op: "exp_bp_bp", inputs: ["zero", "wide", "x"], outputs: ["y", "dwide"]})");
   ASSERT_TRUE(y.ok()) << y.status();
   EXPECT_THAT(y->ToDoubles(), ElementsAre(6));
+}
+
+TEST(HostileGraphs, CanBeCancelledWhileTheyArePlanned) {
+  constexpr char kNodes[] = R"({op: "exp", inputs: ["x"], outputs: ["h"]},
+                               {op: "reshape", inputs: ["h"], outputs: ["y"], attrs: {shape: [7]}})";
+  EXPECT_TRUE(absl::IsInvalidArgument(ValueOf(kNodes).status()));
+  const std::atomic<bool> cancelled = true;  // So planning never gets as far as that mistake.
+  EXPECT_TRUE(absl::IsCancelled(ValueOf(kNodes, "", {.cancelled = &cancelled}).status()));
 }
 
 struct Refused {
