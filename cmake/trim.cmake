@@ -25,7 +25,7 @@ function(flatgrad_trimmed_objects libraries)
 
   # The files that ask what is kept are compiled again. Coming first, they hide their full twins.
   # So are these, for size: every library needs them, and they run once for a graph or a step.
-  set(cold_sources "graph/(formats/fg|graph_builder|stored)")
+  set(cold_sources "graph/(attrs|formats/fg|free_memory|graph_builder|spelling|stored|topological)")
   string(APPEND cold_sources "|runtime/(autodiff/|compile/|train/|feed|request|vocabulary)")
   string(APPEND cold_sources "|runtime/(choose_values|value_names|wording|interpret|execute/session)|ops/(signature|tracer)")
   foreach(library IN LISTS libraries)
