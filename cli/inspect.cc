@@ -6,7 +6,9 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/model_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/listing.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -78,6 +80,16 @@ Rows ValueRows(const Graph& graph, absl::Span<const ValueId> values) {
   return rows;
 }
 
+Rows SignatureRows(const Graph& graph) {
+  const Signature& signature = graph.signature();
+  Rows rows;
+  for (const SignatureLine& line : Joined(Lines(signature.ports), Lines(signature.preparation))) {
+    rows.emplace_back(Printable(line.subject),
+                      Printable(absl::StrCat(line.statement, " (", Describe(line.basis), ")")));
+  }
+  return rows;
+}
+
 Rows FunctionRows(const Graph& graph) {
   Rows rows;
   for (const Graph& function : graph.functions) {
@@ -121,6 +133,7 @@ std::string Summary(const Graph& graph) {
       absl::StrCat(Section("inputs", LeafRows(graph, LeafKind::kInput)),
                    Section("outputs", ValueRows(graph, graph.outputs)),
                    Section("stored loss", ValueRows(graph, graph.losses)),
+                   Section("signature", SignatureRows(graph)),
                    Section("parameters: " + SizeOfLeaves(graph, LeafKind::kParameter),
                            LeafRows(graph, LeafKind::kParameter)));
   if (!graph.LeavesOf(LeafKind::kConstant).empty()) {

@@ -4,8 +4,19 @@
 #include <utility>
 
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
 
 namespace flatgrad {
+
+const Signature& Graph::signature() const {
+  static const Signature* const kEmpty = new Signature;
+  return signature_ ? *signature_ : *kEmpty;
+}
+
+Signature& Graph::EditSignature() {
+  if (signature_.use_count() != 1) signature_ = std::make_shared<Signature>(signature());
+  return *signature_;
+}
 
 ValueId Graph::Find(absl::string_view value_name) const {
   const auto found = ids_.find(value_name);

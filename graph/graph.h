@@ -20,6 +20,8 @@ namespace flatgrad {
 namespace ops {
 class OpRegistry;
 }
+struct Signature;   // signature/signature.h
+struct SourceFile;  // source_file.h
 
 using ValueId = int32_t;
 using ValueIds = absl::InlinedVector<ValueId, 4>;
@@ -50,6 +52,8 @@ struct Node {
 
 class Graph {
  public:
+  using Metadata = std::map<std::string, std::string, std::less<>>;
+
   std::string name;          // What nodes call it by, if it is a function.
   std::vector<Leaf> leaves;  // Inputs are in the order of a function's operands.
   std::vector<Node> nodes;
@@ -57,9 +61,16 @@ class Graph {
   std::vector<ValueId> losses;   // The stored loss is the sum of all their elements.
   std::vector<Graph> functions;  // Only the outermost graph has any; they may call each other.
   // What else the file says. Keys that the engine reads are in metadata.h.
-  std::map<std::string, std::string, std::less<>> metadata;
+  Metadata metadata;
+  // The foreign file that the graph was read from, if weights can go back into it. Never saved.
+  std::shared_ptr<const SourceFile> source;
   // Ops from the embedding program, whose parent is the built-in registry. Never saved.
   std::shared_ptr<const ops::OpRegistry> custom_ops;
+
+  // What the values mean. Copies of a graph share it until one of them edits it, so a reference
+  // from either call is good only until the graph is next copied or edited.
+  const Signature& signature() const;
+  Signature& EditSignature();
 
   int value_count() const { return static_cast<int>(names_.size()); }
   const std::string& NameOf(ValueId value) const { return names_[value]; }
@@ -86,6 +97,7 @@ class Graph {
   ValueId AppendLeaf(LeafKind kind, absl::string_view value_name, Tensor data);
 
  private:
+  std::shared_ptr<Signature> signature_;
   std::vector<std::string> names_;
   absl::flat_hash_map<std::string, ValueId> ids_;
 };

@@ -1,9 +1,10 @@
 # Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
 # .fg and its JSON form: all that an embedder of finished models needs.
-flatgrad_library(flatgrad_formats -O2 fg*.cc raw_tensor.cc text.cc)
+flatgrad_library(flatgrad_formats -O2 fg*.cc raw_tensor.cc text.cc signature/*.cc)
 add_dependencies(flatgrad_formats flatgrad_schema)
 target_link_libraries(flatgrad_formats PUBLIC flatgrad_graph
-                      PRIVATE flatbuffers::flatbuffers_shared PkgConfig::xxhash)
+                      PRIVATE flatbuffers::flatbuffers_shared nlohmann_json::nlohmann_json
+                      PkgConfig::xxhash)
 
 # Other people's formats, and telling all formats apart.
 flatgrad_library(flatgrad_foreign -O2

@@ -6,6 +6,7 @@
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/schema/graph_generated.h"
 
@@ -147,7 +148,7 @@ class Encoder {
     const auto nodes = EncodeNodes(graph);
     const auto outputs = Names(graph, graph.outputs);
     const auto losses = Names(graph, graph.losses);
-    const auto metadata = EncodeMap(graph.metadata);
+    const auto metadata = EncodeMap(MetadataToSave(graph));
     std::vector<Offset<schema::Graph>> functions;
     for (const Graph& function : graph.functions) functions.push_back(EncodeGraph(function, 0));
     return schema::CreateGraph(out_, version, name, inputs, parameters, constants, nodes, outputs,

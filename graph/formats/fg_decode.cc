@@ -6,6 +6,7 @@
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/node_limit.h"
 #include "flatgrad/graph/scalar.h"
@@ -313,6 +314,7 @@ Graph DecodeFg(absl::string_view flatbuffer, const SharedBytes& blocks) {
           ", and this flatgrad reads up to version ", kFormatVersion, ". Use a newer flatgrad.");
   Graph graph = Decoder(flatbuffer.size(), blocks).DecodeGraph(root, "");
   graph.name = flatbuffers::GetString(root.name());
+  TakeSignatureFromMetadata(graph);
   return graph;
 }
 

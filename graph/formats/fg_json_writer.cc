@@ -9,6 +9,7 @@
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/graph/scalar.h"
 
 namespace flatgrad {
@@ -240,7 +241,7 @@ class JsonWriter {
     NodesField(graph, line);
     NamesField("outputs", graph, graph.outputs, line);
     if (!graph.losses.empty()) NamesField("losses", graph, graph.losses, line);
-    MapField("metadata", graph.metadata, line);
+    MapField("metadata", MetadataToSave(graph), line);
     if (graph.functions.empty()) return;
     Key("functions", line);
     Open('[');

@@ -84,7 +84,7 @@ class Opener {
                                                            need_.new_labels, options_);
     const bool starts_anew = learns() && (!options_.scaling.empty() || !options_.targets.empty() ||
                                           !options_.ignored.empty());
-    if (!starts_anew) opened_.preparation = StoredPreparation(graph_);
+    if (!starts_anew) opened_.preparation = graph_.signature().preparation;
     const absl::Span<const Feature> targets = opened_.preparation.targets();
     old_targets_.assign(targets.begin(), targets.end());
     std::map<std::string, std::vector<Source>> tables;
@@ -212,7 +212,7 @@ class Opener {
 
   void WarnOfRawArrays() const {
     if (warnings_ == nullptr || !sources_.only_arrays() || sources_.arrays.empty() ||
-        !HasPreparation(graph_))
+        graph_.signature().preparation.empty())
       return;
     warnings_->push_back(absl::StrCat(
         sources_.arrays[0].path,

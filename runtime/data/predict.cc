@@ -120,7 +120,7 @@ std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& pred
 Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,
                     Warnings* warnings) {
-  const Preparation preparation = StoredPreparation(graph);
+  const Preparation& preparation = graph.signature().preparation;
   const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
   std::vector<ValueId> values =
       prediction == kNoValue ? ChooseOutputs(graph, outputs) : Distinct(graph.outputs);

@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/data/options.h"
-#include "flatgrad/runtime/data/preparation.h"
 
 namespace flatgrad::runtime {
 

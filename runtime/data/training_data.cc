@@ -112,7 +112,7 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
     const Task& task = opened.task;
     preparation.prediction = task.prediction == kNoValue ? "" : graph.NameOf(task.prediction);
     preparation.gives_probabilities = task.ends_in_probabilities;
-    Store(preparation, graph);
+    graph.EditSignature().preparation = preparation;
   }
   return {DatasetOf(graph, losses, opened, warnings), losses, summary};
 }
@@ -120,7 +120,7 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
                            const Sources& sources, const DataOptions& options, Warnings* warnings) {
   DataOptions as_trained = options;
-  if (HasPreparation(graph)) as_trained.scaling.clear();
+  if (!graph.signature().preparation.empty()) as_trained.scaling.clear();
   const Need need{Use::kValidation, {losses.begin(), losses.end()}};
   const Opened opened = OpenInputs(graph, sources, need, as_trained, warnings);
   return DatasetOf(graph, losses, opened, warnings);

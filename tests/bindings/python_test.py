@@ -193,9 +193,8 @@ class LaterReleases(unittest.TestCase):
         for text in b'{"version": 2}', b'{"version": 2, "subgraphs": []}':
             with self.assertRaisesRegex(ValueError, "newer flatgrad"):
                 flatgrad.load(text)
-        model = flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 2}"}}')
         with self.assertRaisesRegex(ValueError, "newer flatgrad"):
-            model.predict("tests/releases/1/table.csv")
+            flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 2}"}}')
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/onnx/pytorch_names.h"
 #include "flatgrad/graph/formats/onnx/trainable.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/signature/signature_text.h"
 
 namespace flatgrad {
 namespace onnx_format {
@@ -116,6 +117,7 @@ class Reader {
     if (draft_.from_pytorch) RecoverModule(graph, built);
     KeepOverridable(model, built);
     Outline(draft_.flow, built);
+    TakeSignatureFromMetadata(built);
     return built;
   }
 

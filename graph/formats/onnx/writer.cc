@@ -11,6 +11,7 @@
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/graph/memory.h"
 
 namespace flatgrad {
@@ -99,7 +100,7 @@ class Writer {
   // Sets the properties that the graph holds under "onnx.", as the reader puts them.
   void PlaceProperties() {
     auto& properties = *model_.proto().mutable_metadata_props();
-    for (const auto& [name, value] : trained_.metadata) {
+    for (const auto& [name, value] : MetadataToSave(trained_)) {
       absl::string_view key = name;
       if (!absl::ConsumePrefix(&key, "onnx.")) continue;
       const auto found = std::find_if(properties.begin(), properties.end(),

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/tests/runtime/data/files.h"
 
 namespace flatgrad::runtime {
@@ -181,11 +182,15 @@ TEST_F(Tables, ADamagedPreparationIsRefused) {
   Graph graph = Linear("2", 2, 2);
   const std::string path = Write("pets.csv", kPets);
   Open(graph, {path});
+  graph.metadata = MetadataToSave(graph);
+  const auto reading = [&] {
+    return Guarded([graph]() mutable { TakeSignatureFromMetadata(graph); });
+  };
   std::string& stored = graph.metadata.at("onnx.flatgrad.data");
   stored.replace(stored.find("[2]"), 3, "[1]");
-  ExpectRefusal(Guarded([&] { Run(graph, path); }), {"damaged", "shape"});
+  ExpectRefusal(reading(), {"damaged", "shape"});
   stored.pop_back();
-  ExpectRefusal(Guarded([&] { Run(graph, path); }), {"damaged"});
+  ExpectRefusal(reading(), {"damaged"});
 }
 
 }  // namespace

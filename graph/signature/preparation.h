@@ -1,5 +1,5 @@
 // How a table's cells and a picture's pixels become a model's inputs, and what its prediction
-// means. It is stored in the graph's metadata, as docs/data.md describes. Internal.
+// means.
 #pragma once
 
 #include <map>
@@ -7,9 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/signature/basis.h"
+#include "flatgrad/graph/tensor.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad {
 
 // One column. A number becomes (number - mean) / deviation, and a word its place among `words`.
 struct Feature {
@@ -49,13 +50,11 @@ struct Preparation {
   std::string prediction;            // The value that predicts them, or "".
   bool gives_probabilities = false;  // As opposed to logits.
 
+  bool empty() const { return columns.empty() && !picture; }
   // The labels' features; a class is one feature with words. Empty if there are none.
   absl::Span<const Feature> targets() const;
 };
 
-// An empty one if the graph has none. Refuses (refusal.h) one that is damaged.
-Preparation StoredPreparation(const Graph& graph);
-void Store(const Preparation& preparation, Graph& graph);
-bool HasPreparation(const Graph& graph);
+std::vector<SignatureLine> Lines(const Preparation& preparation);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad

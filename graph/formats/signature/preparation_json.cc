@@ -1,19 +1,10 @@
-#include "flatgrad/runtime/data/preparation.h"
-
-#include <nlohmann/json.hpp>
-
 #include "flatgrad/graph/formats/pictures/picture.h"
-#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/formats/signature/parts.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::signature_json {
 namespace {
 
-using Json = nlohmann::json;
 using Words = std::vector<std::string>;
-
-// As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
-constexpr char kKey[] = "onnx.flatgrad.data";
-constexpr int kVersion = 1;  // Of its own, since an ONNX file has none of ours.
 
 Json JsonOf(const Feature& feature) {
   if (feature.words.empty()) {
@@ -25,10 +16,6 @@ Json JsonOf(const Feature& feature) {
 Json JsonOf(const TensorType& type) {
   return {{"dtype", std::string(NameOf(type.dtype))},
           {"shape", std::vector<int64_t>(type.shape.begin(), type.shape.end())}};
-}
-
-void RequireSound(bool condition, absl::string_view cause) {
-  Require(condition, "the model's stored preparation of data is damaged: ", cause, ".");
 }
 
 TensorType TypeIn(const Json& json) {
@@ -70,48 +57,25 @@ PictureInput PictureIn(const Json& json) {
 
 }  // namespace
 
-TensorType ColumnInput::Batch(int64_t samples) const {
-  TensorType type = sample;
-  type.shape.insert(type.shape.begin(), samples);
-  return type;
-}
-
-absl::Span<const Feature> Preparation::targets() const {
-  const auto found = columns.find(labels);
-  return found == columns.end() ? absl::Span<const Feature>() : found->second.features;
-}
-
-bool HasPreparation(const Graph& graph) { return graph.metadata.contains(kKey); }
-
-Preparation StoredPreparation(const Graph& graph) {
+Preparation PreparationIn(const Json& json) {
   Preparation preparation;
-  if (!HasPreparation(graph)) return preparation;
-  try {
-    const Json json = Json::parse(graph.metadata.at(kKey));
-    Require(!json.contains("version") || json["version"] == kVersion,
-            "the model's stored preparation of data is not of version ", kVersion,
-            ". Use a newer flatgrad.");
-    for (const auto& [name, input] : json.at("columns").items()) {
-      preparation.columns[name] = ColumnsIn(input);
-    }
-    if (json.contains("picture")) preparation.picture = PictureIn(json["picture"]);
-    preparation.header = json.value("header", Words());
-    preparation.labels = json.value("labels", "");
-    preparation.prediction = json.value("prediction", "");
-    preparation.gives_probabilities = json.value("gives_probabilities", false);
-  } catch (const Json::exception& error) {
-    RequireSound(false, error.what());
-  }
+  const Json columns = json.value("columns", Json::object());
+  for (const auto& [name, input] : columns.items()) preparation.columns[name] = ColumnsIn(input);
+  if (json.contains("picture")) preparation.picture = PictureIn(json["picture"]);
+  preparation.header = json.value("header", Words());
+  preparation.labels = json.value("labels", "");
+  preparation.prediction = json.value("prediction", "");
+  preparation.gives_probabilities = json.value("gives_probabilities", false);
   return preparation;
 }
 
-void Store(const Preparation& preparation, Graph& graph) {
-  Json json = {{"version", kVersion},
-               {"columns", Json::object()},
+void Write(const Preparation& preparation, Json& json) {
+  if (preparation.empty()) return;
+  json.update({{"columns", Json::object()},
                {"header", preparation.header},
                {"labels", preparation.labels},
                {"prediction", preparation.prediction},
-               {"gives_probabilities", preparation.gives_probabilities}};
+               {"gives_probabilities", preparation.gives_probabilities}});
   for (const auto& [name, input] : preparation.columns) {
     Json& item = json["columns"][name] = JsonOf(input.sample);
     for (const Feature& feature : input.features) item["features"].push_back(JsonOf(feature));
@@ -125,7 +89,6 @@ void Store(const Preparation& preparation, Graph& graph) {
                             {"mean", picture->mean},
                             {"deviation", picture->deviation}});
   }
-  graph.metadata[kKey] = json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::signature_json

@@ -1,0 +1,37 @@
+// The JSON of each part of a signature. Every part has fields of its own in one object, and writes
+// none if it says nothing. Reading refuses (refusal.h), or throws the JSON library's exceptions.
+#pragma once
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
+
+namespace flatgrad::signature_json {
+
+using Json = nlohmann::json;
+
+inline void RequireSound(bool condition, absl::string_view cause) {
+  Require(condition, "the model's stored signature is damaged: ", cause, ".");
+}
+
+// The enumerator whose place `word` has among `words`.
+template <typename Enum>
+Enum EnumNamed(const std::string& word, absl::Span<const char* const> words) {
+  const auto found = std::ranges::find(words, word);
+  RequireSound(found != words.end(), "it has the unknown word " + Quoted(word));
+  return static_cast<Enum>(found - words.begin());
+}
+
+// Adds the fields "by" and "evidence" to an object, and reads them.
+Json WithBasis(Json object, const Basis& basis);
+Basis BasisIn(const Json& object);
+
+void Write(const Ports& ports, Json& root);
+Ports PortsIn(const Json& root);
+
+void Write(const Preparation& preparation, Json& root);
+Preparation PreparationIn(const Json& root);
+
+}  // namespace flatgrad::signature_json

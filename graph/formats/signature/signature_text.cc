@@ -1,0 +1,60 @@
+#include "flatgrad/graph/formats/signature/signature_text.h"
+
+#include "flatgrad/graph/formats/bounded_json.h"
+#include "flatgrad/graph/formats/signature/parts.h"
+
+namespace flatgrad {
+namespace signature_json {
+namespace {
+
+// As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
+constexpr char kKey[] = "onnx.flatgrad.data";
+constexpr int kVersion = 1;  // Of its own, since an ONNX file has none of ours.
+constexpr const char* kAuthorities[] = {"guess", "file", "user"};
+
+Signature SignatureIn(absl::string_view text) {
+  const Json root = ParseBoundedJson(text);
+  RequireSound(root.is_object(), "it is not a JSON object");
+  Require(root.value("version", Json(kVersion)) == kVersion,
+          "the model's stored signature is not of version ", kVersion, ". Use a newer flatgrad.");
+  try {
+    return {PortsIn(root), PreparationIn(root)};
+  } catch (const Json::exception& error) {
+    RequireSound(false, error.what());
+    return {};
+  }
+}
+
+}  // namespace
+
+Json WithBasis(Json object, const Basis& basis) {
+  object["by"] = kAuthorities[static_cast<int>(basis.authority)];
+  if (!basis.evidence.empty()) object["evidence"] = basis.evidence;
+  return object;
+}
+
+Basis BasisIn(const Json& object) {
+  return {EnumNamed<Authority>(object.value("by", "file"), kAuthorities),
+          object.value("evidence", "")};
+}
+
+}  // namespace signature_json
+
+Graph::Metadata MetadataToSave(const Graph& graph) {
+  using signature_json::Json;
+  Json root = Json::object();
+  signature_json::Write(graph.signature().ports, root);
+  signature_json::Write(graph.signature().preparation, root);
+  Graph::Metadata metadata = graph.metadata;
+  if (root.empty()) return metadata;
+  root["version"] = signature_json::kVersion;
+  metadata[signature_json::kKey] = root.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return metadata;
+}
+
+void TakeSignatureFromMetadata(Graph& graph) {
+  const auto stored = graph.metadata.extract(signature_json::kKey);
+  if (!stored.empty()) graph.EditSignature() = signature_json::SignatureIn(stored.mapped());
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,16 @@
+// A signature as files keep it: JSON under one key of the metadata. docs/signature.md lists its
+// fields. Internal.
+#pragma once
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad {
+
+// The graph's metadata with its signature, unless that says nothing.
+Graph::Metadata MetadataToSave(const Graph& graph);
+
+// Moves the signature out of the metadata of a graph that was just read. Refuses (refusal.h) one
+// that is damaged.
+void TakeSignatureFromMetadata(Graph& graph);
+
+}  // namespace flatgrad
