@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/array_file.h"
+#include "flatgrad/graph/job_files.h"
 #include "flatgrad/runtime/listing.h"
 
 namespace flatgrad::cli {
@@ -21,15 +22,7 @@ void AboutModel(const std::string& model, const runtime::Sources& sources,
     OrRefuse(std::ranges::any_of(sources.Paths(), starts_it) ? status : Within(model, status));
 }
 
-void CheckWritable(const std::string& path) {
-  std::error_code error;
-  // Opening a pipe would end its reader's wait.
-  if (path.empty() || fs::is_other(path, error)) return;
-  const absl::Status status = Guarded([&] {
-    WriteFileAtomically(path, [](ByteSink) { RefuseWith(absl::StatusCode::kCancelled, ""); });
-  });
-  if (!absl::IsCancelled(status)) OrRefuse(Within(path, status));
-}
+void CheckWritable(const std::string& path) { JobFiles().Writes(path); }
 
 void CheckSparesFile(const std::string& output, const std::string& input) {
   std::error_code error;

@@ -73,9 +73,10 @@ absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wan
   return Guarded([&] { return ReadAnyFormat(bytes, wanted); });
 }
 
-absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path) {
+absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path,
+                           const WriteOptions& options) {
   const auto produce = [&](ByteSink sink) { WriteByExtension(arrays, path, sink); };
-  return Within(path, Guarded([&] { WriteFileAtomically(path, produce); }));
+  return Within(path, Guarded([&] { WriteFile(path, options, produce); }));
 }
 
 absl::string_view ArrayFormatOf(absl::string_view bytes) {

@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/output_file.h"
 #include "flatgrad/graph/tensor.h"
 
 namespace flatgrad {
@@ -23,7 +23,8 @@ absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wan
 
 // Writes atomically, by extension: .npy (exactly one array), .safetensors, and otherwise an
 // uncompressed .npz. NumPy has no bfloat16, so its formats get float32 in that one's place.
-absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path);
+absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path,
+                           const WriteOptions& options = {});
 
 // The name of the array format that `bytes` start like, or nothing.
 absl::string_view ArrayFormatOf(absl::string_view bytes);
