@@ -67,8 +67,10 @@ using api::Entry;
   if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
 }
 
-Model WithOps(const api::ModelState& state, std::vector<CustomOp> ops) {
+Model WithOps(const api::ModelState& state, absl::FunctionRef<std::vector<CustomOp>()> load) {
   api::Heritage heritage = state.heritage;
+  std::vector<CustomOp> ops;
+  heritage.files.ReadsAllOpenedBy([&] { ops = load(); });
   std::ranges::move(ops, std::back_inserter(heritage.ops));
   Graph graph = state.graph;
   graph.custom_ops = api::RegistryOf(heritage.ops);
@@ -89,8 +91,10 @@ Arrays ChangedWeights(const api::ModelState& state) {
 absl::StatusOr<Model> Model::Load(const std::string& path, const Options& options) {
   return Entry([&] {
     api::OptionReader reader(options);
-    Graph graph = OrRefuse(LoadGraph(path));
-    return api::FinishLoading(std::move(graph), {std::filesystem::absolute(path)}, reader);
+    Graph graph;
+    api::Heritage heritage{std::filesystem::absolute(path)};
+    heritage.files.ReadsAllOpenedBy([&] { graph = OrRefuse(LoadGraph(path)); });
+    return api::FinishLoading(std::move(graph), std::move(heritage), reader);
   });
 }
 
@@ -159,11 +163,11 @@ absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& op
 }
 
 absl::StatusOr<Model> Model::WithOp(CustomOp op) const {
-  return Entry([&] { return WithOps(*state_, {std::move(op)}); });
+  return Entry([&] { return WithOps(*state_, [&] { return std::vector{std::move(op)}; }); });
 }
 
 absl::StatusOr<Model> Model::WithPlugin(const std::string& path) const {
-  return Entry([&] { return WithOps(*state_, api::LoadPlugin(path)); });
+  return Entry([&] { return WithOps(*state_, [&] { return api::LoadPlugin(path); }); });
 }
 
 absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& body) const {
@@ -191,6 +195,7 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     api::OptionReader reader(options);
     reader.Read("only_trained", only_trained);
     reader.Finish();
+    JobFiles(state_->heritage.files).WritesOver(path, state_->heritage.path);
     if (!only_trained) return api::SaveModel(state_->graph, state_->heritage.path, path);
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");

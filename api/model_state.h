@@ -8,6 +8,7 @@
 
 #include "flatgrad/api/boundary.h"
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/job_files.h"
 #include "flatgrad/model.h"
 
 namespace flatgrad::api {
@@ -20,8 +21,9 @@ struct Heritage {
   std::string path;           // Absolute, if weights can be written back into that file's graph.
   std::vector<CustomOp> ops;  // Those in the graph's `custom_ops`.
   std::set<std::string> changed;  // The weights that are no longer as they were loaded.
+  JobFiles files;                 // Those that it was read from.
 
-  Heritage WithoutFile() const { return {"", ops, changed}; }
+  Heritage WithoutFile() const { return {"", ops, changed, files}; }
 };
 
 struct ModelState {

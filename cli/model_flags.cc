@@ -62,15 +62,18 @@ void ModelFlags::Declare(Flags& flags, const char* positional) {
 }
 
 Graph ModelFlags::Load() const {
-  Graph graph = OrRefuse(LoadGraph(path));
-  if (!plugins.empty()) graph.custom_ops = api::RegistryOfPlugins(plugins);
+  Graph graph;
+  files.ReadsAllOpenedBy([&] {
+    graph = OrRefuse(LoadGraph(path));
+    if (!plugins.empty()) graph.custom_ops = api::RegistryOfPlugins(plugins);
+  });
   std::vector<ValueId> replaced;
   if (classes > 0) {
     replaced = About(path, [&] {
       return runtime::ReplaceHead(graph, runtime::ChooseOneOutput(graph, head), classes, Seed());
     });
   }
-  if (!weights.empty()) LoadWeights(graph, weights, replaced);
+  if (!weights.empty()) files.ReadsAllOpenedBy([&] { LoadWeights(graph, weights, replaced); });
   if (seed >= 0) About(path, [&] { InitializeParameters(graph, Seed()); });
   return graph;
 }
@@ -83,7 +86,7 @@ Graph ModelFlags::LoadInitialized() const {
 
 void ModelFlags::CheckSavable(const std::string& output) const {
   api::RequireModelFormat(path, output);
-  CheckWritable(output);
+  files.WritesOver(output, path);
 }
 
 void ModelFlags::Save(Graph graph, const std::string& output) const {

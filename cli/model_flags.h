@@ -6,6 +6,7 @@
 
 #include "flatgrad/cli/command_line.h"
 #include "flatgrad/cli/files.h"
+#include "flatgrad/graph/job_files.h"
 #include "flatgrad/runtime/data/opener.h"
 
 namespace flatgrad::cli {
@@ -14,9 +15,10 @@ struct ModelFlags {
   std::string path;
   std::vector<std::string> weights;
   std::vector<std::string> plugins;
-  int64_t seed = -1;    // -1 if it is not given.
-  int64_t classes = 0;  // Of a new head; 0 for none.
-  std::string head;     // The output that gets it, or an attached loss.
+  int64_t seed = -1;       // -1 if it is not given.
+  int64_t classes = 0;     // Of a new head; 0 for none.
+  std::string head;        // The output that gets it, or an attached loss.
+  mutable JobFiles files;  // All that the command reads and writes.
 
   void Declare(Flags& flags, const char* positional = "MODEL");
 

@@ -80,13 +80,13 @@ absl::StatusOr<Graph> ReadGraph(const SharedBytes& bytes, const std::string& fol
   return Guarded([&] { return ReadAnyFormat(bytes, folder); });
 }
 
-absl::Status SaveGraph(const Graph& graph, const std::string& path) {
+absl::Status SaveGraph(const Graph& graph, const std::string& path, const WriteOptions& options) {
   const auto produce = [&](ByteSink sink) {
     if (!absl::EndsWithIgnoreCase(path, ".json")) return WriteFg(graph, sink);
     if constexpr (!Keeps("json")) RefuseLeftOut("the JSON form", "json");
     WriteFgJson(graph, sink);
   };
-  return Within(path, Guarded([&] { WriteFileAtomically(path, produce); }));
+  return Within(path, Guarded([&] { WriteFile(path, options, produce); }));
 }
 
 }  // namespace flatgrad

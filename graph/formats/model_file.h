@@ -6,11 +6,11 @@
 #include "absl/status/statusor.h"
 #include "flatgrad/graph/graph.h"
 #include "flatgrad/graph/os.h"
+#include "flatgrad/graph/output_file.h"
 
 namespace flatgrad {
 
-// Recognises the format by content. Large tensors stay in the mapped file, which must not be
-// overwritten in place while they live. Errors start with the path.
+// Recognises the format by content. Errors start with the path.
 absl::StatusOr<Graph> LoadGraph(const std::string& path);
 
 // The same from memory; tensors may share `bytes`. Any files that the model refers to are looked
@@ -19,6 +19,7 @@ absl::StatusOr<Graph> ReadGraph(const SharedBytes& bytes, const std::string& fol
 
 // Writes JSON if the path ends in .json and .fg otherwise, atomically. The path may be the one that
 // `graph` was loaded from.
-absl::Status SaveGraph(const Graph& graph, const std::string& path);
+absl::Status SaveGraph(const Graph& graph, const std::string& path,
+                       const WriteOptions& options = {});
 
 }  // namespace flatgrad

@@ -4,12 +4,14 @@
 
 #include "flatgrad/graph/signature/ports.h"
 #include "flatgrad/graph/signature/preparation.h"
+#include "flatgrad/graph/signature/tensors.h"
 
 namespace flatgrad {
 
 struct Signature {
   Ports ports;
   Preparation preparation;
+  StoredTensors tensors;
 };
 
 }  // namespace flatgrad

@@ -28,6 +28,9 @@ Enum EnumNamed(const std::string& word, absl::Span<const char* const> words) {
 Json WithBasis(Json object, const Basis& basis);
 Basis BasisIn(const Json& object);
 
+void Write(const StoredTensors& tensors, Json& root);
+StoredTensors TensorsIn(const Json& root);
+
 void Write(const Ports& ports, Json& root);
 Ports PortsIn(const Json& root);
 

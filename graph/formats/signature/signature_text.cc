@@ -18,7 +18,7 @@ Signature SignatureIn(absl::string_view text) {
   Require(root.value("version", Json(kVersion)) == kVersion,
           "the model's stored signature is not of version ", kVersion, ". Use a newer flatgrad.");
   try {
-    return {PortsIn(root), PreparationIn(root)};
+    return {PortsIn(root), PreparationIn(root), TensorsIn(root)};
   } catch (const Json::exception& error) {
     RequireSound(false, error.what());
     return {};
@@ -45,6 +45,7 @@ Graph::Metadata MetadataToSave(const Graph& graph) {
   Json root = Json::object();
   signature_json::Write(graph.signature().ports, root);
   signature_json::Write(graph.signature().preparation, root);
+  signature_json::Write(graph.signature().tensors, root);
   Graph::Metadata metadata = graph.metadata;
   if (root.empty()) return metadata;
   root["version"] = signature_json::kVersion;

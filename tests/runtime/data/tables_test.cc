@@ -184,7 +184,8 @@ TEST_F(Tables, ADamagedPreparationIsRefused) {
   Open(graph, {path});
   graph.metadata = MetadataToSave(graph);
   const auto reading = [&] {
-    return Guarded([graph]() mutable { TakeSignatureFromMetadata(graph); });
+    Graph copy = graph;
+    return Guarded([&] { TakeSignatureFromMetadata(copy); });
   };
   std::string& stored = graph.metadata.at("onnx.flatgrad.data");
   stored.replace(stored.find("[2]"), 3, "[1]");

@@ -1,0 +1,75 @@
+#include "flatgrad/graph/formats/signature/parts.h"
+
+namespace flatgrad::signature_json {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr const char* kRoles[] = {"trains", "frozen", "statistic", "constant"};
+constexpr size_t kMaxBlocks = 64;  // Of one tensor. A two-way LSTM's bias has 16.
+
+Json JsonOf(const StoredTensor& tensor) {
+  Json json = WithBasis({{"role", kRoles[static_cast<int>(tensor.role)]}}, tensor.basis);
+  if (tensor.can_be_fed) json["can_be_fed"] = true;
+  for (const ModuleBlock& block : tensor.blocks) {
+    json["blocks"].push_back(Json::array({block.tensor, block.index, block.count}));
+  }
+  if (tensor.transposed) json["transposed"] = true;
+  if (tensor.module_rank >= 0) json["module_rank"] = tensor.module_rank;
+  if (!tensor.folded_from.empty()) json["folded_from"] = tensor.folded_from;
+  if (const auto& folded = tensor.folded_norm) {
+    json["folded_norm"] = {{"norm", folded->norm},
+                           {"epsilon", folded->epsilon},
+                           {"is_affine", folded->is_affine},
+                           {"module_bias", folded->module_bias},
+                           {"stored_bias", folded->stored_bias},
+                           {"axis", folded->axis}};
+  }
+  return json;
+}
+
+StoredTensor TensorIn(const Json& json) {
+  StoredTensor tensor{.role = EnumNamed<Role>(json.at("role"), kRoles),
+                      .basis = BasisIn(json),
+                      .can_be_fed = json.value("can_be_fed", false),
+                      .transposed = json.value("transposed", false),
+                      .module_rank = json.value("module_rank", -1),
+                      .folded_from = json.value("folded_from", Names())};
+  if (json.contains("blocks")) {
+    RequireSound(json["blocks"].size() <= kMaxBlocks, "a tensor has too many blocks");
+    for (const Json& item : json["blocks"]) {
+      const ModuleBlock& block = tensor.blocks.emplace_back(item.at(0), item.at(1), item.at(2));
+      RequireSound(block.index >= 0 && block.index < block.count && block.count <= int{kMaxBlocks},
+                   "a block lies outside its tensor");
+    }
+  }
+  if (json.contains("folded_norm")) {
+    const Json& folded = json["folded_norm"];
+    tensor.folded_norm = {folded.at("norm"),        folded.at("epsilon"),
+                          folded.at("is_affine"),   folded.at("module_bias"),
+                          folded.at("stored_bias"), folded.at("axis")};
+  }
+  return tensor;
+}
+
+}  // namespace
+
+void Write(const StoredTensors& tensors, Json& root) {
+  for (const auto& [name, tensor] : tensors.by_name) root["tensors"][name] = JsonOf(tensor);
+  for (const auto& [alias, name] : tensors.tied) root["tied"][alias] = name;
+  if (tensors.absent) root["absent"] = *tensors.absent;
+}
+
+StoredTensors TensorsIn(const Json& root) {
+  StoredTensors tensors;
+  if (root.contains("tensors")) {
+    for (const auto& [name, item] : root["tensors"].items()) tensors.by_name[name] = TensorIn(item);
+  }
+  if (root.contains("tied")) {
+    for (const auto& [alias, name] : root["tied"].items()) tensors.tied[alias] = name;
+  }
+  if (root.contains("absent")) tensors.absent = root["absent"].get<Names>();
+  return tensors;
+}
+
+}  // namespace flatgrad::signature_json
