@@ -23,9 +23,11 @@ void DataFlags::Declare(Flags& flags) {
              "The labels' column, by name or number (default: a likely one, or the last)");
   flags.List("--ignore", "COLUMN", options_.ignored, "A column to leave out");
   flags.Choice("--scaling", {"standard", "none", "unit", "signed", "imagenet"}, options_.scaling,
-               "Default: standard for columns, imagenet for colour, unit for grey");
-  flags.Integer("--picture-size", 1, kMaxPictureSize, options_.picture_size,
-                "Height and width, where the model leaves them open (default: 224)");
+               "Default: the model's own; else standard for columns, imagenet for colour, unit "
+               "for grey");
+  flags.Integer(
+      "--picture-size", 1, kMaxPictureSize, options_.picture_size,
+      "Height and width, where the model leaves them open (default: as published, or 224)");
   flags.Text("--separator", "CHARACTER", separator_, "Between cells; also tab or space");
   flags.Choice("--decimal", {"point", "comma"}, decimal_, "The decimal mark");
   flags.Integer("--header-row", 0, std::numeric_limits<int32_t>::max(), header_row_,

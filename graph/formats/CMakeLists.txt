@@ -17,5 +17,5 @@ target_link_libraries(flatgrad_foreign PRIVATE onnx_proto)
 target_link_libraries(flatgrad_foreign PRIVATE PkgConfig::libexif PkgConfig::libjpeg
                       PkgConfig::libpng PkgConfig::libutf8proc ${libcsv_LIBRARY})
 # GCC vectorises the loops over pixels only at this level.
-set_source_files_properties(pictures/picture.cc PROPERTIES
+set_source_files_properties(pictures/resample.cc PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "flatgrad/runtime/data/learn_columns.h"
-#include "flatgrad/runtime/data/pictures.h"
+#include "flatgrad/runtime/data/picture_input.h"
 #include "flatgrad/runtime/data/shards.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/wording.h"
@@ -84,7 +84,8 @@ class Opener {
                                                            need_.new_labels, options_);
     const bool starts_anew = learns() && (!options_.scaling.empty() || !options_.targets.empty() ||
                                           !options_.ignored.empty());
-    if (!starts_anew) opened_.preparation = graph_.signature().preparation;
+    opened_.preparation = graph_.signature().preparation;
+    if (starts_anew) opened_.preparation.columns.clear();
     const absl::Span<const Feature> targets = opened_.preparation.targets();
     old_targets_.assign(targets.begin(), targets.end());
     std::map<std::string, std::vector<Source>> tables;
@@ -150,14 +151,9 @@ class Opener {
     Require(slots.size() == 1, source.path, ": pictures could be for ", Quoted(slots[0].name),
             " or ", Quoted(slots.back().name), ". Say which, as NAME=PATH.");
     std::optional<PictureInput>& input = opened_.preparation.picture;
-    if (!input || input->name != slots[0].name || !options_.scaling.empty()) {
-      Require(learns() || !opened_.preparation.columns.contains(slots[0].name), source.path,
-              ": the model was trained on a table, not on pictures.");
-      Require(learns() || options_.scaling != "standard",
-              "only training can find a standard scaling.");
-      input = About(source.path, [&] { return PictureInputFor(slots[0], options_); });
-      if (options_.scaling == "standard") Standardize(ToTrainOn(files), *input);
-    }
+    Require(learns() || !opened_.preparation.columns.contains(slots[0].name), source.path,
+            ": the model was trained on a table, not on pictures.");
+    input = PictureInputFor(slots[0], opened_.preparation, options_, files, learns(), warnings_);
     if (labels)
       Keep(labels->name,
            SamplesOf(About(source.path, [&] { return Classes(labels->name, files); })), source);
@@ -165,15 +161,6 @@ class Opener {
     const auto kept =
         need_.use == Use::kRunning ? std::nullopt : std::optional(kMaxKeptPictureBytes);
     Keep(input->name, PictureSamples(std::move(files), *input, kept), source);
-  }
-
-  std::vector<PictureFile> ToTrainOn(absl::Span<const PictureFile> files) const {
-    const std::vector<bool> held_out = options_.split.HeldOut(std::ssize(files));
-    std::vector<PictureFile> kept;
-    for (size_t sample = 0; sample < files.size(); ++sample) {
-      if (!held_out[sample]) kept.push_back(files[sample]);
-    }
-    return kept;
   }
 
   Tensor Classes(const std::string& name, absl::Span<const PictureFile> files) {

@@ -24,7 +24,7 @@ struct DataOptions {
 
   // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".
   std::string scaling;
-  int64_t picture_size = 224;  // The height and width, where the model leaves them open.
+  int64_t picture_size = 0;  // The height and width, where the model leaves them open; or 0.
 
   runtime::ValidationSplit split;  // The samples that it holds out have no say in the scaling.
 };

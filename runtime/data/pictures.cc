@@ -7,9 +7,9 @@
 #include <cmath>
 #include <filesystem>
 
-#include "flatgrad/graph/formats/pictures/picture.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/graph/formats/tables/moments.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -22,12 +22,52 @@ void InParallel(size_t count, absl::FunctionRef<void(size_t)> work) {
   tbb::this_task_arena::isolate([&] { tbb::parallel_for(size_t{0}, count, work); });
 }
 
-Picture Decode(const PictureFile& file, const PictureInput& input) {
+template <typename Work>
+auto WithBytes(const PictureFile& file, const Work& work) {
   return About(file.path, [&] {
     const SharedBytes bytes = file.bytes.view.empty() ? MapFile(file.path) : file.bytes;
     RefuseStandIns(bytes.view);
-    return ReadPicture(bytes.view, {input.height, input.width, std::ssize(input.mean)});
+    return work(bytes.view);
   });
+}
+
+Picture Decode(const PictureFile& file, const PictureInput& input) {
+  return WithBytes(file, [&](absl::string_view bytes) {
+    return ReadPicture(bytes, {input.height, input.width, input.scaling.channels()}, input.framing);
+  });
+}
+
+// The stored levels that make one of 255.
+template <typename Level>
+constexpr int kStepsOf = std::numeric_limits<Level>::max() / 255;
+
+// Of the picture's channels, the one that is the input's `channel`.
+int64_t StoredChannel(const PictureInput& input, int64_t channel) {
+  return input.blue_first ? input.scaling.channels() - 1 - channel : channel;
+}
+
+template <typename Level, typename T>
+void Scale(const std::vector<Level>& levels, const PictureInput& input, T* sample) {
+  const int64_t channels = input.scaling.channels();
+  const int64_t pixels = input.height * input.width;
+  const int64_t stride = input.channels_last ? channels : 1;
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    const auto scaled = [&](int level) -> T {
+      if constexpr (std::is_integral_v<T>) {
+        return (level * kStepsOf<T> + kStepsOf<Level> / 2) / kStepsOf<Level>;
+      }
+      return (1.0 * level / kStepsOf<Level> - input.scaling.mean[channel]) /
+             input.scaling.deviation[channel];
+    };
+    std::array<T, 256> table;  // All that 8 bits need.
+    for (int level = 0; level < 256; ++level) table[level] = scaled(level);
+    const Level* from = levels.data() + StoredChannel(input, channel);
+    T* to = sample + channel * (input.channels_last ? 1 : pixels);
+    for (int64_t at = 0; at < pixels; ++at) {
+      const int level = from[at * channels];
+      to[at * stride] = level < 256 ? table[level] : scaled(level);
+    }
+  }
 }
 
 TensorType BatchType(const PictureInput& input, int64_t count) {
@@ -44,7 +84,8 @@ class Pictures : public Samples {
         input_(std::move(input)) {}
 
   void DecodeAll(int64_t kept_bytes) {
-    kept_.resize(std::min<size_t>(files_.size(), kept_bytes / ElementCount(input_.shape)));
+    const int64_t depth = std::ranges::any_of(files_, &PictureFile::has_16_bits) ? 2 : 1;
+    kept_.resize(std::min<size_t>(files_.size(), kept_bytes / depth / ElementCount(input_.shape)));
     std::vector<absl::Status> outcomes(files_.size());
     InParallel(files_.size(), [&](size_t index) {
       outcomes[index] = Guarded([&] {
@@ -70,31 +111,19 @@ class Pictures : public Samples {
       const size_t index = samples[row];
       const Picture decoded = index < kept_.size() ? Picture() : Decode(files_[index], input_);
       const Picture& picture = index < kept_.size() ? kept_[index] : decoded;
-      if (input_.dtype == kUInt8)
-        return Scale(picture, reinterpret_cast<uint8_t*>(rows + row * bytes));
-      Scale(picture, reinterpret_cast<float*>(rows + row * bytes));
+      std::byte* sample = rows + row * bytes;
+      const auto scale = [&](const auto& levels) {
+        if (input_.dtype == kUInt8)
+          return Scale(levels, input_, reinterpret_cast<uint8_t*>(sample));
+        if (input_.dtype == kUInt16)
+          return Scale(levels, input_, reinterpret_cast<uint16_t*>(sample));
+        Scale(levels, input_, reinterpret_cast<float*>(sample));
+      };
+      std::visit(scale, picture.levels);
     });
   }
 
  private:
-  template <typename T>
-  void Scale(const Picture& picture, T* sample) const {
-    const int64_t channels = picture.size.channels;
-    const int64_t pixels = input_.height * input_.width;
-    const int64_t stride = input_.channels_last ? channels : 1;
-    for (int64_t channel = 0; channel < channels; ++channel) {
-      std::array<T, 256> scaled;
-      for (int level = 0; level < 256; ++level) {
-        scaled[level] = std::is_integral_v<T>
-                            ? level
-                            : (level - input_.mean[channel]) / input_.deviation[channel];
-      }
-      const uint8_t* from = picture.pixels.data() + channel;
-      T* to = sample + channel * (input_.channels_last ? 1 : pixels);
-      for (int64_t at = 0; at < pixels; ++at) to[at * stride] = scaled[from[at * channels]];
-    }
-  }
-
   std::vector<PictureFile> files_;
   PictureInput input_;
   std::vector<Picture> kept_;  // The first ones.
@@ -105,24 +134,33 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
   const size_t before = files.size();
   std::vector<std::string> strays;
   std::vector<std::string> loose;
+  std::map<std::string, std::string> foreign;  // By class, a picture that we cannot read.
   for (std::string& path : FilesUnder(folder)) {
     const fs::path inside = fs::path(path).lexically_relative(folder);
     const std::string label = inside.has_parent_path() ? Composed(inside.begin()->native()) : "";
-    if (!About(path, [&] { return LooksLikePicture(MapFile(path).view); })) {
+    const SharedBytes bytes = About(path, [&] { return MapFile(path); });
+    if (!LooksLikePicture(bytes.view)) {
       strays.push_back(inside);
+      if (labelled && !label.empty() && IsNamedLikeAPicture(path)) foreign.emplace(label, inside);
     } else if (labelled && label.empty()) {
       loose.push_back(inside);
     } else {
       Require(!labelled || Folded(label) != "train" || inside.parent_path() == *inside.begin(),
               folder, ": its folders are parts of a data set, not classes. Name one, such as ",
               (fs::path(folder) / label).native(), ".");
-      files.push_back({std::move(path), {}, label});
+      files.push_back({std::move(path), {}, label, HasSixteenBits(bytes.view)});
     }
   }
   Require(files.size() > before || loose.empty(), folder,
           ": its pictures have no classes. Put them in one folder for each class.");
   Require(files.size() > before, folder, ": it holds no JPEG or PNG pictures, and no arrays",
           strays.empty() ? "" : ", but ", QuotedList(strays, 4), ".");
+  for (size_t index = before; index < files.size(); ++index) foreign.erase(files[index].label);
+  for (const auto& [label, example] : foreign) {
+    Refuse(folder, ": class ", Quoted(label),
+           " has no JPEG or PNG picture, but only others such as ", Quoted(example),
+           ". Convert them, or move its folder away.");
+  }
   if (warnings == nullptr) return;
   if (!strays.empty()) {
     warnings->push_back(absl::StrCat(
@@ -132,30 +170,6 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
     warnings->push_back(absl::StrCat(
         folder, ": skipped what is in no class's folder: ", QuotedList(loose, 4), "."));
   }
-}
-
-bool IsChannelCount(int64_t size) { return size == 1 || size == 3; }
-
-// Sets the shape, the size and the layout, and returns the count of channels, or 0 if none fits.
-int64_t FitShape(int64_t open_side, PictureInput& input) {
-  Shape& shape = input.shape;
-  if (shape.size() == 1) {  // A square, flattened.
-    for (const int64_t channels : {1, 3}) {
-      input.height = input.width =
-          std::lround(std::sqrt(std::max<int64_t>(shape[0], 0) / channels));
-      if (input.height * input.width * channels == shape[0]) return channels;
-    }
-    return 0;
-  }
-  if (shape.size() != 2 && shape.size() != 3) return 0;
-  const bool has_channels = shape.size() == 3;
-  input.channels_last = has_channels && !IsChannelCount(shape[0]) && IsChannelCount(shape[2]);
-  if (has_channels && !input.channels_last && shape[0] == kAnySize) shape[0] = 3;
-  std::ranges::replace(shape, kAnySize, open_side);
-  const size_t rows = has_channels && !input.channels_last ? 1 : 0;
-  input.height = shape[rows];
-  input.width = shape[rows + 1];
-  return has_channels ? shape[input.channels_last ? 2 : 0] : 1;
 }
 
 }  // namespace
@@ -171,67 +185,40 @@ std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool lab
       Require(!labelled, source.path,
               ": a lone picture has no class. Name a folder that holds one ",
               "folder of pictures for each class.");
-      files.push_back({source.path, source.bytes});
+      PictureFile& file = files.emplace_back(PictureFile{source.path, source.bytes});
+      file.has_16_bits = WithBytes(file, HasSixteenBits);
     }
   }
   return files;
 }
 
-PictureInput PictureInputFor(const Slot& slot, const DataOptions& options) {
-  PictureInput input{.name = slot.name,
-                     .shape = slot.shape.value_or(Shape(3, kAnySize)),
-                     .dtype = slot.takes_floats() ? kFloat32 : kUInt8};
-  Require(options.picture_size > 0, "the picture size must be at least 1.");
-  const int64_t channels = FitShape(options.picture_size, input);
-  CheckShape(IsChannelCount(channels) ? input.shape : Shape());
-  const int64_t pixels = input.height * input.width;
-  Require(IsChannelCount(channels) && pixels > 0 && pixels <= kMaxPicturePixels, "input ",
-          Quoted(slot.name), " takes ", ToString(slot.shape.value_or(input.shape)),
-          " for each sample, which is no picture of 1 or 3 channels.");
-  std::string scaling = options.scaling;
-  if (scaling.empty())
-    scaling = input.dtype == kUInt8 ? "none" : channels == 3 ? "imagenet" : "unit";
-  Require(input.dtype != kUInt8 || scaling == "none", "input ", Quoted(slot.name),
-          " takes whole numbers, which cannot be scaled.");
-  if (scaling == "imagenet") {
-    Require(channels == 3, "ImageNet's scaling is for colour, but ", Quoted(slot.name),
-            " is grey.");
-    input.mean = {0.485 * 255, 0.456 * 255, 0.406 * 255};
-    input.deviation = {0.229 * 255, 0.224 * 255, 0.225 * 255};
-    return input;
-  }
-  Require(scaling == "none" || scaling == "unit" || scaling == "signed" || scaling == "standard",
-          "no scaling is named ", Quoted(scaling), ".");
-  input.mean.assign(channels, scaling == "signed" ? 127.5 : 0);
-  input.deviation.assign(channels, scaling == "signed" ? 127.5 : scaling == "unit" ? 255 : 1);
-  return input;
-}
+PictureSize SizeOfPicture(const PictureFile& file) { return WithBytes(file, UprightSize); }
 
-void Standardize(absl::Span<const PictureFile> files, PictureInput& input) {
+LevelScaling MeasureLevels(absl::Span<const PictureFile> files, const PictureInput& input) {
   constexpr size_t kMostPictures = 1000;
   const size_t count = std::min(files.size(), kMostPictures);
-  const size_t channels = input.mean.size();
-  std::vector<std::array<int64_t, 3>> sums(count);
-  std::vector<std::array<int64_t, 3>> squares(count);
+  const int64_t channels = input.scaling.channels();
+  std::vector<std::array<Moments, 3>> moments(count);
   InParallel(count, [&](size_t index) {
-    const Picture picture = Decode(files[index * files.size() / count], input);
-    for (size_t at = 0; at < picture.pixels.size(); ++at) {
-      const int64_t level = picture.pixels[at];
-      sums[index][at % channels] += level;
-      squares[index][at % channels] += level * level;
-    }
+    const auto add = [&]<typename Level>(const std::vector<Level>& levels) {
+      for (size_t at = 0; at < levels.size(); at += channels) {
+        for (int64_t channel = 0; channel < channels; ++channel) {
+          moments[index][channel].Add(levels[at + channel] * (1.0 / kStepsOf<Level>));
+        }
+      }
+    };
+    std::visit(add, Decode(files[index * files.size() / count], input).levels);
   });
-  const auto pixels = static_cast<double>(count * input.height * input.width);
-  for (size_t channel = 0; channel < channels; ++channel) {
-    double mean = 0;
-    double square = 0;
-    for (size_t index = 0; index < count; ++index) {
-      mean += static_cast<double>(sums[index][channel]) / pixels;
-      square += static_cast<double>(squares[index][channel]) / pixels;
-    }
-    input.mean[channel] = mean;
-    input.deviation[channel] = std::sqrt(std::max(square - mean * mean, 1.0));
+  LevelScaling scaling;
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    Moments all;
+    for (const auto& each : moments) all.Add(each[StoredChannel(input, channel)]);
+    // Pictures that hardly vary are not blown up past one of their own steps.
+    const double step = files[0].has_16_bits ? 1.0 / kStepsOf<uint16_t> : 1;
+    scaling.mean.push_back(all.mean());
+    scaling.deviation.push_back(std::max(std::sqrt(all.variance()), step));
   }
+  return scaling;
 }
 
 std::shared_ptr<const Samples> PictureSamples(std::vector<PictureFile> files, PictureInput input,

@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "flatgrad/graph/formats/pictures/picture.h"
+#include "flatgrad/graph/signature/preparation.h"
 #include "flatgrad/runtime/data/sources.h"
-#include "flatgrad/runtime/data/task.h"
 #include "flatgrad/runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
@@ -17,18 +18,20 @@ struct PictureFile {
   std::string path;
   SharedBytes bytes;  // Only of a pipe.
   std::string label;  // The folder that it is under, in the one that was named; or "".
+  bool has_16_bits = false;
 };
 
 // The files among `sources`, and the pictures under the folders. Other files only get a warning, as
-// do those in no class's folder if they are to be `labelled`.
+// do those in no class's folder if they are to be `labelled`. A class whose pictures are all in
+// other formats is refused.
 std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool labelled,
                                       Warnings* warnings);
 
-// The size and layout that the slot's shape asks for, with a scaling that needs no data.
-PictureInput PictureInputFor(const Slot& slot, const DataOptions& options);
+// When it is upright.
+PictureSize SizeOfPicture(const PictureFile& file);
 
-// Sets the scaling to the mean and deviation of pictures from all over `files`.
-void Standardize(absl::Span<const PictureFile> files, PictureInput& input);
+// The mean and deviation of pictures from all over `files`.
+LevelScaling MeasureLevels(absl::Span<const PictureFile> files, const PictureInput& input);
 
 // With `kept_bytes`, every picture is decoded now, so that a bad one is refused before any work.
 std::shared_ptr<const Samples> PictureSamples(std::vector<PictureFile> files, PictureInput input,

@@ -30,6 +30,14 @@ bool HasExtension(absl::string_view path, std::initializer_list<absl::string_vie
                              [&](auto end) { return absl::EndsWithIgnoreCase(path, end); });
 }
 
+bool IsNamedLikeArrays(absl::string_view path) {
+  return HasExtension(path, {".npy", ".npz", ".safetensors"});
+}
+
+bool IsNamedLikeAForeignPicture(absl::string_view path) {
+  return HasExtension(path, {".heic", ".heif", ".avif", ".webp", ".gif", ".bmp", ".tif", ".tiff"});
+}
+
 // The path itself or, if there is none, those that its last part matches as a glob.
 std::vector<std::string> Matches(const std::string& path) {
   if (Exists(path)) return {path};
@@ -81,16 +89,14 @@ Source Parse(const std::string& text, absl::Span<const std::string> names, absl:
 void AddFile(Source source, Sources& sources) {
   Require(!HasExtension(source.path, {".xlsx", ".xls", ".ods", ".numbers"}),
           "it is a spreadsheet's own file. Save the sheet as \"CSV UTF-8\".");
-  Require(
-      !HasExtension(source.path, {".heic", ".heif", ".avif", ".webp", ".gif", ".bmp", ".tiff"}) ||
-          LooksLikePicture(MapFile(source.path).view),
-      "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
+  Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(MapFile(source.path).view),
+          "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
   SharedBytes& bytes = source.bytes = MapFile(source.path);
   if (ArrayFormatOf(bytes.view).empty() && LooksLikeGzip(bytes.view)) bytes = Gunzip(bytes.view);
   const bool may_be_table = ArrayFormatOf(bytes.view).empty() && LooksLikeText(bytes.view) &&
                             (IsUtf16(bytes.view) || !LooksLikeFgJson(bytes.view)) &&
-                            !HasExtension(source.path, {".npy", ".npz", ".safetensors"});
-  if (LooksLikePicture(bytes.view) || HasExtension(source.path, {".jpg", ".jpeg", ".png"})) {
+                            !IsNamedLikeArrays(source.path);
+  if (LooksLikePicture(bytes.view) || IsNamedLikeAPicture(source.path)) {
     std::error_code error;
     // A process may map only so many files.
     if (fs::is_regular_file(source.path, error)) bytes = {};
@@ -105,8 +111,8 @@ void AddFolder(const Source& folder, Sources& sources) {
   std::vector<std::string> arrays;
   size_t pictures = 0;
   for (std::string& path : FilesUnder(folder.path)) {
-    pictures += HasExtension(path, {".jpg", ".jpeg", ".png"});
-    if (HasExtension(path, {".npy", ".npz", ".safetensors"})) arrays.push_back(std::move(path));
+    pictures += IsNamedLikeAPicture(path);
+    if (IsNamedLikeArrays(path)) arrays.push_back(std::move(path));
   }
   if (pictures >= arrays.size()) return sources.pictures.push_back(folder);
   for (const std::string& path : arrays) {
@@ -125,7 +131,10 @@ void AddFilesUnder(const fs::path& folder, std::vector<fs::path>& above,
     if (name[0] == '.' || name == "__MACOSX" || name == "@eaDir") continue;
     std::error_code ignored;
     if (entry.is_directory(ignored)) AddFilesUnder(entry.path(), above, files);
-    if (entry.is_regular_file(ignored)) files.push_back(entry.path());
+    // A link that leads nowhere is listed, so that a missing sample is named and not left out.
+    const bool is_lost = entry.is_symlink(ignored) && !entry.exists(ignored) &&
+                         (IsNamedLikeAPicture(name) || IsNamedLikeArrays(name));
+    if (entry.is_regular_file(ignored) || is_lost) files.push_back(entry.path());
   }
   above.pop_back();
 }
@@ -158,6 +167,10 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
     }
   }
   return sources;
+}
+
+bool IsNamedLikeAPicture(absl::string_view path) {
+  return HasExtension(path, {".jpg", ".jpeg", ".png"}) || IsNamedLikeAForeignPicture(path);
 }
 
 std::vector<std::string> FilesUnder(const std::string& folder) {

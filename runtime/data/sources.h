@@ -32,6 +32,9 @@ struct Sources {
 Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
                     absl::string_view noun);
 
+// Whether the extension is that of a picture, in any format.
+bool IsNamedLikeAPicture(absl::string_view path);
+
 // The files in and under a folder that are not hidden, in natural order.
 std::vector<std::string> FilesUnder(const std::string& folder);
 

@@ -1,7 +1,7 @@
 #include "flatgrad/runtime/data/task.h"
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/runtime/data/pictures.h"
+#include "flatgrad/runtime/data/picture_input.h"
 #include "flatgrad/runtime/train/accuracy.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/descendants.h"
@@ -15,6 +15,10 @@ Slot SlotOf(const Graph& graph, const Leaf& leaf) {
   Slot slot{graph.NameOf(leaf.value), leaf.dtype};
   if (leaf.shape && !leaf.shape->empty())
     slot.shape.emplace(leaf.shape->begin() + 1, leaf.shape->end());
+  const auto& meanings = graph.signature().ports.inputs;
+  if (const auto found = meanings.find(slot.name); found != meanings.end()) {
+    slot.scales_itself = found->second.scales_itself;
+  }
   return slot;
 }
 
@@ -57,7 +61,9 @@ std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const Dat
       if (leaf->data) continue;
       Shape shape = leaf->shape.value_or(Shape());
       if (shape.size() == 4 && std::ranges::count(shape, kAnySize) > 1) {
-        std::ranges::copy(PictureInputFor(SlotOf(graph, *leaf), options).shape, shape.begin() + 1);
+        std::ranges::copy(
+            PictureShapeFor(SlotOf(graph, *leaf), graph.signature().preparation, options),
+            shape.begin() + 1);
       }
       std::ranges::replace(shape, kAnySize, 1);
       zeros[graph.NameOf(leaf->value)] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});

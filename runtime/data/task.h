@@ -17,6 +17,7 @@ struct Slot {
   std::string name;
   std::optional<DType> dtype;
   std::optional<Shape> shape;  // Without the first axis.
+  std::optional<Basis> scales_itself;
 
   // The elements of a sample, or 0 if the shape leaves that open.
   int64_t width() const;

@@ -68,8 +68,8 @@ std::string Summary(const Preparation& preparation) {
   std::string text;
   std::string labels;
   if (const auto& picture = preparation.picture) {
-    absl::StrAppend(&text, picture->name, ": ", picture->mean.size() == 1 ? "grey" : "colour",
-                    " pictures of ", picture->width, " by ", picture->height, "\n");
+    absl::StrAppend(&text, picture->name, ": ", Describe(*picture), " (", Describe(picture->basis),
+                    ")\n");
   }
   for (const auto& [name, input] : preparation.columns) {
     std::vector<std::string> columns;
@@ -112,6 +112,7 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
     const Task& task = opened.task;
     preparation.prediction = task.prediction == kNoValue ? "" : graph.NameOf(task.prediction);
     preparation.gives_probabilities = task.ends_in_probabilities;
+    preparation.published.reset();
     graph.EditSignature().preparation = preparation;
   }
   return {DatasetOf(graph, losses, opened, warnings), losses, summary};

@@ -3,17 +3,24 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "flatgrad/graph/formats/pictures/picture.h"
 
 namespace flatgrad {
 
 struct StoredPicture {
-  Picture picture;   // In colour, or in grey if the file is.
+  Picture picture;     // In colour, or in grey if the file is.
+  int64_t height = 0;  // In the file, as is the width.
+  int64_t width = 0;
+  // So many of the file's pixels along each axis make one of `picture`, but fewer at the far edges.
+  int shrink = 1;
   std::string exif;  // A TIFF structure, or nothing.
 };
 
-// It may come smaller than it is stored, but with no side under `least_side` for that.
-StoredPicture DecodeJpeg(absl::string_view bytes, int64_t least_side);
+// How many times smaller a picture may come. It is asked before there are pixels.
+using ShrinkChooser = absl::FunctionRef<double(const StoredPicture&)>;
+
+StoredPicture DecodeJpeg(absl::string_view bytes, ShrinkChooser most_shrink);
 StoredPicture DecodePng(absl::string_view bytes);
 
 // Refuses more than kMaxPicturePixels, before any are allocated.

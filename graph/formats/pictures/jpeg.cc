@@ -39,7 +39,7 @@ class Decoder {
   Decoder& operator=(const Decoder&) = delete;
   ~Decoder() { jpeg_destroy_decompress(&info_); }
 
-  StoredPicture Decode(absl::string_view bytes, int64_t least_side) {
+  StoredPicture Decode(absl::string_view bytes, ShrinkChooser most_shrink) {
     Call([&] {
       jpeg_create_decompress(&info_);
       info_.progress = &progress_;
@@ -48,25 +48,24 @@ class Decoder {
       jpeg_read_header(&info_, TRUE);
     });
     CheckPictureSize(info_.image_height, info_.image_width);
+    StoredPicture stored{.height = info_.image_height, .width = info_.image_width, .exif = Exif()};
     // Shrinking inside the decoder skips most of its work.
-    const int64_t side = std::min(info_.image_height, info_.image_width);
-    while (info_.scale_denom < 8 && side >= least_side * 2 * info_.scale_denom)
-      info_.scale_denom *= 2;
+    const double most = most_shrink(stored);
+    while (stored.shrink < 8 && 2 * stored.shrink <= most) stored.shrink *= 2;
+    info_.scale_denom = stored.shrink;
     Call([&] { jpeg_start_decompress(&info_); });
     Require(info_.output_components != 2 && info_.output_components <= 4, "it has ",
             info_.output_components, " colour channels, which no colour space has.");
-    StoredPicture stored{{{info_.output_height, info_.output_width, info_.output_components}},
-                         Exif()};
-    Picture& picture = stored.picture;
-    picture.pixels.resize(picture.size.bytes());
+    PictureSize size{info_.output_height, info_.output_width, info_.output_components};
+    std::vector<uint8_t> levels(size.levels());
     Call([&] {
       while (info_.output_scanline < info_.output_height) {
-        JSAMPROW row =
-            &picture.pixels[info_.output_scanline * picture.size.width * picture.size.channels];
+        JSAMPROW row = &levels[info_.output_scanline * size.width * size.channels];
         jpeg_read_scanlines(&info_, &row, 1);
       }
     });
-    if (picture.size.channels == 4) InksToColours(picture);
+    if (size.channels == 4) InksToColours(size, levels);
+    stored.picture = {size, std::move(levels)};
     return stored;
   }
 
@@ -93,17 +92,17 @@ class Decoder {
   }
 
   // Adobe's files, which are nearly all that have inks, store 255 for none.
-  void InksToColours(Picture& picture) const {
+  void InksToColours(PictureSize& size, std::vector<uint8_t>& levels) const {
     const int flip = info_.saw_Adobe_marker ? 0 : 255;
-    picture.size.channels = 3;
-    uint8_t* pixels = picture.pixels.data();
-    for (int64_t at = 0; at < picture.size.height * picture.size.width; ++at) {
+    size.channels = 3;
+    uint8_t* pixels = levels.data();
+    for (int64_t at = 0; at < size.height * size.width; ++at) {
       const int light = pixels[4 * at + 3] ^ flip;
       for (int channel = 0; channel < 3; ++channel) {
         pixels[3 * at + channel] = ((pixels[4 * at + channel] ^ flip) * light + 127) / 255;
       }
     }
-    picture.pixels.resize(picture.size.bytes());
+    levels.resize(size.levels());
   }
 
   jpeg_decompress_struct info_{};
@@ -114,8 +113,8 @@ class Decoder {
 
 }  // namespace
 
-StoredPicture DecodeJpeg(absl::string_view bytes, int64_t least_side) {
-  return Decoder().Decode(bytes, least_side);
+StoredPicture DecodeJpeg(absl::string_view bytes, ShrinkChooser most_shrink) {
+  return Decoder().Decode(bytes, most_shrink);
 }
 
 }  // namespace flatgrad

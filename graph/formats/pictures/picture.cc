@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/pictures/decoders.h"
+#include "flatgrad/graph/formats/pictures/resample.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad {
@@ -30,92 +31,71 @@ Orientation OrientationOf(absl::string_view exif) {
       exif_data_unref);
   if (data == nullptr) return {};
   const ExifEntry* entry = exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
-  if (entry == nullptr || entry->format != EXIF_FORMAT_SHORT || entry->size < 2) return {};
-  const int code = exif_get_short(entry->data, exif_data_get_byte_order(data.get()));
-  const auto among = [code](std::initializer_list<int> codes) {
+  if (entry == nullptr || entry->size < 2) return {};
+  const ExifByteOrder order = exif_data_get_byte_order(data.get());
+  // The standard says 16 bits, and some cameras write 32.
+  const int64_t code = entry->format == EXIF_FORMAT_LONG && entry->size >= 4
+                           ? exif_get_long(entry->data, order)
+                           : exif_get_short(entry->data, order);
+  const auto among = [code](std::initializer_list<int64_t> codes) {
     return std::ranges::count(codes, code) > 0;
   };
   return {among({5, 6, 7, 8}), among({3, 4, 6, 7}), among({2, 3, 7, 8})};
 }
 
-// The stored places along one axis that make a new one, and their shares.
-struct Taps {
-  int64_t first;
-  std::vector<float> weights;
-};
-
-std::vector<Taps> TriangleFilter(int64_t stored, int64_t wanted, bool reversed) {
-  const double step = static_cast<double>(stored) / static_cast<double>(wanted);
-  const double radius = std::max(step, 1.0);
-  std::vector<Taps> filter(wanted);
-  for (int64_t place = 0; place < wanted; ++place) {
-    const double centre = (static_cast<double>(place) + 0.5) * step;
-    Taps& taps = filter[reversed ? wanted - 1 - place : place];
-    taps.first = std::max<int64_t>(std::lround(centre - radius), 0);
-    const int64_t end = std::min<int64_t>(std::lround(centre + radius), stored);
-    float sum = 0;
-    for (int64_t at = taps.first; at < end; ++at) {
-      const double distance = std::abs(static_cast<double>(at) + 0.5 - centre) / radius;
-      sum += taps.weights.emplace_back(std::max(1 - distance, 0.0));
-    }
-    for (float& weight : taps.weights) weight /= sum;
-  }
-  return filter;
+PictureSize Upright(const StoredPicture& stored, const Orientation& turn) {
+  return turn.transposed ? PictureSize{stored.width, stored.height}
+                         : PictureSize{stored.height, stored.width};
 }
 
-void BlendRows(const Picture& stored, const Taps& taps, std::vector<float>& line) {
-  std::ranges::fill(line, 0);
-  const uint8_t* __restrict row = &stored.pixels[taps.first * line.size()];
-  float* __restrict sums = line.data();
-  const size_t count = line.size();
-  for (const float weight : taps.weights) {
-    for (size_t at = 0; at < count; ++at) sums[at] += weight * static_cast<float>(row[at]);
-    row += count;
-  }
+// The size of the whole upright picture before `wanted` is cut from it.
+PictureSize Resized(const PictureSize& upright, const PictureSize& wanted, const Framing& framing) {
+  const int64_t height = framing.height > 0 ? framing.height : wanted.height;
+  const int64_t width = framing.width > 0 ? framing.width : wanted.width;
+  if (framing.resizing == Resizing::kStretch) return {height, width};
+  return framing.resizing == Resizing::kCover ? Covering(upright, height, width) : upright;
 }
 
-// Blends the columns of `line` into one pixel of `channels`.
-void BlendColumns(const float* line, int64_t stored_channels, const Taps& taps, int64_t channels,
-                  uint8_t* pixel) {
-  const int64_t next = stored_channels / 3;  // 0 for grey, which serves for each colour.
-  float red = 0;
-  float green = 0;
-  float blue = 0;
-  line += taps.first * stored_channels;
-  for (const float weight : taps.weights) {
-    red += weight * line[0];
-    green += weight * line[next];
-    blue += weight * line[2 * next];
-    line += stored_channels;
-  }
-  // NOLINTNEXTLINE(bugprone-incorrect-roundings): no value is negative.
-  const auto rounded = [](float value) { return static_cast<uint8_t>(value + 0.5F); };
-  if (channels == 1) {
-    pixel[0] = rounded(0.299F * red + 0.587F * green + 0.114F * blue);  // ITU-R BT.601.
-    return;
-  }
-  pixel[0] = rounded(red);
-  pixel[1] = rounded(green);
-  pixel[2] = rounded(blue);
+// How the stored picture's rows, or its columns, become the wanted ones.
+Axis AxisOf(const StoredPicture& stored, const Orientation& turn, const PictureSize& wanted,
+            const Framing& framing, bool of_rows) {
+  const auto stored_side = of_rows ? &PictureSize::height : &PictureSize::width;
+  const auto side = of_rows != turn.transposed ? &PictureSize::height : &PictureSize::width;
+  const int64_t resized = Resized(Upright(stored, turn), wanted, framing).*side;
+  const double margin = static_cast<double>(resized - wanted.*side) / 2;
+  return {.stored = stored.picture.size.*stored_side,
+          .extent = static_cast<double>(of_rows ? stored.height : stored.width) / stored.shrink,
+          .resized = resized,
+          .first = std::llrint(framing.margin_to_even ? margin : std::floor(margin)),
+          .count = wanted.*side,
+          .reversed = of_rows ? turn.last_row_first : turn.last_column_first};
 }
 
-Picture Fitted(const Picture& stored, const Orientation& turn, const PictureSize& size) {
-  const std::vector<Taps> rows = TriangleFilter(
-      stored.size.height, turn.transposed ? size.width : size.height, turn.last_row_first);
-  const std::vector<Taps> columns = TriangleFilter(
-      stored.size.width, turn.transposed ? size.height : size.width, turn.last_column_first);
-  const int64_t row_stride = size.channels * (turn.transposed ? 1 : size.width);
-  const int64_t column_stride = size.channels * (turn.transposed ? size.width : 1);
-  Picture fitted{size, std::vector<uint8_t>(size.bytes())};
-  std::vector<float> line(stored.size.width * stored.size.channels);
-  for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    BlendRows(stored, rows[row], line);
-    for (int64_t column = 0; column < std::ssize(columns); ++column) {
-      BlendColumns(line.data(), stored.size.channels, columns[column], size.channels,
-                   &fitted.pixels[row * row_stride + column * column_stride]);
+// From a picture of the same size or, if `transposed`, of that size on its side.
+template <typename Level>
+Picture Arranged(const PictureSize& from, const std::vector<Level>& levels, bool transposed,
+                 const PictureSize& size) {
+  if (!transposed && from.channels == size.channels) return {size, levels};
+  const int64_t next = from.channels / 3;  // 0 for grey, which serves for each colour.
+  std::vector<Level> arranged(size.levels());
+  Level* to = arranged.data();
+  for (int64_t row = 0; row < size.height; ++row) {
+    for (int64_t column = 0; column < size.width; ++column) {
+      const int64_t at = transposed ? column * size.height + row : row * size.width + column;
+      const Level* pixel = &levels[at * from.channels];
+      if (size.channels == 1) {  // ITU-R BT.601.
+        *to++ = (299 * pixel[0] + 587 * pixel[next] + 114 * pixel[2 * next] + 500) / 1000;
+        continue;
+      }
+      for (int64_t channel = 0; channel < 3; ++channel) *to++ = pixel[channel * next];
     }
   }
-  return fitted;
+  return {size, std::move(arranged)};
+}
+
+StoredPicture Decode(absl::string_view bytes, ShrinkChooser most_shrink) {
+  Require(LooksLikePicture(bytes), "it is not a JPEG or PNG picture.");
+  return absl::StartsWith(bytes, kPngMagic) ? DecodePng(bytes) : DecodeJpeg(bytes, most_shrink);
 }
 
 }  // namespace
@@ -129,13 +109,41 @@ bool LooksLikePicture(absl::string_view bytes) {
   return absl::StartsWith(bytes, kJpegMagic) || absl::StartsWith(bytes, kPngMagic);
 }
 
-Picture ReadPicture(absl::string_view bytes, const PictureSize& size) {
-  Require(LooksLikePicture(bytes), "it is not a JPEG or PNG picture.");
-  // Twice the size, so that our filter and not the decoder's decides how the result looks.
-  const StoredPicture stored = absl::StartsWith(bytes, kPngMagic)
-                                   ? DecodePng(bytes)
-                                   : DecodeJpeg(bytes, 2 * std::max(size.height, size.width));
-  return Fitted(stored.picture, OrientationOf(stored.exif), size);
+bool HasSixteenBits(absl::string_view bytes) {
+  constexpr size_t kDepthAt = 24;  // In the IHDR chunk, which comes first.
+  return absl::StartsWith(bytes, kPngMagic) && bytes.size() > kDepthAt && bytes[kDepthAt] == 16;
+}
+
+Picture ReadPicture(absl::string_view bytes, const PictureSize& size, const Framing& framing) {
+  const StoredPicture stored = Decode(bytes, [&](const StoredPicture& header) {
+    if (framing.filter == Filter::kNearest || framing.filter == Filter::kBox) return 1.0;
+    const PictureSize upright = Upright(header, OrientationOf(header.exif));
+    const PictureSize resized = Resized(upright, size, framing);
+    // Twice the size, so that our filter and not the decoder's decides how the result looks.
+    return static_cast<double>(
+               std::min(upright.height / resized.height, upright.width / resized.width)) /
+           2;
+  });
+  const Orientation turn = OrientationOf(stored.exif);
+  // Pillow resizes the upright picture's width first, which shows where a filter overshoots.
+  const Picture framed =
+      Resample(stored.picture, AxisOf(stored, turn, size, framing, /*of_rows=*/true),
+               AxisOf(stored, turn, size, framing, /*of_rows=*/false), framing.filter,
+               /*rows_first=*/turn.transposed);
+  return std::visit(
+      [&](const auto& levels) { return Arranged(framed.size, levels, turn.transposed, size); },
+      framed.levels);
+}
+
+PictureSize UprightSize(absl::string_view bytes) {
+  const StoredPicture stored = Decode(bytes, [](const StoredPicture&) { return HUGE_VAL; });
+  return Upright(stored, OrientationOf(stored.exif));
+}
+
+PictureSize Covering(const PictureSize& size, int64_t height, int64_t width) {
+  if (height * size.width >= width * size.height)
+    return {height, height * size.width / size.height};
+  return {width * size.height / size.width, width};
 }
 
 }  // namespace flatgrad

@@ -1,6 +1,8 @@
 #include <png.h>
 
+#include <bit>
 #include <csetjmp>
+#include <limits>
 
 #include "flatgrad/graph/formats/pictures/decoders.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
@@ -8,17 +10,19 @@
 namespace flatgrad {
 namespace {
 
-void LayOverWhite(Picture& picture) {
-  const int64_t colours = --picture.size.channels;
-  const uint8_t* from = picture.pixels.data();
-  uint8_t* to = picture.pixels.data();
-  for (int64_t at = 0; at < picture.size.height * picture.size.width; ++at, from += colours + 1) {
-    const int alpha = from[colours];
+template <typename Level>
+void LayOverWhite(PictureSize& size, std::vector<Level>& levels) {
+  constexpr uint32_t kFull = std::numeric_limits<Level>::max();
+  const int64_t colours = --size.channels;
+  const Level* from = levels.data();
+  Level* to = levels.data();
+  for (int64_t at = 0; at < size.height * size.width; ++at, from += colours + 1) {
+    const uint32_t alpha = from[colours];
     for (int channel = 0; channel < colours; ++channel) {
-      *to++ = (from[channel] * alpha + 255 * (255 - alpha) + 127) / 255;
+      *to++ = (from[channel] * alpha + kFull * (kFull - alpha) + kFull / 2) / kFull;
     }
   }
-  picture.pixels.resize(picture.size.bytes());
+  levels.resize(size.levels());
 }
 
 // Not libpng's simplified interface, which applies gamma: that brightens 16-bit pictures, where
@@ -38,26 +42,24 @@ class Decoder {
     int passes = 0;
     Call([&] {
       png_set_read_fn(png_, this, Read);
+      // Some encoders state a smaller window than they use.
+      png_set_option(png_, PNG_MAXIMUM_INFLATE_WINDOW, PNG_OPTION_ON);
       png_read_info(png_, info_);
       png_set_expand(png_);
-      png_set_scale_16(png_);
+      if (std::endian::native == std::endian::little) png_set_swap(png_);
       passes = png_set_interlace_handling(png_);
       png_read_update_info(png_, info_);
     });
-    StoredPicture stored{{{png_get_image_height(png_, info_), png_get_image_width(png_, info_),
-                           png_get_channels(png_, info_)}}};
-    auto& [size, pixels] = stored.picture;
+    const PictureSize size{png_get_image_height(png_, info_), png_get_image_width(png_, info_),
+                           png_get_channels(png_, info_)};
     CheckPictureSize(size.height, size.width);
-    pixels.resize(size.bytes());
-    uint8_t* const first = pixels.data();
-    const int64_t rows = size.height;
-    const int64_t row_bytes = size.width * size.channels;
-    Call([&] {
-      for (int64_t row = 0; row < passes * rows; ++row) {
-        png_read_row(png_, first + row % rows * row_bytes, nullptr);
-      }
-    });
-    if (size.channels % 2 == 0) LayOverWhite(stored.picture);
+    StoredPicture stored{.picture = png_get_bit_depth(png_, info_) == 16
+                                        ? Pixels<uint16_t>(size, passes)
+                                        : Pixels<uint8_t>(size, passes),
+                         .height = size.height,
+                         .width = size.width};
+    // The orientation may follow the pixels. A file that is damaged only after them is of use.
+    Guarded([&] { Call([&] { png_read_end(png_, info_); }); }).IgnoreError();
     png_uint_32 exif_size = 0;
     png_bytep exif = nullptr;
     if (png_get_eXIf_1(png_, info_, &exif_size, &exif) != 0)
@@ -66,6 +68,19 @@ class Decoder {
   }
 
  private:
+  template <typename Level>
+  Picture Pixels(PictureSize size, int passes) {
+    std::vector<Level> levels(size.levels());
+    Call([&] {
+      for (int64_t row = 0; row < passes * size.height; ++row) {
+        Level* first = &levels[row % size.height * size.width * size.channels];
+        png_read_row(png_, reinterpret_cast<png_bytep>(first), nullptr);
+      }
+    });
+    if (size.channels % 2 == 0) LayOverWhite(size, levels);
+    return {size, std::move(levels)};
+  }
+
   [[noreturn]] static void Fail(png_structp png, png_const_charp message) {
     auto& self = *static_cast<Decoder*>(png_get_error_ptr(png));
     absl::string_view(message).copy(self.message_, sizeof self.message_ - 1);

@@ -6,11 +6,16 @@ namespace {
 
 using Words = std::vector<std::string>;
 
+constexpr const char* kResizings[] = {"stretch", "cover", "none"};
+
 Json JsonOf(const Feature& feature) {
-  if (feature.words.empty()) {
-    return {{"column", feature.column}, {"mean", feature.mean}, {"deviation", feature.deviation}};
+  if (!feature.words.empty()) {
+    return {{"column", feature.column}, {"words", feature.words}, {"one_hot", feature.one_hot}};
   }
-  return {{"column", feature.column}, {"words", feature.words}, {"one_hot", feature.one_hot}};
+  Json json = {
+      {"column", feature.column}, {"mean", feature.mean}, {"deviation", feature.deviation}};
+  if (!feature.unit.empty()) json["unit"] = feature.unit;
+  return json;
 }
 
 Json JsonOf(const TensorType& type) {
@@ -27,12 +32,12 @@ TensorType TypeIn(const Json& json) {
 }
 
 ColumnInput ColumnsIn(const Json& json) {
-  ColumnInput input{TypeIn(json)};
+  ColumnInput input{.sample = TypeIn(json), .basis = BasisIn(json)};
   int64_t width = 0;
   for (const Json& item : json.at("features")) {
     input.features.push_back({item.at("column"), item.value("mean", 0.0),
                               item.value("deviation", 1.0), item.value("words", Words()),
-                              item.value("one_hot", false)});
+                              item.value("one_hot", false), item.value("unit", "")});
     RequireSound(input.features.back().width() > 0, "a one-hot column has no words");
     width += input.features.back().width();
   }
@@ -41,18 +46,74 @@ ColumnInput ColumnsIn(const Json& json) {
   return input;
 }
 
+// The fields that a PictureInput and PublishedPictures share.
+template <typename Pictures>
+Json PixelsJson(const Pictures& pictures) {
+  const Framing& framing = pictures.framing;
+  return {{"height", pictures.height},
+          {"width", pictures.width},
+          {"mean", pictures.scaling.mean},
+          {"deviation", pictures.scaling.deviation},
+          {"blue_first", pictures.blue_first},
+          {"filter", kFilterNames[static_cast<int>(framing.filter)]},
+          {"resizing", kResizings[static_cast<int>(framing.resizing)]},
+          {"resized_height", framing.height},
+          {"resized_width", framing.width},
+          {"margin_to_even", framing.margin_to_even}};
+}
+
+int64_t SideIn(const Json& json, const char* field) {
+  const int64_t side = json.value(field, int64_t{0});
+  RequireSound(side >= 0 && side <= kMaxPicturePixels, "a picture's size is impossible");
+  return side;
+}
+
+template <typename Pictures>
+void ReadPixels(const Json& json, Pictures& pictures) {
+  pictures.height = SideIn(json, "height");
+  pictures.width = SideIn(json, "width");
+  pictures.scaling = {json.at("mean"), json.at("deviation")};
+  pictures.blue_first = json.value("blue_first", false);
+  pictures.framing = {EnumNamed<Filter>(json.value("filter", "bilinear"), kFilterNames),
+                      EnumNamed<Resizing>(json.value("resizing", "stretch"), kResizings),
+                      SideIn(json, "resized_height"), SideIn(json, "resized_width"),
+                      json.value("margin_to_even", false)};
+  const int64_t channels = pictures.scaling.channels();
+  RequireSound((channels == 1 || channels == 3) &&
+                   std::ssize(pictures.scaling.deviation) == channels &&
+                   (pictures.height == 0) == (pictures.width == 0),
+               "its picture does not fit its input");
+}
+
 PictureInput PictureIn(const Json& json) {
   const TensorType type = TypeIn(json);
-  PictureInput input{json.at("input"),         type.shape, json.at("height"), json.at("width"),
-                     json.at("channels_last"), type.dtype, json.at("mean"),   json.at("deviation")};
-  const int64_t channels = std::ssize(input.mean);
-  CheckShape({input.height, input.width, channels});
+  PictureInput input{.name = json.at("input"),
+                     .shape = type.shape,
+                     .channels_last = json.at("channels_last"),
+                     .dtype = type.dtype,
+                     .basis = BasisIn(json)};
+  ReadPixels(json, input);
   const int64_t pixels = input.height * input.width;
-  RequireSound((channels == 1 || channels == 3) && std::ssize(input.deviation) == channels &&
-                   pixels > 0 && pixels <= kMaxPicturePixels && pixels * channels == type.size() &&
-                   (type.dtype == kFloat32 || type.dtype == kUInt8),
+  RequireSound(pixels > 0 && pixels <= kMaxPicturePixels &&
+                   pixels * input.scaling.channels() == type.size() &&
+                   (type.dtype == kFloat32 || type.dtype == kUInt8 || type.dtype == kUInt16),
                "its picture does not fit its input");
   return input;
+}
+
+PublishedPictures PublishedIn(const Json& json) {
+  PublishedPictures published{.longest_side = SideIn(json, "longest_side"),
+                              .obstacle = json.value("obstacle", ""),
+                              .basis = BasisIn(json)};
+  if (published.obstacle.empty()) ReadPixels(json, published);
+  return published;
+}
+
+Json JsonOf(const PublishedPictures& published) {
+  if (!published.obstacle.empty()) return {{"obstacle", published.obstacle}};
+  Json json = PixelsJson(published);
+  json["longest_side"] = published.longest_side;
+  return json;
 }
 
 }  // namespace
@@ -62,6 +123,7 @@ Preparation PreparationIn(const Json& json) {
   const Json columns = json.value("columns", Json::object());
   for (const auto& [name, input] : columns.items()) preparation.columns[name] = ColumnsIn(input);
   if (json.contains("picture")) preparation.picture = PictureIn(json["picture"]);
+  if (json.contains("published")) preparation.published = PublishedIn(json["published"]);
   preparation.header = json.value("header", Words());
   preparation.labels = json.value("labels", "");
   preparation.prediction = json.value("prediction", "");
@@ -70,6 +132,9 @@ Preparation PreparationIn(const Json& json) {
 }
 
 void Write(const Preparation& preparation, Json& json) {
+  if (const auto& published = preparation.published) {
+    json["published"] = WithBasis(JsonOf(*published), published->basis);
+  }
   if (preparation.empty()) return;
   json.update({{"columns", Json::object()},
                {"header", preparation.header},
@@ -77,17 +142,13 @@ void Write(const Preparation& preparation, Json& json) {
                {"prediction", preparation.prediction},
                {"gives_probabilities", preparation.gives_probabilities}});
   for (const auto& [name, input] : preparation.columns) {
-    Json& item = json["columns"][name] = JsonOf(input.sample);
+    Json& item = json["columns"][name] = WithBasis(JsonOf(input.sample), input.basis);
     for (const Feature& feature : input.features) item["features"].push_back(JsonOf(feature));
   }
   if (const auto& picture = preparation.picture) {
-    json["picture"] = JsonOf(TensorType{picture->dtype, picture->shape});
-    json["picture"].update({{"input", picture->name},
-                            {"height", picture->height},
-                            {"width", picture->width},
-                            {"channels_last", picture->channels_last},
-                            {"mean", picture->mean},
-                            {"deviation", picture->deviation}});
+    Json& item = json["picture"] = WithBasis(PixelsJson(*picture), picture->basis);
+    item.update(JsonOf(TensorType{picture->dtype, picture->shape}));
+    item.update({{"input", picture->name}, {"channels_last", picture->channels_last}});
   }
 }
 

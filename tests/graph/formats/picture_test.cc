@@ -12,13 +12,23 @@ std::string File(const std::string& name) { return ContentsOf(kFolder + name); }
 
 MATCHER_P(IsWithin, levels, "") { return std::abs(std::get<0>(arg) - std::get<1>(arg)) <= levels; }
 
+// From 0 to 255.
+std::vector<int> Levels(const Picture& picture) {
+  const auto narrow = []<typename Level>(const std::vector<Level>& levels) {
+    std::vector<int> all(levels.begin(), levels.end());
+    for (int& level : all) level /= sizeof(Level) == 1 ? 1 : 257;
+    return all;
+  };
+  return std::visit(narrow, picture.levels);
+}
+
 // The pixels in the four corners, row by row.
 std::vector<int> Corners(const Picture& picture) {
   const auto [height, width, channels] = picture.size;
+  const std::vector<int> all = Levels(picture);
   std::vector<int> levels;
   for (const int64_t at : {int64_t{0}, width - 1, (height - 1) * width, height * width - 1}) {
-    levels.insert(levels.end(), &picture.pixels[at * channels],
-                  &picture.pixels[at * channels] + channels);
+    levels.insert(levels.end(), &all[at * channels], &all[at * channels] + channels);
   }
   return levels;
 }
@@ -44,17 +54,17 @@ TEST(ReadPicture, GivesTheSameUprightPictureFromEveryKindOfFile) {
 
 TEST(ReadPicture, ShrinksAndStretchesAsPillowDoes) {
   EXPECT_THAT(
-      ReadPicture(File("noise.png"), {14, 7}).pixels,
-      ::testing::Pointwise(IsWithin(1), ReadPicture(File("noise-resized.png"), {14, 7}).pixels));
+      Levels(ReadPicture(File("noise.png"), {14, 7})),
+      ::testing::Pointwise(IsWithin(1), Levels(ReadPicture(File("noise-resized.png"), {14, 7}))));
 }
 
 TEST(ReadPicture, RefusesEveryCutThatLosesPixels) {
   for (const std::string name : {"colour.jpg", "colour-progressive.jpg", "colour.png"}) {
     const std::string whole = File(name);
-    const std::vector<uint8_t> pixels = ReadPicture(whole, {32, 48}).pixels;
+    const std::vector<int> pixels = Levels(ReadPicture(whole, {32, 48}));
     for (size_t size = 0; size < whole.size(); ++size) {
       const auto cut = Guarded([&] { return ReadPicture(whole.substr(0, size), {32, 48}); });
-      EXPECT_TRUE(!cut.ok() || cut->pixels == pixels) << name << " cut at " << size;
+      EXPECT_TRUE(!cut.ok() || Levels(*cut) == pixels) << name << " cut at " << size;
     }
     ExpectRefusal(Guarded([&] {
                     ReadPicture(whole.substr(0, whole.size() - 40), {4, 4});

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/pictures.h"
+#include "flatgrad/runtime/data/picture_input.h"
 
 #include "flatgrad/tests/runtime/data/files.h"
 
@@ -75,7 +75,8 @@ TEST_F(PictureFolders, StandardScalingGivesTheTrainingPicturesAMeanOfZeroAndADev
 
 TEST_F(PictureFolders, KeptAndRedecodedPicturesAreTheSame) {
   const std::vector<PictureFile> files = ListPictures({{Pets()}}, /*labelled=*/true, nullptr);
-  const PictureInput input = PictureInputFor({"x", kFloat32, Shape{3, 5, 5}}, {});
+  const PictureInput input =
+      PictureInputFor({"x", kFloat32, Shape{3, 5, 5}}, {}, {}, files, /*learns=*/true, nullptr);
   EXPECT_TRUE(PictureSamples(files, input, 75)
                   ->Take({2, 0, 1})
                   .Identical(PictureSamples(files, input, 1000)->Take({2, 0, 1})));

@@ -1,0 +1,82 @@
+#include "flatgrad/graph/formats/pictures/published.h"
+
+#include <filesystem>
+
+#include "flatgrad/graph/formats/bounded_json.h"
+#include "flatgrad/graph/formats/pictures/processors.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/signature/signature.h"
+
+namespace flatgrad {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+constexpr char kPreprocessor[] = "preprocessor_config.json";
+constexpr char kProcessor[] = "processor_config.json";
+constexpr char kModel[] = "config.json";
+
+// An empty object if there is no such file.
+Json ObjectIn(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_regular_file(path, error)) return Json::object();
+  Json json = ParseBoundedJson(MapFile(path).view);
+  Require(json.is_object(), "it is not a JSON object");
+  return json;
+}
+
+// The same for a name that any program may use for a file of its own.
+Json AnyObjectIn(const fs::path& path) {
+  return Guarded([&] { return ObjectIn(path); }).value_or(Json::object());
+}
+
+// As opposed to sound, whose processors use the same file.
+bool IsForPictures(const Json& config) {
+  return std::ranges::any_of(
+      std::array{"image_processor_type", "image_mean", "size", "do_resize", "do_rescale"},
+      [&](const char* field) { return config.contains(field); });
+}
+
+// `source` names the file that is being read.
+std::optional<PublishedPictures> Find(const fs::path& folder, std::string& source) {
+  source = kProcessor;
+  Json config = AnyObjectIn(folder / kProcessor).value("image_processor", Json::object());
+  if (config.empty()) {
+    source = kPreprocessor;
+    config = ObjectIn(folder / kPreprocessor);
+  }
+  const Json model = AnyObjectIn(folder / kModel);
+  if (IsForPictures(config)) return FromTransformers(config, model.value("model_type", ""));
+  source = kModel;
+  if (model.contains("pretrained_cfg")) return FromTimm(model["pretrained_cfg"]);
+  return std::nullopt;
+}
+
+std::optional<PublishedPictures> PublishedIn(const fs::path& folder) {
+  std::string source;
+  std::optional<PublishedPictures> published;
+  try {
+    published = Find(folder, source);
+  } catch (const Refusal& refusal) {
+    published = {.obstacle = std::string(refusal.status.message())};
+  } catch (const Json::exception& error) {
+    published = {.obstacle = absl::StrCat("a field has an unknown form: ", error.what())};
+  }
+  if (published) published->basis = {Authority::kFile, source};
+  return published;
+}
+
+}  // namespace
+
+void ReadPublishedPictures(const std::string& folder, Graph& graph) {
+  const Preparation& known = graph.signature().preparation;
+  if (!known.empty() || known.published) return;
+  std::optional<PublishedPictures> published = PublishedIn(folder);
+  std::error_code error;
+  const fs::path real = fs::canonical(folder, error);
+  if (!published && real.filename() == "onnx") published = PublishedIn(real.parent_path());
+  if (published) graph.EditSignature().preparation.published = std::move(published);
+}
+
+}  // namespace flatgrad
