@@ -101,6 +101,7 @@ ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, 
   }
 
   Graph graph = model;
+  RestoreTrainingModes(graph);
   InlineModalCalls(graph);
   const std::vector<ValueId> trained = ChooseWeights(
       graph, pass.losses, options, Modes(graph, pass.losses, options.training_mode).Statistics());

@@ -8,6 +8,8 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
+#include "flatgrad/runtime/random_key.h"
 #include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -59,14 +61,56 @@ bool UsesAny(const Node& node, const std::set<std::string>& functions) {
          });
 }
 
+// Whether a dropout or batch norm is in training mode whatever the graph is fed.
+bool NamesTraining(const Walk& walk, absl::Span<const Leaf* const> leaves, const Node& node) {
+  if (!walk.Is(node, {kDropout}) || OperandOf(node, kDropoutMode) == kNoValue) {
+    return AttrOr(node, "training", false).AsBool();
+  }
+  const Leaf* mode = leaves[walk.Skip(node.inputs[kDropoutMode], {"identity", "cast"})];
+  return mode != nullptr && mode->kind != LeafKind::kInput && mode->data &&
+         mode->data.size() == 1 && mode->data.IntAt(0) != 0;
+}
+
+// Calls `visit` with each dropout and batch norm, its name in Ports::switched_off, and whether it
+// names training mode.
+void ForEachLayerWithModes(Graph& graph,
+                           absl::FunctionRef<void(Node&, const std::string&, bool)> visit) {
+  const auto visit_all = [&](Graph& scope, const std::string& prefix) {
+    const Walk walk(scope);
+    const std::vector<const Leaf*> leaves = IndexLeaves(scope);
+    for (Node& node : scope.nodes) {
+      if (!walk.Is(node, {kDropout, kBatchNorm}) || ModalOp(graph, node) == nullptr ||
+          node.outputs.empty() || node.outputs[0] == kNoValue) {
+        continue;
+      }
+      visit(node, prefix + scope.NameOf(node.outputs[0]), NamesTraining(walk, leaves, node));
+    }
+  };
+  visit_all(graph, "");
+  for (Graph& function : graph.functions) visit_all(function, function.name + "/");
+}
+
 }  // namespace
+
+void SwitchOffTrainingModes(Graph& graph) {
+  ForEachLayerWithModes(graph, [&](Node& node, const std::string& name, bool trains) {
+    if (!trains) return;
+    SetMode(node, node.op, false);
+    graph.EditSignature().ports.switched_off[name] = {Authority::kFile, "it named that mode"};
+  });
+}
+
+void RestoreTrainingModes(Graph& graph) {
+  ForEachLayerWithModes(graph, [&](Node& node, const std::string& name, bool) {
+    if (graph.signature().ports.switched_off.contains(name)) SetMode(node, node.op, true);
+  });
+}
 
 const ops::Op* ModalOp(const Graph& graph, const Node& node) {
   const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  if (op == nullptr || op->inputs.empty()) return nullptr;
-  const ops::Port& last = op->inputs.back();
-  const bool keyed = last.role == ops::Port::kIndex && absl::string_view(last.name) == "key";
-  return (keyed || op->name == kBatchNorm) && graph.FindFunction(node.op) == nullptr ? op : nullptr;
+  const bool is_norm =
+      op != nullptr && op->name == kBatchNorm && graph.FindFunction(node.op) == nullptr;
+  return is_norm || TakesKey(graph, node) ? op : nullptr;
 }
 
 std::set<std::string> ModalFunctions(const Graph& graph) {

@@ -18,6 +18,11 @@ std::set<std::string> ModalFunctions(const Graph& graph);
 // For a dropout or a batch norm.
 void SetMode(Node& node, absl::string_view op, bool training);
 
+// For a model that has trained: the dropouts and batch norms that name training mode leave it, and
+// the signature lists them. The other puts them back, for the model to train again.
+void SwitchOffTrainingModes(Graph& graph);
+void RestoreTrainingModes(Graph& graph);
+
 // Replaces each call of a function that holds such nodes by its body, so that every call can have
 // keys and statistics of its own. A function with its own partner stays whole.
 void InlineModalCalls(Graph& graph);

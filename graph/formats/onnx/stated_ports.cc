@@ -1,0 +1,137 @@
+#include "flatgrad/graph/formats/onnx/stated_ports.h"
+
+#include "absl/strings/match.h"
+#include "flatgrad/graph/formats/onnx/op_table.h"
+#include "flatgrad/graph/signature/signature.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+// "batch" or "batch_size", but not "batch_size*heads".
+bool NamesTheBatch(const onnx::TensorShapeProto::Dimension& dim) {
+  return dim.denotation() == "DATA_BATCH" ||
+         (absl::StartsWithIgnoreCase(dim.dim_param(), "batch") &&
+          dim.dim_param().find_first_of("*+/") == std::string::npos);
+}
+
+void StateInputs(const onnx::ModelProto& model, const Graph& graph, Ports& ports) {
+  const bool is_classical =
+      model.producer_name() == "skl2onnx" ||
+      std::ranges::any_of(model.graph().node(), [](const onnx::NodeProto& node) {
+        return node.domain() == kMlDomain && (absl::EndsWith(node.op_type(), "Classifier") ||
+                                              absl::EndsWith(node.op_type(), "Regressor"));
+      });
+  std::vector<bool> is_input(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) {
+    is_input[leaf.value] = leaf.kind == LeafKind::kInput && !leaf.data;
+  }
+  for (const onnx::ValueInfoProto& input : model.graph().input()) {
+    const ValueId value = graph.Find(input.name());
+    if (value == kNoValue || !is_input[value]) continue;
+    InputMeaning& meaning = ports.inputs[input.name()];
+    const auto& dims = input.type().tensor_type().shape().dim();
+    if (!meaning.batch_axis && std::ranges::count_if(dims, NamesTheBatch) == 1) {
+      meaning.batch_axis = {std::ranges::find_if(dims, NamesTheBatch) - dims.begin(),
+                            {Authority::kFile, "the axis's name"}};
+    }
+    if (!meaning.scales_itself && is_classical) {
+      meaning.scales_itself = {OwnScaling(),
+                               {Authority::kFile, "it was fitted to a table as it is"}};
+    }
+  }
+}
+
+struct ClassList {
+  std::vector<std::string> names;
+  Ints numbers;  // Empty if they are words.
+};
+
+template <typename Words, typename Numbers>
+std::shared_ptr<const ClassList> ListOf(const Words& words, const Numbers& numbers) {
+  ClassList list{{words.begin(), words.end()}};
+  if (words.empty()) list.numbers.assign(numbers.begin(), numbers.end());
+  for (const int64_t number : list.numbers) list.names.push_back(absl::StrCat(number));
+  return list.names.empty() ? nullptr : std::make_shared<const ClassList>(std::move(list));
+}
+
+// The classes that values are scores or labels for.
+class ClassFinder {
+ public:
+  ClassFinder(const onnx::GraphProto& proto, const Graph& graph) : graph_(graph) {
+    for (const onnx::TensorProto& tensor : proto.initializer()) stored_[tensor.name()] = &tensor;
+    for (const Leaf& leaf : graph.leaves) leaves_[leaf.value] = &leaf;
+    for (const onnx::NodeProto& node : proto.node()) {
+      if (node.input().empty() || node.output().empty()) continue;
+      if (node.op_type() == "ArgMax") scores_of_[node.output(0)] = node.input(0);
+      if (node.domain() == kMlDomain) FindIn(node);
+    }
+    for (const onnx::NodeProto& node : proto.node()) {
+      constexpr absl::string_view kKeepClasses[] = {"Identity", "Cast", "Reshape", "Normalizer",
+                                                    "ZipMap"};
+      if (node.input().empty() || node.output().empty() ||
+          std::ranges::count(kKeepClasses, node.op_type()) == 0) {
+        continue;
+      }
+      if (auto list = Of(node.input(0))) lists_.try_emplace(node.output(0), std::move(list));
+    }
+  }
+
+  std::shared_ptr<const ClassList> Of(absl::string_view value) const {
+    const auto found = lists_.find(value);
+    return found == lists_.end() ? nullptr : found->second;
+  }
+
+ private:
+  void FindIn(const onnx::NodeProto& node) {
+    for (const onnx::AttributeProto& attribute : node.attribute()) {
+      if (!absl::StartsWith(attribute.name(), "classlabels_")) continue;
+      const auto list = ListOf(attribute.strings(), attribute.ints());
+      for (const std::string& output : node.output()) {
+        if (list != nullptr) lists_[output] = list;
+      }
+    }
+    // A model of plain nodes, such as a perceptron, picks its label from a stored list.
+    if (node.op_type() != "ArrayFeatureExtractor" || node.input_size() != 2) return;
+    const auto scores = scores_of_.find(node.input(1));
+    const auto stored = stored_.extract(node.input(0));
+    if (scores == scores_of_.end() || stored.empty()) return;
+    Ints numbers;
+    if (const auto leaf = leaves_.find(graph_.Find(node.input(0))); leaf != leaves_.end()) {
+      const Tensor& data = leaf->second->data;
+      for (int64_t i = 0; data && !IsFloat(data.dtype()) && i < data.size(); ++i) {
+        numbers.push_back(data.IntAt(i));
+      }
+    }
+    const auto list = ListOf(stored.mapped()->string_data(), numbers);
+    lists_[scores->second] = list;
+    lists_[node.output(0)] = list;
+  }
+
+  const Graph& graph_;
+  absl::flat_hash_map<ValueId, const Leaf*> leaves_;
+  absl::flat_hash_map<absl::string_view, const onnx::TensorProto*> stored_;
+  absl::flat_hash_map<absl::string_view, absl::string_view> scores_of_;  // By their ArgMax.
+  absl::flat_hash_map<absl::string_view, std::shared_ptr<const ClassList>> lists_;
+};
+
+}  // namespace
+
+void StatePorts(const onnx::ModelProto& model, Graph& graph) {
+  Ports& ports = graph.EditSignature().ports;
+  StateInputs(model, graph, ports);
+  const ClassFinder finder(model.graph(), graph);
+  int room = 16;  // For copies of a list. A classifier has two outputs.
+  for (const onnx::ValueInfoProto& output : model.graph().output()) {
+    const std::shared_ptr<const ClassList> list = finder.Of(output.name());
+    if (list == nullptr || room-- <= 0) continue;
+    OutputMeaning& meaning = ports.outputs[output.name()];
+    if (meaning.classes) continue;
+    const Basis basis = {Authority::kFile, "the classifier's list"};
+    meaning.classes = {list->names, basis};
+    if (list->numbers != Iota(std::ssize(list->numbers))) {
+      meaning.class_numbers = {list->numbers, basis};
+    }
+  }
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,117 @@
+// Samples lie on an input's first axis, unless a recurrence takes them along another.
+#include "flatgrad/graph/signature/batch_axes.h"
+
+#include "absl/strings/numbers.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/node_reader.h"
+
+namespace flatgrad {
+namespace {
+
+// Where a value has its samples, if a recurrence reads it.
+struct Place {
+  int64_t axis = -1;
+  bool is_sequence = false;  // As opposed to a first state.
+};
+
+// The axis of operand `index` that becomes `axis` of the result, or -1.
+int64_t AxisBefore(const NodeReader& reader, const Node& node, size_t index, int64_t axis) {
+  if (reader.Is(node, {"add", "subtract", "multiply", "divide", "concat"})) return axis;
+  if (reader.Is(node, {"gather"})) {  // An embedding.
+    return index == 1 && TypedAttr(node, "axis", 0).AsInt() == 0 &&
+                   reader.StoredBehind(node.inputs[0]) != nullptr
+               ? axis
+               : -1;
+  }
+  if (index != 0) return -1;
+  if (reader.Is(node, {"identity", "cast", "dropout", "relu", "tanh", "sigmoid", "gelu", "matmul",
+                       "layer_norm", "slice", "split", "clip"})) {
+    return axis;
+  }
+  const Ints list =
+      reader.Is(node, {"transpose"})     ? reader.ListOf(node, "permutation").value_or(Ints())
+      : reader.Is(node, {"expand_dims"}) ? reader.ListOf(node, "axes").value_or(Ints())
+                                         : Ints();
+  if (reader.Is(node, {"transpose"})) return axis < std::ssize(list) ? list[axis] : -1;
+  return list == Ints{-1} || (list.size() == 1 && list[0] > axis) ? axis : -1;
+}
+
+std::vector<Place> PlacesForRecurrences(const NodeReader& reader) {
+  const Graph& graph = reader.graph();
+  std::vector<Place> places(graph.value_count());
+  const auto put = [&](ValueId value, Place place) {
+    if (value != kNoValue && place.axis >= 0) places[value] = place;
+  };
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (reader.Is(*node, {"rnn", "gru", "lstm"})) {
+      const int64_t axis = TypedAttr(*node, "layout", 0).AsInt() == 0 ? 1 : 0;
+      put(node->inputs[0], {axis, /*is_sequence=*/true});
+      for (const size_t state : {5, 6}) put(OperandOf(*node, state), {axis});
+      continue;
+    }
+    if (node->outputs.empty() || node->outputs[0] == kNoValue) continue;
+    const Place place = places[node->outputs[0]];
+    for (size_t index = 0; place.axis >= 0 && index < node->inputs.size(); ++index) {
+      put(node->inputs[index], {AxisBefore(reader, *node, index, place.axis), place.is_sequence});
+    }
+  }
+  return places;
+}
+
+// Whether both declare the same sizes up to and including `axis`.
+bool StartAlike(const Leaf& a, const Leaf& b, int64_t axis) {
+  return a.shape && b.shape && std::ssize(*a.shape) > axis && std::ssize(*b.shape) > axis &&
+         IntSpan(*a.shape).first(axis + 1) == IntSpan(*b.shape).first(axis + 1);
+}
+
+}  // namespace
+
+void NoteBatchAxes(const NodeReader& reader, Ports& ports) {
+  const Graph& graph = reader.graph();
+  const std::vector<Place> places = PlacesForRecurrences(reader);
+  const Leaf* time_major = nullptr;
+  for (const Leaf& leaf : graph.leaves) {
+    if (!TakesSamples(leaf)) continue;
+    const Place place = places[leaf.value];
+    auto& entry = ports.inputs[graph.NameOf(leaf.value)].batch_axis;
+    if (place.axis >= 0 && place.axis < (leaf.shape ? std::ssize(*leaf.shape) : kMaxRank)) {
+      Note(entry, place.axis, {Authority::kFile, "a recurrence reads it so"});
+    }
+    const bool is_state = place.axis >= 0 && !place.is_sequence;
+    if (entry && entry->value > 0 && !is_state && time_major == nullptr) time_major = &leaf;
+  }
+  const int64_t axis =
+      time_major == nullptr ? 0 : ports.BatchAxisOf(graph.NameOf(time_major->value));
+  for (const Leaf& leaf : graph.leaves) {
+    if (!TakesSamples(leaf)) continue;
+    auto& entry = ports.inputs[graph.NameOf(leaf.value)].batch_axis;
+    if (time_major != nullptr && StartAlike(leaf, *time_major, axis)) {
+      Note(entry, axis, {Authority::kGuess, "its shape starts as a time-major input's does"});
+    }
+    Note<int64_t>(entry, 0, {Authority::kGuess, "the usual axis"});
+  }
+}
+
+void StateBatchAxes(Graph& graph, absl::Span<const std::string> texts) {
+  for (const std::string& text : texts) {
+    const size_t sign = text.rfind('=');
+    const bool has_name = sign != std::string::npos;
+    const auto leaf = std::ranges::find_if(graph.leaves, [&](const Leaf& each) {
+      return TakesSamples(each) && (!has_name || graph.NameOf(each.value) == text.substr(0, sign));
+    });
+    Require(leaf != graph.leaves.end(), "the batch axis ", Quoted(text),
+            " is for no input that takes samples.");
+    const std::string& name = graph.NameOf(leaf->value);
+    const int64_t rank = leaf->shape ? std::ssize(*leaf->shape) : kMaxRank;
+    int64_t axis = 0;
+    Require(
+        absl::SimpleAtoi(text.substr(has_name ? sign + 1 : 0), &axis) && axis >= 0 && axis < rank,
+        "the batch axis is ", Quoted(text), ", but that of input ", Quoted(name),
+        " must be from 0 to ", rank - 1, ".");
+    graph.EditSignature().ports.inputs[name].batch_axis = {axis, {Authority::kUser}};
+  }
+  if (!texts.empty()) DescribeFromNodes(graph);
+}
+
+}  // namespace flatgrad

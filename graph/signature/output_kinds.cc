@@ -1,0 +1,131 @@
+// Reads a value's kind, and where its classes lie, from the last activation and the last layer.
+#include "flatgrad/graph/signature/node_reader.h"
+
+namespace flatgrad {
+namespace {
+
+class OutputReader {
+ public:
+  OutputReader(const NodeReader& reader, OutputMeaning& meaning)
+      : reader_(reader), meaning_(meaning) {}
+
+  void Read(ValueId value) {
+    for (int step = 0; step < NodeReader::kMostSteps && value != kNoValue; ++step) {
+      const int index = reader_.IndexOf(value);
+      if (index < 0) return;
+      value = Pass(reader_.graph().nodes[index], value);
+    }
+  }
+
+ private:
+  void NoteKind(OutputKind kind, const char* evidence, Authority by = Authority::kFile) {
+    if (shows_kind_) Note(meaning_.kind, kind, {by, evidence});
+  }
+
+  // `axis` is one of the value that the walk has reached.
+  void NoteAxis(int64_t axis, const Basis& basis) {
+    if (!shows_axes_) return;
+    for (auto each = permutations_.rbegin(); each != permutations_.rend(); ++each) {
+      const int64_t rank = std::ssize(*each);
+      axis = std::ranges::find(*each, axis < 0 ? axis + rank : axis) - each->begin();
+      if (axis == rank) return;
+    }
+    if (axis >= -kMaxRank && axis < kMaxRank) Note(meaning_.class_axis, axis, basis);
+  }
+
+  // Notes what the node shows of its output `value`. Returns the operand to go on with, if any.
+  ValueId Pass(const Node& node, ValueId value) {
+    if (reader_.Is(node, {"linear_classifier"})) {
+      ReadClassifier(node, value);
+      return kNoValue;
+    }
+    if (node.outputs[0] != value) return kNoValue;
+    if (reader_.Is(node, {"identity", "cast", "dropout", "resize", "upsample"})) {
+      return node.inputs[0];
+    }
+    if (reader_.Is(node, {"reshape", "flatten", "squeeze", "expand_dims"})) {
+      shows_axes_ = false;
+      return node.inputs[0];
+    }
+    if (reader_.Is(node, {"transpose"})) {
+      permutations_.push_back(reader_.ListOf(node, "permutation").value_or(Ints()));
+      return node.inputs[0];
+    }
+    if (reader_.Is(node, {"gather", "select_features"})) {  // From a list of classes.
+      const bool is_label = reader_.StoredBehind(node.inputs[0]) != nullptr &&
+                            reader_.MadeBy(OperandOf(node, 1), {"argmax"}) != nullptr;
+      return is_label ? node.inputs[1] : kNoValue;
+    }
+    if (reader_.Is(node, {"argmax"})) NoteKind(OutputKind::kLabel, "it ends in an argmax");
+    if (reader_.Is(node, {"matmul", "gemm", "conv", "conv_transpose", "linear_regressor"})) {
+      ReadLayer(node);
+    }
+    if (reader_.Is(node, {"add"})) {  // A bias.
+      if (reader_.StoredBehind(OperandOf(node, 1)) != nullptr) return node.inputs[0];
+      if (reader_.StoredBehind(node.inputs[0]) != nullptr) return OperandOf(node, 1);
+    }
+    if (!ReadActivation(node)) return kNoValue;
+    shows_kind_ = false;
+    return node.inputs[0];
+  }
+
+  // False if the node is none.
+  bool ReadActivation(const Node& node) {
+    if (reader_.Is(node, {"softmax", "log_softmax"})) {
+      NoteKind(node.op == "softmax" ? OutputKind::kProbabilities : OutputKind::kLogits,
+               "it ends in a softmax");
+      NoteAxis(TypedAttr(node, "axis", -1).AsInt(), {Authority::kFile, "its softmax"});
+    } else if (reader_.Is(node, {"sigmoid"})) {
+      NoteKind(OutputKind::kProbabilities, "it ends in a sigmoid");
+    } else if (reader_.Is(node, {"normalize_rows"}) &&
+               TypedAttr(node, "norm", "").AsString() == "L1") {
+      NoteKind(OutputKind::kProbabilities, "its rows are scaled to sum to 1");
+    } else if (reader_.Is(node, {"log"}) &&
+               reader_.MadeBy(node.inputs[0], {"softmax"}) != nullptr) {
+      NoteKind(OutputKind::kLogits, "it ends in the logarithm of a softmax");
+    } else {
+      return reader_.Is(node, {"relu", "tanh", "global_average_pool", "global_max_pool"});
+    }
+    return true;
+  }
+
+  void ReadClassifier(const Node& node, ValueId value) {
+    constexpr char kEvidence[] = "a linear classifier";
+    if (node.outputs[0] == value) return NoteKind(OutputKind::kLabel, kEvidence);
+    const bool is_raw = TypedAttr(node, "post_transform", "NONE").AsString() == "NONE";
+    NoteKind(is_raw ? OutputKind::kLogits : OutputKind::kProbabilities, kEvidence);
+    NoteAxis(1, {Authority::kFile, kEvidence});
+  }
+
+  void ReadLayer(const Node& layer) {
+    const bool is_regressor = layer.op == "linear_regressor";
+    if (meaning_.classes && !is_regressor) {
+      NoteKind(OutputKind::kLogits, "a layer gives a score for each class");
+    }
+    NoteKind(OutputKind::kValue, "it comes straight from a layer",
+             is_regressor ? Authority::kFile : Authority::kGuess);
+    const Leaf* weights = reader_.LeafOf(OperandOf(layer, 1));
+    if (is_regressor || weights == nullptr || weights->kind == LeafKind::kInput) return;
+    const Basis basis = {Authority::kGuess, "the outputs of its last layer"};
+    const bool is_conv = reader_.Is(layer, {"conv", "conv_transpose"});
+    NoteAxis(is_conv ? 1 : -1, basis);
+    const Shape shape = weights->shape.value_or(Shape());
+    if (shape.size() < 2 || (!is_conv && shape.size() > 2)) return;
+    const bool on_rows = layer.op == "conv" || TypedAttr(layer, "transpose_b", false).AsBool();
+    Note(meaning_.class_count, shape[on_rows ? 0 : 1], basis);
+  }
+
+  const NodeReader& reader_;
+  OutputMeaning& meaning_;
+  bool shows_kind_ = true;          // No activation has been passed.
+  bool shows_axes_ = true;          // Nor a reshape, which only a run's shapes can see through.
+  std::vector<Ints> permutations_;  // Of the transposes that have been passed.
+};
+
+}  // namespace
+
+void NoteOutput(const NodeReader& reader, ValueId value, OutputMeaning& meaning) {
+  OutputReader(reader, meaning).Read(value);
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,107 @@
+// Finds where a loss stops having a value for each sample.
+#include "absl/strings/match.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/node_reader.h"
+
+namespace flatgrad {
+namespace {
+
+// What a value has to do with the samples. A node takes the greatest of its operands'.
+enum class Scope : uint8_t { kNone, kWholeBatch, kEachSample };
+
+class ReductionReader {
+ public:
+  ReductionReader(const Graph& graph, absl::Span<const ValueId> sampled_inputs)
+      : reader_(graph), scopes_(graph.value_count()), is_selected_(graph.value_count()) {
+    for (const ValueId input : sampled_inputs) scopes_[input] = Scope::kEachSample;
+    for (const Node& node : graph.nodes) {
+      Scope scope = Scope::kNone;
+      bool is_selected = reader_.Is(node, {"nonzero", "compress", "unique"});
+      for (const ValueId input : node.inputs) {
+        if (input == kNoValue) continue;
+        scope = std::max(scope, scopes_[input]);
+        is_selected |= is_selected_[input] && scopes_[input] == Scope::kEachSample;
+      }
+      for (const ValueId output : node.outputs) {
+        if (output == kNoValue) continue;
+        scopes_[output] = scope;
+        is_selected_[output] = is_selected;
+      }
+      if (scope == Scope::kEachSample && ReductionOf(node)) {
+        scopes_[node.outputs[0]] = Scope::kWholeBatch;
+      }
+    }
+  }
+
+  void Describe(absl::Span<const ValueId> losses, Ports& ports) const {
+    const Graph& graph = reader_.graph();
+    std::vector<bool> seen(graph.value_count());
+    for (std::vector<ValueId> waiting(losses.begin(), losses.end()); !waiting.empty();) {
+      const ValueId value = waiting.back();
+      waiting.pop_back();
+      if (value == kNoValue || scopes_[value] != Scope::kWholeBatch || seen[value]) continue;
+      seen[value] = true;
+      const Node& node = graph.nodes[reader_.IndexOf(value)];
+      if (std::ranges::none_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
+        waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
+      } else if (const std::optional<Reduction> reduction = ReductionOf(node)) {
+        ports.reductions.try_emplace(
+            graph.NameOf(value), Stated<Reduction>{*reduction, {Authority::kFile, node.op}, true});
+      }
+    }
+  }
+
+ private:
+  bool IsOfEachSample(ValueId value) const {
+    return value != kNoValue && scopes_[value] == Scope::kEachSample;
+  }
+
+  // What the node's first output is, if it reduces over the first axis.
+  std::optional<Reduction> ReductionOf(const Node& node) const {
+    if (node.outputs.empty() || node.outputs[0] == kNoValue) return std::nullopt;
+    if (reader_.Is(node, {"size"})) return Reduction::kSum;
+    if (reader_.Is(node, {"shape_of"}) && TypedAttr(node, "start", 0).AsInt() == 0) {
+      return Reduction::kShape;
+    }
+    const Reduction mean =
+        !node.inputs.empty() && node.inputs[0] != kNoValue && is_selected_[node.inputs[0]]
+            ? Reduction::kWeightedMean
+            : Reduction::kMean;
+    if (reader_.Is(node, {"reduce_mean", "reduce_sum", "reduce_norm1", "reduce_sqnorm"})) {
+      const std::optional<Ints> axes = reader_.ListOf(node, "axes");
+      if (!axes || (axes->empty() ? TypedAttr(node, "noop_if_no_axes", false).AsBool()
+                                  : std::ranges::count(*axes, 0) == 0)) {
+        return std::nullopt;
+      }
+      return node.op == "reduce_mean" ? mean : Reduction::kSum;
+    }
+    const bool has_classes = reader_.Is(node, {"softmax_cross_entropy", "nll_loss"});
+    const bool weighs_elements = !has_classes && absl::EndsWith(node.op, "_loss") &&
+                                 node.inputs.size() == 3 && reader_.Is(node, {node.op});
+    if (!has_classes && !weighs_elements &&
+        !reader_.Is(node,
+                    {"mean_squared_error", "sigmoid_cross_entropy", "binary_cross_entropy"})) {
+      return std::nullopt;
+    }
+    const std::string reduction = TypedAttr(node, "reduction", "mean").AsString();
+    if (reduction == "none") return std::nullopt;
+    if (reduction == "sum") return Reduction::kSum;
+    const bool data_decides =
+        has_classes ? OperandOf(node, 2) != kNoValue || node.attrs.Find("ignore_index") != nullptr
+                    : weighs_elements && IsOfEachSample(node.inputs[1]);
+    return data_decides ? Reduction::kWeightedMean : mean;
+  }
+
+  const NodeReader reader_;
+  std::vector<Scope> scopes_;
+  std::vector<bool> is_selected_;  // The data decides how many elements the value has.
+};
+
+}  // namespace
+
+void DescribeLoss(Graph& graph, absl::Span<const ValueId> losses,
+                  absl::Span<const ValueId> sampled_inputs) {
+  ReductionReader(graph, sampled_inputs).Describe(losses, graph.EditSignature().ports);
+}
+
+}  // namespace flatgrad

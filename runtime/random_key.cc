@@ -1,0 +1,56 @@
+#include "flatgrad/runtime/random_key.h"
+
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/walk.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+size_t KeyOperand(const Node& node) { return ops::BuiltinOps().Find(node.op)->inputs.size() - 1; }
+
+bool LacksKey(const Graph& graph, const Node& node) {
+  return TakesKey(graph, node) && OperandOf(node, KeyOperand(node)) == kNoValue &&
+         (node.op != "dropout" || OperandOf(node, 2) != kNoValue ||
+          AttrOr(node, "training", false).AsBool());
+}
+
+}  // namespace
+
+bool TakesKey(const Graph& graph, const Node& node) {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  if (op == nullptr || op->inputs.empty()) return false;
+  const ops::Port& last = op->inputs.back();
+  return last.role == ops::Port::kIndex && absl::string_view(last.name) == "key" &&
+         graph.FindFunction(node.op) == nullptr;
+}
+
+void SeedRandomNodes(Graph& graph, uint64_t seed) {
+  if (seed == 0) return;
+  const auto bits = static_cast<int64_t>(RandomKey(seed, "run") >> 11);  // JSON holds 53 bits.
+  const Tensor data = Tensor::FromInts({kInt64, {}}, {bits});
+  const auto named = graph.metadata.find(metadata::kRandomKey);
+  ValueId key = named == graph.metadata.end() ? kNoValue : graph.Find(named->second);
+  if (Leaf* leaf = graph.FindLeaf(key); leaf != nullptr && leaf->data.size() == 1 && leaf->data) {
+    leaf->data = data.Cast(leaf->data.dtype()).Reshaped(leaf->data.shape());
+  }
+  for (Node& node : graph.nodes) {
+    if (!LacksKey(graph, node)) continue;
+    if (key == kNoValue) {
+      key = graph.AppendLeaf(LeafKind::kConstant, "random/key", data);
+      graph.metadata[metadata::kRandomKey] = graph.NameOf(key);
+    }
+    node.inputs.resize(KeyOperand(node) + 1, kNoValue);
+    node.inputs.back() = key;
+  }
+  // A function cannot see the graph's key, so the seed joins its nodes' own.
+  for (Graph& function : graph.functions) {
+    for (Node& node : function.nodes) {
+      if (!LacksKey(graph, node)) continue;
+      const uint64_t own = RandomBits(bits, AttrOr(node, "seed", 0).AsInt());
+      node.attrs.Set("seed", static_cast<int64_t>(own >> 11));
+    }
+  }
+}
+
+}  // namespace flatgrad::runtime

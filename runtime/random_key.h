@@ -1,0 +1,17 @@
+// Lets a seed decide what a graph's random nodes draw outside of training. Internal.
+#pragma once
+
+#include <cstdint>
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+// Whether the node is of a built-in op whose last operand is a key, as the random ops' is.
+bool TakesKey(const Graph& graph, const Node& node);
+
+// Sets the graph's key (metadata::kRandomKey) from `seed`, and gives it to the random nodes that
+// have none. Seed 0 leaves the graph as it is. Training has keys of its own in its place.
+void SeedRandomNodes(Graph& graph, uint64_t seed);
+
+}  // namespace flatgrad::runtime
