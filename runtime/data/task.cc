@@ -17,7 +17,7 @@ Slot SlotOf(const Graph& graph, const Leaf& leaf) {
     slot.shape.emplace(leaf.shape->begin() + 1, leaf.shape->end());
   const auto& meanings = graph.signature().ports.inputs;
   if (const auto found = meanings.find(slot.name); found != meanings.end()) {
-    slot.scales_itself = found->second.scales_itself;
+    if (const auto& scaling = found->second.scales_itself) slot.scales_itself = scaling->basis;
   }
   return slot;
 }

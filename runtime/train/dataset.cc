@@ -5,9 +5,14 @@
 
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
+#include "flatgrad/runtime/train/samples_first.h"
 
 namespace flatgrad::runtime {
 namespace {
+
+constexpr char kAxisAdvice[] =
+    "Samples lie along the first axis, unless the model or --batch-axis names another.";
 
 class InMemory : public Samples {
  public:
@@ -78,6 +83,17 @@ std::shared_ptr<const Samples> InDeclaredDType(const Leaf& leaf, const std::stri
   return SamplesOf(converted->Take(Iota(type.shape.empty() ? 0 : type.shape[0])));
 }
 
+// The samples of an input that has them on another axis than the first.
+std::shared_ptr<const Samples> Across(const Graph& graph, const std::string& name,
+                                      const Samples& array) {
+  Require(!array.is_joined(), "input ", Quoted(name), " has its samples on axis ",
+          graph.signature().ports.BatchAxisOf(name),
+          ", but shards are joined along the first. Put its array into one file.");
+  const Shape& shape = array.type().shape;
+  const Tensor whole = array.Take(Iota(shape.empty() ? 0 : shape[0]));
+  return SamplesOf(SamplesFirst(graph, {{name, whole}}).at(name));
+}
+
 NamedSamples SamplesOfEach(const NamedTensors& arrays) {
   NamedSamples samples;
   for (const auto& [name, array] : arrays) samples[name] = SamplesOf(array);
@@ -93,21 +109,22 @@ TensorType BatchType(TensorType type, int64_t count) {
 
 int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
                      const NamedTensors& arrays) {
-  const Leaf* fixed = nullptr;
+  const Leaf* first = nullptr;
+  int64_t fixed = kAnySize;
   for (const Leaf* leaf : inputs) {
-    if (!leaf->shape || leaf->shape->empty() || leaf->shape->front() == kAnySize ||
-        !arrays.contains(graph.NameOf(leaf->value))) {
-      continue;
-    }
-    if (fixed == nullptr) fixed = leaf;
-    Require(leaf->shape->front() > 0, "input ", Quoted(graph.NameOf(leaf->value)), " is ",
-            DeclaredType(*leaf), ", which has no room for a sample on its first axis.");
-    Require(leaf->shape->front() == fixed->shape->front(), "input ",
-            Quoted(graph.NameOf(fixed->value)), " is ", DeclaredType(*fixed), " and input ",
-            Quoted(graph.NameOf(leaf->value)), " is ", DeclaredType(*leaf),
-            ", but training needs the samples on the first axis of each.");
+    const std::string& name = graph.NameOf(leaf->value);
+    const int64_t axis = graph.signature().ports.BatchAxisOf(name);
+    if (!leaf->shape || axis >= std::ssize(*leaf->shape) || !arrays.contains(name)) continue;
+    const int64_t size = (*leaf->shape)[axis];
+    if (size == kAnySize) continue;
+    if (first == nullptr) std::tie(first, fixed) = std::pair(leaf, size);
+    Require(size > 0, "input ", Quoted(name), " is ", DeclaredType(*leaf),
+            ", which has no room for a sample on axis ", axis, ".");
+    Require(size == fixed, "input ", Quoted(graph.NameOf(first->value)), " is ",
+            DeclaredType(*first), " and input ", Quoted(name), " is ", DeclaredType(*leaf),
+            ", but training needs as many samples in each. ", kAxisAdvice);
   }
-  return fixed == nullptr ? kAnySize : fixed->shape->front();
+  return fixed;
 }
 
 Tensor Samples::Take(IntSpan samples) const {
@@ -136,9 +153,10 @@ Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
     if (found == arrays.end()) continue;
     const auto& [name, array] = *found;
     Leaf leaf = *input;
-    if (leaf.shape && !leaf.shape->empty()) leaf.shape->front() = kAnySize;
+    const int64_t axis = graph.signature().ports.BatchAxisOf(name);
+    if (leaf.shape && axis < std::ssize(*leaf.shape)) (*leaf.shape)[axis] = kAnySize;
     CheckDeclaredShape(graph, leaf, array->type(), warnings);
-    needed[name] = InDeclaredDType(leaf, name, array);
+    needed[name] = InDeclaredDType(leaf, name, axis == 0 ? array : Across(graph, name, *array));
   }
   return Dataset(std::move(needed));
 }
@@ -150,7 +168,7 @@ Dataset::Dataset(NamedSamples samples) : samples_(std::move(samples)) {
     if (shape.empty()) continue;
     if (size_ < 0) std::tie(first, size_) = std::pair(name, shape[0]);
     Require(shape[0] == size_, Quoted(first), " has ", size_, " samples, but ", Quoted(name),
-            " has ", shape[0], ". Samples lie along the first axis.");
+            " has ", shape[0], ". ", kAxisAdvice);
   }
   Require(size_ >= 0, "the loss depends on no array of samples.");
   Require(size_ > 0, Quoted(first), " holds no samples.");

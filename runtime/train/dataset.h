@@ -12,7 +12,7 @@ namespace flatgrad::runtime {
 // The type of `count` samples of an array of `type`.
 TensorType BatchType(TensorType type, int64_t count);
 
-// The size that `inputs` declare for their first axis, or kAnySize. Those that `arrays` does not
+// The size that `inputs` declare for their batch axis, or kAnySize. Those that `arrays` does not
 // feed, or feeds with a scalar, do not count.
 int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
                      const NamedTensors& arrays);
@@ -29,6 +29,8 @@ class Samples {
   virtual void Read(IntSpan samples, std::byte* rows) const = 0;
   // Whether reading is a plain copy, too quick to be worth another thread.
   virtual bool in_memory() const { return false; }
+  // Whether it is several arrays, one after the other.
+  virtual bool is_joined() const { return false; }
 
   Tensor Take(IntSpan samples) const;
 
@@ -47,7 +49,8 @@ class Dataset {
  public:
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
   // that only has to widen stays narrow, for the plan to cast. Others convert now if they are
-  // in memory, and else batch by batch.
+  // in memory, and else batch by batch. They are given as the graph declares them, and its batches
+  // are those for SamplesFirst(graph).
   Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
           Warnings* warnings = nullptr);
   static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,

@@ -7,23 +7,13 @@
 #include "flatgrad/runtime/train/fixed_batch.h"
 #include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/peers.h"
+#include "flatgrad/runtime/train/samples_first.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-// Hands the leaf's name to a new value, from which a cast gives the old value in its old dtype.
-Node PutCastAfter(Graph& graph, Leaf& leaf) {
-  const std::string name = graph.NameOf(leaf.value);
-  const ValueId old = leaf.value;
-  std::string unused = name + ".cast";
-  while (graph.Find(unused) != kNoValue) unused += '_';
-  graph.Rename(old, unused);
-  leaf.value = graph.Intern(name);
-  return {name, "cast", {leaf.value}, {old}, {{"dtype", *leaf.dtype}}};
-}
 
 // The graph with inputs that take any batch in any dtype, and with float32 copies of the 16-bit
 // weights, since small steps would round away in those. Every leaf keeps its name.
@@ -32,11 +22,11 @@ Graph Loosened(Graph graph, absl::Span<const ValueId> trained) {
   std::vector<Node> casts;
   for (Leaf& leaf : graph.leaves) {
     if (leaf.kind == LeafKind::kInput) {
-      if (leaf.dtype) casts.push_back(PutCastAfter(graph, leaf));
+      if (leaf.dtype) casts.push_back(PutAfter(graph, leaf, "cast", {{"dtype", *leaf.dtype}}));
       leaf.dtype.reset();
       leaf.shape.reset();
     } else if (is_trained[leaf.value] && IsHalf(*leaf.dtype)) {
-      casts.push_back(PutCastAfter(graph, leaf));
+      casts.push_back(PutAfter(graph, leaf, "cast", {{"dtype", *leaf.dtype}}));
       leaf.dtype = kFloat32;
       leaf.data = leaf.data.Cast(kFloat32);
     }
@@ -91,8 +81,9 @@ void AdaptFixedBatch(ForwardPass& pass, const Dataset& data, int64_t batch, Warn
 
 }  // namespace
 
-ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, const Dataset& data,
+ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, const Dataset& data,
                                Warnings* warnings) {
+  const Graph model = SamplesFirst(given);
   ForwardPass pass{.losses = ChooseLosses(model, options.losses)};
   Vocabulary(model).Check(model.Ancestors(pass.losses));
   const int64_t fixed = NeededBatch(model, pass.losses, data);

@@ -1,0 +1,22 @@
+// Batches have their samples on the first axis. This adapts a model whose signature has them on
+// another, as a time-major recurrence does. Internal.
+#pragma once
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+// The graph with inputs that take their samples first, and keep their names.
+Graph SamplesFirst(Graph graph);
+
+// The arrays for that graph, from those for `graph` itself. One that needs no change is shared.
+NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays);
+
+// A copy of the array with axis `from` at the place `to`, or the array itself if those are equal.
+Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to);
+
+// Hands the leaf's name to a new value. Returns a node that makes the old value from that, for the
+// caller to put first.
+Node PutAfter(Graph& graph, Leaf& leaf, const std::string& op, Attrs attrs);
+
+}  // namespace flatgrad::runtime
