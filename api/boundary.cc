@@ -2,7 +2,13 @@
 
 #include <cxxabi.h>
 
+#include <cfenv>
+
+#include "absl/cleanup/cleanup.h"
+#include "flatgrad/api/messages.h"
 #include "flatgrad/graph/about.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/runtime/threads.h"
 
 namespace flatgrad::api {
 
@@ -28,13 +34,28 @@ void RefusingExceptions(absl::FunctionRef<void()> work) {
   }
 }
 
+absl::Status EntryStatus(absl::FunctionRef<void()> work) {
+  const auto in_default_mode = [&] {
+    // Plans are kept, so a host's flush-to-zero would outlast itself in their folded constants.
+    femode_t mode;
+    fegetmode(&mode);
+    fesetmode(FE_DFL_MODE);
+    const absl::Cleanup restore = [&] { fesetmode(&mode); };
+    RefusingExceptions(work);
+  };
+  absl::Status status = GuardedStatus([&] { runtime::WithDefaultThreads(in_default_mode); });
+  // An unknown error is in the words of the caller's own code.
+  if (status.ok() || absl::IsUnknown(status)) return status;
+  return Guarded([&] { RefuseWith(status.code(), InOptionWords(status.message())); });
+}
+
 DType ToDType(ElementType type) {
   const int number = static_cast<int>(type);
   if (number >= kDTypeCount) Refuse(number, " is no element type.");
   return static_cast<DType>(type);
 }
 
-Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name) {
+Tensor BorrowedBuffer(const Array& array, absl::string_view noun, absl::string_view name) {
   return Locating(
       [&] { return absl::StrCat(noun, " ", Quoted(name)); },
       [&] {
@@ -52,6 +73,12 @@ Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view na
         }
         return Tensor::Borrow(std::move(type), array.data(), nullptr);
       });
+}
+
+Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name) {
+  Tensor tensor = BorrowedBuffer(array, noun, name);
+  if (tensor.dtype() != kBool) return tensor;
+  return TensorFromBytes(tensor.type(), {BytesOf(tensor)});
 }
 
 NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun) {

@@ -14,11 +14,15 @@ namespace flatgrad::api {
 // Runs `work`, and turns whatever else it throws into a refusal. Callers' code may throw anything.
 void RefusingExceptions(absl::FunctionRef<void()> work);
 
-// Guarded, for an entry point: nothing at all gets out but a Status.
+// Guarded, for an entry point: nothing at all gets out but a Status, whose message names options.
+// The work keeps to the CPU quota, and to IEEE arithmetic whatever mode the caller has set.
+absl::Status EntryStatus(absl::FunctionRef<void()> work);
+
+// The same, as a Status for work that returns nothing and a StatusOr otherwise.
 template <typename Work, typename Result = std::invoke_result_t<Work>>
 auto Entry(Work&& work) {
   if constexpr (std::is_void_v<Result>) {
-    return GuardedStatus([&] { RefusingExceptions(work); });
+    return EntryStatus(work);
   } else {
     absl::StatusOr<Result> result;
     const absl::Status status = Entry([&] { result = work(); });
@@ -32,6 +36,8 @@ constexpr ElementType ToElementType(DType dtype) { return static_cast<ElementTyp
 
 // Checks the array and shares its elements, but does not keep them alive. A message starts with
 // `noun` and `name`.
+Tensor BorrowedBuffer(const Array& array, absl::string_view noun, absl::string_view name);
+// The same for elements that are read. Bools other than 0 and 1 are true, and get a copy.
 Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name);
 NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun);
 

@@ -133,7 +133,7 @@ std::vector<Tensor> BindOutputs(const PreparedCall& call, const Arrays& into) {
   for (size_t index = 0; index < tensors.size(); ++index) {
     const auto found = into.find(call.results[index]);
     if (found == into.end()) continue;
-    tensors[index] = Borrowed(found->second, "the buffer for", found->first);
+    tensors[index] = BorrowedBuffer(found->second, "the buffer for", found->first);
     if (found->second.mutable_data() != found->second.data()) {
       Refuse("the buffer for ", Quoted(found->first), " is read-only.");
     }

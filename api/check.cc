@@ -35,8 +35,10 @@ absl::StatusOr<CheckReport> Check(const Model& model, const Arrays& inputs,
     reader.Read("ieee", settings.ieee);
     reader.Read("report", page);
     reader.Finish();
+    const api::ModelState& state = api::ModelState::Of(model);
+    JobFiles(state.heritage.files).Writes(page);
     const CheckResult result =
-        OrRefuse(Check(api::ModelState::Of(model).graph, api::Borrowed(inputs, "input"), settings));
+        OrRefuse(Check(state.graph, api::Borrowed(inputs, "input"), settings));
     if (!page.empty()) SaveText(result.Html(), page);
     return CheckReport{Public(result.faults), Public(result.warnings), result.Text(),
                        result.Json()};

@@ -6,6 +6,7 @@
 
 #include "flatgrad/api/boundary.h"
 #include "flatgrad/custom_op.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/primitive.h"
@@ -63,6 +64,10 @@ ops::Kernel MakeKernel(const ops::KernelSpec& spec) {
       outputs.emplace_back(ToElementType(types[index].dtype), types[index].shape, data, bytes);
     }
     RefusingExceptions([&] { OrRefuse(custom.op.forward({inputs, outputs, attributes})); });
+    for (const Array& output : outputs) {
+      if (output.dtype() != ElementType::kBool) continue;
+      NormaliseBools(static_cast<std::byte*>(output.mutable_data()), output.bytes());
+    }
   };
   return kernel;
 }

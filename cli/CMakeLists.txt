@@ -11,6 +11,7 @@ target_link_options(flatgrad PRIVATE LINKER:--as-needed) # See highway_targets.c
 # The MPI module lies beside the command in the build folder, and among the libraries once installed.
 if(TARGET flatgrad_mpi)
   add_dependencies(flatgrad flatgrad_mpi)
-  set_property(TARGET flatgrad APPEND PROPERTY BUILD_RPATH "$ORIGIN")
-  set_property(TARGET flatgrad APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+  flatgrad_search_path(flatgrad $ORIGIN $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+else()
+  flatgrad_search_path(flatgrad)
 endif()

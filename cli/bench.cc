@@ -75,7 +75,6 @@ std::string Profile(const Options& options, const runtime::BoundRequest& bound) 
 
 ExitStatus Bench(const Options& options) {
   const RequestFlags& request = options.request;
-  CheckWritable(options.request.written);
   const Clock::time_point start = Clock::now();
   runtime::BoundRequest bound =
       request.Run(options.gradients ? request.Gradients() : request.Values());

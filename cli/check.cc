@@ -77,17 +77,17 @@ CheckResult RunCheck(const Options& options) {
   const std::vector<std::string> names = runtime::NamesOf(graph, ends);
   if (!tuning.losses.empty() || !tuning.attach.empty() || !request.outputs.empty())
     check.losses = names;
-  check.upstreams = LoadFor(graph, ends, "output", request.upstreams);
+  check.upstreams = request.LoadFor(graph, ends, "output", request.upstreams);
   Require(request.upstreams.empty() || !check.upstreams.empty(),
           "no array of --upstream is named like ", runtime::QuotedList(names),
           ". Write --upstream NAME=FILE.");
-  check.against = LoadDumps(graph, request.against);
+  request.model.files.ReadsAllOpenedBy([&] { check.against = LoadDumps(graph, request.against); });
   const NamedTensors inputs = ConformInputs(graph, loaded);
   return About(request.model.path, [&] { return OrRefuse(Check(graph, inputs, check)); });
 }
 
 // Returns a line about each file.
-std::string Extract(absl::Span<const Finding> faults, const std::string& folder) {
+std::string Extract(absl::Span<const Finding> faults, const std::string& folder, JobFiles& files) {
   std::string lines;
   for (size_t index = 0; index < faults.size(); ++index) {
     if (!faults[index].reproduction) continue;
@@ -95,7 +95,9 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder)
     fs::create_directories(folder, error);
     Require(!error, folder, ": cannot make the folder: ", error.message());
     const std::string path = fs::path(folder) / absl::StrCat("fault-", index + 1, ".fg");
-    OrRefuse(SaveGraph(*faults[index].reproduction, path));
+    files.Writes(path);
+    // It holds the node's inputs, which may be the user's samples.
+    OrRefuse(SaveGraph(*faults[index].reproduction, path, {PrivacyOfCopy(files.inputs(), path)}));
     absl::StrAppend(&lines, "Saved node ", Quoted(faults[index].node), " with its inputs as ", path,
                     "\n");
   }
@@ -103,12 +105,13 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder)
 }
 
 ExitStatus Check(const Options& options) {
-  CheckWritable(options.request.written);
   std::error_code error;
   Require(!fs::exists(options.extract, error) || fs::is_directory(options.extract, error),
           options.extract, ": --extract needs a folder, and this is a file");
   const CheckResult result = RunCheck(options);
-  const std::string saved = options.extract.empty() ? "" : Extract(result.faults, options.extract);
+  const std::string saved = options.extract.empty() ? ""
+                                                    : Extract(result.faults, options.extract,
+                                                              options.request.model.files);
   if (!options.request.written.empty()) {
     SaveText(result.Html(fs::path(options.request.model.path).filename().string()),
              options.request.written);

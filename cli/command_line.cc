@@ -143,7 +143,7 @@ Invocation ParseCommandLine(absl::Span<const Verb> verbs, int argc, const char* 
     command->callback([&invocation, action = verb.define(flags)] { invocation.action = action; });
     flags.Group("Options");
     flags.Integer("--threads", 1, kMaxThreads, invocation.threads,
-                  "How many threads work (default: one for each core)");
+                  "How many threads work (default: one for each core, within any CPU quota)");
     flags.Switch("--no-avx512", invocation.no_avx512,
                  "Keep to AVX2, for the same bits on x86 machines with and without AVX-512");
   }

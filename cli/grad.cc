@@ -10,9 +10,7 @@ namespace flatgrad::cli {
 namespace {
 
 ExitStatus Grad(const RequestFlags& options) {
-  CheckWritable(options.written);
   api::RequireGraphFormat(options.emit);
-  CheckWritable(options.emit);
   FedRequest fed = options.Gradients();
   const std::shared_ptr<const Graph> graph = fed.request.graph;
   if (options.runs()) {

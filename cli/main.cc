@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
@@ -9,7 +10,9 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/out_of_memory.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/control_groups.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/threads.h"
 #include "hwy/targets.h"
 
 namespace flatgrad::cli {
@@ -26,26 +29,37 @@ constexpr Verb kVerbs[] = {
     {"ops", "List the ops, or describe one", DefineOps},
 };
 
-// Ranks that mpirun has put on one host share its cores. 0 without any.
-int64_t ThreadsOfOneRank() {
+// Ranks that mpirun has put on one host share its cores.
+int ThreadsOfOneRank() {
   const char* text = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
   int ranks = 0;
-  if (text == nullptr || !absl::SimpleAtoi(text, &ranks) || ranks < 2) return 0;
-  return std::clamp<int64_t>(std::thread::hardware_concurrency() / ranks, 1,
-                             tbb::this_task_arena::max_concurrency());
+  if (text == nullptr || !absl::SimpleAtoi(text, &ranks) || ranks < 2) {
+    return runtime::DefaultThreads();
+  }
+  const auto cores = static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(std::min(cores, FindCpuQuota().value_or(cores)) / ranks, 1,
+                    runtime::DefaultThreads());
+}
+
+// Otherwise the first file to be opened would take a closed stream's number, and what is printed.
+void FillClosedStreams() {
+  for (int stream = 0; stream < 3; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
 }
 
 absl::StatusOr<ExitStatus> Perform(Invocation invocation) {
   if (invocation.no_avx512) hwy::DisableTargets(HWY_AVX3 | HWY_AVX3_DL);
   if (invocation.threads == 0) invocation.threads = ThreadsOfOneRank();
   const auto work = [&] { return Guarded(invocation.action); };
-  if (invocation.threads == 0) return work();
+  if (invocation.threads == runtime::ArenaThreads()) return work();
   // An arena alone gets no more threads than there are cores.
   const tbb::global_control limit(tbb::global_control::max_allowed_parallelism, invocation.threads);
   return tbb::task_arena(static_cast<int>(invocation.threads)).execute(work);
 }
 
 ExitStatus Main(int argc, const char* const* argv) {
+  FillClosedStreams();
   IgnoreWriteSignals();
   ReportUncaughtShortages();
   const absl::StatusOr<ExitStatus> status =

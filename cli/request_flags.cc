@@ -4,6 +4,7 @@
 
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/joined.h"
+#include "flatgrad/runtime/data/source_files.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::cli {
@@ -50,17 +51,18 @@ Derivative ChooseDerivative(const RequestFlags& flags, const Graph& graph) {
   const std::vector<std::string> direction_files = Joined(flags.jvp, flags.hvp);
   if (direction_files.empty()) return chosen;
   if (flags.wrt.empty()) chosen.wrt = Joined(graph.LeavesOf(LeafKind::kInput), chosen.wrt);
-  chosen.directions = LoadFor(graph, chosen.wrt, "value", direction_files);
+  chosen.directions = flags.LoadFor(graph, chosen.wrt, "value", direction_files);
   if (flags.wrt.empty()) chosen.wrt = Directed(graph, chosen.directions);
   return chosen;
 }
 
 }  // namespace
 
-NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
-                     absl::Span<const std::string> sources) {
+NamedTensors RequestFlags::LoadFor(const Graph& graph, absl::Span<const ValueId> values,
+                                   const char* noun, absl::Span<const std::string> sources) const {
   const std::vector<std::string> names = runtime::NamesOf(graph, values);
-  LoadedArrays loaded = LoadSources(sources, {noun, names, names});
+  LoadedArrays loaded;
+  model.files.ReadsAllOpenedBy([&] { loaded = LoadSources(sources, {noun, names, names}); });
   if (loaded.arrays.empty() && loaded.spare.size() == 1 && names.size() == 1) {
     loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {noun, names, names});
   }
@@ -104,19 +106,11 @@ void RequestFlags::DeclareProducts(Flags& flags) {
 
 runtime::Sources RequestFlags::FindInputs(const Graph& graph,
                                           const std::vector<std::string>& more) const {
+  model.files.Writes(written);
+  model.files.WritesOver(emit, model.path);
   runtime::Sources sources =
       runtime::FindInputSources(graph, Joined(inputs, more), tuning.Labels());
-  CheckSparesFile(written, model.path);
-  Require(emit.empty() || emit != written, emit, ": -o and --emit each need a file of their own.");
-  for (const std::string& output : {written, emit}) {
-    CheckSparesSources(output, sources);
-    for (const auto* texts : {&model.weights, &model.plugins, &upstreams, &jvp, &hvp, &against}) {
-      for (const std::string& text : *texts) {
-        CheckSparesFile(output, text);
-        CheckSparesFile(output, text.substr(text.find('=') + 1));
-      }
-    }
-  }
+  runtime::ReadsSources(sources, model.files);
   return sources;
 }
 

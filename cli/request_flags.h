@@ -15,10 +15,6 @@ struct FedRequest {
   NamedTensors inputs;
 };
 
-// The arrays that go with some values, each of which is a `noun`.
-NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
-                     absl::Span<const std::string> sources);
-
 // Declares --max-iterations, and gives `limit` its default.
 void DeclareLoopLimit(Flags& flags, int64_t& limit);
 
@@ -41,9 +37,12 @@ struct RequestFlags {
   void DeclareGradients(Flags& flags);
   void DeclareProducts(Flags& flags);  // After DeclareGradients.
 
-  // The files of `inputs`. Refuses a `written` or `emit` that would replace any file that the verb
-  // reads, except that `emit` may replace the model.
+  // The files of `inputs`. Refuses a `written` or `emit` that cannot be written, or would replace a
+  // file that the verb reads, before or after. Only `emit` may replace the model.
   runtime::Sources FindInputs(const Graph& graph, const std::vector<std::string>& more = {}) const;
+  // The arrays that go with some values, each of which is a `noun`.
+  NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
+                       absl::Span<const std::string> sources) const;
 
   // Each reads the model and its inputs, and prints any warning.
   FedRequest Values() const;

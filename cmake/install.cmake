@@ -6,6 +6,9 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
 if(FLATGRAD_BUILD_COMMAND)
   install(TARGETS flatgrad)
 endif()
+if(TARGET flatgrad_mpi)
+  flatgrad_search_path(flatgrad_mpi)
+endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/flatgrad)
 install(EXPORT flatgrad NAMESPACE flatgrad:: FILE flatgrad-targets.cmake

@@ -56,8 +56,8 @@ target_link_options(flatgrad_shared PRIVATE
   $<$<NOT:$<BOOL:${FLATGRAD_SANITIZE}>>:LINKER:--no-undefined>)
 set_target_properties(flatgrad_shared PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports}
-  BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN # Where the MPI module lies.
   EXPORT_NAME flatgrad)
+flatgrad_search_path(flatgrad_shared $ORIGIN)
 set_target_properties(flatgrad_static PROPERTIES EXPORT_NAME static)
 
 foreach(library flatgrad_shared flatgrad_static)

@@ -67,3 +67,12 @@ function(flatgrad_library name level)
   add_library(${name} STATIC ${sources})
   flatgrad_configure(${name} ${level})
 endfunction()
+
+# flatgrad_search_path(TARGET [FOLDER...]): where a target that is installed finds the MPI module,
+# in the build folder too. To leave room for changing the path while it installs, CMake would pad it
+# with empty entries, each of which the loader takes for the working folder.
+function(flatgrad_search_path target)
+  set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${ARGN})
+  set_target_properties(${target} PROPERTIES
+                        BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
+endfunction()

@@ -17,6 +17,11 @@ namespace flatgrad {
              absl::StrCat("cannot ", action, ": ", std::generic_category().message(error)));
 }
 
+// The system would take a zero byte for the end of the name.
+inline void RequireFileName(absl::string_view path) {
+  Require(path.find('\0') == absl::string_view::npos, "a file's name cannot hold a zero byte");
+}
+
 // Owns a file descriptor, or none if it is negative.
 class Descriptor {
  public:

@@ -1,12 +1,10 @@
 #include "flatgrad/graph/free_memory.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <fstream>
 #include <limits>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "flatgrad/graph/control_groups.h"
 
 namespace flatgrad {
 namespace {
@@ -19,38 +17,26 @@ constexpr int64_t kLeastBetweenLooks = 4 * kMiB;
 
 thread_local int64_t bytes_until_look = 4 * kLeastBetweenLooks;
 
-// The number after `key` at the start of a line. A word there, such as "max", is no number.
-std::optional<int64_t> NumberIn(const std::string& path, absl::string_view key = "") {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (!absl::StartsWith(line, key)) continue;
-    char* end = nullptr;
-    const int64_t number = std::strtoll(&line[key.size()], &end, 10);
-    if (end != &line[key.size()]) return number;
-  }
-  return std::nullopt;
-}
-
 // Where each version of control groups keeps its figures.
 struct GroupFiles {
-  const char* controller;  // As in /proc/self/cgroup.
-  const char* mount;
+  const char* controller;
   const char* limit;
   const char* anonymous;  // In memory.stat, as is the next.
   const char* shared;
 };
 constexpr GroupFiles kGroupFiles[] = {
-    {"::", "/sys/fs/cgroup", "/memory.max", "anon ", "shmem "},
-    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "total_rss ", "total_shmem "}};
+    {"", "/memory.max", "anon ", "shmem "},
+    {"memory", "/memory.limit_in_bytes", "total_rss ", "total_shmem "}};
 
 std::optional<int64_t> LeftInGroup(const GroupFiles& files, const std::string& folder,
                                    int64_t swap) {
   constexpr int64_t kNoLimit = int64_t{1} << 62;  // Version 1 writes a larger number for none.
-  const int64_t limit = NumberIn(folder + files.limit).value_or(kNoLimit);
+  const int64_t limit = NumberInFile(folder + files.limit).value_or(kNoLimit);
   if (limit >= kNoLimit) return std::nullopt;
   const std::string stat = folder + "/memory.stat";
-  return limit + std::min(swap, NumberIn(folder + "/memory.swap.max").value_or(swap)) -
-         NumberIn(stat, files.anonymous).value_or(0) - NumberIn(stat, files.shared).value_or(0);
+  return limit + std::min(swap, NumberInFile(folder + "/memory.swap.max").value_or(swap)) -
+         NumberInFile(stat, files.anonymous).value_or(0) -
+         NumberInFile(stat, files.shared).value_or(0);
 }
 
 std::string InMiB(int64_t bytes) {
@@ -60,21 +46,14 @@ std::string InMiB(int64_t bytes) {
 }  // namespace
 
 std::optional<FreeMemory> FindFreeMemory(const std::string& root) {
-  const std::optional<int64_t> available = NumberIn(root + "/proc/meminfo", "MemAvailable:");
+  const std::optional<int64_t> available = NumberInFile(root + "/proc/meminfo", "MemAvailable:");
   if (!available) return std::nullopt;
-  const int64_t swap = NumberIn(root + "/proc/meminfo", "SwapFree:").value_or(0) * kKiB;
+  const int64_t swap = NumberInFile(root + "/proc/meminfo", "SwapFree:").value_or(0) * kKiB;
   FreeMemory least{*available * kKiB + swap, "on this machine"};
-  std::ifstream groups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const GroupFiles& files : kGroupFiles) {
-      if (!absl::StrContains(line, files.controller)) continue;
-      // Every group on the way up may set a limit. In a container, only the last is there.
-      std::string group = line.substr(std::min(line.find('/'), line.size())) + '/';
-      while (!group.empty()) {
-        group.resize(group.rfind('/'));
-        const auto left = LeftInGroup(files, absl::StrCat(root, files.mount, group), swap);
-        if (left && *left < least.bytes) least = {*left, "in this process's control group"};
-      }
+  for (const GroupFiles& files : kGroupFiles) {
+    for (const std::string& folder : ControlGroups(files.controller, root)) {
+      const std::optional<int64_t> left = LeftInGroup(files, folder, swap);
+      if (left && *left < least.bytes) least = {*left, "in this process's control group"};
     }
   }
   return least;
@@ -100,13 +79,13 @@ std::string DescribeShortage(std::optional<int64_t> bytes) {
                         *bytes < kMiB ? "" : absl::StrCat(" (", InMiB(*bytes), ")"), " are needed");
   }
   // By now the stack is unwound, so only the peaks tell what was held.
-  if (const std::optional<int64_t> cap = NumberIn("/proc/self/limits", "Max address space")) {
+  if (const std::optional<int64_t> cap = NumberInFile("/proc/self/limits", "Max address space")) {
     absl::StrAppend(&text, ". The process has mapped up to ",
-                    InMiB(NumberIn("/proc/self/status", "VmPeak:").value_or(0) * kKiB),
+                    InMiB(NumberInFile("/proc/self/status", "VmPeak:").value_or(0) * kKiB),
                     ", and `ulimit -v` allows ", InMiB(*cap), ".");
   } else if (const std::optional<FreeMemory> free = FindFreeMemory()) {
     absl::StrAppend(&text, ". The process has held up to ",
-                    InMiB(NumberIn("/proc/self/status", "VmHWM:").value_or(0) * kKiB), ", and ",
+                    InMiB(NumberInFile("/proc/self/status", "VmHWM:").value_or(0) * kKiB), ", and ",
                     InMiB(free->bytes), " are free ", free->where, ".");
   }
   return text;

@@ -40,6 +40,7 @@ struct Target {
 };
 
 Target Resolve(const std::string& path) {
+  RequireFileName(path);
   std::error_code error;
   Target target{fs::absolute(path, error)};
   if (struct stat facts{}; stat(path.c_str(), &facts) == 0) target.old = facts;

@@ -15,8 +15,7 @@ target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
 # It exports nothing of its own copy of the library, so that another copy may share the process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
-                      BUILD_RPATH ${PROJECT_BINARY_DIR}) # Where the MPI module lies.
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/flatgrad
      flatgrad/*.py flatgrad/*.pyi flatgrad/py.typed)
@@ -30,6 +29,9 @@ if(SKBUILD)
   install(TARGETS flatgrad DESTINATION ${SKBUILD_SCRIPTS_DIR})
   if(TARGET flatgrad_mpi) # It goes where the command looks for it, above site-packages.
     install(TARGETS flatgrad_mpi DESTINATION ${SKBUILD_DATA_DIR}/${CMAKE_INSTALL_LIBDIR})
-    set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/../../../../${CMAKE_INSTALL_LIBDIR})
+    flatgrad_search_path(flatgrad_mpi)
   endif()
+  flatgrad_search_path(_native $ORIGIN/../../../../${CMAKE_INSTALL_LIBDIR})
+else()
+  flatgrad_search_path(_native ${PROJECT_BINARY_DIR})
 endif()

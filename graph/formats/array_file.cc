@@ -15,20 +15,20 @@ namespace {
 struct ArrayFormat {
   absl::string_view name;
   bool (*recognises)(absl::string_view bytes);
-  NamedTensors (*read)(const SharedBytes& bytes, NameFilter wanted);
+  StoredArrays (*open)(const InputFile& file, NameFilter wanted);
 };
 
-template <Tensor (*Read)(const SharedBytes&)>
-NamedTensors Nameless(const SharedBytes& bytes, NameFilter /*wanted*/) {
-  return {{"", Read(bytes)}};
+template <StoredArray (*Open)(const InputFile&)>
+StoredArrays Nameless(const InputFile& file, NameFilter /*wanted*/) {
+  return {{"", Open(file)}};
 }
 
 // Tried in order, so formats with a firm signature come first.
 constexpr ArrayFormat kArrayFormats[] = {
-    {".npy", LooksLikeNpy, Nameless<ReadNpy>},
-    {".npz", LooksLikeZip, ReadNpz},
-    {".safetensors", LooksLikeSafetensors, ReadSafetensors},
-    {"IDX", LooksLikeIdx, Nameless<ReadIdx>},
+    {".npy", LooksLikeNpy, Nameless<OpenNpy>},
+    {".npz", LooksLikeZip, OpenNpz},
+    {".safetensors", LooksLikeSafetensors, OpenSafetensors},
+    {"IDX", LooksLikeIdx, Nameless<OpenIdx>},
 };
 
 const ArrayFormat* Recognise(absl::string_view bytes) {
@@ -36,16 +36,6 @@ const ArrayFormat* Recognise(absl::string_view bytes) {
     if (format.recognises(bytes)) return &format;
   }
   return nullptr;
-}
-
-NamedTensors ReadAnyFormat(SharedBytes bytes, NameFilter wanted) {
-  if (Recognise(bytes.view) == nullptr && LooksLikeGzip(bytes.view)) bytes = Gunzip(bytes.view);
-  RefuseStandIns(bytes.view);
-  Require(!LooksLikeFg(bytes.view), "it is a model, not a file of arrays");
-  const ArrayFormat* format = Recognise(bytes.view);
-  Require(format != nullptr,
-          "it is not a file of arrays that flatgrad reads: .npz, .npy, .safetensors or IDX.");
-  return format->read(bytes, wanted);
 }
 
 void WriteByExtension(const NamedTensors& arrays, absl::string_view path, ByteSink sink) {
@@ -58,9 +48,22 @@ void WriteByExtension(const NamedTensors& arrays, absl::string_view path, ByteSi
 
 }  // namespace
 
+StoredArrays OpenArrays(InputFile file, NameFilter wanted) {
+  SharedBytes head = file.Head();
+  if (Recognise(head.view) == nullptr && LooksLikeGzip(head.view)) {
+    file = head = Gunzip(file.Read().view);
+  }
+  RefuseStandIns(head.view);
+  Require(!LooksLikeFg(head.view), "it is a model, not a file of arrays");
+  const ArrayFormat* format = Recognise(head.view);
+  Require(format != nullptr,
+          "it is not a file of arrays that flatgrad reads: .npz, .npy, .safetensors or IDX.");
+  return format->open(file, wanted);
+}
+
 absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter wanted) {
   absl::StatusOr<NamedTensors> arrays =
-      Guarded([&] { return ReadAnyFormat(MapFile(path), wanted); });
+      Guarded([&] { return OrRefuse(ReadArrays(InputFile::Open(path), wanted)); });
   if (!arrays.ok()) return Within(path, arrays.status());
   return arrays;
 }
@@ -69,8 +72,12 @@ absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path) {
   return LoadArrayFile(path, [](absl::string_view) { return true; });
 }
 
-absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wanted) {
-  return Guarded([&] { return ReadAnyFormat(bytes, wanted); });
+absl::StatusOr<NamedTensors> ReadArrays(const InputFile& file, NameFilter wanted) {
+  return Guarded([&] {
+    NamedTensors arrays;
+    for (const auto& [name, array] : OpenArrays(file, wanted)) arrays[name] = array.Load();
+    return arrays;
+  });
 }
 
 absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path,

@@ -5,6 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "flatgrad/graph/formats/arrays/stored_array.h"
 #include "flatgrad/graph/output_file.h"
 #include "flatgrad/graph/tensor.h"
 
@@ -13,13 +14,16 @@ namespace flatgrad {
 using NameFilter = absl::FunctionRef<bool(absl::string_view name)>;
 
 // Recognises the format by content. `wanted` is asked about every name, and only the arrays that it
-// accepts are decoded. The single nameless array of a .npy or IDX file always comes, as "". Tensors
-// may lie in the mapped file, so they are read-only. Errors start with the path.
+// accepts are decoded. The single nameless array of a .npy or IDX file always comes, as "". Errors
+// start with the path.
 absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter wanted);
 absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path);
 
-// The same from memory; tensors may share `bytes`.
-absl::StatusOr<NamedTensors> ReadArrays(const SharedBytes& bytes, NameFilter wanted);
+// The same from an open file, or from memory, which the tensors may then share.
+absl::StatusOr<NamedTensors> ReadArrays(const InputFile& file, NameFilter wanted);
+
+// The same, but it refuses (refusal.h), and elements that need no decoding stay in the file.
+StoredArrays OpenArrays(InputFile file, NameFilter wanted);
 
 // Writes atomically, by extension: .npy (exactly one array), .safetensors, and otherwise an
 // uncompressed .npz. NumPy has no bfloat16, so its formats get float32 in that one's place.

@@ -27,12 +27,21 @@ bool HoldsOnlyZerosAndOnes(absl::string_view bytes) {
 
 }  // namespace
 
-Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes, std::endian order) {
+void RequireSize(const TensorType& type, size_t bytes) {
   CheckShape(type.shape);
-  const absl::string_view source = bytes.view;
-  const auto held = static_cast<int64_t>(source.size());
+  const auto held = static_cast<int64_t>(bytes);
   if (held != type.bytes()) RefuseSize(type, held);
+}
 
+void NormaliseBools(std::byte* bools, size_t count) {
+  std::transform(bools, bools + count, bools,
+                 [](std::byte byte) { return std::byte(byte != std::byte{0}); });
+}
+
+Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes, std::endian order) {
+  const absl::string_view source = bytes.view;
+  RequireSize(type, source.size());
+  const int64_t held = type.bytes();
   const int width = SizeOf(type.dtype);
   const bool swap = order == std::endian::big && width > 1;
   const bool odd_bools = type.dtype == kBool && !HoldsOnlyZerosAndOnes(source);
@@ -42,9 +51,7 @@ Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes, std::en
   Tensor tensor = Tensor::Uninitialized(type);
   char* copy = tensor.mutable_data<char>();
   std::copy(source.begin(), source.end(), copy);
-  if (odd_bools)
-    std::replace_if(
-        copy, copy + held, [](char byte) { return byte != 0; }, 1);
+  if (odd_bools) NormaliseBools(tensor.mutable_data(), held);
   for (int64_t at = 0; swap && at < held; at += width) std::reverse(copy + at, copy + at + width);
   return tensor;
 }
@@ -71,10 +78,10 @@ Tensor FromColumnMajor(const Tensor& stored) {
   return result;
 }
 
-void RequireBytes(absl::string_view bytes, uint64_t offset, uint64_t size, absl::string_view what) {
-  if (offset <= bytes.size() && size <= bytes.size() - offset) return;
+void RequireBytes(size_t held, uint64_t offset, uint64_t size, absl::string_view what) {
+  if (offset <= held && size <= held - offset) return;
   RefuseDamaged("it is cut short: ", what, " needs ", size, " bytes from byte ", offset,
-                ", but there are ", bytes.size(), " in all. Copy or save it again.");
+                ", but there are ", held, " in all. Copy or save it again.");
 }
 
 void RefuseStandIns(absl::string_view bytes) {

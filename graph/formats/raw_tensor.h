@@ -17,6 +17,12 @@ static_assert(std::endian::native == std::endian::little, "Files are used in pla
 Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes,
                        std::endian order = std::endian::little);
 
+// Refuses a bad shape, or a count of bytes that is not that of `type`.
+void RequireSize(const TensorType& type, size_t bytes);
+
+// Any byte but 0 is true, and becomes 1.
+void NormaliseBools(std::byte* bools, size_t count);
+
 // `stored` has the right shape, but its first axis is the one that varies fastest.
 Tensor FromColumnMajor(const Tensor& stored);
 
@@ -36,7 +42,11 @@ template <typename... Pieces>
 }
 
 // Refuses unless there are `size` bytes at `offset`; `what` names them.
-void RequireBytes(absl::string_view bytes, uint64_t offset, uint64_t size, absl::string_view what);
+void RequireBytes(size_t held, uint64_t offset, uint64_t size, absl::string_view what);
+inline void RequireBytes(absl::string_view bytes, uint64_t offset, uint64_t size,
+                         absl::string_view what) {
+  RequireBytes(bytes.size(), offset, size, what);
+}
 
 // The little-endian value at `offset`, which need not be aligned. Refuses a cut file.
 template <typename T>

@@ -2,7 +2,9 @@
 
 #include <zip.h>
 
+#include <cerrno>
 #include <new>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
@@ -23,6 +25,70 @@ Source Owned(zip_source_t* source) {
   if (source == nullptr) throw std::bad_alloc();
   return {source, zip_source_free};
 }
+
+// A file as libzip reads it, by the protocol of zip_source_function(3).
+class FileSource {
+ public:
+  static Source Of(const InputFile& file) {
+    std::unique_ptr<FileSource> state(new FileSource(file));
+    Source source = Owned(zip_source_function_create(Serve, state.get(), nullptr));
+    std::ignore = state.release();  // To ZIP_SOURCE_FREE.
+    return source;
+  }
+
+ private:
+  explicit FileSource(InputFile file) : file_(std::move(file)) { zip_error_init(&error_); }
+
+  static zip_int64_t Serve(void* state, void* data, zip_uint64_t size, zip_source_cmd_t command) {
+    FileSource& self = *static_cast<FileSource*>(state);
+    switch (command) {
+      case ZIP_SOURCE_SUPPORTS:
+        return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+      case ZIP_SOURCE_OPEN:
+        return self.place_ = 0;
+      case ZIP_SOURCE_TELL:
+        return self.place_;
+      case ZIP_SOURCE_SEEK:
+        return self.Seek(data, size);
+      case ZIP_SOURCE_READ:
+        return self.Read(data, size);
+      case ZIP_SOURCE_STAT:
+        *static_cast<zip_stat_t*>(data) = {.valid = ZIP_STAT_SIZE, .size = self.file_.size()};
+        return sizeof(zip_stat_t);
+      case ZIP_SOURCE_ERROR:
+        return zip_error_to_data(&self.error_, data, size);
+      case ZIP_SOURCE_FREE:
+        delete &self;
+        return 0;
+      default:
+        return 0;
+    }
+  }
+
+  zip_int64_t Seek(void* data, zip_uint64_t size) {
+    const zip_int64_t place =
+        zip_source_seek_compute_offset(place_, file_.size(), data, size, &error_);
+    if (place < 0) return -1;
+    place_ = place;
+    return 0;
+  }
+
+  // A refusal must not unwind through libzip.
+  zip_int64_t Read(void* data, zip_uint64_t size) {
+    const InputFile piece = file_.Part(place_, size);
+    const absl::Status status = Guarded([&] { piece.ReadInto(data); });
+    if (!status.ok()) {
+      zip_error_set(&error_, absl::IsDataLoss(status) ? ZIP_ER_CHANGED : ZIP_ER_READ, EIO);
+      return -1;
+    }
+    place_ += std::ssize(piece);
+    return std::ssize(piece);
+  }
+
+  InputFile file_;
+  zip_int64_t place_ = 0;
+  zip_error_t error_{};
+};
 
 Archive Open(const Source& source, int flags) {
   zip_error_t error;
@@ -75,11 +141,9 @@ bool LooksLikeZip(absl::string_view bytes) {
   return absl::StartsWith(bytes, "PK\x03\x04") || absl::StartsWith(bytes, kEndRecord);
 }
 
-ZipReader::ZipReader(absl::string_view bytes)
-    : archive_(Open(Owned(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr)),
-                    ZIP_RDONLY)) {
+ZipReader::ZipReader(const InputFile& file) : archive_(Open(FileSource::Of(file), ZIP_RDONLY)) {
   // Entries that share their packed bytes would unfold a small archive without any bound.
-  size_t unclaimed_bytes = bytes.size();
+  size_t unclaimed_bytes = file.size();
   size_t unpacked_bytes = 0;
   const zip_int64_t count = zip_get_num_entries(archive_.get(), 0);
   for (zip_int64_t index = 0; index < count; ++index) {
@@ -88,12 +152,12 @@ ZipReader::ZipReader(absl::string_view bytes)
       RefuseDamaged("the archive is damaged: ", zip_strerror(archive_.get()));
     }
     if (facts.comp_size > unclaimed_bytes) {
-      RefuseDamaged("the archive is damaged: its entries claim more than its ", bytes.size(),
+      RefuseDamaged("the archive is damaged: its entries claim more than its ", file.size(),
                     " bytes");
     }
     unclaimed_bytes -= facts.comp_size;
     unpacked_bytes += std::min(facts.size, kMaxDeflateRatio * facts.comp_size);  // See Read.
-    if (unpacked_bytes > MaxUnpackedBytes(bytes.size())) RefuseUnpacking(bytes.size());
+    if (unpacked_bytes > MaxUnpackedBytes(file.size())) RefuseUnpacking(file.size());
     names_.emplace_back(facts.name);
   }
 }

@@ -1,11 +1,11 @@
-// Zip archives in memory, through libzip. All functions refuse (see refusal.h) bad input. Internal.
+// Zip archives, through libzip. All functions refuse (see refusal.h) bad input. Internal.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 
 struct zip;
 
@@ -13,10 +13,12 @@ namespace flatgrad {
 
 bool LooksLikeZip(absl::string_view bytes);
 
-// `bytes` must outlive the reader. For one thread at a time.
+// For one thread at a time.
 class ZipReader {
  public:
-  explicit ZipReader(absl::string_view bytes);
+  explicit ZipReader(const InputFile& file);
+  // They must outlive the reader.
+  explicit ZipReader(absl::string_view bytes) : ZipReader(SharedBytes{bytes}) {}
 
   const std::vector<std::string>& names() const { return names_; }
   // Unpacks the entry of names()[index] to 64-byte aligned memory, and checks its CRC.

@@ -68,7 +68,9 @@ void Workers::For(int64_t parts, absl::FunctionRef<void(int64_t, std::byte*)> bo
   };
   // Isolated, so that a thread which waits here cannot start another run that shares its scratch.
   tbb::this_task_arena::isolate([&] {
-    tbb::task_group_context context(tbb::task_group_context::isolated);
+    // Beyond the reach of the host's cancellations, and in this thread's floating-point mode.
+    tbb::task_group_context context(tbb::task_group_context::isolated,
+                                    tbb::task_group_context::fp_settings);
     tbb::task_group group(context);
     for (int i = 0; i < helpers; ++i) group.run([&work] { work(); });
     group.run_and_wait(work);

@@ -13,16 +13,15 @@ namespace {
 constexpr char kUnnamedByNumPy[] = "arr_0";  // What numpy.savez calls an array with no keyword.
 
 // The array that the source picks, or the one of its name, or the only one.
-Tensor LoadOne(const Source& source) {
-  const SharedBytes& bytes = source.bytes;
+StoredArray OpenOne(const Source& source) {
   const std::string& wanted = source.array.empty() ? source.name : source.array;
   std::vector<std::string> held;
-  NamedTensors arrays = OrRefuse(ReadArrays(bytes, [&](absl::string_view name) {
+  StoredArrays arrays = OpenArrays(source.bytes, [&](absl::string_view name) {
     held.emplace_back(name);
     return name == wanted;
-  }));
+  });
   if (arrays.empty() && held.size() == 1 && source.array.empty()) {
-    arrays = OrRefuse(ReadArrays(bytes, [](absl::string_view) { return true; }));
+    arrays = OpenArrays(source.bytes, [](absl::string_view) { return true; });
   }
   Require(!arrays.empty(), "it holds no array named ", Quoted(wanted), held.empty() ? "" : ", but ",
           QuotedList(held), ". Choose one as NAME=FILE:ARRAY.");
@@ -30,18 +29,18 @@ Tensor LoadOne(const Source& source) {
 }
 
 // The wanted arrays, with a nameless one as "".
-NamedTensors LoadWanted(const SharedBytes& bytes, const std::set<std::string, std::less<>>& wanted,
-                        std::vector<std::string>& spare) {
+StoredArrays OpenWanted(const InputFile& file, const std::set<std::string, std::less<>>& wanted,
+                        bool wants_all, std::vector<std::string>& spare) {
   const size_t spare_before = spare.size();
-  NamedTensors arrays = OrRefuse(ReadArrays(bytes, [&](absl::string_view name) {
-    const bool is_wanted = wanted.contains(name);
+  StoredArrays arrays = OpenArrays(file, [&](absl::string_view name) {
+    const bool is_wanted = wanted.contains(name) || (wants_all && name != kUnnamedByNumPy);
     if (!is_wanted && !name.empty()) spare.emplace_back(name);
     return is_wanted;
-  }));
+  });
   if (arrays.empty() && spare.size() == spare_before + 1 && spare.back() == kUnnamedByNumPy) {
     spare.pop_back();
     const auto all = [](absl::string_view) { return true; };
-    return {{"", OrRefuse(ReadArrays(bytes, all)).begin()->second}};
+    return {{"", OpenArrays(file, all).begin()->second}};
   }
   return arrays;
 }
@@ -97,7 +96,7 @@ void PlaceNameless(std::vector<Shard> nameless, const Receivers& receivers, Foun
 LoadedArrays KeepLast(const FoundArrays& found) {
   LoadedArrays loaded{.spare = found.spare};
   for (const auto& [name, shards] : found.shards) {
-    loaded.arrays[name] = shards.back().array;
+    loaded.arrays[name] = shards.back().Load();
     loaded.paths[name] = shards.back().path;
   }
   return loaded;
@@ -112,13 +111,13 @@ FoundArrays FindArrays(absl::Span<const Source> sources, const Receivers& receiv
   for (const Source& source : sources) {
     About(source.path, [&] {
       if (!source.name.empty()) {
-        const Shard shard{source.path, LoadOne(source), source.bytes, /*was_named=*/true};
+        const Shard shard{source.path, OpenOne(source), /*was_named=*/true};
         if (wanted.contains(source.name)) found.shards[source.name].push_back(shard);
         return;
       }
-      for (const auto& [name, array] : LoadWanted(source.bytes, wanted, found.spare)) {
-        (name.empty() ? nameless : found.shards[name])
-            .push_back({source.path, array, source.bytes});
+      for (const auto& [name, array] :
+           OpenWanted(source.bytes, wanted, receivers.wants_all, found.spare)) {
+        (name.empty() ? nameless : found.shards[name]).push_back({source.path, array});
       }
     });
   }
@@ -130,7 +129,7 @@ LoadedArrays LoadSources(absl::Span<const std::string> texts, const Receivers& r
   const Sources sources = FindSources(texts, receivers.known, receivers.noun);
   if (sources.only_arrays()) return KeepLast(FindArrays(sources.arrays, receivers));
   const Source& other = sources.tables.empty() ? sources.pictures[0] : sources.tables[0];
-  About(other.path, [&] { OrRefuse(ReadArrays(MapFile(other.path), [](auto) { return false; })); });
+  About(other.path, [&] { OpenArrays(InputFile::Open(other.path), [](auto) { return false; }); });
   Refuse(other.path, ": it is not named like a file of arrays.");
 }
 

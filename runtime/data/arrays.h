@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/tensor.h"
+#include "flatgrad/graph/formats/arrays/stored_array.h"
 #include "flatgrad/runtime/data/sources.h"
 
 namespace flatgrad::runtime {
@@ -21,13 +21,17 @@ struct Receivers {
   // Whether, where several could take it, its file's or folder's name may say which:
   // "labels-003.npy" and "labels/003.npy" are for "labels".
   bool goes_by_path = false;
+  bool wants_all = false;  // Whether named arrays are read even if they are not `wanted`.
 };
 
 struct Shard {
   std::string path;
-  Tensor array;
-  SharedBytes file;        // Which the array may lie in.
+  StoredArray array;
   bool was_named = false;  // As NAME=FILE.
+
+  Tensor Load() const {
+    return About(path, [&] { return array.Load(); });
+  }
 };
 
 struct FoundArrays {

@@ -1,87 +1,83 @@
 #include "flatgrad/runtime/data/shards.h"
 
-#include <cstring>
+#include <algorithm>
 
 namespace flatgrad::runtime {
 namespace {
 
-TensorType SampleType(const Tensor& array) {
-  return {array.dtype(), Shape(array.shape().begin() + 1, array.shape().end())};
+TensorType SampleType(const Shard& shard) {
+  const TensorType& type = shard.array.type();
+  return {type.dtype, Shape(type.shape.begin() + 1, type.shape.end())};
 }
 
 class Shards : public Samples {
  public:
-  Shards(TensorType type, std::vector<Shard> shards, bool stays_resident)
+  Shards(TensorType type, std::vector<Shard> shards, bool resident)
       : Samples(std::move(type)),
         shards_(std::move(shards)),
-        sample_bytes_(SampleType(shards_[0].array).bytes()),
-        stays_resident_(stays_resident) {
-    for (const Shard& shard : shards_) starts_.push_back(starts_.back() + shard.array.shape()[0]);
+        sample_bytes_(SampleType(shards_[0]).bytes()),
+        resident_(resident) {
+    for (const Shard& shard : shards_) {
+      starts_.push_back(starts_.back() + shard.array.type().shape[0]);
+    }
   }
 
   void Read(IntSpan samples, std::byte* rows) const override {
     // All are asked for first, so that the disk fetches them side by side and nothing around them.
-    if (!stays_resident_) ForEachRun(samples, [](auto&, auto& run, auto) { FetchPages(run); });
-    ForEachRun(samples, [&](const Shard& shard, const SharedBytes& run, size_t offset) {
-      std::memcpy(rows + offset, run.view.data(), run.view.size());
-      if (!stays_resident_) ReleaseAround(run, shard.file);
+    if (!resident_) {
+      ForEachRun(samples, [](const StoredArray& array, int64_t first, int64_t count) {
+        array.PrefetchRows(first, count);
+      });
+    }
+    ForEachRun(samples, [&](const StoredArray& array, int64_t first, int64_t count) {
+      array.ReadRows(first, count, rows);
+      rows += count * sample_bytes_;
     });
   }
-  bool in_memory() const override { return stays_resident_; }
+  bool in_memory() const override { return resident_; }
 
  private:
-  // A fault also maps its neighbours, up to the bounds of a huge page.
-  static void ReleaseAround(const SharedBytes& run, const SharedBytes& file) {
-    if (run.owner == nullptr) return;
-    const size_t begin = run.view.data() - file.view.data();
-    const size_t lead = std::min(begin, kHugePageBytes);
-    ReleasePages(file.Part(begin - lead, lead + run.view.size() + kHugePageBytes));
-  }
-
-  // Visits each stretch of samples that lie side by side, with its offset in the batch. It has an
-  // owner if it lies in the shard's file.
+  // Visits, in order, each stretch of samples that lie side by side in one shard.
   void ForEachRun(IntSpan samples,
-                  absl::FunctionRef<void(const Shard&, const SharedBytes&, size_t)> visit) const {
-    for (size_t begin = 0, end = 0; begin < samples.size(); begin = end) {
+                  absl::FunctionRef<void(const StoredArray&, int64_t, int64_t)> visit) const {
+    for (int64_t begin = 0, end = 0; begin < std::ssize(samples); begin = end) {
       const size_t index = std::ranges::upper_bound(starts_, samples[begin]) - starts_.begin() - 1;
       do {
         ++end;
-      } while (end < samples.size() && samples[end] == samples[end - 1] + 1 &&
+      } while (end < std::ssize(samples) && samples[end] == samples[end - 1] + 1 &&
                samples[end] < starts_[index + 1]);
-      const Shard& shard = shards_[index];
-      const char* first =
-          shard.array.data<char>() + (samples[begin] - starts_[index]) * sample_bytes_;
-      const bool is_mapped = !stays_resident_ && !std::less()(first, shard.file.view.begin()) &&
-                             std::less()(first, shard.file.view.end());
-      visit(shard, {{first, (end - begin) * sample_bytes_}, is_mapped ? shard.file.owner : nullptr},
-            begin * sample_bytes_);
+      About(shards_[index].path,
+            [&] { visit(shards_[index].array, samples[begin] - starts_[index], end - begin); });
     }
   }
 
   std::vector<Shard> shards_;
   std::vector<int64_t> starts_ = {0};  // Each shard's first sample, and then the count of all.
   int64_t sample_bytes_;
-  bool stays_resident_;
+  bool resident_;
 };
 
 }  // namespace
 
 std::shared_ptr<const Samples> JoinShards(std::vector<Shard> shards, int64_t resident_bytes) {
-  if (shards.back().array.rank() == 0) return SamplesOf(shards.back().array);
-  TensorType type = shards.back().array.type();
+  const Shard& last = shards.back();
+  TensorType type = last.array.type();
+  if (type.shape.empty()) return SamplesOf(last.Load());
   type.shape[0] = 0;
   for (const Shard& shard : shards) {
-    if (shard.array.rank() == 0 || SampleType(shard.array) != SampleType(shards.back().array)) {
-      Refuse(shard.path, " holds ", ToString(shard.array.type()), ", but ", shards.back().path,
-             " holds ", ToString(shards.back().array.type()),
+    if (shard.array.type().shape.empty() || SampleType(shard) != SampleType(last)) {
+      Refuse(shard.path, " holds ", ToString(shard.array.type()), ", but ", last.path, " holds ",
+             ToString(last.array.type()),
              ". Shards of one input may differ only in their first axis.");
     }
-    type.shape[0] += shard.array.shape()[0];
-    ReleasePages(shard.file);
+    type.shape[0] += shard.array.type().shape[0];
   }
-  const bool stays_resident = type.bytes() <= resident_bytes;
-  if (stays_resident && shards.size() == 1) return SamplesOf(shards[0].array);
-  return std::make_shared<Shards>(type, std::move(shards), stays_resident);
+  const bool resident = type.bytes() <= resident_bytes;
+  if (resident && shards.size() == 1) return SamplesOf(last.Load());
+  for (Shard& shard : shards) {
+    if (resident) shard.array = shard.Load();
+  }
+  return std::make_shared<Shards>(type, std::move(shards), resident);
 }
 
 }  // namespace flatgrad::runtime

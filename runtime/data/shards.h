@@ -1,4 +1,4 @@
-// Many arrays as one, which may be larger than memory. Internal.
+// Many arrays as one, which may be larger than memory. Internal; a misfit is refused (refusal.h).
 #pragma once
 
 #include "flatgrad/runtime/data/arrays.h"
@@ -6,11 +6,16 @@
 
 namespace flatgrad::runtime {
 
-// Up to this many bytes of one input may stay in the process's memory once they are read.
+// An input of up to this many bytes is read into memory.
 inline constexpr int64_t kMaxResidentBytes = int64_t{256} << 20;
 
-// The shards' samples, one shard after another. Refuses (refusal.h) shards whose samples differ in
-// type. Past `resident_bytes`, the pages of a mapped file are let go as soon as they are copied.
+// Settles which shards each input takes, and in what order. Those given as NAME=FILE replace the
+// others. Where two inputs' shards are numbered alike, equal numbers are put in equal places, and a
+// shard that has lost its partner is refused. Inputs that are cut differently go by sample.
+void PairShards(std::map<std::string, std::vector<Shard>>& inputs);
+
+// The shards' samples, one shard after another, which must agree in type. Past `resident_bytes`
+// they stay in their files, and reading one that has since been changed refuses with DATA_LOSS.
 std::shared_ptr<const Samples> JoinShards(std::vector<Shard> shards,
                                           int64_t resident_bytes = kMaxResidentBytes);
 

@@ -7,6 +7,7 @@
 #include "flatgrad/runtime/debug/checks.h"
 #include "flatgrad/runtime/debug/comparison.h"
 #include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/threads.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -148,7 +149,7 @@ std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> 
 
 void CheckKernels(const Trace& trace, CheckResult& result) {
   std::vector<std::unique_ptr<Finding>> faults(trace.steps.size());
-  ForEachInParallel(static_cast<int>(faults.size()), [&](int index) {
+  runtime::ForEachInParallel(faults.size(), [&](size_t index) {
     std::optional<Finding> fault = CheckKernel(trace, trace.steps[index]);
     if (fault) faults[index] = std::make_unique<Finding>(*std::move(fault));
   });

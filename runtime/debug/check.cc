@@ -1,8 +1,5 @@
 #include "flatgrad/runtime/debug/check.h"
 
-#include <oneapi/tbb/parallel_for.h>
-#include <oneapi/tbb/task_arena.h>
-
 #include <algorithm>
 
 #include "absl/strings/strip.h"
@@ -116,15 +113,6 @@ CheckResult CheckAll(const Graph& graph, const NamedTensors& inputs, const Check
 }
 
 }  // namespace
-
-void ForEachInParallel(int count, absl::FunctionRef<void(int)> work) {
-  std::vector<absl::Status> statuses(count);
-  tbb::parallel_for(0, count, [&](int index) {
-    // A thread that waits inside a kernel must not start on another node, with all its memory.
-    tbb::this_task_arena::isolate([&] { statuses[index] = GuardedStatus([&] { work(index); }); });
-  });
-  for (const absl::Status& status : statuses) OrRefuse(status);
-}
 
 }  // namespace debug
 

@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "flatgrad/runtime/debug/differences.h"
 #include "flatgrad/runtime/debug/trace.h"
 
@@ -37,8 +36,5 @@ std::shared_ptr<const Picture> Draw(const Trace& trace, const SiteVerdicts& verd
 
 // For each forward step, its depth: the longest path to an end, counted from the other side.
 std::vector<int> Depths(const Trace& trace);
-
-// Calls `work` for each of 0 to count - 1, side by side. Of several refusals, it gives the first.
-void ForEachInParallel(int count, absl::FunctionRef<void(int)> work);
 
 }  // namespace flatgrad::debug

@@ -6,6 +6,7 @@
 #include "flatgrad/graph/random.h"
 #include "flatgrad/runtime/debug/checks.h"
 #include "flatgrad/runtime/interpret.h"
+#include "flatgrad/runtime/threads.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -318,8 +319,9 @@ void Count(Verdict verdict, Verdicts& counts) {
 
 SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result) {
   std::vector<Outcome> outcomes(trace.forward_steps);
-  ForEachInParallel(trace.forward_steps,
-                    [&](int index) { outcomes[index] = CheckStep(trace, index); });
+  runtime::ForEachInParallel(outcomes.size(), [&](size_t index) {
+    outcomes[index] = CheckStep(trace, static_cast<int>(index));
+  });
   SiteVerdicts verdicts(trace.sites.size());
   for (int index = 0; index < trace.forward_steps; ++index) {
     const Step& step = trace.steps[index];

@@ -21,8 +21,6 @@ void RefuseAt(const Plan& plan, int origin, const absl::Status& status) {
 
 }  // namespace
 
-int ArenaThreads() { return tbb::this_task_arena::max_concurrency(); }
-
 Execution::Execution(const Plan& plan)
     : plan_(plan), arena_(AllocateClosed(plan.arena_bytes)), pointers_(plan.addresses.size()) {
   const size_t output_count = plan.output_types.size() - plan.result_guards.size();
@@ -99,7 +97,7 @@ std::vector<Tensor> Execution::GuardsSeen() const {
 }
 
 bool Execution::RunWaves(StepTime* times) {
-  const int threads = plan_.uses_threads ? ArenaThreads() : 1;
+  const int threads = plan_.uses_threads ? EngageThreads() : 1;
   const int64_t scratch_bytes = plan_.thread_scratch_bytes + kGuardBytes;
   if (threads > threads_) {
     thread_scratch_ = AllocateClosed(threads * scratch_bytes);

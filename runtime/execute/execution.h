@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "flatgrad/runtime/compile/plan.h"
+#include "flatgrad/runtime/threads.h"
 
 namespace flatgrad::runtime {
-
-int ArenaThreads();  // How many threads the caller's arena has.
 
 // When a step ran, in nanoseconds of the steady clock, and on which of the arena's threads.
 struct StepTime {

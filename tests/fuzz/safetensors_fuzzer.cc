@@ -34,7 +34,7 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t mos
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto all = [](absl::string_view) { return true; };
-  Attempt([&] { Exercise(ReadSafetensors(FileOf(data, size), all)); });
+  Attempt([&] { Exercise(OrRefuse(ReadArrays(FileOf(data, size), all))); });
   return 0;
 }
 

@@ -21,17 +21,18 @@ bool LooksLikeIdx(absl::string_view bytes) {
   return bytes.size() >= 4 && bytes[0] == 0 && bytes[1] == 0 && DTypeOfCode(bytes[2]);
 }
 
-Tensor ReadIdx(const SharedBytes& bytes) {
-  Require(LooksLikeIdx(bytes.view), "it is not an IDX file");
-  TensorType type{*DTypeOfCode(bytes.view[2]), Shape(ScalarAt<uint8_t>(bytes.view, 3))};
+StoredArray OpenIdx(const InputFile& file) {
+  const SharedBytes head = file.Head();
+  Require(LooksLikeIdx(head.view), "it is not an IDX file");
+  TensorType type{*DTypeOfCode(head.view[2]), Shape(ScalarAt<uint8_t>(head.view, 3))};
   size_t at = 4;
   for (int64_t& size : type.shape) {
-    size = __builtin_bswap32(ScalarAt<uint32_t>(bytes.view, at));
+    size = __builtin_bswap32(ScalarAt<uint32_t>(head.view, at));
     at += sizeof(uint32_t);
   }
   CheckShape(type.shape);
-  RequireBytes(bytes.view, at, type.bytes(), ToString(type));
-  return TensorFromBytes(type, bytes.Part(at), std::endian::big);
+  RequirePart(file, at, type.bytes(), ToString(type));
+  return {type, file.Part(at), std::endian::big};
 }
 
 }  // namespace flatgrad

@@ -1,12 +1,11 @@
 // IDX, the format of MNIST and its relatives: one big-endian array. Internal.
 #pragma once
 
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
+#include "flatgrad/graph/formats/arrays/stored_array.h"
 
 namespace flatgrad {
 
 bool LooksLikeIdx(absl::string_view bytes);
-Tensor ReadIdx(const SharedBytes& bytes);
+StoredArray OpenIdx(const InputFile& file);
 
 }  // namespace flatgrad

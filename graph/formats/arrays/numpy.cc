@@ -99,30 +99,30 @@ std::vector<SharedBytes> NpyPieces(const Tensor& tensor) {
 
 bool LooksLikeNpy(absl::string_view bytes) { return absl::StartsWith(bytes, kMagic); }
 
-Tensor ReadNpy(const SharedBytes& bytes) {
-  Require(LooksLikeNpy(bytes.view), "it is not a .npy file");
-  const int version = ScalarAt<uint8_t>(bytes.view, 6);
+StoredArray OpenNpy(const InputFile& file) {
+  const SharedBytes head = file.Head();
+  Require(LooksLikeNpy(head.view), "it is not a .npy file");
+  const int version = ScalarAt<uint8_t>(head.view, 6);
   Require(version >= 1 && version <= 3, "it has .npy version ", version, "; flatgrad reads 1 to 3");
   const size_t start = version == 1 ? 10 : 12;
   const size_t length =
-      version == 1 ? ScalarAt<uint16_t>(bytes.view, 8) : ScalarAt<uint32_t>(bytes.view, 8);
-  RequireBytes(bytes.view, start, length, "the header");
-  const absl::string_view header = bytes.view.substr(start, length);
+      version == 1 ? ScalarAt<uint16_t>(head.view, 8) : ScalarAt<uint32_t>(head.view, 8);
+  const SharedBytes header = RequirePart(file, start, length, "the header").Read();
 
-  const auto [dtype, order] = ParseDescr(header);
-  const TensorType type{dtype, ParseShape(header)};
-  RequireBytes(bytes.view, start + length, type.bytes(), ToString(type));
-  const Tensor stored = TensorFromBytes(type, bytes.Part(start + length, type.bytes()), order);
-  return ParseFortranOrder(header) ? FromColumnMajor(stored) : stored;
+  const auto [dtype, order] = ParseDescr(header.view);
+  const TensorType type{dtype, ParseShape(header.view)};
+  StoredArray stored(type, RequirePart(file, start + length, type.bytes(), ToString(type)), order);
+  if (ParseFortranOrder(header.view)) return FromColumnMajor(stored.Load());
+  return stored;
 }
 
 void WriteNpy(const Tensor& tensor, ByteSink sink) {
   for (const SharedBytes& piece : NpyPieces(tensor)) sink(piece.view);
 }
 
-NamedTensors ReadNpz(const SharedBytes& bytes, NameFilter wanted) {
-  const ZipReader archive(bytes.view);
-  NamedTensors arrays;
+StoredArrays OpenNpz(const InputFile& file, NameFilter wanted) {
+  const ZipReader archive(file);
+  StoredArrays arrays;
   bool holds_arrays = archive.names().empty();
   for (size_t index = 0; index < archive.names().size(); ++index) {
     absl::string_view name = archive.names()[index];
@@ -130,8 +130,9 @@ NamedTensors ReadNpz(const SharedBytes& bytes, NameFilter wanted) {
     if (!absl::ConsumeSuffix(&name, ".npy") || absl::StartsWith(name, "__MACOSX/")) continue;
     holds_arrays = true;
     if (!wanted(name)) continue;
-    arrays[std::string(name)] = Locating([&] { return "array " + Quoted(name); },
-                                         [&] { return ReadNpy(archive.Read(index)); });
+    arrays.insert_or_assign(std::string(name),
+                            Locating([&] { return "array " + Quoted(name); },
+                                     [&] { return OpenNpy(archive.Read(index)); }));
   }
   Require(holds_arrays, "it is a zip archive with no .npy file in it. If torch.save wrote it, ",
           "save the tensors with numpy.savez or safetensors.");

@@ -6,11 +6,10 @@
 namespace flatgrad {
 
 bool LooksLikeNpy(absl::string_view bytes);
-// Shares `bytes` if they are little-endian, row-major and aligned.
-Tensor ReadNpy(const SharedBytes& bytes);
+StoredArray OpenNpy(const InputFile& file);
 void WriteNpy(const Tensor& tensor, ByteSink sink);
 
-NamedTensors ReadNpz(const SharedBytes& bytes, NameFilter wanted);
+StoredArrays OpenNpz(const InputFile& file, NameFilter wanted);
 void WriteNpz(const NamedTensors& arrays, ByteSink sink);
 
 }  // namespace flatgrad

@@ -42,17 +42,17 @@ DType DTypeOf(const Json& entry) {
 }
 
 // `unclaimed_bytes` keeps overlapping entries from unfolding a small file into many large copies.
-Tensor ReadEntry(const Json& entry, const SharedBytes& data, size_t& unclaimed_bytes) {
+StoredArray OpenEntry(const Json& entry, const InputFile& data, size_t& unclaimed_bytes) {
   const TensorType type{DTypeOf(entry), Sizes(entry, "shape")};
   const Ints range = Sizes(entry, "data_offsets");
   if (range.size() != 2 || range[0] > range[1]) {
     RefuseDamaged("its \"data_offsets\" are ", ToString(range), ", not a start and an end");
   }
   const size_t size = range[1] - range[0];
-  RequireBytes(data.view, range[0], size, "the array");
+  const InputFile elements = RequirePart(data, range[0], size, "the array");
   if (size > unclaimed_bytes) RefuseDamaged("its elements overlap another array's");
   unclaimed_bytes -= size;
-  return TensorFromBytes(type, data.Part(range[0], size));
+  return {type, elements};
 }
 
 }  // namespace
@@ -62,20 +62,21 @@ bool LooksLikeSafetensors(absl::string_view bytes) {
          ScalarAt<uint64_t>(bytes, 0) <= kMaxHeaderBytes;
 }
 
-NamedTensors ReadSafetensors(const SharedBytes& bytes, NameFilter wanted) {
-  Require(LooksLikeSafetensors(bytes.view), "it is not a safetensors file");
-  const auto length = ScalarAt<uint64_t>(bytes.view, 0);
-  RequireBytes(bytes.view, kLengthBytes, length, "the header");
-  const Json header = ParseBoundedJson(bytes.view.substr(kLengthBytes, length));
+StoredArrays OpenSafetensors(const InputFile& file, NameFilter wanted) {
+  const SharedBytes head = file.Head();
+  Require(LooksLikeSafetensors(head.view), "it is not a safetensors file");
+  const auto length = ScalarAt<uint64_t>(head.view, 0);
+  const Json header =
+      ParseBoundedJson(RequirePart(file, kLengthBytes, length, "the header").Read().view);
   if (!header.is_object()) RefuseDamaged("its safetensors header is damaged: it is not valid JSON");
 
-  const SharedBytes data = bytes.Part(kLengthBytes + length);
-  size_t unclaimed_bytes = data.view.size();
-  NamedTensors arrays;
+  const InputFile data = file.Part(kLengthBytes + length);
+  size_t unclaimed_bytes = data.size();
+  StoredArrays arrays;
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == kMetadataKey || !wanted(entry.key())) continue;
-    arrays[entry.key()] = Locating([&] { return "array " + Quoted(entry.key()); },
-                                   [&] { return ReadEntry(*entry, data, unclaimed_bytes); });
+    arrays.emplace(entry.key(), Locating([&] { return "array " + Quoted(entry.key()); },
+                                         [&] { return OpenEntry(*entry, data, unclaimed_bytes); }));
   }
   return arrays;
 }

@@ -6,8 +6,7 @@
 namespace flatgrad {
 
 bool LooksLikeSafetensors(absl::string_view bytes);
-// Aligned tensors share `bytes`.
-NamedTensors ReadSafetensors(const SharedBytes& bytes, NameFilter wanted);
+StoredArrays OpenSafetensors(const InputFile& file, NameFilter wanted);
 void WriteSafetensors(const NamedTensors& arrays, ByteSink sink);
 
 }  // namespace flatgrad

@@ -50,12 +50,11 @@ TEST_F(ShardFiles, FoldersGlobsAndListsJoinInNaturalOrder) {
                 {"x-11.npy", "float64[1,3]", "float64[2,2]"});
 }
 
-TEST_F(ShardFiles, ReadingAheadFromReleasedPagesGivesTheRightSamples) {
+TEST_F(ShardFiles, ReadingAheadFromFilesGivesTheRightSamples) {
   std::vector<Shard> shards;
   for (int64_t first = 0; first < 3000; first += 1000) {
     const std::string path = Save(absl::StrCat(first, ".npy"), Counting(kFloat32, first, 1000));
-    const SharedBytes bytes = MapFile(path);
-    shards.push_back({path, OrRefuse(ReadArrays(bytes, [](auto) { return true; })).at(""), bytes});
+    shards.push_back({path, OpenArrays(InputFile::Open(path), [](auto) { return true; }).at("")});
   }
   const Graph graph = Linear("2", 2, 1);
   const Dataset data =

@@ -1,0 +1,31 @@
+// Errors and warnings as the API's callers get them. Internal.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+
+namespace flatgrad::api {
+
+// The engine words its advice for the command. This turns `--new-head` into `option "new_head"`,
+// and leaves users' own text alone: names in quotes, and paths.
+std::string InOptionWords(absl::string_view message);
+std::vector<std::string> InOptionWords(absl::Span<const std::string> messages);
+
+// Warnings that wait for a caller to take them. Safe from any thread.
+class WarningLog {
+ public:
+  // One that is waiting already is not added again, nor are any past the first hundred.
+  void Add(absl::Span<const std::string> warnings);
+  // In the words of options.
+  std::vector<std::string> Take();
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> waiting_;
+};
+
+}  // namespace flatgrad::api

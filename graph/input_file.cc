@@ -1,0 +1,143 @@
+#include "flatgrad/graph/input_file.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <filesystem>
+
+#include "flatgrad/graph/descriptor.h"
+#include "flatgrad/graph/job_files.h"
+#include "flatgrad/graph/memory.h"
+
+namespace flatgrad {
+namespace {
+
+std::string ReadToEnd(const Descriptor& file) {
+  std::string bytes;
+  char piece[1 << 16];
+  while (const ssize_t count = read(file.get(), piece, sizeof piece)) {
+    if (count < 0 && errno != EINTR) RefuseErrno("read it");
+    if (count > 0) bytes.append(piece, count);
+  }
+  return bytes;
+}
+
+struct stat FactsOf(const Descriptor& file) {
+  struct stat facts {};
+  if (fstat(file.get(), &facts) != 0) RefuseErrno("read it");
+  return facts;
+}
+
+[[noreturn]] void RefuseChanged() {
+  RefuseWith(absl::StatusCode::kDataLoss, "it was changed while it was in use.");
+}
+
+// A file that keeps its descriptor survives being renamed or removed. But most of the process's
+// descriptors are the host's, and there may be a million shards.
+std::atomic<rlim_t> descriptors_kept = 0;
+
+rlim_t MostDescriptorsKept() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min<rlim_t>(limit.rlim_cur, 1024) / 4;
+}
+
+}  // namespace
+
+class InputFile::Disk {
+ public:
+  Disk(const std::string& path, Descriptor file, const struct stat& facts) : facts_(facts) {
+    if (descriptors_kept < MostDescriptorsKept()) {
+      ++descriptors_kept;
+      kept_ = std::move(file);
+    } else {
+      path_ = std::filesystem::absolute(path);
+    }
+  }
+  Disk(const Disk&) = delete;
+  Disk& operator=(const Disk&) = delete;
+  ~Disk() {
+    if (kept_) --descriptors_kept;
+  }
+
+  void Use(absl::FunctionRef<void(const Descriptor&)> work) const {
+    if (kept_) return work(kept_);
+    const Descriptor file(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (!file) RefuseErrno("open it again");
+    work(file);
+  }
+
+  // A write sets the time before it changes any byte, so this is asked after reading.
+  bool IsUnchanged(const Descriptor& file) const {
+    const struct stat now = FactsOf(file);
+    return now.st_ino == facts_.st_ino && now.st_size == facts_.st_size &&
+           now.st_mtim.tv_sec == facts_.st_mtim.tv_sec &&
+           now.st_mtim.tv_nsec == facts_.st_mtim.tv_nsec;
+  }
+
+ private:
+  Descriptor kept_;
+  std::string path_;  // If none is kept.
+  struct stat facts_;
+};
+
+InputFile InputFile::Open(const std::string& path) {
+  RequireFileName(path);
+  JobFiles::NoteOpened(path);
+  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) RefuseErrno("open it");
+  const struct stat facts = FactsOf(file);
+  if (S_ISFIFO(facts.st_mode)) return SharedBytes::Own(ReadToEnd(file));
+  Require(!S_ISDIR(facts.st_mode), "it is a folder. Name a file inside it.");
+  Require(S_ISREG(facts.st_mode), "it is a device, not a file");
+  InputFile opened;
+  opened.disk_ = std::make_shared<const Disk>(path, std::move(file), facts);
+  opened.size_ = facts.st_size;
+  return opened;
+}
+
+InputFile InputFile::Part(size_t offset, size_t size) const {
+  offset = std::min(offset, size_);
+  InputFile part = *this;
+  part.offset_ += offset;
+  part.size_ = std::min(size, size_ - offset);
+  return part;
+}
+
+SharedBytes InputFile::Read() const {
+  if (in_memory()) return bytes_.Part(offset_, size_);
+  const std::shared_ptr<std::byte> buffer = AllocateAligned(static_cast<int64_t>(size_));
+  ReadInto(buffer.get());
+  return {{reinterpret_cast<const char*>(buffer.get()), size_}, buffer};
+}
+
+void InputFile::ReadInto(void* destination) const {
+  char* const start = static_cast<char*>(destination);
+  if (in_memory()) {
+    std::copy_n(bytes_.view.data() + offset_, size_, start);
+    return;
+  }
+  disk_->Use([&](const Descriptor& file) {
+    for (size_t done = 0; done < size_;) {
+      const ssize_t count =
+          pread(file.get(), start + done, size_ - done, static_cast<off_t>(offset_ + done));
+      if (count == 0) RefuseChanged();
+      if (count < 0 && errno != EINTR) RefuseErrno("read it");
+      if (count > 0) done += count;
+    }
+    if (!disk_->IsUnchanged(file)) RefuseChanged();
+  });
+}
+
+void InputFile::Prefetch() const {
+  if (in_memory() || size_ == 0) return;
+  disk_->Use([&](const Descriptor& file) {
+    posix_fadvise(file.get(), static_cast<off_t>(offset_), static_cast<off_t>(size_),
+                  POSIX_FADV_WILLNEED);
+  });
+}
+
+}  // namespace flatgrad

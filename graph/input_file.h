@@ -1,0 +1,50 @@
+// Reading users' files. Internal.
+//
+// Nothing is mapped: another program may overwrite a file at any time, and a mapping would then
+// change under its reader, or kill it with SIGBUS. Failures are refusals (see refusal.h) that give
+// the cause; the caller adds the path.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "flatgrad/graph/os.h"
+
+namespace flatgrad {
+
+// A stretch of a file, or of memory, that is read piece by piece. Copies are cheap, and any number
+// of threads may read. Every piece is of the file as it was when it was opened: once that has been
+// changed, reading refuses with DATA_LOSS.
+class InputFile {
+ public:
+  InputFile() = default;
+  InputFile(SharedBytes bytes) : bytes_(std::move(bytes)), size_(bytes_.view.size()) {}
+  // A pipe is read to its end at once. Refuses a folder or a device. There is no limit on how many
+  // are open, since only some keep a descriptor.
+  static InputFile Open(const std::string& path);
+
+  size_t size() const { return size_; }
+  bool in_memory() const { return disk_ == nullptr; }
+  // As much of that as there is.
+  InputFile Part(size_t offset, size_t size = absl::string_view::npos) const;
+
+  // Shares what is in memory already. Otherwise the bytes are new, and 64-byte aligned.
+  SharedBytes Read() const;
+  void ReadInto(void* destination) const;
+  // Enough of the start to recognise any format by.
+  SharedBytes Head() const { return Part(0, 4096).Read(); }
+  // A hint that these bytes are about to be read, and not those around them.
+  void Prefetch() const;
+
+ private:
+  class Disk;
+
+  std::shared_ptr<const Disk> disk_;
+  SharedBytes bytes_;  // Without a disk.
+  size_t offset_ = 0;
+  size_t size_ = 0;
+};
+
+inline SharedBytes ReadFile(const std::string& path) { return InputFile::Open(path).Read(); }
+
+}  // namespace flatgrad
