@@ -203,8 +203,9 @@ absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
     api::OptionReader reader(options);
     api::ReadGradientOptions(reader, question);
     reader.Finish();
-    return api::MakeModel(api::WithGradientOutputs(state_->graph, question),
-                          state_->heritage.WithoutFile());
+    Graph graph = api::WithGradientOutputs(state_->graph, question);
+    graph.source = nullptr;  // Its ONNX file has no gradients.
+    return api::MakeModel(std::move(graph), state_->heritage.WithoutFile());
   });
 }
 

@@ -29,6 +29,14 @@ std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions
   return values;
 }
 
+// A file may list a weight among its inputs. An array for one takes the place of its stored value.
+void TakeFedWeights(Graph& graph, const NamedTensors& fed) {
+  for (Leaf& leaf : graph.leaves) {
+    const auto found = fed.find(graph.NameOf(leaf.value));
+    if (leaf.kind != LeafKind::kInput && found != fed.end()) leaf.data = found->second;
+  }
+}
+
 // What is differentiated, and with respect to what.
 struct Derivative {
   std::vector<ValueId> ends;  // Losses, or the outputs that get upstream gradients or a loss.
@@ -128,6 +136,7 @@ FedRequest RequestFlags::Values(Graph graph, const runtime::Sources& sources) co
   });
   NamedTensors fed =
       ConformInputs(graph, LoadInputs(model.path, graph, values, sources, data.Options()));
+  TakeFedWeights(graph, fed);
   runtime::Request request = runtime::RequestValues(std::move(graph), std::move(values));
   request.control.max_iterations = max_iterations;
   return {std::move(request), std::move(fed)};
@@ -147,6 +156,7 @@ FedRequest RequestFlags::Gradients() const {
   const std::vector<ValueId> ends =
       About(model.path, [&] { return tuning.Losses(graph, chosen.ends, loaded.arrays); });
   FedRequest fed{.inputs = ConformInputs(graph, loaded)};
+  TakeFedWeights(graph, fed.inputs);
   const NamedTensors given = LoadFor(graph, ends, "output", upstreams);
 
   NamedTensors* known = has_inputs ? &fed.inputs : nullptr;

@@ -35,6 +35,7 @@ class Shards : public Samples {
     });
   }
   bool in_memory() const override { return resident_; }
+  bool is_joined() const override { return shards_.size() > 1; }
 
  private:
   // Visits, in order, each stretch of samples that lie side by side in one shard.
