@@ -3,8 +3,9 @@
 //
 // A patch (conv_patches.h) is split into one plane for each channel, and lanes run along a whole
 // plane, across the ends of its lines. The forward pass drops what it computes between the lines.
-// The weight gradient has zeros for dy there, so an infinity in x may turn all the taps of its
-// channel into NaNs, even those that never meet it.
+// The weight gradient has zeros for dy there, which would turn an infinity in x into NaNs in taps
+// that never meet it. So one that is not finite is computed again, by the direct method.
+#include <cmath>
 #include <vector>
 
 #include "flatgrad/ops/kernels/conv_methods.h"
@@ -48,6 +49,11 @@ class PlanarConv final : public Conv<T> {
                     .thread_scratch_bytes = room * kBytes,
                     .epilogue_parts = forward_ ? parts_ : 0,
                     .splits = parts_ > 1};
+    if (forward_) return;
+    direct_ = MakeDirectConv<T>(shape, pass);
+    for (const auto bytes : {&ConvNeeds::scratch_bytes, &ConvNeeds::thread_scratch_bytes}) {
+      this->needs_.*bytes = std::max(this->needs_.*bytes, direct_->needs().*bytes);
+    }
   }
 
   void Run(const ConvCall<T>& call) const override {
@@ -55,6 +61,10 @@ class PlanarConv final : public Conv<T> {
       forward_ ? Filter(call, part, scratch) : Correlate(call, part, reinterpret_cast<T*>(scratch));
     });
     partials_.AddUp(call);
+    const auto is_finite = [](T sum) { return std::isfinite(sum); };
+    if (direct_ && !std::all_of(call.result, call.result + partials_.size, is_finite)) {
+      direct_->Run(call);
+    }
   }
 
  private:
@@ -137,6 +147,7 @@ class PlanarConv final : public Conv<T> {
   int64_t part_blocks_ = 1;
   int64_t parts_ = 1;
   PartialWeights<T> partials_;
+  std::unique_ptr<Conv<T>> direct_;  // For the weight gradient.
 };
 
 }  // namespace

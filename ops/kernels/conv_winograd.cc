@@ -3,12 +3,17 @@
 // Weights grow fourfold in the transform, so they are never kept that way: each task transforms a
 // piece that fits in its cache, and multiplies all of its tiles by it.
 //
-// A tile's pixels share their sums. So rounding errors are relative to the largest values in a
-// tile, and an infinity or a NaN may turn every 4x4 tile that reads it into NaNs, where direct
-// convolution would change only the 3x3 pixels around it. It never vanishes.
+// What the method cannot be trusted with is computed directly (winograd_direct.h), so a huge or
+// non-finite pixel reaches only the results that depend on it, and exact zeros stay so. The forward
+// pass and the input gradient judge their results. The weight gradient sums over tiles, and so
+// judges them before they enter.
+#include <functional>
+#include <optional>
+
 #include "flatgrad/ops/kernels/conv_methods.h"
 #include "flatgrad/ops/kernels/conv_weights.h"
 #include "flatgrad/ops/kernels/copy.h"
+#include "flatgrad/ops/kernels/winograd_direct.h"
 #include "flatgrad/ops/kernels/winograd_loops.h"
 
 namespace flatgrad::kernels {
@@ -86,6 +91,12 @@ struct PlaneSets {
                 ChannelsOf(set).size(), At(room, set).From(some.begin));
     }
   }
+
+  void Clear(int64_t row, T* room) const {
+    for (int64_t plane = 0; plane < count() * kWinogradPlanes; ++plane) {
+      std::fill_n(room + plane * plane_step() + row * piece, piece, 0);
+    }
+  }
 };
 
 // Tiles that one task transforms where the threads share the planes.
@@ -115,6 +126,7 @@ class WinogradConv final : public Conv<T> {
     inputs_ = {shared_ ? tiling_.tiles : block_tiles, panels_.channels(), piece};
     weights_ = {piece, width, width};
     sums_ = {block_tiles, width, width};
+    direct_.emplace(tiling_.source, tiling_.result, piece, width, flipped_);
     const int64_t wanted_strips =
         shared_ ? DivideRoundingUp(WantedTasks(shape) / 2 + 1, blocks_) : 1;
     strip_panels_ = DivideRoundingUp(panels_.count(), wanted_strips);
@@ -195,7 +207,20 @@ class WinogradConv final : public Conv<T> {
       }
     }
     const Interval columns = panels_.ColumnsOf(panel);
-    loops_.to_outputs(tiling_.result, call.result + columns.begin, tiles, columns.size(), sums);
+    TilePixels doubtful[kBlockTiles];
+    loops_.to_outputs(tiling_.result, call.result + columns.begin, tiles, columns.size(), sums,
+                      doubtful);
+    if (std::none_of(doubtful, doubtful + tiles.size(), std::mem_fn(&TilePixels::any))) return;
+    for (int64_t set = 0; set < inputs_.count(); ++set) {
+      const Interval channels = inputs_.ChannelsOf(set);
+      const T* rows = panels_.Rows(call, panel, 0, channels, packing_room);
+      for (int64_t row = 0; row < tiles.size(); ++row) {
+        if (doubtful[row].none()) continue;
+        direct_->Convolve(tiles.begin + row, doubtful[row],
+                          {call.first + channels.begin, channels.size()}, rows,
+                          {call.result + columns.begin, columns.size()}, set > 0, room);
+      }
+    }
   }
 
   const GemmBlocks<T>& gemm_ = FindGemmBlocks<T>();
@@ -208,6 +233,7 @@ class WinogradConv final : public Conv<T> {
   PlaneSets<T> inputs_;
   PlaneSets<T> weights_;
   PlaneSets<T> sums_;
+  std::optional<DirectTiles<T>> direct_;  // It works in the room of the weights' planes.
   int64_t strip_panels_ = 1;
   int64_t strips_ = 1;
 };
@@ -234,6 +260,7 @@ class WinogradWeightGradient final : public Conv<T> {
         std::min(RoundUp(shape.in_channels, gemm_.lanes), 3 * int64_t{std::max(gemm_.lanes, 8)})};
     upstream_ = {tiles, shape.out_channels, width};
     sums_ = {inputs_.piece, width, width};
+    direct_.emplace(tiling_.source, tiling_.result, inputs_.piece, width, /*flipped=*/false);
     const int64_t planes = (inputs_.elements() + upstream_.elements()) * kBytes;
     const bool shared = partials_.parts == 1;
     this->needs_ = {.scratch_bytes = shared ? planes : partials_.scratch_bytes(),
@@ -258,7 +285,9 @@ class WinogradWeightGradient final : public Conv<T> {
   static constexpr int64_t kSmallWeightBytes = 256 << 10;
 
   int64_t TapRoom() const { return WholeLines<T>(sums_.rows * kTaps * sums_.piece); }
-  int64_t PieceRoom() const { return sums_.elements() + TapRoom(); }
+  int64_t PieceRoom() const {
+    return sums_.elements() + TapRoom() + WholeLines<T>(direct_->room_elements());
+  }
 
   void RunPart(const ConvCall<T>& call, int64_t part, T* inputs, const Workers& workers) const {
     T* upstream = inputs + inputs_.elements();
@@ -266,10 +295,20 @@ class WinogradWeightGradient final : public Conv<T> {
     for (int64_t round = part * rounds_; round < (part + 1) * rounds_; ++round) {
       const int64_t first = tiling_.tiles * round / all_rounds;
       const int64_t tiles = tiling_.tiles * (round + 1) / all_rounds - first;
+      bool uneven[2 * kRoundTiles] = {};
       workers.ForRanges(tiles, kSharedTiles, [&](int64_t begin, int64_t end, std::byte*) {
         inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, first, {begin, end}, inputs);
         upstream_.Fill(loops_.from_upstream, tiling_.result, call.second, first, {begin, end},
                        upstream);
+        loops_.flag_inputs(tiling_.source, call.first, {first + begin, first + end},
+                           uneven + begin);
+        loops_.flag_upstream(tiling_.result, call.second, {first + begin, first + end},
+                             uneven + begin);
+        for (int64_t row = begin; row < end; ++row) {
+          if (!uneven[row]) continue;
+          inputs_.Clear(row, inputs);
+          upstream_.Clear(row, upstream);
+        }
       });
       workers.For(inputs_.count() * upstream_.count(), [&](int64_t task, std::byte* scratch) {
         const int64_t set = task % inputs_.count();
@@ -277,8 +316,14 @@ class WinogradWeightGradient final : public Conv<T> {
         const Interval channels = inputs_.ChannelsOf(set);
         T* taps = SumPiece(inputs_.At(inputs, set), upstream_.At(upstream, panel), tiles,
                            channels.size(), reinterpret_cast<T*>(scratch));
-        StorePiece(taps, channels, upstream_.ChannelsOf(panel), round > part * rounds_,
-                   partials_.Of(call, part), reinterpret_cast<T*>(scratch));
+        const Interval filters = upstream_.ChannelsOf(panel);
+        for (int64_t row = 0; row < tiles; ++row) {
+          if (!uneven[row]) continue;
+          direct_->Correlate(first + row, {call.first + channels.begin, channels.size()},
+                             {call.second + filters.begin, filters.size()}, taps, taps + TapRoom());
+        }
+        StorePiece(taps, channels, filters, round > part * rounds_, partials_.Of(call, part),
+                   reinterpret_cast<T*>(scratch));
       });
     }
   }
@@ -322,6 +367,7 @@ class WinogradWeightGradient final : public Conv<T> {
   PlaneSets<T> inputs_;
   PlaneSets<T> upstream_;
   PlaneSets<T> sums_;
+  std::optional<DirectTiles<T>> direct_;
 };
 
 }  // namespace

@@ -1,5 +1,8 @@
 #include "flatgrad/ops/kernels/winograd_loops.h"
 
+#include <cmath>
+#include <limits>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/winograd_loops.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
@@ -70,11 +73,14 @@ template <int kCount>
 struct Recovery {
   static constexpr int kFrom = 6;
   static constexpr int kTo = kCount;
+  static constexpr double kOverA = 1 / (2 * kA * kA * (kA * kA - kB * kB));
+  static constexpr double kOverB = 1 / (2 * kB * kB * (kB * kB - kA * kA));
+  // The largest factor with which each point enters a result.
+  static constexpr double kGainB = kOverB * kB * kB * (kCount == 4 ? kB : 1);
+  static constexpr double kGains[] = {1, -kOverA, -kOverA, kGainB, kGainB, 1};
 
   template <class V>
   static HWY_INLINE void Apply(const V* x, V* y) {
-    constexpr double kOverA = 1 / (2 * kA * kA * (kA * kA - kB * kB));
-    constexpr double kOverB = 1 / (2 * kB * kB * (kB * kB - kA * kA));
     const V even_a = hn::Add(x[1], x[2]);
     const V even_b = hn::Add(x[3], x[4]);
     const V odd_a = hn::Sub(x[1], x[2]);
@@ -93,7 +99,7 @@ struct Recovery {
 // Applies a transform along both axes of a square, and transposes it, so that both sides are
 // visited in order. The way back from the planes undoes the transposition.
 template <class Transform, typename T, class Source, class Sink>
-HWY_INLINE void TransformSquare(Source source, Sink sink) {
+HWY_INLINE void TransformSquare(Source&& source, Sink&& sink) {
   using V = hn::Vec<hn::ScalableTag<T>>;
   constexpr int kFrom = Transform::kFrom;
   constexpr int kTo = Transform::kTo;
@@ -155,6 +161,59 @@ struct Listed {
   int64_t ahead;  // The same pixel of a later tile is this many elements on.
   int64_t channel;
   int64_t lanes;
+};
+
+// Reads the planes for a Recovery, and adds up the sizes of the terms of its results. Their
+// rounding errors are some tenths of an epsilon of that.
+template <int kCount, typename T, int kAheadBytes = 0>
+struct SizedTerms {
+  using D = hn::ScalableTag<T>;
+
+  HWY_INLINE SizedTerms(const T* planes, int64_t step)
+      : cursor{planes, step}, sums{hn::Zero(D()), hn::Zero(D()), hn::Zero(D())} {}
+
+  HWY_INLINE hn::Vec<D> Load(int index) {
+    const auto& gains = Recovery<kCount>::kGains;
+    const auto term = cursor.Load(index);
+    sums[index % 3] =
+        TimesPlus(gains[index / 6] * gains[index % 6], hn::Abs(term), sums[index % 3]);
+    return term;
+  }
+  HWY_INLINE hn::Vec<D> size() const { return hn::Add(hn::Add(sums[0], sums[1]), sums[2]); }
+
+  Cursor<const T, kAheadBytes> cursor;
+  hn::Vec<D> sums[3];  // Apart, so that no addition waits for the last.
+};
+
+// Whether rounding alone could have made `magnitude` out of terms of this size that cancel.
+template <class V>
+HWY_INLINE auto IsNoise(V magnitude, V size) {
+  return hn::Lt(magnitude, Times(std::numeric_limits<hn::TFromV<V>>::epsilon(), size));
+}
+
+// Stores results, and keeps the least of their magnitudes.
+template <typename T, bool kPartial>
+struct LeastStored {
+  using D = hn::ScalableTag<T>;
+
+  HWY_INLINE void Store(hn::Vec<D> value, int index) {
+    pixels.Store(value, index);
+    least = hn::Min(least, hn::Abs(value));
+  }
+
+  Listed<T, kPartial> pixels;
+  hn::Vec<D> least;
+};
+
+// Stores results, with 0 for noise.
+template <typename T>
+struct Denoised {
+  HWY_INLINE void Store(hn::Vec<hn::ScalableTag<T>> value, int index) {
+    cursor.Store(hn::IfThenZeroElse(IsNoise(hn::Abs(value), terms.size()), value), index);
+  }
+
+  Cursor<T> cursor;
+  const SizedTerms<3, T>& terms;
 };
 
 // Walks through tiles, and lists the kSide x kSide pixels of each. `outside` stands in for those
@@ -223,25 +282,139 @@ void FromImages(const TiledImages& images, const T* pixels, Interval tiles, int6
   }
 }
 
+// Recovers one tile of results, and judges it.
+template <typename T>
+class OutputTile {
+ public:
+  using D = hn::ScalableTag<T>;
+
+  HWY_INLINE OutputTile(T* const* pixels, int64_t ahead)
+      : pixels_(pixels),
+        ahead_(ahead),
+        largest_size_(hn::Zero(D())),
+        best_least_(hn::Zero(D())),
+        finite_(hn::FirstN(D(), kLanesOf<T>)),
+        noisy_(hn::FirstN(D(), 0)) {}
+
+  template <bool kPartial>
+  HWY_INLINE void Recover(const T* planes, int64_t step, int64_t channel, int64_t lanes) {
+    SizedTerms<4, T, 128> terms(planes + channel, step);
+    LeastStored<T, kPartial> results{{pixels_, ahead_, channel, lanes},
+                                     hn::Set(D(), std::numeric_limits<T>::max())};
+    TransformSquare<Recovery<4>, T>(terms, results);
+    const auto exists = hn::FirstN(D(), lanes);
+    const auto size = kPartial ? hn::IfThenElseZero(exists, terms.size()) : terms.size();
+    const auto least = kPartial ? hn::IfThenElseZero(exists, results.least) : results.least;
+    hn::StoreU(size, D(), sizes_ + channel);
+    largest_size_ = hn::Max(largest_size_, size);
+    best_least_ = hn::Max(best_least_, least);
+    finite_ = hn::And(finite_, hn::IsFinite(size));
+    noisy_ = hn::Or(noisy_, IsNoise(least, size));
+  }
+
+  HWY_INLINE TilePixels Doubtful(int64_t channels, const T* outside) const {
+    const auto enough = Times(1 / kDwarfed, hn::MaxOfLanes(D(), largest_size_));
+    const bool finite = hn::AllTrue(D(), finite_);
+    TilePixels doubtful;
+    // As a rule, one channel is large enough in all the pixels.
+    if (finite && hn::AllFalse(D(), noisy_) && !hn::AllFalse(D(), hn::Ge(best_least_, enough))) {
+      return doubtful;
+    }
+    TilePixels existing;
+    bool even = finite;
+    for (int index = 0; index < kWinogradPixels; ++index) {
+      if (pixels_[index] == outside) continue;
+      auto noisy = hn::FirstN(D(), 0);
+      auto large = noisy;
+      for (int64_t c = 0; c < channels; c += kLanesOf<T>) {
+        const auto magnitude =
+            hn::Abs(LoadPartial(D(), pixels_[index] + c, std::min(kLanesOf<T>, channels - c)));
+        noisy = hn::Or(noisy, IsNoise(magnitude, hn::LoadU(D(), sizes_ + c)));
+        large = hn::Or(large, hn::Ge(magnitude, enough));
+      }
+      existing.set(index);
+      doubtful.set(index, !hn::AllFalse(D(), noisy));
+      even = even && !hn::AllFalse(D(), large);
+    }
+    return even ? doubtful : existing;
+  }
+
+ private:
+  // The terms of an ordinary tile are some 40 times a pixel's largest channel. Up to this many
+  // times, float32's errors stay under 1e-4 of that channel.
+  static constexpr double kDwarfed = 1024;
+
+  T* const* pixels_;
+  int64_t ahead_;
+  hn::Vec<D> largest_size_;
+  hn::Vec<D> best_least_;
+  hn::Mask<D> finite_;
+  hn::Mask<D> noisy_;
+  T sizes_[kWinogradChannels];
+};
+
 template <typename T>
 void ToOutputs(const TiledImages& images, T* pixels, Interval tiles, int64_t channels,
-               const Planes<T>& planes) {
+               const Planes<T>& planes, TilePixels* doubtful) {
   HWY_ALIGN T discarded[kWinogradChannels];
   TileWalk<kWinogradTile, T> walk(images, pixels, tiles.begin, discarded);
   const int64_t step = planes.plane_step;
-  const int64_t ahead = 2 * kWinogradTile * images.pixel_step;
   for (int64_t row = 0; row < tiles.size(); ++row) {
-    T* list[kWinogradTile * kWinogradTile];
+    T* list[kWinogradPixels];
     walk.ListNext(list);
+    OutputTile<T> tile(list, 2 * kWinogradTile * images.pixel_step);
     const T* from = planes.From(row).data;
     int64_t c = 0;
     for (; c + kLanesOf<T> <= channels; c += kLanesOf<T>) {
-      TransformSquare<Recovery<4>, T>(Cursor<const T, 128>{from + c, step},
-                                      Listed<T, false>{list, ahead, c});
+      tile.template Recover<false>(from, step, c, kLanesOf<T>);
     }
-    if (c == channels) continue;
-    TransformSquare<Recovery<4>, T>(Cursor<const T, 128>{from + c, step},
-                                    Listed<T, true>{list, ahead, c, channels - c});
+    if (c < channels) tile.template Recover<true>(from, step, c, channels - c);
+    doubtful[row] = tile.Doubtful(channels, discarded);
+  }
+}
+
+// Magnitudes as integers, which order as they do, with NaN above infinity.
+template <typename T>
+using Ranks = hn::RebindToSigned<hn::ScalableTag<T>>;
+
+// The largest magnitude in each lane, over all the channels of a pixel.
+template <typename T>
+HWY_INLINE hn::Vec<Ranks<T>> PeaksOf(const T* pixel, int64_t channels) {
+  const hn::ScalableTag<T> d;
+  auto peaks = hn::Zero(Ranks<T>());
+  int64_t c = 0;
+  for (; c + kLanesOf<T> <= channels; c += kLanesOf<T>) {
+    peaks = hn::Max(peaks, hn::BitCast(Ranks<T>(), hn::Abs(hn::LoadU(d, pixel + c))));
+  }
+  if (c == channels) return peaks;
+  return hn::Max(peaks, hn::BitCast(Ranks<T>(), hn::Abs(LoadPartial(d, pixel + c, channels - c))));
+}
+
+template <int kSide, typename T>
+void FlagUneven(const TiledImages& images, const T* pixels, Interval tiles, bool* flags) {
+  // With pixels this far apart, float32's errors stay under 1e-3 of one term of the smaller.
+  constexpr double kUneven = 256;
+  // The transforms gain less than 2^14 together, and products are summed over under 2^8 tiles.
+  const T huge = std::sqrt(std::numeric_limits<T>::max()) / 2048;
+  const hn::ScalableTag<T> d;
+  TileWalk<kSide, const T> walk(images, pixels, tiles.begin, nullptr);
+  for (int64_t row = 0; row < tiles.size(); ++row) {
+    const T* list[kSide * kSide];
+    walk.ListNext(list);
+    hn::Vec<Ranks<T>> peaks[kSide * kSide];
+    int count = 0;
+    auto highest = hn::Zero(Ranks<T>());
+    for (const T* pixel : list) {
+      if (pixel == nullptr) continue;
+      peaks[count] = PeaksOf(pixel, images.pixel_step);
+      highest = hn::Max(highest, peaks[count++]);
+    }
+    const auto largest = hn::BitCast(d, highest);
+    const auto enough = Times(1 / kUneven, hn::MaxOfLanes(d, largest));
+    bool even = hn::AllTrue(d, hn::Lt(largest, hn::Set(d, huge)));
+    for (int i = 0; i < count; ++i)
+      even &= !hn::AllFalse(d, hn::Ge(hn::BitCast(d, peaks[i]), enough));
+    flags[row] |= !even;
   }
 }
 
@@ -263,15 +436,21 @@ void ToWeights(T* weights, int64_t rows, const Planes<T>& planes) {
   const auto [data, plane_step, width] = planes;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t c = 0; c < width; c += kLanesOf<T>) {
-      TransformSquare<Recovery<3>, T>(Cursor<const T>{data + row * width + c, plane_step},
-                                      Cursor<T>{weights + row * 9 * width + c, width});
+      SizedTerms<3, T> terms(data + row * width + c, plane_step);
+      TransformSquare<Recovery<3>, T>(terms,
+                                      Denoised<T>{{weights + row * 9 * width + c, width}, terms});
     }
   }
 }
 
 template <typename T>
-constexpr WinogradLoops<T> kLoops = {FromImages<Vanishing, T>, FromImages<Evaluation<4>, T>,
-                                     ToOutputs<T>, FromWeights<T>, ToWeights<T>};
+constexpr WinogradLoops<T> kLoops = {FromImages<Vanishing, T>,
+                                     FromImages<Evaluation<4>, T>,
+                                     ToOutputs<T>,
+                                     FlagUneven<6, T>,
+                                     FlagUneven<4, T>,
+                                     FromWeights<T>,
+                                     ToWeights<T>};
 
 const WinogradLoops<float>* FloatWinogradLoops() { return &kLoops<float>; }
 const WinogradLoops<double>* DoubleWinogradLoops() { return &kLoops<double>; }

@@ -4,8 +4,12 @@
 // points in place of 144. The values at one point form a plane, and the sum over channels is one
 // matrix product for each plane. The points are 0, +-2/3, +-3/2 and infinity, which round less
 // than the textbook's 0, +-1, +-2, since no power of them is large.
+//
+// A tile's pixels share their sums. So rounding errors are relative to the tile's largest terms,
+// and an infinity or a NaN spoils all of it. The loops tell where that would show.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 
 #include "flatgrad/ops/kernels/window.h"
@@ -13,6 +17,7 @@
 namespace flatgrad::kernels {
 
 inline constexpr int kWinogradTile = 4;
+inline constexpr int kWinogradPixels = kWinogradTile * kWinogradTile;
 inline constexpr int kWinogradPlanes = 36;
 inline constexpr int kWinogradChannels = 128;  // The most that one transform takes.
 
@@ -27,6 +32,8 @@ struct TiledImages {
   int64_t tile_rows;  // In one image.
   int64_t tile_columns;
 };
+
+using TilePixels = std::bitset<kWinogradPixels>;  // Row-major.
 
 // Channel c of row r in plane p is data[p * plane_step + r * row_step + c]. Rows have room for
 // whole vectors.
@@ -47,11 +54,21 @@ struct WinogradLoops {
                               int64_t channels, const Planes<T>& planes);
   FromImages from_inputs;    // 6x6 pixels.
   FromImages from_upstream;  // 4x4 pixels.
+  // Also gives each tile's pixels that are in doubt: those with a channel that rounding alone could
+  // explain, and all of them if the tile's terms dwarf some pixel or are not finite.
   void (*to_outputs)(const TiledImages& images, T* pixels, Interval tiles, int64_t channels,
-                     const Planes<T>& planes);
+                     const Planes<T>& planes, TilePixels* doubtful);
+
+  // Sets the flag of each tile that is uneven: one of its pixels dwarfs another, which may be all
+  // zeros, or is so large that a product could overflow. Takes all the channels.
+  using FlagUneven = void (*)(const TiledImages& images, const T* pixels, Interval tiles,
+                              bool* flags);
+  FlagUneven flag_inputs;
+  FlagUneven flag_upstream;
 
   // Weights are [rows][9 taps][planes.row_step], and are turned half a circle if `flipped`.
   void (*from_weights)(const T* weights, int64_t rows, bool flipped, const Planes<T>& planes);
+  // A sum that rounding alone could explain becomes 0, as it is where x and dy never meet.
   void (*to_weights)(T* weights, int64_t rows, const Planes<T>& planes);
 };
 

@@ -235,16 +235,91 @@ TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
   });
 }
 
-TEST(Conv, KeepsANaNNearWhereItCameFrom) {
-  Problem<float> problem({1, 1, 32, 32, Square(Axis(16, 3, 1, 1))}, kForward);
-  problem.first[int64_t{5 * 16 + 6} * 32] = std::numeric_limits<float>::quiet_NaN();
-  const std::vector<float> y = problem.Run(kWinograd, false);
-  for (int64_t i = 0; i < std::ssize(y); ++i) {
-    const int64_t distance = std::max(std::abs(i / 32 / 16 - 5), std::abs(i / 32 % 16 - 6));
-    if (distance <= 1 || distance > 4) {
-      ASSERT_EQ(std::isnan(y[i]), distance <= 1) << i;
+// Holds each result against its own terms: an exact zero, an infinity or a NaN must be just that,
+// and any other is within a small share of the sum of their magnitudes.
+void ExpectEachResultRight(Problem<float> problem) {
+  const auto solve = [&](const std::vector<float>& first, const std::vector<float>& second) {
+    std::vector<float> result(problem.expected.size());
+    PlainConv(problem.shape, problem.pass, first.data(), second.data(), result.data());
+    return result;
+  };
+  const auto magnitudes = [](std::vector<float> values) {
+    for (float& value : values) value = std::abs(value);
+    return values;
+  };
+  const std::vector<float> want = solve(problem.first, problem.second);
+  const std::vector<float> sizes = solve(magnitudes(problem.first), magnitudes(problem.second));
+  const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
+  for (const ConvMethod method : {kDirect, kWinograd, kScatter, kPlanar}) {
+    if (!MethodFits(method, problem.shape, problem.pass)) continue;
+    ForEachTarget([&] {
+      const std::vector<float> got = problem.Run(method, true);
+      for (size_t i = 0; i < got.size(); ++i) {
+        const bool right = std::isnan(want[i])   ? std::isnan(got[i])
+                           : std::isinf(want[i]) ? got[i] == want[i]
+                                                 : std::abs(got[i] - want[i]) <= 1e-4 * sizes[i];
+        ASSERT_TRUE(right) << "method " << static_cast<int>(method) << ", pass "
+                           << static_cast<int>(problem.pass) << ", element " << i << " is "
+                           << got[i] << ", not " << want[i];
+      }
+    });
+  }
+}
+
+constexpr int64_t kSide = 10;
+constexpr int64_t kChannels = 19;
+
+Problem<float> SmallImages(ConvPass pass) {
+  return {{2, 1, kChannels, kChannels, Square(Axis(kSide, 3, 1, 1))}, pass};
+}
+
+TEST(Conv, LetsABadPixelReachOnlyTheResultsThatDependOnIt) {
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    for (const float bad : {-1e6F, 1e30F, HUGE_VALF, NAN}) {
+      SCOPED_TRACE(bad);
+      Problem<float> problem = SmallImages(pass);
+      problem.first[(4 * kSide + 5) * kChannels + 17] = bad;
+      problem.first[(kSide + 1) * kSide * kChannels + 2] = bad;  // On an edge.
+      // As after a ReLU, many of a huge pixel's factors are 0.
+      for (float& factor : problem.second) {
+        if (std::isfinite(bad) && factor < 0) factor = 0;
+      }
+      ExpectEachResultRight(problem);
     }
   }
+}
+
+TEST(Conv, KeepsAHugeUpstreamOutOfTheWeightsThatOnlyMeetItWithZeros) {
+  Problem<float> problem = SmallImages(kWeightGradient);
+  for (float& x : problem.first) x = std::max(x, 0.0F);
+  problem.second[(5 * kSide + 6) * kChannels + 3] = 1e9;
+  ExpectEachResultRight(problem);
+}
+
+TEST(Conv, GivesExactZerosWhereEveryTermIsZero) {
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    Problem<float> problem = SmallImages(pass);
+    for (int64_t i = 0; i < std::ssize(problem.first); ++i) {
+      const int64_t column = i / kChannels % kSide;
+      if (column > 4) problem.first[i] = 0;
+      if (pass == kWeightGradient && column < 5) problem.second[i] = 0;
+    }
+    ExpectEachResultRight(problem);
+  }
+}
+
+TEST(Conv, GivesExactZerosInASparseChannel) {
+  Problem<float> forward = SmallImages(kForward);
+  for (float& x : forward.first) x = x > 0 ? 1 + x : 0;
+  for (int64_t i = 0; i < kChannels * 9; ++i) forward.second[i] = i == 4 ? 1 : 0;  // It copies one.
+  ExpectEachResultRight(forward);
+
+  Problem<float> weights = SmallImages(kWeightGradient);
+  for (float& dy : weights.second) dy += std::copysign(1.0F, dy);
+  for (int64_t pixel = 0; pixel < 2 * kSide * kSide; ++pixel) {
+    weights.first[pixel * kChannels] = pixel == 1 ? 1 : 0;  // The last row of taps never meets it.
+  }
+  ExpectEachResultRight(weights);
 }
 
 TEST(Conv, NeedsLittleScratchForHugeStridesAndDilations) {
