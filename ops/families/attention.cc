@@ -3,18 +3,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/primitive.h"
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/masks.h"
 
 namespace flatgrad::ops {
 namespace {
-
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 struct Operands {
   Expr q, k, v;
@@ -81,17 +79,15 @@ Expr Attention(const Call& call) {
   const Operands x = CheckOperands(call);
   const TensorType result = {x.q.dtype(), x.ShapeOf(x.q.dim(-2), x.v.dim(-1))};
   if (result.size() == 0 || x.k.dim(-2) == 0) return Full(x.q, result, 0);
-  Expr scores = MatMul(x.q, SwapAxes(x.k, -1, -2)) * x.scale;
-  if (x.mask)
-    scores =
-        scores + (x.mask.dtype() == kBool ? Where(x.mask, Scalar(scores, 0), kHidden) : x.mask);
+  Expr mask = x.mask;
   if (x.causal) {
-    const Expr query = ExpandDims(Arange(scores, scores.dim(-2)), 1);
-    scores = Where(Arange(scores, scores.dim(-1)) <= query, scores, kHidden);
+    const Expr query = ExpandDims(Arange(x.q, x.q.dim(-2)), 1);
+    mask = Restricted(mask, Arange(x.k, x.k.dim(-2)) <= query);
   }
-  if (!x.mask) return MatMul(Softmax(scores, -1), x.v);
-  const Expr blind = Equal(Max(StopGradient(scores), {-1}, /*keep_dims=*/true), kHidden);
-  return MatMul(Where(blind, 0, Softmax(Where(blind, 0, scores), -1)), x.v);
+  const Expr keys = WithoutUnseenRows(x.k, mask);
+  const Expr scores = Masked(MatMul(x.q, SwapAxes(keys, -1, -2)) * x.scale, mask);
+  return MatMul(x.mask ? SoftmaxOrZeros(scores) : Softmax(scores, -1),
+                WithoutUnseenRows(x.v, mask));
 }
 
 // The kernels take every operand broadcast to all the heads, and the mask, if any, last. A result
@@ -256,7 +252,8 @@ void AddAttentionOps(OpRegistry& registry) {
       .name = "attention",
       .doc = "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v "
              "[..., S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "
-             "1/sqrt(D). A bool mask adds 0 where it is true and -inf elsewhere. With causal, "
+             "1/sqrt(D). A bool mask hides a key where it is false, and a float one is added. With "
+             "causal, "
              "query i sees keys 0 to i. A query whose mask hides every key gives zeros.",
       .inputs = {"q", "k", "v", Optional(Untyped("mask"))},
       .attrs = {OptionalAttr("scale", AttrType::kFloat), {"causal", false}},
@@ -266,6 +263,8 @@ void AddAttentionOps(OpRegistry& registry) {
       .samples = {"[1,4]{2,0,0,0} [2,4]{1,0,0,0,0,1,0,0} [2,1]{1,0} -> [1,1]{0.7310585786300049}",
                   "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} causal=true -> [2,1]{2,3}",
                   "[2,1]{0,0} [3,1]{1,2,3} [3,1]{2,4,9} bool[2,3]{0,1,1,0,0,0} -> [2,1]{6.5,0}",
+                  "[1,1]{0} [2,1]{1,nan} [2,1]{2,inf} bool[2]{1,0} kink -> [1,1]{2} "
+                  "<- [1,1]{0} [2,1]{0,0} [2,1]{1,0} _",
                   "[2,3] [0,3] [0,1] -> [2,1]{0,0}", "[2,3,4] [2,5,4] [2,5,3] [3,5] scale=0.7",
                   "[2,2,3,2] [2,1,4,2] [2,1,4,3] [4] causal=true", "[7,9] [18,9] [18,2] [2,1,18]"},
       .rejects = {{"[2,3] [2,4] [2,4]", "expected q"},

@@ -1,13 +1,11 @@
 // The transformer ops that know of heads: whole attention layers, and rotary position embedding.
 #include <cmath>
-#include <limits>
 
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/masks.h"
 
 namespace flatgrad::ops {
 namespace {
-
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 // x as [batch, heads, sequence, depth], if it is [batch, sequence, heads * depth].
 Expr SplitHeads(const Call& call, Expr x, absl::string_view count_attr) {
@@ -92,35 +90,59 @@ Layer LayerOf(const Call& call) {
   return layer;
 }
 
-// The mask with four axes. Keys past its end are hidden.
-Expr GivenMask(Expr mask, const Layer& layer) {
+// The mask with four axes. Keys past its end are hidden, unless it broadcasts over them.
+Expr GivenMask(const Call& call, const Layer& layer) {
+  Expr mask = call[3];
   if (mask.dtype() != kBool) mask = Cast(mask, layer.q.dtype());
   while (mask.rank() < 4) mask = ExpandDims(mask, 0);
   TensorType rest = mask.type();
   rest.shape[3] = layer.k.dim(2) - mask.dim(3);
-  if (rest.shape[3] > 0)
+  if (rest.shape[3] > 0 && (mask.dim(3) != 1 || call.Bool("pad_one_column"))) {
     mask = Concat({mask, Full(mask, rest, rest.dtype == kBool ? 0 : kHidden)}, 3);
+  }
   Require(BroadcastShapes(mask.shape(), layer.Scores()) == layer.Scores(), "the mask ",
           ToString(mask), " does not broadcast to the scores ", ToString(layer.Scores()));
   return mask;
 }
 
+// How many keys of each sample are real, as int64[batch, 1, 1, 1]; false if all are.
+Expr KeyLengths(const Call& call, const Layer& layer) {
+  return call[6] ? Reshape(Cast(call[6], kInt64), {layer.q.dim(0), 1, 1, 1}) : Expr();
+}
+
+// Where the real keys are, along `axis` of four.
+Expr RealKeys(const Call& call, const Layer& layer, int axis) {
+  Shape shape(4, 1);
+  shape[axis] = layer.k.dim(2);
+  return Reshape(Arange(layer.k, shape[axis]), shape) < KeyLengths(call, layer);
+}
+
+// How far each key lies ahead of each query. The queries follow the past, or else are the last of
+// the real positions.
+Expr DistancesAhead(const Call& call, const Layer& layer) {
+  const int64_t queries = layer.q.dim(2);
+  const Term first = call[6] && !call[4] ? KeyLengths(call, layer) - static_cast<double>(queries)
+                                         : Term(static_cast<double>(layer.past));
+  return Arange(layer.k, layer.k.dim(2)) -
+         (Reshape(Arange(layer.q, queries), {1, 1, queries, 1}) + first);
+}
+
 // All that hides keys, as one bool or float mask with four axes; false if there is nothing.
 Expr WholeMask(const Call& call, const Layer& layer, bool causal) {
-  Expr mask = call[3] ? GivenMask(call[3], layer) : Expr();
-  const auto restrict_to = [&](Expr visible) {
-    mask = !mask                   ? visible
-           : mask.dtype() == kBool ? And(mask, visible)
-                                   : Where(visible, mask, kHidden);
-  };
-  const auto positions = [&](Expr x, IntSpan shape) { return Reshape(Arange(x, x.dim(2)), shape); };
-  const Shape row = {1, 1, 1, layer.k.dim(2)};
-  if (causal) {
-    const Expr query = positions(layer.q, {1, 1, layer.q.dim(2), 1});
-    restrict_to(positions(layer.k, row) <= query + static_cast<double>(layer.past));
-  }
-  if (call[6]) restrict_to(positions(layer.k, row) < Reshape(call[6], {layer.q.dim(0), 1, 1, 1}));
-  return mask;
+  Expr mask = call[3] ? GivenMask(call, layer) : Expr();
+  const auto left = static_cast<double>(call.Int("left_window_size"));
+  const auto right = static_cast<double>(causal ? 0 : call.Int("right_window_size"));
+  if (left >= 0) mask = Restricted(mask, DistancesAhead(call, layer) >= -left);
+  if (right >= 0) mask = Restricted(mask, DistancesAhead(call, layer) <= right);
+  return call[6] ? Restricted(mask, RealKeys(call, layer, 3)) : mask;
+}
+
+// The padding of a cache may hold anything. The attention op keeps it out under a bool mask only.
+Layer WithZeroPadding(const Call& call, Layer layer) {
+  if (!call[6]) return layer;
+  layer.k = Where(RealKeys(call, layer, 2), layer.k, 0);
+  layer.v = Where(RealKeys(call, layer, 2), layer.v, 0);
+  return layer;
 }
 
 // For a node that caps the scores or asks to see them: (y, the scores at the stage asked for).
@@ -128,21 +150,28 @@ Exprs AttendInSteps(const Call& call, const Layer& layer) {
   const int64_t mode = call.Int("qk_matmul_output_mode");
   Require(mode >= 0 && mode <= 3, "qk_matmul_output_mode is ", mode, ", but must be from 0 to 3");
   const Expr keys = SwapAxes(ExpandDims(layer.k, 2), -1, -2);
-  Exprs stages = {layer.Ungrouped(MatMul(layer.Grouped(layer.q), keys)) * layer.scale};
-  Expr scores = stages.back();
-  if (const Expr mask = WholeMask(call, layer, call.Bool("causal"))) {
-    scores = mask.dtype() == kBool ? Where(mask, scores, kHidden) : scores + mask;
-  }
-  stages.push_back(scores);
-  if (const double cap = call.Float("softcap"); cap > 0) scores = cap * Tanh(scores / cap);
-  stages.push_back(scores);
-  if (call.Has("softmax_precision")) {
-    scores = Cast(scores, Promote(scores.dtype(), call.DTypeAttr("softmax_precision")));
-  }
-  const Expr blind = Equal(Max(StopGradient(scores), {-1}, /*keep_dims=*/true), kHidden);
-  stages.push_back(Cast(Where(blind, 0, Softmax(Where(blind, 0, scores), -1)), layer.q.dtype()));
-  return {layer.Ungrouped(MatMul(layer.Grouped(stages.back()), ExpandDims(layer.v, 2))),
-          stages[mode]};
+  const Expr raw = layer.Ungrouped(MatMul(layer.Grouped(layer.q), keys)) * layer.scale;
+  const double cap = call.Float("softcap");
+  const Expr capped = cap > 0 ? cap * Tanh(raw / cap) : raw;
+  const Expr masked = Masked(capped, WholeMask(call, layer, call.Bool("causal")));
+  const DType precision = call.Has("softmax_precision")
+                              ? Promote(masked.dtype(), call.DTypeAttr("softmax_precision"))
+                              : masked.dtype();
+  const Expr weights = Cast(SoftmaxOrZeros(Cast(masked, precision)), layer.q.dtype());
+  const Expr stages[] = {raw, capped, masked, weights};
+  return {layer.Ungrouped(MatMul(layer.Grouped(weights), ExpandDims(layer.v, 2))), stages[mode]};
+}
+
+Expr AttendAtOnce(const Call& call, Layer layer) {
+  // The kernel knows the causal mask that starts in the corner, and skips what that hides.
+  const bool causal = call.Bool("causal");
+  const bool in_corner = layer.past == 0 && !call[6];
+  const Expr mask = WholeMask(call, layer, causal && !in_corner);
+  if (mask && mask.dtype() != kBool) layer = WithZeroPadding(call, layer);
+  return layer.Ungrouped(Apply("attention",
+                               {layer.Grouped(layer.q), ExpandDims(layer.k, 2),
+                                ExpandDims(layer.v, 2), mask ? layer.Grouped(mask) : mask},
+                               {{"scale", layer.scale}, {"causal", causal && in_corner}}));
 }
 
 Exprs MultiHeadAttention(const Call& call) {
@@ -150,17 +179,11 @@ Exprs MultiHeadAttention(const Call& call) {
   const bool wider =
       call.Has("softmax_precision") && call.DTypeAttr("softmax_precision") > layer.q.dtype();
   if (call.output_count() > 3 || call.Float("softcap") > 0 || wider) {
-    const Exprs results = AttendInSteps(call, layer);
-    return {JoinHeads(results[0], call[0]), layer.k, layer.v, results[1]};
+    // The scores that are shown are those of the keys as given.
+    return {JoinHeads(AttendInSteps(call, WithZeroPadding(call, layer))[0], call[0]), layer.k,
+            layer.v, AttendInSteps(call, layer)[1]};
   }
-  // The kernel knows the causal mask that starts in the corner, and skips what that hides.
-  const bool causal = call.Bool("causal");
-  const Expr mask = WholeMask(call, layer, causal && layer.past > 0);
-  const Expr y = Apply("attention",
-                       {layer.Grouped(layer.q), ExpandDims(layer.k, 2), ExpandDims(layer.v, 2),
-                        mask ? layer.Grouped(mask) : mask},
-                       {{"scale", layer.scale}, {"causal", causal && layer.past == 0}});
-  return {JoinHeads(layer.Ungrouped(y), call[0]), layer.k, layer.v};
+  return {JoinHeads(AttendAtOnce(call, layer), call[0]), layer.k, layer.v};
 }
 
 }  // namespace
@@ -170,7 +193,9 @@ void AddHeadsOps(OpRegistry& registry) {
       .name = "multi_head_attention",
       .doc = "ONNX's Attention, on [batch, heads, sequence, depth] or [batch, sequence, heads * "
              "depth], with grouped heads and a cache of past keys and values. A query that sees no "
-             "key gives zeros. softcap applies after the mask.",
+             "key gives zeros. softcap applies before the mask. For causal and the windows, the "
+             "queries follow the past, or are the last of the key_lengths positions. A short mask "
+             "hides the keys past its end, but one column broadcasts if pad_one_column is false.",
       .inputs = {"q", "k", "v", Optional(Untyped("mask")), Optional("past_key"),
                  Optional("past_value"), Optional(Index("key_lengths"))},
       .outputs = {"y", Optional("present_key"), Optional("present_value"), Optional("scores")},
@@ -178,6 +203,9 @@ void AddHeadsOps(OpRegistry& registry) {
                 OptionalAttr("q_num_heads", AttrType::kInt),
                 OptionalAttr("kv_num_heads", AttrType::kInt),
                 OptionalAttr("scale", AttrType::kFloat),
+                {"left_window_size", -1},
+                {"right_window_size", -1},
+                {"pad_one_column", true},
                 {"softcap", 0.0},
                 {"qk_matmul_output_mode", 0},
                 OptionalAttr("softmax_precision", AttrType::kString)},
@@ -187,6 +215,15 @@ void AddHeadsOps(OpRegistry& registry) {
            "causal=true outputs:1 -> [1,2,2]{2,2,3,3}",
            "[1,1,1,1]{0} [1,1,1,1]{1} [1,1,1,1]{6} _ [1,1,1,1]{1} [1,1,1,1]{2} causal=true "
            "outputs:3 -> [1,1,1,1]{4} [1,1,2,1]{1,1} [1,1,2,1]{2,6}",
+           "[1,1,2,1]{0,0} [1,1,2,1]{1,2} [1,1,2,1]{2,4} causal=true softcap=1 -> [1,1,2,1]{2,3}",
+           "[1,1,1,1]{0} [1,1,2,1]{1,2} [1,1,2,1]{2,4} [1]{5} -> [1,1,1,1]{2}",
+           "[1,1,1,1]{0} [1,1,2,1]{1,2} [1,1,2,1]{2,4} [1]{5} pad_one_column=false -> [1,1,1,1]{3}",
+           "[1,1,1,1]{0} [1,1,3,1]{1,2,nan} [1,1,3,1]{2,4,nan} [3]{0,0,0} _ _ int64[1]{2} "
+           "causal=true kink -> [1,1,1,1]{3}",
+           "[1,1,3,1]{0,0,0} [1,1,3,1]{1,2,3} [1,1,3,1]{2,4,8} left_window_size=0 "
+           "right_window_size=1 -> [1,1,3,1]{3,6,8}",
+           "[1,1,1,1]{1} [1,1,1,1]{2} [1,1,1,1]{3} [1]{5} softcap=2 qk_matmul_output_mode=1 "
+           "-> [1,1,1,1]{3} [1,1,1,1]{2} [1,1,1,1]{3} [1,1,1,1]{1.5231883119115297}",
            "[2,4,2,3] [2,2,3,3] [2,2,3,2] [4,2,2] _ _ int64[2]{1,3} outputs:1",
            "[1,2,2,3] [1,1,3,3] [1,1,3,2] [2,3] softcap=2 qk_matmul_output_mode=3 outputs:4"},
       .rejects = {{"[1,2,4] [1,2,4] [1,2,4]", "q_num_heads"},

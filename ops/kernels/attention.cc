@@ -84,6 +84,41 @@ class Head {
   int64_t index_;
 };
 
+void ZeroRows(float* matrix, int64_t row_step, int64_t begin, int64_t end, int64_t width) {
+  for (int64_t row = begin; matrix != nullptr && row < end; ++row) {
+    std::fill_n(matrix + row * row_step, width, 0.0F);
+  }
+}
+
+// Both passes must get the same bits for a score: one rounding of a score of 1e7 is a factor of e.
+bool ScoresAreDots(const AttentionShape& shape) {
+  return shape.queries <= kFewQueries && shape.q.matrix.column == 1 && shape.k.matrix.column == 1;
+}
+
+// The product of a tile of weights with rows of an operand.
+using Weigh = decltype(GemmBlocks<float>::multiply);
+
+// A hidden key has a weight of 0, but 0 times an infinity is NaN. So a part that hides keys, and
+// whose results are not finite, runs again with this slower product, which leaves zeros out.
+void WeighWithoutZeros(const Matrix<float>& weights, const Panels<float>& right, float* to,
+                       int64_t to_step, int64_t rows, int64_t columns, int64_t depth,
+                       bool accumulate) {
+  const Weigh multiply = FindGemmBlocks<float>().multiply;
+  if (!accumulate) ZeroRows(to, to_step, 0, rows, columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t begin = 0, end = 0; begin < depth; begin = ++end) {
+      while (end < depth && *weights.From(row, end).data != 0) ++end;
+      if (end == begin) continue;
+      multiply(weights.From(row, begin), right.From(begin, 0), to + row * to_step, to_step, 1,
+               columns, end - begin, true);
+    }
+  }
+}
+
+bool HidesKeys(const AttentionShape& shape) {
+  return shape.causal || shape.mask_kind == MaskKind::kBool;
+}
+
 class ForwardPart {
  public:
   ForwardPart(const AttentionShape& shape, const GemmBlocks<float>& blocks, const ScoreLoops& loops,
@@ -98,12 +133,23 @@ class ForwardPart {
 
   // `y` and `softmax` are those of the head.
   void Run(const Head& head, int64_t begin, int64_t end, float* y, SoftmaxRow* softmax) const {
+    Attend(blocks_.multiply, head, begin, end, y, softmax);
+    const int64_t step = shape_.y.matrix.row;
+    if (HidesKeys(shape_) &&
+        !loops_.all_finite(y + begin * step, step, end - begin, shape_.value_depth)) {
+      Attend(WeighWithoutZeros, head, begin, end, y, softmax);
+    }
+  }
+
+ private:
+  void Attend(Weigh weigh, const Head& head, int64_t begin, int64_t end, float* y,
+              SoftmaxRow* softmax) const {
     RunningSoftmax running[kMaxPartQueries];
     const int64_t seen = shape_.causal ? std::min(shape_.keys, end) : shape_.keys;
     for (int64_t key = 0; key < seen; key += block_keys_) {
       // Queries before a block's first key see none of it.
       const int64_t first = shape_.causal ? std::max(begin, key) : begin;
-      RunBlock(head, first, end, key, std::min(block_keys_, seen - key), y,
+      RunBlock(weigh, head, first, end, key, std::min(block_keys_, seen - key), y,
                running + (first - begin));
     }
     for (int64_t query = begin; query < end; ++query) {
@@ -115,14 +161,13 @@ class ForwardPart {
     }
   }
 
- private:
-  void RunBlock(const Head& head, int64_t begin, int64_t end, int64_t key, int64_t keys, float* y,
-                RunningSoftmax* running) const {
+  void RunBlock(Weigh weigh, const Head& head, int64_t begin, int64_t end, int64_t key,
+                int64_t keys, float* y, RunningSoftmax* running) const {
     const Matrix<float> q = head.q();
     const Matrix<float> k = head.k().From(key, 0);
     const Matrix<float> v = head.v().From(key, 0);
     const bool few = shape_.queries <= kFewQueries;
-    const bool dots = few && q.steps.column == 1 && k.steps.column == 1;
+    const bool dots = ScoresAreDots(shape_);
     const Panels<float> right =
         dots ? Panels<float>{} : blocks_.pack(k.Transposed(), shape_.depth, keys, packed_keys_);
     const Panels<float> values = (few && v.steps.column == 1 ? blocks_.pack_edge : blocks_.pack)(
@@ -142,8 +187,8 @@ class ForwardPart {
       loops_.exponentiate(head.Tile(scores_, step, query, count, key, visible),
                           running + (query - begin), key == 0, y + query * y_step, y_step,
                           shape_.value_depth);
-      blocks_.multiply({scores_, {step, 1}}, values, y + query * y_step, y_step, count,
-                       shape_.value_depth, visible, key > 0);
+      weigh({scores_, {step, 1}}, values, y + query * y_step, y_step, count, shape_.value_depth,
+            visible, key > 0);
     }
   }
 
@@ -163,12 +208,6 @@ struct HeadGradients {
   const SoftmaxRow* softmax;
   AttentionGradients to;
 };
-
-void ZeroRows(float* matrix, int64_t row_step, int64_t begin, int64_t end, int64_t width) {
-  for (int64_t row = begin; matrix != nullptr && row < end; ++row) {
-    std::fill_n(matrix + row * row_step, width, 0.0F);
-  }
-}
 
 // With p = softmax(s) and y = p v:  dv = p' dy,  ds = p (dy v' - rowsum(dy y)),  dq = ds k,  dk =
 // ds' q.
@@ -190,6 +229,32 @@ class BackwardPart {
 
   // Takes every `parts`th block of keys, which shares out a causal triangle evenly.
   void Run(const Head& head, const HeadGradients& at, int64_t part, int64_t parts) const {
+    RunBlocks(blocks_.multiply, head, at, part, parts);
+    if (HidesKeys(shape_) && !GaveFiniteResults(at.to, part, parts)) {
+      RunBlocks(WeighWithoutZeros, head, at, part, parts);
+    }
+  }
+
+ private:
+  bool GaveFiniteResults(const AttentionGradients& to, int64_t part, int64_t parts) const {
+    const auto finite = [&](const float* data, const HeadSteps& steps, Interval rows,
+                            int64_t width) {
+      const int64_t step = steps.matrix.row;
+      return data == nullptr ||
+             loops_.all_finite(data + rows.begin * step, step, rows.size(), width);
+    };
+    for (int64_t block = part; block * block_keys_ < shape_.keys; block += parts) {
+      const Interval keys = Piece(shape_.keys, block_keys_, block);
+      if (!finite(to.dk, shape_.dk, keys, shape_.depth) ||
+          !finite(to.dv, shape_.dv, keys, shape_.value_depth)) {
+        return false;
+      }
+    }
+    return finite(to.dq, shape_.dq, {0, shape_.queries}, shape_.depth);
+  }
+
+  void RunBlocks(Weigh weigh, const Head& head, const HeadGradients& at, int64_t part,
+                 int64_t parts) const {
     const int64_t first_key = part * block_keys_;
     ZeroRows(at.to.dq, shape_.dq.matrix.row, 0, FirstQuery(first_key), shape_.depth);
     for (int64_t key = first_key; key < shape_.keys; key += parts * block_keys_) {
@@ -198,7 +263,7 @@ class BackwardPart {
         ZeroRows(at.to.d_mask + key, shape_.keys, 0, shape_.queries, keys);
       }
       if (FirstQuery(key) < shape_.queries) {
-        RunBlock(head, at, key, keys, key > first_key);
+        RunBlock(weigh, head, at, key, keys, key > first_key);
       } else {
         ZeroRows(at.to.dk, shape_.dk.matrix.row, key, key + keys, shape_.depth);
         ZeroRows(at.to.dv, shape_.dv.matrix.row, key, key + keys, shape_.value_depth);
@@ -206,7 +271,6 @@ class BackwardPart {
     }
   }
 
- private:
   int64_t FirstQuery(int64_t key) const {
     return shape_.causal ? std::min(key, shape_.queries) : 0;
   }
@@ -227,13 +291,15 @@ class BackwardPart {
     }
   }
 
-  void RunBlock(const Head& head, const HeadGradients& at, int64_t key, int64_t keys,
+  void RunBlock(Weigh weigh, const Head& head, const HeadGradients& at, int64_t key, int64_t keys,
                 bool adds_to_dq) const {
     const int64_t depth = shape_.depth;
     const int64_t value_depth = shape_.value_depth;
     const int64_t step = TileRowStep(block_keys_);
     const Matrix<float> k = head.k().From(key, 0);
-    const Panels<float> key_columns = blocks_.pack(k.Transposed(), depth, keys, key_columns_);
+    const bool dots = ScoresAreDots(shape_);
+    const Panels<float> key_columns =
+        dots ? Panels<float>{} : blocks_.pack(k.Transposed(), depth, keys, key_columns_);
     const Panels<float> key_rows = blocks_.pack(k, keys, depth, key_rows_);
     const Panels<float> value_columns =
         blocks_.pack(head.v().From(key, 0).Transposed(), value_depth, keys, value_columns_);
@@ -245,10 +311,14 @@ class BackwardPart {
       const auto add_transposed = [&](const float* tile, const Matrix<float>& right, int64_t width,
                                       float* to, int64_t to_step) {
         if (to == nullptr) return;
-        blocks_.multiply({tile, {1, step}}, blocks_.pack(right, count, width, query_rows_),
-                         to + key * to_step, to_step, keys, width, count, query > FirstQuery(key));
+        weigh({tile, {1, step}}, blocks_.pack(right, count, width, query_rows_), to + key * to_step,
+              to_step, keys, width, count, query > FirstQuery(key));
       };
-      blocks_.multiply(q, key_columns, p_, step, count, keys, depth, false);
+      if (dots) {
+        blocks_.dots(q, k, p_, {step, 1}, count, keys, depth, false);
+      } else {
+        blocks_.multiply(q, key_columns, p_, step, count, keys, depth, false);
+      }
       blocks_.multiply(dy, value_columns, ds_, step, count, keys, value_depth, false);
       float deltas[kMaxTileQueries];
       RowSums(dy, at.y.From(query, 0), count, deltas);
@@ -260,8 +330,8 @@ class BackwardPart {
       add_transposed(ds_, q, depth, at.to.dk, shape_.dk.matrix.row);
       if (at.to.dq == nullptr) continue;
       const int64_t dq_step = shape_.dq.matrix.row;
-      blocks_.multiply({ds_, {step, 1}}, key_rows, at.to.dq + query * dq_step, dq_step, count,
-                       depth, keys, adds_to_dq);
+      weigh({ds_, {step, 1}}, key_rows, at.to.dq + query * dq_step, dq_step, count, depth, keys,
+            adds_to_dq);
     }
   }
 

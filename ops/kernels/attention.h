@@ -1,5 +1,7 @@
 // Float32 scaled dot-product attention and its gradient, tile by tile, with no full matrix of
 // scores. Nothing is allocated, and the bits do not depend on the number of workers.
+//
+// What `causal` or a bool mask hides from a query never reaches it, even if that is not finite.
 #pragma once
 
 #include <cstddef>

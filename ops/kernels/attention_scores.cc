@@ -48,22 +48,29 @@ int64_t VisibleKeys(const ScoreTile& tile, int64_t row) {
   return std::clamp<int64_t>(tile.diagonal + row + 1, 0, tile.keys);
 }
 
+// A bool mask hides even a product that is NaN.
+HWY_INLINE V Masked(V score, V mask, MaskKind kind) {
+  if (kind == MaskKind::kAdditive) return hn::Add(score, mask);
+  return hn::IfThenElse(hn::Eq(mask, hn::Zero(D())), score, mask);
+}
+
 // Scales and masks the first `count` products, hides the rest of their last vector, and returns the
 // maxima of the lanes. A NaN may be missed here, but still reaches the sum.
-HWY_INLINE V MakeScores(float* scores, int64_t count, float scale, const float* mask) {
+HWY_INLINE V MakeScores(float* scores, int64_t count, float scale, const float* mask,
+                        MaskKind kind) {
   const V factor = hn::Set(D(), scale);
   V max = hn::Set(D(), kHidden);
   int64_t j = 0;
   for (; j + kLanes <= count; j += kLanes) {
     V score = hn::Mul(hn::LoadU(D(), scores + j), factor);
-    if (mask != nullptr) score = hn::Add(score, hn::LoadU(D(), mask + j));
+    if (mask != nullptr) score = Masked(score, hn::LoadU(D(), mask + j), kind);
     hn::StoreU(score, D(), scores + j);
     max = AtLeast(max, score);
   }
   if (j == count) return max;
   const auto within = hn::FirstN(D(), count - j);
   V score = hn::Mul(hn::IfThenElseZero(within, hn::LoadU(D(), scores + j)), factor);
-  if (mask != nullptr) score = hn::Add(score, LoadPartial(D(), mask + j, count - j));
+  if (mask != nullptr) score = Masked(score, LoadPartial(D(), mask + j, count - j), kind);
   score = hn::IfThenElse(within, score, hn::Set(D(), kHidden));
   hn::StoreU(score, D(), scores + j);
   return AtLeast(max, score);
@@ -83,14 +90,26 @@ void ScaleRow(float* row, int64_t count, float factor) {
   StorePartial(hn::Mul(LoadPartial(D(), row + j, count - j), by), D(), row + j, count - j);
 }
 
+bool AllFinite(const float* rows, int64_t row_step, int64_t count, int64_t width) {
+  auto finite = hn::FirstN(D(), kLanes);
+  for (const float* row = rows; count > 0; --count, row += row_step) {
+    int64_t j = 0;
+    for (; j + kLanes <= width; j += kLanes) {
+      finite = hn::And(finite, hn::IsFinite(hn::LoadU(D(), row + j)));
+    }
+    if (j < width) finite = hn::And(finite, hn::IsFinite(LoadPartial(D(), row + j, width - j)));
+  }
+  return hn::AllTrue(D(), finite);
+}
+
 // Two loops over the rows, so that one row's chain of latencies overlaps the next row's work.
 void Exponentiate(const ScoreTile& tile, RunningSoftmax* rows, bool first, float* y, int64_t y_step,
                   int64_t width) {
   MaskRows masks(tile);
   float maxima[kMaxTileQueries];
   for (int64_t i = 0; i < tile.queries; ++i) {
-    const V max =
-        MakeScores(tile.scores + i * tile.row_step, VisibleKeys(tile, i), tile.scale, masks.Row(i));
+    const V max = MakeScores(tile.scores + i * tile.row_step, VisibleKeys(tile, i), tile.scale,
+                             masks.Row(i), tile.mask_kind);
     maxima[i] = hn::GetLane(hn::MaxOfLanes(D(), max));
   }
   for (int64_t i = 0; i < tile.queries; ++i) {
@@ -126,14 +145,20 @@ void Differentiate(const ScoreTile& tile, const SoftmaxRow* rows, const float* d
     float* scores = tile.scores + i * tile.row_step;
     float* gradients = d + i * tile.row_step;
     const int64_t count = VisibleKeys(tile, i);
-    MakeScores(scores, count, tile.scale, masks.Row(i));
+    MakeScores(scores, count, tile.scale, masks.Row(i), tile.mask_kind);
     const V shift = hn::Set(D(), rows[i].shift);
     const V factor = hn::Set(D(), rows[i].factor);
     const V delta = hn::Set(D(), deltas[i]);
     for (int64_t j = 0; j < count; j += kLanes) {
+      const V score = hn::LoadU(D(), scores + j);
+      const auto hidden = hn::Eq(score, hn::Set(D(), kHidden));
       const V p =
-          hn::Mul(ExpOfNonPositive(D(), hn::Sub(hn::LoadU(D(), scores + j), shift)), factor);
-      const V gradient = hn::Mul(p, hn::Sub(hn::LoadU(D(), gradients + j), delta));
+          hn::IfThenZeroElse(hidden, hn::Mul(ExpOfNonPositive(D(), hn::Sub(score, shift)), factor));
+      // Where one key has all the weight, d and delta are one sum, rounded in two orders. Their
+      // difference is noise, which keys large enough to saturate the softmax would magnify.
+      const V share = hn::IfThenZeroElse(hn::Eq(p, hn::Set(D(), 1.0F)), p);
+      const V gradient =
+          hn::IfThenZeroElse(hidden, hn::Mul(share, hn::Sub(hn::LoadU(D(), gradients + j), delta)));
       hn::StoreU(p, D(), scores + j);
       hn::StoreU(hn::Mul(gradient, scale), D(), gradients + j);
       if (d_mask != nullptr) {
@@ -146,7 +171,7 @@ void Differentiate(const ScoreTile& tile, const SoftmaxRow* rows, const float* d
 }
 
 const ScoreLoops* TargetScoreLoops() {
-  static constexpr ScoreLoops kLoops = {Exponentiate, ScaleRow, Differentiate};
+  static constexpr ScoreLoops kLoops = {Exponentiate, ScaleRow, AllFinite, Differentiate};
   return &kLoops;
 }
 

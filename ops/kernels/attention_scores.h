@@ -37,8 +37,10 @@ struct ScoreLoops {
   void (*exponentiate)(const ScoreTile& tile, RunningSoftmax* rows, bool first, float* y,
                        int64_t y_step, int64_t width);
   void (*scale_row)(float* row, int64_t count, float factor);
+  bool (*all_finite)(const float* rows, int64_t row_step, int64_t count, int64_t width);
   // Turns the tile into probabilities p, and `d` (laid out alike) from their gradient into that of
   // the products, scale * p (d - delta). Without the scale it also goes to `d_mask`, unless null.
+  // Both are 0 for a hidden key, whatever the tile and `d` hold.
   void (*differentiate)(const ScoreTile& tile, const SoftmaxRow* rows, const float* deltas,
                         float* d, float* d_mask, int64_t d_mask_step);
 };
