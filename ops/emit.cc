@@ -18,7 +18,7 @@ Exprs EmitAll(Instruction instruction, ExprSpan inputs, absl::Span<const TensorT
   }
   for (const TensorType& type : types) CheckShape(type.shape);
   Exprs results;
-  for (const Id value : tracer.emitter().Emit(std::move(instruction), types)) {
+  for (const Id value : tracer.Emit(std::move(instruction), types)) {
     results.push_back(tracer.Wrap(value));
   }
   return results;

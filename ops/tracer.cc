@@ -23,6 +23,11 @@ bool AnyPresent(ExprSpan exprs) {
   return std::ranges::any_of(exprs, [](Expr x) { return static_cast<bool>(x); });
 }
 
+bool IsView(Form form) {
+  return form == Form::kReshape || form == Form::kBroadcast || form == Form::kTranspose ||
+         form == Form::kSlice || form == Form::kConcat;
+}
+
 }  // namespace
 
 // The gradients that have reached each slot during one walk back along the tape.
@@ -36,7 +41,7 @@ class Tracer::Sweep {
     if (!gradient || value.slot() < first_slot_) return;
     if (gradient.slot() == 0 && gradient.Uniform() == 0.0) return;
     terms_[value.slot() - first_slot_].push_back(
-        Cast(SumTo(gradient, value.shape()), value.dtype()));
+        value.tracer().Convert(SumTo(gradient, value.shape()), value.dtype()));
   }
 
   Expr Total(Expr value) const {
@@ -57,6 +62,35 @@ class Tracer::Sweep {
   std::vector<Exprs> terms_;
 };
 
+Ids Tracer::Emit(Instruction instruction, absl::Span<const TensorType> results) {
+  const auto is_rounded = [&](Id value) { return unrounded_.contains(value); };
+  if (!IsView(instruction.form) || std::ranges::none_of(instruction.inputs, is_rounded)) {
+    return emitter_.Emit(std::move(instruction), results);
+  }
+  Ids view = emitter_.Emit(instruction, results);
+  for (Id& input : instruction.inputs) input = Unrounded(input);
+  const Ids wide = emitter_.Emit(std::move(instruction), {{kFloat32, results[0].shape}});
+  unrounded_.try_emplace(view[0], wide[0]);
+  return view;
+}
+
+Id Tracer::Unrounded(Id value) {
+  if (const auto found = unrounded_.find(value); found != unrounded_.end()) return found->second;
+  const TensorType wide = {kFloat32, emitter_.TypeOf(value).shape};
+  return emitter_.Emit({.form = Form::kCast, .inputs = {value}}, {wide})[0];
+}
+
+// The plain cast is what goes on the tape, and lends its slot.
+Expr Tracer::Convert(Expr x, DType dtype) {
+  const Expr cast = Cast(x, dtype);
+  if (IsHalf(x.dtype()) && dtype == kFloat32) return {this, Unrounded(x.value()), cast.slot()};
+  if (x.dtype() != kFloat32 || !IsHalf(dtype)) return cast;
+  const Id rounded = emitter_.Emit({.form = Form::kCast, .inputs = {x.value()}, .code = kStandIn},
+                                   {cast.type()})[0];
+  unrounded_.try_emplace(rounded, x.value());
+  return {this, rounded, cast.slot()};
+}
+
 Exprs Tracer::Apply(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_count) {
   if (use.order > 0) return ApplyPartner(use, inputs, attrs, output_count);
   const Op& op = *use.op;
@@ -70,12 +104,13 @@ Exprs Tracer::Apply(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_c
     const Port::Role role = InputPort(op, index).role;
     if (role == Port::kCondition) operand = Cast(operand, kBool);
     if (role == Port::kData || role == Port::kNumber) {
-      operand = Cast(operand, widen ? kFloat32 : common);
+      const DType dtype = widen ? kFloat32 : common;
+      operand = widen && !op.no_gradient ? Convert(operand, dtype) : Cast(operand, dtype);
     }
   }
   Exprs outputs = Expand(op, operands, attrs, output_count);
   for (Expr& output : outputs) {
-    if (widen && output && output.dtype() == kFloat32) output = Cast(output, common);
+    if (widen && output && output.dtype() == kFloat32) output = Convert(output, common);
   }
   return outputs;
 }

@@ -3,14 +3,23 @@
 // A partner is derived by running the op again with a tape on, and walking the tape backwards. The
 // tape lists uses of ops that have a partner of their own; all others dissolve into those. It
 // tracks slots and not values, so nothing that the emitter merges or folds can change a derivative.
+//
+// An op on 16-bit floats computes in float32, and hands that value on to the next one, through any
+// views between them. So nothing overflows or underflows between the pieces of a norm, nor in a
+// gradient on its way. The rounded value is what is stored, cast, compared and indexed.
 #pragma once
 
 #include <deque>
 
+#include "absl/container/flat_hash_map.h"
 #include "flatgrad/ops/instruction.h"
 #include "flatgrad/ops/registry.h"
 
 namespace flatgrad::ops {
+
+// The code of a cast whose 16-bit result stands in for its operand. An emitter must not merge that
+// with a constant that happens to round alike.
+inline constexpr uint8_t kStandIn = 1;
 
 class Tracer {
  public:
@@ -19,6 +28,8 @@ class Tracer {
   Emitter& emitter() const { return emitter_; }
   Expr Wrap(Id value) { return {this, value, 0}; }
   Expr Constant(Tensor value) { return Wrap(emitter_.Constant(std::move(value))); }
+
+  Ids Emit(Instruction instruction, absl::Span<const TensorType> results);
 
   // Checks and promotes the operands, and expands the op or its partner. `output_count` is how many
   // results the caller lists; there may be more.
@@ -42,10 +53,14 @@ class Tracer {
   Exprs Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int output_count);
   Exprs PartnerOf(const Entry& entry, ExprSpan upstreams, bool traced);
   Expr WithNewSlot(Expr x);
+  // A cast that only the engine asks for, which need not round between 16 bits and float32.
+  Expr Convert(Expr x, DType dtype);
+  Id Unrounded(Id value);
 
   Emitter& emitter_;
   std::deque<Entry> tape_;
-  int32_t next_slot_ = 1;  // Slot 0 marks what no gradient is wanted for.
+  absl::flat_hash_map<Id, Id> unrounded_;  // For 16-bit values, the float32 ones behind them.
+  int32_t next_slot_ = 1;                  // Slot 0 marks what no gradient is wanted for.
 };
 
 }  // namespace flatgrad::ops

@@ -3,6 +3,7 @@
 #include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/recognise/recognise.h"
+#include "flatgrad/runtime/recognise/stabilise.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/wording.h"
 
@@ -66,6 +67,12 @@ std::vector<ValueId> WeightsLeftInPlace(const Graph& graph) {
     bytes += leaf.data.bytes();
   }
   return bytes > kLargeModelBytes ? large : std::vector<ValueId>();
+}
+
+void JoinPieces(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
+                const DerivativeOptions& options) {
+  if (!options.savable) return Recognise(graph, results, wrt);
+  Stabilise(graph, wrt);
 }
 
 }  // namespace
@@ -132,7 +139,7 @@ Request RequestValues(Graph graph, std::vector<ValueId> values) {
 
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
                          const DerivativeOptions& options, Warnings* warnings) {
-  if (!options.savable) Recognise(graph, SeededValues(seeds), wrt);
+  JoinPieces(graph, SeededValues(seeds), wrt, options);
   std::vector<ValueId> results = AppendGradients(graph, seeds, wrt, warnings);
   return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
 }
@@ -141,7 +148,7 @@ Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
                    absl::Span<const Tangent> tangents, const DerivativeOptions& options,
                    Warnings* warnings) {
   const std::vector<ValueId> wrt = ValuesOf(tangents);
-  if (!options.savable) Recognise(graph, outputs, wrt);
+  JoinPieces(graph, outputs, wrt, options);
   std::vector<ValueId> results = AppendJvp(graph, outputs, tangents, warnings);
   return RequestDerivatives(std::move(graph), std::move(results), outputs, {}, wrt, options.frozen);
 }
@@ -149,7 +156,7 @@ Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
 Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
                    const DerivativeOptions& options, Warnings* warnings) {
   const std::vector<ValueId> wrt = ValuesOf(tangents);
-  if (!options.savable) Recognise(graph, SeededValues(seeds), wrt);
+  JoinPieces(graph, SeededValues(seeds), wrt, options);
   std::vector<ValueId> results = AppendHvp(graph, seeds, tangents, warnings);
   return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
 }

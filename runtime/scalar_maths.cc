@@ -79,8 +79,8 @@ double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, do
     case kSquaredDifference: return (a - b) * (a - b);
     case kAtan2: return std::atan2(a, b);
     case kChain: return Chain(a, b);
-    case kChainTanh: return Chain(a, 1 - b * b);
-    case kChainSigmoid: return Chain(a, b * (1 - b));
+    case kChainTanh: return Chain(a, std::pow(std::cosh(b), -2));
+    case kChainSigmoid: return Chain(a, std::pow(2 * std::cosh(b / 2), -2));
     case kEqual: return a == b ? 1 : 0;
     case kNotEqual: return a != b ? 1 : 0;
     case kLess: return a < b ? 1 : 0;

@@ -3,6 +3,7 @@
 //   flatgrad_trim SOURCE_FOLDER FAMILY_LIST OUTPUT_FOLDER WORD...
 //
 // A word is an op, a dtype, a part or a model file. It writes kept.h and op_families.inc.
+#include <cstring>
 #include <filesystem>
 #include <iostream>
 #include <map>
@@ -154,15 +155,17 @@ class Trimmer {
     }
   }
 
-  // The ops that a source file names in calls of Apply, ApplyAll or Append, or else `anywhere`. An
-  // op that this misses is refused by name when it is needed.
+  // The ops that a source file names in calls of Apply, ApplyAll or Append and in an array whose
+  // name ends in Ops, or else `anywhere`. An op that this misses is refused by name when it is
+  // needed.
   std::vector<const ops::Op*> OpsNamedIn(absl::string_view text, bool anywhere) const {
     std::vector<const ops::Op*> named;
     if (anywhere) AddQuotedOps(text, named);
-    for (const char* call : {"Apply", "Append("}) {
+    for (const char* call : {"Apply", "Append(", "Ops[] = {"}) {
       for (size_t at = text.find(call); at != text.npos; at = text.find(call, at + 1)) {
         // Attributes' names, which some ops share, come after a brace.
-        AddQuotedOps(text.substr(at, text.find_first_of("{;", at) - at), named);
+        const size_t end = text.find_first_of("{;", at + std::strlen(call));
+        AddQuotedOps(text.substr(at, end - at), named);
       }
     }
     return named;

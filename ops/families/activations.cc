@@ -35,7 +35,7 @@ Expr Shrink(const Call& call) {
   const Expr x = IsFloat(call[0].dtype()) ? call[0] : Cast(call[0], kFloat64);
   const double limit = call.Float("lambd");
   const double bias = call.Float("bias");
-  const Expr y = Where(x < -limit, x + bias, Where(x <= limit, 0, x - bias));
+  const Expr y = Where(x < -limit, x + bias, Where(x > limit, x - bias, 0));
   return Cast(y, call[0].dtype());
 }
 
@@ -192,13 +192,13 @@ void AddPiecewise(OpRegistry& registry) {
   });
   registry.Add({
       .name = "shrink",
-      .doc = "0 where |x| <= lambd, and elsewhere x moved toward 0 by bias. Its slope at the "
-             "corners is 0.",
+      .doc = "x moved toward 0 by bias where |x| > lambd, and elsewhere 0, for NaN too. Its slope "
+             "at the corners is 0.",
       .inputs = {"x"},
       .attrs = {{"lambd", 0.5}, {"bias", 0.0}},
       .dtypes = kNumbers,
       .expand = Shrink,
-      .samples = {"[5,13] bias=0.5",
+      .samples = {"[5,13] bias=0.5", "[2]{nan,1} kink -> [2]{0,1}",
                   "[4]{-5,-2,2,5} lambd=2 bias=1 kink -> [4]{-4,0,0,4} <- [4]{1,0,0,1}"},
   });
   registry.Add({

@@ -41,6 +41,16 @@ Exprs PowerBp(const Backward& b) {
   return {Chain(b.upstream(), slope_x), Chain(b.upstream(), slope_y)};
 }
 
+// (x, -y) over the squared radius, in units of the larger one so that no square overflows.
+Exprs AngleBp(const Backward& b) {
+  const Expr unit = StopGradient(Maximum(Abs(b[0]), Abs(b[1])));
+  const Expr y = b[0] / unit;
+  const Expr x = b[1] / unit;
+  const Expr divisor = (Square(x) + Square(y)) * unit;
+  const Expr upstream = Where(Equal(unit, 0), 0, b.upstream());
+  return {Chain(upstream, x / divisor), Chain(upstream, -y / divisor)};
+}
+
 // The upstream where x beats y, and half of it at a tie. A NaN passes it to both.
 Expr ShareOfWinner(Expr x, Expr y, Expr upstream) {
   return Where(x < y, 0, Where(Equal(x, y), upstream * 0.5, upstream));
@@ -220,17 +230,12 @@ void AddQuotients(OpRegistry& registry) {
   });
   registry.Add({
       .name = "atan2",
-      .doc = "The angle of the point (x, y), from -pi to pi.",
+      .doc = "The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0.",
       .inputs = {"y", "x"},
       .expand = Elementwise<kAtan2>,
-      .bp =
-          [](const Backward& b) {
-            const Expr squared_radius = Square(b[0]) + Square(b[1]);
-            return Exprs{Chain(b.upstream(), b[1] / squared_radius),
-                         Chain(b.upstream(), -b[0] / squared_radius)};
-          },
+      .bp = AngleBp,
       .reference = [](Numbers x) { return std::atan2(x[0], x[1]); },
-      .samples = {"[2,3]~0.5..2 [3]"},
+      .samples = {"[2,3]~0.5..2 [3]", "[]{0} []{0} kink -> []{0} <- []{0} []{0}"},
   });
 }
 

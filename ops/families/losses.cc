@@ -225,10 +225,12 @@ Expr SigmoidCrossEntropy(const Call& call) {
   return Reduce(call, Chain(1 - z, Relu(x)) + Chain(z, Relu(-x)) + Log1p(Exp(-Abs(x))));
 }
 
-// By hand, since the pieces above have kinks at 0 that cancel.
+// By hand, since the pieces above have kinks at 0 that cancel. The slope is sigmoid(x) - z, written
+// so that it keeps its digits where the sigmoid rounds to 1.
 Exprs SigmoidCrossEntropyBp(const Backward& b) {
   const Expr upstream = UpstreamOfEach(b);
-  return {Chain(upstream, Sigmoid(b[0]) - b[1]), Chain(upstream, -b[0])};
+  const Expr slope = (1 - b[1]) * Sigmoid(b[0]) - b[1] * Sigmoid(-b[0]);
+  return {Chain(upstream, slope), Chain(upstream, -b[0])};
 }
 
 Expr FlooredLog(Expr p) { return Maximum(Log(p), -100); }

@@ -50,6 +50,9 @@ Expr Truncate(const Call& call) {
 Expr ErfSlope(Expr x, Expr /*y*/) { return 2 * std::numbers::inv_sqrtpi * Exp(-Square(x)); }
 Expr OneMinusSquare(Expr x) { return (1 - x) * (1 + x); }  // Exact near 1, unlike 1 - x * x.
 
+// Past 1e9 the 1 is lost beside the square even in float64, and further on the square overflows.
+Expr AsinhSlope(Expr x, Expr /*y*/) { return 1 / Where(Abs(x) > 1e9, Abs(x), Sqrt(Square(x) + 1)); }
+
 constexpr const char* kPositive = "[3,7]~0.2..5";
 constexpr const char* kInsideOne = "[3,7]~-0.9..0.9";
 
@@ -106,11 +109,10 @@ constexpr Function kFunctions[] = {
      [](Expr x, Expr) { return Apply("cosh", {x}); }, [](Numbers x) { return std::sinh(x[0]); }},
     {"cosh", "The hyperbolic cosine.", Elementwise<kCosh>,
      [](Expr x, Expr) { return Apply("sinh", {x}); }, [](Numbers x) { return std::cosh(x[0]); }},
-    {"asinh", "The inverse hyperbolic sine.", Elementwise<kAsinh>,
-     [](Expr x, Expr) { return 1 / Sqrt(Square(x) + 1); },
+    {"asinh", "The inverse hyperbolic sine.", Elementwise<kAsinh>, AsinhSlope,
      [](Numbers x) { return std::asinh(x[0]); }},
     {"acosh", "The inverse hyperbolic cosine.", Elementwise<kAcosh>,
-     [](Expr x, Expr) { return 1 / Sqrt((x - 1) * (x + 1)); },
+     [](Expr x, Expr) { return 1 / (Sqrt(x - 1) * Sqrt(x + 1)); },
      [](Numbers x) { return std::acosh(x[0]); }, "[3,7]~1.2..5"},
     {"atanh", "The inverse hyperbolic tangent.", Elementwise<kAtanh>,
      [](Expr x, Expr) { return 1 / OneMinusSquare(x); }, [](Numbers x) { return std::atanh(x[0]); },

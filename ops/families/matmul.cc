@@ -346,10 +346,8 @@ Exprs MatMulBp(const Backward& call) {
 Expr Scaled(Expr x, double factor) { return factor == 1 ? x : x * factor; }
 
 Expr GemmOp(const Call& call) {
-  if (call[0].rank() != 2 || call[1].rank() != 2) {
-    Refuse("a and b must be matrices, but are ", ToString(call[0]), " and ", ToString(call[1]),
-           ". For vectors or stacks of matrices, use matmul.");
-  }
+  Require(call[1].rank() == 2, "b must be a matrix, but is ", ToString(call[1]),
+          ". For a vector or a stack of matrices, use matmul.");
   const Expr product =
       Apply("matmul", {call[0], call[1]},
             {{"transpose_a", call.Bool("transpose_a")}, {"transpose_b", call.Bool("transpose_b")}});
@@ -398,8 +396,8 @@ void AddMatmulOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "gemm",
-      .doc = "Computes alpha * a b + beta * c for matrices a and b, each transposed if its "
-             "attribute says so. c broadcasts to the product, and is not read if beta is 0.",
+      .doc = "Computes alpha * a b + beta * c for a matrix b, where the product and the "
+             "transposes are matmul's. c broadcasts to the product, and is not read if beta is 0.",
       .inputs = {"a", "b", Optional("c")},
       .attrs = {{"alpha", 1.0}, {"beta", 1.0}, {"transpose_a", false}, {"transpose_b", false}},
       .dtypes = kNumbers,
@@ -407,8 +405,10 @@ void AddMatmulOps(OpRegistry& registry) {
       .samples = {"[1,2]{1,2} [2,2]{1,2,3,4} [2]{1,2} alpha=2 beta=3 transpose_b=true "
                   "-> [1,2]{13,28}",
                   "int32[1,1]{3} int32[1,1]{3} int32[]{3} alpha=0.5 beta=0.5 -> int32[1,1]{6}",
-                  "[4,3] [4,5] transpose_a=true", "[3,4] [4,5] [3,1] beta=0.5"},
-      .rejects = {{"[3] [3,2]", "must be matrices"}, {"[1,3] [3,2] [4,2]", "cannot broadcast c"}},
+                  "[2]{1,2} [2,1]{3,4} []{1} transpose_a=true -> [1]{12}",
+                  "[2,4,3] [4,5] [5] transpose_a=true", "[4,3] [4,5] transpose_a=true",
+                  "[3,4] [4,5] [3,1] beta=0.5"},
+      .rejects = {{"[2,3] [3]", "must be a matrix"}, {"[1,3] [3,2] [4,2]", "cannot broadcast c"}},
   });
 }
 

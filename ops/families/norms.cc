@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -27,15 +28,23 @@ Expr ScaleAndShift(Expr x, Expr scale, Expr shift) {
 
 Exprs BatchNorm(const Call& call) {
   const Expr x = call[0];
+  if (x.rank() == 1 && call.Int("axis") == 1) {
+    Exprs results = ApplyAll("batch_norm", {ExpandDims(x, 1), call[1], call[2], call[3], call[4]},
+                             call.attrs());
+    results[0] = Squeeze(results[0], 1);
+    return results;
+  }
   const int axis = x.Axis(call.Int("axis"));
   const Expr scale = PerChannel(call, 1, axis);
   const Expr bias = PerChannel(call, 2, axis);
   const Expr given_mean = PerChannel(call, 3, axis);
   const Expr given_variance = PerChannel(call, 4, axis);
   const auto factor_for = [&](Expr variance) {
-    return (scale ? Term(scale) : 1) / Sqrt(variance + call.Float("epsilon"));
+    return Cast((scale ? Term(scale) : 1) / Sqrt(variance + call.Float("epsilon")), x.dtype());
   };
-  if (!call.Bool("training")) {
+  const auto count =
+      static_cast<double>(x.size()) / std::max(static_cast<double>(x.dim(axis)), 1.0);
+  if (!call.Bool("training") || count < static_cast<double>(call.Int("least_count"))) {
     // All but the last step is on vectors of channels, and folds if they are constants.
     const Expr factor = factor_for(given_variance);
     const Expr shift = bias ? bias - given_mean * factor : -given_mean * factor;
@@ -44,13 +53,11 @@ Exprs BatchNorm(const Call& call) {
   Ints others = Iota(x.rank());
   others.erase(others.begin() + axis);
   const Expr mean = Mean(x, others, /*keep_dims=*/true);
-  const Expr variance = Mean(Square(x - mean), others, /*keep_dims=*/true);
+  const Expr variance = MeanOfSquares(x - mean, others);
   const double momentum = call.Float("momentum");
   const auto updated = [&](Expr running, Expr current) {
-    return running * momentum + Reshape(current, running.shape()) * (1 - momentum);
+    return running * momentum + Cast(Reshape(current, running.shape()) * (1 - momentum), x.dtype());
   };
-  const auto count =
-      static_cast<double>(x.size()) / std::max(static_cast<double>(x.dim(axis)), 1.0);
   const double correction = call.Bool("unbiased") && count > 1 ? count / (count - 1) : 1;
   return {ScaleAndShift(x - mean, factor_for(variance), bias), updated(call[3], mean),
           updated(call[4], variance * correction)};
@@ -84,15 +91,16 @@ Expr LpNormalize(const Call& call) {
   const Expr x = call[0];
   const int64_t p = call.Int("p");
   Require(p == 1 || p == 2, "p is ", p, ", but must be 1 or 2.");
-  const Expr total = Sum(p == 1 ? Abs(x) : Square(x), {call.Int("axis")}, /*keep_dims=*/true);
-  return x * Where(Equal(total, 0), 0, 1 / (p == 1 ? total : Sqrt(total)));
+  const Ints axis = {call.Int("axis")};
+  const Expr norm = p == 1 ? Sum(Abs(x), axis, /*keep_dims=*/true) : Sqrt(SumOfSquares(x, axis));
+  return x * Cast(Where(Equal(norm, 0), 0, 1 / norm), x.dtype());
 }
 
 Expr MeanVarianceNorm(const Call& call) {
   const Ints axes = call.IntList("axes");
   const Expr centred = call[0] - Mean(call[0], axes, /*keep_dims=*/true);
-  const Expr variance = Mean(Square(centred), axes, /*keep_dims=*/true);
-  return centred / (Where(Equal(variance, 0), 0, Sqrt(variance)) + call.Float("epsilon"));
+  const Expr deviation = Cast(RootOf(MeanOfSquares(centred, axes)), centred.dtype());
+  return centred / (deviation + call.Float("epsilon"));
 }
 
 // The sum of each `width` neighbours along the axis. Doubling takes log(width) steps.
@@ -134,20 +142,27 @@ void AddChannelNorms(OpRegistry& registry) {
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
              "channel along the axis. In training it uses the batch's own mean and biased "
              "variance, and the other outputs are given * momentum + own * (1 - momentum), "
-             "where unbiased takes the unbiased variance as PyTorch does.",
+             "where unbiased takes the unbiased variance as PyTorch does. A vector is one "
+             "channel. With fewer than least_count values for each channel, it acts as in "
+             "inference.",
       .inputs = {"x", Optional("scale"), Optional("bias"), "mean", "variance"},
       .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
       .attrs = {{"axis", 1},
                 {"epsilon", 1e-5},
                 {"training", false},
                 {"momentum", 0.9},
-                {"unbiased", false}},
+                {"unbiased", false},
+                {"least_count", 0}},
       .expand = BatchNorm,
       .samples = {"[1,2]{3,5} [2]{2,1} [2]{1,0} [2]{1,2} [2]{4,9} epsilon=0 -> [1,2]{3,1}",
                   "[2,1]{1,5} [1]{2} [1]{1} [1]{1} [1]{2} epsilon=0 training=true momentum=0.75 "
                   "outputs:3 -> [2,1]{-1,3} [1]{1.5} [1]{2.5}",
                   "[2,1]{1,5} _ _ [1]{1} [1]{2} epsilon=0 training=true momentum=0.5 unbiased=true "
                   "outputs:3 -> [2,1]{-1,1} [1]{2} [1]{5}",
+                  "[2]{3,5} [1]{2} [1]{1} [1]{1} [1]{4} epsilon=0 -> [2]{3,5}",
+                  "[1,1]{5} _ _ [1]{1} [1]{4} epsilon=0 training=true least_count=2 outputs:3 "
+                  "-> [1,1]{2} [1]{1} [1]{4}",
+                  "[2]{1,5} _ _ [1]{1} [1]{2} epsilon=0 training=true -> [2]{-1,1}",
                   "[2,3,5] [3] [3] [3] [3]~0.5..2", "[2,3,5] _ _ [5] [5]~0.5..2 axis=-1",
                   "[2,3,5] [3] [3] [3] [3]~0.5..2 training=true outputs:3"},
       .rejects = {{"[2,3] [3] [3] [2] [3]", "3 channels"}},

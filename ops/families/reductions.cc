@@ -4,6 +4,7 @@
 
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -77,9 +78,16 @@ Expr InFloats(const Call& call) {
   return Finish(call, Cast(kFormula(call, IsFloat(x.dtype()) ? x : Cast(x, kFloat64)), x.dtype()));
 }
 
-Expr Norm2(const Call& call, Expr x) {
-  const Expr squares = SumOver(call, Square(x));
-  return Where(Equal(squares, 0), 0, Sqrt(squares));
+Expr Norm2(const Call& call, Expr x) { return RootOf(SumOfSquares(x, AxesOf(call))); }
+
+Expr WideSumOfSquares(const Call& call) {
+  return Sum(Square(Cast(call[0], kFloat64)), call.IntList("axes"), /*keep_dims=*/true);
+}
+
+// The upstream may be too small or large for x's dtype, but its root is not.
+Exprs WideSumOfSquaresBp(const Backward& b) {
+  const Expr root = Sqrt(2 * Abs(b.upstream()));
+  return {Chain(Cast(Sign(b.upstream()) * root, b[0].dtype()), b[0] * Cast(root, b[0].dtype()))};
 }
 
 Expr LogSum(const Call& call, Expr x) { return Log(SumOver(call, x)); }
@@ -92,7 +100,8 @@ Expr LogSumExp(const Call& call, Expr x) {
 
 Expr Variance(const Call& call) {
   const double freedom = static_cast<double>(CountOf(call)) - call.Float("correction");
-  return Finish(call, SumOver(call, Square(call[0] - MeanOver(call, call[0]))) / freedom);
+  const Expr squares = SumOfSquares(call[0] - MeanOver(call, call[0]), AxesOf(call));
+  return Finish(call, Cast(squares / freedom, call[0].dtype()));
 }
 
 // Fills in what all reductions share.
@@ -223,6 +232,15 @@ void AddCompoundReductions(OpRegistry& registry) {
 void AddReductionsOps(OpRegistry& registry) {
   AddBasicReductions(registry);
   AddCompoundReductions(registry);
+  registry.Add({
+      .name = "wide_sum_of_squares",
+      .doc = "SumOfSquares of support/squares.h.",
+      .inputs = {"x"},
+      .attrs = {RequiredAttr("axes", AttrType::kInts)},
+      .internal = true,
+      .expand = WideSumOfSquares,
+      .fast_bp = WideSumOfSquaresBp,
+  });
   registry.Add({
       .name = "sum_like",
       .doc = "Sums x back to the shape of a value that was broadcast to it, as a partner must.",

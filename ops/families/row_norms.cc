@@ -6,6 +6,7 @@
 #include "flatgrad/ops/kernels/row_parts.h"
 #include "flatgrad/ops/primitive.h"
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -35,7 +36,7 @@ Exprs Normalize(const Call& call) {
   const Expr mean = kCentred ? Mean(call[0], axes, /*keep_dims=*/true) : Expr();
   const Expr centred = kCentred ? call[0] - mean : call[0];
   const Expr inverse_deviation =
-      1 / Sqrt(Mean(Square(centred), axes, /*keep_dims=*/true) + call.Float("epsilon"));
+      Cast(1 / Sqrt(MeanOfSquares(centred, axes) + call.Float("epsilon")), centred.dtype());
   Expr y = centred * inverse_deviation;
   if (call[1]) y = y * call[1];
   if (call[2]) y = y + call[2];

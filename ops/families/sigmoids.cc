@@ -21,6 +21,14 @@ Expr Gelu(const Call& call) {
   return x * Sigmoid(x * MulAdd(Square(x), 0.044715 * twice_scale, twice_scale));
 }
 
+// From x, since y (1 - y) is 0 as soon as y rounds to 1.
+Expr SigmoidSlope(Expr x) { return Sigmoid(x) * Sigmoid(-x); }
+
+template <ElementOp kOp>
+Exprs FusedChain(const Backward& b) {
+  return {EmitElement(kOp, {b.upstream(), b[0]})};
+}
+
 bool IsExact(const Call& call) { return call.String("approximate") == "none"; }
 
 }  // namespace
@@ -31,11 +39,9 @@ void AddSigmoidsOps(OpRegistry& registry) {
       .doc = "The hyperbolic tangent.",
       .inputs = {"x"},
       .expand = Elementwise<kTanh>,
-      .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), 1 - Square(b.output()))}; },
-      .fast_bp =
-          [](const Backward& b) {
-            return Exprs{EmitElement(kChainTanh, {b.upstream(), b.output()})};
-          },
+      .bp =
+          [](const Backward& b) { return Exprs{Chain(b.upstream(), 4 * SigmoidSlope(2 * b[0]))}; },
+      .fast_bp = FusedChain<kChainTanh>,
       .reference = [](Numbers x) { return std::tanh(x[0]); },
       .samples = {"[5,13]~-4..4", "[]"},
   });
@@ -44,14 +50,8 @@ void AddSigmoidsOps(OpRegistry& registry) {
       .doc = "1 / (1 + exp(-x)).",
       .inputs = {"x"},
       .expand = Elementwise<kSigmoid>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{Chain(b.upstream(), b.output() * (1 - b.output()))};
-          },
-      .fast_bp =
-          [](const Backward& b) {
-            return Exprs{EmitElement(kChainSigmoid, {b.upstream(), b.output()})};
-          },
+      .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), SigmoidSlope(b[0]))}; },
+      .fast_bp = FusedChain<kChainSigmoid>,
       .reference = [](Numbers x) { return 1 / (1 + std::exp(-x[0])); },
       .samples = {"[5,13]~-6..6", "[2]{-1000,1000} -> [2]{0,1} <- [2]{0,0}"},
   });

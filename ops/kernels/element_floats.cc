@@ -69,12 +69,6 @@ struct Floats {
     const V difference = hn::Sub(a, b);
     return hn::Mul(difference, difference);
   }
-  static HWY_INLINE V ChainTanh(D d, V a, V b) {
-    return Chain(a, hn::NegMulAdd(b, b, hn::Set(d, 1)));
-  }
-  static HWY_INLINE V ChainSigmoid(D d, V a, V b) {
-    return Chain(a, hn::Mul(b, hn::Sub(hn::Set(d, 1), b)));
-  }
   static HWY_INLINE V PassIfGreater(D, V a, V b, V c) {
     return hn::IfThenElseZero(hn::Gt(a, b), c);
   }
@@ -135,8 +129,6 @@ struct Floats {
       case kMinimum: return VectorLoop<T, Minimum>();
       case kSquaredDifference: return VectorLoop<T, SquaredDifference>();
       case kChain: return VectorLoop<T, ChainAny>();
-      case kChainTanh: return VectorLoop<T, ChainTanh>();
-      case kChainSigmoid: return VectorLoop<T, ChainSigmoid>();
       case kPassIfGreater: return VectorLoop<T, PassIfGreater>();
       case kShareOfWinner: return VectorLoop<T, ShareOfWinner>();
       case kMulAdd: return VectorLoop<T, MulAdd>();

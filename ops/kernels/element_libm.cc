@@ -12,6 +12,13 @@ double Sigmoid(double x) {
   return (x < 0 ? e : 1) / (1 + e);
 }
 
+double ChainSigmoid(double upstream, double x) {
+  const double e = std::exp(-std::fabs(x));
+  return upstream == 0 ? 0 : upstream * (e / ((1 + e) * (1 + e)));
+}
+
+double ChainTanh(double upstream, double x) { return 4 * ChainSigmoid(upstream, 2 * x); }
+
 double NormalCdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
 double Gelu(double x) { return std::isinf(x) && x < 0 ? -0.0 : x * NormalCdf(x); }
@@ -71,6 +78,8 @@ ElementLoop Float64Loop(ElementOp op) {
     case kLog1p: return Unary<double, std::log1p>;
     case kTanh: return Unary<double, std::tanh>;
     case kSigmoid: return Unary<double, Sigmoid>;
+    case kChainTanh: return Binary<double, ChainTanh>;
+    case kChainSigmoid: return Binary<double, ChainSigmoid>;
     case kErf: return Unary<double, std::erf>;
     case kErfc: return Unary<double, std::erfc>;
     case kGelu: return Unary<double, Gelu>;

@@ -66,6 +66,21 @@ HWY_INLINE Vector<float> Pow(D d, Vector<float> a, Vector<float> b) {
 }
 #endif
 
+// e / (1 + e)^2 for e = exp(-|x|), which has no difference to cancel.
+HWY_INLINE Vector<float> SigmoidSlope(D d, Vector<float> x) {
+  const auto e = Exp(d, hn::Or(x, hn::SignBit(d)));
+  const auto sum = hn::Add(e, hn::Set(d, 1.0F));
+  return hn::Div(e, hn::Mul(sum, sum));
+}
+
+HWY_INLINE Vector<float> ChainSigmoid(D d, Vector<float> upstream, Vector<float> x) {
+  return Chain(upstream, SigmoidSlope(d, x));
+}
+
+HWY_INLINE Vector<float> ChainTanh(D d, Vector<float> upstream, Vector<float> x) {
+  return Chain(upstream, hn::Mul(hn::Set(d, 4.0F), SigmoidSlope(d, hn::Add(x, x))));
+}
+
 ElementLoop MathLoop(ElementOp op) {
   using enum ElementOp;
   // clang-format off
@@ -76,6 +91,8 @@ ElementLoop MathLoop(ElementOp op) {
     case kLog1p: return VectorLoop<float, Log1p<D>, 1>();
     case kTanh: return VectorLoop<float, Tanh<D>, 1>();
     case kSigmoid: return VectorLoop<float, Sigmoid<D>, 1>();
+    case kChainTanh: return VectorLoop<float, ChainTanh, 1>();
+    case kChainSigmoid: return VectorLoop<float, ChainSigmoid, 1>();
     case kErf: return VectorLoop<float, Erf<D>, 1>();
     case kErfc: return VectorLoop<float, Erfc<D>, 1>();
     case kGelu: return VectorLoop<float, Gelu<D>, 1>();

@@ -61,8 +61,8 @@ enum class ElementOp : uint8_t {
   // Two operands, floats.
   kAtan2,
   kChain,         // a == 0 ? 0 : a * b, for an upstream a and a slope b.
-  kChainTanh,     // kChain(a, 1 - b * b).
-  kChainSigmoid,  // kChain(a, b * (1 - b)).
+  kChainTanh,     // kChain(a, the slope of tanh at b), accurate in both tails.
+  kChainSigmoid,  // The same for the sigmoid.
   // Two operands of any dtype; the result is bool, one byte that is 0 or 1.
   kEqual,
   kNotEqual,

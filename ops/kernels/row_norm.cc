@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 
 #include "flatgrad/graph/memory.h"
 #include "flatgrad/ops/kernels/reduce.h"
@@ -19,6 +20,16 @@ HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
+// For the rare row whose sums leave the range of float32.
+HWY_NOINLINE RowMoments MomentsInFloat64(const float* x, const RowNorm& norm, double share) {
+  const double mean = norm.centred ? std::accumulate(x, x + norm.columns, 0.0) * share : 0;
+  double squares = 0;
+  for (int64_t i = 0; i < norm.columns; ++i) squares += (x[i] - mean) * (x[i] - mean);
+  const auto rough = static_cast<float>(mean);
+  return {rough, static_cast<float>(mean - rough),
+          static_cast<float>(1 / std::sqrt(squares * share + norm.epsilon))};
+}
+
 // The mean of the deviations from a rough mean corrects both moments.
 HWY_INLINE RowMoments MomentsAbout(float mean, const float* x, const RowNorm& norm, double share) {
   const SumPair sums = SumPairs(norm.columns, [&](auto piece) HWY_ATTR {
@@ -27,7 +38,9 @@ HWY_INLINE RowMoments MomentsAbout(float mean, const float* x, const RowNorm& no
   });
   const double rest = norm.centred ? sums.first * share : 0;
   const auto variance = static_cast<float>(std::max(sums.second * share - rest * rest, 0.0));
-  return {mean, static_cast<float>(rest), 1 / std::sqrt(variance + norm.epsilon)};
+  const float padded = variance + norm.epsilon;
+  if (HWY_UNLIKELY(!std::isnormal(padded))) return MomentsInFloat64(x, norm, share);
+  return {mean, static_cast<float>(rest), 1 / std::sqrt(padded)};
 }
 
 struct Normalizer {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/compile/program_builder.h"
 #include "flatgrad/runtime/compile/strides.h"
 
@@ -174,8 +175,10 @@ Id ProgramBuilder::Element(ops::Instruction instruction, const TensorType& type)
   }
   const Ints order = CommonOrder(instruction.inputs);
   for (Id& operand : instruction.inputs) operand = Transpose(operand, order);
-  const Id result =
-      FoldOrAddLine(std::move(instruction), {{type.dtype, Permuted(distinct, order)}}).front();
+  const TensorType stored = {type.dtype, Permuted(distinct, order)};
+  const bool stands_in = instruction.form == Form::kCast && instruction.code == ops::kStandIn;
+  const Id result = stands_in ? AddLine(std::move(instruction), {stored}).front()
+                              : FoldOrAddLine(std::move(instruction), {stored}).front();
   return Broadcast(Transpose(result, InversePermutation(order)), type.shape);
 }
 

@@ -6,6 +6,7 @@
 #include "flatgrad/graph/random.h"
 #include "flatgrad/runtime/debug/checks.h"
 #include "flatgrad/runtime/debug/comparison.h"
+#include "flatgrad/runtime/recognise/stabilise.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/threads.h"
 
@@ -145,6 +146,27 @@ std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> 
   return fault;
 }
 
+// A plan hands 16-bit values on unrounded, so it keeps what underflows node by node.
+bool UnderflowsFloat16(const Value& value) {
+  constexpr double kSmallestNormal = 0x1p-14;
+  return value.producer >= 0 && value.tensor && value.tensor.dtype() == kFloat16 &&
+         value.tensor.size() > 0 && value.summary.largest() < kSmallestNormal;
+}
+
+void CheckPlansAgainst(const Trace& trace, CheckResult& result) {
+  if (std::ranges::any_of(trace.values, UnderflowsFloat16)) return;
+  const Problem& problem = *trace.problem;
+  for (const bool gradient : {false, true}) {
+    const std::optional<Finding> fault =
+        CheckPlan(trace, Computed(trace, gradient ? problem.wrt : problem.ends, gradient));
+    if (!fault) continue;
+    // Asking for every value shows where it starts, unless that undoes the optimisation at fault.
+    result.faults.push_back(
+        CheckPlan(trace, Computed(trace, AllValues(*problem.graph), gradient)).value_or(*fault));
+    return;
+  }
+}
+
 }  // namespace
 
 void CheckKernels(const Trace& trace, CheckResult& result) {
@@ -162,16 +184,14 @@ void CheckKernels(const Trace& trace, CheckResult& result) {
 }
 
 void CheckPlans(const Trace& trace, CheckResult& result) {
-  const Problem& problem = *trace.problem;
-  for (const bool gradient : {false, true}) {
-    const std::optional<Finding> fault =
-        CheckPlan(trace, Computed(trace, gradient ? problem.wrt : problem.ends, gradient));
-    if (!fault) continue;
-    // Asking for every value shows where it starts, unless that undoes the optimisation at fault.
-    result.faults.push_back(
-        CheckPlan(trace, Computed(trace, AllValues(*problem.graph), gradient)).value_or(*fault));
-    return;
-  }
+  // Plans join unstable pieces, and so are held against a trace of the joined graph.
+  Problem problem = *trace.problem;
+  Graph stable = *problem.graph;
+  if (!runtime::Stabilise(stable, problem.wrt)) return CheckPlansAgainst(trace, result);
+  problem.graph = &stable;
+  problem.leaves.resize(stable.value_count());
+  const NodeRunner runner(stable, trace.runner->control());
+  CheckPlansAgainst(Record(problem, runner), result);
 }
 
 }  // namespace flatgrad::debug

@@ -15,9 +15,12 @@ namespace flatgrad::runtime {
 struct Facts {
   Walk walk;
   std::vector<int> readers;
+  std::vector<bool> wanted;                    // Its gradient is.
   std::vector<bool> varies;                    // A wanted gradient may flow through it.
   std::vector<std::optional<double>> numbers;  // If it is a stored scalar that does not.
+  std::vector<bool> has_axes;                  // If such a number does, all of size 1.
 };
+Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt);
 
 // The pieces that one attempt at a pattern has gathered, from its last node backwards.
 class Match {

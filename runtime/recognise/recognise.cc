@@ -5,6 +5,7 @@
 #include "flatgrad/graph/trimming.h"
 #include "flatgrad/ops/tracer.h"
 #include "flatgrad/runtime/recognise/match.h"
+#include "flatgrad/runtime/recognise/stabilise.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -101,67 +102,11 @@ Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>
   return closed ? found : Found();
 }
 
-Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
-              absl::Span<const ValueId> wrt) {
-  const size_t count = graph.value_count();
-  Facts facts{Walk(graph), std::vector<int>(count), std::vector<bool>(count),
-              std::vector<std::optional<double>>(count)};
-  for (const auto kept : {results, wrt, absl::MakeConstSpan(graph.outputs)}) {
-    for (const ValueId value : kept) ++facts.readers[value];
-  }
-  for (const ValueId value : wrt) facts.varies[value] = true;
-  for (const Node& node : graph.nodes) {
-    // Asking for a shape reads no element.
-    if (node.op == "shape_of" && graph.FindFunction(node.op) == nullptr) continue;
-    bool varies = false;
-    for (const ValueId input : node.inputs) {
-      if (input == kNoValue) continue;
-      ++facts.readers[input];
-      varies |= facts.varies[input];
-    }
-    for (const ValueId output : node.outputs) {
-      if (varies && output != kNoValue) facts.varies[output] = true;
-    }
-  }
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kConstant && leaf.data && leaf.data.size() == 1 &&
-        !facts.varies[leaf.value]) {
-      facts.numbers[leaf.value] = leaf.data.DoubleAt(0);
-    }
-  }
-  return facts;
-}
-
 }  // namespace
-
-const Node* Match::Take(ValueId value, Walk::Ops names, size_t operands) {
-  const Node* node = facts_.walk.MadeBy(value, names);
-  if (node == nullptr || node->outputs.size() != 1 || node->inputs.size() < operands ||
-      std::count(node->inputs.begin(), node->inputs.begin() + operands, kNoValue) > 0) {
-    return nullptr;
-  }
-  pieces_.push_back(facts_.walk.IndexOf(value));
-  return node;
-}
-
-bool Match::Try(absl::FunctionRef<bool()> attempt) {
-  const size_t count = pieces_.size();
-  if (attempt()) return true;
-  pieces_.resize(count);
-  return false;
-}
-
-bool Match::TakeEitherWay(ValueId value, absl::string_view op,
-                          absl::FunctionRef<bool(ValueId, ValueId)> attempt) {
-  return Try([&] {
-    const Node* node = Take(value, {op}, 2);
-    return node != nullptr && (Try([&] { return attempt(node->inputs[0], node->inputs[1]); }) ||
-                               attempt(node->inputs[1], node->inputs[0]));
-  });
-}
 
 void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt) {
   if constexpr (!Keeps("patterns")) return;
+  Stabilise(graph, wrt);
   const Facts facts = FactsOf(graph, results, wrt);
   auto owner = std::make_shared<PatternOps>(graph.custom_ops);
   std::vector<bool> taken(graph.nodes.size());

@@ -7,9 +7,10 @@
 
 namespace flatgrad::runtime {
 
-// Replaces the last node of each pattern by one whose op joins the graph's custom ops, so the graph
-// can run and be differentiated, but no longer saved. Shapes and dtypes are judged when a plan is
-// made: where they do not suit the fused op, the pieces run as they were written.
+// Stabilises the graph (stabilise.h), and replaces the last node of each pattern by one whose op
+// joins the graph's custom ops, so the graph can run and be differentiated, but no longer saved.
+// Shapes and dtypes are judged when a plan is made: where they do not suit the fused op, the pieces
+// run as they were written.
 //
 // No pattern hides a value among `results`, the graph's outputs or `wrt`.
 void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt = {});

@@ -231,6 +231,27 @@ TEST(ElementLoops, TranscendentalsAreWithinAFewUlpAndRightAtTheEdges) {
   }
 }
 
+TEST(ElementLoops, TheSlopesOfSigmoidAndTanhAreAccurateInBothTails) {
+  for (const DType dtype : {kFloat32, kFloat64}) {
+    std::vector<Array> in(2, {dtype, {}});
+    for (int eighths = -320; eighths <= 320; ++eighths) {
+      in[0].Push(3.0);
+      in[1].Push(eighths / 8.0);
+    }
+    ForEachTarget([&] {
+      for (const ElementOp op : {kChainSigmoid, kChainTanh}) {
+        const Array out = RunOp(op, in);
+        for (int64_t i = 0; i < out.size(); ++i) {
+          const Real x = in[1].Get<double>(i);
+          const Real root = op == kChainTanh ? std::cosh(x) : 2 * std::cosh(x / 2);
+          const Real want = 3 / (root * root);
+          ASSERT_LE(UlpError(dtype, out.Get<double>(i), want, want), 6) << x;
+        }
+      }
+    });
+  }
+}
+
 TEST(ElementLoops, PowAndAtan2FollowLibm) {
   for (const DType dtype : {kFloat32, kFloat64}) {
     std::vector<Array> in = EdgeOperands(dtype, 2);
@@ -289,8 +310,6 @@ std::optional<T> FloatAnswer(ElementOp op, T a, T b, T c, bool fused) {
     case kMinimum: return std::isnan(b) ? b : std::min(a, b);
     case kSquaredDifference: return (a - b) * (a - b);
     case kChain: return a == 0 ? 0 : a * b;
-    case kChainTanh: return a == 0 ? 0 : a * mul_add(-b, b, 1);
-    case kChainSigmoid: return a == 0 ? 0 : a * (b * (1 - b));
     case kEqual: return a == b;
     case kNotEqual: return a != b;
     case kLess: return a < b;
