@@ -7,20 +7,25 @@
 #include "flatgrad/api/saving.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/graph_builder.h"
 #include "flatgrad/graph/initializer.h"
+#include "flatgrad/graph/signature/batch_axes.h"
+#include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/function_parameters.h"
+#include "flatgrad/runtime/random_key.h"
 #include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/load_weights.h"
+#include "flatgrad/runtime/train/module_weights.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad {
 namespace api {
 
 Model MakeModel(Graph graph, Heritage heritage) {
   auto state = std::make_shared<ModelState>();
+  DescribeFromNodes(graph);
   state->graph = std::move(graph);
   state->heritage = std::move(heritage);
   state->leaves = runtime::IndexLeaves(state->graph);
@@ -43,10 +48,13 @@ Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
   uint64_t seed = 0;
   int64_t classes = 0;
   std::string head;
+  std::vector<std::string> batch_axes;
   options.Read("seed", seed);
   options.Read("new_head", classes, 1, std::numeric_limits<int32_t>::max());
   options.Read("to", head);
+  options.Read("batch_axis", batch_axes);
   options.Finish();
+  StateBatchAxes(graph, batch_axes);
   if (classes > 0) {
     const ValueId output = runtime::ChooseOneOutput(graph, head);
     for (const ValueId value : runtime::ReplaceHead(graph, output, classes, seed)) {
@@ -54,6 +62,7 @@ Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
     }
   }
   InitializeParameters(graph, seed);
+  runtime::SeedRandomNodes(graph, seed);
   return MakeModel(std::move(graph), std::move(heritage));
 }
 
@@ -79,11 +88,7 @@ Model WithOps(const api::ModelState& state, absl::FunctionRef<std::vector<Custom
 
 Arrays ChangedWeights(const api::ModelState& state) {
   Require(!state.heritage.changed.empty(), "no weight has changed since the model was loaded.");
-  Arrays weights;
-  for (const std::string& name : state.heritage.changed) {
-    weights[name] = api::ReadOnlyArray(state.leaves[state.graph.Find(name)]->data);
-  }
-  return weights;
+  return api::ReadOnlyArrays(runtime::ModuleWeightsOf(state.graph, &state.heritage.changed));
 }
 
 }  // namespace
@@ -129,17 +134,9 @@ absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
   return Entry([&] {
     Graph graph = state_->graph;
     NamedTensors copies = api::Borrowed(weights, "weights");
-    for (auto& [name, tensor] : copies) {
-      const ValueId value = graph.Find(name);
-      const Leaf* leaf = value == kNoValue ? nullptr : state_->leaves[value];
-      if (leaf == nullptr || leaf->kind == LeafKind::kInput) {
-        Refuse("no parameter is named ", Quoted(name), ".",
-               runtime::DidYouMeanOneOf(
-                   name, runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter))));
-      }
-      tensor = tensor.Clone();
-    }
-    runtime::SetWeights(graph, copies);
+    for (auto& [name, tensor] : copies) tensor = tensor.Clone();
+    runtime::Warnings warnings;
+    runtime::LoadWeights(graph, copies, {}, warnings);
     return api::WithNewWeights(*state_, std::move(graph));
   });
 }
@@ -173,19 +170,10 @@ absl::StatusOr<Model> Model::WithPlugin(const std::string& path) const {
 absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& body) const {
   return Entry([&] {
     Graph graph = state_->graph;
-    Graph function = body.state_->graph;
-    function.name = name;
-    function.custom_ops = nullptr;
-    function.metadata.clear();
-    for (Leaf& leaf : function.leaves) {
-      if (leaf.kind == LeafKind::kParameter) leaf.kind = LeafKind::kConstant;
-    }
-    std::ranges::move(std::exchange(function.functions, {}), std::back_inserter(graph.functions));
-    graph.functions.push_back(std::move(function));
-    GraphBuilder checker;
-    for (Graph& each : graph.functions) checker.AddFunction(std::move(each));
-    graph.functions = OrRefuse(std::move(checker).Build()).functions;
-    return api::MakeModel(std::move(graph), state_->heritage.WithoutFile());
+    api::Heritage heritage = state_->heritage;
+    graph.source = nullptr;
+    runtime::AddFunction(graph, name, body.state_->graph, heritage.function_parameters);
+    return api::MakeModel(std::move(graph), std::move(heritage));
   });
 }
 
@@ -196,7 +184,7 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     reader.Read("only_trained", only_trained);
     reader.Finish();
     JobFiles(state_->heritage.files).WritesOver(path, state_->heritage.path);
-    if (!only_trained) return api::SaveModel(state_->graph, state_->heritage.path, path);
+    if (!only_trained) return api::SaveModel(state_->graph, path, state_->heritage.files);
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
     OrRefuse(SaveArrays(ChangedWeights(*state_), path));

@@ -18,12 +18,13 @@ struct PreparedCall;
 
 // What a model hands down to those that are made from it, beside its graph.
 struct Heritage {
-  std::string path;           // Absolute, if weights can be written back into that file's graph.
+  std::string path;           // Absolute, if it was loaded from a file, which it may be saved over.
   std::vector<CustomOp> ops;  // Those in the graph's `custom_ops`.
   std::set<std::string> changed;  // The weights that are no longer as they were loaded.
   JobFiles files;                 // Those that it was read from.
+  std::vector<std::string> function_parameters;  // See function_parameters.h.
 
-  Heritage WithoutFile() const { return {"", ops, changed, files}; }
+  Heritage WithoutFile() const { return *this; }
 };
 
 struct ModelState {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/job_files.h"
 
 namespace flatgrad::api {
 
@@ -14,10 +15,11 @@ bool NamesWeightsFile(const std::string& path);  // .safetensors or .npz.
 void RequireGraphFormat(const std::string& path);
 
 // Refuses now what SaveModel would refuse for its format alone.
-void RequireModelFormat(const std::string& origin, const std::string& path);
+void RequireModelFormat(bool is_from_onnx, const std::string& path);
 
-// `origin` is the file that the graph came from, or "". Weights are written back into a copy of it
-// for .onnx. A file of weights gets the parameters that have values, and batch norms' statistics.
-void SaveModel(const Graph& graph, const std::string& origin, const std::string& path);
+// For .onnx, the weights are written back into the model that the graph was read from. A file of
+// weights gets them in their module's terms (module_weights.h).
+// A model that holds words from its data, such as categories, is as private as the job's inputs.
+void SaveModel(const Graph& graph, const std::string& path, const JobFiles& files);
 
 }  // namespace flatgrad::api

@@ -7,7 +7,6 @@
 #include "flatgrad/cli/model_flags.h"
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/listing.h"
@@ -46,8 +45,6 @@ Rows LeafRows(const Graph& graph, LeafKind kind) {
     std::string detail = runtime::DeclaredType(leaf);
     if (kind == LeafKind::kInput && leaf.data) detail += ", with a default";
     if (!leaf.initializer.empty()) absl::StrAppend(&detail, ", from ", leaf.initializer);
-    const auto known = graph.metadata.find(metadata::kModuleNamePrefix + graph.NameOf(leaf.value));
-    if (known != graph.metadata.end()) absl::StrAppend(&detail, ", was ", Printable(known->second));
     rows.emplace_back(Printable(graph.NameOf(leaf.value)), detail);
   }
   return rows;
@@ -83,7 +80,9 @@ Rows ValueRows(const Graph& graph, absl::Span<const ValueId> values) {
 Rows SignatureRows(const Graph& graph) {
   const Signature& signature = graph.signature();
   Rows rows;
-  for (const SignatureLine& line : Joined(Lines(signature.ports), Lines(signature.preparation))) {
+  for (const SignatureLine& line :
+       Joined(Joined(Lines(signature.ports), Lines(signature.preparation)),
+              Lines(signature.tensors))) {
     rows.emplace_back(Printable(line.subject),
                       Printable(absl::StrCat(line.statement, " (", Describe(line.basis), ")")));
   }
@@ -133,13 +132,13 @@ std::string Summary(const Graph& graph) {
       absl::StrCat(Section("inputs", LeafRows(graph, LeafKind::kInput)),
                    Section("outputs", ValueRows(graph, graph.outputs)),
                    Section("stored loss", ValueRows(graph, graph.losses)),
-                   Section("signature", SignatureRows(graph)),
                    Section("parameters: " + SizeOfLeaves(graph, LeafKind::kParameter),
                            LeafRows(graph, LeafKind::kParameter)));
   if (!graph.LeavesOf(LeafKind::kConstant).empty()) {
     absl::StrAppend(&text, "constants: ", SizeOfLeaves(graph, LeafKind::kConstant), "\n");
   }
-  return absl::StrCat(text, Section("functions", FunctionRows(graph)), OpSections(graph));
+  return absl::StrCat(text, Section("signature", SignatureRows(graph)),
+                      Section("functions", FunctionRows(graph)), OpSections(graph));
 }
 
 ExitStatus Inspect(const Options& options) {

@@ -2,48 +2,49 @@
 
 #include <limits>
 
+#include "absl/strings/str_join.h"
 #include "flatgrad/api/custom_ops.h"
 #include "flatgrad/api/saving.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/model_file.h"
+#include "flatgrad/graph/formats/weight_shards.h"
 #include "flatgrad/graph/initializer.h"
+#include "flatgrad/graph/joined.h"
+#include "flatgrad/graph/signature/batch_axes.h"
 #include "flatgrad/runtime/feed.h"
+#include "flatgrad/runtime/random_key.h"
 #include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/load_weights.h"
+#include "flatgrad/runtime/train/module_weights.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
-#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::cli {
 namespace {
 
-using runtime::QuotedList;
-
-// Arrays of another shape for the `head` belong to the layer that it replaced, and are skipped.
+// All the files count as one set of weights, in which the later of two arrays counts.
 void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
                  absl::Span<const ValueId> head) {
-  Receivers receivers{"parameter"};
-  receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind != LeafKind::kInput) receivers.known.push_back(graph.NameOf(leaf.value));
-  }
+  Receivers receivers{"parameter", runtime::WeightNames(graph)};
   receivers.wanted = receivers.known;
+  receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
+  NamedTensors arrays;
   for (const std::string& source : sources) {
-    LoadedArrays loaded = LoadSources({source}, receivers);
-    About(source, [&] {
-      Require(!loaded.arrays.empty(), "none of its arrays (", QuotedList(loaded.spare, 4),
-              ") is named like a parameter (", QuotedList(receivers.required, 4), ").");
-      for (const ValueId value : head) {
-        const auto found = loaded.arrays.find(graph.NameOf(value));
-        if (found != loaded.arrays.end() && found->second.shape() != graph.FindLeaf(value)->shape) {
-          loaded.arrays.erase(found);
-        }
-      }
-      runtime::SetWeights(graph, loaded.arrays);
-    });
-    if (loaded.spare.empty()) continue;
-    Warn({absl::StrCat(source, ": no parameter is named like ", QuotedList(loaded.spare, 4), ".")});
+    const std::vector<std::string> shards = WeightShards(source);
+    LoadedArrays loaded = LoadSources(shards, receivers);
+    if (!loaded.spare.empty()) {
+      receivers.wanted = Joined(receivers.wanted, loaded.spare);
+      loaded = LoadSources(shards, receivers);
+    }
+    for (auto& [name, array] : loaded.arrays) arrays[name] = std::move(array);
   }
+  runtime::Warnings warnings;
+  About(absl::StrJoin(sources, ", "), [&] {
+    Require(!arrays.empty(), "it holds no arrays.");
+    runtime::LoadWeights(graph, arrays, head, warnings);
+  });
+  Warn(warnings);
 }
 
 }  // namespace
@@ -51,12 +52,15 @@ void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
 void ModelFlags::Declare(Flags& flags, const char* positional) {
   flags.Text(positional, "FILE", path, "A .fg file, its JSON form, ONNX or SameDiff");
   flags.Required(positional);
-  flags.List("--weights", "FILE", weights, "Replace parameters by name, from .safetensors or .npz");
+  flags.List("--weights", "FILE", weights,
+             "Replace weights by name, from .safetensors or .npz, such as a PyTorch state_dict");
   flags.List("--plugin", "FILE", plugins, "A shared library of custom ops, which is trusted");
   flags.Integer("--seed", 0, std::numeric_limits<int64_t>::max(), seed,
-                "Decides initializers' values and the order of samples (default: 0)");
+                "Decides initializers' values, random nodes and the order of samples (default: 0)");
   flags.Integer("--new-head", 1, std::numeric_limits<int32_t>::max(), classes,
                 "Replace the last layer by a new one for N classes");
+  flags.List("--batch-axis", "[INPUT=]AXIS", batch_axes,
+             "The axis along which an input has its samples (default: the model's, or 0)");
   flags.Text("--to", "NAME", head,
              "The value that gets a new head or a loss (default: the output)");
 }
@@ -67,6 +71,8 @@ Graph ModelFlags::Load() const {
     graph = OrRefuse(LoadGraph(path));
     if (!plugins.empty()) graph.custom_ops = api::RegistryOfPlugins(plugins);
   });
+  is_from_onnx = graph.source != nullptr;
+  About(path, [&] { StateBatchAxes(graph, batch_axes); });
   std::vector<ValueId> replaced;
   if (classes > 0) {
     replaced = About(path, [&] {
@@ -81,17 +87,18 @@ Graph ModelFlags::Load() const {
 Graph ModelFlags::LoadInitialized() const {
   Graph graph = Load();
   About(path, [&] { InitializeParameters(graph, Seed()); });
+  runtime::SeedRandomNodes(graph, Seed());
   return graph;
 }
 
 void ModelFlags::CheckSavable(const std::string& output) const {
-  api::RequireModelFormat(path, output);
+  api::RequireModelFormat(is_from_onnx, output);
   files.WritesOver(output, path);
 }
 
 void ModelFlags::Save(Graph graph, const std::string& output) const {
   if (api::NamesWeightsFile(output)) About(path, [&] { InitializeParameters(graph, Seed()); });
-  api::SaveModel(graph, path, output);
+  api::SaveModel(graph, output, files);
 }
 
 void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {

@@ -15,10 +15,12 @@ struct ModelFlags {
   std::string path;
   std::vector<std::string> weights;
   std::vector<std::string> plugins;
-  int64_t seed = -1;       // -1 if it is not given.
-  int64_t classes = 0;     // Of a new head; 0 for none.
-  std::string head;        // The output that gets it, or an attached loss.
-  mutable JobFiles files;  // All that the command reads and writes.
+  std::vector<std::string> batch_axes;
+  int64_t seed = -1;                  // -1 if it is not given.
+  int64_t classes = 0;                // Of a new head; 0 for none.
+  std::string head;                   // The output that gets it, or an attached loss.
+  mutable JobFiles files;             // All that the command reads and writes.
+  mutable bool is_from_onnx = false;  // Set by Load.
 
   void Declare(Flags& flags, const char* positional = "MODEL");
 

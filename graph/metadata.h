@@ -10,10 +10,6 @@ inline constexpr char kLooseShapes[] = "loose_shapes";
 // training mode only when asked.
 inline constexpr char kImportedFrom[] = "imported_from";
 
-// Followed by a parameter's name: what it was called before an exporter renamed it. The globs that
-// choose parameters match that too.
-inline constexpr char kModuleNamePrefix[] = "module_name.";
-
 // The name of the integer scalar that the graph's random nodes take as their key. Whoever wants new
 // numbers on each run, as training does, feeds it.
 inline constexpr char kRandomKey[] = "random_key";

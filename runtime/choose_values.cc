@@ -3,6 +3,7 @@
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/wording.h"
@@ -79,6 +80,17 @@ std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::s
     return frozen[value] || !IsFloat(leaves[value]->dtype.value_or(kFloat32));
   });
   return chosen;
+}
+
+void KeepTrainable(Graph& graph, absl::Span<const std::string> train) {
+  const std::vector<bool> is_named = Marked(graph, FindParameters(graph, train));
+  for (Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kConstant || !is_named[leaf.value]) continue;
+    leaf.kind = LeafKind::kParameter;
+    StoredTensor& record = graph.EditSignature().tensors.by_name[graph.NameOf(leaf.value)];
+    record.role = Role::kTrains;
+    record.basis = {Authority::kUser, "named to train"};
+  }
 }
 
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,

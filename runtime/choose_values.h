@@ -23,6 +23,10 @@ void RequireFloatLoss(const Graph& graph, ValueId loss, const Tensor& result);
 std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::string> train,
                                      absl::Span<const std::string> freeze);
 
+// Makes parameters of the constants that `train` names, so that they are saved with the weights and
+// train again the next time.
+void KeepTrainable(Graph& graph, absl::Span<const std::string> train);
+
 // Keeps the floats among `wrt`, which `patterns` found, and refuses any other value that a pattern
 // names exactly. With null for `inputs`, a value of no declared dtype passes as a float.
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,

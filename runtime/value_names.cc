@@ -3,8 +3,9 @@
 #include <fnmatch.h>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -22,32 +23,31 @@ bool Matches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
-bool MatchesModuleName(const Graph& graph, const std::string& pattern, ValueId value) {
-  const auto found = graph.metadata.find(metadata::kModuleNamePrefix + graph.NameOf(value));
-  return found != graph.metadata.end() && Matches(pattern, found->second);
+// The names that the value had in the module that the graph was exported from.
+std::vector<std::string> ModuleNamesOf(const Graph& graph, ValueId value) {
+  const StoredTensors& tensors = graph.signature().tensors;
+  const StoredTensor* record = tensors.Find(graph.NameOf(value));
+  if (record == nullptr) return {};
+  std::vector<std::string> names = record->ModuleNames();
+  const std::string own = names.empty() ? graph.NameOf(value) : names[0];
+  for (const auto& [alias, name] : tensors.tied) {
+    if (name == own) names.push_back(alias);
+  }
+  return names;
 }
 
-std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string> patterns,
-                               absl::Span<const ValueId> among, absl::string_view noun,
-                               bool module_names = false) {
-  const std::vector<bool> eligible = Marked(graph, among);
+// Among stored tensors, a pattern also matches their names in the module.
+std::vector<ValueId> Matching(const Graph& graph, const std::string& pattern,
+                              absl::Span<const ValueId> among, bool module_names) {
+  const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
   std::vector<ValueId> found;
-  for (const std::string& pattern : patterns) {
-    const ValueId exact = graph.Find(pattern);
-    if (exact != kNoValue && eligible[exact]) {
-      found.push_back(exact);
-      continue;
+  for (const ValueId value : among) {
+    if (matches(graph.NameOf(value)) ||
+        (module_names && std::ranges::any_of(ModuleNamesOf(graph, value), matches))) {
+      found.push_back(value);
     }
-    const size_t before = found.size();
-    for (const ValueId value : among) {
-      if (Matches(pattern, graph.NameOf(value)) ||
-          (module_names && MatchesModuleName(graph, pattern, value))) {
-        found.push_back(value);
-      }
-    }
-    if (found.size() == before) RefuseUnmatched(graph, pattern, among, noun);
   }
-  return Distinct(found);
+  return found;
 }
 
 }  // namespace
@@ -61,12 +61,35 @@ std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string
       if (output != kNoValue) defined.push_back(output);
     }
   }
-  return FindAmong(graph, patterns, defined, "value");
+  const std::vector<bool> is_defined = Marked(graph, defined);
+  std::vector<ValueId> found;
+  for (const std::string& pattern : patterns) {
+    std::vector<ValueId> matched = {graph.Find(pattern)};
+    if (matched[0] == kNoValue || !is_defined[matched[0]])
+      matched = Matching(graph, pattern, defined, false);
+    if (matched.empty()) RefuseUnmatched(graph, pattern, defined, "value");
+    found.insert(found.end(), matched.begin(), matched.end());
+  }
+  return Distinct(found);
 }
 
 std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns) {
-  return FindAmong(graph, patterns, graph.LeavesOf(LeafKind::kParameter), "parameter",
-                   /*module_names=*/true);
+  const std::vector<ValueId> parameters = graph.LeavesOf(LeafKind::kParameter);
+  std::vector<ValueId> constants;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kConstant && IsFloat(*leaf.dtype)) constants.push_back(leaf.value);
+  }
+  const std::vector<bool> is_stored = Marked(graph, Joined(parameters, constants));
+  std::vector<ValueId> found;
+  for (const std::string& pattern : patterns) {
+    std::vector<ValueId> matched = {graph.Find(pattern)};
+    if (matched[0] == kNoValue || !is_stored[matched[0]])
+      matched = Matching(graph, pattern, parameters, true);
+    if (matched.empty()) matched = Matching(graph, pattern, constants, true);
+    if (matched.empty()) RefuseUnmatched(graph, pattern, parameters, "parameter");
+    found.insert(found.end(), matched.begin(), matched.end());
+  }
+  return Distinct(found);
 }
 
 std::vector<const Leaf*> IndexLeaves(const Graph& graph) {

@@ -12,7 +12,8 @@ namespace flatgrad::runtime {
 // else a shell glob, in which `*` also matches "/".
 std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string> patterns);
 
-// The same among the parameters alone.
+// The same among the parameters, whose names in the module count too. A pattern that matches none
+// of them may name constants of floats.
 std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns);
 
 // For each value, its leaf or null. It holds until the graph's leaves change.

@@ -8,7 +8,7 @@ target_link_libraries(flatgrad_formats PUBLIC flatgrad_graph
 
 # Other people's formats, and telling all formats apart.
 flatgrad_library(flatgrad_foreign -O2
-  *_file.cc gzip.cc zip.cc arrays/*.cc onnx/*.cc pictures/*.cc samediff/*.cc tables/*.cc)
+  *_file.cc gzip.cc weight_shards.cc zip.cc arrays/*.cc onnx/*.cc onnx/module/*.cc pictures/*.cc samediff/*.cc tables/*.cc)
 add_dependencies(flatgrad_foreign flatgrad_schema)
 target_link_libraries(flatgrad_foreign PUBLIC flatgrad_formats
                       PRIVATE nlohmann_json::nlohmann_json PkgConfig::libdeflate PkgConfig::libzip)

@@ -8,8 +8,10 @@
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/gzip.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
+#include "flatgrad/graph/formats/pictures/published.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
+#include "flatgrad/graph/formats/signature/describe_ports.h"
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/trimming.h"
 
@@ -51,6 +53,7 @@ Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
     if (!format.recognises(bytes.view)) continue;
     Graph graph = format.read(bytes, folder);
     if (!format.is_ours) graph.metadata[metadata::kImportedFrom] = std::string(format.name);
+    DescribePorts(graph, folder);
     return graph;
   }
   if constexpr (Keeps("arrays")) {
@@ -69,9 +72,13 @@ Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
 }  // namespace
 
 absl::StatusOr<Graph> LoadGraph(const std::string& path) {
-  const std::string folder = std::filesystem::path(path).parent_path();
-  absl::StatusOr<Graph> graph =
-      Guarded([&] { return ReadAnyFormat(MapFile(path), folder.empty() ? "." : folder); });
+  const std::string parent = std::filesystem::path(path).parent_path();
+  const std::string folder = parent.empty() ? "." : parent;
+  absl::StatusOr<Graph> graph = Guarded([&] {
+    Graph read = ReadAnyFormat(MapFile(path), folder);
+    if constexpr (Keeps("data")) ReadPublishedPictures(folder, read);
+    return read;
+  });
   if (!graph.ok()) return Within(path, graph.status());
   return graph;
 }

@@ -4,13 +4,15 @@
 
 #include "flatgrad/graph/formats/onnx/fake_quantization.h"
 #include "flatgrad/graph/formats/onnx/functions.h"
-#include "flatgrad/graph/formats/onnx/merged_weights.h"
+#include "flatgrad/graph/formats/onnx/module/restore.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/onnx/pytorch_names.h"
-#include "flatgrad/graph/formats/onnx/trainable.h"
+#include "flatgrad/graph/formats/onnx/roles.h"
+#include "flatgrad/graph/formats/onnx/source_file.h"
+#include "flatgrad/graph/formats/onnx/stated_ports.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/signature/signature_text.h"
+#include "flatgrad/graph/signature/signature.h"
 
 namespace flatgrad {
 namespace onnx_format {
@@ -28,7 +30,8 @@ absl::string_view DomainOf(absl::string_view domain) { return domain == "ai.onnx
 struct Scope {
   const Scope* caller = nullptr;
   Scope* around = nullptr;  // For a subgraph, which sees the values of the scope around it.
-  std::string prefix;       // "call/" before the names inside a function.
+  const onnx::GraphProto* graph = nullptr;  // Null inside a function, which may be called twice.
+  std::string prefix;                       // "call/" before the names inside a function.
   absl::flat_hash_map<absl::string_view, int64_t> opsets;
   absl::flat_hash_map<absl::string_view, std::string> values;
   absl::flat_hash_map<absl::string_view, const AttributeProto*> attributes;  // Null if not given.
@@ -98,26 +101,37 @@ class Reader {
   }
 
   Graph Read() && {
-    const onnx::ModelProto& model = model_.proto();
+    onnx::ModelProto& model = model_.proto();
     const onnx::GraphProto& graph = model.graph();
-    draft_.from_pytorch = model.producer_name() == "pytorch";
+    draft_.from_pytorch = stored_values_.from_pytorch = model.producer_name() == "pytorch";
+    Graph notes;
+    for (const auto& entry : model.metadata_props())
+      notes.metadata["onnx." + entry.key()] = entry.value();
+    TakeSignatureFromMetadata(notes);
+    Signature signature = notes.signature();
+    if (signature.tensors.by_name.empty()) {  // Otherwise flatgrad wrote the file.
+      for (const auto& tensor : graph.initializer()) TryToDecode(tensor.name(), tensor);
+      signature.tensors = RestoreModule(model, decoded_, draft_.tensor_allowance);
+    }
+
     ReserveNames(graph);
     AddInputs(graph);
-    const int merged = AddInitializers(model);
-    Scope scope;
+    Scope scope = {.graph = &graph};
+    for (const auto& tensor : graph.initializer()) AddInitializer(tensor.name(), tensor, scope);
+    for (const auto& sparse : graph.sparse_initializer())
+      AddInitializer(sparse.values().name(), sparse, scope);
     scope.Import(model.opset_import());
-    for (int index = merged; index < graph.node_size(); ++index) AddNode(graph.node(index), scope);
+    for (const NodeProto& node : graph.node()) AddNode(node, scope);
     for (const onnx::ValueInfoProto& output : graph.output()) draft_.builder.Output(output.name());
-    for (const auto& entry : model.metadata_props()) {
-      draft_.builder.SetMetadata("onnx." + entry.key(), entry.value());
-    }
+    for (const auto& [key, value] : notes.metadata) draft_.builder.SetMetadata(key, value);
     Graph built = OrRefuse(std::move(draft_.builder).Build());
     JoinQuantizePairs(built);
-    SettleParameters(built);
-    if (draft_.from_pytorch) RecoverModule(graph, built);
-    KeepOverridable(model, built);
+    SettleRoles(stored_values_, built, signature.tensors);
+    KeepOverridable(model, built, signature.tensors);
     Outline(draft_.flow, built);
-    TakeSignatureFromMetadata(built);
+    built.EditSignature() = std::move(signature);
+    StatePorts(model, built);
+    built.source = RememberFile(built);
     return built;
   }
 
@@ -150,47 +164,88 @@ class Reader {
     }
   }
 
+  // Tensors are decoded once: calls share their constants, and copies their elements.
+  const Tensor& Decode(const onnx::TensorProto& tensor) {
+    if (!decoded_.contains(&tensor)) decoded_.emplace(&tensor, model_.Decode(tensor));
+    return decoded_[&tensor];
+  }
+
+  const Tensor& Decode(const onnx::SparseTensorProto& sparse) {
+    Tensor& dense = dense_[&sparse];
+    if (!dense) dense = model_.Decode(sparse);
+    return dense;
+  }
+
+  // Returns what is not supported in it, if anything.
   template <typename Proto>
-  Tensor AddInitializer(const std::string& name, const Proto& proto) {
-    Tensor data;
-    const std::optional<std::string> feature = UnsupportedIn(
-        [&] { return "initializer " + Quoted(name); }, [&] { data = model_.Decode(proto); });
-    if (feature) {
-      draft_.builder.AddNode(absl::StrCat("onnx::Constant(", *feature, ")"), {}, {name});
-    } else {
-      draft_.builder.Parameter(name, data);
-    }
-    return data;
+  std::optional<std::string> TryToDecode(const std::string& name, const Proto& proto) {
+    return UnsupportedIn([&] { return "initializer " + Quoted(name); }, [&] { Decode(proto); });
   }
 
-  // Returns how many of the first nodes became initialisers too.
-  int AddInitializers(const onnx::ModelProto& model) {
-    const onnx::GraphProto& graph = model.graph();
-    std::vector<Tensor> tensors;
-    for (const auto& tensor : graph.initializer()) {
-      tensors.push_back(AddInitializer(tensor.name(), tensor));
-    }
-    for (const auto& sparse : graph.sparse_initializer()) {
-      AddInitializer(sparse.values().name(), sparse);
-    }
-    int merged = 0;
-    for (const int source : MergedWeights(model)) {
-      if (!tensors[source]) break;
-      draft_.tensor_allowance.Spend(tensors[source].bytes());
-      draft_.builder.Parameter(graph.node(merged++).output(0), tensors[source]);
-    }
-    return merged;
+  static const std::string& NameIn(const onnx::TensorProto& tensor) { return tensor.name(); }
+  static const std::string& NameIn(const onnx::SparseTensorProto& sparse) {
+    return sparse.values().name();
   }
 
-  // Since IR version 4, an initialiser that is also listed as an input is that input's default.
-  static void KeepOverridable(const onnx::ModelProto& model, Graph& graph) {
+  template <typename Proto>
+  void AddInitializer(const std::string& name, const Proto& proto, const Scope& scope) {
+    if (const std::optional<std::string> feature = TryToDecode(name, proto)) {
+      return draft_.builder.AddNode(absl::StrCat("onnx::Constant(", *feature, ")"), {}, {name});
+    }
+    draft_.builder.Parameter(name, Decode(proto));
+    if (scope.graph == nullptr) return;
+    places_[name] = {scope.graph, NameIn(proto)};
+    if constexpr (std::is_same_v<Proto, onnx::TensorProto>) initializers_[&proto] = name;
+  }
+
+  // Empties the model of the elements that `graph` holds, so it comes last.
+  std::shared_ptr<const SourceFile> RememberFile(const Graph& graph) {
+    const auto source = std::make_shared<SourceFile>();
+    absl::flat_hash_map<const onnx::GraphProto*, int> numbers;
+    for (const onnx::GraphProto* each : AllGraphs(model_.proto()))
+      numbers.emplace(each, numbers.size());
+    for (const auto& [name, place] : places_)
+      source->places[name] = {numbers.at(place.first), place.second};
+    for (const Leaf& leaf : graph.leaves) {
+      if (leaf.data) source->as_read[graph.NameOf(leaf.value)] = leaf.data;
+    }
+    const std::vector<onnx::TensorProto*> tensors = AllTensors(model_.proto());
+    for (int number = 0; number < std::ssize(tensors); ++number) {
+      onnx::TensorProto& tensor = *tensors[number];
+      const auto leaf = initializers_.find(&tensor);
+      if (leaf != initializers_.end() && source->as_read.erase(leaf->second) > 0) {
+        ClearElements(tensor);
+        continue;
+      }
+      source->unreadable.Update(Guarded([&] {
+        std::optional<SharedBytes> bytes = model_.BytesElsewhere(tensor);
+        if (!bytes) return;
+        if (const auto data = decoded_.find(&tensor); data != decoded_.end()) {
+          bytes = {BytesOf(data->second), std::make_shared<const Tensor>(data->second)};
+        }
+        source->elements[number] = *std::move(bytes);
+      }));
+    }
+    source->skeleton = model_.proto().SerializeAsString();
+    return source;
+  }
+
+  // Since IR version 4, an initialiser that is also listed as an input is that input's default. One
+  // that is among the model's weights stays a weight, which can be fed.
+  static void KeepOverridable(const onnx::ModelProto& model, Graph& graph, StoredTensors& tensors) {
     if (model.ir_version() < 4) return;
     absl::flat_hash_map<ValueId, const onnx::TypeProto*> listed;
     for (const auto& input : model.graph().input())
       listed[graph.Find(input.name())] = &input.type();
     for (Leaf& leaf : graph.leaves) {
       const auto found = listed.find(leaf.value);
-      if (leaf.kind != LeafKind::kConstant || found == listed.end()) continue;
+      if (leaf.kind == LeafKind::kInput || found == listed.end()) continue;
+      const auto tensor = tensors.by_name.find(graph.NameOf(leaf.value));
+      if (tensor != tensors.by_name.end() && tensor->second.role != Role::kConstant) {
+        tensor->second.can_be_fed = true;
+        continue;
+      }
+      if (tensor != tensors.by_name.end()) tensors.by_name.erase(tensor);
       leaf.kind = LeafKind::kInput;
       const std::optional<Shape> declared = DeclaredShape(found->second->tensor_type());
       for (size_t axis = 0; declared && axis < declared->size(); ++axis) {
@@ -235,6 +290,10 @@ class Reader {
     }
 
     const absl::string_view domain = DomainOf(proto.domain());
+    if (domain.empty() && proto.op_type() == "Constant" && scope.graph != nullptr) {
+      places_[node.outputs[0]] = {scope.graph, proto.output(0)};
+      stored_values_.constant_nodes.insert(node.outputs[0]);
+    }
     const Translation* translation = FindTranslation(domain, proto.op_type());
     std::string detail;
     if (translation != nullptr) {
@@ -297,11 +356,8 @@ class Reader {
             name, std::vector<std::string>(value->strings().begin(), value->strings().end()));
       case AttributeProto::TENSOR:
       case AttributeProto::SPARSE_TENSOR: {
-        Tensor& tensor = decoded_[value];
-        if (!tensor)
-          tensor =
-              value->has_t() ? model_.Decode(value->t()) : model_.Decode(value->sparse_tensor());
-        node.tensors[name] = tensor;
+        Tensor tensor = value->has_t() ? Decode(value->t()) : Decode(value->sparse_tensor());
+        node.tensors[name] = std::move(tensor);
         return;
       }
       case AttributeProto::TYPE_PROTO:
@@ -322,7 +378,10 @@ class Reader {
 
   // Protobuf has bounded the depth of this recursion.
   NameList AddSubgraph(const onnx::GraphProto& graph, Scope& around, const NameList& inputs) {
-    Scope inner = {.caller = &around, .around = &around, .prefix = around.prefix};
+    Scope inner = {.caller = &around,
+                   .around = &around,
+                   .graph = around.graph == nullptr ? nullptr : &graph,
+                   .prefix = around.prefix};
     Spend(inner.prefix.size());
     for (int index = 0; index < graph.input_size(); ++index) {
       inner.values[graph.input(index).name()] = inputs[index];
@@ -332,7 +391,7 @@ class Reader {
     };
     const auto store = [&](const std::string& name, const auto& proto) {
       if (inner.values.contains(name)) return;  // The default of an input, which is always given.
-      AddInitializer(define(name), proto);
+      AddInitializer(define(name), proto, inner);
       draft_.flow.body_of.erase(inner.values[name]);  // Weights belong to the main graph.
     };
     for (const auto& tensor : graph.initializer()) store(tensor.name(), tensor);
@@ -395,8 +454,13 @@ class Reader {
   ParsedModel model_;
   LocalFunctions functions_;
   GraphDraft draft_;
-  absl::flat_hash_set<absl::string_view> stored_;               // The names of the initialisers.
-  absl::flat_hash_map<const AttributeProto*, Tensor> decoded_;  // Calls share their constants.
+  absl::flat_hash_set<absl::string_view> stored_;  // The names of the initialisers.
+  DecodedTensors decoded_;
+  absl::flat_hash_map<const onnx::SparseTensorProto*, Tensor> dense_;
+  StoredValues stored_values_;
+  // See SourceFile::places.
+  absl::flat_hash_map<std::string, std::pair<const onnx::GraphProto*, std::string>> places_;
+  absl::flat_hash_map<const onnx::TensorProto*, std::string> initializers_;  // Their leaves' names.
 };
 
 }  // namespace

@@ -6,13 +6,15 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/onnx/merged_weights.h"
+#include "flatgrad/graph/formats/onnx/inference_mode.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
+#include "flatgrad/graph/formats/onnx/source_file.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/signature/signature_text.h"
 #include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/signature/signature.h"
 
 namespace flatgrad {
 namespace onnx_format {
@@ -20,43 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using onnx::TensorProto;
-
-// Every tensor of the model, inside branches and functions too.
-std::vector<TensorProto*> AllTensors(onnx::ModelProto& model) {
-  std::vector<TensorProto*> tensors;
-  std::vector<onnx::GraphProto*> graphs = {model.mutable_graph()};
-  const auto add_sparse = [&](onnx::SparseTensorProto& sparse) {
-    if (sparse.has_values()) tensors.push_back(sparse.mutable_values());
-    if (sparse.has_indices()) tensors.push_back(sparse.mutable_indices());
-  };
-  const auto add_node = [&](onnx::NodeProto& node) {
-    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
-      if (attribute.has_t()) tensors.push_back(attribute.mutable_t());
-      if (attribute.has_sparse_tensor()) add_sparse(*attribute.mutable_sparse_tensor());
-      if (attribute.has_g()) graphs.push_back(attribute.mutable_g());
-    }
-  };
-  for (auto& function : *model.mutable_functions()) {
-    std::ranges::for_each(*function.mutable_node(), add_node);
-  }
-  while (!graphs.empty()) {
-    onnx::GraphProto& graph = *graphs.back();
-    graphs.pop_back();
-    for (TensorProto& tensor : *graph.mutable_initializer()) tensors.push_back(&tensor);
-    std::ranges::for_each(*graph.mutable_sparse_initializer(), add_sparse);
-    std::ranges::for_each(*graph.mutable_node(), add_node);
-  }
-  return tensors;
-}
-
-void ClearElements(TensorProto& tensor) {
-  TensorProto bare;
-  bare.set_name(tensor.name());
-  bare.set_data_type(tensor.data_type());
-  *bare.mutable_dims() = tensor.dims();
-  if (tensor.has_doc_string()) bare.set_doc_string(tensor.doc_string());
-  tensor = std::move(bare);
-}
 
 void SetExternal(TensorProto& tensor, const std::string& location, int64_t offset, size_t length) {
   tensor.set_data_location(TensorProto::EXTERNAL);
@@ -71,35 +36,54 @@ void SetExternal(TensorProto& tensor, const std::string& location, int64_t offse
 
 class Writer {
  public:
-  Writer(const SharedBytes& bytes, const std::string& folder, const Graph& trained)
-      : model_(bytes, folder), graph_(*model_.proto().mutable_graph()), trained_(trained) {
-    for (const Leaf& leaf : trained.leaves) {
-      if (leaf.data) unplaced_[trained.NameOf(leaf.value)] = &leaf;
-    }
-    for (TensorProto* tensor : AllTensors(model_.proto())) {
-      if (auto elsewhere = model_.BytesElsewhere(*tensor)) elements_[tensor] = *elsewhere;
-    }
+  Writer(const Graph& trained, const WriteOptions& options)
+      : source_(*trained.source), trained_(trained), options_(options) {
+    OrRefuse(source_.unreadable);
+    MergeInto(model_, source_.skeleton);
+    const std::vector<TensorProto*> tensors = AllTensors(model_);
+    for (const auto& [number, bytes] : source_.elements) elements_[tensors[number]] = bytes;
   }
 
   void PlaceWeights() {
-    SeparateMergedWeights();
-    MakeSparseWeightsDense();
-    for (TensorProto& tensor : *graph_.mutable_initializer()) Place(tensor.name(), tensor);
-    for (onnx::NodeProto& node : *graph_.mutable_node()) PlaceInAttributes(node);
+    const std::vector<onnx::GraphProto*> graphs = AllGraphs(model_);
+    std::vector<ValueId> outputs;
+    for (const onnx::ValueInfoProto& output : graph_.output())
+      outputs.push_back(trained_.Find(output.name()));
+    std::erase(outputs, kNoValue);
+    const std::vector<bool> needed = trained_.Ancestors(outputs);
+    std::vector<NamedTensors> by_graph(graphs.size());
     for (const Leaf& leaf : trained_.leaves) {
       const std::string& name = trained_.NameOf(leaf.value);
-      if (leaf.kind == LeafKind::kParameter && (!leaf.data || unplaced_.contains(name))) {
-        Refuse("parameter ", Quoted(name),
-               leaf.data ? " has no place in this model" : " has no values yet",
-               ". Save the graph as .fg, or its weights as .safetensors.");
+      const auto as_read = source_.as_read.find(name);
+      Require(leaf.data || leaf.kind == LeafKind::kInput, "parameter ", Quoted(name),
+              " has no values yet.");
+      if (!leaf.data || (as_read != source_.as_read.end() && as_read->second.Identical(leaf.data)))
+        continue;
+      if (const auto place = source_.places.find(name); place != source_.places.end()) {
+        by_graph[place->second.first][place->second.second] = leaf.data;
+      } else if (leaf.kind == LeafKind::kParameter || needed[leaf.value]) {
+        by_graph[0][name] = leaf.data;
       }
     }
-    if (!reshaped_.empty()) CorrectDeclaredShapes();
+    // A seed's key is for this process alone.
+    if (const auto key = trained_.metadata.find(metadata::kRandomKey);
+        key != trained_.metadata.end()) {
+      by_graph[0].erase(key->second);
+    }
+    AddNewLeaves(by_graph[0]);
+    for (size_t index = 0; index < graphs.size(); ++index) {
+      PlaceIn(*graphs[index], by_graph[index]);
+      if (by_graph[index].empty()) continue;
+      Refuse(Quoted(by_graph[index].begin()->first), " has no place in the ONNX model. Save the ",
+             "graph as .fg, or its weights as .safetensors.");
+    }
+    if (!resized_.empty()) CorrectDeclaredShapes();
+    SwitchOffTrainingModes(trained_, model_);
   }
 
   // Sets the properties that the graph holds under "onnx.", as the reader puts them.
   void PlaceProperties() {
-    auto& properties = *model_.proto().mutable_metadata_props();
+    auto& properties = *model_.mutable_metadata_props();
     for (const auto& [name, value] : MetadataToSave(trained_)) {
       absl::string_view key = name;
       if (!absl::ConsumePrefix(&key, "onnx.")) continue;
@@ -113,7 +97,7 @@ class Writer {
 
   void Write(const std::string& path) {
     constexpr size_t kFieldBytes = 32;  // The most that a tag and the lengths around it can add.
-    size_t total = model_.proto().ByteSizeLong();
+    size_t total = model_.ByteSizeLong();
     for (const auto& [tensor, bytes] : elements_) total += bytes.view.size() + kFieldBytes;
     for (const auto& [tensor, bytes] : elements_) {
       ClearElements(*tensor);
@@ -128,113 +112,148 @@ class Writer {
   }
 
  private:
-  void SeparateMergedWeights() {
-    const std::vector<int> sources = MergedWeights(model_.proto());
-    for (int index = 0; index < std::ssize(sources); ++index) {
-      TensorProto& copy = *graph_.add_initializer();
-      TensorProto* source = graph_.mutable_initializer(sources[index]);
-      copy = *source;
-      copy.set_name(graph_.node(index).output(0));
-      if (elements_.contains(source)) elements_.emplace(&copy, SharedBytes(elements_[source]));
+  // Removes from `values` those that it places.
+  void PlaceIn(onnx::GraphProto& graph, NamedTensors& values) {
+    const auto take = [&](const std::string& name) {
+      const auto entry = values.extract(name);
+      return entry.empty() ? Tensor() : entry.mapped();
+    };
+    for (onnx::SparseTensorProto& sparse : *graph.mutable_sparse_initializer()) {
+      if (values.contains(sparse.values().name())) *graph.add_initializer() = DenseFormOf(sparse);
     }
-    graph_.mutable_node()->DeleteSubrange(0, static_cast<int>(sources.size()));
-  }
-
-  void MakeSparseWeightsDense() {
-    auto& list = *graph_.mutable_sparse_initializer();
-    for (int index = list.size(); index-- > 0;) {
-      onnx::SparseTensorProto& sparse = list[index];
-      const auto found = unplaced_.find(sparse.values().name());
-      if (found == unplaced_.end() || found->second->kind != LeafKind::kParameter) continue;
-      TensorProto& dense = *graph_.add_initializer();
-      dense.set_name(sparse.values().name());
-      dense.set_data_type(sparse.values().data_type());
-      *dense.mutable_dims() = sparse.dims();
-      elements_.erase(sparse.mutable_values());
-      elements_.erase(sparse.mutable_indices());
-      list.DeleteSubrange(index, 1);
+    EraseIf(*graph.mutable_sparse_initializer(),
+            [&](auto& sparse) { return values.contains(sparse.values().name()); });
+    for (TensorProto& tensor : *graph.mutable_initializer()) {
+      if (const Tensor data = take(tensor.name())) Place(tensor.name(), data, tensor);
     }
-  }
-
-  // False if the trained graph has no such value.
-  Tensor Take(absl::string_view name) {
-    const auto entry = unplaced_.extract(name);
-    return entry.empty() ? Tensor() : entry.mapped()->data;
-  }
-
-  void Place(const std::string& name, TensorProto& tensor) {
-    const Tensor data = Take(name);
-    if (!data) return;
-    const auto held = std::make_shared<const Tensor>(data.Cast(DTypeOf(tensor.data_type())));
-    elements_[&tensor] = {BytesOf(*held), held};
-    const Shape old_shape(tensor.dims().begin(), tensor.dims().end());
-    if (old_shape == data.shape()) return;
-    reshaped_[name] = data.shape();
-    tensor.mutable_dims()->Assign(data.shape().begin(), data.shape().end());
-    for (size_t axis = 0; axis < std::min(old_shape.size(), data.shape().size()); ++axis) {
-      if (old_shape[axis] != data.shape()[axis]) new_sizes_[old_shape[axis]] = data.shape()[axis];
-    }
-  }
-
-  void PlaceInAttributes(onnx::NodeProto& node) {
-    if (node.output().empty()) return;
-    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
-      if (node.op_type() == "Constant" && attribute.has_t()) {
-        Place(node.output(0), *attribute.mutable_t());
-      } else if (node.domain() == kMlDomain && attribute.floats_size() > 0) {
-        const std::string name = absl::StrCat(node.output(0), ".", attribute.name());
-        const Tensor data = Take(name);
-        if (!data) continue;
-        Require(data.size() == attribute.floats_size(), "parameter ", Quoted(name), " has ",
-                data.size(), " values, but the model has room for ", attribute.floats_size());
-        for (int index = 0; index < attribute.floats_size(); ++index) {
-          attribute.set_floats(index, static_cast<float>(data.DoubleAt(index)));
+    for (onnx::NodeProto& node : *graph.mutable_node()) {
+      if (node.output().empty()) continue;
+      if (node.op_type() == "Constant" && node.attribute_size() == 1) {
+        const Tensor data = take(node.output(0));
+        if (data) Place(node.output(0), data, TensorOf(*node.mutable_attribute(0), data));
+      } else if (node.domain() == kMlDomain &&
+                 (absl::StartsWith(node.op_type(), "Linear") || node.op_type() == "Scaler")) {
+        // Their lists become leaves as they are. A tree's do not.
+        for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
+          const Tensor data = take(absl::StrCat(node.output(0), ".", attribute.name()));
+          if (data) PlaceInList(data, attribute);
         }
       }
     }
   }
 
-  // Where just one size of an output is one that changed in the weights, that is the new size.
-  // Otherwise we cannot tell, and free the sizes that are in doubt.
-  void CorrectOutput(onnx::TensorShapeProto& shape) const {
-    const auto changed = [&](const auto& dim) {
-      return dim.has_dim_value() && new_sizes_.contains(dim.dim_value());
-    };
-    const auto count = std::ranges::count_if(shape.dim(), changed);
-    for (auto& dim : *shape.mutable_dim()) {
-      if (count == 1 && changed(dim)) {
-        dim.set_dim_value(new_sizes_.at(dim.dim_value()));
-      } else if (count == 0 || changed(dim)) {
-        dim.clear_dim_value();
+  // Without its elements.
+  TensorProto DenseFormOf(onnx::SparseTensorProto& sparse) {
+    TensorProto dense;
+    dense.set_name(sparse.values().name());
+    dense.set_data_type(sparse.values().data_type());
+    *dense.mutable_dims() = sparse.dims();
+    elements_.erase(sparse.mutable_values());
+    elements_.erase(sparse.mutable_indices());
+    return dense;
+  }
+
+  // A Constant node's value, as a tensor whatever it was.
+  TensorProto& TensorOf(onnx::AttributeProto& value, const Tensor& data) {
+    if (value.has_t()) return *value.mutable_t();
+    TensorProto tensor;
+    if (value.has_sparse_tensor()) {
+      tensor = DenseFormOf(*value.mutable_sparse_tensor());
+    } else {
+      SetType(data.type(), tensor);
+    }
+    value.Clear();
+    value.set_name("value");
+    value.set_type(onnx::AttributeProto::TENSOR);
+    return *value.mutable_t() = tensor;
+  }
+
+  static void PlaceInList(const Tensor& data, onnx::AttributeProto& list) {
+    Require(data.size() == list.floats_size(), "its list ", Quoted(list.name()), " has room for ",
+            list.floats_size(), " values, and not for ", data.size(), ".");
+    for (int index = 0; index < list.floats_size(); ++index) {
+      list.set_floats(index, static_cast<float>(data.DoubleAt(index)));
+    }
+  }
+
+  void Place(const std::string& name, const Tensor& data, TensorProto& tensor) {
+    const auto held = std::make_shared<const Tensor>(data.Cast(DTypeOf(tensor.data_type())));
+    elements_[&tensor] = {BytesOf(*held), held};
+    if (!std::ranges::equal(tensor.dims(), data.shape())) resized_.insert(name);
+    tensor.mutable_dims()->Assign(data.shape().begin(), data.shape().end());
+  }
+
+  // A new head gets its own copy of a tensor that other nodes read too. Other new leaves are those
+  // of an attached loss, which the file's outputs do not need.
+  void AddNewLeaves(NamedTensors& values) {
+    absl::flat_hash_map<std::string, onnx::NodeProto*> producers;
+    for (onnx::NodeProto& node : *graph_.mutable_node()) {
+      if (!node.output().empty()) producers[node.output(0)] = &node;
+    }
+    absl::flat_hash_set<ValueId> added;
+    for (const Node& node : trained_.nodes) {
+      const auto found = node.outputs[0] == kNoValue
+                             ? producers.end()
+                             : producers.find(trained_.NameOf(node.outputs[0]));
+      for (int index = 0; found != producers.end() && index < std::ssize(node.inputs); ++index) {
+        if (node.inputs[index] == kNoValue || !IsNew(trained_.NameOf(node.inputs[index]))) continue;
+        const auto leaf = values.find(trained_.NameOf(node.inputs[index]));
+        if (leaf == values.end()) continue;
+        while (found->second->input_size() <= index) found->second->add_input();
+        found->second->set_input(index, leaf->first);
+        if (!added.insert(node.inputs[index]).second) continue;
+        TensorProto& tensor = *graph_.add_initializer();
+        tensor.set_name(leaf->first);
+        SetType(leaf->second.type(), tensor);
+        resized_.insert(leaf->first);
+        if (model_.ir_version() < 4) ListAsInput(tensor, graph_);
       }
     }
   }
 
+  bool IsNew(const std::string& name) const {
+    return !source_.places.contains(name) && !source_.as_read.contains(name);
+  }
+
+  // Only a new head resizes tensors, and it states where the outputs have their classes.
+  void CorrectOutput(const std::string& name, onnx::TensorShapeProto& shape) const {
+    const auto& outputs = trained_.signature().ports.outputs;
+    const auto found = outputs.find(name);
+    const int rank = shape.dim_size();
+    if (found != outputs.end() && found->second.class_axis && found->second.class_count) {
+      const int64_t axis = found->second.class_axis->value;
+      if (axis >= -rank && axis < rank) {
+        return shape.mutable_dim(static_cast<int>((axis + rank) % rank))
+            ->set_dim_value(found->second.class_count->value);
+      }
+    }
+    for (auto& dim : *shape.mutable_dim()) {
+      if (dim.has_dim_value()) dim.clear_dim_value();
+    }
+  }
+
   void CorrectDeclaredShapes() {
-    absl::flat_hash_set<absl::string_view> stale;
-    for (const auto& [name, shape] : reshaped_) stale.insert(name);
+    absl::flat_hash_set<absl::string_view> stale(resized_.begin(), resized_.end());
     for (const onnx::NodeProto& node : graph_.node()) {  // ONNX keeps them in dependency order.
       if (std::ranges::any_of(node.input(),
                               [&](const auto& x) { return !x.empty() && stale.contains(x); })) {
         stale.insert(node.output().begin(), node.output().end());
       }
     }
-    for (onnx::ValueInfoProto& input : *graph_.mutable_input()) {
-      const auto found = reshaped_.find(input.name());
-      if (found == reshaped_.end()) continue;
-      onnx::TensorShapeProto& shape = *input.mutable_type()->mutable_tensor_type()->mutable_shape();
-      shape.clear_dim();
-      for (const int64_t size : found->second) shape.add_dim()->set_dim_value(size);
+    absl::flat_hash_set<std::string> listed;
+    EraseIf(*graph_.mutable_input(), [&](auto& input) {
+      return resized_.contains(input.name()) && listed.insert(input.name()).second;
+    });
+    for (const TensorProto& tensor : graph_.initializer()) {
+      if (listed.contains(tensor.name())) ListAsInput(tensor, graph_);
     }
     for (onnx::ValueInfoProto& output : *graph_.mutable_output()) {
       if (stale.contains(output.name()) && output.type().tensor_type().has_shape()) {
-        CorrectOutput(*output.mutable_type()->mutable_tensor_type()->mutable_shape());
+        CorrectOutput(output.name(),
+                      *output.mutable_type()->mutable_tensor_type()->mutable_shape());
       }
     }
-    auto& infos = *graph_.mutable_value_info();
-    infos.erase(std::remove_if(infos.begin(), infos.end(),
-                               [&](const auto& info) { return stale.contains(info.name()); }),
-                infos.end());
+    EraseIf(*graph_.mutable_value_info(), [&](auto& info) { return stale.contains(info.name()); });
   }
 
   // Takes a name that is free, so that the model being replaced keeps its data until it is.
@@ -244,10 +263,10 @@ class Writer {
     for (int attempt = 2; fs::exists(path, error); ++attempt) {
       path = absl::StrCat(model_path, ".", attempt, ".data");
     }
-    WriteFileAtomically(path, [&](ByteSink sink) {
+    WriteFile(path, {options_.privacy, /*only_if_free=*/true}, [&](ByteSink sink) {
       constexpr int64_t kPageBytes = 4096;  // ONNX asks for offsets that can be mapped.
       int64_t offset = 0;
-      for (TensorProto* tensor : AllTensors(model_.proto())) {
+      for (TensorProto* tensor : AllTensors(model_)) {
         const auto found = elements_.find(tensor);
         if (found == elements_.end()) continue;
         const absl::string_view bytes = found->second.view;
@@ -266,35 +285,30 @@ class Writer {
   }
 
   void WriteModel(const std::string& path) {
-    Require(model_.proto().ByteSizeLong() < INT_MAX, "the model is over protobuf's limit of 2 GiB");
-    WriteFileAtomically(path, [&](ByteSink sink) { sink(model_.proto().SerializeAsString()); });
+    Require(model_.ByteSizeLong() < INT_MAX, "the model is over protobuf's limit of 2 GiB");
+    WriteFile(path, options_, [&](ByteSink sink) { sink(model_.SerializeAsString()); });
   }
 
-  ParsedModel model_;
-  onnx::GraphProto& graph_;
+  const SourceFile& source_;
   const Graph& trained_;
-  absl::flat_hash_map<absl::string_view, const Leaf*> unplaced_;
+  const WriteOptions options_;
+  onnx::ModelProto model_;
+  onnx::GraphProto& graph_ = *model_.mutable_graph();
   absl::flat_hash_map<TensorProto*, SharedBytes> elements_;  // Those that are yet to be put in.
-  std::map<std::string, Shape> reshaped_;
-  absl::flat_hash_map<int64_t, int64_t> new_sizes_;  // By the old ones.
+  absl::flat_hash_set<std::string> resized_;
 };
 
 }  // namespace
 }  // namespace onnx_format
 
-absl::Status WriteOnnxWeights(const std::string& original_path, const Graph& trained,
-                              const std::string& out_path) {
-  std::optional<onnx_format::Writer> writer;
-  const absl::Status placed = Guarded([&] {
-    const SharedBytes bytes = MapFile(original_path);
-    Require(LooksLikeOnnx(bytes.view), "it is not an ONNX model, so weights cannot be written ",
-            "back into it. Save the graph as .fg.");
-    const std::string folder = std::filesystem::path(original_path).parent_path();
-    writer.emplace(bytes, folder.empty() ? "." : folder, trained).PlaceWeights();
-    writer->PlaceProperties();
-  });
-  if (!placed.ok()) return Within(original_path, placed);
-  return Within(out_path, Guarded([&] { writer->Write(out_path); }));
+absl::Status WriteOnnxWeights(const Graph& trained, const std::string& path,
+                              const WriteOptions& options) {
+  return Within(path, Guarded([&] {
+                  onnx_format::Writer writer(trained, options);
+                  writer.PlaceWeights();
+                  writer.PlaceProperties();
+                  writer.Write(path);
+                }));
 }
 
 }  // namespace flatgrad

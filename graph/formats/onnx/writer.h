@@ -5,16 +5,18 @@
 
 #include "absl/status/status.h"
 #include "flatgrad/graph/graph.h"
+#include "flatgrad/graph/output_file.h"
 
 namespace flatgrad {
 
-// Writes the model at `original_path` to `out_path`, atomically, with the values that `trained`
-// holds under the same names. The two paths may be the same. Inputs, outputs and nodes stay.
+// Writes the model that `trained` was read from, which it must have as its `source`, with the
+// graph's present weights and signature. Inputs and outputs stay, and so do nodes, but for those
+// that restoring the module added (module/restore.h).
 //
-// A parameter may have a new shape; declared shapes that follow from it are corrected or freed. A
-// parameter that has no place in the model is an error. External data moves into the new file,
-// unless that would pass protobuf's 2 GiB; then it goes into a new file beside it.
-absl::Status WriteOnnxWeights(const std::string& original_path, const Graph& trained,
-                              const std::string& out_path);
+// A tensor may have a new shape; declared shapes that follow from it are corrected or freed. One
+// that has changed and has no place in the model is an error. External data moves into the new
+// file, unless that would pass protobuf's 2 GiB; then it goes into a new file beside it.
+absl::Status WriteOnnxWeights(const Graph& trained, const std::string& path,
+                              const WriteOptions& options = {});
 
 }  // namespace flatgrad

@@ -1,5 +1,6 @@
 #include "flatgrad/graph/formats/signature/signature_text.h"
 
+#include "absl/strings/match.h"
 #include "flatgrad/graph/formats/bounded_json.h"
 #include "flatgrad/graph/formats/signature/parts.h"
 
@@ -56,6 +57,16 @@ Graph::Metadata MetadataToSave(const Graph& graph) {
 void TakeSignatureFromMetadata(Graph& graph) {
   const auto stored = graph.metadata.extract(signature_json::kKey);
   if (!stored.empty()) graph.EditSignature() = signature_json::SignatureIn(stored.mapped());
+  // Files of release 1.0 say what a renamed parameter was called, but not how it was laid out.
+  constexpr absl::string_view kOldName = "module_name.";
+  auto entry = graph.metadata.lower_bound(kOldName);
+  for (; entry != graph.metadata.end() && absl::StartsWith(entry->first, kOldName);
+       entry = graph.metadata.erase(entry)) {
+    graph.EditSignature().tensors.by_name[entry->first.substr(kOldName.size())] = {
+        .role = Role::kTrains,
+        .basis = {Authority::kFile, "its metadata"},
+        .folded_from = {entry->second}};
+  }
 }
 
 }  // namespace flatgrad

@@ -1,0 +1,60 @@
+// What the exporter that stands on torch.export leaves in a file's metadata: a list of the module's
+// tensors, the call that each node came from, and the values that each folded tensor came from.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+
+namespace flatgrad::onnx_format {
+
+struct ListedTensor {
+  bool is_parameter = false;
+  bool is_saved = false;  // It is in the module's state_dict.
+};
+
+// One call of an ATen op, which may have become several nodes.
+struct FxCall {
+  std::string name;    // Of its result: "linear_2".
+  std::string target;  // "linear".
+  std::string scope;   // The innermost module that was running: "layers.0.fc".
+  // Its tensor arguments, in order: the name of another call's result or of an input, or else ""
+  // and one of the module's tensors.
+  struct Argument {
+    std::string result;
+    std::string tensor;
+  };
+  std::vector<Argument> arguments;
+  std::vector<std::string> words;  // All of its arguments as they are written, cut at the commas.
+
+  std::vector<std::string> Tensors() const;  // The module's, among the arguments.
+};
+
+class FxNotes {
+ public:
+  explicit FxNotes(ModelEditor& editor);
+
+  bool empty() const { return order.empty(); }
+  const FxCall* CallOf(const onnx::NodeProto& node) const;  // Null if the node has no notes.
+  // The module's tensors that an initializer is, or was folded from.
+  std::vector<std::string> SourcesOf(const std::string& name) const;
+
+  absl::flat_hash_map<std::string, ListedTensor> listed;
+  std::vector<std::string> order;  // Of `listed`, as the module has them.
+  // Those that the file names nowhere but in the list. They were unused, or equal to others.
+  absl::flat_hash_set<std::string> unseen;
+  std::map<const onnx::NodeProto*, FxCall> calls;
+  // All the values that an initializer was folded from, if it was.
+  absl::flat_hash_map<std::string, std::vector<std::string>> folded_from;
+
+ private:
+  void ReadList(absl::string_view text);
+  FxCall ReadCall(absl::string_view text, absl::string_view scopes) const;
+
+  absl::flat_hash_map<std::string, std::string> by_placeholder_;
+};
+
+}  // namespace flatgrad::onnx_format

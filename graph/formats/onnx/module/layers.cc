@@ -1,0 +1,67 @@
+#include "flatgrad/graph/formats/onnx/module/layers.h"
+
+#include "absl/strings/ascii.h"
+
+namespace flatgrad::onnx_format {
+
+std::string ParentOf(absl::string_view name) {
+  const size_t dot = name.rfind('.');
+  return std::string(name.substr(0, dot == absl::string_view::npos ? 0 : dot));
+}
+
+std::string LastPartOf(absl::string_view name) {
+  return std::string(name.substr(name.rfind('.') + 1));
+}
+
+std::string MemberName(absl::string_view module, absl::string_view name) {
+  return absl::StrCat(module, module.empty() ? "" : ".", name);
+}
+
+absl::string_view Unnumbered(absl::string_view name) {
+  const size_t last = name.find_last_not_of("0123456789");
+  const bool is_numbered =
+      last != absl::string_view::npos && last + 1 < name.size() && name[last] == '_';
+  return is_numbered ? name.substr(0, last) : name;
+}
+
+bool IsRecurrent(const onnx::NodeProto& node) {
+  return node.op_type() == "LSTM" || node.op_type() == "GRU" || node.op_type() == "RNN";
+}
+
+StoredTensor RecurrentTensor(Reading reading, const Tensor& data, absl::string_view module,
+                             int layer) {
+  // PyTorch has an LSTM's gates as input, forget, cell and output, and a GRU's as reset, update and
+  // new. ONNX has input, output, forget and cell, and update, reset and new.
+  using Order = std::vector<int>;
+  const std::string& op = reading.node->op_type();
+  const Order gates = op == "LSTM" ? Order{0, 3, 1, 2} : op == "GRU" ? Order{1, 0, 2} : Order{0};
+  using Kinds = std::vector<const char*>;
+  const Kinds kinds = reading.index == 3 ? Kinds{"bias_ih", "bias_hh"}
+                                         : Kinds{reading.index == 1 ? "weight_ih" : "weight_hh"};
+  const int directions = data.rank() > 0 && data.shape()[0] == 2 ? 2 : 1;
+  StoredTensor tensor{.module_rank = reading.index == 3 ? 1 : 2};
+  for (int direction = 0; direction < directions; ++direction) {
+    for (const char* kind : kinds) {
+      const std::string name =
+          MemberName(module, absl::StrCat(kind, "_l", layer, direction == 1 ? "_reverse" : ""));
+      for (const int gate : gates)
+        tensor.blocks.push_back({name, gate, static_cast<int>(gates.size())});
+    }
+  }
+  return tensor;
+}
+
+Reading BiasOf(const ModelEditor& editor, onnx::NodeProto& layer) {
+  const std::string& op = layer.op_type();
+  if (op != "MatMul" && op != "Gemm" && op != "Conv" && op != "ConvTranspose") return {};
+  if (layer.input_size() > 2 && !layer.input(2).empty()) return {&layer, 2};
+  const std::vector<Reading> readers = editor.Readers(layer.output(0));
+  if (readers.size() != 1 || readers[0].node->op_type() != "Add" ||
+      readers[0].node->input_size() != 2) {
+    return {};
+  }
+  const Reading other{readers[0].node, 1 - readers[0].index};
+  return editor.Floats(other.value()) ? other : Reading();
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,25 @@
+#include "flatgrad/graph/formats/onnx/module/restore.h"
+
+#include "flatgrad/graph/formats/onnx/module/shared_fills.h"
+#include "flatgrad/graph/formats/onnx/module/torch_export.h"
+#include "flatgrad/graph/formats/onnx/module/torchscript.h"
+
+namespace flatgrad::onnx_format {
+
+StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
+                            Allowance& allowance) {
+  const bool from_pytorch = model.producer_name() == "pytorch";
+  if (!from_pytorch && model.producer_name() != "tf2onnx") return {};
+  ModelEditor editor(model, decoded, allowance);
+  StoredTensors tensors;
+  if (from_pytorch) {
+    FxNotes notes(editor);
+    tensors = notes.empty() ? RestoreTorchScript(editor) : RestoreTorchExport(editor, notes);
+  } else {
+    SplitSharedFills(editor, [](Reading reading) { return reading.value(); });
+  }
+  editor.Finish();
+  return tensors;
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,14 @@
+// Exporters merge, drop and fold a module's tensors in ways that change no result but do change how
+// it trains. This puts the model back as its author had it, before it is read, so that the graph
+// and any file that is written from it agree. docs/signature.md lists what is restored.
+#pragma once
+
+#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "flatgrad/graph/signature/tensors.h"
+
+namespace flatgrad::onnx_format {
+
+// Returns what the file says of its tensors. An entry that is only a guess has no role yet.
+StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded, Allowance& allowance);
+
+}  // namespace flatgrad::onnx_format

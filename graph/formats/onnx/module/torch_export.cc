@@ -1,0 +1,474 @@
+#include "flatgrad/graph/formats/onnx/module/torch_export.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "flatgrad/graph/formats/onnx/module/copies.h"
+#include "flatgrad/graph/formats/onnx/module/layers.h"
+#include "flatgrad/graph/formats/onnx/module/merged_calls.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+using onnx::NodeProto;
+using Names = std::vector<std::string>;
+
+// Exporters put a few nodes between a weight and its layer, such as a split and a transpose.
+constexpr int kMaxChain = 16;
+
+bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
+
+StoredTensor Whole(const std::string& name) { return {.blocks = {{name}}}; }
+
+class TorchExportRestorer {
+ public:
+  TorchExportRestorer(ModelEditor& editor, FxNotes& notes) : editor_(editor), notes_(notes) {}
+
+  StoredTensors Restore() && {
+    RepeatMergedCalls(editor_, notes_);
+    for (const std::string& name : editor_.FloatNames()) {
+      if (notes_.listed.contains(name)) Hold(Whole(name), name);
+    }
+    for (const Group& group : GroupNodes()) Settle(group);
+    for (const std::string& name : editor_.FloatNames()) {
+      if (!result_.by_name.contains(name)) Unfold(name);
+    }
+    JoinForms();
+    SetRoles();
+    return std::move(result_);
+  }
+
+ private:
+  // A value that follows from stored ones alone.
+  struct Chain {
+    std::string root;  // Its one initializer of floats, or "" if it has none.
+    int length = 0;    // Past kMaxChain if it has several.
+  };
+
+  // The nodes of one call, and their operands that have a root.
+  struct Group {
+    const FxCall* call;
+    std::vector<NodeProto*> nodes;
+    std::vector<Reading> slots;
+  };
+
+  std::optional<Chain> ChainOf(const std::string& value) const {
+    if (value.empty() || editor_.IsInitializer(value))
+      return Chain{editor_.Floats(value) ? value : ""};
+    const auto found = chains_.find(value);
+    return found == chains_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  std::string RootOf(Reading slot) const { return ChainOf(slot.value())->root; }
+
+  // Notes the chains that the node lengthens, unless it reads something that is not stored.
+  bool ExtendChains(const NodeProto& node) {
+    Chain chain;
+    for (const std::string& input : node.input()) {
+      const std::optional<Chain> before = ChainOf(input);
+      if (!before) return false;
+      if (before->root.empty()) continue;
+      const bool is_second = !chain.root.empty() && chain.root != before->root;
+      chain = {before->root,
+               std::max({chain.length, before->length + 1, is_second ? kMaxChain + 1 : 0})};
+    }
+    for (const std::string& output : node.output()) chains_[output] = chain;
+    return true;
+  }
+
+  std::vector<Group> GroupNodes() {
+    std::vector<Group> groups;
+    absl::flat_hash_map<std::string, size_t> places;
+    for (NodeProto* node : editor_.Nodes()) {
+      const FxCall* call = notes_.CallOf(*node);
+      // A node that names its tensor knows better than those that read its result.
+      if ((call == nullptr || call->Tensors().empty()) && ExtendChains(*node)) continue;
+      if (call == nullptr) continue;
+      const auto [place, added] = places.try_emplace(call->name, groups.size());
+      Group& group = added ? groups.emplace_back(call) : groups[place->second];
+      group.nodes.push_back(node);
+      for (int index = 0; index < node->input_size(); ++index) {
+        const std::optional<Chain> chain = ChainOf(node->input(index));
+        if (chain && !chain->root.empty() && chain->length <= kMaxChain)
+          group.slots.push_back({node, index});
+      }
+    }
+    return groups;
+  }
+
+  // Two stored tensors with the same key are the same elements in the same order.
+  static std::string KeyOf(const StoredTensor& form, const Tensor& data) {
+    return absl::StrCat(absl::StrJoin(form.ModuleNames(), " "),
+                        form.transposed ? " transposed " : " ",
+                        form.folded_from.empty() ? "" : "folded ", ToString(data.shape()));
+  }
+
+  void Hold(StoredTensor form, const std::string& name) {
+    holders_.try_emplace(KeyOf(form, editor_.Floats(name)), name);
+    result_.by_name[name] = std::move(form);
+  }
+
+  // `value` once more, from `root` in place of its own.
+  std::string Rerooted(const std::string& value, const std::string& root) {
+    const Chain chain = *ChainOf(value);
+    if (chain.root.empty() || chain.root == root) return value;
+    if (chain.length == 0) return root;
+    if (const auto known = rerooted_.find({value, root}); known != rerooted_.end())
+      return known->second;
+    const NodeProto& original = *editor_.Producer(value);
+    Names inputs;
+    for (const std::string& input : original.input()) inputs.push_back(Rerooted(input, root));
+    NodeProto& copy = editor_.Repeat(original);
+    for (int index = 0; index < copy.input_size(); ++index)
+      editor_.SetInput({&copy, index}, inputs[index]);
+    for (int index = 0; index < copy.output_size(); ++index) {
+      rerooted_[{original.output(index), root}] = copy.output(index);
+      chains_[copy.output(index)] = {root, chain.length};
+    }
+    return rerooted_[{value, root}];
+  }
+
+  // Makes the slot read the tensor that holds `form`: the one that it has, if that is free and came
+  // from there, or else a copy.
+  void Assign(Reading slot, StoredTensor form) {
+    const std::string root = RootOf(slot);
+    const Tensor data = editor_.Floats(root);
+    const auto holder = holders_.find(KeyOf(form, data));
+    std::string name = holder == holders_.end() ? root : holder->second;
+    if (holder == holders_.end()) {
+      const std::string first = form.ModuleNames()[0];
+      const Names sources = notes_.SourcesOf(root);
+      const bool is_its_own = notes_.folded_from.contains(root)
+                                  ? std::ranges::count(sources, first) > 0
+                                  : sources.empty();
+      if (!is_its_own || result_.by_name.contains(root)) {
+        const bool is_plain = form.blocks.size() == 1 && !form.transposed && form.module_rank < 0;
+        name = editor_.AddTensor(is_plain ? first : first + ".stored", data);
+      }
+      Hold(std::move(form), name);
+    }
+    // Whatever the notes say, the slot keeps its value.
+    if (name == root || editor_.Floats(name).Identical(data))
+      editor_.SetInput(slot, Rerooted(slot.value(), name));
+  }
+
+  // A number in the model's code that happens to equal one of its tensors.
+  void Detach(Reading slot) {
+    const std::string root = RootOf(slot);
+    if (notes_.SourcesOf(root).empty() || root != slot.value()) return;
+    const std::string name = editor_.AddTensor("constant", editor_.Floats(root));
+    notes_.folded_from[name];
+    editor_.SetInput(slot, name);
+  }
+
+  // How the slot holds a tensor that its call names.
+  StoredTensor FormOf(Reading slot, const FxCall& call, const std::string& tensor) const {
+    StoredTensor form = Whole(tensor);
+    const std::string root = RootOf(slot);
+    const int rank = editor_.Floats(root).rank();
+    if (root != slot.value()) return form;
+    form.transposed = call.target == "linear" && slot.Is("MatMul", 1) && rank == 2;
+    if (rank > 1 && IsOneOf(call.target, {"group_norm", "native_group_norm", "prelu"}))
+      form.module_rank = 1;
+    const bool is_as_it_was =
+        !notes_.folded_from.contains(root) || form.transposed || form.module_rank == 1;
+    return is_as_it_was ? form : StoredTensor{.folded_from = {tensor}};
+  }
+
+  void Settle(const Group& group) {
+    const FxCall& call = *group.call;
+    const bool is_norm = absl::StrContains(call.target, "_norm");
+    NodeProto& first = *group.nodes[0];
+    if (std::ranges::any_of(group.nodes, [](auto* node) { return IsRecurrent(*node); })) {
+      return SettleRecurrence(group);
+    }
+    if (is_norm && IsLayer(first)) return SettleFoldedNorm(first, call);
+
+    Names tensors = call.Tensors();
+    std::vector<Reading> slots = group.slots;
+    const bool has_bias_first = call.target == "addmm" && call.arguments.size() == 3;
+    if (has_bias_first && !call.arguments[0].tensor.empty())
+      std::ranges::rotate(tensors, tensors.begin() + 1);
+    const auto layer = std::ranges::find_if(group.nodes, [](auto* node) { return IsLayer(*node); });
+    if (layer != group.nodes.end() && call.arguments.size() == 3 && !tensors.empty() &&
+        call.arguments[has_bias_first ? 0 : 2].tensor == tensors.back() && !HasBias(**layer)) {
+      RestoreBias(**layer, tensors.back());
+      tensors.pop_back();
+    }
+    NoteTies(call);
+    // A norm's own constants come before its tensors. Elsewhere, the odd slot may be anywhere.
+    if (!is_norm && slots.size() != tensors.size()) {
+      std::erase_if(slots, [&](Reading slot) {
+        const Names sources = notes_.SourcesOf(RootOf(slot));
+        const auto own = std::ranges::find_first_of(tensors, sources);
+        if (own == tensors.end()) return false;
+        Assign(slot, FormOf(slot, call, *own));
+        tensors.erase(own);
+        return true;
+      });
+    }
+    for (; !slots.empty() && !tensors.empty(); slots.pop_back(), tensors.pop_back()) {
+      Assign(slots.back(), FormOf(slots.back(), call, tensors.back()));
+    }
+    const bool names_all = std::ssize(call.arguments) - std::ssize(call.Tensors()) <= 1;
+    for (const Reading slot : slots) {
+      // With one other argument, that is the input, unless no other operand is left to be it.
+      if (names_all && (is_norm || ReadsComputedValue(group))) {
+        Detach(slot);
+      } else {
+        SettleIndirect(slot, call);
+      }
+    }
+  }
+
+  static bool IsLayer(const NodeProto& node) {
+    return IsOneOf(node.op_type(), {"Conv", "ConvTranspose", "Gemm"}) && node.input_size() >= 2;
+  }
+
+  static bool HasBias(const NodeProto& layer) {
+    return layer.input_size() > 2 && !layer.input(2).empty();
+  }
+
+  bool ReadsComputedValue(const Group& group) const {
+    return std::ranges::any_of(group.nodes[0]->input(),
+                               [&](auto& input) { return !ChainOf(input); });
+  }
+
+  // Gives a layer that has no bias one of zeros, if its weights tell the size.
+  void RestoreBias(NodeProto& layer, const std::string& name) {
+    const Tensor weights = editor_.Floats(layer.input(1));
+    if (!weights || weights.rank() < 2) return;
+    const int axis = ChannelAxis(layer);
+    const int64_t groups = layer.op_type() == "ConvTranspose" ? IntOf(layer, "group", 1) : 1;
+    if (groups < 1 || groups > weights.shape()[0]) return;
+    const Tensor zeros = Tensor::Zeros({weights.dtype(), {weights.shape()[axis] * groups}});
+    const auto holder = holders_.find(KeyOf(Whole(name), zeros));
+    if (holder != holders_.end() && !editor_.Floats(holder->second).Identical(zeros)) return;
+    editor_.SetInput({&layer, 2},
+                     holder == holders_.end() ? editor_.AddTensor(name, zeros) : holder->second);
+    Hold(Whole(name), layer.input(2));
+  }
+
+  static int ChannelAxis(const NodeProto& layer) {
+    return layer.op_type() == "Conv" || IntOf(layer, "transB", 0) != 0 ? 0 : 1;
+  }
+
+  // A layer that is called with another's tensor, and never with its own of that kind, shares it.
+  void NoteTies(const FxCall& call) {
+    for (const std::string& tensor : call.Tensors()) {
+      const std::string own = MemberName(call.scope, LastPartOf(tensor));
+      if (notes_.unseen.contains(own)) result_.tied[own] = tensor;
+    }
+  }
+
+  // The tensor that stands to `scope` as `source` does to its own module, if the file names it
+  // nowhere: "layers.1.token" for "layers.0.token" in "layers.1.fc". Otherwise `source`.
+  std::string CounterpartOf(const std::string& source, const std::string& scope) const {
+    const Names parts = absl::StrSplit(source, '.');
+    const Names path = absl::StrSplit(scope, '.');
+    for (size_t count = std::min(parts.size() - 1, path.size()); count > 0; --count) {
+      const std::string name =
+          absl::StrCat(absl::StrJoin(path.begin(), path.begin() + count, "."), ".",
+                       absl::StrJoin(parts.begin() + count, parts.end(), "."));
+      if (name == source || (notes_.unseen.contains(name) && !result_.tied.contains(name)))
+        return name;
+    }
+    return source;
+  }
+
+  // The call got the result of another, which was folded or merged, so only its scope tells whose
+  // tensor that was.
+  void SettleIndirect(Reading slot, const FxCall& call) {
+    const std::string root = RootOf(slot);
+    const Names sources = notes_.SourcesOf(root);
+    if (sources.size() != 1) return;
+    const std::string own = CounterpartOf(sources[0], call.scope);
+    if (own == sources[0]) return;
+    if (root == sources[0]) return Assign(slot, Whole(own));
+    std::string& copy = rerooted_[{root, own}];
+    if (copy.empty()) {
+      copy = editor_.AddTensor(Unnumbered(root), editor_.Floats(root));
+      Names steps = notes_.folded_from[root];
+      std::ranges::replace(steps, sources[0], own);
+      notes_.folded_from[copy] = steps;
+    }
+    editor_.SetInput(slot, Rerooted(slot.value(), std::string(copy)));
+  }
+
+  void SettleRecurrence(const Group& group) {
+    const Names tensors = group.call->Tensors();
+    if (tensors.empty()) return;
+    absl::flat_hash_map<const NodeProto*, int> layers;
+    for (const NodeProto* node : group.nodes) {
+      if (IsRecurrent(*node)) layers.emplace(node, layers.size());
+    }
+    for (const Reading slot : group.slots) {
+      const Tensor data = editor_.Floats(slot.value());
+      if (!data || !layers.contains(slot.node) || slot.index < 1 || slot.index > 3) continue;
+      StoredTensor form = RecurrentTensor(slot, data, ParentOf(tensors.back()), layers[slot.node]);
+      if (std::ranges::all_of(form.ModuleNames(),
+                              [&](auto& name) { return notes_.listed.contains(name); })) {
+        Assign(slot, std::move(form));
+      }
+    }
+  }
+
+  // The node is a layer, but the call is that of the batch norm that went into it. The weights have
+  // kept their name.
+  void SettleFoldedNorm(NodeProto& layer, const FxCall& call) {
+    const Names tensors = call.Tensors();
+    const Names sources = notes_.SourcesOf(layer.input(1));
+    if (sources.size() != 1 || !editor_.Floats(layer.input(1))) return;
+    const std::string weights = CounterpartOf(sources[0], call.scope);
+    Assign({&layer, 1}, Whole(weights));
+    const std::string bias = MemberName(ParentOf(weights), "bias");
+    const bool has_bias = notes_.listed.contains(bias);
+    const std::string stored_bias = has_bias ? bias : weights + "_bias";
+    if (!HasBias(layer)) RestoreBias(layer, stored_bias);
+    const Tensor sums = HasBias(layer) ? editor_.Floats(layer.input(2)) : Tensor();
+    if (!sums) return;
+    if (layer.input(2) != stored_bias && editor_.Readers(layer.input(2)).size() > 1) {
+      editor_.SetInput({&layer, 2}, editor_.AddTensor(stored_bias, sums));
+    }
+    Names from = tensors;
+    if (has_bias) from.insert(from.begin(), bias);
+    result_.by_name[layer.input(2)] = {.role = Role::kTrains, .folded_from = from};
+
+    // Both forms of the call have the input and four tensors first, and the momentum just before.
+    const size_t place = absl::StrContains(call.target, "no_training") ? 6 : 7;
+    FoldedNorm norm{.is_affine = tensors.size() == 4,
+                    .module_bias = has_bias ? bias : "",
+                    .stored_bias = layer.input(2),
+                    .axis = ChannelAxis(layer)};
+    StoredTensor& form = result_.by_name[layer.input(1)];
+    if (tensors.size() % 2 == 0 && !tensors.empty() &&
+        LastPartOf(tensors.back()) == "running_var" && place < call.words.size() &&
+        absl::SimpleAtod(call.words[place], &norm.epsilon) &&
+        editor_.Floats(layer.input(1)).rank() > norm.axis &&
+        editor_.Floats(layer.input(1)).shape()[norm.axis] == sums.size()) {
+      norm.norm = ParentOf(tensors.back());
+      form.folded_norm = norm;
+    } else {
+      from.insert(from.begin(), weights);
+      form = {.folded_from = from};
+    }
+  }
+
+  // A tensor that no call names is named after the last op that was folded into it.
+  void Unfold(const std::string& name) {
+    const Names sources = notes_.SourcesOf(name);
+    if (sources.empty()) return;
+    Names steps = {std::string(Unnumbered(name))};
+    for (const std::string& step : notes_.folded_from[name]) {
+      const absl::string_view op = Unnumbered(step);
+      if (op != "val" && !notes_.listed.contains(step)) steps.emplace_back(op);
+    }
+    const auto only = [&](std::initializer_list<absl::string_view> ops) {
+      return sources.size() == 1 &&
+             std::ranges::all_of(steps, [&](auto& op) { return IsOneOf(op, ops); });
+    };
+    const auto has = [&](absl::string_view op) { return std::ranges::count(steps, op) > 0; };
+    const bool trains =
+        std::ranges::any_of(sources, [&](auto& x) { return notes_.listed[x].is_parameter; });
+    StoredTensor form = Whole(sources[0]);
+    std::string stored = name;
+    if (only({"view", "reshape", "unsqueeze", "expand", "repeat"})) {
+      const bool was_expanded = has("expand") || has("repeat");
+      if (was_expanded) stored = UnfoldExpansion(editor_, name, sources[0], true);
+      const Tensor data = editor_.Floats(stored);
+      const bool is_vector = std::ranges::count(data.shape(), 1) + 1 >= data.rank();
+      if (is_vector && (has("view") || has("reshape") || has("unsqueeze"))) form.module_rank = 1;
+    } else if (only({"t", "permute", "transpose", "numpy_t"}) && steps.size() == 1 &&
+               editor_.Floats(name).rank() == 2) {
+      form.transposed = true;
+    } else if (trains && only({"exp"}) && steps.size() == 1) {
+      stored = UnfoldExponential(editor_, name, sources[0]);
+      if (stored == name) form = {.folded_from = sources};
+    } else {
+      form = {.folded_from = sources};
+      if (trains) stored = UnfoldExpansion(editor_, name, name + ".stored", has("expand"));
+      if (trains) stored = UnfoldLookup(editor_, stored);
+    }
+    result_.by_name[stored] = std::move(form);
+  }
+
+  // Of all the tensors that hold one of the module's, keeps the one that is most like it.
+  void JoinForms() {
+    Names names = editor_.FloatNames();
+    std::erase_if(names, [&](const std::string& name) { return !result_.by_name.contains(name); });
+    std::ranges::stable_sort(names, {}, [&](const std::string& name) {
+      const StoredTensor& form = result_.by_name[name];
+      return std::tuple(form.blocks.empty(), form.transposed, !notes_.listed.contains(name));
+    });
+    absl::flat_hash_map<std::string, std::string> kept;
+    for (const std::string& name : names) {
+      const StoredTensor form = result_.by_name[name];
+      if (form.folded_norm) continue;
+      const bool is_joined =
+          std::ranges::any_of(form.ModuleNames(), [&](const std::string& source) {
+            const auto original = kept.find(source);
+            if (original == kept.end() ||
+                (!form.folded_from.empty() && IsFilled(editor_.Floats(name))))
+              return false;
+            return JoinCopy(editor_, name, original->second,
+                            form.transposed != result_.by_name[original->second].transposed);
+          });
+      if (is_joined) {
+        result_.by_name.erase(name);
+      } else if (!form.blocks.empty()) {
+        kept.try_emplace(form.blocks[0].tensor, name);
+      }
+    }
+  }
+
+  void SetRoles() {
+    absl::flat_hash_set<std::string> held;
+    for (const std::string& name : editor_.FloatNames()) {
+      const bool is_known = result_.by_name.contains(name);
+      if (!is_known && !notes_.folded_from.contains(name)) continue;
+      StoredTensor& tensor = result_.by_name[name];
+      tensor.basis = {Authority::kFile, "torch.export's list of tensors"};
+      for (const std::string& source : tensor.ModuleNames()) {
+        held.insert(source);
+        const auto listed = notes_.listed.find(source);
+        if (listed == notes_.listed.end()) continue;
+        if (listed->second.is_parameter) tensor.role = Role::kTrains;
+        if (listed->second.is_saved && !tensor.blocks.empty())
+          tensor.role = std::min(tensor.role, Role::kFrozen);
+      }
+      if (tensor.blocks.size() == 1 && tensor.blocks[0].tensor == name) tensor.blocks.clear();
+    }
+    std::erase_if(result_.by_name, [&](const auto& entry) { return !editor_.Floats(entry.first); });
+    result_.absent.emplace();
+    for (const std::string& name : notes_.order) {
+      if (held.contains(name) || result_.tied.contains(name) || !notes_.listed[name].is_saved)
+        continue;
+      if (editor_.IsInitializer(name)) {  // Of integers.
+        result_.by_name[name] = {Role::kFrozen,
+                                 {Authority::kFile, "torch.export's list of tensors"}};
+      } else {
+        result_.absent->push_back(name);
+      }
+    }
+  }
+
+  ModelEditor& editor_;
+  FxNotes& notes_;
+  StoredTensors result_;
+  absl::flat_hash_map<std::string, Chain> chains_;         // For the results of nodes.
+  absl::flat_hash_map<std::string, std::string> holders_;  // By KeyOf.
+  absl::flat_hash_map<std::pair<std::string, std::string>, std::string> rerooted_;
+};
+
+}  // namespace
+
+StoredTensors RestoreTorchExport(ModelEditor& editor, FxNotes& notes) {
+  return TorchExportRestorer(editor, notes).Restore();
+}
+
+}  // namespace flatgrad::onnx_format

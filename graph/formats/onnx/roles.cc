@@ -1,0 +1,313 @@
+#include "flatgrad/graph/formats/onnx/roles.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "flatgrad/graph/formats/onnx/module/copies.h"
+#include "flatgrad/graph/formats/onnx/module/torchscript.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+// What a value is to the nodes that read it. Of several uses, the greatest counts.
+enum class Use : uint8_t {
+  kSetting,     // It steers an op, and no useful gradient reaches it.
+  kFirstState,  // Of a recurrence.
+  kData,        // Any other operand.
+  kWeight,      // A layer's weight or bias.
+  kStatistic,   // Training must leave it alone, even if the exporter merged it with a weight.
+  kPassed,      // Only in the table: the op rearranges it, so it has the use of the result.
+};
+
+// The use of each operand. The last one repeats, and other ops take data.
+absl::flat_hash_map<absl::string_view, std::vector<Use>> OperandUses() {
+  using enum Use;
+  const std::pair<std::vector<Use>, absl::string_view> rows[] = {
+      {{kSetting},
+       "argmax argmin bernoulli ceil dequantize equals eye_like floor greater greater_equal isinf "
+       "isnan less less_equal mel_weight_matrix multinomial non_max_suppression nonzero onehot "
+       "quantize quantized_conv quantized_matmul random_normal random_uniform range shape_of size"},
+      {{kPassed}, "cast concat flatten identity transpose"},
+      {{kPassed, kSetting},
+       "broadcast_to cast_like dequantize_floats expand_dims fake_quantize pad quantize_to_floats "
+       "reshape slice split squeeze tile"},
+      {{kData, kSetting},
+       "clip dropout max_roi_pool nll_loss resize roi_align rotary_embedding softmax_cross_entropy "
+       "stft svm_classifier svm_regressor upsample"},
+      {{kData, kWeight},
+       "conv conv_transpose group_norm instance_norm layer_norm linear_classifier linear_regressor "
+       "prelu rms_norm"},
+      {{kWeight}, "gemm matmul"},
+      {{kWeight, kSetting}, "gather"},
+      {{kSetting, kData}, "where"},
+      {{kData, kWeight, kWeight, kStatistic}, "batch_norm"},
+      {{kData, kWeight, kData, kWeight, kData}, "deform_conv"},
+      {{kData, kWeight, kWeight, kWeight, kSetting, kFirstState}, "gru rnn"},
+      {{kData, kWeight, kWeight, kWeight, kSetting, kFirstState, kFirstState, kWeight}, "lstm"},
+  };
+  absl::flat_hash_map<absl::string_view, std::vector<Use>> uses;
+  for (const auto& [operands, ops] : rows) {
+    for (const absl::string_view op : absl::StrSplit(ops, ' ')) uses[op] = operands;
+  }
+  return uses;
+}
+
+bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
+
+bool IsLayer(const Node& node) {
+  return IsOneOf(node.op, {"matmul", "gemm", "conv", "conv_transpose"});
+}
+
+std::vector<Use> UsesOfValues(const Graph& graph) {
+  const auto operand_uses = OperandUses();
+  std::vector<Use> uses(graph.value_count(), Use::kSetting);
+  for (const ValueId output : graph.outputs) uses[output] = Use::kData;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    Use of_result = Use::kSetting;
+    for (const ValueId output : node->outputs) {
+      if (output != kNoValue) of_result = std::max(of_result, uses[output]);
+    }
+    const auto found = operand_uses.find(node->op);
+    for (size_t index = 0; index < node->inputs.size(); ++index) {
+      if (node->inputs[index] == kNoValue) continue;
+      Use use = found == operand_uses.end()
+                    ? Use::kData
+                    : found->second[std::min(index, found->second.size() - 1)];
+      if (use == Use::kPassed || (use != Use::kStatistic && of_result == Use::kSetting))
+        use = of_result;
+      uses[node->inputs[index]] = std::max(uses[node->inputs[index]], use);
+    }
+  }
+  return uses;
+}
+
+// Marks the stored values that are added straight to a layer's result, perhaps after a reshape.
+std::vector<bool> Biases(const Graph& graph) {
+  std::vector<bool> is_result(graph.value_count());
+  std::vector<bool> is_bias(graph.value_count());
+  for (const Node& node : graph.nodes) {
+    if (IsLayer(node) && node.outputs[0] != kNoValue) is_result[node.outputs[0]] = true;
+  }
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (node->inputs.empty() || std::ranges::count(node->inputs, kNoValue) > 0) continue;
+    if (node->op == "add" && node->inputs.size() == 2) {
+      for (const int side : {0, 1}) {
+        if (is_result[node->inputs[1 - side]]) is_bias[node->inputs[side]] = true;
+      }
+    } else if (IsOneOf(node->op, {"reshape", "expand_dims", "identity"}) &&
+               ProducesAny(*node, is_bias)) {
+      is_bias[node->inputs[0]] = true;
+    }
+  }
+  return is_bias;
+}
+
+// How a stored value meets an input that no layer has touched yet.
+enum class Scaling : uint8_t { kNone, kAddedOrMultiplied, kSubtractedOrDivided };
+
+// Only where a layer comes later: a model that is nothing but a * x + b trains a and b.
+std::vector<Scaling> InputScalings(const Graph& graph, const std::vector<Use>& uses) {
+  std::vector<bool> is_raw(graph.value_count());
+  std::vector<bool> is_fed(graph.value_count());
+  for (const ValueId input : graph.LeavesOf(LeafKind::kInput)) is_raw[input] = is_fed[input] = true;
+  const auto marks = [](const std::vector<bool>& marked) {
+    return [&](ValueId value) { return value != kNoValue && marked[value]; };
+  };
+  std::vector<ValueId> layer_inputs;
+  std::vector<const Node*> steps;
+  for (const Node& node : graph.nodes) {
+    const auto fed = std::ranges::count_if(node.inputs, marks(is_fed));
+    const bool scales =
+        fed == 1 && IsOneOf(node.op, {"add", "subtract", "multiply", "divide", "scale_features"});
+    const bool passes =
+        fed > 0 && IsOneOf(node.op, {"identity", "cast", "transpose", "reshape", "flatten",
+                                     "squeeze", "expand_dims", "resize", "slice", "concat", "pad"});
+    const bool stays_raw = (scales || passes) && std::ranges::any_of(node.inputs, marks(is_raw));
+    for (const ValueId output : node.outputs) {
+      if (output == kNoValue) continue;
+      is_fed[output] = fed > 0;
+      is_raw[output] = stays_raw;
+    }
+    if (scales && stays_raw) steps.push_back(&node);
+    const bool has_weights = std::ranges::any_of(node.inputs, [&](ValueId input) {
+      return input != kNoValue && !is_fed[input] && uses[input] == Use::kWeight;
+    });
+    for (const ValueId input : node.inputs) {
+      if (!passes && has_weights && marks(is_fed)(input)) layer_inputs.push_back(input);
+    }
+  }
+  const std::vector<bool> before_layer = graph.Ancestors(layer_inputs);
+  std::vector<ValueId> operands[2];
+  for (const Node* node : steps) {
+    for (const ValueId input : node->inputs) {
+      if (input == kNoValue || is_fed[input] || !ProducesAny(*node, before_layer)) continue;
+      operands[IsOneOf(node->op, {"add", "multiply"}) ? 0 : 1].push_back(input);
+    }
+  }
+  const std::vector<bool> added = graph.Ancestors(operands[0]);
+  const std::vector<bool> subtracted = graph.Ancestors(operands[1]);
+  std::vector<Scaling> scalings(graph.value_count());
+  for (ValueId value = 0; value < graph.value_count(); ++value) {
+    scalings[value] = subtracted[value] ? Scaling::kSubtractedOrDivided
+                      : added[value]    ? Scaling::kAddedOrMultiplied
+                                        : Scaling::kNone;
+  }
+  return scalings;
+}
+
+// Whether a word of the name's last part is one that authors give to buffers.
+bool NamesABuffer(absl::string_view name) {
+  const std::string last = absl::AsciiStrToLower(name.substr(name.find_last_of("./") + 1));
+  return std::ranges::any_of(
+      std::vector<absl::string_view>(absl::StrSplit(last, absl::ByAnyChar("_:"))),
+      [](absl::string_view word) {
+        return IsOneOf(word, {"running", "moving", "mean", "std", "variance", "eps", "mask"});
+      });
+}
+
+// A table of sines and cosines starts at the angle 0, with a row of zeros and ones.
+bool IsPositionTable(const Tensor& data) {
+  const int64_t width = data.shape().back();
+  if (width < 2 || data.size() < 2 * width) return false;
+  int64_t ones = 0;
+  for (int64_t index = 0; index < width; ++index) {
+    const double value = data.DoubleAt(index);
+    if (value != 0 && value != 1) return false;
+    ones += value == 1 ? 1 : 0;
+  }
+  return ones == width / 2;
+}
+
+// A mask hides by adding -10000 or less, or by multiplying with a pattern of zeros and ones.
+bool IsMask(const Tensor& data) {
+  constexpr double kHugeNegative = -1e4;
+  // Weights show within a few elements that they are no mask, and need not be read through.
+  constexpr int kMaxOtherValues = 1024;
+  int64_t zeros = 0;
+  int64_t ones = 0;
+  for (int64_t index = 0; index < data.size() && index - zeros - ones < kMaxOtherValues; ++index) {
+    const double value = data.DoubleAt(index);
+    if (!std::isfinite(value) || value <= kHugeNegative) return true;
+    zeros += value == 0 ? 1 : 0;
+    ones += value == 1 ? 1 : 0;
+  }
+  return data.rank() > 1 && zeros > 0 && ones > 0 && zeros + ones == data.size();
+}
+
+struct Guess {
+  Role role;
+  const char* evidence;
+};
+
+class RoleGuesser {
+ public:
+  RoleGuesser(const Graph& graph, const StoredValues& stored)
+      : graph_(graph),
+        stored_(stored),
+        uses_(UsesOfValues(graph)),
+        biases_(Biases(graph)),
+        scalings_(InputScalings(graph, uses_)) {}
+
+  Use UseOf(const Leaf& leaf) const { return uses_[leaf.value]; }
+  bool IsWeightOrBias(const Leaf& leaf) const {
+    return UseOf(leaf) >= Use::kWeight || (biases_[leaf.value] && leaf.data.size() > 1);
+  }
+
+  // `is_renamed` if it is known to be a layer's tensor under another name.
+  Guess For(const Leaf& leaf, bool is_renamed) const {
+    const std::string& name = graph_.NameOf(leaf.value);
+    const Tensor& data = leaf.data;
+    const Use use = UseOf(leaf);
+    // PyTorch keeps the names of a module's own tensors, and of no others.
+    const bool is_named = !IsMadeUp(name);
+    const bool is_the_modules = stored_.from_pytorch && is_named;
+    const Role fixed = is_the_modules ? Role::kFrozen : Role::kConstant;
+    if (use == Use::kStatistic) return {Role::kStatistic, "a batch norm's operand"};
+    if (!IsFloat(data.dtype()) || data.size() == 0) return {fixed, "it holds no floats"};
+    if (use == Use::kSetting) return {fixed, "it only steers an op"};
+    if (is_renamed) return {Role::kTrains, "the names of its node and its bias"};
+    // Rotary frequencies go into a product.
+    if ((use != Use::kWeight && NamesABuffer(name)) || absl::StrContains(name, "inv_freq")) {
+      return {Role::kFrozen, "it is named like a buffer"};
+    }
+    if (use == Use::kWeight && data.rank() > 0) return {Role::kTrains, "a layer's weight or bias"};
+    if (use == Use::kFirstState && !is_the_modules && IsFilled(data)) {
+      return {Role::kConstant, "a recurrence's first state"};
+    }
+    const bool is_per_feature = std::ranges::count(data.shape(), 1) + 1 >= data.rank();
+    const Scaling scaling = scalings_[leaf.value];
+    if (scaling == Scaling::kSubtractedOrDivided ||
+        (scaling == Scaling::kAddedOrMultiplied && is_per_feature && !is_the_modules)) {
+      return {data.size() > 1 ? Role::kFrozen : fixed, "it scales an input"};
+    }
+    if (data.rank() == 0 ? !is_the_modules : data.size() == 1 && !is_named)
+      return {Role::kConstant, "a lone number"};
+    if (IsMask(data)) return {fixed, "a mask"};
+    if (data.rank() > 1 && IsPositionTable(data)) return {fixed, "a table of sines and cosines"};
+    if (stored_.from_pytorch && absl::StartsWith(name, "/"))
+      return {Role::kConstant, "a node's folded result"};
+    return {Role::kTrains, "a stored tensor of floats"};
+  }
+
+ private:
+  const Graph& graph_;
+  const StoredValues& stored_;
+  const std::vector<Use> uses_;
+  const std::vector<bool> biases_;
+  const std::vector<Scaling> scalings_;
+};
+
+}  // namespace
+
+void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensors) {
+  const RoleGuesser guesser(graph, stored);
+  // Paddle keeps all of its weights in Constant nodes, and PyTorch none.
+  const bool has_initializers = std::ranges::any_of(graph.leaves, [](const Leaf& leaf) {
+    return leaf.kind == LeafKind::kParameter && IsFloat(*leaf.dtype) && leaf.data.size() > 1;
+  });
+  std::vector<bool> is_coefficient(graph.value_count());
+  for (const Node& node : graph.nodes) {
+    if (node.op != "linear_classifier" && node.op != "linear_regressor") continue;
+    for (const ValueId input :
+         absl::MakeSpan(node.inputs).subspan(std::min<size_t>(1, node.inputs.size()))) {
+      if (input != kNoValue) is_coefficient[input] = true;
+    }
+  }
+  StoredTensors before = std::move(tensors);
+  tensors = {.tied = std::move(before.tied), .absent = std::move(before.absent)};
+  for (Leaf& leaf : graph.leaves) {
+    const std::string& name = graph.NameOf(leaf.value);
+    const auto known = before.by_name.find(name);
+    const bool is_weight_in_node = !stored.from_pytorch && stored.constant_nodes.contains(name) &&
+                                   (!has_initializers || guesser.IsWeightOrBias(leaf));
+    if (leaf.kind == LeafKind::kInput ||
+        (leaf.kind == LeafKind::kConstant && known == before.by_name.end() && !is_weight_in_node &&
+         !is_coefficient[leaf.value])) {
+      continue;
+    }
+    StoredTensor tensor = known == before.by_name.end() ? StoredTensor() : std::move(known->second);
+    if (tensor.basis.evidence.empty()) {
+      const Guess guess = guesser.For(leaf, !tensor.blocks.empty());
+      tensor.role = guess.role;
+      tensor.basis = {Authority::kGuess, guess.evidence};
+    } else if (guesser.UseOf(leaf) == Use::kStatistic) {
+      tensor.role = std::max(tensor.role, Role::kStatistic);
+    } else if (guesser.UseOf(leaf) == Use::kSetting) {
+      tensor.role = std::max(tensor.role, Role::kFrozen);
+    }
+    leaf.kind = tensor.role == Role::kTrains ? LeafKind::kParameter : LeafKind::kConstant;
+    // A lone number or a list of sizes would be guessed the same again.
+    const bool is_plain = tensor.role == Role::kConstant &&
+                          tensor.basis.authority == Authority::kGuess &&
+                          (!IsFloat(*leaf.dtype) || leaf.data.size() == 1);
+    if (!is_plain) tensors.by_name[name] = std::move(tensor);
+  }
+}
+
+}  // namespace flatgrad::onnx_format

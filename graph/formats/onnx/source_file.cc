@@ -1,0 +1,81 @@
+#include "flatgrad/graph/formats/onnx/source_file.h"
+
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::onnx_format {
+
+using onnx::TensorProto;
+
+std::vector<onnx::GraphProto*> AllGraphs(onnx::ModelProto& model) {
+  std::vector<onnx::GraphProto*> graphs = {model.mutable_graph()};
+  const auto add_inside = [&](onnx::NodeProto& node) {
+    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_g()) graphs.push_back(attribute.mutable_g());
+    }
+  };
+  for (auto& function : *model.mutable_functions()) {
+    std::ranges::for_each(*function.mutable_node(), add_inside);
+  }
+  // The list grows on the way.
+  for (size_t index = 0; index < graphs.size(); ++index) {
+    std::ranges::for_each(*graphs[index]->mutable_node(), add_inside);
+  }
+  return graphs;
+}
+
+std::vector<TensorProto*> AllTensors(onnx::ModelProto& model) {
+  std::vector<TensorProto*> tensors;
+  const auto add_sparse = [&](onnx::SparseTensorProto& sparse) {
+    if (sparse.has_values()) tensors.push_back(sparse.mutable_values());
+    if (sparse.has_indices()) tensors.push_back(sparse.mutable_indices());
+  };
+  const auto add_node = [&](onnx::NodeProto& node) {
+    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_t()) tensors.push_back(attribute.mutable_t());
+      if (attribute.has_sparse_tensor()) add_sparse(*attribute.mutable_sparse_tensor());
+    }
+  };
+  for (auto& function : *model.mutable_functions()) {
+    std::ranges::for_each(*function.mutable_node(), add_node);
+  }
+  for (onnx::GraphProto* graph : AllGraphs(model)) {
+    for (TensorProto& tensor : *graph->mutable_initializer()) tensors.push_back(&tensor);
+    std::ranges::for_each(*graph->mutable_sparse_initializer(), add_sparse);
+    std::ranges::for_each(*graph->mutable_node(), add_node);
+  }
+  return tensors;
+}
+
+void SetType(const TensorType& type, TensorProto& tensor) {
+  constexpr std::pair<DType, TensorProto::DataType> kNumbers[] = {
+      {kFloat32, TensorProto::FLOAT},   {kFloat64, TensorProto::DOUBLE},
+      {kFloat16, TensorProto::FLOAT16}, {kBFloat16, TensorProto::BFLOAT16},
+      {kInt64, TensorProto::INT64},     {kInt32, TensorProto::INT32}};
+  const auto* found =
+      std::ranges::find(kNumbers, type.dtype, [](auto& pair) { return pair.first; });
+  FLATGRAD_CHECK(found != std::end(kNumbers));
+  tensor.set_data_type(found->second);
+  tensor.mutable_dims()->Assign(type.shape.begin(), type.shape.end());
+}
+
+void ListAsInput(const onnx::TensorProto& tensor, onnx::GraphProto& graph) {
+  onnx::ValueInfoProto& input = *graph.add_input();
+  input.set_name(tensor.name());
+  onnx::TypeProto::Tensor& type = *input.mutable_type()->mutable_tensor_type();
+  type.set_elem_type(tensor.data_type());
+  onnx::TensorShapeProto& shape = *type.mutable_shape();
+  for (const int64_t size : tensor.dims()) shape.add_dim()->set_dim_value(size);
+}
+
+void ClearElements(TensorProto& tensor) {
+  tensor.clear_raw_data();
+  tensor.clear_float_data();
+  tensor.clear_double_data();
+  tensor.clear_int32_data();
+  tensor.clear_int64_data();
+  tensor.clear_uint64_data();
+  tensor.clear_external_data();
+  tensor.clear_data_location();
+}
+
+}  // namespace flatgrad::onnx_format

@@ -1,0 +1,53 @@
+// What a graph remembers of its ONNX file, so that weights can be written back whatever has become
+// of that file since. It holds no second copy of the weights.
+#pragma once
+
+#include <onnx/onnx_pb.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/tensor.h"
+
+namespace flatgrad {
+
+struct SourceFile {
+  // The model, as its module was restored, without the elements of its large tensors.
+  std::string skeleton;
+  // For each leaf that is an initializer or a Constant node: the number of its graph in AllGraphs,
+  // and its name there. The graph's leaf has an initializer's elements.
+  std::map<std::string, std::pair<int, std::string>> places;
+  // By their numbers in AllTensors, the other elements that the skeleton lacks.
+  std::map<int, SharedBytes> elements;
+  absl::Status unreadable;  // Why one of those is missing, if no node needed it.
+  // The leaves that are not initializers, to tell which have changed.
+  NamedTensors as_read;
+};
+
+namespace onnx_format {
+
+// The main graph first, and then those inside branches, loops and functions.
+std::vector<onnx::GraphProto*> AllGraphs(onnx::ModelProto& model);
+std::vector<onnx::TensorProto*> AllTensors(onnx::ModelProto& model);
+
+void SetType(const TensorType& type, onnx::TensorProto& tensor);
+void ClearElements(onnx::TensorProto& tensor);
+
+// Declares `tensor` among the graph's inputs, as IR version 3 asks for each initializer.
+void ListAsInput(const onnx::TensorProto& tensor, onnx::GraphProto& graph);
+
+// The other messages stay where they are in memory.
+template <typename Message, typename Predicate>
+void EraseIf(google::protobuf::RepeatedPtrField<Message>& list, const Predicate& goes) {
+  const auto end = std::stable_partition(list.pointer_begin(), list.pointer_end(),
+                                         [&](const Message* item) { return !goes(*item); });
+  const auto kept = static_cast<int>(end - list.pointer_begin());
+  list.DeleteSubrange(kept, list.size() - kept);
+}
+
+}  // namespace onnx_format
+}  // namespace flatgrad
