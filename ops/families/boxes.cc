@@ -91,6 +91,55 @@ Expr RoiAlign(const Call& call) {
   return ChannelsFirst(Where(count > 0, Max(Where(in_use, terms, -kInfinity), {3}), 0));
 }
 
+// The pixels of each box's bins along one axis, [boxes, bins, most], where a shorter bin repeats
+// its last. `axis` is 0 for the height and 1 for the width.
+struct BinPixels {
+  Expr pixels;
+  Expr is_empty;  // [boxes, bins, 1].
+};
+
+BinPixels PixelsAlong(const Call& call, int axis, int64_t bins) {
+  const auto size = static_cast<double>(call[0].dim(2 + axis));
+  const auto edge = [&](int column) {
+    const Expr at = ExpandDims(Slice(Cast(StopGradient(call[1]), kFloat32), 1, column, 1), 2) *
+                    call.Float("spatial_scale");
+    return Sign(at) * Floor(Abs(at) + 0.5);
+  };
+  const Expr first = edge(2 - axis);
+  const Expr bin = Maximum(edge(4 - axis) - first + 1, 1) / static_cast<double>(bins);
+  const Expr index = ArangeAlong(bin, bins, 1, 3, kFloat32);
+  const auto inside = [&](Expr offset) {
+    return Cast(Minimum(Relu(first + offset), size), kInt64);
+  };
+  const Expr start = inside(Floor(index * bin));
+  const Expr end = inside(Apply("ceil", {(index + 1) * bin}));
+  const int64_t most = std::max<int64_t>(Max(end - start, {0, 1, 2}).ReadInt(), 1);
+  return {Maximum(Minimum(start + Arange(start, most), end - 1), 0), end <= start};
+}
+
+Expr MaxRoiPool(const Call& call) {
+  const Expr x = call[0];
+  const Ints bins = call.IntList("pooled_shape");
+  Require(x.rank() == 4 && call[1].rank() == 2 && call[1].dim(1) == 5, "x ", ToString(x),
+          " and boxes ", ToString(call[1]),
+          " must be [batch, channels, height, width] and [count, 5].");
+  Require(bins.size() == 2 && bins[0] > 0 && bins[1] > 0,
+          "pooled_shape must be two positive sizes.");
+  const int64_t boxes = call[1].dim(0);
+  if (boxes == 0 || x.size() == 0)
+    return Full(x, {x.dtype(), {boxes, x.dim(1), bins[0], bins[1]}}, 0);
+  const BinPixels rows = PixelsAlong(call, 0, bins[0]);
+  const BinPixels columns = PixelsAlong(call, 1, bins[1]);
+  const Expr image =
+      CheckedUpTo(Cast(Slice(call[1], 1, 0, 1), kInt64), x.dim(0) - 1, "batch index");
+  const Expr row = ExpandDims(image, 2) * static_cast<double>(x.dim(2)) + rows.pixels;
+  const Expr places = Reshape(row, {boxes, bins[0], 1, -1, 1}) * static_cast<double>(x.dim(3)) +
+                      Reshape(columns.pixels, {boxes, 1, bins[1], 1, -1});
+  const Expr pixels = Gather(Reshape(ChannelsLast(x), {-1, x.dim(1)}), places, 0);
+  const Expr is_empty = Or(ExpandDims(rows.is_empty, 2), ExpandDims(columns.is_empty, 1));
+  return ChannelsFirst(Where(is_empty, 0, Max(pixels, {3, 4})));
+}
+
 // Each box is its two lower coordinates and then its two upper ones.
 template <typename T>
 T IntersectionOverUnion(const T* a, const T* b) {
@@ -187,6 +236,17 @@ void AddBoxesOps(OpRegistry& registry) {
                   "[1,2,3,3] [0,4] int64[0]"},
       .rejects = {{"[1,1,2,2] [1,4]{0,0,1,1} int64[1]{1}", "batch index 1"},
                   {"[1,1,2,2] [1,4]{0,0,1e9,1} int64[1]{0}", "the limit"}},
+  });
+  registry.Add({
+      .name = "max_roi_pool",
+      .doc = "Rounds each box (image, left, top, right, bottom) to whole pixels, cuts it into "
+             "pooled_shape bins, and gives the maximum of each, or 0 for a bin outside the image.",
+      .inputs = {"x", Untyped("boxes")},
+      .attrs = {RequiredAttr("pooled_shape", AttrType::kInts), {"spatial_scale", 1.0}},
+      .expand = MaxRoiPool,
+      .samples = {"[1,1,2,3]{1,5,2,4,3,-6} [2,5]{0,0,0,2,0,0,2,1,3,1} pooled_shape=[1,2] kink "
+                  "-> [2,1,1,2]{5,5,-6,0} <- [1,1,2,3]{0,2,0,0,0,1}"},
+      .rejects = {{"[1,1,2,2] [1,5]{1,0,0,1,1} pooled_shape=[1,1]", "batch index 1"}},
   });
   registry.Add({
       .name = "non_max_suppression",

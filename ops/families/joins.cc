@@ -8,23 +8,37 @@
 namespace flatgrad::ops {
 namespace {
 
+// The pieces that take part. Beside one that has elements, an empty one may have any shape.
+Exprs Joined(ExprSpan pieces) {
+  Exprs filled;
+  std::ranges::copy_if(pieces, std::back_inserter(filled), [](Expr x) { return x.size() > 0; });
+  return filled.empty() ? Exprs(pieces.begin(), pieces.end()) : filled;
+}
+
 Expr ConcatOp(const Call& call) {
-  const int axis = call[0].Axis(call.Int("axis"));
-  for (const Expr piece : call.inputs()) {
-    Shape expected = call[0].shape();
-    if (piece.rank() == call[0].rank()) expected[axis] = piece.dim(axis);
+  const Exprs pieces = Joined(call.inputs());
+  const int axis = pieces[0].Axis(call.Int("axis"));
+  for (const Expr piece : pieces) {
+    Shape expected = pieces[0].shape();
+    if (piece.rank() == pieces[0].rank()) expected[axis] = piece.dim(axis);
     if (piece.shape() != expected) {
-      Refuse("cannot join ", ToString(call[0]), " with ", ToString(piece), " along axis ", axis,
+      Refuse("cannot join ", ToString(pieces[0]), " with ", ToString(piece), " along axis ", axis,
              ". Their shapes must agree on every other axis.");
     }
   }
-  return EmitConcat(call.inputs(), axis);
+  return EmitConcat(pieces, axis);
 }
 
 Exprs ConcatBp(const Backward& b) {
-  Ints sizes;
-  for (const Expr piece : b.inputs()) sizes.push_back(piece.dim(b.Int("axis")));
-  return Split(b.upstream(), b.Int("axis"), sizes);
+  const int64_t axis = b.Int("axis");
+  Exprs gradients;
+  int64_t start = 0;
+  for (const Expr piece : b.inputs()) {
+    const int64_t size = piece.size() > 0 ? piece.dim(axis) : 0;
+    gradients.push_back(size > 0 ? Slice(b.upstream(), axis, start, size) : Expr());
+    start += size;
+  }
+  return gradients;
 }
 
 Exprs SplitOp(const Call& call) {
@@ -80,7 +94,8 @@ void AddJoinsOps(OpRegistry& registry) {
   registry.Add({
       .name = "concat",
       .synonyms = {"concat_v2", "concatv2", "ParallelConcat"},
-      .doc = "Joins the inputs along an axis that they have.",
+      .doc = "Joins the inputs along an axis that they have. An empty one adds nothing, whatever "
+             "its shape.",
       .inputs = {Many("x")},
       .attrs = {{"axis", 0}},
       .dtypes = kAllTypes,
@@ -88,7 +103,7 @@ void AddJoinsOps(OpRegistry& registry) {
       .expand = ConcatOp,
       .bp = ConcatBp,
       .samples = {"[2,1]{1,2} [2,2]{3,4,5,6} axis=-1 -> [2,3]{1,3,4,2,5,6}", "[2,3] [0,3] [17,3]",
-                  "[2,16,2] [2,3,2] axis=1"},
+                  "[2,16,2] [2,3,2] axis=1", "[0] [1,2]{1,2} [0,0] axis=1 -> [1,2]{1,2}"},
       .rejects = {{"[2,3] [2,4]", "cannot join"}},
   });
   registry.Add({

@@ -62,8 +62,8 @@ Expr Quantize(const Call& call) {
                  call[2] ? Spread(call, call[2]) : Expr());
 }
 
-Expr Dequantize(const Call& call) {
-  const Expr scale = Spread(call, call[1]);
+Expr Dequantize(const Call& call, Expr given_scale) {
+  const Expr scale = Spread(call, given_scale);
   const DType wide = Promote(scale.dtype(), kFloat32);
   Require(IsFloat(scale.dtype()), "the scale must be a float, but is ", ToString(call[1]));
   Expr steps = Cast(call[0], wide);
@@ -76,10 +76,11 @@ Expr FakeQuantize(const Call& call) {
   return Apply("dequantize", {integers, call[1], call[2]}, call.attrs());
 }
 
-Exprs FakeQuantizeBp(const Backward& b) {
+// The upstream gradient, but 0 where the integer saturates.
+Expr StraightThrough(const Backward& b) {
   const Expr steps = Apply("round", {b[0] / Spread(b, b[1])});
   const Expr unclipped = b[2] ? Cast(steps, kFloat64) + Spread(b, b[2]) : steps;
-  return {Where(Equal(Apply("quantize", b.inputs(), b.attrs()), unclipped), b.upstream(), 0)};
+  return Where(Equal(Apply("quantize", b.inputs(), b.attrs()), unclipped), b.upstream(), 0);
 }
 
 Exprs DynamicQuantize(const Call& call) {
@@ -158,6 +159,16 @@ std::vector<AttrSpec> ConvAttrs() {
           OptionalAttr("strides", AttrType::kInts)};
 }
 
+std::vector<AttrSpec> DequantizeAttrs() {
+  return {{"axis", 1}, {"block_size", 0}, OptionalAttr("dtype", AttrType::kString)};
+}
+
+std::vector<AttrSpec> QuantizeAttrs() {
+  std::vector<AttrSpec> attrs = DequantizeAttrs();
+  attrs.push_back(OptionalAttr("precision", AttrType::kString));
+  return attrs;
+}
+
 void AddConversions(OpRegistry& registry) {
   registry.Add({
       .name = "quantize",
@@ -166,10 +177,7 @@ void AddConversions(OpRegistry& registry) {
           "or uint8. The scale is one number, a vector along the axis, or with block_size one "
           "for each block along it.",
       .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
-      .attrs = {{"axis", 1},
-                {"block_size", 0},
-                OptionalAttr("dtype", AttrType::kString),
-                OptionalAttr("precision", AttrType::kString)},
+      .attrs = QuantizeAttrs(),
       .no_gradient = true,
       .expand = Quantize,
       .samples = {"[4]{-9,1,3,1000} []{2} uint8[]{1} -> uint8[4]{0,1,3,255}",
@@ -180,8 +188,8 @@ void AddConversions(OpRegistry& registry) {
       .name = "dequantize",
       .doc = "(x - zero_point) * scale, with scales as for quantize.",
       .inputs = {Index("x"), Untyped("scale"), Optional(Index("zero_point"))},
-      .attrs = {{"axis", 1}, {"block_size", 0}, OptionalAttr("dtype", AttrType::kString)},
-      .expand = Dequantize,
+      .attrs = DequantizeAttrs(),
+      .expand = [](const Call& call) { return Dequantize(call, call[1]); },
       .samples = {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
                   "int8[1,3]{1,2,3} [1,2]{2,10} block_size=2 -> [1,3]{2,4,30}"},
   });
@@ -192,9 +200,32 @@ void AddConversions(OpRegistry& registry) {
       .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
       .attrs = {{"axis", 1}, {"block_size", 0}},
       .expand = FakeQuantize,
-      .bp = FakeQuantizeBp,
+      .bp = [](const Backward& b) { return Exprs{StraightThrough(b)}; },
       .samples =
           {"[4]{-9,1,3,1000} []{2} uint8[]{1} kink -> [4]{-2,0,4,508} <- [4]{0,1,1,0} []{0}"},
+  });
+  registry.Add({
+      .name = "quantize_to_floats",
+      .doc = "The first half of fake_quantize: the result of quantize, held in floats so that the "
+             "gradient can pass.",
+      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .attrs = QuantizeAttrs(),
+      .expand =
+          [](const Call& call) {
+            return Cast(Apply("quantize", call.inputs(), call.attrs()),
+                        Promote(call[1].dtype(), kFloat32));
+          },
+      .bp = [](const Backward& b) { return Exprs{StraightThrough(b) / Spread(b, b[1])}; },
+      .samples = {"float32[3]{-9,3,1000} float32[]{2} uint8[]{1} kink -> float32[3]{0,3,255} "
+                  "<- float32[3]{0,0.5,0} float32[]{0}"},
+  });
+  registry.Add({
+      .name = "dequantize_floats",
+      .doc = "The second half of fake_quantize: dequantize of integers that are held in floats.",
+      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .attrs = DequantizeAttrs(),
+      .expand = [](const Call& call) { return Dequantize(call, StopGradient(call[1])); },
+      .samples = {"[2]{0,7} []{2} uint8[]{3} kink -> [2]{-6,8} <- [2]{2,2} []{0}"},
   });
   registry.Add({
       .name = "dynamic_quantize",

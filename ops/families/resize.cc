@@ -72,10 +72,10 @@ std::vector<ResizedAxis> ByScales(Expr x, IntSpan axes, absl::Span<const double>
   std::vector<ResizedAxis> resized;
   for (size_t i = 0; i < axes.size(); ++i) {
     Require(scales[i] > 0, "a scale is ", scales[i], ", but must be positive");
-    const double width = scales[i] * static_cast<double>(x.dim(axes[i]));
+    const auto from = static_cast<double>(x.dim(axes[i]));
     // Scales are stored as float32, where 0.7 is a little less, yet 10 elements should become 7.
-    const double size = scales[i] == 1 ? width : std::floor(static_cast<float>(width));
-    resized.push_back(Resized(x, axes[i], size, std::max(width, size)));
+    const double size = scales[i] == 1 ? from : std::floor(static_cast<float>(scales[i] * from));
+    resized.push_back(Resized(x, axes[i], size, std::max(MeantScale(scales[i]) * from, size)));
   }
   return resized;
 }
@@ -110,6 +110,9 @@ Expr ResizeAxis(Expr x, const Interpolation& how, const ResizedAxis& axis) {
 }
 
 Expr ResizeAxes(Expr x, const Interpolation& how, std::vector<ResizedAxis> axes) {
+  // PyTorch and ONNX Runtime both copy an image whose size stays, whatever the scales.
+  const auto stays = [](const ResizedAxis& axis) { return axis.to == axis.from; };
+  if (how.mapping != Mapping::kCropAndResize && std::ranges::all_of(axes, stays)) return x;
   std::erase_if(axes, [](const ResizedAxis& axis) {
     return axis.width == static_cast<double>(axis.from) && axis.roi_start == 0 && axis.roi_end == 1;
   });
@@ -237,7 +240,9 @@ void AddResizeOps(OpRegistry& registry) {
            R"([2,4]{1,2,3,4,5,6,7,8} sizes=[2,2] keep_aspect_ratio_policy="not_larger" )"
            "-> [1,2]{1,3}",
            R"([2,5,3] sizes=[7,3] axes=[2,1] mode="cubic" antialias=true exclude_outside=true)",
-           "[0,2] scales=[1,2]"},
+           R"([6]{0,1,2,3,4,5} float32[0] float32[1]{0.33333334} nearest_mode="floor" )"
+           R"(coordinate_transformation_mode="asymmetric" -> [2]{0,3})",
+           R"([2]{0,8} scales=[1.25] mode="linear" -> [2]{0,8})", "[0,2] scales=[1,2]"},
       .rejects = {{"[2]", "neither"},
                   {"[2] scales=[-1]", "must be positive"},
                   {"[2] sizes=[99999999999]", "cannot resize"}},

@@ -76,10 +76,19 @@ Expr PutProduct(Expr table, Expr indices, Expr updates) {
               table.dtype());
 }
 
+// The table's own element counts as one of the terms. Integers round down.
+Expr PutMean(Expr table, Expr indices, Expr updates) {
+  const Expr sums = Put(Widened(table), indices, Widened(updates), Combine::kAdd);
+  const auto ones = [&](Expr x) { return Full(x, {sums.dtype(), x.shape()}, 1); };
+  const Expr counts = Put(ones(table), indices, ones(updates), Combine::kAdd);
+  return Cast(Apply(IsFloat(table.dtype()) ? "divide" : "floordiv", {sums, counts}), table.dtype());
+}
+
 Expr PutReduced(const Call& call, Expr table, Expr indices, Expr updates) {
   constexpr int kProduct = 4;  // The choices before it are in the order of Combine.
-  const int reduction = call.Choice("reduction", {"none", "add", "max", "min", "mul"});
+  const int reduction = call.Choice("reduction", {"none", "add", "max", "min", "mul", "mean"});
   if (reduction == kProduct) return PutProduct(table, indices, updates);
+  if (reduction > kProduct) return PutMean(table, indices, updates);
   return Put(table, indices, updates, static_cast<Combine>(reduction));
 }
 
@@ -177,7 +186,8 @@ void AddScattersOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "scatter_elements",
       .doc = "x with each update written at its own position, except along the axis, where its "
-             "index says. The reduction is none, add, mul, max or min. With none, the last update "
+             "index says. The reduction is none, add, mul, max, min or mean. With none, the last "
+             "update "
              "to a position wins and only it has a gradient; with max and min, ties share it.",
       .inputs = {"x", Index("indices"), "updates"},
       .attrs = {{"axis", 0}, {"reduction", "none"}},
@@ -189,6 +199,7 @@ void AddScattersOps(OpRegistry& registry) {
                   "<- [2]{5,0} _ [4]{0,1,24,0}",
                   R"([2]{1,4} int64[3]{1,1,0} [3]{4,3,2} reduction="max" kink -> [2]{2,4} )"
                   "<- [2]{0,0.5} _ [3]{0.5,0,1}",
+                  R"([2]{1,2} int64[2]{1,1} [2]{3,4} reduction="mean" -> [2]{1,3})",
                   R"([2]{1,4} int64[3]{1,1,0} [3]{5,3,2} reduction="min" -> [2]{1,3})",
                   R"([3,2,4] int64[2,5,3]~-2..1 [2,5,3] axis=1 reduction="mul")"},
       .rejects = {{"[3] int64[1]{3} [1]", "index 3"}, {"[3] int64[1]{0} [2]", "one shape"}},

@@ -20,7 +20,7 @@ Expr CosineSum(const Call& call, double a0, double a1, double a2) {
 
 Op Window(Op op) {
   op.inputs = {Index("size")};
-  op.attrs = {{"periodic", true}, {"dtype", kFloat32}};
+  op.attrs.insert(op.attrs.begin(), {{"periodic", true}, {"dtype", kFloat32}});
   op.no_gradient = true;
   return op;
 }
@@ -60,9 +60,14 @@ void AddSignalWindowsOps(OpRegistry& registry) {
   }));
   registry.Add(Window({
       .name = "hamming_window",
-      .doc = "The Hamming window, with ONNX's coefficient of 25/46.",
-      .expand = [](const Call& call) { return CosineSum(call, 25.0 / 46, 21.0 / 46, 0); },
-      .samples = {"int64[]{2} -> float32[2]{0.08695652,1}"},
+      .doc = "The Hamming window, alpha - beta * cos, by default with 25/46 and 21/46.",
+      .attrs = {{"alpha", 25.0 / 46}, {"beta", 21.0 / 46}},
+      .expand =
+          [](const Call& call) {
+            return CosineSum(call, call.Float("alpha"), call.Float("beta"), 0);
+          },
+      .samples = {"int64[]{2} -> float32[2]{0.08695652,1}",
+                  "int64[]{2} alpha=0.54 beta=0.46 -> float32[2]{0.08,1}"},
   }));
   registry.Add(Window({
       .name = "blackman_window",

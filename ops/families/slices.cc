@@ -174,7 +174,8 @@ Expr SpaceToDepth(const Call& call) {
   const int64_t height = x.dim(2) / block;
   const int64_t width = x.dim(3) / block;
   const Expr blocks = Reshape(x, {x.dim(0), x.dim(1), height, block, width, block});
-  return Reshape(Transpose(blocks, {0, 3, 5, 1, 2, 4}),
+  const bool place_first = call.Choice("mode", {"DCR", "CRD"}) == 0;
+  return Reshape(Transpose(blocks, place_first ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}),
                  {x.dim(0), x.dim(1) * block * block, height, width});
 }
 
@@ -258,11 +259,13 @@ void AddSlicesOps(OpRegistry& registry) {
   }));
   registry.Add(MovingData({
       .name = "space_to_depth",
-      .doc = "Undoes depth_to_space in mode DCR.",
+      .doc = "Undoes depth_to_space.",
       .inputs = {"x"},
-      .attrs = {RequiredAttr("block_size", AttrType::kInt)},
+      .attrs = {RequiredAttr("block_size", AttrType::kInt), {"mode", "DCR"}},
       .expand = SpaceToDepth,
       .samples = {"[1,2,2,2]{0,2,4,6,1,3,5,7} block_size=2 -> [1,8,1,1]{0,1,2,3,4,5,6,7}",
+                  R"([1,2,2,2]{0,1,2,3,4,5,6,7} block_size=2 mode="CRD" )"
+                  "-> [1,8,1,1]{0,1,2,3,4,5,6,7}",
                   "[2,1,4,6] block_size=2"},
       .rejects = {{"[1,1,2,3] block_size=2", "do not divide"}},
   }));

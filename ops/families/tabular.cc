@@ -1,16 +1,9 @@
 // The steps of classical pipelines over rows of features, as ONNX's ai.onnx.ml defines them.
-#include <limits>
-
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/support/feature_rows.h"
 
 namespace flatgrad::ops {
 namespace {
-
-// x as [rows, features]. A vector is one row.
-Expr Rows(Expr x) {
-  Require(x.rank() == 1 || x.rank() == 2, "x must be [rows, features], but is ", ToString(x));
-  return x.rank() == 1 ? ExpandDims(x, 0) : x;
-}
 
 Expr ScaleFeatures(const Call& call) {
   const Expr centred = call[1] ? call[0] - call[1] : call[0];
@@ -19,33 +12,18 @@ Expr ScaleFeatures(const Call& call) {
 
 Expr NormalizeRows(const Call& call) {
   const Expr x = call[0];
-  constexpr const char* kReductions[] = {"reduce_max", "reduce_norm1", "reduce_norm2"};
-  const Expr norm = Apply(kReductions[call.Choice("norm", {"MAX", "L1", "L2"})], {Abs(x)},
-                          {{"axes", -1}, {"keep_dims", true}});
+  constexpr const char* kReductions[] = {"reduce_max", "reduce_max", "reduce_norm1",
+                                         "reduce_norm2"};
+  const int choice = call.Choice("norm", {"HIGHEST", "MAX", "L1", "L2"});
+  const Expr norm =
+      Apply(kReductions[choice], {choice == 0 ? x : Abs(x)}, {{"axes", -1}, {"keep_dims", true}});
   return x / Where(Equal(norm, 0), 1, norm);
 }
 
 // The coefficients are the rows of a matrix [targets, features], flattened.
 Expr LinearScores(const Call& call) {
-  const Expr x = Rows(call[0]);
-  Require(x.dim(1) > 0 && call[1].size() % x.dim(1) == 0, "there are ", call[1].size(),
-          " coefficients, which do not fit the ", x.dim(1), " features of x");
-  const Expr weights = Reshape(call[1], {call[1].size() / x.dim(1), x.dim(1)});
-  return Apply("gemm", {x, weights, call[2]}, {{"transpose_b", true}});
-}
-
-Expr PostTransform(const Call& call, Expr scores) {
-  switch (call.Choice("post_transform", {"NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"})) {
-    case 0:
-      return scores;
-    case 1:
-      return Sigmoid(scores);
-    case 2:
-      return Softmax(scores, -1);
-    default:  // A score of 0 stays 0.
-      const Expr zero = Abs(scores) <= 1e-7;
-      return Where(zero, 0, Softmax(Where(zero, std::numeric_limits<float>::lowest(), scores), -1));
-  }
+  const Expr x = FeatureRows(call[0]);
+  return Apply("gemm", {x, TableFor(x, call[1], "coefficients"), call[2]}, {{"transpose_b", true}});
 }
 
 Expr LinearRegressor(const Call& call) {
@@ -58,12 +36,13 @@ Expr LinearRegressor(const Call& call) {
 Exprs LinearClassifier(const Call& call) {
   Ints labels = call.IntList("labels");
   Expr scores = LinearScores(call);
-  if (scores.dim(1) == 1 && labels.size() == 2) scores = Concat({-scores, scores}, 1);
+  if (scores.dim(1) == 1 && labels.size() == 2) {
+    scores = Concat({call.String("post_transform") == "PROBIT" ? 1 - scores : -scores, scores}, 1);
+  }
   Require(scores.dim(1) == std::ssize(labels) && labels.size() > 1, "the coefficients give ",
           scores.dim(1), " scores for x ", ToString(call[0]), ", but there are ", labels.size(),
           " labels. There must be two or more, and a score for each.");
-  const Expr best = Apply("argmax", {scores}, {{"axis", 1}});
-  return {Apply("gather", {IntsConstant(best, labels), best}), PostTransform(call, scores)};
+  return {BestLabels(scores, labels), PostTransform(call, scores)};
 }
 
 Expr SelectFeatures(Expr x, Expr indices) {
@@ -98,11 +77,13 @@ void AddPreprocessing(OpRegistry& registry) {
   });
   registry.Add({
       .name = "normalize_rows",
-      .doc = "Each row over its MAX, L1 or L2 norm. A row of zeros stays so.",
+      .doc = "Each row over its MAX, L1 or L2 norm, or over its HIGHEST element. Where that is 0, "
+             "the row stays.",
       .inputs = {"x"},
       .attrs = {{"norm", "MAX"}},
       .expand = NormalizeRows,
       .samples = {"[2,2]{1,-4,0,0} kink -> [2,2]{0.25,-1,0,0}",
+                  R"([2]{2,-4} norm="HIGHEST" -> [2]{1,-2})",
                   R"([2]{3,4} norm="L2" -> [2]{0.6,0.8})",
                   R"([1,2]{1,3} norm="L1" -> [1,2]{0.25,0.75})"},
   });
@@ -154,9 +135,19 @@ void AddPreprocessing(OpRegistry& registry) {
 void AddTabularOps(OpRegistry& registry) {
   AddPreprocessing(registry);
   registry.Add({
+      .name = "transform_scores",
+      .doc = "The last step of a classical model: NONE, LOGISTIC, SOFTMAX, SOFTMAX_ZERO, which "
+             "leaves a score of 0 out, or PROBIT, the normal quantile to about three digits.",
+      .inputs = {"scores"},
+      .attrs = {{"post_transform", "NONE"}},
+      .expand = [](const Call& call) { return PostTransform(call, call[0]); },
+      .samples = {R"([1,3]{2,0,2} post_transform="SOFTMAX_ZERO" kink -> [1,3]{0.5,0,0.5})",
+                  R"([2]{0.25,0.875} post_transform="PROBIT" -> [2]{-0.67457425,1.15053548})"},
+  });
+  registry.Add({
       .name = "linear_regressor",
       .doc = "x times the transpose of the coefficients [targets, features], which may be flat, "
-             "plus the intercepts; then NONE, LOGISTIC, SOFTMAX or SOFTMAX_ZERO.",
+             "plus the intercepts; then as transform_scores.",
       .inputs = {"x", "coefficients", Optional("intercepts")},
       .attrs = {{"targets", 1}, {"post_transform", "NONE"}},
       .expand = LinearRegressor,

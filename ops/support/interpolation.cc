@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace flatgrad::ops {
 namespace {
@@ -32,7 +33,8 @@ double SourceCoordinate(Mapping mapping, const ResizedAxis& axis, int64_t index)
   return axis.roi_start * (from - 1) + (axis.to > 1 ? at * span / (axis.width - 1) : span / 2);
 }
 
-double Rounded(Rounding rounding, double x) {
+double Rounded(Rounding rounding, double position) {
+  const double x = std::round(position * 0x1p26) * 0x1p-26;  // On an edge, but for rounding.
   switch (rounding) {
     case Rounding::kPreferFloor:
       return std::ceil(x - 0.5);
@@ -78,6 +80,21 @@ void AppendFilterTaps(const Interpolation& how, const ResizedAxis& axis, double 
 }
 
 }  // namespace
+
+// Tries the convergents of its continued fraction, whose denominators at least double in two steps.
+double MeantScale(double scale) {
+  std::pair<double, double> last = {1, 0};
+  std::pair<double, double> before = {0, 1};
+  for (double rest = scale; last.second < 0x1p24 && std::isfinite(rest);) {
+    const double whole = std::floor(rest);
+    before = std::exchange(
+        last, {whole * last.first + before.first, whole * last.second + before.second});
+    const double fraction = last.first / last.second;
+    if (static_cast<float>(fraction) == static_cast<float>(scale)) return fraction;
+    rest = 1 / (rest - whole);
+  }
+  return scale;
+}
 
 bool IsExtrapolated(const Interpolation& how, const ResizedAxis& axis, int64_t index) {
   if (how.mapping != Mapping::kCropAndResize) return false;

@@ -38,6 +38,10 @@ struct ResizedAxis {
   double roi_end = 1;
 };
 
+// The simplest fraction that float32 cannot tell from `scale`, such as 1/3 for 0.33333334. Which
+// side of a pixel's edge a position falls on would otherwise depend on how the scale was rounded.
+double MeantScale(double scale);
+
 // Whether element `index` of the result lies outside the input, and takes the extrapolation value.
 bool IsExtrapolated(const Interpolation& how, const ResizedAxis& axis, int64_t index);
 

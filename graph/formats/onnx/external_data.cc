@@ -16,9 +16,20 @@ bool IsInside(const fs::path& path, const fs::path& folder) {
          folder.end();
 }
 
-bool IsBlobOfSnapshot(const fs::path& path, const fs::path& folder) {
-  const fs::path blobs = path.parent_path();
-  return blobs.filename() == "blobs" && IsInside(folder, blobs.parent_path() / "snapshots");
+// Whether the file that `link` names is one of the blobs of the repository that `folder` is a
+// snapshot of. A blob is the file at `path`, or a link to it in the store that the cache shares.
+bool IsBlobOfSnapshot(const fs::path& link, const fs::path& path, const fs::path& folder) {
+  const auto is_own = [&](const fs::path& blob) {
+    const fs::path blobs = blob.parent_path();
+    return blobs.filename() == "blobs" && IsInside(folder, blobs.parent_path() / "snapshots");
+  };
+  if (is_own(path)) return true;
+  std::error_code error;
+  const fs::path target = link.parent_path() / fs::read_symlink(link, error);
+  const fs::path blob = fs::canonical(target.parent_path(), error) / target.filename();
+  const fs::path store = blob.parent_path().parent_path().parent_path() / "blobs";
+  return is_own(blob) && path.parent_path().parent_path() == store &&
+         fs::exists(store / ".huggingface-shared-blobs", error);
 }
 
 fs::path Resolve(const std::string& folder, const std::string& location) {
@@ -34,7 +45,8 @@ fs::path Resolve(const std::string& folder, const std::string& location) {
   const fs::path root = fs::canonical(folder, error);
   fs::path path = error ? root : fs::canonical(root / relative, error);
   Require(!error, "cannot open it: ", error.message(), ". It belongs beside the model.");
-  Require(IsInside(path, root) || IsBlobOfSnapshot(path, root), "a link leads", kOutside);
+  Require(IsInside(path, root) || IsBlobOfSnapshot(root / relative, path, root), "a link leads",
+          kOutside);
   Require(fs::is_regular_file(path, error), "it is not a regular file");
   return path;
 }

@@ -2,7 +2,7 @@
 //
 // A model comes from a stranger, so it may name only files inside its own folder, with links
 // followed. The one exception is Hugging Face's cache, where each file under REPO/snapshots/ is a
-// link into REPO/blobs/.
+// link into REPO/blobs/, and that may be a link to CACHE/blobs/XX/.
 #pragma once
 
 #include <map>

@@ -1,12 +1,15 @@
 // A model that was trained for quantisation, or quantised in the QDQ form, rounds each value to an
-// integer and straight back. No gradient would cross that integer.
+// integer and later scales it back. No gradient would cross that integer.
 #pragma once
 
+#include "flatgrad/graph/formats/onnx/flow_draft.h"
 #include "flatgrad/graph/graph.h"
 
 namespace flatgrad::onnx_format {
 
 // Turns each dequantize that just undoes a quantize into a fake_quantize of that one's operand.
-void JoinQuantizePairs(Graph& graph);
+// Where the two differ, or nodes between them move or choose among the integers, it reads a copy of
+// that path which holds the integers as floats.
+void JoinQuantizePairs(Graph& graph, FlowDraft& flow);
 
 }  // namespace flatgrad::onnx_format

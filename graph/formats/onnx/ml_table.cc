@@ -1,10 +1,13 @@
 // The ai.onnx.ml ops, whose tables are attributes in the file and operands in our graph.
 #include "flatgrad/graph/formats/onnx/op_table.h"
+#include "flatgrad/graph/formats/onnx/symbol.h"
 #include "flatgrad/graph/formats/onnx/trees.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::onnx_format {
 namespace {
+
+using Views = std::vector<absl::string_view>;
 
 void MoveFloatsToInput(OnnxNode& node, absl::string_view attr, size_t index) {
   if (const auto list = node.Take(attr)) {
@@ -12,12 +15,64 @@ void MoveFloatsToInput(OnnxNode& node, absl::string_view attr, size_t index) {
   }
 }
 
+// These ops take integers and float64 too, but give float32.
+void InFloat32(OnnxNode& node) {
+  const Symbol x = InputOf(node, 0).Apply("cast", {{"dtype", kFloat32}});
+  node.inputs[0] = x.name;
+}
+
+// The cast comes last, since the offset may take away what float32 could not hold.
 void Scaler(OnnxNode& node) {
   MoveFloatsToInput(node, "offset", 1);
   MoveFloatsToInput(node, "scale", 2);
+  node.inputs = {node.Helper("scale_features", Views(node.inputs.begin(), node.inputs.end()))};
+  node.attrs.Set("dtype", kFloat32);
+}
+
+void Normalizer(OnnxNode& node) {
+  InFloat32(node);
+  const Attr norm = node.Take("norm", "MAX");
+  node.attrs.Set("norm", norm == "MAX" ? "HIGHEST" : norm);
+}
+
+// Each input gives so many columns, cut or filled up with zeros.
+void FeatureVectorizer(OnnxNode& node) {
+  const Ints widths = node.TakeRequired("inputdimensions").AsInts();
+  Require(widths.size() == node.inputs.size(), "it has ", node.inputs.size(), " inputs, but ",
+          widths.size(), " inputdimensions");
+  for (size_t index = 0; index < widths.size(); ++index) {
+    const int64_t width = widths[index];
+    node.inputs[index] = InputOf(node, index)
+                             .Apply("cast", {{"dtype", kFloat32}})
+                             .Apply("pad", {{"pads", Ints{0, width}}, {"axes", -1}})
+                             .Apply("slice", {{"starts", 0}, {"ends", width}, {"axes", -1}})
+                             .Apply("reshape", {{"shape", Ints{-1, width}}})
+                             .name;
+  }
+  node.attrs.Set("axis", 1);
+}
+
+void SupportVectors(OnnxNode& node) {
+  InFloat32(node);
+  MoveFloatsToInput(node, "coefficients", 1);
+  MoveFloatsToInput(node, "rho", 2);
+  MoveFloatsToInput(node, "support_vectors", 3);
+}
+
+void SvmRegressor(OnnxNode& node) {
+  SupportVectors(node);
+  node.Take("n_supports");  // There is one for each coefficient.
+}
+
+void SvmClassifier(OnnxNode& node) {
+  SupportVectors(node);
+  MoveFloatsToInput(node, "prob_a", 4);
+  MoveFloatsToInput(node, "prob_b", 5);
+  node.attrs.Set("labels", TakeClassLabels(node, "SVMClassifier", "classlabels_ints"));
 }
 
 void LinearModel(OnnxNode& node) {
+  InFloat32(node);
   MoveFloatsToInput(node, "coefficients", 1);
   MoveFloatsToInput(node, "intercepts", 2);
 }
@@ -85,13 +140,16 @@ void ZipMap(OnnxNode& node) {
 constexpr Translation kMl[] = {
     {"ArrayFeatureExtractor", "select_features"},
     {"Binarizer", "binarize"},
+    {"FeatureVectorizer", "concat", FeatureVectorizer},
     {"Imputer", "impute", Imputer},
     {"LabelEncoder", "lookup", LabelEncoder},
     {"LinearClassifier", "linear_classifier", LinearClassifier},
     {"LinearRegressor", "linear_regressor", LinearModel},
-    {"Normalizer", "normalize_rows"},
+    {"Normalizer", "normalize_rows", Normalizer},
     {"OneHotEncoder", "cast", OneHotEncoder},
-    {"Scaler", "scale_features", Scaler},
+    {"SVMClassifier", "svm_classifier", SvmClassifier},
+    {"SVMRegressor", "svm_regressor", SvmRegressor},
+    {"Scaler", "cast", Scaler},
     {"TreeEnsemble", "", TreeEnsemble},
     {"TreeEnsembleClassifier", "", TreeEnsembleClassifier},
     {"TreeEnsembleRegressor", "", TreeEnsembleRegressor},

@@ -6,14 +6,23 @@
 namespace flatgrad::onnx_format {
 namespace {
 
-// By their numbers in TensorProto.DataType. Those that we have are spelled as our dtypes.
-constexpr absl::string_view kTypeNames[] = {
-    "undefined",      "float32",  "uint8",        "int8",           "uint16",
-    "int16",          "int32",    "int64",        "string",         "bool",
-    "float16",        "float64",  "uint32",       "uint64",         "complex64",
-    "complex128",     "bfloat16", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2",
-    "float8e5m2fnuz", "uint4",    "int4",         "float4e2m1",     "float8e8m0",
-    "uint2",          "int2"};
+struct OnnxType {
+  absl::string_view name;  // Those that we have are spelled as our dtypes.
+  int bits;
+};
+
+// By their numbers in TensorProto.DataType.
+constexpr OnnxType kTypes[] = {
+    {"undefined", 0},      {"float32", 32},     {"uint8", 8},          {"int8", 8},
+    {"uint16", 16},        {"int16", 16},       {"int32", 32},         {"int64", 64},
+    {"string", 0},         {"bool", 8},         {"float16", 16},       {"float64", 64},
+    {"uint32", 32},        {"uint64", 64},      {"complex64", 64},     {"complex128", 128},
+    {"bfloat16", 16},      {"float8e4m3fn", 8}, {"float8e4m3fnuz", 8}, {"float8e5m2", 8},
+    {"float8e5m2fnuz", 8}, {"uint4", 4},        {"int4", 4},           {"float4e2m1", 4},
+    {"float8e8m0", 8},     {"uint2", 2},        {"int2", 2},           {"float6e2m3", 6},
+    {"float6e3m2", 6}};
+
+bool IsKnown(int64_t onnx_type) { return onnx_type >= 0 && onnx_type < std::ssize(kTypes); }
 
 }  // namespace
 
@@ -22,13 +31,13 @@ void Unsupported(absl::string_view feature) {
 }
 
 DType DTypeOf(int64_t onnx_type) {
-  if (onnx_type < 0 || onnx_type >= std::ssize(kTypeNames)) {
-    Unsupported(absl::StrCat("type ", onnx_type));
-  }
-  const std::optional<DType> dtype = DTypeNamed(kTypeNames[onnx_type]);
-  if (!dtype) Unsupported(absl::StrCat("type ", kTypeNames[onnx_type]));
+  if (!IsKnown(onnx_type)) Unsupported(absl::StrCat("type ", onnx_type));
+  const std::optional<DType> dtype = DTypeNamed(kTypes[onnx_type].name);
+  if (!dtype) Unsupported(absl::StrCat("type ", kTypes[onnx_type].name));
   return *dtype;
 }
+
+int BitsOf(int64_t onnx_type) { return IsKnown(onnx_type) ? kTypes[onnx_type].bits : 0; }
 
 std::string GraphDraft::FreshName(absl::string_view wanted) {
   std::string name(wanted);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
 #include "flatgrad/graph/formats/onnx/allowance.h"
 #include "flatgrad/graph/formats/onnx/flow_draft.h"
 #include "flatgrad/graph/graph_builder.h"
@@ -18,6 +19,9 @@ namespace flatgrad::onnx_format {
 
 // For a number of ONNX's TensorProto.DataType. Others are Unsupported, under their names.
 DType DTypeOf(int64_t onnx_type);
+
+// The bits that one element of that type takes in a file; 0 for strings and for an unknown type.
+int BitsOf(int64_t onnx_type);
 
 // The graph being built, which can add values under names that the file does not use.
 class GraphDraft {
@@ -32,6 +36,8 @@ class GraphDraft {
   GraphBuilder builder;
   FlowDraft flow;
   bool from_pytorch = false;
+  // The ONNX type of each value that holds integers of under 8 bits; see narrow_integers.h.
+  absl::flat_hash_map<std::string, int64_t> narrow_types;
   Allowance& tensor_allowance;
   // For the names and attributes that calls of functions and adapters write out.
   Allowance text_allowance{"the model's names and attributes", uint64_t{1} << 28};
@@ -75,6 +81,12 @@ struct OnnxNode {
 
   void AddToGraph();
 };
+
+// The adapter of an op that meant something else before that opset.
+template <int kFirst>
+void RequireOpset(OnnxNode& node) {
+  if (node.opset < kFirst) Unsupported(absl::StrCat("opset ", node.opset));
+}
 
 // A list attribute as a tensor of rank 1.
 Tensor IntsTensor(const Attr& list);

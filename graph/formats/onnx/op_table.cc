@@ -1,21 +1,20 @@
 #include "flatgrad/graph/formats/onnx/op_table.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "flatgrad/graph/formats/onnx/control_flow.h"
+#include "flatgrad/graph/formats/onnx/narrow_integers.h"
+#include "flatgrad/graph/formats/onnx/norms.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/onnx/sequences.h"
+#include "flatgrad/graph/formats/onnx/symbol.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::onnx_format {
 namespace {
-
-// For the ops whose meaning changed in opset 7 or before with no attribute to show it.
-void Since7(OnnxNode& node) {
-  if (node.opset < 7) Unsupported(absl::StrCat("opset ", node.opset));
-}
 
 void Constant(OnnxNode& node) {
   Tensor value = node.TakeTensor("value");
@@ -34,6 +33,7 @@ void Constant(OnnxNode& node) {
 // Element-wise ops.
 
 void Cast(OnnxNode& node) {
+  RequireOpset<6>(node);
   node.RenameType("to", "dtype");
   node.Take("saturate");  // These two apply to 8-bit floats only.
   node.Take("round_mode");
@@ -57,6 +57,17 @@ void IsInf(OnnxNode& node) {
 
 void ThresholdedRelu(OnnxNode& node) { node.attrs.Set("threshold", node.Take("alpha", 1.0)); }
 
+void Selu(OnnxNode& node) {
+  if (node.opset >= 6) return;
+  node.Default("alpha", 1.6732);
+  node.Default("gamma", 1.0507);
+}
+
+// op(gate) * value.
+void Gated(OnnxNode& node) {
+  Give(InputOf(node, 0).Apply(node.op, std::exchange(node.attrs, {})) * InputOf(node, 1));
+}
+
 // Nearly every use has two operands, and is then the plain op.
 void Variadic(OnnxNode& node) {
   if (node.inputs.size() != 2) node.op += "_n";
@@ -68,7 +79,9 @@ void Reshape(OnnxNode& node) {
   if (!node.Take("allowzero", false).AsBool()) node.attrs.Set("zero_copies", true);
 }
 
-void Concat(OnnxNode& node) { node.attrs.Set("axis", node.TakeRequired("axis")); }
+void Concat(OnnxNode& node) {
+  node.attrs.Set("axis", node.opset < 4 ? node.Take("axis", 1) : node.TakeRequired("axis"));
+}
 
 void Split(OnnxNode& node) {
   node.Rename("split", "sizes");
@@ -82,14 +95,6 @@ void ConstantOfShape(OnnxNode& node) {
   if (!value) value = Tensor::Scalar(kFloat32, 0);
   Require(value.size() == 1, "its value must be one element, but is ", ToString(value.type()));
   node.SetInput(1, node.Constant("value", value.Reshaped({})));
-}
-
-// The forerunner of ConstantOfShape, which PyTorch writes for opsets 7 and 8.
-void ConstantFill(OnnxNode& node) {
-  if (!node.Take("input_as_shape", false).AsBool()) Unsupported("input_as_shape=0");
-  const DType dtype = DTypeOf(node.Take("dtype", 1).AsInt());
-  node.SetInput(1,
-                node.Constant("value", Tensor::Scalar(dtype, node.Take("value", 0.0).AsFloat())));
 }
 
 // With align_corners and a scale that gives no whole size, ONNX's tests stretch the corners to the
@@ -112,8 +117,7 @@ void TfIdfVectorizer(OnnxNode& node) {
   }
 }
 
-// Every value that we have is a tensor, so an optional holds one unless it is left out.
-// Reductions, norms and layers.
+// Reductions and layers.
 
 void KeepDims(OnnxNode& node) { node.attrs.Set("keep_dims", node.Take("keepdims", 1).AsBool()); }
 
@@ -129,37 +133,6 @@ void Softmax(OnnxNode& node) {
   if (node.attrs.at("axis").AsInt() != -1) node.attrs.Set("through_last", true);
 }
 
-// We compute in float32 at the least, which is what a request for that or less asks.
-void TakePrecision(OnnxNode& node, absl::string_view attr) {
-  const int64_t type = node.Take(attr, 0).AsInt();
-  if (type != 0 && DTypeOf(type) == kFloat64) Unsupported(absl::StrCat(attr, " float64"));
-}
-
-void Stash(OnnxNode& node) { TakePrecision(node, "stash_type"); }
-
-void BatchNorm(OnnxNode& node) {
-  Since7(node);
-  if (!node.Take("spatial", true).AsBool()) Unsupported("spatial=0");
-  if (node.outputs.size() > 3) Unsupported("saved_mean and saved_var");
-  if (node.Take("training_mode", node.outputs.size() > 1).AsBool())
-    node.attrs.Set("training", true);
-}
-
-// Before opset 21 there is a scale and a bias for each group, not for each channel.
-void GroupNorm(OnnxNode& node) {
-  Stash(node);
-  const int64_t groups = node.TakeRequired("num_groups").AsInt();
-  if (node.opset >= 21) return node.attrs.Set("groups", groups);
-  Require(node.inputs.size() == 3, "it must have 3 inputs");
-  const std::string x = node.inputs[0];
-  const std::string grouped =
-      node.Helper("reshape", {x}, {{"shape", Ints{0, groups, -1}}, {"zero_copies", true}});
-  const std::string y = node.Helper("instance_norm", {grouped, node.inputs[1], node.inputs[2]},
-                                    std::exchange(node.attrs, {}));
-  node.op = "reshape";
-  node.inputs = {y, node.Helper("shape_of", {x})};
-}
-
 void Gemm(OnnxNode& node) {
   node.Rename("transA", "transpose_a");
   node.Rename("transB", "transpose_b");
@@ -173,10 +146,12 @@ void Attention(OnnxNode& node) {
 }
 
 void Quantize(OnnxNode& node) {
-  node.RenameType("output_dtype", "dtype");
   node.RenameType("precision", "precision");
   node.Take("saturate");  // For 8-bit floats only.
+  if (!QuantizeToNarrow(node)) node.RenameType("output_dtype", "dtype");
 }
+
+void Dequantize(OnnxNode& node) { node.RenameType("output_dtype", "dtype"); }
 
 // Before opset 20, the modes were "bilinear" and "bicubic".
 void GridSample(OnnxNode& node) {
@@ -193,6 +168,14 @@ void Dft(OnnxNode& node) {
 }
 
 void Window(OnnxNode& node) { node.RenameType("output_datatype", "dtype"); }
+
+void HammingWindow(OnnxNode& node) {
+  Window(node);
+  if (node.opset < 29) return;
+  node.Default("alpha", 0.54);
+  node.Default("beta", 0.46);
+}
+
 void Typed(OnnxNode& node) { node.RenameType("dtype", "dtype"); }
 
 // Random ops. Each node draws its own stream from the graph's one key.
@@ -212,7 +195,7 @@ void Random(OnnxNode& node) {
 }
 
 void Dropout(OnnxNode& node) {
-  Since7(node);
+  RequireOpset<7>(node);
   if (node.HasInput(2)) return AddKey(node, 3);
   node.Take("seed");  // Nothing is drawn in inference.
   if (node.opset < 10 && node.outputs.size() == 2 && node.HasInput(0)) {
@@ -237,7 +220,7 @@ constexpr Translation kStandard[] = {
     {"Atanh", "atanh"},
     {"Attention", "multi_head_attention", Attention},
     {"AveragePool", "average_pool"},
-    {"BatchNormalization", "batch_norm", BatchNorm},
+    {"BatchNormalization", "batch_norm", BatchNormalization},
     {"Bernoulli", "bernoulli", Random},
     {"BitCast", "bitcast", Cast},
     {"BitShift", "shift_bits", BitShift},
@@ -257,7 +240,6 @@ constexpr Translation kStandard[] = {
     {"Concat", "concat", Concat},
     {"ConcatFromSequence", "concat_list", ConcatFromSequence},
     {"Constant", "", Constant},
-    {"ConstantFill", "fill", ConstantFill},
     {"ConstantOfShape", "fill", ConstantOfShape},
     {"Conv", "conv"},
     {"ConvInteger", "conv_integer"},
@@ -269,7 +251,7 @@ constexpr Translation kStandard[] = {
     {"DFT", "dft", Dft},
     {"DeformConv", "deform_conv"},
     {"DepthToSpace", "depth_to_space", Blocks},
-    {"DequantizeLinear", "dequantize", Quantize},
+    {"DequantizeLinear", "dequantize", Dequantize},
     {"Det", "matrix_determinant"},
     {"Div", "divide"},
     {"Dropout", "dropout", Dropout},
@@ -280,13 +262,15 @@ constexpr Translation kStandard[] = {
     {"Erf", "erf"},
     {"Exp", "exp"},
     {"Expand", "broadcast_to", [](OnnxNode& node) { node.attrs.Set("both_ways", true); }},
+    {"Expm1", "expm1"},
     {"EyeLike", "eye_like", Typed},
     {"Flatten", "flatten"},
     {"Floor", "floor"},
-    {"GRU", "gru", Since7},
+    {"GRU", "gru", RequireOpset<7>},
     {"Gather", "gather"},
     {"GatherElements", "gather_elements"},
     {"GatherND", "gather_nd"},
+    {"GeGLU", "gelu", Gated},
     {"Gelu", "gelu"},
     {"Gemm", "gemm", Gemm},
     {"GlobalAveragePool", "global_average_pool"},
@@ -295,8 +279,8 @@ constexpr Translation kStandard[] = {
     {"Greater", "greater"},
     {"GreaterOrEqual", "greater_equal"},
     {"GridSample", "grid_sample", GridSample},
-    {"GroupNormalization", "group_norm", GroupNorm},
-    {"HammingWindow", "hamming_window", Window},
+    {"GroupNormalization", "group_norm", GroupNormalization},
+    {"HammingWindow", "hamming_window", HammingWindow},
     {"HannWindow", "hann_window", Window},
     {"HardSigmoid", "hardsigmoid"},
     {"HardSwish", "hardswish"},
@@ -307,12 +291,13 @@ constexpr Translation kStandard[] = {
     {"IsInf", "isinf", IsInf},
     {"IsNaN", "isnan"},
     {"LRN", "lrn"},
-    {"LSTM", "lstm", Since7},
-    {"LayerNormalization", "layer_norm", Stash},
+    {"LSTM", "lstm", RequireOpset<7>},
+    {"LayerNormalization", "layer_norm", LayerNormalization},
     {"LeakyRelu", "leaky_relu"},
     {"Less", "less"},
     {"LessOrEqual", "less_equal"},
     {"Log", "log"},
+    {"Log1p", "log1p"},
     {"LogSoftmax", "log_softmax", Softmax},
     {"Loop", "", Loop},
     {"LpNormalization", "lp_normalize"},
@@ -321,9 +306,10 @@ constexpr Translation kStandard[] = {
     {"MatMulInteger", "matmul_integer"},
     {"Max", "maximum", Variadic},
     {"MaxPool", "max_pool"},
+    {"MaxRoiPool", "max_roi_pool"},
     {"MaxUnpool", "max_unpool"},
     {"Mean", "mean_n"},
-    {"MeanVarianceNormalization", "mean_variance_norm"},
+    {"MeanVarianceNormalization", "mean_variance_norm", MeanVarianceNormalization},
     {"MelWeightMatrix", "mel_weight_matrix", Window},
     {"Min", "minimum", Variadic},
     {"Mish", "mish"},
@@ -340,19 +326,19 @@ constexpr Translation kStandard[] = {
     {"OptionalGetElement", "", OptionalGetElement},
     {"OptionalHasElement", "", OptionalHasElement},
     {"Or", "boolean_or"},
-    {"PRelu", "prelu", Since7},
-    {"Pad", "pad"},
+    {"PRelu", "prelu", RequireOpset<7>},
+    {"Pad", "pad", RequireOpset<2>},
     {"Pow", "raise"},
     {"QLinearConv", "quantized_conv"},
     {"QLinearMatMul", "quantized_matmul"},
     {"QuantizeLinear", "quantize", Quantize},
-    {"RMSNormalization", "rms_norm", Stash},
-    {"RNN", "rnn", Since7},
+    {"RMSNormalization", "rms_norm", TakeStashType},
+    {"RNN", "rnn", RequireOpset<7>},
     {"RandomNormal", "random_normal", Random},
     {"RandomNormalLike", "random_normal", Random},
     {"RandomUniform", "random_uniform", Random},
     {"RandomUniformLike", "random_uniform", Random},
-    {"Range", "range"},
+    {"Range", "range", TakeStashType},
     {"Reciprocal", "reciprocal"},
     {"ReduceL1", "reduce_norm1", Reduce},
     {"ReduceL2", "reduce_norm2", Reduce},
@@ -376,7 +362,7 @@ constexpr Translation kStandard[] = {
     {"Scatter", "scatter_elements"},
     {"ScatterElements", "scatter_elements"},
     {"ScatterND", "scatter_nd"},
-    {"Selu", "selu"},
+    {"Selu", "selu", Selu},
     {"SequenceAt", "read_list", TakesSequence},
     {"SequenceConstruct", "list_of", GivesSequence},
     {"SequenceEmpty", "create_list", SequenceEmpty},
@@ -403,40 +389,67 @@ constexpr Translation kStandard[] = {
     {"Squeeze", "squeeze"},
     {"Sub", "subtract"},
     {"Sum", "sum_n", [](OnnxNode& node) { node.op = node.inputs.size() == 2 ? "add" : "sum_n"; }},
+    {"SwiGLU", "swish", Gated},
     {"Swish", "swish"},
     {"Tan", "tan"},
     {"Tanh", "tanh"},
     {"TensorScatter", "tensor_scatter"},
     {"TfIdfVectorizer", "tf_idf", TfIdfVectorizer},
     {"ThresholdedRelu", "thresholdedrelu", ThresholdedRelu},
-    {"Tile", "tile"},
+    {"Tile", "tile", RequireOpset<6>},
     {"TopK", "top_k"},
     {"Transpose", "transpose", [](OnnxNode& node) { node.Rename("perm", "permutation"); }},
     {"Trilu", "trilu"},
     {"Unique", "unique"},
     {"Unsqueeze", "expand_dims"},
-    {"Upsample", "upsample", Since7},
+    {"Upsample", "upsample", RequireOpset<7>},
     {"Where", "where"},
     {"Xor", "boolean_xor"},
 };
 
-absl::Span<const Translation> TranslationsOf(absl::string_view domain) {
-  if (domain.empty()) return kStandard;
-  if (domain == kMlDomain) return MlTranslations();
-  if (domain == kTrainingDomain) return TrainingTranslations();
-  return {};
+struct Table {
+  absl::string_view domain;
+  int64_t newest_opset;  // The rows follow the definitions up to this one.
+  absl::Span<const Translation> rows;
+};
+
+std::array<Table, 4> Tables() {
+  constexpr int64_t kNewestStandardOpset = 29;
+  return {{{"", kNewestStandardOpset, kStandard},
+           {"", kNewestStandardOpset, RetiredTranslations()},
+           {kMlDomain, 5, MlTranslations()},
+           {kTrainingDomain, 1, TrainingTranslations()}}};
+}
+
+// Before opset 7 an op broadcast only if told to, and then perhaps from another axis than NumPy.
+void TakeEarlyAttributes(OnnxNode& node) {
+  node.Take("consumed_inputs");  // It lets an engine work in place.
+  if (node.Take("broadcast") && node.attrs.Find("axis") != nullptr) RequireOpset<7>(node);
 }
 
 }  // namespace
 
 const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op) {
-  const absl::Span<const Translation> table = TranslationsOf(domain);
-  const auto* found = std::ranges::lower_bound(table, onnx_op, {}, &Translation::onnx_op);
-  return found != table.end() && found->onnx_op == onnx_op ? found : nullptr;
+  for (const Table& table : Tables()) {
+    if (table.domain != domain) continue;
+    const auto* found = std::ranges::lower_bound(table.rows, onnx_op, {}, &Translation::onnx_op);
+    if (found != table.rows.end() && found->onnx_op == onnx_op) return found;
+  }
+  return nullptr;
 }
 
-void Translate(const Translation& translation, OnnxNode& node) {
+void Translate(absl::string_view domain, const Translation& translation, OnnxNode& node) {
+  for (const Table& table : Tables()) {
+    if (table.domain != domain || node.opset <= table.newest_opset) continue;
+    Unsupported(
+        absl::StrCat("opset ", node.opset, "; export with opset ", table.newest_opset, " or less"));
+  }
   node.op = std::string(translation.op);
+  CheckNarrowInputs(node);
+  if (const Attr* padding = node.attrs.Find("auto_pad"); padding != nullptr && *padding == "") {
+    node.Take("auto_pad");  // Early exporters' way to say NOTSET.
+  }
+  if (domain.empty() && node.opset < 7) TakeEarlyAttributes(node);
   if (translation.adapt != nullptr) translation.adapt(node);
   if (!node.tensors.empty()) Unsupported("attribute " + node.tensors.begin()->first);
   if (!node.subgraphs.empty()) Unsupported("attribute " + node.subgraphs.begin()->first);
@@ -448,14 +461,13 @@ void Translate(const Translation& translation, OnnxNode& node) {
 namespace flatgrad {
 
 std::vector<std::string> SupportedOnnxOps() {
-  using onnx_format::Translation;
   std::vector<std::string> names;
-  for (const Translation& row : onnx_format::kStandard) names.emplace_back(row.onnx_op);
-  for (const absl::string_view domain : {onnx_format::kMlDomain, onnx_format::kTrainingDomain}) {
-    for (const Translation& row : onnx_format::TranslationsOf(domain)) {
-      names.push_back(absl::StrCat(domain, ".", row.onnx_op));
+  for (const auto& [domain, newest_opset, rows] : onnx_format::Tables()) {
+    for (const onnx_format::Translation& row : rows) {
+      names.push_back(absl::StrCat(domain, domain.empty() ? "" : ".", row.onnx_op));
     }
   }
+  std::ranges::sort(names);
   return names;
 }
 

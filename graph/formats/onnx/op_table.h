@@ -17,11 +17,13 @@ struct Translation {
 // Null if there is none. The standard domain is "".
 const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op);
 
-// Adds the node to its graph as one of ours.
-void Translate(const Translation& translation, OnnxNode& node);
+// Adds the node to its graph as one of ours. An opset after the newest that the tables follow is
+// Unsupported, since any op may mean something else in it.
+void Translate(absl::string_view domain, const Translation& translation, OnnxNode& node);
 
-// The ops of kMlDomain and of kTrainingDomain, sorted.
+// Each is sorted, and in the file of its name.
 absl::Span<const Translation> MlTranslations();
+absl::Span<const Translation> RetiredTranslations();
 absl::Span<const Translation> TrainingTranslations();
 
 // The labels of a classifier of kMlDomain, whose first output is the label. Strings give way to

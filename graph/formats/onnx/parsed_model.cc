@@ -7,6 +7,7 @@
 #include "flatgrad/graph/formats/onnx/onnx_node.h"
 #include "flatgrad/graph/formats/onnx/wire.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/memory.h"
 #include "flatgrad/graph/node_limit.h"
 
 namespace flatgrad::onnx_format {
@@ -75,6 +76,12 @@ Tensor FromTypedList(const TensorType& type, const TensorProto& tensor) {
     default:
       return FromList(type, tensor.int32_data());
   }
+}
+
+int64_t StoredBytes(const TensorProto& tensor) {
+  const Shape shape(tensor.dims().begin(), tensor.dims().end());
+  CheckShape(shape);
+  return DivideRoundingUp(ElementCount(shape) * BitsOf(tensor.data_type()), 8);
 }
 
 uint64_t ParseCount(const onnx::StringStringEntryProto& entry) {
@@ -181,20 +188,21 @@ void ParsedModel::ParseTensor(absl::string_view bytes, TensorProto& tensor) {
 SharedBytes ParsedModel::ExternalBytes(const TensorProto& tensor) {
   std::string location;
   uint64_t offset = 0;
-  std::optional<uint64_t> length;
+  uint64_t length = 0;
   for (const onnx::StringStringEntryProto& entry : tensor.external_data()) {
     if (entry.key() == "location") location = entry.value();
     if (entry.key() == "offset") offset = ParseCount(entry);
     if (entry.key() == "length") length = ParseCount(entry);
   }
+  if (length == 0) length = StoredBytes(tensor);  // A file may leave it to the shape.
   return Locating(
       [&] { return "external data " + Quoted(location); },
       [&] {
         const size_t known = external_.mapped_bytes();
         const SharedBytes& file = external_.File(location);
         tensor_allowance_.Grant(kTensorBytesPerFileByte * (external_.mapped_bytes() - known));
-        RequireBytes(file.view, offset, length.value_or(0), "the tensor");
-        return file.Part(offset, length.value_or(absl::string_view::npos));
+        RequireBytes(file.view, offset, length, "the tensor");
+        return file.Part(offset, length);
       });
 }
 
@@ -206,8 +214,15 @@ std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor
 }
 
 Tensor ParsedModel::Decode(const TensorProto& tensor) {
-  const TensorType type = {DTypeOf(tensor.data_type()),
-                           {tensor.dims().begin(), tensor.dims().end()}};
+  return DecodeAs({DTypeOf(tensor.data_type()), {tensor.dims().begin(), tensor.dims().end()}},
+                  tensor);
+}
+
+Tensor ParsedModel::DecodePacked(const TensorProto& tensor) {
+  return DecodeAs({kUInt8, {StoredBytes(tensor)}}, tensor);
+}
+
+Tensor ParsedModel::DecodeAs(const TensorType& type, const TensorProto& tensor) {
   CheckShape(type.shape);
   Require(!tensor.has_segment(), "it is stored in segments, which flatgrad does not read");
   if (const std::optional<SharedBytes> bytes = BytesElsewhere(tensor)) {

@@ -27,6 +27,8 @@ class ParsedModel {
   // The elements of a tensor of this model, in any encoding.
   Tensor Decode(const onnx::TensorProto& tensor);
   Tensor Decode(const onnx::SparseTensorProto& sparse);
+  // The bytes of a tensor whose elements have under 8 bits.
+  Tensor DecodePacked(const onnx::TensorProto& tensor);
 
   // The elements that `tensor` does not hold itself, because they stayed in this file or are in
   // another; nullopt if there are none.
@@ -36,6 +38,7 @@ class ParsedModel {
   void ParseGraph(absl::string_view bytes, onnx::GraphProto& graph);
   void ParseNode(absl::string_view bytes, onnx::NodeProto& node);
   void ParseTensor(absl::string_view bytes, onnx::TensorProto& tensor);
+  Tensor DecodeAs(const TensorType& type, const onnx::TensorProto& tensor);
   SharedBytes ExternalBytes(const onnx::TensorProto& tensor);
 
   SharedBytes bytes_;

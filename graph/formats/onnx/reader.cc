@@ -5,6 +5,7 @@
 #include "flatgrad/graph/formats/onnx/fake_quantization.h"
 #include "flatgrad/graph/formats/onnx/functions.h"
 #include "flatgrad/graph/formats/onnx/module/restore.h"
+#include "flatgrad/graph/formats/onnx/narrow_integers.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
 #include "flatgrad/graph/formats/onnx/roles.h"
@@ -125,7 +126,7 @@ class Reader {
     for (const onnx::ValueInfoProto& output : graph.output()) draft_.builder.Output(output.name());
     for (const auto& [key, value] : notes.metadata) draft_.builder.SetMetadata(key, value);
     Graph built = OrRefuse(std::move(draft_.builder).Build());
-    JoinQuantizePairs(built);
+    JoinQuantizePairs(built, draft_.flow);
     SettleRoles(stored_values_, built, signature.tensors);
     KeepOverridable(model, built, signature.tensors);
     Outline(draft_.flow, built);
@@ -189,13 +190,17 @@ class Reader {
 
   template <typename Proto>
   void AddInitializer(const std::string& name, const Proto& proto, const Scope& scope) {
+    constexpr bool kIsDense = std::is_same_v<Proto, onnx::TensorProto>;
+    if constexpr (kIsDense) {
+      if (AddNarrowInitializer(model_, proto, name, draft_)) return;
+    }
     if (const std::optional<std::string> feature = TryToDecode(name, proto)) {
       return draft_.builder.AddNode(absl::StrCat("onnx::Constant(", *feature, ")"), {}, {name});
     }
     draft_.builder.Parameter(name, Decode(proto));
     if (scope.graph == nullptr) return;
     places_[name] = {scope.graph, NameIn(proto)};
-    if constexpr (std::is_same_v<Proto, onnx::TensorProto>) initializers_[&proto] = name;
+    if constexpr (kIsDense) initializers_[&proto] = name;
   }
 
   // Empties the model of the elements that `graph` holds, so it comes last.
@@ -304,7 +309,7 @@ class Reader {
                           for (const AttributeProto& attribute : proto.attribute()) {
                             AddAttribute(attribute, scope, node);
                           }
-                          Translate(*translation, node);
+                          Translate(domain, *translation, node);
                         });
       if (!feature) return;
       detail = absl::StrCat("(", *feature, ")");

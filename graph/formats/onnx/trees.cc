@@ -43,6 +43,7 @@ struct Forest {
   std::vector<double> splits;
   Ints roots;
   Tensor leaves;
+  std::string aggregate = "SUM";
 
   void AddBranch(IntSpan branch, double split) {
     branches.insert(branches.end(), branch.begin(), branch.end());
@@ -55,19 +56,22 @@ struct Forest {
     CheckShape(type.shape);
     node.draft.tensor_allowance.Spend(type.bytes());
     leaves = Tensor::Zeros(type);
+    if (aggregate != "MIN" && aggregate != "MAX") return;
+    for (int64_t i = 0; i < leaves.size(); ++i)
+      leaves.Set(i, aggregate == "MIN" ? HUGE_VAL : -HUGE_VAL);
   }
 
   void AddWeight(int64_t leaf, int64_t target, double weight) {
     const int64_t targets = leaves.shape()[1];
     Require(target >= 0 && target < targets, "a leaf names target ", target, " of ", targets);
-    leaves.Set(leaf * targets + target, leaves.DoubleAt(leaf * targets + target) + weight);
+    const double old = leaves.DoubleAt(leaf * targets + target);
+    leaves.Set(leaf * targets + target, aggregate == "MIN"   ? std::min(old, weight)
+                                        : aggregate == "MAX" ? std::max(old, weight)
+                                                             : old + weight);
   }
 
   // Adds the node, and returns its scores.
-  std::string Score(OnnxNode& node, absl::string_view aggregate) const {
-    if (aggregate != "SUM" && aggregate != "AVERAGE") {
-      Unsupported(absl::StrCat("aggregate_function ", aggregate));
-    }
+  std::string Score(OnnxNode& node) const {
     Require(node.inputs.size() == 1, "it must have one input");
     const int64_t count = std::ssize(splits);
     std::string sums = node.Helper(
@@ -75,8 +79,9 @@ struct Forest {
         {node.inputs[0],
          node.Constant("branches", IntsTensor(branches).Reshaped({count, kBranchColumns})),
          node.Constant("splits", Tensor::FromDoubles({kFloat64, {count}}, splits)),
-         node.Constant("roots", IntsTensor(roots)), node.Constant("leaves", leaves)});
-    if (aggregate == "SUM") return sums;
+         node.Constant("roots", IntsTensor(roots)), node.Constant("leaves", leaves)},
+        {{"aggregate", aggregate == "AVERAGE" ? "SUM" : aggregate}});
+    if (aggregate != "AVERAGE") return sums;
     const Tensor trees = Tensor::FromInts({kInt64, {}}, {std::ssize(roots)});
     return node.Helper("divide", {sums, node.Constant("trees", trees)});
   }
@@ -84,10 +89,11 @@ struct Forest {
 
 // Makes the node itself the last step from the scores.
 void Transform(OnnxNode& node, const std::string& scores, absl::string_view transform) {
-  if (transform != "NONE" && transform != "SOFTMAX" && transform != "LOGISTIC") {
-    Unsupported(absl::StrCat("post_transform ", transform));
-  }
-  node.op = transform == "NONE" ? "identity" : transform == "SOFTMAX" ? "softmax" : "sigmoid";
+  node.op = transform == "NONE"       ? "identity"
+            : transform == "SOFTMAX"  ? "softmax"
+            : transform == "LOGISTIC" ? "sigmoid"
+                                      : "transform_scores";
+  if (node.op == "transform_scores") node.attrs.Set("post_transform", std::string(transform));
   node.inputs = {scores};
 }
 
@@ -107,7 +113,7 @@ Forest TakeListedForest(OnnxNode& node, const std::string& kind, int64_t targets
   };
   const Tensor trees = column("treeids");
   const Tensor numbers = column("nodeids");
-  Forest forest;
+  Forest forest = {.aggregate = node.Take("aggregate_function", "SUM").AsString()};
   absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> links;
   int64_t leaf_count = 0;
   for (int64_t i = 0; i < std::ssize(modes); ++i) {
@@ -189,7 +195,9 @@ void TreeEnsemble(OnnxNode& node) {
   const Ints if_true = links("true");
   const Ints if_false = links("false");
   column("hitrates", /*optional=*/true);
-  Forest forest = {.roots = node.TakeRequired("tree_roots").AsInts()};
+  Forest forest = {.roots = node.TakeRequired("tree_roots").AsInts(),
+                   .aggregate = std::string(TakeChoice(node, "aggregate_function", 1,
+                                                       {"AVERAGE", "SUM", "MIN", "MAX"}))};
   for (int64_t i = 0; i < tests.size(); ++i) {
     const bool is_set = tests.IntAt(i) == kMember;
     forest.AddBranch({features.IntAt(i), is_set ? kEqual : tests.IntAt(i), nan_passes.IntAt(i),
@@ -215,8 +223,7 @@ void TreeEnsemble(OnnxNode& node) {
   for (int64_t i = 0; i < weights.size(); ++i) {
     forest.AddWeight(i, targets.IntAt(i), weights.DoubleAt(i));
   }
-  const std::string scores = forest.Score(
-      node, TakeChoice(node, "aggregate_function", 1, {"AVERAGE", "SUM", "MIN", "MAX"}));
+  const std::string scores = forest.Score(node);
   Transform(node, scores,
             TakeChoice(node, "post_transform", 0,
                        {"NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"}));
@@ -224,7 +231,7 @@ void TreeEnsemble(OnnxNode& node) {
 
 void TreeEnsembleRegressor(OnnxNode& node) {
   const Forest forest = TakeListedForest(node, "target", node.TakeRequired("n_targets").AsInt());
-  const std::string scores = forest.Score(node, node.Take("aggregate_function", "SUM").AsString());
+  const std::string scores = forest.Score(node);
   Transform(node, WithBase(node, scores, TakeNumbers(node, "base_values")),
             node.Take("post_transform", "NONE").AsString());
 }
@@ -239,8 +246,9 @@ void TreeEnsembleClassifier(OnnxNode& node) {
   Forest forest = TakeListedForest(node, "class", std::ssize(labels));
   const std::string transform = node.Take("post_transform", "NONE").AsString();
   Tensor base = TakeNumbers(node, "base_values");
-  if (one_score) base = ScoreBothClasses(forest, base, transform != "NONE");
-  const std::string scores = WithBase(node, forest.Score(node, "SUM"), base);
+  if (one_score)
+    base = ScoreBothClasses(forest, base, transform != "NONE" && transform != "PROBIT");
+  const std::string scores = WithBase(node, forest.Score(node), base);
   Transform(node, scores, transform);
   const std::string best = node.Helper("argmax", {scores}, {{"axis", 1}});
   node.draft.builder.AddNode("gather", {node.Constant("labels", IntsTensor(labels)), best},

@@ -73,13 +73,13 @@ TEST(OnnxNodes, MeanWhatTheirOpsetSays) {
 
 TEST(OnnxNodes, NameWhatIsUnsupportedAndStillLoad) {
   onnx::ModelProto model = ModelWithX();
-  AddTensor(model, "packed", {2}, 22).set_raw_data("a");
+  AddTensor(model, "packed", {2}, 17).set_raw_data("a");
   AddNode(model, "StringNormalizer", {"x"}, {"a"});
   AddNode(model, "Gelu", {"x"}, {"b"}, "com.example");
   SetInt(AddNode(model, "Cast", {"x"}, {"c"}), "to", 17);
   AddAttribute(AddNode(model, "Relu", {"x"}, {"d"}), "body", AttributeProto::GRAPH);
   EXPECT_THAT(Listing(model),
-              ElementsAre("packed: packed = onnx::Constant(type int4)()",
+              ElementsAre("packed: packed = onnx::Constant(type float8e4m3fn)()",
                           "a: a = onnx::StringNormalizer(x)", "b: b = com.example::Gelu(x)",
                           "c: c = onnx::Cast(type float8e4m3fn)(x)",
                           "d: d = onnx::Relu(attribute body)(x)"));
@@ -160,8 +160,9 @@ TEST(OnnxQuantization, JoinsAPairOnlyIfItSharesItsScale) {
   AddNode(model, "QuantizeLinear", {"x", "a"}, {"q"});
   AddNode(model, "DequantizeLinear", {"q", "b"}, {"y"});
   AddNode(model, "DequantizeLinear", {"q", "c"}, {"z"});
-  EXPECT_THAT(Listing(model), ElementsAre("q: q = quantize(x,a)", "y: y = fake_quantize(x,b)",
-                                          "z: z = dequantize(q,c)"));
+  EXPECT_THAT(Listing(model),
+              ElementsAre("q: q.floats = quantize_to_floats(x,a)", "q: q = quantize(x,a)",
+                          "y: y = fake_quantize(x,b)", "z: z = dequantize_floats(q.floats,c)"));
 }
 
 TEST(OnnxTable, NamesOnlyOpsThatExist) {

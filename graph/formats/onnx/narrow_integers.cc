@@ -1,0 +1,87 @@
+#include "flatgrad/graph/formats/onnx/narrow_integers.h"
+
+#include "flatgrad/graph/formats/onnx/parsed_model.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/refusal.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+// Their numbers in TensorProto.DataType, which libonnx 1.12 lacks.
+constexpr int64_t kUInt4 = 21;
+constexpr int64_t kInt4 = 22;
+constexpr int64_t kUInt2 = 25;
+constexpr int64_t kInt2 = 26;
+
+bool IsNarrow(int64_t type) {
+  return type == kUInt4 || type == kInt4 || type == kUInt2 || type == kInt2;
+}
+int CountOfValues(int64_t type) { return 1 << BitsOf(type); }
+int Lowest(int64_t type) { return type == kInt4 || type == kInt2 ? -CountOfValues(type) / 2 : 0; }
+int Highest(int64_t type) { return Lowest(type) + CountOfValues(type) - 1; }
+
+// 0 for a value that is not narrow.
+int64_t NarrowTypeOf(const OnnxNode& node, size_t input) {
+  if (!node.HasInput(input)) return 0;
+  const auto found = node.draft.narrow_types.find(node.inputs[input]);
+  return found == node.draft.narrow_types.end() ? 0 : found->second;
+}
+
+// The first element lies lowest in its byte.
+Tensor Unpacked(const Tensor& packed, int64_t type, const Shape& shape) {
+  const int bits = BitsOf(type);
+  const int count = CountOfValues(type);
+  const int highest = Highest(type);
+  Tensor values = Tensor::Uninitialized({kInt8, shape});
+  const auto* bytes = packed.data<uint8_t>();
+  auto* next = values.mutable_data<int8_t>();
+  for (int64_t bit = 0, end = values.size() * bits; bit < end; bit += bits) {
+    const int value = (bytes[bit / 8] >> bit % 8) & (count - 1);
+    *next++ = static_cast<int8_t>(value > highest ? value - count : value);
+  }
+  return values;
+}
+
+}  // namespace
+
+bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor,
+                          const std::string& name, GraphDraft& draft) {
+  const int64_t type = tensor.data_type();
+  if (!IsNarrow(type)) return false;
+  const Tensor packed = Locating([&] { return "initializer " + Quoted(name); },
+                                 [&] { return model.DecodePacked(tensor); });
+  // Under another name, so that writing the model back leaves the packed tensor as it is.
+  const std::string stored =
+      draft.builder.Constant(draft.FreshName(name + ".int8"),
+                             Unpacked(packed, type, {tensor.dims().begin(), tensor.dims().end()}));
+  draft.builder.AddNode("identity", {stored}, {name});
+  draft.narrow_types[name] = type;
+  return true;
+}
+
+void CheckNarrowInputs(const OnnxNode& node) {
+  if (node.op == "quantize" || node.op == "dequantize" || node.op == "cast") return;
+  for (size_t input = 0; input < node.inputs.size(); ++input) {
+    if (const int64_t type = NarrowTypeOf(node, input)) {
+      Unsupported(absl::StrCat("integers of ", BitsOf(type), " bits"));
+    }
+  }
+}
+
+bool QuantizeToNarrow(OnnxNode& node) {
+  const Attr* stated = node.attrs.Find("output_dtype");
+  const int64_t type =
+      stated != nullptr && stated->AsInt() != 0 ? stated->AsInt() : NarrowTypeOf(node, 2);
+  if (!IsNarrow(type)) return false;
+  node.Take("output_dtype");
+  node.attrs.Set("dtype", kInt8);
+  const std::vector<absl::string_view> inputs(node.inputs.begin(), node.inputs.end());
+  const std::string wide = node.Helper("quantize", inputs, std::move(node.attrs));
+  node.op = "clip";
+  node.inputs = {wide};
+  node.attrs = {{"min", Lowest(type)}, {"max", Highest(type)}};
+  node.draft.narrow_types[node.outputs[0]] = type;
+  return true;
+}
+
+}  // namespace flatgrad::onnx_format
