@@ -205,7 +205,7 @@ absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
     reader.Finish();
     Graph graph = api::WithGradientOutputs(state_->graph, question);
     graph.source = nullptr;  // Its ONNX file has no gradients.
-    return api::MakeModel(std::move(graph), state_->heritage.WithoutFile());
+    return api::MakeModel(std::move(graph), state_->heritage);
   });
 }
 

@@ -137,7 +137,9 @@ absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
     for (auto& [name, tensor] : copies) tensor = tensor.Clone();
     runtime::Warnings warnings;
     runtime::LoadWeights(graph, copies, {}, warnings);
-    return api::WithNewWeights(*state_, std::move(graph));
+    Model model = api::WithNewWeights(*state_, std::move(graph));
+    model.state_->warnings.Add(warnings);
+    return model;
   });
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flatgrad/api/boundary.h"
+#include "flatgrad/api/messages.h"
 #include "flatgrad/graph/graph.h"
 #include "flatgrad/graph/job_files.h"
 #include "flatgrad/model.h"
@@ -23,8 +24,6 @@ struct Heritage {
   std::set<std::string> changed;  // The weights that are no longer as they were loaded.
   JobFiles files;                 // Those that it was read from.
   std::vector<std::string> function_parameters;  // See function_parameters.h.
-
-  Heritage WithoutFile() const { return *this; }
 };
 
 struct ModelState {
@@ -35,6 +34,7 @@ struct ModelState {
   Heritage heritage;
   std::vector<const Leaf*> leaves;  // By value.
 
+  mutable WarningLog warnings;
   mutable std::mutex mutex;
   mutable std::vector<std::shared_ptr<const PreparedCall>> calls;  // The latest first.
 };

@@ -9,7 +9,6 @@
 #include "flatgrad/graph/formats/model_file.h"
 #include "flatgrad/graph/formats/weight_shards.h"
 #include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/signature/batch_axes.h"
 #include "flatgrad/runtime/feed.h"
 #include "flatgrad/runtime/random_key.h"
@@ -28,15 +27,11 @@ void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
                  absl::Span<const ValueId> head) {
   Receivers receivers{"parameter", runtime::WeightNames(graph)};
   receivers.wanted = receivers.known;
+  receivers.wants_all = true;
   receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
   NamedTensors arrays;
   for (const std::string& source : sources) {
-    const std::vector<std::string> shards = WeightShards(source);
-    LoadedArrays loaded = LoadSources(shards, receivers);
-    if (!loaded.spare.empty()) {
-      receivers.wanted = Joined(receivers.wanted, loaded.spare);
-      loaded = LoadSources(shards, receivers);
-    }
+    LoadedArrays loaded = LoadSources(WeightShards(source), receivers);
     for (auto& [name, array] : loaded.arrays) arrays[name] = std::move(array);
   }
   runtime::Warnings warnings;

@@ -26,7 +26,7 @@ std::string Decoded(absl::string_view bytes) {
   constexpr char kAdvice[] = "Save it as UTF-8.";
   std::string text;
   text.reserve(bytes.size());
-  DecodeText({bytes}, "", kAdvice, [&](absl::string_view piece) {
+  DecodeText(SharedBytes{bytes}, "", kAdvice, [&](absl::string_view piece) {
     absl::StrAppend(&text, piece);
     return true;
   });

@@ -12,6 +12,7 @@
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
 #include "flatgrad/graph/formats/signature/describe_ports.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/trimming.h"
 
@@ -75,7 +76,7 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path) {
   const std::string parent = std::filesystem::path(path).parent_path();
   const std::string folder = parent.empty() ? "." : parent;
   absl::StatusOr<Graph> graph = Guarded([&] {
-    Graph read = ReadAnyFormat(MapFile(path), folder);
+    Graph read = ReadAnyFormat(ReadFile(path), folder);
     if constexpr (Keeps("data")) ReadPublishedPictures(folder, read);
     return read;
   });

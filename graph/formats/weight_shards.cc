@@ -9,7 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/about.h"
 #include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 
 namespace flatgrad {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::set<std::string> NamesInIndex(const std::string& path) {
-  const nlohmann::json index = ParseBoundedJson(MapFile(path).view);
+  const nlohmann::json index = ParseBoundedJson(ReadFile(path).view);
   Require(index.is_object() && index.contains("weight_map") && index["weight_map"].is_object(),
           "it is no index of shards, which is JSON with a \"weight_map\".");
   std::set<std::string> names;

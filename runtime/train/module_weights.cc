@@ -223,6 +223,7 @@ class Placer {
       const auto entry = arrays_.extract(alias);
       if (entry.empty()) continue;
       const auto [other, added] = arrays_.emplace(name, entry.mapped());
+      if (added) used_.insert(name);  // A spare array goes by a name that was given.
       Require(added || other->second.Identical(entry.mapped()), Quoted(alias), " and ",
               Quoted(name), " are one tensor in the model, but their arrays differ.");
     }

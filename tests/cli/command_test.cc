@@ -326,7 +326,7 @@ TEST_F(Command, FineTunesANewHeadAndLeavesTheRest) {
   EXPECT_THAT(Do("run classifier.json --new-head 2 --weights first.npz -i x.npy"),
               HasSubstr("[1,2]"));
   ExpectBadInput("run classifier.json --weights tuned.safetensors", {"tuned.safetensors", "[8,5]"});
-  ExpectBadInput("run classifier.json --weights in.npz", {"in.npz", "named like a parameter"});
+  ExpectBadInput("run classifier.json --weights in.npz", {"in.npz", "no parameter is named like"});
   Do("train tuned.fg --data points.npz -o tuned.fg");  // On the loss that it now stores.
 }
 

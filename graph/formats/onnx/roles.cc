@@ -207,9 +207,10 @@ struct Guess {
 
 class RoleGuesser {
  public:
-  RoleGuesser(const Graph& graph, const StoredValues& stored)
+  RoleGuesser(const Graph& graph, const StoredValues& stored, const StoredTensors& tensors)
       : graph_(graph),
         stored_(stored),
+        has_module_names_(stored.from_pytorch && !tensors.absent),
         uses_(UsesOfValues(graph)),
         biases_(Biases(graph)),
         scalings_(InputScalings(graph, uses_)) {}
@@ -226,7 +227,7 @@ class RoleGuesser {
     const Use use = UseOf(leaf);
     // PyTorch keeps the names of a module's own tensors, and of no others.
     const bool is_named = !IsMadeUp(name);
-    const bool is_the_modules = stored_.from_pytorch && is_named;
+    const bool is_the_modules = has_module_names_ && is_named;
     const Role fixed = is_the_modules ? Role::kFrozen : Role::kConstant;
     if (use == Use::kStatistic) return {Role::kStatistic, "a batch norm's operand"};
     if (!IsFloat(data.dtype()) || data.size() == 0) return {fixed, "it holds no floats"};
@@ -258,6 +259,8 @@ class RoleGuesser {
  private:
   const Graph& graph_;
   const StoredValues& stored_;
+  const bool
+      has_module_names_;  // A file that lists its module's tensors leaves no others to guess.
   const std::vector<Use> uses_;
   const std::vector<bool> biases_;
   const std::vector<Scaling> scalings_;
@@ -266,7 +269,7 @@ class RoleGuesser {
 }  // namespace
 
 void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensors) {
-  const RoleGuesser guesser(graph, stored);
+  const RoleGuesser guesser(graph, stored, tensors);
   // Paddle keeps all of its weights in Constant nodes, and PyTorch none.
   const bool has_initializers = std::ranges::any_of(graph.leaves, [](const Leaf& leaf) {
     return leaf.kind == LeafKind::kParameter && IsFloat(*leaf.dtype) && leaf.data.size() > 1;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/new_head.h"
@@ -184,7 +185,7 @@ TEST(ReplaceHead, RefusesSharedWeightsAndOtherEndings) {
 
 TEST(ChooseTrainable, MatchesTheNamesThatAnExporterReplaced) {
   Graph graph = Network().Build();
-  graph.metadata["module_name.w1"] = "body.weight";
+  graph.EditSignature().tensors.by_name["w1"].blocks = {{"body.weight"}};
   EXPECT_THAT(NamesOf(graph, ChooseTrainable(graph, {}, {"body.*"})),
               ElementsAre("b1", "w2", "b2"));
 }

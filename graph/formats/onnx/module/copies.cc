@@ -66,7 +66,8 @@ bool AreTransposes(const Tensor& a, const Tensor& b) {
 
 std::string AddShapeOf(ModelEditor& editor, const std::string& name) {
   const Shape shape = editor.Floats(name).shape();
-  return editor.AddTensor(name + ".shape", Tensor::FromInts({kInt64, {std::ssize(shape)}}, shape));
+  return editor.AddTensor(absl::StrCat("/", name, "/shape"),
+                          Tensor::FromInts({kInt64, {std::ssize(shape)}}, shape));
 }
 
 }  // namespace
@@ -122,7 +123,7 @@ std::string UnfoldLookup(ModelEditor& editor, const std::string& name) {
   if (table.size() < 3 || fits(kFloat16) || fits(kBFloat16)) return name;
   std::string stored = editor.AddTensor(name + ".table", values);
   editor.Compute(name, "Gather",
-                 {stored, editor.AddTensor(name + ".picks",
+                 {stored, editor.AddTensor(absl::StrCat("/", name, "/picks"),
                                            Tensor::FromInts({kInt32, whole.shape()}, picks))});
   return stored;
 }

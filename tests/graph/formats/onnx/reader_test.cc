@@ -1,7 +1,5 @@
 #include "flatgrad/graph/formats/onnx/reader.h"
 
-#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -104,53 +102,6 @@ TEST(OnnxNodes, ThatAreRandomShareAKeyButNotASeed) {
   EXPECT_EQ(graph.nodes[1].inputs[1], key);
   EXPECT_EQ(graph.nodes[2].inputs[1], key);
   EXPECT_NE(graph.nodes[1].attrs.at("seed").AsInt(), graph.nodes[2].attrs.at("seed").AsInt());
-}
-
-// Adds an entry to the metadata_props in `field`, which libonnx's classes may not know.
-void AddProperty(google::protobuf::MessageLite& message, int field, const std::string& key,
-                 const std::string& value) {
-  onnx::StringStringEntryProto entry;
-  entry.set_key(key);
-  entry.set_value(value);
-  std::string bytes;
-  {
-    google::protobuf::io::StringOutputStream stream(&bytes);
-    google::protobuf::io::CodedOutputStream out(&stream);
-    out.WriteTag(8 * field + 2);
-    out.WriteVarint64(entry.ByteSizeLong());
-    out.WriteString(entry.SerializeAsString());
-  }
-  ASSERT_TRUE(message.MergeFromString(bytes));
-}
-
-TEST(OnnxFromPytorch, TrainsOnlyWhatCameFromTheModulesParameters) {
-  onnx::ModelProto model = ModelWithX();
-  model.set_producer_name("pytorch");
-  AddProperty(*model.mutable_graph(), 16, "pkg.torch.export.ExportedProgram.graph_signature",
-              "p_w: PARAMETER target='fc.weight'\np_t: PARAMETER target='heat'\n"
-              "b_m: BUFFER target='mean' persistent=True\nx: USER_INPUT\n");
-  for (const auto& [name, sources] :
-       {std::pair("val_1", "['fc.weight']"), std::pair("cos", "['arange', 'mean']")}) {
-    AddFloats(model, name, {2}, {3, 4});
-    onnx::ValueInfoProto& info = *model.mutable_graph()->add_value_info();
-    Declare(info, name, {2});
-    AddProperty(info, 4, "pkg.onnxscript.optimizer.folded_from", sources);
-  }
-  AddFloats(model, "mean", {2}, {3, 4});
-  AddFloats(model, "heat", {}, {3});
-  AddNode(model, "Sum", {"x", "val_1", "cos", "mean", "heat"}, {"y"});
-  AddOutput(model, "y");
-  EXPECT_THAT(ParametersOf(model), ElementsAre("val_1", "heat"));
-  EXPECT_EQ(ValueOrFail(Read(model)).metadata.at("module_name.val_1"), "fc.weight");
-}
-
-TEST(OnnxFromPytorch, NamesAFoldedWeightAfterItsNode) {
-  onnx::ModelProto model = ModelWithX();
-  model.set_producer_name("pytorch");
-  AddFloats(model, "onnx::MatMul_7", {2, 1}, {3, 4});
-  AddNode(model, "MatMul", {"x", "onnx::MatMul_7"}, {"y"}).set_name("/net/net.0/fc/MatMul");
-  AddOutput(model, "y");
-  EXPECT_EQ(ValueOrFail(Read(model)).metadata.at("module_name.onnx::MatMul_7"), "net.0.fc.weight");
 }
 
 TEST(OnnxQuantization, JoinsAPairOnlyIfItSharesItsScale) {

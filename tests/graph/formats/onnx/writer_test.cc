@@ -1,5 +1,6 @@
 #include "flatgrad/graph/formats/onnx/writer.h"
 
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/tests/graph/formats/onnx/models.h"
 
 namespace flatgrad {
@@ -30,8 +31,7 @@ class OnnxWriter : public ::testing::Test {
 
   onnx::ModelProto Write(const Graph& graph) {
     const ScratchFolder elsewhere;
-    EXPECT_EQ(WriteOnnxWeights(folder_.Path("in.onnx"), graph, elsewhere.Path("out.onnx")),
-              absl::OkStatus());
+    EXPECT_EQ(WriteOnnxWeights(graph, elsewhere.Path("out.onnx")), absl::OkStatus());
     EXPECT_THAT(elsewhere.List(), ElementsAre("out.onnx"));
     onnx::ModelProto written;
     EXPECT_TRUE(written.ParseFromString(ContentsOf(elsewhere.Path("out.onnx"))));
@@ -46,11 +46,13 @@ TEST_F(OnnxWriter, ChangesTheWeightsAndNothingElse) {
   AddFloats(model_, "large", {2000}, std::vector<float>(2000, 3));
   Graph graph = Load();
   Set(graph, "w", {2, 3}, {6, 5, 4, 3, 2, 1});
-  const onnx::ModelProto written = Write(graph);
+  onnx::ModelProto written = Write(graph);
   model_.mutable_graph()->clear_initializer();
   AddFloats(model_, "w", {2, 3}, {6, 5, 4, 3, 2, 1});
   AddFloats(model_, "b", {3}, {7, 8, 9});
   AddFloats(model_, "large", {2000}, std::vector<float>(2000, 3));
+  EXPECT_EQ(written.metadata_props(0).key(), "flatgrad.data");
+  written.clear_metadata_props();
   EXPECT_EQ(written.SerializeAsString(), model_.SerializeAsString());
 }
 
@@ -58,7 +60,7 @@ TEST_F(OnnxWriter, MayReplaceTheOriginal) {
   Graph graph = Load();
   Set(graph, "b", {3}, {0.5, 1.5, 2.5});
   const std::string path = folder_.Path("in.onnx");
-  ASSERT_TRUE(WriteOnnxWeights(path, graph, path).ok());
+  ASSERT_TRUE(WriteOnnxWeights(graph, path).ok());
   EXPECT_THAT(ValuesOf(ValueOrFail(LoadGraph(path)), "b"), ElementsAre(0.5, 1.5, 2.5));
 }
 
@@ -68,13 +70,16 @@ TEST_F(OnnxWriter, CorrectsTheShapesThatFollowFromANewHead) {
   Graph graph = Load();
   Set(graph, "w", {2, 1}, {1, 2});
   Set(graph, "b", {1}, {3});
+  auto& outputs = graph.EditSignature().ports.outputs;
+  outputs["y"] = {.class_axis = {{-1}}, .class_count = {{1}}};
+  outputs["h"] = {};
   const onnx::GraphProto written = Write(graph).graph();
   const auto dim = [](const onnx::ValueInfoProto& value, int axis) {
     return value.type().tensor_type().shape().dim(axis);
   };
   EXPECT_EQ(dim(written.output(0), 0).dim_param(), "n");
   EXPECT_EQ(dim(written.output(0), 1).dim_value(), 1);
-  EXPECT_FALSE(dim(written.output(1), 0).has_dim_value());  // Either 3 could be the classes.
+  EXPECT_FALSE(dim(written.output(1), 0).has_dim_value());  // Nothing says which has classes.
   EXPECT_FALSE(dim(written.output(1), 1).has_dim_value());
   EXPECT_EQ(dim(written.input(1), 0).dim_value(), 1);
   EXPECT_EQ(written.value_info_size(), 0);
@@ -104,8 +109,7 @@ TEST_F(OnnxWriter, PutsALinearModelsCoefficientsBackInItsAttributes) {
 TEST_F(OnnxWriter, RefusesToLoseAParameter) {
   Graph graph = Load();
   graph.AppendLeaf(LeafKind::kParameter, "extra", Tensor::Scalar(kFloat32, 1));
-  ExpectRefusal(WriteOnnxWeights(folder_.Path("in.onnx"), graph, folder_.Path("out.onnx")),
-                {"\"extra\" has no place"});
+  ExpectRefusal(WriteOnnxWeights(graph, folder_.Path("out.onnx")), {"\"extra\" has no place"});
   EXPECT_FALSE(std::filesystem::exists(folder_.Path("out.onnx")));
 }
 
