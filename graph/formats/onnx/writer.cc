@@ -61,7 +61,7 @@ class Writer {
         continue;
       if (const auto place = source_.places.find(name); place != source_.places.end()) {
         by_graph[place->second.first][place->second.second] = leaf.data;
-      } else if (leaf.kind == LeafKind::kParameter || needed[leaf.value]) {
+      } else if (leaf.kind == LeafKind::kParameter || needed[leaf.value] || !IsNew(name)) {
         by_graph[0][name] = leaf.data;
       }
     }

@@ -100,6 +100,7 @@ TEST_F(OnnxWriter, GivesMergedWeightsTheirOwnValues) {
 TEST_F(OnnxWriter, PutsALinearModelsCoefficientsBackInItsAttributes) {
   onnx::NodeProto& node = AddNode(model_, "LinearRegressor", {"x"}, {"z"}, "ai.onnx.ml");
   AddAttribute(node, "coefficients", onnx::AttributeProto::FLOATS).mutable_floats()->Resize(2, 1);
+  AddOutput(model_, "z");
   Graph graph = Load();
   EXPECT_EQ(LeafNamed(graph, "z.coefficients").kind, LeafKind::kParameter);
   Set(graph, "z.coefficients", {2}, {4, 5});
