@@ -59,7 +59,7 @@ void ReadStepOptions(OptionReader& reader, TrainOptions& options) {
 
 void ReadRunOptions(OptionReader& reader, TrainOptions& options) {
   reader.Read("epochs", options.epochs, 1, kMostCount);
-  reader.Read("batch", options.batch, 1, kMostCount);
+  options.batch_is_default = !reader.Read("batch", options.batch, 1, kMostCount);
   reader.Read("accumulate", options.accumulate, 1, kMostCount);
   reader.Read("shuffle", options.shuffle);
   reader.Read("validation_split", options.validation_split, 0, 1);

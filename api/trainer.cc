@@ -3,10 +3,14 @@
 #include <cstring>
 #include <numeric>
 
+#include "flatgrad/api/messages.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
 #include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/train/fine_tuning.h"
 #include "flatgrad/runtime/train/learning_rate.h"
+#include "flatgrad/runtime/train/samples_first.h"
+#include "flatgrad/runtime/train/trained_graph.h"
 #include "flatgrad/training.h"
 
 namespace flatgrad {
@@ -15,6 +19,8 @@ namespace {
 using runtime::BatchType;
 
 constexpr int64_t kMaxBatch = int64_t{1} << 24;
+constexpr char kNeedsPeriod[] =
+    "a trainer knows of no epochs and no end, so its schedule needs decay_steps.";
 
 // The engine's trainer reads one dataset all its life. This one repeats the present batch.
 class PresentBatch : public runtime::Samples {
@@ -62,28 +68,38 @@ int64_t CountSamples(const NamedTensors& batch) {
          ".");
 }
 
+Graph GraphToTrain(const Model& model, const TrainOptions& options) {
+  Graph graph = api::ModelState::Of(model).graph;
+  runtime::KeepTrainable(graph, options.train);
+  return graph;
+}
+
 }  // namespace
 
 class Trainer::State {
  public:
   State(const Model& model, const TrainOptions& options)
       : model_(model),
+        graph_(GraphToTrain(model, options)),
         options_(options),
-        losses_(runtime::ChooseLosses(graph(), options.losses)),
-        inputs_(runtime::NeededInputs(graph(), losses_)),
-        setup_(runtime::ChooseOptimizer(StoredTrainingOf(graph()), options.optimizer)),
-        rate_(setup_.optimizer, 1, 1) {
+        losses_(runtime::ChooseLosses(graph_, options.losses)),
+        inputs_(runtime::NeededInputs(graph_, losses_)),
+        setup_(runtime::ChooseOptimizer(StoredTrainingOf(graph_), options.optimizer)),
+        start_(runtime::ContinuesSchedule(options.optimizer)
+                   ? runtime::Elapsed{setup_.steps, setup_.epochs}
+                   : runtime::Elapsed{}),
+        rate_(setup_.optimizer, {start_}) {
     const RateSchedule& schedule = setup_.optimizer.schedule;
     Require(options.optimizer.schedule.kind.empty() || schedule.kind == "constant" ||
                 (schedule.period && !schedule.counts_epochs),
-            "a trainer knows of no epochs and no end, so its schedule needs decay_steps.");
-    runtime::ChooseTrainable(graph(), options.train, options.freeze);  // To refuse bad names now.
+            kNeedsPeriod);
+    runtime::ChooseTrainable(graph_, options.train, options.freeze);  // To refuse bad names now.
     options_.batch = kMaxBatch;
   }
 
   double Step(const Arrays& arrays, std::optional<double> rate) {
     const std::lock_guard lock(mutex_);
-    const NamedTensors batch = Needed(arrays);
+    const NamedTensors batch = runtime::SamplesFirst(graph_, Needed(arrays));
     order_.resize(CountSamples(batch));
     std::iota(order_.begin(), order_.end(), 0);
     if (steps_ == 0) Start(batch);  // A first step that failed settles nothing.
@@ -92,10 +108,7 @@ class Trainer::State {
       if (!batch.contains(name)) Refuse("no array is given for input ", Quoted(name), ".");
       column->Set(name, batch.at(name));
     }
-    const bool stored_schedule =
-        options_.optimizer.schedule.kind.empty() && !options_.optimizer.warmup_steps;
-    if (!rate) rate = rate_.After(steps_ + (stored_schedule ? setup_.steps : 0), setup_.epochs);
-    const double loss = trainer_->Step(steps_ + 1, *rate, order_);
+    const double loss = trainer_->Step(steps_ + 1, rate ? *rate : NextRate(), order_);
     ++steps_;
     return loss;
   }
@@ -103,24 +116,41 @@ class Trainer::State {
   Model Snapshot() {
     const std::lock_guard lock(mutex_);
     if (steps_ == 0) return model_;
-    NamedTensors weights = trainer_->State().weights;
-    for (auto& [name, tensor] : weights) tensor = tensor.Clone();
-    Graph trained = graph();
-    runtime::SetWeights(trained, weights);
-    return api::WithNewWeights(api::ModelState::Of(model_), std::move(trained));
+    runtime::TrainerState state = trainer_->State();
+    state.weights = runtime::Cloned(std::move(state.weights));
+    if (!StoredTrainingOf(graph_)) state.optimizer.clear();
+    for (auto& [name, tensors] : state.optimizer) tensors = runtime::Cloned(std::move(tensors));
+    return api::WithNewWeights(api::ModelState::Of(model_),
+                               runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0));
+  }
+
+  runtime::Warnings TakeWarnings() {
+    const std::lock_guard lock(mutex_);
+    return api::InOptionWords(std::exchange(warnings_, {}));
   }
 
  private:
-  const Graph& graph() const { return api::ModelState::Of(model_).graph; }
+  double NextRate() {
+    if (runtime::SpansTheRun(setup_.optimizer.schedule)) Refuse(kNeedsPeriod);
+    if (measures_rate_) {
+      const runtime::FineTuning tuning = runtime::ChooseFineTuning(
+          graph_, data_->Subset(order_), options_, /*may_fit_head=*/false);
+      OptimizerSettings settings = setup_.optimizer;
+      if (tuning.rate > 0) settings.rate = tuning.rate;
+      rate_ = runtime::LearningRate(settings, {start_});
+      measures_rate_ = false;
+    }
+    return rate_.After({start_.steps + steps_, start_.epochs});
+  }
 
   NamedTensors Needed(const Arrays& arrays) const {
     NamedTensors batch;
     for (const Leaf* input : inputs_) {
-      const auto found = arrays.find(graph().NameOf(input->value));
+      const auto found = arrays.find(graph_.NameOf(input->value));
       if (found == arrays.end()) continue;
       batch[found->first] = api::Borrowed(found->second, "input", found->first);
     }
-    runtime::RequireFed(graph(), inputs_, batch);
+    runtime::RequireFed(graph_, inputs_, batch);
     return batch;
   }
 
@@ -131,17 +161,22 @@ class Trainer::State {
     for (const auto& [name, array] : batch) {
       samples[name] = columns_[name] = std::make_shared<PresentBatch>(array);
     }
-    data_ = runtime::Dataset::Of(graph(), losses_, samples);
-    trainer_.emplace(graph(), setup_, options_, *data_, &warnings_);
+    warnings_.clear();
+    measures_rate_ = runtime::MayFineTune(graph_, options_);
+    data_ = runtime::Dataset::Of(runtime::SamplesFirst(graph_), losses_, samples, &warnings_);
+    trainer_.emplace(graph_, setup_, options_, *data_, &warnings_);
   }
 
   const Model model_;
+  const Graph graph_;
   TrainOptions options_;
   const std::vector<ValueId> losses_;
   const std::vector<const Leaf*> inputs_;
   const StoredTraining setup_;
-  const runtime::LearningRate rate_;
+  const runtime::Elapsed start_;  // Of the schedule.
 
+  runtime::LearningRate rate_;
+  bool measures_rate_ = false;  // On the first batch that comes without one.
   std::mutex mutex_;
   int64_t steps_ = 0;
   std::vector<int64_t> order_;
@@ -174,5 +209,7 @@ absl::StatusOr<double> Trainer::Step(const Arrays& batch, const Options& options
 absl::StatusOr<Model> Trainer::model() const {
   return api::Entry([&] { return state_->Snapshot(); });
 }
+
+std::vector<std::string> Trainer::TakeWarnings() { return state_->TakeWarnings(); }
 
 }  // namespace flatgrad

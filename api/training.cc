@@ -1,8 +1,10 @@
 #include "flatgrad/training.h"
+#include "flatgrad/api/messages.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
 #include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/data/source_files.h"
 #include "flatgrad/runtime/data/training_data.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/peers.h"
@@ -54,14 +56,15 @@ Job ReadJob(const Arrays& data, const Options& options) {
   return job;
 }
 
-// It adds any loss to `graph`.
-runtime::TrainingData OpenData(Graph& graph, const Job& job, runtime::Warnings* warnings) {
+// It adds any loss to `graph`. This and the next add what they read to `files`.
+runtime::TrainingData OpenData(Graph& graph, const Job& job, JobFiles& files,
+                               runtime::Warnings* warnings) {
   const runtime::LossRequest& loss = job.loss;
   if (job.data.arrays == nullptr) {
     if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
-    return runtime::OpenTrainingData(graph,
-                                     runtime::FindTrainingSources(graph, job.data.paths, loss),
-                                     loss, job.files, warnings);
+    const runtime::Sources sources = runtime::FindTrainingSources(graph, job.data.paths, loss);
+    runtime::ReadsSources(sources, files);
+    return runtime::OpenTrainingData(graph, sources, loss, job.files, warnings);
   }
   const NamedTensors arrays = api::Borrowed(*job.data.arrays, "input");
   if (!loss.attach.empty()) {
@@ -73,20 +76,64 @@ runtime::TrainingData OpenData(Graph& graph, const Job& job, runtime::Warnings* 
 }
 
 std::optional<Dataset> OpenValidation(const Graph& graph, absl::Span<const ValueId> losses,
-                                      const Job& job, runtime::Warnings* warnings) {
+                                      const Job& job, JobFiles& files,
+                                      runtime::Warnings* warnings) {
   const Supply& supply = job.validation;
   if (supply.arrays != nullptr) {
     return Dataset(graph, losses, api::Borrowed(*supply.arrays, "input"), warnings);
   }
   if (supply.paths.empty()) return std::nullopt;
   if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
-  return runtime::OpenValidationData(graph, losses, runtime::FindInputSources(graph, supply.paths),
-                                     job.files, warnings);
+  const runtime::Sources sources = runtime::FindInputSources(graph, supply.paths);
+  runtime::ReadsSources(sources, files);
+  return runtime::OpenValidationData(graph, losses, sources, job.files, warnings);
 }
 
 Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
   return {epoch_done,  now.epoch,           now.step,    now.samples, now.loss, now.rate,
           now.seconds, now.validation_loss, now.accuracy};
+}
+
+TrainResult Perform(const api::ModelState& model, Job job) {
+  Graph graph = model.graph;
+  api::Heritage heritage = model.heritage;
+  runtime::Warnings warnings;
+  const runtime::TrainingData opened = OpenData(graph, job, heritage.files, &warnings);
+  const std::optional<Dataset> validation = About("validate", [&] {
+    return OpenValidation(graph, opened.losses, job, heritage.files, &warnings);
+  });
+  TrainOptions& train = job.train;
+  if (train.peers == nullptr || train.peers->rank() == 0) {
+    JobFiles files = heritage.files;
+    for (const std::string& path : {train.checkpoint, train.metrics, train.report})
+      files.Writes(path);
+  }
+
+  std::string settings;
+  train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
+  train.on_start = [&](const TrainStart& start) {
+    settings = start.fine_tuning.empty()
+                   ? absl::StrCat(start.optimizer, ", batch ", start.batch)
+                   : "adam, chosen for a pretrained model: " + start.fine_tuning;
+  };
+  TrainOutcome trained = OrRefuse(
+      runtime::Train(std::move(graph), opened.data, validation ? &*validation : nullptr, train));
+  if (!trained.failure.ok()) {
+    warnings.push_back(
+        absl::StrCat("training ended after step ", trained.steps, ": ", trained.failure.message()));
+  }
+  heritage.changed =
+      api::ModelState::Of(api::WithNewWeights(model, trained.graph)).heritage.changed;
+  TrainResult result{
+      .model = api::MakeModel(std::move(trained.graph), std::move(heritage)),
+      .best_epoch = trained.best_epoch,
+      .stopped = trained.end == TrainEnd::kStopped || !trained.failure.ok(),
+      .warnings = api::InOptionWords(warnings),
+      .settings = std::move(settings),
+      .failure = {trained.failure.code(), api::InOptionWords(trained.failure.message())}};
+  for (const TrainProgress& epoch : trained.epochs)
+    result.epochs.push_back(ProgressOf(epoch, true));
+  return result;
 }
 
 }  // namespace
@@ -95,13 +142,6 @@ absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const 
                                   const std::function<bool(const Progress&)>& callback) {
   return api::Entry([&] {
     Job job = ReadJob(data, options);
-    Graph graph = api::ModelState::Of(model).graph;
-    runtime::Warnings warnings;
-    const runtime::TrainingData opened = OpenData(graph, job, &warnings);
-    const std::optional<Dataset> validation =
-        About("validate", [&] { return OpenValidation(graph, opened.losses, job, &warnings); });
-
-    job.train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
     if (callback) {
       job.train.on_step = [&](const TrainProgress& now) {
         return callback(ProgressOf(now, false));
@@ -110,20 +150,15 @@ absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const 
         return callback(ProgressOf(now, true));
       };
     }
-    std::unique_ptr<Peers> peers = job.joins_mpi ? OrRefuse(JoinMpi()) : nullptr;
-    job.train.peers = peers.get();
-    TrainOutcome trained = OrRefuse(runtime::Train(std::move(graph), opened.data,
-                                                   validation ? &*validation : nullptr, job.train));
-    if (peers) LeaveMpi(std::move(peers));
-
-    TrainResult result{
-        .model = api::WithNewWeights(api::ModelState::Of(model), std::move(trained.graph)),
-        .best_epoch = trained.best_epoch,
-        .stopped = trained.end == TrainEnd::kStopped,
-        .warnings = std::move(warnings)};
-    for (const TrainProgress& epoch : trained.epochs)
-      result.epochs.push_back(ProgressOf(epoch, true));
-    return result;
+    if (!job.joins_mpi) return Perform(api::ModelState::Of(model), std::move(job));
+    absl::StatusOr<TrainResult> result;
+    const absl::Status status = WithMpi([&](Peers* peers) {
+      job.train.peers = peers;
+      result = api::Entry([&] { return Perform(api::ModelState::Of(model), job); });
+      return result.ok() ? result->failure : result.status();
+    });
+    if (!result.ok()) OrRefuse(status);
+    return *std::move(result);
   });
 }
 

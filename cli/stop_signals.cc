@@ -34,6 +34,7 @@ void Catch(int signal) {
 const std::atomic<bool>& CatchStopSignals() {
   std::signal(SIGINT, Catch);
   std::signal(SIGTERM, Catch);
+  if (std::signal(SIGHUP, Catch) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // As under nohup.
   return stop_wanted;
 }
 

@@ -1,33 +1,19 @@
 #include "flatgrad/runtime/train/train.h"
 
-#include <chrono>
 #include <filesystem>
 #include <memory>
-#include <set>
-#include <thread>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/stop_signals.h"
 #include "flatgrad/cli/train_flags.h"
 #include "flatgrad/cli/train_progress.h"
+#include "flatgrad/cli/train_rescue.h"
 #include "flatgrad/cli/training_data_flags.h"
 #include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/runtime/train/dataset.h"
 #include "flatgrad/runtime/train/peers.h"
 
 namespace flatgrad::cli {
 namespace {
-
-namespace fs = std::filesystem;
-using runtime::Dataset;
-
-// Longer than mpirun takes to end a job.
-constexpr std::chrono::seconds kWaitForRankZero{5};
 
 struct Options {
   ModelFlags model;
@@ -37,68 +23,27 @@ struct Options {
   std::string path;
 };
 
-// Refuses now what would fail, or overwrite another of the run's files, hours later.
-void CheckPaths(const Options& options, const TrainOptions& train) {
-  options.model.CheckSavable(options.path);
+// Saves the model, and refuses with any failure of the run or of the saving.
+void Deliver(const Options& options, const TrainOutcome& result, const std::string& replay) {
+  const ModelFlags& model = options.model;
   std::error_code error;
-  const auto canonical = [&](const std::string& path) {
-    return fs::weakly_canonical(fs::absolute(path, error), error);
-  };
-  std::set<fs::path> taken = {canonical(options.path), canonical(options.model.path)};
-  for (const std::string& path : Joined(options.model.weights, options.model.plugins)) {
-    taken.insert(canonical(path));
-  }
-  for (const std::string& path : {train.checkpoint, train.metrics, train.report}) {
-    if (path.empty()) continue;
-    CheckWritable(path);
-    Require(taken.insert(canonical(path)).second || fs::is_character_file(path, error), path,
-            ": it is named for two of the run's files. Give each its own.");
-  }
-}
+  // Half a run replaces no earlier result.
+  const bool is_aside =
+      result.end == TrainEnd::kCutShort && std::filesystem::is_regular_file(options.path, error);
+  const absl::Status saved =
+      is_aside ? absl::OkStatus() : Guarded([&] { model.Save(result.graph, options.path); });
+  if (saved.ok() && result.failure.ok()) return;
 
-std::string ShellWord(const std::string& word) {
-  const bool plain = std::ranges::all_of(word, [](char letter) {
-    return absl::ascii_isalnum(letter) ||
-           absl::string_view("/._-").find(letter) != absl::string_view::npos;
-  });
-  return plain ? word : absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
-}
-
-// Saves a step that failed beside the output, and returns what to tell of it.
-std::string SaveReplay(const std::string& output, const Graph& graph, const NamedTensors& batch) {
-  std::error_code error;
-  const bool is_stream = fs::exists(output, error) && !fs::is_regular_file(output, error);
-  std::string stem = fs::path(is_stream ? "train" : output).replace_extension();
-  if (stem.starts_with('-')) stem.insert(0, "./");
-  const std::string graph_path = stem + ".failed.fg";
-  const std::string batch_path = stem + ".failed.npz";
-  absl::Status status = SaveArrayFile(batch, batch_path);
-  if (status.ok()) status = SaveGraph(graph, graph_path);
-  if (!status.ok()) return absl::StrCat("\nThe step could not be saved: ", status.message());
-  return absl::StrCat(
-      "\nThat step's weights and batch are saved. This replays it:\n  flatgrad check ",
-      ShellWord(graph_path), " -i ", ShellWord(batch_path));
-}
-
-TrainOutcome Fit(const Options& options, TrainOptions train, const Graph& graph,
-                 const Dataset& data, const std::optional<Dataset>& validation) {
-  TrainProgressView view(train);
-  std::string replay;
-  if (train.peers == nullptr || train.peers->rank() == 0) {
-    train.on_non_finite = [&](const Graph& failed, const NamedTensors& batch) {
-      replay = SaveReplay(options.path, failed, batch);
-    };
+  std::string message;
+  if (!result.failure.ok()) {
+    message = absl::StrCat(model.path, ": ", result.failure.message(), replay);
   }
-  // Without a checkpoint there is nothing to save, and a signal ends the process at once.
-  if (!train.checkpoint.empty()) train.cancelled = &CatchStopSignals();
-  absl::StatusOr<TrainOutcome> result =
-      runtime::Train(graph, data, validation ? &*validation : nullptr, train);
-  if (!result.ok()) {
-    RefuseWith(result.status().code(),
-               absl::StrCat(options.model.path, ": ", result.status().message(), replay));
-  }
-  view.ShowEnd(*result);
-  return *std::move(result);
+  if (!saved.ok()) absl::StrAppend(&message, message.empty() ? "" : "\n", saved.message());
+  const char* tag = result.end == TrainEnd::kCutShort ? "unfinished" : "trained";
+  absl::StrAppend(&message, is_aside || !saved.ok()
+                                ? SaveAside(model, result.graph, options.path, tag)
+                                : "\nThe model is saved as " + options.path);
+  RefuseWith(result.failure.ok() ? saved.code() : result.failure.code(), message);
 }
 
 TrainEnd TrainAndSave(const Options& options, Peers* peers) {
@@ -112,26 +57,50 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
   train.peers = peers;
 
   Graph graph = model.LoadInitialized();
-  if (writes) CheckPaths(options, train);
+  std::string saved;  // What to tell of the files that a failure leaves.
+  if (writes) {
+    model.CheckSavable(options.path);
+    for (const std::string& path : {train.checkpoint, train.metrics, train.report}) {
+      model.files.Writes(path);
+    }
+    train.on_non_finite = [&](const Graph& failed, const NamedTensors& batch) {
+      saved = SaveFailedStep(failed, batch, options.path);
+    };
+    train.on_abandoned = [&](const Graph& trained) {
+      saved = SaveAside(model, trained, options.path, "unfinished");
+    };
+  }
   const OpenedData opened = options.data.Open(model, options.tuning, train, options.path, graph);
-  TrainOutcome result = Fit(options, train, graph, opened.data, opened.validation);
-  if (writes && result.end != TrainEnd::kStopped) model.Save(std::move(result.graph), options.path);
-  return result.end;
+  TrainProgressView view(train);
+  view.Show(opened.summary);
+  // Without a checkpoint there is nothing to resume, and a signal ends the process at once.
+  if (!train.checkpoint.empty()) train.cancelled = &CatchStopSignals();
+  const absl::StatusOr<TrainOutcome> result = runtime::Train(
+      std::move(graph), opened.data, opened.validation ? &*opened.validation : nullptr, train);
+  if (!result.ok()) {
+    RefuseWith(result.status().code(),
+               absl::StrCat(model.path, ": ", result.status().message(), saved));
+  }
+  view.ShowEnd(*result);
+  if (writes && result->end != TrainEnd::kStopped) Deliver(options, *result, saved);
+  OrRefuse(result->failure);
+  return result->end;
 }
 
 ExitStatus Train(const Options& options) {
-  std::unique_ptr<Peers> peers = OrRefuse(JoinMpi());
-  const int rank = peers ? peers->rank() : 0;
-  if (rank != 0) Mute();
-  const absl::StatusOr<TrainEnd> end = Guarded([&] { return TrainAndSave(options, peers.get()); });
-  if (!end.ok() && rank != 0) {
-    // Most errors strike every rank. Then rank 0 tells of it and ends the job, and this never
-    // wakes.
-    std::this_thread::sleep_for(kWaitForRankZero);
-    OrRefuse(Within(absl::StrCat("rank ", rank), end.status()));
-  }
-  OrRefuse(end.status());
-  LeaveMpi(std::move(peers));
+  absl::StatusOr<TrainEnd> end;
+  bool is_told = false;
+  const absl::Status status = WithMpi([&](Peers* peers) {
+    // Rank 0 hears of every failure, and tells of it before any rank can end the job.
+    const bool tells = peers == nullptr || peers->rank() == 0;
+    if (!tells) Mute();
+    end = Guarded([&] { return TrainAndSave(options, peers); });
+    if (tells && !end.ok()) ReportError(end.status());
+    is_told = !tells || !end.ok();
+    return end.status();
+  });
+  if (!is_told) OrRefuse(status);
+  if (!status.ok()) return kBadInput;
   if (*end == TrainEnd::kStopped) EndByStopSignal();
   return kDone;
 }

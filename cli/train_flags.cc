@@ -16,8 +16,9 @@ constexpr double kLargest = 1e30;
 void TrainFlags::Declare(Flags& flags) {
   flags.Group("Steps");
   flags.Integer("--epochs", 1, kMost, options_.epochs, "Passes over the data (default: 1)");
-  flags.Integer("--batch", 1, kMost, options_.batch,
-                "Samples in a batch, over all ranks (default: 32)");
+  flags.Integer(
+      "--batch", 1, kMost, batch_,
+      "Samples in a batch, over all ranks (default: 32, or 8 to 32 for a pretrained model)");
   flags.Integer("--accumulate", 1, kMost, options_.accumulate, "Batches in a step (default: 1)");
   flags.Switch("--no-shuffle", keep_order_, "Keep the samples in their order");
   flags.Switch("--training-mode", training_mode_,
@@ -37,7 +38,7 @@ void TrainFlags::DeclareOptimizer(Flags& flags) {
   flags.Choice("--optimizer", runtime::OptimizerNames(), settings.name,
                "How weights follow their gradients (default: adam)");
   flags.Number("--lr", 0, kLargest, settings.rate,
-               "The learning rate (0.001 for adam, 0.01 for sgd)");
+               "The learning rate (0.001 for adam, 0.01 for sgd; measured for a pretrained model)");
   flags.Number("--momentum", 0, 1, settings.momentum, "Of sgd (0), momentum and nesterov (0.9)");
   flags.Number("--beta1", 0, 1, settings.beta1, "The decay of the gradient's average (0.9)");
   flags.Number("--beta2", 0, 1, settings.beta2,
@@ -88,6 +89,8 @@ void TrainFlags::DeclareRecords(Flags& flags) {
 
 TrainOptions TrainFlags::Options() const {
   TrainOptions options = options_;
+  options.batch_is_default = batch_ == 0;
+  if (batch_ > 0) options.batch = batch_;
   options.shuffle = !keep_order_;
   if (training_mode_ || inference_mode_) options.training_mode = training_mode_;
   if (warmup_steps_ >= 0) options.optimizer.warmup_steps = warmup_steps_;

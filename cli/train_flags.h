@@ -20,6 +20,7 @@ class TrainFlags {
   bool keep_order_ = false;
   bool training_mode_ = false;
   bool inference_mode_ = false;
+  int64_t batch_ = 0;
   int64_t warmup_steps_ = -1;
   int64_t decay_steps_ = 0;
   int64_t decay_epochs_ = 0;

@@ -3,13 +3,17 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "flatgrad/cli/console.h"
+#include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/train/peers.h"
 
 namespace flatgrad::cli {
 
 TrainProgressView::TrainProgressView(TrainOptions& options)
     : options_(options), has_bar_(CanShowStatus()) {
-  options.on_warning = [](const std::string& warning) { Warn({warning}); };
+  options.on_warning = [this](const std::string& warning) {
+    ClearBar();
+    Warn({warning});
+  };
   options.on_start = [this](const TrainStart& start) { ShowStart(start); };
   options.on_step = [this](const TrainProgress& progress) {
     ShowStep(progress);
@@ -19,6 +23,13 @@ TrainProgressView::TrainProgressView(TrainOptions& options)
     ShowEpoch(progress);
     return true;
   };
+}
+
+void TrainProgressView::Show(absl::string_view lines) {
+  if (!can_print_) return;
+  const absl::Status status = Guarded([&] { Print(lines); });
+  can_print_ = status.ok();
+  if (!can_print_) Warn({absl::StrCat(status.message(), ". The run goes on without its log.")});
 }
 
 void TrainProgressView::ShowStart(const TrainStart& start) {
@@ -31,11 +42,14 @@ void TrainProgressView::ShowStart(const TrainStart& start) {
     absl::StrAppend(&text, ", in slices of the model's fixed batch of ", start.slice_size);
   if (options_.peers != nullptr) absl::StrAppend(&text, ", on ", options_.peers->size(), " ranks");
   absl::StrAppend(&text, " (", start.optimizer, ")\n");
+  if (!start.fine_tuning.empty()) {
+    absl::StrAppend(&text, "chosen for a pretrained model: ", start.fine_tuning, "\n");
+  }
   if (start.resumed_steps > 0) {
     absl::StrAppend(&text, "resuming from ", options_.checkpoint, " after step ",
                     WithCommas(start.resumed_steps), "\n");
   }
-  Print(text);
+  Show(text);
 }
 
 void TrainProgressView::ShowStep(const TrainProgress& progress) {
@@ -50,7 +64,7 @@ void TrainProgressView::ShowStep(const TrainProgress& progress) {
                              progress.loss, progress.seconds * (1 - part) / part));
 }
 
-void TrainProgressView::ShowEpoch(const TrainProgress& progress) const {
+void TrainProgressView::ShowEpoch(const TrainProgress& progress) {
   std::string line =
       absl::StrFormat("epoch %d/%d  loss %#.4g", progress.epoch, options_.epochs, progress.loss);
   if (progress.validation_loss)
@@ -58,21 +72,22 @@ void TrainProgressView::ShowEpoch(const TrainProgress& progress) const {
   if (progress.accuracy)
     absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * *progress.accuracy);
   ClearBar();
-  Print(absl::StrFormat("%s  %.2f s\n", line, progress.seconds));
+  Show(absl::StrFormat("%s  %.2f s\n", line, progress.seconds));
 }
 
-void TrainProgressView::ShowEnd(const TrainOutcome& result) const {
+void TrainProgressView::ShowEnd(const TrainOutcome& result) {
   ClearBar();
   if (result.end == TrainEnd::kStopped) {
-    return Print(absl::StrCat("stopped after step ", WithCommas(result.steps),
-                              "; the same command resumes from ", options_.checkpoint, "\n"));
+    return Show(absl::StrCat("stopped after step ", WithCommas(result.steps),
+                             "; the same command resumes from ", options_.checkpoint, "\n"));
   }
+  if (!result.failure.ok()) Show(absl::StrCat("ended after step ", WithCommas(result.steps), "\n"));
   if (result.end == TrainEnd::kOutOfPatience) {
-    Print(absl::StrCat("stopping early: no epoch has been better than epoch ", result.best_epoch,
-                       "\n"));
+    Show(absl::StrCat("stopping early: no epoch has been better than epoch ", result.best_epoch,
+                      "\n"));
   }
-  if (options_.keep_best)
-    Print(absl::StrCat("keeping the weights of epoch ", result.best_epoch, "\n"));
+  if (options_.keep_best && result.best_epoch > 0)
+    Show(absl::StrCat("keeping the weights of epoch ", result.best_epoch, "\n"));
 }
 
 void TrainProgressView::ClearBar() const {

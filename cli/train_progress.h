@@ -14,16 +14,19 @@ class TrainProgressView {
   TrainProgressView& operator=(const TrainProgressView&) = delete;
   ~TrainProgressView() { ClearBar(); }
 
-  void ShowEnd(const TrainOutcome& result) const;
+  // If stdout takes no more, it warns once, and the run goes on unseen.
+  void Show(absl::string_view lines);
+  void ShowEnd(const TrainOutcome& result);
 
  private:
   void ShowStart(const TrainStart& start);
   void ShowStep(const TrainProgress& progress);
-  void ShowEpoch(const TrainProgress& progress) const;
+  void ShowEpoch(const TrainProgress& progress);
   void ClearBar() const;
 
   const TrainOptions& options_;
   const bool has_bar_;
+  bool can_print_ = true;
   int64_t samples_ = 0;
   std::chrono::steady_clock::time_point next_draw_;
 };

@@ -2,6 +2,7 @@
 
 #include "flatgrad/api/saving.h"
 #include "flatgrad/cli/console.h"
+#include "flatgrad/runtime/data/source_files.h"
 #include "flatgrad/runtime/data/training_data.h"
 
 namespace flatgrad::cli {
@@ -19,17 +20,12 @@ void TrainingDataFlags::Declare(Flags& flags) {
 OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& tuning,
                                    const TrainOptions& train, const std::string& output,
                                    Graph& graph) const {
-  const auto check_spared = [&](const runtime::Sources& sources) {
-    for (const std::string& written : {output, train.checkpoint, train.metrics, train.report}) {
-      CheckSparesSources(written, sources);
-    }
-  };
   DataOptions options = reading.Options();
   options.split = runtime::ValidationSplit::Of(train);
   const runtime::LossRequest loss{tuning.losses, tuning.attach, model.head, tuning.labels,
                                   model.Seed()};
   const runtime::Sources sources = runtime::FindTrainingSources(graph, training, loss);
-  check_spared(sources);
+  runtime::ReadsSources(sources, model.files);
   runtime::Warnings warnings;
   std::optional<runtime::TrainingData> data;
   AboutModel(model.path, sources,
@@ -38,7 +34,7 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
   if (!validation.empty()) {
     opened.validation = About("--validate", [&] {
       const runtime::Sources held_out = runtime::FindInputSources(graph, validation);
-      check_spared(held_out);
+      runtime::ReadsSources(held_out, model.files);
       return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
     });
   }
@@ -48,7 +44,7 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
                        "scaling and the class names.");
   }
   Warn(warnings);
-  Print(data->summary);
+  opened.summary = std::move(data->summary);
   return opened;
 }
 

@@ -16,6 +16,7 @@ struct OpenedData {
   runtime::Dataset data;
   std::vector<ValueId> losses;
   std::optional<runtime::Dataset> validation;
+  std::string summary;  // Lines that say what was made of the data.
 };
 
 struct TrainingDataFlags {
@@ -25,8 +26,8 @@ struct TrainingDataFlags {
 
   void Declare(Flags& flags);
 
-  // Changes `graph` as runtime::OpenTrainingData does, --attach included, and prints what was made
-  // of the data. The trained model will be saved as `output`.
+  // Changes `graph` as runtime::OpenTrainingData does, --attach included, and adds the data to
+  // the model's files. The trained model will be saved as `output`.
   OpenedData Open(const ModelFlags& model, const TuningFlags& tuning, const TrainOptions& train,
                   const std::string& output, Graph& graph) const;
 };

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -11,6 +12,7 @@ namespace flatgrad {
 namespace {
 
 constexpr absl::string_view kKeyPrefix = "training.";
+constexpr absl::string_view kOwnStepsPrefix = "training.steps.";
 constexpr absl::string_view kStatePrefix = "training/";
 
 using Table = std::map<int64_t, double>;
@@ -103,6 +105,11 @@ void StoreTraining(const StoredTraining& training, Graph& graph) {
     graph.metadata[key] = ToText(field);
     if (graph.metadata[key].empty()) graph.metadata.erase(key);
   });
+  std::erase_if(graph.metadata,
+                [](const auto& entry) { return absl::StartsWith(entry.first, kOwnStepsPrefix); });
+  for (const auto& [parameter, steps] : training.steps_by_parameter) {
+    graph.metadata[absl::StrCat(kOwnStepsPrefix, parameter)] = ToText(steps);
+  }
   std::map<std::string, NamedTensors, std::less<>> fresh = training.state;
   // A value cannot leave a graph, so a state that is no longer given goes back to zeros.
   for (Leaf& leaf : graph.leaves) {
@@ -124,14 +131,20 @@ void StoreTraining(const StoredTraining& training, Graph& graph) {
 std::optional<StoredTraining> StoredTrainingOf(const Graph& graph) {
   StoredTraining training;
   bool any = false;
+  const auto read = [&](const Graph::Metadata::value_type& entry, auto& field) {
+    any = true;
+    Require(Parse(entry.second, field), "cannot read the stored training set-up: ", entry.first,
+            " is ", Quoted(entry.second), ".");
+  };
   ForEachField(training, [&](const char* name, auto& field) {
     const auto found = graph.metadata.find(absl::StrCat(kKeyPrefix, name));
-    if (found == graph.metadata.end()) return;
-    any = true;
-    Require(Parse(found->second, field), "cannot read the stored training set-up: ", found->first,
-            " is ", Quoted(found->second), ".");
+    if (found != graph.metadata.end()) read(*found, field);
   });
   if (!any) return std::nullopt;
+  for (const auto& entry : graph.metadata) {
+    if (!absl::StartsWith(entry.first, kOwnStepsPrefix)) continue;
+    read(entry, training.steps_by_parameter[entry.first.substr(kOwnStepsPrefix.size())]);
+  }
   for (const Leaf& leaf : graph.leaves) {
     if (const auto names = StateIn(graph, leaf)) {
       training.state[names->first][names->second] = leaf.data;

@@ -11,8 +11,8 @@
 
 namespace flatgrad {
 
-// What multiplies the learning rate at i, which counts epochs, or steps after the warm-up, from
-// 0:
+// What multiplies the learning rate at i, which counts steps or epochs from 0, starting with the
+// one that follows the warm-up's last step:
 //   constant  1
 //   step      factor^floor(i / period). By default, 0.1 after each epoch
 //   cosine    half a wave from 1 down to `factor` at i = period. By default, to 0 at the run's end
@@ -66,6 +66,8 @@ struct StoredTraining {
   // amsgrad those and "peak"; adamax "mean" and "peak"; rmsprop and adagrad "square"; adadelta
   // "square" and "update_square".
   std::map<std::string, NamedTensors, std::less<>> state;
+  // The steps of the parameters that were frozen for some of `steps`, for their bias corrections.
+  std::map<std::string, int64_t, std::less<>> steps_by_parameter;
 
   // What the file asks for and the above cannot say, such as "the updater AdaBelief". The graph
   // then trains only with an optimizer that the user names.

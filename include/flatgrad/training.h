@@ -24,8 +24,12 @@ struct TrainResult {
   Model model;
   std::vector<Progress> epochs;
   int64_t best_epoch = 0;  // 0 without validation.
-  bool stopped = false;    // By the callback or a cancellation, neither of which is an error.
+  bool stopped = false;    // By the callback, a cancellation or `failure`.
   std::vector<std::string> warnings;
+  std::string settings;  // The optimizer, rate and batch that it used, in words.
+  // What ended a run whose weights are still worth having: the loss of its data, or divergence with
+  // "keep_best". It is among the warnings too.
+  absl::Status failure;
 };
 
 // `data` has the samples along its first axes, or is empty if the option "data" names files.
@@ -47,8 +51,11 @@ class FLATGRAD_API Trainer {
   // Batches may differ only in their number of samples. The one option, "lr", is this step's rate.
   absl::StatusOr<double> Step(const Arrays& batch, const Options& options = {});
 
-  // With a copy of the present weights.
+  // With a copy of the present weights and, if the model stores a set-up, of the optimizer's state.
   absl::StatusOr<Model> model() const;
+
+  // Those that have come up since the last call, as some may in the first step.
+  std::vector<std::string> TakeWarnings();
 
  private:
   class State;

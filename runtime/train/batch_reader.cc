@@ -1,8 +1,7 @@
 #include "flatgrad/runtime/train/batch_reader.h"
 
-#include <oneapi/tbb/task_group.h>
-
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/threads.h"
 
 namespace flatgrad::runtime {
 
@@ -17,16 +16,16 @@ struct BatchReader::State {
       if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
         buffer = Tensor::Uninitialized(BatchType(array->type(), std::ssize(samples)));
       }
-      array->Read(samples, buffer.mutable_data());
+      const absl::Status status = Guarded([&] { array->Read(samples, buffer.mutable_data()); });
+      if (!status.ok()) RefuseWith(absl::StatusCode::kDataLoss, status.message());
     }
   };
 
   NamedTensors batch;
   std::vector<Column> columns;
   bool reads_ahead = false;
-  std::vector<int64_t> ahead;  // The samples that `group` reads; emptied if that fails.
-  tbb::task_group_context context{tbb::task_group_context::isolated};
-  tbb::task_group group{context};
+  std::vector<int64_t> ahead;  // The samples that `task` reads; emptied if that fails.
+  BackgroundTask task;         // Last, so that it ends before what it reads.
 };
 
 BatchReader::BatchReader(const Dataset& data) : state_(std::make_unique<State>()) {
@@ -38,11 +37,11 @@ BatchReader::BatchReader(const Dataset& data) : state_(std::make_unique<State>()
   }
 }
 
-BatchReader::~BatchReader() { state_->group.wait(); }
+BatchReader::~BatchReader() = default;
 
 const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
   State& state = *state_;
-  if (state.reads_ahead) state.group.wait();
+  if (state.reads_ahead) state.task.Wait();
   const bool is_ready = !samples.empty() && samples == IntSpan(state.ahead);
   state.ahead.clear();
   for (State::Column& column : state.columns) {
@@ -55,7 +54,7 @@ const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
   }
   if (!state.reads_ahead || next.empty()) return state.batch;
   state.ahead.assign(next.begin(), next.end());
-  state.group.run([&state] {
+  state.task.Start([&state] {
     const absl::Status status = Guarded([&] {
       for (State::Column& column : state.columns) column.Fill(state.ahead, column.ahead);
     });

@@ -1,4 +1,5 @@
-// A dataset's batches, read ahead of their use. Internal; bad data is refused (refusal.h).
+// A dataset's batches, read ahead of their use. Internal; samples that can no longer be read are
+// refused (refusal.h) with DATA_LOSS.
 #pragma once
 
 #include <memory>

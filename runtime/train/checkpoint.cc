@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/output_file.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::runtime {
@@ -17,6 +19,8 @@ constexpr absl::string_view kMagic = "FGCK";
 constexpr uint32_t kVersion = 1;
 constexpr size_t kHeaderBytes = 8;
 constexpr int64_t kProgressColumns = 10;
+// Enough pictures to decode side by side, and few enough to stay in the last cache.
+constexpr int64_t kBytesHashedAtOnce = int64_t{8} << 20;
 
 class Checksum {
  public:
@@ -120,7 +124,7 @@ void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path) {
   add("weights", checkpoint.state.weights);
   add("best", checkpoint.best);
   for (const auto& [name, tensors] : checkpoint.state.optimizer) add(name, tensors);
-  WriteFileAtomically(path, [&](ByteSink sink) {
+  WriteFile(path, {}, [&](ByteSink sink) {
     Checksum checksum;
     const auto checked = [&](absl::string_view bytes) {
       checksum.Add(bytes);
@@ -196,6 +200,27 @@ std::string FingerprintOfLeaves(const Graph& graph) {
 std::string FingerprintOf(const NamedTensors& arrays) {
   Checksum checksum;
   for (const auto& [name, array] : arrays) checksum.AddTensor(name, array);
+  return checksum.Text();
+}
+
+std::string FingerprintOf(const Dataset& data) {
+  Checksum checksum;
+  for (const auto& [name, array] : data.samples()) {
+    const TensorType& type = array->type();
+    checksum.AddWord(name);
+    checksum.AddWord(ToString(type));
+    const int64_t count = type.shape.empty() ? 1 : data.size();
+    const int64_t bytes = type.bytes() / count;
+    std::vector<int64_t> samples(std::clamp<int64_t>(
+        kBytesHashedAtOnce / (bytes + static_cast<int64_t>(sizeof(int64_t))), 1, count));
+    Tensor rows = Tensor::Uninitialized(BatchType(type, std::ssize(samples)));
+    for (int64_t first = 0; first < count; first += std::ssize(samples)) {
+      samples.resize(std::min(std::ssize(samples), count - first));
+      std::iota(samples.begin(), samples.end(), first);
+      array->Read(samples, rows.mutable_data());
+      checksum.Add(BytesOf(rows).substr(0, samples.size() * bytes));
+    }
+  }
   return checksum.Text();
 }
 

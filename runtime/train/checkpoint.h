@@ -41,5 +41,6 @@ void RequireSameTensors(const Checkpoint& checkpoint, const TrainerState& state)
 std::string FingerprintOfNodes(const Graph& graph);
 std::string FingerprintOfLeaves(const Graph& graph);
 std::string FingerprintOf(const NamedTensors& arrays);
+std::string FingerprintOf(const Dataset& data);  // It reads every sample once, a few at a time.
 
 }  // namespace flatgrad::runtime

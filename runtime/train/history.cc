@@ -1,12 +1,9 @@
 #include "flatgrad/runtime/train/history.h"
 
-#include <cerrno>
 #include <cmath>
-#include <fstream>
-#include <system_error>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -40,23 +37,30 @@ int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy) {
   for (const TrainProgress& epoch : epochs) {
     if (!epoch.validation_loss) continue;
     const double cost = by_accuracy ? -epoch.accuracy.value_or(0) : *epoch.validation_loss;
-    if (best > 0 && !(cost < least)) continue;
+    if (!std::isfinite(cost) || (best > 0 && cost >= least)) continue;
     best = epoch.epoch;
-    least = std::isnan(cost) ? INFINITY : cost;
+    least = cost;
   }
   return best;
 }
 
-void WriteMetrics(const std::string& path, absl::Span<const TrainProgress> epochs, bool append) {
-  std::ofstream file(path, append ? std::ios::app : std::ios::trunc);
+int64_t EndOfPatience(absl::Span<const TrainProgress> epochs, bool by_accuracy, int64_t patience) {
+  const TrainProgress* best = nullptr;
   for (const TrainProgress& epoch : epochs) {
-    file << absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
-                         Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
-                         Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
-                         Field("seconds", epoch.seconds), "}\n");
+    if (BestEpoch({best != nullptr ? *best : epoch, epoch}, by_accuracy) == epoch.epoch) {
+      best = &epoch;
+    }
+    if (patience > 0 && best != nullptr && epoch.epoch - best->epoch >= patience)
+      return epoch.epoch;
   }
-  file.close();
-  Require(file.good(), path, ": cannot write it: ", std::generic_category().message(errno));
+  return 0;
+}
+
+std::string MetricsLine(const TrainProgress& epoch) {
+  return absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
+                      Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
+                      Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
+                      Field("seconds", epoch.seconds), "}\n");
 }
 
 }  // namespace flatgrad::runtime

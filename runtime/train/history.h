@@ -18,11 +18,14 @@ struct LossCurve {
   void Add(int64_t step, double loss);  // Steps count from 1, and none is left out.
 };
 
-// The first epoch that no other beats, from 1; 0 without validation.
+// The first epoch that no other beats, from 1; 0 if none has a score that is finite.
 int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy);
 
-// One line of JSON for each epoch. Without `append` it replaces the file.
-void WriteMetrics(const std::string& path, absl::Span<const TrainProgress> epochs, bool append);
+// The first epoch after which `patience` of them have brought no new best, or else 0.
+int64_t EndOfPatience(absl::Span<const TrainProgress> epochs, bool by_accuracy, int64_t patience);
+
+// A line of JSON.
+std::string MetricsLine(const TrainProgress& epoch);
 
 // One self-contained HTML page, written atomically.
 void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs,

@@ -8,11 +8,29 @@
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
+namespace {
 
-LearningRate::LearningRate(const OptimizerSettings& settings, int64_t steps, int64_t epochs)
-    : rate_(*settings.rate),
-      warmup_steps_(settings.warmup_steps.value_or(0)),
-      schedule_(settings.schedule) {
+// The point of the course at which so many steps are done.
+Elapsed PointAfter(int64_t steps, absl::Span<const Elapsed> course) {
+  Elapsed last;
+  for (const Elapsed& next : course) {
+    if (next.steps > steps) {
+      const auto between = [&](int64_t from, int64_t to) {
+        return from + static_cast<int64_t>(static_cast<double>(steps - last.steps) *
+                                           static_cast<double>(to - from) /
+                                           static_cast<double>(next.steps - last.steps));
+      };
+      return {steps, between(last.epochs, next.epochs), between(last.paced, next.paced)};
+    }
+    last = next;
+  }
+  return {steps, last.epochs, last.paced};
+}
+
+}  // namespace
+
+LearningRate::LearningRate(const OptimizerSettings& settings, absl::Span<const Elapsed> course)
+    : rate_(*settings.rate), schedule_(settings.schedule) {
   const std::vector<std::string> kinds = {"constant", "step",    "cosine",
                                           "power",    "sigmoid", "table"};
   const auto found =
@@ -20,29 +38,33 @@ LearningRate::LearningRate(const OptimizerSettings& settings, int64_t steps, int
   Require(found != kinds.end(), "no schedule is named ", Quoted(schedule_.kind), ". There are ",
           QuotedList(kinds), ".");
   kind_ = static_cast<Kind>(found - kinds.begin());
-  Require(warmup_steps_ >= 0, "the warm-up is ", warmup_steps_, " steps, but cannot be negative.");
+  const int64_t warmup = settings.warmup_steps.value_or(0);
+  Require(warmup >= 0, "the warm-up is ", warmup, " steps, but cannot be negative.");
   Require(kind_ == Kind::kSigmoid || schedule_.period.value_or(1) > 0, "the schedule's period is ",
           schedule_.period.value_or(1), ", but must be above 0.");
+  if (warmup > 0) warmed_up_ = PointAfter(warmup, course);
   if (!schedule_.factor) schedule_.factor = kind_ == Kind::kStep ? 0.1 : 0;
-  if (schedule_.period) return;
-  if (kind_ == Kind::kStep) {
+  if (kind_ == Kind::kStep && !schedule_.period) {
     schedule_.counts_epochs = true;
     schedule_.period = 1;
-  } else if (kind_ == Kind::kCosine) {
-    schedule_.period =
-        std::max<int64_t>(schedule_.counts_epochs ? epochs : steps - warmup_steps_, 1);
+  }
+  measure_ = schedule_.counts_epochs  ? &Elapsed::epochs
+             : SpansTheRun(schedule_) ? &Elapsed::paced
+                                      : &Elapsed::steps;
+  if (SpansTheRun(schedule_)) {
+    schedule_.period = std::max<int64_t>(course.back().*measure_ - warmed_up_.*measure_, 1);
   }
 }
 
-double LearningRate::After(int64_t steps, int64_t epochs) const {
-  if (steps < warmup_steps_) {
-    return rate_ * static_cast<double>(steps + 1) / static_cast<double>(warmup_steps_);
+double LearningRate::After(const Elapsed& done) const {
+  if (done.steps < warmed_up_.steps) {
+    return rate_ * static_cast<double>(done.steps + 1) / static_cast<double>(warmed_up_.steps);
   }
   const double rate =
-      rate_ *
-      Multiplier(static_cast<double>(schedule_.counts_epochs ? epochs : steps - warmup_steps_));
+      rate_ * Multiplier(static_cast<double>(done.*measure_ - warmed_up_.*measure_));
   if (!std::isfinite(rate) || rate < 0) {
-    Refuse("the ", schedule_.kind, " schedule gives the rate ", rate, " at step ", steps + 1, ".");
+    Refuse("the ", schedule_.kind, " schedule gives the rate ", rate, " at step ", done.steps + 1,
+           ".");
   }
   return rate;
 }
@@ -68,6 +90,14 @@ double LearningRate::Multiplier(double count) const {
   }
   const auto later = schedule_.table.upper_bound(static_cast<int64_t>(count));
   return later == schedule_.table.begin() ? 1 : std::prev(later)->second;
+}
+
+bool SpansTheRun(const RateSchedule& schedule) {
+  return schedule.kind == "cosine" && !schedule.period;
+}
+
+bool ContinuesSchedule(const OptimizerSettings& given) {
+  return given.schedule.kind.empty() && !given.warmup_steps;
 }
 
 }  // namespace flatgrad::runtime

@@ -5,13 +5,22 @@
 
 namespace flatgrad::runtime {
 
+// How much of a schedule has passed, by three measures.
+struct Elapsed {
+  int64_t steps = 0;
+  int64_t epochs = 0;  // Whole ones.
+  // The steps that the same samples would have taken at the present batch. A cosine over the whole
+  // run follows these, so that it keeps its place when the batch changes.
+  int64_t paced = 0;
+};
+
 class LearningRate {
  public:
-  // `settings` have a rate. A cosine without a period ends after `steps`, or `epochs`. Refuses
-  // (refusal.h) a bad schedule.
-  LearningRate(const OptimizerSettings& settings, int64_t steps, int64_t epochs);
+  // `settings` have a rate. `course` has points on the run's way, past and future, in order and up
+  // to its end; between two of them all steps are of one size. Refuses (refusal.h) a bad schedule.
+  LearningRate(const OptimizerSettings& settings, absl::Span<const Elapsed> course);
 
-  double After(int64_t steps, int64_t epochs) const;  // So many of each are done.
+  double After(const Elapsed& done) const;
 
  private:
   enum class Kind : uint8_t { kConstant, kStep, kCosine, kPower, kSigmoid, kTable };
@@ -19,9 +28,16 @@ class LearningRate {
   double Multiplier(double count) const;
 
   double rate_;
-  int64_t warmup_steps_;
   RateSchedule schedule_;
   Kind kind_;
+  int64_t Elapsed::*measure_;  // What the schedule counts,
+  Elapsed warmed_up_;          // and from where.
 };
+
+// Whether every rate depends on where the run will end.
+bool SpansTheRun(const RateSchedule& schedule);
+
+// Whether a schedule goes on from a stored set-up's counts, as it does unless `given` changes it.
+bool ContinuesSchedule(const OptimizerSettings& given);
 
 }  // namespace flatgrad::runtime

@@ -62,11 +62,6 @@ bool HasAttr(const ops::Op& op, absl::string_view name) {
                              [&](const ops::AttrSpec& attr) { return name == attr.name; });
 }
 
-// SGD with a momentum is the optimizer of that name.
-std::string NameOf(const OptimizerSettings& settings) {
-  return settings.name == "sgd" && settings.momentum.value_or(0) != 0 ? "momentum" : settings.name;
-}
-
 void CheckSettings(const OptimizerSettings& settings) {
   for (const Setting& setting : kSettings) {
     const std::optional<double> value = settings.*setting.field;
@@ -92,13 +87,27 @@ Attrs AttrsOf(const StoredTraining& setup) {
   return attrs;
 }
 
+// Null if there is none. A state of another size is that of a layer which has since been replaced.
+const Tensor* FindState(const NamedTensors& states, const std::string& parameter, int64_t size) {
+  const auto found = states.find(parameter);
+  return found != states.end() && found->second.size() == size ? &found->second : nullptr;
+}
+
+bool IsAllZeros(const Tensor& tensor) {
+  return std::all_of(tensor.data(), tensor.data() + tensor.bytes(),
+                     [](std::byte byte) { return byte == std::byte{0}; });
+}
+
 class Appender {
  public:
   Appender(Graph& graph, const StoredTraining& setup, absl::Span<const ValueId> weights)
       : graph_(graph),
         setup_(setup),
         weights_(weights),
-        step_{AppendInput(graph, "optimizer/rate"), AppendInput(graph, "optimizer/step")} {}
+        step_{AppendInput(graph, "optimizer/rate"), AppendInput(graph, "optimizer/step")} {
+    const std::vector<const Leaf*> leaves = IndexLeaves(graph);
+    for (const ValueId weight : weights) sizes_.push_back(leaves[weight]->data.size());
+  }
 
   void ClipValues(std::vector<ValueId>& gradients, double bound) {
     for (ValueId& gradient : gradients) {
@@ -135,7 +144,7 @@ class Appender {
       node.inputs[0] = Decayed(weight);
       node.inputs.insert(node.inputs.begin() + 1, Regularized(gradients[index], weight));
       node.inputs.push_back(step_.rate);
-      if (node.inputs.size() < op.inputs.size()) node.inputs.push_back(step_.step);
+      if (node.inputs.size() < op.inputs.size()) node.inputs.push_back(StepOf(index));
       for (const ValueId variable : variables[index]) {
         node.outputs.push_back(graph_.AddUnique(graph_.NameOf(variable) + ".next"));
         step_.updates.push_back({variable, node.outputs.back()});
@@ -161,6 +170,19 @@ class Appender {
   }
   ValueId Times(ValueId value, ValueId scalar) {
     return Apply("multiply", {value, Apply("cast_like", {scalar, value})});
+  }
+
+  // As in PyTorch, each weight counts its own steps, and a frozen one takes none.
+  ValueId StepOf(size_t index) {
+    const int64_t missed =
+        setup_.steps - StepsOf(setup_, graph_.NameOf(weights_[index]), sizes_[index]);
+    const auto [found, is_new] = steps_by_missed_.emplace(missed, step_.step);
+    if (is_new && missed != 0) {
+      const ValueId count = graph_.AppendLeaf(LeafKind::kConstant, "optimizer/missed",
+                                              Tensor::FromInts({kInt64, {}}, {missed}));
+      found->second = Apply("subtract", {step_.step, count});
+    }
+    return found->second;
   }
 
   double WeightDecay(bool decoupled) const {
@@ -193,18 +215,19 @@ class Appender {
       variables[index].push_back(zeros[index]);
       step_.states.push_back({name, parameter, zeros[index]});
       if (stored == setup_.state.end()) continue;
-      // A state of another size is that of a layer which has since been replaced.
-      const auto found = stored->second.find(parameter);
       Tensor& data = graph_.leaves[graph_.leaves.size() - zeros.size() + index].data;
-      if (found == stored->second.end() || found->second.size() != data.size()) continue;
-      data = found->second.Cast(data.dtype()).Reshaped(data.shape()).Clone();
+      if (const Tensor* found = FindState(stored->second, parameter, data.size())) {
+        data = found->Cast(data.dtype()).Reshaped(data.shape()).Clone();
+      }
     }
   }
 
   Graph& graph_;
   const StoredTraining& setup_;
   absl::Span<const ValueId> weights_;
+  std::vector<int64_t> sizes_;  // Of the weights.
   OptimizerStep step_;
+  std::map<int64_t, ValueId> steps_by_missed_;
 };
 
 }  // namespace
@@ -215,6 +238,11 @@ std::vector<std::string> OptimizerNames() {
   return names;
 }
 
+std::string OptimizerOf(const OptimizerSettings& settings) {
+  if (settings.name.empty()) return "adam";
+  return settings.name == "sgd" && settings.momentum.value_or(0) != 0 ? "momentum" : settings.name;
+}
+
 StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
                                const OptimizerSettings& given) {
   StoredTraining setup = stored.value_or(StoredTraining());
@@ -222,10 +250,10 @@ StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
   Require(setup.unsupported.empty() || !given.name.empty(),
           "the stored training set-up needs what flatgrad lacks: ", setup.unsupported,
           ". Choose an optimizer with --optimizer.");
-  if (settings.name.empty()) settings.name = "adam";
-  if (!given.name.empty() && NameOf(given) != NameOf(settings)) {
+  if (!given.name.empty() && OptimizerOf(given) != OptimizerOf(settings)) {
     settings.name = given.name;
     setup.state.clear();
+    setup.steps_by_parameter.clear();
     setup.rate_in_velocity = setup.uncorrected_epsilon = false;
     setup.steps = setup.epochs = 0;
     for (const Setting& setting : kSettings) {
@@ -237,12 +265,26 @@ StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
   }
   if (!given.schedule.kind.empty()) settings.schedule = given.schedule;
   if (given.warmup_steps) settings.warmup_steps = given.warmup_steps;
-  settings.name = NameOf(settings);
+  settings.name = OptimizerOf(settings);
   if (settings.name == "sgd") settings.momentum.reset();
   if (settings.name == "adamw" && !settings.weight_decay) settings.weight_decay = kAdamWDecay;
   if (!settings.rate) settings.rate = FindOptimizer(settings.name).default_rate;
   CheckSettings(settings);
   return setup;
+}
+
+int64_t StepsOf(const StoredTraining& setup, const std::string& parameter, int64_t size) {
+  // A file that was saved without any state counts on for all, as SameDiff does.
+  if (setup.state.empty()) return setup.steps;
+  const auto own = setup.steps_by_parameter.find(parameter);
+  const bool is_counted = own != setup.steps_by_parameter.end();
+  for (const auto& [name, states] : setup.state) {
+    const Tensor* state = FindState(states, parameter, size);
+    if (state == nullptr) continue;
+    if (is_counted) return std::min(own->second, setup.steps);
+    if (!IsAllZeros(*state)) return setup.steps;
+  }
+  return 0;
 }
 
 std::string Describe(const OptimizerSettings& settings) {

@@ -12,10 +12,16 @@ namespace flatgrad::runtime {
 
 std::vector<std::string> OptimizerNames();
 
+// The one that these settings choose: by default Adam, and "momentum" for SGD with a momentum.
+std::string OptimizerOf(const OptimizerSettings& settings);
+
 // The stored set-up, overridden by `given`. It has an optimizer and a rate. What belongs to a
 // stored optimizer other than the chosen one is dropped.
 StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
                                const OptimizerSettings& given);
+
+// How many of the set-up's steps have updated this parameter, which has `size` elements.
+int64_t StepsOf(const StoredTraining& setup, const std::string& parameter, int64_t size);
 
 // "nesterov, rate 0.005, momentum 0.9"
 std::string Describe(const OptimizerSettings& settings);

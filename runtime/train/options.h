@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "flatgrad/graph/stored_training.h"
 
 namespace flatgrad {
@@ -22,6 +23,8 @@ struct TrainStart {
   int64_t validation_samples = 0;
   int64_t slice_size = 0;     // Not 0 if the model runs only on this many samples at a time.
   int64_t resumed_steps = 0;  // Those that the checkpoint had done.
+  int64_t batch = 0;
+  std::string fine_tuning;  // What the run has chosen for a pretrained model, in words, or "".
 };
 
 // A run after a step, or after an epoch.
@@ -50,8 +53,9 @@ struct TrainOptions {
   uint64_t seed = 0;  // Of initializers, the samples' order, the split and random ops.
 
   OptimizerSettings optimizer;
-  double clip_value = 0;  // If not 0, bounds each element of the gradients,
-  double clip_norm = 0;   // and then the 2-norm of all of them together.
+  bool batch_is_default = false;  // The run may then choose another, as it may an unset rate.
+  double clip_value = 0;          // If not 0, bounds each element of the gradients,
+  double clip_norm = 0;           // and then the 2-norm of all of them together.
 
   // Whether dropout drops, and batch norm uses and tracks each batch's statistics. If unset, a node
   // that names its mode keeps it, and the others train unless the model is imported.
@@ -62,7 +66,7 @@ struct TrainOptions {
   bool keep_best = false;         // The result has the best epoch's weights, and not the last's.
   bool best_by_accuracy = false;  // Otherwise the lowest validation loss is the best.
 
-  // Paths; an empty one writes nothing.
+  // Paths; an empty one writes nothing. If a write fails, the run warns and goes on.
   std::string metrics;     // JSON Lines, one for each epoch.
   std::string report;      // An HTML page that plots the losses.
   std::string checkpoint;  // Resumed from if it exists. Written after each epoch and on a stop,
@@ -87,12 +91,16 @@ struct TrainOptions {
   // Called before the error for a loss, gradient or update that is not finite. `graph` has that
   // step's weights, modes and random keys, and `batch` feeds it.
   std::function<void(const Graph& graph, const NamedTensors& batch)> on_non_finite;
+  // Called before any other error that comes after some steps, with the model as they left it.
+  std::function<void(const Graph& graph)> on_abandoned;
 };
 
 enum class TrainEnd : uint8_t {
   kFinished,
   kOutOfPatience,
-  kStopped,  // By `cancelled` or a callback. The checkpoint, if any, goes on from here.
+  kStopped,   // By `cancelled` or a callback. The checkpoint, if any, goes on from here.
+  kDiverged,  // A step was not finite, and the result is the best epoch's.
+  kCutShort,  // By a fault that left the weights sound, such as the loss of the data.
 };
 
 struct TrainOutcome {
@@ -101,6 +109,7 @@ struct TrainOutcome {
   int64_t steps = 0;
   std::vector<TrainProgress> epochs;  // Those from before a checkpoint too.
   int64_t best_epoch = 0;             // 0 without validation.
+  absl::Status failure;               // The cause of kDiverged or kCutShort.
 };
 
 }  // namespace flatgrad

@@ -1,9 +1,11 @@
 // Processes that train one model together.
 #pragma once
 
-#include <memory>
+#include <optional>
 
-#include "absl/status/statusor.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "flatgrad/graph/os.h"
 #include "flatgrad/graph/tensor.h"
 
 namespace flatgrad {
@@ -23,11 +25,13 @@ class Peers {
   virtual absl::Status Broadcast(Tensor& values) = 0;
 };
 
-// The ranks of the MPI job that this process is part of, or null if no mpirun started it. Only this
-// loads MPI, through the module libflatgrad_mpi.so. Call it once. A process that exits before
-// LeaveMpi ends the whole job, as it should after an error.
-absl::StatusOr<std::unique_ptr<Peers>> JoinMpi();
-// Waits for the other ranks. `peers` came from JoinMpi.
-void LeaveMpi(std::unique_ptr<Peers> peers);
+// Rank 0's bytes, on every peer. Nothing stays nothing. Refuses (refusal.h) if a peer has failed.
+std::optional<SharedBytes> FromRankZero(Peers& peers, std::optional<SharedBytes> bytes);
+
+// Calls `work` with the ranks of the MPI job that this process is part of, or with null if no
+// mpirun started it. If it fails on one rank, the others' next exchange fails, and all return an
+// error, after which they may call this again. Only this loads MPI, through the module
+// libflatgrad_mpi.so. MPI ends when the process exits with status 0; any other end ends the job.
+absl::Status WithMpi(absl::FunctionRef<absl::Status(Peers*)> work);
 
 }  // namespace flatgrad

@@ -4,14 +4,22 @@
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/train/learning_rate.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-constexpr int64_t kFingerprintedSamples = 32;
+// Checkpoints of release 1.0 know their data by this many samples.
+constexpr int64_t kFewSamples = 32;
+
+constexpr char kAllData[] = "all data";
+constexpr char kValidationData[] = "validation data";
+constexpr char kBestBy[] = "best by";
+constexpr char kScheduleEpochs[] = "a schedule that ends with epoch";
 
 // The facts that must not change, in the order that names the likeliest cause first: another seed
 // also gives other first weights.
@@ -25,70 +33,98 @@ constexpr Identity kIdentities[] = {
     {"first weights", "another model, or one that started from other weights"},
     {"samples"},
     {"data", "other data"},
+    {kAllData, "other data"},
     {"validation split"},
     {"shuffle"},
     {"optimizer"},
     {"loss"},
+    {"stored set-up", "a model that stored another training set-up"},
 };
 
-void CompareFacts(const RunFacts& theirs, const RunFacts& ours, Warnings* warnings) {
-  const auto difference = [&](const std::string& fact) {
-    const auto found = theirs.find(fact);
-    const std::string other = found == theirs.end() ? "" : found->second;
-    return other == ours.at(fact) ? ""
-                                  : absl::StrCat(fact, " ", Quoted(other), ", and this run has ",
-                                                 Quoted(ours.at(fact)));
-  };
-  for (const auto& [fact, otherwise] : kIdentities) {
-    const std::string text = difference(fact);
-    Require(text.empty(), "it is from ", otherwise != nullptr ? otherwise : "a run with " + text,
-            ".");
-  }
-  for (const auto& [fact, value] : ours) {
-    const std::string text = difference(fact);
-    if (!text.empty()) warnings->push_back(absl::StrCat("the checkpoint had ", text, "."));
-  }
+const char* YesOrNo(bool flag) { return flag ? "yes" : "no"; }
+
+// Both values in words, or "" if they agree or either side has none.
+std::string Difference(const std::string& fact, const RunFacts& theirs, const RunFacts& ours) {
+  const auto their = theirs.find(fact);
+  const auto our = ours.find(fact);
+  if (their == theirs.end() || our == ours.end() || their->second == our->second) return "";
+  if (fact == kValidationData) return "other validation data";
+  return absl::StrCat(fact, " ", Quoted(their->second), ", and this run has ", Quoted(our->second));
 }
 
-// Rank 0's bytes, on every peer. Nothing stays nothing.
-std::optional<SharedBytes> FromRankZero(Peers& peers, std::optional<SharedBytes> bytes) {
-  Tensor size = Tensor::FromInts({kInt64, {}}, {bytes ? std::ssize(bytes->view) : -1});
-  OrRefuse(peers.Broadcast(size));
-  if (size.IntAt(0) < 0) return std::nullopt;
-  const auto copy = std::make_shared<Tensor>(Tensor::Uninitialized({kUInt8, {size.IntAt(0)}}));
-  if (peers.rank() == 0) std::ranges::copy(bytes->view, copy->mutable_data<char>());
-  OrRefuse(peers.Broadcast(*copy));
-  return SharedBytes{{copy->data<char>(), static_cast<size_t>(copy->size())}, copy};
+std::string StoredSetUpOf(const Graph& model) {
+  std::optional<StoredTraining> stored = StoredTrainingOf(model);
+  if (!stored) return "none";
+  stored->state.clear();  // It is among the first weights.
+  Graph holder;
+  StoreTraining(*stored, holder);
+  return absl::StrJoin(holder.metadata, ", ", absl::PairFormatter(" "));
+}
+
+// Early stopping and keeping the best look back over the checkpoint's epochs.
+void RequireSameBest(const Checkpoint& checkpoint, const TrainOptions& options,
+                     const RunFacts& facts) {
+  const RunPlace& place = checkpoint.place;
+  const int64_t best = BestEpoch(place.epochs, options.best_by_accuracy);
+  if (best == 0 || (!options.keep_best && options.patience == 0)) return;
+  Require(Difference(kValidationData, checkpoint.facts, facts).empty(),
+          "its epochs were scored on other validation data, so it cannot tell the best.");
+  if (!options.keep_best || (best == std::ssize(place.epochs) && place.now.samples == 0)) return;
+  const bool other_measure = !Difference(kBestBy, checkpoint.facts, facts).empty();
+  Require(!checkpoint.best.empty() &&
+              best == BestEpoch(place.epochs, options.best_by_accuracy != other_measure),
+          "its best epoch is epoch ", best, ", whose weights it did not keep.");
+}
+
+// Says which checkpoint a refusal is about, and the way out.
+template <typename Work>
+auto AboutCheckpoint(const TrainOptions& options, const Work& work) {
+  try {
+    return work();
+  } catch (const Refusal& refusal) {
+    RefuseWith(refusal.status.code(),
+               absl::StrCat("checkpoint ", options.checkpoint, ": ", refusal.status.message(),
+                            " It is left as it is. To start anew, name another path."));
+  }
 }
 
 }  // namespace
 
-RunFacts FactsOf(const Graph& model, const Dataset& data, const TrainOptions& options,
-                 const OptimizerSettings& optimizer) {
-  const auto yes_or_no = [](bool flag) { return flag ? "yes" : "no"; };
+RunFacts IdentityOf(const Graph& model, const Dataset& data, const Dataset* validation,
+                    const TrainOptions& options, const std::string& optimizer) {
   return {
       {"nodes", FingerprintOfNodes(model)},
       {"first weights", FingerprintOfLeaves(model)},
-      {"data", FingerprintOf(data.Spread(std::min(data.size(), kFingerprintedSamples)))},
+      {"stored set-up", StoredSetUpOf(model)},
+      {"data", FingerprintOf(data.Spread(std::min(data.size(), kFewSamples)))},
+      {kAllData, FingerprintOf(data)},
+      {kValidationData, validation != nullptr ? FingerprintOf(*validation) : "none"},
       {"samples", absl::StrCat(data.size())},
       {"seed", absl::StrCat(options.seed)},
       {"validation split", absl::StrCat(options.validation_split)},
-      {"shuffle", yes_or_no(options.shuffle)},
-      {"optimizer", optimizer.name},
+      {"shuffle", YesOrNo(options.shuffle)},
+      {"optimizer", optimizer},
       {"loss", absl::StrJoin(NamesOf(model, ChooseLosses(model, options.losses)), " + ")},
+  };
+}
+
+RunFacts SettingsOf(const TrainOptions& options, const OptimizerSettings& optimizer) {
+  RunFacts settings = {
       {"optimizer settings", Describe(optimizer)},
       {"batch", absl::StrCat(options.batch, " x ", options.accumulate)},
       {"clipping", absl::StrCat("value ", options.clip_value, ", norm ", options.clip_norm)},
-      {"training mode", options.training_mode ? yes_or_no(*options.training_mode) : "default"},
-      {"best by", options.best_by_accuracy ? "accuracy" : "loss"},
+      {"training mode", options.training_mode ? YesOrNo(*options.training_mode) : "default"},
+      {kBestBy, options.best_by_accuracy ? "accuracy" : "loss"},
   };
+  if (SpansTheRun(optimizer.schedule)) settings[kScheduleEpochs] = absl::StrCat(options.epochs);
+  return settings;
 }
 
 void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& options) {
   const std::string ours =
       absl::StrCat(absl::StrJoin(facts, ";", absl::PairFormatter("=")), ";", options.epochs, ";",
-                   options.patience, ";", absl::StrJoin(options.train, ","), ";",
-                   absl::StrJoin(options.freeze, ","));
+                   options.patience, ";", options.keep_best, ";", absl::StrJoin(options.train, ","),
+                   ";", absl::StrJoin(options.freeze, ","));
   Tensor differing = Tensor::Scalar(kFloat64, FromRankZero(peers, SharedBytes{ours})->view != ours);
   OrRefuse(peers.Sum(differing));
   Require(
@@ -97,31 +133,51 @@ void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& 
       "same files.");
 }
 
-std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options, const RunFacts& facts,
-                                         const TrainerState& state, Warnings* warnings) {
-  const absl::StatusOr<std::optional<Checkpoint>> found = Guarded([&] {
+std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options, const RunFacts& identity) {
+  return AboutCheckpoint(options, [&]() -> std::optional<Checkpoint> {
     std::optional<SharedBytes> bytes;
     std::error_code error;
     if ((options.peers == nullptr || options.peers->rank() == 0) && !options.checkpoint.empty() &&
         std::filesystem::exists(options.checkpoint, error)) {
       Require(std::filesystem::is_regular_file(options.checkpoint, error), "it is not a file.");
-      bytes = MapFile(options.checkpoint);
+      bytes = ReadFile(options.checkpoint);
     }
     if (options.peers != nullptr) bytes = FromRankZero(*options.peers, std::move(bytes));
-    if (!bytes) return std::optional<Checkpoint>();
+    if (!bytes) return std::nullopt;
     Checkpoint checkpoint = ReadCheckpoint(*bytes);
-    CompareFacts(checkpoint.facts, facts, warnings);
+    for (const auto& [fact, otherwise] : kIdentities) {
+      const std::string text = Difference(fact, checkpoint.facts, identity);
+      Require(text.empty(), "it is from ", otherwise != nullptr ? otherwise : "a run with " + text,
+              ".");
+    }
+    if (checkpoint.place.now.step == 0) return std::nullopt;
+    return checkpoint;
+  });
+}
+
+bool IsOfFirstRelease(const Checkpoint& checkpoint) { return !checkpoint.facts.contains(kAllData); }
+
+void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
+                      const RunFacts& facts, const TrainerState& state, Warnings* warnings) {
+  AboutCheckpoint(options, [&] {
     RequireSameTensors(checkpoint, state);
-    const TrainProgress& now = checkpoint.place.now;
-    const int64_t begun = now.epoch - (now.samples == 0 ? 1 : 0);
+    const RunPlace& place = checkpoint.place;
+    const int64_t begun = place.now.epoch - (place.now.samples == 0 ? 1 : 0);
     Require(begun <= options.epochs, "it has reached epoch ", begun,
             ", and this run ends with epoch ", options.epochs, ".");
-    return std::optional(std::move(checkpoint));
+    RequireSameBest(checkpoint, options, facts);
+    const int64_t last = EndOfPatience(place.epochs, options.best_by_accuracy, options.patience);
+    Require(last == 0 || last == begun, "it has reached epoch ", begun, ", and a patience of ",
+            options.patience, " ends this run with epoch ", last, ".");
+    const bool is_finished = last > 0 || place.now.epoch > options.epochs;
+    for (const auto& [fact, value] : facts) {
+      const std::string text = Difference(fact, checkpoint.facts, facts);
+      if (text.empty()) continue;
+      Require(!is_finished, "it is from a finished run that had ", text, ".");
+      if (fact != kScheduleEpochs)
+        warnings->push_back(absl::StrCat("the checkpoint had ", text, "."));
+    }
   });
-  if (found.ok()) return *found;
-  RefuseWith(found.status().code(),
-             absl::StrCat("checkpoint ", options.checkpoint, ": ", found.status().message(),
-                          " It is left as it is. To start anew, name another path."));
 }
 
 }  // namespace flatgrad::runtime

@@ -8,15 +8,27 @@
 
 namespace flatgrad::runtime {
 
-// `data` is all of it, before any split.
-RunFacts FactsOf(const Graph& model, const Dataset& data, const TrainOptions& options,
-                 const OptimizerSettings& optimizer);
+// What makes a run this one and no other. It reads all of `data`, from before any split, and of
+// `validation`, which may be null.
+RunFacts IdentityOf(const Graph& model, const Dataset& data, const Dataset* validation,
+                    const TrainOptions& options, const std::string& optimizer);
+
+// What may change while a run still has steps to take.
+RunFacts SettingsOf(const TrainOptions& options, const OptimizerSettings& optimizer);
 
 void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& options);
 
-// The checkpoint at rank 0's path, if there is a file. Settings that have changed since, but leave
-// it usable, add to `warnings`.
-std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options, const RunFacts& facts,
-                                         const TrainerState& state, Warnings* warnings);
+// The checkpoint at rank 0's path, if there is a file and it has taken a step.
+std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options, const RunFacts& identity);
+
+// Whether release 1.0 wrote it, which knew neither all of the data nor the settings for
+// fine-tuning.
+bool IsOfFirstRelease(const Checkpoint& checkpoint);
+
+// Refuses a checkpoint that cannot lead to what `options` ask for, or that is finished and would
+// only pass for it. `facts` are of both kinds, and `state` is that of the run's trainer. Settings
+// that have changed, but leave it usable, add to `warnings`.
+void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
+                      const RunFacts& facts, const TrainerState& state, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

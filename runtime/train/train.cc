@@ -5,12 +5,16 @@
 #include <cmath>
 #include <numeric>
 
-#include "flatgrad/graph/about.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/train/fine_tuning.h"
 #include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/runtime/train/non_finite.h"
+#include "flatgrad/runtime/train/records.h"
 #include "flatgrad/runtime/train/resume.h"
+#include "flatgrad/runtime/train/trained_graph.h"
+#include "flatgrad/runtime/train/validation.h"
 #include "flatgrad/runtime/train/validation_split.h"
 
 namespace flatgrad::runtime {
@@ -18,7 +22,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr double kSecondsBetweenReports = 1;
+constexpr char kFineTuningFact[] = "fine-tuning";
 constexpr int64_t kMostCount = std::numeric_limits<int32_t>::max();  // Two multiply safely.
 
 double SecondsSince(Clock::time_point start) {
@@ -69,84 +73,136 @@ Split SplitData(const Dataset& data, const Dataset* validation, const TrainOptio
   return {data.Subset(kept), data.Subset(held_out)};
 }
 
-NamedTensors Cloned(NamedTensors tensors) {
-  for (auto& [name, tensor] : tensors) tensor = tensor.Clone();
-  return tensors;
-}
-
 class Run {
  public:
   Run(const Graph& model, const Dataset& data, const Dataset* validation,
       const TrainOptions& options)
       : model_(model),
         options_(options),
-        writes_(options.peers == nullptr || options.peers->rank() == 0),
+        records_(options_, warnings_),
         data_(SplitData(data, validation, options)),
         stored_(StoredTrainingOf(model)),
         setup_(ChooseOptimizer(stored_, options.optimizer)),
-        step_samples_(options.batch * options.accumulate),
-        rate_(setup_.optimizer,
-              ScheduleStart().steps +
-                  options.epochs * DivideRoundingUp(data_.training.size(), step_samples_),
-              ScheduleStart().epochs + options.epochs),
-        trainer_(model, setup_, options, data_.training, &warnings_),
         order_(data_.training.size()) {
-    Require(!options.best_by_accuracy || trainer_.has_accuracy(),
+    options_.on_non_finite = [this, &options](const Graph& graph, const NamedTensors& batch) {
+      diverged_ = true;
+      if (options.on_non_finite) options.on_non_finite(graph, batch);
+    };
+    if (data_.validation) validation_.emplace(*data_.validation);
+    const std::optional<Checkpoint> checkpoint = Identify(data, validation);
+    const FineTuning tuning = Tune(checkpoint);
+    facts_.merge(SettingsOf(options_, setup_.optimizer));
+    trainer_.emplace(model, setup_, options_, data_.training, &warnings_);
+    Require(!options.best_by_accuracy || trainer_->has_accuracy(),
             "the loss is no cross-entropy, so there is no accuracy to choose the best epoch by.");
-    if (options.peers != nullptr || !options.checkpoint.empty()) {
-      facts_ = FactsOf(model, data, options, setup_.optimizer);
-      if (options.peers != nullptr) RequirePeersAgree(*options.peers, facts_, options);
-      Resume();
+    if (checkpoint) {
+      Resume(*checkpoint);
+    } else if (!tuning.head.empty()) {
+      trainer_->Restore({tuning.head, trainer_->State().optimizer});
     }
-    if (options.on_warning) std::ranges::for_each(warnings_, options.on_warning);
+    rate_.emplace(setup_.optimizer, Course());
+    records_.Open();
+    GiveWarnings();
   }
 
   TrainOutcome Finish() {
+    const int64_t first_step = place_.now.step;
     if (options_.on_start) {
-      options_.on_start({Describe(setup_.optimizer), trainer_.weight_count(), data_.training.size(),
-                         data_.validation ? data_.validation->size() : 0, trainer_.slice_size(),
-                         place_.now.step});
+      options_.on_start({Describe(setup_.optimizer), trainer_->weight_count(),
+                         data_.training.size(), data_.validation ? data_.validation->size() : 0,
+                         trainer_->slice_size(), first_step, options_.batch, fine_tuning_});
     }
-    TrainEnd end = TrainEnd::kFinished;
-    while (end == TrainEnd::kFinished && place_.now.epoch <= options_.epochs) {
-      if (options_.patience > 0 && best_epoch_ > 0 &&
-          std::ssize(place_.epochs) - best_epoch_ >= options_.patience) {
-        end = TrainEnd::kOutOfPatience;
-      } else if (!RunEpoch()) {
-        end = TrainEnd::kStopped;
-        Save();
-      }
-    }
-    ShowHistory(/*at_end=*/true);
-    return {Trained(), end, place_.now.step, place_.epochs, best_epoch_};
+    if (!place_.epochs.empty()) ShowHistory(/*at_end=*/false);
+    const absl::StatusOr<TrainEnd> end = Guarded([&] { return RunEpochs(); });
+    if (end.ok() || place_.now.step > 0) ShowHistory(/*at_end=*/true);
+    const TrainEnd how = end.ok() ? *end : Salvage(end.status(), place_.now.step > first_step);
+    return {Trained(), how, place_.now.step, place_.epochs, best_epoch_, end.status()};
   }
 
  private:
-  struct Counts {
-    int64_t steps = 0;
-    int64_t epochs = 0;
-  };
-
-  // A stored schedule goes on from where it was.
-  Counts ScheduleStart() const {
-    const OptimizerSettings& given = options_.optimizer;
-    if (!stored_ || !given.schedule.kind.empty() || given.warmup_steps) return {};
-    return {stored_->steps, stored_->epochs};
+  std::optional<Checkpoint> Identify(const Dataset& data, const Dataset* validation) {
+    if (options_.peers == nullptr && options_.checkpoint.empty()) return std::nullopt;
+    facts_ = IdentityOf(model_, data, validation, options_, setup_.optimizer.name);
+    if (options_.peers != nullptr) {
+      RunFacts given = SettingsOf(options_, setup_.optimizer);
+      given.insert(facts_.begin(), facts_.end());
+      RequirePeersAgree(*options_.peers, given, options_);
+    }
+    return FindCheckpoint(options_, facts_);
   }
 
-  void Resume() {
-    const std::optional<Checkpoint> found =
-        FindCheckpoint(options_, facts_, trainer_.State(), &warnings_);
-    if (!found) return;
-    trainer_.Restore(found->state);
-    place_ = found->place;
-    best_epoch_ = BestEpoch(place_.epochs, options_.best_by_accuracy);
-    if (!options_.keep_best) return;
-    best_ = Cloned(found->best);
-    if (best_.empty() && best_epoch_ > 0) {
-      warnings_.emplace_back(
-          "the checkpoint kept no best weights, so only a new best epoch counts.");
+  // A run that resumes keeps the choice that it started with.
+  FineTuning Tune(const std::optional<Checkpoint>& checkpoint) {
+    if (!MayFineTune(model_, options_)) return {};
+    FineTuning tuning;
+    if (checkpoint && checkpoint->facts.contains(kFineTuningFact)) {
+      tuning = FineTuningFromText(checkpoint->facts.at(kFineTuningFact));
+    } else if (!checkpoint || !IsOfFirstRelease(*checkpoint)) {
+      tuning = ChooseFineTuning(model_, data_.training, options_, /*may_fit_head=*/!checkpoint);
     }
+    facts_[kFineTuningFact] = ToText(tuning);
+    fine_tuning_ = Apply(tuning, data_.training.size(), options_);
+    setup_ = ChooseOptimizer(stored_, options_.optimizer);
+    return tuning;
+  }
+
+  void Resume(const Checkpoint& checkpoint) {
+    RequireResumable(checkpoint, options_, facts_, trainer_->State(), &warnings_);
+    trainer_->Restore(checkpoint.state);
+    place_ = checkpoint.place;
+    best_epoch_ = BestEpoch(place_.epochs, options_.best_by_accuracy);
+    if (!options_.keep_best || best_epoch_ == 0) return;
+    best_ = Cloned(IsAtBestEpoch() ? checkpoint.state.weights : checkpoint.best);
+  }
+
+  bool IsAtBestEpoch() const {
+    return best_epoch_ == std::ssize(place_.epochs) && place_.now.samples == 0;
+  }
+
+  int64_t step_samples() const { return options_.batch * options_.accumulate; }
+  int64_t StepsFor(int64_t samples) const { return DivideRoundingUp(samples, step_samples()); }
+
+  // The schedule's counts after so many of this run's steps and epochs, and samples of the next
+  // epoch. A stored schedule goes on from where it was.
+  Elapsed ElapsedAt(int64_t steps, int64_t epochs, int64_t samples) const {
+    const int64_t per_epoch = StepsFor(std::ssize(order_));
+    const int64_t paced = (epochs + 1) * per_epoch - StepsFor(std::ssize(order_) - samples);
+    if (!stored_ || !ContinuesSchedule(options_.optimizer)) return {steps, epochs, paced};
+    // Its many steps of a smaller batch must not use up the schedule.
+    const int64_t earlier = stored_->epochs > 0
+                                ? std::min(stored_->steps, stored_->epochs * per_epoch)
+                                : stored_->steps;
+    return {stored_->steps + steps, stored_->epochs + epochs, earlier + paced};
+  }
+
+  std::vector<Elapsed> Course() const {
+    const TrainProgress& now = place_.now;
+    std::vector<Elapsed> course = {ElapsedAt(0, 0, 0)};
+    for (const TrainProgress& done : place_.epochs) {
+      course.push_back(ElapsedAt(done.step, done.epoch, 0));
+    }
+    course.push_back(ElapsedAt(now.step, now.epoch - 1, now.samples));
+    if (now.epoch > options_.epochs) return course;
+    const int64_t steps = now.step + StepsFor(std::ssize(order_) - now.samples);
+    course.push_back(ElapsedAt(steps, now.epoch, 0));
+    course.push_back(ElapsedAt(steps + (options_.epochs - now.epoch) * StepsFor(std::ssize(order_)),
+                               options_.epochs, 0));
+    return course;
+  }
+
+  TrainEnd RunEpochs() {
+    while (place_.now.epoch <= options_.epochs) {
+      if (options_.patience > 0 && best_epoch_ > 0 &&
+          std::ssize(place_.epochs) - best_epoch_ >= options_.patience) {
+        return TrainEnd::kOutOfPatience;
+      }
+      if (RunEpoch()) continue;
+      const absl::Status saved = Save();
+      // Without its checkpoint, a run that stops has only its model to show.
+      if (!saved.ok()) RefuseWith(absl::StatusCode::kDataLoss, saved.message());
+      return TrainEnd::kStopped;
+    }
+    return TrainEnd::kFinished;
   }
 
   // False if the run was stopped first.
@@ -157,16 +213,15 @@ class Run {
     const Clock::time_point start = Clock::now();
     const double earlier_seconds = now.seconds;
     while (now.samples < std::ssize(order_)) {
-      if (trainer_.AnyPeer(stop_ || (options_.cancelled != nullptr && *options_.cancelled)))
+      if (trainer_->AnyPeer(stop_ || (options_.cancelled != nullptr && *options_.cancelled)))
         return false;
       RunStep();
       now.seconds = earlier_seconds + SecondsSince(start);
-      if (now.samples < std::ssize(order_) && CheckpointIsDue()) Save();
+      if (now.samples < std::ssize(order_) && records_.CheckpointIsDue(now.step)) SaveOrWarn();
       if (options_.on_step && !options_.on_step(now)) stop_ = true;
     }
-    if (data_.validation) {
-      const std::optional<Evaluation> evaluation =
-          About("validation", [&] { return trainer_.Evaluate(*data_.validation); });
+    if (validation_) {
+      const std::optional<Evaluation> evaluation = validation_->Score(*trainer_, warnings_);
       if (!evaluation) return false;
       now.validation_loss = evaluation->loss;
       now.accuracy = evaluation->accuracy;
@@ -178,11 +233,10 @@ class Run {
 
   void RunStep() {
     TrainProgress& now = place_.now;
-    const IntSpan samples = IntSpan(order_).subspan(now.samples, step_samples_);
-    const IntSpan next = IntSpan(order_).subspan(now.samples + samples.size(), step_samples_);
-    now.rate =
-        rate_.After(ScheduleStart().steps + now.step, ScheduleStart().epochs + now.epoch - 1);
-    const double loss = trainer_.Step(now.step + 1, now.rate, samples, next);
+    const IntSpan samples = IntSpan(order_).subspan(now.samples, step_samples());
+    const IntSpan next = IntSpan(order_).subspan(now.samples + samples.size(), step_samples());
+    now.rate = rate_->After(ElapsedAt(now.step, now.epoch - 1, now.samples));
+    const double loss = trainer_->Step(now.step + 1, now.rate, samples, next);
     place_.curve.Add(++now.step, loss);
     now.samples += std::ssize(samples);
     now.loss += (loss - now.loss) *
@@ -193,100 +247,72 @@ class Run {
     const TrainProgress done = place_.now;
     place_.epochs.push_back(done);
     place_.now = {.epoch = done.epoch + 1, .step = done.step};
-    best_epoch_ = best_epoch_ == 0 ? BestEpoch({done}, options_.best_by_accuracy)
-                                   : BestEpoch({place_.epochs[best_epoch_ - 1], done},
-                                               options_.best_by_accuracy);
-    if (options_.keep_best && best_epoch_ == done.epoch) best_ = Cloned(trainer_.State().weights);
-    Save();
+    best_epoch_ = BestEpoch({best_epoch_ > 0 ? place_.epochs[best_epoch_ - 1] : done, done},
+                            options_.best_by_accuracy);
+    if (options_.keep_best && best_epoch_ == done.epoch) best_ = Cloned(trainer_->State().weights);
+    SaveOrWarn();
     ShowHistory(/*at_end=*/false);
     if (options_.on_epoch && !options_.on_epoch(done)) stop_ = true;
   }
 
-  bool CheckpointIsDue() const {
-    return (options_.checkpoint_steps > 0 && place_.now.step % options_.checkpoint_steps == 0) ||
-           (options_.checkpoint_seconds > 0 &&
-            SecondsSince(last_save_) >= options_.checkpoint_seconds);
+  absl::Status Save() {
+    return records_.Save([&] { return Checkpoint{facts_, place_, trainer_->State(), best_}; });
   }
 
-  void Save() {
-    if (!writes_ || options_.checkpoint.empty()) return;
-    const absl::Status status = Guarded([&] {
-      SaveCheckpoint({facts_, place_, trainer_.State(), best_}, options_.checkpoint);
-    });
-    last_save_ = Clock::now();
-    if (status.ok()) return;
-    RefuseWith(status.code(),
-               absl::StrCat("checkpoint ", options_.checkpoint, ": ", status.message(),
-                            ". Any earlier one is intact, and the run resumes from it."));
+  void SaveOrWarn() {
+    records_.WarnOfCheckpoint(Save());
+    GiveWarnings();
   }
 
-  // The first write of the metrics replaces what a killed run left there.
   void ShowHistory(bool at_end) {
-    if (!writes_) return;
-    if (!options_.metrics.empty()) {
-      WriteMetrics(options_.metrics, absl::MakeSpan(place_.epochs).subspan(lines_written_),
-                   lines_written_ > 0);
-      lines_written_ = place_.epochs.size();
+    records_.Show(place_, best_epoch_, at_end);
+    GiveWarnings();
+  }
+
+  void GiveWarnings() {
+    if (options_.on_warning) std::ranges::for_each(warnings_, options_.on_warning);
+    warnings_.clear();
+  }
+
+  // How a failed run ends, if its weights are worth having. Otherwise it refuses. A fault that the
+  // first pass finds in the data or the model was there from the start, and so is plain bad input.
+  TrainEnd Salvage(const absl::Status& failure, bool has_trained) const {
+    if (diverged_ && !best_.empty()) return TrainEnd::kDiverged;
+    if (!diverged_ && has_trained) {
+      if (!place_.epochs.empty() || absl::IsDataLoss(failure)) {
+        return TrainEnd::kCutShort;
+      }
+      if (options_.on_abandoned) Guarded([&] { options_.on_abandoned(Trained()); }).IgnoreError();
     }
-    if (options_.report.empty() || (!at_end && SecondsSince(last_report_) < kSecondsBetweenReports))
-      return;
-    WriteReport(options_.report, place_.epochs, place_.curve, place_.now.step, best_epoch_);
-    last_report_ = Clock::now();
+    throw Refusal{failure};
   }
 
   Graph Trained() const {
-    const TrainerState state = trainer_.State();
-    const NamedTensors& weights = best_.empty() ? state.weights : best_;
-    Graph graph = model_;
-    for (Leaf& leaf : graph.leaves) {
-      const auto found = weights.find(graph.NameOf(leaf.value));
-      if (found == weights.end()) continue;
-      leaf.data = found->second.Cast(*leaf.dtype);
-      if (AllFinite(leaf.data)) continue;
-      RefuseWith(absl::StatusCode::kFailedPrecondition,
-                 absl::StrCat("parameter ", Quoted(found->first), " is not finite as ",
-                              NameOf(*leaf.dtype), " after step ", place_.now.step,
-                              ". Try a lower rate."));
-    }
-    if (stored_) StoreTraining(Continued(state), graph);
-    return graph;
-  }
-
-  // The stored set-up, for the next run to go on from this one.
-  StoredTraining Continued(const TrainerState& state) const {
-    StoredTraining next = *stored_;
-    const bool same_optimizer = setup_.optimizer.name == next.optimizer.name;
-    const bool last_weights = best_.empty() || best_epoch_ == std::ssize(place_.epochs);
-    next.state.clear();
-    next.steps = next.epochs = 0;
-    if (same_optimizer && last_weights) {
-      next.state = state.optimizer;
-      next.steps = stored_->steps + place_.now.step;
-      next.epochs = stored_->epochs + std::ssize(place_.epochs);
-    }
-    return next;
+    TrainerState state = trainer_->State();
+    if (!best_.empty()) state.weights = best_;
+    return TrainedGraph(model_, setup_, state, place_.now.step, std::ssize(place_.epochs),
+                        /*with_optimizer=*/best_.empty() || IsAtBestEpoch());
   }
 
   const Graph& model_;
-  const TrainOptions& options_;
-  const bool writes_;
+  TrainOptions options_;  // With what is chosen for fine-tuning.
+  Warnings warnings_;     // Those that are yet to be given.
+  Records records_;
   const Split data_;
   const std::optional<StoredTraining> stored_;
-  const StoredTraining setup_;
-  const int64_t step_samples_;
-  const LearningRate rate_;
-  Warnings warnings_;
-  Trainer trainer_;
+  StoredTraining setup_;
   RunFacts facts_;
+  std::string fine_tuning_;
+  std::optional<Trainer> trainer_;
+  std::optional<Validation> validation_;
+  std::optional<LearningRate> rate_;
 
   std::vector<int64_t> order_;  // Of this epoch's samples.
   RunPlace place_;
   int64_t best_epoch_ = 0;
   NamedTensors best_;
   bool stop_ = false;  // A callback asked for it.
-  size_t lines_written_ = 0;
-  Clock::time_point last_save_ = Clock::now();
-  Clock::time_point last_report_;
+  bool diverged_ = false;
 };
 
 }  // namespace
@@ -296,6 +322,7 @@ absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Datas
   return Guarded([&] {
     CheckOptions(options, validation != nullptr);
     InitializeParameters(graph, options.seed);
+    KeepTrainable(graph, options.train);
     return Run(graph, data, validation, options).Finish();
   });
 }

@@ -24,9 +24,14 @@ def train(**options):
 
 def as_a_rank(rank):
     alone = train(lr=0.1).model.parameters["w"]
+    test = unittest.TestCase()
+    with test.assertRaisesRegex(ValueError, "misspelt"):
+        train(mpi=True, optimizer="misspelt")
     np.testing.assert_allclose(train(lr=0.1, mpi=True).model.parameters["w"], alone, 1e-5)
-    with unittest.TestCase().assertRaisesRegex(RuntimeError, "once"):
-        train(mpi=True)
+    # An error on one rank alone reaches the other, which would else wait for ever.
+    with test.assertRaisesRegex(Exception, "no/folder"):
+        train(mpi=True, metrics="no/folder")
+    np.testing.assert_allclose(train(lr=0.1, mpi=True).model.parameters["w"], alone, 1e-5)
     print(f"rank {rank} agrees", flush=True)
 
 
@@ -35,7 +40,7 @@ class Mpi(unittest.TestCase):
         self.assertEqual(train(mpi=True).epochs[-1].loss, train().epochs[-1].loss)
 
     @unittest.skipUnless(shutil.which("mpirun"), "built without MPI")
-    def test_each_rank_gets_the_weights_of_one_process(self):
+    def test_each_rank_gets_the_weights_of_one_process_even_after_errors(self):
         command = ["mpirun", *ON_ONE_HOST.split(), "-n", "2", sys.executable, "-B", __file__]
         said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         self.assertEqual(said.count("agrees"), 2)

@@ -115,7 +115,7 @@ TEST_F(TrainCommand, KeepsTheLastCheckpointWhenTheDiskIsFull) {
   const std::string good = Contents("run");
   const std::vector<std::string> files = folder_.List();
   EXPECT_EQ(Shell("ulimit -f 1; flatgrad " + train_ + "--checkpoint run --epochs 2 -o out.fg"), 2);
-  EXPECT_THAT(err_, HasSubstr("checkpoint run: cannot write"));
+  EXPECT_THAT(err_, HasSubstr("warning: checkpoint run: cannot write"));
   EXPECT_TRUE(Contents("run") == good);
   EXPECT_THAT(folder_.List(), ::testing::UnorderedElementsAreArray(files));
 }

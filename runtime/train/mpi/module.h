@@ -7,13 +7,13 @@ namespace flatgrad::runtime {
 
 // Each returns null, or else what went wrong.
 struct MpiModule {
-  const char* (*join)(int* rank, int* size);
+  const char* (*join)(int* rank, int* size);  // It may be called again.
   const char* (*sum)(void* values, int64_t count, bool doubles);
-  const char* (*broadcast)(void* bytes, int64_t count);
-  const char* (*leave)();
+  const char* (*broadcast)(void* bytes, int64_t count, int root);
+  const char* (*least)(int* value);  // Over all ranks.
 };
 
 inline constexpr char kMpiModuleFile[] = "libflatgrad_mpi.so";
-inline constexpr char kMpiModuleSymbol[] = "flatgrad_mpi_module_v1";
+inline constexpr char kMpiModuleSymbol[] = "flatgrad_mpi_module_v2";
 
 }  // namespace flatgrad::runtime

@@ -153,7 +153,7 @@ TEST(StoredTraining, GoesOnInTheTrainedGraph) {
 
 TEST(LearningRate, FollowsTheStoredKinds) {
   const auto rate_at = [](const RateSchedule& schedule, int64_t step) {
-    return LearningRate({.rate = 2, .schedule = schedule}, 100, 1).After(step, 0);
+    return LearningRate({.rate = 2, .schedule = schedule}, {}).After({step});
   };
   EXPECT_EQ(rate_at({.kind = "power", .factor = 0.5, .power = -2}, 2), 0.5);
   EXPECT_EQ(rate_at({.kind = "power", .period = 2, .factor = 0.5}, 2), 0);

@@ -1,0 +1,203 @@
+#include "flatgrad/runtime/train/fine_tuning.h"
+
+#include <bit>
+#include <cmath>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/refusal.h"
+#include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/recognise/recognise.h"
+#include "flatgrad/runtime/train/head_fit.h"
+#include "flatgrad/runtime/train/learnt_weights.h"
+#include "flatgrad/runtime/train/peers.h"
+#include "flatgrad/runtime/train/trial.h"
+#include "flatgrad/runtime/value_names.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+constexpr int64_t kLeastBatch = 8;  // A small data set needs steps more than it needs large ones.
+constexpr int64_t kMostBatch = 32;
+constexpr int64_t kStepsOfAnEpoch = 64;  // The batch grows only while it leaves this many.
+constexpr int64_t kProbedSamples = 24;
+
+// A model knows its task if its loss is below this part of the loss with all weights at zero.
+constexpr double kKnowingLoss = 0.8;
+// What a step may promise, to first order: this many times the present loss, where 1 to 10 served
+// and 30 ruined some models, but no more than this part of the loss with all weights at zero.
+constexpr double kLossesPerStep = 3;
+constexpr double kMostOfBlankLoss = 0.3;
+constexpr double kMostRate = 1e-3;  // Adam's own default.
+
+// Measures the loss on the first samples, with any of the trained weights replaced.
+class Probe {
+ public:
+  Probe(const ForwardPass& pass, const Dataset& data, int64_t chunk, int64_t memory_limit)
+      : pass_(pass), memory_limit_(memory_limit) {
+    for (int64_t first = 0; first < std::min(kProbedSamples, data.size()); first += chunk) {
+      chunks_.push_back(ChunkOf(data, first, chunk));
+    }
+    forward_.emplace(pass.inference, pass.losses, pass.weights, memory_limit);
+  }
+
+  double Loss(const NamedTensors& weights) const { return Measure(*forward_, weights).loss; }
+
+  double BlankLoss() const {
+    NamedTensors zeros;
+    const std::vector<bool> is_trained = Marked(pass_.inference, pass_.weights);
+    for (const Leaf& leaf : pass_.inference.leaves) {
+      if (!is_trained[leaf.value]) continue;
+      zeros[pass_.inference.NameOf(leaf.value)] = Tensor::Zeros(leaf.data.type());
+    }
+    return Loss(zeros);
+  }
+
+  // Adam's first step moves each weight by the rate, against its gradient. To first order the loss
+  // then falls by the rate times the slope, which is the sum of the gradients' magnitudes.
+  struct Descent {
+    double loss = 0;
+    double slope = 0;
+  };
+  Descent Descend(const NamedTensors& weights) const {
+    Graph graph = pass_.inference;
+    Recognise(graph, pass_.losses, pass_.weights);
+    const std::vector<ValueId> gradients =
+        AppendGradients(graph, SeedsFor(pass_.losses), pass_.weights);
+    std::vector<ValueId> results = pass_.losses;
+    for (const ValueId gradient : gradients) {
+      results.push_back(
+          graph.Append("reduce_sum", {graph.Append("abs", {gradient}, "magnitude")}, "slope"));
+    }
+    return Measure(Trial(std::move(graph), results, pass_.weights, memory_limit_), weights);
+  }
+
+ private:
+  Descent Measure(const Trial& trial, const NamedTensors& weights) const {
+    Descent mean;
+    for (NamedTensors fed : chunks_) {
+      fed.insert(weights.begin(), weights.end());
+      const std::vector<Tensor> results = trial.On(fed);
+      for (size_t index = 0; index < results.size(); ++index) {
+        for (const double value : results[index].ToDoubles()) {
+          (index < pass_.losses.size() ? mean.loss : mean.slope) +=
+              value / static_cast<double>(chunks_.size());
+        }
+      }
+    }
+    return mean;
+  }
+
+  const ForwardPass& pass_;
+  const int64_t memory_limit_;
+  std::vector<NamedTensors> chunks_;
+  std::optional<Trial> forward_;
+};
+
+// So that the printed rate is the rate.
+double ToTwoDigits(double rate) {
+  return absl::SimpleAtod(absl::StrFormat("%.1e", rate), &rate) ? rate : 0;
+}
+
+FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions options,
+                       bool may_fit_head) {
+  options.peers = nullptr;
+  options.accumulate = 1;
+  Warnings ignored;  // The run itself gives them.
+  const ForwardPass pass = PrepareForwardPass(model, options, data, &ignored);
+  Ints order = Iota(data.size());
+  Shuffle(options.seed, /*epoch=*/-1, absl::MakeSpan(order));
+  const Dataset shuffled = data.Subset(order);
+  const int64_t chunk = pass.slice_size > 0 ? pass.slice_size : kLeastBatch;
+  const Probe probe(pass, shuffled, chunk, options.memory_limit);
+
+  FineTuning tuning;
+  const double blank_loss = probe.BlankLoss();
+  if (const double loss = probe.Loss({}); !(loss >= 0 && loss < kKnowingLoss * blank_loss)) {
+    if (!MostLookLearnt(pass.inference, pass.losses)) return {};
+    // The gradients of a last layer that is still wrong would undo what the others have learnt.
+    const double scale = pass.classifier || !(blank_loss > 0) ? 1 : std::sqrt(blank_loss) / 4;
+    const auto fit = [&] { return FitHead(pass, shuffled, chunk, scale, options); };
+    if (may_fit_head) tuning.head = Guarded(fit).value_or(NamedTensors());
+  }
+  const auto [loss, slope] = probe.Descend(tuning.head);
+  const double fall = std::fmin(kLossesPerStep * loss, kMostOfBlankLoss * blank_loss);
+  if (!(fall >= 0) || !std::isfinite(slope)) return {};
+  tuning.rate = ToTwoDigits(std::fmin(fall / slope, kMostRate));
+  const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(data.size() / kStepsOfAnEpoch));
+  tuning.batch = std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
+  return tuning;
+}
+
+// Ranks on other processors would differ in their last bits.
+FineTuning OfRankZero(Peers& peers, const FineTuning& own) {
+  Graph carrier;
+  carrier.name = ToText(own);
+  for (const auto& [name, tensor] : own.head)
+    carrier.AppendLeaf(LeafKind::kParameter, name, tensor);
+  std::string bytes;
+  WriteFg(carrier, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
+  carrier = ReadFg(*FromRankZero(peers, SharedBytes{bytes}));
+  FineTuning tuning = FineTuningFromText(carrier.name);
+  tuning.head = WeightsOf(carrier);
+  return tuning;
+}
+
+}  // namespace
+
+bool MayFineTune(const Graph& model, const TrainOptions& options) {
+  return model.metadata.contains(metadata::kImportedFrom) && options.optimizer.name.empty() &&
+         !options.optimizer.rate && !StoredTrainingOf(model);
+}
+
+FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
+                            bool may_fit_head) {
+  FineTuning tuning;
+  if (options.peers == nullptr || options.peers->rank() == 0) {
+    tuning =
+        Guarded([&] { return ChooseAlone(model, data, options, may_fit_head); }).value_or(tuning);
+  }
+  return options.peers == nullptr ? tuning : OfRankZero(*options.peers, tuning);
+}
+
+std::string Apply(const FineTuning& tuning, int64_t samples, TrainOptions& options) {
+  if (tuning.rate == 0) return "";
+  OptimizerSettings& settings = options.optimizer;
+  settings.rate = tuning.rate;
+  std::string text = absl::StrCat(tuning.head.empty() ? "" : "the last layer is fitted first; ",
+                                  "rate ", tuning.rate);
+  if (options.batch_is_default) {
+    options.batch = tuning.batch;
+    absl::StrAppend(&text, ", batch ", options.batch);
+  }
+  const int64_t steps = DivideRoundingUp(samples, options.batch * options.accumulate);
+  if (!settings.warmup_steps) {
+    settings.warmup_steps = std::clamp<int64_t>(steps / 10, 5, 100);
+    absl::StrAppend(&text, ", ", *settings.warmup_steps, " warm-up steps");
+  }
+  if (settings.schedule.kind.empty()) {
+    settings.schedule = {.kind = "power", .factor = 1 / static_cast<double>(steps), .power = -0.5};
+    absl::StrAppend(&text, ", falling as 1/sqrt(epoch)");
+  }
+  return text;
+}
+
+std::string ToText(const FineTuning& tuning) {
+  return absl::StrCat(tuning.rate, " ", tuning.batch);
+}
+
+FineTuning FineTuningFromText(const std::string& text) {
+  const std::pair<std::string, std::string> words = absl::StrSplit(text, ' ');
+  FineTuning tuning;
+  Require(absl::SimpleAtod(words.first, &tuning.rate) &&
+              absl::SimpleAtoi(words.second, &tuning.batch) &&
+              (tuning.rate == 0 || (tuning.batch > 0 && tuning.batch <= INT32_MAX)),
+          "cannot read the settings for fine-tuning: ", Quoted(text), ".");
+  return tuning;
+}
+
+}  // namespace flatgrad::runtime
