@@ -1,5 +1,6 @@
 #include "flatgrad/predict.h"
 
+#include "flatgrad/api/messages.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
 #include "flatgrad/graph/trimming.h"
@@ -24,6 +25,7 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     for (const runtime::Answer& answer : found.answers) {
       result.answers.push_back({answer.file, answer.label, answer.probability, answer.numbers});
     }
+    result.warnings = api::InOptionWords(result.warnings);
     return result;
   });
 }

@@ -59,7 +59,11 @@ std::string AnswerTable(const Predictions& predictions) {
   for (const std::string& target : predictions.targets) header.push_back(CsvCell(target));
   if (first.numbers.empty()) header.emplace_back("probability");
   std::string text = absl::StrJoin(header, ",") + "\n";
+  // Each answer stays beside its row. Quotes keep a row of one empty cell from being a blank line.
+  const std::string empty_row = header.size() == 1 ? "\"\"" : std::string(header.size() - 1, ',');
   for (const Answer& answer : predictions.answers) {
+    for (int64_t row = 0; row < answer.empty_rows_above; ++row)
+      absl::StrAppend(&text, empty_row, "\n");
     if (!answer.file.empty()) absl::StrAppend(&text, CsvCell(answer.file), ",");
     if (answer.numbers.empty())
       absl::StrAppend(&text, CsvCell(answer.label), ",", answer.probability, ",");
@@ -79,7 +83,6 @@ void DeliverPredictions(const Predictions& predictions, const std::string& path)
 }
 
 ExitStatus Run(const Options& options) {
-  CheckWritable(options.request.written);
   const RequestFlags& request = options.request;
   Graph graph = request.model.LoadInitialized();
   const runtime::Sources sources = request.FindInputs(graph, options.more_inputs);

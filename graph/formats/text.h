@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 
 namespace flatgrad {
 
@@ -13,7 +13,7 @@ bool IsUtf16(absl::string_view bytes);
 // Gives the text to `take` piece by piece, without a byte-order mark, for as long as that returns
 // true. `encoding` is one of iconv's names, or empty for UTF-8 or marked UTF-16. Bytes of another
 // encoding are refused (refusal.h) with their line and `advice`.
-void DecodeText(const SharedBytes& bytes, std::string encoding, absl::string_view advice,
+void DecodeText(const InputFile& file, std::string encoding, absl::string_view advice,
                 absl::FunctionRef<bool(absl::string_view)> take);
 
 // Atomically. A refusal starts with the path.

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/runtime/data/words.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -33,6 +33,44 @@ Table OpenTable(const Source& source, const DataOptions& options,
   });
 }
 
+void WarnOfRows(const std::string& path, const Table& table, Warnings& warnings) {
+  if (table.doubtful_header() > 0) {
+    warnings.push_back(absl::StrCat(path, ": took row ", table.doubtful_header(),
+                                    " for the header, though it holds numbers. If it is a sample, "
+                                    "say --header-row 0."));
+  }
+  constexpr const char* kReasons[] = {"only empty cells", "units, and no number",
+                                      "the header again", "totals or means",
+                                      "a note below the data"};
+  std::map<SkippedRows::Kind, SkippedRows> by_kind;
+  for (const SkippedRows& rows : table.skipped()) {
+    const auto [entry, is_first] = by_kind.emplace(rows.kind, rows);
+    if (!is_first) entry->second.count += rows.count;
+  }
+  for (const auto& [kind, rows] : by_kind) {
+    warnings.push_back(
+        absl::StrCat(path, ": skipped row ", rows.first,
+                     rows.count == 1 ? ", which holds "
+                                     : absl::StrCat(" and ", rows.count - 1, " more, which hold "),
+                     kReasons[static_cast<int>(kind)], "."));
+  }
+}
+
+// Between tables. A spreadsheet may save 12% as 0.12, which is the same, and a person may type it
+// as 12, which is not. The size of the numbers tells which.
+void RequireSameUnit(const Feature& feature, const ColumnFacts& column) {
+  if (!feature.words.empty() || feature.unit == column.unit) return;
+  const double size = std::sqrt(column.moments.variance() + std::pow(column.moments.mean(), 2));
+  const double usual = std::hypot(feature.mean, feature.deviation);
+  bool differs = !feature.unit.empty() && !column.unit.empty();
+  if (feature.unit == "%") differs |= size > 10 * usual;
+  if (column.unit == "%") differs |= feature.is_scaled() && 10 * size < usual;
+  const auto shown = [](absl::string_view unit) { return unit.empty() ? "plain numbers" : unit; };
+  Require(!differs, "column ", Quoted(feature.column), " is in ", shown(column.unit),
+          ", but in the training data it was in ", shown(feature.unit),
+          ". Write it in the same unit.");
+}
+
 // Where one feature's cells come from, and where they go.
 struct Route {
   const Feature* feature;
@@ -52,7 +90,9 @@ struct Route {
     const double value = (table.Number(row, column, cell) - feature->mean) / feature->deviation;
     array->Set(at, value);
     const double kept = array->DoubleAt(at);
-    if (IsFloat(array->dtype()) ? std::isfinite(kept) : kept == value) return;
+    if (IsFloat(array->dtype()) ? std::isfinite(kept)
+                                : kept == value && std::abs(value) < kMostExactWhole)
+      return;
     Refuse(table.Place(row, column), " holds ", Quoted(cell), ", which does not fit the model's ",
            NameOf(array->dtype()), ".");
   }
@@ -83,45 +123,29 @@ NamedTable::NamedTable(const Source& source, const DataOptions& options,
               width == preparation.header.size(),
           path_, ": it has ", width, " columns and no header, but the model needs these ",
           expected.size(), ": ", QuotedList(expected), ".");
-  for (size_t index = 0; index < width; ++index) places_.emplace(Folded(names_[index]), index);
-  if (table_.units_row() > 0 && warnings != nullptr) {
-    warnings->push_back(absl::StrCat(path_, ": skipped row ", table_.units_row(),
-                                     ", which is below the header and holds no number."));
-  }
+  for (size_t index = 0; index < width; ++index) places_.emplace(NameKey(names_[index]), index);
+  if (warnings != nullptr) WarnOfRows(path_, table_, *warnings);
 }
 
 size_t NamedTable::Find(const std::string& name) const {
-  for (const std::string& key : {Composed(name), Folded(name)}) {
+  for (const std::string& key : {Composed(name), NameKey(name)}) {
     if (const auto found = places_.find(key); found != places_.end()) return found->second;
   }
   Refuse(path_, ": it has no column ", Quoted(name), ".", DidYouMeanOneOf(name, names_),
          " Its columns are ", QuotedList(names_), ".");
 }
 
-std::string SpellingKey(const std::string& word) {
-  constexpr int64_t kShortestWord =
-      4;  // "a" and "A" may well be two classes, as may "Aa" and "AA".
-  const std::string key = Folded(absl::StripSuffix(word, "."));
-  const auto starts_letter = [](char byte) { return (byte & 0xC0) != 0x80; };
-  return std::ranges::count_if(key, starts_letter) < kShortestWord ? word : key;
-}
-
-WordCoder::WordCoder(const Feature& feature) : feature_(feature) {
-  const int64_t count = std::ssize(feature.words);
-  for (int64_t code = 0; code < count; ++code) codes_.emplace(feature.words[code], code);
-  for (int64_t code = 0; code < count; ++code)
-    codes_.emplace(SpellingKey(feature.words[code]), code);
-}
-
-void WordCoder::Write(const std::string& word, Tensor& array, int64_t offset) const {
-  auto found = codes_.find(word);
-  if (found == codes_.end()) found = codes_.find(SpellingKey(word));
-  if (found == codes_.end()) {
-    Refuse("the training data had no ", Quoted(word), ", but ", QuotedList(feature_.words), ".",
-           DidYouMeanOneOf(word, feature_.words));
+std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables) {
+  std::map<int64_t, int64_t> counts;
+  int64_t first_sample = 0;
+  for (const NamedTable& named : tables) {
+    for (const SkippedRows& rows : named.table().skipped()) {
+      if (rows.kind == SkippedRows::Kind::kEmpty)
+        counts[first_sample + rows.samples_above] += rows.count;
+    }
+    first_sample += named.table().rows();
   }
-  if (feature_.one_hot) return array.Set(offset + found->second, 1);
-  array.Set(offset, static_cast<double>(found->second));
+  return counts;
 }
 
 NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
@@ -143,8 +167,10 @@ NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation
   for (const NamedTable& named : tables) {
     for (Route& route : routes) route.column = named.Find(route.feature->column);
     About(named.path(), [&] {
+      for (const Route& route : routes) {
+        RequireSameUnit(*route.feature, named.table().columns()[route.column]);
+      }
       named.table().ForEachRow([&](int64_t row, Cells cells) {
-        if (sample == rows) Refuse("it changed while it was read.");
         for (const Route& route : routes)
           route.Write(named.table(), row, cells[route.column], sample);
         ++sample;

@@ -1,6 +1,7 @@
 // CSV tables as a model's inputs. Internal; bad data is refused (refusal.h), under its file's name.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,33 +23,22 @@ class NamedTable {
   const Table& table() const { return table_; }
   const std::vector<std::string>& names() const { return names_; }
 
-  // The column of that name, in any letter case.
+  // The column of that name, in any letter case and spacing.
   size_t Find(const std::string& name) const;
 
  private:
   std::string path_;
   Table table_;
   std::vector<std::string> names_;
-  absl::flat_hash_map<std::string, size_t> places_;  // By name and by folded name.
+  absl::flat_hash_map<std::string, size_t> places_;  // By name and by its key.
 };
+
+// How many rows of empty cells lie just above a sample, by the sample's number among all the
+// tables'.
+std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables);
 
 // The tables' rows, one after another, for each of `inputs`.
 NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
                           absl::Span<const std::string> inputs);
-
-// What the spellings of one word share, where they differ in letter case or in a final full stop.
-std::string SpellingKey(const std::string& word);
-
-// Writes the words of one feature into samples.
-class WordCoder {
- public:
-  explicit WordCoder(const Feature& feature);
-  // `array` must be zeros from `offset` on. Refuses a word that training did not meet.
-  void Write(const std::string& word, Tensor& array, int64_t offset) const;
-
- private:
-  const Feature& feature_;
-  absl::flat_hash_map<std::string, int64_t> codes_;  // By word and by its key.
-};
 
 }  // namespace flatgrad::runtime

@@ -5,10 +5,11 @@
 
 namespace flatgrad::runtime {
 
-// Adds the task's features and labels to `preparation`, as far as it lacks them. All the columns
-// go to the task's inputs, but for empty ones, ignored ones and, if the rest then fit, those that
-// only tell rows apart. Refuses (refusal.h) columns that do not fit.
+// Adds the task's features and labels to `preparation`. All the columns go to the task's inputs,
+// but for empty ones, ignored ones, the rows' numbers and, if the rest then fit, others that only
+// tell rows apart. What it holds already stays, unless `options` ask for something else. Numbers
+// are scaled only if it `trains`. Refuses (refusal.h) columns that do not fit.
 void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-                  Preparation& preparation, Warnings* warnings);
+                  bool trains, Preparation& preparation, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

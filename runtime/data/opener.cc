@@ -1,31 +1,24 @@
 #include "flatgrad/runtime/data/opener.h"
 
-#include <set>
-
+#include "flatgrad/runtime/data/classes.h"
 #include "flatgrad/runtime/data/learn_columns.h"
 #include "flatgrad/runtime/data/picture_input.h"
 #include "flatgrad/runtime/data/shards.h"
+#include "flatgrad/runtime/train/samples_first.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-// A model that is trained further keeps its class numbers, and the scaling of its predictions.
-void KeepMeaning(absl::Span<const Feature> before, int64_t scores, std::vector<Feature>& now) {
-  if (before.size() != now.size()) return;
-  for (size_t index = 0; index < now.size(); ++index) {
-    const Feature& old = before[index];
-    Feature& feature = now[index];
-    const bool is_known = std::ranges::all_of(feature.words, [&](const std::string& word) {
-      return word[0] == '#' || std::ranges::count(old.words, word) > 0;
-    });
-    if (feature.words.empty() && old.words.empty() && feature.column == old.column) feature = old;
-    if (!feature.words.empty() && is_known &&
-        std::ssize(old.words) == std::max<int64_t>(scores, 2)) {
-      feature.words = old.words;
-    }
+// As ONNX allows for a weight that is also listed as an input.
+std::vector<std::string> WeightsThatCanBeFed(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const Leaf& leaf : graph.leaves) {
+    const auto* stored = graph.signature().tensors.Find(graph.NameOf(leaf.value));
+    if (stored != nullptr && stored->can_be_fed) names.push_back(graph.NameOf(leaf.value));
   }
+  return names;
 }
 
 class Opener {
@@ -43,6 +36,7 @@ class Opener {
     if (!sources_.only_arrays()) OpenOthers();
     RequireAll();
     WarnOfRawArrays();
+    NumberClasses(graph_, opened_);
     return std::move(opened_);
   }
 
@@ -56,6 +50,10 @@ class Opener {
       receivers.wanted.push_back(graph_.NameOf(leaf->value));
       if (!leaf->data) receivers.required.push_back(graph_.NameOf(leaf->value));
     }
+    if (need_.use == Use::kRunning) {
+      for (std::string& name : WeightsThatCanBeFed(graph_))
+        receivers.wanted.push_back(std::move(name));
+    }
     if (!need_.new_labels.empty()) {
       receivers.wanted.push_back(need_.new_labels);
       receivers.required.push_back(need_.new_labels);
@@ -65,14 +63,13 @@ class Opener {
     }
     FoundArrays found = FindArrays(sources_.arrays, receivers);
     spare_ = found.spare;
+    if (need_.use != Use::kRunning) PairShards(found.shards);
     for (auto& [name, shards] : found.shards) {
       if (need_.use == Use::kRunning) {
         opened_.paths[name] = shards.back().path;
-        opened_.arrays[name] = shards.back().array;
+        opened_.arrays[name] = shards.back().Load();
         continue;
       }
-      if (std::ranges::any_of(shards, &Shard::was_named))
-        std::erase_if(shards, std::not_fn(&Shard::was_named));
       opened_.paths[name] = shards.front().path;
       opened_.samples[name] = JoinShards(std::move(shards));
     }
@@ -82,12 +79,7 @@ class Opener {
     opened_.task = need_.new_labels.empty() ? TaskOfValues(graph_, need_.values, options_)
                                             : TaskOfOutput(graph_, need_.values[0], need_.attach,
                                                            need_.new_labels, options_);
-    const bool starts_anew = learns() && (!options_.scaling.empty() || !options_.targets.empty() ||
-                                          !options_.ignored.empty());
     opened_.preparation = graph_.signature().preparation;
-    if (starts_anew) opened_.preparation.columns.clear();
-    const absl::Span<const Feature> targets = opened_.preparation.targets();
-    old_targets_.assign(targets.begin(), targets.end());
     std::map<std::string, std::vector<Source>> tables;
     for (const Source& source : sources_.tables) tables[source.name].push_back(source);
     for (const auto& [name, group] : tables) {
@@ -111,12 +103,9 @@ class Opener {
   void Keep(const std::string& name, std::shared_ptr<const Samples> samples, const Source& source) {
     opened_.samples[name] = std::move(samples);
     opened_.paths[name] = source.path;
-  }
-
-  void AdoptLabels(const std::string& name) {
-    KeepMeaning(old_targets_, opened_.task.prediction_width,
-                opened_.preparation.columns[name].features);
-    opened_.preparation.labels = name;
+    if (name != opened_.preparation.labels || opened_.preparation.targets().empty()) return;
+    const Feature& target = opened_.preparation.targets()[0];
+    opened_.has_class_places = !target.words.empty() && !target.one_hot;
   }
 
   void OpenTables(absl::Span<const Source> group, const Task& task) {
@@ -133,13 +122,22 @@ class Opener {
                         inputs, [&](auto& name) { return preparation.columns.contains(name); })) {
       Require(learns() || !preparation.picture, group[0].path,
               ": the model was trained on pictures, and this is a table.");
-      DataOptions options = options_;
-      if (!learns()) options.scaling = "none";
-      LearnColumns(tables, task, options, preparation, warnings_);
-      if (task.labels) AdoptLabels(task.labels->name);
+      LearnColumns(tables, task, options_, learns(), preparation, warnings_);
+      if (preparation.picture && preparation.columns.contains(preparation.picture->name)) {
+        preparation.picture.reset();
+      }
     }
+    // Tables for different inputs are paired row by row.
+    const std::map<int64_t, int64_t> empty_rows = EmptyRowsIn(tables);
+    Require(first_table_.empty() || empty_rows == opened_.empty_rows, group[0].path, " and ",
+            first_table_,
+            " have empty rows in different places, so their rows do not pair up. Fill those in, or "
+            "delete them from both.");
+    if (first_table_.empty())
+      std::tie(first_table_, opened_.empty_rows) = std::pair(group[0].path, empty_rows);
     for (auto& [name, array] : EncodeTables(tables, preparation, inputs))
-      Keep(name, SamplesOf(array), group[0]);
+      Keep(name, SamplesOf(WithAxisMoved(array, 0, graph_.signature().ports.BatchAxisOf(name))),
+           group[0]);
   }
 
   void OpenPictures() {
@@ -150,9 +148,13 @@ class Opener {
     Require(!slots.empty(), source.path, ": no input is left to take pictures.");
     Require(slots.size() == 1, source.path, ": pictures could be for ", Quoted(slots[0].name),
             " or ", Quoted(slots.back().name), ". Say which, as NAME=PATH.");
+    Require(graph_.signature().ports.BatchAxisOf(slots[0].name) == 0, source.path, ": input ",
+            Quoted(slots[0].name),
+            " does not have its samples on the first axis, as pictures need. Give it arrays.");
     std::optional<PictureInput>& input = opened_.preparation.picture;
     Require(learns() || !opened_.preparation.columns.contains(slots[0].name), source.path,
             ": the model was trained on a table, not on pictures.");
+    opened_.preparation.columns.erase(slots[0].name);
     input = PictureInputFor(slots[0], opened_.preparation, options_, files, learns(), warnings_);
     if (labels)
       Keep(labels->name,
@@ -168,10 +170,14 @@ class Opener {
     if (learns() || !columns.contains(name)) {
       Require(opened_.task.has_classes != false,
               "its folders are classes, but a squared error needs numbers.");
-      std::set<std::string> found;
-      for (const PictureFile& file : files) found.insert(file.label);
-      columns[name] = ClassInput(opened_.task, "class", {found.begin(), found.end()});
-      AdoptLabels(name);
+      std::map<std::string, int64_t> counts;
+      for (const PictureFile& file : files) ++counts[file.label];
+      WordCounts found;
+      for (const auto& [label, count] : counts) found.push_back({label, count});
+      columns[name] = ClassInput(opened_.task, "class", Merged(found, Merging::kNone), warnings_);
+      columns[name].basis = {Authority::kUser};
+      WarnOfSpellings(found, columns[name].features[0].words, sources_.pictures[0].path, warnings_);
+      opened_.preparation.labels = name;
     }
     const ColumnInput& input = columns[name];
     Tensor array = Tensor::Zeros(input.Batch(std::ssize(files)));
@@ -214,7 +220,7 @@ class Opener {
   Warnings* const warnings_;
   Opened opened_;
   std::vector<std::string> spare_;
-  std::vector<Feature> old_targets_;
+  std::string first_table_;
 };
 
 }  // namespace
@@ -222,6 +228,7 @@ class Opener {
 Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts,
                          const std::string& new_labels) {
   std::vector<std::string> names = NamesOf(graph, graph.LeavesOf(LeafKind::kInput));
+  for (std::string& name : WeightsThatCanBeFed(graph)) names.push_back(std::move(name));
   if (!new_labels.empty()) names.push_back(new_labels);
   return FindSources(texts, names, "input");
 }
@@ -229,6 +236,21 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
                   const DataOptions& options, Warnings* warnings) {
   return Opener(graph, sources, need, options, warnings).Open();
+}
+
+void NumberClasses(const Graph& graph, Opened& opened) {
+  const std::string& labels = opened.preparation.labels;
+  const absl::Span<const Feature> targets = opened.preparation.targets();
+  const auto& inputs = graph.signature().ports.inputs;
+  const auto meaning = inputs.find(labels);
+  if (!opened.has_class_places || meaning == inputs.end()) return;
+  const auto& numbers = meaning->second.class_numbers;
+  if (!numbers || numbers->value.size() != targets[0].words.size()) return;
+  std::shared_ptr<const Samples>& samples = opened.samples.at(labels);
+  Tensor array = samples->Take(Iota(samples->type().shape[0]));
+  std::vector<double> each = array.ToDoubles();
+  for (double& place : each) place = static_cast<double>(numbers->value[std::lround(place)]);
+  samples = SamplesOf(Tensor::FromDoubles(array.type(), each));
 }
 
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,

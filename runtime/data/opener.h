@@ -28,8 +28,10 @@ struct Opened {
   NamedSamples samples;                      // All others.
   std::map<std::string, std::string> paths;  // The first source of each of both.
   std::vector<std::string> pictures;         // Each sample's file.
+  std::map<int64_t, int64_t> empty_rows;     // By sample, how many its table has just above it.
   Task task;                                 // Only for tables and pictures.
   Preparation preparation;
+  bool has_class_places = false;  // The labels are from a table or folders, one number each.
 };
 
 // `texts` (sources.h), whose names are those of the graph's inputs or else `new_labels`.
@@ -40,7 +42,11 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
                   const DataOptions& options, Warnings* warnings);
 
-// The same for running, as whole tensors.
+// Where the graph's loss knows classes by numbers of the model's own, as 1, 2 and 3 may be, puts
+// those in place of the classes' places. OpenInputs does so for a loss that is attached already.
+void NumberClasses(const Graph& graph, Opened& opened);
+
+// The same as OpenInputs for running, as whole tensors.
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
                         absl::Span<const ValueId> values, const std::string& new_labels,
                         const DataOptions& options, Warnings* warnings);

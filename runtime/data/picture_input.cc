@@ -81,6 +81,15 @@ void Follow(const Settled& settled, PictureInput& input) {
   }
 }
 
+// A model that subtracts 0.485 and divides by 0.229 was made for levels from 0 to 1.
+void LeaveToTheModel(const Stated<OwnScaling>& own, PictureInput& input) {
+  const bool has_scaling = own.value.centre != 0 || own.value.spread != 1;
+  if (has_scaling && std::abs(own.value.centre) <= 1 && std::abs(own.value.spread) <= 1) {
+    std::ranges::fill(input.scaling.deviation, 255);
+  }
+  input.basis = own.basis;
+}
+
 class Chooser {
  public:
   Chooser(const Slot& slot, const Preparation& preparation, const DataOptions& options,
@@ -105,7 +114,7 @@ class Chooser {
     } else if (input.dtype != kFloat32) {
       input.basis = {Authority::kFile, "it takes whole numbers"};
     } else if (slot_.scales_itself) {
-      input.basis = *slot_.scales_itself;
+      LeaveToTheModel(*slot_.scales_itself, input);
     } else if (options_.scaling.empty()) {
       Guess(learns, input);
     }

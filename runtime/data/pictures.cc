@@ -1,8 +1,5 @@
 #include "flatgrad/runtime/data/pictures.h"
 
-#include <oneapi/tbb/parallel_for.h>
-#include <oneapi/tbb/task_arena.h>
-
 #include <array>
 #include <cmath>
 #include <filesystem>
@@ -10,6 +7,7 @@
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/graph/formats/tables/moments.h"
+#include "flatgrad/runtime/threads.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -17,15 +15,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Isolated, so that a thread that waits here does not start the model's steps.
-void InParallel(size_t count, absl::FunctionRef<void(size_t)> work) {
-  tbb::this_task_arena::isolate([&] { tbb::parallel_for(size_t{0}, count, work); });
-}
-
 template <typename Work>
 auto WithBytes(const PictureFile& file, const Work& work) {
   return About(file.path, [&] {
-    const SharedBytes bytes = file.bytes.view.empty() ? MapFile(file.path) : file.bytes;
+    const SharedBytes bytes = file.bytes.Read();
     RefuseStandIns(bytes.view);
     return work(bytes.view);
   });
@@ -87,7 +80,7 @@ class Pictures : public Samples {
     const int64_t depth = std::ranges::any_of(files_, &PictureFile::has_16_bits) ? 2 : 1;
     kept_.resize(std::min<size_t>(files_.size(), kept_bytes / depth / ElementCount(input_.shape)));
     std::vector<absl::Status> outcomes(files_.size());
-    InParallel(files_.size(), [&](size_t index) {
+    ForEachInParallel(files_.size(), [&](size_t index) {
       outcomes[index] = Guarded([&] {
         Picture picture = Decode(files_[index], input_);
         if (index < kept_.size()) kept_[index] = std::move(picture);
@@ -107,7 +100,7 @@ class Pictures : public Samples {
 
   void Read(IntSpan samples, std::byte* rows) const override {
     const int64_t bytes = ElementCount(input_.shape) * SizeOf(input_.dtype);
-    InParallel(samples.size(), [&](size_t row) {
+    ForEachInParallel(samples.size(), [&](size_t row) {
       const size_t index = samples[row];
       const Picture decoded = index < kept_.size() ? Picture() : Decode(files_[index], input_);
       const Picture& picture = index < kept_.size() ? kept_[index] : decoded;
@@ -138,8 +131,9 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
   for (std::string& path : FilesUnder(folder)) {
     const fs::path inside = fs::path(path).lexically_relative(folder);
     const std::string label = inside.has_parent_path() ? Composed(inside.begin()->native()) : "";
-    const SharedBytes bytes = About(path, [&] { return MapFile(path); });
-    if (!LooksLikePicture(bytes.view)) {
+    const InputFile bytes = About(path, [&] { return InputFile::Open(path); });
+    const SharedBytes head = About(path, [&] { return bytes.Head(); });
+    if (!LooksLikePicture(head.view)) {
       strays.push_back(inside);
       if (labelled && !label.empty() && IsNamedLikeAPicture(path)) foreign.emplace(label, inside);
     } else if (labelled && label.empty()) {
@@ -148,7 +142,7 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
       Require(!labelled || Folded(label) != "train" || inside.parent_path() == *inside.begin(),
               folder, ": its folders are parts of a data set, not classes. Name one, such as ",
               (fs::path(folder) / label).native(), ".");
-      files.push_back({std::move(path), {}, label, HasSixteenBits(bytes.view)});
+      files.push_back({std::move(path), bytes, label, HasSixteenBits(head.view)});
     }
   }
   Require(files.size() > before || loose.empty(), folder,
@@ -185,8 +179,8 @@ std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool lab
       Require(!labelled, source.path,
               ": a lone picture has no class. Name a folder that holds one ",
               "folder of pictures for each class.");
-      PictureFile& file = files.emplace_back(PictureFile{source.path, source.bytes});
-      file.has_16_bits = WithBytes(file, HasSixteenBits);
+      const SharedBytes head = About(source.path, [&] { return source.bytes.Head(); });
+      files.push_back({source.path, source.bytes, "", HasSixteenBits(head.view)});
     }
   }
   return files;
@@ -199,7 +193,7 @@ LevelScaling MeasureLevels(absl::Span<const PictureFile> files, const PictureInp
   const size_t count = std::min(files.size(), kMostPictures);
   const int64_t channels = input.scaling.channels();
   std::vector<std::array<Moments, 3>> moments(count);
-  InParallel(count, [&](size_t index) {
+  ForEachInParallel(count, [&](size_t index) {
     const auto add = [&]<typename Level>(const std::vector<Level>& levels) {
       for (size_t at = 0; at < levels.size(); at += channels) {
         for (int64_t channel = 0; channel < channels; ++channel) {

@@ -16,7 +16,7 @@ inline constexpr int64_t kMaxKeptPictureBytes = int64_t{512} << 20;
 
 struct PictureFile {
   std::string path;
-  SharedBytes bytes;  // Only of a pipe.
+  InputFile bytes;
   std::string label;  // The folder that it is under, in the one that was named; or "".
   bool has_16_bits = false;
 };

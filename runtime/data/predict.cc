@@ -3,10 +3,14 @@
 #include <cmath>
 #include <cstring>
 
+#include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/graph/memory.h"
+#include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/execute/session.h"
+#include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/train/batch_reader.h"
+#include "flatgrad/runtime/train/samples_first.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
 
@@ -63,28 +67,12 @@ std::optional<std::vector<Tensor>> RunInBatches(Session& session, const Dataset&
   return joined;
 }
 
-std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data) {
-  const auto session = OrRefuse(Session::Create(std::make_shared<Graph>(graph), std::move(values)));
-  const int64_t fixed = FixedBatchOf(graph, session->inputs(), data.first_sample());
-  auto results = RunInBatches(*session, data, fixed == kAnySize ? BatchFor(data) : fixed);
-  if (!results && fixed == kAnySize) results = RunInBatches(*session, data, data.size());
-  if (results) return *results;
-  Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
-         ", but not every value has a row for each. Choose others with --output.");
-}
-
 Answer ClassOf(absl::Span<const double> scores, absl::Span<const std::string> classes,
                bool are_probabilities) {
-  if (scores.size() == 1) {
-    const double yes =
-        are_probabilities ? std::clamp(scores[0], 0.0, 1.0) : 1 / (1 + std::exp(-scores[0]));
-    return {.label = classes[yes > 0.5 ? 1 : 0], .probability = std::max(yes, 1 - yes)};
-  }
-  const auto* best = std::ranges::max_element(scores);
-  double sum = 0;
-  for (const double score : scores) sum += std::exp(score - *best);
-  return {.label = classes[best - scores.begin()],
-          .probability = are_probabilities ? *best : 1 / sum};
+  const int64_t label = scores.size() > 1 ? std::ranges::max_element(scores) - scores.begin()
+                        : ProbabilityOf(1, scores, are_probabilities) > 0.5 ? 1
+                                                                            : 0;
+  return {.label = classes[label], .probability = ProbabilityOf(label, scores, are_probabilities)};
 }
 
 // The answers that `prediction`, the value that `preparation` names, stands for.
@@ -115,12 +103,74 @@ std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& pred
   return answers;
 }
 
+// With the classes that a model's file states, if it was never trained here.
+Preparation PreparationForAnswers(const Graph& graph) {
+  Preparation preparation = graph.signature().preparation;
+  if (!preparation.prediction.empty()) return preparation;
+  for (const ValueId output : Distinct(graph.outputs)) {
+    const OutputMeaning meaning = MeaningOf(graph, output);
+    const OutputKind kind = meaning.kind ? meaning.kind->value : OutputKind::kValue;
+    if (!meaning.classes || (kind != OutputKind::kLogits && kind != OutputKind::kProbabilities)) {
+      continue;
+    }
+    if (!preparation.prediction.empty()) return graph.signature().preparation;
+    preparation.columns[preparation.labels].features = {
+        {.column = "class", .words = meaning.classes->value}};
+    preparation.prediction = graph.NameOf(output);
+    preparation.gives_probabilities = kind == OutputKind::kProbabilities;
+  }
+  return preparation;
+}
+
+// A word's number would otherwise depend on which other words this table happens to hold.
+void RequireKnownWords(const Preparation& stored, const Preparation& used,
+                       const std::string& path) {
+  for (const auto& [name, input] : used.columns) {
+    if (stored.columns.contains(name) || name == used.labels) continue;
+    for (const Feature& feature : input.features) {
+      if (feature.words.empty() || std::ranges::all_of(feature.words, [](auto& word) {
+            return ParseTruth(word).has_value();
+          }))
+        continue;
+      Refuse(path, ": column ", Quoted(feature.column), " holds words, such as ",
+             Quoted(feature.words[0]),
+             ", and the model does not say which number each stands for. Write the numbers, or "
+             "leave the column out with --ignore.");
+    }
+  }
+}
+
 }  // namespace
+
+double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities) {
+  if (scores.size() == 1) {
+    const double yes =
+        are_probabilities ? std::clamp(scores[0], 0.0, 1.0) : 1 / (1 + std::exp(-scores[0]));
+    return label == 1 ? yes : 1 - yes;
+  }
+  if (are_probabilities) return scores[label];
+  double sum = 0;
+  for (const double score : scores)
+    sum += score == scores[label] ? 1 : std::exp(score - scores[label]);
+  return 1 / sum;
+}
+
+std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data) {
+  const auto recognised = std::make_shared<Graph>(SamplesFirst(graph));
+  Recognise(*recognised, values);
+  const auto session = OrRefuse(Session::Create(recognised, std::move(values)));
+  const int64_t fixed = FixedBatchOf(*recognised, session->inputs(), data.first_sample());
+  auto results = RunInBatches(*session, data, fixed == kAnySize ? BatchFor(data) : fixed);
+  if (!results && fixed == kAnySize) results = RunInBatches(*session, data, data.size());
+  if (results) return *results;
+  Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
+         ", but not every value has a row for each. Choose others with --output.");
+}
 
 Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,
                     Warnings* warnings) {
-  const Preparation& preparation = graph.signature().preparation;
+  const Preparation preparation = PreparationForAnswers(graph);
   const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
   std::vector<ValueId> values =
       prediction == kNoValue ? ChooseOutputs(graph, outputs) : Distinct(graph.outputs);
@@ -132,6 +182,8 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   if (prediction != kNoValue) values.push_back(prediction);
   Vocabulary(graph).Check(graph.Ancestors(values));
   Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, options, warnings);
+  if (!sources.tables.empty())
+    RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
   const std::vector<Tensor> results =
       RunAll(graph, values, Dataset::Of(graph, values, opened.samples, warnings));
@@ -141,6 +193,10 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   if (prediction == kNoValue) return predictions;
   predictions.answers = AnswersOf(preparation, results.back());
   for (const Feature& target : preparation.targets()) predictions.targets.push_back(target.column);
+  for (const auto& [sample, count] : opened.empty_rows) {
+    if (sample < std::ssize(predictions.answers))
+      predictions.answers[sample].empty_rows_above = count;
+  }
   if (opened.pictures.size() != predictions.answers.size()) return predictions;
   for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {
     predictions.answers[sample].file = opened.pictures[sample];

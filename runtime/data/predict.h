@@ -15,14 +15,21 @@ struct Answer {
   std::string label;
   double probability = 0;  // Of that class.
   std::vector<double> numbers;
+  int64_t empty_rows_above = 0;  // In its table, between it and the sample before.
 };
 
 struct Predictions {
   NamedTensors values;               // As the model computed them, for all samples.
   std::vector<std::string> names;    // Of those, in the order asked for.
   std::vector<std::string> targets;  // The names of the labels' columns.
-  std::vector<Answer> answers;       // One for each sample, if the model stores its labels.
+  std::vector<Answer> answers;       // One for each sample, if the model knows its labels.
 };
+
+// Of class `label`, by one sample's scores. A lone score is that of class 1 of two.
+double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities);
+
+// The values for all of `data`, a batch at a time.
+std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data);
 
 // Runs the model on `sources`, a batch at a time. Without `outputs`, which are names or globs, the
 // values are the outputs that need no labels, and there are answers.

@@ -89,17 +89,17 @@ Source Parse(const std::string& text, absl::Span<const std::string> names, absl:
 void AddFile(Source source, Sources& sources) {
   Require(!HasExtension(source.path, {".xlsx", ".xls", ".ods", ".numbers"}),
           "it is a spreadsheet's own file. Save the sheet as \"CSV UTF-8\".");
-  Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(MapFile(source.path).view),
+  source.bytes = InputFile::Open(source.path);
+  SharedBytes head = source.bytes.Head();
+  if (ArrayFormatOf(head.view).empty() && LooksLikeGzip(head.view)) {
+    source.bytes = head = Gunzip(source.bytes.Read().view);
+  }
+  Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(head.view),
           "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
-  SharedBytes& bytes = source.bytes = MapFile(source.path);
-  if (ArrayFormatOf(bytes.view).empty() && LooksLikeGzip(bytes.view)) bytes = Gunzip(bytes.view);
-  const bool may_be_table = ArrayFormatOf(bytes.view).empty() && LooksLikeText(bytes.view) &&
-                            (IsUtf16(bytes.view) || !LooksLikeFgJson(bytes.view)) &&
+  const bool may_be_table = ArrayFormatOf(head.view).empty() && LooksLikeText(head.view) &&
+                            (IsUtf16(head.view) || !LooksLikeFgJson(head.view)) &&
                             !IsNamedLikeArrays(source.path);
-  if (LooksLikePicture(bytes.view) || IsNamedLikeAPicture(source.path)) {
-    std::error_code error;
-    // A process may map only so many files.
-    if (fs::is_regular_file(source.path, error)) bytes = {};
+  if (LooksLikePicture(head.view) || IsNamedLikeAPicture(source.path)) {
     sources.pictures.push_back(std::move(source));
   } else {
     (may_be_table ? sources.tables : sources.arrays).push_back(std::move(source));

@@ -6,7 +6,7 @@
 
 #include "absl/types/span.h"
 #include "flatgrad/graph/about.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 
 namespace flatgrad::runtime {
 
@@ -14,7 +14,7 @@ struct Source {
   std::string path;
   std::string name;   // The input that it is for; empty if the contents say.
   std::string array;  // Empty unless it picks one from an archive.
-  SharedBytes bytes;  // Empty for a folder, and for a picture that can be opened again.
+  InputFile bytes;    // Empty for a folder.
 };
 
 struct Sources {

@@ -1,23 +1,27 @@
 #include "flatgrad/runtime/data/task.h"
 
-#include "absl/strings/numbers.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/runtime/data/classes.h"
 #include "flatgrad/runtime/data/picture_input.h"
 #include "flatgrad/runtime/train/accuracy.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/walk.h"
-#include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 Slot SlotOf(const Graph& graph, const Leaf& leaf) {
   Slot slot{graph.NameOf(leaf.value), leaf.dtype};
-  if (leaf.shape && !leaf.shape->empty())
-    slot.shape.emplace(leaf.shape->begin() + 1, leaf.shape->end());
-  const auto& meanings = graph.signature().ports.inputs;
-  if (const auto found = meanings.find(slot.name); found != meanings.end()) {
-    if (const auto& scaling = found->second.scales_itself) slot.scales_itself = scaling->basis;
+  const Ports& ports = graph.signature().ports;
+  const int64_t axis = ports.BatchAxisOf(slot.name);
+  if (leaf.shape && axis >= 0 && axis < std::ssize(*leaf.shape)) {
+    Shape sample = *leaf.shape;
+    sample.erase(sample.begin() + axis);
+    slot.shape = sample;
+  }
+  if (const auto found = ports.inputs.find(slot.name); found != ports.inputs.end()) {
+    slot.scales_itself = found->second.scales_itself;
   }
   return slot;
 }
@@ -60,7 +64,9 @@ std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const Dat
     for (const Leaf* leaf : NeededInputs(graph, {value})) {
       if (leaf->data) continue;
       Shape shape = leaf->shape.value_or(Shape());
-      if (shape.size() == 4 && std::ranges::count(shape, kAnySize) > 1) {
+      if (shape.size() == 4 &&
+          graph.signature().ports.BatchAxisOf(graph.NameOf(leaf->value)) == 0 &&
+          std::ranges::count(shape, kAnySize) > 1) {
         std::ranges::copy(
             PictureShapeFor(SlotOf(graph, *leaf), graph.signature().preparation, options),
             shape.begin() + 1);
@@ -76,23 +82,20 @@ std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const Dat
 void SetPrediction(const Graph& graph, ValueId prediction, bool has_squared_error,
                    const DataOptions& options, Task& task) {
   task.prediction = prediction;
+  const absl::Span<const Feature> trained = graph.signature().preparation.targets();
+  if (!trained.empty()) task.known_classes.push_back(trained[0].words);
+  task.known_classes.push_back(StatedClasses(graph, prediction));
+  std::erase_if(task.known_classes, [](const auto& classes) { return classes.size() < 2; });
   if (prediction == kNoValue) return;
   const std::optional<TensorType> type = TrialType(graph, prediction, options);
   if (type && !type->shape.empty())
     task.prediction_width = ElementCount(IntSpan(type->shape).subspan(1));
-  const Walk walk(graph);
-  const ValueId last = walk.Skip(prediction, {"identity", "cast", "reshape", "flatten", "squeeze"});
-  task.ends_in_probabilities = walk.MadeBy(last, {"softmax", "sigmoid"}) != nullptr;
-  task.is_linear_regression =
-      has_squared_error && walk.MadeBy(last, {"gemm", "matmul", "add"}) != nullptr;
-}
-
-bool AreClassNumbers(absl::Span<const std::string> names, int64_t count) {
-  return std::ranges::all_of(names, [&](const std::string& name) {
-    int64_t number = 0;
-    return absl::SimpleAtoi(name, &number) && number >= 0 && number < count &&
-           absl::StrCat(number) == name;
-  });
+  const auto kind = MeaningOf(graph, prediction).kind;
+  task.ends_in_probabilities = kind && kind->value == OutputKind::kProbabilities;
+  task.is_linear_regression = has_squared_error && kind && kind->value == OutputKind::kValue &&
+                              std::ranges::none_of(task.features, [](const Slot& slot) {
+                                return slot.scales_itself.has_value();
+                              });
 }
 
 }  // namespace
@@ -142,35 +145,6 @@ Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
   if (!attach.empty()) task.has_classes = attach != kSquaredError;
   SetPrediction(graph, output, /*has_squared_error=*/true, options, task);
   return task;
-}
-
-ColumnInput ClassInput(const Task& task, std::string column, std::vector<std::string> found) {
-  SortNaturally(found);
-  const Slot labels = task.labels.value_or(Slot());
-  const int64_t scores = std::max(task.prediction_width, labels.width() > 1 ? labels.width() : 0);
-  const int64_t room = scores == 1 ? 2 : scores;
-  const int64_t count = std::ssize(found);
-  // A model with far more classes than the data was trained for others, and gets a new head.
-  const bool keeps_head = !task.attaches || 2 * count > room;
-  Feature feature{.column = std::move(column), .one_hot = labels.width() > 1};
-  if (keeps_head && AreClassNumbers(found, room)) {
-    found.clear();
-    for (int64_t number = 0; number < room; ++number) found.push_back(absl::StrCat(number));
-  } else {
-    Require(count > 1, "there is only one class, ", QuotedList(found), ".");
-    Require(task.attaches || room == 0 || count <= room, "the model tells ", room,
-            " classes apart, but the data has ", count, ": ", QuotedList(found),
-            ". Mend any that are misspelt, or give the model more with --new-head.");
-    if (!task.attaches) {  // Outputs that no class uses go by their numbers.
-      while (std::ssize(found) < room) found.push_back(absl::StrCat("#", found.size()));
-    }
-  }
-  feature.words = std::move(found);
-  Shape shape = labels.shape.value_or(Shape());
-  std::ranges::replace(shape, kAnySize, 1);
-  Require(ElementCount(shape) == feature.width(), "input ", Quoted(labels.name), " takes ",
-          ToString(shape), " for each sample, which one class does not fill.");
-  return {{labels.dtype.value_or(kInt64), shape}, {std::move(feature)}};
 }
 
 }  // namespace flatgrad::runtime

@@ -16,8 +16,8 @@ namespace flatgrad::runtime {
 struct Slot {
   std::string name;
   std::optional<DType> dtype;
-  std::optional<Shape> shape;  // Without the first axis.
-  std::optional<Basis> scales_itself;
+  std::optional<Shape> shape;  // Without the axis of samples.
+  std::optional<Stated<OwnScaling>> scales_itself;
 
   // The elements of a sample, or 0 if the shape leaves that open.
   int64_t width() const;
@@ -32,8 +32,11 @@ struct Task {
   ValueId prediction = kNoValue;
   int64_t prediction_width = 0;  // For one sample; 0 if it is unknown.
   bool ends_in_probabilities = false;
-  // The prediction is unbounded and the loss a squared error, so the labels may be scaled.
+  // The prediction is unbounded, the loss a squared error and the model not made for the data's own
+  // units, so the labels may be scaled.
   bool is_linear_regression = false;
+  // The names that the prediction's classes go by: in the last training, and in the model's file.
+  std::vector<std::vector<std::string>> known_classes;
 };
 
 // Whether the value is a stored loss or a scalar, as far as the declared shapes tell.
@@ -45,9 +48,5 @@ Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const Da
 // For a loss of the kind `attach`, or of any if that is empty, between `output` and a new input.
 Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
                   const std::string& labels, const DataOptions& options);
-
-// How the labels' input takes one of `found`, the classes in the data, which come from `column`.
-// Classes that are the model's own class numbers keep them. Refuses (refusal.h) more than fit.
-ColumnInput ClassInput(const Task& task, std::string column, std::vector<std::string> found);
 
 }  // namespace flatgrad::runtime

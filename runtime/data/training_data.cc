@@ -3,8 +3,11 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/data/classes.h"
 #include "flatgrad/runtime/data/opener.h"
+#include "flatgrad/runtime/data/own_units.h"
 #include "flatgrad/runtime/train/attach_loss.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -27,9 +30,11 @@ Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
     if (sources.only_arrays() || !loss.losses.empty() || !graph.losses.empty()) {
       return {Use::kTraining, ChooseLosses(graph, loss.losses)};
     }
-    if (loss.output.empty()) {
-      std::vector<ValueId> output = ChooseLosses(graph, {});
-      if (IsLoss(graph, output[0], options)) return {Use::kTraining, std::move(output)};
+    // Beside its scores, a classifier may also give out a label.
+    const auto is_loss = [&](ValueId output) { return IsLoss(graph, output, options); };
+    if (loss.output.empty() &&
+        (graph.outputs.empty() || std::ranges::any_of(graph.outputs, is_loss))) {
+      return {Use::kTraining, ChooseLosses(graph, {})};
     }
   }
   return {Use::kTraining, {ChooseOneOutput(graph, loss.output)}, loss.labels, loss.attach};
@@ -67,6 +72,7 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
 std::string Summary(const Preparation& preparation) {
   std::string text;
   std::string labels;
+  std::set<std::string> used;
   if (const auto& picture = preparation.picture) {
     absl::StrAppend(&text, picture->name, ": ", Describe(*picture), " (", Describe(picture->basis),
                     ")\n");
@@ -85,8 +91,16 @@ std::string Summary(const Preparation& preparation) {
         has_classes && preparation.picture
             ? "the folders"
             : absl::StrCat(columns.size() == 1 ? "column " : "columns ", QuotedList(columns)),
+        name == preparation.labels || input.basis.authority != Authority::kFile ||
+                std::ranges::any_of(input.features, &Feature::is_scaled)
+            ? ""
+            : absl::StrCat(", unscaled (", Describe(input.basis), ")"),
         "\n");
+    used.insert(columns.begin(), columns.end());
   }
+  std::vector<std::string> left_out = preparation.header;
+  std::erase_if(left_out, [&](const std::string& column) { return used.contains(column); });
+  if (!left_out.empty()) absl::StrAppend(&text, "left out: ", QuotedList(left_out), "\n");
   return text + labels;
 }
 
@@ -103,15 +117,25 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
   const Need need = NeedOf(graph, sources, loss, options);
   Vocabulary(graph).Check(graph.Ancestors(need.values));
   Opened opened = OpenInputs(graph, sources, need, options, warnings);
+  if (options.scaling.empty() && KeepOwnUnits(opened, graph)) {
+    opened = OpenInputs(graph, sources, need, options, /*warnings=*/nullptr);
+  }
   Preparation& preparation = opened.preparation;
   std::string summary = Summary(preparation);
   const std::vector<ValueId> losses = need.new_labels.empty()
                                           ? need.values
                                           : std::vector{Attach(graph, need, loss, opened, summary)};
+  if (!need.new_labels.empty()) NumberClasses(graph, opened);
   if (!sources.only_arrays()) {
     const Task& task = opened.task;
     preparation.prediction = task.prediction == kNoValue ? "" : graph.NameOf(task.prediction);
-    preparation.gives_probabilities = task.ends_in_probabilities;
+    // Attaching a loss may have found out more.
+    const auto kind =
+        task.prediction == kNoValue ? std::nullopt : MeaningOf(graph, task.prediction).kind;
+    preparation.gives_probabilities =
+        task.ends_in_probabilities || (kind && kind->value == OutputKind::kProbabilities);
+    if (!preparation.targets().empty())
+      RecordClasses(graph, task.prediction, preparation.targets()[0].words);
     preparation.published.reset();
     graph.EditSignature().preparation = preparation;
   }

@@ -4,7 +4,7 @@
 
 #include "flatgrad/graph/formats/bounded_json.h"
 #include "flatgrad/graph/formats/pictures/processors.h"
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/signature/signature.h"
 
 namespace flatgrad {
@@ -21,7 +21,7 @@ constexpr char kModel[] = "config.json";
 Json ObjectIn(const fs::path& path) {
   std::error_code error;
   if (!fs::is_regular_file(path, error)) return Json::object();
-  Json json = ParseBoundedJson(MapFile(path).view);
+  Json json = ParseBoundedJson(ReadFile(path).view);
   Require(json.is_object(), "it is not a JSON object");
   return json;
 }

@@ -19,7 +19,13 @@ constexpr size_t kMaxNumberBytes = 128;
 constexpr absl::string_view kNoBreakSpace = "\u00A0";
 constexpr absl::string_view kGroupMarks[] = {" ", kNoBreakSpace, "\u202F", "\u2009", "'", "\u2019"};
 constexpr absl::string_view kMinusSigns[] = {"-", "\u2212", "\u2013"};
-constexpr absl::string_view kCurrencySigns[] = {"$", "\u20AC", "\u00A3", "\u00A5", "\u20B9"};
+constexpr absl::string_view kCurrencySigns[] = {"$",      "\u20AC", "\u00A3", "\u00A5", "\u20B9",
+                                                "\u20A9", "\u20BD", "\u20BA", "\u20AA"};
+constexpr absl::string_view kPercentSign[] = {"%"};
+constexpr absl::string_view kPadding[] = {kNoBreakSpace, "\u200B", "\u3000", "\uFEFF"};
+
+// But for the escape that starts a terminal's colour, which is no padding.
+bool IsBlank(unsigned char byte) { return byte <= ' ' && byte != '\x1B'; }
 
 double ParsePlain(absl::string_view text) {
   double value = 0;
@@ -27,20 +33,18 @@ double ParsePlain(absl::string_view text) {
   return error == std::errc() && end == text.end() && std::isfinite(value) ? value : NAN;
 }
 
-// Removes one of `signs` from either end.
-bool ConsumeSign(absl::string_view& text, absl::Span<const absl::string_view> signs) {
+// Removes one of `signs` from either end, and returns it, or else "".
+absl::string_view ConsumeSign(absl::string_view& text, absl::Span<const absl::string_view> signs) {
   for (const absl::string_view sign : signs) {
     if (!absl::ConsumePrefix(&text, sign) && !absl::ConsumeSuffix(&text, sign)) continue;
     text = Trimmed(text);
-    return true;
+    return sign;
   }
-  return false;
+  return "";
 }
 
-bool ConsumeGroupMark(absl::string_view& text, char decimal) {
-  return absl::ConsumePrefix(&text, decimal == '.' ? "," : ".") ||
-         std::ranges::any_of(kGroupMarks,
-                             [&](auto mark) { return absl::ConsumePrefix(&text, mark); });
+bool ConsumeGroupMark(absl::string_view& text, absl::Span<const absl::string_view> marks) {
+  return std::ranges::any_of(marks, [&](auto mark) { return absl::ConsumePrefix(&text, mark); });
 }
 
 // An unsigned number whose whole part may come in groups of three.
@@ -54,7 +58,10 @@ double ParseGrouped(absl::string_view text, char decimal) {
     return count;
   };
   const size_t first = take_digits();
-  while (ConsumeGroupMark(text, decimal)) {
+  // One number has one kind of mark, so the comma of "1 234,567" is the decimal one.
+  const absl::string_view other[] = {decimal == '.' ? "," : "."};
+  const auto marks = absl::StartsWith(text, other[0]) ? absl::MakeConstSpan(other) : kGroupMarks;
+  while (ConsumeGroupMark(text, marks)) {
     if (first == 0 || first > 3 || plain[0] == '0' || take_digits() != 3) return NAN;
   }
   if (first == 0 && (text.empty() || text[0] != decimal)) return NAN;
@@ -65,11 +72,13 @@ double ParseGrouped(absl::string_view text, char decimal) {
 CellNumber ParseDecorated(absl::string_view text) {
   const bool in_brackets = absl::StartsWith(text, "(") && absl::EndsWith(text, ")");
   if (in_brackets) text = Trimmed(text.substr(1, text.size() - 2));
-  const bool has_currency = ConsumeSign(text, kCurrencySigns);
-  const bool has_minus = !absl::ConsumePrefix(&text, "+") && ConsumeSign(text, kMinusSigns);
-  if (!has_currency) ConsumeSign(text, kCurrencySigns);
-  const double divisor = (ConsumeSign(text, {"%"}) ? 100 : 1) * (in_brackets || has_minus ? -1 : 1);
-  return {ParseGrouped(text, '.') / divisor, ParseGrouped(text, ',') / divisor};
+  absl::string_view unit = ConsumeSign(text, kCurrencySigns);
+  const bool has_minus =
+      !absl::ConsumePrefix(&text, "+") && !ConsumeSign(text, kMinusSigns).empty();
+  if (unit.empty()) unit = ConsumeSign(text, kCurrencySigns);
+  if (unit.empty()) unit = ConsumeSign(text, kPercentSign);
+  const double divisor = (unit == "%" ? 100 : 1) * (in_brackets || has_minus ? -1 : 1);
+  return {ParseGrouped(text, '.') / divisor, ParseGrouped(text, ',') / divisor, unit};
 }
 
 std::string Mapped(absl::string_view text, int options) {
@@ -90,21 +99,33 @@ CellNumber ParseNumber(absl::string_view cell) {
   if (std::isnan(plain)) return ParseDecorated(cell);
   const size_t point = cell.find('.');
   if (point == absl::string_view::npos) return {plain, plain};
-  return point + 4 == cell.size() ? ParseDecorated(cell) : CellNumber{plain};
+  if (point + 4 != cell.size()) return {plain};
+  const bool has_minus = absl::ConsumePrefix(&cell, "-");
+  return {plain, (has_minus ? -1 : 1) * ParseGrouped(cell, ',')};
 }
 
 bool IsMissing(absl::string_view cell) {
-  constexpr absl::string_view kWords[] = {"",  "na", "n/a",  "nan",     "null",
-                                          "?", "-",  "#n/a", "#div/0!", "#value!"};
+  constexpr absl::string_view kWords[] = {
+      "",        "na",      "n/a",   "nan",   "null",   "?",      "-",    "#n/a",
+      "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "<na>", "\\N"};
   return std::ranges::any_of(kWords, [&](auto word) { return absl::EqualsIgnoreCase(cell, word); });
+}
+
+std::optional<bool> ParseTruth(absl::string_view cell) {
+  if (absl::EqualsIgnoreCase(cell, "true")) return true;
+  return absl::EqualsIgnoreCase(cell, "false") ? std::optional(false) : std::nullopt;
 }
 
 absl::string_view Trimmed(absl::string_view cell) {
   const auto is_plain = [](char letter) { return static_cast<signed char>(letter) > ' '; };
   if (!cell.empty() && is_plain(cell.front()) && is_plain(cell.back())) return cell;
+  const auto consume = [&](absl::string_view padding) {
+    return absl::ConsumePrefix(&cell, padding) || absl::ConsumeSuffix(&cell, padding);
+  };
   do {
-    cell = absl::StripAsciiWhitespace(cell);
-  } while (absl::ConsumePrefix(&cell, kNoBreakSpace) || absl::ConsumeSuffix(&cell, kNoBreakSpace));
+    while (!cell.empty() && IsBlank(cell.front())) cell.remove_prefix(1);
+    while (!cell.empty() && IsBlank(cell.back())) cell.remove_suffix(1);
+  } while (std::ranges::any_of(kPadding, consume));
   return cell;
 }
 
@@ -115,6 +136,14 @@ std::string Composed(absl::string_view text) {
 
 std::string Folded(absl::string_view text) {
   return Mapped(text, UTF8PROC_STABLE | UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD);
+}
+
+std::string Squeezed(absl::string_view text, absl::string_view also) {
+  std::string squeezed = Folded(text);
+  std::ranges::replace_if(
+      squeezed, [&](char byte) { return IsBlank(byte) || absl::StrContains(also, byte); }, ' ');
+  absl::RemoveExtraAsciiWhitespace(&squeezed);
+  return squeezed;
 }
 
 }  // namespace flatgrad

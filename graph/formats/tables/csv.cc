@@ -5,7 +5,9 @@
 #include <exception>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/graph/formats/text.h"
 #include "flatgrad/graph/refusal.h"
@@ -23,7 +25,7 @@ class RowParser {
  public:
   RowParser(char separator, absl::FunctionRef<bool(int64_t, Cells)> take)
       : joins_separators_(separator == ' '), take_(take) {
-    csv_init(&parser_, CSV_REPALL_NL);
+    csv_init(&parser_, kOptions);
     csv_set_delim(&parser_, separator);
     csv_set_blk_size(&parser_, size_t{1} << 20);
   }
@@ -33,10 +35,11 @@ class RowParser {
 
   // Whether more text is wanted.
   bool Parse(absl::string_view piece) {
-    const size_t parsed = csv_parse(&parser_, piece.data(), piece.size(), OnCell, OnRow, this);
-    if (failure_) std::rethrow_exception(failure_);
-    if (parsed != piece.size()) throw std::bad_alloc();
-    row_bytes_ += parsed;
+    row_bytes_ += piece.size();
+    while (!piece.empty()) {
+      piece.remove_prefix(Feed(piece));
+      if (!piece.empty()) piece.remove_prefix(PassStrayQuote(piece.substr(0, 1)));
+    }
     Require(row_bytes_ <= kMaxRowBytes, "row ", row_, " is longer than the limit of ",
             kMaxRowBytes >> 20, " MiB. A closing quote may be missing.");
     return wanted_;
@@ -44,8 +47,6 @@ class RowParser {
 
   void Finish() {
     if (!wanted_) return;
-    // Only now, since a quote inside a cell, as in 5" disk, is harmless.
-    csv_set_opts(&parser_, CSV_STRICT | CSV_STRICT_FINI);
     const bool closed = csv_fini(&parser_, OnCell, OnRow, this) == 0;
     if (failure_) std::rethrow_exception(failure_);
     Require(closed, "row ", row_, ", column ", ends_.size() + 1,
@@ -53,6 +54,26 @@ class RowParser {
   }
 
  private:
+  static constexpr int kOptions = CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI;
+
+  // Returns how many bytes it took.
+  size_t Feed(absl::string_view piece) {
+    const size_t parsed = csv_parse(&parser_, piece.data(), piece.size(), OnCell, OnRow, this);
+    if (failure_) std::rethrow_exception(failure_);
+    if (parsed != piece.size() && csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
+    return parsed;
+  }
+
+  // A cell such as `5" disk` or `"Heroes" live` is plain text, which ends at the next separator.
+  // Left to itself, libcsv would stay inside the quotes of the second, for any number of rows.
+  size_t PassStrayQuote(absl::string_view byte) {
+    if (std::exchange(parser_.quoted, 0) != 0) text_ += '"';
+    csv_set_opts(&parser_, CSV_REPALL_NL);
+    const size_t parsed = Feed(byte);
+    csv_set_opts(&parser_, kOptions);
+    return parsed;
+  }
+
   // No exception may pass through libcsv.
   template <typename Work>
   static void Shielded(void* self, const Work& work) {
@@ -89,7 +110,6 @@ class RowParser {
       cells_.push_back(Trimmed({text_.data() + begin, end - begin}));
       begin = end;
     }
-    while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
     if (!cells_.empty()) wanted_ = take_(row_, cells_);
     text_.clear();
     ends_.clear();
@@ -114,7 +134,14 @@ class RowParser {
 int64_t EvenRows(absl::string_view head, char separator) {
   std::map<size_t, int64_t> rows_by_width;
   int64_t most = 0;
-  const auto count = [&](int64_t /*row*/, Cells cells) {
+  const auto is_number = [](absl::string_view cell) { return !!ParseNumber(cell); };
+  const auto count = [&](int64_t /*row*/, Cells all) {
+    const Cells cells = Written(all);
+    // A title has spaces too, and so has a column of names or of numbers such as 1 234.
+    if (separator == ' ' &&
+        (std::ranges::count_if(cells, is_number) < 2 || is_number(absl::StrJoin(cells, " ")))) {
+      return true;
+    }
     if (cells.size() > 1) most = std::max(most, ++rows_by_width[cells.size()]);
     return true;
   };
@@ -126,9 +153,14 @@ int64_t EvenRows(absl::string_view head, char separator) {
 
 }  // namespace
 
+Cells Written(Cells cells) {
+  while (!cells.empty() && cells.back().empty()) cells.remove_suffix(1);
+  return cells;
+}
+
 void ForEachCsvRow(const CsvText& text, absl::FunctionRef<bool(int64_t, Cells)> take) {
   RowParser parser(text.separator, take);
-  DecodeText(text.bytes, text.encoding, kEncodingAdvice,
+  DecodeText(text.file, text.encoding, kEncodingAdvice,
              [&](absl::string_view piece) { return parser.Parse(piece); });
   parser.Finish();
 }
@@ -136,7 +168,7 @@ void ForEachCsvRow(const CsvText& text, absl::FunctionRef<bool(int64_t, Cells)> 
 char FindSeparator(const CsvText& text) {
   constexpr size_t kHeadBytes = size_t{1} << 18;
   std::string head;
-  DecodeText(text.bytes, text.encoding, kEncodingAdvice, [&](absl::string_view piece) {
+  DecodeText(text.file, text.encoding, kEncodingAdvice, [&](absl::string_view piece) {
     absl::StrAppend(&head, piece);
     return head.size() < kHeadBytes;
   });
@@ -148,7 +180,8 @@ char FindSeparator(const CsvText& text) {
     const int64_t rows = EvenRows(head, separator);
     if (rows > most) std::tie(best, most) = std::pair(separator, rows);
   }
-  return best;
+  // One row is a title, which may well hold a comma.
+  return most <= 1 && EvenRows(head, ' ') > most ? ' ' : best;
 }
 
 bool LooksLikeText(absl::string_view bytes) {
@@ -157,7 +190,12 @@ bool LooksLikeText(absl::string_view bytes) {
 }
 
 std::string CsvCell(absl::string_view text) {
-  if (text.find_first_of(",\"\r\n") == absl::string_view::npos) return std::string(text);
+  const absl::string_view trimmed = Trimmed(text);
+  const bool may_be_formula = !trimmed.empty() && absl::StrContains("=+-@", trimmed[0]) &&
+                              !(ParseNumber(trimmed) && absl::ascii_isdigit(trimmed.back()));
+  if (may_be_formula) return CsvCell(absl::StrCat("'", text));
+  // Where spreadsheets split at semicolons or tabs, a formula could also start after one.
+  if (text.find_first_of(",;\t\"\r\n") == absl::string_view::npos) return std::string(text);
   std::string cell(2 * text.size() + 2, '\0');
   cell.resize(csv_write(cell.data(), cell.size(), text.data(), text.size()));
   return cell;

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/graph/formats/tables/first_row.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad {
@@ -15,16 +16,22 @@ constexpr size_t kHeadRows = 200;
 
 struct Row {
   int64_t number;
-  std::vector<std::string> cells;
+  std::vector<std::string> cells;  // Up to the last that is not empty.
+  size_t separated;                // With those that follow.
 };
 
 // The first rows of a table.
 class Head {
  public:
-  Head(const CsvText& text, int64_t from_row) {
-    ForEachCsvRow(text, [&](int64_t row, Cells cells) {
-      const bool names_separator = row == 1 && absl::StartsWithIgnoreCase(cells[0], "sep=");
-      if (row >= from_row && !names_separator) rows_.push_back({row, {cells.begin(), cells.end()}});
+  Head(const CsvText& text, int64_t from_row, absl::Span<const std::string> expected) {
+    for (const std::string& name : expected) {
+      (ParseNumber(name) ? expected_numbers_ : expected_words_).insert(NameKey(name));
+    }
+    ForEachCsvRow(text, [&](int64_t row, Cells all) {
+      const Cells cells = Written(all);
+      if (row == 1 && absl::StartsWithIgnoreCase(all[0], "sep=")) top_ = 2;
+      if (row < std::max(from_row, top_) || cells.empty()) return true;
+      rows_.push_back({row, {cells.begin(), cells.end()}, all.size()});
       return rows_.size() < kHeadRows;
     });
     Require(!rows_.empty(), "it has no rows", from_row > 1 ? " from the header's on." : ".");
@@ -48,18 +55,76 @@ class Head {
 
   const Row* first() const { return rows_.data(); }
 
-  const Row* HeaderNaming(absl::Span<const std::string> expected) const {
-    std::set<std::string> keys;
-    for (const std::string& name : expected) {
-      if (!name.empty() && !ParseNumber(name)) keys.insert(Folded(name));
+  TableLayout Layout() const {
+    const Row* header = HeaderAsExpected();
+    if (header == nullptr) header = HeaderAboveNumbers();
+    if (header != nullptr) return Below(header);
+    const Row& top = FirstFull();
+    // Only its names can tell the header of a few rows of words, and it has none that are expected.
+    if (number_columns_.empty() && !expected_words_.empty() && Matches(top, expected_words_) == 0) {
+      return Below(nullptr);
     }
-    if (keys.empty()) return nullptr;
-    const auto matches = [&](const Row& row) {
-      return std::ranges::count_if(row.cells,
-                                   [&](auto& cell) { return keys.contains(Folded(cell)); });
-    };
-    const Row& best = *std::ranges::max_element(rows_, {}, matches);
-    return 2 * matches(best) > std::ssize(keys) ? &best : nullptr;
+    std::vector<const std::vector<std::string>*> below;
+    for (const Row* row = &top + 1; row < end(); ++row) {
+      if (width_ == 1 || row->cells != top.cells) below.push_back(&row->cells);
+    }
+    const FirstRow judged = JudgeFirstRow(top.cells, below);
+    TableLayout layout = Below(judged == FirstRow::kSample ? nullptr : &top);
+    if (judged == FirstRow::kLikelyHeader) layout.doubtful_header = top.number;
+    return layout;
+  }
+
+  TableLayout Below(const Row* header) const {
+    TableLayout layout{.width = width_, .first_row = top_};
+    if (header == nullptr) {
+      // A title is one cell.
+      for (const Row* row = first(); row + 1 < end() && width_ > 1 && IsTitle(*row); ++row) {
+        layout.first_row = row[1].number;
+      }
+      return layout;
+    }
+    if (LeavesOutRowNames(*header)) layout.names.emplace_back();
+    layout.width = layout.names.size() + header->separated;
+    for (const std::string& cell : header->cells) layout.names.push_back(Composed(cell));
+    layout.names[0] = std::string(absl::StripPrefix(layout.names[0], "# "));  // numpy.savetxt's.
+    if (header->cells[0] == "#" && header->cells.size() == width_ + 1) {  // The same, with spaces.
+      layout.names.erase(layout.names.begin());
+    }
+    if (!std::ranges::all_of(header->cells, [](auto& cell) { return !!ParseNumber(cell); })) {
+      layout.header_cells = header->cells;
+    }
+    layout.first_row = header->number + 1;
+    if (header + 2 < end() && HoldsUnits(header[1])) layout.units_row = header[1].number;
+    return layout;
+  }
+
+ private:
+  const Row* end() const { return rows_.data() + rows_.size(); }
+
+  const Row& FirstFull() const {
+    return *std::ranges::find_if(rows_, [&](const Row& row) { return IsFull(row); });
+  }
+
+  static size_t Matches(const Row& row, const std::set<std::string>& keys) {
+    return std::ranges::count_if(row.cells,
+                                 [&](auto& cell) { return keys.contains(NameKey(cell)); });
+  }
+
+  const Row* HeaderAsExpected() const {
+    if (expected_words_.empty()) {
+      const bool has_all = Matches(FirstFull(), expected_numbers_) >= expected_numbers_.size();
+      return has_all && !expected_numbers_.empty() ? &FirstFull() : nullptr;
+    }
+    const Row& best = *std::ranges::max_element(
+        rows_, {}, [&](const Row& row) { return Matches(row, expected_words_); });
+    if (2 * Matches(best, expected_words_) <= expected_words_.size()) return nullptr;
+    for (const Row* above = first(); above < &best; ++above) {
+      Require(!IsFull(*above) || number_columns_.size() < 2 || HasWordsForNumbers(*above) ||
+                  !HasNumbers(*above),
+              "row ", above->number, " looks like a sample, but the header is row ", best.number,
+              ". Move the header up, or leave out what is above it with --header-row.");
+    }
+    return &best;
   }
 
   const Row* HeaderAboveNumbers() const {
@@ -67,7 +132,6 @@ class Head {
     const Row* rival = nullptr;
     size_t most = width_ / 2;
     for (const Row& row : rows_) {
-      if (CountsColumns(row) || (number_columns_.empty() && IsFull(row))) return best ? best : &row;
       if (IsFull(row) && HasNumbers(row)) break;
       if (HasNumbers(row) || !HasWordsForNumbers(row)) continue;
       std::set<absl::string_view> names(row.cells.begin(), row.cells.end());
@@ -81,28 +145,6 @@ class Head {
            " could be the header. Say which with --header-row.");
   }
 
-  TableLayout Below(const Row* header) const {
-    TableLayout layout{.width = width_};
-    const Row* data = first();
-    const Row* end = data + rows_.size();
-    if (header == nullptr) {
-      // A title is one cell.
-      while (data + 1 < end && width_ > 1 && data->cells.size() == 1) ++data;
-    } else {
-      for (const std::string& cell : header->cells) layout.names.push_back(Composed(cell));
-      layout.names[0] = std::string(absl::StripPrefix(layout.names[0], "# "));  // numpy.savetxt's.
-      layout.width = layout.names.size();
-      data = header + 1;
-      if (data + 1 < end && !HasNumbers(*data) && HasWordsForNumbers(*data)) {
-        layout.units_row = data++->number;
-      }
-      Require(data < end, "it has a header, but no rows of data below it.");
-    }
-    layout.first_row = data->number;
-    return layout;
-  }
-
- private:
   bool IsFull(const Row& row) const { return row.cells.size() >= width_; }
 
   bool AnyNumberColumn(const Row& row, bool (*test)(absl::string_view)) const {
@@ -114,20 +156,36 @@ class Head {
     return AnyNumberColumn(row, [](auto cell) { return static_cast<bool>(ParseNumber(cell)); });
   }
   bool HasWordsForNumbers(const Row& row) const {
-    return AnyNumberColumn(row, [](auto cell) { return !IsMissing(cell); });
+    return AnyNumberColumn(row, [](auto cell) { return !IsMissing(cell) && !ParseNumber(cell); });
   }
 
-  // pandas names unnamed columns 0, 1, 2, ..., after an index and before any added ones.
-  bool CountsColumns(const Row& row) const {
-    if (&row != first()) return false;
-    int count = 0;
-    for (const std::string& cell : row.cells) {
-      if (ParseNumber(cell) && cell != absl::StrCat(count++)) return false;
+  static bool IsTitle(const Row& row) {
+    return row.cells.size() == 1 && !ParseNumber(row.cells[0]);
+  }
+
+  bool HoldsUnits(const Row& row) const {
+    const auto says_none = [](const std::string& cell) { return cell.empty() || cell == "-"; };
+    return !number_columns_.empty() && !HasNumbers(row) &&
+           (HasWordsForNumbers(row) || std::ranges::all_of(row.cells, says_none));
+  }
+
+  // R's write.table gives the rows' names, which are 1, 2, ... or words, no cell in the header.
+  bool LeavesOutRowNames(const Row& header) const {
+    if (header.separated + 1 != width_ || &header + 1 == end()) return false;
+    std::set<absl::string_view> names;
+    int64_t count = 0;
+    bool counts = true;
+    for (const Row* row = &header + 1; row < end(); ++row) {
+      if (row->separated != width_ || !names.insert(row->cells[0]).second) return false;
+      counts = counts && row->cells[0] == absl::StrCat(++count);
     }
-    return count >= 3;
+    return counts || std::ranges::count(number_columns_, 0) == 0;
   }
 
+  std::set<std::string> expected_words_;  // As keys, as are the next.
+  std::set<std::string> expected_numbers_;
   std::vector<Row> rows_;
+  int64_t top_ = 1;   // The first row that is part of the table.
   size_t width_ = 0;  // The commonest.
   std::vector<size_t> number_columns_;
 };
@@ -136,10 +194,8 @@ class Head {
 
 TableLayout FindLayout(const CsvText& text, std::optional<int64_t> header_row,
                        absl::Span<const std::string> expected) {
-  const Head head(text, header_row.value_or(0));
-  if (header_row) return head.Below(*header_row > 0 ? head.first() : nullptr);
-  const Row* header = head.HeaderNaming(expected);
-  return head.Below(header != nullptr ? header : head.HeaderAboveNumbers());
+  const Head head(text, header_row.value_or(0), expected);
+  return header_row ? head.Below(*header_row > 0 ? head.first() : nullptr) : head.Layout();
 }
 
 }  // namespace flatgrad

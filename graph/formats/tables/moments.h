@@ -25,6 +25,8 @@ class Moments {
     squares_ += more.squares_ + gap * (2 * more.sum_ + gap * more.count_);
   }
 
+  double count() const { return count_; }
+  double sum() const { return origin_ * count_ + sum_; }
   // Both are 0 while there is no number.
   double mean() const { return origin_ + Average(sum_); }
   double variance() const {

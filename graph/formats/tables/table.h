@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/tables/csv.h"
-#include "flatgrad/graph/formats/tables/moments.h"
+#include "flatgrad/graph/formats/tables/survey.h"
 
 namespace flatgrad {
 
@@ -23,31 +22,21 @@ struct CsvOptions {
 
 class Table {
  public:
-  struct Column {
-    std::string name;      // "" if the header gives none.
-    int64_t numbers = 0;   // How many cells hold one.
-    int64_t words = 0;     // How many hold other text that does not mean "missing".
-    bool is_whole = true;  // Of the numbers, as is the next.
-    Moments moments;
-    char decimal = 0;  // 0 if the file does not tell.
-
-    bool is_empty() const { return numbers + words == 0; }
-    bool holds_words() const { return words > numbers; }
-  };
-
   // `expected` are names that the header is likely to hold.
-  Table(SharedBytes bytes, const CsvOptions& options, absl::Span<const std::string> expected = {});
+  Table(InputFile file, const CsvOptions& options, absl::Span<const std::string> expected = {});
 
-  bool has_header() const { return has_header_; }
-  int64_t rows() const { return rows_; }
-  int64_t units_row() const { return units_row_; }  // The number of a skipped row, or 0.
-  const std::vector<Column>& columns() const { return columns_; }
+  bool has_header() const { return !layout_.names.empty(); }
+  int64_t doubtful_header() const { return layout_.doubtful_header; }
+  int64_t rows() const { return survey_.samples; }
+  const std::vector<SkippedRows>& skipped() const { return survey_.skipped; }
+  const std::vector<ColumnFacts>& columns() const { return survey_.columns; }
 
   // Each row of data, with a cell for every column.
   void ForEachRow(absl::FunctionRef<void(int64_t row, Cells)> take) const;
 
-  // A cell's number, or its text in one spelling ("1.0" as "1", and accents composed). Both refuse
-  // a cell that has none, by its row and column.
+  // A cell's number, or its text with a whole number in one spelling ("1.0" as "1") and accents
+  // composed. Both refuse a cell that has none, by its row and column. A column of TRUE and FALSE
+  // has the numbers 1 and 0.
   double Number(int64_t row, size_t column, absl::string_view cell) const;
   std::string Word(int64_t row, size_t column, absl::string_view cell) const;
 
@@ -55,17 +44,12 @@ class Table {
   std::string Place(int64_t row, size_t column) const;
 
  private:
-  void Survey();
-  // Each row of data, up to its last cell that is not empty.
-  void ForEachWrittenRow(absl::FunctionRef<void(int64_t row, Cells)> take) const;
+  double NumberOfText(int64_t row, size_t column, absl::string_view cell) const;
 
   CsvText text_;
   char decimal_;  // As the user gave it.
-  bool has_header_ = false;
-  int64_t first_row_ = 0;
-  int64_t units_row_ = 0;
-  int64_t rows_ = 0;
-  std::vector<Column> columns_;
+  TableLayout layout_;
+  Survey survey_;
 };
 
 }  // namespace flatgrad

@@ -58,6 +58,51 @@ TEST(ReadPicture, ShrinksAndStretchesAsPillowDoes) {
       ::testing::Pointwise(IsWithin(1), Levels(ReadPicture(File("noise-resized.png"), {14, 7}))));
 }
 
+TEST(ReadPicture, CoversAndCutsAsPillowDoesWithEachFilter) {
+  for (int filter = 0; filter < std::ssize(kFilterNames); ++filter) {
+    const std::string expected = absl::StrCat("noise-edges-", kFilterNames[filter], ".png");
+    const Framing framing{static_cast<Filter>(filter), Resizing::kCover, 13, 13};
+    EXPECT_THAT(Levels(ReadPicture(File("noise-edges.png"), {10, 10}, framing)),
+                ::testing::Pointwise(IsWithin(1), Levels(ReadPicture(File(expected), {10, 10}))))
+        << expected;
+  }
+}
+
+TEST(ReadPicture, GivesAPictureThatIsTooSmallToCutABlackBorder) {
+  const Picture picture = ReadPicture(File("colour.png"), {34, 48}, {.resizing = Resizing::kNone});
+  EXPECT_THAT(Corners(picture), ::testing::Each(0));
+  EXPECT_EQ(Levels(picture)[48 * 3], 255);
+}
+
+TEST(ReadPicture, KeepsAJpegCentredWhenTheDecoderShrinksIt) {
+  EXPECT_THAT(Levels(ReadPicture(File("noise-wave.jpg"), {8, 8, 1})),
+              ::testing::Pointwise(IsWithin(6),
+                                   Levels(ReadPicture(File("noise-wave-resized.png"), {8, 8, 1}))));
+}
+
+TEST(ReadPicture, KeepsSixteenBits) {
+  EXPECT_THAT(
+      std::get<std::vector<uint16_t>>(ReadPicture(File("noise-dim-16.png"), {2, 2, 1}).levels),
+      ElementsAre(10, 20, 30, 4000));
+}
+
+TEST(ReadPicture, FindsAPngsOrientationAfterItsPixels) {
+  constexpr size_t kFrameBytes = 12;  // A chunk's length, name and checksum; all that IEND has.
+  std::string bytes = File("colour-turned-8.png");
+  const size_t begin = bytes.find("eXIf") - 4;
+  const std::string chunk =
+      bytes.substr(begin, static_cast<uint8_t>(bytes[begin + 3]) + kFrameBytes);
+  bytes.erase(begin, chunk.size());
+  bytes.insert(bytes.size() - kFrameBytes, chunk);
+  EXPECT_EQ(Levels(ReadPicture(bytes, {32, 48})),
+            Levels(ReadPicture(File("colour.png"), {32, 48})));
+}
+
+TEST(ReadPicture, ReadsAPngThatUnderstatesItsWindow) {
+  EXPECT_EQ(Levels(ReadPicture(File("noise-window.png"), {16, 64, 1})),
+            Levels(ReadPicture(File("noise-repeated.png"), {16, 64, 1})));
+}
+
 TEST(ReadPicture, RefusesEveryCutThatLosesPixels) {
   for (const std::string name : {"colour.jpg", "colour-progressive.jpg", "colour.png"}) {
     const std::string whole = File(name);

@@ -73,6 +73,32 @@ TEST_F(PictureFolders, StandardScalingGivesTheTrainingPicturesAMeanOfZeroAndADev
   EXPECT_NEAR(squares / 192, 1, 1e-6);
 }
 
+TEST_F(PictureFolders, DimSixteenBitPicturesKeepTheirLevels) {
+  Write("dim/a/1.png", Sample("noise-dim-16.png"));
+  const std::string file = Write("dim/b/1.png", Sample("noise-dim-16.png"));
+  Graph graph = Linear("2,2", 4, 2);
+  EXPECT_FLOAT_EQ(Run(graph, file, {"x"}).values.at("x").DoubleAt(0), 10 / 65535.0);
+  // Their mean is 1015, and their deviation 1723.405.
+  EXPECT_NEAR(All(Open(graph, {folder_.Path("dim")}), "x")[1], (20 - 1015) / 1723.405, 1e-5);
+
+  graph = Linear("2,2", 4, 2);
+  graph.FindLeaf(graph.Find("x"))->dtype = kUInt16;
+  EXPECT_THAT(Run(graph, file, {"x"}).values.at("x").ToDoubles(), ElementsAre(10, 20, 30, 4000));
+  graph.FindLeaf(graph.Find("x"))->dtype = kUInt8;
+  EXPECT_THAT(Run(graph, file, {"x"}).values.at("x").ToDoubles(), ElementsAre(0, 0, 0, 16));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("16 bits")));
+}
+
+TEST_F(PictureFolders, AModelThatScalesItsInputGetsTheLevelsThatItWasMadeFor) {
+  const std::string file = Write("red.png", Sample("colour.png"));
+  for (const auto& [own, red] :
+       {std::pair(OwnScaling{127.5, 127.5}, 255), std::pair(OwnScaling{0.45, 0.22}, 1)}) {
+    Graph graph = Linear("3,8,8", 192, 2);
+    graph.EditSignature().ports.inputs["x"].scales_itself = {own};
+    EXPECT_EQ(Run(graph, file, {"x"}).values.at("x").DoubleAt(0), red);
+  }
+}
+
 TEST_F(PictureFolders, KeptAndRedecodedPicturesAreTheSame) {
   const std::vector<PictureFile> files = ListPictures({{Pets()}}, /*labelled=*/true, nullptr);
   const PictureInput input =
@@ -87,6 +113,9 @@ TEST_F(PictureFolders, TroubleIsNamedBeforeTrainingStarts) {
   ExpectRefusal(Opening(graph, {Pets() + "/e\u0301lan"}), {"one folder for each class"});
   Write("split/train/cat/1.png", Sample("grey.png"));
   ExpectRefusal(Opening(graph, {folder_.Path("split")}), {"not classes", "split/train"});
+  const std::string foreign = Write("pets/owl/1.webp", "RIFF");
+  ExpectRefusal(Opening(graph, {Pets()}), {"class \"owl\"", "1.webp"});
+  std::filesystem::remove(foreign);
   Write("pets/grey cat/y.jpg", Sample("colour.jpg").substr(0, 300));
   Write("pets/grey cat/z.png", Sample("colour.png").substr(0, 60));
   ExpectRefusal(Opening(graph, {Pets()}), {"y.jpg", "cut short", "z.png"});

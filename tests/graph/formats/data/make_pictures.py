@@ -1,5 +1,7 @@
 """Writes the files in pictures/ with Pillow, as a second opinion on every format."""
 
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -50,3 +52,27 @@ Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(FOLDER / "grey-16
 noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 23, 3), np.uint8))
 noise.save(FOLDER / "noise.png")
 noise.resize((7, 14), Image.Resampling.BILINEAR).save(FOLDER / "noise-resized.png")
+
+# Hard edges, where filters overshoot.
+edges = Image.fromarray(np.random.default_rng(1).integers(0, 2, (9, 23, 3), np.uint8) * 255)
+edges.save(FOLDER / "noise-edges.png")
+for resampling in Image.Resampling:
+    cut = edges.resize((33, 13), resampling).crop((11, 1, 21, 11))
+    cut.save(FOLDER / f"noise-edges-{resampling.name.lower()}.png")
+
+# Its sides are just past multiples of 8, so a decoder that shrinks it leaves partial pixels.
+wave = 127.5 + 127.5 * np.sin(np.arange(129) / 9)[:, None] * np.cos(np.arange(137) / 11)
+Image.fromarray(wave.astype(np.uint8)).save(FOLDER / "noise-wave.jpg", quality=90)
+Image.open(FOLDER / "noise-wave.jpg").resize((8, 8), Image.Resampling.BILINEAR).save(
+    FOLDER / "noise-wave-resized.png"
+)
+
+Image.fromarray(np.array([[10, 20], [30, 4000]], np.uint16)).save(FOLDER / "noise-dim-16.png")
+
+# Its rows repeat 520 bytes on, and the copy's zlib header claims a window of 256.
+repeated = np.tile(np.random.default_rng(2).integers(0, 256, (8, 64), np.uint8), (2, 1))
+Image.fromarray(repeated).save(FOLDER / "noise-repeated.png")
+whole = (FOLDER / "noise-repeated.png").read_bytes()
+chunk = b"IDAT\x08\x1d" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in repeated))[2:]
+framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+(FOLDER / "noise-window.png").write_bytes(whole[: whole.index(b"IDAT") - 4] + framed + whole[-12:])

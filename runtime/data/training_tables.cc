@@ -1,0 +1,170 @@
+#include "flatgrad/runtime/data/training_tables.h"
+
+#include <cmath>
+#include <limits>
+
+#include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/runtime/wording.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+// Whether each is a number and then the same unit, as in "1.5 kg".
+bool AreMeasurements(absl::Span<const std::string> words) {
+  const auto unit_of = [](absl::string_view word) {
+    const size_t end = std::min(word.find_first_not_of("0123456789+-.,' "), word.size());
+    return ParseNumber(Trimmed(word.substr(0, end))) ? word.substr(end) : "";
+  };
+  return std::ranges::all_of(words, [&](const std::string& word) {
+    return !unit_of(word).empty() && unit_of(word) == unit_of(words[0]);
+  });
+}
+
+// Of each column's numbers, in the rows that are not held out. The table's rows are the samples
+// from `first_sample` on.
+std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>& held_out,
+                                     int64_t first_sample) {
+  const std::vector<ColumnFacts>& columns = table.columns();
+  std::vector<Moments> moments;
+  if (std::ranges::count(held_out, true) == 0) {  // The table's own survey serves.
+    for (const ColumnFacts& column : columns) moments.push_back(column.moments);
+    return moments;
+  }
+  moments.resize(columns.size());
+  int64_t sample = first_sample;
+  table.ForEachRow([&](int64_t, Cells cells) {
+    if (held_out[sample++]) return;
+    for (size_t place = 0; place < columns.size(); ++place) {
+      const CellNumber number = ParseNumber(cells[place]);
+      if (number) moments[place].Add(number.Preferring(columns[place].decimal == ','));
+    }
+  });
+  return moments;
+}
+
+// Whether a column's numbers differ only by rounding, which scaling would blow up.
+bool IsRounding(const ColumnFacts& facts, double mean, double deviation) {
+  if (facts.is_whole) return false;
+  // 0.3 may have passed through float32. The times of day on a clock that counts from 1970 differ
+  // by as small a part, but by a larger amount.
+  const double part = deviation < 0.01 ? std::numeric_limits<float>::epsilon() : 1e-14;
+  // 0.1 + 0.2 - 0.3 beside a true 0.
+  const bool cancels = facts.has_zero && deviation > 1e-19 && std::abs(mean) + deviation < 1e-14;
+  return deviation <= part * std::abs(mean) || cancels;
+}
+
+}  // namespace
+
+TrainingTables::TrainingTables(absl::Span<const NamedTable> tables, const ValidationSplit& split)
+    : tables_(tables), split_(split) {
+  for (const NamedTable& named : tables) rows_ += named.table().rows();
+}
+
+std::string TrainingTables::Where(size_t place) const {
+  return absl::StrCat(first().path(), ": column ", Quoted(Name(place)));
+}
+
+void TrainingTables::GatherWords(Places places) {
+  std::erase_if(places, [&](size_t place) { return spellings_.contains(place); });
+  if (places.empty()) return;
+  std::vector<absl::flat_hash_map<std::string, size_t>> seen(places.size());
+  std::vector<WordCounts> counts(places.size());
+  for (const NamedTable& named : tables_) {
+    Places here;
+    for (const size_t place : places) here.push_back(named.Find(Name(place)));
+    About(named.path(), [&] {
+      named.table().ForEachRow([&](int64_t row, Cells cells) {
+        for (size_t index = 0; index < here.size(); ++index) {
+          const absl::string_view cell = cells[here[index]];
+          if (cell.empty()) continue;
+          const auto [entry, is_new] = seen[index].try_emplace(
+              named.table().Word(row, here[index], cell), counts[index].size());
+          if (is_new) counts[index].push_back({entry->first, 0, named.path(), row});
+          ++counts[index][entry->second].count;
+        }
+      });
+    });
+  }
+  for (size_t index = 0; index < places.size(); ++index) {
+    spellings_[places[index]] = std::move(counts[index]);
+  }
+}
+
+const WordCounts& TrainingTables::Spellings(size_t place) {
+  GatherWords({place});
+  return spellings_.at(place);
+}
+
+const std::vector<std::string>& TrainingTables::Words(size_t place, Merging merging) {
+  const auto [entry, is_new] = words_.try_emplace({place, merging});
+  std::vector<std::string>& words = entry->second;
+  if (!is_new) return words;
+  words = WordsOf(Merged(Spellings(place), merging));
+  // False is 0 and true is 1, however they are spelt and whichever of them the rows hold.
+  if (std::ranges::all_of(words, [](auto& word) { return ParseTruth(word).has_value(); })) {
+    std::vector<std::string> both = {"false", "true"};
+    for (const WordCount& each : Merged(Spellings(place), Merging::kAll)) {
+      both[ParseTruth(each.word) == true ? 1 : 0] = each.word;
+    }
+    words = both;
+  }
+  return words;
+}
+
+void TrainingTables::GatherMoments() {
+  const std::vector<bool> held_out = split_.HeldOut(rows_);
+  int64_t first_sample = 0;
+  for (const NamedTable& named : tables_) {
+    moments_.push_back(About(
+        named.path(), [&] { return TrainingMoments(named.table(), held_out, first_sample); }));
+    first_sample += named.table().rows();
+  }
+}
+
+Feature TrainingTables::NumberFeature(size_t place, bool scales) {
+  Feature feature{.column = Name(place)};
+  if (scales && moments_.empty()) GatherMoments();
+  Moments all;
+  for (size_t index = 0; index < tables_.size(); ++index) {
+    const size_t here = tables_[index].Find(feature.column);
+    if (feature.unit.empty())
+      feature.unit = std::string(tables_[index].table().columns()[here].unit);
+    if (scales) all.Add(moments_[index][here]);
+  }
+  if (!std::isfinite(all.variance())) Refuse(Where(place), " holds numbers too large to scale.");
+  feature.mean = all.mean();
+  const double deviation = std::sqrt(all.variance());
+  if (deviation > 0 && !IsRounding(Facts(place), all.mean(), deviation)) {
+    feature.deviation = deviation;
+  }
+  return feature;
+}
+
+void TrainingTables::RequireCategories(size_t place) {
+  constexpr int64_t kFew = 10;
+  const std::vector<std::string>& words = Words(place, Merging::kLikely);
+  const int64_t count = std::ssize(words);
+  if ((count > kFew || 4 * count > rows_) && AreMeasurements(words)) {
+    Refuse(Where(place), " holds numbers with a unit, such as ", Quoted(words[0]),
+           ". Move the unit to the header.");
+  }
+  if (count <= kFew || 2 * count <= rows_) return;
+  Refuse(Where(place), " is taken for categories, but its ", rows_, " rows hold ", count,
+         " different ones: ", QuotedList(words, 3),
+         ". Leave it out with --ignore, or name the labels' column with --target.");
+}
+
+void TrainingTables::RequireWholeClasses(size_t place) const {
+  if (Facts(place).holds_words() || (Facts(place).is_whole && Facts(place).words == 0)) return;
+  const Table& table = first().table();
+  About(first().path(), [&] {
+    table.ForEachRow([&](int64_t row, Cells cells) {
+      const double number = ParseNumber(cells[place]) ? table.Number(row, place, cells[place]) : 0;
+      if (number == std::trunc(number)) return;
+      Refuse(table.Place(row, place), " holds ", Quoted(cells[place]), ", which is no class. ",
+             "If the labels are in another column, name it with --target.");
+    });
+  });
+}
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,49 @@
+// What training finds in the columns of one or more tables. Internal; bad data is refused
+// (refusal.h). A column is known by its place in the first table.
+#pragma once
+
+#include <map>
+
+#include "flatgrad/runtime/data/columns.h"
+#include "flatgrad/runtime/data/words.h"
+
+namespace flatgrad::runtime {
+
+using Places = std::vector<size_t>;
+
+class TrainingTables {
+ public:
+  // Samples that `split` holds out have no say in the scaling.
+  TrainingTables(absl::Span<const NamedTable> tables, const ValidationSplit& split);
+
+  const NamedTable& first() const { return tables_[0]; }
+  int64_t rows() const { return rows_; }
+  const std::string& Name(size_t place) const { return first().names()[place]; }
+  const ColumnFacts& Facts(size_t place) const { return first().table().columns()[place]; }
+  // `d.csv: column "width"`, to start a message.
+  std::string Where(size_t place) const;
+
+  // Reads the tables once for all the `places` whose words are not known yet.
+  void GatherWords(Places places);
+  const WordCounts& Spellings(size_t place);
+  const std::vector<std::string>& Words(size_t place, Merging merging);
+
+  Feature NumberFeature(size_t place, bool scales);
+
+  // Refuses dates, names and numbers with units, which would pass for a great many categories.
+  void RequireCategories(size_t place);
+  // Of a column of numbers, names the first cell that is no whole one.
+  void RequireWholeClasses(size_t place) const;
+
+ private:
+  void GatherMoments();
+
+  const absl::Span<const NamedTable> tables_;
+  const ValidationSplit split_;
+  int64_t rows_ = 0;
+  std::map<size_t, WordCounts> spellings_;
+  std::map<std::pair<size_t, Merging>, std::vector<std::string>> words_;
+  std::vector<std::vector<Moments>> moments_;  // By table and column, once they are needed.
+};
+
+}  // namespace flatgrad::runtime
