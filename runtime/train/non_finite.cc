@@ -7,6 +7,7 @@
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
+#include "flatgrad/runtime/recognise/stabilise.h"
 #include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/value_names.h"
 
@@ -45,6 +46,7 @@ Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves) {
 std::optional<NonFinite> FindNonFinite(Graph replay, const NamedTensors& batch,
                                        int64_t memory_limit) {
   const std::vector<ValueId> weights = replay.LeavesOf(LeafKind::kParameter);
+  Stabilise(replay, weights);  // As training does.
   const size_t losses = replay.losses.size();
   const std::vector<ValueId> gradients = AppendGradients(replay, SeedsFor(replay.losses), weights);
   const std::vector<ValueId> outputs = Joined(replay.losses, gradients);

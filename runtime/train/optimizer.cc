@@ -194,17 +194,17 @@ class Appender {
   ValueId Regularized(ValueId gradient, ValueId weight) {
     const double l1 = setup_.optimizer.l1.value_or(0);
     const double l2 = setup_.optimizer.l2.value_or(0) + WeightDecay(/*decoupled=*/false);
-    if (setup_.maximize) gradient = Apply("neg", {gradient});
     if (l1 != 0) gradient = Apply("add", {gradient, Times(Apply("sign", {weight}), Number(l1))});
     if (l2 != 0) gradient = Apply("add", {gradient, Times(weight, Number(l2))});
-    return gradient;
+    // SameDiff maximises by adding the whole update, with its regularisation and decay.
+    return setup_.maximize ? Apply("neg", {gradient}) : gradient;
   }
 
   ValueId Decayed(ValueId weight) {
     if (WeightDecay(/*decoupled=*/true) == 0) return weight;
     ValueId part = Number(WeightDecay(/*decoupled=*/true));
     if (!setup_.decay_ignores_rate) part = Apply("multiply", {part, step_.rate});
-    return Apply("subtract", {weight, Times(weight, part)});
+    return Apply(setup_.maximize ? "add" : "subtract", {weight, Times(weight, part)});
   }
 
   void AppendState(const std::string& name, std::vector<ValueIds>& variables) {
