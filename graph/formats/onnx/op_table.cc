@@ -142,6 +142,7 @@ void Blocks(OnnxNode& node) { node.Rename("blocksize", "block_size"); }
 
 void Attention(OnnxNode& node) {
   node.Rename("is_causal", "causal");
+  if (node.opset < 24) node.attrs.Set("pad_one_column", false);  // Until then, a mask broadcasts.
   node.RenameType("softmax_precision", "softmax_precision");
 }
 

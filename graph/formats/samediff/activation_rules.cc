@@ -76,6 +76,11 @@ Value RationalTanhSlope(Value x) {
   return 1.7159 * 2 / 3 * (2 * u + 4 * 1.41645 * Cube(u) + 1) / (d * d);
 }
 
+// Both corners count as the sloping part.
+Value HardSigmoidSlope(Value x) {
+  return Where(Apply("greater", {Abs(x), Like(x, 2.5)}), Like(x, 0), Like(x, 0.2));
+}
+
 Value LeakyReluSlope(Translation& t) {
   return Where(t.Data(0) < 0, Like(t.Data(0), Setting(t, 0.01)), Like(t.Data(0), 1));
 }
@@ -118,7 +123,7 @@ constexpr LegacyRule kLegacy[] = {
     {kStrict, 6, "sigmoidderivative", +[](Value x) { return Slope("sigmoid", x); }},
     {kStrict, 7, "softsignderivative", +[](Value x) { return Slope("softsign", x); }},
     {kStrict, 9, "seluderivative", +[](Value x) { return Slope("selu", x); }},
-    {kStrict, 10, "hard_sigmoidderivative", +[](Value x) { return Slope("hardsigmoid", x); }},
+    {kStrict, 10, "hard_sigmoidderivative", HardSigmoidSlope},
     {kStrict, 13, "swishderivative", +[](Value x) { return Slope("swish", x); }},
     {kStrict, 58, "mishderivative", +[](Value x) { return Slope("mish", x); }},
     {kStrict, 21, "cubederivative", +[](Value x) { return 3 * x * x; }},

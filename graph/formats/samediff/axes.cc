@@ -1,20 +1,24 @@
 #include "flatgrad/graph/formats/samediff/axes.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace flatgrad::samediff {
 
 Axes::Axes(Translation& t, size_t input)
-    : keep_(t.Bool(0, t.arguments().legacy ? t.arguments().keep_dims : t.Real(0, 0) != 0)) {
+    : keep_(t.Bool(0, t.arguments().legacy ? t.arguments().keep_dims : t.Real(0, 0) != 0)),
+      may_be_none_(t.arguments().reduces_one) {
   const Arguments& arguments = t.arguments();
   if (!t.Has(input)) {
     list_ = arguments.legacy ? arguments.dimensions : t.IntsFrom(0);
   } else if (arguments.operands[input].stored) {
     list_ = t.StoredInts(input);
   } else {
-    computed_ = t[input];
+    computed_ = t.Index(input);
   }
   if (list_ == Ints{std::numeric_limits<int32_t>::max()}) list_.clear();
+  std::ranges::sort(list_);
+  list_.erase(std::unique(list_.begin(), list_.end()), list_.end());
 }
 
 Axes Axes::Keeping(bool keep) const {
@@ -26,7 +30,18 @@ Axes Axes::Keeping(bool keep) const {
 Value Axes::Reduce(absl::string_view op, Value x, Attrs attrs) const {
   if (!list_.empty()) attrs.Set("axes", list_);
   if (keep_) attrs.Set("keep_dims", true);
+  if (computed_ && may_be_none_) attrs.Set("noop_if_no_axes", true);
   return Apply(op, {x, computed_}, std::move(attrs));
+}
+
+Value Axes::ShapeWithin(Value x) const {
+  const Value kept = ShapeOf(Keeping().Sum(x));
+  return ShapeOf(x) / Apply("maximum", {kept, Like(kept, 1)});
+}
+
+Value Axes::Places(Value x) const {
+  const Value shape = ShapeWithin(x);
+  return Apply("reshape", {Arange(Apply("reduce_prod", {shape})), shape});
 }
 
 Value Axes::Position(absl::string_view op, Value x) const {
@@ -36,10 +51,7 @@ Value Axes::Position(absl::string_view op, Value x) const {
   // The lowest place of a winner, where a NaN wins too.
   const Value extreme = Keeping().Reduce(op == "argmax" ? "reduce_max" : "reduce_min", x);
   const Value wins = Apply("boolean_or", {Apply("equals", {x, extreme}), Apply("isnan", {x})});
-  const Value count = Apply("size", {x});
-  const Value rest = ShapeOf(x) / Apply("maximum", {ShapeOf(extreme), Like(count, 1)});
-  const Value places = Apply("reshape", {Arange(Apply("reduce_prod", {rest})), rest});
-  return Reduce("reduce_min", Where(wins, places, count));
+  return Reduce("reduce_min", Where(wins, Places(x), Apply("size", {x})));
 }
 
 }  // namespace flatgrad::samediff

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
+#include "flatgrad/graph/formats/samediff/array_layout.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
 #include "flatgrad/graph/formats/zip.h"
 
@@ -103,32 +104,6 @@ bool HoldsBytes(const schema::FlatArray* array) {
   return array != nullptr &&
          (flatbuffers::VectorLength(array->buffer()) > 0 ||
           flatbuffers::VectorLength(array->chunks()) > 0 || array->appended_bytes() > 0);
-}
-
-struct ArrayLayout {
-  Shape shape;
-  bool column_major = false;
-  std::endian order = std::endian::little;
-};
-
-ArrayLayout LayoutOf(const schema::FlatArray& array, bool may_be_plain) {
-  Require(flatbuffers::VectorLength(array.shape()) <= 2 * kMaxRank + 4, "its array has over ",
-          kMaxRank, " axes");
-  const int order = static_cast<uint8_t>(array.byte_order());
-  Require(order == 0 || order == 1, "its array has the unknown byte order ", order);
-  const std::vector<int64_t> words = ListOf(array.shape());
-  const int64_t rank = std::ssize(words) / 2 - 2;
-  if (rank < 0 || words.size() % 2 != 0 || words[0] != rank ||
-      (words.back() != 'c' && words.back() != 'f')) {
-    if (may_be_plain) return {{words.begin(), words.end()}, /*column_major=*/order == 1};
-    RefuseDamaged("its array's shape record ", ToString(words), " is not valid");
-  }
-  ArrayLayout layout = {{words.begin() + 1, words.begin() + 1 + rank},
-                        words.back() == 'f',
-                        order == 1 ? std::endian::big : std::endian::little};
-  constexpr int64_t kEmptyFlag = 8;
-  if (rank == 0 && (words[1] & kEmptyFlag) != 0) layout.shape = {0};
-  return layout;
 }
 
 DType RequiredDType(int code) {
@@ -251,11 +226,28 @@ Tensor Container::ValuesOf(const schema::FlatVariable& variable) {
       found != holders_.end() ? found->second : Holder{&shards_.front(), &variable};
   if (held->array() != nullptr) return Decode(*shard, *held->array(), held);
   const auto extent = shard->manifest.find(TextOf(variable.name()));
-  if (extent == shard->manifest.end()) return {};
-  CountCopy(extent->second.bytes + sizeof(int64_t) * flatbuffers::VectorLength(held->shape()));
-  const std::vector<int64_t> sizes = ListOf(held->shape());
-  return TensorFromBytes({RequiredDType(held->dtype()), {sizes.begin(), sizes.end()}},
-                         BytesAt(shard->bytes, extent->second.offset, extent->second.bytes));
+  const std::vector<int64_t> sizes = Counted(held->shape());
+  const auto type = [&] {
+    return TensorType{RequiredDType(held->dtype()), {sizes.begin(), sizes.end()}};
+  };
+  if (extent != shard->manifest.end()) {
+    CountCopy(extent->second.bytes);
+    return TensorFromBytes(type(),
+                           BytesAt(shard->bytes, extent->second.offset, extent->second.bytes));
+  }
+  // The writer puts an array without elements in no shard.
+  const bool is_empty =
+      held->kind() <= schema::VarType::Constant && std::ranges::count(sizes, 0) > 0;
+  return is_empty ? TensorFromBytes(type(), {}) : Tensor();
+}
+
+void Container::ForEachUpdaterState(
+    absl::FunctionRef<void(const schema::UpdaterState&, Decoder)> visit) {
+  for (const Shard& shard : shards_) {
+    for (const auto* state : ListOf(shard.graph->updater_states())) {
+      visit(*state, [&](const schema::FlatArray& array) { return Decode(shard, array, nullptr); });
+    }
+  }
 }
 
 SharedBytes Container::InlineBytes(const Shard& shard, const schema::FlatArray& array) {
@@ -277,16 +269,23 @@ SharedBytes Container::InlineBytes(const Shard& shard, const schema::FlatArray& 
 Tensor Container::Decode(const Shard& shard, const schema::FlatArray& array,
                          const schema::FlatVariable* variable) {
   Require(!array.is_external(), "its values are in another file, which flatgrad does not read");
-  ArrayLayout layout = LayoutOf(array, /*may_be_plain=*/shard.has_header);
-  CheckShape(layout.shape);
+  Require(flatbuffers::VectorLength(array.shape()) <= 2 * kMaxRank + 4, "its array has over ",
+          kMaxRank, " axes");
+  ArrayLayout layout = LayoutOf(ListOf(array.shape()), static_cast<uint8_t>(array.byte_order()),
+                                /*may_be_plain=*/shard.has_header);
+  const auto extent = shard.manifest.find(TextOf(variable != nullptr ? variable->name() : nullptr));
+  // A shard has neither sizes nor bytes for an empty array of rank 0.
+  if (flatbuffers::VectorLength(array.shape()) == 0 && !HoldsBytes(&array) &&
+      extent == shard.manifest.end()) {
+    layout.shape = {0};
+  }
   const bool empty = ElementCount(layout.shape) == 0;
   // An empty array's own dtype can be wrong.
   const bool by_variable =
       variable != nullptr && variable->dtype() != 0 && (empty || array.dtype() == 0);
-  TensorType type = {RequiredDType(by_variable ? variable->dtype() : array.dtype()), layout.shape};
-  if (empty) return Tensor::Zeros(type);
+  const DType dtype = RequiredDType(by_variable ? variable->dtype() : array.dtype());
+  if (empty) return Tensor::Zeros({dtype, layout.shape});
 
-  const auto extent = shard.manifest.find(TextOf(variable != nullptr ? variable->name() : nullptr));
   SharedBytes bytes;
   if (shard.has_header && array.appended_bytes() != 0) {
     bytes = BytesAt(shard.bytes, shard.appended_start + array.appended_offset(),
@@ -299,8 +298,7 @@ Tensor Container::Decode(const Shard& shard, const schema::FlatArray& array,
     bytes = InlineBytes(shard, array);
   }
   CountCopy(bytes.view.size());
-  if (!layout.column_major) return TensorFromBytes(type, bytes, layout.order);
-  return FromColumnMajor(TensorFromBytes(type, bytes, layout.order));
+  return ElementsOf(layout, dtype, bytes);
 }
 
 }  // namespace flatgrad::samediff

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "flatgrad/graph/formats/samediff/manifest.h"
 #include "flatgrad/graph/os.h"
 #include "flatgrad/graph/tensor.h"
@@ -47,6 +48,9 @@ class Container {
   // From whichever shard holds them; no tensor if none does.
   Tensor ValuesOf(const schema::FlatVariable& variable);
   Tensor Decode(const schema::FlatArray& array) { return Decode(shards_.front(), array, nullptr); }
+  // A variable's state lies in the shard that holds its values.
+  using Decoder = absl::FunctionRef<Tensor(const schema::FlatArray&)>;
+  void ForEachUpdaterState(absl::FunctionRef<void(const schema::UpdaterState&, Decoder)> visit);
 
   // Tables may share their parts, so a small file can describe a huge graph. All that is copied out
   // is counted here, and refused once it is out of proportion to the file.

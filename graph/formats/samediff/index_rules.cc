@@ -22,8 +22,14 @@ Value Scatter(Value x, Value coordinates, Value updates, const char* reduction) 
   return Apply("scatter_nd", {x, coordinates, updates}, {{"reduction", reduction}});
 }
 Value Column(Value indices) { return ExpandDims(indices, -1); }
+// One update for each index, in whatever shape they come: a row or a column may stand for a vector.
+Value ScatterRows(Translation& t, Value x, Value updates, const char* reduction) {
+  const Value indices = AsList(t[1]);
+  const Value shape = Concat({ShapeOf(indices), Apply("shape_of", {x}, {{"start", 1}})}, 0);
+  return Scatter(x, Column(indices), Apply("reshape", {updates, shape}), reduction);
+}
 Value ScatterRows(Translation& t, const char* reduction) {
-  return Scatter(t[0], Column(t[1]), t[2], reduction);
+  return ScatterRows(t, t[0], t[2], reduction);
 }
 Value Negated(Value x) { return Apply("neg", {x}); }
 
@@ -33,7 +39,7 @@ Value Segments(Translation& t, Value x, bool counted, const char* reduction, dou
                       : t.Has(2) ? t[2]
                                  : t.IntsConstant({t.Int(0)});
   const Value shape = Concat({AsList(count), Apply("shape_of", {x}, {{"start", 1}})}, 0);
-  return Scatter(Apply("fill", {shape, Like(x, start)}), Column(t[1]), x, reduction);
+  return Scatter(Apply("fill", {shape, Like(x, start)}), Column(t.Index(1)), x, reduction);
 }
 template <bool kCounted>
 Value SegmentSum(Translation& t) {
@@ -107,13 +113,13 @@ Value Tally(Value places, Value weights, Value length) {
 
 // Weights, and the least and the greatest length, are optional. The lengths may be arguments.
 Value BinCount(Translation& t) {
-  Value length = AsList(Apply("reduce_max", {t[0]})) + 1;
+  Value length = Apply("reduce_max", {AsList(t[0])}, {{"keep_dims", true}}) + 1;
   const size_t first = t.input_count() - 2;
   const bool as_inputs = t.Has(2);
   length = Apply("maximum", {length, as_inputs ? AsList(t[first]) : t.IntsConstant({t.Int(0, 0)})});
   length = Apply("minimum", {length, as_inputs ? AsList(t[first + 1])
                                                : t.IntsConstant({t.Int(1, kMaxElements)})});
-  return Tally(t[0], t.input_count() % 2 == 0 ? t[1] : Apply("ones_like", {t[0]}), length);
+  return Tally(t[0], t.input_count() % 2 == 0 ? t[1] : Apply("ones_like", {AsList(t[0])}), length);
 }
 
 // Values, the range, and the count of bins. What is outside the range goes to the outer bins.
@@ -126,8 +132,9 @@ Value Histogram(Translation& t) {
   return Tally(places, Apply("ones_like", {places}), bins);
 }
 
-Value InvertPermutation(Value x) {
-  return Apply("scatter_elements", {x, x, CastLike(Arange(Apply("size", {x})), x)});
+Value InvertPermutation(Translation& t) {
+  return Apply("scatter_elements",
+               {t[0], t.Index(0), CastLike(Arange(Apply("size", {t[0]})), t[0])});
 }
 
 // The last argument is the axis, and those before it one count for all or one for each slice.
@@ -212,8 +219,14 @@ Values ListDifference(Translation& t) {
 
 constexpr CustomRule kCustom[] = {
     {"gather", Gather},
-    {"embedding_lookup", +[](Translation& t) { return Apply("gather", t.Inputs(2)); }},
-    {"gather_nd", +[](Translation& t) { return Apply("gather_nd", t.Inputs(2)); }},
+    {"embedding_lookup",
+     +[](Translation& t) {
+       return Apply("gather", {t[0], t.Index(1)});
+     }},
+    {"gather_nd",
+     +[](Translation& t) {
+       return Apply("gather_nd", {t[0], t.Index(1)});
+     }},
     {"scatter_nd",
      +[](Translation& t) {
        return Scatter(Apply("fill", {t[2], Like(t[1], 0)}), t[0], t[1], "add");
@@ -227,10 +240,10 @@ constexpr CustomRule kCustom[] = {
     {"scatter_max ScatterMax", +[](Translation& t) { return ScatterRows(t, "max"); }},
     {"scatter_min ScatterMin", +[](Translation& t) { return ScatterRows(t, "min"); }},
     {"scatter_sub ScatterSub",
-     +[](Translation& t) { return Scatter(t[0], Column(t[1]), Negated(t[2]), "add"); }},
+     +[](Translation& t) { return ScatterRows(t, t[0], Negated(t[2]), "add"); }},
     {"scatter_div ScatterDiv",
      +[](Translation& t) {
-       return t[0] / Scatter(Apply("ones_like", {t[0]}), Column(t[1]), t[2], "mul");
+       return t[0] / ScatterRows(t, Apply("ones_like", {t[0]}), t[2], "mul");
      }},
     {"segment_sum", SegmentSum<false>, kLast},
     {"segment_prod", SegmentProduct<false>, kLast},

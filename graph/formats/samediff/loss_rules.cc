@@ -21,7 +21,7 @@ Value DenseEntropy(Translation& t) {
 
 // The labels come first.
 Value SparseEntropy(Translation& t) {
-  const Value labels = ExpandDims(t[0], -1);
+  const Value labels = ExpandDims(t.Index(0), -1);
   const Value chosen =
       Apply("gather_elements", {Apply("log_softmax", {t[1]}), labels}, {{"axis", -1}});
   return -1 * Squeeze(chosen, -1);
@@ -29,7 +29,7 @@ Value SparseEntropy(Translation& t) {
 
 Value SparseEntropySlope(Translation& t) {
   const Value slope = Apply("softmax", {t[1]});
-  const Value labels = ExpandDims(t[0], -1);
+  const Value labels = ExpandDims(t.Index(0), -1);
   const Value ones = CastLike(Apply("ones_like", {labels}), slope);
   return Apply("scatter_elements", {slope, labels, -1 * ones},
                {{"axis", -1}, {"reduction", "add"}});
@@ -70,7 +70,7 @@ constexpr CustomRule kCustom[] = {
      kLoss, Role::kLoss},
     {"log_poisson_loss",
      +[](Translation& t) {
-       return Loss(t, "log_poisson_loss", {{"full", t.Int(1, 0) != 0}});
+       return Loss(t, "log_poisson_loss", {{"full", t.Flag(1)}});
      },
      kLoss, Role::kLoss},
     {"cosine_distance_loss",

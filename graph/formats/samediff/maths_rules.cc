@@ -16,6 +16,9 @@ Value Round(Value x) {
   return whole + Apply("trunc", {2 * (x - whole)});
 }
 
+// That of NaN is 0.
+Value Sign(Value x) { return Apply("sign", {Where(Apply("equals", {x, x}), x, Like(x, 0))}); }
+
 Value ClipByValue(Translation& t) {
   return t.Has(1) ? Apply("clip", t.Inputs(3)) : Clip(t[0], t.Real(0), t.Real(1));
 }
@@ -27,7 +30,7 @@ Value SafeDivide(Value x, Value y) {
 }
 Value TruncateDivide(Value x, Value y) { return CastLike(Cast(x, kInt64) / Cast(y, kInt64), x); }
 Value Assign(Value x, Value y) {
-  return Apply("broadcast_to", {CastLike(y, x), Apply("shape_of", {x})});
+  return Apply("broadcast_to", {CastLike(y, x), ShapeOf(x)}, {{"both_ways", true}});
 }
 Value Step(Value x, Value cutoff) { return CastLike(Apply("greater", {x, cutoff}), x); }
 Value ReplaceNans(Value x, Value y) { return Where(Apply("isnan", {x}), y, x); }
@@ -42,6 +45,12 @@ Value MergeMaxIndex(Translation& t) {
 
 Value TruncateModulo(Value x, Value y) {
   return CastLike(Apply("truncatemod", {Cast(x, kInt64), Cast(y, kInt64)}), x);
+}
+// x - floor(x / y) * y in x's dtype, in which the quotient of integers is already truncated.
+Value Modulo(Translation& t) {
+  const std::optional<DType> dtype = t.arguments().operands[t[0].id].dtype;
+  return Apply(dtype && IsInteger(*dtype) ? "truncatemod" : "floormod",
+               {t[0], CastLike(t[1], t[0])});
 }
 Value NearestRemainder(Value x, Value y) {
   const Value quotient = Apply("round", {Cast(x, kFloat64) / Cast(y, kFloat64)});
@@ -62,18 +71,22 @@ Value Rotate(Translation& t, int direction) {
               *dtype);
 }
 
-// The reals are a number to compare with, a tolerance, and the kind of comparison.
+// The reals are a number to compare with and a tolerance, both taken in x's dtype, and the kind of
+// comparison.
 Value Matches(Translation& t) {
-  const Value x = Cast(t[0], kFloat64);
-  const Value bound = t.Number(t.Real(0));
+  const Value x = t[0];
+  const Value bound = Like(x, t.Real(0));
   const double mode = t.Real(2);
   if (mode == 0 || mode == 1) {
-    return Apply(mode == 0 ? "less_equal" : "greater", {Abs(x - bound), t.Number(t.Real(1))});
+    return Apply(mode == 0 ? "less_equal" : "greater", {Abs(x - bound), Like(x, t.Real(1))});
   }
-  if (mode == 8 || mode == 9 || mode == 14) {
-    return Apply(mode == 8 ? "isinf" : mode == 9 ? "isnan" : "isfinite", {x});
+  if (mode == 8 || mode == 9 || mode == 14 || mode == 15) {
+    const Value test = Apply(mode == 8   ? "isinf"
+                             : mode == 9 ? "isnan"
+                                         : "isfinite",
+                             {Cast(x, kFloat64)});
+    return mode == 15 ? Apply("boolean_not", {test}) : test;
   }
-  if (mode == 15) return Apply("boolean_not", {Apply("isfinite", {x})});
   constexpr std::tuple<int, const char*, bool> kComparisons[] = {
       {2, "less", false},          {3, "greater", false},     {4, "less_equal", false},
       {5, "greater_equal", false}, {6, "less", true},         {7, "greater", true},
@@ -132,7 +145,7 @@ constexpr CustomRule kCustom[] = {
     {"truncatediv", TruncateDivide},
     {"floordiv", "floordiv", kLast},
     {"floormod", "floormod", kLast},
-    {"mod", "floormod", kLast},
+    {"mod", Modulo, kLast},
     {"reversemod", +[](Value x, Value y) { return TruncateModulo(y, x); }},
     {"xdivy",
      +[](Value x, Value y) {
@@ -201,7 +214,7 @@ constexpr OpType kScalar = OpType::Scalar;
 
 constexpr LegacyRule kLegacy[] = {
     {kSame, 0, "abs", "abs"},
-    {kSame, 1, "sign", "sign"},
+    {kSame, 1, "sign", Sign},
     {kSame, 3, "neg", "neg"},
     {kSame, 4, "round", Round},
     {kSame, 5, "timesoneminus", +[](Value x) { return x * (1 - x); }},
@@ -277,7 +290,7 @@ constexpr LegacyRule kLegacy[] = {
     {OpType::PairwiseBool, -1, "xor", "boolean_xor"},
     {OpType::Random, 4, "linspace",
      +[](Translation& t) {
-       return Apply("linspace", {t.Data(0), t.Data(1), t[2]});
+       return Apply("linspace", {t.Data(0), t.Data(1), t.Index(2)});
      }},
 };
 

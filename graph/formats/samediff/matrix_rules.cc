@@ -9,10 +9,10 @@ using enum Partner;
 // The arguments transpose a, b and the result.
 Value Product(Translation& t) {
   if (t.Real(1, 0) != 0) Unsupported("with beta");
-  const bool transpose_a = t.Int(0, 0) != 0;
-  const bool transpose_b = t.Int(1, 0) != 0;
-  const Value y = t.Int(2, 0) != 0 ? MatMul(t[1], t[0], !transpose_b, !transpose_a)
-                                   : MatMul(t[0], t[1], transpose_a, transpose_b);
+  const bool transpose_a = t.Flag(0);
+  const bool transpose_b = t.Flag(1);
+  const Value y = t.Flag(2) ? MatMul(t[1], t[0], !transpose_b, !transpose_a)
+                            : MatMul(t[0], t[1], transpose_a, transpose_b);
   return t.Real(0, 1) == 1 ? y : t.Real(0) * y;
 }
 
@@ -59,7 +59,7 @@ Values Attend(const Translation& t, Value queries, Value keys, Value values, Val
 
 Values Attention(Translation& t) {
   Values results = Attend(t, t[0], t[1], t[2], t.IfAny(3));
-  if (t.Int(1, 0) == 0) results.pop_back();
+  if (!t.Flag(1)) results.pop_back();
   return results;
 }
 
@@ -72,7 +72,7 @@ Values ProjectedAttention(Translation& t) {
   const Value joined = Apply("reshape", {Transpose(results[0], {0, 3, 1, 2})},
                              {{"shape", Ints{0, 0, -1}}, {"zero_copies", true}});
   results[0] = Transpose(MatMul(joined, t[6]), {0, 2, 1});
-  if (t.Int(1, 0) == 0) results.pop_back();
+  if (!t.Flag(1)) results.pop_back();
   return results;
 }
 

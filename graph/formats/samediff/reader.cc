@@ -185,13 +185,17 @@ class Reader {
 
   Arguments ArgumentsOf(const SourceNode& node, Variables operands) {
     const schema::FlatNode& flat = *node.flat;
+    const OpType type = flat.op_type();
     const std::vector<int> dimensions = file_.Counted(flat.dimensions());
-    Arguments arguments = {.integers = file_.Counted(flat.integers()),
-                           .reals = file_.Counted(flat.reals()),
-                           .bools = file_.Counted(flat.bools()),
-                           .dimensions = {dimensions.begin(), dimensions.end()},
-                           .id = flat.id(),
-                           .legacy = flat.op_type() != OpType::Custom};
+    Arguments arguments = {
+        .integers = file_.Counted(flat.integers()),
+        .reals = file_.Counted(flat.reals()),
+        .bools = file_.Counted(flat.bools()),
+        .dimensions = {dimensions.begin(), dimensions.end()},
+        .id = flat.id(),
+        .legacy = type != OpType::Custom,
+        .reduces_one = type == OpType::SummaryStats ||
+                       (type >= OpType::ReduceFloat && type <= OpType::ReduceBool)};
     const bool takes_lists =
         node.match.role == Role::kGivesList || node.match.role == Role::kReadsList;
     for (const Variable* operand : operands) {

@@ -183,7 +183,7 @@ constexpr CustomRule kCustom[] = {
     {"lstmLayer", Lstm, kEachOutput},
     {"gru", Gru, kLast},
     {"static_rnn", +[](Translation& t) { return Elman(t, /*time_major=*/true); }},
-    {"dynamic_rnn", +[](Translation& t) { return Elman(t, t.Int(0, 0) != 0); }},
+    {"dynamic_rnn", +[](Translation& t) { return Elman(t, t.Flag(0)); }},
     {"gruCell", GruCell},
     {"sruCell", SruCell},
     {"lstmCell", LstmCell},

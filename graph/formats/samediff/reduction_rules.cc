@@ -38,7 +38,10 @@ Value Reduce(Translation& t) {
 
 template <const char* kOp, Value (*kTerm)(Value) = Same>
 Value Position(Translation& t) {
-  return Axes(t, 1).Position(kOp, kTerm(t[0]));
+  const Axes axes(t, 1);
+  // Without axes, the custom op gives a scalar even if it is to keep them.
+  return (axes.all() && !t.arguments().legacy ? axes.Keeping(false) : axes)
+      .Position(kOp, kTerm(t[0]));
 }
 
 Value Variance(Translation& t) {
@@ -46,7 +49,13 @@ Value Variance(Translation& t) {
       t.arguments().legacy ? t.arguments().bias_corrected
                            : t.Bool(1, t.arguments().bools.empty() && t.Real(1, 0) != 0);
   if (!corrected) Unsupported("without the property biasCorrected");
-  return Axes(t, 1).Reduce("reduce_variance", t.Data(0), {{"correction", *corrected ? 1 : 0}});
+  const Axes axes(t, 1);
+  const Value x = t.Data(0);
+  const Value variance = axes.Reduce("reduce_variance", x);
+  if (!*corrected) return variance;
+  // That of a single element stays 0.
+  const Value count = Cast(Apply(kProduct, {axes.ShapeWithin(x)}), kFloat64);
+  return variance * CastLike(count / Apply("maximum", {count + -1, Like(count, 1)}), x);
 }
 Value Deviation(Translation& t) { return Sqrt(Variance(t)); }
 Values Moments(Translation& t) {
@@ -75,50 +84,74 @@ Value ReductionShape(Translation& t) {
 
 // 1 at the first maximum over the axes, and 0 elsewhere.
 Value IsMax(Translation& t) {
-  const Value position = Axes(t, 1).Keeping().Position(kArgMax, t[0]);
-  const Value rest = ShapeOf(t[0]) / ShapeOf(position);
-  const Value places = Apply("reshape", {Arange(Apply(kProduct, {rest})), rest});
-  return CastLike(Apply("equals", {places, position}), t[0]);
+  const Axes axes = Axes(t, 1).Keeping();
+  return CastLike(Apply("equals", {axes.Places(t[0]), axes.Position(kArgMax, t[0])}), t[0]);
 }
 
-Value Dot(Translation& t) { return Axes(t, 2).Sum(t.Data(0) * t.Data(1)); }
+// The second operand of a distance has as many elements as x, or as go into one result.
+Value Other(Translation& t) {
+  const Value x = t[0];
+  const Value whole = Apply("equals", {Apply("size", {x}), Apply("size", {t[1]})});
+  return Apply("reshape", {t.Data(1), Where(whole, ShapeOf(x), Axes(t, 2).ShapeWithin(x))});
+}
+
+Value Dot(Translation& t) { return Axes(t, 2).Sum(t.Data(0) * Other(t)); }
 template <const char* kOp>
 Value Distance(Translation& t) {
-  return Axes(t, 2).Reduce(kOp, t.Data(0) - t.Data(1));
+  return Axes(t, 2).Reduce(kOp, t.Data(0) - Other(t));
 }
 Value Cosine(Translation& t) {
   const Axes axes(t, 2);
-  return Dot(t) / (axes.Reduce(kNorm2, t.Data(0)) * axes.Reduce(kNorm2, t.Data(1)));
+  return Dot(t) / (axes.Reduce(kNorm2, t.Data(0)) * axes.Reduce(kNorm2, Other(t)));
 }
 Value Jaccard(Translation& t) {
   const Axes axes(t, 2);
-  const Values both = {t.Data(0), t.Data(1)};
+  const Values both = {t.Data(0), Other(t)};
   return 1 - axes.Sum(Apply("minimum", both)) / axes.Sum(Apply("maximum", both));
 }
+// The share of the elements that differ.
+Value Hamming(Translation& t) {
+  const Value x = t.Data(0);
+  return Axes(t, 2).Reduce(kMean, CastLike(Apply("not_equals", {x, Other(t)}), x));
+}
 
-// The arguments are: exclusive, reverse, and the axis. Without one the scan runs through all of x.
+// The arguments are: exclusive, reverse, and the axes, through which the scan runs in row-major
+// order. Without any it runs through all of x.
 template <const char* kOp>
 Value Cumulative(Translation& t) {
-  const Attrs attrs = {{"exclusive", t.Int(0) == 1}, {"reverse", t.Int(1) == 1}};
-  if (t.Has(1) || !t.IntsFrom(2).empty()) return Apply(kOp, {t[0], t.ListFrom(1, 2)}, attrs);
-  return Apply("reshape", {Apply(kOp, {Reshape(t[0], {-1})}, attrs), Apply("shape_of", {t[0]})});
+  Attrs attrs = {{"exclusive", t.Int(0) == 1}, {"reverse", t.Int(1) == 1}};
+  const Value x = t[0];
+  if (!t.Has(1) && t.IntsFrom(2).empty())
+    return ReshapeLike(Apply(kOp, {Reshape(x, {-1})}, attrs), x);
+  if (!t.Has(1) && t.IntsFrom(2).size() == 1) return Apply(kOp, {x, t.ListFrom(1, 2)}, attrs);
+  const Value listed = IsListed(x, t.ListFrom(1, 2));
+  const Value others = Apply("boolean_not", {listed});
+  const auto only = [](Value list, Value kept) { return Apply("compress", {list, kept}); };
+  const Value axes = Arange(Apply("size", {listed}));
+  const Value order = Concat({only(axes, others), only(axes, listed)}, 0);
+  const Value moved = Apply("transpose", {x, order});
+  const Value sizes = Apply("stack", {Apply(kProduct, {only(ShapeOf(x), others)}),
+                                      Apply(kProduct, {only(ShapeOf(x), listed)})});
+  attrs.Set("axis", 1);
+  const Value scanned = ReshapeLike(Apply(kOp, {Apply("reshape", {moved, sizes})}, attrs), moved);
+  return Apply("transpose", {scanned, Apply("scatter_elements", {axes, order, axes})});
 }
 
 Values TopK(Translation& t) {
   if (!t.Bool(0, true)) Unsupported("unsorted");
   if (!t.Has(1) && !t.IntsFrom(1).empty()) Unsupported("with the arguments of an older libnd4j");
-  return t.ApplyAll("top_k", {t[0], t.IfAny(1)}, {{"k", t.Int(0, 1)}}, 2);
+  return t.ApplyAll("top_k", {t[0], t.Has(1) ? t.Index(1) : Value()}, {{"k", t.Int(0, 1)}}, 2);
 }
 
 // Counted from 0, and from the largest if the argument says so.
 Value NthElement(Translation& t) {
   const Value ranked =
-      t.ApplyAll("top_k", {t[0], AsList(t[1]) + 1}, {{"largest", t.Int(0, 0) != 0}}, 2)[0];
+      t.ApplyAll("top_k", {t[0], AsList(t[1]) + 1}, {{"largest", t.Flag(0)}}, 2)[0];
   return Apply("gather", {ranked, t.IntConstant(-1)}, {{"axis", -1}});
 }
 
 Value InTopK(Translation& t) {
-  const Value own = Apply("gather_elements", {t[0], Reshape(t[1], {-1, 1})}, {{"axis", 1}});
+  const Value own = Apply("gather_elements", {t[0], Reshape(t.Index(1), {-1, 1})}, {{"axis", 1}});
   const Value better = Apply(kSum, {Cast(Apply("greater", {t[0], own}), kInt64)}, {{"axes", 1}});
   return Apply("less", {better, t.ListFrom(2)});
 }
@@ -152,7 +185,6 @@ constexpr CustomRule kCustom[] = {
     {"nth_element", NthElement},
     {"cumsum", Cumulative<kCumulativeSum>, kLast},
     {"cumprod", Cumulative<kCumulativeProduct>, kLast},
-
 };
 
 constexpr OpType kFloat = OpType::ReduceFloat;
@@ -194,10 +226,7 @@ constexpr LegacyRule kLegacy[] = {
     {OpType::Reduce3, 3, "dot", Dot},
     {OpType::Reduce3, 5, "cosinedistance", +[](Translation& t) { return 1 - Cosine(t); }},
     {OpType::Reduce3, 6, "jaccarddistance", Jaccard},
-    {OpType::Reduce3, 7, "hammingdistance",
-     +[](Translation& t) {
-       return Axes(t, 2).Sum(CastLike(Apply("not_equals", t.Inputs(2)), t.Data(0)));
-     }},
+    {OpType::Reduce3, 7, "hammingdistance", Hamming},
 };
 
 }  // namespace

@@ -76,6 +76,11 @@ struct Speller {
 }  // namespace
 
 Values Spell(const Spelling& spelling, Translation& translation) {
+  const Arguments& arguments = translation.arguments();
+  if (arguments.reduces_one && translation.Has(1) && arguments.operands[1].stored &&
+      translation.Stored(1).size() == 0) {
+    return {translation[0]};  // SameDiff copies x, whichever the reduction.
+  }
   return std::visit(Speller{translation}, spelling);
 }
 

@@ -45,24 +45,38 @@ Value ReshapeRule(Translation& t) {
   const int64_t order = t.Int(0, 0);
   const size_t first = order == -'c' || order == -'f' ? 1 : 0;
   if (order != -'f')
-    return t.Has(1) ? Apply("reshape", t.Inputs(2)) : Reshape(t[0], t.IntsFrom(first));
+    return t.Has(1) ? Apply("reshape", {t[0], t.Index(1)}) : Reshape(t[0], t.IntsFrom(first));
   const Value backward = Apply("reverse", {t.ListFrom(1, first)});
   return Apply("transpose", {Apply("reshape", {Apply("transpose", {t[0]}), backward})});
 }
 
 // x, and a list that is an input or the arguments, as our op takes them too.
 Value WithList(Translation& t, absl::string_view op, absl::string_view attribute) {
-  return t.Has(1) ? Apply(op, t.Inputs(2)) : Apply(op, {t[0]}, {{attribute, t.IntsFrom(0)}});
+  return t.Has(1) ? Apply(op, {t[0], t.Index(1)}) : Apply(op, {t[0]}, {{attribute, t.IntsFrom(0)}});
 }
 
 Value ExpandDimsRule(Translation& t) {
-  if (t.IntsFrom(0).empty()) return Apply("expand_dims", t.Inputs(2));
+  if (t.IntsFrom(0).empty()) return Apply("expand_dims", {t[0], t.Index(1)});
   return Apply("expand_dims", {t[0]}, {{"axes", AxisFrom(t, 1)}});
 }
 
+// A listed axis whose size is not 1 stays. The arguments come before the input, and with no axes
+// all of size 1 go.
+Value SqueezeRule(Translation& t) {
+  const Value axes = t.IntsFrom(0).empty() ? t.ListFrom(1) : t.IntsConstant(t.IntsFrom(0));
+  t.IfAny(1);
+  const Value chosen = Apply("boolean_or", {IsListed(t[0], axes), Apply("size", {axes}) == 0});
+  const Value goes = Apply("boolean_and", {chosen, ShapeOf(t[0]) == 1});
+  return Apply("reshape", {t[0], Apply("compress", {ShapeOf(t[0]), Apply("boolean_not", {goes})})});
+}
+
+// A scalar counts as a vector of one element.
 Value ConcatRule(Translation& t) {
-  if (!t.Bool(0) || !t.Has(1)) return Concat(t.Inputs(t.input_count()), t.Int(0));
-  return Concat(t.Inputs(t.input_count() - 1), t.StoredInt(t.input_count() - 1));
+  const bool axis_is_last = t.Bool(0) && t.Has(1);
+  Values pieces = t.Inputs(t.input_count() - (axis_is_last ? 1 : 0));
+  const Value one = t.IntsConstant({1});
+  for (Value& x : pieces) x = Apply("broadcast_to", {x, one}, {{"both_ways", true}});
+  return Concat(pieces, axis_is_last ? t.StoredInt(pieces.size()) : t.Int(0));
 }
 
 Value Stack(Translation& t) {
@@ -99,8 +113,9 @@ Values SliceLists(Translation& t, size_t first, size_t lists) {
   const size_t length = t.IntsFrom(first).size() / lists;
   Values values;
   for (size_t list = 0; list < lists; ++list) {
-    values.push_back(t.Has(1) ? t.IfAny(1 + list)
-                              : t.IntsConstant(t.IntList(first + list * length, length)));
+    values.push_back(!t.Has(1)         ? t.IntsConstant(t.IntList(first + list * length, length))
+                     : t.Has(1 + list) ? t.Index(1 + list)
+                                       : Value());
   }
   if (!values[1]) Unsupported("without input 2");
   return values;
@@ -127,19 +142,19 @@ Value StridedSlice(Translation& t) {
 // Paddings are [rank, 2], and ours list all those before first.
 Value PadAs(Translation& t, int64_t mode) {
   constexpr const char* kModes[] = {"constant", "reflect", "symmetric"};
-  return Apply("pad", {t[0], Apply("transpose", {t[1]}), t.IfAny(2)},
+  return Apply("pad", {t[0], Apply("transpose", {t.Index(1)}), t.IfAny(2)},
                {{"mode", kModes[mode]}, {"value", t.Real(0, 0)}});
 }
 
 Value ReverseSequence(Translation& t) {
-  return Apply("reverse_sequence", t.Inputs(2),
+  return Apply("reverse_sequence", {t[0], t.Index(1)},
                {{"time_axis", t.Int(0)}, {"batch_axis", t.Int(1, 0)}});
 }
 
 // The arguments are the block size, and whether channels come last.
 Value MoveBlocks(Translation& t, absl::string_view op) {
   const Attrs attrs = {{"block_size", t.Int(0)}};
-  if (t.Mode(1, 2) == 0) return Apply(op, {t[0]}, attrs);
+  if (t.Int(1) != 1) return Apply(op, {t[0]}, attrs);
   return Transpose(Apply(op, {Transpose(t[0], {0, 3, 1, 2})}, attrs), {0, 2, 3, 1});
 }
 Value SquareBlocks(Translation& t, absl::string_view op) {
@@ -163,10 +178,12 @@ Value Range(Translation& t) {
 
 Value LinSpace(Translation& t) {
   if (!t.Bool(0, true)) Unsupported("with a step");
-  return Apply("linspace", {t.Data(0), t.Data(1), t[2]});
+  return Apply("linspace", {t.Data(0), t.Data(1), t.Index(2)});
 }
 
-Value Fill(Translation& t) { return Apply("fill", {t[0], t.Has(1) ? t[1] : t.Number(t.Real(0))}); }
+Value Fill(Translation& t) {
+  return Apply("fill", {t.Index(0), t.Has(1) ? t[1] : t.Number(t.Real(0))});
+}
 
 // The first argument is the order in which each input's elements are counted.
 Value FlattenAll(Translation& t) {
@@ -234,8 +251,11 @@ constexpr CustomRule kCustom[] = {
      }},
     {"transpose permute", +[](Translation& t) { return WithList(t, "transpose", "permutation"); }},
     {"expand_dims", ExpandDimsRule},
-    {"squeeze", +[](Translation& t) { return WithList(t, "squeeze", "axes"); }},
-    {"broadcast_to", +[](Translation& t) { return Apply("broadcast_to", t.Inputs(2)); }},
+    {"squeeze", SqueezeRule},
+    {"broadcast_to",
+     +[](Translation& t) {
+       return Apply("broadcast_to", {t[0], t.Index(1)});
+     }},
     {"tile", +[](Translation& t) { return WithList(t, "tile", "repeats"); }, kLast},
     {"reverse reverse_v2", +[](Translation& t) { return WithList(t, "reverse", "axes"); }, kLast},
     {"reverse_sequence", ReverseSequence},
@@ -247,7 +267,7 @@ constexpr CustomRule kCustom[] = {
     {"slice", Slice, kLast},
     {"strided_slice stridedslice", StridedSlice, kSecond},
     {"pad", +[](Translation& t) { return PadAs(t, t.Mode(0, 3)); }},
-    {"mirror_pad", +[](Translation& t) { return PadAs(t, 1 + t.Mode(0, 2)); }},
+    {"mirror_pad", +[](Translation& t) { return PadAs(t, t.Int(0) != 0 ? 2 : 1); }},
     {"depth_to_space", +[](Translation& t) { return MoveBlocks(t, "depth_to_space"); }},
     {"space_to_depth", +[](Translation& t) { return MoveBlocks(t, "space_to_depth"); }},
     {"space_to_batch", +[](Translation& t) { return SquareBlocks(t, "space_to_batch_nd"); }},

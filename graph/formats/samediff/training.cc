@@ -172,19 +172,30 @@ void StartState(const Updater& updater, const Graph& graph, StoredTraining& trai
   }
 }
 
+// To maximise, SameDiff adds its update where we subtract that of the negated gradient. So the
+// states that have a sign have the other one.
+bool IsSigned(absl::string_view state) { return state == "mean" || state == "velocity"; }
+
+Tensor Negated(const Tensor& values) {
+  Tensor negated = Tensor::Uninitialized(values.type());
+  for (int64_t index = 0; index < values.size(); ++index)
+    negated.Set(index, -values.DoubleAt(index));
+  return negated;
+}
+
 void ReadState(Container& file, const Updater& updater, const Graph& graph,
                StoredTraining& training) {
   absl::flat_hash_map<absl::string_view, const Tensor*> parameters;
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind == LeafKind::kParameter) parameters[graph.NameOf(leaf.value)] = &leaf.data;
   }
-  for (const auto* saved : ListOf(file.graph().updater_states())) {
-    const absl::string_view name = file.Counted(saved->parameter());
+  file.ForEachUpdaterState([&](const schema::UpdaterState& saved, Container::Decoder decode) {
+    const absl::string_view name = file.Counted(saved.parameter());
     const auto parameter = parameters.find(name);
-    if (parameter == parameters.end()) continue;  // It was made a constant after training.
+    if (parameter == parameters.end()) return;  // It was made a constant after training.
     const auto where = [&] { return "the updater's state for " + Quoted(name); };
-    const auto keys = ListOf(saved->keys());
-    const auto arrays = ListOf(saved->arrays());
+    const auto keys = ListOf(saved.keys());
+    const auto arrays = ListOf(saved.arrays());
     if (keys.size() != arrays.size()) {
       RefuseDamaged(where(), " has ", keys.size(), " keys and ", arrays.size(), " arrays");
     }
@@ -195,16 +206,17 @@ void ReadState(Container& file, const Updater& updater, const Graph& graph,
       if (key.empty() || state == std::end(updater.states)) {
         Unsupported("the state ", Quoted(key), " of the updater ", updater.java_name);
       }
-      const Tensor values = Locating(where, [&] { return file.Decode(*arrays[index]); });
+      const Tensor values = Locating(where, [&] { return decode(*arrays[index]); });
       const Tensor& weights = *parameter->second;
       if (values.size() != weights.size()) {
         RefuseDamaged(where(), " is ", ToString(values.type()), ", but the variable is ",
                       ToString(weights.type()));
       }
+      const Tensor fitted = values.Cast(weights.dtype()).Reshaped(weights.shape());
       training.state[state->second][std::string(name)] =
-          values.Cast(weights.dtype()).Reshaped(weights.shape());
+          training.maximize && IsSigned(state->second) ? Negated(fitted) : fitted;
     }
-  }
+  });
 }
 
 // Some versions keep the losses only here.

@@ -44,6 +44,12 @@ Value Translation::Data(size_t input) {
   return own && result && !IsFloat(*own) && IsFloat(*result) ? Cast(x, *result) : x;
 }
 
+Value Translation::Index(size_t input) {
+  const Value x = (*this)[input];
+  const std::optional<DType> own = arguments_.operands[input].dtype;
+  return own && IsFloat(*own) ? Cast(x, kInt64) : x;
+}
+
 const Tensor& Translation::Stored(size_t input) {
   const Tensor& stored = arguments_.operands[(*this)[input].id].stored;
   if (!stored) Unsupported("with input ", input, " computed and not stored");
@@ -97,7 +103,7 @@ bool Translation::Bool(size_t index, bool fallback) const {
 }
 
 Value Translation::ListFrom(size_t input, size_t first) {
-  return Has(input) ? (*this)[input] : IntsConstant(IntsFrom(first));
+  return Has(input) ? Index(input) : IntsConstant(IntsFrom(first));
 }
 
 Value Translation::RealFrom(size_t input, size_t index, Value like,
@@ -209,6 +215,13 @@ Value Arange(Value count) {
                          count.translation->IntConstant(1)});
 }
 Value ReshapeLike(Value x, Value like) { return Apply("reshape", {x, ShapeOf(like)}); }
+Value IsListed(Value x, Value axes) {
+  const Value rank = Apply("size", {ShapeOf(x)});
+  const Value listed = AsList(axes);
+  const Value counted = Where(listed < 0, listed + rank, listed);
+  return Apply("reduce_any", {Apply("equals", {ExpandDims(Arange(rank), 1), counted})},
+               {{"axes", 1}});
+}
 
 Value operator+(Value x, Value y) { return Apply("add", {x, y}); }
 Value operator-(Value x, Value y) { return Apply("subtract", {x, y}); }

@@ -31,6 +31,7 @@ struct Arguments {
   bool keep_dims = false;
   int id = 0;
   bool legacy = false;
+  bool reduces_one = false;  // A legacy reduction of one operand, whose second is its axes.
 };
 
 class Translation;
@@ -65,6 +66,8 @@ class Translation {
   Values Inputs(size_t count);
   // An operand of arithmetic: integers become floats if the node's result is declared as such.
   Value Data(size_t input);
+  // An operand of positions or sizes, which libnd4j often takes in floats too.
+  Value Index(size_t input);
   const Tensor& Stored(size_t input);
   Ints StoredInts(size_t input);
   int64_t StoredInt(size_t input);
@@ -78,6 +81,7 @@ class Translation {
   Ints IntsFrom(size_t first) const;
   double Real(size_t index, std::optional<double> fallback = std::nullopt) const;
   bool Bool(size_t index, bool fallback = false) const;
+  bool Flag(size_t index) const { return Int(index, 0) != 0; }
   // A list that is the input if there is one, and else the integer arguments from `first` on.
   Value ListFrom(size_t input, size_t first = 0);
   // A number that is the input if there is one, and else a real argument, in the dtype of `like`.
@@ -125,6 +129,8 @@ Value SizeAt(Value x, int64_t axis);  // A scalar.
 Value AsList(Value x);
 Value Arange(Value count);
 Value ReshapeLike(Value x, Value like);
+// For each axis of x, whether it is in the list, which may count from the end.
+Value IsListed(Value x, Value axes);
 
 Value operator+(Value x, Value y);
 Value operator-(Value x, Value y);

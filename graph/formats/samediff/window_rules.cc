@@ -21,7 +21,7 @@ Ints ChannelsFirst(int axes) {
 class Window {
  public:
   Window(Translation& t, int axes, size_t layout_index)
-      : axes_(axes), channels_last_(t.Mode(layout_index, 2, 0) == 1) {
+      : axes_(axes), channels_last_(t.Flag(layout_index)) {
     const Ints dilations = t.IntList(3 * axes, axes);
     attrs_ = {{"strides", t.IntList(axes, axes)}, {"dilations", dilations}};
     const int64_t mode = t.Mode(4 * axes, axes == 1 ? 3 : 2);
@@ -80,9 +80,9 @@ Value Convolution(Translation& t) {
 
 // The arguments are whether channels come last, and the filters' layout.
 Value Pointwise(Translation& t) {
-  const Value y = Apply("conv", {t.Int(0, 0) != 0 ? Transpose(t[0], ChannelsFirst(2)) : t[0],
+  const Value y = Apply("conv", {t.Flag(0) ? Transpose(t[0], ChannelsFirst(2)) : t[0],
                                  Transpose(t[1], FilterOrder(2, t.Mode(1, 3, 0))), Bias(t, 2)});
-  return t.Int(0, 0) != 0 ? Transpose(y, {0, 2, 3, 1}) : y;
+  return t.Flag(0) ? Transpose(y, {0, 2, 3, 1}) : y;
 }
 
 // TensorFlow's transposed convolution: the gradient for an input of a given shape.
@@ -136,7 +136,7 @@ Value AveragePool(Translation& t) {
 template <int kAxes>
 Value Upsampling(Translation& t) {
   std::vector<double> scales(kAxes + 2, 1);
-  const int first = t.Mode(kAxes, 2, 0) == 1 ? 2 : 1;
+  const int first = t.Flag(kAxes) ? 2 : 1;
   for (int axis = 0; axis < kAxes; ++axis) scales[first + axis] = static_cast<double>(t.Int(axis));
   return Apply("upsample", {t[0]}, {{"scales", scales}});
 }

@@ -82,7 +82,12 @@ class Writer {
     const int width = SizeOf(values.dtype());
     for (auto at = bytes.begin(); at != bytes.end(); at += width) std::reverse(at, at + width);
     shape.insert(shape.begin(), values.rank());
-    for (const int64_t stride : DenseStrides(values.shape())) shape.push_back(stride);
+    Ints strides = DenseStrides(values.shape());
+    for (int64_t axis = 0, stride = 1; layout_ == Layout::kColumnMajor && axis < values.rank();
+         ++axis) {
+      strides[axis] = std::exchange(stride, stride * values.shape()[axis]);
+    }
+    shape.insert(shape.end(), strides.begin(), strides.end());
     shape.insert(shape.end(), {0, 1, layout_ == Layout::kColumnMajor ? 'f' : 'c'});
     return schema::CreateFlatArrayDirect(out_, &shape, &bytes, dtype, /*byte_order=*/1);
   }

@@ -1,5 +1,6 @@
 #include "flatgrad/graph/formats/zip.h"
 #include "flatgrad/graph/random.h"
+#include "flatgrad/graph/stored_training.h"
 #include "flatgrad/runtime/vocabulary.h"
 #include "flatgrad/tests/graph/formats/samediff/flat_model.h"
 #include "flatgrad/tests/graph/helpers.h"
@@ -194,6 +195,17 @@ TEST(SameDiffArchive, FindsAnArrayThroughTheManifest) {
   ExpectRefusal(StatusOf(Shard(graph, arrays, JavaManifest(1 << 20, arrays.size()))),
                 {"variable \"w\""});
   ExpectRefusal(StatusOf(Shard(graph, arrays, "not Java")), {"manifest"});
+}
+
+TEST(SameDiffArchive, FindsAnUpdatersStateInTheShardOfItsVariable) {
+  FlatModel graph = Layer();
+  graph.training = R"({"updater": {"@class": "a.Nesterovs", "learningRate": 1, "momentum": 0.5}})";
+  FlatModel weights = {.variables = {graph.variables[1]}};
+  const Tensor velocity = std::exchange(graph.variables[1].values, {});
+  weights.updater_states["w"] = {{"V", velocity}};
+  const Graph read =
+      ReadBytes(Archive({Shard(graph.Bytes()), Shard(weights.Bytes(Layout::kPlain))}));
+  EXPECT_TRUE(StoredTrainingOf(read)->state.at("velocity").at("w").Identical(velocity));
 }
 
 TEST(SameDiffArchive, JoinsShardsInAnyOrderAndNamesAMissingOne) {

@@ -115,6 +115,13 @@ TEST(SameDiffRules, FindAnOpWithoutANameByItsNumber) {
   EXPECT_EQ(rules.Find(OpType::Logic, "", 30).role, Role::kSwitch);
 }
 
+TEST(SameDiffRules, ReduceNothingForComputedAxesThatTurnOutEmpty) {
+  FlatModel model = ModelOf(ParseUse("ReduceSame reduce_max [2]{3,4} int32[0] -> [2]"));
+  model.variables[1].kind = VarType::Placeholder;
+  const NamedTensors fed = {{"x1", std::exchange(model.variables[1].values, {})}};
+  EXPECT_THAT(RunOutputs(model.Read(), {"y0"}, fed)[0].ToDoubles(), ElementsAre(3, 4));
+}
+
 TEST(SameDiffRules, DrawFromTheRightDistributions) {
   const std::tuple<const char*, double, double> kinds[] = {
       {"randomuniform int64[1]{9999} t=[1,4]", 2.5, 0.75},

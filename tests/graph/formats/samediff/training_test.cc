@@ -37,8 +37,9 @@ TEST(SameDiffTraining, KeepsTheUpdaterItsStateAndTheRegularisation) {
               training.decay_ignores_rate);
   EXPECT_EQ(training.steps, 7);
   EXPECT_EQ(training.epochs, 2);
+  // It is the mean of the negated gradient, since the file maximises.
   EXPECT_TRUE(
-      training.state.at("mean").at("w").Identical(Tensor::FromDoubles({kFloat64, {2}}, {3, 4})));
+      training.state.at("mean").at("w").Identical(Tensor::FromDoubles({kFloat64, {2}}, {-3, -4})));
   EXPECT_TRUE(
       training.state.at("square").at("w").Identical(Tensor::FromDoubles({kFloat64, {2}}, {5, 6})));
   EXPECT_EQ(model.Read().losses.size(), 1);

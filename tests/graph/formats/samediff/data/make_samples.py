@@ -313,7 +313,7 @@ def reductions():
         ("cosinedistance", lambda x, y: 1 - fn.cosine_similarity(x, y)),
         ("dot", torch.linalg.vecdot),
         ("jaccarddistance", lambda x, y: 1 - x.minimum(y).sum(1) / x.maximum(y).sum(1)),
-        ("hammingdistance", lambda x, y: (x != y).double().sum(1)),
+        ("hammingdistance", lambda x, y: (x != y).double().mean(1)),
     ]:
         use(name, [unit(2, 3), unit(2, 3)], function, "Reduce3", d=[1])
     use("reduce_dot_bp", [rand(2, 3), rand(2, 3)], torch.linalg.vecdot, bp=2, i=[1])
@@ -690,8 +690,52 @@ def indices():
     use("listdiff", [repeats, ints([3, 9])], lambda *_: (ints([5, 5]), ints([0, 2])))
 
 
+def corners():
+    """Where libnd4j does not do as NumPy does."""
+    x, cube, none = rand(3, 3), rand(2, 3, 2), ints([], torch.int32)
+    use("argmax", x, torch.argmax, b=[1])
+    use("argamin", x, lambda x: x.abs().argmin(), b=[1])
+    use("concat", [ints(4), ints([5, 6]), none], lambda *_: ints([4, 5, 6]), i=[0])
+    outer = lambda x: x.permute(1, 0, 2).flatten(1).cumsum(1).view(3, 2, 2).permute(1, 0, 2)
+    use("cumsum", cube, outer, bp=LAST, i=[0, 0, -1, 0])
+    use("cumprod", [x, ints([1, 0])], lambda x, _: x.flatten().cumprod(0).view(3, 3), i=[0, 0])
+    columns = lambda x, y: (x - y[:, None]).norm(dim=0)
+    use("euclidean", [x, rand(3)], columns, "Reduce3", d=[0])
+    columns = lambda x, y: fn.cosine_similarity(x, y[:, None], 0)
+    use("cosinesimilarity", [x, rand(3)], columns, "Reduce3", d=[0])
+    some = torch.tensor([1.0, 2, 3, 4])
+    use(
+        "hammingdistance", [some, some.abs().clamp(max=3)], lambda *_: torch.tensor(0.25), "Reduce3"
+    )
+    use("gather", [x, torch.tensor([2.0, 0])], lambda x, _: x[[2, 0]], i=[0])
+    use("invert_permutation", torch.tensor([2.0, 0, 1]), lambda x: x.argsort().double())
+    added = lambda x, at, rows: x.index_add(0, at[:, 0], rows)
+    use("scatter_add", [x, ints([[2], [2]]), rand(2, 3)], added)
+    for values, bound, mode, matches in [
+        (torch.tensor([0.1, 0.2]).float(), 0.1, 3, [False, True]),
+        (ints([1, 2]), 1.5, 5, [True, True]),
+    ]:
+        results = [torch.tensor(matches)]
+        write(
+            "TransformBool", "match_condition_transform", [values], results, {"t": [bound, 0, mode]}
+        )
+    use("mod", [ints([-7, 7]), ints([3, -3])], torch.fmod)
+    use("reduce_sum", [x, none], lambda x, _: x, "ReduceSame")
+    use("reduce_norm2", [x, none], lambda x, _: x, "ReduceFloat")
+    use("reduce_sum", [x, none], lambda x, _: x.sum())
+    use("reduce_sum", x, lambda x: x.sum(1), i=[1, 1])
+    use("reduce_variance", rand(2, 1), lambda _: torch.zeros(2), i=[1], b=[0, 1])
+    use("squeeze", rand(2, 1, 1), lambda x: x[..., 0], i=[0, -1])
+    use("squeeze", rand(1, 2, 1), torch.squeeze)
+    use("sign", torch.tensor([math.nan, -2]), lambda _: torch.tensor([0.0, -1]), "TransformSame")
+    corner = torch.tensor([2.5, -2.5, 3])
+    use("hard_sigmoidderivative", corner, lambda _: torch.tensor([0.2, 0.2, 0]), "TransformStrict")
+    doubled = lambda x: x.repeat_interleave(2, 2)
+    use("upsampling3d", rand(1, 2, 1, 1, 2), doubled, i=[2, 1, 1, 2, 1])
+
+
 for family in [activations, maths, logic, reductions, losses, norms]:
     family()
-for family in [windows, matrices, recurrences, shapes, indices]:
+for family in [windows, matrices, recurrences, shapes, indices, corners]:
     family()
 (Path(__file__).parent / "samples.txt").write_text("\n".join(LINES) + "\n")
