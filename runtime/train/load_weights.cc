@@ -23,6 +23,14 @@ std::string KindOfLayer(const std::string& name) {
   return layer;
 }
 
+// Whether both are the same kind of tensor, and one's module holds the other's.
+bool AreKin(absl::string_view a, absl::string_view b) {
+  const size_t a_end = a.rfind('.') + 1;
+  const size_t b_end = b.rfind('.') + 1;
+  const size_t shared = std::min(a_end, b_end);
+  return a.substr(a_end) == b.substr(b_end) && a.substr(0, shared) == b.substr(0, shared);
+}
+
 // Whether an exporter's constant is the first rows of `array`, as of a table of positions.
 bool IsCutFrom(const Tensor& constant, const Tensor& array) {
   return constant.dtype() == array.dtype() && absl::StartsWith(BytesOf(array), BytesOf(constant));
@@ -63,6 +71,18 @@ void LoadWeights(Graph& graph, const NamedTensors& arrays, absl::Span<const Valu
   if (!placed.values.empty())
     std::erase_if(spare, [&](auto& name) { return !IsFloat(arrays.at(name).dtype()); });
 
+  // A module lists a tied tensor under each of its names, and a file may know just one.
+  const auto is_placed_as = [&](const std::string& name, const std::string& other) {
+    return !std::ranges::binary_search(spare, other) && AreKin(name, other) &&
+           arrays.at(name).Identical(arrays.at(other));
+  };
+  Names unplaced;
+  std::ranges::copy_if(spare, std::back_inserter(unplaced), [&](const std::string& name) {
+    return std::ranges::none_of(arrays,
+                                [&](const auto& other) { return is_placed_as(name, other.first); });
+  });
+  spare = unplaced;
+
   Names unfilled;  // What would keep its old value, and might have come from a spare array.
   const std::vector<bool> is_new = Marked(graph, new_head);
   for (const Leaf& leaf : graph.leaves) {
@@ -84,15 +104,15 @@ void LoadWeights(Graph& graph, const NamedTensors& arrays, absl::Span<const Valu
   for (const std::string& name : spare) {
     if (doubt.empty()) doubt = DoubtAbout(name, arrays.at(name), tensors, layers);
   }
-  const std::string unplaced = "no parameter is named like " + QuotedList(spare, 4);
+  const std::string cause = "no parameter is named like " + QuotedList(spare, 4);
   // A file that lists its module's tensors vouches that the others went into nothing.
   const bool may_mix = placed.values.empty() || (!unfilled.empty() && !tensors.absent);
   if (!spare.empty() && (may_mix || !doubt.empty())) {
     const std::string hint = spare.size() == 1 ? DidYouMeanOneOf(spare[0], WeightNames(graph)) : "";
-    Refuse(unplaced, unfilled.empty() ? "" : ", while none is for " + QuotedList(unfilled, 4),
+    Refuse(cause, unfilled.empty() ? "" : ", while none is for " + QuotedList(unfilled, 4),
            ", so no weight is replaced.", doubt.empty() ? "" : " ", doubt, hint);
   }
-  if (!spare.empty()) warnings.push_back(unplaced + ", which the model does not use.");
+  if (!spare.empty()) warnings.push_back(cause + ", which the model does not use.");
   SetWeights(graph, placed.values);
 }
 

@@ -1,6 +1,6 @@
 #include "flatgrad/graph/formats/onnx/module/restore.h"
 
-#include "flatgrad/graph/formats/onnx/module/shared_fills.h"
+#include "flatgrad/graph/formats/onnx/module/simplified.h"
 #include "flatgrad/graph/formats/onnx/module/torch_export.h"
 #include "flatgrad/graph/formats/onnx/module/torchscript.h"
 
@@ -16,7 +16,8 @@ StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
     FxNotes notes(editor);
     tensors = notes.empty() ? RestoreTorchScript(editor) : RestoreTorchExport(editor, notes);
   } else {
-    SplitSharedFills(editor, [](Reading reading) { return reading.value(); });
+    SplitSharedTensors(editor, /*splits_blocks=*/false,
+                       [](Reading reading) { return reading.value(); });
   }
   editor.Finish();
   return tensors;

@@ -216,12 +216,22 @@ class TorchExportRestorer {
       Assign(slots.back(), FormOf(slots.back(), call, tensors.back()));
     }
     const bool names_all = std::ssize(call.arguments) - std::ssize(call.Tensors()) <= 1;
+    const bool has_literal =
+        std::ranges::any_of(call.arguments, [](const FxCall::Argument& argument) {
+          return IsOneOf(Unnumbered(argument.result),
+                         {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like",
+                          "new_zeros", "new_ones"});
+        });
+    // The sum of addcmul comes last, but its term is the first argument.
+    if (call.target == "addcmul") std::ranges::reverse(slots);
+    Names taken;
     for (const Reading slot : slots) {
       // With one other argument, that is the input, unless no other operand is left to be it.
-      if (names_all && (is_norm || ReadsComputedValue(group))) {
+      if ((names_all && (is_norm || ReadsComputedValue(group))) ||
+          (has_literal && IsFilled(editor_.Floats(RootOf(slot))))) {
         Detach(slot);
       } else {
-        SettleIndirect(slot, call);
+        SettleIndirect(slot, call, taken);
       }
     }
   }
@@ -282,12 +292,24 @@ class TorchExportRestorer {
   }
 
   // The call got the result of another, which was folded or merged, so only its scope tells whose
-  // tensor that was.
-  void SettleIndirect(Reading slot, const FxCall& call) {
+  // tensor that was. `taken` are those of its earlier slots.
+  void SettleIndirect(Reading slot, const FxCall& call, Names& taken) {
     const std::string root = RootOf(slot);
     const Names sources = notes_.SourcesOf(root);
     if (sources.size() != 1) return;
-    const std::string own = CounterpartOf(sources[0], call.scope);
+    std::string own = CounterpartOf(sources[0], call.scope);
+    absl::flat_hash_set<absl::string_view> alike;  // The results that the root may stand for.
+    for (const FxCall::Argument& argument : call.arguments) {
+      if (Unnumbered(argument.result) == Unnumbered(root)) alike.insert(argument.result);
+    }
+    if (alike.size() > taken.size() && std::ranges::count(taken, own) > 0) {
+      const auto sibling = std::ranges::find_if(notes_.order, [&](const std::string& name) {
+        return notes_.unseen.contains(name) && ParentOf(name) == ParentOf(own) &&
+               std::ranges::count(taken, name) == 0;
+      });
+      if (sibling != notes_.order.end()) own = *sibling;
+    }
+    taken.push_back(own);
     if (own == sources[0]) return;
     if (root == sources[0]) return Assign(slot, Whole(own));
     std::string& copy = rerooted_[{root, own}];

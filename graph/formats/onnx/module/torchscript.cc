@@ -8,7 +8,7 @@
 #include "flatgrad/graph/formats/onnx/module/copies.h"
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/scopes.h"
-#include "flatgrad/graph/formats/onnx/module/shared_fills.h"
+#include "flatgrad/graph/formats/onnx/module/simplified.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 
 namespace flatgrad::onnx_format {
@@ -44,10 +44,10 @@ class TorchScriptRestorer {
   explicit TorchScriptRestorer(ModelEditor& editor) : editor_(editor), scopes_(editor) {}
 
   StoredTensors Restore() && {
-    SplitSharedFills(editor_, [&](Reading reading) {
-      const std::string module = scopes_.ModuleOf(*reading.node);
-      return module.empty() ? reading.value() : MemberName(module, KindOf(reading));
-    });
+    // The exporter itself declares no value's type, and simplifiers declare all.
+    const bool is_simplified = !editor_.graph().value_info().empty();
+    SplitSharedTensors(editor_, is_simplified,
+                       [&](Reading reading) { return NameOfCopy(reading); });
     std::map<std::string, std::vector<NodeProto*>> by_scope;
     std::vector<std::string> order;
     for (NodeProto* node : editor_.Nodes()) {
@@ -72,6 +72,16 @@ class TorchScriptRestorer {
   }
 
  private:
+  std::string NameOfCopy(Reading reading) const {
+    const std::string& name = reading.value();
+    const std::string module = scopes_.ModuleOf(*reading.node);
+    if (module.empty() || IsMadeUp(name) || Scopes::Owns(*reading.node, name)) return name;
+    // A layer's own tensors have names by their places. Others are called as in the other block.
+    const std::string last = LastPartOf(name);
+    const bool is_usual = last == "weight" || last == "bias" || absl::StartsWith(last, "running_");
+    return MemberName(module, is_usual ? KindOf(reading) : last);
+  }
+
   // Null unless the reading is of a renamed tensor that has no record yet.
   StoredTensor* Claim(Reading reading) {
     if (reading.node == nullptr || reading.index >= reading.node->input_size()) return nullptr;
@@ -265,10 +275,18 @@ class TorchScriptRestorer {
     const auto reading = readings_.find(name);
     if (reading == readings_.end() || !result_.by_name[name].blocks.empty()) return;
     const std::string& op = reading->second.node->op_type();
-    if ((op != "Add" && op != "Concat") || !absl::StartsWith(name, "onnx::")) return;
+    // A simplifier folds the token that a vision transformer puts before each sample.
+    const bool is_token =
+        op == "Concat" && absl::StrContains(name, "/Expand") && !IsFilled(editor_.Floats(name));
+    if (!is_token && ((op != "Add" && op != "Concat") || !absl::StartsWith(name, "onnx::"))) return;
+    if (is_token) {
+      result_.by_name[name].role = Role::kTrains;
+      result_.by_name[name].basis = {Authority::kGuess,
+                                     "a token that was repeated for each sample"};
+    }
     const std::string stored =
         UnfoldLookup(editor_, UnfoldExpansion(editor_, name, name + ".stored", false));
-    if (stored != name) result_.by_name[stored] = result_.by_name.extract(name).mapped();
+    if (stored != name) result_.by_name[stored] = std::move(result_.by_name.extract(name).mapped());
   }
 
   // A layer that reads the weights of another, which reads them too, has them under its own name.
@@ -300,6 +318,7 @@ bool IsMadeUp(absl::string_view name) {
 
 StoredTensors RestoreTorchScript(ModelEditor& editor) {
   StoreMergedTensors(editor);
+  RestoreScopes(editor);
   return TorchScriptRestorer(editor).Restore();
 }
 
