@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/formats/onnx/module/copies.h"
+#include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/torchscript.h"
 
 namespace flatgrad::onnx_format {
@@ -54,10 +55,6 @@ absl::flat_hash_map<absl::string_view, std::vector<Use>> OperandUses() {
     for (const absl::string_view op : absl::StrSplit(ops, ' ')) uses[op] = operands;
   }
   return uses;
-}
-
-bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
-  return std::ranges::count(words, word) > 0;
 }
 
 bool IsLayer(const Node& node) {

@@ -1,8 +1,12 @@
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 
-#include "absl/strings/ascii.h"
+#include <algorithm>
 
 namespace flatgrad::onnx_format {
+
+bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
 
 std::string ParentOf(absl::string_view name) {
   const size_t dot = name.rfind('.');

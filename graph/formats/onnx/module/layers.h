@@ -12,6 +12,8 @@ namespace flatgrad::onnx_format {
 // A longer name of a node or a tensor says nothing about the module. Many tensors may get a copy.
 inline constexpr size_t kMaxPathBytes = 1024;
 
+bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words);
+
 // "a.b" and "c" for "a.b.c".
 std::string ParentOf(absl::string_view name);
 std::string LastPartOf(absl::string_view name);

@@ -21,7 +21,8 @@ ModelEditor::ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allow
     for (const auto& node : graph->node())
       taken_.insert(node.output().begin(), node.output().end());
   }
-  for (const auto& tensor : graph_.initializer()) initializers_[tensor.name()] = &tensor;
+  for (const auto& tensor : graph_.initializer())
+    is_sound_ &= initializers_.emplace(tensor.name(), &tensor).second;
   for (int place = 0; place < graph_.node_size(); ++place)
     Index(*graph_.mutable_node(place), place);
 }
@@ -29,7 +30,10 @@ ModelEditor::ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allow
 void ModelEditor::Index(NodeProto& node, int place) {
   places_[&node] = place;
   if (node.output().empty()) return;
-  for (const std::string& output : node.output()) producers_[output] = &node;
+  for (const std::string& output : node.output()) {
+    if (!output.empty())
+      is_sound_ &= producers_.emplace(output, &node).second && !IsInitializer(output);
+  }
   for (int index = 0; index < node.input_size(); ++index) {
     readers_[node.input(index)].push_back({&node, index});
   }

@@ -32,6 +32,8 @@ class ModelEditor {
   // `allowance`.
   ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allowance& allowance);
 
+  // False if the main graph defines a name twice. Such a model is refused, and not to be edited.
+  bool is_sound() const { return is_sound_; }
   const onnx::GraphProto& graph() const { return graph_; }
   std::vector<onnx::NodeProto*> Nodes();  // In dependency order, without those that have no output.
   std::vector<std::string> FloatNames() const;  // Of the initializers, in the file's order.
@@ -72,6 +74,7 @@ class ModelEditor {
   absl::flat_hash_map<const onnx::NodeProto*, int> places_;         // A stable sort key.
   absl::flat_hash_set<std::string> computed_;                       // Former initializers.
   int old_tensor_count_;
+  bool is_sound_ = true;
 };
 
 // An integer attribute.

@@ -11,6 +11,7 @@ StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
   const bool from_pytorch = model.producer_name() == "pytorch";
   if (!from_pytorch && model.producer_name() != "tf2onnx") return {};
   ModelEditor editor(model, decoded, allowance);
+  if (!editor.is_sound()) return {};
   StoredTensors tensors;
   if (from_pytorch) {
     FxNotes notes(editor);

@@ -7,8 +7,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/formats/onnx/module/copies.h"
+#include "flatgrad/graph/formats/onnx/module/folded_tensors.h"
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/merged_calls.h"
+#include "flatgrad/graph/formats/onnx/module/stored_chains.h"
 
 namespace flatgrad::onnx_format {
 namespace {
@@ -16,18 +18,12 @@ namespace {
 using onnx::NodeProto;
 using Names = std::vector<std::string>;
 
-// Exporters put a few nodes between a weight and its layer, such as a split and a transpose.
-constexpr int kMaxChain = 16;
-
-bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
-  return std::ranges::count(words, word) > 0;
-}
-
 StoredTensor Whole(const std::string& name) { return {.blocks = {{name}}}; }
 
 class TorchExportRestorer {
  public:
-  TorchExportRestorer(ModelEditor& editor, FxNotes& notes) : editor_(editor), notes_(notes) {}
+  TorchExportRestorer(ModelEditor& editor, FxNotes& notes)
+      : editor_(editor), notes_(notes), chains_(editor) {}
 
   StoredTensors Restore() && {
     RepeatMergedCalls(editor_, notes_);
@@ -35,21 +31,12 @@ class TorchExportRestorer {
       if (notes_.listed.contains(name)) Hold(Whole(name), name);
     }
     for (const Group& group : GroupNodes()) Settle(group);
-    for (const std::string& name : editor_.FloatNames()) {
-      if (!result_.by_name.contains(name)) Unfold(name);
-    }
-    JoinForms();
+    RestoreFoldedTensors(editor_, notes_, result_);
     SetRoles();
     return std::move(result_);
   }
 
  private:
-  // A value that follows from stored ones alone.
-  struct Chain {
-    std::string root;  // Its one initializer of floats, or "" if it has none.
-    int length = 0;    // Past kMaxChain if it has several.
-  };
-
   // The nodes of one call, and their operands that have a root.
   struct Group {
     const FxCall* call;
@@ -57,29 +44,7 @@ class TorchExportRestorer {
     std::vector<Reading> slots;
   };
 
-  std::optional<Chain> ChainOf(const std::string& value) const {
-    if (value.empty() || editor_.IsInitializer(value))
-      return Chain{editor_.Floats(value) ? value : ""};
-    const auto found = chains_.find(value);
-    return found == chains_.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  std::string RootOf(Reading slot) const { return ChainOf(slot.value())->root; }
-
-  // Notes the chains that the node lengthens, unless it reads something that is not stored.
-  bool ExtendChains(const NodeProto& node) {
-    Chain chain;
-    for (const std::string& input : node.input()) {
-      const std::optional<Chain> before = ChainOf(input);
-      if (!before) return false;
-      if (before->root.empty()) continue;
-      const bool is_second = !chain.root.empty() && chain.root != before->root;
-      chain = {before->root,
-               std::max({chain.length, before->length + 1, is_second ? kMaxChain + 1 : 0})};
-    }
-    for (const std::string& output : node.output()) chains_[output] = chain;
-    return true;
-  }
+  std::string RootOf(Reading slot) const { return chains_.RootOf(slot.value()); }
 
   std::vector<Group> GroupNodes() {
     std::vector<Group> groups;
@@ -87,15 +52,13 @@ class TorchExportRestorer {
     for (NodeProto* node : editor_.Nodes()) {
       const FxCall* call = notes_.CallOf(*node);
       // A node that names its tensor knows better than those that read its result.
-      if ((call == nullptr || call->Tensors().empty()) && ExtendChains(*node)) continue;
+      if ((call == nullptr || call->Tensors().empty()) && chains_.Extend(*node)) continue;
       if (call == nullptr) continue;
       const auto [place, added] = places.try_emplace(call->name, groups.size());
       Group& group = added ? groups.emplace_back(call) : groups[place->second];
       group.nodes.push_back(node);
       for (int index = 0; index < node->input_size(); ++index) {
-        const std::optional<Chain> chain = ChainOf(node->input(index));
-        if (chain && !chain->root.empty() && chain->length <= kMaxChain)
-          group.slots.push_back({node, index});
+        if (!chains_.RootOf(node->input(index)).empty()) group.slots.push_back({node, index});
       }
     }
     return groups;
@@ -111,26 +74,6 @@ class TorchExportRestorer {
   void Hold(StoredTensor form, const std::string& name) {
     holders_.try_emplace(KeyOf(form, editor_.Floats(name)), name);
     result_.by_name[name] = std::move(form);
-  }
-
-  // `value` once more, from `root` in place of its own.
-  std::string Rerooted(const std::string& value, const std::string& root) {
-    const Chain chain = *ChainOf(value);
-    if (chain.root.empty() || chain.root == root) return value;
-    if (chain.length == 0) return root;
-    if (const auto known = rerooted_.find({value, root}); known != rerooted_.end())
-      return known->second;
-    const NodeProto& original = *editor_.Producer(value);
-    Names inputs;
-    for (const std::string& input : original.input()) inputs.push_back(Rerooted(input, root));
-    NodeProto& copy = editor_.Repeat(original);
-    for (int index = 0; index < copy.input_size(); ++index)
-      editor_.SetInput({&copy, index}, inputs[index]);
-    for (int index = 0; index < copy.output_size(); ++index) {
-      rerooted_[{original.output(index), root}] = copy.output(index);
-      chains_[copy.output(index)] = {root, chain.length};
-    }
-    return rerooted_[{value, root}];
   }
 
   // Makes the slot read the tensor that holds `form`: the one that it has, if that is free and came
@@ -154,7 +97,7 @@ class TorchExportRestorer {
     }
     // Whatever the notes say, the slot keeps its value.
     if (name == root || editor_.Floats(name).Identical(data))
-      editor_.SetInput(slot, Rerooted(slot.value(), name));
+      editor_.SetInput(slot, chains_.Rerooted(slot.value(), name));
   }
 
   // A number in the model's code that happens to equal one of its tensors.
@@ -246,7 +189,7 @@ class TorchExportRestorer {
 
   bool ReadsComputedValue(const Group& group) const {
     return std::ranges::any_of(group.nodes[0]->input(),
-                               [&](auto& input) { return !ChainOf(input); });
+                               [&](auto& input) { return !chains_.IsStored(input); });
   }
 
   // Gives a layer that has no bias one of zeros, if its weights tell the size.
@@ -312,14 +255,14 @@ class TorchExportRestorer {
     taken.push_back(own);
     if (own == sources[0]) return;
     if (root == sources[0]) return Assign(slot, Whole(own));
-    std::string& copy = rerooted_[{root, own}];
+    std::string& copy = folded_copies_[{root, own}];
     if (copy.empty()) {
       copy = editor_.AddTensor(Unnumbered(root), editor_.Floats(root));
       Names steps = notes_.folded_from[root];
       std::ranges::replace(steps, sources[0], own);
       notes_.folded_from[copy] = steps;
     }
-    editor_.SetInput(slot, Rerooted(slot.value(), std::string(copy)));
+    editor_.SetInput(slot, chains_.Rerooted(slot.value(), copy));
   }
 
   void SettleRecurrence(const Group& group) {
@@ -381,73 +324,6 @@ class TorchExportRestorer {
     }
   }
 
-  // A tensor that no call names is named after the last op that was folded into it.
-  void Unfold(const std::string& name) {
-    const Names sources = notes_.SourcesOf(name);
-    if (sources.empty()) return;
-    Names steps = {std::string(Unnumbered(name))};
-    for (const std::string& step : notes_.folded_from[name]) {
-      const absl::string_view op = Unnumbered(step);
-      if (op != "val" && !notes_.listed.contains(step)) steps.emplace_back(op);
-    }
-    const auto only = [&](std::initializer_list<absl::string_view> ops) {
-      return sources.size() == 1 &&
-             std::ranges::all_of(steps, [&](auto& op) { return IsOneOf(op, ops); });
-    };
-    const auto has = [&](absl::string_view op) { return std::ranges::count(steps, op) > 0; };
-    const bool trains =
-        std::ranges::any_of(sources, [&](auto& x) { return notes_.listed[x].is_parameter; });
-    StoredTensor form = Whole(sources[0]);
-    std::string stored = name;
-    if (only({"view", "reshape", "unsqueeze", "expand", "repeat"})) {
-      const bool was_expanded = has("expand") || has("repeat");
-      if (was_expanded) stored = UnfoldExpansion(editor_, name, sources[0], true);
-      const Tensor data = editor_.Floats(stored);
-      const bool is_vector = std::ranges::count(data.shape(), 1) + 1 >= data.rank();
-      if (is_vector && (has("view") || has("reshape") || has("unsqueeze"))) form.module_rank = 1;
-    } else if (only({"t", "permute", "transpose", "numpy_t"}) && steps.size() == 1 &&
-               editor_.Floats(name).rank() == 2) {
-      form.transposed = true;
-    } else if (trains && only({"exp"}) && steps.size() == 1) {
-      stored = UnfoldExponential(editor_, name, sources[0]);
-      if (stored == name) form = {.folded_from = sources};
-    } else {
-      form = {.folded_from = sources};
-      if (trains) stored = UnfoldExpansion(editor_, name, name + ".stored", has("expand"));
-      if (trains) stored = UnfoldLookup(editor_, stored);
-    }
-    result_.by_name[stored] = std::move(form);
-  }
-
-  // Of all the tensors that hold one of the module's, keeps the one that is most like it.
-  void JoinForms() {
-    Names names = editor_.FloatNames();
-    std::erase_if(names, [&](const std::string& name) { return !result_.by_name.contains(name); });
-    std::ranges::stable_sort(names, {}, [&](const std::string& name) {
-      const StoredTensor& form = result_.by_name[name];
-      return std::tuple(form.blocks.empty(), form.transposed, !notes_.listed.contains(name));
-    });
-    absl::flat_hash_map<std::string, std::string> kept;
-    for (const std::string& name : names) {
-      const StoredTensor form = result_.by_name[name];
-      if (form.folded_norm) continue;
-      const bool is_joined =
-          std::ranges::any_of(form.ModuleNames(), [&](const std::string& source) {
-            const auto original = kept.find(source);
-            if (original == kept.end() ||
-                (!form.folded_from.empty() && IsFilled(editor_.Floats(name))))
-              return false;
-            return JoinCopy(editor_, name, original->second,
-                            form.transposed != result_.by_name[original->second].transposed);
-          });
-      if (is_joined) {
-        result_.by_name.erase(name);
-      } else if (!form.blocks.empty()) {
-        kept.try_emplace(form.blocks[0].tensor, name);
-      }
-    }
-  }
-
   void SetRoles() {
     absl::flat_hash_set<std::string> held;
     for (const std::string& name : editor_.FloatNames()) {
@@ -481,10 +357,11 @@ class TorchExportRestorer {
 
   ModelEditor& editor_;
   FxNotes& notes_;
+  StoredChains chains_;
   StoredTensors result_;
-  absl::flat_hash_map<std::string, Chain> chains_;         // For the results of nodes.
   absl::flat_hash_map<std::string, std::string> holders_;  // By KeyOf.
-  absl::flat_hash_map<std::pair<std::string, std::string>, std::string> rerooted_;
+  // By a folded tensor and the module's tensor that the copy is for.
+  absl::flat_hash_map<std::pair<std::string, std::string>, std::string> folded_copies_;
 };
 
 }  // namespace

@@ -1,0 +1,13 @@
+// Finds the module's tensors in what torch.export's optimizer has folded them into.
+#pragma once
+
+#include "flatgrad/graph/formats/onnx/module/fx_notes.h"
+#include "flatgrad/graph/signature/tensors.h"
+
+namespace flatgrad::onnx_format {
+
+// Gives a record to each folded tensor that has none, undoing the fold where that is possible.
+// Then, where several tensors hold one of the module's, computes the others from the first.
+void RestoreFoldedTensors(ModelEditor& editor, const FxNotes& notes, StoredTensors& tensors);
+
+}  // namespace flatgrad::onnx_format
