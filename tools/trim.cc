@@ -155,13 +155,12 @@ class Trimmer {
     }
   }
 
-  // The ops that a source file names in calls of Apply, ApplyAll or Append and in an array whose
-  // name ends in Ops, or else `anywhere`. An op that this misses is refused by name when it is
-  // needed.
+  // The ops that a source file names in calls of Apply, ApplyAll or Append and in a list kAddedOps,
+  // or else `anywhere`. An op that this misses is refused by name when it is needed.
   std::vector<const ops::Op*> OpsNamedIn(absl::string_view text, bool anywhere) const {
     std::vector<const ops::Op*> named;
     if (anywhere) AddQuotedOps(text, named);
-    for (const char* call : {"Apply", "Append(", "Ops[] = {"}) {
+    for (const char* call : {"Apply", "Append(", "kAddedOps[] = {"}) {
       for (size_t at = text.find(call); at != text.npos; at = text.find(call, at + 1)) {
         // Attributes' names, which some ops share, come after a brace.
         const size_t end = text.find_first_of("{;", at + std::strlen(call));

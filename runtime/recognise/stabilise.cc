@@ -9,8 +9,8 @@
 namespace flatgrad::runtime {
 namespace {
 
-// All that the stable forms are written in.
-constexpr absl::string_view kStableOps[] = {
+// All that the stable forms are written in. tools/trim.cc reads this list.
+constexpr absl::string_view kAddedOps[] = {
     "erfc",          "expm1",    "identity",      "log1p",        "log_softmax",
     "logaddexp",     "multiply", "neg",           "reduce_norm2", "reduce_logsumexp",
     "reduce_sqnorm", "softplus", "stop_gradient", "where"};
@@ -259,8 +259,7 @@ class Stabiliser {
 
 bool Stabilise(Graph& graph, absl::Span<const ValueId> wrt) {
   if constexpr (!Keeps("patterns")) return false;
-  if (std::ranges::any_of(kStableOps, [&](auto op) { return IsRedefined(graph, op); }))
-    return false;
+  if (std::ranges::any_of(kAddedOps, [&](auto op) { return IsRedefined(graph, op); })) return false;
   bool changed = Stabiliser(graph, graph, wrt).Run();
   for (Graph& function : graph.functions) changed |= Stabiliser(graph, function, {}).Run();
   return changed;
