@@ -181,7 +181,8 @@ void AddQuotients(OpRegistry& registry) {
       .expand = Elementwise<kDivide>,
       .bp =
           [](const Backward& b) {
-            return Exprs{Chain(b.upstream(), 1 / b[1]), Chain(b.upstream(), -b.output() / b[1])};
+            const Expr dx = Chain(b.upstream(), 1 / b[1]);
+            return Exprs{dx, -Chain(dx, b.output())};  // x / y^2 alone may be out of range.
           },
       .reference = [](Numbers x) { return x[0] / x[1]; },
       .samples = DivisorSamples(),

@@ -20,6 +20,9 @@ struct Function {
   double (*reference)(Numbers);
   const char* sample = "[3,7]";
   DTypes dtypes = kFloats;
+  // The slope has a further factor y. It is applied to the upstream first, since the whole slope is
+  // a power of y that may be out of range where the gradient is not.
+  bool times_y = false;
 };
 
 void AddFunction(OpRegistry& registry, const Function& function) {
@@ -30,8 +33,10 @@ void AddFunction(OpRegistry& registry, const Function& function) {
       .dtypes = function.dtypes,
       .expand = function.expand,
       .bp =
-          [slope = function.slope](const Backward& b) {
-            return slope == nullptr ? Exprs{} : Exprs{Chain(b.upstream(), slope(b[0], b.output()))};
+          [function](const Backward& b) {
+            if (function.slope == nullptr) return Exprs{};
+            const Expr upstream = function.times_y ? Chain(b.upstream(), b.output()) : b.upstream();
+            return Exprs{Chain(upstream, function.slope(b[0], b.output()))};
           },
       .reference = function.reference,
       .samples = {function.sample, "[0]"},
@@ -72,12 +77,13 @@ constexpr Function kFunctions[] = {
     {"square", "x * x.", [](const Call& call) { return call[0] * call[0]; },
      [](Expr x, Expr) { return 2 * x; }, [](Numbers x) { return x[0] * x[0]; }, "[3,7]", kNumbers},
     {"reciprocal", "1 / x.", [](const Call& call) { return 1 / call[0]; },
-     [](Expr, Expr y) { return -Square(y); }, [](Numbers x) { return 1 / x[0]; }, kPositive},
+     [](Expr, Expr y) { return -y; }, [](Numbers x) { return 1 / x[0]; }, kPositive, kFloats,
+     /*times_y=*/true},
     {"sqrt", "The square root. Its slope at 0 is infinite.", Elementwise<kSqrt>,
      [](Expr, Expr y) { return 0.5 / y; }, [](Numbers x) { return std::sqrt(x[0]); }, kPositive},
     {"rsqrt", "1 / sqrt(x).", [](const Call& call) { return 1 / Sqrt(call[0]); },
-     [](Expr, Expr y) { return -0.5 * y * Square(y); },
-     [](Numbers x) { return 1 / std::sqrt(x[0]); }, kPositive},
+     [](Expr, Expr y) { return -0.5 * Square(y); }, [](Numbers x) { return 1 / std::sqrt(x[0]); },
+     kPositive, kFloats, /*times_y=*/true},
     {"exp", "e to the power x.", Elementwise<kExp>, [](Expr, Expr y) { return y; },
      [](Numbers x) { return std::exp(x[0]); }},
     {"expm1", "exp(x) - 1, accurate near 0.", Elementwise<kExpm1>,

@@ -11,9 +11,9 @@ namespace {
 
 // All that the stable forms are written in. tools/trim.cc reads this list.
 constexpr absl::string_view kAddedOps[] = {
-    "erfc",          "expm1",    "identity",      "log1p",        "log_softmax",
-    "logaddexp",     "multiply", "neg",           "reduce_norm2", "reduce_logsumexp",
-    "reduce_sqnorm", "softplus", "stop_gradient", "where"};
+    "add",          "atan",          "atan2",     "erfc",          "expm1",    "identity",
+    "log1p",        "log_softmax",   "logaddexp", "multiply",      "neg",      "reduce_logsumexp",
+    "reduce_norm2", "reduce_sqnorm", "softplus",  "stop_gradient", "subtract", "where"};
 
 // The model's functions and custom ops may take a built-in op's name.
 bool IsRedefined(const Graph& model, absl::string_view op) {
@@ -76,7 +76,7 @@ class Stabiliser {
     const ValueId y = node.outputs[0];
     of_squares_[y] = IsOfSquares(y);
     for (const auto rule : {&Stabiliser::Logarithm, &Stabiliser::Difference, &Stabiliser::Root,
-                            &Stabiliser::SquaredRoot}) {
+                            &Stabiliser::SquaredRoot, &Stabiliser::Angle}) {
       if (Stable form = (this->*rule)(y)) return form;
     }
     return {};
@@ -245,6 +245,17 @@ class Stabiliser {
     }
     const ValueId under = Base(root, 0.5);
     return under != kNoValue && of_squares_[under] ? Stable({"identity", {under}}) : Stable();
+  }
+
+  // atan(a / b) has the derivatives of atan2(a, b), which stay right where b is 0. It keeps its own
+  // value, which may differ by pi, and gains the angle less itself.
+  Stable Angle(ValueId y) {
+    const ValueId quotient = Operand(y, {"atan"});
+    const auto [a, b] = Operands(quotient, {"divide"});
+    if (a == kNoValue || !facts_.varies[y]) return {};
+    const ValueId angle = Add({"atan2", {a, b}});
+    const ValueId nothing = Add({"subtract", {angle, Add("stop_gradient", angle)}});
+    return Form{"add", {Add("atan", Add("stop_gradient", quotient)), nothing}};
   }
 
   const Graph& model_;

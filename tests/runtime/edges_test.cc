@@ -40,6 +40,11 @@ TEST(Edges, SlopesDoNotSquareALargeOrTinyInput) {
   ExpectEach(Derivative(Written("x: y = acosh x: y"), Floats({1e30}), 1), {1e-30});
   ExpectEach(Derivative(Written("x: y = atan2 x 1e30: y"), Floats({1e30}), 1), {0.5e-30});
   ExpectEach(Derivative(Written("x: y = atan2 x 1e-30: y"), Floats({1e-30}), 1), {0.5e30});
+  for (const char* text :
+       {"x: r = reciprocal x; y = multiply r 1e30: y", "x: r = divide 1 x; y = multiply r 1e30: y",
+        "x: r = rsqrt x; y = multiply r 2e15: y"}) {
+    ExpectEach(Derivative(Written(text), Floats({1e30}), 1), {-1e-30});
+  }
 }
 
 TEST(Edges, NormsAreTheSameAtAnyScale) {

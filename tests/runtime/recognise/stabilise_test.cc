@@ -41,6 +41,7 @@ TEST(Stabilise, GivesTheValueAndTheGradientOfTheWholeFunction) {
       {"x: s = subtract 1 x; y = log s: y", {1e-12}, {-1e-12}, {-1}},
       {"x: e = exp x; y = subtract e 1: y", {1e-12}, {1e-12}, {1}},
       {"x: e = exp x; y = subtract 1 e: y", {1e-12}, {-1e-12}, {-1}},
+      {"x: q = divide -2 x; y = atan q: y", {0}, {-std::numbers::pi / 2}, {0.5}},
       {"x: e = erf x; y = subtract 1 e: y", {6}, {std::erfc(6.0)}, {-peak * std::exp(-36.0)}},
       {"x: q = raise x 2; s = reduce_sum q; y = raise s 0.5: y", {3e25, 4e25}, {5e25}, {0.6, 0.8}},
       {"x: q = multiply x x; s = reduce_sum q; p = multiply s s; y = sqrt p: y",
