@@ -89,7 +89,8 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
 
 using Tensors = absl::InlinedVector<Tensor, 4>;
 
-Tensors BindInputs(const PreparedCall& call, const Arguments& arguments) {
+Tensors BindInputs(const PreparedCall& call, const Arguments& arguments,
+                   runtime::Warnings& warnings) {
   const Graph& graph = call.session->graph();
   Tensors tensors;
   for (const Leaf* leaf : call.session->inputs()) {
@@ -107,7 +108,7 @@ Tensors BindInputs(const PreparedCall& call, const Arguments& arguments) {
              ", but its array is ", ToString(tensor.type()), ". Arrays are read in place, so ",
              "convert it to ", NameOf(*leaf->dtype), " first.");
     }
-    runtime::CheckDeclaredShape(graph, *leaf, tensor.type(), nullptr);
+    runtime::CheckDeclaredShape(graph, *leaf, tensor.type(), &warnings);
   }
   return tensors;
 }
@@ -164,7 +165,9 @@ absl::StatusOr<Arrays> Perform(const ModelState& model, Verb verb, Arguments arg
     Question question{.verb = verb, .fed_weights = FedWeights(model, *arguments.inputs)};
     ReadOptions(options, question, arguments);
     const std::shared_ptr<const PreparedCall> call = FindOrPrepare(model, question, arguments);
-    const Tensors inputs = BindInputs(*call, arguments);
+    runtime::Warnings warnings = call->warnings;
+    const Tensors inputs = BindInputs(*call, arguments, warnings);
+    model.warnings.Add(warnings);
     std::vector<Tensor> outputs;
     if (arguments.into != nullptr) {
       outputs = BindOutputs(*call, *arguments.into);
@@ -203,10 +206,15 @@ absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
     api::OptionReader reader(options);
     api::ReadGradientOptions(reader, question);
     reader.Finish();
-    Graph graph = api::WithGradientOutputs(state_->graph, question);
+    runtime::Warnings warnings;
+    Graph graph = api::WithGradientOutputs(state_->graph, question, warnings);
     graph.source = nullptr;  // Its ONNX file has no gradients.
-    return api::MakeModel(std::move(graph), state_->heritage);
+    const Model model = api::MakeModel(std::move(graph), state_->heritage);
+    model.state_->warnings.Add(warnings);
+    return model;
   });
 }
+
+std::vector<std::string> Model::TakeWarnings() const { return state_->warnings.Take(); }
 
 }  // namespace flatgrad

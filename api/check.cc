@@ -5,6 +5,7 @@
 #include "flatgrad/graph/formats/text.h"
 #include "flatgrad/graph/trimming.h"
 #include "flatgrad/runtime/debug/check.h"
+#include "flatgrad/runtime/feed.h"
 
 namespace flatgrad {
 namespace {
@@ -15,6 +16,16 @@ std::vector<CheckReport::Finding> Public(absl::Span<const Finding> findings) {
     shown.push_back({found.kind, found.node, found.op, found.input, found.pattern, found.message});
   }
   return shown;
+}
+
+runtime::Warnings WarningsOfShapes(const Graph& graph, const NamedTensors& fed) {
+  runtime::Warnings warnings;
+  for (const Leaf& leaf : graph.leaves) {
+    const auto found = fed.find(graph.NameOf(leaf.value));
+    if (found != fed.end())
+      runtime::CheckDeclaredShape(graph, leaf, found->second.type(), &warnings);
+  }
+  return warnings;
 }
 
 }  // namespace
@@ -37,8 +48,9 @@ absl::StatusOr<CheckReport> Check(const Model& model, const Arrays& inputs,
     reader.Finish();
     const api::ModelState& state = api::ModelState::Of(model);
     JobFiles(state.heritage.files).Writes(page);
-    const CheckResult result =
-        OrRefuse(Check(state.graph, api::Borrowed(inputs, "input"), settings));
+    const NamedTensors fed = api::Borrowed(inputs, "input");
+    state.warnings.Add(WarningsOfShapes(state.graph, fed));
+    const CheckResult result = OrRefuse(Check(state.graph, fed, settings));
     if (!page.empty()) SaveText(result.Html(), page);
     return CheckReport{Public(result.faults), Public(result.warnings), result.Text(),
                        result.Json()};

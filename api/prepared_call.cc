@@ -21,7 +21,7 @@ class Planner {
   }
 
   // With null for `inputs`, the request's graph is one that can be saved.
-  runtime::Request Request(const NamedTensors* inputs) {
+  runtime::Request Request(const NamedTensors* inputs, runtime::Warnings& warnings) {
     if (question_.verb == Verb::kRun) {
       std::vector<ValueId> outputs = Outputs();
       return runtime::RequestValues(std::move(graph_), std::move(outputs));
@@ -29,17 +29,17 @@ class Planner {
     if (question_.verb == Verb::kJvp) {
       const std::vector<ValueId> outputs = Outputs();
       const std::vector<runtime::Tangent> tangents = Tangents(inputs);
-      return runtime::RequestJvp(std::move(graph_), outputs, tangents, {}, nullptr);
+      return runtime::RequestJvp(std::move(graph_), outputs, tangents, {}, &warnings);
     }
     const std::vector<runtime::Seed> seeds = Seeds();
     if (question_.verb == Verb::kHvp) {
       const std::vector<runtime::Tangent> tangents = Tangents(inputs);
-      return WithLosses(runtime::RequestHvp(std::move(graph_), seeds, tangents, {}, nullptr),
+      return WithLosses(runtime::RequestHvp(std::move(graph_), seeds, tangents, {}, &warnings),
                         seeds);
     }
     const std::vector<ValueId> wrt = Wrt(seeds, inputs);
     return WithLosses(runtime::RequestGradients(std::move(graph_), seeds, wrt,
-                                                {.savable = inputs == nullptr}, nullptr),
+                                                {.savable = inputs == nullptr}, &warnings),
                       seeds);
   }
 
@@ -128,12 +128,12 @@ std::shared_ptr<const PreparedCall> Prepare(const Graph& graph, const Question& 
                                             const Arguments& arguments) {
   const NamedTensors inputs = Borrowed(*arguments.inputs, "input");
   Planner planner(graph, question);
-  runtime::Request request = planner.Request(&inputs);
+  auto call = std::make_shared<PreparedCall>();
+  runtime::Request request = planner.Request(&inputs, call->warnings);
   for (const std::string& name : question.into) {
     Require(std::ranges::count(request.names, name) > 0, "option \"into\" has a buffer for ",
             Quoted(name), ", but the results are ", runtime::QuotedList(request.names), ".");
   }
-  auto call = std::make_shared<PreparedCall>();
   call->question = question;
   call->results = std::move(request.names);
   call->session = OrRefuse(runtime::Session::Create(request.graph, request.results,
@@ -147,8 +147,9 @@ std::shared_ptr<const PreparedCall> Prepare(const Graph& graph, const Question& 
   return call;
 }
 
-Graph WithGradientOutputs(const Graph& graph, const Question& question) {
-  return *Planner(graph, question).Request(nullptr).graph;
+Graph WithGradientOutputs(const Graph& graph, const Question& question,
+                          runtime::Warnings& warnings) {
+  return *Planner(graph, question).Request(nullptr, warnings).graph;
 }
 
 }  // namespace flatgrad::api

@@ -52,12 +52,14 @@ struct PreparedCall {
   std::unique_ptr<runtime::Session> session;
   std::vector<Source> sources;  // For each of the session's inputs.
   Names results;                // For each of its outputs.
+  std::vector<std::string> warnings;
 };
 
 std::shared_ptr<const PreparedCall> Prepare(const Graph& graph, const Question& question,
                                             const Arguments& arguments);
 
 // The graph with the gradients that `question` asks for among its outputs. It can be saved.
-Graph WithGradientOutputs(const Graph& graph, const Question& question);
+Graph WithGradientOutputs(const Graph& graph, const Question& question,
+                          std::vector<std::string>& warnings);
 
 }  // namespace flatgrad::api

@@ -1,7 +1,5 @@
 #include "flatgrad/cli/files.h"
 
-#include <filesystem>
-
 #include "absl/strings/match.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/array_file.h"
@@ -9,8 +7,6 @@
 #include "flatgrad/runtime/listing.h"
 
 namespace flatgrad::cli {
-
-namespace fs = std::filesystem;
 
 void AboutModel(const std::string& model, const runtime::Sources& sources,
                 absl::FunctionRef<void()> work) {
@@ -23,16 +19,6 @@ void AboutModel(const std::string& model, const runtime::Sources& sources,
 }
 
 void CheckWritable(const std::string& path) { JobFiles().Writes(path); }
-
-void CheckSparesFile(const std::string& output, const std::string& input) {
-  std::error_code error;
-  Require(!fs::is_regular_file(output, error) || !fs::equivalent(output, input, error), output,
-          ": this is also an input, which the output would destroy. Name another file.");
-}
-
-void CheckSparesSources(const std::string& output, const runtime::Sources& sources) {
-  for (const std::string& path : sources.Paths()) CheckSparesFile(output, path);
-}
 
 void Deliver(const NamedTensors& results, absl::Span<const std::string> names,
              const std::string& path) {

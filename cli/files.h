@@ -19,10 +19,6 @@ void AboutModel(const std::string& model, const runtime::Sources& sources,
 // Refuses now what writing `path` would refuse later, a full disk aside. It changes nothing.
 void CheckWritable(const std::string& path);
 
-// Refuses an output that is the same file as an input of another kind, under any name.
-void CheckSparesFile(const std::string& output, const std::string& input);
-void CheckSparesSources(const std::string& output, const runtime::Sources& sources);
-
 // Saves the results, or prints them in the order of `names` if `path` is empty.
 void Deliver(const NamedTensors& results, absl::Span<const std::string> names,
              const std::string& path);

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "absl/strings/str_join.h"
+#include "flatgrad/graph/fans.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/graph/refusal.h"
 
@@ -14,15 +15,13 @@ namespace {
 constexpr absl::string_view kInitializers[] = {"zeros",          "ones",       "uniform",
                                                "glorot_uniform", "he_uniform", "normal"};
 
-Tensor Draw(absl::string_view initializer, const TensorType& type, uint64_t key) {
+Tensor Draw(absl::string_view initializer, const TensorType& type, Fans fans, uint64_t key) {
   Tensor tensor = Tensor::Zeros(type);
   const int64_t size = tensor.size();
   if (initializer == "zeros" || size == 0) return tensor;
-  const double fan_out = type.shape.empty() ? 1 : static_cast<double>(type.shape.back());
-  const double fan_in = type.shape.size() < 2 ? fan_out : static_cast<double>(size) / fan_out;
-  const double bound = std::sqrt(initializer == "glorot_uniform" ? 6 / (fan_in + fan_out)
-                                 : initializer == "he_uniform"   ? 6 / fan_in
-                                                                 : 1 / fan_in);
+  const double bound = std::sqrt(initializer == "glorot_uniform" ? 6 / (fans.in + fans.out)
+                                 : initializer == "he_uniform"   ? 6 / fans.in
+                                                                 : 1 / fans.in);
   for (int64_t i = 0; i < size; ++i) {
     const double unit = RandomUnit(key, 2 * i);
     if (initializer == "ones") {
@@ -37,6 +36,16 @@ Tensor Draw(absl::string_view initializer, const TensorType& type, uint64_t key)
   return tensor;
 }
 
+std::vector<Leaf*> ParametersOf(Graph& graph, bool with_values) {
+  std::vector<Leaf*> parameters;
+  for (Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kParameter && static_cast<bool>(leaf.data) == with_values) {
+      parameters.push_back(&leaf);
+    }
+  }
+  return parameters;
+}
+
 }  // namespace
 
 void CheckInitializer(absl::string_view initializer) {
@@ -46,11 +55,34 @@ void CheckInitializer(absl::string_view initializer) {
 }
 
 void InitializeParameters(Graph& graph, uint64_t seed) {
-  for (Leaf& leaf : graph.leaves) {
-    if (leaf.kind != LeafKind::kParameter || leaf.data) continue;
+  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/false);
+  const std::vector<Fans> fans = FindFans(graph, parameters);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Leaf& leaf = *parameters[index];
     const uint64_t key = RandomKey(seed, graph.NameOf(leaf.value));
-    leaf.data = Draw(leaf.initializer, {*leaf.dtype, *leaf.shape}, key);
+    leaf.data = Draw(leaf.initializer, {*leaf.dtype, *leaf.shape}, fans[index], key);
     leaf.initializer.clear();
+  }
+}
+
+void RedrawAsVersion1(Graph& graph, uint64_t seed) {
+  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/true);
+  const std::vector<Fans> fans = FindFans(graph, parameters);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Tensor& data = parameters[index]->data;
+    const Fans by_shape = FansOfShape(data.shape());
+    if (data.size() == 0 || fans[index] == by_shape) continue;
+    for (const uint64_t tried : {seed, uint64_t{0}}) {
+      const uint64_t key = RandomKey(tried, graph.NameOf(parameters[index]->value));
+      for (const char* initializer : {"uniform", "glorot_uniform", "he_uniform"}) {
+        const auto drew = [&](const Tensor& part) {
+          return Draw(initializer, part.type(), fans[index], key).Identical(part);
+        };
+        // One row rules out stored weights quickly.
+        if (drew(data.Rows(0, 1)) && drew(data))
+          data = Draw(initializer, data.type(), by_shape, key);
+      }
+    }
   }
 }
 

@@ -1,7 +1,6 @@
 // First values for parameters that name an initializer in place of holding any.
 //
-// With `fan_in` the product of all sizes but the last and `fan_out` the last size (for a vector,
-// both are its length):
+// With `fan_in` and `fan_out` as fans.h counts them:
 //   zeros, ones
 //   uniform         in ±1/sqrt(fan_in), as PyTorch starts a linear layer
 //   glorot_uniform  in ±sqrt(6/(fan_in + fan_out))
@@ -17,7 +16,11 @@ namespace flatgrad {
 void CheckInitializer(absl::string_view initializer);
 
 // Gives values to every parameter that has none. They depend only on the seed and on the
-// parameter's name and type.
+// parameter's name, type and fans.
 void InitializeParameters(Graph& graph, uint64_t seed);
+
+// For resuming a checkpoint of flatgrad 1.0, which counted fans by shape alone. Each parameter that
+// holds what InitializeParameters draws with `seed`, or with none, gets what that release drew.
+void RedrawAsVersion1(Graph& graph, uint64_t seed);
 
 }  // namespace flatgrad

@@ -55,6 +55,12 @@ target_compile_definitions(api_test PRIVATE FLATGRAD_PLUGIN="$<TARGET_FILE:swish
                            FLATGRAD_LIBRARY="$<TARGET_FILE:flatgrad_shared>")
 add_test(NAME exports_test COMMAND tests/api/exports.sh $<TARGET_FILE:flatgrad_shared>
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+foreach(binary flatgrad flatgrad_shared flatgrad_mpi _native)
+  if(TARGET ${binary})
+    add_test(NAME search_path_of_${binary} COMMAND tests/cli/search_path.sh $<TARGET_FILE:${binary}>
+             WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  endif()
+endforeach()
 add_test(NAME sample_plugin WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
          COMMAND flatgrad check samples/plugin/swish.json --plugin $<TARGET_FILE:swish>)
 if(FLATGRAD_BUILD_PYTHON)

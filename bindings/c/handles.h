@@ -23,11 +23,19 @@ struct flatgrad_error {
 
 // The lists point into the members before them, so a handle is never copied.
 struct flatgrad_results {
+  // A DLTensor cannot say that it is read-only, so such arrays are copied.
   explicit flatgrad_results(flatgrad::Arrays results);
 
   const flatgrad::Arrays arrays;
   std::vector<DLTensor> tensors;
   std::vector<flatgrad_array> list;
+};
+
+struct flatgrad_warnings {
+  explicit flatgrad_warnings(std::vector<std::string> taken) : texts(std::move(taken)) {}
+
+  const std::vector<std::string> texts;
+  const std::vector<const char*> list = flatgrad::c::ListOf(texts);
 };
 
 struct flatgrad_model {

@@ -74,6 +74,12 @@ flatgrad_error* flatgrad_parameters(const flatgrad_model* model, flatgrad_result
                  [&]() -> absl::StatusOr<flatgrad::Arrays> { return ModelOf(model).parameters(); });
 }
 
+flatgrad_error* flatgrad_take_warnings(const flatgrad_model* model, flatgrad_warnings** warnings) {
+  return Produce(warnings, [&] {
+    return absl::StatusOr<std::vector<std::string>>(ModelOf(model).TakeWarnings());
+  });
+}
+
 flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,
                              const flatgrad_option* options, flatgrad_results** results) {
   return Call(&Model::Run, model, options, results, inputs);

@@ -35,8 +35,8 @@ struct flatgrad_predictions {
     }
   }
 
-  const flatgrad::Predictions predictions;
-  const flatgrad_results outputs{predictions.outputs};
+  flatgrad::Predictions predictions;
+  const flatgrad_results outputs{std::move(predictions.outputs)};
   const std::vector<const char*> warnings = flatgrad::c::ListOf(predictions.warnings);
   std::vector<flatgrad_answer> answers;
 };

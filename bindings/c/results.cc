@@ -1,4 +1,4 @@
-// Errors, results and cancellations in C.
+// Errors, warnings, results and cancellations in C.
 #include <algorithm>
 
 #include "flatgrad/api/dlpack.h"
@@ -21,6 +21,15 @@ struct Export {
   DLManagedTensor managed = {ToDLPack(array)};
 };
 
+flatgrad::Arrays Writable(flatgrad::Arrays arrays) {
+  for (auto& [name, array] : arrays) {
+    if (array.mutable_data() == array.data()) continue;
+    array =
+        flatgrad::api::WritableArray(flatgrad::api::BorrowedBuffer(array, "array", name).Clone());
+  }
+  return arrays;
+}
+
 }  // namespace
 
 flatgrad_error* flatgrad::c::Attempt(absl::FunctionRef<void()> work) {
@@ -39,7 +48,8 @@ std::vector<const char*> flatgrad::c::ListOf(const std::vector<std::string>& str
   return list;
 }
 
-flatgrad_results::flatgrad_results(flatgrad::Arrays results) : arrays(std::move(results)) {
+flatgrad_results::flatgrad_results(flatgrad::Arrays results)
+    : arrays(Writable(std::move(results))) {
   tensors.reserve(arrays.size());
   list.reserve(arrays.size() + 1);
   for (const auto& [name, array] : arrays) {
@@ -90,6 +100,12 @@ flatgrad_error* flatgrad_results_export(const flatgrad_results* results, const c
 }
 
 void flatgrad_results_free(flatgrad_results* results) { delete results; }
+
+const char* const* flatgrad_warnings_list(const flatgrad_warnings* warnings) {
+  return warnings == nullptr ? nullptr : warnings->list.data();
+}
+
+void flatgrad_warnings_free(flatgrad_warnings* warnings) { delete warnings; }
 
 flatgrad_error* flatgrad_load_arrays(const char* path, flatgrad_results** results) {
   return Produce(results, [&] { return flatgrad::LoadArrays(NonNull(path, "the path")); });

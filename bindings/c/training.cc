@@ -14,14 +14,20 @@ struct OwnedResult : flatgrad_train_result {
   explicit OwnedResult(const flatgrad::TrainResult& result)
       : flatgrad_train_result{.best_epoch = result.best_epoch, .stopped = result.stopped},
         trained(result.model),
-        texts(result.warnings) {
+        texts(result.warnings),
+        settings_text(result.settings),
+        failure_text(result.failure.message()) {
     model = &trained;
     warnings = list.data();
+    settings = settings_text.c_str();
+    failure = result.failure.ok() ? nullptr : failure_text.c_str();
   }
 
   const flatgrad_model trained;
   const std::vector<std::string> texts;
   const std::vector<const char*> list = flatgrad::c::ListOf(texts);
+  const std::string settings_text;
+  const std::string failure_text;
 };
 
 }  // namespace
@@ -77,6 +83,14 @@ flatgrad_error* flatgrad_trainer_step(flatgrad_trainer* trainer, const flatgrad_
 
 flatgrad_error* flatgrad_trainer_model(const flatgrad_trainer* trainer, flatgrad_model** model) {
   return Produce(model, [&] { return NonNull(trainer, "the trainer")->trainer.model(); });
+}
+
+flatgrad_error* flatgrad_trainer_take_warnings(flatgrad_trainer* trainer,
+                                               flatgrad_warnings** warnings) {
+  return Produce(warnings, [&] {
+    return absl::StatusOr<std::vector<std::string>>(
+        NonNull(trainer, "the trainer")->trainer.TakeWarnings());
+  });
 }
 
 void flatgrad_trainer_free(flatgrad_trainer* trainer) { delete trainer; }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "flatgrad/api/boundary.h"
@@ -22,9 +23,15 @@ nb::object Helper(const char* name) {
   throw nb::python_error();
 }
 
+// Whether nanobind may take it as it is. It trusts a buffer to have strides, which those of ctypes
+// lack, and knows nothing of a subclass's meaning.
+bool IsPlainNumPy(nb::handle object) {
+  return absl::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray";
+}
+
 // Nothing unless the object is a dense and aligned array on the CPU.
 template <typename NdArray>
-std::optional<Array> Share(nb::handle object, const std::string& name) {
+std::optional<Array> ShareAs(nb::handle object, const std::string& name, bool holds_bfloat16) {
   const auto owner = std::make_shared<NdArray>();
   NdArray& array = *owner;
   if (!nb::try_cast(object, array, /*convert=*/false) || !array.is_valid()) return std::nullopt;
@@ -35,12 +42,23 @@ std::optional<Array> Share(nb::handle object, const std::string& name) {
                         .strides = const_cast<int64_t*>(array.stride_ptr())};
   try {
     ArrayType type = api::TypeOf(tensor);
+    if (holds_bfloat16) type.dtype = ElementType::kBFloat16;
     const bool aligned = reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0;
     if (!aligned || !api::IsDense(tensor)) return std::nullopt;
     return Array(type.dtype, std::move(type.shape), array.data(), array.nbytes(), owner);
   } catch (const Refusal& refusal) {
     Raise(PyExc_ValueError, Within("array " + Quoted(name), refusal.status).message());
   }
+}
+
+std::optional<Array> Share(nb::handle object, const std::string& name, bool writable,
+                           bool holds_bfloat16 = false) {
+  return writable ? ShareAs<nb::ndarray<nb::device::cpu>>(object, name, holds_bfloat16)
+                  : ShareAs<nb::ndarray<nb::ro, nb::device::cpu>>(object, name, holds_bfloat16);
+}
+
+bool IsText(nb::handle object) {
+  return nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object);
 }
 
 Option ToOption(const std::string& name, nb::handle value) {
@@ -50,8 +68,13 @@ Option ToOption(const std::string& name, nb::handle value) {
                              std::vector<double>, std::vector<std::string>>;
   Plain plain;
   if (!nb::try_cast(value, plain, /*convert=*/false)) {
-    const nb::object simple = Helper("plain_option")(value);
+    const nb::object simple = Call(Helper("plain_option"), value);
     if (nb::isinstance<nb::dict>(simple)) return ToOption(name, simple);
+    if (IsText(simple)) return ToText(simple);
+    if (nb::list items; nb::try_cast(simple, items) && items.size() > 0 &&
+                        std::all_of(items.begin(), items.end(), IsText)) {
+      return ToTexts(items);
+    }
     if (!nb::try_cast(simple, plain, /*convert=*/false)) {
       Raise(PyExc_TypeError,
             absl::StrCat("option ", Quoted(name), " cannot be ", nb::repr(value).c_str(), "."));
@@ -97,10 +120,12 @@ nb::object Export(const Array& array, nb::handle owner) {
 }  // namespace
 
 Array ToArray(nb::handle object, const std::string& name, bool writable) {
-  using ReadOnly = nb::ndarray<nb::ro, nb::device::cpu>;
-  std::optional<Array> array =
-      writable ? Share<nb::ndarray<nb::device::cpu>>(object, name) : Share<ReadOnly>(object, name);
-  if (!array && !writable) array = Share<ReadOnly>(Helper("dense_array")(object), name);
+  std::optional<Array> array;
+  if (IsPlainNumPy(object)) array = Share(object, name, writable);
+  if (!array) {
+    const nb::object plain = Call(Helper("plain_array"), object, FromText(name), writable);
+    array = Share(plain[0], name, writable, nb::cast<bool>(plain[1]));
+  }
   if (array) return *std::move(array);
   Raise(PyExc_TypeError,
         absl::StrCat(Quoted(name), " must be a ", writable ? "writable, C-contiguous " : "",
@@ -110,7 +135,7 @@ Array ToArray(nb::handle object, const std::string& name, bool writable) {
 
 Arrays ToArrays(nb::handle mapping, bool writable) {
   if (!nb::isinstance<nb::dict>(mapping))
-    return ToArrays(Helper("named_arrays")(mapping), writable);
+    return ToArrays(Call(Helper("named_arrays"), mapping), writable);
   Arrays arrays;
   for (const auto [key, value] : nb::borrow<nb::dict>(mapping)) {
     std::string name;
@@ -127,6 +152,19 @@ Options ToOptions(const nb::dict& options) {
     const auto name = nb::cast<std::string>(key);
     if (!value.is_none()) converted.emplace(name, ToOption(name, value));
   }
+  return converted;
+}
+
+std::string ToText(nb::handle text) {
+  if (nb::bytes bytes; nb::try_cast(text, bytes)) return {bytes.c_str(), bytes.size()};
+  std::string converted;
+  if (nb::try_cast(text, converted)) return converted;
+  Raise(PyExc_TypeError, absl::StrCat(nb::repr(text).c_str(), " is not valid text."));
+}
+
+std::vector<std::string> ToTexts(const nb::list& texts) {
+  std::vector<std::string> converted;
+  for (const nb::handle text : texts) converted.push_back(ToText(text));
   return converted;
 }
 
@@ -169,6 +207,19 @@ nb::str FromText(absl::string_view text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
   if (decoded == nullptr) throw nb::python_error();
   return nb::steal<nb::str>(decoded);
+}
+
+nb::str FromPath(absl::string_view path) {
+  PyObject* decoded = PyUnicode_DecodeFSDefaultAndSize(path.data(), std::ssize(path));
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+void Warn(absl::Span<const std::string> warnings) {
+  for (const std::string& warning : warnings) {
+    Call(nb::module_::import_("warnings").attr("warn"), FromText(warning),
+         nb::handle(PyExc_UserWarning), /*stacklevel=*/2);
+  }
 }
 
 nb::str FromElementType(ElementType type) { return FromText(NameOf(api::ToDType(type))); }

@@ -3,17 +3,20 @@
 
 #include <nanobind/nanobind.h>
 
+#include "flatgrad/bindings/python/gil.h"
 #include "flatgrad/flatgrad.h"
 
 namespace flatgrad::python {
 
-namespace nb = nanobind;
-
-// Shares a NumPy or DLPack array. One that is not dense is copied, unless it is to be written.
+// Shares a NumPy, DLPack or buffer array. One that is not dense is copied, unless it is to be
+// written.
 Array ToArray(nb::handle object, const std::string& name, bool writable = false);
 Arrays ToArrays(nb::handle mapping, bool writable = false);
 // An option that is None is left out.
 Options ToOptions(const nb::dict& options);
+// A str as UTF-8, or bytes as they are, which is how paths come.
+std::string ToText(nb::handle text);
+std::vector<std::string> ToTexts(const nb::list& texts);
 ElementType ToElementType(const std::string& name);
 
 // Shares the elements as a NumPy array, or for bfloat16 as a DLPack one.
@@ -21,7 +24,11 @@ nb::object FromArray(Array array);
 nb::dict FromArrays(Arrays arrays);
 nb::dict FromAttributes(const Options& attributes);
 nb::str FromText(absl::string_view text);  // Bytes that are not UTF-8 are replaced.
+nb::str FromPath(absl::string_view path);  // As os.fsdecode gives it.
 nb::str FromElementType(ElementType type);
+
+// As UserWarnings, at the line that called the package.
+void Warn(absl::Span<const std::string> warnings);
 
 // As one of Python's own exceptions, or as flatgrad.CancelledError.
 void RaiseIfError(const absl::Status& status);
@@ -30,12 +37,6 @@ template <typename T>
 T ValueOrRaise(absl::StatusOr<T> result) {
   RaiseIfError(result.status());
   return *std::move(result);
-}
-
-template <typename Work>
-auto WithoutGil(Work&& work) {
-  const nb::gil_scoped_release release;
-  return work();
 }
 
 // An op whose functions are those of flatgrad/_custom_op.py, or None.

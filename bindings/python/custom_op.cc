@@ -13,22 +13,21 @@ namespace {
 using Function = std::shared_ptr<PyObject>;
 
 Function Hold(nb::handle function) {
-  return {function.inc_ref().ptr(), [](PyObject* held) {
-            if (const nb::gil_scoped_acquire gil; gil) Py_DECREF(held);
-          }};
+  return {function.inc_ref().ptr(), [](PyObject* held) { WithGil([&] { Py_DECREF(held); }); }};
 }
 
 // An exception becomes an error with its traceback.
-absl::Status WithGil(absl::FunctionRef<void()> work) {
-  const nb::gil_scoped_acquire gil;
-  if (!gil) return absl::CancelledError("Python is shutting down");
-  try {
-    work();
-    return absl::OkStatus();
-  } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    return absl::UnknownError(error.what());
-  }
+absl::Status InPython(absl::FunctionRef<void()> work) {
+  absl::Status status;
+  const bool ran = WithGil([&] {
+    try {
+      work();
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      status = absl::UnknownError(error.what());
+    }
+  });
+  return ran ? status : absl::CancelledError("Python is shutting down");
 }
 
 // The function gets copies, since it may keep them for longer than the engine's buffers last.
@@ -43,7 +42,7 @@ void RunKernel(nb::handle function, const OpCall& call) {
   for (const Array& output : call.outputs) {
     outputs.append(FromArray(results.emplace_back(copy(output))));
   }
-  function(inputs, outputs, FromAttributes(call.attributes));
+  Call(function, inputs, outputs, FromAttributes(call.attributes));
   for (size_t index = 0; index < results.size(); ++index) {
     if (results[index].bytes() == 0) continue;
     std::memcpy(call.outputs[index].mutable_data(), results[index].data(), results[index].bytes());
@@ -57,7 +56,7 @@ void RunInfer(nb::handle function, absl::Span<const ArrayType> inputs, const Opt
     types.append(nb::make_tuple(FromElementType(input.dtype),
                                 std::vector(input.shape.begin(), input.shape.end())));
   }
-  const nb::object results = function(types, FromAttributes(attributes));
+  const nb::object results = Call(function, types, FromAttributes(attributes));
   for (size_t index = 0; index < outputs.size(); ++index) {
     const nb::object result = results[index];
     const auto shape = nb::cast<std::vector<int64_t>>(result[1]);
@@ -69,7 +68,7 @@ void RunInfer(nb::handle function, absl::Span<const ArrayType> inputs, const Opt
 CustomOp::Kernel ToKernel(nb::handle function) {
   if (function.is_none()) return nullptr;
   return [held = Hold(function)](const OpCall& call) {
-    return WithGil([&] { RunKernel(held.get(), call); });
+    return InPython([&] { RunKernel(held.get(), call); });
   };
 }
 
@@ -80,7 +79,7 @@ CustomOp ToCustomOp(nb::handle infer, nb::handle forward, nb::handle backward) {
   if (infer.is_none()) return op;
   op.infer = [held = Hold(infer)](absl::Span<const ArrayType> inputs, const Options& attributes,
                                   absl::Span<ArrayType> outputs) {
-    return WithGil([&] { RunInfer(held.get(), inputs, attributes, outputs); });
+    return InPython([&] { RunInfer(held.get(), inputs, attributes, outputs); });
   };
   return op;
 }

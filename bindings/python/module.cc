@@ -32,7 +32,25 @@ struct Argument<Options> {
   static Options Convert(const nb::dict& options) { return ToOptions(options); }
 };
 template <>
-struct Argument<absl::Span<const std::string>> : Argument<Strings> {};
+struct Argument<std::string> {
+  using Type = nb::handle;
+  static std::string Convert(nb::handle text) { return ToText(text); }
+};
+template <>
+struct Argument<absl::Span<const std::string>> {
+  using Type = const nb::list&;
+  static Strings Convert(const nb::list& texts) { return ToTexts(texts); }
+};
+
+// Adds the warnings that wait in a call's argument or result.
+template <typename T>
+void TakeWarnings(const T& value, Strings& warnings) {
+  if constexpr (std::is_same_v<T, Model> || std::is_same_v<T, Trainer>) {
+    std::ranges::move(T(value).TakeWarnings(), std::back_inserter(warnings));
+  } else if constexpr (std::is_same_v<T, absl::StatusOr<Model>>) {
+    if (value.ok()) TakeWarnings(*value, warnings);
+  }
+}
 
 void ToPython(const absl::Status& status) { RaiseIfError(status); }
 nb::dict ToPython(absl::StatusOr<Arrays> arrays) {
@@ -43,14 +61,21 @@ T ToPython(absl::StatusOr<T> result) {
   return ValueOrRaise(std::move(result));
 }
 
-// Converts the arguments, calls without the GIL, and raises an error.
+// Converts the arguments, calls without the GIL, passes on any warnings, and raises an error.
 template <typename... Parameters, typename Function>
 auto Releasing(Function function) {
   return [function](typename Argument<std::remove_cvref_t<Parameters>>::Type... arguments) {
+    Strings warnings;
     const auto call = [&](const auto&... converted) {
-      return WithoutGil([&] { return std::invoke(function, converted...); });
+      return WithoutGil([&] {
+        auto outcome = std::invoke(function, converted...);
+        (TakeWarnings(converted, warnings), ..., TakeWarnings(outcome, warnings));
+        return outcome;
+      });
     };
-    return ToPython(call(Argument<std::remove_cvref_t<Parameters>>::Convert(arguments)...));
+    auto result = call(Argument<std::remove_cvref_t<Parameters>>::Convert(arguments)...);
+    Warn(warnings);
+    return ToPython(std::move(result));
   };
 }
 template <typename Result, typename... Parameters>
@@ -103,14 +128,16 @@ nb::tuple TrainModel(const Model& model, nb::handle data, const nb::dict& option
     const std::optional<nb::callable>& callback = now.epoch_done ? on_epoch : on_step;
     if (failure || (!callback && Clock::now() - last_check < kBetweenSignalChecks)) return !failure;
     last_check = Clock::now();
-    const nb::gil_scoped_acquire gil;
-    try {
-      if (gil && PyErr_CheckSignals() != 0) throw nb::python_error();
-      return gil && (!callback || nb::cast<bool>((*callback)(*FieldsOf(now))));
-    } catch (const nb::python_error&) {
-      failure = std::current_exception();
-      return false;
-    }
+    bool goes_on = false;
+    WithGil([&] {
+      try {
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        goes_on = !callback || nb::cast<bool>(CallWith(*callback, FieldsOf(now)));
+      } catch (const nb::python_error&) {
+        failure = std::current_exception();
+      }
+    });
+    return goes_on;
   };
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);
@@ -120,9 +147,9 @@ nb::tuple TrainModel(const Model& model, nb::handle data, const nb::dict& option
   const TrainResult result = ValueOrRaise(std::move(outcome));
   nb::list epochs;
   for (const Progress& epoch : result.epochs) epochs.append(FieldsOf(epoch));
-  nb::list warnings;
-  for (const std::string& warning : result.warnings) warnings.append(FromText(warning));
-  return nb::make_tuple(result.model, epochs, result.best_epoch, result.stopped, warnings);
+  Warn(result.warnings);
+  return nb::make_tuple(result.model, epochs, result.best_epoch, result.stopped,
+                        FromText(result.settings), FromText(result.failure.message()));
 }
 
 nb::tuple CheckModel(const Model& model, nb::handle inputs, const nb::dict& options) {
@@ -130,16 +157,15 @@ nb::tuple CheckModel(const Model& model, nb::handle inputs, const nb::dict& opti
   return nb::make_tuple(FromText(report.text), FromText(report.json));
 }
 
-nb::tuple PredictFiles(const Model& model, const Strings& paths, const nb::dict& options) {
+nb::tuple PredictFiles(const Model& model, const nb::list& paths, const nb::dict& options) {
   Predictions found = Bind(Predict)(model, paths, options);
   nb::list answers;
   for (const Predictions::Answer& answer : found.answers) {
-    answers.append(nb::make_tuple(FromText(answer.file), FromText(answer.label), answer.probability,
+    answers.append(nb::make_tuple(FromPath(answer.file), FromText(answer.label), answer.probability,
                                   answer.numbers));
   }
-  nb::list warnings;
-  for (const std::string& warning : found.warnings) warnings.append(FromText(warning));
-  return nb::make_tuple(FromArrays(std::move(found.outputs)), answers, warnings);
+  Warn(found.warnings);
+  return nb::make_tuple(FromArrays(std::move(found.outputs)), answers);
 }
 
 void DefineModel(nb::module_& module) {
@@ -148,7 +174,7 @@ void DefineModel(nb::module_& module) {
     const Options settings = ToOptions(options);
     if (settings.contains("borrow")) throw nb::value_error("Python cannot lend a model's bytes.");
     const absl::string_view view(bytes.c_str(), bytes.size());
-    return ValueOrRaise(WithoutGil([&] { return Model::LoadFromMemory(view, settings); }));
+    return Releasing<>([&] { return Model::LoadFromMemory(view, settings); })();
   });
   nb::class_<Model>(module, "Model")
       .def("inputs", InputsOf)
@@ -212,7 +238,9 @@ void DefineBuilder(nb::module_& module) {
       .def("loss", &Builder::Loss)
       // With the GIL, which is all that keeps other threads from changing the builder.
       .def("build", [](const Builder& self, const nb::dict& options) {
-        return ValueOrRaise(self.Build(ToOptions(options)));
+        const Model model = ValueOrRaise(self.Build(ToOptions(options)));
+        Warn(model.TakeWarnings());
+        return model;
       });
 }
 

@@ -23,7 +23,7 @@ struct ModelFormat {
   absl::string_view name;
   const char* part;                             // Its word in a trimmed build.
   bool (*recognises)(absl::string_view bytes);  // Null if it was left out.
-  Graph (*read)(const SharedBytes& bytes, const std::string& folder);
+  Graph (*read)(const InputFile& file, const std::string& folder);
   bool is_ours = false;
 };
 
@@ -33,15 +33,18 @@ constexpr ModelFormat IfKept(ModelFormat format) {
 
 // Tried in order, so formats with a firm signature come first.
 constexpr ModelFormat kModelFormats[] = {
-    {".fg", "", LooksLikeFg, [](const auto& bytes, const auto&) { return ReadFg(bytes); }, true},
+    {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFg(file.Read()); },
+     true},
     IfKept({"its JSON form", "json", LooksLikeFgJson,
-            [](const auto& bytes, const auto&) { return ReadFgJson(bytes.view); }, true}),
+            [](const auto& file, const auto&) { return ReadFgJson(file.Read().view); }, true}),
     IfKept({"SameDiff", "samediff", LooksLikeSameDiff,
-            [](const auto& bytes, const auto&) { return ReadSameDiff(bytes); }}),
-    IfKept({"ONNX", "onnx", LooksLikeOnnx, ReadOnnx}),
+            [](const auto& file, const auto&) { return ReadSameDiff(file.Read()); }}),
+    IfKept({"ONNX", "onnx", LooksLikeOnnx,
+            [](const auto& file, const auto& folder) { return ReadOnnx(file.Read(), folder); }}),
 };
 
-Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
+Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {
+  const SharedBytes bytes = file.in_memory() ? file.Read() : file.Head();
   RefuseStandIns(bytes.view);
   std::vector<absl::string_view> names;
   std::vector<std::string> left_out;
@@ -52,7 +55,7 @@ Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
     }
     names.push_back(format.name);
     if (!format.recognises(bytes.view)) continue;
-    Graph graph = format.read(bytes, folder);
+    Graph graph = format.read(file, folder);
     if (!format.is_ours) graph.metadata[metadata::kImportedFrom] = std::string(format.name);
     DescribePorts(graph, folder);
     return graph;
@@ -63,6 +66,8 @@ Graph ReadAnyFormat(const SharedBytes& bytes, const std::string& folder) {
     Require(arrays.empty(), "it looks like a file of arrays (", arrays,
             "), not a model. Arrays are fed to a model as its inputs.");
   }
+  // A FlatBuffer may keep its layout anywhere, and JSON may start with any amount of space.
+  if (!file.in_memory()) return ReadAnyFormat(file.Read(), folder);
   Refuse("it is not a model in a format that flatgrad reads: ", absl::StrJoin(names, ", "), ".",
          left_out.empty() ? ""
                           : absl::StrCat(" This build is trimmed. To get another reader back, add ",
@@ -76,7 +81,7 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path) {
   const std::string parent = std::filesystem::path(path).parent_path();
   const std::string folder = parent.empty() ? "." : parent;
   absl::StatusOr<Graph> graph = Guarded([&] {
-    Graph read = ReadAnyFormat(ReadFile(path), folder);
+    Graph read = ReadAnyFormat(InputFile::Open(path), folder);
     if constexpr (Keeps("data")) ReadPublishedPictures(folder, read);
     return read;
   });

@@ -45,7 +45,7 @@ typedef struct flatgrad_array {
   size_t bytes;  // How many there are at tensor->data, or 0 to trust the shape.
 } flatgrad_array;
 
-// Arrays that the library holds.
+// Arrays that the library holds for the caller, who may write to them.
 typedef struct flatgrad_results flatgrad_results;
 
 // These last as long as the results. The list is sorted by name; a name it lacks gives NULL.
@@ -120,9 +120,18 @@ FLATGRAD_API void flatgrad_model_free(flatgrad_model* model);
 // -1 for any size, an ndim of -1 for any shape, and 0 bits for any dtype. The names end with NULL.
 FLATGRAD_API const flatgrad_array* flatgrad_inputs(const flatgrad_model* model);
 FLATGRAD_API const char* const* flatgrad_outputs(const flatgrad_model* model);
-// Do not write to these.
+// Copies, since a model never changes.
 FLATGRAD_API flatgrad_error* flatgrad_parameters(const flatgrad_model* model,
                                                  flatgrad_results** results);
+
+typedef struct flatgrad_warnings flatgrad_warnings;
+
+// Takes the warnings of the call that made the model, and of the calls on it since the last time.
+FLATGRAD_API flatgrad_error* flatgrad_take_warnings(const flatgrad_model* model,
+                                                    flatgrad_warnings** warnings);
+// They last as long as the handle, and end with NULL.
+FLATGRAD_API const char* const* flatgrad_warnings_list(const flatgrad_warnings* warnings);
+FLATGRAD_API void flatgrad_warnings_free(flatgrad_warnings* warnings);
 
 // `results` may be NULL, if the option "into" has a buffer for all that is wanted.
 FLATGRAD_API flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,
@@ -175,8 +184,10 @@ typedef int (*flatgrad_train_callback)(const flatgrad_progress* progress, void* 
 typedef struct flatgrad_train_result {
   const flatgrad_model* model;  // It lasts as long as the result.
   int64_t best_epoch;           // 0 without validation.
-  int stopped;                  // By the callback or a cancellation.
+  int stopped;                  // By the callback, a cancellation or a failure.
   const char* const* warnings;  // They end with NULL.
+  const char* settings;         // The optimizer, rate and batch that were used, in words.
+  const char* failure;          // What cut the run short after it had trained, or NULL.
 } flatgrad_train_result;
 
 // `callback` may be NULL.
@@ -197,6 +208,8 @@ FLATGRAD_API flatgrad_error* flatgrad_trainer_step(flatgrad_trainer* trainer,
                                                    double* loss_or_null);
 FLATGRAD_API flatgrad_error* flatgrad_trainer_model(const flatgrad_trainer* trainer,
                                                     flatgrad_model** model);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_take_warnings(flatgrad_trainer* trainer,
+                                                            flatgrad_warnings** warnings);
 FLATGRAD_API void flatgrad_trainer_free(flatgrad_trainer* trainer);
 
 // ---- The gradient debugger. See flatgrad/check.h.

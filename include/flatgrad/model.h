@@ -22,8 +22,7 @@ struct InputInfo {
 // it as it was. Copies are cheap, and the With methods give a model that shares the rest.
 class FLATGRAD_API Model {
  public:
-  // Reads .fg, its JSON form, ONNX or SameDiff. Large weights stay in the mapped file, which may be
-  // replaced but not overwritten in place.
+  // Reads .fg, its JSON form, ONNX or SameDiff. The model does not need the file afterwards.
   static absl::StatusOr<Model> Load(const std::string& path, const Options& options = {});
   // Copies `bytes`, unless the option "borrow" promises that they outlive the model and its
   // results.
@@ -65,6 +64,10 @@ class FLATGRAD_API Model {
   // Atomically, and by the extension: .fg, .json, .onnx for a model that was loaded from such a
   // file, or .safetensors or .npz for the parameters alone. Custom ops are saved by name only.
   absl::Status Save(const std::string& path, const Options& options = {}) const;
+
+  // What the command would print as warnings: those of the call that made this model, and of the
+  // calls on it and its copies since they were last taken. Train and Predict return their own.
+  std::vector<std::string> TakeWarnings() const;
 
  private:
   friend struct api::ModelState;

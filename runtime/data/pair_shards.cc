@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <numeric>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
@@ -61,10 +62,19 @@ int64_t SamplesIn(const NumberedInput& input) {
                                [](const Shard& shard) { return SamplesIn(shard); });
 }
 
+// Whether the same count of samples is split in two ways that have nothing to do with each other.
+bool AreCutDifferently(const NumberedInput& first, const NumberedInput& other) {
+  if (SamplesIn(first) != SamplesIn(other)) return false;
+  if (first.shards->size() != other.shards->size()) return true;
+  const std::set<Numbers> known(first.numbers.begin(), first.numbers.end());
+  const auto size = [](const Shard& shard) { return SamplesIn(shard); };
+  return std::ranges::none_of(other.numbers, [&](auto& each) { return known.contains(each); }) &&
+         !std::ranges::equal(*first.shards, *other.shards, {}, size, size);
+}
+
 // Puts the shards of `other` in the order of those of `first`.
 void Pair(const NumberedInput& first, const NumberedInput& other) {
-  const bool same_count = first.shards->size() == other.shards->size();
-  if (!same_count && SamplesIn(first) == SamplesIn(other)) return;  // They are cut differently.
+  if (AreCutDifferently(first, other)) return;
   const auto refuse_single = [](const Shard& shard, const NumberedInput& lacking) {
     Refuse(shard.path, ": no shard of ", Quoted(*lacking.name),
            " has its number, so its samples would be paired with others. Add the one that is "

@@ -7,6 +7,7 @@
 
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/train/checkpoint.h"
 #include "flatgrad/runtime/train/train.h"
@@ -60,7 +61,7 @@ absl::Status TrainUntil(int64_t last_step) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   for (int64_t step = 1; step <= 6; ++step) {
     Attempt([&] { FLATGRAD_CHECK(TrainUntil(step).ok()); });
-    KeepSeed("checkpoint", MapFile(CheckpointPath()).view, absl::StrCat(step));
+    KeepSeed("checkpoint", ReadFile(CheckpointPath()).view, absl::StrCat(step));
   }
   std::filesystem::remove(CheckpointPath());
   return 0;

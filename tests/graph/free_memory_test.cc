@@ -1,5 +1,6 @@
 #include "flatgrad/graph/free_memory.h"
 
+#include "flatgrad/graph/control_groups.h"
 #include "flatgrad/graph/tensor.h"
 #include "flatgrad/tests/graph/helpers.h"
 
@@ -23,6 +24,20 @@ class FreeMemoryTest : public ::testing::Test {
 
   ScratchFolder root_;
 };
+
+using CpuQuotaTest = FreeMemoryTest;
+
+TEST_F(CpuQuotaTest, IsTheLeastOnTheWayUpInEitherVersionRoundedUp) {
+  Write("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/job\n0::/pod/job\n");
+  Write("sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n");
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "50000\n");
+  EXPECT_EQ(FindCpuQuota(root_.Path("")), std::nullopt);
+  Write("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  EXPECT_EQ(FindCpuQuota(root_.Path("")), 3);
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000\n");
+  EXPECT_EQ(FindCpuQuota(root_.Path("")), 2);
+}
 
 TEST_F(FreeMemoryTest, IsTheMachinesWithItsSwapWhereNoGroupSetsALimit) {
   Write("proc/self/cgroup", "4:memory:/job\n0::/job\n");

@@ -21,10 +21,55 @@ class CancelledError(Exception):
 
 def dense_array(value: Any) -> Any:
     """Gives an aligned, C-contiguous array in this machine's byte order."""
-    if hasattr(value, "detach"):  # PyTorch does not export a tensor that requires a gradient.
-        return value.detach().contiguous()
-    array = np.asarray(value)
+    if _is_pytorch(value):
+        # DLPack takes no tensor that requires a gradient, and drops a pending change of sign.
+        return value.detach().to_dense().resolve_neg().contiguous()
+    array = _as_numpy(value)
     return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+
+
+def plain_array(value: Any, name: str, writable: bool) -> tuple[Any, bool]:
+    """Gives a NumPy or DLPack array, and whether its uint16s are the bits of bfloat16s.
+
+    One that is to be written is never a copy, and is None if the value cannot be shared.
+    """
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f'array "{name}" has masked elements. Give them values with filled().')
+    if _is_pytorch(value):
+        return (value if writable else dense_array(value)), False
+    if type(value).__name__ == "PyCapsule" or (
+        hasattr(value, "__dlpack__")
+        and (writable or not hasattr(value, "__array__"))
+        and not isinstance(value, np.ndarray)
+    ):
+        return _from_dlpack(value, writable), False
+    array = _shared_memory(value) if writable else dense_array(value)
+    if array is not None and array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        return array.view(np.uint16), True
+    return array, False
+
+
+def _is_pytorch(value: Any) -> bool:
+    return hasattr(type(value), "resolve_neg")
+
+
+def _from_dlpack(value: Any, writable: bool) -> Any:
+    """Gives the value itself if NumPy cannot take it, as with bfloat16."""
+    try:
+        return value if writable else dense_array(np.from_dlpack(value))
+    except (AttributeError, BufferError, RuntimeError, TypeError):
+        return value
+
+
+def _as_numpy(value: Any) -> NDArray[Any]:
+    return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+
+
+def _shared_memory(value: Any) -> NDArray[Any] | None:
+    try:
+        return np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
+    except TypeError:
+        return None
 
 
 def named_arrays(value: Any) -> dict[str, Any]:
@@ -34,9 +79,10 @@ def named_arrays(value: Any) -> dict[str, Any]:
 
 
 def plain_option(value: Any) -> Any:
-    """Gives Python's own numbers, strings, lists and dicts."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    """Gives Python's own numbers, strings, lists and dicts, with paths as bytes."""
+    # A name that is not UTF-8 comes from os.listdir with surrogates in place of its odd bytes.
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and not value.isprintable()):
+        return os.fsencode(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -55,7 +101,7 @@ def dtype_name(dtype: DTypeLike) -> str:
     return "bfloat16" if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name
 
 
-def path_list(paths: Path | Iterable[Path]) -> list[str]:
-    if isinstance(paths, str | os.PathLike):
-        return [os.fspath(paths)]
-    return [os.fspath(path) for path in paths]
+def path_list(paths: Path | Iterable[Path]) -> list[bytes]:
+    if isinstance(paths, str | bytes | os.PathLike):
+        return [os.fsencode(paths)]
+    return [os.fsencode(path) for path in paths]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,22 +20,17 @@ def load(source: Path | bytes, **options: Any) -> Model:
     """Reads .fg, its JSON form, ONNX or SameDiff, from a path or from bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
         return Model(_native.load_from_memory(bytes(source), options))
-    return Model(_native.load(os.fspath(source), options))
+    return Model(_native.load(os.fsencode(source), options))
 
 
 def load_arrays(path: Path) -> Arrays:
     """Reads .npz, .npy, .safetensors or IDX. The arrays are read-only; a nameless one is ""."""
-    return _native.load_arrays(os.fspath(path))
+    return _native.load_arrays(os.fsencode(path))
 
 
 def save_arrays(arrays: Inputs, path: Path) -> None:
     """Writes .safetensors, .npy or .npz, by the extension and atomically."""
-    _native.save_arrays(arrays, os.fspath(path))
-
-
-def _warn(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, stacklevel=3)
+    _native.save_arrays(arrays, os.fsencode(path))
 
 
 def _goes_on(callback: Callback | None) -> Callable[..., bool] | None:
@@ -122,16 +116,15 @@ class Model:
             arrays = data
         else:
             options["data"] = path_list(data)
-        model, epochs, best_epoch, stopped, messages = self._model.train(
+        model, epochs, best_epoch, stopped, settings, failure = self._model.train(
             arrays, options, _goes_on(on_step), _goes_on(on_epoch)
         )
-        _warn(messages)
-        return TrainResult(Model(model), [Progress(*each) for each in epochs], best_epoch, stopped)
+        history = [Progress(*each) for each in epochs]
+        return TrainResult(Model(model), history, best_epoch, stopped, settings, failure or None)
 
     def predict(self, paths: Path | Iterable[Path], **options: Any) -> Predictions:
         """Runs on tables or pictures, which are prepared as the training data was."""
-        outputs, answers, messages = self._model.predict(path_list(paths), options)
-        _warn(messages)
+        outputs, answers = self._model.predict(path_list(paths), options)
         return Predictions(outputs, [Answer(*answer) for answer in answers])
 
     def with_gradients(self, **options: Any) -> Model:
@@ -176,7 +169,7 @@ class Model:
 
     def with_plugin(self, path: Path) -> Model:
         """Binds the ops of a shared library, whose code then runs in this process."""
-        return Model(self._model.with_plugin(os.fspath(path)))
+        return Model(self._model.with_plugin(os.fsencode(path)))
 
     def with_function(self, name: str, body: Model) -> Model:
         """Makes nodes whose op is `name` run `body`. NAME_bp is the partner of NAME."""
@@ -184,7 +177,7 @@ class Model:
 
     def save(self, path: Path, **options: Any) -> None:
         """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz."""
-        self._model.save(os.fspath(path), options)
+        self._model.save(os.fsencode(path), options)
 
 
 @dataclass(frozen=True)
@@ -192,7 +185,9 @@ class TrainResult:
     model: Model
     epochs: list[Progress]
     best_epoch: int  # 0 without validation.
-    stopped: bool  # By a callback or a Cancellation.
+    stopped: bool  # By a callback, a Cancellation or a failure.
+    settings: str = ""  # The optimizer, rate and batch that were used, in words.
+    failure: str | None = None  # What cut the run short after it had trained.
 
 
 class Trainer:

@@ -53,11 +53,11 @@ fs::path Resolve(const std::string& folder, const std::string& location) {
 
 }  // namespace
 
-const SharedBytes& ExternalData::File(const std::string& location) {
-  const SharedBytes*& known = by_location_[location];
+const InputFile& ExternalData::File(const std::string& location) {
+  const InputFile*& known = by_location_[location];
   if (known != nullptr) return *known;
   const std::string path = Resolve(folder_, location);
-  if (!files_.contains(path)) mapped_bytes_ += (files_[path] = MapFile(path)).view.size();
+  if (!files_.contains(path)) opened_bytes_ += (files_[path] = InputFile::Open(path)).size();
   known = &files_[path];
   return *known;
 }

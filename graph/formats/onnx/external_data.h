@@ -8,7 +8,7 @@
 #include <map>
 #include <string>
 
-#include "flatgrad/graph/os.h"
+#include "flatgrad/graph/input_file.h"
 
 namespace flatgrad::onnx_format {
 
@@ -16,15 +16,15 @@ class ExternalData {
  public:
   explicit ExternalData(std::string folder) : folder_(std::move(folder)) {}
 
-  // The whole file, mapped once. Refuses one that is missing or outside the folder.
-  const SharedBytes& File(const std::string& location);
-  size_t mapped_bytes() const { return mapped_bytes_; }
+  // The whole file, opened once. Refuses one that is missing or outside the folder.
+  const InputFile& File(const std::string& location);
+  size_t opened_bytes() const { return opened_bytes_; }
 
  private:
   std::string folder_;
-  std::map<std::string, SharedBytes> files_;  // By canonical path.
-  std::map<std::string, const SharedBytes*> by_location_;
-  size_t mapped_bytes_ = 0;
+  std::map<std::string, InputFile> files_;  // By canonical path.
+  std::map<std::string, const InputFile*> by_location_;
+  size_t opened_bytes_ = 0;
 };
 
 }  // namespace flatgrad::onnx_format

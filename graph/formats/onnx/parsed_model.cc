@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "absl/strings/numbers.h"
+#include "flatgrad/graph/formats/arrays/stored_array.h"
 #include "flatgrad/graph/formats/onnx/onnx_node.h"
 #include "flatgrad/graph/formats/onnx/wire.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
@@ -15,34 +16,30 @@ namespace {
 
 using onnx::TensorProto;
 
-// A smaller field is not worth leaving in place: protobuf copies it.
-constexpr size_t kLargeBytes = 4096;
 // All tensors together may take this much, and so many times the size of the model's files.
 constexpr uint64_t kFreeTensorBytes = uint64_t{1} << 30;
 constexpr uint64_t kTensorBytesPerFileByte = 4;
 
 // Merges the fields into `message`, apart from the large ones for which `take` returns true.
-void MergeExcept(google::protobuf::MessageLite& message, absl::string_view bytes,
-                 absl::FunctionRef<bool(const Field&)> take) {
-  const char* merged = bytes.data();
-  const auto merge_up_to = [&](const char* end) {
-    if (end > merged) MergeInto(message, {merged, static_cast<size_t>(end - merged)});
-    merged = end;
-  };
-  while (!bytes.empty()) {
-    const Field field = TakeField(bytes);
-    if (field.payload.size() < kLargeBytes) continue;
-    merge_up_to(field.whole.data());  // Lists keep their order.
-    if (take(field)) merged = bytes.data();
-  }
-  merge_up_to(bytes.data());
+void MergeExcept(google::protobuf::MessageLite& message, const InputFile& bytes,
+                 absl::FunctionRef<bool(const LargeField&)> take) {
+  VisitFields(
+      bytes, [&](absl::string_view fields) { MergeInto(message, fields); },
+      [&](const LargeField& field) {
+        if (!take(field)) MergeInto(message, field.whole.Read().view);
+      });
 }
 
 // Before protobuf builds them.
-void CheckNodesIn(absl::string_view bytes, uint64_t node_field) {
-  for (size_t nodes = 0; !bytes.empty();) {
-    if (TakeField(bytes).number == node_field) CheckNodeCount(++nodes);
-  }
+void CheckNodesIn(const InputFile& bytes, uint64_t node_field) {
+  size_t nodes = 0;
+  const auto count = [&](const auto& field) {
+    if (field.number == node_field) CheckNodeCount(++nodes);
+  };
+  const auto count_each = [&](absl::string_view fields) {
+    while (!fields.empty()) count(TakeField(fields));
+  };
+  VisitFields(bytes, count_each, count);
 }
 
 // Each item of a typed list holds one element's bits, from its low end.
@@ -128,13 +125,12 @@ std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, 
   return payloads;
 }
 
-ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
-    : bytes_(std::move(bytes)),
-      external_(std::move(folder)),
+ParsedModel::ParsedModel(const InputFile& file, std::string folder)
+    : external_(std::move(folder)),
       tensor_allowance_("the model's tensors",
-                        kFreeTensorBytes + kTensorBytesPerFileByte * bytes_.view.size()),
+                        kFreeTensorBytes + kTensorBytesPerFileByte * file.size()),
       proto_(google::protobuf::Arena::Create<onnx::ModelProto>(&arena_)) {
-  MergeExcept(*proto_, bytes_.view, [&](const Field& field) {
+  MergeExcept(*proto_, file, [&](const LargeField& field) {
     if (field.number == onnx::ModelProto::kFunctionsFieldNumber) {
       CheckNodesIn(field.payload, onnx::FunctionProto::kNodeFieldNumber);
     }
@@ -147,9 +143,9 @@ ParsedModel::ParsedModel(SharedBytes bytes, std::string folder)
   }
 }
 
-void ParsedModel::ParseGraph(absl::string_view bytes, onnx::GraphProto& graph) {
+void ParsedModel::ParseGraph(const InputFile& bytes, onnx::GraphProto& graph) {
   CheckNodesIn(bytes, onnx::GraphProto::kNodeFieldNumber);
-  MergeExcept(graph, bytes, [&](const Field& field) {
+  MergeExcept(graph, bytes, [&](const LargeField& field) {
     if (field.number == onnx::GraphProto::kInitializerFieldNumber) {
       ParseTensor(field.payload, *graph.add_initializer());
     } else if (field.number == onnx::GraphProto::kNodeFieldNumber) {
@@ -161,11 +157,11 @@ void ParsedModel::ParseGraph(absl::string_view bytes, onnx::GraphProto& graph) {
   });
 }
 
-void ParsedModel::ParseNode(absl::string_view bytes, onnx::NodeProto& node) {
-  MergeExcept(node, bytes, [&](const Field& outer) {
+void ParsedModel::ParseNode(const InputFile& bytes, onnx::NodeProto& node) {
+  MergeExcept(node, bytes, [&](const LargeField& outer) {
     if (outer.number != onnx::NodeProto::kAttributeFieldNumber) return false;
     onnx::AttributeProto& attribute = *node.add_attribute();
-    MergeExcept(attribute, outer.payload, [&](const Field& field) {
+    MergeExcept(attribute, outer.payload, [&](const LargeField& field) {
       if (field.number != onnx::AttributeProto::kTFieldNumber) return false;
       ParseTensor(field.payload, *attribute.mutable_t());
       return true;
@@ -174,8 +170,8 @@ void ParsedModel::ParseNode(absl::string_view bytes, onnx::NodeProto& node) {
   });
 }
 
-void ParsedModel::ParseTensor(absl::string_view bytes, TensorProto& tensor) {
-  MergeExcept(tensor, bytes, [&](const Field& field) {
+void ParsedModel::ParseTensor(const InputFile& bytes, TensorProto& tensor) {
+  MergeExcept(tensor, bytes, [&](const LargeField& field) {
     // A packed list of floats has the same bytes as raw data.
     const bool is_raw = field.number == TensorProto::kRawDataFieldNumber ||
                         (field.number == TensorProto::kFloatDataFieldNumber &&
@@ -185,7 +181,7 @@ void ParsedModel::ParseTensor(absl::string_view bytes, TensorProto& tensor) {
   });
 }
 
-SharedBytes ParsedModel::ExternalBytes(const TensorProto& tensor) {
+InputFile ParsedModel::ExternalBytes(const TensorProto& tensor) {
   std::string location;
   uint64_t offset = 0;
   uint64_t length = 0;
@@ -198,19 +194,25 @@ SharedBytes ParsedModel::ExternalBytes(const TensorProto& tensor) {
   return Locating(
       [&] { return "external data " + Quoted(location); },
       [&] {
-        const size_t known = external_.mapped_bytes();
-        const SharedBytes& file = external_.File(location);
-        tensor_allowance_.Grant(kTensorBytesPerFileByte * (external_.mapped_bytes() - known));
-        RequireBytes(file.view, offset, length, "the tensor");
-        return file.Part(offset, length);
+        const size_t known = external_.opened_bytes();
+        const InputFile& file = external_.File(location);
+        tensor_allowance_.Grant(kTensorBytesPerFileByte * (external_.opened_bytes() - known));
+        return RequirePart(file, offset, length, "the tensor");
       });
 }
 
-std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor) {
+std::optional<InputFile> ParsedModel::FindElsewhere(const TensorProto& tensor) {
   if (tensor.data_location() == TensorProto::EXTERNAL) return ExternalBytes(tensor);
   const auto found = left_in_place_.find(&tensor);
   if (found == left_in_place_.end()) return std::nullopt;
-  return SharedBytes{found->second, bytes_.owner};
+  return found->second;
+}
+
+std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor) {
+  const std::optional<InputFile> elements = FindElsewhere(tensor);
+  if (!elements) return std::nullopt;
+  tensor_allowance_.Spend(elements->size());
+  return elements->Read();
 }
 
 Tensor ParsedModel::Decode(const TensorProto& tensor) {
@@ -226,11 +228,7 @@ Tensor ParsedModel::DecodeAs(const TensorType& type, const TensorProto& tensor) 
   CheckShape(type.shape);
   Require(!tensor.has_segment(), "it is stored in segments, which flatgrad does not read");
   if (const std::optional<SharedBytes> bytes = BytesElsewhere(tensor)) {
-    tensor_allowance_.Spend(bytes->view.size());
-    Tensor decoded = TensorFromBytes(type, *bytes);
-    // Protobuf aligns nothing, so most tensors inside a model are copied.
-    if (decoded.data<char>() != bytes->view.data()) ReleasePages(*bytes);
-    return decoded;
+    return TensorFromBytes(type, *bytes);
   }
   if (tensor.raw_data().empty()) return FromTypedList(type, tensor);
   return TensorFromBytes(type, {tensor.raw_data()}).Clone();

@@ -1,4 +1,4 @@
-// An ONNX file as protobuf objects, whose large tensors stay where they lie in the file.
+// An ONNX file as protobuf objects, whose large tensors stay in the file until they are decoded.
 #pragma once
 
 #include <onnx/onnx_pb.h>
@@ -17,7 +17,7 @@ namespace flatgrad::onnx_format {
 // (onnx_node.h) does.
 class ParsedModel {
  public:
-  ParsedModel(SharedBytes bytes, std::string folder);
+  ParsedModel(const InputFile& file, std::string folder);
 
   onnx::ModelProto& proto() { return *proto_; }
   // For the tensors that take more room than they do in the files: sparse ones, those that share
@@ -30,23 +30,25 @@ class ParsedModel {
   // The bytes of a tensor whose elements have under 8 bits.
   Tensor DecodePacked(const onnx::TensorProto& tensor);
 
-  // The elements that `tensor` does not hold itself, because they stayed in this file or are in
-  // another; nullopt if there are none.
+  // Whether `tensor` does not hold its elements itself, because they stayed in this file or are in
+  // another.
+  bool LiesElsewhere(const onnx::TensorProto& tensor) { return FindElsewhere(tensor).has_value(); }
+  // Reads those elements; nullopt if there are none.
   std::optional<SharedBytes> BytesElsewhere(const onnx::TensorProto& tensor);
 
  private:
-  void ParseGraph(absl::string_view bytes, onnx::GraphProto& graph);
-  void ParseNode(absl::string_view bytes, onnx::NodeProto& node);
-  void ParseTensor(absl::string_view bytes, onnx::TensorProto& tensor);
+  void ParseGraph(const InputFile& bytes, onnx::GraphProto& graph);
+  void ParseNode(const InputFile& bytes, onnx::NodeProto& node);
+  void ParseTensor(const InputFile& bytes, onnx::TensorProto& tensor);
   Tensor DecodeAs(const TensorType& type, const onnx::TensorProto& tensor);
-  SharedBytes ExternalBytes(const onnx::TensorProto& tensor);
+  std::optional<InputFile> FindElsewhere(const onnx::TensorProto& tensor);
+  InputFile ExternalBytes(const onnx::TensorProto& tensor);
 
-  SharedBytes bytes_;
   ExternalData external_;
   Allowance tensor_allowance_;
   google::protobuf::Arena arena_;
   onnx::ModelProto* proto_;
-  absl::flat_hash_map<const onnx::TensorProto*, absl::string_view> left_in_place_;
+  absl::flat_hash_map<const onnx::TensorProto*, InputFile> left_in_place_;
 };
 
 // Refuses bytes that are not such a message.

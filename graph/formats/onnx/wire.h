@@ -4,7 +4,9 @@
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
+#include "flatgrad/graph/input_file.h"
 
 namespace flatgrad::onnx_format {
 
@@ -16,5 +18,16 @@ struct Field {
 
 // Removes the first field from `bytes`. Refuses one that is cut short or malformed.
 Field TakeField(absl::string_view& bytes);
+
+// A field of at least 4 KiB, which has not been read.
+struct LargeField {
+  uint64_t number = 0;
+  InputFile whole;
+  InputFile payload;
+};
+
+// Goes through a message in order. `small` gets the bytes of some small fields at a time.
+void VisitFields(const InputFile& message, absl::FunctionRef<void(absl::string_view)> small,
+                 absl::FunctionRef<void(const LargeField&)> large);
 
 }  // namespace flatgrad::onnx_format

@@ -74,7 +74,7 @@ TEST(LoadArrayFile, MakesEveryTrueByteAOne) {
 
 TEST(ReadArrays, UsesAlignedElementsInPlaceAndCopiesOthers) {
   const auto all = [](absl::string_view) { return true; };
-  const SharedBytes file = MapFile(Fixture("plain.npy"));
+  const SharedBytes file = ReadFile(Fixture("plain.npy"));
   EXPECT_EQ(ValueOrFail(ReadArrays(file, all)).at("").data<char>(), file.view.data() + 128);
 
   const SharedBytes shifted = SharedBytes::Own(absl::StrCat(" ", file.view)).Part(1);

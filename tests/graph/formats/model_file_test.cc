@@ -10,6 +10,7 @@
 #include "flatgrad/graph/formats/fg_layout.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/graph_builder.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/random.h"
 #include "flatgrad/schema/graph_generated.h"
 #include "flatgrad/tests/graph/helpers.h"
@@ -148,7 +149,7 @@ TEST(Fg, StillOpensAVersion1File) {
 }
 
 TEST(Fg, UsesLargeTensorsWhereTheyLie) {
-  const SharedBytes file = MapFile(kVersion1);
+  const SharedBytes file = ReadFile(kVersion1);
   const Tensor block = ValueOrFail(ReadGraph(file)).leaves.back().data;
   EXPECT_TRUE(block.data<char>() > file.view.begin() && block.data<char>() < file.view.end());
   EXPECT_EQ(reinterpret_cast<uintptr_t>(block.data()) % 64, 0);

@@ -50,6 +50,34 @@ TEST_F(ShardFiles, FoldersGlobsAndListsJoinInNaturalOrder) {
                 {"x-11.npy", "float64[1,3]", "float64[2,2]"});
 }
 
+TEST_F(ShardFiles, ArePairedByTheirNumbers) {
+  const auto x = [&](int number, int64_t count = 1) {
+    return "x=" +
+           Save(absl::StrCat("v1/x-0", number, "-of-9.npy"), Counting(kFloat32, number, count));
+  };
+  const auto t = [&](int number, int64_t count = 1) {
+    return "t=" + Save(absl::StrCat("v2/", number, "/t.npy"), Counting(kInt64, number, count, {}));
+  };
+  Graph graph = Classifier();
+  const Dataset data = Open(graph, {x(2), x(0), x(1), t(0), t(1), t(2)});
+  EXPECT_THAT(All(data, "x"), ElementsAre(0, 0, 1, 1, 2, 2));
+  EXPECT_THAT(All(data, "t"), ElementsAre(0, 1, 2));
+  ExpectRefusal(Opening(Classifier(), {x(1), x(2), t(0), t(1)}), {"0/t.npy", "no shard of \"x\""});
+  ExpectRefusal(Opening(Classifier(), {x(0), x(1), x(2), t(0), t(1)}),
+                {"x-02", "no shard of \"t\""});
+  ExpectRefusal(Opening(Classifier(), {x(0, 2), x(1), t(0), t(1, 2)}), {"0/t.npy has 1", "has 2"});
+}
+
+TEST_F(ShardFiles, OverwritingOneChangesNoSample) {
+  const std::string path = Save("x.npy", Counting(kFloat32, 0, 5000));
+  const Shard shard{path, OpenArrays(InputFile::Open(path), [](auto) { return true; }).at("")};
+  const auto small = JoinShards({shard, shard});
+  const auto large = JoinShards({shard, shard}, /*resident_bytes=*/0);
+  Write("x.npy", "cut");
+  EXPECT_THAT(small->Take({4999}).ToDoubles(), ElementsAre(4999, 4999));
+  ExpectRefusal(Guarded([&] { large->Take({4999}); }), {"x.npy", "changed while it was in use"});
+}
+
 TEST_F(ShardFiles, ReadingAheadFromFilesGivesTheRightSamples) {
   std::vector<Shard> shards;
   for (int64_t first = 0; first < 3000; first += 1000) {

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/initializer.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/tests/runtime/debug/checked.h"
 
 namespace flatgrad::testing {
@@ -204,10 +205,10 @@ TEST(Result, KeepsNamesAsTextInEveryForm) {
 
 // Each block of docs/debugging.md that runs a sample shows what the command prints.
 TEST(Guide, ShowsWhatEachSampleGives) {
-  const SharedBytes guide = MapFile("docs/debugging.md");
+  const SharedBytes guide = ReadFile("docs/debugging.md");
   int samples = 0;
   for (const auto& entry : std::filesystem::directory_iterator("samples/debugging")) {
-    Graph graph = ReadFgJson(MapFile(entry.path()).view);
+    Graph graph = ReadFgJson(ReadFile(entry.path()).view);
     InitializeParameters(graph, 0);
     const std::string block = absl::StrCat("$ flatgrad check ", entry.path().string(), "\n",
                                            Checked(graph, {}).Text(), "```");
