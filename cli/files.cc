@@ -3,7 +3,6 @@
 #include "absl/strings/match.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/job_files.h"
 #include "flatgrad/runtime/listing.h"
 
 namespace flatgrad::cli {
@@ -17,8 +16,6 @@ void AboutModel(const std::string& model, const runtime::Sources& sources,
   if (!status.ok())
     OrRefuse(std::ranges::any_of(sources.Paths(), starts_it) ? status : Within(model, status));
 }
-
-void CheckWritable(const std::string& path) { JobFiles().Writes(path); }
 
 void Deliver(const NamedTensors& results, absl::Span<const std::string> names,
              const std::string& path) {

@@ -16,9 +16,6 @@ using runtime::Receivers;
 void AboutModel(const std::string& model, const runtime::Sources& sources,
                 absl::FunctionRef<void()> work);
 
-// Refuses now what writing `path` would refuse later, a full disk aside. It changes nothing.
-void CheckWritable(const std::string& path);
-
 // Saves the results, or prints them in the order of `names` if `path` is empty.
 void Deliver(const NamedTensors& results, absl::Span<const std::string> names,
              const std::string& path);

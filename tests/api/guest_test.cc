@@ -82,7 +82,8 @@ TEST(Messages, NameOptionsAndLeaveUsersTextAlone) {
 TEST(Warnings, WaitInTheModelUntilTheyAreTaken) {
   Builder net;
   const std::string best = net.Apply("argmax", {net.Parameter("cut", Vector({1}))}, {{"axis", 0}});
-  net.Output(net.Apply("multiply", {net.Apply("cast", {best}, {{"dtype", "float32"}}), net.Parameter("w", Vector({1}))}));
+  net.Output(net.Apply("multiply", {net.Apply("cast", {best}, {{"dtype", "float32"}}),
+                                    net.Parameter("w", Vector({1}))}));
   const Model model = Must(net.Build());
   for (int call = 0; call < 2; ++call) {
     Must(model.Grad({}));

@@ -24,7 +24,6 @@ class StoredArray {
   void ReadRows(int64_t begin, int64_t count, std::byte* destination) const;
   // Shares the elements if they are in memory.
   Tensor Load() const;
-  operator Tensor() const { return Load(); }
 
  private:
   InputFile Rows(int64_t begin, int64_t count) const;
