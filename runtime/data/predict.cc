@@ -175,7 +175,11 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   std::vector<ValueId> values =
       prediction == kNoValue ? ChooseOutputs(graph, outputs) : Distinct(graph.outputs);
   if (prediction != kNoValue) {
-    std::erase_if(values, [&](ValueId value) { return NeedsLabels(graph, value, preparation); });
+    // A classifier's own label may be text, which no tensor holds. The answers have it anyway.
+    std::erase_if(values, [&](ValueId value) {
+      return NeedsLabels(graph, value, preparation) ||
+             !Guarded([&] { Vocabulary(graph).Check(graph.Ancestors({value})); }).ok();
+    });
     if (values.empty()) values = {prediction};
   }
   Predictions predictions{.names = NamesOf(graph, values)};

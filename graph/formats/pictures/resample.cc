@@ -41,6 +41,11 @@ struct Taps {
   std::vector<float> weights;
 };
 
+bool ChangesNothing(const Axis& axis) {
+  return axis.extent == static_cast<double>(axis.resized) && axis.count == axis.resized &&
+         !axis.reversed;
+}
+
 std::vector<Taps> TapsOf(const Axis& axis, Filter filter) {
   const Kernel& kernel = kKernels[static_cast<int>(filter)];
   const double step = axis.extent / static_cast<double>(axis.resized);
@@ -136,6 +141,7 @@ std::vector<Level> BlendColumns(const std::vector<Level>& levels, const PictureS
 
 Picture Resample(const Picture& picture, const Axis& rows, const Axis& columns, Filter filter,
                  bool rows_first) {
+  if (ChangesNothing(rows) && ChangesNothing(columns)) return picture;
   const PictureSize& from = picture.size;
   const PictureSize to{rows.count, columns.count, from.channels};
   // A thin strip would grow far larger in between than it is before or after.
