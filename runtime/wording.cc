@@ -2,19 +2,13 @@
 
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/name_list.h"
 #include "flatgrad/graph/spelling.h"
 
 namespace flatgrad::runtime {
 
 std::string QuotedList(absl::Span<const std::string> names, size_t most) {
-  std::string list;
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (index == most) return absl::StrCat(list, " and ", names.size() - most, " more");
-    const char* separator = index + 1 == names.size() ? " and " : ", ";
-    absl::StrAppend(&list, index == 0 ? "" : separator, Quoted(names[index]));
-  }
-  return list;
+  return NameList(names, most);
 }
 
 std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known) {

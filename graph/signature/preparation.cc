@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/name_list.h"
 
 namespace flatgrad {
 namespace {
@@ -64,29 +64,22 @@ std::string Describe(const PublishedPictures& published) {
                       ", ", Describe(published.scaling, published.blue_first));
 }
 
-// The first few, quoted.
-std::string Some(absl::Span<const std::string> names) {
-  constexpr size_t kMost = 6;
-  const auto quote = [](std::string* text, const std::string& name) { *text += Quoted(name); };
-  return absl::StrCat(
-      absl::StrJoin(names.subspan(0, kMost), ", ", quote),
-      names.size() > kMost ? absl::StrCat(" and ", names.size() - kMost, " more") : "");
-}
-
 std::string Describe(const ColumnInput& input, bool takes_labels, bool from_folders) {
+  constexpr size_t kShown = 12;
   const std::vector<std::string>& classes = input.features[0].words;
   const bool has_classes = takes_labels && !classes.empty();
   std::vector<std::string> names;
   for (const Feature& feature : input.features) names.push_back(feature.column);
-  const std::string columns = (names.size() == 1 ? "column " : "columns ") + Some(names);
+  const std::string columns =
+      (names.size() == 1 ? "column " : "columns ") + NameList(names, kShown);
   if (has_classes) {
-    return absl::StrCat("classes ", Some(classes), " from ",
+    return absl::StrCat(classes.size(), " classes (", NameList(classes, kShown), ") from ",
                         from_folders ? "the folders" : columns);
   }
-  return absl::StrCat(takes_labels ? "labels from " : "", columns,
-                      std::ranges::any_of(input.features, &Feature::is_scaled)
-                          ? ", scaled to mean 0 and deviation 1"
-                          : ", unscaled");
+  const auto is_number = [](const Feature& feature) { return feature.words.empty(); };
+  if (std::ranges::none_of(input.features, is_number)) return columns;
+  const bool is_scaled = std::ranges::any_of(input.features, &Feature::is_scaled);
+  return columns + (is_scaled ? ", scaled to mean 0 and deviation 1" : ", unscaled");
 }
 
 }  // namespace
@@ -144,6 +137,8 @@ std::vector<SignatureLine> Lines(const Preparation& preparation) {
                      Describe(input, name == preparation.labels, preparation.picture.has_value()),
                      input.basis});
   }
+  std::ranges::stable_partition(
+      lines, [&](const SignatureLine& line) { return line.subject != preparation.labels; });
   return lines;
 }
 

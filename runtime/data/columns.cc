@@ -20,7 +20,10 @@ std::vector<std::string> ColumnsOf(const Preparation& preparation,
     if (std::ranges::count(inputs, name) == 0) continue;
     for (const Feature& feature : input.features) names.push_back(feature.column);
   }
-  std::ranges::sort(names, {}, [&](const std::string& name) { return places[name]; });
+  // The columns of an input that had a table of its own stay in their order.
+  if (std::ranges::all_of(names, [&](const std::string& name) { return places.contains(name); })) {
+    std::ranges::sort(names, {}, [&](const std::string& name) { return places[name]; });
+  }
   return names;
 }
 

@@ -8,9 +8,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/tables/first_row.h"
 #include "flatgrad/runtime/data/classes.h"
-#include "flatgrad/runtime/data/training_tables.h"
+#include "flatgrad/runtime/data/targets.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -37,12 +36,6 @@ std::optional<ColumnInput> Fitted(const Slot& slot, std::vector<Feature> feature
   return ColumnInput{{slot.dtype.value_or(kFloat32), shape}, std::move(features)};
 }
 
-template <typename Test>
-Places Without(Places places, const Test& test) {
-  std::erase_if(places, test);
-  return places;
-}
-
 class Learner {
  public:
   Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
@@ -58,16 +51,19 @@ class Learner {
     for (const std::string& name : options.targets) targets_.push_back(Chosen(name));
     for (const std::string& name : options.ignored) ignored_.push_back(Chosen(name));
     for (size_t place = 0; place < tables_.first().names().size(); ++place) {
-      if (!Facts(place).is_empty() && std::ranges::count(ignored_, place) == 0) {
-        open_.push_back(place);
-      }
+      if (std::ranges::count(ignored_, place) == 0)
+        (Facts(place).is_empty() ? empty_ : open_).push_back(place);
     }
-    tables_.GatherWords(OfWords(open_));
+    tables_.GatherWords(tables_.OfWords(open_));
   }
 
   void Learn(Preparation& preparation) {
     if (task_.labels) {
-      const Basis basis = targets_.empty() ? GuessTargets(preparation) : Basis{Authority::kUser};
+      Basis basis{Authority::kUser};
+      if (targets_.empty()) {
+        std::tie(targets_, basis) =
+            FindTargets(tables_, task_, preparation, open_, empty_, warnings_);
+      }
       ColumnInput input = Labels(*task_.labels, preparation.targets());
       input.basis = basis;
       preparation.columns[preparation.labels = task_.labels->name] = std::move(input);
@@ -79,10 +75,8 @@ class Learner {
         Rescale(slot, stored->second);
         continue;
       }
+      if (stored != preparation.columns.end()) preparation.header.clear();
       preparation.columns[slot.name] = Features(slot);
-      if (task_.features.size() == 1 || preparation.header.empty()) {
-        preparation.header = tables_.first().names();
-      }
     }
     if (preparation.header.empty()) preparation.header = tables_.first().names();
   }
@@ -94,18 +88,6 @@ class Learner {
   }
 
   const ColumnFacts& Facts(size_t place) const { return tables_.Facts(place); }
-  std::string Key(size_t place) const { return NameKey(Facts(place).name); }
-
-  Places OfWords(const Places& places) const {
-    return Without(places, [&](size_t place) { return !Facts(place).holds_words(); });
-  }
-
-  std::vector<std::string> NamesAt(const Places& places) const {
-    std::vector<std::string> names;
-    for (const size_t place : places) names.push_back(tables_.Name(place));
-    return names;
-  }
-
   // A column that the user names, or numbers.
   size_t Chosen(const std::string& name) const {
     const std::vector<std::string>& names = tables_.first().names();
@@ -113,126 +95,6 @@ class Learner {
     const bool is_number = std::ranges::count(names, name) == 0 && absl::SimpleAtoi(name, &number);
     return is_number && number >= 1 && number <= names.size() ? number - 1
                                                               : tables_.first().Find(name);
-  }
-
-  // A column of text that is mostly empty, or says the same in every row.
-  bool HoldsRemarks(size_t place) {
-    return Facts(place).holds_words() && tables_.rows() > 1 &&
-           ((tables_.Spellings(place).size() == 1 &&
-             !ParseTruth(tables_.Spellings(place)[0].word)) ||
-            2 * Facts(place).words < tables_.first().table().rows());
-  }
-
-  bool IsUnnamed(size_t place) const {
-    return (Facts(place).name.empty() && tables_.first().table().has_header()) ||
-           absl::StartsWith(Key(place), "unnamed: ");
-  }
-
-  bool IsNamedLikeAnId(size_t place) const {
-    const std::string key = Key(place);
-    return IsUnnamed(place) || key == "id" || key == "index" || key == "date" ||
-           key == "timestamp" || absl::EndsWith(key, " id");
-  }
-
-  bool CountsRows(size_t place) const {
-    return Facts(place).counts_rows && Facts(place).numbers > 3;
-  }
-
-  // It is no feature and no label, whatever the model has room for. pandas and R leave theirs
-  // unnamed, and in any order once rows are shuffled.
-  bool IsRowNumber(size_t place) const {
-    const bool is_index =
-        place == 0 && IsUnnamed(place) && Facts(place).is_whole && !Facts(place).holds_words();
-    return is_index || (CountsRows(place) && IsNamedLikeAnId(place) && Key(place) != "date" &&
-                        Key(place) != "timestamp");
-  }
-
-  std::optional<size_t> NamedLikeLabels(const Places& places) const {
-    for (const char* name : kLabelNames) {
-      const auto named = std::ranges::find(places, name, [&](size_t place) { return Key(place); });
-      if (named != places.end()) return *named;
-    }
-    return std::nullopt;
-  }
-
-  // An empty column of labels is a table for running, and must not leave another in its place.
-  void RequireLabelsAreFilledIn() const {
-    Places empty;
-    for (size_t place = 0; place < tables_.first().names().size(); ++place) {
-      if (Facts(place).is_empty() && std::ranges::count(ignored_, place) == 0)
-        empty.push_back(place);
-    }
-    if (NamedLikeLabels(open_)) return;
-    if (const auto place = NamedLikeLabels(empty)) {
-      Refuse(tables_.Where(*place),
-             " is empty. Fill in the labels, or name their column with --target.");
-    }
-    if (empty.empty() || open_.empty() || empty.back() < open_.back() || warnings_ == nullptr)
-      return;
-    warnings_->push_back(absl::StrCat(tables_.Where(empty.back()),
-                                      " is empty, so the labels are taken from another."));
-  }
-
-  Basis GuessTargets(const Preparation& preparation) {
-    if (preparation.labels == task_.labels->name && !preparation.targets().empty() &&
-        !task_.features.empty()) {
-      for (const Feature& known : preparation.targets()) {
-        targets_.push_back(tables_.first().Find(known.column));
-      }
-      return preparation.columns.at(preparation.labels).basis;
-    }
-    RequireLabelsAreFilledIn();
-    absl::flat_hash_set<std::string> features;
-    for (const Slot& slot : task_.features) {
-      const auto stored = preparation.columns.find(slot.name);
-      if (stored == preparation.columns.end()) continue;
-      for (const Feature& feature : stored->second.features) features.insert(feature.column);
-    }
-    const Places usable = Without(open_, [&](size_t place) {
-      return IsRowNumber(place) || features.contains(tables_.Name(place));
-    });
-    const bool fills_features = !task_.features.empty() && features.empty();
-    const int64_t taken = fills_features ? task_.features[0].width() : 0;
-    Places open = Without(
-        usable, [&](size_t place) { return HoldsRemarks(place) && !NamedLikeLabels({place}); });
-    // Labels of one class, or with gaps, look like remarks, and are then refused for what they are.
-    if (open.empty() || MostNumbers({open.begin(), open.end() - 1}) < taken) open = usable;
-    if (open.empty()) RefuseTable("no column is left for the labels.");
-    const char* evidence = "";
-    std::tie(targets_, evidence) = TargetsAmong(open, taken);
-    return {Authority::kGuess, evidence};
-  }
-
-  // That the columns can give.
-  int64_t MostNumbers(const Places& places) {
-    int64_t count = 0;
-    for (const size_t place : places) {
-      count += Facts(place).holds_words() ? std::ssize(tables_.Spellings(place)) : 1;
-    }
-    return count;
-  }
-
-  // `taken` numbers go to the features.
-  std::pair<Places, const char*> TargetsAmong(const Places& open, int64_t taken) const {
-    if (task_.features.empty()) return {open, "the only columns"};
-    const int64_t width = task_.attaches ? task_.prediction_width : task_.labels->width();
-    const int64_t spare = std::ssize(open) - taken - std::ranges::count_if(open, [&](size_t place) {
-                            return IsNamedLikeAnId(place);
-                          });
-    const Places words = OfWords(open);
-    if (width > 1 && spare == width && words.empty() && !NamedLikeLabels(open)) {
-      return {{open.end() - width, open.end()}, "the last columns"};
-    }
-    if (const auto place = NamedLikeLabels(open)) return {{*place}, "its name"};
-    const bool wants_classes = task_.has_classes.value_or(task_.prediction_width > 1);
-    if (wants_classes && words.size() == 1 &&
-        (words[0] == open[0] || !Facts(open.back()).is_whole)) {
-      return {words, "the only column of words"};
-    }
-    const auto named = std::ranges::find(open, NameKey(task_.labels->name),
-                                         [&](size_t place) { return Key(place); });
-    if (named != open.end() && !Facts(open.back()).holds_words()) return {{*named}, "its name"};
-    return {{open.back()}, "the last column"};
   }
 
   bool HoldsClasses(const Slot& labels, size_t place) {
@@ -291,7 +153,7 @@ class Learner {
     }
     if (std::optional<ColumnInput> input = Fitted(labels, std::move(features))) return *input;
     RefuseTable("input ", Quoted(labels.name), " takes ", labels.width(),
-                " numbers, but the labels are ", QuotedList(NamesAt(targets_)),
+                " numbers, but the labels are ", QuotedList(tables_.NamesAt(targets_)),
                 ". Name their columns with --target.");
   }
 
@@ -303,7 +165,7 @@ class Learner {
     if (!options_.scaling.empty()) return {Authority::kUser};
     if (!slot.takes_floats()) return {Authority::kFile, "it takes whole numbers"};
     return slot.scales_itself ? slot.scales_itself->basis
-                              : Basis{Authority::kGuess, "usual for a table"};
+                              : Basis{Authority::kGuess, "the default for a table"};
   }
 
   bool AsksOtherwise(bool is_scaled) const {
@@ -375,7 +237,7 @@ class Learner {
       for (const Merging merging : {Merging::kLikely, Merging::kNone}) {
         auto input = Fitted(slot, FeaturesAt(slot, places, one_hot_from, merging));
         if (!input) continue;
-        for (const size_t place : OfWords(places)) {
+        for (const size_t place : tables_.OfWords(places)) {
           tables_.RequireCategories(place);
           WarnOfSpellings(tables_.Spellings(place), tables_.Words(place, merging),
                           tables_.Where(place), warnings_);
@@ -391,35 +253,36 @@ class Learner {
     const Places offered = PlacesFor(slot);
     // An embedding may well look rows up by their numbers.
     const Places all = Without(offered, [&](size_t place) {
-      return slot.takes_floats() && task_.features.size() == 1 && IsRowNumber(place);
+      return slot.takes_floats() && task_.features.size() == 1 && tables_.IsRowNumber(place);
     });
     const Places telling = Without(all, [&](size_t place) {
-      return IsNamedLikeAnId(place) || HoldsRemarks(place) ||
+      return tables_.IsNamedLikeAnId(place) || tables_.HoldsRemarks(place) ||
              (Facts(place).holds_words() && tables_.rows() > 2 &&
               std::ssize(tables_.Spellings(place)) >= tables_.rows());
     });
     const Places bare = Without(telling, [&](size_t place) {
-      return (place == 0 && CountsRows(place)) || (!task_.labels && NamedLikeLabels({place}));
+      return (place == 0 && tables_.CountsRows(place)) ||
+             (!task_.labels && tables_.NamedLikeLabels({place}));
     });
     for (const Places& places : {telling, all, bare}) {
       if (auto input = Filling(slot, places)) return *std::move(input);
     }
-    const Places words = OfWords(telling);
+    const Places words = tables_.OfWords(telling);
     const Places left_out =
         Without(offered, [&](size_t place) { return std::ranges::binary_search(telling, place); });
     RefuseTable(
         "input ", Quoted(slot.name), " takes ", ToString(slot.shape.value_or(Shape())),
         " for each sample, but ", telling.size(),
         telling.size() == 1 ? " column is" : " columns are", " left for it",
-        telling.empty() ? "" : ": ", QuotedList(NamesAt(telling)),
+        telling.empty() ? "" : ": ", QuotedList(tables_.NamesAt(telling)),
         words.empty()
             ? ""
-            : absl::StrCat(". With a 0 or 1 for each word of ", QuotedList(NamesAt(words)),
+            : absl::StrCat(". With a 0 or 1 for each word of ", QuotedList(tables_.NamesAt(words)),
                            " they are ", WidthOf(FeaturesAt(slot, telling, 1, Merging::kLikely)),
                            " numbers"),
         left_out.empty() ? ""
                          : absl::StrCat(". Taken for ids or remarks, unless renamed: ",
-                                        QuotedList(NamesAt(left_out))),
+                                        QuotedList(tables_.NamesAt(left_out))),
         ". Leave columns out with --ignore, or name the labels' with --target.");
   }
 
@@ -430,6 +293,7 @@ class Learner {
   Warnings* const warnings_;
   Places targets_;
   Places ignored_;
+  Places empty_;
   Places open_;  // Those that are not empty, taken or left out.
 };
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <filesystem>
+#include <set>
 
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
@@ -122,6 +123,23 @@ class Pictures : public Samples {
   std::vector<Picture> kept_;  // The first ones.
 };
 
+// Those directly inside `folder` that none of `files` is under.
+std::vector<std::string> FoldersWithout(const std::string& folder,
+                                        absl::Span<const PictureFile> files) {
+  std::set<std::string> labels;
+  for (const PictureFile& file : files) labels.insert(file.label);
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
+    const std::string name = Composed(at->path().filename().native());
+    std::error_code ignored;
+    if (at->is_directory(ignored) && !IsHidden(name) && !labels.contains(name))
+      names.push_back(name);
+  }
+  SortNaturally(names);
+  return names;
+}
+
 void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFile>& files,
                 Warnings* warnings) {
   const size_t before = files.size();
@@ -156,6 +174,13 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
            ". Convert them, or move its folder away.");
   }
   if (warnings == nullptr) return;
+  if (const auto empty = labelled
+                             ? FoldersWithout(folder, absl::MakeConstSpan(files).subspan(before))
+                             : std::vector<std::string>();
+      !empty.empty()) {
+    warnings->push_back(absl::StrCat(
+        folder, ": folders with no picture are no classes: ", QuotedList(empty, 4), "."));
+  }
   if (!strays.empty()) {
     warnings->push_back(absl::StrCat(
         folder, ": skipped what is no JPEG or PNG picture: ", QuotedList(strays, 4), "."));

@@ -127,8 +127,7 @@ void AddFilesUnder(const fs::path& folder, std::vector<fs::path>& above,
   above.push_back(real);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    // macOS's archives and Synology's disks keep thumbnails under the last two.
-    if (name[0] == '.' || name == "__MACOSX" || name == "@eaDir") continue;
+    if (IsHidden(name)) continue;
     std::error_code ignored;
     if (entry.is_directory(ignored)) AddFilesUnder(entry.path(), above, files);
     // A link that leads nowhere is listed, so that a missing sample is named and not left out.
@@ -167,6 +166,11 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
     }
   }
   return sources;
+}
+
+bool IsHidden(absl::string_view name) {
+  // macOS's archives and Synology's disks keep thumbnails under the last two.
+  return absl::StartsWith(name, ".") || name == "__MACOSX" || name == "@eaDir";
 }
 
 bool IsNamedLikeAPicture(absl::string_view path) {

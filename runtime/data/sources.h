@@ -32,6 +32,8 @@ struct Sources {
 Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
                     absl::string_view noun);
 
+// Of a file's or folder's own name.
+bool IsHidden(absl::string_view name);
 // Whether the extension is that of a picture, in any format.
 bool IsNamedLikeAPicture(absl::string_view path);
 

@@ -71,37 +71,17 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
 
 std::string Summary(const Preparation& preparation) {
   std::string text;
-  std::string labels;
-  std::set<std::string> used;
-  if (const auto& picture = preparation.picture) {
-    absl::StrAppend(&text, picture->name, ": ", Describe(*picture), " (", Describe(picture->basis),
-                    ")\n");
+  for (const SignatureLine& line : Lines(preparation)) {
+    absl::StrAppend(&text, line.subject, ": ", line.statement, " (", Describe(line.basis), ")\n");
   }
+  std::set<std::string> used;
   for (const auto& [name, input] : preparation.columns) {
-    std::vector<std::string> columns;
-    for (const Feature& feature : input.features) columns.push_back(feature.column);
-    const std::vector<std::string>& words = input.features[0].words;
-    const bool has_classes = name == preparation.labels && !words.empty();
-    std::string& line = name == preparation.labels ? labels : text;
-    absl::StrAppend(&line, name, ": ");
-    if (has_classes)
-      absl::StrAppend(&line, words.size(), " classes (", QuotedList(words), ") from ");
-    absl::StrAppend(
-        &line,
-        has_classes && preparation.picture
-            ? "the folders"
-            : absl::StrCat(columns.size() == 1 ? "column " : "columns ", QuotedList(columns)),
-        name == preparation.labels || input.basis.authority != Authority::kFile ||
-                std::ranges::any_of(input.features, &Feature::is_scaled)
-            ? ""
-            : absl::StrCat(", unscaled (", Describe(input.basis), ")"),
-        "\n");
-    used.insert(columns.begin(), columns.end());
+    for (const Feature& feature : input.features) used.insert(feature.column);
   }
   std::vector<std::string> left_out = preparation.header;
   std::erase_if(left_out, [&](const std::string& column) { return used.contains(column); });
   if (!left_out.empty()) absl::StrAppend(&text, "left out: ", QuotedList(left_out), "\n");
-  return text + labels;
+  return text;
 }
 
 }  // namespace
@@ -121,6 +101,7 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
     opened = OpenInputs(graph, sources, need, options, /*warnings=*/nullptr);
   }
   Preparation& preparation = opened.preparation;
+  preparation.published.reset();
   std::string summary = Summary(preparation);
   const std::vector<ValueId> losses = need.new_labels.empty()
                                           ? need.values
@@ -136,7 +117,6 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
         task.ends_in_probabilities || (kind && kind->value == OutputKind::kProbabilities);
     if (!preparation.targets().empty())
       RecordClasses(graph, task.prediction, preparation.targets()[0].words);
-    preparation.published.reset();
     graph.EditSignature().preparation = preparation;
   }
   return {DatasetOf(graph, losses, opened, warnings), losses, summary};

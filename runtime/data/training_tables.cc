@@ -3,7 +3,9 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/match.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/graph/formats/tables/first_row.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -62,6 +64,56 @@ TrainingTables::TrainingTables(absl::Span<const NamedTable> tables, const Valida
 
 std::string TrainingTables::Where(size_t place) const {
   return absl::StrCat(first().path(), ": column ", Quoted(Name(place)));
+}
+
+std::vector<std::string> TrainingTables::NamesAt(const Places& places) const {
+  std::vector<std::string> names;
+  for (const size_t place : places) names.push_back(Name(place));
+  return names;
+}
+
+Places TrainingTables::OfWords(const Places& places) const {
+  return Without(places, [&](size_t place) { return !Facts(place).holds_words(); });
+}
+
+bool TrainingTables::HoldsRemarks(size_t place) {
+  if (!Facts(place).holds_words() || rows_ < 2) return false;
+  const WordCounts& spellings = Spellings(place);
+  return (spellings.size() == 1 && !ParseTruth(spellings[0].word)) ||
+         2 * Facts(place).words < first().table().rows();
+}
+
+// pandas calls such a column "Unnamed: 0" when it reads and saves the table again.
+bool TrainingTables::IsUnnamed(size_t place) const {
+  const std::string& name = Facts(place).name;
+  return (name.empty() && first().table().has_header()) || absl::StartsWith(name, "Unnamed: ");
+}
+
+bool TrainingTables::IsNamedLikeAnId(size_t place) const {
+  const std::string key = NameKey(Facts(place).name);
+  return IsUnnamed(place) || key == "id" || key == "index" || key == "date" || key == "timestamp" ||
+         absl::EndsWith(key, " id");
+}
+
+bool TrainingTables::CountsRows(size_t place) const {
+  return Facts(place).counts_rows && Facts(place).numbers > 3;
+}
+
+bool TrainingTables::IsRowNumber(size_t place) const {
+  const ColumnFacts& facts = Facts(place);
+  // The index that pandas and R write is in any order once the rows are shuffled.
+  if (place == 0 && IsUnnamed(place) && facts.is_whole && !facts.holds_words()) return true;
+  const std::string key = NameKey(facts.name);
+  return CountsRows(place) && IsNamedLikeAnId(place) && key != "date" && key != "timestamp";
+}
+
+std::optional<size_t> TrainingTables::NamedLikeLabels(const Places& places) const {
+  for (const char* name : kLabelNames) {
+    const auto named =
+        std::ranges::find(places, name, [&](size_t place) { return NameKey(Facts(place).name); });
+    if (named != places.end()) return *named;
+  }
+  return std::nullopt;
 }
 
 void TrainingTables::GatherWords(Places places) {

@@ -11,6 +11,12 @@ namespace flatgrad::runtime {
 
 using Places = std::vector<size_t>;
 
+template <typename Test>
+Places Without(Places places, const Test& test) {
+  std::erase_if(places, test);
+  return places;
+}
+
 class TrainingTables {
  public:
   // Samples that `split` holds out have no say in the scaling.
@@ -22,6 +28,18 @@ class TrainingTables {
   const ColumnFacts& Facts(size_t place) const { return first().table().columns()[place]; }
   // `d.csv: column "width"`, to start a message.
   std::string Where(size_t place) const;
+
+  std::vector<std::string> NamesAt(const Places& places) const;
+  Places OfWords(const Places& places) const;
+
+  // A column of text that is mostly empty, or says the same in every row.
+  bool HoldsRemarks(size_t place);
+  bool IsNamedLikeAnId(size_t place) const;
+  bool CountsRows(size_t place) const;
+  // Whether it is surely an index, and so no feature and no label, whatever the model has room for.
+  bool IsRowNumber(size_t place) const;
+  // Of `places`, the one whose name marks it as the labels.
+  std::optional<size_t> NamedLikeLabels(const Places& places) const;
 
   // Reads the tables once for all the `places` whose words are not known yet.
   void GatherWords(Places places);
@@ -36,6 +54,7 @@ class TrainingTables {
   void RequireWholeClasses(size_t place) const;
 
  private:
+  bool IsUnnamed(size_t place) const;
   void GatherMoments();
 
   const absl::Span<const NamedTable> tables_;

@@ -28,11 +28,13 @@ TEST_F(PictureFolders, FoldersAreClassesAndOtherFilesAreSkipped) {
   Write("pets/grey cat/notes.txt", "hello");
   Write("pets/cover.png", Sample("grey.png"));
   std::filesystem::create_directory_symlink("..", folder_.Path("pets/grey cat/up"));
+  std::filesystem::create_directory(folder_.Path("pets/newt"));
   Graph graph = Linear("3,8,8", 192, 1000);
   const Dataset data = Open(graph, {Pets() + "/"});
   EXPECT_THAT(All(data, "labels"), ElementsAre(1, 0, 0));
   EXPECT_THAT(summary_, HasSubstr("2 classes (\"grey cat\" and \"\u00E9lan\")"));
-  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("notes.txt"), HasSubstr("cover.png")));
+  EXPECT_THAT(warnings_,
+              ElementsAre(HasSubstr("newt"), HasSubstr("notes.txt"), HasSubstr("cover.png")));
   EXPECT_NEAR(All(data, "x")[0], (1 - 0.485) / 0.229, 1e-6);
 
   Write("held out/\u00E9lan/a.jpg", Sample("colour.jpg"));

@@ -1,0 +1,94 @@
+#include "flatgrad/runtime/data/targets.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "flatgrad/graph/formats/tables/cell.h"
+
+namespace flatgrad::runtime {
+namespace {
+
+std::pair<Places, Basis> Guess(Places places, const char* evidence) {
+  return {std::move(places), {Authority::kGuess, evidence}};
+}
+
+// An empty column of labels is a table for running, and must not leave another in its place.
+void RequireLabelsAreFilledIn(const TrainingTables& tables, const Places& open, const Places& empty,
+                              Warnings* warnings) {
+  if (empty.empty() || tables.NamedLikeLabels(open)) return;
+  if (const auto place = tables.NamedLikeLabels(empty)) {
+    Refuse(tables.Where(*place),
+           " is empty. Fill in the labels, or name their column with --target.");
+  }
+  if (open.empty() || empty.back() < open.back() || warnings == nullptr) return;
+  warnings->push_back(
+      absl::StrCat(tables.Where(empty.back()), " is empty, so the labels are taken from another."));
+}
+
+// That the columns can give to an input.
+int64_t MostNumbers(TrainingTables& tables, absl::Span<const size_t> places) {
+  int64_t count = 0;
+  for (const size_t place : places) {
+    count += tables.Facts(place).holds_words() ? std::ssize(tables.Spellings(place)) : 1;
+  }
+  return count;
+}
+
+// The features need `taken` numbers from `open`.
+std::pair<Places, Basis> Likeliest(const TrainingTables& tables, const Task& task,
+                                   const Slot& labels, const Places& open, int64_t taken) {
+  if (task.features.empty()) return Guess(open, "the only columns");
+  if (const auto place = tables.NamedLikeLabels(open)) return Guess({*place}, "its name");
+  const int64_t width = task.attaches ? task.prediction_width : labels.width();
+  const auto is_id = [&](size_t place) { return tables.IsNamedLikeAnId(place); };
+  const int64_t spare = std::ssize(open) - taken - std::ranges::count_if(open, is_id);
+  const Places words = tables.OfWords(open);
+  if (width > 1 && spare == width && words.empty()) {
+    return Guess({open.end() - width, open.end()}, "the last columns");
+  }
+  const ColumnFacts& last = tables.Facts(open.back());
+  const bool wants_classes = task.has_classes.value_or(task.prediction_width > 1);
+  if (wants_classes && words.size() == 1 && (words[0] == open[0] || !last.is_whole)) {
+    return Guess(words, "the only column of words");
+  }
+  const auto named = std::ranges::find(open, NameKey(labels.name),
+                                       [&](size_t place) { return NameKey(tables.Name(place)); });
+  if (named != open.end() && !last.holds_words()) return Guess({*named}, "its name");
+  return Guess({open.back()}, "the last column");
+}
+
+}  // namespace
+
+std::pair<Places, Basis> FindTargets(TrainingTables& tables, const Task& task,
+                                     const Preparation& stored, const Places& open,
+                                     const Places& empty, Warnings* warnings) {
+  const Slot labels = task.labels.value_or(Slot());
+  if (stored.labels == labels.name && !stored.targets().empty() && !stored.picture &&
+      !task.features.empty()) {
+    Places places;
+    for (const Feature& known : stored.targets())
+      places.push_back(tables.first().Find(known.column));
+    return {places, stored.columns.at(stored.labels).basis};
+  }
+  RequireLabelsAreFilledIn(tables, open, empty, warnings);
+  absl::flat_hash_set<std::string> features;
+  for (const Slot& slot : task.features) {
+    const auto input = stored.columns.find(slot.name);
+    if (input == stored.columns.end()) continue;
+    for (const Feature& feature : input->second.features) features.insert(NameKey(feature.column));
+  }
+  const Places usable = Without(open, [&](size_t place) {
+    return tables.IsRowNumber(place) || features.contains(NameKey(tables.Name(place)));
+  });
+  Require(!usable.empty(), tables.first().path(), ": no column is left for the labels.");
+  const int64_t taken = task.features.empty() || !features.empty() ? 0 : task.features[0].width();
+  const Places telling = Without(usable, [&](size_t place) {
+    return tables.HoldsRemarks(place) && !tables.NamedLikeLabels({place});
+  });
+  // Labels of one class, or with gaps, look like remarks, and are then refused for what they are.
+  const bool suffices =
+      !telling.empty() && MostNumbers(tables, {telling.data(), telling.size() - 1}) >= taken;
+  return Likeliest(tables, task, labels, suffices ? telling : usable, taken);
+}
+
+}  // namespace flatgrad::runtime
