@@ -2,6 +2,7 @@
 #include <map>
 #include <memory>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/model_flags.h"
@@ -83,8 +84,9 @@ Rows SignatureRows(const Graph& graph) {
   for (const SignatureLine& line :
        Joined(Joined(Lines(signature.ports), Lines(signature.preparation)),
               Lines(signature.tensors))) {
-    rows.emplace_back(Printable(line.subject),
-                      Printable(absl::StrCat(line.statement, " (", Describe(line.basis), ")")));
+    std::string text = absl::StrCat(line.statement, " (", Describe(line.basis), ")");
+    std::ranges::replace_if(text, absl::ascii_iscntrl, '?');  // A file may have supplied it.
+    rows.emplace_back(Printable(line.subject), std::move(text));
   }
   return rows;
 }

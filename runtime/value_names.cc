@@ -36,14 +36,12 @@ std::vector<std::string> ModuleNamesOf(const Graph& graph, ValueId value) {
   return names;
 }
 
-// Among stored tensors, a pattern also matches their names in the module.
 std::vector<ValueId> Matching(const Graph& graph, const std::string& pattern,
-                              absl::Span<const ValueId> among, bool module_names) {
+                              absl::Span<const ValueId> among) {
   const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
   std::vector<ValueId> found;
   for (const ValueId value : among) {
-    if (matches(graph.NameOf(value)) ||
-        (module_names && std::ranges::any_of(ModuleNamesOf(graph, value), matches))) {
+    if (matches(graph.NameOf(value)) || std::ranges::any_of(ModuleNamesOf(graph, value), matches)) {
       found.push_back(value);
     }
   }
@@ -66,7 +64,7 @@ std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string
   for (const std::string& pattern : patterns) {
     std::vector<ValueId> matched = {graph.Find(pattern)};
     if (matched[0] == kNoValue || !is_defined[matched[0]])
-      matched = Matching(graph, pattern, defined, false);
+      matched = Matching(graph, pattern, defined);
     if (matched.empty()) RefuseUnmatched(graph, pattern, defined, "value");
     found.insert(found.end(), matched.begin(), matched.end());
   }
@@ -84,8 +82,8 @@ std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::st
   for (const std::string& pattern : patterns) {
     std::vector<ValueId> matched = {graph.Find(pattern)};
     if (matched[0] == kNoValue || !is_stored[matched[0]])
-      matched = Matching(graph, pattern, parameters, true);
-    if (matched.empty()) matched = Matching(graph, pattern, constants, true);
+      matched = Matching(graph, pattern, parameters);
+    if (matched.empty()) matched = Matching(graph, pattern, constants);
     if (matched.empty()) RefuseUnmatched(graph, pattern, parameters, "parameter");
     found.insert(found.end(), matched.begin(), matched.end());
   }

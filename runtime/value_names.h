@@ -9,11 +9,11 @@
 namespace flatgrad::runtime {
 
 // The values that `patterns` name, each once, in the order asked for. A pattern is an exact name or
-// else a shell glob, in which `*` also matches "/".
+// else a shell glob, in which `*` also matches "/". A stored tensor also goes by its names in the
+// module that it was exported from.
 std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string> patterns);
 
-// The same among the parameters, whose names in the module count too. A pattern that matches none
-// of them may name constants of floats.
+// The same among the parameters. A pattern that matches none of them may name constants of floats.
 std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns);
 
 // For each value, its leaf or null. It holds until the graph's leaves change.
