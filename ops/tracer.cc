@@ -64,26 +64,34 @@ class Tracer::Sweep {
 
 Ids Tracer::Emit(Instruction instruction, absl::Span<const TensorType> results) {
   const auto is_rounded = [&](Id value) { return unrounded_.contains(value); };
-  if (!IsView(instruction.form) || std::ranges::none_of(instruction.inputs, is_rounded)) {
-    return emitter_.Emit(std::move(instruction), results);
+  if (std::ranges::any_of(instruction.inputs, is_rounded)) {
+    if (instruction.form == Form::kCast && results[0].dtype == kFloat32) {
+      return {Unrounded(instruction.inputs[0])};
+    }
+    if (IsView(instruction.form)) {
+      const Id view = emitter_.Emit(instruction, results)[0];
+      for (Id& input : instruction.inputs) input = Unrounded(input);
+      const TensorType wide = {kFloat32, results[0].shape};
+      unrounded_.try_emplace(view, emitter_.Emit(std::move(instruction), {wide})[0]);
+      return {view};
+    }
   }
-  Ids view = emitter_.Emit(instruction, results);
-  for (Id& input : instruction.inputs) input = Unrounded(input);
-  const Ids wide = emitter_.Emit(std::move(instruction), {{kFloat32, results[0].shape}});
-  unrounded_.try_emplace(view[0], wide[0]);
-  return view;
+  return emitter_.Emit(std::move(instruction), results);
+}
+
+Id Tracer::Widened(Id value) {
+  const TensorType wide = {kFloat32, emitter_.TypeOf(value).shape};
+  return emitter_.Emit({.form = Form::kCast, .inputs = {value}}, {wide})[0];
 }
 
 Id Tracer::Unrounded(Id value) {
-  if (const auto found = unrounded_.find(value); found != unrounded_.end()) return found->second;
-  const TensorType wide = {kFloat32, emitter_.TypeOf(value).shape};
-  return emitter_.Emit({.form = Form::kCast, .inputs = {value}}, {wide})[0];
+  const auto found = unrounded_.find(value);
+  return found != unrounded_.end() ? found->second : Widened(value);
 }
 
 // The plain cast is what goes on the tape, and lends its slot.
 Expr Tracer::Convert(Expr x, DType dtype) {
   const Expr cast = Cast(x, dtype);
-  if (IsHalf(x.dtype()) && dtype == kFloat32) return {this, Unrounded(x.value()), cast.slot()};
   if (x.dtype() != kFloat32 || !IsHalf(dtype)) return cast;
   const Id rounded = emitter_.Emit({.form = Form::kCast, .inputs = {x.value()}, .code = kStandIn},
                                    {cast.type()})[0];
@@ -104,8 +112,9 @@ Exprs Tracer::Apply(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_c
     const Port::Role role = InputPort(op, index).role;
     if (role == Port::kCondition) operand = Cast(operand, kBool);
     if (role == Port::kData || role == Port::kNumber) {
-      const DType dtype = widen ? kFloat32 : common;
-      operand = widen && !op.no_gradient ? Convert(operand, dtype) : Cast(operand, dtype);
+      // A comparison must find a value equal to a copy of it that was stored.
+      operand = widen && op.no_gradient ? Wrap(Widened(operand.value()))
+                                        : Cast(operand, widen ? kFloat32 : common);
     }
   }
   Exprs outputs = Expand(op, operands, attrs, output_count);

@@ -5,8 +5,8 @@
 // tracks slots and not values, so nothing that the emitter merges or folds can change a derivative.
 //
 // An op on 16-bit floats computes in float32, and hands that value on to the next one, through any
-// views between them. So nothing overflows or underflows between the pieces of a norm, nor in a
-// gradient on its way. The rounded value is what is stored, cast, compared and indexed.
+// views or casts to float32 between them. So nothing overflows or underflows between the pieces of
+// a norm, nor in a gradient on its way. The rounded value is what is stored, compared and indexed.
 #pragma once
 
 #include <deque>
@@ -53,8 +53,10 @@ class Tracer {
   Exprs Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int output_count);
   Exprs PartnerOf(const Entry& entry, ExprSpan upstreams, bool traced);
   Expr WithNewSlot(Expr x);
-  // A cast that only the engine asks for, which need not round between 16 bits and float32.
+  // A cast that only the engine asks for, which therefore need not round to 16 bits.
   Expr Convert(Expr x, DType dtype);
+  // A 16-bit value as float32: as it is stored, or as it was before it was rounded.
+  Id Widened(Id value);
   Id Unrounded(Id value);
 
   Emitter& emitter_;

@@ -75,7 +75,8 @@ TEST(Edges, NormsAreTheSameAtAnyScale) {
 
 TEST(Edges, Float16DoesNotOverflowBetweenNodes) {
   const Graph graph =
-      Written("x: q = multiply x x; t = transpose q; v = reduce_mean t; y = sqrt v: y");
+      Written("x: q = multiply x x; t = transpose q; w = cast t; v = reduce_mean w; y = sqrt v: y",
+              "", {{"w", {{"dtype", kFloat32}}}});
   ExpectEach(Derivative(graph, Halves({1000, 7000}).Reshaped({2, 1}), 0), {5000}, 1e-3);
   ExpectEach(Derivative(graph, Halves({1000, 7000}).Reshaped({2, 1}), 1), {0.1, 0.7}, 1e-3);
 }
@@ -87,10 +88,11 @@ TEST(Edges, AFloat16GradientDoesNotUnderflowOnItsWay) {
   EXPECT_THAT(OrRefuse(Check(graph, {{"x", Halves({1})}})).faults, IsEmpty());
 }
 
-TEST(Edges, Float16IsRoundedWhereItIsCastOrCompared) {
+TEST(Edges, Float16IsRoundedByACastToItAndForAComparison) {
   const Tensor x = Halves({2048});  // The next is 2050.
-  const Graph cast = Written("x: s = add x 1; y = cast s: y", "", {{"y", {{"dtype", kFloat32}}}});
-  ExpectEach(Derivative(InHalves(cast), x, 0), {2048}, 0);
+  const Graph cast = Written("x: s = add x 1; h = cast s; y = subtract h x: y", "",
+                             {{"h", {{"dtype", kFloat16}}}});
+  ExpectEach(Derivative(cast, x, 0), {0}, 0);
   ExpectEach(Derivative(InHalves(Written("x: s = add x 1; y = equals s x: y")), x, 0), {1}, 0);
 }
 
