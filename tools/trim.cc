@@ -18,6 +18,8 @@
 #include "flatgrad/graph/formats/model_file.h"
 #include "flatgrad/graph/formats/onnx/reader.h"
 #include "flatgrad/graph/formats/samediff/samediff.h"
+#include "flatgrad/graph/input_file.h"
+#include "flatgrad/graph/output_file.h"
 #include "flatgrad/graph/spelling.h"
 #include "flatgrad/ops/registry.h"
 
@@ -46,7 +48,7 @@ constexpr const char* kEngineSources[] = {"runtime/autodiff", "runtime/train", "
 constexpr char kLanguageSource[] = "ops/expr.cc";
 
 std::string ReadText(const fs::path& path) {
-  const SharedBytes bytes = MapFile(path);
+  const SharedBytes bytes = ReadFile(path);
   return std::string(bytes.view);
 }
 
@@ -124,7 +126,7 @@ class Trimmer {
 
   void KeepModel(const std::string& path) {
     const Graph model = OrRefuse(LoadGraph(path));
-    const SharedBytes file = MapFile(path);
+    const SharedBytes file = ReadFile(path);
     if (!LooksLikeFg(file.view)) {
       const bool is_json = LooksLikeFgJson(file.view);
       parts_.insert(is_json ? "json" : LooksLikeSameDiff(file.view) ? "samediff" : "onnx");
@@ -204,7 +206,7 @@ class Trimmer {
 };
 
 void Write(const fs::path& path, const std::string& text) {
-  WriteFileAtomically(path, [&](ByteSink sink) { sink(text); });
+  WriteFile(path, {}, [&](ByteSink sink) { sink(text); });
 }
 
 void Trim(absl::Span<char* const> arguments) {
