@@ -145,7 +145,7 @@ absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
 
 absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
   return Entry([&] {
-    runtime::LossChoice choice{kind};
+    runtime::LossChoice choice{.kind = kind, .adds = true};
     std::string output;
     const Arrays* example = nullptr;
     api::OptionReader reader(options);

@@ -1,4 +1,4 @@
-// What the parts of from_nodes.h share. Internal to this folder.
+// Reads stored operands off a graph's nodes, for from_nodes.h above all. Internal.
 #pragma once
 
 #include <optional>

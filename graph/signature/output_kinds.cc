@@ -40,7 +40,8 @@ class OutputReader {
       return kNoValue;
     }
     if (node.outputs[0] != value) return kNoValue;
-    if (reader_.Is(node, {"identity", "cast", "dropout", "resize", "upsample"})) {
+    if (reader_.Is(node, {"identity", "cast", "dropout", "resize", "upsample", "average_pool",
+                          "max_pool", "global_average_pool", "global_max_pool"})) {
       return node.inputs[0];
     }
     if (reader_.Is(node, {"reshape", "flatten", "squeeze", "expand_dims"})) {
@@ -51,10 +52,13 @@ class OutputReader {
       permutations_.push_back(reader_.ListOf(node, "permutation").value_or(Ints()));
       return node.inputs[0];
     }
-    if (reader_.Is(node, {"gather", "select_features"})) {  // From a list of classes.
-      const bool is_label = reader_.StoredBehind(node.inputs[0]) != nullptr &&
-                            reader_.MadeBy(OperandOf(node, 1), {"argmax"}) != nullptr;
-      return is_label ? node.inputs[1] : kNoValue;
+    const bool picks = reader_.Is(node, {"gather", "select_features"});
+    if (picks && reader_.MadeBy(OperandOf(node, 1), {"argmax"}) != nullptr) {
+      return reader_.StoredBehind(node.inputs[0]) != nullptr ? node.inputs[1] : kNoValue;
+    }
+    if (picks || reader_.Is(node, {"slice", "reduce_mean", "reduce_max"})) {
+      shows_axes_ = shows_count_ = false;
+      return node.inputs[0];
     }
     if (reader_.Is(node, {"argmax"})) NoteKind(OutputKind::kLabel, "it ends in an argmax");
     if (reader_.Is(node, {"matmul", "gemm", "conv", "conv_transpose", "linear_regressor"})) {
@@ -84,7 +88,7 @@ class OutputReader {
                reader_.MadeBy(node.inputs[0], {"softmax"}) != nullptr) {
       NoteKind(OutputKind::kLogits, "it ends in the logarithm of a softmax");
     } else {
-      return reader_.Is(node, {"relu", "tanh", "global_average_pool", "global_max_pool"});
+      return reader_.Is(node, {"relu", "tanh"});
     }
     return true;
   }
@@ -110,7 +114,7 @@ class OutputReader {
     const bool is_conv = reader_.Is(layer, {"conv", "conv_transpose"});
     NoteAxis(is_conv ? 1 : -1, basis);
     const Shape shape = weights->shape.value_or(Shape());
-    if (shape.size() < 2 || (!is_conv && shape.size() > 2)) return;
+    if (!shows_count_ || shape.size() < 2 || (!is_conv && shape.size() > 2)) return;
     const bool on_rows = layer.op == "conv" || TypedAttr(layer, "transpose_b", false).AsBool();
     Note(meaning_.class_count, shape[on_rows ? 0 : 1], basis);
   }
@@ -119,6 +123,7 @@ class OutputReader {
   OutputMeaning& meaning_;
   bool shows_kind_ = true;          // No activation has been passed.
   bool shows_axes_ = true;          // Nor a reshape, which only a run's shapes can see through.
+  bool shows_count_ = true;         // Nor a node that may drop classes.
   std::vector<Ints> permutations_;  // Of the transposes that have been passed.
 };
 

@@ -1,5 +1,8 @@
 // Finds where a loss stops having a value for each sample.
+#include <cmath>
+
 #include "absl/strings/match.h"
+#include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/graph/signature/node_reader.h"
 
@@ -13,7 +16,14 @@ class ReductionReader {
  public:
   ReductionReader(const Graph& graph, absl::Span<const ValueId> sampled_inputs)
       : reader_(graph), scopes_(graph.value_count()), is_selected_(graph.value_count()) {
-    for (const ValueId input : sampled_inputs) scopes_[input] = Scope::kEachSample;
+    for (const ValueId input : sampled_inputs) {
+      scopes_[input] = Scope::kEachSample;
+      const Shape shape = reader_.LeafOf(input)->shape.value_or(Shape());
+      const int64_t axis = graph.signature().ports.BatchAxisOf(graph.NameOf(input));
+      if (axis < std::ssize(shape) && !graph.metadata.contains(metadata::kLooseShapes)) {
+        batch_ = std::max(batch_, shape[axis]);
+      }
+    }
     for (const Node& node : graph.nodes) {
       Scope scope = Scope::kNone;
       bool is_selected = reader_.Is(node, {"nonzero", "compress", "unique"});
@@ -44,6 +54,10 @@ class ReductionReader {
       const Node& node = graph.nodes[reader_.IndexOf(value)];
       if (std::ranges::none_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
         waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
+        if (!DividesByTheBatch(node)) continue;
+        const Basis basis = {Authority::kGuess, "a sum that is divided by the model's batch size"};
+        ports.reductions.try_emplace(graph.NameOf(node.inputs[0]),
+                                     Stated<Reduction>{Reduction::kMean, basis, true});
       } else if (const std::optional<Reduction> reduction = ReductionOf(node)) {
         ports.reductions.try_emplace(
             graph.NameOf(value), Stated<Reduction>{*reduction, {Authority::kFile, node.op}, true});
@@ -54,6 +68,16 @@ class ReductionReader {
  private:
   bool IsOfEachSample(ValueId value) const {
     return value != kNoValue && scopes_[value] == Scope::kEachSample;
+  }
+
+  // An export for one batch size has that size as a constant.
+  bool DividesByTheBatch(const Node& node) const {
+    if (batch_ <= 0 || !reader_.Is(node, {"divide"})) return false;
+    const Node* sum = reader_.MadeBy(node.inputs[0], {"reduce_sum"});
+    const Leaf* divisor = reader_.StoredBehind(OperandOf(node, 1));
+    return sum != nullptr && IsOfEachSample(sum->inputs[0]) && divisor != nullptr &&
+           divisor->kind == LeafKind::kConstant && divisor->data.size() == 1 &&
+           std::fmod(divisor->data.DoubleAt(0), static_cast<double>(batch_)) == 0;
   }
 
   // What the node's first output is, if it reduces over the first axis.
@@ -93,6 +117,7 @@ class ReductionReader {
   }
 
   const NodeReader reader_;
+  int64_t batch_ = kAnySize;  // As the inputs declare it.
   std::vector<Scope> scopes_;
   std::vector<bool> is_selected_;  // The data decides how many elements the value has.
 };

@@ -9,6 +9,7 @@
 #include "flatgrad/runtime/data/opener.h"
 #include "flatgrad/runtime/data/own_units.h"
 #include "flatgrad/runtime/train/attach_loss.h"
+#include "flatgrad/runtime/train/example.h"
 #include "flatgrad/runtime/train/new_head.h"
 #include "flatgrad/runtime/vocabulary.h"
 #include "flatgrad/runtime/wording.h"
@@ -61,12 +62,8 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
           [&] { ReplaceHead(graph, need.values[0], classes, loss.seed); });
     absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
   }
-  NamedTensors examples;
-  for (const auto& [name, samples] : opened.samples) {
-    const Shape& shape = samples->type().shape;
-    examples[name] = samples->Take(Iota(shape.empty() ? 0 : std::min<int64_t>(shape[0], 2)));
-  }
-  return AttachLoss(graph, {kind, need.values[0], loss.labels}, examples);
+  return AttachLoss(graph, {kind, need.values[0], loss.labels},
+                    FirstSamples(graph, opened.samples));
 }
 
 std::string Summary(const Preparation& preparation) {

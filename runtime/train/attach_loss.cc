@@ -2,8 +2,12 @@
 
 #include <cmath>
 
+#include "absl/strings/str_join.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/example.h"
+#include "flatgrad/runtime/train/scores.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/walk.h"
 #include "flatgrad/runtime/wording.h"
@@ -16,30 +20,6 @@ constexpr int64_t kIgnoredToken = -100;  // As in PyTorch.
 // Of a sum of probabilities, which 16-bit floats round by this much.
 constexpr double kSumTolerance = 4e-3;
 constexpr double kLeastProbability = 1e-30;  // Its logarithm and the slope of that fit float32.
-
-// The value that a model's last activation starts from, or else the output itself.
-struct Scores {
-  enum Activation : uint8_t { kNone, kSoftmax, kLogSoftmax, kSigmoid, kOtherProbabilities };
-  ValueId logits;
-  Activation activation = kNone;
-  std::optional<int64_t> class_axis;
-  bool through_last = false;  // The axes after that one hold classes too.
-};
-
-Scores FindScores(const Graph& graph, ValueId output) {
-  const Walk walk(graph);
-  // These keep the elements in their order.
-  const ValueId last =
-      walk.Skip(output, {"identity", "cast", "reshape", "flatten", "squeeze", "expand_dims"});
-  if (const Node* node = walk.MadeBy(last, {"sigmoid"})) return {node->inputs[0], Scores::kSigmoid};
-  const Node* logarithm = walk.MadeBy(last, {"log"});
-  const Node* node = logarithm == nullptr ? walk.MadeBy(last, {"softmax", "log_softmax"})
-                                          : walk.MadeBy(logarithm->inputs[0], {"softmax"});
-  if (node == nullptr) return {output};
-  return {node->inputs[0],
-          walk.MadeBy(last, {"softmax"}) != nullptr ? Scores::kSoftmax : Scores::kLogSoftmax,
-          AttrOr(*node, "axis", -1).AsInt(), AttrOr(*node, "through_last", false).AsBool()};
-}
 
 Shape WithoutOnes(IntSpan shape) {
   Shape rest;
@@ -59,34 +39,6 @@ Shape Without(Shape shape, int axis) {
   return shape;
 }
 
-Tensor FirstSamples(const Tensor& array, int64_t count) {
-  if (array.rank() == 0 || array.shape()[0] == 0) return array;
-  std::vector<int64_t> samples(count);
-  for (int64_t row = 0; row < count; ++row) samples[row] = row % array.shape()[0];
-  return SamplesOf(array)->Take(samples);
-}
-
-// One batch for the inputs that `value` needs, of the size that they declare or else of two
-// samples. An input with no array and no default gets zeros.
-NamedTensors ExampleBatch(const Graph& graph, ValueId value, const NamedTensors& arrays) {
-  const std::vector<const Leaf*> inputs = NeededInputs(graph, {value});
-  const int64_t fixed = FixedBatchOf(graph, inputs, arrays);
-  NamedTensors example;
-  for (const Leaf* leaf : inputs) {
-    const std::string& name = graph.NameOf(leaf->value);
-    if (const auto found = arrays.find(name); found != arrays.end()) {
-      example[name] = FirstSamples(found->second, fixed == kAnySize ? 2 : fixed);
-    } else if (!leaf->data) {
-      Require(leaf->shape.has_value(), "input ", Quoted(name),
-              " declares no shape, so the output's is unknown. Give an array for it.");
-      Shape shape = *leaf->shape;
-      std::ranges::replace(shape, kAnySize, 2);
-      example[name] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});
-    }
-  }
-  return example;
-}
-
 bool IsDistributionAlong(const Tensor& values, int axis) {
   const int64_t classes = values.shape()[axis];
   const int64_t inner = ElementCount(IntSpan(values.shape()).subspan(axis + 1));
@@ -99,16 +51,10 @@ bool IsDistributionAlong(const Tensor& values, int axis) {
          std::ranges::all_of(sums, [](double sum) { return std::abs(sum - 1) < kSumTolerance; });
 }
 
-// Exporters spell probabilities in many ways: scikit-learn's as a quotient or as (1 - p, p), others
-// as a softmax that is then transposed or averaged. So an output that does not come straight from a
-// layer is tried on the example, for an axis along which it sums to 1.
+// For an output whose nodes do not tell, such as a quotient or a mean of several softmaxes: an axis
+// along which it sums to 1 on the example.
 std::optional<int> ProbabilityAxis(const Graph& graph, ValueId output,
                                    const NamedTensors& example) {
-  const Walk walk(graph);
-  const ValueId last = walk.Skip(output, {"identity", "cast", "reshape", "flatten", "squeeze"});
-  if (walk.IndexOf(last) < 0 || walk.MadeBy(last, {"matmul", "gemm", "conv", "add"}) != nullptr) {
-    return std::nullopt;
-  }
   BoundRequest trial(RequestValues(graph, {output}), example);
   trial.Run();
   const Tensor values = trial.Results().begin()->second;
@@ -121,79 +67,92 @@ std::optional<int> ProbabilityAxis(const Graph& graph, ValueId output,
 // Whether a loss could take the output, judging by the inputs' declared types.
 bool MayBeFloat(const Graph& graph, ValueId output) {
   const absl::StatusOr<DType> dtype =
-      Guarded([&] { return TypesOf(graph, {output}, ExampleBatch(graph, output, {}))[0].dtype; });
+      Guarded([&] { return Example::Of(graph, {output}).types[0].dtype; });
   return dtype.ok() ? IsFloat(*dtype) : !absl::IsUnimplemented(dtype.status());
 }
 
+Shape AnyBatch(Shape shape) {
+  if (!shape.empty()) shape[0] = kAnySize;
+  return shape;
+}
+
+Shape WithAxisFirst(Shape shape, int axis) {
+  std::rotate(shape.begin(), shape.begin() + axis, shape.begin() + axis + 1);
+  return shape;
+}
+
+// Once it is made, the output, the scores and the labels all have their samples first.
 class Attachment {
  public:
   Attachment(Graph& graph, const LossChoice& choice, const NamedTensors& arrays)
-      : graph_(graph), choice_(choice), scores_(FindScores(graph, choice.output)) {
+      : graph_(graph),
+        choice_(choice),
+        meaning_(MeaningOf(graph, choice.output)),
+        example_(Example::Of(graph, {choice.output}, arrays)),
+        output_(choice.output),
+        type_(example_.types[0]) {
     Require(graph.Find(choice.labels) == kNoValue, "the model already has a value named ",
             Quoted(choice.labels), ". Use its own loss, or name the labels otherwise (--labels).");
-    const NamedTensors example = ExampleBatch(graph, choice.output, arrays);
-    const std::vector<TensorType> types = TypesOf(graph, {choice.output, scores_.logits}, example);
-    output_ = types[0];
-    logits_ = types[1];
-    Require(IsFloat(output_.dtype) && !output_.shape.empty() && output_.size() > 0, Output(),
+    Require(IsFloat(type_.dtype) && !type_.shape.empty() && type_.size() > 0, Output(),
             ", but a loss needs floats, with the samples on the first axis.");
-    if (choice.kind != kSquaredError && !scores_.class_axis) {
-      if (const std::optional<int> axis = ProbabilityAxis(graph, choice.output, example)) {
-        scores_ = {choice.output, Scores::kOtherProbabilities, axis};
-        logits_ = output_;
-      }
+    graph.Intern(choice.labels);  // Before any new node can take the name.
+    scores_ = choice.kind == kSquaredError
+                  ? Scores{output_, type_.shape}
+                  : AppendScores(graph, output_, type_.shape, example_.arrays);
+    if (choice.kind != kSquaredError) SettleKind();
+    if (const auto found = arrays.find(choice.labels); found != arrays.end()) {
+      labels_ = found->second.type();
+      Require(!labels_->shape.empty(), "the labels are a scalar, but need an axis of samples.");
     }
-    const auto found = arrays.find(choice.labels);
-    if (found == arrays.end()) return;
-    labels_ = found->second.type();
-    Require(!labels_->shape.empty(), "the labels are a scalar, but need an axis of samples.");
+    PutSamplesFirst();
   }
 
   ValueId CrossEntropy() {
-    Require(logits_.shape.size() > 1 && logits_.size() > logits_.shape[0], Output(),
+    const Shape& shape = scores_.shape;
+    Require(shape.size() > 1 && ElementCount(shape) > shape[0], Output(),
             ", which is one score for each sample. For two classes, use ", kBinaryCrossEntropy,
             ".");
     const int axis = ClassAxis();
-    if (scores_.through_last) JoinAxesFrom(axis);
-    ValueId rows = Rows(scores_.logits, logits_.shape, axis);
-    if (scores_.activation == Scores::kOtherProbabilities) {
+    ValueId rows = Rows(scores_.logits, axis);
+    if (scores_.activation == Scores::kNone && GivesProbabilities()) {
       rows = graph_.Append("clip", {rows}, "loss/positive", {{"min", kLeastProbability}});
       rows = graph_.Append("log", {rows}, "loss/logits");
     }
-    if (labels_ && SameSamples(labels_->shape, logits_.shape)) return SoftCrossEntropy(rows, axis);
-    const Shape numbers = Without(logits_.shape, axis);
+    Shape free =
+        shape.size() == 2 ? shape : example_.WithFreeLengths(graph_, scores_.logits, shape);
+    free[axis] = shape[axis];
+    if (labels_ && SameSamples(labels_->shape, shape)) {
+      return SoftCrossEntropy(rows, AddLabels(LossDType(), shape, free), axis);
+    }
+    const Shape numbers = Without(shape, axis);
     if (labels_ && !SameSamples(labels_->shape, numbers)) {
       RefuseLabels(absl::StrCat("class numbers in the shape ", ToString(AnyBatch(numbers)),
                                 ", or a probability for each class"));
     }
     Attrs attrs;
-    if (ElementCount(numbers) > numbers[0]) attrs.Set("ignore_index", kIgnoredToken);
-    const ValueId labels = Reshape(AddLabels(kInt64, numbers), {-1});
-    return graph_.Append("softmax_cross_entropy", {rows, labels}, "loss", attrs);
+    if (ElementCount(numbers) > numbers[0] || free != shape)
+      attrs.Set("ignore_index", kIgnoredToken);
+    const ValueId labels = Reshape(AddLabels(kInt64, numbers, Without(free, axis)), {-1});
+    return graph_.Append("softmax_cross_entropy", {rows, Places(labels, shape[axis])}, "loss",
+                         attrs);
   }
 
   ValueId BinaryCrossEntropy() {
-    if (scores_.activation == Scores::kNone || scores_.activation == Scores::kSigmoid) {
+    if (scores_.activation == Scores::kSigmoid ||
+        (scores_.activation == Scores::kNone && !GivesProbabilities())) {
       return ElementLoss("sigmoid_cross_entropy", scores_.logits);
     }
-    const bool logarithms = scores_.activation == Scores::kLogSoftmax;
     return ElementLoss(
         "binary_cross_entropy",
-        logarithms ? graph_.Append("exp", {choice_.output}, "loss/probabilities") : choice_.output);
+        scores_.gives_logarithms ? graph_.Append("exp", {output_}, "loss/probabilities") : output_);
   }
 
-  ValueId ElementLoss(absl::string_view op, ValueId predictions) {
-    if (labels_ && !SameSamples(labels_->shape, output_.shape)) {
-      RefuseLabels(absl::StrCat("the shape ", ToString(AnyBatch(output_.shape))));
-    }
-    const ValueId labels = AddLabels(LossDType(), output_.shape);
-    return graph_.Append(op, {Reshape(predictions, {-1}), Reshape(labels, {-1})}, "loss");
-  }
+  ValueId SquaredError() { return ElementLoss("mean_squared_error", output_); }
 
  private:
   std::string Output() const {
     return absl::StrCat("output ", Quoted(graph_.NameOf(choice_.output)), " is ",
-                        NameOf(output_.dtype), ToString(AnyBatch(output_.shape)));
+                        NameOf(type_.dtype), ToString(AnyBatch(type_.shape)));
   }
 
   [[noreturn]] void RefuseLabels(absl::string_view wanted) const {
@@ -201,36 +160,83 @@ class Attachment {
            " needs labels with ", wanted, ".");
   }
 
-  static Shape AnyBatch(Shape shape) {
-    if (!shape.empty()) shape[0] = kAnySize;
-    return shape;
+  DType LossDType() const { return Promote(type_.dtype, kFloat32); }
+
+  bool GivesProbabilities() const {
+    return meaning_.kind && meaning_.kind->value == OutputKind::kProbabilities;
   }
 
-  DType LossDType() const { return Promote(output_.dtype, kFloat32); }
-
-  // Sequences have their classes last, and pictures on axis 1, unless the labels fit only the
-  // other.
-  int ClassAxis() const {
-    const int rank = static_cast<int>(logits_.shape.size());
-    if (scores_.class_axis) {
-      const int axis = static_cast<int>((*scores_.class_axis + rank) % rank);
-      Require(axis > 0, "the model's softmax runs across the samples, on axis 0.");
-      return axis;
+  // For a cross-entropy, an output is either probabilities or logits. The signature learns which.
+  void SettleKind() {
+    const Basis asked = {Authority::kUser, "it was given a " + choice_.kind};
+    std::optional<Stated<OutputKind>>& kind = meaning_.kind;
+    const bool was_told = kind && kind->value != OutputKind::kValue;
+    if (scores_.activation != Scores::kNone) {
+      if (was_told) return;
+      kind = {scores_.gives_logarithms ? OutputKind::kLogits : OutputKind::kProbabilities,
+              {Authority::kFile, "its last activation"}};
+    } else if (!kind || (GivesProbabilities() && !meaning_.class_axis)) {
+      scores_.class_axis = ProbabilityAxis(graph_, output_, example_.arrays);
+      if (was_told) return;
+      kind = scores_.class_axis ? Stated<OutputKind>{OutputKind::kProbabilities,
+                                                     {Authority::kGuess, "it sums to 1"}}
+                                : Stated<OutputKind>{OutputKind::kLogits, asked};
+    } else if (!was_told) {
+      kind = {OutputKind::kLogits, asked};
+    } else {
+      return;
     }
-    const int usual = rank > 3 ? 1 : rank - 1;
-    const int other = rank > 3 ? rank - 1 : 1;
-    const auto fits = [&](int axis) {
-      return labels_ && SameSamples(labels_->shape, Without(logits_.shape, axis));
-    };
-    return logits_.shape[usual] == 1 || (!fits(usual) && fits(other) && logits_.shape[other] > 1)
-               ? other
-               : usual;
+    OutputMeaning& stored = graph_.EditSignature().ports.outputs[graph_.NameOf(output_)];
+    stored.kind = kind;
+    if (scores_.activation == Scores::kNone && scores_.class_axis) {
+      stored.class_axis = {*scores_.class_axis, kind->basis};
+    }
   }
 
-  void JoinAxesFrom(int axis) {
-    logits_.shape[axis] = ElementCount(IntSpan(logits_.shape).subspan(axis));
-    logits_.shape.resize(axis + 1);
-    scores_.logits = Reshape(scores_.logits, AnyBatch(logits_.shape));
+  // The labels have their samples where the output has, unless only axes of size 1 come first.
+  void PutSamplesFirst() {
+    const int axis = example_.BatchAxisOf(graph_, output_, type_.shape);
+    const int rank = static_cast<int>(type_.shape.size());
+    if (meaning_.class_axis) stated_axis_ = (meaning_.class_axis->value % rank + rank) % rank;
+    if (axis == 0) return;
+    const bool has_lead = ElementCount(IntSpan(type_.shape).first(axis)) > 1;
+    if (!labels_ || (std::ssize(labels_->shape) > axis && (has_lead || labels_->shape[0] == 1))) {
+      labels_axis_ = axis;
+      if (labels_) labels_->shape = WithAxisFirst(labels_->shape, axis);
+    }
+    const int scores_axis = scores_.shape == type_.shape
+                                ? axis
+                                : example_.BatchAxisOf(graph_, scores_.logits, scores_.shape);
+    output_ = MoveFirst(output_, axis);
+    type_.shape = WithAxisFirst(type_.shape, axis);
+    scores_.logits = MoveFirst(scores_.logits, scores_axis);
+    scores_.shape = WithAxisFirst(scores_.shape, scores_axis);
+    for (std::optional<int>* moved : {&scores_.class_axis, &stated_axis_}) {
+      if (*moved && **moved <= scores_axis) *moved = **moved == scores_axis ? 0 : **moved + 1;
+    }
+  }
+
+  ValueId MoveFirst(ValueId value, int axis) {
+    if (axis == 0) return value;
+    return graph_.Append("move_axis", {value}, "loss/samples_first", {{"from", axis}, {"to", 0}});
+  }
+
+  // Where the model does not tell, sequences have their classes last and pictures on axis 1. Labels
+  // that fit only the other way beat any guess.
+  int ClassAxis() const {
+    const Shape& shape = scores_.shape;
+    const int rank = static_cast<int>(shape.size());
+    if (scores_.class_axis) {
+      Require(*scores_.class_axis > 0, "the model's softmax runs across the samples, on axis 0.");
+      return *scores_.class_axis;
+    }
+    const bool is_stated = stated_axis_ > 0 && stated_axis_ < rank;
+    const int usual = is_stated ? *stated_axis_ : rank > 3 ? 1 : rank - 1;
+    const int other = usual == 1 ? rank - 1 : 1;
+    const auto fits = [&](int axis) {
+      return labels_ && SameSamples(labels_->shape, Without(shape, axis));
+    };
+    return shape[usual] == 1 || (!fits(usual) && fits(other) && shape[other] > 1) ? other : usual;
   }
 
   ValueId Reshape(ValueId value, Ints shape) {
@@ -238,45 +244,106 @@ class Attachment {
   }
 
   // One row for each prediction, in float32 at least so that the loss cannot overflow.
-  ValueId Rows(ValueId value, const Shape& shape, int axis) {
-    if (axis + 1 < std::ssize(shape)) {
-      Ints permutation = Without(Iota(std::ssize(shape)), axis);
-      permutation.push_back(axis);
+  ValueId Rows(ValueId value, int axis) {
+    const int64_t last = std::ssize(scores_.shape) - 1;
+    if (axis < last) {
       value =
-          graph_.Append("transpose", {value}, "loss/classes_last", {{"permutation", permutation}});
+          graph_.Append("move_axis", {value}, "loss/classes_last", {{"from", axis}, {"to", last}});
     }
-    if (shape.size() != 2) value = Reshape(value, {-1, shape[axis]});
-    if (!IsHalf(logits_.dtype)) return value;
+    if (last != 1) value = graph_.Append("flatten", {value}, "loss/flat", {{"axis", last}});
+    if (!IsHalf(type_.dtype)) return value;
     return graph_.Append("cast", {value}, "loss/wide", {{"dtype", kFloat32}});
   }
 
-  ValueId SoftCrossEntropy(ValueId rows, int axis) {
-    ValueId labels = AddLabels(LossDType(), logits_.shape);
-    if (labels_->shape.size() != logits_.shape.size()) {
-      labels = Reshape(labels, AnyBatch(logits_.shape));
+  // The labels' places among the scores, where the model has numbers of its own for its classes.
+  ValueId Places(ValueId labels, int64_t classes) {
+    const auto& numbers = meaning_.class_numbers;
+    if (!numbers || std::ssize(numbers->value) != classes) return labels;
+    graph_.EditSignature().ports.inputs[choice_.labels].class_numbers = numbers;
+    const auto constant = [&](Shape shape, IntSpan values) {
+      return graph_.AppendLeaf(LeafKind::kConstant, "loss/classes",
+                               Tensor::FromInts({kInt64, std::move(shape)}, values));
+    };
+    const ValueId none = constant({}, {-1});
+    const ValueId places = graph_.Append(
+        "lookup",
+        {labels, constant({classes}, numbers->value), constant({classes}, Iota(classes)), none},
+        "loss/places");
+    constexpr size_t kMostShown = 20;
+    const std::string message =
+        absl::StrCat("a label is none of the model's classes, which are ",
+                     absl::StrJoin(IntSpan(numbers->value).subspan(0, kMostShown), ", "),
+                     numbers->value.size() > kMostShown ? ", ..." : ".");
+    return graph_.Append("assert", {graph_.Append("greater", {places, none}, "loss/known"), places},
+                         "loss/labels", {{"message", message}});
+  }
+
+  ValueId SoftCrossEntropy(ValueId rows, ValueId labels, int axis) {
+    if (labels_->shape.size() != scores_.shape.size()) {
+      labels = graph_.Append("reshape",
+                             {labels, graph_.Append("shape_of", {scores_.logits}, "loss/shape")},
+                             "loss/flat");
     }
     const ValueId logarithms = graph_.Append("log_softmax", {rows}, "loss/log", {{"axis", 1}});
     // As a product, but a class of probability 0 adds nothing even if its score is -inf.
-    const ValueId terms =
-        graph_.Append("chain", {Rows(labels, logits_.shape, axis), logarithms}, "loss/weighted");
+    const ValueId terms = graph_.Append("chain", {Rows(labels, axis), logarithms}, "loss/weighted");
     const ValueId sums = graph_.Append("reduce_sum", {terms}, "loss/sums", {{"axes", Ints{1}}});
     return graph_.Append("reduce_mean", {graph_.Append("neg", {sums}, "loss/each")}, "loss");
   }
 
-  ValueId AddLabels(DType dtype, const Shape& assumed) {
+  ValueId ElementLoss(absl::string_view op, ValueId predictions) {
+    const Shape& shape = type_.shape;
+    if (labels_ && !SameSamples(labels_->shape, shape)) {
+      RefuseLabels(absl::StrCat("the shape ", ToString(AnyBatch(shape))));
+    }
+    const ValueId labels =
+        AddLabels(LossDType(), shape, example_.WithFreeLengths(graph_, output_, shape));
+    return graph_.Append(op, {Reshape(predictions, {-1}), Reshape(labels, {-1})}, "loss");
+  }
+
+  // Labels that hold `shape` on the example, and are free where `free` is. Gives them samples
+  // first.
+  ValueId AddLabels(DType dtype, const Shape& shape, const Shape& free) {
+    Shape declared = labels_ ? labels_->shape : shape;
+    const bool has_same_rank = declared.size() == shape.size();
+    for (size_t own = 1, at = 1; own < declared.size() && at < shape.size();) {
+      if (declared[own] == shape[at] && (has_same_rank || shape[at] != 1)) {
+        declared[own++] = free[at++];
+      } else {
+        ++(shape[at] == 1 ? at : own);
+      }
+    }
+    declared[0] = kAnySize;
+    if (labels_axis_ >= std::ssize(declared)) labels_axis_ = 0;
+    std::rotate(declared.begin(), declared.begin() + 1, declared.begin() + labels_axis_ + 1);
     const ValueId input = graph_.Intern(choice_.labels);
-    graph_.leaves.push_back(
-        {LeafKind::kInput, input, dtype, AnyBatch(labels_ ? labels_->shape : assumed)});
-    return input;
+    graph_.leaves.push_back({LeafKind::kInput, input, dtype, declared});
+    InputMeaning& meaning = graph_.EditSignature().ports.inputs[choice_.labels];
+    meaning.labels_of = {graph_.NameOf(choice_.output), {Authority::kUser, choice_.kind}};
+    meaning.batch_axis = {labels_axis_, {Authority::kFile, "as in the output"}};
+    return MoveFirst(input, labels_axis_);
   }
 
   Graph& graph_;
   const LossChoice& choice_;
+  OutputMeaning meaning_;
+  const Example example_;
+  ValueId output_;
+  TensorType type_;  // Of the output.
   Scores scores_;
-  TensorType output_;
-  TensorType logits_;
+  std::optional<int> stated_axis_;  // The signature's class axis.
   std::optional<TensorType> labels_;
+  int labels_axis_ = 0;  // Of the samples, in the labels as they are given.
 };
+
+// Whether the loss was attached, or is for other outputs than this one.
+bool StaysBeside(const Graph& graph, ValueId loss, ValueId output) {
+  const std::vector<bool> needed = graph.Ancestors({loss});
+  for (const auto& [name, input] : graph.signature().ports.inputs) {
+    if (input.labels_of && graph.Find(name) != kNoValue && needed[graph.Find(name)]) return true;
+  }
+  return !needed[Walk(graph).Skip(output, {"identity", "softmax", "log_softmax", "sigmoid"})];
+}
 
 }  // namespace
 
@@ -285,12 +352,14 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
               choice.kind == kSquaredError,
           "no loss is named ", Quoted(choice.kind), ".");
   Attachment attachment(graph, choice, arrays);
-  graph.Intern(choice.labels);  // Before any new node can take the name.
-  const ValueId loss = choice.kind == kCrossEntropy ? attachment.CrossEntropy()
-                       : choice.kind == kBinaryCrossEntropy
-                           ? attachment.BinaryCrossEntropy()
-                           : attachment.ElementLoss("mean_squared_error", choice.output);
-  graph.losses = {loss};
+  const ValueId loss = choice.kind == kCrossEntropy         ? attachment.CrossEntropy()
+                       : choice.kind == kBinaryCrossEntropy ? attachment.BinaryCrossEntropy()
+                                                            : attachment.SquaredError();
+  std::erase_if(graph.losses, [&](ValueId earlier) {
+    return !choice.adds || !StaysBeside(graph, earlier, choice.output);
+  });
+  graph.losses.push_back(loss);
+  DescribeFromNodes(graph);
   return loss;
 }
 
@@ -298,7 +367,10 @@ ValueId ChooseOneOutput(const Graph& graph, const std::string& name) {
   const std::vector<ValueId> outputs =
       name.empty() ? ChooseOutputs(graph, {}) : FindValues(graph, {name});
   if (name.empty() && outputs.size() > 1) {  // A classifier may give its label beside its scores.
-    const auto may_be_float = [&](ValueId output) { return MayBeFloat(graph, output); };
+    const auto may_be_float = [&](ValueId output) {
+      const auto kind = MeaningOf(graph, output).kind;
+      return (!kind || kind->value != OutputKind::kLabel) && MayBeFloat(graph, output);
+    };
     const auto first = std::ranges::find_if(outputs, may_be_float);
     if (first != outputs.end() && std::none_of(first + 1, outputs.end(), may_be_float))
       return *first;

@@ -16,11 +16,13 @@ struct LossChoice {
   std::string kind;  // One of the above.
   ValueId output = kNoValue;
   std::string labels = "labels";  // The name of the input to add.
+  // The graph's losses stay beside it, but for one of the model's own on the same output.
+  bool adds = false;
 };
 
 // Appends the mean loss between the output and a new input, stores it as the graph's loss, and
-// returns it. A cross-entropy starts from the logits of a final softmax, log-softmax or sigmoid, or
-// else from the logarithms of an output that proves to be probabilities.
+// returns it. A cross-entropy starts from the logits of a last activation (scores.h), or else from
+// the logarithms of an output that is probabilities. The signature learns of the labels.
 //
 // The labels' array in `arrays` decides between class numbers and a probability for each class, and
 // the others give the output's shape. Only their first samples are looked at. Where an array is

@@ -196,6 +196,13 @@ Dataset Dataset::Subset(IntSpan samples) const {
   return Dataset(std::move(chosen));
 }
 
+Dataset Dataset::For(const Graph& graph, ValueId value) const {
+  const std::vector<bool> needed = graph.Ancestors({value});
+  NamedSamples chosen = samples_;
+  std::erase_if(chosen, [&](const auto& named) { return !needed[graph.Find(named.first)]; });
+  return Dataset(std::move(chosen));
+}
+
 // Fisher and Yates's shuffle. The remainder's bias is below size / 2^64.
 void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order) {
   const uint64_t key = RandomBits(RandomKey(seed, "shuffle"), epoch);

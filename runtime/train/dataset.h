@@ -67,6 +67,8 @@ class Dataset {
   NamedTensors Spread(int64_t count) const;
   // A view of the given samples, at least one, such as either side of a validation split.
   Dataset Subset(IntSpan samples) const;
+  // A view of only the arrays that `value` depends on, which must be at least one.
+  Dataset For(const Graph& graph, ValueId value) const;
 
  private:
   explicit Dataset(NamedSamples samples);

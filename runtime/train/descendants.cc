@@ -17,12 +17,16 @@ std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sour
   return marked;
 }
 
-std::vector<bool> SampledValues(const Graph& graph, const Dataset& data) {
+std::vector<ValueId> SampledInputs(const Graph& graph, const Dataset& data) {
   std::vector<ValueId> inputs;
   for (const auto& [name, array] : data.first_sample()) {
     if (array.rank() > 0) inputs.push_back(graph.Find(name));
   }
-  return Descendants(graph, inputs);
+  return inputs;
+}
+
+std::vector<bool> SampledValues(const Graph& graph, const Dataset& data) {
+  return Descendants(graph, SampledInputs(graph, data));
 }
 
 bool ReadsAny(const Node& node, const std::vector<bool>& marked) {

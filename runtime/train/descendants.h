@@ -10,7 +10,8 @@ namespace flatgrad::runtime {
 // For each value, whether it is among `sources` or depends on any of them.
 std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sources);
 
-// The descendants of the inputs that `data` has samples for.
+// The inputs that `data` has samples for, and their descendants.
+std::vector<ValueId> SampledInputs(const Graph& graph, const Dataset& data);
 std::vector<bool> SampledValues(const Graph& graph, const Dataset& data);
 
 // Whether any operand of `node` is marked.

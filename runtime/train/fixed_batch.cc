@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/runtime/autodiff/differentiate.h"
 #include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/walk.h"
 
@@ -30,54 +30,51 @@ bool Agree(absl::Span<const double> got, absl::Span<const double> wanted, double
   return std::sqrt(squares) <= kTolerance * Norm(wanted) + slack;
 }
 
-std::optional<LossTerms> AppendUnreduced(Graph& graph, ValueId loss) {
-  const Walk walk(graph);
-  loss = walk.Skip(loss, {"identity"});
-  if (const Node* node = walk.MadeBy(loss, {"reduce_mean", "reduce_sum"})) {
-    if (OperandOf(*node, 1) != kNoValue || !AttrOr(*node, "axes", Ints{}).AsInts().empty() ||
-        AttrOr(*node, "noop_if_no_axes", false).AsBool()) {
-      return std::nullopt;
-    }
-    LossTerms terms{.terms = node->inputs[0],
-                    .summed = walk.MadeBy(loss, {"reduce_sum"}) != nullptr};
-    terms.counted = graph.Append("ones_like", {terms.terms}, "loss/counted");
-    return terms;
-  }
-  const Node* found = walk.MadeBy(loss, {"softmax_cross_entropy", "nll_loss", "mean_squared_error",
-                                         "sigmoid_cross_entropy", "binary_cross_entropy"});
-  if (found == nullptr || OperandOf(*found, 2) != kNoValue) return std::nullopt;
-  Node node = *found;
-  LossTerms terms{.summed = AttrOr(node, "reduction", "mean").AsString() != "mean"};
-  node.attrs.Set("reduction", "none");
-  terms.terms = graph.Append(node.op, node.inputs, "loss/terms", node.attrs);
-  graph.nodes.back().name = node.name;
-  if (const Attr* ignored = node.attrs.Find("ignore_index")) {
-    const ValueId label = graph.AppendLeaf(LeafKind::kConstant, "loss/ignored",
-                                           Tensor::FromInts({kInt64, {}}, {ignored->AsInt()}));
-    terms.counted = graph.Append("not_equals", {node.inputs[1], label}, "loss/counted");
-  } else {
-    terms.counted = graph.Append("ones_like", {terms.terms}, "loss/counted");
-  }
+// A size or a shape has no terms: padding only scales it.
+bool IsSize(const Pool& pool) { return pool.node.op == "size" || pool.node.op == "shape_of"; }
+
+// What the pool's node reduces.
+ValueId AppendTerms(Graph& graph, const Pool& pool) {
+  if (IsSize(pool) || pool.node.op.starts_with("reduce_")) return pool.node.inputs[0];
+  Attrs attrs = pool.node.attrs;
+  attrs.Set("reduction", "none");
+  const ValueId terms = graph.Append(pool.node.op, pool.node.inputs, "loss/terms", attrs);
+  graph.nodes.back().name = pool.node.name;
   return terms;
 }
 
-// Shifts the batch by one sample, which brings in a new neighbour as well.
-bool FollowSamples(const Graph& graph, ValueId terms, const Dataset& data, int64_t batch) {
-  const NamedTensors samples = data.Spread(batch + 1);
-  const Trial trial(graph, {terms});
-  const std::vector<double> before = trial.On(PartOf(samples, 0, batch))[0].ToDoubles();
-  const std::vector<double> after = trial.On(PartOf(samples, 1, batch))[0].ToDoubles();
-  if (before.size() % batch != 0) return false;
-  const size_t each = before.size() / batch;
-  return Agree(absl::MakeSpan(after).first(before.size() - each),
-               absl::MakeSpan(before).subspan(each));
+// The sizes of `outer` for which `after` is `before` with its samples shifted by one.
+Ints OutersThatShift(const Tensor& before, const Tensor& after, int64_t batch) {
+  if (before.shape() != after.shape() || before.size() == 0) return {};
+  Ints candidates;
+  int64_t leading = 1;
+  for (const int64_t size : before.shape()) {  // An axis may be the samples' joined with another.
+    if (size % batch == 0) candidates.push_back(leading);
+    if (size % batch == 0 && size > batch) candidates.push_back(leading * size / batch);
+    leading *= size;
+  }
+  const std::vector<double> old = before.ToDoubles();
+  const std::vector<double> shifted = after.ToDoubles();
+  Ints outers;
+  for (const int64_t outer : candidates) {
+    const int64_t run = before.size() / outer;
+    std::vector<double> got;
+    std::vector<double> wanted;
+    for (int64_t begin = 0; begin < before.size(); begin += run) {
+      got.insert(got.end(), shifted.begin() + begin, shifted.begin() + begin + run - run / batch);
+      wanted.insert(wanted.end(), old.begin() + begin + run / batch, old.begin() + begin + run);
+    }
+    if (Agree(got, wanted)) outers.push_back(outer);
+  }
+  return outers;
 }
 
-// The reshapes, among the ancestors of `end`, of data that comes from the samples to a shape that
+// The reshapes, among the ancestors of `ends`, of data that comes from the samples to a shape that
 // does not.
-std::vector<size_t> BakedReshapes(const Graph& graph, ValueId end, const Dataset& data) {
+std::vector<size_t> BakedReshapes(const Graph& graph, absl::Span<const ValueId> ends,
+                                  const Dataset& data) {
   const Walk walk(graph);
-  const std::vector<bool> needed = graph.Ancestors({end});
+  const std::vector<bool> needed = graph.Ancestors(ends);
   const std::vector<bool> sampled = SampledValues(graph, data);
   const auto is_sampled = [&](ValueId value) { return value != kNoValue && sampled[value]; };
   std::vector<size_t> reshapes;
@@ -91,12 +88,13 @@ std::vector<size_t> BakedReshapes(const Graph& graph, ValueId end, const Dataset
   return reshapes;
 }
 
-Graph WithFreeReshapes(Graph graph, ValueId end, const Dataset& data, int64_t batch) {
-  const std::vector<size_t> reshapes = BakedReshapes(graph, end, data);
+Graph WithFreeReshapes(Graph graph, absl::Span<const ValueId> ends, const Dataset& data,
+                       const NamedTensors& example, int64_t batch) {
+  const std::vector<size_t> reshapes = BakedReshapes(graph, ends, data);
   if (reshapes.empty()) return graph;
   std::vector<ValueId> results;
   for (const size_t index : reshapes) results.push_back(graph.nodes[index].outputs[0]);
-  const std::vector<TensorType> types = TypesOf(graph, results, data.Spread(batch));
+  const std::vector<TensorType> types = TypesOf(graph, results, example);
   for (size_t at = 0; at < reshapes.size(); ++at) {
     Shape shape = types[at].shape;
     if (shape.empty() || shape[0] % batch != 0) continue;
@@ -108,82 +106,217 @@ Graph WithFreeReshapes(Graph graph, ValueId end, const Dataset& data, int64_t ba
   return graph;
 }
 
-// Gives the terms, and then the gradients of their sum.
-Trial GradientTrial(Graph graph, ValueId terms, absl::Span<const ValueId> trained) {
-  std::vector<ValueId> outputs = AppendGradients(graph, SeedsFor({terms}), trained);
-  outputs.insert(outputs.begin(), terms);
+// Gives the terms, and then the gradients of the sum of those among them that train.
+Trial GradientTrial(Graph graph, std::vector<ValueId> terms, absl::Span<const ValueId> seeds,
+                    absl::Span<const ValueId> trained) {
+  std::vector<ValueId> outputs =
+      Joined(std::move(terms), AppendGradients(graph, SeedsFor(seeds), trained));
   return {std::move(graph), std::move(outputs), trained};
 }
 
 bool JoinsHalves(absl::Span<const Tensor> whole, absl::Span<const Tensor> first,
-                 absl::Span<const Tensor> second) {
-  // Two halves that give the same terms could not tell one sample from another.
-  if (first[0].Identical(second[0])) return false;
-  std::vector<double> terms = first[0].ToDoubles();
-  for (const double term : second[0].ToDoubles()) terms.push_back(term);
-  if (!Agree(whole[0].ToDoubles(), terms)) return false;
+                 absl::Span<const Tensor> second, size_t term_count) {
+  bool differ = false;  // Two halves that give the same terms could not tell samples apart.
+  for (size_t index = 0; index < term_count; ++index) {
+    differ |= !first[index].Identical(second[index]);
+    const std::vector<double> terms = Joined(first[index].ToDoubles(), second[index].ToDoubles());
+    if (!Agree(whole[index].ToDoubles(), terms)) return false;
+  }
   // A gradient that is zero but for rounding, as of a bias before a softmax, is judged by the
   // others.
   double largest = 0;
-  for (const Tensor& gradient : whole.subspan(1)) {
+  for (const Tensor& gradient : whole.subspan(term_count)) {
     largest = std::max(largest, Norm(gradient.ToDoubles()));
   }
-  for (size_t index = 1; index < whole.size(); ++index) {
+  for (size_t index = term_count; index < whole.size(); ++index) {
     std::vector<double> sum = first[index].ToDoubles();
     std::ranges::transform(sum, second[index].ToDoubles(), sum.begin(), std::plus());
     if (!Agree(whole[index].ToDoubles(), sum, 1e-6 * largest)) return false;
   }
-  return true;
+  return differ;
+}
+
+ValueId AppendReshape(Graph& graph, ValueId value, Ints shape) {
+  return graph.Append("reshape", {value}, "slice/rows", {{"shape", std::move(shape)}});
+}
+
+// 0, 1, ..., count - 1.
+ValueId AppendIota(Graph& graph, int64_t count) {
+  return graph.AppendLeaf(LeafKind::kConstant, "slice/places",
+                          Tensor::FromInts({kInt64, {count}}, Iota(count)));
 }
 
 }  // namespace
 
-std::optional<LossTerms> AppendLossTerms(Graph& graph, absl::Span<const ValueId> losses,
-                                         const Dataset& data, int64_t batch) {
-  if (losses.size() != 1) return std::nullopt;
-  const std::optional<LossTerms> terms = AppendUnreduced(graph, losses[0]);
-  if (terms && batch > 1 && !FollowSamples(graph, terms->terms, data, batch)) return std::nullopt;
-  return terms;
+FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
+                       const Dataset& data, int64_t batch)
+    : loss_(loss),
+      graph_(loss.graph()),
+      inputs_(inputs),
+      norms_(norms.begin(), norms.end()),
+      data_(data),
+      batch_(batch) {
+  std::vector<Pool>& pools = loss.pools();
+  for (const Pool& pool : pools) laid_.push_back({AppendTerms(graph_, pool)});
+  const Walk walk(graph_);
+  for (const ValueId norm : norms) laid_.push_back({graph_.nodes[walk.IndexOf(norm)].inputs[0]});
+  FindLayouts();
+  // In a model for one sample, any reduction may be one over that sample's own elements.
+  splits_ = batch > 1 || (loss.IsAffineIn([](const Pool& pool) { return pool.trains; }) &&
+                          std::ranges::all_of(
+                              pools, [](const Pool& pool) { return pool.reduction.has_value(); }));
+  for (size_t index = 0; index < pools.size(); ++index) {
+    splits_ &= IsSize(pools[index]) || laid_[index].outer.has_value();
+    if (!pools[index].reduction) pools[index].reduction = Reduction::kSum;
+  }
 }
 
-bool FreeBatch(Graph& graph, const LossTerms& loss, absl::Span<const ValueId> trained,
-               const Dataset& data, int64_t batch) {
-  if (batch > kLargestBatchToFree) return false;
-  Graph freed = WithFreeReshapes(graph, loss.terms, data, batch);
-  const NamedTensors samples = data.Spread(2 * batch);
-  const absl::StatusOr<std::vector<Tensor>> whole =
-      Guarded([&] { return GradientTrial(freed, loss.terms, trained).On(samples); });
+// Shifts the batch by one sample, which brings in a new neighbour as well.
+void FixedBatch::FindLayouts() {
+  std::vector<ValueId> values;
+  for (Laid& laid : laid_) {
+    values.push_back(laid.value);
+    if (batch_ == 1) laid.outer = 1;
+  }
+  if (batch_ == 1) return;
+  const NamedTensors samples = data_.Spread(batch_ + 1);
+  const Trial trial(graph_, values);
+  const std::vector<Tensor> before = trial.On(inputs_.Feed(graph_, samples, 0, batch_));
+  const std::vector<Tensor> after = trial.On(inputs_.Feed(graph_, samples, 1, batch_));
+  std::vector<Ints> outers;
+  int64_t usual = 1;  // Terms that are all equal fit every layout, and take that of the others.
+  for (size_t index = 0; index < laid_.size(); ++index) {
+    outers.push_back(OutersThatShift(before[index], after[index], batch_));
+    if (outers.back().size() == 1 && index < loss_.pools().size()) usual = outers.back()[0];
+  }
+  for (size_t index = 0; index < laid_.size(); ++index) {
+    laid_[index].shape = before[index].shape();
+    if (outers[index].empty()) continue;
+    laid_[index].outer = std::ranges::count(outers[index], usual) > 0 ? usual : outers[index][0];
+  }
+}
+
+bool FixedBatch::Free(absl::Span<const ValueId> trained) {
+  // A batch norm's statistics are those of a whole batch only if that runs at once.
+  if (!splits_ || (batch_ > kLargestBatchToFree && norms_.empty())) return false;
+  std::vector<ValueId> terms;
+  std::vector<ValueId> seeds;
+  for (size_t index = 0; index < loss_.pools().size(); ++index) {
+    if (!IsSize(loss_.pools()[index])) terms.push_back(laid_[index].value);
+    if (loss_.pools()[index].trains) seeds.push_back(laid_[index].value);
+  }
+  const NamedTensors samples = data_.Spread(2 * batch_);
+  const NamedTensors first = inputs_.Feed(graph_, samples, 0, batch_);
+  Graph freed = WithFreeReshapes(graph_, terms, data_, first, batch_);
+  const absl::StatusOr<std::vector<Tensor>> whole = Guarded([&] {
+    const NamedTensors both = inputs_.Feed(graph_, samples, 0, 2 * batch_);
+    TypesOf(freed, loss_.losses(), both);
+    return GradientTrial(freed, terms, seeds, trained).On(both);
+  });
   if (!whole.ok()) return false;
-  const Trial original = GradientTrial(graph, loss.terms, trained);
-  if (!JoinsHalves(*whole, original.On(PartOf(samples, 0, batch)),
-                   original.On(PartOf(samples, batch, batch)))) {
+  const Trial original = GradientTrial(graph_, terms, seeds, trained);
+  if (!JoinsHalves(*whole, original.On(first),
+                   original.On(inputs_.Feed(graph_, samples, batch_, batch_)), terms.size())) {
     return false;
   }
-  graph = std::move(freed);
+  graph_ = std::move(freed);
+  std::vector<ValueId> values;
+  for (const Pool& pool : loss_.pools()) {  // A sum that is then divided by the model's batch size.
+    const bool is_baked = pool.reduction == Reduction::kMean && pool.node.op == "reduce_sum";
+    values.push_back(is_baked ? Rescaled(pool.value, BatchSize(), inputs_.samples) : pool.value);
+  }
+  loss_.Substitute(values);
   return true;
 }
 
-SliceLoss AppendSliceLoss(Graph& graph, absl::Span<const ValueId> losses,
-                          const std::optional<LossTerms>& terms, int64_t batch) {
-  SliceLoss slice{.mask = AppendInput(graph, "loss/mask")};
-  const auto sum = [&](ValueId value) { return graph.Append("reduce_sum", {value}, "loss/sum"); };
-  const auto masked_sum = [&](ValueId value) {
-    const ValueId rows =
-        graph.Append("reshape", {value}, "loss/rows", {{"shape", Ints{batch, -1}}});
-    return sum(graph.Append("multiply", {rows, slice.mask}, "loss/masked"));
-  };
-  if (terms) {
-    slice.total = masked_sum(terms->terms);
-    slice.count = masked_sum(terms->counted);
-    return slice;
+void FixedBatch::MaskPadding() {
+  if (!splits_) return loss_.TreatAsMean();
+  if (batch_ == 1) return;
+  std::vector<ValueId> values;
+  for (size_t index = 0; index < loss_.pools().size(); ++index) {
+    values.push_back(WithoutPadding(loss_.pools()[index], laid_[index]));
   }
-  slice.count = sum(slice.mask);
-  ValueId loss = sum(losses[0]);
-  for (const ValueId other : losses.subspan(1)) {
-    loss = graph.Append("add", {loss, sum(other)}, "loss/sum");
+  loss_.Substitute(values);
+}
+
+ValueId FixedBatch::BatchSize() const { return AppendNumber(graph_, static_cast<double>(batch_)); }
+
+// value * times / over, in the value's dtype.
+ValueId FixedBatch::Rescaled(ValueId value, ValueId times, ValueId over) const {
+  const ValueId product =
+      graph_.Append("multiply", {AppendWide(graph_, value), times}, "slice/more");
+  return graph_.Append("cast_like", {AppendQuotient(graph_, product, over), value}, "slice/scaled");
+}
+
+// As [outer, batch, rest], with zeros for the padding.
+ValueId FixedBatch::Masked(ValueId value, int64_t outer) const {
+  const ValueId rows = AppendReshape(graph_, value, {outer, batch_, -1});
+  const ValueId places = AppendReshape(graph_, AppendIota(graph_, batch_), {batch_, 1});
+  const ValueId is_real = graph_.Append("less", {places, inputs_.samples}, "slice/real");
+  return graph_.Append("where", {is_real, rows, graph_.Append("zeros_like", {rows}, "slice/zeros")},
+                       "slice/masked");
+}
+
+ValueId FixedBatch::WithoutPadding(Pool& pool, const Laid& terms) const {
+  if (pool.node.op == "size") return Rescaled(pool.value, inputs_.samples, BatchSize());
+  if (pool.node.op == "shape_of") {
+    const ValueId rows = graph_.Append("narrow", {pool.value}, "slice/size", {{"count", 1}});
+    const ValueId rest = graph_.Append("narrow", {pool.value}, "slice/sizes",
+                                       {{"start", 1}, {"count", std::ssize(terms.shape) - 1}});
+    return graph_.Append("concat", {Rescaled(rows, inputs_.samples, BatchSize()), rest},
+                         "slice/shape");
   }
-  slice.total = graph.Append("multiply", {loss, slice.count}, "loss/weighted");
-  return slice;
+  const int64_t outer = terms.outer.value_or(1);
+  Node node = pool.node;
+  if (!node.op.starts_with("reduce_")) {
+    node = {.op = pool.reduction == Reduction::kSum ? "reduce_sum" : "reduce_mean",
+            .inputs = {kNoValue}};
+  }
+  node.inputs[0] = AppendReshape(graph_, Masked(terms.value, outer), terms.shape);
+  const ValueId value = graph_.Append(node.op, node.inputs, "slice/pool", node.attrs);
+  if (pool.reduction == Reduction::kSum) return value;
+  if (pool.count == kNoValue) return Rescaled(value, BatchSize(), inputs_.samples);
+  pool.count = graph_.Append("reduce_sum", {Masked(pool.counts, outer)}, "slice/count");
+  return Rescaled(value, graph_.Append("size", {pool.counts}, "slice/terms"), pool.count);
+}
+
+// A batch norm runs on the real samples alone, and the padding then repeats their results.
+bool FixedBatch::HidePaddingFromNorms(Graph& training) const {
+  if (batch_ == 1) return true;
+  size_t next = 0;
+  bool hides_all = true;
+  for (Node& node : std::exchange(training.nodes, {})) {
+    if (next == norms_.size() || std::ranges::count(node.outputs, norms_[next]) == 0) {
+      training.nodes.push_back(std::move(node));
+      continue;
+    }
+    const Laid& x = laid_[laid_.size() - norms_.size() + next++];
+    const int64_t rank = std::ssize(x.shape);
+    int64_t axis = 0;
+    while (axis < rank &&
+           (x.shape[axis] % batch_ != 0 || ElementCount(IntSpan(x.shape).first(axis)) != x.outer)) {
+      ++axis;
+    }
+    if (axis == rank || axis == (AttrOr(node, "axis", 1).AsInt() + rank) % rank) {
+      hides_all = false;
+      training.nodes.push_back(std::move(node));
+      continue;
+    }
+    const auto apply = [&](const char* op, ValueIds operands, Attrs attrs = {}) {
+      return training.Append(op, std::move(operands), "slice/norm", std::move(attrs));
+    };
+    const ValueId each = AppendNumber(training, static_cast<double>(x.shape[axis] / batch_));
+    const ValueId count =
+        apply("cast", {apply("multiply", {inputs_.samples, each})}, {{"dtype", kInt64}});
+    node.inputs[0] = apply("slice", {x.value, kNoValue, AppendReshape(training, count, {1})},
+                           {{"starts", Ints{0}}, {"axes", Ints{axis}}});
+    const ValueId places = apply("floormod", {AppendIota(training, x.shape[axis]), count});
+    const ValueId real = training.AddUnique("slice/normalized");
+    const ValueId result = std::exchange(node.outputs[0], real);
+    training.nodes.push_back(node);
+    training.nodes.push_back({node.name, "gather", {real, places}, {result}, {{"axis", axis}}});
+  }
+  return hides_all;
 }
 
 }  // namespace flatgrad::runtime

@@ -2,42 +2,63 @@
 //
 // Exporters bake the size into constants, in ways that no rule can undo in general. So a changed
 // graph is used only after it has matched the original on real samples. Otherwise the original runs
-// on slices of its own size, with the last slice's padding masked out of the loss.
+// on slices of its own size, and the last slice's padding is kept out of the loss and of the batch
+// norms' statistics.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/part_inputs.h"
+#include "flatgrad/runtime/train/pooled_loss.h"
 
 namespace flatgrad::runtime {
 
-// A loss before its reduction.
-struct LossTerms {
-  ValueId terms = kNoValue;    // Those of the first sample, then those of the second, ...
-  ValueId counted = kNoValue;  // Of the same shape: 1 where a term counts in the mean, else 0.
-  bool summed = false;         // The loss is their sum, and not their mean.
+class FixedBatch {
+ public:
+  // Tries `loss`'s graph on `batch` samples, to find where each value has them. `norms` are outputs
+  // of the batch norms that will train. The arguments must outlive this.
+  FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
+             const Dataset& data, int64_t batch);
+
+  // Whether each term of the loss belongs to one sample, and depends on no other.
+  bool splits() const { return splits_; }
+
+  // Frees the first axis of the graph's reshapes, if the graph then gives the same terms and the
+  // same gradients on twice the samples as it gave on each half. Returns whether it did.
+  bool Free(absl::Span<const ValueId> trained);
+
+  // Makes the pools those of a slice's real samples. A loss that does not split becomes a mean of
+  // the slices' losses, in which padding only lowers a slice's weight.
+  void MaskPadding();
+
+  // In a graph that has grown from the loss's, gives each batch norm only a slice's real samples.
+  // Returns whether it could for all of them.
+  bool HidePaddingFromNorms(Graph& training) const;
+
+ private:
+  // A value whose elements, as [outer, batch, rest], have one sample for each index in the middle.
+  struct Laid {
+    ValueId value = kNoValue;
+    Shape shape;
+    std::optional<int64_t> outer;  // Unset if they do not.
+  };
+
+  void FindLayouts();
+  ValueId BatchSize() const;
+  ValueId Masked(ValueId value, int64_t outer) const;
+  ValueId WithoutPadding(Pool& pool, const Laid& terms) const;
+  ValueId Rescaled(ValueId value, ValueId times, ValueId over) const;
+
+  PooledLoss& loss_;
+  Graph& graph_;
+  const PartInputs& inputs_;
+  const std::vector<ValueId> norms_;
+  const Dataset& data_;
+  const int64_t batch_;
+  std::vector<Laid> laid_;  // What each pool reduces, and then what each batch norm reads.
+  bool splits_ = false;
 };
-
-// Appends the terms of `losses`, if that is one mean or sum, and a trial on `batch` samples shows
-// that a sample's terms move with it and depend on no other.
-std::optional<LossTerms> AppendLossTerms(Graph& graph, absl::Span<const ValueId> losses,
-                                         const Dataset& data, int64_t batch);
-
-// Frees the first axis of the graph's reshapes, if the graph then gives the same terms and the same
-// gradients on twice `batch` samples as it gave on each half. Returns whether it did.
-bool FreeBatch(Graph& graph, const LossTerms& loss, absl::Span<const ValueId> trained,
-               const Dataset& data, int64_t batch);
-
-// What one slice adds to the loss of a batch, which is the sum of `total` over that of `count`.
-struct SliceLoss {
-  ValueId mask;  // An input, float32[batch,1]: 1 for a sample and 0 for padding.
-  ValueId total;
-  ValueId count;
-};
-
-// Without `terms` padding cannot be masked, and only lowers the weight of its slice.
-SliceLoss AppendSliceLoss(Graph& graph, absl::Span<const ValueId> losses,
-                          const std::optional<LossTerms>& terms, int64_t batch);
 
 }  // namespace flatgrad::runtime

@@ -2,14 +2,17 @@
 
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/node_reader.h"
 #include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/train/body_modes.h"
+#include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/train/fixed_batch.h"
-#include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/peers.h"
 #include "flatgrad/runtime/train/samples_first.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
+#include "flatgrad/runtime/walk.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -65,18 +68,89 @@ void RequireScalar(const Graph& graph, ValueId output, const Dataset& data, int6
           "or name one with --loss.");
 }
 
-void AdaptFixedBatch(ForwardPass& pass, const Dataset& data, int64_t batch, Warnings* warnings) {
-  const std::optional<LossTerms> terms = AppendLossTerms(pass.inference, pass.losses, data, batch);
-  if (terms && FreeBatch(pass.inference, *terms, pass.weights, data, batch)) return;
-  if (!terms && batch > 1) {
-    warnings->push_back(absl::StrCat(
-        "the model takes exactly ", batch, " samples, and its loss does not split by sample. A ",
-        "batch that is no multiple of ", batch, " is filled up with repeated samples."));
+// Gives the pass a value that does the work of each of the model's losses, under its name.
+void TakeLosses(absl::Span<const ValueId> values, ForwardPass& pass) {
+  Graph& graph = pass.inference;
+  for (size_t index = 0; index < values.size(); ++index) {
+    const ValueId old = std::exchange(pass.losses[index], values[index]);
+    if (old == values[index] || graph.FindLeaf(old) != nullptr) continue;
+    const std::string name = graph.NameOf(old);
+    graph.Rename(old, UnusedName(graph, name + ".plain"));
+    graph.Rename(values[index], name);
   }
-  const SliceLoss slice = AppendSliceLoss(pass.inference, pass.losses, terms, batch);
-  pass.parts = PartLoss{slice.total, slice.count, terms && terms->summed};
-  pass.slice_size = batch;
-  pass.mask = slice.mask;
+}
+
+void WarnOfLoneValues(const ForwardPass& pass, const Dataset& data, Warnings* warnings) {
+  const std::vector<TensorType> types = TypesOf(
+      pass.inference, pass.batch_norms, pass.inputs.Feed(pass.inference, data.Spread(1), 0, 1));
+  const Walk walk(pass.inference);
+  for (size_t index = 0; index < types.size(); ++index) {
+    const Node& node = pass.inference.nodes[walk.IndexOf(pass.batch_norms[index])];
+    if (std::ranges::count_if(types[index].shape, [](int64_t size) { return size > 1; }) > 1)
+      continue;
+    warnings->push_back(absl::StrCat(
+        Describe(node), " gets one value for each channel from a batch of one sample, so it keeps ",
+        "and uses its stored mean and variance. A larger batch would let it learn them."));
+    return;
+  }
+}
+
+// PyTorch's attention takes [steps, samples, ...] by default, and no node says so. It shows in
+// heads that are cut by a reshape and then moved to the front, before anything else has moved
+// there.
+bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {
+  const Ports& ports = graph.signature().ports;
+  const bool is_guessed = std::ranges::all_of(ports.inputs, [](const auto& named) {
+    const auto& axis = named.second.batch_axis;
+    return !axis || named.second.labels_of || axis->basis.authority == Authority::kGuess;
+  });
+  const std::vector<bool> sampled = SampledValues(graph, data);
+  const NodeReader reader(graph);
+  const auto first = std::ranges::find_if(graph.nodes, [&](const Node& node) {
+    return reader.Is(node, {"transpose"}) && sampled[node.inputs[0]] &&
+           IntSpan(reader.ListOf(node, "permutation").value_or(Ints())).subspan(0, 1) == Ints{1};
+  });
+  return is_guessed && first != graph.nodes.end() &&
+         reader.MadeBy(first->inputs[0], {"reshape"}) != nullptr;
+}
+
+void RequireSamplesApart(const ForwardPass& pass, PooledLoss loss, int64_t batch,
+                         const Dataset& data) {
+  if (batch == 1 || !MayBeTimeMajor(pass.inference, data)) return;
+  Require(FixedBatch(loss, pass.inputs, {}, data, std::max<int64_t>(batch, 2)).splits(),
+          "the model mixes its inputs along their first axis, as it would the steps of a ",
+          "sequence. Say which axis holds the samples: --batch-axis 1 for [steps, samples, ...], ",
+          "or --batch-axis 0 if they are meant to mix.");
+}
+
+// Settles whether a step runs in parts, and how those add up. The result is for a model that runs
+// in slices.
+std::optional<FixedBatch> SplitLoss(ForwardPass& pass, PooledLoss& loss, int64_t batch,
+                                    bool wants_parts, const Dataset& data, Warnings* warnings) {
+  std::optional<FixedBatch> slices;
+  if (batch != kAnySize) slices.emplace(loss, pass.inputs, pass.batch_norms, data, batch);
+  if (slices && slices->Free(pass.weights)) slices.reset();
+  TakeLosses(loss.losses(), pass);
+  if (slices) {
+    if (!slices->splits() && batch > 1) {
+      warnings->push_back(absl::StrCat(
+          "the model takes exactly ", batch, " samples, and its loss does not split by sample. A ",
+          "batch that is no multiple of ", batch, " is filled up with repeated samples."));
+    }
+    slices->MaskPadding();
+    pass.slice_size = batch;
+  } else if (!wants_parts) {
+    return std::nullopt;
+  } else if (!PoolsAddUp(loss, pass.inputs, pass.weights, data)) {
+    warnings->emplace_back(
+        "the loss ties the samples of a batch together, so it cannot be computed in parts. Each "
+        "process runs all of a step's samples at once, which takes more memory.");
+    return std::nullopt;
+  }
+  const int64_t samples = slices ? batch : 2;
+  pass.parts = AppendPartLoss(loss, pass.inputs,
+                              pass.inputs.Feed(pass.inference, data.Spread(samples), 0, samples));
+  return slices;
 }
 
 }  // namespace
@@ -84,7 +158,7 @@ void AdaptFixedBatch(ForwardPass& pass, const Dataset& data, int64_t batch, Warn
 ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, const Dataset& data,
                                Warnings* warnings) {
   const Graph model = SamplesFirst(given);
-  ForwardPass pass{.losses = ChooseLosses(model, options.losses)};
+  ForwardPass pass{.losses = ChooseLosses(given, options.losses)};
   Vocabulary(model).Check(model.Ancestors(pass.losses));
   const int64_t fixed = NeededBatch(model, pass.losses, data);
   if (options.losses.empty() && model.losses.empty()) {
@@ -94,33 +168,44 @@ ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, 
   Graph graph = model;
   RestoreTrainingModes(graph);
   InlineModalCalls(graph);
+  DescribeLoss(graph, pass.losses, SampledInputs(graph, data));
   const std::vector<ValueId> trained = ChooseWeights(
       graph, pass.losses, options, Modes(graph, pass.losses, options.training_mode).Statistics());
   pass.inference = Loosened(std::move(graph), trained);
   for (const ValueId value : trained)
     pass.weights.push_back(pass.inference.Find(model.NameOf(value)));
   const Modes modes(pass.inference, pass.losses, options.training_mode, warnings);
+  const std::vector<Graph> functions = pass.inference.functions;
+  SwitchOffTrainingModes(pass.inference);
   modes.SetInference(pass.inference);
-
-  pass.classifier = FindClassifier(pass.inference, pass.losses);
-  pass.samples = AppendInput(pass.inference, "loss/samples");
-  if (fixed != kAnySize) AdaptFixedBatch(pass, data, fixed, warnings);
-  const bool has_peers = options.peers != nullptr && options.peers->size() > 1;
-  if (!pass.parts && (options.accumulate > 1 || has_peers)) {
-    pass.parts =
-        AppendPartLoss(pass.inference, pass.losses, pass.samples, pass.weights, data, warnings);
-  }
   pass.batch_norms = modes.BatchNorms();
+  pass.classifier = FindClassifier(pass.inference, pass.losses);
+
+  pass.inputs = PartInputs::AppendTo(pass.inference);
+  const auto named = model.metadata.find(metadata::kRandomKey);
+  const ValueId key = named == model.metadata.end() ? kNoValue : model.Find(named->second);
+  modes.SetKeys(pass.inference, pass.inputs.keys, key, data);
+  PooledLoss loss(pass.inference, pass.losses, SampledValues(pass.inference, data), pass.weights);
+  RequireSamplesApart(pass, loss, fixed, data);
+  const bool has_peers = options.peers != nullptr && options.peers->size() > 1;
+  const std::optional<FixedBatch> slices =
+      SplitLoss(pass, loss, fixed, options.accumulate > 1 || has_peers, data, warnings);
+  if (loss.pools().size() == 1) pass.count = loss.pools()[0].count;
+  if (!pass.batch_norms.empty() && pass.slice_size <= 1 &&
+      (options.batch == 1 || data.size() == 1 || pass.slice_size == 1)) {
+    WarnOfLoneValues(pass, data, warnings);
+  }
 
   pass.training = pass.inference;
+  pass.training.functions = functions;
   pass.statistics = modes.SetTraining(pass.training);
-  pass.keys = {AppendInput(pass.training, "random/step"),
-               AppendInput(pass.training, "random/placed"),
-               AppendInput(pass.training, "random/part")};
-  const auto key = model.metadata.find(metadata::kRandomKey);
-  modes.SetKeys(pass.training, pass.keys,
-                key == model.metadata.end() ? kNoValue : model.Find(key->second), data);
-  SetTrainingInBodies(pass.training, pass.losses, pass.keys.part, options.training_mode, warnings);
+  modes.SetKeys(pass.training, pass.inputs.keys, key, data);
+  if (slices && !slices->HidePaddingFromNorms(pass.training)) {
+    warnings->push_back(absl::StrCat("the model takes exactly ", fixed, " samples, and a batch ",
+                                     "norm also counts those that fill up a shorter batch."));
+  }
+  SetTrainingInBodies(pass.training, pass.losses, pass.inputs.keys.part, options.training_mode,
+                      warnings);
   return pass;
 }
 

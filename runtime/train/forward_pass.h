@@ -11,24 +11,22 @@
 
 namespace flatgrad::runtime {
 
-// Leaves keep the model's names. Inputs take any batch in any dtype, and 16-bit weights are
-// float32.
+// Leaves keep the model's names. Inputs take any batch, samples first, in any dtype, and 16-bit
+// weights are float32.
 struct ForwardPass {
-  std::vector<ValueId> losses;
+  std::vector<ValueId> losses;  // Of all the samples that run at once, padding included.
   Graph inference;
   Graph training;                    // It has all of the values of `inference`, under the same ids.
   std::vector<ValueId> weights;      // The chosen parameters that the losses depend on.
   std::vector<Update> statistics;    // Of batch norms in `training`.
   std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
   std::optional<Classifier> classifier;
+  // If the loss is one weighted mean, its divisor. A batch for which that is 0 has no loss.
+  ValueId count = kNoValue;
 
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
   int64_t slice_size = 0;         // Not 0 if the model runs only at its own batch size.
-
-  // Inputs that the trainer feeds.
-  ValueId samples = kNoValue;  // See AppendPartLoss.
-  ValueId mask = kNoValue;     // See SliceLoss.
-  RandomKeys keys;
+  PartInputs inputs;
 };
 
 // Every parameter must have values. `data` is used only here, for trials.

@@ -224,7 +224,9 @@ std::vector<Update> Modes::SetTraining(Graph& graph) const {
     const bool has_operand = found.op == kDropout && OperandOf(node, kDropoutMode) != kNoValue;
     if ((found.op != kDropout && found.op != kBatchNorm) || (has_operand && !asked_)) continue;
     SetMode(node, found.op, found.trains);
-    if (!found.trains || !found.has_leaves) continue;
+    if (!found.trains || found.op != kBatchNorm) continue;
+    node.attrs.Set("least_count", 2);  // One value has no variance.
+    if (!found.has_leaves) continue;
     if (node.attrs.Find("unbiased") == nullptr) node.attrs.Set("unbiased", true);
     node.outputs.resize(3, kNoValue);
     for (const size_t operand : {kMean, kVariance}) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flatgrad/ops/op.h"
+#include "flatgrad/runtime/train/part_inputs.h"
 #include "flatgrad/runtime/train/stepper.h"
 
 namespace flatgrad::runtime {
@@ -29,13 +30,6 @@ void InlineModalCalls(Graph& graph);
 
 // The leaves of `graph` that batch norms track in training mode.
 std::vector<ValueId> BatchNormStatistics(const Graph& graph);
-
-// Inputs that the trainer feeds.
-struct RandomKeys {
-  ValueId step;    // An int64 scalar, for nodes that do not depend on the samples.
-  ValueId placed;  // int64[3]: that key, and a part's first sample and size (see random_uniform).
-  ValueId part;    // A scalar that differs between parts, for other readers of the graph's key.
-};
 
 class Modes {
  public:

@@ -1,8 +1,14 @@
 #include "flatgrad/runtime/train/new_head.h"
 
 #include <cmath>
+#include <set>
 
 #include "flatgrad/graph/random.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/node_reader.h"
+#include "flatgrad/runtime/train/descendants.h"
+#include "flatgrad/runtime/train/example.h"
+#include "flatgrad/runtime/train/stored_sizes.h"
 #include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
@@ -10,42 +16,58 @@ namespace {
 
 // A stored tensor, and its axis that has one entry for each class.
 struct Stored {
-  Leaf* leaf = nullptr;
+  ValueId value = kNoValue;
   int axis = 0;
 };
 
+// The value's shape on an example, if the declared shapes are enough to tell it.
+std::optional<Shape> ShapeOf(const Graph& graph, ValueId value) {
+  const auto example = Guarded([&] { return Example::Of(graph, {value}); });
+  return example.ok() ? std::optional(example->types[0].shape) : std::nullopt;
+}
+
+// The first axis along which the value's shape differs between the graphs.
+struct Change {
+  Shape before;
+  Shape after;
+  int axis = 0;  // The rank, if there is none.
+};
+
+std::optional<Change> ChangeOf(const Graph& old, const Graph& graph, ValueId value) {
+  std::optional<Shape> before = ShapeOf(old, value);
+  std::optional<Shape> after = before ? ShapeOf(graph, value) : std::nullopt;
+  if (!after || after->size() != before->size()) return std::nullopt;
+  const auto axis = static_cast<int>(std::ranges::mismatch(*before, *after).in1 - before->begin());
+  return Change{*std::move(before), *std::move(after), axis};
+}
+
 class HeadReplacer {
  public:
-  HeadReplacer(Graph& graph, ValueId output)
-      : graph_(graph), walk_(graph), output_(output), readers_(graph.value_count()) {
-    for (const Node& node : graph.nodes) {
-      for (const ValueId input : node.inputs) {
-        if (input != kNoValue) ++readers_[input];
-      }
-    }
-  }
+  HeadReplacer(Graph& graph, ValueId output, int64_t classes)
+      : graph_(graph),
+        old_(graph),
+        walk_(old_),
+        sizes_(graph),
+        output_(output),
+        classes_(classes) {}
 
-  std::vector<ValueId> Replace(int64_t classes, uint64_t seed) {
-    const Node& layer = FindLayer();
-    const Stored weights = FindWeights(layer);
-    const int64_t old_classes = weights.leaf->shape->at(weights.axis);
-    if (OperandOf(layer, 2) != kNoValue) biases_.push_back(layer.inputs[2]);
-    std::vector<Stored> biases;
-    for (const ValueId bias : biases_) {
-      const Stored stored = FindBias(bias, old_classes);
-      if (stored.leaf != nullptr) biases.push_back(stored);
+  std::vector<ValueId> Replace(uint64_t seed) {
+    FindLayers();
+    std::vector<ValueId> replaced;
+    for (const int layer : layers_) {
+      replaced.push_back(Restart(FindWeights(old_.nodes[layer])));
+      Draw(*graph_.FindLeaf(replaced.back()), seed);
     }
-    for (const int index : reshapes_) {
-      Node& node = graph_.nodes[index];
-      if (walk_.MadeBy(node.outputs[0], {"resize"}) != nullptr) {
-        CorrectResize(node, classes);
-      } else {
-        CorrectReshape(node, old_classes, classes);
-      }
+    for (const auto& [node, operand] : biases_) {
+      const std::optional<Stored> bias = FindBias(node, operand);
+      if (bias) replaced.push_back(Restart(*bias));
     }
-    std::vector<ValueId> replaced = {Restart(weights, classes)};
-    Draw(*weights.leaf, classes, seed);
-    for (const Stored& bias : biases) replaced.push_back(Restart(bias, classes));
+    for (const int index : reshapes_) CorrectSizes(graph_.nodes[index]);
+    if (ShapeOf(old_, output_)) {
+      const absl::Status status = Guarded([&] { Example::Of(graph_, {output_}); });
+      if (!status.ok()) RefuseHead("a later node needs the old classes: ", status.message());
+    }
+    StateClasses(Descendants(graph_, replaced));
     return replaced;
   }
 
@@ -56,172 +78,248 @@ class HeadReplacer {
   }
 
   // The parameter or constant that `value` shows, or null.
-  Leaf* StoredBehind(ValueId value) const {
+  const Leaf* StoredBehind(ValueId value) const {
     if (value == kNoValue) return nullptr;
-    Leaf* leaf = graph_.FindLeaf(
+    const Leaf* leaf = old_.FindLeaf(
         walk_.Skip(value, {"identity", "cast", "transpose", "reshape", "expand_dims", "squeeze"}));
-    return leaf != nullptr && leaf->kind != LeafKind::kInput ? leaf : nullptr;
+    return leaf != nullptr && (leaf->kind != LeafKind::kInput || leaf->data) ? leaf : nullptr;
   }
 
-  const Node& FindLayer() {
-    for (ValueId value = output_;;) {
-      value = walk_.Skip(value, {"identity", "cast", "softmax", "log_softmax", "sigmoid", "log",
-                                 "relu", "tanh", "dropout", "flatten", "squeeze", "expand_dims",
-                                 "transpose", "global_average_pool", "global_max_pool",
-                                 "average_pool", "reduce_mean", "upsample"});
+  // Walks back from the output. A sum of scores, as from two heads, has a layer for each.
+  void FindLayers() {
+    std::set<ValueId> seen;
+    for (std::vector<ValueId> waiting = {output_}; !waiting.empty();) {
+      const ValueId value = walk_.Skip(waiting.back(), {"identity",
+                                                        "cast",
+                                                        "softmax",
+                                                        "log_softmax",
+                                                        "sigmoid",
+                                                        "hardsigmoid",
+                                                        "log",
+                                                        "exp",
+                                                        "relu",
+                                                        "leaky_relu",
+                                                        "clip",
+                                                        "softplus",
+                                                        "tanh",
+                                                        "dropout",
+                                                        "flatten",
+                                                        "squeeze",
+                                                        "expand_dims",
+                                                        "transpose",
+                                                        "global_average_pool",
+                                                        "global_max_pool",
+                                                        "average_pool",
+                                                        "max_pool",
+                                                        "reduce_mean",
+                                                        "reduce_max",
+                                                        "reduce_sum",
+                                                        "upsample"});
+      waiting.pop_back();
+      if (!seen.insert(value).second) continue;
+      const int index = walk_.IndexOf(value);
       if (const Node* layer = walk_.MadeBy(value, {"matmul", "gemm", "conv", "conv_transpose"})) {
-        return *layer;
-      }
-      if (const Node* reshape = walk_.MadeBy(value, {"reshape", "resize"})) {
-        reshapes_.push_back(walk_.IndexOf(value));
-        value = reshape->inputs[0];
-        continue;
-      }
-      if (const Node* scaling = walk_.MadeBy(value, {"multiply", "divide"})) {
-        const Leaf* temperature = StoredBehind(OperandOf(*scaling, 1));
-        if (temperature != nullptr && ElementCount(*temperature->shape) == 1) {
-          value = scaling->inputs[0];
-          continue;
-        }
-      }
-      const Node* add = walk_.MadeBy(value, {"add"});
-      const int side = add != nullptr && StoredBehind(add->inputs[0]) != nullptr ? 0 : 1;
-      if (add == nullptr || StoredBehind(OperandOf(*add, side)) == nullptr ||
-          OperandOf(*add, 1 - side) == kNoValue) {
-        const int index = walk_.IndexOf(value);
-        RefuseHead("it comes from ", index < 0 ? "no node" : Describe(graph_.nodes[index]),
+        layers_.insert(index);
+        if (OperandOf(*layer, 2) != kNoValue) biases_.emplace(index, 2);
+      } else if (const Node* node = walk_.MadeBy(value, {"reshape", "resize", "slice", "gather"});
+                 node != nullptr && StoredBehind(node->inputs[0]) == nullptr) {
+        reshapes_.insert(index);
+        waiting.push_back(node->inputs[0]);
+      } else if (!PassArithmetic(value, waiting)) {
+        RefuseHead("it comes from ", index < 0 ? "no node" : Describe(old_.nodes[index]),
                    ", and not from a matrix product or convolution with its bias. To use an "
                    "earlier value, name it with --to.");
       }
-      biases_.push_back(add->inputs[side]);
-      value = add->inputs[1 - side];
     }
   }
 
-  void RequireOneReader(ValueId value) const {
-    if (readers_[value] <= 1) return;
-    RefuseHead("its last layer shares ", Quoted(graph_.NameOf(value)), " with another node.");
+  // A bias, a temperature or a sum of scores. False if the value is none of those.
+  bool PassArithmetic(ValueId value, std::vector<ValueId>& waiting) {
+    const Node* node = walk_.MadeBy(value, {"add", "multiply", "divide"});
+    if (node == nullptr || OperandOf(*node, 1) == kNoValue) return false;
+    const int side = StoredBehind(node->inputs[0]) != nullptr ? 0 : 1;
+    const Leaf* stored = StoredBehind(node->inputs[side]);
+    if (!walk_.Is(*node, {"add"})) {
+      if (stored == nullptr || ElementCount(*stored->shape) != 1) return false;
+    } else if (stored != nullptr) {
+      biases_.emplace(walk_.IndexOf(value), side);
+    } else {
+      waiting.push_back(node->inputs[side]);
+    }
+    waiting.push_back(node->inputs[1 - side]);
+    return true;
   }
 
-  Stored FindWeights(const Node& layer) const {
-    const bool is_conv = walk_.MadeBy(layer.outputs[0], {"conv", "conv_transpose"}) != nullptr;
+  Stored FindWeights(const Node& layer) {
+    const bool is_conv = walk_.Is(layer, {"conv", "conv_transpose"});
     const bool on_left = !is_conv && StoredBehind(OperandOf(layer, 1)) == nullptr;
     ValueId value = OperandOf(layer, on_left ? 0 : 1);
-    Leaf* leaf = StoredBehind(value);
-    if (leaf == nullptr || !IsFloat(*leaf->dtype) || leaf->shape->size() < 2 ||
-        (!is_conv && leaf->shape->size() != 2) || AttrOr(layer, "group", 1).AsInt() != 1) {
+    const Leaf* leaf = StoredBehind(value);
+    const auto refuse = [&] {
       RefuseHead("its last layer, ", Describe(layer), ", has no plain float weights of its own.");
-    }
-    const int rank = static_cast<int>(leaf->shape->size());
+    };
+    if (leaf == nullptr || !IsFloat(*leaf->dtype) || AttrOr(layer, "group", 1).AsInt() != 1)
+      refuse();
+    Shape shape = value == leaf->value ? *leaf->shape : ShapeOfWeights(value);
+    if (shape.size() < 2 || (!is_conv && shape.size() != 2)) refuse();
     const bool swapped = AttrOr(layer, on_left ? "transpose_a" : "transpose_b", false).AsBool();
-    int64_t axis =
-        walk_.MadeBy(layer.outputs[0], {"conv"}) != nullptr || on_left != swapped ? 0 : 1;
-    for (; value != leaf->value; value = graph_.nodes[walk_.IndexOf(value)].inputs[0]) {
-      RequireOneReader(value);
-      if (walk_.MadeBy(value, {"identity", "cast"}) != nullptr) continue;
-      const Node* transpose = walk_.MadeBy(value, {"transpose"});
-      if (transpose == nullptr) RefuseHead("its weights are reshaped on their way.");
-      const Ints permutation = ListOf(*transpose, "permutation");
-      if (!permutation.empty() && std::ssize(permutation) != rank) {
-        RefuseHead(Describe(*transpose), " does not list each axis of the weights.");
+    int axis = walk_.Is(layer, {"conv"}) || on_left != swapped ? 0 : 1;
+    if (old_classes_ != 0 && shape[axis] != old_classes_) refuse();
+    old_classes_ = shape[axis];
+    if (old_classes_ == 0) refuse();
+    for (;; value = old_.nodes[walk_.IndexOf(value)].inputs[0]) {
+      if (sizes_.ReadersOf(value) > 1) {
+        RefuseHead("its last layer shares ", Quoted(graph_.NameOf(value)), " with another node.");
       }
-      axis = permutation.empty() ? rank - 1 - axis : (permutation[axis] % rank + rank) % rank;
+      if (value == leaf->value) return {value, axis};
+      axis = AxisBefore(walk_.IndexOf(value), axis, shape);
     }
-    RequireOneReader(value);
-    return {leaf, static_cast<int>(axis)};
+  }
+
+  // Of a value that only rearranges a stored tensor, which may still wait for its initializer.
+  Shape ShapeOfWeights(ValueId value) const {
+    Graph graph = old_;
+    Leaf& leaf = *graph.FindLeaf(StoredBehind(value)->value);
+    if (!leaf.data) leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
+    return Example::Of(graph, {value}).types[0].shape;
+  }
+
+  // Steps back over a node that rearranges weights, whose `shape` has the classes along `axis`.
+  int AxisBefore(int index, int axis, Shape& shape) {
+    const Node& node = old_.nodes[index];
+    const Shape after = std::exchange(shape, ShapeOfWeights(node.inputs[0]));
+    const auto rank = static_cast<int>(shape.size());
+    if (walk_.Is(node, {"transpose"})) {
+      const Ints order = NodeReader(old_).ListOf(node, "permutation").value_or(Ints());
+      return order.empty() ? rank - 1 - axis : static_cast<int>((order[axis] + rank) % rank);
+    }
+    const std::optional<int> before = AxisAfterReshape(after, axis, shape);
+    if (!before || shape[*before] != old_classes_) {
+      RefuseHead(Describe(node), " mixes the classes of its weights with another axis.");
+    }
+    if (walk_.Is(node, {"reshape"})) {
+      sizes_.Replace(graph_.nodes[index], "shape", 1, axis, old_classes_, classes_);
+    }
+    return *before;
   }
 
   // Nothing for one number that all classes share.
-  Stored FindBias(ValueId value, int64_t old_classes) {
-    Leaf* leaf = StoredBehind(value);
-    if (leaf == nullptr) RefuseHead("the bias ", Quoted(graph_.NameOf(value)), " is computed.");
+  std::optional<Stored> FindBias(int index, int operand) {
+    ValueId value = old_.nodes[index].inputs[operand];
+    const Leaf* leaf = StoredBehind(value);
+    const std::string name = Quoted(graph_.NameOf(leaf == nullptr ? value : leaf->value));
+    if (leaf == nullptr) RefuseHead("the bias ", name, " is computed.");
     const Shape& shape = *leaf->shape;
-    if (ElementCount(shape) == 1 && (old_classes != 1 || shape.empty())) return {};
-    if (ElementCount(shape) != old_classes || !IsFloat(*leaf->dtype)) {
-      RefuseHead("the bias ", Quoted(graph_.NameOf(leaf->value)), " is ", ToString(shape),
-                 ", and not one float for each of ", old_classes, " classes.");
+    if (ElementCount(shape) == 1 && (old_classes_ != 1 || shape.empty())) return std::nullopt;
+    const auto axis = std::find(shape.rbegin(), shape.rend(), old_classes_);
+    if (ElementCount(shape) != old_classes_ || axis == shape.rend() || !IsFloat(*leaf->dtype)) {
+      RefuseHead("the bias ", name, " is ", ToString(shape), ", and not one float for each of ",
+                 old_classes_, " classes.");
     }
-    for (; value != leaf->value; value = graph_.nodes[walk_.IndexOf(value)].inputs[0]) {
-      RequireOneReader(value);
-      if (walk_.MadeBy(value, {"reshape"}) != nullptr) reshapes_.push_back(walk_.IndexOf(value));
+    const Leaf* own = sizes_.Own(graph_.nodes[index], operand);
+    if (own == nullptr) RefuseHead("its last layer shares ", name, " with another node.");
+    const Stored bias = {own->value, static_cast<int>(shape.rend() - axis - 1)};
+    for (; value != leaf->value; value = old_.nodes[walk_.IndexOf(value)].inputs[0]) {
+      if (walk_.MadeBy(value, {"reshape"}) == nullptr) continue;
+      sizes_.Replace(graph_.nodes[walk_.IndexOf(value)], "shape", 1, {}, old_classes_, classes_);
     }
-    RequireOneReader(value);
-    int axis = static_cast<int>(shape.size()) - 1;
-    while (shape[axis] != old_classes) --axis;
-    return {leaf, axis};
+    return bias;
   }
 
-  // A node's stored list, from its operand or its attribute. Empty if it is computed.
-  Ints ListOf(const Node& node, absl::string_view name, size_t operand = 1) const {
-    if (OperandOf(node, operand) == kNoValue) return AttrOr(node, name, Ints{}).AsInts();
-    const Leaf* leaf = graph_.FindLeaf(node.inputs[operand]);
-    Ints list;
-    for (int64_t i = 0; leaf != nullptr && leaf->data && i < leaf->data.size(); ++i) {
-      list.push_back(leaf->data.IntAt(i));
+  // Puts the new number of classes into the sizes of a reshape or a resize that spells out the old.
+  void CorrectSizes(Node& node) {
+    if (classes_ == old_classes_) return;
+    if (walk_.Is(node, {"resize"})) {  // A picture of scores has its classes on axis 1.
+      if (node.attrs.Find("axes") == nullptr)
+        sizes_.Replace(node, "sizes", 3, 1, old_classes_, classes_);
     }
-    return list;
-  }
-
-  void SetList(Node& node, absl::string_view name, const Ints& list, size_t operand = 1) {
-    const ValueId value = OperandOf(node, operand);
-    if (value == kNoValue) return node.attrs.Set(name, list);
-    RequireOneReader(value);
-    Tensor& stored = graph_.FindLeaf(value)->data;
-    stored = Tensor::FromInts(stored.type(), list);
-  }
-
-  // Puts the new number of classes into a stored shape that spells out the old.
-  void CorrectReshape(Node& reshape, int64_t old_classes, int64_t classes) {
-    Ints shape = ListOf(reshape, "shape");
-    const auto found = std::find(shape.rbegin(), shape.rend(), old_classes);
-    if (found == shape.rend() || (shape.size() > 1 && found + 1 == shape.rend())) return;
-    *found = classes;
-    SetList(reshape, "shape", shape);
-  }
-
-  // The same for the sizes that a picture of scores is brought to, which has its classes on axis 1.
-  void CorrectResize(Node& resize, int64_t classes) {
-    constexpr size_t kSizes = 3;
-    if (resize.attrs.Find("axes") != nullptr) return;
-    Ints sizes = ListOf(resize, "sizes", kSizes);
-    const ValueId operand = OperandOf(resize, kSizes);
-    if (sizes.size() > 1) {
-      sizes[1] = classes;
-      SetList(resize, "sizes", sizes, kSizes);
-    } else if (operand != kNoValue && !graph_.Ancestors({operand})[resize.inputs[0]]) {
-      RefuseHead(Describe(resize), " would bring the scores back to the old number of classes.");
+    if (!walk_.Is(node, {"reshape"})) return;
+    const std::optional<Change> change = ChangeOf(old_, graph_, node.inputs[0]);
+    const std::optional<Shape> shape = ShapeOf(old_, node.outputs[0]);
+    if (!change || !shape) {  // Then the classes come after the samples, and late.
+      const Ints list =
+          NodeReader(old_).ListOf(node, "shape").value_or(Ints{kAnySize, old_classes_});
+      if (std::ranges::count(IntSpan(list).subspan(list.size() > 1 ? 1 : 0), old_classes_) > 0) {
+        sizes_.Replace(node, "shape", 1, {}, old_classes_, classes_);
+      }
+    } else if (change->axis < std::ssize(change->before)) {
+      const std::optional<int> axis = AxisAfterReshape(change->before, change->axis, *shape);
+      if (!axis) RefuseHead(Describe(node), " cuts the classes into several axes.");
+      sizes_.Replace(node, "shape", 1, axis, (*shape)[*axis],
+                     (*shape)[*axis] / old_classes_ * classes_);
     }
   }
 
-  static ValueId Restart(const Stored& stored, int64_t classes) {
-    Leaf& leaf = *stored.leaf;
+  // The old classes are gone from every value that follows the head.
+  void StateClasses(const std::vector<bool>& follows) {
+    Signature& signature = graph_.EditSignature();
+    int lists = 0;
+    for (auto& [name, meaning] : signature.ports.outputs) {
+      if (graph_.Find(name) == kNoValue || !follows[graph_.Find(name)]) continue;
+      if (meaning.classes && meaning.classes->basis.authority == Authority::kFile) ++lists;
+      meaning.classes.reset();
+      meaning.class_numbers.reset();
+      meaning.class_count.reset();
+    }
+    if (lists > 1) RefuseHead("the model's nodes list its classes, and give those as labels.");
+    signature.preparation.ForgetLabels();
+    const Basis basis = {Authority::kUser, "a new head"};
+    std::set<ValueId> outputs(graph_.outputs.begin(), graph_.outputs.end());
+    outputs.insert(output_);
+    for (const ValueId value : outputs) {
+      if (!follows[value]) continue;
+      const std::optional<Change> change = ChangeOf(old_, graph_, value);
+      const bool differs = change && change->axis < std::ssize(change->after);
+      if (value == output_ && change && !differs && classes_ != old_classes_) {
+        RefuseHead("a later node brings it back to ", ToString(change->after), ".");
+      }
+      if (!differs && value != output_) continue;
+      OutputMeaning& meaning = graph_.EditSignature().ports.outputs[graph_.NameOf(value)];
+      meaning.class_count = {differs ? change->after[change->axis] : classes_, basis};
+      if (differs) meaning.class_axis = {change->axis, basis};
+    }
+    DescribeFromNodes(graph_);
+  }
+
+  ValueId Restart(const Stored& stored) {
+    Leaf& leaf = *graph_.FindLeaf(stored.value);
     leaf.kind = LeafKind::kParameter;
-    leaf.shape->at(stored.axis) = classes;
+    leaf.shape->at(stored.axis) = classes_;
     leaf.initializer.clear();
     leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
+    auto& tensors = graph_.EditSignature().tensors.by_name;
+    if (const auto found = tensors.find(graph_.NameOf(leaf.value)); found != tensors.end()) {
+      found->second.role = Role::kTrains;
+      found->second.basis = {Authority::kUser, "a new head"};
+    }
     return leaf.value;
   }
 
-  void Draw(Leaf& weights, int64_t classes, uint64_t seed) const {
+  void Draw(Leaf& weights, uint64_t seed) const {
     const uint64_t key = RandomKey(seed, graph_.NameOf(weights.value));
     const int64_t size = weights.data.size();
-    const double bound = std::sqrt(static_cast<double>(classes) / static_cast<double>(size));
+    const double bound = std::sqrt(static_cast<double>(classes_) / static_cast<double>(size));
     for (int64_t i = 0; i < size; ++i) weights.data.Set(i, (2 * RandomUnit(key, i) - 1) * bound);
   }
 
   Graph& graph_;
-  const Walk walk_;
+  const Graph old_;  // It has the same nodes, in the same order.
+  const Walk walk_;  // Of that.
+  StoredSizes sizes_;
   const ValueId output_;
-  std::vector<int> readers_;  // For each value, how many operands it is.
-  std::vector<ValueId> biases_;
-  std::vector<int> reshapes_;  // The nodes that may spell out the number of classes.
+  const int64_t classes_;
+  int64_t old_classes_ = 0;
+  // By their nodes' places.
+  std::set<int> layers_;
+  std::set<std::pair<int, int>> biases_;  // With the operand's.
+  std::set<int> reshapes_;                // The nodes that may spell out the number of classes.
 };
 
 }  // namespace
 
 std::vector<ValueId> ReplaceHead(Graph& graph, ValueId output, int64_t classes, uint64_t seed) {
   Require(classes > 0, "a head needs at least one class.");
-  return HeadReplacer(graph, output).Replace(classes, seed);
+  return HeadReplacer(graph, output, classes).Replace(seed);
 }
 
 }  // namespace flatgrad::runtime

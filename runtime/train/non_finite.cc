@@ -32,10 +32,10 @@ Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves) {
   std::erase_if(graph.nodes, [&](const Node& node) { return !ProducesAny(node, needed); });
   std::erase_if(graph.leaves, [&](const Leaf& leaf) { return !needed[leaf.value]; });
   const std::vector<bool> trained = Marked(graph, pass.weights);
+  std::vector<bool> is_ours(graph.value_count());
+  for (const auto& [input, zeros] : pass.inputs.Zeros()) is_ours[input] = true;
   for (Leaf& leaf : graph.leaves) {
-    const bool is_key = leaf.value == pass.keys.step || leaf.value == pass.keys.placed ||
-                        leaf.value == pass.keys.part;
-    if (leaf.kind == LeafKind::kInput && !is_key) continue;
+    if (leaf.kind == LeafKind::kInput && !is_ours[leaf.value]) continue;
     const Tensor data = leaves[leaf.value] ? leaves[leaf.value].Clone() : leaf.data;
     leaf = {trained[leaf.value] ? LeafKind::kParameter : LeafKind::kConstant, leaf.value,
             data.dtype(), data.shape(), data};

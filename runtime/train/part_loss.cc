@@ -3,90 +3,143 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-// Of the loss. A 16-bit loss has only three digits; the wrong rules are off by far more.
-constexpr double kTolerance = 1e-2;
+// Of the parts' magnitudes. Rounding in float32 is far less, and 16-bit floats have three digits.
+constexpr double kTolerance = 1e-3;
+constexpr double kHalfTolerance = 1e-2;
 
-ValueId SumOf(Graph& graph, ValueId value) {
-  return graph.Append("reduce_sum", {value}, "loss/sum");
+// Whether `whole` is the sum of the others, each times its factor. A number that is not finite
+// tells nothing, and is the first step's to report.
+bool IsSumOf(const Tensor& whole, const Tensor& a, const Tensor& b, double tolerance,
+             double a_factor = 1, double b_factor = 1) {
+  if (whole.shape() != a.shape() || whole.shape() != b.shape()) return false;
+  double error = 0;
+  double magnitude = 0;
+  for (int64_t i = 0; i < whole.size(); ++i) {
+    const double x = a_factor * a.DoubleAt(i);
+    const double y = b_factor * b.DoubleAt(i);
+    error += std::abs(x + y - whole.DoubleAt(i));
+    magnitude += std::abs(x) + std::abs(y);
+  }
+  return !(error > tolerance * magnitude);
 }
 
-// A mean whose divisor depends on the data.
-std::optional<PartLoss> AppendWeightedMean(Graph& graph, ValueId loss,
-                                           absl::Span<const ValueId> weights) {
-  const Walk walk(graph);
-  loss = walk.Skip(loss, {"identity"});
-  if (const Node* node = walk.MadeBy(loss, {"divide"})) {
-    const ValueIds operands = node->inputs;
-    const std::vector<bool> needed = graph.Ancestors({operands[1]});
-    if (std::ranges::any_of(weights, [&](ValueId weight) { return needed[weight]; })) return {};
-    return PartLoss{SumOf(graph, operands[0]), SumOf(graph, operands[1])};
+// What the part adds to the pool's sum over the batch, in float64.
+ValueId AppendOwnTotal(Graph& graph, const Pool& pool, ValueId share) {
+  const ValueId value = AppendWide(graph, pool.value);
+  switch (pool.reduction.value_or(Reduction::kSum)) {
+    case Reduction::kSum:
+      return value;
+    case Reduction::kShape:
+      return graph.Append("narrow", {value}, "loss/rows", {{"count", 1}});
+    default:
+      return graph.Append("multiply", {value, pool.count == kNoValue ? share : pool.count},
+                          "loss/total");
   }
-  const Node* found = walk.MadeBy(loss, {"softmax_cross_entropy", "nll_loss"});
-  if (found == nullptr || AttrOr(*found, "reduction", "mean").AsString() != "mean" ||
-      (OperandOf(*found, 2) == kNoValue && found->attrs.Find("ignore_index") == nullptr)) {
-    return {};
-  }
-  Node node = *found;
-  node.attrs.Set("reduction", "sum");
-  const ValueId total = graph.Append(node.op, node.inputs, "loss/total", node.attrs);
-  graph.nodes.back().name = node.name;
-  // Where each sample's loss is 1, their weighted sum is the divisor.
-  const ValueId ones = graph.Append("ones_like", {node.inputs[0]}, "loss/ones");
-  node.inputs[0] = graph.Append("neg", {ones}, "loss/ones");
-  return PartLoss{total, graph.Append("nll_loss", node.inputs, "loss/count", node.attrs)};
 }
+
+class Joiner {
+ public:
+  Joiner(Graph& graph, ValueId share) : graph_(graph), share_(share) {}
+
+  // The pool of the whole batch. If it `stands_in`, only its mean over the parts is that.
+  ValueId Join(const Pool& pool, const TensorType& type, bool stands_in) {
+    if (stands_in && pool.reduction == Reduction::kMean) return pool.value;
+    const bool is_shape = pool.reduction == Reduction::kShape;
+    const ValueId own = AppendOwnTotal(graph_, pool, share_);
+    ValueId whole = Apply("divide", own, share_);
+    if (!stands_in) {
+      // The sum over all parts, with the gradient that it has through this one.
+      const ValueId total = Total(own, is_shape ? Shape{1} : type.shape);
+      const ValueId fixed = graph_.Append("stop_gradient", {whole}, "loss/fixed");
+      whole = pool.trains ? Apply("add", total, Apply("subtract", whole, fixed)) : total;
+    }
+    if (pool.count != kNoValue) whole = AppendQuotient(graph_, whole, Total(pool.count, {}));
+    whole = graph_.Append("cast", {whole}, "loss/joined",
+                          {{"dtype", IsHalf(type.dtype) ? kFloat32 : type.dtype}});
+    if (!is_shape) return whole;
+    const ValueId rest = graph_.Append("narrow", {pool.value}, "loss/sizes",
+                                       {{"start", 1}, {"count", type.size() - 1}});
+    return Apply("concat", whole, rest);
+  }
+
+  PartLoss Finish(ValueId loss) {
+    part_.loss = Apply("multiply", loss, share_);
+    if (!own_totals_.empty()) part_.own_totals = graph_.Append("concat", own_totals_, "loss/own");
+    return part_;
+  }
+
+ private:
+  ValueId Apply(const char* op, ValueId x, ValueId y) {
+    return graph_.Append(op, {x, y}, "loss/part");
+  }
+
+  // The sum of `own` over all parts, which the first pass finds.
+  ValueId Total(ValueId own, const Shape& shape) {
+    if (own_totals_.empty()) part_.totals = AppendInput(graph_, "loss/totals");
+    const int64_t count = ElementCount(shape);
+    own_totals_.push_back(graph_.Append("reshape", {own}, "loss/own", {{"shape", Ints{count}}}));
+    const ValueId flat = graph_.Append("narrow", {part_.totals}, "loss/total",
+                                       {{"start", part_.total_count}, {"count", count}});
+    part_.total_count += count;
+    return graph_.Append("reshape", {flat}, "loss/total", {{"shape", shape}});
+  }
+
+  Graph& graph_;
+  const ValueId share_;
+  PartLoss part_;
+  ValueIds own_totals_;
+};
 
 }  // namespace
 
-PartLoss AppendPartLoss(Graph& graph, absl::Span<const ValueId> losses, ValueId samples,
-                        absl::Span<const ValueId> weights, const Dataset& data,
-                        Warnings* warnings) {
-  std::vector<PartLoss> rules;  // The first that fits is taken.
-  if (losses.size() == 1) {
-    if (const auto mean = AppendWeightedMean(graph, losses[0], weights)) rules.push_back(*mean);
-  }
-  const bool looks_summed = Walk(graph).MadeBy(losses[0], {"reduce_sum"}) != nullptr;
-  ValueIds sums;
-  for (const ValueId loss : losses) sums.push_back(SumOf(graph, loss));
-  const ValueId loss = graph.Append("mergeadd", sums, "loss/whole");
-  rules.push_back({graph.Append("multiply", {loss, samples}, "loss/total"), samples});
-  rules.insert(rules.end() - (looks_summed ? 1 : 0), {loss, samples, /*summed=*/true});
-
+bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> weights,
+                const Dataset& data) {
+  Graph graph = loss.graph();
+  const bool has_halves = std::ranges::any_of(graph.nodes, [](const Node& node) {
+    const Attr* dtype = node.attrs.Find("dtype");
+    return dtype != nullptr && (*dtype == kFloat16 || *dtype == kBFloat16);
+  });
+  const double tolerance = has_halves ? kHalfTolerance : kTolerance;
   std::vector<ValueId> outputs;
-  for (const PartLoss& rule : rules) outputs.insert(outputs.end(), {rule.total, rule.count});
-  outputs.push_back(loss);
-  const Trial trial(graph, std::move(outputs), weights);
-  const NamedTensors batch = data.Spread(5);
-  const auto run_on = [&](int64_t first, int64_t count) {
-    NamedTensors part = PartOf(batch, first, count);
-    part[graph.NameOf(samples)] = Tensor::Scalar(kFloat64, static_cast<double>(count));
-    return trial.On(part);
-  };
-  const double whole = run_on(0, 5).back().DoubleAt(0);
-  const std::vector<Tensor> first = run_on(0, 2);
-  const std::vector<Tensor> second = run_on(2, 3);
-  const auto both = [&](size_t index) {
-    return first[index].DoubleAt(0) + second[index].DoubleAt(0);
-  };
-  std::vector<double> errors;
-  for (size_t index = 0; index < rules.size(); ++index) {
-    const double joined = both(2 * index) / (rules[index].summed ? 1 : both(2 * index + 1));
-    errors.push_back(std::abs(joined - whole));
-    // A loss that is not finite tells nothing, and is the first step's to report.
-    if (!std::isfinite(whole) || errors.back() <= kTolerance * std::abs(whole)) return rules[index];
+  for (const Pool& pool : loss.pools()) {
+    outputs.push_back(AppendOwnTotal(graph, pool, inputs.samples));
+    outputs.push_back(pool.count == kNoValue ? inputs.samples : pool.count);
   }
-  const PartLoss nearest = rules[std::ranges::min_element(errors) - errors.begin()];
-  warnings->push_back(absl::StrCat(
-      "the loss is neither a mean nor a sum over the samples, so a batch in parts trains "
-      "otherwise than a whole one. The parts' gradients are ",
-      nearest.summed ? "summed." : "averaged."));
-  return nearest;
+  const Trial trial(std::move(graph), std::move(outputs), weights);
+  const NamedTensors batch = data.Spread(5);
+  const std::vector<Tensor> whole = trial.On(inputs.Feed(trial.graph(), batch, 0, 5));
+  const std::vector<Tensor> a = trial.On(inputs.Feed(trial.graph(), batch, 0, 2));
+  const std::vector<Tensor> b = trial.On(inputs.Feed(trial.graph(), batch, 2, 3));
+  for (size_t at = 0; at < whole.size(); ++at) {
+    std::optional<Reduction>& reduction = loss.pools()[at / 2].reduction;
+    if (!reduction && IsSumOf(whole[at], a[at], b[at], tolerance, 2.0 / 5, 3.0 / 5)) {
+      reduction = Reduction::kMean;
+      continue;
+    }
+    if (!IsSumOf(whole[at], a[at], b[at], tolerance)) return false;
+    if (!reduction) reduction = Reduction::kSum;
+  }
+  return true;
+}
+
+PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example) {
+  std::vector<ValueId> values;
+  for (const Pool& pool : loss.pools()) values.push_back(pool.value);
+  const std::vector<TensorType> types = TypesOf(loss.graph(), values, example);
+  const bool is_affine = loss.IsAffineIn([](const Pool& pool) { return pool.trains; });
+  Joiner joiner(loss.graph(), inputs.share);
+  for (size_t index = 0; index < values.size(); ++index) {
+    const Pool& pool = loss.pools()[index];
+    values[index] = joiner.Join(pool, types[index], is_affine && pool.trains);
+  }
+  loss.Substitute(values);
+  return joiner.Finish(loss.AppendSum());
 }
 
 }  // namespace flatgrad::runtime

@@ -1,23 +1,32 @@
 // The loss of a batch that runs in parts, on one process or several. Internal.
+//
+// A part gives its share of f(p), for the loss f and the whole batch's pools p. Where f is affine
+// in a pool, the part's own pool, scaled up to a whole batch, stands in for it. Any other pool, and
+// the divisor of a weighted mean, is first summed over all parts, in a pass with no gradients.
 #pragma once
 
-#include <vector>
-
 #include "flatgrad/runtime/train/dataset.h"
+#include "flatgrad/runtime/train/part_inputs.h"
+#include "flatgrad/runtime/train/pooled_loss.h"
 
 namespace flatgrad::runtime {
 
-// The batch's loss is the sum of its parts' totals over that of their counts.
 struct PartLoss {
-  ValueId total;
-  ValueId count;
-  bool summed = false;  // Then it is not divided.
+  // A float64 scalar. It sums over the parts to the batch's loss, and so do its gradients.
+  ValueId loss = kNoValue;
+  // If the first pass is needed, two float64 vectors: what a part adds, and an input for the sum.
+  ValueId own_totals = kNoValue;
+  ValueId totals = kNoValue;
+  int64_t total_count = 0;
 };
 
-// Finds how `losses` add up: as a mean over labels that count, over a mask or over the samples, or
-// as a sum. A trial on five samples decides, and warns if nothing fits. `samples` is an input that
-// holds a part's size, as a float64 scalar.
-PartLoss AppendPartLoss(Graph& graph, absl::Span<const ValueId> losses, ValueId samples,
-                        absl::Span<const ValueId> weights, const Dataset& data, Warnings* warnings);
+// Whether the pools add up over parts as the signature says, by a trial on five samples. They do
+// not if the model lets its samples see each other. A pool that the signature does not know becomes
+// a mean or a sum, whichever fits.
+bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> weights,
+                const Dataset& data);
+
+// Every pool must have a reduction. `example` feeds the graph.
+PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example);
 
 }  // namespace flatgrad::runtime

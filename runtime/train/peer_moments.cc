@@ -91,8 +91,13 @@ Exprs PeerMoments::ExpandMoments(const Call& call) const {
   const Exprs summed =
       call.tracer().Apply({&sum_}, {own * call[3], call[4]}, {{"index", call.Int("index")}}, 2);
   const Expr count = Maximum(StopGradient(Slice(summed[0], 0, 2 * channels, 1)), 1);
-  const Expr mean = Slice(summed[0], 0, 0, channels) / count;
-  const Expr variance = Relu(Slice(summed[0], 0, channels, channels) / count - Square(mean));
+  const auto unless_too_few = [&](Expr current, Expr running) {
+    return Where(count < static_cast<double>(call.Int("least_count")), Reshape(running, {channels}),
+                 current);
+  };
+  const Expr mean = unless_too_few(Slice(summed[0], 0, 0, channels) / count, call[1]);
+  const Expr variance =
+      unless_too_few(Relu(Slice(summed[0], 0, channels, channels) / count - Square(mean)), call[2]);
   const Expr tracked = call.Bool("unbiased") ? variance * count / Maximum(count - 1, 1) : variance;
   const auto narrow = [&](Expr value) { return Cast(value, call[0].dtype()); };
   const auto updated = [&](Expr running, Expr current) {

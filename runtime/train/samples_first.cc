@@ -42,12 +42,15 @@ Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to) {
   return Trial(std::move(graph), {moved}).On({{"array", array}})[0];
 }
 
+std::string UnusedName(const Graph& graph, std::string wanted) {
+  while (graph.Find(wanted) != kNoValue) wanted += '_';
+  return wanted;
+}
+
 Node PutAfter(Graph& graph, Leaf& leaf, const std::string& op, Attrs attrs) {
   const std::string name = graph.NameOf(leaf.value);
   const ValueId old = leaf.value;
-  std::string unused = absl::StrCat(name, ".", op);
-  while (graph.Find(unused) != kNoValue) unused += '_';
-  graph.Rename(old, unused);
+  graph.Rename(old, UnusedName(graph, absl::StrCat(name, ".", op)));
   leaf.value = graph.Intern(name);
   return {name, op, {leaf.value}, {old}, std::move(attrs)};
 }

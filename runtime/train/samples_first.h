@@ -15,6 +15,8 @@ NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays);
 // A copy of the array with axis `from` at the place `to`, or the array itself if those are equal.
 Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to);
 
+std::string UnusedName(const Graph& graph, std::string wanted);
+
 // Hands the leaf's name to a new value. Returns a node that makes the old value from that, for the
 // caller to put first.
 Node PutAfter(Graph& graph, Leaf& leaf, const std::string& op, Attrs attrs);

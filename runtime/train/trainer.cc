@@ -18,6 +18,10 @@ namespace {
 
 bool IsFiniteScalar(const Tensor& scalar) { return std::isfinite(scalar.DoubleAt(0)); }
 
+double ShareOf(int64_t count, size_t all) {
+  return static_cast<double>(count) / static_cast<double>(all);
+}
+
 }  // namespace
 
 Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
@@ -28,7 +32,9 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
       pass_(PrepareForwardPass(model, options, data, warnings)),
       graph_(std::make_shared<Graph>(pass_.training)) {
   const std::vector<Seed> seeds = AppendSeeds();
-  Recognise(*graph_, pass_.losses, pass_.weights);
+  std::vector<ValueId> kept = pass_.losses;
+  if (pass_.parts) kept.push_back(pass_.parts->loss);
+  Recognise(*graph_, kept, pass_.weights);
   std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
   std::vector<Update> sums;
   if (pass_.parts) gradients = AppendJoinedGradients(gradients, sums);
@@ -48,7 +54,12 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
     start(update_, Joined(pass_.losses, checks), Joined(optimizer_.updates, pass_.statistics));
     return;
   }
-  const std::vector<ValueId> ends = {pass_.parts->total, pass_.parts->count};
+  const std::vector<ValueId> ends = {pass_.parts->loss};
+  if (pass_.parts->totals != kNoValue) {
+    start(total_, {pass_.parts->own_totals}, {});
+    totalled_data_ = data.For(*graph_, pass_.parts->own_totals);
+    totalled_feeder_.emplace(*graph_, *totalled_data_, leaves_);
+  }
   start(update_, checks, optimizer_.updates);
   if (!sums.empty()) start(accumulate_, ends, Joined(sums, pass_.statistics));
   if (exchange_) start(offer_, Joined(ends, exchange_->offers()), pass_.statistics);
@@ -58,10 +69,10 @@ std::vector<Seed> Trainer::AppendSeeds() {
   if (!pass_.parts) return SeedsFor(pass_.losses);
   // A slice is a batch of its own to a model of that size, on any number of peers.
   if (peers_ == nullptr || pass_.batch_norms.empty() || slice_size() > 0)
-    return {{pass_.parts->total}};
+    return {{pass_.parts->loss}};
   present_ = AppendInput(*graph_, "loss/present");
   moments_ = std::make_unique<PeerMoments>(*peers_, *graph_, pass_.batch_norms, present_);
-  return {{graph_->Append("multiply", {pass_.parts->total, present_}, "loss/counted")}};
+  return {{graph_->Append("multiply", {pass_.parts->loss, present_}, "loss/counted")}};
 }
 
 // From the gradients of one part, makes those of the whole batch.
@@ -84,17 +95,10 @@ std::vector<ValueId> Trainer::AppendJoinedGradients(const std::vector<ValueId>& 
       types.push_back(graph.FindLeaf(pass_.weights[index])->data.type());
       totals_.push_back(AppendInput(graph, graph.NameOf(gradients[index]) + ".total"));
     }
-    exchange_ =
-        std::make_unique<GradientExchange>(*peers_, graph, sources, sums_, types, pass_.samples);
+    exchange_ = std::make_unique<GradientExchange>(*peers_, graph, sources, sums_, types,
+                                                   pass_.inputs.samples);
   }
-  scale_ = AppendInput(graph, "loss/scale");
-  std::vector<ValueId> joined;
-  for (const ValueId total : exchange_ ? totals_ : sums_) {
-    const std::string name = graph.NameOf(total);
-    const ValueId scale = graph.Append("cast_like", {scale_, total}, name + ".scale");
-    joined.push_back(graph.Append("multiply", {total, scale}, name + ".scaled"));
-  }
-  return joined;
+  return exchange_ ? totals_ : sums_;
 }
 
 // Moves the variables out of the graph. The model's own are copied, since they may lie in a file.
@@ -106,18 +110,18 @@ void Trainer::StartLeaves() {
     const Tensor start = std::exchange(leaf.data, Tensor());
     leaves_[leaf.value] = leaf.value < pass_.training.value_count() ? start.Clone() : start;
   }
-  for (const ValueId input : {optimizer_.rate, pass_.samples, scale_, present_}) {
+  for (const ValueId input : {optimizer_.rate, present_}) {
     if (input != kNoValue) leaves_[input] = Tensor::Zeros({kFloat64, {}});
   }
-  for (const ValueId input : {optimizer_.step, pass_.keys.step, pass_.keys.part}) {
-    leaves_[input] = Tensor::Zeros({kInt64, {}});
+  leaves_[optimizer_.step] = Tensor::Zeros({kInt64, {}});
+  for (const auto& [input, zeros] : pass_.inputs.Zeros()) leaves_[input] = zeros;
+  if (pass_.parts && pass_.parts->totals != kNoValue) {
+    leaves_[pass_.parts->totals] = Tensor::Zeros({kFloat64, {pass_.parts->total_count}});
   }
-  leaves_[pass_.keys.placed] = Tensor::Zeros({kInt64, {3}});
-  if (slice_size() > 0) leaves_[pass_.mask] = Tensor::Zeros({kFloat32, {slice_size(), 1}});
   for (size_t index = 0; index < totals_.size(); ++index) {
     leaves_[totals_[index]] = exchange_->total(index);
   }
-  int64_t tallied = 2;
+  int64_t tallied = 1;
   for (const Update& update : pass_.statistics) tallied += leaves_[update.variable].size();
   tally_ = Tensor::Zeros({kFloat64, {tallied}});
   vote_ = Tensor::Zeros({kFloat64, {}});
@@ -126,7 +130,7 @@ void Trainer::StartLeaves() {
 double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
   leaves_[optimizer_.rate].Set(0, rate);
   *leaves_[optimizer_.step].mutable_data<int64_t>() = earlier_steps_ + step;
-  *leaves_[pass_.keys.step].mutable_data<uint64_t>() =
+  *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
       RandomBits(RandomKey(options_.seed, "step"), earlier_steps_ + step);
   const double loss = pass_.parts ? RunParts(samples, next) : RunWhole(samples, next);
   if (!std::isfinite(loss) || !UpdateIsFinite()) RefuseStep(step, samples);
@@ -165,16 +169,14 @@ IntSpan Trainer::Padded(IntSpan samples, std::vector<int64_t>& rows) const {
 void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next) {
   const IntSpan rows = Padded(samples.subspan(part.first, part.count), rows_);
   feeder.Feed(rows, Padded(next, next_rows_));
-  leaves_[pass_.samples].Set(0, static_cast<double>(part.count));
-  for (int64_t row = 0; row < slice_size(); ++row) {
-    leaves_[pass_.mask].mutable_data<float>()[row] = row < part.count ? 1 : 0;
-  }
-  const uint64_t key = *leaves_[pass_.keys.step].data<uint64_t>();
-  auto* placed = leaves_[pass_.keys.placed].mutable_data<uint64_t>();
+  leaves_[pass_.inputs.samples].Set(0, static_cast<double>(part.count));
+  leaves_[pass_.inputs.share].Set(0, ShareOf(part.count, samples.size()));
+  const uint64_t key = *leaves_[pass_.inputs.keys.step].data<uint64_t>();
+  auto* placed = leaves_[pass_.inputs.keys.placed].mutable_data<uint64_t>();
   placed[0] = key;
   placed[1] = part.first;
   placed[2] = rows.size();
-  *leaves_[pass_.keys.part].mutable_data<uint64_t>() = RandomBits(key, part.first);
+  *leaves_[pass_.inputs.keys.part].mutable_data<uint64_t>() = RandomBits(key, part.first);
 }
 
 double Trainer::RunWhole(IntSpan samples, IntSpan next) {
@@ -189,34 +191,51 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
   CutShare(std::ssize(samples), rank, parts_);
   CutShare(std::ssize(next), rank, next_parts_);
   next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
+  if (total_) {
+    FindTotals(*total_, *totalled_feeder_, samples, /*trains=*/true);
+    if (peers_ != nullptr) OrRefuse(peers_->Sum(leaves_[pass_.parts->totals]));
+  }
   for (const ValueId sum : sums_) std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
-  double total = 0;
-  double count = 0;
+  double loss = 0;
   double share = 0;
   for (const Part& part : parts_) {
-    const bool is_last = &part == &parts_.back();
-    FeedPart(*feeder_, samples, part,
-             is_last ? next : samples.subspan((&part)[1].first, (&part)[1].count));
-    const bool offers = exchange_ && is_last;
+    FeedPart(*feeder_, samples, part, After(part, samples, next));
+    const bool offers = exchange_ && &part == &parts_.back();
     Stepper& stepper = offers ? *offer_ : *accumulate_;
     StartPeers(stepper, part, offers);
     const absl::Span<const Tensor> results = stepper.Run();
     if (part.present) {
-      total += results[0].DoubleAt(0);
-      count += results[1].DoubleAt(0);
-      share += static_cast<double>(part.count) / static_cast<double>(samples.size());
+      loss += results[0].DoubleAt(0);
+      share += ShareOf(part.count, samples.size());
     }
     stepper.Commit();
   }
   if (exchange_) {
     if (parts_.empty()) exchange_->OfferZeros();
     exchange_->Finish();
-    SumOverPeers(total, count, share);
+    SumOverPeers(loss, share);
   }
-  const double scale = pass_.parts->summed ? 1 : 1 / count;
-  leaves_[scale_].Set(0, scale);
   checks_ = update_->Run();
-  return total * scale;
+  return loss;
+}
+
+// The samples that run after those of `part`, which is one of parts_.
+IntSpan Trainer::After(const Part& part, IntSpan samples, IntSpan next) const {
+  return &part == &parts_.back() ? next : samples.subspan((&part)[1].first, (&part)[1].count);
+}
+
+// The first pass over parts_; see part_loss.h.
+void Trainer::FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains) {
+  Tensor& totals = leaves_[pass_.parts->totals];
+  std::fill_n(totals.mutable_data<double>(), totals.size(), 0);
+  for (const Part& part : parts_) {
+    FeedPart(feeder, samples, part, After(part, samples, {}));
+    if (trains) StartPeers(stepper, part, /*offers=*/false);
+    const Tensor& own = stepper.Run()[0];
+    for (int64_t i = 0; part.present && i < totals.size(); ++i) {
+      totals.mutable_data<double>()[i] += own.data<double>()[i];
+    }
+  }
 }
 
 void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
@@ -230,18 +249,16 @@ void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
 }
 
 // Also averages the batch norms' statistics, by each peer's share of the samples.
-void Trainer::SumOverPeers(double& total, double& count, double share) {
+void Trainer::SumOverPeers(double& loss, double share) {
   double* next = tally_.mutable_data<double>();
-  *next++ = total;
-  *next++ = count;
+  *next++ = loss;
   for (const Update& update : pass_.statistics) {
     const Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) *next++ = share * statistic.DoubleAt(i);
   }
   OrRefuse(peers_->Sum(tally_));
   next = tally_.mutable_data<double>();
-  total = *next++;
-  count = *next++;
+  loss = *next++;
   for (const Update& update : pass_.statistics) {
     Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) statistic.Set(i, *next++);
@@ -276,7 +293,8 @@ bool Trainer::UpdateIsFinite() const {
 // Runs each part of each peer again, to find the one to blame.
 void Trainer::RefuseStep(int64_t step, IntSpan samples) {
   std::vector<Part> parts;
-  for (int rank = 0; rank < (peers_ != nullptr ? peers_->size() : 1); ++rank) {
+  if (!pass_.parts) parts = {{0, std::ssize(samples)}};
+  for (int rank = 0; pass_.parts && rank < (peers_ != nullptr ? peers_->size() : 1); ++rank) {
     CutShare(std::ssize(samples), rank, parts_);
     parts = Joined(std::move(parts), parts_);
   }
@@ -309,53 +327,67 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
              absl::StrCat(found->what, " at step ", step, ", so training stops. ", cause));
 }
 
+void Trainer::StartEvaluation() {
+  std::vector<ValueId> results = slice_size() > 0 ? std::vector{pass_.parts->loss} : pass_.losses;
+  results.push_back(pass_.count != kNoValue ? pass_.count : pass_.inputs.samples);
+  if (pass_.classifier)
+    results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
+  std::vector<ValueId> variables = variables_;
+  std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
+  const auto graph = std::make_shared<Graph>(pass_.inference);
+  Recognise(*graph, results, pass_.weights);
+  evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_, options_);
+  if (slice_size() == 0 || !total_) return;
+  evaluate_total_.emplace(graph, std::vector{pass_.parts->own_totals}, std::vector<Update>(),
+                          variables, leaves_, options_);
+}
+
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
-  if (!evaluate_) {
-    std::vector<ValueId> results = pass_.losses;
-    if (slice_size() > 0) results = {pass_.parts->total, pass_.parts->count};
-    if (pass_.classifier)
-      results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
-    std::vector<ValueId> variables = variables_;
-    std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
-    const auto graph = std::make_shared<Graph>(pass_.inference);
-    Recognise(*graph, results, pass_.weights);
-    evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_, options_);
-  }
+  if (!evaluate_) StartEvaluation();
   BatchFeeder feeder(pass_.inference, data, leaves_);
+  const Dataset totalled =
+      evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data;
+  BatchFeeder totalled_feeder(pass_.inference, totalled, leaves_);
   std::vector<int64_t> order(data.size());
   std::iota(order.begin(), order.end(), 0);
   // Peers take whole batches in turn.
   const int64_t stride = options_.batch * (peers_ != nullptr ? peers_->size() : 1);
   double weighted = 0;
+  double weight = 0;
   Tally tally;
   int64_t first = options_.batch * (peers_ != nullptr ? peers_->rank() : 0);
   for (; first < data.size(); first += stride) {
     if (options_.cancelled != nullptr && *options_.cancelled) break;
-    const int64_t batch = std::min(options_.batch, data.size() - first);
+    const IntSpan samples = IntSpan(order).subspan(first, options_.batch);
     parts_.clear();
-    CutSlices({first, batch}, parts_);
-    double total = 0;
-    double count = 0;
+    CutSlices({0, std::ssize(samples)}, parts_);
+    const IntSpan next =
+        IntSpan(order).subspan(std::min(first + stride, data.size()), parts_[0].count);
+    *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
+        RandomBits(RandomKey(options_.seed, "validation"), first);
+    if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
+    double loss = 0;
+    bool counts = false;
     for (const Part& part : parts_) {
-      const int64_t ahead =
-          &part == &parts_.back() ? std::min(first + stride, data.size()) : part.first + part.count;
-      FeedPart(feeder, order, part, IntSpan(order).subspan(ahead, parts_[0].count));
+      FeedPart(feeder, samples, part, After(part, samples, next));
       const absl::Span<const Tensor> results = evaluate_->Run();
-      total += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
-      count += slice_size() > 0 ? results[1].DoubleAt(0) : 1;
+      loss += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
+      counts |= results.end()[pass_.classifier ? -3 : -1].DoubleAt(0) != 0;
       if (!pass_.classifier) continue;
       pass_.classifier->Count(results.end()[-2], results.back(), part.count,
                               std::max(slice_size(), part.count), tally);
     }
-    weighted +=
-        total / (slice_size() > 0 && pass_.parts->summed ? 1 : count) * static_cast<double>(batch);
+    if (!counts) continue;
+    weighted += loss * static_cast<double>(samples.size());
+    weight += static_cast<double>(samples.size());
   }
   if (AnyPeer(first < data.size())) return std::nullopt;
-  Tensor sums = Tensor::FromDoubles({kFloat64, {3}}, {weighted, static_cast<double>(tally.right),
-                                                      static_cast<double>(tally.all)});
+  Tensor sums = Tensor::FromDoubles(
+      {kFloat64, {4}},
+      {weighted, weight, static_cast<double>(tally.right), static_cast<double>(tally.all)});
   if (peers_ != nullptr) OrRefuse(peers_->Sum(sums));
-  Evaluation evaluation{sums.DoubleAt(0) / static_cast<double>(data.size())};
-  if (sums.DoubleAt(2) > 0) evaluation.accuracy = sums.DoubleAt(1) / sums.DoubleAt(2);
+  Evaluation evaluation{sums.DoubleAt(0) / sums.DoubleAt(1)};
+  if (sums.DoubleAt(3) > 0) evaluation.accuracy = sums.DoubleAt(2) / sums.DoubleAt(3);
   return evaluation;
 }
 

@@ -72,11 +72,14 @@ class Trainer {
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
   double RunWhole(IntSpan samples, IntSpan next);
   double RunParts(IntSpan samples, IntSpan next);
+  IntSpan After(const Part& part, IntSpan samples, IntSpan next) const;
+  void FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains);
   void StartPeers(Stepper& stepper, const Part& part, bool offers);
-  void SumOverPeers(double& total, double& count, double share);
+  void SumOverPeers(double& loss, double share);
   double SumOfLosses(absl::Span<const Tensor> results) const;
   bool UpdateIsFinite() const;
   [[noreturn]] void RefuseStep(int64_t step, IntSpan samples);
+  void StartEvaluation();
 
   const TrainOptions& options_;
   Peers* const peers_;           // Null unless there are others.
@@ -86,7 +89,6 @@ class Trainer {
   OptimizerStep optimizer_;
   std::vector<ValueId> sums_;    // Of each weight's gradient, over this peer's earlier parts.
   std::vector<ValueId> totals_;  // Inputs: the same over all parts and peers.
-  ValueId scale_ = kNoValue;     // An input that turns those into the batch's gradients.
   ValueId present_ = kNoValue;   // An input: Part::present.
   std::vector<ValueId> variables_;
   LeafTensors leaves_;
@@ -98,6 +100,11 @@ class Trainer {
   std::optional<Stepper> offer_;       // Hands the last part to exchange_.
   std::optional<Stepper> evaluate_;
   std::optional<BatchFeeder> feeder_;
+  // For the first pass over a batch's parts, which reads only the arrays that it needs.
+  std::optional<Stepper> total_;
+  std::optional<Stepper> evaluate_total_;
+  std::optional<Dataset> totalled_data_;
+  std::optional<BatchFeeder> totalled_feeder_;
 
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
   std::vector<Part> parts_;

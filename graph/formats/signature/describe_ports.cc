@@ -5,8 +5,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/bounded_json.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/os.h"
 #include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/graph/signature/signature.h"
 
@@ -18,7 +18,7 @@ constexpr char kConfig[] = "config.json";
 // The "id2label" of a transformers model, or the "label_names" of a timm one. So common a name may
 // be another program's, so a file that holds neither is no error.
 std::vector<std::string> ClassesInConfig(const std::string& path) {
-  const SharedBytes bytes = MapFile(path);
+  const SharedBytes bytes = ReadFile(path);
   const nlohmann::json config = ParseBoundedJson(absl::StripPrefix(bytes.view, "\xEF\xBB\xBF"));
   const char* field = config.contains("id2label") ? "id2label" : "label_names";
   if (!config.contains(field)) return {};

@@ -125,11 +125,75 @@ TEST(AttachLoss, TrainsAFixedBatchOnOneHotLabelsAsOnClassNumbers) {
   EXPECT_EQ(attached.Accuracy(), stored.Accuracy());
 }
 
+TEST(AttachLoss, FindsTheLogitsBehindTransposesAndInScikitLearnsForms) {
+  const auto loss = [](const Tensor& x, const Tensor& labels,
+                       const std::function<std::string(GraphBuilder&)>& model) {
+    GraphBuilder builder;
+    builder.Input("x");
+    builder.Output(model(builder));
+    Graph graph = ValueOrFail(std::move(builder).Build());
+    const NamedTensors arrays = {{"x", x}, {"labels", labels}};
+    const ValueId value = AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays);
+    return ValueOf(graph, value, arrays).DoubleAt(0);
+  };
+  const auto between_transposes = [](GraphBuilder& b) {
+    const Attrs swap = {{"permutation", Ints{0, 2, 1}}};
+    return b.Apply("transpose", {b.Apply("softmax", {b.Apply("transpose", {"x"}, "", swap)})}, "",
+                   swap);
+  };
+  EXPECT_NEAR(
+      loss(Floats({1, 2, 2}, {0, 0, 900, 700}), Numbers({1, 2}, {0, 0}), between_transposes), 800,
+      1e-9);
+  const auto two_columns = [](GraphBuilder& b) {
+    const auto p = b.Apply("sigmoid", {"x"});
+    return b.Apply("concat", {b.Apply("subtract", {b.Constant("one", Floats({}, {1})), p}), p}, "",
+                   {{"axis", 1}});
+  };
+  EXPECT_NEAR(loss(Floats({1, 1}, {900}), Numbers({1}, {0}), two_columns), 900, 1e-9);
+}
+
+TEST(AttachLoss, LooksLabelsUpAmongTheModelsOwnClassNumbers) {
+  GraphBuilder builder;
+  builder.Output(builder.Apply("softmax", {builder.Input("x")}, "y"));
+  Graph graph = ValueOrFail(std::move(builder).Build());
+  graph.EditSignature().ports.outputs["y"].class_numbers = {{-1, 1}};
+  NamedTensors arrays = {{"x", Floats({2, 2}, {0, kLog3, 5, 5})},
+                         {"labels", Numbers({2}, {-1, 1})}};
+  const ValueId loss = AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays);
+  EXPECT_NEAR(ValueOf(graph, loss, arrays).DoubleAt(0), kTwoRows, 1e-12);
+  arrays["labels"] = Numbers({2}, {0, 1});
+  ExpectRefusal(Guarded([&] { ValueOf(graph, loss, arrays); }), {"which are -1, 1."});
+}
+
+TEST(AttachLoss, LeavesTheLabelsFreeWhereTheOutputIs) {
+  const auto labels_of = [](const char* kind, const NamedTensors& arrays) {
+    GraphBuilder b;
+    b.Input("x", kFloat32, Shape{kAnySize, kAnySize, 4});
+    b.Output(b.Apply("matmul", {"x", b.Parameter("w", Random(kFloat32, {4, 3}, 1))}));
+    Graph graph = ValueOrFail(std::move(b).Build());
+    AttachLoss(graph, {kind, graph.outputs[0]}, arrays);
+    return *graph.FindLeaf(graph.Find("labels"))->shape;
+  };
+  EXPECT_THAT(labels_of(kCrossEntropy, {}), ElementsAre(-1, -1));
+  EXPECT_THAT(labels_of(kSquaredError, {}), ElementsAre(-1, -1, 3));
+  EXPECT_THAT(labels_of(kCrossEntropy, {{"x", Random(kFloat32, {2, 7, 4}, 2)},
+                                        {"labels", Tensor::Zeros({kInt64, {2, 7, 1}})}}),
+              ElementsAre(-1, -1, 1));
+}
+
+TEST(AttachLoss, AddsToAnEarlierAttachedLossButReplacesTheModelsOwn) {
+  Graph graph = Network().Build();
+  const ValueId first = AttachLoss(graph, {kSquaredError, graph.outputs[0], "soft", true}, {});
+  const ValueId second = AttachLoss(graph, {kCrossEntropy, graph.outputs[0], "hard", true}, {});
+  EXPECT_THAT(graph.losses, ElementsAre(first, second));
+}
+
 // Gives the model that `head` writes four classes in place of six.
 absl::Status ReplaceAndRun(const Shape& x, const Shape& w, const Shape& new_w, const Shape& new_y,
-                           const std::function<std::string(GraphBuilder&)>& head) {
+                           const std::function<std::string(GraphBuilder&)>& head,
+                           bool declares = false) {
   GraphBuilder builder;
-  builder.Input("x");
+  builder.Input("x", kFloat32, declares ? std::optional(x) : std::nullopt);
   builder.Parameter("w", Random(kFloat32, w, 1));
   builder.Constant("b", Random(kFloat32, {6}, 2));
   builder.Output(head(builder));
@@ -141,6 +205,8 @@ absl::Status ReplaceAndRun(const Shape& x, const Shape& w, const Shape& new_w, c
     EXPECT_THAT(weights.at("w").ToDoubles(), ::testing::Each(::testing::Ne(0)));
     EXPECT_THAT(weights.at("b").ToDoubles(), ElementsAre(0, 0, 0, 0));
     EXPECT_EQ(ValueOf(graph, graph.outputs[0], {{"x", Random(kFloat32, x, 3)}}).shape(), new_y);
+    EXPECT_EQ(graph.signature().ports.outputs.at(graph.NameOf(graph.outputs[0])).class_count->value,
+              4);
   });
 }
 
@@ -171,6 +237,31 @@ TEST(ReplaceHead, FindsTheLayerBeforeAResizeOrATemperature) {
       }));
   OrRefuse(ReplaceAndRun({2, 3}, {3, 6}, {3, 4}, {2, 4}, [](GraphBuilder& b) {
     return b.Apply("divide", {b.Apply("gemm", {"x", "w", "b"}), b.Constant("t", Numbers({}, {2}))});
+  }));
+}
+
+TEST(ReplaceHead, FindsTheClassesInASizeThatIsJoinedOrShared) {
+  OrRefuse(ReplaceAndRun({2, 5, 6}, {6, 6}, {6, 4}, {2, 5, 4}, [](GraphBuilder& b) {
+    const auto six = b.Constant("six", Numbers({1}, {6}));
+    const auto rows = b.Apply("concat", {b.Constant("any", Numbers({1}, {-1})), six});
+    const auto back = b.Apply("concat", {b.Apply("shape_of", {"x"}, "", {{"end", 2}}), six});
+    const auto product = b.Apply("matmul", {b.Apply("reshape", {"x", rows}), "w"});
+    return b.Apply("add", {b.Apply("reshape", {product, back}), "b"});
+  }));
+}
+
+TEST(ReplaceHead, TellsTheClassesFromAnAxisOfTheSameSize) {
+  const auto head = [](GraphBuilder& b) {
+    return b.Apply("reshape",
+                   {b.Apply("conv", {"x", "w", "b"}), b.Constant("to", Numbers({3}, {1, 6, 6}))});
+  };
+  OrRefuse(ReplaceAndRun({1, 5, 2, 3}, {6, 5, 1, 1}, {4, 5, 1, 1}, {1, 4, 6}, head, true));
+}
+
+TEST(ReplaceHead, FindsWeightsThatAreReshapedOnTheirWay) {
+  OrRefuse(ReplaceAndRun({2, 6}, {2, 3, 6}, {2, 3, 4}, {2, 4}, [](GraphBuilder& b) {
+    return b.Apply("gemm",
+                   {"x", b.Apply("reshape", {"w", b.Constant("to", Numbers({2}, {6, 6}))}), "b"});
   }));
 }
 

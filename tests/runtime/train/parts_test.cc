@@ -159,13 +159,63 @@ TEST(Peers, NormalizeByTheWholeBatch) {
   }
 }
 
-TEST(Parts, WarnOfALossThatDoesNotAddUp) {
+// Gives the network the loss that `write` makes of the labels' losses, which are [samples].
+Graph WithLoss(const std::function<ValueId(Graph&, ValueId each)>& write) {
   Graph graph = Network().Build();
-  graph.nodes.back().attrs.Set("reduction", "sum");
-  graph.losses = {graph.Append("sqrt", {graph.losses[0]}, "root")};
-  Training training(graph, Network().Data(kSamples));
-  training.WeightsAfter({.accumulate = 2});
-  EXPECT_THAT(training.warnings, ElementsAre(HasSubstr("neither a mean nor a sum")));
+  graph.nodes.back().attrs.Set("reduction", "none");
+  graph.losses = {write(graph, graph.losses[0])};
+  return graph;
+}
+
+ValueId Of(Graph& graph, const char* op, ValueIds operands, Attrs attrs = {}) {
+  return graph.Append(op, std::move(operands), op, std::move(attrs));
+}
+
+TEST(Parts, MatchTheWholeForSeveralTermsAndAPenalty) {
+  const Graph graph = WithLoss([](Graph& g, ValueId each) {
+    const ValueId skipping =
+        Of(g, "softmax_cross_entropy", {g.Find("logits"), g.Find("labels")}, {{"ignore_index", 0}});
+    return Of(g, "mergeadd",
+              {Of(g, "reduce_sum", {each}), skipping, Of(g, "reduce_sqnorm", {g.Find("w2")}),
+               Of(g, "reduce_mean", {Of(g, "square", {g.Find("logits")})})});
+  });
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+}
+
+TEST(Parts, MatchTheWholeForAnyFunctionOfSumsAndMeans) {
+  const Graph graph = WithLoss([](Graph& g, ValueId each) {
+    const ValueId scores = Of(g, "exp", {g.Find("logits")});
+    const ValueId by_class = Of(g, "log", {Of(g, "reduce_sum", {scores}, {{"axes", 0}})});
+    return Of(g, "multiply",
+              {Of(g, "sqrt", {Of(g, "reduce_mean", {each})}), Of(g, "reduce_mean", {by_class})});
+  });
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+}
+
+TEST(Parts, MatchTheWholeForASumOverTheSizeOfTheBatch) {
+  const Graph graph = WithLoss([](Graph& g, ValueId each) {
+    const ValueId samples = Of(g, "narrow", {Of(g, "shape_of", {g.Find("x")})}, {{"count", 1}});
+    return Of(g, "divide", {Of(g, "reduce_sum", {each}), samples});
+  });
+  ExpectPartsMatchTheWhole(graph, Network().Data(kSamples));
+}
+
+TEST(Parts, GiveWayToTheWholeWhereSamplesSeeEachOther) {
+  Training training(
+      WithLoss([](Graph& g, ValueId each) {
+        const ValueId centred = Of(g, "subtract", {each, Of(g, "reduce_mean", {each})});
+        return Of(g, "reduce_mean", {Of(g, "square", {centred})});
+      }),
+      Network().Data(kSamples));
+  const NamedTensors whole = training.WeightsAfter(kWhole);
+  TrainOptions halves = kWhole;
+  halves.batch = 5;
+  halves.accumulate = 2;
+  ExpectNear(training.WeightsAfter(halves), whole, 0);
+  EXPECT_THAT(training.warnings, ElementsAre(HasSubstr("cannot be computed in parts")));
+  for (const auto& result : TrainOnPeers(training, 2, kWhole)) {
+    ExpectNear(WeightsOf(ValueOrFail(result).graph), whole, 0);
+  }
 }
 
 TEST(Peers, StopTogetherAndResumeInAnyNumber) {

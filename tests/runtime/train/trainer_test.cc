@@ -199,10 +199,10 @@ TEST(Trainer, KeepsSamplesApartWhereALargerBatchWouldRunButMixThem) {
 TEST(Trainer, WarnsWhereItCannotMaskPadding) {
   const auto fixed_and_free = [](int64_t batch) {
     Graph graph = Network{.batch = batch}.Build();
-    graph.losses = {graph.Append("square", {graph.losses[0]}, "opaque")};
+    graph.losses = {graph.Append("reduce_max", {graph.Find("logits")}, "opaque")};
     return graph;
   };
-  const NamedTensors data = Network().Data(24);
+  const NamedTensors data = {{"x", Network().Data(24).at("x")}};
   Training fixed(fixed_and_free(4), data);
   ExpectNear(fixed.WeightsAfter({.batch = 4}),
              Training(fixed_and_free(kAnySize), data).WeightsAfter({.batch = 4}), 1e-11);

@@ -1,0 +1,25 @@
+// Finds the scores that a model's last activation starts from, so that a cross-entropy need not
+// take the logarithm of a probability that has rounded to 0. Internal.
+#pragma once
+
+#include <optional>
+
+#include "flatgrad/graph/graph.h"
+
+namespace flatgrad::runtime {
+
+struct Scores {
+  enum Activation : uint8_t { kNone, kSoftmax, kSigmoid };
+
+  ValueId logits = kNoValue;
+  Shape shape;
+  Activation activation = kNone;
+  bool gives_logarithms = false;  // The output is the logarithm of that activation's result.
+  std::optional<int> class_axis;  // Of a softmax.
+};
+
+// Appends the logits, laid out as the output is for as far as that keeps their classes on one axis.
+// Without an activation they are the output itself, which has `shape` on the batch `example`.
+Scores AppendScores(Graph& graph, ValueId output, const Shape& shape, const NamedTensors& example);
+
+}  // namespace flatgrad::runtime
