@@ -185,8 +185,11 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     api::OptionReader reader(options);
     reader.Read("only_trained", only_trained);
     reader.Finish();
-    JobFiles(state_->heritage.files).WritesOver(path, state_->heritage.path);
-    if (!only_trained) return api::SaveModel(state_->graph, path, state_->heritage.files);
+    const api::Heritage& heritage = state_->heritage;
+    JobFiles(heritage.files)
+        .WritesOver(path, api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path);
+    state_->warnings.Add(api::WarningsOfSaving(state_->graph, path));
+    if (!only_trained) return api::SaveModel(state_->graph, path, heritage.files);
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
     OrRefuse(SaveArrays(ChangedWeights(*state_), path));

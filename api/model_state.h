@@ -23,6 +23,7 @@ struct Heritage {
   std::vector<CustomOp> ops;  // Those in the graph's `custom_ops`.
   std::set<std::string> changed;  // The weights that are no longer as they were loaded.
   JobFiles files;                 // Those that it was read from.
+  std::string weights_path;       // Like `path`, of the latest file of weights.
   std::vector<std::string> function_parameters;  // See function_parameters.h.
 };
 

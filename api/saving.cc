@@ -48,6 +48,13 @@ void RequireModelFormat(bool is_from_onnx, const std::string& path) {
           "model has none. Name a .fg or .safetensors file.");
 }
 
+std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path) {
+  if (!NamesWeightsFile(path) || graph.signature().preparation.empty()) return {};
+  return {path +
+          " will hold the weights alone. Only .fg, .json and .onnx files keep the scaling and the "
+          "class names."};
+}
+
 void SaveModel(const Graph& graph, const std::string& path, const JobFiles& files) {
   RequireModelFormat(graph.source != nullptr, path);
   if (NamesWeightsFile(path)) return SaveWeights(graph, path);

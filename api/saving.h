@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "flatgrad/graph/graph.h"
 #include "flatgrad/graph/job_files.h"
@@ -16,6 +17,9 @@ void RequireGraphFormat(const std::string& path);
 
 // Refuses now what SaveModel would refuse for its format alone.
 void RequireModelFormat(bool is_from_onnx, const std::string& path);
+
+// What the format would leave out of all that the model has learnt.
+std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path);
 
 // For .onnx, the weights are written back into the model that the graph was read from. A file of
 // weights gets them in their module's terms (module_weights.h).

@@ -18,6 +18,7 @@ Graph ReadFg(const SharedBytes& bytes);
 void WriteFg(const Graph& graph, ByteSink sink);
 
 bool LooksLikeFgJson(absl::string_view bytes);
+void CheckJsonSize(size_t bytes);  // For a file, before it is read.
 Graph ReadFgJson(absl::string_view text);
 void WriteFgJson(const Graph& graph, ByteSink sink);
 

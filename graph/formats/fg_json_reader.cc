@@ -150,9 +150,13 @@ bool LooksLikeFgJson(absl::string_view bytes) {
          absl::StartsWith(bytes, "/*");
 }
 
-Graph ReadFgJson(absl::string_view text) {
-  Require(text.size() <= kMaxJsonBytes, "it holds ", text.size(), " bytes of JSON; the limit is ",
+void CheckJsonSize(size_t bytes) {
+  Require(bytes <= kMaxJsonBytes, "it holds ", bytes, " bytes of JSON; the limit is ",
           kMaxJsonBytes >> 20, " MiB. The .fg form has no such limit.");
+}
+
+Graph ReadFgJson(absl::string_view text) {
+  CheckJsonSize(text.size());
   constexpr absl::string_view kNodeKey = "\"op\"";
   size_t nodes = 0;
   for (size_t at = 0; (at = text.find(kNodeKey, at)) != kNowhere; ++at) CheckNodeCount(++nodes);

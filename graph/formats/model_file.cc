@@ -36,11 +36,14 @@ constexpr ModelFormat kModelFormats[] = {
     {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFg(file.Read()); },
      true},
     IfKept({"its JSON form", "json", LooksLikeFgJson,
-            [](const auto& file, const auto&) { return ReadFgJson(file.Read().view); }, true}),
+            [](const auto& file, const auto&) {
+              CheckJsonSize(file.size());
+              return ReadFgJson(file.Read().view);
+            },
+            true}),
     IfKept({"SameDiff", "samediff", LooksLikeSameDiff,
             [](const auto& file, const auto&) { return ReadSameDiff(file.Read()); }}),
-    IfKept({"ONNX", "onnx", LooksLikeOnnx,
-            [](const auto& file, const auto& folder) { return ReadOnnx(file.Read(), folder); }}),
+    IfKept({"ONNX", "onnx", LooksLikeOnnx, ReadOnnx}),
 };
 
 Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {

@@ -95,10 +95,10 @@ std::optional<std::string> UnsupportedIn(const Where& where, const Work& work) {
 
 class Reader {
  public:
-  Reader(const SharedBytes& bytes, const std::string& folder)
-      : model_(bytes, folder), functions_(model_.proto()), draft_(model_.tensor_allowance()) {
+  Reader(const InputFile& file, const std::string& folder)
+      : model_(file, folder), functions_(model_.proto()), draft_(model_.tensor_allowance()) {
     // A subgraph, with any weights in it, counts again at each level of nesting.
-    draft_.text_allowance.Grant(8 * bytes.view.size());
+    draft_.text_allowance.Grant(8 * file.size());
   }
 
   Graph Read() && {
@@ -222,14 +222,14 @@ class Reader {
         ClearElements(tensor);
         continue;
       }
-      source->unreadable.Update(Guarded([&] {
-        std::optional<SharedBytes> bytes = model_.BytesElsewhere(tensor);
-        if (!bytes) return;
-        if (const auto data = decoded_.find(&tensor); data != decoded_.end()) {
-          bytes = {BytesOf(data->second), std::make_shared<const Tensor>(data->second)};
-        }
-        source->elements[number] = *std::move(bytes);
-      }));
+      if (!model_.LiesElsewhere(tensor)) continue;
+      if (const auto data = decoded_.find(&tensor); data != decoded_.end()) {
+        source->elements[number] = {BytesOf(data->second),
+                                    std::make_shared<const Tensor>(data->second)};
+      } else {
+        source->unreadable.Update(
+            Guarded([&] { source->elements[number] = *model_.BytesElsewhere(tensor); }));
+      }
     }
     source->skeleton = model_.proto().SerializeAsString();
     return source;
@@ -479,8 +479,8 @@ bool LooksLikeOnnx(absl::string_view bytes) {
          kNextTags.find(bytes[2]) != absl::string_view::npos;
 }
 
-Graph ReadOnnx(const SharedBytes& bytes, const std::string& folder) {
-  return onnx_format::Reader(bytes, folder).Read();
+Graph ReadOnnx(const InputFile& file, const std::string& folder) {
+  return onnx_format::Reader(file, folder).Read();
 }
 
 }  // namespace flatgrad
