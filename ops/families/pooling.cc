@@ -196,19 +196,12 @@ Expr MaxUnpool(const Call& call) {
   const Window window = TransposedWindow(call, x, KernelShape(call));
   Shape shape = ImageType(x, window, &WindowAxis::input, x.dim(1)).shape;
   std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
-  Expr y = Unpooled(x, call[1], shape);
-  if (!call[2]) return y;
+  if (!call[2]) return Unpooled(x, call[1], shape);
   const Shape wanted = call[2].ReadInts();
   CheckShape(wanted);
-  Require(wanted.size() == shape.size() && std::ranges::equal(wanted, shape, std::greater_equal()),
-          "output_shape is ", ToString(wanted), ", but must be at least ", ToString(shape),
-          " along every axis.");
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    TensorType margin = y.type();
-    margin.shape[axis] = wanted[axis] - shape[axis];
-    if (margin.shape[axis] > 0) y = Concat({y, Full(y, margin, 0)}, axis);
-  }
-  return y;
+  Require(wanted.size() == shape.size(), "output_shape is ", ToString(wanted), ", but x is ",
+          ToString(x));
+  return Unpooled(x, call[1], wanted);
 }
 
 }  // namespace
@@ -300,9 +293,9 @@ void AddPoolingOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "max_unpool",
-      .doc = "Puts x at the `indices` that max_pool gave, among zeros in the smallest shape that "
-             "pools to that of x. Of equal indices the last is kept, and gets the gradient. "
-             "`output_shape` then adds zeros at the end of each axis.",
+      .doc = "Puts x at the `indices` that max_pool gave, among zeros in `output_shape`, or else "
+             "in the smallest shape that pools to that of x. Of equal indices the last is kept, "
+             "and gets the gradient.",
       .inputs = {"x", Index("indices"), Optional(Index("output_shape"))},
       .attrs = WithWindowAttrs({RequiredAttr("kernel_shape", AttrType::kInts)}),
       .expand = MaxUnpool,
@@ -311,7 +304,7 @@ void AddPoolingOps(OpRegistry& registry) {
                   "[1,1,2]{5,7} int64[1,1,2]{1,1} kernel_shape=[2] -> [1,1,3]{0,7,0} "
                   "<- [1,1,2]{0,1}",
                   "[1,1,1,1]{5} int64[1,1,1,1]{3} int64[4]{1,1,2,3} kernel_shape=[2] "
-                  "-> [1,1,2,3]{0,0,0,0,5,0}"},
+                  "-> [1,1,2,3]{0,0,0,5,0,0}"},
       .rejects = {{"[1,1,2] int64[1,1,2]{0,9} kernel_shape=[2]", "element 1 of indices is 9"},
                   {"[1,1,2] int64[2]{0,1} kernel_shape=[2]", "must have one shape"}},
   });

@@ -87,7 +87,7 @@ Exprs DynamicQuantize(const Call& call) {
   const Expr x = call[0];
   const Expr low = Minimum(Min(x, Iota(x.rank())), 0);
   const Expr range = Maximum(Max(x, Iota(x.rank())), 0) - low;
-  const Expr scale = Where(Equal(range, 0), 1, range) / 255;
+  const Expr scale = Where(Equal(range, 0), 1, range / 255);
   const Expr zero_point = RoundTo(kUInt8, -low / scale, {});
   return {RoundTo(kUInt8, x / scale, zero_point), scale, zero_point};
 }
@@ -234,7 +234,8 @@ void AddConversions(OpRegistry& registry) {
       .outputs = {"y", "scale", "zero_point"},
       .no_gradient = true,
       .expand = DynamicQuantize,
-      .samples = {"[3]{-110,0,400} -> uint8[3]{0,55,255} []{2} uint8[]{55}"},
+      .samples = {"[3]{-110,0,400} -> uint8[3]{0,55,255} []{2} uint8[]{55}",
+                  "[1]{0} -> uint8[1]{0} []{1} uint8[]{0}"},
   });
 }
 

@@ -97,13 +97,11 @@ void ConstantOfShape(OnnxNode& node) {
   node.SetInput(1, node.Constant("value", value.Reshaped({})));
 }
 
-// With align_corners and a scale that gives no whole size, ONNX's tests stretch the corners to the
-// fractional size. PyTorch, like ONNX Runtime, takes the whole one, and that is what its files
-// mean.
+// Corners align at the whole size, also for a scale that gives a fractional one.
 void Resize(OnnxNode& node) {
   if (node.opset < 11) node.op = "upsample";
   const Attr* mapping = node.attrs.Find("coordinate_transformation_mode");
-  if (node.draft.from_pytorch && mapping != nullptr && *mapping == "align_corners") {
+  if (mapping != nullptr && *mapping == "align_corners") {
     node.attrs.Set("whole_sizes", true);
   }
 }

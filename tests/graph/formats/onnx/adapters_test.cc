@@ -117,14 +117,12 @@ TEST_F(OnnxAdapter, AdagradUpdatesTheWeightsAndTheirSquares) {
   EXPECT_THAT(On({10}), ElementsAre(ElementsAre(7), ElementsAre(25)));
 }
 
-TEST_F(OnnxAdapter, AlignedCornersMeanWholeSizesInAFileFromPytorch) {
+TEST_F(OnnxAdapter, CornersAlignAtTheWholeSize) {
   AddFloats(model_, "scales", {2}, {1.75, 1});
   NodeProto& node = Add("Resize", {"x", "", "scales"}, {"y"}, "");
   AddAttribute(node, "mode", AttributeProto::STRING).set_s("linear");
   AddAttribute(node, "coordinate_transformation_mode", AttributeProto::STRING)
       .set_s("align_corners");
-  EXPECT_NEAR(On({0, 3})[0].back(), 2.4, 1e-6);
-  model_.set_producer_name("pytorch");
   EXPECT_EQ(On({0, 3})[0].back(), 3);
 }
 

@@ -44,7 +44,9 @@ struct OneNode {
   // Throws a Refusal.
   std::vector<Tensor> Run() const {
     onnx::ModelProto model = NewModel();
-    model.mutable_opset_import(domain.empty() ? 0 : 1)->set_version(opset);
+    model.mutable_opset_import()->RemoveLast();
+    model.mutable_opset_import(0)->set_domain(domain);
+    model.mutable_opset_import(0)->set_version(opset);
     onnx::NodeProto& node = AddNode(model, op, {}, {}, domain);
     SetAttributes(node, attrs);
     NamedTensors fed;

@@ -39,6 +39,22 @@ TEST(OnnxOpsets, GatedUnitsMultiplyByTheirSecondOperand) {
   ExpectResults({"GeGLU", 29, {Pair(0, 1), Pair(5, 2)}}, {Pair(0, 1 + std::erf(std::sqrt(0.5)))});
 }
 
+// The mean and the square become 3 and 9, and at step 1 their corrections are 1/2 and 1/4.
+TEST(OnnxOpsets, AdamCorrectsItsRateAfterTheFirstStep) {
+  const auto one = [](double value) { return TensorOf({}, {value}); };
+  for (const auto& [count, weight] :
+       {std::pair(0, 6.0), std::pair(1, 10 - 4 * std::sqrt(0.25) / 0.5),
+        std::pair(2, 10 - 4 * std::sqrt(7.0 / 16) / 0.75)}) {
+    ExpectResults({"Adam",
+                   1,
+                   {one(4), TensorOf({}, {1.0 * count}, kInt64), one(10), one(6), one(0), one(0)},
+                   {{"alpha", 0.5}, {"beta", 0.75}, {"epsilon", 0.0}},
+                   3,
+                   "ai.onnx.preview.training"},
+                  {one(weight), one(3), one(9)});
+  }
+}
+
 TEST(OnnxRetiredOps, ComputeTheirFormulas) {
   const Tensor x = Pair(0, 2);
   const Attrs both = {{"alpha", 3.0}, {"beta", 0.5}};
