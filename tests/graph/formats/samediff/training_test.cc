@@ -1,4 +1,5 @@
 #include "flatgrad/graph/stored_training.h"
+#include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/tests/graph/formats/samediff/flat_model.h"
 #include "flatgrad/tests/graph/helpers.h"
 
@@ -43,6 +44,23 @@ TEST(SameDiffTraining, KeepsTheUpdaterItsStateAndTheRegularisation) {
   EXPECT_TRUE(
       training.state.at("square").at("w").Identical(Tensor::FromDoubles({kFloat64, {2}}, {5, 6})));
   EXPECT_EQ(model.Read().losses.size(), 1);
+}
+
+// With w as its own gradient, g = w + 0.5 w, and v' = 0.5 v - g. The update is 0.5 v - 1.5 v' and
+// then 0.25 w, which for w = {1, -2} and v = {4, 0} comes to {1.5, -5}.
+TEST(SameDiffTraining, AddsTheWholeUpdateToMaximise) {
+  FlatModel model = ModelWith(R"(Nesterovs", "learningRate": 1, "momentum": 0.5)",
+                              R"("minimize": false, "regularization": [
+      {"@class": "a.L2Regularization", "l2": {"@class": "a.FixedSchedule", "value": 0.5}},
+      {"@class": "a.WeightDecay", "coeff": {"@class": "a.FixedSchedule", "value": 0.25}}])");
+  model.updater_states["w"] = {{"V", Tensor::FromDoubles({kFloat64, {2}}, {4, 0})}};
+  Graph graph = model.Read();
+  const ValueId w = graph.Find("w");
+  const runtime::OptimizerStep step =
+      runtime::AppendOptimizer(graph, TrainingOf(model), {}, {w}, {w});
+  const NamedTensors fed = {{graph.NameOf(step.rate), Tensor::Scalar(kFloat64, 1)},
+                            {graph.NameOf(step.step), Tensor::Scalar(kInt64, 1)}};
+  EXPECT_THAT(RunOutputs(graph, {"w.next"}, fed)[0].ToDoubles(), ElementsAre(2.5, -7));
 }
 
 TEST(SameDiffTraining, StartsRmsPropFromItsEpsilon) {
