@@ -176,9 +176,14 @@ Value Range(Translation& t) {
   return Apply("range", bounds);
 }
 
+// A start, an end or a step, and a count, as inputs or as arguments. The flag says that the second
+// is the end, which by default it is only among inputs.
 Value LinSpace(Translation& t) {
-  if (!t.Bool(0, true)) Unsupported("with a step");
-  return Apply("linspace", {t.Data(0), t.Data(1), t.Index(2)});
+  const Value start = t.Has(0) ? Cast(t[0], kFloat64) : t.Number(t.Real(0));
+  const Value second = t.Has(0) ? Cast(t[1], kFloat64) : t.Number(t.Real(1));
+  const Value count = t.Has(0) ? t.Index(2) : t.IntConstant(t.Int(0));
+  const Value end = t.Bool(0, t.Has(0)) ? second : start + second * CastLike(count + -1, start);
+  return Cast(Apply("linspace", {start, end, count}), t.output_type().value_or(kFloat32));
 }
 
 Value Fill(Translation& t) {

@@ -732,6 +732,12 @@ def corners():
     use("hard_sigmoidderivative", corner, lambda _: torch.tensor([0.2, 0.2, 0]), "TransformStrict")
     doubled = lambda x: x.repeat_interleave(2, 2)
     use("upsampling3d", rand(1, 2, 1, 1, 2), doubled, i=[2, 1, 1, 2, 1])
+    use("lin_space", [], lambda: torch.tensor([1.0, 4, 7]), t=[1, 3], i=[3])
+    use("lin_space", [], lambda: torch.tensor([1.0, 2, 3]), t=[1, 3], i=[3], b=[1])
+    use("matmul", [rand(3), x], torch.matmul, i=[1, 0, 0])
+    use("matmul", [x, rand(3)], torch.matmul, i=[0, 0, 1])
+    use("matmul", [rand(3), rand(3)], torch.matmul, i=[0, 1, 0])
+    use("matmul", [ints([[1, 2]]), ints([[3], [4]])], torch.matmul)
 
 
 for family in [activations, maths, logic, reductions, losses, norms]:
