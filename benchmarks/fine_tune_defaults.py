@@ -131,7 +131,7 @@ def logistic() -> list[str]:
     """Fitted to half of the pictures' raw pixels, and tuned on others."""
     pictures, labels = fashion()
     x = pictures.reshape(-1, 784).astype("f4")
-    fitted = LogisticRegression(C=1e-6, max_iter=60).fit(x[5000:], labels[5000:])
+    fitted = LogisticRegression(C=1e-6, max_iter=300).fit(x[5000:], labels[5000:])
     node = onnx.helper.make_node(  # As skl2onnx writes it.
         "LinearClassifier",
         ["x"],

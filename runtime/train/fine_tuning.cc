@@ -28,9 +28,11 @@ constexpr int64_t kProbedSamples = 24;
 
 // A model knows its task if its loss is below this part of the loss with all weights at zero.
 constexpr double kKnowingLoss = 0.8;
-// What a step may promise, to first order: this many times the present loss, where 1 to 10 served
-// and 30 ruined some models, but no more than this part of the loss with all weights at zero.
-constexpr double kLossesPerStep = 3;
+// To first order, a step may remove all of the present loss. A last layer that was just fitted to
+// the very samples has a loss that is too low, and counts it this many times. From 1 to 10 served
+// all the models tried, and 30 ruined most.
+constexpr double kFittedLossFactor = 3;
+// For a model that is still far off, the bound is this part of the loss with all weights at zero.
 constexpr double kMostOfBlankLoss = 0.3;
 constexpr double kMostRate = 1e-3;  // Adam's own default.
 
@@ -125,7 +127,8 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
     if (may_fit_head) tuning.head = Guarded(fit).value_or(NamedTensors());
   }
   const auto [loss, slope] = probe.Descend(tuning.head);
-  const double fall = std::fmin(kLossesPerStep * loss, kMostOfBlankLoss * blank_loss);
+  const double fall = std::fmin((tuning.head.empty() ? 1 : kFittedLossFactor) * loss,
+                                kMostOfBlankLoss * blank_loss);
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
   tuning.rate = ToTwoDigits(std::fmin(fall / slope, kMostRate));
   const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(data.size() / kStepsOfAnEpoch));
