@@ -39,7 +39,7 @@ void Deliver(const Options& options, const TrainOutcome& result, const std::stri
     message = absl::StrCat(model.path, ": ", result.failure.message(), replay);
   }
   if (!saved.ok()) absl::StrAppend(&message, message.empty() ? "" : "\n", saved.message());
-  const char* tag = result.end == TrainEnd::kCutShort ? "unfinished" : "trained";
+  const char* tag = result.end == TrainEnd::kCutShort ? "unfinished" : "rescued";
   absl::StrAppend(&message, is_aside || !saved.ok()
                                 ? SaveAside(model, result.graph, options.path, tag)
                                 : "\nThe model is saved as " + options.path);

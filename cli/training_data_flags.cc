@@ -38,12 +38,8 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
       return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
     });
   }
-  if (!sources.only_arrays() && api::NamesWeightsFile(output)) {
-    warnings.push_back(output +
-                       " will hold the weights alone. Only .fg, .json and .onnx files keep the "
-                       "scaling and the class names.");
-  }
   Warn(warnings);
+  Warn(api::WarningsOfSaving(graph, output));
   opened.summary = std::move(data->summary);
   return opened;
 }

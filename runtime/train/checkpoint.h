@@ -14,6 +14,9 @@ namespace flatgrad::runtime {
 // Words by their subject, such as "seed".
 using RunFacts = std::map<std::string, std::string, std::less<>>;
 
+// The subject of a checksum of every sample, which checkpoints of release 1.0 lack.
+inline constexpr char kAllData[] = "all data";
+
 // Shuffling and random ops follow from the seed and these counts, and so have no state of their
 // own.
 struct RunPlace {

@@ -16,7 +16,6 @@ namespace {
 // Checkpoints of release 1.0 know their data by this many samples.
 constexpr int64_t kFewSamples = 32;
 
-constexpr char kAllData[] = "all data";
 constexpr char kValidationData[] = "validation data";
 constexpr char kBestBy[] = "best by";
 constexpr char kScheduleEpochs[] = "a schedule that ends with epoch";
@@ -76,18 +75,6 @@ void RequireSameBest(const Checkpoint& checkpoint, const TrainOptions& options,
           "its best epoch is epoch ", best, ", whose weights it did not keep.");
 }
 
-// Says which checkpoint a refusal is about, and the way out.
-template <typename Work>
-auto AboutCheckpoint(const TrainOptions& options, const Work& work) {
-  try {
-    return work();
-  } catch (const Refusal& refusal) {
-    RefuseWith(refusal.status.code(),
-               absl::StrCat("checkpoint ", options.checkpoint, ": ", refusal.status.message(),
-                            " It is left as it is. To start anew, name another path."));
-  }
-}
-
 }  // namespace
 
 RunFacts IdentityOf(const Graph& model, const Dataset& data, const Dataset* validation,
@@ -133,51 +120,54 @@ void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& 
       "same files.");
 }
 
-std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options, const RunFacts& identity) {
-  return AboutCheckpoint(options, [&]() -> std::optional<Checkpoint> {
-    std::optional<SharedBytes> bytes;
-    std::error_code error;
-    if ((options.peers == nullptr || options.peers->rank() == 0) && !options.checkpoint.empty() &&
-        std::filesystem::exists(options.checkpoint, error)) {
-      Require(std::filesystem::is_regular_file(options.checkpoint, error), "it is not a file.");
-      bytes = ReadFile(options.checkpoint);
-    }
-    if (options.peers != nullptr) bytes = FromRankZero(*options.peers, std::move(bytes));
-    if (!bytes) return std::nullopt;
-    Checkpoint checkpoint = ReadCheckpoint(*bytes);
-    for (const auto& [fact, otherwise] : kIdentities) {
-      const std::string text = Difference(fact, checkpoint.facts, identity);
-      Require(text.empty(), "it is from ", otherwise != nullptr ? otherwise : "a run with " + text,
-              ".");
-    }
-    if (checkpoint.place.now.step == 0) return std::nullopt;
-    return checkpoint;
-  });
+std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options) {
+  std::optional<SharedBytes> bytes;
+  std::error_code error;
+  if ((options.peers == nullptr || options.peers->rank() == 0) && !options.checkpoint.empty() &&
+      std::filesystem::exists(options.checkpoint, error)) {
+    Require(std::filesystem::is_regular_file(options.checkpoint, error), "it is not a file.");
+    bytes = ReadFile(options.checkpoint);
+  }
+  if (options.peers != nullptr) bytes = FromRankZero(*options.peers, std::move(bytes));
+  if (!bytes) return std::nullopt;
+  return ReadCheckpoint(*bytes);
 }
 
-bool IsOfFirstRelease(const Checkpoint& checkpoint) { return !checkpoint.facts.contains(kAllData); }
+void RequireSameRun(const Checkpoint& checkpoint, const RunFacts& identity) {
+  for (const auto& [fact, otherwise] : kIdentities) {
+    const std::string text = Difference(fact, checkpoint.facts, identity);
+    Require(text.empty(), "it is from ", otherwise != nullptr ? otherwise : "a run with " + text,
+            ".");
+  }
+}
 
 void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
                       const RunFacts& facts, const TrainerState& state, Warnings* warnings) {
-  AboutCheckpoint(options, [&] {
-    RequireSameTensors(checkpoint, state);
-    const RunPlace& place = checkpoint.place;
-    const int64_t begun = place.now.epoch - (place.now.samples == 0 ? 1 : 0);
-    Require(begun <= options.epochs, "it has reached epoch ", begun,
-            ", and this run ends with epoch ", options.epochs, ".");
-    RequireSameBest(checkpoint, options, facts);
-    const int64_t last = EndOfPatience(place.epochs, options.best_by_accuracy, options.patience);
-    Require(last == 0 || last == begun, "it has reached epoch ", begun, ", and a patience of ",
-            options.patience, " ends this run with epoch ", last, ".");
-    const bool is_finished = last > 0 || place.now.epoch > options.epochs;
-    for (const auto& [fact, value] : facts) {
-      const std::string text = Difference(fact, checkpoint.facts, facts);
-      if (text.empty()) continue;
-      Require(!is_finished, "it is from a finished run that had ", text, ".");
-      if (fact != kScheduleEpochs)
-        warnings->push_back(absl::StrCat("the checkpoint had ", text, "."));
-    }
-  });
+  RequireSameTensors(checkpoint, state);
+  const RunPlace& place = checkpoint.place;
+  const int64_t begun = place.now.epoch - (place.now.samples == 0 ? 1 : 0);
+  Require(begun <= options.epochs, "it has reached epoch ", begun,
+          ", and this run ends with epoch ", options.epochs, ".");
+  RequireSameBest(checkpoint, options, facts);
+  const int64_t last = EndOfPatience(place.epochs, options.best_by_accuracy, options.patience);
+  Require(last == 0 || last == begun, "it has reached epoch ", begun, ", and a patience of ",
+          options.patience, " ends this run with epoch ", last, ".");
+  const bool is_finished = last > 0 || place.now.epoch > options.epochs;
+  for (const auto& [fact, value] : facts) {
+    const std::string text = Difference(fact, checkpoint.facts, facts);
+    if (text.empty()) continue;
+    Require(!is_finished, "it is from a finished run that had ", text, ".");
+    if (fact != kScheduleEpochs)
+      warnings->push_back(absl::StrCat("the checkpoint had ", text, "."));
+  }
+}
+
+void AboutCheckpoint(const TrainOptions& options, absl::FunctionRef<void()> work) {
+  const absl::Status status = GuardedStatus(work);
+  if (status.ok() || options.checkpoint.empty()) return OrRefuse(status);
+  RefuseWith(status.code(),
+             absl::StrCat("checkpoint ", options.checkpoint, ": ", status.message(),
+                          " It is left as it is. To start anew, name another path."));
 }
 
 }  // namespace flatgrad::runtime

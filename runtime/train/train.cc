@@ -10,6 +10,7 @@
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/runtime/choose_values.h"
 #include "flatgrad/runtime/train/fine_tuning.h"
+#include "flatgrad/runtime/train/first_release.h"
 #include "flatgrad/runtime/train/learning_rate.h"
 #include "flatgrad/runtime/train/records.h"
 #include "flatgrad/runtime/train/resume.h"
@@ -75,13 +76,12 @@ Split SplitData(const Dataset& data, const Dataset* validation, const TrainOptio
 
 class Run {
  public:
-  Run(const Graph& model, const Dataset& data, const Dataset* validation,
-      const TrainOptions& options)
-      : model_(model),
+  Run(Graph model, const Dataset& data, const Dataset* validation, const TrainOptions& options)
+      : model_(std::move(model)),
         options_(options),
         records_(options_, warnings_),
         data_(SplitData(data, validation, options)),
-        stored_(StoredTrainingOf(model)),
+        stored_(StoredTrainingOf(model_)),
         setup_(ChooseOptimizer(stored_, options.optimizer)),
         order_(data_.training.size()) {
     options_.on_non_finite = [this, &options](const Graph& graph, const NamedTensors& batch) {
@@ -92,7 +92,7 @@ class Run {
     const std::optional<Checkpoint> checkpoint = Identify(data, validation);
     const FineTuning tuning = Tune(checkpoint);
     facts_.merge(SettingsOf(options_, setup_.optimizer));
-    trainer_.emplace(model, setup_, options_, data_.training, &warnings_);
+    trainer_.emplace(model_, setup_, options_, data_.training, &warnings_);
     Require(!options.best_by_accuracy || trainer_->has_accuracy(),
             "the loss is no cross-entropy, so there is no accuracy to choose the best epoch by.");
     if (checkpoint) {
@@ -122,22 +122,33 @@ class Run {
  private:
   std::optional<Checkpoint> Identify(const Dataset& data, const Dataset* validation) {
     if (options_.peers == nullptr && options_.checkpoint.empty()) return std::nullopt;
-    facts_ = IdentityOf(model_, data, validation, options_, setup_.optimizer.name);
+    std::optional<Checkpoint> checkpoint;
+    AboutCheckpoint(options_, [&] {
+      checkpoint = FindCheckpoint(options_);
+      if (!checkpoint || !BeganInFirstRelease(*checkpoint)) return;
+      AdaptToFirstRelease(*checkpoint, model_, options_);
+      facts_[kBegunBy] = "1.0";
+    });
+    facts_.merge(IdentityOf(model_, data, validation, options_, setup_.optimizer.name));
     if (options_.peers != nullptr) {
       RunFacts given = SettingsOf(options_, setup_.optimizer);
       given.insert(facts_.begin(), facts_.end());
       RequirePeersAgree(*options_.peers, given, options_);
     }
-    return FindCheckpoint(options_, facts_);
+    if (!checkpoint) return std::nullopt;
+    ExcuseFirstRelease(*checkpoint, model_, facts_, warnings_);
+    AboutCheckpoint(options_, [&] { RequireSameRun(*checkpoint, facts_); });
+    // One that was stopped before its first step may not have finished choosing how to fine-tune.
+    return checkpoint->place.now.step > 0 ? checkpoint : std::nullopt;
   }
 
   // A run that resumes keeps the choice that it started with.
   FineTuning Tune(const std::optional<Checkpoint>& checkpoint) {
-    if (!MayFineTune(model_, options_)) return {};
+    if (!MayFineTune(model_, options_) || facts_.contains(kBegunBy)) return {};
     FineTuning tuning;
     if (checkpoint && checkpoint->facts.contains(kFineTuningFact)) {
       tuning = FineTuningFromText(checkpoint->facts.at(kFineTuningFact));
-    } else if (!checkpoint || !IsOfFirstRelease(*checkpoint)) {
+    } else {
       tuning = ChooseFineTuning(model_, data_.training, options_, /*may_fit_head=*/!checkpoint);
     }
     facts_[kFineTuningFact] = ToText(tuning);
@@ -147,7 +158,9 @@ class Run {
   }
 
   void Resume(const Checkpoint& checkpoint) {
-    RequireResumable(checkpoint, options_, facts_, trainer_->State(), &warnings_);
+    AboutCheckpoint(options_, [&] {
+      RequireResumable(checkpoint, options_, facts_, trainer_->State(), &warnings_);
+    });
     trainer_->Restore(checkpoint.state);
     place_ = checkpoint.place;
     best_epoch_ = BestEpoch(place_.epochs, options_.best_by_accuracy);
@@ -294,7 +307,7 @@ class Run {
                         /*with_optimizer=*/best_.empty() || IsAtBestEpoch());
   }
 
-  const Graph& model_;
+  Graph model_;
   TrainOptions options_;  // With what is chosen for fine-tuning.
   Warnings warnings_;     // Those that are yet to be given.
   Records records_;
@@ -323,7 +336,7 @@ absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Datas
     CheckOptions(options, validation != nullptr);
     InitializeParameters(graph, options.seed);
     KeepTrainable(graph, options.train);
-    return Run(graph, data, validation, options).Finish();
+    return Run(std::move(graph), data, validation, options).Finish();
   });
 }
 

@@ -34,14 +34,14 @@ TEST_F(TrainRescue, SavesTheSameModelWhateverBecomesOfItsLogs) {
 
 TEST_F(TrainRescue, SavesElsewhereWhenTheOutputsFolderVanishes) {
   ASSERT_EQ(Shell(train_ + "--epochs 3000 -o plain.npz > /dev/null"), 0);
-  folder_.Write("out.trained.npz", "mine");
+  folder_.Write("out.rescued.npz", "mine");
   // The run fills the pipe, and so waits until the folder is gone.
   EXPECT_EQ(Shell("mkdir gone; " + train_ +
                   "--epochs 3000 -o gone/out.npz | { read; rmdir gone; cat > /dev/null; }"),
             2);
-  EXPECT_THAT(err_, HasSubstr("saved as ./out.trained-2.npz"));
-  EXPECT_TRUE(Contents("out.trained-2.npz") == Contents("plain.npz"));
-  EXPECT_EQ(Contents("out.trained.npz"), "mine");
+  EXPECT_THAT(err_, HasSubstr("saved as ./out.rescued-2.npz"));
+  EXPECT_TRUE(Contents("out.rescued-2.npz") == Contents("plain.npz"));
+  EXPECT_EQ(Contents("out.rescued.npz"), "mine");
 }
 
 TEST_F(TrainRescue, KeepsAFailedBatchPrivateAndReplacesNothingWithIt) {

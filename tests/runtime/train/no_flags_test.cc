@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "flatgrad/graph/metadata.h"
+#include "flatgrad/runtime/train/checkpoint.h"
 #include "flatgrad/runtime/train/learnt_weights.h"
 #include "flatgrad/tests/runtime/train/network.h"
 
@@ -96,6 +97,27 @@ TEST(NoFlags, ExtendsAFinishedRunWithTheBitsOfALongerOne) {
   options.epochs = 3;
   ExpectNear(training.WeightsAfter(options), at_once, 0);
   EXPECT_THAT(training.warnings, ::testing::IsEmpty());
+}
+
+TEST(NoFlags, ARunOfRelease1GoesOnWithItsOwnSettingsAndTensors) {
+  const ScratchFolder folder;
+  Training training = Pretrained();
+  TrainOptions old{.freeze = {"b1"}, .epochs = 3, .optimizer = {"adam"}};
+  SetWeights(training.graph, {{"b1", Tensor::Zeros({kFloat64, {48}})}});  // As if it was dropped.
+  const NamedTensors at_once = training.WeightsAfter(old);
+  old.epochs = 1;
+  old.checkpoint = folder.Path("run");
+  training.WeightsAfter(old);
+  Checkpoint checkpoint = ReadCheckpoint(SharedBytes::Own(ContentsOf(old.checkpoint)));
+  checkpoint.facts.erase(kAllData);
+  checkpoint.facts["nodes"] = "as they were read then";
+  SaveCheckpoint(checkpoint, old.checkpoint);
+
+  TrainOptions options{.epochs = 2, .batch_is_default = true, .checkpoint = old.checkpoint};
+  training.WeightsAfter(options);
+  options.epochs = 3;
+  ExpectNear(training.WeightsAfter(options), at_once, 0);
+  EXPECT_THAT(training.warnings, ElementsAre(HasSubstr("flatgrad 1.0")));
 }
 
 }  // namespace
