@@ -35,7 +35,6 @@ class GraphDraft {
 
   GraphBuilder builder;
   FlowDraft flow;
-  bool from_pytorch = false;
   // The ONNX type of each value that holds integers of under 8 bits; see narrow_integers.h.
   absl::flat_hash_map<std::string, int64_t> narrow_types;
   Allowance& tensor_allowance;

@@ -104,7 +104,7 @@ class Reader {
   Graph Read() && {
     onnx::ModelProto& model = model_.proto();
     const onnx::GraphProto& graph = model.graph();
-    draft_.from_pytorch = stored_values_.from_pytorch = model.producer_name() == "pytorch";
+    stored_values_.from_pytorch = model.producer_name() == "pytorch";
     Graph notes;
     for (const auto& entry : model.metadata_props())
       notes.metadata["onnx." + entry.key()] = entry.value();

@@ -1,6 +1,6 @@
 #include "flatgrad/graph/formats/onnx/module/restore.h"
 
-#include "flatgrad/graph/formats/onnx/module/simplified.h"
+#include "flatgrad/graph/formats/onnx/module/keras.h"
 #include "flatgrad/graph/formats/onnx/module/torch_export.h"
 #include "flatgrad/graph/formats/onnx/module/torchscript.h"
 
@@ -17,8 +17,7 @@ StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
     FxNotes notes(editor);
     tensors = notes.empty() ? RestoreTorchScript(editor) : RestoreTorchExport(editor, notes);
   } else {
-    SplitSharedTensors(editor, /*splits_blocks=*/false,
-                       [](Reading reading) { return reading.value(); });
+    tensors = RestoreKeras(editor);
   }
   editor.Finish();
   return tensors;

@@ -189,6 +189,17 @@ TEST_F(OtherExporters, GetBackTheWeightsInsideABranch) {
   EXPECT_THAT(Y(WrittenAndRead(graph)), ElementsAre(15));
 }
 
+TEST_F(OtherExporters, TrainTheOneBiasThatAKerasLstmHas) {
+  model_.set_producer_name("tf2onnx");
+  Input({1, 1, 1}, {1});
+  AddFloats(model_, "w", {1, 4, 1}, {1, 2, 3, 4});
+  AddFloats(model_, "b", {1, 8}, {1, 2, 3, 4, 0, 0, 0, 0});
+  SetInt(Add("", "LSTM", {"x", "w", "w", "b"}, "y"), "hidden_size", 1);
+  const Graph graph = WrittenAndRead(Load());
+  EXPECT_THAT(Parameters(graph), ElementsAre("w", "b.bias"));
+  EXPECT_THAT(ValuesOf(graph, "b.bias"), ElementsAre(1, 2, 3, 4));
+}
+
 TEST(OldSignatures, KeepTheNamesThatGlobsMatch) {
   const Graph graph =
       ReadFgJson(R"({"parameters": [{"name": "w", "dtype": "float32", "shape": [], "values": [1]},

@@ -1,0 +1,48 @@
+#include "flatgrad/graph/formats/onnx/module/keras.h"
+
+#include "flatgrad/graph/formats/onnx/module/simplified.h"
+
+namespace flatgrad::onnx_format {
+namespace {
+
+// Keras's LSTM has one bias, and ONNX's adds two. The second is zeros, and training it too would
+// double each step of their sum.
+void FreezeSecondBias(ModelEditor& editor, const std::string& name, StoredTensors& tensors) {
+  const Tensor both = editor.Floats(name);
+  if (!both || both.rank() != 2 || both.shape()[1] % 2 != 0) return;
+  const int64_t width = both.shape()[1] / 2;
+  std::vector<double> first;
+  for (int64_t index = 0; index < both.size(); ++index) {
+    if (index / width % 2 == 0) {
+      first.push_back(both.DoubleAt(index));
+    } else if (both.DoubleAt(index) != 0) {
+      return;
+    }
+  }
+  const TensorType half{both.dtype(), {both.shape()[0], width}};
+  const std::string zeros = editor.AddTensor(name + ".zeros", Tensor::Zeros(half));
+  tensors.by_name[zeros].basis = {Authority::kGuess, "a second bias, which Keras lacks"};
+  onnx::AttributeProto& axis =
+      *editor
+           .Compute(name, "Concat",
+                    {editor.AddTensor(name + ".bias", Tensor::FromDoubles(half, first)), zeros})
+           .add_attribute();
+  axis.set_name("axis");
+  axis.set_type(onnx::AttributeProto::INT);
+  axis.set_i(1);
+}
+
+}  // namespace
+
+StoredTensors RestoreKeras(ModelEditor& editor) {
+  SplitSharedTensors(editor, /*splits_blocks=*/false,
+                     [](Reading reading) { return reading.value(); });
+  StoredTensors tensors;
+  for (const onnx::NodeProto* node : editor.Nodes()) {
+    if (node->op_type() == "LSTM" && node->input_size() > 3)
+      FreezeSecondBias(editor, node->input(3), tensors);
+  }
+  return tensors;
+}
+
+}  // namespace flatgrad::onnx_format
