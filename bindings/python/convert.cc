@@ -128,9 +128,8 @@ Array ToArray(nb::handle object, const std::string& name, bool writable) {
   }
   if (array) return *std::move(array);
   Raise(PyExc_TypeError,
-        absl::StrCat(Quoted(name), " must be a ", writable ? "writable, C-contiguous " : "",
-                     "array of numbers on the CPU, but is a ", nb::inst_name(object).c_str(),
-                     " that is not."));
+        absl::StrCat(Quoted(name), " must be ", writable ? "a writable, C-contiguous" : "an",
+                     " array of numbers on the CPU, but is ", nb::cast<std::string>(Call(Helper("kind_of"), object)), "."));
 }
 
 Arrays ToArrays(nb::handle mapping, bool writable) {

@@ -186,6 +186,7 @@ void DefineModel(nb::module_& module) {
       .def("hvp", Bind(&Model::Hvp))
       .def("with_gradients", Bind(&Model::WithGradients))
       .def("with_weights", Bind(&Model::WithWeights))
+      .def("with_weights_file", Bind(&Model::WithWeightsFile))
       .def("with_loss", Bind(&Model::WithLoss))
       .def("with_op", WithOp)
       .def("with_plugin", Bind(&Model::WithPlugin))

@@ -52,6 +52,8 @@ class FLATGRAD_API Model {
   absl::StatusOr<Model> WithGradients(const Options& options = {}) const;
   // Copies of `weights` replace the parameters and constants of their names.
   absl::StatusOr<Model> WithWeights(const Arrays& weights) const;
+  // The same from a .safetensors or .npz file, or from all the shards that it is one of or indexes.
+  absl::StatusOr<Model> WithWeightsFile(const std::string& path) const;
   // Stores a loss, "cross-entropy", "binary-cross-entropy" or "squared-error", between the output
   // and a new input "labels".
   absl::StatusOr<Model> WithLoss(const std::string& kind, const Options& options = {}) const;

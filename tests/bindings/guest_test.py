@@ -71,6 +71,15 @@ class FilesTest(unittest.TestCase):
         path.write_bytes(b"")
         assert_array_equal(model.run({"x": X})["y"], [-1.5, -2.5])
 
+    def test_spares_its_file_of_weights_unless_it_saves_them(self) -> None:
+        path = self.folder / "weights.npz"
+        flatgrad.save_arrays({"w": X[0]}, path)
+        model = self.line.with_weights(path)
+        with self.assertRaisesRegex(ValueError, "also an input"):
+            model.train({"x": X, "target": X[0]}, metrics=path)
+        model.with_weights({"w": X[1]}).save(path)
+        assert_array_equal(flatgrad.load_arrays(path)["w"], X[1])
+
 
 class ProcessTest(unittest.TestCase):
     def test_warns_at_the_callers_line(self) -> None:

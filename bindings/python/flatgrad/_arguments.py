@@ -72,6 +72,14 @@ def _shared_memory(value: Any) -> NDArray[Any] | None:
         return None
 
 
+def kind_of(value: Any) -> str:
+    """Describes a value that could not be taken for an array."""
+    words = f"a {type(value).__name__}"
+    if hasattr(value, "dtype"):
+        words += f" of {value.dtype}"
+    return f"{words} that is not"
+
+
 def named_arrays(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f'arrays go by name, as in {{"x": array}}, not as {type(value).__name__}.')

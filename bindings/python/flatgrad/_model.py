@@ -132,9 +132,10 @@ class Model:
         return Model(self._model.with_gradients(options))
 
     def with_weights(self, weights: Inputs | Path) -> Model:
-        """Replaces parameters by name, with copies of arrays or with those of a file."""
-        arrays = weights if isinstance(weights, Mapping) else load_arrays(weights)
-        return Model(self._model.with_weights(arrays))
+        """Replaces parameters by name, with copies of arrays or those of a file and its shards."""
+        if isinstance(weights, Mapping):
+            return Model(self._model.with_weights(weights))
+        return Model(self._model.with_weights_file(os.fsencode(weights)))
 
     def with_loss(self, kind: str, **options: Any) -> Model:
         """Stores "cross-entropy", "binary-cross-entropy" or "squared-error" against "labels"."""

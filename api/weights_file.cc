@@ -1,0 +1,29 @@
+// A model's weights from a file, as the command's --weights takes them.
+#include <filesystem>
+
+#include "flatgrad/api/model_state.h"
+#include "flatgrad/graph/about.h"
+#include "flatgrad/graph/formats/weight_shards.h"
+#include "flatgrad/graph/trimming.h"
+
+namespace flatgrad {
+
+absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
+  return api::Entry([&] {
+    if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
+    JobFiles files = state_->heritage.files;
+    Arrays weights;
+    files.ReadsAllOpenedBy([&] {
+      for (const std::string& shard : WeightShards(path)) weights.merge(OrRefuse(LoadArrays(shard)));
+    });
+    const Model changed = About(path, [&] { return OrRefuse(WithWeights(weights)); });
+    api::Heritage heritage = changed.state_->heritage;
+    heritage.files = std::move(files);
+    heritage.weights_path = std::filesystem::absolute(path);
+    Model model = api::MakeModel(changed.state_->graph, std::move(heritage));
+    model.state_->warnings.Add(changed.TakeWarnings());
+    return model;
+  });
+}
+
+}  // namespace flatgrad
