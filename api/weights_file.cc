@@ -14,7 +14,8 @@ absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
     JobFiles files = state_->heritage.files;
     Arrays weights;
     files.ReadsAllOpenedBy([&] {
-      for (const std::string& shard : WeightShards(path)) weights.merge(OrRefuse(LoadArrays(shard)));
+      for (const std::string& shard : WeightShards(path))
+        weights.merge(OrRefuse(LoadArrays(shard)));
     });
     const Model changed = About(path, [&] { return OrRefuse(WithWeights(weights)); });
     api::Heritage heritage = changed.state_->heritage;

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "flatgrad/graph/descriptor.h"
-#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/job_files.h"
 #include "flatgrad/graph/shared_library.h"
 
@@ -17,10 +16,6 @@ SharedBytes SharedBytes::Own(std::string bytes) {
   const auto owned = std::make_shared<const std::string>(std::move(bytes));
   return {*owned, owned};
 }
-
-SharedBytes MapFile(const std::string& path) { return ReadFile(path); }
-
-void ReleasePages(const SharedBytes&) {}
 
 const void* LoadSymbol(const char* module, const char* symbol) {
   void* library = dlopen(module, RTLD_NOW | RTLD_GLOBAL);

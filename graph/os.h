@@ -1,4 +1,5 @@
-// Every call that flatgrad makes to the operating system. Internal.
+// Bytes, memory and modules from the operating system. Files are in input_file.h and output_file.h.
+// Internal.
 //
 // Failures are refusals (see refusal.h) that give the cause; the caller adds the path.
 #pragma once
@@ -24,26 +25,12 @@ struct SharedBytes {
   }
 };
 
-// Maps a file into memory, or reads a pipe to its end. Refuses a folder or a device.
-SharedBytes MapFile(const std::string& path);
-
-// A hint that these bytes were copied and need not stay in memory. They can still be read.
-void ReleasePages(const SharedBytes& bytes);
-
-// A hint that these bytes of a mapped file are about to be read, and not those around them.
-void FetchPages(const SharedBytes& bytes);
-
 // The address of `symbol` in a module of ours, which the loader's search path finds. The module
 // stays loaded, and its libraries' symbols are open to any that they load in turn.
 const void* LoadSymbol(const char* module, const char* symbol);
 
 // Takes the next piece of some output.
 using ByteSink = absl::FunctionRef<void(absl::string_view)>;
-
-// Replaces `path` with what `produce` gives to its sink, all at once or not at all: after a refusal
-// or a full disk the folder is as it was. Mappings of the old file stay valid. A link is followed,
-// and a pipe or device is written in place.
-void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSink)> produce);
 
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 

@@ -285,10 +285,6 @@ void WriteFile(const std::string& path, const WriteOptions& options,
   draft.Publish();
 }
 
-void WriteFileAtomically(const std::string& path, absl::FunctionRef<void(ByteSink)> produce) {
-  WriteFile(path, {}, produce);
-}
-
 void RequireWritable(const std::string& path) {
   Target target = ResolveWritable(path);
   // Opening a pipe would end its reader's wait.

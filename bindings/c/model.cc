@@ -112,7 +112,8 @@ flatgrad_error* flatgrad_with_weights(const flatgrad_model* model, const flatgra
   return Produce(result, [&] { return ModelOf(model).WithWeights(FromC(weights)); });
 }
 
-flatgrad_error* flatgrad_with_weights_file(const flatgrad_model* model, const char* path, flatgrad_model** result) {
+flatgrad_error* flatgrad_with_weights_file(const flatgrad_model* model, const char* path,
+                                           flatgrad_model** result) {
   return Produce(result, [&] { return ModelOf(model).WithWeightsFile(NonNull(path, "the path")); });
 }
 

@@ -157,7 +157,8 @@ FLATGRAD_API flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model
 FLATGRAD_API flatgrad_error* flatgrad_with_weights(const flatgrad_model* model,
                                                    const flatgrad_array* weights,
                                                    flatgrad_model** result);
-FLATGRAD_API flatgrad_error* flatgrad_with_weights_file(const flatgrad_model* model, const char* path, flatgrad_model** result);
+FLATGRAD_API flatgrad_error* flatgrad_with_weights_file(const flatgrad_model* model,
+                                                        const char* path, flatgrad_model** result);
 FLATGRAD_API flatgrad_error* flatgrad_with_loss(const flatgrad_model* model, const char* kind,
                                                 const flatgrad_option* options,
                                                 flatgrad_model** result);
