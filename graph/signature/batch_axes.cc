@@ -1,4 +1,5 @@
-// Samples lie on an input's first axis, unless a recurrence takes them along another.
+// Samples lie on an input's first axis, unless a recurrence or PyTorch's attention takes them along
+// another.
 #include "flatgrad/graph/signature/batch_axes.h"
 
 #include "absl/strings/numbers.h"
@@ -9,10 +10,11 @@
 namespace flatgrad {
 namespace {
 
-// Where a value has its samples, if a recurrence reads it.
+// Where a value has its samples, if one of those reads it.
 struct Place {
   int64_t axis = -1;
   bool is_sequence = false;  // As opposed to a first state.
+  int64_t rank = 3;          // An operand of a lower one is only broadcast to the sequence.
 };
 
 // The axis of operand `index` that becomes `axis` of the result, or -1.
@@ -37,7 +39,19 @@ int64_t AxisBefore(const NodeReader& reader, const Node& node, size_t index, int
   return list == Ints{-1} || (list.size() == 1 && list[0] > axis) ? axis : -1;
 }
 
-std::vector<Place> PlacesForRecurrences(const NodeReader& reader) {
+// PyTorch's self-attention projects [steps, samples, features] once, and cuts the result into
+// queries, keys and values in a way of its own. Returns that projection, if `node` is the cut.
+ValueId ProjectionOfAttention(const NodeReader& reader, const Node& node) {
+  if (!reader.Is(node, {"transpose"}) ||
+      reader.ListOf(node, "permutation") != Ints{3, 1, 2, 0, 4}) {
+    return kNoValue;
+  }
+  const Node* widened = reader.MadeBy(node.inputs[0], {"expand_dims"});
+  const Node* cut = widened == nullptr ? nullptr : reader.MadeBy(widened->inputs[0], {"reshape"});
+  return cut == nullptr ? kNoValue : cut->inputs[0];
+}
+
+std::vector<Place> PlacesOfSamples(const NodeReader& reader) {
   const Graph& graph = reader.graph();
   std::vector<Place> places(graph.value_count());
   const auto put = [&](ValueId value, Place place) {
@@ -50,10 +64,13 @@ std::vector<Place> PlacesForRecurrences(const NodeReader& reader) {
       for (const size_t state : {5, 6}) put(OperandOf(*node, state), {axis});
       continue;
     }
+    put(ProjectionOfAttention(reader, *node), {1, /*is_sequence=*/true});
     if (node->outputs.empty() || node->outputs[0] == kNoValue) continue;
     const Place place = places[node->outputs[0]];
+    const int64_t rank = place.rank - (reader.Is(*node, {"gather", "expand_dims"}) ? 1 : 0);
     for (size_t index = 0; place.axis >= 0 && index < node->inputs.size(); ++index) {
-      put(node->inputs[index], {AxisBefore(reader, *node, index, place.axis), place.is_sequence});
+      put(node->inputs[index],
+          {AxisBefore(reader, *node, index, place.axis), place.is_sequence, rank});
     }
   }
   return places;
@@ -69,14 +86,15 @@ bool StartAlike(const Leaf& a, const Leaf& b, int64_t axis) {
 
 void NoteBatchAxes(const NodeReader& reader, Ports& ports) {
   const Graph& graph = reader.graph();
-  const std::vector<Place> places = PlacesForRecurrences(reader);
+  const std::vector<Place> places = PlacesOfSamples(reader);
   const Leaf* time_major = nullptr;
   for (const Leaf& leaf : graph.leaves) {
     if (!TakesSamples(leaf)) continue;
     const Place place = places[leaf.value];
     auto& entry = ports.inputs[graph.NameOf(leaf.value)].batch_axis;
-    if (place.axis >= 0 && place.axis < (leaf.shape ? std::ssize(*leaf.shape) : kMaxRank)) {
-      Note(entry, place.axis, {Authority::kFile, "a recurrence reads it so"});
+    if (place.axis >= 0 && place.axis < place.rank &&
+        (!leaf.shape || std::ssize(*leaf.shape) == place.rank)) {
+      Note(entry, place.axis, {Authority::kFile, "a recurrence or attention reads it so"});
     }
     const bool is_state = place.axis >= 0 && !place.is_sequence;
     if (entry && entry->value > 0 && !is_state && time_major == nullptr) time_major = &leaf;

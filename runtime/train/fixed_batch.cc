@@ -106,34 +106,45 @@ Graph WithFreeReshapes(Graph graph, absl::Span<const ValueId> ends, const Datase
   return graph;
 }
 
-// Gives the terms, and then the gradients of the sum of those among them that train.
-Trial GradientTrial(Graph graph, std::vector<ValueId> terms, absl::Span<const ValueId> seeds,
+// Gives the totals, and then the gradients of the sum of `seeds`.
+Trial GradientTrial(Graph graph, std::vector<ValueId> totals, absl::Span<const ValueId> seeds,
                     absl::Span<const ValueId> trained) {
   std::vector<ValueId> outputs =
-      Joined(std::move(terms), AppendGradients(graph, SeedsFor(seeds), trained));
+      Joined(std::move(totals), AppendGradients(graph, SeedsFor(seeds), trained));
   return {std::move(graph), std::move(outputs), trained};
 }
 
 bool JoinsHalves(absl::Span<const Tensor> whole, absl::Span<const Tensor> first,
-                 absl::Span<const Tensor> second, size_t term_count) {
-  bool differ = false;  // Two halves that give the same terms could not tell samples apart.
-  for (size_t index = 0; index < term_count; ++index) {
-    differ |= !first[index].Identical(second[index]);
-    const std::vector<double> terms = Joined(first[index].ToDoubles(), second[index].ToDoubles());
-    if (!Agree(whole[index].ToDoubles(), terms)) return false;
-  }
+                 absl::Span<const Tensor> second, size_t totals) {
   // A gradient that is zero but for rounding, as of a bias before a softmax, is judged by the
   // others.
   double largest = 0;
-  for (const Tensor& gradient : whole.subspan(term_count)) {
+  for (const Tensor& gradient : whole.subspan(totals)) {
     largest = std::max(largest, Norm(gradient.ToDoubles()));
   }
-  for (size_t index = term_count; index < whole.size(); ++index) {
+  bool differ = false;  // Two halves that give the same could not tell samples apart.
+  for (size_t index = 0; index < whole.size(); ++index) {
+    if (first[index].shape() != second[index].shape()) return false;
+    differ |= !first[index].Identical(second[index]);
     std::vector<double> sum = first[index].ToDoubles();
     std::ranges::transform(sum, second[index].ToDoubles(), sum.begin(), std::plus());
-    if (!Agree(whole[index].ToDoubles(), sum, 1e-6 * largest)) return false;
+    if (!Agree(whole[index].ToDoubles(), sum, index < totals ? 0 : 1e-6 * largest)) return false;
   }
   return differ;
+}
+
+// `count` samples from all over the data. If those have to repeat, they do not do so in a cycle,
+// since a batch that is only reordered shows nothing of how its samples see each other.
+NamedTensors Varied(const Dataset& data, int64_t count) {
+  if (count <= data.size()) return data.Spread(count);
+  Ints samples = Iota(count);
+  for (int64_t& sample : samples) sample = std::min(sample, data.size() - 1);
+  return data.Take(samples);
+}
+
+// A sum that is then divided by the model's own batch size.
+bool IsBakedMean(const Pool& pool) {
+  return pool.reduction == Reduction::kMean && pool.node.op == "reduce_sum";
 }
 
 ValueId AppendReshape(Graph& graph, ValueId value, Ints shape) {
@@ -179,7 +190,7 @@ void FixedBatch::FindLayouts() {
     if (batch_ == 1) laid.outer = 1;
   }
   if (batch_ == 1) return;
-  const NamedTensors samples = data_.Spread(batch_ + 1);
+  const NamedTensors samples = Varied(data_, batch_ + 1);
   const Trial trial(graph_, values);
   const std::vector<Tensor> before = trial.On(inputs_.Feed(graph_, samples, 0, batch_));
   const std::vector<Tensor> after = trial.On(inputs_.Feed(graph_, samples, 1, batch_));
@@ -198,32 +209,33 @@ void FixedBatch::FindLayouts() {
 
 bool FixedBatch::Free(absl::Span<const ValueId> trained) {
   // A batch norm's statistics are those of a whole batch only if that runs at once.
-  if (!splits_ || (batch_ > kLargestBatchToFree && norms_.empty())) return false;
-  std::vector<ValueId> terms;
+  if ((batch_ == 1 && !splits_) || (batch_ > kLargestBatchToFree && norms_.empty())) return false;
+  std::vector<ValueId> totals;
   std::vector<ValueId> seeds;
-  for (size_t index = 0; index < loss_.pools().size(); ++index) {
-    if (!IsSize(loss_.pools()[index])) terms.push_back(laid_[index].value);
-    if (loss_.pools()[index].trains) seeds.push_back(laid_[index].value);
+  for (Pool pool : loss_.pools()) {
+    if (IsBakedMean(pool)) pool.reduction = Reduction::kSum;
+    totals.push_back(AppendOwnTotal(graph_, pool, inputs_.samples));
+    if (pool.trains) seeds.push_back(totals.back());
   }
-  const NamedTensors samples = data_.Spread(2 * batch_);
+  const NamedTensors samples = Varied(data_, 2 * batch_);
   const NamedTensors first = inputs_.Feed(graph_, samples, 0, batch_);
-  Graph freed = WithFreeReshapes(graph_, terms, data_, first, batch_);
+  Graph freed = WithFreeReshapes(graph_, totals, data_, first, batch_);
   const absl::StatusOr<std::vector<Tensor>> whole = Guarded([&] {
     const NamedTensors both = inputs_.Feed(graph_, samples, 0, 2 * batch_);
     TypesOf(freed, loss_.losses(), both);
-    return GradientTrial(freed, terms, seeds, trained).On(both);
+    return GradientTrial(freed, totals, seeds, trained).On(both);
   });
   if (!whole.ok()) return false;
-  const Trial original = GradientTrial(graph_, terms, seeds, trained);
+  const Trial original = GradientTrial(graph_, totals, seeds, trained);
   if (!JoinsHalves(*whole, original.On(first),
-                   original.On(inputs_.Feed(graph_, samples, batch_, batch_)), terms.size())) {
+                   original.On(inputs_.Feed(graph_, samples, batch_, batch_)), totals.size())) {
     return false;
   }
   graph_ = std::move(freed);
   std::vector<ValueId> values;
-  for (const Pool& pool : loss_.pools()) {  // A sum that is then divided by the model's batch size.
-    const bool is_baked = pool.reduction == Reduction::kMean && pool.node.op == "reduce_sum";
-    values.push_back(is_baked ? Rescaled(pool.value, BatchSize(), inputs_.samples) : pool.value);
+  for (const Pool& pool : loss_.pools()) {
+    values.push_back(IsBakedMean(pool) ? Rescaled(pool.value, BatchSize(), inputs_.samples)
+                                       : pool.value);
   }
   loss_.Substitute(values);
   return true;

@@ -25,8 +25,8 @@ class FixedBatch {
   // Whether each term of the loss belongs to one sample, and depends on no other.
   bool splits() const { return splits_; }
 
-  // Frees the first axis of the graph's reshapes, if the graph then gives the same terms and the
-  // same gradients on twice the samples as it gave on each half. Returns whether it did.
+  // Frees the first axis of the graph's reshapes, if the pools and their gradients on twice the
+  // samples are then the sums of what the model gave on each half. Returns whether it did.
   bool Free(absl::Span<const ValueId> trained);
 
   // Makes the pools those of a slice's real samples. A loss that does not split becomes a mean of

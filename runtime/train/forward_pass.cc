@@ -95,7 +95,7 @@ void WarnOfLoneValues(const ForwardPass& pass, const Dataset& data, Warnings* wa
   }
 }
 
-// PyTorch's attention takes [steps, samples, ...] by default, and no node says so. It shows in
+// Attention may take [steps, samples, ...] in a form that the signature does not know. It shows in
 // heads that are cut by a reshape and then moved to the front, before anything else has moved
 // there.
 bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {

@@ -29,20 +29,6 @@ bool IsSumOf(const Tensor& whole, const Tensor& a, const Tensor& b, double toler
   return !(error > tolerance * magnitude);
 }
 
-// What the part adds to the pool's sum over the batch, in float64.
-ValueId AppendOwnTotal(Graph& graph, const Pool& pool, ValueId share) {
-  const ValueId value = AppendWide(graph, pool.value);
-  switch (pool.reduction.value_or(Reduction::kSum)) {
-    case Reduction::kSum:
-      return value;
-    case Reduction::kShape:
-      return graph.Append("narrow", {value}, "loss/rows", {{"count", 1}});
-    default:
-      return graph.Append("multiply", {value, pool.count == kNoValue ? share : pool.count},
-                          "loss/total");
-  }
-}
-
 class Joiner {
  public:
   Joiner(Graph& graph, ValueId share) : graph_(graph), share_(share) {}

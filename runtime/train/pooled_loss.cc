@@ -63,6 +63,19 @@ ValueId AppendQuotient(Graph& graph, ValueId x, ValueId y) {
   return graph.Append("divide", {x, divisor}, "loss/quotient");
 }
 
+ValueId AppendOwnTotal(Graph& graph, const Pool& pool, ValueId share) {
+  const ValueId value = AppendWide(graph, pool.value);
+  switch (pool.reduction.value_or(Reduction::kSum)) {
+    case Reduction::kSum:
+      return value;
+    case Reduction::kShape:
+      return graph.Append("narrow", {value}, "loss/rows", {{"count", 1}});
+    default:
+      return graph.Append("multiply", {value, pool.count == kNoValue ? share : pool.count},
+                          "loss/total");
+  }
+}
+
 PooledLoss::PooledLoss(Graph& graph, std::vector<ValueId> losses, const std::vector<bool>& sampled,
                        absl::Span<const ValueId> weights)
     : graph_(graph), losses_(std::move(losses)) {

@@ -63,6 +63,9 @@ class PooledLoss {
   std::vector<Pool> pools_;
 };
 
+// What a part adds to the pool's sum over the batch, in float64. `share` weighs a plain mean.
+ValueId AppendOwnTotal(Graph& graph, const Pool& pool, ValueId share);
+
 ValueId AppendNumber(Graph& graph, double number, DType dtype = kFloat64);  // A constant scalar.
 ValueId AppendWide(Graph& graph, ValueId value);                            // As float64.
 // x / y, but x where y is 0.

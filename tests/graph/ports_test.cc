@@ -35,6 +35,14 @@ TEST(Ports, HaveTheSamplesWhereARecurrenceReadsThemUnlessTheUserSaysOtherwise) {
   ExpectRefusal(Guarded([&] { StateBatchAxes(graph, {"w=0"}); }), {"no input"});
 }
 
+TEST(Ports, HaveTheSamplesSecondForPyTorchsAttention) {
+  const Graph graph = Described([](GraphBuilder& b) {
+    const auto cut = b.Apply("expand_dims", {b.Apply("reshape", {b.Apply("matmul", {"x", "w"})})});
+    b.Output(b.Apply("transpose", {cut}, "", {{"permutation", Ints{3, 1, 2, 0, 4}}}));
+  });
+  EXPECT_EQ(graph.signature().ports.BatchAxisOf("x"), 1);
+}
+
 TEST(Ports, KnowAScalingByConstantsFromALayer) {
   const auto scaling_by = [](bool trains) {
     const Graph graph = Described([&](GraphBuilder& b) {

@@ -49,10 +49,14 @@ void DescribePorts(Graph& graph, const std::string& folder) {
   const auto classes = Guarded([&] { return ClassesInConfig(path); });
   if (!classes.ok() || classes->empty()) return;
   // They are the classes of the first output whose last layer is the file's own, and has as many.
+  // Where that layer is hidden, transformers' name for the output decides.
   for (const ValueId value : graph.outputs) {
     OutputMeaning& output = graph.EditSignature().ports.outputs[graph.NameOf(value)];
     const auto& count = output.class_count;
-    if (!count || !count->from_nodes || count->value != std::ssize(*classes)) continue;
+    if (count ? !count->from_nodes || count->value != std::ssize(*classes)
+              : graph.NameOf(value) != "logits") {
+      continue;
+    }
     if (!output.classes) output.classes = {*classes, {Authority::kFile, kConfig}};
     return DescribeFromNodes(graph);
   }
