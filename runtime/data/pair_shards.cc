@@ -62,14 +62,14 @@ int64_t SamplesIn(const NumberedInput& input) {
                                [](const Shard& shard) { return SamplesIn(shard); });
 }
 
-// Whether the same count of samples is split in two ways that have nothing to do with each other.
+// Whether the two are split in ways that have nothing to do with each other.
 bool AreCutDifferently(const NumberedInput& first, const NumberedInput& other) {
-  if (SamplesIn(first) != SamplesIn(other)) return false;
-  if (first.shards->size() != other.shards->size()) return true;
   const std::set<Numbers> known(first.numbers.begin(), first.numbers.end());
+  if (std::ranges::any_of(other.numbers, [&](auto& each) { return known.contains(each); })) {
+    return first.shards->size() != other.shards->size() && SamplesIn(first) == SamplesIn(other);
+  }
   const auto size = [](const Shard& shard) { return SamplesIn(shard); };
-  return std::ranges::none_of(other.numbers, [&](auto& each) { return known.contains(each); }) &&
-         !std::ranges::equal(*first.shards, *other.shards, {}, size, size);
+  return !std::ranges::equal(*first.shards, *other.shards, {}, size, size);
 }
 
 // Puts the shards of `other` in the order of those of `first`.
