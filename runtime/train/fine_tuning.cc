@@ -14,6 +14,7 @@
 #include "flatgrad/runtime/recognise/recognise.h"
 #include "flatgrad/runtime/train/head_fit.h"
 #include "flatgrad/runtime/train/learnt_weights.h"
+#include "flatgrad/runtime/train/optimizer.h"
 #include "flatgrad/runtime/train/peers.h"
 #include "flatgrad/runtime/train/trial.h"
 #include "flatgrad/runtime/value_names.h"
@@ -35,6 +36,10 @@ constexpr double kFittedLossFactor = 3;
 // For a model that is still far off, the bound is this part of the loss with all weights at zero.
 constexpr double kMostOfBlankLoss = 0.3;
 constexpr double kMostRate = 1e-3;  // Adam's own default.
+// Near its best a model has little slope, and so would get too high a rate. A step may raise its
+// loss by this factor at most.
+constexpr double kMostHarm = 1.02;
+constexpr int kMostHalvings = 8;
 
 // Measures the loss on the first samples, with any of the trained weights replaced.
 class Probe {
@@ -66,10 +71,7 @@ class Probe {
     double slope = 0;
   };
   Descent Descend(const NamedTensors& weights) const {
-    Graph graph = pass_.inference;
-    Recognise(graph, pass_.losses, pass_.weights);
-    const std::vector<ValueId> gradients =
-        AppendGradients(graph, SeedsFor(pass_.losses), pass_.weights);
+    auto [graph, gradients] = WithGradients();
     std::vector<ValueId> results = pass_.losses;
     for (const ValueId gradient : gradients) {
       results.push_back(
@@ -78,7 +80,37 @@ class Probe {
     return Measure(Trial(std::move(graph), results, pass_.weights, memory_limit_), weights);
   }
 
+  // Halves `rate` until such a step, for the first chunk alone, leaves the loss of all at most
+  // `bound`.
+  double HarmlessRate(double rate, double bound) const {
+    auto [graph, steps] = WithGradients();
+    const ValueId input = AppendInput(graph, "rate");
+    for (size_t index = 0; index < steps.size(); ++index) {
+      const ValueId sign = graph.Append("sign", {steps[index]}, "sign");
+      steps[index] = graph.Append("sgd_step", {pass_.weights[index], sign, input}, "stepped");
+    }
+    const Trial step(std::move(graph), steps, pass_.weights, memory_limit_);
+    NamedTensors fed = chunks_[0];
+    for (int halvings = 0; halvings < kMostHalvings; ++halvings, rate /= 2) {
+      fed[step.graph().NameOf(input)] = Tensor::Scalar(kFloat64, rate);
+      const std::vector<Tensor> results = step.On(fed);
+      NamedTensors stepped;
+      for (size_t index = 0; index < results.size(); ++index) {
+        stepped[step.graph().NameOf(pass_.weights[index])] = results[index];
+      }
+      if (Loss(stepped) <= bound) break;
+    }
+    return rate;
+  }
+
  private:
+  std::pair<Graph, std::vector<ValueId>> WithGradients() const {
+    Graph graph = pass_.inference;
+    Recognise(graph, pass_.losses, pass_.weights);
+    std::vector<ValueId> gradients = AppendGradients(graph, SeedsFor(pass_.losses), pass_.weights);
+    return {std::move(graph), std::move(gradients)};
+  }
+
   Descent Measure(const Trial& trial, const NamedTensors& weights) const {
     Descent mean;
     for (NamedTensors fed : chunks_) {
@@ -119,7 +151,9 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
 
   FineTuning tuning;
   const double blank_loss = probe.BlankLoss();
-  if (const double loss = probe.Loss({}); !(loss >= 0 && loss < kKnowingLoss * blank_loss)) {
+  const double first_loss = probe.Loss({});
+  const bool knows_task = first_loss >= 0 && first_loss < kKnowingLoss * blank_loss;
+  if (!knows_task) {
     if (!MostLookLearnt(pass.inference, pass.losses)) return {};
     // The gradients of a last layer that is still wrong would undo what the others have learnt.
     const double scale = pass.classifier || !(blank_loss > 0) ? 1 : std::sqrt(blank_loss) / 4;
@@ -130,7 +164,8 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   const double fall = std::fmin((tuning.head.empty() ? 1 : kFittedLossFactor) * loss,
                                 kMostOfBlankLoss * blank_loss);
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
-  tuning.rate = ToTwoDigits(std::fmin(fall / slope, kMostRate));
+  const double rate = std::fmin(fall / slope, kMostRate);
+  tuning.rate = ToTwoDigits(knows_task ? probe.HarmlessRate(rate, kMostHarm * loss) : rate);
   const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(data.size() / kStepsOfAnEpoch));
   tuning.batch = std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
   return tuning;
