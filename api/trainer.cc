@@ -134,7 +134,7 @@ class Trainer::State {
     if (runtime::SpansTheRun(setup_.optimizer.schedule)) Refuse(kNeedsPeriod);
     if (measures_rate_) {
       const runtime::FineTuning tuning = runtime::ChooseFineTuning(
-          graph_, data_->Subset(order_), options_, /*may_fit_head=*/false);
+          graph_, data_->Subset(order_), options_, /*may_fit_head=*/false, warnings_);
       OptimizerSettings settings = setup_.optimizer;
       if (tuning.rate > 0) settings.rate = tuning.rate;
       rate_ = runtime::LearningRate(settings, {start_});

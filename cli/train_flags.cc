@@ -78,7 +78,7 @@ void TrainFlags::DeclareRecords(Flags& flags) {
   flags.Text("--metrics", "FILE", options_.metrics, "JSON Lines, one for each epoch");
   flags.Text("--report", "FILE", options_.report, "An HTML page that plots the losses");
   flags.Text("--checkpoint", "PATH", options_.checkpoint,
-             "Save after each epoch and on SIGINT or SIGTERM; resume if it exists");
+             "Save after each epoch and on a signal to stop; resume if it exists");
   flags.Integer("--checkpoint-steps", 1, kMost, options_.checkpoint_steps,
                 "Also save every N steps");
   flags.Number("--checkpoint-seconds", 0, kLargest, checkpoint_seconds_,

@@ -29,7 +29,7 @@ constexpr int64_t kProbedSamples = 24;
 
 // A model knows its task if its loss is below this part of the loss with all weights at zero.
 constexpr double kKnowingLoss = 0.8;
-// To first order, a step may remove all of the present loss. A last layer that was just fitted to
+// To first order, a step may remove all of the present loss. A classifier that was just fitted to
 // the very samples has a loss that is too low, and counts it this many times. From 1 to 10 served
 // all the models tried, and 30 ruined most.
 constexpr double kFittedLossFactor = 3;
@@ -146,7 +146,8 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   Ints order = Iota(data.size());
   Shuffle(options.seed, /*epoch=*/-1, absl::MakeSpan(order));
   const Dataset shuffled = data.Subset(order);
-  const int64_t chunk = pass.slice_size > 0 ? pass.slice_size : kLeastBatch;
+  const int64_t chunk =
+      pass.slice_size > 0 ? pass.slice_size : std::min(kLeastBatch, options.batch);
   const Probe probe(pass, shuffled, chunk, options.memory_limit);
 
   FineTuning tuning;
@@ -161,8 +162,9 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
     if (may_fit_head) tuning.head = Guarded(fit).value_or(NamedTensors());
   }
   const auto [loss, slope] = probe.Descend(tuning.head);
-  const double fall = std::fmin((tuning.head.empty() ? 1 : kFittedLossFactor) * loss,
-                                kMostOfBlankLoss * blank_loss);
+  const double fall =
+      std::fmin((pass.classifier && !tuning.head.empty() ? kFittedLossFactor : 1) * loss,
+                kMostOfBlankLoss * blank_loss);
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
   const double rate = std::fmin(fall / slope, kMostRate);
   tuning.rate = ToTwoDigits(knows_task ? probe.HarmlessRate(rate, kMostHarm * loss) : rate);
@@ -193,11 +195,17 @@ bool MayFineTune(const Graph& model, const TrainOptions& options) {
 }
 
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
-                            bool may_fit_head) {
+                            bool may_fit_head, Warnings& warnings) {
   FineTuning tuning;
   if (options.peers == nullptr || options.peers->rank() == 0) {
-    tuning =
-        Guarded([&] { return ChooseAlone(model, data, options, may_fit_head); }).value_or(tuning);
+    const absl::Status status =
+        Guarded([&] { tuning = ChooseAlone(model, data, options, may_fit_head); });
+    if (!status.ok()) {
+      warnings.push_back(
+          absl::StrCat("no rate could be measured, so give one with --lr if the "
+                       "model is pretrained: ",
+                       status.message()));
+    }
   }
   return options.peers == nullptr ? tuning : OfRankZero(*options.peers, tuning);
 }

@@ -20,10 +20,10 @@ struct FineTuning {
 // Whether the model is imported, and neither it nor the options name an optimizer or a rate.
 bool MayFineTune(const Graph& model, const TrainOptions& options);
 
-// It reads a few samples, or up to some thousands if it `may_fit_head`. It refuses nothing that is
+// It reads a few samples, or up to some thousands if it `may_fit_head`. It only warns of what is
 // wrong with the model or the data, which the run then meets itself. Peers get rank 0's choice.
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
-                            bool may_fit_head);
+                            bool may_fit_head, Warnings& warnings);
 
 // Fills in what `options` leave open, for an epoch of so many samples, and says what that was.
 // Nothing depends on the number of epochs, so that a finished run can be extended.

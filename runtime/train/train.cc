@@ -149,7 +149,8 @@ class Run {
     if (checkpoint && checkpoint->facts.contains(kFineTuningFact)) {
       tuning = FineTuningFromText(checkpoint->facts.at(kFineTuningFact));
     } else {
-      tuning = ChooseFineTuning(model_, data_.training, options_, /*may_fit_head=*/!checkpoint);
+      tuning = ChooseFineTuning(model_, data_.training, options_, /*may_fit_head=*/!checkpoint,
+                                warnings_);
     }
     facts_[kFineTuningFact] = ToText(tuning);
     fine_tuning_ = Apply(tuning, data_.training.size(), options_);
