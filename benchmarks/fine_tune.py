@@ -61,7 +61,7 @@ def check(flatgrad: Path, model: Path, scratch: Path) -> bool:
     pictures, labels = patterns(declared.shape[-1])
     data, tuned = scratch / "patterns.npz", scratch / "patterns.onnx"
     np.savez(data, **{declared.name: pictures[:TRAINING_SAMPLES]}, labels=labels[:TRAINING_SAMPLES])
-    flags = f"--attach cross-entropy --new-head {CLASSES} --epochs 3".split()
+    flags = f"--attach cross-entropy --new-head {CLASSES} --epochs 3 --batch 8 --lr 1e-4".split()
     command = list(map(str, [flatgrad, "train", model, "--data", data, *flags, "-o", tuned]))
     print(shlex.join(command), flush=True)
     subprocess.run(command, check=True)

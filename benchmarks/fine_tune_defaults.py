@@ -121,7 +121,7 @@ def perceptron(*, trained: bool) -> list[str]:
     x, y = torch.tensor(pictures[2000:] / np.float32(255)), torch.tensor(labels[2000:]).long()
     for batch in torch.arange(len(x)).repeat(5 if trained else 0).split(32):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()  # type: ignore[no-untyped-call]
+        nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
         optimizer.step()
     export(net, x[:1])
     return save_split(np.roll(pictures[:2000], 2, 2) / np.float32(255), labels[:2000], 500)
