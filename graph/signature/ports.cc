@@ -43,7 +43,8 @@ std::vector<SignatureLine> Lines(const Ports& ports) {
     if (const auto& classes = output.classes) {
       lines.push_back({name, ClassList(classes->value), classes->basis});
     }
-    if (output.kind && output.kind->value == OutputKind::kValue) continue;
+    const bool has_new_head = output.class_count && !output.class_count->from_nodes;
+    if (output.kind && output.kind->value == OutputKind::kValue && !has_new_head) continue;
     if (const auto& count = output.class_count; count && !output.classes) {
       lines.push_back({name, absl::StrCat(count->value, " classes"), count->basis});
     }
