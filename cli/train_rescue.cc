@@ -39,7 +39,7 @@ absl::StatusOr<std::string> SaveUnderFreeName(const std::string& stem, const std
     });
     if (absl::IsAlreadyExists(taken)) continue;
     if (!taken.ok()) return Within(path, taken);
-    const absl::Status saved = Guarded([&] { save(path); });
+    absl::Status saved = Guarded([&] { save(path); });
     if (saved.ok()) return path;
     std::error_code error;
     fs::remove(path, error);

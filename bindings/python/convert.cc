@@ -71,7 +71,7 @@ Option ToOption(const std::string& name, nb::handle value) {
     const nb::object simple = Call(Helper("plain_option"), value);
     if (nb::isinstance<nb::dict>(simple)) return ToOption(name, simple);
     if (IsText(simple)) return ToText(simple);
-    if (nb::list items; nb::try_cast(simple, items) && items.size() > 0 &&
+    if (nb::list items; nb::try_cast(simple, items) && !items.empty() &&
                         std::all_of(items.begin(), items.end(), IsText)) {
       return ToTexts(items);
     }

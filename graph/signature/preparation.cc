@@ -70,8 +70,7 @@ std::string Describe(const ColumnInput& input, bool takes_labels, bool from_fold
   const bool has_classes = takes_labels && !classes.empty();
   std::vector<std::string> names;
   for (const Feature& feature : input.features) names.push_back(feature.column);
-  const std::string columns =
-      (names.size() == 1 ? "column " : "columns ") + NameList(names, kShown);
+  std::string columns = (names.size() == 1 ? "column " : "columns ") + NameList(names, kShown);
   if (has_classes) {
     return absl::StrCat(classes.size(), " classes (", NameList(classes, kShown), ") from ",
                         from_folders ? "the folders" : columns);

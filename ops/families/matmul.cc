@@ -402,8 +402,8 @@ void AddMatmulOps(OpRegistry& registry) {
       .attrs = {{"alpha", 1.0}, {"beta", 1.0}, {"transpose_a", false}, {"transpose_b", false}},
       .dtypes = kNumbers,
       .expand = GemmOp,
-      .samples = {"[1,2]{1,2} [2,2]{1,2,3,4} [2]{1,2} alpha=2 beta=3 transpose_b=true "
-                  "-> [1,2]{13,28}",
+      .samples = {("[1,2]{1,2} [2,2]{1,2,3,4} [2]{1,2} alpha=2 beta=3 transpose_b=true "
+                   "-> [1,2]{13,28}"),
                   "int32[1,1]{3} int32[1,1]{3} int32[]{3} alpha=0.5 beta=0.5 -> int32[1,1]{6}",
                   "[2]{1,2} [2,1]{3,4} []{1} transpose_a=true -> [1]{12}",
                   "[2,4,3] [4,5] [5] transpose_a=true", "[4,3] [4,5] transpose_a=true",

@@ -8,8 +8,8 @@
 namespace flatgrad::runtime {
 namespace {
 
-std::pair<Places, Basis> Guess(Places places, const char* evidence) {
-  return {std::move(places), {Authority::kGuess, evidence}};
+std::pair<Places, Basis> Guess(const Places& places, const char* evidence) {
+  return {places, {Authority::kGuess, evidence}};
 }
 
 // An empty column of labels is a table for running, and must not leave another in its place.

@@ -5,6 +5,7 @@
 #include "flatgrad/graph/refusal.h"
 #include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/choose_values.h"
+#include "flatgrad/runtime/request.h"
 #include "flatgrad/runtime/value_names.h"
 
 namespace flatgrad::runtime {
@@ -16,37 +17,78 @@ bool IsWrittenByFirstRelease(const Checkpoint& checkpoint) {
 
 bool IsImported(const Graph& model) { return model.metadata.contains(metadata::kImportedFrom); }
 
+// The reader computes a tied or repeated tensor from one parameter, where 1.0 trained it on its
+// own. The run has made them differ, so each of `weights` is stored again. Returns whether any was.
+bool StoreJoinedTensors(const NamedTensors& weights, Graph& model) {
+  const std::vector<int> producers = model.Producers();
+  std::vector<ValueId> joined;
+  for (const auto& [name, tensor] : weights) {
+    const ValueId value = model.Find(name);
+    Require(value != kNoValue, "it is from another model, which had a tensor ", Quoted(name), ".");
+    const bool is_stored =
+        producers[value] < 0 && model.FindLeaf(value) != nullptr && model.FindLeaf(value)->data;
+    Require(
+        is_stored || (producers[value] >= 0 && model.nodes[producers[value]].outputs.size() == 1),
+        "it is from another model, in which ", Quoted(name), " was a weight.");
+    if (!is_stored) joined.push_back(value);
+  }
+  if (joined.empty()) return false;
+  BoundRequest request(RequestValues(model, joined), {});
+  request.Run();
+  const std::vector<bool> is_joined = Marked(model, joined);
+  std::erase_if(model.nodes, [&](const Node& node) { return ProducesAny(node, is_joined); });
+  for (const auto& [name, data] : request.Results()) {
+    model.leaves.push_back(
+        {LeafKind::kParameter, model.Find(name), data.dtype(), data.shape(), data});
+  }
+  model.EditSignature().tensors.tied.clear();
+  return true;
+}
+
+void CopyState(const std::string& from, const std::string& to, Checkpoint& checkpoint) {
+  const auto copy = [&](NamedTensors& tensors) {
+    if (tensors.contains(from)) tensors[to] = tensors[from];
+  };
+  copy(checkpoint.state.weights);
+  copy(checkpoint.best);
+  for (auto& [state, tensors] : checkpoint.state.optimizer) copy(tensors);
+}
+
 }  // namespace
 
 bool BeganInFirstRelease(const Checkpoint& checkpoint) {
   return IsWrittenByFirstRelease(checkpoint) || checkpoint.facts.contains(kBegunBy);
 }
 
-void AdaptToFirstRelease(const Checkpoint& checkpoint, Graph& model, TrainOptions& options) {
+void AdaptToFirstRelease(Checkpoint& checkpoint, Graph& model, TrainOptions& options) {
   RedrawAsVersion1(model, options.seed);
-  if (!IsImported(model) || !options.train.empty() || !options.freeze.empty()) return;
-  const char* const way_out =
-      ". Either the run trained only some parameters, or flatgrad 1.0 read this file's tied or "
-      "equal weights otherwise. Then finish the run with 1.0.";
-  const std::vector<const Leaf*> leaves = IndexLeaves(model);
-  std::vector<Tensor> first_weights;
-  for (const auto& [name, tensor] : checkpoint.state.weights) {
-    const ValueId value = model.Find(name);
-    Require(value != kNoValue && leaves[value] != nullptr, "the model has no tensor ", Quoted(name),
-            way_out);
-    first_weights.push_back(leaves[value]->data);
-    options.train.push_back(name);
-  }
-  // A bias of zeros that the exporter had dropped stays as it is, unless it may be one that the
-  // exporter had merged with another.
+  if (!IsImported(model)) return;
+  const bool has_joined = StoreJoinedTensors(checkpoint.state.weights, model);
+  const bool is_chosen = !options.train.empty() || !options.freeze.empty();
   const std::vector<bool> needed = model.Ancestors(ChooseLosses(model, options.losses));
-  for (const ValueId value : ChooseTrainable(model, {}, {})) {
-    if (!needed[value] || checkpoint.state.weights.contains(model.NameOf(value))) continue;
-    const Tensor& data = leaves[value]->data;
-    const auto is_twin = [&](const Tensor& other) { return other && other.Identical(data); };
-    Require(is_twin(Tensor::Zeros(data.type())) && std::ranges::none_of(first_weights, is_twin),
-            "it has no weights for ", Quoted(model.NameOf(value)), way_out);
+  const std::vector<const Leaf*> leaves = IndexLeaves(model);
+  std::map<const void*, std::string> by_elements;
+  for (const auto& [name, tensor] : checkpoint.state.weights) {
+    by_elements[leaves[model.Find(name)]->data.data()] = name;
   }
+  for (const ValueId value : model.LeavesOf(LeafKind::kParameter)) {
+    const std::string& name = model.NameOf(value);
+    if (!needed[value] || checkpoint.state.weights.contains(name)) continue;
+    const Tensor& data = leaves[value]->data;
+    // The reader splits a tensor that an exporter merged into copies that share its elements.
+    if (const auto original = by_elements.find(data.data()); original != by_elements.end()) {
+      CopyState(original->second, name, checkpoint);
+      continue;
+    }
+    // 1.0 took some parameters for constants. But this may be a merged copy of a joined tensor,
+    // whose trained values fit no parameter of today's.
+    Require(
+        is_chosen || !has_joined || data.size() == 1 || data.Identical(Tensor::Zeros(data.type())),
+        "it has no weights for ", Quoted(name), ". Finish the run with flatgrad 1.0.");
+  }
+  options.train.clear();
+  options.freeze.clear();
+  for (const auto& [name, tensor] : checkpoint.state.weights) options.train.push_back(name);
   KeepTrainable(model, options.train);
 }
 

@@ -12,7 +12,8 @@ inline constexpr char kBegunBy[] = "begun by release";
 bool BeganInFirstRelease(const Checkpoint& checkpoint);
 
 // Gives `model` the first weights that 1.0 drew, and has `options` train the tensors that it did.
-void AdaptToFirstRelease(const Checkpoint& checkpoint, Graph& model, TrainOptions& options);
+// One that the reader has split since goes on from its trained values in each of its copies.
+void AdaptToFirstRelease(Checkpoint& checkpoint, Graph& model, TrainOptions& options);
 
 // Of a checkpoint that 1.0 itself wrote, drops the checksums that the reading of `model` and its
 // data may have changed, with a warning if any differs from those of `identity`.

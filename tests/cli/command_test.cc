@@ -242,7 +242,7 @@ TEST_F(Command, ReplacesAModelInPlaceButNeverAnotherKindOfInput) {
     ExpectBadInput(call + " link.fg -i in.npz", {"also an input"});
   }
   ExpectBadInput("check model.json -i x.npy --against in.npz --report in.npz", {"also an input"});
-  ExpectBadInput("grad model.json -i in.npz --emit both -o both", {"of their own"});
+  ExpectBadInput("grad model.json -i in.npz --emit both -o both", {"its own"});
   ExpectBadInput("run model.json -i in.npz -o ./model.json", {"also an input"});
   ExpectBadInput("grad model.json -i x.npy --output layer/y --upstream in.npz -o in.npz",
                  {"also an input"});
@@ -250,7 +250,7 @@ TEST_F(Command, ReplacesAModelInPlaceButNeverAnotherKindOfInput) {
   ExpectBadInput("run model.json -i in.npz --weights weights.npz -o weights.npz",
                  {"also an input"});
   ExpectBadInput("train model.json --data in.npz --weights weights.npz --metrics weights.npz -o o",
-                 {"its own"});
+                 {"also an input"});
   EXPECT_EQ(ContentsOf(folder_.Path("in.npz")), inputs);
   const std::string printed = Do("run model.json -i in.npz");
   Do("convert model.json model.json");
@@ -347,7 +347,7 @@ TEST_F(Command, RefusesToTrainInVain) {
   const std::string tune = kTune;
   ExpectBadInput(tune + "-o lost/out.fg", {"lost/out.fg"});
   EXPECT_EQ(out_, "");
-  ExpectBadInput(tune + "-o out.onnx", {"out.onnx", "classifier.json"});
+  ExpectBadInput(tune + "-o out.onnx", {"out.onnx", "ONNX file that they came from"});
   ExpectBadInput(tune + "--validate in.npz -o out.fg", {"--validate", "\"labels\""});
   ExpectBadInput(tune + "--freeze '*' -o out.fg", {"no float parameter"});
   ExpectBadInput(tune + "--labels y -o out.fg", {"\"y\"", "also hold \"labels\""});

@@ -53,7 +53,8 @@ void SetType(const TensorType& type, TensorProto& tensor) {
       {kInt64, TensorProto::INT64},     {kInt32, TensorProto::INT32}};
   const auto* found =
       std::ranges::find(kNumbers, type.dtype, [](auto& pair) { return pair.first; });
-  FLATGRAD_CHECK(found != std::end(kNumbers));
+  Require(found != std::end(kNumbers), "a tensor of ", NameOf(type.dtype),
+          " cannot be added to an ONNX model.");
   tensor.set_data_type(found->second);
   tensor.mutable_dims()->Assign(type.shape.begin(), type.shape.end());
 }

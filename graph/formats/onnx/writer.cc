@@ -183,7 +183,8 @@ class Writer {
     tensor.mutable_dims()->Assign(data.shape().begin(), data.shape().end());
   }
 
-  // A new head gets its own copy of a tensor that other nodes read too. Other new leaves are those
+  // A new head gets its own copy of a tensor that other nodes read too, and a value that the file
+  // computes may have become a parameter. Other new leaves are those
   // of an attached loss, which the file's outputs do not need.
   void AddNewLeaves(NamedTensors& values) {
     absl::flat_hash_map<std::string, onnx::NodeProto*> producers;
@@ -209,6 +210,9 @@ class Writer {
         if (model_.ir_version() < 4) ListAsInput(tensor, graph_);
       }
     }
+    EraseIf(*graph_.mutable_node(), [&](const onnx::NodeProto& node) {
+      return !node.output().empty() && added.contains(trained_.Find(node.output(0)));
+    });
   }
 
   bool IsNew(const std::string& name) const {
