@@ -38,6 +38,10 @@ std::string OnOneLine(const std::string& text) {
 std::string AnswerLines(const Predictions& predictions) {
   std::string text;
   for (const Answer& answer : predictions.answers) {
+    if (answer.is_gap) {
+      text += '\n';
+      continue;
+    }
     if (!answer.file.empty()) absl::StrAppend(&text, OnOneLine(answer.file), ": ");
     if (answer.numbers.empty()) {
       absl::StrAppendFormat(&text, "%s (%.1f%%)", OnOneLine(answer.label),
@@ -53,17 +57,19 @@ std::string AnswerLines(const Predictions& predictions) {
 }
 
 std::string AnswerTable(const Predictions& predictions) {
-  const Answer& first = predictions.answers[0];
+  const Answer& last = predictions.answers.back();  // Never a gap.
   std::vector<std::string> header;
-  if (!first.file.empty()) header.emplace_back("file");
+  if (!last.file.empty()) header.emplace_back("file");
   for (const std::string& target : predictions.targets) header.push_back(CsvCell(target));
-  if (first.numbers.empty()) header.emplace_back("probability");
+  if (last.numbers.empty()) header.emplace_back("probability");
   std::string text = absl::StrJoin(header, ",") + "\n";
   // Each answer stays beside its row. Quotes keep a row of one empty cell from being a blank line.
   const std::string empty_row = header.size() == 1 ? "\"\"" : std::string(header.size() - 1, ',');
   for (const Answer& answer : predictions.answers) {
-    for (int64_t row = 0; row < answer.empty_rows_above; ++row)
+    if (answer.is_gap) {
       absl::StrAppend(&text, empty_row, "\n");
+      continue;
+    }
     if (!answer.file.empty()) absl::StrAppend(&text, CsvCell(answer.file), ",");
     if (answer.numbers.empty())
       absl::StrAppend(&text, CsvCell(answer.label), ",", answer.probability, ",");

@@ -26,7 +26,8 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
   const absl::Cleanup closer = [decoder] { iconv_close(decoder); };
   constexpr size_t kPieceBytes = size_t{1} << 16;
   std::string buffer(4 * kPieceBytes, '\0');
-  int64_t line = 1;
+  int64_t feeds = 0;
+  int64_t returns = 0;  // Excel for the Mac ends its lines with these alone.
   for (size_t done = 0; done < file.size();) {
     const SharedBytes bytes = file.Part(done, kPieceBytes).Read();
     char* in = const_cast<char*>(bytes.view.data());
@@ -39,8 +40,9 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
     absl::string_view piece(buffer.data(), buffer.size() - room);
     if (done == 0) absl::ConsumePrefix(&piece, "\xEF\xBB\xBF");
     done += bytes.view.size() - left;
-    line += std::ranges::count(piece, '\n');
-    Require(fits, "line ", line, " is not ", encoding, ". ", advice);
+    feeds += std::ranges::count(piece, '\n');
+    if (feeds == 0) returns += std::ranges::count(piece, '\r');
+    Require(fits, "line ", 1 + (feeds > 0 ? feeds : returns), " is not ", encoding, ". ", advice);
     if (!take(piece)) return;
   }
 }

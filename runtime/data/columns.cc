@@ -27,6 +27,25 @@ std::vector<std::string> ColumnsOf(const Preparation& preparation,
   return names;
 }
 
+// A name for each of the table's columns, if it or the training table had no header, and it has
+// just the `expected` columns or all of `header`. Else none.
+std::vector<std::string> NamesByPlace(const Table& table, const std::vector<std::string>& expected,
+                                      const std::vector<std::string>& header) {
+  const auto is_unnamed = [](const std::string& name) { return absl::StartsWith(name, "#"); };
+  if (table.has_header() && !std::ranges::all_of(header, is_unnamed)) return {};
+  // An index, as pandas adds, must not push the features a column on.
+  const std::string& first = table.columns()[0].name;
+  const bool adds_index = table.has_header() && (first.empty() || NamesAnId(first)) &&
+                          std::ranges::count(expected, "#1") > 0;
+  for (const bool has_index : {adds_index, false}) {
+    for (std::vector<std::string> names : {expected, header}) {
+      if (has_index) names.insert(names.begin(), "index");
+      if (names.size() == table.columns().size()) return names;
+    }
+  }
+  return {};
+}
+
 Table OpenTable(const Source& source, const DataOptions& options,
                 absl::Span<const std::string> expected) {
   return About(source.path, [&] {
@@ -101,6 +120,18 @@ struct Route {
   }
 };
 
+// Names that differ only in letter case, as "T" and "t" do, need a column each.
+void FindColumns(const NamedTable& table, std::vector<Route>& routes) {
+  absl::flat_hash_map<size_t, absl::string_view> takers;
+  for (Route& route : routes) {
+    const std::string& name = route.feature->column;
+    route.column = table.Find(name);
+    const absl::string_view other = takers.emplace(route.column, name).first->second;
+    Require(other == name, table.path(), ": it has only one column for both ", Quoted(other),
+            " and ", Quoted(name), ".");
+  }
+}
+
 }  // namespace
 
 NamedTable::NamedTable(const Source& source, const DataOptions& options,
@@ -109,23 +140,16 @@ NamedTable::NamedTable(const Source& source, const DataOptions& options,
     : path_(source.path), table_(OpenTable(source, options, ColumnsOf(preparation, inputs))) {
   const size_t width = table_.columns().size();
   const std::vector<std::string> expected = ColumnsOf(preparation, inputs);
-  const auto is_unnamed = [](const std::string& name) { return absl::StartsWith(name, "#"); };
-  const bool by_place = !table_.has_header() || std::ranges::all_of(preparation.header, is_unnamed);
+  const std::vector<std::string> by_place = NamesByPlace(table_, expected, preparation.header);
   for (size_t index = 0; index < width; ++index) {
-    std::string name = table_.columns()[index].name;
-    if (by_place && width == expected.size()) {
-      name = expected[index];
-    } else if (by_place && width == preparation.header.size()) {
-      name = preparation.header[index];
-    }
+    std::string name = by_place.empty() ? table_.columns()[index].name : by_place[index];
     if (name.empty() || places_.contains(name)) name = absl::StrCat("#", index + 1);
     places_.emplace(name, index);
     names_.push_back(std::move(name));
   }
-  Require(table_.has_header() || expected.empty() || width == expected.size() ||
-              width == preparation.header.size(),
-          path_, ": it has ", width, " columns and no header, but the model needs these ",
-          expected.size(), ": ", QuotedList(expected), ".");
+  Require(table_.has_header() || expected.empty() || !by_place.empty(), path_, ": it has ", width,
+          " columns and no header, but the model needs these ", expected.size(), ": ",
+          QuotedList(expected), ".");
   for (size_t index = 0; index < width; ++index) places_.emplace(NameKey(names_[index]), index);
   if (warnings != nullptr) WarnOfRows(path_, table_, *warnings);
 }
@@ -143,8 +167,11 @@ std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables) {
   int64_t first_sample = 0;
   for (const NamedTable& named : tables) {
     for (const SkippedRows& rows : named.table().skipped()) {
-      if (rows.kind == SkippedRows::Kind::kEmpty)
+      const bool is_subtotal =
+          rows.kind == SkippedRows::Kind::kSummary && rows.samples_above < named.table().rows();
+      if (rows.kind == SkippedRows::Kind::kEmpty || is_subtotal) {
         counts[first_sample + rows.samples_above] += rows.count;
+      }
     }
     first_sample += named.table().rows();
   }
@@ -168,7 +195,7 @@ NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation
   }
   int64_t sample = 0;
   for (const NamedTable& named : tables) {
-    for (Route& route : routes) route.column = named.Find(route.feature->column);
+    FindColumns(named, routes);
     About(named.path(), [&] {
       for (const Route& route : routes) {
         RequireSameUnit(*route.feature, named.table().columns()[route.column]);

@@ -33,8 +33,8 @@ class NamedTable {
   absl::flat_hash_map<std::string, size_t> places_;  // By name and by its key.
 };
 
-// How many rows of empty cells lie just above a sample, by the sample's number among all the
-// tables'.
+// How many rows of empty cells or of subtotals lie just above a sample, by the sample's number
+// among all the tables'.
 std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables);
 
 // The tables' rows, one after another, for each of `inputs`.

@@ -122,7 +122,9 @@ class Learner {
       Refuse(tables_.Where(place), " holds words, but a squared error needs numbers.");
     }
     tables_.RequireWholeClasses(place);
-    tables_.RequireCategories(place);
+    // An output for each word is proof enough that they are classes.
+    if (std::ssize(tables_.Words(place, Merging::kLikely)) != task_.prediction_width)
+      tables_.RequireCategories(place);
     WordCounts spellings = tables_.Spellings(place);
     // Where the classes are numbers, "n/a" is a bad cell, which encoding then names.
     if (!Facts(place).holds_words()) {
@@ -257,14 +259,17 @@ class Learner {
     });
     const Places telling = Without(all, [&](size_t place) {
       return tables_.IsNamedLikeAnId(place) || tables_.HoldsRemarks(place) ||
+             tables_.HoldsDates(place) ||
              (Facts(place).holds_words() && tables_.rows() > 2 &&
               std::ssize(tables_.Spellings(place)) >= tables_.rows());
     });
-    const Places bare = Without(telling, [&](size_t place) {
-      return (place == 0 && tables_.CountsRows(place)) ||
+    const Places full =
+        Without(telling, [&](size_t place) { return tables_.IsMostlyMissing(place); });
+    const Places bare = Without(full, [&](size_t place) {
+      return (place == 0 && tables_.MayBeAKey(place)) ||
              (!task_.labels && tables_.NamedLikeLabels({place}));
     });
-    for (const Places& places : {telling, all, bare}) {
+    for (const Places& places : {full, telling, bare, all}) {
       if (auto input = Filling(slot, places)) return *std::move(input);
     }
     const Places words = tables_.OfWords(telling);
@@ -281,7 +286,7 @@ class Learner {
                            " they are ", WidthOf(FeaturesAt(slot, telling, 1, Merging::kLikely)),
                            " numbers"),
         left_out.empty() ? ""
-                         : absl::StrCat(". Taken for ids or remarks, unless renamed: ",
+                         : absl::StrCat(". Taken for ids, dates or remarks: ",
                                         QuotedList(tables_.NamesAt(left_out))),
         ". Leave columns out with --ignore, or name the labels' with --target.");
   }

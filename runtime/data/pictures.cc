@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "flatgrad/graph/formats/raw_tensor.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/graph/formats/tables/moments.h"
@@ -123,21 +124,39 @@ class Pictures : public Samples {
   std::vector<Picture> kept_;  // The first ones.
 };
 
-// Those directly inside `folder` that none of `files` is under.
-std::vector<std::string> FoldersWithout(const std::string& folder,
-                                        absl::Span<const PictureFile> files) {
+// Other than the copies that file browsers and notebooks keep.
+bool HoldsPictures(const fs::path& folder) {
+  if (folder.filename() == ".thumbnails" || folder.filename() == ".ipynb_checkpoints") return false;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
+    if (IsNamedLikeAPicture(at->path().native())) return true;
+  }
+  return false;
+}
+
+// Of the folders directly inside `folder` that none of `files` is under.
+void WarnOfOtherFolders(const std::string& folder, absl::Span<const PictureFile> files,
+                        Warnings& warnings) {
   std::set<std::string> labels;
   for (const PictureFile& file : files) labels.insert(file.label);
-  std::vector<std::string> names;
+  std::vector<std::string> empty;
+  std::vector<std::string> hidden;  // As ".NET" is.
   std::error_code error;
   for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
     const std::string name = Composed(at->path().filename().native());
     std::error_code ignored;
-    if (at->is_directory(ignored) && !IsHidden(name) && !labels.contains(name))
-      names.push_back(name);
+    if (!at->is_directory(ignored) || labels.contains(name)) continue;
+    if (!IsHidden(name)) empty.push_back(name);
+    if (absl::StartsWith(name, ".") && HoldsPictures(at->path())) hidden.push_back(name);
   }
-  SortNaturally(names);
-  return names;
+  const auto warn = [&](absl::string_view which, std::vector<std::string>& names) {
+    if (names.empty()) return;
+    SortNaturally(names);
+    warnings.push_back(
+        absl::StrCat(folder, ": ", which, " are no classes: ", QuotedList(names, 4), "."));
+  };
+  warn("folders with no picture", empty);
+  warn("hidden folders", hidden);
 }
 
 void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFile>& files,
@@ -174,13 +193,7 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
            ". Convert them, or move its folder away.");
   }
   if (warnings == nullptr) return;
-  if (const auto empty = labelled
-                             ? FoldersWithout(folder, absl::MakeConstSpan(files).subspan(before))
-                             : std::vector<std::string>();
-      !empty.empty()) {
-    warnings->push_back(absl::StrCat(
-        folder, ": folders with no picture are no classes: ", QuotedList(empty, 4), "."));
-  }
+  if (labelled) WarnOfOtherFolders(folder, absl::MakeConstSpan(files).subspan(before), *warnings);
   if (!strays.empty()) {
     warnings->push_back(absl::StrCat(
         folder, ": skipped what is no JPEG or PNG picture: ", QuotedList(strays, 4), "."));

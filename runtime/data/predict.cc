@@ -103,6 +103,22 @@ std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& pred
   return answers;
 }
 
+// `gaps` counts the rows just above a sample, by the sample's number.
+std::vector<Answer> WithGaps(std::vector<Answer> answers, const std::map<int64_t, int64_t>& gaps) {
+  if (gaps.empty()) return answers;
+  std::vector<Answer> rows;
+  for (int64_t sample = 0; sample < std::ssize(answers); ++sample) {
+    if (const auto above = gaps.find(sample); above != gaps.end()) {
+      rows.insert(rows.end(), above->second,
+                  {.probability = NAN,
+                   .numbers = std::vector<double>(answers[sample].numbers.size(), NAN),
+                   .is_gap = true});
+    }
+    rows.push_back(std::move(answers[sample]));
+  }
+  return rows;
+}
+
 // With the classes that a model's file states, if it was never trained here.
 Preparation PreparationForAnswers(const Graph& graph) {
   Preparation preparation = graph.signature().preparation;
@@ -197,14 +213,12 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   if (prediction == kNoValue) return predictions;
   predictions.answers = AnswersOf(preparation, results.back());
   for (const Feature& target : preparation.targets()) predictions.targets.push_back(target.column);
-  for (const auto& [sample, count] : opened.empty_rows) {
-    if (sample < std::ssize(predictions.answers))
-      predictions.answers[sample].empty_rows_above = count;
+  if (opened.pictures.size() == predictions.answers.size()) {
+    for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {
+      predictions.answers[sample].file = opened.pictures[sample];
+    }
   }
-  if (opened.pictures.size() != predictions.answers.size()) return predictions;
-  for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {
-    predictions.answers[sample].file = opened.pictures[sample];
-  }
+  predictions.answers = WithGaps(std::move(predictions.answers), opened.empty_rows);
   return predictions;
 }
 

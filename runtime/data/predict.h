@@ -15,14 +15,15 @@ struct Answer {
   std::string label;
   double probability = 0;  // Of that class.
   std::vector<double> numbers;
-  int64_t empty_rows_above = 0;  // In its table, between it and the sample before.
+  // For a row between samples, so that each answer has its row's place. Its numbers are NaN.
+  bool is_gap = false;
 };
 
 struct Predictions {
   NamedTensors values;               // As the model computed them, for all samples.
   std::vector<std::string> names;    // Of those, in the order asked for.
   std::vector<std::string> targets;  // The names of the labels' columns.
-  std::vector<Answer> answers;       // One for each sample, if the model knows its labels.
+  std::vector<Answer> answers;       // One for each row or picture, if the model knows its labels.
 };
 
 // Of class `label`, by one sample's scores. A lone score is that of class 1 of two.

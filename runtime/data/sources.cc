@@ -96,9 +96,10 @@ void AddFile(Source source, Sources& sources) {
   }
   Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(head.view),
           "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
-  const bool may_be_table = ArrayFormatOf(head.view).empty() && LooksLikeText(head.view) &&
-                            (IsUtf16(head.view) || !LooksLikeFgJson(head.view)) &&
-                            !IsNamedLikeArrays(source.path);
+  const bool may_be_table =
+      ArrayFormatOf(head.view).empty() &&
+      (LooksLikeText(head.view) || HasExtension(source.path, {".csv", ".tsv"})) &&
+      (IsUtf16(head.view) || !LooksLikeFgJson(head.view)) && !IsNamedLikeArrays(source.path);
   if (LooksLikePicture(head.view) || IsNamedLikeAPicture(source.path)) {
     sources.pictures.push_back(std::move(source));
   } else {

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/runtime/data/classes.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -34,9 +35,21 @@ int64_t MostNumbers(TrainingTables& tables, absl::Span<const size_t> places) {
   return count;
 }
 
+// Whether the first column holds just as many classes as the model has, and the last only numbers
+// that measure something, as in the usual files of wines and of digits.
+bool AreClassesFirst(TrainingTables& tables, size_t first, size_t last, int64_t classes) {
+  if (!tables.Facts(first).is_whole || tables.Facts(last).holds_words()) return false;
+  constexpr int64_t kFew = 10;
+  const int64_t kinds = std::ssize(tables.Spellings(last));
+  // Many a feature has two values, so those need more proof.
+  const bool measures =
+      classes > 2 ? kinds == 1 || kinds > kFew : kinds > kFew && 2 * kinds > tables.rows();
+  return measures && kinds != classes && std::ssize(tables.Spellings(first)) == classes;
+}
+
 // The features need `taken` numbers from `open`.
-std::pair<Places, Basis> Likeliest(const TrainingTables& tables, const Task& task,
-                                   const Slot& labels, const Places& open, int64_t taken) {
+std::pair<Places, Basis> Likeliest(TrainingTables& tables, const Task& task, const Slot& labels,
+                                   const Places& open, int64_t taken) {
   if (task.features.empty()) return Guess(open, "the only columns");
   if (const auto place = tables.NamedLikeLabels(open)) return Guess({*place}, "its name");
   const int64_t width = task.attaches ? task.prediction_width : labels.width();
@@ -54,6 +67,11 @@ std::pair<Places, Basis> Likeliest(const TrainingTables& tables, const Task& tas
   const auto named = std::ranges::find(open, NameKey(labels.name),
                                        [&](size_t place) { return NameKey(tables.Name(place)); });
   if (named != open.end() && !last.holds_words()) return Guess({*named}, "its name");
+  const auto first = std::ranges::find_if_not(open, is_id);
+  if (wants_classes && first != open.end() &&
+      AreClassesFirst(tables, *first, open.back(), RoomForClasses(task))) {
+    return Guess({*first}, "it has a class for each output");
+  }
   return Guess({open.back()}, "the last column");
 }
 
@@ -83,7 +101,8 @@ std::pair<Places, Basis> FindTargets(TrainingTables& tables, const Task& task,
   Require(!usable.empty(), tables.first().path(), ": no column is left for the labels.");
   const int64_t taken = task.features.empty() || !features.empty() ? 0 : task.features[0].width();
   const Places telling = Without(usable, [&](size_t place) {
-    return tables.HoldsRemarks(place) && !tables.NamedLikeLabels({place});
+    return (tables.HoldsRemarks(place) || tables.HoldsDates(place)) &&
+           !tables.NamedLikeLabels({place});
   });
   // Labels of one class, or with gaps, look like remarks, and are then refused for what they are.
   const bool suffices =

@@ -5,7 +5,6 @@
 
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/tables/first_row.h"
 #include "flatgrad/runtime/wording.h"
 
 namespace flatgrad::runtime {
@@ -79,8 +78,21 @@ Places TrainingTables::OfWords(const Places& places) const {
 bool TrainingTables::HoldsRemarks(size_t place) {
   if (!Facts(place).holds_words() || rows_ < 2) return false;
   const WordCounts& spellings = Spellings(place);
-  return (spellings.size() == 1 && !ParseTruth(spellings[0].word)) ||
-         2 * Facts(place).words < first().table().rows();
+  if (spellings.size() == 1 && !ParseTruth(spellings[0].word)) return true;
+  int64_t filled = 0;
+  for (const WordCount& each : spellings) filled += each.count;
+  // "-" beside "+", and "NA" beside "EU", are words like any other.
+  return 2 * filled < rows_ ||
+         (IsMostlyMissing(place) && 2 * std::ssize(spellings) > Facts(place).words);
+}
+
+bool TrainingTables::IsMostlyMissing(size_t place) const {
+  return Facts(place).holds_words() && 2 * Facts(place).words < first().table().rows();
+}
+
+bool TrainingTables::HoldsDates(size_t place) {
+  return Facts(place).holds_words() &&
+         std::ranges::all_of(Spellings(place), IsDate, &WordCount::word);
 }
 
 // pandas calls such a column "Unnamed: 0" when it reads and saves the table again.
@@ -91,20 +103,23 @@ bool TrainingTables::IsUnnamed(size_t place) const {
 
 bool TrainingTables::IsNamedLikeAnId(size_t place) const {
   const std::string key = NameKey(Facts(place).name);
-  return IsUnnamed(place) || key == "id" || key == "index" || key == "date" || key == "timestamp" ||
-         absl::EndsWith(key, " id");
+  return IsUnnamed(place) || NamesAnId(Facts(place).name) || key == "date" || key == "timestamp";
 }
 
 bool TrainingTables::CountsRows(size_t place) const {
   return Facts(place).counts_rows && Facts(place).numbers > 3;
 }
 
+bool TrainingTables::MayBeAKey(size_t place) const {
+  return CountsRows(place) ||
+         (Facts(place).is_whole && absl::EndsWith(NameKey(Facts(place).name), "id"));
+}
+
 bool TrainingTables::IsRowNumber(size_t place) const {
   const ColumnFacts& facts = Facts(place);
   // The index that pandas and R write is in any order once the rows are shuffled.
   if (place == 0 && IsUnnamed(place) && facts.is_whole && !facts.holds_words()) return true;
-  const std::string key = NameKey(facts.name);
-  return CountsRows(place) && IsNamedLikeAnId(place) && key != "date" && key != "timestamp";
+  return CountsRows(place) && (IsUnnamed(place) || NamesAnId(facts.name));
 }
 
 std::optional<size_t> TrainingTables::NamedLikeLabels(const Places& places) const {
@@ -199,6 +214,15 @@ void TrainingTables::RequireCategories(size_t place) {
   if ((count > kFew || 4 * count > rows_) && AreMeasurements(words)) {
     Refuse(Where(place), " holds numbers with a unit, such as ", Quoted(words[0]),
            ". Move the unit to the header.");
+  }
+  const auto is_number = [](const std::string& word) { return !!ParseNumber(word); };
+  // Amounts where most rows say "none" or "<0.5", as opposed to codes of which some are digits.
+  const int64_t numbers = std::ranges::count_if(words, is_number);
+  if (Facts(place).holds_words() && numbers > kFew && count > numbers && count <= numbers + 3) {
+    const WordCount& text =
+        *std::ranges::find_if_not(Spellings(place), is_number, &WordCount::word);
+    Refuse(text.path, ": row ", text.row, " of column ", Quoted(Name(place)), " holds ",
+           Quoted(text.word), ", which is not a number, as many of its cells are.");
   }
   if (count <= kFew || 2 * count <= rows_) return;
   Refuse(Where(place), " is taken for categories, but its ", rows_, " rows hold ", count,

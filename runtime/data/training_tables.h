@@ -32,10 +32,15 @@ class TrainingTables {
   std::vector<std::string> NamesAt(const Places& places) const;
   Places OfWords(const Places& places) const;
 
-  // A column of text that is mostly empty, or says the same in every row.
+  // A column of text that is mostly empty or hardly repeats between "NA"s, or that says the same in
+  // every row.
   bool HoldsRemarks(size_t place);
+  // A column of text that mostly says "NA" or the like, or nothing.
+  bool IsMostlyMissing(size_t place) const;
+  bool HoldsDates(size_t place);
   bool IsNamedLikeAnId(size_t place) const;
-  bool CountsRows(size_t place) const;
+  // On weaker grounds: it counts the rows, or has a name such as "CUSTOMERID".
+  bool MayBeAKey(size_t place) const;
   // Whether it is surely an index, and so no feature and no label, whatever the model has room for.
   bool IsRowNumber(size_t place) const;
   // Of `places`, the one whose name marks it as the labels.
@@ -48,13 +53,15 @@ class TrainingTables {
 
   Feature NumberFeature(size_t place, bool scales);
 
-  // Refuses dates, names and numbers with units, which would pass for a great many categories.
+  // Refuses dates, names, and numbers with units or among text, which would pass for a great many
+  // categories.
   void RequireCategories(size_t place);
   // Of a column of numbers, names the first cell that is no whole one.
   void RequireWholeClasses(size_t place) const;
 
  private:
   bool IsUnnamed(size_t place) const;
+  bool CountsRows(size_t place) const;
   void GatherMoments();
 
   const absl::Span<const NamedTable> tables_;

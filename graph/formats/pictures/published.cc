@@ -50,6 +50,9 @@ std::optional<PublishedPictures> Find(const fs::path& folder, std::string& sourc
   if (IsForPictures(config)) return FromTransformers(config, model.value("model_type", ""));
   source = kModel;
   if (model.contains("pretrained_cfg")) return FromTimm(model["pretrained_cfg"]);
+  // Older files of timm's have the same fields at the top.
+  if (model.contains("architecture") && model.contains("input_size") && model.contains("crop_pct"))
+    return FromTimm(model);
   return std::nullopt;
 }
 

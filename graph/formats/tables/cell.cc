@@ -8,7 +8,9 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/types/span.h"
 
@@ -20,7 +22,8 @@ constexpr absl::string_view kNoBreakSpace = "\u00A0";
 constexpr absl::string_view kGroupMarks[] = {" ", kNoBreakSpace, "\u202F", "\u2009", "'", "\u2019"};
 constexpr absl::string_view kMinusSigns[] = {"-", "\u2212", "\u2013"};
 constexpr absl::string_view kCurrencySigns[] = {"$",      "\u20AC", "\u00A3", "\u00A5", "\u20B9",
-                                                "\u20A9", "\u20BD", "\u20BA", "\u20AA"};
+                                                "\u20A9", "\u20BD", "\u20BA", "\u20AA", "\uFFE5",
+                                                "\u20AB", "\u20B1", "\u20B4", "\u20A6", "\u0E3F"};
 constexpr absl::string_view kPercentSign[] = {"%"};
 constexpr absl::string_view kPadding[] = {kNoBreakSpace, "\u200B", "\u3000", "\uFEFF"};
 
@@ -70,9 +73,12 @@ double ParseGrouped(absl::string_view text, char decimal) {
 }
 
 CellNumber ParseDecorated(absl::string_view text) {
+  absl::string_view unit = ConsumeSign(text, kCurrencySigns);
+  // Spreadsheets' accounting formats write 0 as "$ -", and -5 as "$ (5)".
+  if (!unit.empty() && text == "-") return {0, 0, unit};
   const bool in_brackets = absl::StartsWith(text, "(") && absl::EndsWith(text, ")");
   if (in_brackets) text = Trimmed(text.substr(1, text.size() - 2));
-  absl::string_view unit = ConsumeSign(text, kCurrencySigns);
+  if (in_brackets && unit.empty()) unit = ConsumeSign(text, kCurrencySigns);
   const bool has_minus =
       !absl::ConsumePrefix(&text, "+") && !ConsumeSign(text, kMinusSigns).empty();
   if (unit.empty()) unit = ConsumeSign(text, kCurrencySigns);
@@ -87,8 +93,8 @@ std::string Mapped(absl::string_view text, int options) {
       reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &mapped,
       static_cast<utf8proc_option_t>(options));  // NOLINT(*EnumCastOutOfRange)
   const std::unique_ptr<void, decltype(&std::free)> owner(mapped, std::free);
-  // A folder's name need not be UTF-8.
-  return size < 0 ? std::string(text) : std::string(reinterpret_cast<char*>(mapped), size);
+  // A folder's name need not be UTF-8, but a class's name in a model's file must be.
+  return size < 0 ? absl::CHexEscape(text) : std::string(reinterpret_cast<char*>(mapped), size);
 }
 
 }  // namespace
@@ -144,6 +150,33 @@ std::string Squeezed(absl::string_view text, absl::string_view also) {
       squeezed, [&](char byte) { return IsBlank(byte) || absl::StrContains(also, byte); }, ' ');
   absl::RemoveExtraAsciiWhitespace(&squeezed);
   return squeezed;
+}
+
+std::string NameKey(absl::string_view name) {
+  return Squeezed(absl::StripPrefix(name, "# "), "._");
+}
+
+bool NamesLabels(absl::string_view name) {
+  return std::ranges::count(kLabelNames, NameKey(name)) > 0;
+}
+
+bool NamesAnId(absl::string_view name) {
+  const std::string key = NameKey(name);
+  const bool is_camel_case =
+      name.size() > 2 &&
+      (absl::EndsWith(name, "Id") ||
+       (absl::EndsWith(name, "ID") && absl::ascii_islower(name[name.size() - 3])));
+  return key == "id" || key == "index" || absl::EndsWith(key, " id") || is_camel_case;
+}
+
+bool IsDate(absl::string_view cell) {
+  const absl::string_view day = cell.substr(0, cell.find_first_of(" T"));
+  const std::vector<absl::string_view> parts = absl::StrSplit(day, absl::ByAnyChar("-./"));
+  const auto is_digits = [](absl::string_view part) {
+    return !part.empty() && part.size() <= 4 && std::ranges::all_of(part, absl::ascii_isdigit);
+  };
+  return parts.size() == 3 && std::ranges::all_of(parts, is_digits) && parts[1].size() <= 2 &&
+         (parts[0].size() == 4 || parts[2].size() >= 2);
 }
 
 }  // namespace flatgrad

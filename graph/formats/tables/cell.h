@@ -47,7 +47,17 @@ std::string Composed(absl::string_view text);
 std::string Folded(absl::string_view text);
 // The same with one space for each run of spaces, control characters and `also`.
 std::string Squeezed(absl::string_view text, absl::string_view also = "");
-// What the spellings of a column's name share. R and databases write "." and "_" for a space.
-inline std::string NameKey(absl::string_view name) { return Squeezed(name, "._"); }
+// What the spellings of a column's name share. R and databases write "." and "_" for a space, and
+// NumPy puts "# " before the first name.
+std::string NameKey(absl::string_view name);
+
+// Names that mark the labels' column, the likeliest first.
+inline constexpr const char* kLabelNames[] = {"label", "labels", "target", "class"};
+bool NamesLabels(absl::string_view name);
+// As "id", "index", "user_id" and "CustomerID" do.
+bool NamesAnId(absl::string_view name);
+
+// In digits, as "2024-01-31" or "31.1.24", with or without a time of day.
+bool IsDate(absl::string_view cell);
 
 }  // namespace flatgrad

@@ -15,9 +15,6 @@
 namespace flatgrad {
 namespace {
 
-constexpr char kEncodingAdvice[] =
-    "Save it as \"CSV UTF-8\", or name its encoding: --encoding windows-1252 is what Excel writes "
-    "in western Europe and the Americas.";
 constexpr size_t kMaxRowBytes = size_t{64} << 20;
 constexpr size_t kMaxRowCells = 4'000'000;
 
@@ -130,9 +127,23 @@ class RowParser {
   std::vector<absl::string_view> cells_;
 };
 
-// The most rows of `head` that the separator splits into equally many cells.
+// Whether a row that was split at commas has another separator, and commas only inside numbers.
+bool IsCutAtDecimalCommas(Cells cells) {
+  const auto is_no_number = [](absl::string_view left, absl::string_view right) {
+    return left.empty() || right.empty() || !absl::ascii_isdigit(left.back()) ||
+           !absl::ascii_isdigit(right[0]);
+  };
+  const auto has_separator = [](absl::string_view cell) {
+    return cell.find_first_of("\t;|") != absl::string_view::npos;
+  };
+  return std::ranges::adjacent_find(cells, is_no_number) == cells.end() &&
+         std::ranges::any_of(cells, has_separator);
+}
+
+// The most rows of `head` that the separator splits into equally many cells, with or without the
+// empty ones at their ends.
 int64_t EvenRows(absl::string_view head, char separator) {
-  std::map<size_t, int64_t> rows_by_width;
+  std::map<size_t, int64_t> rows_by_width[2];
   int64_t most = 0;
   const auto is_number = [](absl::string_view cell) { return !!ParseNumber(cell); };
   const auto count = [&](int64_t /*row*/, Cells all) {
@@ -142,13 +153,31 @@ int64_t EvenRows(absl::string_view head, char separator) {
         (std::ranges::count_if(cells, is_number) < 2 || is_number(absl::StrJoin(cells, " ")))) {
       return true;
     }
-    if (cells.size() > 1) most = std::max(most, ++rows_by_width[cells.size()]);
+    if (cells.size() < 2 || (separator == ',' && IsCutAtDecimalCommas(cells))) return true;
+    most = std::max({most, ++rows_by_width[0][cells.size()], ++rows_by_width[1][all.size()]});
     return true;
   };
   RowParser parser(separator, count);
   parser.Parse(head);
   parser.Parse("\n");
   return most;
+}
+
+void Decode(const CsvText& text, absl::FunctionRef<bool(absl::string_view)> take) {
+  const std::string advice = absl::StrCat(
+      "Save it as \"CSV UTF-8\", or name ",
+      text.encoding.empty() ? "its encoding: --encoding windows-1252 is what Excel writes in "
+                              "western Europe and the Americas."
+                            : "another --encoding, which holds for all the tables.");
+  bool is_first = true;
+  DecodeText(text.file, text.encoding, advice, [&](absl::string_view piece) {
+    constexpr size_t kSampleBytes = 16;
+    Require(!std::exchange(is_first, false) ||
+                std::ranges::count(piece.substr(0, kSampleBytes), '\0') < 4,
+            "its text is full of zero bytes. Save it as \"CSV UTF-8\", or name its encoding, such "
+            "as --encoding utf-16le.");
+    return take(piece);
+  });
 }
 
 }  // namespace
@@ -160,20 +189,19 @@ Cells Written(Cells cells) {
 
 void ForEachCsvRow(const CsvText& text, absl::FunctionRef<bool(int64_t, Cells)> take) {
   RowParser parser(text.separator, take);
-  DecodeText(text.file, text.encoding, kEncodingAdvice,
-             [&](absl::string_view piece) { return parser.Parse(piece); });
+  Decode(text, [&](absl::string_view piece) { return parser.Parse(piece); });
   parser.Finish();
 }
 
 char FindSeparator(const CsvText& text) {
   constexpr size_t kHeadBytes = size_t{1} << 18;
   std::string head;
-  DecodeText(text.file, text.encoding, kEncodingAdvice, [&](absl::string_view piece) {
+  Decode(text, [&](absl::string_view piece) {
     absl::StrAppend(&head, piece);
     return head.size() < kHeadBytes;
   });
   if (absl::StartsWithIgnoreCase(head, "sep=") && head.size() > 4) return head[4];
-  // Decimal commas can split rows evenly too, so the comma comes last and loses a tie.
+  // Commas in words and numbers can split rows evenly too, so the comma comes last and loses a tie.
   char best = ',';
   int64_t most = 0;
   for (const char separator : {'\t', ';', '|', ','}) {

@@ -69,12 +69,23 @@ bool AreSeries(const std::vector<double>& numbers) {
   return IsOrdered(numbers) && (numbers.size() >= 5 || most <= 2 * least);
 }
 
+// A header of years needs no help from the size of the numbers below it.
+bool AreYears(const std::vector<double>& numbers) {
+  const auto is_year = [](double each) {
+    return each >= 1800 && each <= 2100 && each == std::trunc(each);
+  };
+  const auto are_apart = [](double a, double b) { return std::abs(a - b) > 10; };
+  return numbers.size() >= 2 && std::ranges::all_of(numbers, is_year) && IsOrdered(numbers) &&
+         std::ranges::adjacent_find(numbers, are_apart) == numbers.end();
+}
+
 }  // namespace
 
 FirstRow JudgeFirstRow(const Row& cells, absl::Span<const Row* const> below) {
   size_t unlike = 0;        // Numbers.
-  size_t over_numbers = 0;  // Words, as is the next.
+  size_t over_numbers = 0;  // Words, as are the next.
   size_t strangers = 0;     // Never seen among words that repeat.
+  size_t familiar = 0;
   bool names_labels = false;
   bool has_numbers_below = false;
   for (size_t index = 0; index < cells.size(); ++index) {
@@ -82,13 +93,17 @@ FirstRow JudgeFirstRow(const Row& cells, absl::Span<const Row* const> below) {
     has_numbers_below |= column.holds_numbers();
     if (const CellNumber number = ParseNumber(cells[index])) {
       unlike += column.IsUnlike(number.Preferring(/*comma=*/false)) ? 1 : 0;
+    } else if (column.words.contains(cells[index])) {
+      familiar += IsMissing(cells[index]) ? 0 : 1;
     } else if (!IsMissing(cells[index])) {
-      if (column.words.contains(cells[index])) return FirstRow::kSample;
       over_numbers += column.holds_numbers() ? 1 : 0;
       strangers += 2 * column.words.size() < column.word_cells ? 1 : 0;
-      names_labels |= std::ranges::count(kLabelNames, Folded(cells[index])) > 0;
+      names_labels |= NamesLabels(cells[index]);
     }
   }
+  // A column may be named after one of its words, as "windy" over "windy" and "calm".
+  if (!names_labels && familiar > 0 && familiar >= strangers + over_numbers)
+    return FirstRow::kSample;
   const std::vector<double> numbers = NumbersIn(cells);
   const bool counts = Counts(cells);
   const bool has_index = cells[0].empty() && Below(below, 0).numbers.size() == below.size();
@@ -102,9 +117,13 @@ FirstRow JudgeFirstRow(const Row& cells, absl::Span<const Row* const> below) {
       numbers.size() >= 8 &&
       std::ranges::none_of(below, [](const Row* row) { return IsOrdered(NumbersIn(*row)); });
   const bool stands_out = unlike == numbers.size() && unlike + over_numbers + strangers >= 2;
+  const auto holds_years = [](const Row* row) { return AreYears(NumbersIn(*row)); };
+  const bool alone_in_years = AreYears(numbers) && below.size() >= 5 &&
+                              20 * std::ranges::count_if(below, holds_years) < std::ssize(below);
   const bool is_likely =
-      counts ? numbers.size() >= 3 || stands_out
-             : AreSeries(numbers) && !below.empty() && (stands_out || alone_in_order);
+      !below.empty() &&
+      (counts ? numbers.size() >= 3 || stands_out
+              : AreSeries(numbers) && (stands_out || alone_in_order || alone_in_years));
   return is_likely ? FirstRow::kLikelyHeader : FirstRow::kSample;
 }
 

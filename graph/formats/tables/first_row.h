@@ -14,7 +14,4 @@ enum class FirstRow : uint8_t { kSample, kLikelyHeader, kHeader };
 FirstRow JudgeFirstRow(const std::vector<std::string>& cells,
                        absl::Span<const std::vector<std::string>* const> below);
 
-// Names that mark the labels' column, the likeliest first.
-inline constexpr const char* kLabelNames[] = {"label", "labels", "target", "class"};
-
 }  // namespace flatgrad

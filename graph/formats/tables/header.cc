@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/graph/formats/tables/first_row.h"
@@ -19,6 +20,16 @@ struct Row {
   std::vector<std::string> cells;  // Up to the last that is not empty.
   size_t separated;                // With those that follow.
 };
+
+// Of being the header, for rows with equally many words. Comments and "(cm)" are the least likely.
+constexpr int kLikeliest = 2;
+int Likelihood(const Row& row) {
+  if (std::ranges::any_of(row.cells, NamesLabels)) return kLikeliest;
+  const auto is_unit = [](absl::string_view cell) {
+    return IsMissing(cell) || absl::StartsWith(cell, "(") || absl::StartsWith(cell, "[");
+  };
+  return absl::StartsWith(row.cells[0], "# ") || std::ranges::all_of(row.cells, is_unit) ? 0 : 1;
+}
 
 // The first rows of a table.
 class Head {
@@ -130,15 +141,16 @@ class Head {
   const Row* HeaderAboveNumbers() const {
     const Row* best = nullptr;
     const Row* rival = nullptr;
-    size_t most = width_ / 2;
+    std::pair<size_t, int> most(width_ / 2, kLikeliest);
     for (const Row& row : rows_) {
       if (IsFull(row) && HasNumbers(row)) break;
       if (HasNumbers(row) || !HasWordsForNumbers(row)) continue;
+      if (best != nullptr && IsFull(*best) && SharesAWordWithSamples(row)) break;
       std::set<absl::string_view> names(row.cells.begin(), row.cells.end());
       names.erase("");
-      if (names.size() == most && best != nullptr) rival = &row;
-      if (names.size() > most)
-        std::tie(best, rival, most) = std::tuple(&row, nullptr, names.size());
+      const std::pair rank(names.size(), Likelihood(row));
+      if (rank == most && best != nullptr) rival = &row;
+      if (rank > most) std::tie(best, rival, most) = std::tuple(&row, nullptr, rank);
     }
     if (rival == nullptr) return best;
     Refuse("either row ", best->number, " or row ", rival->number,
@@ -163,9 +175,20 @@ class Head {
     return row.cells.size() == 1 && !ParseNumber(row.cells[0]);
   }
 
+  // As a sample does whose numbers are mistyped.
+  bool SharesAWordWithSamples(const Row& row) const {
+    return std::any_of(&row + 1, end(), [&](const Row& sample) {
+      for (size_t at = 0; at < std::min(row.cells.size(), sample.cells.size()); ++at) {
+        if (row.cells[at] == sample.cells[at] && !IsMissing(row.cells[at]))
+          return HasNumbers(sample);
+      }
+      return false;
+    });
+  }
+
   bool HoldsUnits(const Row& row) const {
     const auto says_none = [](const std::string& cell) { return cell.empty() || cell == "-"; };
-    return !number_columns_.empty() && !HasNumbers(row) &&
+    return !number_columns_.empty() && !HasNumbers(row) && !SharesAWordWithSamples(row) &&
            (HasWordsForNumbers(row) || std::ranges::all_of(row.cells, says_none));
   }
 

@@ -1,13 +1,10 @@
 #include "flatgrad/graph/formats/tables/survey.h"
 
 #include <algorithm>
-#include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/tables/cell.h"
+#include "flatgrad/graph/formats/tables/summaries.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad {
@@ -16,95 +13,27 @@ namespace {
 using Kind = SkippedRows::Kind;
 
 constexpr size_t kMaxFooterRows = 100;
-constexpr absl::string_view kTotals[] = {"total", "totals", "grand total"};
-// These may also be a class, so the row's numbers must bear them out.
-constexpr absl::string_view kSummaries[] = {"sum", "mean", "average", "avg"};
-
-// A column's numbers, as they read with one decimal mark.
-struct Reading {
-  Moments moments;
-  bool is_whole = true;
-
-  void Add(double number) {
-    moments.Add(number);
-    is_whole = is_whole && number == std::trunc(number);
-  }
-};
-
-// Which decimal marks some cells can only be read with.
-struct Marks {
-  bool point = false;
-  bool comma = false;
-
-  char Sole() const { return point == comma ? '\0' : point ? '.' : ','; }
-};
-
-struct Readings {
-  Reading with_point;
-  Reading with_comma;
-  Marks marks;
-  double last = 0;
-
-  void Add(const CellNumber& number) {
-    with_point.Add(last = number.Preferring(/*comma=*/false));
-    with_comma.Add(number.Preferring(/*comma=*/true));
-    marks.point |= std::isnan(number.with_comma);
-    marks.comma |= std::isnan(number.with_point);
-  }
-
-  // Whether `test` holds for the number and those above it, with either mark.
-  bool Either(const CellNumber& number, bool (*test)(double, const Moments&)) const {
-    return test(number.with_point, with_point.moments) ||
-           test(number.with_comma, with_comma.moments);
-  }
-};
-
-// A spreadsheet adds up its numbers, and shows them rounded.
-bool IsSum(double number, const Moments& above) {
-  return std::abs(number - above.sum()) <= 1e-3 * std::abs(number);
-}
-
-// Unlike the only 1 among zeros, or the next number of a constant column.
-bool IsTellingSum(double number, const Moments& above) {
-  const double mean = above.mean();
-  return IsSum(number, above) &&
-         number * number > 2 * above.count() * (above.variance() + mean * mean);
-}
-
-bool IsSumOrMean(double number, const Moments& above) {
-  return IsSum(number, above) || std::abs(number - above.mean()) <= 1e-2 * std::abs(number);
-}
-
-bool IsAmong(absl::string_view word, absl::Span<const absl::string_view> words) {
-  return std::ranges::any_of(words, [&](auto each) { return absl::EqualsIgnoreCase(word, each); });
-}
 
 // Rows that may be a footer wait, and become samples only if a sample follows them.
 class Surveyor {
  public:
-  Surveyor(const CsvText& text, const TableLayout& layout)
-      : separator_(text.separator), layout_(layout), readings_(layout.width) {
+  // `totals_row` is known to hold totals, or 0.
+  Surveyor(const CsvText& text, const TableLayout& layout, int64_t totals_row)
+      : separator_(text.separator),
+        layout_(layout),
+        totals_row_(totals_row),
+        readings_(layout.width) {
     survey_.columns.resize(layout.width);
     for (size_t column = 0; column < layout.names.size(); ++column) {
       survey_.columns[column].name = layout.names[column];
     }
+    ForEachCsvRow(text, [&](int64_t row, Cells cells) {
+      Take(row, cells);
+      return true;
+    });
   }
 
-  void Take(int64_t row, Cells all) {
-    if (row < layout_.first_row) return;
-    const Cells cells = Written(all);
-    if (cells.empty()) return Wait({Kind::kEmpty, row}, {});
-    const bool follows_gap = row > std::exchange(last_row_, row) + 1 || !waiting_.empty();
-    if (row == layout_.units_row) return Wait({Kind::kUnits, row}, {});
-    if (std::ranges::equal(cells, layout_.header_cells)) return Wait({Kind::kHeader, row}, {});
-    ParseNumbers(cells, numbers_);
-    if (survey_.samples > 0 && footer_rows_ < kMaxFooterRows) {
-      if (IsSummary(cells)) return Wait({Kind::kSummary, row}, all);
-      if (IsNote(cells, follows_gap)) return Wait({Kind::kNote, row}, all);
-    }
-    if (!waiting_.empty()) EndWaiting();
-    Add(row, all, numbers_);
-  }
+  int64_t TotalsOnTop() const { return summaries_.TotalsOnTop(); }
 
   Survey Finish(char decimal) && {
     for (Waiting& each : waiting_) {
@@ -139,6 +68,26 @@ class Surveyor {
     std::vector<std::string> cells;  // Only if it may yet be a sample.
   };
 
+  void Take(int64_t row, Cells all) {
+    if (row < layout_.first_row) return;
+    const Cells cells = Written(all);
+    if (cells.empty()) return Wait({Kind::kEmpty, row}, {});
+    const bool follows_gap = row > std::exchange(last_row_, row) + 1 || !waiting_.empty();
+    if (row == totals_row_) return Wait({Kind::kSummary, row}, {});
+    if (row == layout_.units_row) return Wait({Kind::kUnits, row}, {});
+    if (std::ranges::equal(cells, layout_.header_cells)) return Wait({Kind::kHeader, row}, {});
+    ParseNumbers(cells, numbers_);
+    const Summary summary =
+        cells.size() > layout_.width ? Summary::kNo : summaries_.Judge(row, cells, numbers_);
+    if (summary == Summary::kYes) return Wait({Kind::kSummary, row}, {});
+    if (survey_.samples > 0 && footer_rows_ < kMaxFooterRows) {
+      if (summary == Summary::kUnlessSamplesFollow) return Wait({Kind::kSummary, row}, all);
+      if (IsNote(cells, follows_gap)) return Wait({Kind::kNote, row}, all);
+    }
+    if (!waiting_.empty()) EndWaiting();
+    Add(row, all, numbers_);
+  }
+
   static void ParseNumbers(Cells cells, std::vector<CellNumber>& numbers) {
     numbers.resize(cells.size());
     std::ranges::transform(cells, numbers.begin(), ParseNumber);
@@ -169,33 +118,6 @@ class Surveyor {
     }
     waiting_.clear();
     footer_rows_ = 0;
-  }
-
-  // How many of the row's numbers pass `test`, or 0 if any fails `each`.
-  int64_t CountSummaries(bool (*each)(double, const Moments&),
-                         bool (*test)(double, const Moments&)) const {
-    int64_t count = 0;
-    for (size_t column = 0; column < numbers_.size(); ++column) {
-      if (!numbers_[column]) continue;
-      if (!readings_[column].Either(numbers_[column], each)) return 0;
-      count += readings_[column].Either(numbers_[column], test) ? 1 : 0;
-    }
-    return count;
-  }
-
-  // By its numbers, whatever the language, or by a first word that no other row starts with.
-  bool IsSummary(Cells cells) {
-    if (cells.size() > layout_.width) return false;
-    const int64_t samples = survey_.samples;
-    if (samples >= 4 && CountSummaries(IsSum, IsTellingSum) >= (samples >= 20 ? 1 : 2)) return true;
-    const size_t first = std::ranges::find_if_not(cells, &absl::string_view::empty) - cells.begin();
-    if (numbers_[first]) return false;
-    const absl::string_view word = absl::StripSuffix(cells[first], ":");
-    const bool says_total = IsAmong(word, kTotals);
-    if (!says_total && !IsAmong(word, kSummaries)) return false;
-    if (!first_words_.insert(absl::AsciiStrToLower(word)).second) return false;
-    return says_total || survey_.columns[first].words == 0 ||
-           CountSummaries(IsSumOrMean, IsSumOrMean) > 0;
   }
 
   // One cell of text or, below a gap, a line of text that its commas do not cut like a sample.
@@ -240,10 +162,19 @@ class Surveyor {
 
   // A quote that is not closed runs on to the next one in its column, over whole rows.
   void RequireNoRowsInside(int64_t row, size_t column, absl::string_view cell) const {
-    const auto separators = static_cast<size_t>(std::ranges::count(cell, separator_));
+    const auto separators_in = [&](absl::string_view line) {
+      return static_cast<size_t>(std::ranges::count(line, separator_));
+    };
+    const size_t separators = separators_in(cell);
     if (separators == 0) return;
     const size_t lines = std::max(std::ranges::count(cell, '\n'), std::ranges::count(cell, '\r'));
     if (lines == 0 || separators < lines * (layout_.named_width() - 1)) return;
+    // The rest of the first row, and the start of the last. An address of two lines has neither.
+    if (column + separators_in(cell.substr(0, cell.find_first_of("\r\n"))) + 1 <
+            layout_.named_width() ||
+        separators_in(cell.substr(cell.find_last_of("\r\n"))) < column) {
+      return;
+    }
     const std::vector<absl::string_view> pieces =
         absl::StrSplit(cell, absl::ByAnyChar(std::string{separator_, '\n', '\r'}));
     const auto is_number = [](auto piece) {
@@ -257,12 +188,13 @@ class Surveyor {
 
   const char separator_;
   const TableLayout& layout_;
+  const int64_t totals_row_;
   Survey survey_;
   std::vector<Readings> readings_;
+  SummaryFinder summaries_{survey_, readings_};
   std::vector<CellNumber> numbers_;  // Of the present row.
   std::vector<Waiting> waiting_;
-  size_t footer_rows_ = 0;             // Among those.
-  std::set<std::string> first_words_;  // Those of kTotals and kSummaries that started a row.
+  size_t footer_rows_ = 0;  // Among those.
   int64_t last_row_ = 0;
   size_t narrowest_ = SIZE_MAX;  // Of the samples.
   size_t widest_ = 0;
@@ -271,12 +203,10 @@ class Surveyor {
 }  // namespace
 
 Survey SurveyOf(const CsvText& text, const TableLayout& layout, char decimal) {
-  Surveyor surveyor(text, layout);
-  ForEachCsvRow(text, [&](int64_t row, Cells cells) {
-    surveyor.Take(row, cells);
-    return true;
-  });
-  return std::move(surveyor).Finish(decimal);
+  Surveyor surveyor(text, layout, /*totals_row=*/0);
+  const int64_t totals_row = surveyor.TotalsOnTop();
+  return totals_row == 0 ? std::move(surveyor).Finish(decimal)
+                         : Surveyor(text, layout, totals_row).Finish(decimal);
 }
 
 }  // namespace flatgrad

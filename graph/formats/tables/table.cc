@@ -65,8 +65,10 @@ double Table::Number(int64_t row, size_t column, absl::string_view cell) const {
            facts.unit, ". Write the whole column in one unit.");
   }
   const char decimal = facts.decimal;
-  // Those who write a point between thousands separate their cells with semicolons.
-  if (decimal == 0 && number.ambiguous() &&
+  // Those who write a point between thousands separate their cells with semicolons, and "$1,234"
+  // between commas is no price in tenths of a cent.
+  const bool is_price = text_.separator == ',' && !facts.unit.empty() && facts.unit != "%";
+  if (decimal == 0 && number.ambiguous() && !is_price &&
       (text_.separator == ';' || absl::StrContains(cell, ','))) {
     Refuse(Place(row, column), " holds ", Shown(cell), ", which is ", number.with_point,
            " with --decimal point and ", number.with_comma,
@@ -83,8 +85,9 @@ std::string Table::Word(int64_t row, size_t column, absl::string_view cell) cons
   if (cell.empty()) NumberOfText(row, column, cell);
   const CellNumber number = ParseNumber(cell);
   const bool is_code = cell.size() > 1 && cell[0] == '0' && absl::ascii_isdigit(cell[1]);
-  if (!number || is_code || !number.unit.empty() ||
-      (number.ambiguous() && columns()[column].holds_words())) {
+  // Among words, "2-" is a grade and "(2)" an item.
+  const bool is_doubtful = number.ambiguous() || cell.back() == '-' || cell.back() == ')';
+  if (!number || is_code || !number.unit.empty() || (is_doubtful && columns()[column].words > 0)) {
     return Composed(cell);
   }
   const double value = Number(row, column, cell);

@@ -128,14 +128,14 @@ TEST_F(Meanings, RoundingIsNotScaledUp) {
               ElementsAre(0.5, 0.25, 3));
 }
 
-TEST_F(Meanings, AnswersKnowOfEmptyRowsAboveThem) {
+TEST_F(Meanings, EachAnswerHasItsRowsPlace) {
   Graph graph = Linear("2", 2, 2);
   Open(graph, {Write("1.csv", "a,b,k\n1,2,x\n3,4,y\n")});
   const std::vector<Answer> answers =
       Run(graph, Write("2.csv", "a,b\n1,2\n,\n\n,\n3,4\n,\n")).answers;
-  ASSERT_EQ(answers.size(), 2);
-  EXPECT_EQ(answers[0].empty_rows_above, 0);
-  EXPECT_EQ(answers[1].empty_rows_above, 2);
+  const auto label = [](auto matcher) { return ::testing::Field(&Answer::label, matcher); };
+  const auto any = ::testing::AnyOf("x", "y");
+  EXPECT_THAT(answers, ElementsAre(label(any), label(""), label(""), label(any)));
   EXPECT_THAT(warnings_, ElementsAre(HasSubstr("row 3 and 1 more")));
   ExpectRefusal(Opening(Linear("1", 1, 2), {"x=" + Write("x.csv", "a\n1\n\"\"\n2\n3\n"),
                                             "labels=" + Write("y.csv", "label\nx\ny\n\"\"\nz\n")}),

@@ -45,6 +45,17 @@ TEST_F(PictureFolders, FoldersAreClassesAndOtherFilesAreSkipped) {
   EXPECT_EQ(Run(graph, answers[1].file).answers.at(0).label, answers[1].label);
 }
 
+TEST_F(PictureFolders, NoClassIsLostToItsFoldersName) {
+  for (const char* name : {"caf\xE8", "caf\xE9", ".NET"}) {
+    Write(absl::StrCat("odd/", name, "/1.png"), Sample("grey.png"));
+  }
+  Graph graph = Linear("8,8", 64, 2);
+  Open(graph, {folder_.Path("odd")});
+  EXPECT_THAT(graph.signature().preparation.targets()[0].words,
+              ElementsAre("caf\\xe8", "caf\\xe9"));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("\".NET\"")));
+}
+
 TEST_F(PictureFolders, TheModelsShapeDecidesTheLayout) {
   const auto first = [&](const std::string& shape, int width, const std::string& scaling) {
     Graph graph = Linear(shape, width, 2);

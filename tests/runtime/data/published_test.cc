@@ -71,6 +71,15 @@ TEST_F(Published, TimmRoundsItsMarginsAsTorchvisionDoes) {
               Pixels(expected, "noise-edges-bicubic.png").DoubleAt(11), 1.01 / 255);
 }
 
+TEST_F(Published, TimmsOlderFilesHaveTheirFieldsAtTheTop) {
+  const Graph graph = Beside("config.json", R"({"architecture": "vit", "input_size": [3, 10, 10],
+      "crop_pct": 0.9, "mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]})");
+  const PublishedPictures published =
+      graph.signature().preparation.published.value_or(PublishedPictures());
+  EXPECT_EQ(published.framing.height, 11);
+  EXPECT_THAT(published.scaling.mean, ::testing::Each(::testing::DoubleNear(127.5, 1e-9)));
+}
+
 TEST_F(Published, ItLastsThroughSavingAndTraining) {
   Graph graph = Beside(kFile, kClip, "3,10,10");
   const auto save_and_load = [&] {
