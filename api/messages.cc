@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::api {
 namespace {
@@ -79,7 +80,7 @@ void WarningLog::Add(absl::Span<const std::string> warnings) {
   for (const std::string& warning : warnings) {
     const std::lock_guard lock(mutex_);
     if (waiting_.size() < kMostWaiting && std::ranges::count(waiting_, warning) == 0) {
-      waiting_.push_back(warning);
+      GuardedStatus([&] { waiting_.push_back(warning); }).IgnoreError();
     }
   }
 }

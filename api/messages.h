@@ -1,12 +1,12 @@
 // Errors and warnings as the API's callers get them. Internal.
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "flatgrad/runtime/brief_mutex.h"
 
 namespace flatgrad::api {
 
@@ -19,12 +19,13 @@ std::vector<std::string> InOptionWords(absl::Span<const std::string> messages);
 class WarningLog {
  public:
   // One that is waiting already is not added again, nor are any past the first hundred.
+  // It throws nothing, and so may be called as an error unwinds.
   void Add(absl::Span<const std::string> warnings);
   // In the words of options.
   std::vector<std::string> Take();
 
  private:
-  std::mutex mutex_;
+  runtime::BriefMutex mutex_;
   std::vector<std::string> waiting_;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include "flatgrad/graph/graph.h"
 #include "flatgrad/graph/job_files.h"
 #include "flatgrad/model.h"
+#include "flatgrad/runtime/brief_mutex.h"
 
 namespace flatgrad::api {
 
@@ -36,7 +36,7 @@ struct ModelState {
   std::vector<const Leaf*> leaves;  // By value.
 
   mutable WarningLog warnings;
-  mutable std::mutex mutex;
+  mutable runtime::BriefMutex mutex;
   mutable std::vector<std::shared_ptr<const PreparedCall>> calls;  // The latest first.
 };
 

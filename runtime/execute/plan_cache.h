@@ -3,9 +3,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "flatgrad/runtime/brief_mutex.h"
 #include "flatgrad/runtime/compile/compile.h"
 #include "flatgrad/runtime/execute/execution.h"
 
@@ -57,7 +57,7 @@ class PlanCache {
 
   const Recipe recipe_;
   ConstantCache& constants_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::vector<std::shared_ptr<Entry>> entries_;  // The latest first.
 };
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cfenv>
+#include <thread>
 
 #include "flatgrad/c_api.h"
 #include "flatgrad/tests/api/helpers.h"
@@ -59,6 +60,27 @@ TEST(Guest, RunsInChildrenThatAreForkedWhileItsThreadsAreBusy) {
     if (fork() == 0) {
       alarm(20);
       _exit(Mapped(model, 2) == Floats(1 << 20, -2) ? 0 : 1);
+    }
+    int status = -1;
+    wait(&status);
+    ASSERT_EQ(status, 0);
+  }
+}
+
+TEST(Guest, RunsInChildrenThatAreForkedWhileOtherThreadsCallTheModel) {
+  const Model model = Applying("neg");
+  const auto negates = [&] {
+    return FloatsOf(Must(model.Run({{"x", Vector({1})}})).at("y")) == Floats{-1};
+  };
+  const auto serve = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested() && negates()) model.TakeWarnings();
+  };
+  ASSERT_TRUE(negates());
+  const std::jthread servers[] = {std::jthread(serve), std::jthread(serve)};
+  for (int child = 0; child < 100; ++child) {
+    if (fork() == 0) {
+      alarm(20);
+      _exit(negates() && model.TakeWarnings().empty() ? 0 : 1);
     }
     int status = -1;
     wait(&status);
