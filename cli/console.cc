@@ -5,8 +5,11 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <system_error>
+#include <tuple>
 
+#include "flatgrad/cli/command_line.h"
 #include "flatgrad/graph/refusal.h"
 
 namespace flatgrad::cli {
@@ -24,6 +27,14 @@ bool Write(std::FILE* stream, absl::string_view text) {
 void IgnoreWriteSignals() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+}
+
+void ReportBusErrors() {
+  std::signal(SIGBUS, [](int) {
+    constexpr char kMessage[] = "DATA_LOSS: the model was changed while it was in use.\n";
+    std::ignore = write(STDERR_FILENO, kMessage, sizeof kMessage - 1);
+    std::_Exit(kBadInput);
+  });
 }
 
 void Mute() { muted = true; }

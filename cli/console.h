@@ -12,6 +12,9 @@ namespace flatgrad::cli {
 // Turns the signals of a closed pipe and of a full quota into failed writes.
 void IgnoreWriteSignals();
 
+// Turns the signal of a mapped file that has shrunk into the message and status of bad input.
+void ReportBusErrors();
+
 // From now on only errors are shown, as on all ranks but the first.
 void Mute();
 

@@ -7,6 +7,7 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/model_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/joined.h"
 #include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/feed.h"
@@ -144,6 +145,9 @@ std::string Summary(const Graph& graph) {
 }
 
 ExitStatus Inspect(const Options& options) {
+  // A model may be larger than the memory, and its description needs few of its weights.
+  ReportBusErrors();
+  InputFile::MapElements();
   const Graph graph = options.model.Load();
   if (!options.nodes) {
     Print(About(options.model.path, [&] { return Summary(graph); }));

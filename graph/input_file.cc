@@ -1,6 +1,7 @@
 #include "flatgrad/graph/input_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -44,6 +45,8 @@ rlim_t MostDescriptorsKept() {
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::min<rlim_t>(limit.rlim_cur, 1024) / 4;
 }
+
+bool maps_elements = false;
 
 }  // namespace
 
@@ -113,6 +116,24 @@ SharedBytes InputFile::Read() const {
   ReadInto(buffer.get());
   return {{reinterpret_cast<const char*>(buffer.get()), size_}, buffer};
 }
+
+SharedBytes InputFile::ReadElements() const {
+  constexpr size_t kLeastMapped = size_t{1} << 20;  // A process may have only 65,530 mappings.
+  const bool is_aligned = offset_ % alignof(float) == 0;  // Otherwise a tensor would copy them.
+  if (!maps_elements || in_memory() || size_ < kLeastMapped || !is_aligned) return Read();
+  const size_t lead = offset_ % getpagesize();
+  const size_t size = lead + size_;
+  void* start = MAP_FAILED;
+  disk_->Use([&](const Descriptor& file) {
+    start =
+        mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), static_cast<off_t>(offset_ - lead));
+  });
+  if (start == MAP_FAILED) return Read();
+  return {{static_cast<const char*>(start) + lead, size_},
+          std::shared_ptr<void>(start, [size](void* mapped) { munmap(mapped, size); })};
+}
+
+void InputFile::MapElements() { maps_elements = true; }
 
 void InputFile::ReadInto(void* destination) const {
   char* const start = static_cast<char*>(destination);

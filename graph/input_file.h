@@ -1,8 +1,8 @@
 // Reading users' files. Internal.
 //
-// Nothing is mapped: another program may overwrite a file at any time, and a mapping would then
-// change under its reader, or kill it with SIGBUS. Failures are refusals (see refusal.h) that give
-// the cause; the caller adds the path.
+// Files are read and not mapped: another program may overwrite one at any time, and a mapping would
+// then change under its reader, or kill it with SIGBUS. Failures are refusals (see refusal.h) that
+// give the cause; the caller adds the path.
 #pragma once
 
 #include <memory>
@@ -30,6 +30,11 @@ class InputFile {
 
   // Shares what is in memory already. Otherwise the bytes are new, and 64-byte aligned.
   SharedBytes Read() const;
+  // The same for a tensor's elements, which a job may never look at; see MapElements.
+  SharedBytes ReadElements() const;
+  // From now on ReadElements maps what is large. It is for a process that only describes a model,
+  // and that handles SIGBUS.
+  static void MapElements();
   void ReadInto(void* destination) const;
   // Enough of the start to recognise any format by.
   SharedBytes Head() const { return Part(0, 4096).Read(); }

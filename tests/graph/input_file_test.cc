@@ -1,5 +1,10 @@
 #include "flatgrad/graph/input_file.h"
 
+#include <unistd.h>
+
+#include <fstream>
+#include <sstream>
+
 #include "flatgrad/graph/job_files.h"
 #include "flatgrad/tests/graph/helpers.h"
 
@@ -26,6 +31,21 @@ TEST(InputFile, ReadsPartsAndRefusesOnceTheFileHasChanged) {
     folder.Write("file", replacement);
     ExpectRefusal(Guarded([&] { part.Read(); }), {"changed while it was in use"});
   }
+}
+
+TEST(InputFile, MapsElementsOnlyOnceThatIsAskedFor) {
+  const ScratchFolder folder;
+  const std::string elements = "first" + std::string(2 << 20, 'a') + "last";
+  const std::string path = folder.Write("file", std::string(5000, 'b') + elements + "b");
+  const InputFile part = InputFile::Open(path).Part(5000, elements.size());
+  const auto is_mapped = [&] {
+    const SharedBytes bytes = part.ReadElements();
+    std::stringstream maps;
+    maps << std::ifstream("/proc/self/maps").rdbuf();
+    return bytes.view == elements && maps.str().find(path) != std::string::npos;
+  };
+  EXPECT_FALSE(is_mapped());
+  EXPECT_EXIT((InputFile::MapElements(), _exit(is_mapped())), testing::ExitedWithCode(1), "");
 }
 
 TEST(InputFile, OutlivesItsNameAndMayOutnumberTheDescriptors) {
