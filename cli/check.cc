@@ -8,7 +8,7 @@
 #include "flatgrad/cli/verbs.h"
 #include "flatgrad/graph/formats/array_file.h"
 #include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/text.h"
+#include "flatgrad/graph/output_file.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/wording.h"
 
@@ -104,6 +104,15 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder,
   return lines;
 }
 
+// It shows elements of the inputs, such as the least and the greatest.
+void SavePage(const CheckResult& result, const ModelFlags& model, const std::string& path) {
+  const std::string page = result.Html(fs::path(model.path).filename().native());
+  About(path, [&] {
+    WriteFile(path, {PrivacyOfCopy(model.files.inputs(), path)},
+              [&](ByteSink sink) { sink(page); });
+  });
+}
+
 ExitStatus Check(const Options& options) {
   std::error_code error;
   Require(!fs::exists(options.extract, error) || fs::is_directory(options.extract, error),
@@ -113,8 +122,7 @@ ExitStatus Check(const Options& options) {
                                                     : Extract(result.faults, options.extract,
                                                               options.request.model.files);
   if (!options.request.written.empty()) {
-    SaveText(result.Html(fs::path(options.request.model.path).filename().string()),
-             options.request.written);
+    SavePage(result, options.request.model, options.request.written);
   }
   Print(options.json ? result.Json() : result.Text() + saved);
   return result.faults.empty() ? kDone : kFoundFault;

@@ -4,7 +4,6 @@
 #include "flatgrad/cli/console.h"
 #include "flatgrad/cli/request_flags.h"
 #include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/model_file.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -22,7 +21,7 @@ ExitStatus Grad(const RequestFlags& options) {
     }
     Deliver(bound.Results(), bound.request().names, options.written);
   }
-  if (!options.emit.empty()) OrRefuse(SaveGraph(*graph, options.emit));
+  if (!options.emit.empty()) api::SaveModel(*graph, options.emit, options.model.files);
   return kDone;
 }
 

@@ -239,9 +239,11 @@ class Draft {
   off_t size_ = 0;
 };
 
+// What has vanished may have been private.
 bool OthersMay(const fs::path& path, fs::perms permission) {
   std::error_code error;
-  return (fs::status(path, error).permissions() & permission) != fs::perms::none;
+  const fs::perms given = fs::status(path, error).permissions();
+  return !error && (given & permission) != fs::perms::none;
 }
 
 fs::path Canonical(const std::string& path) {
@@ -314,6 +316,8 @@ PathLock::PathLock(const std::string& path) {
   name_ = target.path.parent_path() / absl::StrCat(".", target.path.filename().native(), ".lock");
   for (;;) {
     Descriptor file(open(name_.c_str(), O_CREAT | O_RDWR | O_CLOEXEC | O_NOFOLLOW, kUsualMode));
+    // Another user's can only be read, which is enough for a lock on a local disk.
+    if (!file) file = Descriptor(open(name_.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW));
     if (!file) return;
     if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
       if (errno == EWOULDBLOCK) {

@@ -82,6 +82,7 @@ TEST(WriteFile, TakesOnlyAFreeNameAndKeepsACopyAsPrivateAsItsOriginal) {
   fs::permissions(rows, fs::perms(0644));
   EXPECT_EQ(PrivacyOfCopy({rows}, copy), Privacy::kUsual);
   EXPECT_EQ(PrivacyOfCopy({rows}, "outside"), Privacy::kOwnerOnly);  // The folder is private.
+  EXPECT_EQ(PrivacyOfCopy({folder.Path("vanished")}, copy), Privacy::kOwnerOnly);
   fs::permissions(rows, fs::perms(0640));
   const WriteOptions options{PrivacyOfCopy({rows}, copy), /*only_if_free=*/true};
   ASSERT_TRUE(Write(copy, "first", options).ok());
