@@ -174,6 +174,7 @@ absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& 
     Graph graph = state_->graph;
     api::Heritage heritage = state_->heritage;
     graph.source = nullptr;
+    for (const std::string& path : body.state_->heritage.files.inputs()) heritage.files.Reads(path);
     runtime::AddFunction(graph, name, body.state_->graph, heritage.function_parameters);
     return api::MakeModel(std::move(graph), std::move(heritage));
   });

@@ -1,5 +1,6 @@
 #include "flatgrad/predict.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "flatgrad/api/messages.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
@@ -17,10 +18,13 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     reader.Read("output", outputs);
     const DataOptions files = api::ReadDataOptions(reader);
     reader.Finish();
-    const Graph& graph = api::ModelState::Of(model).graph;
+    const api::ModelState& state = api::ModelState::Of(model);
     Predictions result;
-    const runtime::Predictions found = runtime::Predict(
-        graph, runtime::FindInputSources(graph, paths), outputs, files, &result.warnings);
+    absl::Cleanup on_error = [&] { state.warnings.Add(result.warnings); };
+    const runtime::Predictions found =
+        runtime::Predict(state.graph, runtime::FindInputSources(state.graph, paths), outputs, files,
+                         &result.warnings);
+    std::move(on_error).Cancel();
     result.outputs = api::ReadOnlyArrays(found.values);
     for (const runtime::Answer& answer : found.answers) {
       result.answers.push_back({answer.file, answer.label, answer.probability, answer.numbers});

@@ -1,4 +1,6 @@
 #include "flatgrad/training.h"
+
+#include "absl/cleanup/cleanup.h"
 #include "flatgrad/api/messages.h"
 #include "flatgrad/api/model_state.h"
 #include "flatgrad/api/train_options.h"
@@ -94,10 +96,11 @@ Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
           now.seconds, now.validation_loss, now.accuracy};
 }
 
-TrainResult Perform(const api::ModelState& model, Job job) {
+TrainResult Perform(const api::ModelState& model, Job job, std::optional<Model>* unfinished) {
   Graph graph = model.graph;
   api::Heritage heritage = model.heritage;
   runtime::Warnings warnings;
+  absl::Cleanup on_error = [&] { model.warnings.Add(warnings); };
   const runtime::TrainingData opened = OpenData(graph, job, heritage.files, &warnings);
   const std::optional<Dataset> validation = About("validate", [&] {
     return OpenValidation(graph, opened.losses, job, heritage.files, &warnings);
@@ -109,6 +112,13 @@ TrainResult Perform(const api::ModelState& model, Job job) {
       files.Writes(path);
   }
 
+  const auto model_of = [&](Graph trained) {
+    heritage.changed = api::ModelState::Of(api::WithNewWeights(model, trained)).heritage.changed;
+    return api::MakeModel(std::move(trained), heritage);
+  };
+  if (unfinished != nullptr) {
+    train.on_abandoned = [&](const Graph& trained) { *unfinished = model_of(trained); };
+  }
   std::string settings;
   train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
   train.on_start = [&](const TrainStart& start) {
@@ -118,14 +128,13 @@ TrainResult Perform(const api::ModelState& model, Job job) {
   };
   TrainOutcome trained = OrRefuse(
       runtime::Train(std::move(graph), opened.data, validation ? &*validation : nullptr, train));
+  std::move(on_error).Cancel();
   if (!trained.failure.ok()) {
     warnings.push_back(
         absl::StrCat("training ended after step ", trained.steps, ": ", trained.failure.message()));
   }
-  heritage.changed =
-      api::ModelState::Of(api::WithNewWeights(model, trained.graph)).heritage.changed;
   TrainResult result{
-      .model = api::MakeModel(std::move(trained.graph), std::move(heritage)),
+      .model = model_of(std::move(trained.graph)),
       .best_epoch = trained.best_epoch,
       .stopped = trained.end == TrainEnd::kStopped || !trained.failure.ok(),
       .warnings = api::InOptionWords(warnings),
@@ -136,29 +145,44 @@ TrainResult Perform(const api::ModelState& model, Job job) {
   return result;
 }
 
+TrainResult PerformOnAllRanks(const api::ModelState& model, Job job,
+                              std::optional<Model>* unfinished) {
+  absl::StatusOr<TrainResult> result;
+  const absl::Status status = WithMpi([&](Peers* peers) {
+    job.train.peers = peers;
+    result = api::Entry([&] { return Perform(model, job, unfinished); });
+    return result.ok() ? result->failure : result.status();
+  });
+  if (!result.ok()) OrRefuse(status);
+  return *std::move(result);
+}
+
 }  // namespace
 
 absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const Options& options,
-                                  const std::function<bool(const Progress&)>& callback) {
+                                  const std::function<bool(const Progress&)>& callback,
+                                  std::optional<Model>* unfinished) {
   return api::Entry([&] {
+    const api::ModelState& state = api::ModelState::Of(model);
     Job job = ReadJob(data, options);
+    absl::Status thrown;
+    const auto report = [&](bool epoch_done, const TrainProgress& now) {
+      bool goes_on = false;
+      if (!thrown.ok()) return goes_on;
+      thrown = Guarded([&] {
+        api::RefusingExceptions([&] { goes_on = callback(ProgressOf(now, epoch_done)); });
+      });
+      return goes_on;
+    };
     if (callback) {
-      job.train.on_step = [&](const TrainProgress& now) {
-        return callback(ProgressOf(now, false));
-      };
-      job.train.on_epoch = [&](const TrainProgress& now) {
-        return callback(ProgressOf(now, true));
-      };
+      job.train.on_step = std::bind_front(report, false);
+      job.train.on_epoch = std::bind_front(report, true);
     }
-    if (!job.joins_mpi) return Perform(api::ModelState::Of(model), std::move(job));
-    absl::StatusOr<TrainResult> result;
-    const absl::Status status = WithMpi([&](Peers* peers) {
-      job.train.peers = peers;
-      result = api::Entry([&] { return Perform(api::ModelState::Of(model), job); });
-      return result.ok() ? result->failure : result.status();
-    });
-    if (!result.ok()) OrRefuse(status);
-    return *std::move(result);
+    TrainResult result = (job.joins_mpi ? PerformOnAllRanks : Perform)(state, job, unfinished);
+    if (thrown.ok()) return result;
+    if (unfinished != nullptr) *unfinished = result.model;
+    state.warnings.Add(result.warnings);
+    throw Refusal{thrown};
   });
 }
 

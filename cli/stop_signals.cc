@@ -31,11 +31,13 @@ void Catch(int signal) {
 
 }  // namespace
 
-const std::atomic<bool>& CatchStopSignals() {
-  std::signal(SIGINT, Catch);
-  std::signal(SIGTERM, Catch);
-  if (std::signal(SIGHUP, Catch) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // As under nohup.
-  return stop_wanted;
+const std::atomic<bool>& StopIsWanted() { return stop_wanted; }
+
+void CatchStopSignals(bool insists) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    const bool was_ignored = std::signal(signal, Catch) == SIG_IGN;
+    if (was_ignored && (!insists || signal == SIGHUP)) std::signal(signal, SIG_IGN);
+  }
 }
 
 void EndByStopSignal() {

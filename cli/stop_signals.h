@@ -5,8 +5,12 @@
 
 namespace flatgrad::cli {
 
-// From now on any of them sets the flag. Another one, two seconds later, ends the process.
-const std::atomic<bool>& CatchStopSignals();
+const std::atomic<bool>& StopIsWanted();
+
+// From now on any of them sets that flag. Another one, two seconds later, ends the process. One
+// that the process was started to ignore, as under nohup, stays ignored, unless it is SIGINT or
+// SIGTERM and `insists` is set.
+void CatchStopSignals(bool insists);
 
 // Ends the process as the signal would have, so that a shell or scheduler sees the cause.
 [[noreturn]] void EndByStopSignal();

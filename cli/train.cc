@@ -10,6 +10,7 @@
 #include "flatgrad/cli/train_rescue.h"
 #include "flatgrad/cli/training_data_flags.h"
 #include "flatgrad/cli/verbs.h"
+#include "flatgrad/graph/output_file.h"
 #include "flatgrad/runtime/train/peers.h"
 
 namespace flatgrad::cli {
@@ -46,6 +47,17 @@ void Deliver(const Options& options, const TrainOutcome& result, const std::stri
   RefuseWith(result.failure.ok() ? saved.code() : result.failure.code(), message);
 }
 
+// Has a signal stop the run between two steps. With no checkpoint there is nothing to save until
+// the first step is done, so until then a signal ends the process at once.
+void StopOnSignals(TrainOptions& train) {
+  train.cancelled = &StopIsWanted();
+  if (!train.checkpoint.empty()) return CatchStopSignals(/*insists=*/true);
+  train.on_step = [show = std::move(train.on_step)](const TrainProgress& now) {
+    if (now.step == 1) CatchStopSignals(/*insists=*/false);
+    return show(now);
+  };
+}
+
 TrainEnd TrainAndSave(const Options& options, Peers* peers) {
   const ModelFlags& model = options.model;
   const bool writes = peers == nullptr || peers->rank() == 0;
@@ -67,14 +79,14 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
       saved = SaveFailedStep(failed, batch, options.path);
     };
     train.on_abandoned = [&](const Graph& trained) {
-      saved = SaveAside(model, trained, options.path, "unfinished");
+      saved.insert(0, SaveAside(model, trained, options.path, "unfinished"));
     };
   }
   const OpenedData opened = options.data.Open(model, options.tuning, train, options.path, graph);
-  TrainProgressView view(train);
+  // Its lines would spoil a model that goes to the same place.
+  TrainProgressView view(train, /*prints=*/!IsSameFile(options.path, "/dev/stdout"));
   view.Show(opened.summary);
-  // Without a checkpoint there is nothing to resume, and a signal ends the process at once.
-  if (!train.checkpoint.empty()) train.cancelled = &CatchStopSignals();
+  StopOnSignals(train);
   const absl::StatusOr<TrainOutcome> result = runtime::Train(
       std::move(graph), opened.data, opened.validation ? &*opened.validation : nullptr, train);
   if (!result.ok()) {
@@ -82,7 +94,12 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
                absl::StrCat(model.path, ": ", result.status().message(), saved));
   }
   view.ShowEnd(*result);
-  if (writes && result->end != TrainEnd::kStopped) Deliver(options, *result, saved);
+  if (writes && result->end != TrainEnd::kStopped) {
+    Deliver(options, *result, saved);
+  } else if (writes && train.checkpoint.empty()) {
+    Warn({"the run was stopped, and only --checkpoint lets one resume." +
+          SaveAside(model, result->graph, options.path, "unfinished")});
+  }
   OrRefuse(result->failure);
   return result->end;
 }

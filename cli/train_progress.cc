@@ -8,8 +8,8 @@
 
 namespace flatgrad::cli {
 
-TrainProgressView::TrainProgressView(TrainOptions& options)
-    : options_(options), has_bar_(CanShowStatus()) {
+TrainProgressView::TrainProgressView(TrainOptions& options, bool prints)
+    : options_(options), has_bar_(CanShowStatus()), can_print_(prints) {
   options.on_warning = [this](const std::string& warning) {
     ClearBar();
     Warn({warning});
@@ -78,8 +78,10 @@ void TrainProgressView::ShowEpoch(const TrainProgress& progress) {
 void TrainProgressView::ShowEnd(const TrainOutcome& result) {
   ClearBar();
   if (result.end == TrainEnd::kStopped) {
+    const std::string& checkpoint = options_.checkpoint;
     return Show(absl::StrCat("stopped after step ", WithCommas(result.steps),
-                             "; the same command resumes from ", options_.checkpoint, "\n"));
+                             checkpoint.empty() ? "" : "; the same command resumes from ",
+                             checkpoint, "\n"));
   }
   if (!result.failure.ok()) Show(absl::StrCat("ended after step ", WithCommas(result.steps), "\n"));
   if (result.end == TrainEnd::kOutOfPatience) {

@@ -9,7 +9,8 @@ namespace flatgrad::cli {
 
 class TrainProgressView {
  public:
-  explicit TrainProgressView(TrainOptions& options);  // Sets their callbacks to itself.
+  // Sets the callbacks of `options` to itself. Unless it `prints`, it leaves stdout alone.
+  TrainProgressView(TrainOptions& options, bool prints);
   TrainProgressView(const TrainProgressView&) = delete;
   TrainProgressView& operator=(const TrainProgressView&) = delete;
   ~TrainProgressView() { ClearBar(); }
@@ -26,7 +27,7 @@ class TrainProgressView {
 
   const TrainOptions& options_;
   const bool has_bar_;
-  bool can_print_ = true;
+  bool can_print_;
   int64_t samples_ = 0;
   std::chrono::steady_clock::time_point next_draw_;
 };

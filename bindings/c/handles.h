@@ -19,6 +19,7 @@ std::vector<const char*> ListOf(const std::vector<std::string>& strings);
 struct flatgrad_error {
   absl::StatusCode code;
   std::string message;
+  std::shared_ptr<const flatgrad_model> unfinished;
 };
 
 // The lists point into the members before them, so a handle is never copied.
@@ -52,8 +53,9 @@ struct flatgrad_model {
 
 namespace flatgrad::c {
 
-// Null if `work` went well.
-flatgrad_error* Attempt(absl::FunctionRef<void()> work);
+// Null if `work` went well. Otherwise the error gets any model that it has left in `unfinished`.
+flatgrad_error* Attempt(absl::FunctionRef<void()> work,
+                        const std::optional<Model>& unfinished = std::nullopt);
 
 // Sets `*result` to a new handle of the value in the StatusOr that `work` returns, or else to null.
 template <typename Handle, typename Work>

@@ -32,11 +32,14 @@ flatgrad::Arrays Writable(flatgrad::Arrays arrays) {
 
 }  // namespace
 
-flatgrad_error* flatgrad::c::Attempt(absl::FunctionRef<void()> work) {
+flatgrad_error* flatgrad::c::Attempt(absl::FunctionRef<void()> work,
+                                     const std::optional<Model>& unfinished) {
   const absl::Status status = api::Entry(work);
   if (status.ok()) return nullptr;
   return Guarded([&] {
-           return new flatgrad_error{status.code(), std::string(status.message())};
+           return new flatgrad_error{
+               status.code(), std::string(status.message()),
+               unfinished ? std::make_shared<flatgrad_model>(*unfinished) : nullptr};
          })
       .value_or(const_cast<flatgrad_error*>(&kOutOfMemory));
 }
@@ -66,6 +69,10 @@ int flatgrad_error_code(const flatgrad_error* error) {
 
 const char* flatgrad_error_message(const flatgrad_error* error) {
   return error == nullptr ? "" : error->message.c_str();
+}
+
+const flatgrad_model* flatgrad_error_unfinished(const flatgrad_error* error) {
+  return error == nullptr ? nullptr : error->unfinished.get();
 }
 
 void flatgrad_error_free(flatgrad_error* error) {

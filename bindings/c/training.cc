@@ -55,11 +55,13 @@ flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array
                                      now.accuracy.value_or(kNone)};
     return callback == nullptr || callback(&progress, user_data) != 0;
   };
-  return flatgrad::c::Attempt([&] {
+  std::optional<flatgrad::Model> unfinished;
+  const auto train = [&] {
     *NonNull(result, "the place for the result") = nullptr;
-    *result = new OwnedResult(
-        OrRefuse(flatgrad::Train(ModelOf(model), FromC(data), FromC(options), report)));
-  });
+    *result = new OwnedResult(OrRefuse(
+        flatgrad::Train(ModelOf(model), FromC(data), FromC(options), report, &unfinished)));
+  };
+  return flatgrad::c::Attempt(train, unfinished);
 }
 
 void flatgrad_train_result_free(flatgrad_train_result* result) {

@@ -129,8 +129,8 @@ Array ToArray(nb::handle object, const std::string& name, bool writable) {
   if (array) return *std::move(array);
   Raise(PyExc_TypeError,
         absl::StrCat(Quoted(name), " must be ", writable ? "a writable, C-contiguous" : "an",
-                     " array of numbers on the CPU, but is ",
-                     nb::cast<std::string>(Call(Helper("kind_of"), object)), "."));
+                     " array of numbers on the CPU, which this ",
+                     nb::cast<std::string>(Call(Helper("kind_of"), object)), " is not."));
 }
 
 Arrays ToArrays(nb::handle mapping, bool writable) {

@@ -116,10 +116,11 @@ nb::tuple FieldsOf(const Progress& now) {
 }
 
 // Each callback takes a Progress's fields, and returns whether to go on. An exception, from them or
-// from Ctrl-C, stops the run between two steps, so that any checkpoint is written.
+// from Ctrl-C, stops the run between two steps, so that any checkpoint is written. A model that
+// has trained goes into `kept` before anything is raised.
 nb::tuple TrainModel(const Model& model, nb::handle data, const nb::dict& options,
                      const std::optional<nb::callable>& on_step,
-                     const std::optional<nb::callable>& on_epoch) {
+                     const std::optional<nb::callable>& on_epoch, nb::list kept) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::milliseconds kBetweenSignalChecks{100};  // Each one waits for the GIL.
   Clock::time_point last_check = Clock::now();
@@ -141,13 +142,16 @@ nb::tuple TrainModel(const Model& model, nb::handle data, const nb::dict& option
   };
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);
+  std::optional<Model> trained;
   absl::StatusOr<TrainResult> outcome =
-      WithoutGil([&] { return Train(model, arrays, settings, report); });
+      WithoutGil([&] { return Train(model, arrays, settings, report, &trained); });
+  if (outcome.ok()) trained = outcome->model;
+  if (trained) kept.append(*trained);
+  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
   if (failure) std::rethrow_exception(failure);
   const TrainResult result = ValueOrRaise(std::move(outcome));
   nb::list epochs;
   for (const Progress& epoch : result.epochs) epochs.append(FieldsOf(epoch));
-  Warn(result.warnings);
   return nb::make_tuple(result.model, epochs, result.best_epoch, result.stopped,
                         FromText(result.settings), FromText(result.failure.message()));
 }
@@ -195,7 +199,7 @@ void DefineModel(nb::module_& module) {
       .def("check", CheckModel)
       .def("predict", PredictFiles)
       .def("train", TrainModel, nb::arg("data"), nb::arg("options"), nb::arg("on_step").none(),
-           nb::arg("on_epoch").none());
+           nb::arg("on_epoch").none(), nb::arg("kept"));
 }
 
 void DefineTrainer(nb::module_& module) {

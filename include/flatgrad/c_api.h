@@ -198,6 +198,9 @@ FLATGRAD_API flatgrad_error* flatgrad_train(const flatgrad_model* model, const f
                                             flatgrad_train_callback callback, void* user_data,
                                             flatgrad_train_result** result);
 FLATGRAD_API void flatgrad_train_result_free(flatgrad_train_result* result);
+// If flatgrad_train took some steps before it gave `error`, the model as they left it, and
+// otherwise NULL. It lasts as long as the error.
+FLATGRAD_API const flatgrad_model* flatgrad_error_unfinished(const flatgrad_error* error);
 
 typedef struct flatgrad_trainer flatgrad_trainer;
 

@@ -33,10 +33,15 @@ struct TrainResult {
 };
 
 // `data` has the samples along its first axes, or is empty if the option "data" names files.
-// `callback` runs on this thread after each step and each epoch, and returns false to stop.
+// `callback` runs on this thread after each step and each epoch, and returns false to stop. If it
+// throws, the run stops too, with an error.
+//
+// A run may end in an error after some steps, as on a label out of range. It then sets
+// `*unfinished` to the model as they left it, unless that is null.
 FLATGRAD_API absl::StatusOr<TrainResult> Train(
     const Model& model, const Arrays& data, const Options& options = {},
-    const std::function<bool(const Progress&)>& callback = nullptr);
+    const std::function<bool(const Progress&)>& callback = nullptr,
+    std::optional<Model>* unfinished = nullptr);
 
 // Holds a model's changing weights and the optimizer's state. Copies are handles to one trainer,
 // and calls from several threads take turns.

@@ -1,5 +1,7 @@
 #include "flatgrad/runtime/train/records.h"
 
+#include <filesystem>
+
 #include "absl/strings/match.h"
 #include "flatgrad/graph/about.h"
 #include "flatgrad/runtime/train/peers.h"
@@ -9,12 +11,19 @@ namespace {
 
 constexpr std::chrono::seconds kBetweenReports{1};
 
+std::string Absolute(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::absolute(path, error);
+}
+
 }  // namespace
 
 Records::Records(const TrainOptions& options, Warnings& warnings)
     : options_(options),
       warnings_(warnings),
-      writes_(options.peers == nullptr || options.peers->rank() == 0) {
+      writes_(options.peers == nullptr || options.peers->rank() == 0),
+      report_(Absolute(options.report)),
+      checkpoint_(Absolute(options.checkpoint)) {
   if (!writes_ || options.checkpoint.empty()) return;
   About("checkpoint " + options.checkpoint, [&] { lock_.emplace(options.checkpoint); });
 }
@@ -32,15 +41,14 @@ void Records::Show(const RunPlace& place, int64_t best_epoch, bool at_end) {
     Note(Within(options_.metrics, Guarded([&] { metrics_->Write(line); })), metrics_failed_,
          "The run goes on without its metrics.");
   }
-  if (!writes_ || options_.report.empty()) return;
+  if (!writes_ || report_.empty()) return;
   // A stream takes one page only, since it cannot be replaced.
-  if (!at_end && (Clock::now() - last_report_ < kBetweenReports || IsStream(options_.report))) {
+  if (!at_end && (Clock::now() - last_report_ < kBetweenReports || IsStream(report_))) {
     return;
   }
-  Note(Guarded([&] {
-         WriteReport(options_.report, place.epochs, place.curve, place.now.step, best_epoch);
-       }),
-       report_fails_, "The report lacks the latest epochs.");
+  Note(
+      Guarded([&] { WriteReport(report_, place.epochs, place.curve, place.now.step, best_epoch); }),
+      report_fails_, "The report lacks the latest epochs.");
   last_report_ = Clock::now();
 }
 
@@ -53,7 +61,7 @@ bool Records::CheckpointIsDue(int64_t step) const {
 absl::Status Records::Save(absl::FunctionRef<Checkpoint()> make) {
   if (!lock_) return absl::OkStatus();
   absl::Status status = Within("checkpoint " + options_.checkpoint,
-                               Guarded([&] { SaveCheckpoint(make(), options_.checkpoint); }));
+                               Guarded([&] { SaveCheckpoint(make(), checkpoint_); }));
   last_save_ = Clock::now();
   return status;
 }

@@ -37,6 +37,9 @@ class Records {
   const TrainOptions& options_;
   Warnings& warnings_;
   const bool writes_;
+  // Absolute, since the host may change its working folder meanwhile.
+  const std::string report_;
+  const std::string checkpoint_;
   std::optional<PathLock> lock_;
   std::optional<LogFile> metrics_;
   size_t lines_written_ = 0;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/graph/memory.h"
@@ -12,6 +13,7 @@
 #include "flatgrad/runtime/train/fine_tuning.h"
 #include "flatgrad/runtime/train/first_release.h"
 #include "flatgrad/runtime/train/learning_rate.h"
+#include "flatgrad/runtime/train/non_finite.h"
 #include "flatgrad/runtime/train/records.h"
 #include "flatgrad/runtime/train/resume.h"
 #include "flatgrad/runtime/train/trained_graph.h"
@@ -86,6 +88,7 @@ class Run {
         order_(data_.training.size()) {
     options_.on_non_finite = [this, &options](const Graph& graph, const NamedTensors& batch) {
       diverged_ = true;
+      batch_is_bad_ = !std::ranges::all_of(std::views::values(batch), AllFinite);
       if (options.on_non_finite) options.on_non_finite(graph, batch);
     };
     if (data_.validation) validation_.emplace(*data_.validation);
@@ -292,11 +295,11 @@ class Run {
   // first pass finds in the data or the model was there from the start, and so is plain bad input.
   TrainEnd Salvage(const absl::Status& failure, bool has_trained) const {
     if (diverged_ && !best_.empty()) return TrainEnd::kDiverged;
-    if (!diverged_ && has_trained) {
-      if (!place_.epochs.empty() || absl::IsDataLoss(failure)) {
-        return TrainEnd::kCutShort;
-      }
-      if (options_.on_abandoned) Guarded([&] { options_.on_abandoned(Trained()); }).IgnoreError();
+    if (!diverged_ && has_trained && (!place_.epochs.empty() || absl::IsDataLoss(failure))) {
+      return TrainEnd::kCutShort;
+    }
+    if (has_trained && (!diverged_ || batch_is_bad_) && options_.on_abandoned) {
+      Guarded([&] { options_.on_abandoned(Trained()); }).IgnoreError();
     }
     throw Refusal{failure};
   }
@@ -327,6 +330,7 @@ class Run {
   NamedTensors best_;
   bool stop_ = false;  // A callback asked for it.
   bool diverged_ = false;
+  bool batch_is_bad_ = false;  // Then it is to blame for that, and not the weights.
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Training loses no file, no state and no warning.
+#include <cmath>
 #include <fstream>
 
+#include "flatgrad/c_api.h"
 #include "flatgrad/tests/api/helpers.h"
 
 namespace flatgrad {
@@ -44,6 +46,49 @@ TEST(Train, WritesOverNeitherTheModelNorTheData) {
     }
   }
   EXPECT_ERROR(Must(Train(model, {}, {{"data", data}})).model.Save(data), "also an input");
+}
+
+// The gradient is 2w for x = 1, so a step at this rate halves w.
+Options Halving() {
+  return {{"optimizer", "sgd"}, {"lr", 0.25}, {"warmup", 0}, {"batch", 1}, {"shuffle", false}};
+}
+
+TEST(Train, LeavesTheStepsBeforeABadSample) {
+  const Model model = Must(Model::Load(Written("api-bad-sample.json", kStoresAdam)));
+  std::optional<Model> unfinished;
+  EXPECT_ERROR(Train(model, {{"x", Vector({NAN, 1})}}, Halving(), nullptr, &unfinished), "NaN");
+  EXPECT_FALSE(unfinished);
+  EXPECT_ERROR(Train(model, {{"x", Vector({1, 1, NAN})}}, Halving(), nullptr, &unfinished), "NaN");
+  EXPECT_EQ(WeightOf(unfinished.value_or(model)), Floats{0.75});
+}
+
+TEST(Train, LeavesTheStepsBeforeACallbackThrows) {
+  const Model model = Must(Model::Load(Written("api-throws.json", kStoresAdam)));
+  const auto fail = [](const Progress&) -> bool { throw std::runtime_error("no log"); };
+  std::optional<Model> unfinished;
+  EXPECT_ERROR(Train(model, {{"x", Vector({1, 1})}}, Halving(), fail, &unfinished), "no log");
+  EXPECT_EQ(WeightOf(unfinished.value_or(model)), Floats{1.5});
+}
+
+TEST(Train, LeavesThoseStepsInAnErrorOfC) {
+  flatgrad_model* model = nullptr;
+  ASSERT_EQ(flatgrad_load(Written("api-c-error.json", kStoresAdam).c_str(), nullptr, &model),
+            nullptr);
+  const std::string data = testing::TempDir() + "api-c-error.npz";
+  ASSERT_TRUE(SaveArrays({{"x", Vector({1, NAN})}}, data).ok());
+  const flatgrad_option options[] = {FLATGRAD_STRING("data", data.c_str()),
+                                     FLATGRAD_INT("batch", 1),
+                                     FLATGRAD_BOOL("shuffle", 0),
+                                     {}};
+  flatgrad_train_result* result = nullptr;
+  flatgrad_error* error = flatgrad_train(model, nullptr, options, nullptr, nullptr, &result);
+  flatgrad_model_free(model);
+  flatgrad_results* weights = nullptr;
+  ASSERT_EQ(flatgrad_parameters(flatgrad_error_unfinished(error), &weights), nullptr);
+  flatgrad_error_free(error);
+  // Adam's first step is as long as the rate, which is a quarter of the way up.
+  EXPECT_FLOAT_EQ(*static_cast<float*>(flatgrad_results_find(weights, "w")->data), 3 - 0.125);
+  flatgrad_results_free(weights);
 }
 
 TEST(Train, ReturnsTheBestEpochAfterDivergence) {

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -79,6 +80,47 @@ class FilesTest(unittest.TestCase):
             model.train({"x": X, "target": X[0]}, metrics=path)
         model.with_weights({"w": X[1]}).save(path)
         assert_array_equal(flatgrad.load_arrays(path)["w"], X[1])
+
+    def test_spares_a_shard_of_its_weights(self) -> None:
+        first, second = (self.folder / f"w-0000{number}-of-00002.npz" for number in (1, 2))
+        flatgrad.save_arrays({}, first)
+        flatgrad.save_arrays({"w": X[0]}, second)
+        with self.assertRaisesRegex(ValueError, "also an input"):
+            self.line.with_weights(first).save(first)
+
+    def test_keeps_its_records_in_the_folder_where_it_began(self) -> None:
+        (self.folder / "other").mkdir()
+        self.addCleanup(os.chdir, Path.cwd())
+        os.chdir(self.folder)
+        self.line.train(
+            {"x": X, "target": X[0]},
+            checkpoint="run",
+            report="page",
+            on_step=lambda now: os.chdir("other"),
+        )
+        self.assertEqual(sorted(os.listdir(self.folder)), ["other", "page", "run"])
+
+
+class FailureTest(unittest.TestCase):
+    def test_an_interruption_holds_the_model_and_can_be_pickled(self) -> None:
+        def interrupt(now: flatgrad.Progress) -> None:
+            raise KeyboardInterrupt
+
+        batch = {"x": X, "target": np.zeros(2, np.float32)}
+        with self.assertRaises(KeyboardInterrupt) as caught:
+            flatgrad.load("samples/line.json").train(
+                batch, epochs=9, optimizer="sgd", lr=0.5, on_epoch=interrupt
+            )
+        assert_array_equal(vars(caught.exception)["unfinished"].model.parameters["w"], [5, 5.5])
+        self.assertIsNone(pickle.loads(pickle.dumps(caught.exception)).unfinished)
+
+    def test_warnings_come_before_an_error(self) -> None:
+        net = flatgrad.Builder()
+        best = net.apply("argmax", net.parameter("cut", X[0]), axis=0)
+        scale = net.apply("multiply", net.apply("cast", best, dtype="float32"), net.input("x"))
+        net.output(net.apply("reduce_sum", net.apply("multiply", scale, net.parameter("w", X[0]))))
+        with self.assertWarnsRegex(UserWarning, '"cut"'), self.assertRaisesRegex(ValueError, "NaN"):
+            net.build().train({"x": X * np.nan})
 
 
 class ProcessTest(unittest.TestCase):

@@ -1,4 +1,6 @@
 // What the train verb saves when its surroundings fail it.
+#include <csignal>
+
 #include "flatgrad/tests/cli/shell.h"
 
 namespace flatgrad {
@@ -42,6 +44,28 @@ TEST_F(TrainRescue, SavesElsewhereWhenTheOutputsFolderVanishes) {
   EXPECT_THAT(err_, HasSubstr("saved as ./out.rescued-2.npz"));
   EXPECT_TRUE(Contents("out.rescued-2.npz") == Contents("plain.npz"));
   EXPECT_EQ(Contents("out.rescued.npz"), "mine");
+}
+
+TEST_F(TrainRescue, SavesWhatAStoppedRunHasLearnt) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    folder_.Write("out.npz", "earlier");
+    EXPECT_EQ(Shell(absl::StrCat("rm -f log *.unfinished.*; env --default-signal '" FLATGRAD_PROGRAM
+                                 "' train small_network.json --data pytorch_runs.npz --batch 999 "
+                                 "--epochs 99999999 -o out.npz > log & job=$!\n"
+                                 "until grep -qs ^epoch log; do kill -0 $job || exit; done\n"
+                                 "kill -",
+                                 signal, " $job; wait $job")),
+              128 + signal);
+    EXPECT_THAT(err_, HasSubstr("saved as out.unfinished.npz"));
+    EXPECT_EQ(Contents("out.npz"), "earlier");
+    ASSERT_EQ(Shell(train_ + "--batch 999 --epochs $(grep -c ^epoch log) -o whole.npz"), 0);
+    EXPECT_TRUE(Contents("out.unfinished.npz") == Contents("whole.npz"));
+  }
+}
+
+TEST_F(TrainRescue, KeepsItsLogOutOfAModelOnStdout) {
+  ASSERT_EQ(Shell(train_ + "-o plain.fg; " + train_ + "-o /dev/stdout | cat > piped.fg"), 0);
+  EXPECT_TRUE(Contents("piped.fg") == Contents("plain.fg"));
 }
 
 TEST_F(TrainRescue, KeepsAFailedBatchPrivateAndReplacesNothingWithIt) {

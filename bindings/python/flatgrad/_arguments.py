@@ -36,7 +36,9 @@ def plain_array(value: Any, name: str, writable: bool) -> tuple[Any, bool]:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f'array "{name}" has masked elements. Give them values with filled().')
     if _is_pytorch(value):
-        return (value if writable else dense_array(value)), False
+        if not writable:
+            return dense_array(value), False
+        return (None if value.is_neg() else value), False
     if type(value).__name__ == "PyCapsule" or (
         hasattr(value, "__dlpack__")
         and (writable or not hasattr(value, "__array__"))
@@ -74,10 +76,8 @@ def _shared_memory(value: Any) -> NDArray[Any] | None:
 
 def kind_of(value: Any) -> str:
     """Describes a value that could not be taken for an array."""
-    words = f"a {type(value).__name__}"
-    if hasattr(value, "dtype"):
-        words += f" of {value.dtype}"
-    return f"{words} that is not"
+    words = type(value).__name__
+    return f"{words} of {value.dtype}" if hasattr(value, "dtype") else words
 
 
 def named_arrays(value: Any) -> dict[str, Any]:

@@ -110,16 +110,22 @@ class Model:
         """Trains a copy on arrays, or on files: tables, folders of pictures and shards.
 
         A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
+        Whatever is raised after some steps has the model as they left it, in `unfinished.model`.
         """
         arrays: Mapping[Any, Any] = {}
         if isinstance(data, Mapping):
             arrays = data
         else:
             options["data"] = path_list(data)
-        model, epochs, best_epoch, stopped, settings, failure = self._model.train(
-            arrays, options, _goes_on(on_step), _goes_on(on_epoch)
-        )
-        history = [Progress(*each) for each in epochs]
+        kept: list[_native.Model] = []
+        try:
+            model, epochs, best_epoch, stopped, settings, failure = self._model.train(
+                arrays, options, _goes_on(on_step), _goes_on(on_epoch), kept
+            )
+            history = [Progress(*each) for each in epochs]
+        except BaseException as error:
+            vars(error)["unfinished"] = _Unfinished(Model(kept[0])) if kept else None
+            raise
         return TrainResult(Model(model), history, best_epoch, stopped, settings, failure or None)
 
     def predict(self, paths: Path | Iterable[Path], **options: Any) -> Predictions:
@@ -189,6 +195,15 @@ class TrainResult:
     stopped: bool  # By a callback, a Cancellation or a failure.
     settings: str = ""  # The optimizer, rate and batch that were used, in words.
     failure: str | None = None  # What cut the run short after it had trained.
+
+
+@dataclass(frozen=True)
+class _Unfinished:
+    model: Model
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Becomes None, so that its exception can still go to another process."""
+        return type(None), ()
 
 
 class Trainer:
