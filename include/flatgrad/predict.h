@@ -15,7 +15,9 @@ struct Predictions {
   };
 
   Arrays outputs;               // For all samples.
-  std::vector<Answer> answers;  // If the model was trained from such files.
+  // If the model knows its labels: one for each picture or row. A row of empty cells between two
+  // samples has no label, and NaN for its numbers.
+  std::vector<Answer> answers;
   std::vector<std::string> warnings;
 };
 
