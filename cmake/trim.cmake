@@ -23,20 +23,21 @@ function(flatgrad_trimmed_objects libraries)
             ${root}/flatgrad ${words})
   add_custom_target(flatgrad_kept DEPENDS ${generated})
 
-  # The files that ask what is kept are compiled again. Coming first, they hide their full twins.
-  # So are these, for size: every library needs them, and they run once for a graph or a step.
-  set(cold_sources "graph/(attrs|formats/fg|free_memory|graph_builder|spelling|stored|topological)")
-  string(APPEND cold_sources "|runtime/(autodiff/|compile/|train/|feed|request|vocabulary)")
-  string(APPEND cold_sources "|runtime/(choose_values|value_names|wording|interpret|execute/session)|ops/(signature|tracer)")
+  # The API's files, and those that ask what is kept, are compiled again. Coming first, they hide
+  # their full twins. So is the code that runs once for a graph or a step, for size.
+  set(cold_sources "graph/|graph/signature/|graph/formats/(fg|signature/)|ops/(families/|support/)?")
+  string(APPEND cold_sources "|runtime/(autodiff/|compile/|train/)?|runtime/execute/session")
+  set(hot_sources "graph/(dtype|memory|scalar|shape|tensor)|runtime/(scalar_maths|threads)")
+  set(for_size -Os -ffunction-sections -fdata-sections -fvisibility-inlines-hidden)
   foreach(library IN LISTS libraries)
     list(APPEND archives $<TARGET_FILE:${library}>)
     get_target_property(sources ${library} SOURCES)
     set(asking "")
     foreach(source IN LISTS sources)
       file(STRINGS ${source} asks REGEX "^#include \"flatgrad/graph/trimming.h\"")
-      if(asks)
+      if(asks OR library STREQUAL flatgrad_api)
         list(APPEND asking ${source})
-      elseif(source MATCHES "/(${cold_sources})[a-z_]*\\.cc$")
+      elseif(source MATCHES "/(${cold_sources})[a-z_]*\\.cc$" AND NOT source MATCHES "/(${hot_sources})\\.cc$")
         list(APPEND cold ${source})
       endif()
     endforeach()
@@ -50,29 +51,26 @@ function(flatgrad_trimmed_objects libraries)
       ${root} $<TARGET_PROPERTY:${library},INCLUDE_DIRECTORIES>)
     target_compile_definitions(${twin} PRIVATE $<TARGET_PROPERTY:${library},COMPILE_DEFINITIONS>)
     target_compile_options(${twin} PRIVATE
-      $<TARGET_PROPERTY:${library},COMPILE_OPTIONS> -fvisibility=hidden -Wno-unused)
+      $<TARGET_PROPERTY:${library},COMPILE_OPTIONS> -fvisibility=hidden -Wno-unused
+      "$<$<NOT:$<STREQUAL:${library},flatgrad_kernels>>:${for_size}>")
     list(APPEND twins $<TARGET_OBJECTS:${twin}>)
     list(APPEND twin_targets ${twin})
-    if(library STREQUAL flatgrad_api)
-      list(TRANSFORM asking REPLACE ".*/" "flatgrad_api.dir[./]+")
-      list(JOIN asking "|" replaced)
-    endif()
   endforeach()
 
-  add_library(flatgrad_cold OBJECT ${cold})
+  # An archive, so that the linker takes only the files that it needs, and before their full twins.
+  add_library(flatgrad_cold STATIC ${cold})
   flatgrad_configure(flatgrad_cold -Os)
   add_dependencies(flatgrad_cold flatgrad_schema)
-  target_compile_options(flatgrad_cold PRIVATE -ffunction-sections)
+  target_compile_options(flatgrad_cold PRIVATE ${for_size})
   target_link_libraries(flatgrad_cold PRIVATE
-    flatgrad_kernels flatbuffers::flatbuffers_shared PkgConfig::xxhash)
-  list(APPEND twins $<TARGET_OBJECTS:flatgrad_cold>)
+    flatgrad_kernels flatbuffers::flatbuffers_shared nlohmann_json::nlohmann_json PkgConfig::xxhash)
+  list(PREPEND archives $<TARGET_FILE:flatgrad_cold>)
   list(APPEND twin_targets flatgrad_cold)
 
   set(objects ${root}/flatgrad.o)
   add_custom_command(OUTPUT ${objects} DEPENDS ${libraries} ${twin_targets} ${twins}
     COMMAND_EXPAND_LISTS VERBATIM
     COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -o ${objects} ${twins}
-            $<FILTER:$<TARGET_OBJECTS:flatgrad_api>,EXCLUDE,${replaced}>
             -Wl,--start-group ${archives} -Wl,--end-group)
   add_custom_target(flatgrad_trimmed DEPENDS ${objects})
   return(PROPAGATE objects)

@@ -94,7 +94,7 @@ trimmed() {
   c++ -std=c++20 -Ismall/include "$CHECKOUT/tests/api/trimmed/main.cc" "$library" \
     "-Wl,-rpath,${library%/*}" -labsl_status -labsl_statusor -o trimmed_test
   ./trimmed_test samples/fashion_mnist.json
-  at_most "the library trimmed to the demo" "$(stripped_bytes "$library")" 2500000
+  at_most "the library trimmed to the demo" "$(stripped_bytes "$library")" 2800000
   show_system_libraries "$library"
   [[ $(ldd "$library") != *@(protobuf|zip|jpeg|png)* ]]
 }

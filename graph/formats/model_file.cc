@@ -14,6 +14,7 @@
 #include "flatgrad/graph/formats/signature/describe_ports.h"
 #include "flatgrad/graph/input_file.h"
 #include "flatgrad/graph/metadata.h"
+#include "flatgrad/graph/signature/from_nodes.h"
 #include "flatgrad/graph/trimming.h"
 
 namespace flatgrad {
@@ -60,7 +61,11 @@ Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {
     if (!format.recognises(bytes.view)) continue;
     Graph graph = format.read(file, folder);
     if (!format.is_ours) graph.metadata[metadata::kImportedFrom] = std::string(format.name);
-    DescribePorts(graph, folder);
+    if constexpr (Keeps("data")) {
+      DescribePorts(graph, folder);
+    } else {
+      DescribeFromNodes(graph);
+    }
     return graph;
   }
   if constexpr (Keeps("arrays")) {

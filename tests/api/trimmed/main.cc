@@ -51,7 +51,7 @@ bool Passes(const Model& model) {
                   {"batch", 8},
                   {"checkpoint", "trimmed.checkpoint"}});
   return trains && Trains(model, options) && Fails(Apply("conv", floats), "conv") &&
-         Fails(Apply("floormod", floats), "floormod") &&
+         Fails(Apply("floordiv", floats), "floordiv") &&
          Fails(Apply("subtract", {std::vector<int16_t>{1}, {1}}), "int16") &&
          Fails(Model::LoadFromMemory("\x08\x08\x12").status(), "onnx") &&
          Fails(Check(model, {}).status(), "check");
