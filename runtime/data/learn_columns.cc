@@ -104,11 +104,11 @@ class Learner {
     if (!task_.attaches) return false;
     if (task_.prediction_width > 1) return true;
     // One output: are they two classes, but for a slip?
-    const Moments& moments = Facts(place).moments;
-    const bool may_be_0_and_1 = moments.mean() >= 0 && moments.mean() <= 1.5;
-    if (!Facts(place).is_whole || !(may_be_0_and_1 || task_.ends_in_probabilities)) return false;
+    const ColumnFacts& facts = Facts(place);
+    if (task_.ends_in_probabilities && facts.is_whole && tables_.Spellings(place).size() <= 3)
+      return true;
+    if (facts.numbers > facts.zeros + facts.ones + 1) return false;
     const WordCounts& spellings = tables_.Spellings(place);
-    if (task_.ends_in_probabilities && spellings.size() <= 3) return true;
     int64_t others = 0;
     for (const WordCount& each : spellings)
       others += each.word == "0" || each.word == "1" ? 0 : each.count;
@@ -240,6 +240,9 @@ class Learner {
         auto input = Fitted(slot, FeaturesAt(slot, places, one_hot_from, merging));
         if (!input) continue;
         for (const size_t place : tables_.OfWords(places)) {
+          if (slot.takes_floats() && tables_.Words(place, merging).size() < one_hot_from) {
+            tables_.RequireNoAmounts(place);
+          }
           tables_.RequireCategories(place);
           WarnOfSpellings(tables_.Spellings(place), tables_.Words(place, merging),
                           tables_.Where(place), warnings_);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/tables/cell.h"
 #include "flatgrad/runtime/wording.h"
@@ -19,6 +20,22 @@ bool AreMeasurements(absl::Span<const std::string> words) {
   return std::ranges::all_of(words, [&](const std::string& word) {
     return !unit_of(word).empty() && unit_of(word) == unit_of(words[0]);
   });
+}
+
+// Whether it is a number beside a currency's code, as "CHF 12.50", "7 EUR" and "R$5" are.
+bool IsAnAmount(absl::string_view word) {
+  const auto is_code = [](absl::string_view part) {
+    return std::ranges::all_of(part, absl::ascii_isupper);
+  };
+  if (const size_t sign = word.find('$'); sign <= 2) return !!ParseNumber(word.substr(sign));
+  if (word.size() < 5) return false;
+  const absl::string_view after = word.substr(3);
+  const absl::string_view before = word.substr(0, word.size() - 3);
+  const auto is_spaced_number = [](absl::string_view part) {
+    return Trimmed(part) != part && ParseNumber(Trimmed(part));
+  };
+  return (is_code(word.substr(0, 3)) && is_spaced_number(after)) ||
+         (is_code(word.substr(before.size())) && is_spaced_number(before));
 }
 
 // Of each column's numbers, in the rows that are not held out. The table's rows are the samples
@@ -50,7 +67,7 @@ bool IsRounding(const ColumnFacts& facts, double mean, double deviation) {
   // by as small a part, but by a larger amount.
   const double part = deviation < 0.01 ? std::numeric_limits<float>::epsilon() : 1e-14;
   // 0.1 + 0.2 - 0.3 beside a true 0.
-  const bool cancels = facts.has_zero && deviation > 1e-19 && std::abs(mean) + deviation < 1e-14;
+  const bool cancels = facts.zeros > 0 && deviation > 1e-19 && std::abs(mean) + deviation < 1e-14;
   return deviation <= part * std::abs(mean) || cancels;
 }
 
@@ -228,6 +245,14 @@ void TrainingTables::RequireCategories(size_t place) {
   Refuse(Where(place), " is taken for categories, but its ", rows_, " rows hold ", count,
          " different ones: ", QuotedList(words, 3),
          ". Leave it out with --ignore, or name the labels' column with --target.");
+}
+
+void TrainingTables::RequireNoAmounts(size_t place) {
+  const WordCounts& spellings = Spellings(place);
+  if (spellings.size() <= 2 || !std::ranges::all_of(spellings, IsAnAmount, &WordCount::word))
+    return;
+  Refuse(Where(place), " holds amounts such as ", Quoted(spellings[0].word),
+         ". Write them in one currency, and move its name to the header.");
 }
 
 void TrainingTables::RequireWholeClasses(size_t place) const {

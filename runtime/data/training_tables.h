@@ -56,6 +56,8 @@ class TrainingTables {
   // Refuses dates, names, and numbers with units or among text, which would pass for a great many
   // categories.
   void RequireCategories(size_t place);
+  // Of words that would be fed as their places, so that "CHF 10" and "EUR 5" become 0 and 1.
+  void RequireNoAmounts(size_t place);
   // Of a column of numbers, names the first cell that is no whole one.
   void RequireWholeClasses(size_t place) const;
 

@@ -152,7 +152,8 @@ class Surveyor {
         continue;
       }
       column.counts_rows &= column.numbers++ == 0 || number.with_point == readings_[index].last + 1;
-      column.has_zero |= number.with_point == 0;
+      column.zeros += number.with_point == 0 ? 1 : 0;
+      column.ones += number.with_point == 1 ? 1 : 0;
       if (!number.unit.empty() && column.unit.empty()) {
         std::tie(column.unit, column.unit_row) = std::pair(number.unit, row);
       }

@@ -15,7 +15,8 @@ struct ColumnFacts {
   int64_t numbers = 0;   // How many cells hold one.
   int64_t words = 0;     // How many hold other text that does not mean "missing".
   bool is_whole = true;  // Of the numbers, as are all that follow.
-  bool has_zero = false;
+  int64_t zeros = 0;
+  int64_t ones = 0;
   bool counts_rows = true;  // Each is 1 more than the one above.
   Moments moments;
   char decimal = 0;        // 0 if the file does not tell.

@@ -60,6 +60,23 @@ TEST_F(OrdinaryTables, AmountsAmongMostlyWordsAreNoCategories) {
   ExpectRefusal(Training("a,label\n" + rows, 1, 2), {"row 3", "\"none\"", "not a number"});
 }
 
+TEST_F(OrdinaryTables, AmountsWithACurrencysCodeAreNotFedAsTheirRanks) {
+  for (const char* rows : {"CHF 5,x\nCHF 10,y\nCHF 200,x\n", "5 USD,x\n7 EUR,y\n9 USD,x\n",
+                           "R$5,x\nR$ 7,y\nR$9,x\n"}) {
+    const std::string text = absl::StrCat("price,k\n", rows, rows, rows, rows, rows);
+    ExpectRefusal(Training(text, 1, 2), {"\"price\"", "one currency"});
+    EXPECT_THAT(Train(text, 3, 2), SizeIs(45));
+  }
+}
+
+TEST_F(OrdinaryTables, AStrayLabelOfAnySizeMakesNoRegression) {
+  const std::string rows = Rows(30, [](int at) { return absl::StrCat(at % 7, ",", at % 2); });
+  for (const char* stray : {"999", "-99", "0.1"}) {
+    ExpectRefusal(Training(absl::StrCat("a,label\n", rows, "3,", stray, "\n"), 1, 1),
+                  {stray, "row 32"});
+  }
+}
+
 TEST_F(OrdinaryTables, TotalsAreSkippedWhereverTheyAddUp) {
   const std::string north = "p,1,20\nq,2,10\n";
   const std::string south = "r,4,30\ns,3,25\n";
