@@ -10,6 +10,7 @@ namespace flatgrad::ops {
 namespace {
 
 enum LayerOperand : uint8_t { kX, kW, kR, kBias, kLengths, kInitialH, kInitialC, kPeepholes };
+constexpr const char* kLimits[] = {"clip", "cell_clip"};
 
 // int64 lengths [batch] -> bool [steps, batch, 1], true where the step is within the length.
 Kernel MakeActiveSteps(const KernelSpec& spec) {
@@ -45,8 +46,10 @@ class Layer {
     Require(layout == 0 || layout == 1, "layout is ", layout,
             ", but must be 0 (steps first) or 1 (batch first).");
     batch_first_ = layout == 1;
-    Require(!call.Has("clip") || call.Float("clip") > 0,
-            "clip must be above 0; leave it out for none.");
+    for (const char* limit : kLimits) {
+      Require(!call.Has(limit) || call.Float(limit) > 0, limit,
+              " must be above 0; leave it out for none.");
+    }
     CheckShapes();
     ReadActivations();
   }
@@ -149,7 +152,9 @@ class Layer {
         {"cell", cell_.name},   {"reverse", reverse_ || direction == 1},
         {"activations", names}, {"alphas", alphas},
         {"betas", betas},       {"input_forget", is_lstm() && call_.Bool("input_forget")}};
-    if (call_.Has("clip")) attrs.Set("clip", call_.Float("clip"));
+    for (const char* limit : kLimits) {
+      if (call_.Has(limit)) attrs.Set(limit, call_.Float(limit));
+    }
     return attrs;
   }
 
@@ -303,16 +308,18 @@ void AddRecurrentOps(OpRegistry& registry) {
       .name = "lstm",
       .doc = "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
              "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
-             "= 1 - i.",
+             "= 1 - i. cell_clip bounds each new cell state.",
       .inputs = LayerInputs({Optional("initial_c"), Optional("p")}),
       .outputs = {"y", "y_h", "y_c"},
-      .attrs = LayerAttrs({{"input_forget", false}}),
+      .attrs = LayerAttrs({{"input_forget", false}, OptionalAttr("cell_clip", AttrType::kFloat)}),
       .expand = Lstm,
       .samples = {"[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} -> "
                   "[2,1,1,1]{0.1187309,-0.2039095} [1,1,1]{-0.2039095} [1,1,1]{-0.2818322}",
                   "[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} _ _ _ [1,1,1]{2} "
                   "[1,3]{0.5,-1,1} clip=1.25 input_forget=true -> "
                   "[2,1,1,1]{0.1730055,0.01271731} [1,1,1]{0.01271731} [1,1,1]{0.01708365}",
+                  "[1,1,1]{0} [1,4,1]{1,1,1,1} [1,4,1]{1,1,1,1} _ _ _ [1,1,1]{6} cell_clip=1 -> "
+                  "[1,1,1,1]{0.38079707797788} [1,1,1]{0.38079707797788} [1,1,1]{1}",
                   "[3,2,2] [2,8,2] [2,8,2]~-1..1 [2,16] int32[2]{2,3} [2,2,2] [2,2,2] "
                   R"(direction="bidirectional")",
                   "[2,3,2] [1,8,2] [1,8,2]~-1..1 _ _ _ [2,1,2] [1,6] layout=1 "
@@ -331,6 +338,7 @@ void AddRecurrentOps(OpRegistry& registry) {
                 RequiredAttr("alphas", AttrType::kFloats),
                 RequiredAttr("betas", AttrType::kFloats),
                 OptionalAttr("clip", AttrType::kFloat),
+                OptionalAttr("cell_clip", AttrType::kFloat),
                 {"reverse", false},
                 {"input_forget", false}},
       .internal = true,

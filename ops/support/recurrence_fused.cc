@@ -11,7 +11,9 @@ using kernels::RecurrenceShape;
 
 std::optional<Cell> FusedCell(const Call& call) {
   using Names = std::vector<std::string>;
-  if (call[kInput].dtype() != kFloat32 || call.Has("clip") || call.Bool("input_forget")) return {};
+  if (call[kInput].dtype() != kFloat32 || call.Has("clip") || call.Has("cell_clip") ||
+      call.Bool("input_forget"))
+    return {};
   const std::string& cell = call.String("cell");
   const Names activations = call.attr("activations").AsStrings();
   if (activations == Names{"tanh"}) return Cell::kTanh;

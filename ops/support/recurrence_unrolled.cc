@@ -67,10 +67,11 @@ class CellDefinition {
     return FindActivation(names_.at(index)).apply(x, alphas_.at(index), betas_.at(index));
   }
 
-  Expr Gate(size_t activation, Expr x) const {
-    if (call_.Has("clip")) x = Clamp(x, -call_.Float("clip"), call_.Float("clip"));
-    return Activate(activation, x);
+  Expr Limited(Expr x, absl::string_view limit) const {
+    return call_.Has(limit) ? Clamp(x, -call_.Float(limit), call_.Float(limit)) : x;
   }
+
+  Expr Gate(size_t activation, Expr x) const { return Activate(activation, Limited(x, "clip")); }
 
   Exprs Gates(Expr x) const { return Split(x, 1, Ints(x.dim(1) / hidden_, hidden_)); }
 
@@ -92,7 +93,7 @@ class CellDefinition {
     };
     const Expr i = gate(0, before.c);
     const Expr f = call_.Bool("input_forget") ? 1 - i : gate(2, before.c);
-    const Expr c = f * before.c + i * Gate(1, inputs[3]);
+    const Expr c = Limited(f * before.c + i * Gate(1, inputs[3]), "cell_clip");
     return {gate(1, c) * Activate(2, c), c};
   }
 

@@ -52,12 +52,13 @@ Value ThresholdedRelu(Translation& t) {
   return Apply("thresholdedrelu", {t.Data(0)}, {{"threshold", t.Real(0, 0)}});
 }
 
-// The slopes cover all axes after the batch, but for those that the arguments list.
+// The slopes cover all axes after the batch, but for those that the arguments list. In that
+// list 0 is the last axis, and -1 the one before.
 Value Prelu(Translation& t) {
   Value shape = Apply("shape_of", {t[0]}, {{"start", 1}});
   Ints shared = t.IntsFrom(0);
   for (int64_t& axis : shared) {
-    if (axis <= 0) Unsupported("with the shared axis ", axis);
+    if (axis < -kMaxRank) Unsupported("with the shared axis ", axis);
     --axis;
   }
   const Value places = t.IntsConstant(shared);

@@ -18,6 +18,13 @@ Value Gather(Translation& t) {
   return Apply("gather", {t[0], indices}, {{"axis", axis}});
 }
 
+// The table is one input, or one input for each row. The indices come last.
+Value EmbeddingLookup(Translation& t) {
+  if (!t.Has(2)) return Apply("gather", {t[0], t.Index(1)});
+  const size_t rows = t.input_count() - 1;
+  return Apply("gather", {Apply("stack", t.Inputs(rows)), AsList(t[rows])});
+}
+
 Value Scatter(Value x, Value coordinates, Value updates, const char* reduction) {
   return Apply("scatter_nd", {x, coordinates, updates}, {{"reduction", reduction}});
 }
@@ -219,10 +226,7 @@ Values ListDifference(Translation& t) {
 
 constexpr CustomRule kCustom[] = {
     {"gather", Gather},
-    {"embedding_lookup",
-     +[](Translation& t) {
-       return Apply("gather", {t[0], t.Index(1)});
-     }},
+    {"embedding_lookup", EmbeddingLookup},
     {"gather_nd",
      +[](Translation& t) {
        return Apply("gather_nd", {t[0], t.Index(1)});

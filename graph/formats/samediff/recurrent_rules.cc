@@ -62,8 +62,11 @@ Values Lstm(Translation& t) {
   const bool both = direction >= kSummed;
   if ((layout == 3) != (direction == kStacked))
     Unsupported("with layout ", layout, " in direction ", direction);
-  if (direction == kBackward && t.Bool(1)) Unsupported("backward with sequence lengths");
-  if (t.Real(0, 0) != 0) Unsupported("with cell clipping");
+  // On its own, the backward direction takes a short sequence to be the last steps of x.
+  const bool from_end = direction == kBackward && t.Bool(1);
+  const auto in_order = [&](Value x) {
+    return from_end ? Apply("reverse", {x}, {{"axes", 0}}) : x;
+  };
   size_t next = 3;
   const auto announced = [&](size_t flag) { return t.Bool(flag) ? t[next++] : Value(); };
   const auto stacked = [&](Value x) { return x && !both ? ExpandDims(x, 0) : x; };
@@ -74,18 +77,20 @@ Values Lstm(Translation& t) {
   const Value initial_c = stacked(announced(3));
   const Value peepholes = Regrouped(stacked(announced(4)), {0, 2, 1});
   Attrs attrs = LstmActivations(t, both ? 2 : 1);
-  attrs.Set("direction", both ? "bidirectional" : direction == kForward ? "forward" : "reverse");
+  attrs.Set("direction", both                                ? "bidirectional"
+                         : direction == kForward || from_end ? "forward"
+                                                             : "reverse");
+  if (t.Real(0, 0) != 0) attrs.Set("cell_clip", t.Real(0));
+  const Ints steps_first = layout == 1 ? Ints{1, 0, 2} : layout == 2 ? Ints{2, 0, 1} : Iota(3);
   const Values results =
       t.ApplyAll("lstm",
-                 {Transpose(t[0], layout == 1   ? Ints{1, 0, 2}
-                                  : layout == 2 ? Ints{2, 0, 1}
-                                                : Iota(3)),
-                  Transpose(gates(t[1]), {0, 2, 1}), Transpose(gates(t[2]), {0, 2, 1}),
+                 {in_order(Transpose(t[0], steps_first)), Transpose(gates(t[1]), {0, 2, 1}),
+                  Transpose(gates(t[2]), {0, 2, 1}),
                   bias ? Concat({bias, Apply("zeros_like", {bias})}, -1) : bias,
                   lengths ? Cast(lengths, kInt64) : lengths, initial_h, initial_c, peepholes},
                  std::move(attrs), 3);
   Values outputs;
-  if (t.Bool(5)) outputs.push_back(LstmSequence(results[0], direction, layout));
+  if (t.Bool(5)) outputs.push_back(LstmSequence(in_order(results[0]), direction, layout));
   for (const size_t state : {1, 2}) {
     if (!t.Bool(5 + state)) continue;
     outputs.push_back(both ? results[state] : Squeeze(results[state], 0));

@@ -1,4 +1,6 @@
 // Reductions, distances, scans and ranks.
+#include <numbers>
+
 #include "flatgrad/graph/formats/samediff/axes.h"
 #include "flatgrad/graph/formats/samediff/rules.h"
 
@@ -137,10 +139,15 @@ Value Cumulative(Translation& t) {
   return Apply("transpose", {scanned, Apply("scatter_elements", {axes, order, axes})});
 }
 
+// Unless they are to be sorted, they come in the order of their places.
 Values TopK(Translation& t) {
-  if (!t.Bool(0, true)) Unsupported("unsorted");
   if (!t.Has(1) && !t.IntsFrom(1).empty()) Unsupported("with the arguments of an older libnd4j");
-  return t.ApplyAll("top_k", {t[0], t.Has(1) ? t.Index(1) : Value()}, {{"k", t.Int(0, 1)}}, 2);
+  const Value count = t.Has(1) ? t.Index(1) : Value();
+  Values best = t.ApplyAll("top_k", {t[0], count}, {{"k", t.Int(0, 1)}}, 2);
+  if (t.Bool(0, true)) return best;
+  const Value places =
+      t.ApplyAll("top_k", {best[1], count}, {{"k", t.Int(0, 1)}, {"largest", false}}, 2)[0];
+  return {Apply("gather_elements", {t[0], places}, {{"axis", -1}}), places};
 }
 
 // Counted from 0, and from the largest if the argument says so.
@@ -200,7 +207,9 @@ constexpr LegacyRule kLegacy[] = {
     {kFloat, 8, "entropy", Reduce<kSum, Surprise>},
     {kFloat, 9, "logentropy",
      +[](Translation& t) { return Apply("log", {Reduce<kSum, Surprise>(t)}); }},
-    {kFloat, 11, "logsumexp", Reduce<kLogSumExp>},
+    {kFloat, 10, "shannonentropy",
+     +[](Translation& t) { return std::numbers::log2e * Reduce<kSum, Surprise>(t); }},
+    {kFloat, 11, "logsumexp logexpsum", Reduce<kLogSumExp>},
     {kSame, 0, "reduce_sum", Reduce<kSum>},
     {kSame, 1, "reduce_max", Reduce<kMax>},
     {kSame, 2, "reduce_min", Reduce<kMin>},

@@ -16,6 +16,15 @@ Ints ChannelsFirst(int axes) {
   return permutation;
 }
 
+// Of a conv1d. A kernel size of 0 or less stands for the first size of the filters.
+int64_t CausalPadding(Translation& t) {
+  constexpr int64_t kLimit = 1 << 30;
+  if (t.Int(0) > 0) return (t.Mode(0, kLimit) - 1) * t.Mode(3, kLimit);
+  const Shape& filters = t.Stored(1).shape();
+  if (filters.size() != 3 || filters[0] > kLimit) Unsupported("with filters ", ToString(filters));
+  return (filters[0] - 1) * t.Mode(3, kLimit);
+}
+
 // The arguments of a sliding window: kernel, strides, pads and dilations for each axis, then the
 // padding mode. The one at `layout_index` says whether channels come last.
 class Window {
@@ -31,8 +40,7 @@ class Window {
     }
     Ints pads = t.IntList(2 * axes, axes);
     for (int axis = 0; axis < axes; ++axis) pads.push_back(t.Int(2 * axes + axis));
-    constexpr int64_t kLimit = 1 << 30;
-    if (mode == 2) pads = {(t.Mode(0, kLimit) - 1) * t.Mode(3, kLimit), 0};  // Causal.
+    if (mode == 2) pads = {CausalPadding(t), 0};
     attrs_.Set("pads", pads);
   }
 

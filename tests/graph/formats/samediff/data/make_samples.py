@@ -740,8 +740,34 @@ def corners():
     use("matmul", [ints([[1, 2]]), ints([[3], [4]])], torch.matmul)
 
 
+def rarer_arguments():
+    prelu = lambda x, a: torch.where(x > 0, x, a[:, None] * x)
+    use("prelu", [rand(2, 2, 3), rand(2)], prelu, bp=LAST, i=[0])
+    use("prelu", [rand(2, 2, 3), rand(3)], lambda x, a: torch.where(x > 0, x, a * x), i=[-1])
+    use("shannonentropy", unit(3), lambda x: -(x * x.log2()).sum(), "ReduceFloat")
+    by_place = lambda x: (x[[0, 2, 3]], ints([0, 2, 3]))
+    use("top_k", torch.tensor([3.0, 1, 9, 5]), by_place, i=[3], b=[0])
+    rows = lambda a, b, _: torch.stack([b, a])
+    use("embedding_lookup", [rand(3), rand(3), ints([1, 0])], rows, i=[0])
+    causal = lambda x, w: fn.conv1d(fn.pad(x, (2, 0)), w.permute(2, 1, 0), dilation=2)
+    use("conv1d", [rand(1, 2, 4), rand(2, 2, 1)], causal, i=[0, 1, 0, 2, 2, 0])
+
+    def last_two_clipped(x, wx, wr, _):
+        steps = [torch.zeros(1, 2)] * 3
+        h = c = steps[0]
+        for step in [2, 1]:
+            i, f, g, o = (x[step] @ wx + h @ wr).chunk(4, 1)
+            c = (f.sigmoid() * c + i.sigmoid() * g.tanh()).clamp(-0.25, 0.25)
+            steps[step] = h = o.sigmoid() * c.tanh()
+        return torch.stack(steps), h, c
+
+    operands = [rand(3, 1, 2), rand(2, 8), rand(2, 8), ints([2])]
+    flags = [0, 1, 0, 0, 0, 1, 1, 1]
+    use("lstmLayer", operands, last_two_clipped, i=[0, 1, 2, 0, 0], t=[0.25], b=flags)
+
+
 for family in [activations, maths, logic, reductions, losses, norms]:
     family()
-for family in [windows, matrices, recurrences, shapes, indices, corners]:
+for family in [windows, matrices, recurrences, shapes, indices, corners, rarer_arguments]:
     family()
 (Path(__file__).parent / "samples.txt").write_text("\n".join(LINES) + "\n")
