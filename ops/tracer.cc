@@ -68,7 +68,9 @@ Ids Tracer::Emit(Instruction instruction, absl::Span<const TensorType> results) 
     if (instruction.form == Form::kCast && results[0].dtype == kFloat32) {
       return {Unrounded(instruction.inputs[0])};
     }
-    if (IsView(instruction.form)) {
+    if (instruction.form == Form::kCast && results[0].dtype == kFloat64) {
+      instruction.inputs[0] = Unrounded(instruction.inputs[0]);
+    } else if (IsView(instruction.form)) {
       const Id view = emitter_.Emit(instruction, results)[0];
       for (Id& input : instruction.inputs) input = Unrounded(input);
       const TensorType wide = {kFloat32, results[0].shape};
@@ -91,6 +93,7 @@ Id Tracer::Unrounded(Id value) {
 
 // The plain cast is what goes on the tape, and lends its slot.
 Expr Tracer::Convert(Expr x, DType dtype) {
+  if (x.dtype() == kFloat64 && IsHalf(dtype)) x = Cast(x, kFloat32);
   const Expr cast = Cast(x, dtype);
   if (x.dtype() != kFloat32 || !IsHalf(dtype)) return cast;
   const Id rounded = emitter_.Emit({.form = Form::kCast, .inputs = {x.value()}, .code = kStandIn},

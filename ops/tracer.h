@@ -39,6 +39,12 @@ class Tracer {
   // missing upstream is zero, and a gradient that is known to be zero is missing.
   Exprs Gradients(absl::FunctionRef<Exprs(ExprSpan)> function, ExprSpan inputs, ExprSpan upstreams);
 
+  // A cast that only the engine asks for, which therefore need not round to 16 bits.
+  Expr Convert(Expr x, DType dtype);
+  // Widens a 16-bit float to the float32 number that is stored, and not to the one that it was
+  // rounded from. No gradient flows through that.
+  Expr AsStored(Expr x) { return IsHalf(x.dtype()) ? Wrap(Widened(x.value())) : x; }
+
  private:
   struct Entry {
     const Op* op;  // Null for a plain copy of one slot into another.
@@ -53,8 +59,6 @@ class Tracer {
   Exprs Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int output_count);
   Exprs PartnerOf(const Entry& entry, ExprSpan upstreams, bool traced);
   Expr WithNewSlot(Expr x);
-  // A cast that only the engine asks for, which therefore need not round to 16 bits.
-  Expr Convert(Expr x, DType dtype);
   // A 16-bit value as float32: as it is stored, or as it was before it was rounded.
   Id Widened(Id value);
   Id Unrounded(Id value);

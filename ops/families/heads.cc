@@ -145,6 +145,16 @@ Layer WithZeroPadding(const Call& call, Layer layer) {
   return layer;
 }
 
+// A group of heads shares its keys, so only what is hidden from all of them is left out.
+Layer WithoutUnseenKeys(const Call& call, Layer layer) {
+  const Expr mask = WholeMask(call, layer, call.Bool("causal"));
+  if (!mask || mask.dtype() != kBool) return WithZeroPadding(call, layer);
+  const Expr by_group = Max(layer.Grouped(mask), {2});
+  layer.k = WithoutUnseenRows(layer.k, by_group);
+  layer.v = WithoutUnseenRows(layer.v, by_group);
+  return layer;
+}
+
 // For a node that caps the scores or asks to see them: (y, the scores at the stage asked for).
 Exprs AttendInSteps(const Call& call, const Layer& layer) {
   const int64_t mode = call.Int("qk_matmul_output_mode");
@@ -180,7 +190,7 @@ Exprs MultiHeadAttention(const Call& call) {
       call.Has("softmax_precision") && call.DTypeAttr("softmax_precision") > layer.q.dtype();
   if (call.output_count() > 3 || call.Float("softcap") > 0 || wider) {
     // The scores that are shown are those of the keys as given.
-    return {JoinHeads(AttendInSteps(call, WithZeroPadding(call, layer))[0], call[0]), layer.k,
+    return {JoinHeads(AttendInSteps(call, WithoutUnseenKeys(call, layer))[0], call[0]), layer.k,
             layer.v, AttendInSteps(call, layer)[1]};
   }
   return {JoinHeads(AttendAtOnce(call, layer), call[0]), layer.k, layer.v};
@@ -220,6 +230,8 @@ void AddHeadsOps(OpRegistry& registry) {
            "[1,1,1,1]{0} [1,1,2,1]{1,2} [1,1,2,1]{2,4} [1]{5} pad_one_column=false -> [1,1,1,1]{3}",
            "[1,1,1,1]{0} [1,1,3,1]{1,2,nan} [1,1,3,1]{2,4,nan} [3]{0,0,0} _ _ int64[1]{2} "
            "causal=true kink -> [1,1,1,1]{3}",
+           "[1,2,1,1]{0,0} [1,1,2,1]{1,nan} [1,1,2,1]{2,inf} bool[2]{1,0} softcap=1 outputs:1 kink "
+           "-> [1,2,1,1]{2,2} <- [1,2,1,1]{0,0} [1,1,2,1]{0,0} [1,1,2,1]{2,0} _",
            "[1,1,3,1]{0,0,0} [1,1,3,1]{1,2,3} [1,1,3,1]{2,4,8} left_window_size=0 "
            "right_window_size=1 -> [1,1,3,1]{3,6,8}",
            "[1,1,1,1]{1} [1,1,1,1]{2} [1,1,1,1]{3} [1]{5} softcap=2 qk_matmul_output_mode=1 "

@@ -4,6 +4,7 @@
 
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/registry.h"
+#include "flatgrad/ops/tracer.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -31,6 +32,7 @@ void AddFunction(OpRegistry& registry, const Function& function) {
       .doc = function.doc,
       .inputs = {"x"},
       .dtypes = function.dtypes,
+      .moves_data = function.slope == nullptr,  // Stepped does the widening.
       .expand = function.expand,
       .bp =
           [function](const Backward& b) {
@@ -43,15 +45,16 @@ void AddFunction(OpRegistry& registry, const Function& function) {
   });
 }
 
-// Rounds floats and leaves integers as they are.
+// Rounding leaves integers as they are. A 16-bit float counts as it is stored: the floor of what is
+// shown as 1 may not be 0.
 template <ElementOp kOp>
-Expr Rounding(const Call& call) {
-  return IsFloat(call[0].dtype()) ? EmitElement(kOp, call.inputs()) : call[0];
+Expr Stepped(const Call& call) {
+  const Expr x = call[0];
+  if (kOp != kSign && !IsFloat(x.dtype())) return x;
+  return Cast(EmitElement(kOp, {call.tracer().AsStored(x)}), x.dtype());
 }
 
-Expr Truncate(const Call& call) {
-  return Where(call[0] < 0, Rounding<kCeil>(call), Floor(call[0]));
-}
+Expr Truncate(const Call& call) { return Where(call[0] < 0, Stepped<kCeil>(call), Floor(call[0])); }
 Expr ErfSlope(Expr x, Expr /*y*/) { return 2 * std::numbers::inv_sqrtpi * Exp(-Square(x)); }
 Expr OneMinusSquare(Expr x) { return (1 - x) * (1 + x); }  // Exact near 1, unlike 1 - x * x.
 
@@ -64,13 +67,13 @@ constexpr const char* kInsideOne = "[3,7]~-0.9..0.9";
 constexpr Function kFunctions[] = {
     {"abs", "|x|, with gradient 0 at 0.", Elementwise<kAbs>, [](Expr x, Expr) { return Sign(x); },
      [](Numbers x) { return std::fabs(x[0]); }, "[3,7]", kNumbers},
-    {"sign", "-1, 0 or 1, and NaN for NaN. Its gradient is 0.", Elementwise<kSign>, nullptr,
+    {"sign", "-1, 0 or 1, and NaN for NaN. Its gradient is 0.", Stepped<kSign>, nullptr,
      [](Numbers x) { return x[0] == 0 ? 0 : std::copysign(1.0, x[0]); }, "[3,7]", kNumbers},
-    {"floor", "Rounds down. Its gradient is 0.", Rounding<kFloor>, nullptr,
+    {"floor", "Rounds down. Its gradient is 0.", Stepped<kFloor>, nullptr,
      [](Numbers x) { return std::floor(x[0]); }, "[3,7]", kNumbers},
-    {"ceil", "Rounds up. Its gradient is 0.", Rounding<kCeil>, nullptr,
+    {"ceil", "Rounds up. Its gradient is 0.", Stepped<kCeil>, nullptr,
      [](Numbers x) { return std::ceil(x[0]); }, "[3,7]", kNumbers},
-    {"round", "Rounds to the nearest, ties to even. Its gradient is 0.", Rounding<kRound>, nullptr,
+    {"round", "Rounds to the nearest, ties to even. Its gradient is 0.", Stepped<kRound>, nullptr,
      [](Numbers x) { return std::nearbyint(x[0]); }, "[3,7]", kNumbers},
     {"trunc", "Rounds toward zero. Its gradient is 0.", Truncate, nullptr,
      [](Numbers x) { return std::trunc(x[0]); }, "[3,7]", kNumbers},

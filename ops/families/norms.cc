@@ -3,6 +3,7 @@
 
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/support/squares.h"
+#include "flatgrad/ops/tracer.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -26,7 +27,8 @@ Expr ScaleAndShift(Expr x, Expr scale, Expr shift) {
   return scale ? x * scale : shift ? x + shift : x;
 }
 
-Exprs BatchNorm(const Call& call) {
+// The operands are floats of one dtype.
+Exprs NormalizeBatch(const Call& call) {
   const Expr x = call[0];
   if (x.rank() == 1 && call.Int("axis") == 1) {
     Exprs results = ApplyAll("batch_norm", {ExpandDims(x, 1), call[1], call[2], call[3], call[4]},
@@ -61,6 +63,29 @@ Exprs BatchNorm(const Call& call) {
   const double correction = call.Bool("unbiased") && count > 1 ? count / (count - 1) : 1;
   return {ScaleAndShift(x - mean, factor_for(variance), bias), updated(call[3], mean),
           updated(call[4], variance * correction)};
+}
+
+// Mixed precision keeps the weights and statistics wider than x, so each result has the dtype of
+// the operand that it follows.
+Exprs BatchNorm(const Call& call) {
+  DType common = call[0].dtype();
+  for (const Expr operand : call.inputs()) {
+    if (operand) common = Promote(common, operand.dtype());
+  }
+  Require(IsFloat(common), "batch_norm takes floats, but x is ", ToString(call[0]),
+          ". Cast it first.");
+  Exprs operands(call.inputs().begin(), call.inputs().end());
+  for (Expr& operand : operands) {
+    if (operand) operand = Cast(operand, Promote(common, kFloat32));
+  }
+  Exprs results =
+      NormalizeBatch(Call(call.tracer(), call.op(), operands, call.attrs(), call.output_count()));
+  const Expr followed[] = {call[0], call[3], call[4]};
+  for (size_t index = 0; index < results.size(); ++index) {
+    const DType own = followed[index].dtype();
+    results[index] = call.tracer().Convert(results[index], IsFloat(own) ? own : common);
+  }
+  return results;
 }
 
 int64_t ChannelsOf(Expr x) {
@@ -144,8 +169,9 @@ void AddChannelNorms(OpRegistry& registry) {
              "variance, and the other outputs are given * momentum + own * (1 - momentum), "
              "where unbiased takes the unbiased variance as PyTorch does. A vector is one "
              "channel. With fewer than least_count values for each channel, it acts as in "
-             "inference.",
-      .inputs = {"x", Optional("scale"), Optional("bias"), "mean", "variance"},
+             "inference. The results have the dtypes of x, mean and variance, if those are floats.",
+      .inputs = {Untyped("x"), Optional(Untyped("scale")), Optional(Untyped("bias")),
+                 Untyped("mean"), Untyped("variance")},
       .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
       .attrs = {{"axis", 1},
                 {"epsilon", 1e-5},

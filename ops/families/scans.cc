@@ -1,4 +1,6 @@
 // Running sums and products along an axis.
+#include <cmath>
+
 #include "flatgrad/ops/emit.h"
 #include "flatgrad/ops/registry.h"
 #include "flatgrad/ops/support/indexing.h"
@@ -49,10 +51,14 @@ Exprs ScanLinesBp(const Backward& b) {
   return {total, Chain(total, Delayed(b.output(), reverse, 0))};
 }
 
+int AxisOf(const Call& call) {
+  return call[0].Axis(call[1] ? call[1].ReadInt() : call.Int("axis"));
+}
+
 template <ScanOp kOp>
 Expr Cumulative(const Call& call) {
   const Expr x = call[0];
-  const int axis = x.Axis(call[1] ? call[1].ReadInt() : call.Int("axis"));
+  const int axis = AxisOf(call);
   if (x.size() == 0) return x;
   const bool reverse = call.Bool("reverse");
   Expr y = ScanLines(kOp, reverse, {AroundAxis(Widened(x), axis)});
@@ -60,10 +66,27 @@ Expr Cumulative(const Call& call) {
   return Cast(Reshape(y, x.shape()), x.dtype());
 }
 
+// No one shift suits all the sums of a line, so they are joined in pairs. Each round doubles the
+// number of terms that an element holds.
+Expr CumulativeLogSumExp(const Call& call) {
+  const Expr x = call[0];
+  const int axis = AxisOf(call);
+  if (x.size() == 0) return x;
+  const bool reverse = call.Bool("reverse");
+  const int64_t length = x.dim(axis);
+  Expr y = AroundAxis(x, axis);
+  for (int64_t span = 1; span < length; span *= 2) {
+    const int64_t pairs = length - span;
+    const Expr joined = Apply("logaddexp", {Slice(y, 2, 0, pairs), Slice(y, 2, span, pairs)});
+    y = reverse ? Concat({joined, Slice(y, 2, pairs, span)}, 2)
+                : Concat({Slice(y, 2, 0, span), joined}, 2);
+  }
+  return Reshape(call.Bool("exclusive") ? Delayed(y, reverse, -HUGE_VAL) : y, x.shape());
+}
+
 Op AlongAxis(Op op) {
   op.inputs = {"x", Optional(Index("axis"))};
   op.attrs = {{"axis", 0}, {"exclusive", false}, {"reverse", false}};
-  op.dtypes = kNumbers;
   return op;
 }
 
@@ -90,6 +113,7 @@ void AddScansOps(OpRegistry& registry) {
       .doc =
           "The running sum along an axis, from its end if reverse. If exclusive, each sum leaves "
           "its own element out.",
+      .dtypes = kNumbers,
       .expand = Cumulative<ScanOp::kSum>,
       .samples = {"[3]{1,2,3} -> [3]{1,3,6} <- [3]{3,2,1}",
                   "[1,3]{1,2,3} int64[]{-1} exclusive=true reverse=true -> [1,3]{5,3,0}",
@@ -100,9 +124,18 @@ void AddScansOps(OpRegistry& registry) {
       .name = "cumprod",
       .doc = "The running product, with the attributes of cumsum. Its gradient is exact where "
              "factors are 0.",
+      .dtypes = kNumbers,
       .expand = Cumulative<ScanOp::kProduct>,
       .samples = {"[4]{2,0,3,0} -> [4]{2,0,0,0} <- [4]{1,8,0,0}",
                   "[3]{2,3,4} exclusive=true -> [3]{1,2,6}", "[2,5,3] axis=1 reverse=true"},
+  }));
+  registry.Add(AlongAxis({
+      .name = "logcumsumexp",
+      .doc = "log(cumsum(exp(x))) with no overflow or underflow, with the attributes of cumsum.",
+      .expand = CumulativeLogSumExp,
+      .samples = {"[3]{-1000,0,0} -> [3]{-1000,0,0.6931471805599453} <- [3]{1,1.5,0.5}",
+                  "[3]{5,0,0} exclusive=true reverse=true kink -> [3]{0.6931471805599453,0,-inf}",
+                  "[2,5,3] axis=1", "[7] reverse=true", "[0,2]"},
   }));
 }
 

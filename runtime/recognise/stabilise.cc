@@ -11,9 +11,12 @@ namespace {
 
 // All that the stable forms are written in. tools/trim.cc reads this list.
 constexpr absl::string_view kAddedOps[] = {
-    "add",          "atan",          "atan2",     "erfc",          "expm1",    "identity",
-    "log1p",        "log_softmax",   "logaddexp", "multiply",      "neg",      "reduce_logsumexp",
-    "reduce_norm2", "reduce_sqnorm", "softplus",  "stop_gradient", "subtract", "where"};
+    "cast",         "cast_like",     "log",      "logcumsumexp",
+    "add",          "atan",          "atan2",    "erfc",
+    "expm1",        "identity",      "log1p",    "log_softmax",
+    "logaddexp",    "multiply",      "neg",      "reduce_logsumexp",
+    "reduce_norm2", "reduce_sqnorm", "softplus", "stop_gradient",
+    "subtract",     "where"};
 
 // The model's functions and custom ops may take a built-in op's name.
 bool IsRedefined(const Graph& model, absl::string_view op) {
@@ -74,7 +77,7 @@ class Stabiliser {
   Stable StableForm(const Node& node) {
     if (node.outputs.size() != 1 || node.outputs[0] == kNoValue) return {};
     const ValueId y = node.outputs[0];
-    of_squares_[y] = IsOfSquares(y);
+    if (IsOfSquares(y)) of_squares_[y] = &node;
     for (const auto rule : {&Stabiliser::Logarithm, &Stabiliser::Difference, &Stabiliser::Root,
                             &Stabiliser::SquaredRoot, &Stabiliser::Angle}) {
       if (Stable form = (this->*rule)(y)) return form;
@@ -137,7 +140,9 @@ class Stabiliser {
   // Whether the value is made of squares or higher powers of magnitudes, as under the root of a
   // norm or a deviation. Where it is 0, so is its slope.
   bool IsOfSquares(ValueId y) const {
-    const auto known = [&](ValueId value) { return value != kNoValue && of_squares_[value]; };
+    const auto known = [&](ValueId value) {
+      return value != kNoValue && of_squares_[value] != nullptr;
+    };
     if (const auto [x, exponent] = Operands(y, {"pow", "raise"}); NumberOf(exponent) > 1) {
       return std::fmod(NumberOf(exponent), 2) == 0 || Operand(x, {"abs"}) != kNoValue;
     }
@@ -171,6 +176,37 @@ class Stabiliser {
   }
   ValueId Add(const char* op, ValueId x) { return Add({op, {x}}); }
 
+  // For exp(x), or a number to the power x.
+  Stable LogOfPower(ValueId value) {
+    if (const ValueId x = Operand(value, {"exp"}); x != kNoValue) return Form{"identity", {x}};
+    const auto [base, x] = Operands(value, {"raise"});
+    if (!(NumberOf(base) > 1)) return {};
+    return Form{"multiply", {Add({"cast_like", {x, base}}), Add("log", base)}};
+  }
+
+  // A value that is made of squares, computed again in float64, whose range holds those of float32.
+  ValueId Widened(ValueId root) {
+    for (std::vector<ValueId> pending = {root}; !pending.empty();) {
+      const ValueId value = pending.back();
+      const Node* node = of_squares_[value];
+      if (widened_.contains(value)) {
+        pending.pop_back();
+      } else if (node == nullptr || node->op == "cast") {
+        widened_[value] = Add({"cast", {value}, {{"dtype", kFloat64}}});
+      } else {
+        Form form = {node->op, node->inputs, node->attrs};
+        const bool has_two = Operands(value, {"add", "multiply", "divide"}).first != kNoValue;
+        for (ValueId& input : absl::MakeSpan(form.inputs).first(has_two ? 2 : 1)) {
+          const auto found = widened_.find(input);
+          if (found == widened_.end()) pending.push_back(input);
+          if (found != widened_.end()) input = found->second;
+        }
+        if (pending.back() == value) widened_[value] = Add(std::move(form));
+      }
+    }
+    return widened_[root];
+  }
+
   Stable Logarithm(ValueId y) {
     if (const ValueId x = Operand(Operand(y, {"log1p"}), {"exp"}); x != kNoValue) {
       return Form{"softplus", {x}};
@@ -184,13 +220,16 @@ class Stabiliser {
     if (const Node* softmax = Piece(p, {"softmax"})) {
       return Redirected(*softmax, "log_softmax", softmax->inputs[0]);
     }
+    if (const Node* scan = Piece(p, {"cumsum"})) {
+      const ValueId x = Operand(scan->inputs[0], {"exp"});
+      if (x != kNoValue) return Redirected(*scan, "logcumsumexp", x);
+    }
     if (const ValueId x = Operand(p, {"sigmoid"}); x != kNoValue) {
       return Form{"neg", {Add("softplus", Add("neg", x))}};
     }
     const auto [left, right] = Operands(p, {"add"});
-    if (const ValueIds both = {Operand(left, {"exp"}), Operand(right, {"exp"})};
-        std::ranges::count(both, kNoValue) == 0) {
-      return Form{"logaddexp", both};
+    if (const Stable first = LogOfPower(left), second = LogOfPower(right); first && second) {
+      return Form{"logaddexp", {Add(*first), Add(*second)}};
     }
     return LogarithmNearOne(p);
   }
@@ -230,11 +269,13 @@ class Stabiliser {
     }
     const auto [base, exponent] = Operands(y, {"pow", "raise"});
     if (NumberOf(exponent) > 0 && NumberOf(exponent) < 1) under = base;
-    if (under == kNoValue || !of_squares_[under]) return {};
+    if (under == kNoValue || of_squares_[under] == nullptr) return {};
     // The root's infinite slope at 0 would meet the squares' slope of 0, so it is stopped there.
-    Form form = {current_->op, current_->inputs};
-    form.inputs[0] = Add({"where", {under, under, Add("stop_gradient", under)}});
-    return form;
+    const ValueId wide = Widened(under);
+    const ValueId stopped = Add({"where", {wide, wide, Add("stop_gradient", wide)}});
+    const ValueId as_written = Add("stop_gradient", Add({current_->op, current_->inputs}));
+    return Form{"cast_like",
+                {Add(Redirected(*current_, current_->op.c_str(), stopped)), as_written}};
   }
 
   // The square of a norm is smooth at 0, though the norm is not.
@@ -244,7 +285,8 @@ class Stabiliser {
       return Redirected(*norm, "reduce_sqnorm", norm->inputs[0]);
     }
     const ValueId under = Base(root, 0.5);
-    return under != kNoValue && of_squares_[under] ? Stable({"identity", {under}}) : Stable();
+    return under != kNoValue && of_squares_[under] != nullptr ? Stable({"identity", {under}})
+                                                              : Stable();
   }
 
   // atan(a / b) has the derivatives of atan2(a, b), which stay right where b is 0. It keeps its own
@@ -261,7 +303,8 @@ class Stabiliser {
   const Graph& model_;
   Graph& graph_;
   const Facts facts_;
-  std::vector<bool> of_squares_;  // For each value so far.
+  std::vector<const Node*> of_squares_;  // For each such value so far, the node that makes it.
+  absl::flat_hash_map<ValueId, ValueId> widened_;
   const Node* current_ = nullptr;
   std::vector<Node> helpers_;  // What the current node's stable form reads.
 };

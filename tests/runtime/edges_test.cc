@@ -96,6 +96,33 @@ TEST(Edges, Float16IsRoundedByACastToItAndForAComparison) {
   ExpectEach(Derivative(InHalves(Written("x: s = add x 1; y = equals s x: y")), x, 0), {1}, 0);
 }
 
+// The product is 0.99976, which is stored as 1.
+TEST(Edges, Float16IsRoundedBeforeAStep) {
+  for (const char* text :
+       {"x: p = multiply x 0.1; y = floor p: y", "x: p = multiply x 0.1; y = trunc p: y"}) {
+    ExpectEach(Derivative(InHalves(Written(text)), Halves({10}), 0), {1}, 0);
+  }
+}
+
+TEST(Edges, Float16ReachesFloat64Unrounded) {
+  const Graph graph =
+      InHalves(Written("x: p = multiply x 32768; w = cast p; v = sqrt w; y = divide v 32768: y", "",
+                       {{"w", {{"dtype", kFloat64}}}}));
+  ExpectEach(Derivative(graph, Halves({2048}), 0), {0.25});
+  ExpectEach(Derivative(graph, Halves({2048}), 1), {0x1p-14});
+}
+
+TEST(Edges, BatchNormKeepsTheDTypesOfMixedPrecision) {
+  const Graph graph = Written("x m v: y a b = batch_norm x _ _ m v: y a b", "",
+                              {{"y", {{"training", true}, {"momentum", 0.5}}}});
+  const std::vector<Tensor> results =
+      RunPlan(graph, {{"x", Halves({1000, 3000})}, {"m", Floats({1})}, {"v", Floats({2})}});
+  EXPECT_EQ(results[0].dtype(), kFloat16);
+  ExpectEach(results[0], {-1, 1});
+  ExpectEach(results[1], {1000.5}, 0);
+  ExpectEach(results[2], {500001}, 0);
+}
+
 // The kernel computes the scores of few queries in one way, and those of many in another.
 class FusedAttention : public ::testing::TestWithParam<int64_t> {
  protected:
