@@ -31,12 +31,14 @@ void Classifier::Count(const Tensor& score_values, const Tensor& label_values, i
                        int64_t batch, Tally& tally) const {
   if (score_values.size() == 0) return;
   const bool same_shape = label_values.shape() == score_values.shape();
+  const int64_t rest = std::max<int64_t>(score_values.size() / (outer * batch), 1);
+  const auto is_padding = [&](int64_t place) { return place / rest % batch >= samples; };
   if (threshold) {
-    const int64_t count = same_shape ? score_values.size() * samples / batch : 0;
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0; same_shape && i < score_values.size(); ++i) {
+      if (is_padding(i)) continue;
       tally.right += (score_values.DoubleAt(i) > *threshold) == (label_values.DoubleAt(i) > 0.5);
+      ++tally.all;
     }
-    tally.all += count;
     return;
   }
   const int axis = score_values.rank() > 1 ? 1 : 0;
@@ -44,11 +46,11 @@ void Classifier::Count(const Tensor& score_values, const Tensor& label_values, i
   const int64_t inner = ElementCount(IntSpan(score_values.shape()).subspan(axis + 1));
   const int64_t predictions = score_values.size() / classes;
   if (!same_shape && (IsFloat(label_values.dtype()) || label_values.size() != predictions)) return;
-  for (int64_t i = 0; i < predictions * samples / batch; ++i) {
+  for (int64_t i = 0; i < predictions; ++i) {
     const int64_t first = i / inner * classes * inner + i % inner;
     const int64_t label =
         same_shape ? ArgMax(label_values, first, classes, inner) : label_values.IntAt(i);
-    if (label == ignored) continue;
+    if (label == ignored || is_padding(first)) continue;
     tally.right += ArgMax(score_values, first, classes, inner) == label;
     ++tally.all;
   }

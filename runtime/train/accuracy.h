@@ -18,6 +18,8 @@ struct Classifier {
   ValueId labels;                   // Class numbers, or else of the scores' shape.
   std::optional<double> threshold;  // If each score is a yes or no of its own, above this for yes.
   std::optional<int64_t> ignored;   // A label that counts for nothing.
+  int64_t outer =
+      1;  // The scores' elements, as [outer, batch, rest], have the samples in the middle.
 
   // Adds the predictions of the first `samples` of a `batch`. Classes lie along axis 1, and the
   // first of equal scores wins. The types must be ones that the loss has accepted.

@@ -5,13 +5,12 @@
 
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/graph/random.h"
+#include "flatgrad/runtime/train/callees.h"
 #include "flatgrad/runtime/train/modes.h"
 #include "flatgrad/runtime/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-constexpr const char* kFunctionAttrs[] = {"then", "else", "cond", "body"};
 
 // Whether a function is a loop's, and so takes the iteration's number first.
 enum class Counter : uint8_t { kNone, kPresent, kToAdd };
@@ -57,39 +56,23 @@ class BodyModes {
 
   // Makes a call, branch or loop of modal functions use their copies. The key is the last operand.
   void PassKey(Graph& scope, Node& node, ValueId key) {
-    const bool is_call = graph_.FindFunction(node.op) != nullptr;
-    const bool is_loop = !is_call && (node.op == "while" || node.op == "scan");
-    std::map<std::string, std::string> callees;  // By attribute, or "" for the op.
-    if (is_call) callees[""] = node.op;
-    for (const char* attr : kFunctionAttrs) {
-      const Attr* name = node.attrs.Find(attr);
-      if (name != nullptr && (is_loop || (!is_call && node.op == "if")))
-        callees[attr] = name->AsString();
-    }
-    std::erase_if(callees,
-                  [&](const auto& each) { return graph_.FindFunction(each.second) == nullptr; });
-    if (std::ranges::none_of(callees,
-                             [&](const auto& each) { return modal_.contains(each.second); }))
-      return;
-    if (std::ranges::any_of(callees, [&](const auto& each) {
-          return graph_.FindFunction(absl::StrCat(each.second, ops::kPartnerSuffix)) != nullptr;
-        })) {
-      return Warn(node,
-                  " has a partner of its own, so the nodes inside it keep their modes and keys.");
+    const Callees callees = Callees::Of(graph_, node);
+    const auto is_modal = [&](const Callees::Each& each) { return modal_.contains(each.name); };
+    if (std::ranges::none_of(callees.functions, is_modal)) return;
+    if (callees.has_partner) {
+      if (!by_default_) return;
+      return warnings_->push_back(
+          Describe(node) +
+          " has a partner of its own, so the nodes inside it keep their modes and keys.");
     }
     Counter counter = Counter::kNone;
-    if (is_loop) {
-      counter = AttrOr(node, "counter", false).AsBool() ? Counter::kPresent : Counter::kToAdd;
+    if (callees.is_loop) {
+      counter = callees.has_counter ? Counter::kPresent : Counter::kToAdd;
       node.attrs.Set("counter", true);
       node.attrs.Set("captured", AttrOr(node, "captured", 0).AsInt() + 1);
     }
-    for (const auto& [attr, name] : callees) {
-      if (attr.empty()) {
-        node.op = CopyOf(name, counter);
-      } else {
-        node.attrs.Set(attr, CopyOf(name, counter));
-      }
-    }
+    for (const Callees::Each& each : callees.functions)
+      each.Replace(node, CopyOf(each.name, counter));
     node.inputs.push_back(Scatter(scope, "multiply", key));
   }
 
@@ -110,10 +93,10 @@ class BodyModes {
       if (op == nullptr) {
         PassKey(function, node, key);
       } else if (op->name == "batch_norm") {
-        Warn(node, " is inside a branch or loop, so it keeps its mode and tracks no statistics.");
+        SetMode(node, op->name, Trains(node));
       } else {
         if (op->name == "dropout" && (asked_ || OperandOf(node, 2) == kNoValue)) {
-          SetMode(node, op->name, asked_.value_or(AttrOr(node, "training", by_default_).AsBool()));
+          SetMode(node, op->name, Trains(node));
         }
         node.inputs.resize(op->inputs.size(), kNoValue);
         if (node.inputs.back() == kNoValue) node.inputs.back() = Scatter(function, "add", key);
@@ -122,8 +105,8 @@ class BodyModes {
     }
   }
 
-  void Warn(const Node& node, const char* text) const {
-    if (by_default_) warnings_->push_back(Describe(node) + text);
+  bool Trains(const Node& node) const {
+    return asked_.value_or(AttrOr(node, "training", by_default_).AsBool());
   }
 
   Graph& graph_;

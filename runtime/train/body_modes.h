@@ -8,8 +8,9 @@
 namespace flatgrad::runtime {
 
 // Gives each `if`, `while` and `scan` that `losses` need copies of its functions in which dropout
-// trains, and random nodes without a key draw anew for each call and iteration from the int64
-// scalar `key`. `asked` is TrainOptions::training_mode. Warns of the nodes that it cannot reach.
+// and batch norm train, and random nodes without a key draw anew for each call and iteration from
+// the int64 scalar `key`. `asked` is TrainOptions::training_mode. Warns of the nodes that it cannot
+// reach.
 void SetTrainingInBodies(Graph& graph, absl::Span<const ValueId> losses, ValueId key,
                          std::optional<bool> asked, Warnings* warnings);
 

@@ -64,7 +64,8 @@ Ints OutersThatShift(const Tensor& before, const Tensor& after, int64_t batch) {
       got.insert(got.end(), shifted.begin() + begin, shifted.begin() + begin + run - run / batch);
       wanted.insert(wanted.end(), old.begin() + begin + run / batch, old.begin() + begin + run);
     }
-    if (Agree(got, wanted)) outers.push_back(outer);
+    // A number that is not finite tells nothing, and is the first step's to report.
+    if (Agree(got, wanted) || !std::isfinite(Norm(got) + Norm(wanted))) outers.push_back(outer);
   }
   return outers;
 }
@@ -160,7 +161,7 @@ ValueId AppendIota(Graph& graph, int64_t count) {
 }  // namespace
 
 FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-                       const Dataset& data, int64_t batch)
+                       ValueId scores, const Dataset& data, int64_t batch)
     : loss_(loss),
       graph_(loss.graph()),
       inputs_(inputs),
@@ -169,6 +170,7 @@ FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<co
       batch_(batch) {
   std::vector<Pool>& pools = loss.pools();
   for (const Pool& pool : pools) laid_.push_back({AppendTerms(graph_, pool)});
+  laid_.push_back({scores == kNoValue ? inputs.samples : scores});
   const Walk walk(graph_);
   for (const ValueId norm : norms) laid_.push_back({graph_.nodes[walk.IndexOf(norm)].inputs[0]});
   FindLayouts();
@@ -180,6 +182,10 @@ FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<co
     splits_ &= IsSize(pools[index]) || laid_[index].outer.has_value();
     if (!pools[index].reduction) pools[index].reduction = Reduction::kSum;
   }
+}
+
+int64_t FixedBatch::OuterOfScores() const {
+  return laid_[laid_.size() - norms_.size() - 1].outer.value_or(1);
 }
 
 // Shifts the batch by one sample, which brings in a new neighbour as well.
@@ -209,7 +215,7 @@ void FixedBatch::FindLayouts() {
 
 bool FixedBatch::Free(absl::Span<const ValueId> trained) {
   // A batch norm's statistics are those of a whole batch only if that runs at once.
-  if ((batch_ == 1 && !splits_) || (batch_ > kLargestBatchToFree && norms_.empty())) return false;
+  if (splits_ ? batch_ > kLargestBatchToFree && norms_.empty() : batch_ == 1) return false;
   std::vector<ValueId> totals;
   std::vector<ValueId> seeds;
   for (Pool pool : loss_.pools()) {
@@ -294,7 +300,6 @@ ValueId FixedBatch::WithoutPadding(Pool& pool, const Laid& terms) const {
 
 // A batch norm runs on the real samples alone, and the padding then repeats their results.
 bool FixedBatch::HidePaddingFromNorms(Graph& training) const {
-  if (batch_ == 1) return true;
   size_t next = 0;
   bool hides_all = true;
   for (Node& node : std::exchange(training.nodes, {})) {

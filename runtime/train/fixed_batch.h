@@ -18,19 +18,22 @@ namespace flatgrad::runtime {
 class FixedBatch {
  public:
   // Tries `loss`'s graph on `batch` samples, to find where each value has them. `norms` are outputs
-  // of the batch norms that will train. The arguments must outlive this.
+  // of the batch norms that will train, and `scores` are a classifier's or kNoValue. The arguments
+  // must outlive this.
   FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-             const Dataset& data, int64_t batch);
+             ValueId scores, const Dataset& data, int64_t batch);
 
   // Whether each term of the loss belongs to one sample, and depends on no other.
   bool splits() const { return splits_; }
+
+  int64_t OuterOfScores() const;  // See Laid.
 
   // Frees the first axis of the graph's reshapes, if the pools and their gradients on twice the
   // samples are then the sums of what the model gave on each half. Returns whether it did.
   bool Free(absl::Span<const ValueId> trained);
 
   // Makes the pools those of a slice's real samples. A loss that does not split becomes a mean of
-  // the slices' losses, in which padding only lowers a slice's weight.
+  // the slices' losses, and so its slices must be filled with other samples.
   void MaskPadding();
 
   // In a graph that has grown from the loss's, gives each batch norm only a slice's real samples.
@@ -57,7 +60,7 @@ class FixedBatch {
   const std::vector<ValueId> norms_;
   const Dataset& data_;
   const int64_t batch_;
-  std::vector<Laid> laid_;  // What each pool reduces, and then what each batch norm reads.
+  std::vector<Laid> laid_;  // What each pool reduces, any scores, and what each batch norm reads.
   bool splits_ = false;
 };
 

@@ -9,6 +9,7 @@
 #include "flatgrad/runtime/train/descendants.h"
 #include "flatgrad/runtime/train/fixed_batch.h"
 #include "flatgrad/runtime/train/peers.h"
+#include "flatgrad/runtime/train/running_statistics.h"
 #include "flatgrad/runtime/train/samples_first.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
@@ -117,7 +118,7 @@ bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {
 void RequireSamplesApart(const ForwardPass& pass, PooledLoss loss, int64_t batch,
                          const Dataset& data) {
   if (batch == 1 || !MayBeTimeMajor(pass.inference, data)) return;
-  Require(FixedBatch(loss, pass.inputs, {}, data, std::max<int64_t>(batch, 2)).splits(),
+  Require(FixedBatch(loss, pass.inputs, {}, kNoValue, data, std::max<int64_t>(batch, 2)).splits(),
           "the model mixes its inputs along their first axis, as it would the steps of a ",
           "sequence. Say which axis holds the samples: --batch-axis 1 for [steps, samples, ...], ",
           "or --batch-axis 0 if they are meant to mix.");
@@ -128,15 +129,13 @@ void RequireSamplesApart(const ForwardPass& pass, PooledLoss loss, int64_t batch
 std::optional<FixedBatch> SplitLoss(ForwardPass& pass, PooledLoss& loss, int64_t batch,
                                     bool wants_parts, const Dataset& data, Warnings* warnings) {
   std::optional<FixedBatch> slices;
-  if (batch != kAnySize) slices.emplace(loss, pass.inputs, pass.batch_norms, data, batch);
+  const ValueId scores = pass.classifier ? pass.classifier->scores : kNoValue;
+  if (batch != kAnySize) slices.emplace(loss, pass.inputs, pass.batch_norms, scores, data, batch);
   if (slices && slices->Free(pass.weights)) slices.reset();
   TakeLosses(loss.losses(), pass);
   if (slices) {
-    if (!slices->splits() && batch > 1) {
-      warnings->push_back(absl::StrCat(
-          "the model takes exactly ", batch, " samples, and its loss does not split by sample. A ",
-          "batch that is no multiple of ", batch, " is filled up with repeated samples."));
-    }
+    pass.ties_samples = !slices->splits() && batch > 1;
+    if (pass.classifier) pass.classifier->outer = slices->OuterOfScores();
     slices->MaskPadding();
     pass.slice_size = batch;
   } else if (!wants_parts) {
@@ -190,7 +189,7 @@ ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, 
   const bool has_peers = options.peers != nullptr && options.peers->size() > 1;
   const std::optional<FixedBatch> slices =
       SplitLoss(pass, loss, fixed, options.accumulate > 1 || has_peers, data, warnings);
-  if (loss.pools().size() == 1) pass.count = loss.pools()[0].count;
+  pass.count = loss.AppendCount();
   if (!pass.batch_norms.empty() && pass.slice_size <= 1 &&
       (options.batch == 1 || data.size() == 1 || pass.slice_size == 1)) {
     WarnOfLoneValues(pass, data, warnings);
@@ -198,14 +197,16 @@ ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, 
 
   pass.training = pass.inference;
   pass.training.functions = functions;
-  pass.statistics = modes.SetTraining(pass.training);
+  modes.SetTraining(pass.training);
   modes.SetKeys(pass.training, pass.inputs.keys, key, data);
-  if (slices && !slices->HidePaddingFromNorms(pass.training)) {
+  if (slices && fixed > 1 && !pass.ties_samples &&
+      (!slices->HidePaddingFromNorms(pass.training) || modes.HasInnerBatchNorms())) {
     warnings->push_back(absl::StrCat("the model takes exactly ", fixed, " samples, and a batch ",
                                      "norm also counts those that fill up a shorter batch."));
   }
   SetTrainingInBodies(pass.training, pass.losses, pass.inputs.keys.part, options.training_mode,
                       warnings);
+  pass.statistics = TrackStatistics(pass.training, pass.losses);
   return pass;
 }
 

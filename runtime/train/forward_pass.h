@@ -21,11 +21,12 @@ struct ForwardPass {
   std::vector<Update> statistics;    // Of batch norms in `training`.
   std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
   std::optional<Classifier> classifier;
-  // If the loss is one weighted mean, its divisor. A batch for which that is 0 has no loss.
+  // See PooledLoss::AppendCount. A batch for which that is 0 has no loss.
   ValueId count = kNoValue;
 
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
   int64_t slice_size = 0;         // Not 0 if the model runs only at its own batch size.
+  bool ties_samples = false;      // Its loss then has a value only for so many samples together.
   PartInputs inputs;
 };
 

@@ -1,7 +1,6 @@
 #include "flatgrad/runtime/train/modes.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <set>
 
@@ -11,6 +10,7 @@
 #include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/random_key.h"
 #include "flatgrad/runtime/train/descendants.h"
+#include "flatgrad/runtime/train/running_statistics.h"
 #include "flatgrad/runtime/value_names.h"
 #include "flatgrad/runtime/vocabulary.h"
 #include "flatgrad/runtime/walk.h"
@@ -20,9 +20,7 @@ namespace {
 
 constexpr absl::string_view kDropout = "dropout";
 constexpr absl::string_view kBatchNorm = "batch_norm";
-constexpr size_t kDropoutMode = 2;  // Operands' positions.
-constexpr size_t kMean = 3;
-constexpr size_t kVariance = 4;
+constexpr size_t kDropoutMode = 2;  // Its operand.
 
 void InlineCall(Graph& graph, const Node& call, const Graph& function) {
   std::vector<ValueId> values(function.value_count(), kNoValue);
@@ -130,6 +128,7 @@ std::set<std::string> ModalFunctions(const Graph& graph) {
 
 void SetMode(Node& node, absl::string_view op, bool training) {
   node.attrs.Set("training", training);
+  if (op == kBatchNorm && training) node.attrs.Set("least_count", 2);  // One value has no variance.
   if (op == kDropout && node.inputs.size() > kDropoutMode) node.inputs[kDropoutMode] = kNoValue;
 }
 
@@ -163,40 +162,28 @@ std::vector<ValueId> BatchNormStatistics(const Graph& graph) {
 
 Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional<bool> asked,
              Warnings* warnings)
-    : imported_(graph.metadata.contains(metadata::kImportedFrom)), asked_(asked) {
+    : asked_(asked) {
+  const bool imported = graph.metadata.contains(metadata::kImportedFrom);
+  const auto trains = [&](const Node& node) {
+    return asked.value_or(AttrOr(node, "training", !imported).AsBool());
+  };
   const std::vector<bool> needed = graph.Ancestors(losses);
-  const std::vector<const Leaf*> leaves = IndexLeaves(graph);
-  const auto is_stored = [&](ValueId value) {
-    return value != kNoValue && leaves[value] != nullptr && leaves[value]->kind != LeafKind::kInput;
-  };
-  const auto warn = [&](const std::string& text) {
-    if (warnings != nullptr) warnings->push_back(text);
-  };
-  const bool by_default = asked.value_or(!imported_);
   for (const Node& node : graph.nodes) {
-    if (!ProducesAny(node, needed)) continue;
-    const ops::Op* op = ModalOp(graph, node);
-    if (op == nullptr) continue;
-    Found found{std::ranges::max(node.outputs), node, op->name,
-                asked.value_or(AttrOr(node, "training", by_default).AsBool()),
-                op->name == kBatchNorm && is_stored(OperandOf(node, kMean)) &&
-                    is_stored(OperandOf(node, kVariance))};
-    if (found.op == kBatchNorm && found.trains && !found.has_leaves) {
-      warn(absl::StrCat(Describe(node), " cannot track its mean and variance, since ",
-                        "they are not parameters or constants."));
-    }
-    found_.push_back(std::move(found));
+    const ops::Op* op = ProducesAny(node, needed) ? ModalOp(graph, node) : nullptr;
+    if (op != nullptr)
+      found_.push_back({std::ranges::max(node.outputs), node, op->name, trains(node)});
   }
-}
-
-std::vector<ValueId> Modes::Statistics() const {
-  std::vector<ValueId> statistics;
-  for (const Found& found : found_) {
+  for (const auto& [node, is_inner, statistics] : FindNorms(graph, losses)) {
     // An importer has made parameters of just those that their framework trains.
-    if (!found.has_leaves || (imported_ && !found.trains)) continue;
-    statistics.insert(statistics.end(), {found.node.inputs[kMean], found.node.inputs[kVariance]});
+    if (imported && !trains(*node)) continue;
+    statistics_.insert(statistics_.end(), statistics.begin(), statistics.end());
+    has_inner_norms_ |= is_inner && trains(*node);
+    if (statistics.empty() && trains(*node) && warnings != nullptr) {
+      warnings->push_back(absl::StrCat(Describe(*node),
+                                       " cannot track its mean and variance, since ",
+                                       "they are not parameters or constants of the graph."));
+    }
   }
-  return statistics;
 }
 
 std::vector<ValueId> Modes::BatchNorms() const {
@@ -216,34 +203,14 @@ void Modes::SetInference(Graph& graph) const {
   }
 }
 
-std::vector<Update> Modes::SetTraining(Graph& graph) const {
+void Modes::SetTraining(Graph& graph) const {
   const std::vector<int> producers = graph.Producers();
-  std::map<ValueId, ValueId> latest;  // A layer that is used twice tracks both batches in turn.
   for (const Found& found : found_) {
     Node& node = graph.nodes[producers[found.output]] = found.node;
     const bool has_operand = found.op == kDropout && OperandOf(node, kDropoutMode) != kNoValue;
     if ((found.op != kDropout && found.op != kBatchNorm) || (has_operand && !asked_)) continue;
     SetMode(node, found.op, found.trains);
-    if (!found.trains || found.op != kBatchNorm) continue;
-    node.attrs.Set("least_count", 2);  // One value has no variance.
-    if (!found.has_leaves) continue;
-    if (node.attrs.Find("unbiased") == nullptr) node.attrs.Set("unbiased", true);
-    node.outputs.resize(3, kNoValue);
-    for (const size_t operand : {kMean, kVariance}) {
-      const ValueId variable = node.inputs[operand];
-      ValueId& next = node.outputs[operand - kMean + 1];
-      if (next == kNoValue) next = graph.AddUnique(graph.NameOf(variable) + ".tracked");
-      node.inputs[operand] =
-          std::exchange(latest.try_emplace(variable, variable).first->second, next);
-    }
   }
-  std::vector<Update> updates;
-  updates.reserve(latest.size());
-  for (const auto& [variable, next] : latest) {
-    updates.push_back(
-        {variable, graph.Append("cast_like", {next, variable}, graph.NameOf(variable) + ".next")});
-  }
-  return updates;
 }
 
 void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,

@@ -38,14 +38,14 @@ class Modes {
         Warnings* warnings = nullptr);
 
   // The leaves that are batch norms' means and variances, which no optimizer should touch.
-  std::vector<ValueId> Statistics() const;
-  // An output of each batch norm that trains, in the graph's order.
+  const std::vector<ValueId>& Statistics() const { return statistics_; }
+  bool HasInnerBatchNorms() const { return has_inner_norms_; }  // That train, in branches or loops.
+  // An output of each other batch norm that trains, in the graph's order.
   std::vector<ValueId> BatchNorms() const;
 
   // These take the constructor's graph, or one that has grown from it.
   void SetInference(Graph& graph) const;
-  // Returns the updates of the running statistics.
-  std::vector<Update> SetTraining(Graph& graph) const;
+  void SetTraining(Graph& graph) const;
   // Gives `keys` to the random nodes that have no key, or have `graph_key`.
   void SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key, const Dataset& data) const;
 
@@ -55,12 +55,12 @@ class Modes {
     Node node;       // As it was given.
     absl::string_view op;
     bool trains;
-    bool has_leaves;  // A batch norm's mean and variance are stored in the graph.
   };
 
-  bool imported_;
   std::optional<bool> asked_;
   std::vector<Found> found_;
+  std::vector<ValueId> statistics_;
+  bool has_inner_norms_ = false;
 };
 
 }  // namespace flatgrad::runtime

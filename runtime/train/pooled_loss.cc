@@ -172,7 +172,9 @@ void PooledLoss::GuardEmptyMeans() {
       trains[output] = ReadsAny(node, trains);
       is_count[output] = ReadsAny(node, is_count) && !trains[output];
     }
-    return divisor != kNoValue && is_count[divisor];
+    const bool is_masked_mean = divisor != kNoValue && is_count[divisor];
+    divides_by_data_ |= is_masked_mean;
+    return is_masked_mean;
   });
 }
 
@@ -239,6 +241,14 @@ bool PooledLoss::IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const {
 void PooledLoss::TreatAsMean() {
   losses_ = {AppendSum()};
   pools_ = {{losses_[0], Reduction::kMean, graph_.nodes.back(), /*trains=*/true}};
+}
+
+ValueId PooledLoss::AppendCount() const {
+  if (pools_.size() == 1) return pools_[0].count;
+  if (pools_.size() != 2 || !divides_by_data_) return kNoValue;
+  const Pool& mask = pools_[pools_[0].trains ? 1 : 0];
+  if (mask.reduction != Reduction::kSum) return kNoValue;
+  return graph_.Append("reduce_norm1", {AppendWide(graph_, mask.value)}, "loss/count");
 }
 
 ValueId PooledLoss::AppendSum() const {

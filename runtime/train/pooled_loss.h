@@ -46,6 +46,10 @@ class PooledLoss {
   // Leaves one pool: the whole loss, as a mean over the samples.
   void TreatAsMean();
 
+  // If the loss is one weighted or masked mean, a float64 scalar that is 0 only where that is a
+  // mean over nothing. Else kNoValue.
+  ValueId AppendCount() const;
+
   // The sum of all elements of the losses, in float64.
   ValueId AppendSum() const;
 
@@ -61,6 +65,7 @@ class PooledLoss {
   Graph& graph_;
   std::vector<ValueId> losses_;
   std::vector<Pool> pools_;
+  bool divides_by_data_ = false;
 };
 
 // What a part adds to the pool's sum over the batch, in float64. `share` weighs a plain mean.

@@ -32,7 +32,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
       pass_(PrepareForwardPass(model, options, data, warnings)),
       graph_(std::make_shared<Graph>(pass_.training)) {
   const std::vector<Seed> seeds = AppendSeeds();
-  std::vector<ValueId> kept = pass_.losses;
+  std::vector<ValueId> kept = Joined(pass_.losses, std::vector{Count()});
   if (pass_.parts) kept.push_back(pass_.parts->loss);
   Recognise(*graph_, kept, pass_.weights);
   std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
@@ -51,10 +51,10 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   };
   const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
   if (!pass_.parts) {
-    start(update_, Joined(pass_.losses, checks), Joined(optimizer_.updates, pass_.statistics));
+    start(update_, Joined(kept, checks), Joined(optimizer_.updates, pass_.statistics));
     return;
   }
-  const std::vector<ValueId> ends = {pass_.parts->loss};
+  const std::vector<ValueId> ends = {pass_.parts->loss, Count()};
   if (pass_.parts->totals != kNoValue) {
     start(total_, {pass_.parts->own_totals}, {});
     totalled_data_ = data.For(*graph_, pass_.parts->own_totals);
@@ -121,13 +121,18 @@ void Trainer::StartLeaves() {
   for (size_t index = 0; index < totals_.size(); ++index) {
     leaves_[totals_[index]] = exchange_->total(index);
   }
-  int64_t tallied = 1;
+  int64_t tallied = 2;
   for (const Update& update : pass_.statistics) tallied += leaves_[update.variable].size();
   tally_ = Tensor::Zeros({kFloat64, {tallied}});
   vote_ = Tensor::Zeros({kFloat64, {}});
 }
 
 double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
+  if (pass_.ties_samples && options_.batch != only_batch() && std::ssize(samples) != only_batch()) {
+    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
+           "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
+           ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
+  }
   leaves_[optimizer_.rate].Set(0, rate);
   *leaves_[optimizer_.step].mutable_data<int64_t>() = earlier_steps_ + step;
   *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
@@ -151,6 +156,10 @@ void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) cons
   parts.clear();
   for (int64_t first = 0; first < samples; first += options_.batch) {
     const int64_t batch = std::min(options_.batch, samples - first);
+    if (pass_.ties_samples) {  // Peers take whole batches in turn.
+      if (first / options_.batch % ranks == rank) parts.push_back({first, batch});
+      continue;
+    }
     const int64_t begin = batch * rank / ranks;
     const int64_t count = batch * (rank + 1) / ranks - begin;
     CutSlices({first + begin, count}, parts);
@@ -158,17 +167,26 @@ void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) cons
   }
 }
 
-// Padding repeats real samples, so that it is finite wherever they are.
-IntSpan Trainer::Padded(IntSpan samples, std::vector<int64_t>& rows) const {
+// Padding repeats real samples, so that it is finite wherever they are. A loss that ties the
+// samples sees the padding, and so gets other samples of the data.
+IntSpan Trainer::Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const {
   if (slice_size() == 0 || samples.empty()) return samples;
-  rows.resize(slice_size());
-  for (size_t row = 0; row < rows.size(); ++row) rows[row] = samples[row % samples.size()];
+  if (data.size() < only_batch()) {
+    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
+           "but there are only ", data.size(), ".");
+  }
+  rows.assign(samples.begin(), samples.end());
+  for (uint64_t draw = 0; std::ssize(rows) < only_batch(); ++draw) {
+    const auto other = static_cast<int64_t>(RandomBits(samples[0], draw) % data.size());
+    if (std::ranges::count(rows, other) == 0) rows.push_back(other);
+  }
+  while (std::ssize(rows) < slice_size()) rows.push_back(samples[rows.size() % samples.size()]);
   return rows;
 }
 
 void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next) {
-  const IntSpan rows = Padded(samples.subspan(part.first, part.count), rows_);
-  feeder.Feed(rows, Padded(next, next_rows_));
+  const IntSpan rows = Padded(samples.subspan(part.first, part.count), feeder.data(), rows_);
+  feeder.Feed(rows, Padded(next, feeder.data(), next_rows_));
   leaves_[pass_.inputs.samples].Set(0, static_cast<double>(part.count));
   leaves_[pass_.inputs.share].Set(0, ShareOf(part.count, samples.size()));
   const uint64_t key = *leaves_[pass_.inputs.keys.step].data<uint64_t>();
@@ -182,7 +200,8 @@ void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan 
 double Trainer::RunWhole(IntSpan samples, IntSpan next) {
   FeedPart(*feeder_, samples, {0, std::ssize(samples)}, next);
   const absl::Span<const Tensor> results = update_->Run();
-  checks_ = results.subspan(pass_.losses.size());
+  count_ = results[pass_.losses.size()].DoubleAt(0);
+  checks_ = results.subspan(pass_.losses.size() + 1);
   return SumOfLosses(results);
 }
 
@@ -198,6 +217,7 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
   for (const ValueId sum : sums_) std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
   double loss = 0;
   double share = 0;
+  count_ = 0;
   for (const Part& part : parts_) {
     FeedPart(*feeder_, samples, part, After(part, samples, next));
     const bool offers = exchange_ && &part == &parts_.back();
@@ -206,6 +226,7 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     const absl::Span<const Tensor> results = stepper.Run();
     if (part.present) {
       loss += results[0].DoubleAt(0);
+      count_ += results[1].DoubleAt(0);
       share += ShareOf(part.count, samples.size());
     }
     stepper.Commit();
@@ -252,6 +273,7 @@ void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
 void Trainer::SumOverPeers(double& loss, double share) {
   double* next = tally_.mutable_data<double>();
   *next++ = loss;
+  *next++ = count_;
   for (const Update& update : pass_.statistics) {
     const Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) *next++ = share * statistic.DoubleAt(i);
@@ -259,6 +281,7 @@ void Trainer::SumOverPeers(double& loss, double share) {
   OrRefuse(peers_->Sum(tally_));
   next = tally_.mutable_data<double>();
   loss = *next++;
+  count_ = *next++;
   for (const Update& update : pass_.statistics) {
     Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) statistic.Set(i, *next++);
@@ -304,7 +327,8 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
   for (auto part = parts.begin(); part != parts.end() && !found; ++part) {
     FeedPart(*feeder_, samples, *part, {});
     replay = ReplayGraph(pass_, leaves_);
-    batch = feeder_->data().Take(Padded(samples.subspan(part->first, part->count), rows_));
+    batch = feeder_->data().Take(
+        Padded(samples.subspan(part->first, part->count), feeder_->data(), rows_));
     found = FindNonFinite(replay, batch, options_.memory_limit);
   }
   std::string cause = "Try a lower rate, or scale the data.";
@@ -329,7 +353,7 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
 
 void Trainer::StartEvaluation() {
   std::vector<ValueId> results = slice_size() > 0 ? std::vector{pass_.parts->loss} : pass_.losses;
-  results.push_back(pass_.count != kNoValue ? pass_.count : pass_.inputs.samples);
+  results.push_back(Count());
   if (pass_.classifier)
     results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
   std::vector<ValueId> variables = variables_;

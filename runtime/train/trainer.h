@@ -41,6 +41,9 @@ class Trainer {
   // peers give the same samples. `next` are those of the following step, to be read meanwhile.
   double Step(int64_t step, double rate, IntSpan samples, IntSpan next = {});
 
+  // False if the last step's loss was a mean over nothing, as when every label is ignored.
+  bool had_loss() const { return count_ != 0; }
+
   // In inference mode. Nothing if TrainOptions::cancelled cut it short.
   std::optional<Evaluation> Evaluate(const Dataset& data);
 
@@ -52,6 +55,8 @@ class Trainer {
 
   int64_t weight_count() const;
   int64_t slice_size() const { return pass_.slice_size; }
+  // If not 0, the only batch for which the model's loss has a value.
+  int64_t only_batch() const { return pass_.ties_samples ? slice_size() : 0; }
   bool has_accuracy() const { return pass_.classifier.has_value(); }
 
  private:
@@ -62,13 +67,14 @@ class Trainer {
     bool present = true;  // Otherwise it counts for nothing, and only keeps the peers in step.
   };
 
+  ValueId Count() const { return pass_.count != kNoValue ? pass_.count : pass_.inputs.samples; }
   std::vector<Seed> AppendSeeds();
   std::vector<ValueId> AppendJoinedGradients(const std::vector<ValueId>& gradients,
                                              std::vector<Update>& sums);
   void StartLeaves();
   void CutSlices(Part whole, std::vector<Part>& parts) const;
   void CutShare(int64_t samples, int rank, std::vector<Part>& parts) const;
-  IntSpan Padded(IntSpan samples, std::vector<int64_t>& rows) const;
+  IntSpan Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const;
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
   double RunWhole(IntSpan samples, IntSpan next);
   double RunParts(IntSpan samples, IntSpan next);
@@ -107,6 +113,7 @@ class Trainer {
   std::optional<BatchFeeder> totalled_feeder_;
 
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
+  double count_ = 1;                 // The last step's sum of Count().
   std::vector<Part> parts_;
   std::vector<Part> next_parts_;
   std::vector<int64_t> rows_;

@@ -196,19 +196,6 @@ TEST(Trainer, KeepsSamplesApartWhereALargerBatchWouldRunButMixThem) {
   EXPECT_EQ(one.start.slice_size, 1);
 }
 
-TEST(Trainer, WarnsWhereItCannotMaskPadding) {
-  const auto fixed_and_free = [](int64_t batch) {
-    Graph graph = Network{.batch = batch}.Build();
-    graph.losses = {graph.Append("reduce_max", {graph.Find("logits")}, "opaque")};
-    return graph;
-  };
-  const NamedTensors data = {{"x", Network().Data(24).at("x")}};
-  Training fixed(fixed_and_free(4), data);
-  ExpectNear(fixed.WeightsAfter({.batch = 4}),
-             Training(fixed_and_free(kAnySize), data).WeightsAfter({.batch = 4}), 1e-11);
-  EXPECT_THAT(fixed.warnings, ElementsAre(::testing::HasSubstr("exactly 4 samples")));
-}
-
 TEST(Trainer, GivesTheSameBitsOnAnyNumberOfThreads) {
   const Network network = {.dtype = kFloat32, .features = 300, .hidden = 520, .classes = 10};
   const Graph graph = network.Build();
