@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -40,6 +41,10 @@ constexpr double kMostRate = 1e-3;  // Adam's own default.
 // loss by this factor at most.
 constexpr double kMostHarm = 1.02;
 constexpr int kMostHalvings = 8;
+// Data that lacks some of a model's classes cannot show the harm done to those, so it gets this
+// part of the rate. At the full rate, a logistic regression on two of three kinds of wine lost 8
+// points.
+constexpr double kRateForSomeClasses = 0.1;
 
 // Measures the loss on the first samples, with any of the trained weights replaced.
 class Probe {
@@ -47,7 +52,7 @@ class Probe {
   Probe(const ForwardPass& pass, const Dataset& data, int64_t chunk, int64_t memory_limit)
       : pass_(pass), memory_limit_(memory_limit) {
     for (int64_t first = 0; first < std::min(kProbedSamples, data.size()); first += chunk) {
-      chunks_.push_back(ChunkOf(data, first, chunk));
+      chunks_.push_back(ChunkOf(pass, data, first, chunk));
     }
     forward_.emplace(pass.inference, pass.losses, pass.weights, memory_limit);
   }
@@ -132,6 +137,24 @@ class Probe {
   std::optional<Trial> forward_;
 };
 
+// Whether each sample has one class number, and one of the model's classes is no sample's.
+bool LacksAClass(const ForwardPass& pass, const Dataset& data, int64_t chunk) {
+  if (!pass.classifier || pass.classifier->threshold) return false;
+  const ValueId labels = pass.classifier->labels;
+  const std::vector<TensorType> types =
+      TypesOf(pass.inference, {pass.classifier->scores, labels}, ChunkOf(pass, data, 0, chunk));
+  if (IsFloat(types[1].dtype) || types[1].size() != chunk) return false;
+  const Ints classes = Iota(types[0].size() / chunk);
+  absl::flat_hash_set<int64_t> lacking(classes.begin(), classes.end());
+  const Dataset labelled = data.For(pass.inference, labels);
+  const Trial trial(pass.inference, {labels});
+  for (int64_t first = 0; first < data.size() && !lacking.empty(); first += chunk) {
+    const Tensor found = trial.On(ChunkOf(pass, labelled, first, chunk))[0];
+    for (int64_t row = 0; row < chunk; ++row) lacking.erase(found.IntAt(row));
+  }
+  return !lacking.empty();
+}
+
 // So that the printed rate is the rate.
 double ToTwoDigits(double rate) {
   return absl::SimpleAtod(absl::StrFormat("%.1e", rate), &rate) ? rate : 0;
@@ -154,8 +177,9 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   const double blank_loss = probe.BlankLoss();
   const double first_loss = probe.Loss({});
   const bool knows_task = first_loss >= 0 && first_loss < kKnowingLoss * blank_loss;
+  const bool looks_learnt = MostLookLearnt(pass.inference, pass.losses);
   if (!knows_task) {
-    if (!MostLookLearnt(pass.inference, pass.losses)) return {};
+    if (!looks_learnt) return {};
     // The gradients of a last layer that is still wrong would undo what the others have learnt.
     const double scale = pass.classifier || !(blank_loss > 0) ? 1 : std::sqrt(blank_loss) / 4;
     const auto fit = [&] { return FitHead(pass, shuffled, chunk, scale, options); };
@@ -166,10 +190,16 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
       std::fmin((pass.classifier && !tuning.head.empty() ? kFittedLossFactor : 1) * loss,
                 kMostOfBlankLoss * blank_loss);
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
-  const double rate = std::fmin(fall / slope, kMostRate);
-  tuning.rate = ToTwoDigits(knows_task ? probe.HarmlessRate(rate, kMostHarm * loss) : rate);
+  double rate = std::fmin(fall / slope, kMostRate);
+  if (knows_task) rate = probe.HarmlessRate(rate, kMostHarm * loss);
+  if (knows_task && may_fit_head && LacksAClass(pass, shuffled, chunk)) rate *= kRateForSomeClasses;
+  // A new model may seem to know its task by a bias alone. One that bears the usual rate gets that.
+  if (!looks_learnt && rate == kMostRate) return {};
+  tuning.rate = ToTwoDigits(rate);
   const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(data.size() / kStepsOfAnEpoch));
-  tuning.batch = std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
+  tuning.batch = pass.ties_samples
+                     ? pass.slice_size
+                     : std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
   return tuning;
 }
 

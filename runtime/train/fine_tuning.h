@@ -12,7 +12,7 @@
 namespace flatgrad::runtime {
 
 struct FineTuning {
-  double rate = 0;  // 0 if the model has learnt nothing yet, and so takes the usual defaults.
+  double rate = 0;  // 0 if the usual defaults suit the model, as when it has learnt nothing.
   int64_t batch = 0;
   NamedTensors head;  // The weights that the last layer starts from, unless it keeps its own.
 };
@@ -20,8 +20,9 @@ struct FineTuning {
 // Whether the model is imported, and neither it nor the options name an optimizer or a rate.
 bool MayFineTune(const Graph& model, const TrainOptions& options);
 
-// It reads a few samples, or up to some thousands if it `may_fit_head`. It only warns of what is
-// wrong with the model or the data, which the run then meets itself. Peers get rank 0's choice.
+// It reads a few samples, or if it `may_fit_head` up to some thousands and all labels. It only
+// warns of what is wrong with the model or the data, which the run then meets itself. Peers get
+// rank 0's choice.
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
                             bool may_fit_head, Warnings& warnings);
 

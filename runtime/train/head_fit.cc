@@ -72,7 +72,7 @@ Tensor FeaturesOf(const ForwardPass& pass, ValueId features, const Dataset& data
   Tensor all;
   for (int64_t first = 0; !all || first < all.shape()[0]; first += chunk) {
     if (options.cancelled != nullptr && *options.cancelled) return {};
-    const Tensor part = body.On(ChunkOf(data, first, chunk))[0];
+    const Tensor part = body.On(ChunkOf(pass, data, first, chunk))[0];
     if (part.rank() < 2 || part.shape()[0] != chunk || part.size() == 0) return {};
     const int64_t bytes = part.bytes() / chunk;
     const int64_t count =
@@ -93,6 +93,10 @@ Graph CutAt(const ForwardPass& pass, const Head& head, const Tensor& features) {
   const int64_t batch = pass.slice_size > 0 ? pass.slice_size : kAnySize;
   graph.leaves.push_back(
       {LeafKind::kInput, head.features, features.dtype(), BatchType(features.type(), batch).shape});
+  for (const auto& [name, tensor] : pass.inputs.Feed(graph, {}, 0, features.shape()[0])) {
+    const ValueId value = graph.Find(name);
+    *graph.FindLeaf(value) = {LeafKind::kConstant, value, tensor.dtype(), tensor.shape(), tensor};
+  }
   if (LooksLearnt(graph.FindLeaf(head.matrix)->data)) return graph;
   Tensor& matrix = graph.FindLeaf(head.matrix)->data;
   matrix = Tensor::Zeros(matrix.type());
@@ -151,10 +155,10 @@ NamedTensors FitHead(const ForwardPass& pass, const Dataset& data, int64_t chunk
   return Cloned(trainer.State().weights);
 }
 
-NamedTensors ChunkOf(const Dataset& data, int64_t first, int64_t count) {
+NamedTensors ChunkOf(const ForwardPass& pass, const Dataset& data, int64_t first, int64_t count) {
   std::vector<int64_t> samples(count);
   for (int64_t row = 0; row < count; ++row) samples[row] = (first + row) % data.size();
-  return data.Take(samples);
+  return pass.inputs.Feed(pass.inference, data.Take(samples), 0, count);
 }
 
 }  // namespace flatgrad::runtime

@@ -13,7 +13,7 @@ namespace flatgrad::runtime {
 NamedTensors FitHead(const ForwardPass& pass, const Dataset& data, int64_t chunk, double scale,
                      const TrainOptions& options);
 
-// `count` samples from `first` on, going round if there are too few.
-NamedTensors ChunkOf(const Dataset& data, int64_t first, int64_t count);
+// Feeds the pass `count` samples from `first` on, going round if there are too few.
+NamedTensors ChunkOf(const ForwardPass& pass, const Dataset& data, int64_t first, int64_t count);
 
 }  // namespace flatgrad::runtime

@@ -1,5 +1,6 @@
 // What a run chooses for a pretrained model whose user names no optimizer and no rate.
 #include <cmath>
+#include <numeric>
 
 #include "flatgrad/graph/metadata.h"
 #include "flatgrad/runtime/train/checkpoint.h"
@@ -17,8 +18,7 @@ constexpr int64_t kSamples = 96;
 
 // Each class is the largest of the first three features. The inputs are `size` times too large,
 // and the first layer, whose first three rows stand out, makes up for that.
-Training Pretrained(double size = 1, int64_t batch = kAnySize) {
-  Network network = Wide();
+Training Pretrained(double size = 1, int64_t batch = kAnySize, Network network = Wide()) {
   network.batch = batch;
   Graph graph = network.Build();
   graph.metadata[metadata::kImportedFrom] = "ONNX";
@@ -57,6 +57,27 @@ TEST(NoFlags, FitsTheLastLayerAndSuitsTheRateToTheWeightsScale) {
   }
 }
 
+TEST(NoFlags, ChoosesTheSameForAModelWithDropoutThatIsOff) {
+  Network network = Wide();
+  network.between = [](GraphBuilder& b, const std::string& h) { return b.Apply("dropout", {h}); };
+  Training training = Pretrained(1000, kAnySize, network);
+  ExpectNear(training.WeightsAfter({}), Pretrained(1000).WeightsAfter({}), 1e-12);
+  EXPECT_THAT(training.warnings, ::testing::IsEmpty());
+}
+
+TEST(NoFlags, IsGentlerWhereTheDataLacksAClass) {
+  Training training = Pretrained();
+  training.graph = ValueOrFail(training.Try({.epochs = 30, .optimizer = {.rate = 0.01}})).graph;
+  std::vector<int64_t> kept(kSamples);
+  std::iota(kept.begin(), kept.end(), 0);
+  std::erase_if(kept, [&](int64_t sample) { return training.data["labels"].IntAt(sample) == 2; });
+  const NamedTensors all = training.data;
+  for (auto& [name, array] : training.data) array = SamplesOf(array)->Take(kept);
+  const TrainOutcome result = ValueOrFail(training.Try({.epochs = 3}, all));
+  EXPECT_LE(result.epochs[1].rate, 1e-4);
+  EXPECT_EQ(result.epochs[2].accuracy, 1);
+}
+
 TEST(NoFlags, KeepsALastLayerThatKnowsItsTask) {
   Training training = Pretrained();
   training.graph = ValueOrFail(training.Try({.epochs = 30, .optimizer = {.rate = 0.01}})).graph;
@@ -77,6 +98,11 @@ TEST(NoFlags, LeavesAloneWhatTheUserGaveAndWhatHasLearntNothing) {
   expect_plain(Pretrained(), {.optimizer = {.rate = 0.1}});
   Training untrained = Pretrained();
   SetWeights(untrained.graph, WeightsOf(Wide().Build()));
+  expect_plain(untrained, {});
+  // A bias that holds the classes' shares already beats the blank loss.
+  for (int64_t i = 2; i < kSamples; ++i) untrained.data["labels"].Set(i, 0);
+  for (const int64_t i : {0, 1}) untrained.data["labels"].Set(i, 1 + static_cast<double>(i));
+  SetWeights(untrained.graph, {{"b2", Tensor::FromDoubles({kFloat64, {3}}, {2, 0, 0})}});
   expect_plain(untrained, {});
 
   Training training = Pretrained();
