@@ -258,8 +258,10 @@ class Attachment {
   // The labels' places among the scores, where the model has numbers of its own for its classes.
   ValueId Places(ValueId labels, int64_t classes) {
     const auto& numbers = meaning_.class_numbers;
+    auto& stated = graph_.EditSignature().ports.inputs[choice_.labels].class_numbers;
+    stated.reset();
     if (!numbers || std::ssize(numbers->value) != classes) return labels;
-    graph_.EditSignature().ports.inputs[choice_.labels].class_numbers = numbers;
+    stated = numbers;
     const auto constant = [&](Shape shape, IntSpan values) {
       return graph_.AppendLeaf(LeafKind::kConstant, "loss/classes",
                                Tensor::FromInts({kInt64, std::move(shape)}, values));

@@ -14,10 +14,23 @@
 namespace flatgrad::runtime {
 namespace {
 
-// A stored tensor, and its axis that has one entry for each class.
+// The ops that may come between a last layer and the output, whatever the number of classes.
+constexpr std::initializer_list<absl::string_view> kKeepClasses = {
+    "identity", "cast", "dropout", "normalize_rows",
+    // Activations.
+    "softmax", "log_softmax", "sigmoid", "hardsigmoid", "log", "exp", "relu", "leaky_relu", "clip",
+    "softplus", "tanh", "hardswish", "elu", "selu", "gelu", "silu",
+    // Changes of shape.
+    "flatten", "squeeze", "expand_dims", "transpose", "upsample",
+    // Pooling.
+    "global_average_pool", "global_max_pool", "average_pool", "max_pool", "reduce_mean",
+    "reduce_max", "reduce_sum"};
+
+// A stored tensor, and its axis that has so many entries for each class.
 struct Stored {
   ValueId value = kNoValue;
   int axis = 0;
+  int64_t entries = 1;
 };
 
 // The value's shape on an example, if the declared shapes are enough to tell it.
@@ -55,6 +68,10 @@ class HeadReplacer {
     FindLayers();
     std::vector<ValueId> replaced;
     for (const int layer : layers_) {
+      if (walk_.Is(old_.nodes[layer], {"linear_classifier"})) {
+        RestartClassifier(graph_.nodes[layer], replaced);
+        continue;
+      }
       replaced.push_back(Restart(FindWeights(old_.nodes[layer])));
       Draw(*graph_.FindLeaf(replaced.back()), seed);
     }
@@ -63,11 +80,13 @@ class HeadReplacer {
       if (bias) replaced.push_back(Restart(*bias));
     }
     for (const int index : reshapes_) CorrectSizes(graph_.nodes[index]);
+    const std::vector<bool> follows = Descendants(graph_, replaced);
+    RenumberLabels(follows);
     if (ShapeOf(old_, output_)) {
       const absl::Status status = Guarded([&] { Example::Of(graph_, {output_}); });
       if (!status.ok()) RefuseHead("a later node needs the old classes: ", status.message());
     }
-    StateClasses(Descendants(graph_, replaced));
+    StateClasses(follows);
     return replaced;
   }
 
@@ -89,38 +108,15 @@ class HeadReplacer {
   void FindLayers() {
     std::set<ValueId> seen;
     for (std::vector<ValueId> waiting = {output_}; !waiting.empty();) {
-      const ValueId value = walk_.Skip(waiting.back(), {"identity",
-                                                        "cast",
-                                                        "softmax",
-                                                        "log_softmax",
-                                                        "sigmoid",
-                                                        "hardsigmoid",
-                                                        "log",
-                                                        "exp",
-                                                        "relu",
-                                                        "leaky_relu",
-                                                        "clip",
-                                                        "softplus",
-                                                        "tanh",
-                                                        "dropout",
-                                                        "flatten",
-                                                        "squeeze",
-                                                        "expand_dims",
-                                                        "transpose",
-                                                        "global_average_pool",
-                                                        "global_max_pool",
-                                                        "average_pool",
-                                                        "max_pool",
-                                                        "reduce_mean",
-                                                        "reduce_max",
-                                                        "reduce_sum",
-                                                        "upsample"});
+      const ValueId value = walk_.Skip(waiting.back(), kKeepClasses);
       waiting.pop_back();
       if (!seen.insert(value).second) continue;
       const int index = walk_.IndexOf(value);
       if (const Node* layer = walk_.MadeBy(value, {"matmul", "gemm", "conv", "conv_transpose"})) {
         layers_.insert(index);
         if (OperandOf(*layer, 2) != kNoValue) biases_.emplace(index, 2);
+      } else if (index >= 0 && walk_.Is(old_.nodes[index], {"linear_classifier"})) {
+        layers_.insert(index);
       } else if (const Node* node = walk_.MadeBy(value, {"reshape", "resize", "slice", "gather"});
                  node != nullptr && StoredBehind(node->inputs[0]) == nullptr) {
         reshapes_.insert(index);
@@ -133,15 +129,23 @@ class HeadReplacer {
     }
   }
 
+  // Whether it is the same for all samples and classes, as a learnt exp(scale) is.
+  bool IsOneNumber(ValueId value) const {
+    if (const Leaf* stored = StoredBehind(value)) return ElementCount(*stored->shape) == 1;
+    return NeededInputs(old_, {value}).empty() &&
+           ElementCount(ShapeOf(old_, value).value_or(Shape{0})) == 1;
+  }
+
   // A bias, a temperature or a sum of scores. False if the value is none of those.
   bool PassArithmetic(ValueId value, std::vector<ValueId>& waiting) {
     const Node* node = walk_.MadeBy(value, {"add", "multiply", "divide"});
     if (node == nullptr || OperandOf(*node, 1) == kNoValue) return false;
-    const int side = StoredBehind(node->inputs[0]) != nullptr ? 0 : 1;
-    const Leaf* stored = StoredBehind(node->inputs[side]);
-    if (!walk_.Is(*node, {"add"})) {
-      if (stored == nullptr || ElementCount(*stored->shape) != 1) return false;
-    } else if (stored != nullptr) {
+    const bool is_sum = walk_.Is(*node, {"add"});
+    const ValueId first = node->inputs[0];
+    const int side = (is_sum ? StoredBehind(first) != nullptr : IsOneNumber(first)) ? 0 : 1;
+    if (!is_sum) {
+      if (!IsOneNumber(node->inputs[side])) return false;
+    } else if (StoredBehind(node->inputs[side]) != nullptr) {
       biases_.emplace(walk_.IndexOf(value), side);
     } else {
       waiting.push_back(node->inputs[side]);
@@ -173,6 +177,41 @@ class HeadReplacer {
       }
       if (value == leaf->value) return {value, axis};
       axis = AxisBefore(walk_.IndexOf(value), axis, shape);
+    }
+  }
+
+  // Its coefficients are a matrix [classes, features], flattened, which may have one row for two
+  // classes. They start as zeros, since no scale would suit features that come as they are.
+  void RestartClassifier(Node& node, std::vector<ValueId>& replaced) {
+    const int64_t features = ShapeOf(old_, node.inputs[0]).value_or(Shape{0}).back();
+    if (features == 0 || classes_ < 2) {
+      RefuseHead(Describe(node), " needs a known number of features, and two classes or more.");
+    }
+    old_classes_ = std::ssize(node.attrs.at("labels").AsInts());
+    node.attrs.Set("labels", Iota(classes_));
+    if (AttrOr(node, "post_transform", "NONE").AsString() != "NONE") {
+      node.attrs.Set("post_transform", "SOFTMAX");
+    }
+    for (const size_t operand : {1, 2}) {
+      if (OperandOf(node, operand) == kNoValue) continue;
+      Leaf* leaf = sizes_.Own(node, operand);
+      if (leaf == nullptr) RefuseHead(Describe(node), " has no plain weights of its own.");
+      leaf->shape = {0};
+      replaced.push_back(Restart({leaf->value, 0, operand == 1 ? features : 1}));
+    }
+  }
+
+  // A model may look its best class up in a stored list of labels.
+  void RenumberLabels(const std::vector<bool>& follows) {
+    for (Node& node : graph_.nodes) {
+      if (!walk_.Is(node, {"gather", "select_features"}) ||
+          walk_.MadeBy(OperandOf(node, 1), {"argmax"}) == nullptr || !follows[node.inputs[1]]) {
+        continue;
+      }
+      Leaf* list = sizes_.Own(node, 0);
+      if (list == nullptr || list->shape != Shape{old_classes_}) continue;
+      list->shape = {classes_};
+      list->data = Tensor::FromInts({kInt64, {classes_}}, Iota(classes_)).Cast(*list->dtype);
     }
   }
 
@@ -250,18 +289,24 @@ class HeadReplacer {
     }
   }
 
+  // Of an output that lists its classes, which the nodes after the head may have built in.
+  void RequireAScoreForEachClass(ValueId value) const {
+    const std::optional<Shape> before = ShapeOf(old_, value);
+    const std::optional<Shape> after = ShapeOf(graph_, value);
+    if (!before || (after && (after == before || std::ranges::count(*after, classes_) > 0))) return;
+    RefuseHead("the nodes that make ", Quoted(graph_.NameOf(value)), " need the old classes.");
+  }
+
   // The old classes are gone from every value that follows the head.
   void StateClasses(const std::vector<bool>& follows) {
     Signature& signature = graph_.EditSignature();
-    int lists = 0;
     for (auto& [name, meaning] : signature.ports.outputs) {
       if (graph_.Find(name) == kNoValue || !follows[graph_.Find(name)]) continue;
-      if (meaning.classes && meaning.classes->basis.authority == Authority::kFile) ++lists;
+      if (meaning.classes) RequireAScoreForEachClass(graph_.Find(name));
       meaning.classes.reset();
       meaning.class_numbers.reset();
       meaning.class_count.reset();
     }
-    if (lists > 1) RefuseHead("the model's nodes list its classes, and give those as labels.");
     signature.preparation.ForgetLabels();
     const Basis basis = {Authority::kUser, "a new head"};
     std::set<ValueId> outputs(graph_.outputs.begin(), graph_.outputs.end());
@@ -284,7 +329,7 @@ class HeadReplacer {
   ValueId Restart(const Stored& stored) {
     Leaf& leaf = *graph_.FindLeaf(stored.value);
     leaf.kind = LeafKind::kParameter;
-    leaf.shape->at(stored.axis) = classes_;
+    leaf.shape->at(stored.axis) = classes_ * stored.entries;
     leaf.initializer.clear();
     leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
     auto& tensors = graph_.EditSignature().tensors.by_name;

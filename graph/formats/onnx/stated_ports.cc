@@ -125,9 +125,12 @@ void StatePorts(const onnx::ModelProto& model, Graph& graph) {
     const std::shared_ptr<const ClassList> list = finder.Of(output.name());
     if (list == nullptr || room-- <= 0) continue;
     OutputMeaning& meaning = ports.outputs[output.name()];
-    if (meaning.classes) continue;
     const Basis basis = {Authority::kFile, "the classifier's list"};
-    meaning.classes = {list->names, basis};
+    // A list of integers cannot hold the names that the classes were trained under.
+    if (!meaning.classes || meaning.classes->basis.authority != Authority::kUser) {
+      meaning.classes = {list->names, basis};
+    }
+    meaning.class_numbers.reset();
     if (list->numbers != Iota(std::ssize(list->numbers))) {
       meaning.class_numbers = {list->numbers, basis};
     }
