@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "absl/functional/function_ref.h"
+#include "flatgrad/runtime/brief_mutex.h"
 #include "flatgrad/runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
@@ -23,7 +23,7 @@ class ConstantCache {
  private:
   struct Entry;
 
-  std::mutex mutex_;
+  BriefMutex mutex_;
   absl::flat_hash_map<Key, std::weak_ptr<const Entry>> entries_;
   size_t next_sweep_ = 0;  // Expired entries are removed when there are this many in all.
 };

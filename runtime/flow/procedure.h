@@ -3,11 +3,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "flatgrad/runtime/brief_mutex.h"
 #include "flatgrad/runtime/flow/machine.h"
 
 namespace flatgrad::runtime {
@@ -59,7 +59,7 @@ class Procedure : public ops::Primitive, public std::enable_shared_from_this<Pro
 
   const int64_t serial_;  // Unlike its address, never another procedure's.
   const std::vector<std::unique_ptr<Routine>> routines_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   mutable std::vector<std::unique_ptr<Machine>> idle_;
   mutable std::optional<Memo> memo_;
 };
@@ -76,7 +76,7 @@ class Procedures {
 
  private:
   ConstantCache folded_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::map<std::string, std::weak_ptr<const Procedure>> known_;
   size_t next_sweep_ = 0;  // Expired entries are removed when there are this many in all.
 };

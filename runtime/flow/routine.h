@@ -5,11 +5,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "flatgrad/runtime/brief_mutex.h"
 #include "flatgrad/runtime/execute/plan_cache.h"
 
 namespace flatgrad::runtime {
@@ -50,7 +50,7 @@ class Routine {
   const std::vector<Tensor> constants_;
   ConstantCache& cache_;
   PlanCache plans_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::optional<std::pair<Types, std::optional<Types>>> last_inferred_;
   std::map<std::string, std::unique_ptr<Routine>> partners_;
 };

@@ -212,7 +212,7 @@ std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor
   const std::optional<InputFile> elements = FindElsewhere(tensor);
   if (!elements) return std::nullopt;
   tensor_allowance_.Spend(elements->size());
-  return elements->Read();
+  return elements->ReadElements();
 }
 
 Tensor ParsedModel::Decode(const TensorProto& tensor) {
