@@ -6,6 +6,7 @@
 #include "flatgrad/graph/formats/onnx/module/copies.h"
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/torchscript.h"
+#include "flatgrad/graph/formats/raw_tensor.h"
 
 namespace flatgrad::onnx_format {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 using onnx::NodeProto;
 using Parts = std::vector<std::string>;
 
-constexpr size_t kMaxDepth = 32;  // Of modules inside modules.
+constexpr size_t kComparedBytes = 256;  // Enough to tell two layers' weights apart.
+constexpr size_t kMaxDepth = 32;        // Of modules inside modules.
 
 // "layer1", "0" and "conv1".
 Parts PathOf(const NodeProto& node) {
@@ -49,8 +51,9 @@ std::string ScopeOf(const NodeProto& node) {
 }
 
 Scopes::Scopes(ModelEditor& editor) {
-  // By the unnumbered path and the elements of a renamed tensor, the first path that read them.
-  absl::flat_hash_map<std::pair<std::string, const void*>, std::string> first_calls;
+  // By the unnumbered path and the first elements of a renamed tensor, the first path that read
+  // them.
+  absl::flat_hash_map<std::pair<std::string, std::string>, std::string> first_calls;
   std::vector<std::pair<std::string, const NodeProto*>> repeats;
   absl::flat_hash_map<std::string, const NodeProto*> nodes;
   for (const NodeProto* node : editor.Nodes()) {
@@ -68,8 +71,9 @@ Scopes::Scopes(ModelEditor& editor) {
       } else if (!IsFilled(data) || data.rank() != 2 || !IsRecurrent(*node)) {
         Parts plain;
         for (const std::string& part : path) plain.emplace_back(Unnumbered(part));
-        const auto [first, added] =
-            first_calls.try_emplace({Dotted(plain, plain.size()), data.data()}, dotted);
+        const auto [first, added] = first_calls.try_emplace(
+            {Dotted(plain, plain.size()), std::string(BytesOf(data).substr(0, kComparedBytes))},
+            dotted);
         nodes.try_emplace(dotted, node);
         if (!added && first->second == first->first.first && first->second != dotted) {
           repeats.emplace_back(dotted, nodes[first->second]);
