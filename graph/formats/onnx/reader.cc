@@ -4,6 +4,7 @@
 
 #include "flatgrad/graph/formats/onnx/fake_quantization.h"
 #include "flatgrad/graph/formats/onnx/functions.h"
+#include "flatgrad/graph/formats/onnx/model_ports.h"
 #include "flatgrad/graph/formats/onnx/module/restore.h"
 #include "flatgrad/graph/formats/onnx/narrow_integers.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
@@ -65,22 +66,6 @@ struct Scope {
   }
 };
 
-std::optional<Shape> DeclaredShape(const onnx::TypeProto::Tensor& type) {
-  if (!type.has_shape()) return std::nullopt;
-  Shape shape;
-  for (const auto& dim : type.shape().dim()) {
-    shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value() : kAnySize);
-  }
-  return shape;
-}
-
-absl::string_view KindOf(const onnx::TypeProto& type) {
-  if (type.has_sequence_type()) return "sequence";
-  if (type.has_optional_type()) return "optional";
-  if (type.has_map_type()) return "map";
-  return type.has_sparse_tensor_type() ? "sparse tensor" : "opaque";
-}
-
 // Runs `work`, and returns what it found Unsupported, if anything. Other refusals pass on.
 template <typename Where, typename Work>
 std::optional<std::string> UnsupportedIn(const Where& where, const Work& work) {
@@ -123,7 +108,7 @@ class Reader {
       AddInitializer(sparse.values().name(), sparse, scope);
     scope.Import(model.opset_import());
     for (const NodeProto& node : graph.node()) AddNode(node, scope);
-    for (const onnx::ValueInfoProto& output : graph.output()) draft_.builder.Output(output.name());
+    AddModelOutputs(graph, draft_);
     for (const auto& [key, value] : notes.metadata) draft_.builder.SetMetadata(key, value);
     Graph built = OrRefuse(std::move(draft_.builder).Build());
     JoinQuantizePairs(built, draft_.flow);
@@ -151,15 +136,8 @@ class Reader {
     for (const onnx::ValueInfoProto& input : graph.input()) {
       if (stored_.contains(input.name())) continue;
       const auto where = [&] { return "input " + Quoted(input.name()); };
-      const std::optional<std::string> feature = UnsupportedIn(where, [&] {
-        const onnx::TypeProto& type = input.type();
-        if (!type.has_tensor_type() && type.value_case() != onnx::TypeProto::VALUE_NOT_SET) {
-          Unsupported(absl::StrCat("type ", KindOf(type)));
-        }
-        std::optional<DType> dtype;
-        if (const int number = type.tensor_type().elem_type()) dtype = DTypeOf(number);
-        draft_.builder.Input(input.name(), dtype, DeclaredShape(type.tensor_type()));
-      });
+      const std::optional<std::string> feature =
+          UnsupportedIn(where, [&] { AddModelInput(input, draft_); });
       if (feature)
         Unsupported(absl::StrCat(where(), " has ", *feature, ", which is not supported"));
     }

@@ -121,7 +121,7 @@ TEST(OnnxFlow, RefusesWhatDoesNotFit) {
   const auto error_of = [](absl::string_view nodes) {
     return ErrorOf(absl::StrCat("g (bool c, double[2] x) => (double[2] y) {", nodes, "}"));
   };
-  EXPECT_THAT(error_of("y = SequenceConstruct (x)"), HasSubstr("as a tensor"));
+  EXPECT_THAT(error_of("s = SequenceConstruct (x) y = Neg (s)"), HasSubstr("as a tensor"));
   EXPECT_THAT(error_of("y = SequenceLength (x)"), HasSubstr("no sequence"));
   EXPECT_THAT(error_of("y = If (c)"), HasSubstr("\"then_branch\" is missing"));
   EXPECT_THAT(error_of("y = Loop (c, c, x) <body = b (int64 i) => (bool c) { z = Neg (i) }>"),
