@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
+#include "flatgrad/graph/formats/onnx/class_lists.h"
 #include "flatgrad/graph/formats/onnx/inference_mode.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/formats/onnx/parsed_model.h"
@@ -70,6 +71,7 @@ class Writer {
         key != trained_.metadata.end()) {
       by_graph[0].erase(key->second);
     }
+    RewriteClassLists(trained_, graph_, by_graph[0]);
     AddNewLeaves(by_graph[0]);
     for (size_t index = 0; index < graphs.size(); ++index) {
       PlaceIn(*graphs[index], by_graph[index]);
@@ -136,7 +138,7 @@ class Writer {
         // Their lists become leaves as they are. A tree's do not.
         for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
           const Tensor data = take(absl::StrCat(node.output(0), ".", attribute.name()));
-          if (data) PlaceInList(data, attribute);
+          if (data) PlaceInList(data, attribute, node);
         }
       }
     }
@@ -168,9 +170,9 @@ class Writer {
     return *value.mutable_t() = tensor;
   }
 
-  static void PlaceInList(const Tensor& data, onnx::AttributeProto& list) {
-    Require(data.size() == list.floats_size(), "its list ", Quoted(list.name()), " has room for ",
-            list.floats_size(), " values, and not for ", data.size(), ".");
+  void PlaceInList(const Tensor& data, onnx::AttributeProto& list, const onnx::NodeProto& node) {
+    if (data.size() != list.floats_size()) resized_.insert(*node.output().rbegin());
+    list.mutable_floats()->Resize(static_cast<int>(data.size()), 0);
     for (int index = 0; index < list.floats_size(); ++index) {
       list.set_floats(index, static_cast<float>(data.DoubleAt(index)));
     }
