@@ -10,13 +10,30 @@ namespace flatgrad::runtime {
 namespace {
 
 // All that the stable forms are written in. tools/trim.cc reads this list.
-constexpr absl::string_view kAddedOps[] = {
-    "cast",         "cast_like",     "log",      "logcumsumexp",
-    "add",          "atan",          "atan2",    "erfc",
-    "expm1",        "identity",      "log1p",    "log_softmax",
-    "logaddexp",    "multiply",      "neg",      "reduce_logsumexp",
-    "reduce_norm2", "reduce_sqnorm", "softplus", "stop_gradient",
-    "subtract",     "where"};
+constexpr absl::string_view kAddedOps[] = {"add",
+                                           "atan",
+                                           "atan2",
+                                           "cast",
+                                           "cast_like",
+                                           "divide",
+                                           "erfc",
+                                           "expm1",
+                                           "identity",
+                                           "log",
+                                           "log1p",
+                                           "log_softmax",
+                                           "logaddexp",
+                                           "logcumsumexp",
+                                           "multiply",
+                                           "neg",
+                                           "reduce_logsumexp",
+                                           "reduce_norm2",
+                                           "reduce_sqnorm",
+                                           "size",
+                                           "softplus",
+                                           "stop_gradient",
+                                           "subtract",
+                                           "where"};
 
 // The model's functions and custom ops may take a built-in op's name.
 bool IsRedefined(const Graph& model, absl::string_view op) {
@@ -77,7 +94,7 @@ class Stabiliser {
   Stable StableForm(const Node& node) {
     if (node.outputs.size() != 1 || node.outputs[0] == kNoValue) return {};
     const ValueId y = node.outputs[0];
-    if (IsOfSquares(y)) of_squares_[y] = &node;
+    if (!facts_.wanted[y] && IsOfSquares(y)) of_squares_[y] = &node;
     for (const auto rule : {&Stabiliser::Logarithm, &Stabiliser::Difference, &Stabiliser::Root,
                             &Stabiliser::SquaredRoot, &Stabiliser::Angle}) {
       if (Stable form = (this->*rule)(y)) return form;
@@ -160,10 +177,16 @@ class Stabiliser {
                      "mean_squared_error"}) != nullptr;
   }
 
+  // x, if the value is a sum or a mean of its squares.
+  ValueId SquaredAndReduced(ValueId value) const {
+    const Node* reduction = Piece(value, {"reduce_sum", "reduce_mean"});
+    return reduction != nullptr ? Base(reduction->inputs[0], 2) : kNoValue;
+  }
+
   // The 2-norm whose square the value is.
   Stable NormUnder(ValueId value) const {
     const Node* sum = Piece(value, {"reduce_sum"});
-    const ValueId x = sum != nullptr ? Base(sum->inputs[0], 2) : kNoValue;
+    const ValueId x = sum != nullptr ? SquaredAndReduced(value) : kNoValue;
     return x != kNoValue ? Stable(Redirected(*sum, "reduce_norm2", x)) : Stable();
   }
 
@@ -175,6 +198,7 @@ class Stabiliser {
     return value;
   }
   ValueId Add(const char* op, ValueId x) { return Add({op, {x}}); }
+  ValueId InFloat64(ValueId x) { return Add({"cast", {x}, {{"dtype", kFloat64}}}); }
 
   // For exp(x), or a number to the power x.
   Stable LogOfPower(ValueId value) {
@@ -182,6 +206,15 @@ class Stabiliser {
     const auto [base, x] = Operands(value, {"raise"});
     if (!(NumberOf(base) > 1)) return {};
     return Form{"multiply", {Add({"cast_like", {x, base}}), Add("log", base)}};
+  }
+
+  // The sum or mean of x's squares in float64, by way of the norm, whose gradient stays narrow.
+  ValueId FromNorm(const Node& reduction, ValueId x) {
+    const ValueId norm = Add(Redirected(reduction, "reduce_norm2", x));
+    const ValueId wide = InFloat64(norm);
+    const ValueId sum = Add({"multiply", {wide, wide}});
+    if (reduction.op == "reduce_sum") return sum;
+    return Add({"divide", {Add({"multiply", {sum, Add("size", norm)}}), Add("size", x)}});
   }
 
   // A value that is made of squares, computed again in float64, whose range holds those of float32.
@@ -192,7 +225,9 @@ class Stabiliser {
       if (widened_.contains(value)) {
         pending.pop_back();
       } else if (node == nullptr || node->op == "cast") {
-        widened_[value] = Add({"cast", {value}, {{"dtype", kFloat64}}});
+        widened_[value] = InFloat64(value);
+      } else if (const ValueId x = SquaredAndReduced(value); x != kNoValue) {
+        widened_[value] = FromNorm(*node, x);
       } else {
         Form form = {node->op, node->inputs, node->attrs};
         const bool has_two = Operands(value, {"add", "multiply", "divide"}).first != kNoValue;

@@ -99,6 +99,20 @@ TEST(Stabilise, KeepsThePathFromAPieceWhoseGradientIsWanted) {
   ExpectEach(RunPlan(graph, {{"x", Floats({0})}})[0], {2});
 }
 
+TEST(Stabilise, KeepsThePathFromAVarianceWhoseGradientIsWanted) {
+  Graph graph = Written("x: q = square x; v = reduce_mean q; y = sqrt v: y");
+  const ValueId v = graph.Find("v");
+  runtime::Stabilise(graph, {v});
+  graph.outputs = runtime::AppendGradients(graph, runtime::SeedsFor(graph.outputs), {v});
+  ExpectEach(RunPlan(graph, {{"x", Floats({1, 7})}})[0], {0.1});
+}
+
+TEST(Stabilise, GivesADeviationItsCurvature) {
+  // At (1, 7), the gradient's sum is (a + b) / 2y for y = 5.
+  const Graph graph = Stable("x: q = square x; v = reduce_mean q; y = sqrt v: y");
+  ExpectEach(Derivative(graph, Floats({1, 7}), 2), {0.084, -0.012});
+}
+
 TEST(Stabilise, BroadcastsAndPromotesAsThePiecesDo) {
   GraphBuilder builder;
   const std::string one = builder.Constant("one", Tensor::FromDoubles({kFloat64, {1, 1}}, {1}));
