@@ -54,10 +54,7 @@ class ReductionReader {
       const Node& node = graph.nodes[reader_.IndexOf(value)];
       if (std::ranges::none_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
         waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
-        if (!DividesByTheBatch(node)) continue;
-        const Basis basis = {Authority::kGuess, "a sum that is divided by the model's batch size"};
-        ports.reductions.try_emplace(graph.NameOf(node.inputs[0]),
-                                     Stated<Reduction>{Reduction::kMean, basis, true});
+        if (DividesByTheBatch(node)) NoteBakedMeans(node.inputs[0], ports);
       } else if (const std::optional<Reduction> reduction = ReductionOf(node)) {
         ports.reductions.try_emplace(
             graph.NameOf(value), Stated<Reduction>{*reduction, {Authority::kFile, node.op}, true});
@@ -73,11 +70,34 @@ class ReductionReader {
   // An export for one batch size has that size as a constant.
   bool DividesByTheBatch(const Node& node) const {
     if (batch_ <= 0 || !reader_.Is(node, {"divide"})) return false;
-    const Node* sum = reader_.MadeBy(node.inputs[0], {"reduce_sum"});
     const Leaf* divisor = reader_.StoredBehind(OperandOf(node, 1));
-    return sum != nullptr && IsOfEachSample(sum->inputs[0]) && divisor != nullptr &&
-           divisor->kind == LeafKind::kConstant && divisor->data.size() == 1 &&
+    return divisor != nullptr && divisor->kind == LeafKind::kConstant &&
+           divisor->data.size() == 1 &&
            std::fmod(divisor->data.DoubleAt(0), static_cast<double>(batch_)) == 0;
+  }
+
+  // The sums that `total` is a weighted sum of are means, since it is divided by the batch's size.
+  void NoteBakedMeans(ValueId total, Ports& ports) const {
+    const Graph& graph = reader_.graph();
+    const Basis basis = {Authority::kGuess, "a sum that is divided by the model's batch size"};
+    const auto is_pooled = [&](ValueId x) { return x != kNoValue && scopes_[x] != Scope::kNone; };
+    std::vector<ValueId> waiting = {total};
+    for (int step = 0; step < NodeReader::kMostSteps && !waiting.empty(); ++step) {
+      const ValueId value = waiting.back();
+      waiting.pop_back();
+      if (!is_pooled(value)) continue;
+      const Node& node = graph.nodes[reader_.IndexOf(value)];
+      if (std::ranges::any_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
+        if (ReductionOf(node) != Reduction::kSum || node.op == "size") continue;
+        ports.reductions.try_emplace(graph.NameOf(value),
+                                     Stated<Reduction>{Reduction::kMean, basis, true});
+      } else if (reader_.Is(node, {"add", "subtract", "neg", "cast", "identity", "reduce_sum"}) ||
+                 (reader_.Is(node, {"multiply"}) &&
+                  std::ranges::count_if(node.inputs, is_pooled) == 1) ||
+                 (reader_.Is(node, {"divide"}) && !is_pooled(OperandOf(node, 1)))) {
+        waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
+      }
+    }
   }
 
   // What the node's first output is, if it reduces over the first axis.

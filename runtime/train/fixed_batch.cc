@@ -145,7 +145,10 @@ NamedTensors Varied(const Dataset& data, int64_t count) {
 
 // A sum that is then divided by the model's own batch size.
 bool IsBakedMean(const Pool& pool) {
-  return pool.reduction == Reduction::kMean && pool.node.op == "reduce_sum";
+  const bool sums = pool.node.op.starts_with("reduce_")
+                        ? pool.node.op != "reduce_mean"
+                        : AttrOr(pool.node, "reduction", "") == Attr("sum");
+  return pool.reduction == Reduction::kMean && sums;
 }
 
 ValueId AppendReshape(Graph& graph, ValueId value, Ints shape) {
@@ -287,8 +290,9 @@ ValueId FixedBatch::WithoutPadding(Pool& pool, const Laid& terms) const {
   const int64_t outer = terms.outer.value_or(1);
   Node node = pool.node;
   if (!node.op.starts_with("reduce_")) {
-    node = {.op = pool.reduction == Reduction::kSum ? "reduce_sum" : "reduce_mean",
-            .inputs = {kNoValue}};
+    node = {
+        .op = pool.reduction == Reduction::kSum || IsBakedMean(pool) ? "reduce_sum" : "reduce_mean",
+        .inputs = {kNoValue}};
   }
   node.inputs[0] = AppendReshape(graph_, Masked(terms.value, outer), terms.shape);
   const ValueId value = graph_.Append(node.op, node.inputs, "slice/pool", node.attrs);
