@@ -94,8 +94,10 @@ class Run {
     if (data_.validation) validation_.emplace(*data_.validation);
     const std::optional<Checkpoint> checkpoint = Identify(data, validation);
     const FineTuning tuning = Tune(checkpoint);
-    facts_.merge(SettingsOf(options_, setup_.optimizer));
     trainer_.emplace(model_, setup_, options_, data_.training, &warnings_);
+    if (options_.batch_is_default && trainer_->only_batch() > 0)
+      options_.batch = trainer_->only_batch();
+    facts_.merge(SettingsOf(options_, setup_.optimizer));
     Require(!options.best_by_accuracy || trainer_->has_accuracy(),
             "the loss is no cross-entropy, so there is no accuracy to choose the best epoch by.");
     if (checkpoint) {
@@ -229,6 +231,7 @@ class Run {
     if (options_.shuffle) Shuffle(options_.seed, now.epoch, absl::MakeSpan(order_));
     const Clock::time_point start = Clock::now();
     const double earlier_seconds = now.seconds;
+    scored_samples_ = now.samples;
     while (now.samples < std::ssize(order_)) {
       if (trainer_->AnyPeer(stop_ || (options_.cancelled != nullptr && *options_.cancelled)))
         return false;
@@ -256,8 +259,10 @@ class Run {
     const double loss = trainer_->Step(now.step + 1, now.rate, samples, next);
     place_.curve.Add(++now.step, loss);
     now.samples += std::ssize(samples);
+    if (!trainer_->had_loss()) return;
+    scored_samples_ += std::ssize(samples);
     now.loss += (loss - now.loss) *
-                (static_cast<double>(samples.size()) / static_cast<double>(now.samples));
+                (static_cast<double>(samples.size()) / static_cast<double>(scored_samples_));
   }
 
   void CloseEpoch() {
@@ -326,6 +331,7 @@ class Run {
 
   std::vector<int64_t> order_;  // Of this epoch's samples.
   RunPlace place_;
+  int64_t scored_samples_ = 0;  // Those that this epoch's loss is a mean over.
   int64_t best_epoch_ = 0;
   NamedTensors best_;
   bool stop_ = false;  // A callback asked for it.

@@ -47,6 +47,7 @@ TEST(Batches, WithEveryLabelIgnoredCountForNothing) {
   const TrainOutcome wanted = ValueOrFail(Training(graph, first).Try(kDescent, first));
   ExpectNear(WeightsOf(got.graph), WeightsOf(wanted.graph), 0);
   EXPECT_EQ(got.epochs[1].validation_loss, wanted.epochs[1].validation_loss);
+  EXPECT_EQ(got.epochs[1].loss, wanted.epochs[1].loss);
 }
 
 TEST(Batches, WithAnEmptyMaskCountForNothing) {
@@ -61,6 +62,31 @@ TEST(Batches, WithAnEmptyMaskCountForNothing) {
                      {"mask", Tensor::FromDoubles({kFloat64, {2}}, {0, 1})}});
   EXPECT_EQ(training.WeightsAfter({.batch = 1, .optimizer = {"sgd", 0.125}}).at("w").DoubleAt(0),
             0.5);
+  const TrainOutcome still =
+      ValueOrFail(training.Try({.batch = 1, .optimizer = {"sgd", 0}}, training.data));
+  EXPECT_EQ(still.epochs[0].loss, 4);
+  EXPECT_EQ(still.epochs[0].validation_loss, 4);
+}
+
+// The loss is the norm of x w, which no sum or mean over the samples gives.
+Training Tied(int64_t samples) {
+  GraphBuilder b;
+  b.Input("x", kFloat64, Shape{4});
+  b.Parameter("w", Tensor::Scalar(kFloat64, 1));
+  b.Loss(b.Apply("reduce_norm2", {b.Apply("mul", {"x", "w"})}));
+  Tensor x = Tensor::Zeros({kFloat64, {samples}});
+  for (int64_t i = 0; i < samples; ++i) x.Set(i, i < 4 ? 1 : 2);
+  return {Described(std::move(b)), {{"x", x}}};
+}
+
+TEST(Batches, WhoseLossTiesTheSamplesHaveTheModelsOwnSize) {
+  TrainOptions options = {.batch = 8, .shuffle = false, .optimizer = {"sgd", 0.125}};
+  ExpectRefusal(Tied(8).Try(options).status(), {"exactly 4 samples", "--batch 4"});
+  options.batch_is_default = true;
+  ExpectRefusal(Tied(3).Try(options).status(), {"only 3"});
+  // The last sample, which is 2, shares its batch with three of the ones.
+  EXPECT_NEAR(Tied(5).WeightsAfter(options).at("w").DoubleAt(0), 1 - (2 + std::sqrt(7.0)) / 8,
+              1e-12);
 }
 
 TEST(Batches, OfAFixedSizeGiveTheFreeResultForALossOfSeveralTerms) {
@@ -108,6 +134,44 @@ TEST(BatchNorm, SeesNoPadding) {
   }
 }
 
+TEST(BatchNorm, TracksItsStatisticsInsideBranchesAndLoops) {
+  const auto function = [](const char* name, const char* op, GraphBuilder::Names inputs,
+                           Attrs attrs = {}) {
+    GraphBuilder b(name);
+    for (const char* input : {"h", "m", "v"}) b.Input(input);
+    b.Constant("yes", Tensor::Scalar(kBool, 1));
+    b.Output(b.Apply(op, inputs, "", std::move(attrs)));
+    return ValueOrFail(std::move(b).Build());
+  };
+  // The layer runs twice inside, and once after that.
+  const auto trained = [&](const std::string& form) {
+    const auto between = [&](GraphBuilder& b, const std::string& first) {
+      b.AddFunction(function("norm", "batch_norm", {"h", "", "", "m", "v"}));
+      b.AddFunction(function("plain", "identity", {"h"}));
+      b.AddFunction(
+          function("branch", "if", {"yes", "h", "m", "v"}, {{"then", "norm"}, {"else", "plain"}}));
+      b.Parameter("mean", {kFloat64, {7}}, "zeros");
+      b.Parameter("variance", {kFloat64, {7}}, "ones");
+      const auto call = [&](const std::string& op, const std::string& h) {
+        return b.Apply(op, {h, "mean", "variance"});
+      };
+      if (form != "loop") return call("norm", call(form, call(form, first)));
+      const auto twice = b.Constant("twice", Tensor::Scalar(kInt64, 2));
+      return call("norm", b.Apply("while", {twice, first, "mean", "variance"}, "",
+                                  {{"body", "branch"}, {"captured", 2}}));
+    };
+    Training training(Network{.between = between}.Build(), Network().Data(10));
+    const TrainOutcome result = ValueOrFail(training.Try(kDescent, training.data));
+    EXPECT_THAT(training.warnings, IsEmpty());
+    NamedTensors all = WeightsOf(result.graph);
+    all["validation"] = Tensor::Scalar(kFloat64, result.epochs[1].validation_loss.value());
+    return all;
+  };
+  const NamedTensors wanted = trained("norm");
+  EXPECT_NE(wanted.at("variance").DoubleAt(0), 1);
+  for (const char* form : {"branch", "loop"}) ExpectNear(trained(form), wanted, 1e-11);
+}
+
 TEST(BatchNorm, LearnsNoStatisticsFromOneValue) {
   const Graph graph = Network{.between = Normalized}.Build();
   TrainOptions once = kDescent;
@@ -151,6 +215,22 @@ TEST(Batches, LieAlongTheAxisThatARecurrenceReadsThemFrom) {
   for (const int64_t batch : Ints{kAnySize, 1, 3}) {
     ExpectNear(trained(Recurrence(true, batch), second), wanted, 1e-12);
   }
+}
+
+TEST(Batches, OfATimeMajorModelCountNoPaddingAsRightOrWrong) {
+  Tensor labels = Tensor::Zeros({kInt64, {3, 21}});
+  for (int i = 0; i < 63; ++i) labels.Set(i, RandomBits(1, i) % 4);
+  const auto accuracy = [&](int64_t batch) {
+    Graph g = Recurrence(true, batch);
+    const ValueId given = g.Intern("labels");
+    g.leaves.push_back({LeafKind::kInput, given, kInt64, Shape{3, batch}});
+    StateBatchAxes(g, {"labels=1"});
+    const ValueId rows = g.Append("reshape", {g.outputs[0]}, "rows", {{"shape", Ints{-1, 4}}});
+    const ValueId flat = g.Append("reshape", {given}, "flat", {{"shape", Ints{-1}}});
+    g.losses = {g.Append("softmax_cross_entropy", {rows, flat}, "loss")};
+    return Training(g, {{"x", Random(kFloat64, {3, 21, 2}, 3)}, {"labels", labels}}).Accuracy();
+  };
+  EXPECT_EQ(accuracy(17), accuracy(kAnySize));
 }
 
 TEST(Batches, NeedTheUsersWordWhereAttentionRunsAlongTheFirstAxis) {
