@@ -84,6 +84,9 @@ FxNotes::FxNotes(ModelEditor& editor) {
 // A line for each, such as "b_bn_running_var: BUFFER target='bn.running_var' persistent=True".
 void FxNotes::ReadList(absl::string_view text) {
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    // Older releases wrote the list as one Python expression, which is not read.
+    if (absl::StrContains(line, "InputSpec(")) return;
+    has_list_ |= !line.empty();
     const std::string name(After(line, " target='", "'"));
     if (name.empty() || name.size() > kMaxPathBytes || listed.contains(name)) continue;
     const bool is_parameter = absl::StrContains(line, ": PARAMETER ");

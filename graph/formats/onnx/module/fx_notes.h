@@ -37,7 +37,7 @@ class FxNotes {
  public:
   explicit FxNotes(ModelEditor& editor);
 
-  bool empty() const { return order.empty(); }
+  bool empty() const { return !has_list_; }                 // The file is not from that exporter.
   const FxCall* CallOf(const onnx::NodeProto& node) const;  // Null if the node has no notes.
   // The module's tensors that an initializer is, or was folded from.
   std::vector<std::string> SourcesOf(const std::string& name) const;
@@ -54,6 +54,7 @@ class FxNotes {
   void ReadList(absl::string_view text);
   FxCall ReadCall(absl::string_view text, absl::string_view scopes) const;
 
+  bool has_list_ = false;
   absl::flat_hash_map<std::string, std::string> by_placeholder_;
 };
 

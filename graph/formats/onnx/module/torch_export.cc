@@ -325,12 +325,13 @@ class TorchExportRestorer {
   }
 
   void SetRoles() {
+    const Basis basis{Authority::kFile, "torch.export's list of tensors"};
     absl::flat_hash_set<std::string> held;
     for (const std::string& name : editor_.FloatNames()) {
       const bool is_known = result_.by_name.contains(name);
       if (!is_known && !notes_.folded_from.contains(name)) continue;
       StoredTensor& tensor = result_.by_name[name];
-      tensor.basis = {Authority::kFile, "torch.export's list of tensors"};
+      tensor.basis = basis;
       for (const std::string& source : tensor.ModuleNames()) {
         held.insert(source);
         const auto listed = notes_.listed.find(source);
@@ -347,11 +348,17 @@ class TorchExportRestorer {
       if (held.contains(name) || result_.tied.contains(name) || !notes_.listed[name].is_saved)
         continue;
       if (editor_.IsInitializer(name)) {  // Of integers.
-        result_.by_name[name] = {Role::kFrozen,
-                                 {Authority::kFile, "torch.export's list of tensors"}};
+        result_.by_name[name] = {Role::kFrozen, basis};
       } else {
         result_.absent->push_back(name);
       }
+    }
+    // With every parameter found, what is left are the numbers in the module's code.
+    if (std::ranges::any_of(*result_.absent,
+                            [&](auto& name) { return notes_.listed[name].is_parameter; }))
+      return;
+    for (const std::string& name : editor_.FloatNames()) {
+      result_.by_name.try_emplace(name, Role::kConstant, basis);
     }
   }
 

@@ -16,7 +16,7 @@ class TorchExport : public Exported {
   }
 
   void List(const Names& parameters, const Names& buffers = {}) {
-    std::string text;
+    std::string text = "x: USER_INPUT\n";
     for (const std::string& name : parameters) {
       absl::StrAppend(&text, Placeholder(name), ": PARAMETER target='", name, "'\n");
     }
@@ -61,6 +61,14 @@ TEST_F(TorchExport, TrainsOnlyWhatCameFromTheModulesParameters) {
   EXPECT_THAT(Parameters(graph), ElementsAre("val_1", "heat"));
   EXPECT_EQ(graph.signature().tensors.Find("mean")->role, Role::kFrozen);
   EXPECT_EQ(graph.signature().tensors.Find("heat")->basis.authority, Authority::kFile);
+}
+
+TEST_F(TorchExport, TrainsNothingOfAModuleWithNoParameters) {
+  Input({2}, {1, 2});
+  List({});
+  AddFloats(model_, "tensor", {2}, {3, 4});
+  Call("", "mul", "mul", "%x, %tensor", "Mul", {"x", "tensor"}, "y");
+  EXPECT_THAT(Parameters(Load()), ElementsAre());
 }
 
 TEST_F(TorchExport, GivesBackABiasOfZeros) {
