@@ -1,5 +1,6 @@
 #include "flatgrad/graph/formats/onnx/stated_ports.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "flatgrad/graph/formats/onnx/op_table.h"
 #include "flatgrad/graph/signature/signature.h"
@@ -41,6 +42,16 @@ void StateInputs(const onnx::ModelProto& model, const Graph& graph, Ports& ports
   }
 }
 
+// A random forest's leaves hold each class's share, and nothing transforms their sum.
+bool SumsShares(const onnx::NodeProto& node) {
+  if (node.op_type() != "TreeEnsembleClassifier" || node.output_size() != 2) return false;
+  return std::ranges::all_of(node.attribute(), [](const onnx::AttributeProto& attribute) {
+    if (attribute.name() == "post_transform") return attribute.s() == "NONE";
+    if (attribute.name() != "class_weights" && attribute.name() != "base_values") return true;
+    return std::ranges::all_of(attribute.floats(), [](float x) { return x >= 0 && x <= 1; });
+  });
+}
+
 struct ClassList {
   std::vector<std::string> names;
   Ints numbers;  // Empty if they are words.
@@ -64,6 +75,7 @@ class ClassFinder {
       if (node.input().empty() || node.output().empty()) continue;
       if (node.op_type() == "ArgMax") scores_of_[node.output(0)] = node.input(0);
       if (node.domain() == kMlDomain) FindIn(node);
+      if (SumsShares(node)) shares_.insert(node.output(1));
     }
     for (const onnx::NodeProto& node : proto.node()) {
       constexpr absl::string_view kKeepClasses[] = {"Identity", "Cast", "Reshape", "Normalizer",
@@ -72,6 +84,7 @@ class ClassFinder {
           std::ranges::count(kKeepClasses, node.op_type()) == 0) {
         continue;
       }
+      if (shares_.contains(node.input(0))) shares_.insert(node.output(0));
       if (auto list = Of(node.input(0))) lists_.try_emplace(node.output(0), std::move(list));
     }
   }
@@ -80,6 +93,8 @@ class ClassFinder {
     const auto found = lists_.find(value);
     return found == lists_.end() ? nullptr : found->second;
   }
+
+  bool AreShares(absl::string_view value) const { return shares_.contains(value); }
 
  private:
   void FindIn(const onnx::NodeProto& node) {
@@ -108,6 +123,7 @@ class ClassFinder {
   }
 
   const Graph& graph_;
+  absl::flat_hash_set<absl::string_view> shares_;
   absl::flat_hash_map<ValueId, const Leaf*> leaves_;
   absl::flat_hash_map<absl::string_view, const onnx::TensorProto*> stored_;
   absl::flat_hash_map<absl::string_view, absl::string_view> scores_of_;  // By their ArgMax.
@@ -126,6 +142,10 @@ void StatePorts(const onnx::ModelProto& model, Graph& graph) {
     if (list == nullptr || room-- <= 0) continue;
     OutputMeaning& meaning = ports.outputs[output.name()];
     const Basis basis = {Authority::kFile, "the classifier's list"};
+    if (!meaning.kind && finder.AreShares(output.name())) {
+      meaning.kind = {OutputKind::kProbabilities,
+                      {Authority::kGuess, "its trees' leaves are shares"}};
+    }
     // A list of integers cannot hold the names that the classes were trained under.
     if (!meaning.classes || meaning.classes->basis.authority != Authority::kUser) {
       meaning.classes = {list->names, basis};

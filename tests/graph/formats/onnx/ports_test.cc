@@ -36,6 +36,30 @@ TEST(OnnxPorts, KeepAClassifiersClasses) {
   EXPECT_THAT(ports.outputs.at("scores").class_numbers.value().value, ElementsAre(-1, 7));
 }
 
+TEST(OnnxPorts, TakeAForestsSharesForProbabilities) {
+  const auto kind_with = [](float weight) {
+    onnx::ModelProto model = NewModel();
+    AddInput(model, "x", {-1, 1});
+    auto& node = AddNode(model, "TreeEnsembleClassifier", {"x"}, {"label", "s"}, "ai.onnx.ml");
+    for (const char* name :
+         {"nodes_treeids", "nodes_nodeids", "nodes_featureids", "nodes_truenodeids",
+          "nodes_falsenodeids", "class_treeids", "class_nodeids", "class_ids"}) {
+      AddAttribute(node, name, AttributeProto::INTS).add_ints(0);
+    }
+    AddAttribute(node, "nodes_modes", AttributeProto::STRINGS).add_strings("LEAF");
+    AddAttribute(node, "nodes_values", AttributeProto::FLOATS).add_floats(0);
+    AddAttribute(node, "class_weights", AttributeProto::FLOATS).add_floats(weight);
+    AttributeProto& labels = AddAttribute(node, "classlabels_int64s", AttributeProto::INTS);
+    for (const int label : {4, 5, 6}) labels.add_ints(label);
+    AddNode(model, "Identity", {"s"}, {"scores"});
+    AddOutput(model, "scores");
+    const auto kind = ValueOrFail(Read(model)).signature().ports.outputs.at("scores").kind;
+    return kind ? kind->value : OutputKind::kValue;
+  };
+  EXPECT_EQ(kind_with(1), OutputKind::kProbabilities);
+  EXPECT_NE(kind_with(-2), OutputKind::kProbabilities);
+}
+
 TEST(OnnxPorts, TakeClassesFromAConfigurationThatFitsTheLastLayer) {
   onnx::ModelProto model = NewModel();
   AddInput(model, "x", {-1, 1});
