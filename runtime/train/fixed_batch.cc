@@ -326,7 +326,8 @@ bool FixedBatch::HidePaddingFromNorms(Graph& training) const {
     const auto apply = [&](const char* op, ValueIds operands, Attrs attrs = {}) {
       return training.Append(op, std::move(operands), "slice/norm", std::move(attrs));
     };
-    const ValueId each = AppendNumber(training, static_cast<double>(x.shape[axis] / batch_));
+    const int64_t rows_of_a_sample = x.shape[axis] / batch_;
+    const ValueId each = AppendNumber(training, static_cast<double>(rows_of_a_sample));
     const ValueId count =
         apply("cast", {apply("multiply", {inputs_.samples, each})}, {{"dtype", kInt64}});
     node.inputs[0] = apply("slice", {x.value, kNoValue, AppendReshape(training, count, {1})},
