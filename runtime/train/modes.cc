@@ -173,15 +173,22 @@ Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional
     if (op != nullptr)
       found_.push_back({std::ranges::max(node.outputs), node, op->name, trains(node)});
   }
-  for (const auto& [node, is_inner, statistics] : FindNorms(graph, losses)) {
+  for (const auto& [node, is_inner, repeats, statistics] : FindNorms(graph, losses)) {
     // An importer has made parameters of just those that their framework trains.
     if (imported && !trains(*node)) continue;
     statistics_.insert(statistics_.end(), statistics.begin(), statistics.end());
     has_inner_norms_ |= is_inner && trains(*node);
-    if (statistics.empty() && trains(*node) && warnings != nullptr) {
+    if (!trains(*node) || warnings == nullptr) continue;
+    if (statistics.empty()) {
       warnings->push_back(absl::StrCat(Describe(*node),
                                        " cannot track its mean and variance, since ",
                                        "they are not parameters or constants of the graph."));
+    } else if (repeats) {
+      warnings->push_back(absl::StrCat(
+          Describe(*node),
+          " trains on each iteration's own mean and variance, but keeps one pair for all of its ",
+          "loop. If they drift from one iteration to the next, the trained model gives other "
+          "results."));
     }
   }
 }

@@ -36,19 +36,20 @@ Stored StoredIn(const Graph& function, const Node& caller, size_t passed_on, con
 
 // Adds the node if it is a batch norm, and else those that it runs.
 void AddNorms(const Graph& graph, const Node& node, const Stored& stored, bool is_inner,
-              std::vector<BatchNormUse>& norms) {
+              bool repeats, std::vector<BatchNormUse>& norms) {
   const Callees callees = Callees::Of(graph, node);
   if (callees.has_partner) return;
   for (const Callees::Each& each : callees.functions) {
     const Graph& function = *graph.FindFunction(each.name);
     const Stored inner = StoredIn(function, node, callees.passed_on, stored);
-    for (const Node& own : function.nodes) AddNorms(graph, own, inner, /*is_inner=*/true, norms);
+    for (const Node& own : function.nodes)
+      AddNorms(graph, own, inner, /*is_inner=*/true, repeats || callees.is_loop, norms);
   }
   const ops::Op* op = ops::BuiltinOps().Find(node.op);
   if (!callees.functions.empty() || op == nullptr || op->name != "batch_norm") return;
   const auto mean = stored.find(OperandOf(node, kMean));
   const auto variance = stored.find(OperandOf(node, kMean + 1));
-  norms.push_back({&node, is_inner});
+  norms.push_back({&node, is_inner, repeats});
   if (mean != stored.end() && variance != stored.end()) {
     norms.back().statistics = {mean->second, variance->second};
   }
@@ -61,7 +62,7 @@ class Tracker {
   // Appends `node` to `scope`.
   void Append(Graph& scope, Node node, const Stored& stored, Latest& latest) {
     std::vector<BatchNormUse> norms;
-    AddNorms(graph_, node, stored, /*is_inner=*/false, norms);
+    AddNorms(graph_, node, stored, /*is_inner=*/false, /*repeats=*/false, norms);
     std::vector<ValueId> leaves;
     for (const BatchNormUse& norm : norms) {
       if (!AttrOr(*norm.node, "training", false).AsBool()) continue;
@@ -136,7 +137,8 @@ std::vector<BatchNormUse> FindNorms(const Graph& graph, absl::Span<const ValueId
   const Stored stored = StoredIn(graph);
   std::vector<BatchNormUse> norms;
   for (const Node& node : graph.nodes) {
-    if (ProducesAny(node, needed)) AddNorms(graph, node, stored, /*is_inner=*/false, norms);
+    if (ProducesAny(node, needed))
+      AddNorms(graph, node, stored, /*is_inner=*/false, /*repeats=*/false, norms);
   }
   return norms;
 }

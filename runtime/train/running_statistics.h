@@ -11,6 +11,7 @@ namespace flatgrad::runtime {
 struct BatchNormUse {
   const Node* node;
   bool is_inner;                    // It lies in a function.
+  bool repeats;                     // It lies in a loop.
   std::vector<ValueId> statistics;  // Leaves of the graph. None unless it has both stored there.
 };
 

@@ -162,7 +162,7 @@ TEST(BatchNorm, TracksItsStatisticsInsideBranchesAndLoops) {
     };
     Training training(Network{.between = between}.Build(), Network().Data(10));
     const TrainOutcome result = ValueOrFail(training.Try(kDescent, training.data));
-    EXPECT_THAT(training.warnings, IsEmpty());
+    EXPECT_EQ(training.warnings.empty(), form != "loop");
     NamedTensors all = WeightsOf(result.graph);
     all["validation"] = Tensor::Scalar(kFloat64, result.epochs[1].validation_loss.value());
     return all;
