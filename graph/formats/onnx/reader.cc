@@ -112,6 +112,7 @@ class Reader {
     for (const auto& [key, value] : notes.metadata) draft_.builder.SetMetadata(key, value);
     Graph built = OrRefuse(std::move(draft_.builder).Build());
     JoinQuantizePairs(built, draft_.flow);
+    for (const auto& input : graph.input()) stored_values_.inputs.insert(input.name());
     SettleRoles(stored_values_, built, signature.tensors);
     KeepOverridable(model, built, signature.tensors);
     Outline(draft_.flow, built);

@@ -17,7 +17,7 @@ namespace {
 // What a value is to the nodes that read it. Of several uses, the greatest counts.
 enum class Use : uint8_t {
   kSetting,     // It steers an op, and no useful gradient reaches it.
-  kFirstState,  // Of a recurrence.
+  kFirstState,  // Of a recurrence or a loop.
   kData,        // Any other operand.
   kWeight,      // A layer's weight or bias.
   kStatistic,   // Training must leave it alone, even if the exporter merged it with a weight.
@@ -45,6 +45,7 @@ absl::flat_hash_map<absl::string_view, std::vector<Use>> OperandUses() {
       {{kWeight}, "gemm matmul"},
       {{kWeight, kSetting}, "gather"},
       {{kSetting, kData}, "where"},
+      {{kFirstState}, "scan while"},
       {{kData, kWeight, kWeight, kStatistic}, "batch_norm"},
       {{kData, kWeight, kData, kWeight, kData}, "deform_conv"},
       {{kData, kWeight, kWeight, kWeight, kSetting, kFirstState}, "gru rnn"},
@@ -109,10 +110,14 @@ std::vector<bool> Biases(const Graph& graph) {
 enum class Scaling : uint8_t { kNone, kAddedOrMultiplied, kSubtractedOrDivided };
 
 // Only where a layer comes later: a model that is nothing but a * x + b trains a and b.
-std::vector<Scaling> InputScalings(const Graph& graph, const std::vector<Use>& uses) {
+std::vector<Scaling> InputScalings(const Graph& graph, const StoredValues& stored,
+                                   const std::vector<Use>& uses) {
   std::vector<bool> is_raw(graph.value_count());
   std::vector<bool> is_fed(graph.value_count());
-  for (const ValueId input : graph.LeavesOf(LeafKind::kInput)) is_raw[input] = is_fed[input] = true;
+  for (const ValueId input : graph.LeavesOf(LeafKind::kInput)) {
+    is_fed[input] = true;
+    is_raw[input] = stored.inputs.contains(graph.NameOf(input));
+  }
   const auto marks = [](const std::vector<bool>& marked) {
     return [&](ValueId value) { return value != kNoValue && marked[value]; };
   };
@@ -158,14 +163,15 @@ std::vector<Scaling> InputScalings(const Graph& graph, const std::vector<Use>& u
   return scalings;
 }
 
-// Whether a word of the name's last part is one that authors give to buffers.
+// Whether a word of the name's last part is one that authors give to buffers. A logarithm, as in
+// "log_std", is there to be learnt.
 bool NamesABuffer(absl::string_view name) {
-  const std::string last = absl::AsciiStrToLower(name.substr(name.find_last_of("./") + 1));
-  return std::ranges::any_of(
-      std::vector<absl::string_view>(absl::StrSplit(last, absl::ByAnyChar("_:"))),
-      [](absl::string_view word) {
-        return IsOneOf(word, {"running", "moving", "mean", "std", "variance", "eps", "mask"});
-      });
+  const std::vector<std::string> words = absl::StrSplit(
+      absl::AsciiStrToLower(name.substr(name.find_last_of("./") + 1)), absl::ByAnyChar("_:"));
+  return std::ranges::count(words, "log") == 0 &&
+         std::ranges::any_of(words, [](absl::string_view word) {
+           return IsOneOf(word, {"running", "moving", "mean", "std", "variance", "eps"});
+         });
 }
 
 // A table of sines and cosines starts at the angle 0, with a row of zeros and ones.
@@ -210,7 +216,7 @@ class RoleGuesser {
         has_module_names_(stored.from_pytorch && !tensors.absent),
         uses_(UsesOfValues(graph)),
         biases_(Biases(graph)),
-        scalings_(InputScalings(graph, uses_)) {}
+        scalings_(InputScalings(graph, stored, uses_)) {}
 
   Use UseOf(const Leaf& leaf) const { return uses_[leaf.value]; }
   bool IsWeightOrBias(const Leaf& leaf) const {
@@ -235,7 +241,9 @@ class RoleGuesser {
       return {Role::kFrozen, "it is named like a buffer"};
     }
     if (use == Use::kWeight && data.rank() > 0) return {Role::kTrains, "a layer's weight or bias"};
-    if (use == Use::kFirstState && !is_the_modules && IsFilled(data)) {
+    // TensorFlow's loops carry their weights too, which keep the name of the op that reads them.
+    if (use == Use::kFirstState && !is_the_modules && IsFilled(data) &&
+        !absl::StrContains(name, "ReadVariableOp")) {
       return {Role::kConstant, "a recurrence's first state"};
     }
     const bool is_per_feature = std::ranges::count(data.shape(), 1) + 1 >= data.rank();
@@ -256,8 +264,8 @@ class RoleGuesser {
  private:
   const Graph& graph_;
   const StoredValues& stored_;
-  const bool
-      has_module_names_;  // A file that lists its module's tensors leaves no others to guess.
+  // False too for a file that lists its module's tensors, which leaves no others to guess.
+  const bool has_module_names_;
   const std::vector<Use> uses_;
   const std::vector<bool> biases_;
   const std::vector<Scaling> scalings_;

@@ -9,6 +9,7 @@ namespace flatgrad::onnx_format {
 
 struct StoredValues {
   absl::flat_hash_set<std::string> constant_nodes;  // The results of those that have a place.
+  absl::flat_hash_set<std::string> inputs;          // The model's own, and not those of its loops.
   bool from_pytorch = false;
 };
 

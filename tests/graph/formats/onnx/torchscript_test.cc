@@ -1,4 +1,5 @@
 #include "flatgrad/graph/formats/fg.h"
+#include "flatgrad/graph/joined.h"
 #include "flatgrad/tests/graph/formats/onnx/exports.h"
 
 namespace flatgrad {
@@ -99,6 +100,14 @@ TEST_F(TorchScript, RefusesToMixAModulesWeightsWithFoldedOnes) {
   EXPECT_THAT(Y(graph), ElementsAre(6));
 }
 
+TEST_F(TorchScript, TellsBuffersFromParametersByTheirNames) {
+  Input({1, 2}, {1, 2});
+  const Names names = {"log_std", "mask_token", "pixel_mean", "norm.running_var"};
+  for (const std::string& name : names) AddFloats(model_, name, {2}, {3, 4});
+  Add("/Sum", "Sum", Joined(names, {"x"}), "y");
+  EXPECT_THAT(Parameters(Load()), ElementsAre("log_std", "mask_token"));
+}
+
 TEST_F(TorchScript, SplitsTheBiasesThatASimplifierStoredOnce) {
   Input({1, 2}, {1, 2});
   AddFloats(model_, "a.weight", {2, 2}, {1, 2, 3, 4});
@@ -187,6 +196,22 @@ TEST_F(OtherExporters, GetBackTheWeightsInsideABranch) {
     ASSERT_TRUE(Give(graph, {{name, Matrix({1, 1}, {is_taken ? 5.0 : 7.0})}}).ok());
   }
   EXPECT_THAT(Y(WrittenAndRead(graph)), ElementsAre(15));
+}
+
+TEST_F(OtherExporters, TrainALoopsFirstStateOnlyIfItWasLearnt) {
+  Input({2, 2}, {1, 2, 3, 4});
+  AddFloats(model_, "start", {2}, {0, 0});
+  onnx::ModelProto body = NewModel();
+  AddInput(body, "state", {2});
+  AddInput(body, "row", {2});
+  AddNode(body, "Add", {"state", "row"}, {"next"});
+  AddOutput(body, "next");
+  onnx::NodeProto& scan = Add("", "Scan", {"start", "x"}, "y");
+  SetInt(scan, "num_scan_inputs", 1);
+  *AddAttribute(scan, "body", onnx::AttributeProto::GRAPH).mutable_g() = body.graph();
+  EXPECT_THAT(Parameters(Load()), ElementsAre());
+  model_.mutable_graph()->mutable_initializer(0)->set_raw_data(BytesOfFloats({0.5, 2}));
+  EXPECT_THAT(Parameters(Load()), ElementsAre("start"));
 }
 
 TEST_F(OtherExporters, TrainTheOneBiasThatAKerasLstmHas) {
