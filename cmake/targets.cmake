@@ -21,6 +21,8 @@ function(flatgrad_set_flags target level)
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-psabi
     # GCC 12 takes every copy of an empty absl::InlinedVector for a read of uninitialised memory.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>
+    # Clang warns of a call inside libstdc++ 12's own stable_sort.
+    $<$<CXX_COMPILER_ID:Clang>:-Wno-error=deprecated-declarations>
     $<$<BOOL:${FLATGRAD_WERROR}>:-Werror>
     # A contraction that the compiler chooses would make bits depend on inlining.
     -ffp-contract=off -fno-math-errno -fPIC
