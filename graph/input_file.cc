@@ -113,6 +113,7 @@ InputFile InputFile::Part(size_t offset, size_t size) const {
 SharedBytes InputFile::Read() const {
   if (in_memory()) return bytes_.Part(offset_, size_);
   const std::shared_ptr<std::byte> buffer = AllocateAligned(static_cast<int64_t>(size_));
+  PopulatePages(buffer.get(), size_);
   ReadInto(buffer.get());
   return {{reinterpret_cast<const char*>(buffer.get()), size_}, buffer};
 }

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <utility>
@@ -40,6 +41,16 @@ void* FindSymbol(const std::shared_ptr<void>& library, const char* name) {
 void AdviseHugePages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+void PopulatePages([[maybe_unused]] std::byte* block, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  constexpr size_t kLeastPages = 32;  // Smaller blocks are memory that malloc has used before.
+  const size_t page = getpagesize();
+  const size_t lead = -reinterpret_cast<uintptr_t>(block) % page;
+  if (bytes < lead + kLeastPages * page) return;
+  madvise(block + lead, (bytes - lead) / page * page, MADV_POPULATE_WRITE);
 #endif
 }
 

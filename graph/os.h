@@ -37,4 +37,8 @@ inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 // A hint. `block` and `bytes` are multiples of kHugePageBytes.
 void AdviseHugePages(void* block, size_t bytes);
 
+// A hint that all of a new block is about to be written. One call then maps its pages, where the
+// writing would stop at each.
+void PopulatePages(std::byte* block, size_t bytes);
+
 }  // namespace flatgrad
