@@ -10,11 +10,16 @@
 #include "flatgrad/graph/formats/arrays/safetensors.h"
 #include "flatgrad/graph/formats/fg.h"
 #include "flatgrad/graph/formats/fg_layout.h"
+#include "flatgrad/graph/formats/onnx/writer.h"
 #include "flatgrad/graph/initializer.h"
 #include "flatgrad/graph/refusal.h"
+#include "flatgrad/graph/signature/from_nodes.h"
+#include "flatgrad/graph/signature/signature.h"
 #include "flatgrad/runtime/debug/check.h"
 #include "flatgrad/runtime/listing.h"
 #include "flatgrad/runtime/request.h"
+#include "flatgrad/runtime/train/load_weights.h"
+#include "flatgrad/runtime/train/module_weights.h"
 #include "flatgrad/tests/fuzz/bounds.h"
 
 namespace flatgrad::testing {
@@ -109,6 +114,17 @@ void Exercise(const Graph& graph) {
   Attempt([&] {
     runtime::ListGraph(graph);
     for (const Graph& function : graph.functions) runtime::ListGraph(function);
+  });
+  Attempt([&] {
+    Graph described = graph;
+    DescribeFromNodes(described);
+    const Signature& signature = described.signature();
+    Lines(signature.ports);
+    Lines(signature.preparation);
+    Lines(signature.tensors);
+    runtime::Warnings warnings;
+    runtime::LoadWeights(described, runtime::ModuleWeightsOf(described), {}, warnings);
+    if (described.source) OrRefuse(WriteOnnxWeights(described, "/dev/null"));
   });
   uint64_t checksum = 1;
   Attempt([&] { checksum = SaveAndReadAgain(graph); });

@@ -14,14 +14,16 @@
 
 namespace flatgrad::testing {
 
-// A copy on the heap that starts aligned, as a mapped file does, and ends with its last byte.
+// A copy on the heap that starts aligned, as a file that was read does, and ends with its last
+// byte.
 SharedBytes FileOf(const uint8_t* data, size_t size);
 
 // Runs `work` on one thread and ignores its refusal, unless that reports a broken invariant.
 void Attempt(absl::FunctionRef<void()> work);
 
-// Lists the graph, saves it and reads it again, runs it on its default or made-up inputs, and runs
-// its gradients. Some graphs also go through the debugger.
+// Lists the graph and its signature, takes its weights out and puts them back, saves it and reads
+// it again, runs it on its default or made-up inputs, and runs its gradients. Some graphs also go
+// through the debugger.
 void Exercise(const Graph& graph);
 
 // Reads every element, lists the arrays, and saves them in each format.
