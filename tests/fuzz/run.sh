@@ -22,7 +22,7 @@ export FLATGRAD_FUZZ_SEEDS=$WORK/seeds # A target may add its own as it starts.
 status=0
 for target in "${@:3}"; do
   mkdir -p "$WORK"/{seeds,corpus}/"$target" "$WORK/findings"
-  find tests samples -name "$(kept_seeds "$target")" -exec cp -t "$WORK/seeds/$target" {} +
+  find tests samples -name "$(kept_seeds "$target")" -exec cp --backup=numbered -t "$WORK/seeds/$target" {} +
   log=$WORK/$target.log
   if prlimit --cpu="$CPU_SECONDS": "$BUILD/tests/fuzz/${target}_fuzzer" -timeout=60 -max_len=32768 \
     -entropic=0 -print_final_stats=1 -artifact_prefix="$WORK/findings/$target-" \
