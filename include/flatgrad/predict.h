@@ -14,7 +14,7 @@ struct Predictions {
     std::vector<double> numbers;
   };
 
-  Arrays outputs;               // For all samples.
+  Arrays outputs;  // For all samples.
   // If the model knows its labels: one for each picture or row. A row of empty cells between two
   // samples has no label, and NaN for its numbers.
   std::vector<Answer> answers;
