@@ -91,7 +91,8 @@ struct TrainOptions {
   // Called before the error for a loss, gradient or update that is not finite. `graph` has that
   // step's weights, modes and random keys, and `batch` feeds it.
   std::function<void(const Graph& graph, const NamedTensors& batch)> on_non_finite;
-  // Called before any other error that comes after some steps, with the model as they left it.
+  // Called before any other error that comes after some steps, and also if the batch held a NaN,
+  // with the model as those steps left it.
   std::function<void(const Graph& graph)> on_abandoned;
 };
 
