@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
+#include "flatgrad/graph/one_of.h"
+
 namespace flatgrad {
 namespace {
-
-bool IsOneOf(const Node& node, std::initializer_list<absl::string_view> ops) {
-  return std::ranges::count(ops, absl::string_view(node.op)) > 0;
-}
 
 // A node's attributes have not been checked against its op yet.
 const Attr* FindAttr(const Node& node, absl::string_view name, AttrType type) {
@@ -20,7 +18,7 @@ std::optional<Fans> FansIn(const Node& node, size_t operand, const Shape& shape)
   const auto size = [&](size_t axis) { return static_cast<double>(shape[axis]); };
   const size_t last = shape.size() - 1;
   const auto taps = static_cast<double>(ElementCount(IntSpan(shape).subspan(2)));
-  if (IsOneOf(node, {"conv", "deform_conv"}) && operand == 1) {
+  if (IsOneOf(node.op, {"conv", "deform_conv"}) && operand == 1) {
     return Fans{size(1) * taps, size(0) * taps};
   }
   if (node.op == "conv_transpose" && operand == 1) {
@@ -28,10 +26,10 @@ std::optional<Fans> FansIn(const Node& node, size_t operand, const Shape& shape)
     const int64_t groups = group == nullptr ? 1 : std::max<int64_t>(group->AsInt(), 1);
     return Fans{size(0) / static_cast<double>(groups) * taps, size(1) * taps};
   }
-  if (IsOneOf(node, {"rnn", "gru", "lstm"}) && (operand == 1 || operand == 2)) {
+  if (IsOneOf(node.op, {"rnn", "gru", "lstm"}) && (operand == 1 || operand == 2)) {
     return Fans{size(last), size(last - 1)};
   }
-  if (IsOneOf(node, {"matmul", "mmul", "gemm"}) && operand < 2) {
+  if (IsOneOf(node.op, {"matmul", "mmul", "gemm"}) && operand < 2) {
     const Attr* flag =
         FindAttr(node, operand == 0 ? "transpose_a" : "transpose_b", AttrType::kBool);
     const bool sums_last = (flag != nullptr && flag->AsBool()) == (operand == 1);
@@ -42,10 +40,10 @@ std::optional<Fans> FansIn(const Node& node, size_t operand, const Shape& shape)
 
 // The shape of the node's result, if that is still the weight.
 std::optional<Shape> ShapeAfter(const Node& node, size_t operand, const Shape& shape) {
-  if (IsOneOf(node, {"multiply", "mul"})) return shape;
+  if (IsOneOf(node.op, {"multiply", "mul"})) return shape;
   if (operand > 0) return std::nullopt;
-  if (IsOneOf(node, {"identity", "linear", "cast", "Cast", "fake_quantize"})) return shape;
-  if (!IsOneOf(node, {"transpose", "permute"}) || node.inputs.size() > 1) return std::nullopt;
+  if (IsOneOf(node.op, {"identity", "linear", "cast", "Cast", "fake_quantize"})) return shape;
+  if (!IsOneOf(node.op, {"transpose", "permute"}) || node.inputs.size() > 1) return std::nullopt;
   const Attr* permutation = FindAttr(node, "permutation", AttrType::kInts);
   if (permutation == nullptr) return Shape(shape.rbegin(), shape.rend());
   Shape moved;

@@ -79,7 +79,7 @@ Example Example::Of(const Graph& graph, absl::Span<const ValueId> values,
   const std::vector<const Leaf*> inputs = NeededInputs(graph, values);
   NamedTensors fed = arrays;
   for (const Leaf* leaf : inputs) {
-    if (arrays.empty() && !leaf->data && fed.empty()) fed[graph.NameOf(leaf->value)] = {};
+    if (!leaf->data && fed.empty()) fed[graph.NameOf(leaf->value)] = {};
   }
   Example example{.fixed = FixedBatchOf(graph, inputs, fed)};
   const auto run_at = [&](int64_t length) {

@@ -8,8 +8,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/torchscript.h"
+#include "flatgrad/graph/one_of.h"
 
 namespace flatgrad::onnx_format {
 namespace {

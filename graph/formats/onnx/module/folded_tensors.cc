@@ -4,6 +4,7 @@
 
 #include "flatgrad/graph/formats/onnx/module/copies.h"
 #include "flatgrad/graph/formats/onnx/module/layers.h"
+#include "flatgrad/graph/one_of.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,12 +1,8 @@
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 
-#include <algorithm>
+#include "flatgrad/graph/one_of.h"
 
 namespace flatgrad::onnx_format {
-
-bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words) {
-  return std::ranges::count(words, word) > 0;
-}
 
 std::string ParentOf(absl::string_view name) {
   const size_t dot = name.rfind('.');
@@ -29,7 +25,7 @@ absl::string_view Unnumbered(absl::string_view name) {
 }
 
 bool IsRecurrent(const onnx::NodeProto& node) {
-  return node.op_type() == "LSTM" || node.op_type() == "GRU" || node.op_type() == "RNN";
+  return IsOneOf(node.op_type(), {"LSTM", "GRU", "RNN"});
 }
 
 StoredTensor RecurrentTensor(Reading reading, const Tensor& data, absl::string_view module,
@@ -55,10 +51,13 @@ StoredTensor RecurrentTensor(Reading reading, const Tensor& data, absl::string_v
   return tensor;
 }
 
+bool HasBias(const onnx::NodeProto& layer) {
+  return layer.input_size() > 2 && !layer.input(2).empty();
+}
+
 Reading BiasOf(const ModelEditor& editor, onnx::NodeProto& layer) {
-  const std::string& op = layer.op_type();
-  if (op != "MatMul" && op != "Gemm" && op != "Conv" && op != "ConvTranspose") return {};
-  if (layer.input_size() > 2 && !layer.input(2).empty()) return {&layer, 2};
+  if (!IsOneOf(layer.op_type(), {"MatMul", "Gemm", "Conv", "ConvTranspose"})) return {};
+  if (HasBias(layer)) return {&layer, 2};
   const std::vector<Reading> readers = editor.Readers(layer.output(0));
   if (readers.size() != 1 || readers[0].node->op_type() != "Add" ||
       readers[0].node->input_size() != 2) {

@@ -12,8 +12,6 @@ namespace flatgrad::onnx_format {
 // A longer name of a node or a tensor says nothing about the module. Many tensors may get a copy.
 inline constexpr size_t kMaxPathBytes = 1024;
 
-bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> words);
-
 // "a.b" and "c" for "a.b.c".
 std::string ParentOf(absl::string_view name);
 std::string LastPartOf(absl::string_view name);
@@ -28,6 +26,9 @@ bool IsRecurrent(const onnx::NodeProto& node);
 // layer `layer` of `module`, and ONNX has its gates in another order.
 StoredTensor RecurrentTensor(Reading reading, const Tensor& data, absl::string_view module,
                              int layer);
+
+// Whether the layer has a third operand.
+bool HasBias(const onnx::NodeProto& layer);
 
 // Where a product or convolution gets its bias: its third operand, or the other operand of the Add
 // that alone reads its result. False as a node if there is none.

@@ -11,6 +11,7 @@
 #include "flatgrad/graph/formats/onnx/module/layers.h"
 #include "flatgrad/graph/formats/onnx/module/merged_calls.h"
 #include "flatgrad/graph/formats/onnx/module/stored_chains.h"
+#include "flatgrad/graph/one_of.h"
 
 namespace flatgrad::onnx_format {
 namespace {
@@ -181,10 +182,6 @@ class TorchExportRestorer {
 
   static bool IsLayer(const NodeProto& node) {
     return IsOneOf(node.op_type(), {"Conv", "ConvTranspose", "Gemm"}) && node.input_size() >= 2;
-  }
-
-  static bool HasBias(const NodeProto& layer) {
-    return layer.input_size() > 2 && !layer.input(2).empty();
   }
 
   bool ReadsComputedValue(const Group& group) const {
