@@ -1,5 +1,4 @@
 # The public API in C++ and in C, over the internal libraries.
-flatgrad_library(flatgrad_api -O1 *.cc ../bindings/c/*.cc)
-target_include_directories(flatgrad_api PRIVATE ${PROJECT_SOURCE_DIR}/include)
+flatgrad_room(api -O1 cpp c ON models data runs debug USES dlpack::dlpack)
+target_include_directories(flatgrad_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(flatgrad_api PRIVATE -fvisibility-inlines-hidden)
-target_link_libraries(flatgrad_api PUBLIC flatgrad_runtime PRIVATE flatgrad_data dlpack::dlpack)

@@ -1,7 +1,7 @@
 // Says which file, node or option a refusal (refusal.h) is about. Internal.
 #pragma once
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

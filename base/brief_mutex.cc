@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/brief_mutex.h"
+#include "base/brief_mutex.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/control_groups.h"
+#include "base/control_groups.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad {
 

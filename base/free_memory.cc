@@ -1,10 +1,10 @@
-#include "flatgrad/graph/free_memory.h"
+#include "base/free_memory.h"
 
 #include <algorithm>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
-#include "flatgrad/graph/control_groups.h"
+#include "base/control_groups.h"
 
 namespace flatgrad {
 namespace {

@@ -1,11 +1,11 @@
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "flatgrad/graph/free_memory.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/free_memory.h"
+#include "base/os.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

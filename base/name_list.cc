@@ -1,6 +1,6 @@
-#include "flatgrad/graph/name_list.h"
+#include "base/name_list.h"
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -7,9 +7,9 @@
 #include <filesystem>
 #include <utility>
 
-#include "flatgrad/graph/descriptor.h"
-#include "flatgrad/graph/job_files.h"
-#include "flatgrad/graph/shared_library.h"
+#include "base/shared_library.h"
+#include "io/files/descriptor.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -7,7 +7,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/free_memory.h"
+#include "base/free_memory.h"
 
 namespace flatgrad {
 namespace {

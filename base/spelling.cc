@@ -1,4 +1,4 @@
-#include "flatgrad/graph/spelling.h"
+#include "base/spelling.h"
 
 #include <algorithm>
 #include <numeric>
@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/threads.h"
+#include "base/threads.h"
 
 #include <oneapi/tbb/info.h>
 #include <oneapi/tbb/parallel_for.h>
@@ -11,8 +11,8 @@
 #include <mutex>
 #include <tuple>
 
-#include "flatgrad/graph/control_groups.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/control_groups.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

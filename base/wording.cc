@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
 
 #include <vector>
 
-#include "flatgrad/graph/name_list.h"
-#include "flatgrad/graph/spelling.h"
+#include "base/name_list.h"
+#include "base/spelling.h"
 
 namespace flatgrad::runtime {
 

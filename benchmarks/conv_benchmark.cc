@@ -6,8 +6,8 @@
 #include <string>
 #include <thread>
 
-#include "flatgrad/ops/kernels/conv.h"
-#include "flatgrad/ops/kernels/pool.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/pool.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <thread>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/gemm.h"
+#include "backends/cpu/kernels/gemm.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

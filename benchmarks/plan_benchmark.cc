@@ -2,10 +2,10 @@
 // must be read or written, and the cost of a small node.
 #include <benchmark/benchmark.h>
 
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/execute/session.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "graph/graph_builder.h"
+#include "runtime/execute/sessions/session.h"
 
 namespace flatgrad::runtime {
 namespace {

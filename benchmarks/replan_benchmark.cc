@@ -6,11 +6,11 @@
 #include <cstdio>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/kernels/loop_meter.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/request.h"
+#include "backends/cpu/kernels/loop_meter.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "io/models/model_file.h"
+#include "runtime/execute/sessions/request.h"
 
 namespace flatgrad::runtime {
 namespace {

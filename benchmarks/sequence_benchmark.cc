@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/attention.h"
-#include "flatgrad/ops/kernels/recurrence.h"
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/recurrence.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/elementwise.h"
-#include "flatgrad/ops/kernels/reduce.h"
-#include "flatgrad/ops/kernels/row_norm.h"
-#include "flatgrad/ops/kernels/softmax.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "backends/cpu/kernels/row_norm.h"
+#include "backends/cpu/kernels/softmax.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

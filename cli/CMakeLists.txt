@@ -4,7 +4,7 @@ flatgrad_configure(flatgrad -O1)
 set_target_properties(flatgrad PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_source_files_properties(command_line.cc PROPERTIES
                             COMPILE_DEFINITIONS FLATGRAD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(flatgrad PRIVATE flatgrad_api flatgrad_data absl::str_format
+target_link_libraries(flatgrad PRIVATE flatgrad_api
                       CLI11::CLI11 nlohmann_json::nlohmann_json TBB::tbb)
 target_link_options(flatgrad PRIVATE LINKER:--as-needed) # See highway_targets.cc.
 

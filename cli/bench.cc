@@ -4,12 +4,12 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/files.h"
-#include "flatgrad/cli/profile_report.h"
-#include "flatgrad/cli/request_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/text.h"
+#include "cli/console.h"
+#include "cli/files.h"
+#include "cli/profile_report.h"
+#include "cli/request_flags.h"
+#include "cli/verbs.h"
+#include "io/files/text.h"
 
 namespace flatgrad::cli {
 namespace {

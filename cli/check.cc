@@ -1,16 +1,16 @@
-#include "flatgrad/runtime/debug/check.h"
+#include "runtime/debug/check.h"
 
 #include <filesystem>
 #include <memory>
 
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/request_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "cli/console.h"
+#include "cli/request_flags.h"
+#include "cli/verbs.h"
+#include "io/arrays/array_file.h"
+#include "io/files/output_file.h"
+#include "io/models/model_file.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::cli {
 namespace {

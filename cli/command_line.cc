@@ -1,4 +1,4 @@
-#include "flatgrad/cli/command_line.h"
+#include "cli/command_line.h"
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
@@ -10,9 +10,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/refusal.h"
+#include "base/wording.h"
+#include "cli/console.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/cli/console.h"
+#include "cli/console.h"
 
 #include <unistd.h>
 
@@ -9,8 +9,8 @@
 #include <system_error>
 #include <tuple>
 
-#include "flatgrad/cli/command_line.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "cli/command_line.h"
 
 namespace flatgrad::cli {
 namespace {

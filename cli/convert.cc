@@ -1,8 +1,8 @@
 #include <memory>
 
-#include "flatgrad/cli/model_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "cli/model_flags.h"
+#include "cli/verbs.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::cli {
 namespace {

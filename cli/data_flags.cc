@@ -1,8 +1,8 @@
-#include "flatgrad/cli/data_flags.h"
+#include "cli/data_flags.h"
 
 #include <limits>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "flatgrad/cli/command_line.h"
-#include "flatgrad/runtime/data/options.h"
+#include "cli/command_line.h"
+#include "io/data/samples/options.h"
 
 namespace flatgrad::cli {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/cli/files.h"
+#include "cli/files.h"
 
 #include "absl/strings/match.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/runtime/listing.h"
+#include "api/cpp/listing.h"
+#include "cli/console.h"
+#include "io/arrays/array_file.h"
 
 namespace flatgrad::cli {
 

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/runtime/data/arrays.h"
+#include "graph/graph.h"
+#include "io/data/samples/arrays.h"
 
 namespace flatgrad::cli {
 

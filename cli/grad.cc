@@ -1,9 +1,9 @@
 #include <memory>
 
-#include "flatgrad/api/saving.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/request_flags.h"
-#include "flatgrad/cli/verbs.h"
+#include "api/cpp/saving.h"
+#include "cli/console.h"
+#include "cli/request_flags.h"
+#include "cli/verbs.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -4,15 +4,15 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/model_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/feed.h"
-#include "flatgrad/runtime/listing.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "api/cpp/listing.h"
+#include "base/joined.h"
+#include "cli/console.h"
+#include "cli/model_flags.h"
+#include "cli/verbs.h"
+#include "graph/signature.h"
+#include "io/files/input_file.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -7,12 +7,12 @@
 #include <thread>
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/out_of_memory.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/control_groups.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/threads.h"
+#include "base/control_groups.h"
+#include "base/refusal.h"
+#include "base/threads.h"
+#include "cli/console.h"
+#include "cli/out_of_memory.h"
+#include "cli/verbs.h"
 #include "hwy/targets.h"
 
 namespace flatgrad::cli {

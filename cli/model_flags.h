@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/cli/command_line.h"
-#include "flatgrad/cli/files.h"
-#include "flatgrad/graph/job_files.h"
-#include "flatgrad/runtime/data/opener.h"
+#include "cli/command_line.h"
+#include "cli/files.h"
+#include "io/data/samples/opener.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad::cli {
 

@@ -7,14 +7,14 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/signature.h"
-#include "flatgrad/runtime/flow/control_ops.h"
+#include "base/spelling.h"
+#include "cli/console.h"
+#include "cli/verbs.h"
+#include "io/models/onnx/reader.h"
+#include "io/models/samediff/samediff.h"
+#include "ops/language/registry.h"
+#include "ops/language/signature.h"
+#include "ops/vocabulary/control_ops.h"
 
 namespace flatgrad::cli {
 namespace {

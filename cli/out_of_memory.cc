@@ -1,5 +1,5 @@
 // The command owns its process, so unlike the library it can see every failure to allocate.
-#include "flatgrad/cli/out_of_memory.h"
+#include "cli/out_of_memory.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -8,10 +8,10 @@
 #include <mutex>
 
 #include "absl/base/config.h"
-#include "flatgrad/cli/command_line.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/graph/free_memory.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/free_memory.h"
+#include "base/refusal.h"
+#include "cli/command_line.h"
+#include "cli/console.h"
 
 #ifndef ABSL_HAVE_ADDRESS_SANITIZER  // It has operators of its own.
 void* operator new(size_t size) {

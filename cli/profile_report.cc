@@ -1,10 +1,10 @@
-#include "flatgrad/cli/profile_report.h"
+#include "cli/profile_report.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "flatgrad/runtime/listing.h"
+#include "api/cpp/listing.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "flatgrad/runtime/execute/profile.h"
+#include "runtime/execute/sessions/profile.h"
 
 namespace flatgrad::cli {
 

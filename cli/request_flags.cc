@@ -1,11 +1,11 @@
-#include "flatgrad/cli/request_flags.h"
+#include "cli/request_flags.h"
 
 #include <limits>
 
-#include "flatgrad/cli/console.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/runtime/data/source_files.h"
-#include "flatgrad/runtime/value_names.h"
+#include "base/joined.h"
+#include "cli/console.h"
+#include "io/data/samples/source_files.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::cli {
 namespace {

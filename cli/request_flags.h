@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/cli/data_flags.h"
-#include "flatgrad/cli/tuning_flags.h"
-#include "flatgrad/runtime/request.h"
+#include "cli/data_flags.h"
+#include "cli/tuning_flags.h"
+#include "runtime/execute/sessions/request.h"
 
 namespace flatgrad::cli {
 

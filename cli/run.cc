@@ -4,12 +4,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/request_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/formats/tables/csv.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/runtime/data/predict.h"
+#include "cli/console.h"
+#include "cli/request_flags.h"
+#include "cli/verbs.h"
+#include "io/data/samples/predict.h"
+#include "io/data/tables/csv.h"
+#include "io/files/text.h"
 
 namespace flatgrad::cli {
 namespace {

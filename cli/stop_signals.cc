@@ -1,4 +1,4 @@
-#include "flatgrad/cli/stop_signals.h"
+#include "cli/stop_signals.h"
 
 #include <csignal>
 #include <cstdlib>

@@ -1,17 +1,17 @@
-#include "flatgrad/runtime/train/train.h"
+#include "runtime/train/train.h"
 
 #include <filesystem>
 #include <memory>
 
-#include "flatgrad/cli/console.h"
-#include "flatgrad/cli/stop_signals.h"
-#include "flatgrad/cli/train_flags.h"
-#include "flatgrad/cli/train_progress.h"
-#include "flatgrad/cli/train_rescue.h"
-#include "flatgrad/cli/training_data_flags.h"
-#include "flatgrad/cli/verbs.h"
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "cli/console.h"
+#include "cli/stop_signals.h"
+#include "cli/train_flags.h"
+#include "cli/train_progress.h"
+#include "cli/train_rescue.h"
+#include "cli/training_data_flags.h"
+#include "cli/verbs.h"
+#include "io/files/output_file.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad::cli {
 namespace {

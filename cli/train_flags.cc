@@ -1,9 +1,9 @@
-#include "flatgrad/cli/train_flags.h"
+#include "cli/train_flags.h"
 
 #include <limits>
 
-#include "flatgrad/cli/request_flags.h"
-#include "flatgrad/runtime/train/optimizer.h"
+#include "cli/request_flags.h"
+#include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -1,8 +1,8 @@
 // The flags that say how a model is trained.
 #pragma once
 
-#include "flatgrad/cli/command_line.h"
-#include "flatgrad/runtime/train/options.h"
+#include "cli/command_line.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::cli {
 

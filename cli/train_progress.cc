@@ -1,10 +1,10 @@
-#include "flatgrad/cli/train_progress.h"
+#include "cli/train_progress.h"
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "base/refusal.h"
+#include "cli/console.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad::cli {
 

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "flatgrad/runtime/train/options.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::cli {
 

@@ -1,13 +1,13 @@
-#include "flatgrad/cli/train_rescue.h"
+#include "cli/train_rescue.h"
 
 #include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/output_file.h"
+#include "io/arrays/array_file.h"
+#include "io/files/output_file.h"
+#include "io/models/model_file.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "flatgrad/cli/model_flags.h"
+#include "cli/model_flags.h"
 
 namespace flatgrad::cli {
 

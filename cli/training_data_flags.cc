@@ -1,9 +1,9 @@
-#include "flatgrad/cli/training_data_flags.h"
+#include "cli/training_data_flags.h"
 
-#include "flatgrad/api/saving.h"
-#include "flatgrad/cli/console.h"
-#include "flatgrad/runtime/data/source_files.h"
-#include "flatgrad/runtime/data/training_data.h"
+#include "api/cpp/saving.h"
+#include "cli/console.h"
+#include "io/data/samples/source_files.h"
+#include "io/data/samples/training_data.h"
 
 namespace flatgrad::cli {
 

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/cli/data_flags.h"
-#include "flatgrad/cli/tuning_flags.h"
-#include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/options.h"
+#include "cli/data_flags.h"
+#include "cli/tuning_flags.h"
+#include "runtime/train/dataset.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::cli {
 

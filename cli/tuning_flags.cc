@@ -1,7 +1,7 @@
-#include "flatgrad/cli/tuning_flags.h"
+#include "cli/tuning_flags.h"
 
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/train/attach_loss.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::cli {
 

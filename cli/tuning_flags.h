@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/cli/model_flags.h"
+#include "cli/model_flags.h"
 
 namespace flatgrad::cli {
 

@@ -1,7 +1,7 @@
 // Each verb, in the file of its name, declares its flags and returns its work.
 #pragma once
 
-#include "flatgrad/cli/command_line.h"
+#include "cli/command_line.h"
 
 namespace flatgrad::cli {
 

@@ -1,22 +1,17 @@
 # What every flatgrad target shares: the include root and the compiler's flags.
 
-# An include reads "flatgrad/graph/tensor.h", whatever the checkout's folder is called.
-set(FLATGRAD_INCLUDE_ROOT ${PROJECT_BINARY_DIR}/include)
-file(MAKE_DIRECTORY ${FLATGRAD_INCLUDE_ROOT}/flatgrad)
-foreach(folder graph ops runtime api bindings cli tests benchmarks)
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${FLATGRAD_INCLUDE_ROOT}/flatgrad/${folder}
-       SYMBOLIC)
-endforeach()
+# An include's path starts at the checkout's root, or here for a header that the build writes.
+set(FLATGRAD_GENERATED ${PROJECT_BINARY_DIR}/generated)
 
 block() # The full build leaves nothing out.
   set(left_out "")
   set(left_out_dtypes 0)
-  configure_file(cmake/kept.h.in ${FLATGRAD_INCLUDE_ROOT}/flatgrad/kept.h @ONLY)
+  configure_file(cmake/kept.h.in ${FLATGRAD_GENERATED}/graph/kept.h @ONLY)
 endblock()
 
 function(flatgrad_set_flags target level)
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
-  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${FLATGRAD_INCLUDE_ROOT}>)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${FLATGRAD_GENERATED})
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-psabi
     # GCC 12 takes every copy of an empty absl::InlinedVector for a read of uninitialised memory.
@@ -63,11 +58,16 @@ function(flatgrad_configure target level)
   target_precompile_headers(${target} REUSE_FROM ${headers})
 endfunction()
 
-# flatgrad_library(NAME LEVEL GLOB...): a static library of the sources that the globs match.
-function(flatgrad_library name level)
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  add_library(${name} STATIC ${sources})
-  flatgrad_configure(${name} ${level})
+# flatgrad_room(NAME LEVEL FOLDER... [ON ROOM...] [USES LIBRARY...]): the static library
+# flatgrad_NAME, of the sources in those folders, which stands on those rooms.
+function(flatgrad_room name level)
+  cmake_parse_arguments(ARG "" "" "ON;USES" ${ARGN})
+  list(TRANSFORM ARG_UNPARSED_ARGUMENTS APPEND /*.cc OUTPUT_VARIABLE globs)
+  file(GLOB sources CONFIGURE_DEPENDS ${globs})
+  add_library(flatgrad_${name} STATIC ${sources})
+  flatgrad_configure(flatgrad_${name} ${level})
+  list(TRANSFORM ARG_ON PREPEND flatgrad_)
+  target_link_libraries(flatgrad_${name} PUBLIC ${ARG_ON} PRIVATE ${ARG_USES})
 endfunction()
 
 # flatgrad_search_path(TARGET [FOLDER...]): where a target that is installed finds the MPI module,

@@ -3,7 +3,7 @@
 # tools/trim.cc reads models and the op records, so it links to the full internal libraries.
 add_executable(flatgrad_trim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/tools/trim.cc)
 flatgrad_configure(flatgrad_trim -O1)
-target_link_libraries(flatgrad_trim PRIVATE flatgrad_ops flatgrad_foreign)
+target_link_libraries(flatgrad_trim PRIVATE flatgrad_models)
 
 # Sets `objects` to one relocatable object, with only what the API reaches of `libraries`.
 function(flatgrad_trimmed_objects libraries)

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/attrs.h"
+#include "graph/attrs.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "flatgrad/graph/shape.h"
+#include "graph/shape.h"
 
 namespace flatgrad {
 

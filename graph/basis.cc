@@ -1,4 +1,4 @@
-#include "flatgrad/graph/signature/basis.h"
+#include "graph/basis.h"
 
 #include "absl/strings/str_cat.h"
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/dtype.h"
+#include "graph/dtype.h"
 
 #include <algorithm>
 

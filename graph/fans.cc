@@ -1,8 +1,8 @@
-#include "flatgrad/graph/fans.h"
+#include "graph/fans.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/one_of.h"
+#include "base/one_of.h"
 
 namespace flatgrad {
 namespace {

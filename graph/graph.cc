@@ -1,10 +1,10 @@
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
 
 namespace flatgrad {
 

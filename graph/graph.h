@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
 

@@ -1,13 +1,13 @@
-#include "flatgrad/graph/graph_builder.h"
+#include "graph/graph_builder.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/node_limit.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/graph/topological_order.h"
+#include "base/refusal.h"
+#include "base/spelling.h"
+#include "graph/initializer.h"
+#include "graph/node_limit.h"
+#include "graph/topological_order.h"
 
 namespace flatgrad {
 namespace {

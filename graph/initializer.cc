@@ -1,13 +1,13 @@
-#include "flatgrad/graph/initializer.h"
+#include "graph/initializer.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/fans.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "graph/fans.h"
 
 namespace flatgrad {
 namespace {

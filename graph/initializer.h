@@ -8,7 +8,7 @@
 //   normal          with mean 0 and deviation 1
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

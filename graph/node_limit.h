@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/signature/ports.h"
+#include "graph/ports.h"
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

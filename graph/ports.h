@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/shape.h"
-#include "flatgrad/graph/signature/basis.h"
+#include "graph/basis.h"
+#include "graph/shape.h"
 
 namespace flatgrad {
 

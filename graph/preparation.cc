@@ -1,10 +1,10 @@
-#include "flatgrad/graph/signature/preparation.h"
+#include "graph/preparation.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/name_list.h"
+#include "base/name_list.h"
 
 namespace flatgrad {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/signature/basis.h"
-#include "flatgrad/graph/signature/framing.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/basis.h"
+#include "graph/framing.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
 

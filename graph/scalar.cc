@@ -1,4 +1,4 @@
-#include "flatgrad/graph/scalar.h"
+#include "graph/scalar.h"
 
 #include <algorithm>
 #include <bit>

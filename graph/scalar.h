@@ -5,7 +5,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "flatgrad/graph/dtype.h"
+#include "graph/dtype.h"
 
 namespace flatgrad {
 

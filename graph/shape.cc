@@ -1,9 +1,9 @@
-#include "flatgrad/graph/shape.h"
+#include "graph/shape.h"
 
 #include <numeric>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

@@ -7,7 +7,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
-#include "flatgrad/graph/dtype.h"
+#include "graph/dtype.h"
 
 namespace flatgrad {
 

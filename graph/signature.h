@@ -2,9 +2,9 @@
 // once, files keep it, and nothing later guesses again. Entries go by the names of values.
 #pragma once
 
-#include "flatgrad/graph/signature/ports.h"
-#include "flatgrad/graph/signature/preparation.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/ports.h"
+#include "graph/preparation.h"
+#include "graph/stored_tensors.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
 
 #include <algorithm>
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/signature/basis.h"
+#include "graph/basis.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/stored_training.h"
+#include "graph/stored_training.h"
 
 #include <charconv>
 
@@ -6,7 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

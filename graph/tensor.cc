@@ -1,11 +1,11 @@
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/scalar.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "graph/scalar.h"
 
 namespace flatgrad {
 namespace {

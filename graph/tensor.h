@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/shape.h"
+#include "graph/shape.h"
 
 namespace flatgrad {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/topological_order.h"
+#include "graph/topological_order.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

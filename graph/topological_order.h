@@ -1,7 +1,7 @@
 // Puts nodes in dependency order. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/trimming.h"
+#include "graph/trimming.h"
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

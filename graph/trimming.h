@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "absl/strings/string_view.h"
-#include "flatgrad/graph/scalar.h"
-#include "flatgrad/kept.h"
+#include "graph/kept.h"
+#include "graph/scalar.h"
 
 namespace flatgrad {
 

@@ -1,21 +1,25 @@
-# Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
-# .fg and its JSON form: all that an embedder of finished models needs.
-flatgrad_library(flatgrad_formats -O2 fg*.cc raw_tensor.cc text.cc signature/*.cc)
-add_dependencies(flatgrad_formats flatgrad_schema)
-target_link_libraries(flatgrad_formats PUBLIC flatgrad_graph
-                      PRIVATE flatbuffers::flatbuffers_shared nlohmann_json::nlohmann_json
-                      PkgConfig::xxhash)
+set(json nlohmann_json::nlohmann_json)
 
-# Other people's formats, and telling all formats apart.
-flatgrad_library(flatgrad_foreign -O2
-  *_file.cc gzip.cc weight_shards.cc zip.cc arrays/*.cc onnx/*.cc onnx/module/*.cc pictures/*.cc samediff/*.cc tables/*.cc)
-add_dependencies(flatgrad_foreign flatgrad_schema)
-target_link_libraries(flatgrad_foreign PUBLIC flatgrad_formats
-                      PRIVATE nlohmann_json::nlohmann_json PkgConfig::libdeflate PkgConfig::libzip)
+flatgrad_room(files -O2 files ON graph)
+flatgrad_room(archives -O2 archives ON files USES PkgConfig::libdeflate PkgConfig::libzip)
+flatgrad_room(arrays -O2 arrays ON archives USES ${json})
+
+# Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
+flatgrad_room(fg -O2 models/signature models/fg ON files
+              USES flatbuffers::flatbuffers_shared ${json} PkgConfig::xxhash)
+add_dependencies(flatgrad_fg flatgrad_schema)
 # Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
-target_link_libraries(flatgrad_foreign PRIVATE onnx_proto)
-target_link_libraries(flatgrad_foreign PRIVATE PkgConfig::libexif PkgConfig::libjpeg
-                      PkgConfig::libpng PkgConfig::libutf8proc ${libcsv_LIBRARY})
+flatgrad_room(onnx -O2 models/onnx models/onnx/* ON fg transform USES onnx_proto)
+flatgrad_room(samediff -O2 models/samediff ON archives USES ${json})
+add_dependencies(flatgrad_samediff flatgrad_schema)
+flatgrad_room(models -O2 models/beside models ON arrays onnx samediff pictures USES ${json})
+
+flatgrad_room(tables -O2 data/tables ON files USES PkgConfig::libutf8proc ${libcsv_LIBRARY})
+flatgrad_room(pictures -O2 data/pictures ON files
+              USES PkgConfig::libexif PkgConfig::libjpeg PkgConfig::libpng)
 # GCC vectorises the loops over pixels only at this level.
-set_source_files_properties(pictures/resample.cc PROPERTIES
+set_source_files_properties(data/pictures/resample.cc PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
+flatgrad_room(data -O2 data/samples ON arrays tables pictures train USES ${json})
+
+flatgrad_room(runs -O2 runs ON fg train USES PkgConfig::xxhash)

@@ -1,14 +1,14 @@
-#include "flatgrad/ops/builtin_ops.h"
+#include "ops/builtin_ops.h"
 
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/ops/registry.h"
+#include "graph/trimming.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 
 // The build lists the files of families/ in op_families.inc.
 #define FLATGRAD_FAMILY(name, add) void add(OpRegistry& registry);
-#include "flatgrad/op_families.inc"
+#include "ops/families.inc"
 #undef FLATGRAD_FAMILY
 
 const OpRegistry& BuiltinOps() {
@@ -17,7 +17,7 @@ const OpRegistry& BuiltinOps() {
 #define FLATGRAD_FAMILY(name, add) \
   registry->StartFamily(#name);    \
   add(*registry);
-#include "flatgrad/op_families.inc"
+#include "ops/families.inc"
 #undef FLATGRAD_FAMILY
     // An op that was left out, but whose family stays, still serves other ops' expansions.
     for (const std::string_view name : kLeftOut) {

@@ -1,5 +1,5 @@
-# NAME.fbs becomes "flatgrad/schema/NAME_generated.h".
-set(generated ${FLATGRAD_INCLUDE_ROOT}/flatgrad/schema)
+# NAME.fbs becomes "schema/NAME_generated.h".
+set(generated ${FLATGRAD_GENERATED}/schema)
 file(GLOB schemas CONFIGURE_DEPENDS *.fbs)
 foreach(schema ${schemas})
   cmake_path(GET schema STEM stem)

@@ -21,35 +21,36 @@ function(flatgrad_python_test name script folder)
   endif()
 endfunction()
 
-flatgrad_test(graph_test SOURCES graph/*.cc LINK flatgrad_graph)
-flatgrad_test(formats_test SOURCES graph/formats/*.cc LINK flatgrad_foreign)
-flatgrad_test(onnx_test SOURCES graph/formats/onnx/*.cc LINK flatgrad_foreign flatgrad_test_support onnx_proto)
+flatgrad_room(test_support -O1 support ON execute fg)
+target_link_libraries(flatgrad_test_support PUBLIC GTest::gtest)
 
-flatgrad_test(kernels_test SOURCES ops/kernels/*.cc LINK flatgrad_kernels)
-
-flatgrad_library(flatgrad_test_support -O1 support/*.cc)
-target_link_libraries(flatgrad_test_support PUBLIC flatgrad_runtime flatgrad_formats GTest::gtest)
+flatgrad_test(graph_test SOURCES base/*.cc graph/*.cc LINK flatgrad_transform flatgrad_files)
 flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_support)
-flatgrad_test(samediff_test SOURCES graph/formats/samediff/*.cc ops/sample.cc
-              LINK flatgrad_foreign flatgrad_test_support flatbuffers::flatbuffers)
-flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/autodiff/*.cc runtime/compile/*.cc
-              runtime/execute/*.cc runtime/recognise/*.cc LINK flatgrad_test_support)
-flatgrad_test(onnx_flow_test SOURCES graph/formats/onnx/flow/*.cc
-              LINK flatgrad_test_support flatgrad_foreign onnx onnx_proto)
 
-flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support TBB::tbb)
-flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runtime TBB::tbb)
+flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/transform/*.cc runtime/compile/*.cc
+              runtime/execute/*.cc LINK flatgrad_test_support)
+flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runs TBB::tbb)
+flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_debug flatgrad_test_support TBB::tbb)
 
-flatgrad_test(data_test SOURCES runtime/data/*.cc LINK flatgrad_data TBB::tbb)
+flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kernels)
+flatgrad_test(backends_test SOURCES backends/*.cc backends/cpu/*.cc LINK flatgrad_test_support)
 
-flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_foreign)
+flatgrad_test(formats_test SOURCES io/files/*.cc io/arrays/*.cc io/models/*.cc LINK flatgrad_models)
+flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
+flatgrad_test(onnx_flow_test SOURCES io/models/onnx/flow/*.cc
+              LINK flatgrad_test_support flatgrad_models onnx onnx_proto)
+flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc ops/sample.cc
+              LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
+flatgrad_test(data_test SOURCES io/data/*.cc LINK flatgrad_data flatgrad_models TBB::tbb)
+
+flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_models)
 add_dependencies(cli_test flatgrad)
 target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")
 
 add_subdirectory(fuzz)
 
 # The public API, through the shared library as its users see it.
-flatgrad_test(api_test SOURCES api/*.cc bindings/*.cc LINK flatgrad::flatgrad TBB::tbb)
+flatgrad_test(api_test SOURCES api/*.cc LINK flatgrad::flatgrad TBB::tbb)
 add_dependencies(api_test swish)
 target_compile_definitions(api_test PRIVATE FLATGRAD_PLUGIN="$<TARGET_FILE:swish>"
                            FLATGRAD_LIBRARY="$<TARGET_FILE:flatgrad_shared>")
@@ -64,7 +65,7 @@ endforeach()
 add_test(NAME sample_plugin WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
          COMMAND flatgrad check samples/plugin/swish.json --plugin $<TARGET_FILE:swish>)
 if(FLATGRAD_BUILD_PYTHON)
-  file(GLOB scripts CONFIGURE_DEPENDS bindings/*_test.py tools/*_test.py ../samples/python/*.py)
+  file(GLOB scripts CONFIGURE_DEPENDS api/*_test.py tools/*_test.py ../samples/python/*.py)
   foreach(script IN LISTS scripts)
     cmake_path(GET script STEM name)
     flatgrad_python_test(${name}.py ${script} ${PROJECT_SOURCE_DIR})

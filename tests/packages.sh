@@ -124,7 +124,7 @@ wheel() {
   quietly $python samples/pytorch/autograd_function.py .
   if with_torch/bin/flatgrad check checked.fg -i inputs.npz >said; then return 1; fi
   grep -q sample::Mish said
-  quietly $python "$CHECKOUT/tests/bindings/import_orders.py"
+  quietly $python "$CHECKOUT/tests/api/import_orders.py"
 }
 
 git() {

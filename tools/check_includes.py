@@ -1,62 +1,80 @@
-"""Holds C and C++ files to the table of layers in docs/architecture.md.
+"""Holds C and C++ files to the table of rooms in docs/architecture.md.
 
 usage: check_includes.py FILE...    from the root of the checkout
 """
 
 import re
 import sys
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
 
-INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
-ROW = re.compile(r"\| (`[^|]+/`) \|[^|]*\|([^|]*)\|")
-GENERATED = {"flatgrad/kept.h", "flatgrad/op_families.inc"}
-
-Layers = dict[str, list[str]]  # What each folder may include, beside itself.
-
-
-def read_layers(page: str) -> Layers:
-    layers: Layers = {}
-    for folders, allowed in ROW.findall(page.partition("## Layers")[2].partition("\n## ")[0]):
-        for folder in re.findall("`(.+?)`", folders):
-            layers[folder] = re.findall("`(.+?)`", allowed)
-    return layers
+INCLUDE = re.compile(r'\s*#\s*(?:include|define HWY_TARGET_INCLUDE)\s*(?:"(.+?)"|<(flatgrad/.+?)>)')
+ROW = re.compile(r"^\| `(\S+/)` \|[^|]*\|([^|]*)\|([^|]*)\|", re.MULTILINE)
+LIBRARIES = ("absl/", "flatbuffers/", "hwy/", "onnx/")
+BESIDE_THE_ROOMS = ("benchmarks/", "samples/", "tests/", "tools/")
+KNOW_NO_DEVICE = ("graph/", "ops/", "runtime/transform/")
+DEVICE_WORD = re.compile(r"highway|hwy|tbb|thread|(?<![a-z])(pre)?pack(ed|ing)", re.IGNORECASE)
 
 
-def layer_of(path: str, layers: Layers) -> str:
-    return max((folder for folder in layers if path.startswith(folder)), key=len, default="")
+@dataclass
+class Place:
+    path: str  # A folder, or the stem of a front door: a loose file beside folders.
+    room: str
+    may_include: tuple[str, ...]
 
 
-def may_include(layer: str, written: str, layers: Layers) -> bool:
-    if ".." in written:
-        return False
-    if not written.startswith("flatgrad/") or written in GENERATED:
-        return True
-    header = written.removeprefix("flatgrad/")
-    if "/" not in header:
-        header = "include/" + written
-    return layer_of(header, layers) in [layer, *layers[layer]] or any(
-        PurePosixPath("/", header).match("/" + pattern) for pattern in layers[layer]
-    )
-
-
-def faults_in(path: str, text: str, layers: Layers) -> list[str]:
-    layer = layer_of(path, layers)
-    if not layer:
-        return [f"{path}: its folder has no row in the table of layers"]
+def read_places(page: str) -> list[Place]:
+    """Every place where a file may lie, lowest first."""
     return [
-        f"{path}:{number}: {layer} may not include {found[1]}"
-        for number, line in enumerate(text.splitlines(), 1)
-        if (found := INCLUDE.match(line)) and not may_include(layer, found[1], layers)
+        Place(room + part, room, (room, *re.findall("`(.+?)`", allowed)))
+        for room, parts, allowed in ROW.findall(page)
+        for part in re.findall("`(.+?)`", parts) or [""]
     ]
+
+
+def faults_of_table(places: list[Place]) -> list[str]:
+    """Places that stand in one order can form no cycle, but the folders around them could."""
+    paths = [place.path for place in places]
+    around = {path[: end + 1] for path in paths for end in range(len(path) - 1) if path[end] == "/"}
+    faults = [f"{folder} has loose files beside its folders" for folder in around & set(paths)]
+    for folder in around:
+        if sum(inside for inside, _ in groupby(path.startswith(folder) for path in paths)) > 1:
+            faults.append(f"the parts of {folder} do not stand together")
+    return faults
+
+
+def rank_of(path: str, places: list[Place]) -> int | None:
+    names = (path.rpartition("/")[0] + "/", path.rpartition(".")[0])
+    return next((rank for rank, place in enumerate(places) if place.path in names), None)
+
+
+def faults_in(path: str, text: str, places: list[Place]) -> list[str]:
+    if path.startswith(BESIDE_THE_ROOMS):
+        return []
+    rank = rank_of(path, places)
+    if rank is None:
+        return [f"{path}: the table of rooms has no place for it"]
+    faults = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if path.startswith(KNOW_NO_DEVICE) and (word := DEVICE_WORD.search(line)):
+            faults.append(f'{path}:{number}: "{word[0]}" is a matter for a back end')
+        if not (found := INCLUDE.match(line)) or (found[1] or "").startswith(LIBRARIES):
+            continue
+        header = re.sub("^flatgrad/", "include/flatgrad/", found[1] or found[2])
+        below = rank_of(header, places)
+        if below is None or below > rank or not header.startswith(places[rank].may_include):
+            faults.append(f"{path}:{number}: {places[rank].path} may not include {header}")
+    return faults
 
 
 def main(paths: list[str]) -> None:
-    layers = read_layers(Path("docs/architecture.md").read_text("utf-8"))
-    faults = [
-        fault for path in paths for fault in faults_in(path, Path(path).read_text("utf-8"), layers)
-    ]
+    places = read_places(Path("docs/architecture.md").read_text("utf-8"))
+    faults = faults_of_table(places)
+    for path in paths:
+        faults += faults_in(path, Path(path).read_text("utf-8"), places)
     if faults:
-        sys.exit("\n".join([*faults, "The layers are in docs/architecture.md."]))
+        sys.exit("\n".join([*faults, "The table of rooms is in docs/architecture.md."]))
 
 
 if __name__ == "__main__":

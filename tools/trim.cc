@@ -14,14 +14,14 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/ops/registry.h"
+#include "base/spelling.h"
+#include "io/files/input_file.h"
+#include "io/files/output_file.h"
+#include "io/models/fg/fg.h"
+#include "io/models/model_file.h"
+#include "io/models/onnx/reader.h"
+#include "io/models/samediff/samediff.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad {
 namespace {
@@ -42,10 +42,11 @@ const std::map<std::string, std::string> kParts = {{"json", ""},
                                                    {"scan", "runtime/flow"}};
 
 // Every library differentiates and trains, and so adds the ops that these name to graphs.
-constexpr const char* kEngineSources[] = {"runtime/autodiff", "runtime/train", "runtime/feed.cc",
-                                          "runtime/request.cc"};
+constexpr const char* kEngineSources[] = {"runtime/autodiff", "runtime/train",
+                                          "runtime/execute/sessions/feed.cc",
+                                          "runtime/execute/sessions/request.cc"};
 // The Expr language is written in the ops that this names.
-constexpr char kLanguageSource[] = "ops/expr.cc";
+constexpr char kLanguageSource[] = "ops/language/expr.cc";
 
 std::string ReadText(const fs::path& path) {
   const SharedBytes bytes = ReadFile(path);

@@ -1,6 +1,6 @@
 // The model builder in C.
-#include "flatgrad/api/dlpack.h"
-#include "flatgrad/bindings/c/handles.h"
+#include "api/c/handles.h"
+#include "api/cpp/dlpack.h"
 
 using flatgrad::Builder;
 using flatgrad::api::FromC;

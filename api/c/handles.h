@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/api/c_types.h"
+#include "api/cpp/boundary.h"
+#include "api/cpp/c_types.h"
 #include "flatgrad/flatgrad.h"
 
 namespace flatgrad::c {

@@ -1,6 +1,6 @@
 // Models in C.
-#include "flatgrad/api/dlpack.h"
-#include "flatgrad/bindings/c/handles.h"
+#include "api/c/handles.h"
+#include "api/cpp/dlpack.h"
 
 using flatgrad::Model;
 using flatgrad::OrRefuse;

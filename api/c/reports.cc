@@ -1,5 +1,5 @@
 // The debugger's reports and a model's predictions in C.
-#include "flatgrad/bindings/c/handles.h"
+#include "api/c/handles.h"
 
 using flatgrad::api::FromC;
 using flatgrad::c::ModelOf;

@@ -1,8 +1,8 @@
 // Errors, warnings, results and cancellations in C.
 #include <algorithm>
 
-#include "flatgrad/api/dlpack.h"
-#include "flatgrad/bindings/c/handles.h"
+#include "api/c/handles.h"
+#include "api/cpp/dlpack.h"
 
 using flatgrad::api::FromC;
 using flatgrad::api::NonNull;

@@ -1,5 +1,5 @@
 // Training in C.
-#include "flatgrad/bindings/c/handles.h"
+#include "api/c/handles.h"
 
 using flatgrad::OrRefuse;
 using flatgrad::api::FromC;

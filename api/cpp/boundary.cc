@@ -1,14 +1,14 @@
-#include "flatgrad/api/boundary.h"
+#include "api/cpp/boundary.h"
 
 #include <cxxabi.h>
 
 #include <cfenv>
 
 #include "absl/cleanup/cleanup.h"
-#include "flatgrad/api/messages.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/runtime/threads.h"
+#include "api/cpp/messages.h"
+#include "base/about.h"
+#include "base/threads.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::api {
 

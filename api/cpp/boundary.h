@@ -4,10 +4,10 @@
 
 #include <string>
 
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/tensor.h"
+#include "base/refusal.h"
 #include "flatgrad/options.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::api {
 

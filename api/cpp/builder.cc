@@ -1,8 +1,8 @@
 #include "flatgrad/builder.h"
 
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/option_reader.h"
-#include "flatgrad/graph/graph_builder.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/option_reader.h"
+#include "graph/graph_builder.h"
 
 namespace flatgrad {
 namespace {

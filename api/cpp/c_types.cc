@@ -1,14 +1,14 @@
-#include "flatgrad/api/c_types.h"
+#include "api/cpp/c_types.h"
 
 #include <algorithm>
 #include <array>
 #include <deque>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/api/custom_ops.h"
-#include "flatgrad/api/dlpack.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/shared_library.h"
+#include "api/cpp/boundary.h"
+#include "api/cpp/custom_ops.h"
+#include "api/cpp/dlpack.h"
+#include "base/about.h"
+#include "base/shared_library.h"
 
 namespace flatgrad::api {
 namespace {

@@ -1,12 +1,12 @@
 // A model's values and derivatives. Each distinct question gets a session, which the model keeps.
 #include <algorithm>
 
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/option_reader.h"
-#include "flatgrad/api/prepared_call.h"
-#include "flatgrad/runtime/feed.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/option_reader.h"
+#include "api/cpp/prepared_call.h"
+#include "base/wording.h"
+#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
 namespace api {

@@ -1,11 +1,11 @@
 #include "flatgrad/check.h"
 
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/option_reader.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/feed.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/option_reader.h"
+#include "graph/trimming.h"
+#include "io/files/text.h"
+#include "runtime/debug/check.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad {
 namespace {

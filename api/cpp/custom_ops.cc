@@ -1,17 +1,17 @@
-#include "flatgrad/api/custom_ops.h"
+#include "api/cpp/custom_ops.h"
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 
-#include "flatgrad/api/boundary.h"
+#include "api/cpp/boundary.h"
+#include "base/memory.h"
 #include "flatgrad/custom_op.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/tracer.h"
+#include "io/files/raw_tensor.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/language/tracer.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::api {
 namespace {

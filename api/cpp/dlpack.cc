@@ -1,8 +1,8 @@
-#include "flatgrad/api/dlpack.h"
+#include "api/cpp/dlpack.h"
 
 #include <algorithm>
 
-#include "flatgrad/api/boundary.h"
+#include "api/cpp/boundary.h"
 #include "flatgrad/c_api.h"
 
 namespace flatgrad::api {

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/listing.h"
+#include "api/cpp/listing.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/feed.h"
+#include "base/refusal.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 namespace {

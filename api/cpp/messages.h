@@ -6,7 +6,7 @@
 
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "flatgrad/runtime/brief_mutex.h"
+#include "base/brief_mutex.h"
 
 namespace flatgrad::api {
 

@@ -5,12 +5,12 @@
 #include <set>
 #include <vector>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/api/messages.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/job_files.h"
+#include "api/cpp/boundary.h"
+#include "api/cpp/messages.h"
+#include "base/brief_mutex.h"
 #include "flatgrad/model.h"
-#include "flatgrad/runtime/brief_mutex.h"
+#include "graph/graph.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad::api {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/api/option_reader.h"
+#include "api/cpp/option_reader.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/spelling.h"
+#include "base/spelling.h"
 
 namespace flatgrad::api {
 

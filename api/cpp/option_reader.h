@@ -4,7 +4,7 @@
 #include <limits>
 #include <optional>
 
-#include "flatgrad/api/boundary.h"
+#include "api/cpp/boundary.h"
 
 namespace flatgrad::api {
 

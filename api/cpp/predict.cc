@@ -1,11 +1,11 @@
 #include "flatgrad/predict.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "flatgrad/api/messages.h"
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/train_options.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/data/predict.h"
+#include "api/cpp/messages.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/train_options.h"
+#include "graph/trimming.h"
+#include "io/data/samples/predict.h"
 
 namespace flatgrad {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/api/prepared_call.h"
+#include "api/cpp/prepared_call.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/joined.h"
+#include "base/wording.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::api {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/runtime/execute/session.h"
+#include "api/cpp/boundary.h"
+#include "runtime/execute/sessions/session.h"
 
 namespace flatgrad::api {
 

@@ -1,13 +1,13 @@
-#include "flatgrad/api/saving.h"
+#include "api/cpp/saving.h"
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/onnx/writer.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/train/module_weights.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
+#include "graph/trimming.h"
+#include "io/arrays/array_file.h"
+#include "io/models/model_file.h"
+#include "io/models/onnx/writer.h"
+#include "runtime/transform/training/module_weights.h"
 
 namespace flatgrad::api {
 namespace {

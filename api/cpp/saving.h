@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/job_files.h"
+#include "graph/graph.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad::api {
 

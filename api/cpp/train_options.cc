@@ -1,4 +1,4 @@
-#include "flatgrad/api/train_options.h"
+#include "api/cpp/train_options.h"
 
 #include <algorithm>
 

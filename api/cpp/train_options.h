@@ -1,9 +1,9 @@
 // The options of training and of data files, by name. Internal; a bad one is refused (refusal.h).
 #pragma once
 
-#include "flatgrad/api/option_reader.h"
-#include "flatgrad/runtime/data/options.h"
-#include "flatgrad/runtime/train/options.h"
+#include "api/cpp/option_reader.h"
+#include "io/data/samples/options.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::api {
 

@@ -1,17 +1,17 @@
-#include "flatgrad/runtime/train/trainer.h"
+#include "runtime/train/trainer.h"
 
 #include <cstring>
 #include <numeric>
 
-#include "flatgrad/api/messages.h"
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/train_options.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/train/fine_tuning.h"
-#include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/runtime/train/samples_first.h"
-#include "flatgrad/runtime/train/trained_graph.h"
+#include "api/cpp/messages.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/train_options.h"
 #include "flatgrad/training.h"
+#include "runtime/train/fine_tuning.h"
+#include "runtime/train/learning_rate.h"
+#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/training/trained_graph.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad {
 namespace {

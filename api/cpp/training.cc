@@ -1,16 +1,16 @@
 #include "flatgrad/training.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "flatgrad/api/messages.h"
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/api/train_options.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/data/source_files.h"
-#include "flatgrad/runtime/data/training_data.h"
-#include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/peers.h"
-#include "flatgrad/runtime/train/train.h"
+#include "api/cpp/messages.h"
+#include "api/cpp/model_state.h"
+#include "api/cpp/train_options.h"
+#include "graph/trimming.h"
+#include "io/data/samples/source_files.h"
+#include "io/data/samples/training_data.h"
+#include "runtime/peers/peers.h"
+#include "runtime/train/train.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad {
 namespace {

@@ -1,10 +1,10 @@
 // A model's weights from a file, as the command's --weights takes them.
 #include <filesystem>
 
-#include "flatgrad/api/model_state.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/formats/weight_shards.h"
-#include "flatgrad/graph/trimming.h"
+#include "api/cpp/model_state.h"
+#include "base/about.h"
+#include "graph/trimming.h"
+#include "io/arrays/weight_shards.h"
 
 namespace flatgrad {
 

@@ -7,7 +7,7 @@ if(NOT nanobind_FOUND)
                       "  ${Python_EXECUTABLE} -m pip install nanobind\n")
 endif()
 
-set(package ${CMAKE_CURRENT_BINARY_DIR}/flatgrad)
+set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
                     convert.cc custom_op.cc module.cc)
 flatgrad_set_flags(_native -O1)

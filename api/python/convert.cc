@@ -1,4 +1,4 @@
-#include "flatgrad/bindings/python/convert.h"
+#include "api/python/convert.h"
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/api/dlpack.h"
+#include "api/cpp/boundary.h"
+#include "api/cpp/dlpack.h"
 
 namespace flatgrad::python {
 namespace {

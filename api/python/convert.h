@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "flatgrad/bindings/python/gil.h"
+#include "api/python/gil.h"
 #include "flatgrad/flatgrad.h"
 
 namespace flatgrad::python {

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "flatgrad/api/boundary.h"
-#include "flatgrad/bindings/python/convert.h"
+#include "api/cpp/boundary.h"
+#include "api/python/convert.h"
 
 namespace flatgrad::python {
 namespace {

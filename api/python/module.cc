@@ -6,7 +6,7 @@
 
 #include <chrono>
 
-#include "flatgrad/bindings/python/convert.h"
+#include "api/python/convert.h"
 
 namespace flatgrad::python {
 namespace {

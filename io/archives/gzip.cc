@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/gzip.h"
+#include "io/archives/gzip.h"
 
 #include <libdeflate.h>
 
@@ -6,8 +6,8 @@
 #include <new>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 

@@ -1,7 +1,7 @@
 // gzip, through libdeflate. Internal.
 #pragma once
 
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
 
 namespace flatgrad {
 

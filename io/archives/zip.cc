@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/zip.h"
+#include "io/archives/zip.h"
 
 #include <zip.h>
 
@@ -8,9 +8,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/gzip.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
+#include "io/archives/gzip.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

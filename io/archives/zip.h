@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 struct zip;
 

@@ -1,13 +1,13 @@
-#include "flatgrad/graph/formats/array_file.h"
+#include "io/arrays/array_file.h"
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/arrays/idx.h"
-#include "flatgrad/graph/formats/arrays/numpy.h"
-#include "flatgrad/graph/formats/arrays/safetensors.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/gzip.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/zip.h"
+#include "io/archives/gzip.h"
+#include "io/archives/zip.h"
+#include "io/arrays/idx.h"
+#include "io/arrays/numpy.h"
+#include "io/arrays/safetensors.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
 
 namespace flatgrad {
 namespace {

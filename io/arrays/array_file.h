@@ -5,9 +5,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "flatgrad/graph/formats/arrays/stored_array.h"
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
+#include "io/arrays/stored_array.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 

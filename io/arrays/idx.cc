@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/arrays/idx.h"
+#include "io/arrays/idx.h"
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

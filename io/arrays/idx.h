@@ -1,7 +1,7 @@
 // IDX, the format of MNIST and its relatives: one big-endian array. Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/arrays/stored_array.h"
+#include "io/arrays/stored_array.h"
 
 namespace flatgrad {
 

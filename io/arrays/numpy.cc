@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/arrays/numpy.h"
+#include "io/arrays/numpy.h"
 
 #include <algorithm>
 
@@ -8,9 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/zip.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
+#include "io/archives/zip.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

@@ -1,7 +1,7 @@
 // NumPy's .npy (versions 1 to 3), and .npz, which is a zip archive of them. Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/array_file.h"
+#include "io/arrays/array_file.h"
 
 namespace flatgrad {
 

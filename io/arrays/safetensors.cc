@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/arrays/safetensors.h"
+#include "io/arrays/safetensors.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
+#include "io/files/bounded_json.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

@@ -1,7 +1,7 @@
 // safetensors: a 64-bit length, a JSON header of that length, then the elements. Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/array_file.h"
+#include "io/arrays/array_file.h"
 
 namespace flatgrad {
 

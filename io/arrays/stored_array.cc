@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/arrays/stored_array.h"
+#include "io/arrays/stored_array.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 

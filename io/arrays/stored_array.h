@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 

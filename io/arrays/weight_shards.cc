@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/weight_shards.h"
+#include "io/arrays/weight_shards.h"
 
 #include <filesystem>
 #include <set>
@@ -7,9 +7,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/input_file.h"
+#include "base/about.h"
+#include "io/files/bounded_json.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 namespace {

@@ -7,7 +7,7 @@
 #include <system_error>
 #include <utility>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -9,9 +9,9 @@
 #include <atomic>
 #include <filesystem>
 
-#include "flatgrad/graph/descriptor.h"
-#include "flatgrad/graph/job_files.h"
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
+#include "io/files/descriptor.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad {
 namespace {

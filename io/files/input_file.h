@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
 
 namespace flatgrad {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/graph/job_files.h"
+#include "io/files/job_files.h"
 
 #include <filesystem>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/output_file.h"
+#include "base/about.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 namespace {

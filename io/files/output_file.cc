@@ -1,4 +1,4 @@
-#include "flatgrad/graph/output_file.h"
+#include "io/files/output_file.h"
 
 #include <fcntl.h>
 #include <poll.h>

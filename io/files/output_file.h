@@ -10,8 +10,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
-#include "flatgrad/graph/descriptor.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "io/files/descriptor.h"
 
 namespace flatgrad {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/scalar.h"
+#include "graph/scalar.h"
 
 namespace flatgrad {
 namespace {

@@ -4,9 +4,9 @@
 #include <bit>
 #include <cstring>
 
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
+#include "base/about.h"
+#include "base/os.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/text.h"
+#include "io/files/text.h"
 
 #include <iconv.h>
 
@@ -8,8 +8,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/output_file.h"
+#include "base/about.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 

@@ -1,21 +1,21 @@
-#include "flatgrad/graph/formats/model_file.h"
+#include "io/models/model_file.h"
 
 #include <filesystem>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/gzip.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/pictures/published.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/graph/formats/signature/describe_ports.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/trimming.h"
+#include "graph/metadata.h"
+#include "graph/trimming.h"
+#include "io/archives/gzip.h"
+#include "io/arrays/array_file.h"
+#include "io/files/input_file.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/beside/describe_ports.h"
+#include "io/models/beside/published.h"
+#include "io/models/fg/fg.h"
+#include "io/models/onnx/reader.h"
+#include "io/models/samediff/samediff.h"
+#include "runtime/transform/signature/from_nodes.h"
 
 namespace flatgrad {
 namespace {

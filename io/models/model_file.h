@@ -4,9 +4,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/output_file.h"
+#include "base/os.h"
+#include "graph/graph.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 

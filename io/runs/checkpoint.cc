@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/checkpoint.h"
+#include "io/runs/checkpoint.h"
 
 #include <xxhash.h>
 
@@ -7,10 +7,10 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/files/output_file.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
 
 namespace flatgrad::runtime {
 namespace {

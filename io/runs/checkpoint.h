@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/os.h"
-#include "flatgrad/runtime/train/history.h"
-#include "flatgrad/runtime/train/trainer.h"
+#include "base/os.h"
+#include "runtime/train/history.h"
+#include "runtime/train/trainer.h"
 
 namespace flatgrad::runtime {
 

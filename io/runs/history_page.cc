@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/runtime/train/history.h"
+#include "io/files/text.h"
+#include "runtime/train/history.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/train/records.h"
+#include "io/runs/records.h"
 
 #include <filesystem>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "base/about.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,8 +6,8 @@
 #include <chrono>
 #include <optional>
 
-#include "flatgrad/graph/output_file.h"
-#include "flatgrad/runtime/train/checkpoint.h"
+#include "io/files/output_file.h"
+#include "io/runs/checkpoint.h"
 
 namespace flatgrad::runtime {
 

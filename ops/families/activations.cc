@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

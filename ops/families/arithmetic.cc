@@ -1,8 +1,8 @@
 // Element-wise arithmetic on operands that broadcast.
 #include <cmath>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

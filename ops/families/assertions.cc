@@ -1,9 +1,9 @@
 // A check that a graph makes of its own values.
 #include <algorithm>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

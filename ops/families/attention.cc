@@ -1,15 +1,15 @@
 // Scaled dot-product attention.
-#include "flatgrad/ops/kernels/attention.h"
+#include "backends/cpu/kernels/attention.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/masks.h"
+#include "base/memory.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
+#include "ops/support/masks.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,6 +1,6 @@
 // Ops that pass a value on, as it is or in another dtype.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 

@@ -5,11 +5,11 @@
 // partners, so every order of derivative exists.
 #include <memory>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/conv.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/windows.h"
+#include "backends/cpu/kernels/conv.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {

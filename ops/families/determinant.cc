@@ -2,7 +2,7 @@
 //
 // With complete pivoting, a singular matrix meets its zero pivots last. So the gradient is the
 // matrix of cofactors there too, where the usual det * inverse' is NaN.
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -9,8 +9,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/ops/registry.h"
+#include "base/joined.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

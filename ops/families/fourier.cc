@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,8 +1,8 @@
 // The transformer ops that know of heads: whole attention layers, and rotary position embedding.
 #include <cmath>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/masks.h"
+#include "ops/language/registry.h"
+#include "ops/support/masks.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,9 +1,9 @@
 // Joining tensors along an axis, and cutting them apart.
 #include <algorithm>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "base/memory.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

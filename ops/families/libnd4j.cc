@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/windows.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {

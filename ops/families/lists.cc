@@ -1,7 +1,7 @@
 // Lists of tensors, for ONNX's sequences and TensorFlow's tensor arrays.
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/list.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/list.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,7 +1,7 @@
 // Arithmetic on numbers that are held as their logarithms.
 #include <cmath>
 
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,9 +1,9 @@
 // Loss functions. Each works out one loss for each sample, and reduces them as `reduction` says.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/row_parts.h"
-#include "flatgrad/ops/kernels/softmax.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "backends/cpu/kernels/row_parts.h"
+#include "backends/cpu/kernels/softmax.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::ops {
 namespace {

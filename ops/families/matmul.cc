@@ -3,10 +3,10 @@
 #include <cmath>
 #include <utility>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/gemm.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "backends/cpu/kernels/gemm.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

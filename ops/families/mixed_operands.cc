@@ -1,9 +1,9 @@
 // Arithmetic on any number of operands that broadcast, and on operands that keep their own dtypes.
 #include <cstring>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,9 +1,9 @@
 // Normalisations of channels, and over any axes. Those of rows are in row_norms.cc.
 #include <algorithm>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/squares.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/registry.h"
+#include "ops/language/tracer.h"
+#include "ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {

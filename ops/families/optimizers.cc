@@ -1,7 +1,7 @@
 // One step of an optimizer, as pure ops: each gives the new weights and its new state. The formulas
 // are PyTorch's.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

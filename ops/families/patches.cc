@@ -1,8 +1,8 @@
 // Ops on the patches that a sliding window sees: putting them back, and bending them.
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/taps.h"
-#include "flatgrad/ops/support/windows.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/taps.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/pool_steps.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
+#include "ops/support/pool_steps.h"
 
 namespace flatgrad::ops {
 namespace {

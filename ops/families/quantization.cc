@@ -1,8 +1,8 @@
 // Linear quantisation, in which the integer q stands for (q - zero_point) * scale.
 #include <algorithm>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/registry.h"
+#include "base/memory.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,12 +1,12 @@
 // Random ops, which are pure: element i is a function of i, the key operand and the seed attribute.
 // So a partner draws what its op drew, and the thread count changes nothing.
-#include "flatgrad/graph/random.h"
+#include "base/random.h"
 
 #include <numbers>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,7 +1,7 @@
 // Where the largest and smallest elements are.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

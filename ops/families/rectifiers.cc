@@ -1,7 +1,7 @@
 // ReLU and its relatives that cut at a threshold.
 #include <cmath>
 
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

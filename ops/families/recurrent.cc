@@ -1,10 +1,10 @@
 // Recurrent layers, with the operands and attributes that ONNX gives them.
 #include <utility>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/recurrence.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
+#include "ops/support/recurrence.h"
 
 namespace flatgrad::ops {
 namespace {

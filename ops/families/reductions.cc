@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/squares.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/interpolation.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/interpolation.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,12 +1,12 @@
 // Normalisations over the trailing axes, which have fused kernels.
 #include <algorithm>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/row_norm.h"
-#include "flatgrad/ops/kernels/row_parts.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/squares.h"
+#include "backends/cpu/kernels/row_norm.h"
+#include "backends/cpu/kernels/row_parts.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
+#include "ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,7 +1,7 @@
 // Copies of a tensor with updates at listed positions.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

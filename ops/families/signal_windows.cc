@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

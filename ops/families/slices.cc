@@ -1,8 +1,8 @@
 // Cutting, padding, repeating and rearranging along axes.
 #include <algorithm>
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

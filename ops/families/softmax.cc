@@ -1,10 +1,10 @@
 // Softmax and its relatives, along one axis.
-#include "flatgrad/ops/kernels/softmax.h"
+#include "backends/cpu/kernels/softmax.h"
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/row_parts.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/ops/registry.h"
+#include "backends/cpu/kernels/row_parts.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,7 +1,7 @@
 // Support vector machines, as libsvm evaluates them and ONNX's ai.onnx.ml stores them.
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/feature_rows.h"
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/language/registry.h"
+#include "ops/support/feature_rows.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,6 +1,6 @@
 // The steps of classical pipelines over rows of features, as ONNX's ai.onnx.ml defines them.
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/feature_rows.h"
+#include "ops/language/registry.h"
+#include "ops/support/feature_rows.h"
 
 namespace flatgrad::ops {
 namespace {

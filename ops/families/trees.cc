@@ -1,10 +1,10 @@
 // Ensembles of decision trees.
 #include <cmath>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/taps.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/taps.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,8 +1,8 @@
 // Ops that show the same elements in another shape or order.
 #include <algorithm>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,10 +1,10 @@
 // Sampling images along a grid of positions.
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/blend.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/support/taps.h"
-#include "flatgrad/ops/support/windows.h"
+#include "backends/cpu/kernels/blend.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/support/indexing.h"
+#include "ops/support/taps.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {

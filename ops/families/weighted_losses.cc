@@ -1,7 +1,7 @@
 // The losses of libnd4j and TensorFlow, which weigh each element before they reduce.
 #include <numbers>
 
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,9 +1,9 @@
-#include "flatgrad/ops/emit.h"
+#include "ops/language/emit.h"
 
 #include <algorithm>
 
-#include "flatgrad/ops/instruction.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/tracer.h"
+#include "ops/primitives/instruction.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -2,9 +2,9 @@
 // that has a `bp`, or in `fast` and `fast_bp`. Everything else is written in ops (expr.h).
 #pragma once
 
-#include "flatgrad/ops/kernels/elementwise.h"
-#include "flatgrad/ops/kernels/reduce.h"
-#include "flatgrad/ops/op.h"
+#include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/ops/expr.h"
+#include "ops/language/expr.h"
 
 #include <algorithm>
 
-#include "flatgrad/ops/builtin_ops.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/builtin_ops.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::ops {
 

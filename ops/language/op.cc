@@ -1,9 +1,9 @@
-#include "flatgrad/ops/op.h"
+#include "ops/language/op.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::ops {
 

@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/expr.h"
+#include "base/refusal.h"
+#include "ops/language/expr.h"
 
 namespace flatgrad::ops {
 

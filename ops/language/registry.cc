@@ -1,4 +1,4 @@
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/strip.h"

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/ops/op.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops {
 

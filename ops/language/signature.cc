@@ -1,9 +1,9 @@
-#include "flatgrad/ops/signature.h"
+#include "ops/language/signature.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/spelling.h"
+#include "base/spelling.h"
 
 namespace flatgrad::ops {
 namespace {

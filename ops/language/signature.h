@@ -1,7 +1,7 @@
 // Holds a use of an op against its record. Each check refuses what does not fit. Internal.
 #pragma once
 
-#include "flatgrad/ops/op.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/tracer.h"
 
 #include <algorithm>
 
-#include "flatgrad/ops/signature.h"
+#include "ops/language/signature.h"
 
 namespace flatgrad::ops {
 namespace {

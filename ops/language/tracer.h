@@ -12,8 +12,8 @@
 #include <deque>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/ops/instruction.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/instruction.h"
 
 namespace flatgrad::ops {
 

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/tensor.h"
-#include "flatgrad/ops/kernels/elementwise.h"
-#include "flatgrad/ops/kernels/reduce.h"
+#include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::ops {
 

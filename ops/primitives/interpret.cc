@@ -1,13 +1,13 @@
-#include "flatgrad/runtime/interpret.h"
+#include "ops/primitives/interpret.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/runtime/scalar_maths.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "ops/primitives/primitive.h"
+#include "ops/primitives/scalar_maths.h"
 
 namespace flatgrad::runtime {
 namespace {

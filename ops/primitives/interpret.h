@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "flatgrad/ops/instruction.h"
+#include "ops/primitives/instruction.h"
 
 namespace flatgrad::runtime {
 

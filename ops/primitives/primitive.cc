@@ -1,6 +1,6 @@
-#include "flatgrad/ops/primitive.h"
+#include "ops/primitives/primitive.h"
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::ops {
 

@@ -8,10 +8,10 @@
 #include <functional>
 #include <vector>
 
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/tensor.h"
-#include "flatgrad/ops/kernels/epilogue.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/workers.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::ops {
 

@@ -7,8 +7,8 @@
 #include <deque>
 #include <vector>
 
-#include "flatgrad/ops/instruction.h"
-#include "flatgrad/ops/primitive.h"
+#include "ops/primitives/instruction.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::runtime {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/scalar_maths.h"
+#include "ops/primitives/scalar_maths.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

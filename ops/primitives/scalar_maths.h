@@ -1,7 +1,7 @@
 // What each element-wise primitive means, for one element in float64. Internal.
 #pragma once
 
-#include "flatgrad/ops/kernels/elementwise.h"
+#include "backends/cpu/kernels/elementwise.h"
 
 namespace flatgrad::runtime {
 

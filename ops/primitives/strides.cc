@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/strides.h"
+#include "ops/primitives/strides.h"
 
 #include <algorithm>
 #include <cstdlib>

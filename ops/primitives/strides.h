@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "flatgrad/graph/shape.h"
+#include "graph/shape.h"
 
 namespace flatgrad::runtime {
 

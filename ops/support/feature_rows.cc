@@ -1,4 +1,4 @@
-#include "flatgrad/ops/support/feature_rows.h"
+#include "ops/support/feature_rows.h"
 
 #include <limits>
 #include <numbers>

@@ -1,7 +1,7 @@
 // What the classical models share, as ONNX's ai.onnx.ml defines them.
 #pragma once
 
-#include "flatgrad/ops/op.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/ops/support/indexing.h"
+#include "ops/support/indexing.h"
 
 #include <limits>
 
-#include "flatgrad/ops/emit.h"
+#include "ops/language/emit.h"
 
 namespace flatgrad::ops {
 namespace {

@@ -1,10 +1,10 @@
 // What the families that gather, scatter, scan and sort share.
 #pragma once
 
-#include "flatgrad/ops/kernels/indexed.h"
-#include "flatgrad/ops/kernels/lines.h"
-#include "flatgrad/ops/op.h"
-#include "flatgrad/ops/primitive.h"
+#include "backends/cpu/kernels/indexed.h"
+#include "backends/cpu/kernels/lines.h"
+#include "ops/language/op.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 

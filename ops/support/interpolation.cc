@@ -1,4 +1,4 @@
-#include "flatgrad/ops/support/interpolation.h"
+#include "ops/support/interpolation.h"
 
 #include <algorithm>
 #include <cmath>

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "flatgrad/ops/kernels/lines.h"
+#include "backends/cpu/kernels/lines.h"
 
 namespace flatgrad::ops {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/ops/support/list.h"
+#include "ops/support/list.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/tracer.h"
+#include "base/refusal.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::ops {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/ops/expr.h"
+#include "ops/language/expr.h"
 
 namespace flatgrad::ops {
 

@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "flatgrad/ops/expr.h"
+#include "ops/language/expr.h"
 
 namespace flatgrad::ops {
 

@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/primitive.h"
+#include "ops/language/emit.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/ops/support/pool_steps.h"
+#include "ops/support/pool_steps.h"
 
 #include <cmath>
 #include <limits>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/kernels/pool.h"
-#include "flatgrad/ops/primitive.h"
+#include "backends/cpu/kernels/pool.h"
+#include "ops/language/emit.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {

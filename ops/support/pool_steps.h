@@ -2,8 +2,8 @@
 // differentiable to any order.
 #pragma once
 
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/support/windows.h"
+#include "ops/language/registry.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 

@@ -12,7 +12,7 @@
 // and its results are every state [steps, batch, hidden], the last one, and an LSTM's last cell.
 #pragma once
 
-#include "flatgrad/ops/op.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops::recurrence {
 

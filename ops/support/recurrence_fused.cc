@@ -1,7 +1,7 @@
 // A recurrence and its partner as one kernel each.
-#include "flatgrad/ops/kernels/recurrence.h"
-#include "flatgrad/ops/support/optional_operands.h"
-#include "flatgrad/ops/support/recurrence.h"
+#include "backends/cpu/kernels/recurrence.h"
+#include "ops/support/optional_operands.h"
+#include "ops/support/recurrence.h"
 
 namespace flatgrad::ops::recurrence {
 namespace {

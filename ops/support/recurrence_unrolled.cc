@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "flatgrad/ops/support/recurrence.h"
+#include "ops/support/recurrence.h"
 
 namespace flatgrad::ops::recurrence {
 namespace {

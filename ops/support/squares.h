@@ -2,7 +2,7 @@
 // long before their root does, so they are taken and summed in float64, and the result stays so.
 #pragma once
 
-#include "flatgrad/ops/expr.h"
+#include "ops/language/expr.h"
 
 namespace flatgrad::ops {
 

@@ -1,6 +1,6 @@
-#include "flatgrad/ops/support/taps.h"
+#include "ops/support/taps.h"
 
-#include "flatgrad/ops/kernels/blend.h"
+#include "backends/cpu/kernels/blend.h"
 
 namespace flatgrad::ops {
 namespace {

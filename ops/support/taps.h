@@ -1,7 +1,7 @@
 // Reads images between their pixels, at positions that are computed and so have gradients.
 #pragma once
 
-#include "flatgrad/ops/expr.h"
+#include "ops/language/expr.h"
 
 namespace flatgrad::ops {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/support/windows.h"
+#include "ops/support/windows.h"
 
 #include <algorithm>
 #include <limits>

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "flatgrad/ops/kernels/window.h"
-#include "flatgrad/ops/op.h"
+#include "backends/cpu/kernels/window.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::ops {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/call_limits.h"
+#include "ops/vocabulary/call_limits.h"
 
 #include <algorithm>
 
 #include "absl/strings/strip.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/runtime/flow/control_ops.h"
+#include "ops/language/registry.h"
+#include "ops/vocabulary/control_ops.h"
 
 namespace flatgrad::runtime {
 namespace {

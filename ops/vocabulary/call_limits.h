@@ -1,7 +1,7 @@
 // Bounds what a graph's functions and partners unfold to, before any of it is built. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

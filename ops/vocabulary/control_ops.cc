@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/flow/control_ops.h"
+#include "ops/vocabulary/control_ops.h"
 
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/flow/branch.h"
-#include "flatgrad/runtime/flow/loop.h"
+#include "graph/trimming.h"
+#include "runtime/execute/flow/branch.h"
+#include "runtime/execute/flow/loop.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 

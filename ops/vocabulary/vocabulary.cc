@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
 
 #include <algorithm>
 #include <set>
@@ -6,13 +6,13 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/ops/builtin_ops.h"
-#include "flatgrad/ops/signature.h"
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/call_limits.h"
-#include "flatgrad/runtime/flow/control_ops.h"
-#include "flatgrad/runtime/flow/procedure.h"
+#include "base/spelling.h"
+#include "ops/builtin_ops.h"
+#include "ops/language/signature.h"
+#include "ops/language/tracer.h"
+#include "ops/vocabulary/call_limits.h"
+#include "ops/vocabulary/control_ops.h"
+#include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
 namespace {

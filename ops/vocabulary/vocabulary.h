@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/registry.h"
+#include "graph/graph.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::runtime {
 

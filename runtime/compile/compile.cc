@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/compile/compile.h"
+#include "runtime/compile/compile.h"
 
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/compile/lower.h"
-#include "flatgrad/runtime/compile/memory_limit.h"
-#include "flatgrad/runtime/compile/place.h"
-#include "flatgrad/runtime/compile/schedule.h"
-#include "flatgrad/runtime/compile/verify.h"
-#include "flatgrad/runtime/execute/execution.h"
+#include "backends/cpu/plans/execution.h"
+#include "backends/cpu/plans/lower.h"
+#include "backends/cpu/plans/place.h"
+#include "backends/cpu/plans/schedule.h"
+#include "backends/cpu/plans/verify.h"
+#include "ops/language/tracer.h"
+#include "runtime/compile/memory_limit.h"
 
 namespace flatgrad::runtime {
 namespace {

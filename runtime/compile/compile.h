@@ -6,10 +6,10 @@
 #include <memory>
 #include <optional>
 
-#include "flatgrad/runtime/compile/fold_constants.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/compile/program_builder.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "backends/cpu/plans/plan.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/compile/fold_constants.h"
+#include "runtime/compile/program_builder.h"
 
 namespace flatgrad::runtime {
 

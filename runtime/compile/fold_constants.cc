@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/fold_constants.h"
+#include "runtime/compile/fold_constants.h"
 
 #include <xxhash.h>
 

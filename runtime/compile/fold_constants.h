@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/runtime/brief_mutex.h"
-#include "flatgrad/runtime/compile/liveness.h"
+#include "base/brief_mutex.h"
+#include "runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/fuse.h"
+#include "runtime/compile/fuse.h"
 
 #include <algorithm>
 

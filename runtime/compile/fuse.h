@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/runtime/compile/liveness.h"
-#include "flatgrad/runtime/compile/strides.h"
+#include "ops/primitives/strides.h"
+#include "runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/liveness.h"
+#include "runtime/compile/liveness.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/runtime/compile/program.h"
+#include "ops/primitives/program.h"
 
 namespace flatgrad::runtime {
 

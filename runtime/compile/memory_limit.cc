@@ -1,15 +1,15 @@
-#include "flatgrad/runtime/compile/memory_limit.h"
+#include "runtime/compile/memory_limit.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/runtime/compile/lower.h"
-#include "flatgrad/runtime/compile/place.h"
-#include "flatgrad/runtime/compile/recompute.h"
-#include "flatgrad/runtime/compile/schedule.h"
+#include "backends/cpu/plans/lower.h"
+#include "backends/cpu/plans/place.h"
+#include "backends/cpu/plans/schedule.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "ops/language/registry.h"
+#include "runtime/compile/recompute.h"
 
 namespace flatgrad::runtime {
 namespace {

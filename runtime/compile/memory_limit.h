@@ -1,8 +1,8 @@
 // Finds the fastest plan that keeps within a limit on memory. Internal.
 #pragma once
 
-#include "flatgrad/runtime/compile/liveness.h"
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
+#include "runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
 

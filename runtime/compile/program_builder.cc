@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/compile/program_builder.h"
+#include "runtime/compile/program_builder.h"
 
 #include <algorithm>
 
 #include "absl/hash/hash.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/compile/strides.h"
-#include "flatgrad/runtime/interpret.h"
+#include "base/refusal.h"
+#include "ops/primitives/interpret.h"
+#include "ops/primitives/strides.h"
 
 namespace flatgrad::runtime {
 namespace {

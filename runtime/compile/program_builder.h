@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/runtime/compile/program.h"
+#include "ops/primitives/program.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/recompute.h"
+#include "runtime/compile/recompute.h"
 
 #include <algorithm>
 #include <numeric>

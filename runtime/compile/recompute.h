@@ -2,7 +2,7 @@
 // Internal.
 #pragma once
 
-#include "flatgrad/runtime/compile/liveness.h"
+#include "runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
 

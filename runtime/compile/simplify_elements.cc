@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/compile/program_builder.h"
-#include "flatgrad/runtime/compile/strides.h"
+#include "ops/language/tracer.h"
+#include "ops/primitives/strides.h"
+#include "runtime/compile/program_builder.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "absl/hash/hash.h"
-#include "flatgrad/runtime/compile/program_builder.h"
-#include "flatgrad/runtime/compile/strides.h"
-#include "flatgrad/runtime/interpret.h"
+#include "ops/primitives/interpret.h"
+#include "ops/primitives/strides.h"
+#include "runtime/compile/program_builder.h"
 
 namespace flatgrad::runtime {
 

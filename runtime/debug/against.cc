@@ -3,9 +3,9 @@
 #include <cmath>
 #include <deque>
 
-#include "flatgrad/runtime/debug/checks.h"
-#include "flatgrad/runtime/debug/comparison.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "runtime/debug/checks.h"
+#include "runtime/debug/comparison.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/debug/checks.h"
-#include "flatgrad/runtime/debug/comparison.h"
-#include "flatgrad/runtime/recognise/stabilise.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/threads.h"
+#include "base/random.h"
+#include "base/threads.h"
+#include "runtime/debug/checks.h"
+#include "runtime/debug/comparison.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/recognise/stabilise.h"
 
 namespace flatgrad::debug {
 namespace {

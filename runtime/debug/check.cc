@@ -1,13 +1,13 @@
-#include "flatgrad/runtime/debug/check.h"
+#include "runtime/debug/check.h"
 
 #include <algorithm>
 
 #include "absl/strings/strip.h"
-#include "flatgrad/runtime/call_limits.h"
-#include "flatgrad/runtime/debug/checks.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "ops/vocabulary/call_limits.h"
+#include "runtime/debug/checks.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
 namespace debug {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/debug/differences.h"
-#include "flatgrad/runtime/debug/trace.h"
+#include "runtime/debug/differences.h"
+#include "runtime/debug/trace.h"
 
 namespace flatgrad::debug {
 

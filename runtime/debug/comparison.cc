@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/debug/comparison.h"
+#include "runtime/debug/comparison.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/debug/checks.h"
+#include "base/random.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 

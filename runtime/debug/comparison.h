@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/debug/trace.h"
+#include "runtime/debug/trace.h"
 
 namespace flatgrad::debug {
 

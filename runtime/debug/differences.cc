@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/debug/differences.h"
+#include "runtime/debug/differences.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/random.h"
+#include "base/random.h"
 
 namespace flatgrad::debug {
 namespace {

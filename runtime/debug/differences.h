@@ -9,7 +9,7 @@
 #include <functional>
 #include <optional>
 
-#include "flatgrad/runtime/debug/numbers.h"
+#include "runtime/debug/numbers.h"
 
 namespace flatgrad::debug {
 

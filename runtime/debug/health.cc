@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
-#include "flatgrad/runtime/debug/checks.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/debug/node_runner.h"
+#include "runtime/debug/node_runner.h"
 
 #include <algorithm>
 #include <deque>
@@ -6,9 +6,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/debug/numbers.h"
-#include "flatgrad/runtime/reference.h"
+#include "backends/cpu/plans/plan.h"
+#include "runtime/debug/numbers.h"
+#include "runtime/execute/sessions/reference.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/sessions/session.h"
 
 namespace flatgrad::debug {
 

@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/runtime/debug/checks.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 namespace {

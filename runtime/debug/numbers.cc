@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/debug/numbers.h"
+#include "runtime/debug/numbers.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "flatgrad/graph/random.h"
+#include "base/random.h"
 
 namespace flatgrad::debug {
 

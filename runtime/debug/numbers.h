@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::debug {
 

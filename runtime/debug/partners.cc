@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/debug/checks.h"
-#include "flatgrad/runtime/interpret.h"
-#include "flatgrad/runtime/threads.h"
+#include "base/random.h"
+#include "base/threads.h"
+#include "ops/primitives/interpret.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/debug/picture.h"
+#include "runtime/debug/picture.h"
 
 #include <algorithm>
 
-#include "flatgrad/runtime/debug/checks.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 namespace {

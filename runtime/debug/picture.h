@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/debug/differences.h"
+#include "runtime/debug/differences.h"
 
 namespace flatgrad::debug {
 

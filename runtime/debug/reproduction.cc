@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "flatgrad/runtime/debug/checks.h"
+#include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
 namespace {

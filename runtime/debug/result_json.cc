@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_replace.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/debug/picture.h"
-#include "report_page.h"
+#include "runtime/debug/check.h"
+#include "runtime/debug/picture.h"
+#include "runtime/debug/report_page.h"
 
 namespace flatgrad {
 namespace debug {

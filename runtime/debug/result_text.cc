@@ -2,9 +2,9 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/debug/numbers.h"
+#include "base/refusal.h"
+#include "runtime/debug/check.h"
+#include "runtime/debug/numbers.h"
 
 namespace flatgrad {
 namespace {

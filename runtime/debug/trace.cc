@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/debug/trace.h"
+#include "runtime/debug/trace.h"
 
 #include <algorithm>
 
-#include "flatgrad/runtime/autodiff/differentiate.h"
+#include "runtime/transform/autodiff/differentiate.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/debug/node_runner.h"
-#include "flatgrad/runtime/debug/numbers.h"
+#include "runtime/debug/check.h"
+#include "runtime/debug/node_runner.h"
+#include "runtime/debug/numbers.h"
 
 namespace flatgrad::debug {
 

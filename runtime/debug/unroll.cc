@@ -1,7 +1,7 @@
 // The forward half of a trace. Bodies are entered by recursion, which the vocabulary has bounded.
 #include <algorithm>
 
-#include "flatgrad/runtime/debug/trace.h"
+#include "runtime/debug/trace.h"
 
 namespace flatgrad::debug {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/mpi/module.h"
+#include "runtime/peers/mpi_module.h"
 
 #include <mpi.h>
 #include <unistd.h>

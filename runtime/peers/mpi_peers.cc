@@ -2,10 +2,10 @@
 #include <mutex>
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/mpi/module.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "base/os.h"
+#include "base/refusal.h"
+#include "runtime/peers/mpi_module.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad {
 namespace {

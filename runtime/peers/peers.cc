@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/train/peers.h"
+#include "runtime/peers/peers.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

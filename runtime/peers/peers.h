@@ -5,8 +5,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
+#include "base/os.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
 

@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/train/batch_reader.h"
+#include "runtime/train/batch_reader.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/threads.h"
+#include "base/refusal.h"
+#include "base/threads.h"
 
 namespace flatgrad::runtime {
 

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "flatgrad/runtime/train/dataset.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/train/dataset.h"
+#include "runtime/train/dataset.h"
 
 #include <cstring>
 #include <numeric>
 
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/samples_first.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
+#include "runtime/transform/training/samples_first.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/feed.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

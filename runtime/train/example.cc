@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/train/example.h"
+#include "runtime/train/example.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/samples_first.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
+#include "runtime/transform/training/samples_first.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/runtime/train/dataset.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

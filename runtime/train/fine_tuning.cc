@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/fine_tuning.h"
+#include "runtime/train/fine_tuning.h"
 
 #include <bit>
 #include <cmath>
@@ -7,18 +7,18 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/recognise/recognise.h"
-#include "flatgrad/runtime/train/head_fit.h"
-#include "flatgrad/runtime/train/learnt_weights.h"
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/train/peers.h"
-#include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/runtime/value_names.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
+#include "io/models/fg/fg.h"
+#include "runtime/peers/peers.h"
+#include "runtime/train/head_fit.h"
+#include "runtime/train/learnt_weights.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/recognise/recognise.h"
+#include "runtime/transform/training/optimizer.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/options.h"
+#include "runtime/train/dataset.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/train/first_release.h"
+#include "runtime/train/first_release.h"
 
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/value_names.h"
+#include "base/refusal.h"
+#include "graph/initializer.h"
+#include "graph/metadata.h"
+#include "graph/signature.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -2,7 +2,7 @@
 // Internal; a checkpoint that cannot is refused (refusal.h).
 #pragma once
 
-#include "flatgrad/runtime/train/checkpoint.h"
+#include "io/runs/checkpoint.h"
 
 namespace flatgrad::runtime {
 

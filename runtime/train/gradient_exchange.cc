@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/train/gradient_exchange.h"
+#include "runtime/train/gradient_exchange.h"
 
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::runtime {
 namespace {

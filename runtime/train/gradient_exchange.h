@@ -11,9 +11,9 @@
 #include <thread>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "graph/graph.h"
+#include "ops/primitives/primitive.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad::runtime {
 

@@ -1,17 +1,17 @@
-#include "flatgrad/runtime/train/head_fit.h"
+#include "runtime/train/head_fit.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/runtime/train/learnt_weights.h"
-#include "flatgrad/runtime/train/trained_graph.h"
-#include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "runtime/train/learning_rate.h"
+#include "runtime/train/learnt_weights.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/training/trained_graph.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

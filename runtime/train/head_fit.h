@@ -2,7 +2,7 @@
 // failed run is refused (refusal.h).
 #pragma once
 
-#include "flatgrad/runtime/train/forward_pass.h"
+#include "runtime/transform/training/forward_pass.h"
 
 namespace flatgrad::runtime {
 

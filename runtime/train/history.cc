@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/history.h"
+#include "runtime/train/history.h"
 
 #include <cmath>
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/train/options.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 

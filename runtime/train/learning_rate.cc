@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/train/learning_rate.h"
+#include "runtime/train/learning_rate.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/refusal.h"
+#include "base/wording.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,7 +1,7 @@
 // The learning rate of each step. Internal.
 #pragma once
 
-#include "flatgrad/graph/stored_training.h"
+#include "graph/stored_training.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/learnt_weights.h"
+#include "runtime/train/learnt_weights.h"
 
 #include <algorithm>
 #include <cmath>

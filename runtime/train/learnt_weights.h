@@ -1,7 +1,7 @@
 // Tells weights that have learnt something from those that an initializer has just drawn. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

@@ -1,15 +1,15 @@
-#include "flatgrad/runtime/train/non_finite.h"
+#include "runtime/train/non_finite.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/recognise/stabilise.h"
-#include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/runtime/value_names.h"
+#include "base/joined.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/recognise/stabilise.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "flatgrad/runtime/train/forward_pass.h"
+#include "runtime/transform/training/forward_pass.h"
 
 namespace flatgrad::runtime {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "flatgrad/graph/stored_training.h"
+#include "graph/stored_training.h"
 
 namespace flatgrad {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/train/peer_moments.h"
+#include "runtime/train/peer_moments.h"
 
 #include <algorithm>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::runtime {
 namespace {

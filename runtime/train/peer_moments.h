@@ -7,10 +7,10 @@
 
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/op.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/runtime/train/peers.h"
+#include "graph/graph.h"
+#include "ops/language/op.h"
+#include "ops/primitives/primitive.h"
+#include "runtime/peers/peers.h"
 
 namespace flatgrad::runtime {
 

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/train/resume.h"
+#include "runtime/train/resume.h"
 
 #include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/runtime/value_names.h"
+#include "base/refusal.h"
+#include "io/files/input_file.h"
+#include "runtime/train/learning_rate.h"
+#include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "flatgrad/runtime/train/checkpoint.h"
+#include "io/runs/checkpoint.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/train/stepper.h"
+#include "runtime/train/stepper.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 

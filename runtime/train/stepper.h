@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/train/batch_reader.h"
-#include "flatgrad/runtime/train/options.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/train/batch_reader.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 

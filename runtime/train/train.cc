@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/train/train.h"
+#include "runtime/train/train.h"
 
 #include <algorithm>
 #include <chrono>
@@ -6,19 +6,19 @@
 #include <numeric>
 #include <ranges>
 
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/train/fine_tuning.h"
-#include "flatgrad/runtime/train/first_release.h"
-#include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/runtime/train/non_finite.h"
-#include "flatgrad/runtime/train/records.h"
-#include "flatgrad/runtime/train/resume.h"
-#include "flatgrad/runtime/train/trained_graph.h"
-#include "flatgrad/runtime/train/validation.h"
-#include "flatgrad/runtime/train/validation_split.h"
+#include "base/memory.h"
+#include "base/refusal.h"
+#include "graph/initializer.h"
+#include "io/runs/records.h"
+#include "runtime/train/fine_tuning.h"
+#include "runtime/train/first_release.h"
+#include "runtime/train/learning_rate.h"
+#include "runtime/train/non_finite.h"
+#include "runtime/train/resume.h"
+#include "runtime/train/validation.h"
+#include "runtime/train/validation_split.h"
+#include "runtime/transform/training/trained_graph.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::runtime {
 namespace {

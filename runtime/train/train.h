@@ -4,7 +4,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "flatgrad/runtime/train/options.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 

@@ -1,17 +1,17 @@
-#include "flatgrad/runtime/train/trainer.h"
+#include "runtime/train/trainer.h"
 
 #include <cmath>
 #include <cstring>
 #include <numeric>
 
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/recognise/recognise.h"
-#include "flatgrad/runtime/train/non_finite.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/joined.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "runtime/train/non_finite.h"
+#include "runtime/transform/recognise/recognise.h"
+#include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -10,11 +10,11 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/train/forward_pass.h"
-#include "flatgrad/runtime/train/gradient_exchange.h"
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/train/peer_moments.h"
+#include "runtime/train/gradient_exchange.h"
+#include "runtime/train/peer_moments.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/training/forward_pass.h"
+#include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/train/trial.h"
+#include "runtime/train/trial.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/feed.h"
+#include "base/refusal.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/execute/session.h"
+#include "runtime/execute/sessions/session.h"
 
 namespace flatgrad::runtime {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/train/validation.h"
+#include "runtime/train/validation.h"
 
 #include <cmath>
 #include <set>
 
-#include "flatgrad/graph/about.h"
-#include "flatgrad/runtime/train/non_finite.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/about.h"
+#include "base/wording.h"
+#include "runtime/train/non_finite.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "flatgrad/runtime/train/trainer.h"
+#include "runtime/train/trainer.h"
 
 namespace flatgrad::runtime {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/train/validation_split.h"
+#include "runtime/train/validation_split.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/options.h"
+#include "base/refusal.h"
+#include "runtime/train/dataset.h"
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 

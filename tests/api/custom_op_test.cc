@@ -1,4 +1,4 @@
-#include "flatgrad/tests/api/helpers.h"
+#include "tests/api/helpers.h"
 
 namespace flatgrad {
 namespace {

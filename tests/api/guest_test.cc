@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "flatgrad/c_api.h"
-#include "flatgrad/tests/api/helpers.h"
+#include "tests/api/helpers.h"
 
 namespace flatgrad {
 namespace {

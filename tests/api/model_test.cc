@@ -4,7 +4,7 @@
 #include <fstream>
 #include <thread>
 
-#include "flatgrad/tests/api/helpers.h"
+#include "tests/api/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "flatgrad/c_api.h"
-#include "flatgrad/tests/api/helpers.h"
+#include "tests/api/helpers.h"
 
 namespace flatgrad {
 namespace {

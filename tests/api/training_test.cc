@@ -1,7 +1,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "flatgrad/tests/api/helpers.h"
+#include "tests/api/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/free_memory.h"
+#include "base/free_memory.h"
 
-#include "flatgrad/graph/control_groups.h"
-#include "flatgrad/graph/tensor.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "base/control_groups.h"
+#include "graph/tensor.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
-#include "flatgrad/tests/cli/shell.h"
+#include "tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {

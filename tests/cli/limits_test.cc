@@ -5,9 +5,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
-#include "flatgrad/graph/formats/zip.h"
-#include "flatgrad/graph/free_memory.h"
-#include "flatgrad/tests/cli/shell.h"
+#include "base/free_memory.h"
+#include "io/archives/zip.h"
+#include "tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {

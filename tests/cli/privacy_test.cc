@@ -1,5 +1,5 @@
 // Files that hold something of a user's rows are as private as the rows.
-#include "flatgrad/tests/cli/shell.h"
+#include "tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {

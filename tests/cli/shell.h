@@ -3,8 +3,8 @@
 
 #include <sys/wait.h>
 
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/arrays/array_file.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 

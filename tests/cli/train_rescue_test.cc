@@ -1,7 +1,7 @@
 // What the train verb saves when its surroundings fail it.
 #include <csignal>
 
-#include "flatgrad/tests/cli/shell.h"
+#include "tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {

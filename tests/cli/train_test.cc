@@ -1,8 +1,8 @@
 // The train verb as a process: beside PyTorch's results, under signals, on a full disk and on MPI.
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/tests/cli/shell.h"
+#include "base/random.h"
+#include "tests/cli/shell.h"
 
 namespace flatgrad {
 namespace {

@@ -52,7 +52,7 @@ def write(folder):
     np.savetxt(folder / "iris.csv", table, "%s", ",")
     np.savetxt(folder / "new.csv", [row[:4] for row in table], "%s", ",")
 
-    pictures = ROOT / "tests/graph/formats/data/pictures"
+    pictures = ROOT / "tests/io/fixtures/pictures"
     for name, picture in ("sandal", "colour.jpg"), ("boot", "grey.png"):
         (folder / "photos" / name).mkdir(parents=True)
         shutil.copy(pictures / picture, folder / "photos" / name)

@@ -1,4 +1,4 @@
-#include "flatgrad/tests/fuzz/bounds.h"
+#include "tests/fuzz/bounds.h"
 
 #include <sys/time.h>
 
@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <new>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/execute/execution.h"
+#include "backends/cpu/plans/execution.h"
+#include "base/refusal.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the tools' own names.
 extern "C" {

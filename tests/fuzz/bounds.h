@@ -1,7 +1,7 @@
 // The bounds on one fuzzed input's work. bounds.cc holds those that need no caller's help.
 #pragma once
 
-#include "flatgrad/ops/primitive.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::testing {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/tests/fuzz/changes.h"
+#include "tests/fuzz/changes.h"
 
 #include <cmath>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/zip.h"
+#include "io/archives/zip.h"
+#include "io/files/raw_tensor.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);

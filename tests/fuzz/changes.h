@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::testing {
 

@@ -5,15 +5,15 @@
 #include <filesystem>
 #include <fstream>
 
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/checkpoint.h"
-#include "flatgrad/runtime/train/train.h"
-#include "flatgrad/tests/fuzz/harness.h"
-#include "flatgrad/tests/fuzz/mutate.h"
-#include "flatgrad/tests/fuzz/seeds.h"
+#include "base/refusal.h"
+#include "io/files/input_file.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "io/runs/checkpoint.h"
+#include "runtime/train/train.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/mutate.h"
+#include "tests/fuzz/seeds.h"
 
 namespace flatgrad::testing {
 namespace {

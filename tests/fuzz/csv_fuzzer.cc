@@ -1,6 +1,6 @@
 // CSV tables: our code around libcsv.
-#include "flatgrad/graph/formats/tables/table.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/data/tables/table.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

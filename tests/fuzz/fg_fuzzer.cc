@@ -1,7 +1,7 @@
 // .fg files. Most of its time goes to the ops, their partners and the planner.
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/tests/fuzz/harness.h"
-#include "flatgrad/tests/fuzz/mutate.h"
+#include "io/models/fg/fg.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/mutate.h"
 
 namespace flatgrad::testing {
 

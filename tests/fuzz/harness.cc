@@ -1,4 +1,4 @@
-#include "flatgrad/tests/fuzz/harness.h"
+#include "tests/fuzz/harness.h"
 
 #include <tbb/global_control.h>
 
@@ -6,21 +6,21 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "flatgrad/graph/formats/arrays/numpy.h"
-#include "flatgrad/graph/formats/arrays/safetensors.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/onnx/writer.h"
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/listing.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/train/load_weights.h"
-#include "flatgrad/runtime/train/module_weights.h"
-#include "flatgrad/tests/fuzz/bounds.h"
+#include "api/cpp/listing.h"
+#include "base/refusal.h"
+#include "graph/initializer.h"
+#include "graph/signature.h"
+#include "io/arrays/numpy.h"
+#include "io/arrays/safetensors.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "io/models/onnx/writer.h"
+#include "runtime/debug/check.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/load_weights.h"
+#include "runtime/transform/training/module_weights.h"
+#include "tests/fuzz/bounds.h"
 
 namespace flatgrad::testing {
 namespace {

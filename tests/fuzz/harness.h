@@ -9,8 +9,8 @@
 #include <cstdint>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "graph/graph.h"
 
 namespace flatgrad::testing {
 

@@ -1,7 +1,7 @@
 // The JSON form of .fg. Most of its inputs try the parser.
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/tests/fuzz/harness.h"
-#include "flatgrad/tests/fuzz/mutate.h"
+#include "io/models/fg/fg.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/mutate.h"
 
 namespace flatgrad::testing {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/tests/fuzz/mutate.h"
+#include "tests/fuzz/mutate.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,11 +8,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/flow/control_ops.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/models/fg/fg_layout.h"
+#include "ops/language/registry.h"
+#include "ops/vocabulary/control_ops.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "graph/graph.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 

@@ -1,11 +1,11 @@
 // .npy and .npz files, and the other ways into ReadArrays: IDX and gzip.
 #include <libdeflate.h>
 
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/gzip.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/tests/fuzz/changes.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "base/refusal.h"
+#include "io/archives/gzip.h"
+#include "io/arrays/array_file.h"
+#include "tests/fuzz/changes.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -4,12 +4,12 @@
 
 #include <map>
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/onnx/wire.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/tests/fuzz/changes.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/reader.h"
+#include "io/models/onnx/wire.h"
+#include "tests/fuzz/changes.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

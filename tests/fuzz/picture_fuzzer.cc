@@ -1,6 +1,6 @@
 // PNG and JPEG: our code around the decoders, which turns, converts and resizes.
-#include "flatgrad/graph/formats/pictures/picture.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/data/pictures/picture.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 

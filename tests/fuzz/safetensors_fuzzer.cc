@@ -1,9 +1,9 @@
 // safetensors files.
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/formats/arrays/safetensors.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/tests/fuzz/changes.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/arrays/safetensors.h"
+#include "io/files/raw_tensor.h"
+#include "tests/fuzz/changes.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/tests/fuzz/changes.h"
-#include "flatgrad/tests/fuzz/harness.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/samediff/container.h"
+#include "io/models/samediff/samediff.h"
 #include "samediff_objects_generated.h"
+#include "tests/fuzz/changes.h"
+#include "tests/fuzz/harness.h"
 
 namespace flatgrad::testing {
 namespace {

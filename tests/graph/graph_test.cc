@@ -1,12 +1,12 @@
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "graph/graph_builder.h"
+#include "graph/initializer.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

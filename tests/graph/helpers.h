@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/initializer.h"
+#include "graph/initializer.h"
 
 #include <cmath>
 
-#include "flatgrad/tests/graph/helpers.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

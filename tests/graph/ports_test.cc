@@ -1,9 +1,9 @@
 // What the nodes of a graph show of its inputs, outputs and loss.
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/signature/batch_axes.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "graph/graph_builder.h"
+#include "graph/signature.h"
+#include "runtime/transform/signature/batch_axes.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

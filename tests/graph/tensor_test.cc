@@ -1,11 +1,11 @@
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
 
 #include <cmath>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/scalar.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "base/memory.h"
+#include "base/os.h"
+#include "graph/scalar.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -1,5 +1,5 @@
 // The example in CONTRIBUTING.md.
-#include "flatgrad/tests/graph/helpers.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

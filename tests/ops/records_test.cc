@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/runtime/interpret.h"
-#include "flatgrad/tests/ops/sample.h"
-#include "flatgrad/tests/support/checks.h"
+#include "io/models/fg/fg.h"
+#include "ops/language/registry.h"
+#include "ops/primitives/interpret.h"
+#include "runtime/debug/check.h"
+#include "tests/ops/sample.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

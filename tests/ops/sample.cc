@@ -1,4 +1,4 @@
-#include "flatgrad/tests/ops/sample.h"
+#include "tests/ops/sample.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,9 +7,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/tests/support/checks.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

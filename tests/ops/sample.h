@@ -1,11 +1,11 @@
-// Reads the samples of op records, whose words ops/op.h describes.
+// Reads the samples of op records, whose words ops/language/op.h describes.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "flatgrad/graph/attrs.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/attrs.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::testing {
 

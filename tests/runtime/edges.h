@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/tests/support/checks.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 

@@ -1,10 +1,10 @@
 // Results that a dtype can hold, though a step of the textbook's formula cannot. The answers are
 // from algebra.
-#include "flatgrad/tests/runtime/edges.h"
+#include "tests/runtime/edges.h"
 
 #include <cmath>
 
-#include "flatgrad/tests/runtime/debug/checked.h"
+#include "tests/runtime/debug/checked.h"
 
 namespace flatgrad::testing {
 namespace {

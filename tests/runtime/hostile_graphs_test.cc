@@ -1,9 +1,9 @@
 // Graphs that parse, and that a careless reading would crash on. The fuzzers' findings belong here.
 #include <gmock/gmock.h>
 
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/request.h"
+#include "base/refusal.h"
+#include "io/models/fg/fg.h"
+#include "runtime/execute/sessions/request.h"
 
 namespace flatgrad::testing {
 namespace {

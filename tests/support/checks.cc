@@ -1,15 +1,15 @@
-#include "flatgrad/tests/support/checks.h"
+#include "tests/support/checks.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/reference.h"
-#include "flatgrad/tests/fuzz/seeds.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "io/models/fg/fg.h"
+#include "runtime/execute/sessions/reference.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/fuzz/seeds.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "flatgrad/graph/graph_builder.h"
+#include "graph/graph_builder.h"
 
 namespace flatgrad::testing {
 

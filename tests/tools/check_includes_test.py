@@ -23,22 +23,22 @@ def check(path, *headers):
 
 class CheckIncludes(unittest.TestCase):
     def test_passes_what_looks_down(self):
-        headers = ["flatgrad/runtime/request.h", "flatgrad/cli/files.h", "absl/types/span.h"]
+        headers = ["runtime/execute/sessions/request.h", "cli/files.h", "absl/types/span.h"]
         self.assertEqual(check("cli/a.cc", *headers).returncode, 0)
 
     def test_names_what_does_not(self):
         for path, header in [
-            ("graph/a.h", "flatgrad/graph/formats/fg.h"),
-            ("ops/kernels/a.cc", "flatgrad/graph/tensor.h"),
-            ("ops/families/a.cc", "flatgrad/runtime/feed.h"),
-            ("runtime/compile/a.cc", "flatgrad/runtime/train/trainer.h"),
-            ("runtime/train/a.cc", "flatgrad/graph/formats/onnx/reader.h"),
+            ("graph/a.h", "io/models/fg/fg.h"),
+            ("ops/kernels/a.cc", "graph/tensor.h"),
+            ("ops/families/a.cc", "runtime/execute/sessions/feed.h"),
+            ("runtime/compile/a.cc", "runtime/train/trainer.h"),
+            ("runtime/train/a.cc", "io/models/onnx/reader.h"),
             ("runtime/a.cc", "flatgrad/model.h"),
-            ("cli/a.cc", "flatgrad/runtime/compile/plan.h"),
-            ("cli/a.cc", "flatgrad/cli/../ops/tracer.h"),
-            ("bindings/c/a.cc", "flatgrad/runtime/request.h"),
-            ("include/flatgrad/a.h", "flatgrad/api/boundary.h"),
-            ("samples/cpp/a.cc", "flatgrad/graph/graph.h"),
+            ("cli/a.cc", "backends/cpu/plans/plan.h"),
+            ("cli/a.cc", "cli/../ops/tracer.h"),
+            ("bindings/c/a.cc", "runtime/execute/sessions/request.h"),
+            ("include/flatgrad/a.h", "api/cpp/boundary.h"),
+            ("samples/cpp/a.cc", "graph/graph.h"),
         ]:
             with self.subTest(path=path, header=header):
                 result = check(path, "vector", header)

@@ -1,11 +1,11 @@
-#include "flatgrad/ops/kernels/attention.h"
+#include "backends/cpu/kernels/attention.h"
 
 #include <algorithm>
 #include <limits>
 #include <utility>
 
-#include "flatgrad/ops/kernels/attention_scores.h"
-#include "flatgrad/ops/kernels/pieces.h"
+#include "backends/cpu/kernels/attention_scores.h"
+#include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 namespace {

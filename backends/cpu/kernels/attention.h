@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/graph/shape.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/workers.h"
+#include "graph/shape.h"
 
 namespace flatgrad::kernels {
 

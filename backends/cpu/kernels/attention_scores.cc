@@ -1,12 +1,12 @@
-#include "flatgrad/ops/kernels/attention_scores.h"
+#include "backends/cpu/kernels/attention_scores.h"
 
 #include <algorithm>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/attention_scores.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/attention_scores.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/vector_math-inl.h"
+#include "backends/cpu/kernels/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

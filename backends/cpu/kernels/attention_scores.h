@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/attention.h"
+#include "backends/cpu/kernels/attention.h"
 
 namespace flatgrad::kernels {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/ops/kernels/blend.h"
+#include "backends/cpu/kernels/blend.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/graph/dtype.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
+#include "graph/dtype.h"
 
 namespace flatgrad::kernels {
 

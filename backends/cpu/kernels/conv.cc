@@ -1,10 +1,10 @@
-#include "flatgrad/ops/kernels/conv.h"
+#include "backends/cpu/kernels/conv.h"
 
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/winograd_loops.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/winograd_loops.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "flatgrad/ops/kernels/epilogue.h"
-#include "flatgrad/ops/kernels/window.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 
@@ -49,7 +49,7 @@ enum class ConvMethod : uint8_t {
 bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass);
 ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes);
 
-// What a kernel asks of its caller, as in ops/primitive.h.
+// What a kernel asks of its caller, as in ops/primitives/primitive.h.
 struct ConvNeeds {
   int64_t scratch_bytes = 0;
   int64_t thread_scratch_bytes = 0;

@@ -2,10 +2,10 @@
 // is one channel, and a task takes a slice of them.
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/conv_patches.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/indexed_product.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/conv_patches.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/indexed_product.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -1,11 +1,11 @@
 // Direct convolution: each pass is a matrix product over patches (conv_patches.h).
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/conv_patches.h"
-#include "flatgrad/ops/kernels/conv_weights.h"
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/indexed_product.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/conv_patches.h"
+#include "backends/cpu/kernels/conv_weights.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/indexed_product.h"
 
 namespace flatgrad::kernels {
 namespace {

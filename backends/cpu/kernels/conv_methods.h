@@ -1,7 +1,7 @@
 // The methods that MakeConv chooses from, and what they share.
 #pragma once
 
-#include "flatgrad/ops/kernels/conv.h"
+#include "backends/cpu/kernels/conv.h"
 
 namespace flatgrad::kernels {
 

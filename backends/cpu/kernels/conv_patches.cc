@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/conv_patches.h"
+#include "backends/cpu/kernels/conv_patches.h"
 
 #include <cstring>
 #include <map>

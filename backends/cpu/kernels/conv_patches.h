@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/ops/kernels/conv.h"
-#include "flatgrad/ops/kernels/copy.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/copy.h"
 
 namespace flatgrad::kernels {
 

@@ -8,10 +8,10 @@
 #include <cmath>
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/conv_patches.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/planar_loops.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/conv_patches.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/planar_loops.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -7,9 +7,9 @@
 #include <map>
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/indexed_product.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/indexed_product.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/conv_weights.h"
+#include "backends/cpu/kernels/conv_weights.h"
 
 #include <utility>
 

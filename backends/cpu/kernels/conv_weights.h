@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "flatgrad/ops/kernels/conv.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/gemm_block.h"
 
 namespace flatgrad::kernels {
 

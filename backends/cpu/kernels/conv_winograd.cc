@@ -10,11 +10,11 @@
 #include <functional>
 #include <optional>
 
-#include "flatgrad/ops/kernels/conv_methods.h"
-#include "flatgrad/ops/kernels/conv_weights.h"
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/winograd_direct.h"
-#include "flatgrad/ops/kernels/winograd_loops.h"
+#include "backends/cpu/kernels/conv_methods.h"
+#include "backends/cpu/kernels/conv_weights.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/winograd_direct.h"
+#include "backends/cpu/kernels/winograd_loops.h"
 
 namespace flatgrad::kernels {
 namespace {

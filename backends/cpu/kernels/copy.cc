@@ -1,17 +1,17 @@
-#include "flatgrad/ops/kernels/copy.h"
+#include "backends/cpu/kernels/copy.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/copy.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/copy.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

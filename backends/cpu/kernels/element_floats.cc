@@ -1,13 +1,13 @@
 // Arithmetic on float32 and float64 tiles.
 #include <cmath>
 
-#include "flatgrad/ops/kernels/element_tables.h"
+#include "backends/cpu/kernels/element_tables.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/element_floats.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/element_floats.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/element_loops-inl.h"
+#include "backends/cpu/kernels/element_loops-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/ops/kernels/element_tables.h"
+#include "backends/cpu/kernels/element_tables.h"
 
 namespace flatgrad::kernels {
 namespace {

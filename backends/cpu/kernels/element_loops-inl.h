@@ -9,8 +9,8 @@
 
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/element_tables.h"
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/element_tables.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -2,15 +2,15 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "flatgrad/graph/scalar.h"
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/ops/kernels/element_tables.h"
+#include "backends/cpu/kernels/element_tables.h"
+#include "graph/scalar.h"
+#include "graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/element_masks.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/element_masks.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/element_loops-inl.h"
+#include "backends/cpu/kernels/element_loops-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/elementwise.h"
+#include "backends/cpu/kernels/elementwise.h"
 
 namespace flatgrad::kernels {
 

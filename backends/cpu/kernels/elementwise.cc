@@ -1,8 +1,8 @@
-#include "flatgrad/ops/kernels/elementwise.h"
+#include "backends/cpu/kernels/elementwise.h"
 
 #include <initializer_list>
 
-#include "flatgrad/ops/kernels/element_tables.h"
+#include "backends/cpu/kernels/element_tables.h"
 
 namespace flatgrad::kernels {
 

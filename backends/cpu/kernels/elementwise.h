@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/graph/dtype.h"
+#include "graph/dtype.h"
 
 namespace flatgrad::kernels {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/gemm.h"
+#include "backends/cpu/kernels/gemm.h"
 
 #include <algorithm>
 #include <utility>

@@ -7,10 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/epilogue.h"
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/gemm_plan.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/gemm_plan.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 
@@ -19,7 +19,7 @@ class Gemm {
  public:
   explicit Gemm(GemmShape shape);
 
-  // As in ops/primitive.h.
+  // As in ops/primitives/primitive.h.
   int64_t scratch_bytes() const;
   int64_t thread_scratch_bytes() const;
   int64_t epilogue_parts() const;

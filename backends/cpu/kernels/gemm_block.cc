@@ -1,17 +1,17 @@
-#include "flatgrad/ops/kernels/gemm_block.h"
+#include "backends/cpu/kernels/gemm_block.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
-#include "flatgrad/graph/trimming.h"
+#include "graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/gemm_block.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/gemm_block.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/gemm_pack-inl.h"
-#include "flatgrad/ops/kernels/gemm_tile-inl.h"
+#include "backends/cpu/kernels/gemm_pack-inl.h"
+#include "backends/cpu/kernels/gemm_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

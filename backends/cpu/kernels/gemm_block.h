@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/epilogue.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 

@@ -9,8 +9,8 @@
 
 #include <algorithm>
 
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/gemm_tile-inl.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/gemm_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/gemm_plan.h"
+#include "backends/cpu/kernels/gemm_plan.h"
 
 #include <algorithm>
 #include <bit>

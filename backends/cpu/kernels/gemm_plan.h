@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/pieces.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 

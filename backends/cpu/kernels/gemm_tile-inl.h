@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 // Sums stay in registers only if every loop over them is unrolled.

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/indexed.h"
+#include "backends/cpu/kernels/indexed.h"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/memory.h"
+#include "base/random.h"
+#include "base/refusal.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/graph/shape.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
+#include "graph/shape.h"
 
 namespace flatgrad::kernels {
 

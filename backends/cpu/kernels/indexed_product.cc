@@ -1,13 +1,13 @@
-#include "flatgrad/ops/kernels/indexed_product.h"
+#include "backends/cpu/kernels/indexed_product.h"
 
 #include <algorithm>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/indexed_product.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/indexed_product.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/gemm_pack-inl.h"
-#include "flatgrad/ops/kernels/gemm_tile-inl.h"
+#include "backends/cpu/kernels/gemm_pack-inl.h"
+#include "backends/cpu/kernels/gemm_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

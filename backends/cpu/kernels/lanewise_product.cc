@@ -1,13 +1,13 @@
 // The lane-wise product of indexed_product.h.
 #include <algorithm>
 
-#include "flatgrad/ops/kernels/indexed_product.h"
+#include "backends/cpu/kernels/indexed_product.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/lanewise_product.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/lanewise_product.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

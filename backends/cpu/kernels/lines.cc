@@ -1,11 +1,11 @@
-#include "flatgrad/ops/kernels/lines.h"
+#include "backends/cpu/kernels/lines.h"
 
 #include <algorithm>
 #include <bit>
 #include <limits>
 #include <type_traits>
 
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "flatgrad/graph/dtype.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
+#include "graph/dtype.h"
 
 namespace flatgrad::kernels {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/ops/kernels/planar_loops.h"
+#include "backends/cpu/kernels/planar_loops.h"
 
 #include <algorithm>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/planar_loops.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/planar_loops.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/gemm_tile-inl.h"
+#include "backends/cpu/kernels/gemm_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/pool.h"
+#include "backends/cpu/kernels/pool.h"
 
 namespace flatgrad::kernels {
 namespace {

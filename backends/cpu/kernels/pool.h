@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "flatgrad/ops/kernels/epilogue.h"
-#include "flatgrad/ops/kernels/window.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 

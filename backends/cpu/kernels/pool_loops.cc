@@ -1,13 +1,13 @@
 // The vector loops of pool.h. Lanes run along the channels.
 #include <limits>
 
-#include "flatgrad/ops/kernels/pool.h"
+#include "backends/cpu/kernels/pool.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/pool_loops.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/pool_loops.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -1,11 +1,11 @@
-#include "flatgrad/ops/kernels/recurrence.h"
+#include "backends/cpu/kernels/recurrence.h"
 
 #include <algorithm>
 
 #include "absl/container/inlined_vector.h"
-#include "flatgrad/ops/kernels/pieces.h"
-#include "flatgrad/ops/kernels/recurrence_cells.h"
-#include "flatgrad/ops/kernels/stages.h"
+#include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/kernels/recurrence_cells.h"
+#include "backends/cpu/kernels/stages.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/gemm_block.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 

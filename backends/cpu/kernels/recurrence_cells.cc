@@ -1,10 +1,10 @@
-#include "flatgrad/ops/kernels/recurrence_cells.h"
+#include "backends/cpu/kernels/recurrence_cells.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/recurrence_cells.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/recurrence_cells.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/vector_math-inl.h"
+#include "backends/cpu/kernels/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/recurrence.h"
+#include "backends/cpu/kernels/recurrence.h"
 
 namespace flatgrad::kernels {
 

@@ -1,18 +1,18 @@
-#include "flatgrad/ops/kernels/reduce.h"
+#include "backends/cpu/kernels/reduce.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/kernels/element_tables.h"
+#include "backends/cpu/kernels/element_tables.h"
+#include "base/refusal.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/reduce.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/reduce.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,7 +1,7 @@
 // Folds tiles into accumulators. Sizes are exact here: a loop reads nothing past `columns`.
 #pragma once
 
-#include "flatgrad/ops/kernels/elementwise.h"
+#include "backends/cpu/kernels/elementwise.h"
 
 namespace flatgrad::kernels {
 

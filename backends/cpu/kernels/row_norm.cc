@@ -1,19 +1,19 @@
-#include "flatgrad/ops/kernels/row_norm.h"
+#include "backends/cpu/kernels/row_norm.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/reduce.h"
-#include "flatgrad/ops/kernels/row_parts.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "backends/cpu/kernels/row_parts.h"
+#include "base/memory.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/row_norm.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/row_norm.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/row_walk-inl.h"
+#include "backends/cpu/kernels/row_walk-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

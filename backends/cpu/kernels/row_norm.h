@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 

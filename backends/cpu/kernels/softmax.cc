@@ -1,14 +1,14 @@
-#include "flatgrad/ops/kernels/softmax.h"
+#include "backends/cpu/kernels/softmax.h"
 
 #include <algorithm>
 #include <cstdint>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/softmax.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/softmax.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
-#include "flatgrad/ops/kernels/row_walk-inl.h"
-#include "flatgrad/ops/kernels/vector_math-inl.h"
+#include "backends/cpu/kernels/row_walk-inl.h"
+#include "backends/cpu/kernels/vector_math-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,10 +1,10 @@
-#include "flatgrad/ops/kernels/stages.h"
+#include "backends/cpu/kernels/stages.h"
 
 #include <atomic>
 #include <thread>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/memory.h"
+#include "base/refusal.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -2,7 +2,7 @@
 // through one shared counter, where a Workers::For for each would fork and join.
 #pragma once
 
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
 

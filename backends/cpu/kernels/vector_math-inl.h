@@ -20,7 +20,7 @@
 #include <limits>
 #include <numbers>
 
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/pieces.h"
+#include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 

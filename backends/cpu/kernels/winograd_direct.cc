@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/winograd_direct.h"
+#include "backends/cpu/kernels/winograd_direct.h"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "flatgrad/ops/kernels/indexed_product.h"
-#include "flatgrad/ops/kernels/winograd_loops.h"
+#include "backends/cpu/kernels/indexed_product.h"
+#include "backends/cpu/kernels/winograd_loops.h"
 
 namespace flatgrad::kernels {
 

@@ -1,13 +1,13 @@
-#include "flatgrad/ops/kernels/winograd_loops.h"
+#include "backends/cpu/kernels/winograd_loops.h"
 
 #include <cmath>
 #include <limits>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "flatgrad/ops/kernels/winograd_loops.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/winograd_loops.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "flatgrad/ops/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -12,7 +12,7 @@
 #include <bitset>
 #include <cstdint>
 
-#include "flatgrad/ops/kernels/window.h"
+#include "backends/cpu/kernels/window.h"
 
 namespace flatgrad::kernels {
 

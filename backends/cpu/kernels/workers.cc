@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
 
 #include <oneapi/tbb/task_arena.h>
 #include <oneapi/tbb/task_group.h>
@@ -8,8 +8,8 @@
 #include <chrono>
 #include <utility>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/loop_meter.h"
+#include "backends/cpu/kernels/loop_meter.h"
+#include "base/memory.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/execute/execution.h"
+#include "backends/cpu/plans/execution.h"
 
 #include <oneapi/tbb/task_arena.h>
 
 #include <algorithm>
 
-#include "flatgrad/graph/free_memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/kernels/loop_meter.h"
-#include "flatgrad/runtime/compile/guard_zones.h"
-#include "flatgrad/runtime/execute/region_runner.h"
+#include "backends/cpu/kernels/loop_meter.h"
+#include "backends/cpu/plans/guard_zones.h"
+#include "backends/cpu/plans/region_runner.h"
+#include "base/free_memory.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

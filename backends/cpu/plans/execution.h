@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/threads.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/threads.h"
 
 namespace flatgrad::runtime {
 

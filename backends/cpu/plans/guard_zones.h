@@ -7,8 +7,8 @@
 #include <cstddef>
 
 #include "absl/base/config.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/memory.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 #include <sanitizer/asan_interface.h>

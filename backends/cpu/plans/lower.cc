@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/compile/lower.h"
+#include "backends/cpu/plans/lower.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/runtime/compile/region_builder.h"
+#include "backends/cpu/plans/region_builder.h"
+#include "base/memory.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,8 +1,8 @@
 // Makes the steps and buffers of a plan from a program. Internal.
 #pragma once
 
-#include "flatgrad/runtime/compile/liveness.h"
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
+#include "runtime/compile/liveness.h"
 
 namespace flatgrad::runtime {
 

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/compile/place.h"
+#include "backends/cpu/plans/place.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
-#include "flatgrad/graph/free_memory.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/compile/guard_zones.h"
+#include "backends/cpu/plans/guard_zones.h"
+#include "base/free_memory.h"
+#include "base/memory.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,7 +4,7 @@
 // its last use. Tasks of one wave never share, so reuse adds no ordering of its own.
 #pragma once
 
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
 
 namespace flatgrad::runtime {
 

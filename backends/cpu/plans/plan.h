@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/primitive.h"
-#include "flatgrad/runtime/compile/region.h"
+#include "backends/cpu/plans/region.h"
+#include "graph/graph.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::runtime {
 

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "flatgrad/graph/shape.h"
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/reduce.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "graph/shape.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/compile/region_builder.h"
+#include "backends/cpu/plans/region_builder.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/runtime/compile/region_tiling.h"
+#include "backends/cpu/plans/region_tiling.h"
+#include "base/memory.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/compile/fuse.h"
-#include "flatgrad/runtime/compile/region.h"
+#include "backends/cpu/plans/region.h"
+#include "runtime/compile/fuse.h"
 
 namespace flatgrad::runtime {
 

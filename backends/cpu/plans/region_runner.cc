@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/execute/region_runner.h"
+#include "backends/cpu/plans/region_runner.h"
 
 #include <algorithm>
 #include <bit>
 #include <utility>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/memory.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "flatgrad/ops/kernels/epilogue.h"
-#include "flatgrad/ops/kernels/workers.h"
-#include "flatgrad/runtime/compile/region.h"
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/workers.h"
+#include "backends/cpu/plans/region.h"
 
 namespace flatgrad::runtime {
 

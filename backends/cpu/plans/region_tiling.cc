@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/compile/region_tiling.h"
+#include "backends/cpu/plans/region_tiling.h"
 
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/compile/region.h"
+#include "backends/cpu/plans/region.h"
 
 namespace flatgrad::runtime {
 

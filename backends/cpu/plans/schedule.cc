@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/compile/schedule.h"
+#include "backends/cpu/plans/schedule.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 // chains, and chains that do not depend on each other run side by side where that pays.
 #pragma once
 
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/compile/verify.h"
+#include "backends/cpu/plans/verify.h"
 
 #include <algorithm>
 #include <map>
 #include <utility>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {

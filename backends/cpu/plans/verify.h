@@ -3,7 +3,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "flatgrad/runtime/compile/plan.h"
+#include "backends/cpu/plans/plan.h"
 
 namespace flatgrad::runtime {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/formats/pictures/picture.h"
+#include "io/data/pictures/picture.h"
 
 namespace flatgrad {
 

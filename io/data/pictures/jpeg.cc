@@ -7,8 +7,8 @@
 #include <csetjmp>
 
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/pictures/decoders.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/data/pictures/decoders.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/pictures/picture.h"
+#include "io/data/pictures/picture.h"
 
 #include <libexif/exif-data.h>
 
@@ -6,9 +6,9 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/pictures/decoders.h"
-#include "flatgrad/graph/formats/pictures/resample.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/data/pictures/decoders.h"
+#include "io/data/pictures/resample.h"
 
 namespace flatgrad {
 namespace {

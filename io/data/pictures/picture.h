@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "flatgrad/graph/signature/framing.h"
+#include "graph/framing.h"
 
 namespace flatgrad {
 

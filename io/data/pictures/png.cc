@@ -4,8 +4,8 @@
 #include <csetjmp>
 #include <limits>
 
-#include "flatgrad/graph/formats/pictures/decoders.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/data/pictures/decoders.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/pictures/resample.h"
+#include "io/data/pictures/resample.h"
 
 #include <algorithm>
 #include <cmath>

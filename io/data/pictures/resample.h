@@ -2,7 +2,7 @@
 // Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/pictures/picture.h"
+#include "io/data/pictures/picture.h"
 
 namespace flatgrad {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/data/arrays.h"
+#include "io/data/samples/arrays.h"
 
 #include <filesystem>
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/arrays/array_file.h"
 
 namespace flatgrad::runtime {
 namespace {

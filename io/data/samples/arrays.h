@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/arrays/stored_array.h"
-#include "flatgrad/runtime/data/sources.h"
+#include "io/arrays/stored_array.h"
+#include "io/data/samples/sources.h"
 
 namespace flatgrad::runtime {
 

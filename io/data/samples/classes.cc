@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/data/classes.h"
+#include "io/data/samples/classes.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/tables/cell.h"
+#include "runtime/transform/values/descendants.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "flatgrad/runtime/data/task.h"
-#include "flatgrad/runtime/data/words.h"
+#include "io/data/samples/task.h"
+#include "io/data/samples/words.h"
 
 namespace flatgrad::runtime {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/data/columns.h"
+#include "io/data/samples/columns.h"
 
 #include <cmath>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/data/words.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/samples/words.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/tables/table.h"
-#include "flatgrad/runtime/data/sources.h"
-#include "flatgrad/runtime/data/task.h"
-#include "flatgrad/runtime/feed.h"
+#include "io/data/samples/sources.h"
+#include "io/data/samples/task.h"
+#include "io/data/tables/table.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

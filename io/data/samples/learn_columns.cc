@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/learn_columns.h"
+#include "io/data/samples/learn_columns.h"
 
 #include <algorithm>
 #include <limits>
@@ -7,10 +7,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/data/classes.h"
-#include "flatgrad/runtime/data/targets.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/samples/classes.h"
+#include "io/data/samples/targets.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/data/opener.h"
+#include "io/data/samples/opener.h"
 
-#include "flatgrad/runtime/data/classes.h"
-#include "flatgrad/runtime/data/learn_columns.h"
-#include "flatgrad/runtime/data/picture_input.h"
-#include "flatgrad/runtime/data/shards.h"
-#include "flatgrad/runtime/train/samples_first.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/samples/classes.h"
+#include "io/data/samples/learn_columns.h"
+#include "io/data/samples/picture_input.h"
+#include "io/data/samples/shards.h"
+#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

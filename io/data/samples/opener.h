@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/data/arrays.h"
-#include "flatgrad/runtime/data/task.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "io/data/samples/arrays.h"
+#include "io/data/samples/task.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

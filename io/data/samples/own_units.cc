@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/data/own_units.h"
+#include "io/data/samples/own_units.h"
 
 #include <cmath>
 
-#include "flatgrad/graph/formats/tables/moments.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/runtime/data/predict.h"
+#include "graph/metadata.h"
+#include "io/data/samples/predict.h"
+#include "io/data/tables/moments.h"
 
 namespace flatgrad::runtime {
 namespace {

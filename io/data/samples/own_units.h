@@ -2,7 +2,7 @@
 // them, and its file may not say so. Its own predictions do. Internal.
 #pragma once
 
-#include "flatgrad/runtime/data/opener.h"
+#include "io/data/samples/opener.h"
 
 namespace flatgrad::runtime {
 

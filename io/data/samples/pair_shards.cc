@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/runtime/data/shards.h"
+#include "io/data/samples/shards.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/data/picture_input.h"
+#include "io/data/samples/picture_input.h"
 
 #include <cmath>
 
-#include "flatgrad/graph/formats/pictures/picture.h"
+#include "io/data/pictures/picture.h"
 
 namespace flatgrad::runtime {
 namespace {

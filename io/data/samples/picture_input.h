@@ -4,8 +4,8 @@
 // model, then the model's own scaling of its input, and last a guess.
 #pragma once
 
-#include "flatgrad/runtime/data/pictures.h"
-#include "flatgrad/runtime/data/task.h"
+#include "io/data/samples/pictures.h"
+#include "io/data/samples/task.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/pictures.h"
+#include "io/data/samples/pictures.h"
 
 #include <array>
 #include <cmath>
@@ -6,11 +6,11 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/tables/moments.h"
-#include "flatgrad/runtime/threads.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/threads.h"
+#include "base/wording.h"
+#include "io/data/tables/cell.h"
+#include "io/data/tables/moments.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::runtime {
 namespace {

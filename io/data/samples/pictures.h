@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/pictures/picture.h"
-#include "flatgrad/graph/signature/preparation.h"
-#include "flatgrad/runtime/data/sources.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "graph/preparation.h"
+#include "io/data/pictures/picture.h"
+#include "io/data/samples/sources.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

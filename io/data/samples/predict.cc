@@ -1,18 +1,18 @@
-#include "flatgrad/runtime/data/predict.h"
+#include "io/data/samples/predict.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/recognise/recognise.h"
-#include "flatgrad/runtime/train/batch_reader.h"
-#include "flatgrad/runtime/train/samples_first.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "base/memory.h"
+#include "io/data/tables/cell.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/train/batch_reader.h"
+#include "runtime/transform/recognise/recognise.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

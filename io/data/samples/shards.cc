@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/shards.h"
+#include "io/data/samples/shards.h"
 
 #include <algorithm>
 

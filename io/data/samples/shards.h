@@ -1,8 +1,8 @@
 // Many arrays as one, which may be larger than memory. Internal; a misfit is refused (refusal.h).
 #pragma once
 
-#include "flatgrad/runtime/data/arrays.h"
-#include "flatgrad/runtime/train/dataset.h"
+#include "io/data/samples/arrays.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

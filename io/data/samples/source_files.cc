@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/source_files.h"
+#include "io/data/samples/source_files.h"
 
 #include <filesystem>
 

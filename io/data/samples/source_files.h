@@ -1,8 +1,8 @@
 // Keeps a job's outputs off its data. Internal.
 #pragma once
 
-#include "flatgrad/graph/job_files.h"
-#include "flatgrad/runtime/data/sources.h"
+#include "io/data/samples/sources.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad::runtime {
 

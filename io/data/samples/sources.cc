@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/data/sources.h"
+#include "io/data/samples/sources.h"
 
 #include <fnmatch.h>
 
@@ -7,13 +7,13 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/gzip.h"
-#include "flatgrad/graph/formats/pictures/picture.h"
-#include "flatgrad/graph/formats/tables/csv.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/archives/gzip.h"
+#include "io/arrays/array_file.h"
+#include "io/data/pictures/picture.h"
+#include "io/data/tables/csv.h"
+#include "io/files/text.h"
+#include "io/models/fg/fg.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "flatgrad/graph/about.h"
-#include "flatgrad/graph/input_file.h"
+#include "base/about.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/data/targets.h"
+#include "io/data/samples/targets.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/data/classes.h"
+#include "io/data/samples/classes.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "flatgrad/runtime/data/training_tables.h"
+#include "io/data/samples/training_tables.h"
 
 namespace flatgrad::runtime {
 

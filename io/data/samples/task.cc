@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/data/task.h"
+#include "io/data/samples/task.h"
 
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/runtime/data/classes.h"
-#include "flatgrad/runtime/data/picture_input.h"
-#include "flatgrad/runtime/train/accuracy.h"
-#include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/walk.h"
+#include "io/data/samples/classes.h"
+#include "io/data/samples/picture_input.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/accuracy.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/data/options.h"
+#include "graph/graph.h"
+#include "graph/signature.h"
+#include "io/data/samples/options.h"
 
 namespace flatgrad::runtime {
 

@@ -1,18 +1,18 @@
-#include "flatgrad/runtime/data/training_data.h"
+#include "io/data/samples/training_data.h"
 
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/data/classes.h"
-#include "flatgrad/runtime/data/opener.h"
-#include "flatgrad/runtime/data/own_units.h"
-#include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/example.h"
-#include "flatgrad/runtime/train/new_head.h"
-#include "flatgrad/runtime/vocabulary.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/samples/classes.h"
+#include "io/data/samples/opener.h"
+#include "io/data/samples/own_units.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/train/example.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/training/new_head.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::runtime {
 namespace {

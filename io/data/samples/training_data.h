@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/data/opener.h"
+#include "io/data/samples/opener.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/data/training_tables.h"
+#include "io/data/samples/training_tables.h"
 
 #include <cmath>
 #include <limits>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad::runtime {
 namespace {

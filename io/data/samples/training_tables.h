@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "flatgrad/runtime/data/columns.h"
-#include "flatgrad/runtime/data/words.h"
+#include "io/data/samples/columns.h"
+#include "io/data/samples/words.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/data/words.h"
+#include "io/data/samples/words.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad::runtime {
 namespace {

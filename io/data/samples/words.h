@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/preparation.h"
-#include "flatgrad/runtime/feed.h"
+#include "base/refusal.h"
+#include "graph/preparation.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

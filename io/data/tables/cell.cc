@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/tables/cell.h"
+#include "io/data/tables/cell.h"
 
 #include <utf8proc.h>
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/tables/csv.h"
+#include "io/data/tables/csv.h"
 
 #include <csv.h>
 
@@ -8,9 +8,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/data/tables/cell.h"
+#include "io/files/text.h"
 
 namespace flatgrad {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/tables/first_row.h"
+#include "io/data/tables/first_row.h"
 
 #include <algorithm>
 #include <set>
 
-#include "flatgrad/graph/formats/tables/cell.h"
+#include "io/data/tables/cell.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/tables/header.h"
+#include "io/data/tables/header.h"
 
 #include <map>
 #include <set>
@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/tables/first_row.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/data/tables/cell.h"
+#include "io/data/tables/first_row.h"
 
 namespace flatgrad {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/tables/csv.h"
+#include "io/data/tables/csv.h"
 
 namespace flatgrad {
 

@@ -2,8 +2,8 @@
 // Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/graph/formats/tables/moments.h"
+#include "io/data/tables/cell.h"
+#include "io/data/tables/moments.h"
 
 namespace flatgrad {
 

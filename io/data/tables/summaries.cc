@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/tables/summaries.h"
+#include "io/data/tables/summaries.h"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/tables/readings.h"
-#include "flatgrad/graph/formats/tables/survey.h"
+#include "io/data/tables/readings.h"
+#include "io/data/tables/survey.h"
 
 namespace flatgrad {
 

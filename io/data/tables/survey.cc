@@ -1,11 +1,11 @@
-#include "flatgrad/graph/formats/tables/survey.h"
+#include "io/data/tables/survey.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/tables/summaries.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/data/tables/summaries.h"
 
 namespace flatgrad {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/tables/header.h"
-#include "flatgrad/graph/formats/tables/moments.h"
+#include "io/data/tables/header.h"
+#include "io/data/tables/moments.h"
 
 namespace flatgrad {
 

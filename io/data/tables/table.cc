@@ -1,11 +1,11 @@
-#include "flatgrad/graph/formats/tables/table.h"
+#include "io/data/tables/table.h"
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/tables/cell.h"
+#include "io/data/tables/cell.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {

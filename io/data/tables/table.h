@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/tables/survey.h"
+#include "io/data/tables/survey.h"
 
 namespace flatgrad {
 

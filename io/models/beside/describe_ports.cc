@@ -1,14 +1,14 @@
-#include "flatgrad/graph/formats/signature/describe_ports.h"
+#include "io/models/beside/describe_ports.h"
 
 #include <filesystem>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "graph/metadata.h"
+#include "graph/signature.h"
+#include "io/files/bounded_json.h"
+#include "io/files/input_file.h"
+#include "runtime/transform/signature/from_nodes.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/pictures/processors.h"
+#include "io/models/beside/processors.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 namespace {

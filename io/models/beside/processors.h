@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "flatgrad/graph/signature/preparation.h"
+#include "graph/preparation.h"
 
 namespace flatgrad {
 

@@ -1,11 +1,11 @@
-#include "flatgrad/graph/formats/pictures/published.h"
+#include "io/models/beside/published.h"
 
 #include <filesystem>
 
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/formats/pictures/processors.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "graph/signature.h"
+#include "io/files/bounded_json.h"
+#include "io/files/input_file.h"
+#include "io/models/beside/processors.h"
 
 namespace flatgrad {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

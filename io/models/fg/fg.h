@@ -2,8 +2,8 @@
 // except that leaves come back grouped by kind. All functions refuse (see refusal.h) bad input.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

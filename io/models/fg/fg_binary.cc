@@ -2,13 +2,13 @@
 #include <xxhash.h>
 
 #include "absl/strings/match.h"
+#include "base/memory.h"
 #include "flatbuffers/flexbuffers.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/schema/graph_generated.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "io/models/signature/signature_text.h"
+#include "schema/graph_generated.h"
 
 namespace flatgrad {
 namespace {

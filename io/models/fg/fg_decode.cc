@@ -2,16 +2,16 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/spelling.h"
 #include "flatbuffers/flexbuffers.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/node_limit.h"
-#include "flatgrad/graph/scalar.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/schema/graph_generated.h"
+#include "graph/graph_builder.h"
+#include "graph/node_limit.h"
+#include "graph/scalar.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "io/models/signature/signature_text.h"
+#include "schema/graph_generated.h"
 
 namespace flatgrad {
 namespace {

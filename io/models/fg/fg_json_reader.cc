@@ -6,14 +6,14 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/spelling.h"
 #include "flatbuffers/idl.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/text.h"
-#include "flatgrad/graph/node_limit.h"
-#include "flatgrad/graph/spelling.h"
-#include "flatgrad/schema/graph_text.h"
+#include "graph/node_limit.h"
+#include "io/files/raw_tensor.h"
+#include "io/files/text.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "schema/graph_text.h"
 
 namespace flatgrad {
 namespace {

@@ -6,11 +6,11 @@
 
 #include "absl/strings/ascii.h"
 #include "flatbuffers/util.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/graph/scalar.h"
+#include "graph/scalar.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
 namespace {

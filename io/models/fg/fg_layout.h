@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

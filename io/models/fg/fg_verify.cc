@@ -4,9 +4,9 @@
 // at one long list, or into it, which would take it quadratic time. So this first counts the items
 // that the verifier will meet.
 #include "flatbuffers/flexbuffers.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/schema/graph_generated.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg_layout.h"
+#include "schema/graph_generated.h"
 
 namespace flatgrad {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::onnx_format {
 

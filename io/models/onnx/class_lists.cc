@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/onnx/class_lists.h"
+#include "io/models/onnx/class_lists.h"
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/graph/walk.h"
+#include "graph/signature.h"
+#include "graph/walk.h"
+#include "io/models/onnx/op_table.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <onnx/onnx_pb.h>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::onnx_format {
 

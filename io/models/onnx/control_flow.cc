@@ -1,7 +1,7 @@
-#include "flatgrad/graph/formats/onnx/control_flow.h"
+#include "io/models/onnx/control_flow.h"
 
-#include "flatgrad/graph/formats/onnx/sequences.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/sequences.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,7 +1,7 @@
 // The adapters of the ONNX ops that hold subgraphs.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

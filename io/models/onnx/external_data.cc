@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/external_data.h"
+#include "io/models/onnx/external_data.h"
 
 #include <algorithm>
 #include <filesystem>
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::onnx_format {
 namespace {

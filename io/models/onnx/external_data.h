@@ -8,7 +8,7 @@
 #include <map>
 #include <string>
 
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/fake_quantization.h"
+#include "io/models/onnx/fake_quantization.h"
 
 #include <algorithm>
 

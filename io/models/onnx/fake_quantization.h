@@ -2,8 +2,8 @@
 // integer and later scales it back. No gradient would cross that integer.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/flow_draft.h"
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
+#include "io/models/onnx/flow_draft.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/onnx/flow_draft.h"
+#include "io/models/onnx/flow_draft.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/functions.h"
+#include "io/models/onnx/functions.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/parsed_model.h"
 
 namespace flatgrad::onnx_format {
 namespace {

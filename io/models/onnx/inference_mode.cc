@@ -1,7 +1,7 @@
-#include "flatgrad/graph/formats/onnx/inference_mode.h"
+#include "io/models/onnx/inference_mode.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "graph/signature.h"
 
 namespace flatgrad::onnx_format {
 namespace {

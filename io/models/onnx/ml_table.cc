@@ -1,8 +1,8 @@
 // The ai.onnx.ml ops, whose tables are attributes in the file and operands in our graph.
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/formats/onnx/symbol.h"
-#include "flatgrad/graph/formats/onnx/trees.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/symbol.h"
+#include "io/models/onnx/trees.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/onnx/model_ports.h"
+#include "io/models/onnx/model_ports.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/onnx/sequences.h"
+#include "io/models/onnx/sequences.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <onnx/onnx_pb.h>
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

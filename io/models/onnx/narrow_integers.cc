@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/onnx/narrow_integers.h"
+#include "io/models/onnx/narrow_integers.h"
 
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/parsed_model.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -4,7 +4,7 @@
 // their values may use them, QuantizeLinear clips to their range, and any other op is Unsupported.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace onnx {
 class TensorProto;

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/onnx/norms.h"
+#include "io/models/onnx/norms.h"
 
-#include "flatgrad/graph/formats/onnx/symbol.h"
+#include "io/models/onnx/symbol.h"
 
 namespace flatgrad::onnx_format {
 namespace {

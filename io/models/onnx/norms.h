@@ -1,7 +1,7 @@
 // The adapters of the normalisations whose definitions differ from one opset to another.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

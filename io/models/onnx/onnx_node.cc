@@ -1,7 +1,7 @@
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
 
 namespace flatgrad::onnx_format {
 namespace {

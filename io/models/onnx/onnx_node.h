@@ -8,9 +8,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "flatgrad/graph/formats/onnx/allowance.h"
-#include "flatgrad/graph/formats/onnx/flow_draft.h"
-#include "flatgrad/graph/graph_builder.h"
+#include "graph/graph_builder.h"
+#include "io/models/onnx/allowance.h"
+#include "io/models/onnx/flow_draft.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,17 +1,17 @@
-#include "flatgrad/graph/formats/onnx/op_table.h"
+#include "io/models/onnx/op_table.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 
-#include "flatgrad/graph/formats/onnx/control_flow.h"
-#include "flatgrad/graph/formats/onnx/narrow_integers.h"
-#include "flatgrad/graph/formats/onnx/norms.h"
-#include "flatgrad/graph/formats/onnx/reader.h"
-#include "flatgrad/graph/formats/onnx/sequences.h"
-#include "flatgrad/graph/formats/onnx/symbol.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "io/models/onnx/control_flow.h"
+#include "io/models/onnx/narrow_integers.h"
+#include "io/models/onnx/norms.h"
+#include "io/models/onnx/reader.h"
+#include "io/models/onnx/sequences.h"
+#include "io/models/onnx/symbol.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,7 +1,7 @@
 // Which of our ops each ONNX op becomes.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,15 +1,15 @@
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
+#include "io/models/onnx/parsed_model.h"
 
 #include <algorithm>
 #include <climits>
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/formats/arrays/stored_array.h"
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
-#include "flatgrad/graph/formats/onnx/wire.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/node_limit.h"
+#include "base/memory.h"
+#include "graph/node_limit.h"
+#include "io/arrays/stored_array.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/wire.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/formats/onnx/allowance.h"
-#include "flatgrad/graph/formats/onnx/external_data.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
+#include "io/models/onnx/allowance.h"
+#include "io/models/onnx/external_data.h"
 
 namespace flatgrad::onnx_format {
 

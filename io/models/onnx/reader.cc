@@ -1,20 +1,20 @@
-#include "flatgrad/graph/formats/onnx/reader.h"
+#include "io/models/onnx/reader.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/onnx/fake_quantization.h"
-#include "flatgrad/graph/formats/onnx/functions.h"
-#include "flatgrad/graph/formats/onnx/model_ports.h"
-#include "flatgrad/graph/formats/onnx/module/restore.h"
-#include "flatgrad/graph/formats/onnx/narrow_integers.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/onnx/roles.h"
-#include "flatgrad/graph/formats/onnx/source_file.h"
-#include "flatgrad/graph/formats/onnx/stated_ports.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "graph/signature.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/fake_quantization.h"
+#include "io/models/onnx/functions.h"
+#include "io/models/onnx/model_ports.h"
+#include "io/models/onnx/module/restore.h"
+#include "io/models/onnx/narrow_integers.h"
+#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/parsed_model.h"
+#include "io/models/onnx/roles.h"
+#include "io/models/onnx/source_file.h"
+#include "io/models/onnx/stated_ports.h"
+#include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
 namespace onnx_format {

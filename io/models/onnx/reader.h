@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/input_file.h"
+#include "graph/graph.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 

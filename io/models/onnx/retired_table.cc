@@ -2,10 +2,10 @@
 // which old models still hold, and those that ONNX Runtime adds. They mean what they do there.
 #include <limits>
 
-#include "flatgrad/graph/formats/onnx/norms.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/formats/onnx/symbol.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/norms.h"
+#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/symbol.h"
 
 namespace flatgrad::onnx_format {
 namespace {

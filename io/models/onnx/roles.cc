@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/roles.h"
+#include "io/models/onnx/roles.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,9 +7,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/torchscript.h"
-#include "flatgrad/graph/one_of.h"
+#include "base/one_of.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/torchscript.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/graph.h"
+#include "graph/stored_tensors.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/onnx/sequences.h"
+#include "io/models/onnx/sequences.h"
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::onnx_format {
 namespace {

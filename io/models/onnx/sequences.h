@@ -2,7 +2,7 @@
 // the adapter of the op of its name.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

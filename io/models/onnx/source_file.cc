@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/onnx/source_file.h"
+#include "io/models/onnx/source_file.h"
 
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
 
 namespace flatgrad::onnx_format {
 

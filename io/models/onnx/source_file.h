@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
+#include "base/os.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/stated_ports.h"
+#include "io/models/onnx/stated_ports.h"
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "graph/signature.h"
+#include "io/models/onnx/op_table.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,8 +1,8 @@
 // Arithmetic for the adapters that write an op out as a formula.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

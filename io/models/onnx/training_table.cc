@@ -1,9 +1,9 @@
 // Optimizers of ai.onnx.preview.training, written out in element-wise nodes. Each takes a rate,
 // a step count and then its tensors by kind: all the weights, all their gradients, all their
 // states.
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/formats/onnx/symbol.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/symbol.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,11 +1,11 @@
-#include "flatgrad/graph/formats/onnx/trees.h"
+#include "io/models/onnx/trees.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/onnx/op_table.h"
 
 namespace flatgrad::onnx_format {
 namespace {

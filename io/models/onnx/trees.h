@@ -1,7 +1,7 @@
 // The adapters of ai.onnx.ml's three tree ensembles, which all become a tree_ensemble.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/onnx_node.h"
+#include "io/models/onnx/onnx_node.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/wire.h"
+#include "io/models/onnx/wire.h"
 
 #include <algorithm>
 #include <optional>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad::onnx_format {
 

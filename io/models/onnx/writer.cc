@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/writer.h"
+#include "io/models/onnx/writer.h"
 
 #include <algorithm>
 #include <climits>
@@ -6,16 +6,16 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/onnx/class_lists.h"
-#include "flatgrad/graph/formats/onnx/inference_mode.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
-#include "flatgrad/graph/formats/onnx/source_file.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "base/memory.h"
+#include "graph/metadata.h"
+#include "graph/signature.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/class_lists.h"
+#include "io/models/onnx/inference_mode.h"
+#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/parsed_model.h"
+#include "io/models/onnx/source_file.h"
+#include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
 namespace onnx_format {

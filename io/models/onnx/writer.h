@@ -4,8 +4,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/output_file.h"
+#include "graph/graph.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/samediff/array_layout.h"
+#include "io/models/samediff/array_layout.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
+#include "base/os.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::samediff {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/samediff/axes.h"
+#include "io/models/samediff/axes.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,7 +1,7 @@
 // The axes of a reduction, wherever its node keeps them. Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/samediff/translation.h"
+#include "io/models/samediff/translation.h"
 
 namespace flatgrad::samediff {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/graph/formats/samediff/container.h"
+#include "io/models/samediff/container.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/samediff/array_layout.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/graph/formats/zip.h"
+#include "io/archives/zip.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/samediff/array_layout.h"
+#include "io/models/samediff/samediff.h"
 
 namespace flatgrad::samediff {
 namespace {

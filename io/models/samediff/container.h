@@ -7,10 +7,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/formats/samediff/manifest.h"
-#include "flatgrad/graph/os.h"
-#include "flatgrad/graph/tensor.h"
-#include "flatgrad/schema/samediff_generated.h"
+#include "base/os.h"
+#include "graph/tensor.h"
+#include "io/models/samediff/manifest.h"
+#include "schema/samediff_generated.h"
 
 namespace flatgrad::samediff {
 

@@ -2,7 +2,7 @@
 // live. A switch adds one, and a merge or the end of a loop takes it away again, by wrapping all
 // that has that condition in functions. Nodes are placed in dependency order, so what is nested
 // is a single node by the time that its surroundings are wrapped.
-#include "flatgrad/graph/formats/samediff/frames.h"
+#include "io/models/samediff/frames.h"
 
 #include <algorithm>
 #include <deque>
@@ -10,11 +10,11 @@
 #include <tuple>
 
 #include "absl/container/inlined_vector.h"
-#include "flatgrad/graph/formats/samediff/loops.h"
-#include "flatgrad/graph/formats/samediff/outline.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/topological_order.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
+#include "graph/topological_order.h"
+#include "io/models/samediff/loops.h"
+#include "io/models/samediff/outline.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,7 +1,7 @@
 // Turns the dataflow of TensorFlow 1, which SameDiff shares, into `if` and `while`. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::samediff {
 

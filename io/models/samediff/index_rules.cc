@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,7 +1,7 @@
 // Tensor arrays. SameDiff changes one in place through its handle, and orders the changes by
 // passing a token from each to the next. Here the token carries the list, and the handle is
 // ignored.
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

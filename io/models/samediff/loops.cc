@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/samediff/loops.h"
+#include "io/models/samediff/loops.h"
 
 #include <map>
 
-#include "flatgrad/graph/formats/samediff/frames.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "io/models/samediff/frames.h"
 
 namespace flatgrad::samediff {
 namespace {

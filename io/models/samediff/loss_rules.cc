@@ -1,5 +1,5 @@
 // Losses, whose backward ops end in _grad.
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

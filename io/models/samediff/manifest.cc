@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/samediff/manifest.h"
+#include "io/models/samediff/manifest.h"
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::samediff {
 namespace {

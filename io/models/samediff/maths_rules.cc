@@ -1,9 +1,9 @@
 // Element-wise ops, in their custom and their legacy forms.
 #include <tuple>
 
-#include "flatgrad/graph/formats/samediff/axes.h"
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/axes.h"
+#include "io/models/samediff/container.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

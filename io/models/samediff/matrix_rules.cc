@@ -1,5 +1,5 @@
 // Products, attention, diagonals and triangles.
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/samediff/outline.h"
+#include "io/models/samediff/outline.h"
 
 #include <set>
 

@@ -1,5 +1,5 @@
 // Random ops. They have SameDiff's distributions, but not its numbers.
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

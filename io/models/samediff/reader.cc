@@ -1,12 +1,12 @@
 // From a FlatGraph's variables and nodes to a Graph, by way of a draft that may have cycles.
 #include <algorithm>
 
-#include "flatgrad/graph/formats/samediff/frames.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
-#include "flatgrad/graph/formats/samediff/source.h"
-#include "flatgrad/graph/formats/samediff/training.h"
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/metadata.h"
+#include "graph/graph_builder.h"
+#include "graph/metadata.h"
+#include "io/models/samediff/frames.h"
+#include "io/models/samediff/samediff.h"
+#include "io/models/samediff/source.h"
+#include "io/models/samediff/training.h"
 
 namespace flatgrad::samediff {
 namespace {

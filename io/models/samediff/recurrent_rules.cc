@@ -1,5 +1,5 @@
 // Recurrent layers, and single steps of them.
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,8 +1,8 @@
 // Reductions, distances, scans and ranks.
 #include <numbers>
 
-#include "flatgrad/graph/formats/samediff/axes.h"
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/axes.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

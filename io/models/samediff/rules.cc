@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/samediff/samediff.h"
+#include "io/models/samediff/samediff.h"
 
 namespace flatgrad::samediff {
 namespace {

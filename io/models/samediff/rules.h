@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/formats/samediff/translation.h"
-#include "flatgrad/schema/samediff_generated.h"
+#include "io/models/samediff/translation.h"
+#include "schema/samediff_generated.h"
 
 namespace flatgrad::samediff {
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/os.h"
+#include "base/os.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 

@@ -1,6 +1,6 @@
 // Ops that make, reshape, cut and join.
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/container.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 namespace {

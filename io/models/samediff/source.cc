@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/samediff/source.h"
+#include "io/models/samediff/source.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/node_limit.h"
+#include "graph/node_limit.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/container.h"
+#include "io/models/samediff/rules.h"
 
 namespace flatgrad::samediff {
 

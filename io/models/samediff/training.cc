@@ -1,12 +1,12 @@
-#include "flatgrad/graph/formats/samediff/training.h"
+#include "io/models/samediff/training.h"
 
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/formats/samediff/translation.h"
-#include "flatgrad/graph/stored_training.h"
+#include "graph/stored_training.h"
+#include "io/files/bounded_json.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/samediff/translation.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,8 +1,8 @@
 // The training configuration and the updater's state in a SameDiff file. Internal.
 #pragma once
 
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
+#include "io/models/samediff/container.h"
 
 namespace flatgrad::samediff {
 

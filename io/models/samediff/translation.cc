@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/samediff/translation.h"
+#include "io/models/samediff/translation.h"
 
 #include <algorithm>
 

@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/refusal.h"
+#include "base/refusal.h"
+#include "graph/graph.h"
 
 namespace flatgrad::samediff {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
 
 namespace flatgrad::signature_json {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/signature/parts.h"
+#include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {
 namespace {

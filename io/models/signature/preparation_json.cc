@@ -1,5 +1,5 @@
-#include "flatgrad/graph/formats/pictures/picture.h"
-#include "flatgrad/graph/formats/signature/parts.h"
+#include "io/data/pictures/picture.h"
+#include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/signature/signature_text.h"
+#include "io/models/signature/signature_text.h"
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/bounded_json.h"
-#include "flatgrad/graph/formats/signature/parts.h"
+#include "io/files/bounded_json.h"
+#include "io/models/signature/parts.h"
 
 namespace flatgrad {
 namespace signature_json {

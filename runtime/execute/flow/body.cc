@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/flow/body.h"
+#include "runtime/execute/flow/body.h"
 
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/flow/control_ops.h"
+#include "ops/language/tracer.h"
+#include "ops/vocabulary/control_ops.h"
 
 namespace flatgrad::runtime {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/flow/routine.h"
+#include "runtime/execute/flow/routine.h"
 
 namespace flatgrad::runtime {
 

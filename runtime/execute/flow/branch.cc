@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/flow/branch.h"
+#include "runtime/execute/flow/branch.h"
 
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/runtime/flow/body.h"
-#include "flatgrad/runtime/flow/procedure.h"
+#include "ops/support/indexing.h"
+#include "runtime/execute/flow/body.h"
+#include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
 namespace {

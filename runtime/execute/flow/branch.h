@@ -1,7 +1,7 @@
 // The expansion of `if`. Internal.
 #pragma once
 
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/flow/hoist.h"
+#include "runtime/execute/flow/hoist.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/flow/loop_form.h"
+#include "runtime/execute/flow/loop_form.h"
 
 namespace flatgrad::runtime {
 

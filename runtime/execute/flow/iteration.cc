@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/flow/iteration.h"
+#include "runtime/execute/flow/iteration.h"
 
 #include <cstring>
 

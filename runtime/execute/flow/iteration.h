@@ -1,7 +1,7 @@
 // A loop as it runs. Internal.
 #pragma once
 
-#include "flatgrad/runtime/flow/procedure.h"
+#include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
 

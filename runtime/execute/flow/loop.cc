@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/flow/loop.h"
+#include "runtime/execute/flow/loop.h"
 
 #include <algorithm>
 #include <limits>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/ops/support/indexing.h"
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/flow/body.h"
-#include "flatgrad/runtime/flow/hoist.h"
-#include "flatgrad/runtime/flow/iteration.h"
+#include "ops/language/tracer.h"
+#include "ops/support/indexing.h"
+#include "runtime/execute/flow/body.h"
+#include "runtime/execute/flow/hoist.h"
+#include "runtime/execute/flow/iteration.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,7 +1,7 @@
 // The expansions of `while` and `scan`. Internal.
 #pragma once
 
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/flow/machine.h"
+#include "runtime/execute/flow/machine.h"
 
 #include <algorithm>
 #include <cstring>

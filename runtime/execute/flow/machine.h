@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/flow/runner.h"
+#include "runtime/execute/flow/runner.h"
 
 namespace flatgrad::runtime {
 

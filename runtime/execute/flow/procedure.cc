@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/flow/procedure.h"
+#include "runtime/execute/flow/procedure.h"
 
 #include <xxhash.h>
 
 #include <algorithm>
 #include <atomic>
 
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::runtime {
 namespace {

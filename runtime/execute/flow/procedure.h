@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/brief_mutex.h"
-#include "flatgrad/runtime/flow/machine.h"
+#include "base/brief_mutex.h"
+#include "runtime/execute/flow/machine.h"
 
 namespace flatgrad::runtime {
 

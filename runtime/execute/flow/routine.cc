@@ -1,6 +1,6 @@
-#include "flatgrad/runtime/flow/routine.h"
+#include "runtime/execute/flow/routine.h"
 
-#include "flatgrad/ops/tracer.h"
+#include "ops/language/tracer.h"
 
 namespace flatgrad::runtime {
 namespace {

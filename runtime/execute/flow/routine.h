@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/brief_mutex.h"
-#include "flatgrad/runtime/execute/plan_cache.h"
+#include "base/brief_mutex.h"
+#include "runtime/execute/plans/plan_cache.h"
 
 namespace flatgrad::runtime {
 

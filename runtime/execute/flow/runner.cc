@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/flow/runner.h"
+#include "runtime/execute/flow/runner.h"
 
 #include <algorithm>
 #include <cstring>

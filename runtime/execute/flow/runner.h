@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/flow/routine.h"
-#include "flatgrad/runtime/flow/var.h"
+#include "runtime/execute/flow/routine.h"
+#include "runtime/execute/flow/var.h"
 
 namespace flatgrad::runtime {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/flow/var.h"
+#include "runtime/execute/flow/var.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "flatgrad/graph/memory.h"
+#include "base/memory.h"
 
 namespace flatgrad::runtime {
 

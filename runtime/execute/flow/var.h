@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/execute/plan_cache.h"
+#include "runtime/execute/plans/plan_cache.h"
 
 #include <algorithm>
 

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
-#include "flatgrad/runtime/brief_mutex.h"
-#include "flatgrad/runtime/compile/compile.h"
-#include "flatgrad/runtime/execute/execution.h"
+#include "backends/cpu/plans/execution.h"
+#include "base/brief_mutex.h"
+#include "runtime/compile/compile.h"
 
 namespace flatgrad::runtime {
 

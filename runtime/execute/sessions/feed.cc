@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/feed.h"
+#include "runtime/execute/sessions/feed.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/execute/session.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
+#include "runtime/execute/sessions/session.h"
 
 namespace flatgrad::runtime {
 namespace {

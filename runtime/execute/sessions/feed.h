@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/primitive.h"
+#include "graph/graph.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::runtime {
 

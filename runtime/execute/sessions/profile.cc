@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/execute/profile.h"
+#include "runtime/execute/sessions/profile.h"
 
 #include <oneapi/tbb/task_arena.h>
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/ops/kernels/loop_meter.h"
+#include "backends/cpu/kernels/loop_meter.h"
 
 namespace flatgrad::runtime {
 namespace {

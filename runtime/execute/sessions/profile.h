@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/execute/execution.h"
+#include "backends/cpu/plans/execution.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/reference.h"
+#include "runtime/execute/sessions/reference.h"
 
 #include <deque>
 
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/interpret.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/language/tracer.h"
+#include "ops/primitives/interpret.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/ops/primitive.h"
+#include "graph/graph.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::runtime {
 

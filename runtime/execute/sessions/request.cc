@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/request.h"
+#include "runtime/execute/sessions/request.h"
 
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/recognise/recognise.h"
-#include "flatgrad/runtime/recognise/stabilise.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/joined.h"
+#include "base/refusal.h"
+#include "base/wording.h"
+#include "runtime/transform/recognise/recognise.h"
+#include "runtime/transform/recognise/stabilise.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/feed.h"
+#include "runtime/execute/sessions/feed.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::runtime {
 

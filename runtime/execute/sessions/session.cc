@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/execute/session.h"
+#include "runtime/execute/sessions/session.h"
 
 #include <algorithm>
 
-#include "flatgrad/runtime/execute/plan_cache.h"
-#include "flatgrad/runtime/value_names.h"
+#include "runtime/execute/plans/plan_cache.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/autodiff/differentiate.h"
+#include "runtime/transform/autodiff/differentiate.h"
 
 #include <algorithm>
 
-#include "flatgrad/ops/signature.h"
-#include "flatgrad/runtime/vocabulary.h"
+#include "ops/language/signature.h"
+#include "ops/vocabulary/vocabulary.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/recognise/match.h"
+#include "ops/language/tracer.h"
+#include "runtime/transform/recognise/match.h"
 
 namespace flatgrad::runtime {
 namespace {

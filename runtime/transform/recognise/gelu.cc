@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/runtime/recognise/match.h"
+#include "runtime/transform/recognise/match.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/recognise/match.h"
+#include "runtime/transform/recognise/match.h"
 
 #include <algorithm>
 

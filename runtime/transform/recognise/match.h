@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/ops/expr.h"
-#include "flatgrad/runtime/walk.h"
+#include "ops/language/expr.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 

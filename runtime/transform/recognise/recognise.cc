@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/recognise/recognise.h"
+#include "runtime/transform/recognise/recognise.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/ops/tracer.h"
-#include "flatgrad/runtime/recognise/match.h"
-#include "flatgrad/runtime/recognise/stabilise.h"
+#include "graph/trimming.h"
+#include "ops/language/tracer.h"
+#include "runtime/transform/recognise/match.h"
+#include "runtime/transform/recognise/stabilise.h"
 
 namespace flatgrad::runtime {
 namespace {

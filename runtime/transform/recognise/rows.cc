@@ -1,7 +1,7 @@
 // Patterns that reduce over the trailing axes and broadcast the result back: norms and softmax.
 #include <algorithm>
 
-#include "flatgrad/runtime/recognise/match.h"
+#include "runtime/transform/recognise/match.h"
 
 namespace flatgrad::runtime {
 namespace {

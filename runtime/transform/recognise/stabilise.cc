@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/recognise/stabilise.h"
+#include "runtime/transform/recognise/stabilise.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/trimming.h"
-#include "flatgrad/runtime/recognise/match.h"
+#include "graph/trimming.h"
+#include "runtime/transform/recognise/match.h"
 
 namespace flatgrad::runtime {
 namespace {

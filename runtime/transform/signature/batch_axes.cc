@@ -1,11 +1,11 @@
 // Samples lie on an input's first axis, unless a recurrence or PyTorch's attention takes them along
 // another.
-#include "flatgrad/graph/signature/batch_axes.h"
+#include "runtime/transform/signature/batch_axes.h"
 
 #include "absl/strings/numbers.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/node_reader.h"
+#include "base/refusal.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/signature/from_nodes.h"
+#include "runtime/transform/signature/from_nodes.h"
 
-#include "flatgrad/graph/signature/node_reader.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/signature/ports.h"
+#include "graph/graph.h"
+#include "graph/ports.h"
 
 namespace flatgrad {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/signature/node_reader.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/graph/walk.h"
+#include "graph/signature.h"
+#include "graph/walk.h"
 
 namespace flatgrad {
 

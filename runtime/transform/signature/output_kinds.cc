@@ -1,5 +1,5 @@
 // Reads a value's kind, and where its classes lie, from the last activation and the last layer.
-#include "flatgrad/graph/signature/node_reader.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

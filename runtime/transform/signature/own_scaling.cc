@@ -2,7 +2,7 @@
 // and Normalization, or `(x - mean) / deviation` in a module's code.
 #include <cmath>
 
-#include "flatgrad/graph/signature/node_reader.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

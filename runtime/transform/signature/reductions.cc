@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/node_reader.h"
+#include "graph/metadata.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/signature/node_reader.h"
 
 namespace flatgrad {
 namespace {

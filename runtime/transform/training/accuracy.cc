@@ -1,6 +1,6 @@
-#include "flatgrad/runtime/train/accuracy.h"
+#include "runtime/transform/training/accuracy.h"
 
-#include "flatgrad/runtime/walk.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

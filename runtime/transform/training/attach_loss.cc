@@ -1,16 +1,16 @@
-#include "flatgrad/runtime/train/attach_loss.h"
+#include "runtime/transform/training/attach_loss.h"
 
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/train/example.h"
-#include "flatgrad/runtime/train/scores.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/walk.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "graph/signature.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/train/example.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/scores.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,13 +1,13 @@
-#include "flatgrad/runtime/train/body_modes.h"
+#include "runtime/transform/training/body_modes.h"
 
 #include <algorithm>
 #include <map>
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/train/callees.h"
-#include "flatgrad/runtime/train/modes.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/random.h"
+#include "graph/metadata.h"
+#include "runtime/transform/training/modes.h"
+#include "runtime/transform/values/callees.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "flatgrad/runtime/feed.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/train/fixed_batch.h"
+#include "runtime/transform/training/fixed_batch.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/joined.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

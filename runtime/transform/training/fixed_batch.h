@@ -9,9 +9,9 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/part_inputs.h"
-#include "flatgrad/runtime/train/pooled_loss.h"
+#include "runtime/train/dataset.h"
+#include "runtime/transform/training/part_inputs.h"
+#include "runtime/transform/training/pooled_loss.h"
 
 namespace flatgrad::runtime {
 

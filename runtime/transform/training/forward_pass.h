@@ -4,10 +4,10 @@
 #include <optional>
 #include <vector>
 
-#include "flatgrad/runtime/train/accuracy.h"
-#include "flatgrad/runtime/train/modes.h"
-#include "flatgrad/runtime/train/options.h"
-#include "flatgrad/runtime/train/part_loss.h"
+#include "runtime/train/options.h"
+#include "runtime/transform/training/accuracy.h"
+#include "runtime/transform/training/modes.h"
+#include "runtime/transform/training/part_loss.h"
 
 namespace flatgrad::runtime {
 

@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/function_parameters.h"
+#include "runtime/transform/training/function_parameters.h"
 
 #include <algorithm>
 #include <set>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/flow/control_ops.h"
+#include "base/joined.h"
+#include "base/refusal.h"
+#include "graph/graph_builder.h"
+#include "graph/signature.h"
+#include "ops/vocabulary/control_ops.h"
 
 namespace flatgrad::runtime {
 namespace {

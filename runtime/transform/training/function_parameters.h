@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

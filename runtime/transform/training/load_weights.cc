@@ -1,14 +1,14 @@
-#include "flatgrad/runtime/train/load_weights.h"
+#include "runtime/transform/training/load_weights.h"
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/module_weights.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/wording.h"
+#include "graph/signature.h"
+#include "io/files/raw_tensor.h"
+#include "runtime/transform/training/module_weights.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,8 +1,8 @@
 // Gives a graph the weights that a user brings. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/runtime/feed.h"
+#include "graph/graph.h"
+#include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {
 

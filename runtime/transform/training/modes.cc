@@ -1,19 +1,19 @@
-#include "flatgrad/runtime/train/modes.h"
+#include "runtime/transform/training/modes.h"
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/random_key.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/train/running_statistics.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/vocabulary.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/random.h"
+#include "base/refusal.h"
+#include "graph/metadata.h"
+#include "graph/signature.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/transform/training/random_key.h"
+#include "runtime/transform/training/running_statistics.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

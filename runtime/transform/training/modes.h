@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "flatgrad/ops/op.h"
-#include "flatgrad/runtime/train/part_inputs.h"
-#include "flatgrad/runtime/train/stepper.h"
+#include "ops/language/op.h"
+#include "runtime/train/stepper.h"
+#include "runtime/transform/training/part_inputs.h"
 
 namespace flatgrad::runtime {
 

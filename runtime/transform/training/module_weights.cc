@@ -1,13 +1,13 @@
-#include "flatgrad/runtime/train/module_weights.h"
+#include "runtime/transform/training/module_weights.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/modes.h"
-#include "flatgrad/runtime/value_names.h"
+#include "graph/signature.h"
+#include "io/files/raw_tensor.h"
+#include "runtime/transform/training/modes.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

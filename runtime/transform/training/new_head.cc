@@ -1,15 +1,15 @@
-#include "flatgrad/runtime/train/new_head.h"
+#include "runtime/transform/training/new_head.h"
 
 #include <cmath>
 #include <set>
 
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/graph/signature/node_reader.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/train/example.h"
-#include "flatgrad/runtime/train/stored_sizes.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/random.h"
+#include "runtime/train/example.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/training/stored_sizes.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/train/optimizer.h"
+#include "runtime/transform/training/optimizer.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/refusal.h"
+#include "base/wording.h"
+#include "ops/language/registry.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

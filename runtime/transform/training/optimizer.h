@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/runtime/train/options.h"
-#include "flatgrad/runtime/train/stepper.h"
+#include "runtime/train/options.h"
+#include "runtime/train/stepper.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/train/part_inputs.h"
+#include "runtime/transform/training/part_inputs.h"
 
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/train/trial.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
 // What the trainer feeds a graph beside a part's samples. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

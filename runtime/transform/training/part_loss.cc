@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/train/part_loss.h"
+#include "runtime/transform/training/part_loss.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/runtime/train/trial.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {
 namespace {

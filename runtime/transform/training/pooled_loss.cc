@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/train/pooled_loss.h"
+#include "runtime/transform/training/pooled_loss.h"
 
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/descendants.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/walk.h"
+#include "graph/signature.h"
+#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/graph.h"
-#include "flatgrad/graph/signature/ports.h"
+#include "graph/graph.h"
+#include "graph/ports.h"
 
 namespace flatgrad::runtime {
 

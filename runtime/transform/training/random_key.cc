@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/random_key.h"
+#include "runtime/transform/training/random_key.h"
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/walk.h"
+#include "base/random.h"
+#include "graph/metadata.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

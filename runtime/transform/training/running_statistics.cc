@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/train/running_statistics.h"
+#include "runtime/transform/training/running_statistics.h"
 
 #include <map>
 
-#include "flatgrad/runtime/train/callees.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/walk.h"
+#include "runtime/transform/values/callees.h"
+#include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

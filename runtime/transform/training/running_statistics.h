@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/train/stepper.h"
+#include "runtime/train/stepper.h"
 
 namespace flatgrad::runtime {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/train/samples_first.h"
+#include "runtime/transform/training/samples_first.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/trial.h"
+#include "base/refusal.h"
+#include "graph/signature.h"
+#include "runtime/train/trial.h"
 
 namespace flatgrad::runtime {
 

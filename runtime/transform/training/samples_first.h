@@ -2,7 +2,7 @@
 // another, as a time-major recurrence does. Internal.
 #pragma once
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/train/scores.h"
+#include "runtime/transform/training/scores.h"
 
-#include "flatgrad/graph/signature/node_reader.h"
-#include "flatgrad/runtime/train/example.h"
-#include "flatgrad/runtime/walk.h"
+#include "runtime/train/example.h"
+#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

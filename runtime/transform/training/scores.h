@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 

@@ -1,6 +1,6 @@
-#include "flatgrad/runtime/train/stored_sizes.h"
+#include "runtime/transform/training/stored_sizes.h"
 
-#include "flatgrad/runtime/walk.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,7 +1,7 @@
-#include "flatgrad/runtime/train/trained_graph.h"
+#include "runtime/transform/training/trained_graph.h"
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/train/non_finite.h"
+#include "base/refusal.h"
+#include "runtime/train/non_finite.h"
 
 namespace flatgrad::runtime {
 namespace {

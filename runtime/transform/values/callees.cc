@@ -1,6 +1,6 @@
-#include "flatgrad/runtime/train/callees.h"
+#include "runtime/transform/values/callees.h"
 
-#include "flatgrad/runtime/walk.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 

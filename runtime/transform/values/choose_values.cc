@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/choose_values.h"
+#include "runtime/transform/values/choose_values.h"
 
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/feed.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/refusal.h"
+#include "base/wording.h"
+#include "graph/metadata.h"
+#include "graph/signature.h"
+#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/train/descendants.h"
+#include "runtime/transform/values/descendants.h"
 
 #include <algorithm>
 
-#include "flatgrad/runtime/value_names.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 

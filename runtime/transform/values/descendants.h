@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "flatgrad/runtime/train/dataset.h"
+#include "runtime/train/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/runtime/value_names.h"
+#include "runtime/transform/values/value_names.h"
 
 #include <fnmatch.h>
 
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/wording.h"
+#include "base/joined.h"
+#include "base/refusal.h"
+#include "base/wording.h"
+#include "graph/signature.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,8 +1,8 @@
 // A walk (graph/walk.h) that finds an op under any of its names. Internal.
 #pragma once
 
-#include "flatgrad/graph/walk.h"
-#include "flatgrad/ops/registry.h"
+#include "graph/walk.h"
+#include "ops/language/registry.h"
 
 namespace flatgrad::runtime {
 

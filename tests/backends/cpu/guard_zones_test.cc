@@ -1,11 +1,11 @@
 // These run only under AddressSanitizer: ./dev sanitize.
-#include "flatgrad/runtime/compile/guard_zones.h"
+#include "backends/cpu/plans/guard_zones.h"
 
 #include <gtest/gtest.h>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/tests/support/checks.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "tests/support/checks.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 

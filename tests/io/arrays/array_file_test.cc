@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/array_file.h"
+#include "io/arrays/array_file.h"
 
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/tests/fuzz/seeds.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/files/raw_tensor.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 using namespace std::string_literals;
 
 // Written by data/make_arrays.py.
-std::string Fixture(const std::string& name) { return "tests/graph/formats/data/" + name; }
+std::string Fixture(const std::string& name) { return "tests/io/fixtures/" + name; }
 
 Tensor Counting(DType dtype) { return Tensor::FromInts({dtype, {2, 3, 4}}, Iota(24)); }
 

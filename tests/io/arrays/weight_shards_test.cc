@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/weight_shards.h"
+#include "io/arrays/weight_shards.h"
 
-#include "flatgrad/tests/graph/helpers.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
 // No class or column changes its meaning in silence.
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/tests/runtime/data/files.h"
+#include "graph/metadata.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {

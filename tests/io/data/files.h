@@ -1,12 +1,12 @@
 // A folder of data files and small models for them.
 #pragma once
 
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/runtime/data/predict.h"
-#include "flatgrad/runtime/data/training_data.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "graph/initializer.h"
+#include "io/arrays/array_file.h"
+#include "io/data/samples/predict.h"
+#include "io/data/samples/training_data.h"
+#include "io/models/fg/fg.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
 // Ordinary tables that look like something else: a sample like a total, a class like a gap.
 #include <cmath>
 
-#include "flatgrad/tests/runtime/data/files.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,12 +1,12 @@
-#include "flatgrad/graph/formats/pictures/picture.h"
+#include "io/data/pictures/picture.h"
 
 #include "absl/strings/match.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {
 
-constexpr char kFolder[] = "tests/graph/formats/data/pictures/";  // By make_pictures.py.
+constexpr char kFolder[] = "tests/io/fixtures/pictures/";  // By make_pictures.py.
 
 std::string File(const std::string& name) { return ContentsOf(kFolder + name); }
 

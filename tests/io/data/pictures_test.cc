@@ -1,6 +1,6 @@
-#include "flatgrad/runtime/data/picture_input.h"
+#include "io/data/samples/picture_input.h"
 
-#include "flatgrad/tests/runtime/data/files.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -9,7 +9,7 @@ using ::testing::HasSubstr;
 
 // Red and green above, blue and white below.
 std::string Sample(const std::string& name) {
-  return ContentsOf("tests/graph/formats/data/pictures/" + name);
+  return ContentsOf("tests/io/fixtures/pictures/" + name);
 }
 
 class PictureFolders : public DataFiles {

@@ -1,14 +1,14 @@
-#include "flatgrad/graph/formats/pictures/published.h"
+#include "io/models/beside/published.h"
 
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/tests/runtime/data/files.h"
+#include "io/models/signature/signature_text.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 using ::testing::HasSubstr;
 
-constexpr char kPictures[] = "tests/graph/formats/data/pictures/";
+constexpr char kPictures[] = "tests/io/fixtures/pictures/";
 
 class Published : public DataFiles {
  protected:

@@ -1,11 +1,11 @@
-#include "flatgrad/runtime/data/shards.h"
+#include "io/data/samples/shards.h"
 
 #include <oneapi/tbb/task_arena.h>
 
 #include <random>
 
-#include "flatgrad/runtime/train/batch_reader.h"
-#include "flatgrad/tests/runtime/data/files.h"
+#include "runtime/train/batch_reader.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,11 +1,11 @@
-#include "flatgrad/graph/formats/tables/table.h"
+#include "io/data/tables/table.h"
 
 #include <random>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/formats/tables/cell.h"
-#include "flatgrad/tests/fuzz/seeds.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/data/tables/cell.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

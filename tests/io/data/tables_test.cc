@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "flatgrad/graph/formats/signature/signature_text.h"
-#include "flatgrad/tests/runtime/data/files.h"
+#include "io/models/signature/signature_text.h"
+#include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,12 +1,12 @@
-#include "flatgrad/graph/input_file.h"
+#include "io/files/input_file.h"
 
 #include <unistd.h>
 
 #include <fstream>
 #include <sstream>
 
-#include "flatgrad/graph/job_files.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/files/job_files.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/output_file.h"
+#include "io/files/output_file.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -6,8 +6,8 @@
 
 #include <thread>
 
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/files/input_file.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {

@@ -1,19 +1,19 @@
-#include "flatgrad/graph/formats/model_file.h"
+#include "io/models/model_file.h"
 
 #include <bit>
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
+#include "base/random.h"
 #include "flatbuffers/flexbuffers.h"
-#include "flatgrad/graph/formats/array_file.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/formats/fg_layout.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/schema/graph_generated.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "graph/graph_builder.h"
+#include "io/arrays/array_file.h"
+#include "io/files/input_file.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/fg/fg.h"
+#include "io/models/fg/fg_layout.h"
+#include "schema/graph_generated.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 namespace {
@@ -353,8 +353,8 @@ TEST(LoadGraph, SaysWhatAFileIsIfItIsNoModel) {
   expect(folder.Write("b", "version https://git-lfs.github.com/spec/v1\n"), "Git LFS");
   expect(folder.Write("c", "<!DOCTYPE html>"), "web page");
   expect(folder.Write("d", "hello"), "not a model");
-  expect("tests/graph/formats/data/plain.npy", "file of arrays (.npy)");
-  expect("tests/graph/formats/data/dtypes.safetensors", "file of arrays (.safetensors)");
+  expect("tests/io/fixtures/plain.npy", "file of arrays (.npy)");
+  expect("tests/io/fixtures/dtypes.safetensors", "file of arrays (.safetensors)");
   ExpectRefusal(LoadArrayFile(kVersion1).status(), {kVersion1, "it is a model"});
 }
 

@@ -2,7 +2,7 @@
 #include <complex>
 #include <numbers>
 
-#include "flatgrad/tests/support/checks.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,6 +1,6 @@
 // Convolution and pooling inside plans: packed weights, epilogues, and layouts between layers.
-#include "flatgrad/tests/ops/families/plan_check.h"
 #include "gmock/gmock.h"
+#include "tests/ops/families/plan_check.h"
 
 namespace flatgrad::runtime {
 namespace {

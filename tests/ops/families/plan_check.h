@@ -9,13 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/reference.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "graph/graph_builder.h"
 #include "gtest/gtest.h"
+#include "runtime/execute/sessions/reference.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/transform/autodiff/differentiate.h"
 
 namespace flatgrad::runtime {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "flatgrad/tests/ops/families/plan_check.h"
 #include "gmock/gmock.h"
+#include "tests/ops/families/plan_check.h"
 
 namespace flatgrad::runtime {
 namespace {

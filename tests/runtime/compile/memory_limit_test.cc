@@ -1,10 +1,10 @@
-#include "flatgrad/runtime/compile/memory_limit.h"
+#include "runtime/compile/memory_limit.h"
 
 #include <gmock/gmock.h>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/tests/support/checks.h"
+#include "base/refusal.h"
+#include "runtime/execute/sessions/session.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -8,9 +8,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/debug/check.h"
-#include "flatgrad/tests/support/checks.h"
+#include "base/refusal.h"
+#include "runtime/debug/check.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad {
 inline void PrintTo(const Finding& finding, std::ostream* out) {

@@ -3,10 +3,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/initializer.h"
-#include "flatgrad/graph/input_file.h"
-#include "flatgrad/tests/runtime/debug/checked.h"
+#include "graph/initializer.h"
+#include "io/files/input_file.h"
+#include "io/models/fg/fg.h"
+#include "tests/runtime/debug/checked.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,9 +1,9 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
-#include "flatgrad/ops/emit.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/tests/runtime/debug/checked.h"
+#include "ops/language/emit.h"
+#include "ops/language/registry.h"
+#include "tests/runtime/debug/checked.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -8,12 +8,12 @@
 #include <thread>
 
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/reference.h"
-#include "flatgrad/tests/support/checks.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "runtime/execute/sessions/reference.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/runtime/execute/session.h"
+#include "runtime/execute/sessions/session.h"
 
 #include <gmock/gmock.h>
 
@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <thread>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/tests/support/checks.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "tests/support/checks.h"
 
 namespace {
 

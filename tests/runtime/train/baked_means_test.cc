@@ -1,5 +1,5 @@
 // A loss that an exporter divides by the batch's size, which it has written as a constant.
-#include "flatgrad/tests/runtime/train/network.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,14 +1,14 @@
 // Batches that are short, empty, of a fixed size, or along another axis than the first.
 #include <cmath>
 
-#include "flatgrad/graph/signature/batch_axes.h"
-#include "flatgrad/graph/signature/from_nodes.h"
-#include "flatgrad/runtime/random_key.h"
-#include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/modes.h"
-#include "flatgrad/runtime/train/samples_first.h"
-#include "flatgrad/runtime/train/trial.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "runtime/train/trial.h"
+#include "runtime/transform/signature/batch_axes.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/training/modes.h"
+#include "runtime/transform/training/random_key.h"
+#include "runtime/transform/training/samples_first.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,11 +1,11 @@
 #include <cmath>
 
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/train/attach_loss.h"
-#include "flatgrad/runtime/train/new_head.h"
-#include "flatgrad/runtime/value_names.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "graph/signature.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/training/new_head.h"
+#include "runtime/transform/values/value_names.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

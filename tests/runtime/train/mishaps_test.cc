@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <numbers>
 
-#include "flatgrad/tests/runtime/train/network.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -3,13 +3,13 @@
 
 #include <functional>
 
-#include "flatgrad/graph/graph_builder.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/runtime/choose_values.h"
-#include "flatgrad/runtime/feed.h"
-#include "flatgrad/runtime/train/dataset.h"
-#include "flatgrad/runtime/train/train.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "base/random.h"
+#include "graph/graph_builder.h"
+#include "runtime/execute/sessions/feed.h"
+#include "runtime/train/dataset.h"
+#include "runtime/train/train.h"
+#include "runtime/transform/values/choose_values.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad::runtime {
 

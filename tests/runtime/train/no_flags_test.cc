@@ -2,10 +2,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/runtime/train/checkpoint.h"
-#include "flatgrad/runtime/train/learnt_weights.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "graph/metadata.h"
+#include "io/runs/checkpoint.h"
+#include "runtime/train/learnt_weights.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

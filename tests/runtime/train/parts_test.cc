@@ -3,8 +3,8 @@
 #include <cstring>
 #include <thread>
 
-#include "flatgrad/runtime/train/peers.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "runtime/peers/peers.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,10 +1,10 @@
 // Whole runs: modes, stored set-ups, validation and checkpoints.
 #include <cmath>
 
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/runtime/train/history.h"
-#include "flatgrad/runtime/train/learning_rate.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "graph/metadata.h"
+#include "runtime/train/history.h"
+#include "runtime/train/learning_rate.h"
+#include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "flatgrad/runtime/train/trainer.h"
-#include "flatgrad/tests/runtime/train/network.h"
+#include "runtime/train/trainer.h"
+#include "tests/runtime/train/network.h"
 
 // Every tensor allocates its count of owners through this too.
 std::atomic<int64_t> allocations = 0;

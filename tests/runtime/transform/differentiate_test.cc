@@ -1,9 +1,9 @@
-#include "flatgrad/runtime/autodiff/differentiate.h"
+#include "runtime/transform/autodiff/differentiate.h"
 
 #include <gmock/gmock.h>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/tests/support/checks.h"
+#include "base/refusal.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,8 +1,8 @@
-#include "flatgrad/runtime/function_parameters.h"
+#include "runtime/transform/training/function_parameters.h"
 
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/models/fg/fg.h"
+#include "runtime/execute/sessions/request.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad::runtime {
 namespace {

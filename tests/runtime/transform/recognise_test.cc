@@ -1,18 +1,18 @@
 // Each graph is written as an exporter would, and is its own oracle: the reference evaluator runs
 // the pieces as they stand.
-#include "flatgrad/runtime/recognise/recognise.h"
+#include "runtime/transform/recognise/recognise.h"
 
 #include <gmock/gmock.h>
 
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/runtime/compile/plan.h"
-#include "flatgrad/runtime/execute/session.h"
-#include "flatgrad/runtime/reference.h"
-#include "flatgrad/tests/support/checks.h"
+#include "backends/cpu/plans/plan.h"
+#include "base/refusal.h"
+#include "runtime/execute/sessions/reference.h"
+#include "runtime/execute/sessions/session.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {

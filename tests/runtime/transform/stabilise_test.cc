@@ -1,13 +1,13 @@
 // Each graph is written as an exporter would, at a point where its pieces lose all their digits.
 // The answers are from algebra.
-#include "flatgrad/runtime/recognise/stabilise.h"
+#include "runtime/transform/recognise/stabilise.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "flatgrad/runtime/autodiff/differentiate.h"
-#include "flatgrad/tests/runtime/debug/checked.h"
-#include "flatgrad/tests/runtime/edges.h"
+#include "runtime/transform/autodiff/differentiate.h"
+#include "tests/runtime/debug/checked.h"
+#include "tests/runtime/edges.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/module/copies.h"
+#include "io/models/onnx/module/copies.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

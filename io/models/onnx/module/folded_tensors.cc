@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/onnx/module/folded_tensors.h"
+#include "io/models/onnx/module/folded_tensors.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/one_of.h"
+#include "base/one_of.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/layers.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -1,8 +1,8 @@
 // Finds the module's tensors in what torch.export's optimizer has folded them into.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/fx_notes.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/fx_notes.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,10 +1,10 @@
-#include "flatgrad/graph/formats/onnx/module/fx_notes.h"
+#include "io/models/onnx/module/fx_notes.h"
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/formats/onnx/parsed_model.h"
+#include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/parsed_model.h"
 
 namespace flatgrad::onnx_format {
 namespace {

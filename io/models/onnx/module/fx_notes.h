@@ -7,7 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

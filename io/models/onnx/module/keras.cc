@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/onnx/module/keras.h"
+#include "io/models/onnx/module/keras.h"
 
-#include "flatgrad/graph/formats/onnx/module/simplified.h"
+#include "io/models/onnx/module/simplified.h"
 
 namespace flatgrad::onnx_format {
 namespace {

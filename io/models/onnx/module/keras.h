@@ -1,8 +1,8 @@
 // Restores a Keras model from the file that tf2onnx writes.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

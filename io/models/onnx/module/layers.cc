@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/onnx/module/layers.h"
+#include "io/models/onnx/module/layers.h"
 
-#include "flatgrad/graph/one_of.h"
+#include "base/one_of.h"
 
 namespace flatgrad::onnx_format {
 

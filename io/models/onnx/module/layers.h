@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/onnx/module/merged_calls.h"
+#include "io/models/onnx/module/merged_calls.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
+#include "io/models/onnx/module/layers.h"
 
 namespace flatgrad::onnx_format {
 namespace {

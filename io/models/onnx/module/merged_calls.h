@@ -2,7 +2,7 @@
 // norms do, torch.export's optimizer keeps the nodes of just one.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/fx_notes.h"
+#include "io/models/onnx/module/fx_notes.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "io/models/onnx/module/model_editor.h"
 
 #include <algorithm>
 
-#include "flatgrad/graph/formats/onnx/source_file.h"
+#include "io/models/onnx/source_file.h"
 
 namespace flatgrad::onnx_format {
 

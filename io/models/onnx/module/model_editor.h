@@ -9,8 +9,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "flatgrad/graph/formats/onnx/allowance.h"
-#include "flatgrad/graph/tensor.h"
+#include "graph/tensor.h"
+#include "io/models/onnx/allowance.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,8 +1,8 @@
-#include "flatgrad/graph/formats/onnx/module/restore.h"
+#include "io/models/onnx/module/restore.h"
 
-#include "flatgrad/graph/formats/onnx/module/keras.h"
-#include "flatgrad/graph/formats/onnx/module/torch_export.h"
-#include "flatgrad/graph/formats/onnx/module/torchscript.h"
+#include "io/models/onnx/module/keras.h"
+#include "io/models/onnx/module/torch_export.h"
+#include "io/models/onnx/module/torchscript.h"
 
 namespace flatgrad::onnx_format {
 

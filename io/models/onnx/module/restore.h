@@ -3,8 +3,8 @@
 // and any file that is written from it agree. docs/signature.md lists what is restored.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,12 +1,12 @@
-#include "flatgrad/graph/formats/onnx/module/scopes.h"
+#include "io/models/onnx/module/scopes.h"
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/formats/onnx/module/torchscript.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/module/torchscript.h"
 
 namespace flatgrad::onnx_format {
 namespace {

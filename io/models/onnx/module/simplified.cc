@@ -1,12 +1,12 @@
-#include "flatgrad/graph/formats/onnx/module/simplified.h"
+#include "io/models/onnx/module/simplified.h"
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/formats/onnx/module/scopes.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/module/scopes.h"
 
 namespace flatgrad::onnx_format {
 namespace {

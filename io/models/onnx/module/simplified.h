@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/module/stored_chains.h"
+#include "io/models/onnx/module/stored_chains.h"
 
 #include <algorithm>
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/module/torch_export.h"
+#include "io/models/onnx/module/torch_export.h"
 
 #include <algorithm>
 
@@ -6,12 +6,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/folded_tensors.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/formats/onnx/module/merged_calls.h"
-#include "flatgrad/graph/formats/onnx/module/stored_chains.h"
-#include "flatgrad/graph/one_of.h"
+#include "base/one_of.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/folded_tensors.h"
+#include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/module/merged_calls.h"
+#include "io/models/onnx/module/stored_chains.h"
 
 namespace flatgrad::onnx_format {
 namespace {

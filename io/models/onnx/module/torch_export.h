@@ -5,8 +5,8 @@
 // transposes, expands or normalises them.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/fx_notes.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/fx_notes.h"
 
 namespace flatgrad::onnx_format {
 

@@ -1,15 +1,15 @@
-#include "flatgrad/graph/formats/onnx/module/torchscript.h"
+#include "io/models/onnx/module/torchscript.h"
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/onnx/module/copies.h"
-#include "flatgrad/graph/formats/onnx/module/layers.h"
-#include "flatgrad/graph/formats/onnx/module/scopes.h"
-#include "flatgrad/graph/formats/onnx/module/simplified.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/module/scopes.h"
+#include "io/models/onnx/module/simplified.h"
 
 namespace flatgrad::onnx_format {
 namespace {

@@ -5,8 +5,8 @@
 // What they were follows from the names of the nodes, which are their modules' paths.
 #pragma once
 
-#include "flatgrad/graph/formats/onnx/module/model_editor.h"
-#include "flatgrad/graph/signature/tensors.h"
+#include "graph/stored_tensors.h"
+#include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::onnx_format {
 

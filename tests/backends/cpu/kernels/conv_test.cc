@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/conv.h"
+#include "backends/cpu/kernels/conv.h"
 
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "flatgrad/ops/kernels/pool.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
+#include "backends/cpu/kernels/pool.h"
+#include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
 namespace {

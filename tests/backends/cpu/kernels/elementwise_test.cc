@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/elementwise.h"
+#include "backends/cpu/kernels/elementwise.h"
 
 #include <algorithm>
 #include <bit>
@@ -10,10 +10,10 @@
 #include <random>
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/graph/scalar.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
+#include "base/refusal.h"
+#include "graph/scalar.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/gemm.h"
+#include "backends/cpu/kernels/gemm.h"
 
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -1,15 +1,15 @@
 // The loops beneath gathers, scatters, scans and sorts, at sizes where they split over threads.
-#include "flatgrad/ops/kernels/indexed.h"
+#include "backends/cpu/kernels/indexed.h"
 
 #include <algorithm>
 #include <numeric>
 #include <random>
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/kernels/lines.h"
-#include "flatgrad/tests/ops/kernels/threads.h"
+#include "backends/cpu/kernels/lines.h"
+#include "base/refusal.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/threads.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -5,11 +5,11 @@
 #include <random>
 #include <vector>
 
-#include "flatgrad/ops/kernels/row_norm.h"
-#include "flatgrad/ops/kernels/softmax.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
-#include "flatgrad/tests/ops/kernels/threads.h"
+#include "backends/cpu/kernels/row_norm.h"
+#include "backends/cpu/kernels/softmax.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/targets.h"
+#include "tests/backends/cpu/kernels/threads.h"
 
 namespace flatgrad::kernels {
 namespace {

@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "flatgrad/ops/kernels/attention.h"
-#include "flatgrad/ops/kernels/recurrence.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/recurrence.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
 namespace {

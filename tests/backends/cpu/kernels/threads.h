@@ -4,8 +4,8 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
-#include "flatgrad/graph/memory.h"
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
+#include "base/memory.h"
 #include "gtest/gtest.h"
 
 namespace flatgrad::kernels {

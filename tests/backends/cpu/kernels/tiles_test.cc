@@ -7,10 +7,10 @@
 #include <type_traits>
 #include <vector>
 
-#include "flatgrad/ops/kernels/copy.h"
-#include "flatgrad/ops/kernels/reduce.h"
-#include "flatgrad/tests/ops/kernels/targets.h"
+#include "backends/cpu/kernels/copy.h"
+#include "backends/cpu/kernels/reduce.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
 namespace {

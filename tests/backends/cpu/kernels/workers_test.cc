@@ -1,4 +1,4 @@
-#include "flatgrad/ops/kernels/workers.h"
+#include "backends/cpu/kernels/workers.h"
 
 #include <algorithm>
 #include <atomic>
@@ -7,10 +7,10 @@
 #include <thread>
 #include <vector>
 
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/ops/kernels/stages.h"
-#include "flatgrad/tests/ops/kernels/threads.h"
+#include "backends/cpu/kernels/stages.h"
+#include "base/refusal.h"
 #include "gtest/gtest.h"
+#include "tests/backends/cpu/kernels/threads.h"
 
 namespace flatgrad::kernels {
 namespace {

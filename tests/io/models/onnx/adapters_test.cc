@@ -1,6 +1,6 @@
 // The ONNX ops that become several nodes, by the numbers that they give.
-#include "flatgrad/tests/graph/formats/onnx/models.h"
-#include "flatgrad/tests/support/checks.h"
+#include "tests/io/models/onnx/models.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad {
 namespace {

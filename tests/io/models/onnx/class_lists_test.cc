@@ -1,8 +1,8 @@
 // The classes that a classical model's file lists, after a new head or training on others.
-#include "flatgrad/graph/formats/onnx/writer.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/train/new_head.h"
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "graph/signature.h"
+#include "io/models/onnx/writer.h"
+#include "runtime/transform/training/new_head.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

@@ -5,12 +5,12 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "flatgrad/graph/formats/onnx/writer.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/runtime/train/load_weights.h"
-#include "flatgrad/runtime/train/module_weights.h"
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "graph/signature.h"
+#include "io/models/onnx/writer.h"
+#include "runtime/execute/sessions/request.h"
+#include "runtime/transform/training/load_weights.h"
+#include "runtime/transform/training/module_weights.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 

@@ -1,7 +1,7 @@
 // External data whose extent or place the model states only in part.
 #include <filesystem>
 
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

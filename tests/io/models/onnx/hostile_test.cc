@@ -1,5 +1,5 @@
 // Small files that ask the reader for much time or memory, or contradict themselves.
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

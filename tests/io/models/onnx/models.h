@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/tests/fuzz/seeds.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "io/models/model_file.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad {
 

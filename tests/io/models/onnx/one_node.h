@@ -1,8 +1,8 @@
 // Runs small ONNX models whose nodes are written as an op, operands and attributes.
 #pragma once
 
-#include "flatgrad/tests/graph/formats/onnx/models.h"
-#include "flatgrad/tests/support/checks.h"
+#include "tests/io/models/onnx/models.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad {
 

@@ -1,7 +1,7 @@
 // What an ONNX file, and the configuration beside it, say of inputs and outputs.
-#include "flatgrad/graph/formats/onnx/writer.h"
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "graph/signature.h"
+#include "io/models/onnx/writer.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

@@ -1,4 +1,4 @@
-#include "flatgrad/graph/formats/onnx/reader.h"
+#include "io/models/onnx/reader.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,10 +6,10 @@
 #include <random>
 
 #include "absl/strings/str_join.h"
-#include "flatgrad/graph/formats/onnx/op_table.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/ops/registry.h"
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "graph/metadata.h"
+#include "io/models/onnx/op_table.h"
+#include "ops/language/registry.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "flatgrad/tests/graph/formats/onnx/exports.h"
+#include "tests/io/models/onnx/exports.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/fg.h"
-#include "flatgrad/graph/joined.h"
-#include "flatgrad/tests/graph/formats/onnx/exports.h"
+#include "base/joined.h"
+#include "io/models/fg/fg.h"
+#include "tests/io/models/onnx/exports.h"
 
 namespace flatgrad {
 namespace {

@@ -1,7 +1,7 @@
-#include "flatgrad/graph/formats/onnx/writer.h"
+#include "io/models/onnx/writer.h"
 
-#include "flatgrad/graph/signature/signature.h"
-#include "flatgrad/tests/graph/formats/onnx/models.h"
+#include "graph/signature.h"
+#include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
-#include "flatgrad/graph/formats/samediff/array_layout.h"
+#include "io/models/samediff/array_layout.h"
 
-#include "flatgrad/tests/graph/helpers.h"
+#include "tests/graph/helpers.h"
 
 namespace flatgrad::samediff {
 namespace {

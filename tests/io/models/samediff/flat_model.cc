@@ -1,14 +1,14 @@
-#include "flatgrad/tests/graph/formats/samediff/flat_model.h"
+#include "tests/io/models/samediff/flat_model.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/formats/raw_tensor.h"
-#include "flatgrad/tests/fuzz/seeds.h"
-#include "flatgrad/tests/ops/sample.h"
-#include "flatgrad/tests/support/checks.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/model_file.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/ops/sample.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "flatgrad/graph/formats/samediff/container.h"
-#include "flatgrad/graph/graph.h"
+#include "graph/graph.h"
+#include "io/models/samediff/container.h"
 
 namespace flatgrad::samediff {
 

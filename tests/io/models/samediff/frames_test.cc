@@ -1,8 +1,8 @@
 #include "absl/strings/str_replace.h"
-#include "flatgrad/runtime/request.h"
-#include "flatgrad/tests/graph/formats/samediff/flat_model.h"
-#include "flatgrad/tests/graph/helpers.h"
-#include "flatgrad/tests/support/checks.h"
+#include "runtime/execute/sessions/request.h"
+#include "tests/graph/helpers.h"
+#include "tests/io/models/samediff/flat_model.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,9 +1,9 @@
-#include "flatgrad/graph/formats/zip.h"
-#include "flatgrad/graph/random.h"
-#include "flatgrad/graph/stored_training.h"
-#include "flatgrad/runtime/vocabulary.h"
-#include "flatgrad/tests/graph/formats/samediff/flat_model.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "base/random.h"
+#include "graph/stored_training.h"
+#include "io/archives/zip.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "tests/graph/helpers.h"
+#include "tests/io/models/samediff/flat_model.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -1,13 +1,13 @@
-#include "flatgrad/graph/formats/samediff/rules.h"
+#include "io/models/samediff/rules.h"
 
 #include <set>
 
 #include "absl/strings/str_split.h"
-#include "flatgrad/graph/metadata.h"
-#include "flatgrad/tests/graph/formats/samediff/flat_model.h"
-#include "flatgrad/tests/graph/helpers.h"
-#include "flatgrad/tests/ops/sample.h"
-#include "flatgrad/tests/support/checks.h"
+#include "graph/metadata.h"
+#include "tests/graph/helpers.h"
+#include "tests/io/models/samediff/flat_model.h"
+#include "tests/ops/sample.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::samediff {
 namespace {
@@ -33,7 +33,7 @@ Use ParseUse(absl::string_view line) {
 }
 
 std::vector<Use> AllUses() {
-  const std::string text = ContentsOf("tests/graph/formats/samediff/data/samples.txt");
+  const std::string text = ContentsOf("tests/io/models/samediff/data/samples.txt");
   std::vector<Use> uses;
   for (const auto line : absl::StrSplit(text, '\n', absl::SkipEmpty()))
     uses.push_back(ParseUse(line));

@@ -1,7 +1,7 @@
-#include "flatgrad/graph/stored_training.h"
-#include "flatgrad/runtime/train/optimizer.h"
-#include "flatgrad/tests/graph/formats/samediff/flat_model.h"
-#include "flatgrad/tests/graph/helpers.h"
+#include "graph/stored_training.h"
+#include "runtime/transform/training/optimizer.h"
+#include "tests/graph/helpers.h"
+#include "tests/io/models/samediff/flat_model.h"
 
 namespace flatgrad::samediff {
 namespace {

@@ -2,10 +2,10 @@
 #include <gmock/gmock.h>
 #include <onnx/defs/parser.h>
 
-#include "flatgrad/graph/formats/model_file.h"
-#include "flatgrad/graph/refusal.h"
-#include "flatgrad/tests/fuzz/seeds.h"
-#include "flatgrad/tests/support/checks.h"
+#include "base/refusal.h"
+#include "io/models/model_file.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::testing {
 namespace {
