@@ -21,7 +21,7 @@ function(flatgrad_python_test name script folder)
   endif()
 endfunction()
 
-flatgrad_room(test_support -O1 support ON execute fg)
+flatgrad_room(test_support -O1 support ON debug fg)
 target_link_libraries(flatgrad_test_support PUBLIC GTest::gtest)
 
 flatgrad_test(graph_test SOURCES base/*.cc graph/*.cc LINK flatgrad_transform flatgrad_files)
@@ -30,7 +30,7 @@ flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_sup
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/transform/*.cc runtime/compile/*.cc
               runtime/execute/*.cc LINK flatgrad_test_support)
 flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runs TBB::tbb)
-flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_debug flatgrad_test_support TBB::tbb)
+flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support TBB::tbb)
 
 flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kernels)
 flatgrad_test(backends_test SOURCES backends/*.cc backends/cpu/*.cc LINK flatgrad_test_support)
