@@ -6,7 +6,7 @@
 
 #include "cli/command_line.h"
 #include "cli/files.h"
-#include "io/data/samples/opener.h"
+#include "io/data/inputs/opener.h"
 #include "io/files/job_files.h"
 
 namespace flatgrad::cli {

@@ -7,7 +7,7 @@
 #include "cli/console.h"
 #include "cli/request_flags.h"
 #include "cli/verbs.h"
-#include "io/data/samples/predict.h"
+#include "io/data/inputs/predict.h"
 #include "io/data/tables/csv.h"
 #include "io/files/text.h"
 

@@ -2,8 +2,8 @@
 
 #include "api/cpp/saving.h"
 #include "cli/console.h"
+#include "io/data/inputs/training_data.h"
 #include "io/data/samples/source_files.h"
-#include "io/data/samples/training_data.h"
 
 namespace flatgrad::cli {
 

@@ -7,7 +7,7 @@
 
 #include "cli/data_flags.h"
 #include "cli/tuning_flags.h"
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/options.h"
 
 namespace flatgrad::cli {

@@ -1,6 +1,6 @@
 #include "cli/tuning_flags.h"
 
-#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::cli {

@@ -8,7 +8,7 @@ file(GLOB flow_sources execute/flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
 
 add_subdirectory(peers)
-flatgrad_room(train -O2 train ON execute peers USES PkgConfig::xxhash)
+flatgrad_room(train -O2 train train/* ON execute peers USES PkgConfig::xxhash)
 
 # The debugger's report is one page, built into the library.
 foreach(part html css js)

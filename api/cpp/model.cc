@@ -10,15 +10,15 @@
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
 #include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/new_head.h"
+#include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/signature/batch_axes.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/attach_loss.h"
-#include "runtime/transform/training/function_parameters.h"
-#include "runtime/transform/training/load_weights.h"
-#include "runtime/transform/training/module_weights.h"
-#include "runtime/transform/training/new_head.h"
-#include "runtime/transform/training/random_key.h"
 #include "runtime/transform/values/value_names.h"
+#include "runtime/transform/weights/function_parameters.h"
+#include "runtime/transform/weights/load_weights.h"
+#include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad {
 namespace api {

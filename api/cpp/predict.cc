@@ -5,7 +5,7 @@
 #include "api/cpp/model_state.h"
 #include "api/cpp/train_options.h"
 #include "graph/trimming.h"
-#include "io/data/samples/predict.h"
+#include "io/data/inputs/predict.h"
 
 namespace flatgrad {
 

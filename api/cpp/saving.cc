@@ -7,7 +7,7 @@
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
 #include "io/models/onnx/writer.h"
-#include "runtime/transform/training/module_weights.h"
+#include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::api {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/train/trainer.h"
+#include "runtime/train/step/trainer.h"
 
 #include <cstring>
 #include <numeric>
@@ -7,9 +7,9 @@
 #include "api/cpp/model_state.h"
 #include "api/cpp/train_options.h"
 #include "flatgrad/training.h"
-#include "runtime/train/fine_tuning.h"
-#include "runtime/train/learning_rate.h"
-#include "runtime/transform/training/samples_first.h"
+#include "runtime/train/step/learning_rate.h"
+#include "runtime/train/tuning/fine_tuning.h"
+#include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/training/trained_graph.h"
 #include "runtime/transform/values/choose_values.h"
 

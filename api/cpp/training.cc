@@ -5,11 +5,11 @@
 #include "api/cpp/model_state.h"
 #include "api/cpp/train_options.h"
 #include "graph/trimming.h"
+#include "io/data/inputs/training_data.h"
 #include "io/data/samples/source_files.h"
-#include "io/data/samples/training_data.h"
 #include "runtime/peers/peers.h"
 #include "runtime/train/train.h"
-#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad {

@@ -1,4 +1,4 @@
-#include "io/runs/checkpoint.h"
+#include "io/runs/checkpoint_file.h"
 
 #include <xxhash.h>
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/os.h"
-#include "runtime/train/history.h"
-#include "runtime/train/trainer.h"
+#include "runtime/train/records/history.h"
+#include "runtime/train/step/trainer.h"
 
 namespace flatgrad::runtime {
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "io/files/text.h"
-#include "runtime/train/history.h"
+#include "runtime/train/records/history.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,4 +1,4 @@
-#include "io/runs/records.h"
+#include "io/runs/run_files.h"
 
 #include <filesystem>
 

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "io/files/output_file.h"
-#include "io/runs/checkpoint.h"
+#include "io/runs/checkpoint_file.h"
 
 namespace flatgrad::runtime {
 

@@ -9,7 +9,7 @@
 #include "io/files/input_file.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
-#include "io/runs/checkpoint.h"
+#include "io/runs/checkpoint_file.h"
 #include "runtime/train/train.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/mutate.h"

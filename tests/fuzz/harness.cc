@@ -18,8 +18,8 @@
 #include "runtime/debug/check.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/load_weights.h"
-#include "runtime/transform/training/module_weights.h"
+#include "runtime/transform/weights/load_weights.h"
+#include "runtime/transform/weights/module_weights.h"
 #include "tests/fuzz/bounds.h"
 
 namespace flatgrad::testing {

@@ -1,11 +1,11 @@
-#include "io/data/samples/columns.h"
+#include "io/data/columns/columns.h"
 
 #include <cmath>
 
 #include "absl/strings/match.h"
 #include "base/wording.h"
-#include "io/data/samples/words.h"
 #include "io/data/tables/cell.h"
+#include "io/data/task/words.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "io/data/samples/sources.h"
-#include "io/data/samples/task.h"
 #include "io/data/tables/table.h"
+#include "io/data/task/task.h"
 #include "runtime/execute/sessions/feed.h"
 
 namespace flatgrad::runtime {

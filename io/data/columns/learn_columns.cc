@@ -1,4 +1,4 @@
-#include "io/data/samples/learn_columns.h"
+#include "io/data/columns/learn_columns.h"
 
 #include <algorithm>
 #include <limits>
@@ -8,9 +8,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "base/wording.h"
-#include "io/data/samples/classes.h"
-#include "io/data/samples/targets.h"
+#include "io/data/columns/targets.h"
 #include "io/data/tables/cell.h"
+#include "io/data/task/classes.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,7 +1,7 @@
 // Decides which of a table's columns feed which input, and how. Internal.
 #pragma once
 
-#include "io/data/samples/columns.h"
+#include "io/data/columns/columns.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "io/data/samples/targets.h"
+#include "io/data/columns/targets.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "io/data/samples/classes.h"
 #include "io/data/tables/cell.h"
+#include "io/data/task/classes.h"
 
 namespace flatgrad::runtime {
 namespace {

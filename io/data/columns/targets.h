@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "io/data/samples/training_tables.h"
+#include "io/data/columns/training_tables.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "io/data/samples/training_tables.h"
+#include "io/data/columns/training_tables.h"
 
 #include <cmath>
 #include <limits>

@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "io/data/samples/columns.h"
-#include "io/data/samples/words.h"
+#include "io/data/columns/columns.h"
+#include "io/data/task/words.h"
 
 namespace flatgrad::runtime {
 

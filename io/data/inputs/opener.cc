@@ -1,11 +1,11 @@
-#include "io/data/samples/opener.h"
+#include "io/data/inputs/opener.h"
 
 #include "base/wording.h"
-#include "io/data/samples/classes.h"
-#include "io/data/samples/learn_columns.h"
-#include "io/data/samples/picture_input.h"
+#include "io/data/columns/learn_columns.h"
 #include "io/data/samples/shards.h"
-#include "runtime/transform/training/samples_first.h"
+#include "io/data/task/classes.h"
+#include "io/data/task/picture_input.h"
+#include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "io/data/samples/arrays.h"
-#include "io/data/samples/task.h"
-#include "runtime/train/dataset.h"
+#include "io/data/task/task.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -1,9 +1,9 @@
-#include "io/data/samples/own_units.h"
+#include "io/data/inputs/own_units.h"
 
 #include <cmath>
 
 #include "graph/metadata.h"
-#include "io/data/samples/predict.h"
+#include "io/data/inputs/predict.h"
 #include "io/data/tables/moments.h"
 
 namespace flatgrad::runtime {

@@ -2,7 +2,7 @@
 // them, and its file may not say so. Its own predictions do. Internal.
 #pragma once
 
-#include "io/data/samples/opener.h"
+#include "io/data/inputs/opener.h"
 
 namespace flatgrad::runtime {
 

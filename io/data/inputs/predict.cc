@@ -1,4 +1,4 @@
-#include "io/data/samples/predict.h"
+#include "io/data/inputs/predict.h"
 
 #include <cmath>
 #include <cstring>
@@ -7,10 +7,10 @@
 #include "io/data/tables/cell.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/execute/sessions/session.h"
-#include "runtime/train/batch_reader.h"
+#include "runtime/train/data/batch_reader.h"
+#include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/samples_first.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "io/data/samples/opener.h"
+#include "io/data/inputs/opener.h"
 
 namespace flatgrad::runtime {
 

@@ -1,17 +1,17 @@
-#include "io/data/samples/training_data.h"
+#include "io/data/inputs/training_data.h"
 
 #include <set>
 
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
-#include "io/data/samples/classes.h"
-#include "io/data/samples/opener.h"
-#include "io/data/samples/own_units.h"
+#include "io/data/inputs/opener.h"
+#include "io/data/inputs/own_units.h"
+#include "io/data/task/classes.h"
 #include "ops/vocabulary/vocabulary.h"
-#include "runtime/train/example.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/example.h"
+#include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/attach_loss.h"
-#include "runtime/transform/training/new_head.h"
 #include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad::runtime {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/train/validation_split.h"
+#include "runtime/train/data/validation_split.h"
 
 namespace flatgrad {
 

@@ -7,7 +7,7 @@
 #include "graph/preparation.h"
 #include "io/data/pictures/picture.h"
 #include "io/data/samples/sources.h"
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/data/samples/arrays.h"
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "io/data/samples/classes.h"
+#include "io/data/task/classes.h"
 
 #include <algorithm>
 

@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "io/data/samples/task.h"
-#include "io/data/samples/words.h"
+#include "io/data/task/task.h"
+#include "io/data/task/words.h"
 
 namespace flatgrad::runtime {
 

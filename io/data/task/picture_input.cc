@@ -1,4 +1,4 @@
-#include "io/data/samples/picture_input.h"
+#include "io/data/task/picture_input.h"
 
 #include <cmath>
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "io/data/samples/pictures.h"
-#include "io/data/samples/task.h"
+#include "io/data/task/task.h"
 
 namespace flatgrad::runtime {
 

@@ -1,10 +1,10 @@
-#include "io/data/samples/task.h"
+#include "io/data/task/task.h"
 
-#include "io/data/samples/classes.h"
-#include "io/data/samples/picture_input.h"
+#include "io/data/task/classes.h"
+#include "io/data/task/picture_input.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/classifier.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/accuracy.h"
-#include "runtime/transform/training/attach_loss.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
 

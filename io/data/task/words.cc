@@ -1,4 +1,4 @@
-#include "io/data/samples/words.h"
+#include "io/data/task/words.h"
 
 #include <algorithm>
 #include <cstring>

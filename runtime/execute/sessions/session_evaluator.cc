@@ -1,4 +1,4 @@
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 #include "base/refusal.h"
 #include "runtime/execute/sessions/feed.h"

@@ -1,4 +1,4 @@
-#include "runtime/train/batch_reader.h"
+#include "runtime/train/data/batch_reader.h"
 
 #include "base/refusal.h"
 #include "base/threads.h"

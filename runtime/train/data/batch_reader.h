@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

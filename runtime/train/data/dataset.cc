@@ -1,4 +1,4 @@
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 #include <cstring>
 #include <numeric>
@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "base/refusal.h"
 #include "graph/signature.h"
-#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/batches/samples_first.h"
 
 namespace flatgrad::runtime {
 namespace {

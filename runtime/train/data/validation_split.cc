@@ -1,10 +1,10 @@
-#include "runtime/train/validation_split.h"
+#include "runtime/train/data/validation_split.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/refusal.h"
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/options.h"
 
 namespace flatgrad::runtime {

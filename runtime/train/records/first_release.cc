@@ -1,4 +1,4 @@
-#include "runtime/train/first_release.h"
+#include "runtime/train/records/first_release.h"
 
 #include "base/refusal.h"
 #include "graph/initializer.h"

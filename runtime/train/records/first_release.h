@@ -2,7 +2,7 @@
 // Internal; a checkpoint that cannot is refused (refusal.h).
 #pragma once
 
-#include "io/runs/checkpoint.h"
+#include "io/runs/checkpoint_file.h"
 
 namespace flatgrad::runtime {
 

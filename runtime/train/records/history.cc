@@ -1,4 +1,4 @@
-#include "runtime/train/history.h"
+#include "runtime/train/records/history.h"
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include "runtime/train/resume.h"
+#include "runtime/train/records/resume.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
 #include "io/files/input_file.h"
-#include "runtime/train/learning_rate.h"
+#include "runtime/train/step/learning_rate.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 

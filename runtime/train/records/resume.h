@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "io/runs/checkpoint.h"
+#include "io/runs/checkpoint_file.h"
 
 namespace flatgrad::runtime {
 

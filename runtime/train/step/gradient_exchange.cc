@@ -1,4 +1,4 @@
-#include "runtime/train/gradient_exchange.h"
+#include "runtime/train/step/gradient_exchange.h"
 
 #include <algorithm>
 #include <cstring>

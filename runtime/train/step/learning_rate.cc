@@ -1,4 +1,4 @@
-#include "runtime/train/learning_rate.h"
+#include "runtime/train/step/learning_rate.h"
 
 #include <algorithm>
 #include <cmath>

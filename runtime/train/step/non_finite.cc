@@ -1,4 +1,4 @@
-#include "runtime/train/non_finite.h"
+#include "runtime/train/step/non_finite.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include "base/joined.h"
 #include "base/refusal.h"
 #include "graph/metadata.h"
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/stabilise.h"
 #include "runtime/transform/values/value_names.h"

@@ -1,4 +1,4 @@
-#include "runtime/train/peer_moments.h"
+#include "runtime/train/step/peer_moments.h"
 
 #include <algorithm>
 

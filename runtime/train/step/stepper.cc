@@ -1,4 +1,4 @@
-#include "runtime/train/stepper.h"
+#include "runtime/train/step/stepper.h"
 
 #include "backends/cpu/plans/plan.h"
 #include "base/refusal.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/execute/sessions/session.h"
-#include "runtime/train/batch_reader.h"
+#include "runtime/train/data/batch_reader.h"
 #include "runtime/train/options.h"
 
 namespace flatgrad::runtime {

@@ -1,4 +1,4 @@
-#include "runtime/train/trainer.h"
+#include "runtime/train/step/trainer.h"
 
 #include <cmath>
 #include <cstring>
@@ -7,7 +7,7 @@
 #include "base/joined.h"
 #include "base/random.h"
 #include "base/refusal.h"
-#include "runtime/train/non_finite.h"
+#include "runtime/train/step/non_finite.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"

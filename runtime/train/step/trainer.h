@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/train/gradient_exchange.h"
-#include "runtime/train/peer_moments.h"
+#include "runtime/train/step/gradient_exchange.h"
+#include "runtime/train/step/peer_moments.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/training/forward_pass.h"
 #include "runtime/transform/training/optimizer.h"

@@ -1,11 +1,11 @@
-#include "runtime/train/validation.h"
+#include "runtime/train/step/validation.h"
 
 #include <cmath>
 #include <set>
 
 #include "base/about.h"
 #include "base/wording.h"
-#include "runtime/train/non_finite.h"
+#include "runtime/train/step/non_finite.h"
 
 namespace flatgrad::runtime {
 namespace {

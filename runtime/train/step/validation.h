@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "runtime/train/trainer.h"
+#include "runtime/train/step/trainer.h"
 
 namespace flatgrad::runtime {
 

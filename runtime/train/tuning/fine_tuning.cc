@@ -1,4 +1,4 @@
-#include "runtime/train/fine_tuning.h"
+#include "runtime/train/tuning/fine_tuning.h"
 
 #include <bit>
 #include <cmath>
@@ -11,10 +11,10 @@
 #include "base/refusal.h"
 #include "graph/metadata.h"
 #include "io/models/fg/fg.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
-#include "runtime/train/head_fit.h"
-#include "runtime/train/learnt_weights.h"
-#include "runtime/train/trial.h"
+#include "runtime/train/tuning/head_fit.h"
+#include "runtime/train/tuning/learnt_weights.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/training/optimizer.h"

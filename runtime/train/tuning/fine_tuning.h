@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/options.h"
 
 namespace flatgrad::runtime {

@@ -1,13 +1,13 @@
-#include "runtime/train/head_fit.h"
+#include "runtime/train/tuning/head_fit.h"
 
 #include <cmath>
 #include <cstring>
 
 #include "base/memory.h"
 #include "base/refusal.h"
-#include "runtime/train/learning_rate.h"
-#include "runtime/train/learnt_weights.h"
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/step/learning_rate.h"
+#include "runtime/train/tuning/learnt_weights.h"
 #include "runtime/transform/training/trained_graph.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"

@@ -1,4 +1,4 @@
-#include "runtime/train/learnt_weights.h"
+#include "runtime/train/tuning/learnt_weights.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,11 +1,11 @@
-#include "runtime/transform/training/fixed_batch.h"
+#include "runtime/transform/batches/fixed_batch.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "base/joined.h"
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"

@@ -9,9 +9,9 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/train/dataset.h"
-#include "runtime/transform/training/part_inputs.h"
-#include "runtime/transform/training/pooled_loss.h"
+#include "runtime/train/data/dataset.h"
+#include "runtime/transform/batches/part_inputs.h"
+#include "runtime/transform/batches/pooled_loss.h"
 
 namespace flatgrad::runtime {
 

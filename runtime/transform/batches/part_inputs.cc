@@ -1,6 +1,6 @@
-#include "runtime/transform/training/part_inputs.h"
+#include "runtime/transform/batches/part_inputs.h"
 
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {

@@ -1,9 +1,9 @@
-#include "runtime/transform/training/part_loss.h"
+#include "runtime/transform/batches/part_loss.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {

@@ -5,9 +5,9 @@
 // the divisor of a weighted mean, is first summed over all parts, in a pass with no gradients.
 #pragma once
 
-#include "runtime/train/dataset.h"
-#include "runtime/transform/training/part_inputs.h"
-#include "runtime/transform/training/pooled_loss.h"
+#include "runtime/train/data/dataset.h"
+#include "runtime/transform/batches/part_inputs.h"
+#include "runtime/transform/batches/pooled_loss.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "runtime/transform/training/pooled_loss.h"
+#include "runtime/transform/batches/pooled_loss.h"
 
 #include "graph/signature.h"
 #include "runtime/transform/values/descendants.h"

@@ -1,8 +1,8 @@
-#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/batches/samples_first.h"
 
 #include "base/refusal.h"
 #include "graph/signature.h"
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad::runtime {
 

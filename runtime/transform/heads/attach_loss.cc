@@ -1,4 +1,4 @@
-#include "runtime/transform/training/attach_loss.h"
+#include "runtime/transform/heads/attach_loss.h"
 
 #include <cmath>
 
@@ -6,9 +6,9 @@
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "runtime/execute/sessions/request.h"
-#include "runtime/train/example.h"
+#include "runtime/transform/heads/example.h"
+#include "runtime/transform/heads/scores.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/scores.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 

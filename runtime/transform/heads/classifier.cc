@@ -1,4 +1,4 @@
-#include "runtime/transform/training/accuracy.h"
+#include "runtime/transform/heads/classifier.h"
 
 #include "runtime/transform/values/walk.h"
 

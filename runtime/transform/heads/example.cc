@@ -1,8 +1,8 @@
-#include "runtime/train/example.h"
+#include "runtime/transform/heads/example.h"
 
 #include "base/refusal.h"
 #include "graph/signature.h"
-#include "runtime/transform/training/samples_first.h"
+#include "runtime/transform/batches/samples_first.h"
 
 namespace flatgrad::runtime {
 namespace {

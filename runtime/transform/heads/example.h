@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

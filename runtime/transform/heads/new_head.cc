@@ -1,13 +1,13 @@
-#include "runtime/transform/training/new_head.h"
+#include "runtime/transform/heads/new_head.h"
 
 #include <cmath>
 #include <set>
 
 #include "base/random.h"
-#include "runtime/train/example.h"
+#include "runtime/transform/heads/example.h"
+#include "runtime/transform/heads/stored_sizes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/signature/node_reader.h"
-#include "runtime/transform/training/stored_sizes.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
 

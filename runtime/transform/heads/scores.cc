@@ -1,6 +1,6 @@
-#include "runtime/transform/training/scores.h"
+#include "runtime/transform/heads/scores.h"
 
-#include "runtime/train/example.h"
+#include "runtime/transform/heads/example.h"
 #include "runtime/transform/signature/node_reader.h"
 #include "runtime/transform/values/walk.h"
 

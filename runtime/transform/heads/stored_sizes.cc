@@ -1,4 +1,4 @@
-#include "runtime/transform/training/stored_sizes.h"
+#include "runtime/transform/heads/stored_sizes.h"
 
 #include "runtime/transform/values/walk.h"
 

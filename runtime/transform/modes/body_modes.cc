@@ -1,11 +1,11 @@
-#include "runtime/transform/training/body_modes.h"
+#include "runtime/transform/modes/body_modes.h"
 
 #include <algorithm>
 #include <map>
 
 #include "base/random.h"
 #include "graph/metadata.h"
-#include "runtime/transform/training/modes.h"
+#include "runtime/transform/modes/modes.h"
 #include "runtime/transform/values/callees.h"
 #include "runtime/transform/values/walk.h"
 

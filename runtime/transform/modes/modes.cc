@@ -1,4 +1,4 @@
-#include "runtime/transform/training/modes.h"
+#include "runtime/transform/modes/modes.h"
 
 #include <algorithm>
 #include <numeric>
@@ -9,8 +9,8 @@
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "ops/vocabulary/vocabulary.h"
-#include "runtime/transform/training/random_key.h"
-#include "runtime/transform/training/running_statistics.h"
+#include "runtime/transform/modes/random_key.h"
+#include "runtime/transform/modes/running_statistics.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"

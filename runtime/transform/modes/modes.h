@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ops/language/op.h"
-#include "runtime/train/stepper.h"
-#include "runtime/transform/training/part_inputs.h"
+#include "runtime/train/step/stepper.h"
+#include "runtime/transform/batches/part_inputs.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "runtime/transform/training/random_key.h"
+#include "runtime/transform/modes/random_key.h"
 
 #include "base/random.h"
 #include "graph/metadata.h"

@@ -1,4 +1,4 @@
-#include "runtime/transform/training/running_statistics.h"
+#include "runtime/transform/modes/running_statistics.h"
 
 #include <map>
 

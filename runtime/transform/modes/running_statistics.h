@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "runtime/train/stepper.h"
+#include "runtime/train/step/stepper.h"
 
 namespace flatgrad::runtime {
 

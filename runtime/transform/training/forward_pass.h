@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "runtime/train/options.h"
-#include "runtime/transform/training/accuracy.h"
-#include "runtime/transform/training/modes.h"
-#include "runtime/transform/training/part_loss.h"
+#include "runtime/transform/batches/part_loss.h"
+#include "runtime/transform/heads/classifier.h"
+#include "runtime/transform/modes/modes.h"
 
 namespace flatgrad::runtime {
 

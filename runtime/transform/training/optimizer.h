@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/train/options.h"
-#include "runtime/train/stepper.h"
+#include "runtime/train/step/stepper.h"
 
 namespace flatgrad::runtime {
 

@@ -1,7 +1,7 @@
 #include "runtime/transform/training/trained_graph.h"
 
 #include "base/refusal.h"
-#include "runtime/train/non_finite.h"
+#include "runtime/train/step/non_finite.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -1,7 +1,7 @@
 // A model with what training has made of it. Internal.
 #pragma once
 
-#include "runtime/train/trainer.h"
+#include "runtime/train/step/trainer.h"
 
 namespace flatgrad::runtime {
 

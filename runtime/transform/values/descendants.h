@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 

@@ -1,4 +1,4 @@
-#include "runtime/transform/training/load_weights.h"
+#include "runtime/transform/weights/load_weights.h"
 
 #include <algorithm>
 
@@ -7,8 +7,8 @@
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
-#include "runtime/transform/training/module_weights.h"
 #include "runtime/transform/values/value_names.h"
+#include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::runtime {
 namespace {

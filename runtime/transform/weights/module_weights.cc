@@ -1,4 +1,4 @@
-#include "runtime/transform/training/module_weights.h"
+#include "runtime/transform/weights/module_weights.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
-#include "runtime/transform/training/modes.h"
+#include "runtime/transform/modes/modes.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {

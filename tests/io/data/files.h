@@ -3,8 +3,8 @@
 
 #include "graph/initializer.h"
 #include "io/arrays/array_file.h"
-#include "io/data/samples/predict.h"
-#include "io/data/samples/training_data.h"
+#include "io/data/inputs/predict.h"
+#include "io/data/inputs/training_data.h"
 #include "io/models/fg/fg.h"
 #include "tests/graph/helpers.h"
 

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "runtime/train/batch_reader.h"
+#include "runtime/train/data/batch_reader.h"
 #include "tests/io/data/files.h"
 
 namespace flatgrad::runtime {

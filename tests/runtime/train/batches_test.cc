@@ -1,13 +1,13 @@
 // Batches that are short, empty, of a fixed size, or along another axis than the first.
 #include <cmath>
 
-#include "runtime/train/trial.h"
+#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/transform/batches/samples_first.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/modes/modes.h"
+#include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/signature/batch_axes.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/training/attach_loss.h"
-#include "runtime/transform/training/modes.h"
-#include "runtime/transform/training/random_key.h"
-#include "runtime/transform/training/samples_first.h"
 #include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {

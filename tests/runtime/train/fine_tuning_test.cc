@@ -2,8 +2,8 @@
 
 #include "graph/signature.h"
 #include "runtime/execute/sessions/request.h"
-#include "runtime/transform/training/attach_loss.h"
-#include "runtime/transform/training/new_head.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/values/value_names.h"
 #include "tests/runtime/train/network.h"
 

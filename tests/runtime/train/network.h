@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "graph/graph_builder.h"
 #include "runtime/execute/sessions/feed.h"
-#include "runtime/train/dataset.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/values/choose_values.h"
 #include "tests/graph/helpers.h"

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "graph/metadata.h"
-#include "io/runs/checkpoint.h"
-#include "runtime/train/learnt_weights.h"
+#include "io/runs/checkpoint_file.h"
+#include "runtime/train/tuning/learnt_weights.h"
 #include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "graph/metadata.h"
-#include "runtime/train/history.h"
-#include "runtime/train/learning_rate.h"
+#include "runtime/train/records/history.h"
+#include "runtime/train/step/learning_rate.h"
 #include "tests/runtime/train/network.h"
 
 namespace flatgrad::runtime {

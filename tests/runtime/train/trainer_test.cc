@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "runtime/train/trainer.h"
+#include "runtime/train/step/trainer.h"
 #include "tests/runtime/train/network.h"
 
 // Every tensor allocates its count of owners through this too.

@@ -1,4 +1,4 @@
-#include "runtime/transform/training/function_parameters.h"
+#include "runtime/transform/weights/function_parameters.h"
 
 #include "io/models/fg/fg.h"
 #include "runtime/execute/sessions/request.h"

@@ -8,8 +8,8 @@
 #include "graph/signature.h"
 #include "io/models/onnx/writer.h"
 #include "runtime/execute/sessions/request.h"
-#include "runtime/transform/training/load_weights.h"
-#include "runtime/transform/training/module_weights.h"
+#include "runtime/transform/weights/load_weights.h"
+#include "runtime/transform/weights/module_weights.h"
 #include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {
