@@ -5,6 +5,22 @@
 
 namespace flatgrad::runtime {
 
+Evaluator::Trial SessionEvaluator::Prepare(Graph graph, std::vector<ValueId> values,
+                                           absl::Span<const ValueId> variables) const {
+  const std::shared_ptr<const Session> session = OrRefuse(Session::Create(
+      std::make_shared<Graph>(std::move(graph)), std::move(values), variables, memory_limit_));
+  return [session, control = control_](const NamedTensors& arrays) {
+    std::vector<Tensor> results;
+    OrRefuse(session->Run(Feed(session->graph(), session->inputs(), arrays), results, control));
+    return results;
+  };
+}
+
+std::vector<TensorType> SessionEvaluator::TypesOf(Graph graph, absl::Span<const ValueId> values,
+                                                  const NamedTensors& arrays) const {
+  return runtime::TypesOf(std::move(graph), values, arrays, control_);
+}
+
 Trial::Trial(Graph graph, std::vector<ValueId> outputs, absl::Span<const ValueId> variables,
              int64_t memory_limit)
     : session_(OrRefuse(Session::Create(std::make_shared<Graph>(std::move(graph)),

@@ -6,8 +6,25 @@
 #include <vector>
 
 #include "runtime/execute/sessions/session.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
+
+class SessionEvaluator : public Evaluator {
+ public:
+  // As in Session::Create and Session::Run.
+  explicit SessionEvaluator(int64_t memory_limit = 0, const ops::RunControl& control = {})
+      : memory_limit_(memory_limit), control_(control) {}
+
+  Trial Prepare(Graph graph, std::vector<ValueId> values,
+                absl::Span<const ValueId> variables = {}) const override;
+  std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
+                                  const NamedTensors& arrays) const override;
+
+ private:
+  int64_t memory_limit_;
+  ops::RunControl control_;
+};
 
 class Trial {
  public:
