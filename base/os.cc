@@ -4,12 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <filesystem>
 #include <utility>
 
-#include "base/shared_library.h"
-#include "io/files/descriptor.h"
-#include "io/files/job_files.h"
+#include "base/refusal.h"
 
 namespace flatgrad {
 
@@ -23,19 +20,6 @@ const void* LoadSymbol(const char* module, const char* symbol) {
   const void* address = library == nullptr ? nullptr : dlsym(library, symbol);
   if (address == nullptr) Refuse(dlerror());
   return address;
-}
-
-std::shared_ptr<void> OpenSharedLibrary(const std::string& path) {
-  RequireFileName(path);
-  JobFiles::NoteOpened(path);
-  const std::string located = std::filesystem::path(".") / path;
-  void* library = dlopen(located.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) Refuse("cannot load it: ", dlerror());
-  return {library, dlclose};
-}
-
-void* FindSymbol(const std::shared_ptr<void>& library, const char* name) {
-  return dlsym(library.get(), name);
 }
 
 void AdviseHugePages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {

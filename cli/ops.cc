@@ -11,7 +11,7 @@
 #include "cli/console.h"
 #include "cli/verbs.h"
 #include "io/models/onnx/reader.h"
-#include "io/models/samediff/samediff.h"
+#include "io/models/samediff/reader.h"
 #include "ops/language/registry.h"
 #include "ops/language/signature.h"
 #include "ops/vocabulary/control_ops.h"

@@ -6,6 +6,9 @@
 
 namespace flatgrad {
 
+// Above any camera's, and within 1 GB when decoded.
+inline constexpr int64_t kMaxPicturePixels = 250'000'000;
+
 // Pillow's filters, by Pillow's numbers.
 enum class Filter : uint8_t { kNearest, kLanczos, kBilinear, kBicubic, kBox, kHamming };
 inline constexpr const char* kFilterNames[] = {"nearest", "lanczos", "bilinear",

@@ -1,18 +1,19 @@
 set(json nlohmann_json::nlohmann_json)
 
-flatgrad_room(files -O2 files ON graph)
+flatgrad_room(files -O2 files ON graph USES ${CMAKE_DL_LIBS})
 flatgrad_room(archives -O2 archives ON files USES PkgConfig::libdeflate PkgConfig::libzip)
 flatgrad_room(arrays -O2 arrays ON archives USES ${json})
 
+flatgrad_room(signature -O2 models/signature ON files USES ${json})
 # Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
-flatgrad_room(fg -O2 models/signature models/fg ON files
-              USES flatbuffers::flatbuffers_shared ${json} PkgConfig::xxhash)
+flatgrad_room(fg -O2 models/fg ON signature
+              USES flatbuffers::flatbuffers_shared PkgConfig::xxhash)
 add_dependencies(flatgrad_fg flatgrad_schema)
 # Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
-flatgrad_room(onnx -O2 models/onnx models/onnx/* ON fg transform USES onnx_proto)
-flatgrad_room(samediff -O2 models/samediff ON archives USES ${json})
+flatgrad_room(onnx -O2 models/onnx models/onnx/* ON signature transform USES onnx_proto)
+flatgrad_room(samediff -O2 models/samediff models/samediff/* ON archives USES ${json})
 add_dependencies(flatgrad_samediff flatgrad_schema)
-flatgrad_room(models -O2 models/beside models ON arrays onnx samediff pictures USES ${json})
+flatgrad_room(models -O2 models/beside models ON arrays fg onnx samediff USES ${json})
 
 flatgrad_room(tables -O2 data/tables ON files USES PkgConfig::libutf8proc ${libcsv_LIBRARY})
 flatgrad_room(pictures -O2 data/pictures ON files

@@ -17,10 +17,8 @@
 #include "base/spelling.h"
 #include "io/files/input_file.h"
 #include "io/files/output_file.h"
-#include "io/models/fg/fg.h"
+#include "io/models/formats/formats.h"
 #include "io/models/model_file.h"
-#include "io/models/onnx/reader.h"
-#include "io/models/samediff/samediff.h"
 #include "ops/language/registry.h"
 
 namespace flatgrad {
@@ -129,7 +127,7 @@ class Trimmer {
     const Graph model = OrRefuse(LoadGraph(path));
     const SharedBytes file = ReadFile(path);
     if (!LooksLikeFg(file.view)) {
-      const bool is_json = LooksLikeFgJson(file.view);
+      const bool is_json = LooksLikeJson(file.view);
       parts_.insert(is_json ? "json" : LooksLikeSameDiff(file.view) ? "samediff" : "onnx");
     }
     KeepGraph(model);

@@ -8,7 +8,7 @@
 #include "api/cpp/custom_ops.h"
 #include "api/cpp/dlpack.h"
 #include "base/about.h"
-#include "base/shared_library.h"
+#include "io/files/shared_library.h"
 
 namespace flatgrad::api {
 namespace {

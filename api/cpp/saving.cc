@@ -6,7 +6,7 @@
 #include "graph/trimming.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 #include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::api {

@@ -7,7 +7,6 @@
 #include "io/arrays/numpy.h"
 #include "io/arrays/safetensors.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/fg/fg.h"
 
 namespace flatgrad {
 namespace {

@@ -32,10 +32,4 @@ void StoredArray::ReadRows(int64_t begin, int64_t count, std::byte* destination)
 
 Tensor StoredArray::Load() const { return TensorFromBytes(type_, elements_.Read()); }
 
-InputFile RequirePart(const InputFile& file, uint64_t offset, uint64_t size,
-                      absl::string_view what) {
-  RequireBytes(file.size(), offset, size, what);
-  return file.Part(offset, size);
-}
-
 }  // namespace flatgrad

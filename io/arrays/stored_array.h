@@ -34,8 +34,4 @@ class StoredArray {
 
 using StoredArrays = std::map<std::string, StoredArray, std::less<>>;
 
-// Refuses unless there are `size` bytes at `offset`; `what` names them.
-InputFile RequirePart(const InputFile& file, uint64_t offset, uint64_t size,
-                      absl::string_view what);
-
 }  // namespace flatgrad

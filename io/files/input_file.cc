@@ -12,6 +12,7 @@
 #include "base/memory.h"
 #include "io/files/descriptor.h"
 #include "io/files/job_files.h"
+#include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {
@@ -108,6 +109,12 @@ InputFile InputFile::Part(size_t offset, size_t size) const {
   part.offset_ += offset;
   part.size_ = std::min(size, size_ - offset);
   return part;
+}
+
+InputFile RequirePart(const InputFile& file, uint64_t offset, uint64_t size,
+                      absl::string_view what) {
+  RequireBytes(file.size(), offset, size, what);
+  return file.Part(offset, size);
 }
 
 SharedBytes InputFile::Read() const {

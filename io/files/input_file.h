@@ -50,6 +50,10 @@ class InputFile {
   size_t size_ = 0;
 };
 
+// Refuses unless there are `size` bytes at `offset`; `what` names them.
+InputFile RequirePart(const InputFile& file, uint64_t offset, uint64_t size,
+                      absl::string_view what);
+
 inline SharedBytes ReadFile(const std::string& path) { return InputFile::Open(path).Read(); }
 
 }  // namespace flatgrad

@@ -57,6 +57,12 @@ T ScalarAt(absl::string_view bytes, uint64_t offset) {
   return value;
 }
 
+// Whether the bytes have the identifier of schema/graph.fbs. Readers of other kinds of file ask
+// too.
+inline bool LooksLikeFg(absl::string_view bytes) {
+  return bytes.size() >= 8 && bytes.substr(4, 4) == "FGRD";
+}
+
 // Refuses what is no file of any format: nothing at all, a Git LFS pointer, or a web page.
 void RefuseStandIns(absl::string_view bytes);
 

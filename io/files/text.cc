@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/about.h"
@@ -15,6 +16,15 @@ namespace flatgrad {
 
 bool IsUtf16(absl::string_view bytes) {
   return absl::StartsWith(bytes, "\xFF\xFE") || absl::StartsWith(bytes, "\xFE\xFF");
+}
+
+bool LooksLikeJson(absl::string_view bytes) {
+  if (IsUtf16(bytes)) return true;
+  // A binary format may start with an offset or a size that reads as a brace.
+  if (absl::StrContains(bytes.substr(0, 8), '\0')) return false;
+  bytes = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
+  return absl::StartsWith(bytes, "{") || absl::StartsWith(bytes, "//") ||
+         absl::StartsWith(bytes, "/*");
 }
 
 void DecodeText(const InputFile& file, std::string encoding, absl::string_view advice,

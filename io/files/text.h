@@ -10,6 +10,9 @@ namespace flatgrad {
 // Whether `bytes` start with UTF-16's byte-order mark.
 bool IsUtf16(absl::string_view bytes);
 
+// Whether they start as an object or a comment does, or are UTF-16, which may hide either.
+bool LooksLikeJson(absl::string_view bytes);
+
 // Gives the text to `take` piece by piece, without a byte-order mark, for as long as that returns
 // true. `encoding` is one of iconv's names, or empty for UTF-8 or marked UTF-16. Bytes of another
 // encoding are refused (refusal.h) with their line and `advice`.

@@ -8,51 +8,29 @@
 #include "graph/trimming.h"
 #include "io/archives/gzip.h"
 #include "io/arrays/array_file.h"
-#include "io/files/input_file.h"
-#include "io/files/raw_tensor.h"
 #include "io/models/beside/describe_ports.h"
 #include "io/models/beside/published.h"
-#include "io/models/fg/fg.h"
-#include "io/models/onnx/reader.h"
-#include "io/models/samediff/samediff.h"
+#include "io/models/formats/formats.h"
 #include "runtime/transform/signature/from_nodes.h"
 
 namespace flatgrad {
 namespace {
 
-struct ModelFormat {
-  absl::string_view name;
-  const char* part;                             // Its word in a trimmed build.
-  bool (*recognises)(absl::string_view bytes);  // Null if it was left out.
-  Graph (*read)(const InputFile& file, const std::string& folder);
-  bool is_ours = false;
-};
-
-constexpr ModelFormat IfKept(ModelFormat format) {
-  return Keeps(format.part) ? format : ModelFormat{format.name, format.part};
-}
-
-// Tried in order, so formats with a firm signature come first.
-constexpr ModelFormat kModelFormats[] = {
-    {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFg(file.Read()); },
-     true},
-    IfKept({"its JSON form", "json", LooksLikeFgJson,
-            [](const auto& file, const auto&) {
-              CheckJsonSize(file.size());
-              return ReadFgJson(file.Read().view);
-            },
-            true}),
-    IfKept({"SameDiff", "samediff", LooksLikeSameDiff,
-            [](const auto& file, const auto&) { return ReadSameDiff(file.Read()); }}),
-    IfKept({"ONNX", "onnx", LooksLikeOnnx, ReadOnnx}),
-};
+// A reader that a trimmed build leaves out is never named, and has no `recognises`.
+constexpr auto kKeptFormats = [] {
+  std::array kept = kModelFormats;
+  for (ModelFormat& format : kept) {
+    if (!Keeps(format.part)) format = {format.name, format.part};
+  }
+  return kept;
+}();
 
 Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {
   const SharedBytes bytes = file.in_memory() ? file.Read() : file.Head();
   RefuseStandIns(bytes.view);
   std::vector<absl::string_view> names;
   std::vector<std::string> left_out;
-  for (const ModelFormat& format : kModelFormats) {
+  for (const ModelFormat& format : kKeptFormats) {
     if (format.recognises == nullptr) {
       left_out.push_back(Quoted(format.part));
       continue;

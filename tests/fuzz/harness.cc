@@ -14,7 +14,7 @@
 #include "io/arrays/safetensors.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 #include "runtime/debug/check.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/signature/from_nodes.h"

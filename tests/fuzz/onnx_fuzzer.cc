@@ -5,9 +5,9 @@
 #include <map>
 
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/file/wire.h"
 #include "io/models/onnx/reader.h"
-#include "io/models/onnx/wire.h"
+#include "io/models/onnx/rules/onnx_node.h"
 #include "tests/fuzz/changes.h"
 #include "tests/fuzz/harness.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
-using onnx_format::Field;
+using importers::onnx_format::Field;
 
 std::string Varint(uint64_t value) {
   uint8_t bytes[10];
@@ -40,7 +40,7 @@ class FieldChanger {
     std::vector<Field> fields;
     std::vector<size_t> lots;  // A large message has more in it to change.
     for (absl::string_view rest = bytes; !rest.empty();) {
-      const Field& field = fields.emplace_back(onnx_format::TakeField(rest));
+      const Field& field = fields.emplace_back(importers::onnx_format::TakeField(rest));
       const FieldDescriptor* known = type.FindFieldByNumber(static_cast<int>(field.number));
       const bool nests = known != nullptr && known->message_type() != nullptr;
       lots.insert(lots.end(), nests ? 1 + std::min<size_t>(field.whole.size(), 400) / 4 : 1,
@@ -128,7 +128,7 @@ class FieldChanger {
     const std::string other = Remembered(type);
     if (other.empty() || !attribute.ParseFromString(std::string(old))) return std::string(old);
     absl::string_view unread = other;
-    return absl::StrCat(onnx_format::TakeField(unread).payload,
+    return absl::StrCat(importers::onnx_format::TakeField(unread).payload,
                         Delimited(onnx::AttributeProto::kNameFieldNumber, attribute.name()));
   }
 
@@ -138,9 +138,9 @@ class FieldChanger {
     if (changes_.OneIn(2)) bytes = Message(old, *onnx::TensorProto::descriptor());
     onnx::TensorProto tensor;
     if (changes_.OneIn(8) || !tensor.ParseFromString(bytes)) return bytes;
-    tensor.set_raw_data(changes_.Elements(
-        tensor.raw_data(),
-        {onnx_format::DTypeOf(tensor.data_type()), {tensor.dims().begin(), tensor.dims().end()}}));
+    tensor.set_raw_data(
+        changes_.Elements(tensor.raw_data(), {importers::onnx_format::DTypeOf(tensor.data_type()),
+                                              {tensor.dims().begin(), tensor.dims().end()}}));
     return tensor.SerializeAsString();
   }
 

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_split.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/samediff/container.h"
-#include "io/models/samediff/samediff.h"
+#include "io/models/samediff/file/container.h"
+#include "io/models/samediff/reader.h"
 #include "samediff_objects_generated.h"
 #include "tests/fuzz/changes.h"
 #include "tests/fuzz/harness.h"
@@ -13,7 +13,7 @@
 namespace flatgrad::testing {
 namespace {
 
-using namespace samediff::objects;  // NOLINT(*using-namespace): the generated classes.
+using namespace importers::samediff::objects;  // NOLINT(*using-namespace): the generated classes.
 
 class GraphChanger {
  public:
@@ -83,7 +83,7 @@ class GraphChanger {
     if (is_full) sizes = {&array.shape[1], &array.shape[array.shape.size() / 2 - 1]};
     if (changes_.OneIn(2)) Change(sizes);
     if (changes_.OneIn(6)) array.dtype = static_cast<int8_t>(changes_.Below(18));
-    const DType dtype = samediff::DTypeOfCode(array.dtype).value_or(kFloat32);
+    const DType dtype = importers::samediff::DTypeOfCode(array.dtype).value_or(kFloat32);
 
     std::string bytes(array.buffer.begin(), array.buffer.end());
     for (size_t at = SizeOf(dtype); array.byte_order == 1 && at <= bytes.size();
@@ -189,7 +189,7 @@ std::string Changed(Changes& changes, const std::string& file) {
   constexpr size_t kHeaderBytes = 32;
   if (!file.starts_with("SDNB")) return ChangedGraph(changes, file);
   if (changes.OneIn(4)) return changes.Bytes(file);
-  const uint64_t end = samediff::BigEndianAt(file, 8, 8);
+  const uint64_t end = importers::samediff::BigEndianAt(file, 8, 8);
   RequireBytes(file, kHeaderBytes, end - kHeaderBytes, "the graph");
   std::string graph = file.substr(kHeaderBytes, end - kHeaderBytes);
   std::string manifest = file.substr(end);

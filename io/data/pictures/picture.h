@@ -11,9 +11,6 @@
 
 namespace flatgrad {
 
-// Above any camera's, and within 1 GB when decoded.
-inline constexpr int64_t kMaxPicturePixels = 250'000'000;
-
 struct PictureSize {
   int64_t height = 0;
   int64_t width = 0;

@@ -13,7 +13,6 @@
 #include "io/data/pictures/picture.h"
 #include "io/data/tables/csv.h"
 #include "io/files/text.h"
-#include "io/models/fg/fg.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -99,7 +98,7 @@ void AddFile(Source source, Sources& sources) {
   const bool may_be_table =
       ArrayFormatOf(head.view).empty() &&
       (LooksLikeText(head.view) || HasExtension(source.path, {".csv", ".tsv"})) &&
-      (IsUtf16(head.view) || !LooksLikeFgJson(head.view)) && !IsNamedLikeArrays(source.path);
+      (IsUtf16(head.view) || !LooksLikeJson(head.view)) && !IsNamedLikeArrays(source.path);
   if (LooksLikePicture(head.view) || IsNamedLikeAPicture(source.path)) {
     sources.pictures.push_back(std::move(source));
   } else {

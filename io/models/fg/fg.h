@@ -12,12 +12,10 @@ inline constexpr uint32_t kFormatVersion = 1;
 // Text grows at most fourfold on its way to a FlatBuffer, which must stay under 2 GiB.
 inline constexpr size_t kMaxJsonBytes = size_t{500} << 20;
 
-bool LooksLikeFg(absl::string_view bytes);
 // Verifies every checksum. Large tensors share `bytes`.
 Graph ReadFg(const SharedBytes& bytes);
 void WriteFg(const Graph& graph, ByteSink sink);
 
-bool LooksLikeFgJson(absl::string_view bytes);
 void CheckJsonSize(size_t bytes);  // For a file, before it is read.
 Graph ReadFgJson(absl::string_view text);
 void WriteFgJson(const Graph& graph, ByteSink sink);

@@ -175,10 +175,6 @@ void CheckMapKey(absl::string_view key) {
   if (absl::StrContains(key, '\0')) Refuse("the name ", Quoted(key), " holds a zero byte");
 }
 
-bool LooksLikeFg(absl::string_view bytes) {
-  return bytes.size() >= 8 && schema::GraphBufferHasIdentifier(bytes.data());
-}
-
 Graph ReadFg(const SharedBytes& bytes) {
   Require(LooksLikeFg(bytes.view), "it is not a .fg file");
   if (reinterpret_cast<uintptr_t>(bytes.view.data()) % alignof(double) != 0) {

@@ -141,15 +141,6 @@ flatbuffers::DetachedBuffer Parse(std::string text) {
 
 }  // namespace
 
-bool LooksLikeFgJson(absl::string_view bytes) {
-  if (IsUtf16(bytes)) return true;
-  // A binary format may start with an offset or a size that reads as a brace.
-  if (absl::StrContains(bytes.substr(0, 8), '\0')) return false;
-  bytes = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
-  return absl::StartsWith(bytes, "{") || absl::StartsWith(bytes, "//") ||
-         absl::StartsWith(bytes, "/*");
-}
-
 void CheckJsonSize(size_t bytes) {
   Require(bytes <= kMaxJsonBytes, "it holds ", bytes, " bytes of JSON; the limit is ",
           kMaxJsonBytes >> 20, " MiB. The .fg form has no such limit.");

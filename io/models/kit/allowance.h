@@ -5,7 +5,7 @@
 
 #include "base/refusal.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers {
 
 class Allowance {
  public:
@@ -25,4 +25,4 @@ class Allowance {
   uint64_t spent_bytes_ = 0;
 };
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers

@@ -4,20 +4,20 @@
 
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/fake_quantization.h"
-#include "io/models/onnx/functions.h"
-#include "io/models/onnx/model_ports.h"
+#include "io/models/onnx/file/functions.h"
+#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/meaning/fake_quantization.h"
+#include "io/models/onnx/meaning/roles.h"
+#include "io/models/onnx/meaning/stated_ports.h"
 #include "io/models/onnx/module/restore.h"
-#include "io/models/onnx/narrow_integers.h"
-#include "io/models/onnx/op_table.h"
-#include "io/models/onnx/parsed_model.h"
-#include "io/models/onnx/roles.h"
-#include "io/models/onnx/source_file.h"
-#include "io/models/onnx/stated_ports.h"
+#include "io/models/onnx/rules/model_ports.h"
+#include "io/models/onnx/rules/narrow_integers.h"
+#include "io/models/onnx/rules/op_table.h"
 #include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
-namespace onnx_format {
+namespace importers::onnx_format {
 namespace {
 
 using onnx::AttributeProto;
@@ -448,7 +448,7 @@ class Reader {
 };
 
 }  // namespace
-}  // namespace onnx_format
+}  // namespace importers::onnx_format
 
 // Protobuf has no signature, but writes fields in order: the IR version, which is a small number,
 // and then the tag of another field of ModelProto.
@@ -459,7 +459,7 @@ bool LooksLikeOnnx(absl::string_view bytes) {
 }
 
 Graph ReadOnnx(const InputFile& file, const std::string& folder) {
-  return onnx_format::Reader(file, folder).Read();
+  return importers::onnx_format::Reader(file, folder).Read();
 }
 
 }  // namespace flatgrad

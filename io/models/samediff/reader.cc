@@ -3,12 +3,12 @@
 
 #include "graph/graph_builder.h"
 #include "graph/metadata.h"
-#include "io/models/samediff/frames.h"
-#include "io/models/samediff/samediff.h"
-#include "io/models/samediff/source.h"
-#include "io/models/samediff/training.h"
+#include "io/models/samediff/dataflow/frames.h"
+#include "io/models/samediff/dataflow/source.h"
+#include "io/models/samediff/file/training.h"
+#include "io/models/samediff/reader.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using Variables = absl::Span<Variable* const>;
@@ -354,10 +354,10 @@ class Reader {
 };
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff
 
 namespace flatgrad {
 
-Graph ReadSameDiff(const SharedBytes& bytes) { return samediff::Reader(bytes).Read(); }
+Graph ReadSameDiff(const SharedBytes& bytes) { return importers::samediff::Reader(bytes).Read(); }
 
 }  // namespace flatgrad

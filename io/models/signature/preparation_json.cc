@@ -1,4 +1,3 @@
-#include "io/data/pictures/picture.h"
 #include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {

@@ -1,11 +1,11 @@
-#include "io/models/onnx/external_data.h"
+#include "io/models/onnx/file/external_data.h"
 
 #include <algorithm>
 #include <filesystem>
 
 #include "base/refusal.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 namespace fs = std::filesystem;
@@ -62,4 +62,4 @@ const InputFile& ExternalData::File(const std::string& location) {
   return *known;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

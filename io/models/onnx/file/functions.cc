@@ -1,11 +1,11 @@
-#include "io/models/onnx/functions.h"
+#include "io/models/onnx/file/functions.h"
 
 #include <algorithm>
 
 #include "base/refusal.h"
-#include "io/models/onnx/parsed_model.h"
+#include "io/models/onnx/file/parsed_model.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // Fields that libonnx 1.12 does not know.
@@ -72,4 +72,4 @@ LocalFunctions::Extent LocalFunctions::Measure(
   return total;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

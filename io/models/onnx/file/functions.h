@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 inline constexpr int kMaxFunctionDepth = 64;
 inline constexpr int64_t kMaxExpandedNodes = 1'000'000;
@@ -39,4 +39,4 @@ class LocalFunctions {
   std::map<std::pair<std::string, std::string>, std::map<std::string, LocalFunction>> functions_;
 };
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,4 +1,4 @@
-#include "io/models/onnx/parsed_model.h"
+#include "io/models/onnx/file/parsed_model.h"
 
 #include <algorithm>
 #include <climits>
@@ -6,12 +6,11 @@
 #include "absl/strings/numbers.h"
 #include "base/memory.h"
 #include "graph/node_limit.h"
-#include "io/arrays/stored_array.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/onnx_node.h"
-#include "io/models/onnx/wire.h"
+#include "io/models/onnx/file/wire.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::TensorProto;
@@ -255,4 +254,4 @@ Tensor ParsedModel::Decode(const onnx::SparseTensorProto& sparse) {
   return dense;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -8,10 +8,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "graph/tensor.h"
-#include "io/models/onnx/allowance.h"
-#include "io/models/onnx/external_data.h"
+#include "io/models/kit/allowance.h"
+#include "io/models/onnx/file/external_data.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Everything here refuses (refusal.h) what is damaged, and a type that has no dtype as Unsupported
 // (onnx_node.h) does.
@@ -57,4 +57,4 @@ void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes);
 // The strings or messages in a field, whether or not the message's class knows it.
 std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

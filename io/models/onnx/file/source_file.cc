@@ -1,8 +1,8 @@
-#include "io/models/onnx/source_file.h"
+#include "io/models/onnx/file/source_file.h"
 
 #include "base/refusal.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 using onnx::TensorProto;
 
@@ -79,4 +79,4 @@ void ClearElements(TensorProto& tensor) {
   tensor.clear_data_location();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -28,7 +28,7 @@ struct SourceFile {
   NamedTensors as_read;
 };
 
-namespace onnx_format {
+namespace importers::onnx_format {
 
 // The main graph first, and then those inside branches, loops and functions.
 std::vector<onnx::GraphProto*> AllGraphs(onnx::ModelProto& model);
@@ -49,5 +49,5 @@ void EraseIf(google::protobuf::RepeatedPtrField<Message>& list, const Predicate&
   list.DeleteSubrange(kept, list.size() - kept);
 }
 
-}  // namespace onnx_format
+}  // namespace importers::onnx_format
 }  // namespace flatgrad

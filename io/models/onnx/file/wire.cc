@@ -1,11 +1,11 @@
-#include "io/models/onnx/wire.h"
+#include "io/models/onnx/file/wire.h"
 
 #include <algorithm>
 #include <optional>
 
 #include "io/files/raw_tensor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
@@ -102,4 +102,4 @@ void VisitFields(const InputFile& message, absl::FunctionRef<void(absl::string_v
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

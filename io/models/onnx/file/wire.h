@@ -8,7 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "io/files/input_file.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 struct Field {
   uint64_t number = 0;
@@ -30,4 +30,4 @@ struct LargeField {
 void VisitFields(const InputFile& message, absl::FunctionRef<void(absl::string_view)> small,
                  absl::FunctionRef<void(const LargeField&)> large);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,8 +1,8 @@
-#include "io/models/onnx/fake_quantization.h"
+#include "io/models/onnx/meaning/fake_quantization.h"
 
 #include <algorithm>
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 void JoinAdjacentPairs(Graph& graph) {
@@ -132,4 +132,4 @@ void JoinQuantizePairs(Graph& graph, FlowDraft& flow) {
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

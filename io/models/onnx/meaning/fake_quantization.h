@@ -3,13 +3,13 @@
 #pragma once
 
 #include "graph/graph.h"
-#include "io/models/onnx/flow_draft.h"
+#include "io/models/onnx/rules/flow_draft.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Turns each dequantize that just undoes a quantize into a fake_quantize of that one's operand.
 // Where the two differ, or nodes between them move or choose among the integers, it reads a copy of
 // that path which holds the integers as floats.
 void JoinQuantizePairs(Graph& graph, FlowDraft& flow);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

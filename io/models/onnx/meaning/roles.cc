@@ -1,4 +1,4 @@
-#include "io/models/onnx/roles.h"
+#include "io/models/onnx/meaning/roles.h"
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,7 @@
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/torchscript.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // What a value is to the nodes that read it. Of several uses, the greatest counts.
@@ -318,4 +318,4 @@ void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensor
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

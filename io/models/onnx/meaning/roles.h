@@ -5,7 +5,7 @@
 #include "graph/graph.h"
 #include "graph/stored_tensors.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 struct StoredValues {
   absl::flat_hash_set<std::string> constant_nodes;  // The results of those that have a place.
@@ -18,4 +18,4 @@ struct StoredValues {
 // rules.
 void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensors);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

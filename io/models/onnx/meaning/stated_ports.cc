@@ -1,11 +1,11 @@
-#include "io/models/onnx/stated_ports.h"
+#include "io/models/onnx/meaning/stated_ports.h"
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "graph/signature.h"
-#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/rules/op_table.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // "batch" or "batch_size", but not "batch_size*heads".
@@ -157,4 +157,4 @@ void StatePorts(const onnx::ModelProto& model, Graph& graph) {
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -5,10 +5,10 @@
 
 #include "graph/graph.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Adds to the signature the axes that the file calls the batch, and of a scikit-learn model its
 // classes and that it takes a table's numbers as they are. Entries that are there already stay.
 void StatePorts(const onnx::ModelProto& model, Graph& graph);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -5,7 +5,7 @@
 
 #include "io/files/raw_tensor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // onnxscript's optimizer folds no node that has a larger input.
@@ -141,4 +141,4 @@ std::string UnfoldExponential(ModelEditor& editor, const std::string& name,
   return stored;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

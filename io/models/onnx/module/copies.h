@@ -6,7 +6,7 @@
 
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Whether all elements have the same bits, as in a fresh bias. Such a tensor equals many others.
 bool IsFilled(const Tensor& data);
@@ -29,4 +29,4 @@ std::string UnfoldLookup(ModelEditor& editor, const std::string& name);
 std::string UnfoldExponential(ModelEditor& editor, const std::string& name,
                               absl::string_view wanted);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -6,7 +6,7 @@
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/layers.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -86,4 +86,4 @@ void RestoreFoldedTensors(ModelEditor& editor, const FxNotes& notes, StoredTenso
   JoinForms(editor, notes, tensors);
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -3,10 +3,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/module/layers.h"
-#include "io/models/onnx/parsed_model.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // Where messages keep their metadata_props, which libonnx 1.12 does not know.
@@ -129,4 +129,4 @@ std::vector<std::string> FxNotes::SourcesOf(const std::string& name) const {
   return sources;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 struct ListedTensor {
   bool is_parameter = false;
@@ -58,4 +58,4 @@ class FxNotes {
   absl::flat_hash_map<std::string, std::string> by_placeholder_;
 };
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -2,7 +2,7 @@
 
 #include "io/models/onnx/module/simplified.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // Keras's LSTM has one bias, and ONNX's adds two. The second is zeros, and training it too would
@@ -45,4 +45,4 @@ StoredTensors RestoreKeras(ModelEditor& editor) {
   return tensors;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -4,8 +4,8 @@
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 StoredTensors RestoreKeras(ModelEditor& editor);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

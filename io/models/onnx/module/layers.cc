@@ -2,7 +2,7 @@
 
 #include "base/one_of.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 std::string ParentOf(absl::string_view name) {
   const size_t dot = name.rfind('.');
@@ -67,4 +67,4 @@ Reading BiasOf(const ModelEditor& editor, onnx::NodeProto& layer) {
   return editor.Floats(other.value()) ? other : Reading();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -7,7 +7,7 @@
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // A longer name of a node or a tensor says nothing about the module. Many tensors may get a copy.
 inline constexpr size_t kMaxPathBytes = 1024;
@@ -34,4 +34,4 @@ bool HasBias(const onnx::NodeProto& layer);
 // that alone reads its result. False as a node if there is none.
 Reading BiasOf(const ModelEditor& editor, onnx::NodeProto& layer);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "io/models/onnx/module/layers.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::NodeProto;
@@ -168,4 +168,4 @@ void RepeatMergedCalls(ModelEditor& editor, FxNotes& notes) {
   if (!notes.unseen.empty()) CallRepeater(editor, notes).Run();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

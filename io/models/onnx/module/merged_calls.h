@@ -4,10 +4,10 @@
 
 #include "io/models/onnx/module/fx_notes.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Repeats those nodes for the other. They still read the same initializers, but their calls in
 // `notes` name the other's tensors.
 void RepeatMergedCalls(ModelEditor& editor, FxNotes& notes);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "io/models/onnx/source_file.h"
+#include "io/models/onnx/file/source_file.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 using onnx::NodeProto;
 
@@ -158,4 +158,4 @@ int64_t IntOf(const NodeProto& node, absl::string_view attribute, int64_t fallba
   return found == node.attribute().end() ? fallback : found->i();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -10,9 +10,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "graph/tensor.h"
-#include "io/models/onnx/allowance.h"
+#include "io/models/kit/allowance.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // The elements of a model's tensors. Those that the editor adds have theirs only here.
 using DecodedTensors = absl::flat_hash_map<const onnx::TensorProto*, Tensor>;
@@ -80,4 +80,4 @@ class ModelEditor {
 // An integer attribute.
 int64_t IntOf(const onnx::NodeProto& node, absl::string_view attribute, int64_t fallback);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

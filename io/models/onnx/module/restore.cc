@@ -4,7 +4,7 @@
 #include "io/models/onnx/module/torch_export.h"
 #include "io/models/onnx/module/torchscript.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
                             Allowance& allowance) {
@@ -23,4 +23,4 @@ StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,
   return tensors;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -6,9 +6,9 @@
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Returns what the file says of its tensors. An entry that is only a guess has no role yet.
 StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded, Allowance& allowance);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -8,7 +8,7 @@
 #include "io/models/onnx/module/layers.h"
 #include "io/models/onnx/module/torchscript.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::NodeProto;
@@ -99,4 +99,4 @@ bool Scopes::Owns(const NodeProto& node, absl::string_view tensor) {
   return path.empty() || !FindPath(path, absl::StrSplit(tensor, '.')).empty();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -9,7 +9,7 @@
 
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // The node's name up to its last slash, or "".
 std::string ScopeOf(const onnx::NodeProto& node);
@@ -26,4 +26,4 @@ class Scopes {
   absl::flat_hash_map<std::string, std::string> modules_;  // By the path with dots.
 };
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

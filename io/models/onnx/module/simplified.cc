@@ -8,7 +8,7 @@
 #include "io/models/onnx/module/layers.h"
 #include "io/models/onnx/module/scopes.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // PyTorch numbers the calls of one module, and Keras its different layers.
@@ -82,4 +82,4 @@ void SplitSharedTensors(ModelEditor& editor, bool splits_blocks,
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

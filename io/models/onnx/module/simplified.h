@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // A product that a simplifier fused has lost its scope, but the value after it has kept that.
 void RestoreScopes(ModelEditor& editor);
@@ -19,4 +19,4 @@ void RestoreScopes(ModelEditor& editor);
 void SplitSharedTensors(ModelEditor& editor, bool splits_blocks,
                         absl::FunctionRef<std::string(Reading)> name_for);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

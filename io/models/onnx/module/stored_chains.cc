@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::NodeProto;
@@ -57,4 +57,4 @@ std::string StoredChains::Rerooted(const std::string& value, const std::string& 
   return rerooted_[{value, root}];
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

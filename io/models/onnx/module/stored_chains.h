@@ -7,7 +7,7 @@
 
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 class StoredChains {
  public:
@@ -35,4 +35,4 @@ class StoredChains {
   absl::flat_hash_map<std::pair<std::string, std::string>, std::string> rerooted_;
 };
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -13,7 +13,7 @@
 #include "io/models/onnx/module/merged_calls.h"
 #include "io/models/onnx/module/stored_chains.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::NodeProto;
@@ -374,4 +374,4 @@ StoredTensors RestoreTorchExport(ModelEditor& editor, FxNotes& notes) {
   return TorchExportRestorer(editor, notes).Restore();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -8,9 +8,9 @@
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/fx_notes.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Afterwards each parameter of the module is stored once, and apart from every other.
 StoredTensors RestoreTorchExport(ModelEditor& editor, FxNotes& notes);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

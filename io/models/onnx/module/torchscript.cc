@@ -11,7 +11,7 @@
 #include "io/models/onnx/module/scopes.h"
 #include "io/models/onnx/module/simplified.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using onnx::NodeProto;
@@ -322,4 +322,4 @@ StoredTensors RestoreTorchScript(ModelEditor& editor) {
   return TorchScriptRestorer(editor).Restore();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

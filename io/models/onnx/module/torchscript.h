@@ -8,7 +8,7 @@
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // The result has names and layouts, but no roles.
 StoredTensors RestoreTorchScript(ModelEditor& editor);
@@ -16,4 +16,4 @@ StoredTensors RestoreTorchScript(ModelEditor& editor);
 // Whether an exporter made the name up.
 bool IsMadeUp(absl::string_view name);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,9 +1,9 @@
-#include "io/models/onnx/control_flow.h"
+#include "io/models/onnx/rules/control_flow.h"
 
 #include "base/refusal.h"
-#include "io/models/onnx/sequences.h"
+#include "io/models/onnx/rules/sequences.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 void Append(NameList& list, const NameList& more) {
@@ -271,4 +271,4 @@ void SequenceMap(OnnxNode& node) {
   AddControl(node, "while", operands, outputs, {body});
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,4 +1,4 @@
-#include "io/models/onnx/flow_draft.h"
+#include "io/models/onnx/rules/flow_draft.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 #include "base/refusal.h"
 #include "graph/metadata.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using Values = std::vector<ValueId>;
@@ -213,4 +213,4 @@ void Outline(const FlowDraft& flow, Graph& graph) {
   graph = std::move(outliner).Finish();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "graph/graph.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 using NameList = std::vector<std::string>;
 
@@ -58,4 +58,4 @@ struct FlowDraft {
 // Moves the bodies into functions, and passes each the values that it uses from outside.
 void Outline(const FlowDraft& flow, Graph& graph);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,10 +1,10 @@
 // The ai.onnx.ml ops, whose tables are attributes in the file and operands in our graph.
 #include "base/refusal.h"
-#include "io/models/onnx/op_table.h"
-#include "io/models/onnx/symbol.h"
-#include "io/models/onnx/trees.h"
+#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/symbol.h"
+#include "io/models/onnx/rules/trees.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using Views = std::vector<absl::string_view>;
@@ -169,4 +169,4 @@ Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_vie
   return Iota(std::ssize(strings->AsStrings()));
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

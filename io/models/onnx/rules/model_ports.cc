@@ -1,10 +1,10 @@
-#include "io/models/onnx/model_ports.h"
+#include "io/models/onnx/rules/model_ports.h"
 
 #include <algorithm>
 
-#include "io/models/onnx/sequences.h"
+#include "io/models/onnx/rules/sequences.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 absl::string_view KindOf(const onnx::TypeProto& type) {
@@ -79,4 +79,4 @@ void AddModelOutputs(const onnx::GraphProto& graph, GraphDraft& draft) {
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -3,9 +3,9 @@
 
 #include <onnx/onnx_pb.h>
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // With kAnySize for a free size; nothing if the rank is free too.
 std::optional<Shape> DeclaredShape(const onnx::TypeProto::Tensor& type);
@@ -18,4 +18,4 @@ void AddModelInput(const onnx::ValueInfoProto& input, GraphDraft& draft);
 // are words gives its scores.
 void AddModelOutputs(const onnx::GraphProto& graph, GraphDraft& draft);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

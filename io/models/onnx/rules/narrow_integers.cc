@@ -1,10 +1,10 @@
-#include "io/models/onnx/narrow_integers.h"
+#include "io/models/onnx/rules/narrow_integers.h"
 
 #include "base/refusal.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/parsed_model.h"
+#include "io/models/onnx/file/parsed_model.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // Their numbers in TensorProto.DataType, which libonnx 1.12 lacks.
@@ -84,4 +84,4 @@ bool QuantizeToNarrow(OnnxNode& node) {
   return true;
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

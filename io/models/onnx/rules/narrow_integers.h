@@ -4,13 +4,13 @@
 // their values may use them, QuantizeLinear clips to their range, and any other op is Unsupported.
 #pragma once
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
 namespace onnx {
 class TensorProto;
 }  // namespace onnx
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 class ParsedModel;
 
@@ -24,4 +24,4 @@ void CheckNarrowInputs(const OnnxNode& node);
 // Adapts a QuantizeLinear and returns true, if its result is narrow.
 bool QuantizeToNarrow(OnnxNode& node);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,8 +1,8 @@
-#include "io/models/onnx/norms.h"
+#include "io/models/onnx/rules/norms.h"
 
-#include "io/models/onnx/symbol.h"
+#include "io/models/onnx/rules/symbol.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // Adds the node, whose first input is `x` in another shape, and gives its first result x's again.
@@ -95,4 +95,4 @@ void MeanVarianceNormalization(OnnxNode& node) {
   AddInShapeOf(x);
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

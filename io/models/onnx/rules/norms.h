@@ -1,9 +1,9 @@
 // The adapters of the normalisations whose definitions differ from one opset to another.
 #pragma once
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // A norm is computed in float32 at the least, and as accurately whichever type this names.
 void TakeStashType(OnnxNode& node);
@@ -13,4 +13,4 @@ void GroupNormalization(OnnxNode& node);
 void LayerNormalization(OnnxNode& node);
 void MeanVarianceNormalization(OnnxNode& node);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

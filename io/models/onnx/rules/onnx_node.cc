@@ -1,9 +1,9 @@
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
 #include "base/refusal.h"
 #include "graph/metadata.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 struct OnnxType {
@@ -128,4 +128,4 @@ Tensor FloatsTensor(const Attr& list) {
   return Tensor::FromDoubles({kFloat32, {std::ssize(values)}}, values);
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -9,10 +9,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "graph/graph_builder.h"
-#include "io/models/onnx/allowance.h"
-#include "io/models/onnx/flow_draft.h"
+#include "io/models/kit/allowance.h"
+#include "io/models/onnx/rules/flow_draft.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Refuses with UNIMPLEMENTED. The reader turns that into a node whose op is "onnx::Name(feature)".
 [[noreturn]] void Unsupported(absl::string_view feature);
@@ -91,4 +91,4 @@ void RequireOpset(OnnxNode& node) {
 Tensor IntsTensor(const Attr& list);
 Tensor FloatsTensor(const Attr& list);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,4 +1,4 @@
-#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/rules/op_table.h"
 
 #include <algorithm>
 #include <array>
@@ -6,14 +6,14 @@
 
 #include "base/random.h"
 #include "base/refusal.h"
-#include "io/models/onnx/control_flow.h"
-#include "io/models/onnx/narrow_integers.h"
-#include "io/models/onnx/norms.h"
 #include "io/models/onnx/reader.h"
-#include "io/models/onnx/sequences.h"
-#include "io/models/onnx/symbol.h"
+#include "io/models/onnx/rules/control_flow.h"
+#include "io/models/onnx/rules/narrow_integers.h"
+#include "io/models/onnx/rules/norms.h"
+#include "io/models/onnx/rules/sequences.h"
+#include "io/models/onnx/rules/symbol.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 void Constant(OnnxNode& node) {
@@ -455,14 +455,14 @@ void Translate(absl::string_view domain, const Translation& translation, OnnxNod
   if (!node.op.empty()) node.AddToGraph();
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format
 
 namespace flatgrad {
 
 std::vector<std::string> SupportedOnnxOps() {
   std::vector<std::string> names;
-  for (const auto& [domain, newest_opset, rows] : onnx_format::Tables()) {
-    for (const onnx_format::Translation& row : rows) {
+  for (const auto& [domain, newest_opset, rows] : importers::onnx_format::Tables()) {
+    for (const importers::onnx_format::Translation& row : rows) {
       names.push_back(absl::StrCat(domain, domain.empty() ? "" : ".", row.onnx_op));
     }
   }

@@ -1,9 +1,9 @@
 // Which of our ops each ONNX op becomes.
 #pragma once
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
 inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
@@ -30,4 +30,4 @@ absl::Span<const Translation> TrainingTranslations();
 // their positions, and leave that output unsupported, so that the scores can still be had.
 Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_view ints_attr);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

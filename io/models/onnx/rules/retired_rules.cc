@@ -3,11 +3,11 @@
 #include <limits>
 
 #include "base/refusal.h"
-#include "io/models/onnx/norms.h"
-#include "io/models/onnx/op_table.h"
-#include "io/models/onnx/symbol.h"
+#include "io/models/onnx/rules/norms.h"
+#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/symbol.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 void Affine(OnnxNode& node) {
@@ -93,4 +93,4 @@ constexpr Translation kRetired[] = {
 
 absl::Span<const Translation> RetiredTranslations() { return kRetired; }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

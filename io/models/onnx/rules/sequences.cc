@@ -1,8 +1,8 @@
-#include "io/models/onnx/sequences.h"
+#include "io/models/onnx/rules/sequences.h"
 
 #include "base/refusal.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 const Parts kSequence = {.value = "items", .shapes = "shapes"};
@@ -124,4 +124,4 @@ void EditsSequence(OnnxNode& node) {
   GivesSequence(node);
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -2,9 +2,9 @@
 // the adapter of the op of its name.
 #pragma once
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // Of any value; a tensor is its own only part.
 Parts PartsOf(const GraphDraft& draft, const std::string& name);
@@ -29,4 +29,4 @@ void TakesSequence(OnnxNode& node);
 void GivesSequence(OnnxNode& node);
 void EditsSequence(OnnxNode& node);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/refusal.h"
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 // A value of the graph. Each operation on it adds a helper of `node`.
 struct Symbol {
@@ -48,4 +48,4 @@ inline void Give(const Symbol& y) {
   y.node.inputs = {y.name};
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -2,10 +2,10 @@
 // a step count and then its tensors by kind: all the weights, all their gradients, all their
 // states.
 #include "base/refusal.h"
-#include "io/models/onnx/op_table.h"
-#include "io/models/onnx/symbol.h"
+#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/symbol.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // What an optimizer knows about one tensor of weights, all in its dtype.
@@ -100,4 +100,4 @@ constexpr Translation kTraining[] = {
 
 absl::Span<const Translation> TrainingTranslations() { return kTraining; }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

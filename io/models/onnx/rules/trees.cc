@@ -1,13 +1,13 @@
-#include "io/models/onnx/trees.h"
+#include "io/models/onnx/rules/trees.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/refusal.h"
-#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/rules/op_table.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 // By the numbers that both TreeEnsemble and our op use.
@@ -256,4 +256,4 @@ void TreeEnsembleClassifier(OnnxNode& node) {
   node.outputs.erase(node.outputs.begin());
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,12 +1,12 @@
 // The adapters of ai.onnx.ml's three tree ensembles, which all become a tree_ensemble.
 #pragma once
 
-#include "io/models/onnx/onnx_node.h"
+#include "io/models/onnx/rules/onnx_node.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 
 void TreeEnsemble(OnnxNode& node);
 void TreeEnsembleRegressor(OnnxNode& node);
 void TreeEnsembleClassifier(OnnxNode& node);
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

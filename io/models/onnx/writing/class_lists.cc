@@ -1,12 +1,12 @@
-#include "io/models/onnx/class_lists.h"
+#include "io/models/onnx/writing/class_lists.h"
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "graph/signature.h"
 #include "graph/walk.h"
-#include "io/models/onnx/op_table.h"
+#include "io/models/onnx/rules/op_table.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 struct Classes {
@@ -109,4 +109,4 @@ void RewriteClassLists(const Graph& trained, onnx::GraphProto& file, NamedTensor
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,9 +1,9 @@
-#include "io/models/onnx/inference_mode.h"
+#include "io/models/onnx/writing/inference_mode.h"
 
 #include "absl/container/flat_hash_set.h"
 #include "graph/signature.h"
 
-namespace flatgrad::onnx_format {
+namespace flatgrad::importers::onnx_format {
 namespace {
 
 using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
@@ -66,4 +66,4 @@ void SwitchOffTrainingModes(const Graph& trained, onnx::ModelProto& model) {
   }
 }
 
-}  // namespace flatgrad::onnx_format
+}  // namespace flatgrad::importers::onnx_format

@@ -1,4 +1,4 @@
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 
 #include <algorithm>
 #include <climits>
@@ -10,15 +10,15 @@
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/class_lists.h"
-#include "io/models/onnx/inference_mode.h"
-#include "io/models/onnx/op_table.h"
-#include "io/models/onnx/parsed_model.h"
-#include "io/models/onnx/source_file.h"
+#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/writing/class_lists.h"
+#include "io/models/onnx/writing/inference_mode.h"
 #include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
-namespace onnx_format {
+namespace importers::onnx_format {
 namespace {
 
 namespace fs = std::filesystem;
@@ -305,12 +305,12 @@ class Writer {
 };
 
 }  // namespace
-}  // namespace onnx_format
+}  // namespace importers::onnx_format
 
 absl::Status WriteOnnxWeights(const Graph& trained, const std::string& path,
                               const WriteOptions& options) {
   return Within(path, Guarded([&] {
-                  onnx_format::Writer writer(trained, options);
+                  importers::onnx_format::Writer writer(trained, options);
                   writer.PlaceWeights();
                   writer.PlaceProperties();
                   writer.Write(path);

@@ -2,7 +2,7 @@
 // live. A switch adds one, and a merge or the end of a loop takes it away again, by wrapping all
 // that has that condition in functions. Nodes are placed in dependency order, so what is nested
 // is a single node by the time that its surroundings are wrapped.
-#include "io/models/samediff/frames.h"
+#include "io/models/samediff/dataflow/frames.h"
 
 #include <algorithm>
 #include <deque>
@@ -13,10 +13,10 @@
 #include "base/refusal.h"
 #include "graph/metadata.h"
 #include "graph/topological_order.h"
-#include "io/models/samediff/loops.h"
-#include "io/models/samediff/outline.h"
+#include "io/models/samediff/dataflow/loops.h"
+#include "io/models/samediff/dataflow/outline.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 constexpr size_t kMaxConditions = 64;      // A branch takes one, and a loop two.
@@ -374,4 +374,4 @@ void ReplaceFrames(Graph& draft) {
   if (std::ranges::any_of(draft.nodes, is_flow)) Structurer(draft).Run();
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -3,7 +3,7 @@
 
 #include "graph/graph.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 inline constexpr char kUnsupportedPrefix[] = "samediff::";
 
@@ -22,4 +22,4 @@ inline constexpr char kAfterOp[] = "after";
 // becomes an unsupported op, and a cycle that is no loop is refused (see refusal.h).
 void ReplaceFrames(Graph& draft);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

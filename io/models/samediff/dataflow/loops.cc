@@ -1,11 +1,11 @@
-#include "io/models/samediff/loops.h"
+#include "io/models/samediff/dataflow/loops.h"
 
 #include <map>
 
 #include "base/refusal.h"
-#include "io/models/samediff/frames.h"
+#include "io/models/samediff/dataflow/frames.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 struct Loop {
@@ -128,4 +128,4 @@ void CutLoops(Graph& draft, const std::vector<ValueId>& originals) {
   LoopCutter(draft, originals).Cut();
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

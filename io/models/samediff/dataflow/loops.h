@@ -5,7 +5,7 @@
 
 #include "graph/graph.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 // The ops that stand for a loop once it is found.
 inline constexpr char kCarriedOp[] = "carried";  // (first value) -> value in an iteration.
@@ -19,4 +19,4 @@ std::vector<ValueId> Originals(const Graph& draft);
 // Every enter, exit and next_iteration becomes an identity, or else an unsupported op.
 void CutLoops(Graph& draft, const std::vector<ValueId>& originals);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,10 +1,10 @@
-#include "io/models/samediff/outline.h"
+#include "io/models/samediff/dataflow/outline.h"
 
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 struct Region {
@@ -69,4 +69,4 @@ Outline OutlinePair(const Outlined& from, const ValueIds& parameters, const Valu
       {captured.begin(), captured.end()}};
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

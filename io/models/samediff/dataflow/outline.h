@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "graph/graph.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 // A graph in dependency order that is still growing.
 struct Outlined {
@@ -26,4 +26,4 @@ struct Outline {
 Outline OutlinePair(const Outlined& from, const ValueIds& parameters, const ValueIds (&results)[2],
                     absl::FunctionRef<bool(ValueId)> inside);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,4 +1,4 @@
-#include "io/models/samediff/source.h"
+#include "io/models/samediff/dataflow/source.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 #include "graph/node_limit.h"
 #include "io/files/raw_tensor.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using schema::VarType;
@@ -207,4 +207,4 @@ std::vector<const Variable*> Source::Outputs() {
   return outputs.empty() ? losses_ : outputs;
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "io/models/samediff/container.h"
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/file/container.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 struct SourceNode;
 
@@ -73,4 +73,4 @@ void InNode(const schema::FlatNode& node, absl::FunctionRef<void()> work);
 // The stored values that reach `variable` unchanged, if there are any.
 Tensor StoredBehind(const Variable& variable);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,10 +1,10 @@
-#include "io/models/samediff/array_layout.h"
+#include "io/models/samediff/file/array_layout.h"
 
 #include <algorithm>
 
 #include "io/files/raw_tensor.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // A record is the rank, the sizes, the strides, flags, one more stride and the order. After release
@@ -84,4 +84,4 @@ Tensor ElementsOf(const ArrayLayout& layout, DType dtype, const SharedBytes& byt
   return result;
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

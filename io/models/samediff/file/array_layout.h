@@ -6,7 +6,7 @@
 #include "base/os.h"
 #include "graph/tensor.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 struct ArrayLayout {
   Shape shape;
@@ -21,4 +21,4 @@ ArrayLayout LayoutOf(const std::vector<int64_t>& record, int flag, bool may_be_p
 // The array in row-major order. Refuses bytes that do not hold it.
 Tensor ElementsOf(const ArrayLayout& layout, DType dtype, const SharedBytes& bytes);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

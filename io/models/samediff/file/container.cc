@@ -1,14 +1,14 @@
-#include "io/models/samediff/container.h"
+#include "io/models/samediff/file/container.h"
 
 #include <algorithm>
 
 #include "absl/strings/match.h"
 #include "io/archives/zip.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/samediff/array_layout.h"
-#include "io/models/samediff/samediff.h"
+#include "io/models/samediff/file/array_layout.h"
+#include "io/models/samediff/reader.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 constexpr absl::string_view kShardMagic = "SDNB";
@@ -301,13 +301,14 @@ Tensor Container::Decode(const Shard& shard, const schema::FlatArray& array,
   return ElementsOf(layout, dtype, bytes);
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff
 
 namespace flatgrad {
 
 bool LooksLikeSameDiff(absl::string_view bytes) {
-  return absl::StartsWith(bytes, samediff::kShardMagic) || samediff::CouldBeArchive(bytes) ||
-         samediff::StartsLikeFlatGraph(bytes);
+  return absl::StartsWith(bytes, importers::samediff::kShardMagic) ||
+         importers::samediff::CouldBeArchive(bytes) ||
+         importers::samediff::StartsLikeFlatGraph(bytes);
 }
 
 }  // namespace flatgrad

@@ -9,10 +9,10 @@
 #include "absl/functional/function_ref.h"
 #include "base/os.h"
 #include "graph/tensor.h"
-#include "io/models/samediff/manifest.h"
+#include "io/models/samediff/file/manifest.h"
 #include "schema/samediff_generated.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 inline absl::string_view TextOf(const flatbuffers::String* text) {
   return text == nullptr ? absl::string_view() : absl::string_view(text->c_str(), text->size());
@@ -89,4 +89,4 @@ class Container {
   size_t allowance_bytes_ = 0;
 };
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

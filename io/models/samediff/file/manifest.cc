@@ -1,4 +1,4 @@
-#include "io/models/samediff/manifest.h"
+#include "io/models/samediff/file/manifest.h"
 
 #include <optional>
 #include <string>
@@ -6,7 +6,7 @@
 
 #include "io/files/raw_tensor.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // From the Java Object Serialization Specification, chapter 6.
@@ -164,4 +164,4 @@ uint64_t BigEndianAt(absl::string_view bytes, uint64_t offset, int size) {
   return value;
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 struct Extent {
   uint64_t offset = 0;  // From the start of the shard.
@@ -21,4 +21,4 @@ Manifest ReadManifest(absl::string_view bytes);
 // The unsigned number in `size` bytes, at most 8. Refuses a cut file.
 uint64_t BigEndianAt(absl::string_view bytes, uint64_t offset, int size);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,4 +1,4 @@
-#include "io/models/samediff/training.h"
+#include "io/models/samediff/file/training.h"
 
 #include <algorithm>
 
@@ -6,9 +6,9 @@
 #include "graph/stored_training.h"
 #include "io/files/bounded_json.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/samediff/translation.h"
+#include "io/models/samediff/rules/translation.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using Json = nlohmann::json;
@@ -254,4 +254,4 @@ void ReadTraining(Container& file, Graph& graph) {
   StoreTraining(training, graph);
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

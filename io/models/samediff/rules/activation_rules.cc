@@ -2,9 +2,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -165,4 +165,4 @@ constexpr LegacyRule kLegacy[] = {
 
 RuleTable ActivationRules() { return {kCustom, kLegacy}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,9 +1,9 @@
-#include "io/models/samediff/axes.h"
+#include "io/models/samediff/rules/axes.h"
 
 #include <algorithm>
 #include <limits>
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 Axes::Axes(Translation& t, size_t input)
     : keep_(t.Bool(0, t.arguments().legacy ? t.arguments().keep_dims : t.Real(0, 0) != 0)),
@@ -54,4 +54,4 @@ Value Axes::Position(absl::string_view op, Value x) const {
   return Reduce("reduce_min", Where(wins, Places(x), Apply("size", {x})));
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,9 +1,9 @@
 // The axes of a reduction, wherever its node keeps them. Internal.
 #pragma once
 
-#include "io/models/samediff/translation.h"
+#include "io/models/samediff/rules/translation.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 class Axes {
  public:
@@ -29,4 +29,4 @@ class Axes {
   bool may_be_none_;
 };
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

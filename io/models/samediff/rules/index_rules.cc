@@ -2,9 +2,9 @@
 #include <cmath>
 #include <limits>
 
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -279,4 +279,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable IndexRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

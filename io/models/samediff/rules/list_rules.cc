@@ -1,9 +1,9 @@
 // Tensor arrays. SameDiff changes one in place through its handle, and orders the changes by
 // passing a token from each to the next. Here the token carries the list, and the handle is
 // ignored.
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // The handle is operands 0 and 1, so the op's own operands start here.
@@ -78,4 +78,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable ListRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,7 +1,7 @@
 // Losses, whose backward ops end in _grad.
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -90,4 +90,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable LossRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

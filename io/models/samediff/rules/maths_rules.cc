@@ -1,11 +1,11 @@
 // Element-wise ops, in their custom and their legacy forms.
 #include <tuple>
 
-#include "io/models/samediff/axes.h"
-#include "io/models/samediff/container.h"
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/file/container.h"
+#include "io/models/samediff/rules/axes.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -298,4 +298,4 @@ constexpr LegacyRule kLegacy[] = {
 
 RuleTable MathsRules() { return {kCustom, kLegacy}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,7 +1,7 @@
 // Products, attention, diagonals and triangles.
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -175,4 +175,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable MatrixRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

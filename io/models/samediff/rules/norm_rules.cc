@@ -1,10 +1,10 @@
 // Ops that normalise, or limit a norm.
 #include <algorithm>
 
-#include "io/models/samediff/axes.h"
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/axes.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -127,4 +127,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable NormRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

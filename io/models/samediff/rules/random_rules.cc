@@ -1,7 +1,7 @@
 // Random ops. They have SameDiff's distributions, but not its numbers.
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // The first operand is the shape, and the last the key.
@@ -48,4 +48,4 @@ constexpr LegacyRule kLegacy[] = {
 
 RuleTable RandomRules() { return {kCustom, kLegacy}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

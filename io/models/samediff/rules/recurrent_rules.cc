@@ -1,7 +1,7 @@
 // Recurrent layers, and single steps of them.
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -199,4 +199,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable RecurrentRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,10 +1,10 @@
 // Reductions, distances, scans and ranks.
 #include <numbers>
 
-#include "io/models/samediff/axes.h"
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/axes.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -242,4 +242,4 @@ constexpr LegacyRule kLegacy[] = {
 
 RuleTable ReductionRules() { return {kCustom, kLegacy}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,4 +1,4 @@
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "io/models/samediff/samediff.h"
+#include "io/models/samediff/reader.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 constexpr std::array<uint64_t, 256> kHashTable = [] {
@@ -158,10 +158,10 @@ std::vector<std::string> Rules::Names() const {
   return names;
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff
 
 namespace flatgrad {
 
-std::vector<std::string> SupportedSameDiffOps() { return samediff::Rules().Names(); }
+std::vector<std::string> SupportedSameDiffOps() { return importers::samediff::Rules().Names(); }
 
 }  // namespace flatgrad

@@ -5,10 +5,10 @@
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
-#include "io/models/samediff/translation.h"
+#include "io/models/samediff/rules/translation.h"
 #include "schema/samediff_generated.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 using schema::OpType;
 
@@ -107,4 +107,4 @@ class Rules {
   absl::flat_hash_map<std::pair<OpType, int64_t>, Match> by_number_;
 };
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,8 +1,8 @@
 // Ops that make, reshape, cut and join.
-#include "io/models/samediff/container.h"
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/file/container.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -285,4 +285,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable ShapeRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

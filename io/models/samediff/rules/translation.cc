@@ -1,8 +1,8 @@
-#include "io/models/samediff/translation.h"
+#include "io/models/samediff/rules/translation.h"
 
 #include <algorithm>
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // Whether the op's result has that dtype whatever its operands are.
@@ -233,4 +233,4 @@ Value operator+(Value x, double y) { return x + Like(x, y); }
 Value operator-(double x, Value y) { return Like(y, x) - y; }
 Value operator*(double x, Value y) { return Like(y, x) * y; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -10,7 +10,7 @@
 #include "base/refusal.h"
 #include "graph/graph.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 // What the file says about an input.
 struct Operand {
@@ -142,4 +142,4 @@ Value operator+(Value x, double y);
 Value operator-(double x, Value y);
 Value operator*(double x, Value y);
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

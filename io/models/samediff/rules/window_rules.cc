@@ -2,9 +2,9 @@
 // become transposes, which are views.
 #include <limits>
 
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using enum Partner;
@@ -263,4 +263,4 @@ constexpr CustomRule kCustom[] = {
 
 RuleTable WindowRules() { return {kCustom}; }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

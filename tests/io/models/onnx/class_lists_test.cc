@@ -1,6 +1,6 @@
 // The classes that a classical model's file lists, after a new head or training on others.
 #include "graph/signature.h"
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 #include "runtime/transform/heads/new_head.h"
 #include "tests/io/models/onnx/models.h"
 

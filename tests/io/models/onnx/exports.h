@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "graph/signature.h"
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/weights/load_weights.h"
 #include "runtime/transform/weights/module_weights.h"

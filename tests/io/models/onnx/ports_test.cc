@@ -1,6 +1,6 @@
 // What an ONNX file, and the configuration beside it, say of inputs and outputs.
 #include "graph/signature.h"
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 #include "tests/io/models/onnx/models.h"
 
 namespace flatgrad {

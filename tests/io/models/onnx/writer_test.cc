@@ -1,4 +1,4 @@
-#include "io/models/onnx/writer.h"
+#include "io/models/onnx/writing/writer.h"
 
 #include "graph/signature.h"
 #include "tests/io/models/onnx/models.h"

@@ -1,8 +1,8 @@
-#include "io/models/samediff/array_layout.h"
+#include "io/models/samediff/file/array_layout.h"
 
 #include "tests/graph/helpers.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // Of bytes, which count from 0.
@@ -34,4 +34,4 @@ TEST(SameDiffArrays, HaveTwoRecordsForAScalar) {
 }
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

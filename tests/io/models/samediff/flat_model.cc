@@ -10,7 +10,7 @@
 #include "tests/ops/sample.h"
 #include "tests/support/checks.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using flatbuffers::Offset;
@@ -192,4 +192,4 @@ std::vector<Tensor> RunOutputs(Graph graph, const std::vector<std::string>& name
   return testing::RunPlan(graph, fed);
 }
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "io/models/samediff/container.h"
+#include "io/models/samediff/file/container.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 
 using schema::OpType;
 using schema::VarType;
@@ -55,4 +55,4 @@ Graph ReadBytes(std::string bytes);
 std::vector<Tensor> RunOutputs(Graph graph, const std::vector<std::string>& names,
                                const NamedTensors& fed = {});
 
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

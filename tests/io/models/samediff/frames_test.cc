@@ -4,7 +4,7 @@
 #include "tests/io/models/samediff/flat_model.h"
 #include "tests/support/checks.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 // With the inputs x and n, and a few constants.
@@ -283,4 +283,4 @@ TEST(SameDiffFrames, NameWhatHasNoStructuredForm) {
 }
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

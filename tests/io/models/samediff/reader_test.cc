@@ -5,7 +5,7 @@
 #include "tests/graph/helpers.h"
 #include "tests/io/models/samediff/flat_model.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 using namespace std::string_literals;
@@ -219,4 +219,4 @@ TEST(SameDiffArchive, JoinsShardsInAnyOrderAndNamesAMissingOne) {
 }
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -1,4 +1,4 @@
-#include "io/models/samediff/rules.h"
+#include "io/models/samediff/rules/rules.h"
 
 #include <set>
 
@@ -9,7 +9,7 @@
 #include "tests/ops/sample.h"
 #include "tests/support/checks.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 struct Use {
@@ -148,4 +148,4 @@ TEST(SameDiffRules, GiveTheMeanOfADropoutOutsideTraining) {
 }
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff

@@ -3,7 +3,7 @@
 #include "tests/graph/helpers.h"
 #include "tests/io/models/samediff/flat_model.h"
 
-namespace flatgrad::samediff {
+namespace flatgrad::importers::samediff {
 namespace {
 
 FlatModel ModelWith(absl::string_view updater, absl::string_view more = R"("minimize": true)") {
@@ -106,4 +106,4 @@ TEST(SameDiffTraining, RefusesAStateOfAnotherSize) {
 }
 
 }  // namespace
-}  // namespace flatgrad::samediff
+}  // namespace flatgrad::importers::samediff
