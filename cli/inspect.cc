@@ -12,7 +12,7 @@
 #include "graph/signature.h"
 #include "io/files/input_file.h"
 #include "ops/vocabulary/vocabulary.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -28,16 +28,6 @@ struct Options {
   bool markdown = false;
 };
 
-// Branches and loops run a graph's functions, so the built-in registry does not hold them.
-const ops::OpRegistry& AllOps() {
-  static const ops::OpRegistry* const kRegistry = [] {
-    auto* registry = new ops::OpRegistry(&ops::BuiltinOps());
-    for (Op& op : runtime::ControlOps(nullptr)) registry->Add(std::move(op));
-    return registry;
-  }();
-  return *kRegistry;
-}
-
 Families PublicOps() {
   const ops::OpRegistry& registry = ops::BuiltinOps();
   Families families;
@@ -45,16 +35,16 @@ Families PublicOps() {
     const Op& op = registry.ops()[index];
     if (!op.internal) families[registry.FamilyOf(index)].push_back(&op);
   }
-  for (const Op& op : AllOps().ops()) families["control"].push_back(&op);
+  for (const Op& op : runtime::ControlOps().ops()) families["control"].push_back(&op);
   for (auto& [family, members] : families) std::ranges::sort(members, {}, &Op::name);
   return families;
 }
 
 const Op& FindOp(const std::string& name) {
-  const std::optional<ops::OpUse> use = AllOps().Resolve(name);
+  const std::optional<ops::OpUse> use = runtime::ControlOps().Resolve(name);
   if (!use) {
-    Refuse("no op is named ", Quoted(name), ".", DidYouMean(name, AllOps().PublicNames()),
-           " `flatgrad ops` lists them.");
+    Refuse("no op is named ", Quoted(name), ".",
+           DidYouMean(name, runtime::ControlOps().PublicNames()), " `flatgrad ops` lists them.");
   }
   return *use->op;
 }

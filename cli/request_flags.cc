@@ -5,6 +5,7 @@
 #include "base/joined.h"
 #include "cli/console.h"
 #include "io/data/samples/source_files.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::cli {
@@ -163,7 +164,8 @@ FedRequest RequestFlags::Gradients() const {
   const ops::RunControl control = {.max_iterations = max_iterations};
   runtime::Warnings warnings;
   fed.request = About(model.path, [&] {
-    chosen.wrt = runtime::KeepFloats(graph, chosen.wrt, wrt, known, control);
+    chosen.wrt =
+        runtime::KeepFloats(graph, chosen.wrt, wrt, known, runtime::SessionEvaluator(0, control));
     const runtime::DerivativeOptions options{FrozenParameters(graph, tuning), !emit.empty()};
     const std::vector<runtime::Seed> seeds =
         upstreams.empty() ? runtime::SeedsFor(ends)

@@ -7,6 +7,20 @@
 #include "graph/signature.h"
 
 namespace flatgrad {
+namespace {
+
+bool AnyIsMarked(const ValueIds& values, const std::vector<bool>& marked) {
+  return std::ranges::any_of(values,
+                             [&](ValueId value) { return value != kNoValue && marked[value]; });
+}
+
+void Mark(const ValueIds& values, std::vector<bool>& marked) {
+  for (const ValueId value : values) {
+    if (value != kNoValue) marked[value] = true;
+  }
+}
+
+}  // namespace
 
 const Signature& Graph::signature() const {
   static const Signature* const kEmpty = new Signature;
@@ -82,10 +96,7 @@ std::vector<bool> Graph::Ancestors(absl::Span<const ValueId> targets) const {
   std::vector<bool> marked(value_count());
   for (const ValueId target : targets) marked[target] = true;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (!ProducesAny(*node, marked)) continue;
-    for (const ValueId input : node->inputs) {
-      if (input != kNoValue) marked[input] = true;
-    }
+    if (ProducesAny(*node, marked)) MarkOperands(*node, marked);
   }
   return marked;
 }
@@ -103,10 +114,25 @@ ValueId Graph::AppendLeaf(LeafKind kind, absl::string_view value_name, Tensor da
   return value;
 }
 
-bool ProducesAny(const Node& node, const std::vector<bool>& marked) {
-  return std::ranges::any_of(node.outputs,
-                             [&](ValueId output) { return output != kNoValue && marked[output]; });
+Attr AttrOr(const Node& node, absl::string_view name, const Attr& fallback) {
+  const Attr* given = node.attrs.Find(name);
+  return given == nullptr ? fallback : *given;
 }
+
+ValueId OperandOf(const Node& node, size_t index) {
+  return index < node.inputs.size() ? node.inputs[index] : kNoValue;
+}
+
+bool ReadsAny(const Node& node, const std::vector<bool>& marked) {
+  return AnyIsMarked(node.inputs, marked);
+}
+
+bool ProducesAny(const Node& node, const std::vector<bool>& marked) {
+  return AnyIsMarked(node.outputs, marked);
+}
+
+void MarkOperands(const Node& node, std::vector<bool>& marked) { Mark(node.inputs, marked); }
+void MarkOutputs(const Node& node, std::vector<bool>& marked) { Mark(node.outputs, marked); }
 
 std::string Describe(const Node& node) {
   const std::string op = Quoted(node.op);

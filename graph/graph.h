@@ -2,7 +2,7 @@
 //
 // A Graph comes from GraphBuilder::Build, which promises that every value has exactly one source
 // and that `nodes` is in dependency order. Code that edits one in place keeps both promises. A
-// const Graph may be shared between threads, and copies share their tensors.
+// const Graph may be shared by concurrent callers, and copies share their tensors.
 #pragma once
 
 #include <map>
@@ -20,8 +20,8 @@ namespace flatgrad {
 namespace ops {
 class OpRegistry;
 }
-struct Signature;   // signature/signature.h
-struct SourceFile;  // source_file.h
+struct Signature;   // signature.h
+struct SourceFile;  // Only the readers and writers of files know it.
 
 using ValueId = int32_t;
 using ValueIds = absl::InlinedVector<ValueId, 4>;
@@ -102,8 +102,16 @@ class Graph {
   absl::flat_hash_map<std::string, ValueId> ids_;
 };
 
-// Whether any output of `node` is marked, as by Graph::Ancestors.
+// A node's attribute, or `fallback` if it has none of that name.
+Attr AttrOr(const Node& node, absl::string_view name, const Attr& fallback);
+// kNoValue if it is left out, or if the node has fewer operands.
+ValueId OperandOf(const Node& node, size_t index);
+
+// For walks that keep a mark for each value, as Graph::Ancestors does.
+bool ReadsAny(const Node& node, const std::vector<bool>& marked);
 bool ProducesAny(const Node& node, const std::vector<bool>& marked);
+void MarkOperands(const Node& node, std::vector<bool>& marked);
+void MarkOutputs(const Node& node, std::vector<bool>& marked);
 
 // `node "loss/diff" (squaredsubtract)`, as messages name a node.
 std::string Describe(const Node& node);

@@ -7,7 +7,6 @@
 #include "absl/strings/str_join.h"
 #include "base/random.h"
 #include "base/refusal.h"
-#include "graph/fans.h"
 
 namespace flatgrad {
 namespace {
@@ -15,7 +14,15 @@ namespace {
 constexpr absl::string_view kInitializers[] = {"zeros",          "ones",       "uniform",
                                                "glorot_uniform", "he_uniform", "normal"};
 
-Tensor Draw(absl::string_view initializer, const TensorType& type, Fans fans, uint64_t key) {
+}  // namespace
+
+void CheckInitializer(absl::string_view initializer) {
+  if (std::ranges::find(kInitializers, initializer) != std::end(kInitializers)) return;
+  Refuse("unknown initializer ", Quoted(initializer), ". The choices are ",
+         absl::StrJoin(kInitializers, ", "), ".");
+}
+
+Tensor DrawValues(absl::string_view initializer, const TensorType& type, Fans fans, uint64_t key) {
   Tensor tensor = Tensor::Zeros(type);
   const int64_t size = tensor.size();
   if (initializer == "zeros" || size == 0) return tensor;
@@ -34,56 +41,6 @@ Tensor Draw(absl::string_view initializer, const TensorType& type, Fans fans, ui
     }
   }
   return tensor;
-}
-
-std::vector<Leaf*> ParametersOf(Graph& graph, bool with_values) {
-  std::vector<Leaf*> parameters;
-  for (Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kParameter && static_cast<bool>(leaf.data) == with_values) {
-      parameters.push_back(&leaf);
-    }
-  }
-  return parameters;
-}
-
-}  // namespace
-
-void CheckInitializer(absl::string_view initializer) {
-  if (std::ranges::find(kInitializers, initializer) != std::end(kInitializers)) return;
-  Refuse("unknown initializer ", Quoted(initializer), ". The choices are ",
-         absl::StrJoin(kInitializers, ", "), ".");
-}
-
-void InitializeParameters(Graph& graph, uint64_t seed) {
-  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/false);
-  const std::vector<Fans> fans = FindFans(graph, parameters);
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    Leaf& leaf = *parameters[index];
-    const uint64_t key = RandomKey(seed, graph.NameOf(leaf.value));
-    leaf.data = Draw(leaf.initializer, {*leaf.dtype, *leaf.shape}, fans[index], key);
-    leaf.initializer.clear();
-  }
-}
-
-void RedrawAsVersion1(Graph& graph, uint64_t seed) {
-  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/true);
-  const std::vector<Fans> fans = FindFans(graph, parameters);
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    Tensor& data = parameters[index]->data;
-    const Fans by_shape = FansOfShape(data.shape());
-    if (data.size() == 0 || fans[index] == by_shape) continue;
-    for (const uint64_t tried : {seed, uint64_t{0}}) {
-      const uint64_t key = RandomKey(tried, graph.NameOf(parameters[index]->value));
-      for (const char* initializer : {"uniform", "glorot_uniform", "he_uniform"}) {
-        const auto drew = [&](const Tensor& part) {
-          return Draw(initializer, part.type(), fans[index], key).Identical(part);
-        };
-        // One row rules out stored weights quickly.
-        if (drew(data.Rows(0, 1)) && drew(data))
-          data = Draw(initializer, data.type(), by_shape, key);
-      }
-    }
-  }
 }
 
 }  // namespace flatgrad

@@ -1,6 +1,6 @@
 // First values for parameters that name an initializer in place of holding any.
 //
-// With `fan_in` and `fan_out` as fans.h counts them:
+// With `fan_in` and `fan_out` from a weight's Fans:
 //   zeros, ones
 //   uniform         in ±1/sqrt(fan_in), as PyTorch starts a linear layer
 //   glorot_uniform  in ±sqrt(6/(fan_in + fan_out))
@@ -8,19 +8,22 @@
 //   normal          with mean 0 and deviation 1
 #pragma once
 
-#include "graph/graph.h"
+#include "graph/tensor.h"
 
 namespace flatgrad {
+
+// How many inputs and outputs each of a weight's elements lies between.
+struct Fans {
+  double in = 1;
+  double out = 1;
+
+  bool operator==(const Fans&) const = default;
+};
 
 // Refuses an unknown name.
 void CheckInitializer(absl::string_view initializer);
 
-// Gives values to every parameter that has none. They depend only on the seed and on the
-// parameter's name, type and fans.
-void InitializeParameters(Graph& graph, uint64_t seed);
-
-// For resuming a checkpoint of flatgrad 1.0, which counted fans by shape alone. Each parameter that
-// holds what InitializeParameters draws with `seed`, or with none, gets what that release drew.
-void RedrawAsVersion1(Graph& graph, uint64_t seed);
+// The same `key` gives the same values.
+Tensor DrawValues(absl::string_view initializer, const TensorType& type, Fans fans, uint64_t key);
 
 }  // namespace flatgrad

@@ -1,4 +1,5 @@
-// What a model's inputs, outputs and loss mean. from_nodes.h fills in what the nodes show.
+// What a model's inputs, outputs and loss mean. What its nodes show is filled in by
+// runtime/transform/signature/from_nodes.h.
 #pragma once
 
 #include <cstdint>

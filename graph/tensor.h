@@ -1,5 +1,5 @@
-// A dense, row-major array. Copies share the elements, which live as long as any copy. Reading from
-// many threads is safe; write only to a tensor that nobody else holds yet.
+// A dense, row-major array. Copies share the elements, which live as long as any copy. Concurrent
+// callers may read one; write only to a tensor that nobody else holds yet.
 #pragma once
 
 #include <cstddef>
@@ -60,6 +60,10 @@ class Tensor {
   TensorType type_;
   std::shared_ptr<std::byte> data_;
 };
+
+inline absl::string_view BytesOf(const Tensor& tensor) {
+  return {tensor.data<char>(), static_cast<size_t>(tensor.bytes())};
+}
 
 using NamedTensors = std::map<std::string, Tensor, std::less<>>;
 

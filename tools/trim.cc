@@ -41,7 +41,7 @@ const std::map<std::string, std::string> kParts = {{"json", ""},
 
 // Every library differentiates and trains, and so adds the ops that these name to graphs.
 constexpr const char* kEngineSources[] = {"runtime/autodiff", "runtime/train",
-                                          "runtime/execute/sessions/feed.cc",
+                                          "runtime/transform/values/feed.cc",
                                           "runtime/execute/sessions/request.cc"};
 // The Expr language is written in the ops that this names.
 constexpr char kLanguageSource[] = "ops/language/expr.cc";

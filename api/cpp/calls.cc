@@ -5,7 +5,7 @@
 #include "api/cpp/option_reader.h"
 #include "api/cpp/prepared_call.h"
 #include "base/wording.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {

@@ -5,7 +5,7 @@
 #include "graph/trimming.h"
 #include "io/files/text.h"
 #include "runtime/debug/check.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad {
 namespace {

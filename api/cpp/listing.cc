@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 namespace {

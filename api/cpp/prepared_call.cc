@@ -5,6 +5,7 @@
 #include "base/joined.h"
 #include "base/wording.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::api {
@@ -86,7 +87,8 @@ class Planner {
   std::vector<runtime::Tangent> Tangents(const NamedTensors* inputs) {
     const Names& names = question_.tangents;
     Require(!names.empty(), "no tangent is given.");
-    const std::vector<ValueId> wrt = runtime::KeepFloats(graph_, Exactly(names), names, inputs);
+    const std::vector<ValueId> wrt =
+        runtime::KeepFloats(graph_, Exactly(names), names, inputs, runtime::SessionEvaluator());
     std::vector<runtime::Tangent> tangents = runtime::AppendTangents(graph_, wrt, {}, nullptr);
     NoteAdded(names, &Arguments::tangents);
     return tangents;
@@ -101,7 +103,7 @@ class Planner {
     const std::vector<ValueId> wrt = patterns.empty()
                                          ? runtime::ChooseTrainable(graph_, {}, question_.freeze)
                                          : runtime::FindValues(graph_, patterns);
-    return runtime::KeepFloats(graph_, wrt, patterns, inputs);
+    return runtime::KeepFloats(graph_, wrt, patterns, inputs, runtime::SessionEvaluator());
   }
 
   runtime::Request WithLosses(runtime::Request request,

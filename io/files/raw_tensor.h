@@ -26,10 +26,6 @@ void NormaliseBools(std::byte* bools, size_t count);
 // `stored` has the right shape, but its first axis is the one that varies fastest.
 Tensor FromColumnMajor(const Tensor& stored);
 
-inline absl::string_view BytesOf(const Tensor& tensor) {
-  return {tensor.data<char>(), static_cast<size_t>(tensor.bytes())};
-}
-
 template <typename T>
 absl::string_view BytesOfScalar(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};

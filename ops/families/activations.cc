@@ -69,6 +69,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "elu",
       .doc = "x where x > 0, else alpha * (exp(x) - 1). Its slope at 0 is alpha.",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"alpha", 1.0}},
       .expand = [](const Call& call) { return Elu(call[0], call.Float("alpha")); },
@@ -78,6 +79,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "selu",
       .doc = "gamma * elu(x).",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"alpha", kSeluAlpha}, {"gamma", kSeluGamma}},
       .expand =
@@ -89,6 +91,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "celu",
       .doc = "x where x > 0, else alpha * (exp(x / alpha) - 1).",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"alpha", 1.0}},
       .expand = Celu,
@@ -98,6 +101,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "softplus",
       .doc = "log(1 + exp(x)), without overflow.",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .expand = [](Expr x) { return Relu(x) + Log1p(Exp(-Abs(x))); },
       .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), Sigmoid(b[0]))}; },
@@ -108,6 +112,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "mish",
       .doc = "x * tanh(softplus(x)).",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .expand = [](Expr x) { return x * Tanh(Apply("softplus", {x})); },
       .reference = [](Numbers x) { return x[0] * std::tanh(std::log1p(std::exp(x[0]))); },
@@ -117,6 +122,7 @@ void AddExponential(OpRegistry& registry) {
       .name = "swish",
       .synonyms = {"silu"},
       .doc = "x * sigmoid(alpha * x).",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"alpha", 1.0}},
       .expand =
@@ -130,6 +136,7 @@ void AddExponential(OpRegistry& registry) {
   registry.Add({
       .name = "softsign",
       .doc = "x / (1 + |x|).",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .expand = [](Expr x) { return x / (1 + Abs(x)); },
       // The quotient rule would cancel for large x.
@@ -144,6 +151,7 @@ void AddPiecewise(OpRegistry& registry) {
       .name = "leaky_relu",
       .synonyms = {"lrelu", "leakyrelu"},
       .doc = "x where x > 0, else alpha * x. Its slope at 0 is alpha.",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"alpha", 0.01}},
       .expand = [](const Call& call) { return Leaky(call[0], call.Float("alpha")); },
@@ -152,7 +160,7 @@ void AddPiecewise(OpRegistry& registry) {
   registry.Add({
       .name = "prelu",
       .doc = "leaky_relu with a slope that is an operand, and broadcasts to x.",
-      .inputs = {"x", "slope"},
+      .inputs = {"x", Weight("slope")},
       .dtypes = kNumbers,
       .expand = Prelu,
       .samples = {"[2,3,5] [3,1]", "[3]{-2,0,2} [1]{3} kink -> [3]{-6,0,2} <- [3]{3,3,1} [1]{-2}"},
@@ -162,6 +170,8 @@ void AddPiecewise(OpRegistry& registry) {
       .name = "hardsigmoid",
       .synonyms = {"hard_sigmoid"},
       .doc = "alpha * x + beta, clipped to 0..1. Its slope at both corners is 0.",
+      .kind = OpKind::kActivation,
+      .flat = Flat::kNearZeroAndOne,
       .inputs = {"x"},
       .attrs = {{"alpha", 0.2}, {"beta", 0.5}},
       .expand =
@@ -179,6 +189,7 @@ void AddPiecewise(OpRegistry& registry) {
   registry.Add({
       .name = "hardswish",
       .doc = "x * clip(x / 6 + 1 / 2, 0, 1). Its slope is 0 at -3 and 1 at 3.",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .expand = [](Expr x) { return x * (Clamp(x + 3, 0, 6) * (1.0 / 6)); },
       .bp =
@@ -194,6 +205,7 @@ void AddPiecewise(OpRegistry& registry) {
       .name = "shrink",
       .doc = "x moved toward 0 by bias where |x| > lambd, and elsewhere 0, for NaN too. Its slope "
              "at the corners is 0.",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"lambd", 0.5}, {"bias", 0.0}},
       .dtypes = kNumbers,
@@ -206,7 +218,9 @@ void AddPiecewise(OpRegistry& registry) {
       .synonyms = {"clipbyvalue"},
       .doc = "min(max(x, min), max), with bounds that are inputs, attributes or left out; NaN "
              "stays NaN. On a bound, x gets the whole gradient.",
-      .inputs = {"x", Optional("min"), Optional("max")},
+      .kind = OpKind::kActivation,
+      .flat = Flat::kAtZero,
+      .inputs = {"x", Optional(Setting("min")), Optional(Setting("max"))},
       .attrs = {OptionalAttr("min", AttrType::kFloat), OptionalAttr("max", AttrType::kFloat)},
       .dtypes = kNumbers,
       .expand = Clip,

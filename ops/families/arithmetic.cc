@@ -74,6 +74,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
   registry.Add({
       .name = "add",
       .doc = "x + y.",
+      .kind = OpKind::kSum,
       .inputs = {"x", "y"},
       .dtypes = kNumbers,
       .expand = Elementwise<kAdd>,
@@ -89,6 +90,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
       .name = "subtract",
       .synonyms = {"sub", "Sub"},
       .doc = "x - y.",
+      .kind = OpKind::kSum,
       .inputs = {"x", "y"},
       .dtypes = kNumbers,
       .expand = Elementwise<kSubtract>,

@@ -220,7 +220,7 @@ void AddBoxesOps(OpRegistry& registry) {
              "of sampling_ratio^2 linear samples in each, or of about one for each pixel if that "
              "is 0. Mode max takes the largest weighted pixel of any sample, as ONNX does. "
              "output_half_pixel is torchvision's aligned=False. The boxes have a gradient too.",
-      .inputs = {"x", "boxes", Index("batch_indices")},
+      .inputs = {"x", Setting("boxes"), Index("batch_indices")},
       .attrs = {{"output_height", 1},
                 {"output_width", 1},
                 {"sampling_ratio", 0},
@@ -241,7 +241,7 @@ void AddBoxesOps(OpRegistry& registry) {
       .name = "max_roi_pool",
       .doc = "Rounds each box (image, left, top, right, bottom) to whole pixels, cuts it into "
              "pooled_shape bins, and gives the maximum of each, or 0 for a bin outside the image.",
-      .inputs = {"x", Untyped("boxes")},
+      .inputs = {"x", Setting(Untyped("boxes"))},
       .attrs = {RequiredAttr("pooled_shape", AttrType::kInts), {"spatial_scale", 1.0}},
       .expand = MaxRoiPool,
       .samples = {"[1,1,2,3]{1,5,2,4,3,-6} [2,5]{0,0,0,2,0,0,2,1,3,1} pooled_shape=[1,2] kink "
@@ -254,8 +254,8 @@ void AddBoxesOps(OpRegistry& registry) {
              "apart from those whose intersection over union with a kept one is over "
              "iou_threshold. A box is two opposite corners, or its centre and size. Each row of "
              "the result is (image, class, box).",
-      .inputs = {"boxes", "scores", Optional(Index("most_per_class")), Optional("iou_threshold"),
-                 Optional("score_threshold")},
+      .inputs = {Setting("boxes"), Setting("scores"), Optional(Index("most_per_class")),
+                 Optional(Setting("iou_threshold")), Optional(Setting("score_threshold"))},
       .attrs = {{"center_point_box", false}},
       .no_gradient = true,
       .expand = NonMaxSuppression,

@@ -9,6 +9,7 @@ void AddConversionsOps(OpRegistry& registry) {
       .name = "identity",
       .synonyms = {"linear"},
       .doc = "x itself.",
+      .kind = OpKind::kCopy,
       .inputs = {"x"},
       .dtypes = kAllTypes,
       .moves_data = true,
@@ -19,6 +20,7 @@ void AddConversionsOps(OpRegistry& registry) {
   registry.Add({
       .name = "stop_gradient",
       .doc = "x itself, with a gradient of 0.",
+      .departs_from_slope = true,
       .inputs = {"x"},
       .dtypes = kAllTypes,
       .moves_data = true,
@@ -31,6 +33,7 @@ void AddConversionsOps(OpRegistry& registry) {
       .synonyms = {"Cast"},
       .doc = "x in another dtype. Integers wrap. A float becomes an integer by truncation, "
              "saturating, with NaN as 0. Anything but zero is true.",
+      .kind = OpKind::kCast,
       .inputs = {"x"},
       .attrs = {RequiredAttr("dtype", AttrType::kString)},
       .dtypes = kAllTypes,
@@ -44,7 +47,8 @@ void AddConversionsOps(OpRegistry& registry) {
   registry.Add({
       .name = "cast_like",
       .doc = "x in the dtype of another value.",
-      .inputs = {Untyped("x"), Untyped("like")},
+      .kind = OpKind::kRounding,
+      .inputs = {Untyped("x"), Setting(Untyped("like"))},
       .dtypes = kAllTypes,
       .expand = [](Expr x, Expr like) { return Cast(x, like.dtype()); },
       .samples = {"[2]{1,2} float64[0] -> float64[2]{1,2}"},

@@ -268,7 +268,8 @@ void AddConvolutionOps(OpRegistry& registry) {
              "1 to 3 spatial axes] without flipping them, and adds a bias for each filter. `pads` "
              "lists the zeros before each axis and then those after; `auto_pad` may be VALID, "
              "SAME_UPPER or SAME_LOWER instead. In a list, one number stands for all.",
-      .inputs = {"x", "w", Optional("bias")},
+      .kind = OpKind::kLayer,
+      .inputs = {"x", Weight("w", Port::kFilters), Optional(Weight("bias"))},
       .attrs = WithWindowAttrs({{"group", 1}, OptionalAttr("kernel_shape", AttrType::kInts)}),
       .expand = Conv,
       .samples = {("[1,1,4]{1,2,3,4} [1,1,2]{10,1} [1]{5} -> [1,1,3]{17,28,39} "
@@ -303,7 +304,8 @@ void AddConvolutionOps(OpRegistry& registry) {
              "[channels, filters / group, kernel...]. `pads` are cut from the result, and "
              "`output_padding` lengthens its end. `output_shape` gives its spatial sizes instead, "
              "and the pads follow from them.",
-      .inputs = {"x", "w", Optional("bias")},
+      .kind = OpKind::kLayer,
+      .inputs = {"x", Weight("w", Port::kTransposedFilters), Optional(Weight("bias"))},
       .attrs = WithWindowAttrs({{"group", 1},
                                 OptionalAttr("kernel_shape", AttrType::kInts),
                                 OptionalAttr("output_padding", AttrType::kInts),

@@ -147,6 +147,7 @@ void AddDistinctOps(OpRegistry& registry) {
              "they first occur. Then, in int64, where each first occurs, which of them each of "
              "x's is, and how often each occurs. NaNs are all distinct and sort last. The first "
              "occurrence gets the gradient.",
+      .kind = OpKind::kSelection,
       .inputs = {"x"},
       .outputs = {"y", Optional("indices"), Optional("inverse_indices"), Optional("counts")},
       .attrs = {OptionalAttr("axis", AttrType::kInt), {"sorted", true}},

@@ -182,7 +182,7 @@ void AddFourierOps(OpRegistry& registry) {
       .name = "stft",
       .doc = "The dft of each frame of a signal [batch, length, 1 or 2], times the window, as "
              "[batch, frames, frequencies, 2]. The frames' length defaults to the window's.",
-      .inputs = {"signal", Index("frame_step"), Optional("window"),
+      .inputs = {"signal", Index("frame_step"), Optional(Setting("window")),
                  Optional(Index("frame_length"))},
       .attrs = {{"onesided", true}},
       .expand = Stft,

@@ -150,7 +150,7 @@ void AddGathersOps(OpRegistry& registry) {
       .doc = "The slices of x at the given positions along an axis, which the axes of the indices "
              "replace. Here and in the other gathers and scatters, a negative index counts from "
              "the end, and one out of range is an error.",
-      .inputs = {"x", Index("indices")},
+      .inputs = {Weight("x"), Index("indices")},
       .attrs = {{"axis", 0}},
       .expand = GatherOp,
       .samples = {"[3,2]{1,2,3,4,5,6} int32[3]{2,0,-1} -> [3,2]{5,6,1,2,5,6} "
@@ -199,6 +199,7 @@ void AddGathersOps(OpRegistry& registry) {
       .name = "compress",
       .doc = "The slices along an axis, or without one the elements, where the condition holds. "
              "Those past its end are dropped.",
+      .kind = OpKind::kSelection,
       .inputs = {"x", Condition("condition")},
       .attrs = {OptionalAttr("axis", AttrType::kInt)},
       .expand = Compress,
@@ -209,6 +210,7 @@ void AddGathersOps(OpRegistry& registry) {
   registry.Add({
       .name = "nonzero",
       .doc = "The coordinates of the non-zero elements, in row-major order, as int64[rank, count].",
+      .kind = OpKind::kSelection,
       .inputs = {Condition("x")},
       .dtypes = kAllTypes,
       .no_gradient = true,

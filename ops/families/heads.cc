@@ -246,7 +246,7 @@ void AddHeadsOps(OpRegistry& registry) {
       .doc = "Rotates pairs of each head's first rotary_embedding_dim elements, by default all. A "
              "pair is one from each half, or two neighbours if interleaved. The caches are [batch, "
              "sequence, pairs], or [positions, pairs] with position_ids.",
-      .inputs = {"x", "cos_cache", "sin_cache", Optional(Index("position_ids"))},
+      .inputs = {"x", Setting("cos_cache"), Setting("sin_cache"), Optional(Index("position_ids"))},
       .attrs = {{"interleaved", false}, {"rotary_embedding_dim", 0}, {"num_heads", 0}},
       .expand = Rotate,
       .samples = {"[1,1,1,4]{1,2,3,4} [1,1,2]{0,1} [1,1,2]{1,0} -> [1,1,1,4]{-3,2,1,4}",

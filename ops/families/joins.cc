@@ -96,6 +96,7 @@ void AddJoinsOps(OpRegistry& registry) {
       .synonyms = {"concat_v2", "concatv2", "ParallelConcat"},
       .doc = "Joins the inputs along an axis that they have. An empty one adds nothing, whatever "
              "its shape.",
+      .kind = OpKind::kJoin,
       .inputs = {Many("x")},
       .attrs = {{"axis", 0}},
       .dtypes = kAllTypes,
@@ -110,6 +111,7 @@ void AddJoinsOps(OpRegistry& registry) {
       .name = "split",
       .doc = "Cuts x along an axis into the given sizes, or else into one equal piece for each "
              "output, of which the last may be shorter.",
+      .kind = OpKind::kCut,
       .inputs = {"x", Optional(Index("sizes"))},
       .outputs = {Many("pieces")},
       .attrs = {{"axis", 0}, OptionalAttr("sizes", AttrType::kInts)},
@@ -125,6 +127,7 @@ void AddJoinsOps(OpRegistry& registry) {
       .name = "stack",
       .synonyms = {"pack", "Pack"},
       .doc = "Joins inputs of one shape along a new axis.",
+      .kind = OpKind::kJoin,
       .inputs = {Many("x")},
       .attrs = {{"axis", 0}},
       .dtypes = kAllTypes,

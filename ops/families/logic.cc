@@ -48,7 +48,7 @@ Expr InvertBits(const Call& call) {
 }
 
 void AddComparisons(OpRegistry& registry) {
-  AddAll(registry, {"x", "y"}, kAllTypes,
+  AddAll(registry, {Setting("x"), Setting("y")}, kAllTypes,
          {{"equals", "x == y.", Elementwise<kEqual>, "[2]{0,1} []{1} -> bool[2]{0,1}"},
           {"not_equals", "x != y.", Elementwise<kNotEqual>, "[2]{0,1} []{1} -> bool[2]{1,0}"},
           {"less", "x < y.", Elementwise<kLess>, "[3]{0,1,2} []{1} -> bool[3]{1,0,0}"},
@@ -57,7 +57,7 @@ void AddComparisons(OpRegistry& registry) {
            "[3]{0,1,2} []{1} -> bool[3]{0,0,1}"},
           {"greater_equal", "x >= y.", [](const Call& call) { return call[0] >= call[1]; },
            "[3]{0,1,2} []{1} -> bool[3]{0,1,1}"}});
-  AddAll(registry, {"x"}, kNumbers,
+  AddAll(registry, {Setting("x")}, kNumbers,
          {{"isnan", "Whether x is NaN.", [](const Call& call) { return IsNan(call[0]); },
            "[3]{1,nan,inf} -> bool[3]{0,1,0}"},
           {"isfinite", "Whether x is neither infinite nor NaN.",
@@ -66,7 +66,7 @@ void AddComparisons(OpRegistry& registry) {
   registry.Add({
       .name = "isinf",
       .doc = "Whether x is an infinity of a sign that is asked for.",
-      .inputs = {"x"},
+      .inputs = {Setting("x")},
       .attrs = {{"positive", true}, {"negative", true}},
       .dtypes = kNumbers,
       .no_gradient = true,

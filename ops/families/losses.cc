@@ -165,7 +165,8 @@ void AddClassLosses(OpRegistry& registry) {
   registry.Add({
       .name = "softmax_cross_entropy",
       .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
-      .inputs = {"logits", Index("labels"), Optional("weights")},
+      .kind = OpKind::kClassLoss,
+      .inputs = {"logits", Index("labels"), Optional(Setting("weights"))},
       .outputs = {"loss", Optional("log_probabilities")},
       .attrs = attrs,
       .expand = SoftmaxCrossEntropy,
@@ -190,7 +191,8 @@ void AddClassLosses(OpRegistry& registry) {
              "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples "
              "labelled ignore_index count for nothing, and any other label outside the "
              "classes is refused.",
-      .inputs = {"log_probabilities", Index("labels"), Optional("weights")},
+      .kind = OpKind::kClassLoss,
+      .inputs = {"log_probabilities", Index("labels"), Optional(Setting("weights"))},
       .outputs = {"loss"},
       .attrs = attrs,
       .expand = NllLoss,
@@ -252,6 +254,7 @@ void AddElementLosses(OpRegistry& registry) {
   registry.Add({
       .name = "sigmoid_cross_entropy",
       .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
+      .kind = OpKind::kElementLoss,
       .inputs = {"logits", "targets"},
       .outputs = {"loss"},
       .attrs = {{"reduction", "mean"}},
@@ -267,6 +270,7 @@ void AddElementLosses(OpRegistry& registry) {
       .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
              "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
              "p (1 - p) is at least 1e-12.",
+      .kind = OpKind::kElementLoss,
       .inputs = {"probabilities", "targets"},
       .outputs = {"loss"},
       .attrs = {{"reduction", "mean"}},
@@ -280,6 +284,7 @@ void AddElementLosses(OpRegistry& registry) {
       .name = "mean_squared_error",
       .doc = "The squared difference of predictions and targets of one shape. The reduction "
              "is \"mean\", \"sum\" or \"none\", over all elements.",
+      .kind = OpKind::kElementLoss,
       .inputs = {"predictions", "targets"},
       .outputs = {"loss"},
       .attrs = {{"reduction", "mean"}},

@@ -24,13 +24,14 @@ struct Function {
   // The slope has a further factor y. It is applied to the upstream first, since the whole slope is
   // a power of y that may be out of range where the gradient is not.
   bool times_y = false;
+  Port operand = "x";
 };
 
 void AddFunction(OpRegistry& registry, const Function& function) {
   registry.Add({
       .name = function.name,
       .doc = function.doc,
-      .inputs = {"x"},
+      .inputs = {function.operand},
       .dtypes = function.dtypes,
       .moves_data = function.slope == nullptr,  // Stepped does the widening.
       .expand = function.expand,
@@ -70,9 +71,10 @@ constexpr Function kFunctions[] = {
     {"sign", "-1, 0 or 1, and NaN for NaN. Its gradient is 0.", Stepped<kSign>, nullptr,
      [](Numbers x) { return x[0] == 0 ? 0 : std::copysign(1.0, x[0]); }, "[3,7]", kNumbers},
     {"floor", "Rounds down. Its gradient is 0.", Stepped<kFloor>, nullptr,
-     [](Numbers x) { return std::floor(x[0]); }, "[3,7]", kNumbers},
+     [](Numbers x) { return std::floor(x[0]); }, "[3,7]", kNumbers, /*times_y=*/false,
+     Setting("x")},
     {"ceil", "Rounds up. Its gradient is 0.", Stepped<kCeil>, nullptr,
-     [](Numbers x) { return std::ceil(x[0]); }, "[3,7]", kNumbers},
+     [](Numbers x) { return std::ceil(x[0]); }, "[3,7]", kNumbers, /*times_y=*/false, Setting("x")},
     {"round", "Rounds to the nearest, ties to even. Its gradient is 0.", Stepped<kRound>, nullptr,
      [](Numbers x) { return std::nearbyint(x[0]); }, "[3,7]", kNumbers},
     {"trunc", "Rounds toward zero. Its gradient is 0.", Truncate, nullptr,
@@ -134,6 +136,7 @@ void AddMathsOps(OpRegistry& registry) {
   registry.Add({
       .name = "neg",
       .doc = "-x.",
+      .kind = OpKind::kSum,
       .inputs = {"x"},
       .dtypes = kNumbers,
       .expand = Elementwise<kNeg>,

@@ -374,7 +374,8 @@ void AddMatmulOps(OpRegistry& registry) {
       .doc = "Multiplies matrices as NumPy does: a vector is a row on the left and a column on "
              "the right, and leading axes broadcast. The attributes swap an operand's last two "
              "axes first, and do nothing to a vector.",
-      .inputs = {"a", "b"},
+      .kind = OpKind::kLayer,
+      .inputs = {Weight("a", Port::kLeftFactor), Weight("b", Port::kRightFactor)},
       .attrs = {{"transpose_a", false}, {"transpose_b", false}},
       .dtypes = kNumbers,
       .expand = MatMulOp,
@@ -398,7 +399,9 @@ void AddMatmulOps(OpRegistry& registry) {
       .name = "gemm",
       .doc = "Computes alpha * a b + beta * c for a matrix b, where the product and the "
              "transposes are matmul's. c broadcasts to the product, and is not read if beta is 0.",
-      .inputs = {"a", "b", Optional("c")},
+      .kind = OpKind::kLayer,
+      .inputs = {Weight("a", Port::kLeftFactor), Weight("b", Port::kRightFactor),
+                 Optional(Weight("c"))},
       .attrs = {{"alpha", 1.0}, {"beta", 1.0}, {"transpose_a", false}, {"transpose_b", false}},
       .dtypes = kNumbers,
       .expand = GemmOp,

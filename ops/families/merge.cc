@@ -101,6 +101,7 @@ void AddMergeOps(OpRegistry& registry) {
       .name = "mergeadd",
       .synonyms = {"mergesum", "add_n", "addn", "accumulate_n", "accumulaten"},
       .doc = "The sum of inputs of one shape.",
+      .kind = OpKind::kSum,
       .inputs = {Many("x")},
       .dtypes = kNumbers,
       .expand = MergeAdd,
@@ -125,6 +126,7 @@ void AddMergeOps(OpRegistry& registry) {
       .name = "mergeavg",
       .doc = "The mean of inputs of one shape. For integers it is exact, truncated toward zero, "
              "and never overflows.",
+      .kind = OpKind::kSum,
       .inputs = {Many("x")},
       .dtypes = kNumbers,
       .expand = MergeAverage,

@@ -59,6 +59,7 @@ void AddMixedOperandsOps(OpRegistry& registry) {
   registry.Add({
       .name = "sum_n",
       .doc = "The sum of inputs that broadcast.",
+      .kind = OpKind::kSum,
       .inputs = {Many("x")},
       .dtypes = kNumbers,
       .expand = [](const Call& call) { return Fold("add", call.inputs()); },
@@ -67,6 +68,7 @@ void AddMixedOperandsOps(OpRegistry& registry) {
   registry.Add({
       .name = "mean_n",
       .doc = "The mean of inputs that broadcast.",
+      .kind = OpKind::kSum,
       .inputs = {Many("x")},
       .expand =
           [](const Call& call) {

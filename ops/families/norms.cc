@@ -170,8 +170,9 @@ void AddChannelNorms(OpRegistry& registry) {
              "where unbiased takes the unbiased variance as PyTorch does. A vector is one "
              "channel. With fewer than least_count values for each channel, it acts as in "
              "inference. The results have the dtypes of x, mean and variance, if those are floats.",
-      .inputs = {Untyped("x"), Optional(Untyped("scale")), Optional(Untyped("bias")),
-                 Untyped("mean"), Untyped("variance")},
+      .inputs = {Untyped("x"), Optional(Weight(Untyped("scale"))),
+                 Optional(Weight(Untyped("bias"))), Statistic(Untyped("mean")),
+                 Statistic(Untyped("variance"))},
       .outputs = {"y", Optional("running_mean"), Optional("running_variance")},
       .attrs = {{"axis", 1},
                 {"epsilon", 1e-5},
@@ -196,7 +197,7 @@ void AddChannelNorms(OpRegistry& registry) {
   registry.Add({
       .name = "instance_norm",
       .doc = "group_norm with one channel in each group.",
-      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .inputs = {"x", Optional(Weight("scale")), Optional(Weight("bias"))},
       .attrs = {{"epsilon", 1e-5}},
       .expand = [](const Call& call) { return NormalizeGroups(call, ChannelsOf(call[0])); },
       .samples = {"[1,2,2]{1,3,8,4} [2]{1,2} [2]{0,1} epsilon=0 -> [1,2,2]{-1,1,3,-1}",
@@ -207,7 +208,7 @@ void AddChannelNorms(OpRegistry& registry) {
       .name = "group_norm",
       .doc = "Normalises each group of adjacent channels in each sample of x [N, C, ...] as "
              "layer_norm does, then scales and shifts each channel.",
-      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .inputs = {"x", Optional(Weight("scale")), Optional(Weight("bias"))},
       .attrs = {RequiredAttr("groups", AttrType::kInt), {"epsilon", 1e-5}},
       .expand = GroupNorm,
       .samples = {"[1,4]{1,3,8,4} [4]{1,2,3,4} groups=2 epsilon=0 -> [1,4]{-1,2,3,-4}",

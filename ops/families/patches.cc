@@ -134,7 +134,8 @@ void AddPatchesOps(OpRegistry& registry) {
       .doc = "conv, with each tap moved by an offset [batch, offset_group * taps * spatial axes, "
              "places...], read by linear interpolation, and scaled by a mask [batch, offset_group "
              "* taps, places...].",
-      .inputs = {"x", "w", "offset", Optional("bias"), Optional("mask")},
+      .inputs = {"x", Weight("w", Port::kFilters), "offset", Optional(Weight("bias")),
+                 Optional("mask")},
       .attrs = WithWindowAttrs(
           {{"group", 1}, {"offset_group", 1}, OptionalAttr("kernel_shape", AttrType::kInts)}),
       .expand = DeformConv,

@@ -215,6 +215,7 @@ void AddPoolingOps(OpRegistry& registry) {
              "gradient. `ceil_mode` keeps a last window that only starts inside x. `indices` count "
              "through all of x, the spatial axes in reverse if `storage_order` is 1; a window of "
              "padding alone gives -inf at index -1.",
+      .kind = OpKind::kPool,
       .inputs = {"x"},
       .outputs = {"y", "indices"},
       .attrs = WithPoolAttrs({{"storage_order", 0}}),
@@ -239,6 +240,7 @@ void AddPoolingOps(OpRegistry& registry) {
       .doc = "The mean of each window, which slides as in max_pool. Padding counts as zeros if "
              "`count_include_pad`; what `ceil_mode` adds beyond it never counts. A window of "
              "padding alone gives 0.",
+      .kind = OpKind::kPool,
       .inputs = {"x"},
       .attrs = WithPoolAttrs({{"count_include_pad", false}}),
       .expand = AveragePool,
@@ -268,6 +270,7 @@ void AddPoolingOps(OpRegistry& registry) {
   registry.Add({
       .name = "global_average_pool",
       .doc = "The mean over all axes after [batch, channels], which stay with size 1.",
+      .kind = OpKind::kPool,
       .inputs = {"x"},
       .expand = GlobalAveragePool,
       .samples = {"[1,2,2]{1,3,4,8} -> [1,2,1]{2,6}", "[2,3,4,5]"},
@@ -285,6 +288,7 @@ void AddPoolingOps(OpRegistry& registry) {
       .name = "global_max_pool",
       .doc = "The maximum over all axes after [batch, channels], which stay with size 1. A NaN "
              "wins, and the first maximum gets the gradient.",
+      .kind = OpKind::kPool,
       .inputs = {"x"},
       .dtypes = kMaxTypes,
       .expand = GlobalMaxPool,

@@ -176,7 +176,7 @@ void AddConversions(OpRegistry& registry) {
           "round(x / scale) + zero_point, with ties to even, saturated to the zero point's dtype "
           "or uint8. The scale is one number, a vector along the axis, or with block_size one "
           "for each block along it.",
-      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .inputs = {Setting(Untyped("x")), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = QuantizeAttrs(),
       .no_gradient = true,
       .expand = Quantize,
@@ -187,7 +187,7 @@ void AddConversions(OpRegistry& registry) {
   registry.Add({
       .name = "dequantize",
       .doc = "(x - zero_point) * scale, with scales as for quantize.",
-      .inputs = {Index("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .inputs = {Index("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = DequantizeAttrs(),
       .expand = [](const Call& call) { return Dequantize(call, call[1]); },
       .samples = {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
@@ -197,7 +197,9 @@ void AddConversions(OpRegistry& registry) {
       .name = "fake_quantize",
       .doc = "quantize and then dequantize. As in PyTorch, the gradient passes straight through to "
              "x wherever the integer does not saturate, and the scale gets none.",
-      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .kind = OpKind::kRounding,
+      .departs_from_slope = true,
+      .inputs = {Untyped("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = {{"axis", 1}, {"block_size", 0}},
       .expand = FakeQuantize,
       .bp = [](const Backward& b) { return Exprs{StraightThrough(b)}; },
@@ -208,7 +210,9 @@ void AddConversions(OpRegistry& registry) {
       .name = "quantize_to_floats",
       .doc = "The first half of fake_quantize: the result of quantize, held in floats so that the "
              "gradient can pass.",
-      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .kind = OpKind::kRounding,
+      .departs_from_slope = true,
+      .inputs = {Untyped("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = QuantizeAttrs(),
       .expand =
           [](const Call& call) {
@@ -222,7 +226,9 @@ void AddConversions(OpRegistry& registry) {
   registry.Add({
       .name = "dequantize_floats",
       .doc = "The second half of fake_quantize: dequantize of integers that are held in floats.",
-      .inputs = {Untyped("x"), Untyped("scale"), Optional(Index("zero_point"))},
+      .kind = OpKind::kRounding,
+      .departs_from_slope = true,
+      .inputs = {Untyped("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = DequantizeAttrs(),
       .expand = [](const Call& call) { return Dequantize(call, StopGradient(call[1])); },
       .samples = {"[2]{0,7} []{2} uint8[]{3} kink -> [2]{-6,8} <- [2]{2,2} []{0}"},
@@ -267,8 +273,9 @@ void AddProducts(OpRegistry& registry) {
   registry.Add({
       .name = "quantized_matmul",
       .doc = "The matmul of two quantised tensors, quantised again.",
-      .inputs = {Index("a"), "a_scale", Index("a_zero_point"), Index("b"), "b_scale",
-                 Index("b_zero_point"), "y_scale", Index("y_zero_point")},
+      .inputs = {Index("a"), Setting("a_scale"), Index("a_zero_point"), Index("b"),
+                 Setting("b_scale"), Index("b_zero_point"), Setting("y_scale"),
+                 Index("y_zero_point")},
       .no_gradient = true,
       .expand = QuantizedMatMul,
       .samples = {"uint8[1,2]{3,5} []{2} uint8[]{1} uint8[2,2]{1,100,2,100} []{1} uint8[]{0} []{4} "
@@ -277,8 +284,9 @@ void AddProducts(OpRegistry& registry) {
   registry.Add({
       .name = "quantized_conv",
       .doc = "The conv of two quantised tensors, plus an int32 bias, quantised again.",
-      .inputs = {Index("x"), "x_scale", Index("x_zero_point"), Index("w"), "w_scale",
-                 Index("w_zero_point"), "y_scale", Index("y_zero_point"), Optional(Index("bias"))},
+      .inputs = {Index("x"), Setting("x_scale"), Index("x_zero_point"), Index("w"),
+                 Setting("w_scale"), Index("w_zero_point"), Setting("y_scale"),
+                 Index("y_zero_point"), Optional(Index("bias"))},
       .attrs = ConvAttrs(),
       .no_gradient = true,
       .expand = QuantizedConv,

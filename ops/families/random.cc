@@ -102,7 +102,7 @@ Exprs Dropout(const Call& call) {
 }
 
 Op Draw(Op op) {
-  op.inputs = {Optional(Untyped("like")), Optional(Index("key"))};
+  op.inputs = {Optional(Setting(Untyped("like"))), Optional(Index("key"))};
   op.attrs.insert(op.attrs.end(), {OptionalAttr("shape", AttrType::kInts),
                                    OptionalAttr("dtype", AttrType::kString),
                                    {"seed", 0}});
@@ -134,7 +134,7 @@ void AddRandomOps(OpRegistry& registry) {
   registry.Add({
       .name = "bernoulli",
       .doc = "1 with each given probability, and else 0.",
-      .inputs = {Untyped("probabilities"), Optional(Index("key"))},
+      .inputs = {Setting(Untyped("probabilities")), Optional(Index("key"))},
       .attrs = {OptionalAttr("dtype", AttrType::kString), {"seed", 0}},
       .no_gradient = true,
       .expand = Bernoulli,
@@ -143,7 +143,7 @@ void AddRandomOps(OpRegistry& registry) {
   registry.Add({
       .name = "multinomial",
       .doc = "sample_size classes for each row, drawn from the softmax of its logits.",
-      .inputs = {"logits", Optional(Index("key"))},
+      .inputs = {Setting("logits"), Optional(Index("key"))},
       .attrs = {{"sample_size", 1}, {"dtype", kInt32}, {"seed", 0}},
       .no_gradient = true,
       .expand = Multinomial,
@@ -154,7 +154,8 @@ void AddRandomOps(OpRegistry& registry) {
       .name = "dropout",
       .doc = "In training, 0 with probability ratio and else x / (1 - ratio); the mask tells which "
              "were kept. Otherwise x itself. Only x has a gradient.",
-      .inputs = {"x", Optional(Untyped("ratio")), Optional(Condition("training")),
+      .kind = OpKind::kDropout,
+      .inputs = {"x", Optional(Setting(Untyped("ratio"))), Optional(Condition("training")),
                  Optional(Index("key"))},
       .outputs = {"y", Optional("mask")},
       .attrs = {{"ratio", 0.5}, {"training", false}, {"seed", 0}},

@@ -59,7 +59,7 @@ Exprs TopK(const Call& call) {
 }
 
 Op ArgOp(Op op) {
-  op.inputs = {"x"};
+  op.inputs = {Setting("x")};
   op.attrs = {{"axis", 0}, {"keep_dims", false}, {"select_last_index", false}};
   op.dtypes = kAllTypes;
   op.no_gradient = true;

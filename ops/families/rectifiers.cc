@@ -33,6 +33,8 @@ void AddRectifiersOps(OpRegistry& registry) {
   registry.Add({
       .name = "relu",
       .doc = "max(x, 0); NaN stays NaN. The gradient passes where x > 0.",
+      .kind = OpKind::kActivation,
+      .flat = Flat::kAtZero,
       .inputs = {"x"},
       .dtypes = kNumbers,
       .expand = [](Expr x) { return Maximum(x, 0); },
@@ -57,6 +59,8 @@ void AddRectifiersOps(OpRegistry& registry) {
       .name = "thresholdedrelu",
       .doc = "x where x > threshold, else 0; NaN gives 0. The gradient passes where x > "
              "threshold.",
+      .kind = OpKind::kActivation,
+      .flat = Flat::kAtZero,
       .inputs = {"x"},
       .attrs = {{"threshold", 0.0}},
       .dtypes = kNumbers,

@@ -243,8 +243,12 @@ Exprs Gru(const Call& call) {
 Exprs Lstm(const Call& call) { return Layer(call, {"lstm", 4, {"sigmoid", "tanh", "tanh"}}).Run(); }
 
 std::vector<Port> LayerInputs(std::initializer_list<Port> more = {}) {
-  std::vector<Port> inputs = {
-      "x", "w", "r", Optional("b"), Optional(Index("sequence_lens")), Optional("initial_h")};
+  std::vector<Port> inputs = {"x",
+                              Weight("w", Port::kRowPerOutput),
+                              Weight("r", Port::kRowPerOutput),
+                              Optional(Weight("b")),
+                              Optional(Index("sequence_lens")),
+                              Optional(FirstState("initial_h"))};
   inputs.insert(inputs.end(), more);
   return inputs;
 }
@@ -270,6 +274,7 @@ void AddRecurrentOps(OpRegistry& registry) {
              "first with layout=1. y is [steps, directions, batch, hidden]. Past a row's length y "
              "is 0 and x is not read, and a length of 0 gives a last state of 0. clip bounds the "
              "input of each gate.",
+      .kind = OpKind::kRecurrence,
       .inputs = LayerInputs(),
       .outputs = {"y", "y_h"},
       .attrs = LayerAttrs(),
@@ -290,6 +295,7 @@ void AddRecurrentOps(OpRegistry& registry) {
       .name = "gru",
       .doc = "Runs ONNX's GRU, whose gates are in the order z, r, h. Shapes and lengths are as "
              "for rnn. PyTorch's GRU has linear_before_reset=1.",
+      .kind = OpKind::kRecurrence,
       .inputs = LayerInputs(),
       .outputs = {"y", "y_h"},
       .attrs = LayerAttrs({{"linear_before_reset", 0}}),
@@ -309,7 +315,8 @@ void AddRecurrentOps(OpRegistry& registry) {
       .doc = "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
              "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
              "= 1 - i. cell_clip bounds each new cell state.",
-      .inputs = LayerInputs({Optional("initial_c"), Optional("p")}),
+      .kind = OpKind::kRecurrence,
+      .inputs = LayerInputs({Optional(FirstState("initial_c")), Optional(Weight("p"))}),
       .outputs = {"y", "y_h", "y_c"},
       .attrs = LayerAttrs({{"input_forget", false}, OptionalAttr("cell_clip", AttrType::kFloat)}),
       .expand = Lstm,

@@ -209,7 +209,8 @@ void AddResizeOps(OpRegistry& registry) {
       .doc = "Resizes the axes by scales or to sizes, with nearest, linear or cubic interpolation, "
              "as ONNX's Resize does. With whole_sizes, positions follow from the rounded sizes and "
              "not from the scales. Integers are rounded. Only x has a gradient.",
-      .inputs = {"x", Optional(Untyped("roi")), Optional(Untyped("scales")),
+      .kind = OpKind::kResize,
+      .inputs = {"x", Optional(Setting(Untyped("roi"))), Optional(Setting(Untyped("scales"))),
                  Optional(Index("sizes"))},
       .attrs = {{"mode", "nearest"},
                 {"coordinate_transformation_mode", "half_pixel"},
@@ -251,7 +252,8 @@ void AddResizeOps(OpRegistry& registry) {
       .name = "upsample",
       .doc = "ONNX's Upsample, and Resize of opset 10: element i of the result lies at i / scale. "
              "The nearest element is the one before that, or after it where the axis shrinks.",
-      .inputs = {"x", Optional(Untyped("scales"))},
+      .kind = OpKind::kResize,
+      .inputs = {"x", Optional(Setting(Untyped("scales")))},
       .attrs = {{"mode", "nearest"}, OptionalAttr("scales", AttrType::kFloats)},
       .dtypes = kAllTypes,
       .expand = Upsample,

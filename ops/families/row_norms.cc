@@ -155,7 +155,7 @@ void AddRowNormsOps(OpRegistry& registry) {
       .name = "layer_norm",
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with the mean and the "
              "biased variance taken over the axes from `axis` on.",
-      .inputs = {"x", Optional("scale"), Optional("bias")},
+      .inputs = {"x", Optional(Weight("scale")), Optional(Weight("bias"))},
       .outputs = {"y", Optional("mean"), Optional("inverse_deviation")},
       .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
       .expand = Normalize<true>,
@@ -169,7 +169,7 @@ void AddRowNormsOps(OpRegistry& registry) {
   registry.Add({
       .name = "rms_norm",
       .doc = "x / sqrt(mean(x^2) + epsilon) * scale, over the axes from `axis` on.",
-      .inputs = {"x", Optional("scale")},
+      .inputs = {"x", Optional(Weight("scale"))},
       .attrs = {{"axis", -1}, {"epsilon", 1e-5}},
       .expand = Normalize<false>,
       .fast = FastNormalize<false>,

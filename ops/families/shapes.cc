@@ -86,7 +86,8 @@ void AddShapesOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "shape_of",
       .doc = "The sizes of x's axes from start up to end, as int64.",
-      .inputs = {"x"},
+      .kind = OpKind::kSizes,
+      .inputs = {Setting("x")},
       .attrs = {{"start", 0}, OptionalAttr("end", AttrType::kInt)},
       .no_gradient = true,
       .expand = ShapeOf,
@@ -95,7 +96,8 @@ void AddShapesOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "size",
       .doc = "The number of x's elements, as an int64 scalar.",
-      .inputs = {"x"},
+      .kind = OpKind::kSizes,
+      .inputs = {Setting("x")},
       .no_gradient = true,
       .expand =
           [](Expr x) {
@@ -106,6 +108,7 @@ void AddShapesOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "flatten",
       .doc = "x as a matrix, whose rows run over the axes before the given one.",
+      .kind = OpKind::kReshape,
       .inputs = {"x"},
       .attrs = {{"axis", 1}},
       .expand = Flatten,
@@ -126,7 +129,7 @@ void AddShapesOps(OpRegistry& registry) {
   registry.Add({
       .name = "range",
       .doc = "start, start + delta, ... up to but without limit. The count has no gradient.",
-      .inputs = {"start", "limit", "delta"},
+      .inputs = {Setting("start"), Setting("limit"), Setting("delta")},
       .dtypes = kNumbers,
       .expand = Range,
       .samples = {"[]{1} []{6} []{2} -> [3]{1,3,5} <- []{3} []{0} []{3}",
@@ -136,7 +139,7 @@ void AddShapesOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "eye_like",
       .doc = "A matrix of x's shape with ones on diagonal k, counted upward, and zeros elsewhere.",
-      .inputs = {"x"},
+      .inputs = {Setting("x")},
       .attrs = {{"k", 0}, OptionalAttr("dtype", AttrType::kString)},
       .no_gradient = true,
       .expand = EyeLike,
@@ -156,7 +159,7 @@ void AddShapesOps(OpRegistry& registry) {
       .name = "onehot",
       .doc = "Along a new axis of size depth, values[1] at each index and values[0] elsewhere. A "
              "negative index counts from the end, and one out of range is on nowhere.",
-      .inputs = {Untyped("indices"), Untyped("depth"), "values"},
+      .inputs = {Setting(Untyped("indices")), Setting(Untyped("depth")), Setting("values")},
       .attrs = {{"axis", -1}},
       .expand = OneHot,
       .samples = {"int64[3]{1,-2,2} int64[]{2} [2]{3,7} -> [3,2]{3,7,7,3,3,3}",

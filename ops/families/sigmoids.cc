@@ -37,6 +37,8 @@ void AddSigmoidsOps(OpRegistry& registry) {
   registry.Add({
       .name = "tanh",
       .doc = "The hyperbolic tangent.",
+      .kind = OpKind::kActivation,
+      .flat = Flat::kNearMinusOneAndOne,
       .inputs = {"x"},
       .expand = Elementwise<kTanh>,
       .bp =
@@ -48,6 +50,8 @@ void AddSigmoidsOps(OpRegistry& registry) {
   registry.Add({
       .name = "sigmoid",
       .doc = "1 / (1 + exp(-x)).",
+      .kind = OpKind::kActivation,
+      .flat = Flat::kNearZeroAndOne,
       .inputs = {"x"},
       .expand = Elementwise<kSigmoid>,
       .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), SigmoidSlope(b[0]))}; },
@@ -58,6 +62,7 @@ void AddSigmoidsOps(OpRegistry& registry) {
   registry.Add({
       .name = "gelu",
       .doc = "x times the normal distribution function of x, or its approximation by \"tanh\".",
+      .kind = OpKind::kActivation,
       .inputs = {"x"},
       .attrs = {{"approximate", "none"}},
       .expand = Gelu,

@@ -79,8 +79,8 @@ void AddSignalWindowsOps(OpRegistry& registry) {
       .name = "mel_weight_matrix",
       .doc = "ONNX's triangular filters, [dft_length / 2 + 1, bands], which turn a spectrum into "
              "mel bands.",
-      .inputs = {Index("bands"), Index("dft_length"), Index("sample_rate"), Untyped("low_hertz"),
-                 Untyped("high_hertz")},
+      .inputs = {Index("bands"), Index("dft_length"), Index("sample_rate"),
+                 Setting(Untyped("low_hertz")), Setting(Untyped("high_hertz"))},
       .attrs = {{"dtype", kFloat32}},
       .no_gradient = true,
       .expand = MelWeights,

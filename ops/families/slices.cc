@@ -188,6 +188,7 @@ void AddSlicesOps(OpRegistry& registry) {
       .name = "slice",
       .doc = "x[start:end:step] along each listed axis, by default the first ones. Negative bounds "
              "count from the end, and all are clamped to the axis.",
+      .kind = OpKind::kCut,
       .inputs = {"x", Optional(Index("starts")), Optional(Index("ends")), Optional(Index("axes")),
                  Optional(Index("steps"))},
       .attrs = {List("starts"), List("ends"), List("axes"), List("steps")},
@@ -203,7 +204,8 @@ void AddSlicesOps(OpRegistry& registry) {
       .doc =
           "Extends the axes by pads, which lists all the amounts before and then all those after. "
           "A negative amount crops first. The mode is constant, reflect, edge, wrap or symmetric.",
-      .inputs = {"x", Optional(Index("pads")), Optional(Untyped("constant_value")),
+      .kind = OpKind::kCut,
+      .inputs = {"x", Optional(Index("pads")), Optional(Setting(Untyped("constant_value"))),
                  Optional(Index("axes"))},
       .attrs = {List("pads"), List("axes"), {"mode", "constant"}, {"value", 0.0}},
       .expand = Pad,
@@ -230,6 +232,7 @@ void AddSlicesOps(OpRegistry& registry) {
   registry.Add(MovingData({
       .name = "tile",
       .doc = "x repeated along each axis.",
+      .kind = OpKind::kRepeat,
       .inputs = {"x", Optional(Index("repeats"))},
       .attrs = {List("repeats")},
       .expand = Tile,

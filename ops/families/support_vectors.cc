@@ -151,7 +151,8 @@ void AddSupportVectorsOps(OpRegistry& registry) {
              "each support vector, or of the features if there are no vectors. kernel_params are "
              "gamma, the offset and the degree. With one_class it gives 1 if that is positive, "
              "else -1.",
-      .inputs = {"x", "coefficients", "rho", Optional("support_vectors")},
+      .inputs = {"x", Setting("coefficients"), Setting("rho"),
+                 Optional(Setting("support_vectors"))},
       .attrs = WithKernelAttrs({{"one_class", false}}),
       .expand = SvmRegressor,
       .samples = {"[1,2]{1,2} [2]{3,4} [1]{5} -> [1,1]{16}",
@@ -164,8 +165,8 @@ void AddSupportVectorsOps(OpRegistry& registry) {
       .doc = "The label that wins most of the decisions between pairs of classes, each of which is "
              "as in svm_regressor. The scores are those decisions, or -s and s for two classes. "
              "With prob_a and prob_b they are libsvm's probabilities of the classes.",
-      .inputs = {"x", "coefficients", "rho", Optional("support_vectors"), Optional("prob_a"),
-                 Optional("prob_b")},
+      .inputs = {"x", Setting("coefficients"), Setting("rho"), Optional(Setting("support_vectors")),
+                 Optional(Setting("prob_a")), Optional(Setting("prob_b"))},
       .outputs = {"label", "scores"},
       .attrs =
           WithKernelAttrs({RequiredAttr("labels", AttrType::kInts), {"vectors_per_class", Ints{}}}),

@@ -148,7 +148,7 @@ void AddTabularOps(OpRegistry& registry) {
       .name = "linear_regressor",
       .doc = "x times the transpose of the coefficients [targets, features], which may be flat, "
              "plus the intercepts; then as transform_scores.",
-      .inputs = {"x", "coefficients", Optional("intercepts")},
+      .inputs = {"x", Weight("coefficients"), Optional(Weight("intercepts"))},
       .attrs = {{"targets", 1}, {"post_transform", "NONE"}},
       .expand = LinearRegressor,
       .samples = {"[1,2]{1,2} [4]{1,1,0,3} [2]{10,20} targets=2 -> [1,2]{13,26}"},
@@ -158,7 +158,7 @@ void AddTabularOps(OpRegistry& registry) {
       .name = "linear_classifier",
       .doc = "The label of the best score, and the scores, which are as for linear_regressor. One "
              "score s for two labels stands for -s and s.",
-      .inputs = {"x", "coefficients", Optional("intercepts")},
+      .inputs = {"x", Weight("coefficients"), Optional(Weight("intercepts"))},
       .outputs = {"label", "scores"},
       .attrs = {RequiredAttr("labels", AttrType::kInts), {"post_transform", "NONE"}},
       .expand = LinearClassifier,

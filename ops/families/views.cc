@@ -147,6 +147,7 @@ void AddViewsOps(OpRegistry& registry) {
       .name = "reshape",
       .doc = "x in another shape, given as an attribute or an input. One size may be -1, and is "
              "inferred. With zero_copies, a 0 keeps x's size on that axis.",
+      .kind = OpKind::kReshape,
       .inputs = {"x", Optional(Index("shape"))},
       .attrs = {OptionalAttr("shape", AttrType::kInts), {"zero_copies", false}},
       .expand = ReshapeOp,
@@ -159,6 +160,7 @@ void AddViewsOps(OpRegistry& registry) {
       .name = "expand_dims",
       .synonyms = {"unsqueeze"},
       .doc = "Inserts axes of size 1, at positions counted in the result.",
+      .kind = OpKind::kReshape,
       .inputs = {"x", Optional(Index("axes"))},
       .attrs = {OptionalAttr("axes", AttrType::kInts)},
       .expand = ExpandDimsOp,
@@ -168,6 +170,7 @@ void AddViewsOps(OpRegistry& registry) {
   registry.Add(View({
       .name = "squeeze",
       .doc = "Removes the given axes of size 1, or all of them.",
+      .kind = OpKind::kReshape,
       .inputs = {"x", Optional(Index("axes"))},
       .attrs = {OptionalAttr("axes", AttrType::kInts)},
       .expand = SqueezeOp,
@@ -188,6 +191,7 @@ void AddViewsOps(OpRegistry& registry) {
       .name = "transpose",
       .synonyms = {"permute"},
       .doc = "Axis i of the result is axis permutation[i] of x. The default reverses the axes.",
+      .kind = OpKind::kTranspose,
       .inputs = {"x", Optional(Index("permutation"))},
       .attrs = {OptionalAttr("permutation", AttrType::kInts)},
       .expand = [](const Call& call) { return EmitTranspose(call[0], PermutationOf(call)); },
@@ -201,6 +205,7 @@ void AddViewsOps(OpRegistry& registry) {
   registry.Add(View({
       .name = "broadcast_to",
       .doc = "x repeated to a shape. With both_ways, the shape also broadcasts against x.",
+      .kind = OpKind::kRepeat,
       .inputs = {"x", Optional(Index("shape"))},
       .attrs = {OptionalAttr("shape", AttrType::kInts), {"both_ways", false}},
       .expand = BroadcastOp,

@@ -75,6 +75,7 @@ Expr PairwiseError(const Call&, Expr p, Expr y) {
 }
 
 Op Loss(Op op) {
+  op.kind = OpKind::kWeightedLoss;
   op.inputs = {"predictions", "weights", "labels"};
   op.outputs = {"loss"};
   op.attrs.emplace_back("reduction", "by_count");

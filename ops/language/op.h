@@ -31,22 +31,52 @@ std::string DescribeDTypes(DTypes dtypes);  // "floats", "integers or bool", ...
 // must be among the op's `dtypes`, before the op expands.
 struct Port {
   enum Role : uint8_t { kData, kNumber, kIndex, kCondition, kUntyped };
-  constexpr Port(const char* port_name, Role port_role = kData)
-      : name(port_name), role(port_role) {}
+  // What the operand is to a model, from which a reader guesses whether a stored tensor trains. Of
+  // several uses of one tensor, the last here counts.
+  enum class Use : uint8_t {
+    kSetting,     // It steers the op, and no useful gradient reaches it.
+    kFirstState,  // Of a recurrence or a loop.
+    kPlain,
+    kWeight,     // A layer's weight or bias.
+    kStatistic,  // Training must leave it alone, even if an exporter merged it with a weight.
+  };
+  // Where a weight has its inputs and outputs, which decides the scale of its first values.
+  enum Axes : uint8_t {
+    kUnstated,
+    kFilters,            // [outputs, inputs, taps...]
+    kTransposedFilters,  // [inputs, outputs of one group, taps...]
+    kRowPerOutput,       // [..., outputs, inputs]
+    kLeftFactor,         // Of a product of matrices, which may have the attribute transpose_a,
+    kRightFactor,        // or transpose_b.
+  };
+
+  constexpr Port(const char* port_name, Role port_role = kData, Use port_use = Use::kPlain)
+      : name(port_name), role(port_role), use(port_use) {}
 
   const char* name;
   Role role;
+  Use use;
+  Axes axes = kUnstated;
   bool optional = false;
   bool many = false;
 };
 // A data operand that may not be bool.
 constexpr Port Number(const char* name) { return {name, Port::kNumber}; }
 // Any integers, left in their dtype. No gradient.
-constexpr Port Index(const char* name) { return {name, Port::kIndex}; }
+constexpr Port Index(const char* name) { return {name, Port::kIndex, Port::Use::kSetting}; }
 // Cast to bool. No gradient.
-constexpr Port Condition(const char* name) { return {name, Port::kCondition}; }
+constexpr Port Condition(const char* name) { return {name, Port::kCondition, Port::Use::kSetting}; }
 // Any dtype, left as it is.
 constexpr Port Untyped(const char* name) { return {name, Port::kUntyped}; }
+// These state a Port::Use, and go inside Optional and Many.
+constexpr Port Setting(Port port) { return {port.name, port.role, Port::Use::kSetting}; }
+constexpr Port FirstState(Port port) { return {port.name, port.role, Port::Use::kFirstState}; }
+constexpr Port Statistic(Port port) { return {port.name, port.role, Port::Use::kStatistic}; }
+constexpr Port Weight(Port port, Port::Axes axes = Port::kUnstated) {
+  port.use = Port::Use::kWeight;
+  port.axes = axes;
+  return port;
+}
 constexpr Port Optional(Port port) {
   port.optional = true;
   return port;
@@ -158,10 +188,55 @@ struct Rejection {
   const char* message;
 };
 
+// What an op does, for passes that look through nodes without knowing their ops. An op has one kind
+// at most, and none is always safe: a pass stops at what it does not know.
+enum class OpKind : uint32_t {
+  kOther = 0,
+  // The result is made of the first operand's elements,
+  kCopy = 1 << 0,       // as they are;
+  kCast = 1 << 1,       // in the dtype that an attribute names;
+  kRounding = 1 << 2,   // rounded or scaled as the other operands say;
+  kDropout = 1 << 3,    // as they are, except in training;
+  kReshape = 1 << 4,    // in their order, but in another shape;
+  kTranspose = 1 << 5,  // with the axes in the order of `permutation`;
+  kCut = 1 << 6,        // on the same axes, with parts cut off or a border added;
+  kRepeat = 1 << 7,     // several times over;
+  kJoin = 1 << 8,       // followed by those of the other operands.
+  // Other work that keeps the samples and the channels apart.
+  kActivation = 1 << 9,   // One function of each element, with no weights.
+  kResize = 1 << 10,      // Of pictures.
+  kPool = 1 << 11,        // The mean or the greatest of each window.
+  kSum = 1 << 12,         // The operands times fixed numbers, added up.
+  kLayer = 1 << 13,       // A product or convolution of x and weights, then perhaps a bias.
+  kRecurrence = 1 << 14,  // Over a sequence, with ONNX's attribute `layout`.
+  kSizes = 1 << 15,       // It reads the operand's shape, and none of its elements.
+  kSelection = 1 << 16,   // The data decides how many elements the result has.
+  // Losses with the attribute `reduction`, by their operands.
+  kClassLoss = 1 << 17,     // Scores, labels, and perhaps a weight for each class.
+  kElementLoss = 1 << 18,   // Predictions and targets.
+  kWeightedLoss = 1 << 19,  // Predictions, a weight for each, and targets.
+
+  // Sets of kinds, to ask for.
+  kCopyOrCast = kCopy | kCast,
+  kSameOrder = kCopyOrCast | kReshape,
+  kRearrangement = kSameOrder | kTranspose,
+};
+
+// Where an activation passes no gradient, so that the debugger can warn of units that are stuck.
+enum class Flat : uint8_t { kUnstated, kAtZero, kNearZeroAndOne, kNearMinusOneAndOne };
+
 struct Op {
+  // Whether its kind is `kinds`, or in that set.
+  bool Is(OpKind kinds) const {
+    return (static_cast<uint32_t>(kind) & static_cast<uint32_t>(kinds)) != 0;
+  }
+
   std::string name;
   std::vector<const char*> synonyms;
   const char* doc = "";  // What it computes, and its choice wherever no derivative exists.
+  OpKind kind = OpKind::kOther;
+  Flat flat = Flat::kUnstated;
+  bool departs_from_slope = false;  // On purpose, its partner is not its derivative.
   std::vector<Port> inputs;
   std::vector<Port> outputs = {"y"};  // A node may list fewer.
   std::vector<AttrSpec> attrs;

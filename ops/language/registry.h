@@ -1,4 +1,4 @@
-// Finds ops by name. A const registry may be shared between threads.
+// Finds ops by name. A const registry may be shared by concurrent callers.
 #pragma once
 
 #include <deque>

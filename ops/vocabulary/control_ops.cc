@@ -1,23 +1,13 @@
 #include "ops/vocabulary/control_ops.h"
 
 #include "graph/trimming.h"
-#include "runtime/execute/flow/branch.h"
-#include "runtime/execute/flow/loop.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-ops::Expansion Bound(ops::Exprs (*expand)(const Vocabulary&, const ops::Call&),
-                     const Vocabulary* vocabulary) {
-  return ops::Expansion(std::function<ops::Exprs(const ops::Call&)>(
-      [=](const ops::Call& call) { return expand(*vocabulary, call); }));
-}
-
-}  // namespace
-
-std::vector<ops::Op> ControlOps(const Vocabulary* vocabulary) {
+std::vector<ops::Op> Records() {
   if constexpr (!Keeps("if") && !Keeps("while") && !Keeps("scan")) return {};
-  using ops::Many, ops::Optional, ops::RequiredAttr, ops::Untyped;
+  using ops::FirstState, ops::Many, ops::Optional, ops::RequiredAttr, ops::Untyped;
   return {
       {
           .name = "if",
@@ -28,36 +18,45 @@ std::vector<ops::Op> ControlOps(const Vocabulary* vocabulary) {
           .attrs = {RequiredAttr("then", AttrType::kString),
                     RequiredAttr("else", AttrType::kString)},
           .dtypes = ops::kAllTypes,
-          .expand = Bound(ExpandIf, vocabulary),
       },
       {
           .name = "while",
           .doc = "Replaces the carried operands by the first results of the function `body`, for "
                  "as long as `cond` is true and at most `limit` times. Its further results are "
                  "stacked. The last operands are captured, and stay as they are.",
-          .inputs = {Optional(ops::Index("limit")), Many(Optional(Untyped("operands")))},
+          .inputs = {Optional(ops::Index("limit")),
+                     Many(Optional(FirstState(Untyped("operands"))))},
           .outputs = {Many("results")},
           .attrs = {RequiredAttr("body", AttrType::kString),
                     ops::OptionalAttr("cond", AttrType::kString),
                     {"captured", 0},
                     {"counter", false}},
           .dtypes = ops::kAllTypes,
-          .expand = Bound(ExpandWhile, vocabulary),
       },
       {
           .name = "scan",
           .doc = "A loop like `while` over the first axis of the scanned operands, which lie "
                  "between the carried and the captured ones. The body takes one slice of each.",
-          .inputs = {Many(Untyped("operands"))},
+          .inputs = {Many(FirstState(Untyped("operands")))},
           .outputs = {Many("results")},
           .attrs = {RequiredAttr("body", AttrType::kString),
                     {"scanned", 1},
                     {"captured", 0},
                     {"counter", false}},
           .dtypes = ops::kAllTypes,
-          .expand = Bound(ExpandScan, vocabulary),
       },
   };
+}
+
+}  // namespace
+
+const ops::OpRegistry& ControlOps() {
+  static const ops::OpRegistry* const kRegistry = [] {
+    auto* registry = new ops::OpRegistry(&ops::BuiltinOps());
+    for (ops::Op& op : Records()) registry->Add(std::move(op));
+    return registry;
+  }();
+  return *kRegistry;
 }
 
 std::vector<std::string> BodiesOf(absl::string_view op, const Attrs& attrs) {

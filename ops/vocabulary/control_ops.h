@@ -12,8 +12,9 @@
 
 namespace flatgrad::runtime {
 
-// `vocabulary` must outlive them. With null they serve as descriptions only.
-std::vector<ops::Op> ControlOps(const Vocabulary* vocabulary);
+// Their records, which have no expansions until a vocabulary copies them. Its parent is
+// BuiltinOps().
+const ops::OpRegistry& ControlOps();
 
 // The names of the functions that a node runs, if `op` is one of these.
 std::vector<std::string> BodiesOf(absl::string_view op, const Attrs& attrs);

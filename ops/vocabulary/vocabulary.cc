@@ -12,6 +12,8 @@
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/call_limits.h"
 #include "ops/vocabulary/control_ops.h"
+#include "runtime/execute/flow/branch.h"
+#include "runtime/execute/flow/loop.h"
 #include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
@@ -62,10 +64,7 @@ std::vector<bool> Callee::Needed() const {
     return value != kNoValue && needed[value] && !given[value];
   };
   for (auto node = function->nodes.rbegin(); node != function->nodes.rend(); ++node) {
-    if (std::ranges::none_of(node->outputs, is_computed)) continue;
-    for (const ValueId input : node->inputs) {
-      if (input != kNoValue) needed[input] = true;
-    }
+    if (std::ranges::any_of(node->outputs, is_computed)) MarkOperands(*node, needed);
   }
   return needed;
 }
@@ -77,7 +76,10 @@ Vocabulary::Vocabulary(const Graph& graph)
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
   CheckCalls(graph);
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
-  for (ops::Op& op : ControlOps(this)) {
+  for (ops::Op op : ControlOps().ops()) {
+    const auto expand = op.name == "if" ? ExpandIf : op.name == "while" ? ExpandWhile : ExpandScan;
+    op.expand = ops::Expansion(
+        std::function([=, this](const ops::Call& call) { return expand(*this, call); }));
     if (registry_.Find(op.name) == nullptr) registry_.Add(std::move(op));
   }
 }

@@ -7,6 +7,7 @@
 #include "ops/vocabulary/call_limits.h"
 #include "runtime/debug/checks.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
@@ -21,8 +22,8 @@ std::vector<ValueId> ChooseEnds(const Graph& graph, const CheckOptions& options)
 std::vector<ValueId> ChooseWrt(const Graph& graph, const CheckOptions& options,
                                const std::vector<bool>& needed, const NamedTensors& inputs) {
   if (!options.wrt.empty()) {
-    return runtime::KeepFloats(graph, runtime::FindValues(graph, options.wrt), options.wrt,
-                               &inputs);
+    return runtime::KeepFloats(graph, runtime::FindValues(graph, options.wrt), options.wrt, &inputs,
+                               runtime::SessionEvaluator());
   }
   std::vector<ValueId> wrt = runtime::ChooseTrainable(graph, {}, {});
   if (!wrt.empty()) return wrt;

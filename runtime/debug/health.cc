@@ -155,14 +155,13 @@ void FindStuckUnits(const Trace& trace, std::vector<Finding>& warnings) {
     const Step& step = trace.steps[index];
     if (step.partner < 0 || told[step.site] || step.outputs[0] == kNoValue) continue;
     const ops::OpUse use = trace.runner->vocabulary().Resolve(step.use.node->op).value();
-    if (use.order > 0) continue;
-    const std::string& op = use.op->name;
+    const ops::Flat flat = use.op->flat;
+    if (use.order > 0 || flat == ops::Flat::kUnstated) continue;
     const Value& output = trace.values[step.outputs[0]];
-    const bool rectifies = op == "relu" || op == "thresholdedrelu" || op == "clip";
-    std::string message = rectifies                                ? DescribeDead(output)
-                          : op == "tanh"                           ? DescribeSaturated(output, -1)
-                          : op == "sigmoid" || op == "hardsigmoid" ? DescribeSaturated(output, 0)
-                                                                   : "";
+    const bool rectifies = flat == ops::Flat::kAtZero;
+    std::string message =
+        rectifies ? DescribeDead(output)
+                  : DescribeSaturated(output, flat == ops::Flat::kNearZeroAndOne ? 0 : -1);
     if (message.empty()) continue;
     told[step.site] = true;
     warnings.push_back(trace.FindingAt(step, rectifies ? "dead_units" : "saturated_units"));

@@ -11,10 +11,9 @@
 namespace flatgrad::debug {
 namespace {
 
-// These ops give something other than their true slope, and say so.
 bool DepartsOnPurpose(const Node& node) {
-  return node.op == "stop_gradient" || node.op == "fake_quantize" ||
-         node.op == "quantize_to_floats" || node.op == "dequantize_floats";
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  return op != nullptr && op->departs_from_slope;
 }
 
 // Each operand takes several runs of the whole node. The partner of a built-in op with very many

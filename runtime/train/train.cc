@@ -8,7 +8,6 @@
 
 #include "base/memory.h"
 #include "base/refusal.h"
-#include "graph/initializer.h"
 #include "io/runs/run_files.h"
 #include "runtime/train/data/validation_split.h"
 #include "runtime/train/records/first_release.h"
@@ -19,6 +18,7 @@
 #include "runtime/train/tuning/fine_tuning.h"
 #include "runtime/transform/training/trained_graph.h"
 #include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/first_weights.h"
 
 namespace flatgrad::runtime {
 namespace {

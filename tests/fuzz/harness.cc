@@ -8,7 +8,6 @@
 
 #include "api/cpp/listing.h"
 #include "base/refusal.h"
-#include "graph/initializer.h"
 #include "graph/signature.h"
 #include "io/arrays/numpy.h"
 #include "io/arrays/safetensors.h"
@@ -18,6 +17,7 @@
 #include "runtime/debug/check.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/weights/load_weights.h"
 #include "runtime/transform/weights/module_weights.h"
 #include "tests/fuzz/bounds.h"

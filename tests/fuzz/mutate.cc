@@ -32,7 +32,8 @@ constexpr double kFloats[] = {0,    -0.0,  0.5,    1,      -1,    2,        0.99
 // All that a node may call, except a graph's own functions.
 const std::vector<ops::Op>& PublicOps() {
   static const std::vector<ops::Op> all = [] {
-    std::vector<ops::Op> list = runtime::ControlOps(nullptr);
+    const auto& control = runtime::ControlOps().ops();
+    std::vector<ops::Op> list(control.begin(), control.end());
     std::ranges::copy_if(ops::BuiltinOps().ops(), std::back_inserter(list),
                          [](const ops::Op& op) { return !op.internal; });
     return list;

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "graph/graph_builder.h"
-#include "graph/initializer.h"
+#include "runtime/transform/values/first_weights.h"
 #include "tests/graph/helpers.h"
 
 namespace flatgrad {

@@ -8,7 +8,7 @@
 #include "io/data/samples/sources.h"
 #include "io/data/tables/table.h"
 #include "io/data/task/task.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

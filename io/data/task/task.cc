@@ -2,6 +2,7 @@
 
 #include "io/data/task/classes.h"
 #include "io/data/task/picture_input.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/classifier.h"
 #include "runtime/transform/signature/from_nodes.h"

@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "base/refusal.h"
 #include "graph/preparation.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

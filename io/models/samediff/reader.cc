@@ -129,11 +129,7 @@ class Reader {
   // Strings mostly feed the messages of assertions, which are not translated.
   void AddLackingLeaves() {
     std::vector<bool> used(draft_.value_count());
-    for (const Node& node : draft_.nodes) {
-      for (const ValueId input : node.inputs) {
-        if (input != kNoValue) used[input] = true;
-      }
-    }
+    for (const Node& node : draft_.nodes) MarkOperands(node, used);
     for (const ValueId output : draft_.outputs) used[output] = true;
     for (const Variable& variable : source_.variables()) {
       const absl::string_view lacking = LackingKind(*variable.flat);

@@ -3,6 +3,7 @@
 #include "base/joined.h"
 #include "base/refusal.h"
 #include "base/wording.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/recognise/stabilise.h"
 #include "runtime/transform/values/value_names.h"

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "runtime/execute/sessions/feed.h"
 #include "runtime/execute/sessions/session.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

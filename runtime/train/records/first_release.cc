@@ -1,11 +1,11 @@
 #include "runtime/train/records/first_release.h"
 
 #include "base/refusal.h"
-#include "graph/initializer.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {

@@ -32,12 +32,11 @@ struct Head {
 std::optional<Head> FindHead(const ForwardPass& pass, const Dataset& data) {
   const Graph& graph = pass.inference;
   const Walk walk(graph);
-  const std::vector<bool> sampled = SampledValues(graph, data);
+  const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
   std::vector<bool> reached = Marked(graph, pass.losses);
   Head head;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!ProducesAny(*node, reached) || walk.MadeBy(node->outputs[0], {"shape_of", "size"}))
-      continue;
+    if (!ProducesAny(*node, reached) || walk.MadeBy(node->outputs[0], {OpKind::kSizes})) continue;
     if (walk.MadeBy(node->outputs[0], {"matmul", "gemm", "conv"}) != nullptr) {
       if (head.features != kNoValue || !sampled[node->inputs[0]] || sampled[node->inputs[1]]) {
         return std::nullopt;

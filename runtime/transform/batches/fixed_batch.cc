@@ -76,7 +76,7 @@ std::vector<size_t> BakedReshapes(const Graph& graph, absl::Span<const ValueId> 
                                   const Dataset& data) {
   const Walk walk(graph);
   const std::vector<bool> needed = graph.Ancestors(ends);
-  const std::vector<bool> sampled = SampledValues(graph, data);
+  const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
   const auto is_sampled = [&](ValueId value) { return value != kNoValue && sampled[value]; };
   std::vector<size_t> reshapes;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {

@@ -34,7 +34,7 @@ ValueId AppendLabelCounts(Graph& graph, const Node& node) {
 
 // In proportion to what each term of a weighted mean counts for.
 ValueId AppendCounts(Graph& graph, const Walk& walk, const Node& node) {
-  if (walk.Is(node, {"softmax_cross_entropy", "nll_loss"}) && OperandOf(node, 1) != kNoValue) {
+  if (walk.Is(node, {OpKind::kClassLoss}) && OperandOf(node, 1) != kNoValue) {
     return AppendLabelCounts(graph, node);
   }
   if (node.inputs.size() != 3) {
@@ -83,7 +83,7 @@ PooledLoss::PooledLoss(Graph& graph, std::vector<ValueId> losses, const std::vec
   const Walk walk(graph);
   FindPools(sampled);
   for (Pool& pool : pools_) {
-    pool.trains = ReadsAny(pool.node, trains) && !walk.Is(pool.node, {"shape_of", "size"});
+    pool.trains = ReadsAny(pool.node, trains) && !walk.Is(pool.node, {OpKind::kSizes});
     if (pool.reduction != Reduction::kWeightedMean) continue;
     pool.counts = AppendCounts(graph, walk, pool.node);
     pool.count = graph.Append("reduce_sum", {pool.counts}, "loss/count");
@@ -99,7 +99,8 @@ void PooledLoss::FindPools(const std::vector<bool>& sampled) {
   for (const Node& node : graph_.nodes) {
     for (const ValueId output : node.outputs) {
       if (output == kNoValue || !sampled[output]) continue;
-      is_pool[output] = reductions.contains(graph_.NameOf(output)) && walk.Is(node, {node.op});
+      is_pool[output] =
+          reductions.contains(graph_.NameOf(output)) && walk.Is(node, {absl::string_view(node.op)});
       sees_samples[output] = !is_pool[output] && ReadsAny(node, sees_samples);
     }
   }
@@ -119,9 +120,7 @@ void PooledLoss::FindPools(const std::vector<bool>& sampled) {
       pools_.push_back({value, reductions.at(graph_.NameOf(value)).value, *node});
       continue;
     }
-    for (const ValueId input : node->inputs) {
-      if (input != kNoValue) needed[input] = true;
-    }
+    MarkOperands(*node, needed);
   }
   for (ValueId* loss : unknown) {
     *loss = graph_.Append("reduce_sum", {*loss}, "loss/sum");
@@ -141,9 +140,7 @@ std::vector<Node> PooledLoss::Tail() const {
       continue;
     }
     tail.push_back(*node);
-    for (const ValueId input : node->inputs) {
-      if (input != kNoValue) needed[input] = true;
-    }
+    MarkOperands(*node, needed);
   }
   std::ranges::reverse(tail);
   return tail;
@@ -227,11 +224,9 @@ bool PooledLoss::IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const {
     if (varying == 0) continue;
     const bool only_first = varying == 1 && node.inputs[0] != kNoValue && varies[node.inputs[0]];
     const bool is_affine =
-        walk.Is(node, {"add", "subtract", "mergeadd", "mergeavg", "sum_n", "mean_n", "stack",
-                       "concat"}) ||
+        walk.Is(node, {OpKind::kSum, OpKind::kJoin}) ||
         (varying == 1 && walk.Is(node, {"multiply"})) ||
-        (only_first && walk.Is(node, {"identity", "neg", "cast", "divide", "reshape", "squeeze",
-                                      "expand_dims", "reduce_sum", "reduce_mean"}));
+        (only_first && walk.Is(node, {OpKind::kSameOrder, "divide", "reduce_sum", "reduce_mean"}));
     if (!is_affine) return false;
     if (node.outputs[0] != kNoValue) varies[node.outputs[0]] = true;
   }

@@ -60,8 +60,8 @@ std::optional<Classifier> FindClassifier(const Graph& graph, absl::Span<const Va
   if (losses.size() != 1) return std::nullopt;
   const Walk walk(graph);
   const ValueId loss = walk.Skip(losses[0], {"identity", "reduce_mean", "reduce_sum"});
-  const Node* node = walk.MadeBy(
-      loss, {"softmax_cross_entropy", "nll_loss", "sigmoid_cross_entropy", "binary_cross_entropy"});
+  const Node* node =
+      walk.MadeBy(loss, {OpKind::kClassLoss, "sigmoid_cross_entropy", "binary_cross_entropy"});
   if (node == nullptr || OperandOf(*node, 1) == kNoValue) return FindSoftClassifier(walk, loss);
   Classifier classifier{node->inputs[0], node->inputs[1]};
   if (walk.MadeBy(loss, {"sigmoid_cross_entropy"}) != nullptr) classifier.threshold = 0;

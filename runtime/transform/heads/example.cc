@@ -2,6 +2,7 @@
 
 #include "base/refusal.h"
 #include "graph/signature.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/samples_first.h"
 
 namespace flatgrad::runtime {

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "base/random.h"
+#include "graph/signature.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/stored_sizes.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/signature/node_reader.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
 
@@ -15,16 +15,19 @@ namespace flatgrad::runtime {
 namespace {
 
 // The ops that may come between a last layer and the output, whatever the number of classes.
-constexpr std::initializer_list<absl::string_view> kKeepClasses = {
-    "identity", "cast", "dropout", "normalize_rows",
-    // Activations.
-    "softmax", "log_softmax", "sigmoid", "hardsigmoid", "log", "exp", "relu", "leaky_relu", "clip",
-    "softplus", "tanh", "hardswish", "elu", "selu", "gelu", "silu",
-    // Changes of shape.
-    "flatten", "squeeze", "expand_dims", "transpose", "upsample",
-    // Pooling.
-    "global_average_pool", "global_max_pool", "average_pool", "max_pool", "reduce_mean",
-    "reduce_max", "reduce_sum"};
+constexpr Walk::Ops kKeepClasses = {OpKind::kCopyOrCast,
+                                    OpKind::kDropout,
+                                    OpKind::kActivation,
+                                    OpKind::kTranspose,
+                                    OpKind::kPool,
+                                    "normalize_rows",
+                                    "softmax",
+                                    "log_softmax",
+                                    "log",
+                                    "exp",
+                                    "reduce_mean",
+                                    "reduce_max",
+                                    "reduce_sum"};
 
 // A stored tensor, and its axis that has so many entries for each class.
 struct Stored {
@@ -98,10 +101,7 @@ class HeadReplacer {
 
   // The parameter or constant that `value` shows, or null.
   const Leaf* StoredBehind(ValueId value) const {
-    if (value == kNoValue) return nullptr;
-    const Leaf* leaf = old_.FindLeaf(
-        walk_.Skip(value, {"identity", "cast", "transpose", "reshape", "expand_dims", "squeeze"}));
-    return leaf != nullptr && (leaf->kind != LeafKind::kInput || leaf->data) ? leaf : nullptr;
+    return walk_.StoredBehind(value, OpKind::kRearrangement);
   }
 
   // Walks back from the output. A sum of scores, as from two heads, has a layer for each.
@@ -112,12 +112,13 @@ class HeadReplacer {
       waiting.pop_back();
       if (!seen.insert(value).second) continue;
       const int index = walk_.IndexOf(value);
-      if (const Node* layer = walk_.MadeBy(value, {"matmul", "gemm", "conv", "conv_transpose"})) {
+      if (const Node* layer = walk_.MadeBy(value, {OpKind::kLayer})) {
         layers_.insert(index);
         if (OperandOf(*layer, 2) != kNoValue) biases_.emplace(index, 2);
       } else if (index >= 0 && walk_.Is(old_.nodes[index], {"linear_classifier"})) {
         layers_.insert(index);
-      } else if (const Node* node = walk_.MadeBy(value, {"reshape", "resize", "slice", "gather"});
+      } else if (const Node* node =
+                     walk_.MadeBy(value, {OpKind::kReshape, OpKind::kResize, "slice", "gather"});
                  node != nullptr && StoredBehind(node->inputs[0]) == nullptr) {
         reshapes_.insert(index);
         waiting.push_back(node->inputs[0]);
@@ -229,7 +230,7 @@ class HeadReplacer {
     const Shape after = std::exchange(shape, ShapeOfWeights(node.inputs[0]));
     const auto rank = static_cast<int>(shape.size());
     if (walk_.Is(node, {"transpose"})) {
-      const Ints order = NodeReader(old_).ListOf(node, "permutation").value_or(Ints());
+      const Ints order = walk_.ListOf(node, "permutation").value_or(Ints());
       return order.empty() ? rank - 1 - axis : static_cast<int>((order[axis] + rank) % rank);
     }
     const std::optional<int> before = AxisAfterReshape(after, axis, shape);
@@ -276,8 +277,7 @@ class HeadReplacer {
     const std::optional<Change> change = ChangeOf(old_, graph_, node.inputs[0]);
     const std::optional<Shape> shape = ShapeOf(old_, node.outputs[0]);
     if (!change || !shape) {  // Then the classes come after the samples, and late.
-      const Ints list =
-          NodeReader(old_).ListOf(node, "shape").value_or(Ints{kAnySize, old_classes_});
+      const Ints list = walk_.ListOf(node, "shape").value_or(Ints{kAnySize, old_classes_});
       if (std::ranges::count(IntSpan(list).subspan(list.size() > 1 ? 1 : 0), old_classes_) > 0) {
         sizes_.Replace(node, "shape", 1, {}, old_classes_, classes_);
       }

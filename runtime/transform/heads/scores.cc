@@ -1,7 +1,7 @@
 #include "runtime/transform/heads/scores.h"
 
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/example.h"
-#include "runtime/transform/signature/node_reader.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -12,14 +12,13 @@ class ScoreFinder {
   ScoreFinder(Graph& graph, ValueId output) : graph_(graph), walk_(graph), last_(output) {
     int logarithms = 0;
     while (const Node* node =
-               walk_.MadeBy(last_, {"identity", "cast", "log", "exp", "normalize_rows", "reshape",
-                                    "flatten", "squeeze", "expand_dims", "transpose"})) {
+               walk_.MadeBy(last_, {OpKind::kRearrangement, "log", "exp", "normalize_rows"})) {
       if (walk_.Is(*node, {"normalize_rows"})) {
         if (AttrOr(*node, "norm", "").AsString() != "L1") break;
         is_normalized_ = true;
       } else if (walk_.Is(*node, {"log", "exp"})) {
         logarithms += node->op == "log" ? 1 : -1;
-      } else if (!walk_.Is(*node, {"identity", "cast"})) {
+      } else if (!walk_.Is(*node, {OpKind::kCopyOrCast})) {
         moves_.push_back(*node);
       }
       last_ = node->inputs[0];
@@ -129,7 +128,7 @@ class ScoreFinder {
   }
 
   std::optional<int> AxisAfterTranspose(const Node& node, int axis, int64_t rank) const {
-    const std::optional<Ints> order = NodeReader(graph_).ListOf(node, "permutation");
+    const std::optional<Ints> order = walk_.ListOf(node, "permutation");
     if (!order) return std::nullopt;
     if (order->empty()) return rank - 1 - axis;
     return std::ranges::find_if(*order,

@@ -5,9 +5,6 @@
 namespace flatgrad::runtime {
 namespace {
 
-constexpr std::initializer_list<absl::string_view> kRearrange = {
-    "identity", "cast", "reshape", "expand_dims", "squeeze", "transpose"};
-
 bool ReplaceIn(Ints& list, std::optional<int> place, int64_t old, int64_t size) {
   const auto last = std::find(list.rbegin(), list.rend(), old);
   const int64_t at = place.value_or(list.rend() - last - 1);
@@ -29,7 +26,7 @@ StoredSizes::StoredSizes(Graph& graph) : graph_(graph), readers_(graph.value_cou
 Leaf* StoredSizes::Own(Node& node, size_t operand) {
   const Walk walk(graph_);
   ValueId* link = &node.inputs[operand];
-  while (readers_[*link] == 1 && walk.MadeBy(*link, kRearrange) != nullptr) {
+  while (readers_[*link] == 1 && walk.MadeBy(*link, {OpKind::kRearrangement}) != nullptr) {
     link = graph_.nodes[walk.IndexOf(*link)].inputs.data();
   }
   Leaf* leaf = graph_.FindLeaf(walk.Skip(*link, {"identity"}));
@@ -52,8 +49,8 @@ bool StoredSizes::Replace(Node& node, absl::string_view attribute, size_t operan
     return true;
   }
   const Walk walk(graph_);
-  const ValueId whole = walk.Skip(node.inputs[operand], {"identity", "cast"});
-  if (walk.MadeBy(whole, {"concat", "stack"}) == nullptr) {
+  const ValueId whole = walk.Skip(node.inputs[operand], {OpKind::kCopyOrCast});
+  if (walk.MadeBy(whole, {OpKind::kJoin}) == nullptr) {
     return ReplaceInLeaf(node, operand, place, old, size);
   }
   Node& join = graph_.nodes[walk.IndexOf(whole)];
@@ -66,7 +63,8 @@ bool StoredSizes::Replace(Node& node, absl::string_view attribute, size_t operan
 bool StoredSizes::ReplaceInLeaf(Node& node, size_t operand, std::optional<int> place, int64_t old,
                                 int64_t size) {
   if (node.inputs[operand] == kNoValue) return false;
-  const Leaf* stored = graph_.FindLeaf(Walk(graph_).Skip(node.inputs[operand], kRearrange));
+  const Leaf* stored =
+      graph_.FindLeaf(Walk(graph_).Skip(node.inputs[operand], {OpKind::kRearrangement}));
   if (stored == nullptr || !stored->data) return false;
   Ints list;
   for (int64_t i = 0; i < stored->data.size(); ++i) list.push_back(stored->data.IntAt(i));

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

@@ -64,7 +64,7 @@ bool NamesTraining(const Walk& walk, absl::Span<const Leaf* const> leaves, const
   if (!walk.Is(node, {kDropout}) || OperandOf(node, kDropoutMode) == kNoValue) {
     return AttrOr(node, "training", false).AsBool();
   }
-  const Leaf* mode = leaves[walk.Skip(node.inputs[kDropoutMode], {"identity", "cast"})];
+  const Leaf* mode = leaves[walk.Skip(node.inputs[kDropoutMode], {OpKind::kCopyOrCast})];
   return mode != nullptr && mode->kind != LeafKind::kInput && mode->data &&
          mode->data.size() == 1 && mode->data.IntAt(0) != 0;
 }
@@ -226,7 +226,7 @@ void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
   for (Node& node : graph.nodes) {
     if (graph_key != kNoValue) std::ranges::replace(node.inputs, graph_key, keys.part);
   }
-  const std::vector<bool> sampled = SampledValues(graph, data);
+  const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
   for (const Found& found : found_) {
     Node& node = graph.nodes[producers[found.output]];
     const size_t operand = ops::BuiltinOps().Find(found.op)->inputs.size() - 1;

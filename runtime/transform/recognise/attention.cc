@@ -89,7 +89,7 @@ struct Attention {
     v = last->inputs[1];
     for (const Node* idle;
          match.pieces().size() < 8 &&
-         (idle = match.Take(guarded, {"identity", "cast", "dropout"})) != nullptr;) {
+         (idle = match.Take(guarded, {OpKind::kCopyOrCast, OpKind::kDropout})) != nullptr;) {
       guarded = idle->inputs[0];
     }
     softmax = guarded;

@@ -169,9 +169,8 @@ class Stabiliser {
     if (const auto [left, right] = Operands(y, {"add"}); left != kNoValue) {
       return known(left) && known(right);
     }
-    const Node* carrier =
-        Piece(y, {"reduce_sum", "reduce_mean", "average_pool", "divide", "abs", "relu", "cast",
-                  "identity", "reshape", "squeeze", "expand_dims", "transpose"});
+    const Node* carrier = Piece(y, {OpKind::kRearrangement, "reduce_sum", "reduce_mean",
+                                    "average_pool", "divide", "abs", "relu"});
     if (carrier != nullptr) return known(carrier->inputs[0]);
     return Piece(y, {"square", "squaredsubtract", "reduce_sqnorm", "reduce_variance",
                      "mean_squared_error"}) != nullptr;

@@ -5,7 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "base/refusal.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/signature/notes.h"
 
 namespace flatgrad {
 namespace {
@@ -18,59 +18,60 @@ struct Place {
 };
 
 // The axis of operand `index` that becomes `axis` of the result, or -1.
-int64_t AxisBefore(const NodeReader& reader, const Node& node, size_t index, int64_t axis) {
-  if (reader.Is(node, {"add", "subtract", "multiply", "divide", "concat"})) return axis;
-  if (reader.Is(node, {"gather"})) {  // An embedding.
+int64_t AxisBefore(const Walk& walk, const Node& node, size_t index, int64_t axis) {
+  if (walk.Is(node, {"add", "subtract", "multiply", "divide", "concat"})) return axis;
+  if (walk.Is(node, {"gather"})) {  // An embedding.
     return index == 1 && TypedAttr(node, "axis", 0).AsInt() == 0 &&
-                   reader.StoredBehind(node.inputs[0]) != nullptr
+                   walk.StoredBehind(node.inputs[0]) != nullptr
                ? axis
                : -1;
   }
   if (index != 0) return -1;
-  if (reader.Is(node, {"identity", "cast", "dropout", "relu", "tanh", "sigmoid", "gelu", "matmul",
-                       "layer_norm", "slice", "split", "clip"})) {
+  if (walk.Is(node, {OpKind::kCopyOrCast, OpKind::kDropout, OpKind::kActivation, OpKind::kCut,
+                     "matmul", "layer_norm"})) {
     return axis;
   }
-  const Ints list =
-      reader.Is(node, {"transpose"})     ? reader.ListOf(node, "permutation").value_or(Ints())
-      : reader.Is(node, {"expand_dims"}) ? reader.ListOf(node, "axes").value_or(Ints())
-                                         : Ints();
-  if (reader.Is(node, {"transpose"})) return axis < std::ssize(list) ? list[axis] : -1;
+  const Ints list = walk.Is(node, {"transpose"}) ? walk.ListOf(node, "permutation").value_or(Ints())
+                    : walk.Is(node, {"expand_dims"}) ? walk.ListOf(node, "axes").value_or(Ints())
+                                                     : Ints();
+  if (walk.Is(node, {"transpose"})) return axis < std::ssize(list) ? list[axis] : -1;
   return list == Ints{-1} || (list.size() == 1 && list[0] > axis) ? axis : -1;
 }
 
 // PyTorch's self-attention projects [steps, samples, features] once, and cuts the result into
 // queries, keys and values in a way of its own. Returns that projection, if `node` is the cut.
-ValueId ProjectionOfAttention(const NodeReader& reader, const Node& node) {
-  if (!reader.Is(node, {"transpose"}) ||
-      reader.ListOf(node, "permutation") != Ints{3, 1, 2, 0, 4}) {
+ValueId ProjectionOfAttention(const Walk& walk, const Node& node) {
+  if (!walk.Is(node, {"transpose"}) || walk.ListOf(node, "permutation") != Ints{3, 1, 2, 0, 4}) {
     return kNoValue;
   }
-  const Node* widened = reader.MadeBy(node.inputs[0], {"expand_dims"});
-  const Node* cut = widened == nullptr ? nullptr : reader.MadeBy(widened->inputs[0], {"reshape"});
+  const Node* widened = walk.MadeBy(node.inputs[0], {"expand_dims"});
+  const Node* cut = widened == nullptr ? nullptr : walk.MadeBy(widened->inputs[0], {"reshape"});
   return cut == nullptr ? kNoValue : cut->inputs[0];
 }
 
-std::vector<Place> PlacesOfSamples(const NodeReader& reader) {
-  const Graph& graph = reader.graph();
+std::vector<Place> PlacesOfSamples(const Walk& walk) {
+  const Graph& graph = walk.graph();
   std::vector<Place> places(graph.value_count());
   const auto put = [&](ValueId value, Place place) {
     if (value != kNoValue && place.axis >= 0) places[value] = place;
   };
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (reader.Is(*node, {"rnn", "gru", "lstm"})) {
+    if (walk.Is(*node, {OpKind::kRecurrence})) {
       const int64_t axis = TypedAttr(*node, "layout", 0).AsInt() == 0 ? 1 : 0;
       put(node->inputs[0], {axis, /*is_sequence=*/true});
-      for (const size_t state : {5, 6}) put(OperandOf(*node, state), {axis});
+      const std::vector<ops::Port>& ports = runtime::BuiltinOf(graph, *node)->inputs;
+      for (size_t index = 0; index < ports.size(); ++index) {
+        if (ports[index].use == ops::Port::Use::kFirstState) put(OperandOf(*node, index), {axis});
+      }
       continue;
     }
-    put(ProjectionOfAttention(reader, *node), {1, /*is_sequence=*/true});
+    put(ProjectionOfAttention(walk, *node), {1, /*is_sequence=*/true});
     if (node->outputs.empty() || node->outputs[0] == kNoValue) continue;
     const Place place = places[node->outputs[0]];
-    const int64_t rank = place.rank - (reader.Is(*node, {"gather", "expand_dims"}) ? 1 : 0);
+    const int64_t rank = place.rank - (walk.Is(*node, {"gather", "expand_dims"}) ? 1 : 0);
     for (size_t index = 0; place.axis >= 0 && index < node->inputs.size(); ++index) {
       put(node->inputs[index],
-          {AxisBefore(reader, *node, index, place.axis), place.is_sequence, rank});
+          {AxisBefore(walk, *node, index, place.axis), place.is_sequence, rank});
     }
   }
   return places;
@@ -84,9 +85,9 @@ bool StartAlike(const Leaf& a, const Leaf& b, int64_t axis) {
 
 }  // namespace
 
-void NoteBatchAxes(const NodeReader& reader, Ports& ports) {
-  const Graph& graph = reader.graph();
-  const std::vector<Place> places = PlacesOfSamples(reader);
+void NoteBatchAxes(const Walk& walk, Ports& ports) {
+  const Graph& graph = walk.graph();
+  const std::vector<Place> places = PlacesOfSamples(walk);
   const Leaf* time_major = nullptr;
   for (const Leaf& leaf : graph.leaves) {
     if (!TakesSamples(leaf)) continue;

@@ -1,6 +1,6 @@
 #include "runtime/transform/signature/from_nodes.h"
 
-#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/signature/notes.h"
 
 namespace flatgrad {
 namespace {
@@ -26,14 +26,18 @@ void KeepWhatIsStated(const Graph& graph, Ports& ports) {
 
 }  // namespace
 
+bool TakesSamples(const Leaf& leaf) {
+  return leaf.kind == LeafKind::kInput && !leaf.data && leaf.shape != Shape();
+}
+
 void DescribeFromNodes(Graph& graph) {
   Ports& ports = graph.EditSignature().ports;
   KeepWhatIsStated(graph, ports);
-  const NodeReader reader(graph);
-  NoteBatchAxes(reader, ports);
-  NoteOwnScaling(reader, ports);
+  const Walk walk(graph);
+  NoteBatchAxes(walk, ports);
+  NoteOwnScaling(walk, ports);
   for (const ValueId output : graph.outputs) {
-    NoteOutput(reader, output, ports.outputs[graph.NameOf(output)]);
+    NoteOutput(walk, output, ports.outputs[graph.NameOf(output)]);
   }
   std::vector<ValueId> sampled;
   for (const Leaf& leaf : graph.leaves) {
@@ -46,7 +50,7 @@ OutputMeaning MeaningOf(const Graph& graph, ValueId value) {
   const auto& outputs = graph.signature().ports.outputs;
   const auto found = outputs.find(graph.NameOf(value));
   OutputMeaning meaning = found == outputs.end() ? OutputMeaning() : found->second;
-  NoteOutput(NodeReader(graph), value, meaning);
+  NoteOutput(Walk(graph), value, meaning);
   return meaning;
 }
 

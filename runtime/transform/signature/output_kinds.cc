@@ -1,19 +1,18 @@
 // Reads a value's kind, and where its classes lie, from the last activation and the last layer.
-#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/signature/notes.h"
 
 namespace flatgrad {
 namespace {
 
 class OutputReader {
  public:
-  OutputReader(const NodeReader& reader, OutputMeaning& meaning)
-      : reader_(reader), meaning_(meaning) {}
+  OutputReader(const Walk& walk, OutputMeaning& meaning) : walk_(walk), meaning_(meaning) {}
 
   void Read(ValueId value) {
-    for (int step = 0; step < NodeReader::kMostSteps && value != kNoValue; ++step) {
-      const int index = reader_.IndexOf(value);
+    for (int step = 0; step < Walk::kMostSteps && value != kNoValue; ++step) {
+      const int index = walk_.IndexOf(value);
       if (index < 0) return;
-      value = Pass(reader_.graph().nodes[index], value);
+      value = Pass(walk_.graph().nodes[index], value);
     }
   }
 
@@ -35,38 +34,37 @@ class OutputReader {
 
   // Notes what the node shows of its output `value`. Returns the operand to go on with, if any.
   ValueId Pass(const Node& node, ValueId value) {
-    if (reader_.Is(node, {"linear_classifier"})) {
+    if (walk_.Is(node, {"linear_classifier"})) {
       ReadClassifier(node, value);
       return kNoValue;
     }
     if (node.outputs[0] != value) return kNoValue;
-    if (reader_.Is(node, {"identity", "cast", "dropout", "resize", "upsample", "average_pool",
-                          "max_pool", "global_average_pool", "global_max_pool"})) {
+    if (walk_.Is(node, {OpKind::kCopyOrCast, OpKind::kDropout, OpKind::kResize, OpKind::kPool})) {
       return node.inputs[0];
     }
-    if (reader_.Is(node, {"reshape", "flatten", "squeeze", "expand_dims"})) {
+    if (walk_.Is(node, {OpKind::kReshape})) {
       shows_axes_ = false;
       return node.inputs[0];
     }
-    if (reader_.Is(node, {"transpose"})) {
-      permutations_.push_back(reader_.ListOf(node, "permutation").value_or(Ints()));
+    if (walk_.Is(node, {OpKind::kTranspose})) {
+      permutations_.push_back(walk_.ListOf(node, "permutation").value_or(Ints()));
       return node.inputs[0];
     }
-    const bool picks = reader_.Is(node, {"gather", "select_features"});
-    if (picks && reader_.MadeBy(OperandOf(node, 1), {"argmax"}) != nullptr) {
-      return reader_.StoredBehind(node.inputs[0]) != nullptr ? node.inputs[1] : kNoValue;
+    const bool picks = walk_.Is(node, {"gather", "select_features"});
+    if (picks && walk_.MadeBy(OperandOf(node, 1), {"argmax"}) != nullptr) {
+      return walk_.StoredBehind(node.inputs[0]) != nullptr ? node.inputs[1] : kNoValue;
     }
-    if (picks || reader_.Is(node, {"slice", "reduce_mean", "reduce_max"})) {
+    if (picks || walk_.Is(node, {"slice", "reduce_mean", "reduce_max"})) {
       shows_axes_ = shows_count_ = false;
       return node.inputs[0];
     }
-    if (reader_.Is(node, {"argmax"})) NoteKind(OutputKind::kLabel, "it ends in an argmax");
-    if (reader_.Is(node, {"matmul", "gemm", "conv", "conv_transpose", "linear_regressor"})) {
+    if (walk_.Is(node, {"argmax"})) NoteKind(OutputKind::kLabel, "it ends in an argmax");
+    if (walk_.Is(node, {OpKind::kLayer, "linear_regressor"})) {
       ReadLayer(node);
     }
-    if (reader_.Is(node, {"add"})) {  // A bias.
-      if (reader_.StoredBehind(OperandOf(node, 1)) != nullptr) return node.inputs[0];
-      if (reader_.StoredBehind(node.inputs[0]) != nullptr) return OperandOf(node, 1);
+    if (walk_.Is(node, {"add"})) {  // A bias.
+      if (walk_.StoredBehind(OperandOf(node, 1)) != nullptr) return node.inputs[0];
+      if (walk_.StoredBehind(node.inputs[0]) != nullptr) return OperandOf(node, 1);
     }
     if (!ReadActivation(node)) return kNoValue;
     shows_kind_ = false;
@@ -75,20 +73,19 @@ class OutputReader {
 
   // False if the node is none.
   bool ReadActivation(const Node& node) {
-    if (reader_.Is(node, {"softmax", "log_softmax"})) {
+    if (walk_.Is(node, {"softmax", "log_softmax"})) {
       NoteKind(node.op == "softmax" ? OutputKind::kProbabilities : OutputKind::kLogits,
                "it ends in a softmax");
       NoteAxis(TypedAttr(node, "axis", -1).AsInt(), {Authority::kFile, "its softmax"});
-    } else if (reader_.Is(node, {"sigmoid"})) {
+    } else if (walk_.Is(node, {"sigmoid"})) {
       NoteKind(OutputKind::kProbabilities, "it ends in a sigmoid");
-    } else if (reader_.Is(node, {"normalize_rows"}) &&
+    } else if (walk_.Is(node, {"normalize_rows"}) &&
                TypedAttr(node, "norm", "").AsString() == "L1") {
       NoteKind(OutputKind::kProbabilities, "its rows are scaled to sum to 1");
-    } else if (reader_.Is(node, {"log"}) &&
-               reader_.MadeBy(node.inputs[0], {"softmax"}) != nullptr) {
+    } else if (walk_.Is(node, {"log"}) && walk_.MadeBy(node.inputs[0], {"softmax"}) != nullptr) {
       NoteKind(OutputKind::kLogits, "it ends in the logarithm of a softmax");
     } else {
-      return reader_.Is(node, {"relu", "tanh"});
+      return walk_.Is(node, {"relu", "tanh"});
     }
     return true;
   }
@@ -108,10 +105,10 @@ class OutputReader {
     }
     NoteKind(OutputKind::kValue, "it comes straight from a layer",
              is_regressor ? Authority::kFile : Authority::kGuess);
-    const Leaf* weights = reader_.LeafOf(OperandOf(layer, 1));
+    const Leaf* weights = walk_.LeafOf(OperandOf(layer, 1));
     if (is_regressor || weights == nullptr || weights->kind == LeafKind::kInput) return;
     const Basis basis = {Authority::kGuess, "the outputs of its last layer"};
-    const bool is_conv = reader_.Is(layer, {"conv", "conv_transpose"});
+    const bool is_conv = walk_.Is(layer, {"conv", "conv_transpose"});
     NoteAxis(is_conv ? 1 : -1, basis);
     const Shape shape = weights->shape.value_or(Shape());
     if (!shows_count_ || shape.size() < 2 || (!is_conv && shape.size() > 2)) return;
@@ -119,7 +116,7 @@ class OutputReader {
     Note(meaning_.class_count, shape[on_rows ? 0 : 1], basis);
   }
 
-  const NodeReader& reader_;
+  const Walk& walk_;
   OutputMeaning& meaning_;
   bool shows_kind_ = true;          // No activation has been passed.
   bool shows_axes_ = true;          // Nor a reshape, which only a run's shapes can see through.
@@ -129,8 +126,8 @@ class OutputReader {
 
 }  // namespace
 
-void NoteOutput(const NodeReader& reader, ValueId value, OutputMeaning& meaning) {
-  OutputReader(reader, meaning).Read(value);
+void NoteOutput(const Walk& walk, ValueId value, OutputMeaning& meaning) {
+  OutputReader(walk, meaning).Read(value);
 }
 
 }  // namespace flatgrad

@@ -1,10 +1,9 @@
 // Finds where a loss stops having a value for each sample.
 #include <cmath>
 
-#include "absl/strings/match.h"
 #include "graph/metadata.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/signature/notes.h"
 
 namespace flatgrad {
 namespace {
@@ -15,10 +14,10 @@ enum class Scope : uint8_t { kNone, kWholeBatch, kEachSample };
 class ReductionReader {
  public:
   ReductionReader(const Graph& graph, absl::Span<const ValueId> sampled_inputs)
-      : reader_(graph), scopes_(graph.value_count()), is_selected_(graph.value_count()) {
+      : walk_(graph), scopes_(graph.value_count()), is_selected_(graph.value_count()) {
     for (const ValueId input : sampled_inputs) {
       scopes_[input] = Scope::kEachSample;
-      const Shape shape = reader_.LeafOf(input)->shape.value_or(Shape());
+      const Shape shape = walk_.LeafOf(input)->shape.value_or(Shape());
       const int64_t axis = graph.signature().ports.BatchAxisOf(graph.NameOf(input));
       if (axis < std::ssize(shape) && !graph.metadata.contains(metadata::kLooseShapes)) {
         batch_ = std::max(batch_, shape[axis]);
@@ -26,7 +25,7 @@ class ReductionReader {
     }
     for (const Node& node : graph.nodes) {
       Scope scope = Scope::kNone;
-      bool is_selected = reader_.Is(node, {"nonzero", "compress", "unique"});
+      bool is_selected = walk_.Is(node, {OpKind::kSelection});
       for (const ValueId input : node.inputs) {
         if (input == kNoValue) continue;
         scope = std::max(scope, scopes_[input]);
@@ -44,14 +43,14 @@ class ReductionReader {
   }
 
   void Describe(absl::Span<const ValueId> losses, Ports& ports) const {
-    const Graph& graph = reader_.graph();
+    const Graph& graph = walk_.graph();
     std::vector<bool> seen(graph.value_count());
     for (std::vector<ValueId> waiting(losses.begin(), losses.end()); !waiting.empty();) {
       const ValueId value = waiting.back();
       waiting.pop_back();
       if (value == kNoValue || scopes_[value] != Scope::kWholeBatch || seen[value]) continue;
       seen[value] = true;
-      const Node& node = graph.nodes[reader_.IndexOf(value)];
+      const Node& node = graph.nodes[walk_.IndexOf(value)];
       if (std::ranges::none_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
         waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
         if (DividesByTheBatch(node)) NoteBakedMeans(node.inputs[0], ports);
@@ -69,8 +68,8 @@ class ReductionReader {
 
   // An export for one batch size has that size as a constant.
   bool DividesByTheBatch(const Node& node) const {
-    if (batch_ <= 0 || !reader_.Is(node, {"divide"})) return false;
-    const Leaf* divisor = reader_.StoredBehind(OperandOf(node, 1));
+    if (batch_ <= 0 || !walk_.Is(node, {"divide"})) return false;
+    const Leaf* divisor = walk_.StoredBehind(OperandOf(node, 1));
     return divisor != nullptr && divisor->kind == LeafKind::kConstant &&
            divisor->data.size() == 1 &&
            std::fmod(divisor->data.DoubleAt(0), static_cast<double>(batch_)) == 0;
@@ -78,23 +77,23 @@ class ReductionReader {
 
   // The sums that `total` is a weighted sum of are means, since it is divided by the batch's size.
   void NoteBakedMeans(ValueId total, Ports& ports) const {
-    const Graph& graph = reader_.graph();
+    const Graph& graph = walk_.graph();
     const Basis basis = {Authority::kGuess, "a sum that is divided by the model's batch size"};
     const auto is_pooled = [&](ValueId x) { return x != kNoValue && scopes_[x] != Scope::kNone; };
     std::vector<ValueId> waiting = {total};
-    for (int step = 0; step < NodeReader::kMostSteps && !waiting.empty(); ++step) {
+    for (int step = 0; step < Walk::kMostSteps && !waiting.empty(); ++step) {
       const ValueId value = waiting.back();
       waiting.pop_back();
       if (!is_pooled(value)) continue;
-      const Node& node = graph.nodes[reader_.IndexOf(value)];
+      const Node& node = graph.nodes[walk_.IndexOf(value)];
       if (std::ranges::any_of(node.inputs, [&](ValueId x) { return IsOfEachSample(x); })) {
         if (ReductionOf(node) != Reduction::kSum || node.op == "size") continue;
         ports.reductions.try_emplace(graph.NameOf(value),
                                      Stated<Reduction>{Reduction::kMean, basis, true});
-      } else if (reader_.Is(node, {"add", "subtract", "neg", "cast", "identity", "reduce_sum"}) ||
-                 (reader_.Is(node, {"multiply"}) &&
+      } else if (walk_.Is(node, {OpKind::kSum, OpKind::kCopyOrCast, "reduce_sum"}) ||
+                 (walk_.Is(node, {"multiply"}) &&
                   std::ranges::count_if(node.inputs, is_pooled) == 1) ||
-                 (reader_.Is(node, {"divide"}) && !is_pooled(OperandOf(node, 1)))) {
+                 (walk_.Is(node, {"divide"}) && !is_pooled(OperandOf(node, 1)))) {
         waiting.insert(waiting.end(), node.inputs.begin(), node.inputs.end());
       }
     }
@@ -103,28 +102,25 @@ class ReductionReader {
   // What the node's first output is, if it reduces over the first axis.
   std::optional<Reduction> ReductionOf(const Node& node) const {
     if (node.outputs.empty() || node.outputs[0] == kNoValue) return std::nullopt;
-    if (reader_.Is(node, {"size"})) return Reduction::kSum;
-    if (reader_.Is(node, {"shape_of"}) && TypedAttr(node, "start", 0).AsInt() == 0) {
+    if (walk_.Is(node, {"size"})) return Reduction::kSum;
+    if (walk_.Is(node, {"shape_of"}) && TypedAttr(node, "start", 0).AsInt() == 0) {
       return Reduction::kShape;
     }
     const Reduction mean =
         !node.inputs.empty() && node.inputs[0] != kNoValue && is_selected_[node.inputs[0]]
             ? Reduction::kWeightedMean
             : Reduction::kMean;
-    if (reader_.Is(node, {"reduce_mean", "reduce_sum", "reduce_norm1", "reduce_sqnorm"})) {
-      const std::optional<Ints> axes = reader_.ListOf(node, "axes");
+    if (walk_.Is(node, {"reduce_mean", "reduce_sum", "reduce_norm1", "reduce_sqnorm"})) {
+      const std::optional<Ints> axes = walk_.ListOf(node, "axes");
       if (!axes || (axes->empty() ? TypedAttr(node, "noop_if_no_axes", false).AsBool()
                                   : std::ranges::count(*axes, 0) == 0)) {
         return std::nullopt;
       }
       return node.op == "reduce_mean" ? mean : Reduction::kSum;
     }
-    const bool has_classes = reader_.Is(node, {"softmax_cross_entropy", "nll_loss"});
-    const bool weighs_elements = !has_classes && absl::EndsWith(node.op, "_loss") &&
-                                 node.inputs.size() == 3 && reader_.Is(node, {node.op});
-    if (!has_classes && !weighs_elements &&
-        !reader_.Is(node,
-                    {"mean_squared_error", "sigmoid_cross_entropy", "binary_cross_entropy"})) {
+    const bool has_classes = walk_.Is(node, {OpKind::kClassLoss});
+    const bool weighs_elements = walk_.Is(node, {OpKind::kWeightedLoss}) && node.inputs.size() == 3;
+    if (!has_classes && !weighs_elements && !walk_.Is(node, {OpKind::kElementLoss})) {
       return std::nullopt;
     }
     const std::string reduction = TypedAttr(node, "reduction", "mean").AsString();
@@ -136,7 +132,7 @@ class ReductionReader {
     return data_decides ? Reduction::kWeightedMean : mean;
   }
 
-  const NodeReader reader_;
+  const Walk walk_;
   int64_t batch_ = kAnySize;  // As the inputs declare it.
   std::vector<Scope> scopes_;
   std::vector<bool> is_selected_;  // The data decides how many elements the value has.

@@ -3,14 +3,15 @@
 #include "base/refusal.h"
 #include "base/wording.h"
 #include "graph/metadata.h"
+#include "graph/signature.h"
 #include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
 #include "runtime/transform/batches/fixed_batch.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/modes/body_modes.h"
 #include "runtime/transform/modes/running_statistics.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/signature/node_reader.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
@@ -105,8 +106,8 @@ bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {
     const auto& axis = named.second.batch_axis;
     return !axis || named.second.labels_of || axis->basis.authority == Authority::kGuess;
   });
-  const std::vector<bool> sampled = SampledValues(graph, data);
-  const NodeReader reader(graph);
+  const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
+  const Walk reader(graph);
   const auto first = std::ranges::find_if(graph.nodes, [&](const Node& node) {
     return reader.Is(node, {"transpose"}) && sampled[node.inputs[0]] &&
            IntSpan(reader.ListOf(node, "permutation").value_or(Ints())).subspan(0, 1) == Ints{1};
@@ -167,7 +168,7 @@ ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, 
   Graph graph = model;
   RestoreTrainingModes(graph);
   InlineModalCalls(graph);
-  DescribeLoss(graph, pass.losses, SampledInputs(graph, data));
+  DescribeLoss(graph, pass.losses, SampledInputs(graph, data.first_sample()));
   const std::vector<ValueId> trained = ChooseWeights(
       graph, pass.losses, options, Modes(graph, pass.losses, options.training_mode).Statistics());
   pass.inference = Loosened(std::move(graph), trained);
@@ -184,7 +185,8 @@ ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, 
   const auto named = model.metadata.find(metadata::kRandomKey);
   const ValueId key = named == model.metadata.end() ? kNoValue : model.Find(named->second);
   modes.SetKeys(pass.inference, pass.inputs.keys, key, data);
-  PooledLoss loss(pass.inference, pass.losses, SampledValues(pass.inference, data), pass.weights);
+  PooledLoss loss(pass.inference, pass.losses, SampledValues(pass.inference, data.first_sample()),
+                  pass.weights);
   RequireSamplesApart(pass, loss, fixed, data);
   const bool has_peers = options.peers != nullptr && options.peers->size() > 1;
   const std::optional<FixedBatch> slices =

@@ -5,7 +5,6 @@
 #include "base/wording.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/feed.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -13,8 +12,7 @@ namespace {
 
 // By value. Those that are not declared are worked out, if there are inputs to do it with.
 std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const ValueId> values,
-                                           const NamedTensors* inputs,
-                                           const ops::RunControl& control) {
+                                           const NamedTensors* inputs, const Evaluator& evaluator) {
   std::vector<std::optional<DType>> dtypes(graph.value_count());
   for (const Leaf& leaf : graph.leaves) dtypes[leaf.value] = leaf.dtype;
   std::vector<ValueId> unknown;
@@ -22,7 +20,7 @@ std::vector<std::optional<DType>> DTypesOf(const Graph& graph, absl::Span<const 
     if (!dtypes[value]) unknown.push_back(value);
   }
   if (inputs == nullptr || unknown.empty()) return dtypes;
-  const std::vector<TensorType> types = TypesOf(graph, unknown, *inputs, control);
+  const std::vector<TensorType> types = evaluator.TypesOf(graph, unknown, *inputs);
   for (size_t index = 0; index < unknown.size(); ++index) {
     dtypes[unknown[index]] = types[index].dtype;
   }
@@ -95,8 +93,8 @@ void KeepTrainable(Graph& graph, absl::Span<const std::string> train) {
 
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
                                 absl::Span<const std::string> patterns, const NamedTensors* inputs,
-                                const ops::RunControl& control) {
-  const std::vector<std::optional<DType>> dtypes = DTypesOf(graph, wrt, inputs, control);
+                                const Evaluator& evaluator) {
+  const std::vector<std::optional<DType>> dtypes = DTypesOf(graph, wrt, inputs, evaluator);
   for (const std::string& pattern : patterns) {
     const ValueId value = graph.Find(pattern);
     const DType dtype = value == kNoValue ? kFloat32 : dtypes[value].value_or(kFloat32);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "ops/primitives/primitive.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -31,6 +31,6 @@ void KeepTrainable(Graph& graph, absl::Span<const std::string> train);
 // names exactly. With null for `inputs`, a value of no declared dtype passes as a float.
 std::vector<ValueId> KeepFloats(const Graph& graph, absl::Span<const ValueId> wrt,
                                 absl::Span<const std::string> patterns, const NamedTensors* inputs,
-                                const ops::RunControl& control = {});
+                                const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

@@ -3,18 +3,15 @@
 
 #include <vector>
 
-#include "runtime/train/data/dataset.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 
 // For each value, whether it is among `sources` or depends on any of them.
 std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sources);
 
-// The inputs that `data` has samples for, and their descendants.
-std::vector<ValueId> SampledInputs(const Graph& graph, const Dataset& data);
-std::vector<bool> SampledValues(const Graph& graph, const Dataset& data);
-
-// Whether any operand of `node` is marked.
-bool ReadsAny(const Node& node, const std::vector<bool>& marked);
+// The inputs that a batch has samples for, and their descendants.
+std::vector<ValueId> SampledInputs(const Graph& graph, const NamedTensors& batch);
+std::vector<bool> SampledValues(const Graph& graph, const NamedTensors& batch);
 
 }  // namespace flatgrad::runtime

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "ops/primitives/primitive.h"
 
 namespace flatgrad::runtime {
 
@@ -38,10 +37,6 @@ void RequireFed(const Graph& graph, absl::Span<const Leaf* const> leaves,
 // Spare arrays are ignored.
 std::vector<Tensor> Feed(const Graph& graph, absl::Span<const Leaf* const> leaves,
                          const NamedTensors& arrays, Warnings* warnings = nullptr);
-
-// The types that `values` have when the graph is fed `arrays`. Only what decides a shape is run.
-std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
-                                const NamedTensors& arrays, const ops::RunControl& control = {});
 
 // Replaces the parameters and constants that `arrays` names, and ignores its other arrays.
 void SetWeights(Graph& graph, const NamedTensors& arrays);

@@ -1,53 +1,55 @@
-#include "graph/fans.h"
+#include "runtime/transform/values/first_weights.h"
 
 #include <algorithm>
 
-#include "base/one_of.h"
+#include "base/random.h"
+#include "graph/initializer.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad {
 namespace {
 
-// A node's attributes have not been checked against its op yet.
-const Attr* FindAttr(const Node& node, absl::string_view name, AttrType type) {
-  const Attr* attr = node.attrs.Find(name);
-  return attr != nullptr && attr->ConvertsTo(type) ? attr : nullptr;
-}
+using ops::Port;
+using runtime::OpKind;
+using runtime::TypedAttr;
 
 // The fans of a weight of rank 2 or more, as the node's operand number `operand`.
-std::optional<Fans> FansIn(const Node& node, size_t operand, const Shape& shape) {
+std::optional<Fans> FansIn(const ops::Op& op, const Node& node, size_t operand,
+                           const Shape& shape) {
   const auto size = [&](size_t axis) { return static_cast<double>(shape[axis]); };
-  const size_t last = shape.size() - 1;
   const auto taps = static_cast<double>(ElementCount(IntSpan(shape).subspan(2)));
-  if (IsOneOf(node.op, {"conv", "deform_conv"}) && operand == 1) {
-    return Fans{size(1) * taps, size(0) * taps};
-  }
-  if (node.op == "conv_transpose" && operand == 1) {
-    const Attr* group = FindAttr(node, "group", AttrType::kInt);
-    const int64_t groups = group == nullptr ? 1 : std::max<int64_t>(group->AsInt(), 1);
-    return Fans{size(0) / static_cast<double>(groups) * taps, size(1) * taps};
-  }
-  if (IsOneOf(node.op, {"rnn", "gru", "lstm"}) && (operand == 1 || operand == 2)) {
-    return Fans{size(last), size(last - 1)};
-  }
-  if (IsOneOf(node.op, {"matmul", "mmul", "gemm"}) && operand < 2) {
-    const Attr* flag =
-        FindAttr(node, operand == 0 ? "transpose_a" : "transpose_b", AttrType::kBool);
-    const bool sums_last = (flag != nullptr && flag->AsBool()) == (operand == 1);
+  const auto of_matrix = [&, last = shape.size() - 1](bool sums_last) {
     return sums_last ? Fans{size(last), size(last - 1)} : Fans{size(last - 1), size(last)};
+  };
+  switch (operand < op.inputs.size() ? op.inputs[operand].axes : Port::kUnstated) {
+    case Port::kFilters:
+      return Fans{size(1) * taps, size(0) * taps};
+    case Port::kTransposedFilters: {
+      const int64_t groups = std::max<int64_t>(TypedAttr(node, "group", 1).AsInt(), 1);
+      return Fans{size(0) / static_cast<double>(groups) * taps, size(1) * taps};
+    }
+    case Port::kRowPerOutput:
+      return of_matrix(true);
+    case Port::kLeftFactor:
+      return of_matrix(!TypedAttr(node, "transpose_a", false).AsBool());
+    case Port::kRightFactor:
+      return of_matrix(TypedAttr(node, "transpose_b", false).AsBool());
+    default:
+      return std::nullopt;
   }
-  return std::nullopt;
 }
 
 // The shape of the node's result, if that is still the weight.
-std::optional<Shape> ShapeAfter(const Node& node, size_t operand, const Shape& shape) {
-  if (IsOneOf(node.op, {"multiply", "mul"})) return shape;
+std::optional<Shape> ShapeAfter(const ops::Op& op, const Node& node, size_t operand,
+                                const Shape& shape) {
+  if (op.name == "multiply") return shape;
   if (operand > 0) return std::nullopt;
-  if (IsOneOf(node.op, {"identity", "linear", "cast", "Cast", "fake_quantize"})) return shape;
-  if (!IsOneOf(node.op, {"transpose", "permute"}) || node.inputs.size() > 1) return std::nullopt;
-  const Attr* permutation = FindAttr(node, "permutation", AttrType::kInts);
-  if (permutation == nullptr) return Shape(shape.rbegin(), shape.rend());
+  if (op.Is(OpKind::kCopyOrCast) || op.Is(OpKind::kRounding)) return shape;
+  if (!op.Is(OpKind::kTranspose) || node.inputs.size() > 1) return std::nullopt;
+  const Ints permutation = TypedAttr(node, "permutation", Ints()).AsInts();
+  if (permutation.empty()) return Shape(shape.rbegin(), shape.rend());
   Shape moved;
-  for (const int64_t axis : permutation->AsInts()) {
+  for (const int64_t axis : permutation) {
     if (axis < -std::ssize(shape) || axis >= std::ssize(shape)) return std::nullopt;
     moved.push_back(shape[axis < 0 ? axis + shape.size() : axis]);
   }
@@ -74,8 +76,10 @@ class FanFinder {
       for (const auto& [node, operand] :
            absl::MakeConstSpan(found->second).subspan(0, kMostSteps)) {
         if (EnterFunctions(*node, operand, shape, steps)) continue;
-        if (const std::optional<Fans> fans = FansIn(*node, operand, shape)) return fans;
-        const std::optional<Shape> after = ShapeAfter(*node, operand, shape);
+        const ops::Op* op = runtime::BuiltinOf(graph_, *node);
+        if (op == nullptr) continue;
+        if (const std::optional<Fans> fans = FansIn(*op, *node, operand, shape)) return fans;
+        const std::optional<Shape> after = ShapeAfter(*op, *node, operand, shape);
         if (after && !node->outputs.empty())
           steps.push_back({{place.first, node->outputs[0]}, *after});
       }
@@ -111,8 +115,7 @@ class FanFinder {
       return true;
     }
     for (const char* role : {"body", "then", "else"}) {
-      const Attr* name = FindAttr(node, role, AttrType::kString);
-      const auto body = name == nullptr ? functions_.end() : functions_.find(name->AsString());
+      const auto body = functions_.find(TypedAttr(node, role, "").AsString());
       if (body == functions_.end()) continue;
       const auto& [graph, inputs] = body->second;
       const size_t from_end = node.inputs.size() - operand;
@@ -126,8 +129,6 @@ class FanFinder {
   absl::flat_hash_map<Place, std::vector<std::pair<const Node*, size_t>>> uses_;
   absl::flat_hash_map<std::string, Callee> functions_;
 };
-
-}  // namespace
 
 Fans FansOfShape(const Shape& shape) {
   if (shape.empty()) return {};
@@ -144,6 +145,50 @@ std::vector<Fans> FindFans(const Graph& graph, absl::Span<Leaf* const> weights) 
     fans.push_back(weight->shape->size() < 2 ? plain : finder.Find(*weight).value_or(plain));
   }
   return fans;
+}
+
+std::vector<Leaf*> ParametersOf(Graph& graph, bool with_values) {
+  std::vector<Leaf*> parameters;
+  for (Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kParameter && static_cast<bool>(leaf.data) == with_values) {
+      parameters.push_back(&leaf);
+    }
+  }
+  return parameters;
+}
+
+}  // namespace
+
+void InitializeParameters(Graph& graph, uint64_t seed) {
+  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/false);
+  const std::vector<Fans> fans = FindFans(graph, parameters);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Leaf& leaf = *parameters[index];
+    const uint64_t key = RandomKey(seed, graph.NameOf(leaf.value));
+    leaf.data = DrawValues(leaf.initializer, {*leaf.dtype, *leaf.shape}, fans[index], key);
+    leaf.initializer.clear();
+  }
+}
+
+void RedrawAsVersion1(Graph& graph, uint64_t seed) {
+  const std::vector<Leaf*> parameters = ParametersOf(graph, /*with_values=*/true);
+  const std::vector<Fans> fans = FindFans(graph, parameters);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Tensor& data = parameters[index]->data;
+    const Fans by_shape = FansOfShape(data.shape());
+    if (data.size() == 0 || fans[index] == by_shape) continue;
+    for (const uint64_t tried : {seed, uint64_t{0}}) {
+      const uint64_t key = RandomKey(tried, graph.NameOf(parameters[index]->value));
+      for (const char* initializer : {"uniform", "glorot_uniform", "he_uniform"}) {
+        const auto drew = [&](const Tensor& part) {
+          return DrawValues(initializer, part.type(), fans[index], key).Identical(part);
+        };
+        // One row rules out stored weights quickly.
+        if (drew(data.Rows(0, 1)) && drew(data))
+          data = DrawValues(initializer, data.type(), by_shape, key);
+      }
+    }
+  }
 }
 
 }  // namespace flatgrad

@@ -1,45 +1,13 @@
-#include "runtime/transform/signature/node_reader.h"
+#include "runtime/transform/values/walk.h"
 
-namespace flatgrad {
-namespace {
+#include <algorithm>
 
-// Of the ops that this folder looks for.
-absl::string_view WithoutSynonyms(absl::string_view op) {
-  constexpr std::pair<absl::string_view, absl::string_view> kSynonyms[] = {
-      {"Cast", "cast"},       {"Sub", "subtract"},      {"div", "divide"},
-      {"linear", "identity"}, {"mmul", "matmul"},       {"mul", "multiply"},
-      {"sub", "subtract"},    {"permute", "transpose"}, {"unsqueeze", "expand_dims"}};
-  for (const auto& [synonym, name] : kSynonyms) {
-    if (op == synonym) return name;
-  }
-  return op;
-}
+#include "ops/vocabulary/control_ops.h"
 
-}  // namespace
+namespace flatgrad::runtime {
 
-NodeReader::NodeReader(const Graph& graph)
-    : NodeWalk(graph, WithoutSynonyms), graph_(graph), leaves_(graph.value_count()) {
-  for (const Leaf& leaf : graph.leaves) leaves_[leaf.value] = &leaf;
-}
-
-const Leaf* NodeReader::StoredBehind(ValueId value) const {
-  for (int step = 0; step < kMostSteps; ++step) {
-    const Node* node = MadeBy(value, {"identity", "cast", "reshape", "expand_dims", "squeeze"});
-    if (node == nullptr) break;
-    value = node->inputs[0];
-  }
-  const Leaf* leaf = LeafOf(value);
-  return leaf != nullptr && (leaf->kind != LeafKind::kInput || leaf->data) ? leaf : nullptr;
-}
-
-std::optional<Ints> NodeReader::ListOf(const Node& node, absl::string_view name,
-                                       size_t operand) const {
-  if (OperandOf(node, operand) == kNoValue) return TypedAttr(node, name, Ints{}).AsInts();
-  const Leaf* leaf = StoredBehind(node.inputs[operand]);
-  if (leaf == nullptr || !leaf->data || leaf->data.size() > kMaxRank) return std::nullopt;
-  Ints list;
-  for (int64_t i = 0; i < leaf->data.size(); ++i) list.push_back(leaf->data.IntAt(i));
-  return list;
+const ops::Op* BuiltinOf(const Graph& graph, const Node& node) {
+  return graph.FindFunction(node.op) == nullptr ? ControlOps().Find(node.op) : nullptr;
 }
 
 Attr TypedAttr(const Node& node, absl::string_view name, const Attr& fallback) {
@@ -47,8 +15,51 @@ Attr TypedAttr(const Node& node, absl::string_view name, const Attr& fallback) {
   return given != nullptr && given->ConvertsTo(fallback.type()) ? *given : fallback;
 }
 
-bool TakesSamples(const Leaf& leaf) {
-  return leaf.kind == LeafKind::kInput && !leaf.data && leaf.shape != Shape();
+Walk::Walk(const Graph& graph)
+    : graph_(graph), producers_(graph.Producers()), leaves_(graph.value_count(), -1) {
+  for (int index = 0; index < std::ssize(graph.leaves); ++index)
+    leaves_[graph.leaves[index].value] = index;
 }
 
-}  // namespace flatgrad
+const Leaf* Walk::LeafOf(ValueId value) const {
+  return value == kNoValue || leaves_[value] < 0 ? nullptr : &graph_.leaves[leaves_[value]];
+}
+
+bool Walk::Is(const Node& node, Ops ops) const {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  const auto fits = [&](Choice choice) { return op->name == choice.name || op->Is(choice.kinds); };
+  return op != nullptr && OperandOf(node, 0) != kNoValue && std::ranges::any_of(ops, fits) &&
+         graph_.FindFunction(node.op) == nullptr;
+}
+
+const Node* Walk::MadeBy(ValueId value, Ops ops) const {
+  if (value == kNoValue || producers_[value] < 0) return nullptr;
+  const Node& node = graph_.nodes[producers_[value]];
+  return node.outputs[0] == value && Is(node, ops) ? &node : nullptr;
+}
+
+ValueId Walk::Skip(ValueId value, Ops ops) const {
+  while (const Node* node = MadeBy(value, ops)) value = node->inputs[0];
+  return value;
+}
+
+const Leaf* Walk::StoredBehind(ValueId value, OpKind kinds) const {
+  for (int step = 0; step < kMostSteps; ++step) {
+    const Node* node = MadeBy(value, {kinds});
+    if (node == nullptr) break;
+    value = node->inputs[0];
+  }
+  const Leaf* leaf = LeafOf(value);
+  return leaf != nullptr && (leaf->kind != LeafKind::kInput || leaf->data) ? leaf : nullptr;
+}
+
+std::optional<Ints> Walk::ListOf(const Node& node, absl::string_view name) const {
+  if (OperandOf(node, 1) == kNoValue) return TypedAttr(node, name, Ints{}).AsInts();
+  const Leaf* leaf = StoredBehind(node.inputs[1]);
+  if (leaf == nullptr || !leaf->data || leaf->data.size() > kMaxRank) return std::nullopt;
+  Ints list;
+  for (int64_t i = 0; i < leaf->data.size(); ++i) list.push_back(leaf->data.IntAt(i));
+  return list;
+}
+
+}  // namespace flatgrad::runtime

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/graph.h"
-#include "runtime/execute/sessions/feed.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 

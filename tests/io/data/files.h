@@ -1,11 +1,11 @@
 // A folder of data files and small models for them.
 #pragma once
 
-#include "graph/initializer.h"
 #include "io/arrays/array_file.h"
 #include "io/data/inputs/predict.h"
 #include "io/data/inputs/training_data.h"
 #include "io/models/fg/fg.h"
+#include "runtime/transform/values/first_weights.h"
 #include "tests/graph/helpers.h"
 
 namespace flatgrad::runtime {

@@ -3,9 +3,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "graph/initializer.h"
 #include "io/files/input_file.h"
 #include "io/models/fg/fg.h"
+#include "runtime/transform/values/first_weights.h"
 #include "tests/runtime/debug/checked.h"
 
 namespace flatgrad::testing {

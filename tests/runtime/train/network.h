@@ -5,10 +5,10 @@
 
 #include "base/random.h"
 #include "graph/graph_builder.h"
-#include "runtime/execute/sessions/feed.h"
 #include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/feed.h"
 #include "tests/graph/helpers.h"
 
 namespace flatgrad::runtime {

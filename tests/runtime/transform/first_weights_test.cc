@@ -1,4 +1,4 @@
-#include "graph/initializer.h"
+#include "runtime/transform/values/first_weights.h"
 
 #include <cmath>
 

@@ -3,82 +3,43 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/one_of.h"
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/torchscript.h"
+#include "ops/language/signature.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-// What a value is to the nodes that read it. Of several uses, the greatest counts.
-enum class Use : uint8_t {
-  kSetting,     // It steers an op, and no useful gradient reaches it.
-  kFirstState,  // Of a recurrence or a loop.
-  kData,        // Any other operand.
-  kWeight,      // A layer's weight or bias.
-  kStatistic,   // Training must leave it alone, even if the exporter merged it with a weight.
-  kPassed,      // Only in the table: the op rearranges it, so it has the use of the result.
-};
+using runtime::OpKind;
+using runtime::Walk;
+using Use = ops::Port::Use;
 
-// The use of each operand. The last one repeats, and other ops take data.
-absl::flat_hash_map<absl::string_view, std::vector<Use>> OperandUses() {
-  using enum Use;
-  const std::pair<std::vector<Use>, absl::string_view> rows[] = {
-      {{kSetting},
-       "argmax argmin bernoulli ceil dequantize equals eye_like floor greater greater_equal isinf "
-       "isnan less less_equal mel_weight_matrix multinomial non_max_suppression nonzero onehot "
-       "quantize quantized_conv quantized_matmul random_normal random_uniform range shape_of size"},
-      {{kPassed}, "cast concat flatten identity transpose"},
-      {{kPassed, kSetting},
-       "broadcast_to cast_like dequantize_floats expand_dims fake_quantize pad quantize_to_floats "
-       "reshape slice split squeeze tile"},
-      {{kData, kSetting},
-       "clip dropout max_roi_pool nll_loss resize roi_align rotary_embedding softmax_cross_entropy "
-       "stft svm_classifier svm_regressor upsample"},
-      {{kData, kWeight},
-       "conv conv_transpose group_norm instance_norm layer_norm linear_classifier linear_regressor "
-       "prelu rms_norm"},
-      {{kWeight}, "gemm matmul"},
-      {{kWeight, kSetting}, "gather"},
-      {{kSetting, kData}, "where"},
-      {{kFirstState}, "scan while"},
-      {{kData, kWeight, kWeight, kStatistic}, "batch_norm"},
-      {{kData, kWeight, kData, kWeight, kData}, "deform_conv"},
-      {{kData, kWeight, kWeight, kWeight, kSetting, kFirstState}, "gru rnn"},
-      {{kData, kWeight, kWeight, kWeight, kSetting, kFirstState, kFirstState, kWeight}, "lstm"},
-  };
-  absl::flat_hash_map<absl::string_view, std::vector<Use>> uses;
-  for (const auto& [operands, ops] : rows) {
-    for (const absl::string_view op : absl::StrSplit(ops, ' ')) uses[op] = operands;
-  }
-  return uses;
-}
-
-bool IsLayer(const Node& node) {
-  return IsOneOf(node.op, {"matmul", "gemm", "conv", "conv_transpose"});
-}
-
-std::vector<Use> UsesOfValues(const Graph& graph) {
-  const auto operand_uses = OperandUses();
+// What each value is to the nodes that read it.
+std::vector<Use> UsesOfValues(const Walk& walk) {
+  const Graph& graph = walk.graph();
   std::vector<Use> uses(graph.value_count(), Use::kSetting);
-  for (const ValueId output : graph.outputs) uses[output] = Use::kData;
+  for (const ValueId output : graph.outputs) uses[output] = Use::kPlain;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     Use of_result = Use::kSetting;
     for (const ValueId output : node->outputs) {
       if (output != kNoValue) of_result = std::max(of_result, uses[output]);
     }
-    const auto found = operand_uses.find(node->op);
+    const ops::Op* op = runtime::BuiltinOf(graph, *node);
+    // An operand that is passed on has the use of the result.
+    const bool passes = walk.Is(*node, {OpKind::kRearrangement, OpKind::kRounding, OpKind::kCut,
+                                        OpKind::kRepeat, OpKind::kJoin});
     for (size_t index = 0; index < node->inputs.size(); ++index) {
       if (node->inputs[index] == kNoValue) continue;
-      Use use = found == operand_uses.end()
-                    ? Use::kData
-                    : found->second[std::min(index, found->second.size() - 1)];
-      if (use == Use::kPassed || (use != Use::kStatistic && of_result == Use::kSetting))
+      Use use = op == nullptr || op->inputs.empty() ? Use::kPlain : ops::InputPort(*op, index).use;
+      if ((passes && use == Use::kPlain) ||
+          (use != Use::kStatistic && of_result == Use::kSetting)) {
         use = of_result;
+      }
       uses[node->inputs[index]] = std::max(uses[node->inputs[index]], use);
     }
   }
@@ -86,11 +47,12 @@ std::vector<Use> UsesOfValues(const Graph& graph) {
 }
 
 // Marks the stored values that are added straight to a layer's result, perhaps after a reshape.
-std::vector<bool> Biases(const Graph& graph) {
+std::vector<bool> Biases(const Walk& walk) {
+  const Graph& graph = walk.graph();
   std::vector<bool> is_result(graph.value_count());
   std::vector<bool> is_bias(graph.value_count());
   for (const Node& node : graph.nodes) {
-    if (IsLayer(node) && node.outputs[0] != kNoValue) is_result[node.outputs[0]] = true;
+    if (walk.Is(node, {OpKind::kLayer})) MarkOutputs(node, is_result);
   }
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     if (node->inputs.empty() || std::ranges::count(node->inputs, kNoValue) > 0) continue;
@@ -98,8 +60,7 @@ std::vector<bool> Biases(const Graph& graph) {
       for (const int side : {0, 1}) {
         if (is_result[node->inputs[1 - side]]) is_bias[node->inputs[side]] = true;
       }
-    } else if (IsOneOf(node->op, {"reshape", "expand_dims", "identity"}) &&
-               ProducesAny(*node, is_bias)) {
+    } else if (walk.Is(*node, {OpKind::kCopy, OpKind::kReshape}) && ProducesAny(*node, is_bias)) {
       is_bias[node->inputs[0]] = true;
     }
   }
@@ -110,8 +71,9 @@ std::vector<bool> Biases(const Graph& graph) {
 enum class Scaling : uint8_t { kNone, kAddedOrMultiplied, kSubtractedOrDivided };
 
 // Only where a layer comes later: a model that is nothing but a * x + b trains a and b.
-std::vector<Scaling> InputScalings(const Graph& graph, const StoredValues& stored,
+std::vector<Scaling> InputScalings(const Walk& walk, const StoredValues& stored,
                                    const std::vector<Use>& uses) {
+  const Graph& graph = walk.graph();
   std::vector<bool> is_raw(graph.value_count());
   std::vector<bool> is_fed(graph.value_count());
   for (const ValueId input : graph.LeavesOf(LeafKind::kInput)) {
@@ -127,10 +89,9 @@ std::vector<Scaling> InputScalings(const Graph& graph, const StoredValues& store
     const auto fed = std::ranges::count_if(node.inputs, marks(is_fed));
     const bool scales =
         fed == 1 && IsOneOf(node.op, {"add", "subtract", "multiply", "divide", "scale_features"});
-    const bool passes =
-        fed > 0 && IsOneOf(node.op, {"identity", "cast", "transpose", "reshape", "flatten",
-                                     "squeeze", "expand_dims", "resize", "slice", "concat", "pad"});
-    const bool stays_raw = (scales || passes) && std::ranges::any_of(node.inputs, marks(is_raw));
+    const bool passes = fed > 0 && walk.Is(node, {OpKind::kRearrangement, OpKind::kResize,
+                                                  OpKind::kCut, OpKind::kJoin});
+    const bool stays_raw = (scales || passes) && ReadsAny(node, is_raw);
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;
       is_fed[output] = fed > 0;
@@ -210,13 +171,13 @@ struct Guess {
 
 class RoleGuesser {
  public:
-  RoleGuesser(const Graph& graph, const StoredValues& stored, const StoredTensors& tensors)
-      : graph_(graph),
+  RoleGuesser(const Walk& walk, const StoredValues& stored, const StoredTensors& tensors)
+      : graph_(walk.graph()),
         stored_(stored),
         has_module_names_(stored.from_pytorch && !tensors.absent),
-        uses_(UsesOfValues(graph)),
-        biases_(Biases(graph)),
-        scalings_(InputScalings(graph, stored, uses_)) {}
+        uses_(UsesOfValues(walk)),
+        biases_(Biases(walk)),
+        scalings_(InputScalings(walk, stored, uses_)) {}
 
   Use UseOf(const Leaf& leaf) const { return uses_[leaf.value]; }
   bool IsWeightOrBias(const Leaf& leaf) const {
@@ -274,7 +235,7 @@ class RoleGuesser {
 }  // namespace
 
 void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensors) {
-  const RoleGuesser guesser(graph, stored, tensors);
+  const RoleGuesser guesser(Walk(graph), stored, tensors);
   // Paddle keeps all of its weights in Constant nodes, and PyTorch none.
   const bool has_initializers = std::ranges::any_of(graph.leaves, [](const Leaf& leaf) {
     return leaf.kind == LeafKind::kParameter && IsFloat(*leaf.dtype) && leaf.data.size() > 1;

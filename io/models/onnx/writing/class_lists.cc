@@ -3,8 +3,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "graph/signature.h"
-#include "graph/walk.h"
 #include "io/models/onnx/rules/op_table.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -69,7 +69,7 @@ class ListWriter {
 
  private:
   ValueId Origin(ValueId scores) const {
-    return walk_.Skip(scores, {"identity", "cast", "reshape", "normalize_rows"});
+    return walk_.Skip(scores, {ops::OpKind::kSameOrder, "normalize_rows"});
   }
 
   std::optional<Classes> ClassesOf(ValueId scores) const {
@@ -95,7 +95,7 @@ class ListWriter {
   }
 
   const Graph& trained_;
-  const NodeWalk walk_;
+  const runtime::Walk walk_;
   onnx::GraphProto& file_;
   NamedTensors& tensors_;
 };

@@ -1,5 +1,6 @@
 #include "absl/strings/str_replace.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "tests/graph/helpers.h"
 #include "tests/io/models/samediff/flat_model.h"
 #include "tests/support/checks.h"
@@ -95,7 +96,8 @@ TEST(SameDiffFrames, GiveABranchsValueOnlyWhileItIsLive) {
   EXPECT_EQ(ValueOf(graph, "square", 3, 5), 9);
   ExpectRefusal(StatusOf(graph, "square", 7, 5), {"node \"xf\"", "branch that is not taken"});
   const auto by_square = [&] {
-    runtime::KeepFloats(graph, {graph.Find("square")}, {"square"}, nullptr);
+    runtime::KeepFloats(graph, {graph.Find("square")}, {"square"}, nullptr,
+                        runtime::SessionEvaluator());
   };
   ExpectRefusal(Guarded(by_square), {"\"square\"", "inside a branch"});
 }
