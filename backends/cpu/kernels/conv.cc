@@ -48,7 +48,7 @@ bool FitsScatter(const ConvShape& shape) {
 }
 
 // Estimates of a method's time, counted in vector multiply-adds. The overheads in them are fitted
-// to benchmarks/conv_benchmark.cc.
+// to the times of each pass on layers of LeNet-5 and ResNet-18, and on thin and grouped ones.
 class Costs {
  public:
   Costs(const ConvShape& shape, ConvPass pass, int lanes)
