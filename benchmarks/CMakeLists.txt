@@ -3,9 +3,9 @@ if(NOT benchmark_FOUND)
   return()
 endif()
 
-# flatgrad_benchmark(NAME target...): NAME.cc, built only when asked for by name.
+# flatgrad_benchmark(NAME target...): programs/NAME.cc, built only when asked for by name.
 function(flatgrad_benchmark name)
-  add_executable(${name} EXCLUDE_FROM_ALL ${name}.cc)
+  add_executable(${name} EXCLUDE_FROM_ALL programs/${name}.cc)
   flatgrad_configure(${name} -O2)
   target_link_libraries(${name} PRIVATE ${ARGN} benchmark::benchmark_main)
 endfunction()

@@ -3,7 +3,7 @@
 
 Run it in the root of the checkout, after `./dev test` and `ninja -C build call_benchmark`:
 
-    PYTHONPATH=build/bindings/python build/python/bin/python benchmarks/embedding.py
+    PYTHONPATH=build/bindings/python build/python/bin/python benchmarks/costs/embedding.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Measures each verb at a usual size and at ten times it, along every dimension that can grow.
 
-/usr/bin/python3 benchmarks/growth.py build/flatgrad [DIMENSION-OR-VERB...]
+/usr/bin/python3 benchmarks/costs/growth.py build/flatgrad [DIMENSION-OR-VERB...]
 
 A cell holds the CPU seconds and resident MiB at the larger size, and after each its ratio to the
 smaller one's. Growth in step with the job gives at most about 10. It needs GNU time.

@@ -1,6 +1,6 @@
 """Times the gradient of chains of 100,000 and 1,000,000 nodes, listed in reverse in JSON.
 
-/usr/bin/python3 benchmarks/long_chain.py build/flatgrad
+/usr/bin/python3 benchmarks/costs/long_chain.py build/flatgrad
 """
 
 import json

@@ -1,7 +1,7 @@
 """Times loops and their gradients, and the Hessian-vector product of an MLP beside JAX's.
 
-    python benchmarks/loops.py build/flatgrad loops
-    python benchmarks/loops.py build/flatgrad hessian MLP_FOLDER
+    python benchmarks/costs/loops.py build/flatgrad loops
+    python benchmarks/costs/loops.py build/flatgrad hessian MLP_FOLDER
 
 MLP_FOLDER holds the `mlp` workload's model.onnx, weights.npz and inputs.npz. The memory
 figures need GNU time.

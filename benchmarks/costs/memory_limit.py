@@ -1,6 +1,6 @@
 """Trains a 12-layer encoder freely, and with 35% of the memory for its intermediate values.
 
-/usr/bin/python3 benchmarks/memory_limit.py build/flatgrad
+/usr/bin/python3 benchmarks/costs/memory_limit.py build/flatgrad
 """
 
 import json
