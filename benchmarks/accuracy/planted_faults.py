@@ -1,27 +1,25 @@
-#!/usr/bin/env python3
-"""Plant faults in partners, and count how many `flatgrad check` and PyTorch's gradcheck find.
+"""Plants faults in partners, and counts how many `flatgrad check` and PyTorch's gradcheck find.
 
 Each graph exists twice: as a flatgrad file, where the fault is in a function's own partner, and in
-PyTorch, where it is in an autograd.Function. Times are CPU time. Needs NumPy and PyTorch.
+PyTorch, where it is in an autograd.Function. Times are CPU time.
 """
 
-import argparse
 import json
-import resource
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from planted_graphs import REAL_GRAPHS, TORCH_OPS, Graph, Node, random_graph
 
+from benchmarks.accuracy.planted_graphs import REAL_GRAPHS, TORCH_OPS, Graph, Node, random_graph
+from benchmarks.common import graphs
+from benchmarks.common.harness import Bench, Json, Table
+
+EACH = 32  # Faults of each kind.
 LARGE = 50_000  # Elements in a large tensor.
 MAX_SLOW_ELEMENTS = 1_000  # gradcheck's default mode runs the graph twice for each element.
 FACTORS = {"flipped sign": -1.0, "factor of 2": 2.0, "1% off": 1.01, "all zeros": 0.0}
@@ -139,136 +137,91 @@ def plant(graph: Graph, kind: str, rng: np.random.Generator) -> Fault | None:
     return None
 
 
-def wrapped(node: Node, fault: Fault | None) -> list[dict[str, Any]]:
+def wrapped(node: Node, fault: Fault | None) -> list[Json]:
     """The node's op as a function with a partner of its own, which is right unless it is faulty."""
-
-    def step(op: str, inputs: list[str], outputs: list[str], **attrs: Any) -> dict[str, Any]:
-        return {"op": op, "inputs": inputs, "outputs": outputs, "attrs": attrs}
-
-    def function(name: str, inputs: list[str], nodes: list[Any], outputs: list[str]) -> Any:
-        declared = [{"name": each} for each in inputs]
-        return {"name": name, "inputs": declared, "nodes": nodes, "outputs": outputs}
-
     operands = [f"x{index}" for index in range(len(node.inputs))]
-    gradients = [f"d{name}" for name in operands]
-    body = [step(node.op, operands, ["y"], **node.attrs)]
-    back = [step(f"{node.op}_bp", [*operands, "g"], list(gradients), **node.attrs)]
-    constants = []
+    gradients, constants = [f"d{name}" for name in operands], []
+    back = [graphs.node(f"{node.op}_bp", [*operands, "g"], *gradients, **node.attrs)]
     if fault and fault.kind == "swapped operands":
         gradients[:2] = gradients[1::-1]
     elif fault:
         right, gradients[fault.operand] = gradients[fault.operand], "wrong"
         if fault.kind == "ignored upstream":
             outputs = [name if name == "wrong" else "" for name in gradients]
-            back.append(step("ones_like", ["g"], ["ones"]))
-            back.append(step(f"{node.op}_bp", [*operands, "ones"], outputs, **node.attrs))
+            back.append(graphs.node("ones_like", ["g"], "ones"))
+            back.append(graphs.node(f"{node.op}_bp", [*operands, "ones"], *outputs, **node.attrs))
         elif fault.kind == "last axis reversed":
-            back.append(step("reverse", [right], ["wrong"], axes=[-1]))
+            back.append(graphs.node("reverse", [right], "wrong", axes=[-1]))
         else:
-            back.append(step("multiply", [right, "factor"], ["wrong"]))
-            shape, values = list(fault.factor.shape), fault.factor.flatten().tolist()
-            constants = [{"name": "factor", "dtype": "float32", "shape": shape, "values": values}]
-    partner = function(f"{node.name}.op_bp", [*operands, "g"], back, gradients)
-    return [function(f"{node.name}.op", operands, body, ["y"]), partner | {"constants": constants}]
+            back.append(graphs.node("multiply", [right, "factor"], "wrong"))
+            constants = [graphs.tensor("factor", fault.factor.numpy())]
+    name, body = f"{node.name}.op", [graphs.node(node.op, operands, "y", **node.attrs)]
+    partner = graphs.function(f"{name}_bp", [*operands, "g"], back)
+    partner |= {"outputs": gradients, "constants": constants}
+    return [graphs.function(name, operands, body), partner]
 
 
-def flatgrad_faults(program: Path, graph: Graph, fault: Fault | None, folder: Path) -> list[str]:
-    """The nodes that `check` blames. Every third node has a right partner of its own."""
-    nodes, functions = [], []
+def write(graph: Graph, fault: Fault | None) -> None:
+    """Every third node has a right partner of its own."""
+    file = graphs.Graph()
     for index, node in enumerate(graph.nodes):
-        entry = {"op": node.op, "inputs": node.inputs, "outputs": [node.name], "attrs": node.attrs}
         own = fault if fault and node is fault.node else None
         if own or index % 3 == 0:
-            functions += wrapped(node, own)
-            entry |= {"op": f"{node.name}.op", "attrs": {}}
-        nodes.append(entry)
+            file.lists["functions"] += wrapped(node, own)
+            file.apply(f"{node.name}.op", *node.inputs, name=node.name)
+        else:
+            file.apply(node.op, *node.inputs, name=node.name, **node.attrs)
     inputs = [{"name": name, "dtype": "float32"} for name in graph.leaves]
-    model = {"inputs": inputs, "nodes": nodes, "functions": functions}
-    (folder / "model.json").write_text(json.dumps(model | {"outputs": [graph.nodes[-1].name]}))
-    np.savez(folder / "in.npz", **{name: graph.values[name].float() for name in graph.leaves})
-    command = [str(program), "check", "model.json", "-i", "in.npz", "--json", "--threads", "1"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode not in (0, 1):
-        sys.exit(done.stderr)
-    return sorted({found["node"] for found in json.loads(done.stdout)["faults"]})
+    file.save(inputs=inputs, outputs=[graph.nodes[-1].name])
+    np.savez("inputs.npz", **{name: graph.values[name].float() for name in graph.leaves})
 
 
-def gradcheck_objects(graph: Graph, fault: Fault | None, fast: bool) -> bool:
-    loss, leaves = torch_loss(graph, fault), torch_leaves(graph)
-    return not torch.autograd.gradcheck(loss, leaves, fast_mode=fast, raise_exception=False)
+Verdict = tuple[str, bool, float]  # A tool, whether it hit, and its seconds.
 
 
-def command_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def judge(program: Path, graph: Graph, fault: Fault | None, tally: dict[str, float]) -> None:
+def judge(bench: Bench, graph: Graph, fault: Fault | None) -> list[Verdict]:
     """For a fault, a hit is finding it; with none, a hit is a false alarm."""
-
-    def timed(tool: str, hit: Callable[[], bool], clock: Callable[[], float]) -> None:
-        start = clock()
-        tally[tool] += hit()
-        tally[f"{tool} seconds"] += clock() - start
-        tally[f"{tool} runs"] += 1
-
-    def ours() -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            blamed = flatgrad_faults(program, graph, fault, Path(folder))
-        if blamed != ([fault.node.name] if fault else []):
-            print(f"{graph.name}: planted {fault and (fault.kind, fault.node)}, blamed {blamed}")
-        return blamed == [fault.node.name] if fault else bool(blamed)
-
-    timed("check", ours, command_seconds)
-    timed("fast", lambda: gradcheck_objects(graph, fault, fast=True), time.process_time)
-    if sum(graph.values[name].numel() for name in graph.leaves) <= MAX_SLOW_ELEMENTS:
-        timed("slow", lambda: gradcheck_objects(graph, fault, fast=False), time.process_time)
+    write(graph, fault)
+    done = bench.run("check model.json -i inputs.npz --json --threads 1", exits=(0, 1))
+    blamed = {found["node"] for found in json.loads(done.out)["faults"]}
+    verdicts = [("check", blamed == {fault.node.name} if fault else bool(blamed), done.cpu_seconds)]
+    is_small = sum(graph.values[name].numel() for name in graph.leaves) <= MAX_SLOW_ELEMENTS
+    for tool in ["fast"] + ["slow"] * is_small:
+        start, job = time.process_time(), (torch_loss(graph, fault), torch_leaves(graph))
+        passes = torch.autograd.gradcheck(*job, fast_mode=tool == "fast", raise_exception=False)
+        verdicts.append((tool, not passes, time.process_time() - start))
+    return verdicts
 
 
-def row(label: str, tally: dict[str, float]) -> str:
-    cells = [
-        f"{tally[tool]:.0f} of {tally[f'{tool} runs']:.0f}, {tally[f'{tool} seconds']:.1f} s"
-        for tool in ("check", "fast", "slow")
-    ]
-    return f"| {label} | {' | '.join(cells)} |"
+def row(label: str, verdicts: list[Verdict]) -> list[str]:
+    cells = [label]
+    for tool in ("check", "fast", "slow"):
+        own = np.array([each[1:] for each in verdicts if each[0] == tool]).reshape(-1, 2)
+        hits, seconds = own.sum(0)
+        cells.append(f"{hits:.0f} of {len(own)}, {seconds:.1f} s" if len(own) else "not run")
+    return cells
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flatgrad", type=Path)
-    parser.add_argument("--each", type=int, default=32, help="faults of each kind")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+def table(bench: Bench) -> Table:
     torch.set_num_threads(1)
-    torch.manual_seed(arguments.seed)
+    torch.manual_seed(0)
     # After a failure, the fast mode runs the slow one to word its message. That is not timed here.
-    module: Any = sys.modules["torch.autograd.gradcheck"]
-    module._run_slow_mode_and_get_error = lambda *_: ""
-    program, rng = arguments.flatgrad.resolve(), np.random.default_rng(arguments.seed)
-
-    tallies: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    sources: Counter[str] = Counter()
-    for kind in [*KINDS, "none"]:
-        while (count := int(tallies[kind]["check runs"])) < arguments.each:
+    vars(sys.modules["torch.autograd.gradcheck"])["_run_slow_mode_and_get_error"] = lambda *_: ""
+    rng, kinds, sources = np.random.default_rng(0), bench.picked(KINDS), Counter[str]()
+    verdicts: dict[str, list[Verdict]] = defaultdict(list)
+    for kind in [*kinds, "none"]:
+        while (count := sum(each[0] == "check" for each in verdicts[kind])) < EACH:
             is_real = "large" in kind or count % 4 == 0
-            make = REAL_GRAPHS[rng.integers(len(REAL_GRAPHS))] if is_real else random_graph
-            graph = make(rng)
+            graph = (REAL_GRAPHS[rng.integers(len(REAL_GRAPHS))] if is_real else random_graph)(rng)
             fault = None if kind == "none" else plant(graph, kind, rng)
             if fault or kind == "none":
-                judge(program, graph, fault, tallies[kind])
+                verdicts[kind] += judge(bench, graph, fault)
                 sources[graph.name] += fault is not None
-    total: dict[str, float] = defaultdict(float)
-    print("| Fault | `check`, on that node alone | gradcheck, fast mode | gradcheck, default |")
-    print("| --- | --- | --- | --- |")
-    for kind in KINDS:
-        print(row(kind, tallies[kind]))
-        for key, amount in tallies[kind].items():
-            total[key] += amount
-    print(row("**all**", total), row("false alarms with no fault", tallies["none"]), sep="\n")
-    print("Faults by graph:", dict(sources))
-    passed = total["check"] >= 0.99 * total["check runs"] and tallies["none"]["check"] == 0
-    return 0 if passed else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    total = [each for kind in kinds for each in verdicts[kind]]
+    yield ["Fault", "`check`, on that node alone", "gradcheck, fast mode", "gradcheck, default"]
+    yield from (row(kind, verdicts[kind]) for kind in kinds)
+    yield from (row("**all**", total), row("false alarms with no fault", verdicts["none"]))
+    yield f"Faults by graph: {dict(sources)}"
+    found = [hit for tool, hit, _ in total if tool == "check"]
+    alarms = [hit for tool, hit, _ in verdicts["none"] if tool == "check"]
+    bench.expect(np.mean(found) >= 0.99 and not any(alarms), "`check` missed faults, or saw others")

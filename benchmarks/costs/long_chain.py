@@ -1,60 +1,27 @@
-"""Times the gradient of chains of 100,000 and 1,000,000 nodes, listed in reverse in JSON.
-
-/usr/bin/python3 benchmarks/costs/long_chain.py build/flatgrad
-"""
-
-import json
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+"""The gradient of chains of 100,000 and 1,000,000 nodes, listed in reverse in JSON."""
 
 import numpy as np
 
-X = np.array([0.3, -0.7, 1.1])
+from benchmarks.common.graphs import Graph, tensor
+from benchmarks.common.harness import Bench
+
 RATE = 1e-6
 
 
-def write_chain(path: Path, count: int) -> None:
-    """Links of x + RATE * tanh(x), three nodes each, whose slope can be worked out in NumPy."""
-    nodes = []
-    for link in range(count // 3):
-        nodes += [
-            {"op": "tanh", "inputs": [f"x{link}"], "outputs": [f"t{link}"]},
-            {"op": "multiply", "inputs": [f"t{link}", "rate"], "outputs": [f"m{link}"]},
-            {"op": "add", "inputs": [f"x{link}", f"m{link}"], "outputs": [f"x{link + 1}"]},
-        ]
-    graph = {
-        "parameters": [{"name": "x0", "dtype": "float64", "shape": [3], "values": X.tolist()}],
-        "constants": [{"name": "rate", "dtype": "float64", "shape": [], "values": [RATE]}],
-        "nodes": nodes[::-1],
-        "outputs": [f"x{count // 3}"],
-    }
-    path.write_text(json.dumps(graph))
+def seconds(bench: Bench, nodes: int) -> float:
+    """Links of x + RATE * tanh(x), three nodes each, whose slope NumPy works out alongside."""
+    graph, value, slope = Graph(), np.array([0.3, -0.7, 1.1]), np.ones(3)
+    x = graph.add("parameters", tensor("x", value))
+    rate = graph.add("constants", tensor("rate", np.array(RATE)))
+    for _ in range(nodes // 3):
+        x = graph.apply("add", x, graph.apply("multiply", graph.apply("tanh", x), rate))
+        squashed = np.tanh(value)
+        value, slope = value + RATE * squashed, slope * (1 + RATE * (1 - squashed**2))
+    graph.save(nodes=graph.lists["nodes"][::-1], outputs=[x])
+    done = bench.run("grad model.json -o slope.npy")
+    np.testing.assert_allclose(np.load("slope.npy"), slope, rtol=1e-9)
+    return done.seconds
 
 
-def expected_slope(count: int) -> np.ndarray:
-    x, slope = X, np.ones_like(X)
-    for _ in range(count // 3):
-        squashed = np.tanh(x)
-        x, slope = x + RATE * squashed, slope * (1 + RATE * (1 - squashed**2))
-    return slope
-
-
-def main(flatgrad: str) -> None:
-    seconds = []
-    with tempfile.TemporaryDirectory() as folder:
-        model, result = Path(folder, "chain.json"), Path(folder, "slope.npy")
-        for count in (100_000, 1_000_000):
-            write_chain(model, count)
-            start = time.perf_counter()
-            subprocess.run([flatgrad, "grad", model, "-o", result], check=True)
-            seconds.append(time.perf_counter() - start)
-            np.testing.assert_allclose(np.load(result), expected_slope(count), rtol=1e-9)
-            print(f"{count:>9,} nodes: {seconds[-1]:.2f} s")
-    print(f"ratio {seconds[1] / seconds[0]:.1f}")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+def long_chain(bench: Bench) -> str:
+    return "; ".join(f"{seconds(bench, n):.1f} s for {n:,} nodes" for n in (10**5, 10**6))

@@ -1,39 +1,20 @@
-"""Trains a 12-layer encoder freely, and with 35% of the memory for its intermediate values.
+"""Trains a 12-layer encoder freely, and with 35% of the memory for its intermediate values."""
 
-/usr/bin/python3 benchmarks/costs/memory_limit.py build/flatgrad
-"""
-
-import json
-import os
+import filecmp
 import re
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+
+from benchmarks.common.graphs import Graph
+from benchmarks.common.harness import Bench
 
 LAYERS, BATCH, LENGTH, WIDTH, HEADS = 12, 8, 128, 256, 4
 STEPS, SHARE, ROUNDS = 8, 0.35, 3
 
 
-def encoder() -> dict[str, Any]:
-    nodes: list[dict[str, Any]] = []
-    parameters: list[dict[str, Any]] = []
-
-    def apply(op: str, *inputs: str, **attrs: object) -> str:
-        name = f"{op}{len(nodes)}"
-        nodes.append({"op": op, "inputs": inputs, "outputs": [name], "attrs": attrs})
-        return name
-
-    def parameter(initializer: str, *shape: int) -> str:
-        name = f"weight{len(parameters)}"
-        parameters.append(
-            {"name": name, "dtype": "float32", "shape": shape, "initializer": initializer}
-        )
-        return name
+def write_encoder() -> None:
+    graph = Graph()
+    apply, parameter = graph.apply, graph.parameter
 
     def linear(x: str, rows: int = WIDTH, columns: int = WIDTH) -> str:
         product = apply("matmul", x, parameter("glorot_uniform", rows, columns))
@@ -46,7 +27,7 @@ def encoder() -> dict[str, Any]:
         split = apply("reshape", linear(x), shape=[-1, LENGTH, HEADS, WIDTH // HEADS])
         return apply("transpose", split, permutation=[0, 2, 1, 3])
 
-    x = "x"
+    x, y = (graph.input(name, LENGTH, WIDTH) for name in "xy")
     for _ in range(LAYERS):
         normed = norm(x)
         mixed = apply("attention", heads(normed), heads(normed), heads(normed))
@@ -54,52 +35,23 @@ def encoder() -> dict[str, Any]:
         x = apply("add", x, linear(apply("reshape", mixed, shape=[-1, LENGTH, WIDTH])))
         hidden = apply("gelu", linear(norm(x), columns=4 * WIDTH))
         x = apply("add", x, linear(hidden, rows=4 * WIDTH))
-    loss = apply("mean_squared_error", x, "y")
-    inputs = [{"name": name, "dtype": "float32", "shape": [-1, LENGTH, WIDTH]} for name in "xy"]
-    return {"inputs": inputs, "parameters": parameters, "nodes": nodes, "losses": [loss]}
+    graph.save(losses=[apply("mean_squared_error", x, y)])
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Seconds, and peak resident MiB."""
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
-def main(flatgrad: str) -> None:
-    Path("encoder.json").write_text(json.dumps(encoder()))
-    rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((2, BATCH, LENGTH, WIDTH), dtype=np.float32)
+def memory_limit(bench: Bench) -> str:
+    write_encoder()
+    x, y = np.random.default_rng(0).standard_normal((2, BATCH, LENGTH, WIDTH), np.float32)
     np.savez("batch.npz", x=x, y=y)
-    bench = [flatgrad, "bench", "encoder.json", "-i", "batch.npz", "--grad", "--seconds", "0"]
-    report = json.loads(subprocess.check_output([*bench, "--profile", "--json"]))
-    activations = report["profile"]["working_bytes"]
-
-    train = [flatgrad, "train", "encoder.json", "--data", "batch.npz", "--batch", str(BATCH)]
-    train += ["--epochs", str(STEPS), "--optimizer", "sgd"]
-    probe = [*train, "--memory-limit", "1K", "-o", "never.fg"]
-    refusal = subprocess.run(probe, capture_output=True, text=True, check=False).stderr
-    fixed = int(re.findall(r"(\d+) bytes for inputs", refusal)[0])
-    limit = f"{int(fixed + SHARE * activations) // 1024}K"
-    commands = {
-        "free": [*train, "-o", "free.safetensors"],
-        f"--memory-limit {limit}": [*train, "--memory-limit", limit, "-o", "limited.safetensors"],
-    }
-    rounds = [[measure(command) for command in commands.values()] for _ in range(ROUNDS)]
-    best = [min(runs) for runs in zip(*rounds, strict=True)]
-    print(f"intermediate values {activations / 2**20:.0f} MiB, the rest {fixed / 2**20:.0f} MiB")
-    for name, (seconds, resident) in zip(commands, best, strict=True):
-        print(f"{name:<24} {seconds:.2f} s, {resident:.0f} MiB resident")
-    same = Path("free.safetensors").read_bytes() == Path("limited.safetensors").read_bytes()
-    print(f"{best[1][0] / best[0][0] - 1:.0%} more time; the same bits: {same}")
-    print(refusal.strip())
-
-
-if __name__ == "__main__":
-    program = str(Path(sys.argv[1]).resolve())
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main(program)
+    values = bench.timing("model.json -i batch.npz --grad --profile")["profile"]["working_bytes"]
+    train = f"train model.json --data batch.npz --batch {BATCH} --epochs {STEPS} --optimizer sgd"
+    refusal = bench.run(train, "--memory-limit 1K -o never.fg", exits=[2]).err
+    limit = (int(re.findall(r"(\d+) bytes for inputs", refusal)[0]) + SHARE * values) // 1024
+    ways = "-o free.safetensors", f"--memory-limit {limit:.0f}K -o limited.safetensors"
+    rounds = [[bench.run(train, way) for way in ways] for _ in range(ROUNDS)]
+    free, limited = (min(runs, key=lambda run: run.seconds) for runs in zip(*rounds, strict=True))
+    same = filecmp.cmp("free.safetensors", "limited.safetensors", shallow=False)
+    bench.expect(same, "a limit on memory changed the trained weights")
+    return (
+        f"{limited.seconds / free.seconds - 1:.0%} more time, {limited.mib:.0f} MiB resident "
+        f"in place of {free.mib:.0f}, and {'the same' if same else 'other'} bits"
+    )

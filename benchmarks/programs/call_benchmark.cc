@@ -1,5 +1,5 @@
 // The time of one call through the C++ API, on a model so small that the call is all there is.
-// benchmarks/costs/embedding.py holds Python's against it. It runs in the root of the checkout.
+// costs/embedding.py holds Python's against it. It runs in the root of the checkout.
 #include <benchmark/benchmark.h>
 
 #include "flatgrad/flatgrad.h"

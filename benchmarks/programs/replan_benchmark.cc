@@ -1,7 +1,5 @@
 // How long a text model takes to plan for a new sequence length, and whether that packs any weight
 // again. Every input is fed as ones of shape [1, length].
-//
-//   build/benchmarks/replan_benchmark all-MiniLM-L6-v2.onnx
 #include <algorithm>
 #include <cstdio>
 

@@ -8,7 +8,7 @@
 namespace flatgrad::kernels {
 namespace {
 
-// The figures come from benchmarks/programs/gemm_benchmark.cc.
+// The figures come from timing products of the shapes that training and inference have.
 constexpr int64_t kMaxBlockDepth = 416;      // A tile's six rows of a stay in the L1 cache.
 constexpr int64_t kDotBlockDepth = 4096;     // Bounds the length of one chain of rounded sums.
 constexpr int64_t kSmallBytes = 16 << 10;    // Half of the L1 cache: not worth packing.
