@@ -38,8 +38,6 @@ endforeach()
 # Includes that still point the wrong way. Each line goes when they have.
 target_link_libraries(flatgrad_primitives PUBLIC flatgrad_kernels)
 target_link_libraries(flatgrad_ops PUBLIC flatgrad_execute)
-target_link_libraries(flatgrad_transform PUBLIC flatgrad_train)
-target_link_libraries(flatgrad_train PUBLIC flatgrad_runs)
 set_target_properties(flatgrad_base PROPERTIES LINK_INTERFACE_MULTIPLICITY 5)
 include(cmake/trim.cmake)
 include(cmake/libraries.cmake)

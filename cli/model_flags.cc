@@ -9,6 +9,7 @@
 #include "io/arrays/weight_shards.h"
 #include "io/models/model_file.h"
 #include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/modes/random_key.h"
@@ -71,7 +72,9 @@ Graph ModelFlags::Load() const {
   std::vector<ValueId> replaced;
   if (classes > 0) {
     replaced = About(path, [&] {
-      return runtime::ReplaceHead(graph, runtime::ChooseOneOutput(graph, head), classes, Seed());
+      return runtime::ReplaceHead(
+          graph, runtime::ChooseOneOutput(graph, head, runtime::SessionEvaluator()), classes,
+          Seed(), runtime::SessionEvaluator());
     });
   }
   if (!weights.empty()) files.ReadsAllOpenedBy([&] { LoadWeights(graph, weights, replaced); });
@@ -106,7 +109,8 @@ LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
   runtime::Warnings warnings;
   LoadedArrays loaded;
   AboutModel(model_path, sources, [&] {
-    loaded = runtime::ReadInputs(graph, sources, values, extra, options, &warnings);
+    loaded = runtime::ReadInputs(graph, sources, values, extra, options,
+                                 runtime::SessionEvaluator(), &warnings);
   });
   Warn(warnings);
   return loaded;

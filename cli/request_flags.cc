@@ -4,7 +4,7 @@
 
 #include "base/joined.h"
 #include "cli/console.h"
-#include "io/data/samples/source_files.h"
+#include "io/data/samples/sources.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/value_names.h"
 

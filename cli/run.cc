@@ -10,6 +10,7 @@
 #include "io/data/inputs/predict.h"
 #include "io/data/tables/csv.h"
 #include "io/files/text.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad::cli {
 namespace {
@@ -102,7 +103,8 @@ ExitStatus Run(const Options& options) {
   const DataOptions reading = request.data.Options();
   Predictions predictions;
   AboutModel(request.model.path, sources, [&] {
-    predictions = runtime::Predict(graph, sources, request.outputs, reading, &warnings);
+    predictions = runtime::Predict(graph, sources, request.outputs, reading,
+                                   runtime::SessionEvaluator(), &warnings);
   });
   Warn(warnings);
   DeliverPredictions(predictions, options.request.written);

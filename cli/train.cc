@@ -11,6 +11,7 @@
 #include "cli/training_data_flags.h"
 #include "cli/verbs.h"
 #include "io/files/output_file.h"
+#include "io/runs/run_files.h"
 #include "runtime/peers/peers.h"
 
 namespace flatgrad::cli {
@@ -87,8 +88,10 @@ TrainEnd TrainAndSave(const Options& options, Peers* peers) {
   TrainProgressView view(train, /*prints=*/!IsSameFile(options.path, "/dev/stdout"));
   view.Show(opened.summary);
   StopOnSignals(train);
-  const absl::StatusOr<TrainOutcome> result = runtime::Train(
-      std::move(graph), opened.data, opened.validation ? &*opened.validation : nullptr, train);
+  runtime::RunFiles records({train.metrics, train.report, train.checkpoint}, peers);
+  const absl::StatusOr<TrainOutcome> result =
+      runtime::Train(std::move(graph), opened.data,
+                     opened.validation ? &*opened.validation : nullptr, train, records);
   if (!result.ok()) {
     RefuseWith(result.status().code(),
                absl::StrCat(model.path, ": ", result.status().message(), saved));

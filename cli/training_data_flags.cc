@@ -3,7 +3,8 @@
 #include "api/cpp/saving.h"
 #include "cli/console.h"
 #include "io/data/inputs/training_data.h"
-#include "io/data/samples/source_files.h"
+#include "io/data/samples/sources.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad::cli {
 
@@ -28,14 +29,17 @@ OpenedData TrainingDataFlags::Open(const ModelFlags& model, const TuningFlags& t
   runtime::ReadsSources(sources, model.files);
   runtime::Warnings warnings;
   std::optional<runtime::TrainingData> data;
-  AboutModel(model.path, sources,
-             [&] { data = runtime::OpenTrainingData(graph, sources, loss, options, &warnings); });
+  AboutModel(model.path, sources, [&] {
+    data = runtime::OpenTrainingData(graph, sources, loss, options, runtime::SessionEvaluator(),
+                                     &warnings);
+  });
   OpenedData opened{std::move(data->data), std::move(data->losses)};
   if (!validation.empty()) {
     opened.validation = About("--validate", [&] {
       const runtime::Sources held_out = runtime::FindInputSources(graph, validation);
       runtime::ReadsSources(held_out, model.files);
-      return runtime::OpenValidationData(graph, opened.losses, held_out, options, &warnings);
+      return runtime::OpenValidationData(graph, opened.losses, held_out, options,
+                                         runtime::SessionEvaluator(), &warnings);
     });
   }
   Warn(warnings);

@@ -1,5 +1,6 @@
 #include "cli/tuning_flags.h"
 
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/values/choose_values.h"
 
@@ -20,13 +21,14 @@ void TuningFlags::Declare(Flags& flags) {
 
 std::vector<ValueId> TuningFlags::Ends(const ModelFlags& model, const Graph& graph) const {
   if (attach.empty()) return runtime::ChooseLosses(graph, losses);
-  return {runtime::ChooseOneOutput(graph, model.head)};
+  return {runtime::ChooseOneOutput(graph, model.head, runtime::SessionEvaluator())};
 }
 
 std::vector<ValueId> TuningFlags::Losses(Graph& graph, std::vector<ValueId> ends,
                                          const NamedTensors& arrays) const {
   if (attach.empty()) return ends;
-  return {runtime::AttachLoss(graph, {attach, ends.front(), labels}, arrays)};
+  return {runtime::AttachLoss(graph, {attach, ends.front(), labels}, arrays,
+                              runtime::SessionEvaluator())};
 }
 
 }  // namespace flatgrad::cli

@@ -8,6 +8,7 @@
 #include "graph/trimming.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/modes/random_key.h"
@@ -56,8 +57,9 @@ Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
   options.Finish();
   StateBatchAxes(graph, batch_axes);
   if (classes > 0) {
-    const ValueId output = runtime::ChooseOneOutput(graph, head);
-    for (const ValueId value : runtime::ReplaceHead(graph, output, classes, seed)) {
+    const ValueId output = runtime::ChooseOneOutput(graph, head, runtime::SessionEvaluator());
+    for (const ValueId value :
+         runtime::ReplaceHead(graph, output, classes, seed, runtime::SessionEvaluator())) {
       heritage.changed.insert(graph.NameOf(value));
     }
   }
@@ -154,9 +156,10 @@ absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& op
     reader.Read("example", example);
     reader.Finish();
     Graph graph = state_->graph;
-    choice.output = runtime::ChooseOneOutput(graph, output);
+    choice.output = runtime::ChooseOneOutput(graph, output, runtime::SessionEvaluator());
     runtime::AttachLoss(graph, choice,
-                        example != nullptr ? api::Borrowed(*example, "array") : NamedTensors());
+                        example != nullptr ? api::Borrowed(*example, "array") : NamedTensors(),
+                        runtime::SessionEvaluator());
     return api::MakeModel(std::move(graph), state_->heritage);
   });
 }

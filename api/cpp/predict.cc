@@ -6,6 +6,7 @@
 #include "api/cpp/train_options.h"
 #include "graph/trimming.h"
 #include "io/data/inputs/predict.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad {
 
@@ -23,7 +24,7 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     absl::Cleanup on_error = [&] { state.warnings.Add(result.warnings); };
     const runtime::Predictions found =
         runtime::Predict(state.graph, runtime::FindInputSources(state.graph, paths), outputs, files,
-                         &result.warnings);
+                         runtime::SessionEvaluator(), &result.warnings);
     std::move(on_error).Cancel();
     result.outputs = api::ReadOnlyArrays(found.values);
     for (const runtime::Answer& answer : found.answers) {

@@ -116,7 +116,7 @@ class Trainer::State {
   Model Snapshot() {
     const std::lock_guard lock(mutex_);
     if (steps_ == 0) return model_;
-    runtime::TrainerState state = trainer_->State();
+    runtime::TrainedState state = trainer_->State();
     state.weights = runtime::Cloned(std::move(state.weights));
     if (!StoredTrainingOf(graph_)) state.optimizer.clear();
     for (auto& [name, tensors] : state.optimizer) tensors = runtime::Cloned(std::move(tensors));

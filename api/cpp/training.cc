@@ -6,7 +6,9 @@
 #include "api/cpp/train_options.h"
 #include "graph/trimming.h"
 #include "io/data/inputs/training_data.h"
-#include "io/data/samples/source_files.h"
+#include "io/data/samples/sources.h"
+#include "io/runs/run_files.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/heads/attach_loss.h"
@@ -66,12 +68,16 @@ runtime::TrainingData OpenData(Graph& graph, const Job& job, JobFiles& files,
     if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
     const runtime::Sources sources = runtime::FindTrainingSources(graph, job.data.paths, loss);
     runtime::ReadsSources(sources, files);
-    return runtime::OpenTrainingData(graph, sources, loss, job.files, warnings);
+    return runtime::OpenTrainingData(graph, sources, loss, job.files, runtime::SessionEvaluator(),
+                                     warnings);
   }
   const NamedTensors arrays = api::Borrowed(*job.data.arrays, "input");
   if (!loss.attach.empty()) {
     runtime::AttachLoss(
-        graph, {loss.attach, runtime::ChooseOneOutput(graph, loss.output), loss.labels}, arrays);
+        graph,
+        {loss.attach, runtime::ChooseOneOutput(graph, loss.output, runtime::SessionEvaluator()),
+         loss.labels},
+        arrays, runtime::SessionEvaluator());
   }
   std::vector<ValueId> losses = runtime::ChooseLosses(graph, loss.losses);
   return {Dataset(graph, losses, arrays, warnings), losses};
@@ -88,7 +94,8 @@ std::optional<Dataset> OpenValidation(const Graph& graph, absl::Span<const Value
   if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
   const runtime::Sources sources = runtime::FindInputSources(graph, supply.paths);
   runtime::ReadsSources(sources, files);
-  return runtime::OpenValidationData(graph, losses, sources, job.files, warnings);
+  return runtime::OpenValidationData(graph, losses, sources, job.files, runtime::SessionEvaluator(),
+                                     warnings);
 }
 
 Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
@@ -126,8 +133,9 @@ TrainResult Perform(const api::ModelState& model, Job job, std::optional<Model>*
                    ? absl::StrCat(start.optimizer, ", batch ", start.batch)
                    : "adam, chosen for a pretrained model: " + start.fine_tuning;
   };
-  TrainOutcome trained = OrRefuse(
-      runtime::Train(std::move(graph), opened.data, validation ? &*validation : nullptr, train));
+  runtime::RunFiles records({train.metrics, train.report, train.checkpoint}, train.peers);
+  TrainOutcome trained = OrRefuse(runtime::Train(
+      std::move(graph), opened.data, validation ? &*validation : nullptr, train, records));
   std::move(on_error).Cancel();
   if (!trained.failure.ok()) {
     warnings.push_back(

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/memory.h"
+#include "graph/elements.h"
 #include "io/archives/zip.h"
 #include "io/files/raw_tensor.h"
 
@@ -93,6 +94,14 @@ std::vector<SharedBytes> NpyPieces(const Tensor& tensor) {
   const auto plain =
       std::make_shared<const Tensor>(tensor.dtype() == kBFloat16 ? tensor.Cast(kFloat32) : tensor);
   return {SharedBytes::Own(Preamble(plain->type())), {BytesOf(*plain), plain}};
+}
+
+// `stored` has the right shape, but its first axis is the one that varies fastest.
+Tensor FromColumnMajor(const Tensor& stored) {
+  const Shape& shape = stored.shape();
+  const Ints axes = Iota(stored.rank());
+  return Permuted(stored.Reshaped({shape.rbegin(), shape.rend()}),
+                  Ints(axes.rbegin(), axes.rend()));
 }
 
 }  // namespace

@@ -56,28 +56,6 @@ Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes, std::en
   return tensor;
 }
 
-Tensor FromColumnMajor(const Tensor& stored) {
-  if (stored.rank() < 2 || stored.size() == 0) return stored;
-  Tensor result = Tensor::Uninitialized(stored.type());
-  const Shape& shape = stored.shape();
-  const Ints strides = DenseStrides(shape);
-  const int64_t size = stored.size();
-  VisitDType(stored.dtype(), [&]<typename T>(T) {
-    Ints index(shape.size());
-    int64_t to = 0;
-    for (int64_t from = 0; from < size; ++from) {
-      result.mutable_data<T>()[to] = stored.data<T>()[from];
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        to += strides[axis];
-        if (++index[axis] < shape[axis]) break;
-        to -= strides[axis] * shape[axis];
-        index[axis] = 0;
-      }
-    }
-  });
-  return result;
-}
-
 void RequireBytes(size_t held, uint64_t offset, uint64_t size, absl::string_view what) {
   if (offset <= held && size <= held - offset) return;
   RefuseDamaged("it is cut short: ", what, " needs ", size, " bytes from byte ", offset,

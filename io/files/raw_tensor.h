@@ -23,9 +23,6 @@ void RequireSize(const TensorType& type, size_t bytes);
 // Any byte but 0 is true, and becomes 1.
 void NormaliseBools(std::byte* bools, size_t count);
 
-// `stored` has the right shape, but its first axis is the one that varies fastest.
-Tensor FromColumnMajor(const Tensor& stored);
-
 template <typename T>
 absl::string_view BytesOfScalar(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};

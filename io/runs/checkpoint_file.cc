@@ -1,7 +1,5 @@
 #include "io/runs/checkpoint_file.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -11,6 +9,7 @@
 #include "io/files/output_file.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
+#include "runtime/train/records/checksums.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -19,45 +18,6 @@ constexpr absl::string_view kMagic = "FGCK";
 constexpr uint32_t kVersion = 1;
 constexpr size_t kHeaderBytes = 8;
 constexpr int64_t kProgressColumns = 10;
-// Enough pictures to decode side by side, and few enough to stay in the last cache.
-constexpr int64_t kBytesHashedAtOnce = int64_t{8} << 20;
-
-class Checksum {
- public:
-  Checksum() {
-    if (state_ == nullptr) throw std::bad_alloc();
-    XXH3_64bits_reset(state_.get());
-  }
-
-  void Add(absl::string_view bytes) {
-    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
-  }
-  void AddWord(absl::string_view word) { Add(absl::StrCat(word.size(), ":", word)); }
-  void AddTensor(absl::string_view name, const Tensor& tensor) {
-    AddWord(name);
-    AddWord(ToString(tensor.type()));
-    Add(BytesOf(tensor));
-  }
-
-  uint64_t Value() const { return XXH3_64bits_digest(state_.get()); }
-  std::string Text() const { return absl::StrCat(absl::Hex(Value(), absl::kZeroPad16)); }
-
- private:
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
-                                                                  XXH3_freeState};
-};
-
-void AddNodes(const Graph& graph, Checksum& checksum) {
-  for (const Node& node : graph.nodes) {
-    checksum.AddWord(node.op);
-    checksum.AddWord(node.attrs.ToString());
-    for (const ValueIds* values : {&node.inputs, &node.outputs}) {
-      checksum.AddWord(absl::StrCat(values->size()));
-      for (const ValueId value : *values)
-        checksum.AddWord(value == kNoValue ? "" : graph.NameOf(value));
-    }
-  }
-}
 
 // One row for each finished epoch, and a last one for the epoch under way.
 Tensor EncodeProgress(const RunPlace& place) {
@@ -99,12 +59,6 @@ RunPlace DecodePlace(const NamedTensors& tensors) {
   place.now = place.epochs.back();
   place.epochs.pop_back();
   return place;
-}
-
-bool SameTypes(const NamedTensors& first, const NamedTensors& second) {
-  return std::ranges::equal(first, second, [](const auto& a, const auto& b) {
-    return a.first == b.first && a.second.type() == b.second.type();
-  });
 }
 
 }  // namespace
@@ -166,62 +120,6 @@ Checkpoint ReadCheckpoint(const SharedBytes& bytes) {
   Checkpoint checkpoint{graph.metadata, DecodePlace(take("run")), {take("weights")}, take("best")};
   checkpoint.state.optimizer = std::move(groups);
   return checkpoint;
-}
-
-void RequireSameTensors(const Checkpoint& checkpoint, const TrainerState& state) {
-  Require(SameTypes(checkpoint.state.weights, state.weights) &&
-              (checkpoint.best.empty() || SameTypes(checkpoint.best, state.weights)) &&
-              std::ranges::equal(checkpoint.state.optimizer, state.optimizer,
-                                 [](const auto& a, const auto& b) {
-                                   return a.first == b.first && SameTypes(a.second, b.second);
-                                 }),
-          "it is from a run that trains other parameters of this model.");
-}
-
-std::string FingerprintOfNodes(const Graph& graph) {
-  Checksum checksum;
-  AddNodes(graph, checksum);
-  for (const Graph& function : graph.functions) AddNodes(function, checksum);
-  return checksum.Text();
-}
-
-std::string FingerprintOfLeaves(const Graph& graph) {
-  NamedTensors leaves;
-  const auto add = [&](const Graph& scope, const std::string& prefix) {
-    for (const Leaf& leaf : scope.leaves) {
-      if (leaf.data) leaves[prefix + scope.NameOf(leaf.value)] = leaf.data;
-    }
-  };
-  add(graph, "");
-  for (const Graph& function : graph.functions) add(function, function.name + "()");
-  return FingerprintOf(leaves);
-}
-
-std::string FingerprintOf(const NamedTensors& arrays) {
-  Checksum checksum;
-  for (const auto& [name, array] : arrays) checksum.AddTensor(name, array);
-  return checksum.Text();
-}
-
-std::string FingerprintOf(const Dataset& data) {
-  Checksum checksum;
-  for (const auto& [name, array] : data.samples()) {
-    const TensorType& type = array->type();
-    checksum.AddWord(name);
-    checksum.AddWord(ToString(type));
-    const int64_t count = type.shape.empty() ? 1 : data.size();
-    const int64_t bytes = type.bytes() / count;
-    std::vector<int64_t> samples(std::clamp<int64_t>(
-        kBytesHashedAtOnce / (bytes + static_cast<int64_t>(sizeof(int64_t))), 1, count));
-    Tensor rows = Tensor::Uninitialized(BatchType(type, std::ssize(samples)));
-    for (int64_t first = 0; first < count; first += std::ssize(samples)) {
-      samples.resize(std::min(std::ssize(samples), count - first));
-      std::iota(samples.begin(), samples.end(), first);
-      array->Read(samples, rows.mutable_data());
-      checksum.Add(BytesOf(rows).substr(0, samples.size() * bytes));
-    }
-  }
-  return checksum.Text();
 }
 
 }  // namespace flatgrad::runtime

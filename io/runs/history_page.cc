@@ -1,10 +1,9 @@
-// The page of WriteReport: plots as inline SVG, and a table. It holds numbers only, and no script.
+// A run's report: plots as inline SVG, and a table. It holds numbers only, and no script.
 #include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "io/files/text.h"
-#include "runtime/train/records/history.h"
+#include "io/runs/run_files.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -129,8 +128,9 @@ std::string Table(absl::Span<const TrainProgress> epochs, int64_t best_epoch) {
 
 }  // namespace
 
-void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs,
-                 const LossCurve& curve, int64_t steps, int64_t best_epoch) {
+std::string HistoryPage(const RunPlace& place, int64_t best_epoch) {
+  const auto& [now, epochs, curve] = place;
+  const int64_t steps = now.step;
   Series losses[] = {
       {"steps", "#9bbbd9"}, {"mean of an epoch", "#1f6fb2"}, {"validation", "#d9711a"}};
   Series accuracy{"accuracy", "#d9711a"};
@@ -146,11 +146,10 @@ void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs
     if (epoch.accuracy) accuracy.Add(step, 100 * *epoch.accuracy);
     rate.Add(step, epoch.rate);
   }
-  const std::string page = absl::StrCat(kHead, Plot("Loss", losses, steps),
-                                        Plot("Validation accuracy, %", {accuracy}, steps),
-                                        Plot("Learning rate at each epoch's end", {rate}, steps),
-                                        Table(epochs, best_epoch), "</html>\n");
-  SaveText(page, path);
+  return absl::StrCat(kHead, Plot("Loss", losses, steps),
+                      Plot("Validation accuracy, %", {accuracy}, steps),
+                      Plot("Learning rate at each epoch's end", {rate}, steps),
+                      Table(epochs, best_epoch), "</html>\n");
 }
 
 }  // namespace flatgrad::runtime

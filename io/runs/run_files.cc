@@ -2,9 +2,13 @@
 
 #include <filesystem>
 
-#include "absl/strings/match.h"
+#include <cmath>
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "base/about.h"
-#include "runtime/peers/peers.h"
+#include "io/files/input_file.h"
+#include "io/files/text.h"
+#include "io/runs/checkpoint_file.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -16,67 +20,87 @@ std::string Absolute(const std::string& path) {
   return std::filesystem::absolute(path, error);
 }
 
+// JSON has no NaN.
+std::string Field(const char* name, std::optional<double> value) {
+  if (!value) return "";
+  return absl::StrCat(", \"", name,
+                      "\": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
+}
+
+std::string MetricsLine(const TrainProgress& epoch) {
+  return absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
+                      Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
+                      Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
+                      Field("seconds", epoch.seconds), "}\n");
+}
+
+// Warns, unless the last write of that file failed too.
+void Note(const absl::Status& status, bool& is_failing, const char* consequence,
+          Warnings& warnings) {
+  if (!status.ok() && !is_failing) {
+    warnings.push_back(absl::StrCat(absl::StripSuffix(status.message(), "."), ". ", consequence));
+  }
+  is_failing = !status.ok();
+}
+
 }  // namespace
 
-Records::Records(const TrainOptions& options, Warnings& warnings)
-    : options_(options),
-      warnings_(warnings),
-      writes_(options.peers == nullptr || options.peers->rank() == 0),
-      report_(Absolute(options.report)),
-      checkpoint_(Absolute(options.checkpoint)) {
-  if (!writes_ || options.checkpoint.empty()) return;
-  About("checkpoint " + options.checkpoint, [&] { lock_.emplace(options.checkpoint); });
+RunFiles::RunFiles(RunPaths paths, Peers* peers)
+    : paths_(std::move(paths)),
+      peers_(OrAlone(peers)),
+      report_(Absolute(paths_.report)),
+      checkpoint_(Absolute(paths_.checkpoint)) {}
+
+std::optional<Checkpoint> RunFiles::FindCheckpoint() {
+  const std::string& path = paths_.checkpoint;
+  if (peers_.rank() == 0 && !path.empty())
+    About("checkpoint " + path, [&] { lock_.emplace(path); });
+  std::optional<Checkpoint> found;
+  AboutCheckpoint([&] {
+    std::optional<SharedBytes> bytes;
+    if (std::error_code error; lock_ && std::filesystem::exists(path, error)) {
+      Require(std::filesystem::is_regular_file(path, error), "it is not a file.");
+      bytes = ReadFile(path);
+    }
+    bytes = FromRankZero(peers_, std::move(bytes));
+    if (bytes) found = ReadCheckpoint(*bytes);
+  });
+  return found;
 }
 
-void Records::Open() {
-  if (writes_ && !options_.metrics.empty()) {
-    About(options_.metrics, [&] { metrics_.emplace(options_.metrics); });
-  }
-  last_save_ = Clock::now();
+void RunFiles::AboutCheckpoint(absl::FunctionRef<void()> work) const {
+  const absl::Status status = GuardedStatus(work);
+  if (status.ok() || !keeps_checkpoint()) return OrRefuse(status);
+  RefuseWith(status.code(),
+             absl::StrCat("checkpoint ", paths_.checkpoint, ": ", status.message(),
+                          " It is left as it is. To start anew, name another path."));
 }
 
-void Records::Show(const RunPlace& place, int64_t best_epoch, bool at_end) {
+void RunFiles::Open() {
+  if (peers_.rank() != 0 || paths_.metrics.empty()) return;
+  About(paths_.metrics, [&] { metrics_.emplace(paths_.metrics); });
+}
+
+void RunFiles::Show(const RunPlace& place, int64_t best_epoch, bool at_end, Warnings& warnings) {
   for (; metrics_ && !metrics_failed_ && lines_written_ < place.epochs.size(); ++lines_written_) {
     const std::string line = MetricsLine(place.epochs[lines_written_]);
-    Note(Within(options_.metrics, Guarded([&] { metrics_->Write(line); })), metrics_failed_,
-         "The run goes on without its metrics.");
+    Note(Within(paths_.metrics, Guarded([&] { metrics_->Write(line); })), metrics_failed_,
+         "The run goes on without its metrics.", warnings);
   }
-  if (!writes_ || report_.empty()) return;
+  if (peers_.rank() != 0 || report_.empty()) return;
   // A stream takes one page only, since it cannot be replaced.
-  if (!at_end && (Clock::now() - last_report_ < kBetweenReports || IsStream(report_))) {
-    return;
-  }
-  Note(
-      Guarded([&] { WriteReport(report_, place.epochs, place.curve, place.now.step, best_epoch); }),
-      report_fails_, "The report lacks the latest epochs.");
+  if (!at_end && (Clock::now() - last_report_ < kBetweenReports || IsStream(report_))) return;
+  Note(Guarded([&] { SaveText(HistoryPage(place, best_epoch), report_); }), report_fails_,
+       "The report lacks the latest epochs.", warnings);
   last_report_ = Clock::now();
 }
 
-bool Records::CheckpointIsDue(int64_t step) const {
-  return (options_.checkpoint_steps > 0 && step % options_.checkpoint_steps == 0) ||
-         (options_.checkpoint_seconds > 0 &&
-          Clock::now() - last_save_ >= std::chrono::duration<double>(options_.checkpoint_seconds));
-}
-
-absl::Status Records::Save(absl::FunctionRef<Checkpoint()> make) {
-  if (!lock_) return absl::OkStatus();
-  absl::Status status = Within("checkpoint " + options_.checkpoint,
-                               Guarded([&] { SaveCheckpoint(make(), checkpoint_); }));
-  last_save_ = Clock::now();
-  return status;
-}
-
-void Records::WarnOfCheckpoint(const absl::Status& saved) {
-  Note(saved, checkpoint_fails_, "Any earlier one is intact, and the run goes on.");
-}
-
-void Records::Note(const absl::Status& status, bool& is_failing, const char* consequence) {
-  if (!status.ok() && !is_failing) {
-    absl::string_view message = status.message();
-    if (absl::EndsWith(message, ".")) message.remove_suffix(1);
-    warnings_.push_back(absl::StrCat(message, ". ", consequence));
-  }
-  is_failing = !status.ok();
+void RunFiles::Save(const Checkpoint& checkpoint, bool at_stop, Warnings& warnings) {
+  if (!lock_) return;
+  const absl::Status saved = Within("checkpoint " + paths_.checkpoint,
+                                    Guarded([&] { SaveCheckpoint(checkpoint, checkpoint_); }));
+  if (at_stop && !saved.ok()) RefuseWith(absl::StatusCode::kDataLoss, saved.message());
+  Note(saved, checkpoint_fails_, "Any earlier one is intact, and the run goes on.", warnings);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,45 +1,43 @@
-// The files that a run keeps as it goes: its metrics, its report and its checkpoint. Internal.
-//
-// None of them is worth the model, so once they are open, a write that fails only warns.
+// A run's records (records.h) as files: its metrics, its report and its checkpoint. Internal.
 #pragma once
 
 #include <chrono>
-#include <optional>
 
 #include "io/files/output_file.h"
-#include "io/runs/checkpoint_file.h"
+#include "runtime/peers/peers.h"
+#include "runtime/train/records/records.h"
 
 namespace flatgrad::runtime {
 
-class Records {
+// An empty one writes nothing.
+struct RunPaths {
+  std::string metrics;     // JSON Lines, one for each epoch.
+  std::string report;      // An HTML page that plots the losses.
+  std::string checkpoint;  // Resumed from if it exists. Another run that uses it is refused.
+};
+
+class RunFiles : public Records {
  public:
-  // Refuses (refusal.h) a checkpoint that another run is using. `options` and `warnings` must
-  // outlive this. Peers other than rank 0 write nothing.
-  Records(const TrainOptions& options, Warnings& warnings);
+  // Opens nothing yet. Only rank 0 of `peers`, which may be null, reads and writes.
+  RunFiles(RunPaths paths, Peers* peers);
 
-  // Replaces what an earlier run left in the metrics, or refuses.
-  void Open();
-
-  // Adds the epochs that are new. The page is renewed once a second at most, unless `at_end`.
-  void Show(const RunPlace& place, int64_t best_epoch, bool at_end);
-
-  bool CheckpointIsDue(int64_t step) const;
-  // `make` is called only if there is a checkpoint to write.
-  absl::Status Save(absl::FunctionRef<Checkpoint()> make);
-  void WarnOfCheckpoint(const absl::Status& saved);
+  bool keeps_checkpoint() const override { return !paths_.checkpoint.empty(); }
+  std::optional<Checkpoint> FindCheckpoint() override;
+  void AboutCheckpoint(absl::FunctionRef<void()> work) const override;
+  void Open() override;
+  // The page is renewed once a second at most, unless `at_end`.
+  void Show(const RunPlace& place, int64_t best_epoch, bool at_end, Warnings& warnings) override;
+  void Save(const Checkpoint& checkpoint, bool at_stop, Warnings& warnings) override;
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Warns, unless the last write of that file failed too.
-  void Note(const absl::Status& status, bool& is_failing, const char* consequence);
-
-  const TrainOptions& options_;
-  Warnings& warnings_;
-  const bool writes_;
+  const RunPaths paths_;
+  Peers& peers_;
   // Absolute, since the host may change its working folder meanwhile.
   const std::string report_;
   const std::string checkpoint_;
+
   std::optional<PathLock> lock_;
   std::optional<LogFile> metrics_;
   size_t lines_written_ = 0;
@@ -47,7 +45,9 @@ class Records {
   bool report_fails_ = false;
   bool checkpoint_fails_ = false;
   Clock::time_point last_report_;
-  Clock::time_point last_save_;
 };
+
+// One self-contained HTML page.
+std::string HistoryPage(const RunPlace& place, int64_t best_epoch);
 
 }  // namespace flatgrad::runtime

@@ -25,6 +25,9 @@ class Peers {
   virtual absl::Status Broadcast(Tensor& values) = 0;
 };
 
+// For null, a team of one, whose exchanges change nothing.
+Peers& OrAlone(Peers* peers);
+
 // Rank 0's bytes, on every peer. Nothing stays nothing. Refuses (refusal.h) if a peer has failed.
 std::optional<SharedBytes> FromRankZero(Peers& peers, std::optional<SharedBytes> bytes);
 

@@ -8,12 +8,11 @@
 
 #include "base/memory.h"
 #include "base/refusal.h"
-#include "io/runs/run_files.h"
+#include "graph/elements.h"
 #include "runtime/train/data/validation_split.h"
 #include "runtime/train/records/first_release.h"
 #include "runtime/train/records/resume.h"
 #include "runtime/train/step/learning_rate.h"
-#include "runtime/train/step/non_finite.h"
 #include "runtime/train/step/validation.h"
 #include "runtime/train/tuning/fine_tuning.h"
 #include "runtime/transform/training/trained_graph.h"
@@ -78,10 +77,11 @@ Split SplitData(const Dataset& data, const Dataset* validation, const TrainOptio
 
 class Run {
  public:
-  Run(Graph model, const Dataset& data, const Dataset* validation, const TrainOptions& options)
+  Run(Graph model, const Dataset& data, const Dataset* validation, const TrainOptions& options,
+      Records& records)
       : model_(std::move(model)),
         options_(options),
-        records_(options_, warnings_),
+        records_(records),
         data_(SplitData(data, validation, options)),
         stored_(StoredTrainingOf(model_)),
         setup_(ChooseOptimizer(stored_, options.optimizer)),
@@ -107,6 +107,7 @@ class Run {
     }
     rate_.emplace(setup_.optimizer, Course());
     records_.Open();
+    last_save_ = Clock::now();
     GiveWarnings();
   }
 
@@ -126,14 +127,12 @@ class Run {
 
  private:
   std::optional<Checkpoint> Identify(const Dataset& data, const Dataset* validation) {
-    if (options_.peers == nullptr && options_.checkpoint.empty()) return std::nullopt;
-    std::optional<Checkpoint> checkpoint;
-    AboutCheckpoint(options_, [&] {
-      checkpoint = FindCheckpoint(options_);
-      if (!checkpoint || !BeganInFirstRelease(*checkpoint)) return;
-      AdaptToFirstRelease(*checkpoint, model_, options_);
+    if (options_.peers == nullptr && !records_.keeps_checkpoint()) return std::nullopt;
+    std::optional<Checkpoint> checkpoint = records_.FindCheckpoint();
+    if (checkpoint && BeganInFirstRelease(*checkpoint)) {
+      records_.AboutCheckpoint([&] { AdaptToFirstRelease(*checkpoint, model_, options_); });
       facts_[kBegunBy] = "1.0";
-    });
+    }
     facts_.merge(IdentityOf(model_, data, validation, options_, setup_.optimizer.name));
     if (options_.peers != nullptr) {
       RunFacts given = SettingsOf(options_, setup_.optimizer);
@@ -142,7 +141,7 @@ class Run {
     }
     if (!checkpoint) return std::nullopt;
     ExcuseFirstRelease(*checkpoint, model_, facts_, warnings_);
-    AboutCheckpoint(options_, [&] { RequireSameRun(*checkpoint, facts_); });
+    records_.AboutCheckpoint([&] { RequireSameRun(*checkpoint, facts_); });
     // One that was stopped before its first step may not have finished choosing how to fine-tune.
     return checkpoint->place.now.step > 0 ? checkpoint : std::nullopt;
   }
@@ -164,9 +163,8 @@ class Run {
   }
 
   void Resume(const Checkpoint& checkpoint) {
-    AboutCheckpoint(options_, [&] {
-      RequireResumable(checkpoint, options_, facts_, trainer_->State(), &warnings_);
-    });
+    records_.AboutCheckpoint(
+        [&] { RequireResumable(checkpoint, options_, facts_, trainer_->State(), &warnings_); });
     trainer_->Restore(checkpoint.state);
     place_ = checkpoint.place;
     best_epoch_ = BestEpoch(place_.epochs, options_.best_by_accuracy);
@@ -216,9 +214,7 @@ class Run {
         return TrainEnd::kOutOfPatience;
       }
       if (RunEpoch()) continue;
-      const absl::Status saved = Save();
-      // Without its checkpoint, a run that stops has only its model to show.
-      if (!saved.ok()) RefuseWith(absl::StatusCode::kDataLoss, saved.message());
+      Save(/*at_stop=*/true);
       return TrainEnd::kStopped;
     }
     return TrainEnd::kFinished;
@@ -237,7 +233,7 @@ class Run {
         return false;
       RunStep();
       now.seconds = earlier_seconds + SecondsSince(start);
-      if (now.samples < std::ssize(order_) && records_.CheckpointIsDue(now.step)) SaveOrWarn();
+      if (now.samples < std::ssize(order_) && CheckpointIsDue()) Save(/*at_stop=*/false);
       if (options_.on_step && !options_.on_step(now)) stop_ = true;
     }
     if (validation_) {
@@ -272,22 +268,27 @@ class Run {
     best_epoch_ = BestEpoch({best_epoch_ > 0 ? place_.epochs[best_epoch_ - 1] : done, done},
                             options_.best_by_accuracy);
     if (options_.keep_best && best_epoch_ == done.epoch) best_ = Cloned(trainer_->State().weights);
-    SaveOrWarn();
+    Save(/*at_stop=*/false);
     ShowHistory(/*at_end=*/false);
     if (options_.on_epoch && !options_.on_epoch(done)) stop_ = true;
   }
 
-  absl::Status Save() {
-    return records_.Save([&] { return Checkpoint{facts_, place_, trainer_->State(), best_}; });
+  bool CheckpointIsDue() const {
+    return (options_.checkpoint_steps > 0 && place_.now.step % options_.checkpoint_steps == 0) ||
+           (options_.checkpoint_seconds > 0 &&
+            SecondsSince(last_save_) >= options_.checkpoint_seconds);
   }
 
-  void SaveOrWarn() {
-    records_.WarnOfCheckpoint(Save());
+  void Save(bool at_stop) {
+    if (records_.keeps_checkpoint()) {
+      records_.Save({facts_, place_, trainer_->State(), best_}, at_stop, warnings_);
+      last_save_ = Clock::now();
+    }
     GiveWarnings();
   }
 
   void ShowHistory(bool at_end) {
-    records_.Show(place_, best_epoch_, at_end);
+    records_.Show(place_, best_epoch_, at_end, warnings_);
     GiveWarnings();
   }
 
@@ -310,7 +311,7 @@ class Run {
   }
 
   Graph Trained() const {
-    TrainerState state = trainer_->State();
+    TrainedState state = trainer_->State();
     if (!best_.empty()) state.weights = best_;
     return TrainedGraph(model_, setup_, state, place_.now.step, std::ssize(place_.epochs),
                         /*with_optimizer=*/best_.empty() || IsAtBestEpoch());
@@ -319,7 +320,7 @@ class Run {
   Graph model_;
   TrainOptions options_;  // With what is chosen for fine-tuning.
   Warnings warnings_;     // Those that are yet to be given.
-  Records records_;
+  Records& records_;
   const Split data_;
   const std::optional<StoredTraining> stored_;
   StoredTraining setup_;
@@ -331,6 +332,7 @@ class Run {
 
   std::vector<int64_t> order_;  // Of this epoch's samples.
   RunPlace place_;
+  Clock::time_point last_save_;
   int64_t scored_samples_ = 0;  // Those that this epoch's loss is a mean over.
   int64_t best_epoch_ = 0;
   NamedTensors best_;
@@ -342,12 +344,12 @@ class Run {
 }  // namespace
 
 absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
-                                   const TrainOptions& options) {
+                                   const TrainOptions& options, Records& records) {
   return Guarded([&] {
     CheckOptions(options, validation != nullptr);
     InitializeParameters(graph, options.seed);
     KeepTrainable(graph, options.train);
-    return Run(std::move(graph), data, validation, options).Finish();
+    return Run(std::move(graph), data, validation, options, records).Finish();
   });
 }
 

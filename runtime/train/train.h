@@ -9,9 +9,10 @@
 namespace flatgrad::runtime {
 
 class Dataset;
+class Records;
 
 // `validation` may be null.
 absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
-                                   const TrainOptions& options);
+                                   const TrainOptions& options, Records& records);
 
 }  // namespace flatgrad::runtime

@@ -10,6 +10,7 @@
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
 #include "io/runs/checkpoint_file.h"
+#include "io/runs/run_files.h"
 #include "runtime/train/train.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/mutate.h"
@@ -42,16 +43,16 @@ absl::Status TrainUntil(int64_t last_step) {
                                {"labels", Tensor::FromInts({kInt64, {4}}, {0, 1, 0, 1})}};
   runtime::Warnings warnings;
   const runtime::Dataset data(model, model.losses, arrays, &warnings);
+  runtime::RunFiles records({"/dev/null", "/dev/null", CheckpointPath()}, /*peers=*/nullptr);
   return runtime::Train(model, data, /*validation=*/&data,
                         {.epochs = 3,
                          .batch = 2,
                          .optimizer = {.name = "adam", .schedule = {.kind = "cosine"}},
                          .patience = 2,
                          .keep_best = true,
-                         .metrics = "/dev/null",
-                         .report = "/dev/null",
-                         .checkpoint = CheckpointPath(),
-                         .on_step = [&](const TrainProgress& now) { return now.step < last_step; }})
+
+                         .on_step = [&](const TrainProgress& now) { return now.step < last_step; }},
+                        records)
       .status();
 }
 

@@ -21,3 +21,4 @@ flatgrad_python_test(release_1_files ${kept}/files.py ${kept} $<TARGET_FILE:flat
 flatgrad_python_test(release_1_surface ${CMAKE_CURRENT_SOURCE_DIR}/surface.py ${kept}
                      $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared> surface.txt)
 flatgrad_python_test(release_1_export ${kept}-export/resume.py ${kept}-export $<TARGET_FILE:flatgrad>)
+flatgrad_python_test(release_1_merged ${kept}-export/resume.py ${kept}-merged $<TARGET_FILE:flatgrad>)

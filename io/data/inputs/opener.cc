@@ -1,11 +1,11 @@
 #include "io/data/inputs/opener.h"
 
 #include "base/wording.h"
+#include "graph/elements.h"
 #include "io/data/columns/learn_columns.h"
 #include "io/data/samples/shards.h"
 #include "io/data/task/classes.h"
 #include "io/data/task/picture_input.h"
-#include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -24,11 +24,12 @@ std::vector<std::string> WeightsThatCanBeFed(const Graph& graph) {
 class Opener {
  public:
   Opener(const Graph& graph, const Sources& sources, const Need& need, DataOptions options,
-         Warnings* warnings)
+         const Evaluator& evaluator, Warnings* warnings)
       : graph_(graph),
         sources_(sources),
         need_(need),
         options_(std::move(options)),
+        evaluator_(evaluator),
         warnings_(warnings) {}
 
   Opened Open() && {
@@ -63,22 +64,23 @@ class Opener {
     }
     FoundArrays found = FindArrays(sources_.arrays, receivers);
     spare_ = found.spare;
-    if (need_.use != Use::kRunning) PairShards(found.shards);
+    if (need_.use == Use::kRunning) {
+      LoadedArrays last = KeepLast(found);
+      opened_ = {.arrays = std::move(last.arrays), .paths = std::move(last.paths)};
+      return;
+    }
+    PairShards(found.shards);
     for (auto& [name, shards] : found.shards) {
-      if (need_.use == Use::kRunning) {
-        opened_.paths[name] = shards.back().path;
-        opened_.arrays[name] = shards.back().Load();
-        continue;
-      }
       opened_.paths[name] = shards.front().path;
       opened_.samples[name] = JoinShards(std::move(shards));
     }
   }
 
   void OpenOthers() {
-    opened_.task = need_.new_labels.empty() ? TaskOfValues(graph_, need_.values, options_)
-                                            : TaskOfOutput(graph_, need_.values[0], need_.attach,
-                                                           need_.new_labels, options_);
+    opened_.task = need_.new_labels.empty()
+                       ? TaskOfValues(graph_, need_.values, options_, evaluator_)
+                       : TaskOfOutput(graph_, need_.values[0], need_.attach, need_.new_labels,
+                                      options_, evaluator_);
     opened_.preparation = graph_.signature().preparation;
     std::map<std::string, std::vector<Source>> tables;
     for (const Source& source : sources_.tables) tables[source.name].push_back(source);
@@ -217,6 +219,7 @@ class Opener {
   const Sources& sources_;
   const Need& need_;
   const DataOptions options_;
+  const Evaluator& evaluator_;
   Warnings* const warnings_;
   Opened opened_;
   std::vector<std::string> spare_;
@@ -234,8 +237,8 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 }
 
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
-                  const DataOptions& options, Warnings* warnings) {
-  return Opener(graph, sources, need, options, warnings).Open();
+                  const DataOptions& options, const Evaluator& evaluator, Warnings* warnings) {
+  return Opener(graph, sources, need, options, evaluator, warnings).Open();
 }
 
 void NumberClasses(const Graph& graph, Opened& opened) {
@@ -247,7 +250,7 @@ void NumberClasses(const Graph& graph, Opened& opened) {
   const auto& numbers = meaning->second.class_numbers;
   if (!numbers || numbers->value.size() != targets[0].words.size()) return;
   std::shared_ptr<const Samples>& samples = opened.samples.at(labels);
-  Tensor array = samples->Take(Iota(samples->type().shape[0]));
+  Tensor array = samples->All();
   std::vector<double> each = array.ToDoubles();
   for (double& place : each) place = static_cast<double>(numbers->value[std::lround(place)]);
   samples = SamplesOf(Tensor::FromDoubles(array.type(), each));
@@ -255,11 +258,12 @@ void NumberClasses(const Graph& graph, Opened& opened) {
 
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
                         absl::Span<const ValueId> values, const std::string& new_labels,
-                        const DataOptions& options, Warnings* warnings) {
+                        const DataOptions& options, const Evaluator& evaluator,
+                        Warnings* warnings) {
   const Need need{Use::kRunning, {values.begin(), values.end()}, new_labels};
-  Opened opened = OpenInputs(graph, sources, need, options, warnings);
+  Opened opened = OpenInputs(graph, sources, need, options, evaluator, warnings);
   for (const auto& [name, samples] : opened.samples) {
-    opened.arrays[name] = samples->Take(Iota(samples->type().shape[0]));
+    opened.arrays[name] = samples->All();
   }
   return {std::move(opened.arrays), std::move(opened.paths)};
 }

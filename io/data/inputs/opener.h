@@ -40,7 +40,7 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 
 // Refuses if any input without a default is missing.
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
-                  const DataOptions& options, Warnings* warnings);
+                  const DataOptions& options, const Evaluator& evaluator, Warnings* warnings);
 
 // Where the graph's loss knows classes by numbers of the model's own, as 1, 2 and 3 may be, puts
 // those in place of the classes' places. OpenInputs does so for a loss that is attached already.
@@ -49,6 +49,6 @@ void NumberClasses(const Graph& graph, Opened& opened);
 // The same as OpenInputs for running, as whole tensors.
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
                         absl::Span<const ValueId> values, const std::string& new_labels,
-                        const DataOptions& options, Warnings* warnings);
+                        const DataOptions& options, const Evaluator& evaluator, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

@@ -5,6 +5,7 @@
 #include "graph/metadata.h"
 #include "io/data/inputs/predict.h"
 #include "io/data/tables/moments.h"
+#include "runtime/train/data/inference.h"
 
 namespace flatgrad::runtime {
 namespace {

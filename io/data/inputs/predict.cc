@@ -1,15 +1,9 @@
 #include "io/data/inputs/predict.h"
 
 #include <cmath>
-#include <cstring>
 
-#include "base/memory.h"
 #include "io/data/tables/cell.h"
-#include "ops/vocabulary/vocabulary.h"
-#include "runtime/execute/sessions/session.h"
-#include "runtime/train/data/batch_reader.h"
-#include "runtime/transform/batches/samples_first.h"
-#include "runtime/transform/recognise/recognise.h"
+#include "runtime/train/data/inference.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
@@ -17,54 +11,9 @@
 namespace flatgrad::runtime {
 namespace {
 
-// A batch's inputs take about this much: 3 pictures for ImageNet, whose activations are 100 times
-// larger, or up to kMaxBatch rows.
-constexpr int64_t kBatchBytes = int64_t{2} << 20;
-constexpr int64_t kMaxBatch = 1024;
-
 bool NeedsLabels(const Graph& graph, ValueId value, const Preparation& preparation) {
   const ValueId labels = graph.Find(preparation.labels);
   return labels != kNoValue && graph.Ancestors({value})[labels];
-}
-
-// Whether `result` has a row for each sample, which is what lets batches be joined.
-bool HasRows(const Tensor& result, int64_t samples) {
-  return result.rank() > 0 && result.shape()[0] == samples;
-}
-
-int64_t BatchFor(const Dataset& data) {
-  int64_t bytes = 1;
-  for (const auto& [name, sample] : data.first_sample()) bytes += sample.bytes();
-  return std::min(std::clamp<int64_t>(kBatchBytes / bytes, 1, kMaxBatch), data.size());
-}
-
-// Nothing if it takes several batches, and a result has no row for each sample.
-std::optional<std::vector<Tensor>> RunInBatches(Session& session, const Dataset& data,
-                                                int64_t batch) {
-  // The last batch is filled up with its last sample, so that one plan serves all.
-  std::vector<int64_t> order(DivideRoundingUp(data.size(), batch) * batch);
-  for (int64_t at = 0; at < std::ssize(order); ++at) order[at] = std::min(at, data.size() - 1);
-  BatchReader reader(data);
-  std::vector<Tensor> results;
-  std::vector<Tensor> joined;
-  for (int64_t begin = 0; begin < data.size(); begin += batch) {
-    const IntSpan rest = IntSpan(order).subspan(begin);
-    const NamedTensors& inputs = reader.Read(rest.first(batch), rest.subspan(batch, batch));
-    OrRefuse(session.Run(Feed(session.graph(), session.inputs(), inputs), results));
-    if (batch == data.size()) return results;
-    joined.resize(results.size());
-    for (size_t index = 0; index < results.size(); ++index) {
-      if (!HasRows(results[index], batch)) return std::nullopt;
-      const Tensor rows = results[index].Rows(0, std::min(batch, data.size() - begin));
-      TensorType all = rows.type();
-      all.shape[0] = data.size();
-      if (begin == 0) joined[index] = Tensor::Uninitialized(all);
-      if (joined[index].type() != all) return std::nullopt;
-      std::memcpy(joined[index].Rows(begin, rows.shape()[0]).mutable_data(), rows.data(),
-                  rows.bytes());
-    }
-  }
-  return joined;
 }
 
 Answer ClassOf(absl::Span<const double> scores, absl::Span<const std::string> classes,
@@ -171,21 +120,9 @@ double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_pr
   return 1 / sum;
 }
 
-std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data) {
-  const auto recognised = std::make_shared<Graph>(SamplesFirst(graph));
-  Recognise(*recognised, values);
-  const auto session = OrRefuse(Session::Create(recognised, std::move(values)));
-  const int64_t fixed = FixedBatchOf(*recognised, session->inputs(), data.first_sample());
-  auto results = RunInBatches(*session, data, fixed == kAnySize ? BatchFor(data) : fixed);
-  if (!results && fixed == kAnySize) results = RunInBatches(*session, data, data.size());
-  if (results) return *results;
-  Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
-         ", but not every value has a row for each. Choose others with --output.");
-}
-
 Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,
-                    Warnings* warnings) {
+                    const Evaluator& evaluator, Warnings* warnings) {
   const Preparation preparation = PreparationForAnswers(graph);
   const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
   std::vector<ValueId> values =
@@ -194,14 +131,14 @@ Predictions Predict(const Graph& graph, const Sources& sources,
     // A classifier's own label may be text, which no tensor holds. The answers have it anyway.
     std::erase_if(values, [&](ValueId value) {
       return NeedsLabels(graph, value, preparation) ||
-             !Guarded([&] { Vocabulary(graph).Check(graph.Ancestors({value})); }).ok();
+             !Guarded([&] { evaluator.Check(graph, {value}); }).ok();
     });
     if (values.empty()) values = {prediction};
   }
   Predictions predictions{.names = NamesOf(graph, values)};
   if (prediction != kNoValue) values.push_back(prediction);
-  Vocabulary(graph).Check(graph.Ancestors(values));
-  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, options, warnings);
+  evaluator.Check(graph, values);
+  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, options, evaluator, warnings);
   if (!sources.tables.empty())
     RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);

@@ -29,13 +29,10 @@ struct Predictions {
 // Of class `label`, by one sample's scores. A lone score is that of class 1 of two.
 double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities);
 
-// The values for all of `data`, a batch at a time.
-std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data);
-
 // Runs the model on `sources`, a batch at a time. Without `outputs`, which are names or globs, the
 // values are the outputs that can be computed without labels, and there are answers.
 Predictions Predict(const Graph& graph, const Sources& sources,
                     absl::Span<const std::string> outputs, const DataOptions& options,
-                    Warnings* warnings);
+                    const Evaluator& evaluator, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

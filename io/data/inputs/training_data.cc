@@ -7,7 +7,6 @@
 #include "io/data/inputs/opener.h"
 #include "io/data/inputs/own_units.h"
 #include "io/data/task/classes.h"
-#include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/new_head.h"
@@ -26,24 +25,37 @@ Dataset DatasetOf(const Graph& graph, absl::Span<const ValueId> losses, const Op
 }
 
 Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
-            const DataOptions& options) {
+            const DataOptions& options, const Evaluator& evaluator) {
   if (loss.attach.empty()) {
     if (sources.only_arrays() || !loss.losses.empty() || !graph.losses.empty()) {
       return {Use::kTraining, ChooseLosses(graph, loss.losses)};
     }
     // Beside its scores, a classifier may also give out a label.
-    const auto is_loss = [&](ValueId output) { return IsLoss(graph, output, options); };
+    const auto is_loss = [&](ValueId output) { return IsLoss(graph, output, options, evaluator); };
     if (loss.output.empty() &&
         (graph.outputs.empty() || std::ranges::any_of(graph.outputs, is_loss))) {
       return {Use::kTraining, ChooseLosses(graph, {})};
     }
   }
-  return {Use::kTraining, {ChooseOneOutput(graph, loss.output)}, loss.labels, loss.attach};
+  return {
+      Use::kTraining, {ChooseOneOutput(graph, loss.output, evaluator)}, loss.labels, loss.attach};
+}
+
+// Enough of each array for an Example: all of it if the model has samples on another axis.
+NamedTensors FirstSamples(const Graph& graph, const NamedSamples& arrays) {
+  const bool are_first = std::ranges::all_of(arrays, [&](const auto& named) {
+    return graph.signature().ports.BatchAxisOf(named.first) == 0;
+  });
+  NamedTensors first;
+  for (const auto& [name, samples] : arrays) {
+    first[name] = are_first ? samples->All(Example::kSamples) : samples->All();
+  }
+  return first;
 }
 
 // Returns the loss, and adds to `summary` what the user did not ask for.
 ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Opened& opened,
-               std::string& summary) {
+               const Evaluator& evaluator, std::string& summary) {
   const absl::Span<const Feature> targets = opened.preparation.targets();
   const int64_t classes = targets.empty() ? 0 : std::ssize(targets[0].words);
   const int64_t scores = opened.task.prediction_width;
@@ -59,11 +71,11 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
           " is for two classes, but the data has ", classes, ".");
   if (kind == kCrossEntropy && classes > 0 && scores > 0 && scores != classes) {
     About(absl::StrCat("the model tells ", scores, " classes apart, but the data has ", classes),
-          [&] { ReplaceHead(graph, need.values[0], classes, loss.seed); });
+          [&] { ReplaceHead(graph, need.values[0], classes, loss.seed, evaluator); });
     absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
   }
-  return AttachLoss(graph, {kind, need.values[0], loss.labels},
-                    FirstSamples(graph, opened.samples));
+  return AttachLoss(graph, {kind, need.values[0], loss.labels}, FirstSamples(graph, opened.samples),
+                    evaluator);
 }
 
 std::string Summary(const Preparation& preparation) {
@@ -90,19 +102,20 @@ Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> te
 }
 
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
-                              const DataOptions& options, Warnings* warnings) {
-  const Need need = NeedOf(graph, sources, loss, options);
-  Vocabulary(graph).Check(graph.Ancestors(need.values));
-  Opened opened = OpenInputs(graph, sources, need, options, warnings);
+                              const DataOptions& options, const Evaluator& evaluator,
+                              Warnings* warnings) {
+  const Need need = NeedOf(graph, sources, loss, options, evaluator);
+  evaluator.Check(graph, need.values);
+  Opened opened = OpenInputs(graph, sources, need, options, evaluator, warnings);
   if (options.scaling.empty() && KeepOwnUnits(opened, graph)) {
-    opened = OpenInputs(graph, sources, need, options, /*warnings=*/nullptr);
+    opened = OpenInputs(graph, sources, need, options, evaluator, /*warnings=*/nullptr);
   }
   Preparation& preparation = opened.preparation;
   preparation.published.reset();
   std::string summary = Summary(preparation);
-  const std::vector<ValueId> losses = need.new_labels.empty()
-                                          ? need.values
-                                          : std::vector{Attach(graph, need, loss, opened, summary)};
+  const std::vector<ValueId> losses =
+      need.new_labels.empty() ? need.values
+                              : std::vector{Attach(graph, need, loss, opened, evaluator, summary)};
   if (!need.new_labels.empty()) NumberClasses(graph, opened);
   if (!sources.only_arrays()) {
     const Task& task = opened.task;
@@ -120,11 +133,12 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
 }
 
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
-                           const Sources& sources, const DataOptions& options, Warnings* warnings) {
+                           const Sources& sources, const DataOptions& options,
+                           const Evaluator& evaluator, Warnings* warnings) {
   DataOptions as_trained = options;
   if (!graph.signature().preparation.empty()) as_trained.scaling.clear();
   const Need need{Use::kValidation, {losses.begin(), losses.end()}};
-  const Opened opened = OpenInputs(graph, sources, need, as_trained, warnings);
+  const Opened opened = OpenInputs(graph, sources, need, as_trained, evaluator, warnings);
   return DatasetOf(graph, losses, opened, warnings);
 }
 

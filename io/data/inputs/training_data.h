@@ -37,10 +37,12 @@ Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> te
 // gives a model that gets a loss a new head if it has another number of classes than the data.
 // Several files for one input are joined. Every parameter must have values.
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
-                              const DataOptions& options, Warnings* warnings);
+                              const DataOptions& options, const Evaluator& evaluator,
+                              Warnings* warnings);
 
 // More data for the `losses` of a graph that went through OpenTrainingData.
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
-                           const Sources& sources, const DataOptions& options, Warnings* warnings);
+                           const Sources& sources, const DataOptions& options,
+                           const Evaluator& evaluator, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

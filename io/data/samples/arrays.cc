@@ -93,15 +93,6 @@ void PlaceNameless(std::vector<Shard> nameless, const Receivers& receivers, Foun
   found.shards[open.front()] = std::move(nameless);
 }
 
-LoadedArrays KeepLast(const FoundArrays& found) {
-  LoadedArrays loaded{.spare = found.spare};
-  for (const auto& [name, shards] : found.shards) {
-    loaded.arrays[name] = shards.back().Load();
-    loaded.paths[name] = shards.back().path;
-  }
-  return loaded;
-}
-
 }  // namespace
 
 FoundArrays FindArrays(absl::Span<const Source> sources, const Receivers& receivers) {
@@ -123,6 +114,15 @@ FoundArrays FindArrays(absl::Span<const Source> sources, const Receivers& receiv
   }
   if (!wanted.empty()) PlaceNameless(std::move(nameless), receivers, found);
   return found;
+}
+
+LoadedArrays KeepLast(const FoundArrays& found) {
+  LoadedArrays loaded{.spare = found.spare};
+  for (const auto& [name, shards] : found.shards) {
+    loaded.arrays[name] = shards.back().Load();
+    loaded.paths[name] = shards.back().path;
+  }
+  return loaded;
 }
 
 LoadedArrays LoadSources(absl::Span<const std::string> texts, const Receivers& receivers) {

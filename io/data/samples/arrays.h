@@ -47,8 +47,10 @@ struct LoadedArrays {
   std::vector<std::string> spare;
 };
 
-// All the above for `texts` (sources.h) that must name files of arrays. Of two arrays for one name,
-// the later counts.
+// Of two arrays for one name, the later counts.
+LoadedArrays KeepLast(const FoundArrays& found);
+
+// All the above for `texts` (sources.h) that must name files of arrays.
 LoadedArrays LoadSources(absl::Span<const std::string> texts, const Receivers& receivers);
 
 }  // namespace flatgrad::runtime

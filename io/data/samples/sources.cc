@@ -33,6 +33,10 @@ bool IsNamedLikeArrays(absl::string_view path) {
   return HasExtension(path, {".npy", ".npz", ".safetensors"});
 }
 
+bool IsNamedLikeOurPicture(absl::string_view path) {
+  return HasExtension(path, {".jpg", ".jpeg", ".png"});
+}
+
 bool IsNamedLikeAForeignPicture(absl::string_view path) {
   return HasExtension(path, {".heic", ".heif", ".avif", ".webp", ".gif", ".bmp", ".tif", ".tiff"});
 }
@@ -168,13 +172,24 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
   return sources;
 }
 
+void ReadsSources(const Sources& sources, JobFiles& files) {
+  for (const std::string& path : sources.Paths()) {
+    files.Reads(path);
+    if (std::error_code error; !fs::is_directory(path, error)) continue;
+    // The folder's other files are not read, and one may be an earlier result.
+    for (const std::string& file : FilesUnder(path)) {
+      if (IsNamedLikeOurPicture(file)) files.Reads(file);
+    }
+  }
+}
+
 bool IsHidden(absl::string_view name) {
   // macOS's archives and Synology's disks keep thumbnails under the last two.
   return absl::StartsWith(name, ".") || name == "__MACOSX" || name == "@eaDir";
 }
 
 bool IsNamedLikeAPicture(absl::string_view path) {
-  return HasExtension(path, {".jpg", ".jpeg", ".png"}) || IsNamedLikeAForeignPicture(path);
+  return IsNamedLikeOurPicture(path) || IsNamedLikeAForeignPicture(path);
 }
 
 std::vector<std::string> FilesUnder(const std::string& folder) {

@@ -7,6 +7,7 @@
 #include "absl/types/span.h"
 #include "base/about.h"
 #include "io/files/input_file.h"
+#include "io/files/job_files.h"
 
 namespace flatgrad::runtime {
 
@@ -31,6 +32,9 @@ struct Sources {
 // content. NAME is one of `names`, each of which is a `noun` such as "input".
 Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
                     absl::string_view noun);
+
+// Keeps a job's outputs off the sources, and off the pictures in those that are folders.
+void ReadsSources(const Sources& sources, JobFiles& files);
 
 // Of a file's or folder's own name.
 bool IsHidden(absl::string_view name);

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
 #include "graph/signature.h"
 #include "io/data/samples/options.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -40,13 +40,16 @@ struct Task {
 };
 
 // Whether the value is a stored loss or a scalar, as far as the declared shapes tell.
-bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options);
+bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options,
+            const Evaluator& evaluator);
 
 // For `values` that may be losses. The labels are what a loss needs and a prediction does not.
-Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataOptions& options);
+Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataOptions& options,
+                  const Evaluator& evaluator);
 
 // For a loss of the kind `attach`, or of any if that is empty, between `output` and a new input.
 Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
-                  const std::string& labels, const DataOptions& options);
+                  const std::string& labels, const DataOptions& options,
+                  const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

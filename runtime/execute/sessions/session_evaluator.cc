@@ -35,22 +35,4 @@ std::vector<TensorType> SessionEvaluator::TypesOf(Graph graph, absl::Span<const 
   return runtime::TypesOf(std::move(graph), values, arrays, control_);
 }
 
-Trial::Trial(Graph graph, std::vector<ValueId> outputs, absl::Span<const ValueId> variables,
-             int64_t memory_limit)
-    : session_(OrRefuse(Session::Create(std::make_shared<Graph>(std::move(graph)),
-                                        std::move(outputs), variables, memory_limit))) {}
-
-std::vector<Tensor> Trial::On(const NamedTensors& batch) const {
-  std::vector<Tensor> results;
-  OrRefuse(session_->Run(Feed(graph(), session_->inputs(), batch), results));
-  return results;
-}
-
-NamedTensors PartOf(NamedTensors batch, int64_t begin, int64_t count) {
-  for (auto& [name, array] : batch) {
-    if (array.rank() > 0) array = array.Rows(begin, count);
-  }
-  return batch;
-}
-
 }  // namespace flatgrad::runtime

@@ -1,5 +1,4 @@
-// Tries a graph on a few samples, to learn what its nodes alone do not tell. Internal; a failed run
-// is refused (refusal.h).
+// Lends sessions to the rewrites that try a graph on a few samples (evaluator.h). Internal.
 #pragma once
 
 #include <memory>
@@ -29,21 +28,5 @@ class SessionEvaluator : public Evaluator {
   int64_t memory_limit_;
   ops::RunControl control_;
 };
-
-class Trial {
- public:
-  // As Session::Create.
-  Trial(Graph graph, std::vector<ValueId> outputs, absl::Span<const ValueId> variables = {},
-        int64_t memory_limit = 0);
-
-  const Graph& graph() const { return session_->graph(); }
-  std::vector<Tensor> On(const NamedTensors& batch) const;
-
- private:
-  std::unique_ptr<Session> session_;
-};
-
-// `count` of a batch's samples. It shares their elements.
-NamedTensors PartOf(NamedTensors batch, int64_t begin, int64_t count);
 
 }  // namespace flatgrad::runtime

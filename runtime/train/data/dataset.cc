@@ -11,9 +11,6 @@
 namespace flatgrad::runtime {
 namespace {
 
-constexpr char kAxisAdvice[] =
-    "Samples lie along the first axis, unless the model or --batch-axis names another.";
-
 class InMemory : public Samples {
  public:
   explicit InMemory(Tensor array) : Samples(array.type()), array_(std::move(array)) {}
@@ -80,7 +77,7 @@ std::shared_ptr<const Samples> InDeclaredDType(const Leaf& leaf, const std::stri
   if (!leaf.dtype || AlwaysFits(type.dtype, *leaf.dtype)) return array;
   const auto converted = std::make_shared<Converted>(array, *leaf.dtype, "input " + Quoted(name));
   if (!array->in_memory()) return converted;
-  return SamplesOf(converted->Take(Iota(type.shape.empty() ? 0 : type.shape[0])));
+  return SamplesOf(converted->All());
 }
 
 // The samples of an input that has them on another axis than the first.
@@ -89,9 +86,7 @@ std::shared_ptr<const Samples> Across(const Graph& graph, const std::string& nam
   Require(!array.is_joined(), "input ", Quoted(name), " has its samples on axis ",
           graph.signature().ports.BatchAxisOf(name),
           ", but shards are joined along the first. Put its array into one file.");
-  const Shape& shape = array.type().shape;
-  const Tensor whole = array.Take(Iota(shape.empty() ? 0 : shape[0]));
-  return SamplesOf(SamplesFirst(graph, {{name, whole}}).at(name));
+  return SamplesOf(SamplesFirst(graph, {{name, array.All()}}).at(name));
 }
 
 NamedSamples SamplesOfEach(const NamedTensors& arrays) {
@@ -105,26 +100,6 @@ NamedSamples SamplesOfEach(const NamedTensors& arrays) {
 TensorType BatchType(TensorType type, int64_t count) {
   if (!type.shape.empty()) type.shape[0] = count;
   return type;
-}
-
-int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
-                     const NamedTensors& arrays) {
-  const Leaf* first = nullptr;
-  int64_t fixed = kAnySize;
-  for (const Leaf* leaf : inputs) {
-    const std::string& name = graph.NameOf(leaf->value);
-    const int64_t axis = graph.signature().ports.BatchAxisOf(name);
-    if (!leaf->shape || axis >= std::ssize(*leaf->shape) || !arrays.contains(name)) continue;
-    const int64_t size = (*leaf->shape)[axis];
-    if (size == kAnySize) continue;
-    if (first == nullptr) std::tie(first, fixed) = std::pair(leaf, size);
-    Require(size > 0, "input ", Quoted(name), " is ", DeclaredType(*leaf),
-            ", which has no room for a sample on axis ", axis, ".");
-    Require(size == fixed, "input ", Quoted(graph.NameOf(first->value)), " is ",
-            DeclaredType(*first), " and input ", Quoted(name), " is ", DeclaredType(*leaf),
-            ", but training needs as many samples in each. ", kAxisAdvice);
-  }
-  return fixed;
 }
 
 Tensor Samples::Take(IntSpan samples) const {
@@ -179,13 +154,6 @@ NamedTensors Dataset::Take(IntSpan samples) const {
   NamedTensors taken;
   for (const auto& [name, array] : samples_) taken[name] = array->Take(samples);
   return taken;
-}
-
-NamedTensors Dataset::Spread(int64_t count) const {
-  std::vector<int64_t> samples(count);
-  const int64_t stride = std::max<int64_t>(size_ / count, 1);
-  for (int64_t index = 0; index < count; ++index) samples[index] = index * stride % size_;
-  return Take(samples);
 }
 
 Dataset Dataset::Subset(IntSpan samples) const {

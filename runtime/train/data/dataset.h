@@ -5,17 +5,13 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/transform/batches/sample_source.h"
 #include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 
 // The type of `count` samples of an array of `type`.
 TensorType BatchType(TensorType type, int64_t count);
-
-// The size that `inputs` declare for their batch axis, or kAnySize. Those that `arrays` does not
-// feed, or feeds with a scalar, do not count.
-int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
-                     const NamedTensors& arrays);
 
 // An array with one sample for each index of its first axis, wherever its elements lie: in memory,
 // in shards, or in pictures that are yet to be decoded. It may be read from many threads.
@@ -33,6 +29,10 @@ class Samples {
   virtual bool is_joined() const { return false; }
 
   Tensor Take(IntSpan samples) const;
+  // All samples, or the first `most`.
+  Tensor All(int64_t most = kMaxElements) const {
+    return Take(Iota(type_.shape.empty() ? 0 : std::min(type_.shape[0], most)));
+  }
 
  private:
   TensorType type_;
@@ -45,7 +45,7 @@ std::shared_ptr<const Samples> SamplesOf(Tensor array);
 
 // Samples by input name, any of which can be read at any time. A scalar is the same for all
 // samples. Copies share the elements, and it may be read from many threads.
-class Dataset {
+class Dataset final : public SampleSource {
  public:
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
   // that only has to widen stays narrow, for the plan to cast. Others convert now if they are
@@ -56,15 +56,11 @@ class Dataset {
   static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,
                     const NamedSamples& arrays, Warnings* warnings = nullptr);
 
-  int64_t size() const { return size_; }
+  int64_t size() const override { return size_; }
+  const NamedTensors& first_sample() const override { return first_sample_; }
+  NamedTensors Take(IntSpan samples) const override;
   const NamedSamples& samples() const { return samples_; }
-  // Sample 0 of every array, which shows their names, dtypes and shapes.
-  const NamedTensors& first_sample() const { return first_sample_; }
 
-  // The given samples of every array.
-  NamedTensors Take(IntSpan samples) const;
-  // `count` samples from all over the data, repeating only if there are too few.
-  NamedTensors Spread(int64_t count) const;
   // A view of the given samples, at least one, such as either side of a validation split.
   Dataset Subset(IntSpan samples) const;
   // A view of only the arrays that `value` depends on, which must be at least one.

@@ -1,8 +1,7 @@
 // Lets a run that flatgrad 1.0 began go on as it began, though files are read differently since.
 // Internal; a checkpoint that cannot is refused (refusal.h).
 #pragma once
-
-#include "io/runs/checkpoint_file.h"
+#include "runtime/train/records/records.h"
 
 namespace flatgrad::runtime {
 

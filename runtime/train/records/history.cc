@@ -2,20 +2,10 @@
 
 #include <cmath>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-
 namespace flatgrad::runtime {
 namespace {
 
 constexpr size_t kMostPoints = 512;  // About one for each pixel of the plot.
-
-// JSON has no NaN.
-std::string Field(const char* name, std::optional<double> value) {
-  if (!value) return "";
-  return absl::StrCat(", \"", name,
-                      "\": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
-}
 
 }  // namespace
 
@@ -54,13 +44,6 @@ int64_t EndOfPatience(absl::Span<const TrainProgress> epochs, bool by_accuracy, 
       return epoch.epoch;
   }
   return 0;
-}
-
-std::string MetricsLine(const TrainProgress& epoch) {
-  return absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
-                      Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
-                      Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
-                      Field("seconds", epoch.seconds), "}\n");
 }
 
 }  // namespace flatgrad::runtime

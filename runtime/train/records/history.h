@@ -1,5 +1,4 @@
-// What a run has measured, and the two files that show it. Internal; a failed write is refused
-// (refusal.h).
+// What a run has measured. Internal.
 #pragma once
 
 #include <string>
@@ -23,12 +22,5 @@ int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy);
 
 // The first epoch after which `patience` of them have brought no new best, or else 0.
 int64_t EndOfPatience(absl::Span<const TrainProgress> epochs, bool by_accuracy, int64_t patience);
-
-// A line of JSON.
-std::string MetricsLine(const TrainProgress& epoch);
-
-// One self-contained HTML page, written atomically.
-void WriteReport(const std::string& path, absl::Span<const TrainProgress> epochs,
-                 const LossCurve& curve, int64_t steps, int64_t best_epoch);
 
 }  // namespace flatgrad::runtime

@@ -1,12 +1,13 @@
 #include "runtime/train/records/resume.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
-#include "io/files/input_file.h"
+#include "runtime/peers/peers.h"
+#include "runtime/train/records/checksums.h"
 #include "runtime/train/step/learning_rate.h"
+#include "runtime/transform/training/optimizer.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -58,6 +59,22 @@ std::string StoredSetUpOf(const Graph& model) {
   Graph holder;
   StoreTraining(*stored, holder);
   return absl::StrJoin(holder.metadata, ", ", absl::PairFormatter(" "));
+}
+
+bool SameTypes(const NamedTensors& first, const NamedTensors& second) {
+  return std::ranges::equal(first, second, [](const auto& a, const auto& b) {
+    return a.first == b.first && a.second.type() == b.second.type();
+  });
+}
+
+void RequireSameTensors(const Checkpoint& checkpoint, const TrainedState& state) {
+  Require(SameTypes(checkpoint.state.weights, state.weights) &&
+              (checkpoint.best.empty() || SameTypes(checkpoint.best, state.weights)) &&
+              std::ranges::equal(checkpoint.state.optimizer, state.optimizer,
+                                 [](const auto& a, const auto& b) {
+                                   return a.first == b.first && SameTypes(a.second, b.second);
+                                 }),
+          "it is from a run that trains other parameters of this model.");
 }
 
 // Early stopping and keeping the best look back over the checkpoint's epochs.
@@ -120,19 +137,6 @@ void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& 
       "same files.");
 }
 
-std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options) {
-  std::optional<SharedBytes> bytes;
-  std::error_code error;
-  if ((options.peers == nullptr || options.peers->rank() == 0) && !options.checkpoint.empty() &&
-      std::filesystem::exists(options.checkpoint, error)) {
-    Require(std::filesystem::is_regular_file(options.checkpoint, error), "it is not a file.");
-    bytes = ReadFile(options.checkpoint);
-  }
-  if (options.peers != nullptr) bytes = FromRankZero(*options.peers, std::move(bytes));
-  if (!bytes) return std::nullopt;
-  return ReadCheckpoint(*bytes);
-}
-
 void RequireSameRun(const Checkpoint& checkpoint, const RunFacts& identity) {
   for (const auto& [fact, otherwise] : kIdentities) {
     const std::string text = Difference(fact, checkpoint.facts, identity);
@@ -142,7 +146,7 @@ void RequireSameRun(const Checkpoint& checkpoint, const RunFacts& identity) {
 }
 
 void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
-                      const RunFacts& facts, const TrainerState& state, Warnings* warnings) {
+                      const RunFacts& facts, const TrainedState& state, Warnings* warnings) {
   RequireSameTensors(checkpoint, state);
   const RunPlace& place = checkpoint.place;
   const int64_t begun = place.now.epoch - (place.now.samples == 0 ? 1 : 0);
@@ -160,14 +164,6 @@ void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
     if (fact != kScheduleEpochs)
       warnings->push_back(absl::StrCat("the checkpoint had ", text, "."));
   }
-}
-
-void AboutCheckpoint(const TrainOptions& options, absl::FunctionRef<void()> work) {
-  const absl::Status status = GuardedStatus(work);
-  if (status.ok() || options.checkpoint.empty()) return OrRefuse(status);
-  RefuseWith(status.code(),
-             absl::StrCat("checkpoint ", options.checkpoint, ": ", status.message(),
-                          " It is left as it is. To start anew, name another path."));
 }
 
 }  // namespace flatgrad::runtime

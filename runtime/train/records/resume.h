@@ -3,8 +3,8 @@
 #pragma once
 
 #include <optional>
-
-#include "io/runs/checkpoint_file.h"
+#include "runtime/train/data/dataset.h"
+#include "runtime/train/records/records.h"
 
 namespace flatgrad::runtime {
 
@@ -18,18 +18,12 @@ RunFacts SettingsOf(const TrainOptions& options, const OptimizerSettings& optimi
 
 void RequirePeersAgree(Peers& peers, const RunFacts& facts, const TrainOptions& options);
 
-// The checkpoint at rank 0's path, if there is a file.
-std::optional<Checkpoint> FindCheckpoint(const TrainOptions& options);
-
 void RequireSameRun(const Checkpoint& checkpoint, const RunFacts& identity);
 
 // Refuses a checkpoint that cannot lead to what `options` ask for, or that is finished and would
 // only pass for it. `facts` are of both kinds, and `state` is that of the run's trainer. Settings
 // that have changed, but leave it usable, add to `warnings`.
 void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
-                      const RunFacts& facts, const TrainerState& state, Warnings* warnings);
-
-// Runs `work`, and has its refusal name the checkpoint and the way out.
-void AboutCheckpoint(const TrainOptions& options, absl::FunctionRef<void()> work);
+                      const RunFacts& facts, const TrainedState& state, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

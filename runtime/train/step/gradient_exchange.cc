@@ -2,27 +2,24 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "runtime/transform/training/step.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 // About a millisecond at 10 Gbit/s, some ten times a sum's latency on a local network.
 constexpr int64_t kBucketBytes = int64_t{1} << 20;
-constexpr char kOfferOp[] = "flatgrad.offer_gradient";
-
 }  // namespace
 
-GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const ValueId> gradients,
-                                   absl::Span<const ValueId> earlier,
-                                   absl::Span<const TensorType> types, ValueId fed)
+GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const size_t> order,
+                                   absl::Span<const TensorType> types)
     : peers_(peers),
       primitive_{{"offer_gradient", MakeOffer}, this},
       users_ops_(graph.custom_ops),
-      slots_(gradients.size()) {
+      slots_(types.size()) {
   auto registry =
       std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
   registry->Add({
@@ -40,25 +37,7 @@ GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const 
   });
   graph.custom_ops = std::move(registry);
 
-  const std::vector<int> producers = graph.Producers();
-  std::vector<size_t> order(gradients.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {},
-                    [&](size_t index) { return std::pair(producers[gradients[index]], index); });
   FillBuckets(order, types);
-
-  auto next = order.begin();
-  int position = 0;
-  for (Node& node : std::exchange(graph.nodes, {})) {
-    graph.nodes.push_back(std::move(node));
-    for (; next != order.end() && producers[gradients[*next]] <= position; ++next) {
-      const ValueId gradient = gradients[*next];
-      offers_.push_back(graph.Append(
-          kOfferOp, {gradient, fed, earlier.empty() ? kNoValue : earlier[*next]},
-          graph.NameOf(gradient) + ".offered", {{"index", static_cast<int64_t>(*next)}}));
-    }
-    ++position;
-  }
   thread_ = std::thread([this] { SumBuckets(); });
 }
 

@@ -19,15 +19,12 @@ namespace flatgrad::runtime {
 
 class GradientExchange {
  public:
-  // Puts those nodes into `graph`, which must not run after this is gone. Each gradient is offered
-  // with its value in `earlier` added, unless that is empty. `fed` is any input.
-  GradientExchange(Peers& peers, Graph& graph, absl::Span<const ValueId> gradients,
-                   absl::Span<const ValueId> earlier, absl::Span<const TensorType> types,
-                   ValueId fed);
+  // Gives `graph` the op of those nodes, kOfferOp. The graph must not run after this is gone. It
+  // offers gradients of `types`, by their indices, in about this `order`.
+  GradientExchange(Peers& peers, Graph& graph, absl::Span<const size_t> order,
+                   absl::Span<const TensorType> types);
   ~GradientExchange();
 
-  // The values that a run must ask for.
-  const std::vector<ValueId>& offers() const { return offers_; }
   // A gradient's sum, from Finish until the next Start.
   const Tensor& total(size_t index) const { return slots_[index].view; }
 
@@ -59,7 +56,7 @@ class GradientExchange {
   Peers& peers_;
   const OfferPrimitive primitive_;
   const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
-  std::vector<ValueId> offers_;
+
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
 

@@ -1,18 +1,11 @@
-// Explains a step that gave a NaN or an infinity, and lets it be replayed. Internal.
+// Explains a step that gave a NaN or an infinity. Internal.
 #pragma once
 
 #include <optional>
 #include <string>
-
-#include "runtime/transform/training/forward_pass.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
-
-bool AllFinite(const Tensor& tensor);  // True for integers.
-
-// The training pass as a model of its own, with the weights and random keys of `leaves`. Its
-// parameters are the trained ones, and its inputs the data's.
-Graph ReplayGraph(const ForwardPass& pass, const LeafTensors& leaves);
 
 struct NonFinite {
   std::string what;  // `the loss "l" is NaN`

@@ -5,6 +5,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/language/tracer.h"
+#include "runtime/transform/training/step.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -15,12 +16,9 @@ using ops::Exprs;
 using ops::Untyped;
 using Expand = std::function<Exprs(const Call&)>;
 
-constexpr char kMomentsOp[] = "flatgrad.peer_moments";
-
 }  // namespace
 
-PeerMoments::PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> norms,
-                         ValueId present)
+PeerMoments::PeerMoments(Peers& peers, Graph& graph, size_t norms)
     : peers_(peers),
       primitive_{{"sum_over_peers", MakeSum}, this},
       users_ops_(graph.custom_ops),
@@ -37,7 +35,7 @@ PeerMoments::PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> n
                  return EmitSum(b.upstream(0), b.HasUpstream(1) ? b.upstream(1) : b.output(1),
                                 2 * b.Int("index") + 1);
                }},
-      slots_(2 * norms.size()) {
+      slots_(2 * norms) {
   auto registry =
       std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
   std::vector<ops::AttrSpec> attrs = ops::BuiltinOps().Find("batch_norm")->attrs;
@@ -51,29 +49,6 @@ PeerMoments::PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> n
       .expand = ops::Expansion(Expand([this](const Call& call) { return ExpandMoments(call); })),
   });
   graph.custom_ops = std::move(registry);
-
-  ValueId after = present;
-  int64_t index = 0;
-  for (Node& node : std::exchange(graph.nodes, {})) {
-    if (index < std::ssize(norms) && std::ranges::count(node.outputs, norms[index]) > 0) {
-      Node moments{node.name,
-                   kMomentsOp,
-                   {node.inputs[0], node.inputs[3], node.inputs[4], present, after},
-                   {},
-                   node.attrs};
-      moments.attrs.Set("index", index++);
-      for (const char* name : {"/mean", "/variance", "/summed"})
-        moments.outputs.push_back(graph.AddUnique(node.name + name));
-      moments.outputs.insert(moments.outputs.end(), node.outputs.begin() + 1, node.outputs.end());
-      node.inputs[3] = moments.outputs[0];
-      node.inputs[4] = moments.outputs[1];
-      after = moments.outputs[2];
-      node.outputs.resize(1);
-      node.attrs.Set("training", false);
-      graph.nodes.push_back(std::move(moments));
-    }
-    graph.nodes.push_back(std::move(node));
-  }
 }
 
 // One sum carries the count and the first two powers, in float64 since the variance is a

@@ -16,10 +16,9 @@ namespace flatgrad::runtime {
 
 class PeerMoments {
  public:
-  // Rewrites the nodes of `graph` that give the values `norms`. The graph must not run after this
-  // is gone. `present` is an input: a float64 1, or 0 if the samples only stand in for an empty
-  // share.
-  PeerMoments(Peers& peers, Graph& graph, absl::Span<const ValueId> norms, ValueId present);
+  // Gives `graph` the op kMomentsOp, for so many batch norms. The graph must not run after this is
+  // gone.
+  PeerMoments(Peers& peers, Graph& graph, size_t norms);
   PeerMoments(const PeerMoments&) = delete;
   PeerMoments& operator=(const PeerMoments&) = delete;
 

@@ -39,8 +39,8 @@ void Stepper::Commit() {
   for (const Update& update : updates_) std::swap(leaves_[update.variable], outputs_[output++]);
 }
 
-BatchFeeder::BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves)
-    : data_(data), leaves_(leaves), reader_(data) {
+BatchFeeder::BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves)
+    : data_(std::move(data)), leaves_(leaves), reader_(data_) {
   const NamedTensors& batch = reader_.Read({});
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind != LeafKind::kInput) continue;

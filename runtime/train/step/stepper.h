@@ -8,14 +8,9 @@
 #include "runtime/execute/sessions/session.h"
 #include "runtime/train/data/batch_reader.h"
 #include "runtime/train/options.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
-
-// A variable, and the value that it takes after a run.
-struct Update {
-  ValueId variable;
-  ValueId next;
-};
 
 // The present tensor of each leaf of a graph, which several steppers of that graph share. An
 // updated variable has two buffers, one here and one in its stepper, and they change places at
@@ -55,15 +50,15 @@ class Stepper {
 // Puts batches of one dataset into the tensors of a graph's inputs.
 class BatchFeeder {
  public:
-  // `data` must outlive this. An input with no array gets its default.
-  BatchFeeder(const Graph& graph, const Dataset& data, LeafTensors& leaves);
+  // An input with no array gets its default.
+  BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves);
 
   const Dataset& data() const { return data_; }
   // `next` is prepared meanwhile, for the next call; see BatchReader.
   void Feed(IntSpan samples, IntSpan next = {});
 
  private:
-  const Dataset& data_;
+  const Dataset data_;
   LeafTensors& leaves_;
   BatchReader reader_;
   std::vector<std::pair<ValueId, const Tensor*>> fed_;  // From the reader's batch.

@@ -2,16 +2,15 @@
 
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "base/joined.h"
 #include "base/random.h"
 #include "base/refusal.h"
+#include "graph/elements.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/train/step/non_finite.h"
-#include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
-#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -24,22 +23,25 @@ double ShareOf(int64_t count, size_t all) {
 
 }  // namespace
 
+ForwardPass PassFor(const Graph& model, const TrainOptions& options, const Dataset& data,
+                    Warnings* warnings) {
+  const bool wants_parts = options.accumulate > 1 || OrAlone(options.peers).size() > 1;
+  return PrepareForwardPass(model,
+                            {options.losses, options.train, options.freeze, options.training_mode,
+                             options.batch, wants_parts},
+                            data, SessionEvaluator(), warnings);
+}
+
 Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
                  const Dataset& data, Warnings* warnings)
     : options_(options),
-      peers_(options.peers != nullptr && options.peers->size() > 1 ? options.peers : nullptr),
+      peers_(OrAlone(options.peers)),
       earlier_steps_(setup.steps),
-      pass_(PrepareForwardPass(model, options, data, warnings)),
+      pass_(PassFor(model, options, data, warnings)),
       graph_(std::make_shared<Graph>(pass_.training)) {
-  const std::vector<Seed> seeds = AppendSeeds();
-  std::vector<ValueId> kept = Joined(pass_.losses, std::vector{Count()});
-  if (pass_.parts) kept.push_back(pass_.parts->loss);
-  Recognise(*graph_, kept, pass_.weights);
-  std::vector<ValueId> gradients = AppendGradients(*graph_, seeds, pass_.weights, warnings);
-  std::vector<Update> sums;
-  if (pass_.parts) gradients = AppendJoinedGradients(gradients, sums);
-  optimizer_ = AppendOptimizer(*graph_, setup, options, pass_.weights, gradients);
-  for (const Update& update : Joined(Joined(optimizer_.updates, pass_.statistics), sums)) {
+  StartGraph(setup, warnings);
+  for (const Update& update :
+       Joined(Joined(step_.optimizer.updates, pass_.statistics), step_.sums)) {
     variables_.push_back(update.variable);
   }
   StartLeaves();
@@ -49,56 +51,40 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
                          std::vector<Update> updates) {
     stepper.emplace(graph_, std::move(results), std::move(updates), variables_, leaves_, options);
   };
-  const std::vector<ValueId> checks = Joined(optimizer_.update_sums, optimizer_.clipped_sums);
+  const std::vector<ValueId> checks =
+      Joined(step_.optimizer.update_sums, step_.optimizer.clipped_sums);
   if (!pass_.parts) {
-    start(update_, Joined(kept, checks), Joined(optimizer_.updates, pass_.statistics));
+    start(update_, Joined(Joined(pass_.losses, {pass_.count}), checks),
+          Joined(step_.optimizer.updates, pass_.statistics));
     return;
   }
-  const std::vector<ValueId> ends = {pass_.parts->loss, Count()};
+  const std::vector<ValueId> ends = {pass_.parts->loss, pass_.count};
   if (pass_.parts->totals != kNoValue) {
     start(total_, {pass_.parts->own_totals}, {});
-    totalled_data_ = data.For(*graph_, pass_.parts->own_totals);
-    totalled_feeder_.emplace(*graph_, *totalled_data_, leaves_);
+
+    totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_);
   }
-  start(update_, checks, optimizer_.updates);
-  if (!sums.empty()) start(accumulate_, ends, Joined(sums, pass_.statistics));
-  if (exchange_) start(offer_, Joined(ends, exchange_->offers()), pass_.statistics);
+  start(update_, checks, step_.optimizer.updates);
+  if (!step_.sums.empty()) start(accumulate_, ends, Joined(step_.sums, pass_.statistics));
+  if (exchange_) start(offer_, Joined(ends, step_.offers), pass_.statistics);
 }
 
-std::vector<Seed> Trainer::AppendSeeds() {
-  if (!pass_.parts) return SeedsFor(pass_.losses);
+void Trainer::StartGraph(const StoredTraining& setup, Warnings* warnings) {
+  const bool has_peers = pass_.parts && peers_.size() > 1;
   // A slice is a batch of its own to a model of that size, on any number of peers.
-  if (peers_ == nullptr || pass_.batch_norms.empty() || slice_size() > 0)
-    return {{pass_.parts->loss}};
-  present_ = AppendInput(*graph_, "loss/present");
-  moments_ = std::make_unique<PeerMoments>(*peers_, *graph_, pass_.batch_norms, present_);
-  return {{graph_->Append("multiply", {pass_.parts->loss, present_}, "loss/counted")}};
-}
-
-// From the gradients of one part, makes those of the whole batch.
-std::vector<ValueId> Trainer::AppendJoinedGradients(const std::vector<ValueId>& gradients,
-                                                    std::vector<Update>& sums) {
-  Graph& graph = *graph_;
-  if (options_.accumulate > 1 || slice_size() > 0)
-    sums_ = AppendZerosLike(graph, pass_.weights, ".sum");
-  for (size_t index = 0; index < sums_.size(); ++index) {
-    const ValueId sum = sums_[index];
-    sums.push_back(
-        {sum, graph.Append("add", {sum, gradients[index]}, graph.NameOf(sum) + ".next")});
+  if (has_peers && !pass_.batch_norms.empty() && slice_size() == 0) {
+    moments_ = std::make_unique<PeerMoments>(peers_, *graph_, pass_.batch_norms.size());
   }
-  if (peers_ != nullptr) {
-    const Walk walk(graph);
-    std::vector<ValueId> sources;  // Where the backward pass has them, before they get their names.
-    std::vector<TensorType> types;
-    for (size_t index = 0; index < gradients.size(); ++index) {
-      sources.push_back(walk.Skip(gradients[index], {"identity"}));
-      types.push_back(graph.FindLeaf(pass_.weights[index])->data.type());
-      totals_.push_back(AppendInput(graph, graph.NameOf(gradients[index]) + ".total"));
-    }
-    exchange_ = std::make_unique<GradientExchange>(*peers_, graph, sources, sums_, types,
-                                                   pass_.inputs.samples);
-  }
-  return exchange_ ? totals_ : sums_;
+  step_ = AppendStep(*graph_, pass_, setup,
+                     {{options_.clip_value, options_.clip_norm},
+                      options_.accumulate > 1,
+                      has_peers,
+                      moments_ != nullptr},
+                     warnings);
+  if (!has_peers) return;
+  std::vector<TensorType> types;
+  for (const ValueId weight : pass_.weights) types.push_back(graph_->FindLeaf(weight)->data.type());
+  exchange_ = std::make_unique<GradientExchange>(peers_, *graph_, step_.offer_order, types);
 }
 
 // Moves the variables out of the graph. The model's own are copied, since they may lie in a file.
@@ -110,16 +96,16 @@ void Trainer::StartLeaves() {
     const Tensor start = std::exchange(leaf.data, Tensor());
     leaves_[leaf.value] = leaf.value < pass_.training.value_count() ? start.Clone() : start;
   }
-  for (const ValueId input : {optimizer_.rate, present_}) {
+  for (const ValueId input : {step_.optimizer.rate, step_.present}) {
     if (input != kNoValue) leaves_[input] = Tensor::Zeros({kFloat64, {}});
   }
-  leaves_[optimizer_.step] = Tensor::Zeros({kInt64, {}});
+  leaves_[step_.optimizer.step] = Tensor::Zeros({kInt64, {}});
   for (const auto& [input, zeros] : pass_.inputs.Zeros()) leaves_[input] = zeros;
   if (pass_.parts && pass_.parts->totals != kNoValue) {
     leaves_[pass_.parts->totals] = Tensor::Zeros({kFloat64, {pass_.parts->total_count}});
   }
-  for (size_t index = 0; index < totals_.size(); ++index) {
-    leaves_[totals_[index]] = exchange_->total(index);
+  for (size_t index = 0; index < step_.totals.size(); ++index) {
+    leaves_[step_.totals[index]] = exchange_->total(index);
   }
   int64_t tallied = 2;
   for (const Update& update : pass_.statistics) tallied += leaves_[update.variable].size();
@@ -133,8 +119,8 @@ double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
            "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
            ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
   }
-  leaves_[optimizer_.rate].Set(0, rate);
-  *leaves_[optimizer_.step].mutable_data<int64_t>() = earlier_steps_ + step;
+  leaves_[step_.optimizer.rate].Set(0, rate);
+  *leaves_[step_.optimizer.step].mutable_data<int64_t>() = earlier_steps_ + step;
   *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
       RandomBits(RandomKey(options_.seed, "step"), earlier_steps_ + step);
   const double loss = pass_.parts ? RunParts(samples, next) : RunWhole(samples, next);
@@ -152,7 +138,7 @@ void Trainer::CutSlices(Part whole, std::vector<Part>& parts) const {
 
 // What one peer runs of a step's samples: its share of each batch.
 void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) const {
-  const int ranks = peers_ != nullptr ? peers_->size() : 1;
+  const int ranks = peers_.size();
   parts.clear();
   for (int64_t first = 0; first < samples; first += options_.batch) {
     const int64_t batch = std::min(options_.batch, samples - first);
@@ -206,15 +192,16 @@ double Trainer::RunWhole(IntSpan samples, IntSpan next) {
 }
 
 double Trainer::RunParts(IntSpan samples, IntSpan next) {
-  const int rank = peers_ != nullptr ? peers_->rank() : 0;
-  CutShare(std::ssize(samples), rank, parts_);
-  CutShare(std::ssize(next), rank, next_parts_);
+  CutShare(std::ssize(samples), peers_.rank(), parts_);
+  CutShare(std::ssize(next), peers_.rank(), next_parts_);
   next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
   if (total_) {
     FindTotals(*total_, *totalled_feeder_, samples, /*trains=*/true);
-    if (peers_ != nullptr) OrRefuse(peers_->Sum(leaves_[pass_.parts->totals]));
+    OrRefuse(peers_.Sum(leaves_[pass_.parts->totals]));
   }
-  for (const ValueId sum : sums_) std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
+  for (const auto& [sum, with_part] : step_.sums) {
+    std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
+  }
   double loss = 0;
   double share = 0;
   count_ = 0;
@@ -261,7 +248,7 @@ void Trainer::FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples,
 
 void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
   if (moments_) {
-    leaves_[present_].Set(0, part.present ? 1 : 0);
+    leaves_[step_.present].Set(0, part.present ? 1 : 0);
     moments_->Start(/*shared=*/false);  // Compiling may run a piece of the graph.
     moments_->Start(/*shared=*/!AnyPeer(stepper.MayRepeat()));
   }
@@ -278,7 +265,7 @@ void Trainer::SumOverPeers(double& loss, double share) {
     const Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) *next++ = share * statistic.DoubleAt(i);
   }
-  OrRefuse(peers_->Sum(tally_));
+  OrRefuse(peers_.Sum(tally_));
   next = tally_.mutable_data<double>();
   loss = *next++;
   count_ = *next++;
@@ -289,9 +276,9 @@ void Trainer::SumOverPeers(double& loss, double share) {
 }
 
 bool Trainer::AnyPeer(bool says) {
-  if (peers_ == nullptr) return says;
+  if (peers_.size() == 1) return says;
   vote_.Set(0, says ? 1 : 0);
-  OrRefuse(peers_->Sum(vote_));
+  OrRefuse(peers_.Sum(vote_));
   return vote_.DoubleAt(0) > 0;
 }
 
@@ -306,7 +293,7 @@ double Trainer::SumOfLosses(absl::Span<const Tensor> results) const {
 }
 
 bool Trainer::UpdateIsFinite() const {
-  const size_t updates = optimizer_.update_sums.size();
+  const size_t updates = step_.optimizer.update_sums.size();
   // A sum may also overflow by itself.
   return std::ranges::all_of(checks_.subspan(updates), IsFiniteScalar) &&
          (std::ranges::all_of(checks_.first(updates), IsFiniteScalar) ||
@@ -317,7 +304,7 @@ bool Trainer::UpdateIsFinite() const {
 void Trainer::RefuseStep(int64_t step, IntSpan samples) {
   std::vector<Part> parts;
   if (!pass_.parts) parts = {{0, std::ssize(samples)}};
-  for (int rank = 0; pass_.parts && rank < (peers_ != nullptr ? peers_->size() : 1); ++rank) {
+  for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
     CutShare(std::ssize(samples), rank, parts_);
     parts = Joined(std::move(parts), parts_);
   }
@@ -336,8 +323,8 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
     const absl::Span<const Tensor> pending = update_->pending();
     const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
     found = {"the sum of the losses or gradients is not finite"};
-    if (bad < optimizer_.updates.size()) {
-      const std::string& name = graph_->NameOf(optimizer_.updates[bad].variable);
+    if (bad < step_.optimizer.updates.size()) {
+      const std::string& name = graph_->NameOf(step_.optimizer.updates[bad].variable);
       found = {absl::StrCat("the update of ", Quoted(name), " is not finite")};
     }
   } else if (!found->data.empty()) {
@@ -351,86 +338,22 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
              absl::StrCat(found->what, " at step ", step, ", so training stops. ", cause));
 }
 
-void Trainer::StartEvaluation() {
-  std::vector<ValueId> results = slice_size() > 0 ? std::vector{pass_.parts->loss} : pass_.losses;
-  results.push_back(Count());
-  if (pass_.classifier)
-    results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
-  std::vector<ValueId> variables = variables_;
-  std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
-  const auto graph = std::make_shared<Graph>(pass_.inference);
-  Recognise(*graph, results, pass_.weights);
-  evaluate_.emplace(graph, results, std::vector<Update>(), variables, leaves_, options_);
-  if (slice_size() == 0 || !total_) return;
-  evaluate_total_.emplace(graph, std::vector{pass_.parts->own_totals}, std::vector<Update>(),
-                          variables, leaves_, options_);
-}
-
-std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
-  if (!evaluate_) StartEvaluation();
-  BatchFeeder feeder(pass_.inference, data, leaves_);
-  const Dataset totalled =
-      evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data;
-  BatchFeeder totalled_feeder(pass_.inference, totalled, leaves_);
-  std::vector<int64_t> order(data.size());
-  std::iota(order.begin(), order.end(), 0);
-  // Peers take whole batches in turn.
-  const int64_t stride = options_.batch * (peers_ != nullptr ? peers_->size() : 1);
-  double weighted = 0;
-  double weight = 0;
-  Tally tally;
-  int64_t first = options_.batch * (peers_ != nullptr ? peers_->rank() : 0);
-  for (; first < data.size(); first += stride) {
-    if (options_.cancelled != nullptr && *options_.cancelled) break;
-    const IntSpan samples = IntSpan(order).subspan(first, options_.batch);
-    parts_.clear();
-    CutSlices({0, std::ssize(samples)}, parts_);
-    const IntSpan next =
-        IntSpan(order).subspan(std::min(first + stride, data.size()), parts_[0].count);
-    *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
-        RandomBits(RandomKey(options_.seed, "validation"), first);
-    if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
-    double loss = 0;
-    bool counts = false;
-    for (const Part& part : parts_) {
-      FeedPart(feeder, samples, part, After(part, samples, next));
-      const absl::Span<const Tensor> results = evaluate_->Run();
-      loss += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
-      counts |= results.end()[pass_.classifier ? -3 : -1].DoubleAt(0) != 0;
-      if (!pass_.classifier) continue;
-      pass_.classifier->Count(results.end()[-2], results.back(), part.count,
-                              std::max(slice_size(), part.count), tally);
-    }
-    if (!counts) continue;
-    weighted += loss * static_cast<double>(samples.size());
-    weight += static_cast<double>(samples.size());
-  }
-  if (AnyPeer(first < data.size())) return std::nullopt;
-  Tensor sums = Tensor::FromDoubles(
-      {kFloat64, {4}},
-      {weighted, weight, static_cast<double>(tally.right), static_cast<double>(tally.all)});
-  if (peers_ != nullptr) OrRefuse(peers_->Sum(sums));
-  Evaluation evaluation{sums.DoubleAt(0) / sums.DoubleAt(1)};
-  if (sums.DoubleAt(3) > 0) evaluation.accuracy = sums.DoubleAt(2) / sums.DoubleAt(3);
-  return evaluation;
-}
-
-TrainerState Trainer::State() const {
-  TrainerState state;
+TrainedState Trainer::State() const {
+  TrainedState state;
   for (const ValueId weight : pass_.weights)
     state.weights[graph_->NameOf(weight)] = leaves_[weight];
   for (const Update& update : pass_.statistics) {
     state.weights[graph_->NameOf(update.variable)] = leaves_[update.variable];
   }
-  for (const auto& [name, parameter, variable] : optimizer_.states) {
+  for (const auto& [name, parameter, variable] : step_.optimizer.states) {
     state.optimizer[name][parameter] = leaves_[variable];
   }
   return state;
 }
 
-void Trainer::Restore(const TrainerState& state) {
+void Trainer::Restore(const TrainedState& state) {
   for (const auto& [name, tensor] : state.weights) leaves_[graph_->Find(name)] = tensor.Clone();
-  for (const auto& [name, parameter, variable] : optimizer_.states) {
+  for (const auto& [name, parameter, variable] : step_.optimizer.states) {
     leaves_[variable] = state.optimizer.at(name).at(parameter).Clone();
   }
 }

@@ -12,9 +12,9 @@
 
 #include "runtime/train/step/gradient_exchange.h"
 #include "runtime/train/step/peer_moments.h"
-#include "runtime/transform/autodiff/differentiate.h"
-#include "runtime/transform/training/forward_pass.h"
-#include "runtime/transform/training/optimizer.h"
+#include "runtime/train/step/stepper.h"
+#include "runtime/transform/training/step.h"
+#include "runtime/transform/training/trained_graph.h"
 
 namespace flatgrad::runtime {
 
@@ -23,15 +23,13 @@ struct Evaluation {
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
 };
 
-// All that steps change. It shares the trainer's tensors, which the step after next overwrites.
-struct TrainerState {
-  NamedTensors weights;  // With the batch norms' statistics, under the model's names.
-  std::map<std::string, NamedTensors, std::less<>> optimizer;  // As StoredTraining::state.
-};
+// The pass that a trainer with these options runs.
+ForwardPass PassFor(const Graph& model, const TrainOptions& options, const Dataset& data,
+                    Warnings* warnings);
 
 class Trainer {
  public:
-  // `setup` is from ChooseOptimizer. `options` and `data` must outlive this.
+  // `setup` is from ChooseOptimizer. `options` must outlive this.
   Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
           const Dataset& data, Warnings* warnings);
   Trainer(const Trainer&) = delete;
@@ -50,8 +48,9 @@ class Trainer {
   // Whether any peer says so.
   bool AnyPeer(bool says);
 
-  TrainerState State() const;
-  void Restore(const TrainerState& state);  // Copies one that has the same names and types.
+  // It shares the trainer's tensors, which the step after next overwrites.
+  TrainedState State() const;
+  void Restore(const TrainedState& state);  // Copies one that has the same names and types.
 
   int64_t weight_count() const;
   int64_t slice_size() const { return pass_.slice_size; }
@@ -67,10 +66,7 @@ class Trainer {
     bool present = true;  // Otherwise it counts for nothing, and only keeps the peers in step.
   };
 
-  ValueId Count() const { return pass_.count != kNoValue ? pass_.count : pass_.inputs.samples; }
-  std::vector<Seed> AppendSeeds();
-  std::vector<ValueId> AppendJoinedGradients(const std::vector<ValueId>& gradients,
-                                             std::vector<Update>& sums);
+  void StartGraph(const StoredTraining& setup, Warnings* warnings);
   void StartLeaves();
   void CutSlices(Part whole, std::vector<Part>& parts) const;
   void CutShare(int64_t samples, int rank, std::vector<Part>& parts) const;
@@ -88,32 +84,29 @@ class Trainer {
   void StartEvaluation();
 
   const TrainOptions& options_;
-  Peers* const peers_;           // Null unless there are others.
+  Peers& peers_;
   const int64_t earlier_steps_;  // Of the stored optimizer.
   const ForwardPass pass_;
   std::shared_ptr<Graph> graph_;  // The training pass, with the gradients and the updates.
-  OptimizerStep optimizer_;
-  std::vector<ValueId> sums_;    // Of each weight's gradient, over this peer's earlier parts.
-  std::vector<ValueId> totals_;  // Inputs: the same over all parts and peers.
-  ValueId present_ = kNoValue;   // An input: Part::present.
+  StepValues step_;
   std::vector<ValueId> variables_;
   LeafTensors leaves_;
 
   std::unique_ptr<PeerMoments> moments_;
   std::unique_ptr<GradientExchange> exchange_;
   std::optional<Stepper> update_;
-  std::optional<Stepper> accumulate_;  // Adds a part to sums_.
+  std::optional<Stepper> accumulate_;  // Adds a part to StepValues::sums.
   std::optional<Stepper> offer_;       // Hands the last part to exchange_.
   std::optional<Stepper> evaluate_;
   std::optional<BatchFeeder> feeder_;
   // For the first pass over a batch's parts, which reads only the arrays that it needs.
   std::optional<Stepper> total_;
   std::optional<Stepper> evaluate_total_;
-  std::optional<Dataset> totalled_data_;
+
   std::optional<BatchFeeder> totalled_feeder_;
 
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
-  double count_ = 1;                 // The last step's sum of Count().
+  double count_ = 1;                 // The last step's sum of ForwardPass::count.
   std::vector<Part> parts_;
   std::vector<Part> next_parts_;
   std::vector<int64_t> rows_;

@@ -5,7 +5,7 @@
 
 #include "base/about.h"
 #include "base/wording.h"
-#include "runtime/train/step/non_finite.h"
+#include "graph/elements.h"
 
 namespace flatgrad::runtime {
 namespace {

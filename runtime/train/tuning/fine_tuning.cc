@@ -7,17 +7,16 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/joined.h"
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "graph/metadata.h"
-#include "io/models/fg/fg.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
+#include "runtime/train/step/trainer.h"
 #include "runtime/train/tuning/head_fit.h"
 #include "runtime/train/tuning/learnt_weights.h"
-#include "runtime/transform/autodiff/differentiate.h"
-#include "runtime/transform/recognise/recognise.h"
-#include "runtime/transform/training/optimizer.h"
+#include "runtime/transform/training/probes.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -50,14 +49,13 @@ constexpr double kRateForSomeClasses = 0.1;
 class Probe {
  public:
   Probe(const ForwardPass& pass, const Dataset& data, int64_t chunk, int64_t memory_limit)
-      : pass_(pass), memory_limit_(memory_limit) {
+      : pass_(pass), evaluator_(memory_limit), forward_(Prepare(pass.inference, pass.losses)) {
     for (int64_t first = 0; first < std::min(kProbedSamples, data.size()); first += chunk) {
       chunks_.push_back(ChunkOf(pass, data, first, chunk));
     }
-    forward_.emplace(pass.inference, pass.losses, pass.weights, memory_limit);
   }
 
-  double Loss(const NamedTensors& weights) const { return Measure(*forward_, weights).loss; }
+  double Loss(const NamedTensors& weights) const { return Measure(forward_, weights).loss; }
 
   double BlankLoss() const {
     NamedTensors zeros;
@@ -69,39 +67,25 @@ class Probe {
     return Loss(zeros);
   }
 
-  // Adam's first step moves each weight by the rate, against its gradient. To first order the loss
-  // then falls by the rate times the slope, which is the sum of the gradients' magnitudes.
   struct Descent {
     double loss = 0;
     double slope = 0;
   };
-  Descent Descend(const NamedTensors& weights) const {
-    auto [graph, gradients] = WithGradients();
-    std::vector<ValueId> results = pass_.losses;
-    for (const ValueId gradient : gradients) {
-      results.push_back(
-          graph.Append("reduce_sum", {graph.Append("abs", {gradient}, "magnitude")}, "slope"));
-    }
-    return Measure(Trial(std::move(graph), results, pass_.weights, memory_limit_), weights);
+  Descent Descend(const FirstStep& step, const NamedTensors& weights) const {
+    return Measure(Prepare(step.graph, Joined(pass_.losses, step.slopes)), weights);
   }
 
-  // Halves `rate` until such a step, for the first chunk alone, leaves the loss of all at most
+  // Halves `rate` until the step, for the first chunk alone, leaves the loss of all at most
   // `bound`.
-  double HarmlessRate(double rate, double bound) const {
-    auto [graph, steps] = WithGradients();
-    const ValueId input = AppendInput(graph, "rate");
-    for (size_t index = 0; index < steps.size(); ++index) {
-      const ValueId sign = graph.Append("sign", {steps[index]}, "sign");
-      steps[index] = graph.Append("sgd_step", {pass_.weights[index], sign, input}, "stepped");
-    }
-    const Trial step(std::move(graph), steps, pass_.weights, memory_limit_);
+  double HarmlessRate(const FirstStep& step, double rate, double bound) const {
+    const Evaluator::Trial trial = Prepare(step.graph, step.stepped);
     NamedTensors fed = chunks_[0];
     for (int halvings = 0; halvings < kMostHalvings; ++halvings, rate /= 2) {
-      fed[step.graph().NameOf(input)] = Tensor::Scalar(kFloat64, rate);
-      const std::vector<Tensor> results = step.On(fed);
+      fed[step.graph.NameOf(step.rate)] = Tensor::Scalar(kFloat64, rate);
+      const std::vector<Tensor> results = trial(fed);
       NamedTensors stepped;
       for (size_t index = 0; index < results.size(); ++index) {
-        stepped[step.graph().NameOf(pass_.weights[index])] = results[index];
+        stepped[step.graph.NameOf(pass_.weights[index])] = results[index];
       }
       if (Loss(stepped) <= bound) break;
     }
@@ -109,18 +93,15 @@ class Probe {
   }
 
  private:
-  std::pair<Graph, std::vector<ValueId>> WithGradients() const {
-    Graph graph = pass_.inference;
-    Recognise(graph, pass_.losses, pass_.weights);
-    std::vector<ValueId> gradients = AppendGradients(graph, SeedsFor(pass_.losses), pass_.weights);
-    return {std::move(graph), std::move(gradients)};
+  Evaluator::Trial Prepare(const Graph& graph, std::vector<ValueId> values) const {
+    return evaluator_.Prepare(graph, std::move(values), pass_.weights);
   }
 
-  Descent Measure(const Trial& trial, const NamedTensors& weights) const {
+  Descent Measure(const Evaluator::Trial& trial, const NamedTensors& weights) const {
     Descent mean;
     for (NamedTensors fed : chunks_) {
       fed.insert(weights.begin(), weights.end());
-      const std::vector<Tensor> results = trial.On(fed);
+      const std::vector<Tensor> results = trial(fed);
       for (size_t index = 0; index < results.size(); ++index) {
         for (const double value : results[index].ToDoubles()) {
           (index < pass_.losses.size() ? mean.loss : mean.slope) +=
@@ -132,24 +113,24 @@ class Probe {
   }
 
   const ForwardPass& pass_;
-  const int64_t memory_limit_;
+  const SessionEvaluator evaluator_;
+  const Evaluator::Trial forward_;
   std::vector<NamedTensors> chunks_;
-  std::optional<Trial> forward_;
 };
 
 // Whether each sample has one class number, and one of the model's classes is no sample's.
 bool LacksAClass(const ForwardPass& pass, const Dataset& data, int64_t chunk) {
   if (!pass.classifier || pass.classifier->threshold) return false;
   const ValueId labels = pass.classifier->labels;
-  const std::vector<TensorType> types =
-      TypesOf(pass.inference, {pass.classifier->scores, labels}, ChunkOf(pass, data, 0, chunk));
+  const std::vector<TensorType> types = SessionEvaluator().TypesOf(
+      pass.inference, {pass.classifier->scores, labels}, ChunkOf(pass, data, 0, chunk));
   if (IsFloat(types[1].dtype) || types[1].size() != chunk) return false;
   const Ints classes = Iota(types[0].size() / chunk);
   absl::flat_hash_set<int64_t> lacking(classes.begin(), classes.end());
   const Dataset labelled = data.For(pass.inference, labels);
-  const Trial trial(pass.inference, {labels});
+  const Evaluator::Trial trial = SessionEvaluator().Prepare(pass.inference, {labels});
   for (int64_t first = 0; first < data.size() && !lacking.empty(); first += chunk) {
-    const Tensor found = trial.On(ChunkOf(pass, labelled, first, chunk))[0];
+    const Tensor found = trial(ChunkOf(pass, labelled, first, chunk))[0];
     for (int64_t row = 0; row < chunk; ++row) lacking.erase(found.IntAt(row));
   }
   return !lacking.empty();
@@ -165,7 +146,7 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   options.peers = nullptr;
   options.accumulate = 1;
   Warnings ignored;  // The run itself gives them.
-  const ForwardPass pass = PrepareForwardPass(model, options, data, &ignored);
+  const ForwardPass pass = PassFor(model, options, data, &ignored);
   Ints order = Iota(data.size());
   Shuffle(options.seed, /*epoch=*/-1, absl::MakeSpan(order));
   const Dataset shuffled = data.Subset(order);
@@ -185,13 +166,14 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
     const auto fit = [&] { return FitHead(pass, shuffled, chunk, scale, options); };
     if (may_fit_head) tuning.head = Guarded(fit).value_or(NamedTensors());
   }
-  const auto [loss, slope] = probe.Descend(tuning.head);
+  const FirstStep step(pass);
+  const auto [loss, slope] = probe.Descend(step, tuning.head);
   const double fall =
       std::fmin((pass.classifier && !tuning.head.empty() ? kFittedLossFactor : 1) * loss,
                 kMostOfBlankLoss * blank_loss);
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
   double rate = std::fmin(fall / slope, kMostRate);
-  if (knows_task) rate = probe.HarmlessRate(rate, kMostHarm * loss);
+  if (knows_task) rate = probe.HarmlessRate(step, rate, kMostHarm * loss);
   if (knows_task && may_fit_head && LacksAClass(pass, shuffled, chunk)) rate *= kRateForSomeClasses;
   // A new model may seem to know its task by a bias alone. One that bears the usual rate gets that.
   if (!looks_learnt && rate == kMostRate) return {};
@@ -204,17 +186,21 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
 }
 
 // Ranks on other processors would differ in their last bits.
-FineTuning OfRankZero(Peers& peers, const FineTuning& own) {
-  Graph carrier;
-  carrier.name = ToText(own);
-  for (const auto& [name, tensor] : own.head)
-    carrier.AppendLeaf(LeafKind::kParameter, name, tensor);
-  std::string bytes;
-  WriteFg(carrier, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
-  carrier = ReadFg(*FromRankZero(peers, SharedBytes{bytes}));
-  FineTuning tuning = FineTuningFromText(carrier.name);
-  tuning.head = WeightsOf(carrier);
-  return tuning;
+void AdoptFromRankZero(Peers& peers, const Graph& model, FineTuning& tuning) {
+  std::vector<double> told = {tuning.rate, static_cast<double>(tuning.batch)};
+  for (const Leaf& leaf : model.leaves)
+    told.push_back(tuning.head.contains(model.NameOf(leaf.value)));
+  Tensor heard = Tensor::FromDoubles({kFloat64, {std::ssize(told)}}, told);
+  OrRefuse(peers.Broadcast(heard));
+  tuning.rate = heard.DoubleAt(0);
+  tuning.batch = heard.IntAt(1);
+  int64_t next = 2;
+  for (const Leaf& leaf : model.leaves) {
+    if (heard.IntAt(next++) == 0) continue;
+    Tensor& weights = tuning.head[model.NameOf(leaf.value)];
+    if (!weights) weights = Tensor::Zeros({Promote(*leaf.dtype, kFloat32), leaf.data.shape()});
+    OrRefuse(peers.Broadcast(weights));
+  }
 }
 
 }  // namespace
@@ -227,7 +213,7 @@ bool MayFineTune(const Graph& model, const TrainOptions& options) {
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
                             bool may_fit_head, Warnings& warnings) {
   FineTuning tuning;
-  if (options.peers == nullptr || options.peers->rank() == 0) {
+  if (OrAlone(options.peers).rank() == 0) {
     const absl::Status status =
         Guarded([&] { tuning = ChooseAlone(model, data, options, may_fit_head); });
     if (!status.ok()) {
@@ -237,7 +223,8 @@ FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const Train
                        status.message()));
     }
   }
-  return options.peers == nullptr ? tuning : OfRankZero(*options.peers, tuning);
+  AdoptFromRankZero(OrAlone(options.peers), model, tuning);
+  return tuning;
 }
 
 std::string Apply(const FineTuning& tuning, int64_t samples, TrainOptions& options) {

@@ -2,6 +2,8 @@
 // failed run is refused (refusal.h).
 #pragma once
 
+#include "runtime/train/data/dataset.h"
+#include "runtime/train/options.h"
 #include "runtime/transform/training/forward_pass.h"
 
 namespace flatgrad::runtime {

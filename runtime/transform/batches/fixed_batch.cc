@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "base/joined.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
@@ -73,7 +72,7 @@ Ints OutersThatShift(const Tensor& before, const Tensor& after, int64_t batch) {
 // The reshapes, among the ancestors of `ends`, of data that comes from the samples to a shape that
 // does not.
 std::vector<size_t> BakedReshapes(const Graph& graph, absl::Span<const ValueId> ends,
-                                  const Dataset& data) {
+                                  const SampleSource& data) {
   const Walk walk(graph);
   const std::vector<bool> needed = graph.Ancestors(ends);
   const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
@@ -87,32 +86,6 @@ std::vector<size_t> BakedReshapes(const Graph& graph, absl::Span<const ValueId> 
     }
   }
   return reshapes;
-}
-
-Graph WithFreeReshapes(Graph graph, absl::Span<const ValueId> ends, const Dataset& data,
-                       const NamedTensors& example, int64_t batch) {
-  const std::vector<size_t> reshapes = BakedReshapes(graph, ends, data);
-  if (reshapes.empty()) return graph;
-  std::vector<ValueId> results;
-  for (const size_t index : reshapes) results.push_back(graph.nodes[index].outputs[0]);
-  const std::vector<TensorType> types = TypesOf(graph, results, example);
-  for (size_t at = 0; at < reshapes.size(); ++at) {
-    Shape shape = types[at].shape;
-    if (shape.empty() || shape[0] % batch != 0) continue;
-    shape[0] = -1;
-    Node& node = graph.nodes[reshapes[at]];
-    node.inputs.resize(1);
-    node.attrs = {{"shape", shape}};
-  }
-  return graph;
-}
-
-// Gives the totals, and then the gradients of the sum of `seeds`.
-Trial GradientTrial(Graph graph, std::vector<ValueId> totals, absl::Span<const ValueId> seeds,
-                    absl::Span<const ValueId> trained) {
-  std::vector<ValueId> outputs =
-      Joined(std::move(totals), AppendGradients(graph, SeedsFor(seeds), trained));
-  return {std::move(graph), std::move(outputs), trained};
 }
 
 bool JoinsHalves(absl::Span<const Tensor> whole, absl::Span<const Tensor> first,
@@ -136,7 +109,7 @@ bool JoinsHalves(absl::Span<const Tensor> whole, absl::Span<const Tensor> first,
 
 // `count` samples from all over the data. If those have to repeat, they do not do so in a cycle,
 // since a batch that is only reordered shows nothing of how its samples see each other.
-NamedTensors Varied(const Dataset& data, int64_t count) {
+NamedTensors Varied(const SampleSource& data, int64_t count) {
   if (count <= data.size()) return data.Spread(count);
   Ints samples = Iota(count);
   for (int64_t& sample : samples) sample = std::min(sample, data.size() - 1);
@@ -164,12 +137,14 @@ ValueId AppendIota(Graph& graph, int64_t count) {
 }  // namespace
 
 FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-                       ValueId scores, const Dataset& data, int64_t batch)
+                       ValueId scores, const SampleSource& data, const Evaluator& evaluator,
+                       int64_t batch)
     : loss_(loss),
       graph_(loss.graph()),
       inputs_(inputs),
       norms_(norms.begin(), norms.end()),
       data_(data),
+      evaluator_(evaluator),
       batch_(batch) {
   std::vector<Pool>& pools = loss.pools();
   for (const Pool& pool : pools) laid_.push_back({AppendTerms(graph_, pool)});
@@ -200,9 +175,9 @@ void FixedBatch::FindLayouts() {
   }
   if (batch_ == 1) return;
   const NamedTensors samples = Varied(data_, batch_ + 1);
-  const Trial trial(graph_, values);
-  const std::vector<Tensor> before = trial.On(inputs_.Feed(graph_, samples, 0, batch_));
-  const std::vector<Tensor> after = trial.On(inputs_.Feed(graph_, samples, 1, batch_));
+  const Evaluator::Trial trial = evaluator_.Prepare(graph_, values);
+  const std::vector<Tensor> before = trial(inputs_.Feed(graph_, samples, 0, batch_));
+  const std::vector<Tensor> after = trial(inputs_.Feed(graph_, samples, 1, batch_));
   std::vector<Ints> outers;
   int64_t usual = 1;  // Terms that are all equal fit every layout, and take that of the others.
   for (size_t index = 0; index < laid_.size(); ++index) {
@@ -214,6 +189,25 @@ void FixedBatch::FindLayouts() {
     if (outers[index].empty()) continue;
     laid_[index].outer = std::ranges::count(outers[index], usual) > 0 ? usual : outers[index][0];
   }
+}
+
+Graph FixedBatch::WithFreeReshapes(absl::Span<const ValueId> ends,
+                                   const NamedTensors& example) const {
+  Graph graph = graph_;
+  const std::vector<size_t> reshapes = BakedReshapes(graph, ends, data_);
+  if (reshapes.empty()) return graph;
+  std::vector<ValueId> results;
+  for (const size_t index : reshapes) results.push_back(graph.nodes[index].outputs[0]);
+  const std::vector<TensorType> types = evaluator_.TypesOf(graph, results, example);
+  for (size_t at = 0; at < reshapes.size(); ++at) {
+    Shape shape = types[at].shape;
+    if (shape.empty() || shape[0] % batch_ != 0) continue;
+    shape[0] = -1;
+    Node& node = graph.nodes[reshapes[at]];
+    node.inputs.resize(1);
+    node.attrs = {{"shape", shape}};
+  }
+  return graph;
 }
 
 bool FixedBatch::Free(absl::Span<const ValueId> trained) {
@@ -228,16 +222,20 @@ bool FixedBatch::Free(absl::Span<const ValueId> trained) {
   }
   const NamedTensors samples = Varied(data_, 2 * batch_);
   const NamedTensors first = inputs_.Feed(graph_, samples, 0, batch_);
-  Graph freed = WithFreeReshapes(graph_, totals, data_, first, batch_);
+  Graph freed = WithFreeReshapes(totals, first);
+  const auto with_gradients = [&](Graph graph) {
+    std::vector<ValueId> values = Joined(totals, AppendGradients(graph, SeedsFor(seeds), trained));
+    return evaluator_.Prepare(std::move(graph), std::move(values), trained);
+  };
   const absl::StatusOr<std::vector<Tensor>> whole = Guarded([&] {
     const NamedTensors both = inputs_.Feed(graph_, samples, 0, 2 * batch_);
-    TypesOf(freed, loss_.losses(), both);
-    return GradientTrial(freed, totals, seeds, trained).On(both);
+    evaluator_.TypesOf(freed, loss_.losses(), both);
+    return with_gradients(freed)(both);
   });
   if (!whole.ok()) return false;
-  const Trial original = GradientTrial(graph_, totals, seeds, trained);
-  if (!JoinsHalves(*whole, original.On(first),
-                   original.On(inputs_.Feed(graph_, samples, batch_, batch_)), totals.size())) {
+  const Evaluator::Trial original = with_gradients(graph_);
+  if (!JoinsHalves(*whole, original(first), original(inputs_.Feed(graph_, samples, batch_, batch_)),
+                   totals.size())) {
     return false;
   }
   graph_ = std::move(freed);

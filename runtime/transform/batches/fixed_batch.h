@@ -9,9 +9,10 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/train/data/dataset.h"
 #include "runtime/transform/batches/part_inputs.h"
 #include "runtime/transform/batches/pooled_loss.h"
+#include "runtime/transform/batches/sample_source.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -21,7 +22,7 @@ class FixedBatch {
   // of the batch norms that will train, and `scores` are a classifier's or kNoValue. The arguments
   // must outlive this.
   FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-             ValueId scores, const Dataset& data, int64_t batch);
+             ValueId scores, const SampleSource& data, const Evaluator& evaluator, int64_t batch);
 
   // Whether each term of the loss belongs to one sample, and depends on no other.
   bool splits() const { return splits_; }
@@ -49,6 +50,7 @@ class FixedBatch {
   };
 
   void FindLayouts();
+  Graph WithFreeReshapes(absl::Span<const ValueId> ends, const NamedTensors& example) const;
   ValueId BatchSize() const;
   ValueId Masked(ValueId value, int64_t outer) const;
   ValueId WithoutPadding(Pool& pool, const Laid& terms) const;
@@ -58,7 +60,8 @@ class FixedBatch {
   Graph& graph_;
   const PartInputs& inputs_;
   const std::vector<ValueId> norms_;
-  const Dataset& data_;
+  const SampleSource& data_;
+  const Evaluator& evaluator_;
   const int64_t batch_;
   std::vector<Laid> laid_;  // What each pool reduces, any scores, and what each batch norm reads.
   bool splits_ = false;

@@ -1,7 +1,5 @@
 #include "runtime/transform/batches/part_inputs.h"
-
-#include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/transform/training/optimizer.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 
@@ -22,7 +20,9 @@ std::vector<std::pair<ValueId, Tensor>> PartInputs::Zeros() const {
 
 NamedTensors PartInputs::Feed(const Graph& graph, NamedTensors batch, int64_t first,
                               int64_t count) const {
-  batch = PartOf(std::move(batch), first, count);
+  for (auto& [name, array] : batch) {
+    if (array.rank() > 0) array = array.Rows(first, count);
+  }
   for (const auto& [input, zeros] : Zeros()) batch[graph.NameOf(input)] = zeros;
   batch[graph.NameOf(samples)].Set(0, static_cast<double>(count));
   batch[graph.NameOf(share)].Set(0, 1);

@@ -1,15 +1,10 @@
-// What the trainer feeds a graph beside a part's samples. Internal.
+// What a graph that trains is fed beside a part's samples. Internal.
 #pragma once
 
 #include "graph/graph.h"
+#include "runtime/transform/modes/modes.h"
 
 namespace flatgrad::runtime {
-
-struct RandomKeys {
-  ValueId step;    // An int64 scalar, for nodes that do not depend on the samples.
-  ValueId placed;  // int64[3]: that key, and a part's first sample and size (see random_uniform).
-  ValueId part;    // A scalar that differs between parts, for other readers of the graph's key.
-};
 
 struct PartInputs {
   static PartInputs AppendTo(Graph& graph);

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-
-#include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/transform/training/optimizer.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -85,7 +83,7 @@ class Joiner {
 }  // namespace
 
 bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> weights,
-                const Dataset& data) {
+                const SampleSource& data, const Evaluator& evaluator) {
   Graph graph = loss.graph();
   const bool has_halves = std::ranges::any_of(graph.nodes, [](const Node& node) {
     const Attr* dtype = node.attrs.Find("dtype");
@@ -97,11 +95,11 @@ bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const Val
     outputs.push_back(AppendOwnTotal(graph, pool, inputs.samples));
     outputs.push_back(pool.count == kNoValue ? inputs.samples : pool.count);
   }
-  const Trial trial(std::move(graph), std::move(outputs), weights);
+  const Evaluator::Trial trial = evaluator.Prepare(graph, std::move(outputs), weights);
   const NamedTensors batch = data.Spread(5);
-  const std::vector<Tensor> whole = trial.On(inputs.Feed(trial.graph(), batch, 0, 5));
-  const std::vector<Tensor> a = trial.On(inputs.Feed(trial.graph(), batch, 0, 2));
-  const std::vector<Tensor> b = trial.On(inputs.Feed(trial.graph(), batch, 2, 3));
+  const std::vector<Tensor> whole = trial(inputs.Feed(graph, batch, 0, 5));
+  const std::vector<Tensor> a = trial(inputs.Feed(graph, batch, 0, 2));
+  const std::vector<Tensor> b = trial(inputs.Feed(graph, batch, 2, 3));
   for (size_t at = 0; at < whole.size(); ++at) {
     std::optional<Reduction>& reduction = loss.pools()[at / 2].reduction;
     if (!reduction && IsSumOf(whole[at], a[at], b[at], tolerance, 2.0 / 5, 3.0 / 5)) {
@@ -114,10 +112,11 @@ bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const Val
   return true;
 }
 
-PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example) {
+PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example,
+                        const Evaluator& evaluator) {
   std::vector<ValueId> values;
   for (const Pool& pool : loss.pools()) values.push_back(pool.value);
-  const std::vector<TensorType> types = TypesOf(loss.graph(), values, example);
+  const std::vector<TensorType> types = evaluator.TypesOf(loss.graph(), values, example);
   const bool is_affine = loss.IsAffineIn([](const Pool& pool) { return pool.trains; });
   Joiner joiner(loss.graph(), inputs.share);
   for (size_t index = 0; index < values.size(); ++index) {

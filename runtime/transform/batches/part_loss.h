@@ -5,9 +5,10 @@
 // the divisor of a weighted mean, is first summed over all parts, in a pass with no gradients.
 #pragma once
 
-#include "runtime/train/data/dataset.h"
 #include "runtime/transform/batches/part_inputs.h"
 #include "runtime/transform/batches/pooled_loss.h"
+#include "runtime/transform/batches/sample_source.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -24,9 +25,10 @@ struct PartLoss {
 // not if the model lets its samples see each other. A pool that the signature does not know becomes
 // a mean or a sum, whichever fits.
 bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> weights,
-                const Dataset& data);
+                const SampleSource& data, const Evaluator& evaluator);
 
 // Every pool must have a reduction. `example` feeds the graph.
-PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example);
+PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example,
+                        const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

@@ -1,8 +1,9 @@
 #include "runtime/transform/batches/samples_first.h"
 
 #include "base/refusal.h"
+#include "graph/elements.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 
@@ -15,7 +16,7 @@ Graph SamplesFirst(Graph graph) {
     moves.push_back(PutAfter(graph, leaf, "move_axis", {{"from", 0}, {"to", axis}}));
     graph.EditSignature().ports.inputs[name].batch_axis->value = 0;
     if (leaf.shape && axis < std::ssize(*leaf.shape)) {
-      std::rotate(leaf.shape->begin(), leaf.shape->begin() + axis, leaf.shape->begin() + axis + 1);
+      leaf.shape = WithAxisMoved(*leaf.shape, axis, 0);
     }
   }
   graph.nodes.insert(graph.nodes.begin(), moves.begin(), moves.end());
@@ -33,13 +34,24 @@ NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays) {
   return arrays;
 }
 
-Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to) {
-  if (from == to) return array;
-  Graph graph;
-  const ValueId input = graph.Intern("array");
-  graph.leaves.push_back({.value = input});
-  const ValueId moved = graph.Append("move_axis", {input}, "moved", {{"from", from}, {"to", to}});
-  return Trial(std::move(graph), {moved}).On({{"array", array}})[0];
+int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
+                     const NamedTensors& arrays) {
+  const Leaf* first = nullptr;
+  int64_t fixed = kAnySize;
+  for (const Leaf* leaf : inputs) {
+    const std::string& name = graph.NameOf(leaf->value);
+    const int64_t axis = graph.signature().ports.BatchAxisOf(name);
+    if (!leaf->shape || axis >= std::ssize(*leaf->shape) || !arrays.contains(name)) continue;
+    const int64_t size = (*leaf->shape)[axis];
+    if (size == kAnySize) continue;
+    if (first == nullptr) std::tie(first, fixed) = std::pair(leaf, size);
+    Require(size > 0, "input ", Quoted(name), " is ", DeclaredType(*leaf),
+            ", which has no room for a sample on axis ", axis, ".");
+    Require(size == fixed, "input ", Quoted(graph.NameOf(first->value)), " is ",
+            DeclaredType(*first), " and input ", Quoted(name), " is ", DeclaredType(*leaf),
+            ", but training needs as many samples in each. ", kAxisAdvice);
+  }
+  return fixed;
 }
 
 std::string UnusedName(const Graph& graph, std::string wanted) {

@@ -6,14 +6,19 @@
 
 namespace flatgrad::runtime {
 
+inline constexpr char kAxisAdvice[] =
+    "Samples lie along the first axis, unless the model or --batch-axis names another.";
+
 // The graph with inputs that take their samples first, and keep their names.
 Graph SamplesFirst(Graph graph);
 
 // The arrays for that graph, from those for `graph` itself. One that needs no change is shared.
 NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays);
 
-// A copy of the array with axis `from` at the place `to`, or the array itself if those are equal.
-Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to);
+// The size that `inputs` declare for their batch axis, or kAnySize. Those that `arrays` does not
+// feed, or feeds with a scalar, do not count.
+int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
+                     const NamedTensors& arrays);
 
 std::string UnusedName(const Graph& graph, std::string wanted);
 

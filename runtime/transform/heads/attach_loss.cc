@@ -4,11 +4,13 @@
 
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
+#include "graph/elements.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/request.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/scores.h"
+#include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 
@@ -20,14 +22,6 @@ constexpr int64_t kIgnoredToken = -100;  // As in PyTorch.
 // Of a sum of probabilities, which 16-bit floats round by this much.
 constexpr double kSumTolerance = 4e-3;
 constexpr double kLeastProbability = 1e-30;  // Its logarithm and the slope of that fit float32.
-
-Shape WithoutOnes(IntSpan shape) {
-  Shape rest;
-  for (const int64_t size : shape) {
-    if (size != 1) rest.push_back(size);
-  }
-  return rest;
-}
 
 // Whether both hold the same elements for one sample, axes of size 1 aside.
 bool SameSamples(IntSpan a, IntSpan b) {
@@ -53,11 +47,10 @@ bool IsDistributionAlong(const Tensor& values, int axis) {
 
 // For an output whose nodes do not tell, such as a quotient or a mean of several softmaxes: an axis
 // along which it sums to 1 on the example.
-std::optional<int> ProbabilityAxis(const Graph& graph, ValueId output,
-                                   const NamedTensors& example) {
-  BoundRequest trial(RequestValues(graph, {output}), example);
-  trial.Run();
-  const Tensor values = trial.Results().begin()->second;
+std::optional<int> ProbabilityAxis(Graph graph, ValueId output, const Example& example,
+                                   const Evaluator& evaluator) {
+  Recognise(graph, {output});
+  const Tensor values = evaluator.Prepare(std::move(graph), {output})(example.arrays())[0];
   for (int axis = values.rank() - 1; axis > 0; --axis) {
     if (IsDistributionAlong(values, axis)) return axis;
   }
@@ -65,9 +58,9 @@ std::optional<int> ProbabilityAxis(const Graph& graph, ValueId output,
 }
 
 // Whether a loss could take the output, judging by the inputs' declared types.
-bool MayBeFloat(const Graph& graph, ValueId output) {
+bool MayBeFloat(const Graph& graph, ValueId output, const Evaluator& evaluator) {
   const absl::StatusOr<DType> dtype =
-      Guarded([&] { return Example::Of(graph, {output}).types[0].dtype; });
+      Guarded([&] { return Example(graph, output, evaluator).type().dtype; });
   return dtype.ok() ? IsFloat(*dtype) : !absl::IsUnimplemented(dtype.status());
 }
 
@@ -76,30 +69,25 @@ Shape AnyBatch(Shape shape) {
   return shape;
 }
 
-Shape WithAxisFirst(Shape shape, int axis) {
-  std::rotate(shape.begin(), shape.begin() + axis, shape.begin() + axis + 1);
-  return shape;
-}
-
 // Once it is made, the output, the scores and the labels all have their samples first.
 class Attachment {
  public:
-  Attachment(Graph& graph, const LossChoice& choice, const NamedTensors& arrays)
+  Attachment(Graph& graph, const LossChoice& choice, const NamedTensors& arrays,
+             const Evaluator& evaluator)
       : graph_(graph),
         choice_(choice),
         meaning_(MeaningOf(graph, choice.output)),
-        example_(Example::Of(graph, {choice.output}, arrays)),
+        example_(graph, choice.output, evaluator, arrays),
         output_(choice.output),
-        type_(example_.types[0]) {
+        type_(example_.type()) {
     Require(graph.Find(choice.labels) == kNoValue, "the model already has a value named ",
             Quoted(choice.labels), ". Use its own loss, or name the labels otherwise (--labels).");
     Require(IsFloat(type_.dtype) && !type_.shape.empty() && type_.size() > 0, Output(),
             ", but a loss needs floats, with the samples on the first axis.");
     graph.Intern(choice.labels);  // Before any new node can take the name.
-    scores_ = choice.kind == kSquaredError
-                  ? Scores{output_, type_.shape}
-                  : AppendScores(graph, output_, type_.shape, example_.arrays);
-    if (choice.kind != kSquaredError) SettleKind();
+    scores_ = choice.kind == kSquaredError ? Scores{output_, type_.shape}
+                                           : AppendScores(graph, output_, example_);
+    if (choice.kind != kSquaredError) SettleKind(evaluator);
     if (const auto found = arrays.find(choice.labels); found != arrays.end()) {
       labels_ = found->second.type();
       Require(!labels_->shape.empty(), "the labels are a scalar, but need an axis of samples.");
@@ -118,8 +106,7 @@ class Attachment {
       rows = graph_.Append("clip", {rows}, "loss/positive", {{"min", kLeastProbability}});
       rows = graph_.Append("log", {rows}, "loss/logits");
     }
-    Shape free =
-        shape.size() == 2 ? shape : example_.WithFreeLengths(graph_, scores_.logits, shape);
+    Shape free = shape.size() == 2 ? shape : example_.WithFreeLengths(scores_.logits, shape);
     free[axis] = shape[axis];
     if (labels_ && SameSamples(labels_->shape, shape)) {
       return SoftCrossEntropy(rows, AddLabels(LossDType(), shape, free), axis);
@@ -167,7 +154,7 @@ class Attachment {
   }
 
   // For a cross-entropy, an output is either probabilities or logits. The signature learns which.
-  void SettleKind() {
+  void SettleKind(const Evaluator& evaluator) {
     const Basis asked = {Authority::kUser, "it was given a " + choice_.kind};
     std::optional<Stated<OutputKind>>& kind = meaning_.kind;
     const bool was_told = kind && kind->value != OutputKind::kValue;
@@ -176,7 +163,7 @@ class Attachment {
       kind = {scores_.gives_logarithms ? OutputKind::kLogits : OutputKind::kProbabilities,
               {Authority::kFile, "its last activation"}};
     } else if (!kind || (GivesProbabilities() && !meaning_.class_axis)) {
-      scores_.class_axis = ProbabilityAxis(graph_, output_, example_.arrays);
+      scores_.class_axis = ProbabilityAxis(graph_, output_, example_, evaluator);
       if (was_told) return;
       kind = scores_.class_axis ? Stated<OutputKind>{OutputKind::kProbabilities,
                                                      {Authority::kGuess, "it sums to 1"}}
@@ -195,22 +182,21 @@ class Attachment {
 
   // The labels have their samples where the output has, unless only axes of size 1 come first.
   void PutSamplesFirst() {
-    const int axis = example_.BatchAxisOf(graph_, output_, type_.shape);
+    const int axis = example_.BatchAxisOf(output_, type_.shape);
     const int rank = static_cast<int>(type_.shape.size());
     if (meaning_.class_axis) stated_axis_ = (meaning_.class_axis->value % rank + rank) % rank;
     if (axis == 0) return;
     const bool has_lead = ElementCount(IntSpan(type_.shape).first(axis)) > 1;
     if (!labels_ || (std::ssize(labels_->shape) > axis && (has_lead || labels_->shape[0] == 1))) {
       labels_axis_ = axis;
-      if (labels_) labels_->shape = WithAxisFirst(labels_->shape, axis);
+      if (labels_) labels_->shape = WithAxisMoved(labels_->shape, axis, 0);
     }
-    const int scores_axis = scores_.shape == type_.shape
-                                ? axis
-                                : example_.BatchAxisOf(graph_, scores_.logits, scores_.shape);
+    const int scores_axis =
+        scores_.shape == type_.shape ? axis : example_.BatchAxisOf(scores_.logits, scores_.shape);
     output_ = MoveFirst(output_, axis);
-    type_.shape = WithAxisFirst(type_.shape, axis);
+    type_.shape = WithAxisMoved(type_.shape, axis, 0);
     scores_.logits = MoveFirst(scores_.logits, scores_axis);
-    scores_.shape = WithAxisFirst(scores_.shape, scores_axis);
+    scores_.shape = WithAxisMoved(scores_.shape, scores_axis, 0);
     for (std::optional<int>* moved : {&scores_.class_axis, &stated_axis_}) {
       if (*moved && **moved <= scores_axis) *moved = **moved == scores_axis ? 0 : **moved + 1;
     }
@@ -298,8 +284,7 @@ class Attachment {
     if (labels_ && !SameSamples(labels_->shape, shape)) {
       RefuseLabels(absl::StrCat("the shape ", ToString(AnyBatch(shape))));
     }
-    const ValueId labels =
-        AddLabels(LossDType(), shape, example_.WithFreeLengths(graph_, output_, shape));
+    const ValueId labels = AddLabels(LossDType(), shape, example_.WithFreeLengths(output_, shape));
     return graph_.Append(op, {Reshape(predictions, {-1}), Reshape(labels, {-1})}, "loss");
   }
 
@@ -317,9 +302,10 @@ class Attachment {
     }
     declared[0] = kAnySize;
     if (labels_axis_ >= std::ssize(declared)) labels_axis_ = 0;
-    std::rotate(declared.begin(), declared.begin() + 1, declared.begin() + labels_axis_ + 1);
+
     const ValueId input = graph_.Intern(choice_.labels);
-    graph_.leaves.push_back({LeafKind::kInput, input, dtype, declared});
+    graph_.leaves.push_back(
+        {LeafKind::kInput, input, dtype, WithAxisMoved(declared, 0, labels_axis_)});
     InputMeaning& meaning = graph_.EditSignature().ports.inputs[choice_.labels];
     meaning.labels_of = {graph_.NameOf(choice_.output), {Authority::kUser, choice_.kind}};
     meaning.batch_axis = {labels_axis_, {Authority::kFile, "as in the output"}};
@@ -349,11 +335,12 @@ bool StaysBeside(const Graph& graph, ValueId loss, ValueId output) {
 
 }  // namespace
 
-ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays) {
+ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays,
+                   const Evaluator& evaluator) {
   Require(choice.kind == kCrossEntropy || choice.kind == kBinaryCrossEntropy ||
               choice.kind == kSquaredError,
           "no loss is named ", Quoted(choice.kind), ".");
-  Attachment attachment(graph, choice, arrays);
+  Attachment attachment(graph, choice, arrays, evaluator);
   const ValueId loss = choice.kind == kCrossEntropy         ? attachment.CrossEntropy()
                        : choice.kind == kBinaryCrossEntropy ? attachment.BinaryCrossEntropy()
                                                             : attachment.SquaredError();
@@ -365,13 +352,13 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
   return loss;
 }
 
-ValueId ChooseOneOutput(const Graph& graph, const std::string& name) {
+ValueId ChooseOneOutput(const Graph& graph, const std::string& name, const Evaluator& evaluator) {
   const std::vector<ValueId> outputs =
       name.empty() ? ChooseOutputs(graph, {}) : FindValues(graph, {name});
   if (name.empty() && outputs.size() > 1) {  // A classifier may give its label beside its scores.
     const auto may_be_float = [&](ValueId output) {
       const auto kind = MeaningOf(graph, output).kind;
-      return (!kind || kind->value != OutputKind::kLabel) && MayBeFloat(graph, output);
+      return (!kind || kind->value != OutputKind::kLabel) && MayBeFloat(graph, output, evaluator);
     };
     const auto first = std::ranges::find_if(outputs, may_be_float);
     if (first != outputs.end() && std::none_of(first + 1, outputs.end(), may_be_float))

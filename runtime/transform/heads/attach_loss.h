@@ -3,8 +3,7 @@
 
 #include <string>
 #include <vector>
-
-#include "graph/graph.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -27,9 +26,10 @@ struct LossChoice {
 // The labels' array in `arrays` decides between class numbers and a probability for each class, and
 // the others give the output's shape. Only their first samples are looked at. Where an array is
 // missing, the declared shapes and class numbers are assumed.
-ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays);
+ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays,
+                   const Evaluator& evaluator);
 
 // The one value that `name` names or, if that is empty, the graph's only float output.
-ValueId ChooseOneOutput(const Graph& graph, const std::string& name);
+ValueId ChooseOneOutput(const Graph& graph, const std::string& name, const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

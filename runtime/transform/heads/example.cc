@@ -1,14 +1,14 @@
 #include "runtime/transform/heads/example.h"
 
+#include <cstring>
 #include "base/refusal.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/samples_first.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-constexpr int64_t kSamples = 2;
 // For a free length: enough for the five halvings of a picture's network, or else the least.
 constexpr int64_t kLongLength = 64;
 constexpr int64_t kShortLength = 2;
@@ -21,9 +21,15 @@ int64_t InputAxis(const Graph& graph, const std::string& name) {
 // The array with `count` places along the axis, which repeat its own.
 Tensor Resized(const Tensor& array, int64_t axis, int64_t count) {
   if (axis >= array.rank() || array.shape()[axis] == 0) return array;
-  std::vector<int64_t> places(count);
-  for (int64_t place = 0; place < count; ++place) places[place] = place % array.shape()[axis];
-  return WithAxisMoved(SamplesOf(WithAxisMoved(array, axis, 0))->Take(places), 0, axis);
+  TensorType type = array.type();
+  const int64_t size = std::exchange(type.shape[axis], count);
+  const int64_t bytes = ElementCount(IntSpan(type.shape).subspan(axis + 1)) * SizeOf(type.dtype);
+  Tensor resized = Tensor::Uninitialized(type);
+  for (int64_t row = 0; row * bytes < resized.bytes(); ++row) {
+    const int64_t from = row / count * size + row % count % size;
+    std::memcpy(resized.mutable_data() + row * bytes, array.data() + from * bytes, bytes);
+  }
+  return resized;
 }
 
 NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
@@ -63,46 +69,33 @@ std::map<int64_t, std::vector<std::string>> FreeAlong(const Graph& graph, const 
 
 }  // namespace
 
-NamedTensors FirstSamples(const Graph& graph, const NamedSamples& arrays) {
-  const bool are_first = std::ranges::all_of(
-      arrays, [&](const auto& named) { return InputAxis(graph, named.first) == 0; });
-  NamedTensors first;
-  for (const auto& [name, samples] : arrays) {
-    const Shape& shape = samples->type().shape;
-    const int64_t rows = shape.empty() ? 0 : shape[0];
-    first[name] = samples->Take(Iota(are_first ? std::min(rows, kSamples) : rows));
-  }
-  return first;
-}
-
-Example Example::Of(const Graph& graph, absl::Span<const ValueId> values,
-                    const NamedTensors& arrays) {
-  const std::vector<const Leaf*> inputs = NeededInputs(graph, values);
+Example::Example(const Graph& graph, ValueId value, const Evaluator& evaluator,
+                 const NamedTensors& arrays)
+    : graph_(graph), evaluator_(evaluator) {
+  const std::vector<const Leaf*> inputs = NeededInputs(graph, {value});
   NamedTensors fed = arrays;
   for (const Leaf* leaf : inputs) {
     if (!leaf->data && fed.empty()) fed[graph.NameOf(leaf->value)] = {};
   }
-  Example example{.fixed = FixedBatchOf(graph, inputs, fed)};
+  fixed_ = FixedBatchOf(graph, inputs, fed);
+  if (fixed_ != kAnySize) samples_ = fixed_;
   const auto run_at = [&](int64_t length) {
-    const int64_t samples = example.fixed == kAnySize ? kSamples : example.fixed;
-    example.arrays = BatchOf(graph, inputs, arrays, samples, length);
-    example.types = TypesOf(graph, values, example.arrays);
+    arrays_ = BatchOf(graph, inputs, arrays, samples_, length);
+    type_ = TypesOf({value})[0];
   };
   if (!Guarded([&] { run_at(kLongLength); }).ok()) run_at(kShortLength);
-  return example;
 }
 
-int Example::BatchAxisOf(const Graph& graph, ValueId value, const Shape& shape) const {
-  const int64_t samples = fixed == kAnySize ? kSamples : fixed;
+int Example::BatchAxisOf(ValueId value, const Shape& shape) const {
   int64_t usual = 0;
-  for (const auto& [name, array] : arrays) usual = std::max(usual, InputAxis(graph, name));
+  for (const auto& [name, array] : arrays_) usual = std::max(usual, InputAxis(graph_, name));
   // A recurrence's last state has an axis for its one direction first.
   if (shape.empty() || (usual == 0 && shape[0] != 1)) return 0;
-  const auto has_samples = [&](int64_t size) { return size == samples; };
-  if (fixed == kAnySize && std::ranges::count_if(shape, has_samples) > 1) {
-    NamedTensors more = arrays;
-    for (auto& [name, array] : more) array = Resized(array, InputAxis(graph, name), samples + 1);
-    const Shape other = TypesOf(graph, {value}, more)[0].shape;
+  const auto has_samples = [&](int64_t size) { return size == samples_; };
+  if (fixed_ == kAnySize && std::ranges::count_if(shape, has_samples) > 1) {
+    NamedTensors more = arrays_;
+    for (auto& [name, array] : more) array = Resized(array, InputAxis(graph_, name), samples_ + 1);
+    const Shape other = evaluator_.TypesOf(graph_, {value}, more)[0].shape;
     return static_cast<int>((std::ranges::mismatch(shape, other).in1 - shape.begin()) %
                             std::ssize(shape));
   }
@@ -111,15 +104,16 @@ int Example::BatchAxisOf(const Graph& graph, ValueId value, const Shape& shape) 
                           std::ssize(shape));
 }
 
-Shape Example::WithFreeLengths(const Graph& graph, ValueId value, const Shape& shape) const {
+Shape Example::WithFreeLengths(ValueId value, const Shape& shape) const {
   Shape free = shape;
   for (int axis = 0; axis < kMaxRank; ++axis) {
-    for (const auto& [size, names] : FreeAlong(graph, arrays, axis)) {
+    for (const auto& [size, names] : FreeAlong(graph_, arrays_, axis)) {
       // A model may have no room for twice the length, as with a table of positions.
       for (const int64_t length : {2 * size, size / 2}) {
-        NamedTensors other = arrays;
+        NamedTensors other = arrays_;
         for (const std::string& name : names) other[name] = Resized(other[name], axis, length);
-        const auto changed = Guarded([&] { return TypesOf(graph, {value}, other)[0].shape; });
+        const auto changed =
+            Guarded([&] { return evaluator_.TypesOf(graph_, {value}, other)[0].shape; });
         if (!changed.ok() || changed->size() != shape.size()) continue;
         for (size_t at = 0; at < shape.size(); ++at) {
           if ((*changed)[at] != shape[at]) free[at] = kAnySize;

@@ -4,29 +4,40 @@
 
 #include <optional>
 #include <vector>
-
-#include "runtime/train/data/dataset.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
-// The first two samples of each array; all of them if the model has samples on another axis.
-NamedTensors FirstSamples(const Graph& graph, const NamedSamples& arrays);
+class Example {
+ public:
+  static constexpr int64_t kSamples = 2;
 
-struct Example {
-  // One batch for the inputs that `values` need, of the size that they declare or else of two
-  // samples. An input with no array and no default gets zeros, at a length that the model takes.
-  static Example Of(const Graph& graph, absl::Span<const ValueId> values,
-                    const NamedTensors& arrays = {});
+  // One batch for the inputs that `value` needs, of the size that they declare or else of kSamples.
+  // An input with no array and no default gets zeros, at a length that the model takes. The graph
+  // may grow, and it and the evaluator must outlive this.
+  Example(const Graph& graph, ValueId value, const Evaluator& evaluator,
+          const NamedTensors& arrays = {});
 
-  // The axis along which the value, of the given shape on this batch, has the samples.
-  int BatchAxisOf(const Graph& graph, ValueId value, const Shape& shape) const;
+  const NamedTensors& arrays() const { return arrays_; }
+  const TensorType& type() const { return type_; }  // Of the value.
+
+  // The axis along which a value, of the given shape on this batch, has the samples.
+  int BatchAxisOf(ValueId value, const Shape& shape) const;
 
   // `shape`, with kAnySize where it follows a length that the inputs leave free.
-  Shape WithFreeLengths(const Graph& graph, ValueId value, const Shape& shape) const;
+  Shape WithFreeLengths(ValueId value, const Shape& shape) const;
 
-  NamedTensors arrays;
-  std::vector<TensorType> types;  // Of the values.
-  int64_t fixed = kAnySize;       // The batch that the model declares.
+  std::vector<TensorType> TypesOf(absl::Span<const ValueId> values) const {
+    return evaluator_.TypesOf(graph_, values, arrays_);
+  }
+
+ private:
+  const Graph& graph_;
+  const Evaluator& evaluator_;
+  NamedTensors arrays_;
+  TensorType type_;
+  int64_t fixed_ = kAnySize;  // The batch that the model declares.
+  int64_t samples_ = kSamples;
 };
 
 // The axis of shape `to` that holds axis `axis` of shape `from` whole, when one is reshaped to the

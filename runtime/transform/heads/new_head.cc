@@ -9,6 +9,7 @@
 #include "runtime/transform/heads/stored_sizes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -36,12 +37,6 @@ struct Stored {
   int64_t entries = 1;
 };
 
-// The value's shape on an example, if the declared shapes are enough to tell it.
-std::optional<Shape> ShapeOf(const Graph& graph, ValueId value) {
-  const auto example = Guarded([&] { return Example::Of(graph, {value}); });
-  return example.ok() ? std::optional(example->types[0].shape) : std::nullopt;
-}
-
 // The first axis along which the value's shape differs between the graphs.
 struct Change {
   Shape before;
@@ -49,18 +44,11 @@ struct Change {
   int axis = 0;  // The rank, if there is none.
 };
 
-std::optional<Change> ChangeOf(const Graph& old, const Graph& graph, ValueId value) {
-  std::optional<Shape> before = ShapeOf(old, value);
-  std::optional<Shape> after = before ? ShapeOf(graph, value) : std::nullopt;
-  if (!after || after->size() != before->size()) return std::nullopt;
-  const auto axis = static_cast<int>(std::ranges::mismatch(*before, *after).in1 - before->begin());
-  return Change{*std::move(before), *std::move(after), axis};
-}
-
 class HeadReplacer {
  public:
-  HeadReplacer(Graph& graph, ValueId output, int64_t classes)
+  HeadReplacer(Graph& graph, ValueId output, int64_t classes, const Evaluator& evaluator)
       : graph_(graph),
+        evaluator_(evaluator),
         old_(graph),
         walk_(old_),
         sizes_(graph),
@@ -86,7 +74,8 @@ class HeadReplacer {
     const std::vector<bool> follows = Descendants(graph_, replaced);
     RenumberLabels(follows);
     if (ShapeOf(old_, output_)) {
-      const absl::Status status = Guarded([&] { Example::Of(graph_, {output_}); });
+      const absl::Status status =
+          Guarded([&] { return Example(graph_, output_, evaluator_).type(); }).status();
       if (!status.ok()) RefuseHead("a later node needs the old classes: ", status.message());
     }
     StateClasses(follows);
@@ -102,6 +91,21 @@ class HeadReplacer {
   // The parameter or constant that `value` shows, or null.
   const Leaf* StoredBehind(ValueId value) const {
     return walk_.StoredBehind(value, OpKind::kRearrangement);
+  }
+
+  // The value's shape on an example, if the declared shapes are enough to tell it.
+  std::optional<Shape> ShapeOf(const Graph& graph, ValueId value) const {
+    const auto shape = Guarded([&] { return Example(graph, value, evaluator_).type().shape; });
+    return shape.ok() ? std::optional(*shape) : std::nullopt;
+  }
+
+  std::optional<Change> ChangeOf(ValueId value) const {
+    std::optional<Shape> before = ShapeOf(old_, value);
+    std::optional<Shape> after = before ? ShapeOf(graph_, value) : std::nullopt;
+    if (!after || after->size() != before->size()) return std::nullopt;
+    const auto axis =
+        static_cast<int>(std::ranges::mismatch(*before, *after).in1 - before->begin());
+    return Change{*std::move(before), *std::move(after), axis};
   }
 
   // Walks back from the output. A sum of scores, as from two heads, has a layer for each.
@@ -184,7 +188,8 @@ class HeadReplacer {
   // Its coefficients are a matrix [classes, features], flattened, which may have one row for two
   // classes. They start as zeros, since no scale would suit features that come as they are.
   void RestartClassifier(Node& node, std::vector<ValueId>& replaced) {
-    const int64_t features = ShapeOf(old_, node.inputs[0]).value_or(Shape{0}).back();
+    const Shape input = ShapeOf(old_, node.inputs[0]).value_or(Shape());
+    const int64_t features = input.empty() ? 0 : input.back();
     if (features == 0 || classes_ < 2) {
       RefuseHead(Describe(node), " needs a known number of features, and two classes or more.");
     }
@@ -221,7 +226,7 @@ class HeadReplacer {
     Graph graph = old_;
     Leaf& leaf = *graph.FindLeaf(StoredBehind(value)->value);
     if (!leaf.data) leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
-    return Example::Of(graph, {value}).types[0].shape;
+    return Example(graph, value, evaluator_).type().shape;
   }
 
   // Steps back over a node that rearranges weights, whose `shape` has the classes along `axis`.
@@ -274,7 +279,7 @@ class HeadReplacer {
         sizes_.Replace(node, "sizes", 3, 1, old_classes_, classes_);
     }
     if (!walk_.Is(node, {"reshape"})) return;
-    const std::optional<Change> change = ChangeOf(old_, graph_, node.inputs[0]);
+    const std::optional<Change> change = ChangeOf(node.inputs[0]);
     const std::optional<Shape> shape = ShapeOf(old_, node.outputs[0]);
     if (!change || !shape) {  // Then the classes come after the samples, and late.
       const Ints list = walk_.ListOf(node, "shape").value_or(Ints{kAnySize, old_classes_});
@@ -313,7 +318,7 @@ class HeadReplacer {
     outputs.insert(output_);
     for (const ValueId value : outputs) {
       if (!follows[value]) continue;
-      const std::optional<Change> change = ChangeOf(old_, graph_, value);
+      const std::optional<Change> change = ChangeOf(value);
       const bool differs = change && change->axis < std::ssize(change->after);
       if (value == output_ && change && !differs && classes_ != old_classes_) {
         RefuseHead("a later node brings it back to ", ToString(change->after), ".");
@@ -348,6 +353,7 @@ class HeadReplacer {
   }
 
   Graph& graph_;
+  const Evaluator& evaluator_;
   const Graph old_;  // It has the same nodes, in the same order.
   const Walk walk_;  // Of that.
   StoredSizes sizes_;
@@ -362,9 +368,10 @@ class HeadReplacer {
 
 }  // namespace
 
-std::vector<ValueId> ReplaceHead(Graph& graph, ValueId output, int64_t classes, uint64_t seed) {
+std::vector<ValueId> ReplaceHead(Graph& graph, ValueId output, int64_t classes, uint64_t seed,
+                                 const Evaluator& evaluator) {
   Require(classes > 0, "a head needs at least one class.");
-  return HeadReplacer(graph, output, classes).Replace(seed);
+  return HeadReplacer(graph, output, classes, evaluator).Replace(seed);
 }
 
 }  // namespace flatgrad::runtime

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <vector>
-
-#include "graph/graph.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -13,6 +12,7 @@ namespace flatgrad::runtime {
 // returned, and the signature has the new number of classes in place of the old ones. A model that
 // gives labels numbers them from 0. Refuses (refusal.h) a model that ends otherwise, or that uses
 // those weights elsewhere too.
-std::vector<ValueId> ReplaceHead(Graph& graph, ValueId output, int64_t classes, uint64_t seed);
+std::vector<ValueId> ReplaceHead(Graph& graph, ValueId output, int64_t classes, uint64_t seed,
+                                 const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

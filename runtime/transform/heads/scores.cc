@@ -1,7 +1,5 @@
 #include "runtime/transform/heads/scores.h"
 
-#include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/transform/heads/example.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -27,14 +25,14 @@ class ScoreFinder {
     logarithms_ = logarithms + (walk_.MadeBy(last_, {"log_softmax"}) != nullptr ? 1 : 0);
   }
 
-  std::optional<Scores> Append(const NamedTensors& example) {
+  std::optional<Scores> Append(const Example& example) {
     if (walk_.IndexOf(last_) < 0 || (logarithms_ != 0 && logarithms_ != 1)) return std::nullopt;
     std::optional<Scores> scores = FromActivation(graph_.nodes[walk_.IndexOf(last_)]);
     if (!scores) return std::nullopt;
     scores->gives_logarithms = logarithms_ == 1;
     std::vector<ValueId> values = {scores->logits};
     for (const Node& move : moves_) values.push_back(move.outputs[0]);
-    const std::vector<TensorType> types = TypesOf(graph_, values, example);
+    const std::vector<TensorType> types = example.TypesOf(values);
     scores->shape = types[0].shape;
     if (scores->class_axis && *scores->class_axis < 0)
       *scores->class_axis += std::ssize(scores->shape);
@@ -147,8 +145,8 @@ class ScoreFinder {
 
 }  // namespace
 
-Scores AppendScores(Graph& graph, ValueId output, const Shape& shape, const NamedTensors& example) {
-  return ScoreFinder(graph, output).Append(example).value_or(Scores{output, shape});
+Scores AppendScores(Graph& graph, ValueId output, const Example& example) {
+  return ScoreFinder(graph, output).Append(example).value_or(Scores{output, example.type().shape});
 }
 
 }  // namespace flatgrad::runtime

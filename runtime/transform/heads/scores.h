@@ -3,8 +3,7 @@
 #pragma once
 
 #include <optional>
-
-#include "graph/graph.h"
+#include "runtime/transform/heads/example.h"
 
 namespace flatgrad::runtime {
 
@@ -19,7 +18,7 @@ struct Scores {
 };
 
 // Appends the logits, laid out as the output is for as far as that keeps their classes on one axis.
-// Without an activation they are the output itself, which has `shape` on the batch `example`.
-Scores AppendScores(Graph& graph, ValueId output, const Shape& shape, const NamedTensors& example);
+// Without an activation they are the output itself, which `example` was made for.
+Scores AppendScores(Graph& graph, ValueId output, const Example& example);
 
 }  // namespace flatgrad::runtime

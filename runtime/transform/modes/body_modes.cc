@@ -1,11 +1,10 @@
-#include "runtime/transform/modes/body_modes.h"
-
+// Training mode inside branches and loops: SetTrainingInBodies, of modes.h.
 #include <algorithm>
 #include <map>
 
 #include "base/random.h"
-#include "graph/metadata.h"
 #include "runtime/transform/modes/modes.h"
+#include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/values/callees.h"
 #include "runtime/transform/values/walk.h"
 
@@ -21,7 +20,7 @@ class BodyModes {
       : graph_(graph),
         modal_(ModalFunctions(graph)),
         asked_(asked),
-        by_default_(asked.value_or(!graph.metadata.contains(metadata::kImportedFrom))),
+
         warnings_(warnings) {}
 
   void Run(const std::vector<bool>& needed, ValueId key) {
@@ -60,7 +59,7 @@ class BodyModes {
     const auto is_modal = [&](const Callees::Each& each) { return modal_.contains(each.name); };
     if (std::ranges::none_of(callees.functions, is_modal)) return;
     if (callees.has_partner) {
-      if (!by_default_) return;
+      if (!Trains(graph_, Node(), asked_)) return;
       return warnings_->push_back(
           Describe(node) +
           " has a partner of its own, so the nodes inside it keep their modes and keys.");
@@ -89,30 +88,22 @@ class BodyModes {
       key = function.Append("add", {key, Scatter(function, "multiply", iteration)}, "random/key");
     }
     for (Node& node : nodes) {
-      const ops::Op* op = ModalOp(graph_, node);
-      if (op == nullptr) {
+      if (ModalOp(graph_, node) == nullptr) {
         PassKey(function, node, key);
-      } else if (op->name == "batch_norm") {
-        SetMode(node, op->name, Trains(node));
       } else {
-        if (op->name == "dropout" && (asked_ || OperandOf(node, 2) == kNoValue)) {
-          SetMode(node, op->name, Trains(node));
+        SetTrainingMode(graph_, node, asked_);
+        if (TakesKey(graph_, node) && KeyOf(node) == kNoValue) {
+          SetKey(node, Scatter(function, "add", key));
         }
-        node.inputs.resize(op->inputs.size(), kNoValue);
-        if (node.inputs.back() == kNoValue) node.inputs.back() = Scatter(function, "add", key);
       }
       function.nodes.push_back(std::move(node));
     }
   }
 
-  bool Trains(const Node& node) const {
-    return asked_.value_or(AttrOr(node, "training", by_default_).AsBool());
-  }
-
   Graph& graph_;
   const std::set<std::string> modal_;
   const std::optional<bool> asked_;
-  const bool by_default_;
+
   Warnings* warnings_;
   std::map<std::pair<std::string, Counter>, std::string> copies_;
   std::vector<std::pair<Graph, Counter>> waiting_;

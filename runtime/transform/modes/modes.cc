@@ -22,6 +22,12 @@ constexpr absl::string_view kDropout = "dropout";
 constexpr absl::string_view kBatchNorm = "batch_norm";
 constexpr size_t kDropoutMode = 2;  // Its operand.
 
+void SetMode(Node& node, absl::string_view op, bool training) {
+  node.attrs.Set("training", training);
+  if (op == kBatchNorm && training) node.attrs.Set("least_count", 2);  // One value has no variance.
+  if (op == kDropout && node.inputs.size() > kDropoutMode) node.inputs[kDropoutMode] = kNoValue;
+}
+
 void InlineCall(Graph& graph, const Node& call, const Graph& function) {
   std::vector<ValueId> values(function.value_count(), kNoValue);
   const auto scoped = [&](const std::string& name) { return absl::StrCat(call.name, "/", name); };
@@ -60,11 +66,11 @@ bool UsesAny(const Node& node, const std::set<std::string>& functions) {
 }
 
 // Whether a dropout or batch norm is in training mode whatever the graph is fed.
-bool NamesTraining(const Walk& walk, absl::Span<const Leaf* const> leaves, const Node& node) {
+bool NamesTraining(const Walk& walk, const Node& node) {
   if (!walk.Is(node, {kDropout}) || OperandOf(node, kDropoutMode) == kNoValue) {
     return AttrOr(node, "training", false).AsBool();
   }
-  const Leaf* mode = leaves[walk.Skip(node.inputs[kDropoutMode], {OpKind::kCopyOrCast})];
+  const Leaf* mode = walk.LeafOf(walk.Skip(node.inputs[kDropoutMode], {OpKind::kCopyOrCast}));
   return mode != nullptr && mode->kind != LeafKind::kInput && mode->data &&
          mode->data.size() == 1 && mode->data.IntAt(0) != 0;
 }
@@ -75,13 +81,13 @@ void ForEachLayerWithModes(Graph& graph,
                            absl::FunctionRef<void(Node&, const std::string&, bool)> visit) {
   const auto visit_all = [&](Graph& scope, const std::string& prefix) {
     const Walk walk(scope);
-    const std::vector<const Leaf*> leaves = IndexLeaves(scope);
+
     for (Node& node : scope.nodes) {
       if (!walk.Is(node, {kDropout, kBatchNorm}) || ModalOp(graph, node) == nullptr ||
           node.outputs.empty() || node.outputs[0] == kNoValue) {
         continue;
       }
-      visit(node, prefix + scope.NameOf(node.outputs[0]), NamesTraining(walk, leaves, node));
+      visit(node, prefix + scope.NameOf(node.outputs[0]), NamesTraining(walk, node));
     }
   };
   visit_all(graph, "");
@@ -105,10 +111,8 @@ void RestoreTrainingModes(Graph& graph) {
 }
 
 const ops::Op* ModalOp(const Graph& graph, const Node& node) {
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  const bool is_norm =
-      op != nullptr && op->name == kBatchNorm && graph.FindFunction(node.op) == nullptr;
-  return is_norm || TakesKey(graph, node) ? op : nullptr;
+  const ops::Op* op = BuiltinOf(graph, node);
+  return op != nullptr && (op->name == kBatchNorm || TakesKey(graph, node)) ? op : nullptr;
 }
 
 std::set<std::string> ModalFunctions(const Graph& graph) {
@@ -126,10 +130,17 @@ std::set<std::string> ModalFunctions(const Graph& graph) {
   return modal;
 }
 
-void SetMode(Node& node, absl::string_view op, bool training) {
-  node.attrs.Set("training", training);
-  if (op == kBatchNorm && training) node.attrs.Set("least_count", 2);  // One value has no variance.
-  if (op == kDropout && node.inputs.size() > kDropoutMode) node.inputs[kDropoutMode] = kNoValue;
+bool Trains(const Graph& graph, const Node& node, std::optional<bool> asked) {
+  const bool is_imported = graph.metadata.contains(metadata::kImportedFrom);
+  return asked.value_or(AttrOr(node, "training", !is_imported).AsBool());
+}
+
+void SetTrainingMode(const Graph& graph, Node& node, std::optional<bool> asked) {
+  const absl::string_view op = ModalOp(graph, node)->name;
+  if (op == kBatchNorm ||
+      (op == kDropout && (asked || OperandOf(node, kDropoutMode) == kNoValue))) {
+    SetMode(node, op, Trains(graph, node, asked));
+  }
 }
 
 void InlineModalCalls(Graph& graph) {
@@ -164,21 +175,20 @@ Modes::Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional
              Warnings* warnings)
     : asked_(asked) {
   const bool imported = graph.metadata.contains(metadata::kImportedFrom);
-  const auto trains = [&](const Node& node) {
-    return asked.value_or(AttrOr(node, "training", !imported).AsBool());
-  };
   const std::vector<bool> needed = graph.Ancestors(losses);
   for (const Node& node : graph.nodes) {
     const ops::Op* op = ProducesAny(node, needed) ? ModalOp(graph, node) : nullptr;
     if (op != nullptr)
-      found_.push_back({std::ranges::max(node.outputs), node, op->name, trains(node)});
+      found_.push_back(
+          {std::ranges::max(node.outputs), node, op->name, Trains(graph, node, asked_)});
   }
   for (const auto& [node, is_inner, repeats, statistics] : FindNorms(graph, losses)) {
+    const bool trains = Trains(graph, *node, asked_);
     // An importer has made parameters of just those that their framework trains.
-    if (imported && !trains(*node)) continue;
+    if (imported && !trains) continue;
     statistics_.insert(statistics_.end(), statistics.begin(), statistics.end());
-    has_inner_norms_ |= is_inner && trains(*node);
-    if (!trains(*node) || warnings == nullptr) continue;
+    has_inner_norms_ |= is_inner && trains;
+    if (!trains || warnings == nullptr) continue;
     if (statistics.empty()) {
       warnings->push_back(absl::StrCat(Describe(*node),
                                        " cannot track its mean and variance, since ",
@@ -213,27 +223,21 @@ void Modes::SetInference(Graph& graph) const {
 void Modes::SetTraining(Graph& graph) const {
   const std::vector<int> producers = graph.Producers();
   for (const Found& found : found_) {
-    Node& node = graph.nodes[producers[found.output]] = found.node;
-    const bool has_operand = found.op == kDropout && OperandOf(node, kDropoutMode) != kNoValue;
-    if ((found.op != kDropout && found.op != kBatchNorm) || (has_operand && !asked_)) continue;
-    SetMode(node, found.op, found.trains);
+    SetTrainingMode(graph, graph.nodes[producers[found.output]] = found.node, asked_);
   }
 }
 
 void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
-                    const Dataset& data) const {
+                    absl::Span<const ValueId> sampled) const {
   const std::vector<int> producers = graph.Producers();
-  for (Node& node : graph.nodes) {
-    if (graph_key != kNoValue) std::ranges::replace(node.inputs, graph_key, keys.part);
+  if (graph_key != kNoValue) {
+    for (Node& node : graph.nodes) std::ranges::replace(node.inputs, graph_key, keys.part);
   }
-  const std::vector<bool> sampled = SampledValues(graph, data.first_sample());
+  const std::vector<bool> sees_samples = Descendants(graph, sampled);
   for (const Found& found : found_) {
     Node& node = graph.nodes[producers[found.output]];
-    const size_t operand = ops::BuiltinOps().Find(found.op)->inputs.size() - 1;
-    const ValueId key = OperandOf(node, operand);
-    if (found.op == kBatchNorm || (key != kNoValue && key != keys.part)) continue;
-    node.inputs.resize(operand + 1, kNoValue);
-    node.inputs[operand] = ReadsAny(node, sampled) ? keys.placed : keys.step;
+    if (found.op == kBatchNorm || (KeyOf(node) != kNoValue && KeyOf(node) != keys.part)) continue;
+    SetKey(node, ReadsAny(node, sees_samples) ? keys.placed : keys.step);
     // Nodes with equal seeds still draw apart. JSON holds 53 bits.
     const uint64_t seed = RandomBits(AttrOr(node, "seed", 0).AsInt(), &found - found_.data());
     node.attrs.Set("seed", static_cast<int64_t>(seed >> 11));

@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "ops/language/op.h"
-#include "runtime/train/step/stepper.h"
-#include "runtime/transform/batches/part_inputs.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 
@@ -16,8 +15,12 @@ namespace flatgrad::runtime {
 const ops::Op* ModalOp(const Graph& graph, const Node& node);
 // The functions that hold such nodes, or use a function that does.
 std::set<std::string> ModalFunctions(const Graph& graph);
-// For a dropout or a batch norm.
-void SetMode(Node& node, absl::string_view op, bool training);
+// Whether a layer trains when its graph does. Unless that is `asked` for all, a node that names its
+// mode keeps it, and the others train unless the model is imported.
+bool Trains(const Graph& graph, const Node& node, std::optional<bool> asked);
+
+// Gives a dropout or a batch norm that mode. A dropout keeps one that is fed, unless it is `asked`.
+void SetTrainingMode(const Graph& graph, Node& node, std::optional<bool> asked);
 
 // For a model that has trained: the dropouts and batch norms that name training mode leave it, and
 // the signature lists them. The other puts them back, for the model to train again.
@@ -31,9 +34,15 @@ void InlineModalCalls(Graph& graph);
 // The leaves of `graph` that batch norms track in training mode.
 std::vector<ValueId> BatchNormStatistics(const Graph& graph);
 
+struct RandomKeys {
+  ValueId step;    // An int64 scalar, for nodes that do not depend on the samples.
+  ValueId placed;  // int64[3]: that key, and a part's first sample and size (see random_uniform).
+  ValueId part;    // A scalar that differs between parts, for other readers of the graph's key.
+};
+
 class Modes {
  public:
-  // Finds the nodes that `losses` need. `asked` is TrainOptions::training_mode.
+  // Finds the nodes that `losses` need. `asked` is as for Trains.
   Modes(const Graph& graph, absl::Span<const ValueId> losses, std::optional<bool> asked,
         Warnings* warnings = nullptr);
 
@@ -46,8 +55,10 @@ class Modes {
   // These take the constructor's graph, or one that has grown from it.
   void SetInference(Graph& graph) const;
   void SetTraining(Graph& graph) const;
-  // Gives `keys` to the random nodes that have no key, or have `graph_key`.
-  void SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key, const Dataset& data) const;
+  // Gives `keys` to the random nodes that have no key, or have `graph_key`. `sampled` are the
+  // inputs that have samples.
+  void SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
+               absl::Span<const ValueId> sampled) const;
 
  private:
   struct Found {
@@ -62,5 +73,12 @@ class Modes {
   std::vector<ValueId> statistics_;
   bool has_inner_norms_ = false;
 };
+
+// Gives each `if`, `while` and `scan` that `losses` need copies of its functions in which dropout
+// and batch norm train, and random nodes without a key draw anew for each call and iteration from
+// the int64 scalar `key`. `asked` is as for Trains. Warns of the nodes that it cannot
+// reach.
+void SetTrainingInBodies(Graph& graph, absl::Span<const ValueId> losses, ValueId key,
+                         std::optional<bool> asked, Warnings* warnings);
 
 }  // namespace flatgrad::runtime

@@ -10,7 +10,7 @@ namespace {
 size_t KeyOperand(const Node& node) { return ops::BuiltinOps().Find(node.op)->inputs.size() - 1; }
 
 bool LacksKey(const Graph& graph, const Node& node) {
-  return TakesKey(graph, node) && OperandOf(node, KeyOperand(node)) == kNoValue &&
+  return TakesKey(graph, node) && KeyOf(node) == kNoValue &&
          (node.op != "dropout" || OperandOf(node, 2) != kNoValue ||
           AttrOr(node, "training", false).AsBool());
 }
@@ -18,19 +18,29 @@ bool LacksKey(const Graph& graph, const Node& node) {
 }  // namespace
 
 bool TakesKey(const Graph& graph, const Node& node) {
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  const ops::Op* op = BuiltinOf(graph, node);
   if (op == nullptr || op->inputs.empty()) return false;
   const ops::Port& last = op->inputs.back();
-  return last.role == ops::Port::kIndex && absl::string_view(last.name) == "key" &&
-         graph.FindFunction(node.op) == nullptr;
+  return last.role == ops::Port::kIndex && absl::string_view(last.name) == "key";
+}
+
+ValueId KeyOf(const Node& node) { return OperandOf(node, KeyOperand(node)); }
+
+void SetKey(Node& node, ValueId key) {
+  node.inputs.resize(KeyOperand(node) + 1, kNoValue);
+  node.inputs.back() = key;
+}
+
+ValueId GraphKey(const Graph& graph) {
+  const auto named = graph.metadata.find(metadata::kRandomKey);
+  return named == graph.metadata.end() ? kNoValue : graph.Find(named->second);
 }
 
 void SeedRandomNodes(Graph& graph, uint64_t seed) {
   if (seed == 0) return;
   const auto bits = static_cast<int64_t>(RandomKey(seed, "run") >> 11);  // JSON holds 53 bits.
   const Tensor data = Tensor::FromInts({kInt64, {}}, {bits});
-  const auto named = graph.metadata.find(metadata::kRandomKey);
-  ValueId key = named == graph.metadata.end() ? kNoValue : graph.Find(named->second);
+  ValueId key = GraphKey(graph);
   if (Leaf* leaf = graph.FindLeaf(key); leaf != nullptr && leaf->data.size() == 1 && leaf->data) {
     leaf->data = data.Cast(leaf->data.dtype()).Reshaped(leaf->data.shape());
   }
@@ -40,8 +50,7 @@ void SeedRandomNodes(Graph& graph, uint64_t seed) {
       key = graph.AppendLeaf(LeafKind::kConstant, "random/key", data);
       graph.metadata[metadata::kRandomKey] = graph.NameOf(key);
     }
-    node.inputs.resize(KeyOperand(node) + 1, kNoValue);
-    node.inputs.back() = key;
+    SetKey(node, key);
   }
   // A function cannot see the graph's key, so the seed joins its nodes' own.
   for (Graph& function : graph.functions) {

@@ -1,4 +1,4 @@
-// Lets a seed decide what a graph's random nodes draw outside of training. Internal.
+// The keys that decide what a graph's random nodes draw. Internal.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,13 @@ namespace flatgrad::runtime {
 
 // Whether the node is of a built-in op whose last operand is a key, as the random ops' is.
 bool TakesKey(const Graph& graph, const Node& node);
+
+// That operand of such a node, which is kNoValue until it is set.
+ValueId KeyOf(const Node& node);
+void SetKey(Node& node, ValueId key);
+
+// The value that metadata::kRandomKey names, or kNoValue.
+ValueId GraphKey(const Graph& graph);
 
 // Sets the graph's key (metadata::kRandomKey) from `seed`, and gives it to the random nodes that
 // have none. Seed 0 leaves the graph as it is. Training has keys of its own in its place.

@@ -45,8 +45,8 @@ void AddNorms(const Graph& graph, const Node& node, const Stored& stored, bool i
     for (const Node& own : function.nodes)
       AddNorms(graph, own, inner, /*is_inner=*/true, repeats || callees.is_loop, norms);
   }
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  if (!callees.functions.empty() || op == nullptr || op->name != "batch_norm") return;
+  const ops::Op* op = BuiltinOf(graph, node);
+  if (op == nullptr || op->name != "batch_norm") return;
   const auto mean = stored.find(OperandOf(node, kMean));
   const auto variance = stored.find(OperandOf(node, kMean + 1));
   norms.push_back({&node, is_inner, repeats});

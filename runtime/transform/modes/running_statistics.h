@@ -3,8 +3,7 @@
 #pragma once
 
 #include <vector>
-
-#include "runtime/train/step/stepper.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 

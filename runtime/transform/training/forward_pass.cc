@@ -4,12 +4,9 @@
 #include "base/wording.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "ops/vocabulary/vocabulary.h"
-#include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/peers/peers.h"
 #include "runtime/transform/batches/fixed_batch.h"
 #include "runtime/transform/batches/samples_first.h"
-#include "runtime/transform/modes/body_modes.h"
+#include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/modes/running_statistics.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
@@ -41,7 +38,7 @@ Graph Loosened(Graph graph, absl::Span<const ValueId> trained) {
 }
 
 std::vector<ValueId> ChooseWeights(const Graph& graph, absl::Span<const ValueId> losses,
-                                   const TrainOptions& options,
+                                   const PassOptions& options,
                                    absl::Span<const ValueId> statistics) {
   std::vector<ValueId> trained = ChooseTrainable(graph, options.train, options.freeze);
   Require(!trained.empty(), "there is no float parameter to train.");
@@ -53,54 +50,10 @@ std::vector<ValueId> ChooseWeights(const Graph& graph, absl::Span<const ValueId>
   return trained;
 }
 
-// Where declared shapes may be wrong, the nodes decide.
-int64_t NeededBatch(const Graph& graph, absl::Span<const ValueId> losses, const Dataset& data) {
-  const int64_t fixed = FixedBatchOf(graph, NeededInputs(graph, losses), data.first_sample());
-  const bool is_free = fixed != kAnySize && graph.metadata.contains(metadata::kLooseShapes) &&
-                       Guarded([&] { TypesOf(graph, losses, data.Spread(fixed + 1)); }).ok();
-  return is_free ? kAnySize : fixed;
-}
-
-// A model's only output is a loss only if it says how wrong the model is, and nothing tells that
-// from a prediction but its size.
-void RequireScalar(const Graph& graph, ValueId output, const Dataset& data, int64_t fixed) {
-  const TensorType type = TypesOf(graph, {output}, data.Spread(fixed > 0 ? fixed : 2))[0];
-  Require(type.size() == 1 && (fixed != 1 || type.shape.empty()), "the graph stores no loss, and ",
-          "its output ", Quoted(graph.NameOf(output)), " is no scalar. Add a loss with --attach, ",
-          "or name one with --loss.");
-}
-
-// Gives the pass a value that does the work of each of the model's losses, under its name.
-void TakeLosses(absl::Span<const ValueId> values, ForwardPass& pass) {
-  Graph& graph = pass.inference;
-  for (size_t index = 0; index < values.size(); ++index) {
-    const ValueId old = std::exchange(pass.losses[index], values[index]);
-    if (old == values[index] || graph.FindLeaf(old) != nullptr) continue;
-    const std::string name = graph.NameOf(old);
-    graph.Rename(old, UnusedName(graph, name + ".plain"));
-    graph.Rename(values[index], name);
-  }
-}
-
-void WarnOfLoneValues(const ForwardPass& pass, const Dataset& data, Warnings* warnings) {
-  const std::vector<TensorType> types = TypesOf(
-      pass.inference, pass.batch_norms, pass.inputs.Feed(pass.inference, data.Spread(1), 0, 1));
-  const Walk walk(pass.inference);
-  for (size_t index = 0; index < types.size(); ++index) {
-    const Node& node = pass.inference.nodes[walk.IndexOf(pass.batch_norms[index])];
-    if (std::ranges::count_if(types[index].shape, [](int64_t size) { return size > 1; }) > 1)
-      continue;
-    warnings->push_back(absl::StrCat(
-        Describe(node), " gets one value for each channel from a batch of one sample, so it keeps ",
-        "and uses its stored mean and variance. A larger batch would let it learn them."));
-    return;
-  }
-}
-
 // Attention may take [steps, samples, ...] in a form that the signature does not know. It shows in
 // heads that are cut by a reshape and then moved to the front, before anything else has moved
 // there.
-bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {
+bool MayBeTimeMajor(const Graph& graph, const SampleSource& data) {
   const Ports& ports = graph.signature().ports;
   const bool is_guessed = std::ranges::all_of(ports.inputs, [](const auto& named) {
     const auto& axis = named.second.batch_axis;
@@ -116,100 +69,173 @@ bool MayBeTimeMajor(const Graph& graph, const Dataset& data) {
          reader.MadeBy(first->inputs[0], {"reshape"}) != nullptr;
 }
 
-void RequireSamplesApart(const ForwardPass& pass, PooledLoss loss, int64_t batch,
-                         const Dataset& data) {
-  if (batch == 1 || !MayBeTimeMajor(pass.inference, data)) return;
-  Require(FixedBatch(loss, pass.inputs, {}, kNoValue, data, std::max<int64_t>(batch, 2)).splits(),
-          "the model mixes its inputs along their first axis, as it would the steps of a ",
-          "sequence. Say which axis holds the samples: --batch-axis 1 for [steps, samples, ...], ",
-          "or --batch-axis 0 if they are meant to mix.");
-}
+class PassMaker {
+ public:
+  PassMaker(const PassOptions& options, const SampleSource& data, const Evaluator& evaluator,
+            Warnings* warnings)
+      : options_(options), data_(data), evaluator_(evaluator), warnings_(warnings) {}
 
-// Settles whether a step runs in parts, and how those add up. The result is for a model that runs
-// in slices.
-std::optional<FixedBatch> SplitLoss(ForwardPass& pass, PooledLoss& loss, int64_t batch,
-                                    bool wants_parts, const Dataset& data, Warnings* warnings) {
-  std::optional<FixedBatch> slices;
-  const ValueId scores = pass.classifier ? pass.classifier->scores : kNoValue;
-  if (batch != kAnySize) slices.emplace(loss, pass.inputs, pass.batch_norms, scores, data, batch);
-  if (slices && slices->Free(pass.weights)) slices.reset();
-  TakeLosses(loss.losses(), pass);
-  if (slices) {
-    pass.ties_samples = !slices->splits() && batch > 1;
-    if (pass.classifier) pass.classifier->outer = slices->OuterOfScores();
-    slices->MaskPadding();
-    pass.slice_size = batch;
-  } else if (!wants_parts) {
-    return std::nullopt;
-  } else if (!PoolsAddUp(loss, pass.inputs, pass.weights, data)) {
-    warnings->emplace_back(
-        "the loss ties the samples of a batch together, so it cannot be computed in parts. Each "
-        "process runs all of a step's samples at once, which takes more memory.");
-    return std::nullopt;
+  ForwardPass Make(const Graph& given) && {
+    const Graph model = SamplesFirst(given);
+    pass_.losses = ChooseLosses(given, options_.losses);
+    evaluator_.Check(model, pass_.losses);
+    const int64_t fixed = NeededBatch(model);
+    if (options_.losses.empty() && model.losses.empty()) {
+      RequireScalar(model, pass_.losses[0], fixed);
+    }
+
+    Graph graph = model;
+    RestoreTrainingModes(graph);
+    InlineModalCalls(graph);
+    DescribeLoss(graph, pass_.losses, SampledInputs(graph, data_.first_sample()));
+    const std::vector<ValueId> trained =
+        ChooseWeights(graph, pass_.losses, options_,
+                      Modes(graph, pass_.losses, options_.training_mode).Statistics());
+    pass_.inference = Loosened(std::move(graph), trained);
+    for (const ValueId value : trained)
+      pass_.weights.push_back(pass_.inference.Find(model.NameOf(value)));
+    const Modes modes(pass_.inference, pass_.losses, options_.training_mode, warnings_);
+    const std::vector<Graph> functions = pass_.inference.functions;
+    SwitchOffTrainingModes(pass_.inference);
+    modes.SetInference(pass_.inference);
+    pass_.batch_norms = modes.BatchNorms();
+    pass_.classifier = FindClassifier(pass_.inference, pass_.losses);
+
+    pass_.inputs = PartInputs::AppendTo(pass_.inference);
+    const ValueId key = GraphKey(model);
+    const std::vector<ValueId> sampled = SampledInputs(pass_.inference, data_.first_sample());
+    modes.SetKeys(pass_.inference, pass_.inputs.keys, key, sampled);
+    PooledLoss loss(pass_.inference, pass_.losses, Descendants(pass_.inference, sampled),
+                    pass_.weights);
+    RequireSamplesApart(loss, fixed);
+
+    const std::optional<FixedBatch> slices = SplitLoss(loss, fixed);
+    pass_.count = loss.AppendCount();
+    if (pass_.count == kNoValue) pass_.count = pass_.inputs.samples;
+    if (!pass_.batch_norms.empty() && pass_.slice_size <= 1 &&
+        (options_.batch == 1 || data_.size() == 1 || pass_.slice_size == 1)) {
+      WarnOfLoneValues();
+    }
+
+    pass_.training = pass_.inference;
+    pass_.training.functions = functions;
+    modes.SetTraining(pass_.training);
+    modes.SetKeys(pass_.training, pass_.inputs.keys, key, sampled);
+    if (slices && fixed > 1 && !pass_.ties_samples &&
+        (!slices->HidePaddingFromNorms(pass_.training) || modes.HasInnerBatchNorms())) {
+      warnings_->push_back(absl::StrCat("the model takes exactly ", fixed, " samples, and a batch ",
+                                        "norm also counts those that fill up a shorter batch."));
+    }
+    SetTrainingInBodies(pass_.training, pass_.losses, pass_.inputs.keys.part,
+                        options_.training_mode, warnings_);
+    pass_.statistics = TrackStatistics(pass_.training, pass_.losses);
+    return std::move(pass_);
   }
-  const int64_t samples = slices ? batch : 2;
-  pass.parts = AppendPartLoss(loss, pass.inputs,
-                              pass.inputs.Feed(pass.inference, data.Spread(samples), 0, samples));
-  return slices;
-}
+
+ private:
+  // Where declared shapes may be wrong, the nodes decide.
+  int64_t NeededBatch(const Graph& graph) const {
+    const int64_t fixed =
+        FixedBatchOf(graph, NeededInputs(graph, pass_.losses), data_.first_sample());
+    const bool is_free =
+        fixed != kAnySize && graph.metadata.contains(metadata::kLooseShapes) &&
+        Guarded([&] { evaluator_.TypesOf(graph, pass_.losses, data_.Spread(fixed + 1)); }).ok();
+    return is_free ? kAnySize : fixed;
+  }
+
+  // A model's only output is a loss only if it says how wrong the model is, and nothing tells that
+  // from a prediction but its size.
+  void RequireScalar(const Graph& graph, ValueId output, int64_t fixed) const {
+    const TensorType type =
+        evaluator_.TypesOf(graph, {output}, data_.Spread(fixed > 0 ? fixed : 2))[0];
+    Require(type.size() == 1 && (fixed != 1 || type.shape.empty()),
+            "the graph stores no loss, and ", "its output ", Quoted(graph.NameOf(output)),
+            " is no scalar. Add a loss with --attach, ", "or name one with --loss.");
+  }
+
+  // Gives the pass a value that does the work of each of the model's losses, under its name.
+  void TakeLosses(absl::Span<const ValueId> values) {
+    Graph& graph = pass_.inference;
+    for (size_t index = 0; index < values.size(); ++index) {
+      const ValueId old = std::exchange(pass_.losses[index], values[index]);
+      if (old == values[index] || graph.FindLeaf(old) != nullptr) continue;
+      const std::string name = graph.NameOf(old);
+      graph.Rename(old, UnusedName(graph, name + ".plain"));
+      graph.Rename(values[index], name);
+    }
+  }
+
+  // All of a batch of so many samples, as the pass takes them.
+  NamedTensors Batch(int64_t samples) const {
+    return pass_.inputs.Feed(pass_.inference, data_.Spread(samples), 0, samples);
+  }
+
+  void WarnOfLoneValues() const {
+    const std::vector<TensorType> types =
+        evaluator_.TypesOf(pass_.inference, pass_.batch_norms, Batch(1));
+    const Walk walk(pass_.inference);
+    for (size_t index = 0; index < types.size(); ++index) {
+      const Node& node = pass_.inference.nodes[walk.IndexOf(pass_.batch_norms[index])];
+      if (std::ranges::count_if(types[index].shape, [](int64_t size) { return size > 1; }) > 1)
+        continue;
+      warnings_->push_back(absl::StrCat(
+          Describe(node),
+          " gets one value for each channel from a batch of one sample, so it keeps ",
+          "and uses its stored mean and variance. A larger batch would let it learn them."));
+      return;
+    }
+  }
+
+  void RequireSamplesApart(PooledLoss loss, int64_t batch) const {
+    if (batch == 1 || !MayBeTimeMajor(pass_.inference, data_)) return;
+    Require(
+        FixedBatch(loss, pass_.inputs, {}, kNoValue, data_, evaluator_, std::max<int64_t>(batch, 2))
+            .splits(),
+        "the model mixes its inputs along their first axis, as it would the steps of a ",
+        "sequence. Say which axis holds the samples: --batch-axis 1 for [steps, samples, ...], ",
+        "or --batch-axis 0 if they are meant to mix.");
+  }
+
+  // Settles whether a step runs in parts, and how those add up. The result is for a model that runs
+  // in slices.
+  std::optional<FixedBatch> SplitLoss(PooledLoss& loss, int64_t batch) {
+    std::optional<FixedBatch> slices;
+    const ValueId scores = pass_.classifier ? pass_.classifier->scores : kNoValue;
+    if (batch != kAnySize)
+      slices.emplace(loss, pass_.inputs, pass_.batch_norms, scores, data_, evaluator_, batch);
+    if (slices && slices->Free(pass_.weights)) slices.reset();
+    TakeLosses(loss.losses());
+    if (slices) {
+      pass_.ties_samples = !slices->splits() && batch > 1;
+      if (pass_.classifier) pass_.classifier->outer = slices->OuterOfScores();
+      slices->MaskPadding();
+      pass_.slice_size = batch;
+    } else if (!options_.wants_parts) {
+      return std::nullopt;
+    } else if (!PoolsAddUp(loss, pass_.inputs, pass_.weights, data_, evaluator_)) {
+      warnings_->emplace_back(
+          "the loss ties the samples of a batch together, so it cannot be computed in parts. Each "
+          "process runs all of a step's samples at once, which takes more memory.");
+      return std::nullopt;
+    }
+
+    pass_.parts = AppendPartLoss(loss, pass_.inputs, Batch(slices ? batch : 2), evaluator_);
+    return slices;
+  }
+
+  const PassOptions& options_;
+  const SampleSource& data_;
+  const Evaluator& evaluator_;
+  Warnings* const warnings_;
+  ForwardPass pass_;
+};
 
 }  // namespace
 
-ForwardPass PrepareForwardPass(const Graph& given, const TrainOptions& options, const Dataset& data,
+ForwardPass PrepareForwardPass(const Graph& model, const PassOptions& options,
+                               const SampleSource& data, const Evaluator& evaluator,
                                Warnings* warnings) {
-  const Graph model = SamplesFirst(given);
-  ForwardPass pass{.losses = ChooseLosses(given, options.losses)};
-  Vocabulary(model).Check(model.Ancestors(pass.losses));
-  const int64_t fixed = NeededBatch(model, pass.losses, data);
-  if (options.losses.empty() && model.losses.empty()) {
-    RequireScalar(model, pass.losses[0], data, fixed);
-  }
-
-  Graph graph = model;
-  RestoreTrainingModes(graph);
-  InlineModalCalls(graph);
-  DescribeLoss(graph, pass.losses, SampledInputs(graph, data.first_sample()));
-  const std::vector<ValueId> trained = ChooseWeights(
-      graph, pass.losses, options, Modes(graph, pass.losses, options.training_mode).Statistics());
-  pass.inference = Loosened(std::move(graph), trained);
-  for (const ValueId value : trained)
-    pass.weights.push_back(pass.inference.Find(model.NameOf(value)));
-  const Modes modes(pass.inference, pass.losses, options.training_mode, warnings);
-  const std::vector<Graph> functions = pass.inference.functions;
-  SwitchOffTrainingModes(pass.inference);
-  modes.SetInference(pass.inference);
-  pass.batch_norms = modes.BatchNorms();
-  pass.classifier = FindClassifier(pass.inference, pass.losses);
-
-  pass.inputs = PartInputs::AppendTo(pass.inference);
-  const auto named = model.metadata.find(metadata::kRandomKey);
-  const ValueId key = named == model.metadata.end() ? kNoValue : model.Find(named->second);
-  modes.SetKeys(pass.inference, pass.inputs.keys, key, data);
-  PooledLoss loss(pass.inference, pass.losses, SampledValues(pass.inference, data.first_sample()),
-                  pass.weights);
-  RequireSamplesApart(pass, loss, fixed, data);
-  const bool has_peers = options.peers != nullptr && options.peers->size() > 1;
-  const std::optional<FixedBatch> slices =
-      SplitLoss(pass, loss, fixed, options.accumulate > 1 || has_peers, data, warnings);
-  pass.count = loss.AppendCount();
-  if (!pass.batch_norms.empty() && pass.slice_size <= 1 &&
-      (options.batch == 1 || data.size() == 1 || pass.slice_size == 1)) {
-    WarnOfLoneValues(pass, data, warnings);
-  }
-
-  pass.training = pass.inference;
-  pass.training.functions = functions;
-  modes.SetTraining(pass.training);
-  modes.SetKeys(pass.training, pass.inputs.keys, key, data);
-  if (slices && fixed > 1 && !pass.ties_samples &&
-      (!slices->HidePaddingFromNorms(pass.training) || modes.HasInnerBatchNorms())) {
-    warnings->push_back(absl::StrCat("the model takes exactly ", fixed, " samples, and a batch ",
-                                     "norm also counts those that fill up a shorter batch."));
-  }
-  SetTrainingInBodies(pass.training, pass.losses, pass.inputs.keys.part, options.training_mode,
-                      warnings);
-  pass.statistics = TrackStatistics(pass.training, pass.losses);
-  return pass;
+  return PassMaker(options, data, evaluator, warnings).Make(model);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,15 +1,26 @@
-// A model as the trainer runs it, up to its loss. Internal; a misfit is refused (refusal.h).
+// A model as it runs in training, up to its loss. Internal; a misfit is refused (refusal.h).
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "runtime/train/options.h"
 #include "runtime/transform/batches/part_loss.h"
 #include "runtime/transform/heads/classifier.h"
 #include "runtime/transform/modes/modes.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
+
+struct PassOptions {
+  // Names or globs, as for choose_values.h.
+  std::vector<std::string> losses;
+  std::vector<std::string> train;
+  std::vector<std::string> freeze;
+
+  std::optional<bool> training_mode;  // See Trains.
+  int64_t batch = 0;
+  bool wants_parts = false;  // A step has several batches, or several processes share one.
+};
 
 // Leaves keep the model's names. Inputs take any batch, samples first, in any dtype, and 16-bit
 // weights are float32.
@@ -21,7 +32,7 @@ struct ForwardPass {
   std::vector<Update> statistics;    // Of batch norms in `training`.
   std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
   std::optional<Classifier> classifier;
-  // See PooledLoss::AppendCount. A batch for which that is 0 has no loss.
+  // PooledLoss::AppendCount, or else that of the samples. A batch for which it is 0 has no loss.
   ValueId count = kNoValue;
 
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
@@ -30,8 +41,9 @@ struct ForwardPass {
   PartInputs inputs;
 };
 
-// Every parameter must have values. `data` is used only here, for trials.
-ForwardPass PrepareForwardPass(const Graph& model, const TrainOptions& options, const Dataset& data,
+// Every parameter must have values.
+ForwardPass PrepareForwardPass(const Graph& model, const PassOptions& options,
+                               const SampleSource& data, const Evaluator& evaluator,
                                Warnings* warnings);
 
 }  // namespace flatgrad::runtime

@@ -304,19 +304,12 @@ std::string Describe(const OptimizerSettings& settings) {
   return text;
 }
 
-OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup,
-                              const TrainOptions& options, absl::Span<const ValueId> weights,
-                              std::vector<ValueId> gradients) {
+OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup, const Clipping& clipping,
+                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients) {
   Appender appender(graph, setup, weights);
-  if (options.clip_value > 0) appender.ClipValues(gradients, options.clip_value);
-  if (options.clip_norm > 0) appender.ClipNorm(gradients, options.clip_norm);
+  if (clipping.value > 0) appender.ClipValues(gradients, clipping.value);
+  if (clipping.norm > 0) appender.ClipNorm(gradients, clipping.norm);
   return std::move(appender).Finish(gradients);
-}
-
-ValueId AppendInput(Graph& graph, absl::string_view name) {
-  const ValueId input = graph.AddUnique(name);
-  graph.leaves.push_back({.kind = LeafKind::kInput, .value = input});
-  return input;
 }
 
 std::vector<ValueId> AppendZerosLike(Graph& graph, absl::Span<const ValueId> like,

@@ -4,9 +4,8 @@
 
 #include <string>
 #include <vector>
-
-#include "runtime/train/options.h"
-#include "runtime/train/step/stepper.h"
+#include "graph/stored_training.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 
@@ -43,13 +42,14 @@ struct OptimizerStep {
   std::vector<ValueId> clipped_sums;
 };
 
-// Appends clipping, regularisation and the update. `weights` are parameters with values.
-OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup,
-                              const TrainOptions& options, absl::Span<const ValueId> weights,
-                              std::vector<ValueId> gradients);
+struct Clipping {
+  double value = 0;  // If not 0, bounds each element of the gradients,
+  double norm = 0;   // and then the 2-norm of all of them together.
+};
 
-// Adds an input that the trainer itself feeds.
-ValueId AppendInput(Graph& graph, absl::string_view name);
+// Appends clipping, regularisation and the update. `weights` are parameters with values.
+OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup, const Clipping& clipping,
+                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients);
 
 // Adds a constant of zeros for each of the leaves `like`, named after it.
 std::vector<ValueId> AppendZerosLike(Graph& graph, absl::Span<const ValueId> like,

@@ -1,13 +1,15 @@
 #include "runtime/transform/training/trained_graph.h"
 
 #include "base/refusal.h"
-#include "runtime/train/step/non_finite.h"
+#include "graph/elements.h"
+#include "runtime/transform/modes/modes.h"
+#include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 // Frozen parameters keep their state, and fall behind in their counts of steps.
-StoredTraining Continued(const StoredTraining& stored, const TrainerState& state, int64_t steps,
+StoredTraining Continued(const StoredTraining& stored, const TrainedState& state, int64_t steps,
                          int64_t epochs) {
   StoredTraining next = stored;
   next.steps += steps;
@@ -34,7 +36,7 @@ StoredTraining Restarted(StoredTraining stored) {
 
 }  // namespace
 
-Graph TrainedGraph(Graph model, const StoredTraining& setup, const TrainerState& state,
+Graph TrainedGraph(Graph model, const StoredTraining& setup, const TrainedState& state,
                    int64_t steps, int64_t epochs, bool with_optimizer) {
   for (Leaf& leaf : model.leaves) {
     const auto found = state.weights.find(model.NameOf(leaf.value));

@@ -1,15 +1,20 @@
 // A model with what training has made of it. Internal.
 #pragma once
-
-#include "runtime/train/step/trainer.h"
+#include "graph/stored_training.h"
 
 namespace flatgrad::runtime {
+
+// All that steps change.
+struct TrainedState {
+  NamedTensors weights;  // With the batch norms' statistics, under the model's names.
+  std::map<std::string, NamedTensors, std::less<>> optimizer;  // As StoredTraining::state.
+};
 
 // `model` with the weights of `state`, in its own dtypes, after so many steps and epochs of
 // `setup`. A stored set-up goes on from there, or starts afresh if `state` has no optimizer's state
 // to go with the weights, as `with_optimizer` tells. It may share the state's tensors. Refuses
 // (refusal.h) weights that are not finite.
-Graph TrainedGraph(Graph model, const StoredTraining& setup, const TrainerState& state,
+Graph TrainedGraph(Graph model, const StoredTraining& setup, const TrainedState& state,
                    int64_t steps, int64_t epochs, bool with_optimizer = true);
 
 // A copy that later steps leave alone.

@@ -21,6 +21,11 @@ class Evaluator {
   virtual Trial Prepare(Graph graph, std::vector<ValueId> values,
                         absl::Span<const ValueId> variables = {}) const = 0;
 
+  // Only refuses, as that would.
+  void Check(const Graph& graph, std::vector<ValueId> values) const {
+    Prepare(graph, std::move(values));
+  }
+
   // The types that `values` have when the graph is fed `arrays`. Only what decides a shape is run.
   virtual std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
                                           const NamedTensors& arrays) const = 0;

@@ -4,9 +4,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "base/refusal.h"
 #include "base/wording.h"
 #include "graph/signature.h"
-#include "io/files/raw_tensor.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/weights/module_weights.h"
 

@@ -4,17 +4,16 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/refusal.h"
+#include "graph/elements.h"
 #include "graph/signature.h"
-#include "io/files/raw_tensor.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-Tensor Transposed(const Tensor& matrix) {
-  return FromColumnMajor(matrix.Reshaped({matrix.shape()[1], matrix.shape()[0]}));
-}
+Tensor Transposed(const Tensor& matrix) { return Permuted(matrix, {1, 0}); }
 
 // How a stored tensor is cut into the blocks of the module's tensors.
 class Layout {
@@ -49,13 +48,6 @@ class Layout {
   bool has_rows_ = false;
   int64_t block_size_ = 0;
 };
-
-// Exporters add and drop axes of size 1 without a trace.
-bool AreAlike(Shape a, Shape b) {
-  for (Shape* shape : {&a, &b})
-    shape->erase(std::remove(shape->begin(), shape->end(), 1), shape->end());
-  return a == b;
-}
 
 std::string Member(const FoldedNorm& folded, absl::string_view name) {
   return absl::StrCat(folded.norm, ".", name);
@@ -251,7 +243,8 @@ class Placer {
       const ModuleBlock& block = record.blocks[place];
       const Tensor array = Take(block.tensor);
       if (!array) continue;
-      if (!AreAlike(array.shape(), layout.ShapeOf(block))) {
+      // Exporters add and drop axes of size 1 without a trace.
+      if (WithoutOnes(array.shape()) != WithoutOnes(layout.ShapeOf(block))) {
         if (is_new_[leaf.value]) return {};
         Refuse("the model has ", Quoted(block.tensor), " as ", ToString(layout.ShapeOf(block)),
                ", but its array is ", ToString(array.type()), ".");

@@ -5,6 +5,7 @@
 #include "io/data/inputs/predict.h"
 #include "io/data/inputs/training_data.h"
 #include "io/models/fg/fg.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/first_weights.h"
 #include "tests/graph/helpers.h"
 
@@ -42,8 +43,8 @@ class DataFiles : public ::testing::Test {
 
   Dataset Open(Graph& graph, const std::vector<std::string>& texts,
                const DataOptions& options = {}) {
-    TrainingData opened =
-        OpenTrainingData(graph, FindTrainingSources(graph, texts, {}), {}, options, &warnings_);
+    TrainingData opened = OpenTrainingData(graph, FindTrainingSources(graph, texts, {}), {},
+                                           options, SessionEvaluator(), &warnings_);
     losses_ = opened.losses;
     summary_ = opened.summary;
     return opened.data;
@@ -53,11 +54,13 @@ class DataFiles : public ::testing::Test {
     return Guarded([&] { Open(graph, texts, options); });
   }
   Dataset Validation(const Graph& graph, const std::string& text) {
-    return OpenValidationData(graph, losses_, FindInputSources(graph, {text}), {}, &warnings_);
+    return OpenValidationData(graph, losses_, FindInputSources(graph, {text}), {},
+                              SessionEvaluator(), &warnings_);
   }
   Predictions Run(const Graph& graph, const std::string& text,
                   const std::vector<std::string>& outputs = {}) {
-    return Predict(graph, FindInputSources(graph, {text}), outputs, {}, &warnings_);
+    return Predict(graph, FindInputSources(graph, {text}), outputs, {}, SessionEvaluator(),
+                   &warnings_);
   }
 
   static std::vector<double> All(const Dataset& data, const std::string& name) {

@@ -1,6 +1,7 @@
 // Batches that are short, empty, of a fixed size, or along another axis than the first.
 #include <cmath>
 
+#include "graph/elements.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/heads/attach_loss.h"
@@ -41,7 +42,7 @@ TEST(Batches, WithEveryLabelIgnoredCountForNothing) {
   Graph graph = Network().Build();
   graph.nodes.back().attrs.Set("ignore_index", 9);
   NamedTensors data = Network().Data(10);
-  const NamedTensors first = PartOf(data, 0, 5);
+  const NamedTensors first = Network().Data(5);
   for (int i = 5; i < 10; ++i) data["labels"].Set(i, 9);
   const TrainOutcome got = ValueOrFail(Training(graph, data).Try(kDescent, data));
   const TrainOutcome wanted = ValueOrFail(Training(graph, first).Try(kDescent, first));
@@ -208,7 +209,7 @@ TEST(Batches, LieAlongTheAxisThatARecurrenceReadsThemFrom) {
   NamedTensors second;
   for (const auto& [name, array] : first) second[name] = WithAxisMoved(array, 0, 1);
   const auto trained = [](Graph graph, const NamedTensors& data) {
-    AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, data);
+    AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, data, SessionEvaluator());
     return Training(graph, data).WeightsAfter({.epochs = 2, .batch = 4, .optimizer = {"sgd", 0.1}});
   };
   const NamedTensors wanted = trained(Recurrence(false, kAnySize), first);
@@ -249,7 +250,7 @@ TEST(Batches, NeedTheUsersWordWhereAttentionRunsAlongTheFirstAxis) {
 }
 
 Tensor LogitsOf(const Graph& graph) {
-  return Trial(graph, {graph.Find("logits")}).On(Network().Data(4))[0];
+  return SessionEvaluator().Prepare(graph, {graph.Find("logits")})(Network().Data(4))[0];
 }
 
 TEST(Modes, AreOffInATrainedModelAndOnWhenItTrainsAgain) {
@@ -291,7 +292,7 @@ TEST(HalfModels, TrainOnGradientsThatSixteenBitsCannotHold) {
   const NamedTensors data = {
       {"x", Tensor::FromDoubles({kFloat16, {4, 4096}}, std::vector<double>(4 * 4096, 1))},
       {"labels", Tensor::Zeros({kFloat16, {4, 4096}})}};
-  AttachLoss(graph, {kSquaredError, graph.outputs[0]}, data);
+  AttachLoss(graph, {kSquaredError, graph.outputs[0]}, data, SessionEvaluator());
   // The loss is w squared, and each element sends back 2^-27.
   EXPECT_EQ(Training(graph, data).WeightsAfter({.optimizer = {"sgd", 0.25}}).at("w").DoubleAt(0),
             0x1p-15);

@@ -2,6 +2,7 @@
 
 #include "graph/signature.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/values/value_names.h"
@@ -31,7 +32,7 @@ double LossOf(const char* kind, const char* op, const Tensor& x, const Tensor& l
   builder.Output(builder.Apply(op, {builder.Input("x")}, "y", attrs));
   Graph graph = ValueOrFail(std::move(builder).Build());
   const NamedTensors arrays = {{"x", x}, {"labels", labels}};
-  const ValueId loss = AttachLoss(graph, {kind, graph.outputs[0]}, arrays);
+  const ValueId loss = AttachLoss(graph, {kind, graph.outputs[0]}, arrays, SessionEvaluator());
   return ValueOf(graph, loss, arrays).DoubleAt(0);
 }
 
@@ -61,9 +62,10 @@ TEST(ChooseOneOutput, PassesOverALabelButNotOverOtherScores) {
   builder.Output(builder.Apply("argmax", {"x"}, "label"));
   builder.Output(builder.Apply("softmax", {"x"}, "scores"));
   Graph graph = ValueOrFail(std::move(builder).Build());
-  EXPECT_EQ(graph.NameOf(ChooseOneOutput(graph, "")), "scores");
+  EXPECT_EQ(graph.NameOf(ChooseOneOutput(graph, "", SessionEvaluator())), "scores");
   graph.outputs.push_back(graph.Find("x"));
-  ExpectRefusal(Guarded([&] { ChooseOneOutput(graph, ""); }), {"3 outputs", "--to"});
+  ExpectRefusal(Guarded([&] { ChooseOneOutput(graph, "", SessionEvaluator()); }),
+                {"3 outputs", "--to"});
 }
 
 TEST(AttachLoss, TakesClassNumbersAndProbabilitiesInTheirUsualShapes) {
@@ -118,7 +120,7 @@ TEST(AttachLoss, TrainsAFixedBatchOnOneHotLabelsAsOnClassNumbers) {
   Tensor& labels = one_hot["labels"] = Tensor::Zeros({kBool, {23, 3}});
   for (int i = 0; i < 23; ++i) labels.Set(3 * i + numbers.at("labels").IntAt(i), 1);
   Graph graph = Network{.batch = 20, .has_loss = false}.Build();
-  AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, one_hot);
+  AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, one_hot, SessionEvaluator());
   Training attached(graph, one_hot);
   Training stored(Network().Build(), numbers);
   ExpectNear(attached.WeightsAfter({.batch = 7}), stored.WeightsAfter({.batch = 7}), 1e-11);
@@ -133,7 +135,8 @@ TEST(AttachLoss, FindsTheLogitsBehindTransposesAndInScikitLearnsForms) {
     builder.Output(model(builder));
     Graph graph = ValueOrFail(std::move(builder).Build());
     const NamedTensors arrays = {{"x", x}, {"labels", labels}};
-    const ValueId value = AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays);
+    const ValueId value =
+        AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays, SessionEvaluator());
     return ValueOf(graph, value, arrays).DoubleAt(0);
   };
   const auto between_transposes = [](GraphBuilder& b) {
@@ -159,7 +162,8 @@ TEST(AttachLoss, LooksLabelsUpAmongTheModelsOwnClassNumbers) {
   graph.EditSignature().ports.outputs["y"].class_numbers = {{-1, 1}};
   NamedTensors arrays = {{"x", Floats({2, 2}, {0, kLog3, 5, 5})},
                          {"labels", Numbers({2}, {-1, 1})}};
-  const ValueId loss = AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays);
+  const ValueId loss =
+      AttachLoss(graph, {kCrossEntropy, graph.outputs[0]}, arrays, SessionEvaluator());
   EXPECT_NEAR(ValueOf(graph, loss, arrays).DoubleAt(0), kTwoRows, 1e-12);
   arrays["labels"] = Numbers({2}, {0, 1});
   ExpectRefusal(Guarded([&] { ValueOf(graph, loss, arrays); }), {"which are -1, 1."});
@@ -171,7 +175,7 @@ TEST(AttachLoss, LeavesTheLabelsFreeWhereTheOutputIs) {
     b.Input("x", kFloat32, Shape{kAnySize, kAnySize, 4});
     b.Output(b.Apply("matmul", {"x", b.Parameter("w", Random(kFloat32, {4, 3}, 1))}));
     Graph graph = ValueOrFail(std::move(b).Build());
-    AttachLoss(graph, {kind, graph.outputs[0]}, arrays);
+    AttachLoss(graph, {kind, graph.outputs[0]}, arrays, SessionEvaluator());
     return *graph.FindLeaf(graph.Find("labels"))->shape;
   };
   EXPECT_THAT(labels_of(kCrossEntropy, {}), ElementsAre(-1, -1));
@@ -183,8 +187,10 @@ TEST(AttachLoss, LeavesTheLabelsFreeWhereTheOutputIs) {
 
 TEST(AttachLoss, AddsToAnEarlierAttachedLossButReplacesTheModelsOwn) {
   Graph graph = Network().Build();
-  const ValueId first = AttachLoss(graph, {kSquaredError, graph.outputs[0], "soft", true}, {});
-  const ValueId second = AttachLoss(graph, {kCrossEntropy, graph.outputs[0], "hard", true}, {});
+  const ValueId first =
+      AttachLoss(graph, {kSquaredError, graph.outputs[0], "soft", true}, {}, SessionEvaluator());
+  const ValueId second =
+      AttachLoss(graph, {kCrossEntropy, graph.outputs[0], "hard", true}, {}, SessionEvaluator());
   EXPECT_THAT(graph.losses, ElementsAre(first, second));
 }
 
@@ -199,7 +205,8 @@ absl::Status ReplaceAndRun(const Shape& x, const Shape& w, const Shape& new_w, c
   builder.Output(head(builder));
   Graph graph = ValueOrFail(std::move(builder).Build());
   return Guarded([&] {
-    EXPECT_THAT(NamesOf(graph, ReplaceHead(graph, graph.outputs[0], 4, 0)), ElementsAre("w", "b"));
+    EXPECT_THAT(NamesOf(graph, ReplaceHead(graph, graph.outputs[0], 4, 0, SessionEvaluator())),
+                ElementsAre("w", "b"));
     const NamedTensors weights = WeightsOf(graph);
     EXPECT_EQ(weights.at("w").shape(), new_w);
     EXPECT_THAT(weights.at("w").ToDoubles(), ::testing::Each(::testing::Ne(0)));

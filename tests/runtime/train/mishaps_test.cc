@@ -47,8 +47,9 @@ class Mishaps : public ::testing::Test {
     ExpectRefusal(training_.Try(options, validation).status(), {words});
   }
 
+  void KeepCheckpoint() { training_.paths.checkpoint = folder_.Path("run"); }
+
   ScratchFolder folder_;
-  const std::string checkpoint_ = folder_.Path("run");
   Training training_{Network().Build(), Network().Data(100)};
 };
 
@@ -64,8 +65,8 @@ TEST_F(Mishaps, ASchedulesEpochsStartAfterTheWarmUp) {
 TEST_F(Mishaps, ACosineKeepsItsPlaceWhenTheBatchChanges) {
   TrainOptions options{.epochs = 2,
                        .batch = 5,
-                       .optimizer = {.rate = 1, .schedule = {"cosine"}, .warmup_steps = 20},
-                       .checkpoint = checkpoint_};
+                       .optimizer = {.rate = 1, .schedule = {"cosine"}, .warmup_steps = 20}};
+  KeepCheckpoint();
   Outcome(options);
   options.epochs = 5;
   options.batch = 100;
@@ -101,7 +102,8 @@ TEST_F(Mishaps, TheWeightsOutliveTheirData) {
                    {"labels", SamplesOf(training_.data["labels"])}});
   TrainOptions options{.epochs = 3, .batch = 50};
   options.on_epoch = [&](const TrainProgress&) { return is_gone = true; };
-  const TrainOutcome result = ValueOrFail(Train(training_.graph, data, nullptr, options));
+  RunFiles none({}, /*peers=*/nullptr);
+  const TrainOutcome result = ValueOrFail(Train(training_.graph, data, nullptr, options, none));
   EXPECT_EQ(result.end, TrainEnd::kCutShort);
   ExpectRefusal(result.failure, {"it is gone"});
   ExpectNear(WeightsOf(result.graph), wanted, 0);
@@ -110,13 +112,14 @@ TEST_F(Mishaps, TheWeightsOutliveTheirData) {
 TEST_F(Mishaps, TheRunOutlivesItsRecords) {
   const std::string lost = folder_.Path("lost");
   std::filesystem::create_directory(lost);
-  TrainOptions options{
-      .epochs = 3, .metrics = "/dev/full", .report = lost + "/page", .checkpoint = lost + "/run"};
+  const NamedTensors wanted = training_.WeightsAfter({.epochs = 3});
+  training_.paths = {.metrics = "/dev/full", .report = lost + "/page", .checkpoint = lost + "/run"};
+  TrainOptions options{.epochs = 3};
   options.on_step = [&](const TrainProgress&) {
     std::filesystem::remove_all(lost);
     return true;
   };
-  ExpectNear(WeightsOf(Outcome(options).graph), training_.WeightsAfter({.epochs = 3}), 0);
+  ExpectNear(WeightsOf(Outcome(options).graph), wanted, 0);
   EXPECT_THAT(training_.warnings,
               ElementsAre(HasSubstr("lost/run"), HasSubstr("/dev/full"), HasSubstr("lost/page")));
 }
@@ -154,16 +157,18 @@ TEST_F(Mishaps, ValidationLeavesOutSamplesThatAreNotFinite) {
 }
 
 TEST_F(Mishaps, ACheckpointKnowsEverySample) {
-  Outcome({.checkpoint = checkpoint_});
+  KeepCheckpoint();
+  Outcome({});
   Tensor& labels = training_.data["labels"];
   labels.Set(98, static_cast<double>((labels.IntAt(98) + 1) % 3));
-  ExpectRefused({.epochs = 2, .checkpoint = checkpoint_}, "other data");
+  ExpectRefused({.epochs = 2}, "other data");
 }
 
 TEST_F(Mishaps, TwoRunsCannotShareACheckpoint) {
-  TrainOptions options{.batch = 100, .checkpoint = checkpoint_};
+  KeepCheckpoint();
+  TrainOptions options{.batch = 100};
   options.on_step = [&](const TrainProgress&) {
-    ExpectRefused({.checkpoint = checkpoint_}, "another run is using it");
+    ExpectRefused({}, "another run is using it");
     return true;
   };
   Outcome(options);
@@ -174,7 +179,8 @@ TEST_F(Mishaps, AFinishedCheckpointPassesOnlyForItsOwnRun) {
   const NamedTensors held_out = Network().Data(7);
   // Each step climbs, so the first epoch is the best.
   StoreTraining({.optimizer = {"sgd", 0.1}, .maximize = true}, training_.graph);
-  const TrainOptions options{.epochs = 4, .checkpoint = checkpoint_};
+  KeepCheckpoint();
+  const TrainOptions options{.epochs = 4};
   const NamedTensors first = WeightsOf(Outcome(options, training_.data).graph);
   const auto expect = [&](const std::function<void(TrainOptions&)>& change, const char* words) {
     TrainOptions other = options;

@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "graph/graph_builder.h"
+#include "io/runs/run_files.h"
 #include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/values/choose_values.h"
@@ -56,13 +57,15 @@ struct Network {
 // `validation` may be empty.
 inline absl::StatusOr<TrainOutcome> TrainOn(const Graph& graph, const NamedTensors& data,
                                             const NamedTensors& validation,
-                                            const TrainOptions& options) {
+                                            const TrainOptions& options,
+                                            const RunPaths& paths = {}) {
   return Guarded([&] {
     const std::vector<ValueId> losses = ChooseLosses(graph, options.losses);
     std::optional<Dataset> held_out;
     if (!validation.empty()) held_out.emplace(graph, losses, validation);
-    return OrRefuse(
-        Train(graph, Dataset(graph, losses, data), held_out ? &*held_out : nullptr, options));
+    RunFiles records(paths, options.peers);
+    return OrRefuse(Train(graph, Dataset(graph, losses, data), held_out ? &*held_out : nullptr,
+                          options, records));
   });
 }
 
@@ -73,7 +76,7 @@ struct Training {
   absl::StatusOr<TrainOutcome> Try(TrainOptions options, const NamedTensors& validation = {}) {
     options.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
     options.on_start = [&](const TrainStart& given) { start = given; };
-    return TrainOn(graph, data, validation, options);
+    return TrainOn(graph, data, validation, options, paths);
   }
   NamedTensors WeightsAfter(const TrainOptions& options) {
     return WeightsOf(ValueOrFail(Try(options)).graph);
@@ -85,6 +88,7 @@ struct Training {
 
   Graph graph;
   NamedTensors data;
+  RunPaths paths;
   Warnings warnings;
   TrainStart start;
 };

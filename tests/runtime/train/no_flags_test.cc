@@ -117,7 +117,7 @@ TEST(NoFlags, ExtendsAFinishedRunWithTheBitsOfALongerOne) {
   Training training = Pretrained(100);
   TrainOptions options{.epochs = 3, .batch_is_default = true};
   const NamedTensors at_once = training.WeightsAfter(options);
-  options.checkpoint = folder.Path("run");
+  training.paths.checkpoint = folder.Path("run");
   options.epochs = 1;
   training.WeightsAfter(options);
   options.epochs = 3;
@@ -132,14 +132,14 @@ TEST(NoFlags, ARunOfRelease1GoesOnWithItsOwnSettingsAndTensors) {
   SetWeights(training.graph, {{"b1", Tensor::Zeros({kFloat64, {48}})}});  // As if it was dropped.
   const NamedTensors at_once = training.WeightsAfter(old);
   old.epochs = 1;
-  old.checkpoint = folder.Path("run");
+  training.paths.checkpoint = folder.Path("run");
   training.WeightsAfter(old);
-  Checkpoint checkpoint = ReadCheckpoint(SharedBytes::Own(ContentsOf(old.checkpoint)));
+  Checkpoint checkpoint = ReadCheckpoint(SharedBytes::Own(ContentsOf(training.paths.checkpoint)));
   checkpoint.facts.erase(kAllData);
   checkpoint.facts["nodes"] = "as they were read then";
-  SaveCheckpoint(checkpoint, old.checkpoint);
+  SaveCheckpoint(checkpoint, training.paths.checkpoint);
 
-  TrainOptions options{.epochs = 2, .batch_is_default = true, .checkpoint = old.checkpoint};
+  TrainOptions options{.epochs = 2, .batch_is_default = true};
   training.WeightsAfter(options);
   options.epochs = 3;
   ExpectNear(training.WeightsAfter(options), at_once, 0);

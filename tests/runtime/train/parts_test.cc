@@ -65,7 +65,9 @@ std::vector<absl::StatusOr<TrainOutcome>> TrainOnPeers(
       TrainOptions own = options;
       own.peers = &peers;
       adjust(rank, own);
-      results[rank] = TrainOn(training.graph, training.data, training.data, own);
+      RunPaths paths = training.paths;  // Only rank 0 has the file.
+      if (rank > 0 && !paths.checkpoint.empty()) paths.checkpoint += ".elsewhere";
+      results[rank] = TrainOn(training.graph, training.data, training.data, own, paths);
     });
   }
   for (std::thread& thread : threads) thread.join();
@@ -221,20 +223,18 @@ TEST(Parts, GiveWayToTheWholeWhereSamplesSeeEachOther) {
 TEST(Peers, StopTogetherAndResumeInAnyNumber) {
   const ScratchFolder folder;
   Training training(Network().Build(), Network().Data(kSamples));
-  TrainOptions options = kWhole;
-  options.checkpoint = folder.Path("run");
+  const NamedTensors at_once = training.WeightsAfter(kWhole);
+  training.paths.checkpoint = folder.Path("run");
   const auto last_one_stops = [](int rank, TrainOptions& own) {
     own.on_step = [rank](const TrainProgress& now) { return rank < 2 || now.step != 4; };
   };
-  for (const auto& result : TrainOnPeers(training, 3, options, last_one_stops)) {
+  for (const auto& result : TrainOnPeers(training, 3, kWhole, last_one_stops)) {
     EXPECT_EQ(ValueOrFail(result).end, TrainEnd::kStopped);
     EXPECT_EQ(result->steps, 4);
   }
-  const auto only_first_has_the_file = [](int rank, TrainOptions& own) {
-    if (rank > 0) own.checkpoint += ".elsewhere";
-  };
-  for (const auto& result : TrainOnPeers(training, 2, options, only_first_has_the_file)) {
-    ExpectNear(WeightsOf(ValueOrFail(result).graph), training.WeightsAfter(kWhole), 1e-11);
+
+  for (const auto& result : TrainOnPeers(training, 2, kWhole)) {
+    ExpectNear(WeightsOf(ValueOrFail(result).graph), at_once, 1e-11);
   }
   EXPECT_THAT(folder.List(), ElementsAre("run"));
 }

@@ -217,6 +217,10 @@ TEST(LossCurve, HalvesItsPointsAndLosesNoStep) {
 
 class Checkpoints : public ::testing::Test {
  protected:
+  Checkpoints() {
+    training_.paths = {.metrics = folder_.Path("metrics"), .checkpoint = folder_.Path("run")};
+  }
+
   static std::string Noisy(GraphBuilder& builder, const std::string& h) {
     builder.Parameter("mean", {kFloat64, {7}}, "zeros");
     builder.Parameter("variance", {kFloat64, {7}}, "ones");
@@ -225,9 +229,9 @@ class Checkpoints : public ::testing::Test {
 
   // Also expects the file to stay as it is.
   void ExpectRefused(const std::vector<std::string>& words) {
-    const std::string before = ContentsOf(options_.checkpoint);
+    const std::string before = ContentsOf(training_.paths.checkpoint);
     ExpectRefusal(training_.Try(options_).status(), words);
-    EXPECT_TRUE(ContentsOf(options_.checkpoint) == before);
+    EXPECT_TRUE(ContentsOf(training_.paths.checkpoint) == before);
   }
 
   ScratchFolder folder_;
@@ -236,14 +240,12 @@ class Checkpoints : public ::testing::Test {
                         .batch = 6,
                         .optimizer = {.rate = 0.1, .schedule = {"cosine"}, .warmup_steps = 2},
                         .validation_split = 0.25,
-                        .keep_best = true,
-                        .metrics = folder_.Path("metrics"),
-                        .checkpoint = folder_.Path("run")};
+                        .keep_best = true};
 };
 
 TEST_F(Checkpoints, ResumeAfterEveryStepWithTheSameBits) {
   const TrainOutcome alone = ValueOrFail(training_.Try(options_));
-  std::filesystem::remove(options_.checkpoint);
+  std::filesystem::remove(training_.paths.checkpoint);
   std::atomic<bool> cancelled = false;
   options_.cancelled = &cancelled;
   options_.on_step = [&](const TrainProgress&) { return cancelled = true; };
@@ -258,20 +260,20 @@ TEST_F(Checkpoints, ResumeAfterEveryStepWithTheSameBits) {
   EXPECT_EQ(result.best_epoch, alone.best_epoch);
   EXPECT_EQ(result.epochs[3].loss, alone.epochs[3].loss);
   EXPECT_EQ(result.epochs[3].validation_loss, alone.epochs[3].validation_loss);
-  EXPECT_EQ(std::ranges::count(ContentsOf(options_.metrics), '\n'), 4);
+  EXPECT_EQ(std::ranges::count(ContentsOf(training_.paths.metrics), '\n'), 4);
   EXPECT_THAT(training_.warnings, ::testing::IsEmpty());
 }
 
 TEST_F(Checkpoints, RefuseAnyDamage) {
   training_.WeightsAfter(options_);
-  const std::string whole = ContentsOf(options_.checkpoint);
+  const std::string whole = ContentsOf(training_.paths.checkpoint);
   for (size_t place = 0; place < whole.size(); place += 1 + place) {
     std::string flipped = whole;
     flipped[whole.size() - 1 - place] ^= 1;
     folder_.Write("run", flipped);
-    ExpectRefused({options_.checkpoint, "damaged"});
+    ExpectRefused({training_.paths.checkpoint, "damaged"});
     folder_.Write("run", whole.substr(0, place));
-    ExpectRefused({options_.checkpoint, "damaged"});
+    ExpectRefused({training_.paths.checkpoint, "damaged"});
   }
 }
 

@@ -1,6 +1,7 @@
 // The classes that a classical model's file lists, after a new head or training on others.
 #include "graph/signature.h"
 #include "io/models/onnx/writing/writer.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/new_head.h"
 #include "tests/io/models/onnx/models.h"
 
@@ -30,7 +31,7 @@ TEST(ClassLists, OfALinearClassifierFollowANewHead) {
   AddOutput(model, "label", {-1});
   AddOutput(model, "p", {-1, 2});
   Graph graph = ValueOrFail(Read(model));
-  runtime::ReplaceHead(graph, graph.Find("p"), 3, 0);
+  runtime::ReplaceHead(graph, graph.Find("p"), 3, 0, runtime::SessionEvaluator());
   model = Written(graph);
   const onnx::NodeProto& written = model.graph().node(0);
   EXPECT_EQ(written.attribute(0).floats_size(), 6);
@@ -58,7 +59,7 @@ TEST(ClassLists, OfAPerceptronTakeTheNamesThatItWasTrainedOn) {
   AddOutput(model, "p", {-1, 2});
   Graph graph = ValueOrFail(Read(model));
   EXPECT_THAT(Written(graph).graph().initializer(1).string_data(), ElementsAre("no", "yes"));
-  runtime::ReplaceHead(graph, graph.Find("p"), 3, 0);
+  runtime::ReplaceHead(graph, graph.Find("p"), 3, 0, runtime::SessionEvaluator());
   graph.EditSignature().ports.outputs["p"].classes = {{"a", "b", "c"}, {Authority::kUser}};
   EXPECT_THAT(Written(graph).graph().initializer(1).string_data(), ElementsAre("a", "b", "c"));
 }

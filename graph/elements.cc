@@ -1,0 +1,67 @@
+#include "graph/elements.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/refusal.h"
+
+namespace flatgrad {
+
+bool AllFinite(const Tensor& tensor) {
+  if (!IsFloat(tensor.dtype())) return true;
+  if (tensor.dtype() == kFloat64) {
+    return std::all_of(tensor.data<double>(), tensor.data<double>() + tensor.size(),
+                       [](double x) { return std::isfinite(x); });
+  }
+  const Tensor floats = tensor.Cast(kFloat32);
+  return std::all_of(floats.data<float>(), floats.data<float>() + floats.size(),
+                     [](float x) { return std::isfinite(x); });
+}
+
+Tensor Permuted(const Tensor& array, IntSpan order) {
+  const Ints stored = DenseStrides(array.shape());
+  Shape shape;
+  Ints strides;  // In bytes of the array.
+  for (const int64_t axis : order) {
+    shape.push_back(array.shape()[axis]);
+    strides.push_back(stored[axis] * SizeOf(array.dtype()));
+  }
+  Tensor result = Tensor::Uninitialized({array.dtype(), shape});
+  int moved = array.rank();  // The last axes that keep their places are copied as one run.
+  while (moved > 0 && order[moved - 1] == moved - 1) --moved;
+  const int64_t run = ElementCount(IntSpan(shape).subspan(moved)) * SizeOf(array.dtype());
+  Ints index(moved);
+  for (int64_t to = 0, from = 0, end = result.bytes(); to < end; to += run) {
+    std::memcpy(result.mutable_data() + to, array.data() + from, run);
+    for (int axis = moved - 1; axis >= 0; --axis) {
+      from += strides[axis];
+      if (++index[axis] < shape[axis]) break;
+      from -= strides[axis] * std::exchange(index[axis], 0);
+    }
+  }
+  return result;
+}
+
+Shape WithoutOnes(IntSpan shape) {
+  Shape rest;
+  for (const int64_t size : shape) {
+    if (size != 1) rest.push_back(size);
+  }
+  return rest;
+}
+
+Shape WithAxisMoved(Shape shape, int64_t from, int64_t to) {
+  Require(std::min(from, to) >= 0 && std::max(from, to) < std::ssize(shape), "an array of rank ",
+          shape.size(), " cannot have its axis ", from, " moved to ", to, ".");
+  const int64_t size = shape[from];
+  shape.erase(shape.begin() + from);
+  shape.insert(shape.begin() + to, size);
+  return shape;
+}
+
+Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to) {
+  return from == to ? array : Permuted(array, WithAxisMoved(Iota(array.rank()), from, to));
+}
+
+}  // namespace flatgrad

@@ -1,0 +1,19 @@
+// Plain loops over tensors and their shapes, for work that is not worth a graph. Internal.
+#pragma once
+
+#include "graph/tensor.h"
+
+namespace flatgrad {
+
+bool AllFinite(const Tensor& tensor);  // True for integers.
+
+// A copy whose axis i is the array's axis order[i].
+Tensor Permuted(const Tensor& array, IntSpan order);
+
+Shape WithoutOnes(IntSpan shape);  // Without its axes of size 1.
+
+// With the axis `from` at the place `to`. An array is shared if those are equal, and else copied.
+Shape WithAxisMoved(Shape shape, int64_t from, int64_t to);
+Tensor WithAxisMoved(const Tensor& array, int64_t from, int64_t to);
+
+}  // namespace flatgrad

@@ -1,0 +1,11 @@
+// Runs a model on all of a dataset, and trains nothing. Internal; a failure is refused (refusal.h).
+#pragma once
+
+#include "runtime/train/data/dataset.h"
+
+namespace flatgrad::runtime {
+
+// The values for all samples, which run a batch at a time.
+std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data);
+
+}  // namespace flatgrad::runtime

@@ -1,0 +1,58 @@
+// What a run keeps of itself as it goes: its history, for people, and a checkpoint, from which it
+// can go on. The run knows nothing of where they lie. Internal; a failure is refused (refusal.h).
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "runtime/train/records/history.h"
+#include "runtime/transform/training/trained_graph.h"
+#include "runtime/transform/values/feed.h"
+
+namespace flatgrad::runtime {
+
+// Words by their subject, such as "seed".
+using RunFacts = std::map<std::string, std::string, std::less<>>;
+
+// The subject of a checksum of every sample, which checkpoints of release 1.0 lack.
+inline constexpr char kAllData[] = "all data";
+
+// Shuffling and random ops follow from the seed and these counts, and so have no state of their
+// own.
+struct RunPlace {
+  TrainProgress now{.epoch = 1};  // Of the epoch under way.
+  std::vector<TrainProgress> epochs;
+  LossCurve curve;
+};
+
+struct Checkpoint {
+  RunFacts facts;
+  RunPlace place;
+  TrainedState state;
+  NamedTensors best;  // The best epoch's weights, if they are kept.
+};
+
+// All peers make the same calls. No record is worth the model, so once they are open, one that
+// fails only adds to `warnings`.
+class Records {
+ public:
+  virtual ~Records() = default;
+
+  virtual bool keeps_checkpoint() const = 0;
+
+  // Claims the checkpoint for this run, and gives all peers the one that an earlier run left.
+  virtual std::optional<Checkpoint> FindCheckpoint() = 0;
+
+  // Runs `work`, and has its refusal name the checkpoint and the way out.
+  virtual void AboutCheckpoint(absl::FunctionRef<void()> work) const = 0;
+
+  // Comes once the run is sure to start, since it drops an earlier run's history.
+  virtual void Open() = 0;
+
+  // Comes after each epoch, and `at_end`.
+  virtual void Show(const RunPlace& place, int64_t best_epoch, bool at_end, Warnings& warnings) = 0;
+
+  // A run that stops has nothing else to go on from, so `at_stop` a failure is refused, as
+  // DATA_LOSS.
+  virtual void Save(const Checkpoint& checkpoint, bool at_stop, Warnings& warnings) = 0;
+};
+
+}  // namespace flatgrad::runtime

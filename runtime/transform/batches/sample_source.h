@@ -1,0 +1,31 @@
+// The real samples on which a rewrite may try its graph (evaluator.h). Internal.
+#pragma once
+
+#include <algorithm>
+
+#include "graph/tensor.h"
+
+namespace flatgrad::runtime {
+
+// Its arrays go by the inputs' names, and have their samples first. A scalar is the same for all.
+class SampleSource {
+ public:
+  virtual ~SampleSource() = default;
+
+  virtual int64_t size() const = 0;
+
+  // Sample 0 of every array, which shows their names, dtypes and shapes.
+  virtual const NamedTensors& first_sample() const = 0;
+
+  // The given samples of every array.
+  virtual NamedTensors Take(IntSpan samples) const = 0;
+
+  // `count` samples from all over the data, repeating only if there are too few.
+  NamedTensors Spread(int64_t count) const {
+    Ints samples = Iota(count);
+    for (int64_t& sample : samples) sample = sample * std::max<int64_t>(size() / count, 1) % size();
+    return Take(samples);
+  }
+};
+
+}  // namespace flatgrad::runtime
