@@ -13,7 +13,7 @@ namespace flatgrad {
 
 struct ModelFormat {
   absl::string_view name;
-  const char* part;  // Its word in a trimmed build.
+  const char* part;  // Its word in a trimmed build; empty if every build keeps it.
   bool (*recognises)(absl::string_view bytes);
   // Files that the model refers to are in `folder`, which is empty if there is none.
   Graph (*read)(const InputFile& file, const std::string& folder);
