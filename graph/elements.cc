@@ -19,6 +19,16 @@ bool AllFinite(const Tensor& tensor) {
                      [](float x) { return std::isfinite(x); });
 }
 
+void CopyRows(const Tensor& array, IntSpan rows, std::byte* to) {
+  if (array.rank() == 0) return static_cast<void>(std::memcpy(to, array.data(), array.bytes()));
+  const int64_t count = array.shape()[0];
+  const int64_t bytes = ElementCount(IntSpan(array.shape()).subspan(1)) * SizeOf(array.dtype());
+  for (const int64_t row : rows) {
+    std::memcpy(to, array.data() + (row < count ? row : row % count) * bytes, bytes);
+    to += bytes;
+  }
+}
+
 Tensor Permuted(const Tensor& array, IntSpan order) {
   const Ints stored = DenseStrides(array.shape());
   Shape shape;

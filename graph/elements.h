@@ -7,6 +7,10 @@ namespace flatgrad {
 
 bool AllFinite(const Tensor& tensor);  // True for integers.
 
+// Writes the given rows of the first axis one after the other, going round past the last. A scalar
+// writes its one element. It allocates nothing.
+void CopyRows(const Tensor& array, IntSpan rows, std::byte* to);
+
 // A copy whose axis i is the array's axis order[i].
 Tensor Permuted(const Tensor& array, IntSpan order);
 

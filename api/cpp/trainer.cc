@@ -7,6 +7,7 @@
 #include "api/cpp/model_state.h"
 #include "api/cpp/train_options.h"
 #include "flatgrad/training.h"
+#include "graph/elements.h"
 #include "runtime/train/step/learning_rate.h"
 #include "runtime/train/tuning/fine_tuning.h"
 #include "runtime/transform/batches/samples_first.h"
@@ -35,18 +36,7 @@ class PresentBatch : public runtime::Samples {
     array_ = array;
   }
 
-  void Read(IntSpan samples, std::byte* rows) const override {
-    if (array_.rank() == 0) {
-      std::memcpy(rows, array_.data(), array_.bytes());
-      return;
-    }
-    const int64_t count = array_.shape()[0];
-    const int64_t bytes = array_.bytes() / count;
-    for (const int64_t sample : samples) {
-      std::memcpy(rows, array_.data() + sample % count * bytes, bytes);
-      rows += bytes;
-    }
-  }
+  void Read(IntSpan samples, std::byte* rows) const override { CopyRows(array_, samples, rows); }
   bool in_memory() const override { return true; }
 
  private:

@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "base/refusal.h"
+#include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
 
@@ -15,15 +16,7 @@ class InMemory : public Samples {
  public:
   explicit InMemory(Tensor array) : Samples(array.type()), array_(std::move(array)) {}
 
-  void Read(IntSpan samples, std::byte* rows) const override {
-    if (array_.rank() == 0)
-      return static_cast<void>(std::memcpy(rows, array_.data(), array_.bytes()));
-    const int64_t bytes = ElementCount(IntSpan(array_.shape()).subspan(1)) * SizeOf(array_.dtype());
-    for (const int64_t sample : samples) {
-      std::memcpy(rows, array_.data() + sample * bytes, bytes);
-      rows += bytes;
-    }
-  }
+  void Read(IntSpan samples, std::byte* rows) const override { CopyRows(array_, samples, rows); }
   bool in_memory() const override { return true; }
 
  private:

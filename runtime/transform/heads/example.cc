@@ -1,7 +1,7 @@
 #include "runtime/transform/heads/example.h"
 
-#include <cstring>
 #include "base/refusal.h"
+#include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/feed.h"
@@ -21,15 +21,12 @@ int64_t InputAxis(const Graph& graph, const std::string& name) {
 // The array with `count` places along the axis, which repeat its own.
 Tensor Resized(const Tensor& array, int64_t axis, int64_t count) {
   if (axis >= array.rank() || array.shape()[axis] == 0) return array;
-  TensorType type = array.type();
-  const int64_t size = std::exchange(type.shape[axis], count);
-  const int64_t bytes = ElementCount(IntSpan(type.shape).subspan(axis + 1)) * SizeOf(type.dtype);
+  const Tensor rows = WithAxisMoved(array, axis, 0);
+  TensorType type = rows.type();
+  type.shape[0] = count;
   Tensor resized = Tensor::Uninitialized(type);
-  for (int64_t row = 0; row * bytes < resized.bytes(); ++row) {
-    const int64_t from = row / count * size + row % count % size;
-    std::memcpy(resized.mutable_data() + row * bytes, array.data() + from * bytes, bytes);
-  }
-  return resized;
+  CopyRows(rows, Iota(count), resized.mutable_data());
+  return WithAxisMoved(resized, 0, axis);
 }
 
 NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,

@@ -236,7 +236,7 @@ class Placer {
     const Layout layout(name, record, leaf.data.shape());
     const bool keeps_some = !std::ranges::all_of(record.blocks, is_given);
     Tensor rows = !keeps_some         ? Tensor::Uninitialized({leaf.data.dtype(), layout.shape()})
-                  : record.transposed ? Transposed(leaf.data).Clone()
+                  : record.transposed ? Transposed(leaf.data)
                                       : leaf.data.Clone();
     const int64_t bytes = layout.block_size() * SizeOf(rows.dtype());
     for (size_t place = 0; place < record.blocks.size(); ++place) {

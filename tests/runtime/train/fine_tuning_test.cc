@@ -281,6 +281,21 @@ TEST(ReplaceHead, RefusesSharedWeightsAndOtherEndings) {
   ExpectRefusal(ReplaceAndRun({}, {6, 6}, {}, {}, scaled), {"node \"y\" (multiply)"});
 }
 
+TEST(ReplaceHead, RefusesAClassifierOfAScalar) {
+  GraphBuilder builder;
+  builder.Input("x", kFloat32, Shape{});
+  builder.Parameter("w", Random(kFloat32, {1}, 1));
+  Graph graph = ValueOrFail(std::move(builder).Build());
+  const ValueId scores = graph.Intern("scores");
+  graph.nodes.push_back({"n",
+                         "linear_classifier",
+                         {graph.Find("x"), graph.Find("w")},
+                         {graph.Intern("label"), scores},
+                         {{"labels", Ints{0, 1}}}});
+  ExpectRefusal(Guarded([&] { ReplaceHead(graph, scores, 3, 0, SessionEvaluator()); }),
+                {"known number of features"});
+}
+
 TEST(ChooseTrainable, MatchesTheNamesThatAnExporterReplaced) {
   Graph graph = Network().Build();
   graph.EditSignature().tensors.by_name["w1"].blocks = {{"body.weight"}};

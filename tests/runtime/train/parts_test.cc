@@ -3,6 +3,7 @@
 #include <cstring>
 #include <thread>
 
+#include "graph/metadata.h"
 #include "runtime/peers/peers.h"
 #include "tests/runtime/train/network.h"
 
@@ -237,6 +238,22 @@ TEST(Peers, StopTogetherAndResumeInAnyNumber) {
     ExpectNear(WeightsOf(ValueOrFail(result).graph), at_once, 1e-11);
   }
   EXPECT_THAT(folder.List(), ElementsAre("run"));
+}
+
+TEST(Peers, AllStartFromTheHeadAndTheRateOfRankZero) {
+  const Network network{.features = 32, .hidden = 48};
+  Training training(network.Build(), network.Data(kSamples));
+  training.graph.metadata[metadata::kImportedFrom] = "ONNX";
+  Tensor& first = training.graph.FindLeaf(training.graph.Find("w1"))->data;
+  for (int64_t i = 3 * 48; i < first.size(); ++i)
+    first.Set(i, first.DoubleAt(i) / 50);  // As if learnt.
+  const TrainOptions options{.batch_is_default = true};
+  const TrainOutcome alone = ValueOrFail(training.Try(options));
+  ASSERT_THAT(training.start.fine_tuning, HasSubstr("fitted first"));
+  for (const auto& result : TrainOnPeers(training, 2, options)) {
+    ExpectNear(WeightsOf(ValueOrFail(result).graph), WeightsOf(alone.graph), 1e-9);
+    EXPECT_EQ(result->epochs[0].rate, alone.epochs[0].rate);
+  }
 }
 
 TEST(Peers, AllRefuseWhenOneDiffersOrMeetsANan) {
