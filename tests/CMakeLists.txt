@@ -29,7 +29,8 @@ flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_sup
 
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/transform/*.cc runtime/compile/*.cc
               runtime/execute/*.cc LINK flatgrad_test_support)
-flatgrad_test(train_test SOURCES runtime/train/*.cc LINK flatgrad_runs TBB::tbb)
+flatgrad_test(train_test SOURCES runtime/train/*.cc runtime/transform/heads/*.cc
+              LINK flatgrad_runs TBB::tbb)
 flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support TBB::tbb)
 
 flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kernels)
