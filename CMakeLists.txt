@@ -37,7 +37,6 @@ foreach(room schema base graph ops runtime backends io api)
 endforeach()
 # Includes that still point the wrong way. Each line goes when they have.
 target_link_libraries(flatgrad_primitives PUBLIC flatgrad_kernels)
-target_link_libraries(flatgrad_ops PUBLIC flatgrad_execute)
 set_target_properties(flatgrad_base PROPERTIES LINK_INTERFACE_MULTIPLICITY 5)
 include(cmake/trim.cmake)
 include(cmake/libraries.cmake)

@@ -1,12 +1,12 @@
 #include "ops/vocabulary/control_ops.h"
 
-#include "graph/trimming.h"
+#include "ops/support/indexing.h"
+#include "ops/vocabulary/loop.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 std::vector<ops::Op> Records() {
-  if constexpr (!Keeps("if") && !Keeps("while") && !Keeps("scan")) return {};
   using ops::FirstState, ops::Many, ops::Optional, ops::RequiredAttr, ops::Untyped;
   return {
       {
@@ -59,6 +59,24 @@ const ops::OpRegistry& ControlOps() {
   return *kRegistry;
 }
 
+ops::Exprs ExpandControl(const Vocabulary& vocabulary, ControlFlow* flow, const ops::Call& call) {
+  if (call.op().name != "if") {
+    const LoopCall loop(vocabulary, call);
+    return flow != nullptr ? flow->ExpandLoop(call, loop) : loop.Unroll();
+  }
+  BranchCall branch{AsScalar(call[0], "the condition"), OperandsFrom(call, 1)};
+  auto& [condition, operands, otherwise, then] = branch;
+  otherwise = BodyOf(vocabulary, call.attrs(), "else", operands.size());
+  then = BodyOf(vocabulary, call.attrs(), "then", operands.size());
+  Require(then.outputs.size() == otherwise.outputs.size(), "function ", Quoted(then.function->name),
+          " has ", then.outputs.size(), " outputs, but function ", Quoted(otherwise.function->name),
+          " has ", otherwise.outputs.size());
+  if (flow != nullptr && !condition.IsConstant())
+    return flow->ExpandBranch(vocabulary, call, branch);
+  return vocabulary.ExpandBody(condition.ReadInt() != 0 ? then : otherwise, call.tracer(),
+                               operands);
+}
+
 std::vector<std::string> BodiesOf(absl::string_view op, const Attrs& attrs) {
   std::vector<std::string> names;
   if (op != "if" && op != "while" && op != "scan") return names;
@@ -72,6 +90,23 @@ const Graph& BodyNamed(const Vocabulary& vocabulary, const std::string& name) {
   const Graph* function = vocabulary.FindFunction(name);
   if (function == nullptr) Refuse("the graph has no function named ", Quoted(name));
   return *function;
+}
+
+Callee BodyOf(const Vocabulary& vocabulary, const Attrs& attrs, absl::string_view name,
+              size_t input_count) {
+  Callee body(BodyNamed(vocabulary, attrs.at(name).AsString()));
+  Require(body.inputs.size() == input_count, "function ", Quoted(body.function->name), " has ",
+          body.inputs.size(), " inputs, but is given ", input_count, " operands");
+  return body;
+}
+
+ops::Exprs OperandsFrom(const ops::Call& call, size_t first) {
+  ops::Exprs operands;
+  for (size_t index = first; index < call.inputs().size(); ++index) {
+    Require(static_cast<bool>(call[index]), "input ", index, " may not be left out");
+    operands.push_back(call[index]);
+  }
+  return operands;
 }
 
 }  // namespace flatgrad::runtime

@@ -1,8 +1,8 @@
 // The ops `if`, `while` and `scan`. They run the functions of one graph, so each vocabulary holds
 // records of its own. Internal.
 //
-// In a plan each is one kernel (procedure.h). The reference evaluator reads the conditions and
-// writes the bodies out, and differentiates that like any other expansion, so it is their oracle.
+// Their definitions read the conditions and write the bodies out, which is differentiated like any
+// other expansion. That is the oracle for the kernels that a session hands in, as a ControlFlow.
 #pragma once
 
 #include <string>
@@ -16,10 +16,27 @@ namespace flatgrad::runtime {
 // BuiltinOps().
 const ops::OpRegistry& ControlOps();
 
+// The expansion of each, by `flow` or, with null, by its definition.
+ops::Exprs ExpandControl(const Vocabulary& vocabulary, ControlFlow* flow, const ops::Call& call);
+
 // The names of the functions that a node runs, if `op` is one of these.
 std::vector<std::string> BodiesOf(absl::string_view op, const Attrs& attrs);
 
 // Refuses a name that is no function's.
 const Graph& BodyNamed(const Vocabulary& vocabulary, const std::string& name);
+// The function that attribute `name` names. Refuses it unless it has `input_count` inputs.
+Callee BodyOf(const Vocabulary& vocabulary, const Attrs& attrs, absl::string_view name,
+              size_t input_count);
+
+// The inputs from `first` on, none of which may be left out.
+ops::Exprs OperandsFrom(const ops::Call& call, size_t first);
+
+// An `if` as it expands.
+struct BranchCall {
+  ops::Expr condition;
+  ops::Exprs operands;
+  Callee otherwise;
+  Callee then;
+};
 
 }  // namespace flatgrad::runtime

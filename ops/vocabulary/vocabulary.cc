@@ -12,9 +12,6 @@
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/call_limits.h"
 #include "ops/vocabulary/control_ops.h"
-#include "runtime/execute/flow/branch.h"
-#include "runtime/execute/flow/loop.h"
-#include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -69,22 +66,19 @@ std::vector<bool> Callee::Needed() const {
   return needed;
 }
 
-Vocabulary::Vocabulary(const Graph& graph)
+Vocabulary::Vocabulary(const Graph& graph, std::unique_ptr<ControlFlow> flow)
     : graph_(graph),
       registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()),
-      procedures_(std::make_unique<Procedures>()) {
+      flow_(std::move(flow)) {
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
   CheckCalls(graph);
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
   for (ops::Op op : ControlOps().ops()) {
-    const auto expand = op.name == "if" ? ExpandIf : op.name == "while" ? ExpandWhile : ExpandScan;
-    op.expand = ops::Expansion(
-        std::function([=, this](const ops::Call& call) { return expand(*this, call); }));
+    op.expand = ops::Expansion(std::function(
+        [this](const ops::Call& call) { return ExpandControl(*this, flow_.get(), call); }));
     if (registry_.Find(op.name) == nullptr) registry_.Add(std::move(op));
   }
 }
-
-Vocabulary::~Vocabulary() = default;
 
 ops::Op Vocabulary::RecordOf(const Graph& function) const {
   ops::Op op{.name = function.name, .outputs = {}, .dtypes = ops::kAllTypes};
@@ -99,9 +93,9 @@ ops::Op Vocabulary::RecordOf(const Graph& function) const {
       [this, callee = Callee(function)](const ops::Call& call) {
         return Inline(callee, call.tracer(), call.inputs(), [](int) {});
       }));
-  const std::string partner = absl::StrCat(function.name, ops::kPartnerSuffix);
-  if (functions_.contains(partner)) {
-    op.bp = [this, partner, &function](const ops::Backward& backward) {
+  if (HasOwnPartner(function)) {
+    op.bp = [this, &function](const ops::Backward& backward) {
+      const std::string partner = absl::StrCat(function.name, ops::kPartnerSuffix);
       return CallPartner(*registry_.Find(partner), function.outputs.size(), backward);
     };
   }
@@ -115,6 +109,13 @@ const Graph* Vocabulary::FindFunction(absl::string_view name) const {
 
 bool Vocabulary::HasOwnPartner(const Graph& function) const {
   return functions_.contains(absl::StrCat(function.name, ops::kPartnerSuffix));
+}
+
+Exprs Vocabulary::ExpandBody(const Callee& body, ops::Tracer& tracer, ops::ExprSpan operands,
+                             absl::FunctionRef<void(int)> before) const {
+  if (!HasOwnPartner(*body.function)) return Inline(body, tracer, operands, before);
+  return tracer.Apply(Resolve(body.function->name).value(), operands, {},
+                      static_cast<int>(body.outputs.size()));
 }
 
 Exprs Vocabulary::Inline(const Callee& callee, ops::Tracer& tracer, ops::ExprSpan operands,
@@ -160,8 +161,6 @@ void Vocabulary::Expand(const Node& node, ops::Tracer& tracer, std::vector<Expr>
   });
 }
 
-// The functions that a node may run: the one that it names, those that it is a partner of, and the
-// bodies of a branch or a loop with their partners.
 std::vector<const Graph*> Vocabulary::Callees(const Node& node) const {
   std::vector<const Graph*> callees;
   if (functions_.empty()) return callees;

@@ -10,7 +10,9 @@
 
 namespace flatgrad::runtime {
 
-class Procedures;
+class Vocabulary;
+struct BranchCall;  // control_ops.h
+struct LoopCall;    // loop.h
 
 // A function, or the part of one that lies between some of its values.
 struct Callee {
@@ -25,11 +27,19 @@ struct Callee {
   std::vector<ValueId> outputs;
 };
 
+// A faster way to run branches and loops than their definitions, which a session hands in.
+class ControlFlow {
+ public:
+  virtual ~ControlFlow() = default;
+  virtual ops::Exprs ExpandBranch(const Vocabulary& vocabulary, const ops::Call& call,
+                                  const BranchCall& branch) = 0;
+  virtual ops::Exprs ExpandLoop(const ops::Call& call, const LoopCall& loop) = 0;
+};
+
 class Vocabulary {
  public:
   // `graph` must outlive this. Refuses what CheckCalls (call_limits.h) does.
-  explicit Vocabulary(const Graph& graph);
-  ~Vocabulary();
+  explicit Vocabulary(const Graph& graph, std::unique_ptr<ControlFlow> flow = nullptr);
 
   std::optional<ops::OpUse> Resolve(absl::string_view op) const { return registry_.Resolve(op); }
 
@@ -42,24 +52,30 @@ class Vocabulary {
   // Applies the node to its operands in `values`, and stores its results there. A refusal names it.
   void Expand(const Node& node, ops::Tracer& tracer, std::vector<ops::Expr>& values) const;
 
+  // The functions that a node may run at once: the one that it names, those that it is a partner
+  // of, and the bodies of a branch or a loop, with their partners if it is one.
+  std::vector<const Graph*> Callees(const Node& node) const;
+
   // For branches and loops.
   const Graph* FindFunction(absl::string_view name) const;  // Null if there is none.
   bool HasOwnPartner(const Graph& function) const;
-  // Tells `before` the index of each node as it comes to it. A partner of its own plays no part.
-  ops::Exprs Inline(const Callee& callee, ops::Tracer& tracer, ops::ExprSpan operands,
-                    absl::FunctionRef<void(int node)> before) const;
-  Procedures& procedures() const { return *procedures_; }
+  // Expands a body in place, and tells `before` the index of each node as it comes to it. One that
+  // has a partner of its own is a single call.
+  ops::Exprs ExpandBody(
+      const Callee& body, ops::Tracer& tracer, ops::ExprSpan operands,
+      absl::FunctionRef<void(int node)> before = [](int) {}) const;
 
  private:
   ops::Op RecordOf(const Graph& function) const;
   void ForEachNode(const std::vector<bool>& needed,
                    absl::FunctionRef<void(const Node&)> visit) const;
-  std::vector<const Graph*> Callees(const Node& node) const;
+  ops::Exprs Inline(const Callee& callee, ops::Tracer& tracer, ops::ExprSpan operands,
+                    absl::FunctionRef<void(int node)> before) const;
 
   const Graph& graph_;
   absl::flat_hash_map<absl::string_view, const Graph*> functions_;
   ops::OpRegistry registry_;
-  std::unique_ptr<Procedures> procedures_;
+  std::unique_ptr<ControlFlow> flow_;
 };
 
 }  // namespace flatgrad::runtime

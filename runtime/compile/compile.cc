@@ -50,6 +50,13 @@ int InputIndex(const Program& program, Id value) {
   return instruction.form == Form::kInput ? static_cast<int>(instruction.ints[0]) : -1;
 }
 
+// For an op that needs a value as it expands.
+Tensor Read(const Recipe& recipe, const Program& program, Id value, absl::Span<const Tensor> inputs,
+            const ops::RunControl& control) {
+  const int index = InputIndex(program, value);
+  return index >= 0 ? inputs[index] : Evaluate(recipe, program, {value}, inputs, control).front();
+}
+
 }  // namespace
 
 std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
@@ -80,13 +87,9 @@ std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
 
 Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
              const ops::RunControl& control) {
-  ProgramBuilder builder(
-      [&](const Program& program, Id value) {
-        const int index = InputIndex(program, value);
-        return index >= 0 ? inputs[index]
-                          : Evaluate(recipe, program, {value}, inputs, control).front();
-      },
-      control);
+  ProgramBuilder builder([&](const Program& program,
+                             Id value) { return Read(recipe, program, value, inputs, control); },
+                         control);
   const Program& program = builder.program();
   std::vector<TensorType> input_types;
   for (const Tensor& input : inputs) input_types.push_back(input.type());
@@ -113,28 +116,19 @@ Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCach
   return plan;
 }
 
-std::optional<std::vector<TensorType>> InferTypes(const Recipe& recipe,
-                                                  absl::Span<const TensorType> inputs,
-                                                  const ops::RunControl& control) {
-  struct NeedsValues {};  // Not a refusal, so that no op takes it for its own.
+std::vector<TensorType> InferTypes(const Recipe& recipe, absl::Span<const TensorType> inputs,
+                                   absl::FunctionRef<absl::Span<const Tensor>()> values,
+                                   const ops::RunControl& control) {
   ProgramBuilder builder(
       [&](const Program& program, Id value) {
-        if (!program.values[value].constant) throw NeedsValues();
-        return Evaluate(recipe, program, {value}, {}, control).front();
+        const auto given = program.values[value].constant ? absl::Span<const Tensor>() : values();
+        return Read(recipe, program, value, given, control);
       },
       control);
-  try {
-    std::vector<TensorType> types;
-    for (const Id output : ExpandUnlessCancelled(recipe, builder, inputs)) {
-      types.push_back(builder.TypeOf(output));
-    }
-    return types;
-  } catch (const NeedsValues&) {
-    return std::nullopt;
-  } catch (const Refusal&) {
-    control.RefuseIfCancelled();
-    return std::nullopt;
-  }
+  std::vector<TensorType> types;
+  for (const Id output : ExpandUnlessCancelled(recipe, builder, inputs))
+    types.push_back(builder.TypeOf(output));
+  return types;
 }
 
 }  // namespace flatgrad::runtime

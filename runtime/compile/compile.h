@@ -38,9 +38,10 @@ struct Recipe {
 Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
              const ops::RunControl& control);
 
-// The outputs' types, unless an op needs the inputs' values, or refuses.
-std::optional<std::vector<TensorType>> InferTypes(const Recipe& recipe,
-                                                  absl::Span<const TensorType> inputs,
-                                                  const ops::RunControl& control);
+// The outputs' types. Only what decides a shape is run, and `values` is asked for the inputs only
+// if that needs them. It may refuse.
+std::vector<TensorType> InferTypes(const Recipe& recipe, absl::Span<const TensorType> inputs,
+                                   absl::FunctionRef<absl::Span<const Tensor>()> values,
+                                   const ops::RunControl& control);
 
 }  // namespace flatgrad::runtime

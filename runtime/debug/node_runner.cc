@@ -9,23 +9,10 @@
 #include "backends/cpu/plans/plan.h"
 #include "runtime/debug/numbers.h"
 #include "runtime/execute/sessions/reference.h"
+#include "runtime/transform/values/widen.h"
 
 namespace flatgrad::debug {
 namespace {
-
-void Widen(Node& node) {
-  const Attr* dtype = node.attrs.Find("dtype");
-  if (dtype == nullptr || dtype->type() != AttrType::kString || node.op == "bitcast") return;
-  if (IsFloat(DTypeNamed(dtype->AsString()).value_or(kBool))) node.attrs.Set("dtype", kFloat64);
-}
-
-void Widen(Graph& graph) {
-  for (Node& node : graph.nodes) Widen(node);
-  for (Leaf& leaf : graph.leaves) {
-    if (HoldsFloats(leaf.data)) leaf.data = leaf.data.Cast(kFloat64);
-    if (leaf.dtype && IsFloat(*leaf.dtype)) leaf.dtype = kFloat64;
-  }
-}
 
 // The node that a use stands for. Its values only tell which are there.
 Node NodeOf(const Use& use, absl::Span<const Tensor> operands) {
@@ -131,18 +118,10 @@ std::vector<const Graph*> NodeRunner::Callees(const Node& node) const {
   std::vector<const Graph*> callees;
   if (graph_.functions.empty()) return callees;
   absl::flat_hash_set<const Graph*> seen;
-  const auto add = [&](absl::string_view op) {
-    const std::string partner = absl::StrCat(op, ops::kPartnerSuffix);
-    absl::string_view name = partner;
-    do {
-      const Graph* function = Function(name);
-      if (function != nullptr && seen.insert(function).second) callees.push_back(function);
-    } while (absl::ConsumeSuffix(&name, ops::kPartnerSuffix));
-  };
   const auto visit = [&](const Node& caller) {
-    add(caller.op);
-    for (const Attrs::Entry& attr : caller.attrs) {  // Branches and loops name theirs.
-      if (attr.value.type() == AttrType::kString) add(attr.value.AsString());
+    const Node partner{.op = absl::StrCat(caller.op, ops::kPartnerSuffix), .attrs = caller.attrs};
+    for (const Graph* function : vocabulary_.Callees(partner)) {
+      if (seen.insert(function).second) callees.push_back(function);
     }
   };
   visit(node);
@@ -159,10 +138,7 @@ Graph NodeRunner::GraphOf(const Use& use, absl::Span<const Tensor> operands) con
   for (const Graph* function : Callees(*use.node)) {
     if (!use.derived || function != OwnPartner(*use.node)) graph.functions.push_back(*function);
   }
-  if (use.wide) {
-    Widen(graph);
-    for (Graph& function : graph.functions) Widen(function);
-  }
+  if (use.wide) runtime::WidenFloats(graph);
   return graph;
 }
 

@@ -1,32 +1,22 @@
 // The forward half of a trace. Bodies are entered by recursion, which the vocabulary has bounded.
 #include <algorithm>
 
+#include "ops/vocabulary/control_ops.h"
+#include "ops/vocabulary/loop.h"
 #include "runtime/debug/trace.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::debug {
 namespace {
 
-int64_t IntAttr(const Node& node, absl::string_view name, int64_t otherwise) {
-  const Attr* attr = node.attrs.Find(name);
-  if (attr == nullptr) return otherwise;
-  return attr->type() == AttrType::kBool ? int64_t{attr->AsBool()} : attr->AsInt();
-}
-
-ValueIds Part(const ValueIds& values, int64_t begin, int64_t end) {
-  Require(0 <= begin && begin <= end && end <= std::ssize(values), "it has too few inputs");
-  return {values.begin() + begin, values.begin() + end};
-}
-
-void Extend(ValueIds& values, const ValueIds& more) {
-  values.insert(values.end(), more.begin(), more.end());
-}
+using runtime::Loop;
 
 class Unroller {
  public:
   Unroller(const Problem& problem, const NodeRunner& runner)
-      : trace_{&problem, &runner}, runner_(runner), is_wrt_(problem.graph->value_count()) {
-    for (const ValueId value : problem.wrt) is_wrt_[value] = true;
-  }
+      : trace_{&problem, &runner},
+        runner_(runner),
+        is_wrt_(runtime::Marked(*problem.graph, problem.wrt)) {}
 
   Trace Run() && {
     const Problem& problem = *trace_.problem;
@@ -141,24 +131,21 @@ class Unroller {
       if (is_partner || runner_.OwnPartner(node) != nullptr) return std::nullopt;
       return Call(*function, place, operands);
     }
-    if (node.op != "if" && node.op != "while" && node.op != "scan") return std::nullopt;
+    if (runtime::BodiesOf(node.op, node.attrs).empty()) return std::nullopt;
     if (node.op == "if") {
-      const ValueIds arguments = Part(operands, 1, std::ssize(operands));
-      return Call(Body(node, IsTrue(operands[0]) ? "then" : "else"), place, arguments);
+      const std::string& body = node.attrs.at(IsTrue(operands[0]) ? "then" : "else").AsString();
+      return Call(BodyNamed(runner_.vocabulary(), body), place,
+                  {operands.begin() + 1, operands.end()});
     }
     const Mark start = Now();
-    std::optional<ValueIds> results = Loop(node, place, operands);
+    const Loop loop = Loop::Of(runner_.vocabulary(), *runtime::ControlOps().Find(node.op),
+                               node.attrs, operands.size());
+    std::optional<ValueIds> results = LoopSteps{*this, loop, place}.Run(operands);
     if (results) return results;
     Forget(start);
     if (steps_taken_ > kMaxUnrolledSteps)
       trace_.long_loops.push_back(static_cast<int>(start.steps));
     return std::nullopt;
-  }
-
-  const Graph& Body(const Node& node, absl::string_view attr) const {
-    const Graph* function = runner_.Function(node.attrs.at(attr).AsString());
-    Require(function != nullptr, "attribute ", Quoted(attr), " names no function");
-    return *function;
   }
 
   const Tensor& OneElement(ValueId value) const {
@@ -175,8 +162,7 @@ class Unroller {
             "the operands do not match the inputs of function ", Quoted(function.name));
     trace_.frames.push_back({place.site, place.frame, &function, iteration});
     const int frame = static_cast<int>(trace_.frames.size()) - 1;
-    if (runner_.OwnPartner({.op = function.name}) != nullptr)
-      return CallWhole(function, frame, arguments);
+    if (runner_.vocabulary().HasOwnPartner(function)) return CallWhole(function, frame, arguments);
     std::vector<ValueId> values(function.value_count(), kNoValue);
     const ValueId* next = arguments.data();
     for (const Leaf& leaf : function.leaves) {
@@ -201,59 +187,65 @@ class Unroller {
     return results;
   }
 
-  bool GoesOn(const Node& node, Place place, const ValueIds& arguments, int64_t iteration) {
-    const Attr* cond = node.attrs.Find("cond");
-    if (cond == nullptr || cond->AsString().empty()) return true;
-    const Mark start = Now();
-    const bool goes_on =
-        IsTrue(Part(Call(Body(node, "cond"), place, arguments, iteration), 0, 1)[0]);
-    Forget(start);  // No gradient flows through a condition.
-    return goes_on;
-  }
+  // The steps of runtime::RunLoop, as steps of the trace.
+  struct LoopSteps {
+    // Nothing for a loop that is too long, or that never runs: only the op knows its rows' types.
+    std::optional<ValueIds> Run(const ValueIds& inputs) {
+      const ValueIds operands(inputs.begin() + loop.first_operand, inputs.end());
+      int64_t limit = loop.first_operand == 0 || inputs[0] == kNoValue
+                          ? runtime::kNoLimit
+                          : unroller.OneElement(inputs[0]).IntAt(0);
+      for (const ValueId whole : absl::MakeSpan(operands).subspan(loop.carried, loop.scanned)) {
+        Require(whole != kNoValue && unroller.trace_.values[whole].tensor.rank() > 0,
+                "it scans a scalar");
+        const int64_t rows = unroller.trace_.values[whole].tensor.shape()[0];
+        limit = std::min(limit, rows);
+        if (rows > kMaxUnrolledSteps) unroller.steps_taken_ += rows;
+        if (rows == 0 || unroller.steps_taken_ > kMaxUnrolledSteps) return std::nullopt;
+        scanned.push_back(unroller.Glue("unstack", place, {whole}, rows));
+      }
+      const ValueIds results = RunLoop(loop, limit, operands, *this);
+      return is_unrolled ? std::optional(results) : std::nullopt;
+    }
 
-  // Nothing for a loop that is too long, or that never runs: only the op knows its rows' types.
-  std::optional<ValueIds> Loop(const Node& node, Place place, const ValueIds& operands) {
-    const bool is_scan = node.op == "scan";
-    const int64_t first_captured = std::ssize(operands) - IntAttr(node, "captured", 0);
-    const int64_t first_scanned = first_captured - (is_scan ? IntAttr(node, "scanned", 1) : 0);
-    ValueIds carried = Part(operands, is_scan ? 0 : 1, first_scanned);
-    const ValueIds captured = Part(operands, first_captured, std::ssize(operands));
-    int64_t limit =
-        is_scan || operands[0] == kNoValue ? INT64_MAX : OneElement(operands[0]).IntAt(0);
+    ValueId Counter(int64_t index) {
+      return unroller.AddValue(Tensor::FromInts({kInt64, {}}, {index}));
+    }
+
+    bool GoesOn(int64_t index, const ValueIds& arguments) {
+      const bool has_room = ++unroller.steps_taken_ <= kMaxUnrolledSteps;
+      if (has_room && loop.has_cond()) {
+        const Mark start = unroller.Now();
+        const bool holds =
+            unroller.IsTrue(unroller.Call(*loop.cond.function, place, arguments, index)[0]);
+        unroller.Forget(start);  // No gradient flows through a condition.
+        if (!holds) return false;
+      }
+      // At the run's limit, the op itself words the refusal.
+      is_unrolled = has_room && (index == 0 || index != unroller.runner_.control().max_iterations);
+      return is_unrolled;
+    }
+
+    ValueId Row(size_t which, int64_t index) const { return scanned[which][index]; }
+
+    ValueIds Body(int64_t index, const ValueIds& arguments) {
+      return unroller.Call(*loop.body.function, place, arguments, index);
+    }
+
+    static void Collect(size_t /*which*/, ValueId row, std::vector<ValueId>& rows) {
+      rows.push_back(row);
+    }
+
+    ValueId Stack(size_t /*which*/, const std::vector<ValueId>& rows) {
+      return is_unrolled ? unroller.Glue("stack", place, {rows.begin(), rows.end()})[0] : kNoValue;
+    }
+
+    Unroller& unroller;
+    const Loop& loop;
+    Place place;
     std::vector<ValueIds> scanned;
-    for (const ValueId whole : Part(operands, first_scanned, first_captured)) {
-      Require(whole != kNoValue && trace_.values[whole].tensor.rank() > 0, "it scans a scalar");
-      const int64_t rows = trace_.values[whole].tensor.shape()[0];
-      limit = std::min(limit, rows);
-      if (rows > kMaxUnrolledSteps) steps_taken_ += rows;
-      if (rows == 0 || steps_taken_ > kMaxUnrolledSteps) return std::nullopt;
-      scanned.push_back(Glue("unstack", place, {whole}, rows));
-    }
-    std::vector<ValueIds> collected;
-    int64_t iteration = 0;
-    for (; iteration < limit; ++iteration) {
-      if (++steps_taken_ > kMaxUnrolledSteps) return std::nullopt;
-      ValueIds arguments;
-      if (IntAttr(node, "counter", 0) != 0) {
-        arguments.push_back(AddValue(Tensor::FromInts({kInt64, {}}, {iteration})));
-      }
-      Extend(arguments, carried);
-      for (const ValueIds& rows : scanned) arguments.push_back(rows[iteration]);
-      Extend(arguments, captured);
-      if (!GoesOn(node, place, arguments, iteration)) break;
-      // The op itself words the refusal.
-      if (iteration > 0 && iteration == runner_.control().max_iterations) return std::nullopt;
-      const ValueIds results = Call(Body(node, "body"), place, arguments, iteration);
-      carried = Part(results, 0, std::ssize(carried));
-      collected.resize(results.size() - carried.size());
-      for (size_t index = 0; index < collected.size(); ++index) {
-        collected[index].push_back(results[carried.size() + index]);
-      }
-    }
-    if (iteration == 0) return std::nullopt;
-    for (ValueIds& rows : collected) Extend(carried, Glue("stack", place, std::move(rows)));
-    return carried;
-  }
+    bool is_unrolled = false;  // It has started, and has not been given up.
+  };
 
   Trace trace_;
   const NodeRunner& runner_;

@@ -14,90 +14,89 @@ T ScalarIn(const Var& value) {
   return *reinterpret_cast<const T*>(value.data());
 }
 
-Var Counter(Machine& machine, const VarType& type, int64_t index) {
-  Var counter = machine.pool().Uninitialized(type);
-  std::memcpy(counter.data(), &index, sizeof(index));
-  return counter;
-}
-
-Var CheckedRow(Machine& machine, const Machine::Rows& rows, int64_t index) {
-  const int64_t size = rows.whole.type().shape[0];
-  if (index >= size) Refuse("index ", index, " is out of range for an axis of size ", size);
-  return machine.Row(rows, index);
-}
-
-void Collect(Var row, std::vector<Var>& rows) {
-  if (!rows.empty() && &row.type() != &rows[0].type()) {
-    Refuse("a collected result is ", ToString(row.type()), ", but was ", ToString(rows[0].type()),
-           " before. To keep values of different shapes, carry a list.");
-  }
-  rows.push_back(std::move(row));
-}
-
 }  // namespace
 
-void CheckIteration(const ops::RunControl& control, int64_t index) {
-  if (control.cancelled != nullptr) control.RefuseIfCancelled();
-  if (control.max_iterations == 0 || index < control.max_iterations) return;
-  RefuseWith(absl::StatusCode::kResourceExhausted,
-             absl::StrCat("the loop does not end within the limit of ", control.max_iterations,
-                          " iterations. If it should take more, raise --max-iterations."));
-}
+// The steps of RunLoop, on a machine.
+class Iteration::Steps {
+ public:
+  Steps(const Iteration& iteration, Machine& machine, VarSpan scanned, int64_t limit,
+        const Mask& wanted)
+      : iteration_(iteration),
+        loop_(iteration.loop_),
+        machine_(machine),
+        limit_(limit),
+        wanted_(wanted) {
+    for (const Var& whole : scanned) scanned_.push_back(machine.Unstack(whole));
+  }
 
-void RefuseInIteration(int64_t index, const Refusal& refusal) {
-  throw Refusal{Within(absl::StrCat("iteration ", index), refusal.status)};
-}
+  Var Counter(int64_t index) {
+    Var counter = machine_.pool().Uninitialized(*counter_type_);
+    std::memcpy(counter.data(), &index, sizeof(index));
+    return counter;
+  }
 
-bool Iteration::Starts(Machine& machine, Vars arguments) const {
-  Var* const rows = arguments.data() + (counts_.counter ? 1 : 0) + counts_.carried;
-  if (counts_.scanned > 0) arguments.erase(rows, rows + counts_.scanned);
-  Vars results;
-  machine.Call(machine.RunnerOf(routine(kCond)), arguments, results);
-  return ScalarIn<bool>(results[0]);
-}
+  // After the first iteration, the condition has run with the body.
+  bool GoesOn(int64_t index, const Vars& arguments) {
+    if (loop_.has_cond()) {
+      if (index == 0) RunCondition(arguments);
+      if (!ScalarIn<bool>(results_.back())) return false;
+    }
+    CheckIteration(machine_.control(), begun_++ - begun_before_);
+    return true;
+  }
+
+  Var Row(size_t which, int64_t index) {
+    const int64_t size = scanned_[which].whole.type().shape[0];
+    if (index >= size) Refuse("index ", index, " is out of range for an axis of size ", size);
+    return machine_.Row(scanned_[which], index);
+  }
+
+  // At the limit the condition must not run: it may index by the counter.
+  Vars& Body(int64_t index, const Vars& arguments) {
+    machine_.Call(index + 1 < limit_ ? body_then_cond_ : body_, arguments, results_);
+    return results_;
+  }
+
+  void Collect(size_t which, Var row, std::vector<Var>& rows) const {
+    if (!wanted_[loop_.carried + which]) return;
+    if (!rows.empty() && &row.type() != &rows[0].type()) {
+      Refuse("a collected result is ", ToString(row.type()), ", but was ", ToString(rows[0].type()),
+             " before. To keep values of different shapes, carry a list.");
+    }
+    rows.push_back(std::move(row));
+  }
+
+  Var Stack(size_t /*which*/, VarSpan rows) { return machine_.Stack(rows); }
+
+ private:
+  Runner& RunnerOf(size_t routine) { return machine_.RunnerOf(iteration_.routine(routine)); }
+
+  void RunCondition(Vars arguments) {
+    Var* const rows = arguments.data() + loop_.first_carried() + loop_.carried;
+    if (loop_.scanned > 0) arguments.erase(rows, rows + loop_.scanned);
+    machine_.Call(RunnerOf(kCond), arguments, results_);
+  }
+
+  const Iteration& iteration_;
+  const Loop& loop_;
+  Machine& machine_;
+  const int64_t limit_;
+  const Mask& wanted_;
+  Runner& body_ = RunnerOf(kBody);
+  Runner& body_then_cond_ = RunnerOf(loop_.has_cond() ? kBodyThenCond : kBody);
+  const VarType* counter_type_ = loop_.counter ? &machine_.pool().Intern({kInt64, {}}) : nullptr;
+  int64_t& begun_ = iterations_begun;
+  const int64_t begun_before_ = begun_;
+  absl::InlinedVector<Machine::Rows, 4> scanned_;
+  Vars results_;
+};
 
 Vars Iteration::Run(Machine& machine, VarSpan operands, const Mask& wanted) const {
   const int64_t limit = ScalarIn<int64_t>(operands.back());
-  Runner& body = machine.RunnerOf(routine(kBody));
-  Runner& body_then_cond = machine.RunnerOf(routine(counts_.cond ? kBodyThenCond : kBody));
-  const VarType* counter_type = counts_.counter ? &machine.pool().Intern({kInt64, {}}) : nullptr;
-
-  Vars arguments;
-  if (counts_.counter) arguments.push_back(Counter(machine, *counter_type, 0));
-  arguments.insert(arguments.end(), operands.begin(), operands.end() - 1);
-  Var* const carried = arguments.data() + (counts_.counter ? 1 : 0);
-  Var* const rows = carried + counts_.carried;
-  absl::InlinedVector<Machine::Rows, 4> scanned;
-  for (size_t i = 0; i < counts_.scanned; ++i) scanned.push_back(machine.Unstack(rows[i]));
-  std::vector<std::vector<Var>> collected(counts_.collected);
-
   // A counted loop that is too long need not start.
-  if (!counts_.cond && limit > 0) CheckIteration(machine.control(), limit - 1);
-  int64_t& begun = iterations_begun;
-  const int64_t begun_before = begun;
-  Vars results;
-  bool goes_on = limit > 0 && (!counts_.cond || Starts(machine, arguments));
-  for (int64_t index = 0; goes_on; ++index) {
-    CheckIteration(machine.control(), begun++ - begun_before);
-    try {
-      if (counts_.counter) arguments[0] = Counter(machine, *counter_type, index);
-      for (size_t i = 0; i < counts_.scanned; ++i) rows[i] = CheckedRow(machine, scanned[i], index);
-      // At the limit the condition must not run: it may index by the counter.
-      goes_on = index + 1 < limit;
-      machine.Call(goes_on ? body_then_cond : body, arguments, results);
-      if (goes_on && counts_.cond) goes_on = ScalarIn<bool>(results.back());
-      std::move(results.data(), results.data() + counts_.carried, carried);
-      for (size_t i = 0; i < counts_.collected; ++i) {
-        const size_t place = counts_.carried + i;
-        if (wanted[place]) Collect(std::move(results[place]), collected[i]);
-      }
-    } catch (const Refusal& refusal) {
-      RefuseInIteration(index, refusal);
-    }
-  }
-  results.assign(carried, rows);
-  for (const std::vector<Var>& column : collected) results.push_back(machine.Stack(column));
-  return results;
+  if (!loop_.has_cond() && limit > 0) CheckIteration(machine.control(), limit - 1);
+  Steps steps(*this, machine, operands.subspan(loop_.carried, loop_.scanned), limit, wanted);
+  return RunLoop(loop_, limit, Vars(operands.begin(), operands.end() - 1), steps);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,14 +1,10 @@
 // A loop as it runs. Internal.
 #pragma once
 
+#include "ops/vocabulary/loop.h"
 #include "runtime/execute/flow/procedure.h"
 
 namespace flatgrad::runtime {
-
-// Refuses to start iteration `index` of a run that is cancelled or at its limit.
-void CheckIteration(const ops::RunControl& control, int64_t index);
-
-[[noreturn]] void RefuseInIteration(int64_t index, const Refusal& refusal);
 
 // Its operands are the carried, the scanned, the captured and the limit.
 class Iteration final : public Procedure {
@@ -18,22 +14,15 @@ class Iteration final : public Procedure {
   static constexpr size_t kCond = 1;
   static constexpr size_t kBodyThenCond = 2;  // So that an iteration is one call.
 
-  struct Counts {
-    bool counter;
-    bool cond;
-    size_t carried;
-    size_t scanned;
-    size_t collected;
-  };
-
-  Iteration(std::vector<std::unique_ptr<Routine>> routines, const Counts& counts)
-      : Procedure("loop", std::move(routines)), counts_(counts) {}
+  Iteration(std::vector<std::unique_ptr<Routine>> routines, Loop loop)
+      : Procedure("loop", std::move(routines)), loop_(std::move(loop)) {}
 
  private:
-  Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const override;
-  bool Starts(Machine& machine, Vars arguments) const;
+  class Steps;
 
-  const Counts counts_;
+  Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const override;
+
+  const Loop loop_;
 };
 
 }  // namespace flatgrad::runtime

@@ -60,7 +60,16 @@ std::optional<Types> Routine::ResultTypes(const Types& operands, const ops::RunC
     const std::lock_guard lock(mutex_);
     if (last_inferred_ && last_inferred_->first == operands) return last_inferred_->second;
   }
-  std::optional<Types> results = InferTypes(plans_.recipe(), operands, control);
+  struct NeedsValues {};  // Not a refusal, so that no op takes it for its own.
+  const auto no_values = []() -> absl::Span<const Tensor> { throw NeedsValues(); };
+  std::optional<Types> results;
+  try {
+    results = InferTypes(plans_.recipe(), operands, no_values, control);
+  } catch (const NeedsValues&) {
+    results.reset();
+  } catch (const Refusal&) {
+    control.RefuseIfCancelled();
+  }
   const std::lock_guard lock(mutex_);
   last_inferred_ = {operands, results};
   return results;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/execute/flow/compiled_flow.h"
 #include "runtime/execute/plans/plan_cache.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -64,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
                                                          int64_t memory_limit) {
   return Guarded([&] {
     GraphPart source;
-    source.vocabulary = std::make_unique<Vocabulary>(*graph);
+    source.vocabulary = std::make_unique<Vocabulary>(*graph, std::make_unique<CompiledFlow>());
     source.needed = graph->Ancestors(outputs);
     source.vocabulary->Check(source.needed);
     const std::vector<bool> variable = Marked(*graph, variables);
@@ -99,6 +100,16 @@ absl::StatusOr<std::shared_ptr<const Plan>> Session::PlanFor(
   std::vector<Tensor> outputs;
   return Guarded(
       [&] { return state_->plans.PlanFor(TensorCaller(state_->source, inputs, outputs, {})); });
+}
+
+absl::StatusOr<std::vector<TensorType>> Session::TypesFor(absl::Span<const Tensor> inputs,
+                                                          const ops::RunControl& control) const {
+  std::vector<TensorType> types;
+  for (const Tensor& input : inputs) types.push_back(input.type());
+  return Guarded([&] {
+    return InferTypes(
+        state_->plans.recipe(), types, [&] { return inputs; }, control);
+  });
 }
 
 }  // namespace flatgrad::runtime

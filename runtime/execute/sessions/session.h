@@ -38,6 +38,10 @@ class Session {
   absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
                    const ops::RunControl& control = {}) const;
 
+  // The types of what Run would give. Only what decides a shape is run.
+  absl::StatusOr<std::vector<TensorType>> TypesFor(absl::Span<const Tensor> inputs,
+                                                   const ops::RunControl& control = {}) const;
+
   // The plan that Run would use. It may be run only while the session lives.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(absl::Span<const Tensor> inputs) const;
 

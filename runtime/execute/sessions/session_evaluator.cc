@@ -7,16 +7,9 @@ namespace flatgrad::runtime {
 
 std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
                                 const NamedTensors& arrays, const ops::RunControl& control) {
-  // Zeros take a value's type and none of its elements, so the plan drops the value's work.
-  std::vector<ValueId> blanks;
-  for (const ValueId value : values) blanks.push_back(graph.Append("zeros_like", {value}, "blank"));
-  const auto session = OrRefuse(Session::Create(std::make_shared<Graph>(std::move(graph)), blanks));
-  std::vector<Tensor> results;
-  OrRefuse(session->Run(Feed(session->graph(), session->inputs(), arrays), results, control));
-  std::vector<TensorType> types;
-  types.reserve(results.size());
-  for (const Tensor& result : results) types.push_back(result.type());
-  return types;
+  const auto session = OrRefuse(
+      Session::Create(std::make_shared<Graph>(std::move(graph)), {values.begin(), values.end()}));
+  return OrRefuse(session->TypesFor(Feed(session->graph(), session->inputs(), arrays), control));
 }
 
 Evaluator::Trial SessionEvaluator::Prepare(Graph graph, std::vector<ValueId> values,

@@ -1,4 +1,4 @@
-#include "runtime/execute/flow/hoist.h"
+#include "runtime/transform/loops/hoist.h"
 
 #include <algorithm>
 
@@ -7,12 +7,21 @@ namespace {
 
 using ops::Expr;
 using ops::Exprs;
+using ops::OpKind;
+
+// The node's built-in op, if it has operands and leaves nothing out; else null.
+const ops::Op* WholeBuiltin(const Vocabulary& vocabulary, const Node& node) {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  const bool is_whole =
+      !node.inputs.empty() &&
+      std::ranges::count(node.inputs, kNoValue) + std::ranges::count(node.outputs, kNoValue) == 0;
+  return op != nullptr && is_whole && vocabulary.Resolve(node.op).value_or(ops::OpUse()).op == op
+             ? op
+             : nullptr;
+}
 
 bool IsBuiltin(const Vocabulary& vocabulary, const Node& node, absl::string_view op) {
-  return node.op == op && !node.inputs.empty() &&
-         vocabulary.Resolve(op).value().op == ops::BuiltinOps().Find(op) &&
-         std::ranges::count(node.inputs, kNoValue) + std::ranges::count(node.outputs, kNoValue) ==
-             0;
+  return node.op == op && WholeBuiltin(vocabulary, node) != nullptr;
 }
 
 // For each value of a function, the one that it is a copy of, or else itself.
@@ -28,13 +37,13 @@ std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function
 // Marks the values that only rearrange a callee's inputs and constants. Computing them early is
 // harmless, since nothing can go wrong while they run.
 std::vector<bool> Rearrangements(const Vocabulary& vocabulary, const Callee& callee) {
-  constexpr absl::string_view kOps[] = {"cast",    "concat", "expand_dims", "identity", "move_axis",
-                                        "reshape", "slice",  "squeeze",     "transpose"};
   std::vector<bool> marked(callee.function->value_count());
   for (const ValueId input : callee.inputs) marked[input] = true;
   for (const ValueId value : callee.function->LeavesOf(LeafKind::kConstant)) marked[value] = true;
   for (const Node& node : callee.function->nodes) {
-    if (std::ranges::count(kOps, node.op) > 0 && IsBuiltin(vocabulary, node, node.op)) {
+    const ops::Op* op = WholeBuiltin(vocabulary, node);
+    if (op != nullptr && (op->Is(OpKind::kRearrangement) || op->Is(OpKind::kCut) ||
+                          op->Is(OpKind::kJoin) || op->name == "move_axis")) {
       marked[node.outputs[0]] =
           std::ranges::all_of(node.inputs, [&](ValueId value) { return marked[value]; });
     }
@@ -66,13 +75,14 @@ bool MayBeCut(const Vocabulary& vocabulary, const Callee& callee) {
 
 }  // namespace
 
-void HoistReads(const Vocabulary& vocabulary, LoopForm& loop) {
+void HoistReads(LoopCall& loop) {
+  const Vocabulary& vocabulary = *loop.vocabulary;
   Callee& body = loop.body;
-  if (!loop.counter || loop.captured.empty() || !MayBeCut(vocabulary, body)) return;
+  if (!loop.counter || loop.captured == 0 || !MayBeCut(vocabulary, body)) return;
   const std::vector<ValueId> sources = Sources(vocabulary, *body.function);
   const std::vector<bool> needed = body.Needed();
   Callee views = body;
-  views.inputs.erase(views.inputs.begin(), views.inputs.end() - std::ssize(loop.captured));
+  views.inputs.erase(views.inputs.begin(), views.inputs.end() - loop.captured);
   const std::vector<bool> fixed = Rearrangements(vocabulary, views);
   for (const Node& node : body.function->nodes) {
     const bool gathers = IsBuiltin(vocabulary, node, "gather");
@@ -83,19 +93,19 @@ void HoistReads(const Vocabulary& vocabulary, LoopForm& loop) {
     if (!std::ranges::all_of(views.outputs, [&](ValueId value) { return fixed[value]; })) continue;
     // A list of mixed shapes stays in the body, and so does a fault, which only counts if it runs.
     const absl::StatusOr<Expr> rows = Guarded([&] {
-      const Exprs operands =
-          vocabulary.Inline(views, loop.captured[0].tracer(), loop.captured, [](int) {});
+      const Exprs operands = vocabulary.ExpandBody(views, *loop.tracer, loop.Captured());
       if (!gathers) return ops::Apply("stack_list", operands);
-      const Attr* axis = node.attrs.Find("axis");
-      return MoveAxis(operands[0], axis != nullptr ? axis->AsInt() : 0, 0);
+      return MoveAxis(operands[0], AttrOr(node, "axis", 0).AsInt(), 0);
     });
     if (!rows.ok()) continue;
-    loop.scanned.push_back(*rows);
-    body.inputs.insert(body.inputs.end() - std::ssize(loop.captured), node.outputs[0]);
+    loop.operands.insert(loop.operands.end() - loop.captured, *rows);
+    ++loop.scanned;
+    body.inputs.insert(body.inputs.end() - loop.captured, node.outputs[0]);
   }
 }
 
-HoistedWrites::HoistedWrites(const Vocabulary& vocabulary, LoopForm& loop) {
+HoistedWrites::HoistedWrites(LoopCall& loop) {
+  const Vocabulary& vocabulary = *loop.vocabulary;
   if (!MayBeCut(vocabulary, loop.body) || !MayBeCut(vocabulary, loop.cond)) return;
   const std::vector<ValueId> sources = Sources(vocabulary, *loop.body.function);
   for (const Node& node : loop.body.function->nodes) {
@@ -106,12 +116,12 @@ HoistedWrites::HoistedWrites(const Vocabulary& vocabulary, LoopForm& loop) {
 }
 
 void HoistedWrites::TryToHoist(const Node& node, const std::vector<ValueId>& sources,
-                               LoopForm& loop) {
+                               LoopCall& loop) {
   const size_t first = loop.first_carried();
   size_t places[2];
   for (const int part : {0, 1}) {
-    places[part] = PlaceAmong(loop.body, first, loop.carried.size(), sources[node.inputs[part]]);
-    if (places[part] == loop.carried.size()) return;
+    places[part] = PlaceAmong(loop.body, first, loop.carried, sources[node.inputs[part]]);
+    if (places[part] == loop.carried) return;
     if (sources[loop.body.outputs[places[part]]] != node.outputs[part]) return;
   }
   const auto [items, shapes] = places;
@@ -123,11 +133,12 @@ void HoistedWrites::TryToHoist(const Node& node, const std::vector<ValueId>& sou
     return;
   }
   writes_.push_back(
-      {items, shapes, loop.carried[items], loop.carried[shapes], node.inputs.size() == 4});
+      {items, shapes, loop.operands[items], loop.operands[shapes], node.inputs.size() == 4});
   loop.body = std::move(body);
-  EraseBoth(loop.carried, items, shapes);
+  EraseBoth(loop.operands, items, shapes);
+  loop.carried -= 2;
   EraseBoth(loop.body.inputs, first + items, first + shapes);
-  if (loop.cond.function != nullptr) EraseBoth(loop.cond.inputs, first + items, first + shapes);
+  if (loop.has_cond()) EraseBoth(loop.cond.inputs, first + items, first + shapes);
 }
 
 Exprs HoistedWrites::Restore(Exprs results) const {

@@ -4,19 +4,19 @@
 
 #include <vector>
 
-#include "runtime/execute/flow/loop_form.h"
+#include "ops/vocabulary/loop.h"
 
 namespace flatgrad::runtime {
 
 // Scans each captured value, view of one or list that the body indexes by the counter. The gradient
 // is then written a row at a time.
-void HoistReads(const Vocabulary& vocabulary, LoopForm& loop);
+void HoistReads(LoopCall& loop);
 
 // Takes out each carried list that the body only appends or writes to. The loop collects those
 // items instead, so its shapes no longer change.
 class HoistedWrites {
  public:
-  HoistedWrites(const Vocabulary& vocabulary, LoopForm& loop);
+  explicit HoistedWrites(LoopCall& loop);
 
   bool empty() const { return writes_.empty(); }
   // The results of the loop as it was, from those of the loop as it is now.
@@ -31,7 +31,7 @@ class HoistedWrites {
     bool indexed;
   };
 
-  void TryToHoist(const Node& node, const std::vector<ValueId>& sources, LoopForm& loop);
+  void TryToHoist(const Node& node, const std::vector<ValueId>& sources, LoopCall& loop);
 
   std::vector<Write> writes_;
 };

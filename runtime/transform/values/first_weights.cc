@@ -4,6 +4,7 @@
 
 #include "base/random.h"
 #include "graph/initializer.h"
+#include "ops/vocabulary/control_ops.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad {
@@ -76,7 +77,7 @@ class FanFinder {
       for (const auto& [node, operand] :
            absl::MakeConstSpan(found->second).subspan(0, kMostSteps)) {
         if (EnterFunctions(*node, operand, shape, steps)) continue;
-        const ops::Op* op = runtime::BuiltinOf(graph_, *node);
+        const ops::Op* op = ops::BuiltinOps().Find(node->op);
         if (op == nullptr) continue;
         if (const std::optional<Fans> fans = FansIn(*op, *node, operand, shape)) return fans;
         const std::optional<Shape> after = ShapeAfter(*op, *node, operand, shape);
@@ -114,8 +115,8 @@ class FanFinder {
       if (operand < inputs.size()) steps.push_back({{graph, inputs[operand]}, shape});
       return true;
     }
-    for (const char* role : {"body", "then", "else"}) {
-      const auto body = functions_.find(TypedAttr(node, role, "").AsString());
+    for (const std::string& name : runtime::BodiesOf(node.op, node.attrs)) {
+      const auto body = functions_.find(name);
       if (body == functions_.end()) continue;
       const auto& [graph, inputs] = body->second;
       const size_t from_end = node.inputs.size() - operand;
