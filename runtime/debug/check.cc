@@ -70,7 +70,8 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   runtime::CheckCalls(graph, /*order=*/1);  // Node by node, no single plan would pass a limit.
   if (options.upstreams.empty()) {
     const std::vector<TensorType> types =
-        runtime::TypesOf(graph, problem.ends, inputs, {.max_iterations = options.max_iterations});
+        runtime::SessionEvaluator(0, {.max_iterations = options.max_iterations})
+            .TypesOf(graph, problem.ends, inputs);
     const std::vector<ValueId> ends = std::exchange(problem.ends, {});
     for (size_t index = 0; index < ends.size(); ++index) {
       if (IsFloat(types[index].dtype)) problem.ends.push_back(ends[index]);

@@ -82,7 +82,8 @@ std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> output
                                   const NamedTensors& upstreams, NamedTensors* inputs,
                                   const ops::RunControl& control) {
   const std::vector<TensorType> types =
-      inputs == nullptr ? std::vector<TensorType>() : TypesOf(graph, outputs, *inputs, control);
+      inputs == nullptr ? std::vector<TensorType>()
+                        : SessionEvaluator(0, control).TypesOf(graph, outputs, *inputs);
   std::vector<Seed> seeds;
   std::vector<std::string> missing;
   for (size_t index = 0; index < outputs.size(); ++index) {
@@ -117,7 +118,7 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
     std::erase_if(missing, [&](const std::string& name) { return directions.contains(name); });
     Require(missing.empty(), "no direction is given for ", QuotedList(missing),
             ". Give one array for each value that the product is taken with respect to.");
-    types = TypesOf(graph, wrt, *inputs, control);
+    types = SessionEvaluator(0, control).TypesOf(graph, wrt, *inputs);
   }
   std::vector<Tangent> tangents;
   for (size_t index = 0; index < wrt.size(); ++index) {

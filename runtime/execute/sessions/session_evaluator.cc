@@ -5,13 +5,6 @@
 
 namespace flatgrad::runtime {
 
-std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
-                                const NamedTensors& arrays, const ops::RunControl& control) {
-  const auto session = OrRefuse(
-      Session::Create(std::make_shared<Graph>(std::move(graph)), {values.begin(), values.end()}));
-  return OrRefuse(session->TypesFor(Feed(session->graph(), session->inputs(), arrays), control));
-}
-
 Evaluator::Trial SessionEvaluator::Prepare(Graph graph, std::vector<ValueId> values,
                                            absl::Span<const ValueId> variables) const {
   const std::shared_ptr<const Session> session = OrRefuse(Session::Create(
@@ -25,7 +18,9 @@ Evaluator::Trial SessionEvaluator::Prepare(Graph graph, std::vector<ValueId> val
 
 std::vector<TensorType> SessionEvaluator::TypesOf(Graph graph, absl::Span<const ValueId> values,
                                                   const NamedTensors& arrays) const {
-  return runtime::TypesOf(std::move(graph), values, arrays, control_);
+  const auto session = OrRefuse(
+      Session::Create(std::make_shared<Graph>(std::move(graph)), {values.begin(), values.end()}));
+  return OrRefuse(session->TypesFor(Feed(session->graph(), session->inputs(), arrays), control_));
 }
 
 }  // namespace flatgrad::runtime

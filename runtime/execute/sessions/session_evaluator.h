@@ -9,10 +9,6 @@
 
 namespace flatgrad::runtime {
 
-// See Evaluator::TypesOf.
-std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,
-                                const NamedTensors& arrays, const ops::RunControl& control = {});
-
 class SessionEvaluator : public Evaluator {
  public:
   // As in Session::Create and Session::Run.

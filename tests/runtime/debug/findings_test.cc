@@ -129,6 +129,15 @@ TEST(Bodies, ChecksALoopOfAnyLengthAndStopsAnEndlessOne) {
   EXPECT_THAT(std::string(endless.message()), HasSubstr("20"));
 }
 
+TEST(Bodies, NamesTheIterationInWhichANodeRefuses) {
+  Graph graph = Written("h rows: last = scan h rows: last", "", {{"last", {{"body", "cell"}}}});
+  graph.functions = {
+      Written("h row: ok = less row 3; kept = assert ok h; y = mul kept row: y", "cell")};
+  const NamedTensors inputs = {{"h", Tensor::Scalar(kFloat32, 1)}, {"rows", Floats({1, 2, 3})}};
+  EXPECT_THAT(std::string(Check(graph, inputs, {}).status().message()),
+              HasSubstr(R"((scan): iteration 2: node "kept")"));
+}
+
 std::vector<std::string> WarningsOf(const char* text, const NamedTensors& inputs) {
   return Listed(Checked(Written(text), inputs).warnings);
 }

@@ -48,6 +48,16 @@ Graph Layer() {
   return Built(std::move(builder));
 }
 
+TEST(Session, LearnsTypesByRunningOnlyWhatDecidesAShape) {
+  GraphBuilder builder;
+  const std::string x = builder.Input("x");
+  builder.Output(builder.Apply("nonzero", {x}));
+  builder.Output(builder.Apply("assert", {x, x}));  // It would fail, if it ran.
+  const std::unique_ptr<Session> session = Open(Built(std::move(builder)));
+  EXPECT_THAT(OrRefuse(session->TypesFor({Integers({4, 0, 7})})),
+              ElementsAre(TensorType{kInt64, {1, 2}}, TensorType{kInt64, {3}}));
+}
+
 TEST(Session, AllocatesNothingOnAWarmRun) {
   NamedTensors fed = {{"x", RandomTensor({kFloat32, {100, 200}}, 2)}};
   const std::unique_ptr<Session> session = Open(GradientGraph(Layer(), fed));
