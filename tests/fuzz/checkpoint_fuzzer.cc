@@ -11,6 +11,7 @@
 #include "io/models/fg/fg_layout.h"
 #include "io/runs/checkpoint_file.h"
 #include "io/runs/run_files.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/mutate.h"
