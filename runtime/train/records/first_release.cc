@@ -19,8 +19,7 @@ bool IsWrittenByFirstRelease(const Checkpoint& checkpoint) {
 
 bool IsImported(const Graph& model) { return model.metadata.contains(metadata::kImportedFrom); }
 
-// The reader computes a tied or repeated tensor from one parameter, where 1.0 trained it on its
-// own.
+// Those of `weights` that 1.0 trained on their own, but the reader computes from another parameter.
 std::vector<ValueId> JoinedTensors(const NamedTensors& weights, const Graph& model) {
   const std::vector<int> producers = model.Producers();
   std::vector<ValueId> joined;
@@ -77,7 +76,7 @@ void AdaptToFirstRelease(Checkpoint& checkpoint, Graph& model, TrainOptions& opt
   if (!IsImported(model)) return;
   const NamedTensors& weights = checkpoint.state.weights;
   const std::vector<ValueId> losses = ChooseLosses(model, options.losses);
-  // The run has made those differ from their parameters, so they are stored again.
+  // The run has made these differ from their parameters, so they are stored again.
   const std::vector<ValueId> joined = JoinedTensors(weights, model);
   if (!joined.empty()) {
     Untie(model, joined,

@@ -61,7 +61,6 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   const std::vector<ValueId> ends = {pass_.parts->loss, pass_.count};
   if (pass_.parts->totals != kNoValue) {
     start(total_, {pass_.parts->own_totals}, {});
-
     totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_);
   }
   start(update_, checks, step_.optimizer.updates);
@@ -75,12 +74,11 @@ void Trainer::StartGraph(const StoredTraining& setup, Warnings* warnings) {
   if (has_peers && !pass_.batch_norms.empty() && slice_size() == 0) {
     moments_ = std::make_unique<PeerMoments>(peers_, *graph_, pass_.batch_norms.size());
   }
-  step_ = AppendStep(*graph_, pass_, setup,
-                     {{options_.clip_value, options_.clip_norm},
-                      options_.accumulate > 1,
-                      has_peers,
-                      moments_ != nullptr},
-                     warnings);
+  const StepOptions wanted = {.clipping = {options_.clip_value, options_.clip_norm},
+                              .accumulates = options_.accumulate > 1,
+                              .has_peers = has_peers,
+                              .shares_moments = moments_ != nullptr};
+  step_ = AppendStep(*graph_, pass_, setup, wanted, warnings);
   if (!has_peers) return;
   std::vector<TensorType> types;
   for (const ValueId weight : pass_.weights) types.push_back(graph_->FindLeaf(weight)->data.type());

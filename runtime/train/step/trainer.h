@@ -102,7 +102,6 @@ class Trainer {
   // For the first pass over a batch's parts, which reads only the arrays that it needs.
   std::optional<Stepper> total_;
   std::optional<Stepper> evaluate_total_;
-
   std::optional<BatchFeeder> totalled_feeder_;
 
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.

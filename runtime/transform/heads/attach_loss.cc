@@ -302,7 +302,6 @@ class Attachment {
     }
     declared[0] = kAnySize;
     if (labels_axis_ >= std::ssize(declared)) labels_axis_ = 0;
-
     const ValueId input = graph_.Intern(choice_.labels);
     graph_.leaves.push_back(
         {LeafKind::kInput, input, dtype, WithAxisMoved(declared, 0, labels_axis_)});

@@ -17,11 +17,7 @@ enum class Counter : uint8_t { kNone, kPresent, kToAdd };
 class BodyModes {
  public:
   BodyModes(Graph& graph, std::optional<bool> asked, Warnings* warnings)
-      : graph_(graph),
-        modal_(ModalFunctions(graph)),
-        asked_(asked),
-
-        warnings_(warnings) {}
+      : graph_(graph), modal_(ModalFunctions(graph)), asked_(asked), warnings_(warnings) {}
 
   void Run(const std::vector<bool>& needed, ValueId key) {
     for (Node& node : std::exchange(graph_.nodes, {})) {
@@ -103,7 +99,6 @@ class BodyModes {
   Graph& graph_;
   const std::set<std::string> modal_;
   const std::optional<bool> asked_;
-
   Warnings* warnings_;
   std::map<std::pair<std::string, Counter>, std::string> copies_;
   std::vector<std::pair<Graph, Counter>> waiting_;

@@ -81,7 +81,6 @@ void ForEachLayerWithModes(Graph& graph,
                            absl::FunctionRef<void(Node&, const std::string&, bool)> visit) {
   const auto visit_all = [&](Graph& scope, const std::string& prefix) {
     const Walk walk(scope);
-
     for (Node& node : scope.nodes) {
       if (!walk.Is(node, {kDropout, kBatchNorm}) || ModalOp(graph, node) == nullptr ||
           node.outputs.empty() || node.outputs[0] == kNoValue) {

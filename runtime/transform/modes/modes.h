@@ -15,6 +15,7 @@ namespace flatgrad::runtime {
 const ops::Op* ModalOp(const Graph& graph, const Node& node);
 // The functions that hold such nodes, or use a function that does.
 std::set<std::string> ModalFunctions(const Graph& graph);
+
 // Whether a layer trains when its graph does. Unless that is `asked` for all, a node that names its
 // mode keeps it, and the others train unless the model is imported.
 bool Trains(const Graph& graph, const Node& node, std::optional<bool> asked);
@@ -76,8 +77,7 @@ class Modes {
 
 // Gives each `if`, `while` and `scan` that `losses` need copies of its functions in which dropout
 // and batch norm train, and random nodes without a key draw anew for each call and iteration from
-// the int64 scalar `key`. `asked` is as for Trains. Warns of the nodes that it cannot
-// reach.
+// the int64 scalar `key`. `asked` is as for Trains. Warns of the nodes that it cannot reach.
 void SetTrainingInBodies(Graph& graph, absl::Span<const ValueId> losses, ValueId key,
                          std::optional<bool> asked, Warnings* warnings);
 
