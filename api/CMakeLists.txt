@@ -1,4 +1,8 @@
 # The public API in C++ and in C, over the internal libraries.
-flatgrad_room(api -O1 cpp c ON models data runs debug USES dlpack::dlpack)
+flatgrad_room(api -O1 options cpp c ON models data runs debug USES dlpack::dlpack)
 target_include_directories(flatgrad_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(flatgrad_api PRIVATE -fvisibility-inlines-hidden)
+
+# What only the command needs, which is in neither library.
+flatgrad_room(command -O1 command ON api USES nlohmann_json::nlohmann_json TBB::tbb)
+set_target_properties(flatgrad_command PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -1,5 +1,6 @@
 #include "base/threads.h"
 
+#include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/info.h>
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
@@ -8,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <tuple>
 
@@ -27,6 +29,14 @@ struct DeleteUnlessForked {
     if (!lost_threads) delete arena;
   }
 };
+
+// Each caller has its own arenas, as with oneTBB's, so that none waits for a slot.
+void InArenaOf(int threads, absl::FunctionRef<void()> work) {
+  thread_local std::map<int, std::unique_ptr<tbb::task_arena, DeleteUnlessForked>> arenas;
+  auto& arena = arenas[threads];
+  if (arena == nullptr) arena.reset(new tbb::task_arena(threads));
+  arena->execute(work);
+}
 
 std::optional<int> CpuQuota() {
   static const std::optional<int> kQuota = FindCpuQuota();
@@ -58,10 +68,15 @@ void WithDefaultThreads(absl::FunctionRef<void()> work) {
       ArenaThreads() != tbb::info::default_concurrency()) {
     return work();
   }
-  // One for each caller, as with oneTBB's own, so that none waits for a slot.
-  thread_local const std::unique_ptr<tbb::task_arena, DeleteUnlessForked> kArena(
-      new tbb::task_arena(*CpuQuota()));
-  kArena->execute(work);
+  InArenaOf(*CpuQuota(), work);
+}
+
+void WithThreads(int count, absl::FunctionRef<void()> work) {
+  if (lost_threads || count == ArenaThreads()) return work();
+  // oneTBB would print a warning of a larger arena.
+  using Control = tbb::global_control;
+  const size_t allowed = Control::active_value(Control::max_allowed_parallelism);
+  InArenaOf(static_cast<int>(std::min<size_t>(count, allowed)), work);
 }
 
 void ForEachInParallel(size_t count, absl::FunctionRef<void(size_t)> work) {

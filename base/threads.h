@@ -23,6 +23,8 @@ int DefaultThreads();
 // Runs `work` on this thread, with DefaultThreads() unless the caller's arena has a size of its
 // own.
 void WithDefaultThreads(absl::FunctionRef<void()> work);
+// Runs `work` on this thread, with `count` threads or as many as the process allows oneTBB.
+void WithThreads(int count, absl::FunctionRef<void()> work);
 
 // Calls work(index) for each index in [0, count). Of the refusals (refusal.h), that of the lowest
 // index reaches the caller. A thread that waits, here or inside `work`, starts nothing else.

@@ -3,167 +3,110 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
-#include <cmath>
 #include <sstream>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
-#include "base/refusal.h"
-#include "base/wording.h"
-#include "cli/console.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "api/command/flags.h"
 
 namespace flatgrad::cli {
 namespace {
 
-constexpr int64_t kMaxThreads = 1024;
-
-// A flag that takes one word each time it is given, and hands it over as it was typed.
-CLI::Option* AddOption(CLI::App& app, const char* names, const std::string& shown, const char* help,
-                       const char* group, std::function<void(const std::string&)> take) {
-  const auto take_all = [names, take = std::move(take)](const CLI::results_t& words) {
-    for (const std::string& word : words) {
-      Require(!word.empty(), names, " is given an empty word.");
-      take(word);
-    }
+CLI::Option* Declare(CLI::App& verb, const api::Flag& flag, Options& options) {
+  if (flag.is_switch()) {
+    const auto set = [&options, flag] { options.emplace(flag.row.name, !flag.is_negative()); };
+    return verb.add_flag_callback(flag.spelling, set, flag.row.help);
+  }
+  const auto take = [&options, flag](const CLI::results_t& words) {
+    flag.Take(words, options);
     return true;
   };
-  return app.add_option(names, take_all, help)->option_text(shown)->group(group);
+  // It takes one word each time it is given, unless it is for the words that are left over.
+  CLI::Option* declared = verb.add_option(flag.spelling, take, flag.row.help);
+  if (flag.is_list()) declared->take_all();
+  if (flag.is_list() && flag.is_positional()) declared->expected(0, -1)->allow_extra_args();
+  return declared->option_text(flag.Shown());
 }
 
-[[noreturn]] void RefuseUsage(const CLI::App& app, const CLI::ParseError& error) {
+void DeclareFlags(CLI::App& verb, api::Takers takers, Options& options) {
+  std::map<absl::string_view, CLI::Option*> by_name;
+  for (const api::OptionGroup& group : api::OptionGroups()) {
+    for (const api::OptionRow& row : group.rows) {
+      if ((row.takers & takers) == 0) continue;
+      const api::Flag flag(row);
+      if (!flag.exists()) continue;
+      CLI::Option* declared = Declare(verb, flag, options)->group(group.heading);
+      const auto [first, is_new] = by_name.emplace(row.name, declared);
+      if (!is_new && flag.is_negative()) declared->excludes(first->second);
+    }
+  }
+  for (const api::OptionRule& rule : api::OptionRules()) {
+    if (!rule.Binds(takers)) continue;
+    const auto other = by_name.find(rule.other);
+    for (const absl::string_view name : absl::StrSplit(rule.names, ' ')) {
+      const auto found = by_name.find(name);
+      if (found == by_name.end()) continue;
+      if (rule.kind == api::OptionRule::kIsRequired) found->second->required();
+      if (other == by_name.end()) continue;
+      if (rule.kind == api::OptionRule::kNeeds) found->second->needs(other->second);
+      if (rule.kind == api::OptionRule::kExcludes) found->second->excludes(other->second);
+    }
+  }
+}
+
+template <typename... Pieces>
+[[noreturn]] void RefuseUsage(const Pieces&... pieces) {
+  api::Fail(absl::InvalidArgumentError(absl::StrCat(pieces...)));
+}
+
+[[noreturn]] void RefuseParsing(const CLI::App& app, const CLI::ParseError& error) {
   const std::vector<CLI::App*> chosen = app.get_subcommands();
   const CLI::App& verb = chosen.empty() ? app : *chosen.front();
   const std::string help = absl::StrCat(" `flatgrad ", chosen.empty() ? "" : verb.get_name() + " ",
                                         "--help` shows the usage.");
   const std::vector<std::string> spare = app.remaining(/*recurse=*/true);
-  if (spare.empty()) Refuse(error.what(), ".", help);
+  if (spare.empty()) RefuseUsage(error.what(), ".", help);
   std::vector<std::string> known;
   for (const CLI::Option* option : verb.get_options()) known.push_back(option->get_name());
   for (const CLI::App* other : verb.get_subcommands({})) known.push_back(other->get_name());
-  Refuse("unexpected ", Quoted(spare.front()), ".", runtime::DidYouMeanOneOf(spare.front(), known),
-         help);
+  RefuseUsage(api::DescribeUnexpected(spare.front(), known), help);
 }
 
 }  // namespace
 
-void Flags::Switch(const char* names, bool& target, const char* help) {
-  app_.add_flag_callback(
-          names, [&target] { target = true; }, help)
-      ->group(group_);
-}
-
-void Flags::Text(const char* names, const char* shown, std::string& target, const char* help) {
-  AddOption(app_, names, shown, help, group_,
-            [&target](const std::string& word) { target = word; });
-}
-
-void Flags::List(const char* names, const char* shown, std::vector<std::string>& target,
-                 const char* help) {
-  AddOption(app_, names, absl::StrCat(shown, " ..."), help, group_,
-            [&target](const std::string& word) { target.push_back(word); })
-      ->take_all();
-}
-
-void Flags::Rest(const char* name, const char* shown, std::vector<std::string>& target,
-                 const char* help) {
-  List(name, shown, target, help);
-  app_.get_option(name)->expected(0, -1)->allow_extra_args();
-}
-
-void Flags::Choice(const char* names, std::vector<std::string> choices, std::string& target,
-                   const char* help) {
-  const std::string shown = absl::StrJoin(choices, "|");
-  AddOption(app_, names, shown, help, group_,
-            [names, choices = std::move(choices), &target](const std::string& word) {
-              Require(std::ranges::count(choices, word) > 0, names, " is ", Quoted(word),
-                      ", but must be one of ", absl::StrJoin(choices, ", "), ".");
-              target = word;
-            });
-}
-
-void Flags::Integer(const char* names, int64_t least, int64_t most, int64_t& target,
-                    const char* help) {
-  AddOption(app_, names, "N", help, group_, [=, &target](const std::string& word) {
-    Require(absl::SimpleAtoi(word, &target) && target >= least && target <= most, names, " is ",
-            Quoted(word), ", but must be a whole number from ", least, " to ", most, ".");
-  });
-}
-
-void Flags::Number(const char* names, double least, double most, std::optional<double>& target,
-                   const char* help) {
-  AddOption(app_, names, "X", help, group_, [=, &target](const std::string& word) {
-    double number = 0;
-    Require(absl::SimpleAtod(word, &number) && number >= least && number <= most, names, " is ",
-            Quoted(word), ", but must be a number from ", least, " to ", most, ".");
-    target = number;
-  });
-}
-
-void Flags::Size(const char* names, int64_t& target, const char* help) {
-  AddOption(app_, names, "SIZE", help, group_, [=, &target](const std::string& word) {
-    const std::string upper = absl::AsciiStrToUpper(word);
-    absl::string_view digits = upper;
-    if (!absl::ConsumeSuffix(&digits, "IB")) absl::ConsumeSuffix(&digits, "B");
-    const size_t unit = digits.empty() ? 0 : absl::string_view("KMGT").find(digits.back()) + 1;
-    digits.remove_suffix(unit > 0 ? 1 : 0);
-    double number = 0;
-    const bool parsed = absl::SimpleAtod(digits, &number);
-    number = std::ldexp(number, static_cast<int>(10 * unit));
-    Require(parsed && number >= 1 && number < 0x1p62, names, " is ", Quoted(word),
-            ", but must be a size such as 512M or 2G.");
-    target = static_cast<int64_t>(number);
-  });
-}
-
-void Flags::Required(const char* name) { app_.get_option(name)->required(); }
-
-void Flags::Needs(const char* name, const char* other) {
-  app_.get_option(name)->needs(app_.get_option(other));
-}
-
-void Flags::Excludes(const char* name, const char* other) {
-  app_.get_option(name)->excludes(app_.get_option(other));
-}
-
-void Flags::Examples(const char* lines) { app_.footer(absl::StrCat("Examples:", lines)); }
-
-Invocation ParseCommandLine(absl::Span<const Verb> verbs, int argc, const char* const* argv) {
+Action ParseCommandLine(int argc, const char* const* argv, api::Invocation& invocation) {
   CLI::App app(
       "Runs, differentiates and trains graph files: .fg, its JSON form, ONNX and SameDiff.",
       "flatgrad");
   app.set_version_flag("--version", "flatgrad " FLATGRAD_VERSION);
   app.require_subcommand(1);
   app.get_formatter()->column_width(32);
-  Invocation invocation;
-  for (const Verb& verb : verbs) {
-    CLI::App* command = app.add_subcommand(verb.name, verb.summary)->group("Verbs");
-    Flags flags(*command);
-    command->callback([&invocation, action = verb.define(flags)] { invocation.action = action; });
-    flags.Group("Options");
-    flags.Integer("--threads", 1, kMaxThreads, invocation.threads,
-                  "How many threads work (default: one for each core, within any CPU quota)");
-    flags.Switch("--no-avx512", invocation.no_avx512,
-                 "Keep to AVX2, for the same bits on x86 machines with and without AVX-512");
+  Action action = nullptr;
+  for (const api::Verb& listed : api::kVerbs) {
+    const Verb& verb = VerbNamed(listed.name);
+    CLI::App* command = app.add_subcommand(listed.name, verb.summary)->group("Verbs");
+    DeclareFlags(*command, listed.takers, invocation.options);
+    command->footer(absl::StrCat("Examples:", verb.examples));
+    command->callback([&] {
+      invocation.takers = listed.takers;
+      action = verb.action;
+    });
   }
   app.footer(
       "`flatgrad VERB --help` shows a verb's flags, with examples.\n"
       "Exit status: 0 done, 1 check found a fault, 2 bad usage or input.");
-  if (argc <= 1) Refuse("a verb is needed.\n", app.help());
+  if (argc <= 1) RefuseUsage("a verb is needed.\n", app.help());
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text, text);
-    invocation.action = [shown = text.str()] {
-      Print(shown);
-      return kDone;
-    };
+    Print(text.str());
+    return nullptr;
   } catch (const CLI::ParseError& error) {
-    RefuseUsage(app, error);
+    RefuseParsing(app, error);
   }
-  return invocation;
+  return action;
 }
 
 }  // namespace flatgrad::cli

@@ -9,15 +9,17 @@
 #include <system_error>
 #include <tuple>
 
-#include "base/refusal.h"
-#include "cli/command_line.h"
+#include "absl/strings/str_cat.h"
+#include "api/command/command.h"
 
 namespace flatgrad::cli {
 namespace {
 
 bool muted = false;
+bool shows_status = false;
 
 bool Write(std::FILE* stream, absl::string_view text) {
+  if (std::exchange(shows_status, false)) ShowStatus("");
   return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
          std::fflush(stream) == 0;
 }
@@ -42,8 +44,8 @@ void Mute() { muted = true; }
 void Print(absl::string_view text) {
   if (muted || Write(stdout, text) || errno == EPIPE) return;
   const int error = errno;
-  RefuseWith(absl::ErrnoToStatusCode(error),
-             "cannot write to standard output: " + std::generic_category().message(error));
+  api::Fail({absl::ErrnoToStatusCode(error),
+             "cannot write to standard output: " + std::generic_category().message(error)});
 }
 
 void Warn(absl::Span<const std::string> warnings) {
@@ -59,14 +61,12 @@ void Warn(absl::Span<const std::string> warnings) {
 
 void ReportError(const absl::Status& status) { Write(stderr, status.ToString() + "\n"); }
 
-void ShowStatus(absl::string_view line) { Write(stderr, absl::StrCat("\r", line, "\x1b[K")); }
+void ShowStatus(absl::string_view line) {
+  shows_status = false;
+  Write(stderr, absl::StrCat("\r", line, "\x1b[K"));
+  shows_status = !line.empty();
+}
 
 bool CanShowStatus() { return !muted && isatty(STDERR_FILENO) != 0; }
-
-std::string WithCommas(int64_t count) {
-  std::string digits = absl::StrCat(count);
-  for (int64_t end = std::ssize(digits) - 3; end > 0; end -= 3) digits.insert(end, ",");
-  return digits;
-}
 
 }  // namespace flatgrad::cli

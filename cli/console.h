@@ -1,13 +1,14 @@
 // The command's standard streams. Results go to stdout; warnings, errors and progress to stderr.
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 
 namespace flatgrad::cli {
+
+enum ExitStatus : uint8_t { kDone = 0, kFoundFault = 1, kBadInput = 2 };
 
 // Turns the signals of a closed pipe and of a full quota into failed writes.
 void IgnoreWriteSignals();
@@ -18,16 +19,16 @@ void ReportBusErrors();
 // From now on only errors are shown, as on all ranks but the first.
 void Mute();
 
-// Writes and flushes. Nothing happens once the reader has left; any other failure is refused.
+// Writes and flushes. Nothing happens once the reader has left; any other failure is an error,
+// which unwinds as in api/command/command.h.
 void Print(absl::string_view text);
 
 void Warn(absl::Span<const std::string> warnings);
 void ReportError(const absl::Status& status);
 
-// Rewrites the last line of a terminal, or clears it for "". Only if CanShowStatus().
+// Rewrites the last line of a terminal, or clears it for "", as any other writing does. Only if
+// CanShowStatus().
 void ShowStatus(absl::string_view line);
 bool CanShowStatus();
-
-std::string WithCommas(int64_t count);  // "1,234,567"
 
 }  // namespace flatgrad::cli

@@ -1,25 +1,17 @@
 // The command owns its process, so unlike the library it can see every failure to allocate.
 #include "cli/out_of_memory.h"
 
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <mutex>
 
 #include "absl/base/config.h"
-#include "base/free_memory.h"
-#include "base/refusal.h"
-#include "cli/command_line.h"
+#include "api/command/command.h"
 #include "cli/console.h"
 
 #ifndef ABSL_HAVE_ADDRESS_SANITIZER  // It has operators of its own.
-void* operator new(size_t size) {
-  const auto bytes = static_cast<int64_t>(std::clamp<size_t>(size, 1, INT64_MAX));
-  void* block = flatgrad::HasRoomFor(bytes) ? std::malloc(bytes) : nullptr;
-  if (block == nullptr) throw flatgrad::OutOfMemory(bytes);
-  return block;
-}
+void* operator new(size_t size) { return flatgrad::api::AllocateOrThrow(size); }
 void operator delete(void* block) noexcept { std::free(block); }
 void operator delete(void* block, size_t /*size*/) noexcept { std::free(block); }
 #endif
@@ -32,7 +24,7 @@ void ReportUncaughtShortages() {
     first.lock();
     if (const std::exception_ptr uncaught = std::current_exception()) {
       try {
-        ReportError(GuardedStatus([&] { std::rethrow_exception(uncaught); }));
+        ReportError(api::Attempt([&] { std::rethrow_exception(uncaught); }));
         std::_Exit(kBadInput);
       } catch (const std::bad_alloc&) {
         std::fputs("RESOURCE_EXHAUSTED: out of memory, with none left to say more\n", stderr);

@@ -10,7 +10,6 @@ namespace {
 // `timeout` and job schedulers send one request twice: to the process, and to its group.
 constexpr std::time_t kSecondsOfEcho = 2;
 
-std::atomic<bool> stop_wanted = false;
 std::atomic<int> caught = SIGTERM;  // That of a rank which stops because another was asked to.
 std::atomic<std::time_t> caught_at = 0;
 
@@ -26,12 +25,15 @@ void Catch(int signal) {
     RaiseUncaught(signal);
   }
   caught = signal;
-  stop_wanted = true;
+  StopOfSignals().Cancel();
 }
 
 }  // namespace
 
-const std::atomic<bool>& StopIsWanted() { return stop_wanted; }
+const Cancellation& StopOfSignals() {
+  static const auto* const kStop = new Cancellation;  // A signal may come while the process exits.
+  return *kStop;
+}
 
 void CatchStopSignals(bool insists) {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {

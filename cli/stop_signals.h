@@ -1,13 +1,14 @@
 // SIGINT, SIGTERM and SIGHUP as a request to stop at a good moment.
 #pragma once
 
-#include <atomic>
+#include "flatgrad/options.h"
 
 namespace flatgrad::cli {
 
-const std::atomic<bool>& StopIsWanted();
+// For the option "cancel".
+const Cancellation& StopOfSignals();
 
-// From now on any of them sets that flag. Another one, two seconds later, ends the process. One
+// From now on any of them cancels that. Another one, two seconds later, ends the process. One
 // that the process was started to ignore, as under nohup, stays ignored, unless it is SIGINT or
 // SIGTERM and `insists` is set.
 void CatchStopSignals(bool insists);

@@ -1,17 +1,23 @@
-// Each verb, in the file of its name, declares its flags and returns its work.
+// What each verb of the table of options does on the terminal.
 #pragma once
 
-#include "cli/command_line.h"
+#include "api/command/command.h"
+#include "cli/console.h"
 
 namespace flatgrad::cli {
 
-Action DefineRun(Flags& flags);
-Action DefineGrad(Flags& flags);
-Action DefineCheck(Flags& flags);
-Action DefineTrain(Flags& flags);
-Action DefineBench(Flags& flags);
-Action DefineConvert(Flags& flags);
-Action DefineInspect(Flags& flags);
-Action DefineOps(Flags& flags);
+using Action = ExitStatus (*)(const api::Invocation& invocation);
+
+struct Verb {
+  std::string_view name;
+  const char* summary;
+  Action action;
+  const char* examples;
+};
+
+const Verb& VerbNamed(std::string_view name);
+
+ExitStatus Bench(const api::Invocation& invocation);
+ExitStatus Train(const api::Invocation& invocation);
 
 }  // namespace flatgrad::cli

@@ -44,9 +44,14 @@ flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc ops/sample.cc
               LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(data_test SOURCES io/data/*.cc LINK flatgrad_data flatgrad_models TBB::tbb)
 
-flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_models)
+flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_command)
 add_dependencies(cli_test flatgrad)
 target_compile_definitions(cli_test PRIVATE FLATGRAD_PROGRAM="$<TARGET_FILE:flatgrad>")
+
+add_executable(write_options ../tools/write_options.cc)
+flatgrad_configure(write_options -O1)
+target_link_libraries(write_options PRIVATE flatgrad_command)
+add_test(NAME options_are_current COMMAND write_options --check WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 add_subdirectory(fuzz)
 

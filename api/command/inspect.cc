@@ -1,29 +1,21 @@
 #include <algorithm>
 #include <map>
-#include <memory>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "api/cpp/listing.h"
+#include "api/command/listing.h"
+#include "api/command/verb_job.h"
 #include "base/joined.h"
-#include "cli/console.h"
-#include "cli/model_flags.h"
-#include "cli/verbs.h"
 #include "graph/signature.h"
 #include "io/files/input_file.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/values/feed.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
 using runtime::Printable;
 using Rows = std::vector<std::pair<std::string, std::string>>;
-
-struct Options {
-  ModelFlags model;
-  bool nodes = false;
-};
 
 // A heading over two columns, or nothing if there are no rows.
 std::string Section(absl::string_view heading, const Rows& rows) {
@@ -144,33 +136,19 @@ std::string Summary(const Graph& graph) {
                       Section("functions", FunctionRows(graph)), OpSections(graph));
 }
 
-ExitStatus Inspect(const Options& options) {
-  // A model may be larger than the memory, and its description needs few of its weights.
-  ReportBusErrors();
-  InputFile::MapElements();
-  const Graph graph = options.model.Load();
-  if (!options.nodes) {
-    Print(About(options.model.path, [&] { return Summary(graph); }));
-    return kDone;
-  }
-  Print(runtime::ListGraph(graph));
-  for (const Graph& function : graph.functions) {
-    Print(
-        absl::StrCat("\nfunction ", Printable(function.name), "\n", runtime::ListGraph(function)));
-  }
-  return kDone;
-}
-
 }  // namespace
 
-Action DefineInspect(Flags& flags) {
-  const auto options = std::make_shared<Options>();
-  flags.Switch("--nodes", options->nodes, "List every value and node, in place of the summary");
-  options->model.Declare(flags);
-  flags.Examples(R"(
-  flatgrad inspect model.onnx
-  flatgrad inspect model.onnx --nodes | grep attention)");
-  return [options] { return Inspect(*options); };
+std::string InspectModel(const Invocation& invocation) {
+  // A model may be larger than the memory, and its description needs few of its weights.
+  InputFile::MapElements();
+  const VerbJob job(invocation, /*initializes=*/false);
+  if (!job.settings.command.nodes) return job.OnModel([&] { return Summary(job.graph); });
+  std::string text = runtime::ListGraph(job.graph);
+  for (const Graph& function : job.graph.functions) {
+    absl::StrAppend(&text, "\nfunction ", Printable(function.name), "\n",
+                    runtime::ListGraph(function));
+  }
+  return text;
 }
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

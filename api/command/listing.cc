@@ -1,4 +1,4 @@
-#include "api/cpp/listing.h"
+#include "api/command/listing.h"
 
 #include <algorithm>
 

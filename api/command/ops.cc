@@ -1,32 +1,24 @@
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "api/command/command.h"
 #include "base/spelling.h"
-#include "cli/console.h"
-#include "cli/verbs.h"
 #include "io/models/onnx/reader.h"
 #include "io/models/samediff/reader.h"
 #include "ops/language/registry.h"
 #include "ops/language/signature.h"
 #include "ops/vocabulary/control_ops.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
 using ops::Op;
 using Families = std::map<absl::string_view, std::vector<const Op*>>;
-
-struct Options {
-  std::string name;
-  bool json = false;
-  bool markdown = false;
-};
 
 Families PublicOps() {
   const ops::OpRegistry& registry = ops::BuiltinOps();
@@ -187,31 +179,16 @@ std::string Manual(const Families& families) {
          ForeignSection("SameDiff", SupportedSameDiffOps());
 }
 
-ExitStatus ListOps(const Options& options) {
-  if (!options.name.empty()) {
-    const Op& op = FindOp(options.name);
-    Print(options.json ? JsonOf(op).dump(2) + "\n" : Details(op));
-  } else if (options.markdown) {
-    Print(Manual(PublicOps()));
-  } else {
-    Print(options.json ? JsonList(PublicOps()) : Overview(PublicOps()));
-  }
-  return kDone;
-}
-
 }  // namespace
 
-Action DefineOps(Flags& flags) {
-  const auto options = std::make_shared<Options>();
-  flags.Text("NAME", "OP", options->name, "The op to describe (default: list them all)");
-  flags.Switch("--json", options->json, "Print the records as JSON");
-  flags.Switch("--markdown", options->markdown, "Print the reference page, docs/ops.md");
-  flags.Excludes("--markdown", "--json");
-  flags.Excludes("--markdown", "NAME");
-  flags.Examples(R"(
-  flatgrad ops
-  flatgrad ops floormod)");
-  return [options] { return ListOps(*options); };
+std::string DescribeOps(const Invocation& invocation) {
+  const CommandOptions own = invocation.own();
+  if (!own.op.empty()) {
+    const Op& op = FindOp(own.op);
+    return own.json ? JsonOf(op).dump(2) + "\n" : Details(op);
+  }
+  if (own.markdown) return Manual(PublicOps());
+  return own.json ? JsonList(PublicOps()) : Overview(PublicOps());
 }
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

@@ -1,12 +1,12 @@
-#include "cli/profile_report.h"
+#include "api/command/profile_report.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "api/cpp/listing.h"
+#include "api/command/listing.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -110,4 +110,4 @@ std::string ProfileTrace(const Graph& graph, const Profile& profile) {
   return Text({{"traceEvents", std::move(events)}, {"displayTimeUnit", "ns"}});
 }
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

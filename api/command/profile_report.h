@@ -5,7 +5,7 @@
 
 #include "runtime/execute/sessions/profile.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 
 // The steps in order, with the briefest left out if there are more than a screen or two.
 std::string ProfileTable(const Graph& graph, const runtime::Profile& profile);
@@ -13,4 +13,4 @@ std::string ProfileJson(const Graph& graph, const runtime::Profile& profile);
 // In the Trace Event format, which Perfetto opens.
 std::string ProfileTrace(const Graph& graph, const runtime::Profile& profile);
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

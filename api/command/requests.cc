@@ -1,27 +1,24 @@
-#include <memory>
-
+// The verbs that compute values and derivatives: run, grad and bench.
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "cli/console.h"
-#include "cli/request_flags.h"
-#include "cli/verbs.h"
-#include "io/data/inputs/predict.h"
+#include "api/command/listing.h"
+#include "api/command/profile_report.h"
+#include "api/command/verb_job.h"
+#include "api/cpp/asking.h"
+#include "api/cpp/jobs.h"
+#include "api/cpp/saving.h"
+#include "io/arrays/array_file.h"
 #include "io/data/tables/csv.h"
 #include "io/files/text.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
 using runtime::Answer;
+using runtime::BoundRequest;
 using runtime::Predictions;
-
-struct Options {
-  RequestFlags request;
-  std::vector<std::string> more_inputs;
-};
 
 bool NamesCsvFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".csv"); }
 
@@ -80,52 +77,121 @@ std::string AnswerTable(const Predictions& predictions) {
   return text;
 }
 
-void DeliverPredictions(const Predictions& predictions, const std::string& path) {
+// Saves the results, or lists them in the order of `names` if `path` is empty.
+std::string Deliver(const NamedTensors& results, const Names& names, const std::string& path) {
+  if (!path.empty()) {
+    OrRefuse(SaveArrayFile(results, path));
+    return "";
+  }
+  std::string text;
+  for (const std::string& name : names) {
+    const Tensor& result = results.at(name);
+    absl::StrAppend(&text, runtime::Printable(name), ": ", ToString(result.type()),
+                    result.rank() == 0 ? " " : "\n", runtime::ListElements(result), "\n");
+  }
+  return text;
+}
+
+std::string Deliver(const Predictions& predictions, const std::string& path) {
   if (predictions.answers.empty() || (!path.empty() && !NamesCsvFile(path))) {
     RequireArrayFile(path);
     return Deliver(predictions.values, predictions.names, path);
   }
-  if (path.empty()) return Print(AnswerLines(predictions));
+  if (path.empty()) return AnswerLines(predictions);
   SaveText(AnswerTable(predictions), path);
+  return "";
 }
 
-ExitStatus Run(const Options& options) {
-  const RequestFlags& request = options.request;
-  Graph graph = request.model.LoadInitialized();
-  const runtime::Sources sources = request.FindInputs(graph, options.more_inputs);
-  if (sources.only_arrays()) {
-    RequireArrayFile(options.request.written);
-    const runtime::BoundRequest bound = request.Run(request.Values(std::move(graph), sources));
-    Deliver(bound.Results(), bound.request().names, options.request.written);
-    return kDone;
-  }
-  runtime::Warnings warnings;
-  const DataOptions reading = request.data.Options();
-  Predictions predictions;
-  AboutModel(request.model.path, sources, [&] {
-    predictions = runtime::Predict(graph, sources, request.outputs, reading,
-                                   runtime::SessionEvaluator(), &warnings);
+// Refuses outputs that cannot be written, or would replace a file that the verb reads, before or
+// after. Only --emit may replace the model.
+Asking StartAsking(VerbJob& job, Feeding feeding = Feeding::kOnce) {
+  job.heritage.files.Writes(job.settings.command.written);
+  job.heritage.files.WritesOver(job.settings.command.emit, job.name);
+  return {job, job.settings, feeding};
+}
+
+Taker DerivativeOf(const Invocation& invocation) {
+  if (invocation.options.contains("jvp")) return kJvp;
+  return invocation.options.contains("hvp") ? kHvp : kGrad;
+}
+
+BoundRequest RunOnce(const Job& job, FedRequest fed) {
+  return job.OnModel([&] {
+    BoundRequest bound(std::move(fed.request), fed.inputs);
+    bound.Run();
+    return bound;
   });
-  Warn(warnings);
-  DeliverPredictions(predictions, options.request.written);
-  return kDone;
 }
 
 }  // namespace
 
-Action DefineRun(Flags& flags) {
-  const auto options = std::make_shared<Options>();
-  options->request.Declare(flags);
-  flags.Rest("INPUTS", "FILE", options->more_inputs,
-             "More inputs, as the shell gives for -i *.jpg");
-  flags.Text("-o", "FILE", options->request.written,
-             "Save as .npz, .npy or .safetensors, or answers as .csv (default: print)");
-  flags.Examples(R"(
-  flatgrad run model.onnx -i inputs.npz -o outputs.npz
-  flatgrad run model.fg -i pixels=picture.npy --output 'dense*/relu'
-  flatgrad run trained.fg -i photo.jpg
-  flatgrad run trained.fg -i new.csv -o answers.csv)");
-  return [options] { return Run(*options); };
+std::string RunModel(const Invocation& invocation) {
+  VerbJob job(invocation);
+  const std::string& path = job.settings.command.written;
+  Asking asking = StartAsking(job);
+  if (!asking.sources().only_arrays()) {
+    return Deliver(PredictJob(job, job.settings, asking.sources()), path);
+  }
+  RequireArrayFile(path);
+  const BoundRequest bound = RunOnce(job, asking.Request(kRun));
+  return Deliver(bound.Results(), bound.request().names, path);
 }
 
-}  // namespace flatgrad::cli
+std::string DifferentiateModel(const Invocation& invocation) {
+  const CommandOptions own = invocation.own();
+  RequireGraphFormat(own.emit);
+  VerbJob job(invocation);
+  const bool runs = own.emit.empty() || !own.written.empty();
+  const bool is_fed = runs || job.settings.call.inputs.is_given();
+  const Taker derivative = DerivativeOf(invocation);
+  FedRequest fed = StartAsking(job, is_fed ? Feeding::kOnce : Feeding::kNever)
+                       .Request(derivative, /*savable=*/!own.emit.empty());
+  const std::shared_ptr<const Graph> graph = fed.request.graph;
+  std::string text;
+  if (runs) {
+    const BoundRequest bound = RunOnce(job, std::move(fed));
+    if (const std::optional<double> loss = bound.Loss(); loss && own.written.empty()) {
+      text = absl::StrCat("The loss is ", *loss, ". ",
+                          derivative == kHvp ? "Hessian-vector products" : "Gradients", ":\n");
+    }
+    text += Deliver(bound.Results(), bound.request().names, own.written);
+  }
+  if (!own.emit.empty()) SaveModel(*graph, own.emit, job.heritage.files);
+  return text;
+}
+
+struct Computation::State {
+  VerbJob job;
+  std::optional<BoundRequest> bound;
+};
+
+Computation::Computation(const Invocation& invocation) : state_(new State{VerbJob(invocation)}) {
+  VerbJob& job = state_->job;
+  const Taker call = job.settings.command.gradients ? DerivativeOf(invocation) : kRun;
+  FedRequest fed = StartAsking(job).Request(call);
+  state_->bound.emplace(RunOnce(job, std::move(fed)));
+}
+
+Computation::~Computation() = default;
+
+void Computation::Run(int64_t times) {
+  state_->job.OnModel([&] {
+    for (int64_t call = 0; call < times; ++call) state_->bound->Run();
+  });
+}
+
+std::string Computation::Profile() const {
+  const CommandOptions& own = state_->job.settings.command;
+  if (!own.profile && own.written.empty()) return "";
+  return state_->job.OnModel([&]() -> std::string {
+    const BoundRequest& bound = *state_->bound;
+    const Graph& graph = bound.session().graph();
+    const runtime::Profile profile = runtime::ProfilePlan(
+        *OrRefuse(bound.session().PlanFor(bound.inputs())), bound.inputs(), own.seconds);
+    if (!own.written.empty()) SaveText(ProfileTrace(graph, profile), own.written);
+    if (!own.profile) return "";
+    return own.json ? ProfileJson(graph, profile) : ProfileTable(graph, profile);
+  });
+}
+
+}  // namespace flatgrad::api

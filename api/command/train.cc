@@ -1,148 +1,142 @@
-#include "runtime/train/train.h"
-
 #include <filesystem>
-#include <memory>
 
-#include "cli/console.h"
-#include "cli/stop_signals.h"
-#include "cli/train_flags.h"
-#include "cli/train_progress.h"
-#include "cli/train_rescue.h"
-#include "cli/training_data_flags.h"
-#include "cli/verbs.h"
+#include "api/command/train_rescue.h"
+#include "api/command/verb_job.h"
+#include "api/cpp/jobs.h"
+#include "api/cpp/saving.h"
 #include "io/files/output_file.h"
-#include "io/runs/run_files.h"
 #include "runtime/peers/peers.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
-struct Options {
-  ModelFlags model;
-  TuningFlags tuning;
-  TrainFlags train;
-  TrainingDataFlags data;
-  std::string path;
-};
+std::string LinesOfStart(const TrainStart& start, const TrainOptions& options,
+                         const std::string& checkpoint) {
+  std::string text = absl::StrCat("training ", WithCommas(start.weights), " weights on ",
+                                  WithCommas(start.samples), " samples");
+  if (options.validation_split > 0)
+    absl::StrAppend(&text, ", with ", WithCommas(start.validation_samples), " held out");
+  if (start.slice_size > 0)
+    absl::StrAppend(&text, ", in slices of the model's fixed batch of ", start.slice_size);
+  if (options.peers != nullptr) absl::StrAppend(&text, ", on ", options.peers->size(), " ranks");
+  absl::StrAppend(&text, " (", start.optimizer, ")\n");
+  if (!start.fine_tuning.empty()) {
+    absl::StrAppend(&text, "chosen for a pretrained model: ", start.fine_tuning, "\n");
+  }
+  if (start.resumed_steps > 0) {
+    absl::StrAppend(&text, "resuming from ", checkpoint, " after step ",
+                    WithCommas(start.resumed_steps), "\n");
+  }
+  return text;
+}
+
+std::string LinesOfEnd(const TrainOutcome& result, const Settings& settings) {
+  const std::string& checkpoint = settings.records.checkpoint;
+  if (result.end == TrainEnd::kStopped) {
+    return absl::StrCat("stopped after step ", WithCommas(result.steps),
+                        checkpoint.empty() ? "" : "; the same command resumes from ", checkpoint,
+                        "\n");
+  }
+  std::string text;
+  if (!result.failure.ok())
+    text = absl::StrCat("ended after step ", WithCommas(result.steps), "\n");
+  if (result.end == TrainEnd::kOutOfPatience) {
+    absl::StrAppend(&text, "stopping early: no epoch has been better than epoch ",
+                    result.best_epoch, "\n");
+  }
+  if (settings.train.keep_best && result.best_epoch > 0)
+    absl::StrAppend(&text, "keeping the weights of epoch ", result.best_epoch, "\n");
+  return text;
+}
 
 // Saves the model, and refuses with any failure of the run or of the saving.
-void Deliver(const Options& options, const TrainOutcome& result, const std::string& replay) {
-  const ModelFlags& model = options.model;
+void Deliver(const VerbJob& job, const TrainOutcome& result, const std::string& replay) {
+  const std::string& path = job.settings.command.written;
+  const JobFiles& files = job.heritage.files;
   std::error_code error;
   // Half a run replaces no earlier result.
   const bool is_aside =
-      result.end == TrainEnd::kCutShort && std::filesystem::is_regular_file(options.path, error);
+      result.end == TrainEnd::kCutShort && std::filesystem::is_regular_file(path, error);
   const absl::Status saved =
-      is_aside ? absl::OkStatus() : Guarded([&] { model.Save(result.graph, options.path); });
+      is_aside ? absl::OkStatus() : Guarded([&] { SaveModel(result.graph, path, files); });
   if (saved.ok() && result.failure.ok()) return;
 
   std::string message;
-  if (!result.failure.ok()) {
-    message = absl::StrCat(model.path, ": ", result.failure.message(), replay);
-  }
+  if (!result.failure.ok())
+    message = absl::StrCat(job.name, ": ", result.failure.message(), replay);
   if (!saved.ok()) absl::StrAppend(&message, message.empty() ? "" : "\n", saved.message());
   const char* tag = result.end == TrainEnd::kCutShort ? "unfinished" : "rescued";
-  absl::StrAppend(&message, is_aside || !saved.ok()
-                                ? SaveAside(model, result.graph, options.path, tag)
-                                : "\nThe model is saved as " + options.path);
+  absl::StrAppend(&message, is_aside || !saved.ok() ? SaveAside(result.graph, path, files, tag)
+                                                    : "\nThe model is saved as " + path);
   RefuseWith(result.failure.ok() ? saved.code() : result.failure.code(), message);
 }
 
-// Has a signal stop the run between two steps. With no checkpoint there is nothing to save until
-// the first step is done, so until then a signal ends the process at once.
-void StopOnSignals(TrainOptions& train) {
-  train.cancelled = &StopIsWanted();
-  if (!train.checkpoint.empty()) return CatchStopSignals(/*insists=*/true);
-  train.on_step = [show = std::move(train.on_step)](const TrainProgress& now) {
-    if (now.step == 1) CatchStopSignals(/*insists=*/false);
-    return show(now);
+TrainEnd TrainAndSave(const Invocation& invocation, TrainingWatcher& watcher, Peers* peers) {
+  VerbJob job(invocation);
+  const std::string& path = job.settings.command.written;
+  const std::string& checkpoint = job.settings.records.checkpoint;
+  const JobFiles& files = job.heritage.files;
+  const bool writes = OrAlone(peers).rank() == 0;
+  if (writes) job.CheckSavable();
+  TrainingJob training(job, job.settings, peers);
+  job.warn(WarningsOfSaving(job.graph, path));
+  watcher.OnDataOpen(IsSameFile(path, "/dev/stdout"));
+  watcher.OnLines(training.summary());
+
+  TrainOptions& options = training.options;
+  TrainingWatcher::Run run{options.epochs};
+  options.on_start = [&](const TrainStart& start) {
+    run.samples = start.samples;
+    watcher.OnLines(LinesOfStart(start, options, checkpoint));
   };
-}
-
-TrainEnd TrainAndSave(const Options& options, Peers* peers) {
-  const ModelFlags& model = options.model;
-  const bool writes = peers == nullptr || peers->rank() == 0;
-  TrainOptions train = options.train.Options();
-  train.losses = options.tuning.losses;
-  train.train = options.tuning.train;
-  train.freeze = options.tuning.freeze;
-  train.seed = model.Seed();
-  train.peers = peers;
-
-  Graph graph = model.LoadInitialized();
+  const auto report = [&](bool epoch_done, const TrainProgress& now) {
+    watcher.OnProgress(run, ProgressOf(now, epoch_done));
+    return true;
+  };
+  options.on_step = std::bind_front(report, false);
+  options.on_epoch = std::bind_front(report, true);
   std::string saved;  // What to tell of the files that a failure leaves.
   if (writes) {
-    model.CheckSavable(options.path);
-    for (const std::string& path : {train.checkpoint, train.metrics, train.report}) {
-      model.files.Writes(path);
-    }
-    train.on_non_finite = [&](const Graph& failed, const NamedTensors& batch) {
-      saved = SaveFailedStep(failed, batch, options.path);
+    options.on_non_finite = [&](const Graph& failed, const NamedTensors& batch) {
+      saved = SaveFailedStep(failed, batch, path);
     };
-    train.on_abandoned = [&](const Graph& trained) {
-      saved.insert(0, SaveAside(model, trained, options.path, "unfinished"));
+    options.on_abandoned = [&](const Graph& trained) {
+      saved.insert(0, SaveAside(trained, path, files, "unfinished"));
     };
   }
-  const OpenedData opened = options.data.Open(model, options.tuning, train, options.path, graph);
-  // Its lines would spoil a model that goes to the same place.
-  TrainProgressView view(train, /*prints=*/!IsSameFile(options.path, "/dev/stdout"));
-  view.Show(opened.summary);
-  StopOnSignals(train);
-  runtime::RunFiles records({train.metrics, train.report, train.checkpoint}, peers);
-  const absl::StatusOr<TrainOutcome> result =
-      runtime::Train(std::move(graph), opened.data,
-                     opened.validation ? &*opened.validation : nullptr, train, records);
+  const absl::StatusOr<TrainOutcome> result = training.Run();
   if (!result.ok()) {
     RefuseWith(result.status().code(),
-               absl::StrCat(model.path, ": ", result.status().message(), saved));
+               absl::StrCat(job.name, ": ", result.status().message(), saved));
   }
-  view.ShowEnd(*result);
+  watcher.OnLines(LinesOfEnd(*result, job.settings));
   if (writes && result->end != TrainEnd::kStopped) {
-    Deliver(options, *result, saved);
-  } else if (writes && train.checkpoint.empty()) {
-    Warn({"the run was stopped, and only --checkpoint lets one resume." +
-          SaveAside(model, result->graph, options.path, "unfinished")});
+    Deliver(job, *result, saved);
+  } else if (writes && checkpoint.empty()) {
+    job.warn({"the run was stopped, and only --checkpoint lets one resume." +
+              SaveAside(result->graph, path, files, "unfinished")});
   }
   OrRefuse(result->failure);
   return result->end;
 }
 
-ExitStatus Train(const Options& options) {
+}  // namespace
+
+TrainingEnd TrainModel(const Invocation& invocation, TrainingWatcher& watcher) {
   absl::StatusOr<TrainEnd> end;
   bool is_told = false;
   const absl::Status status = WithMpi([&](Peers* peers) {
     // Rank 0 hears of every failure, and tells of it before any rank can end the job.
-    const bool tells = peers == nullptr || peers->rank() == 0;
-    if (!tells) Mute();
-    end = Guarded([&] { return TrainAndSave(options, peers); });
-    if (tells && !end.ok()) ReportError(end.status());
+    const bool tells = OrAlone(peers).rank() == 0;
+    if (!tells) watcher.OnOtherRank();
+    end = Guarded([&] { return TrainAndSave(invocation, watcher, peers); });
+    if (tells && !end.ok()) watcher.OnError(end.status());
     is_told = !tells || !end.ok();
     return end.status();
   });
   if (!is_told) OrRefuse(status);
-  if (!status.ok()) return kBadInput;
-  if (*end == TrainEnd::kStopped) EndByStopSignal();
-  return kDone;
+  if (!status.ok()) return TrainingEnd::kFailed;
+  return *end == TrainEnd::kStopped ? TrainingEnd::kStopped : TrainingEnd::kSaved;
 }
 
-}  // namespace
-
-Action DefineTrain(Flags& flags) {
-  const auto options = std::make_shared<Options>();
-  flags.Text("-o", "FILE", options->path,
-             "The result: .fg, .json, .onnx, or .safetensors or .npz for the parameters alone");
-  flags.Required("-o");
-  options->model.Declare(flags);
-  options->data.Declare(flags);
-  options->train.Declare(flags);
-  flags.Excludes("--validate", "--validation-split");
-  options->tuning.Declare(flags);
-  flags.Examples(R"(
-  flatgrad train model.json --data train.npz --validate test.npz --epochs 5 -o trained.fg
-  flatgrad train model.json --data iris.csv --epochs 100 --lr 0.01 -o trained.fg
-  flatgrad train resnet.onnx --data photos/ --train 'fc.*' -o tuned.onnx
-  mpirun -n 4 flatgrad train model.fg --data train.npz --checkpoint run.ckpt -o trained.fg)");
-  return [options] { return Train(*options); };
-}
-
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

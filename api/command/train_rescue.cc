@@ -1,15 +1,16 @@
-#include "cli/train_rescue.h"
+#include "api/command/train_rescue.h"
 
 #include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "api/cpp/saving.h"
 #include "io/arrays/array_file.h"
 #include "io/files/output_file.h"
 #include "io/models/model_file.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
 namespace fs = std::filesystem;
@@ -64,7 +65,7 @@ std::string SaveFailedStep(const Graph& graph, const NamedTensors& batch,
   return absl::StrCat("\nThat step's weights and batch are saved. This replays it:\n  ", *replay);
 }
 
-std::string SaveAside(const ModelFlags& model, const Graph& graph, const std::string& output,
+std::string SaveAside(const Graph& graph, const std::string& output, const JobFiles& files,
                       const char* tag) {
   const fs::path stem = absl::StrCat(StemOf(output).native(), ".", tag);
   const char* home = std::getenv("HOME");
@@ -75,11 +76,11 @@ std::string SaveAside(const ModelFlags& model, const Graph& graph, const std::st
     for (const std::string& format : {extension, std::string(".fg")}) {
       const absl::StatusOr<std::string> path =
           SaveUnderFreeName(folder / stem.filename(), format,
-                            [&](const std::string& free) { model.Save(graph, free); });
+                            [&](const std::string& free) { SaveModel(graph, free, files); });
       if (path.ok()) return absl::StrCat("\nThe model is saved as ", *path);
     }
   }
   return "\nThe model could not be saved in the working, home or temporary folder either.";
 }
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

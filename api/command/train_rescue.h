@@ -5,9 +5,10 @@
 
 #include <string>
 
-#include "cli/model_flags.h"
+#include "graph/graph.h"
+#include "io/files/job_files.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 
 // The step that was not finite, beside `output`.
 std::string SaveFailedStep(const Graph& graph, const NamedTensors& batch,
@@ -15,7 +16,7 @@ std::string SaveFailedStep(const Graph& graph, const NamedTensors& batch,
 
 // Beside `output`, with `tag` in its name, or else in the working, home or temporary folder. If the
 // output's format fails too, it is saved as .fg.
-std::string SaveAside(const ModelFlags& model, const Graph& graph, const std::string& output,
+std::string SaveAside(const Graph& graph, const std::string& output, const JobFiles& files,
                       const char* tag);
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

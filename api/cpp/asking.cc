@@ -1,19 +1,19 @@
-#include "cli/request_flags.h"
+#include "api/cpp/asking.h"
 
-#include <limits>
-
+#include "api/cpp/boundary.h"
 #include "base/joined.h"
-#include "cli/console.h"
-#include "io/data/samples/sources.h"
+#include "io/data/inputs/opener.h"
+#include "ops/vocabulary/vocabulary.h"
 #include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/values/value_names.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
-std::vector<ValueId> FrozenParameters(const Graph& graph, const TuningFlags& tuning) {
+std::vector<ValueId> FrozenParameters(const Graph& graph, const RequestOptions& asked) {
   const std::vector<bool> trained =
-      runtime::Marked(graph, runtime::ChooseTrainable(graph, tuning.train, tuning.freeze));
+      runtime::Marked(graph, runtime::ChooseTrainable(graph, asked.train, asked.freeze));
   std::vector<ValueId> frozen = graph.LeavesOf(LeafKind::kParameter);
   std::erase_if(frozen, [&](ValueId value) { return trained[value]; });
   return frozen;
@@ -30,165 +30,165 @@ std::vector<ValueId> Directed(const Graph& graph, const NamedTensors& directions
   return values;
 }
 
-// A file may list a weight among its inputs. An array for one takes the place of its stored value.
-void TakeFedWeights(Graph& graph, const NamedTensors& fed) {
-  for (Leaf& leaf : graph.leaves) {
-    const auto found = fed.find(graph.NameOf(leaf.value));
-    if (leaf.kind != LeafKind::kInput && found != fed.end()) leaf.data = found->second;
-  }
+// The graph's last inputs are for `values`, in their order.
+void NoteAdded(const Graph& graph, absl::Span<const ValueId> values, Supply CallOptions::*supply,
+               FedRequest& fed) {
+  const Leaf* leaf = &graph.leaves[graph.leaves.size() - values.size()];
+  for (const ValueId value : values) fed.added[leaf++->value] = {supply, graph.NameOf(value)};
 }
 
-// What is differentiated, and with respect to what.
-struct Derivative {
-  std::vector<ValueId> ends;  // Losses, or the outputs that get upstream gradients or a loss.
-  std::vector<ValueId> wrt;
-  NamedTensors directions;  // Of --jvp or --hvp.
-};
-
-Derivative ChooseDerivative(const RequestFlags& flags, const Graph& graph) {
-  const TuningFlags& tuning = flags.tuning;
-  Derivative chosen;
-  About(flags.model.path, [&] {
-    const bool of_outputs = !flags.upstreams.empty() || !flags.outputs.empty() ||
-                            (!flags.jvp.empty() && tuning.losses.empty() && tuning.attach.empty());
-    chosen.ends =
-        of_outputs ? runtime::ChooseOutputs(graph, flags.outputs) : tuning.Ends(flags.model, graph);
-    chosen.wrt = flags.wrt.empty() ? runtime::ChooseTrainable(graph, tuning.train, tuning.freeze)
-                                   : runtime::FindValues(graph, flags.wrt);
-    CheckOps(graph, Joined(chosen.ends, chosen.wrt));
-  });
-  const std::vector<std::string> direction_files = Joined(flags.jvp, flags.hvp);
-  if (direction_files.empty()) return chosen;
-  if (flags.wrt.empty()) chosen.wrt = Joined(graph.LeavesOf(LeafKind::kInput), chosen.wrt);
-  chosen.directions = flags.LoadFor(graph, chosen.wrt, "value", direction_files);
-  if (flags.wrt.empty()) chosen.wrt = Directed(graph, chosen.directions);
-  return chosen;
+void AddToResults(absl::Span<const ValueId> losses, runtime::Request& request) {
+  for (const ValueId loss : losses) {
+    const std::string& name = request.graph->NameOf(loss);
+    Require(std::ranges::count(request.names, name) == 0, Quoted(name),
+            " cannot name both a value and its derivative among the results.");
+    request.results.push_back(loss);
+    request.names.push_back(name);
+  }
 }
 
 }  // namespace
 
-NamedTensors RequestFlags::LoadFor(const Graph& graph, absl::Span<const ValueId> values,
-                                   const char* noun, absl::Span<const std::string> sources) const {
-  const std::vector<std::string> names = runtime::NamesOf(graph, values);
-  LoadedArrays loaded;
-  model.files.ReadsAllOpenedBy([&] { loaded = LoadSources(sources, {noun, names, names}); });
+runtime::Sources FindInputs(Job& job, const Names& paths, const std::string& new_labels) {
+  RequireDataFiles();
+  runtime::Sources sources = runtime::FindInputSources(job.graph, paths, new_labels);
+  runtime::ReadsSources(sources, job.heritage.files);
+  return sources;
+}
+
+Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
+    : job_(job),
+      graph_(job.graph),
+      settings_(settings),
+      asked_(settings.request),
+      feeding_(feeding) {
+  const Names& paths = settings.call.inputs.paths;
+  if (!paths.empty()) sources_ = FindInputs(job, paths, NewLabels());
+}
+
+std::vector<ValueId> Asking::ChooseEnds(bool prefers_outputs) const {
+  return job_.OnModel([&]() -> std::vector<ValueId> {
+    if (!asked_.attach.empty()) {
+      return {runtime::ChooseOneOutput(graph_, asked_.head, runtime::SessionEvaluator())};
+    }
+    const bool of_outputs = asked_.losses.empty() && (prefers_outputs || !asked_.outputs.empty());
+    return of_outputs ? runtime::ChooseOutputs(graph_, asked_.outputs)
+                      : runtime::ChooseLosses(graph_, asked_.losses);
+  });
+}
+
+void Asking::CheckOps(absl::Span<const ValueId> values) const {
+  job_.OnModel([&] { runtime::Vocabulary(graph_).Check(graph_.Ancestors(values)); });
+}
+
+NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> more) {
+  const runtime::SessionEvaluator evaluator;
+  runtime::LoadedArrays loaded;
+  if (const Arrays* arrays = settings_.call.inputs.arrays) {
+    loaded.arrays = Borrowed(*arrays, "input");
+  } else if (feeding_ != Feeding::kNever) {
+    RequireDataFiles();
+    job_.OnData(sources_, [&] {
+      loaded = runtime::ReadInputs(graph_, sources_, Joined(ends, more), NewLabels(),
+                                   settings_.data, evaluator, &job_.warnings);
+    });
+    job_.ShowWarnings();
+  }
+  if (!asked_.attach.empty()) {
+    const runtime::LossChoice choice{asked_.attach, ends.front(), asked_.labels};
+    job_.OnModel([&] { ends = {runtime::AttachLoss(graph_, choice, loaded.arrays, evaluator)}; });
+  }
+  if (feeding_ != Feeding::kOnce) return loaded.arrays;
+  for (const Leaf& leaf : graph_.leaves) {
+    const auto found = loaded.arrays.find(graph_.NameOf(leaf.value));
+    if (found == loaded.arrays.end()) continue;
+    const auto conform = [&] {
+      return runtime::Conform(graph_, leaf, found->second, &job_.warnings);
+    };
+    found->second =
+        loaded.paths.empty() ? conform() : About(loaded.paths.at(found->first), conform);
+  }
+  job_.ShowWarnings();
+  return loaded.arrays;
+}
+
+NamedTensors Asking::ArraysFor(const Supply& supply, absl::Span<const ValueId> values,
+                               const char* noun) {
+  if (supply.arrays != nullptr) return Borrowed(*supply.arrays, "array");
+  if (supply.paths.empty()) return {};
+  RequireDataFiles();
+  const Names names = runtime::NamesOf(graph_, values);
+  const runtime::Receivers receivers{noun, names, names};
+  runtime::LoadedArrays loaded;
+  job_.heritage.files.ReadsAllOpenedBy([&] { loaded = LoadSources(supply.paths, receivers); });
   if (loaded.arrays.empty() && loaded.spare.size() == 1 && names.size() == 1) {
-    loaded = LoadSources({absl::StrCat(names[0], "=", sources[0])}, {noun, names, names});
+    loaded = LoadSources({absl::StrCat(names[0], "=", supply.paths[0])}, receivers);
   }
   return loaded.arrays;
 }
 
-// One damaged bit can make a loop endless. A small body takes this many iterations in seconds.
-void DeclareLoopLimit(Flags& flags, int64_t& limit) {
-  limit = 2'000'000;
-  flags.Integer("--max-iterations", 0, std::numeric_limits<int64_t>::max(), limit,
-                "Fail if a loop takes more iterations (default: 2000000; 0 is no limit)");
-}
-
-void RequestFlags::Declare(Flags& flags) {
-  flags.List("-i,--input", "[NAME=]FILE", inputs,
-             "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them");
-  flags.List("--output", "NAME", outputs, "Any value's name, or a glob (default: the outputs)");
-  DeclareLoopLimit(flags, max_iterations);
-  model.Declare(flags);
-  data.Declare(flags);
-}
-
-void RequestFlags::DeclareGradients(Flags& flags) {
-  tuning.Declare(flags);
-  flags.List("--upstream", "[NAME=]FILE", upstreams, "In place of a loss, each output's gradient");
-  flags.List("--wrt", "NAME", wrt, "Any float value's name, or a glob (default: the parameters)");
-  for (const char* loss : {"--loss", "--attach"}) {
-    flags.Excludes(loss, "--upstream");
-    flags.Excludes(loss, "--output");
+FedRequest Asking::Request(Taker call, bool savable) {
+  const CallOptions& given = settings_.call;
+  std::vector<ValueId> ends =
+      ChooseEnds(call == kRun || call == kJvp || given.upstreams.is_given());
+  std::vector<ValueId> wrt;
+  if (call != kRun) {
+    wrt = job_.OnModel([&] {
+      return asked_.wrt.empty() ? runtime::ChooseTrainable(graph_, asked_.train, asked_.freeze)
+                                : runtime::FindValues(graph_, asked_.wrt);
+    });
   }
-}
+  CheckOps(Joined(ends, wrt));
+  const bool directions_choose = given.tangents.is_given() && asked_.wrt.empty();
+  if (directions_choose) wrt = Joined(graph_.LeavesOf(LeafKind::kInput), wrt);
+  const NamedTensors directions = ArraysFor(given.tangents, wrt, "value");
+  if (directions_choose) wrt = Directed(graph_, directions);
 
-void RequestFlags::DeclareProducts(Flags& flags) {
-  flags.List("--jvp", "[NAME=]FILE", jvp,
-             "In place of gradients, how each output moves along these directions");
-  flags.List("--hvp", "[NAME=]FILE", hvp,
-             "In place of gradients, the Hessian's product with these directions");
-  flags.Excludes("--jvp", "--hvp");
-  flags.Excludes("--jvp", "--upstream");
-}
-
-runtime::Sources RequestFlags::FindInputs(const Graph& graph,
-                                          const std::vector<std::string>& more) const {
-  model.files.Writes(written);
-  model.files.WritesOver(emit, model.path);
-  runtime::Sources sources =
-      runtime::FindInputSources(graph, Joined(inputs, more), tuning.Labels());
-  runtime::ReadsSources(sources, model.files);
-  return sources;
-}
-
-FedRequest RequestFlags::Values() const {
-  Graph graph = model.LoadInitialized();
-  const runtime::Sources sources = FindInputs(graph);
-  return Values(std::move(graph), sources);
-}
-
-FedRequest RequestFlags::Values(Graph graph, const runtime::Sources& sources) const {
-  std::vector<ValueId> values = About(model.path, [&] {
-    std::vector<ValueId> chosen = runtime::ChooseOutputs(graph, outputs);
-    CheckOps(graph, chosen);
-    return chosen;
-  });
-  NamedTensors fed =
-      ConformInputs(graph, LoadInputs(model.path, graph, values, sources, data.Options()));
-  TakeFedWeights(graph, fed);
-  runtime::Request request = runtime::RequestValues(std::move(graph), std::move(values));
-  request.control.max_iterations = max_iterations;
-  return {std::move(request), std::move(fed)};
-}
-
-FedRequest RequestFlags::Gradients() const {
-  Graph graph = model.LoadInitialized();
-  const runtime::Sources sources = FindInputs(graph);
-  Derivative chosen = ChooseDerivative(*this, graph);
-
-  const bool has_inputs = runs() || !inputs.empty();
-  LoadedArrays loaded;
-  if (has_inputs) {
-    loaded = LoadInputs(model.path, graph, Joined(chosen.ends, chosen.wrt), sources, data.Options(),
-                        tuning.Labels());
-  }
-  const std::vector<ValueId> ends =
-      About(model.path, [&] { return tuning.Losses(graph, chosen.ends, loaded.arrays); });
-  FedRequest fed{.inputs = ConformInputs(graph, loaded)};
-  TakeFedWeights(graph, fed.inputs);
-  const NamedTensors given = LoadFor(graph, ends, "output", upstreams);
-
-  NamedTensors* known = has_inputs ? &fed.inputs : nullptr;
-  const ops::RunControl control = {.max_iterations = max_iterations};
-  runtime::Warnings warnings;
-  fed.request = About(model.path, [&] {
-    chosen.wrt =
-        runtime::KeepFloats(graph, chosen.wrt, wrt, known, runtime::SessionEvaluator(0, control));
-    const runtime::DerivativeOptions options{FrozenParameters(graph, tuning), !emit.empty()};
-    const std::vector<runtime::Seed> seeds =
-        upstreams.empty() ? runtime::SeedsFor(ends)
-                          : runtime::AppendUpstreams(graph, ends, given, known, control);
-    if (jvp.empty() && hvp.empty()) {
-      return runtime::RequestGradients(std::move(graph), seeds, chosen.wrt, options, &warnings);
-    }
-    const std::vector<runtime::Tangent> tangents =
-        runtime::AppendTangents(graph, chosen.wrt, chosen.directions, known, control);
-    return jvp.empty() ? runtime::RequestHvp(std::move(graph), seeds, tangents, options, &warnings)
-                       : runtime::RequestJvp(std::move(graph), ends, tangents, options, &warnings);
-  });
-  fed.request.control = control;
-  Warn(warnings);
+  FedRequest fed{.inputs = Feed(ends, wrt)};
+  // A file may list a weight among its inputs. Its array takes the place of the stored value.
+  if (feeding_ == Feeding::kOnce) runtime::SetWeights(graph_, fed.inputs);
+  fed.request = call == kRun ? runtime::RequestValues(std::move(graph_), std::move(ends))
+                             : Derive(call, savable, ends, wrt, directions, fed);
+  fed.request.control = {given.cancelled, given.max_iterations};
+  fed.request.memory_limit = asked_.memory_limit;
+  job_.ShowWarnings();
   return fed;
 }
 
-runtime::BoundRequest RequestFlags::Run(FedRequest fed) const {
-  return About(model.path, [&] {
-    runtime::BoundRequest bound(std::move(fed.request), fed.inputs);
-    bound.Run();
-    return bound;
+runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const ValueId> ends,
+                                absl::Span<const ValueId> wrt, const NamedTensors& directions,
+                                FedRequest& fed) {
+  const CallOptions& given = settings_.call;
+  const NamedTensors upstreams = ArraysFor(given.upstreams, ends, "output");
+  const ops::RunControl control = {given.cancelled, given.max_iterations};
+  const NamedTensors* example = feeding_ == Feeding::kNever ? nullptr : &fed.inputs;
+  NamedTensors* known = feeding_ == Feeding::kOnce ? &fed.inputs : nullptr;
+  return job_.OnModel([&] {
+    const std::vector<ValueId> floats = runtime::KeepFloats(graph_, wrt, asked_.wrt, example,
+                                                            runtime::SessionEvaluator(0, control));
+    runtime::DerivativeOptions options{.savable = savable};
+    // A model's kept plans read every parameter where it lies, frozen or not.
+    if (feeding_ != Feeding::kEachCall) options.frozen = FrozenParameters(graph_, asked_);
+    std::vector<runtime::Seed> seeds = runtime::SeedsFor(ends);
+    if (given.upstreams.is_given()) {
+      seeds = runtime::AppendUpstreams(graph_, ends, upstreams, known, control);
+      if (!known) NoteAdded(graph_, runtime::SeededValues(seeds), &CallOptions::upstreams, fed);
+    }
+    std::vector<runtime::Tangent> tangents;
+    if (call != kGrad) {
+      tangents = runtime::AppendTangents(graph_, floats, directions, known, control);
+      if (!known) NoteAdded(graph_, floats, &CallOptions::tangents, fed);
+    }
+    runtime::Warnings* warnings = &job_.warnings;
+    if (call == kJvp)
+      return runtime::RequestJvp(std::move(graph_), ends, tangents, options, warnings);
+    runtime::Request request =
+        call == kGrad
+            ? runtime::RequestGradients(std::move(graph_), seeds, floats, options, warnings)
+            : runtime::RequestHvp(std::move(graph_), seeds, tangents, options, warnings);
+    if (asked_.return_loss) AddToResults(runtime::SeededValues(seeds), request);
+    return request;
   });
 }
 
-}  // namespace flatgrad::cli
+}  // namespace flatgrad::api

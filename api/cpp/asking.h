@@ -1,59 +1,67 @@
-// The flags that ask for values or gradients, shared by the verbs that compute them.
+// From options to a request for values or derivatives, with its inputs. The command and the calls
+// all come this way. Internal; a bad request is refused (refusal.h).
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "cli/data_flags.h"
-#include "cli/tuning_flags.h"
+#include "api/cpp/job.h"
 #include "runtime/execute/sessions/request.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
+
+enum class Feeding : uint8_t {
+  kOnce,      // The arrays are converted to suit the graph, and come with the request.
+  kEachCall,  // They are only an example, and each call brings its own.
+  kNever,     // There are none, since the graph is only saved.
+};
+
+// Where a call has the array for one of a request's inputs.
+struct InputSource {
+  Supply CallOptions::*supply;
+  std::string name;
+};
 
 struct FedRequest {
   runtime::Request request;
   NamedTensors inputs;
+  std::map<ValueId, InputSource> added;  // The inputs for upstreams and tangents that it lacks.
 };
 
-// Declares --max-iterations, and gives `limit` its default.
-void DeclareLoopLimit(Flags& flags, int64_t& limit);
+// The steps of a request, on the job's graph.
+class Asking {
+ public:
+  // Finds any files of inputs. It keeps both references.
+  Asking(Job& job, const Settings& settings, Feeding feeding = Feeding::kOnce);
 
-struct RequestFlags {
-  ModelFlags model;
-  TuningFlags tuning;
-  DataFlags data;
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;
-  std::vector<std::string> upstreams;
-  std::vector<std::string> wrt;
-  std::vector<std::string> jvp;
-  std::vector<std::string> hvp;
-  std::vector<std::string> against;
-  int64_t max_iterations = 0;
-  std::string written;  // The verb's file of results, its report or its trace.
-  std::string emit;     // Where the graph is saved.
+  const runtime::Sources& sources() const { return sources_; }
 
-  void Declare(Flags& flags);
-  void DeclareGradients(Flags& flags);
-  void DeclareProducts(Flags& flags);  // After DeclareGradients.
+  // `call` is kRun, kGrad, kJvp or kHvp. The graph moves into the request, and is `savable` if its
+  // nodes stay as they were written.
+  FedRequest Request(Taker call, bool savable = false);
 
-  // The files of `inputs`. Refuses a `written` or `emit` that cannot be written, or would replace a
-  // file that the verb reads, before or after. Only `emit` may replace the model.
-  runtime::Sources FindInputs(const Graph& graph, const std::vector<std::string>& more = {}) const;
+  // The losses, or the output to attach one to. If none is named, the outputs come first if it
+  // `prefers_outputs`.
+  std::vector<ValueId> ChooseEnds(bool prefers_outputs) const;
+  // Refuses unknown ops and attributes among the nodes that `values` need.
+  void CheckOps(absl::Span<const ValueId> values) const;
+  // The inputs that `ends` and `more` need. An attached loss then takes the place of `ends`.
+  NamedTensors Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> more = {});
   // The arrays that go with some values, each of which is a `noun`.
-  NamedTensors LoadFor(const Graph& graph, absl::Span<const ValueId> values, const char* noun,
-                       absl::Span<const std::string> sources) const;
+  NamedTensors ArraysFor(const Supply& supply, absl::Span<const ValueId> values, const char* noun);
 
-  // Each reads the model and its inputs, and prints any warning.
-  FedRequest Values() const;
-  FedRequest Values(Graph graph, const runtime::Sources& sources) const;
-  FedRequest Gradients() const;
+ private:
+  runtime::Request Derive(Taker call, bool savable, absl::Span<const ValueId> ends,
+                          absl::Span<const ValueId> wrt, const NamedTensors& directions,
+                          FedRequest& fed);
+  std::string NewLabels() const { return asked_.attach.empty() ? "" : asked_.labels; }
 
-  // Otherwise it only saves the graph, and needs no inputs.
-  bool runs() const { return emit.empty() || !written.empty(); }
-
-  // Binds the request and runs it once.
-  runtime::BoundRequest Run(FedRequest fed) const;
+  Job& job_;
+  Graph& graph_;
+  const Settings& settings_;
+  const RequestOptions& asked_;
+  const Feeding feeding_;
+  runtime::Sources sources_;
 };
 
-}  // namespace flatgrad::cli
+// The files that `paths` name for the graph's inputs, which join those that the job reads.
+runtime::Sources FindInputs(Job& job, const Names& paths, const std::string& new_labels = "");
+
+}  // namespace flatgrad::api

@@ -6,8 +6,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "api/cpp/messages.h"
+#include "api/options/reader.h"
 #include "base/about.h"
-#include "base/threads.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad::api {
@@ -102,20 +102,6 @@ Arrays ReadOnlyArrays(const NamedTensors& tensors) {
   Arrays arrays;
   for (const auto& [name, tensor] : tensors) arrays[name] = ReadOnlyArray(tensor);
   return arrays;
-}
-
-std::optional<Attr> ToAttr(const Option& option) {
-  return std::visit(
-      []<typename T>(const T& value) -> std::optional<Attr> {
-        if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
-          return Attr(Ints(value.begin(), value.end()));
-        } else if constexpr (std::is_constructible_v<Attr, T>) {
-          return Attr(value);
-        } else {
-          return std::nullopt;
-        }
-      },
-      option.value());
 }
 
 Attrs ToAttrs(const Options& attributes) {

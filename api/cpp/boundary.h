@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/refusal.h"
+#include "base/threads.h"
 #include "flatgrad/options.h"
 #include "graph/attrs.h"
 #include "graph/tensor.h"
@@ -31,6 +32,15 @@ auto Entry(Work&& work) {
   }
 }
 
+// Applies the option "threads" to `work`.
+template <typename Work>
+auto OnThreads(int64_t threads, const Work& work) {
+  if (threads == 0) return work();
+  std::optional<std::invoke_result_t<Work>> result;
+  runtime::WithThreads(static_cast<int>(threads), [&] { result.emplace(work()); });
+  return *std::move(result);
+}
+
 DType ToDType(ElementType type);
 constexpr ElementType ToElementType(DType dtype) { return static_cast<ElementType>(dtype); }
 
@@ -46,8 +56,6 @@ Array ReadOnlyArray(const Tensor& tensor);
 Array WritableArray(Tensor tensor);  // Of a tensor that nobody else holds.
 Arrays ReadOnlyArrays(const NamedTensors& tensors);
 
-// Nothing for arrays and cancellations.
-std::optional<Attr> ToAttr(const Option& option);
 Attrs ToAttrs(const Options& attributes);
 Option ToOption(const Attr& attr, AttrType type);
 

@@ -1,7 +1,6 @@
 #include "flatgrad/builder.h"
 
 #include "api/cpp/model_state.h"
-#include "api/cpp/option_reader.h"
 #include "graph/graph_builder.h"
 
 namespace flatgrad {
@@ -77,8 +76,8 @@ void Builder::Loss(const std::string& name) {
 absl::StatusOr<Model> Builder::Build(const Options& options) const {
   return api::Entry([&] {
     OrRefuse(state_->status);
-    api::OptionReader reader(options);
-    return api::FinishLoading(OrRefuse(GraphBuilder(state_->graph).Build()), {}, reader);
+    return api::FinishLoading({OrRefuse(GraphBuilder(state_->graph).Build())},
+                              {options, api::kLoad});
   });
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "api/cpp/model_state.h"
-#include "api/cpp/option_reader.h"
 #include "api/cpp/prepared_call.h"
+#include "api/options/reader.h"
 #include "base/wording.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
@@ -21,40 +21,12 @@ Names KeysOf(const Arrays* arrays) {
   return names;
 }
 
-void ReadGradientOptions(OptionReader& reader, Question& question) {
-  reader.Read("loss", question.losses);
-  if (question.verb == Verb::kHvp) return;
-  reader.Read("wrt", question.wrt);
-  reader.Read("freeze", question.freeze);
-  Require(question.wrt.empty() || question.freeze.empty(), "give either \"wrt\" or \"freeze\".");
-}
-
-void ReadOptions(const Options& options, Question& question, Arguments& arguments) {
-  OptionReader reader(options);
-  if (question.verb == Verb::kRun || question.verb == Verb::kJvp) {
-    reader.Read("output", question.outputs);
-  } else {
-    ReadGradientOptions(reader, question);
-    reader.Read("return_loss", question.return_loss);
-    if (reader.Read("upstream", arguments.upstreams)) {
-      Require(question.losses.empty(), "give either a loss or upstream gradients.");
-      Require(!arguments.upstreams->empty(), "option \"upstream\" holds no array.");
-    }
-  }
-  reader.Read("into", arguments.into);
-  reader.Read("cancel", arguments.control.cancelled);
-  reader.Read("memory_limit", question.memory_limit);
-  reader.Read("max_iterations", arguments.control.max_iterations);
-  reader.Finish();
-  question.upstreams = KeysOf(arguments.upstreams);
-  question.tangents = KeysOf(arguments.tangents);
-  question.into = KeysOf(arguments.into);
-}
-
 // The parameters and constants among `inputs`.
-std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs) {
+std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs,
+                                const RequestOptions& asked) {
   std::vector<ValueId> weights;
   for (const auto& [name, array] : inputs) {
+    if (!asked.attach.empty() && name == asked.labels) continue;
     const ValueId value = model.graph.Find(name);
     if (value == kNoValue || model.leaves[value] == nullptr) {
       const Names known = runtime::NamesOf(model.graph, model.graph.LeavesOf(LeafKind::kInput));
@@ -67,8 +39,25 @@ std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs) {
   return weights;
 }
 
+// Completes `question` with what the call's arrays decide.
+void NoteArrays(const ModelState& model, const CallOptions& given, Question& question) {
+  question.upstreams = KeysOf(given.upstreams.arrays);
+  question.tangents = KeysOf(given.tangents.arrays);
+  question.into = KeysOf(given.into);
+  if (given.inputs.arrays == nullptr) return;
+  question.fed_weights = FedWeights(model, *given.inputs.arrays, question.request);
+  if (question.request.attach.empty()) return;
+  for (const auto& [name, array] : *given.inputs.arrays) question.shapes.push_back(array.shape());
+}
+
 std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const Question& question,
-                                                  const Arguments& arguments) {
+                                                  const Options& options, CallOptions& given) {
+  if (!given.inputs.paths.empty() || !given.upstreams.paths.empty()) {
+    // Files may have changed by the next call, so nothing is kept.
+    auto call = Prepare(model, question, options, given, Feeding::kOnce);
+    given.inputs.arrays = &call->inputs;
+    return call;
+  }
   auto& calls = model.calls;
   const auto find = [&]() -> std::shared_ptr<const PreparedCall> {
     const auto found = std::ranges::find(calls, question, &PreparedCall::question);
@@ -79,7 +68,8 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
   std::unique_lock lock(model.mutex);
   if (auto call = find()) return call;
   lock.unlock();  // Other threads keep running meanwhile.
-  std::shared_ptr<const PreparedCall> call = Prepare(model.graph, question, arguments);
+  std::shared_ptr<const PreparedCall> call =
+      Prepare(model, question, options, given, Feeding::kEachCall);
   lock.lock();
   if (auto other = find()) return other;
   if (calls.size() == kMaxPreparedCalls) calls.pop_back();
@@ -89,13 +79,13 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
 
 using Tensors = absl::InlinedVector<Tensor, 4>;
 
-Tensors BindInputs(const PreparedCall& call, const Arguments& arguments,
+Tensors BindInputs(const PreparedCall& call, const CallOptions& given,
                    runtime::Warnings& warnings) {
   const Graph& graph = call.session->graph();
   Tensors tensors;
   for (const Leaf* leaf : call.session->inputs()) {
-    const Source& source = call.sources[tensors.size()];
-    const Arrays& arrays = *(arguments.*source.arrays);
+    const InputSource& source = call.sources[tensors.size()];
+    const Arrays& arrays = *(given.*source.supply).arrays;
     const auto found = arrays.find(source.name);
     if (found == arrays.end()) {
       if (!leaf->data) runtime::RequireFed(graph, {leaf}, {});
@@ -159,23 +149,35 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
   return results;
 }
 
-absl::StatusOr<Arrays> Perform(const ModelState& model, Verb verb, Arguments arguments,
-                               const Options& options) {
+Arrays Answer(const ModelState& model, const PreparedCall& call, const CallOptions& given) {
+  runtime::Warnings warnings = call.warnings;
+  const Tensors inputs = BindInputs(call, given, warnings);
+  model.warnings.Add(warnings);
+  std::vector<Tensor> outputs;
+  if (given.into != nullptr) {
+    outputs = BindOutputs(call, *given.into);
+    RequireApart(inputs, outputs, call.results);
+  }
+  const ops::RunControl control = {given.cancelled, given.max_iterations};
+  control.RefuseIfCancelled();
+  OrRefuse(call.session->Run(inputs, outputs, control));
+  return Collect(call, outputs, given.into);
+}
+
+absl::StatusOr<Arrays> Perform(const ModelState& model, Taker call, const Arrays& inputs,
+                               const Arrays* tangents, const Options& options) {
   return Entry([&] {
-    Question question{.verb = verb, .fed_weights = FedWeights(model, *arguments.inputs)};
-    ReadOptions(options, question, arguments);
-    const std::shared_ptr<const PreparedCall> call = FindOrPrepare(model, question, arguments);
-    runtime::Warnings warnings = call->warnings;
-    const Tensors inputs = BindInputs(*call, arguments, warnings);
-    model.warnings.Add(warnings);
-    std::vector<Tensor> outputs;
-    if (arguments.into != nullptr) {
-      outputs = BindOutputs(*call, *arguments.into);
-      RequireApart(inputs, outputs, call->results);
+    Question question{call};
+    CallOptions given{.tangents = {tangents}};
+    ReadOptions(options, call, {&question.request, &given});
+    given.inputs.OrElse(inputs, "inputs");
+    if (given.upstreams.arrays != nullptr && given.upstreams.arrays->empty()) {
+      Refuse("option \"upstream\" holds no array.");
     }
-    arguments.control.RefuseIfCancelled();
-    OrRefuse(call->session->Run(inputs, outputs, arguments.control));
-    return Collect(*call, outputs, arguments.into);
+    NoteArrays(model, given, question);
+    return OnThreads(given.threads, [&] {
+      return Answer(model, *FindOrPrepare(model, question, options, given), given);
+    });
   });
 }
 
@@ -183,35 +185,31 @@ absl::StatusOr<Arrays> Perform(const ModelState& model, Verb verb, Arguments arg
 }  // namespace api
 
 absl::StatusOr<Arrays> Model::Run(const Arrays& inputs, const Options& options) const {
-  return api::Perform(*state_, api::Verb::kRun, {&inputs}, options);
+  return api::Perform(*state_, api::kRun, inputs, nullptr, options);
 }
 
 absl::StatusOr<Arrays> Model::Grad(const Arrays& inputs, const Options& options) const {
-  return api::Perform(*state_, api::Verb::kGrad, {&inputs}, options);
+  return api::Perform(*state_, api::kGrad, inputs, nullptr, options);
 }
 
 absl::StatusOr<Arrays> Model::Jvp(const Arrays& inputs, const Arrays& tangents,
                                   const Options& options) const {
-  return api::Perform(*state_, api::Verb::kJvp, {&inputs, &tangents}, options);
+  return api::Perform(*state_, api::kJvp, inputs, &tangents, options);
 }
 
 absl::StatusOr<Arrays> Model::Hvp(const Arrays& inputs, const Arrays& tangents,
                                   const Options& options) const {
-  return api::Perform(*state_, api::Verb::kHvp, {&inputs, &tangents}, options);
+  return api::Perform(*state_, api::kHvp, inputs, &tangents, options);
 }
 
 absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
   return api::Entry([&] {
-    api::Question question{api::Verb::kGrad};
-    api::OptionReader reader(options);
-    api::ReadGradientOptions(reader, question);
-    reader.Finish();
-    runtime::Warnings warnings;
-    Graph graph = api::WithGradientOutputs(state_->graph, question, warnings);
-    graph.source = nullptr;  // Its ONNX file has no gradients.
-    const Model model = api::MakeModel(std::move(graph), state_->heritage);
-    model.state_->warnings.Add(warnings);
-    return model;
+    const api::Settings settings(options, api::kWithGradients);
+    api::Job job{state_->graph, state_->heritage};
+    api::Asking asking(job, settings, api::Feeding::kNever);
+    job.graph = *asking.Request(api::kGrad, /*savable=*/true).request.graph;
+    job.graph.source = nullptr;  // Its ONNX file has no gradients.
+    return api::MakeModel(std::move(job));
   });
 }
 

@@ -206,11 +206,4 @@ std::shared_ptr<const ops::OpRegistry> RegistryOf(absl::Span<const CustomOp> ops
   return {owner, &owner->registry()};
 }
 
-std::shared_ptr<const ops::OpRegistry> RegistryOfPlugins(absl::Span<const std::string> paths) {
-  std::vector<CustomOp> ops;
-  for (const std::string& path : paths)
-    std::ranges::move(LoadPlugin(path), std::back_inserter(ops));
-  return RegistryOf(ops);
-}
-
 }  // namespace flatgrad::api

@@ -23,8 +23,5 @@ std::shared_ptr<const ops::OpRegistry> RegistryOf(absl::Span<const CustomOp> ops
 // The ops keep their library loaded.
 std::vector<CustomOp> LoadPlugin(const std::string& path);
 
-// Both of the above.
-std::shared_ptr<const ops::OpRegistry> RegistryOfPlugins(absl::Span<const std::string> paths);
-
 }  // namespace api
 }  // namespace flatgrad

@@ -1,132 +1,110 @@
-#include "cli/model_flags.h"
+#include "api/cpp/job.h"
 
-#include <limits>
+#include <filesystem>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "api/cpp/custom_ops.h"
-#include "api/cpp/saving.h"
-#include "cli/console.h"
+#include "base/joined.h"
+#include "io/arrays/array_file.h"
 #include "io/arrays/weight_shards.h"
+#include "io/data/samples/arrays.h"
 #include "io/models/model_file.h"
-#include "ops/vocabulary/vocabulary.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/signature/batch_axes.h"
-#include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/weights/load_weights.h"
 #include "runtime/transform/weights/module_weights.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 namespace {
 
-// All the files count as one set of weights, in which the later of two arrays counts.
-void LoadWeights(Graph& graph, absl::Span<const std::string> sources,
-                 absl::Span<const ValueId> head) {
-  Receivers receivers{"parameter", runtime::WeightNames(graph)};
-  receivers.wanted = receivers.known;
-  receivers.wants_all = true;
-  receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
-  NamedTensors arrays;
-  for (const std::string& source : sources) {
-    LoadedArrays loaded = LoadSources(WeightShards(source), receivers);
-    for (auto& [name, array] : loaded.arrays) arrays[name] = std::move(array);
+std::string Absolute(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::absolute(path, error);
+}
+
+NamedTensors WeightsIn(const Names& shards, const Graph& graph) {
+  if constexpr (Keeps("data")) {  // It also knows NAME=FILE, globs and nameless arrays.
+    const Names known = runtime::WeightNames(graph);
+    runtime::Receivers receivers{"parameter", known, known};
+    receivers.required = runtime::NamesOf(graph, graph.LeavesOf(LeafKind::kParameter));
+    receivers.wants_all = true;
+    return runtime::LoadSources(shards, receivers).arrays;
   }
-  runtime::Warnings warnings;
-  About(absl::StrJoin(sources, ", "), [&] {
-    Require(!arrays.empty(), "it holds no arrays.");
-    runtime::LoadWeights(graph, arrays, head, warnings);
-  });
-  Warn(warnings);
+  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
+  NamedTensors arrays;
+  for (const std::string& shard : shards) arrays.merge(OrRefuse(LoadArrayFile(shard)));
+  return arrays;
 }
 
 }  // namespace
 
-void ModelFlags::Declare(Flags& flags, const char* positional) {
-  flags.Text(positional, "FILE", path, "A .fg file, its JSON form, ONNX or SameDiff");
-  flags.Required(positional);
-  flags.List("--weights", "FILE", weights,
-             "Replace weights by name, from .safetensors or .npz, such as a PyTorch state_dict");
-  flags.List("--plugin", "FILE", plugins, "A shared library of custom ops, which is trusted");
-  flags.Integer("--seed", 0, std::numeric_limits<int64_t>::max(), seed,
-                "Decides initializers' values, random nodes and the order of samples (default: 0)");
-  flags.Integer("--new-head", 1, std::numeric_limits<int32_t>::max(), classes,
-                "Replace the last layer by a new one for N classes");
-  flags.List("--batch-axis", "[INPUT=]AXIS", batch_axes,
-             "The axis along which an input has its samples (default: the model's, or 0)");
-  flags.Text("--to", "NAME", head,
-             "The value that gets a new head or a loss (default: the output)");
+void Job::Read(const std::string& path) {
+  heritage.files.ReadsAllOpenedBy([&] { graph = OrRefuse(LoadGraph(path)); });
+  heritage.path = Absolute(path);
 }
 
-Graph ModelFlags::Load() const {
-  Graph graph;
-  files.ReadsAllOpenedBy([&] {
-    graph = OrRefuse(LoadGraph(path));
-    if (!plugins.empty()) graph.custom_ops = api::RegistryOfPlugins(plugins);
+void Job::Adapt(const Settings& settings) {
+  const ModelOptions& model = settings.model;
+  for (const std::string& path : model.plugins) AddOps([&] { return LoadPlugin(path); });
+  std::vector<ValueId> head;
+  OnModel([&] {
+    StateBatchAxes(graph, model.batch_axes);
+    if (model.classes == 0) return;
+    const runtime::SessionEvaluator evaluator;
+    const ValueId output = runtime::ChooseOneOutput(graph, settings.request.head, evaluator);
+    head = runtime::ReplaceHead(graph, output, model.classes, settings.Seed(), evaluator);
   });
-  is_from_onnx = graph.source != nullptr;
-  About(path, [&] { StateBatchAxes(graph, batch_axes); });
-  std::vector<ValueId> replaced;
-  if (classes > 0) {
-    replaced = About(path, [&] {
-      return runtime::ReplaceHead(
-          graph, runtime::ChooseOneOutput(graph, head, runtime::SessionEvaluator()), classes,
-          Seed(), runtime::SessionEvaluator());
-    });
-  }
-  if (!weights.empty()) files.ReadsAllOpenedBy([&] { LoadWeights(graph, weights, replaced); });
-  if (seed >= 0) About(path, [&] { InitializeParameters(graph, Seed()); });
-  return graph;
+  for (const ValueId value : head) heritage.changed.insert(graph.NameOf(value));
+  if (!model.weights.empty()) ReadWeights(model.weights, head);
 }
 
-Graph ModelFlags::LoadInitialized() const {
-  Graph graph = Load();
-  About(path, [&] { InitializeParameters(graph, Seed()); });
-  runtime::SeedRandomNodes(graph, Seed());
-  return graph;
+void Job::Initialize(uint64_t seed) {
+  OnModel([&] { InitializeParameters(graph, seed); });
+  runtime::SeedRandomNodes(graph, seed);
 }
 
-void ModelFlags::CheckSavable(const std::string& output) const {
-  api::RequireModelFormat(is_from_onnx, output);
-  files.WritesOver(output, path);
+void Job::AddOps(absl::FunctionRef<std::vector<CustomOp>()> load) {
+  heritage.files.ReadsAllOpenedBy([&] { heritage.ops = Joined(std::move(heritage.ops), load()); });
+  graph.custom_ops = RegistryOf(heritage.ops);
 }
 
-void ModelFlags::Save(Graph graph, const std::string& output) const {
-  if (api::NamesWeightsFile(output)) About(path, [&] { InitializeParameters(graph, Seed()); });
-  api::SaveModel(graph, output, files);
-}
-
-void CheckOps(const Graph& graph, absl::Span<const ValueId> values) {
-  runtime::Vocabulary(graph).Check(graph.Ancestors(values));
-}
-
-LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
-                        absl::Span<const ValueId> values, const runtime::Sources& sources,
-                        const DataOptions& options, const std::string& extra) {
-  runtime::Warnings warnings;
-  LoadedArrays loaded;
-  AboutModel(model_path, sources, [&] {
-    loaded = runtime::ReadInputs(graph, sources, values, extra, options,
-                                 runtime::SessionEvaluator(), &warnings);
+void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) {
+  NamedTensors arrays;
+  heritage.files.ReadsAllOpenedBy([&] {
+    for (const std::string& source : sources) {
+      const Names shards = WeightShards(source);
+      for (auto& [key, array] : WeightsIn(shards, graph)) arrays[key] = std::move(array);
+      // Saving over one of several files would leave the others stale.
+      const bool is_alone = sources.size() == 1 && shards.size() == 1;
+      heritage.weights_path = is_alone ? Absolute(source) : "";
+    }
   });
-  Warn(warnings);
-  return loaded;
+  About(absl::StrJoin(sources, ", "), [&] {
+    Require(!arrays.empty(), "it holds no arrays.");
+    runtime::LoadWeights(graph, arrays, new_head, warnings);
+  });
+  ShowWarnings();
 }
 
-NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded) {
-  NamedTensors inputs = loaded.arrays;
-  runtime::Warnings warnings;
-  for (const Leaf& leaf : graph.leaves) {
-    const auto found = inputs.find(graph.NameOf(leaf.value));
-    if (found == inputs.end()) continue;
-    found->second = About(loaded.paths.at(found->first),
-                          [&] { return runtime::Conform(graph, leaf, found->second, &warnings); });
-  }
-  Warn(warnings);
-  return inputs;
+void Job::OnData(const runtime::Sources& sources, absl::FunctionRef<void()> work) const {
+  RequireDataFiles();
+  const absl::Status status = GuardedStatus(work);
+  if (status.ok()) return;
+  const auto starts_it = [&](const std::string& path) {
+    return absl::StartsWith(status.message(), path);
+  };
+  if (std::ranges::any_of(sources.Paths(), starts_it)) OrRefuse(status);
+  OnModel([&] { OrRefuse(status); });
 }
 
-}  // namespace flatgrad::cli
+void Job::ShowWarnings() {
+  if (warn) warn(std::exchange(warnings, {}));
+}
+
+}  // namespace flatgrad::api

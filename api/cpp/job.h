@@ -1,51 +1,60 @@
-// The flags that say which model a verb works on, and what it is fed.
+// A model in the middle of one piece of work, for the command or for a call of the APIs. Internal;
+// bad input is refused (refusal.h), in the words of flags.
 #pragma once
 
-#include <string>
-#include <vector>
+#include <functional>
+#include <set>
 
-#include "cli/command_line.h"
-#include "cli/files.h"
-#include "io/data/inputs/opener.h"
+#include "api/options/settings.h"
+#include "base/about.h"
+#include "flatgrad/custom_op.h"
+#include "graph/trimming.h"
+#include "io/data/samples/sources.h"
 #include "io/files/job_files.h"
 
-namespace flatgrad::cli {
+namespace flatgrad::api {
 
-struct ModelFlags {
-  std::string path;
-  std::vector<std::string> weights;
-  std::vector<std::string> plugins;
-  std::vector<std::string> batch_axes;
-  int64_t seed = -1;                  // -1 if it is not given.
-  int64_t classes = 0;                // Of a new head; 0 for none.
-  std::string head;                   // The output that gets it, or an attached loss.
-  mutable JobFiles files;             // All that the command reads and writes.
-  mutable bool is_from_onnx = false;  // Set by Load.
-
-  void Declare(Flags& flags, const char* positional = "MODEL");
-
-  uint64_t Seed() const { return seed < 0 ? 0 : seed; }
-  // With --new-head and --weights applied. Parameters that name an initializer wait for it, unless
-  // --seed is given.
-  Graph Load() const;
-  // The same with a value in every parameter.
-  Graph LoadInitialized() const;
-  // Writes `graph`, which came from Load, in the format that the extension of `output` names.
-  void Save(Graph graph, const std::string& output) const;
-  // Refuses now what Save would refuse for its path alone.
-  void CheckSavable(const std::string& output) const;
+// What a model hands down to those that are made from it, beside its graph.
+struct Heritage {
+  std::string path;           // Absolute, if it was loaded from a file, which it may be saved over.
+  std::vector<CustomOp> ops;  // Those in the graph's `custom_ops`.
+  std::set<std::string> changed;  // The weights that are no longer as they were loaded.
+  JobFiles files;                 // Those that it was read from, and a job's outputs.
+  std::string weights_path;       // Like `path`, of the latest file of weights.
+  std::vector<std::string> function_parameters;  // See function_parameters.h.
 };
 
-// Refuses unknown ops and attributes among the nodes that `values` need.
-void CheckOps(const Graph& graph, absl::Span<const ValueId> values);
+// Stands before all that uses io/data, which a trimmed library then leaves out.
+[[gnu::always_inline]] static inline void RequireDataFiles() {
+  if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
+}
 
-// The arrays, as the files hold them, for all the inputs that `values` need, and one more named
-// `extra` unless that is empty. Refuses if any without a default is missing.
-LoadedArrays LoadInputs(const std::string& model_path, const Graph& graph,
-                        absl::Span<const ValueId> values, const runtime::Sources& sources,
-                        const DataOptions& options, const std::string& extra = "");
+using Warn = std::function<void(absl::Span<const std::string>)>;
 
-// Those arrays, held against the graph's declarations and converted to them. Prints any warning.
-NamedTensors ConformInputs(const Graph& graph, const LoadedArrays& loaded);
+struct Job {
+  Graph graph;
+  Heritage heritage;
+  // The command sets these two: it puts the model's path before a refusal that is about the model,
+  // and shows warnings as they come. A call takes its warnings at the end.
+  std::string name;
+  Warn warn;
+  std::vector<std::string> warnings;
 
-}  // namespace flatgrad::cli
+  void Read(const std::string& path);
+  // Applies the options of loading. Parameters that name an initializer wait for Initialize.
+  void Adapt(const Settings& settings);
+  void Initialize(uint64_t seed);
+  void AddOps(absl::FunctionRef<std::vector<CustomOp>()> load);
+  // All the files count as one set of weights, in which the later of two arrays counts.
+  void ReadWeights(const Names& sources, absl::Span<const ValueId> new_head = {});
+
+  template <typename Work>
+  auto OnModel(const Work& work) const {
+    return name.empty() ? work() : About(name, work);
+  }
+  // The same for work whose refusal may be about one of the `sources` instead.
+  void OnData(const runtime::Sources& sources, absl::FunctionRef<void()> work) const;
+  void ShowWarnings();
+};
+
+}  // namespace flatgrad::api

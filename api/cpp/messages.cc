@@ -15,13 +15,6 @@ namespace {
 
 constexpr size_t kNowhere = absl::string_view::npos;
 
-// The flags whose work is not done by an option of their name.
-constexpr std::pair<absl::string_view, absl::string_view> kCalls[] = {
-    {"attach", "the call with_loss, or training's option \"attach\""},
-    {"plugin", "the call with_plugin"},
-    {"weights", "the call with_weights"},
-};
-
 // The name of the flag that `text` starts with, or nothing.
 absl::string_view FlagAt(absl::string_view text) {
   if (!absl::ConsumePrefix(&text, "--") || text.empty() || !absl::ascii_islower(text[0])) return "";
@@ -38,9 +31,8 @@ absl::string_view FlagAt(absl::string_view text) {
 }
 
 std::string OptionFor(absl::string_view flag) {
-  for (const auto& [name, call] : kCalls) {
-    if (name == flag) return std::string(call);
-  }
+  // Not every call that needs a loss can attach one.
+  if (flag == "attach") return "the call with_loss, or training's option \"attach\"";
   const bool negated = absl::ConsumePrefix(&flag, "no-");
   return absl::StrCat("option \"", absl::StrReplaceAll(flag, {{"-", "_"}}), "\"",
                       negated ? " set to false" : "");

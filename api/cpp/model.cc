@@ -1,21 +1,13 @@
 // Loading and saving models, and making one from another.
-#include <filesystem>
-
 #include "api/cpp/custom_ops.h"
 #include "api/cpp/model_state.h"
-#include "api/cpp/option_reader.h"
 #include "api/cpp/saving.h"
-#include "graph/trimming.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/heads/attach_loss.h"
-#include "runtime/transform/heads/new_head.h"
-#include "runtime/transform/modes/random_key.h"
-#include "runtime/transform/signature/batch_axes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/feed.h"
-#include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/weights/function_parameters.h"
 #include "runtime/transform/weights/load_weights.h"
@@ -24,48 +16,32 @@
 namespace flatgrad {
 namespace api {
 
-Model MakeModel(Graph graph, Heritage heritage) {
+Model MakeModel(Job&& job) {
   auto state = std::make_shared<ModelState>();
-  DescribeFromNodes(graph);
-  state->graph = std::move(graph);
-  state->heritage = std::move(heritage);
+  DescribeFromNodes(job.graph);
+  state->graph = std::move(job.graph);
+  state->heritage = std::move(job.heritage);
   state->leaves = runtime::IndexLeaves(state->graph);
+  state->warnings.Add(std::exchange(job.warnings, {}));
   return ModelState::Wrap(std::move(state));
 }
 
-Model WithNewWeights(const ModelState& model, Graph graph) {
-  Heritage heritage = model.heritage;
-  for (const Leaf& leaf : graph.leaves) {
-    const std::string& name = graph.NameOf(leaf.value);
+Model WithNewWeights(const ModelState& model, Job&& job) {
+  for (const Leaf& leaf : job.graph.leaves) {
+    const std::string& name = job.graph.NameOf(leaf.value);
     const ValueId value = model.graph.Find(name);
     if (value == kNoValue || model.leaves[value] == nullptr) continue;
     const Tensor& old = model.leaves[value]->data;
-    if (old.data() != leaf.data.data() && !old.Identical(leaf.data)) heritage.changed.insert(name);
+    if (old.data() != leaf.data.data() && !old.Identical(leaf.data))
+      job.heritage.changed.insert(name);
   }
-  return MakeModel(std::move(graph), std::move(heritage));
+  return MakeModel(std::move(job));
 }
 
-Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
-  uint64_t seed = 0;
-  int64_t classes = 0;
-  std::string head;
-  std::vector<std::string> batch_axes;
-  options.Read("seed", seed);
-  options.Read("new_head", classes, 1, std::numeric_limits<int32_t>::max());
-  options.Read("to", head);
-  options.Read("batch_axis", batch_axes);
-  options.Finish();
-  StateBatchAxes(graph, batch_axes);
-  if (classes > 0) {
-    const ValueId output = runtime::ChooseOneOutput(graph, head, runtime::SessionEvaluator());
-    for (const ValueId value :
-         runtime::ReplaceHead(graph, output, classes, seed, runtime::SessionEvaluator())) {
-      heritage.changed.insert(graph.NameOf(value));
-    }
-  }
-  InitializeParameters(graph, seed);
-  runtime::SeedRandomNodes(graph, seed);
-  return MakeModel(std::move(graph), std::move(heritage));
+Model FinishLoading(Job&& job, const Settings& settings) {
+  job.Adapt(settings);
+  job.Initialize(settings.Seed());
+  return MakeModel(std::move(job));
 }
 
 }  // namespace api
@@ -73,19 +49,17 @@ Model FinishLoading(Graph graph, Heritage heritage, OptionReader& options) {
 namespace {
 
 using api::Entry;
+using api::Job;
+using api::Settings;
 
 [[gnu::always_inline]] inline void RequireArrayFiles() {
   if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
 }
 
 Model WithOps(const api::ModelState& state, absl::FunctionRef<std::vector<CustomOp>()> load) {
-  api::Heritage heritage = state.heritage;
-  std::vector<CustomOp> ops;
-  heritage.files.ReadsAllOpenedBy([&] { ops = load(); });
-  std::ranges::move(ops, std::back_inserter(heritage.ops));
-  Graph graph = state.graph;
-  graph.custom_ops = api::RegistryOf(heritage.ops);
-  return api::MakeModel(std::move(graph), std::move(heritage));
+  Job job{state.graph, state.heritage};
+  job.AddOps(load);
+  return api::MakeModel(std::move(job));
 }
 
 Arrays ChangedWeights(const api::ModelState& state) {
@@ -97,22 +71,20 @@ Arrays ChangedWeights(const api::ModelState& state) {
 
 absl::StatusOr<Model> Model::Load(const std::string& path, const Options& options) {
   return Entry([&] {
-    api::OptionReader reader(options);
-    Graph graph;
-    api::Heritage heritage{std::filesystem::absolute(path)};
-    heritage.files.ReadsAllOpenedBy([&] { graph = OrRefuse(LoadGraph(path)); });
-    return api::FinishLoading(std::move(graph), std::move(heritage), reader);
+    const Settings settings(options, api::kLoad);
+    Job job;
+    job.Read(path);
+    return api::FinishLoading(std::move(job), settings);
   });
 }
 
 absl::StatusOr<Model> Model::LoadFromMemory(absl::string_view bytes, const Options& options) {
   return Entry([&] {
     Require(bytes.data() != nullptr, "the model's bytes are a null pointer.");
-    api::OptionReader reader(options);
-    bool borrow = false;
-    reader.Read("borrow", borrow);
-    const SharedBytes shared = borrow ? SharedBytes{bytes} : SharedBytes::Own(std::string(bytes));
-    return api::FinishLoading(OrRefuse(ReadGraph(shared)), {}, reader);
+    const Settings settings(options, api::kLoad | api::kFromMemory);
+    const SharedBytes shared =
+        settings.model.borrow ? SharedBytes{bytes} : SharedBytes::Own(std::string(bytes));
+    return api::FinishLoading({OrRefuse(ReadGraph(shared))}, settings);
   });
 }
 
@@ -134,33 +106,33 @@ Arrays Model::parameters() const { return api::ReadOnlyArrays(runtime::WeightsOf
 
 absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
   return Entry([&] {
-    Graph graph = state_->graph;
+    Job job{state_->graph, state_->heritage};
     NamedTensors copies = api::Borrowed(weights, "weights");
     for (auto& [name, tensor] : copies) tensor = tensor.Clone();
-    runtime::Warnings warnings;
-    runtime::LoadWeights(graph, copies, {}, warnings);
-    Model model = api::WithNewWeights(*state_, std::move(graph));
-    model.state_->warnings.Add(warnings);
-    return model;
+    runtime::LoadWeights(job.graph, copies, {}, job.warnings);
+    return api::WithNewWeights(*state_, std::move(job));
+  });
+}
+
+absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
+  return Entry([&] {
+    Job job{state_->graph, state_->heritage};
+    job.ReadWeights({path});
+    return api::WithNewWeights(*state_, std::move(job));
   });
 }
 
 absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
   return Entry([&] {
-    runtime::LossChoice choice{.kind = kind, .adds = true};
-    std::string output;
-    const Arrays* example = nullptr;
-    api::OptionReader reader(options);
-    reader.Read("to", output);
-    reader.Read("labels", choice.labels);
-    reader.Read("example", example);
-    reader.Finish();
-    Graph graph = state_->graph;
-    choice.output = runtime::ChooseOneOutput(graph, output, runtime::SessionEvaluator());
-    runtime::AttachLoss(graph, choice,
+    const Settings settings(options, api::kWithLoss);
+    const Arrays* example = settings.job.example;
+    const runtime::SessionEvaluator evaluator;
+    Job job{state_->graph, state_->heritage};
+    const ValueId output = runtime::ChooseOneOutput(job.graph, settings.request.head, evaluator);
+    runtime::AttachLoss(job.graph, {kind, output, settings.request.labels, /*adds=*/true},
                         example != nullptr ? api::Borrowed(*example, "array") : NamedTensors(),
-                        runtime::SessionEvaluator());
-    return api::MakeModel(std::move(graph), state_->heritage);
+                        evaluator);
+    return api::MakeModel(std::move(job));
   });
 }
 
@@ -174,21 +146,18 @@ absl::StatusOr<Model> Model::WithPlugin(const std::string& path) const {
 
 absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& body) const {
   return Entry([&] {
-    Graph graph = state_->graph;
-    api::Heritage heritage = state_->heritage;
-    graph.source = nullptr;
+    Job job{state_->graph, state_->heritage};
+    job.graph.source = nullptr;
+    api::Heritage& heritage = job.heritage;
     for (const std::string& path : body.state_->heritage.files.inputs()) heritage.files.Reads(path);
-    runtime::AddFunction(graph, name, body.state_->graph, heritage.function_parameters);
-    return api::MakeModel(std::move(graph), std::move(heritage));
+    runtime::AddFunction(job.graph, name, body.state_->graph, heritage.function_parameters);
+    return api::MakeModel(std::move(job));
   });
 }
 
 absl::Status Model::Save(const std::string& path, const Options& options) const {
   return Entry([&] {
-    bool only_trained = false;
-    api::OptionReader reader(options);
-    reader.Read("only_trained", only_trained);
-    reader.Finish();
+    const bool only_trained = Settings(options, api::kSave).job.only_trained;
     const api::Heritage& heritage = state_->heritage;
     JobFiles(heritage.files)
         .WritesOver(path, api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path);

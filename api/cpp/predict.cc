@@ -1,36 +1,37 @@
 #include "flatgrad/predict.h"
 
-#include "absl/cleanup/cleanup.h"
-#include "api/cpp/messages.h"
+#include "api/cpp/asking.h"
+#include "api/cpp/jobs.h"
 #include "api/cpp/model_state.h"
-#include "api/cpp/train_options.h"
-#include "graph/trimming.h"
-#include "io/data/inputs/predict.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad {
 
+runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
+                                     const runtime::Sources& sources) {
+  RequireDataFiles();
+  runtime::Predictions found;
+  job.OnData(sources, [&] {
+    found = runtime::Predict(job.graph, sources, settings.request.outputs, settings.data,
+                             runtime::SessionEvaluator(), &job.warnings);
+  });
+  job.ShowWarnings();
+  return found;
+}
+
 absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::string> paths,
                                     const Options& options) {
   return api::Entry([&] {
-    if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
-    std::vector<std::string> outputs;
-    api::OptionReader reader(options);
-    reader.Read("output", outputs);
-    const DataOptions files = api::ReadDataOptions(reader);
-    reader.Finish();
-    const api::ModelState& state = api::ModelState::Of(model);
-    Predictions result;
-    absl::Cleanup on_error = [&] { state.warnings.Add(result.warnings); };
-    const runtime::Predictions found =
-        runtime::Predict(state.graph, runtime::FindInputSources(state.graph, paths), outputs, files,
-                         runtime::SessionEvaluator(), &result.warnings);
-    std::move(on_error).Cancel();
-    result.outputs = api::ReadOnlyArrays(found.values);
+    const api::Settings settings(options, api::kPredict);
+    api::ModelJob job(model);
+    const runtime::Predictions found = api::OnThreads(settings.call.threads, [&] {
+      return api::PredictJob(job, settings, api::FindInputs(job, {paths.begin(), paths.end()}));
+    });
+    Predictions result{.outputs = api::ReadOnlyArrays(found.values),
+                       .warnings = api::InOptionWords(std::exchange(job.warnings, {}))};
     for (const runtime::Answer& answer : found.answers) {
       result.answers.push_back({answer.file, answer.label, answer.probability, answer.numbers});
     }
-    result.warnings = api::InOptionWords(result.warnings);
     return result;
   });
 }

@@ -5,7 +5,7 @@
 
 #include "api/cpp/messages.h"
 #include "api/cpp/model_state.h"
-#include "api/cpp/train_options.h"
+#include "api/options/reader.h"
 #include "flatgrad/training.h"
 #include "graph/elements.h"
 #include "runtime/train/step/learning_rate.h"
@@ -68,8 +68,9 @@ Graph GraphToTrain(const Model& model, const TrainOptions& options) {
 
 class Trainer::State {
  public:
-  State(const Model& model, const TrainOptions& options)
+  State(const Model& model, const TrainOptions& options, int64_t threads)
       : model_(model),
+        threads_(threads),
         graph_(GraphToTrain(model, options)),
         options_(options),
         losses_(runtime::ChooseLosses(graph_, options.losses)),
@@ -103,6 +104,8 @@ class Trainer::State {
     return loss;
   }
 
+  int64_t threads() const { return threads_; }
+
   Model Snapshot() {
     const std::lock_guard lock(mutex_);
     if (steps_ == 0) return model_;
@@ -110,8 +113,10 @@ class Trainer::State {
     state.weights = runtime::Cloned(std::move(state.weights));
     if (!StoredTrainingOf(graph_)) state.optimizer.clear();
     for (auto& [name, tensors] : state.optimizer) tensors = runtime::Cloned(std::move(tensors));
-    return api::WithNewWeights(api::ModelState::Of(model_),
-                               runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0));
+    const api::ModelState& start = api::ModelState::Of(model_);
+    return api::WithNewWeights(
+        start,
+        {runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0), start.heritage});
   }
 
   runtime::Warnings TakeWarnings() {
@@ -158,6 +163,7 @@ class Trainer::State {
   }
 
   const Model model_;
+  const int64_t threads_;
   const Graph graph_;
   TrainOptions options_;
   const std::vector<ValueId> losses_;
@@ -178,21 +184,16 @@ class Trainer::State {
 
 absl::StatusOr<Trainer> Trainer::Create(const Model& model, const Options& options) {
   return api::Entry([&] {
-    TrainOptions settings;
-    api::OptionReader reader(options);
-    api::ReadStepOptions(reader, settings);
-    reader.Finish();
-    return Trainer(std::make_shared<State>(model, settings));
+    const api::Settings settings(options, api::kTrainer);
+    return Trainer(std::make_shared<State>(model, settings.train, settings.call.threads));
   });
 }
 
 absl::StatusOr<double> Trainer::Step(const Arrays& batch, const Options& options) {
   return api::Entry([&] {
-    std::optional<double> rate;
-    api::OptionReader reader(options);
-    reader.Read("lr", rate);
-    reader.Finish();
-    return state_->Step(batch, rate);
+    OptimizerSettings given;
+    api::ReadOptions(options, api::kStep, {&given});
+    return api::OnThreads(state_->threads(), [&] { return state_->Step(batch, given.rate); });
   });
 }
 

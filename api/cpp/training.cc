@@ -1,101 +1,76 @@
-#include "flatgrad/training.h"
-
-#include "absl/cleanup/cleanup.h"
-#include "api/cpp/messages.h"
+#include "api/cpp/asking.h"
+#include "api/cpp/jobs.h"
 #include "api/cpp/model_state.h"
-#include "api/cpp/train_options.h"
-#include "graph/trimming.h"
-#include "io/data/inputs/training_data.h"
-#include "io/data/samples/sources.h"
-#include "io/runs/run_files.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/heads/attach_loss.h"
-#include "runtime/transform/values/choose_values.h"
 
 namespace flatgrad {
-namespace {
+namespace api {
 
-using runtime::Dataset;
-
-// Samples in memory, or in files.
-struct Supply {
-  const Arrays* arrays = nullptr;
-  std::vector<std::string> paths;
-};
-
-struct Job {
-  Supply data;
-  Supply validation;
-  runtime::LossRequest loss;
-  DataOptions files;
-  TrainOptions train;
-  bool joins_mpi = false;
-};
-
-Job ReadJob(const Arrays& data, const Options& options) {
-  Job job;
-  api::OptionReader reader(options);
-  if (!reader.Read("data", job.data.paths)) job.data.arrays = &data;
-  Require(data.empty() || job.data.arrays != nullptr, "give the data as arrays or as files.");
-  const auto validation = options.find("validate");
-  if (validation != options.end() && validation->second.get<Arrays>() != nullptr) {
-    reader.Read("validate", job.validation.arrays);
-  } else {
-    reader.Read("validate", job.validation.paths);
+TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
+    : options(settings.train), job_(job), settings_(settings) {
+  options.peers = peers;
+  options.batch = settings.job.batch.value_or(options.batch);
+  options.batch_is_default = !settings.job.batch;
+  const runtime::RunPaths& records = settings.records;
+  for (const std::string& path : {records.checkpoint, records.metrics, records.report}) {
+    if (OrAlone(peers).rank() == 0) job.heritage.files.Writes(path);
   }
-  reader.Read("attach", job.loss.attach);
-  reader.Read("to", job.loss.output);
-  reader.Read("labels", job.loss.labels);
-  reader.Read("mpi", job.joins_mpi);
-  api::ReadStepOptions(reader, job.train);
-  api::ReadRunOptions(reader, job.train);
-  job.files = api::ReadDataOptions(reader);
-  reader.Finish();
-  job.files.split = runtime::ValidationSplit::Of(job.train);
-  job.loss.losses = job.train.losses;
-  job.loss.seed = job.train.seed;
-  Require(job.loss.attach.empty() || job.loss.losses.empty(), "give either a loss or \"attach\".");
-  return job;
+  DataOptions reading = settings.data;
+  reading.split = runtime::ValidationSplit::Of(options);
+  OpenData(reading);
+  About("--validate", [&] { OpenValidation(reading); });
+  job.ShowWarnings();
 }
 
-// It adds any loss to `graph`. This and the next add what they read to `files`.
-runtime::TrainingData OpenData(Graph& graph, const Job& job, JobFiles& files,
-                               runtime::Warnings* warnings) {
-  const runtime::LossRequest& loss = job.loss;
-  if (job.data.arrays == nullptr) {
-    if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
-    const runtime::Sources sources = runtime::FindTrainingSources(graph, job.data.paths, loss);
-    runtime::ReadsSources(sources, files);
-    return runtime::OpenTrainingData(graph, sources, loss, job.files, runtime::SessionEvaluator(),
-                                     warnings);
-  }
-  const NamedTensors arrays = api::Borrowed(*job.data.arrays, "input");
-  if (!loss.attach.empty()) {
-    runtime::AttachLoss(
-        graph,
-        {loss.attach, runtime::ChooseOneOutput(graph, loss.output, runtime::SessionEvaluator()),
-         loss.labels},
-        arrays, runtime::SessionEvaluator());
-  }
-  std::vector<ValueId> losses = runtime::ChooseLosses(graph, loss.losses);
-  return {Dataset(graph, losses, arrays, warnings), losses};
-}
-
-std::optional<Dataset> OpenValidation(const Graph& graph, absl::Span<const ValueId> losses,
-                                      const Job& job, JobFiles& files,
-                                      runtime::Warnings* warnings) {
-  const Supply& supply = job.validation;
+void TrainingJob::OpenData(const DataOptions& reading) {
+  Graph& graph = job_.graph;
+  const RequestOptions& asked = settings_.request;
+  const Supply& supply = settings_.job.data;
+  const runtime::SessionEvaluator evaluator;
   if (supply.arrays != nullptr) {
-    return Dataset(graph, losses, api::Borrowed(*supply.arrays, "input"), warnings);
+    const NamedTensors arrays = Borrowed(*supply.arrays, "input");
+    if (!asked.attach.empty()) {
+      const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
+      runtime::AttachLoss(graph, {asked.attach, output, asked.labels}, arrays, evaluator);
+    }
+    const std::vector<ValueId> losses = runtime::ChooseLosses(graph, asked.losses);
+    data_ = {runtime::Dataset(graph, losses, arrays, &job_.warnings), losses};
+    return;
   }
-  if (supply.paths.empty()) return std::nullopt;
-  if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
-  const runtime::Sources sources = runtime::FindInputSources(graph, supply.paths);
-  runtime::ReadsSources(sources, files);
-  return runtime::OpenValidationData(graph, losses, sources, job.files, runtime::SessionEvaluator(),
-                                     warnings);
+  RequireDataFiles();
+  const runtime::LossRequest loss{asked.losses, asked.attach, asked.head, asked.labels,
+                                  options.seed};
+  const runtime::Sources sources = runtime::FindTrainingSources(graph, supply.paths, loss);
+  runtime::ReadsSources(sources, job_.heritage.files);
+  job_.OnData(sources, [&] {
+    data_ = runtime::OpenTrainingData(graph, sources, loss, reading, evaluator, &job_.warnings);
+  });
+}
+
+void TrainingJob::OpenValidation(const DataOptions& reading) {
+  const Supply& supply = settings_.job.validation;
+  if (supply.arrays != nullptr) {
+    validation_.emplace(job_.graph, data_->losses, Borrowed(*supply.arrays, "input"),
+                        &job_.warnings);
+  } else if (!supply.paths.empty()) {
+    RequireDataFiles();
+    validation_ =
+        runtime::OpenValidationData(job_.graph, data_->losses, FindInputs(job_, supply.paths),
+                                    reading, runtime::SessionEvaluator(), &job_.warnings);
+  }
+}
+
+absl::StatusOr<TrainOutcome> TrainingJob::Run() {
+  options.on_warning = [this](const std::string& warning) {
+    job_.warnings.push_back(warning);
+    job_.ShowWarnings();
+  };
+  runtime::RunFiles files(settings_.records, options.peers);
+  return runtime::Train(std::move(job_.graph), data_->data, validation_ ? &*validation_ : nullptr,
+                        options, files);
 }
 
 Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
@@ -103,62 +78,51 @@ Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
           now.seconds, now.validation_loss, now.accuracy};
 }
 
-TrainResult Perform(const api::ModelState& model, Job job, std::optional<Model>* unfinished) {
-  Graph graph = model.graph;
-  api::Heritage heritage = model.heritage;
-  runtime::Warnings warnings;
-  absl::Cleanup on_error = [&] { model.warnings.Add(warnings); };
-  const runtime::TrainingData opened = OpenData(graph, job, heritage.files, &warnings);
-  const std::optional<Dataset> validation = About("validate", [&] {
-    return OpenValidation(graph, opened.losses, job, heritage.files, &warnings);
-  });
-  TrainOptions& train = job.train;
-  if (train.peers == nullptr || train.peers->rank() == 0) {
-    JobFiles files = heritage.files;
-    for (const std::string& path : {train.checkpoint, train.metrics, train.report})
-      files.Writes(path);
-  }
+namespace {
 
-  const auto model_of = [&](Graph trained) {
-    heritage.changed = api::ModelState::Of(api::WithNewWeights(model, trained)).heritage.changed;
-    return api::MakeModel(std::move(trained), heritage);
-  };
+Model TrainedModel(const ModelJob& job, Graph graph) {
+  Job trained{std::move(graph), job.heritage};
+  trained.heritage.files = {};  // It keeps the run's inputs, and not its outputs.
+  for (const std::string& path : job.heritage.files.inputs()) trained.heritage.files.Reads(path);
+  return WithNewWeights(job.model, std::move(trained));
+}
+
+TrainResult Perform(const Model& model, const Settings& settings, Peers* peers,
+                    std::optional<Model>* unfinished) {
+  ModelJob job(model);
+  TrainingJob training(job, settings, peers);
   if (unfinished != nullptr) {
-    train.on_abandoned = [&](const Graph& trained) { *unfinished = model_of(trained); };
+    training.options.on_abandoned = [&](const Graph& graph) {
+      *unfinished = TrainedModel(job, graph);
+    };
   }
-  std::string settings;
-  train.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
-  train.on_start = [&](const TrainStart& start) {
-    settings = start.fine_tuning.empty()
-                   ? absl::StrCat(start.optimizer, ", batch ", start.batch)
-                   : "adam, chosen for a pretrained model: " + start.fine_tuning;
+  std::string chosen;
+  training.options.on_start = [&](const TrainStart& start) {
+    chosen = start.fine_tuning.empty()
+                 ? absl::StrCat(start.optimizer, ", batch ", start.batch)
+                 : "adam, chosen for a pretrained model: " + start.fine_tuning;
   };
-  runtime::RunFiles records({train.metrics, train.report, train.checkpoint}, train.peers);
-  TrainOutcome trained = OrRefuse(runtime::Train(
-      std::move(graph), opened.data, validation ? &*validation : nullptr, train, records));
-  std::move(on_error).Cancel();
+  TrainOutcome trained = OrRefuse(training.Run());
   if (!trained.failure.ok()) {
-    warnings.push_back(
+    job.warnings.push_back(
         absl::StrCat("training ended after step ", trained.steps, ": ", trained.failure.message()));
   }
-  TrainResult result{
-      .model = model_of(std::move(trained.graph)),
-      .best_epoch = trained.best_epoch,
-      .stopped = trained.end == TrainEnd::kStopped || !trained.failure.ok(),
-      .warnings = api::InOptionWords(warnings),
-      .settings = std::move(settings),
-      .failure = {trained.failure.code(), api::InOptionWords(trained.failure.message())}};
+  TrainResult result{.model = TrainedModel(job, std::move(trained.graph)),
+                     .best_epoch = trained.best_epoch,
+                     .stopped = trained.end == TrainEnd::kStopped || !trained.failure.ok(),
+                     .warnings = InOptionWords(std::exchange(job.warnings, {})),
+                     .settings = std::move(chosen),
+                     .failure = {trained.failure.code(), InOptionWords(trained.failure.message())}};
   for (const TrainProgress& epoch : trained.epochs)
     result.epochs.push_back(ProgressOf(epoch, true));
   return result;
 }
 
-TrainResult PerformOnAllRanks(const api::ModelState& model, Job job,
+TrainResult PerformOnAllRanks(const Model& model, const Settings& settings,
                               std::optional<Model>* unfinished) {
   absl::StatusOr<TrainResult> result;
   const absl::Status status = WithMpi([&](Peers* peers) {
-    job.train.peers = peers;
-    result = api::Entry([&] { return Perform(model, job, unfinished); });
+    result = Entry([&] { return Perform(model, settings, peers, unfinished); });
     return result.ok() ? result->failure : result.status();
   });
   if (!result.ok()) OrRefuse(status);
@@ -166,30 +130,34 @@ TrainResult PerformOnAllRanks(const api::ModelState& model, Job job,
 }
 
 }  // namespace
+}  // namespace api
 
 absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const Options& options,
                                   const std::function<bool(const Progress&)>& callback,
                                   std::optional<Model>* unfinished) {
   return api::Entry([&] {
-    const api::ModelState& state = api::ModelState::Of(model);
-    Job job = ReadJob(data, options);
+    api::Settings settings(options, api::kTrain);
+    settings.job.data.OrElse(data, "data");
     absl::Status thrown;
     const auto report = [&](bool epoch_done, const TrainProgress& now) {
       bool goes_on = false;
       if (!thrown.ok()) return goes_on;
       thrown = Guarded([&] {
-        api::RefusingExceptions([&] { goes_on = callback(ProgressOf(now, epoch_done)); });
+        api::RefusingExceptions([&] { goes_on = callback(api::ProgressOf(now, epoch_done)); });
       });
       return goes_on;
     };
     if (callback) {
-      job.train.on_step = std::bind_front(report, false);
-      job.train.on_epoch = std::bind_front(report, true);
+      settings.train.on_step = std::bind_front(report, false);
+      settings.train.on_epoch = std::bind_front(report, true);
     }
-    TrainResult result = (job.joins_mpi ? PerformOnAllRanks : Perform)(state, job, unfinished);
+    TrainResult result = api::OnThreads(settings.call.threads, [&] {
+      return settings.job.joins_mpi ? api::PerformOnAllRanks(model, settings, unfinished)
+                                    : api::Perform(model, settings, nullptr, unfinished);
+    });
     if (thrown.ok()) return result;
     if (unfinished != nullptr) *unfinished = result.model;
-    state.warnings.Add(result.warnings);
+    api::ModelState::Of(model).warnings.Add(result.warnings);
     throw Refusal{thrown};
   });
 }

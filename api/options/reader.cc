@@ -1,93 +1,157 @@
-#include "api/cpp/option_reader.h"
+#include "api/options/reader.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/refusal.h"
 #include "base/spelling.h"
 
 namespace flatgrad::api {
+namespace {
 
-const Option* OptionReader::Find(const char* name) {
-  if (options_.empty()) return nullptr;
-  known_.emplace_back(name);
-  const auto found = options_.find(known_.back());
-  return found == options_.end() ? nullptr : &found->second;
-}
-
-std::optional<Attr> OptionReader::FindAttr(const char* name, AttrType type) {
-  const Option* option = Find(name);
-  if (option == nullptr) return std::nullopt;
-  std::optional<Attr> attr = ToAttr(*option);
-  if (attr && attr->ConvertsTo(type)) return attr;
-  Refuse("option ", Quoted(name), " must be ", NameOf(type), attr ? ", but is " : "",
-         attr ? attr->ToString() : "", ".");
-}
-
-bool OptionReader::Read(const char* name, bool& target) {
-  const std::optional<Attr> attr = FindAttr(name, AttrType::kBool);
-  if (attr) target = attr->AsBool();
-  return attr.has_value();
-}
-
-bool OptionReader::Read(const char* name, int64_t& target, int64_t least, int64_t most) {
-  const std::optional<Attr> attr = FindAttr(name, AttrType::kInt);
-  if (!attr) return false;
-  target = attr->AsInt();
-  if (target >= least && target <= most) return true;
-  Refuse("option ", Quoted(name), " is ", target, ", but must be ",
-         target < least ? "at least " : "at most ", target < least ? least : most, ".");
-}
-
-bool OptionReader::Read(const char* name, uint64_t& target) {
-  int64_t value = 0;
-  if (!Read(name, value)) return false;
-  target = value;
-  return true;
-}
-
-bool OptionReader::Read(const char* name, double& target, double least, double most) {
-  const std::optional<Attr> attr = FindAttr(name, AttrType::kFloat);
-  if (!attr) return false;
-  target = attr->AsFloat();
-  if (target >= least && target <= most) return true;
-  Refuse("option ", Quoted(name), " is ", target, ", but must be from ", least, " to ", most, ".");
-}
-
-bool OptionReader::Read(const char* name, std::string& target) {
-  const std::optional<Attr> attr = FindAttr(name, AttrType::kString);
-  if (attr) target = attr->AsString();
-  return attr.has_value();
-}
-
-bool OptionReader::Read(const char* name, std::vector<std::string>& target) {
-  const std::optional<Attr> attr = FindAttr(name, AttrType::kStrings);
-  if (attr) target = attr->AsStrings();
-  return attr.has_value();
-}
-
-bool OptionReader::Read(const char* name, const Arrays*& target) {
-  const Option* option = Find(name);
-  if (option == nullptr) return false;
-  target = option->get<Arrays>();
-  if (target == nullptr) Refuse("option ", Quoted(name), " must be arrays by name.");
-  return true;
-}
-
-bool OptionReader::Read(const char* name, const std::atomic<bool>*& target) {
-  const Option* option = Find(name);
-  if (option == nullptr) return false;
-  const auto* cancellation = option->get<Cancellation>();
-  if (cancellation == nullptr) Refuse("option ", Quoted(name), " must be a cancellation.");
-  target = cancellation->flag_.get();
-  return true;
-}
-
-void OptionReader::Finish() const {
-  for (const auto& [name, option] : options_) {
-    if (std::ranges::count(known_, absl::string_view(name)) > 0) continue;
-    Refuse("unknown option ", Quoted(name), ".", DidYouMean(name, known_), " This call takes ",
-           absl::StrJoin(known_, ", "), ".");
+[[noreturn]] void RefuseUnknown(const std::string& name, Takers takers) {
+  std::vector<absl::string_view> known;
+  for (const OptionGroup& group : OptionGroups()) {
+    for (const OptionRow& row : group.rows) {
+      if (FindOption(row.name, takers) == &row) known.push_back(row.name);
+    }
   }
+  Refuse("unknown option ", Quoted(name), ".", DidYouMean(name, known), " This call takes ",
+         absl::StrJoin(known, ", "), ".");
+}
+
+// An empty word or list says nothing.
+bool IsGiven(const Options& options, absl::string_view name) {
+  const auto says_something = [](const auto& value) {
+    if constexpr (requires { value.empty(); }) return !value.empty();
+    return true;
+  };
+  const auto found = options.find(name);
+  return found != options.end() && std::visit(says_something, found->second.value());
+}
+
+void ApplyRules(const Options& options, Takers takers) {
+  for (const OptionRule& rule : OptionRules()) {
+    if (!rule.Binds(takers)) continue;
+    for (const absl::string_view name : absl::StrSplit(rule.names, ' ')) {
+      if (!IsGiven(options, name)) continue;
+      const bool has_other = IsGiven(options, rule.other);
+      Require(rule.kind != OptionRule::kExcludes || !has_other, "give either ", Quoted(name),
+              " or ", Quoted(rule.other), ".");
+      Require(rule.kind != OptionRule::kNeeds || has_other, "option ", Quoted(name),
+              " needs the option ", Quoted(rule.other), ".");
+    }
+  }
+}
+
+}  // namespace
+
+bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Owner> owners) {
+  size_t stored = 0;
+  for (const auto& [name, option] : options) {
+    const OptionRow* row = FindOption(name, takers);
+    if (row == nullptr) RefuseUnknown(name, takers);
+    for (const Owner& owner : owners) {
+      if (*owner.type != *row->field.owner) continue;
+      row->field.store({*row, option}, owner.place);
+      ++stored;
+      break;
+    }
+  }
+  return stored == options.size();
+}
+
+Settings::Settings(const Options& options, Takers takers) {
+  const bool has_every_owner =
+      ReadOptions(options, takers,
+                  {&model, &request, &call, &job, &data, &train, &train.optimizer,
+                   &train.optimizer.schedule, &records, &check, &command});
+  FLATGRAD_CHECK(has_every_owner);
+  ApplyRules(options, takers);
+  train.losses = request.losses;
+  train.train = request.train;
+  train.freeze = request.freeze;
+  train.seed = Seed();
+  train.memory_limit = request.memory_limit;
+  train.max_iterations = call.max_iterations;
+  train.cancelled = call.cancelled;
+}
+
+void Supply::OrElse(const Arrays& argument, absl::string_view noun) {
+  if (is_given() && !argument.empty()) Refuse("give the ", noun, " as arrays or as files.");
+  if (!is_given()) arrays = &argument;
+}
+
+std::optional<Attr> ToAttr(const Option& option) {
+  return std::visit(
+      []<typename T>(const T& value) -> std::optional<Attr> {
+        if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+          return Attr(Ints(value.begin(), value.end()));
+        } else if constexpr (std::is_constructible_v<Attr, T>) {
+          return Attr(value);
+        } else {
+          return std::nullopt;
+        }
+      },
+      option.value());
+}
+
+template <typename... Pieces>
+void OptionReader::RefuseValue(const Pieces&... pieces) const {
+  Refuse("option ", Quoted(row_.name), pieces..., ".");
+}
+
+Attr OptionReader::As(AttrType type) const {
+  std::optional<Attr> attr = ToAttr(option_);
+  if (attr && attr->ConvertsTo(type)) return *std::move(attr);
+  RefuseValue(" must be ", NameOf(type), attr ? ", but is " + attr->ToString() : "");
+}
+
+void OptionReader::Read(bool& target) const { target = As(AttrType::kBool).AsBool(); }
+
+void OptionReader::Read(int64_t& target) const {
+  target = As(AttrType::kInt).AsInt();
+  const auto least = row_.values.or_zero ? 0 : static_cast<int64_t>(row_.values.least);
+  const int64_t most = row_.values.MostWhole();
+  if (target < least) RefuseValue(" is ", target, ", but must be at least ", least);
+  if (target > most) RefuseValue(" is ", target, ", but must be at most ", most);
+}
+
+void OptionReader::Read(double& target) const {
+  target = As(AttrType::kFloat).AsFloat();
+  const Values& values = row_.values;
+  if (target >= values.least && target <= values.most) return;
+  RefuseValue(" is ", target, ", but must be from ", values.least, " to ", values.most);
+}
+
+void OptionReader::Read(std::string& target) const {
+  target = As(AttrType::kString).AsString();
+  const Names choices = row_.values.Choices();
+  if (target.empty() || choices.empty() || std::ranges::count(choices, target) > 0) return;
+  RefuseValue(" is ", Quoted(target), ", but must be one of ", absl::StrJoin(choices, ", "));
+}
+
+void OptionReader::Read(Names& target) const { target = As(AttrType::kStrings).AsStrings(); }
+
+void OptionReader::Read(const Arrays*& target) const {
+  target = option_.get<Arrays>();
+  if (target == nullptr) RefuseValue(" must be arrays by name");
+}
+
+void OptionReader::Read(Supply& target) const {
+  target.arrays = option_.get<Arrays>();
+  if (target.arrays != nullptr) return;
+  const std::optional<Attr> attr = ToAttr(option_);
+  if (!attr || !attr->ConvertsTo(AttrType::kStrings))
+    RefuseValue(" must be arrays by name, or paths");
+  target.paths = attr->AsStrings();
+}
+
+void OptionReader::Read(const std::atomic<bool>*& target) const {
+  const auto* cancellation = option_.get<Cancellation>();
+  if (cancellation == nullptr) RefuseValue(" must be a cancellation");
+  target = cancellation->flag_.get();
 }
 
 }  // namespace flatgrad::api

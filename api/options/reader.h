@@ -1,47 +1,85 @@
-// Takes one call's Options apart. Internal; a bad option is refused (refusal.h).
+// Holds Options against the table, and stores their values. Internal; a bad one is refused
+// (refusal.h).
 #pragma once
 
-#include <limits>
-#include <optional>
-
-#include "api/cpp/boundary.h"
+#include "api/options/settings.h"
 
 namespace flatgrad::api {
 
-// Each Read leaves its target alone if the option is absent, and tells whether it was there.
+// A struct that rows of the table point into.
+struct Owner {
+  template <typename Struct>
+  Owner(Struct* where) : type(&typeid(Struct)), place(where) {}
+
+  const std::type_info* type;
+  void* place;
+};
+
+// Part of the work of Settings, for calls that are made again and again: it stores only the options
+// that belong to these `owners`, applies no rule, and tells whether those were all.
+bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Owner> owners);
+
+// Nothing for arrays and cancellations.
+std::optional<Attr> ToAttr(const Option& option);
+
+// One option's value, for each type that a member may have.
 class OptionReader {
  public:
-  static constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+  OptionReader(const OptionRow& row, const Option& option) : row_(row), option_(option) {}
 
-  explicit OptionReader(const Options& options) : options_(options) {}
-
-  bool Read(const char* name, bool& target);
-  bool Read(const char* name, int64_t& target, int64_t least = 0, int64_t most = kNoLimit);
-  bool Read(const char* name, uint64_t& target);
-  bool Read(const char* name, double& target, double least = 0, double most = 1e30);
-  bool Read(const char* name, std::string& target);
-  bool Read(const char* name, std::vector<std::string>& target);
-  // These point into the options.
-  bool Read(const char* name, const Arrays*& target);
-  bool Read(const char* name, const std::atomic<bool>*& target);
-
-  template <typename T, typename... Bounds>
-  bool Read(const char* name, std::optional<T>& target, Bounds... bounds) {
-    T value{};
-    if (!Read(name, value, bounds...)) return false;
-    target = value;
-    return true;
+  void Read(bool& target) const;
+  void Read(int64_t& target) const;
+  void Read(double& target) const;
+  void Read(std::string& target) const;
+  void Read(Names& target) const;
+  void Read(const Arrays*& target) const;
+  void Read(Supply& target) const;
+  void Read(const std::atomic<bool>*& target) const;
+  template <typename T>
+  void Read(std::optional<T>& target) const {
+    Read(target.emplace());
   }
 
-  // Refuses any option that was not asked for.
-  void Finish() const;
-
  private:
-  const Option* Find(const char* name);
-  std::optional<Attr> FindAttr(const char* name, AttrType type);
+  Attr As(AttrType type) const;
+  template <typename... Pieces>
+  [[noreturn]] void RefuseValue(const Pieces&... pieces) const;
 
-  const Options& options_;
-  absl::InlinedVector<absl::string_view, 16> known_;
+  const OptionRow& row_;
+  const Option& option_;
 };
+
+template <typename T>
+constexpr Field::Kind KindOf() {
+  if constexpr (requires(T value) { value.has_value(); }) return KindOf<typename T::value_type>();
+  if (std::is_same_v<T, bool>) return Field::kSwitch;
+  if (std::is_same_v<T, int64_t>) return Field::kInteger;
+  if (std::is_same_v<T, double>) return Field::kNumber;
+  if (std::is_same_v<T, std::string>) return Field::kText;
+  if (std::is_same_v<T, Names>) return Field::kTexts;
+  if (std::is_same_v<T, const Arrays*>) return Field::kArrays;
+  return std::is_same_v<T, Supply> ? Field::kSupply : Field::kCancel;
+}
+
+template <auto kMember, typename Struct, typename T>
+constexpr Field FieldOf(T Struct::*) {
+  return {&typeid(Struct), KindOf<T>(), [](const OptionReader& reader, void* owner) {
+            reader.Read(static_cast<Struct*>(owner)->*kMember);
+          }};
+}
+
+template <auto kSet, typename Struct, typename T>
+constexpr Field FieldOf(void (*)(Struct&, T)) {
+  return {&typeid(Struct), KindOf<T>(), [](const OptionReader& reader, void* owner) {
+            T value{};
+            reader.Read(value);
+            kSet(*static_cast<Struct*>(owner), std::move(value));
+          }};
+}
+
+// The field of a member or, where the engine keeps the value in another form, of a function that
+// sets it.
+template <auto kPlace>
+inline constexpr Field kInto = FieldOf<kPlace>(kPlace);
 
 }  // namespace flatgrad::api

@@ -1,6 +1,6 @@
 // Options by name: how every call takes its settings, and how a node holds its attributes. The
-// names are those of the command's flags, with "_" for "-"; docs/api.md lists them. A name that the
-// call does not know is an error.
+// names are those of the command's flags, with "_" for "-"; docs/options.md lists them. A name that
+// the call does not know is an error.
 //
 //   model.Grad(inputs, {{"loss", "energy"}, {"wrt", {"x", "dense*"}}, {"memory_limit", 1 << 20}})
 #pragma once

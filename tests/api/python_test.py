@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import threading
+import typing
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -186,6 +187,29 @@ class TrainingTest(unittest.TestCase):
             net.build().train(table, epochs=20, lr=0.1).model.save(Path(folder, "forms.fg"))
             answers = flatgrad.load(Path(folder, "forms.fg")).predict(table).answers
         self.assertEqual([answer.label for answer in answers], ["tall", "tall", "wide", "wide"])
+
+
+class Keywords(unittest.TestCase):
+    def test_their_types_name_all_that_a_call_takes(self):
+        for call, *arguments in [
+            (flatgrad.load, "samples/line.json"),
+            (LINE.run, {}),
+            (LINE.grad, {}),
+            (LINE.jvp, {}, {}),
+            (LINE.hvp, {}, {}),
+            (LINE.check, {}),
+            (LINE.train, {}),
+            (LINE.predict, []),
+            (LINE.with_gradients,),
+            (LINE.with_loss, "squared-error"),
+            (LINE.save, "never.fg"),
+            (flatgrad.Trainer(LINE).__init__, LINE),
+        ]:
+            with self.subTest(call.__name__), self.assertRaises(ValueError) as raised:
+                call(*arguments, unknown=0)
+            taken = str(raised.exception).split("This call takes ")[1].rstrip(".").split(", ")
+            (typed,) = typing.get_args(typing.get_type_hints(call)["options"])
+            self.assertEqual(set(typing.get_type_hints(typed)), set(taken) - {"data"})
 
 
 class LaterReleases(unittest.TestCase):

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "api/cpp/listing.h"
+#include "api/command/listing.h"
 #include "base/refusal.h"
 #include "graph/signature.h"
 #include "io/arrays/numpy.h"

@@ -3,7 +3,7 @@
     model = flatgrad.load("model.onnx")
     y = model.run({"x": x})["y"]
 
-Options are keywords with the names of the command's flags; docs/api.md lists them.
+Options are keywords with the names of the command's flags; docs/options.md lists them.
 """
 
 from flatgrad._arguments import CancelledError

@@ -1,11 +1,14 @@
 """Building a model from ops."""
 
+from __future__ import annotations
+
+import typing
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from flatgrad import _native
+from flatgrad import _native, _options
 from flatgrad._arguments import dtype_name
 from flatgrad._model import Model
 
@@ -62,5 +65,5 @@ class Builder:
     def loss(self, name: str) -> None:
         self._builder.loss(name)
 
-    def build(self, **options: Any) -> Model:
+    def build(self, **options: typing.Unpack[_options.LoadOptions]) -> Model:
         return Model(self._builder.build(options))

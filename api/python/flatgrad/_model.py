@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flatgrad import _native
+from flatgrad import _native, _options
 from flatgrad._arguments import Arrays, Inputs, Path, path_list
 from flatgrad._custom_op import as_infer, as_kernel
 from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
@@ -16,7 +17,7 @@ from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progr
 Callback = Callable[[Progress], bool | None]
 
 
-def load(source: Path | bytes, **options: Any) -> Model:
+def load(source: Path | bytes, **options: typing.Unpack[_options.LoadOptions]) -> Model:
     """Reads .fg, its JSON form, ONNX or SameDiff, from a path or from bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
         return Model(_native.load_from_memory(bytes(source), options))
@@ -77,23 +78,27 @@ class Model:
         """Read-only views of the weights."""
         return self._model.parameters()
 
-    def run(self, inputs: Inputs, **options: Any) -> Arrays:
+    def run(self, inputs: Inputs, **options: typing.Unpack[_options.RunOptions]) -> Arrays:
         """Computes the outputs, or the values named by `output`, perhaps `into` given arrays."""
         return self._model.run(inputs, options)
 
-    def grad(self, inputs: Inputs, **options: Any) -> Arrays:
+    def grad(self, inputs: Inputs, **options: typing.Unpack[_options.GradOptions]) -> Arrays:
         """Computes the gradient of the `loss` for each value in `wrt`, under that value's name."""
         return self._model.grad(inputs, options)
 
-    def jvp(self, inputs: Inputs, tangents: Inputs, **options: Any) -> Arrays:
+    def jvp(
+        self, inputs: Inputs, tangents: Inputs, **options: typing.Unpack[_options.JvpOptions]
+    ) -> Arrays:
         """Computes how each output moves as the named values move by `tangents`."""
         return self._model.jvp(inputs, tangents, options)
 
-    def hvp(self, inputs: Inputs, tangents: Inputs, **options: Any) -> Arrays:
+    def hvp(
+        self, inputs: Inputs, tangents: Inputs, **options: typing.Unpack[_options.HvpOptions]
+    ) -> Arrays:
         """Computes how the loss's gradient for the named values moves as they do."""
         return self._model.hvp(inputs, tangents, options)
 
-    def check(self, inputs: Inputs, **options: Any) -> CheckReport:
+    def check(self, inputs: Inputs, **options: typing.Unpack[_options.CheckOptions]) -> CheckReport:
         """Names the nodes whose gradients are wrong or not finite."""
         text, details = self._model.check(inputs, options)
         found = json.loads(details)
@@ -105,7 +110,7 @@ class Model:
         *,
         on_step: Callback | None = None,
         on_epoch: Callback | None = None,
-        **options: Any,
+        **options: typing.Unpack[_options.TrainOptions],
     ) -> TrainResult:
         """Trains a copy on arrays, or on files: tables, folders of pictures and shards.
 
@@ -113,14 +118,15 @@ class Model:
         Whatever is raised after some steps has the model as they left it, in `unfinished.model`.
         """
         arrays: Mapping[Any, Any] = {}
+        given: dict[str, Any] = dict(options)
         if isinstance(data, Mapping):
             arrays = data
         else:
-            options["data"] = path_list(data)
+            given["data"] = path_list(data)
         kept: list[_native.Model] = []
         try:
             model, epochs, best_epoch, stopped, settings, failure = self._model.train(
-                arrays, options, _goes_on(on_step), _goes_on(on_epoch), kept
+                arrays, given, _goes_on(on_step), _goes_on(on_epoch), kept
             )
             history = [Progress(*each) for each in epochs]
         except BaseException as error:
@@ -128,12 +134,14 @@ class Model:
             raise
         return TrainResult(Model(model), history, best_epoch, stopped, settings, failure or None)
 
-    def predict(self, paths: Path | Iterable[Path], **options: Any) -> Predictions:
+    def predict(
+        self, paths: Path | Iterable[Path], **options: typing.Unpack[_options.PredictOptions]
+    ) -> Predictions:
         """Runs on tables or pictures, which are prepared as the training data was."""
         outputs, answers = self._model.predict(path_list(paths), options)
         return Predictions(outputs, [Answer(*answer) for answer in answers])
 
-    def with_gradients(self, **options: Any) -> Model:
+    def with_gradients(self, **options: typing.Unpack[_options.WithGradientsOptions]) -> Model:
         """Adds the gradients as outputs, NAME.grad, to save or to differentiate again."""
         return Model(self._model.with_gradients(options))
 
@@ -143,7 +151,7 @@ class Model:
             return Model(self._model.with_weights(weights))
         return Model(self._model.with_weights_file(os.fsencode(weights)))
 
-    def with_loss(self, kind: str, **options: Any) -> Model:
+    def with_loss(self, kind: str, **options: typing.Unpack[_options.WithLossOptions]) -> Model:
         """Stores "cross-entropy", "binary-cross-entropy" or "squared-error" against "labels"."""
         return Model(self._model.with_loss(kind, options))
 
@@ -182,7 +190,7 @@ class Model:
         """Makes nodes whose op is `name` run `body`. NAME_bp is the partner of NAME."""
         return Model(self._model.with_function(name, body._model))
 
-    def save(self, path: Path, **options: Any) -> None:
+    def save(self, path: Path, **options: typing.Unpack[_options.SaveOptions]) -> None:
         """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz."""
         self._model.save(os.fsencode(path), options)
 
@@ -211,7 +219,7 @@ class Trainer:
 
     __slots__ = ("_trainer",)
 
-    def __init__(self, model: Model, **options: Any) -> None:
+    def __init__(self, model: Model, **options: typing.Unpack[_options.TrainerOptions]) -> None:
         self._trainer = _native.create_trainer(model._model, options)
 
     def step(self, batch: Inputs, *, lr: float | None = None) -> float:

@@ -1,9 +1,9 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from flatgrad._arguments import Arrays, Inputs
 
-_Options: TypeAlias = dict[str, Any]
+_Options: TypeAlias = Mapping[str, Any]
 _Callback: TypeAlias = Callable[..., bool] | None
 
 __version__: str

@@ -27,12 +27,6 @@ std::pair<ValueId, ValueId> AppendInputFor(Graph& graph, ValueId value, const ch
   return {input, graph.Append("cast_like", {input, value}, name + ".cast")};
 }
 
-std::vector<ValueId> SeededValues(absl::Span<const Seed> seeds) {
-  std::vector<ValueId> values;
-  for (const Seed& seed : seeds) values.push_back(seed.value);
-  return values;
-}
-
 // Each result goes by the name of the value at its place in `namesakes`.
 Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
                            absl::Span<const ValueId> namesakes, absl::Span<const Seed> seeds,
@@ -131,6 +125,12 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
   return tangents;
 }
 
+std::vector<ValueId> SeededValues(absl::Span<const Seed> seeds) {
+  std::vector<ValueId> values;
+  for (const Seed& seed : seeds) values.push_back(seed.value);
+  return values;
+}
+
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   Recognise(graph, values);
   Request request{.names = NamesOf(graph, values), .variables = WeightsLeftInPlace(graph)};
@@ -166,7 +166,7 @@ Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const T
 BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
     : request_(std::move(request)),
       session_(OrRefuse(Session::Create(request_.graph, Joined(request_.results, request_.losses),
-                                        request_.variables))),
+                                        request_.variables, request_.memory_limit))),
       inputs_(Feed(*request_.graph, session_->inputs(), inputs)) {}
 
 void BoundRequest::Run() {

@@ -26,12 +26,15 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
                                     const NamedTensors& directions, NamedTensors* inputs,
                                     const ops::RunControl& control = {});
 
+std::vector<ValueId> SeededValues(absl::Span<const Seed> seeds);
+
 struct Request {
   std::shared_ptr<const Graph> graph;
   std::vector<ValueId> results;
   std::vector<std::string> names;  // The user's name for each result.
   std::vector<ValueId> losses;     // Computed beside the results.
   std::vector<ValueId> variables;  // See Session::Create.
+  int64_t memory_limit = 0;        // Likewise.
   ops::RunControl control;
 };
 

@@ -1,0 +1,110 @@
+#include <oneapi/tbb/global_control.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "absl/strings/numbers.h"
+#include "api/command/verb_job.h"
+#include "api/cpp/jobs.h"
+#include "api/cpp/saving.h"
+#include "api/options/reader.h"
+#include "base/control_groups.h"
+#include "base/free_memory.h"
+#include "base/threads.h"
+#include "ops/vocabulary/vocabulary.h"
+#include "runtime/transform/values/first_weights.h"
+
+namespace flatgrad::api {
+namespace {
+
+// One damaged bit can make a loop endless. A small body takes this many iterations in seconds.
+constexpr int64_t kUsualLoopLimit = 2'000'000;
+
+// Ranks that mpirun has put on one host share its cores.
+int ThreadsOfOneRank() {
+  const char* text = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  int ranks = 0;
+  if (text == nullptr || !absl::SimpleAtoi(text, &ranks) || ranks < 2) {
+    return runtime::DefaultThreads();
+  }
+  const auto cores = static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(std::min(cores, FindCpuQuota().value_or(cores)) / ranks, 1,
+                    runtime::DefaultThreads());
+}
+
+}  // namespace
+
+absl::Status Attempt(absl::FunctionRef<void()> work) { return GuardedStatus(work); }
+
+void Fail(const absl::Status& error) { throw Refusal{error}; }
+
+void* AllocateOrThrow(size_t bytes) {
+  const auto needed = static_cast<int64_t>(std::clamp<size_t>(bytes, 1, INT64_MAX));
+  void* block = HasRoomFor(needed) ? std::malloc(needed) : nullptr;
+  if (block == nullptr) throw OutOfMemory(needed);
+  return block;
+}
+
+std::string WithCommas(int64_t count) {
+  std::string digits = absl::StrCat(count);
+  for (int64_t end = std::ssize(digits) - 3; end > 0; end -= 3) digits.insert(end, ",");
+  return digits;
+}
+
+CommandOptions Invocation::own() const {
+  CommandOptions command;
+  ReadOptions(options, takers, {&command});
+  return command;
+}
+
+void Invocation::Perform(absl::FunctionRef<void()> work) const {
+  CallOptions call;
+  ReadOptions(options, takers, {&call});
+  const int threads = call.threads > 0 ? static_cast<int>(call.threads) : ThreadsOfOneRank();
+  if (threads == runtime::ArenaThreads()) return work();
+  // An arena alone gets no more threads than there are cores.
+  const tbb::global_control limit(tbb::global_control::max_allowed_parallelism, threads);
+  absl::Status status;
+  runtime::WithThreads(threads, [&] { status = Attempt(work); });
+  OrRefuse(status);
+}
+
+VerbJob::VerbJob(const Invocation& invocation, bool initializes)
+    : Job{.warn = invocation.warn}, settings(invocation.options, invocation.takers) {
+  if (!invocation.options.contains("max_iterations")) {
+    settings.call.max_iterations = settings.train.max_iterations = kUsualLoopLimit;
+  }
+  name = settings.command.model;
+  Read(name);
+  Adapt(settings);
+  if (initializes) {
+    Initialize(settings.Seed());
+  } else if (settings.model.seed) {
+    OnModel([&] { InitializeParameters(graph, settings.Seed()); });
+  }
+}
+
+void VerbJob::CheckSavable() {
+  RequireModelFormat(graph.source != nullptr, settings.command.written);
+  heritage.files.WritesOver(settings.command.written, name);
+}
+
+std::string ConvertModel(const Invocation& invocation) {
+  VerbJob job(invocation, /*initializes=*/false);
+  Graph& graph = job.graph;
+  const std::string& path = job.settings.command.written;
+  job.CheckSavable();
+  job.OnModel([&] {
+    runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true));
+    if (NamesWeightsFile(path)) InitializeParameters(graph, job.settings.Seed());
+  });
+  SaveModel(graph, path, job.heritage.files);
+  return "";
+}
+
+CheckReport CheckModel(const Invocation& invocation) {
+  VerbJob job(invocation);
+  return CheckJob(job, job.settings);
+}
+
+}  // namespace flatgrad::api

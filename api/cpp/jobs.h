@@ -1,0 +1,45 @@
+// The whole jobs that the command and the calls share, each in the file of its public call.
+// Internal; bad input is refused (refusal.h).
+#pragma once
+
+#include "api/cpp/job.h"
+#include "flatgrad/check.h"
+#include "flatgrad/training.h"
+#include "io/data/inputs/predict.h"
+#include "io/data/inputs/training_data.h"
+
+namespace flatgrad::api {
+
+// It saves any page and faulty nodes too, and the report's text then names the latter.
+CheckReport CheckJob(Job& job, const Settings& settings);
+
+runtime::Predictions PredictJob(Job& job, const Settings& settings,
+                                const runtime::Sources& sources);
+
+// A run of training, with its data open. Set the callbacks of `options` before it starts.
+class TrainingJob {
+ public:
+  // Changes the job's graph to suit the data, and adds any loss. `peers` may be null.
+  TrainingJob(Job& job, const Settings& settings, Peers* peers);
+
+  // Lines that say what was made of a table or of pictures.
+  const std::string& summary() const { return data_->summary; }
+
+  // Takes the job's graph.
+  absl::StatusOr<TrainOutcome> Run();
+
+  TrainOptions options;
+
+ private:
+  void OpenData(const DataOptions& reading);
+  void OpenValidation(const DataOptions& reading);
+
+  Job& job_;
+  const Settings& settings_;
+  std::optional<runtime::TrainingData> data_;
+  std::optional<runtime::Dataset> validation_;
+};
+
+Progress ProgressOf(const TrainProgress& now, bool epoch_done);
+
+}  // namespace flatgrad::api

@@ -1,0 +1,331 @@
+// To add an option, add its row here, and use the member that the row names. Then run
+// `build/tests/write_options`, which renews docs/options.md and Python's typed keywords.
+#include "api/options/table.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "api/options/reader.h"
+#include "base/refusal.h"
+#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/training/optimizer.h"
+
+namespace flatgrad::api {
+namespace {
+
+constexpr Values Whole(double least, double most = INT32_MAX) {
+  return {"N", Values::kWhole, least, most};
+}
+constexpr Values Between(double least, double most) { return {"X", Values::kNumber, least, most}; }
+constexpr Values OneOf(Names (*listed)()) { return {.listed = listed}; }
+
+constexpr Values kOnOrOff;
+constexpr Values kFile = {"FILE"};
+constexpr Values kArrayFile = {"[NAME=]FILE"};
+constexpr Values kAnyWhole = Whole(0, 0x1p63);
+constexpr Values kCountOrZero = {"N", Values::kWhole, 1, INT32_MAX, true};
+constexpr Values kSizeOrZero = {"SIZE", Values::kSize, 1, 0x1p63, true};
+constexpr Values kNotNegative = Between(0, 1e30);
+constexpr char kNoFlag[] = "";
+
+constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad;
+constexpr Takers kTakesInputs = kComputes | kCheck;
+constexpr Takers kReadsData = kTakesInputs | kPredict | kTrain;
+constexpr Takers kSteps = kTrainer | kTrain;
+constexpr Takers kDerives = kJvp | kHvp | kGrad | kWithGradients | kCheck;
+constexpr Takers kChoosesWrt = kGrad | kWithGradients | kCheck;
+constexpr Takers kOnModel = kEveryVerb & ~(kConvertVerb | kOpsVerb);
+
+Names LossKinds() {
+  return {runtime::kCrossEntropy, runtime::kBinaryCrossEntropy, runtime::kSquaredError};
+}
+
+void SetSeparator(DataOptions& data, std::string name) {
+  if (name == "tab" || name == "\\t") name = "\t";
+  if (name == "space") name = " ";
+  Require(name.size() == 1 && name != "\"", "--separator is ", Quoted(name),
+          ", but must be one character, tab or space.");
+  data.separator = name[0];
+}
+
+void SetDecimal(DataOptions& data, std::string mark) {
+  if (!mark.empty()) data.decimal = mark == "comma" ? ',' : '.';
+}
+
+void SetDecayEpochs(RateSchedule& schedule, double epochs) {
+  schedule.period = epochs;
+  schedule.counts_epochs = true;
+}
+
+void SetBestBy(TrainOptions& train, std::string measure) {
+  train.best_by_accuracy = measure == "accuracy";
+}
+
+// One option to two lines: its name, member, values and takers, and then its help.
+// clang-format off
+constexpr OptionRow kGeneral[] = {
+    {"model", kInto<&CommandOptions::model>, kFile, kOnModel,
+     "A .fg file, its JSON form, ONNX or SameDiff", "MODEL"},
+    {"model", kInto<&CommandOptions::model>, kFile, kConvertVerb,
+     "A .fg file, its JSON form, ONNX or SameDiff", "IN"},
+    {"o", kInto<&CommandOptions::written>, kFile, kConvertVerb,
+     "A .fg, .json or .onnx file, or .safetensors or .npz for the parameters alone", "OUT"},
+    {"o", kInto<&CommandOptions::written>, kFile, kTrainVerb,
+     "The result: .fg, .json, .onnx, or .safetensors or .npz for the parameters alone", "-o"},
+    {"op", kInto<&CommandOptions::op>, {"OP"}, kOpsVerb,
+     "The op to describe (default: list them all)", "NAME"},
+    {"nodes", kInto<&CommandOptions::nodes>, kOnOrOff, kInspectVerb,
+     "List every value and node, in place of the summary"},
+    {"input", kInto<&CallOptions::inputs>, kArrayFile, kTakesInputs,
+     "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them", "-i,--input"},
+    {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb,
+     "More inputs, as the shell gives for -i *.jpg", "INPUTS"},
+    {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kRun | kDerives | kPredict,
+     "Any value's name, or a glob (default: the outputs)"},
+    {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kTakesInputs | kSteps,
+     "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
+    {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kSteps,
+     "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
+    {"into", kInto<&CallOptions::into>, {}, kComputes,
+     "The caller's buffers for the results of those names", kNoFlag},
+    {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kTrain,
+     "Stops the call from another thread", kNoFlag},
+    {"weights", kInto<&ModelOptions::weights>, kFile, kLoad,
+     "Replace weights by name, from .safetensors or .npz, such as a PyTorch state_dict"},
+    {"plugin", kInto<&ModelOptions::plugins>, kFile, kLoad,
+     "A shared library of custom ops, which is trusted"},
+    {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps,
+     "Decides initializers' values, random nodes and the order of samples (default: 0)"},
+    {"new_head", kInto<&ModelOptions::classes>, Whole(1), kLoad,
+     "Replace the last layer by a new one for N classes"},
+    {"batch_axis", kInto<&ModelOptions::batch_axes>, {"[INPUT=]AXIS"}, kLoad,
+     "The axis along which an input has its samples (default: the model's, or 0)"},
+    {"to", kInto<&RequestOptions::head>, {"NAME"}, kLoad | kDerives | kWithLoss | kTrain,
+     "The value that gets a new head or a loss (default: the output)"},
+    {"borrow", kInto<&ModelOptions::borrow>, kOnOrOff, kFromMemory,
+     "Do not copy the model's bytes, which must then outlive it. Not in Python", kNoFlag},
+    {"data", kInto<&JobOptions::data>, {"[NAME=]PATH"}, kTrain,
+     "Arrays or their shards, a CSV table, or a folder with a folder of pictures for each class"},
+    {"validate", kInto<&JobOptions::validation>, {"[NAME=]PATH"}, kTrain,
+     "Held-out data, for the loss and accuracy after each epoch"},
+    {"mpi", kInto<&JobOptions::joins_mpi>, kOnOrOff, kTrain,
+     "Train across the ranks that mpirun started, as the command does. Each gets the model", kNoFlag},
+    {"only_trained", kInto<&JobOptions::only_trained>, kOnOrOff, kSave,
+     "Save only the weights that have changed since loading", kNoFlag},
+    {"o", kInto<&CommandOptions::written>, kFile, kRunVerb,
+     "Save as .npz, .npy or .safetensors, or answers as .csv (default: print)", "-o"},
+    {"o", kInto<&CommandOptions::written>, kFile, kGradVerb,
+     "Save one array for each --wrt name (default: print)", "-o"},
+    {"emit", kInto<&CommandOptions::emit>, {"GRAPH"}, kGradVerb,
+     "Save the graph with its gradients, NAME.grad, as outputs; needs no inputs"},
+    {"seconds", kInto<&CommandOptions::seconds>, Between(0, 600), kBenchVerb,
+     "How long to keep calling (default: 1)"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kBenchVerb,
+     "Print median_ms, first_result_ms and calls as JSON"},
+    {"profile", kInto<&CommandOptions::profile>, kOnOrOff, kBenchVerb,
+     "Also time each step, under the names of its nodes"},
+    {"trace", kInto<&CommandOptions::written>, kFile, kBenchVerb,
+     "Write one call's steps as JSON for Perfetto"},
+    {"grad", kInto<&CommandOptions::gradients>, kOnOrOff, kBenchVerb,
+     "Time the loss with its gradients"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kCheckVerb,
+     "Print the faults and warnings as JSON"},
+    {"report", kInto<&JobOptions::page>, {"FILE.html"}, kCheck,
+     "Save a page that draws the graph"},
+    {"extract", kInto<&JobOptions::extract>, {"DIR"}, kCheck,
+     "Save each faulty node with its inputs, as a graph"},
+    {"ieee", kInto<&CheckOptions::ieee>, kOnOrOff, kCheck,
+     "Make it a fault where plain IEEE rules would give NaN"},
+    {"against", kInto<&JobOptions::against>, kArrayFile, kCheck,
+     "Compare with another engine's values, and its gradients as NAME.grad"},
+    {"tolerance", kInto<&CheckOptions::tolerance>, kNotNegative, kCheck,
+     "How far those may be from ours, relatively (default: by dtype)"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kOpsVerb,
+     "Print the records as JSON"},
+    {"markdown", kInto<&CommandOptions::markdown>, kOnOrOff, kOpsVerb,
+     "Print the reference page, docs/ops.md"},
+    {"threads", kInto<&CallOptions::threads>, Whole(1, 1024), kReadsData | kTrainer | kEveryVerb,
+     "How many threads work (default: one for each core, within any CPU quota)"},
+    {"avx512", kInto<&CommandOptions::avx512>, kOnOrOff, kEveryVerb,
+     "Keep to AVX2, for the same bits on x86 machines with and without AVX-512", "--no-avx512"},
+};
+
+constexpr OptionRow kTablesAndPictures[] = {
+    {"target", kInto<&DataOptions::targets>, {"COLUMN"}, kReadsData,
+     "The labels' column, by name or number (default: a likely one, or the last)"},
+    {"ignore", kInto<&DataOptions::ignored>, {"COLUMN"}, kReadsData,
+     "A column to leave out"},
+    {"scaling", kInto<&DataOptions::scaling>, {"standard|none|unit|signed|imagenet"}, kReadsData,
+     "Default: the model's own; else standard for columns, imagenet for colour, unit for grey"},
+    {"picture_size", kInto<&DataOptions::picture_size>, Whole(1, kMaxPictureSize), kReadsData,
+     "Height and width, where the model leaves them open (default: as published, or 224)"},
+    {"separator", kInto<SetSeparator>, {"CHARACTER"}, kReadsData,
+     "Between cells; also tab or space"},
+    {"decimal", kInto<SetDecimal>, {"point|comma"}, kReadsData,
+     "The decimal mark"},
+    {"header_row", kInto<&DataOptions::header_row>, Whole(0), kReadsData,
+     "The row that names the columns, or 0 for none"},
+    {"encoding", kInto<&DataOptions::encoding>, {"NAME"}, kReadsData,
+     "Of a table, such as windows-1252 (default: UTF-8)"},
+};
+
+constexpr OptionRow kStepping[] = {
+    {"epochs", kInto<&TrainOptions::epochs>, Whole(1), kTrain,
+     "Passes over the data (default: 1)"},
+    {"batch", kInto<&JobOptions::batch>, Whole(1), kTrain,
+     "Samples in a batch, over all ranks (default: 32, or 8 to 32 for a pretrained model)"},
+    {"accumulate", kInto<&TrainOptions::accumulate>, Whole(1), kTrain,
+     "Batches in a step (default: 1)"},
+    {"shuffle", kInto<&TrainOptions::shuffle>, kOnOrOff, kTrain,
+     "Keep the samples in their order", "--no-shuffle"},
+    {"training_mode", kInto<&TrainOptions::training_mode>, kOnOrOff, kSteps,
+     "Dropout and batch norm train (default unless the model is imported)"},
+    {"training_mode", kInto<&TrainOptions::training_mode>, kOnOrOff, kSteps,
+     "They act as in inference", "--no-training-mode"},
+};
+
+constexpr OptionRow kOptimizer[] = {
+    {"optimizer", kInto<&OptimizerSettings::name>, OneOf(runtime::OptimizerNames), kSteps,
+     "How weights follow their gradients (default: adam)"},
+    {"lr", kInto<&OptimizerSettings::rate>, kNotNegative, kSteps | kStep,
+     "The learning rate (0.001 for adam, 0.01 for sgd; measured for a pretrained model)"},
+    {"momentum", kInto<&OptimizerSettings::momentum>, Between(0, 1), kSteps,
+     "Of sgd (0), momentum and nesterov (0.9)"},
+    {"beta1", kInto<&OptimizerSettings::beta1>, Between(0, 1), kSteps,
+     "The decay of the gradient's average (0.9)"},
+    {"beta2", kInto<&OptimizerSettings::beta2>, Between(0, 1), kSteps,
+     "That of its square's (0.999 for adam, 0.99 for rmsprop)"},
+    {"epsilon", kInto<&OptimizerSettings::epsilon>, kNotNegative, kSteps,
+     "Added to the divisor (1e-8 for adam)"},
+    {"weight_decay", kInto<&OptimizerSettings::weight_decay>, kNotNegative, kSteps,
+     "As in PyTorch: decoupled for adamw (0.01), else as --l2"},
+    {"l1", kInto<&OptimizerSettings::l1>, kNotNegative, kSteps,
+     "Add X * sign(w) to each gradient"},
+    {"l2", kInto<&OptimizerSettings::l2>, kNotNegative, kSteps,
+     "Add X * w to each gradient"},
+    {"clip_value", kInto<&TrainOptions::clip_value>, kNotNegative, kSteps,
+     "Bound each element of the gradients"},
+    {"clip_norm", kInto<&TrainOptions::clip_norm>, kNotNegative, kSteps,
+     "Bound the norm of all gradients together"},
+};
+
+constexpr OptionRow kSchedule[] = {
+    {"warmup", kInto<&OptimizerSettings::warmup_steps>, Whole(0), kSteps,
+     "Steps over which the rate first rises"},
+    {"schedule", kInto<&RateSchedule::kind>, {"constant|step|cosine"}, kSteps,
+     "How it then falls"},
+    {"decay_steps", kInto<&RateSchedule::period>, Whole(1), kSteps,
+     "The length of a stair (default: an epoch) or of the cosine (the run)"},
+    {"decay_epochs", kInto<SetDecayEpochs>, Whole(1), kSteps,
+     "The same in epochs, with one rate for each"},
+    {"decay_factor", kInto<&RateSchedule::factor>, kNotNegative, kSteps,
+     "The part of the rate left after a stair (0.1) or the cosine (0)"},
+};
+
+constexpr OptionRow kValidation[] = {
+    {"validation_split", kInto<&TrainOptions::validation_split>, Between(0, 1), kTrain,
+     "Hold out this part of the data, in place of --validate"},
+    {"patience", kInto<&TrainOptions::patience>, kCountOrZero, kTrain,
+     "Stop after N epochs without a new best"},
+    {"keep_best", kInto<&TrainOptions::keep_best>, kOnOrOff, kTrain,
+     "Save the best epoch's weights, not the last's"},
+    {"best_by", kInto<SetBestBy>, {"loss|accuracy"}, kTrain,
+     "What makes an epoch the best (default: loss)"},
+};
+
+constexpr OptionRow kRecords[] = {
+    {"metrics", kInto<&runtime::RunPaths::metrics>, kFile, kTrain,
+     "JSON Lines, one for each epoch"},
+    {"report", kInto<&runtime::RunPaths::report>, kFile, kTrain,
+     "An HTML page that plots the losses"},
+    {"checkpoint", kInto<&runtime::RunPaths::checkpoint>, {"PATH"}, kTrain,
+     "Save after each epoch and on a signal to stop; resume if it exists"},
+    {"checkpoint_steps", kInto<&TrainOptions::checkpoint_steps>, kCountOrZero, kTrain,
+     "Also save every N steps"},
+    {"checkpoint_seconds", kInto<&TrainOptions::checkpoint_seconds>, kNotNegative, kTrain,
+     "Also save every X seconds"},
+};
+
+constexpr OptionRow kLossAndParameters[] = {
+    {"loss", kInto<&RequestOptions::losses>, {"NAME"}, kDerives | kSteps,
+     "The loss, summed (default: the stored one or only output)"},
+    {"attach", kInto<&RequestOptions::attach>, OneOf(LossKinds), kDerives | kTrain,
+     "Add this loss between an output and the labels"},
+    {"labels", kInto<&RequestOptions::labels>, {"NAME"}, kDerives | kWithLoss | kTrain,
+     "The name of the labels' array (default: labels)"},
+    {"example", kInto<&JobOptions::example>, {}, kWithLoss,
+     "A batch, whose labels decide between class numbers and probabilities", kNoFlag},
+    {"train", kInto<&RequestOptions::train>, {"GLOB"}, kChoosesWrt | kSteps,
+     "Only these parameters (default: all)"},
+    {"freeze", kInto<&RequestOptions::freeze>, {"GLOB"}, kChoosesWrt | kSteps,
+     "Not these parameters"},
+    {"upstream", kInto<&CallOptions::upstreams>, kArrayFile, kHvp | kGrad | kCheck,
+     "In place of a loss, each output's gradient"},
+    {"wrt", kInto<&RequestOptions::wrt>, {"NAME"}, kChoosesWrt,
+     "Any float value's name, or a glob (default: the parameters)"},
+    {"return_loss", kInto<&RequestOptions::return_loss>, kOnOrOff, kHvp | kGrad,
+     "The results also hold the loss, under its name", kNoFlag},
+    {"jvp", kInto<&CallOptions::tangents>, kArrayFile, kGradVerb | kBenchVerb,
+     "In place of gradients, how each output moves along these directions"},
+    {"hvp", kInto<&CallOptions::tangents>, kArrayFile, kGradVerb | kBenchVerb,
+     "In place of gradients, the Hessian's product with these directions"},
+};
+// clang-format on
+
+constexpr OptionGroup kGroups[] = {
+    {"Options", kGeneral},
+    {"Tables and pictures", kTablesAndPictures},
+    {"Steps", kStepping},
+    {"Optimizer (defaults: the model's stored set-up, or else PyTorch's)", kOptimizer},
+    {"Schedule", kSchedule},
+    {"Validation", kValidation},
+    {"Records", kRecords},
+    {"Loss and parameters", kLossAndParameters},
+};
+
+using enum OptionRule::Kind;
+constexpr OptionRule kRules[] = {
+    {"loss", kExcludes, "attach"},
+    {"attach", kExcludes, "upstream"},
+    // The debugger's calls may name the values that get the upstream gradients as the loss.
+    {"loss", kExcludes, "upstream", kEveryVerb | kHvp | kGrad},
+    // With them, the command's --freeze makes constants of parameters. The calls' would do nothing.
+    {"wrt", kExcludes, "train", kGrad | kWithGradients},
+    {"wrt", kExcludes, "freeze", kGrad | kWithGradients},
+    {"loss attach", kExcludes, "output"},
+    {"decay_steps", kExcludes, "decay_epochs"},
+    {"decay_steps decay_epochs decay_factor", kNeeds, "schedule"},
+
+    // A flag that has no effect is a slip, but a program may well pass the same options always.
+    {"labels", kNeeds, "attach", kEveryVerb},
+    {"tolerance", kNeeds, "against", kCheckVerb},
+    {"checkpoint_steps checkpoint_seconds", kNeeds, "checkpoint", kTrainVerb},
+    {"validate", kExcludes, "validation_split", kTrainVerb},
+
+    {"model", kIsRequired, "", kEveryVerb},
+    {"o data", kIsRequired, "", kTrainVerb | kConvertVerb},
+    {"hvp upstream", kExcludes, "jvp", kEveryVerb},
+    {"loss attach train freeze upstream wrt jvp hvp", kNeeds, "grad", kBenchVerb},
+    {"json op", kExcludes, "markdown", kOpsVerb},
+};
+
+}  // namespace
+
+std::vector<std::string> Values::Choices() const {
+  if (listed != nullptr) return listed();
+  if (!absl::StrContains(shown, '|')) return {};
+  return absl::StrSplit(shown, '|');
+}
+
+absl::Span<const OptionGroup> OptionGroups() { return kGroups; }
+absl::Span<const OptionRule> OptionRules() { return kRules; }
+
+const OptionRow* FindOption(absl::string_view name, Takers takers) {
+  for (const OptionGroup& group : kGroups) {
+    for (const OptionRow& row : group.rows) {
+      if ((row.takers & takers) != 0 && row.name == name) return &row;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace flatgrad::api

@@ -1,0 +1,157 @@
+"""The keywords of each call, which docs/options.md describes. None leaves one out."""
+
+# Generated from api/options/table.cc by tools/write_options.cc. Edit those, and not this file.
+# fmt: off
+# ruff: noqa: E501
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from flatgrad._arguments import Inputs, Path
+from flatgrad._native import Cancellation
+
+
+class LoadOptions(TypedDict, total=False):
+    batch_axis: str | Sequence[str] | None
+    new_head: int | None
+    plugin: Path | Sequence[Path] | None
+    seed: int | None
+    to: str | None
+    weights: Path | Sequence[Path] | None
+
+
+class PredictOptions(TypedDict, total=False):
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    header_row: int | None
+    ignore: str | Sequence[str] | None
+    output: str | Sequence[str] | None
+    picture_size: int | None
+    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
+    separator: str | None
+    target: str | Sequence[str] | None
+    threads: int | None
+
+
+class RunOptions(PredictOptions, total=False):
+    cancel: Cancellation | None
+    input: Inputs | Path | Sequence[Path] | None
+    into: Inputs | None
+    max_iterations: int | None
+    memory_limit: int | None
+
+
+class JvpOptions(RunOptions, total=False):
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    labels: str | None
+    loss: str | Sequence[str] | None
+    to: str | None
+
+
+class HvpOptions(JvpOptions, total=False):
+    return_loss: bool | None
+    upstream: Inputs | Path | Sequence[Path] | None
+
+
+class GradOptions(HvpOptions, total=False):
+    freeze: str | Sequence[str] | None
+    train: str | Sequence[str] | None
+    wrt: str | Sequence[str] | None
+
+
+class WithGradientsOptions(TypedDict, total=False):
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    freeze: str | Sequence[str] | None
+    labels: str | None
+    loss: str | Sequence[str] | None
+    output: str | Sequence[str] | None
+    to: str | None
+    train: str | Sequence[str] | None
+    wrt: str | Sequence[str] | None
+
+
+class WithLossOptions(TypedDict, total=False):
+    example: Inputs | None
+    labels: str | None
+    to: str | None
+
+
+class CheckOptions(WithGradientsOptions, total=False):
+    against: Inputs | Path | Sequence[Path] | None
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    extract: Path | None
+    header_row: int | None
+    ieee: bool | None
+    ignore: str | Sequence[str] | None
+    input: Inputs | Path | Sequence[Path] | None
+    max_iterations: int | None
+    picture_size: int | None
+    report: Path | None
+    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
+    separator: str | None
+    target: str | Sequence[str] | None
+    threads: int | None
+    tolerance: float | None
+    upstream: Inputs | Path | Sequence[Path] | None
+
+
+class TrainerOptions(TypedDict, total=False):
+    beta1: float | None
+    beta2: float | None
+    clip_norm: float | None
+    clip_value: float | None
+    decay_epochs: float | None
+    decay_factor: float | None
+    decay_steps: float | None
+    epsilon: float | None
+    freeze: str | Sequence[str] | None
+    l1: float | None
+    l2: float | None
+    loss: str | Sequence[str] | None
+    lr: float | None
+    max_iterations: int | None
+    memory_limit: int | None
+    momentum: float | None
+    optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop", "adagrad", "adadelta", "adamax", "amsgrad", "nadam"] | None
+    schedule: Literal["constant", "step", "cosine"] | None
+    seed: int | None
+    threads: int | None
+    train: str | Sequence[str] | None
+    training_mode: bool | None
+    warmup: int | None
+    weight_decay: float | None
+
+
+class TrainOptions(TrainerOptions, total=False):
+    accumulate: int | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    batch: int | None
+    best_by: Literal["loss", "accuracy"] | None
+    cancel: Cancellation | None
+    checkpoint: Path | None
+    checkpoint_seconds: float | None
+    checkpoint_steps: int | None
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    epochs: int | None
+    header_row: int | None
+    ignore: str | Sequence[str] | None
+    keep_best: bool | None
+    labels: str | None
+    metrics: Path | None
+    mpi: bool | None
+    patience: int | None
+    picture_size: int | None
+    report: Path | None
+    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
+    separator: str | None
+    shuffle: bool | None
+    target: str | Sequence[str] | None
+    to: str | None
+    validate: Inputs | Path | Sequence[Path] | None
+    validation_split: float | None
+
+
+class SaveOptions(TypedDict, total=False):
+    only_trained: bool | None
