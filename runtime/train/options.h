@@ -66,10 +66,7 @@ struct TrainOptions {
   bool keep_best = false;         // The result has the best epoch's weights, and not the last's.
   bool best_by_accuracy = false;  // Otherwise the lowest validation loss is the best.
 
-  // Paths; an empty one writes nothing. If a write fails, the run warns and goes on.
-  std::string metrics;     // JSON Lines, one for each epoch.
-  std::string report;      // An HTML page that plots the losses.
-  std::string checkpoint;  // Resumed from if it exists. Written after each epoch and on a stop,
+  // A checkpoint is kept after each epoch and on a stop,
   int64_t checkpoint_steps = 0;   // and every so many steps
   double checkpoint_seconds = 0;  // or seconds, unless these are 0.
 
@@ -77,7 +74,7 @@ struct TrainOptions {
   int64_t max_iterations = 0;  // If not 0, a step fails when one of the graph's loops takes more.
 
   // The processes that share each batch. All give the same graph, data and options, and get the
-  // same result. Only rank 0 reads and writes the paths above.
+  // same result.
   Peers* peers = nullptr;
 
   // Any thread or signal handler may set it, and the run then stops between two steps.

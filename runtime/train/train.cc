@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <numeric>
 #include <ranges>
 
@@ -25,33 +24,15 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr char kFineTuningFact[] = "fine-tuning";
-constexpr int64_t kMostCount = std::numeric_limits<int32_t>::max();  // Two multiply safely.
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+// What the range of no single option can tell.
 void CheckOptions(const TrainOptions& options, bool has_validation) {
-  for (const auto& [name, count] :
-       {std::pair("epochs", options.epochs), std::pair("batch", options.batch),
-        std::pair("accumulate", options.accumulate)}) {
-    Require(count >= 1 && count <= kMostCount, name, " is ", count, ", but must be from 1 to ",
-            kMostCount, ".");
-  }
-  for (const auto& [name, value] : std::initializer_list<std::pair<const char*, double>>{
-           {"clip_value", options.clip_value},
-           {"clip_norm", options.clip_norm},
-           {"patience", options.patience},
-           {"checkpoint_steps", options.checkpoint_steps},
-           {"checkpoint_seconds", options.checkpoint_seconds},
-           {"max_iterations", options.max_iterations},
-           {"memory_limit", options.memory_limit}}) {
-    Require(value >= 0 && std::isfinite(value), name, " is ", value,
-            ", but must be finite and not negative.");
-  }
   const double split = options.validation_split;
-  Require(split >= 0 && split < 1, "the validation split is ", split,
-          ", but must be at least 0 and below 1.");
+  Require(split < 1, "the validation split is ", split, ", but must be at least 0 and below 1.");
   Require(split == 0 || !has_validation, "give either data to validate on or a validation split.");
   Require(has_validation || split > 0 ||
               (options.patience == 0 && !options.keep_best && !options.best_by_accuracy),

@@ -11,7 +11,7 @@ namespace flatgrad::runtime {
 class Dataset;
 class Records;
 
-// `validation` may be null.
+// `validation` may be null. Each option must be in the range that the table of options gives it.
 absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
                                    const TrainOptions& options, Records& records);
 

@@ -97,6 +97,8 @@ TEST(Options, KeepToTheirRowsAndRules) {
   const Model model = Line();
   const auto train = [&](const Options& options) { return Train(model, LineInputs(), options); };
   EXPECT_ERROR(train({{"epochs", 0}}), R"(option "epochs" is 0, but must be at least 1.)");
+  EXPECT_ERROR(train({{"batch", 0}}), R"(option "batch" is 0)");
+  EXPECT_ERROR(train({{"clip_norm", -1}}), R"(option "clip_norm" is -1)");
   EXPECT_ERROR(train({{"beta1", 2}}), "from 0 to 1");
   EXPECT_ERROR(train({{"best_by", "luck"}}), "one of loss, accuracy");
   EXPECT_ERROR(train({{"separator", "ab"}}), R"(option "separator" is "ab")");

@@ -167,13 +167,11 @@ TEST(Train, RefusesBadOptions) {
   const auto expect = [&](const TrainOptions& options, const char* words) {
     ExpectRefusal(training.Try(options).status(), {words});
   };
-  expect({.batch = 0}, "batch is 0");
   expect({.optimizer = {"adan"}}, "\"adan\"");
   expect({.optimizer = {.rate = NAN}}, "rate is nan");
   expect({.optimizer = {.momentum = 0.5}}, "adam has no momentum");
   expect({.optimizer = {.beta2 = 1}}, "below 1");
   expect({.optimizer = {.schedule = {"wave"}}}, "\"wave\"");
-  expect({.clip_norm = -1}, "clip_norm");
   expect({.validation_split = 0.99}, "leaves none");
   expect({.patience = 2}, "validate on");
 }
