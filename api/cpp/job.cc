@@ -36,7 +36,6 @@ NamedTensors WeightsIn(const Names& shards, const Graph& graph) {
     receivers.wants_all = true;
     return runtime::LoadSources(shards, receivers).arrays;
   }
-  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
   NamedTensors arrays;
   for (const std::string& shard : shards) arrays.merge(OrRefuse(LoadArrayFile(shard)));
   return arrays;
@@ -75,6 +74,7 @@ void Job::AddOps(absl::FunctionRef<std::vector<CustomOp>()> load) {
 }
 
 void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) {
+  RequireArrayFiles();
   NamedTensors arrays;
   heritage.files.ReadsAllOpenedBy([&] {
     for (const std::string& source : sources) {

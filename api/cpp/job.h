@@ -24,7 +24,10 @@ struct Heritage {
   std::vector<std::string> function_parameters;  // See function_parameters.h.
 };
 
-// Stands before all that uses io/data, which a trimmed library then leaves out.
+// These stand before all that uses io/arrays or io/data, which a trimmed library then leaves out.
+[[gnu::always_inline]] static inline void RequireArrayFiles() {
+  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
+}
 [[gnu::always_inline]] static inline void RequireDataFiles() {
   if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
 }

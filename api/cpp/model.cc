@@ -52,10 +52,6 @@ using api::Entry;
 using api::Job;
 using api::Settings;
 
-[[gnu::always_inline]] inline void RequireArrayFiles() {
-  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
-}
-
 Model WithOps(const api::ModelState& state, absl::FunctionRef<std::vector<CustomOp>()> load) {
   Job job{state.graph, state.heritage};
   job.AddOps(load);
@@ -171,14 +167,14 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
 
 absl::StatusOr<Arrays> LoadArrays(const std::string& path) {
   return Entry([&] {
-    RequireArrayFiles();
+    api::RequireArrayFiles();
     return api::ReadOnlyArrays(OrRefuse(LoadArrayFile(path)));
   });
 }
 
 absl::Status SaveArrays(const Arrays& arrays, const std::string& path) {
   return Entry([&] {
-    RequireArrayFiles();
+    api::RequireArrayFiles();
     OrRefuse(SaveArrayFile(api::Borrowed(arrays, "array"), path));
   });
 }

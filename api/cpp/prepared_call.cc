@@ -10,7 +10,7 @@ namespace flatgrad::api {
 namespace {
 
 // No globs, since each has an array.
-const Names& Exactly(const Graph& graph, const Names& names) {
+Names Exactly(const Graph& graph, const Names& names) {
   Require(runtime::NamesOf(graph, runtime::FindValues(graph, names)) == names,
           "arrays go by exact names, but these are ", runtime::QuotedList(names), ".");
   return names;
@@ -29,7 +29,7 @@ void NameByArrays(const Question& question, const Graph& graph, const Asking& as
   }
   if (question.call != kGrad || !asked.wrt.empty()) return;
   asked.wrt = question.into;
-  if (!asked.return_loss) return;
+  if (asked.wrt.empty() || !asked.return_loss) return;
   for (const ValueId loss : asking.ChooseEnds(/*prefers_outputs=*/false)) {
     std::erase(asked.wrt, graph.NameOf(loss));
   }
