@@ -37,6 +37,7 @@ flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kerne
 flatgrad_test(backends_test SOURCES backends/*.cc backends/cpu/*.cc LINK flatgrad_test_support)
 
 flatgrad_test(formats_test SOURCES io/files/*.cc io/arrays/*.cc io/models/*.cc LINK flatgrad_models)
+flatgrad_test(kit_test SOURCES io/models/kit/*.cc LINK flatgrad_kit flatgrad_test_support)
 flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
 flatgrad_test(onnx_flow_test SOURCES io/models/onnx/flow/*.cc
               LINK flatgrad_test_support flatgrad_models onnx onnx_proto)

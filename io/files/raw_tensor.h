@@ -17,6 +17,12 @@ static_assert(std::endian::native == std::endian::little, "Files are used in pla
 Tensor TensorFromBytes(const TensorType& type, const SharedBytes& bytes,
                        std::endian order = std::endian::little);
 
+// The bytes, or a copy if they do not start at a multiple of 8, as a FlatBuffer must.
+inline SharedBytes Aligned(const SharedBytes& bytes) {
+  const bool aligned = reinterpret_cast<uintptr_t>(bytes.view.data()) % 8 == 0;
+  return aligned ? bytes : SharedBytes::Own(std::string(bytes.view));
+}
+
 // Refuses a bad shape, or a count of bytes that is not that of `type`.
 void RequireSize(const TensorType& type, size_t bytes);
 

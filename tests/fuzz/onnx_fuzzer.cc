@@ -1,13 +1,13 @@
 // ONNX models. The mutator changes one field of the wire format, and mends the lengths around it.
 #include <google/protobuf/descriptor.h>
+#include <google/protobuf/wire_format_lite.h>
 #include <onnx/onnx_pb.h>
 
 #include <map>
 
 #include "io/files/raw_tensor.h"
-#include "io/models/onnx/file/wire.h"
+#include "io/models/onnx/file/standard.h"
 #include "io/models/onnx/reader.h"
-#include "io/models/onnx/rules/onnx_node.h"
 #include "tests/fuzz/changes.h"
 #include "tests/fuzz/harness.h"
 
@@ -16,7 +16,28 @@ namespace {
 
 using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
-using importers::onnx_format::Field;
+
+struct Field {
+  uint64_t number = 0;
+  absl::string_view whole;    // With its tag.
+  absl::string_view payload;  // Empty unless it is a string, a message or a packed list.
+};
+
+// Removes the first field from `bytes`.
+Field TakeField(absl::string_view& bytes) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                                static_cast<int>(bytes.size()));
+  const uint32_t tag = stream.ReadTag();
+  int length = 0;
+  Require(Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED
+              ? stream.ReadVarintSizeAsInt(&length) && stream.Skip(length)
+              : Wire::SkipField(&stream, tag),
+          "it does not parse");
+  const absl::string_view whole = bytes.substr(0, stream.CurrentPosition());
+  bytes.remove_prefix(whole.size());
+  return {tag >> 3, whole, whole.substr(whole.size() - length)};
+}
 
 std::string Varint(uint64_t value) {
   uint8_t bytes[10];
@@ -40,7 +61,7 @@ class FieldChanger {
     std::vector<Field> fields;
     std::vector<size_t> lots;  // A large message has more in it to change.
     for (absl::string_view rest = bytes; !rest.empty();) {
-      const Field& field = fields.emplace_back(importers::onnx_format::TakeField(rest));
+      const Field& field = fields.emplace_back(TakeField(rest));
       const FieldDescriptor* known = type.FindFieldByNumber(static_cast<int>(field.number));
       const bool nests = known != nullptr && known->message_type() != nullptr;
       lots.insert(lots.end(), nests ? 1 + std::min<size_t>(field.whole.size(), 400) / 4 : 1,
@@ -128,7 +149,7 @@ class FieldChanger {
     const std::string other = Remembered(type);
     if (other.empty() || !attribute.ParseFromString(std::string(old))) return std::string(old);
     absl::string_view unread = other;
-    return absl::StrCat(importers::onnx_format::TakeField(unread).payload,
+    return absl::StrCat(TakeField(unread).payload,
                         Delimited(onnx::AttributeProto::kNameFieldNumber, attribute.name()));
   }
 

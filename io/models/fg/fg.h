@@ -12,8 +12,8 @@ inline constexpr uint32_t kFormatVersion = 1;
 // Text grows at most fourfold on its way to a FlatBuffer, which must stay under 2 GiB.
 inline constexpr size_t kMaxJsonBytes = size_t{500} << 20;
 
-// Verifies every checksum. Large tensors share `bytes`.
-Graph ReadFg(const SharedBytes& bytes);
+// Verifies every checksum. Large tensors share `file`.
+Graph ReadFg(const SharedBytes& file);
 void WriteFg(const Graph& graph, ByteSink sink);
 
 void CheckJsonSize(size_t bytes);  // For a file, before it is read.

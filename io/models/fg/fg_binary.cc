@@ -175,11 +175,9 @@ void CheckMapKey(absl::string_view key) {
   if (absl::StrContains(key, '\0')) Refuse("the name ", Quoted(key), " holds a zero byte");
 }
 
-Graph ReadFg(const SharedBytes& bytes) {
-  Require(LooksLikeFg(bytes.view), "it is not a .fg file");
-  if (reinterpret_cast<uintptr_t>(bytes.view.data()) % alignof(double) != 0) {
-    return ReadFg(SharedBytes::Own(std::string(bytes.view)));
-  }
+Graph ReadFg(const SharedBytes& file) {
+  Require(LooksLikeFg(file.view), "it is not a .fg file");
+  const SharedBytes bytes = Aligned(file);
   const size_t size = bytes.view.size();
   const SharedBytes body = bytes.Part(0, size - std::min(size, sizeof(FgTrailer)));
   const auto trailer = ScalarAt<FgTrailer>(bytes.view, body.view.size());

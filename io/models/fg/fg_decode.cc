@@ -86,7 +86,7 @@ double DecodeFloat(FlexValue value) {
 class Decoder {
  public:
   Decoder(size_t flatbuffer_bytes, const SharedBytes& blocks)
-      : blocks_(blocks), bytes_left_(kMaxExpansion * (flatbuffer_bytes + blocks.view.size())) {}
+      : blocks_(blocks), allowance_(UnfoldingOf(flatbuffer_bytes + blocks.view.size())) {}
 
   Graph DecodeGraph(const schema::Graph& table, absl::string_view function_name) {
     GraphBuilder builder{std::string(function_name)};
@@ -118,13 +118,8 @@ class Decoder {
   }
 
  private:
-  void Spend(uint64_t bytes) {
-    if (bytes > bytes_left_) RefuseUnfolding();
-    bytes_left_ -= bytes;
-  }
-
   absl::string_view Text(const char* start, size_t size) {
-    Spend(size + 1);
+    allowance_.Spend(size + 1);
     return {start, size};
   }
   absl::string_view Text(const flatbuffers::String* text) {
@@ -151,7 +146,7 @@ class Decoder {
   }
 
   Shape DecodeShape(const schema::Leaf& leaf) {
-    Spend(leaf.shape()->size());
+    allowance_.Spend(leaf.shape()->size());
     return {leaf.shape()->data(), leaf.shape()->data() + leaf.shape()->size()};
   }
 
@@ -180,7 +175,7 @@ class Decoder {
     Require(fields > 0, "it has no \"values\"");
     Require(fields == 1, "it has more than one of values, ints, uints, bytes and block");
     Tensor tensor = DecodeElements(leaf, type);
-    Spend(tensor.bytes());
+    allowance_.Spend(tensor.bytes());
     return tensor;
   }
 
@@ -229,7 +224,7 @@ class Decoder {
   void ForEachEntry(const flatbuffers::Vector<uint8_t>* buffer, absl::string_view field,
                     absl::FunctionRef<void(absl::string_view, FlexValue)> visit) {
     if (buffer == nullptr) return;
-    Spend(buffer->size());
+    allowance_.Spend(buffer->size());
     const FlexValue root = flexbuffers::GetRoot(buffer->data(), buffer->size());
     Require(root.IsMap(), field, " must be an object, as in {\"name\": value}");
     const flexbuffers::TypedVector keys = root.AsMap().Keys();
@@ -250,7 +245,7 @@ class Decoder {
   }
 
   Attr DecodeList(const flexbuffers::Vector& list) {
-    Spend(list.size());
+    allowance_.Spend(list.size());
     std::vector<FlexValue> items;
     for (size_t i = 0; i < list.size(); ++i) items.push_back(list[i]);
     if (std::ranges::all_of(items, IsInteger)) {
@@ -303,7 +298,7 @@ class Decoder {
   }
 
   const SharedBytes& blocks_;
-  uint64_t bytes_left_;
+  Allowance allowance_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "graph/graph.h"
+#include "io/files/allowance.h"
 
 namespace flatgrad {
 
@@ -24,8 +25,7 @@ inline constexpr char kBitsKey[] = "bits";
 inline constexpr double kFirstInexactInteger = 0x1p53;
 
 // Many offsets may lead to one large list or tensor, so a small file could unfold without end.
-inline constexpr uint64_t kMaxExpansion = 64;
-[[noreturn]] void RefuseUnfolding();
+Allowance UnfoldingOf(size_t file_bytes);
 
 uint64_t FgChecksum(absl::string_view bytes);
 

@@ -36,7 +36,8 @@ struct FlexSlot {
 
 class ItemCounter {
  public:
-  ItemCounter(flatbuffers::Verifier& verifier, uint64_t most) : verifier_(verifier), left_(most) {}
+  ItemCounter(flatbuffers::Verifier& verifier, Allowance allowance)
+      : verifier_(verifier), allowance_(allowance) {}
 
   void CountGraph(const schema::Graph& graph) {
     using enum schema::Graph::FlatBuffersVTableOffset;
@@ -54,11 +55,6 @@ class ItemCounter {
   }
 
  private:
-  void Count(uint64_t items) {
-    if (items > left_) RefuseUnfolding();
-    left_ -= items;
-  }
-
   void StartTable(const void* start, std::initializer_list<flatbuffers::voffset_t> fields) {
     const auto& table = *static_cast<const flatbuffers::Table*>(start);
     RequireWellFormed(table.VerifyTableStart(verifier_));
@@ -69,7 +65,7 @@ class ItemCounter {
   uint32_t CountList(const flatbuffers::Vector<Item>* list) {
     RequireWellFormed(verifier_.VerifyVector(list));
     const uint32_t size = list == nullptr ? 0 : list->size();
-    Count(size);
+    allowance_.Spend(size);
     return size;
   }
 
@@ -101,7 +97,7 @@ class ItemCounter {
     if (type != flexbuffers::FBT_VECTOR && type != flexbuffers::FBT_MAP) return;
     const FlexSlot items = value.Target(uint64_t{1} << (type_slot.Number() & 3));
     const uint64_t size = items.Preceding(1).Number();
-    Count(size);
+    allowance_.Spend(size);
     const FlexSlot types{items.buffer, items.Following(size).at, 1};
     for (uint64_t i = 0; i < size; ++i) {
       CountValue(items.Following(i), types.Following(i), depth + 1);
@@ -115,19 +111,25 @@ class ItemCounter {
   // The verifier reads a key up to its first byte that is not zero.
   void CountKeys(const FlexSlot& keys) {
     const uint64_t size = keys.Preceding(1).Number();
-    Count(size);
+    allowance_.Spend(size);
     for (uint64_t i = 0; i < size; ++i) {
-      for (FlexSlot key = keys.Following(i).Target(1); key.Number() == 0; ++key.at) Count(1);
+      for (FlexSlot key = keys.Following(i).Target(1); key.Number() == 0; ++key.at)
+        allowance_.Spend(1);
     }
   }
 
   flatbuffers::Verifier& verifier_;
-  uint64_t left_;
+  Allowance allowance_;
 };
 
 }  // namespace
 
-void RefuseUnfolding() { RefuseDamaged("it unfolds to over ", kMaxExpansion, " times its size"); }
+Allowance UnfoldingOf(size_t file_bytes) {
+  static constexpr uint64_t kMaxExpansion = 64;
+  return {kMaxExpansion * file_bytes, [](uint64_t /*limit*/) {
+            RefuseDamaged("it unfolds to over ", kMaxExpansion, " times its size");
+          }};
+}
 
 void VerifyFg(absl::string_view flatbuffer) {
   // A table takes at least 4 bytes, and is visited twice. The default stops at a million tables.
@@ -135,7 +137,7 @@ void VerifyFg(absl::string_view flatbuffer) {
                                  flatbuffer.size(), /*max_depth=*/8,
                                  /*max_tables=*/flatbuffer.size() / 2);
   RequireWellFormed(verifier.VerifyOffset(0) != 0);
-  ItemCounter(verifier, kMaxExpansion * flatbuffer.size())
+  ItemCounter(verifier, UnfoldingOf(flatbuffer.size()))
       .CountGraph(*schema::GetGraph(flatbuffer.data()));
   RequireWellFormed(schema::VerifyGraphBuffer(verifier));
 }

@@ -1,36 +1,30 @@
-#include "io/models/onnx/rules/flow_draft.h"
+#include "io/models/kit/bodies.h"
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/refusal.h"
 #include "graph/metadata.h"
+#include "io/models/kit/outline.h"
 
-namespace flatgrad::importers::onnx_format {
+namespace flatgrad::importers {
 namespace {
 
-using Values = std::vector<ValueId>;
 using ValueSet = absl::flat_hash_set<ValueId>;
 
-// The part of the draft that becomes one graph.
-struct Piece {
-  const char* attribute = "";
-  int body = 0;
-  Values inputs;
-  Values outputs;
-  Values leaves;
-  std::vector<const Node*> nodes;
+struct BodyPiece : Piece {
+  const char* attribute;
+  int body;
 };
 
 class Outliner {
  public:
-  Outliner(const FlowDraft& flow, Graph flat)
+  Outliner(const Draft& draft, Graph flat)
       : flat_(std::move(flat)),
         body_of_(flat_.value_count()),
         producers_(flat_.Producers()),
-        leaves_(flat_.value_count()),
-        nodes_of_(flow.body_count + 1) {
-    for (const auto& [name, body] : flow.body_of) {
+        leaves_(flat_.value_count()) {
+    for (const auto& [name, body] : draft.body_of) {
       if (const ValueId value = flat_.Find(name); value != kNoValue) body_of_[value] = body;
     }
     if (const auto key = flat_.metadata.find(metadata::kRandomKey); key != flat_.metadata.end()) {
@@ -38,61 +32,58 @@ class Outliner {
     }
     for (Leaf& leaf : flat_.leaves) {
       leaves_[leaf.value] = &leaf;
-      if (leaf.kind == LeafKind::kParameter || leaf.value == random_key_) body_of_[leaf.value] = 0;
-    }
-    for (const Node& node : flat_.nodes) {
-      const ValueId output = std::ranges::max(node.outputs);
-      nodes_of_[output == kNoValue ? 0 : body_of_[output]].push_back(&node);
+      if (leaf.kind == LeafKind::kParameter) body_of_[leaf.value] = 0;
     }
   }
 
   void Add(const Control& control) {
-    Node& node = flat_.nodes[producers_[flat_.Find(control.last_output)]];
-    std::vector<Piece> pieces;
+    Node& node = flat_.nodes[producers_[flat_.Find(control.last_output.name())]];
+    std::vector<BodyPiece> pieces;
     const ValueId* outputs = node.inputs.data() + control.operand_count;
     for (const Body& body : control.bodies) {
-      Piece& piece = pieces.emplace_back(Piece{body.attribute, body.number});
-      for (const std::string& input : body.inputs) piece.inputs.push_back(flat_.Find(input));
+      Piece& piece = pieces.emplace_back(BodyPiece{{}, body.attribute, body.number});
+      for (const Value input : body.inputs) piece.inputs.push_back(flat_.Find(input.name()));
       piece.outputs.assign(outputs, outputs + body.outputs.size());
       Require(std::ranges::count(piece.outputs, kNoValue) == 0, Describe(node),
               ": its subgraph gives a value that is left out");
       outputs += body.outputs.size();
     }
     node.inputs.resize(control.operand_count);
-    if (node.op == "while") SettleCondition(node, pieces);
+    if (node.op == "while" && pieces.size() == 1) SettleCondition(node, pieces);
 
-    Values captured;
+    ValueIds captured;
     ValueSet used;
-    for (Piece& piece : pieces) Gather(piece, used, captured);
+    for (BodyPiece& piece : pieces) Complete(piece, used, captured);
     node.inputs.insert(node.inputs.end(), captured.begin(), captured.end());
     const bool loops = node.op != "if";
     const bool draws = loops && used.contains(random_key_);
-    const bool counts = loops && (draws || used.contains(pieces[0].inputs[0]));
+    const auto reads_counter = [&](const Piece& piece) { return used.contains(piece.inputs[0]); };
+    const bool counts = loops && (draws || std::ranges::any_of(pieces, reads_counter));
     if (loops) node.attrs.Set("captured", std::ssize(captured));
     if (counts) node.attrs.Set("counter", true);
-    for (Piece& piece : pieces) {
+    for (BodyPiece& piece : pieces) {
       if (loops && !counts) piece.inputs.erase(piece.inputs.begin());
       piece.inputs.insert(piece.inputs.end(), captured.begin(), captured.end());
-      Graph& function = functions_.emplace_back(Extract(piece));
+      Graph& function = flat_.functions.emplace_back(Extract(flat_, piece));
       if (draws) VaryKey(function);
       // No op's name has a slash, and no two nodes have one last output.
-      function.name = absl::StrCat(control.last_output, "/", piece.attribute);
+      function.name = absl::StrCat(control.last_output.name(), "/", piece.attribute);
       node.attrs.Set(piece.attribute, function.name);
     }
   }
 
   Graph Finish() && {
-    Piece main{.outputs = flat_.outputs, .nodes = nodes_of_[0]};
+    Piece main = {.outputs = {flat_.outputs.begin(), flat_.outputs.end()}};
     for (const Leaf& leaf : flat_.leaves) {
-      if (body_of_[leaf.value] == 0) main.leaves.push_back(leaf.value);
+      if (body_of_[leaf.value] == 0) main.leaves.push_back(leaf);
     }
-    ValueSet used(main.outputs.begin(), main.outputs.end());
-    for (const Node* node : main.nodes) used.insert(node->inputs.begin(), node->inputs.end());
-    std::erase_if(main.nodes, [&](const Node* node) {
-      return node->op == kNoTensor && !used.contains(node->outputs[0]);
-    });
-    Graph graph = Extract(main);
-    graph.functions = std::move(functions_);
+    for (int index = 0; index < std::ssize(flat_.nodes); ++index) {
+      const ValueId output = std::ranges::max(flat_.nodes[index].outputs);
+      if (output == kNoValue || body_of_[output] == 0) main.nodes.push_back(index);
+    }
+    Graph graph = Extract(flat_, main);
+    for (const ValueId loss : flat_.losses) graph.losses.push_back(graph.Find(flat_.NameOf(loss)));
+    graph.functions = std::move(flat_.functions);
     graph.metadata = std::move(flat_.metadata);
     return graph;
   }
@@ -116,13 +107,14 @@ class Outliner {
            leaf->data.IntAt(0) != 0;
   }
 
-  // ONNX's Loop carries its condition. One that stays true is dropped, which leaves a counted loop.
-  void SettleCondition(Node& node, std::vector<Piece>& pieces) {
-    Piece& body = pieces[0];
+  // A carried condition gets a function that reads it. One that stays true is dropped instead,
+  // which leaves a counted loop.
+  void SettleCondition(Node& node, std::vector<BodyPiece>& pieces) {
+    BodyPiece& body = pieces[0];
     const ValueId inside = body.inputs[1];
     if (node.inputs[0] == kNoValue || !IsTrue(node.inputs[1]) || body.outputs.size() == 1 ||
         !(IsTrue(body.outputs[0]) || SourceOf(body.outputs[0]) == inside)) {
-      pieces.push_back({"cond", body.body, body.inputs, {inside}});
+      pieces.push_back({{body.inputs, {inside}}, "cond", body.body});
       return;
     }
     *leaves_[inside] = {LeafKind::kConstant, inside, kBool, Shape(), Tensor::Scalar(kBool, 1)};
@@ -132,54 +124,22 @@ class Outliner {
     node.outputs.erase(node.outputs.begin());
   }
 
-  // Finds the nodes and constants that a body's outputs need, and what it uses from outside.
-  void Gather(Piece& piece, ValueSet& used, Values& captured) const {
-    ValueSet needed;
+  // Finds a body's nodes and constants, and what it reads from around it, from the last node back.
+  void Complete(BodyPiece& piece, ValueSet& used, ValueIds& captured) const {
+    const auto inside = [&](ValueId x) { return body_of_[x] == piece.body && producers_[x] >= 0; };
+    Gather(flat_, producers_, inside, piece);
     const auto need = [&](ValueId value) {
-      if (value == kNoValue || !needed.insert(value).second) return;
-      const bool is_new = used.insert(value).second;
+      if (value == kNoValue || !used.insert(value).second) return;
       if (body_of_[value] != piece.body) {
-        if (is_new) captured.push_back(value);
+        captured.push_back(value);
       } else if (leaves_[value] != nullptr && leaves_[value]->kind == LeafKind::kConstant) {
-        piece.leaves.push_back(value);
+        piece.leaves.push_back(*leaves_[value]);
       }
     };
     std::ranges::for_each(piece.outputs, need);
-    const std::vector<const Node*>& nodes = nodes_of_[piece.body];
-    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-      if (std::ranges::none_of((*node)->outputs, [&](ValueId x) { return needed.contains(x); })) {
-        continue;
-      }
-      piece.nodes.push_back(*node);
-      std::ranges::for_each((*node)->inputs, need);
+    for (auto node = piece.nodes.rbegin(); node != piece.nodes.rend(); ++node) {
+      std::ranges::for_each(flat_.nodes[*node].inputs, need);
     }
-    std::ranges::reverse(piece.nodes);
-  }
-
-  Graph Extract(const Piece& piece) const {
-    Graph graph;
-    const auto define = [&](ValueId value) {
-      return value == kNoValue ? value : graph.Intern(flat_.NameOf(value));
-    };
-    const auto use = [&](ValueId value) {
-      if (value == kNoValue) return value;
-      const ValueId found = graph.Find(flat_.NameOf(value));
-      if (found == kNoValue) {
-        Refuse(Quoted(flat_.NameOf(value)), " is used outside the subgraph that defines it");
-      }
-      return found;
-    };
-    for (const ValueId input : piece.inputs) graph.leaves.push_back({.value = define(input)});
-    for (const ValueId leaf : piece.leaves) {
-      graph.leaves.emplace_back(*leaves_[leaf]).value = define(leaf);
-    }
-    for (const Node* source : piece.nodes) {
-      Node& node = graph.nodes.emplace_back(*source);
-      std::ranges::transform(node.inputs, node.inputs.begin(), use);
-      std::ranges::transform(node.outputs, node.outputs.begin(), define);
-    }
-    for (const ValueId output : piece.outputs) graph.outputs.push_back(use(output));
-    return graph;
   }
 
   // Makes the random nodes of a loop's body draw new numbers on each iteration.
@@ -199,18 +159,15 @@ class Outliner {
   std::vector<int> body_of_;
   const std::vector<int> producers_;
   std::vector<Leaf*> leaves_;
-  std::vector<std::vector<const Node*>> nodes_of_;  // For each body.
   ValueId random_key_ = kNoValue;
-  std::vector<Graph> functions_;
 };
 
 }  // namespace
 
-void Outline(const FlowDraft& flow, Graph& graph) {
-  if (flow.body_count == 0 && flow.parts.empty()) return;
-  Outliner outliner(flow, std::move(graph));
-  for (const Control& control : flow.controls) outliner.Add(control);
-  graph = std::move(outliner).Finish();
+Graph OutlineBodies(const Draft& draft, Graph flat) {
+  Outliner outliner(draft, std::move(flat));
+  for (const Control& control : draft.controls) outliner.Add(control);
+  return std::move(outliner).Finish();
 }
 
-}  // namespace flatgrad::importers::onnx_format
+}  // namespace flatgrad::importers

@@ -1,72 +1,53 @@
-#include "io/models/samediff/dataflow/outline.h"
+#include "io/models/kit/outline.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
+#include "base/refusal.h"
 
-namespace flatgrad::importers::samediff {
-namespace {
+namespace flatgrad::importers {
 
-struct Region {
+ValueIds Gather(const Graph& graph, const std::vector<int>& producers,
+                absl::FunctionRef<bool(ValueId)> inside, Piece& piece) {
+  ValueIds others;
   std::set<int> nodes;
-  ValueIds constants;
-};
-
-Region Gather(const Outlined& from, const ValueIds& parameters, ValueIds waiting,
-              absl::FunctionRef<bool(ValueId)> inside, std::set<ValueId>& captured) {
-  Region region;
-  absl::flat_hash_set<ValueId> seen(parameters.begin(), parameters.end());
-  while (!waiting.empty()) {
+  absl::flat_hash_set<ValueId> seen(piece.inputs.begin(), piece.inputs.end());
+  for (ValueIds waiting = piece.outputs; !waiting.empty();) {
     const ValueId value = waiting.back();
     waiting.pop_back();
     if (value == kNoValue || !seen.insert(value).second) continue;
-    if (from.constants.contains(value)) {
-      region.constants.push_back(value);
-    } else if (!inside(value)) {
-      captured.insert(value);
-    } else if (region.nodes.insert(from.producers[value]).second) {
-      const ValueIds& inputs = from.graph.nodes[from.producers[value]].inputs;
+    if (!inside(value)) {
+      others.push_back(value);
+    } else if (nodes.insert(producers[value]).second) {
+      const ValueIds& inputs = graph.nodes[producers[value]].inputs;
       waiting.insert(waiting.end(), inputs.begin(), inputs.end());
     }
   }
-  return region;
+  piece.nodes.assign(nodes.begin(), nodes.end());
+  return others;
 }
 
-Graph FunctionOf(const Outlined& from, const Region& region, const ValueIds& inputs,
-                 const ValueIds& results) {
-  Graph function;
-  const auto copied = [&](ValueIds values) {
-    for (ValueId& value : values) {
-      if (value != kNoValue) value = function.Intern(from.graph.NameOf(value));
-    }
-    return values;
+Graph Extract(const Graph& graph, const Piece& piece) {
+  Graph copy;
+  const auto define = [&](ValueId value) {
+    return value == kNoValue ? value : copy.Intern(graph.NameOf(value));
   };
-  for (const ValueId input : copied(inputs)) function.leaves.push_back({.value = input});
-  for (const ValueId constant : region.constants) {
-    function.AppendLeaf(LeafKind::kConstant, from.graph.NameOf(constant),
-                        from.constants.at(constant));
+  const auto use = [&](ValueId value) {
+    if (value == kNoValue) return value;
+    const ValueId found = copy.Find(graph.NameOf(value));
+    if (found != kNoValue) return found;
+    Refuse(Quoted(graph.NameOf(value)), " is used outside the subgraph that defines it");
+  };
+  for (const ValueId input : piece.inputs) copy.leaves.push_back({.value = define(input)});
+  for (const Leaf& leaf : piece.leaves) copy.leaves.emplace_back(leaf).value = define(leaf.value);
+  for (const int index : piece.nodes) {
+    Node& node = copy.nodes.emplace_back(graph.nodes[index]);
+    std::ranges::transform(node.inputs, node.inputs.begin(), use);
+    std::ranges::transform(node.outputs, node.outputs.begin(), define);
   }
-  for (const int index : region.nodes) {
-    const Node& node = from.graph.nodes[index];
-    function.nodes.push_back(
-        {node.name, node.op, copied(node.inputs), copied(node.outputs), node.attrs});
-  }
-  for (const ValueId result : copied(results)) function.outputs.push_back(result);
-  return function;
+  for (const ValueId output : piece.outputs) copy.outputs.push_back(use(output));
+  return copy;
 }
 
-}  // namespace
-
-Outline OutlinePair(const Outlined& from, const ValueIds& parameters, const ValueIds (&results)[2],
-                    absl::FunctionRef<bool(ValueId)> inside) {
-  std::set<ValueId> captured;
-  const Region first = Gather(from, parameters, results[0], inside, captured);
-  const Region second = Gather(from, parameters, results[1], inside, captured);
-  ValueIds inputs = parameters;
-  inputs.insert(inputs.end(), captured.begin(), captured.end());
-  return {
-      {FunctionOf(from, first, inputs, results[0]), FunctionOf(from, second, inputs, results[1])},
-      {captured.begin(), captured.end()}};
-}
-
-}  // namespace flatgrad::importers::samediff
+}  // namespace flatgrad::importers

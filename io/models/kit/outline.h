@@ -1,29 +1,29 @@
-// Copies a region of a graph into functions, which take what they read from outside. Internal.
+// Copies a piece of a graph into a graph of its own, as branches and loops need for their
+// functions.
 #pragma once
 
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "graph/graph.h"
 
-namespace flatgrad::importers::samediff {
+namespace flatgrad::importers {
 
-// A graph in dependency order that is still growing.
-struct Outlined {
-  const Graph& graph;
-  const std::vector<int>& producers;
-  // Those that a function holds a copy of, where all others are passed to it.
-  const absl::flat_hash_map<ValueId, Tensor>& constants;
+// In the values of the whole graph, which is in dependency order.
+struct Piece {
+  ValueIds inputs;
+  ValueIds outputs;
+  std::vector<Leaf> leaves;  // Those that it holds itself.
+  std::vector<int> nodes;    // In order.
 };
 
-struct Outline {
-  Graph functions[2];  // Unnamed. Both take the parameters and then the captured values.
-  ValueIds captured;
-};
+// Finds the piece's nodes: those that compute its outputs from its inputs through values that are
+// `inside`, which no leaf is. Returns the other values that it reads, depth first. The caller makes
+// each of those an input or a leaf.
+ValueIds Gather(const Graph& graph, const std::vector<int>& producers,
+                absl::FunctionRef<bool(ValueId)> inside, Piece& piece);
 
-// Function i computes results[i], by the nodes whose values are `inside` and no parameters.
-Outline OutlinePair(const Outlined& from, const ValueIds& parameters, const ValueIds (&results)[2],
-                    absl::FunctionRef<bool(ValueId)> inside);
+// Values keep their names. Refuses a piece that reads a value which it lacks.
+Graph Extract(const Graph& graph, const Piece& piece);
 
-}  // namespace flatgrad::importers::samediff
+}  // namespace flatgrad::importers

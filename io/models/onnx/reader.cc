@@ -13,7 +13,7 @@
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/rules/model_ports.h"
 #include "io/models/onnx/rules/narrow_integers.h"
-#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/rules.h"
 #include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
@@ -35,7 +35,7 @@ struct Scope {
   const onnx::GraphProto* graph = nullptr;  // Null inside a function, which may be called twice.
   std::string prefix;                       // "call/" before the names inside a function.
   absl::flat_hash_map<absl::string_view, int64_t> opsets;
-  absl::flat_hash_map<absl::string_view, std::string> values;
+  absl::flat_hash_map<absl::string_view, Value> values;
   absl::flat_hash_map<absl::string_view, const AttributeProto*> attributes;  // Null if not given.
 
   void Import(const Opsets& imports) {
@@ -66,25 +66,33 @@ struct Scope {
   }
 };
 
-// Runs `work`, and returns what it found Unsupported, if anything. Other refusals pass on.
-template <typename Where, typename Work>
-std::optional<std::string> UnsupportedIn(const Where& where, const Work& work) {
-  try {
-    work();
-    return std::nullopt;
-  } catch (const Refusal& refusal) {
-    if (absl::IsUnimplemented(refusal.status)) return std::string(refusal.status.message());
-    throw Refusal{Within(where(), refusal.status)};
-  }
+void RefuseText(uint64_t limit) {
+  Refuse("the model's names and attributes expand to more than the limit of ", limit, " bytes");
+}
+
+// What `work` finds Unsupported, if anything. Other refusals get `where()` before their message.
+std::optional<std::string> UnsupportedAt(const auto& where, absl::FunctionRef<void()> work) {
+  return Locating(where, [&] { return UnsupportedIn(work); });
+}
+
+// The stand-ins for sequences and optionals, which only a node that cannot run reads.
+void DropUnreadStandIns(Graph& graph) {
+  std::vector<bool> used(graph.value_count());
+  for (const ValueId output : graph.outputs) used[output] = true;
+  for (const Node& node : graph.nodes) MarkOperands(node, used);
+  std::erase_if(graph.nodes,
+                [&](const Node& node) { return node.op == kNoTensor && !ProducesAny(node, used); });
+  graph = Checked(graph);
 }
 
 class Reader {
  public:
   Reader(const InputFile& file, const std::string& folder)
-      : model_(file, folder), functions_(model_.proto()), draft_(model_.tensor_allowance()) {
-    // A subgraph, with any weights in it, counts again at each level of nesting.
-    draft_.text_allowance.Grant(8 * file.size());
-  }
+      : model_(file, folder),
+        functions_(model_.proto()),
+        // A subgraph, with any weights in it, counts again at each level of nesting.
+        text_allowance_((uint64_t{1} << 28) + 8 * file.size(), RefuseText),
+        draft_(text_allowance_, model_.tensor_allowance()) {}
 
   Graph Read() && {
     onnx::ModelProto& model = model_.proto();
@@ -103,19 +111,21 @@ class Reader {
     ReserveNames(graph);
     AddInputs(graph);
     Scope scope = {.graph = &graph};
-    for (const auto& tensor : graph.initializer()) AddInitializer(tensor.name(), tensor, scope);
+    for (const auto& tensor : graph.initializer())
+      AddInitializer(draft_.Named(tensor.name()), tensor, scope);
     for (const auto& sparse : graph.sparse_initializer())
-      AddInitializer(sparse.values().name(), sparse, scope);
+      AddInitializer(draft_.Named(NameIn(sparse)), sparse, scope);
     scope.Import(model.opset_import());
     for (const NodeProto& node : graph.node()) AddNode(node, scope);
     AddModelOutputs(graph, draft_);
-    for (const auto& [key, value] : notes.metadata) draft_.builder.SetMetadata(key, value);
-    Graph built = OrRefuse(std::move(draft_.builder).Build());
-    JoinQuantizePairs(built, draft_.flow);
+    draft_.graph.metadata.merge(notes.metadata);
     for (const auto& input : graph.input()) stored_values_.inputs.insert(input.name());
-    SettleRoles(stored_values_, built, signature.tensors);
-    KeepOverridable(model, built, signature.tensors);
-    Outline(draft_.flow, built);
+    Graph built = draft_.Finish([&](Graph& flat) {
+      JoinQuantizePairs(flat, draft_);
+      SettleRoles(stored_values_, flat, signature.tensors);
+      KeepOverridable(model, flat, signature.tensors);
+    });
+    if (!draft_.parts.empty()) DropUnreadStandIns(built);
     built.EditSignature() = std::move(signature);
     StatePorts(model, built);
     built.source = RememberFile(built);
@@ -126,10 +136,10 @@ class Reader {
   void ReserveNames(const onnx::GraphProto& graph) {
     for (const auto& tensor : graph.initializer()) stored_.insert(tensor.name());
     for (const auto& sparse : graph.sparse_initializer()) stored_.insert(sparse.values().name());
-    for (const absl::string_view name : stored_) draft_.Reserve(name);
-    for (const auto& input : graph.input()) draft_.Reserve(input.name());
+    for (const absl::string_view name : stored_) draft_.graph.Intern(name);
+    for (const auto& input : graph.input()) draft_.graph.Intern(input.name());
     for (const NodeProto& node : graph.node()) {
-      for (const std::string& output : node.output()) draft_.Reserve(output);
+      for (const std::string& output : node.output()) draft_.graph.Intern(output);
     }
   }
 
@@ -138,9 +148,8 @@ class Reader {
       if (stored_.contains(input.name())) continue;
       const auto where = [&] { return "input " + Quoted(input.name()); };
       const std::optional<std::string> feature =
-          UnsupportedIn(where, [&] { AddModelInput(input, draft_); });
-      if (feature)
-        Unsupported(absl::StrCat(where(), " has ", *feature, ", which is not supported"));
+          UnsupportedAt(where, [&] { AddModelInput(input, draft_); });
+      if (feature) Unsupported(where(), " has ", *feature, ", which is not supported");
     }
   }
 
@@ -159,7 +168,7 @@ class Reader {
   // Returns what is not supported in it, if anything.
   template <typename Proto>
   std::optional<std::string> TryToDecode(const std::string& name, const Proto& proto) {
-    return UnsupportedIn([&] { return "initializer " + Quoted(name); }, [&] { Decode(proto); });
+    return UnsupportedAt([&] { return "initializer " + Quoted(name); }, [&] { Decode(proto); });
   }
 
   static const std::string& NameIn(const onnx::TensorProto& tensor) { return tensor.name(); }
@@ -168,15 +177,16 @@ class Reader {
   }
 
   template <typename Proto>
-  void AddInitializer(const std::string& name, const Proto& proto, const Scope& scope) {
+  void AddInitializer(Value value, const Proto& proto, const Scope& scope) {
     constexpr bool kIsDense = std::is_same_v<Proto, onnx::TensorProto>;
     if constexpr (kIsDense) {
-      if (AddNarrowInitializer(model_, proto, name, draft_)) return;
+      if (AddNarrowInitializer(model_, proto, value, draft_)) return;
     }
+    const std::string name = value.name();
     if (const std::optional<std::string> feature = TryToDecode(name, proto)) {
-      return draft_.builder.AddNode(absl::StrCat("onnx::Constant(", *feature, ")"), {}, {name});
+      return draft_.AddNode({"", UnsupportedOp("onnx", "Constant", feature), {}, {value.id}});
     }
-    draft_.builder.Parameter(name, Decode(proto));
+    draft_.AddStored(value, LeafKind::kParameter, Decode(proto));
     if (scope.graph == nullptr) return;
     places_[name] = {scope.graph, NameIn(proto)};
     if constexpr (kIsDense) initializers_[&proto] = name;
@@ -239,31 +249,31 @@ class Reader {
     }
   }
 
-  void Spend(size_t bytes) { draft_.text_allowance.Spend(bytes); }
+  void Spend(size_t bytes) { text_allowance_.Spend(bytes); }
 
-  std::string ValueIn(Scope& scope, const std::string& name) {
-    if (scope.caller == nullptr || name.empty()) return name;
+  Value ValueIn(Scope& scope, const std::string& name) {
+    if (scope.caller == nullptr || name.empty()) return draft_.Named(name);
     if (scope.around != nullptr && !scope.values.contains(name))
       return ValueIn(*scope.around, name);
     const auto [entry, added] = scope.values.try_emplace(name);
-    if (added) entry->second = draft_.FreshName(scope.prefix + name);
-    if (!added) Spend(entry->second.size());
+    if (added) entry->second = draft_.Fresh(scope.prefix + name);
+    if (!added) Spend(entry->second.name().size());
     return entry->second;
   }
 
   void AddNode(const NodeProto& proto, Scope& scope) {
-    OnnxNode node = {.draft = draft_};
+    OnnxNode node(draft_);
     for (const std::string& input : proto.input()) node.inputs.push_back(ValueIn(scope, input));
     for (const std::string& output : proto.output()) node.outputs.push_back(ValueIn(scope, output));
-    while (!node.inputs.empty() && node.inputs.back().empty()) node.inputs.pop_back();
-    while (!node.outputs.empty() && node.outputs.back().empty() && proto.op_type() != "Split") {
+    while (!node.inputs.empty() && !node.inputs.back()) node.inputs.pop_back();
+    while (!node.outputs.empty() && !node.outputs.back() && proto.op_type() != "Split") {
       node.outputs.pop_back();
     }
     if (node.outputs.empty()) return;  // Nothing can need it.
-    node.name = proto.name().empty()
-                    ? *std::ranges::find_if_not(node.outputs.begin(), node.outputs.end() - 1,
-                                                &std::string::empty)
-                    : scope.prefix + proto.name();
+    if (!proto.name().empty()) node.name = scope.prefix + proto.name();
+    for (const Value output : node.outputs) {
+      if (node.name.empty()) node.name = output.name();
+    }
     if (scope.caller != nullptr) Spend(proto.ByteSizeLong());
     if (proto.attribute_size() > kMaxAttributes) {
       Refuse("node ", Quoted(node.name), " has ", proto.attribute_size(),
@@ -275,43 +285,32 @@ class Reader {
 
     const absl::string_view domain = DomainOf(proto.domain());
     if (domain.empty() && proto.op_type() == "Constant" && scope.graph != nullptr) {
-      places_[node.outputs[0]] = {scope.graph, proto.output(0)};
-      stored_values_.constant_nodes.insert(node.outputs[0]);
+      places_[node.outputs[0].name()] = {scope.graph, proto.output(0)};
+      stored_values_.constant_nodes.insert(node.outputs[0].name());
     }
-    const Translation* translation = FindTranslation(domain, proto.op_type());
-    std::string detail;
-    if (translation != nullptr) {
-      const std::optional<std::string> feature =
-          UnsupportedIn([&] { return Describe({.name = node.name, .op = proto.op_type()}); },
-                        [&] {
-                          node.opset = scope.OpsetOf(domain);
-                          for (const AttributeProto& attribute : proto.attribute()) {
-                            AddAttribute(attribute, scope, node);
-                          }
-                          Translate(domain, *translation, node);
-                        });
-      if (!feature) return;
-      detail = absl::StrCat("(", *feature, ")");
-    }
-    node.op = absl::StrCat(domain.empty() ? "onnx" : domain, "::", proto.op_type(), detail);
-    node.attrs = {};
-    if (translation == nullptr && !domain.empty()) AddCustomAttributes(proto, scope, node);
-    node.AddToGraph();
+    const OnnxRule* rule = OnnxRules().Find(domain, proto.op_type());
+    if (rule == nullptr && !domain.empty()) return AddCustomNode(proto, scope, node);
+    Translate(rule, domain.empty() ? "onnx" : domain, proto.op_type(), node, [&] {
+      node.opset = scope.OpsetOf(domain);
+      for (const AttributeProto& each : proto.attribute()) AddAttribute(each, scope, node);
+      Prepare(domain, node);
+    });
   }
 
   // A custom op may bind to the node, unless an attribute holds more than numbers or strings.
-  void AddCustomAttributes(const NodeProto& proto, Scope& scope, OnnxNode& node) {
-    const std::optional<std::string> feature =
-        UnsupportedIn([&] { return Describe({.name = node.name, .op = node.op}); },
-                      [&] {
-                        for (const AttributeProto& attribute : proto.attribute()) {
-                          AddAttribute(attribute, scope, node);
-                          if (!node.tensors.empty() || attribute.has_g() || attribute.has_tp()) {
-                            Unsupported("attribute " + attribute.name());
-                          }
-                        }
-                      });
-    if (feature) absl::StrAppend(&node.op, "(", *feature, ")");
+  void AddCustomNode(const NodeProto& proto, Scope& scope, OnnxNode& node) {
+    node.op = UnsupportedOp(proto.domain(), proto.op_type(), std::nullopt);
+    const auto where = [&] { return Describe({node.name, node.op}); };
+    const std::optional<std::string> feature = UnsupportedAt(where, [&] {
+      for (const AttributeProto& attribute : proto.attribute()) {
+        AddAttribute(attribute, scope, node);
+        if (!node.tensors.empty() || attribute.has_g() || attribute.has_tp()) {
+          Unsupported("attribute ", attribute.name());
+        }
+      }
+    });
+    node.op = UnsupportedOp(proto.domain(), proto.op_type(), feature);
+    node.AddToGraph();
   }
 
   void AddAttribute(const AttributeProto& attribute, Scope& scope, OnnxNode& node) {
@@ -350,18 +349,18 @@ class Reader {
         if (value != &attribute) Unsupported("a graph as a function's attribute");
         Subgraph& subgraph = node.subgraphs[name];
         for (const auto& input : value->g().input()) subgraph.input_names.push_back(input.name());
-        subgraph.read = [this, value, &scope](const NameList& inputs) {
+        subgraph.read = [this, value, &scope](const Values& inputs) {
           return AddSubgraph(value->g(), scope, inputs);
         };
         return;
       }
       default:
-        Unsupported("attribute " + name);
+        Unsupported("attribute ", name);
     }
   }
 
   // Protobuf has bounded the depth of this recursion.
-  NameList AddSubgraph(const onnx::GraphProto& graph, Scope& around, const NameList& inputs) {
+  Values AddSubgraph(const onnx::GraphProto& graph, Scope& around, const Values& inputs) {
     Scope inner = {.caller = &around,
                    .around = &around,
                    .graph = around.graph == nullptr ? nullptr : &graph,
@@ -370,13 +369,14 @@ class Reader {
     for (int index = 0; index < graph.input_size(); ++index) {
       inner.values[graph.input(index).name()] = inputs[index];
     }
-    const auto define = [&](const std::string& name) -> const std::string& {
-      return inner.values[name] = name.empty() ? name : draft_.FreshName(inner.prefix + name);
+    const auto define = [&](const std::string& name) {
+      return inner.values[name] =
+                 name.empty() ? draft_.Named(name) : draft_.Fresh(inner.prefix + name);
     };
     const auto store = [&](const std::string& name, const auto& proto) {
       if (inner.values.contains(name)) return;  // The default of an input, which is always given.
       AddInitializer(define(name), proto, inner);
-      draft_.flow.body_of.erase(inner.values[name]);  // Weights belong to the main graph.
+      draft_.body_of.erase(inner.values[name].name());  // Weights belong to the main graph.
     };
     for (const auto& tensor : graph.initializer()) store(tensor.name(), tensor);
     for (const auto& sparse : graph.sparse_initializer()) store(sparse.values().name(), sparse);
@@ -386,7 +386,7 @@ class Reader {
       }
       AddNode(node, inner);
     }
-    NameList outputs;
+    Values outputs;
     for (const auto& output : graph.output()) {
       Require(!output.name().empty(), "an output of its subgraph has no name");
       outputs.push_back(ValueIn(inner, output.name()));
@@ -407,7 +407,7 @@ class Reader {
   }
 
   // LocalFunctions has bounded the depth of this recursion.
-  void AddCall(const LocalFunction& function, const NodeProto& proto, const OnnxNode& call,
+  void AddCall(const LocalFunction& function, const NodeProto& proto, OnnxNode& call,
                const Scope& caller) {
     const onnx::FunctionProto& body = *function.proto;
     if (std::ssize(call.inputs) > body.input_size() ||
@@ -416,28 +416,28 @@ class Reader {
              call.outputs.size(), " outputs, but function ", Quoted(body.name()), " has ",
              body.input_size(), " and ", body.output_size());
     }
-    Spend(call.name.size() * (1 + call.outputs.size()));
+    Spend(call.name.size());
     Spend(sizeof(std::string) * (body.input_size() + body.attribute_size() +
                                  body.opset_import_size() + function.defaults.size()));
     Scope inner = {.caller = &caller, .prefix = call.name + "/"};
     inner.Import(body.opset_import());
     BindAttributes(function, proto, inner);
     for (int index = 0; index < body.input_size(); ++index) {
-      inner.values[body.input(index)] = call.HasInput(index) ? call.inputs[index] : "";
+      inner.values[body.input(index)] = call.Has(index) ? call[index] : draft_.Named("");
     }
     for (int index = 0; index < std::ssize(call.outputs); ++index) {
-      const std::string& output = call.outputs[index];
-      if (output.empty()) continue;
+      if (!call.outputs[index]) continue;
       // A function may return an input, or one value twice.
-      const auto [entry, added] = inner.values.try_emplace(body.output(index), output);
-      if (!added) draft_.builder.AddNode("identity", {entry->second}, {output}, {}, call.name);
+      const auto [entry, added] = inner.values.try_emplace(body.output(index), call.outputs[index]);
+      if (!added) call.Define(index, entry->second);
     }
     for (const NodeProto& node : body.node()) AddNode(node, inner);
   }
 
   ParsedModel model_;
   LocalFunctions functions_;
-  GraphDraft draft_;
+  Allowance text_allowance_;  // For the names and attributes that calls and adapters write out.
+  OnnxDraft draft_;
   absl::flat_hash_set<absl::string_view> stored_;  // The names of the initialisers.
   DecodedTensors decoded_;
   absl::flat_hash_map<const onnx::SparseTensorProto*, Tensor> dense_;
@@ -456,6 +456,12 @@ bool LooksLikeOnnx(absl::string_view bytes) {
   constexpr absl::string_view kNextTags = "\x12\x1A\x22\x28\x32\x3A\x42";
   return bytes.size() >= 3 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64 &&
          kNextTags.find(bytes[2]) != absl::string_view::npos;
+}
+
+std::vector<std::string> SupportedOnnxOps() {
+  return importers::onnx_format::OnnxRules().Names([](auto domain, auto& name, auto& /*rule*/) {
+    return absl::StrCat(domain, domain.empty() ? "" : ".", name);
+  });
 }
 
 Graph ReadOnnx(const InputFile& file, const std::string& folder) {

@@ -1,7 +1,6 @@
 // From a FlatGraph's variables and nodes to a Graph, by way of a draft that may have cycles.
 #include <algorithm>
 
-#include "graph/graph_builder.h"
 #include "graph/metadata.h"
 #include "io/models/samediff/dataflow/frames.h"
 #include "io/models/samediff/dataflow/source.h"
@@ -13,45 +12,18 @@ namespace {
 
 using Variables = absl::Span<Variable* const>;
 
-// The checked and sorted graph, without the values that the draft no longer uses.
-Graph Finished(Graph draft) {
-  const auto names_of = [&](absl::Span<const ValueId> values) {
-    std::vector<absl::string_view> names;
-    for (const ValueId value : values) {
-      names.push_back(value == kNoValue ? absl::string_view() : draft.NameOf(value));
-    }
-    return names;
-  };
-  GraphBuilder builder;
-  for (const Leaf& leaf : draft.leaves) {
-    const std::string& name = draft.NameOf(leaf.value);
-    if (leaf.kind == LeafKind::kInput) builder.Input(name, leaf.dtype, leaf.shape, leaf.data);
-    if (leaf.kind == LeafKind::kParameter) builder.Parameter(name, leaf.data);
-    if (leaf.kind == LeafKind::kConstant) builder.Constant(name, leaf.data);
-  }
-  for (Node& node : draft.nodes) {
-    builder.AddNode(node.op, names_of(node.inputs), names_of(node.outputs), std::move(node.attrs),
-                    node.name);
-  }
-  for (const absl::string_view name : names_of(draft.outputs)) builder.Output(name);
-  for (const absl::string_view name : names_of(draft.losses)) builder.Loss(name);
-  for (Graph& function : draft.functions) builder.AddFunction(std::move(function));
-  for (const auto& [key, value] : draft.metadata) builder.SetMetadata(key, value);
-  return OrRefuse(std::move(builder).Build());
-}
-
 // Moves a backward op's upstream gradients out of `operands`.
 std::vector<Variable*> TakeUpstreams(const SourceNode& node, std::vector<Variable*>& operands) {
   const Partner partner = node.match.backward;
   const size_t gradients = node.outputs.size();
-  if (operands.size() < gradients + (partner == Partner::kLoss ? 0 : 1)) {
+  if (operands.size() < gradients + (partner == kLoss ? 0 : 1)) {
     Unsupported("with ", operands.size(), " inputs and ", gradients, " outputs");
   }
-  if (partner == Partner::kLoss) return {};
-  const auto first = partner == Partner::kLast     ? operands.end() - 1
-                     : partner == Partner::kSecond ? operands.begin() + 1
-                                                   : operands.begin() + std::ssize(node.outputs);
-  const auto end = partner == Partner::kEachOutput ? operands.end() : first + 1;
+  if (partner == kLoss) return {};
+  const auto first = partner == kLast     ? operands.end() - 1
+                     : partner == kSecond ? operands.begin() + 1
+                                          : operands.begin() + std::ssize(node.outputs);
+  const auto end = partner == kEachOutput ? operands.end() : first + 1;
   std::vector<Variable*> upstreams(first, end);
   operands.erase(first, end);
   return upstreams;
@@ -62,7 +34,7 @@ class Reader {
   explicit Reader(const SharedBytes& bytes) : file_(bytes), source_(file_, rules_) {}
 
   Graph Read() && {
-    for (const Variable& variable : source_.variables()) draft_.Intern(variable.name);
+    for (const Variable& variable : source_.variables()) graph_.Intern(variable.name);
     for (const Variable& variable : source_.variables()) {
       shapes_.push_back(variable.is_list ? Fresh(variable, "shapes") : kNoValue);
       if (variable.producer == nullptr) AddLeaf(variable);
@@ -70,12 +42,12 @@ class Reader {
     for (const SourceNode& node : source_.nodes()) {
       if (!node.outputs.empty()) InNode(*node.flat, [&] { AddNode(node); });
     }
-    for (const Variable* output : source_.Outputs()) draft_.outputs.push_back(ValueOf(output));
-    for (const Variable* loss : source_.losses()) draft_.losses.push_back(ValueOf(loss));
+    for (const Variable* output : source_.Outputs()) graph_.outputs.push_back(ValueOf(output));
+    for (const Variable* loss : source_.losses()) graph_.losses.push_back(ValueOf(loss));
     AddLackingLeaves();
-    draft_.metadata[metadata::kLooseShapes] = "true";
-    ReplaceFrames(draft_);
-    Graph graph = Finished(std::move(draft_));
+    graph_.metadata[metadata::kLooseShapes] = "true";
+    ReplaceFrames(graph_);
+    Graph graph = draft_.Finish();
     ReadTraining(file_, graph);
     return graph;
   }
@@ -97,46 +69,45 @@ class Reader {
   }
 
   ValueId Fresh(const Variable& beside, absl::string_view part) {
-    file_.CountCopy(beside.name.size() / 4);  // A rule may need dozens of these.
-    return draft_.AddUnique(absl::StrCat(beside.name, "/", part));
+    return draft_.Fresh(absl::StrCat(beside.name, "/", part)).id;
   }
 
   // Every node of a translation carries the source node's name.
   void Emit(const SourceNode& node, absl::string_view op, ValueIds inputs, ValueIds outputs,
             Attrs attrs = {}) {
-    file_.CountCopy(node.name.size() / 4);
-    draft_.nodes.push_back({std::string(node.name), std::string(op), std::move(inputs),
-                            std::move(outputs), std::move(attrs)});
+    draft_.AddNode({std::string(node.name), std::string(op), std::move(inputs), std::move(outputs),
+                    std::move(attrs)});
   }
 
   // Declared shapes are unreliable, so one does not get to contradict a stored value.
   void AddLeaf(const Variable& variable) {
     const schema::FlatVariable& flat = *variable.flat;
-    Leaf leaf = {.value = ValueOf(&variable), .dtype = variable.dtype, .data = variable.stored};
-    if (!LackingKind(flat).empty() || (!variable.is_input && !leaf.data)) return;
+    const Value value = {&draft_, ValueOf(&variable)};
+    const Tensor& stored = variable.stored;
+    if (!LackingKind(flat).empty() || (!variable.is_input && !stored)) return;
     if (!variable.is_input) {
-      const bool trains = flat.kind() == schema::VarType::Variable && IsFloat(leaf.data.dtype());
-      leaf.kind = trains ? LeafKind::kParameter : LeafKind::kConstant;
-    } else if (leaf.data) {
-      leaf.data = leaf.data.Cast(leaf.dtype.value_or(leaf.data.dtype()));
+      const bool trains = flat.kind() == schema::VarType::Variable && IsFloat(stored.dtype());
+      draft_.AddStored(value, trains ? LeafKind::kParameter : LeafKind::kConstant, stored);
+      return;
+    }
+    Leaf& input = graph_.leaves.emplace_back(Leaf{.value = value.id, .dtype = variable.dtype});
+    if (stored) {
+      input.data = stored.Cast(input.dtype.value_or(stored.dtype()));
     } else if (flat.shape() != nullptr) {
       const std::vector<int64_t> sizes = file_.Counted(flat.shape());
-      leaf.shape.emplace(sizes.begin(), sizes.end());
+      input.shape.emplace(sizes.begin(), sizes.end());
     }
-    draft_.leaves.push_back(std::move(leaf));
   }
 
   // Strings mostly feed the messages of assertions, which are not translated.
   void AddLackingLeaves() {
-    std::vector<bool> used(draft_.value_count());
-    for (const Node& node : draft_.nodes) MarkOperands(node, used);
-    for (const ValueId output : draft_.outputs) used[output] = true;
+    std::vector<bool> used(graph_.value_count());
+    for (const Node& node : graph_.nodes) MarkOperands(node, used);
+    for (const ValueId output : graph_.outputs) used[output] = true;
     for (const Variable& variable : source_.variables()) {
       const absl::string_view lacking = LackingKind(*variable.flat);
       if (variable.producer != nullptr || lacking.empty() || !used[ValueOf(&variable)]) continue;
-      draft_.nodes.push_back({.name = std::string(variable.name),
-                              .op = absl::StrCat(kUnsupportedPrefix, lacking),
-                              .outputs = {ValueOf(&variable)}});
+      draft_.AddNode({"", LackingOp(lacking), {}, {ValueOf(&variable)}});
     }
   }
 
@@ -225,23 +196,27 @@ class Reader {
 
   Graph Translate(const SourceNode& node, Variables operands) {
     const Arguments arguments = ArgumentsOf(node, operands);
-    Translation translation(arguments);
-    Values outputs = Spell(*node.match.spelling, translation);
-    return std::move(translation).Finish(std::move(outputs), node.match.backward == Partner::kNone);
+    Draft body(file_.allowance());
+    Translation t(body, arguments);
+    // SameDiff copies x for an empty list of axes, whichever the reduction.
+    const bool copies = arguments.reduces_one && t.Has(1) && arguments.operands[1].stored &&
+                        t.Stored(1).size() == 0;
+    Values outputs = copies ? Values{t[0]} : Spell(*node.match.spelling, t);
+    return std::move(t).Finish(std::move(outputs), node.match.backward == kNone);
   }
 
   // Each of the three ways gives up, if it does, before it has emitted anything.
   void AddNode(const SourceNode& node) {
-    std::string op = absl::StrCat(kUnsupportedPrefix, node.match.name);
+    std::optional<std::string> feature = "";
     if (node.OnlyRoutes() || node.match.spelling != nullptr) {
-      const absl::Status status = GuardedStatus([&] {
+      feature = UnsupportedIn([&] {
         if (node.OnlyRoutes()) return AddRoute(node);
-        node.match.backward == Partner::kNone ? AddForward(node) : AddBackward(node);
+        node.match.backward == kNone ? AddForward(node) : AddBackward(node);
       });
-      if (status.code() != absl::StatusCode::kUnimplemented) return OrRefuse(status);
-      absl::StrAppend(&op, " ", status.message());
     }
-    Emit(node, op, OperandsOf(node, node.inputs), ValuesOf(node.outputs));
+    if (!feature) return;
+    Emit(node, LackingOp(node.match.name, *feature), OperandsOf(node, node.inputs),
+         ValuesOf(node.outputs));
   }
 
   // One node, or one for each of the two values of a list.
@@ -284,19 +259,10 @@ class Reader {
     }
   }
 
-  ValueId RandomKey() {
-    const auto [key, added] = draft_.metadata.try_emplace(metadata::kRandomKey);
-    if (added) {
-      const Tensor zero = Tensor::Scalar(kInt64, 0);
-      key->second = draft_.NameOf(draft_.AppendLeaf(LeafKind::kConstant, "random_key", zero));
-    }
-    return draft_.Find(key->second);
-  }
-
   void AddForward(const SourceNode& node) {
     const Graph body = Translate(node, node.inputs);
     ValueIds values = OperandsOf(node, node.inputs);
-    if (node.match.role == Role::kRandom) values.push_back(RandomKey());
+    if (node.match.role == Role::kRandom) values.push_back(draft_.RandomKey().id);
     values.resize(body.value_count(), kNoValue);
     const ValueIds results = ResultsOf(node);
     for (size_t i = 0; i < results.size(); ++i) values[body.outputs[i]] = results[i];
@@ -311,7 +277,7 @@ class Reader {
     for (Leaf leaf : body.leaves) {
       if (leaf.kind != LeafKind::kConstant) continue;
       leaf.value = copied({leaf.value})[0];
-      draft_.leaves.push_back(std::move(leaf));
+      graph_.leaves.push_back(std::move(leaf));
     }
     for (const Node& part : body.nodes) {
       Emit(node, part.op, copied(part.inputs), copied(part.outputs), part.attrs);
@@ -327,7 +293,7 @@ class Reader {
       Unsupported("with ", upstreams.size(), " upstream gradients");
     }
     const Variable& first = *node.outputs[0];
-    forward.name = draft_.NameOf(Fresh(first, "forward"));
+    forward.name = graph_.NameOf(Fresh(first, "forward"));
     ValueIds inputs = OperandsOf(node, operands);
     for (const ValueId upstream : OperandsOf(node, upstreams)) inputs.push_back(upstream);
     if (upstreams.empty()) {
@@ -339,13 +305,14 @@ class Reader {
     ValueIds outputs = ValuesOf(node.outputs);
     outputs.resize(operands.size(), kNoValue);
     Emit(node, forward.name + "_bp", std::move(inputs), std::move(outputs));
-    draft_.functions.push_back(std::move(forward));
+    graph_.functions.push_back(std::move(forward));
   }
 
   Container file_;
   const Rules rules_;
   Source source_;
-  Graph draft_;
+  Draft draft_{file_.allowance()};
+  Graph& graph_ = draft_.graph;
   std::vector<ValueId> shapes_;  // For each variable that is a list, its second value.
 };
 
@@ -353,6 +320,12 @@ class Reader {
 }  // namespace flatgrad::importers::samediff
 
 namespace flatgrad {
+
+bool LooksLikeSameDiff(absl::string_view bytes) {
+  return importers::samediff::StartsLikeContainer(bytes);
+}
+
+std::vector<std::string> SupportedSameDiffOps() { return importers::samediff::Rules().Names(); }
 
 Graph ReadSameDiff(const SharedBytes& bytes) { return importers::samediff::Reader(bytes).Read(); }
 

@@ -8,13 +8,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "graph/tensor.h"
-#include "io/models/kit/allowance.h"
+#include "io/files/allowance.h"
 #include "io/models/onnx/file/external_data.h"
 
 namespace flatgrad::importers::onnx_format {
 
-// Everything here refuses (refusal.h) what is damaged, and a type that has no dtype as Unsupported
-// (onnx_node.h) does.
+// Everything here refuses (refusal.h) what is damaged. A type that has no dtype is Unsupported.
 class ParsedModel {
  public:
   ParsedModel(const InputFile& file, std::string folder);

@@ -46,6 +46,15 @@ std::vector<TensorProto*> AllTensors(onnx::ModelProto& model) {
   return tensors;
 }
 
+ValueId AddUnusedName(Graph& names, absl::string_view wanted) {
+  const ValueId fresh = names.value_count();
+  std::string name(wanted);
+  for (int64_t suffix = fresh; name.empty() || names.Intern(name) != fresh; ++suffix) {
+    name = absl::StrCat(wanted, "_", suffix);
+  }
+  return fresh;
+}
+
 void SetType(const TensorType& type, TensorProto& tensor) {
   constexpr std::pair<DType, TensorProto::DataType> kNumbers[] = {
       {kFloat32, TensorProto::FLOAT},   {kFloat64, TensorProto::DOUBLE},

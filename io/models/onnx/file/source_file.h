@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "base/os.h"
-#include "graph/tensor.h"
+#include "graph/graph.h"
 
 namespace flatgrad {
 
@@ -33,6 +33,10 @@ namespace importers::onnx_format {
 // The main graph first, and then those inside branches, loops and functions.
 std::vector<onnx::GraphProto*> AllGraphs(onnx::ModelProto& model);
 std::vector<onnx::TensorProto*> AllTensors(onnx::ModelProto& model);
+
+// Adds `wanted` to the names in `names`, followed by their count if it is empty or taken. The
+// stream of a random node follows from its output's name, so this rule must not change.
+ValueId AddUnusedName(Graph& names, absl::string_view wanted);
 
 void SetType(const TensorType& type, onnx::TensorProto& tensor);
 void ClearElements(onnx::TensorProto& tensor);

@@ -101,7 +101,7 @@ std::vector<bool> ValuesBetweenPairs(const Graph& graph) {
 
 }  // namespace
 
-void JoinQuantizePairs(Graph& graph, FlowDraft& flow) {
+void JoinQuantizePairs(Graph& graph, Draft& draft) {
   JoinAdjacentPairs(graph);
   const std::vector<bool> between = ValuesBetweenPairs(graph);
   std::vector<ValueId> floats(graph.value_count(), kNoValue);
@@ -123,8 +123,8 @@ void JoinQuantizePairs(Graph& graph, FlowDraft& flow) {
         const std::string name = graph.NameOf(output);
         floats[output] = graph.AddUnique(name + ".floats");
         output = floats[output];
-        if (const auto body = flow.body_of.find(name); body != flow.body_of.end()) {
-          flow.body_of.emplace(graph.NameOf(output), int{body->second});
+        if (const auto body = draft.body_of.find(name); body != draft.body_of.end()) {
+          draft.body_of.emplace(graph.NameOf(output), int{body->second});
         }
       }
     }

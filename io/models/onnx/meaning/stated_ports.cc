@@ -3,7 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "graph/signature.h"
-#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/file/standard.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {

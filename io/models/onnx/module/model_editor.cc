@@ -15,11 +15,12 @@ ModelEditor::ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allow
       allowance_(allowance),
       old_tensor_count_(graph_.initializer_size()) {
   for (const onnx::GraphProto* graph : AllGraphs(model)) {
-    for (const auto& input : graph->input()) taken_.insert(input.name());
-    for (const auto& tensor : graph->initializer()) taken_.insert(tensor.name());
-    for (const auto& sparse : graph->sparse_initializer()) taken_.insert(sparse.values().name());
-    for (const auto& node : graph->node())
-      taken_.insert(node.output().begin(), node.output().end());
+    for (const auto& input : graph->input()) names_.Intern(input.name());
+    for (const auto& tensor : graph->initializer()) names_.Intern(tensor.name());
+    for (const auto& sparse : graph->sparse_initializer()) names_.Intern(sparse.values().name());
+    for (const auto& node : graph->node()) {
+      for (const std::string& output : node.output()) names_.Intern(output);
+    }
   }
   for (const auto& tensor : graph_.initializer())
     is_sound_ &= initializers_.emplace(tensor.name(), &tensor).second;
@@ -80,10 +81,7 @@ std::vector<Reading> ModelEditor::Readers(absl::string_view name) const {
 }
 
 std::string ModelEditor::FreshName(absl::string_view wanted) {
-  std::string name(wanted);
-  for (size_t suffix = taken_.size(); name.empty() || !taken_.insert(name).second; ++suffix) {
-    name = absl::StrCat(wanted, "_", suffix);
-  }
+  std::string name = names_.NameOf(AddUnusedName(names_, wanted));
   allowance_.Spend(name.size());
   return name;
 }

@@ -9,8 +9,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "graph/tensor.h"
-#include "io/models/kit/allowance.h"
+#include "graph/graph.h"
+#include "io/files/allowance.h"
 
 namespace flatgrad::importers::onnx_format {
 
@@ -67,7 +67,7 @@ class ModelEditor {
   onnx::GraphProto& graph_;
   DecodedTensors& decoded_;
   Allowance& allowance_;
-  absl::flat_hash_set<std::string> taken_;
+  Graph names_;  // Only its names are used: those of all the graphs' values.
   absl::flat_hash_map<std::string, const onnx::TensorProto*> initializers_;
   absl::flat_hash_map<std::string, onnx::NodeProto*> producers_;
   absl::flat_hash_map<std::string, std::vector<Reading>> readers_;  // Some may be out of date.

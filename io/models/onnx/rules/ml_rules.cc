@@ -1,31 +1,23 @@
 // The ai.onnx.ml ops, whose tables are attributes in the file and operands in our graph.
-#include "base/refusal.h"
-#include "io/models/onnx/rules/op_table.h"
-#include "io/models/onnx/rules/symbol.h"
-#include "io/models/onnx/rules/trees.h"
+#include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-using Views = std::vector<absl::string_view>;
-
 void MoveFloatsToInput(OnnxNode& node, absl::string_view attr, size_t index) {
   if (const auto list = node.Take(attr)) {
-    node.SetInput(index, node.Constant(attr, FloatsTensor(*list)));
+    node.SetInput(index, node.Constant(FloatsTensor(*list), attr));
   }
 }
 
 // These ops take integers and float64 too, but give float32.
-void InFloat32(OnnxNode& node) {
-  const Symbol x = InputOf(node, 0).Apply("cast", {{"dtype", kFloat32}});
-  node.inputs[0] = x.name;
-}
+void InFloat32(OnnxNode& node) { node.inputs[0] = Cast(node[0], kFloat32); }
 
 // The cast comes last, since the offset may take away what float32 could not hold.
 void Scaler(OnnxNode& node) {
   MoveFloatsToInput(node, "offset", 1);
   MoveFloatsToInput(node, "scale", 2);
-  node.inputs = {node.Helper("scale_features", Views(node.inputs.begin(), node.inputs.end()))};
+  node.inputs = node.ApplyAll("scale_features", node.inputs, {}, 1);
   node.attrs.Set("dtype", kFloat32);
 }
 
@@ -42,12 +34,9 @@ void FeatureVectorizer(OnnxNode& node) {
           widths.size(), " inputdimensions");
   for (size_t index = 0; index < widths.size(); ++index) {
     const int64_t width = widths[index];
-    node.inputs[index] = InputOf(node, index)
-                             .Apply("cast", {{"dtype", kFloat32}})
-                             .Apply("pad", {{"pads", Ints{0, width}}, {"axes", -1}})
-                             .Apply("slice", {{"starts", 0}, {"ends", width}, {"axes", -1}})
-                             .Apply("reshape", {{"shape", Ints{-1, width}}})
-                             .name;
+    Value x = Apply("pad", {Cast(node[index], kFloat32)}, {{"pads", Ints{0, width}}, {"axes", -1}});
+    x = Apply("slice", {x}, {{"starts", 0}, {"ends", width}, {"axes", -1}});
+    node.inputs[index] = Reshape(x, {-1, width});
   }
   node.attrs.Set("axis", 1);
 }
@@ -89,9 +78,10 @@ void Imputer(OnnxNode& node) {
   const Tensor ints = IntsTensor(node.Take("imputed_value_int64s", Ints{}));
   const Tensor floats = FloatsTensor(node.Take("imputed_value_floats", Ints{}));
   const bool use_floats = floats.size() > 0;
-  node.SetInput(1, node.Constant("imputed", use_floats ? floats : ints));
-  node.SetInput(2, node.Constant("replaced", use_floats ? FloatsTensor(replaced_float)
-                                                        : IntsTensor(replaced_int)));
+  node.SetInput(1, node.Constant(use_floats ? floats : ints, "imputed"));
+  node.SetInput(2,
+                node.Constant(use_floats ? FloatsTensor(replaced_float) : IntsTensor(replaced_int),
+                              "replaced"));
 }
 
 // One of KIND_tensor, KIND_floats and KIND_int64s.
@@ -110,24 +100,22 @@ void LabelEncoder(OnnxNode& node) {
   node.Take("default_string");
   Tensor fallback = node.TakeTensor("default_tensor");
   if (!fallback) fallback = IsFloat(values.dtype()) ? default_float : default_int;
-  node.SetInput(1, node.Constant("keys", keys));
-  node.SetInput(2, node.Constant("values", values));
-  node.SetInput(3, node.Constant("default", fallback.Cast(values.dtype())));
+  node.SetInput(1, node.Constant(keys, "keys"));
+  node.SetInput(2, node.Constant(values, "values"));
+  node.SetInput(3, node.Constant(fallback.Cast(values.dtype()), "default"));
 }
 
 // A value that is no category gives zeros, or with zeros=0 an index that gather refuses.
 void OneHotEncoder(OnnxNode& node) {
   if (node.attrs.Find("cats_strings") != nullptr) Unsupported("type string");
   Require(node.inputs.size() == 1, "it must have one input");
-  const Tensor categories = IntsTensor(node.TakeRequired("cats_int64s"));
-  const std::string positions = node.Constant("positions", IntsTensor(Iota(categories.size())));
-  std::string found =
-      node.Helper("lookup", {node.Helper("cast", {node.inputs[0]}, {{"dtype", kInt64}}),
-                             node.Constant("categories", categories), positions,
-                             node.Constant("unknown", IntsTensor(categories.size()))});
-  if (!node.Take("zeros", true).AsBool()) found = node.Helper("gather", {positions, found});
-  const std::string column = node.Helper("expand_dims", {found}, {{"axes", -1}});
-  node.inputs = {node.Helper("equals", {column, positions})};
+  const Ints categories = node.TakeRequired("cats_int64s").AsInts();
+  const Value positions = node.IntsConstant(Iota(std::ssize(categories)), "positions");
+  Value found =
+      Apply("lookup", {Cast(node[0], kInt64), node.IntsConstant(categories, "categories"),
+                       positions, node.IntsConstant({std::ssize(categories)}, "unknown")});
+  if (!node.Take("zeros", true).AsBool()) found = Apply("gather", {positions, found});
+  node.inputs = {Apply("equals", {ExpandDims(found, -1), positions})};
   node.attrs.Set("dtype", kFloat32);
 }
 
@@ -137,7 +125,7 @@ void ZipMap(OnnxNode& node) {
   node.Take("classlabels_strings");
 }
 
-constexpr Translation kMl[] = {
+constexpr OnnxRule kRules[] = {
     {"ArrayFeatureExtractor", "select_features"},
     {"Binarizer", "binarize"},
     {"FeatureVectorizer", "concat", FeatureVectorizer},
@@ -150,22 +138,18 @@ constexpr Translation kMl[] = {
     {"SVMClassifier", "svm_classifier", SvmClassifier},
     {"SVMRegressor", "svm_regressor", SvmRegressor},
     {"Scaler", "cast", Scaler},
-    {"TreeEnsemble", "", TreeEnsemble},
-    {"TreeEnsembleClassifier", "", TreeEnsembleClassifier},
-    {"TreeEnsembleRegressor", "", TreeEnsembleRegressor},
     {"ZipMap", "identity", ZipMap},
 };
 
 }  // namespace
 
-absl::Span<const Translation> MlTranslations() { return kMl; }
+RuleTable MlRules() { return kRules; }
 
 Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_view ints_attr) {
   const std::optional<Attr> strings = node.Take("classlabels_strings");
   if (!strings) return node.TakeRequired(ints_attr).AsInts();
-  const std::string position = node.draft.FreshName(node.outputs[0] + ".position");
-  node.draft.builder.AddNode(absl::StrCat(kMlDomain, "::", onnx_op, "(type string)"), {position},
-                             {std::exchange(node.outputs[0], position)}, {}, node.name);
+  const Value label = std::exchange(node.outputs[0], node.Fresh("position"));
+  node.AddNode(UnsupportedOp(kMlDomain, onnx_op, "type string"), {node.outputs[0]}, {label});
   return Iota(std::ssize(strings->AsStrings()));
 }
 

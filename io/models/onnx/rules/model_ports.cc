@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "io/models/onnx/rules/sequences.h"
-
 namespace flatgrad::importers::onnx_format {
 namespace {
 
@@ -19,12 +17,10 @@ bool HoldsStrings(const onnx::ValueInfoProto& value) {
 }
 
 // An output that only passes a list on shares its parts, which have another's name.
-void AddPart(const std::string& part, std::string name, GraphDraft& draft) {
-  if (name != part) {
-    name = draft.FreshName(name);
-    draft.builder.AddNode("identity", {part}, {name});
-  }
-  draft.builder.Output(name);
+void AddPart(Value part, const std::string& name, OnnxDraft& draft) {
+  const ValueId output = name == part.name() ? part.id : draft.Fresh(name).id;
+  if (output != part.id) draft.AddNode({"", "identity", {part.id}, {output}});
+  draft.graph.outputs.push_back(output);
 }
 
 }  // namespace
@@ -38,44 +34,36 @@ std::optional<Shape> DeclaredShape(const onnx::TypeProto::Tensor& type) {
   return shape;
 }
 
-void AddModelInput(const onnx::ValueInfoProto& input, GraphDraft& draft) {
+void AddModelInput(const onnx::ValueInfoProto& input, OnnxDraft& draft) {
   const onnx::TypeProto* type = &input.type();
-  Parts kind;
-  if (type->has_optional_type()) {
-    kind.present = "present";
-    type = &type->optional_type().elem_type();
-  }
-  if (type->has_sequence_type()) {
-    kind.shapes = "shapes";
-    type = &type->sequence_type().elem_type();
-  }
+  Kind kind = {.optional = type->has_optional_type()};
+  if (kind.optional) type = &type->optional_type().elem_type();
+  kind.sequence = type->has_sequence_type();
+  if (kind.sequence) type = &type->sequence_type().elem_type();
   if (!type->has_tensor_type() && type->value_case() != onnx::TypeProto::VALUE_NOT_SET) {
-    Unsupported(absl::StrCat("type ", KindOf(*type)));
+    Unsupported("type ", KindOf(*type));
   }
   std::optional<DType> dtype;
   if (const int number = type->tensor_type().elem_type()) dtype = DTypeOf(number);
-  const Parts parts = Declare(draft, input.name(), kind);
-  if (parts.shapes.empty()) {
-    draft.builder.Input(parts.value, dtype, DeclaredShape(type->tensor_type()));
+  const Parts parts = draft.Declare(draft.Named(input.name()), kind);
+  if (!kind.sequence) {
+    draft.AddInput(parts.value, dtype, DeclaredShape(type->tensor_type()));
   } else {
-    draft.builder.Input(parts.value, dtype, Shape{kAnySize});
-    draft.builder.Input(parts.shapes, kInt64, Shape{kAnySize, kAnySize});
+    draft.AddInput(parts.value, dtype, Shape{kAnySize});
+    draft.AddInput(parts.shapes, kInt64, Shape{kAnySize, kAnySize});
   }
-  if (!parts.present.empty()) draft.builder.Input(parts.present, kBool, Shape());
+  if (kind.optional) draft.AddInput(parts.present, kBool, Shape());
 }
 
-void AddModelOutputs(const onnx::GraphProto& graph, GraphDraft& draft) {
+void AddModelOutputs(const onnx::GraphProto& graph, OnnxDraft& draft) {
   const bool only_strings = std::ranges::all_of(graph.output(), HoldsStrings);
   for (const onnx::ValueInfoProto& output : graph.output()) {
     if (HoldsStrings(output) && !only_strings) continue;
-    const Parts parts = PartsOf(draft, output.name());
-    if (Listed(parts).size() == 1) {
-      draft.builder.Output(output.name());
-      continue;
-    }
-    AddPart(parts.value, output.name() + (parts.shapes.empty() ? ".value" : ".items"), draft);
-    if (!parts.shapes.empty()) AddPart(parts.shapes, output.name() + ".shapes", draft);
-    if (!parts.present.empty()) AddPart(parts.present, output.name() + ".present", draft);
+    const Parts parts = draft.PartsOf(draft.Named(output.name()));
+    const char* const suffix = parts.shapes ? ".items" : parts.present ? ".value" : "";
+    AddPart(parts.value, output.name() + suffix, draft);
+    if (parts.shapes) AddPart(parts.shapes, output.name() + ".shapes", draft);
+    if (parts.present) AddPart(parts.present, output.name() + ".present", draft);
   }
 }
 

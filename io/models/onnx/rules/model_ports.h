@@ -12,10 +12,10 @@ std::optional<Shape> DeclaredShape(const onnx::TypeProto::Tensor& type);
 
 // A sequence or an optional becomes one input for each of its parts. Other types than those and
 // tensors of numbers are Unsupported.
-void AddModelInput(const onnx::ValueInfoProto& input, GraphDraft& draft);
+void AddModelInput(const onnx::ValueInfoProto& input, OnnxDraft& draft);
 
 // Likewise. An output of strings is left out if there is another, so that a classifier whose labels
 // are words gives its scores.
-void AddModelOutputs(const onnx::GraphProto& graph, GraphDraft& draft);
+void AddModelOutputs(const onnx::GraphProto& graph, OnnxDraft& draft);
 
 }  // namespace flatgrad::importers::onnx_format

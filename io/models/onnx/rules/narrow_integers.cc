@@ -22,9 +22,9 @@ int Highest(int64_t type) { return Lowest(type) + CountOfValues(type) - 1; }
 
 // 0 for a value that is not narrow.
 int64_t NarrowTypeOf(const OnnxNode& node, size_t input) {
-  if (!node.HasInput(input)) return 0;
-  const auto found = node.draft.narrow_types.find(node.inputs[input]);
-  return found == node.draft.narrow_types.end() ? 0 : found->second;
+  if (!node.Has(input)) return 0;
+  const auto found = node.model.narrow_types.find(node[input].id);
+  return found == node.model.narrow_types.end() ? 0 : found->second;
 }
 
 // The first element lies lowest in its byte.
@@ -44,18 +44,18 @@ Tensor Unpacked(const Tensor& packed, int64_t type, const Shape& shape) {
 
 }  // namespace
 
-bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor,
-                          const std::string& name, GraphDraft& draft) {
+bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, Value value,
+                          OnnxDraft& draft) {
   const int64_t type = tensor.data_type();
   if (!IsNarrow(type)) return false;
-  const Tensor packed = Locating([&] { return "initializer " + Quoted(name); },
+  const Tensor packed = Locating([&] { return "initializer " + Quoted(value.name()); },
                                  [&] { return model.DecodePacked(tensor); });
   // Under another name, so that writing the model back leaves the packed tensor as it is.
-  const std::string stored =
-      draft.builder.Constant(draft.FreshName(name + ".int8"),
-                             Unpacked(packed, type, {tensor.dims().begin(), tensor.dims().end()}));
-  draft.builder.AddNode("identity", {stored}, {name});
-  draft.narrow_types[name] = type;
+  const Value stored =
+      draft.AddStored(draft.Fresh(value.name() + ".int8"), LeafKind::kConstant,
+                      Unpacked(packed, type, {tensor.dims().begin(), tensor.dims().end()}));
+  draft.AddNode({"", "identity", {stored.id}, {value.id}});
+  draft.narrow_types[value.id] = type;
   return true;
 }
 
@@ -63,7 +63,7 @@ void CheckNarrowInputs(const OnnxNode& node) {
   if (node.op == "quantize" || node.op == "dequantize" || node.op == "cast") return;
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (const int64_t type = NarrowTypeOf(node, input)) {
-      Unsupported(absl::StrCat("integers of ", BitsOf(type), " bits"));
+      Unsupported("integers of ", BitsOf(type), " bits");
     }
   }
 }
@@ -75,12 +75,10 @@ bool QuantizeToNarrow(OnnxNode& node) {
   if (!IsNarrow(type)) return false;
   node.Take("output_dtype");
   node.attrs.Set("dtype", kInt8);
-  const std::vector<absl::string_view> inputs(node.inputs.begin(), node.inputs.end());
-  const std::string wide = node.Helper("quantize", inputs, std::move(node.attrs));
+  node.inputs = node.ApplyAll("quantize", node.inputs, std::move(node.attrs), 1);
   node.op = "clip";
-  node.inputs = {wide};
   node.attrs = {{"min", Lowest(type)}, {"max", Highest(type)}};
-  node.draft.narrow_types[node.outputs[0]] = type;
+  node.model.narrow_types[node.outputs[0].id] = type;
   return true;
 }
 

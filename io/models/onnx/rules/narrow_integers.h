@@ -14,9 +14,9 @@ namespace flatgrad::importers::onnx_format {
 
 class ParsedModel;
 
-// Defines `name` and returns true, if the tensor is narrow.
-bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor,
-                          const std::string& name, GraphDraft& draft);
+// Defines `value` and returns true, if the tensor is narrow.
+bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, Value value,
+                          OnnxDraft& draft);
 
 // For a node that has its op, and has not been adapted.
 void CheckNarrowInputs(const OnnxNode& node);

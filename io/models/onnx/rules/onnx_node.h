@@ -1,90 +1,72 @@
-// An ONNX node on its way to becoming one of ours, free of protobuf.
+// What ONNX adds to the kit's draft and node: opsets, and values that are no plain tensors.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
-#include "graph/graph_builder.h"
-#include "io/models/kit/allowance.h"
-#include "io/models/onnx/rules/flow_draft.h"
+#include "io/models/kit/foreign_node.h"
+#include "io/models/onnx/file/standard.h"
 
 namespace flatgrad::importers::onnx_format {
 
-// Refuses with UNIMPLEMENTED. The reader turns that into a node whose op is "onnx::Name(feature)".
-[[noreturn]] void Unsupported(absl::string_view feature);
+// A value is a tensor, a sequence of them, or an optional one of those.
+struct Kind {
+  bool sequence = false;
+  bool optional = false;
 
-// For a number of ONNX's TensorProto.DataType. Others are Unsupported, under their names.
-DType DTypeOf(int64_t onnx_type);
-
-// The bits that one element of that type takes in a file; 0 for strings and for an unknown type.
-int BitsOf(int64_t onnx_type);
-
-// The graph being built, which can add values under names that the file does not use.
-class GraphDraft {
- public:
-  explicit GraphDraft(Allowance& for_tensors) : tensor_allowance(for_tensors) {}
-
-  void Reserve(absl::string_view name) { taken_.emplace(name); }
-  std::string FreshName(absl::string_view wanted);
-  // The one key that all random nodes share; see metadata::kRandomKey.
-  const std::string& RandomKey();
-
-  GraphBuilder builder;
-  FlowDraft flow;
-  // The ONNX type of each value that holds integers of under 8 bits; see narrow_integers.h.
-  absl::flat_hash_map<std::string, int64_t> narrow_types;
-  Allowance& tensor_allowance;
-  // For the names and attributes that calls of functions and adapters write out.
-  Allowance text_allowance{"the model's names and attributes", uint64_t{1} << 28};
-
- private:
-  absl::flat_hash_set<std::string> taken_;
-  std::string random_key_;
+  bool IsTensor() const { return !sequence && !optional; }
 };
 
-// An adapter edits this in place. Whatever stays in `attrs` goes to our op, which refuses what it
-// does not know, so no attribute is dropped unless an adapter takes it.
-struct OnnxNode {
-  GraphDraft& draft;
-  std::string name;
-  int64_t opset = 0;
-  std::string op;  // Ours. Empty if the adapter has defined the outputs itself.
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;  // At least one.
-  Attrs attrs;
-  std::map<std::string, Tensor, std::less<>> tensors;  // The attributes that are tensors.
-  std::map<std::string, Subgraph> subgraphs;           // Those that are graphs.
+// The values of ours that stand for one of ONNX's.
+struct Parts {
+  Value value;    // A tensor, or the items of a list.
+  Value shapes;   // Only for a sequence.
+  Value present;  // Only for an optional.
 
-  bool HasInput(size_t index) const { return index < inputs.size() && !inputs[index].empty(); }
-  void SetInput(size_t index, std::string value);
+  Kind kind() const { return {static_cast<bool>(shapes), static_cast<bool>(present)}; }
+  Values Listed() const;  // Those that there are.
+};
 
-  // These remove the attribute.
-  std::optional<Attr> Take(absl::string_view attr);
-  Attr Take(absl::string_view attr, Attr fallback);
-  Attr TakeRequired(absl::string_view attr);
-  Tensor TakeTensor(absl::string_view attr);  // False if there is none.
+// The op of the node that defines the ONNX name of a sequence or an optional. No tensor stands for
+// one, so whatever needs that node is refused.
+inline constexpr char kNoTensor[] = "onnx::Sequence or Optional(as a tensor)";
 
-  void Rename(absl::string_view attr, absl::string_view ours);
-  void Default(absl::string_view attr, Attr value);
+class OnnxDraft : public Draft {
+ public:
+  OnnxDraft(Allowance& for_text, Allowance& for_tensors)
+      : Draft(for_text), tensor_allowance(for_tensors) {}
+
+  // Of any value; a tensor is its own only part.
+  Parts PartsOf(Value whole) const;
+  // Makes `whole` stand for a value of that kind, and returns its parts, still undefined.
+  Parts Declare(Value whole, Kind kind);
+
+  Allowance& tensor_allowance;
+  absl::flat_hash_map<ValueId, Parts> parts;  // For each sequence or optional.
+  // The ONNX type of each value that holds integers of under 8 bits; see narrow_integers.h.
+  absl::flat_hash_map<ValueId, int64_t> narrow_types;
+
+ private:
+  ValueId AddUnique(absl::string_view wanted) override;
+};
+
+class OnnxNode : public ForeignNode {
+ public:
+  explicit OnnxNode(OnnxDraft& into) : ForeignNode(into), model(into) {}
+
+  void SetInput(size_t index, Value value);
   // Turns a type's number into a dtype's name. 0 means that none is given.
   void RenameType(absl::string_view attr, absl::string_view ours);
+  Value Flag(bool holds, absl::string_view role) {
+    return Constant(Tensor::Scalar(kBool, holds ? 1 : 0), role);
+  }
+  Parts EmptyList();
 
-  // New values, named "FIRST_OUTPUT.role".
-  std::string Constant(absl::string_view role, Tensor data);
-  std::string Helper(absl::string_view helper_op, GraphBuilder::Names helper_inputs,
-                     Attrs helper_attrs = {});
-
-  void AddToGraph();
+  OnnxDraft& model;
+  int64_t opset = 0;
 };
 
 // The adapter of an op that meant something else before that opset.
 template <int kFirst>
 void RequireOpset(OnnxNode& node) {
-  if (node.opset < kFirst) Unsupported(absl::StrCat("opset ", node.opset));
+  if (node.opset < kFirst) Unsupported("opset ", node.opset);
 }
 
 // A list attribute as a tensor of rank 1.

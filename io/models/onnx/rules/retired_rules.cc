@@ -2,31 +2,29 @@
 // which old models still hold, and those that ONNX Runtime adds. They mean what they do there.
 #include <limits>
 
-#include "base/refusal.h"
-#include "io/models/onnx/rules/norms.h"
-#include "io/models/onnx/rules/op_table.h"
-#include "io/models/onnx/rules/symbol.h"
+#include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-void Affine(OnnxNode& node) {
-  const Symbol scaled = InputOf(node, 0) * node.Take("alpha", 1.0).AsFloat();
-  Give(scaled + node.Take("beta", 0.0).AsFloat());
+Value Affine(OnnxNode& node) {
+  const Value scaled = node[0] * node.Take("alpha", 1.0).AsFloat();
+  return scaled + node.Take("beta", 0.0).AsFloat();
 }
 
-void Scale(OnnxNode& node) { Give(InputOf(node, 0) * node.Take("scale", 1.0).AsFloat()); }
+Value Scale(OnnxNode& node) { return node[0] * node.Take("scale", 1.0).AsFloat(); }
 
-void ImageScaler(OnnxNode& node) {
-  const Symbol scaled = InputOf(node, 0) * node.Take("scale", 1.0).AsFloat();
+Value ImageScaler(OnnxNode& node) {
+  const Value scaled = Scale(node);
   const Tensor bias = FloatsTensor(node.Take("bias", Ints{}));
-  Give(bias.size() == 0 ? scaled : scaled + scaled.Numbers(bias.Reshaped({bias.size(), 1, 1})));
+  if (bias.size() == 0) return scaled;
+  return scaled + CastLike(node.Constant(bias.Reshaped({bias.size(), 1, 1})), scaled);
 }
 
 // alpha * op(beta * x).
 void Stretched(OnnxNode& node) {
-  const Symbol inner = InputOf(node, 0) * node.TakeRequired("beta").AsFloat();
-  Give(inner.Apply(node.op) * node.TakeRequired("alpha").AsFloat());
+  const Value inner = node[0] * node.TakeRequired("beta").AsFloat();
+  node.Give({Apply(node.op, {inner}) * node.TakeRequired("alpha").AsFloat()});
 }
 
 // The border is left, top, right and bottom. `scale` is the height and width to keep, if not all.
@@ -50,47 +48,32 @@ void Crop(OnnxNode& node) {
 // The shape is an attribute, the input's elements or the input's shape, and then `extra_shape`.
 void ConstantFill(OnnxNode& node) {
   const auto listed = [&](const char* attr) {
-    return node.Constant(attr, IntsTensor(node.Take(attr, Ints{})));
+    return node.Constant(IntsTensor(node.Take(attr, Ints{})), attr);
   };
   const bool input_as_shape = node.Take("input_as_shape", false).AsBool();
-  std::string shape = !node.HasInput(0) ? listed("shape")
-                      : input_as_shape  ? node.inputs[0]
-                                        : node.Helper("shape_of", {node.inputs[0]});
+  Value shape = !node.Has(0) ? listed("shape") : input_as_shape ? node[0] : ShapeOf(node[0]);
   if (node.attrs.Find("extra_shape") != nullptr) {
-    shape = node.Helper("concat", {shape, listed("extra_shape")});
+    shape = Apply("concat", {shape, listed("extra_shape")});
   }
   const DType dtype = DTypeOf(node.Take("dtype", 1).AsInt());
   node.inputs = {shape,
-                 node.Constant("value", Tensor::Scalar(dtype, node.Take("value", 0.0).AsFloat()))};
+                 node.Constant(Tensor::Scalar(dtype, node.Take("value", 0.0).AsFloat()), "value")};
 }
 
-// The second output is the factor that normalises, which a layer norm of x and -x gives too.
-void SimplifiedLayerNorm(OnnxNode& node) {
-  TakeStashType(node);
-  if (node.outputs.size() != 2) return;
-  const Symbol x = InputOf(node, 0);
-  const std::string balanced = node.Helper("concat", {x.name, x.Apply("neg").name}, {{"axis", -1}});
-  node.draft.builder.AddNode("layer_norm", {balanced}, {"", "", node.outputs[1]}, node.attrs,
-                             node.name);
-  node.outputs.pop_back();
-}
-
-constexpr Translation kRetired[] = {
-    {"Affine", "", Affine},
+constexpr OnnxRule kRules[] = {
+    {"Affine", Affine},
     {"ConstantFill", "fill", ConstantFill},
     {"Crop", "slice", Crop},
     {"DynamicSlice", "slice"},
-    {"ImageScaler", "", ImageScaler},
-    {"MemcpyFromHost", "identity"},
-    {"MemcpyToHost", "identity"},
+    {"ImageScaler", ImageScaler},
+    {"MemcpyFromHost MemcpyToHost", "identity"},
     {"ParametricSoftplus", "softplus", Stretched},
-    {"Scale", "", Scale},
+    {"Scale", Scale},
     {"ScaledTanh", "tanh", Stretched},
-    {"SimplifiedLayerNormalization", "rms_norm", SimplifiedLayerNorm},
 };
 
 }  // namespace
 
-absl::Span<const Translation> RetiredTranslations() { return kRetired; }
+RuleTable RetiredRules() { return kRules; }
 
 }  // namespace flatgrad::importers::onnx_format

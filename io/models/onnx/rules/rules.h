@@ -1,30 +1,32 @@
 // Which of our ops each ONNX op becomes.
 #pragma once
 
+#include "io/models/kit/rules.h"
 #include "io/models/onnx/rules/onnx_node.h"
 
 namespace flatgrad::importers::onnx_format {
 
-inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
-inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
+using OnnxRule = Rule<OnnxNode>;
+using RuleTable = absl::Span<const OnnxRule>;
 
-struct Translation {
-  absl::string_view onnx_op;
-  absl::string_view op;
-  void (*adapt)(OnnxNode& node) = nullptr;  // For whatever differs besides the name.
-};
+// Each is in the file of its name.
+RuleTable ControlFlowRules();
+RuleTable MlRules();
+RuleTable NormRules();
+RuleTable RetiredRules();
+RuleTable SequenceRules();
+RuleTable TrainingRules();
+RuleTable TreeRules();
 
-// Null if there is none. The standard domain is "".
-const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op);
+// Those and the standard's other ops, by domain. The standard's own is "".
+const Rulebook<OnnxRule>& OnnxRules();
 
-// Adds the node to its graph as one of ours. An opset after the newest that the tables follow is
-// Unsupported, since any op may mean something else in it.
-void Translate(absl::string_view domain, const Translation& translation, OnnxNode& node);
+// What every node of a domain that has rules needs before its adapter. An opset after the newest
+// that the tables follow is Unsupported, since any op may mean something else in it.
+void Prepare(absl::string_view domain, OnnxNode& node);
 
-// Each is sorted, and in the file of its name.
-absl::Span<const Translation> MlTranslations();
-absl::Span<const Translation> RetiredTranslations();
-absl::Span<const Translation> TrainingTranslations();
+// A norm is computed in float32 at the least, and as accurately whichever type this names.
+inline void TakeStashType(OnnxNode& node) { node.Take("stash_type"); }
 
 // The labels of a classifier of kMlDomain, whose first output is the label. Strings give way to
 // their positions, and leave that output unsupported, so that the scores can still be had.

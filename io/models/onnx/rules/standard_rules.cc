@@ -1,17 +1,9 @@
-#include "io/models/onnx/rules/op_table.h"
-
-#include <algorithm>
-#include <array>
+// The standard's ops that are one of ours, but for their names and attributes.
 #include <bit>
 
 #include "base/random.h"
-#include "base/refusal.h"
-#include "io/models/onnx/reader.h"
-#include "io/models/onnx/rules/control_flow.h"
 #include "io/models/onnx/rules/narrow_integers.h"
-#include "io/models/onnx/rules/norms.h"
-#include "io/models/onnx/rules/sequences.h"
-#include "io/models/onnx/rules/symbol.h"
+#include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -27,12 +19,12 @@ void Constant(OnnxNode& node) {
   if (node.Take("value_string") || node.Take("value_strings")) Unsupported("type string");
   Require(value && node.attrs.empty() && node.tensors.empty() && node.outputs.size() == 1,
           "it must have one output, and its value as its only attribute");
-  node.draft.builder.Constant(node.outputs[0], std::move(value));
+  node.draft.AddStored(node.outputs[0], LeafKind::kConstant, std::move(value));
 }
 
 // Element-wise ops.
 
-void Cast(OnnxNode& node) {
+void CastRule(OnnxNode& node) {
   RequireOpset<6>(node);
   node.RenameType("to", "dtype");
   node.Take("saturate");  // These two apply to 8-bit floats only.
@@ -65,7 +57,8 @@ void Selu(OnnxNode& node) {
 
 // op(gate) * value.
 void Gated(OnnxNode& node) {
-  Give(InputOf(node, 0).Apply(node.op, std::exchange(node.attrs, {})) * InputOf(node, 1));
+  const Value value = node[1];
+  node.Give({Apply(node.op, {node[0]}, std::exchange(node.attrs, {})) * value});
 }
 
 // Nearly every use has two operands, and is then the plain op.
@@ -75,11 +68,11 @@ void Variadic(OnnxNode& node) {
 
 // Shapes and indexing.
 
-void Reshape(OnnxNode& node) {
+void ReshapeRule(OnnxNode& node) {
   if (!node.Take("allowzero", false).AsBool()) node.attrs.Set("zero_copies", true);
 }
 
-void Concat(OnnxNode& node) {
+void ConcatRule(OnnxNode& node) {
   node.attrs.Set("axis", node.opset < 4 ? node.Take("axis", 1) : node.TakeRequired("axis"));
 }
 
@@ -94,7 +87,7 @@ void ConstantOfShape(OnnxNode& node) {
   Tensor value = node.TakeTensor("value");
   if (!value) value = Tensor::Scalar(kFloat32, 0);
   Require(value.size() == 1, "its value must be one element, but is ", ToString(value.type()));
-  node.SetInput(1, node.Constant("value", value.Reshaped({})));
+  node.SetInput(1, node.Constant(value.Reshaped({}), "value"));
 }
 
 // Corners align at the whole size, also for a scale that gives a fractional one.
@@ -108,10 +101,10 @@ void Resize(OnnxNode& node) {
 
 void TfIdfVectorizer(OnnxNode& node) {
   if (node.attrs.Find("pool_strings") != nullptr) Unsupported("type string");
-  node.SetInput(1, node.Constant("pool", IntsTensor(node.TakeRequired("pool_int64s"))));
-  node.SetInput(2, node.Constant("columns", IntsTensor(node.TakeRequired("ngram_indexes"))));
+  node.SetInput(1, node.Constant(IntsTensor(node.TakeRequired("pool_int64s")), "pool"));
+  node.SetInput(2, node.Constant(IntsTensor(node.TakeRequired("ngram_indexes")), "columns"));
   if (const auto weights = node.Take("weights")) {
-    node.SetInput(3, node.Constant("weights", FloatsTensor(*weights)));
+    node.SetInput(3, node.Constant(FloatsTensor(*weights), "weights"));
   }
 }
 
@@ -182,7 +175,7 @@ void Typed(OnnxNode& node) { node.RenameType("dtype", "dtype"); }
 void AddKey(OnnxNode& node, size_t index) {
   const std::optional<Attr> seed = node.Take("seed");
   const uint64_t stream =
-      seed ? std::bit_cast<uint64_t>(seed->AsFloat()) : RandomKey(0, node.outputs[0]);
+      seed ? std::bit_cast<uint64_t>(seed->AsFloat()) : RandomKey(0, node.outputs[0].name());
   // 53 bits, which JSON holds exactly.
   node.attrs.Set("seed", static_cast<int64_t>(RandomBits(stream, 0) >> 11));
   node.SetInput(index, node.draft.RandomKey());
@@ -195,16 +188,16 @@ void Random(OnnxNode& node) {
 
 void Dropout(OnnxNode& node) {
   RequireOpset<7>(node);
-  if (node.HasInput(2)) return AddKey(node, 3);
+  if (node.Has(2)) return AddKey(node, 3);
   node.Take("seed");  // Nothing is drawn in inference.
-  if (node.opset < 10 && node.outputs.size() == 2 && node.HasInput(0)) {
+  if (node.opset < 10 && node.outputs.size() == 2 && node.Has(0)) {
     // The mask had the data's type.
-    node.draft.builder.AddNode("ones_like", {node.inputs[0]}, {node.outputs[1]}, {}, node.name);
+    node.AddNode("ones_like", {node[0]}, {node.outputs[1]});
     node.outputs.pop_back();
   }
 }
 
-constexpr Translation kStandard[] = {
+constexpr OnnxRule kRules[] = {
     {"Abs", "abs"},
     {"Acos", "acos"},
     {"Acosh", "acosh"},
@@ -219,25 +212,23 @@ constexpr Translation kStandard[] = {
     {"Atanh", "atanh"},
     {"Attention", "multi_head_attention", Attention},
     {"AveragePool", "average_pool"},
-    {"BatchNormalization", "batch_norm", BatchNormalization},
     {"Bernoulli", "bernoulli", Random},
-    {"BitCast", "bitcast", Cast},
+    {"BitCast", "bitcast", CastRule},
     {"BitShift", "shift_bits", BitShift},
     {"BitwiseAnd", "bitwise_and"},
     {"BitwiseNot", "toggle_bits"},
     {"BitwiseOr", "bitwise_or"},
     {"BitwiseXor", "bitwise_xor"},
     {"BlackmanWindow", "blackman_window", Window},
-    {"Cast", "cast", Cast},
-    {"CastLike", "cast_like", Cast},
+    {"Cast", "cast", CastRule},
+    {"CastLike", "cast_like", CastRule},
     {"Ceil", "ceil"},
     {"Celu", "celu"},
     {"CenterCropPad", "center_crop_pad"},
     {"Clip", "clip"},
     {"Col2Im", "col2im"},
     {"Compress", "compress"},
-    {"Concat", "concat", Concat},
-    {"ConcatFromSequence", "concat_list", ConcatFromSequence},
+    {"Concat", "concat", ConcatRule},
     {"Constant", "", Constant},
     {"ConstantOfShape", "fill", ConstantOfShape},
     {"Conv", "conv"},
@@ -278,28 +269,20 @@ constexpr Translation kStandard[] = {
     {"Greater", "greater"},
     {"GreaterOrEqual", "greater_equal"},
     {"GridSample", "grid_sample", GridSample},
-    {"GroupNormalization", "group_norm", GroupNormalization},
     {"HammingWindow", "hamming_window", HammingWindow},
     {"HannWindow", "hann_window", Window},
     {"HardSigmoid", "hardsigmoid"},
     {"HardSwish", "hardswish"},
     {"Hardmax", "hardmax", Softmax},
-    {"Identity", "identity", Identity},
-    {"If", "", If},
-    {"InstanceNormalization", "instance_norm"},
     {"IsInf", "isinf", IsInf},
     {"IsNaN", "isnan"},
-    {"LRN", "lrn"},
     {"LSTM", "lstm", RequireOpset<7>},
-    {"LayerNormalization", "layer_norm", LayerNormalization},
     {"LeakyRelu", "leaky_relu"},
     {"Less", "less"},
     {"LessOrEqual", "less_equal"},
     {"Log", "log"},
     {"Log1p", "log1p"},
     {"LogSoftmax", "log_softmax", Softmax},
-    {"Loop", "", Loop},
-    {"LpNormalization", "lp_normalize"},
     {"LpPool", "lp_pool"},
     {"MatMul", "matmul"},
     {"MatMulInteger", "matmul_integer"},
@@ -308,7 +291,6 @@ constexpr Translation kStandard[] = {
     {"MaxRoiPool", "max_roi_pool"},
     {"MaxUnpool", "max_unpool"},
     {"Mean", "mean_n"},
-    {"MeanVarianceNormalization", "mean_variance_norm", MeanVarianceNormalization},
     {"MelWeightMatrix", "mel_weight_matrix", Window},
     {"Min", "minimum", Variadic},
     {"Mish", "mish"},
@@ -321,9 +303,6 @@ constexpr Translation kStandard[] = {
     {"NonZero", "nonzero"},
     {"Not", "boolean_not"},
     {"OneHot", "onehot"},
-    {"Optional", "", Optional},
-    {"OptionalGetElement", "", OptionalGetElement},
-    {"OptionalHasElement", "", OptionalHasElement},
     {"Or", "boolean_or"},
     {"PRelu", "prelu", RequireOpset<7>},
     {"Pad", "pad", RequireOpset<2>},
@@ -331,12 +310,9 @@ constexpr Translation kStandard[] = {
     {"QLinearConv", "quantized_conv"},
     {"QLinearMatMul", "quantized_matmul"},
     {"QuantizeLinear", "quantize", Quantize},
-    {"RMSNormalization", "rms_norm", TakeStashType},
     {"RNN", "rnn", RequireOpset<7>},
-    {"RandomNormal", "random_normal", Random},
-    {"RandomNormalLike", "random_normal", Random},
-    {"RandomUniform", "random_uniform", Random},
-    {"RandomUniformLike", "random_uniform", Random},
+    {"RandomNormal RandomNormalLike", "random_normal", Random},
+    {"RandomUniform RandomUniformLike", "random_uniform", Random},
     {"Range", "range", TakeStashType},
     {"Reciprocal", "reciprocal"},
     {"ReduceL1", "reduce_norm1", Reduce},
@@ -350,25 +326,16 @@ constexpr Translation kStandard[] = {
     {"ReduceSum", "reduce_sum", Reduce},
     {"ReduceSumSquare", "reduce_sqnorm", Reduce},
     {"Relu", "relu"},
-    {"Reshape", "reshape", Reshape},
+    {"Reshape", "reshape", ReshapeRule},
     {"Resize", "resize", Resize},
     {"ReverseSequence", "reverse_sequence"},
     {"RoiAlign", "roi_align", RoiAlign},
     {"RotaryEmbedding", "rotary_embedding"},
     {"Round", "round"},
     {"STFT", "stft"},
-    {"Scan", "", Scan},
-    {"Scatter", "scatter_elements"},
-    {"ScatterElements", "scatter_elements"},
+    {"Scatter ScatterElements", "scatter_elements"},
     {"ScatterND", "scatter_nd"},
     {"Selu", "selu", Selu},
-    {"SequenceAt", "read_list", TakesSequence},
-    {"SequenceConstruct", "list_of", GivesSequence},
-    {"SequenceEmpty", "create_list", SequenceEmpty},
-    {"SequenceErase", "erase_list", EditsSequence},
-    {"SequenceInsert", "insert_list", EditsSequence},
-    {"SequenceLength", "size_list", TakesSequence},
-    {"SequenceMap", "", SequenceMap},
     {"Shape", "shape_of"},
     {"Shrink", "shrink"},
     {"Sigmoid", "sigmoid"},
@@ -383,7 +350,6 @@ constexpr Translation kStandard[] = {
     {"Softsign", "softsign"},
     {"SpaceToDepth", "space_to_depth", Blocks},
     {"Split", "split", Split},
-    {"SplitToSequence", "split_list", SplitToSequence},
     {"Sqrt", "sqrt"},
     {"Squeeze", "squeeze"},
     {"Sub", "subtract"},
@@ -406,68 +372,39 @@ constexpr Translation kStandard[] = {
     {"Xor", "boolean_xor"},
 };
 
-struct Table {
-  absl::string_view domain;
-  int64_t newest_opset;  // The rows follow the definitions up to this one.
-  absl::Span<const Translation> rows;
-};
-
-std::array<Table, 4> Tables() {
-  constexpr int64_t kNewestStandardOpset = 29;
-  return {{{"", kNewestStandardOpset, kStandard},
-           {"", kNewestStandardOpset, RetiredTranslations()},
-           {kMlDomain, 5, MlTranslations()},
-           {kTrainingDomain, 1, TrainingTranslations()}}};
-}
-
-// Before opset 7 an op broadcast only if told to, and then perhaps from another axis than NumPy.
-void TakeEarlyAttributes(OnnxNode& node) {
-  node.Take("consumed_inputs");  // It lets an engine work in place.
-  if (node.Take("broadcast") && node.attrs.Find("axis") != nullptr) RequireOpset<7>(node);
+// The rows follow the definitions up to this opset.
+int64_t NewestOpset(absl::string_view domain) {
+  return domain == kMlDomain ? 5 : domain == kTrainingDomain ? 1 : 29;
 }
 
 }  // namespace
 
-const Translation* FindTranslation(absl::string_view domain, absl::string_view onnx_op) {
-  for (const Table& table : Tables()) {
-    if (table.domain != domain) continue;
-    const auto* found = std::ranges::lower_bound(table.rows, onnx_op, {}, &Translation::onnx_op);
-    if (found != table.rows.end() && found->onnx_op == onnx_op) return found;
-  }
-  return nullptr;
+const Rulebook<OnnxRule>& OnnxRules() {
+  static const auto* const kBook = [] {
+    auto* book = new Rulebook<OnnxRule>;
+    for (const RuleTable table :
+         {RuleTable(kRules), ControlFlowRules(), NormRules(), RetiredRules(), SequenceRules()}) {
+      book->Add("", table);
+    }
+    for (const RuleTable table : {MlRules(), TreeRules()}) book->Add(kMlDomain, table);
+    book->Add(kTrainingDomain, TrainingRules());
+    return book;
+  }();
+  return *kBook;
 }
 
-void Translate(absl::string_view domain, const Translation& translation, OnnxNode& node) {
-  for (const Table& table : Tables()) {
-    if (table.domain != domain || node.opset <= table.newest_opset) continue;
-    Unsupported(
-        absl::StrCat("opset ", node.opset, "; export with opset ", table.newest_opset, " or less"));
+void Prepare(absl::string_view domain, OnnxNode& node) {
+  if (node.opset > NewestOpset(domain)) {
+    Unsupported("opset ", node.opset, "; export with opset ", NewestOpset(domain), " or less");
   }
-  node.op = std::string(translation.op);
   CheckNarrowInputs(node);
   if (const Attr* padding = node.attrs.Find("auto_pad"); padding != nullptr && *padding == "") {
     node.Take("auto_pad");  // Early exporters' way to say NOTSET.
   }
-  if (domain.empty() && node.opset < 7) TakeEarlyAttributes(node);
-  if (translation.adapt != nullptr) translation.adapt(node);
-  if (!node.tensors.empty()) Unsupported("attribute " + node.tensors.begin()->first);
-  if (!node.subgraphs.empty()) Unsupported("attribute " + node.subgraphs.begin()->first);
-  if (!node.op.empty()) node.AddToGraph();
+  if (!domain.empty() || node.opset >= 7) return;
+  node.Take("consumed_inputs");  // It lets an engine work in place.
+  // An op broadcast only if told to, and then perhaps from another axis than NumPy.
+  if (node.Take("broadcast") && node.attrs.Find("axis") != nullptr) RequireOpset<7>(node);
 }
 
 }  // namespace flatgrad::importers::onnx_format
-
-namespace flatgrad {
-
-std::vector<std::string> SupportedOnnxOps() {
-  std::vector<std::string> names;
-  for (const auto& [domain, newest_opset, rows] : importers::onnx_format::Tables()) {
-    for (const importers::onnx_format::Translation& row : rows) {
-      names.push_back(absl::StrCat(domain, domain.empty() ? "" : ".", row.onnx_op));
-    }
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
-}  // namespace flatgrad

@@ -1,11 +1,8 @@
-#include "io/models/onnx/rules/trees.h"
-
+// The three tree ensembles of ai.onnx.ml, which all become a tree_ensemble.
 #include <algorithm>
 #include <cmath>
 
-#include "absl/container/flat_hash_map.h"
-#include "base/refusal.h"
-#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -22,7 +19,7 @@ Tensor TakeNumbers(OnnxNode& node, const std::string& name) {
   for (const std::string& attr : {name, name + "_as_tensor"}) {
     Tensor tensor = node.TakeTensor(attr);
     if (!tensor) continue;
-    node.draft.tensor_allowance.Spend(tensor.size() * sizeof(double));  // Its place in a Forest.
+    node.model.tensor_allowance.Spend(tensor.size() * sizeof(double));  // Its place in a Forest.
     return tensor;
   }
   const Attr list = node.Take(name, Ints{});
@@ -54,7 +51,7 @@ struct Forest {
   void StartLeaves(OnnxNode& node, const TensorType& type) {
     Require(type.shape[1] > 0, "it has ", type.shape[1], " targets");
     CheckShape(type.shape);
-    node.draft.tensor_allowance.Spend(type.bytes());
+    node.model.tensor_allowance.Spend(type.bytes());
     leaves = Tensor::Zeros(type);
     if (aggregate != "MIN" && aggregate != "MAX") return;
     for (int64_t i = 0; i < leaves.size(); ++i)
@@ -71,24 +68,21 @@ struct Forest {
   }
 
   // Adds the node, and returns its scores.
-  std::string Score(OnnxNode& node) const {
+  Value Score(OnnxNode& node) const {
     Require(node.inputs.size() == 1, "it must have one input");
     const int64_t count = std::ssize(splits);
-    std::string sums = node.Helper(
+    const Value sums = Apply(
         "tree_ensemble",
-        {node.inputs[0],
-         node.Constant("branches", IntsTensor(branches).Reshaped({count, kBranchColumns})),
-         node.Constant("splits", Tensor::FromDoubles({kFloat64, {count}}, splits)),
-         node.Constant("roots", IntsTensor(roots)), node.Constant("leaves", leaves)},
+        {node[0], node.Constant(IntsTensor(branches).Reshaped({count, kBranchColumns}), "branches"),
+         node.Constant(Tensor::FromDoubles({kFloat64, {count}}, splits), "splits"),
+         node.IntsConstant(roots, "roots"), node.Constant(leaves, "leaves")},
         {{"aggregate", aggregate == "AVERAGE" ? "SUM" : aggregate}});
-    if (aggregate != "AVERAGE") return sums;
-    const Tensor trees = Tensor::FromInts({kInt64, {}}, {std::ssize(roots)});
-    return node.Helper("divide", {sums, node.Constant("trees", trees)});
+    return aggregate == "AVERAGE" ? sums / node.IntConstant(std::ssize(roots), "trees") : sums;
   }
 };
 
 // Makes the node itself the last step from the scores.
-void Transform(OnnxNode& node, const std::string& scores, absl::string_view transform) {
+void Transform(OnnxNode& node, Value scores, absl::string_view transform) {
   node.op = transform == "NONE"       ? "identity"
             : transform == "SOFTMAX"  ? "softmax"
             : transform == "LOGISTIC" ? "sigmoid"
@@ -136,7 +130,7 @@ Forest TakeListedForest(OnnxNode& node, const std::string& kind, int64_t targets
   for (int64_t i = 0; i < std::ssize(modes); ++i) {
     if (modes[i] == "LEAF") continue;
     const auto* test = std::ranges::find(kTests, modes[i]);
-    if (test == std::end(kTests)) Unsupported("mode " + modes[i]);
+    if (test == std::end(kTests)) Unsupported("mode ", modes[i]);
     forest.AddBranch({features.IntAt(i), test - kTests, nan_passes.IntAt(i),
                       link_to(trees, if_true, i), link_to(trees, if_false, i)},
                      splits.DoubleAt(i));
@@ -154,9 +148,9 @@ Forest TakeListedForest(OnnxNode& node, const std::string& kind, int64_t targets
   return forest;
 }
 
-std::string WithBase(OnnxNode& node, const std::string& scores, const Tensor& base) {
+Value WithBase(Value scores, const Tensor& base) {
   if (base.size() == 0) return scores;
-  return node.Helper("add", {scores, node.Constant("base_values", base.Cast(kFloat32))});
+  return scores + WriterOf(scores).Constant(base.Cast(kFloat32), "base_values");
 }
 
 // With two classes, the leaves may score just one, which then stands for the second. The first is
@@ -172,8 +166,6 @@ Tensor ScoreBothClasses(Forest& forest, const Tensor& base, bool transformed) {
   const double start = base.size() == 0 ? 0 : base.DoubleAt(base.size() - 1);
   return Tensor::FromDoubles({kFloat32, {2}}, {(probabilities ? 1 : 0) - start, start});
 }
-
-}  // namespace
 
 void TreeEnsemble(OnnxNode& node) {
   const Tensor tests = TakeNumbers(node, "nodes_modes");
@@ -223,7 +215,7 @@ void TreeEnsemble(OnnxNode& node) {
   for (int64_t i = 0; i < weights.size(); ++i) {
     forest.AddWeight(i, targets.IntAt(i), weights.DoubleAt(i));
   }
-  const std::string scores = forest.Score(node);
+  const Value scores = forest.Score(node);
   Transform(node, scores,
             TakeChoice(node, "post_transform", 0,
                        {"NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"}));
@@ -231,8 +223,8 @@ void TreeEnsemble(OnnxNode& node) {
 
 void TreeEnsembleRegressor(OnnxNode& node) {
   const Forest forest = TakeListedForest(node, "target", node.TakeRequired("n_targets").AsInt());
-  const std::string scores = forest.Score(node);
-  Transform(node, WithBase(node, scores, TakeNumbers(node, "base_values")),
+  const Value scores = forest.Score(node);
+  Transform(node, WithBase(scores, TakeNumbers(node, "base_values")),
             node.Take("post_transform", "NONE").AsString());
 }
 
@@ -248,12 +240,21 @@ void TreeEnsembleClassifier(OnnxNode& node) {
   Tensor base = TakeNumbers(node, "base_values");
   if (one_score)
     base = ScoreBothClasses(forest, base, transform != "NONE" && transform != "PROBIT");
-  const std::string scores = WithBase(node, forest.Score(node), base);
+  const Value scores = WithBase(forest.Score(node), base);
   Transform(node, scores, transform);
-  const std::string best = node.Helper("argmax", {scores}, {{"axis", 1}});
-  node.draft.builder.AddNode("gather", {node.Constant("labels", IntsTensor(labels)), best},
-                             {node.outputs[0]}, {}, node.name);
+  const Value best = Apply("argmax", {scores}, {{"axis", 1}});
+  node.AddNode("gather", {node.IntsConstant(labels, "labels"), best}, {node.outputs[0]});
   node.outputs.erase(node.outputs.begin());
 }
+
+constexpr OnnxRule kRules[] = {
+    {"TreeEnsemble", "", TreeEnsemble},
+    {"TreeEnsembleClassifier", "", TreeEnsembleClassifier},
+    {"TreeEnsembleRegressor", "", TreeEnsembleRegressor},
+};
+
+}  // namespace
+
+RuleTable TreeRules() { return kRules; }
 
 }  // namespace flatgrad::importers::onnx_format

@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "graph/signature.h"
-#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/file/standard.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {

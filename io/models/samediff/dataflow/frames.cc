@@ -5,16 +5,19 @@
 #include "io/models/samediff/dataflow/frames.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "absl/container/inlined_vector.h"
+#include "base/one_of.h"
 #include "base/refusal.h"
 #include "graph/metadata.h"
 #include "graph/topological_order.h"
+#include "io/models/kit/outline.h"
 #include "io/models/samediff/dataflow/loops.h"
-#include "io/models/samediff/dataflow/outline.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
@@ -77,7 +80,7 @@ class Structurer {
     for (const Leaf& leaf : graph_.leaves) {
       if (leaf.kind != LeafKind::kConstant || IsFloat(leaf.data.dtype())) continue;
       if (key != graph_.metadata.end() && key->second == graph_.NameOf(leaf.value)) continue;
-      constants_[leaf.value] = leaf.data;
+      constants_[leaf.value] = leaf;
     }
   }
 
@@ -204,7 +207,7 @@ class Structurer {
   }
 
   void PlaceUnsupported(const Node& node, absl::string_view op, absl::string_view detail) {
-    Place({node.name, absl::StrCat(kUnsupportedPrefix, op, " ", detail), {}, node.outputs}, {});
+    Place({node.name, LackingOp(op, detail), {}, node.outputs}, {});
   }
 
   void VisitMerge(const Node& node, const Guard& both) {
@@ -245,33 +248,43 @@ class Structurer {
     }
   }
 
-  // Adds the two functions, and returns the attributes that name them.
-  Attrs AddFunctions(Outline& outline, ValueId beside, const char* first, const char* second) {
-    Attrs attrs;
+  // Adds two functions for the node, which compute `results` through values that are `inside`. Both
+  // take the parameters, and then the values that either reads from outside, which become the
+  // node's last operands. Returns the count of those.
+  int64_t AddFunctions(Node& node, ValueId beside, const ValueIds& parameters,
+                       const ValueIds (&results)[2], absl::FunctionRef<bool(ValueId)> inside) {
+    Piece pieces[] = {{parameters, results[0]}, {parameters, results[1]}};
+    std::set<ValueId> captured;
+    for (Piece& piece : pieces) {
+      for (const ValueId value : Gather(graph_, producers_, inside, piece)) {
+        if (const auto held = constants_.find(value); held != constants_.end()) {
+          piece.leaves.push_back(held->second);
+        } else {
+          captured.insert(value);
+        }
+      }
+    }
+    node.inputs.insert(node.inputs.end(), captured.begin(), captured.end());
+    const auto parts = node.op == "if" ? std::array{"then", "else"} : std::array{"cond", "body"};
     for (const int index : {0, 1}) {
-      Graph& function = outline.functions[index];
-      const char* const part = index == 0 ? first : second;
-      function.name = graph_.NameOf(Fresh(beside, part));
-      attrs.Set(part, function.name);
+      pieces[index].inputs.insert(pieces[index].inputs.end(), captured.begin(), captured.end());
+      Graph& function = graph_.functions.emplace_back(Extract(graph_, pieces[index]));
+      function.name = graph_.NameOf(Fresh(beside, parts[index]));
+      node.attrs.Set(parts[index], function.name);
       copies_left_ -= function.value_count();
       Require(copies_left_ >= 0, "its branches and loops share so many nodes that the graph would ",
               "grow over ", kMaxCopiesPerNode, " times");
-      graph_.functions.push_back(std::move(function));
     }
-    return attrs;
+    return std::ssize(captured);
   }
 
   void PlaceIf(ValueId predicate, const Guard& guard, const Branching& branching) {
-    Outline outline =
-        OutlinePair({graph_, producers_, constants_}, {}, branching.results, [&](ValueId value) {
-          return Holds(guards_[value], {predicate, Condition::kTrue}) ||
-                 Holds(guards_[value], {predicate, Condition::kFalse});
-        });
-    ValueIds inputs = outline.captured;
-    inputs.insert(inputs.begin(), predicate);
-    Attrs attrs = AddFunctions(outline, branching.outputs[0], "then", "else");
-    Place({branching.name, "if", std::move(inputs), branching.outputs, std::move(attrs)}, guard,
-          Asserts(branching.results[0]) || Asserts(branching.results[1]));
+    Node node = {branching.name, "if", {predicate}, branching.outputs};
+    AddFunctions(node, branching.outputs[0], {}, branching.results, [&](ValueId value) {
+      return Holds(guards_[value], {predicate, Condition::kTrue}) ||
+             Holds(guards_[value], {predicate, Condition::kFalse});
+    });
+    Place(std::move(node), guard, Asserts(branching.results[0]) || Asserts(branching.results[1]));
   }
 
   void PlaceWhile(const Node& loop, const Guard& all) {
@@ -284,17 +297,13 @@ class Structurer {
       if (!Holds(guards_[condition.value], in_loop)) continue;
       return PlaceUnsupported(loop, kLoopOp, "with a branch or a loop in it that does not end");
     }
-    Outline outline = OutlinePair(
-        {graph_, producers_, constants_}, carried,
-        {{loop.inputs[0]}, {first_next, loop.inputs.end()}},
+    Node node = {loop.name, "while", {kNoValue}, loop.outputs};  // With no limit.
+    for (const ValueId x : carried) node.inputs.push_back(graph_.nodes[producers_[x]].inputs[0]);
+    const int64_t captured = AddFunctions(
+        node, carried[0], carried, {{loop.inputs[0]}, {first_next, loop.inputs.end()}},
         [&](ValueId x) { return Holds(guards_[x], in_loop) || Holds(guards_[x], in_body); });
-    ValueIds inputs = {kNoValue};  // No limit.
-    for (const ValueId value : carried) inputs.push_back(graph_.nodes[producers_[value]].inputs[0]);
-    inputs.insert(inputs.end(), outline.captured.begin(), outline.captured.end());
-    Attrs attrs = AddFunctions(outline, carried[0], "cond", "body");
-    attrs.Set("captured", std::ssize(outline.captured));
-    Place({loop.name, "while", std::move(inputs), loop.outputs, std::move(attrs)}, guard,
-          Asserts(loop.inputs));
+    node.attrs.Set("captured", captured);
+    Place(std::move(node), guard, Asserts(loop.inputs));
   }
 
   // What is only sometimes live is no output. An assertion is one, and true where it is dead.
@@ -310,7 +319,7 @@ class Structurer {
   void Unguard(ValueId assertion) {
     const Tensor yes = Tensor::Scalar(kBool, 1);
     const ValueId passed = graph_.AppendLeaf(LeafKind::kConstant, "true", yes);
-    constants_[passed] = yes;
+    constants_[passed] = graph_.leaves.back();
     ValueId value = Fresh(assertion, "live");
     producers_[value] = producers_[assertion];
     guards_[value] = guards_[assertion];
@@ -352,7 +361,7 @@ class Structurer {
   Graph& graph_;
   const std::vector<ValueId> originals_;
   std::vector<Node> unplaced_;
-  absl::flat_hash_map<ValueId, Tensor> constants_;
+  absl::flat_hash_map<ValueId, Leaf> constants_;   // Those that a function holds a copy of.
   absl::flat_hash_map<ValueId, Condition> gates_;  // The outputs of switches.
   std::map<std::tuple<size_t, ValueId, Guard>, Branching> branchings_;
   int64_t copies_left_ = 0;
@@ -366,10 +375,7 @@ class Structurer {
 
 void ReplaceFrames(Graph& draft) {
   const auto is_flow = [](const Node& node) {
-    return std::ranges::count(
-               std::initializer_list<absl::string_view>{kSwitchOp, kMergeOp, kEnterOp, kExitOp,
-                                                        kNextOp, kAfterOp},
-               node.op) > 0;
+    return IsOneOf(node.op, {kSwitchOp, kMergeOp, kEnterOp, kExitOp, kNextOp, kAfterOp});
   };
   if (std::ranges::any_of(draft.nodes, is_flow)) Structurer(draft).Run();
 }

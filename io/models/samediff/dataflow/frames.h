@@ -1,14 +1,18 @@
 // Turns the dataflow of TensorFlow 1, which SameDiff shares, into `if` and `while`. Internal.
 #pragma once
 
+#include "absl/strings/str_cat.h"
 #include "graph/graph.h"
 
 namespace flatgrad::importers::samediff {
 
-inline constexpr char kUnsupportedPrefix[] = "samediff::";
+// An op that has no translation, or none with that feature.
+inline std::string LackingOp(absl::string_view op, absl::string_view feature = "") {
+  return absl::StrCat("samediff::", op, feature.empty() ? "" : " ", feature);
+}
 
 // The ops that only a draft has. Each has one input and one output, unless it says otherwise. A
-// file cannot name one, since an op that no rule knows gets the prefix above.
+// file cannot name one, since an op that no rule knows becomes a LackingOp.
 inline constexpr char kSwitchOp[] = "switch";  // (x, predicate) -> (if false, if true).
 inline constexpr char kMergeOp[] = "merge";    // Two inputs.
 inline constexpr char kEnterOp[] = "enter";    // The attribute "frame" numbers its loop.

@@ -59,10 +59,7 @@ class LoopCutter {
     } else if (Producer(merge.inputs[1], kNextOp) == nullptr) {
       return;
     } else if (enter == nullptr) {
-      merge = {merge.name,
-               absl::StrCat(kUnsupportedPrefix, kMergeOp, " of a next_iteration and no enter"),
-               {},
-               {value}};
+      merge = {merge.name, LackingOp(kMergeOp, "of a next_iteration and no enter"), {}, {value}};
     } else {
       Loop& loop = loops_[enter->attrs.at("frame").AsInt()];
       variables_[value] = {&loop, loop.carried.size()};
@@ -91,10 +88,7 @@ class LoopCutter {
         return;
       }
     }
-    exit = {exit.name,
-            absl::StrCat(kUnsupportedPrefix, kExitOp, " that does not end a loop"),
-            {},
-            exit.outputs};
+    exit = {exit.name, LackingOp(kExitOp, "that does not end a loop"), {}, exit.outputs};
   }
 
   Graph& draft_;

@@ -6,26 +6,12 @@
 #include "io/archives/zip.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/samediff/file/array_layout.h"
-#include "io/models/samediff/reader.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
 
 constexpr absl::string_view kShardMagic = "SDNB";
 constexpr size_t kMaxCopiedPerByte = 64;  // A long name is stored once and read many times.
-
-// FlatBuffers cannot address more than 2 GiB. In a shard, the rest is arrays.
-flatbuffers::Verifier VerifierOf(absl::string_view bytes) {
-  const size_t size = std::min<size_t>(bytes.size(), FLATBUFFERS_MAX_BUFFER_SIZE - 1);
-  return {reinterpret_cast<const uint8_t*>(bytes.data()), size, /*max_depth=*/16,
-          /*max_tables=*/static_cast<flatbuffers::uoffset_t>(size / 4)};
-}
-
-template <typename Root>
-const Root* Verified(absl::string_view bytes) {
-  const bool sound = bytes.size() >= 8 && VerifierOf(bytes).VerifyBuffer<Root>(nullptr);
-  return sound ? flatbuffers::GetRoot<Root>(bytes.data()) : nullptr;
-}
 
 size_t ListedStrings(const schema::FlatVariable& variable) {
   return flatbuffers::VectorLength(variable.control_inputs());
@@ -95,9 +81,9 @@ bool CouldBeArchive(absl::string_view bytes) {
          !absl::EndsWith(bytes.substr(kNameAt, ScalarAt<uint16_t>(bytes, kNameSizeAt)), ".npy");
 }
 
-SharedBytes Aligned(const SharedBytes& bytes) {
-  const bool aligned = reinterpret_cast<uintptr_t>(bytes.view.data()) % 8 == 0;
-  return aligned ? bytes : SharedBytes::Own(std::string(bytes.view));
+void RefuseCopies(uint64_t /*limit*/) {
+  RefuseDamaged("its tables share so much that the graph would be over ", kMaxCopiedPerByte,
+                " times the size of the file");
 }
 
 bool HoldsBytes(const schema::FlatArray* array) {
@@ -141,7 +127,12 @@ std::optional<DType> DTypeOfCode(int64_t code) {
   return std::nullopt;
 }
 
-Container::Container(const SharedBytes& bytes) {
+bool StartsLikeContainer(absl::string_view bytes) {
+  return absl::StartsWith(bytes, kShardMagic) || CouldBeArchive(bytes) ||
+         StartsLikeFlatGraph(bytes);
+}
+
+Container::Container(const SharedBytes& bytes) : allowance_(0, RefuseCopies) {
   if (LooksLikeZip(bytes.view)) {
     AddArchive(bytes);
   } else {
@@ -178,7 +169,7 @@ void Container::AddArchive(const SharedBytes& bytes) {
 }
 
 void Container::AddShard(const SharedBytes& bytes) {
-  allowance_bytes_ += kMaxCopiedPerByte * bytes.view.size();
+  allowance_.Grant(kCopyCost * kMaxCopiedPerByte * bytes.view.size());
   Shard shard = {.bytes = Aligned(bytes), .has_header = absl::StartsWith(bytes.view, kShardMagic)};
   const absl::string_view view = shard.bytes.view;
   if (!shard.has_header) {
@@ -210,14 +201,6 @@ void Container::AddShard(const SharedBytes& bytes) {
   if (appended_bytes == 0)
     shard.manifest = ReadManifest(view.substr(manifest_start, manifest_bytes));
   shards_.push_back(std::move(shard));
-}
-
-void Container::CountCopy(size_t bytes) {
-  if (bytes > allowance_bytes_) {
-    RefuseDamaged("its tables share so much that the graph would be over ", kMaxCopiedPerByte,
-                  " times the size of the file");
-  }
-  allowance_bytes_ -= bytes;
 }
 
 Tensor Container::ValuesOf(const schema::FlatVariable& variable) {
@@ -302,13 +285,3 @@ Tensor Container::Decode(const Shard& shard, const schema::FlatArray& array,
 }
 
 }  // namespace flatgrad::importers::samediff
-
-namespace flatgrad {
-
-bool LooksLikeSameDiff(absl::string_view bytes) {
-  return absl::StartsWith(bytes, importers::samediff::kShardMagic) ||
-         importers::samediff::CouldBeArchive(bytes) ||
-         importers::samediff::StartsLikeFlatGraph(bytes);
-}
-
-}  // namespace flatgrad

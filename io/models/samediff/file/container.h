@@ -1,7 +1,6 @@
 // Finds the verified FlatGraph in a file, and the values of its variables. Internal.
 #pragma once
 
-#include <cstring>
 #include <optional>
 #include <vector>
 
@@ -9,28 +8,12 @@
 #include "absl/functional/function_ref.h"
 #include "base/os.h"
 #include "graph/tensor.h"
+#include "io/files/allowance.h"
+#include "io/models/kit/flatbuffer.h"
 #include "io/models/samediff/file/manifest.h"
 #include "schema/samediff_generated.h"
 
 namespace flatgrad::importers::samediff {
-
-inline absl::string_view TextOf(const flatbuffers::String* text) {
-  return text == nullptr ? absl::string_view() : absl::string_view(text->c_str(), text->size());
-}
-
-// A copy of a list of numbers, which may be absent or, from some writers, misaligned.
-template <typename T>
-std::vector<T> ListOf(const flatbuffers::Vector<T>* list) {
-  std::vector<T> values(list == nullptr ? 0 : list->size());
-  if (!values.empty()) std::memcpy(values.data(), list->Data(), values.size() * sizeof(T));
-  return values;
-}
-
-template <typename T>
-std::vector<const T*> ListOf(const flatbuffers::Vector<flatbuffers::Offset<T>>* list) {
-  return list == nullptr ? std::vector<const T*>()
-                         : std::vector<const T*>(list->begin(), list->end());
-}
 
 // Nothing for a code that is unset, or a type that flatgrad lacks. Refuses a code nobody knows.
 std::optional<DType> DTypeOfCode(int64_t code);
@@ -38,6 +21,9 @@ std::optional<DType> DTypeOfCode(int64_t code);
 absl::string_view LackingType(int64_t code);
 // The same for a variable, which may also be one of the "sequences".
 absl::string_view LackingKind(const schema::FlatVariable& variable);
+
+// Also true for a file that is cut short or from 2018, so that a Container can say so.
+bool StartsLikeContainer(absl::string_view bytes);
 
 // Every method refuses (see refusal.h) what is damaged.
 class Container {
@@ -54,7 +40,7 @@ class Container {
 
   // Tables may share their parts, so a small file can describe a huge graph. All that is copied out
   // is counted here, and refused once it is out of proportion to the file.
-  void CountCopy(size_t bytes);
+  void CountCopy(size_t bytes) { allowance_.Spend(kCopyCost * bytes); }
   absl::string_view Counted(const flatbuffers::String* text) {
     CountCopy(TextOf(text).size());
     return TextOf(text);
@@ -65,7 +51,13 @@ class Container {
     return ListOf(list);
   }
 
+  // For a draft's names too.
+  Allowance& allowance() { return allowance_; }
+
  private:
+  // Of a byte that is copied. One of a name costs 1, since a rule may need dozens of names.
+  static constexpr size_t kCopyCost = 4;
+
   struct Shard {
     SharedBytes bytes;
     const schema::FlatGraph* graph = nullptr;
@@ -86,7 +78,7 @@ class Container {
 
   std::vector<Shard> shards_;  // The one with the nodes is first.
   absl::flat_hash_map<absl::string_view, Holder> holders_;
-  size_t allowance_bytes_ = 0;
+  Allowance allowance_;
 };
 
 }  // namespace flatgrad::importers::samediff

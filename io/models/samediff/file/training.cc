@@ -6,7 +6,7 @@
 #include "graph/stored_training.h"
 #include "io/files/bounded_json.h"
 #include "io/files/raw_tensor.h"
-#include "io/models/samediff/rules/translation.h"
+#include "io/models/kit/unsupported.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
@@ -234,7 +234,7 @@ void ReadTraining(Container& file, Graph& graph) {
   const absl::string_view text = TextOf(file.graph().training_config());
   if (text.empty()) return;
   StoredTraining training;
-  const absl::Status status = GuardedStatus([&] {
+  const std::optional<std::string> lacking = UnsupportedIn([&] {
     const Json config = ParseBoundedJson(text);
     if (!config.is_object()) Unsupported("a configuration that is not valid JSON");
     ReadLosses(Field(config, "lossVariables"), graph);
@@ -246,11 +246,7 @@ void ReadTraining(Container& file, Graph& graph) {
     StartState(updater, graph, training);
     ReadState(file, updater, graph, training);
   });
-  if (status.code() == absl::StatusCode::kUnimplemented) {
-    training = {.maximize = training.maximize, .unsupported = std::string(status.message())};
-  } else {
-    OrRefuse(status);
-  }
+  if (lacking) training = {.maximize = training.maximize, .unsupported = *lacking};
   StoreTraining(training, graph);
 }
 

@@ -7,8 +7,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 Value Cube(Value x) { return x * x * x; }
 Value HardTanh(Value x) { return Clip(x, -1, 1); }
 Value RectifiedTanh(Value x) { return Apply("relu", {Apply("tanh", {x})}); }

@@ -7,8 +7,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // The axis is a third input or the first argument, and the indices may be the other arguments.
 Value Gather(Translation& t) {
   const int64_t axis = t.Has(2) ? t.StoredInt(2) : t.Int(0, 0);
@@ -60,7 +58,7 @@ template <bool kCounted, bool kRoot = false>
 Value SegmentMean(Translation& t) {
   const Value sizes = Segments(t, Apply("ones_like", {t.Data(0)}), kCounted, "add", 0);
   const Value divisor = Apply("maximum", {sizes, Like(sizes, 1)});
-  return SegmentSum<kCounted>(t) / (kRoot ? Apply("sqrt", {divisor}) : divisor);
+  return SegmentSum<kCounted>(t) / (kRoot ? Sqrt(divisor) : divisor);
 }
 
 // An empty segment gives 0 or, if they are counted, the dtype's most distant finite number.

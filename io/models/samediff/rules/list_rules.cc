@@ -57,8 +57,6 @@ Values Join(Translation& t) {
   return {Apply("concat_list", list), Apply("gather", {list[1], t.IntConstant(1)}, {{"axis", 1}})};
 }
 
-constexpr Partner kNone = Partner::kNone;
-
 constexpr CustomRule kCustom[] = {
     {"create_list tensorarrayv3", Create, kNone, Role::kGivesList},
     {"write_list tensorarraywritev3",

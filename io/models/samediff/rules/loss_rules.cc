@@ -4,8 +4,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // Inputs are predictions, weights and labels, and the first argument is the reduction.
 Value Loss(Translation& t, absl::string_view op, Attrs attrs = {}) {
   constexpr const char* kReductions[] = {"none", "sum", "by_weight", "by_count"};

@@ -8,8 +8,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // Halves round away from zero.
 Value Round(Value x) {
   const Value whole = Apply("trunc", {x});

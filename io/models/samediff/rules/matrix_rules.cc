@@ -4,8 +4,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // The arguments transpose a, b and the result.
 Value Product(Translation& t) {
   if (t.Real(1, 0) != 0) Unsupported("with beta");
@@ -51,7 +49,7 @@ Value BiasAdd(Translation& t) { return t[0] + AlignTo(t[1], t[0], {t.Bool(0) ? 1
 // The first argument scales the scores. Gives the result and the weights.
 Values Attend(const Translation& t, Value queries, Value keys, Value values, Value mask) {
   Value scores = MatMul(keys, queries, /*transpose_a=*/true);
-  if (t.Int(0) != 0) scores = scores / Apply("sqrt", {CastLike(SizeAt(keys, -2), scores)});
+  if (t.Int(0) != 0) scores = scores / Sqrt(CastLike(SizeAt(keys, -2), scores));
   if (mask) scores = scores + 1e9 * (AlignTo(CastLike(mask, scores), scores, {0, -2}) + -1);
   const Value weights = Apply("softmax", {scores}, {{"axis", -2}});
   return {MatMul(values, weights), weights};
@@ -141,7 +139,7 @@ Value LowerOnes(Translation& t) {
 
 Value Cross(Value a, Value b) {
   const auto turned = [](Value x, int64_t by) {
-    return Apply("gather", {x, x.translation->IntsConstant({by, (by + 1) % 3, (by + 2) % 3})},
+    return Apply("gather", {x, WriterOf(x).IntsConstant({by, (by + 1) % 3, (by + 2) % 3})},
                  {{"axis", -1}});
   };
   return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1);

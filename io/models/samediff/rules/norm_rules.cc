@@ -7,11 +7,9 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // What has no spread becomes 0.
 Value Standardized(Value x, const Axes& axes) {
-  const Value deviation = Apply("sqrt", {axes.Keeping().Reduce("reduce_variance", x)});
+  const Value deviation = Sqrt(axes.Keeping().Reduce("reduce_variance", x));
   return Where(deviation == 0, Like(x, 0),
                (x - axes.Keeping().Reduce("reduce_mean", x)) / deviation);
 }
@@ -44,7 +42,7 @@ Values ClipByGlobalNorm(Translation& t) {
   Values results = t.Inputs(t.input_count());
   Values squares;
   for (const Value x : results) squares.push_back(Apply("reduce_sqnorm", {x}));
-  const Value norm = Apply("sqrt", {Apply("mergeadd", squares)});
+  const Value norm = Sqrt(Apply("mergeadd", squares));
   for (Value& x : results) x = Limited(x, norm, Like(norm, t.Real(0)));
   results.push_back(norm);
   return results;

@@ -30,8 +30,6 @@ Value Dropout(Translation& t) {
   return Apply("dropout", {t[0]}, {{"ratio", 1 - t.Real(0)}, {"seed", t.arguments().id}});
 }
 
-constexpr Partner kNone = Partner::kNone;
-
 constexpr CustomRule kCustom[] = {
     {"randomuniform", Uniform, kNone, Role::kRandom},
     {"random_normal", Normal, kNone, Role::kRandom},

@@ -4,8 +4,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // Those of the gates, the candidate and the output, with the reals that follow the clip.
 Attrs LstmActivations(const Translation& t, int directions) {
   constexpr std::pair<const char*, int> kActivations[] = {

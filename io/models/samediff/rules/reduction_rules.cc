@@ -7,8 +7,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 constexpr char kSum[] = "reduce_sum";
 constexpr char kMean[] = "reduce_mean";
 constexpr char kMax[] = "reduce_max";
@@ -26,7 +24,6 @@ constexpr char kCumulativeSum[] = "cumsum";
 constexpr char kCumulativeProduct[] = "cumprod";
 
 Value Same(Value x) { return x; }
-Value Sqrt(Value x) { return Apply("sqrt", {x}); }
 Value IsNan(Value x) { return Apply("isnan", {x}); }
 Value IsInfinite(Value x) { return Apply("isinf", {x}); }
 Value IsZero(Value x) { return Cast(x == 0, kInt64); }

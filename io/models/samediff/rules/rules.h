@@ -1,10 +1,7 @@
 // The tables that map libnd4j's ops to flatgrad's. Internal.
 #pragma once
 
-#include <string>
-#include <variant>
-
-#include "absl/container/flat_hash_map.h"
+#include "io/models/kit/rules.h"
 #include "io/models/samediff/rules/translation.h"
 #include "schema/samediff_generated.h"
 
@@ -22,6 +19,7 @@ enum class Partner : uint8_t {
   kEachOutput,  // NAME_bp(operands..., upstreams...), with a gradient for every operand.
   kLoss,        // NAME_grad(operands...), whose upstream is all ones.
 };
+using enum Partner;
 
 // What the reader must know of an op besides its spelling.
 enum class Role : uint8_t {
@@ -40,17 +38,12 @@ enum class Role : uint8_t {
   kLoopCond,
 };
 
-// How an op is spelt: as one of ours, on all the inputs; as a formula of one operand or of two, the
-// second of which a legacy op may hold as its scalar; or by a function of the whole node.
-using Spelling = std::variant<const char*, Value (*)(Value), Value (*)(Value, Value),
-                              Value (*)(Translation&), Values (*)(Translation&)>;
-
 struct CustomRule {
   // Split by spaces. The backward op extends the first, unless that ends in _bp itself: then the
   // spelling is only there to be differentiated.
   const char* names;
-  Spelling spelling;
-  Partner partner = Partner::kNone;
+  Spelling<Translation> spelling;
+  Partner partner = kNone;
   Role role = Role::kPlain;
 };
 
@@ -58,7 +51,7 @@ struct LegacyRule {
   OpType type;
   int number;  // With -1, it is found by name only.
   const char* names;
-  Spelling spelling;
+  Spelling<Translation> spelling;
 };
 
 struct RuleTable {
@@ -80,8 +73,6 @@ RuleTable ReductionRules();
 RuleTable ShapeRules();
 RuleTable WindowRules();
 
-Values Spell(const Spelling& spelling, Translation& translation);
-
 // What libnd4j stores as the number of a custom op.
 int64_t HashOfName(absl::string_view name);
 
@@ -89,8 +80,8 @@ class Rules {
  public:
   struct Match {
     std::string name;
-    const Spelling* spelling = nullptr;  // Null if the op is not supported.
-    Partner backward = Partner::kNone;   // Unless this is the forward op.
+    const Spelling<Translation>* spelling = nullptr;  // Null if the op is not supported.
+    Partner backward = kNone;                         // Unless this is the forward op.
     Role role = Role::kPlain;
   };
 
@@ -103,7 +94,7 @@ class Rules {
   void Add(const CustomRule& rule);
   void Add(const LegacyRule& rule);
 
-  absl::flat_hash_map<std::pair<OpType, std::string>, Match> by_name_;
+  Rulebook<Match> by_name_;  // Each OpType is a family.
   absl::flat_hash_map<std::pair<OpType, int64_t>, Match> by_number_;
 };
 

@@ -5,8 +5,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // An axis that is the first argument, or else stored as an input.
 int64_t AxisFrom(Translation& t, size_t input) {
   if (t.IntsFrom(0).empty()) return t.Has(input) ? t.StoredInt(input) : 0;

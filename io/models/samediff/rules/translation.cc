@@ -18,16 +18,15 @@ bool Gives(const Node& node, DType dtype) {
 }  // namespace
 
 // Input i is the value i.
-Translation::Translation(const Arguments& arguments) : arguments_(arguments), used_(input_count()) {
-  for (size_t input = 0; input < input_count(); ++input) {
-    graph_.leaves.push_back({.value = graph_.Intern(absl::StrCat("input", input))});
-  }
+Translation::Translation(Draft& empty, const Arguments& arguments)
+    : NodeWriter(empty), arguments_(arguments), used_(input_count()) {
+  for (size_t input = 0; input < input_count(); ++input) draft.AddInput(Fresh("input"));
 }
 
 Value Translation::operator[](size_t input) {
   if (!Has(input)) Unsupported("without input ", input);
   used_[input] = true;
-  return {this, static_cast<ValueId>(input)};
+  return {&draft, static_cast<ValueId>(input)};
 }
 
 Values Translation::Inputs(size_t count) {
@@ -42,6 +41,17 @@ Value Translation::Data(size_t input) {
   const std::optional<DType> own = arguments_.operands[input].dtype;
   const std::optional<DType> result = arguments_.output_types.front();
   return own && result && !IsFloat(*own) && IsFloat(*result) ? Cast(x, *result) : x;
+}
+
+Values Translation::Operands(std::optional<size_t> count) {
+  Values operands = {Data(0)};
+  if (const Tensor& scalar = arguments_.scalar;
+      scalar && !Has(1) && (count ? *count == 2 : arguments_.legacy)) {
+    if (scalar.size() != 1) Unsupported("with a scalar of ", scalar.size());
+    operands.push_back(CastLike(Constant(scalar.Reshaped({})), operands[0]));
+  }
+  while (operands.size() < count.value_or(input_count())) operands.push_back(Data(operands.size()));
+  return operands;
 }
 
 Value Translation::Index(size_t input) {
@@ -111,28 +121,8 @@ Value Translation::RealFrom(size_t input, size_t index, Value like,
   return Has(input) ? CastLike((*this)[input], like) : Like(like, Real(index, fallback));
 }
 
-Value Translation::Constant(Tensor value) {
-  const std::string name = absl::StrCat("constant", graph_.value_count());
-  return {this, graph_.AppendLeaf(LeafKind::kConstant, name, std::move(value))};
-}
-
-Value Translation::IntsConstant(IntSpan values) {
-  return Constant(Tensor::FromInts({kInt64, {std::ssize(values)}}, values));
-}
-
-Values Translation::ApplyAll(absl::string_view op, absl::Span<const Value> inputs, Attrs attrs,
-                             size_t outputs) {
-  while (!inputs.empty() && !inputs.back()) inputs.remove_suffix(1);
-  Node node = {.op = std::string(op), .attrs = std::move(attrs)};
-  for (const Value input : inputs) node.inputs.push_back(input.id);
-  Values results;
-  for (size_t output = 0; output < outputs; ++output) {
-    node.outputs.push_back(graph_.AddUnique(absl::StrCat(op, graph_.value_count())));
-    results.push_back({this, node.outputs.back()});
-  }
-  node.name = graph_.NameOf(node.outputs.front());
-  graph_.nodes.push_back(std::move(node));
-  return results;
+std::string Translation::NameFor(absl::string_view role) const {
+  return absl::StrCat(role.empty() ? "constant" : role, draft.graph.value_count());
 }
 
 // Floats that all agree give their own dtype, so most nodes need no cast.
@@ -146,91 +136,20 @@ bool Translation::KeepsDType(DType declared) const {
 Graph Translation::Finish(Values outputs, bool cast) && {
   if (std::ranges::count(used_, false) > 0) Unsupported("with ", input_count(), " inputs");
   if (cast && outputs.size() < output_count()) Unsupported("with ", output_count(), " outputs");
-  std::vector<int> producers = graph_.Producers();
+  std::vector<int> producers = draft.graph.Producers();
   for (size_t index = 0; index < (cast ? output_count() : outputs.size()); ++index) {
     Value output = outputs[index];
     const std::optional<DType> declared = cast ? arguments_.output_types[index] : std::nullopt;
     const int producer = std::exchange(producers[output.id], -1);  // A repeat needs a copy.
     if (declared && !KeepsDType(*declared) &&
-        (producer < 0 || !Gives(graph_.nodes[producer], *declared))) {
+        (producer < 0 || !Gives(draft.graph.nodes[producer], *declared))) {
       output = Cast(output, *declared);
     } else if (producer < 0) {
       output = Apply("identity", {output});
     }
-    graph_.outputs.push_back(output.id);
+    draft.graph.outputs.push_back(output.id);
   }
-  return std::move(graph_);
+  return std::move(draft.graph);
 }
-
-Value Apply(absl::string_view op, absl::Span<const Value> inputs, Attrs attrs) {
-  const auto* present = std::ranges::find_if(inputs, [](Value x) { return static_cast<bool>(x); });
-  return present->translation->ApplyAll(op, inputs, std::move(attrs), 1).front();
-}
-
-Value Like(Value x, double number) { return CastLike(x.translation->Number(number), x); }
-Value CastLike(Value x, Value like) { return Apply("cast_like", {x, like}); }
-Value Cast(Value x, DType dtype) { return Apply("cast", {x}, {{"dtype", dtype}}); }
-Value Reshape(Value x, Ints shape) { return Apply("reshape", {x}, {{"shape", std::move(shape)}}); }
-Value Where(Value condition, Value x, Value y) { return Apply("where", {condition, x, y}); }
-
-Value Transpose(Value x, Ints permutation) {
-  if (std::ranges::is_sorted(permutation)) return x;
-  return Apply("transpose", {x}, {{"permutation", std::move(permutation)}});
-}
-
-Value Concat(absl::Span<const Value> pieces, int64_t axis) {
-  return Apply("concat", pieces, {{"axis", axis}});
-}
-
-Value AlignTo(Value x, Value like, Ints axes) {
-  return Apply("align_to", {x, like}, {{"axes", std::move(axes)}});
-}
-
-Value ExpandDims(Value x, int64_t axis) { return Apply("expand_dims", {x}, {{"axes", axis}}); }
-Value Squeeze(Value x, int64_t axis) { return Apply("squeeze", {x}, {{"axes", axis}}); }
-
-Values SplitEvenly(Value x, int64_t axis, size_t pieces) {
-  return x.translation->ApplyAll("split", {x}, {{"axis", axis}}, pieces);
-}
-
-Value MatMul(Value a, Value b, bool transpose_a, bool transpose_b) {
-  Attrs attrs;
-  if (transpose_a) attrs.Set("transpose_a", true);
-  if (transpose_b) attrs.Set("transpose_b", true);
-  return Apply("matmul", {a, b}, std::move(attrs));
-}
-
-Value Abs(Value x) { return Apply("abs", {x}); }
-Value Clip(Value x, double low, double high) {
-  return Apply("clip", {x}, {{"min", low}, {"max", high}});
-}
-
-Value ShapeOf(Value x) { return Apply("shape_of", {x}); }
-Value SizeAt(Value x, int64_t axis) {
-  return Apply("gather", {ShapeOf(x), x.translation->IntConstant(axis)});
-}
-Value AsList(Value x) { return Reshape(Cast(x, kInt64), {-1}); }
-Value Arange(Value count) {
-  return Apply("range", {count.translation->IntConstant(0), Cast(count, kInt64),
-                         count.translation->IntConstant(1)});
-}
-Value ReshapeLike(Value x, Value like) { return Apply("reshape", {x, ShapeOf(like)}); }
-Value IsListed(Value x, Value axes) {
-  const Value rank = Apply("size", {ShapeOf(x)});
-  const Value listed = AsList(axes);
-  const Value counted = Where(listed < 0, listed + rank, listed);
-  return Apply("reduce_any", {Apply("equals", {ExpandDims(Arange(rank), 1), counted})},
-               {{"axes", 1}});
-}
-
-Value operator+(Value x, Value y) { return Apply("add", {x, y}); }
-Value operator-(Value x, Value y) { return Apply("subtract", {x, y}); }
-Value operator*(Value x, Value y) { return Apply("multiply", {x, y}); }
-Value operator/(Value x, Value y) { return Apply("divide", {x, y}); }
-Value operator<(Value x, double y) { return Apply("less", {x, Like(x, y)}); }
-Value operator==(Value x, double y) { return Apply("equals", {x, Like(x, y)}); }
-Value operator+(Value x, double y) { return x + Like(x, y); }
-Value operator-(double x, Value y) { return Like(y, x) - y; }
-Value operator*(double x, Value y) { return Like(y, x) * y; }
 
 }  // namespace flatgrad::importers::samediff

@@ -1,14 +1,11 @@
-// The language in which a rule spells one libnd4j node in flatgrad's ops. Internal.
+// One libnd4j node as its rule sees it: operands and arguments that go by their places. Internal.
 //
 // A rule builds a small graph of its own. The reader copies that into the model, or, for a backward
 // op, makes it a function and calls its partner.
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "base/refusal.h"
-#include "graph/graph.h"
+#include "io/models/kit/formula.h"
+#include "io/models/kit/unsupported.h"
 
 namespace flatgrad::importers::samediff {
 
@@ -34,27 +31,11 @@ struct Arguments {
   bool reduces_one = false;  // A legacy reduction of one operand, whose second is its axes.
 };
 
-class Translation;
-
-// A value in the rule's graph; false if it stands for an operand that is left out.
-struct Value {
-  Translation* translation = nullptr;
-  ValueId id = kNoValue;
-
-  explicit operator bool() const { return id != kNoValue; }
-};
-using Values = std::vector<Value>;
-
-// Gives up on a node. The pieces complete its op's name, as in "with cell clipping".
-template <typename... Pieces>
-[[noreturn]] void Unsupported(const Pieces&... pieces) {
-  RefuseWith(absl::StatusCode::kUnimplemented, absl::StrCat(pieces...));
-}
-
-// Asking for an input or argument that is missing and has no default is Unsupported.
-class Translation {
+// Asking for an input or argument that is missing and has no default is Unsupported. The feature
+// completes the op's name, as in "with cell clipping".
+class Translation : public NodeWriter {
  public:
-  explicit Translation(const Arguments& arguments);
+  Translation(Draft& empty, const Arguments& arguments);
 
   const Arguments& arguments() const { return arguments_; }
   size_t input_count() const { return arguments_.operands.size(); }
@@ -66,6 +47,8 @@ class Translation {
   Values Inputs(size_t count);
   // An operand of arithmetic: integers become floats if the node's result is declared as such.
   Value Data(size_t input);
+  // As Spell (kit/rules.h) asks: each is Data, but a legacy op may hold the second as its scalar.
+  Values Operands(std::optional<size_t> count);
   // An operand of positions or sizes, which libnd4j often takes in floats too.
   Value Index(size_t input);
   const Tensor& Stored(size_t input);
@@ -88,58 +71,15 @@ class Translation {
   Value RealFrom(size_t input, size_t index, Value like, std::optional<double> fallback = {});
   std::optional<DType> output_type() const { return arguments_.output_types.front(); }
 
-  Value Constant(Tensor value);
-  Value IntsConstant(IntSpan values);
-  Value IntConstant(int64_t value) { return Constant(Tensor::FromInts({kInt64, {}}, {value})); }
-  Value Number(double value) { return Constant(Tensor::Scalar(kFloat64, value)); }
-  Values ApplyAll(absl::string_view op, absl::Span<const Value> inputs, Attrs attrs,
-                  size_t outputs);
-
   // The finished graph. Each output comes from a node of its own, in the declared dtype if `cast`.
   Graph Finish(Values outputs, bool cast) &&;
 
  private:
+  std::string NameFor(absl::string_view role) const override;
   bool KeepsDType(DType declared) const;
 
   const Arguments& arguments_;
-  Graph graph_;
   std::vector<bool> used_;
 };
-
-// At least one input must be present.
-Value Apply(absl::string_view op, absl::Span<const Value> inputs, Attrs attrs = {});
-Value Like(Value x, double number);  // A scalar in x's dtype.
-Value CastLike(Value x, Value like);
-Value Cast(Value x, DType dtype);
-Value Transpose(Value x, Ints permutation);
-Value Reshape(Value x, Ints shape);
-Value Where(Value condition, Value x, Value y);
-Value Concat(absl::Span<const Value> pieces, int64_t axis);
-Value AlignTo(Value x, Value like, Ints axes);
-Value ExpandDims(Value x, int64_t axis);
-Value Squeeze(Value x, int64_t axis);
-Values SplitEvenly(Value x, int64_t axis, size_t pieces);
-Value MatMul(Value a, Value b, bool transpose_a = false, bool transpose_b = false);
-Value Abs(Value x);
-Value Clip(Value x, double low, double high);
-
-// Sizes and positions, all in int64.
-Value ShapeOf(Value x);
-Value SizeAt(Value x, int64_t axis);  // A scalar.
-Value AsList(Value x);
-Value Arange(Value count);
-Value ReshapeLike(Value x, Value like);
-// For each axis of x, whether it is in the list, which may count from the end.
-Value IsListed(Value x, Value axes);
-
-Value operator+(Value x, Value y);
-Value operator-(Value x, Value y);
-Value operator*(Value x, Value y);
-Value operator/(Value x, Value y);
-Value operator<(Value x, double y);
-Value operator==(Value x, double y);
-Value operator+(Value x, double y);
-Value operator-(double x, Value y);
-Value operator*(double x, Value y);
 
 }  // namespace flatgrad::importers::samediff

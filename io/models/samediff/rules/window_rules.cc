@@ -7,8 +7,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-using enum Partner;
-
 // From [batch, spatial..., channels] to [batch, channels, spatial...].
 Ints ChannelsFirst(int axes) {
   Ints permutation = Iota(axes + 1);

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "graph/metadata.h"
-#include "io/models/onnx/rules/op_table.h"
+#include "io/models/onnx/rules/rules.h"
 #include "ops/language/registry.h"
 #include "tests/io/models/onnx/models.h"
 
@@ -121,10 +121,11 @@ TEST(OnnxTable, NamesOnlyOpsThatExist) {
   EXPECT_TRUE(std::ranges::is_sorted(supported));
   for (const absl::string_view name : supported) {
     const size_t dot = name.rfind('.');
-    const auto* row = importers::onnx_format::FindTranslation(
+    const auto* row = importers::onnx_format::OnnxRules().Find(
         dot == absl::string_view::npos ? "" : name.substr(0, dot), name.substr(dot + 1));
     ASSERT_NE(row, nullptr) << name;
-    EXPECT_TRUE(row->op.empty() || ops::BuiltinOps().Resolve(row->op)) << name;
+    const auto* op = std::get_if<const char*>(&row->spelling);
+    EXPECT_TRUE(op == nullptr || **op == 0 || ops::BuiltinOps().Resolve(*op)) << name;
   }
 }
 

@@ -75,7 +75,7 @@ TEST(SameDiffRules, GiveWhatPyTorchAndNumPyGive) {
 // Lists, control flow and random ops have tests of their own.
 TEST(SameDiffRules, AllHaveASample) {
   const Rules rules;
-  std::set<std::pair<const Spelling*, Partner>> sampled;
+  std::set<std::pair<const Spelling<Translation>*, Partner>> sampled;
   for (const Use& use : AllUses()) {
     const Rules::Match match = rules.Find(use.type, use.op, 0);
     sampled.emplace(match.spelling, match.backward);
