@@ -8,4 +8,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarc
   target_compile_options(flatgrad_kernels PRIVATE -fno-schedule-insns)
 endif()
 
-flatgrad_room(cpu -O2 cpu/plans ON kernels compile)
+flatgrad_list(backends/cpu/lowerings.inc cpu/lowering)
+flatgrad_room(cpu -O2 cpu/lowering cpu/plans cpu ON kernels compile)
+
+flatgrad_room(reference -O1 reference ON compile)
+set_target_properties(flatgrad_reference PROPERTIES EXCLUDE_FROM_ALL ON)

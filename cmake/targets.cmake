@@ -70,6 +70,26 @@ function(flatgrad_room name level)
   target_link_libraries(flatgrad_${name} PUBLIC ${ARG_ON} PRIVATE ${ARG_USES})
 endfunction()
 
+# flatgrad_list(OUTPUT FOLDER): writes a row FLATGRAD_ENTRY(some_name, SomeName) for each source
+# some_name.cc in the folder, so that adding a file is all it takes.
+function(flatgrad_list output folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  set(rows "")
+  foreach(path IN LISTS sources)
+    cmake_path(GET path STEM stem)
+    string(REPLACE "_" ";" words ${stem})
+    set(name "")
+    foreach(word IN LISTS words)
+      string(SUBSTRING ${word} 0 1 first)
+      string(SUBSTRING ${word} 1 -1 rest)
+      string(TOUPPER ${first} first)
+      string(APPEND name ${first}${rest})
+    endforeach()
+    string(APPEND rows "FLATGRAD_ENTRY(${stem}, ${name})\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${FLATGRAD_GENERATED}/${output} CONTENT "${rows}")
+endfunction()
+
 # flatgrad_search_path(TARGET [FOLDER...]): where a target that is installed finds the MPI module,
 # in the build folder too. To leave room for changing the path while it installs, CMake would pad it
 # with empty entries, each of which the loader takes for the working folder.

@@ -1,24 +1,23 @@
-#include "ops/builtin_ops.h"
-
+// Gathers the families into the built-in ops, which language/registry.h declares.
 #include "absl/strings/strip.h"
 #include "graph/trimming.h"
 #include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 
-// The build lists the files of families/ in op_families.inc.
-#define FLATGRAD_FAMILY(name, add) void add(OpRegistry& registry);
+// The build lists the files of families/ in families.inc.
+#define FLATGRAD_ENTRY(stem, name) void Add##name##Ops(OpRegistry& registry);
 #include "ops/families.inc"
-#undef FLATGRAD_FAMILY
+#undef FLATGRAD_ENTRY
 
 const OpRegistry& BuiltinOps() {
   static const OpRegistry* const kRegistry = [] {
     auto* registry = new OpRegistry;
-#define FLATGRAD_FAMILY(name, add) \
-  registry->StartFamily(#name);    \
-  add(*registry);
+#define FLATGRAD_ENTRY(stem, name) \
+  registry->StartFamily(#stem);    \
+  Add##name##Ops(*registry);
 #include "ops/families.inc"
-#undef FLATGRAD_FAMILY
+#undef FLATGRAD_ENTRY
     // An op that was left out, but whose family stays, still serves other ops' expansions.
     for (const std::string_view name : kLeftOut) {
       auto* op = const_cast<Op*>(registry->Find({name.data(), name.size()}));

@@ -62,7 +62,7 @@ def faults_in(path: str, text: str, places: list[Place]) -> list[str]:
         if not (found := INCLUDE.match(line)) or (found[1] or "").startswith(LIBRARIES):
             continue
         header = re.sub("^flatgrad/", "include/flatgrad/", found[1] or found[2])
-        below = rank_of(header, places)
+        below = rank if header.endswith(".inc") else rank_of(header, places)  # A generated list.
         if below is None or below > rank or not header.startswith(places[rank].may_include):
             faults.append(f"{path}:{number}: {places[rank].path} may not include {header}")
     return faults

@@ -3,7 +3,8 @@
 
 #include <string>
 
-#include "runtime/execute/sessions/profile.h"
+#include "graph/graph.h"
+#include "runtime/compile/profile.h"
 
 namespace flatgrad::api {
 

@@ -186,8 +186,7 @@ std::string Computation::Profile() const {
   return state_->job.OnModel([&]() -> std::string {
     const BoundRequest& bound = *state_->bound;
     const Graph& graph = bound.session().graph();
-    const runtime::Profile profile = runtime::ProfilePlan(
-        *OrRefuse(bound.session().PlanFor(bound.inputs())), bound.inputs(), own.seconds);
+    const runtime::Profile profile = bound.session().Measure(bound.inputs(), own.seconds);
     if (!own.written.empty()) SaveText(ProfileTrace(graph, profile), own.written);
     if (!own.profile) return "";
     return own.json ? ProfileJson(graph, profile) : ProfileTable(graph, profile);

@@ -22,12 +22,12 @@ using ops::Exprs;
 constexpr int kMaxPorts = 1024;
 
 // An op, or a partner, as the engine runs it.
-struct CustomPrimitive : ops::Primitive {
+struct Custom {
   CustomOp op;
   Attrs defaults;
   bool is_partner = false;  // Its outputs have the types of its first inputs.
   const ops::Op* record = nullptr;
-  const CustomPrimitive* partner = nullptr;
+  const Custom* partner = nullptr;
 
   Options AttributesOf(const Attrs& given) const {
     Options attributes;
@@ -39,59 +39,52 @@ struct CustomPrimitive : ops::Primitive {
   }
 };
 
-ops::Kernel MakeKernel(const ops::KernelSpec& spec) {
-  const auto& custom = static_cast<const CustomPrimitive&>(*spec.primitive);
-  ops::Kernel kernel;
-  std::vector<int64_t> offsets;  // An output that nobody reads goes to the scratch.
-  for (size_t index = 0; index < spec.outputs.size(); ++index) {
-    offsets.push_back(kernel.scratch_bytes);
-    if (spec.wanted[index]) continue;
-    kernel.scratch_bytes += RoundUp(spec.outputs[index].bytes(), kAlignmentBytes);
+// One use of it: a primitive that runs on the host.
+struct CustomCall {
+  const Custom* custom;
+  Attrs attrs;
+  Options attributes = custom->AttributesOf(attrs);
+
+  const char* name() const { return custom->op.name.c_str(); }
+  Attrs Parameters() const { return attrs; }
+
+  ops::Types Infer(ops::TypeSpan operands) const {
+    std::vector<ArrayType> inputs;
+    for (const TensorType& x : operands) inputs.push_back({ToElementType(x.dtype), x.shape});
+    std::vector<ArrayType> outputs(custom->op.outputs, inputs.front());
+    if (custom->is_partner) {
+      std::copy_n(inputs.begin(), outputs.size(), outputs.begin());
+    } else if (custom->op.infer) {
+      RefusingExceptions(
+          [&] { OrRefuse(custom->op.infer(inputs, attributes, absl::MakeSpan(outputs))); });
+    }
+    ops::Types types;
+    for (const ArrayType& output : outputs) types.push_back({ToDType(output.dtype), output.shape});
+    return types;
   }
-  kernel.run = [&custom, offsets, layouts = spec.inputs, types = spec.outputs,
-                attributes = custom.AttributesOf(spec.attrs)](const ops::KernelCall& call) {
+
+  void Reference(const ops::Arrays& arrays) const {
     absl::InlinedVector<Array, 4> inputs;
     absl::InlinedVector<Array, 4> outputs;
-    for (int index = 0; index < std::ssize(layouts); ++index) {
-      const ops::Layout& layout = layouts[index];
-      inputs.emplace_back(ToElementType(layout.dtype), layout.shape, call.input<void>(index),
-                          layout.size() * SizeOf(layout.dtype));
+    for (const TensorType& type : arrays.input_types) {
+      inputs.emplace_back(ToElementType(type.dtype), type.shape,
+                          arrays.input<void>(std::ssize(inputs)), type.bytes());
     }
-    for (int index = 0; index < std::ssize(types); ++index) {
-      void* data = call.outputs[index] ? call.outputs[index] : call.scratch + offsets[index];
-      const int64_t bytes = types[index].bytes();
-      if (bytes > 0) std::memset(data, 0, bytes);
-      outputs.emplace_back(ToElementType(types[index].dtype), types[index].shape, data, bytes);
+    for (const TensorType& type : arrays.output_types) {
+      void* data = arrays.outputs[outputs.size()];
+      if (type.bytes() > 0) std::memset(data, 0, type.bytes());
+      outputs.emplace_back(ToElementType(type.dtype), type.shape, data, type.bytes());
     }
-    RefusingExceptions([&] { OrRefuse(custom.op.forward({inputs, outputs, attributes})); });
+    RefusingExceptions([&] { OrRefuse(custom->op.forward({inputs, outputs, attributes})); });
     for (const Array& output : outputs) {
       if (output.dtype() != ElementType::kBool) continue;
       NormaliseBools(static_cast<std::byte*>(output.mutable_data()), output.bytes());
     }
-  };
-  return kernel;
-}
-
-std::vector<TensorType> OutputTypes(const CustomPrimitive& custom, ops::ExprSpan operands,
-                                    const Attrs& attrs) {
-  std::vector<ArrayType> inputs;
-  for (const Expr x : operands) inputs.push_back({ToElementType(x.dtype()), x.shape()});
-  std::vector<ArrayType> outputs(custom.op.outputs, inputs.front());
-  if (custom.is_partner) {
-    std::copy_n(inputs.begin(), outputs.size(), outputs.begin());
-  } else if (custom.op.infer) {
-    RefusingExceptions([&] {
-      OrRefuse(custom.op.infer(inputs, custom.AttributesOf(attrs), absl::MakeSpan(outputs)));
-    });
   }
-  std::vector<TensorType> types;
-  types.reserve(outputs.size());
-  for (const ArrayType& output : outputs) types.push_back({ToDType(output.dtype), output.shape});
-  return types;
-}
+};
 
 // The floats meet in one type, in which the kernel runs unless it has only 16 bits.
-Exprs Expand(const CustomPrimitive& custom, const ops::Call& call) {
+Exprs Expand(const Custom& custom, const ops::Call& call) {
   std::optional<DType> common;
   for (const Expr x : call.inputs()) {
     if (IsFloat(x.dtype())) common = Promote(common.value_or(x.dtype()), x.dtype());
@@ -101,15 +94,14 @@ Exprs Expand(const CustomPrimitive& custom, const ops::Call& call) {
           " offers only float32, but an input is float64. Cast it first.");
   Exprs operands;
   for (const Expr x : call.inputs()) operands.push_back(IsFloat(x.dtype()) ? Cast(x, wide) : x);
-  Exprs results =
-      ops::Emit(custom, operands, OutputTypes(custom, operands, call.attrs()), call.attrs());
+  Exprs results = ops::Emit(CustomCall{&custom, call.attrs()}, operands);
   for (Expr& result : results) {
     if (result.dtype() == wide) result = Cast(result, common.value_or(wide));
   }
   return results;
 }
 
-Exprs ApplyPartner(const CustomPrimitive& custom, const ops::Backward& backward) {
+Exprs ApplyPartner(const Custom& custom, const ops::Backward& backward) {
   if (custom.partner == nullptr) {
     RefuseWith(absl::StatusCode::kFailedPrecondition,
                absl::StrCat("custom op ", Quoted(custom.op.name), " has no backward function. ",
@@ -139,9 +131,9 @@ class CustomRegistry {
            .forward = op.backward});
     }
     // In the order of their names, so that attributes reach partners of every order.
-    for (auto& [name, custom] : primitives_) {
-      const auto partner = primitives_.find(PartnerName(custom.op));
-      if (partner != primitives_.end()) Pair(custom, partner->second);
+    for (auto& [name, custom] : customs_) {
+      const auto partner = customs_.find(PartnerName(custom.op));
+      if (partner != customs_.end()) Pair(custom, partner->second);
       registry_.Add(RecordOf(custom));
       custom.record = &registry_.ops().back();
     }
@@ -162,16 +154,14 @@ class CustomRegistry {
             called, " has ", op.inputs, " inputs and ", op.outputs,
             " outputs, but needs from 1 to ", kMaxPorts, " of each.");
     Require(!ops::BuiltinOps().Resolve(op.name), called, " has the name of a built-in op.");
-    const auto [entry, added] = primitives_.try_emplace(op.name);
+    const auto [entry, added] = customs_.try_emplace(op.name);
     Require(added, called, " is defined twice.");
-    CustomPrimitive& custom = entry->second;
-    custom.name = entry->first.c_str();
-    custom.make_kernel = MakeKernel;
+    Custom& custom = entry->second;
     custom.defaults = ToAttrs(op.attributes);
     custom.op = std::move(op);
   }
 
-  static void Pair(CustomPrimitive& custom, CustomPrimitive& partner) {
+  static void Pair(Custom& custom, Custom& partner) {
     const CustomOp& op = custom.op;
     Require(partner.op.inputs == op.inputs + op.outputs && partner.op.outputs == op.inputs,
             "as the partner of ", Quoted(op.name), ", custom op ", Quoted(partner.op.name),
@@ -181,7 +171,7 @@ class CustomRegistry {
     partner.defaults = custom.defaults;
   }
 
-  static ops::Op RecordOf(const CustomPrimitive& custom) {
+  static ops::Op RecordOf(const Custom& custom) {
     ops::Op record{
         .name = custom.op.name,
         .inputs = std::vector(custom.op.inputs, ops::Untyped("x")),
@@ -195,7 +185,7 @@ class CustomRegistry {
     return record;
   }
 
-  std::map<std::string, CustomPrimitive> primitives_;
+  std::map<std::string, Custom> customs_;
   ops::OpRegistry registry_{&ops::BuiltinOps()};
 };
 

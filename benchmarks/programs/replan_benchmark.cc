@@ -5,9 +5,10 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/cpu/kernels/loop_meter.h"
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
 #include "io/models/model_file.h"
+#include "runtime/compile/plan.h"
 #include "runtime/execute/sessions/request.h"
 
 namespace flatgrad::runtime {
@@ -30,7 +31,8 @@ void Measure(const std::string& path) {
     const std::shared_ptr<const Plan> plan = OrRefuse(session->PlanFor(inputs));
     const auto elapsed_ms = static_cast<double>(kernels::NowNs() - start_ns) / 1e6;
     double new_bytes = 0;
-    for (const Tensor& constant : plan->constants) {
+    for (const Tensor& constant :
+         dynamic_cast<const cpu::CpuExecutable&>(*plan->executable).constants) {
       if (seen.insert(constant.data()).second) new_bytes += static_cast<double>(constant.bytes());
     }
     std::printf("length %3d: planned in %6.2f ms, with %7.2f MB newly derived from constants\n",

@@ -1,31 +1,16 @@
 // A check that a graph makes of its own values.
-#include <algorithm>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/checks.h"
 
 namespace flatgrad::ops {
 namespace {
 
-Kernel MakeAssert(const KernelSpec& spec) {
-  const std::string& message = spec.attrs.at("message").AsString();
-  return {.run = [count = spec.inputs[0].size(), bytes = spec.outputs[0].bytes(),
-                  said = message.empty() ? "" : ": " + Quoted(message)](const KernelCall& call) {
-    const bool* first = call.input<bool>(0);
-    const int64_t failed = std::find(first, first + count, false) - first;
-    if (failed < count) {
-      Refuse("the assertion failed", count > 1 ? absl::StrCat(" at element ", failed) : "", said);
-    }
-    std::copy_n(call.inputs[1], bytes, call.outputs[0]);
-  }};
-}
-constexpr Primitive kAssert = {"assert", MakeAssert};
-
 Expr Assert(const Call& call) {
   const Expr x = call[1] ? call[1] : Full(call[0], {kBool, {}}, 1);
   const auto checked = [&](Expr value) {
-    return Emit(kAssert, {call[0], value}, {value.type()}, {{"message", call.attr("message")}})[0];
+    return Emit(primitives::Assert{call.String("message")}, {call[0], value})[0];
   };
   if (x.size() > 0) return checked(x);
   // Nothing is ever computed for an empty result, but a value that is read always is.

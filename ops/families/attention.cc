@@ -1,14 +1,12 @@
 // Scaled dot-product attention.
-#include "backends/cpu/kernels/attention.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "base/memory.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/attention.h"
 #include "ops/support/masks.h"
 
 namespace flatgrad::ops {
@@ -90,114 +88,16 @@ Expr Attention(const Call& call) {
                 WithoutUnseenRows(x.v, mask));
 }
 
-// The kernels take every operand broadcast to all the heads, and the mask, if any, last. A result
-// is written with its axes in the order that an attribute gives, and read through that transpose.
-
-kernels::HeadSteps StepsOf(IntSpan strides) {
-  return {{strides.begin(), strides.end() - 2}, {strides.end()[-2], strides.back()}};
-}
-
-kernels::HeadSteps ResultSteps(const KernelSpec& spec, int index, const char* order_name) {
-  const Ints order = spec.attrs.at(order_name).AsInts();
-  return StepsOf(
-      Permuted(DenseStrides(IntSpan(spec.outputs[index].shape).last(order.size())), order));
-}
-
-kernels::AttentionShape ShapeOf(const KernelSpec& spec, size_t mask_index) {
-  const Shape& q = spec.inputs[0].shape;
-  kernels::AttentionShape shape = {.heads = {q.begin(), q.end() - 2},
-                                   .queries = q.end()[-2],
-                                   .keys = spec.inputs[1].shape.end()[-2],
-                                   .depth = q.back(),
-                                   .value_depth = spec.inputs[2].shape.back(),
-                                   .scale = static_cast<float>(spec.attrs.at("scale").AsFloat()),
-                                   .causal = spec.attrs.at("causal").AsBool(),
-                                   .mask_kind = kernels::MaskKind::kNone,
-                                   .q = StepsOf(spec.inputs[0].strides),
-                                   .k = StepsOf(spec.inputs[1].strides),
-                                   .v = StepsOf(spec.inputs[2].strides)};
-  if (mask_index < spec.inputs.size()) {
-    const Layout& mask = spec.inputs[mask_index];
-    shape.mask_kind = mask.dtype == kBool ? kernels::MaskKind::kBool : kernels::MaskKind::kAdditive;
-    shape.mask = StepsOf(mask.strides);
-  }
-  return shape;
-}
-
-kernels::AttentionOperands OperandsOf(const KernelCall& call, bool has_mask, int mask_index) {
-  return {call.input<float>(0), call.input<float>(1), call.input<float>(2),
-          has_mask ? call.inputs[mask_index] : nullptr};
-}
-
-// (q, k, v, mask) -> (y, softmax rows)
-Kernel MakeForward(const KernelSpec& spec) {
-  kernels::AttentionShape shape = ShapeOf(spec, 3);
-  shape.y = ResultSteps(spec, 0, "y_order");
-  const kernels::Attention attention(std::move(shape));
-  return {.run =
-              [attention, has_mask = spec.inputs.size() > 3](const KernelCall& call) {
-                std::byte* y = call.outputs[0] != nullptr ? call.outputs[0] : call.scratch;
-                attention.Forward(OperandsOf(call, has_mask, 3), reinterpret_cast<float*>(y),
-                                  call.output<kernels::SoftmaxRow>(1), call.workers);
-              },
-          .scratch_bytes = spec.wanted[0] ? 0 : RoundUp(spec.outputs[0].bytes(), kAlignmentBytes),
-          .thread_scratch_bytes = attention.thread_scratch_bytes(false),
-          .flops = attention.flops(false),
-          .splits = true};
-}
-
-// (q, k, v, y, upstream, softmax rows, mask) -> (partial sums of dq, dk, dv, d_mask)
-Kernel MakeBackward(const KernelSpec& spec) {
-  kernels::AttentionShape shape = ShapeOf(spec, 6);
-  shape.y = StepsOf(spec.inputs[3].strides);
-  shape.upstream = StepsOf(spec.inputs[4].strides);
-  shape.dq = ResultSteps(spec, 0, "dq_order");
-  shape.dk = ResultSteps(spec, 1, "dk_order");
-  shape.dv = ResultSteps(spec, 2, "dv_order");
-  const kernels::Attention attention(std::move(shape));
-  return {.run =
-              [attention, has_mask = spec.inputs.size() > 6](const KernelCall& call) {
-                attention.Backward(OperandsOf(call, has_mask, 6), call.input<float>(3),
-                                   call.input<kernels::SoftmaxRow>(5), call.input<float>(4),
-                                   {call.output<float>(0), call.output<float>(1),
-                                    call.output<float>(2), call.output<float>(3)},
-                                   call.workers);
-              },
-          .thread_scratch_bytes = attention.thread_scratch_bytes(true),
-          .flops = attention.flops(true),
-          .splits = true};
-}
-
-bool TakesLayout(int index, const Layout& /*layout*/, const Attrs& /*attrs*/) {
-  return index != 5;  // The softmax rows.
-}
-
-constexpr Primitive kForward = {"attention", MakeForward, TakesLayout};
-constexpr Primitive kBackward = {"attention_bp", MakeBackward, TakesLayout};
-
-// A result that lies in memory as `like` does, so that the transpose which usually follows cancels.
-struct ResultLike {
-  ResultLike(Expr like, const Shape& shape) : order(Iota(std::ssize(shape))) {
-    const std::optional<Ints> permutation = like.Transposed();
-    if (permutation && permutation->size() == order.size() && permutation->back() == order.back()) {
-      order = *permutation;
-    }
-    stored = {kFloat32, Permuted(shape, InversePermutation(order))};
-  }
-
-  Ints order;
-  TensorType stored;
-};
-
 bool CanFuse(const Operands& x) {
   // Without a mask's gradient the scores take no memory, but they still need a shape.
   const double scores = static_cast<double>(ElementCount(x.ShapeOf(x.q.dim(-2), 1))) *
                         static_cast<double>(x.k.dim(-2));
-  return x.q.dtype() == kFloat32 && x.q.size() > 0 && x.v.size() > 0 && scores > 0 &&
+  return Supports(primitives::Attention(), x.q) && x.q.size() > 0 && x.v.size() > 0 && scores > 0 &&
          scores <= kMaxElements;
 }
 
-Exprs KernelInputs(const Operands& x, ExprSpan more = {}) {
+// The primitives take every operand broadcast to all the heads, and the mask, if any, last.
+Exprs FusedInputs(const Operands& x, ExprSpan more = {}) {
   Exprs inputs;
   for (const Expr operand : {x.q, x.k, x.v}) {
     inputs.push_back(BroadcastTo(operand, x.ShapeOf(operand.dim(-2), operand.dim(-1))));
@@ -207,13 +107,8 @@ Exprs KernelInputs(const Operands& x, ExprSpan more = {}) {
   return inputs;
 }
 
-// y, and the rows of the softmax.
 Exprs RunForward(const Operands& x) {
-  const ResultLike y(x.q, x.ShapeOf(x.q.dim(-2), x.v.dim(-1)));
-  const Exprs outputs =
-      Emit(kForward, KernelInputs(x), {y.stored, {kFloat32, x.ShapeOf(x.q.dim(-2), 2)}},
-           {{"scale", x.scale}, {"causal", x.causal}, {"y_order", y.order}});
-  return {Transpose(outputs[0], y.order), outputs[1]};
+  return Emit(primitives::Attention{x.scale, x.causal}, FusedInputs(x));
 }
 
 Exprs FusedAttention(const Call& call) {
@@ -224,25 +119,11 @@ Exprs FusedAttention(const Call& call) {
 Exprs FusedAttentionBp(const Backward& call) {
   const Operands x = CheckOperands(call);
   if (!CanFuse(x)) return {};
-  const int64_t queries = x.q.dim(-2);
-  const int64_t keys = x.k.dim(-2);
-  const ResultLike dq(x.q, x.ShapeOf(queries, x.q.dim(-1)));
-  const ResultLike dk(x.k, x.ShapeOf(keys, x.k.dim(-1)));
-  const ResultLike dv(x.v, x.ShapeOf(keys, x.v.dim(-1)));
-  const int64_t parts = kernels::Attention::KeyParts(ElementCount(x.heads), queries, keys);
-  TensorType partials = dq.stored;
-  if (parts > 1) partials.shape.insert(partials.shape.begin(), parts);
   const Exprs forward = RunForward(x);
-  const Exprs outputs = Emit(kBackward, KernelInputs(x, {forward[0], call.upstream(), forward[1]}),
-                             {partials, dk.stored, dv.stored, {kFloat32, x.ShapeOf(queries, keys)}},
-                             {{"scale", x.scale},
-                              {"causal", x.causal},
-                              {"dq_order", dq.order},
-                              {"dk_order", dk.order},
-                              {"dv_order", dv.order}});
-  return {Transpose(parts > 1 ? Sum(outputs[0], {0}) : outputs[0], dq.order),
-          Transpose(outputs[1], dk.order), Transpose(outputs[2], dv.order),
-          x.mask && x.mask.dtype() != kBool ? outputs[3] : Expr()};
+  Exprs gradients = Emit(primitives::AttentionBp{{x.scale, x.causal}},
+                         FusedInputs(x, {forward[0], call.upstream(), forward[1]}));
+  if (!x.mask || x.mask.dtype() == kBool) gradients.pop_back();
+  return gradients;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/suppress.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
 #include "ops/support/windows.h"
@@ -140,49 +141,6 @@ Expr MaxRoiPool(const Call& call) {
   return ChannelsFirst(Where(is_empty, 0, Max(pixels, {3, 4})));
 }
 
-// Each box is its two lower coordinates and then its two upper ones.
-template <typename T>
-T IntersectionOverUnion(const T* a, const T* b) {
-  const auto shared = [&](int axis) {
-    return std::max(std::min(a[axis + 2], b[axis + 2]) - std::max(a[axis], b[axis]), T{0});
-  };
-  const auto area = [](const T* box) { return (box[2] - box[0]) * (box[3] - box[1]); };
-  const T both = shared(0) * shared(1);
-  return both > 0 ? both / (area(a) + area(b) - both) : 0;
-}
-
-// The operands are the boxes, the candidates [batch, classes, boxes] from the best on, and the
-// threshold. Both the candidates and the result [batch, classes, most] end in -1s.
-template <typename T>
-Kernel MakeSuppress(const KernelSpec& spec) {
-  const Shape& shape = spec.inputs[1].shape;
-  const auto run = [lines = shape[0] * shape[1], classes = shape[1], count = shape[2],
-                    most = spec.outputs[0].shape[2]](const KernelCall& call) {
-    call.workers.For(lines, [&](int64_t line, std::byte*) {
-      const T* boxes = call.input<T>(0) + line / classes * count * 4;
-      int64_t* first = call.output<int64_t>(0) + line * most;
-      int64_t* end = first;
-      for (const int64_t box : IntSpan(call.input<int64_t>(1) + line * count, count)) {
-        const auto hides = [&](int64_t kept) {
-          return IntersectionOverUnion(boxes + 4 * kept, boxes + 4 * box) > *call.input<T>(2);
-        };
-        if (end == first + most) break;
-        if (box >= 0 && std::none_of(first, end, hides)) *end++ = box;
-      }
-      std::fill(end, first + most, -1);
-    });
-  };
-  const int64_t candidates = spec.inputs[1].size();
-  return {.run = run,
-          .flops = 256.0 * static_cast<double>(candidates),
-          .splits = candidates >= kMinSplitElements / 8};
-}
-constexpr Primitive kSuppress = {"suppress", [](const KernelSpec& spec) {
-                                   return spec.inputs[0].dtype == kFloat64
-                                              ? MakeSuppress<double>(spec)
-                                              : MakeSuppress<float>(spec);
-                                 }};
-
 Expr Corners(Expr boxes, bool centred) {
   const Exprs halves = Split(boxes, 2, {2, 2});
   const Expr a = centred ? halves[0] - halves[1] / 2 : halves[0];
@@ -203,10 +161,9 @@ Expr NonMaxSuppression(const Call& call) {
   Expr order = RankLines(lines, count, /*largest=*/true);
   if (call[4]) order = Where(Take(lines, order) > AsScalar(call[4], "score_threshold"), order, -1);
   const Expr kept =
-      Emit(kSuppress,
+      Emit(primitives::Suppress{most},
            {Corners(boxes, call.Bool("center_point_box")), Reshape(order, scores.shape()),
-            call[3] ? AsScalar(call[3], "iou_threshold") : Scalar(boxes, 0)},
-           {{kInt64, WithSize(scores.shape(), 2, most)}})[0];
+            call[3] ? AsScalar(call[3], "iou_threshold") : Scalar(boxes, 0)})[0];
   const Expr places = SwapAxes(Apply("nonzero", {kept >= 0}), 0, 1);
   return Concat({Slice(places, 1, 0, 2), ExpandDims(Apply("gather_nd", {kept, places}), 1)}, 1);
 }

@@ -5,145 +5,31 @@
 // partners, so every order of derivative exists.
 #include <memory>
 
-#include "backends/cpu/kernels/conv.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/convolution.h"
 #include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using kernels::ConvPass;
-using kernels::ConvShape;
-using enum kernels::ConvPass;
+using primitives::Convolution;
+using primitives::ConvPass;
+using primitives::ConvShape;
+using enum primitives::ConvPass;
 
-Attrs Encode(const ConvShape& shape) {
-  return {{"sizes", Ints{shape.batch, shape.groups, shape.in_channels, shape.out_channels}},
-          {"window", EncodeWindow(shape.window)}};
-}
-
-ConvShape Decode(const Attrs& attrs) {
-  const Ints sizes = attrs.at("sizes").AsInts();
-  return {sizes[0], sizes[1], sizes[2], sizes[3], DecodeWindow(attrs)};
-}
-
-template <typename T>
-Kernel TypedKernel(const ConvShape& shape, ConvPass pass, bool packed) {
-  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass);
-  return {.run =
-              [conv, packed](const KernelCall& call) {
-                conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), packed,
-                           call.scratch, call.workers, call.epilogue});
-              },
-          .scratch_bytes = conv->needs().scratch_bytes,
-          .thread_scratch_bytes = conv->needs().thread_scratch_bytes,
-          .flops = shape.flops(),
-          .splits = conv->needs().splits,
-          .epilogue_parts = conv->needs().epilogue_parts};
-}
-
-template <ConvPass kPass, bool kPacked>
-Kernel ConvKernel(const KernelSpec& spec) {
-  const auto make = spec.outputs[0].dtype == kFloat32 ? TypedKernel<float> : TypedKernel<double>;
-  return make(Decode(spec.attrs), kPass, kPacked);
-}
-
-template <typename T>
-Kernel TypedPackingKernel(const ConvShape& shape, ConvPass pass, kernels::ConvMethod method) {
-  const std::shared_ptr<const kernels::Conv<T>> conv = kernels::MakeConv<T>(shape, pass, method);
-  return {.run =
-              [conv](const KernelCall& call) {
-                conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
-              },
-          .splits = true};
-}
-
-template <ConvPass kPass>
-Kernel PackingKernel(const KernelSpec& spec) {
-  const auto make =
-      spec.outputs[0].dtype == kFloat32 ? TypedPackingKernel<float> : TypedPackingKernel<double>;
-  return make(Decode(spec.attrs), kPass,
-              static_cast<kernels::ConvMethod>(spec.attrs.at("method").AsInt()));
-}
-
-template <ConvPass kPass>
-void Reference(absl::Span<const Tensor> inputs, const Attrs& attrs, absl::Span<Tensor> outputs) {
-  if (outputs[0].dtype() == kFloat32) {
-    kernels::PlainConv(Decode(attrs), kPass, inputs[0].data<float>(), inputs[1].data<float>(),
-                       outputs[0].mutable_data<float>());
-  } else {
-    kernels::PlainConv(Decode(attrs), kPass, inputs[0].data<double>(), inputs[1].data<double>(),
-                       outputs[0].mutable_data<double>());
-  }
-}
-
-// Indexed by ConvPass. The internal ops have the names of the plain primitives.
-constexpr Primitive kPlain[] = {
-    {"conv_forward", ConvKernel<kForward, false>, nullptr, Reference<kForward>},
-    {"conv_input_gradient", ConvKernel<kInputGradient, false>, nullptr, Reference<kInputGradient>},
-    {"conv_weight_gradient", ConvKernel<kWeightGradient, false>, nullptr,
-     Reference<kWeightGradient>},
-};
-constexpr Primitive kPacked[] = {
-    {"packed_conv_forward", ConvKernel<kForward, true>},
-    {"packed_conv_input_gradient", ConvKernel<kInputGradient, true>},
-};
-constexpr Primitive kPacking[] = {
-    {"pack_conv_forward", PackingKernel<kForward>},
-    {"pack_conv_input_gradient", PackingKernel<kInputGradient>},
-};
+// The internal ops have the names and the parameters of the primitives.
+const char* NameOf(ConvPass pass) { return Convolution{.pass = pass}.name(); }
 
 Expr ApplyPass(ConvPass pass, Expr first, Expr second, const Attrs& attrs) {
-  return Apply(kPlain[static_cast<int>(pass)].name, {first, second}, attrs);
-}
-
-TensorType ResultType(const ConvShape& shape, ConvPass pass, Expr first) {
-  const int64_t filters = shape.groups * shape.out_channels;
-  if (pass == kForward) return ImageType(first, shape.window, &WindowAxis::output, filters);
-  if (pass == kInputGradient) {
-    return ImageType(first, shape.window, &WindowAxis::input, shape.groups * shape.in_channels);
-  }
-  TensorType type = {first.dtype(), {filters, shape.in_channels}};
-  for (const WindowAxis& axis : AxesInUse(shape.window, first.rank() - 2)) {
-    type.shape.push_back(axis.kernel);
-  }
-  return type;
+  return Apply(NameOf(pass), {first, second}, attrs);
 }
 
 template <ConvPass kPass>
-Expr PlainPass(const Call& call) {
-  const TensorType type = ResultType(Decode(call.attrs()), kPass, call[0]);
-  return Emit(kPlain[static_cast<int>(kPass)], call.inputs(), {type}, call.attrs())[0];
-}
-
-// The size of the packed weights, or 0 if a step of its own to pack them would not pay.
-template <typename T>
-int64_t WorthPacking(const ConvShape& shape, ConvPass pass, bool constant) {
-  const auto conv = kernels::MakeConv<T>(shape, pass);
-  return constant || conv->needs().prefers_packed ? conv->packed_elements() : 0;
-}
-
-// The compiler packs constant weights once.
-template <ConvPass kPass>
-Exprs PackedPass(const Call& call) {
-  const Expr w = call[1];
-  const ConvShape shape = Decode(call.attrs());
-  const TensorType type = ResultType(shape, kPass, call[0]);
-  const auto worth = w.dtype() == kFloat32 ? WorthPacking<float> : WorthPacking<double>;
-  const int64_t elements = worth(shape, kPass, w.IsConstant());
-  if (elements == 0) return {};
-  // Without the sizes of the images, so that plans for all of them share the packed weights.
-  ConvShape any_images = shape;
-  any_images.batch = 1;
-  for (WindowAxis& axis : any_images.window.axes) axis.input = axis.output = 1;
-  Attrs layout = Encode(any_images);
-  layout.Set("method", static_cast<int>(kernels::ChooseMethod(
-                           shape, kPass, static_cast<int>(SizeOf(w.dtype())))));
-  const TensorType packed_type = {w.dtype(), {elements}};
-  constexpr int kIndex = static_cast<int>(kPass);
-  const Expr packed = Emit(kPacking[kIndex], {w}, {packed_type}, layout)[0];
-  return Emit(kPacked[kIndex], {call[0], packed}, {type}, call.attrs());
+Exprs ExpandPass(const Call& call) {
+  const Ints sizes = call.IntList("sizes");
+  const ConvShape shape = {sizes[0], sizes[1], sizes[2], sizes[3], DecodeWindow(call.attrs())};
+  return Emit(Convolution{shape, kPass}, call.inputs());
 }
 
 Exprs ForwardBp(const Backward& call) {
@@ -169,9 +55,9 @@ bool IsPointwise(const ConvShape& shape) {
 }
 
 // Drops the outer taps of `w` that only ever meet padding, as most do on a tiny image.
-Expr WithoutIdleTaps(Expr w, kernels::Window& window) {
+Expr WithoutIdleTaps(Expr w, Window& window) {
   for (int index = 2; index < w.rank(); ++index) {
-    WindowAxis& axis = window.axes[kernels::Window::kAxes - w.rank() + index];
+    WindowAxis& axis = window.axes[Window::kAxes - w.rank() + index];
     const int64_t begin = std::min(axis.TapsInside(axis.output - 1).begin,
                                    std::max<int64_t>(axis.pad, 0) / axis.dilation);
     const int64_t count = axis.TapsInside(0).end - begin;
@@ -185,10 +71,10 @@ Expr WithoutIdleTaps(Expr w, kernels::Window& window) {
 
 // The forward pass or the input gradient of channels-last images.
 Expr Convolve(ConvShape shape, ConvPass pass, Expr images, Expr w) {
-  const TensorType type = ResultType(shape, pass, images);
+  const TensorType type = Convolution{shape, pass}.Infer({images.type()})[0];
   if (images.size() == 0 || w.size() == 0 || type.size() == 0) return Full(images, type, 0);
   w = WithoutIdleTaps(w, shape.window);
-  if (!IsPointwise(shape)) return ApplyPass(pass, images, w, Encode(shape));
+  if (!IsPointwise(shape)) return ApplyPass(pass, images, w, Convolution{shape}.Parameters());
   return Apply("matmul", {images, Reshape(w, {shape.out_channels, shape.in_channels})},
                {{"transpose_b", pass == kForward}});
 }
@@ -242,26 +128,24 @@ Expr ConvTranspose(const Call& call) {
       WithBias(Convolve(shape, kInputGradient, ChannelsLast(call[0]), call[1]), call[2]));
 }
 
-void AddPass(OpRegistry& registry, ConvPass pass, Expansion expand, Partner bp, Expansion fast) {
+void AddPass(OpRegistry& registry, ConvPass pass, Expansion expand, Partner bp) {
   registry.Add({
-      .name = kPlain[static_cast<int>(pass)].name,
+      .name = NameOf(pass),
       .doc = "One pass of a convolution over channels-last images.",
       .inputs = {"first", "second"},
       .attrs = {RequiredAttr("sizes", AttrType::kInts), RequiredAttr("window", AttrType::kInts)},
       .internal = true,
       .expand = std::move(expand),
       .bp = std::move(bp),
-      .fast = std::move(fast),
   });
 }
 
 }  // namespace
 
 void AddConvolutionOps(OpRegistry& registry) {
-  AddPass(registry, kForward, PlainPass<kForward>, ForwardBp, PackedPass<kForward>);
-  AddPass(registry, kInputGradient, PlainPass<kInputGradient>, InputGradientBp,
-          PackedPass<kInputGradient>);
-  AddPass(registry, kWeightGradient, PlainPass<kWeightGradient>, WeightGradientBp, {});
+  AddPass(registry, kForward, ExpandPass<kForward>, ForwardBp);
+  AddPass(registry, kInputGradient, ExpandPass<kInputGradient>, InputGradientBp);
+  AddPass(registry, kWeightGradient, ExpandPass<kWeightGradient>, WeightGradientBp);
   registry.Add({
       .name = "conv",
       .doc = "Slides the filters w [filters, channels / group, kernel...] over x [batch, channels, "

@@ -1,39 +1,13 @@
 // The distinct elements or slices of a tensor, and counts of n-grams.
 #include <algorithm>
-#include <numeric>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/lines.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
-
-// The order of a matrix's rows, as in a dictionary. Equal rows keep theirs, and NaN comes last.
-template <typename T>
-void OrderRows(const T* rows, int64_t count, int64_t width, int64_t* order) {
-  const auto less = [](T a, T b) { return a < b || (a == a && b != b); };
-  std::iota(order, order + count, 0);
-  std::sort(order, order + count, [&](int64_t i, int64_t j) {
-    for (int64_t column = 0; column < width; ++column) {
-      const T a = rows[i * width + column];
-      const T b = rows[j * width + column];
-      if (less(a, b) || less(b, a)) return less(a, b);
-    }
-    return i < j;
-  });
-}
-
-Kernel MakeOrderRows(const KernelSpec& spec) {
-  const auto run = [rows = spec.inputs[0]](const KernelCall& call) {
-    const auto order = [&](const auto* data) {
-      OrderRows(data, rows.shape[0], rows.shape[1], call.output<int64_t>(0));
-    };
-    IsFloat(rows.dtype) ? order(call.input<double>(0)) : order(call.input<int64_t>(0));
-  };
-  return {.run = run, .flops = 256.0 * static_cast<double>(spec.outputs[0].size())};
-}
-constexpr Primitive kOrderRows = {"order_rows", MakeOrderRows};
 
 // x in float64 or int64, in the same order.
 Expr SortKeys(Expr x) {
@@ -135,10 +109,7 @@ void AddDistinctOps(OpRegistry& registry) {
       .inputs = {"rows"},
       .no_gradient = true,
       .internal = true,
-      .expand =
-          [](Expr rows) {
-            return Emit(kOrderRows, {SortKeys(rows)}, {{kInt64, {rows.dim(0)}}})[0];
-          },
+      .expand = [](Expr rows) { return Emit(primitives::OrderRows(), {SortKeys(rows)})[0]; },
       .samples = {"[3,2]{1,2,1,0,0,5} -> int64[3]{2,1,0}"},
   }));
   registry.Add(MovingData({

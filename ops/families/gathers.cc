@@ -1,47 +1,18 @@
 // Reading elements at listed positions.
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/indexed.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
 
-Kernel MakeTake(const KernelSpec& spec) {
-  const kernels::Indexing indexing =
-      IndexingOf(spec.inputs[0].dtype, spec.inputs[0].shape, spec.inputs[1].shape);
-  return {
-      .run =
-          [indexing](const KernelCall& call) {
-            kernels::Take(indexing, call.inputs[0], call.input<int64_t>(1), call.outputs[0],
-                          call.workers);
-          },
-      .splits = spec.outputs[0].size() >= kMinSplitElements,
-  };
-}
-constexpr Primitive kTake = {"take", MakeTake};
-
-Expr TakeOp(Expr table, Expr indices) {
-  const TensorType type = {table.dtype(), WithSize(table.shape(), 2, indices.dim(2))};
-  return Emit(kTake, {table, indices}, {type})[0];
-}
-
-Kernel MakeFindTrue(const KernelSpec& spec) {
-  const int64_t size = spec.inputs[0].size();
-  return {
-      .run =
-          [size, count = spec.outputs[0].size()](const KernelCall& call) {
-            kernels::FindTrue(call.input<bool>(0), size, call.output<int64_t>(0), count,
-                              call.workers);
-          },
-      .splits = size >= 4 * kMinSplitElements,
-  };
-}
-constexpr Primitive kFindTrue = {"find_true", MakeFindTrue};
+Expr TakeOp(Expr table, Expr indices) { return Emit(primitives::Take(), {table, indices})[0]; }
 
 // The flat positions of the true elements. The plan depends on their number only.
 Expr TruePositions(Expr mask) {
   const int64_t count = SumAll(Cast(mask, kInt64)).ReadInt();
-  return Emit(kFindTrue, {mask}, {{kInt64, {count}}})[0];
+  return Emit(primitives::FindTrue{count}, {mask})[0];
 }
 
 Expr GatherOp(const Call& call) {

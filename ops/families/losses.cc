@@ -1,14 +1,11 @@
 // Loss functions. Each works out one loss for each sample, and reduces them as `reduction` says.
-#include "backends/cpu/kernels/row_parts.h"
-#include "backends/cpu/kernels/softmax.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/checks.h"
+#include "ops/primitives/softmax.h"
 
 namespace flatgrad::ops {
 namespace {
-
-using kernels::SoftmaxScale;
 
 enum class Reduction : uint8_t { kMean, kSum, kNone };
 
@@ -25,27 +22,6 @@ Expr Reduce(const Call& call, Expr losses, Expr total_weight = {}) {
 }
 
 // Losses over classes.
-
-Kernel MakeLabelCheck(const KernelSpec& spec) {
-  const int64_t count = spec.outputs[0].size();
-  const int64_t classes = spec.attrs.at("classes").AsInt();
-  const Attr* ignore_index = spec.attrs.Find("ignore_index");
-  const bool ignores = ignore_index != nullptr;
-  const int64_t ignored = ignores ? ignore_index->AsInt() : 0;
-  return {.run = [=](const KernelCall& call) {
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t label = call.input<int64_t>(0)[i];
-      const bool skipped = ignores && label == ignored;
-      if (!skipped && (label < 0 || label >= classes)) {
-        Refuse("label ", label, " at position ", i, " is out of range: there are ", classes,
-               " classes, numbered from 0. To skip samples with this label, set ignore_index.");
-      }
-      call.output<int64_t>(0)[i] = skipped ? -1 : label;
-    }
-  }};
-}
-
-constexpr Primitive kCheckLabels = {"check_labels", MakeLabelCheck};
 
 int ClassAxis(Expr scores) { return scores.rank() > 1 ? 1 : 0; }
 
@@ -67,9 +43,9 @@ Expr CheckedLabels(const Call& call) {
     Refuse("the weights are ", ToString(call[2]), ", but need one for each of the ", classes,
            " classes.");
   }
-  Attrs attrs = {{"classes", classes}};
-  if (call.Has("ignore_index")) attrs.Set("ignore_index", call.Int("ignore_index"));
-  return Emit(kCheckLabels, {Cast(labels, kInt64)}, {{kInt64, samples}}, attrs)[0];
+  primitives::CheckLabels check = {classes};
+  if (call.Has("ignore_index")) check.ignored = call.Int("ignore_index");
+  return Emit(check, {Cast(labels, kInt64)})[0];
 }
 
 // values[..., label] for each label, or 0 for -1.
@@ -100,42 +76,9 @@ Exprs SoftmaxCrossEntropy(const Call& call) {
   return {WeighAndReduce(call, losses, labels), LogSoftmax(call[0], ClassAxis(call[0]))};
 }
 
-template <typename T>
-T* Advanced(T* data, int64_t count) {
-  return data == nullptr ? nullptr : data + count;
-}
-
-// (logits, labels) -> (losses, scales), or with kBackward (logits, labels, scales, upstream) -> dx.
-template <bool kBackward>
-Kernel MakeCrossEntropy(const KernelSpec& spec) {
-  const int64_t columns = spec.inputs[0].shape.back();
-  const int64_t rows = spec.inputs[1].size();
-  const int64_t grain = kernels::RowsPerPart(columns);
-  const kernels::SoftmaxLoops loops = kernels::FindSoftmaxLoops();
-  const auto run = [=](const KernelCall& call) {
-    call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
-      const float* x = call.input<float>(0) + begin * columns;
-      const int64_t* labels = call.input<int64_t>(1) + begin;
-      if constexpr (kBackward) {
-        loops.cross_entropy_bp(x, labels, call.input<SoftmaxScale>(2) + begin,
-                               call.input<float>(3) + begin,
-                               call.output<float>(0) + begin * columns, end - begin, columns);
-      } else {
-        loops.cross_entropy(x, labels, Advanced(call.output<float>(0), begin),
-                            Advanced(call.output<SoftmaxScale>(1), begin), end - begin, columns);
-      }
-    });
-  };
-  return {.run = run, .flops = 32.0 * static_cast<double>(rows * columns), .splits = rows > grain};
-}
-
-constexpr Primitive kCrossEntropy = {"cross_entropy", MakeCrossEntropy<false>};
-constexpr Primitive kCrossEntropyBp = {"cross_entropy_bp", MakeCrossEntropy<true>};
-
 Exprs EmitCrossEntropy(Expr logits, Expr labels) {
-  if (logits.dtype() != kFloat32 || logits.size() == 0) return {};
-  return Emit(kCrossEntropy, {logits, Cast(labels, kInt64)},
-              {{kFloat32, labels.shape()}, {kFloat32, {labels.size(), 2}}});
+  if (!Supports(primitives::CrossEntropy(), logits) || logits.size() == 0) return {};
+  return Emit(primitives::CrossEntropy(), {logits, Cast(labels, kInt64)});
 }
 
 Expr FastCrossEntropy(const Call& call) {
@@ -146,7 +89,7 @@ Expr FastCrossEntropy(const Call& call) {
 Exprs FastCrossEntropyBp(const Backward& b) {
   const Exprs forward = EmitCrossEntropy(b[0], b[1]);
   if (forward.empty()) return {};
-  return Emit(kCrossEntropyBp, {b[0], Cast(b[1], kInt64), forward[1], b.upstream()}, {b[0].type()});
+  return Emit(primitives::CrossEntropyBp(), {b[0], Cast(b[1], kInt64), forward[1], b.upstream()});
 }
 
 void AddClassLosses(OpRegistry& registry) {

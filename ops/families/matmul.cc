@@ -3,179 +3,16 @@
 #include <cmath>
 #include <utility>
 
-#include "backends/cpu/kernels/gemm.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/product.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using kernels::GemmShape;
-
-// The primitives take a [..., m, k] and b [..., k, n], whose leading axes broadcast.
-
-// The step of an operand along the result's axis that lies `from_end` before its end.
-int64_t BatchStep(const Layout& x, size_t from_end) {
-  if (from_end > x.shape.size()) return 0;
-  const size_t axis = x.shape.size() - from_end;
-  return x.shape[axis] == 1 ? 0 : x.strides[axis];
-}
-
-kernels::Steps MatrixSteps(const Layout& x) { return {x.strides.end()[-2], x.strides.back()}; }
-
-// Without a `b`, it is packed.
-GemmShape ShapeOf(const Layout& a, const Layout* b, const Shape& result) {
-  GemmShape shape = {.m = result.end()[-2], .n = result.back(), .k = a.shape.back()};
-  shape.a = MatrixSteps(a);
-  shape.b_packed = b == nullptr;
-  if (b != nullptr) shape.b = MatrixSteps(*b);
-  for (size_t from_end = result.size(); from_end > 2; --from_end) {
-    shape.batch.push_back({result[result.size() - from_end], BatchStep(a, from_end),
-                           b != nullptr ? BatchStep(*b, from_end) : 0});
-  }
-  return shape;
-}
-
-// Plain loops with wide sums: the kernel for integers, which wrap, and the oracle for floats.
-template <typename T, typename Wide>
-void PlainProduct(const GemmShape& shape, const std::byte* a_bytes, const std::byte* b_bytes,
-                  std::byte* c_bytes) {
-  constexpr int64_t kColumns = 128;
-  int64_t rows = shape.m;
-  for (const kernels::GemmBatchAxis& axis : shape.batch) rows *= axis.count;
-  for (int64_t row = 0; row < rows; ++row) {
-    const T* a = reinterpret_cast<const T*>(a_bytes) + row % shape.m * shape.a.row;
-    const T* b = reinterpret_cast<const T*>(b_bytes);
-    int64_t rest = row / shape.m;
-    for (auto axis = shape.batch.rbegin(); axis != shape.batch.rend(); ++axis) {
-      a += rest % axis->count * axis->a_step;
-      b += rest % axis->count * axis->b_step;
-      rest /= axis->count;
-    }
-    for (int64_t first = 0; first < shape.n; first += kColumns) {
-      const int64_t count = std::min(kColumns, shape.n - first);
-      Wide sums[kColumns];
-      std::fill_n(sums, count, 0);
-      for (int64_t k = 0; k < shape.k; ++k) {
-        const Wide left = a[k * shape.a.column];
-        const T* right = b + k * shape.b.row + first * shape.b.column;
-        for (int64_t j = 0; j < count; ++j) sums[j] += left * right[j * shape.b.column];
-      }
-      T* c = reinterpret_cast<T*>(c_bytes) + row * shape.n + first;
-      for (int64_t j = 0; j < count; ++j) c[j] = static_cast<T>(sums[j]);
-    }
-  }
-}
-
-// Signed and unsigned integers wrap to the same bits.
-auto PlainProductOf(DType dtype) {
-  if (dtype == kFloat32) return PlainProduct<float, double>;
-  if (dtype == kFloat64) return PlainProduct<double, double>;
-  if (SizeOf(dtype) == 1) return PlainProduct<uint8_t, uint64_t>;
-  if (SizeOf(dtype) == 2) return PlainProduct<uint16_t, uint64_t>;
-  return SizeOf(dtype) == 4 ? PlainProduct<uint32_t, uint64_t> : PlainProduct<uint64_t, uint64_t>;
-}
-
-Layout DenseLayout(const TensorType& type) {
-  return {type.dtype, type.shape, DenseStrides(type.shape)};
-}
-
-void ReferenceProduct(absl::Span<const Tensor> inputs, const Attrs& /*attrs*/,
-                      absl::Span<Tensor> outputs) {
-  const Layout b = DenseLayout(inputs[1].type());
-  PlainProductOf(b.dtype)(ShapeOf(DenseLayout(inputs[0].type()), &b, outputs[0].shape()),
-                          inputs[0].data(), inputs[1].data(), outputs[0].mutable_data());
-}
-
-template <typename T>
-Kernel FloatKernel(GemmShape shape) {
-  const kernels::Gemm<T> gemm(std::move(shape));
-  return {.run =
-              [gemm](const KernelCall& call) {
-                gemm.Run(call.input<T>(0), call.input<T>(1), call.output<T>(0), call.scratch,
-                         call.workers, call.epilogue);
-              },
-          .scratch_bytes = gemm.scratch_bytes(),
-          .thread_scratch_bytes = gemm.thread_scratch_bytes(),
-          .flops = gemm.flops(),
-          .splits = gemm.splits(),
-          .epilogue_parts = gemm.epilogue_parts()};
-}
-
-Kernel ProductKernel(const TensorType& result, GemmShape shape) {
-  if (result.dtype == kFloat32) return FloatKernel<float>(std::move(shape));
-  if (result.dtype == kFloat64) return FloatKernel<double>(std::move(shape));
-  const double flops = 2 * static_cast<double>(result.size()) * static_cast<double>(shape.k);
-  return {.run =
-              [product = PlainProductOf(result.dtype), shape](const KernelCall& call) {
-                product(shape, call.inputs[0], call.inputs[1], call.outputs[0]);
-              },
-          .flops = flops};
-}
-
-// Against one matrix, a's leading axes become rows. If its strides keep them apart, b would be
-// packed again for each short run of rows, and copying a is cheaper.
-bool ReadsInPlace(int index, const Layout& layout, const Attrs& attrs) {
-  constexpr int64_t kEnoughRows = 128;
-  if (index != 0 || !attrs.at("one_matrix").AsBool()) return true;
-  int64_t rows = 1;
-  int64_t row_step = 0;
-  for (size_t axis = layout.shape.size() - 1; axis-- > 0;) {
-    if (layout.shape[axis] == 1) continue;
-    if (rows == 1) row_step = layout.strides[axis];
-    if (layout.strides[axis] != rows * row_step) return rows >= kEnoughRows;
-    rows *= layout.shape[axis];
-  }
-  return true;
-}
-
-constexpr Primitive kProduct = {
-    .name = "matmul",
-    .make_kernel =
-        [](const KernelSpec& spec) {
-          return ProductKernel(spec.outputs[0],
-                               ShapeOf(spec.inputs[0], &spec.inputs[1], spec.outputs[0].shape));
-        },
-    .takes_layout = ReadsInPlace,
-    .reference = ReferenceProduct,
-};
-
-constexpr Primitive kPackedProduct = {
-    .name = "packed_matmul",
-    .make_kernel =
-        [](const KernelSpec& spec) {
-          return ProductKernel(spec.outputs[0],
-                               ShapeOf(spec.inputs[0], nullptr, spec.outputs[0].shape));
-        },
-    .takes_layout = [](int index, const Layout& layout,
-                       const Attrs& attrs) { return index == 0 && ReadsInPlace(0, layout, attrs); },
-};
-
-template <typename T>
-Kernel PackingKernel(const Layout& b) {
-  return {
-      .run =
-          [steps = MatrixSteps(b), k = b.shape.end()[-2],
-           n = b.shape.back()](const KernelCall& call) {
-            kernels::PackRight<T>({call.input<T>(0), steps}, k, n, call.output<T>(0), call.workers);
-          },
-      .splits = true};
-}
-
-constexpr Primitive kPackRight = {
-    .name = "pack_matrix",
-    .make_kernel =
-        [](const KernelSpec& spec) {
-          const Layout& b = spec.inputs[0];
-          return b.dtype == kFloat32 ? PackingKernel<float>(b) : PackingKernel<double>(b);
-        },
-    .takes_layout = [](int, const Layout&, const Attrs&) { return true; },
-};
-
 Expr Flip(Expr x) { return SwapAxes(x, -1, -2); }
 
-IntSpan BatchShape(Expr x) { return IntSpan(x.shape()).first(x.rank() - 2); }
+IntSpan BatchShape(Expr x) { return primitives::BatchOf(x.shape()); }
 bool IsOneMatrix(Expr x) { return ElementCount(BatchShape(x)) == 1; }
 
 // Whether x is a view in which the elements of a column are adjacent.
@@ -250,27 +87,7 @@ Expr MatMulOp(const Call& call) {
     // One matrix times many columns is a single product, with the columns as its rows.
     return Reshape(MatMul(Flip(b), Flip(a)), product.result);
   }
-  const Attrs attrs = {{"one_matrix", IsOneMatrix(b)}};
-  return Reshape(Emit(kProduct, {a, b}, {product.stack}, attrs)[0], product.result);
-}
-
-// A constant b is packed by a step of its own, which the compiler runs once.
-Exprs MatMulByConstant(const Call& call) {
-  if (!IsFloat(call[1].dtype()) || !call[1].IsConstant() || call[0].IsConstant()) return {};
-  const Product product = CheckProduct(call);
-  const Expr a = product.a.matrices;
-  const Expr b = product.b.matrices;
-  if (a.size() == 0 || b.size() == 0 || !IsOneMatrix(b)) return {};
-  const int64_t k = b.dim(-2);
-  const int64_t n = b.dim(-1);
-  const kernels::GemmGeometry* geometry = &kernels::FindGemmBlocks<float>();
-  if (b.dtype() == kFloat64) geometry = &kernels::FindGemmBlocks<double>();
-  const kernels::Steps b_steps = {product.b.column_major ? 1 : n, product.b.column_major ? k : 1};
-  if (!kernels::PrepackingPays({a.size() / k, n, k, {k, 1}, b_steps}, *geometry)) return {};
-  const TensorType packed_type = {b.dtype(), {geometry->PackedElements(k, n)}};
-  const Expr packed = Emit(kPackRight, {b}, {packed_type})[0];
-  const Expr y = Emit(kPackedProduct, {a, packed}, {product.stack}, {{"one_matrix", true}})[0];
-  return {Reshape(y, product.result)};
+  return Reshape(Emit(primitives::Product(), {a, b})[0], product.result);
 }
 
 Expr WithRank(Expr x, int rank) {
@@ -380,7 +197,6 @@ void AddMatmulOps(OpRegistry& registry) {
       .dtypes = kNumbers,
       .expand = MatMulOp,
       .bp = MatMulBp,
-      .fast = MatMulByConstant,
       .samples = {("[2,3]{1,2,3,4,5,6} [3,2]{1,0,2,1,0,3} -> [2,2]{5,11,14,23} "
                    "<- [2,3]{1,3,3,1,3,3} [3,2]{5,5,7,7,9,9}"),
                   "[3]{1,2,3} [3]{4,5,6} -> []{32} <- [3]{4,5,6} [3]{1,2,3}",

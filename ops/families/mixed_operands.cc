@@ -1,9 +1,8 @@
 // Arithmetic on any number of operands that broadcast, and on operands that keep their own dtypes.
-#include <cstring>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/copy_bits.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -33,16 +32,6 @@ Expr Raise(Expr x, Expr y) {
   return Cast(Pow(Cast(x, wide), Cast(y, wide)), x.dtype());
 }
 
-constexpr Primitive kCopyBits = {
-    .name = "copy_bits",
-    .make_kernel =
-        [](const KernelSpec& spec) {
-          return Kernel{.run = [bytes = spec.outputs[0].bytes()](const KernelCall& call) {
-            std::memcpy(call.outputs[0], call.inputs[0], bytes);
-          }};
-        },
-};
-
 Expr BitCast(const Call& call) {
   const Expr x = call[0];
   const DType dtype = call.DTypeAttr("dtype");
@@ -50,7 +39,7 @@ Expr BitCast(const Call& call) {
           NameOf(dtype), ", which has another width");
   // A bool must be 0 or 1, and integers keep their bits anyway.
   if (!IsFloat(dtype) && !IsFloat(x.dtype())) return Cast(x, dtype);
-  return Emit(kCopyBits, {x}, {{dtype, x.shape()}}, {{"dtype", dtype}})[0];
+  return Emit(primitives::CopyBits{dtype}, {x})[0];
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/pooling.h"
 #include "ops/support/pool_steps.h"
 
 namespace flatgrad::ops {
@@ -28,7 +28,7 @@ PaddedWindow PoolWindow(const Call& call) {
 
 // The result for no images, no channels or no windows, or else nothing.
 Expr EmptyResult(Expr x, const Window& window) {
-  const TensorType type = ImageType(x, window, &WindowAxis::output, x.dim(1));
+  const TensorType type = ImageType(x.type(), window, &WindowAxis::output, x.dim(1));
   return type.size() == 0 ? ChannelsFirst(Full(x, type, 0)) : Expr();
 }
 
@@ -151,38 +151,11 @@ Expr GlobalMaxPool(Expr x) {
   return Reshape(Cast(WindowMax(lines, window)[0], x.dtype()), shape);
 }
 
-template <typename T>
-Kernel SourcesKernel(int64_t count, int64_t size) {
-  return {.run = [count, size](const KernelCall& call) {
-    T* sources = call.output<T>(0);
-    std::fill_n(sources, size, -1);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t index = call.input<int64_t>(0)[i];
-      if (index < 0 || index >= size) {
-        Refuse("element ", i, " of indices is ", index, ", but the unpooled tensor has ", size,
-               " elements. Give the kernel_shape, strides and pads of the pooling.");
-      }
-      sources[index] = static_cast<T>(i);
-    }
-  }};
-}
-
-// For each element of the result, the last position at which `indices` names it, or -1.
-constexpr Primitive kSources = {
-    .name = "unpool_sources",
-    .make_kernel =
-        [](const KernelSpec& spec) {
-          const bool narrow = spec.outputs[0].dtype == kInt32;
-          return (narrow ? SourcesKernel<int32_t> : SourcesKernel<int64_t>)(spec.inputs[0].size(),
-                                                                            spec.outputs[0].size());
-        },
-};
-
 Expr Unpooled(Expr x, Expr indices, const Shape& shape) {
   const int64_t size = ElementCount(shape);
   if (x.size() == 0 || size == 0) return Full(x, {x.dtype(), shape}, 0);
-  const TensorType type = {WinnerType(x, x.size()), {1, size, 1}};
-  const Expr sources = Emit(kSources, {Cast(indices, kInt64)}, {type})[0];
+  const Expr sources =
+      Emit(primitives::UnpoolSources{size, WinnerType(x, x.size())}, {Cast(indices, kInt64)})[0];
   Window everywhere;  // Each of its windows covers all of x.
   everywhere.axes.back() = {
       .input = x.size(), .output = size, .kernel = x.size() + size, .pad = size};
@@ -194,7 +167,7 @@ Expr MaxUnpool(const Call& call) {
   Require(call[1].shape() == x.shape(), "x is ", ToString(x), " and indices is ", ToString(call[1]),
           ", but they must have one shape.");
   const Window window = TransposedWindow(call, x, KernelShape(call));
-  Shape shape = ImageType(x, window, &WindowAxis::input, x.dim(1)).shape;
+  Shape shape = ImageType(x.type(), window, &WindowAxis::input, x.dim(1)).shape;
   std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
   if (!call[2]) return Unpooled(x, call[1], shape);
   const Shape wanted = call[2].ReadInts();

@@ -1,44 +1,13 @@
 // Random ops, which are pure: element i is a function of i, the key operand and the seed attribute.
-// So a partner draws what its op drew, and the thread count changes nothing.
-#include "base/random.h"
-
+// So a partner draws what its op drew, and the order of drawing changes nothing.
 #include <numbers>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/random_units.h"
 
 namespace flatgrad::ops {
 namespace {
-
-constexpr int64_t kPartElements = 1 << 15;  // Tens of microseconds, well above a task's cost.
-
-// Where the numbers start, for a key of three integers: the key itself, the first sample's place in
-// the whole batch, and the number of samples. Parts of a batch so draw what the whole would.
-uint64_t FirstIndex(const uint64_t* key, uint64_t count) {
-  return key[1] * (key[2] > 0 && count % key[2] == 0 ? count / key[2] : count);
-}
-
-// Multiples of 2^-24, which both float types hold, so that a float64 run draws the same numbers.
-Kernel MakeUnits(const KernelSpec& spec) {
-  const int64_t count = spec.outputs[0].size();
-  const auto seed = static_cast<uint64_t>(spec.attrs.at("seed").AsInt());
-  const auto stream = static_cast<uint64_t>(spec.attrs.at("stream").AsInt());
-  const bool placed = spec.inputs[0].size() == 3;
-  const auto run = [=](const KernelCall& call) {
-    const uint64_t first = placed ? FirstIndex(call.input<uint64_t>(0), count) : 0;
-    const uint64_t key = RandomBits(RandomBits(*call.input<uint64_t>(0), seed), stream);
-    int32_t* units = call.output<int32_t>(0);
-    call.workers.ForRanges(count, kPartElements, [&](int64_t begin, int64_t end, std::byte*) {
-      for (int64_t index = begin; index < end; ++index) {
-        units[index] = static_cast<int32_t>(RandomBits(key, first + index) >> 40);
-      }
-    });
-  };
-  return {.run = run, .flops = 32.0 * static_cast<double>(count), .splits = count > kPartElements};
-}
-
-constexpr Primitive kUnits = {.name = "random_units", .make_kernel = MakeUnits};
 
 // Uniform in [0, 1), in `type`, or in float32 for a narrower one. The key is the last input.
 Expr Units(const Call& call, const TensorType& type, int stream = 0) {
@@ -47,8 +16,7 @@ Expr Units(const Call& call, const TensorType& type, int stream = 0) {
   Require(key.size() == 1 || key.size() == 3,
           "the key must be one integer, or three for part of a batch, but is ", ToString(key));
   const Expr units =
-      Emit(kUnits, {Cast(key, kInt64)}, {{kInt32, type.shape}},
-           {{"seed", call.Int("seed")}, {"stream", stream}, {"shape", type.shape}})[0];
+      Emit(primitives::RandomUnits{call.Int("seed"), stream, type.shape}, {Cast(key, kInt64)})[0];
   return Cast(units, type.dtype == kFloat64 ? kFloat64 : kFloat32) * 0x1p-24;
 }
 

@@ -1,6 +1,7 @@
 // Where the largest and smallest elements are.
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/lines.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
@@ -25,25 +26,8 @@ Expr ArgExtreme(const Call& call) {
   return Cast(call.Bool("keep_dims") ? position : Squeeze(position, axis), kInt64);
 }
 
-Kernel MakeRank(const KernelSpec& spec) {
-  const kernels::Lines lines = LinesOf(spec.inputs[0]);
-  const int64_t count = spec.outputs[0].shape[2];
-  return {
-      .run =
-          [lines, count, largest = spec.attrs.at("largest").AsBool()](const KernelCall& call) {
-            kernels::Rank(lines, count, largest, call.inputs[0], call.output<int64_t>(0),
-                          call.workers);
-          },
-      .thread_scratch_bytes = kernels::RankScratchBytes(lines, count),
-      .flops = 32.0 * static_cast<double>(spec.inputs[0].size()),
-      .splits = spec.inputs[0].size() >= kMinSplitElements / 4,
-  };
-}
-constexpr Primitive kRank = {"rank", MakeRank};
-
-Expr RankLinesOp(const Call& call) {
-  const TensorType type = {kInt64, WithSize(call[0].shape(), 2, call.Int("count"))};
-  return Emit(kRank, {Widened(call[0])}, {type}, call.attrs())[0];
+Exprs RankLinesOp(const Call& call) {
+  return Emit(primitives::Rank{call.Int("count"), call.Bool("largest")}, {Widened(call[0])});
 }
 
 Exprs TopK(const Call& call) {

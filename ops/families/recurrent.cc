@@ -3,7 +3,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/checks.h"
 #include "ops/support/recurrence.h"
 
 namespace flatgrad::ops {
@@ -11,24 +11,6 @@ namespace {
 
 enum LayerOperand : uint8_t { kX, kW, kR, kBias, kLengths, kInitialH, kInitialC, kPeepholes };
 constexpr const char* kLimits[] = {"clip", "cell_clip"};
-
-// int64 lengths [batch] -> bool [steps, batch, 1], true where the step is within the length.
-Kernel MakeActiveSteps(const KernelSpec& spec) {
-  return {.run = [steps = spec.outputs[0].shape[0],
-                  batch = spec.outputs[0].shape[1]](const KernelCall& call) {
-    for (int64_t row = 0; row < batch; ++row) {
-      const int64_t length = call.input<int64_t>(0)[row];
-      if (length < 0 || length > steps) {
-        Refuse("sequence_lens[", row, "] is ", length, ", but must be from 0 to the ", steps,
-               " steps of x.");
-      }
-      for (int64_t step = 0; step < steps; ++step)
-        call.output<bool>(0)[step * batch + row] = step < length;
-    }
-  }};
-}
-
-constexpr Primitive kActiveSteps = {"active_steps", MakeActiveSteps};
 
 struct CellKind {
   const char* name;
@@ -196,8 +178,7 @@ class Layer {
     Expr x = Reordered(call_[kX]);
     Expr active;
     if (call_[kLengths]) {
-      active =
-          Emit(kActiveSteps, {Cast(call_[kLengths], kInt64)}, {{kBool, {steps_, batch_, 1}}})[0];
+      active = Emit(primitives::ActiveSteps{steps_}, {Cast(call_[kLengths], kInt64)})[0];
       x = Where(active, x, 0);  // Padding may hold anything, even NaN.
     }
     const Exprs w = ByDirection(kW);

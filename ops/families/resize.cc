@@ -4,13 +4,14 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/lines.h"
 #include "ops/support/indexing.h"
 #include "ops/support/interpolation.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using kernels::SparseMatrix;
+using primitives::SparseMatrix;
 
 // Bounds the weights of one axis, which are worked out while planning, to a few hundred megabytes.
 constexpr int64_t kMaxResizedSize = int64_t{1} << 24;
@@ -23,27 +24,12 @@ SparseMatrix MatrixIn(const Attrs& attrs) {
           attrs.at("weights").AsFloats()};
 }
 
-Kernel MakeResample(const KernelSpec& spec) {
-  return {
-      .run =
-          [lines = LinesOf(spec.inputs[0]), matrix = MatrixIn(spec.attrs)](const KernelCall& call) {
-            kernels::Resample(lines, matrix, call.inputs[0], call.outputs[0], call.workers);
-          },
-      .splits = spec.inputs[0].size() + spec.outputs[0].size() >= kMinSplitElements,
-  };
-}
-constexpr Primitive kResample = {"resample", MakeResample};
-
-Expr ResampleOp(const Call& call) {
-  const Shape shape = WithSize(call[0].shape(), 2, std::ssize(call.IntList("starts")) - 1);
-  return Emit(kResample, call.inputs(), {{call[0].dtype(), shape}}, call.attrs())[0];
+Exprs ResampleOp(const Call& call) {
+  return Emit(primitives::Resample{MatrixIn(call.attrs())}, call.inputs());
 }
 
-Expr ResampleLines(Expr lines, const SparseMatrix& matrix) {
-  return Apply("resample_lines", {lines},
-               {{"starts", Ints(matrix.starts.begin(), matrix.starts.end())},
-                {"columns", Ints(matrix.columns.begin(), matrix.columns.end())},
-                {"weights", matrix.weights}});
+Expr ResampleLines(Expr lines, SparseMatrix matrix) {
+  return Apply("resample_lines", {lines}, primitives::Resample{std::move(matrix)}.Parameters());
 }
 
 Exprs ResampleBp(const Backward& b) {
@@ -194,7 +180,7 @@ Expr Upsample(const Call& call) {
 void AddResizeOps(OpRegistry& registry) {
   registry.Add({
       .name = "resample_lines",
-      .doc = "Multiplies each line by a sparse matrix; see kernels::Resample.",
+      .doc = "Multiplies each line by a sparse matrix; see primitives::Resample.",
       .inputs = {"x"},
       .attrs = {RequiredAttr("starts", AttrType::kInts), RequiredAttr("columns", AttrType::kInts),
                 RequiredAttr("weights", AttrType::kFloats)},

@@ -1,18 +1,13 @@
-// Normalisations over the trailing axes, which have fused kernels.
+// Normalisations over the trailing axes, which have fused primitives.
 #include <algorithm>
 
-#include "backends/cpu/kernels/row_norm.h"
-#include "backends/cpu/kernels/row_parts.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/row_norm.h"
 #include "ops/support/squares.h"
 
 namespace flatgrad::ops {
 namespace {
-
-using kernels::RowMoments;
-using kernels::RowNorm;
 
 // The shape of one row: x's sizes from `axis` on. Also checks the scale and bias.
 Shape RowShape(const Call& call) {
@@ -43,72 +38,20 @@ Exprs Normalize(const Call& call) {
   return kCentred ? Exprs{y, mean, inverse_deviation} : Exprs{y};
 }
 
-RowNorm RowNormOf(const KernelSpec& spec) {
-  const int64_t columns = spec.attrs.at("columns").AsInt();
-  return {spec.inputs[0].size() / columns, columns, spec.attrs.at("centred").AsBool(),
-          static_cast<float>(spec.attrs.at("epsilon").AsFloat())};
-}
-
-Kernel KernelWithCosts(const RowNorm& norm) {
-  return {.flops = 16.0 * static_cast<double>(norm.rows * norm.columns),
-          .splits = norm.rows > kernels::RowsPerPart(norm.columns)};
-}
-
-// (x, [scale, bias]) -> (y, moments).
-Kernel MakeForward(const KernelSpec& spec) {
-  const RowNorm norm = RowNormOf(spec);
-  Kernel kernel = KernelWithCosts(norm);
-  kernel.run = [norm, affine = spec.inputs.size() > 1](const KernelCall& call) {
-    kernels::NormalizeRows(norm,
-                           {.x = call.input<float>(0),
-                            .scale = affine ? call.input<float>(1) : nullptr,
-                            .bias = affine ? call.input<float>(2) : nullptr,
-                            .y = call.output<float>(0),
-                            .moments = call.output<RowMoments>(1)},
-                           call.workers);
-  };
-  return kernel;
-}
-
-// (x, moments, upstream, [scale]) -> (dx, [dscale, dbias]).
-Kernel MakeBackward(const KernelSpec& spec) {
-  const RowNorm norm = RowNormOf(spec);
-  const bool affine = spec.inputs.size() > 3;
-  Kernel kernel = KernelWithCosts(norm);
-  if (affine && (spec.wanted[1] || spec.wanted[2])) {
-    kernel.scratch_bytes = kernels::RowNormBpScratchBytes(norm);
-    kernel.thread_scratch_bytes = kernels::RowNormBpThreadScratchBytes(norm);
-  }
-  kernel.run = [norm, affine](const KernelCall& call) {
-    kernels::NormalizeRowsBp(norm,
-                             {.x = call.input<float>(0),
-                              .scale = affine ? call.input<float>(3) : nullptr,
-                              .moments = call.input<RowMoments>(1),
-                              .upstream = call.input<float>(2),
-                              .dx = call.output<float>(0),
-                              .dscale = affine ? call.output<float>(1) : nullptr,
-                              .dbias = affine ? call.output<float>(2) : nullptr},
-                             call.scratch, call.workers);
-  };
-  return kernel;
-}
-
-constexpr Primitive kRowNorm = {"row_norm", MakeForward};
-constexpr Primitive kRowNormBp = {"row_norm_bp", MakeBackward};
-
-// One use of the forward kernel.
+// One use of the forward primitive.
 struct Fused {
-  Attrs attrs;
+  primitives::RowNorm norm;
   Expr scale;  // In the shape of a row, if the op has a scale or a bias.
   Expr y;
   Expr moments;
 };
 
-// Nothing unless x is float32, and the scale and bias are the same for every row.
+// Nothing unless the back end has it, and the scale and bias are the same for every row.
 std::optional<Fused> Fuse(const Call& call, bool centred) {
   const Expr x = call[0];
   const Shape row = RowShape(call);
-  if (x.dtype() != kFloat32 || x.size() == 0) return std::nullopt;
+  const primitives::RowNorm norm = {ElementCount(row), centred, call.Float("epsilon")};
+  if (!Supports(norm, x) || x.size() == 0) return std::nullopt;
   Shape one_row(x.rank() - row.size(), 1);
   one_row.insert(one_row.end(), row.begin(), row.end());
   Exprs operands = {x};
@@ -117,12 +60,8 @@ std::optional<Fused> Fuse(const Call& call, bool centred) {
     if (BroadcastShapes(given.shape(), one_row) != one_row) return std::nullopt;
     operands.push_back(BroadcastTo(given, one_row));
   }
-  const int64_t columns = ElementCount(row);
-  const Attrs attrs = {
-      {"columns", columns}, {"centred", centred}, {"epsilon", call.Float("epsilon")}};
-  const Exprs outputs =
-      Emit(kRowNorm, operands, {x.type(), {kFloat32, {x.size() / columns, 3}}}, attrs);
-  return Fused{attrs, operands.size() > 1 ? operands[1] : Expr(), outputs[0], outputs[1]};
+  const Exprs outputs = Emit(norm, operands);
+  return Fused{norm, operands.size() > 1 ? operands[1] : Expr(), outputs[0], outputs[1]};
 }
 
 template <bool kCentred>
@@ -141,11 +80,9 @@ Exprs FastNormalizeBp(const Backward& b) {
   if (kCentred && (b.HasUpstream(1) || b.HasUpstream(2))) return {};
   const std::optional<Fused> fused = Fuse(b, kCentred);
   if (!fused) return {};
-  if (!fused->scale) {
-    return Emit(kRowNormBp, {b[0], fused->moments, b.upstream()}, {b[0].type()}, fused->attrs);
-  }
-  return Emit(kRowNormBp, {b[0], fused->moments, b.upstream(), fused->scale},
-              {b[0].type(), fused->scale.type(), fused->scale.type()}, fused->attrs);
+  Exprs operands = {b[0], fused->moments, b.upstream()};
+  if (fused->scale) operands.push_back(fused->scale);
+  return Emit(primitives::RowNormBp{fused->norm}, operands);
 }
 
 }  // namespace

@@ -3,27 +3,13 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/lines.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using kernels::ScanOp;
-
-Kernel MakeScan(const KernelSpec& spec) {
-  const auto op = static_cast<ScanOp>(spec.attrs.at("op").AsInt());
-  return {
-      .run =
-          [op, lines = LinesOf(spec.inputs[0]),
-           reverse = spec.attrs.at("reverse").AsBool()](const KernelCall& call) {
-            kernels::Scan(lines, op, reverse, call.inputs[0],
-                          op == ScanOp::kAffine ? call.inputs[1] : nullptr, call.outputs[0],
-                          call.workers);
-          },
-      .splits = spec.outputs[0].size() >= kMinSplitElements,
-  };
-}
-constexpr Primitive kScan = {"scan", MakeScan};
+using primitives::ScanOp;
 
 // Operands are in the form of AroundAxis, and not empty.
 Expr ScanLines(ScanOp op, bool reverse, ExprSpan operands) {
@@ -95,14 +81,15 @@ Op AlongAxis(Op op) {
 void AddScansOps(OpRegistry& registry) {
   registry.Add({
       .name = "scan_lines",
-      .doc = "The scan beneath cumsum, cumprod and their partners; see kernels::Scan.",
+      .doc = "The scan beneath cumsum, cumprod and their partners; see primitives::Scan.",
       .inputs = {"x", Optional("factors")},
       .attrs = {RequiredAttr("op", AttrType::kInt), RequiredAttr("reverse", AttrType::kBool)},
       .dtypes = kNumbers,
       .internal = true,
       .expand =
           [](const Call& call) {
-            return Emit(kScan, call.inputs(), {call[0].type()}, call.attrs());
+            return Emit(primitives::Scan{static_cast<ScanOp>(call.Int("op")), call.Bool("reverse")},
+                        call.inputs());
           },
       .bp = ScanLinesBp,
       .samples = {"[1,1,3,1]{1,2,3} [1,1,3,1]{9,2,0} op=2 reverse=false -> [1,1,3,1]{1,4,3}",

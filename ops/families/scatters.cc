@@ -1,35 +1,21 @@
 // Copies of a tensor with updates at listed positions.
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/indexed.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using kernels::Combine;
-
-Kernel MakePut(const KernelSpec& spec) {
-  const TensorType& table = spec.outputs[0];
-  const kernels::Indexing indexing = IndexingOf(table.dtype, table.shape, spec.inputs[0].shape);
-  const auto combine = static_cast<Combine>(spec.attrs.at("combine").AsInt());
-  return {
-      .run =
-          [indexing, combine, has_initial = spec.inputs.size() > 2](const KernelCall& call) {
-            kernels::Put(indexing, combine, has_initial ? call.inputs[2] : nullptr,
-                         call.input<int64_t>(0), call.inputs[1], call.outputs[0], call.workers);
-          },
-      .thread_scratch_bytes = kernels::PutScratchBytes(indexing, combine),
-      .splits = table.size() + spec.inputs[1].size() >= kMinSplitElements,
-  };
-}
-constexpr Primitive kPut = {"put", MakePut};
+using primitives::Combine;
 
 Expr PutOp(const Call& call) {
   const Expr updates = call[1];
-  const TensorType type = {updates.dtype(), WithSize(updates.shape(), 2, call.Int("size"))};
+  const primitives::Put put = {static_cast<Combine>(call.Int("combine")), call.Int("size")};
+  const TensorType type = put.Infer({call[0].type(), updates.type()})[0];
   if (updates.size() == 0) return call[2] ? call[2] : Full(updates, type, 0);
   Require(type.size() > 0, "every index is out of range for an axis of size 0");
-  return Emit(kPut, call.inputs(), {type}, call.attrs())[0];
+  return Emit(put, call.inputs())[0];
 }
 
 // Whether each update is the last one to its position.

@@ -1,15 +1,11 @@
 // Softmax and its relatives, along one axis.
-#include "backends/cpu/kernels/softmax.h"
 
-#include "backends/cpu/kernels/row_parts.h"
+#include "ops/primitives/softmax.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {
-
-using kernels::SoftmaxLoops;
 
 // A scalar counts as one element along axis 0, as in PyTorch.
 Ints AxisOf(const Call& call) {
@@ -61,55 +57,25 @@ Expr Hardmax(const Call& call) {
   return Cast(Equal(position, first), x.dtype());
 }
 
-void RunRows(SoftmaxLoops::Forward loop, const KernelCall& call, int64_t at, int64_t rows,
-             int64_t columns) {
-  loop(call.input<float>(0) + at, call.output<float>(0) + at, rows, columns);
-}
-
-void RunRows(SoftmaxLoops::Backward loop, const KernelCall& call, int64_t at, int64_t rows,
-             int64_t columns) {
-  loop(call.input<float>(0) + at, call.input<float>(1) + at, call.output<float>(0) + at, rows,
-       columns);
-}
-
-template <auto kLoop>
-Kernel MakeRowKernel(const KernelSpec& spec) {
-  const int64_t columns = spec.attrs.at("columns").AsInt();
-  const int64_t rows = spec.outputs[0].size() / columns;
-  const int64_t grain = kernels::RowsPerPart(columns);
-  const auto loop = kernels::FindSoftmaxLoops().*kLoop;
-  const auto run = [=](const KernelCall& call) {
-    call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
-      RunRows(loop, call, begin * columns, end - begin, columns);
-    });
-  };
-  return {.run = run, .flops = 32.0 * static_cast<double>(rows * columns), .splits = rows > grain};
-}
-
-constexpr Primitive kSoftmax = {"softmax", MakeRowKernel<&SoftmaxLoops::softmax>};
-constexpr Primitive kSoftmaxBp = {"softmax_bp", MakeRowKernel<&SoftmaxLoops::softmax_bp>};
-constexpr Primitive kLogSoftmax = {"log_softmax", MakeRowKernel<&SoftmaxLoops::log_softmax>};
-constexpr Primitive kLogSoftmaxBp = {"log_softmax_bp",
-                                     MakeRowKernel<&SoftmaxLoops::log_softmax_bp>};
-
-// Nothing unless the axis runs along float32 rows. Other axes vectorise across it, in regions.
-Exprs EmitOnRows(const Primitive& primitive, const Call& call, ExprSpan operands) {
+// Nothing unless the axis runs along rows. Regions serve the other axes.
+std::optional<primitives::Softmax> OnRows(const Call& call, bool logarithm) {
   const Expr x = call[0];
   const Ints axis = AxisOf(call);
-  if (x.dtype() != kFloat32 || x.size() == 0 || axis.empty()) return {};
-  if (DenseStrides(x.shape())[axis.back()] != 1) return {};
-  return Emit(primitive, operands, {x.type()},
-              {{"columns", ElementCount(Permuted(x.shape(), axis))}});
+  if (x.size() == 0 || axis.empty() || DenseStrides(x.shape())[axis.back()] != 1) return {};
+  const primitives::Softmax softmax = {{}, ElementCount(Permuted(x.shape(), axis)), logarithm};
+  return Supports(softmax, x) ? std::optional(softmax) : std::nullopt;
 }
 
-template <const Primitive& kPrimitive>
+template <bool kLogarithm>
 Exprs Fast(const Call& call) {
-  return EmitOnRows(kPrimitive, call, {call[0]});
+  const auto softmax = OnRows(call, kLogarithm);
+  return softmax ? Emit(*softmax, {call[0]}) : Exprs();
 }
 
-template <const Primitive& kPrimitive>
+template <bool kLogarithm>
 Exprs FastBp(const Backward& b) {
-  return EmitOnRows(kPrimitive, b, {b.output(), b.upstream()});
+  const auto softmax = OnRows(b, kLogarithm);
+  return softmax ? Emit(primitives::SoftmaxBp{*softmax}, {b.output(), b.upstream()}) : Exprs();
 }
 
 }  // namespace
@@ -124,8 +90,8 @@ void AddSoftmaxOps(OpRegistry& registry) {
       .attrs = {{"axis", -1}, {"through_last", false}},
       .expand = ExpandSoftmax,
       .bp = SoftmaxBp,
-      .fast = Fast<kSoftmax>,
-      .fast_bp = FastBp<kSoftmaxBp>,
+      .fast = Fast<false>,
+      .fast_bp = FastBp<false>,
       .samples = {"[2]{0,1} -> [2]{0.2689414213699951,0.7310585786300049}", "[3,19]",
                   "[2,5,3] axis=1",
                   "[1,2,2]{3,3,3,3} axis=1 through_last=true -> [1,2,2]{0.25,0.25,0.25,0.25}",
@@ -141,8 +107,8 @@ void AddSoftmaxOps(OpRegistry& registry) {
       .attrs = {{"axis", -1}, {"through_last", false}},
       .expand = ExpandLogSoftmax,
       .bp = LogSoftmaxBp,
-      .fast = Fast<kLogSoftmax>,
-      .fast_bp = FastBp<kLogSoftmaxBp>,
+      .fast = Fast<true>,
+      .fast_bp = FastBp<true>,
       .samples = {"[2]{0,1} -> [2]{-1.3132616875182228,-0.31326168751822286}", "[3,19]",
                   "[2,5,3] axis=0", "[0,3]",
                   "[3]{1000,-inf,0} kink -> [3]{0,-inf,-1000} <- [3]{-2,1,1}"},

@@ -3,73 +3,19 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/find_leaves.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
 
 namespace flatgrad::ops {
 namespace {
 
-// One row of the operand `branches`.
-struct Branch {
-  int64_t feature;
-  int64_t test;
-  int64_t nan_passes;
-  int64_t if_true;
-  int64_t if_false;
-};
-constexpr int64_t kBranchColumns = sizeof(Branch) / sizeof(int64_t);
+constexpr int64_t kBranchColumns = sizeof(primitives::FindLeaves::Branch) / sizeof(int64_t);
 
-bool Passes(int64_t test, double x, double split) {
-  const bool results[] = {x <= split, x < split, split <= x, split < x, x == split, x != split};
-  if (test < 0 || test >= std::ssize(results)) Refuse("there is no test number ", test);
-  return results[test];
-}
-
-struct Forest {
-  int64_t features;
-  int64_t branch_count;
-  int64_t leaf_count;
-
-  int64_t Descend(const KernelCall& call, int64_t row, int64_t link) const {
-    for (int64_t steps = 0; link >= 0; ++steps) {
-      if (link >= branch_count) Refuse("branch ", link, " is not among the ", branch_count);
-      if (steps == branch_count) Refuse("the branches form a cycle through branch ", link);
-      const Branch& branch = call.input<Branch>(1)[link];
-      if (branch.feature < 0 || branch.feature >= features) {
-        Refuse("a tree tests feature ", branch.feature, ", but x has ", features);
-      }
-      const double x = call.input<double>(0)[row * features + branch.feature];
-      const bool passes = Passes(branch.test, x, call.input<double>(2)[link]) ||
-                          (branch.nan_passes != 0 && std::isnan(x));
-      link = passes ? branch.if_true : branch.if_false;
-    }
-    if (~link >= leaf_count) Refuse("leaf ", ~link, " is not among the ", leaf_count);
-    return ~link;
-  }
-};
-
-Kernel MakeFindLeaves(const KernelSpec& spec) {
-  constexpr int64_t kPartWalks = 1024;  // Tens of microseconds.
-  const Forest forest = {spec.inputs[0].shape[1], spec.inputs[2].size(),
-                         spec.attrs.at("leaves").AsInt()};
-  const int64_t walks = spec.outputs[0].size();
-  const auto run = [forest, walks, trees = spec.inputs[3].size()](const KernelCall& call) {
-    call.workers.ForRanges(walks, kPartWalks, [&](int64_t begin, int64_t end, std::byte*) {
-      for (int64_t walk = begin; walk < end; ++walk) {
-        call.output<int64_t>(0)[walk] =
-            forest.Descend(call, walk / trees, call.input<int64_t>(3)[walk % trees]);
-      }
-    });
-  };
-  return {.run = run, .flops = 1024.0 * static_cast<double>(walks), .splits = walks > kPartWalks};
-}
-constexpr Primitive kFindLeaves = {"find_leaves", MakeFindLeaves};
-
-Expr FindLeaves(const Call& call) {
+Exprs FindLeaves(const Call& call) {
   return Emit(
-      kFindLeaves,
-      {Cast(call[0], kFloat64), AsIndices(call[1]), Cast(call[2], kFloat64), AsIndices(call[3])},
-      {{kInt64, {1, call[0].dim(0), call[3].size()}}}, call.attrs())[0];
+      primitives::FindLeaves{call.Int("leaves")},
+      {Cast(call[0], kFloat64), AsIndices(call[1]), Cast(call[2], kFloat64), AsIndices(call[3])});
 }
 
 Expr TreeEnsemble(const Call& call) {

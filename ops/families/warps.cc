@@ -1,7 +1,7 @@
 // Sampling images along a grid of positions.
-#include "backends/cpu/kernels/blend.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/blend.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
 #include "ops/support/windows.h"
@@ -9,37 +9,11 @@
 namespace flatgrad::ops {
 namespace {
 
-using kernels::BlendPart;
-
-BlendPart PartOf(const Attrs& attrs) { return static_cast<BlendPart>(attrs.at("part").AsInt()); }
-
-Kernel MakeBlend(const KernelSpec& spec) {
-  const BlendPart part = PartOf(spec.attrs);
-  const Shape& taps = spec.inputs[0].shape;
-  const Shape& table = part == BlendPart::kTable ? spec.outputs[0].shape : spec.inputs[1].shape;
-  const kernels::Blending blending = {
-      spec.outputs[0].dtype, table[0], table[1], table[2], taps[1], taps[2]};
-  const double products = static_cast<double>(ElementCount(taps)) * static_cast<double>(table[2]);
-  return {
-      .run =
-          [blending, part](const KernelCall& call) {
-            kernels::Blend(blending, part, call.input<int64_t>(0), call.inputs[1], call.inputs[2],
-                           call.outputs[0], call.workers);
-          },
-      .flops = 16 * products,
-      .splits = products >= kMinSplitElements,
-  };
-}
-constexpr Primitive kBlend = {"blend", MakeBlend};
-
 Expr BlendOp(const Call& call) {
-  const Expr indices = call[0];
-  TensorType type = {call[1].dtype(), indices.shape()};
-  const BlendPart part = PartOf(call.attrs());
-  if (part == BlendPart::kRows) type.shape[2] = call[1].dim(2);
-  if (part == BlendPart::kTable) type.shape = WithSize(call[2].shape(), 1, call.Int("size"));
-  if (call[1].size() == 0 || call[2].size() == 0) return Full(indices, type, 0);
-  return Emit(kBlend, call.inputs(), {type}, call.attrs())[0];
+  const primitives::Blend blend = {static_cast<primitives::BlendPart>(call.Int("part")),
+                                   call.Int("size")};
+  if (call[1].size() > 0 && call[2].size() > 0) return Emit(blend, call.inputs())[0];
+  return Full(call[0], blend.Infer({call[0].type(), call[1].type(), call[2].type()})[0], 0);
 }
 
 // The upstream takes the result's place among the three factors, and the other two are solved for.
@@ -149,7 +123,7 @@ Expr AffineGrid(const Call& call) {
 void AddWarpsOps(OpRegistry& registry) {
   registry.Add({
       .name = "blend",
-      .doc = "The weighted gather beneath all sampling, and its partners; see kernels::Blend.",
+      .doc = "The weighted gather beneath all sampling, and its partners; see primitives::Blend.",
       .inputs = {Index("indices"), "first", "second"},
       .attrs = {RequiredAttr("part", AttrType::kInt), RequiredAttr("size", AttrType::kInt)},
       .internal = true,

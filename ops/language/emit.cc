@@ -49,7 +49,6 @@ TensorType Reshaped(Expr x, IntSpan shape) { return {x.dtype(), {shape.begin(), 
 
 Expr EmitElement(ElementOp op, ExprSpan operands) {
   TensorType type = operands.back().type();
-  FLATGRAD_CHECK(kernels::FindElementLoop(op, type.dtype) != nullptr);
   for (size_t i = 0; i + 1 < operands.size(); ++i) {
     FLATGRAD_CHECK(operands[i].dtype() ==
                    (op == ElementOp::kSelect && i == 0 ? kBool : type.dtype));
@@ -59,7 +58,7 @@ Expr EmitElement(ElementOp op, ExprSpan operands) {
     }
     type.shape = BroadcastShapes(operands[i].shape(), type.shape).value_or(type.shape);
   }
-  if (kernels::IsComparison(op)) type.dtype = kBool;
+  if (IsComparison(op)) type.dtype = kBool;
   return EmitOne(Form::kElement, operands, type, {}, static_cast<uint8_t>(op));
 }
 
@@ -109,10 +108,15 @@ Expr EmitConcat(ExprSpan pieces, int axis) {
   return EmitOne(Form::kConcat, pieces, type, {axis});
 }
 
-Exprs Emit(const Primitive& primitive, ExprSpan inputs, absl::Span<const TensorType> outputs,
-           Attrs attrs) {
-  return EmitAll({.form = Form::kKernel, .primitive = &primitive, .attrs = std::move(attrs)},
-                 inputs, outputs);
+Exprs EmitPrimitive(std::shared_ptr<const Primitive> primitive, ExprSpan inputs) {
+  Types types;
+  for (const Expr input : inputs) types.push_back(input.type());
+  types = primitive->Infer(types);
+  return EmitAll({.form = Form::kPrimitive, .primitive = std::move(primitive)}, inputs, types);
+}
+
+bool SupportsPrimitive(const Primitive& fused, Expr first) {
+  return first.tracer().emitter().Supports(fused, first.dtype());
 }
 
 }  // namespace flatgrad::ops

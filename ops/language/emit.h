@@ -2,15 +2,11 @@
 // that has a `bp`, or in `fast` and `fast_bp`. Everything else is written in ops (expr.h).
 #pragma once
 
-#include "backends/cpu/kernels/elementwise.h"
-#include "backends/cpu/kernels/reduce.h"
 #include "ops/language/op.h"
+#include "ops/primitives/element_op.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
-
-struct Primitive;
-using kernels::ElementOp;
-using kernels::ReduceOp;
 
 // Operands broadcast, and already have the dtype that `op` takes.
 Expr EmitElement(ElementOp op, ExprSpan operands);
@@ -30,9 +26,17 @@ Expr EmitBroadcast(Expr x, IntSpan shape);
 Expr EmitSlice(Expr x, int axis, int64_t start, int64_t count, int64_t step);
 Expr EmitConcat(ExprSpan pieces, int axis);
 
-// A primitive with its own kernel. There is at least one input, and none is left out. Equal calls
-// are merged, so a partner reaches the forward kernel's extra outputs by emitting it again.
-Exprs Emit(const Primitive& primitive, ExprSpan inputs, absl::Span<const TensorType> outputs,
-           Attrs attrs = {});
+// There is at least one input, and none is left out. Equal uses merge, so a partner reaches the
+// extra results of its forward primitive by emitting that again.
+Exprs EmitPrimitive(std::shared_ptr<const Primitive> primitive, ExprSpan inputs);
+Exprs Emit(HasReference auto primitive, ExprSpan inputs) {
+  return EmitPrimitive(Primitive::Of(std::move(primitive)), inputs);
+}
+
+// Whether the back end has a fused primitive for operands like `first`.
+bool SupportsPrimitive(const Primitive& fused, Expr first);
+bool Supports(HasReference auto fused, Expr first) {
+  return SupportsPrimitive(*Primitive::Of(std::move(fused)), first);
+}
 
 }  // namespace flatgrad::ops

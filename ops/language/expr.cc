@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/builtin_ops.h"
 #include "ops/language/tracer.h"
 
 namespace flatgrad::ops {

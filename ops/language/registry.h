@@ -53,5 +53,8 @@ class OpRegistry {
 
 // Built on first use and never changed.
 const OpRegistry& BuiltinOps();
+// Refuses (refusal.h) an op that the full library has and a trimmed one lacks, or that op's
+// partner.
+void RefuseIfLeftOut(absl::string_view op);
 
 }  // namespace flatgrad::ops

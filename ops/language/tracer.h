@@ -1,4 +1,4 @@
-// Applies ops to Exprs, and derives their partners. Internal; one thread at a time.
+// Applies ops to Exprs, and derives their partners. Internal; not for concurrent callers.
 //
 // A partner is derived by running the op again with a tape on, and walking the tape backwards. The
 // tape lists uses of ops that have a partner of their own; all others dissolve into those. It
@@ -16,10 +16,6 @@
 #include "ops/primitives/instruction.h"
 
 namespace flatgrad::ops {
-
-// The code of a cast whose 16-bit result stands in for its operand. An emitter must not merge that
-// with a constant that happens to round alike.
-inline constexpr uint8_t kStandIn = 1;
 
 class Tracer {
  public:

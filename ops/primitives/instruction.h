@@ -3,15 +3,11 @@
 
 #include <optional>
 
-#include "backends/cpu/kernels/elementwise.h"
-#include "backends/cpu/kernels/reduce.h"
-#include "graph/attrs.h"
 #include "graph/tensor.h"
+#include "ops/primitives/element_op.h"
+#include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
-
-struct Primitive;
-struct RunControl;
 
 using Id = int32_t;  // A value that an emitter holds.
 using Ids = absl::InlinedVector<Id, 4>;
@@ -27,20 +23,23 @@ enum class Form : uint8_t {
   kTranspose,  // ints = the permutation.
   kSlice,      // ints = {axis, start, step}; the count is in the result's shape.
   kConcat,     // ints = {axis}.
-  kKernel,     // `primitive`, with `attrs`. The only form with several results.
+  kPrimitive,  // The only form with several results.
 };
+
+// The code of a cast whose 16-bit result stands in for its operand. An emitter must not merge that
+// with a constant that happens to round alike.
+inline constexpr uint8_t kStandIn = 1;
 
 struct Instruction {
   Form form;
   Ids inputs;
   Ints ints;
   uint8_t code = 0;
-  const Primitive* primitive = nullptr;
-  Attrs attrs;
+  std::shared_ptr<const Primitive> primitive;
 
-  kernels::ElementOp element_op() const { return static_cast<kernels::ElementOp>(code); }
-  kernels::ReduceOp reduce_op() const { return static_cast<kernels::ReduceOp>(code); }
-  bool operator==(const Instruction&) const = default;
+  ElementOp element_op() const { return static_cast<ElementOp>(code); }
+  ReduceOp reduce_op() const { return static_cast<ReduceOp>(code); }
+  bool operator==(const Instruction& other) const;
 };
 
 // The compiler records instructions and the reference evaluator runs them at once.
@@ -58,6 +57,7 @@ class Emitter {
   virtual std::optional<double> Uniform(Id /*value*/) const { return std::nullopt; }
   virtual std::optional<Ints> Transposed(Id /*value*/) const { return std::nullopt; }
   virtual bool WantsFusedKernels() const { return false; }
+  virtual bool Supports(const Primitive& /*fused*/, DType /*dtype*/) const { return false; }
 
   // Bounds the loops that run while ops expand; null for none.
   virtual const RunControl* control() const { return nullptr; }

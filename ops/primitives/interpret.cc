@@ -4,17 +4,12 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/memory.h"
 #include "base/refusal.h"
-#include "ops/primitives/primitive.h"
 #include "ops/primitives/scalar_maths.h"
+#include "ops/primitives/strides.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 namespace {
-
-using kernels::ReduceOp;
-using ops::Form;
-using ops::Instruction;
 
 // Calls visit(i, offset) for the elements of `shape` in row-major order.
 template <typename Visit>
@@ -37,41 +32,21 @@ Tensor Broadcast(const Tensor& x, const Shape& shape) {
   return GatherStrided(x, shape, BroadcastStrides(x.shape(), DenseStrides(x.shape()), shape), 0);
 }
 
-Tensor FloatElements(kernels::ElementOp op, absl::Span<const Tensor> inputs,
-                     const TensorType& type) {
+// Works in T, which is double for floats, and int64_t for all else.
+template <typename T>
+Tensor Elements(ElementOp op, absl::Span<const Tensor> inputs, const TensorType& type) {
+  constexpr DType kWide = std::is_same_v<T, double> ? kFloat64 : kInt64;
   Tensor operands[3];
   for (size_t i = 0; i < 3; ++i) {
-    operands[i] = i < inputs.size() ? Broadcast(inputs[i].Cast(kFloat64), type.shape) : operands[0];
+    operands[i] = i < inputs.size() ? Broadcast(inputs[i].Cast(kWide), type.shape) : operands[0];
   }
-  Tensor result = Tensor::Uninitialized({kFloat64, type.shape});
+  Tensor result = Tensor::Uninitialized({kWide, type.shape});
   for (int64_t i = 0, count = result.size(); i < count; ++i) {
-    result.mutable_data<double>()[i] =
-        ApplyToScalars(op, type.dtype, operands[0].data<double>()[i], operands[1].data<double>()[i],
-                       operands[2].data<double>()[i]);
+    result.mutable_data<T>()[i] =
+        ApplyToScalars(op, inputs.back().dtype(), operands[0].data<T>()[i],
+                       operands[1].data<T>()[i], operands[2].data<T>()[i]);
   }
   return result.Cast(type.dtype);
-}
-
-// Integer arithmetic has one right answer, so the table's loop serves, on one padded row.
-Tensor IntegerElements(kernels::ElementOp op, absl::Span<const Tensor> inputs,
-                       const TensorType& type) {
-  const int64_t count = type.size();
-  const int64_t padded = RoundUp(count, kernels::ColumnMultiple());
-  Tensor result = Tensor::Uninitialized({type.dtype, {padded}});
-  Tensor rows[3];
-  kernels::Tile tiles[3] = {};
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Tensor operand = Broadcast(inputs[i], type.shape);
-    const int bytes = SizeOf(operand.dtype());
-    rows[i] = Tensor::Uninitialized({operand.dtype(), {padded}});
-    tiles[i].data = rows[i].mutable_data();
-    std::memcpy(tiles[i].data, operand.data(), operand.bytes());
-    for (int64_t j = count; j < padded; ++j)
-      std::memcpy(tiles[i].data + j * bytes, operand.data(), bytes);
-  }
-  kernels::FindElementLoop(op, inputs.back().dtype())({result.mutable_data(), 0}, tiles[0],
-                                                      tiles[1], tiles[2], 1, padded);
-  return result.Rows(0, count).Reshaped(type.shape);
 }
 
 template <typename T, typename Wrapping = T>
@@ -109,28 +84,6 @@ Tensor Concat(absl::Span<const Tensor> pieces, int64_t axis, const TensorType& t
   return result;
 }
 
-void RunKernel(const Instruction& instruction, absl::Span<const Tensor> inputs,
-               std::vector<Tensor>& outputs) {
-  ops::KernelSpec spec{.wanted = std::vector<bool>(outputs.size(), true),
-                       .attrs = instruction.attrs,
-                       .primitive = instruction.primitive};
-  std::vector<const std::byte*> from;
-  std::vector<std::byte*> to;
-  for (const Tensor& input : inputs) {
-    spec.inputs.push_back({input.dtype(), input.shape(), DenseStrides(input.shape())});
-    from.push_back(input.data());
-  }
-  for (Tensor& output : outputs) {
-    spec.outputs.push_back(output.type());
-    to.push_back(output.mutable_data());
-  }
-  const ops::Kernel kernel = instruction.primitive->make_kernel(spec);
-  const std::shared_ptr<std::byte> shared = AllocateAligned(kernel.scratch_bytes);
-  const std::shared_ptr<std::byte> own = AllocateAligned(kernel.thread_scratch_bytes);
-  kernel.run(
-      {from.data(), to.data(), shared.get(), kernels::Workers(1, own.get(), 0), nullptr, {}});
-}
-
 Tensor InterpretBuiltin(const Instruction& instruction, absl::Span<const Tensor> inputs,
                         const TensorType& type) {
   const Tensor& x = inputs.front();
@@ -139,8 +92,8 @@ Tensor InterpretBuiltin(const Instruction& instruction, absl::Span<const Tensor>
   switch (instruction.form) {
     case Form::kElement:
       return IsFloat(inputs.back().dtype())
-                 ? FloatElements(instruction.element_op(), inputs, type)
-                 : IntegerElements(instruction.element_op(), inputs, type);
+                 ? Elements<double>(instruction.element_op(), inputs, type)
+                 : Elements<int64_t>(instruction.element_op(), inputs, type);
     case Form::kCast:
       return x.Cast(type.dtype);
     case Form::kReduce:
@@ -167,15 +120,6 @@ Tensor InterpretBuiltin(const Instruction& instruction, absl::Span<const Tensor>
 
 }  // namespace
 
-Ints BroadcastStrides(IntSpan shape, IntSpan strides, IntSpan to) {
-  Ints result(to.size());
-  const size_t lead = to.size() - shape.size();
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] != 1) result[lead + axis] = strides[axis];
-  }
-  return result;
-}
-
 Tensor GatherStrided(const Tensor& source, const Shape& shape, IntSpan strides, int64_t offset) {
   Tensor result = Tensor::Uninitialized({source.dtype(), shape});
   const int bytes = SizeOf(source.dtype());
@@ -185,22 +129,32 @@ Tensor GatherStrided(const Tensor& source, const Shape& shape, IntSpan strides, 
   return result;
 }
 
+void InterpretInto(const Instruction& instruction, absl::Span<const Tensor> inputs,
+                   absl::Span<Tensor> outputs, const RunControl& control) {
+  if (instruction.form != Form::kPrimitive) {
+    const Tensor result = InterpretBuiltin(instruction, inputs, outputs[0].type());
+    std::copy_n(result.data(), result.bytes(), outputs[0].mutable_data());
+    return;
+  }
+  std::vector<const std::byte*> from;
+  std::vector<std::byte*> to;
+  for (const Tensor& input : inputs) from.push_back(input.data());
+  for (Tensor& output : outputs) to.push_back(output.mutable_data());
+  instruction.primitive->Reference(
+      {{from.data(), to.data()}, TypesOf(inputs), TypesOf(outputs), control});
+}
+
 std::vector<Tensor> Interpret(const Instruction& instruction, absl::Span<const Tensor> inputs,
-                              absl::Span<const TensorType> results) {
+                              TypeSpan results) {
   const bool empty =
       std::ranges::all_of(results, [](const auto& type) { return type.size() == 0; });
-  if (!empty && instruction.form != Form::kKernel) {
+  if (!empty && instruction.form != Form::kPrimitive) {
     return {InterpretBuiltin(instruction, inputs, results.front())};
   }
   std::vector<Tensor> outputs;
-  for (const TensorType& type : results) outputs.push_back(Tensor::Zeros(type));
-  if (empty) return outputs;
-  if (instruction.primitive->reference != nullptr) {
-    instruction.primitive->reference(inputs, instruction.attrs, absl::MakeSpan(outputs));
-  } else {
-    RunKernel(instruction, inputs, outputs);
-  }
+  for (const TensorType& type : results) outputs.push_back(Tensor::Uninitialized(type));
+  if (!empty) InterpretInto(instruction, inputs, absl::MakeSpan(outputs), {});
   return outputs;
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::ops

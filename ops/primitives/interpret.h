@@ -6,15 +6,15 @@
 
 #include "ops/primitives/instruction.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 
-std::vector<Tensor> Interpret(const ops::Instruction& instruction, absl::Span<const Tensor> inputs,
-                              absl::Span<const TensorType> results);
+std::vector<Tensor> Interpret(const Instruction& instruction, absl::Span<const Tensor> inputs,
+                              TypeSpan results);
+// The same into given tensors, of which one at least is not empty.
+void InterpretInto(const Instruction& instruction, absl::Span<const Tensor> inputs,
+                   absl::Span<Tensor> outputs, const RunControl& control);
 
 // A dense copy of the elements source[offset + sum(index[i] * strides[i])].
 Tensor GatherStrided(const Tensor& source, const Shape& shape, IntSpan strides, int64_t offset);
 
-// The strides that show an array of `shape` and `strides` broadcast to `to`.
-Ints BroadcastStrides(IntSpan shape, IntSpan strides, IntSpan to);
-
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::ops

@@ -1,16 +1,13 @@
 #include "ops/primitives/primitive.h"
 
-#include "base/refusal.h"
+#include "graph/scalar.h"
 
 namespace flatgrad::ops {
 
-bool Layout::IsDense() const {
-  int64_t stride = 1;
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    if (shape[axis] != 1 && strides[axis] != stride) return size() == 0;
-    stride *= shape[axis];
-  }
-  return true;
+Types TypesOf(absl::Span<const Tensor> tensors) {
+  Types types;
+  for (const Tensor& tensor : tensors) types.push_back(tensor.type());
+  return types;
 }
 
 void RunControl::RefuseIfCancelled() const {
@@ -18,6 +15,16 @@ void RunControl::RefuseIfCancelled() const {
   if (cancelled != nullptr && cancelled->load(std::memory_order_relaxed)) {
     RefuseWith(absl::StatusCode::kCancelled, "the run was cancelled");
   }
+}
+
+double Arrays::Get(int64_t which, int64_t index) const {
+  return VisitDType(input_types[which].dtype,
+                    [&]<typename T>(T) { return ConvertScalar<double>(input<T>(which)[index]); });
+}
+
+void Arrays::Set(int64_t which, int64_t index, double value) const {
+  VisitDType(output_types[which].dtype,
+             [&]<typename T>(T) { output<T>(which)[index] = ConvertScalar<T>(value); });
 }
 
 }  // namespace flatgrad::ops

@@ -1,91 +1,174 @@
-// A primitive with a kernel of its own: a product, a convolution, a gather. An op's expansion
-// checks the operands, works out the result's type and calls Emit (emit.h). Element-wise maths,
-// reductions and views are built in, since the compiler fuses and rewrites them.
+// A primitive is a step of a program that is more than element-wise work, a reduction or a view: a
+// product, a convolution, a gather. It is data and a plain loop, and says nothing of how to be
+// fast.
+//
+// Each is a struct of typed parameters in this folder, in the namespace `primitives`, with:
+//   name()              for listings and profiles
+//   Infer(inputs)       the types of its results. The op that emits it has checked the operands
+//   Reference(arrays)   the loop that defines it. It writes every element of every result, and may
+//                       refuse (refusal.h), but stays within its arrays whatever they hold
+// and, where they apply:
+//   Parameters()        all its fields, by which it prints and by which equal uses merge
+//   Flops(inputs)       its arithmetic. With the bytes that it moves, this estimates its time
+//   kFused              it stands for a definition in other ops, which serves where a back end
+//   lacks
+//                       it. The results that only its partner reads mean what that back end makes
+//                       them mean, so no reference loop takes its place
+//   kSkipsResults       Reference takes null for a result that nobody reads
+// A back end's own primitives, which only it emits, have no Reference.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
-#include <functional>
+#include <memory>
+#include <typeindex>
 #include <vector>
 
-#include "backends/cpu/kernels/epilogue.h"
-#include "backends/cpu/kernels/workers.h"
+#include "base/refusal.h"
 #include "graph/attrs.h"
 #include "graph/tensor.h"
 
 namespace flatgrad::ops {
 
-// How an operand lies in memory. Strides count elements. They may be 0 or negative, and mean
-// nothing on an axis of size 1.
-struct Layout {
-  DType dtype = kFloat32;
-  Shape shape;
-  Ints strides;
+using Types = std::vector<TensorType>;
+using TypeSpan = absl::Span<const TensorType>;
 
-  int64_t size() const { return ElementCount(shape); }
-  bool IsDense() const;
-};
-
-struct Primitive;
-
-// All that is known when a kernel is made.
-struct KernelSpec {
-  std::vector<Layout> inputs;
-  std::vector<TensorType> outputs;  // Dense. At least one is wanted and not empty.
-  std::vector<bool> wanted;         // An output that nobody reads has no buffer.
-  const Attrs& attrs;
-  const Primitive* primitive = nullptr;  // One that has state is a struct derived from this.
-};
+Types TypesOf(absl::Span<const Tensor> tensors);
 
 // How the caller bounds a run.
 struct RunControl {
-  const std::atomic<bool>* cancelled = nullptr;  // Any thread may set it.
+  const std::atomic<bool>* cancelled = nullptr;  // It may be set while the run goes on.
   int64_t max_iterations = 0;                    // Of any loop, with those inside; 0 is no limit.
 
   void RefuseIfCancelled() const;
 };
 
-// All that changes from run to run. Pointers are aligned to their elements only.
-struct KernelCall {
+// The memory of one use of a primitive, aligned to its elements only. No input overlaps an output.
+struct Buffers {
   const std::byte* const* inputs;
-  std::byte* const* outputs;  // Uninitialised; null if not wanted. No input overlaps one.
-  std::byte* scratch;         // Kernel::scratch_bytes, 64-byte aligned and uninitialised.
-  const kernels::Workers& workers;
-  const kernels::Epilogue* epilogue;  // Null if there is none.
-  const RunControl& control;
+  std::byte* const* outputs;  // Uninitialised.
 
   template <typename T>
-  const T* input(int index) const {
+  const T* input(int64_t index) const {
     return reinterpret_cast<const T*>(inputs[index]);
   }
   template <typename T>
-  T* output(int index) const {
+  T* output(int64_t index) const {
     return reinterpret_cast<T*>(outputs[index]);
   }
 };
 
-struct Kernel {
-  // Allocates nothing and keeps no state, since threads share it. It may refuse (refusal.h), for
-  // example a bad index, but stays within its buffers whatever they hold.
-  std::function<void(const KernelCall&)> run;
-  int64_t scratch_bytes = 0;         // Shared by all threads during one call.
-  int64_t thread_scratch_bytes = 0;  // For each body of Workers::For.
-  double flops = 0;                  // With the bytes moved, this estimates the kernel's time.
-  bool splits = false;               // Whether `run` spreads its work over the workers.
-  int64_t epilogue_parts = 0;        // If not 0, the kernel hands output 0 to an epilogue.
+// What a reference loop works on. All are dense, and at least one output is not empty.
+struct Arrays : Buffers {
+  TypeSpan input_types;
+  TypeSpan output_types;
+  const RunControl& control;
+
+  // One element of an input or an output by its flat index, converted as by `cast`.
+  double Get(int64_t which, int64_t index) const;
+  void Set(int64_t which, int64_t index, double value) const;
 };
 
-// One constant for each primitive; its address is its identity.
-struct Primitive {
-  const char* name;
-  Kernel (*make_kernel)(const KernelSpec& spec);
-  // Whether the kernel reads operand `index` in a layout that is not dense. Others are copied
-  // first.
-  bool (*takes_layout)(int index, const Layout& layout, const Attrs& attrs) = nullptr;
-  // Plain loops for the reference evaluator, which fill zeroed outputs. A tuned kernel needs them
-  // as its oracle. Without them the evaluator runs the kernel, on one thread.
-  void (*reference)(absl::Span<const Tensor> inputs, const Attrs& attrs,
-                    absl::Span<Tensor> outputs) = nullptr;
+template <typename P>
+concept HasReference = requires(const P& primitive, const Arrays& arrays) {
+  primitive.Reference(arrays);
 };
+
+// Holds any primitive. It never changes, and copies share it.
+class Primitive {
+ public:
+  template <typename P>
+  static std::shared_ptr<const Primitive> Of(P primitive);
+  virtual ~Primitive() = default;
+
+  template <typename P>
+  const P& as() const;  // For the P that is its kind.
+
+  virtual std::type_index kind() const = 0;
+  virtual const char* name() const = 0;
+  virtual Types Infer(TypeSpan inputs) const = 0;
+  virtual void Reference(const Arrays& arrays) const = 0;
+  virtual Attrs Parameters() const = 0;
+  virtual double Flops(TypeSpan inputs) const = 0;
+  virtual bool needs_its_backend() const = 0;  // It is fused, or a back end's own.
+  virtual bool skips_results() const = 0;
+
+ private:
+  template <typename P>
+  struct Holder;
+};
+
+template <typename P>
+struct Primitive::Holder final : Primitive {
+  explicit Holder(P given) : held(std::move(given)) {}
+
+  std::type_index kind() const override { return typeid(P); }
+  const char* name() const override { return held.name(); }
+  Types Infer(TypeSpan inputs) const override { return held.Infer(inputs); }
+  void Reference(const Arrays& arrays) const override {
+    if constexpr (HasReference<P>) return held.Reference(arrays);
+    AbortOnBrokenInvariant("a back end's own primitive has left it", __FILE__, __LINE__);
+  }
+  Attrs Parameters() const override {
+    if constexpr (!std::is_empty_v<P>) return held.Parameters();
+    return {};
+  }
+  double Flops(TypeSpan inputs) const override {
+    if constexpr (requires { held.Flops(inputs); }) return held.Flops(inputs);
+    return 0;
+  }
+  bool needs_its_backend() const override {
+    return !HasReference<P> || requires { P::kFused; };
+  }
+  bool skips_results() const override {
+    return requires { P::kSkipsResults; };
+  }
+
+  const P held;
+};
+
+template <typename P>
+std::shared_ptr<const Primitive> Primitive::Of(P primitive) {
+  return std::shared_ptr<const Primitive>(
+      static_cast<Primitive*>(new Holder<P>(std::move(primitive))));
+}
+
+template <typename P>
+const P& Primitive::as() const {
+  return static_cast<const Holder<P>*>(this)->held;
+}
 
 }  // namespace flatgrad::ops
+
+namespace flatgrad::primitives {
+
+using ops::Arrays;
+using ops::Types;
+using ops::TypeSpan;
+
+// Calls visit(T{}) for a dtype that is float32 or float64.
+template <typename Visit>
+auto VisitFloat(DType dtype, const Visit& visit) {
+  return dtype == kFloat32 ? visit(float{}) : visit(double{});
+}
+
+// The same for one that may also be int64 or uint64.
+template <typename Visit>
+void VisitWide(DType dtype, const Visit& visit) {
+  if (IsFloat(dtype)) return VisitFloat(dtype, visit);
+  dtype == kInt64 ? visit(int64_t{}) : visit(uint64_t{});
+}
+
+// The type in which sums and products of T wrap, if it is an integer.
+template <typename T, typename Float = T>
+using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, Float>;
+
+inline Shape WithSize(Shape shape, int axis, int64_t size) {
+  shape[axis] = size;
+  return shape;
+}
+
+// One link of the chain rule: a zero upstream gives zero, whatever the slope.
+inline double Chain(double upstream, double slope) { return upstream == 0 ? 0 : upstream * slope; }
+
+}  // namespace flatgrad::primitives

@@ -8,13 +8,16 @@
 #include <vector>
 
 #include "ops/primitives/instruction.h"
-#include "ops/primitives/primitive.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 
-using ops::Form;
-using ops::Id;
-using ops::Ids;
+// How an operand lies in memory. Strides count elements. They may be 0 or negative, and mean
+// nothing on an axis of size 1.
+struct Layout : TensorType {
+  Ints strides;
+
+  bool IsDense() const;
+};
 
 struct Program {
   struct Value {
@@ -25,11 +28,11 @@ struct Program {
     int line = 0;        // The line that produces the root.
     bool constant = false;
 
-    ops::Layout layout() const { return {type.dtype, type.shape, strides}; }
+    Layout layout() const { return {type, strides}; }
   };
 
   struct Line {
-    ops::Instruction instruction;  // Never a view. Element-wise operands have the result's shape.
+    Instruction instruction;  // Never a view. Element-wise operands have the result's shape.
     Id first_result = 0;
     int result_count = 1;
     int origin = -1;          // The graph's node that it came from; a backward one is a `_bp` node.
@@ -43,6 +46,12 @@ struct Program {
   const Line& LineOf(Id value) const { return lines[values[value].line]; }
   // Whether a value shows all of its root, in the root's order.
   bool ShowsWholeRoot(Id value) const;
+  Types TypesOf(absl::Span<const Id> ids) const;
 };
 
-}  // namespace flatgrad::runtime
+// Some lines of a program, one to a row, and then the outputs. A view shows as its root, its shape
+// and its strides.
+std::string ToString(const Program& program, absl::Span<const int> lines,
+                     absl::Span<const Id> outputs);
+
+}  // namespace flatgrad::ops

@@ -3,16 +3,16 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/refusal.h"
+#include "ops/primitives/primitive.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 namespace {
 
 double NormalCdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
 double NormalDensity(double x) {
   return std::exp(-0.5 * x * x) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
 }
-double Chain(double upstream, double slope) { return upstream == 0 ? 0 : upstream * slope; }
+using primitives::Chain;
 
 double FloorMod(double a, double b) {
   const double remainder = std::fmod(a, b);
@@ -32,10 +32,74 @@ double MovingAverage(double average, double x, double rate, DType dtype) {
   return std::fabs(moved) < (dtype == kFloat32 ? 0x1p-100 : 0x1p-900) ? 0 : moved;
 }
 
+// Holds every integer dtype, and the sum and quotient of any two.
+__extension__ using Exact = __int128;
+
+Exact Quotient(Exact a, Exact b, bool floored) {
+  if (b == 0) RefuseDivisionByZero();
+  return a / b - (floored && a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
+
+uint64_t Power(Exact base, Exact exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  uint64_t result = 1;
+  for (auto square = static_cast<uint64_t>(base), left = static_cast<uint64_t>(exponent); left != 0;
+       left >>= 1, square *= square) {
+    if ((left & 1) != 0) result *= square;
+  }
+  return result;
+}
+
+// Right in its low 64 bits.
+Exact ApplyToIntegers(ElementOp op, int bits, Exact a, Exact b, Exact c) {
+  using enum ElementOp;
+  const auto times = [](uint64_t x, uint64_t y) { return x * y; };
+  const bool shifts_all = b < 0 || b >= bits;
+  // clang-format off
+  switch (op) {
+    case kNeg: return -a;
+    case kAbs: return a < 0 ? -a : a;
+    case kSign: return a < 0 ? -1 : a > 0 ? 1 : 0;
+    case kAdd: return a + b;
+    case kSubtract: return a - b;
+    case kMultiply: return times(a, b);
+    case kDivide: case kFloorDivide: return Quotient(a, b, op == kFloorDivide);
+    case kTruncateMod: case kFloorMod: return a - b * Quotient(a, b, op == kFloorMod);
+    case kMaximum: return a > b ? a : b;
+    case kMinimum: return a < b ? a : b;
+    case kPow: return Power(a, b);
+    case kSquaredDifference: return times(a - b, a - b);
+    case kEqual: return a == b ? 1 : 0;
+    case kNotEqual: return a != b ? 1 : 0;
+    case kLess: return a < b ? 1 : 0;
+    case kLessEqual: return a <= b ? 1 : 0;
+    case kAnd: return a & b;
+    case kOr: return a | b;
+    case kXor: return a ^ b;
+    case kShiftLeft: return shifts_all ? 0 : static_cast<uint64_t>(a) << b;
+    case kShiftRight: return a >> (shifts_all ? 64 : b);
+    case kSelect: return a != 0 ? b : c;
+    case kPassIfGreater: return a > b ? c : 0;
+    default: AbortOnBrokenInvariant("a float op met integers", __FILE__, __LINE__);
+  }
+  // clang-format on
+}
+
 }  // namespace
 
-double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, double c) {
-  using enum kernels::ElementOp;
+void RefuseDivisionByZero() {
+  Refuse("integer division by zero. Keep zeros out of the divisor, or cast it to a float.");
+}
+
+int64_t ApplyToScalars(ElementOp op, DType dtype, int64_t a, int64_t b, int64_t c) {
+  const auto exact = [&](int64_t x) {
+    return dtype == kUInt64 ? Exact{static_cast<uint64_t>(x)} : x;
+  };
+  return static_cast<int64_t>(ApplyToIntegers(op, 8 * SizeOf(dtype), exact(a), exact(b), exact(c)));
+}
+
+double ApplyToScalars(ElementOp op, DType dtype, double a, double b, double c) {
+  using enum ElementOp;
   // clang-format off
   switch (op) {
     case kNeg: return -a;
@@ -96,4 +160,4 @@ double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, do
   AbortOnBrokenInvariant("an integer op met floats", __FILE__, __LINE__);
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::ops

@@ -1,11 +1,15 @@
-// What each element-wise primitive means, for one element in float64. Internal.
+// What each element-wise op means, for one element. Internal.
 #pragma once
 
-#include "backends/cpu/kernels/elementwise.h"
+#include "graph/dtype.h"
+#include "ops/primitives/element_op.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 
-// `dtype` is the float type that the result will be rounded to. Comparisons give 0 or 1.
-double ApplyToScalars(kernels::ElementOp op, DType dtype, double a, double b, double c);
+// `dtype` is the operands', to which the result is then cast. Comparisons give 0 or 1.
+double ApplyToScalars(ElementOp op, DType dtype, double a, double b, double c);
+int64_t ApplyToScalars(ElementOp op, DType dtype, int64_t a, int64_t b, int64_t c);
 
-}  // namespace flatgrad::runtime
+[[noreturn]] void RefuseDivisionByZero();
+
+}  // namespace flatgrad::ops

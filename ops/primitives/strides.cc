@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 
 Ints CanonicalDenseStrides(IntSpan shape) {
   Ints strides = DenseStrides(shape);
@@ -58,4 +58,22 @@ Ints MemoryOrder(IntSpan strides) {
   return order;
 }
 
-}  // namespace flatgrad::runtime
+Ints BroadcastStrides(IntSpan shape, IntSpan strides, IntSpan to) {
+  Ints result(to.size());
+  const size_t lead = to.size() - shape.size();
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != 1) result[lead + axis] = strides[axis];
+  }
+  return result;
+}
+
+int64_t BroadcastSource(IntSpan shape, IntSpan to, int64_t index) {
+  int64_t source = 0;
+  for (int64_t back = 1, stride = 1; back <= std::ssize(shape); stride *= shape.end()[-back++]) {
+    source += index % shape.end()[-back] * stride;
+    index /= to.end()[-back];
+  }
+  return source;
+}
+
+}  // namespace flatgrad::ops

@@ -5,7 +5,7 @@
 
 #include "graph/shape.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::ops {
 
 // Row-major strides with 0 on axes of size 1, so that equal views have equal strides.
 Ints CanonicalDenseStrides(IntSpan shape);
@@ -25,4 +25,9 @@ std::optional<Ints> ReshapedStrides(IntSpan shape, IntSpan strides, IntSpan to);
 // keep their places.
 Ints MemoryOrder(IntSpan strides);
 
-}  // namespace flatgrad::runtime
+// The strides that show an array of `shape` and `strides` broadcast to `to`.
+Ints BroadcastStrides(IntSpan shape, IntSpan strides, IntSpan to);
+// Which element of a dense array of `shape` becomes element `index` of its broadcast to `to`.
+int64_t BroadcastSource(IntSpan shape, IntSpan to, int64_t index);
+
+}  // namespace flatgrad::ops

@@ -6,9 +6,18 @@
 #include <array>
 #include <cstdint>
 
-#include "backends/cpu/kernels/pieces.h"
+#include "base/memory.h"
+#include "graph/shape.h"
 
-namespace flatgrad::kernels {
+namespace flatgrad::primitives {
+
+// The integers in [begin, end).
+struct Interval {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+};
 
 // The i in [0, count) for which first + i * step lies in [0, limit). The step is positive.
 inline Interval StepsInside(int64_t first, int64_t step, int64_t count, int64_t limit) {
@@ -68,4 +77,52 @@ void ForEachTap(const Window& window, int64_t output, const Visit& visit) {
   }
 }
 
-}  // namespace flatgrad::kernels
+// The last `rank` axes of a window, which are those in use.
+inline absl::Span<const WindowAxis> AxesInUse(const Window& window, size_t rank) {
+  return absl::MakeConstSpan(window.axes).last(rank);
+}
+
+// [like's batch, each axis's `side`..., channels], with the rank and dtype of `like`.
+inline TensorType ImageType(const TensorType& like, const Window& window, int64_t WindowAxis::*side,
+                            int64_t channels) {
+  TensorType type = {like.dtype, {like.shape[0]}};
+  for (const WindowAxis& axis : AxesInUse(window, like.shape.size() - 2))
+    type.shape.push_back(axis.*side);
+  type.shape.push_back(channels);
+  CheckShape(type.shape);
+  return type;
+}
+
+// As the attribute "window" of primitives and internal ops.
+inline Ints EncodeWindow(const Window& window) {
+  Ints code;
+  for (const WindowAxis& axis : window.axes) {
+    code.insert(code.end(),
+                {axis.input, axis.output, axis.kernel, axis.stride, axis.dilation, axis.pad});
+  }
+  return code;
+}
+
+// x is [batch, inputs..., groups * in_channels], y is [batch, outputs..., groups * out_channels]
+// and w is [groups * out_channels, in_channels, taps...]. No size is 0.
+struct ConvShape {
+  int64_t batch = 1;
+  int64_t groups = 1;
+  int64_t in_channels = 1;
+  int64_t out_channels = 1;
+  Window window;
+
+  int64_t weights() const { return groups * out_channels * in_channels * window.taps(); }
+  // Of any pass, done directly.
+  double flops() const {
+    return 2 * static_cast<double>(batch * window.outputs()) * static_cast<double>(weights());
+  }
+};
+
+enum class ConvPass : uint8_t {
+  kForward,         // (x, w) -> y
+  kInputGradient,   // (dy, w) -> dx
+  kWeightGradient,  // (x, dy) -> dw
+};
+
+}  // namespace flatgrad::primitives

@@ -1,15 +1,12 @@
 // What the families that gather, scatter, scan and sort share.
 #pragma once
 
-#include "backends/cpu/kernels/indexed.h"
-#include "backends/cpu/kernels/lines.h"
 #include "ops/language/op.h"
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/indexed.h"
 
 namespace flatgrad::ops {
 
-// Kernels over fewer elements than this are not worth spreading over threads.
-inline constexpr int64_t kMinSplitElements = int64_t{1} << 15;
+using primitives::WithSize;
 
 // Marks an op that takes every dtype and does no arithmetic on it.
 Op MovingData(Op op);
@@ -22,12 +19,11 @@ Expr AsScalar(Expr x, const char* name);
 
 // The product of the sizes of axes `first` up to `end`.
 int64_t SizeOfAxes(Expr x, int first, int end);
-Shape WithSize(Shape shape, int axis, int64_t size);
-// x as [1, outer, size, inner] around `axis`: the form that Take, Put and the line kernels use.
+// x as [1, outer, size, inner] around `axis`: the form that Take, Put and the primitives on lines
+// use.
 Expr AroundAxis(Expr x, int axis);
 // x as [outer, 1, size, inner], where every line has indices of its own.
 Expr LineByLine(Expr x, int axis);
-kernels::Lines LinesOf(const Layout& around_axis);
 // 0, 1, ..., count - 1 along `axis` of an array of `rank` axes, whose other sizes are 1.
 Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype = kInt64);
 // x in the dtype that holds it exactly among float32, float64, int64 and uint64.
@@ -39,9 +35,8 @@ Expr AsIndices(Expr indices);
 // may count from the end, and one out of range is refused. Take gives, and Put reads as updates,
 // [batch, outer, count, inner].
 Expr Take(Expr table, Expr indices);
-Expr Put(Expr table, Expr indices, Expr updates, kernels::Combine combine);
+Expr Put(Expr table, Expr indices, Expr updates, primitives::Combine combine);
 Expr PutOnZeros(int64_t size, Expr indices, Expr updates);  // Adds the updates up.
-kernels::Indexing IndexingOf(DType dtype, IntSpan table, IntSpan indices);
 
 Expr Gather(Expr x, Expr indices, int64_t axis);
 // Row-major positions in `shape` of the coordinates along the last axis, which goes away.

@@ -58,7 +58,7 @@ double FilterWeight(const Interpolation& how, double distance) {
 
 // Taps beyond an edge fall on the edge's element.
 void AppendFilterTaps(const Interpolation& how, const ResizedAxis& axis, double x,
-                      kernels::SparseMatrix& matrix) {
+                      primitives::SparseMatrix& matrix) {
   const double squeeze =
       how.antialias ? std::min(axis.width / static_cast<double>(axis.from), 1.0) : 1;
   const double reach = (how.filter == Filter::kLinear ? 1 : 2) / squeeze;
@@ -102,10 +102,10 @@ bool IsExtrapolated(const Interpolation& how, const ResizedAxis& axis, int64_t i
   return std::isnan(x) || x < 0 || x > static_cast<double>(axis.from - 1);
 }
 
-kernels::SparseMatrix InterpolationMatrix(const Interpolation& how, const ResizedAxis& axis) {
+primitives::SparseMatrix InterpolationMatrix(const Interpolation& how, const ResizedAxis& axis) {
   const Rounding rounding =
       how.rounding.value_or(axis.to < axis.from ? Rounding::kCeil : Rounding::kFloor);
-  kernels::SparseMatrix matrix;
+  primitives::SparseMatrix matrix;
   for (int64_t index = 0; index < axis.to; ++index) {
     const double x =
         IsExtrapolated(how, axis, index) ? 0 : SourceCoordinate(how.mapping, axis, index);
@@ -121,8 +121,8 @@ kernels::SparseMatrix InterpolationMatrix(const Interpolation& how, const Resize
   return matrix;
 }
 
-kernels::SparseMatrix Transposed(const kernels::SparseMatrix& matrix, int64_t columns) {
-  kernels::SparseMatrix result = matrix;
+primitives::SparseMatrix Transposed(const primitives::SparseMatrix& matrix, int64_t columns) {
+  primitives::SparseMatrix result = matrix;
   result.starts.assign(columns + 1, 0);
   for (const int64_t column : matrix.columns) ++result.starts[column + 1];
   std::partial_sum(result.starts.begin(), result.starts.end(), result.starts.begin());

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "backends/cpu/kernels/lines.h"
+#include "ops/primitives/lines.h"
 
 namespace flatgrad::ops {
 
@@ -47,8 +47,8 @@ bool IsExtrapolated(const Interpolation& how, const ResizedAxis& axis, int64_t i
 
 // The [to, from] matrix that resizes the axis, for sizes of at least 1. With Filter::kNearest each
 // row has exactly one entry.
-kernels::SparseMatrix InterpolationMatrix(const Interpolation& how, const ResizedAxis& axis);
+primitives::SparseMatrix InterpolationMatrix(const Interpolation& how, const ResizedAxis& axis);
 
-kernels::SparseMatrix Transposed(const kernels::SparseMatrix& matrix, int64_t columns);
+primitives::SparseMatrix Transposed(const primitives::SparseMatrix& matrix, int64_t columns);
 
 }  // namespace flatgrad::ops

@@ -13,25 +13,14 @@
 #pragma once
 
 #include "ops/language/op.h"
+#include "ops/primitives/recurrence.h"
 
 namespace flatgrad::ops::recurrence {
 
-enum Operand : uint8_t {
-  kInput,
-  kInputWeights,
-  kWeights,
-  kBias,
-  kInitialH,
-  kInitialC,
-  kExtra,
-  kActive
-};
-
-// x w' + bias, for all steps.
-Expr Fed(const Call& call);
+using enum primitives::Recurrence::Operand;
 
 Exprs Unrolled(const Call& call);
-// For float32 with the usual activations, and no clip, coupling or peepholes.
+// For the usual activations, and no clip, coupling or peepholes.
 Exprs Fused(const Call& call);
 Exprs FusedBp(const Backward& call);
 

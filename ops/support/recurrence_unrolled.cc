@@ -123,13 +123,9 @@ const Activation& FindActivation(absl::string_view name) {
   Refuse("the activation ", Quoted(name), " is unknown. The choices are:", known, ".");
 }
 
-Expr Fed(const Call& call) {
-  const Expr product = MatMul(call[kInput], SwapAxes(call[kInputWeights], 0, 1));
-  return call[kBias] ? product + call[kBias] : product;
-}
-
 Exprs Unrolled(const Call& call) {
-  const Expr fed = Fed(call);
+  Expr fed = MatMul(call[kInput], SwapAxes(call[kInputWeights], 0, 1));
+  if (call[kBias]) fed = fed + call[kBias];
   const int64_t steps = fed.dim(0);
   const Shape shape = {fed.dim(1), call[kWeights].dim(1)};
   Require(steps <= kMaxUnrolledSteps, "there are ", steps, " steps, but at most ",

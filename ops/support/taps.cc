@@ -1,6 +1,6 @@
 #include "ops/support/taps.h"
 
-#include "backends/cpu/kernels/blend.h"
+#include "ops/primitives/blend.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -35,7 +35,7 @@ Taps Crossed(const Taps& earlier, const Taps& further, int64_t further_size) {
 
 Expr Blend(Expr images, const Taps& taps) {
   return Apply("blend", {taps.indices, images, taps.weights},
-               {{"part", static_cast<int>(kernels::BlendPart::kRows)}, {"size", images.dim(1)}});
+               {{"part", static_cast<int>(primitives::BlendPart::kRows)}, {"size", images.dim(1)}});
 }
 
 }  // namespace flatgrad::ops

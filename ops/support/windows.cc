@@ -140,28 +140,6 @@ Window TransposedWindow(const Call& call, Expr x, IntSpan kernel) {
   return padded.window;
 }
 
-absl::Span<const WindowAxis> AxesInUse(const Window& window, int rank) {
-  return absl::MakeConstSpan(window.axes).last(rank);
-}
-
-TensorType ImageType(Expr like, const Window& window, int64_t WindowAxis::*side, int64_t channels) {
-  TensorType type = {like.dtype(), {like.dim(0)}};
-  for (const WindowAxis& axis : AxesInUse(window, like.rank() - 2))
-    type.shape.push_back(axis.*side);
-  type.shape.push_back(channels);
-  CheckShape(type.shape);
-  return type;
-}
-
-Ints EncodeWindow(const Window& window) {
-  Ints code;
-  for (const WindowAxis& axis : window.axes) {
-    code.insert(code.end(),
-                {axis.input, axis.output, axis.kernel, axis.stride, axis.dilation, axis.pad});
-  }
-  return code;
-}
-
 Window DecodeWindow(const Attrs& attrs) {
   const Ints code = attrs.at("window").AsInts();
   Window window;

@@ -1,16 +1,17 @@
 // Reads the attributes that describe a sliding window, for convolution and pooling, and moves
-// images between the ops' layout, [batch, channels, ...], and the kernels', [batch, ..., channels].
+// images between the ops' layout, [batch, channels, ...], and the primitives', [batch, ...,
+// channels].
 #pragma once
 
 #include <vector>
 
-#include "backends/cpu/kernels/window.h"
 #include "ops/language/op.h"
+#include "ops/primitives/window.h"
 
 namespace flatgrad::ops {
 
-using kernels::Window;
-using kernels::WindowAxis;
+using primitives::Window;
+using primitives::WindowAxis;
 
 // strides, pads, dilations and auto_pad, after an op's own attributes.
 std::vector<AttrSpec> WithWindowAttrs(std::vector<AttrSpec> own);
@@ -34,13 +35,7 @@ PaddedWindow SlideWindow(const Call& call, Expr x, IntSpan kernel, bool ceil_mod
 // The window that slides over the result of a transposed convolution, and whose output is x.
 Window TransposedWindow(const Call& call, Expr x, IntSpan kernel);
 
-// The last `rank` axes of a window, which are those in use.
-absl::Span<const WindowAxis> AxesInUse(const Window& window, int rank);
-// [like's batch, each axis's `side`..., channels], with the rank and dtype of `like`.
-TensorType ImageType(Expr like, const Window& window, int64_t WindowAxis::*side, int64_t channels);
-
-// As the attribute "window" of internal ops and primitives.
-Ints EncodeWindow(const Window& window);
+// From the attribute "window" of an internal op.
 Window DecodeWindow(const Attrs& attrs);
 
 inline Expr ChannelsLast(Expr x) { return MoveAxis(x, 1, -1); }

@@ -7,7 +7,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/spelling.h"
-#include "ops/builtin_ops.h"
 #include "ops/language/signature.h"
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/call_limits.h"

@@ -1,10 +1,5 @@
 #include "runtime/compile/compile.h"
 
-#include "backends/cpu/plans/execution.h"
-#include "backends/cpu/plans/lower.h"
-#include "backends/cpu/plans/place.h"
-#include "backends/cpu/plans/schedule.h"
-#include "backends/cpu/plans/verify.h"
 #include "ops/language/tracer.h"
 #include "runtime/compile/memory_limit.h"
 
@@ -13,17 +8,13 @@ namespace {
 
 Plan BuildPlan(const Recipe& recipe, const Program& program, absl::Span<const Id> outputs,
                const KnownValues& known, int64_t memory_limit = 0) {
-  Plan plan;
-  if (memory_limit > 0) {
-    plan = PlanWithin(memory_limit, *recipe.graph, program, outputs, known);
-  } else {
-    plan = Lower(program, outputs, known);
-    Schedule(plan, ArenaThreads());
-    Place(plan);
-  }
-  plan.graph = recipe.graph;
-  OrRefuse(VerifyPlan(plan));
-  return plan;
+  return {.graph = recipe.graph,
+          .backend = recipe.backend,
+          .executable = memory_limit > 0
+                            ? CompileWithin(memory_limit, *recipe.backend, *recipe.graph, program,
+                                            outputs, known)
+                            : recipe.backend->Compile(program, outputs, known, Aim::kLeastTime),
+          .output_types = program.TypesOf(outputs)};
 }
 
 // Runs the part of a program that some computed values need.
@@ -32,7 +23,7 @@ std::vector<Tensor> Evaluate(const Recipe& recipe, const Program& program,
                              const ops::RunControl& control) {
   const Plan plan = BuildPlan(recipe, program, values, {});
   std::vector<Tensor> results;
-  Execution(plan).Run(inputs, results, control);
+  PlanRun(plan).Run(inputs, results, control);
   return results;
 }
 
@@ -55,6 +46,14 @@ Tensor Read(const Recipe& recipe, const Program& program, Id value, absl::Span<c
             const ops::RunControl& control) {
   const int index = InputIndex(program, value);
   return index >= 0 ? inputs[index] : Evaluate(recipe, program, {value}, inputs, control).front();
+}
+
+ProgramBuilder BuilderFor(const Recipe& recipe, absl::Span<const Tensor> inputs,
+                          const ops::RunControl& control) {
+  const auto read = [&recipe, inputs, control](const Program& program, Id value) {
+    return Read(recipe, program, value, inputs, control);
+  };
+  return {*recipe.backend, read, control};
 }
 
 }  // namespace
@@ -87,12 +86,9 @@ std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
 
 Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
              const ops::RunControl& control) {
-  ProgramBuilder builder([&](const Program& program,
-                             Id value) { return Read(recipe, program, value, inputs, control); },
-                         control);
+  ProgramBuilder builder = BuilderFor(recipe, inputs, control);
   const Program& program = builder.program();
-  std::vector<TensorType> input_types;
-  for (const Tensor& input : inputs) input_types.push_back(input.type());
+  ops::Types input_types = ops::TypesOf(inputs);
   std::vector<Id> outputs = ExpandUnlessCancelled(recipe, builder, input_types);
   for (const ProgramBuilder::Guard& guard : builder.guards()) {
     if (InputIndex(program, guard.value) < 0) outputs.push_back(guard.value);
@@ -116,19 +112,23 @@ Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCach
   return plan;
 }
 
+std::string ListProgram(const Recipe& recipe, absl::Span<const Tensor> inputs) {
+  ProgramBuilder builder = BuilderFor(recipe, inputs, {});
+  const std::vector<Id> outputs = recipe.expand(builder, ops::TypesOf(inputs));
+  return ToString(builder.program(), FindLive(builder.program(), outputs, {}).lines, outputs);
+}
+
 std::vector<TensorType> InferTypes(const Recipe& recipe, absl::Span<const TensorType> inputs,
                                    absl::FunctionRef<absl::Span<const Tensor>()> values,
                                    const ops::RunControl& control) {
   ProgramBuilder builder(
+      *recipe.backend,
       [&](const Program& program, Id value) {
         const auto given = program.values[value].constant ? absl::Span<const Tensor>() : values();
         return Read(recipe, program, value, given, control);
       },
       control);
-  std::vector<TensorType> types;
-  for (const Id output : ExpandUnlessCancelled(recipe, builder, inputs))
-    types.push_back(builder.TypeOf(output));
-  return types;
+  return builder.program().TypesOf(ExpandUnlessCancelled(recipe, builder, inputs));
 }
 
 }  // namespace flatgrad::runtime

@@ -1,14 +1,14 @@
-// From a graph and what is fed to it, to a plan: expand and simplify, fold constants, fuse,
-// schedule, place and verify. Internal.
+// From a graph and what is fed to it, to a plan: expand and simplify, fold constants, and hand the
+// program to a back end. Internal.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <optional>
 
-#include "backends/cpu/plans/plan.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/compile/fold_constants.h"
+#include "runtime/compile/plan.h"
 #include "runtime/compile/program_builder.h"
 
 namespace flatgrad::runtime {
@@ -31,12 +31,16 @@ std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
 struct Recipe {
   std::shared_ptr<const Graph> graph;  // Names the origins.
   std::function<std::vector<Id>(ProgramBuilder&, absl::Span<const TensorType> inputs)> expand;
+  const Backend* backend;
   int64_t memory_limit = 0;  // See Session::Create.
 };
 
 // The inputs' types shape the plan, and so do their values where an op reads them. It may refuse.
 Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
              const ops::RunControl& control);
+
+// The program that Compile starts from, before constants are folded, as text.
+std::string ListProgram(const Recipe& recipe, absl::Span<const Tensor> inputs);
 
 // The outputs' types. Only what decides a shape is run, and `values` is asked for the inputs only
 // if that needs them. It may refuse.

@@ -33,9 +33,12 @@ class Keys {
   // The line's operands must have been added.
   void Add(const Program::Line& line) {
     const ops::Instruction& instruction = line.instruction;
-    std::string text = absl::StrCat(static_cast<int>(instruction.form), " ", instruction.code, " ",
-                                    reinterpret_cast<uintptr_t>(instruction.primitive),
-                                    ToString(instruction.ints), instruction.attrs.ToString());
+    std::string text = absl::StrCat(static_cast<int>(instruction.form), " ", instruction.code,
+                                    ToString(instruction.ints));
+    if (const auto& primitive = instruction.primitive) {
+      absl::StrAppend(&text, primitive->kind().name(), " ", primitive->name(), " ",
+                      primitive->Parameters().ToString());
+    }
     for (const Id input : instruction.inputs) {
       const Program::Value& value = program_.values[input];
       const Key key = Of(value.root);

@@ -14,7 +14,7 @@ constexpr int64_t kMinSharedElements = 16384;
 // and keep it from running beside its siblings.
 constexpr int64_t kMaxSerialEpilogue = 128 << 10;
 
-void AddCuts(const Traversal& walk, Ints& cuts) {
+void AddCuts(const ops::Traversal& walk, Ints& cuts) {
   int64_t inner = 1;
   for (size_t axis = walk.sizes.size(); axis-- > 1;) cuts.push_back(inner *= walk.sizes[axis]);
 }
@@ -107,7 +107,7 @@ class Fusion {
   void AddLine(int line) {
     first_node_[line] = static_cast<int>(nodes_.size());
     const ops::Instruction& instruction = program_.lines[line].instruction;
-    if (instruction.form == Form::kKernel) {
+    if (instruction.form == Form::kPrimitive) {
       ForEachSource({line}, [&](int source, bool) { nodes_[source].open = false; });
       Node& node = nodes_[AddNode({line})];
       node.open = false;
@@ -240,7 +240,7 @@ absl::Span<const Id> OperandsOf(const Program& program, const Member& member) {
 
 Access ReadAccess(const Program& program, Id operand) {
   const Program::Value& value = program.values[operand];
-  return {value.root, value.offset, Coalesce(value.type.shape, value.strides)};
+  return {value.root, value.offset, ops::Coalesce(value.type.shape, value.strides)};
 }
 
 Access WriteAccess(const Program& program, const Member& member) {
@@ -250,7 +250,7 @@ Access WriteAccess(const Program& program, const Member& member) {
   const Shape& walked = program.values[OperandsOf(program, member).front()].type.shape;
   const int64_t offset =
       member.piece < 0 ? 0 : member.piece_start * result.strides[line.instruction.ints[0]];
-  return {line.first_result, offset, Coalesce(walked, result.strides)};
+  return {line.first_result, offset, ops::Coalesce(walked, result.strides)};
 }
 
 std::vector<Group> Fuse(const Program& program, const Liveness& live,

@@ -33,7 +33,7 @@ struct Group {
 struct Access {
   Id root;
   int64_t offset;
-  Traversal walk;
+  ops::Traversal walk;
 
   bool IsInOrder() const { return offset == 0 && (walk.sizes.empty() || walk.strides == Ints{1}); }
 };
@@ -41,8 +41,8 @@ absl::Span<const Id> OperandsOf(const Program& program, const Member& member);
 Access ReadAccess(const Program& program, Id operand);
 Access WriteAccess(const Program& program, const Member& member);
 
-// `epilogue_parts` is Kernel::epilogue_parts for a line with a kernel. Groups come in an order in
-// which they can run.
+// `epilogue_parts` is 0 for a primitive that takes no epilogue, and else the number of parts in
+// which it hands its result to one. Groups come in an order in which they can run.
 std::vector<Group> Fuse(const Program& program, const Liveness& live,
                         absl::FunctionRef<int64_t(int line)> epilogue_parts);
 

@@ -8,6 +8,11 @@
 
 namespace flatgrad::runtime {
 
+using ops::Form;
+using ops::Id;
+using ops::Ids;
+using ops::Program;
+
 // Dense values whose elements are at hand, so that their lines need not run.
 using KnownValues = absl::flat_hash_map<Id, Tensor>;
 

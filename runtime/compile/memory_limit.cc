@@ -3,9 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "backends/cpu/plans/lower.h"
-#include "backends/cpu/plans/place.h"
-#include "backends/cpu/plans/schedule.h"
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "ops/language/registry.h"
@@ -17,14 +14,6 @@ namespace {
 // Each attempt shortens the segments to this share. The last has a hundred or so of them.
 constexpr double kShortening = 0.8;
 constexpr int kMaxAttempts = 21;
-
-// In the order of the lines, which keeps the fewest values alive. Large steps still split.
-Plan InOrder(const Program& program, absl::Span<const Id> outputs, const KnownValues& known) {
-  Plan plan = Lower(program, outputs, known);
-  Schedule(plan, /*threads=*/1);
-  Place(plan);
-  return plan;
-}
 
 // The first line of the backward pass, or 0 if there is none.
 int Turn(const Graph& graph, const Program& program, const Liveness& live) {
@@ -44,25 +33,21 @@ std::string SizeText(int64_t bytes) {
 
 }  // namespace
 
-int64_t TensorBytes(const Plan& plan) {
-  int64_t bytes = plan.arena_bytes;
-  for (const Buffer& buffer : plan.buffers)
-    bytes += buffer.kind == Buffer::kArena ? 0 : buffer.bytes;
-  return bytes;
-}
-
-Plan PlanWithin(int64_t limit, const Graph& graph, const Program& program,
-                absl::Span<const Id> outputs, const KnownValues& known) {
-  Plan plan = InOrder(program, outputs, known);
-  const int64_t fixed = TensorBytes(plan) - plan.arena_bytes;
-  int64_t least = TensorBytes(plan);
+std::unique_ptr<Executable> CompileWithin(int64_t limit, const Backend& backend, const Graph& graph,
+                                          const Program& program, absl::Span<const Id> outputs,
+                                          const KnownValues& known) {
+  std::unique_ptr<Executable> executable =
+      backend.Compile(program, outputs, known, Aim::kLeastMemory);
+  const int64_t fixed = executable->given_bytes;
+  int64_t least = executable->bytes();
   const Liveness live = FindLive(program, outputs, known);
   const Recomputation recomputation(program, live, Turn(graph, program, live));
   auto segment_bytes = static_cast<double>(recomputation.saved_bytes());
   for (int attempt = 0; least > limit && attempt < kMaxAttempts && segment_bytes >= 1; ++attempt) {
     segment_bytes *= kShortening;
-    plan = InOrder(recomputation.Rewrite(static_cast<int64_t>(segment_bytes)), outputs, known);
-    least = std::min(least, TensorBytes(plan));
+    executable = backend.Compile(recomputation.Rewrite(static_cast<int64_t>(segment_bytes)),
+                                 outputs, known, Aim::kLeastMemory);
+    least = std::min(least, executable->bytes());
   }
   if (least > limit) {
     RefuseWith(absl::StatusCode::kResourceExhausted,
@@ -71,7 +56,7 @@ Plan PlanWithin(int64_t limit, const Graph& graph, const Program& program,
                             " bytes for inputs, weights and results, and ", least - fixed,
                             " for intermediate values, which a smaller batch would lessen."));
   }
-  return plan;
+  return executable;
 }
 
 }  // namespace flatgrad::runtime

@@ -1,12 +1,18 @@
 // Where a plan's time goes, step by step and in the user's names. Internal.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "backends/cpu/plans/execution.h"
-
 namespace flatgrad::runtime {
+
+// When a step ran, in nanoseconds of the steady clock, and on which of the arena's threads.
+struct StepTime {
+  int64_t start_ns;
+  int64_t end_ns;
+  int thread;
+};
 
 struct StepProfile {
   std::vector<int> nodes;  // Of the graph: the kernel's first, then those fused with it.
@@ -25,8 +31,5 @@ struct Profile {
   double critical_path_ns = 0;
   int64_t working_bytes = 0;  // The arena and the threads' scratch.
 };
-
-// Runs the plan for about `seconds`, and at least twice. It may refuse.
-Profile ProfilePlan(const Plan& plan, absl::Span<const Tensor> inputs, double seconds);
 
 }  // namespace flatgrad::runtime

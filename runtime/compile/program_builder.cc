@@ -16,13 +16,6 @@ constexpr int64_t kMaxEagerElements = 32;
 
 }  // namespace
 
-bool Program::ShowsWholeRoot(Id value) const {
-  const Value& view = values[value];
-  return view.root == value ||
-         (view.offset == 0 && view.type.size() == values[view.root].type.size() &&
-          view.strides == CanonicalDenseStrides(view.type.shape));
-}
-
 size_t ProgramBuilder::LineKey::operator()(HashedLine entry) const {
   return absl::HashOf(entry.hash);
 }
@@ -42,8 +35,10 @@ bool ProgramBuilder::LineKey::operator()(HashedLine a, HashedLine b) const {
   return true;
 }
 
-ProgramBuilder::ProgramBuilder(Evaluate evaluate, const ops::RunControl& control)
-    : evaluate_(std::move(evaluate)),
+ProgramBuilder::ProgramBuilder(const Backend& backend, Evaluate evaluate,
+                               const ops::RunControl& control)
+    : backend_(backend),
+      evaluate_(std::move(evaluate)),
       control_(control),
       lines_(0, LineKey{&program_}, LineKey{&program_}),
       views_(0, ViewKey{&program_}, ViewKey{&program_}) {}
@@ -54,13 +49,13 @@ Ids ProgramBuilder::AddLine(ops::Instruction instruction, absl::Span<const Tenso
   const bool constant =
       instruction.form != Form::kInput &&
       std::ranges::all_of(instruction.inputs, [&](Id x) { return IsConstant(x); });
-  const auto hash =
-      static_cast<uint32_t>(absl::HashOf(instruction.form, instruction.code, instruction.primitive,
-                                         instruction.inputs, instruction.ints));
+  const absl::string_view name = instruction.primitive ? instruction.primitive->name() : "";
+  const auto hash = static_cast<uint32_t>(
+      absl::HashOf(instruction.form, instruction.code, name, instruction.inputs, instruction.ints));
   program_.lines.push_back(
       {std::move(instruction), first, static_cast<int>(results.size()), origin_});
   for (const TensorType& type : results) {
-    program_.values.push_back({type, CanonicalDenseStrides(type.shape), 0,
+    program_.values.push_back({type, ops::CanonicalDenseStrides(type.shape), 0,
                                static_cast<Id>(program_.values.size()), line, constant});
   }
   const int kept = lines_.insert({line, hash}).first->line;
@@ -86,16 +81,34 @@ Ids ProgramBuilder::FoldOrAddLine(ops::Instruction instruction,
   std::vector<Tensor> inputs;
   for (const Id input : instruction.inputs) inputs.push_back(Stored(input));
   Ids ids;
-  for (Tensor& result : Interpret(instruction, inputs, results))
+  for (Tensor& result : Fold(std::move(instruction), inputs, results))
     ids.push_back(Constant(std::move(result)));
   return ids;
+}
+
+std::vector<Tensor> ProgramBuilder::Fold(ops::Instruction instruction,
+                                         absl::Span<const Tensor> inputs,
+                                         ops::TypeSpan results) const {
+  if (!instruction.primitive || !instruction.primitive->needs_its_backend()) {
+    return ops::Interpret(instruction, inputs, results);
+  }
+  ProgramBuilder alone(backend_, evaluate_,
+                       control_);  // So the cost is not that of the whole program.
+  std::ranges::transform(inputs, instruction.inputs.begin(),
+                         [&](const Tensor& input) { return alone.Constant(input); });
+  std::vector<Tensor> values;
+  for (const Id id : alone.AddLine(std::move(instruction), results)) {
+    values.push_back(alone.TypeOf(id).size() > 0 ? alone.Read(id)
+                                                 : Tensor::Zeros(alone.TypeOf(id)));
+  }
+  return values;
 }
 
 Tensor ProgramBuilder::Stored(Id value) const {
   const Program::Value& view = at(value);
   const Tensor& root = program_.constants[program_.LineOf(value).instruction.ints[0]];
   return view.root == value ? root
-                            : GatherStrided(root, view.type.shape, view.strides, view.offset);
+                            : ops::GatherStrided(root, view.type.shape, view.strides, view.offset);
 }
 
 Id ProgramBuilder::Input(int index, const TensorType& type) {
@@ -147,7 +160,7 @@ Tensor ProgramBuilder::Read(Id value) {
   if (const auto found = read_.find(value); found != read_.end()) return found->second;
   const Id dense = program_.ShowsWholeRoot(value) ? at(value).root : Copy(value);
   const Tensor contents = evaluate_(program_, dense);
-  if (!IsConstant(value)) guards_.push_back({dense, contents.Clone()});
+  if (!IsConstant(value)) guards_.push_back({dense, backend_.Copy(contents)});
   return read_[value] = contents.Reshaped(TypeOf(value).shape);
 }
 
@@ -172,28 +185,40 @@ std::optional<double> ProgramBuilder::Uniform(Id value) const {
 }
 
 std::optional<Ints> ProgramBuilder::Transposed(Id value) const {
-  const Ints order = MemoryOrder(at(value).strides);
+  const Ints order = ops::MemoryOrder(at(value).strides);
   if (std::ranges::is_sorted(order)) return std::nullopt;
   return InversePermutation(order);
 }
 
-Ids ProgramBuilder::EmitUnbounded(ops::Instruction instruction,
-                                  absl::Span<const TensorType> results) {
-  return Kernel(std::move(instruction), results, /*fold=*/false);
+Id ProgramBuilder::Dense(Id value) { return LayoutOf(value).IsDense() ? value : Copy(value); }
+
+Ids ProgramBuilder::Dense(Ids values) {
+  for (Id& value : values) value = Dense(value);
+  return values;
 }
 
-Ids ProgramBuilder::Kernel(ops::Instruction instruction, absl::Span<const TensorType> results,
-                           bool fold) {
-  const auto takes_layout = instruction.primitive->takes_layout;
-  for (size_t index = 0; index < instruction.inputs.size(); ++index) {
-    Id& input = instruction.inputs[index];
-    const ops::Layout layout = at(input).layout();
-    if (layout.IsDense()) continue;
-    if (takes_layout == nullptr ||
-        !takes_layout(static_cast<int>(index), layout, instruction.attrs)) {
-      input = Copy(input);
-    }
-  }
+Ids ProgramBuilder::Apply(std::shared_ptr<const ops::Primitive> primitive, Ids inputs) {
+  const ops::Types results = primitive->Infer(program_.TypesOf(inputs));
+  return Emit(
+      {.form = Form::kPrimitive, .inputs = std::move(inputs), .primitive = std::move(primitive)},
+      results);
+}
+
+Ids ProgramBuilder::Add(std::shared_ptr<const ops::Primitive> primitive, Ids inputs) {
+  const ops::Types results = primitive->Infer(program_.TypesOf(inputs));
+  return AddPrimitive(std::move(primitive), std::move(inputs), results, /*fold=*/true);
+}
+
+Ids ProgramBuilder::AddUnbounded(std::shared_ptr<const ops::Primitive> primitive, Ids inputs) {
+  const ops::Types results = primitive->Infer(program_.TypesOf(inputs));
+  return AddPrimitive(std::move(primitive), Dense(std::move(inputs)), results, /*fold=*/false);
+}
+
+Ids ProgramBuilder::AddPrimitive(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
+                                 ops::TypeSpan results, bool fold) {
+  for (const TensorType& type : results) CheckShape(type.shape);
+  ops::Instruction instruction{
+      .form = Form::kPrimitive, .inputs = std::move(inputs), .primitive = std::move(primitive)};
   Ids ids = fold ? FoldOrAddLine(std::move(instruction), results)
                  : AddLine(std::move(instruction), results);
   for (Id& id : ids) {
@@ -229,8 +254,13 @@ Ids ProgramBuilder::Emit(ops::Instruction instruction, absl::Span<const TensorTy
     case Form::kConcat:
       return {Concat(instruction.inputs, static_cast<int>(ints[0]))};
     default:
-      FLATGRAD_CHECK(instruction.form == Form::kKernel);
-      return Kernel(std::move(instruction), results);
+      FLATGRAD_CHECK(instruction.form == Form::kPrimitive);
+      if (backend_.Supports(*instruction.primitive, TypeOf(x).dtype)) {
+        return backend_.Rewrite(std::move(instruction.primitive), std::move(instruction.inputs),
+                                *this);
+      }
+      return AddPrimitive(std::move(instruction.primitive), Dense(std::move(instruction.inputs)),
+                          results, /*fold=*/true);
   }
 }
 

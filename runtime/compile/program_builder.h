@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "ops/primitives/program.h"
+#include "runtime/compile/backend.h"
 
 namespace flatgrad::runtime {
 
@@ -24,19 +24,35 @@ class ProgramBuilder final : public ops::Emitter {
     Tensor expected;
   };
 
-  explicit ProgramBuilder(Evaluate evaluate, const ops::RunControl& control = {});
+  ProgramBuilder(const Backend& backend, Evaluate evaluate, const ops::RunControl& control = {});
 
   void SetOrigin(int node) { origin_ = node; }
   Id Input(int index, const TensorType& type);
   // A dense value of its own for each, which a plan can write straight into the caller's buffer.
   std::vector<Id> Outputs(absl::Span<const Id> values);
 
-  // For a kernel that may never end, and so is not folded at once. The rest are for its use too.
-  Ids EmitUnbounded(ops::Instruction instruction, absl::Span<const TensorType> results);
+  // For a primitive that may never end, and so is not folded at once. The rest are for its use too.
+  Ids AddUnbounded(std::shared_ptr<const ops::Primitive> primitive, Ids inputs);
   Tensor Peek(Id value);                   // Read of a dense value, without a guard.
   void Expect(Id value, Tensor contents);  // The guard of a dense value, without a Read.
   void Keep(std::shared_ptr<const void> state) { kept_.push_back(std::move(state)); }
 
+  // What a back end rewrites with. Apply hands a primitive to it, and Add takes one as it is.
+  Ids Apply(std::shared_ptr<const ops::Primitive> primitive, Ids inputs);
+  Ids Add(std::shared_ptr<const ops::Primitive> primitive, Ids inputs);
+  template <typename P>
+  Ids Add(P primitive, Ids inputs) {
+    return Add(ops::Primitive::Of(std::move(primitive)), std::move(inputs));
+  }
+  ops::Layout LayoutOf(Id value) const { return at(value).layout(); }
+  Id Dense(Id value);  // Itself, or a copy.
+  Ids Dense(Ids values);
+  Id Reshape(Id x, const Shape& shape);
+  Id Transpose(Id x, IntSpan permutation);
+  Id Element(ops::ElementOp op, Ids operands);  // The result has the type of the first.
+  Id Reduce(ops::ReduceOp op, Id x, const Ints& axes);
+
+  const Backend& backend() const { return backend_; }
   const Program& program() const { return program_; }
   const std::vector<Guard>& guards() const { return guards_; }
 
@@ -48,6 +64,9 @@ class ProgramBuilder final : public ops::Emitter {
   std::optional<double> Uniform(Id value) const override;
   std::optional<Ints> Transposed(Id value) const override;
   bool WantsFusedKernels() const override { return true; }
+  bool Supports(const ops::Primitive& fused, DType dtype) const override {
+    return backend_.Supports(fused, dtype);
+  }
   const ops::RunControl* control() const override { return &control_; }
 
  private:
@@ -78,13 +97,14 @@ class ProgramBuilder final : public ops::Emitter {
   Ids FoldOrAddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
   Tensor Stored(Id value) const;  // The elements of a view of a stored constant.
   Id Copy(Id value, Ints tag = {});
-  Ids Kernel(ops::Instruction instruction, absl::Span<const TensorType> results, bool fold = true);
+  Ids AddPrimitive(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
+                   ops::TypeSpan results, bool fold);
+  std::vector<Tensor> Fold(ops::Instruction instruction, absl::Span<const Tensor> inputs,
+                           ops::TypeSpan results) const;
 
   // simplify_views.cc
   Id View(Id of, Shape shape, Ints strides, int64_t offset);
-  Id Reshape(Id x, const Shape& shape);
   Id Broadcast(Id x, const Shape& shape);
-  Id Transpose(Id x, IntSpan permutation);
   Id Slice(Id x, int axis, int64_t start, int64_t count, int64_t step = 1);
   Id Concat(const Ids& given, int axis);
   std::optional<Id> Rejoin(const Ids& pieces, int axis, const Shape& shape);
@@ -92,15 +112,14 @@ class ProgramBuilder final : public ops::Emitter {
 
   // simplify_elements.cc
   Id Element(ops::Instruction instruction, const TensorType& type);
-  Id Element(kernels::ElementOp op, Ids operands);
   std::optional<Id> ApplyIdentities(const ops::Instruction& instruction, const TensorType& type);
   std::optional<Id> ApplyToPieces(const ops::Instruction& instruction, const TensorType& type);
   Ints CommonOrder(const Ids& operands) const;
-  Id Reduce(kernels::ReduceOp op, Id x, const Ints& axes);
 
+  const Backend& backend_;
   Evaluate evaluate_;
   ops::RunControl control_;
-  std::vector<std::shared_ptr<const void>> kept_;  // What the lines' primitives are part of.
+  std::vector<std::shared_ptr<const void>> kept_;  // The records that the tracer's tape points to.
   Program program_;
   int origin_ = -1;
   std::vector<Guard> guards_;

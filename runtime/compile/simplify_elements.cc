@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/language/tracer.h"
 #include "ops/primitives/strides.h"
 #include "runtime/compile/program_builder.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-using kernels::ElementOp;
-using kernels::ReduceOp;
+using ops::ElementOp;
+using ops::ReduceOp;
 using enum ElementOp;
 
 // Working on the pieces of a concatenation multiplies the steps, and saves a pass over memory. That
@@ -45,7 +44,7 @@ Ints ProgramBuilder::CommonOrder(const Ids& operands) const {
     if (std::ranges::count(value.strides, 0) != std::ranges::count(value.type.shape, 1)) continue;
     const int weight =
         value.constant || program_.LineOf(operand).instruction.form == Form::kInput ? 2 : 3;
-    Ints order = MemoryOrder(value.strides);
+    Ints order = ops::MemoryOrder(value.strides);
     if (order == candidate) {
       lead += weight;
     } else if (weight > lead) {
@@ -199,7 +198,7 @@ Id ProgramBuilder::Reduce(ReduceOp op, Id x, const Ints& axes) {
     return total;
   }
 
-  const Ints order = MemoryOrder(at(x).strides);
+  const Ints order = ops::MemoryOrder(at(x).strides);
   const Ints inverse = InversePermutation(order);
   ops::Instruction instruction{.form = Form::kReduce,
                                .inputs = {Transpose(x, order)},

@@ -39,7 +39,7 @@ Id ProgramBuilder::View(Id of, Shape shape, Ints strides, int64_t offset) {
 }
 
 Id ProgramBuilder::Reshape(Id x, const Shape& shape) {
-  if (std::optional<Ints> strides = ReshapedStrides(TypeOf(x).shape, at(x).strides, shape)) {
+  if (std::optional<Ints> strides = ops::ReshapedStrides(TypeOf(x).shape, at(x).strides, shape)) {
     return View(x, shape, *std::move(strides), at(x).offset);
   }
   return View(Copy(x), shape, DenseStrides(shape), 0);
@@ -47,7 +47,7 @@ Id ProgramBuilder::Reshape(Id x, const Shape& shape) {
 
 Id ProgramBuilder::Broadcast(Id x, const Shape& shape) {
   if (TypeOf(x).shape == shape) return x;
-  return View(x, shape, BroadcastStrides(TypeOf(x).shape, at(x).strides, shape), at(x).offset);
+  return View(x, shape, ops::BroadcastStrides(TypeOf(x).shape, at(x).strides, shape), at(x).offset);
 }
 
 Id ProgramBuilder::Transpose(Id x, IntSpan permutation) {

@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
-#include "backends/cpu/plans/plan.h"
+#include "runtime/compile/plan.h"
 #include "runtime/debug/numbers.h"
 #include "runtime/execute/sessions/reference.h"
 #include "runtime/transform/values/widen.h"
@@ -199,7 +199,7 @@ Tensors NodeRunner::RunReference(const Use& use, absl::Span<const Tensor> operan
 NodeRunner::Facts NodeRunner::FactsOf(const Use& use, absl::Span<const Tensor> operands) const {
   const auto plan = OrRefuse(Compile(use, operands).PlanFor(Present(operands)));
   Facts facts;
-  for (const runtime::Step& step : plan->steps) facts.flops += step.kernel.flops;
+  facts.flops = plan->executable->flops;
   int fed = 0;
   for (const Tensor& operand : operands) {
     const int index = operand ? fed++ : -1;

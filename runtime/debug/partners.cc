@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "base/threads.h"
 #include "ops/primitives/interpret.h"
+#include "ops/primitives/strides.h"
 #include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
@@ -216,7 +217,7 @@ class Bench {
     const double share = static_cast<double>(operand.size()) / static_cast<double>(output.size());
     if (std::fabs(factor / share - 1) < 1e-3) return true;
     const Ints strides =
-        runtime::BroadcastStrides(operand.shape(), DenseStrides(operand.shape()), output.shape());
+        ops::BroadcastStrides(operand.shape(), DenseStrides(operand.shape()), output.shape());
     std::vector<Probe> first_copies(probes.begin(), probes.end());
     for (int64_t index = 0; index < output.size(); ++index) {
       const Ints position = PositionOf(index, output.shape());

@@ -8,7 +8,7 @@ add_library(flatgrad_fuzz OBJECT EXCLUDE_FROM_ALL ${shared})
 flatgrad_configure(flatgrad_fuzz -O0)
 target_link_libraries(flatgrad_fuzz PUBLIC flatgrad_command)
 target_link_options(flatgrad_fuzz INTERFACE -fsanitize=fuzzer
-                    LINKER:--wrap=_ZN8flatgrad7runtime9ExecutionC1ERKNS0_4PlanE) # See bounds.cc.
+                    LINKER:--wrap=_ZN8flatgrad7runtime7PlanRunC1ERKNS0_4PlanE) # See bounds.cc.
 
 foreach(source IN LISTS fuzzers)
   cmake_path(GET source STEM name)

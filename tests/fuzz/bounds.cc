@@ -6,8 +6,9 @@
 #include <cstdlib>
 #include <new>
 
-#include "backends/cpu/plans/execution.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
+#include "runtime/compile/plan.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the tools' own names.
 extern "C" {
@@ -18,16 +19,17 @@ const char* __asan_default_options() {
 }
 const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 
-// The linker puts this before Execution's constructor, which every plan passes: those of folded
+// The linker puts this before PlanRun's constructor, which every plan passes: those of folded
 // constants, of shapes and of loop bodies too. So a huge plan is still made and verified.
-void __real__ZN8flatgrad7runtime9ExecutionC1ERKNS0_4PlanE(void*, const flatgrad::runtime::Plan&);
-void __wrap__ZN8flatgrad7runtime9ExecutionC1ERKNS0_4PlanE(void* execution,
-                                                          const flatgrad::runtime::Plan& plan) {
+void __real__ZN8flatgrad7runtime7PlanRunC1ERKNS0_4PlanE(void*, const flatgrad::runtime::Plan&);
+void __wrap__ZN8flatgrad7runtime7PlanRunC1ERKNS0_4PlanE(void* execution,
+                                                        const flatgrad::runtime::Plan& plan) {
   constexpr double kMaxCostNs = 500'000;  // The sanitizers make it about a hundred times that.
   double cost_ns = 0;
-  for (const flatgrad::runtime::Step& step : plan.steps) cost_ns += step.cost_ns;
+  for (const auto& step : dynamic_cast<const flatgrad::cpu::CpuExecutable&>(*plan.executable).steps)
+    cost_ns += step.cost_ns;
   flatgrad::Require(cost_ns <= kMaxCostNs, "the plan is too long to fuzz");
-  __real__ZN8flatgrad7runtime9ExecutionC1ERKNS0_4PlanE(execution, plan);
+  __real__ZN8flatgrad7runtime7PlanRunC1ERKNS0_4PlanE(execution, plan);
 }
 
 }  // extern "C"

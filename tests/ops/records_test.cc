@@ -7,86 +7,23 @@
 #include "io/models/fg/fg.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/interpret.h"
+#include "ops/primitives/strides.h"
 #include "runtime/debug/check.h"
-#include "tests/ops/sample.h"
 #include "tests/support/checks.h"
+#include "tests/support/sample.h"
 
 namespace flatgrad::testing {
 namespace {
 
 using ops::Op;
 
-enum class Feed { kPlain, kStrided, kMostlyConstant };
-
-struct Case {
-  Graph graph;
-  NamedTensors fed;
-};
-
-// Feeds the tensor transposed and back to front, and lets views in the graph undo that.
-std::string StridedInput(const std::string& name, const Tensor& tensor, GraphBuilder& builder,
-                         NamedTensors& fed) {
-  Shape shape = tensor.shape();
-  Ints strides = DenseStrides(shape);
-  std::ranges::reverse(shape);
-  std::ranges::reverse(strides);
-  const int64_t last = (shape[0] - 1) * strides[0];
-  strides[0] = -strides[0];
-  fed[name] = runtime::GatherStrided(tensor, shape, strides, last);
-  const Attrs backwards = {{"start", shape[0] - 1}, {"count", shape[0]}, {"step", -1}};
-  return builder.Apply("transpose",
-                       {builder.Apply("narrow", {builder.Input(name)}, "", backwards)});
-}
-
-Case MakeCase(const Op& op, absl::string_view op_name, const Sample& sample,
-              Feed feed = Feed::kPlain) {
-  GraphBuilder builder;
-  NamedTensors fed;
-  std::vector<std::string> inputs;
-  for (const Tensor& tensor : sample.inputs) {
-    const std::string name = absl::StrCat("x", inputs.size());
-    if (!tensor) {
-      inputs.emplace_back();
-    } else if (feed == Feed::kMostlyConstant && !inputs.empty()) {
-      inputs.push_back(builder.Constant(name, tensor));
-    } else if (feed == Feed::kStrided && tensor.size() > 1) {
-      inputs.push_back(StridedInput(name, tensor, builder, fed));
-    } else {
-      fed[name] = tensor;
-      inputs.push_back(builder.Input(name));
-    }
-  }
-  const auto required = std::ranges::count(op.outputs, false, &ops::Port::optional);
-  const int64_t count = sample.output_count > 0
-                            ? sample.output_count
-                            : std::max<int64_t>({required, std::ssize(sample.results), 1});
-  std::vector<std::string> outputs;
-  for (int index = 0; index < count; ++index)
-    builder.Output(outputs.emplace_back(absl::StrCat("y", index)));
-  builder.AddNode(op_name, std::vector<absl::string_view>(inputs.begin(), inputs.end()),
-                  std::vector<absl::string_view>(outputs.begin(), outputs.end()), sample.attrs);
-  return {Built(std::move(builder)), fed};
-}
-
-bool IsFloatTensor(const Tensor& tensor) { return tensor && IsFloat(tensor.dtype()); }
-
-// Whether some float input can have a gradient.
-bool Differentiable(const Op& op, const Sample& sample, const std::vector<Tensor>& results) {
-  if (op.no_gradient || std::ranges::none_of(results, IsFloatTensor)) return false;
-  for (size_t index = 0; index < sample.inputs.size(); ++index) {
-    const ops::Port& port = op.inputs[std::min(index, op.inputs.size() - 1)];
-    if (IsFloatTensor(sample.inputs[index]) && port.role != ops::Port::kCondition) return true;
-  }
-  return false;
-}
-
 void ExpectElementwiseReference(const Op& op, const Sample& sample, const Tensor& result) {
   Tensor want = result.Clone();
   std::vector<Tensor> operands;
   for (const Tensor& input : sample.inputs) {
     const Ints strides =
-        runtime::BroadcastStrides(input.shape(), DenseStrides(input.shape()), result.shape());
-    operands.push_back(runtime::GatherStrided(input, result.shape(), strides, 0));
+        ops::BroadcastStrides(input.shape(), DenseStrides(input.shape()), result.shape());
+    operands.push_back(ops::GatherStrided(input, result.shape(), strides, 0));
   }
   for (int64_t i = 0; i < result.size(); ++i) {
     std::vector<double> x;

@@ -14,10 +14,6 @@
 namespace flatgrad::testing {
 namespace {
 
-std::vector<Tensor> RunReference(const Graph& graph, const NamedTensors& fed) {
-  return OrRefuse(runtime::EvaluateReference(graph, fed, graph.outputs));
-}
-
 std::string UpstreamName(const Graph& graph, size_t output) {
   return absl::StrCat("upstream", graph.leaves.size(), "_", output);
 }
@@ -132,15 +128,20 @@ double ToleranceOf(DType dtype) {
 
 Graph Built(GraphBuilder builder) { return OrRefuse(std::move(builder).Build()); }
 
-std::vector<Tensor> RunPlan(const Graph& graph, const NamedTensors& fed) {
+std::vector<Tensor> RunPlan(const Graph& graph, const NamedTensors& fed,
+                            const runtime::Backend& backend) {
   if (SeedFolder() != nullptr) KeepAsSeed(graph, fed);
-  const auto session =
-      OrRefuse(runtime::Session::Create(std::make_shared<Graph>(graph), graph.outputs));
+  const auto session = OrRefuse(
+      runtime::Session::Create(std::make_shared<Graph>(graph), graph.outputs, {}, 0, backend));
   std::vector<Tensor> inputs;
   for (const Leaf* leaf : session->inputs()) inputs.push_back(fed.at(graph.NameOf(leaf->value)));
   std::vector<Tensor> outputs;
   OrRefuse(session->Run(inputs, outputs));
   return outputs;
+}
+
+std::vector<Tensor> RunReference(const Graph& graph, const NamedTensors& fed) {
+  return OrRefuse(runtime::EvaluateReference(graph, fed, graph.outputs));
 }
 
 std::vector<Tensor> ExpectPlanMatchesReference(const Graph& graph, const NamedTensors& fed,

@@ -6,7 +6,9 @@
 
 #include <vector>
 
+#include "backends/cpu/plans/executable.h"
 #include "graph/graph_builder.h"
+#include "runtime/compile/plan.h"
 
 namespace flatgrad::testing {
 
@@ -21,7 +23,13 @@ double ToleranceOf(DType dtype);
 
 // Both throw a Refusal where the graph is refused.
 Graph Built(GraphBuilder builder);
-std::vector<Tensor> RunPlan(const Graph& graph, const NamedTensors& fed);
+std::vector<Tensor> RunPlan(const Graph& graph, const NamedTensors& fed,
+                            const runtime::Backend& backend = runtime::HostBackend());
+
+inline const cpu::CpuExecutable& OnCpu(const runtime::Plan& plan) {
+  return dynamic_cast<const cpu::CpuExecutable&>(*plan.executable);
+}
+std::vector<Tensor> RunReference(const Graph& graph, const NamedTensors& fed);
 
 // Holds the outputs of the compiled plan against the reference evaluator's, and returns them.
 std::vector<Tensor> ExpectPlanMatchesReference(const Graph& graph, const NamedTensors& fed,

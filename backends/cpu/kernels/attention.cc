@@ -6,6 +6,7 @@
 
 #include "backends/cpu/kernels/attention_scores.h"
 #include "backends/cpu/kernels/pieces.h"
+#include "ops/primitives/attention.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -349,7 +350,10 @@ class BackwardPart {
 };
 
 // How many of `count` equal pieces of work make one part for the threads.
-int64_t Grain(int64_t count, double flops) {
+int64_t Grain(int64_t count, const AttentionShape& shape, bool backward) {
+  const double flops =
+      primitives::AttentionFlops(ElementCount(shape.heads) * shape.queries, shape.keys, shape.depth,
+                                 shape.value_depth, backward);
   const auto pieces = static_cast<double>(count);
   return static_cast<int64_t>(std::clamp(kMinPartFlops * pieces / flops, 1.0, pieces));
 }
@@ -376,14 +380,6 @@ int64_t Attention::thread_scratch_bytes(bool backward) const {
   return room.used_bytes();
 }
 
-double Attention::flops(bool backward) const {
-  // A softmax costs each score about as much as 16 more steps of depth.
-  const int64_t depth =
-      backward ? 3 * shape_.depth + 2 * shape_.value_depth : shape_.depth + shape_.value_depth;
-  return 2 * static_cast<double>(ElementCount(shape_.heads) * shape_.queries) *
-         static_cast<double>(shape_.keys) * static_cast<double>(depth + 16);
-}
-
 void Attention::Forward(const AttentionOperands& operands, float* y, SoftmaxRow* softmax,
                         const Workers& workers) const {
   const int64_t heads = ElementCount(shape_.heads);
@@ -391,7 +387,7 @@ void Attention::Forward(const AttentionOperands& operands, float* y, SoftmaxRow*
   const int64_t limit = heads >= kEnoughParts ? kMaxPartQueries : kMaxPartQueries / 4;
   const int64_t part_queries = EvenLength(queries, limit, blocks_->tile_rows);
   const int64_t parts = DivideRoundingUp(queries, part_queries);
-  workers.ForRanges(heads * parts, Grain(heads * parts, flops(false)),
+  workers.ForRanges(heads * parts, Grain(heads * parts, shape_, /*backward=*/false),
                     [&](int64_t begin, int64_t end, std::byte* scratch) {
                       Room room(scratch);
                       const ForwardPart part(shape_, *blocks_, *loops_, room);
@@ -414,7 +410,7 @@ void Attention::Backward(const AttentionOperands& operands, const float* y,
   const auto moved = [](float* data, int64_t offset) {
     return data == nullptr ? nullptr : data + offset;
   };
-  workers.ForRanges(heads * parts, Grain(heads * parts, flops(true)),
+  workers.ForRanges(heads * parts, Grain(heads * parts, shape_, /*backward=*/true),
                     [&](int64_t begin, int64_t end, std::byte* scratch) {
                       Room room(scratch);
                       const BackwardPart part(shape_, *blocks_, *loops_, room);

@@ -67,7 +67,6 @@ class Attention {
   static int64_t KeyParts(int64_t head_count, int64_t queries, int64_t keys);
 
   int64_t thread_scratch_bytes(bool backward) const;
-  double flops(bool backward) const;
 
   // `softmax` is dense [heads..., queries], or null.
   void Forward(const AttentionOperands& operands, float* y, SoftmaxRow* softmax,

@@ -15,21 +15,6 @@ void AddScaled(const T* __restrict from, T factor, int64_t count, T* __restrict 
   for (int64_t i = 0; i < count; ++i) to[i] += factor * from[i];
 }
 
-// Calls visit(row, tap, entry) for the taps of these rows that lie inside the table. All three
-// count through the whole batch.
-template <typename Visit>
-void ForEachTap(const Blending& blending, const int64_t* indices, int64_t begin, int64_t end,
-                const Visit& visit) {
-  for (int64_t row = begin; row < end; ++row) {
-    const int64_t first_entry = row / blending.count * blending.size;
-    for (int64_t tap = row * blending.taps; tap < (row + 1) * blending.taps; ++tap) {
-      if (indices[tap] >= 0 && indices[tap] < blending.size) {
-        visit(row, tap, first_entry + indices[tap]);
-      }
-    }
-  }
-}
-
 // Rows may meet in one entry, so threads take columns apart and each sum keeps its order.
 template <typename T>
 void SpreadRows(const Blending& blending, const int64_t* indices, const T* weights, const T* rows,
@@ -40,11 +25,11 @@ void SpreadRows(const Blending& blending, const int64_t* indices, const T* weigh
   workers.For(blending.batch * blocks, [&](int64_t part, std::byte*) {
     const int64_t begin = part / blocks * blending.count;
     const int64_t column = part % blocks * kPartColumns;
-    ForEachTap(blending, indices, begin, begin + blending.count,
-               [&](int64_t row, int64_t tap, int64_t entry) {
-                 AddScaled(rows + row * width + column, weights[tap],
-                           std::min(kPartColumns, width - column), table + entry * width + column);
-               });
+    blending.ForEachTap(
+        indices, begin, begin + blending.count, [&](int64_t row, int64_t tap, int64_t entry) {
+          AddScaled(rows + row * width + column, weights[tap],
+                    std::min(kPartColumns, width - column), table + entry * width + column);
+        });
   });
 }
 
@@ -69,9 +54,9 @@ void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, c
                     [&](int64_t begin, int64_t end, std::byte*) {
                       std::fill(result + begin * each, result + end * each, T{0});
                       if (part == BlendPart::kRows) {
-                        ForEachTap(blending, indices, begin, end, add_entry);
+                        blending.ForEachTap(indices, begin, end, add_entry);
                       } else {
-                        ForEachTap(blending, indices, begin, end, weigh_entry);
+                        blending.ForEachTap(indices, begin, end, weigh_entry);
                       }
                     });
 }

@@ -10,32 +10,17 @@
 #include <memory>
 
 #include "backends/cpu/kernels/epilogue.h"
-#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/workers.h"
+#include "ops/primitives/window.h"
 
 namespace flatgrad::kernels {
 
-// x is [batch, inputs..., groups * in_channels], y is [batch, outputs..., groups * out_channels]
-// and w is [groups * out_channels, in_channels, taps...]. No size is 0.
-struct ConvShape {
-  int64_t batch = 1;
-  int64_t groups = 1;
-  int64_t in_channels = 1;
-  int64_t out_channels = 1;
-  Window window;
-
-  int64_t weights() const { return groups * out_channels * in_channels * window.taps(); }
-  // Of any pass, done directly.
-  double flops() const {
-    return 2 * static_cast<double>(batch * window.outputs()) * static_cast<double>(weights());
-  }
-};
-
-enum class ConvPass : uint8_t {
-  kForward,         // (x, w) -> y
-  kInputGradient,   // (dy, w) -> dx
-  kWeightGradient,  // (x, dy) -> dw
-};
+using primitives::ConvPass;
+using primitives::ConvShape;
+using primitives::StepsInside;
+using primitives::Window;
+using primitives::WindowAxis;
 
 enum class ConvMethod : uint8_t {
   kDirect,     // A matrix product that reads the images through tables of offsets. For any shape.
@@ -49,7 +34,7 @@ enum class ConvMethod : uint8_t {
 bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass);
 ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes);
 
-// What a kernel asks of its caller, as in ops/primitives/primitive.h.
+// What a kernel asks of its caller, as in lowering/kernel.h.
 struct ConvNeeds {
   int64_t scratch_bytes = 0;
   int64_t thread_scratch_bytes = 0;
@@ -93,9 +78,5 @@ template <typename T>
 std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass) {
   return MakeConv<T>(shape, pass, ChooseMethod(shape, pass, sizeof(T)));
 }
-
-// The oracle: plain loops with sums in double, which fill a zeroed result.
-template <typename T>
-void PlainConv(const ConvShape& shape, ConvPass pass, const T* first, const T* second, T* result);
 
 }  // namespace flatgrad::kernels

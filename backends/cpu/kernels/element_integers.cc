@@ -3,9 +3,9 @@
 #include <type_traits>
 
 #include "backends/cpu/kernels/element_tables.h"
-#include "base/refusal.h"
 #include "graph/scalar.h"
 #include "graph/trimming.h"
+#include "ops/primitives/scalar_maths.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/element_integers.cc"
@@ -115,9 +115,7 @@ struct Integers {
   static HWY_INLINE void DivisionRow(int64_t columns, T* out, const T* a, const T* b) {
     U zeros = 0;
     for (int64_t i = 0; i < (columns & -kLanesOf<float>); ++i) zeros |= U{b[i] == 0};
-    if (zeros != 0) {
-      Refuse("integer division by zero. Keep zeros out of the divisor, or cast it to a float.");
-    }
+    if (zeros != 0) ops::RefuseDivisionByZero();
     PlainRow<kDivision>(columns, out, a, b);
   }
 

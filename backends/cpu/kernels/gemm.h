@@ -19,7 +19,7 @@ class Gemm {
  public:
   explicit Gemm(GemmShape shape);
 
-  // As in ops/primitives/primitive.h.
+  // As in lowering/kernel.h.
   int64_t scratch_bytes() const;
   int64_t thread_scratch_bytes() const;
   int64_t epilogue_parts() const;

@@ -22,15 +22,7 @@ constexpr int64_t kMostPlainTerms = 4096;
 // One update in so many ends a partial sum (AddInParts), which costs some 50 ns.
 constexpr int64_t kUpdatesPerPart = 1024;
 
-[[noreturn]] void RefuseIndex(int64_t index, int64_t size) {
-  Refuse("index ", index, " is out of range for an axis of size ", size);
-}
-
-inline int64_t Resolve(int64_t index, int64_t size) {
-  const int64_t position = index < 0 ? index + size : index;
-  if (static_cast<uint64_t>(position) >= static_cast<uint64_t>(size)) RefuseIndex(index, size);
-  return position;
-}
+using primitives::Resolve;
 
 // Takes `count` rows from one [size, inner] slab. A unit is what one index chooses; kUnit is its
 // size in bytes where that is small, so that the copy is one instruction, and else 0.
@@ -291,18 +283,6 @@ int64_t PutScratchBytes(const Indexing& indexing, Combine combine) {
   if (!AddsInParts(indexing, combine)) return 0;
   const int64_t parts = indexing.count / (kUpdatesPerPart - 1);  // Of all rounds together.
   return RoundUp(parts * PartBytes(indexing), kAlignmentBytes);
-}
-
-void FlattenIndices(IntSpan shape, const int64_t* coordinates, int64_t count, int64_t* positions,
-                    const Workers& workers) {
-  workers.ForRanges(count, kPartBytes / 16, [&](int64_t begin, int64_t end, std::byte*) {
-    const int64_t* next = coordinates + begin * std::ssize(shape);
-    for (int64_t row = begin; row < end; ++row) {
-      int64_t position = 0;
-      for (const int64_t size : shape) position = position * size + Resolve(*next++, size);
-      positions[row] = position;
-    }
-  });
 }
 
 void FindTrue(const bool* mask, int64_t size, int64_t* positions, int64_t count,

@@ -5,16 +5,11 @@
 #include <cstdint>
 
 #include "base/memory.h"
+#include "ops/primitives/window.h"
 
 namespace flatgrad::kernels {
 
-// The integers in [begin, end).
-struct Interval {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
+using primitives::Interval;
 
 // Piece `index` of [0, size) in pieces of `length`, of which the last may be shorter.
 inline Interval Piece(int64_t size, int64_t length, int64_t index) {

@@ -7,10 +7,15 @@
 #include <type_traits>
 
 #include "backends/cpu/kernels/epilogue.h"
-#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/workers.h"
+#include "ops/primitives/window.h"
 
 namespace flatgrad::kernels {
+
+using primitives::StepsInside;
+using primitives::Window;
+using primitives::WindowAxis;
 
 // x is [batch, inputs..., channels] and y is [batch, outputs..., channels].
 struct PoolShape {

@@ -403,13 +403,6 @@ int64_t Recurrence::thread_scratch_bytes() const {
                  (GateCount(shape_.cell) * shape_.hidden + kRowPadding));
 }
 
-double Recurrence::flops() const {
-  // The activations cost each gate about as much as 30 more steps of depth.
-  return 2.0 * GateCount(shape_.cell) *
-         static_cast<double>(shape_.steps * shape_.batch * shape_.hidden) *
-         static_cast<double>(shape_.hidden + shape_.features + 30);
-}
-
 void Recurrence::Forward(const RecurrenceForward& buffers, std::byte* scratch,
                          const Workers& workers) const {
   ForwardStepper(shape_, *blocks_, *loops_, buffers, reinterpret_cast<float*>(scratch))

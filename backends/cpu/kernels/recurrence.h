@@ -10,30 +10,13 @@
 
 #include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/kernels/workers.h"
+#include "ops/primitives/recurrence.h"
 
 namespace flatgrad::kernels {
 
-// Gates are in ONNX's order: z r n for a GRU, and i o f g for an LSTM.
-enum class Cell : uint8_t {
-  kTanh,
-  kRelu,
-  kGru,            // n = tanh(fed + (r h) R')
-  kGruResetAfter,  // n = tanh(fed + r (h R' + bias))
-  kLstm,
-};
-
-constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell >= Cell::kGru ? 3 : 1; }
-// Values kept for each unit and step: the gates, and for a GRU then r h or h R' + bias.
-constexpr int SavedCount(Cell cell) { return cell >= Cell::kGru ? 4 : 0; }
-
-struct RecurrenceShape {
-  Cell cell;
-  int64_t steps;  // These three are positive.
-  int64_t batch;
-  int64_t hidden;
-  bool reverse;
-  int64_t features = 0;  // If not 0, Forward multiplies the input by its weights, step by step.
-};
+using primitives::Cell;
+// If its features are not 0, Forward multiplies the input by its weights, step by step.
+using primitives::RecurrenceShape;
 
 // Whether that saves much memory and costs no time, against one product for all steps.
 bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features);
@@ -83,7 +66,6 @@ class Recurrence {
 
   int64_t scratch_bytes() const;
   int64_t thread_scratch_bytes() const;
-  double flops() const;
 
   void Forward(const RecurrenceForward& buffers, std::byte* scratch, const Workers& workers) const;
   void Backward(const RecurrenceBackward& buffers, std::byte* scratch,

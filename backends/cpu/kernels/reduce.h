@@ -5,7 +5,7 @@
 
 namespace flatgrad::kernels {
 
-enum class ReduceOp : uint8_t { kSum, kProduct, kMaximum, kMinimum };  // A NaN wins.
+using ops::ReduceOp;
 
 // Accumulators take 8 bytes: double for floats, so that long sums stay accurate, and the element's
 // own type for integers. Within one tile of at most a few thousand elements, a float32 sum may be

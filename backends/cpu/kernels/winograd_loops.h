@@ -12,7 +12,7 @@
 #include <bitset>
 #include <cstdint>
 
-#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
 

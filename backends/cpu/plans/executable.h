@@ -1,16 +1,15 @@
-// Everything that is settled before the first run: kernels, their order, and where each tensor
-// lies. A plan never changes, and any number of executions share it. Internal.
+// Everything that the CPU settles before the first run: kernels, their order, and where each tensor
+// lies. Internal.
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
+#include "backends/cpu/lowering/kernel.h"
 #include "backends/cpu/plans/region.h"
-#include "graph/graph.h"
-#include "ops/primitives/primitive.h"
+#include "runtime/compile/backend.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
 struct Buffer {
   enum Kind : uint8_t { kArena, kInput, kOutput, kConstant };
@@ -29,8 +28,9 @@ struct Address {
 
 // A kernel, a region, or a kernel with a region as its epilogue.
 struct Step {
-  const ops::Primitive* primitive = nullptr;
-  ops::Kernel kernel;
+  std::shared_ptr<const ops::Primitive> primitive;
+  Kernel kernel;
+  double flops = 0;    // The kernel's.
   Shape result_shape;  // The kernel's first, for profiles.
   Region region;
 
@@ -56,8 +56,9 @@ struct Range {
   int size() const { return end - begin; }
 };
 
-struct Plan {
-  std::shared_ptr<const Graph> graph;  // Names the origins.
+struct CpuExecutable final : runtime::Executable {
+  std::unique_ptr<runtime::Execution> NewExecution() const override;
+  runtime::Profile Measure(const ops::Buffers& given, double seconds) const override;
 
   std::vector<Step> steps;
   // A task is a range of steps that one thread runs in order. A wave is a range of tasks that run
@@ -68,16 +69,8 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Address> addresses;
   std::vector<Tensor> constants;
-  int64_t arena_bytes = 0;
   int64_t thread_scratch_bytes = 0;
   bool uses_threads = false;
-
-  std::vector<TensorType> input_types;
-  std::vector<TensorType> output_types;  // The caller's, then one for each of `result_guards`.
-
-  // Values that decided a shape. The plan holds only while they are as they were.
-  std::vector<std::pair<int, Tensor>> input_guards;
-  std::vector<Tensor> result_guards;
 };
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

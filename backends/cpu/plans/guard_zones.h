@@ -7,14 +7,14 @@
 #include <cstddef>
 
 #include "absl/base/config.h"
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/memory.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 #include <sanitizer/asan_interface.h>
 #endif
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
 // kGuardBytes follow each buffer of the arena, and each thread's scratch.
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
@@ -38,7 +38,7 @@ inline std::shared_ptr<std::byte> AllocateClosed(int64_t bytes) {
 // steps of a parallel wave are opened together.
 class OpenBuffers {
  public:
-  OpenBuffers(const Plan& plan, Range steps, const std::byte* arena,
+  OpenBuffers(const CpuExecutable& plan, Range steps, const std::byte* arena,
               const std::byte* thread_scratch, int threads)
       : plan_(plan), steps_(steps), arena_(arena), scratch_(thread_scratch), threads_(threads) {
     if constexpr (kGuardBytes > 0) Set(true);
@@ -69,11 +69,11 @@ class OpenBuffers {
     }
   }
 
-  const Plan& plan_;
+  const CpuExecutable& plan_;
   Range steps_;
   const std::byte* arena_;
   const std::byte* scratch_;
   int threads_;
 };
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -5,8 +5,10 @@
 #include "backends/cpu/plans/region_builder.h"
 #include "base/memory.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
+
+using runtime::KnownValues;
 
 // One core's rough pace, for deciding what is worth a thread.
 constexpr double kFlopsPerNs = 70;
@@ -18,30 +20,40 @@ void SortDistinct(BufferIds& ids) {
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
 }
 
-class Lowering {
+// For a primitive that the CPU has no kernel for. Its operands are dense.
+Kernel ReferenceKernel(const ops::Primitive& primitive, const KernelSpec& spec) {
+  const auto run = [&primitive, inputs = spec.input_types(),
+                    outputs = spec.outputs](const KernelCall& call) {
+    primitive.Reference({call, inputs, outputs, call.control});
+  };
+  return {.run = run,
+          .needs_outputs = primitive.skips_results() ? 0 : static_cast<int>(spec.outputs.size())};
+}
+
+class StepMaker {
  public:
-  Lowering(const Program& program, absl::Span<const Id> outputs, const KnownValues& known)
+  StepMaker(const Program& program, absl::Span<const Id> outputs, const KnownValues& known,
+            const Lowerings& lowerings)
       : program_(program),
         known_(known),
-        live_(FindLive(program, outputs, known)),
+        lowerings_(lowerings),
+        live_(runtime::FindLive(program, outputs, known)),
         stored_(program.values.size()),
         buffer_of_(program.values.size(), kNoBuffer) {
-    for (const Id output : outputs) {
-      const Program::Value& value = program.values[output];
+    for (int64_t index = 0; index < std::ssize(outputs); ++index) {
+      const Program::Value& value = program.values[outputs[index]];
       stored_[value.root] = true;
-      buffer_of_[value.root] =
-          AddBuffer({Buffer::kOutput, value.type.bytes(), std::ssize(plan_.output_types)});
-      plan_.output_types.push_back(value.type);
+      buffer_of_[value.root] = AddBuffer({Buffer::kOutput, value.type.bytes(), index});
     }
   }
 
-  Plan Run() && {
+  CpuExecutable Run() && {
     for (const int line : live_.lines) {
-      if (program_.lines[line].instruction.form == Form::kKernel)
+      if (program_.lines[line].instruction.form == Form::kPrimitive)
         kernels_[line] = MakeKernel(program_.lines[line]);
     }
     const std::vector<Group> groups =
-        Fuse(program_, live_, [&](int line) { return kernels_[line].epilogue_parts; });
+        runtime::Fuse(program_, live_, [&](int line) { return kernels_[line].epilogue_parts; });
     MarkStored(groups);
     plan_.steps.reserve(groups.size());
     for (const Group& group : groups) AddStep(group);
@@ -49,15 +61,17 @@ class Lowering {
   }
 
  private:
-  ops::Kernel MakeKernel(const Program::Line& line) const {
-    ops::KernelSpec spec{.attrs = line.instruction.attrs, .primitive = line.instruction.primitive};
+  Kernel MakeKernel(const Program::Line& line) const {
+    KernelSpec spec;
     for (const Id input : line.instruction.inputs)
       spec.inputs.push_back(program_.values[input].layout());
     for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
       spec.outputs.push_back(program_.values[result].type);
       spec.wanted.push_back(live_.computed[result]);
     }
-    return line.instruction.primitive->make_kernel(spec);
+    const ops::Primitive& primitive = *line.instruction.primitive;
+    const Lowerings::Rule* rule = lowerings_.Find(primitive, spec.inputs[0].dtype);
+    return rule != nullptr ? rule->lower(primitive, spec) : ReferenceKernel(primitive, spec);
   }
 
   void MarkStored(const std::vector<Group>& groups) {
@@ -76,6 +90,7 @@ class Lowering {
   }
 
   int AddBuffer(Buffer buffer) {
+    if (buffer.kind != Buffer::kArena) plan_.given_bytes += buffer.bytes;
     plan_.buffers.push_back(buffer);
     return static_cast<int>(plan_.buffers.size()) - 1;
   }
@@ -99,7 +114,14 @@ class Lowering {
     plan_.addresses.push_back({uses.back(), offset * SizeOf(program_.values[root].type.dtype)});
   }
 
-  void AddKernel(int index, Step& step) {
+  // The scratch that an output takes: some, if the kernel needs it though nobody reads it.
+  int64_t SpareBytes(const Program::Line& line, const Kernel& kernel, Id result) const {
+    if (live_.computed[result] || result - line.first_result >= kernel.needs_outputs) return 0;
+    return RoundUp(program_.values[result].type.bytes(), kAlignmentBytes);
+  }
+
+  // `spare` is where those outputs go.
+  void AddKernel(int index, Address spare, Step& step) {
     const Program::Line& line = program_.lines[index];
     step.primitive = line.instruction.primitive;
     step.origin = line.origin;
@@ -117,11 +139,14 @@ class Lowering {
         AddAddress(result, 0, step.writes);
         bytes += program_.values[result].type.bytes();
       } else {
-        plan_.addresses.push_back({kNoBuffer});
+        const int64_t spare_bytes = SpareBytes(line, step.kernel, result);
+        plan_.addresses.push_back(spare_bytes > 0 ? spare : Address{kNoBuffer});
+        spare.offset_bytes += spare_bytes;
       }
     }
-    step.cost_ns +=
-        kCallNs + step.kernel.flops / kFlopsPerNs + static_cast<double>(bytes) / kBytesPerNs;
+    step.flops = step.primitive->Flops(program_.TypesOf(line.instruction.inputs));
+    plan_.flops += step.flops;
+    step.cost_ns += kCallNs + step.flops / kFlopsPerNs + static_cast<double>(bytes) / kBytesPerNs;
   }
 
   // A result that only the epilogue reads goes straight to where the epilogue's own result belongs.
@@ -157,10 +182,16 @@ class Lowering {
     step.splits = has_kernel ? step.kernel.splits : step.region.parts > 1;
 
     step.first_address = static_cast<int>(plan_.addresses.size());
-    const int64_t scratch_bytes = step.kernel.scratch_bytes + step.region.scratch_bytes;
+    const int64_t own_bytes = step.kernel.scratch_bytes + step.region.scratch_bytes;
+    int64_t scratch_bytes = own_bytes;
+    if (has_kernel) {
+      const Program::Line& line = program_.lines[group.kernel_line];
+      for (int i = 0; i < line.result_count; ++i)
+        scratch_bytes += SpareBytes(line, step.kernel, line.first_result + i);
+    }
     const int scratch = scratch_bytes > 0 ? AddBuffer({Buffer::kArena, scratch_bytes}) : kNoBuffer;
     plan_.addresses.push_back({scratch});
-    if (has_kernel) AddKernel(group.kernel_line, step);
+    if (has_kernel) AddKernel(group.kernel_line, {scratch, own_bytes}, step);
     const BufferIds from_kernel = step.writes;
     for (const BuiltRegion::Binding& port : built.bindings) {
       const bool own = std::ranges::count(from_kernel, BufferOf(port.root)) > 0;
@@ -178,17 +209,19 @@ class Lowering {
 
   const Program& program_;
   const KnownValues& known_;
-  const Liveness live_;
+  const Lowerings& lowerings_;
+  const runtime::Liveness live_;
   std::vector<bool> stored_;    // For each dense value: something outside its group reads it.
   std::vector<int> buffer_of_;  // For each dense value.
-  absl::flat_hash_map<int, ops::Kernel> kernels_;
-  Plan plan_;
+  absl::flat_hash_map<int, Kernel> kernels_;
+  CpuExecutable plan_;
 };
 
 }  // namespace
 
-Plan Lower(const Program& program, absl::Span<const Id> outputs, const KnownValues& known) {
-  return Lowering(program, outputs, known).Run();
+CpuExecutable Lower(const Program& program, absl::Span<const Id> outputs, const KnownValues& known,
+                    const Lowerings& lowerings) {
+  return StepMaker(program, outputs, known, lowerings).Run();
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

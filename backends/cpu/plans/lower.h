@@ -1,13 +1,14 @@
-// Makes the steps and buffers of a plan from a program. Internal.
+// Makes the steps and buffers of an executable from a program. Internal.
 #pragma once
 
-#include "backends/cpu/plans/plan.h"
-#include "runtime/compile/liveness.h"
+#include "backends/cpu/lowering/lowerings.h"
+#include "backends/cpu/plans/executable.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
-// Each output shows the whole of a different computed value. The steps come in an order in which
+// The steps come in an order in which
 // they can run; they are not yet scheduled, and the buffers not yet placed.
-Plan Lower(const Program& program, absl::Span<const Id> outputs, const KnownValues& known);
+CpuExecutable Lower(const Program& program, absl::Span<const Id> outputs,
+                    const runtime::KnownValues& known, const Lowerings& lowerings);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

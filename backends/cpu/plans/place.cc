@@ -10,7 +10,7 @@
 #include "base/memory.h"
 #include "base/refusal.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 // Best fit over the free gaps, which merge with their neighbours. The top grows when none fits.
@@ -68,7 +68,7 @@ class Arena {
 };
 
 // The ranges of steps that may be running at one time: a single step, or a whole parallel wave.
-std::vector<Range> Moments(const Plan& plan) {
+std::vector<Range> Moments(const CpuExecutable& plan) {
   std::vector<Range> moments;
   for (const Range wave : plan.waves) {
     const Range steps{plan.tasks[wave.begin].begin, plan.tasks[wave.end - 1].end};
@@ -87,7 +87,7 @@ struct Life {
   bool holds_bytes = false;
 };
 
-std::vector<Life> Lives(const Plan& plan, const std::vector<Range>& moments) {
+std::vector<Life> Lives(const CpuExecutable& plan, const std::vector<Range>& moments) {
   std::vector<Life> lives(plan.buffers.size());
   for (int moment = 0; moment < std::ssize(moments); ++moment) {
     for (int index = moments[moment].begin; index < moments[moment].end; ++index) {
@@ -104,7 +104,7 @@ std::vector<Life> Lives(const Plan& plan, const std::vector<Range>& moments) {
 
 }  // namespace
 
-void Place(Plan& plan) {
+void Place(CpuExecutable& plan) {
   const std::vector<Range> moments = Moments(plan);
   std::vector<Life> lives = Lives(plan, moments);
   const auto temporary = [&](int buffer) { return plan.buffers[buffer].kind == Buffer::kArena; };
@@ -144,4 +144,4 @@ void Place(Plan& plan) {
   plan.arena_bytes = arena.top();
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -4,10 +4,10 @@
 // its last use. Tasks of one wave never share, so reuse adds no ordering of its own.
 #pragma once
 
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
-void Place(Plan& plan);
+void Place(CpuExecutable& plan);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

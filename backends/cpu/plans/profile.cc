@@ -1,22 +1,24 @@
-#include "runtime/execute/sessions/profile.h"
-
+// Times an executable's steps, and finds its critical path.
 #include <oneapi/tbb/task_arena.h>
 
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/cpu/kernels/loop_meter.h"
+#include "backends/cpu/plans/execution.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
+using runtime::Profile;
+using runtime::StepProfile;
 using Times = std::vector<StepTime>;  // For each step, in one run.
 
 constexpr size_t kMaxSamples = 1 << 22;  // Of all steps together.
 constexpr int kManyThreads = 64;  // Kernels cut their work as finely as they would for these.
 
 StepProfile DescribeStep(const Step& step) {
-  StepProfile profile{.flops = step.kernel.flops, .bytes = step.bytes};
+  StepProfile profile{.flops = step.flops, .bytes = step.bytes};
   absl::flat_hash_set<int> seen = {-1};
   const auto note = [&](int node) {
     if (seen.insert(node).second) profile.nodes.push_back(node);
@@ -30,7 +32,7 @@ StepProfile DescribeStep(const Step& step) {
   profile.flops += static_cast<double>(ElementCount(step.region.sizes)) * fused;
   profile.work = step.primitive == nullptr
                      ? absl::StrCat(fused, " fused ", ToString(step.region.sizes))
-                     : absl::StrCat(step.primitive->name, " ", ToString(step.result_shape),
+                     : absl::StrCat(step.primitive->name(), " ", ToString(step.result_shape),
                                     fused > 0 ? absl::StrCat(" + ", fused, " fused") : "");
   return profile;
 }
@@ -58,8 +60,8 @@ void TakeMedians(std::vector<Times> runs, Profile& profile) {
 }
 
 // With threads to spare, each of a step's loops would take as long as its longest part.
-void FindCriticalPath(const Plan& plan, const Times& times, const kernels::LoopMeter& meter,
-                      Profile& profile) {
+void FindCriticalPath(const CpuExecutable& plan, const Times& times,
+                      const kernels::LoopMeter& meter, Profile& profile) {
   std::vector<int64_t> ready_ns(plan.buffers.size());
   auto loop = meter.loops.begin();
   for (size_t index = 0; index < plan.steps.size(); ++index) {
@@ -80,16 +82,15 @@ void FindCriticalPath(const Plan& plan, const Times& times, const kernels::LoopM
 
 }  // namespace
 
-Profile ProfilePlan(const Plan& plan, absl::Span<const Tensor> inputs, double seconds) {
-  Profile profile{.working_bytes = plan.arena_bytes + ArenaThreads() * plan.thread_scratch_bytes};
-  if (plan.steps.empty()) return profile;
-  for (const Step& step : plan.steps) profile.steps.push_back(DescribeStep(step));
+Profile CpuExecutable::Measure(const ops::Buffers& given, double seconds) const {
+  Profile profile{.working_bytes = arena_bytes + runtime::ArenaThreads() * thread_scratch_bytes};
+  if (steps.empty()) return profile;
+  for (const Step& step : steps) profile.steps.push_back(DescribeStep(step));
 
-  Execution execution(plan);
-  std::vector<Tensor> outputs;
+  CpuExecution execution(*this);
   const auto run = [&] {
-    Times times(plan.steps.size());
-    execution.Run(inputs, outputs, {}, times.data());
+    Times times(steps.size());
+    execution.Run(given, {}, times.data());
     return times;
   };
   run();
@@ -97,7 +98,7 @@ Profile ProfilePlan(const Plan& plan, absl::Span<const Tensor> inputs, double se
   const int64_t end_ns = kernels::NowNs() + static_cast<int64_t>(seconds * 1e9);
   do {
     runs.push_back(run());
-  } while (kernels::NowNs() < end_ns && runs.size() * plan.steps.size() < kMaxSamples);
+  } while (kernels::NowNs() < end_ns && runs.size() * steps.size() < kMaxSamples);
   TakeMedians(std::move(runs), profile);
 
   // Every slot is kept for callers, so the arena asks for no thread.
@@ -105,9 +106,9 @@ Profile ProfilePlan(const Plan& plan, absl::Span<const Tensor> inputs, double se
     kernels::LoopMeter meter;
     run();
     meter.loops.clear();
-    FindCriticalPath(plan, run(), meter, profile);
+    FindCriticalPath(*this, run(), meter, profile);
   });
   return profile;
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels/reduce.h"
 #include "graph/shape.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
 // No tile is wider, so one row of this many elements can stand for a scalar.
 inline constexpr int64_t kMaxTileColumns = 256;
@@ -82,4 +82,4 @@ struct Region {
   double cost_ns = 0;  // A rough time on one core.
 };
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -6,7 +6,7 @@
 #include "backends/cpu/plans/region_tiling.h"
 #include "base/memory.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 using kernels::ElementOp;
@@ -52,7 +52,7 @@ class RegionBuilder {
 
  private:
   // The access's strides on the region's axes, which are at least as fine as its own.
-  Ints StridesOf(const Traversal& walk) const {
+  Ints StridesOf(const ops::Traversal& walk) const {
     Ints strides(region_.sizes.size());
     size_t entry = walk.sizes.size();
     int64_t left = 1;
@@ -102,7 +102,7 @@ class RegionBuilder {
     if (program_.ShowsWholeRoot(id)) id = value.root;
     const auto [entry, added] = defined_.try_emplace(id);
     if (!added) return entry->second;
-    const Access access = ReadAccess(program_, id);
+    const Access access = runtime::ReadAccess(program_, id);
     const ops::Instruction& source = program_.LineOf(id).instruction;
     if (source.form == Form::kConstant &&
         (access.walk.sizes.empty() || access.walk.strides == Ints{0})) {
@@ -157,10 +157,12 @@ class RegionBuilder {
 
     int index = operands[0];
     if (instruction.form != Form::kConcat) {
-      index = AddCompute(instruction.form == Form::kCast
-                             ? kernels::FindCastLoop(from, type.dtype)
-                             : kernels::FindElementLoop(instruction.element_op(), from),
-                         type.dtype, operands, line.origin);
+      const kernels::ElementLoop loop =
+          instruction.form == Form::kCast
+              ? kernels::FindCastLoop(from, type.dtype)
+              : kernels::FindElementLoop(instruction.element_op(), from);
+      FLATGRAD_CHECK(loop != nullptr);
+      index = AddCompute(loop, type.dtype, operands, line.origin);
       defined_[line.first_result] = index;
       if (!stored_[line.first_result]) return;
     } else if (region_.ops[index].kind != Op::kCompute || region_.ops[index].port != kNone) {
@@ -255,4 +257,4 @@ BuiltRegion BuildRegion(const Program& program, const Group& group, const std::v
   return RegionBuilder(program, group, stored).Build(parts);
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

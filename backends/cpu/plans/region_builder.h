@@ -4,10 +4,15 @@
 
 #include <vector>
 
+#include "backends/cpu/lowering/kernel.h"
 #include "backends/cpu/plans/region.h"
 #include "runtime/compile/fuse.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
+
+using runtime::Access;
+using runtime::Group;
+using runtime::Member;
 
 struct BuiltRegion {
   struct Binding {
@@ -27,4 +32,4 @@ struct BuiltRegion {
 BuiltRegion BuildRegion(const Program& program, const Group& group, const std::vector<bool>& stored,
                         int64_t parts);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -6,8 +6,9 @@
 
 #include "base/memory.h"
 #include "base/refusal.h"
+#include "runtime/compile/backend.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 using kernels::Block;
@@ -203,7 +204,7 @@ class RegionRunner::Pass {
     try {
       op.loop(out, tiles_[op.a], tiles_[op.b], tiles_[op.c], cut.loop_rows, cut.loop_columns);
     } catch (const Refusal& refusal) {
-      throw OpRefusal{op.origin, refusal.status};
+      throw runtime::LineRefusal{op.origin, refusal.status};
     }
     tiles_[op.out] = out;
   }
@@ -319,4 +320,4 @@ void RegionRunner::RunPart(int64_t part, std::byte* thread_scratch) const {
   }
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

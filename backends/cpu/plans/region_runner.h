@@ -6,13 +6,7 @@
 #include "backends/cpu/kernels/workers.h"
 #include "backends/cpu/plans/region.h"
 
-namespace flatgrad::runtime {
-
-// Thrown for a refusal in one of a region's ops, which need not come from the step's own node.
-struct OpRefusal {
-  int origin;
-  absl::Status status;
-};
+namespace flatgrad::cpu {
 
 class RegionRunner final : public kernels::Epilogue {
  public:
@@ -39,4 +33,4 @@ class RegionRunner final : public kernels::Epilogue {
   int64_t thread_offset_;
 };
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 constexpr int64_t kRegisterFileBytes = 24 << 10;  // Most of the smallest L1 cache that we meet.
@@ -151,4 +151,4 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
     AddPrefetches(region);  // Else its kernel may.
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -5,10 +5,10 @@
 
 #include "backends/cpu/plans/region.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
 // Completes a region that has its ops and registers. `strides` holds each port's on every axis.
 // `epilogue_parts` is 0 unless a kernel decides the blocks.
 void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_parts);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 // A fork and join takes 1 to 2 us, and moving data between cores as much again.
@@ -12,7 +12,7 @@ constexpr double kLargeStepNs = 15000;
 
 class Scheduler {
  public:
-  Scheduler(Plan& plan, int threads)
+  Scheduler(CpuExecutable& plan, int threads)
       : plan_(plan), threads_(threads), writers_(plan.buffers.size()) {}
 
   void Run() {
@@ -140,7 +140,7 @@ class Scheduler {
     }
   }
 
-  Plan& plan_;
+  CpuExecutable& plan_;
   int threads_;
   std::vector<BufferIds> writers_;  // For each buffer, the steps that write it.
   std::vector<int> order_;
@@ -148,6 +148,6 @@ class Scheduler {
 
 }  // namespace
 
-void Schedule(Plan& plan, int threads) { Scheduler(plan, threads).Run(); }
+void Schedule(CpuExecutable& plan, int threads) { Scheduler(plan, threads).Run(); }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -4,11 +4,11 @@
 // chains, and chains that do not depend on each other run side by side where that pays.
 #pragma once
 
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 
 // Reorders the steps. `threads` changes only the speed, never a result.
-void Schedule(Plan& plan, int threads);
+void Schedule(CpuExecutable& plan, int threads);
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -6,12 +6,12 @@
 
 #include "base/refusal.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::cpu {
 namespace {
 
 class Verifier {
  public:
-  explicit Verifier(const Plan& plan) : plan_(plan), states_(plan.buffers.size()) {
+  explicit Verifier(const CpuExecutable& plan) : plan_(plan), states_(plan.buffers.size()) {
     for (const Step& step : plan.steps) {
       for (const int buffer : step.writes) ++states_[buffer].writes_left;
     }
@@ -117,7 +117,7 @@ class Verifier {
     int buffer;
   };
 
-  const Plan& plan_;
+  const CpuExecutable& plan_;
   std::vector<State> states_;
   std::map<int64_t, Owner> owners_;  // By the first byte.
   int first_task_ = 0;               // Of the current wave.
@@ -127,8 +127,8 @@ class Verifier {
 
 }  // namespace
 
-absl::Status VerifyPlan(const Plan& plan) {
+absl::Status Verify(const CpuExecutable& plan) {
   return Guarded([&] { Verifier(plan).Run(); });
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad::cpu

@@ -41,8 +41,9 @@ ops::Exprs CompiledFlow::ExpandBranch(const Vocabulary& vocabulary, const ops::C
   const auto procedure = procedures_.Intern("if " + call.attrs().ToString(), constants, [&] {
     std::vector<std::unique_ptr<Routine>> routines;
     for (const Callee* body : {&branch.otherwise, &branch.then}) {
-      routines.push_back(std::make_unique<Routine>(
-          TraceOf(vocabulary, *body), NodesOf({body->function}), constants, procedures_.folded()));
+      routines.push_back(std::make_unique<Routine>(TraceOf(vocabulary, *body),
+                                                   NodesOf({body->function}), constants,
+                                                   builder.backend(), procedures_.folded()));
     }
     return std::make_shared<const Branch>(std::move(routines));
   });

@@ -19,13 +19,13 @@ using ops::ExprSpan;
 // Those of an Iteration. `constants` go with the captured operands.
 std::vector<std::unique_ptr<Routine>> RoutinesOf(const LoopCall& loop,
                                                  const std::vector<Tensor>& constants,
-                                                 ConstantCache& folded) {
+                                                 const Backend& backend, ConstantCache& folded) {
   const std::shared_ptr<const Graph> names = NodesOf({loop.body.function, loop.cond.function});
   std::vector<std::unique_ptr<Routine>> routines;
   const auto add = [&](Routine::Trace trace, const Callee& first) {
     const std::vector<Tensor> unbound(first.inputs.size() - constants.size());
-    routines.push_back(
-        std::make_unique<Routine>(std::move(trace), names, Joined(unbound, constants), folded));
+    routines.push_back(std::make_unique<Routine>(std::move(trace), names,
+                                                 Joined(unbound, constants), backend, folded));
   };
   const Routine::Trace body = TraceOf(*loop.vocabulary, loop.body);
   add(body, loop.body);
@@ -60,8 +60,8 @@ class CompiledLoop {
                                    absl::StrJoin(loop.body.inputs, ","), ">",
                                    absl::StrJoin(loop.body.outputs, ","));
     iteration_ = procedures.Intern(std::move(key), constants, [&] {
-      return std::make_shared<const Iteration>(RoutinesOf(loop, constants, procedures.folded()),
-                                               loop);
+      return std::make_shared<const Iteration>(
+          RoutinesOf(loop, constants, builder_.backend(), procedures.folded()), loop);
     });
     step_types_ = iteration_->routine(Iteration::kBody)
                       .ResultTypes(TypesOf(loop.FirstArguments()), *builder_.control());

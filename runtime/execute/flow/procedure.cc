@@ -65,82 +65,79 @@ int64_t NextSerial() {
 
 }  // namespace
 
-// The kernel. Its attributes:
-//   present  for each operand, whether it is among the kernel's inputs
-//   counts   see RunAtOrder
-//   table    given if the last output is the table of the results' types. It may be the only one
-class Procedure::Launch {
- public:
-  static ops::Kernel Make(const ops::KernelSpec& spec) {
-    return {.run = [launch = std::make_shared<const Launch>(spec)](const ops::KernelCall& call) {
-      launch->Run(call);
-    }};
-  }
+struct Procedure::Launch {
+  static constexpr bool kSkipsResults = true;
+  std::shared_ptr<const Procedure> procedure;
+  Ints present;    // For each operand, whether it is among the inputs.
+  Ints counts;     // See RunAtOrder.
+  bool has_table;  // The last output is the table of the results' types. It may be the only one.
+  Types types;
 
-  explicit Launch(const ops::KernelSpec& spec)
-      : procedure_(static_cast<const Procedure*>(spec.primitive)->shared_from_this()),
-        present_(spec.attrs.at("present").AsInts()),
-        counts_(spec.attrs.at("counts").AsInts()),
-        has_table_(spec.attrs.Find("table") != nullptr),
-        outputs_(spec.outputs.begin(), spec.outputs.end() - (has_table_ ? 1 : 0)),
-        wanted_(spec.wanted.begin(), spec.wanted.end()) {
-    for (const ops::Layout& input : spec.inputs) inputs_.push_back({input.dtype, input.shape});
-    if (has_table_) wanted_.assign(spec.outputs.back().shape[0], true);
+  const char* name() const { return procedure->name_; }
+  Attrs Parameters() const {
+    return {{"serial", procedure->serial_},
+            {"present", present},
+            {"counts", counts},
+            {"table", has_table}};
   }
+  Types Infer(ops::TypeSpan /*inputs*/) const { return types; }
+  size_t result_count() const { return types.size() - (has_table ? 1 : 0); }
 
- private:
-  void Run(const ops::KernelCall& call) const {
+  void Reference(const ops::Arrays& call) const {
     std::unique_ptr<Machine> machine;
     {
-      const std::lock_guard lock(procedure_->mutex_);
-      if (!procedure_->idle_.empty()) {
-        machine = std::move(procedure_->idle_.back());
-        procedure_->idle_.pop_back();
+      const std::lock_guard lock(procedure->mutex_);
+      if (!procedure->idle_.empty()) {
+        machine = std::move(procedure->idle_.back());
+        procedure->idle_.pop_back();
       }
     }
     if (!machine) machine = std::make_unique<Machine>();
     machine->set_control(call.control);
     const bool delivered = RunOn(*machine, call);
     if (machine->pool().bytes() <= kMaxIdleBytes) {
-      const std::lock_guard lock(procedure_->mutex_);
-      procedure_->idle_.push_back(std::move(machine));
+      const std::lock_guard lock(procedure->mutex_);
+      procedure->idle_.push_back(std::move(machine));
     }
-    if (delivered || outputs_.empty()) return;
-    if (has_table_) throw GuardChanged{call.outputs[outputs_.size()]};
+    if (delivered || result_count() == 0) return;
+    if (has_table) throw GuardChanged{call.outputs[result_count()]};
     Refuse("its results do not have the shapes that were planned");
   }
 
-  bool RunOn(Machine& machine, const ops::KernelCall& call) const {
-    Vars operands(present_.size());
+  bool RunOn(Machine& machine, const ops::Arrays& call) const {
+    Vars operands(present.size());
     for (size_t index = 0, input = 0; index < operands.size(); ++index) {
-      if (present_[index] == 0) continue;
-      operands[index] = machine.Operand(index, inputs_[input], call.inputs[input]);
+      if (present[index] == 0) continue;
+      operands[index] = machine.Operand(index, call.input_types[input], call.inputs[input]);
       ++input;
     }
-    if (!has_table_) {
-      return Deliver(procedure_->RunAtOrder(machine, counts_, operands, wanted_), call);
+    Mask wanted(has_table ? types.back().shape[0] : types.size());
+    for (size_t index = 0; index < wanted.size(); ++index)
+      wanted[index] = has_table || call.outputs[index] != nullptr;
+    if (!has_table) {
+      return Deliver(procedure->RunAtOrder(machine, counts, operands, wanted), call);
     }
     const std::optional<Memo> memo = TakeMemo(operands);
     const Vars results =
-        memo ? Borrowed(machine, memo->results) : procedure_->Run(machine, operands, wanted_);
-    if (auto* table = call.output<int64_t>(static_cast<int>(outputs_.size()))) {
+        memo ? Borrowed(machine, memo->results) : procedure->Run(machine, operands, wanted);
+    if (auto* table = call.output<int64_t>(static_cast<int>(result_count()))) {
       WriteTable(results, table);
     }
-    if (!outputs_.empty() && Deliver(results, call)) return true;
+    if (result_count() > 0 && Deliver(results, call)) return true;
     Memo kept{Digest(operands)};
     for (const Var& result : results) {
       kept.results.push_back(result ? result.AsTensor().Clone() : Tensor());
     }
-    const std::lock_guard lock(procedure_->mutex_);
-    procedure_->memo_ = std::move(kept);
+    const std::lock_guard lock(procedure->mutex_);
+    procedure->memo_ = std::move(kept);
     return false;
   }
 
   std::optional<Memo> TakeMemo(VarSpan operands) const {
     std::optional<Memo> memo;
     {
-      const std::lock_guard lock(procedure_->mutex_);
-      memo.swap(procedure_->memo_);
+      const std::lock_guard lock(procedure->mutex_);
+      memo.swap(procedure->memo_);
     }
     return memo && memo->operands == Digest(operands) ? std::move(memo) : std::nullopt;
   }
@@ -155,33 +152,25 @@ class Procedure::Launch {
   }
 
   // False if some result has another type than its output.
-  bool Deliver(VarSpan results, const ops::KernelCall& call) const {
-    for (size_t index = 0; index < outputs_.size(); ++index) {
+  bool Deliver(VarSpan results, const ops::Arrays& call) const {
+    for (size_t index = 0; index < result_count(); ++index) {
       const Var& result = results[index];
       std::byte* output = call.outputs[index];
-      if (result && wanted_[index] && result.type() != outputs_[index]) return false;
-      if (!result && has_table_ && outputs_[index].size() > 0) return false;
+      if (result && (has_table || output != nullptr) && result.type() != types[index]) return false;
+      if (!result && has_table && types[index].size() > 0) return false;
       if (output == nullptr) continue;
       if (result) {
         std::copy_n(result.data(), result.type().byte_count, output);
       } else {
-        std::fill_n(output, outputs_[index].bytes(), std::byte{0});
+        std::fill_n(output, types[index].bytes(), std::byte{0});
       }
     }
     return true;
   }
-
-  const std::shared_ptr<const Procedure> procedure_;
-  const Ints present_;
-  const Ints counts_;
-  const bool has_table_;
-  Types inputs_;
-  const Types outputs_;  // Without the table.
-  Mask wanted_;
 };
 
-Procedure::Procedure(const char* kernel_name, std::vector<std::unique_ptr<Routine>> routines)
-    : Primitive{kernel_name, Launch::Make}, serial_(NextSerial()), routines_(std::move(routines)) {}
+Procedure::Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines)
+    : name_(name), serial_(NextSerial()), routines_(std::move(routines)) {}
 
 Vars Procedure::RunAtOrder(Machine& machine, IntSpan counts, VarSpan operands,
                            const Mask& wanted) const {
@@ -205,19 +194,16 @@ Vars Procedure::Differentiate(Machine& machine, IntSpan counts, VarSpan operands
       operands, upstreams, wanted);
 }
 
-Exprs Procedure::Emit(ProgramBuilder& builder, ExprSpan operands, const Types& types,
-                      Attrs attrs) const {
-  ops::Instruction instruction{.form = Form::kKernel, .primitive = this, .attrs = std::move(attrs)};
-  Ints present;
+Exprs Procedure::Emit(ProgramBuilder& builder, ExprSpan operands, Types types, Ints counts,
+                      bool has_table) const {
+  Launch launch{shared_from_this(), {}, std::move(counts), has_table, std::move(types)};
+  Ids inputs;
   for (const Expr operand : operands) {
-    present.push_back(operand ? 1 : 0);
-    if (operand) instruction.inputs.push_back(operand.value());
+    launch.present.push_back(operand ? 1 : 0);
+    if (operand) inputs.push_back(operand.value());
   }
-  instruction.attrs.Set("present", present);
-  instruction.attrs.Set("serial", serial_);
-  for (const TensorType& type : types) CheckShape(type.shape);
   Exprs results;
-  for (const Id id : builder.EmitUnbounded(std::move(instruction), types)) {
+  for (const Id id : builder.AddUnbounded(ops::Primitive::Of(std::move(launch)), inputs)) {
     results.push_back(operands[0].tracer().Wrap(id));
   }
   return results;
@@ -225,20 +211,18 @@ Exprs Procedure::Emit(ProgramBuilder& builder, ExprSpan operands, const Types& t
 
 Exprs Procedure::Apply(ProgramBuilder& builder, ExprSpan operands, const Results& results) const {
   builder.Keep(shared_from_this());
-  Attrs attrs = {{"counts", Ints()}};
   if (results.types) {
-    return Record(builder, operands, {}, Emit(builder, operands, *results.types, attrs));
+    return Record(builder, operands, {}, Emit(builder, operands, *results.types, {}));
   }
-  attrs.Set("table", true);
-  const Tensor table =
-      builder.Peek(Emit(builder, operands, {TableType(results.count)}, attrs)[0].value());
+  const Tensor table = builder.Peek(
+      Emit(builder, operands, {TableType(results.count)}, {}, /*has_table=*/true)[0].value());
   Types types;
   for (size_t index = 0; index < results.count; ++index) {
     const std::optional<TensorType> type = ReadTable(table, index);
     types.push_back(type ? *type : results.type_of_null(index));
   }
   types.push_back(table.type());
-  Exprs outputs = Emit(builder, operands, types, attrs);
+  Exprs outputs = Emit(builder, operands, types, {}, /*has_table=*/true);
   builder.Expect(outputs.back().value(), table);
   outputs.pop_back();
   return Record(builder, operands, {}, std::move(outputs));
@@ -250,7 +234,7 @@ Exprs Procedure::Record(ProgramBuilder& builder, ExprSpan operands, const Ints& 
                         Exprs results) const {
   const size_t count = results.size();
   const auto op = std::make_shared<ops::Op>(
-      ops::Op{.name = name,
+      ops::Op{.name = name_,
               .inputs = {ops::Many(ops::Optional(ops::Untyped("operands")))},
               .expand = ops::Expansion(std::function<Exprs(const ops::Call&)>(
                   [results = std::move(results)](const ops::Call&) { return results; })),
@@ -276,7 +260,7 @@ Exprs Procedure::ApplyPartner(ProgramBuilder& builder, const ops::Backward& back
     const Expr upstream = backward.HasUpstream(index) ? backward.upstream(index) : Expr();
     operands.push_back(upstream ? Cast(upstream, GradientDType(upstream.dtype())) : upstream);
   }
-  Exprs gradients = Emit(builder, operands, types, {{"counts", counts}});
+  Exprs gradients = Emit(builder, operands, types, counts);
   for (size_t index = 0; index < gradients.size(); ++index) {
     if (!has_gradient(operands[index])) gradients[index] = {};
   }

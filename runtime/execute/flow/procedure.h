@@ -1,4 +1,5 @@
-// A branch or a loop as one kernel of a plan, with a partner kernel for every order. Internal.
+// A branch or a loop as one primitive, which runs on the host, with a partner for every order.
+// Internal.
 #pragma once
 
 #include <map>
@@ -13,7 +14,7 @@
 namespace flatgrad::runtime {
 
 // Any number of threads may run one at once. It lives as long as some plan uses it.
-class Procedure : public ops::Primitive, public std::enable_shared_from_this<Procedure> {
+class Procedure : public std::enable_shared_from_this<Procedure> {
  public:
   // What Apply is told of the results' types.
   struct Results {
@@ -24,7 +25,7 @@ class Procedure : public ops::Primitive, public std::enable_shared_from_this<Pro
     std::function<TensorType(size_t index)> type_of_null;  // For a result that Run leaves null.
   };
 
-  Procedure(const char* kernel_name, std::vector<std::unique_ptr<Routine>> routines);
+  Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines);
   virtual ~Procedure() = default;
 
   Routine& routine(size_t index) const { return *routines_[index]; }
@@ -33,7 +34,7 @@ class Procedure : public ops::Primitive, public std::enable_shared_from_this<Pro
   ops::Exprs Apply(ProgramBuilder& builder, ops::ExprSpan operands, const Results& results) const;
 
  private:
-  class Launch;
+  struct Launch;
   // The results of a run whose plan had other types for them. They wait for the right plan, so that
   // a change of shapes does not run a loop twice.
   struct Memo {
@@ -54,9 +55,10 @@ class Procedure : public ops::Primitive, public std::enable_shared_from_this<Pro
                     ops::Exprs results) const;
   ops::Exprs ApplyPartner(ProgramBuilder& builder, const ops::Backward& backward, Ints counts,
                           size_t result_count) const;
-  ops::Exprs Emit(ProgramBuilder& builder, ops::ExprSpan operands, const Types& types,
-                  Attrs attrs) const;
+  ops::Exprs Emit(ProgramBuilder& builder, ops::ExprSpan operands, Types types, Ints counts,
+                  bool has_table = false) const;
 
+  const char* const name_;
   const int64_t serial_;  // Unlike its address, never another procedure's.
   const std::vector<std::unique_ptr<Routine>> routines_;
   mutable BriefMutex mutex_;

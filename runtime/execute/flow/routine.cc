@@ -36,11 +36,11 @@ Exprs TracePartner(const Routine::Trace& trace, absl::string_view key, size_t op
 }  // namespace
 
 Routine::Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Tensor> constants,
-                 ConstantCache& cache)
+                 const Backend& backend, ConstantCache& cache)
     : trace_(std::move(trace)),
       constants_(std::move(constants)),
       cache_(cache),
-      plans_({std::move(names), std::bind_front(&Routine::Expand, this)}, cache) {}
+      plans_({std::move(names), std::bind_front(&Routine::Expand, this), &backend}, cache) {}
 
 std::vector<Id> Routine::Expand(ProgramBuilder& builder, absl::Span<const TensorType> types) const {
   ops::Tracer tracer(builder);
@@ -81,7 +81,7 @@ Routine& Routine::Partner(const std::string& key, size_t operand_count) {
   if (!partner) {
     partner = std::make_unique<Routine>(
         std::bind_front(TracePartner, std::cref(trace_), key, operand_count), plans_.recipe().graph,
-        constants_, cache_);
+        constants_, *plans_.recipe().backend, cache_);
   }
   return *partner;
 }

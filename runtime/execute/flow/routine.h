@@ -32,7 +32,7 @@ class Routine {
   // `names` holds the nodes that `trace` sets as origins. An operand that has a tensor in
   // `constants` is always that tensor. `cache` must outlive this.
   Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Tensor> constants,
-          ConstantCache& cache);
+          const Backend& backend, ConstantCache& cache);
 
   PlanCache& plans() { return plans_; }
 

@@ -62,7 +62,7 @@ bool Runner::Run(const PlanCache::Lease& lease) {
     *result = pool_.Uninitialized(*type);
     *pointer++ = result++->data();
   }
-  return lease.execution->Run(pointers_.data(), pointers_.data() + operands_.size(), *control_);
+  return lease.run->Run({pointers_.data(), pointers_.data() + operands_.size()}, *control_);
 }
 
 }  // namespace flatgrad::runtime

@@ -6,12 +6,12 @@ namespace flatgrad::runtime {
 namespace {
 
 constexpr size_t kMaxPlans = 128;  // Enough for the lengths that sentences have.
-// Plans are small, but each idle execution holds an arena. Only the latest plans keep theirs.
+// Plans are small, but each idle run holds an arena. Only the latest plans keep theirs.
 constexpr size_t kMaxPlansWithArenas = 4;
 constexpr int kMaxGuesses = 4;  // After so many wrong plans, compiling is the cheaper way.
 
 bool RunOn(PlanCache::Caller& caller, PlanCache::Lease& lease) {
-  if (!lease.execution) lease.execution = std::make_unique<Execution>(lease.entry->plan);
+  if (!lease.run) lease.run = std::make_unique<PlanRun>(lease.entry->plan);
   return caller.Run(lease);
 }
 
@@ -48,7 +48,7 @@ bool PlanCache::RunGuarded(Caller& caller, Lease& lease) {
       if (absl::IsCancelled(refusal.status)) throw;
       return false;
     }
-    const std::vector<Tensor> seen = lease.execution->GuardsSeen();
+    const std::vector<Tensor> seen = lease.run->GuardsSeen();
     Release(lease);
     lease =
         Find([&](const Plan& plan) { return caller.Fits(plan) && GuardsStartWith(plan, seen); });
@@ -57,9 +57,9 @@ bool PlanCache::RunGuarded(Caller& caller, Lease& lease) {
 }
 
 void PlanCache::Release(Lease& lease) {
-  if (lease.execution) {
+  if (lease.run) {
     const std::lock_guard lock(mutex_);
-    lease.entry->idle.push_back(std::move(lease.execution));
+    lease.entry->idle.push_back(std::move(lease.run));
   }
   lease.entry = nullptr;
 }
@@ -78,7 +78,7 @@ PlanCache::Lease PlanCache::Find(absl::FunctionRef<bool(const Plan&)> accept) {
   MoveToFront(found);
   Lease lease{entries_.front()};
   if (!lease.entry->idle.empty()) {
-    lease.execution = std::move(lease.entry->idle.back());
+    lease.run = std::move(lease.entry->idle.back());
     lease.entry->idle.pop_back();
   }
   return lease;

@@ -5,7 +5,6 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cpu/plans/execution.h"
 #include "base/brief_mutex.h"
 #include "runtime/compile/compile.h"
 
@@ -15,13 +14,13 @@ class PlanCache {
  public:
   struct Entry {
     Plan plan;
-    std::vector<std::unique_ptr<Execution>> idle;  // Guarded by the cache's mutex.
+    std::vector<std::unique_ptr<PlanRun>> idle;  // Guarded by the cache's mutex.
   };
 
-  // A plan, and an execution of it that its holder has alone. Either may be missing.
+  // A plan, and a run of it that its holder has alone. Either may be missing.
   struct Lease {
     std::shared_ptr<Entry> entry;
-    std::unique_ptr<Execution> execution;
+    std::unique_ptr<PlanRun> run;
   };
 
   // The inputs and outputs of one run, however their owner keeps them.
@@ -29,7 +28,7 @@ class PlanCache {
    public:
     virtual bool Fits(const Plan& plan) const = 0;  // Its input types and input guards.
     virtual std::vector<Tensor> Inputs() const = 0;
-    virtual bool Run(const Lease& lease) = 0;  // As Execution::Run.
+    virtual bool Run(const Lease& lease) = 0;  // As PlanRun::Run.
 
    protected:
     ~Caller() = default;

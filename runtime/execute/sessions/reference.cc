@@ -68,7 +68,7 @@ class LazyEmitter final : public ops::Emitter {
     std::vector<TensorType> types;
     for (const Id input : line.instruction.inputs) inputs.push_back(values_[input].tensor);
     for (const Id result : line.results) types.push_back(values_[result].type);
-    std::vector<Tensor> results = Interpret(line.instruction, inputs, types);
+    std::vector<Tensor> results = ops::Interpret(line.instruction, inputs, types);
     for (size_t i = 0; i < results.size(); ++i)
       values_[line.results[i]].tensor = std::move(results[i]);
   }

@@ -33,7 +33,7 @@ class TensorCaller final : public PlanCache::Caller {
   }
 
   bool Run(const PlanCache::Lease& lease) override {
-    return lease.execution->Run(inputs_, outputs_, control_);
+    return lease.run->Run(inputs_, outputs_, control_);
   }
 
  private:
@@ -46,10 +46,10 @@ class TensorCaller final : public PlanCache::Caller {
 }  // namespace
 
 struct Session::State {
-  State(GraphPart given, int64_t memory_limit)
+  State(GraphPart given, int64_t memory_limit, const Backend& backend)
       : source(std::move(given)),
-        plans({source.graph, std::bind_front(Expand, std::cref(source)), memory_limit}, constants) {
-  }
+        plans({source.graph, std::bind_front(Expand, std::cref(source)), &backend, memory_limit},
+              constants) {}
 
   const GraphPart source;
   ConstantCache constants;
@@ -62,7 +62,8 @@ Session::~Session() = default;
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
                                                          absl::Span<const ValueId> variables,
-                                                         int64_t memory_limit) {
+                                                         int64_t memory_limit,
+                                                         const Backend& backend) {
   return Guarded([&] {
     GraphPart source;
     source.vocabulary = std::make_unique<Vocabulary>(*graph, std::make_unique<CompiledFlow>());
@@ -77,7 +78,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
     source.graph = std::move(graph);
     source.outputs = std::move(outputs);
     return std::unique_ptr<Session>(
-        new Session(std::make_unique<State>(std::move(source), memory_limit)));
+        new Session(std::make_unique<State>(std::move(source), memory_limit, backend)));
   });
 }
 
@@ -104,12 +105,18 @@ absl::StatusOr<std::shared_ptr<const Plan>> Session::PlanFor(
 
 absl::StatusOr<std::vector<TensorType>> Session::TypesFor(absl::Span<const Tensor> inputs,
                                                           const ops::RunControl& control) const {
-  std::vector<TensorType> types;
-  for (const Tensor& input : inputs) types.push_back(input.type());
   return Guarded([&] {
     return InferTypes(
-        state_->plans.recipe(), types, [&] { return inputs; }, control);
+        state_->plans.recipe(), ops::TypesOf(inputs), [&] { return inputs; }, control);
   });
+}
+
+std::string Session::Listing(absl::Span<const Tensor> inputs) const {
+  return ListProgram(state_->plans.recipe(), inputs);
+}
+
+Profile Session::Measure(absl::Span<const Tensor> inputs, double seconds) const {
+  return PlanRun(*OrRefuse(PlanFor(inputs))).Measure(inputs, seconds);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,7 +1,7 @@
 // Runs one graph for one set of outputs, again and again. Internal.
 //
 // A session compiles a plan for each set of fed shapes that it meets, and keeps the most recent
-// few. Any number of threads may call Run at once. Work is spread over the caller's oneTBB arena.
+// few. Any number of threads may call Run at once.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
-#include "ops/primitives/primitive.h"
+#include "runtime/compile/backend.h"
 
 namespace flatgrad::runtime {
 
@@ -24,7 +24,8 @@ class Session {
   static absl::StatusOr<std::unique_ptr<Session>> Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
                                                          absl::Span<const ValueId> variables = {},
-                                                         int64_t memory_limit = 0);
+                                                         int64_t memory_limit = 0,
+                                                         const Backend& backend = HostBackend());
   ~Session();
 
   const Graph& graph() const;
@@ -44,6 +45,9 @@ class Session {
 
   // The plan that Run would use. It may be run only while the session lives.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(absl::Span<const Tensor> inputs) const;
+  // Its program as text, and the times of its steps in runs of about `seconds`. Both may refuse.
+  std::string Listing(absl::Span<const Tensor> inputs) const;
+  Profile Measure(absl::Span<const Tensor> inputs, double seconds) const;
 
  private:
   struct State;

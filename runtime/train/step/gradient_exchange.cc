@@ -14,12 +14,23 @@ namespace {
 constexpr int64_t kBucketBytes = int64_t{1} << 20;
 }  // namespace
 
+// The primitive, which runs on the host.
+struct GradientExchange::Offering {
+  GradientExchange* exchange;
+  int64_t index;
+
+  const char* name() const { return "offer_gradient"; }
+  Attrs Parameters() const { return {{"index", index}}; }
+  ops::Types Infer(ops::TypeSpan /*inputs*/) const { return {{kBool, {}}}; }
+  void Reference(const ops::Arrays& arrays) const {
+    exchange->Offer(index, arrays.inputs[0]);
+    *arrays.output<bool>(0) = true;
+  }
+};
+
 GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const size_t> order,
                                    absl::Span<const TensorType> types)
-    : peers_(peers),
-      primitive_{{"offer_gradient", MakeOffer}, this},
-      users_ops_(graph.custom_ops),
-      slots_(types.size()) {
+    : peers_(peers), users_ops_(graph.custom_ops), slots_(types.size()) {
   auto registry =
       std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
   registry->Add({
@@ -31,8 +42,8 @@ GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const 
       .no_gradient = true,
       .expand =
           ops::Expansion(std::function<ops::Exprs(const ops::Call&)>([this](const ops::Call& call) {
-            return ops::Emit(primitive_, {call[2] ? call[2] + call[0] : call[0], call[1]},
-                             {{kBool, {}}}, call.attrs());
+            return ops::Emit(Offering{this, call.Int("index")},
+                             {call[2] ? call[2] + call[0] : call[0], call[1]});
           })),
   });
   graph.custom_ops = std::move(registry);
@@ -71,15 +82,6 @@ void GradientExchange::FillBuckets(absl::Span<const size_t> order,
     order.remove_prefix(count);
   }
   summed_ = buckets_.size();
-}
-
-ops::Kernel GradientExchange::MakeOffer(const ops::KernelSpec& spec) {
-  GradientExchange* exchange = static_cast<const OfferPrimitive*>(spec.primitive)->exchange;
-  const size_t index = spec.attrs.at("index").AsInt();
-  return {.run = [=](const ops::KernelCall& call) {
-    exchange->Offer(index, call.inputs[0]);
-    *call.output<bool>(0) = true;
-  }};
 }
 
 void GradientExchange::Offer(size_t index, const std::byte* gradient) {

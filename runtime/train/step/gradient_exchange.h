@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "ops/primitives/primitive.h"
 #include "runtime/peers/peers.h"
 
 namespace flatgrad::runtime {
@@ -44,17 +43,13 @@ class GradientExchange {
     int slots = 0;
     int missing = 0;
   };
-  struct OfferPrimitive : ops::Primitive {
-    GradientExchange* exchange;
-  };
+  struct Offering;
 
-  static ops::Kernel MakeOffer(const ops::KernelSpec& spec);
   void FillBuckets(absl::Span<const size_t> order, absl::Span<const TensorType> types);
   void Offer(size_t index, const std::byte* gradient);
   void SumBuckets();
 
   Peers& peers_;
-  const OfferPrimitive primitive_;
   const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
 
   std::vector<Slot> slots_;

@@ -20,7 +20,6 @@ using Expand = std::function<Exprs(const Call&)>;
 
 PeerMoments::PeerMoments(Peers& peers, Graph& graph, size_t norms)
     : peers_(peers),
-      primitive_{{"sum_over_peers", MakeSum}, this},
       users_ops_(graph.custom_ops),
       // The gradient of `after` orders the backward sums as `after` does the forward ones.
       sum_{.name = "sum_over_peers",
@@ -83,18 +82,23 @@ Exprs PeerMoments::ExpandMoments(const Call& call) const {
           updated(call[2], tracked)};
 }
 
-Exprs PeerMoments::EmitSum(Expr x, Expr after, int64_t slot) const {
-  return ops::Emit(primitive_, {x, after}, {x.type(), after.type()}, {{"slot", slot}});
-}
+// The primitive, which runs on the host.
+struct PeerMoments::Summing {
+  PeerMoments* moments;
+  int64_t slot;
 
-ops::Kernel PeerMoments::MakeSum(const ops::KernelSpec& spec) {
-  PeerMoments* moments = static_cast<const SumPrimitive*>(spec.primitive)->moments;
-  const int64_t slot = spec.attrs.at("slot").AsInt();
-  const int64_t count = spec.outputs[0].size();
-  return {.run = [=](const ops::KernelCall& call) {
-    moments->Sum(slot, call.input<double>(0), count, call.output<double>(0));
-    if (call.outputs[1] != nullptr) *call.output<double>(1) = 0;
-  }};
+  const char* name() const { return "sum_over_peers"; }
+  Attrs Parameters() const { return {{"slot", slot}}; }
+  ops::Types Infer(ops::TypeSpan inputs) const { return {inputs[0], inputs[1]}; }
+  void Reference(const ops::Arrays& arrays) const {
+    moments->Sum(slot, arrays.input<double>(0), arrays.input_types[0].size(),
+                 arrays.output<double>(0));
+    *arrays.output<double>(1) = 0;
+  }
+};
+
+Exprs PeerMoments::EmitSum(Expr x, Expr after, int64_t slot) {
+  return ops::Emit(Summing{this, slot}, {x, after});
 }
 
 void PeerMoments::Sum(int64_t index, const double* own, int64_t count, double* total) {
@@ -104,7 +108,7 @@ void PeerMoments::Sum(int64_t index, const double* own, int64_t count, double* t
     std::copy_n(own, count, slot.values.mutable_data<double>());
     OrRefuse(peers_.Sum(slot.values));
   }
-  if (total != nullptr) std::copy_n(shared_ ? slot.values.data<double>() : own, count, total);
+  std::copy_n(shared_ ? slot.values.data<double>() : own, count, total);
 }
 
 void PeerMoments::Start(bool shared) {

@@ -9,7 +9,6 @@
 
 #include "graph/graph.h"
 #include "ops/language/op.h"
-#include "ops/primitives/primitive.h"
 #include "runtime/peers/peers.h"
 
 namespace flatgrad::runtime {
@@ -26,21 +25,17 @@ class PeerMoments {
   void Start(bool shared);
 
  private:
-  struct SumPrimitive : ops::Primitive {
-    PeerMoments* moments;
-  };
+  struct Summing;
   struct Slot {
     Tensor values;
     bool summed = false;
   };
 
-  static ops::Kernel MakeSum(const ops::KernelSpec& spec);
-  ops::Exprs EmitSum(ops::Expr x, ops::Expr after, int64_t slot) const;
+  ops::Exprs EmitSum(ops::Expr x, ops::Expr after, int64_t slot);
   ops::Exprs ExpandMoments(const ops::Call& call) const;
   void Sum(int64_t index, const double* own, int64_t count, double* total);
 
   Peers& peers_;
-  const SumPrimitive primitive_;
   const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
   const ops::Op sum_;
   std::vector<Slot> slots_;  // Each norm's forward sum, and then its backward one.

@@ -1,7 +1,7 @@
 #include "runtime/train/step/stepper.h"
 
-#include "backends/cpu/plans/plan.h"
 #include "base/refusal.h"
+#include "runtime/compile/plan.h"
 
 namespace flatgrad::runtime {
 

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "backends/cpu/cpu.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "tests/support/checks.h"
@@ -14,25 +15,32 @@ namespace {
 
 constexpr int64_t kBytes = 128;  // Of each tensor and scratch: whole lines, so no padding helps.
 
+using Visit = std::function<void(int64_t, const cpu::KernelCall&)>;
+
+struct Link {
+  const Visit* visit;
+  int64_t place;
+
+  const char* name() const { return "link"; }
+  Attrs Parameters() const { return {{"place", place}}; }
+  ops::Types Infer(ops::TypeSpan inputs) const { return {inputs[0]}; }
+};
+
 // Runs a chain of four kernels, which call `visit` with their place in it.
-void RunChain(const std::function<void(int64_t, const ops::KernelCall&)>& visit) {
-  struct Link : ops::Primitive {
-    std::function<void(int64_t, const ops::KernelCall&)> visit;
-  };
-  const auto make_kernel = [](const ops::KernelSpec& spec) {
-    const int64_t place = spec.attrs.at("place").AsInt();
-    return ops::Kernel{
-        .run = std::bind_front(static_cast<const Link*>(spec.primitive)->visit, place),
-        .scratch_bytes = kBytes,
-        .thread_scratch_bytes = (place + 1) * kBytes};
-  };
-  const Link link{{"link", make_kernel}, visit};
+void RunChain(const Visit& visit) {
+  cpu::Lowerings lowerings;
+  lowerings.Add<Link>({.lower = [](const Link& link, const cpu::KernelSpec&) {
+    return cpu::Kernel{.run = std::bind_front(*link.visit, link.place),
+                       .scratch_bytes = kBytes,
+                       .thread_scratch_bytes = (link.place + 1) * kBytes};
+  }});
   const auto registry = std::make_shared<ops::OpRegistry>(&ops::BuiltinOps());
   registry->Add({.name = "link",
                  .inputs = {"x"},
                  .attrs = {{"place", 0}},
                  .expand = ops::Expansion(std::function([&](const ops::Call& call) {
-                   return ops::Emit(link, call.inputs(), {call[0].type()}, call.attrs());
+                   return ops::EmitPrimitive(ops::Primitive::Of(Link{&visit, call.Int("place")}),
+                                             call.inputs());
                  }))});
   GraphBuilder builder;
   std::string value = builder.Input("x");
@@ -42,7 +50,7 @@ void RunChain(const std::function<void(int64_t, const ops::KernelCall&)>& visit)
   builder.Output(value);
   Graph graph = Built(std::move(builder));
   graph.custom_ops = registry;
-  RunPlan(graph, {{"x", Tensor::Zeros({kFloat32, {kBytes / 4}})}});
+  RunPlan(graph, {{"x", Tensor::Zeros({kFloat32, {kBytes / 4}})}}, cpu::CpuBackend(lowerings));
 }
 
 void ExpectOpenExactly(const std::byte* start, int64_t bytes) {
@@ -54,7 +62,7 @@ void ExpectOpenExactly(const std::byte* start, int64_t bytes) {
 TEST(GuardZones, LeaveOpenJustWhatTheRunningStepDeclares) {
   std::vector<const std::byte*> earlier;
   int closed = 0;
-  RunChain([&](int64_t place, const ops::KernelCall& call) {
+  RunChain([&](int64_t place, const cpu::KernelCall& call) {
     const std::vector<const std::byte*> own = {call.inputs[0], call.outputs[0], call.scratch};
     for (const std::byte* buffer : own) ExpectOpenExactly(buffer, kBytes);
     call.workers.For(
@@ -72,7 +80,7 @@ TEST(GuardZones, LeaveOpenJustWhatTheRunningStepDeclares) {
 
 TEST(GuardZones, ReportAKernelThatWritesOneByteTooMany) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_DEATH(RunChain([](int64_t place, const ops::KernelCall& call) {
+  EXPECT_DEATH(RunChain([](int64_t place, const cpu::KernelCall& call) {
                  if (place == 1) call.outputs[0][kBytes] = {};
                }),
                "use-after-poison");

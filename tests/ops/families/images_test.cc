@@ -5,9 +5,9 @@
 namespace flatgrad::runtime {
 namespace {
 
-using testing::Contains;
-using testing::ElementsAre;
-using testing::Not;
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::Not;
 
 class Images : public PlanCheck {
  protected:
@@ -38,7 +38,7 @@ TEST_F(Images, APointwiseConvolutionIsAMatrixProduct) {
                  "y");
   const std::vector<std::string> kernels = Check({"y"}, {"x", "w"});
   EXPECT_EQ(std::ranges::count(kernels, "matmul"), 3);
-  EXPECT_THAT(kernels, Not(Contains(testing::HasSubstr("conv"))));
+  EXPECT_THAT(kernels, Not(Contains(::testing::HasSubstr("conv"))));
 }
 
 TEST_F(Images, EveryKindOfLayerPassesGradientsThroughItsEpilogues) {

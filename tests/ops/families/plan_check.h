@@ -9,17 +9,17 @@
 #include <string>
 #include <vector>
 
-#include "backends/cpu/plans/plan.h"
 #include "base/refusal.h"
 #include "graph/graph_builder.h"
 #include "gtest/gtest.h"
 #include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"
 #include "runtime/transform/autodiff/differentiate.h"
+#include "tests/support/checks.h"
 
 namespace flatgrad::runtime {
 
-class PlanCheck : public testing::Test {
+class PlanCheck : public ::testing::Test {
  protected:
   Tensor Random(const Shape& shape, double bound = 1) {
     Tensor tensor = Tensor::Uninitialized({kFloat32, shape});
@@ -56,8 +56,8 @@ class PlanCheck : public testing::Test {
     fed_.clear();
     const std::shared_ptr<const Plan> plan = OrRefuse(session->PlanFor(inputs));
     std::vector<std::string> kernels;
-    for (const Step& step : plan->steps)
-      kernels.emplace_back(step.primitive != nullptr ? step.primitive->name : "");
+    for (const cpu::Step& step : testing::OnCpu(*plan).steps)
+      kernels.emplace_back(step.primitive != nullptr ? step.primitive->name() : "");
     return kernels;
   }
 

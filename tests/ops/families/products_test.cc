@@ -9,10 +9,10 @@
 namespace flatgrad::runtime {
 namespace {
 
-using testing::Contains;
-using testing::Each;
-using testing::ElementsAre;
-using testing::Not;
+using ::testing::Contains;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::Not;
 
 using Products = PlanCheck;
 

@@ -54,13 +54,14 @@ class MemoryLimit : public ::testing::Test {
       EXPECT_TRUE(got[index].Identical(expected_[index])) << "gradient " << index;
     }
     auto plan = OrRefuse(session->PlanFor(inputs_));
-    EXPECT_LE(runtime::TensorBytes(*plan), limit);
+    EXPECT_LE(plan->executable->bytes(), limit);
     return plan;
   }
 
   int64_t LimitFor(double share_of_arena) const {
-    return runtime::TensorBytes(*free_) -
-           static_cast<int64_t>((1 - share_of_arena) * static_cast<double>(free_->arena_bytes));
+    return free_->executable->bytes() -
+           static_cast<int64_t>((1 - share_of_arena) *
+                                static_cast<double>(free_->executable->arena_bytes));
   }
 
   std::shared_ptr<const Graph> graph_;
@@ -70,13 +71,13 @@ class MemoryLimit : public ::testing::Test {
 };
 
 TEST_F(MemoryLimit, RecomputesNothingWhileAllFits) {
-  EXPECT_EQ(ExpectSameResultsWithin(LimitFor(1))->steps.size(), free_->steps.size());
+  EXPECT_EQ(OnCpu(*ExpectSameResultsWithin(LimitFor(1))).steps.size(), OnCpu(*free_).steps.size());
 }
 
 TEST_F(MemoryLimit, RecomputesMoreUnderATighterLimit) {
-  const size_t loose = ExpectSameResultsWithin(LimitFor(0.85))->steps.size();
-  const size_t tight = ExpectSameResultsWithin(LimitFor(0.35))->steps.size();
-  EXPECT_GT(loose, free_->steps.size());
+  const size_t loose = OnCpu(*ExpectSameResultsWithin(LimitFor(0.85))).steps.size();
+  const size_t tight = OnCpu(*ExpectSameResultsWithin(LimitFor(0.35))).steps.size();
+  EXPECT_GT(loose, OnCpu(*free_).steps.size());
   EXPECT_GT(tight, loose);
 }
 

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_split.h"
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
 #include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"

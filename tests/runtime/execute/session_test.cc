@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
 #include "tests/support/checks.h"
 
@@ -82,9 +82,9 @@ TEST(Session, KeepsAPlanForEachShapeAndSharesPackedWeights) {
   const auto second = plan_for(65);
   EXPECT_NE(first, second);
   EXPECT_EQ(first, plan_for(64));
-  ASSERT_EQ(first->constants.size(), 1);
-  EXPECT_NE(first->constants[0].data(), session->graph().leaves[0].data.data());
-  EXPECT_EQ(first->constants[0].data(), second->constants[0].data());
+  ASSERT_EQ(OnCpu(*first).constants.size(), 1);
+  EXPECT_NE(OnCpu(*first).constants[0].data(), session->graph().leaves[0].data.data());
+  EXPECT_EQ(OnCpu(*first).constants[0].data(), OnCpu(*second).constants[0].data());
 }
 
 TEST(Session, PlansAgainWhenAValueThatDecidesAShapeChanges) {

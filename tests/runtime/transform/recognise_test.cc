@@ -7,7 +7,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "backends/cpu/plans/plan.h"
+#include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
 #include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"
@@ -81,8 +81,10 @@ class Recognition : public ::testing::Test {
     std::vector<std::string> names;
     names.reserve(fused.nodes.size());
     for (const Node& node : fused.nodes) names.push_back(node.op);
-    for (const auto plan = OrRefuse(session->PlanFor(inputs)); const auto& step : plan->steps) {
-      if (step.primitive != nullptr) names.push_back(absl::StrCat("kernel ", step.primitive->name));
+    for (const auto plan = OrRefuse(session->PlanFor(inputs));
+         const auto& step : OnCpu(*plan).steps) {
+      if (step.primitive != nullptr)
+        names.push_back(absl::StrCat("kernel ", step.primitive->name()));
     }
     return names;
   }

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "backends/cpu/kernels/pool.h"
+#include "ops/primitives/convolution.h"
 #include "tests/backends/cpu/kernels/targets.h"
 
 namespace flatgrad::kernels {
@@ -114,7 +115,8 @@ struct Problem {
     first = Noise<T>(pass == kInputGradient ? y : x, 1);
     second = Noise<T>(pass == kWeightGradient ? y : shape.weights(), 2);
     expected.resize(pass == kForward ? y : pass == kInputGradient ? x : shape.weights());
-    PlainConv(shape, pass, first.data(), second.data(), expected.data());
+    primitives::Convolution{shape, pass}.Convolve(first.data(), second.data(),
+                                                  absl::MakeSpan(expected));
   }
 
   // A tuned run has an epilogue, three threads, and weights that were packed for other images.
@@ -240,7 +242,8 @@ TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
 void ExpectEachResultRight(Problem<float> problem) {
   const auto solve = [&](const std::vector<float>& first, const std::vector<float>& second) {
     std::vector<float> result(problem.expected.size());
-    PlainConv(problem.shape, problem.pass, first.data(), second.data(), result.data());
+    primitives::Convolution{problem.shape, problem.pass}.Convolve(first.data(), second.data(),
+                                                                  absl::MakeSpan(result));
     return result;
   };
   const auto magnitudes = [](std::vector<float> values) {

@@ -7,8 +7,8 @@
 #include "io/files/raw_tensor.h"
 #include "io/models/model_file.h"
 #include "tests/fuzz/seeds.h"
-#include "tests/ops/sample.h"
 #include "tests/support/checks.h"
+#include "tests/support/sample.h"
 
 namespace flatgrad::importers::samediff {
 namespace {

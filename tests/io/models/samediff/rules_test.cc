@@ -6,8 +6,8 @@
 #include "graph/metadata.h"
 #include "tests/graph/helpers.h"
 #include "tests/io/models/samediff/flat_model.h"
-#include "tests/ops/sample.h"
 #include "tests/support/checks.h"
+#include "tests/support/sample.h"
 
 namespace flatgrad::importers::samediff {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "backends/cpu/plans/executable.h"
 #include "backends/cpu/plans/guard_zones.h"
-#include "backends/cpu/plans/plan.h"
 #include "backends/cpu/plans/verify.h"
 #include "base/refusal.h"
 #include "runtime/execute/sessions/session.h"
@@ -15,8 +15,8 @@
 namespace flatgrad::testing {
 namespace {
 
-using runtime::Buffer;
-using runtime::Plan;
+using cpu::Buffer;
+using Plan = cpu::CpuExecutable;
 using ::testing::HasSubstr;
 
 class Compiler : public ::testing::Test {
@@ -42,7 +42,7 @@ class Compiler : public ::testing::Test {
       std::vector<Tensor> inputs;
       for (const Leaf* leaf : session->inputs())
         inputs.push_back(fed_.at(graph.NameOf(leaf->value)));
-      return *OrRefuse(session->PlanFor(inputs));
+      return OnCpu(*OrRefuse(session->PlanFor(inputs)));
     });
   }
 
@@ -97,29 +97,29 @@ TEST_F(Compiler, MergesEqualNodesAndFoldsConstants) {
   const Plan plan = Compile(
       {Apply("mergeadd", {Apply("exp", {"x"}), Apply("exp", {"x"}), Apply("softmax", {"c"})})});
   ASSERT_EQ(plan.steps.size(), 1);
-  EXPECT_EQ(std::ranges::count(plan.steps[0].region.ops, runtime::Region::Op::kCompute,
-                               &runtime::Region::Op::kind),
+  EXPECT_EQ(std::ranges::count(plan.steps[0].region.ops, cpu::Region::Op::kCompute,
+                               &cpu::Region::Op::kind),
             3);
 }
 
 TEST_F(Compiler, ReusesMemoryAlongAChain) {
   std::string value = Input("x", {64, 256});
   for (int link = 0; link < 20; ++link) value = Apply("neg", {Apply("softmax", {value})});
-  EXPECT_LE(Compile({value}).arena_bytes, 2 * (64 * 256 * 4 + runtime::kGuardBytes));
+  EXPECT_LE(Compile({value}).arena_bytes, 2 * (64 * 256 * 4 + cpu::kGuardBytes));
 }
 
 TEST_F(Compiler, RunsIndependentBranchesSideBySide) {
   const Plan plan = Towers();
-  EXPECT_GE(std::ranges::max(plan.waves, {}, &runtime::Range::size).size(), 15);
+  EXPECT_GE(std::ranges::max(plan.waves, {}, &cpu::Range::size).size(), 15);
 }
 
 TEST_F(Compiler, HasAVerifierThatFindsEachKindOfUnsoundPlan) {
   const Plan sound = Towers();
-  EXPECT_TRUE(VerifyPlan(sound).ok());
+  EXPECT_TRUE(Verify(sound).ok());
   const auto fault = [&](absl::FunctionRef<void(Plan&)> damage) {
     Plan plan = sound;
     damage(plan);
-    return std::string(VerifyPlan(plan).message());
+    return std::string(Verify(plan).message());
   };
   EXPECT_THAT(fault([](Plan& plan) { std::ranges::reverse(plan.steps); }),
               HasSubstr("not yet written"));

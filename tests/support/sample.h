@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "graph/attrs.h"
-#include "graph/tensor.h"
+#include "graph/graph.h"
+#include "ops/language/op.h"
 
 namespace flatgrad::testing {
 
@@ -21,5 +21,20 @@ struct Sample {
 
 // `dtype` goes to the tensors that name none. Gives nothing if it is no float and cannot hold them.
 std::optional<Sample> ParseSample(absl::string_view text, DType dtype);
+
+enum class Feed { kPlain, kStrided, kMostlyConstant };
+
+struct Case {
+  Graph graph;
+  NamedTensors fed;
+};
+
+// A graph of one node, which is `op` under one of its names.
+Case MakeCase(const ops::Op& op, absl::string_view op_name, const Sample& sample,
+              Feed feed = Feed::kPlain);
+
+bool IsFloatTensor(const Tensor& tensor);
+// Whether some float input can have a gradient.
+bool Differentiable(const ops::Op& op, const Sample& sample, const std::vector<Tensor>& results);
 
 }  // namespace flatgrad::testing

@@ -1,4 +1,4 @@
-#include "tests/ops/sample.h"
+#include "tests/support/sample.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "base/random.h"
 #include "base/refusal.h"
+#include "ops/primitives/interpret.h"
 #include "tests/support/checks.h"
 
 namespace flatgrad::testing {
@@ -73,6 +74,21 @@ std::optional<Tensor> ParseTensor(absl::string_view word, DType dtype, uint64_t 
   return RandomTensor(type, key, low, high);
 }
 
+// Feeds the tensor transposed and back to front, and lets views in the graph undo that.
+std::string StridedInput(const std::string& name, const Tensor& tensor, GraphBuilder& builder,
+                         NamedTensors& fed) {
+  Shape shape = tensor.shape();
+  Ints strides = DenseStrides(shape);
+  std::ranges::reverse(shape);
+  std::ranges::reverse(strides);
+  const int64_t last = (shape[0] - 1) * strides[0];
+  strides[0] = -strides[0];
+  fed[name] = ops::GatherStrided(tensor, shape, strides, last);
+  const Attrs backwards = {{"start", shape[0] - 1}, {"count", shape[0]}, {"step", -1}};
+  return builder.Apply("transpose",
+                       {builder.Apply("narrow", {builder.Input(name)}, "", backwards)});
+}
+
 }  // namespace
 
 std::optional<Sample> ParseSample(absl::string_view text, DType dtype) {
@@ -96,6 +112,46 @@ std::optional<Sample> ParseSample(absl::string_view text, DType dtype) {
     }
   }
   return sample;
+}
+
+Case MakeCase(const ops::Op& op, absl::string_view op_name, const Sample& sample, Feed feed) {
+  GraphBuilder builder;
+  NamedTensors fed;
+  std::vector<std::string> inputs;
+  for (const Tensor& tensor : sample.inputs) {
+    const std::string name = absl::StrCat("x", inputs.size());
+    if (!tensor) {
+      inputs.emplace_back();
+    } else if (feed == Feed::kMostlyConstant && !inputs.empty()) {
+      inputs.push_back(builder.Constant(name, tensor));
+    } else if (feed == Feed::kStrided && tensor.size() > 1) {
+      inputs.push_back(StridedInput(name, tensor, builder, fed));
+    } else {
+      fed[name] = tensor;
+      inputs.push_back(builder.Input(name));
+    }
+  }
+  const auto required = std::ranges::count(op.outputs, false, &ops::Port::optional);
+  const int64_t count = sample.output_count > 0
+                            ? sample.output_count
+                            : std::max<int64_t>({required, std::ssize(sample.results), 1});
+  std::vector<std::string> outputs;
+  for (int index = 0; index < count; ++index)
+    builder.Output(outputs.emplace_back(absl::StrCat("y", index)));
+  builder.AddNode(op_name, std::vector<absl::string_view>(inputs.begin(), inputs.end()),
+                  std::vector<absl::string_view>(outputs.begin(), outputs.end()), sample.attrs);
+  return {Built(std::move(builder)), fed};
+}
+
+bool IsFloatTensor(const Tensor& tensor) { return tensor && IsFloat(tensor.dtype()); }
+
+bool Differentiable(const ops::Op& op, const Sample& sample, const std::vector<Tensor>& results) {
+  if (op.no_gradient || std::ranges::none_of(results, IsFloatTensor)) return false;
+  for (size_t index = 0; index < sample.inputs.size(); ++index) {
+    const ops::Port& port = op.inputs[std::min(index, op.inputs.size() - 1)];
+    if (IsFloatTensor(sample.inputs[index]) && port.role != ops::Port::kCondition) return true;
+  }
+  return false;
 }
 
 }  // namespace flatgrad::testing

@@ -1,0 +1,90 @@
+// Convolutions. Weights are packed by a step of their own where that pays, which for constants runs
+// once.
+#include "ops/primitives/convolution.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/lowering/lowerings.h"
+
+namespace flatgrad::cpu {
+namespace {
+
+using kernels::ConvPass;
+using primitives::Convolution;
+using primitives::VisitFloat;
+
+struct PackWeights {
+  Convolution convolution;  // Without the sizes of the images, so that all plans share the result.
+  kernels::ConvMethod method;
+  int64_t elements;
+
+  const char* name() const {
+    return convolution.pass == ConvPass::kForward ? "pack_conv_forward"
+                                                  : "pack_conv_input_gradient";
+  }
+  Attrs Parameters() const {
+    Attrs parameters = convolution.Parameters();
+    parameters.Set("method", static_cast<int>(method));
+    return parameters;
+  }
+  ops::Types Infer(ops::TypeSpan inputs) const { return {{inputs[0].dtype, {elements}}}; }
+};
+
+Kernel LowerPacking(const PackWeights& packing, const KernelSpec& spec) {
+  return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
+    const std::shared_ptr conv =
+        kernels::MakeConv<T>(packing.convolution.shape, packing.convolution.pass, packing.method);
+    const auto run = [conv](const KernelCall& call) {
+      conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
+    };
+    return Kernel{.run = run, .splits = true};
+  });
+}
+
+struct PackedConvolution : Convolution {
+  const char* name() const {
+    return pass == ConvPass::kForward ? "packed_conv_forward" : "packed_conv_input_gradient";
+  }
+  void Reference(const ops::Arrays&) const = delete;
+};
+
+template <typename P>
+Kernel LowerConvolution(const P& convolution, const KernelSpec& spec) {
+  return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
+    const std::shared_ptr conv = kernels::MakeConv<T>(convolution.shape, convolution.pass);
+    const auto run = [conv](const KernelCall& call) {
+      conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0),
+                 std::is_same_v<P, PackedConvolution>, call.scratch, call.workers, call.epilogue});
+    };
+    const kernels::ConvNeeds& needs = conv->needs();
+    return Kernel{run, needs.scratch_bytes, needs.thread_scratch_bytes, needs.splits,
+                  needs.epilogue_parts};
+  });
+}
+
+Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
+  const DType dtype = builder.TypeOf(inputs[1]).dtype;
+  PackWeights packing = {convolution};
+  if (convolution.pass != ConvPass::kWeightGradient) {
+    packing.method = kernels::ChooseMethod(convolution.shape, convolution.pass, SizeOf(dtype));
+    packing.elements = VisitFloat(dtype, [&]<typename T>(T) {
+      const auto conv = kernels::MakeConv<T>(convolution.shape, convolution.pass, packing.method);
+      return builder.IsConstant(inputs[1]) || conv->needs().prefers_packed ? conv->packed_elements()
+                                                                           : 0;
+    });
+  }
+  if (packing.elements == 0) return builder.Add(convolution, builder.Dense(inputs));
+  packing.convolution.shape.batch = 1;
+  for (kernels::WindowAxis& axis : packing.convolution.shape.window.axes)
+    axis.input = axis.output = 1;
+  inputs[1] = builder.Add(packing, {builder.Dense(inputs[1])})[0];
+  return builder.Add(PackedConvolution{convolution}, builder.Dense(inputs));
+}
+
+}  // namespace
+
+void AddConvolutionLowerings(Lowerings& lowerings) {
+  lowerings.Add<Convolution>({.rewrite = RewriteConvolution, .lower = LowerConvolution});
+  lowerings.Add<PackWeights>({.lower = LowerPacking});
+  lowerings.Add<PackedConvolution>({.lower = LowerConvolution});
+}
+
+}  // namespace flatgrad::cpu

@@ -1,0 +1,58 @@
+// How the CPU runs each primitive that it has a kernel for.
+//
+// lowering/some_name.cc serves ops/primitives/some_name.h. It defines `void
+// AddSomeNameLowerings(Lowerings&)`, which the build finds by the file's name.
+#pragma once
+
+#include <unordered_map>
+
+#include "backends/cpu/lowering/kernel.h"
+#include "runtime/compile/program_builder.h"
+
+namespace flatgrad::cpu {
+
+using runtime::ProgramBuilder;
+
+constexpr bool IsFloat32(DType dtype) { return dtype == kFloat32; }
+
+template <typename P>
+struct Lowering {
+  bool (*takes)(DType first_operand) = nullptr;  // Without this, any.
+  // Adds the primitive to a program, or the CPU's own in its place, and makes dense whichever
+  // operands the kernel needs so. Without this, all are made dense.
+  Ids (*rewrite)(const P&, Ids inputs, ProgramBuilder&) = nullptr;
+  Kernel (*lower)(const P&, const KernelSpec&) = nullptr;  // Unless it is always rewritten.
+};
+
+class Lowerings {
+ public:
+  struct Rule {
+    bool (*takes)(DType);
+    std::function<Ids(const ops::Primitive&, Ids, ProgramBuilder&)> rewrite;
+    std::function<Kernel(const ops::Primitive&, const KernelSpec&)> lower;
+  };
+
+  template <typename P>
+  void Add(const Lowering<P>& lowering) {
+    rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower)};
+  }
+
+  const Rule* Find(const ops::Primitive& primitive, DType first_operand) const {
+    const auto found = rules_.find(primitive.kind());
+    if (found == rules_.end()) return nullptr;
+    return found->second.takes == nullptr || found->second.takes(first_operand) ? &found->second
+                                                                                : nullptr;
+  }
+
+ private:
+  template <typename Result, typename P, typename... Rest>
+  static std::function<Result(const ops::Primitive&, Rest...)> Erased(Result (*typed)(const P&,
+                                                                                      Rest...)) {
+    if (typed == nullptr) return nullptr;
+    return [typed](const ops::Primitive& any, Rest... rest) { return typed(any.as<P>(), rest...); };
+  }
+
+  std::unordered_map<std::type_index, Rule> rules_;
+};
+
+}  // namespace flatgrad::cpu
