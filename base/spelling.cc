@@ -47,4 +47,8 @@ std::string DidYouMean(absl::string_view name, absl::Span<const absl::string_vie
   return nearest.empty() ? "" : absl::StrCat(" Did you mean ", Quoted(nearest), "?");
 }
 
+std::string DidYouMean(absl::string_view name, absl::Span<const std::string> known) {
+  return DidYouMean(name, std::vector<absl::string_view>(known.begin(), known.end()));
+}
+
 }  // namespace flatgrad

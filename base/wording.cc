@@ -1,18 +1,21 @@
 #include "base/wording.h"
 
-#include <vector>
+#include "base/refusal.h"
 
-#include "base/name_list.h"
-#include "base/spelling.h"
-
-namespace flatgrad::runtime {
+namespace flatgrad {
 
 std::string QuotedList(absl::Span<const std::string> names, size_t most) {
-  return NameList(names, most);
+  std::string list;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (index == most) return absl::StrCat(list, " and ", names.size() - most, " more");
+    const char* separator = index + 1 == names.size() ? " and " : ", ";
+    absl::StrAppend(&list, index == 0 ? "" : separator, Quoted(names[index]));
+  }
+  return list;
 }
 
-std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known) {
-  return DidYouMean(name, std::vector<absl::string_view>(known.begin(), known.end()));
+std::string Counted(int64_t count, const char* noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad

@@ -1,17 +1,16 @@
-// Lists of names in messages. Internal.
+// Lists and counts in messages. Internal.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
-#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad {
 
-// `"a", "b" and 3 more`, for a message.
+// `"a", "b" and 3 more`, with at most `most` names.
 std::string QuotedList(absl::Span<const std::string> names, size_t most = 12);
 
-// As in spelling.h.
-std::string DidYouMeanOneOf(absl::string_view name, absl::Span<const std::string> known);
+std::string Counted(int64_t count, const char* noun);  // "1 node", "2 nodes"
 
-}  // namespace flatgrad::runtime
+}  // namespace flatgrad

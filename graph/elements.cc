@@ -53,6 +53,17 @@ Tensor Permuted(const Tensor& array, IntSpan order) {
   return result;
 }
 
+bool FitsDeclared(IntSpan shape, IntSpan declared) {
+  return std::ranges::equal(shape, declared, [](int64_t size, int64_t wanted) {
+    return wanted == kAnySize || size == wanted;
+  });
+}
+
+TensorType Stacked(TensorType row, int64_t count) {
+  row.shape.insert(row.shape.begin(), count);
+  return row;
+}
+
 Shape WithoutOnes(IntSpan shape) {
   Shape rest;
   for (const int64_t size : shape) {

@@ -14,7 +14,11 @@ void CopyRows(const Tensor& array, IntSpan rows, std::byte* to);
 // A copy whose axis i is the array's axis order[i].
 Tensor Permuted(const Tensor& array, IntSpan order);
 
-Shape WithoutOnes(IntSpan shape);  // Without its axes of size 1.
+// Whether `shape` has the declared sizes, of which kAnySize stands for any.
+bool FitsDeclared(IntSpan shape, IntSpan declared);
+
+TensorType Stacked(TensorType row, int64_t count);  // With a new first axis.
+Shape WithoutOnes(IntSpan shape);                   // Without its axes of size 1.
 
 // With the axis `from` at the place `to`. An array is shared if those are equal, and else copied.
 Shape WithAxisMoved(Shape shape, int64_t from, int64_t to);

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/refusal.h"
 #include "base/spelling.h"
+#include "graph/elements.h"
 #include "graph/initializer.h"
 #include "graph/node_limit.h"
 #include "graph/topological_order.h"
@@ -13,12 +14,9 @@ namespace flatgrad {
 namespace {
 
 void CheckDefault(const Leaf& input) {
-  const auto fits = [](int64_t declared, int64_t size) {
-    return declared == kAnySize || declared == size;
-  };
   const DType dtype = input.dtype.value_or(input.data.dtype());
   const Shape shape = input.shape.value_or(input.data.shape());
-  if (dtype == input.data.dtype() && std::ranges::equal(shape, input.data.shape(), fits)) return;
+  if (dtype == input.data.dtype() && FitsDeclared(input.data.shape(), shape)) return;
   Refuse("it is declared as ", NameOf(dtype), ToString(shape), ", but its default is ",
          ToString(input.data.type()));
 }

@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "base/name_list.h"
+#include "base/wording.h"
+#include "graph/elements.h"
 
 namespace flatgrad {
 namespace {
@@ -65,14 +66,13 @@ std::string Describe(const PublishedPictures& published) {
 }
 
 std::string Describe(const ColumnInput& input, bool takes_labels, bool from_folders) {
-  constexpr size_t kShown = 12;
   const std::vector<std::string>& classes = input.features[0].words;
   const bool has_classes = takes_labels && !classes.empty();
   std::vector<std::string> names;
   for (const Feature& feature : input.features) names.push_back(feature.column);
-  std::string columns = (names.size() == 1 ? "column " : "columns ") + NameList(names, kShown);
+  std::string columns = (names.size() == 1 ? "column " : "columns ") + QuotedList(names);
   if (has_classes) {
-    return absl::StrCat(classes.size(), " classes (", NameList(classes, kShown), ") from ",
+    return absl::StrCat(classes.size(), " classes (", QuotedList(classes), ") from ",
                         from_folders ? "the folders" : columns);
   }
   const auto is_number = [](const Feature& feature) { return feature.words.empty(); };
@@ -83,11 +83,7 @@ std::string Describe(const ColumnInput& input, bool takes_labels, bool from_fold
 
 }  // namespace
 
-TensorType ColumnInput::Batch(int64_t samples) const {
-  TensorType type = sample;
-  type.shape.insert(type.shape.begin(), samples);
-  return type;
-}
+TensorType ColumnInput::Batch(int64_t samples) const { return Stacked(sample, samples); }
 
 std::optional<LevelScaling> LevelScaling::Named(absl::string_view name, int64_t channels) {
   const auto* named = std::ranges::find(kScalings, name, &NamedScaling::name);

@@ -1,7 +1,5 @@
 #include "graph/stored_training.h"
 
-#include <charconv>
-
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -50,10 +48,7 @@ void ForEachField(Training& training, Visit visit) {
 std::string ToText(const std::string& text) { return text; }
 std::string ToText(bool flag) { return flag ? "true" : ""; }
 std::string ToText(int64_t count) { return absl::StrCat(count); }
-std::string ToText(double number) {
-  char digits[32];
-  return {digits, std::to_chars(digits, std::end(digits), number).ptr};
-}
+std::string ToText(double number) { return Attr(number).ToString(); }
 std::string ToText(const Table& table) {
   std::string text;
   for (const auto& [key, value] : table) {

@@ -9,7 +9,7 @@
 #include "absl/strings/strip.h"
 #include "base/joined.h"
 #include "base/refusal.h"
-#include "base/wording.h"
+#include "base/spelling.h"
 
 namespace flatgrad::api {
 namespace {
@@ -76,7 +76,7 @@ void Flag::Take(const std::vector<std::string>& words, Options& options) const {
 }
 
 std::string DescribeUnexpected(const std::string& word, absl::Span<const std::string> known) {
-  return absl::StrCat("unexpected ", Quoted(word), ".", runtime::DidYouMeanOneOf(word, known));
+  return absl::StrCat("unexpected ", Quoted(word), ".", DidYouMean(word, known));
 }
 
 }  // namespace flatgrad::api

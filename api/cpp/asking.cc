@@ -172,7 +172,7 @@ runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const Value
     std::vector<runtime::Seed> seeds = runtime::SeedsFor(ends);
     if (given.upstreams.is_given()) {
       seeds = runtime::AppendUpstreams(graph_, ends, upstreams, known, control);
-      if (!known) NoteAdded(graph_, runtime::SeededValues(seeds), &CallOptions::upstreams, fed);
+      if (!known) NoteAdded(graph_, runtime::ValuesOf(seeds), &CallOptions::upstreams, fed);
     }
     std::vector<runtime::Tangent> tangents;
     if (call != kGrad) {
@@ -186,7 +186,7 @@ runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const Value
         call == kGrad
             ? runtime::RequestGradients(std::move(graph_), seeds, floats, options, warnings)
             : runtime::RequestHvp(std::move(graph_), seeds, tangents, options, warnings);
-    if (asked_.return_loss) AddToResults(runtime::SeededValues(seeds), request);
+    if (asked_.return_loss) AddToResults(runtime::ValuesOf(seeds), request);
     return request;
   });
 }

@@ -4,6 +4,7 @@
 #include "api/cpp/model_state.h"
 #include "api/cpp/prepared_call.h"
 #include "api/options/reader.h"
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
@@ -30,9 +31,8 @@ std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs,
     const ValueId value = model.graph.Find(name);
     if (value == kNoValue || model.leaves[value] == nullptr) {
       const Names known = runtime::NamesOf(model.graph, model.graph.LeavesOf(LeafKind::kInput));
-      Refuse("no input or parameter is named ", Quoted(name), ".",
-             runtime::DidYouMeanOneOf(name, known), " The model's inputs are ",
-             known.empty() ? "none" : runtime::QuotedList(known), ".");
+      Refuse("no input or parameter is named ", Quoted(name), ".", DidYouMean(name, known),
+             " The model's inputs are ", known.empty() ? "none" : QuotedList(known), ".");
     }
     if (model.leaves[value]->kind != LeafKind::kInput) weights.push_back(value);
   }

@@ -64,7 +64,7 @@ CheckResult RunCheck(Job& job, const Settings& settings) {
     check.losses = names;
   check.upstreams = asking.ArraysFor(upstreams, ends, "output");
   Require(upstreams.paths.empty() || !check.upstreams.empty(),
-          "no array of --upstream is named like ", runtime::QuotedList(names),
+          "no array of --upstream is named like ", QuotedList(names),
           ". Write --upstream NAME=FILE.");
   check.against = Dumps(job, settings.job.against);
   return job.OnModel([&] { return OrRefuse(Check(graph, inputs, check)); });

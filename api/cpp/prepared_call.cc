@@ -12,7 +12,7 @@ namespace {
 // No globs, since each has an array.
 Names Exactly(const Graph& graph, const Names& names) {
   Require(runtime::NamesOf(graph, runtime::FindValues(graph, names)) == names,
-          "arrays go by exact names, but these are ", runtime::QuotedList(names), ".");
+          "arrays go by exact names, but these are ", QuotedList(names), ".");
   return names;
 }
 
@@ -55,7 +55,7 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
   const auto [request, inputs, added] = asking.Request(question.call);
   for (const std::string& name : question.into) {
     Require(std::ranges::count(request.names, name) > 0, "option \"into\" has a buffer for ",
-            Quoted(name), ", but the results are ", runtime::QuotedList(request.names), ".");
+            Quoted(name), ", but the results are ", QuotedList(request.names), ".");
   }
   auto call = std::make_shared<PreparedCall>(PreparedCall{
       .question = question, .results = request.names, .warnings = std::move(job.warnings)});

@@ -1,5 +1,6 @@
 #include "ops/vocabulary/loop.h"
 
+#include "graph/elements.h"
 #include "ops/language/tracer.h"
 #include "ops/support/indexing.h"
 #include "ops/vocabulary/control_ops.h"
@@ -130,11 +131,6 @@ Exprs LoopCall::Unroll() const {
 
 Expr AsCondition(ops::ExprSpan results) {
   return Cast(AsScalar(results[0], "the condition"), kBool);
-}
-
-TensorType Stacked(TensorType row, int64_t count) {
-  row.shape.insert(row.shape.begin(), count);
-  return row;
 }
 
 }  // namespace flatgrad::runtime

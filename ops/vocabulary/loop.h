@@ -92,6 +92,4 @@ struct LoopCall : Loop {
 // From the results of a loop's `cond`.
 ops::Expr AsCondition(ops::ExprSpan results);
 
-TensorType Stacked(TensorType row, int64_t count);
-
 }  // namespace flatgrad::runtime

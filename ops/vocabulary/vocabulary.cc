@@ -18,11 +18,6 @@ namespace {
 using ops::Expr;
 using ops::Exprs;
 
-void InNode(const Node& node, absl::FunctionRef<void()> work) {
-  const absl::Status status = GuardedStatus(work);
-  if (!status.ok()) OrRefuse(Within(Describe(node), status));
-}
-
 // A hand-written partner gets no help with broadcasts: a wrong shape is a fault in it.
 Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backward& backward) {
   Exprs operands(backward.inputs().begin(), backward.inputs().end());
@@ -47,6 +42,11 @@ Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backwa
 }
 
 }  // namespace
+
+void InNode(const Node& node, absl::FunctionRef<void()> work) {
+  const absl::Status status = GuardedStatus(work);
+  if (!status.ok()) OrRefuse(Within(Describe(node), status));
+}
 
 Callee::Callee(const Graph& whole)
     : function(&whole), inputs(whole.LeavesOf(LeafKind::kInput)), outputs(whole.outputs) {}

@@ -14,6 +14,9 @@ class Vocabulary;
 struct BranchCall;  // control_ops.h
 struct LoopCall;    // loop.h
 
+// Puts the node before the message of `work`'s refusal, or of its failure to allocate.
+void InNode(const Node& node, absl::FunctionRef<void()> work);
+
 // A function, or the part of one that lies between some of its values.
 struct Callee {
   Callee() = default;
@@ -52,7 +55,7 @@ class Vocabulary {
   // Applies the node to its operands in `values`, and stores its results there. A refusal names it.
   void Expand(const Node& node, ops::Tracer& tracer, std::vector<ops::Expr>& values) const;
 
-  // The functions that a node may run at once: the one that it names, those that it is a partner
+  // The functions that a node itself may run: the one that it names, those that it is a partner
   // of, and the bodies of a branch or a loop, with their partners if it is one.
   std::vector<const Graph*> Callees(const Node& node) const;
 

@@ -4,17 +4,13 @@
 #include <deque>
 
 #include "base/wording.h"
+#include "graph/elements.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::debug {
 namespace {
-
-bool SameButForOnes(Shape a, Shape b) {
-  for (Shape* shape : {&a, &b})
-    shape->erase(std::remove(shape->begin(), shape->end(), 1), shape->end());
-  return a == b;
-}
 
 // Another engine's array, and what it stands for.
 struct Dumped {
@@ -40,7 +36,7 @@ std::vector<Dumped> Match(const Trace& trace, const NamedTensors& theirs) {
   }
   std::vector<Dumped> matched;
   for (const bool gradient : {false, true}) {
-    for (const Quantity quantity : Computed(trace, AllValues(graph), gradient)) {
+    for (const Quantity quantity : Computed(trace, runtime::AllValues(graph), gradient)) {
       if (!gradient && bare_gradient[quantity.id]) continue;
       const bool suffixed = gradient && !bare_gradient[quantity.id];
       const std::string name = graph.NameOf(quantity.id) + (suffixed ? ".grad" : "");
@@ -72,12 +68,12 @@ void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<
   Require(names.size() < theirs.size(),
           "no array to compare against is named like a value that the loss needs, "
           "or like its gradient, NAME.grad. The arrays are ",
-          runtime::QuotedList(names), ".");
+          QuotedList(names), ".");
   if (!names.empty()) {
     result.warnings.push_back(
         {.kind = "unmatched_arrays",
-         .message = absl::StrCat("Nothing that was computed is named ",
-                                 runtime::QuotedList(names, 4), ", so that was not compared."),
+         .message = absl::StrCat("Nothing that was computed is named ", QuotedList(names, 4),
+                                 ", so that was not compared."),
          .values = names});
   }
   std::deque<Problem> moved;
@@ -86,7 +82,7 @@ void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<
   for (size_t index = 0; index < matched.size(); ++index) {
     const auto& [name, tensor, quantity] = matched[index];
     const Value& ours = trace.values[quantity.In(trace)];
-    const bool fits = SameButForOnes(tensor.shape(), ours.tensor.shape());
+    const bool fits = WithoutOnes(tensor.shape()) == WithoutOnes(ours.tensor.shape());
     const double relative = !HoldsFloats(ours.tensor)
                                 ? 0
                                 : tolerance.value_or(std::max(usual, ToleranceOf(tensor.dtype())));

@@ -9,6 +9,7 @@
 #include "runtime/debug/comparison.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/recognise/stabilise.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -162,7 +163,8 @@ void CheckPlansAgainst(const Trace& trace, CheckResult& result) {
     if (!fault) continue;
     // Asking for every value shows where it starts, unless that undoes the optimisation at fault.
     result.faults.push_back(
-        CheckPlan(trace, Computed(trace, AllValues(*problem.graph), gradient)).value_or(*fault));
+        CheckPlan(trace, Computed(trace, runtime::AllValues(*problem.graph), gradient))
+            .value_or(*fault));
     return;
   }
 }

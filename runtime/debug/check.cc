@@ -79,8 +79,7 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
     const bool forward_only = problem.ends.empty() && options.losses.empty();
     if (forward_only) problem.ends = ends;
     Require(!problem.ends.empty(), "there is no float among ",
-            runtime::QuotedList(runtime::NamesOf(graph, ends)),
-            ", and only floats have gradients.");
+            QuotedList(runtime::NamesOf(graph, ends)), ", and only floats have gradients.");
   } else {
     ChooseUpstreams(options, inputs, problem);
   }

@@ -56,11 +56,6 @@ std::vector<Quantity> Computed(const Trace& trace, absl::Span<const ValueId> ids
   return quantities;
 }
 
-std::vector<ValueId> AllValues(const Graph& graph) {
-  const Ints all = Iota(graph.value_count());
-  return {all.begin(), all.end()};
-}
-
 Tensors FromTrace(const Trace& trace, absl::Span<const Quantity> quantities) {
   ValueIds values;
   for (const Quantity quantity : quantities) values.push_back(quantity.In(trace));

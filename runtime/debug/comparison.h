@@ -41,7 +41,6 @@ struct Quantity {
   }
 };
 
-std::vector<ValueId> AllValues(const Graph& graph);
 // Those that the trace holds, in the order in which they are computed.
 std::vector<Quantity> Computed(const Trace& trace, absl::Span<const ValueId> ids, bool gradient);
 Tensors FromTrace(const Trace& trace, absl::Span<const Quantity> quantities);

@@ -65,8 +65,7 @@ void FindUnreached(const Trace& trace, std::vector<Finding>& warnings) {
                   ? "This node passes none."
                   : "At these inputs, this node passes only zeros.";
     }
-    warning.message =
-        absl::StrCat("No gradient reaches ", runtime::QuotedList(names, 4), ". ", cause);
+    warning.message = absl::StrCat("No gradient reaches ", QuotedList(names, 4), ". ", cause);
     warning.values = std::move(names);
     warnings.push_back(std::move(warning));
   }

@@ -82,8 +82,4 @@ Ints PositionOf(int64_t flat_index, IntSpan shape) {
 
 std::string Shown(double number) { return std::isnan(number) ? "NaN" : absl::StrCat(number + 0.0); }
 
-std::string Counted(int64_t count, const char* noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-}
-
 }  // namespace flatgrad::debug

@@ -39,7 +39,6 @@ Tensor Jittered(const Tensor& tensor, uint64_t key);
 
 Ints PositionOf(int64_t flat_index, IntSpan shape);
 
-std::string Shown(double number);                      // "0.123457", "NaN", "-inf"
-std::string Counted(int64_t count, const char* noun);  // "1 node", "2 nodes"
+std::string Shown(double number);  // "0.123457", "NaN", "-inf"
 
 }  // namespace flatgrad::debug

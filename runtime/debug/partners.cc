@@ -8,6 +8,7 @@
 #include "ops/primitives/interpret.h"
 #include "ops/primitives/strides.h"
 #include "runtime/debug/checks.h"
+#include "runtime/debug/comparison.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -296,12 +297,10 @@ Outcome CheckStep(const Trace& trace, int index) {
     const Mismatch& mismatch = *judgement.mismatch;
     const Explanation explanation = bench.Explain(input, judgement);
     Finding fault = FaultAt(trace, step, input);
-    fault.element = PositionOf(mismatch.element, trace.values[step.inputs[input]].tensor.shape());
-    fault.got = mismatch.got;
-    fault.expected = mismatch.expected;
+    Place(fault, {.element = mismatch.element, .got = mismatch.got, .expected = mismatch.expected},
+          trace.values[step.inputs[input]].tensor);
     fault.pattern = explanation.pattern;
-    absl::StrAppend(&fault.message, " is ", Shown(mismatch.got),
-                    fault.element->empty() ? "" : " at " + ToString(*fault.element),
+    absl::StrAppend(&fault.message, " is ", Shown(mismatch.got), At(fault),
                     mismatch.real_upstream ? "" : " for a random upstream",
                     ", but finite differences give ", Shown(mismatch.expected), ".",
                     explanation.words.empty() ? "" : " ", explanation.words);

@@ -3,8 +3,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
+#include "base/wording.h"
 #include "runtime/debug/check.h"
-#include "runtime/debug/numbers.h"
 
 namespace flatgrad {
 namespace {
@@ -45,8 +45,7 @@ std::string List(absl::Span<const Finding> findings, const char* heading, int mo
   }
   for (const auto& [kind, count] : counts) {
     if (count > most)
-      absl::StrAppend(&text, heading, kind, " at ", debug::Counted(count - most, "more node"),
-                      "\n");
+      absl::StrAppend(&text, heading, kind, " at ", Counted(count - most, "more node"), "\n");
   }
   return text;
 }
@@ -54,12 +53,11 @@ std::string List(absl::Span<const Finding> findings, const char* heading, int mo
 }  // namespace
 
 std::string CheckResult::Text() const {
-  return absl::StrCat(List(faults, "FAULT ", kMaxFaultsOfAKind),
-                      List(warnings, "warning ", kMaxWarningsOfAKind),
-                      debug::Counted(std::ssize(faults), "fault"), ", ",
-                      debug::Counted(std::ssize(warnings), "warning"),
-                      ". Gradients: ", verdicts.right, " right, ", verdicts.wrong, " wrong, ",
-                      verdicts.at_kink, " at a kink, ", verdicts.cannot_tell, " cannot tell.\n");
+  return absl::StrCat(
+      List(faults, "FAULT ", kMaxFaultsOfAKind), List(warnings, "warning ", kMaxWarningsOfAKind),
+      Counted(std::ssize(faults), "fault"), ", ", Counted(std::ssize(warnings), "warning"),
+      ". Gradients: ", verdicts.right, " right, ", verdicts.wrong, " wrong, ", verdicts.at_kink,
+      " at a kink, ", verdicts.cannot_tell, " cannot tell.\n");
 }
 
 }  // namespace flatgrad

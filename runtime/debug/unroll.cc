@@ -114,8 +114,7 @@ class Unroller {
 
   ValueIds RunNode(const Node& node, Place place, const ValueIds& operands) {
     std::optional<ValueIds> results;
-    const absl::Status status = Guarded([&] { results = Enter(node, place, operands); });
-    if (!status.ok()) OrRefuse(Within(Describe(node), status));
+    runtime::InNode(node, [&] { results = Enter(node, place, operands); });
     if (!results) return Take(node, Step::kNode, place, operands);
     Require(results->size() >= node.outputs.size(), Describe(node), " lists too many outputs");
     if (place.frame >= 0) return *results;

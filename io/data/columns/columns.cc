@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
 #include "io/data/task/words.h"
@@ -158,7 +159,7 @@ size_t NamedTable::Find(const std::string& name) const {
   for (const std::string& key : {Composed(name), NameKey(name)}) {
     if (const auto found = places_.find(key); found != places_.end()) return found->second;
   }
-  Refuse(path_, ": it has no column ", Quoted(name), ".", DidYouMeanOneOf(name, names_),
+  Refuse(path_, ": it has no column ", Quoted(name), ".", DidYouMean(name, names_),
          " Its columns are ", QuotedList(names_), ".");
 }
 

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "io/archives/gzip.h"
 #include "io/arrays/array_file.h"
@@ -83,7 +84,7 @@ Source Parse(const std::string& text, absl::Span<const std::string> names, absl:
   }
   if (unknown_name) {
     Refuse(text, ": no ", noun, " is named ", Quoted(*unknown_name), ".",
-           DidYouMeanOneOf(*unknown_name, names), names.empty() ? "" : " The model has ",
+           DidYouMean(*unknown_name, names), names.empty() ? "" : " The model has ",
            QuotedList(names), names.empty() ? "" : ".");
   }
   return without_file.value_or(Source{text});

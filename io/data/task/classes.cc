@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
 #include "runtime/transform/values/descendants.h"
@@ -69,7 +70,7 @@ class Placer {
     Refuse("the model tells ", room_, " classes apart, ", QuotedList(classes),
            ", but the data also has ", Quoted(others[0].word), " (", Whereabouts(others[0]), ")",
            others.size() > 1 ? absl::StrCat(" and ", others.size() - 1, " more") : "", ".",
-           DidYouMeanOneOf(others[0].word, classes),
+           DidYouMean(others[0].word, classes),
            " Mend it or, if it is a class, give the model a new last layer with --new-head ",
            count_, ".");
   }

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
 
@@ -111,7 +112,7 @@ void WordCoder::Write(const std::string& word, Tensor& array, int64_t offset) co
   const std::optional<int64_t> code = finder_.Find(word);
   if (!code) {
     Refuse("the training data had no ", Quoted(word), ", but ", QuotedList(feature_.words), ".",
-           DidYouMeanOneOf(word, feature_.words));
+           DidYouMean(word, feature_.words));
   }
   if (feature_.one_hot) return array.Set(offset + *code, 1);
   array.Set(offset, static_cast<double>(*code));

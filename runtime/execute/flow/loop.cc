@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/joined.h"
+#include "graph/elements.h"
 #include "runtime/execute/flow/compiled_flow.h"
 #include "runtime/execute/flow/iteration.h"
 #include "runtime/transform/loops/hoist.h"

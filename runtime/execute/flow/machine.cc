@@ -4,6 +4,8 @@
 #include <cstring>
 #include <limits>
 
+#include "graph/elements.h"
+
 namespace flatgrad::runtime {
 
 // One walk back along the tape, and the gradients that have reached each slot.
@@ -168,9 +170,7 @@ Var Machine::Stack(VarSpan rows) {
   const Var* present = std::ranges::find_if(rows, &Var::operator bool);
   if (present == rows.end()) return {};
   const int64_t row_bytes = present->type().byte_count;
-  TensorType type = present->type();
-  type.shape.insert(type.shape.begin(), std::ssize(rows));
-  Var whole = pool_.Uninitialized(pool_.Intern(type));
+  Var whole = pool_.Uninitialized(pool_.Intern(Stacked(present->type(), std::ssize(rows))));
   std::byte* to = whole.data();
   for (const Var& row : rows) {
     to = row ? std::copy_n(row.data(), row_bytes, to) : std::fill_n(to, row_bytes, std::byte{0});

@@ -97,12 +97,11 @@ std::vector<Tensor> EvaluateNode(const Vocabulary& vocabulary, const Node& node,
   }
   vocabulary.Expand(local, tracer, values);
   std::vector<Tensor> results;
-  const absl::Status status = Guarded([&] {
+  InNode(node, [&] {
     for (const ValueId output : local.outputs) {
       results.push_back(output == kNoValue ? Tensor() : values[output].Read());
     }
   });
-  if (!status.ok()) OrRefuse(Within(Describe(node), status));
   return results;
 }
 

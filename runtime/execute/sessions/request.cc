@@ -125,12 +125,6 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
   return tangents;
 }
 
-std::vector<ValueId> SeededValues(absl::Span<const Seed> seeds) {
-  std::vector<ValueId> values;
-  for (const Seed& seed : seeds) values.push_back(seed.value);
-  return values;
-}
-
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   Recognise(graph, values);
   Request request{.names = NamesOf(graph, values), .variables = WeightsLeftInPlace(graph)};
@@ -141,7 +135,7 @@ Request RequestValues(Graph graph, std::vector<ValueId> values) {
 
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,
                          const DerivativeOptions& options, Warnings* warnings) {
-  JoinPieces(graph, SeededValues(seeds), wrt, options);
+  JoinPieces(graph, ValuesOf(seeds), wrt, options);
   std::vector<ValueId> results = AppendGradients(graph, seeds, wrt, warnings);
   return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
 }
@@ -158,7 +152,7 @@ Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
 Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
                    const DerivativeOptions& options, Warnings* warnings) {
   const std::vector<ValueId> wrt = ValuesOf(tangents);
-  JoinPieces(graph, SeededValues(seeds), wrt, options);
+  JoinPieces(graph, ValuesOf(seeds), wrt, options);
   std::vector<ValueId> results = AppendHvp(graph, seeds, tangents, warnings);
   return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
 }

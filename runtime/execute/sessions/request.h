@@ -26,8 +26,6 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
                                     const NamedTensors& directions, NamedTensors* inputs,
                                     const ops::RunControl& control = {});
 
-std::vector<ValueId> SeededValues(absl::Span<const Seed> seeds);
-
 struct Request {
   std::shared_ptr<const Graph> graph;
   std::vector<ValueId> results;

@@ -4,6 +4,7 @@
 
 #include "ops/language/signature.h"
 #include "ops/vocabulary/vocabulary.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -12,9 +13,7 @@ class Differentiation {
  public:
   Differentiation(Graph& graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt)
       : graph_(graph), vocabulary_(graph), seeds_(seeds), wrt_(wrt), terms_(graph.value_count()) {
-    std::vector<ValueId> targets;
-    for (const Seed& seed : seeds) targets.push_back(seed.value);
-    needed_ = graph.Ancestors(targets);
+    needed_ = graph.Ancestors(ValuesOf(seeds));
     vocabulary_.Check(needed_);
     MarkVarying();
     AppendPartners();
@@ -59,16 +58,13 @@ class Differentiation {
 
   // Marks the values that change smoothly with some `wrt`.
   void MarkVarying() {
-    varying_.resize(graph_.value_count());
-    for (const ValueId value : wrt_) varying_[value] = true;
+    varying_ = Marked(graph_, wrt_);
     for (const Node& node : graph_.nodes) {
       if (!ProducesAny(node, needed_)) continue;
       const ops::OpUse use = UseOf(node);
       bool varies = false;
       for (size_t index = 0; index < node.inputs.size(); ++index) varies |= Flows(node, use, index);
-      for (const ValueId output : node.outputs) {
-        if (varies && output != kNoValue) varying_[output] = true;
-      }
+      if (varies) MarkOutputs(node, varying_);
     }
   }
 
@@ -176,12 +172,6 @@ std::vector<ValueId> AppendGradients(Graph& graph, absl::Span<const Seed> seeds,
   Differentiation differentiation(graph, seeds, wrt);
   differentiation.ReportCutPaths(warnings);
   return differentiation.Gradients(wrt, ".grad");
-}
-
-std::vector<ValueId> ValuesOf(absl::Span<const Tangent> tangents) {
-  std::vector<ValueId> values;
-  for (const Tangent& tangent : tangents) values.push_back(tangent.value);
-  return values;
 }
 
 // The gradient J'u is linear in the upstream u, so that of v'J'u for u is Jv, whatever u is.

@@ -33,7 +33,13 @@ struct Tangent {
   ValueId value;
   ValueId direction;
 };
-std::vector<ValueId> ValuesOf(absl::Span<const Tangent> tangents);
+
+// Of a list of seeds or of tangents.
+std::vector<ValueId> ValuesOf(const auto& list) {
+  std::vector<ValueId> values;
+  for (const auto& each : list) values.push_back(each.value);
+  return values;
+}
 
 // Appends Jacobian-vector products: how each output moves with the tangents, named NAME.jvp.
 std::vector<ValueId> AppendJvp(Graph& graph, absl::Span<const ValueId> outputs,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/transform/values/value_names.h"
+
 namespace flatgrad::runtime {
 namespace {
 
@@ -26,8 +28,7 @@ bool IsBuiltin(const Vocabulary& vocabulary, const Node& node, absl::string_view
 
 // For each value of a function, the one that it is a copy of, or else itself.
 std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function) {
-  std::vector<ValueId> sources(function.value_count());
-  for (ValueId value = 0; value < function.value_count(); ++value) sources[value] = value;
+  std::vector<ValueId> sources = AllValues(function);
   for (const Node& node : function.nodes) {
     if (IsBuiltin(vocabulary, node, "identity")) sources[node.outputs[0]] = sources[node.inputs[0]];
   }
@@ -37,8 +38,7 @@ std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function
 // Marks the values that only rearrange a callee's inputs and constants. Computing them early is
 // harmless, since nothing can go wrong while they run.
 std::vector<bool> Rearrangements(const Vocabulary& vocabulary, const Callee& callee) {
-  std::vector<bool> marked(callee.function->value_count());
-  for (const ValueId input : callee.inputs) marked[input] = true;
+  std::vector<bool> marked = Marked(*callee.function, callee.inputs);
   for (const ValueId value : callee.function->LeavesOf(LeafKind::kConstant)) marked[value] = true;
   for (const Node& node : callee.function->nodes) {
     const ops::Op* op = WholeBuiltin(vocabulary, node);

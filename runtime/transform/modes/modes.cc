@@ -1,7 +1,6 @@
 #include "runtime/transform/modes/modes.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "base/random.h"
@@ -163,9 +162,7 @@ std::vector<ValueId> BatchNormStatistics(const Graph& graph) {
   Graph inlined = graph;
   const Vocabulary finite(graph);  // Refuses functions that recurse.
   InlineModalCalls(inlined);
-  std::vector<ValueId> all(graph.value_count());
-  std::iota(all.begin(), all.end(), 0);
-  std::vector<ValueId> statistics = Modes(inlined, all, /*asked=*/true).Statistics();
+  std::vector<ValueId> statistics = Modes(inlined, AllValues(graph), /*asked=*/true).Statistics();
   std::erase_if(statistics, [&](ValueId value) { return value >= graph.value_count(); });
   return statistics;
 }

@@ -21,15 +21,10 @@ Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
   for (const Node& node : graph.nodes) {
     // Asking for a shape reads no element.
     if (node.op == "shape_of" && graph.FindFunction(node.op) == nullptr) continue;
-    bool varies = false;
     for (const ValueId input : node.inputs) {
-      if (input == kNoValue) continue;
-      ++facts.readers[input];
-      varies |= facts.varies[input];
+      if (input != kNoValue) ++facts.readers[input];
     }
-    for (const ValueId output : node.outputs) {
-      if (varies && output != kNoValue) facts.varies[output] = true;
-    }
+    if (ReadsAny(node, facts.varies)) MarkOutputs(node, facts.varies);
   }
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind == LeafKind::kConstant && leaf.data && leaf.data.size() == 1 &&

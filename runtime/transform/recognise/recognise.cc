@@ -4,6 +4,7 @@
 
 #include "graph/trimming.h"
 #include "ops/language/tracer.h"
+#include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/recognise/match.h"
 #include "runtime/transform/recognise/stabilise.h"
 
@@ -50,11 +51,10 @@ Exprs Expand(const Found& found, const ops::Call& call) {
     for (const ValueId input : piece.inputs) {
       operands.push_back(input == kNoValue ? Expr() : values.at(input));
     }
-    const absl::Status status = GuardedStatus([&] {
+    InNode(piece, [&] {
       values[piece.outputs[0]] =
           call.tracer().Apply({ops::BuiltinOps().Find(piece.op)}, operands, piece.attrs, 1)[0];
     });
-    if (!status.ok()) OrRefuse(Within(Describe(piece), status));
   }
   const Expr plain = values.at(found.pieces.back().outputs[0]);
   const Expr fused = plain.dtype() == kFloat32 && plain.size() > 0 ? found.fusion(values) : Expr();

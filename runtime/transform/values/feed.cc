@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
+#include "graph/elements.h"
 #include "graph/metadata.h"
 
 namespace flatgrad::runtime {
@@ -39,22 +40,17 @@ std::string Describe(const Graph& graph, const Leaf& leaf) {
   return kKinds[static_cast<int>(leaf.kind)] + Quoted(graph.NameOf(leaf.value));
 }
 
-bool Fits(IntSpan shape, IntSpan declared) {
-  return std::ranges::equal(shape, declared, [](int64_t size, int64_t wanted) {
-    return wanted == kAnySize || size == wanted;
-  });
-}
-
 bool HasLooseShapes(const Graph& graph) {
   const auto found = graph.metadata.find(metadata::kLooseShapes);
   return found != graph.metadata.end() && found->second == "true";
 }
 
 absl::string_view ShapeHint(IntSpan shape, IntSpan declared) {
-  if (!declared.empty() && Fits(shape, declared.subspan(1))) {
+  if (!declared.empty() && FitsDeclared(shape, declared.subspan(1))) {
     return " For one sample, add a first axis of size 1.";
   }
-  if (shape.size() == 2 && Fits({shape[1], shape[0]}, declared)) return " It may be transposed.";
+  if (shape.size() == 2 && FitsDeclared({shape[1], shape[0]}, declared))
+    return " It may be transposed.";
   return std::ranges::count(declared, kAnySize) > 0 ? " -1 stands for any size." : "";
 }
 
@@ -85,7 +81,7 @@ Tensor Convert(const Tensor& array, DType dtype, absl::string_view what) {
 
 void CheckDeclaredShape(const Graph& graph, const Leaf& leaf, const TensorType& type,
                         Warnings* warnings) {
-  if (!leaf.shape || Fits(type.shape, *leaf.shape)) return;
+  if (!leaf.shape || FitsDeclared(type.shape, *leaf.shape)) return;
   std::string message =
       absl::StrCat(Describe(graph, leaf), " is declared as ", DeclaredType(leaf),
                    ", but its array is ", ToString(type), ".", ShapeHint(type.shape, *leaf.shape));

@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/joined.h"
 #include "base/refusal.h"
-#include "base/wording.h"
+#include "base/spelling.h"
 #include "graph/signature.h"
 
 namespace flatgrad::runtime {
@@ -13,7 +13,7 @@ namespace {
 
 [[noreturn]] void RefuseUnmatched(const Graph& graph, const std::string& pattern,
                                   absl::Span<const ValueId> among, absl::string_view noun) {
-  const std::string hint = DidYouMeanOneOf(pattern, NamesOf(graph, among));
+  const std::string hint = DidYouMean(pattern, NamesOf(graph, among));
   const bool is_glob = pattern.find_first_of("*?[") != std::string::npos;
   Refuse("no ", noun, is_glob ? " matches " : " is named ", Quoted(pattern), ".",
          hint.empty() ? " `flatgrad inspect --nodes` lists the names." : hint);
@@ -100,6 +100,11 @@ std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values) {
   std::vector<bool> marked(graph.value_count());
   for (const ValueId value : values) marked[value] = true;
   return marked;
+}
+
+std::vector<ValueId> AllValues(const Graph& graph) {
+  const Ints all = Iota(graph.value_count());
+  return {all.begin(), all.end()};
 }
 
 std::vector<ValueId> Distinct(absl::Span<const ValueId> values) {

@@ -22,6 +22,8 @@ std::vector<const Leaf*> IndexLeaves(const Graph& graph);
 // For each value, whether it is among `values`.
 std::vector<bool> Marked(const Graph& graph, absl::Span<const ValueId> values);
 
+std::vector<ValueId> AllValues(const Graph& graph);
+
 // `values` in their order, without repeats.
 std::vector<ValueId> Distinct(absl::Span<const ValueId> values);
 

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/refusal.h"
+#include "base/spelling.h"
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "runtime/transform/values/value_names.h"
@@ -108,7 +109,7 @@ void LoadWeights(Graph& graph, const NamedTensors& arrays, absl::Span<const Valu
   // A file that lists its module's tensors vouches that the others went into nothing.
   const bool may_mix = placed.values.empty() || (!unfilled.empty() && !tensors.absent);
   if (!spare.empty() && (may_mix || !doubt.empty())) {
-    const std::string hint = spare.size() == 1 ? DidYouMeanOneOf(spare[0], WeightNames(graph)) : "";
+    const std::string hint = spare.size() == 1 ? DidYouMean(spare[0], WeightNames(graph)) : "";
     Refuse(cause, unfilled.empty() ? "" : ", while none is for " + QuotedList(unfilled, 4),
            ", so no weight is replaced.", doubt.empty() ? "" : " ", doubt, hint);
   }
