@@ -35,7 +35,7 @@ class CheckIncludes(unittest.TestCase):
             ("ops/families/a.cc", "backends/cpu/kernels/gemm.h"),
             ("runtime/compile/a.cc", "runtime/execute/sessions/session.h"),
             ("runtime/execute/plans/a.cc", "runtime/execute/flow/loop.h"),
-            ("runtime/train/a.cc", "io/files/input_file.h"),
+            ("runtime/train/step/a.cc", "io/files/input_file.h"),
             ("backends/cpu/plans/a.cc", "ops/language/op.h"),
             ("io/models/fg/a.cc", "io/models/model_file.h"),
             ("cli/a.cc", "graph/graph.h"),
