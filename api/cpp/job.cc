@@ -14,7 +14,7 @@
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/modes/random_key.h"
-#include "runtime/transform/signature/batch_axes.h"
+#include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/weights/load_weights.h"

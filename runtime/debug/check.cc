@@ -1,7 +1,5 @@
 #include "runtime/debug/check.h"
 
-#include <algorithm>
-
 #include "absl/strings/strip.h"
 #include "base/wording.h"
 #include "ops/vocabulary/call_limits.h"

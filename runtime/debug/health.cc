@@ -1,6 +1,5 @@
 // Warnings about gradients that are right, but of little use.
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "absl/container/flat_hash_set.h"

@@ -5,7 +5,6 @@
 #include "absl/strings/str_format.h"
 #include "base/random.h"
 #include "base/threads.h"
-#include "ops/primitives/interpret.h"
 #include "ops/primitives/strides.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"

@@ -1,7 +1,6 @@
 // What the nodes of a graph show of its inputs, outputs and loss.
 #include "graph/graph_builder.h"
 #include "graph/signature.h"
-#include "runtime/transform/signature/batch_axes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "tests/graph/helpers.h"
 

@@ -6,10 +6,10 @@
 #include "base/random.h"
 #include "base/refusal.h"
 #include "io/models/fg/fg.h"
-#include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "tests/fuzz/seeds.h"
+#include "tests/support/reference.h"
 
 namespace flatgrad::testing {
 namespace {

@@ -1,7 +1,6 @@
 #include "runtime/execute/flow/machine.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
 #include "graph/elements.h"

@@ -1,6 +1,4 @@
 // Patterns that reduce over the trailing axes and broadcast the result back: norms and softmax.
-#include <algorithm>
-
 #include "runtime/transform/recognise/match.h"
 
 namespace flatgrad::runtime {

@@ -1,7 +1,5 @@
 // Samples lie on an input's first axis, unless a recurrence or PyTorch's attention takes them along
 // another.
-#include "runtime/transform/signature/batch_axes.h"
-
 #include "absl/strings/numbers.h"
 #include "base/refusal.h"
 #include "runtime/transform/signature/from_nodes.h"

@@ -2,7 +2,7 @@
 // graph, and takes time in proportion to the graph. What a file or the user has stated stays.
 #pragma once
 
-#include <vector>
+#include <string>
 
 #include "graph/graph.h"
 #include "graph/ports.h"
@@ -12,6 +12,11 @@ namespace flatgrad {
 // Renews all that the signature's ports hold from the nodes, and drops the entries of values that
 // the graph lacks.
 void DescribeFromNodes(Graph& graph);
+
+// Adds the user's word on where inputs have their samples, and renews what follows from it. Each
+// text is "INPUT=AXIS", or "AXIS" for the first input and for those whose declared shapes start as
+// that one's does. Unlike the rest, it refuses (refusal.h) a bad one.
+void StateBatchAxes(Graph& graph, absl::Span<const std::string> texts);
 
 // The signature's entry for any value, completed from the nodes. An output has just this.
 OutputMeaning MeaningOf(const Graph& graph, ValueId value);

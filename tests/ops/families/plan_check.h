@@ -12,10 +12,10 @@
 #include "base/refusal.h"
 #include "graph/graph_builder.h"
 #include "gtest/gtest.h"
-#include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "tests/support/checks.h"
+#include "tests/support/reference.h"
 
 namespace flatgrad::runtime {
 

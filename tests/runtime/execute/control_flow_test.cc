@@ -10,10 +10,10 @@
 #include "absl/strings/str_split.h"
 #include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
-#include "runtime/execute/sessions/reference.h"
 #include "runtime/execute/sessions/session.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "tests/support/checks.h"
+#include "tests/support/reference.h"
 
 namespace flatgrad::testing {
 namespace {

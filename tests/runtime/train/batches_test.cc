@@ -7,7 +7,6 @@
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/modes/random_key.h"
-#include "runtime/transform/signature/batch_axes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "tests/runtime/train/network.h"
 
