@@ -29,28 +29,30 @@ void CopyRows(const Tensor& array, IntSpan rows, std::byte* to) {
   }
 }
 
-Tensor Permuted(const Tensor& array, IntSpan order) {
-  const Ints stored = DenseStrides(array.shape());
-  Shape shape;
-  Ints strides;  // In bytes of the array.
-  for (const int64_t axis : order) {
-    shape.push_back(array.shape()[axis]);
-    strides.push_back(stored[axis] * SizeOf(array.dtype()));
-  }
+Tensor Strided(const Tensor& array, const Shape& shape, IntSpan strides) {
   Tensor result = Tensor::Uninitialized({array.dtype(), shape});
-  int moved = array.rank();  // The last axes that keep their places are copied as one run.
-  while (moved > 0 && order[moved - 1] == moved - 1) --moved;
-  const int64_t run = ElementCount(IntSpan(shape).subspan(moved)) * SizeOf(array.dtype());
+  const int width = SizeOf(array.dtype());
+  const Ints dense = DenseStrides(shape);
+  int moved = result.rank();  // The last axes that are dense already are copied as one run.
+  while (moved > 0 && strides[moved - 1] == dense[moved - 1]) --moved;
+  const int64_t run = ElementCount(IntSpan(shape).subspan(moved)) * width;
   Ints index(moved);
   for (int64_t to = 0, from = 0, end = result.bytes(); to < end; to += run) {
-    std::memcpy(result.mutable_data() + to, array.data() + from, run);
-    for (int axis = moved - 1; axis >= 0; --axis) {
-      from += strides[axis];
-      if (++index[axis] < shape[axis]) break;
+    std::memcpy(result.mutable_data() + to, array.data() + from * width, run);
+    int axis = moved - 1;
+    for (; axis >= 0 && index[axis] + 1 == shape[axis]; --axis) {
       from -= strides[axis] * std::exchange(index[axis], 0);
     }
+    if (axis < 0) break;
+    ++index[axis];
+    from += strides[axis];
   }
   return result;
+}
+
+Tensor Permuted(const Tensor& array, IntSpan order) {
+  return Strided(array, Permuted(array.shape(), order),
+                 Permuted(DenseStrides(array.shape()), order));
 }
 
 bool FitsDeclared(IntSpan shape, IntSpan declared) {

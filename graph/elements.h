@@ -11,6 +11,8 @@ bool AllFinite(const Tensor& tensor);  // True for integers.
 // writes its one element. It allocates nothing.
 void CopyRows(const Tensor& array, IntSpan rows, std::byte* to);
 
+// A dense copy of the elements that these strides reach, all of which must lie in the array.
+Tensor Strided(const Tensor& array, const Shape& shape, IntSpan strides);
 // A copy whose axis i is the array's axis order[i].
 Tensor Permuted(const Tensor& array, IntSpan order);
 

@@ -67,10 +67,6 @@ absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter w
   return arrays;
 }
 
-absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path) {
-  return LoadArrayFile(path, [](absl::string_view) { return true; });
-}
-
 absl::StatusOr<NamedTensors> ReadArrays(const InputFile& file, NameFilter wanted) {
   return Guarded([&] {
     NamedTensors arrays;

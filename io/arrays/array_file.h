@@ -16,8 +16,8 @@ using NameFilter = absl::FunctionRef<bool(absl::string_view name)>;
 // Recognises the format by content. `wanted` is asked about every name, and only the arrays that it
 // accepts are decoded. The single nameless array of a .npy or IDX file always comes, as "". Errors
 // start with the path.
-absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path, NameFilter wanted);
-absl::StatusOr<NamedTensors> LoadArrayFile(const std::string& path);
+absl::StatusOr<NamedTensors> LoadArrayFile(
+    const std::string& path, NameFilter wanted = [](absl::string_view) { return true; });
 
 // The same from an open file, or from memory, which the tensors may then share.
 absl::StatusOr<NamedTensors> ReadArrays(const InputFile& file, NameFilter wanted);

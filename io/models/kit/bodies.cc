@@ -4,7 +4,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/refusal.h"
-#include "graph/metadata.h"
 #include "io/models/kit/outline.h"
 
 namespace flatgrad::importers {
@@ -23,12 +22,10 @@ class Outliner {
       : flat_(std::move(flat)),
         body_of_(flat_.value_count()),
         producers_(flat_.Producers()),
-        leaves_(flat_.value_count()) {
+        leaves_(flat_.value_count()),
+        random_key_(flat_.Find(draft.random_key.name())) {
     for (const auto& [name, body] : draft.body_of) {
       if (const ValueId value = flat_.Find(name); value != kNoValue) body_of_[value] = body;
-    }
-    if (const auto key = flat_.metadata.find(metadata::kRandomKey); key != flat_.metadata.end()) {
-      random_key_ = flat_.Find(key->second);
     }
     for (Leaf& leaf : flat_.leaves) {
       leaves_[leaf.value] = &leaf;
@@ -159,7 +156,7 @@ class Outliner {
   std::vector<int> body_of_;
   const std::vector<int> producers_;
   std::vector<Leaf*> leaves_;
-  ValueId random_key_ = kNoValue;
+  const ValueId random_key_;
 };
 
 }  // namespace

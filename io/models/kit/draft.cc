@@ -39,12 +39,12 @@ void Draft::AddNode(Node node) {
 }
 
 Value Draft::RandomKey() {
-  const auto [key, added] = graph.metadata.try_emplace(metadata::kRandomKey);
-  if (added) {
-    const Tensor zero = Tensor::Scalar(kInt64, 0);
-    key->second = AddStored({this, AddUnique("random_key")}, LeafKind::kConstant, zero).name();
+  if (!random_key) {
+    random_key = {this, AddUnique("random_key")};
+    AddStored(random_key, LeafKind::kConstant, Tensor::Scalar(kInt64, 0));
+    graph.metadata[metadata::kRandomKey] = random_key.name();
   }
-  return Named(key->second);
+  return random_key;
 }
 
 Body Draft::AddBody(const char* attribute, absl::FunctionRef<void(Body&)> fill) {
@@ -61,6 +61,13 @@ Graph Draft::Finish(absl::FunctionRef<void(Graph&)> while_flat) {
   while_flat(flat);
   if (body_count_ > 0) return OutlineBodies(*this, std::move(flat));
   return flat;
+}
+
+std::vector<bool> UsedValues(const Graph& graph) {
+  std::vector<bool> used(graph.value_count());
+  for (const Node& node : graph.nodes) MarkOperands(node, used);
+  for (const ValueId output : graph.outputs) used[output] = true;
+  return used;
 }
 
 Graph Checked(Graph& unchecked) {

@@ -79,11 +79,12 @@ class Draft {
   Body AddBody(const char* attribute, absl::FunctionRef<void(Body&)> fill);
 
   // Checks and sorts the graph as Checked does, shows it to `while_flat`, and then moves the bodies
-  // out into functions.
+  // out into functions. The result has no signature yet.
   Graph Finish(absl::FunctionRef<void(Graph&)> while_flat = [](Graph&) {});
 
   Graph graph;  // Its nodes are in any order, and it may have names that nothing uses.
   Allowance& allowance;
+  Value random_key;                               // If any node has asked for it.
   NodeWriter* writer = nullptr;                   // Of the file's node that is being translated.
   int open_body = 0;                              // 0 is the outermost graph.
   absl::flat_hash_map<std::string, int> body_of;  // For each value that a body defines.
@@ -95,6 +96,9 @@ class Draft {
 
   int body_count_ = 0;
 };
+
+// For each value, whether a node reads it or it is an output.
+std::vector<bool> UsedValues(const Graph& graph);
 
 // The graph as GraphBuilder::Build gives it, without the names that nothing uses. It takes the
 // nodes, leaves and functions of `unchecked`, and leaves its names.

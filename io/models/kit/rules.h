@@ -36,6 +36,14 @@ Values Spell(const Spelling<Node>& spelling, Node& node) {
   return std::visit(Speller{node}, spelling);
 }
 
+// A word as a template's argument, so that one function serves many rows: `Reduce<"reduce_sum">`.
+template <size_t kSize>
+struct Word {
+  constexpr Word(const char (&letters)[kSize]) { std::copy_n(letters, kSize, text); }
+
+  char text[kSize]{};
+};
+
 // A row of a table for ForeignNodes.
 template <typename Node = ForeignNode>
 struct Rule {

@@ -77,9 +77,7 @@ std::optional<std::string> UnsupportedAt(const auto& where, absl::FunctionRef<vo
 
 // The stand-ins for sequences and optionals, which only a node that cannot run reads.
 void DropUnreadStandIns(Graph& graph) {
-  std::vector<bool> used(graph.value_count());
-  for (const ValueId output : graph.outputs) used[output] = true;
-  for (const Node& node : graph.nodes) MarkOperands(node, used);
+  const std::vector<bool> used = UsedValues(graph);
   std::erase_if(graph.nodes,
                 [&](const Node& node) { return node.op == kNoTensor && !ProducesAny(node, used); });
   graph = Checked(graph);
@@ -108,13 +106,12 @@ class Reader {
       signature.tensors = RestoreModule(model, decoded_, draft_.tensor_allowance);
     }
 
-    ReserveNames(graph);
+    ReserveNames(graph, draft_.graph);
     AddInputs(graph);
     Scope scope = {.graph = &graph};
-    for (const auto& tensor : graph.initializer())
-      AddInitializer(draft_.Named(tensor.name()), tensor, scope);
-    for (const auto& sparse : graph.sparse_initializer())
-      AddInitializer(draft_.Named(NameIn(sparse)), sparse, scope);
+    ForEachInitializer(graph, [&](const std::string& name, const auto& proto) {
+      AddInitializer(draft_.Named(name), name, proto, scope);
+    });
     scope.Import(model.opset_import());
     for (const NodeProto& node : graph.node()) AddNode(node, scope);
     AddModelOutputs(graph, draft_);
@@ -133,19 +130,11 @@ class Reader {
   }
 
  private:
-  void ReserveNames(const onnx::GraphProto& graph) {
-    for (const auto& tensor : graph.initializer()) stored_.insert(tensor.name());
-    for (const auto& sparse : graph.sparse_initializer()) stored_.insert(sparse.values().name());
-    for (const absl::string_view name : stored_) draft_.graph.Intern(name);
-    for (const auto& input : graph.input()) draft_.graph.Intern(input.name());
-    for (const NodeProto& node : graph.node()) {
-      for (const std::string& output : node.output()) draft_.graph.Intern(output);
-    }
-  }
-
   void AddInputs(const onnx::GraphProto& graph) {
+    absl::flat_hash_set<absl::string_view> stored;
+    ForEachInitializer(graph, [&](const std::string& name, auto&) { stored.insert(name); });
     for (const onnx::ValueInfoProto& input : graph.input()) {
-      if (stored_.contains(input.name())) continue;
+      if (stored.contains(input.name())) continue;
       const auto where = [&] { return "input " + Quoted(input.name()); };
       const std::optional<std::string> feature =
           UnsupportedAt(where, [&] { AddModelInput(input, draft_); });
@@ -171,13 +160,9 @@ class Reader {
     return UnsupportedAt([&] { return "initializer " + Quoted(name); }, [&] { Decode(proto); });
   }
 
-  static const std::string& NameIn(const onnx::TensorProto& tensor) { return tensor.name(); }
-  static const std::string& NameIn(const onnx::SparseTensorProto& sparse) {
-    return sparse.values().name();
-  }
-
   template <typename Proto>
-  void AddInitializer(Value value, const Proto& proto, const Scope& scope) {
+  void AddInitializer(Value value, const std::string& name_in_file, const Proto& proto,
+                      const Scope& scope) {
     constexpr bool kIsDense = std::is_same_v<Proto, onnx::TensorProto>;
     if constexpr (kIsDense) {
       if (AddNarrowInitializer(model_, proto, value, draft_)) return;
@@ -188,7 +173,7 @@ class Reader {
     }
     draft_.AddStored(value, LeafKind::kParameter, Decode(proto));
     if (scope.graph == nullptr) return;
-    places_[name] = {scope.graph, NameIn(proto)};
+    places_[name] = {scope.graph, name_in_file};
     if constexpr (kIsDense) initializers_[&proto] = name;
   }
 
@@ -373,13 +358,11 @@ class Reader {
       return inner.values[name] =
                  name.empty() ? draft_.Named(name) : draft_.Fresh(inner.prefix + name);
     };
-    const auto store = [&](const std::string& name, const auto& proto) {
+    ForEachInitializer(graph, [&](const std::string& name, const auto& proto) {
       if (inner.values.contains(name)) return;  // The default of an input, which is always given.
-      AddInitializer(define(name), proto, inner);
+      AddInitializer(define(name), name, proto, inner);
       draft_.body_of.erase(inner.values[name].name());  // Weights belong to the main graph.
-    };
-    for (const auto& tensor : graph.initializer()) store(tensor.name(), tensor);
-    for (const auto& sparse : graph.sparse_initializer()) store(sparse.values().name(), sparse);
+    });
     for (const NodeProto& node : graph.node()) {
       for (const std::string& output : node.output()) {
         if (!inner.values.contains(output)) define(output);
@@ -438,7 +421,6 @@ class Reader {
   LocalFunctions functions_;
   Allowance text_allowance_;  // For the names and attributes that calls and adapters write out.
   OnnxDraft draft_;
-  absl::flat_hash_set<absl::string_view> stored_;  // The names of the initialisers.
   DecodedTensors decoded_;
   absl::flat_hash_map<const onnx::SparseTensorProto*, Tensor> dense_;
   StoredValues stored_values_;

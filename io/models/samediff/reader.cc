@@ -46,7 +46,7 @@ class Reader {
     for (const Variable* loss : source_.losses()) graph_.losses.push_back(ValueOf(loss));
     AddLackingLeaves();
     graph_.metadata[metadata::kLooseShapes] = "true";
-    ReplaceFrames(graph_);
+    ReplaceFrames(draft_);
     Graph graph = draft_.Finish();
     ReadTraining(file_, graph);
     return graph;
@@ -101,9 +101,7 @@ class Reader {
 
   // Strings mostly feed the messages of assertions, which are not translated.
   void AddLackingLeaves() {
-    std::vector<bool> used(graph_.value_count());
-    for (const Node& node : graph_.nodes) MarkOperands(node, used);
-    for (const ValueId output : graph_.outputs) used[output] = true;
+    const std::vector<bool> used = UsedValues(graph_);
     for (const Variable& variable : source_.variables()) {
       const absl::string_view lacking = LackingKind(*variable.flat);
       if (variable.producer != nullptr || lacking.empty() || !used[ValueOf(&variable)]) continue;

@@ -46,6 +46,14 @@ std::vector<TensorProto*> AllTensors(onnx::ModelProto& model) {
   return tensors;
 }
 
+void ReserveNames(const onnx::GraphProto& graph, Graph& names) {
+  for (const auto& input : graph.input()) names.Intern(input.name());
+  ForEachInitializer(graph, [&](const std::string& name, auto&) { names.Intern(name); });
+  for (const onnx::NodeProto& node : graph.node()) {
+    for (const std::string& output : node.output()) names.Intern(output);
+  }
+}
+
 ValueId AddUnusedName(Graph& names, absl::string_view wanted) {
   const ValueId fresh = names.value_count();
   std::string name(wanted);

@@ -34,6 +34,15 @@ namespace importers::onnx_format {
 std::vector<onnx::GraphProto*> AllGraphs(onnx::ModelProto& model);
 std::vector<onnx::TensorProto*> AllTensors(onnx::ModelProto& model);
 
+// Calls `visit` with the name and the message of each, dense or sparse.
+void ForEachInitializer(const onnx::GraphProto& graph, const auto& visit) {
+  for (const auto& tensor : graph.initializer()) visit(tensor.name(), tensor);
+  for (const auto& sparse : graph.sparse_initializer()) visit(sparse.values().name(), sparse);
+}
+
+// Adds the names that the graph defines, but for those inside its subgraphs, to those of `names`.
+void ReserveNames(const onnx::GraphProto& graph, Graph& names);
+
 // Adds `wanted` to the names in `names`, followed by their count if it is empty or taken. The
 // stream of a random node follows from its output's name, so this rule must not change.
 ValueId AddUnusedName(Graph& names, absl::string_view wanted);

@@ -2,8 +2,10 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "base/one_of.h"
 #include "graph/signature.h"
 #include "io/models/onnx/file/standard.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -15,20 +17,16 @@ bool NamesTheBatch(const onnx::TensorShapeProto::Dimension& dim) {
           dim.dim_param().find_first_of("*+/") == std::string::npos);
 }
 
-void StateInputs(const onnx::ModelProto& model, const Graph& graph, Ports& ports) {
+void StateInputs(const onnx::ModelProto& model, const runtime::Walk& walk, Ports& ports) {
   const bool is_classical =
       model.producer_name() == "skl2onnx" ||
       std::ranges::any_of(model.graph().node(), [](const onnx::NodeProto& node) {
         return node.domain() == kMlDomain && (absl::EndsWith(node.op_type(), "Classifier") ||
                                               absl::EndsWith(node.op_type(), "Regressor"));
       });
-  std::vector<bool> is_input(graph.value_count());
-  for (const Leaf& leaf : graph.leaves) {
-    is_input[leaf.value] = leaf.kind == LeafKind::kInput && !leaf.data;
-  }
   for (const onnx::ValueInfoProto& input : model.graph().input()) {
-    const ValueId value = graph.Find(input.name());
-    if (value == kNoValue || !is_input[value]) continue;
+    const Leaf* leaf = walk.LeafOf(walk.graph().Find(input.name()));
+    if (leaf == nullptr || leaf->kind != LeafKind::kInput || leaf->data) continue;
     InputMeaning& meaning = ports.inputs[input.name()];
     const auto& dims = input.type().tensor_type().shape().dim();
     if (!meaning.batch_axis && std::ranges::count_if(dims, NamesTheBatch) == 1) {
@@ -68,9 +66,8 @@ std::shared_ptr<const ClassList> ListOf(const Words& words, const Numbers& numbe
 // The classes that values are scores or labels for.
 class ClassFinder {
  public:
-  ClassFinder(const onnx::GraphProto& proto, const Graph& graph) : graph_(graph) {
+  ClassFinder(const onnx::GraphProto& proto, const runtime::Walk& walk) : walk_(walk) {
     for (const onnx::TensorProto& tensor : proto.initializer()) stored_[tensor.name()] = &tensor;
-    for (const Leaf& leaf : graph.leaves) leaves_[leaf.value] = &leaf;
     for (const onnx::NodeProto& node : proto.node()) {
       if (node.input().empty() || node.output().empty()) continue;
       if (node.op_type() == "ArgMax") scores_of_[node.output(0)] = node.input(0);
@@ -78,10 +75,8 @@ class ClassFinder {
       if (SumsShares(node)) shares_.insert(node.output(1));
     }
     for (const onnx::NodeProto& node : proto.node()) {
-      constexpr absl::string_view kKeepClasses[] = {"Identity", "Cast", "Reshape", "Normalizer",
-                                                    "ZipMap"};
       if (node.input().empty() || node.output().empty() ||
-          std::ranges::count(kKeepClasses, node.op_type()) == 0) {
+          !IsOneOf(node.op_type(), {"Identity", "Cast", "Reshape", "Normalizer", "ZipMap"})) {
         continue;
       }
       if (shares_.contains(node.input(0))) shares_.insert(node.output(0));
@@ -111,8 +106,8 @@ class ClassFinder {
     const auto stored = stored_.extract(node.input(0));
     if (scores == scores_of_.end() || stored.empty()) return;
     Ints numbers;
-    if (const auto leaf = leaves_.find(graph_.Find(node.input(0))); leaf != leaves_.end()) {
-      const Tensor& data = leaf->second->data;
+    if (const Leaf* leaf = walk_.LeafOf(walk_.graph().Find(node.input(0)))) {
+      const Tensor& data = leaf->data;
       for (int64_t i = 0; data && !IsFloat(data.dtype()) && i < data.size(); ++i) {
         numbers.push_back(data.IntAt(i));
       }
@@ -122,9 +117,8 @@ class ClassFinder {
     lists_[node.output(0)] = list;
   }
 
-  const Graph& graph_;
+  const runtime::Walk& walk_;
   absl::flat_hash_set<absl::string_view> shares_;
-  absl::flat_hash_map<ValueId, const Leaf*> leaves_;
   absl::flat_hash_map<absl::string_view, const onnx::TensorProto*> stored_;
   absl::flat_hash_map<absl::string_view, absl::string_view> scores_of_;  // By their ArgMax.
   absl::flat_hash_map<absl::string_view, std::shared_ptr<const ClassList>> lists_;
@@ -134,8 +128,9 @@ class ClassFinder {
 
 void StatePorts(const onnx::ModelProto& model, Graph& graph) {
   Ports& ports = graph.EditSignature().ports;
-  StateInputs(model, graph, ports);
-  const ClassFinder finder(model.graph(), graph);
+  const runtime::Walk walk(graph);
+  StateInputs(model, walk, ports);
+  const ClassFinder finder(model.graph(), walk);
   int room = 16;  // For copies of a list. A classifier has two outputs.
   for (const onnx::ValueInfoProto& output : model.graph().output()) {
     const std::shared_ptr<const ClassList> list = finder.Of(output.name());

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "io/files/raw_tensor.h"
+#include "graph/elements.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -26,16 +26,9 @@ bool RepeatsAlong(const Tensor& data, int axis) {
 }
 
 Tensor FirstAlong(const Tensor& data, int axis) {
-  TensorType type = data.type();
-  const int64_t outer = ElementCount(IntSpan(type.shape).first(axis));
-  type.shape[axis] = 1;
-  Tensor first = Tensor::Uninitialized(type);
-  const int64_t stretch = first.bytes() / outer;
-  for (int64_t run = 0; run < outer; ++run) {
-    std::memcpy(first.mutable_data() + run * stretch, data.data() + run * (data.bytes() / outer),
-                stretch);
-  }
-  return first;
+  Shape shape = data.shape();
+  shape[axis] = 1;
+  return Strided(data, shape, DenseStrides(data.shape()));
 }
 
 // In tiles, since a tied embedding has tens of millions of elements.

@@ -14,14 +14,7 @@ ModelEditor::ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allow
       decoded_(decoded),
       allowance_(allowance),
       old_tensor_count_(graph_.initializer_size()) {
-  for (const onnx::GraphProto* graph : AllGraphs(model)) {
-    for (const auto& input : graph->input()) names_.Intern(input.name());
-    for (const auto& tensor : graph->initializer()) names_.Intern(tensor.name());
-    for (const auto& sparse : graph->sparse_initializer()) names_.Intern(sparse.values().name());
-    for (const auto& node : graph->node()) {
-      for (const std::string& output : node.output()) names_.Intern(output);
-    }
-  }
+  for (const onnx::GraphProto* graph : AllGraphs(model)) ReserveNames(*graph, names_);
   for (const auto& tensor : graph_.initializer())
     is_sound_ &= initializers_.emplace(tensor.name(), &tensor).second;
   for (int place = 0; place < graph_.node_size(); ++place)

@@ -69,18 +69,16 @@ struct Branching {
 
 class Structurer {
  public:
-  explicit Structurer(Graph& draft) : graph_(draft), originals_(Originals(draft)) {
+  explicit Structurer(Draft& draft) : graph_(draft.graph), originals_(Originals(graph_)) {
     CutLoops(graph_, originals_);
     SortTopologically(graph_);
     unplaced_ = std::exchange(graph_.nodes, {});
     copies_left_ = kMaxCopiesPerNode * (std::ssize(unplaced_) + graph_.value_count());
     Grow();
     // A function's own constants can decide shapes. Floats may get a gradient, and the key is fed.
-    const auto key = graph_.metadata.find(metadata::kRandomKey);
     for (const Leaf& leaf : graph_.leaves) {
       if (leaf.kind != LeafKind::kConstant || IsFloat(leaf.data.dtype())) continue;
-      if (key != graph_.metadata.end() && key->second == graph_.NameOf(leaf.value)) continue;
-      constants_[leaf.value] = leaf;
+      if (leaf.value != draft.random_key.id) constants_[leaf.value] = leaf;
     }
   }
 
@@ -373,11 +371,11 @@ class Structurer {
 
 }  // namespace
 
-void ReplaceFrames(Graph& draft) {
+void ReplaceFrames(Draft& draft) {
   const auto is_flow = [](const Node& node) {
     return IsOneOf(node.op, {kSwitchOp, kMergeOp, kEnterOp, kExitOp, kNextOp, kAfterOp});
   };
-  if (std::ranges::any_of(draft.nodes, is_flow)) Structurer(draft).Run();
+  if (std::ranges::any_of(draft.graph.nodes, is_flow)) Structurer(draft).Run();
 }
 
 }  // namespace flatgrad::importers::samediff

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/strings/str_cat.h"
-#include "graph/graph.h"
+#include "io/models/kit/draft.h"
 
 namespace flatgrad::importers::samediff {
 
@@ -24,6 +24,6 @@ inline constexpr char kAfterOp[] = "after";
 // A draft's nodes are in any order, and its loops are cycles. Afterwards it has none of the ops
 // above, but may have names that nothing defines or reads any more. What has no structured form
 // becomes an unsupported op, and a cycle that is no loop is refused (see refusal.h).
-void ReplaceFrames(Graph& draft);
+void ReplaceFrames(Draft& draft);
 
 }  // namespace flatgrad::importers::samediff

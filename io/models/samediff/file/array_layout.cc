@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/elements.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad::importers::samediff {
@@ -71,17 +72,7 @@ Tensor ElementsOf(const ArrayLayout& layout, DType dtype, const SharedBytes& byt
   const Tensor stored =
       TensorFromBytes({dtype, {std::ssize(bytes.view) / width}}, bytes, layout.order);
   RequireWithin(layout, stored.size());
-  Tensor result = Tensor::Uninitialized({dtype, layout.shape});
-  std::byte* elements = result.mutable_data();
-  for (int64_t index = 0, size = result.size(); index < size; ++index) {
-    int64_t from = 0;
-    for (int64_t rest = index, axis = std::ssize(layout.shape); axis-- > 0;
-         rest /= layout.shape[axis]) {
-      from += rest % layout.shape[axis] * layout.strides[axis];
-    }
-    std::memcpy(elements + index * width, stored.data() + from * width, width);
-  }
-  return result;
+  return Strided(stored, layout.shape, layout.strides);
 }
 
 }  // namespace flatgrad::importers::samediff

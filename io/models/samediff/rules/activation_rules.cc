@@ -69,6 +69,9 @@ Value Slope(absl::string_view op, Value x, Attrs attrs = {}) {
   return Apply(absl::StrCat(op, "_bp"), {x, Apply("ones_like", {x})}, std::move(attrs));
 }
 
+Value HardTanhSlope(Value x) { return Slope("clip", x, {{"min", -1.0}, {"max", 1.0}}); }
+Value GeluSlope(Value x) { return Slope("swish", x, {{"alpha", kGeluSharpness}}); }
+
 Value RationalTanhSlope(Value x) {
   const Value u = Abs((2.0 / 3) * x);
   const Value d = u + u * u + 1.41645 * u * Cube(u) + 1;
@@ -112,10 +115,6 @@ constexpr CustomRule kCustom[] = {
     {"log_softmax", +[](Translation& t) { return Softmax(t, "log_softmax"); }, kSecond},
 };
 
-constexpr OpType kSame = OpType::TransformSame;
-constexpr OpType kStrict = OpType::TransformStrict;
-constexpr OpType kScalar = OpType::Scalar;
-
 constexpr LegacyRule kLegacy[] = {
     {kSame, 6, "cube", Cube},
     {kStrict, 4, "tanhderivative", +[](Value x) { return Slope("tanh", x); }},
@@ -144,17 +143,11 @@ constexpr LegacyRule kLegacy[] = {
     {kScalar, 35, "leakyrelu", LeakyRelu},
     {kScalar, 39, "relu", Relu},
     {kScalar, 40, "relu6", Relu6},
-    {kStrict, 5, "hardtanhderivative",
-     +[](Value x) {
-       return Slope("clip", x, {{"min", -1.0}, {"max", 1.0}});
-     }},
+    {kStrict, 5, "hardtanhderivative", HardTanhSlope},
     {kStrict, 11, "rational_tanh_derivative", RationalTanhSlope},
     {kStrict, 12, "rectified_tanh_derivative",
      +[](Value x) { return Slope("relu", x) * Slope("tanh", x); }},
-    {kStrict, 54, "gelu_derivative",
-     +[](Value x) {
-       return Slope("swish", x, {{"alpha", kGeluSharpness}});
-     }},
+    {kStrict, 54, "gelu_derivative", GeluSlope},
     {kScalar, 7, "elu", Elu},
     {kScalar, 36, "leakyreluderivative", LeakyReluSlope},
 };

@@ -16,6 +16,8 @@ Value Gather(Translation& t) {
   return Apply("gather", {t[0], indices}, {{"axis", axis}});
 }
 
+Value GatherNd(Translation& t) { return Apply("gather_nd", {t[0], t.Index(1)}); }
+
 // The table is one input, or one input for each row. The indices come last.
 Value EmbeddingLookup(Translation& t) {
   if (!t.Has(2)) return Apply("gather", {t[0], t.Index(1)});
@@ -33,8 +35,9 @@ Value ScatterRows(Translation& t, Value x, Value updates, const char* reduction)
   const Value shape = Concat({ShapeOf(indices), Apply("shape_of", {x}, {{"start", 1}})}, 0);
   return Scatter(x, Column(indices), Apply("reshape", {updates, shape}), reduction);
 }
-Value ScatterRows(Translation& t, const char* reduction) {
-  return ScatterRows(t, t[0], t[2], reduction);
+template <Word kReduction>
+Value Rows(Translation& t) {
+  return ScatterRows(t, t[0], t[2], kReduction.text);
 }
 Value Negated(Value x) { return Apply("neg", {x}); }
 
@@ -46,19 +49,15 @@ Value Segments(Translation& t, Value x, bool counted, const char* reduction, dou
   const Value shape = Concat({AsList(count), Apply("shape_of", {x}, {{"start", 1}})}, 0);
   return Scatter(Apply("fill", {shape, Like(x, start)}), Column(t.Index(1)), x, reduction);
 }
-template <bool kCounted>
-Value SegmentSum(Translation& t) {
-  return Segments(t, t[0], kCounted, "add", 0);
-}
-template <bool kCounted>
-Value SegmentProduct(Translation& t) {
-  return Segments(t, t[0], kCounted, "mul", 1);
+template <bool kCounted, Word kReduction, int kStart>
+Value Combined(Translation& t) {
+  return Segments(t, t[0], kCounted, kReduction.text, kStart);
 }
 template <bool kCounted, bool kRoot = false>
 Value SegmentMean(Translation& t) {
   const Value sizes = Segments(t, Apply("ones_like", {t.Data(0)}), kCounted, "add", 0);
   const Value divisor = Apply("maximum", {sizes, Like(sizes, 1)});
-  return SegmentSum<kCounted>(t) / (kRoot ? Sqrt(divisor) : divisor);
+  return Combined<kCounted, "add", 0>(t) / (kRoot ? Sqrt(divisor) : divisor);
 }
 
 // An empty segment gives 0 or, if they are counted, the dtype's most distant finite number.
@@ -225,10 +224,7 @@ Values ListDifference(Translation& t) {
 constexpr CustomRule kCustom[] = {
     {"gather", Gather},
     {"embedding_lookup", EmbeddingLookup},
-    {"gather_nd",
-     +[](Translation& t) {
-       return Apply("gather_nd", {t[0], t.Index(1)});
-     }},
+    {"gather_nd", GatherNd},
     {"scatter_nd",
      +[](Translation& t) {
        return Scatter(Apply("fill", {t[2], Like(t[1], 0)}), t[0], t[1], "add");
@@ -236,24 +232,24 @@ constexpr CustomRule kCustom[] = {
     {"scatter_nd_update", +[](Translation& t) { return Scatter(t[0], t[1], t[2], "none"); }},
     {"scatter_nd_add", +[](Translation& t) { return Scatter(t[0], t[1], t[2], "add"); }},
     {"scatter_nd_sub", +[](Translation& t) { return Scatter(t[0], t[1], Negated(t[2]), "add"); }},
-    {"scatter_upd ScatterUpdate", +[](Translation& t) { return ScatterRows(t, "none"); }},
-    {"scatter_add ScatterAdd", +[](Translation& t) { return ScatterRows(t, "add"); }},
-    {"scatter_mul ScatterMul", +[](Translation& t) { return ScatterRows(t, "mul"); }},
-    {"scatter_max ScatterMax", +[](Translation& t) { return ScatterRows(t, "max"); }},
-    {"scatter_min ScatterMin", +[](Translation& t) { return ScatterRows(t, "min"); }},
+    {"scatter_upd ScatterUpdate", Rows<"none">},
+    {"scatter_add ScatterAdd", Rows<"add">},
+    {"scatter_mul ScatterMul", Rows<"mul">},
+    {"scatter_max ScatterMax", Rows<"max">},
+    {"scatter_min ScatterMin", Rows<"min">},
     {"scatter_sub ScatterSub",
      +[](Translation& t) { return ScatterRows(t, t[0], Negated(t[2]), "add"); }},
     {"scatter_div ScatterDiv",
      +[](Translation& t) {
        return t[0] / ScatterRows(t, Apply("ones_like", {t[0]}), t[2], "mul");
      }},
-    {"segment_sum", SegmentSum<false>, kLast},
-    {"segment_prod", SegmentProduct<false>, kLast},
+    {"segment_sum", Combined<false, "add", 0>, kLast},
+    {"segment_prod", Combined<false, "mul", 1>, kLast},
     {"segment_mean", SegmentMean<false>, kLast},
     {"segment_max", +[](Translation& t) { return SegmentExtreme(t, false, true); }, kLast},
     {"segment_min", +[](Translation& t) { return SegmentExtreme(t, false, false); }, kLast},
-    {"unsorted_segment_sum", SegmentSum<true>, kLast},
-    {"unsorted_segment_prod", SegmentProduct<true>, kLast},
+    {"unsorted_segment_sum", Combined<true, "add", 0>, kLast},
+    {"unsorted_segment_prod", Combined<true, "mul", 1>, kLast},
     {"unsorted_segment_mean", SegmentMean<true>, kLast},
     {"unsorted_segment_sqrt_n", SegmentMean<true, true>, kLast},
     {"unsorted_segment_max", +[](Translation& t) { return SegmentExtreme(t, true, true); }, kLast},

@@ -5,11 +5,20 @@ namespace flatgrad::importers::samediff {
 namespace {
 
 // Inputs are predictions, weights and labels, and the first argument is the reduction.
-Value Loss(Translation& t, absl::string_view op, Attrs attrs = {}) {
+Value LossWith(Translation& t, absl::string_view op, Attrs attrs) {
   constexpr const char* kReductions[] = {"none", "sum", "by_weight", "by_count"};
   attrs.Set("reduction", kReductions[t.Mode(0, 4)]);
   return Apply(op, t.Inputs(3), std::move(attrs));
 }
+
+// The first real is the attribute `kSetting`, if there is one.
+template <Word kOp, Word kSetting = "">
+Value Loss(Translation& t) {
+  return LossWith(t, kOp.text, *kSetting.text ? Attrs{{kSetting.text, t.Real(0)}} : Attrs());
+}
+
+Value Poisson(Translation& t) { return LossWith(t, "log_poisson_loss", {{"full", t.Flag(1)}}); }
+Value Cosine(Translation& t) { return LossWith(t, "cosine_distance_loss", {{"axis", t.Int(1)}}); }
 
 Value DenseEntropy(Translation& t) {
   const int64_t axis = t.Int(0, -1);
@@ -41,45 +50,19 @@ Value WeightedEntropy(Translation& t) {
 
 constexpr CustomRule kCustom[] = {
     {"l2_loss", +[](Value x) { return 0.5 * Apply("reduce_sqnorm", {x}); }},
-    {"log_loss",
-     +[](Translation& t) {
-       return Loss(t, "log_loss", {{"epsilon", t.Real(0)}});
-     },
-     kLoss, Role::kLoss},
-    {"absolute_difference_loss",
-     +[](Translation& t) { return Loss(t, "absolute_difference_loss"); }, kLoss, Role::kLoss},
-    {"mean_sqerr_loss", +[](Translation& t) { return Loss(t, "mean_sqerr_loss"); }, kLoss,
+    {"log_loss", Loss<"log_loss", "epsilon">, kLoss, Role::kLoss},
+    {"absolute_difference_loss", Loss<"absolute_difference_loss">, kLoss, Role::kLoss},
+    {"mean_sqerr_loss", Loss<"mean_sqerr_loss">, kLoss, Role::kLoss},
+    {"mean_pairwssqerr_loss", Loss<"mean_pairwssqerr_loss">, kLoss, Role::kLoss},
+    {"hinge_loss", Loss<"hinge_loss">, kLoss, Role::kLoss},
+    {"huber_loss", Loss<"huber_loss", "delta">, kLoss, Role::kLoss},
+    {"sigm_cross_entropy_loss", Loss<"sigm_cross_entropy_loss", "smoothing">, kLoss, Role::kLoss},
+    {"softmax_cross_entropy_loss", Loss<"softmax_cross_entropy_loss", "smoothing">, kLoss,
      Role::kLoss},
-    {"hinge_loss", +[](Translation& t) { return Loss(t, "hinge_loss"); }, kLoss, Role::kLoss},
-    {"huber_loss",
-     +[](Translation& t) {
-       return Loss(t, "huber_loss", {{"delta", t.Real(0)}});
-     },
-     kLoss, Role::kLoss},
-    {"sigm_cross_entropy_loss",
-     +[](Translation& t) {
-       return Loss(t, "sigm_cross_entropy_loss", {{"smoothing", t.Real(0)}});
-     },
-     kLoss, Role::kLoss},
-    {"softmax_cross_entropy_loss",
-     +[](Translation& t) {
-       return Loss(t, "softmax_cross_entropy_loss", {{"smoothing", t.Real(0)}});
-     },
-     kLoss, Role::kLoss},
-    {"log_poisson_loss",
-     +[](Translation& t) {
-       return Loss(t, "log_poisson_loss", {{"full", t.Flag(1)}});
-     },
-     kLoss, Role::kLoss},
-    {"cosine_distance_loss",
-     +[](Translation& t) {
-       return Loss(t, "cosine_distance_loss", {{"axis", t.Int(1)}});
-     },
-     kLoss, Role::kLoss},
+    {"log_poisson_loss", Poisson, kLoss, Role::kLoss},
+    {"cosine_distance_loss", Cosine, kLoss, Role::kLoss},
     {"softmax_cross_entropy_loss_with_logits", DenseEntropy, kLoss, Role::kLoss},
     {"sparse_softmax_cross_entropy_loss_with_logits", SparseEntropy},
-    {"mean_pairwssqerr_loss", +[](Translation& t) { return Loss(t, "mean_pairwssqerr_loss"); },
-     kLoss, Role::kLoss},
     {"sparse_softmax_cross_entropy_loss_with_logits_grad", SparseEntropySlope},
     {"weighted_cross_entropy_with_logits", WeightedEntropy},
 };

@@ -34,7 +34,14 @@ Value Step(Value x, Value cutoff) { return CastLike(Apply("greater", {x, cutoff}
 Value ReplaceNans(Value x, Value y) { return Where(Apply("isnan", {x}), y, x); }
 Value LogWithBase(Value x, Value base) { return Apply("log", {x}) / Apply("log", {base}); }
 Value PowSlope(Value x, Value y) { return y * Apply("pow", {x, y + -1}); }
+Value LinSpace(Translation& t) { return Apply("linspace", {t.Data(0), t.Data(1), t.Index(2)}); }
 Value Axpy(Translation& t) { return (t.Has(2) ? t[2] : Like(t[0], t.Real(0, 1))) * t[0] + t[1]; }
+
+// x * op(y), which is 0 wherever x is.
+template <Word kOp>
+Value Times(Value x, Value y) {
+  return Apply("chain", {x, Apply(kOp.text, {y})});
+}
 
 Value MergeMaxIndex(Translation& t) {
   const Value position = Apply("mergemaxindex", t.Inputs(t.input_count()));
@@ -46,7 +53,7 @@ Value TruncateModulo(Value x, Value y) {
 }
 // x - floor(x / y) * y in x's dtype, in which the quotient of integers is already truncated.
 Value Modulo(Translation& t) {
-  const std::optional<DType> dtype = t.arguments().operands[t[0].id].dtype;
+  const std::optional<DType> dtype = t.DTypeOf(0);
   return Apply(dtype && IsInteger(*dtype) ? "truncatemod" : "floormod",
                {t[0], CastLike(t[1], t[0])});
 }
@@ -57,7 +64,7 @@ Value NearestRemainder(Value x, Value y) {
 
 // Rotates the bits of x, which turns them toward the top for a positive direction.
 Value Rotate(Translation& t, int direction) {
-  const std::optional<DType> dtype = t.arguments().operands[t[0].id].dtype;
+  const std::optional<DType> dtype = t.DTypeOf(0);
   if (!dtype || !IsInteger(*dtype)) Unsupported("of something other than integers");
   const int bytes = SizeOf(*dtype);
   const DType word = bytes == 1 ? kUInt8 : bytes == 2 ? kUInt16 : bytes == 4 ? kUInt32 : kUInt64;
@@ -145,18 +152,9 @@ constexpr CustomRule kCustom[] = {
     {"floormod", "floormod", kLast},
     {"mod", Modulo, kLast},
     {"reversemod", +[](Value x, Value y) { return TruncateModulo(y, x); }},
-    {"xdivy",
-     +[](Value x, Value y) {
-       return Apply("chain", {x, Apply("reciprocal", {y})});
-     }},
-    {"xlogy",
-     +[](Value x, Value y) {
-       return Apply("chain", {x, Apply("log", {y})});
-     }},
-    {"xlog1py",
-     +[](Value x, Value y) {
-       return Apply("chain", {x, Apply("log1p", {y})});
-     }},
+    {"xdivy", Times<"reciprocal">},
+    {"xlogy", Times<"log">},
+    {"xlog1py", Times<"log1p">},
     {"squaredsubtract squareddifference", "squaredsubtract", kLast},
     {"maximum", "maximum", kLast},
     {"minimum", "minimum", kLast},
@@ -205,10 +203,6 @@ constexpr CustomRule kCustom[] = {
     {"square", "square"},
     {"clipbyvalue ClipByValue", ClipByValue},
 };
-
-constexpr OpType kSame = OpType::TransformSame;
-constexpr OpType kStrict = OpType::TransformStrict;
-constexpr OpType kScalar = OpType::Scalar;
 
 constexpr LegacyRule kLegacy[] = {
     {kSame, 0, "abs", "abs"},
@@ -286,10 +280,7 @@ constexpr LegacyRule kLegacy[] = {
     {OpType::PairwiseBool, -1, "and", "boolean_and"},
     {OpType::PairwiseBool, -1, "or", "boolean_or"},
     {OpType::PairwiseBool, -1, "xor", "boolean_xor"},
-    {OpType::Random, 4, "linspace",
-     +[](Translation& t) {
-       return Apply("linspace", {t.Data(0), t.Data(1), t.Index(2)});
-     }},
+    {OpType::Random, 4, "linspace", LinSpace},
 };
 
 }  // namespace

@@ -7,22 +7,6 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-constexpr char kSum[] = "reduce_sum";
-constexpr char kMean[] = "reduce_mean";
-constexpr char kMax[] = "reduce_max";
-constexpr char kMin[] = "reduce_min";
-constexpr char kProduct[] = "reduce_prod";
-constexpr char kNorm1[] = "reduce_norm1";
-constexpr char kNorm2[] = "reduce_norm2";
-constexpr char kSquaredNorm[] = "reduce_sqnorm";
-constexpr char kLogSumExp[] = "reduce_logsumexp";
-constexpr char kAll[] = "reduce_all";
-constexpr char kAny[] = "reduce_any";
-constexpr char kArgMax[] = "argmax";
-constexpr char kArgMin[] = "argmin";
-constexpr char kCumulativeSum[] = "cumsum";
-constexpr char kCumulativeProduct[] = "cumprod";
-
 Value Same(Value x) { return x; }
 Value IsNan(Value x) { return Apply("isnan", {x}); }
 Value IsInfinite(Value x) { return Apply("isinf", {x}); }
@@ -30,18 +14,20 @@ Value IsZero(Value x) { return Cast(x == 0, kInt64); }
 Value IsNotZero(Value x) { return 1 - IsZero(x); }
 Value Surprise(Value x) { return -1 * x * Apply("log", {x}); }
 
-template <const char* kOp, Value (*kTerm)(Value) = Same>
+template <Word kOp, Value (*kTerm)(Value) = Same>
 Value Reduce(Translation& t) {
-  return Axes(t, 1).Reduce(kOp, kTerm(t.Data(0)));
+  return Axes(t, 1).Reduce(kOp.text, kTerm(t.Data(0)));
 }
 
-template <const char* kOp, Value (*kTerm)(Value) = Same>
+template <Word kOp, Value (*kTerm)(Value) = Same>
 Value Position(Translation& t) {
   const Axes axes(t, 1);
   // Without axes, the custom op gives a scalar even if it is to keep them.
   return (axes.all() && !t.arguments().legacy ? axes.Keeping(false) : axes)
-      .Position(kOp, kTerm(t[0]));
+      .Position(kOp.text, kTerm(t[0]));
 }
+
+Value Entropy(Translation& t) { return Reduce<"reduce_sum", Surprise>(t); }
 
 Value Variance(Translation& t) {
   const std::optional<bool> corrected =
@@ -53,12 +39,12 @@ Value Variance(Translation& t) {
   const Value variance = axes.Reduce("reduce_variance", x);
   if (!*corrected) return variance;
   // That of a single element stays 0.
-  const Value count = Cast(Apply(kProduct, {axes.ShapeWithin(x)}), kFloat64);
+  const Value count = Cast(Apply("reduce_prod", {axes.ShapeWithin(x)}), kFloat64);
   return variance * CastLike(count / Apply("maximum", {count + -1, Like(count, 1)}), x);
 }
 Value Deviation(Translation& t) { return Sqrt(Variance(t)); }
 Values Moments(Translation& t) {
-  return {Reduce<kMean>(t), Axes(t, 1).Reduce("reduce_variance", t.Data(0))};
+  return {Reduce<"reduce_mean">(t), Axes(t, 1).Reduce("reduce_variance", t.Data(0))};
 }
 
 // From a count, a sum and a sum of squares, which may be those of x less a shift.
@@ -73,7 +59,7 @@ Values SufficientStatistics(Translation& t) {
   const Axes axes = Axes(t, 1).Keeping(false);
   const Value sum = axes.Sum(t.Data(0));
   return {CastLike(Apply("size", {t[0]}) / Apply("size", {sum}), sum), sum,
-          axes.Reduce(kSquaredNorm, t.Data(0))};
+          axes.Reduce("reduce_sqnorm", t.Data(0))};
 }
 
 Value ReductionShape(Translation& t) {
@@ -84,7 +70,7 @@ Value ReductionShape(Translation& t) {
 // 1 at the first maximum over the axes, and 0 elsewhere.
 Value IsMax(Translation& t) {
   const Axes axes = Axes(t, 1).Keeping();
-  return CastLike(Apply("equals", {axes.Places(t[0]), axes.Position(kArgMax, t[0])}), t[0]);
+  return CastLike(Apply("equals", {axes.Places(t[0]), axes.Position("argmax", t[0])}), t[0]);
 }
 
 // The second operand of a distance has as many elements as x, or as go into one result.
@@ -95,13 +81,13 @@ Value Other(Translation& t) {
 }
 
 Value Dot(Translation& t) { return Axes(t, 2).Sum(t.Data(0) * Other(t)); }
-template <const char* kOp>
+template <Word kOp>
 Value Distance(Translation& t) {
-  return Axes(t, 2).Reduce(kOp, t.Data(0) - Other(t));
+  return Axes(t, 2).Reduce(kOp.text, t.Data(0) - Other(t));
 }
 Value Cosine(Translation& t) {
   const Axes axes(t, 2);
-  return Dot(t) / (axes.Reduce(kNorm2, t.Data(0)) * axes.Reduce(kNorm2, Other(t)));
+  return Dot(t) / (axes.Reduce("reduce_norm2", t.Data(0)) * axes.Reduce("reduce_norm2", Other(t)));
 }
 Value Jaccard(Translation& t) {
   const Axes axes(t, 2);
@@ -111,28 +97,29 @@ Value Jaccard(Translation& t) {
 // The share of the elements that differ.
 Value Hamming(Translation& t) {
   const Value x = t.Data(0);
-  return Axes(t, 2).Reduce(kMean, CastLike(Apply("not_equals", {x, Other(t)}), x));
+  return Axes(t, 2).Reduce("reduce_mean", CastLike(Apply("not_equals", {x, Other(t)}), x));
 }
 
 // The arguments are: exclusive, reverse, and the axes, through which the scan runs in row-major
 // order. Without any it runs through all of x.
-template <const char* kOp>
+template <Word kOp>
 Value Cumulative(Translation& t) {
   Attrs attrs = {{"exclusive", t.Int(0) == 1}, {"reverse", t.Int(1) == 1}};
   const Value x = t[0];
   if (!t.Has(1) && t.IntsFrom(2).empty())
-    return ReshapeLike(Apply(kOp, {Reshape(x, {-1})}, attrs), x);
-  if (!t.Has(1) && t.IntsFrom(2).size() == 1) return Apply(kOp, {x, t.ListFrom(1, 2)}, attrs);
+    return ReshapeLike(Apply(kOp.text, {Reshape(x, {-1})}, attrs), x);
+  if (!t.Has(1) && t.IntsFrom(2).size() == 1) return Apply(kOp.text, {x, t.ListFrom(1, 2)}, attrs);
   const Value listed = IsListed(x, t.ListFrom(1, 2));
   const Value others = Apply("boolean_not", {listed});
   const auto only = [](Value list, Value kept) { return Apply("compress", {list, kept}); };
   const Value axes = Arange(Apply("size", {listed}));
   const Value order = Concat({only(axes, others), only(axes, listed)}, 0);
   const Value moved = Apply("transpose", {x, order});
-  const Value sizes = Apply("stack", {Apply(kProduct, {only(ShapeOf(x), others)}),
-                                      Apply(kProduct, {only(ShapeOf(x), listed)})});
+  const Value sizes = Apply("stack", {Apply("reduce_prod", {only(ShapeOf(x), others)}),
+                                      Apply("reduce_prod", {only(ShapeOf(x), listed)})});
   attrs.Set("axis", 1);
-  const Value scanned = ReshapeLike(Apply(kOp, {Apply("reshape", {moved, sizes})}, attrs), moved);
+  const Value scanned =
+      ReshapeLike(Apply(kOp.text, {Apply("reshape", {moved, sizes})}, attrs), moved);
   return Apply("transpose", {scanned, Apply("scatter_elements", {axes, order, axes})});
 }
 
@@ -156,21 +143,22 @@ Value NthElement(Translation& t) {
 
 Value InTopK(Translation& t) {
   const Value own = Apply("gather_elements", {t[0], Reshape(t.Index(1), {-1, 1})}, {{"axis", 1}});
-  const Value better = Apply(kSum, {Cast(Apply("greater", {t[0], own}), kInt64)}, {{"axes", 1}});
+  const Value better =
+      Apply("reduce_sum", {Cast(Apply("greater", {t[0], own}), kInt64)}, {{"axes", 1}});
   return Apply("less", {better, t.ListFrom(2)});
 }
 
 constexpr CustomRule kCustom[] = {
-    {"reduce_sum", Reduce<kSum>, kBetween},
-    {"reduce_mean", Reduce<kMean>, kBetween},
-    {"reduce_max", Reduce<kMax>, kBetween},
-    {"reduce_min", Reduce<kMin>, kBetween},
-    {"reduce_prod", Reduce<kProduct>, kBetween},
-    {"reduce_norm1", Reduce<kNorm1>, kBetween},
-    {"reduce_norm2", Reduce<kNorm2>, kBetween},
-    {"reduce_sqnorm", Reduce<kSquaredNorm>, kBetween},
-    {"reduce_norm_max", Reduce<kMax, Abs>, kBetween},
-    {"reduce_logsumexp", Reduce<kLogSumExp>},
+    {"reduce_sum", Reduce<"reduce_sum">, kBetween},
+    {"reduce_mean", Reduce<"reduce_mean">, kBetween},
+    {"reduce_max", Reduce<"reduce_max">, kBetween},
+    {"reduce_min", Reduce<"reduce_min">, kBetween},
+    {"reduce_prod", Reduce<"reduce_prod">, kBetween},
+    {"reduce_norm1", Reduce<"reduce_norm1">, kBetween},
+    {"reduce_norm2", Reduce<"reduce_norm2">, kBetween},
+    {"reduce_sqnorm", Reduce<"reduce_sqnorm">, kBetween},
+    {"reduce_norm_max", Reduce<"reduce_max", Abs>, kBetween},
+    {"reduce_logsumexp", Reduce<"reduce_logsumexp">},
     {"reduce_variance", Variance, kBetween},
     {"reduce_stdev", Deviation, kBetween},
     {"reduce_dot_bp", Dot, kBetween},
@@ -178,56 +166,54 @@ constexpr CustomRule kCustom[] = {
     {"normalize_moments", NormalizeMoments},
     {"sufficient_statistics", SufficientStatistics},
     {"evaluate_reduction_shape", ReductionShape},
-    {"zero_fraction", +[](Value x) { return CastLike(Apply(kMean, {Cast(x == 0, kFloat64)}), x); }},
-    {"argmax", Position<kArgMax>},
-    {"argmin", Position<kArgMin>},
-    {"argamax", Position<kArgMax, Abs>},
-    {"argamin", Position<kArgMin, Abs>},
+    {"zero_fraction",
+     +[](Value x) { return CastLike(Apply("reduce_mean", {Cast(x == 0, kFloat64)}), x); }},
+    {"argmax", Position<"argmax">},
+    {"argmin", Position<"argmin">},
+    {"argamax", Position<"argmax", Abs>},
+    {"argamin", Position<"argmin", Abs>},
     {"ismax IsMax", IsMax},
     {"top_k", TopK},
     {"in_top_k", InTopK},
     {"nth_element", NthElement},
-    {"cumsum", Cumulative<kCumulativeSum>, kLast},
-    {"cumprod", Cumulative<kCumulativeProduct>, kLast},
+    {"cumsum", Cumulative<"cumsum">, kLast},
+    {"cumprod", Cumulative<"cumprod">, kLast},
 };
 
-constexpr OpType kFloat = OpType::ReduceFloat;
-constexpr OpType kSame = OpType::ReduceSame;
-
 constexpr LegacyRule kLegacy[] = {
-    {kFloat, 0, "reduce_mean", Reduce<kMean>},
-    {kFloat, 1, "amean", Reduce<kMean, Abs>},
-    {kFloat, 2, "reduce_norm1", Reduce<kNorm1>},
-    {kFloat, 3, "reduce_norm2", Reduce<kNorm2>},
-    {kFloat, 4, "reduce_norm_max", Reduce<kMax, Abs>},
-    {kFloat, 7, "reduce_sqnorm", Reduce<kSquaredNorm>},
-    {kFloat, 8, "entropy", Reduce<kSum, Surprise>},
-    {kFloat, 9, "logentropy",
-     +[](Translation& t) { return Apply("log", {Reduce<kSum, Surprise>(t)}); }},
-    {kFloat, 10, "shannonentropy",
-     +[](Translation& t) { return std::numbers::log2e * Reduce<kSum, Surprise>(t); }},
-    {kFloat, 11, "logsumexp logexpsum", Reduce<kLogSumExp>},
-    {kSame, 0, "reduce_sum", Reduce<kSum>},
-    {kSame, 1, "reduce_max", Reduce<kMax>},
-    {kSame, 2, "reduce_min", Reduce<kMin>},
-    {kSame, 3, "reduce_prod", Reduce<kProduct>},
-    {kSame, 4, "asum", Reduce<kNorm1>},
-    {kSame, 5, "amax", Reduce<kMax, Abs>},
-    {kSame, 6, "amin", Reduce<kMin, Abs>},
-    {OpType::ReduceLong, 0, "countNonZero", Reduce<kSum, IsNotZero>},
-    {OpType::ReduceLong, 1, "countZero", Reduce<kSum, IsZero>},
-    {OpType::ReduceBool, 0, "any", Reduce<kAny>},
-    {OpType::ReduceBool, 1, "all", Reduce<kAll>},
-    {OpType::ReduceBool, 4, "hasNaNs", Reduce<kAny, IsNan>},
-    {OpType::ReduceBool, 5, "hasInfs", Reduce<kAny, IsInfinite>},
+    {OpType::ReduceFloat, 0, "reduce_mean", Reduce<"reduce_mean">},
+    {OpType::ReduceFloat, 1, "amean", Reduce<"reduce_mean", Abs>},
+    {OpType::ReduceFloat, 2, "reduce_norm1", Reduce<"reduce_norm1">},
+    {OpType::ReduceFloat, 3, "reduce_norm2", Reduce<"reduce_norm2">},
+    {OpType::ReduceFloat, 4, "reduce_norm_max", Reduce<"reduce_max", Abs>},
+    {OpType::ReduceFloat, 7, "reduce_sqnorm", Reduce<"reduce_sqnorm">},
+    {OpType::ReduceFloat, 8, "entropy", Entropy},
+    {OpType::ReduceFloat, 9, "logentropy",
+     +[](Translation& t) { return Apply("log", {Entropy(t)}); }},
+    {OpType::ReduceFloat, 10, "shannonentropy",
+     +[](Translation& t) { return std::numbers::log2e * Entropy(t); }},
+    {OpType::ReduceFloat, 11, "logsumexp logexpsum", Reduce<"reduce_logsumexp">},
+    {OpType::ReduceSame, 0, "reduce_sum", Reduce<"reduce_sum">},
+    {OpType::ReduceSame, 1, "reduce_max", Reduce<"reduce_max">},
+    {OpType::ReduceSame, 2, "reduce_min", Reduce<"reduce_min">},
+    {OpType::ReduceSame, 3, "reduce_prod", Reduce<"reduce_prod">},
+    {OpType::ReduceSame, 4, "asum", Reduce<"reduce_norm1">},
+    {OpType::ReduceSame, 5, "amax", Reduce<"reduce_max", Abs>},
+    {OpType::ReduceSame, 6, "amin", Reduce<"reduce_min", Abs>},
+    {OpType::ReduceLong, 0, "countNonZero", Reduce<"reduce_sum", IsNotZero>},
+    {OpType::ReduceLong, 1, "countZero", Reduce<"reduce_sum", IsZero>},
+    {OpType::ReduceBool, 0, "any", Reduce<"reduce_any">},
+    {OpType::ReduceBool, 1, "all", Reduce<"reduce_all">},
+    {OpType::ReduceBool, 4, "hasNaNs", Reduce<"reduce_any", IsNan>},
+    {OpType::ReduceBool, 5, "hasInfs", Reduce<"reduce_any", IsInfinite>},
     {OpType::SummaryStats, 0, "var", Variance},
     {OpType::SummaryStats, 1, "std", Deviation},
-    {OpType::IndexReduce, 0, "imax", Position<kArgMax>},
-    {OpType::IndexReduce, 1, "imin", Position<kArgMin>},
-    {OpType::IndexReduce, 2, "iamax", Position<kArgMax, Abs>},
-    {OpType::IndexReduce, 3, "iamin", Position<kArgMin, Abs>},
-    {OpType::Reduce3, 0, "manhattan", Distance<kNorm1>},
-    {OpType::Reduce3, 1, "euclidean", Distance<kNorm2>},
+    {OpType::IndexReduce, 0, "imax", Position<"argmax">},
+    {OpType::IndexReduce, 1, "imin", Position<"argmin">},
+    {OpType::IndexReduce, 2, "iamax", Position<"argmax", Abs>},
+    {OpType::IndexReduce, 3, "iamin", Position<"argmin", Abs>},
+    {OpType::Reduce3, 0, "manhattan", Distance<"reduce_norm1">},
+    {OpType::Reduce3, 1, "euclidean", Distance<"reduce_norm2">},
     {OpType::Reduce3, 2, "cosinesimilarity", Cosine},
     {OpType::Reduce3, 3, "dot", Dot},
     {OpType::Reduce3, 5, "cosinedistance", +[](Translation& t) { return 1 - Cosine(t); }},

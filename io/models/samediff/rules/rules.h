@@ -54,6 +54,11 @@ struct LegacyRule {
   Spelling<Translation> spelling;
 };
 
+// The commonest types of legacy ops.
+inline constexpr OpType kSame = OpType::TransformSame;
+inline constexpr OpType kStrict = OpType::TransformStrict;
+inline constexpr OpType kScalar = OpType::Scalar;
+
 struct RuleTable {
   absl::Span<const CustomRule> custom;
   absl::Span<const LegacyRule> legacy;

@@ -27,7 +27,7 @@ Value CastRule(Translation& t) {
 }
 
 Value BitCast(Translation& t) {
-  const std::optional<DType> from = t.arguments().operands[t[0].id].dtype;
+  const std::optional<DType> from = t.DTypeOf(0);
   const std::optional<DType> to = DTypeOfCode(t.Int(0));
   if (!from || !to || SizeOf(*from) != SizeOf(*to)) Unsupported("to a dtype of another width");
   return Apply("bitcast", {t[0]}, {{"dtype", *to}});
@@ -188,12 +188,16 @@ Value Fill(Translation& t) {
   return Apply("fill", {t.Index(0), t.Has(1) ? t[1] : t.Number(t.Real(0))});
 }
 
+Value FillAs(Translation& t) { return Apply("fill", {ShapeOf(t[0]), Like(t[0], t.Real(0))}); }
+
 // The first argument is the order in which each input's elements are counted.
 Value FlattenAll(Translation& t) {
   Values pieces = t.Inputs(t.input_count());
   for (Value& x : pieces) x = Reshape(t.Int(0) == 'f' ? Apply("transpose", {x}) : x, {-1});
   return Concat(pieces, 0);
 }
+
+Value Flatten(Translation& t) { return Apply("flatten", {t[0]}, {{"axis", t.Int(0)}}); }
 
 // The first two axes swap, as Cartesian coordinates do, unless the argument is 0.
 Values MeshGrid(Translation& t) {
@@ -211,6 +215,8 @@ Values MeshGrid(Translation& t) {
   }
   return grids;
 }
+
+Value BroadcastTo(Translation& t) { return Apply("broadcast_to", {t[0], t.Index(1)}); }
 
 Value BroadcastShapes(Translation& t) {
   return CastLike(ShapeOf(Apply("fill", {t[0]}) + Apply("fill", {t[1]})), t[0]);
@@ -236,10 +242,7 @@ constexpr CustomRule kCustom[] = {
     {"zeros_as zeroslike zeros_like", "zeros_like"},
     {"ones_as oneslike ones_like", "ones_like"},
     {"fill", Fill},
-    {"fill_as",
-     +[](Translation& t) {
-       return Apply("fill", {ShapeOf(t[0]), Like(t[0], t.Real(0))});
-     }},
+    {"fill_as", FillAs},
     {"create", +[](Translation& t) { return Apply("fill", {t[0]}); }},
     {"meshgrid", MeshGrid},
     {"range", Range},
@@ -248,17 +251,11 @@ constexpr CustomRule kCustom[] = {
     {"reshape", ReshapeRule},
     {"reshapeas", +[](Translation& t) { return ReshapeLike(t[0], t[1]); }},
     {"flatten", FlattenAll},
-    {"flatten_2d",
-     +[](Translation& t) {
-       return Apply("flatten", {t[0]}, {{"axis", t.Int(0)}});
-     }},
+    {"flatten_2d", Flatten},
     {"transpose permute", +[](Translation& t) { return WithList(t, "transpose", "permutation"); }},
     {"expand_dims", ExpandDimsRule},
     {"squeeze", SqueezeRule},
-    {"broadcast_to",
-     +[](Translation& t) {
-       return Apply("broadcast_to", {t[0], t.Index(1)});
-     }},
+    {"broadcast_to", BroadcastTo},
     {"tile", +[](Translation& t) { return WithList(t, "tile", "repeats"); }, kLast},
     {"reverse reverse_v2", +[](Translation& t) { return WithList(t, "reverse", "axes"); }, kLast},
     {"reverse_sequence", ReverseSequence},

@@ -2,17 +2,18 @@
 
 #include <algorithm>
 
+#include "base/one_of.h"
+
 namespace flatgrad::importers::samediff {
 namespace {
 
 // Whether the op's result has that dtype whatever its operands are.
 bool Gives(const Node& node, DType dtype) {
   if (node.op == "cast") return node.attrs.at("dtype") == Attr(dtype);
-  constexpr absl::string_view kTests[] = {"equals",  "not_equals",    "less",       "less_equal",
-                                          "greater", "greater_equal", "reduce_all", "reduce_any"};
   return dtype == kBool &&
-         (std::ranges::count(kTests, node.op) > 0 || node.op.starts_with("boolean_") ||
-          (node.op == "assert" && node.inputs.size() == 1));
+         (IsOneOf(node.op, {"equals", "not_equals", "less", "less_equal", "greater",
+                            "greater_equal", "reduce_all", "reduce_any"}) ||
+          node.op.starts_with("boolean_") || (node.op == "assert" && node.inputs.size() == 1));
 }
 
 }  // namespace
@@ -37,9 +38,9 @@ Values Translation::Inputs(size_t count) {
 }
 
 Value Translation::Data(size_t input) {
+  const std::optional<DType> own = DTypeOf(input);
+  const std::optional<DType> result = output_type();
   const Value x = (*this)[input];
-  const std::optional<DType> own = arguments_.operands[input].dtype;
-  const std::optional<DType> result = arguments_.output_types.front();
   return own && result && !IsFloat(*own) && IsFloat(*result) ? Cast(x, *result) : x;
 }
 
@@ -55,9 +56,8 @@ Values Translation::Operands(std::optional<size_t> count) {
 }
 
 Value Translation::Index(size_t input) {
-  const Value x = (*this)[input];
-  const std::optional<DType> own = arguments_.operands[input].dtype;
-  return own && IsFloat(*own) ? Cast(x, kInt64) : x;
+  const std::optional<DType> own = DTypeOf(input);
+  return own && IsFloat(*own) ? Cast((*this)[input], kInt64) : (*this)[input];
 }
 
 const Tensor& Translation::Stored(size_t input) {

@@ -51,6 +51,9 @@ class Translation : public NodeWriter {
   Values Operands(std::optional<size_t> count);
   // An operand of positions or sizes, which libnd4j often takes in floats too.
   Value Index(size_t input);
+  std::optional<DType> DTypeOf(size_t input) {
+    return arguments_.operands[(*this)[input].id].dtype;
+  }
   const Tensor& Stored(size_t input);
   Ints StoredInts(size_t input);
   int64_t StoredInt(size_t input);

@@ -138,6 +138,8 @@ Value AveragePool(Translation& t) {
   return Pool(t, kAxes, "average_pool", {{"count_include_pad", t.Mode(4 * kAxes + 1, 2, 0) == 1}});
 }
 
+Value NormPool(Translation& t) { return Pool(t, 2, "lp_pool", {{"p", t.Int(9)}}); }
+
 // The factors, and then whether channels come first.
 template <int kAxes>
 Value Upsampling(Translation& t) {
@@ -239,11 +241,7 @@ constexpr CustomRule kCustom[] = {
     {"maxpool3dnew", MaxPool<3>, kLast},
     {"avgpool2d avgpool AvgPool AvgPool2D", AveragePool<2>, kLast},
     {"avgpool3dnew", AveragePool<3>, kLast},
-    {"pnormpool2d pnormpool",
-     +[](Translation& t) {
-       return Pool(t, 2, "lp_pool", {{"p", t.Int(9)}});
-     },
-     kLast},
+    {"pnormpool2d pnormpool", NormPool, kLast},
     {"upsampling2d upsampling", Upsampling<2>},
     {"upsampling3d", Upsampling<3>},
     {"upsampling2d_bp", +[](Translation& t) { return UpsamplingGradient(t, 2); }},

@@ -6,6 +6,21 @@ namespace {
 
 using onnx::AttributeProto;
 
+TEST(HostileOnnx, ABrokenFieldIsNamed) {
+  const auto ending_in = [](const std::string& bytes) {
+    return ReadGraph(SharedBytes::Own(NewModel().SerializeAsString() + bytes)).status();
+  };
+  // A tag is eight times the field's number, plus 0 for a varint, 1 for eight bytes, 2 for a length
+  // and its bytes, or 5 for four bytes.
+  ExpectRefusal(ending_in("\x08" + std::string(9, '\xFF')), {"needs 1 bytes, but 0 are left"});
+  ExpectRefusal(ending_in("\x08" + std::string(10, '\xFF')), {"longer than 10 bytes"});
+  ExpectRefusal(ending_in("\x09xyz"), {"needs 8 bytes, but 3 are left"});
+  ExpectRefusal(ending_in("\x0Dxyz"), {"needs 4 bytes, but 3 are left"});
+  ExpectRefusal(ending_in("\x12\x80\x80\x80\x80\x10xy"), {"needs 4294967296 bytes, but 2 are"});
+  ExpectRefusal(ending_in("\x0Bxyz"), {"11 is no field's tag"});
+  ExpectRefusal(ending_in("\x05wxyz"), {"5 is no field's tag"});
+}
+
 TEST(HostileOnnx, SparseTensorsShareOneLimit) {
   onnx::ModelProto model = NewModel();
   for (const auto& [name, size] : {std::pair("a", 1 << 20), std::pair("b", 1 << 28)}) {
