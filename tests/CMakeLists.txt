@@ -38,10 +38,12 @@ flatgrad_test(backends_test SOURCES backends/*.cc backends/cpu/*.cc LINK flatgra
 
 flatgrad_test(formats_test SOURCES io/files/*.cc io/arrays/*.cc io/models/*.cc LINK flatgrad_models)
 flatgrad_test(kit_test SOURCES io/models/kit/*.cc LINK flatgrad_kit flatgrad_test_support)
-flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
+flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc io/models/onnx/file/*.cc
+              io/models/onnx/module/*.cc io/models/onnx/rules/*.cc io/models/onnx/meaning/*.cc
+              io/models/onnx/writing/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
 flatgrad_test(onnx_flow_test SOURCES io/models/onnx/flow/*.cc
               LINK flatgrad_test_support flatgrad_models onnx onnx_proto)
-flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc
+flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc io/models/samediff/*/*.cc
               LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(data_test SOURCES io/data/*.cc LINK flatgrad_data flatgrad_models TBB::tbb)
 

@@ -1,5 +1,5 @@
 // Quantised models: gradients across their integers, and integers of under 8 bits.
-#include "tests/io/models/onnx/one_node.h"
+#include "tests/io/models/onnx/rules/one_node.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "tests/io/models/onnx/exports.h"
+#include "tests/io/models/onnx/module/exports.h"
 
 namespace flatgrad {
 namespace {

@@ -1,6 +1,6 @@
 #include "base/joined.h"
 #include "io/models/fg/fg.h"
-#include "tests/io/models/onnx/exports.h"
+#include "tests/io/models/onnx/module/exports.h"
 
 namespace flatgrad {
 namespace {

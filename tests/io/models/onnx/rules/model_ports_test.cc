@@ -1,7 +1,7 @@
 // Inputs and outputs that are no tensors of numbers.
 #include <gmock/gmock.h>
 
-#include "tests/io/models/onnx/one_node.h"
+#include "tests/io/models/onnx/rules/one_node.h"
 
 namespace flatgrad {
 namespace {

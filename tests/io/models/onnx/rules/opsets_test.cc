@@ -1,7 +1,7 @@
 // An op means what its own opset says, and the standard's retired ops what they once meant.
 #include <cmath>
 
-#include "tests/io/models/onnx/one_node.h"
+#include "tests/io/models/onnx/rules/one_node.h"
 
 namespace flatgrad {
 namespace {
