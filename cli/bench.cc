@@ -54,14 +54,17 @@ ExitStatus Bench(const api::Invocation& invocation) {
   api::Computation computation(invocation);
   const double first_result_ms = MillisecondsSince(start);
   const Timing timing = Measure(computation, 1000 * options.seconds);
+  const std::string program = computation.Program();
   const std::string profile = computation.Profile();
   if (options.json) {
-    Print(absl::StrFormat(
-        "{\"median_ms\": %.6g, \"first_result_ms\": %.6g, \"calls\": %d, \"fastest_ms\": %.6g%s}\n",
-        timing.median_ms, first_result_ms, timing.calls, timing.fastest_ms,
-        options.profile ? ", \"profile\": " + profile : ""));
+    Print(
+        absl::StrFormat("{\"median_ms\": %.6g, \"first_result_ms\": %.6g, \"calls\": %d, "
+                        "\"fastest_ms\": %.6g%s%s}\n",
+                        timing.median_ms, first_result_ms, timing.calls, timing.fastest_ms,
+                        options.profile ? ", \"profile\": " + profile : "",
+                        options.program ? ", \"program\": " + program : ""));
   } else {
-    Print(profile);
+    Print(program + profile);
     Print(absl::StrFormat(
         "median        %.4g ms over %s calls\nfastest       %.4g ms\n"
         "first result  %.1f ms, with reading and compiling\n",

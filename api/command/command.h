@@ -53,7 +53,9 @@ class Computation {
   ~Computation();
 
   void Run(int64_t times);  // It allocates nothing.
-  // Writes the trace, and returns the table or the JSON, as far as they are asked for.
+
+  // Each gives text, or a value of JSON, as far as it is asked for. Profile also writes any trace.
+  std::string Program() const;
   std::string Profile() const;
 
  private:

@@ -110,4 +110,6 @@ std::string ProfileTrace(const Graph& graph, const Profile& profile) {
   return Text({{"traceEvents", std::move(events)}, {"displayTimeUnit", "ns"}});
 }
 
+std::string ProgramJson(const std::string& listing) { return Text(listing); }
+
 }  // namespace flatgrad::api

@@ -1,4 +1,5 @@
-// A plan's profile as a table, as JSON and as a trace.
+// What bench tells beside its times: a plan's profile as a table, as JSON and as a trace, and the
+// program. Internal.
 #pragma once
 
 #include <string>
@@ -13,5 +14,7 @@ std::string ProfileTable(const Graph& graph, const runtime::Profile& profile);
 std::string ProfileJson(const Graph& graph, const runtime::Profile& profile);
 // In the Trace Event format, which Perfetto opens.
 std::string ProfileTrace(const Graph& graph, const runtime::Profile& profile);
+
+std::string ProgramJson(const std::string& listing);
 
 }  // namespace flatgrad::api

@@ -180,6 +180,15 @@ void Computation::Run(int64_t times) {
   });
 }
 
+std::string Computation::Program() const {
+  const CommandOptions& own = state_->job.settings.command;
+  if (!own.program) return "";
+  const BoundRequest& bound = *state_->bound;
+  const std::string listing =
+      state_->job.OnModel([&] { return bound.session().Listing(bound.inputs()); });
+  return own.json ? ProgramJson(listing) : listing + "\n";
+}
+
 std::string Computation::Profile() const {
   const CommandOptions& own = state_->job.settings.command;
   if (!own.profile && own.written.empty()) return "";

@@ -10,10 +10,12 @@ namespace flatgrad {
 runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
                                      const runtime::Sources& sources) {
   RequireDataFiles();
+  const runtime::SessionEvaluator evaluator(settings.request.memory_limit,
+                                            {.max_iterations = settings.call.max_iterations});
   runtime::Predictions found;
   job.OnData(sources, [&] {
-    found = runtime::Predict(job.graph, sources, settings.request.outputs, settings.data,
-                             runtime::SessionEvaluator(), &job.warnings);
+    found = runtime::Predict(job.graph, sources, settings.request.outputs, settings.data, evaluator,
+                             &job.warnings);
   });
   job.ShowWarnings();
   return found;

@@ -13,6 +13,7 @@ struct CommandOptions {
   std::string op;
   double seconds = 1;
   bool gradients = false;
+  bool program = false;
   bool profile = false;
   bool json = false;
   bool markdown = false;

@@ -117,6 +117,8 @@ TEST(Train, LearnsFromATableAndPredictsItsWords) {
   ASSERT_EQ(predictions.answers.size(), 2);
   EXPECT_EQ(predictions.answers[0].label, "wide");
   EXPECT_EQ(predictions.answers[1].label, "tall");
+  EXPECT_ERROR(Predict(model, {path}, {{"memory_limit", 10}}), "RESOURCE_EXHAUSTED");
+  EXPECT_TRUE(Predict(model, {path}, {{"memory_limit", 1 << 20}, {"max_iterations", 1}}).ok());
 }
 
 }  // namespace

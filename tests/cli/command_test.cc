@@ -174,6 +174,16 @@ TEST_F(Command, BenchReportsItsFields) {
   }
 }
 
+TEST_F(Command, BenchPrintsTheProgramThatItTimes) {
+  const std::string bench = "bench model.json -i x.npy --output layer/y --seconds 0 ";
+  EXPECT_THAT(Do(bench), Not(HasSubstr("float32[1,2]")));
+  const std::string printed = Do(bench + "--program");
+  const std::string program = printed.substr(0, printed.find("\nmedian "));
+  EXPECT_THAT(program, AllOf(HasSubstr("float32[1,2]"), HasSubstr("mul"), Not(HasSubstr("neg"))));
+  const std::string escaped = absl::StrReplaceAll(program, {{"\n", "\\n"}, {"\"", "\\\""}});
+  EXPECT_THAT(Do(bench + "--program --json"), HasSubstr(R"(, "program": ")" + escaped + "\"}\n"));
+}
+
 TEST_F(Command, ConvertsAndKeepsInitializersUnlessSeeded) {
   Do("convert classifier.json a.fg && flatgrad convert a.fg b.json --seed 1");
   EXPECT_THAT(Do("inspect a.fg"), HasSubstr("float32[2,8], from normal"));
@@ -286,6 +296,7 @@ TEST_F(Command, TrainsOnATableAndAnswersWithNames) {
   folder_.Write("new.csv", "y,x\n1,-95\n0,95\n");
   EXPECT_THAT(Do("run sides.json -i new.csv"),
               ::testing::MatchesRegex("gauche, loin .[0-9.]+%.\ndroit .[0-9.]+%.\n"));
+  ExpectBadInput("run sides.json -i new.csv --memory-limit 10", {"RESOURCE_EXHAUSTED"});
   Do("run sides.json -i <(gzip <new.csv) -o out.csv");
   EXPECT_THAT(
       ContentsOf(folder_.Path("out.csv")),
@@ -379,6 +390,8 @@ TEST_F(Command, BoundsALoopThatNeverEnds) {
   for (const std::string verb : {"run", "grad --wrt x", "grad --wrt x --upstream x.npy"}) {
     ExpectBadInput(verb + " -i x.npy --max-iterations 50 endless.json", {"\"z\"", "50 iterations"});
   }
+  folder_.Write("x.csv", "1,2\n3,4\n");
+  ExpectBadInput("run -i x.csv --max-iterations 50 endless.json", {"\"z\"", "50 iterations"});
 }
 
 TEST_F(Command, RefusesAHugeLoopCountByDefault) {

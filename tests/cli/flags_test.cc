@@ -19,7 +19,7 @@ TEST(Flags, AreOptionsOfTheCallsUnlessTheyAreKnownToBeTheCommandsOwn) {
     }
   }
   EXPECT_THAT(own, ::testing::UnorderedElementsAre("model", "op", "o", "emit", "jvp", "hvp", "grad",
-                                                   "seconds", "profile", "trace", "json",
+                                                   "seconds", "profile", "program", "trace", "json",
                                                    "markdown", "nodes", "avx512"));
 }
 

@@ -25,6 +25,8 @@ class PredictOptions(TypedDict, total=False):
     encoding: str | None
     header_row: int | None
     ignore: str | Sequence[str] | None
+    max_iterations: int | None
+    memory_limit: int | None
     output: str | Sequence[str] | None
     picture_size: int | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
@@ -37,8 +39,6 @@ class RunOptions(PredictOptions, total=False):
     cancel: Cancellation | None
     input: Inputs | Path | Sequence[Path] | None
     into: Inputs | None
-    max_iterations: int | None
-    memory_limit: int | None
 
 
 class JvpOptions(RunOptions, total=False):

@@ -88,7 +88,7 @@ bool IsUndecided(const Opened& opened, const Graph& graph) {
 
 }  // namespace
 
-bool KeepOwnUnits(const Opened& opened, Graph& graph) {
+bool KeepOwnUnits(const Opened& opened, Graph& graph, const Evaluator& evaluator) {
   if (!IsUndecided(opened, graph)) return false;
   Preparation preparation = opened.preparation;
   const int64_t rows = opened.samples.at(preparation.labels)->type().shape[0];
@@ -106,8 +106,9 @@ bool KeepOwnUnits(const Opened& opened, Graph& graph) {
   for (const int features : {0, 1}) {
     const ValueId value = opened.task.prediction;
     // Whatever keeps the model from running is for training to report.
-    const auto prediction =
-        Guarded([&] { return RunAll(graph, {value}, Dataset(graph, {value}, both[features]))[0]; });
+    const auto prediction = Guarded([&] {
+      return RunAll(graph, {value}, Dataset(graph, {value}, both[features]), evaluator)[0];
+    });
     if (!prediction.ok() ||
         prediction->size() != std::ssize(tried) * opened.task.prediction_width) {
       return false;

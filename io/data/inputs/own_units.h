@@ -9,6 +9,6 @@ namespace flatgrad::runtime {
 // Tries an imported model that stores no preparation on some of the rows in `opened`. If it
 // predicts their labels well, and best when features or labels are not scaled, stores that
 // preparation in `graph` and returns true. The data must then be opened again.
-bool KeepOwnUnits(const Opened& opened, Graph& graph);
+bool KeepOwnUnits(const Opened& opened, Graph& graph, const Evaluator& evaluator);
 
 }  // namespace flatgrad::runtime

@@ -143,7 +143,7 @@ Predictions Predict(const Graph& graph, const Sources& sources,
     RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
   const std::vector<Tensor> results =
-      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, warnings));
+      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, warnings), evaluator);
   for (size_t index = 0; index < predictions.names.size(); ++index) {
     predictions.values[predictions.names[index]] = results[index];
   }

@@ -107,7 +107,7 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
   const Need need = NeedOf(graph, sources, loss, options, evaluator);
   evaluator.Check(graph, need.values);
   Opened opened = OpenInputs(graph, sources, need, options, evaluator, warnings);
-  if (options.scaling.empty() && KeepOwnUnits(opened, graph)) {
+  if (options.scaling.empty() && KeepOwnUnits(opened, graph, evaluator)) {
     opened = OpenInputs(graph, sources, need, options, evaluator, /*warnings=*/nullptr);
   }
   Preparation& preparation = opened.preparation;

@@ -4,7 +4,6 @@
 
 #include "base/memory.h"
 #include "base/refusal.h"
-#include "runtime/execute/sessions/session.h"
 #include "runtime/train/data/batch_reader.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/recognise/recognise.h"
@@ -29,18 +28,16 @@ int64_t BatchFor(const Dataset& data) {
 }
 
 // Nothing if it takes several batches, and a result has no row for each sample.
-std::optional<std::vector<Tensor>> RunInBatches(Session& session, const Dataset& data,
+std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, const Dataset& data,
                                                 int64_t batch) {
   // The last batch is filled up with its last sample, so that one plan serves all.
   std::vector<int64_t> order(DivideRoundingUp(data.size(), batch) * batch);
   for (int64_t at = 0; at < std::ssize(order); ++at) order[at] = std::min(at, data.size() - 1);
   BatchReader reader(data);
-  std::vector<Tensor> results;
   std::vector<Tensor> joined;
   for (int64_t begin = 0; begin < data.size(); begin += batch) {
     const IntSpan rest = IntSpan(order).subspan(begin);
-    const NamedTensors& inputs = reader.Read(rest.first(batch), rest.subspan(batch, batch));
-    OrRefuse(session.Run(Feed(session.graph(), session.inputs(), inputs), results));
+    std::vector<Tensor> results = model(reader.Read(rest.first(batch), rest.subspan(batch, batch)));
     if (batch == data.size()) return results;
     joined.resize(results.size());
     for (size_t index = 0; index < results.size(); ++index) {
@@ -58,13 +55,15 @@ std::optional<std::vector<Tensor>> RunInBatches(Session& session, const Dataset&
 
 }  // namespace
 
-std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data) {
-  const auto recognised = std::make_shared<Graph>(SamplesFirst(graph));
-  Recognise(*recognised, values);
-  const auto session = OrRefuse(Session::Create(recognised, std::move(values)));
-  const int64_t fixed = FixedBatchOf(*recognised, session->inputs(), data.first_sample());
-  auto results = RunInBatches(*session, data, fixed == kAnySize ? BatchFor(data) : fixed);
-  if (!results && fixed == kAnySize) results = RunInBatches(*session, data, data.size());
+std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data,
+                           const Evaluator& evaluator) {
+  Graph recognised = SamplesFirst(graph);
+  Recognise(recognised, values);
+  const int64_t fixed =
+      FixedBatchOf(recognised, NeededInputs(recognised, values), data.first_sample());
+  const Evaluator::Trial model = evaluator.Prepare(std::move(recognised), std::move(values));
+  auto results = RunInBatches(model, data, fixed == kAnySize ? BatchFor(data) : fixed);
+  if (!results && fixed == kAnySize) results = RunInBatches(model, data, data.size());
   if (results) return *results;
   Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
          ", but not every value has a row for each. Choose others with --output.");
