@@ -3,9 +3,7 @@
 #include "absl/strings/match.h"
 #include "io/archives/gzip.h"
 #include "io/archives/zip.h"
-#include "io/arrays/idx.h"
-#include "io/arrays/numpy.h"
-#include "io/arrays/safetensors.h"
+#include "io/arrays/array_formats.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {

@@ -1,4 +1,4 @@
-// NumPy's .npy (versions 1 to 3), and .npz, which is a zip archive of them. Internal.
+// The formats behind array_file.h, each in the file of its name. Internal.
 #pragma once
 
 #include "io/arrays/array_file.h"
@@ -11,5 +11,12 @@ void WriteNpy(const Tensor& tensor, ByteSink sink);
 
 StoredArrays OpenNpz(const InputFile& file, NameFilter wanted);
 void WriteNpz(const NamedTensors& arrays, ByteSink sink);
+
+bool LooksLikeSafetensors(absl::string_view bytes);
+StoredArrays OpenSafetensors(const InputFile& file, NameFilter wanted);
+void WriteSafetensors(const NamedTensors& arrays, ByteSink sink);
+
+bool LooksLikeIdx(absl::string_view bytes);
+StoredArray OpenIdx(const InputFile& file);
 
 }  // namespace flatgrad

@@ -1,5 +1,5 @@
-#include "io/arrays/idx.h"
-
+// IDX, the format of MNIST and its relatives: one big-endian array.
+#include "io/arrays/array_formats.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {

@@ -1,5 +1,4 @@
-#include "io/arrays/numpy.h"
-
+// NumPy's .npy (versions 1 to 3), and .npz, which is a zip archive of them.
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +10,7 @@
 #include "base/memory.h"
 #include "graph/elements.h"
 #include "io/archives/zip.h"
+#include "io/arrays/array_formats.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {

@@ -1,8 +1,8 @@
-#include "io/arrays/safetensors.h"
-
+// safetensors: a 64-bit length, a JSON header of that length, then the elements.
 #include <algorithm>
 
 #include "base/memory.h"
+#include "io/arrays/array_formats.h"
 #include "io/files/bounded_json.h"
 #include "io/files/raw_tensor.h"
 

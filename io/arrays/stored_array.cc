@@ -1,7 +1,5 @@
 #include "io/arrays/stored_array.h"
 
-#include <algorithm>
-
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "graph/scalar.h"
 
 namespace flatgrad {
 namespace {

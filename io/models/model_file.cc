@@ -8,8 +8,7 @@
 #include "graph/trimming.h"
 #include "io/archives/gzip.h"
 #include "io/arrays/array_file.h"
-#include "io/models/beside/describe_ports.h"
-#include "io/models/beside/published.h"
+#include "io/models/beside/configs.h"
 #include "io/models/formats/formats.h"
 #include "runtime/transform/signature/from_nodes.h"
 

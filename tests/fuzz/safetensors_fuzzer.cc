@@ -1,6 +1,6 @@
 // safetensors files.
 #include "absl/strings/numbers.h"
-#include "io/arrays/safetensors.h"
+#include "io/arrays/array_formats.h"
 #include "io/files/raw_tensor.h"
 #include "tests/fuzz/changes.h"
 #include "tests/fuzz/harness.h"

@@ -1,11 +1,14 @@
-#include "io/models/beside/published.h"
+#include "io/models/beside/configs.h"
 
 #include <filesystem>
 
+#include "absl/strings/strip.h"
+#include "graph/metadata.h"
 #include "graph/signature.h"
 #include "io/files/bounded_json.h"
 #include "io/files/input_file.h"
 #include "io/models/beside/processors.h"
+#include "runtime/transform/signature/from_nodes.h"
 
 namespace flatgrad {
 namespace {
@@ -21,7 +24,7 @@ constexpr char kModel[] = "config.json";
 Json ObjectIn(const fs::path& path) {
   std::error_code error;
   if (!fs::is_regular_file(path, error)) return Json::object();
-  Json json = ParseBoundedJson(ReadFile(path).view);
+  Json json = ParseBoundedJson(absl::StripPrefix(ReadFile(path).view, "\xEF\xBB\xBF"));
   Require(json.is_object(), "it is not a JSON object");
   return json;
 }
@@ -29,6 +32,24 @@ Json ObjectIn(const fs::path& path) {
 // The same for a name that any program may use for a file of its own.
 Json AnyObjectIn(const fs::path& path) {
   return Guarded([&] { return ObjectIn(path); }).value_or(Json::object());
+}
+
+// The "id2label" of a transformers model, or the "label_names" of a timm one. Empty if neither.
+std::vector<std::string> ClassesIn(const Json& config) {
+  const char* field = config.contains("id2label") ? "id2label" : "label_names";
+  if (!config.contains(field)) return {};
+  const Json& listed = config[field];
+  std::vector<std::string> classes;
+  bool are_placeholders = true;  // As transformers names classes that it knows nothing of.
+  for (size_t index = 0; index < listed.size(); ++index) {
+    const std::string number = absl::StrCat(index);
+    if (!listed.is_array() && !listed.contains(number)) return {};
+    const Json& name = listed.is_array() ? listed[index] : listed[number];
+    if (!name.is_string() && !name.is_number_integer()) return {};
+    classes.push_back(name.is_string() ? name.get<std::string>() : name.dump());
+    are_placeholders &= classes.back() == "LABEL_" + number;
+  }
+  return are_placeholders ? std::vector<std::string>() : classes;
 }
 
 // As opposed to sound, whose processors use the same file.
@@ -71,6 +92,25 @@ std::optional<PublishedPictures> PublishedIn(const fs::path& folder) {
 }
 
 }  // namespace
+
+void DescribePorts(Graph& graph, const std::string& folder) {
+  DescribeFromNodes(graph);
+  if (folder.empty() || !graph.metadata.contains(metadata::kImportedFrom)) return;
+  const std::vector<std::string> classes = ClassesIn(AnyObjectIn(fs::path(folder) / kModel));
+  if (classes.empty()) return;
+  // They are the classes of the first output whose last layer is the file's own, and has as many.
+  // Where that layer is hidden, transformers' name for the output decides.
+  for (const ValueId value : graph.outputs) {
+    OutputMeaning& output = graph.EditSignature().ports.outputs[graph.NameOf(value)];
+    const auto& count = output.class_count;
+    if (count ? !count->from_nodes || count->value != std::ssize(classes)
+              : graph.NameOf(value) != "logits") {
+      continue;
+    }
+    if (!output.classes) output.classes = {classes, {Authority::kFile, kModel}};
+    return DescribeFromNodes(graph);
+  }
+}
 
 void ReadPublishedPictures(const std::string& folder, Graph& graph) {
   const Preparation& known = graph.signature().preparation;

@@ -9,7 +9,6 @@
 #include "base/spelling.h"
 #include "flatbuffers/idl.h"
 #include "graph/node_limit.h"
-#include "io/files/raw_tensor.h"
 #include "io/files/text.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"

@@ -1,9 +1,9 @@
-#include "io/models/kit/bodies.h"
-
+// Moves a draft's bodies out into functions, and passes each what it reads from around it.
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/refusal.h"
+#include "io/models/kit/draft.h"
 #include "io/models/kit/outline.h"
 
 namespace flatgrad::importers {
@@ -161,9 +161,9 @@ class Outliner {
 
 }  // namespace
 
-Graph OutlineBodies(const Draft& draft, Graph flat) {
-  Outliner outliner(draft, std::move(flat));
-  for (const Control& control : draft.controls) outliner.Add(control);
+Graph Draft::OutlineBodies(Graph flat) const {
+  Outliner outliner(*this, std::move(flat));
+  for (const Control& control : controls) outliner.Add(control);
   return std::move(outliner).Finish();
 }
 

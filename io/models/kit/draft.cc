@@ -4,7 +4,6 @@
 #include "base/refusal.h"
 #include "graph/graph_builder.h"
 #include "graph/metadata.h"
-#include "io/models/kit/bodies.h"
 
 namespace flatgrad::importers {
 
@@ -59,7 +58,7 @@ Body Draft::AddBody(const char* attribute, absl::FunctionRef<void(Body&)> fill) 
 Graph Draft::Finish(absl::FunctionRef<void(Graph&)> while_flat) {
   Graph flat = Checked(graph);
   while_flat(flat);
-  if (body_count_ > 0) return OutlineBodies(*this, std::move(flat));
+  if (body_count_ > 0) return OutlineBodies(std::move(flat));
   return flat;
 }
 

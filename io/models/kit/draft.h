@@ -45,7 +45,8 @@ struct Body {
   Values outputs;
 };
 
-// An `if`, `while` or `scan` in a draft. Its operands are followed by its bodies' outputs.
+// An `if`, `while` or `scan` in a draft. Its operands are followed by its bodies' outputs. A
+// `while` that has no "cond" carries its condition as its first value.
 struct Control {
   Value last_output;
   size_t operand_count;
@@ -93,6 +94,7 @@ class Draft {
  private:
   // Adds a name like `wanted` to the graph.
   virtual ValueId AddUnique(absl::string_view wanted) { return graph.AddUnique(wanted); }
+  Graph OutlineBodies(Graph flat) const;  // In bodies.cc.
 
   int body_count_ = 0;
 };

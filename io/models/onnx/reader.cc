@@ -1,15 +1,11 @@
 #include "io/models/onnx/reader.h"
 
-#include <algorithm>
-
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/onnx/file/functions.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
-#include "io/models/onnx/meaning/fake_quantization.h"
-#include "io/models/onnx/meaning/roles.h"
-#include "io/models/onnx/meaning/stated_ports.h"
+#include "io/models/onnx/meaning/meaning.h"
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/rules/model_ports.h"
 #include "io/models/onnx/rules/narrow_integers.h"

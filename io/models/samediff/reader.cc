@@ -4,7 +4,7 @@
 #include "graph/metadata.h"
 #include "io/models/samediff/dataflow/frames.h"
 #include "io/models/samediff/dataflow/source.h"
-#include "io/models/samediff/file/training.h"
+#include "io/models/samediff/file/container.h"
 #include "io/models/samediff/reader.h"
 
 namespace flatgrad::importers::samediff {

@@ -1,4 +1,4 @@
-#include "io/models/beside/published.h"
+#include "io/models/beside/configs.h"
 
 #include "io/models/signature/signature_text.h"
 #include "tests/io/data/files.h"

@@ -1,8 +1,9 @@
-#include "io/models/onnx/meaning/fake_quantization.h"
-
+// A model that was trained for quantisation, or quantised in the QDQ form, rounds each value to an
+// integer and later scales it back. No gradient would cross that integer.
 #include <algorithm>
 
 #include "base/one_of.h"
+#include "io/models/onnx/meaning/meaning.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {

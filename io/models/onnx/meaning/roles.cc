@@ -1,5 +1,4 @@
-#include "io/models/onnx/meaning/roles.h"
-
+// Settles the role of each tensor that an ONNX file stores, where the file does not say.
 #include <algorithm>
 #include <cmath>
 
@@ -7,8 +6,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/one_of.h"
+#include "io/models/onnx/meaning/meaning.h"
 #include "io/models/onnx/module/copies.h"
-#include "io/models/onnx/module/torchscript.h"
+#include "io/models/onnx/module/layers.h"
 #include "ops/language/signature.h"
 #include "runtime/transform/values/walk.h"
 

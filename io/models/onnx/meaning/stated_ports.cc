@@ -1,10 +1,10 @@
-#include "io/models/onnx/meaning/stated_ports.h"
-
+// What an ONNX file says of its inputs and outputs, and our nodes do not keep.
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "base/one_of.h"
 #include "graph/signature.h"
 #include "io/models/onnx/file/standard.h"
+#include "io/models/onnx/meaning/meaning.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {

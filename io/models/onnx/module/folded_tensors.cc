@@ -1,9 +1,9 @@
-#include "io/models/onnx/module/folded_tensors.h"
-
+// Finds the module's tensors in what torch.export's optimizer has folded them into.
 #include <algorithm>
 
 #include "base/one_of.h"
 #include "io/models/onnx/module/copies.h"
+#include "io/models/onnx/module/fx_notes.h"
 #include "io/models/onnx/module/layers.h"
 
 namespace flatgrad::importers::onnx_format {

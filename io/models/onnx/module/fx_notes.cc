@@ -1,6 +1,5 @@
 #include "io/models/onnx/module/fx_notes.h"
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "io/models/onnx/file/parsed_model.h"

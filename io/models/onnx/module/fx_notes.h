@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -57,5 +58,13 @@ class FxNotes {
   bool has_list_ = false;
   absl::flat_hash_map<std::string, std::string> by_placeholder_;
 };
+
+// Where the file has one set of nodes for two equal submodules, repeats it for the other. The
+// copies still read the same initializers, but their calls in `notes` name the other's tensors.
+void RepeatMergedCalls(ModelEditor& editor, FxNotes& notes);
+
+// Gives a record to each folded tensor that has none, undoing the fold where that is possible.
+// Then, where several tensors hold one of the module's, computes the others from the first.
+void RestoreFoldedTensors(ModelEditor& editor, const FxNotes& notes, StoredTensors& tensors);
 
 }  // namespace flatgrad::importers::onnx_format

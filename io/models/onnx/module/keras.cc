@@ -1,5 +1,5 @@
-#include "io/models/onnx/module/keras.h"
-
+// Restores a Keras model from the file that tf2onnx writes.
+#include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/module/simplified.h"
 
 namespace flatgrad::importers::onnx_format {

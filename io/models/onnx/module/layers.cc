@@ -1,5 +1,7 @@
 #include "io/models/onnx/module/layers.h"
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "base/one_of.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -22,6 +24,13 @@ absl::string_view Unnumbered(absl::string_view name) {
   const bool is_numbered =
       last != absl::string_view::npos && last + 1 < name.size() && name[last] == '_';
   return is_numbered ? name.substr(0, last) : name;
+}
+
+bool IsMadeUp(absl::string_view name) {
+  const absl::string_view word = Unnumbered(name);
+  return std::ranges::all_of(name, absl::ascii_isdigit) || absl::StartsWith(name, "onnx::") ||
+         absl::StartsWith(name, "/") || word == "val" || word == "_v" || word == "scalar_tensor" ||
+         (absl::StartsWith(name, "const") && !absl::StrContains(name, '.'));
 }
 
 bool IsRecurrent(const onnx::NodeProto& node) {

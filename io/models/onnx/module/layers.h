@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "graph/stored_tensors.h"
 #include "io/models/onnx/module/model_editor.h"
@@ -19,6 +18,9 @@ std::string MemberName(absl::string_view module, absl::string_view name);  // Th
 
 // "linear" for "linear_2": exporters number a name that comes up again.
 absl::string_view Unnumbered(absl::string_view name);
+
+// Whether an exporter made the name up.
+bool IsMadeUp(absl::string_view name);
 
 bool IsRecurrent(const onnx::NodeProto& node);
 

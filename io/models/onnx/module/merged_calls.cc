@@ -1,8 +1,9 @@
-#include "io/models/onnx/module/merged_calls.h"
-
+// When two submodules have equal tensors and get the same input, as copies of one head or two fresh
+// norms do, torch.export's optimizer keeps the nodes of just one.
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "io/models/onnx/module/fx_notes.h"
 #include "io/models/onnx/module/layers.h"
 
 namespace flatgrad::importers::onnx_format {

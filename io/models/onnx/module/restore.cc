@@ -1,9 +1,5 @@
 #include "io/models/onnx/module/restore.h"
 
-#include "io/models/onnx/module/keras.h"
-#include "io/models/onnx/module/torch_export.h"
-#include "io/models/onnx/module/torchscript.h"
-
 namespace flatgrad::importers::onnx_format {
 
 StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded,

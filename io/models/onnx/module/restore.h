@@ -4,11 +4,21 @@
 #pragma once
 
 #include "graph/stored_tensors.h"
-#include "io/models/onnx/module/model_editor.h"
+#include "io/models/onnx/module/fx_notes.h"
 
 namespace flatgrad::importers::onnx_format {
 
 // Returns what the file says of its tensors. An entry that is only a guess has no role yet.
 StoredTensors RestoreModule(onnx::ModelProto& model, DecodedTensors& decoded, Allowance& allowance);
+
+// The same for each exporter, in the file of its name.
+
+// Afterwards each parameter of the module is stored once, and apart from every other.
+StoredTensors RestoreTorchExport(ModelEditor& editor, FxNotes& notes);
+
+// The result has names and layouts, but no roles.
+StoredTensors RestoreTorchScript(ModelEditor& editor);
+
+StoredTensors RestoreKeras(ModelEditor& editor);
 
 }  // namespace flatgrad::importers::onnx_format

@@ -3,10 +3,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "io/files/raw_tensor.h"
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/layers.h"
-#include "io/models/onnx/module/torchscript.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {

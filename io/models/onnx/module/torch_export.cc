@@ -1,5 +1,8 @@
-#include "io/models/onnx/module/torch_export.h"
-
+// Restores a module from the file of PyTorch's default exporter, which stands on torch.export.
+//
+// That file lists the module's tensors and says which of them each node was called with. But its
+// optimizer stores equal tensors once, drops biases of zeros, and folds small ones into whatever
+// transposes, expands or normalises them.
 #include <algorithm>
 
 #include "absl/strings/match.h"
@@ -8,9 +11,9 @@
 #include "absl/strings/str_split.h"
 #include "base/one_of.h"
 #include "io/models/onnx/module/copies.h"
-#include "io/models/onnx/module/folded_tensors.h"
+#include "io/models/onnx/module/fx_notes.h"
 #include "io/models/onnx/module/layers.h"
-#include "io/models/onnx/module/merged_calls.h"
+#include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/module/stored_chains.h"
 
 namespace flatgrad::importers::onnx_format {

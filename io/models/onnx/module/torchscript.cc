@@ -1,13 +1,15 @@
-#include "io/models/onnx/module/torchscript.h"
-
+// Restores a module from the file of PyTorch's older exporter, which stands on TorchScript.
+//
+// That file has no list of the module's tensors. It stores equal ones once, with an Identity for
+// each further name, and gives those that it transposes or folds names such as "onnx::MatMul_812".
+// What they were follows from the names of the nodes, which are their modules' paths.
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "io/files/raw_tensor.h"
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/layers.h"
+#include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/module/scopes.h"
 #include "io/models/onnx/module/simplified.h"
 
@@ -308,13 +310,6 @@ class TorchScriptRestorer {
 };
 
 }  // namespace
-
-bool IsMadeUp(absl::string_view name) {
-  const absl::string_view word = Unnumbered(name);
-  return std::ranges::all_of(name, absl::ascii_isdigit) || absl::StartsWith(name, "onnx::") ||
-         absl::StartsWith(name, "/") || word == "val" || word == "_v" || word == "scalar_tensor" ||
-         (absl::StartsWith(name, "const") && !absl::StrContains(name, '.'));
-}
 
 StoredTensors RestoreTorchScript(ModelEditor& editor) {
   StoreMergedTensors(editor);

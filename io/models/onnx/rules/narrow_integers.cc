@@ -1,7 +1,6 @@
 #include "io/models/onnx/rules/narrow_integers.h"
 
-#include "base/refusal.h"
-#include "io/files/raw_tensor.h"
+#include "base/about.h"
 #include "io/models/onnx/file/parsed_model.h"
 
 namespace flatgrad::importers::onnx_format {

@@ -1,9 +1,9 @@
-#include "io/models/onnx/writing/class_lists.h"
-
+// Keeps the lists of classes in a classical model's nodes true of the model once it has trained.
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "graph/signature.h"
 #include "io/models/onnx/file/standard.h"
+#include "io/models/onnx/writing/edits.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {

@@ -1,4 +1,4 @@
-// Keeps the lists of classes in a classical model's nodes true of the model once it has trained.
+// What training changes in an ONNX model besides its weights. Internal.
 #pragma once
 
 #include <onnx/onnx_pb.h>
@@ -11,5 +11,10 @@ namespace flatgrad::importers::onnx_format {
 // nodes. A list keeps its type, so one of integers numbers classes that are words. A list that is a
 // stored tensor of integers goes into `tensors`, for the caller to place.
 void RewriteClassLists(const Graph& trained, onnx::GraphProto& file, NamedTensors& tensors);
+
+// If `trained` has had such nodes switched off (Ports::switched_off), does the same to the model's
+// Dropout and BatchNormalization nodes, in subgraphs and functions too. A mode that is fed or
+// computed stays, and so does a batch norm whose new statistics are read.
+void SwitchOffTrainingModes(const Graph& trained, onnx::ModelProto& model);
 
 }  // namespace flatgrad::importers::onnx_format

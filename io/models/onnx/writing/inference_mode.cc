@@ -1,7 +1,7 @@
-#include "io/models/onnx/writing/inference_mode.h"
-
+// Takes a trained ONNX model out of training mode.
 #include "absl/container/flat_hash_set.h"
 #include "graph/signature.h"
+#include "io/models/onnx/writing/edits.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {

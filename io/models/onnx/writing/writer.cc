@@ -9,12 +9,10 @@
 #include "base/memory.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "io/files/raw_tensor.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/standard.h"
-#include "io/models/onnx/writing/class_lists.h"
-#include "io/models/onnx/writing/inference_mode.h"
+#include "io/models/onnx/writing/edits.h"
 #include "io/models/signature/signature_text.h"
 
 namespace flatgrad {

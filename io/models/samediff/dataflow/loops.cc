@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "base/refusal.h"
 #include "io/models/samediff/dataflow/frames.h"
 
 namespace flatgrad::importers::samediff {

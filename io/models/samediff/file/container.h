@@ -7,7 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "base/os.h"
-#include "graph/tensor.h"
+#include "graph/graph.h"
 #include "io/files/allowance.h"
 #include "io/models/kit/flatbuffer.h"
 #include "io/models/samediff/file/manifest.h"
@@ -80,5 +80,10 @@ class Container {
   absl::flat_hash_map<absl::string_view, Holder> holders_;
   Allowance allowance_;
 };
+
+// Stores the file's training configuration and updater's state in `graph` (see stored_training.h),
+// if it has any. One that flatgrad cannot follow is stored as unsupported, and the model still
+// runs.
+void ReadTraining(Container& file, Graph& graph);
 
 }  // namespace flatgrad::importers::samediff

@@ -1,5 +1,4 @@
-#include "io/models/samediff/file/training.h"
-
+// The training configuration and the updater's state in a SameDiff file.
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
@@ -7,6 +6,7 @@
 #include "io/files/bounded_json.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/kit/unsupported.h"
+#include "io/models/samediff/file/container.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
