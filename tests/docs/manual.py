@@ -27,7 +27,7 @@ import stand_ins
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # Their examples build, test and measure the project.
-FOR_CONTRIBUTORS = {"CONTRIBUTING", "architecture", "limits", "performance", "testing"}
+FOR_CONTRIBUTORS = {"CONTRIBUTING", "limits", "performance", "testing"}
 BLOCK = re.compile(r"^(<!-- Not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NUMBER = re.compile(r"\d[\d.]*(?:e[-+]?\d+)?")
 
