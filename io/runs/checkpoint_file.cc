@@ -1,14 +1,10 @@
-#include "io/runs/checkpoint_file.h"
-
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-
+// A checkpoint's bytes: a header, a graph of constants, and a checksum.
 #include "absl/strings/str_split.h"
 #include "base/refusal.h"
 #include "io/files/output_file.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
+#include "io/runs/run_files.h"
 #include "runtime/train/records/checksums.h"
 
 namespace flatgrad::runtime {

@@ -8,7 +8,6 @@
 #include "base/about.h"
 #include "io/files/input_file.h"
 #include "io/files/text.h"
-#include "io/runs/checkpoint_file.h"
 
 namespace flatgrad::runtime {
 namespace {

@@ -47,7 +47,11 @@ class RunFiles : public Records {
   Clock::time_point last_report_;
 };
 
-// One self-contained HTML page.
+// checkpoint_file.cc: a run on disk (see docs/file-format.md). A failure is refused (refusal.h).
+void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path);  // Atomically.
+Checkpoint ReadCheckpoint(const SharedBytes& bytes);  // Its tensors share `bytes`.
+
+// history_page.cc: one self-contained HTML page.
 std::string HistoryPage(const RunPlace& place, int64_t best_epoch);
 
 }  // namespace flatgrad::runtime

@@ -41,11 +41,21 @@ Exprs CallPartner(const ops::Op& partner, size_t output_count, const ops::Backwa
   return gradients;
 }
 
+const ops::OpRegistry* OpsOf(const Graph& graph) {
+  return graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps();
+}
+
 }  // namespace
 
 void InNode(const Node& node, absl::FunctionRef<void()> work) {
   const absl::Status status = GuardedStatus(work);
   if (!status.ok()) OrRefuse(Within(Describe(node), status));
+}
+
+ops::OpRegistry& ExtendCustomOps(Graph& graph) {
+  auto* registry = new ops::OpRegistry(OpsOf(graph));
+  graph.custom_ops.reset(registry, [parent = graph.custom_ops](auto* own) { delete own; });
+  return *registry;
 }
 
 Callee::Callee(const Graph& whole)
@@ -66,9 +76,7 @@ std::vector<bool> Callee::Needed() const {
 }
 
 Vocabulary::Vocabulary(const Graph& graph, std::unique_ptr<ControlFlow> flow)
-    : graph_(graph),
-      registry_(graph.custom_ops ? graph.custom_ops.get() : &ops::BuiltinOps()),
-      flow_(std::move(flow)) {
+    : graph_(graph), registry_(OpsOf(graph)), flow_(std::move(flow)) {
   for (const Graph& function : graph.functions) functions_[function.name] = &function;
   CheckCalls(graph);
   for (const Graph& function : graph.functions) registry_.Add(RecordOf(function));
@@ -81,10 +89,8 @@ Vocabulary::Vocabulary(const Graph& graph, std::unique_ptr<ControlFlow> flow)
 
 ops::Op Vocabulary::RecordOf(const Graph& function) const {
   ops::Op op{.name = function.name, .outputs = {}, .dtypes = ops::kAllTypes};
-  for (const Leaf& leaf : function.leaves) {
-    if (leaf.kind != LeafKind::kInput) continue;
-    const ops::Port port = ops::Untyped(function.NameOf(leaf.value).c_str());
-    op.inputs.push_back(port);
+  for (const ValueId input : function.LeavesOf(LeafKind::kInput)) {
+    op.inputs.push_back(ops::Untyped(function.NameOf(input).c_str()));
   }
   for (const ValueId output : function.outputs)
     op.outputs.emplace_back(function.NameOf(output).c_str());

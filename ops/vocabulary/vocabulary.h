@@ -17,6 +17,9 @@ struct LoopCall;    // loop.h
 // Puts the node before the message of `work`'s refusal, or of its failure to allocate.
 void InNode(const Node& node, absl::FunctionRef<void()> work);
 
+// Gives the graph a new registry of custom ops, to add to. It keeps the earlier one as its parent.
+ops::OpRegistry& ExtendCustomOps(Graph& graph);
+
 // A function, or the part of one that lies between some of its values.
 struct Callee {
   Callee() = default;

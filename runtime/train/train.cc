@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "graph/elements.h"
-#include "runtime/train/data/validation_split.h"
+#include "runtime/train/data/dataset.h"
 #include "runtime/train/records/first_release.h"
 #include "runtime/train/records/resume.h"
 #include "runtime/train/step/learning_rate.h"
@@ -150,11 +150,7 @@ class Run {
     place_ = checkpoint.place;
     best_epoch_ = BestEpoch(place_.epochs, options_.best_by_accuracy);
     if (!options_.keep_best || best_epoch_ == 0) return;
-    best_ = Cloned(IsAtBestEpoch() ? checkpoint.state.weights : checkpoint.best);
-  }
-
-  bool IsAtBestEpoch() const {
-    return best_epoch_ == std::ssize(place_.epochs) && place_.now.samples == 0;
+    best_ = Cloned(place_.IsAtEndOf(best_epoch_) ? checkpoint.state.weights : checkpoint.best);
   }
 
   int64_t step_samples() const { return options_.batch * options_.accumulate; }
@@ -295,7 +291,7 @@ class Run {
     TrainedState state = trainer_->State();
     if (!best_.empty()) state.weights = best_;
     return TrainedGraph(model_, setup_, state, place_.now.step, std::ssize(place_.epochs),
-                        /*with_optimizer=*/best_.empty() || IsAtBestEpoch());
+                        /*with_optimizer=*/best_.empty() || place_.IsAtEndOf(best_epoch_));
   }
 
   Graph model_;

@@ -9,7 +9,6 @@
 #include "io/files/input_file.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
-#include "io/runs/checkpoint_file.h"
 #include "io/runs/run_files.h"
 #include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/train/data/validation_split.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad {
 

@@ -5,7 +5,7 @@
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
-#include "runtime/transform/values/descendants.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {

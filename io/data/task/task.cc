@@ -5,7 +5,6 @@
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/classifier.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {

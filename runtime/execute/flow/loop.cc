@@ -1,13 +1,13 @@
-// A `while` or a `scan` on its way into the caller's program.
+// A `while` or a `scan` as it runs, and on its way into the caller's program.
 #include "ops/vocabulary/loop.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/str_join.h"
 #include "base/joined.h"
 #include "graph/elements.h"
 #include "runtime/execute/flow/compiled_flow.h"
-#include "runtime/execute/flow/iteration.h"
 #include "runtime/transform/loops/hoist.h"
 
 namespace flatgrad::runtime {
@@ -16,6 +16,110 @@ namespace {
 using ops::Expr;
 using ops::Exprs;
 using ops::ExprSpan;
+
+// A loop counts the iterations of those inside it too, or nested ones would multiply their limits.
+// While it runs, nothing else starts on its thread, since parallel work is isolated.
+thread_local int64_t iterations_begun = 0;
+
+template <typename T>
+T ScalarIn(const Var& value) {
+  return *reinterpret_cast<const T*>(value.data());
+}
+
+// The routines of a loop. One without a condition has only the first.
+constexpr size_t kBody = 0;
+constexpr size_t kCond = 1;
+constexpr size_t kBodyThenCond = 2;  // So that an iteration is one call.
+
+// The steps of RunLoop, on a machine.
+class Steps {
+ public:
+  Steps(const Procedure& iteration, const Loop& loop, Machine& machine, VarSpan scanned,
+        int64_t limit, const Mask& wanted)
+      : iteration_(iteration), loop_(loop), machine_(machine), limit_(limit), wanted_(wanted) {
+    for (const Var& whole : scanned) scanned_.push_back(machine.Unstack(whole));
+  }
+
+  Var Counter(int64_t index) {
+    Var counter = machine_.pool().Uninitialized(*counter_type_);
+    std::memcpy(counter.data(), &index, sizeof(index));
+    return counter;
+  }
+
+  // After the first iteration, the condition has run with the body.
+  bool GoesOn(int64_t index, const Vars& arguments) {
+    if (loop_.has_cond()) {
+      if (index == 0) RunCondition(arguments);
+      if (!ScalarIn<bool>(results_.back())) return false;
+    }
+    CheckIteration(machine_.control(), begun_++ - begun_before_);
+    return true;
+  }
+
+  Var Row(size_t which, int64_t index) {
+    const int64_t size = scanned_[which].whole.type().shape[0];
+    if (index >= size) Refuse("index ", index, " is out of range for an axis of size ", size);
+    return machine_.Row(scanned_[which], index);
+  }
+
+  // At the limit the condition must not run: it may index by the counter.
+  Vars& Body(int64_t index, const Vars& arguments) {
+    machine_.Call(index + 1 < limit_ ? body_then_cond_ : body_, arguments, results_);
+    return results_;
+  }
+
+  void Collect(size_t which, Var row, std::vector<Var>& rows) const {
+    if (!wanted_[loop_.carried + which]) return;
+    if (!rows.empty() && &row.type() != &rows[0].type()) {
+      Refuse("a collected result is ", ToString(row.type()), ", but was ", ToString(rows[0].type()),
+             " before. To keep values of different shapes, carry a list.");
+    }
+    rows.push_back(std::move(row));
+  }
+
+  Var Stack(size_t /*which*/, VarSpan rows) { return machine_.Stack(rows); }
+
+ private:
+  Runner& RunnerOf(size_t routine) { return machine_.RunnerOf(iteration_.routine(routine)); }
+
+  void RunCondition(Vars arguments) {
+    Var* const rows = arguments.data() + loop_.first_carried() + loop_.carried;
+    if (loop_.scanned > 0) arguments.erase(rows, rows + loop_.scanned);
+    machine_.Call(RunnerOf(kCond), arguments, results_);
+  }
+
+  const Procedure& iteration_;
+  const Loop& loop_;
+  Machine& machine_;
+  const int64_t limit_;
+  const Mask& wanted_;
+  Runner& body_ = RunnerOf(kBody);
+  Runner& body_then_cond_ = RunnerOf(loop_.has_cond() ? kBodyThenCond : kBody);
+  const VarType* counter_type_ = loop_.counter ? &machine_.pool().Intern({kInt64, {}}) : nullptr;
+  int64_t& begun_ = iterations_begun;
+  const int64_t begun_before_ = begun_;
+  absl::InlinedVector<Machine::Rows, 4> scanned_;
+  Vars results_;
+};
+
+// Its operands are the carried, the scanned, the captured and the limit.
+class Iteration final : public Procedure {
+ public:
+  Iteration(std::vector<std::unique_ptr<Routine>> routines, Loop loop)
+      : Procedure("loop", std::move(routines)), loop_(std::move(loop)) {}
+
+ private:
+  Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const override {
+    const int64_t limit = ScalarIn<int64_t>(operands.back());
+    // A counted loop that is too long need not start.
+    if (!loop_.has_cond() && limit > 0) CheckIteration(machine.control(), limit - 1);
+    Steps steps(*this, loop_, machine, operands.subspan(loop_.carried, loop_.scanned), limit,
+                wanted);
+    return RunLoop(loop_, limit, Vars(operands.begin(), operands.end() - 1), steps);
+  }
+
+  const Loop loop_;
+};
 
 // Those of an Iteration. `constants` go with the captured operands.
 std::vector<std::unique_ptr<Routine>> RoutinesOf(const LoopCall& loop,
@@ -64,8 +168,8 @@ class CompiledLoop {
       return std::make_shared<const Iteration>(
           RoutinesOf(loop, constants, builder_.backend(), procedures.folded()), loop);
     });
-    step_types_ = iteration_->routine(Iteration::kBody)
-                      .ResultTypes(TypesOf(loop.FirstArguments()), *builder_.control());
+    step_types_ =
+        iteration_->routine(kBody).ResultTypes(TypesOf(loop.FirstArguments()), *builder_.control());
   }
 
   // Whether every iteration has the types of the first.

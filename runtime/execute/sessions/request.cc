@@ -7,6 +7,7 @@
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/recognise/stabilise.h"
 #include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -22,8 +23,7 @@ Tensor ConformTo(const std::string& owner, const TensorType& type, const char* r
 // Adds an input that is named after `value`, and returns it, and then it in that value's dtype.
 std::pair<ValueId, ValueId> AppendInputFor(Graph& graph, ValueId value, const char* suffix) {
   const std::string name = graph.NameOf(value) + suffix;
-  const ValueId input = graph.AddUnique(name);
-  graph.leaves.push_back({.kind = LeafKind::kInput, .value = input});
+  const ValueId input = AppendInput(graph, name);
   return {input, graph.Append("cast_like", {input, value}, name + ".cast")};
 }
 

@@ -84,7 +84,6 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
 
 const Graph& Session::graph() const { return *state_->source.graph; }
 absl::Span<const Leaf* const> Session::inputs() const { return state_->source.fed; }
-absl::Span<const ValueId> Session::outputs() const { return state_->source.outputs; }
 
 absl::Status Session::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
                           const ops::RunControl& control) const {

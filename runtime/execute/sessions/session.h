@@ -31,7 +31,6 @@ class Session {
   const Graph& graph() const;
   // What Run takes: the inputs and variables that the outputs need, in the graph's order.
   absl::Span<const Leaf* const> inputs() const;
-  absl::Span<const ValueId> outputs() const;
 
   // Inputs are used in place, and are not held against their declarations: feed.h does that.
   // A tensor in `outputs` that has the right type is overwritten, so it may share no memory with an

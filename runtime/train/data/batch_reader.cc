@@ -1,66 +1,49 @@
 #include "runtime/train/data/batch_reader.h"
 
 #include "base/refusal.h"
-#include "base/threads.h"
 
 namespace flatgrad::runtime {
+namespace {
 
-struct BatchReader::State {
-  struct Column {
-    std::shared_ptr<const Samples> array;
-    Tensor* shown;
-    Tensor present;  // These two grow to the largest batch, and change places.
-    Tensor ahead;
+void Fill(const Samples& array, IntSpan samples, Tensor& buffer) {
+  if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
+    buffer = Tensor::Uninitialized(BatchType(array.type(), std::ssize(samples)));
+  }
+  const absl::Status status = Guarded([&] { array.Read(samples, buffer.mutable_data()); });
+  if (!status.ok()) RefuseWith(absl::StatusCode::kDataLoss, status.message());
+}
 
-    void Fill(IntSpan samples, Tensor& buffer) const {
-      if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
-        buffer = Tensor::Uninitialized(BatchType(array->type(), std::ssize(samples)));
-      }
-      const absl::Status status = Guarded([&] { array->Read(samples, buffer.mutable_data()); });
-      if (!status.ok()) RefuseWith(absl::StatusCode::kDataLoss, status.message());
-    }
-  };
+}  // namespace
 
-  NamedTensors batch;
-  std::vector<Column> columns;
-  bool reads_ahead = false;
-  std::vector<int64_t> ahead;  // The samples that `task` reads; emptied if that fails.
-  BackgroundTask task;         // Last, so that it ends before what it reads.
-};
-
-BatchReader::BatchReader(const Dataset& data) : state_(std::make_unique<State>()) {
-  state_->batch = data.first_sample();
+BatchReader::BatchReader(const Dataset& data) : batch_(data.first_sample()) {
   for (const auto& [name, array] : data.samples()) {
     if (array->type().shape.empty()) continue;
-    state_->columns.push_back({array, &state_->batch[name]});
-    state_->reads_ahead |= !array->in_memory();
+    columns_.push_back({array, &batch_[name]});
+    reads_ahead_ |= !array->in_memory();
   }
 }
 
-BatchReader::~BatchReader() = default;
-
 const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
-  State& state = *state_;
-  if (state.reads_ahead) state.task.Wait();
-  const bool is_ready = !samples.empty() && samples == IntSpan(state.ahead);
-  state.ahead.clear();
-  for (State::Column& column : state.columns) {
+  if (reads_ahead_) task_.Wait();
+  const bool is_ready = !samples.empty() && samples == IntSpan(ahead_);
+  ahead_.clear();
+  for (Column& column : columns_) {
     if (is_ready) {
       std::swap(column.present, column.ahead);
     } else {
-      column.Fill(samples, column.present);
+      Fill(*column.array, samples, column.present);
     }
     *column.shown = column.present.Rows(0, std::ssize(samples));
   }
-  if (!state.reads_ahead || next.empty()) return state.batch;
-  state.ahead.assign(next.begin(), next.end());
-  state.task.Start([&state] {
+  if (!reads_ahead_ || next.empty()) return batch_;
+  ahead_.assign(next.begin(), next.end());
+  task_.Start([this] {
     const absl::Status status = Guarded([&] {
-      for (State::Column& column : state.columns) column.Fill(state.ahead, column.ahead);
+      for (Column& column : columns_) Fill(*column.array, ahead_, column.ahead);
     });
-    if (!status.ok()) state.ahead.clear();
+    if (!status.ok()) ahead_.clear();
   });
-  return state.batch;
+  return batch_;
 }
 
 }  // namespace flatgrad::runtime

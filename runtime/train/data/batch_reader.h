@@ -2,8 +2,7 @@
 // refused (refusal.h) with DATA_LOSS.
 #pragma once
 
-#include <memory>
-
+#include "base/threads.h"
 #include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
@@ -13,7 +12,6 @@ namespace flatgrad::runtime {
 class BatchReader {
  public:
   explicit BatchReader(const Dataset& data);
-  ~BatchReader();
 
   // The given samples of every array. Each tensor keeps its address in the map, and its elements
   // until the next call. `next` is a hint: the samples that the next call will ask for. A failure
@@ -21,8 +19,18 @@ class BatchReader {
   const NamedTensors& Read(IntSpan samples, IntSpan next = {});
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  struct Column {
+    std::shared_ptr<const Samples> array;
+    Tensor* shown;
+    Tensor present;  // These two grow to the largest batch, and change places.
+    Tensor ahead;
+  };
+
+  NamedTensors batch_;
+  std::vector<Column> columns_;
+  bool reads_ahead_ = false;
+  std::vector<int64_t> ahead_;  // The samples that `task_` reads; emptied if that fails.
+  BackgroundTask task_;         // Last, so that it ends before what it reads.
 };
 
 }  // namespace flatgrad::runtime

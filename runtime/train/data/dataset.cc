@@ -1,5 +1,6 @@
 #include "runtime/train/data/dataset.h"
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -7,6 +8,7 @@
 #include "base/refusal.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
+#include "runtime/train/options.h"
 #include "runtime/transform/batches/samples_first.h"
 
 namespace flatgrad::runtime {
@@ -171,6 +173,22 @@ void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order) {
   for (size_t count = order.size(); count > 1; --count) {
     std::swap(order[count - 1], order[RandomBits(key, count) % count]);
   }
+}
+
+ValidationSplit ValidationSplit::Of(const TrainOptions& options) {
+  return {options.validation_split, options.shuffle, options.seed};
+}
+
+std::vector<bool> ValidationSplit::HeldOut(int64_t count) const {
+  std::vector<bool> held_out(count);
+  if (part == 0) return held_out;
+  const int64_t held = std::max<int64_t>(std::llround(part * static_cast<double>(count)), 1);
+  Require(held < count, "a validation split of ", part, " leaves none of the ", count,
+          " samples to train on.");
+  Ints order = Iota(count);
+  if (shuffle) Shuffle(seed, /*epoch=*/0, absl::MakeSpan(order));
+  for (const int64_t sample : IntSpan(order).last(held)) held_out[sample] = true;
+  return held_out;
 }
 
 }  // namespace flatgrad::runtime

@@ -8,6 +8,10 @@
 #include "runtime/transform/batches/sample_source.h"
 #include "runtime/transform/values/feed.h"
 
+namespace flatgrad {
+struct TrainOptions;
+}
+
 namespace flatgrad::runtime {
 
 // The type of `count` samples of an array of `type`.
@@ -76,5 +80,18 @@ class Dataset final : public SampleSource {
 
 // Fills `order` with a permutation that depends on the seed, the epoch and its size alone.
 void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order);
+
+// Which samples a run holds out, to validate on.
+struct ValidationSplit {
+  static ValidationSplit Of(const TrainOptions& options);
+
+  // For each of `count` samples, whether it is held out: a seeded choice, or without shuffling the
+  // last ones. Refuses to hold out all.
+  std::vector<bool> HeldOut(int64_t count) const;
+
+  double part = 0;
+  bool shuffle = true;
+  uint64_t seed = 0;
+};
 
 }  // namespace flatgrad::runtime

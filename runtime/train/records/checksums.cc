@@ -43,7 +43,10 @@ std::string FingerprintOfLeaves(const Graph& graph) {
 
 std::string FingerprintOf(const NamedTensors& arrays) {
   Checksum checksum;
-  for (const auto& [name, array] : arrays) checksum.AddTensor(name, array);
+  for (const auto& [name, array] : arrays) {
+    checksum.AddArray(name, array.type());
+    checksum.Add(BytesOf(array));
+  }
   return checksum.Text();
 }
 
@@ -51,8 +54,7 @@ std::string FingerprintOf(const Dataset& data) {
   Checksum checksum;
   for (const auto& [name, array] : data.samples()) {
     const TensorType& type = array->type();
-    checksum.AddWord(name);
-    checksum.AddWord(ToString(type));
+    checksum.AddArray(name, type);
     const int64_t count = type.shape.empty() ? 1 : data.size();
     const int64_t bytes = type.bytes() / count;
     std::vector<int64_t> samples(std::clamp<int64_t>(

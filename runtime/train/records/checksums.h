@@ -3,7 +3,7 @@
 
 #include <xxhash.h>
 
-#include "base/refusal.h"
+#include "absl/strings/str_cat.h"
 #include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
@@ -19,10 +19,10 @@ class Checksum {
     XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
   }
   void AddWord(absl::string_view word) { Add(absl::StrCat(word.size(), ":", word)); }
-  void AddTensor(absl::string_view name, const Tensor& tensor) {
+  // Its bytes are to follow.
+  void AddArray(absl::string_view name, const TensorType& type) {
     AddWord(name);
-    AddWord(ToString(tensor.type()));
-    Add(BytesOf(tensor));
+    AddWord(ToString(type));
   }
 
   uint64_t Value() const { return XXH3_64bits_digest(state_.get()); }

@@ -5,9 +5,9 @@
 #include "graph/signature.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/values/choose_values.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
+#include "runtime/transform/values/walk.h"
 #include "runtime/transform/weights/untie.h"
 
 namespace flatgrad::runtime {

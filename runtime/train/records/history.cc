@@ -1,4 +1,5 @@
-#include "runtime/train/records/history.h"
+// What a run has measured: the curve of its losses and its best epoch, of records.h.
+#include "runtime/train/records/records.h"
 
 #include <cmath>
 

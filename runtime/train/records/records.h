@@ -3,11 +3,26 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "runtime/train/records/history.h"
+#include "runtime/train/options.h"
 #include "runtime/transform/training/trained_graph.h"
 #include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
+
+// The steps' losses in bounded memory: each point sums `stride` steps, and the last one perhaps
+// fewer.
+struct LossCurve {
+  std::vector<double> sums;
+  int64_t stride = 1;
+
+  void Add(int64_t step, double loss);  // Steps count from 1, and none is left out.
+};
+
+// The first epoch that no other beats, from 1; 0 if none has a score that is finite.
+int64_t BestEpoch(absl::Span<const TrainProgress> epochs, bool by_accuracy);
+
+// The first epoch after which `patience` of them have brought no new best, or else 0.
+int64_t EndOfPatience(absl::Span<const TrainProgress> epochs, bool by_accuracy, int64_t patience);
 
 // Words by their subject, such as "seed".
 using RunFacts = std::map<std::string, std::string, std::less<>>;
@@ -21,6 +36,8 @@ struct RunPlace {
   TrainProgress now{.epoch = 1};  // Of the epoch under way.
   std::vector<TrainProgress> epochs;
   LossCurve curve;
+
+  bool IsAtEndOf(int64_t epoch) const { return epoch == std::ssize(epochs) && now.samples == 0; }
 };
 
 struct Checkpoint {

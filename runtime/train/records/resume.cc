@@ -85,7 +85,7 @@ void RequireSameBest(const Checkpoint& checkpoint, const TrainOptions& options,
   if (best == 0 || (!options.keep_best && options.patience == 0)) return;
   Require(Difference(kValidationData, checkpoint.facts, facts).empty(),
           "its epochs were scored on other validation data, so it cannot tell the best.");
-  if (!options.keep_best || (best == std::ssize(place.epochs) && place.now.samples == 0)) return;
+  if (!options.keep_best || place.IsAtEndOf(best)) return;
   const bool other_measure = !Difference(kBestBy, checkpoint.facts, facts).empty();
   Require(!checkpoint.best.empty() &&
               best == BestEpoch(place.epochs, options.best_by_accuracy != other_measure),

@@ -2,7 +2,6 @@
 // (refusal.h).
 #pragma once
 
-#include <optional>
 #include "runtime/train/data/dataset.h"
 #include "runtime/train/records/records.h"
 

@@ -5,6 +5,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/training/step.h"
 
 namespace flatgrad::runtime {
@@ -30,10 +31,8 @@ struct GradientExchange::Offering {
 
 GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const size_t> order,
                                    absl::Span<const TensorType> types)
-    : peers_(peers), users_ops_(graph.custom_ops), slots_(types.size()) {
-  auto registry =
-      std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
-  registry->Add({
+    : peers_(peers), slots_(types.size()) {
+  ExtendCustomOps(graph).Add({
       .name = kOfferOp,
       // `fed` keeps the offer of a constant gradient from being folded away.
       .inputs = {ops::Untyped("gradient"), ops::Untyped("fed"),
@@ -46,7 +45,6 @@ GradientExchange::GradientExchange(Peers& peers, Graph& graph, absl::Span<const 
                              {call[2] ? call[2] + call[0] : call[0], call[1]});
           })),
   });
-  graph.custom_ops = std::move(registry);
 
   FillBuckets(order, types);
   thread_ = std::thread([this] { SumBuckets(); });

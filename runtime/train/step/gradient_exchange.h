@@ -50,7 +50,6 @@ class GradientExchange {
   void SumBuckets();
 
   Peers& peers_;
-  const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
 
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;

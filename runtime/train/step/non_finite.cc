@@ -1,5 +1,4 @@
-#include "runtime/train/step/non_finite.h"
-
+// Explains a step that gave a NaN or an infinity: Trainer::RefuseStep, of trainer.h.
 #include <algorithm>
 #include <cmath>
 
@@ -7,13 +6,16 @@
 #include "base/refusal.h"
 #include "graph/elements.h"
 #include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/step/trainer.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/stabilise.h"
 
 namespace flatgrad::runtime {
+namespace {
 
-std::optional<NonFinite> FindNonFinite(Graph replay, const NamedTensors& batch,
-                                       int64_t memory_limit) {
+// Runs a graph from ReplayGraph, and words the first loss or else gradient that is not finite, as
+// in `the loss "l" is NaN`. Empty if there is none.
+std::string FindNonFinite(Graph replay, const NamedTensors& batch, int64_t memory_limit) {
   const std::vector<ValueId> weights = replay.LeavesOf(LeafKind::kParameter);
   Stabilise(replay, weights);  // As training does.
   const size_t losses = replay.losses.size();
@@ -22,18 +24,56 @@ std::optional<NonFinite> FindNonFinite(Graph replay, const NamedTensors& batch,
   const std::vector<Tensor> results =
       SessionEvaluator(memory_limit).Prepare(replay, outputs, weights)(batch);
   const auto bad = std::ranges::find_if_not(results, AllFinite);
-  if (bad == results.end()) return std::nullopt;
+  if (bad == results.end()) return "";
 
   const size_t index = bad - results.begin();
   const bool nan = std::ranges::any_of(bad->ToDoubles(), [](double x) { return std::isnan(x); });
-  NonFinite found{
-      absl::StrCat(index < losses ? "the loss " : "the gradient of ",
-                   Quoted(replay.NameOf(index < losses ? outputs[index] : weights[index - losses])),
-                   nan ? " is NaN" : " is infinite")};
-  for (const auto& [name, array] : batch) {
-    if (!AllFinite(array)) found.data = name;
+  return absl::StrCat(
+      index < losses ? "the loss " : "the gradient of ",
+      Quoted(replay.NameOf(index < losses ? outputs[index] : weights[index - losses])),
+      nan ? " is NaN" : " is infinite");
+}
+
+}  // namespace
+
+// Runs each part of each peer again, to find the one to blame.
+void Trainer::RefuseStep(int64_t step, IntSpan samples) {
+  std::vector<Part> parts;
+  if (!pass_.parts) parts = {{0, std::ssize(samples)}};
+  for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
+    CutShare(std::ssize(samples), rank, parts_);
+    parts = Joined(std::move(parts), parts_);
   }
-  return found;
+  Graph replay;
+  NamedTensors batch;
+  std::string found;
+  for (auto part = parts.begin(); part != parts.end() && found.empty(); ++part) {
+    FeedPart(*feeder_, samples, *part, {});
+    replay = ReplayGraph(pass_, leaves_);
+    batch = feeder_->data().Take(
+        Padded(samples.subspan(part->first, part->count), feeder_->data(), rows_));
+    found = FindNonFinite(replay, batch, options_.memory_limit);
+  }
+  std::string cause = "Try a lower rate, or scale the data.";
+  const auto spoilt = std::ranges::find_if_not(batch.rbegin(), batch.rend(), AllFinite,
+                                               &NamedTensors::value_type::second);
+  if (found.empty()) {
+    const absl::Span<const Tensor> pending = update_->pending();
+    const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
+    found = "the sum of the losses or gradients is not finite";
+    if (bad < step_.optimizer.updates.size()) {
+      const std::string& name = graph_->NameOf(step_.optimizer.updates[bad].variable);
+      found = absl::StrCat("the update of ", Quoted(name), " is not finite");
+    }
+  } else if (spoilt != batch.rend()) {
+    cause = absl::StrCat("This batch of ", Quoted(spoilt->first), " holds a NaN or an infinity.");
+  } else if (step == 1) {
+    cause = "No weight has changed yet, so look at the model and the data.";
+  }
+  if (options_.on_non_finite) options_.on_non_finite(replay, batch);
+  AnyPeer(true);  // No peer ends the job while another still saves.
+  RefuseWith(absl::StatusCode::kFailedPrecondition,
+             absl::StrCat(found, " at step ", step, ", so training stops. ", cause));
 }
 
 }  // namespace flatgrad::runtime

@@ -5,6 +5,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/language/tracer.h"
+#include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/training/step.h"
 
 namespace flatgrad::runtime {
@@ -20,7 +21,6 @@ using Expand = std::function<Exprs(const Call&)>;
 
 PeerMoments::PeerMoments(Peers& peers, Graph& graph, size_t norms)
     : peers_(peers),
-      users_ops_(graph.custom_ops),
       // The gradient of `after` orders the backward sums as `after` does the forward ones.
       sum_{.name = "sum_over_peers",
            .inputs = {"x", "after"},
@@ -35,11 +35,9 @@ PeerMoments::PeerMoments(Peers& peers, Graph& graph, size_t norms)
                                 2 * b.Int("index") + 1);
                }},
       slots_(2 * norms) {
-  auto registry =
-      std::make_shared<ops::OpRegistry>(users_ops_ ? users_ops_.get() : &ops::BuiltinOps());
   std::vector<ops::AttrSpec> attrs = ops::BuiltinOps().Find("batch_norm")->attrs;
   attrs.emplace_back("index", 0);
-  registry->Add({
+  ExtendCustomOps(graph).Add({
       .name = kMomentsOp,
       .inputs = {"x", "running_mean", "running_variance", Untyped("present"), Untyped("after")},
       .outputs = {"mean", "variance", "done", ops::Optional("running_mean"),
@@ -47,7 +45,6 @@ PeerMoments::PeerMoments(Peers& peers, Graph& graph, size_t norms)
       .attrs = std::move(attrs),
       .expand = ops::Expansion(Expand([this](const Call& call) { return ExpandMoments(call); })),
   });
-  graph.custom_ops = std::move(registry);
 }
 
 // One sum carries the count and the first two powers, in float64 since the variance is a

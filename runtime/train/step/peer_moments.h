@@ -36,7 +36,6 @@ class PeerMoments {
   void Sum(int64_t index, const double* own, int64_t count, double* total);
 
   Peers& peers_;
-  const std::shared_ptr<const ops::OpRegistry> users_ops_;  // The parent of the graph's registry.
   const ops::Op sum_;
   std::vector<Slot> slots_;  // Each norm's forward sum, and then its backward one.
   bool shared_ = false;

@@ -8,7 +8,6 @@
 #include "base/refusal.h"
 #include "graph/elements.h"
 #include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/train/step/non_finite.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -296,44 +295,6 @@ bool Trainer::UpdateIsFinite() const {
   return std::ranges::all_of(checks_.subspan(updates), IsFiniteScalar) &&
          (std::ranges::all_of(checks_.first(updates), IsFiniteScalar) ||
           std::ranges::all_of(update_->pending(), AllFinite));
-}
-
-// Runs each part of each peer again, to find the one to blame.
-void Trainer::RefuseStep(int64_t step, IntSpan samples) {
-  std::vector<Part> parts;
-  if (!pass_.parts) parts = {{0, std::ssize(samples)}};
-  for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
-    CutShare(std::ssize(samples), rank, parts_);
-    parts = Joined(std::move(parts), parts_);
-  }
-  Graph replay;
-  NamedTensors batch;
-  std::optional<NonFinite> found;
-  for (auto part = parts.begin(); part != parts.end() && !found; ++part) {
-    FeedPart(*feeder_, samples, *part, {});
-    replay = ReplayGraph(pass_, leaves_);
-    batch = feeder_->data().Take(
-        Padded(samples.subspan(part->first, part->count), feeder_->data(), rows_));
-    found = FindNonFinite(replay, batch, options_.memory_limit);
-  }
-  std::string cause = "Try a lower rate, or scale the data.";
-  if (!found) {
-    const absl::Span<const Tensor> pending = update_->pending();
-    const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
-    found = {"the sum of the losses or gradients is not finite"};
-    if (bad < step_.optimizer.updates.size()) {
-      const std::string& name = graph_->NameOf(step_.optimizer.updates[bad].variable);
-      found = {absl::StrCat("the update of ", Quoted(name), " is not finite")};
-    }
-  } else if (!found->data.empty()) {
-    cause = absl::StrCat("This batch of ", Quoted(found->data), " holds a NaN or an infinity.");
-  } else if (step == 1) {
-    cause = "No weight has changed yet, so look at the model and the data.";
-  }
-  if (options_.on_non_finite) options_.on_non_finite(replay, batch);
-  AnyPeer(true);  // No peer ends the job while another still saves.
-  RefuseWith(absl::StatusCode::kFailedPrecondition,
-             absl::StrCat(found->what, " at step ", step, ", so training stops. ", cause));
 }
 
 TrainedState Trainer::State() const {

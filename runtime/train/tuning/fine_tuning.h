@@ -3,7 +3,6 @@
 // docs/training.md for the evidence. Internal.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "runtime/train/data/dataset.h"

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/memory.h"
-#include "base/refusal.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/train/step/learning_rate.h"
 #include "runtime/train/step/trainer.h"

@@ -6,7 +6,6 @@
 
 #include "base/joined.h"
 #include "runtime/transform/autodiff/differentiate.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {

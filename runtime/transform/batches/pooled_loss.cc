@@ -1,7 +1,6 @@
 #include "runtime/transform/batches/pooled_loss.h"
 
 #include "graph/signature.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 #include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {

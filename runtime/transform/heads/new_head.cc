@@ -8,7 +8,6 @@
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/stored_sizes.h"
 #include "runtime/transform/signature/from_nodes.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/walk.h"
 

@@ -6,7 +6,7 @@
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/values/callees.h"
-#include "runtime/transform/values/walk.h"
+#include "runtime/transform/values/variables.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -77,8 +77,7 @@ class BodyModes {
       function.leaves.insert(function.leaves.begin(),
                              {.value = function.AddUnique("random/iteration")});
     }
-    ValueId key = function.AddUnique("random/key");
-    function.leaves.push_back({.value = key});
+    ValueId key = AppendInput(function, "random/key");
     if (counter != Counter::kNone) {
       const ValueId iteration = function.LeavesOf(LeafKind::kInput).front();
       key = function.Append("add", {key, Scatter(function, "multiply", iteration)}, "random/key");

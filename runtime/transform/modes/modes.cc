@@ -4,13 +4,11 @@
 #include <set>
 
 #include "base/random.h"
-#include "base/refusal.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/modes/running_statistics.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "runtime/transform/values/callees.h"
-#include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {

@@ -30,16 +30,6 @@ struct Found {
   Fusion fusion;
 };
 
-// The registry of the patterns' ops, with all that those refer to.
-struct PatternOps {
-  explicit PatternOps(std::shared_ptr<const ops::OpRegistry> custom)
-      : parent(std::move(custom)), registry(parent ? parent.get() : &ops::BuiltinOps()) {}
-
-  std::shared_ptr<const ops::OpRegistry> parent;
-  ops::OpRegistry registry;
-  std::vector<Found> found;
-};
-
 // The pieces are expanded either way, which checks them. Whatever ends up unread costs nothing.
 Exprs Expand(const Found& found, const ops::Call& call) {
   Values values;
@@ -61,22 +51,20 @@ Exprs Expand(const Found& found, const ops::Call& call) {
   return {fused && fused.type() == plain.type() ? fused : plain};
 }
 
-std::shared_ptr<const ops::OpRegistry> RegistryOf(std::shared_ptr<PatternOps> owner) {
+void AddOps(ops::OpRegistry& registry, const std::shared_ptr<const std::vector<Found>>& found) {
   for (const Pattern& pattern : kPatterns) {
-    owner->registry.Add({
+    registry.Add({
         .name = pattern.op,
         .inputs = {ops::Many(ops::Untyped("x"))},
         .attrs = {ops::RequiredAttr("match", AttrType::kInt)},
-        .expand = ops::Expansion(std::function([&found = owner->found](const ops::Call& call) {
+        .expand = ops::Expansion(std::function([found](const ops::Call& call) {
           const auto index = static_cast<size_t>(call.Int("match"));
-          Require(index < found.size() && found[index].operands.size() == call.inputs().size(),
+          Require(index < found->size() && (*found)[index].operands.size() == call.inputs().size(),
                   "a graph may not call this op");
-          return Expand(found[index], call);
+          return Expand((*found)[index], call);
         })),
     });
   }
-  const ops::OpRegistry* registry = &owner->registry;
-  return {owner, registry};
 }
 
 // Empty if something else reads a value within the pieces, which would then be computed twice.
@@ -108,7 +96,7 @@ void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const
   if constexpr (!Keeps("patterns")) return;
   Stabilise(graph, wrt);
   const Facts facts = FactsOf(graph, results, wrt);
-  auto owner = std::make_shared<PatternOps>(graph.custom_ops);
+  const auto matches = std::make_shared<std::vector<Found>>();
   std::vector<bool> taken(graph.nodes.size());
   // Backwards, so that a norm is met with its scale and bias.
   for (size_t index = graph.nodes.size(); index-- > 0;) {
@@ -120,17 +108,14 @@ void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const
       Found found = fusion ? Gather(graph, match.pieces(), facts.readers) : Found();
       if (found.pieces.empty()) continue;
       for (const int piece : match.pieces()) taken[piece] = true;
-      node = {node.name,
-              pattern.op,
-              found.operands,
-              node.outputs,
-              {{"match", std::ssize(owner->found)}}};
+      node = {
+          node.name, pattern.op, found.operands, node.outputs, {{"match", std::ssize(*matches)}}};
       found.fusion = std::move(fusion);
-      owner->found.push_back(std::move(found));
+      matches->push_back(std::move(found));
       break;
     }
   }
-  if (!owner->found.empty()) graph.custom_ops = RegistryOf(std::move(owner));
+  if (!matches->empty()) AddOps(ExtendCustomOps(graph), matches);
 }
 
 }  // namespace flatgrad::runtime

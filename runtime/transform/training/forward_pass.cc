@@ -10,7 +10,6 @@
 #include "runtime/transform/modes/running_statistics.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 

@@ -243,6 +243,13 @@ std::string OptimizerOf(const OptimizerSettings& settings) {
   return settings.name == "sgd" && settings.momentum.value_or(0) != 0 ? "momentum" : settings.name;
 }
 
+StoredTraining Restarted(StoredTraining stored) {
+  stored.state.clear();
+  stored.steps_by_parameter.clear();
+  stored.steps = stored.epochs = 0;
+  return stored;
+}
+
 StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
                                const OptimizerSettings& given) {
   StoredTraining setup = stored.value_or(StoredTraining());
@@ -252,10 +259,8 @@ StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
           ". Choose an optimizer with --optimizer.");
   if (!given.name.empty() && OptimizerOf(given) != OptimizerOf(settings)) {
     settings.name = given.name;
-    setup.state.clear();
-    setup.steps_by_parameter.clear();
+    setup = Restarted(std::move(setup));
     setup.rate_in_velocity = setup.uncorrected_epsilon = false;
-    setup.steps = setup.epochs = 0;
     for (const Setting& setting : kSettings) {
       if (setting.is_attr) (settings.*setting.field).reset();
     }

@@ -14,6 +14,9 @@ std::vector<std::string> OptimizerNames();
 // The one that these settings choose: by default Adam, and "momentum" for SGD with a momentum.
 std::string OptimizerOf(const OptimizerSettings& settings);
 
+// The same settings, with no state and no steps done.
+StoredTraining Restarted(StoredTraining stored);
+
 // The stored set-up, overridden by `given`. It has an optimizer and a rate. What belongs to a
 // stored optimizer other than the chosen one is dropped.
 StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,

@@ -2,7 +2,6 @@
 
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/recognise.h"
-#include "runtime/transform/values/descendants.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 

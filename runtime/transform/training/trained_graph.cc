@@ -27,13 +27,6 @@ StoredTraining Continued(const StoredTraining& stored, const TrainedState& state
   return next;
 }
 
-StoredTraining Restarted(StoredTraining stored) {
-  stored.state.clear();
-  stored.steps_by_parameter.clear();
-  stored.steps = stored.epochs = 0;
-  return stored;
-}
-
 }  // namespace
 
 Graph TrainedGraph(Graph model, const StoredTraining& setup, const TrainedState& state,

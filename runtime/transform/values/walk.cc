@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/vocabulary/control_ops.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
 
@@ -60,6 +61,26 @@ std::optional<Ints> Walk::ListOf(const Node& node, absl::string_view name) const
   Ints list;
   for (int64_t i = 0; i < leaf->data.size(); ++i) list.push_back(leaf->data.IntAt(i));
   return list;
+}
+
+std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sources) {
+  std::vector<bool> marked = Marked(graph, sources);
+  for (const Node& node : graph.nodes) {
+    if (ReadsAny(node, marked)) MarkOutputs(node, marked);
+  }
+  return marked;
+}
+
+std::vector<ValueId> SampledInputs(const Graph& graph, const NamedTensors& batch) {
+  std::vector<ValueId> inputs;
+  for (const auto& [name, array] : batch) {
+    if (array.rank() > 0) inputs.push_back(graph.Find(name));
+  }
+  return inputs;
+}
+
+std::vector<bool> SampledValues(const Graph& graph, const NamedTensors& batch) {
+  return Descendants(graph, SampledInputs(graph, batch));
 }
 
 }  // namespace flatgrad::runtime

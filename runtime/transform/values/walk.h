@@ -1,4 +1,5 @@
-// Looks backwards from a value at the nodes that made it. Internal.
+// Looks backwards from a value at the nodes that made it, and forwards at what follows from it.
+// Internal.
 //
 // It may come before any op has checked the nodes, so it trusts neither their operands nor their
 // attributes.
@@ -64,5 +65,12 @@ class Walk {
   const std::vector<int> producers_;
   std::vector<int> leaves_;  // For each value, the index of its leaf, or -1.
 };
+
+// For each value, whether it is among `sources` or depends on any of them.
+std::vector<bool> Descendants(const Graph& graph, absl::Span<const ValueId> sources);
+
+// The inputs that a batch has samples for, and their descendants.
+std::vector<ValueId> SampledInputs(const Graph& graph, const NamedTensors& batch);
+std::vector<bool> SampledValues(const Graph& graph, const NamedTensors& batch);
 
 }  // namespace flatgrad::runtime

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "base/joined.h"
 #include "base/refusal.h"
 #include "graph/graph_builder.h"
 #include "graph/signature.h"
@@ -15,7 +14,10 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-Names CalleesOf(const Node& node) { return Joined(BodiesOf(node.op, node.attrs), {node.op}); }
+bool RunsAny(const Node& node, const std::set<std::string>& functions) {
+  const auto is_listed = [&](const std::string& name) { return functions.contains(name); };
+  return is_listed(node.op) || std::ranges::any_of(BodiesOf(node.op, node.attrs), is_listed);
+}
 
 // The functions that need any of `handed`: those that have one, their callers, and the other bodies
 // of a branch or loop that runs one of them. Some may be yet to be added.
@@ -27,8 +29,7 @@ std::set<std::string> Takers(const Graph& graph, const Names& handed) {
   }
   const auto spread = [&](const Graph& caller) {
     for (const Node& node : caller.nodes) {
-      if (std::ranges::none_of(CalleesOf(node), [&](auto& name) { return takers.contains(name); }))
-        continue;
+      if (!RunsAny(node, takers)) continue;
       std::ranges::copy(BodiesOf(node.op, node.attrs), std::inserter(takers, takers.end()));
       if (&caller != &graph) takers.insert(caller.name);
     }
@@ -45,17 +46,15 @@ std::set<std::string> Takers(const Graph& graph, const Names& handed) {
 // them.
 void PassOn(Graph& caller, const std::set<std::string>& takers, const Names& handed) {
   for (Node& node : caller.nodes) {
-    if (std::ranges::none_of(CalleesOf(node), [&](auto& name) { return takers.contains(name); }))
-      continue;
+    if (!RunsAny(node, takers)) continue;
     const size_t before = node.inputs.size();
     for (const std::string& name : handed) {
       if (std::ranges::count(node.inputs, caller.Find(name)) == 0)
         node.inputs.push_back(caller.Find(name));
     }
     if (node.op == "if" || BodiesOf(node.op, node.attrs).empty()) continue;
-    const Attr* captured = node.attrs.Find("captured");
-    node.attrs.Set("captured", (captured == nullptr ? 0 : captured->AsInt()) +
-                                   std::ssize(node.inputs) - static_cast<int64_t>(before));
+    node.attrs.Set("captured", AttrOr(node, "captured", 0).AsInt() + std::ssize(node.inputs) -
+                                   static_cast<int64_t>(before));
   }
 }
 

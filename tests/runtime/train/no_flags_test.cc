@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "graph/metadata.h"
-#include "io/runs/checkpoint_file.h"
+#include "io/runs/run_files.h"
 #include "runtime/train/tuning/learnt_weights.h"
 #include "tests/runtime/train/network.h"
 

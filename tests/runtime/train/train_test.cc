@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "graph/metadata.h"
-#include "runtime/train/records/history.h"
+#include "runtime/train/records/records.h"
 #include "runtime/train/step/learning_rate.h"
 #include "tests/runtime/train/network.h"
 
