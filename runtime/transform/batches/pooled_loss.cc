@@ -225,7 +225,8 @@ bool PooledLoss::IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const {
     const bool is_affine =
         walk.Is(node, {OpKind::kSum, OpKind::kJoin}) ||
         (varying == 1 && walk.Is(node, {"multiply"})) ||
-        (only_first && walk.Is(node, {OpKind::kSameOrder, "divide", "reduce_sum", "reduce_mean"}));
+        (only_first && walk.Is(node, {OpKind::kCopyOrCast, "reshape", "squeeze", "expand_dims",
+                                      "divide", "reduce_sum", "reduce_mean"}));
     if (!is_affine) return false;
     if (node.outputs[0] != kNoValue) varies[node.outputs[0]] = true;
   }

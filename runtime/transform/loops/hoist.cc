@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/one_of.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -9,28 +10,22 @@ namespace {
 
 using ops::Expr;
 using ops::Exprs;
-using ops::OpKind;
 
-// The node's built-in op, if it has operands and leaves nothing out; else null.
-const ops::Op* WholeBuiltin(const Vocabulary& vocabulary, const Node& node) {
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  const bool is_whole =
-      !node.inputs.empty() &&
-      std::ranges::count(node.inputs, kNoValue) + std::ranges::count(node.outputs, kNoValue) == 0;
-  return op != nullptr && is_whole && vocabulary.Resolve(node.op).value_or(ops::OpUse()).op == op
-             ? op
-             : nullptr;
-}
-
-bool IsBuiltin(const Vocabulary& vocabulary, const Node& node, absl::string_view op) {
-  return node.op == op && WholeBuiltin(vocabulary, node) != nullptr;
+// Whether the node is of one of the built-in `ops`, has operands, and leaves nothing out.
+bool IsBuiltin(const Vocabulary& vocabulary, const Node& node,
+               std::initializer_list<absl::string_view> ops) {
+  return IsOneOf(node.op, ops) && !node.inputs.empty() &&
+         std::ranges::count(node.inputs, kNoValue) == 0 &&
+         std::ranges::count(node.outputs, kNoValue) == 0 &&
+         vocabulary.Resolve(node.op).value_or(ops::OpUse()).op == ops::BuiltinOps().Find(node.op);
 }
 
 // For each value of a function, the one that it is a copy of, or else itself.
 std::vector<ValueId> Sources(const Vocabulary& vocabulary, const Graph& function) {
   std::vector<ValueId> sources = AllValues(function);
   for (const Node& node : function.nodes) {
-    if (IsBuiltin(vocabulary, node, "identity")) sources[node.outputs[0]] = sources[node.inputs[0]];
+    if (IsBuiltin(vocabulary, node, {"identity"}))
+      sources[node.outputs[0]] = sources[node.inputs[0]];
   }
   return sources;
 }
@@ -41,9 +36,9 @@ std::vector<bool> Rearrangements(const Vocabulary& vocabulary, const Callee& cal
   std::vector<bool> marked = Marked(*callee.function, callee.inputs);
   for (const ValueId value : callee.function->LeavesOf(LeafKind::kConstant)) marked[value] = true;
   for (const Node& node : callee.function->nodes) {
-    const ops::Op* op = WholeBuiltin(vocabulary, node);
-    if (op != nullptr && (op->Is(OpKind::kRearrangement) || op->Is(OpKind::kCut) ||
-                          op->Is(OpKind::kJoin) || op->name == "move_axis")) {
+    if (IsBuiltin(vocabulary, node,
+                  {"identity", "cast", "reshape", "squeeze", "expand_dims", "transpose",
+                   "move_axis", "slice", "concat"})) {
       marked[node.outputs[0]] =
           std::ranges::all_of(node.inputs, [&](ValueId value) { return marked[value]; });
     }
@@ -85,8 +80,8 @@ void HoistReads(LoopCall& loop) {
   views.inputs.erase(views.inputs.begin(), views.inputs.end() - loop.captured);
   const std::vector<bool> fixed = Rearrangements(vocabulary, views);
   for (const Node& node : body.function->nodes) {
-    const bool gathers = IsBuiltin(vocabulary, node, "gather");
-    if (!gathers && !IsBuiltin(vocabulary, node, "read_list")) continue;
+    const bool gathers = IsBuiltin(vocabulary, node, {"gather"});
+    if (!gathers && !IsBuiltin(vocabulary, node, {"read_list"})) continue;
     if (node.inputs.size() != (gathers ? 2U : 3U)) continue;  // It is refused if it runs.
     if (!ProducesAny(node, needed) || sources[node.inputs.back()] != body.inputs[0]) continue;
     views.outputs.assign(node.inputs.begin(), node.inputs.end() - 1);
@@ -109,8 +104,8 @@ HoistedWrites::HoistedWrites(LoopCall& loop) {
   if (!MayBeCut(vocabulary, loop.body) || !MayBeCut(vocabulary, loop.cond)) return;
   const std::vector<ValueId> sources = Sources(vocabulary, *loop.body.function);
   for (const Node& node : loop.body.function->nodes) {
-    const bool appends = IsBuiltin(vocabulary, node, "insert_list") && node.inputs.size() == 3;
-    const bool writes = IsBuiltin(vocabulary, node, "write_list") && node.inputs.size() == 4;
+    const bool appends = IsBuiltin(vocabulary, node, {"insert_list"}) && node.inputs.size() == 3;
+    const bool writes = IsBuiltin(vocabulary, node, {"write_list"}) && node.inputs.size() == 4;
     if ((appends || writes) && node.outputs.size() == 2) TryToHoist(node, sources, loop);
   }
 }

@@ -169,8 +169,9 @@ class Stabiliser {
     if (const auto [left, right] = Operands(y, {"add"}); left != kNoValue) {
       return known(left) && known(right);
     }
-    const Node* carrier = Piece(y, {OpKind::kRearrangement, "reduce_sum", "reduce_mean",
-                                    "average_pool", "divide", "abs", "relu"});
+    const Node* carrier =
+        Piece(y, {OpKind::kCopyOrCast, OpKind::kTranspose, "reshape", "squeeze", "expand_dims",
+                  "reduce_sum", "reduce_mean", "average_pool", "divide", "abs", "relu"});
     if (carrier != nullptr) return known(carrier->inputs[0]);
     return Piece(y, {"square", "squaredsubtract", "reduce_sqnorm", "reduce_variance",
                      "mean_squared_error"}) != nullptr;

@@ -90,7 +90,7 @@ class ReductionReader {
         if (ReductionOf(node) != Reduction::kSum || node.op == "size") continue;
         ports.reductions.try_emplace(graph.NameOf(value),
                                      Stated<Reduction>{Reduction::kMean, basis, true});
-      } else if (walk_.Is(node, {OpKind::kSum, OpKind::kCopyOrCast, "reduce_sum"}) ||
+      } else if (walk_.Is(node, {OpKind::kCopyOrCast, "add", "subtract", "neg", "reduce_sum"}) ||
                  (walk_.Is(node, {"multiply"}) &&
                   std::ranges::count_if(node.inputs, is_pooled) == 1) ||
                  (walk_.Is(node, {"divide"}) && !is_pooled(OperandOf(node, 1)))) {

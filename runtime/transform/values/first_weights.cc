@@ -4,7 +4,6 @@
 
 #include "base/random.h"
 #include "graph/initializer.h"
-#include "ops/vocabulary/control_ops.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad {
@@ -45,10 +44,10 @@ std::optional<Shape> ShapeAfter(const ops::Op& op, const Node& node, size_t oper
                                 const Shape& shape) {
   if (op.name == "multiply") return shape;
   if (operand > 0) return std::nullopt;
-  if (op.Is(OpKind::kCopyOrCast) || op.Is(OpKind::kRounding)) return shape;
+  if (op.Is(OpKind::kCopyOrCast) || op.name == "fake_quantize") return shape;
   if (!op.Is(OpKind::kTranspose) || node.inputs.size() > 1) return std::nullopt;
   const Ints permutation = TypedAttr(node, "permutation", Ints()).AsInts();
-  if (permutation.empty()) return Shape(shape.rbegin(), shape.rend());
+  if (node.attrs.Find("permutation") == nullptr) return Shape(shape.rbegin(), shape.rend());
   Shape moved;
   for (const int64_t axis : permutation) {
     if (axis < -std::ssize(shape) || axis >= std::ssize(shape)) return std::nullopt;
@@ -115,8 +114,8 @@ class FanFinder {
       if (operand < inputs.size()) steps.push_back({{graph, inputs[operand]}, shape});
       return true;
     }
-    for (const std::string& name : runtime::BodiesOf(node.op, node.attrs)) {
-      const auto body = functions_.find(name);
+    for (const char* role : {"body", "then", "else"}) {
+      const auto body = functions_.find(TypedAttr(node, role, "").AsString());
       if (body == functions_.end()) continue;
       const auto& [graph, inputs] = body->second;
       const size_t from_end = node.inputs.size() - operand;
