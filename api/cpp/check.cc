@@ -48,7 +48,9 @@ CheckResult RunCheck(Job& job, const Settings& settings) {
   const Supply& upstreams = settings.call.upstreams;
   const Graph& graph = job.graph;
   Asking asking(job, settings);
-  std::vector<ValueId> ends = asking.ChooseEnds(upstreams.is_given() || graph.losses.empty());
+  const bool has_upstreams =
+      upstreams.arrays != nullptr ? !upstreams.arrays->empty() : !upstreams.paths.empty();
+  std::vector<ValueId> ends = asking.ChooseEnds(has_upstreams || graph.losses.empty());
   asking.CheckOps(ends);
   CheckOptions check = settings.check;
   check.max_iterations = settings.call.max_iterations;
@@ -59,15 +61,13 @@ CheckResult RunCheck(Job& job, const Settings& settings) {
     });
   }
   const NamedTensors inputs = asking.Feed(ends);
-  const Names names = runtime::NamesOf(graph, ends);
-  if (!asked.losses.empty() || !asked.attach.empty() || !asked.outputs.empty())
-    check.losses = names;
+  check.needs_floats = !asked.losses.empty() || !asked.attach.empty() || !asked.outputs.empty();
   check.upstreams = asking.ArraysFor(upstreams, ends, "output");
   Require(upstreams.paths.empty() || !check.upstreams.empty(),
-          "no array of --upstream is named like ", QuotedList(names),
+          "no array of --upstream is named like ", QuotedList(runtime::NamesOf(graph, ends)),
           ". Write --upstream NAME=FILE.");
   check.against = Dumps(job, settings.job.against);
-  return job.OnModel([&] { return OrRefuse(Check(graph, inputs, check)); });
+  return job.OnModel([&] { return OrRefuse(Check(graph, ends, inputs, check)); });
 }
 
 // Returns a line about each file.

@@ -12,11 +12,6 @@ namespace flatgrad {
 namespace debug {
 namespace {
 
-std::vector<ValueId> ChooseEnds(const Graph& graph, const CheckOptions& options) {
-  const bool stored = options.losses.empty() && options.upstreams.empty() && !graph.losses.empty();
-  return stored ? graph.losses : runtime::ChooseOutputs(graph, options.losses);
-}
-
 std::vector<ValueId> ChooseWrt(const Graph& graph, const CheckOptions& options,
                                const std::vector<bool>& needed, const NamedTensors& inputs) {
   if (!options.wrt.empty()) {
@@ -61,21 +56,20 @@ void AddDumpedGradients(const NamedTensors& dumps, const std::vector<bool>& need
   problem.wrt = runtime::Distinct(problem.wrt);
 }
 
-Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOptions& options) {
-  Problem problem{&graph, Tensors(graph.value_count()), ChooseEnds(graph, options)};
-  const std::vector<bool> used = graph.Ancestors(problem.ends);
-  runtime::Vocabulary(graph).Check(used);
+Problem ProblemOf(const Graph& graph, const std::vector<ValueId>& ends, const NamedTensors& inputs,
+                  const CheckOptions& options) {
+  Problem problem{&graph, Tensors(graph.value_count()), ends};
+  runtime::Vocabulary(graph).Check(graph.Ancestors(ends));
   runtime::CheckCalls(graph, /*order=*/1);  // Node by node, no single plan would pass a limit.
   if (options.upstreams.empty()) {
     const std::vector<TensorType> types =
         runtime::SessionEvaluator(0, {.max_iterations = options.max_iterations})
-            .TypesOf(graph, problem.ends, inputs);
-    const std::vector<ValueId> ends = std::exchange(problem.ends, {});
+            .TypesOf(graph, ends, inputs);
+    problem.ends.clear();
     for (size_t index = 0; index < ends.size(); ++index) {
       if (IsFloat(types[index].dtype)) problem.ends.push_back(ends[index]);
     }
-    const bool forward_only = problem.ends.empty() && options.losses.empty();
-    if (forward_only) problem.ends = ends;
+    if (problem.ends.empty() && !options.needs_floats) problem.ends = ends;
     Require(!problem.ends.empty(), "there is no float among ",
             QuotedList(runtime::NamesOf(graph, ends)), ", and only floats have gradients.");
   } else {
@@ -95,9 +89,8 @@ Problem ProblemOf(const Graph& graph, const NamedTensors& inputs, const CheckOpt
   return problem;
 }
 
-CheckResult CheckAll(const Graph& graph, const NamedTensors& inputs, const CheckOptions& options) {
-  const Problem problem = ProblemOf(graph, inputs, options);
-  const NodeRunner runner(graph, {.max_iterations = options.max_iterations});
+CheckResult CheckAll(const Problem& problem, const CheckOptions& options) {
+  const NodeRunner runner(*problem.graph, {.max_iterations = options.max_iterations});
   const Trace trace = Record(problem, runner);
   CheckResult result;
   if (!options.against.empty()) CheckAgainst(trace, options.against, options.tolerance, result);
@@ -115,9 +108,10 @@ CheckResult CheckAll(const Graph& graph, const NamedTensors& inputs, const Check
 
 }  // namespace debug
 
-absl::StatusOr<CheckResult> Check(const Graph& graph, const NamedTensors& inputs,
-                                  const CheckOptions& options) {
-  return Guarded([&] { return debug::CheckAll(graph, inputs, options); });
+absl::StatusOr<CheckResult> Check(const Graph& graph, const std::vector<ValueId>& ends,
+                                  const NamedTensors& inputs, const CheckOptions& options) {
+  return Guarded(
+      [&] { return debug::CheckAll(debug::ProblemOf(graph, ends, inputs, options), options); });
 }
 
 }  // namespace flatgrad

@@ -13,13 +13,13 @@
 
 namespace flatgrad {
 
-// Values are named exactly or by glob.
 struct CheckOptions {
-  // Summed. By default the stored loss, or else all float outputs.
-  std::vector<std::string> losses;
-  // If not empty, the gradients that `losses` (by default the outputs) start with, by their names.
+  // If not empty, the gradients that the ends start with, by their names. Otherwise they are
+  // summed.
   NamedTensors upstreams;
-  // By default the float parameters or, if there are none, the float inputs.
+  // Refuses ends that have no float among them. Otherwise only their forward pass is checked.
+  bool needs_floats = false;
+  // Names or globs. By default the float parameters or, if there are none, the float inputs.
   std::vector<std::string> wrt;
   // Makes it a fault, and not a warning, if plain IEEE rules would give a NaN gradient.
   bool ieee = false;
@@ -84,9 +84,10 @@ struct CheckResult {
   std::string Html(absl::string_view title = "") const;  // One self-contained page.
 };
 
-// Faults are part of the result; an error means that the graph or the request is bad. It uses the
-// caller's oneTBB arena, and gives the same result for any number of threads.
-absl::StatusOr<CheckResult> Check(const Graph& graph, const NamedTensors& inputs,
-                                  const CheckOptions& options = {});
+// Checks the values `ends` and their gradients. Faults are part of the result; an error means that
+// the graph or the request is bad. It uses the caller's oneTBB arena, and gives the same result for
+// any number of threads.
+absl::StatusOr<CheckResult> Check(const Graph& graph, const std::vector<ValueId>& ends,
+                                  const NamedTensors& inputs, const CheckOptions& options = {});
 
 }  // namespace flatgrad

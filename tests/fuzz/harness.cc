@@ -137,7 +137,8 @@ void Exercise(const Graph& graph) {
     RunGradients(fed, results);
     if (checksum % kDebugOneIn != 0 || elements > kMaxDebuggedElements) return;
     const CheckResult found =
-        OrRefuse(Check(fed, {}, {.max_iterations = BoundedControl().max_iterations}));
+        OrRefuse(Check(fed, fed.losses.empty() ? runtime::ChooseOutputs(fed, {}) : fed.losses, {},
+                       {.max_iterations = BoundedControl().max_iterations}));
     found.Text();
     found.Html();
   });

@@ -151,7 +151,7 @@ TEST_P(Record, HasFirstAndSecondDerivativesThatMatchFiniteDifferences) {
 TEST_P(Record, RaisesNoFalseAlarmInTheDebugger) {
   ForEachSample(ops::Only(MainDType()), [&](const Sample& sample, DType) {
     const Case test = MakeCase(op(), op().name, sample);
-    const CheckResult result = OrRefuse(Check(test.graph, test.fed));
+    const CheckResult result = OrRefuse(Check(test.graph, test.graph.outputs, test.fed));
     for (const Finding& fault : result.faults) EXPECT_EQ(fault.kind, "non_finite") << fault.message;
   });
 }

@@ -61,7 +61,8 @@ inline Graph Written(absl::string_view text, const std::string& name = "",
 
 inline CheckResult Checked(const Graph& graph, const NamedTensors& inputs,
                            const CheckOptions& options = {}) {
-  const absl::StatusOr<CheckResult> result = Check(graph, inputs, options);
+  const absl::StatusOr<CheckResult> result =
+      Check(graph, graph.losses.empty() ? graph.outputs : graph.losses, inputs, options);
   EXPECT_TRUE(result.ok()) << result.status();
   return result.value_or(CheckResult());
 }

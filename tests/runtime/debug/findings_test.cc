@@ -125,7 +125,8 @@ TEST(Bodies, ChecksALoopOfAnyLengthAndStopsAnEndlessOne) {
   };
   EXPECT_EQ(Checked(graph, fed(0)).verdicts.right, 1);
   EXPECT_EQ(Checked(graph, fed(50)).verdicts.right, 50);
-  const absl::Status endless = Check(graph, fed(1e15), {.max_iterations = 20}).status();
+  const absl::Status endless =
+      Check(graph, graph.outputs, fed(1e15), {.max_iterations = 20}).status();
   EXPECT_THAT(std::string(endless.message()), HasSubstr("20"));
 }
 
@@ -134,7 +135,7 @@ TEST(Bodies, NamesTheIterationInWhichANodeRefuses) {
   graph.functions = {
       Written("h row: ok = less row 3; kept = assert ok h; y = mul kept row: y", "cell")};
   const NamedTensors inputs = {{"h", Tensor::Scalar(kFloat32, 1)}, {"rows", Floats({1, 2, 3})}};
-  EXPECT_THAT(std::string(Check(graph, inputs, {}).status().message()),
+  EXPECT_THAT(std::string(Check(graph, graph.outputs, inputs, {}).status().message()),
               HasSubstr(R"((scan): iteration 2: node "kept")"));
 }
 
@@ -200,7 +201,7 @@ TEST(Against, FindsTheFirstValueOrGradientThatDeparts) {
   EXPECT_EQ(spoiled({"x", "a.grad"}, Floats({4, NAN})), "b backward");
   EXPECT_EQ(spoiled({"x"}, Floats({8, 25})), "a backward");
   EXPECT_EQ(spoiled({"a"}, Floats({2, 6, 0})), "a forward");
-  EXPECT_FALSE(Check(graph, inputs, {.against = {{"other", Floats({1})}}}).ok());
+  EXPECT_FALSE(Check(graph, graph.outputs, inputs, {.against = {{"other", Floats({1})}}}).ok());
 }
 
 TEST(Result, KeepsNamesAsTextInEveryForm) {
