@@ -1,10 +1,11 @@
 # The two libraries that others link to, flatgrad::flatgrad and flatgrad::static. Both are made of
 # the objects of the internal libraries, which the command and the Python module use too.
 
-# Sets `libraries` to `root` and the internal libraries below it, and `system_libraries`
+# Sets `libraries` to `roots` and the internal libraries below them, and `system_libraries`
 # to the files and flags that they link to.
-function(flatgrad_gather root)
-  set(waiting ${root})
+function(flatgrad_gather roots)
+  set(waiting ${roots})
+  set(libraries "")
   while(waiting)
     list(POP_FRONT waiting item)
     string(REGEX REPLACE "^\\$<LINK_ONLY:(.*)>$" "\\1" item "${item}")
@@ -52,6 +53,7 @@ endblock()
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(flatgrad_shared PRIVATE
   LINKER:--version-script=${exports} LINKER:--gc-sections
+  $<$<BOOL:${FLATGRAD_KEEP}>:LINKER:-z,pack-relative-relocs>
   # The program brings the sanitizers' runtime.
   $<$<NOT:$<BOOL:${FLATGRAD_SANITIZE}>>:LINKER:--no-undefined>)
 set_target_properties(flatgrad_shared PROPERTIES

@@ -3,11 +3,10 @@
 # An include's path starts at the checkout's root, or here for a header that the build writes.
 set(FLATGRAD_GENERATED ${PROJECT_BINARY_DIR}/generated)
 
-block() # The full build leaves nothing out.
-  set(left_out "")
-  set(left_out_dtypes 0)
-  configure_file(cmake/kept.h.in ${FLATGRAD_GENERATED}/graph/kept.h @ONLY)
-endblock()
+if(FLATGRAD_KEEP) # So that the linker can drop each function that nothing names.
+  add_compile_options(-ffunction-sections -fdata-sections
+                      $<$<COMPILE_LANGUAGE:CXX>:-fvisibility-inlines-hidden>)
+endif()
 
 function(flatgrad_set_flags target level)
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
@@ -65,6 +64,10 @@ function(flatgrad_room name level)
   list(TRANSFORM ARG_UNPARSED_ARGUMENTS APPEND /*.cc OUTPUT_VARIABLE globs)
   file(GLOB sources CONFIGURE_DEPENDS ${globs})
   add_library(flatgrad_${name} STATIC ${sources})
+  # A trimmed library is compiled for size, but for the rooms with loops over data.
+  if(FLATGRAD_KEEP AND NOT name MATCHES "^(kernels|tables|pictures)$")
+    set(level -Os)
+  endif()
   flatgrad_configure(flatgrad_${name} ${level})
   list(TRANSFORM ARG_ON PREPEND flatgrad_)
   target_link_libraries(flatgrad_${name} PUBLIC ${ARG_ON} PRIVATE ${ARG_USES})

@@ -1,34 +1,39 @@
-// What a trimmed library keeps; see docs/packaging.md. Internal.
-//
-// A trimmed build compiles each source file that includes this header once more, against another
-// kept.h, and leaves the rest to the linker. The compiler drops what follows a sure refusal. All
-// that depends on kept.h is static, since both kinds of object file meet in one library.
+// What a trimmed library keeps; see cmake/trim.cmake. The compiler drops the code behind a false
+// Keeps or a sure refusal, and the linker then drops all that only that code named.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <tuple>
-#include <utility>
 
-#include "absl/strings/string_view.h"
-#include "graph/kept.h"
+#include "base/refusal.h"
 #include "graph/scalar.h"
 
 namespace flatgrad {
 
-// `word` is a part, such as "onnx", or an op's name.
-static constexpr bool Keeps(std::string_view word) {
-  for (const std::string_view left_out : kLeftOut) {
-    if (word == left_out) return false;
-  }
-  return true;
-}
+#if __has_include("graph/left_out.inc")  // tools/trim.cc writes it.
+#include "graph/left_out.inc"
+#else
+constexpr std::string_view kLeftOut[] = {"(none)"};
+constexpr uint32_t kLeftOutDTypes = 0;  // One bit each.
+#endif
 
+// `word` is a part, such as "onnx", an op's name, or the path of a family or a primitive. These are
+// static, since the rooms that compile before the list is written see an empty one.
+static constexpr bool Keeps(std::string_view word) {
+  return std::count(std::begin(kLeftOut), std::end(kLeftOut), word) == 0;
+}
 static constexpr bool Keeps(DType dtype) {
   return (kLeftOutDTypes >> static_cast<int>(dtype) & 1) == 0;
 }
 
 // Says how to get `what` back: by `word`.
-[[noreturn]] void RefuseLeftOut(absl::string_view what, absl::string_view word);
+[[noreturn]] inline void RefuseLeftOut(absl::string_view what, absl::string_view word) {
+  RefuseWith(
+      absl::StatusCode::kUnimplemented,
+      absl::StrCat(what, " was left out of this trimmed build of flatgrad. To get it back, ",
+                   "add ", Quoted(word), " to the CMake option FLATGRAD_KEEP, and rebuild."));
+}
 
 // For element-wise loops, which the compiler drops when they follow a call that cannot return.
 // Those of float64 always stay, since rates and constants are worked out in it.

@@ -15,7 +15,7 @@ const OpRegistry& BuiltinOps() {
     auto* registry = new OpRegistry;
 #define FLATGRAD_ENTRY(stem, name) \
   registry->StartFamily(#stem);    \
-  Add##name##Ops(*registry);
+  if constexpr (Keeps("ops/families/" #stem ".cc")) Add##name##Ops(*registry);
 #include "ops/families.inc"
 #undef FLATGRAD_ENTRY
     // An op that was left out, but whose family stays, still serves other ops' expansions.
@@ -30,7 +30,7 @@ const OpRegistry& BuiltinOps() {
 
 void RefuseIfLeftOut(absl::string_view op) {
   while (absl::ConsumeSuffix(&op, kPartnerSuffix)) continue;
-  if (!op.empty() && !Keeps({op.data(), op.size()})) RefuseLeftOut("op " + Quoted(op), op);
+  if (!Keeps({op.data(), op.size()})) RefuseLeftOut("op " + Quoted(op), op);
 }
 
 }  // namespace flatgrad::ops

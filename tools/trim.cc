@@ -1,229 +1,164 @@
-// Works out what a trimmed library keeps, for cmake/trim.cmake.
-//
-//   flatgrad_trim SOURCE_FOLDER FAMILY_LIST OUTPUT_FOLDER WORD...
-//
-// A word is an op, a dtype, a part or a model file. It writes kept.h and op_families.inc.
-#include <cstring>
+// flatgrad_trim SOURCE_FOLDER WORD...: prints what a trimmed library leaves out, for
+// graph/trimming.h. A word is an op, a dtype, a part or a model file.
 #include <filesystem>
 #include <iostream>
 #include <map>
+#include <regex>
 #include <set>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/spelling.h"
-#include "io/files/input_file.h"
-#include "io/files/output_file.h"
 #include "io/models/formats/formats.h"
-#include "io/models/model_file.h"
 #include "ops/language/registry.h"
 
 namespace flatgrad {
 namespace {
 
 namespace fs = std::filesystem;
-using Words = std::set<std::string, std::less<>>;
+using Words = std::set<std::string>;
 
-// Each part, with the folder whose code names ops if there is one. The control ops are parts too.
-const std::map<std::string, std::string> kParts = {{"json", ""},
-                                                   {"onnx", ""},
-                                                   {"samediff", ""},
-                                                   {"arrays", ""},
-                                                   {"data", "runtime/data"},
-                                                   {"check", "runtime/debug"},
-                                                   {"patterns", "runtime/recognise"},
-                                                   {"if", "runtime/flow"},
-                                                   {"while", "runtime/flow"},
-                                                   {"scan", "runtime/flow"}};
+// The folders that only some parts need. The readers and the control ops are parts too.
+const Words kControl = {"if", "while", "scan"};
+const std::map<std::string, Words> kPartsOf = {
+    {"io/arrays", {"arrays"}},         {"io/data", {"data"}},
+    {"runtime/debug", {"check"}},      {"runtime/transform/recognise", {"patterns"}},
+    {"ops/vocabulary", kControl},      {"runtime/transform/loops", kControl},
+    {"runtime/execute/flow", kControl}};
 
-// Every library differentiates and trains, and so adds the ops that these name to graphs.
-constexpr const char* kEngineSources[] = {"runtime/autodiff", "runtime/train",
-                                          "runtime/transform/values/feed.cc",
-                                          "runtime/execute/sessions/request.cc"};
-// The Expr language is written in the ops that this names.
-constexpr char kLanguageSource[] = "ops/language/expr.cc";
-
-std::string ReadText(const fs::path& path) {
-  const SharedBytes bytes = ReadFile(path);
-  return std::string(bytes.view);
-}
+// An include of ops' shared code, or a call that names ops. It ends before any attributes, whose
+// names some ops share.
+const std::regex kMention(R"re(#include "(ops/(?:support|primitives)/\w+)\.h|)re"
+                          R"re(\b(?:Apply|Append\(|Binary\(|Reduce\(|kAddedOps\[\] = \{)[^{;]*)re");
 
 class Trimmer {
  public:
-  explicit Trimmer(fs::path sources) : sources_(std::move(sources)) {
+  explicit Trimmer(fs::path root) : root_(std::move(root)) {
+    for (const auto& [folder, parts] : kPartsOf) parts_.insert(parts.begin(), parts.end());
+    for (const ModelFormat& format : kModelFormats) parts_.insert(format.part);
     for (size_t index = 0; index < all_.ops().size(); ++index) {
-      family_of_[&all_.ops()[index]] = std::string(all_.FamilyOf(index));
+      family_of_[&all_.ops()[index]] = absl::StrCat("ops/families/", all_.FamilyOf(index), ".cc");
     }
   }
 
   void Keep(const std::string& word) {
-    if (const std::optional<DType> dtype = DTypeNamed(word)) {
-      dtypes_.insert(*dtype);
-    } else if (!KeepOpOrPart(word)) {
-      Require(fs::exists(word), Quoted(word), " is no op, dtype, part or model file.",
-              DidYouMean(word, all_.PublicNames()));
-      KeepModel(word);
+    if (KeepDType(word) || KeepOpOrPart(word)) return;
+    Require(fs::is_regular_file(word), Quoted(word), " is no op, dtype, part or model file.",
+            DidYouMean(word, all_.PublicNames()));
+    const SharedBytes bytes = ReadFile(word);
+    const auto* format = std::ranges::find_if(
+        kModelFormats, [&](const ModelFormat& each) { return each.recognises(bytes.view); });
+    Require(format != kModelFormats.end(), Quoted(word), " is no model that flatgrad reads.");
+    kept_.insert(format->part);
+    KeepGraph(format->read(bytes, fs::absolute(word).parent_path()));
+  }
+
+  // Every library differentiates and trains, and so keeps the ops that its code adds to graphs.
+  void KeepEngine() {
+    Words files = FilesIn("runtime");
+    files.merge(FilesIn("ops/language"));
+    for (const auto& [folder, parts] : kPartsOf) {
+      for (const std::string& file : FilesIn(folder)) files.erase(file);
+      const auto is_kept = [&](const std::string& part) { return kept_.contains(part); };
+      if (std::ranges::any_of(parts, is_kept)) files.merge(FilesIn(folder));
+    }
+    for (const std::string& file : files) Reach(file);
+    for (const auto& [op, family] : family_of_) {
+      const fs::path name = fs::path(family).stem();
+      if (name == "optimizers" || name == "losses") KeepOpOrPart(op->name);
     }
   }
 
-  // Adds what the engine needs, and the families that the kept ops expand into.
-  void Close() {
-    for (const char* path : kEngineSources) OfferOpsIn(path);
-    for (const std::string& part : parts_) {
-      if (!kParts.at(part).empty()) OfferOpsIn(kParts.at(part));
-    }
-    for (const ops::Op& op : all_.ops()) {
-      const std::string& family = family_of_.at(&op);
-      if (family == "optimizers" || family == "losses") offered_.insert(&op);
-    }
-    for (const ops::Op* op : offered_) Link(op);
-    Scan(kLanguageSource);
-  }
-
-  std::string Header() const {
-    std::string left_out;
-    const auto leave_out = [&](absl::string_view word) {
-      absl::StrAppend(&left_out, Quoted(word), ", ");
-    };
-    for (const auto& [part, folder] : kParts) {
-      if (!parts_.contains(part)) leave_out(part);
-    }
+  void Print() const {
+    Words words = parts_;
+    for (const char* folder : {"ops/families", "ops/primitives"}) words.merge(FilesIn(folder));
     for (const absl::string_view name : all_.PublicNames()) {
-      if (!offered_.contains(all_.Find(name))) leave_out(name);
+      if (!kept_.contains(std::string(all_.Find(name)->name))) words.emplace(name);
     }
-    uint32_t dtypes = ops::kAllTypes;
-    for (const DType dtype : dtypes_) dtypes &= ~ops::Only(dtype);
-    return absl::StrReplaceAll(
-        ReadText(sources_ / "cmake/kept.h.in"),
-        {{"@left_out@", left_out}, {"@left_out_dtypes@", absl::StrCat(dtypes)}});
-  }
-
-  // The lines of the full list that stay.
-  std::string Families(const std::string& full_list) const {
-    std::string kept;
-    for (const absl::string_view line : absl::StrSplit(full_list, '\n', absl::SkipEmpty())) {
-      const std::vector<std::string> words = absl::StrSplit(line, absl::ByAnyChar("(,"));
-      if (scanned_.contains(FileOf(words[1]))) absl::StrAppend(&kept, line, "\n");
+    std::cout << "constexpr std::string_view kLeftOut[] = {\n";
+    for (const std::string& word : words) {
+      if (!kept_.contains(word)) std::cout << Quoted(word) << ",\n";
     }
-    return kept;
+    std::cout << "\"(none)\"};\nconstexpr uint32_t kLeftOutDTypes = " << ~dtypes_ << ";\n";
   }
 
  private:
-  static std::string FileOf(const std::string& family) { return "ops/families/" + family + ".cc"; }
-
-  bool KeepOpOrPart(absl::string_view name) {
-    if (const std::optional<ops::OpUse> use = all_.Resolve(name)) {
-      offered_.insert(use->op);
-      return true;
+  Words FilesIn(const fs::path& folder) const {
+    Words files;
+    for (const auto& entry : fs::recursive_directory_iterator(root_ / folder)) {
+      if (entry.is_regular_file()) files.insert(entry.path().lexically_relative(root_));
     }
-    while (absl::ConsumeSuffix(&name, ops::kPartnerSuffix)) continue;
-    return kParts.contains(std::string(name)) && (parts_.emplace(name), true);
+    return files;
   }
 
-  void KeepModel(const std::string& path) {
-    const Graph model = OrRefuse(LoadGraph(path));
-    const SharedBytes file = ReadFile(path);
-    if (!LooksLikeFg(file.view)) {
-      const bool is_json = LooksLikeJson(file.view);
-      parts_.insert(is_json ? "json" : LooksLikeSameDiff(file.view) ? "samediff" : "onnx");
-    }
-    KeepGraph(model);
-    for (const Graph& function : model.functions) KeepGraph(function);
+  bool KeepDType(absl::string_view name) {
+    const std::optional<DType> dtype = DTypeNamed(name);
+    if (dtype) dtypes_ |= ops::Only(*dtype);
+    return dtype.has_value();
+  }
+
+  bool KeepOpOrPart(absl::string_view name) {
+    while (absl::ConsumeSuffix(&name, ops::kPartnerSuffix)) continue;
+    const ops::Op* op = all_.Find(name);
+    if (op == nullptr && !parts_.contains(std::string(name))) return false;
+    kept_.emplace(op != nullptr ? op->name : name);
+    if (op != nullptr) Reach(family_of_.at(op));
+    return true;
   }
 
   // A node that names nothing known calls a function or a custom op.
   void KeepGraph(const Graph& graph) {
-    for (const Leaf& leaf : graph.leaves) {
-      if (leaf.dtype) dtypes_.insert(*leaf.dtype);
-    }
+    for (const Leaf& leaf : graph.leaves) dtypes_ |= ops::Only(leaf.dtype.value_or(kFloat32));
     for (const Node& node : graph.nodes) {
       KeepOpOrPart(node.op);
       for (const auto& [name, value] : node.attrs) {
-        if (value.type() != AttrType::kString) continue;
-        if (const std::optional<DType> dtype = DTypeNamed(value.AsString())) dtypes_.insert(*dtype);
+        if (value.type() == AttrType::kString) KeepDType(value.AsString());
+      }
+    }
+    for (const Graph& function : graph.functions) KeepGraph(function);
+  }
+
+  // Keeps a source file and all that it mentions. An op that this misses is refused by name when it
+  // is needed. The recursion is no deeper than there are files.
+  void Reach(const std::string& file) {
+    if (!kept_.insert(file).second) return;
+    const std::string text(ReadFile(root_ / file).view);
+    for (std::sregex_iterator at(text.begin(), text.end(), kMention), end; at != end; ++at) {
+      if (const fs::path stem = at->str(1); !stem.empty()) {
+        for (const std::string& beside : FilesIn(stem.parent_path())) {
+          if (beside.starts_with(stem.string())) Reach(beside);
+        }
+      }
+      for (const absl::string_view piece : absl::StrSplit(at->str(), '"')) {
+        const ops::Op* op = all_.Find(absl::StripSuffix(piece, ops::kPartnerSuffix));
+        if (op == nullptr) continue;
+        Reach(family_of_.at(op));
+        // An expansion needs only the op's code, but a graph may not hold an op that is left out.
+        if (!file.starts_with("ops/")) kept_.emplace(op->name);
       }
     }
   }
 
-  // The ops whose names are quoted in `text`.
-  void AddQuotedOps(absl::string_view text, std::vector<const ops::Op*>& named) const {
-    for (const absl::string_view piece : absl::StrSplit(text, '"')) {
-      const ops::Op* op = all_.Find(absl::StripSuffix(piece, ops::kPartnerSuffix));
-      if (op != nullptr) named.push_back(op);
-    }
-  }
-
-  // The ops that a source file names in calls of Apply, ApplyAll or Append and in a list kAddedOps,
-  // or else `anywhere`. An op that this misses is refused by name when it is needed.
-  std::vector<const ops::Op*> OpsNamedIn(absl::string_view text, bool anywhere) const {
-    std::vector<const ops::Op*> named;
-    if (anywhere) AddQuotedOps(text, named);
-    for (const char* call : {"Apply", "Append(", "kAddedOps[] = {"}) {
-      for (size_t at = text.find(call); at != text.npos; at = text.find(call, at + 1)) {
-        // Attributes' names, which some ops share, come after a brace.
-        const size_t end = text.find_first_of("{;", at + std::strlen(call));
-        AddQuotedOps(text.substr(at, end - at), named);
-      }
-    }
-    return named;
-  }
-
-  void OfferOpsIn(const fs::path& path) {
-    if (fs::is_directory(sources_ / path)) {
-      for (const auto& entry : fs::directory_iterator(sources_ / path)) OfferOpsIn(entry.path());
-      return;
-    }
-    for (const ops::Op* op : OpsNamedIn(ReadText(sources_ / path), false)) offered_.insert(op);
-  }
-
-  void Link(const ops::Op* op) { Scan(FileOf(family_of_.at(op))); }
-
-  // The recursion is no deeper than there are files.
-  void Scan(const std::string& file) {
-    if (!scanned_.insert(file).second) return;
-    const std::string text = ReadText(sources_ / file);
-    for (const ops::Op* op : OpsNamedIn(text, file == kLanguageSource)) Link(op);
-    for (const auto& entry : fs::directory_iterator(sources_ / "ops/support")) {
-      const std::string stem = entry.path().stem();
-      const std::string header = "ops/support/" + stem.substr(0, stem.find('_'));
-      if (absl::StrContains(text, header)) Scan("ops/support/" + entry.path().filename().string());
-    }
-  }
-
-  const fs::path sources_;
+  const fs::path root_;
   const ops::OpRegistry& all_ = ops::BuiltinOps();
   std::map<const ops::Op*, std::string> family_of_;
-
-  std::set<const ops::Op*> offered_;  // To graphs. The rest of their families serve expansions.
   Words parts_;
-  Words scanned_;
+  Words kept_ = {""};  // Parts, ops and source files. The part of .fg has no name.
   // Shapes, labels and masks need these, whatever the model declares.
-  std::set<DType> dtypes_ = {kBool, kInt64, kFloat32};
+  ops::DTypes dtypes_ = ops::Only(kBool) | ops::Only(kInt64) | ops::Only(kFloat32);
 };
-
-void Write(const fs::path& path, const std::string& text) {
-  WriteFile(path, {}, [&](ByteSink sink) { sink(text); });
-}
-
-void Trim(absl::Span<char* const> arguments) {
-  Require(arguments.size() > 3, "usage: flatgrad_trim SOURCES FAMILY_LIST OUTPUT_FOLDER WORD...");
-  Trimmer trimmer(arguments[0]);
-  for (const char* word : arguments.subspan(3)) trimmer.Keep(word);
-  trimmer.Close();
-  const fs::path output = arguments[2];
-  Write(output / "kept.h", trimmer.Header());
-  Write(output / "op_families.inc", trimmer.Families(ReadText(arguments[1])));
-}
 
 }  // namespace
 }  // namespace flatgrad
 
 int main(int argc, char** argv) {
-  const absl::Status status =
-      flatgrad::Guarded([&] { flatgrad::Trim(absl::MakeSpan(argv + 1, argc - 1)); });
+  const absl::Status status = flatgrad::GuardedStatus([&] {
+    flatgrad::Require(argc > 2, "usage: flatgrad_trim SOURCE_FOLDER WORD...");
+    flatgrad::Trimmer trimmer(argv[1]);
+    for (int index = 2; index < argc; ++index) trimmer.Keep(argv[index]);
+    trimmer.KeepEngine();
+    trimmer.Print();
+  });
   if (!status.ok()) std::cerr << "FLATGRAD_KEEP: " << status.message() << "\n";
   return status.ok() ? 0 : 1;
 }

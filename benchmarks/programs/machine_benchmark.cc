@@ -8,9 +8,11 @@ namespace {
 
 // Enough independent sums to hide the latency of a multiply-add, and few enough for the registers.
 #ifdef __AVX512F__
-constexpr int64_t kLanes = 16, kChains = 16;
+constexpr int64_t kLanes = 16;
+constexpr int64_t kChains = 16;
 #else
-constexpr int64_t kLanes = 8, kChains = 12;
+constexpr int64_t kLanes = 8;
+constexpr int64_t kChains = 12;
 #endif
 using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 
