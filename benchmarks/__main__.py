@@ -55,7 +55,8 @@ def main() -> None:
         parser.error(f"no table is named {unknown[0]}. There are {', '.join(known)}")
     if bench.rounds < 1 or bench.seconds <= 0:
         parser.error("--rounds and --seconds must be positive")
-    os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    quiet = "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"
+    os.environ |= dict.fromkeys(quiet, "1")
     for name in names:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
