@@ -9,6 +9,7 @@
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/modes/running_statistics.h"
+#include "runtime/transform/values/callees.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 
@@ -52,14 +53,6 @@ void InlineCall(Graph& graph, const Node& call, const Graph& function) {
     graph.nodes.push_back(
         {call.name, "identity", {values[function.outputs[index]]}, {call.outputs[index]}});
   }
-}
-
-// Whether the node calls one of `functions`, or names it in an attribute as a loop does.
-bool UsesAny(const Node& node, const std::set<std::string>& functions) {
-  return functions.contains(node.op) || std::ranges::any_of(node.attrs, [&](const auto& attr) {
-           return attr.value.type() == AttrType::kString &&
-                  functions.contains(attr.value.AsString());
-         });
 }
 
 // Whether a dropout or batch norm is in training mode whatever the graph is fed.
@@ -117,7 +110,7 @@ std::set<std::string> ModalFunctions(const Graph& graph) {
     before = modal.size();
     for (const Graph& function : graph.functions) {
       if (std::ranges::any_of(function.nodes, [&](const Node& node) {
-            return UsesAny(node, modal) || ModalOp(graph, node) != nullptr;
+            return RunsAny(node, modal) || ModalOp(graph, node) != nullptr;
           })) {
         modal.insert(function.name);
       }

@@ -1,5 +1,6 @@
 #include "runtime/transform/values/callees.h"
 
+#include "ops/vocabulary/control_ops.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -35,6 +36,11 @@ Callees Callees::Of(const Graph& graph, const Node& node) {
     return graph.FindFunction(absl::StrCat(each.name, ops::kPartnerSuffix)) != nullptr;
   });
   return callees;
+}
+
+bool RunsAny(const Node& node, const std::set<std::string>& functions) {
+  const auto is_listed = [&](const std::string& name) { return functions.contains(name); };
+  return is_listed(node.op) || std::ranges::any_of(BodiesOf(node.op, node.attrs), is_listed);
 }
 
 }  // namespace flatgrad::runtime

@@ -1,6 +1,7 @@
 // The functions that a call, branch or loop runs. Internal.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,5 +27,8 @@ struct Callees {
   size_t first_operand = 0;  // The one after a branch's condition or a loop's limit.
   size_t passed_on = 0;      // So many of the last operands are each function's last inputs.
 };
+
+// Whether the node calls one of `functions`, or has one as a body. They need not be in a graph yet.
+bool RunsAny(const Node& node, const std::set<std::string>& functions);
 
 }  // namespace flatgrad::runtime

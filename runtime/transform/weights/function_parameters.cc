@@ -8,16 +8,12 @@
 #include "graph/graph_builder.h"
 #include "graph/signature.h"
 #include "ops/vocabulary/control_ops.h"
+#include "runtime/transform/values/callees.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 using Names = std::vector<std::string>;
-
-bool RunsAny(const Node& node, const std::set<std::string>& functions) {
-  const auto is_listed = [&](const std::string& name) { return functions.contains(name); };
-  return is_listed(node.op) || std::ranges::any_of(BodiesOf(node.op, node.attrs), is_listed);
-}
 
 // The functions that need any of `handed`: those that have one, their callers, and the other bodies
 // of a branch or loop that runs one of them. Some may be yet to be added.
