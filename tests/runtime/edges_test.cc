@@ -85,7 +85,7 @@ TEST(Edges, AFloat16GradientDoesNotUnderflowOnItsWay) {
   const Graph graph =
       InHalves(Written("x: a = multiply x 32768; b = divide a 32768; y = divide b 4096: y"));
   ExpectEach(Derivative(graph, Halves({1}), 1), {0x1p-12});
-  EXPECT_THAT(OrRefuse(Check(graph, {{"x", Halves({1})}})).faults, IsEmpty());
+  EXPECT_THAT(OrRefuse(Check(graph, graph.outputs, {{"x", Halves({1})}})).faults, IsEmpty());
 }
 
 TEST(Edges, Float16IsRoundedByACastToItAndForAComparison) {

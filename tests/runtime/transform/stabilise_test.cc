@@ -137,7 +137,8 @@ TEST(Stabilise, DoesNotCallAFunctionThatHasAnOpsName) {
 
 TEST(Stabilise, IsNoMismatchToTheDebugger) {
   const Graph graph = Written("x: s = sigmoid x; r = subtract 1 s; y = log r: y");
-  for (const Finding& fault : OrRefuse(Check(graph, {{"x", Floats({15.5})}})).faults) {
+  for (const Finding& fault :
+       OrRefuse(Check(graph, graph.outputs, {{"x", Floats({15.5})}})).faults) {
     ADD_FAILURE() << fault.message;
   }
 }
