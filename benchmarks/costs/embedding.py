@@ -33,8 +33,8 @@ def large() -> str:
     writer = multiprocessing.Process(target=write_large)  # Its memory is not to be counted here.
     writer.start()
     writer.join()
-    before, began = own_mib("RssAnon"), time.perf_counter()
-    model, seconds = flatgrad.load("large.fg"), time.perf_counter() - began
+    began, model = time.perf_counter(), flatgrad.load("large.fg")
+    seconds, before = time.perf_counter() - began, own_mib("RssAnon")
     x = np.arange(64 * WIDTH, dtype=np.float32).reshape(64, WIDTH)
     np.testing.assert_array_equal(*model.run({"x": x}).values(), np.roll(x, LAYERS, axis=1))
     more = own_mib("RssAnon") - before

@@ -84,7 +84,7 @@ def new_length(bench: Bench) -> str:
         said = run_program("replan_benchmark", bench.work / "minilm/model.onnx")
     _, *later = re.findall(r"(\S+) ms, with +(\S+) MB", said)  # The first packs the weights.
     ms, mb = (list(map(float, column)) for column in zip(*later, strict=True))
-    return f"planned in {min(ms):.1f} to {max(ms):.1f} ms, and {max(mb):.1f} MB packed again"
+    return f"planned in {min(ms):.1f} to {max(ms):.1f} ms, with {max(mb):.1f} MB of new constants"
 
 
 PARTS: dict[str, tuple[str, Callable[[Bench], str]]] = {
