@@ -21,6 +21,7 @@ class GraphBuilder {
   using Names = absl::Span<const absl::string_view>;
 
   explicit GraphBuilder(std::string function_name = "");
+  explicit GraphBuilder(Graph unchecked) : graph_(std::move(unchecked)) {}
 
   std::string Input(absl::string_view name, std::optional<DType> dtype = std::nullopt,
                     std::optional<Shape> shape = std::nullopt, Tensor default_value = {});

@@ -1,5 +1,7 @@
 #include "io/models/kit/draft.h"
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "base/refusal.h"
 #include "graph/graph_builder.h"
@@ -57,6 +59,7 @@ Body Draft::AddBody(const char* attribute, absl::FunctionRef<void(Body&)> fill) 
 
 Graph Draft::Finish(absl::FunctionRef<void(Graph&)> while_flat) {
   Graph flat = Checked(graph);
+  if (body_count_ == 0) graph = {};  // Only bodies need its names.
   while_flat(flat);
   if (body_count_ > 0) return OutlineBodies(std::move(flat));
   return flat;
@@ -70,29 +73,35 @@ std::vector<bool> UsedValues(const Graph& graph) {
 }
 
 Graph Checked(Graph& unchecked) {
-  const auto names_of = [&](absl::Span<const ValueId> values) {
-    absl::InlinedVector<absl::string_view, 8> names;
-    for (const ValueId value : values) {
-      names.push_back(value == kNoValue ? absl::string_view() : unchecked.NameOf(value));
-    }
-    return names;
+  Graph graph;
+  graph.leaves = std::move(unchecked.leaves);
+  graph.nodes = std::move(unchecked.nodes);
+  graph.outputs = std::move(unchecked.outputs);
+  graph.losses = std::move(unchecked.losses);
+  graph.functions = std::move(unchecked.functions);
+  graph.metadata = std::move(unchecked.metadata);
+  std::vector<ValueId> numbers(unchecked.value_count(), kNoValue);
+  const auto renumber = [&](ValueId& value) {
+    if (value == kNoValue) return;
+    if (numbers[value] == kNoValue) numbers[value] = graph.Intern(unchecked.NameOf(value));
+    value = numbers[value];
   };
-  GraphBuilder builder;
-  for (const Leaf& leaf : std::exchange(unchecked.leaves, {})) {
-    const absl::string_view name = names_of({leaf.value})[0];
-    if (leaf.kind == LeafKind::kInput) builder.Input(name, leaf.dtype, leaf.shape, leaf.data);
-    if (leaf.kind == LeafKind::kParameter) builder.Parameter(name, leaf.data);
-    if (leaf.kind == LeafKind::kConstant) builder.Constant(name, leaf.data);
+  // Where no value may be left out, "" stands in for the checks to refuse.
+  const auto renumber_required = [&](ValueId& value) {
+    renumber(value);
+    if (value == kNoValue) value = graph.Intern("");
+  };
+  for (Leaf& leaf : graph.leaves) renumber_required(leaf.value);
+  for (Node& node : graph.nodes) {
+    std::ranges::for_each(node.inputs, renumber);
+    for (ValueId& output : node.outputs) {
+      renumber(output);
+      if (node.name.empty() && output != kNoValue) node.name = graph.NameOf(output);
+    }
   }
-  for (Node& node : std::exchange(unchecked.nodes, {})) {
-    builder.AddNode(node.op, names_of(node.inputs), names_of(node.outputs), std::move(node.attrs),
-                    node.name);
-  }
-  for (const absl::string_view name : names_of(unchecked.outputs)) builder.Output(name);
-  for (const absl::string_view name : names_of(unchecked.losses)) builder.Loss(name);
-  for (Graph& function : unchecked.functions) builder.AddFunction(std::move(function));
-  for (const auto& [key, value] : unchecked.metadata) builder.SetMetadata(key, value);
-  return OrRefuse(std::move(builder).Build());
+  std::ranges::for_each(graph.outputs, renumber_required);
+  std::ranges::for_each(graph.losses, renumber_required);
+  return OrRefuse(GraphBuilder(std::move(graph)).Build());
 }
 
 }  // namespace flatgrad::importers

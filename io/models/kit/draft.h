@@ -102,8 +102,8 @@ class Draft {
 // For each value, whether a node reads it or it is an output.
 std::vector<bool> UsedValues(const Graph& graph);
 
-// The graph as GraphBuilder::Build gives it, without the names that nothing uses. It takes the
-// nodes, leaves and functions of `unchecked`, and leaves its names.
+// The graph as GraphBuilder::Build gives it, without the names that nothing uses. It takes all
+// that `unchecked` holds but its names. A node without a name gets its first output's.
 Graph Checked(Graph& unchecked);
 
 }  // namespace flatgrad::importers
