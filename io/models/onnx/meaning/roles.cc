@@ -60,7 +60,8 @@ std::vector<bool> Biases(const Walk& walk) {
       for (const int side : {0, 1}) {
         if (is_result[node->inputs[1 - side]]) is_bias[node->inputs[side]] = true;
       }
-    } else if (walk.Is(*node, {OpKind::kCopy, OpKind::kReshape}) && ProducesAny(*node, is_bias)) {
+    } else if (walk.Is(*node, {OpKind::kCopy, "reshape", "expand_dims"}) &&
+               ProducesAny(*node, is_bias)) {
       is_bias[node->inputs[0]] = true;
     }
   }
@@ -89,8 +90,8 @@ std::vector<Scaling> InputScalings(const Walk& walk, const StoredValues& stored,
     const auto fed = std::ranges::count_if(node.inputs, marks(is_fed));
     const bool scales =
         fed == 1 && IsOneOf(node.op, {"add", "subtract", "multiply", "divide", "scale_features"});
-    const bool passes = fed > 0 && walk.Is(node, {OpKind::kRearrangement, OpKind::kResize,
-                                                  OpKind::kCut, OpKind::kJoin});
+    const bool passes =
+        fed > 0 && walk.Is(node, {OpKind::kRearrangement, "resize", "slice", "pad", "concat"});
     const bool stays_raw = (scales || passes) && ReadsAny(node, is_raw);
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;
