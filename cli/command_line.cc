@@ -1,5 +1,5 @@
-#include "cli/command_line.h"
-
+// Parses the flags that the table of options gives each verb. Only this file includes CLI11,
+// since its header takes longer to compile than all the rest of the command.
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "api/command/flags.h"
+#include "cli/verbs.h"
 
 namespace flatgrad::cli {
 namespace {

@@ -26,11 +26,6 @@ bool Write(std::FILE* stream, absl::string_view text) {
 
 }  // namespace
 
-void IgnoreWriteSignals() {
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
-}
-
 void ReportBusErrors() {
   std::signal(SIGBUS, [](int) {
     constexpr char kMessage[] = "DATA_LOSS: the model was changed while it was in use.\n";

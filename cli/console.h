@@ -10,9 +10,6 @@ namespace flatgrad::cli {
 
 enum ExitStatus : uint8_t { kDone = 0, kFoundFault = 1, kBadInput = 2 };
 
-// Turns the signals of a closed pipe and of a full quota into failed writes.
-void IgnoreWriteSignals();
-
 // Turns the signal of a mapped file that has shrunk into the message and status of bad input.
 void ReportBusErrors();
 

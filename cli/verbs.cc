@@ -43,7 +43,7 @@ constexpr Verb kVerbs[] = {
   flatgrad train model.json --data iris.csv --epochs 100 --lr 0.01 -o trained.fg
   flatgrad train resnet.onnx --data photos/ --train 'fc.*' -o tuned.onnx
   mpirun -n 4 flatgrad train model.fg --data train.npz --checkpoint run.ckpt -o trained.fg)"},
-    {"bench", "Time a model's outputs or gradients", Bench, R"(
+    {"bench", "Time a model's outputs or gradients", Prints<api::BenchModel>, R"(
   flatgrad bench model.onnx -i inputs.npz
   flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json
   flatgrad bench model.onnx -i inputs.npz --profile --trace trace.json)"},

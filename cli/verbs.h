@@ -1,4 +1,4 @@
-// What each verb of the table of options does on the terminal.
+// What each verb of the table of options does on the terminal, and which one is asked for.
 #pragma once
 
 #include "api/command/command.h"
@@ -17,7 +17,10 @@ struct Verb {
 
 const Verb& VerbNamed(std::string_view name);
 
-ExitStatus Bench(const api::Invocation& invocation);
 ExitStatus Train(const api::Invocation& invocation);
+
+// Fills in the takers and options of `invocation`, and returns its verb's action. For --help and
+// --version, it prints them and returns null. Bad usage unwinds as in api/command/command.h.
+Action ParseCommandLine(int argc, const char* const* argv, api::Invocation& invocation);
 
 }  // namespace flatgrad::cli

@@ -1,10 +1,7 @@
 // The model builder in C.
 #include "api/c/handles.h"
-#include "api/cpp/dlpack.h"
 
 using flatgrad::Builder;
-using flatgrad::api::FromC;
-using flatgrad::api::NonNull;
 using flatgrad::c::StringsOf;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -18,19 +15,16 @@ namespace {
 void Add(flatgrad_builder* handle, const char* name, absl::FunctionRef<void(Builder&)> work) {
   if (handle == nullptr) return;  // flatgrad_builder_build says so.
   handle->status.Update(flatgrad::api::Entry([&] {
-    flatgrad::api::RequirePointer(name, "a name");
+    NonNull(name, "a name");
     const absl::Status status = flatgrad::Guarded([&] { work(handle->builder); });
-    flatgrad::OrRefuse(flatgrad::Within(flatgrad::Quoted(name), status));
+    OrRefuse(flatgrad::Within(flatgrad::Quoted(name), status));
   }));
 }
 
 }  // namespace
 
 flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder) {
-  return flatgrad::c::Attempt([&] {
-    *NonNull(builder, "the place for the result") = nullptr;
-    *builder = new flatgrad_builder;
-  });
+  return Give(builder, [] { return new flatgrad_builder; });
 }
 
 void flatgrad_builder_input(flatgrad_builder* builder, const char* name,
@@ -81,8 +75,8 @@ void flatgrad_builder_loss(flatgrad_builder* builder, const char* name) {
 
 flatgrad_error* flatgrad_builder_build(const flatgrad_builder* builder,
                                        const flatgrad_option* options, flatgrad_model** model) {
-  return flatgrad::c::Produce(model, [&] {
-    flatgrad::OrRefuse(NonNull(builder, "the builder")->status);
+  return Produce(model, [&] {
+    OrRefuse(NonNull(builder, "the builder")->status);
     return builder->builder.Build(FromC(options));
   });
 }

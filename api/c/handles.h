@@ -6,6 +6,7 @@
 
 #include "api/cpp/boundary.h"
 #include "api/cpp/c_types.h"
+#include "api/cpp/dlpack.h"
 #include "flatgrad/flatgrad.h"
 
 namespace flatgrad::c {
@@ -57,13 +58,21 @@ namespace flatgrad::c {
 flatgrad_error* Attempt(absl::FunctionRef<void()> work,
                         const std::optional<Model>& unfinished = std::nullopt);
 
-// Sets `*result` to a new handle of the value in the StatusOr that `work` returns, or else to null.
+// Sets `*result` to the new handle that `work` returns, or else to null.
 template <typename Handle, typename Work>
-flatgrad_error* Produce(Handle** result, Work&& work) {
-  return Attempt([&] {
+flatgrad_error* Give(Handle** result, const Work& work,
+                     const std::optional<Model>& unfinished = std::nullopt) {
+  const auto give = [&] {
     *api::NonNull(result, "the place for the result") = nullptr;
-    *result = new Handle(OrRefuse(work()));
-  });
+    *result = work();
+  };
+  return Attempt(give, unfinished);
+}
+
+// The same for work that returns a StatusOr of what the handle holds.
+template <typename Handle, typename Work>
+flatgrad_error* Produce(Handle** result, const Work& work) {
+  return Give(result, [&] { return new Handle(OrRefuse(work())); });
 }
 
 // Of a list that ends with NULL.
@@ -78,3 +87,12 @@ inline const Model& ModelOf(const flatgrad_model* handle) {
 }
 
 }  // namespace flatgrad::c
+
+// For the C functions, which alone include this, and stand in no namespace.
+using flatgrad::OrRefuse;
+using flatgrad::api::FromC;
+using flatgrad::api::NonNull;
+using flatgrad::c::Attempt;
+using flatgrad::c::Give;
+using flatgrad::c::ModelOf;
+using flatgrad::c::Produce;

@@ -1,14 +1,7 @@
 // Models in C.
 #include "api/c/handles.h"
-#include "api/cpp/dlpack.h"
 
 using flatgrad::Model;
-using flatgrad::OrRefuse;
-using flatgrad::api::FromC;
-using flatgrad::api::NonNull;
-using flatgrad::c::Attempt;
-using flatgrad::c::ModelOf;
-using flatgrad::c::Produce;
 
 namespace {
 
@@ -70,14 +63,11 @@ const char* const* flatgrad_outputs(const flatgrad_model* model) {
 }
 
 flatgrad_error* flatgrad_parameters(const flatgrad_model* model, flatgrad_results** results) {
-  return Produce(results,
-                 [&]() -> absl::StatusOr<flatgrad::Arrays> { return ModelOf(model).parameters(); });
+  return Give(results, [&] { return new flatgrad_results(ModelOf(model).parameters()); });
 }
 
 flatgrad_error* flatgrad_take_warnings(const flatgrad_model* model, flatgrad_warnings** warnings) {
-  return Produce(warnings, [&] {
-    return absl::StatusOr<std::vector<std::string>>(ModelOf(model).TakeWarnings());
-  });
+  return Give(warnings, [&] { return new flatgrad_warnings(ModelOf(model).TakeWarnings()); });
 }
 
 flatgrad_error* flatgrad_run(const flatgrad_model* model, const flatgrad_array* inputs,

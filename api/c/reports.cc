@@ -1,10 +1,6 @@
 // The debugger's reports and a model's predictions in C.
 #include "api/c/handles.h"
 
-using flatgrad::api::FromC;
-using flatgrad::c::ModelOf;
-using flatgrad::c::Produce;
-
 namespace {
 
 std::vector<flatgrad_finding> InC(absl::Span<const flatgrad::CheckReport::Finding> findings) {

@@ -2,13 +2,8 @@
 #include <algorithm>
 
 #include "api/c/handles.h"
-#include "api/cpp/dlpack.h"
 
-using flatgrad::api::FromC;
-using flatgrad::api::NonNull;
 using flatgrad::api::ToDLPack;
-using flatgrad::c::Attempt;
-using flatgrad::c::Produce;
 
 namespace {
 
@@ -119,15 +114,11 @@ flatgrad_error* flatgrad_load_arrays(const char* path, flatgrad_results** result
 }
 
 flatgrad_error* flatgrad_save_arrays(const flatgrad_array* arrays, const char* path) {
-  return Attempt(
-      [&] { flatgrad::OrRefuse(flatgrad::SaveArrays(FromC(arrays), NonNull(path, "the path"))); });
+  return Attempt([&] { OrRefuse(flatgrad::SaveArrays(FromC(arrays), NonNull(path, "the path"))); });
 }
 
 flatgrad_error* flatgrad_cancellation_new(flatgrad_cancellation** cancellation) {
-  return Attempt([&] {
-    *NonNull(cancellation, "the place for the result") = nullptr;
-    *cancellation = new flatgrad_cancellation;
-  });
+  return Give(cancellation, [] { return new flatgrad_cancellation; });
 }
 
 void flatgrad_cancel(const flatgrad_cancellation* cancellation) {

@@ -1,12 +1,6 @@
 // Training in C.
 #include "api/c/handles.h"
 
-using flatgrad::OrRefuse;
-using flatgrad::api::FromC;
-using flatgrad::api::NonNull;
-using flatgrad::c::ModelOf;
-using flatgrad::c::Produce;
-
 namespace {
 
 // What a flatgrad_train_result points into.
@@ -57,11 +51,10 @@ flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array
   };
   std::optional<flatgrad::Model> unfinished;
   const auto train = [&] {
-    *NonNull(result, "the place for the result") = nullptr;
-    *result = new OwnedResult(OrRefuse(
+    return new OwnedResult(OrRefuse(
         flatgrad::Train(ModelOf(model), FromC(data), FromC(options), report, &unfinished)));
   };
-  return flatgrad::c::Attempt(train, unfinished);
+  return Give(result, train, unfinished);
 }
 
 void flatgrad_train_result_free(flatgrad_train_result* result) {
@@ -76,7 +69,7 @@ flatgrad_error* flatgrad_trainer_new(const flatgrad_model* model, const flatgrad
 
 flatgrad_error* flatgrad_trainer_step(flatgrad_trainer* trainer, const flatgrad_array* batch,
                                       const flatgrad_option* options, double* loss_or_null) {
-  return flatgrad::c::Attempt([&] {
+  return Attempt([&] {
     const double loss =
         OrRefuse(NonNull(trainer, "the trainer")->trainer.Step(FromC(batch), FromC(options)));
     if (loss_or_null != nullptr) *loss_or_null = loss;
@@ -89,9 +82,8 @@ flatgrad_error* flatgrad_trainer_model(const flatgrad_trainer* trainer, flatgrad
 
 flatgrad_error* flatgrad_trainer_take_warnings(flatgrad_trainer* trainer,
                                                flatgrad_warnings** warnings) {
-  return Produce(warnings, [&] {
-    return absl::StatusOr<std::vector<std::string>>(
-        NonNull(trainer, "the trainer")->trainer.TakeWarnings());
+  return Give(warnings, [&] {
+    return new flatgrad_warnings(NonNull(trainer, "the trainer")->trainer.TakeWarnings());
   });
 }
 

@@ -45,12 +45,6 @@ void* AllocateOrThrow(size_t bytes) {
   return block;
 }
 
-std::string WithCommas(int64_t count) {
-  std::string digits = absl::StrCat(count);
-  for (int64_t end = std::ssize(digits) - 3; end > 0; end -= 3) digits.insert(end, ",");
-  return digits;
-}
-
 CommandOptions Invocation::own() const {
   CommandOptions command;
   ReadOptions(options, takers, {&command});
@@ -74,6 +68,8 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
   if (!invocation.options.contains("max_iterations")) {
     settings.call.max_iterations = settings.train.max_iterations = kUsualLoopLimit;
   }
+  if (invocation.options.contains("jvp")) derivative = kJvp;
+  if (invocation.options.contains("hvp")) derivative = kHvp;
   name = settings.command.model;
   Read(name);
   Adapt(settings);
@@ -87,6 +83,20 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
 void VerbJob::CheckSavable() {
   RequireModelFormat(graph.source != nullptr, settings.command.written);
   heritage.files.WritesOver(settings.command.written, name);
+}
+
+Asking VerbJob::StartAsking(Feeding feeding) {
+  heritage.files.Writes(settings.command.written);
+  heritage.files.WritesOver(settings.command.emit, name);
+  return {*this, settings, feeding};
+}
+
+runtime::BoundRequest VerbJob::RunOnce(FedRequest fed) const {
+  return OnModel([&] {
+    runtime::BoundRequest bound(std::move(fed.request), fed.inputs);
+    bound.Run();
+    return bound;
+  });
 }
 
 std::string ConvertModel(const Invocation& invocation) {

@@ -5,11 +5,9 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "api/options/command_options.h"
 #include "api/options/table.h"
 #include "flatgrad/check.h"
 #include "flatgrad/training.h"
@@ -22,8 +20,6 @@ absl::Status Attempt(absl::FunctionRef<void()> work);
 
 // As malloc, but it throws if the machine or the container has no room.
 void* AllocateOrThrow(size_t bytes);
-
-std::string WithCommas(int64_t count);  // "1,234,567"
 
 // One use of a verb.
 struct Invocation {
@@ -39,29 +35,12 @@ struct Invocation {
 // Each saves what it is asked to, and returns the text to print.
 std::string RunModel(const Invocation& invocation);
 std::string DifferentiateModel(const Invocation& invocation);
+std::string BenchModel(const Invocation& invocation);
 std::string ConvertModel(const Invocation& invocation);
 std::string InspectModel(const Invocation& invocation);  // The model's file is mapped, not read.
 std::string DescribeOps(const Invocation& invocation);
 
 CheckReport CheckModel(const Invocation& invocation);
-
-// A model's values or gradients, to compute again and again.
-class Computation {
- public:
-  // Reads the files, compiles, and runs once.
-  explicit Computation(const Invocation& invocation);
-  ~Computation();
-
-  void Run(int64_t times);  // It allocates nothing.
-
-  // Each gives text, or a value of JSON, as far as it is asked for. Profile also writes any trace.
-  std::string Program() const;
-  std::string Profile() const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
 
 // Hears of a run of training as it goes.
 class TrainingWatcher {

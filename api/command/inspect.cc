@@ -6,6 +6,7 @@
 #include "api/command/listing.h"
 #include "api/command/verb_job.h"
 #include "base/joined.h"
+#include "base/wording.h"
 #include "graph/signature.h"
 #include "io/files/input_file.h"
 #include "ops/vocabulary/vocabulary.h"
@@ -14,7 +15,6 @@
 namespace flatgrad::api {
 namespace {
 
-using runtime::Printable;
 using Rows = std::vector<std::pair<std::string, std::string>>;
 
 // A heading over two columns, or nothing if there are no rows.
@@ -87,10 +87,10 @@ Rows SignatureRows(const Graph& graph) {
 Rows FunctionRows(const Graph& graph) {
   Rows rows;
   for (const Graph& function : graph.functions) {
-    rows.emplace_back(Printable(function.name),
-                      absl::StrCat(function.LeavesOf(LeafKind::kInput).size(), " in, ",
-                                   function.outputs.size(), " out, ", function.nodes.size(),
-                                   function.nodes.size() == 1 ? " node" : " nodes"));
+    rows.emplace_back(
+        Printable(function.name),
+        absl::StrCat(function.LeavesOf(LeafKind::kInput).size(), " in, ", function.outputs.size(),
+                     " out, ", Counted(std::ssize(function.nodes), "node")));
   }
   return rows;
 }
@@ -143,10 +143,9 @@ std::string InspectModel(const Invocation& invocation) {
   InputFile::MapElements();
   const VerbJob job(invocation, /*initializes=*/false);
   if (!job.settings.command.nodes) return job.OnModel([&] { return Summary(job.graph); });
-  std::string text = runtime::ListGraph(job.graph);
+  std::string text = ListGraph(job.graph);
   for (const Graph& function : job.graph.functions) {
-    absl::StrAppend(&text, "\nfunction ", Printable(function.name), "\n",
-                    runtime::ListGraph(function));
+    absl::StrAppend(&text, "\nfunction ", Printable(function.name), "\n", ListGraph(function));
   }
   return text;
 }

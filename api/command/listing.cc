@@ -7,7 +7,7 @@
 #include "base/refusal.h"
 #include "runtime/transform/values/feed.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::api {
 namespace {
 
 constexpr int64_t kMostElementsShown = 500;
@@ -104,7 +104,7 @@ std::string ListGraph(const Graph& graph) {
   std::string text;
   for (const Leaf& leaf : graph.leaves) {
     absl::StrAppend(&text, Printable(graph.NameOf(leaf.value)), " = ",
-                    kKinds[static_cast<int>(leaf.kind)], " ", DeclaredType(leaf));
+                    kKinds[static_cast<int>(leaf.kind)], " ", runtime::DeclaredType(leaf));
     if (leaf.data && leaf.data.rank() <= 1 && leaf.data.size() <= 6) {
       absl::StrAppend(&text, " ", ListElements(leaf.data));
     }
@@ -129,4 +129,10 @@ std::string Printable(absl::string_view name) {
   return plain ? std::string(name) : quoted;
 }
 
-}  // namespace flatgrad::runtime
+std::string WithCommas(int64_t count) {
+  std::string digits = absl::StrCat(count);
+  for (int64_t end = std::ssize(digits) - 3; end > 0; end -= 3) digits.insert(end, ",");
+  return digits;
+}
+
+}  // namespace flatgrad::api

@@ -1,11 +1,11 @@
-// Graphs and tensors as text for people to read. Internal.
+// Graphs, tensors and counts as text for people to read. Internal.
 #pragma once
 
 #include <string>
 
 #include "graph/graph.h"
 
-namespace flatgrad::runtime {
+namespace flatgrad::api {
 
 // One line for each leaf and node, without the graph's functions:
 //   grad = input float32[2,3]
@@ -19,4 +19,6 @@ std::string ListElements(const Tensor& tensor);
 // A name as it is, or in quotes if it holds a space, a comma or a control character.
 std::string Printable(absl::string_view name);
 
-}  // namespace flatgrad::runtime
+std::string WithCommas(int64_t count);  // "1,234,567"
+
+}  // namespace flatgrad::api

@@ -1,12 +1,10 @@
-// The verbs that compute values and derivatives: run, grad and bench.
+// The verbs that compute values and derivatives: run and grad.
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "api/command/listing.h"
-#include "api/command/profile_report.h"
 #include "api/command/verb_job.h"
-#include "api/cpp/asking.h"
 #include "api/cpp/jobs.h"
 #include "api/cpp/saving.h"
 #include "io/arrays/array_file.h"
@@ -86,8 +84,8 @@ std::string Deliver(const NamedTensors& results, const Names& names, const std::
   std::string text;
   for (const std::string& name : names) {
     const Tensor& result = results.at(name);
-    absl::StrAppend(&text, runtime::Printable(name), ": ", ToString(result.type()),
-                    result.rank() == 0 ? " " : "\n", runtime::ListElements(result), "\n");
+    absl::StrAppend(&text, Printable(name), ": ", ToString(result.type()),
+                    result.rank() == 0 ? " " : "\n", ListElements(result), "\n");
   }
   return text;
 }
@@ -102,38 +100,17 @@ std::string Deliver(const Predictions& predictions, const std::string& path) {
   return "";
 }
 
-// Refuses outputs that cannot be written, or would replace a file that the verb reads, before or
-// after. Only --emit may replace the model.
-Asking StartAsking(VerbJob& job, Feeding feeding = Feeding::kOnce) {
-  job.heritage.files.Writes(job.settings.command.written);
-  job.heritage.files.WritesOver(job.settings.command.emit, job.name);
-  return {job, job.settings, feeding};
-}
-
-Taker DerivativeOf(const Invocation& invocation) {
-  if (invocation.options.contains("jvp")) return kJvp;
-  return invocation.options.contains("hvp") ? kHvp : kGrad;
-}
-
-BoundRequest RunOnce(const Job& job, FedRequest fed) {
-  return job.OnModel([&] {
-    BoundRequest bound(std::move(fed.request), fed.inputs);
-    bound.Run();
-    return bound;
-  });
-}
-
 }  // namespace
 
 std::string RunModel(const Invocation& invocation) {
   VerbJob job(invocation);
   const std::string& path = job.settings.command.written;
-  Asking asking = StartAsking(job);
+  Asking asking = job.StartAsking();
   if (!asking.sources().only_arrays()) {
     return Deliver(PredictJob(job, job.settings, asking.sources()), path);
   }
   RequireArrayFile(path);
-  const BoundRequest bound = RunOnce(job, asking.Request(kRun));
+  const BoundRequest bound = job.RunOnce(asking.Request(kRun));
   return Deliver(bound.Results(), bound.request().names, path);
 }
 
@@ -143,63 +120,20 @@ std::string DifferentiateModel(const Invocation& invocation) {
   VerbJob job(invocation);
   const bool runs = own.emit.empty() || !own.written.empty();
   const bool is_fed = runs || job.settings.call.inputs.is_given();
-  const Taker derivative = DerivativeOf(invocation);
-  FedRequest fed = StartAsking(job, is_fed ? Feeding::kOnce : Feeding::kNever)
-                       .Request(derivative, /*savable=*/!own.emit.empty());
+  FedRequest fed = job.StartAsking(is_fed ? Feeding::kOnce : Feeding::kNever)
+                       .Request(job.derivative, /*savable=*/!own.emit.empty());
   const std::shared_ptr<const Graph> graph = fed.request.graph;
   std::string text;
   if (runs) {
-    const BoundRequest bound = RunOnce(job, std::move(fed));
+    const BoundRequest bound = job.RunOnce(std::move(fed));
     if (const std::optional<double> loss = bound.Loss(); loss && own.written.empty()) {
       text = absl::StrCat("The loss is ", *loss, ". ",
-                          derivative == kHvp ? "Hessian-vector products" : "Gradients", ":\n");
+                          job.derivative == kHvp ? "Hessian-vector products" : "Gradients", ":\n");
     }
     text += Deliver(bound.Results(), bound.request().names, own.written);
   }
   if (!own.emit.empty()) SaveModel(*graph, own.emit, job.heritage.files);
   return text;
-}
-
-struct Computation::State {
-  VerbJob job;
-  std::optional<BoundRequest> bound;
-};
-
-Computation::Computation(const Invocation& invocation) : state_(new State{VerbJob(invocation)}) {
-  VerbJob& job = state_->job;
-  const Taker call = job.settings.command.gradients ? DerivativeOf(invocation) : kRun;
-  FedRequest fed = StartAsking(job).Request(call);
-  state_->bound.emplace(RunOnce(job, std::move(fed)));
-}
-
-Computation::~Computation() = default;
-
-void Computation::Run(int64_t times) {
-  state_->job.OnModel([&] {
-    for (int64_t call = 0; call < times; ++call) state_->bound->Run();
-  });
-}
-
-std::string Computation::Program() const {
-  const CommandOptions& own = state_->job.settings.command;
-  if (!own.program) return "";
-  const BoundRequest& bound = *state_->bound;
-  const std::string listing =
-      state_->job.OnModel([&] { return bound.session().Listing(bound.inputs()); });
-  return own.json ? ProgramJson(listing) : listing + "\n";
-}
-
-std::string Computation::Profile() const {
-  const CommandOptions& own = state_->job.settings.command;
-  if (!own.profile && own.written.empty()) return "";
-  return state_->job.OnModel([&]() -> std::string {
-    const BoundRequest& bound = *state_->bound;
-    const Graph& graph = bound.session().graph();
-    const runtime::Profile profile = bound.session().Measure(bound.inputs(), own.seconds);
-    if (!own.written.empty()) SaveText(ProfileTrace(graph, profile), own.written);
-    if (!own.profile) return "";
-    return own.json ? ProfileJson(graph, profile) : ProfileTable(graph, profile);
-  });
 }
 
 }  // namespace flatgrad::api

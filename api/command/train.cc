@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "api/command/listing.h"
 #include "api/command/train_rescue.h"
 #include "api/command/verb_job.h"
 #include "api/cpp/jobs.h"
@@ -89,12 +90,11 @@ TrainEnd TrainAndSave(const Invocation& invocation, TrainingWatcher& watcher, Pe
     run.samples = start.samples;
     watcher.OnLines(LinesOfStart(start, options, checkpoint));
   };
-  const auto report = [&](bool epoch_done, const TrainProgress& now) {
-    watcher.OnProgress(run, ProgressOf(now, epoch_done));
+  const auto report = [&](const Progress& now) {
+    watcher.OnProgress(run, now);
     return true;
   };
-  options.on_step = std::bind_front(report, false);
-  options.on_epoch = std::bind_front(report, true);
+  ReportProgress(report, options);
   std::string saved;  // What to tell of the files that a failure leaves.
   if (writes) {
     options.on_non_finite = [&](const Graph& failed, const NamedTensors& batch) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/command/command.h"
-#include "api/cpp/job.h"
+#include "api/cpp/asking.h"
 
 namespace flatgrad::api {
 
@@ -12,8 +12,13 @@ struct VerbJob : Job {
 
   // Refuses now what SaveModel would refuse for the path of -o alone.
   void CheckSavable();
+  // Refuses outputs that cannot be written, or would replace a file that the verb reads, before or
+  // after. Only --emit may replace the model.
+  Asking StartAsking(Feeding feeding = Feeding::kOnce);
+  runtime::BoundRequest RunOnce(FedRequest fed) const;
 
   Settings settings;
+  Taker derivative = kGrad;  // Or kJvp or kHvp, as the flags say.
 };
 
 }  // namespace flatgrad::api

@@ -90,7 +90,7 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
     RequireDataFiles();
     job_.OnData(sources_, [&] {
       loaded = runtime::ReadInputs(graph_, sources_, Joined(ends, more), NewLabels(),
-                                   settings_.data, evaluator, &job_.warnings);
+                                   {settings_.data, evaluator, job_.warnings});
     });
     job_.ShowWarnings();
   }

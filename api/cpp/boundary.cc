@@ -87,11 +87,6 @@ NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun) {
   return tensors;
 }
 
-Array ReadOnlyArray(const Tensor& tensor) {
-  return {ToElementType(tensor.dtype()), tensor.shape(), tensor.data<void>(),
-          static_cast<size_t>(tensor.bytes()), std::make_shared<Tensor>(tensor)};
-}
-
 Array WritableArray(Tensor tensor) {
   const auto owner = std::make_shared<Tensor>(std::move(tensor));
   return {ToElementType(owner->dtype()), owner->shape(), owner->mutable_data<void>(),
@@ -100,7 +95,10 @@ Array WritableArray(Tensor tensor) {
 
 Arrays ReadOnlyArrays(const NamedTensors& tensors) {
   Arrays arrays;
-  for (const auto& [name, tensor] : tensors) arrays[name] = ReadOnlyArray(tensor);
+  for (const auto& [name, tensor] : tensors) {
+    arrays[name] = {ToElementType(tensor.dtype()), tensor.shape(), tensor.data<void>(),
+                    static_cast<size_t>(tensor.bytes()), std::make_shared<Tensor>(tensor)};
+  }
   return arrays;
 }
 

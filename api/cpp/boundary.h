@@ -2,8 +2,6 @@
 // misfit is refused (refusal.h).
 #pragma once
 
-#include <string>
-
 #include "base/refusal.h"
 #include "base/threads.h"
 #include "flatgrad/options.h"
@@ -52,7 +50,6 @@ Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view na
 NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun);
 
 // These keep the elements alive.
-Array ReadOnlyArray(const Tensor& tensor);
 Array WritableArray(Tensor tensor);  // Of a tensor that nobody else holds.
 Arrays ReadOnlyArrays(const NamedTensors& tensors);
 

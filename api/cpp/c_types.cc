@@ -20,7 +20,7 @@ constexpr size_t kLeastOpBytes = offsetof(flatgrad_op, user_data) + sizeof(void*
 template <typename T>
 absl::Span<const T> ListOf(const flatgrad_option& option) {
   Require(option.integer >= 0, "its length is ", option.integer, ".");
-  if (option.integer > 0) RequirePointer(option.pointer, "its list");
+  if (option.integer > 0) NonNull(option.pointer, "its list");
   return {static_cast<const T*>(option.pointer), static_cast<size_t>(option.integer)};
 }
 
@@ -140,19 +140,13 @@ struct Callback {
 
 }  // namespace
 
-void RequirePointer(const void* pointer, absl::string_view what) {
-  if (pointer == nullptr) Refuse(what, " is a null pointer.");
-}
-
-Array FromC(const flatgrad_array& array) {
-  return Locating([&] { return "array " + Quoted(array.name); },
-                  [&] { return FromDLPack(*NonNull(array.tensor, "its tensor"), array.bytes); });
-}
-
 Arrays FromC(const flatgrad_array* list) {
   Arrays arrays;
   for (; list != nullptr && list->name != nullptr; ++list) {
-    if (!arrays.emplace(list->name, FromC(*list)).second) {
+    Array array =
+        Locating([&] { return "array " + Quoted(list->name); },
+                 [&] { return FromDLPack(*NonNull(list->tensor, "its tensor"), list->bytes); });
+    if (!arrays.emplace(list->name, std::move(array)).second) {
       Refuse("array ", Quoted(list->name), " is given twice.");
     }
   }

@@ -2,6 +2,7 @@
 // a misfit is refused (refusal.h).
 #pragma once
 
+#include "base/refusal.h"
 #include "flatgrad/c_api.h"
 #include "flatgrad/custom_op.h"
 
@@ -11,16 +12,13 @@ struct flatgrad_cancellation : flatgrad::Cancellation {};
 namespace flatgrad::api {
 
 // Refuses a null pointer, which it calls `what`.
-void RequirePointer(const void* pointer, absl::string_view what);
-
 template <typename T>
 T* NonNull(T* pointer, absl::string_view what) {
-  RequirePointer(static_cast<const void*>(pointer), what);
+  if (pointer == nullptr) Refuse(what, " is a null pointer.");
   return pointer;
 }
 
 // The arrays are borrowed, and all else is copied.
-Array FromC(const flatgrad_array& array);
 Arrays FromC(const flatgrad_array* list);
 Options FromC(const flatgrad_option* list);
 

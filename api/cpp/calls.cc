@@ -202,17 +202,6 @@ absl::StatusOr<Arrays> Model::Hvp(const Arrays& inputs, const Arrays& tangents,
   return api::Perform(*state_, api::kHvp, inputs, &tangents, options);
 }
 
-absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
-  return api::Entry([&] {
-    const api::Settings settings(options, api::kWithGradients);
-    api::Job job{state_->graph, state_->heritage};
-    api::Asking asking(job, settings, api::Feeding::kNever);
-    job.graph = *asking.Request(api::kGrad, /*savable=*/true).request.graph;
-    job.graph.source = nullptr;  // Its ONNX file has no gradients.
-    return api::MakeModel(std::move(job));
-  });
-}
-
 std::vector<std::string> Model::TakeWarnings() const { return state_->warnings.Take(); }
 
 }  // namespace flatgrad

@@ -5,8 +5,6 @@
 #include <map>
 
 #include "api/cpp/boundary.h"
-#include "base/memory.h"
-#include "flatgrad/custom_op.h"
 #include "io/files/raw_tensor.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"

@@ -2,20 +2,10 @@
 // (refusal.h).
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
+#include "flatgrad/custom_op.h"
+#include "graph/graph.h"
 
-#include "absl/types/span.h"
-
-namespace flatgrad {
-
-struct CustomOp;
-namespace ops {
-class OpRegistry;
-}
-
-namespace api {
+namespace flatgrad::api {
 
 // For Graph::custom_ops. It holds copies of the ops.
 std::shared_ptr<const ops::OpRegistry> RegistryOf(absl::Span<const CustomOp> ops);
@@ -23,5 +13,4 @@ std::shared_ptr<const ops::OpRegistry> RegistryOf(absl::Span<const CustomOp> ops
 // The ops keep their library loaded.
 std::vector<CustomOp> LoadPlugin(const std::string& path);
 
-}  // namespace api
-}  // namespace flatgrad
+}  // namespace flatgrad::api

@@ -50,7 +50,7 @@ void Job::Read(const std::string& path) {
 
 void Job::Adapt(const Settings& settings) {
   const ModelOptions& model = settings.model;
-  for (const std::string& path : model.plugins) AddOps([&] { return LoadPlugin(path); });
+  for (const std::string& path : model.plugins) AddPlugin(path);
   std::vector<ValueId> head;
   OnModel([&] {
     StateBatchAxes(graph, model.batch_axes);
@@ -68,9 +68,13 @@ void Job::Initialize(uint64_t seed) {
   runtime::SeedRandomNodes(graph, seed);
 }
 
-void Job::AddOps(absl::FunctionRef<std::vector<CustomOp>()> load) {
-  heritage.files.ReadsAllOpenedBy([&] { heritage.ops = Joined(std::move(heritage.ops), load()); });
+void Job::AddOps(const std::vector<CustomOp>& ops) {
+  heritage.ops = Joined(std::move(heritage.ops), ops);
   graph.custom_ops = RegistryOf(heritage.ops);
+}
+
+void Job::AddPlugin(const std::string& path) {
+  heritage.files.ReadsAllOpenedBy([&] { AddOps(LoadPlugin(path)); });
 }
 
 void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) {

@@ -47,7 +47,8 @@ struct Job {
   // Applies the options of loading. Parameters that name an initializer wait for Initialize.
   void Adapt(const Settings& settings);
   void Initialize(uint64_t seed);
-  void AddOps(absl::FunctionRef<std::vector<CustomOp>()> load);
+  void AddOps(const std::vector<CustomOp>& ops);
+  void AddPlugin(const std::string& path);
   // All the files count as one set of weights, in which the later of two arrays counts.
   void ReadWeights(const Names& sources, absl::Span<const ValueId> new_head = {});
 

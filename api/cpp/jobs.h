@@ -40,6 +40,7 @@ class TrainingJob {
   std::optional<runtime::Dataset> validation_;
 };
 
-Progress ProgressOf(const TrainProgress& now, bool epoch_done);
+// Has `report` called after each step and each epoch. It returns whether to go on.
+void ReportProgress(const std::function<bool(const Progress&)>& report, TrainOptions& options);
 
 }  // namespace flatgrad::api

@@ -1,5 +1,5 @@
 // Loading and saving models, and making one from another.
-#include "api/cpp/custom_ops.h"
+#include "api/cpp/asking.h"
 #include "api/cpp/model_state.h"
 #include "api/cpp/saving.h"
 #include "io/arrays/array_file.h"
@@ -26,7 +26,7 @@ Model MakeModel(Job&& job) {
   return ModelState::Wrap(std::move(state));
 }
 
-Model WithNewWeights(const ModelState& model, Job&& job) {
+Model MakeModel(Job&& job, const ModelState& model) {
   for (const Leaf& leaf : job.graph.leaves) {
     const std::string& name = job.graph.NameOf(leaf.value);
     const ValueId value = model.graph.Find(name);
@@ -36,6 +36,14 @@ Model WithNewWeights(const ModelState& model, Job&& job) {
       job.heritage.changed.insert(name);
   }
   return MakeModel(std::move(job));
+}
+
+absl::StatusOr<Model> ModelState::With(absl::FunctionRef<void(Job&)> change) const {
+  return Entry([&] {
+    Job job{graph, heritage};
+    change(job);
+    return MakeModel(std::move(job), *this);
+  });
 }
 
 Model FinishLoading(Job&& job, const Settings& settings) {
@@ -51,12 +59,6 @@ namespace {
 using api::Entry;
 using api::Job;
 using api::Settings;
-
-Model WithOps(const api::ModelState& state, absl::FunctionRef<std::vector<CustomOp>()> load) {
-  Job job{state.graph, state.heritage};
-  job.AddOps(load);
-  return api::MakeModel(std::move(job));
-}
 
 Arrays ChangedWeights(const api::ModelState& state) {
   Require(!state.heritage.changed.empty(), "no weight has changed since the model was loaded.");
@@ -100,54 +102,53 @@ std::vector<std::string> Model::outputs() const {
 
 Arrays Model::parameters() const { return api::ReadOnlyArrays(runtime::WeightsOf(state_->graph)); }
 
+absl::StatusOr<Model> Model::WithGradients(const Options& options) const {
+  return state_->With([&](Job& job) {
+    const Settings settings(options, api::kWithGradients);
+    api::Asking asking(job, settings, api::Feeding::kNever);
+    job.graph = *asking.Request(api::kGrad, /*savable=*/true).request.graph;
+    job.graph.source = nullptr;  // Its ONNX file has no gradients.
+  });
+}
+
 absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
-  return Entry([&] {
-    Job job{state_->graph, state_->heritage};
+  return state_->With([&](Job& job) {
     NamedTensors copies = api::Borrowed(weights, "weights");
     for (auto& [name, tensor] : copies) tensor = tensor.Clone();
     runtime::LoadWeights(job.graph, copies, {}, job.warnings);
-    return api::WithNewWeights(*state_, std::move(job));
   });
 }
 
 absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
-  return Entry([&] {
-    Job job{state_->graph, state_->heritage};
-    job.ReadWeights({path});
-    return api::WithNewWeights(*state_, std::move(job));
-  });
+  return state_->With([&](Job& job) { job.ReadWeights({path}); });
 }
 
 absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
-  return Entry([&] {
+  return state_->With([&](Job& job) {
     const Settings settings(options, api::kWithLoss);
     const Arrays* example = settings.job.example;
     const runtime::SessionEvaluator evaluator;
-    Job job{state_->graph, state_->heritage};
     const ValueId output = runtime::ChooseOneOutput(job.graph, settings.request.head, evaluator);
     runtime::AttachLoss(job.graph, {kind, output, settings.request.labels, /*adds=*/true},
                         example != nullptr ? api::Borrowed(*example, "array") : NamedTensors(),
                         evaluator);
-    return api::MakeModel(std::move(job));
   });
 }
 
 absl::StatusOr<Model> Model::WithOp(CustomOp op) const {
-  return Entry([&] { return WithOps(*state_, [&] { return std::vector{std::move(op)}; }); });
+  return state_->With([&](Job& job) { job.AddOps({std::move(op)}); });
 }
 
 absl::StatusOr<Model> Model::WithPlugin(const std::string& path) const {
-  return Entry([&] { return WithOps(*state_, [&] { return api::LoadPlugin(path); }); });
+  return state_->With([&](Job& job) { job.AddPlugin(path); });
 }
 
 absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& body) const {
-  return Entry([&] {
-    Job job{state_->graph, state_->heritage};
+  return state_->With([&](Job& job) {
     job.graph.source = nullptr;
     api::Heritage& heritage = job.heritage;
     for (const std::string& path : body.state_->heritage.files.inputs()) heritage.files.Reads(path);
     runtime::AddFunction(job.graph, name, body.state_->graph, heritage.function_parameters);
-    return api::MakeModel(std::move(job));
   });
 }
 

@@ -18,6 +18,9 @@ struct ModelState {
   static const ModelState& Of(const Model& model) { return *model.state_; }
   static Model Wrap(std::shared_ptr<const ModelState> state) { return Model(std::move(state)); }
 
+  // The model that `change` makes of a copy.
+  absl::StatusOr<Model> With(absl::FunctionRef<void(Job&)> change) const;
+
   Graph graph;
   Heritage heritage;
   std::vector<const Leaf*> leaves;  // By value.
@@ -38,8 +41,8 @@ struct ModelJob : Job {
 
 // Takes the job's graph, heritage and warnings.
 Model MakeModel(Job&& job);
-// The same where the graph has the leaves of `model`, some of them with new values.
-Model WithNewWeights(const ModelState& model, Job&& job);
+// The same for a graph that comes from `model`. It notes which weights have new values.
+Model MakeModel(Job&& job, const ModelState& model);
 // Applies the options of Model::Load first.
 Model FinishLoading(Job&& job, const Settings& settings);
 

@@ -14,8 +14,8 @@ runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
                                             {.max_iterations = settings.call.max_iterations});
   runtime::Predictions found;
   job.OnData(sources, [&] {
-    found = runtime::Predict(job.graph, sources, settings.request.outputs, settings.data, evaluator,
-                             &job.warnings);
+    found = runtime::Predict(job.graph, sources, settings.request.outputs,
+                             {settings.data, evaluator, job.warnings});
   });
   job.ShowWarnings();
   return found;

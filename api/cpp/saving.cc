@@ -1,9 +1,8 @@
 #include "api/cpp/saving.h"
 
 #include "absl/strings/match.h"
-#include "base/refusal.h"
+#include "api/cpp/job.h"
 #include "graph/signature.h"
-#include "graph/trimming.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
 #include "io/models/onnx/writing/writer.h"
@@ -22,7 +21,7 @@ bool HoldsWords(const Graph& graph) {
 }
 
 void SaveWeights(const Graph& graph, const std::string& path) {
-  if constexpr (!Keeps("arrays")) RefuseLeftOut("the code for files of arrays", "arrays");
+  RequireArrayFiles();
   OrRefuse(SaveArrayFile(runtime::ModuleWeightsOf(graph), path));
 }
 

@@ -1,6 +1,5 @@
 #include "runtime/train/step/trainer.h"
 
-#include <cstring>
 #include <numeric>
 
 #include "api/cpp/messages.h"
@@ -114,9 +113,9 @@ class Trainer::State {
     if (!StoredTrainingOf(graph_)) state.optimizer.clear();
     for (auto& [name, tensors] : state.optimizer) tensors = runtime::Cloned(std::move(tensors));
     const api::ModelState& start = api::ModelState::Of(model_);
-    return api::WithNewWeights(
-        start,
-        {runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0), start.heritage});
+    return api::MakeModel(
+        {runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0), start.heritage},
+        start);
   }
 
   runtime::Warnings TakeWarnings() {

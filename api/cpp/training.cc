@@ -8,6 +8,19 @@
 
 namespace flatgrad {
 namespace api {
+namespace {
+
+Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
+  return {epoch_done,  now.epoch,           now.step,    now.samples, now.loss, now.rate,
+          now.seconds, now.validation_loss, now.accuracy};
+}
+
+}  // namespace
+
+void ReportProgress(const std::function<bool(const Progress&)>& report, TrainOptions& options) {
+  options.on_step = [report](const TrainProgress& now) { return report(ProgressOf(now, false)); };
+  options.on_epoch = [report](const TrainProgress& now) { return report(ProgressOf(now, true)); };
+}
 
 TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
     : options(settings.train), job_(job), settings_(settings) {
@@ -29,7 +42,7 @@ void TrainingJob::OpenData(const DataOptions& reading) {
   Graph& graph = job_.graph;
   const RequestOptions& asked = settings_.request;
   const Supply& supply = settings_.job.data;
-  const runtime::SessionEvaluator evaluator;
+  const runtime::SessionEvaluator evaluator(0, {.max_iterations = options.max_iterations});
   if (supply.arrays != nullptr) {
     const NamedTensors arrays = Borrowed(*supply.arrays, "input");
     if (!asked.attach.empty()) {
@@ -43,10 +56,10 @@ void TrainingJob::OpenData(const DataOptions& reading) {
   RequireDataFiles();
   const runtime::LossRequest loss{asked.losses, asked.attach, asked.head, asked.labels,
                                   options.seed};
-  const runtime::Sources sources = runtime::FindTrainingSources(graph, supply.paths, loss);
-  runtime::ReadsSources(sources, job_.heritage.files);
+  const bool may_attach = graph.losses.empty() || !asked.attach.empty();
+  const runtime::Sources sources = FindInputs(job_, supply.paths, may_attach ? asked.labels : "");
   job_.OnData(sources, [&] {
-    data_ = runtime::OpenTrainingData(graph, sources, loss, reading, evaluator, &job_.warnings);
+    data_ = runtime::OpenTrainingData(graph, sources, loss, {reading, evaluator, job_.warnings});
   });
 }
 
@@ -59,7 +72,7 @@ void TrainingJob::OpenValidation(const DataOptions& reading) {
     RequireDataFiles();
     validation_ =
         runtime::OpenValidationData(job_.graph, data_->losses, FindInputs(job_, supply.paths),
-                                    reading, runtime::SessionEvaluator(), &job_.warnings);
+                                    {reading, runtime::SessionEvaluator(), job_.warnings});
   }
 }
 
@@ -73,18 +86,13 @@ absl::StatusOr<TrainOutcome> TrainingJob::Run() {
                         options, files);
 }
 
-Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
-  return {epoch_done,  now.epoch,           now.step,    now.samples, now.loss, now.rate,
-          now.seconds, now.validation_loss, now.accuracy};
-}
-
 namespace {
 
 Model TrainedModel(const ModelJob& job, Graph graph) {
   Job trained{std::move(graph), job.heritage};
   trained.heritage.files = {};  // It keeps the run's inputs, and not its outputs.
   for (const std::string& path : job.heritage.files.inputs()) trained.heritage.files.Reads(path);
-  return WithNewWeights(job.model, std::move(trained));
+  return MakeModel(std::move(trained), job.model);
 }
 
 TrainResult Perform(const Model& model, const Settings& settings, Peers* peers,
@@ -139,18 +147,13 @@ absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const 
     api::Settings settings(options, api::kTrain);
     settings.job.data.OrElse(data, "data");
     absl::Status thrown;
-    const auto report = [&](bool epoch_done, const TrainProgress& now) {
+    const auto report = [&](const Progress& now) {
       bool goes_on = false;
       if (!thrown.ok()) return goes_on;
-      thrown = Guarded([&] {
-        api::RefusingExceptions([&] { goes_on = callback(api::ProgressOf(now, epoch_done)); });
-      });
+      thrown = Guarded([&] { api::RefusingExceptions([&] { goes_on = callback(now); }); });
       return goes_on;
     };
-    if (callback) {
-      settings.train.on_step = std::bind_front(report, false);
-      settings.train.on_epoch = std::bind_front(report, true);
-    }
+    if (callback) api::ReportProgress(report, settings.train);
     TrainResult result = api::OnThreads(settings.call.threads, [&] {
       return settings.job.joins_mpi ? api::PerformOnAllRanks(model, settings, unfinished)
                                     : api::Perform(model, settings, nullptr, unfinished);

@@ -65,7 +65,7 @@ bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Ow
 Settings::Settings(const Options& options, Takers takers) {
   const bool has_every_owner =
       ReadOptions(options, takers,
-                  {&model, &request, &call, &job, &data, &train, &train.optimizer,
+                  {&model, &request, &call, &job, &data, &data.csv, &train, &train.optimizer,
                    &train.optimizer.schedule, &records, &check, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);

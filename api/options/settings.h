@@ -5,7 +5,6 @@
 #include <atomic>
 #include <optional>
 
-#include "api/options/command_options.h"
 #include "api/options/table.h"
 #include "flatgrad/options.h"
 #include "io/data/samples/options.h"

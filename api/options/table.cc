@@ -39,16 +39,16 @@ Names LossKinds() {
   return {runtime::kCrossEntropy, runtime::kBinaryCrossEntropy, runtime::kSquaredError};
 }
 
-void SetSeparator(DataOptions& data, std::string name) {
+void SetSeparator(CsvOptions& csv, std::string name) {
   if (name == "tab" || name == "\\t") name = "\t";
   if (name == "space") name = " ";
   Require(name.size() == 1 && name != "\"", "--separator is ", Quoted(name),
           ", but must be one character, tab or space.");
-  data.separator = name[0];
+  csv.separator = name[0];
 }
 
-void SetDecimal(DataOptions& data, std::string mark) {
-  if (!mark.empty()) data.decimal = mark == "comma" ? ',' : '.';
+void SetDecimal(CsvOptions& csv, std::string mark) {
+  if (!mark.empty()) csv.decimal = mark == "comma" ? ',' : '.';
 }
 
 void SetDecayEpochs(RateSchedule& schedule, double epochs) {
@@ -164,9 +164,9 @@ constexpr OptionRow kTablesAndPictures[] = {
      "Between cells; also tab or space"},
     {"decimal", kInto<SetDecimal>, {"point|comma"}, kReadsData,
      "The decimal mark"},
-    {"header_row", kInto<&DataOptions::header_row>, Whole(0), kReadsData,
+    {"header_row", kInto<&CsvOptions::header_row>, Whole(0), kReadsData,
      "The row that names the columns, or 0 for none"},
-    {"encoding", kInto<&DataOptions::encoding>, {"NAME"}, kReadsData,
+    {"encoding", kInto<&CsvOptions::encoding>, {"NAME"}, kReadsData,
      "Of a table, such as windows-1252 (default: UTF-8)"},
 };
 

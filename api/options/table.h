@@ -60,6 +60,23 @@ inline constexpr Verb kVerbs[] = {
     {"ops", kOpsVerb},
 };
 
+// The flags that are the command's alone. A program passes the like as a call's arguments, and
+// does what it wants with the results.
+struct CommandOptions {
+  std::string model;
+  std::string written;  // The file of results, or a trace.
+  std::string emit;
+  std::string op;
+  double seconds = 1;
+  bool gradients = false;
+  bool program = false;
+  bool profile = false;
+  bool json = false;
+  bool markdown = false;
+  bool nodes = false;
+  bool avx512 = true;
+};
+
 // Where an option's value goes: to a member of the struct `owner`, whose type decides the kind.
 struct Field {
   enum Kind : uint8_t { kSwitch, kInteger, kNumber, kText, kTexts, kArrays, kSupply, kCancel };

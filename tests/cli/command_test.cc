@@ -174,6 +174,14 @@ TEST_F(Command, BenchReportsItsFields) {
   }
 }
 
+TEST_F(Command, BenchShowsAProfileOnlyIfItIsAskedTo) {
+  const std::string bench = "bench model.json -i x.npy --output layer/y --seconds 0 ";
+  EXPECT_THAT(Do(bench + "--profile"), AllOf(HasSubstr("(multiply)"), HasSubstr("\nmedian ")));
+  EXPECT_THAT(Do(bench + "--profile --json"), HasSubstr(R"(, "profile": {"work_ms":)"));
+  EXPECT_THAT(Do(bench + "--trace trace.json"), ::testing::StartsWith("median "));
+  EXPECT_THAT(ContentsOf(folder_.Path("trace.json")), HasSubstr("(multiply)"));
+}
+
 TEST_F(Command, BenchPrintsTheProgramThatItTimes) {
   const std::string bench = "bench model.json -i x.npy --output layer/y --seconds 0 ";
   EXPECT_THAT(Do(bench), Not(HasSubstr("float32[1,2]")));

@@ -111,8 +111,8 @@ void Attempt(absl::FunctionRef<void()> work) {
 
 void Exercise(const Graph& graph) {
   Attempt([&] {
-    runtime::ListGraph(graph);
-    for (const Graph& function : graph.functions) runtime::ListGraph(function);
+    api::ListGraph(graph);
+    for (const Graph& function : graph.functions) api::ListGraph(function);
   });
   Attempt([&] {
     Graph described = graph;
@@ -148,7 +148,7 @@ void Exercise(const NamedTensors& arrays) {
   const auto read = [](absl::string_view bytes) { static_cast<void>(std::string(bytes)); };
   for (const auto& [name, array] : arrays) {
     Attempt([&] {
-      runtime::ListElements(array);
+      api::ListElements(array);
       array.Cast(kFloat32);
       WriteNpy(array, read);
     });

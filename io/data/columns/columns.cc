@@ -47,15 +47,6 @@ std::vector<std::string> NamesByPlace(const Table& table, const std::vector<std:
   return {};
 }
 
-Table OpenTable(const Source& source, const DataOptions& options,
-                absl::Span<const std::string> expected) {
-  return About(source.path, [&] {
-    return Table(source.bytes,
-                 {options.encoding, options.separator, options.decimal, options.header_row},
-                 expected);
-  });
-}
-
 void WarnOfRows(const std::string& path, const Table& table, Warnings& warnings) {
   if (table.doubtful_header() > 0) {
     warnings.push_back(absl::StrCat(path, ": took row ", table.doubtful_header(),
@@ -135,10 +126,12 @@ void FindColumns(const NamedTable& table, std::vector<Route>& routes) {
 
 }  // namespace
 
-NamedTable::NamedTable(const Source& source, const DataOptions& options,
+NamedTable::NamedTable(const Source& source, const CsvOptions& options,
                        const Preparation& preparation, absl::Span<const std::string> inputs,
-                       Warnings* warnings)
-    : path_(source.path), table_(OpenTable(source, options, ColumnsOf(preparation, inputs))) {
+                       Warnings& warnings)
+    : path_(source.path), table_(About(path_, [&] {
+        return Table(source.bytes, options, ColumnsOf(preparation, inputs));
+      })) {
   const size_t width = table_.columns().size();
   const std::vector<std::string> expected = ColumnsOf(preparation, inputs);
   const std::vector<std::string> by_place = NamesByPlace(table_, expected, preparation.header);
@@ -152,7 +145,7 @@ NamedTable::NamedTable(const Source& source, const DataOptions& options,
           " columns and no header, but the model needs these ", expected.size(), ": ",
           QuotedList(expected), ".");
   for (size_t index = 0; index < width; ++index) places_.emplace(NameKey(names_[index]), index);
-  if (warnings != nullptr) WarnOfRows(path_, table_, *warnings);
+  WarnOfRows(path_, table_, warnings);
 }
 
 size_t NamedTable::Find(const std::string& name) const {

@@ -6,9 +6,7 @@
 #include <vector>
 
 #include "io/data/samples/sources.h"
-#include "io/data/tables/table.h"
 #include "io/data/task/task.h"
-#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
 
@@ -16,8 +14,8 @@ namespace flatgrad::runtime {
 class NamedTable {
  public:
   // A table with no header takes the names that `preparation` has for so many columns of `inputs`.
-  NamedTable(const Source& source, const DataOptions& options, const Preparation& preparation,
-             absl::Span<const std::string> inputs, Warnings* warnings);
+  NamedTable(const Source& source, const CsvOptions& options, const Preparation& preparation,
+             absl::Span<const std::string> inputs, Warnings& warnings);
 
   const std::string& path() const { return path_; }
   const Table& table() const { return table_; }
@@ -32,6 +30,13 @@ class NamedTable {
   std::vector<std::string> names_;
   absl::flat_hash_map<std::string, size_t> places_;  // By name and by its key.
 };
+
+// Adds the task's features and labels to `preparation`. All the columns go to the task's inputs,
+// but for empty ones, ignored ones, the rows' numbers and, if the rest then fit, others that only
+// tell rows apart. What it holds already stays, unless `options` ask for something else. Numbers
+// are scaled only if it `trains`. Refuses columns that do not fit.
+void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
+                  bool trains, Preparation& preparation, Warnings& warnings);
 
 // How many rows of empty cells or of subtotals lie just above a sample, by the sample's number
 // among all the tables'.

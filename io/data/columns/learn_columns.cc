@@ -1,5 +1,4 @@
-#include "io/data/columns/learn_columns.h"
-
+// Decides which of a table's columns feed which input, and how.
 #include <algorithm>
 #include <limits>
 
@@ -8,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "base/wording.h"
-#include "io/data/columns/targets.h"
+#include "io/data/columns/training_tables.h"
 #include "io/data/tables/cell.h"
 #include "io/data/task/classes.h"
 
@@ -39,7 +38,7 @@ std::optional<ColumnInput> Fitted(const Slot& slot, std::vector<Feature> feature
 class Learner {
  public:
   Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-          bool trains, Warnings* warnings)
+          bool trains, Warnings& warnings)
       : tables_(tables, options.split),
         task_(task),
         options_(options),
@@ -298,7 +297,7 @@ class Learner {
   const Task& task_;
   const DataOptions& options_;
   const bool trains_;
-  Warnings* const warnings_;
+  Warnings& warnings_;
   Places targets_;
   Places ignored_;
   Places empty_;
@@ -308,7 +307,7 @@ class Learner {
 }  // namespace
 
 void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-                  bool trains, Preparation& preparation, Warnings* warnings) {
+                  bool trains, Preparation& preparation, Warnings& warnings) {
   Learner(tables, task, options, trains, warnings).Learn(preparation);
 }
 

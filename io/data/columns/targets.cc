@@ -1,8 +1,8 @@
-#include "io/data/columns/targets.h"
-
+// Finds the columns that hold the labels.
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "io/data/columns/training_tables.h"
 #include "io/data/tables/cell.h"
 #include "io/data/task/classes.h"
 
@@ -15,14 +15,14 @@ std::pair<Places, Basis> Guess(const Places& places, const char* evidence) {
 
 // An empty column of labels is a table for running, and must not leave another in its place.
 void RequireLabelsAreFilledIn(const TrainingTables& tables, const Places& open, const Places& empty,
-                              Warnings* warnings) {
+                              Warnings& warnings) {
   if (empty.empty() || tables.NamedLikeLabels(open)) return;
   if (const auto place = tables.NamedLikeLabels(empty)) {
     Refuse(tables.Where(*place),
            " is empty. Fill in the labels, or name their column with --target.");
   }
-  if (open.empty() || empty.back() < open.back() || warnings == nullptr) return;
-  warnings->push_back(
+  if (open.empty() || empty.back() < open.back()) return;
+  warnings.push_back(
       absl::StrCat(tables.Where(empty.back()), " is empty, so the labels are taken from another."));
 }
 
@@ -79,7 +79,7 @@ std::pair<Places, Basis> Likeliest(TrainingTables& tables, const Task& task, con
 
 std::pair<Places, Basis> FindTargets(TrainingTables& tables, const Task& task,
                                      const Preparation& stored, const Places& open,
-                                     const Places& empty, Warnings* warnings) {
+                                     const Places& empty, Warnings& warnings) {
   const Slot labels = task.labels.value_or(Slot());
   if (stored.labels == labels.name && !stored.targets().empty() && !stored.picture &&
       !task.features.empty()) {

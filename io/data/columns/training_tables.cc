@@ -27,7 +27,7 @@ bool IsAnAmount(absl::string_view word) {
   const auto is_code = [](absl::string_view part) {
     return std::ranges::all_of(part, absl::ascii_isupper);
   };
-  if (const size_t sign = word.find('$'); sign <= 2) return !!ParseNumber(word.substr(sign));
+  if (const size_t sign = word.find('$'); sign <= 2) return IsNumber(word.substr(sign));
   if (word.size() < 5) return false;
   const absl::string_view after = word.substr(3);
   const absl::string_view before = word.substr(0, word.size() - 3);
@@ -232,12 +232,10 @@ void TrainingTables::RequireCategories(size_t place) {
     Refuse(Where(place), " holds numbers with a unit, such as ", Quoted(words[0]),
            ". Move the unit to the header.");
   }
-  const auto is_number = [](const std::string& word) { return !!ParseNumber(word); };
   // Amounts where most rows say "none" or "<0.5", as opposed to codes of which some are digits.
-  const int64_t numbers = std::ranges::count_if(words, is_number);
+  const int64_t numbers = std::ranges::count_if(words, IsNumber);
   if (Facts(place).holds_words() && numbers > kFew && count > numbers && count <= numbers + 3) {
-    const WordCount& text =
-        *std::ranges::find_if_not(Spellings(place), is_number, &WordCount::word);
+    const WordCount& text = *std::ranges::find_if_not(Spellings(place), IsNumber, &WordCount::word);
     Refuse(text.path, ": row ", text.row, " of column ", Quoted(Name(place)), " holds ",
            Quoted(text.word), ", which is not a number, as many of its cells are.");
   }

@@ -74,4 +74,10 @@ class TrainingTables {
   std::vector<std::vector<Moments>> moments_;  // By table and column, once they are needed.
 };
 
+// The columns of the labels, where the user names none: those that `stored` has, or else the
+// likeliest of `open`. The `empty` ones hold no cell.
+std::pair<Places, Basis> FindTargets(TrainingTables& tables, const Task& task,
+                                     const Preparation& stored, const Places& open,
+                                     const Places& empty, Warnings& warnings);
+
 }  // namespace flatgrad::runtime

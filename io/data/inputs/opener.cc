@@ -1,8 +1,9 @@
 #include "io/data/inputs/opener.h"
 
+#include "base/joined.h"
 #include "base/wording.h"
 #include "graph/elements.h"
-#include "io/data/columns/learn_columns.h"
+#include "io/data/columns/columns.h"
 #include "io/data/samples/shards.h"
 #include "io/data/task/classes.h"
 #include "io/data/task/picture_input.h"
@@ -23,14 +24,8 @@ std::vector<std::string> WeightsThatCanBeFed(const Graph& graph) {
 
 class Opener {
  public:
-  Opener(const Graph& graph, const Sources& sources, const Need& need, DataOptions options,
-         const Evaluator& evaluator, Warnings* warnings)
-      : graph_(graph),
-        sources_(sources),
-        need_(need),
-        options_(std::move(options)),
-        evaluator_(evaluator),
-        warnings_(warnings) {}
+  Opener(const Graph& graph, const Sources& sources, const Need& need, const DataContext& context)
+      : graph_(graph), sources_(sources), need_(need), context_(context) {}
 
   Opened Open() && {
     OpenArrays();
@@ -51,10 +46,8 @@ class Opener {
       receivers.wanted.push_back(graph_.NameOf(leaf->value));
       if (!leaf->data) receivers.required.push_back(graph_.NameOf(leaf->value));
     }
-    if (need_.use == Use::kRunning) {
-      for (std::string& name : WeightsThatCanBeFed(graph_))
-        receivers.wanted.push_back(std::move(name));
-    }
+    if (need_.use == Use::kRunning)
+      receivers.wanted = Joined(receivers.wanted, WeightsThatCanBeFed(graph_));
     if (!need_.new_labels.empty()) {
       receivers.wanted.push_back(need_.new_labels);
       receivers.required.push_back(need_.new_labels);
@@ -77,10 +70,9 @@ class Opener {
   }
 
   void OpenOthers() {
-    opened_.task = need_.new_labels.empty()
-                       ? TaskOfValues(graph_, need_.values, options_, evaluator_)
-                       : TaskOfOutput(graph_, need_.values[0], need_.attach, need_.new_labels,
-                                      options_, evaluator_);
+    opened_.task = need_.new_labels.empty() ? TaskOfValues(graph_, need_.values, context_)
+                                            : TaskOfOutput(graph_, need_.values[0], need_.attach,
+                                                           need_.new_labels, context_);
     opened_.preparation = graph_.signature().preparation;
     std::map<std::string, std::vector<Source>> tables;
     for (const Source& source : sources_.tables) tables[source.name].push_back(source);
@@ -119,12 +111,12 @@ class Opener {
     if (inputs.empty()) return;
     std::vector<NamedTable> tables;
     for (const Source& source : group)
-      tables.emplace_back(source, options_, preparation, inputs, warnings_);
+      tables.emplace_back(source, context_.options.csv, preparation, inputs, context_.warnings);
     if (learns() || !std::ranges::all_of(
                         inputs, [&](auto& name) { return preparation.columns.contains(name); })) {
       Require(learns() || !preparation.picture, group[0].path,
               ": the model was trained on pictures, and this is a table.");
-      LearnColumns(tables, task, options_, learns(), preparation, warnings_);
+      LearnColumns(tables, task, context_.options, learns(), preparation, context_.warnings);
       if (preparation.picture && preparation.columns.contains(preparation.picture->name)) {
         preparation.picture.reset();
       }
@@ -145,7 +137,8 @@ class Opener {
   void OpenPictures() {
     const Source& source = sources_.pictures[0];
     const std::optional<Slot> labels = Unfed("").labels;
-    std::vector<PictureFile> files = ListPictures(sources_.pictures, labels.has_value(), warnings_);
+    std::vector<PictureFile> files =
+        ListPictures(sources_.pictures, labels.has_value(), context_.warnings);
     const std::vector<Slot> slots = Unfed(source.name).features;
     Require(!slots.empty(), source.path, ": no input is left to take pictures.");
     Require(slots.size() == 1, source.path, ": pictures could be for ", Quoted(slots[0].name),
@@ -157,7 +150,8 @@ class Opener {
     Require(learns() || !opened_.preparation.columns.contains(slots[0].name), source.path,
             ": the model was trained on a table, not on pictures.");
     opened_.preparation.columns.erase(slots[0].name);
-    input = PictureInputFor(slots[0], opened_.preparation, options_, files, learns(), warnings_);
+    input = PictureInputFor(slots[0], opened_.preparation, context_.options, files, learns(),
+                            context_.warnings);
     if (labels)
       Keep(labels->name,
            SamplesOf(About(source.path, [&] { return Classes(labels->name, files); })), source);
@@ -176,9 +170,11 @@ class Opener {
       for (const PictureFile& file : files) ++counts[file.label];
       WordCounts found;
       for (const auto& [label, count] : counts) found.push_back({label, count});
-      columns[name] = ClassInput(opened_.task, "class", Merged(found, Merging::kNone), warnings_);
+      columns[name] =
+          ClassInput(opened_.task, "class", Merged(found, Merging::kNone), context_.warnings);
       columns[name].basis = {Authority::kUser};
-      WarnOfSpellings(found, columns[name].features[0].words, sources_.pictures[0].path, warnings_);
+      WarnOfSpellings(found, columns[name].features[0].words, sources_.pictures[0].path,
+                      context_.warnings);
       opened_.preparation.labels = name;
     }
     const ColumnInput& input = columns[name];
@@ -206,10 +202,10 @@ class Opener {
   }
 
   void WarnOfRawArrays() const {
-    if (warnings_ == nullptr || !sources_.only_arrays() || sources_.arrays.empty() ||
+    if (!sources_.only_arrays() || sources_.arrays.empty() ||
         graph_.signature().preparation.empty())
       return;
-    warnings_->push_back(absl::StrCat(
+    context_.warnings.push_back(absl::StrCat(
         sources_.arrays[0].path,
         ": arrays are fed as they are, without the scaling that the model stores for the table or "
         "pictures that it was trained on."));
@@ -218,9 +214,7 @@ class Opener {
   const Graph& graph_;
   const Sources& sources_;
   const Need& need_;
-  const DataOptions options_;
-  const Evaluator& evaluator_;
-  Warnings* const warnings_;
+  const DataContext& context_;
   Opened opened_;
   std::vector<std::string> spare_;
   std::string first_table_;
@@ -230,15 +224,15 @@ class Opener {
 
 Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts,
                          const std::string& new_labels) {
-  std::vector<std::string> names = NamesOf(graph, graph.LeavesOf(LeafKind::kInput));
-  for (std::string& name : WeightsThatCanBeFed(graph)) names.push_back(std::move(name));
+  std::vector<std::string> names =
+      Joined(NamesOf(graph, graph.LeavesOf(LeafKind::kInput)), WeightsThatCanBeFed(graph));
   if (!new_labels.empty()) names.push_back(new_labels);
   return FindSources(texts, names, "input");
 }
 
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
-                  const DataOptions& options, const Evaluator& evaluator, Warnings* warnings) {
-  return Opener(graph, sources, need, options, evaluator, warnings).Open();
+                  const DataContext& context) {
+  return Opener(graph, sources, need, context).Open();
 }
 
 void NumberClasses(const Graph& graph, Opened& opened) {
@@ -250,7 +244,7 @@ void NumberClasses(const Graph& graph, Opened& opened) {
   const auto& numbers = meaning->second.class_numbers;
   if (!numbers || numbers->value.size() != targets[0].words.size()) return;
   std::shared_ptr<const Samples>& samples = opened.samples.at(labels);
-  Tensor array = samples->All();
+  const Tensor array = samples->All();
   std::vector<double> each = array.ToDoubles();
   for (double& place : each) place = static_cast<double>(numbers->value[std::lround(place)]);
   samples = SamplesOf(Tensor::FromDoubles(array.type(), each));
@@ -258,13 +252,10 @@ void NumberClasses(const Graph& graph, Opened& opened) {
 
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
                         absl::Span<const ValueId> values, const std::string& new_labels,
-                        const DataOptions& options, const Evaluator& evaluator,
-                        Warnings* warnings) {
+                        const DataContext& context) {
   const Need need{Use::kRunning, {values.begin(), values.end()}, new_labels};
-  Opened opened = OpenInputs(graph, sources, need, options, evaluator, warnings);
-  for (const auto& [name, samples] : opened.samples) {
-    opened.arrays[name] = samples->All();
-  }
+  Opened opened = OpenInputs(graph, sources, need, context);
+  for (const auto& [name, samples] : opened.samples) opened.arrays[name] = samples->All();
   return {std::move(opened.arrays), std::move(opened.paths)};
 }
 

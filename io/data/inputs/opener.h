@@ -40,15 +40,20 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 
 // Refuses if any input without a default is missing.
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
-                  const DataOptions& options, const Evaluator& evaluator, Warnings* warnings);
+                  const DataContext& context);
 
 // Where the graph's loss knows classes by numbers of the model's own, as 1, 2 and 3 may be, puts
 // those in place of the classes' places. OpenInputs does so for a loss that is attached already.
 void NumberClasses(const Graph& graph, Opened& opened);
 
+// Tries an imported model that stores no preparation on some of the rows in `opened`. If it
+// predicts their labels well, and best when features or labels are not scaled, stores that
+// preparation in `graph` and returns true. The data must then be opened again.
+bool KeepOwnUnits(const Opened& opened, Graph& graph, const Evaluator& evaluator);
+
 // The same as OpenInputs for running, as whole tensors.
 LoadedArrays ReadInputs(const Graph& graph, const Sources& sources,
                         absl::Span<const ValueId> values, const std::string& new_labels,
-                        const DataOptions& options, const Evaluator& evaluator, Warnings* warnings);
+                        const DataContext& context);
 
 }  // namespace flatgrad::runtime

@@ -1,5 +1,5 @@
-#include "io/data/inputs/own_units.h"
-
+// A model that was trained elsewhere on a table's numbers as they are would be ruined by scaling
+// them, and its file may not say so. Its own predictions do.
 #include <cmath>
 
 #include "graph/metadata.h"

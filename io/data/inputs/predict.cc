@@ -121,8 +121,7 @@ double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_pr
 }
 
 Predictions Predict(const Graph& graph, const Sources& sources,
-                    absl::Span<const std::string> outputs, const DataOptions& options,
-                    const Evaluator& evaluator, Warnings* warnings) {
+                    absl::Span<const std::string> outputs, const DataContext& context) {
   const Preparation preparation = PreparationForAnswers(graph);
   const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
   std::vector<ValueId> values =
@@ -131,19 +130,20 @@ Predictions Predict(const Graph& graph, const Sources& sources,
     // A classifier's own label may be text, which no tensor holds. The answers have it anyway.
     std::erase_if(values, [&](ValueId value) {
       return NeedsLabels(graph, value, preparation) ||
-             !Guarded([&] { evaluator.Check(graph, {value}); }).ok();
+             !Guarded([&] { context.evaluator.Check(graph, {value}); }).ok();
     });
     if (values.empty()) values = {prediction};
   }
   Predictions predictions{.names = NamesOf(graph, values)};
   if (prediction != kNoValue) values.push_back(prediction);
-  evaluator.Check(graph, values);
-  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, options, evaluator, warnings);
+  context.evaluator.Check(graph, values);
+  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, context);
   if (!sources.tables.empty())
     RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
   const std::vector<Tensor> results =
-      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, warnings), evaluator);
+      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, &context.warnings),
+             context.evaluator);
   for (size_t index = 0; index < predictions.names.size(); ++index) {
     predictions.values[predictions.names[index]] = results[index];
   }

@@ -32,7 +32,6 @@ double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_pr
 // Runs the model on `sources`, a batch at a time. Without `outputs`, which are names or globs, the
 // values are the outputs that can be computed without labels, and there are answers.
 Predictions Predict(const Graph& graph, const Sources& sources,
-                    absl::Span<const std::string> outputs, const DataOptions& options,
-                    const Evaluator& evaluator, Warnings* warnings);
+                    absl::Span<const std::string> outputs, const DataContext& context);
 
 }  // namespace flatgrad::runtime

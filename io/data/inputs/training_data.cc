@@ -4,8 +4,6 @@
 
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
-#include "io/data/inputs/opener.h"
-#include "io/data/inputs/own_units.h"
 #include "io/data/task/classes.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/example.h"
@@ -17,28 +15,30 @@ namespace flatgrad::runtime {
 namespace {
 
 Dataset DatasetOf(const Graph& graph, absl::Span<const ValueId> losses, const Opened& opened,
-                  Warnings* warnings) {
+                  Warnings& warnings) {
   std::set<std::string> paths;
   for (const auto& [name, path] : opened.paths) paths.insert(path);
-  const auto make = [&] { return Dataset::Of(graph, losses, opened.samples, warnings); };
+  const auto make = [&] { return Dataset::Of(graph, losses, opened.samples, &warnings); };
   return paths.empty() ? make() : About(absl::StrJoin(paths, ", "), make);
 }
 
 Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
-            const DataOptions& options, const Evaluator& evaluator) {
+            const DataContext& context) {
   if (loss.attach.empty()) {
     if (sources.only_arrays() || !loss.losses.empty() || !graph.losses.empty()) {
       return {Use::kTraining, ChooseLosses(graph, loss.losses)};
     }
     // Beside its scores, a classifier may also give out a label.
-    const auto is_loss = [&](ValueId output) { return IsLoss(graph, output, options, evaluator); };
+    const auto is_loss = [&](ValueId output) { return IsLoss(graph, output, context); };
     if (loss.output.empty() &&
         (graph.outputs.empty() || std::ranges::any_of(graph.outputs, is_loss))) {
       return {Use::kTraining, ChooseLosses(graph, {})};
     }
   }
-  return {
-      Use::kTraining, {ChooseOneOutput(graph, loss.output, evaluator)}, loss.labels, loss.attach};
+  return {Use::kTraining,
+          {ChooseOneOutput(graph, loss.output, context.evaluator)},
+          loss.labels,
+          loss.attach};
 }
 
 // Enough of each array for an Example: all of it if the model has samples on another axis.
@@ -95,27 +95,22 @@ std::string Summary(const Preparation& preparation) {
 
 }  // namespace
 
-Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> texts,
-                            const LossRequest& loss) {
-  const bool may_attach = graph.losses.empty() || !loss.attach.empty();
-  return FindInputSources(graph, texts, may_attach ? loss.labels : "");
-}
-
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
-                              const DataOptions& options, const Evaluator& evaluator,
-                              Warnings* warnings) {
-  const Need need = NeedOf(graph, sources, loss, options, evaluator);
-  evaluator.Check(graph, need.values);
-  Opened opened = OpenInputs(graph, sources, need, options, evaluator, warnings);
-  if (options.scaling.empty() && KeepOwnUnits(opened, graph, evaluator)) {
-    opened = OpenInputs(graph, sources, need, options, evaluator, /*warnings=*/nullptr);
+                              const DataContext& context) {
+  const Need need = NeedOf(graph, sources, loss, context);
+  context.evaluator.Check(graph, need.values);
+  Opened opened = OpenInputs(graph, sources, need, context);
+  if (context.options.scaling.empty() && KeepOwnUnits(opened, graph, context.evaluator)) {
+    Warnings repeated;
+    opened = OpenInputs(graph, sources, need, {context.options, context.evaluator, repeated});
   }
   Preparation& preparation = opened.preparation;
   preparation.published.reset();
   std::string summary = Summary(preparation);
   const std::vector<ValueId> losses =
-      need.new_labels.empty() ? need.values
-                              : std::vector{Attach(graph, need, loss, opened, evaluator, summary)};
+      need.new_labels.empty()
+          ? need.values
+          : std::vector{Attach(graph, need, loss, opened, context.evaluator, summary)};
   if (!need.new_labels.empty()) NumberClasses(graph, opened);
   if (!sources.only_arrays()) {
     const Task& task = opened.task;
@@ -129,17 +124,17 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
       RecordClasses(graph, task.prediction, preparation.targets()[0].words);
     graph.EditSignature().preparation = preparation;
   }
-  return {DatasetOf(graph, losses, opened, warnings), losses, summary};
+  return {DatasetOf(graph, losses, opened, context.warnings), losses, summary};
 }
 
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
-                           const Sources& sources, const DataOptions& options,
-                           const Evaluator& evaluator, Warnings* warnings) {
-  DataOptions as_trained = options;
+                           const Sources& sources, const DataContext& context) {
+  DataOptions as_trained = context.options;
   if (!graph.signature().preparation.empty()) as_trained.scaling.clear();
   const Need need{Use::kValidation, {losses.begin(), losses.end()}};
-  const Opened opened = OpenInputs(graph, sources, need, as_trained, evaluator, warnings);
-  return DatasetOf(graph, losses, opened, warnings);
+  const Opened opened =
+      OpenInputs(graph, sources, need, {as_trained, context.evaluator, context.warnings});
+  return DatasetOf(graph, losses, opened, context.warnings);
 }
 
 }  // namespace flatgrad::runtime

@@ -29,20 +29,14 @@ struct TrainingData {
   std::string summary;  // Lines that say what was made of a table or of pictures.
 };
 
-// What `texts` name, for OpenTrainingData. For other data, see FindInputSources.
-Sources FindTrainingSources(const Graph& graph, absl::Span<const std::string> texts,
-                            const LossRequest& loss);
-
 // Opens the data, and changes `graph` to suit it: it stores the preparation, adds any loss, and
 // gives a model that gets a loss a new head if it has another number of classes than the data.
 // Several files for one input are joined. Every parameter must have values.
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
-                              const DataOptions& options, const Evaluator& evaluator,
-                              Warnings* warnings);
+                              const DataContext& context);
 
 // More data for the `losses` of a graph that went through OpenTrainingData.
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
-                           const Sources& sources, const DataOptions& options,
-                           const Evaluator& evaluator, Warnings* warnings);
+                           const Sources& sources, const DataContext& context);
 
 }  // namespace flatgrad::runtime

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "io/data/tables/table.h"
 #include "runtime/train/data/dataset.h"
 
 namespace flatgrad {
@@ -16,11 +16,7 @@ struct DataOptions {
   // Columns, by name or by number from 1.
   std::vector<std::string> targets;  // Those that hold the labels.
   std::vector<std::string> ignored;
-
-  std::string encoding;               // One of iconv's names; else UTF-8, or UTF-16 with its mark.
-  char separator = 0;                 // ' ' stands for any run of spaces.
-  char decimal = 0;                   // '.' or ','.
-  std::optional<int64_t> header_row;  // From 1, or 0 for none.
+  CsvOptions csv;
 
   // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".
   std::string scaling;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "base/joined.h"
 #include "base/threads.h"
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
@@ -65,16 +66,10 @@ void Scale(const std::vector<Level>& levels, const PictureInput& input, T* sampl
   }
 }
 
-TensorType BatchType(const PictureInput& input, int64_t count) {
-  Shape shape = input.shape;
-  shape.insert(shape.begin(), count);
-  return {input.dtype, shape};
-}
-
 class Pictures : public Samples {
  public:
   Pictures(std::vector<PictureFile> files, PictureInput input)
-      : Samples(BatchType(input, std::ssize(files))),
+      : Samples({input.dtype, Joined(Shape{std::ssize(files)}, input.shape)}),
         files_(std::move(files)),
         input_(std::move(input)) {}
 
@@ -124,14 +119,14 @@ class Pictures : public Samples {
   std::vector<Picture> kept_;  // The first ones.
 };
 
+void WarnOfNames(absl::string_view start, absl::Span<const std::string> names, Warnings& warnings) {
+  if (!names.empty()) warnings.push_back(absl::StrCat(start, QuotedList(names, 4), "."));
+}
+
 // Other than the copies that file browsers and notebooks keep.
 bool HoldsPictures(const fs::path& folder) {
   if (folder.filename() == ".thumbnails" || folder.filename() == ".ipynb_checkpoints") return false;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
-    if (IsNamedLikeAPicture(at->path().native())) return true;
-  }
-  return false;
+  return std::ranges::any_of(NamesInside(folder), IsNamedLikeAPicture);
 }
 
 // Of the folders directly inside `folder` that none of `files` is under.
@@ -141,26 +136,21 @@ void WarnOfOtherFolders(const std::string& folder, absl::Span<const PictureFile>
   for (const PictureFile& file : files) labels.insert(file.label);
   std::vector<std::string> empty;
   std::vector<std::string> hidden;  // As ".NET" is.
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
-    const std::string name = Composed(at->path().filename().native());
-    std::error_code ignored;
-    if (!at->is_directory(ignored) || labels.contains(name)) continue;
+  for (const std::string& stored : NamesInside(folder)) {
+    const fs::path path = fs::path(folder) / stored;
+    const std::string name = Composed(stored);
+    if (!IsFolder(path) || labels.contains(name)) continue;
     if (!IsHidden(name)) empty.push_back(name);
-    if (absl::StartsWith(name, ".") && HoldsPictures(at->path())) hidden.push_back(name);
+    if (absl::StartsWith(name, ".") && HoldsPictures(path)) hidden.push_back(name);
   }
-  const auto warn = [&](absl::string_view which, std::vector<std::string>& names) {
-    if (names.empty()) return;
-    SortNaturally(names);
-    warnings.push_back(
-        absl::StrCat(folder, ": ", which, " are no classes: ", QuotedList(names, 4), "."));
-  };
-  warn("folders with no picture", empty);
-  warn("hidden folders", hidden);
+  SortNaturally(empty);
+  SortNaturally(hidden);
+  WarnOfNames(folder + ": folders with no picture are no classes: ", empty, warnings);
+  WarnOfNames(folder + ": hidden folders are no classes: ", hidden, warnings);
 }
 
 void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFile>& files,
-                Warnings* warnings) {
+                Warnings& warnings) {
   const size_t before = files.size();
   std::vector<std::string> strays;
   std::vector<std::string> loose;
@@ -192,26 +182,18 @@ void ListFolder(const std::string& folder, bool labelled, std::vector<PictureFil
            " has no JPEG or PNG picture, but only others such as ", Quoted(example),
            ". Convert them, or move its folder away.");
   }
-  if (warnings == nullptr) return;
-  if (labelled) WarnOfOtherFolders(folder, absl::MakeConstSpan(files).subspan(before), *warnings);
-  if (!strays.empty()) {
-    warnings->push_back(absl::StrCat(
-        folder, ": skipped what is no JPEG or PNG picture: ", QuotedList(strays, 4), "."));
-  }
-  if (!loose.empty()) {
-    warnings->push_back(absl::StrCat(
-        folder, ": skipped what is in no class's folder: ", QuotedList(loose, 4), "."));
-  }
+  if (labelled) WarnOfOtherFolders(folder, absl::MakeConstSpan(files).subspan(before), warnings);
+  WarnOfNames(folder + ": skipped what is no JPEG or PNG picture: ", strays, warnings);
+  WarnOfNames(folder + ": skipped what is in no class's folder: ", loose, warnings);
 }
 
 }  // namespace
 
 std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool labelled,
-                                      Warnings* warnings) {
+                                      Warnings& warnings) {
   std::vector<PictureFile> files;
   for (const Source& source : sources) {
-    std::error_code error;
-    if (fs::is_directory(source.path, error)) {
+    if (IsFolder(source.path)) {
       ListFolder(source.path, labelled, files, warnings);
     } else {
       Require(!labelled, source.path,

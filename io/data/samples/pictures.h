@@ -25,7 +25,7 @@ struct PictureFile {
 // do those in no class's folder if they are to be `labelled`. A class whose pictures are all in
 // other formats is refused.
 std::vector<PictureFile> ListPictures(absl::Span<const Source> sources, bool labelled,
-                                      Warnings* warnings);
+                                      Warnings& warnings);
 
 // When it is upright.
 PictureSize SizeOfPicture(const PictureFile& file);

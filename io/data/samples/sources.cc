@@ -49,10 +49,7 @@ std::vector<std::string> Matches(const std::string& path) {
   const fs::path pattern = fs::path(path).filename();
   std::vector<std::string> matches;
   if (pattern.native().find_first_of("*?[") == std::string::npos) return matches;
-  std::error_code error;
-  for (fs::directory_iterator at(folder.empty() ? "." : folder, error), end; !error && at != end;
-       at.increment(error)) {
-    const fs::path name = at->path().filename();
+  for (const std::string& name : NamesInside(folder.empty() ? "." : folder)) {
     if (fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) == 0) matches.push_back(folder / name);
   }
   SortNaturally(matches);
@@ -162,8 +159,7 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
     if (paths.empty()) paths = {source.path};  // Opening it says what is wrong.
     for (const std::string& path : paths) {
       source.path = path;
-      std::error_code error;
-      if (fs::is_directory(path, error)) {
+      if (IsFolder(path)) {
         AddFolder(source, sources);
       } else {
         About(path, [&] { AddFile(source, sources); });
@@ -176,7 +172,7 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
 void ReadsSources(const Sources& sources, JobFiles& files) {
   for (const std::string& path : sources.Paths()) {
     files.Reads(path);
-    if (std::error_code error; !fs::is_directory(path, error)) continue;
+    if (!IsFolder(path)) continue;
     // The folder's other files are not read, and one may be an earlier result.
     for (const std::string& file : FilesUnder(path)) {
       if (IsNamedLikeOurPicture(file)) files.Reads(file);
@@ -191,6 +187,20 @@ bool IsHidden(absl::string_view name) {
 
 bool IsNamedLikeAPicture(absl::string_view path) {
   return IsNamedLikeOurPicture(path) || IsNamedLikeAForeignPicture(path);
+}
+
+bool IsFolder(const std::string& path) {
+  std::error_code error;
+  return fs::is_directory(path, error);
+}
+
+std::vector<std::string> NamesInside(const std::string& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
+    names.push_back(at->path().filename());
+  }
+  return names;
 }
 
 std::vector<std::string> FilesUnder(const std::string& folder) {

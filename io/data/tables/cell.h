@@ -30,6 +30,7 @@ struct CellNumber {
 // Takes finite numbers, with thousands separators, an exponent, a currency sign, a percent sign,
 // and a minus in any of its spellings.
 CellNumber ParseNumber(absl::string_view cell);
+inline bool IsNumber(absl::string_view cell) { return static_cast<bool>(ParseNumber(cell)); }
 
 // Whether the cell is empty, or says that it has no value: "NA", "#DIV/0!" and the like.
 bool IsMissing(absl::string_view cell);

@@ -145,12 +145,11 @@ bool IsCutAtDecimalCommas(Cells cells) {
 int64_t EvenRows(absl::string_view head, char separator) {
   std::map<size_t, int64_t> rows_by_width[2];
   int64_t most = 0;
-  const auto is_number = [](absl::string_view cell) { return !!ParseNumber(cell); };
   const auto count = [&](int64_t /*row*/, Cells all) {
     const Cells cells = Written(all);
     // A title has spaces too, and so has a column of names or of numbers such as 1 234.
     if (separator == ' ' &&
-        (std::ranges::count_if(cells, is_number) < 2 || is_number(absl::StrJoin(cells, " ")))) {
+        (std::ranges::count_if(cells, IsNumber) < 2 || IsNumber(absl::StrJoin(cells, " ")))) {
       return true;
     }
     if (cells.size() < 2 || (separator == ',' && IsCutAtDecimalCommas(cells))) return true;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "absl/types/span.h"
 #include "io/files/input_file.h"

@@ -1,9 +1,9 @@
-#include "io/data/tables/first_row.h"
-
+// Judges a first row by the rows below it.
 #include <algorithm>
 #include <set>
 
 #include "io/data/tables/cell.h"
+#include "io/data/tables/header.h"
 
 namespace flatgrad {
 namespace {

@@ -3,12 +3,10 @@
 #include <map>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/refusal.h"
 #include "io/data/tables/cell.h"
-#include "io/data/tables/first_row.h"
 
 namespace flatgrad {
 namespace {
@@ -101,7 +99,7 @@ class Head {
     if (header->cells[0] == "#" && header->cells.size() == width_ + 1) {  // The same, with spaces.
       layout.names.erase(layout.names.begin());
     }
-    if (!std::ranges::all_of(header->cells, [](auto& cell) { return !!ParseNumber(cell); })) {
+    if (!std::ranges::all_of(header->cells, IsNumber)) {
       layout.header_cells = header->cells;
     }
     layout.first_row = header->number + 1;
@@ -164,9 +162,7 @@ class Head {
       return column < row.cells.size() && test(row.cells[column]);
     });
   }
-  bool HasNumbers(const Row& row) const {
-    return AnyNumberColumn(row, [](auto cell) { return static_cast<bool>(ParseNumber(cell)); });
-  }
+  bool HasNumbers(const Row& row) const { return AnyNumberColumn(row, IsNumber); }
   bool HasWordsForNumbers(const Row& row) const {
     return AnyNumberColumn(row, [](auto cell) { return !IsMissing(cell) && !ParseNumber(cell); });
   }

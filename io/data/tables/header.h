@@ -21,6 +21,13 @@ struct TableLayout {
   size_t named_width() const { return names.empty() ? width : names.size(); }
 };
 
+enum class FirstRow : uint8_t { kSample, kLikelyHeader, kHeader };
+
+// Tells a header from a sample where words above numbers do not: a header of years or wavelengths,
+// one that pandas numbered, and any header of a table that holds only words.
+FirstRow JudgeFirstRow(const std::vector<std::string>& cells,
+                       absl::Span<const std::vector<std::string>* const> below);
+
 // `header_row` is the header's number, or 0 if there is none. Without it, the header is the row
 // that holds most of the `expected` names, or else the fullest row of words above the numbers, or
 // else a first row that is unlike those below it. Refuses (refusal.h) a table with no data, or

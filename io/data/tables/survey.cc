@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/refusal.h"
+#include "base/wording.h"
 #include "io/data/tables/summaries.h"
 
 namespace flatgrad {
@@ -178,13 +179,11 @@ class Surveyor {
     }
     const std::vector<absl::string_view> pieces =
         absl::StrSplit(cell, absl::ByAnyChar(std::string{separator_, '\n', '\r'}));
-    const auto is_number = [](auto piece) {
-      return static_cast<bool>(ParseNumber(Trimmed(piece)));
-    };
+    const auto is_number = [](auto piece) { return IsNumber(Trimmed(piece)); };
     Require(separator_ == ' ' || separators % lines != 0 ||
                 (lines < 5 && std::ranges::none_of(pieces, is_number)),
-            "row ", row, ", column ", column + 1, " opens a quote that takes in the next ", lines,
-            lines == 1 ? " row" : " rows", ". Close it, or delete it.");
+            "row ", row, ", column ", column + 1, " opens a quote that takes in the next ",
+            Counted(static_cast<int64_t>(lines), "row"), ". Close it, or delete it.");
   }
 
   const char separator_;

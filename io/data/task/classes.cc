@@ -26,14 +26,14 @@ bool AreClassNumbers(absl::Span<const std::string> words) {
 }
 
 std::string Whereabouts(const WordCount& each) {
-  if (each.row == 0) return absl::StrCat(each.count, each.count == 1 ? " picture" : " pictures");
+  if (each.row == 0) return Counted(each.count, "picture");
   return absl::StrCat(each.count == 1 ? "only in" : absl::StrCat(each.count, " times, first in"),
                       " row ", each.row, " of ", each.path);
 }
 
 class Placer {
  public:
-  Placer(const Task& task, const WordCounts& found, Warnings* warnings)
+  Placer(const Task& task, const WordCounts& found, Warnings& warnings)
       : task_(task),
         found_(found),
         warnings_(warnings),
@@ -129,7 +129,7 @@ class Placer {
     }
     while (!task_.attaches && std::ssize(classes) < room_)
       classes.push_back(Unused(classes.size()));
-    if (warnings_ != nullptr) WarnOfNew(classes);
+    WarnOfNew(classes);
     return classes;
   }
 
@@ -139,19 +139,19 @@ class Placer {
       return (each.count == 1 && commonest_ >= kMany) || (IsMissing(each.word) && each.word != "-");
     });
     if (odd != found_.end()) {
-      warnings_->push_back(absl::StrCat("took ", Quoted(odd->word), " (", Whereabouts(*odd),
-                                        ") for a class, though it may be a slip."));
+      warnings_.push_back(absl::StrCat("took ", Quoted(odd->word), " (", Whereabouts(*odd),
+                                       ") for a class, though it may be a slip."));
     }
     if (task_.known_classes.empty()) return;
     const Words& old = task_.known_classes[0];
     if (old.size() != classes.size() || AreClassNumbers(old)) return;
-    warnings_->push_back(absl::StrCat("the model's outputs for ", QuotedList(old, 4),
-                                      " are given to ", QuotedList(classes, 4), "."));
+    warnings_.push_back(absl::StrCat("the model's outputs for ", QuotedList(old, 4),
+                                     " are given to ", QuotedList(classes, 4), "."));
   }
 
   const Task& task_;
   const WordCounts& found_;
-  Warnings* const warnings_;
+  Warnings& warnings_;
   const int64_t room_;
   const int64_t count_;
   int64_t commonest_ = 0;
@@ -186,7 +186,7 @@ WordCounts ClassesAmong(const WordCounts& spellings, const Task& task) {
 }
 
 ColumnInput ClassInput(const Task& task, std::string column, const WordCounts& found,
-                       Warnings* warnings) {
+                       Warnings& warnings) {
   const Slot labels = task.labels.value_or(Slot());
   Feature feature{.column = std::move(column),
                   .words = Placer(task, found, warnings).Place(),
@@ -215,12 +215,10 @@ void RecordClasses(Graph& graph, ValueId prediction, absl::Span<const std::strin
 }
 
 std::vector<std::string> StatedClasses(const Graph& graph, ValueId prediction) {
-  for (const std::string& name : OutputsWithClasses(graph, prediction)) {
-    if (const auto& classes = graph.signature().ports.outputs.at(name).classes) {
-      return classes->value;
-    }
-  }
-  return {};
+  const Words names = OutputsWithClasses(graph, prediction);
+  if (names.empty()) return {};
+  const auto& classes = graph.signature().ports.outputs.at(names[0]).classes;
+  return classes ? classes->value : Words();
 }
 
 }  // namespace flatgrad::runtime

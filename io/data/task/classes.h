@@ -20,7 +20,7 @@ WordCounts ClassesAmong(const WordCounts& spellings, const Task& task);
 // another count of classes than the model, that needs a new last layer, which a few stray labels
 // never cause.
 ColumnInput ClassInput(const Task& task, std::string column, const WordCounts& found,
-                       Warnings* warnings);
+                       Warnings& warnings);
 
 // States in the signature that the scores in `prediction` are for `classes`.
 void RecordClasses(Graph& graph, ValueId prediction, absl::Span<const std::string> classes);

@@ -93,8 +93,8 @@ void LeaveToTheModel(const Stated<OwnScaling>& own, PictureInput& input) {
 class Chooser {
  public:
   Chooser(const Slot& slot, const Preparation& preparation, const DataOptions& options,
-          absl::Span<const PictureFile> files)
-      : slot_(slot), options_(options), files_(files) {
+          absl::Span<const PictureFile> files, Warnings& warnings)
+      : slot_(slot), options_(options), files_(files), warnings_(warnings) {
     if (preparation.picture && preparation.picture->name == slot.name) {
       stored_ = &*preparation.picture;
     } else if (preparation.published) {
@@ -102,11 +102,11 @@ class Chooser {
     }
   }
 
-  PictureInput Layout(Warnings* warnings) const { return Laid(slot_, OpenSize(warnings)); }
+  PictureInput Layout() const { return Laid(slot_, OpenSize()); }
 
-  PictureInput Choose(bool learns, Warnings* warnings) const {
-    PictureInput input = Layout(warnings);
-    if (input.dtype == kUInt8) ChooseDepth(input, warnings);
+  PictureInput Choose(bool learns) const {
+    PictureInput input = Layout();
+    if (input.dtype == kUInt8) ChooseDepth(input);
     if (stored_ != nullptr) {
       Follow(*stored_, input);
     } else if (FollowsPublished(input.scaling.channels())) {
@@ -124,7 +124,7 @@ class Chooser {
   }
 
  private:
-  PictureSize OpenSize(Warnings* warnings) const {
+  PictureSize OpenSize() const {
     if (options_.picture_size > 0) return {options_.picture_size, options_.picture_size};
     if (stored_ != nullptr) return {stored_->height, stored_->width};
     const bool is_open = !slot_.shape || slot_.width() == 0;
@@ -132,8 +132,8 @@ class Chooser {
     if (published_->height > 0) return {published_->height, published_->width};
     if (files_.empty() || !is_open) return {kUsualSide, kUsualSide};
     const PictureSize size = InProportion(SizeOfPicture(files_[0]), *published_);
-    if (files_.size() > 1 && warnings != nullptr) {
-      warnings->push_back(absl::StrCat(published_->basis.evidence,
+    if (files_.size() > 1) {
+      warnings_.push_back(absl::StrCat(published_->basis.evidence,
                                        " gives each picture its own size, but a batch has one. All "
                                        "get that of the first, ",
                                        size.width, " by ", size.height, "."));
@@ -158,13 +158,13 @@ class Chooser {
   }
 
   // Of an input that takes whole numbers.
-  void ChooseDepth(PictureInput& input, Warnings* warnings) const {
+  void ChooseDepth(PictureInput& input) const {
     const auto deep = std::ranges::find_if(files_, &PictureFile::has_16_bits);
     const bool has_room = slot_.dtype == kUInt16 || SizeOf(slot_.dtype.value_or(kUInt8)) > 2;
     if (has_room && deep != files_.end()) input.dtype = kUInt16;
     if (stored_ != nullptr) input.dtype = stored_->dtype;
-    if (input.dtype != kUInt8 || deep == files_.end() || warnings == nullptr) return;
-    warnings->push_back(absl::StrCat(deep->path, ": its 16 bits are rounded to the 8 that input ",
+    if (input.dtype != kUInt8 || deep == files_.end()) return;
+    warnings_.push_back(absl::StrCat(deep->path, ": its 16 bits are rounded to the 8 that input ",
                                      Quoted(slot_.name), " takes."));
   }
 
@@ -207,6 +207,7 @@ class Chooser {
   const Slot& slot_;
   const DataOptions& options_;
   const absl::Span<const PictureFile> files_;
+  Warnings& warnings_;
   const PictureInput* stored_ = nullptr;
   const PublishedPictures* published_ = nullptr;  // Only if nothing is stored.
 };
@@ -215,13 +216,14 @@ class Chooser {
 
 Shape PictureShapeFor(const Slot& slot, const Preparation& preparation,
                       const DataOptions& options) {
-  return Chooser(slot, preparation, options, {}).Layout(nullptr).shape;
+  Warnings none;  // They are all about pictures.
+  return Chooser(slot, preparation, options, {}, none).Layout().shape;
 }
 
 PictureInput PictureInputFor(const Slot& slot, const Preparation& preparation,
                              const DataOptions& options, absl::Span<const PictureFile> files,
-                             bool learns, Warnings* warnings) {
-  return Chooser(slot, preparation, options, files).Choose(learns, warnings);
+                             bool learns, Warnings& warnings) {
+  return Chooser(slot, preparation, options, files, warnings).Choose(learns);
 }
 
 }  // namespace flatgrad::runtime

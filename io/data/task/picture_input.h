@@ -15,6 +15,6 @@ Shape PictureShapeFor(const Slot& slot, const Preparation& preparation, const Da
 // Only if it `learns` may the scaling depend on `files`.
 PictureInput PictureInputFor(const Slot& slot, const Preparation& preparation,
                              const DataOptions& options, absl::Span<const PictureFile> files,
-                             bool learns, Warnings* warnings);
+                             bool learns, Warnings& warnings);
 
 }  // namespace flatgrad::runtime

@@ -57,8 +57,7 @@ const Leaf* LabelsAmong(const Graph& graph, absl::Span<const Leaf* const> inputs
 }
 
 // The type of `value` for a batch of zeros, if the declared shapes tell it.
-std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const DataOptions& options,
-                                    const Evaluator& evaluator) {
+std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const DataContext& context) {
   const absl::StatusOr<TensorType> type = Guarded([&] {
     NamedTensors zeros;
     for (const Leaf* leaf : NeededInputs(graph, {value})) {
@@ -68,26 +67,26 @@ std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const Dat
           graph.signature().ports.BatchAxisOf(graph.NameOf(leaf->value)) == 0 &&
           std::ranges::count(shape, kAnySize) > 1) {
         std::ranges::copy(
-            PictureShapeFor(SlotOf(graph, *leaf), graph.signature().preparation, options),
+            PictureShapeFor(SlotOf(graph, *leaf), graph.signature().preparation, context.options),
             shape.begin() + 1);
       }
       std::ranges::replace(shape, kAnySize, 1);
       zeros[graph.NameOf(leaf->value)] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});
     }
-    return evaluator.TypesOf(graph, {value}, zeros)[0];
+    return context.evaluator.TypesOf(graph, {value}, zeros)[0];
   });
   return type.ok() ? std::optional(*type) : std::nullopt;
 }
 
 void SetPrediction(const Graph& graph, ValueId prediction, bool has_squared_error,
-                   const DataOptions& options, const Evaluator& evaluator, Task& task) {
+                   const DataContext& context, Task& task) {
   task.prediction = prediction;
   const absl::Span<const Feature> trained = graph.signature().preparation.targets();
   if (!trained.empty()) task.known_classes.push_back(trained[0].words);
   task.known_classes.push_back(StatedClasses(graph, prediction));
   std::erase_if(task.known_classes, [](const auto& classes) { return classes.size() < 2; });
   if (prediction == kNoValue) return;
-  const std::optional<TensorType> type = TrialType(graph, prediction, options, evaluator);
+  const std::optional<TensorType> type = TrialType(graph, prediction, context);
   if (type && !type->shape.empty())
     task.prediction_width = ElementCount(IntSpan(type->shape).subspan(1));
   const auto kind = MeaningOf(graph, prediction).kind;
@@ -104,19 +103,18 @@ int64_t Slot::width() const {
   return shape && std::ranges::count(*shape, kAnySize) == 0 ? ElementCount(*shape) : 0;
 }
 
-bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options,
-            const Evaluator& evaluator) {
+bool IsLoss(const Graph& graph, ValueId value, const DataContext& context) {
   if (std::ranges::count(graph.losses, value) > 0) return true;
-  const std::optional<TensorType> type = TrialType(graph, value, options, evaluator);
+  const std::optional<TensorType> type = TrialType(graph, value, context);
   return type ? type->shape.empty() : SampleInputs(graph, {value}).size() > 1;
 }
 
-Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataOptions& options,
-                  const Evaluator& evaluator) {
+Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values,
+                  const DataContext& context) {
   Task task;
   std::vector<const Leaf*> inputs = SampleInputs(graph, values);
   const std::optional<Classifier> classifier = FindClassifier(graph, values);
-  const auto is_loss = [&](ValueId value) { return IsLoss(graph, value, options, evaluator); };
+  const auto is_loss = [&](ValueId value) { return IsLoss(graph, value, context); };
   const Leaf* labels = nullptr;
   if (inputs.size() > 1 && (classifier || std::ranges::any_of(values, is_loss))) {
     labels = LabelsAmong(graph, classifier ? SampleInputs(graph, {classifier->labels}) : inputs);
@@ -131,21 +129,20 @@ Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const Da
       classifier ? classifier->scores : WhereLabelsMeet(graph, inputs[0]->value, labels->value);
   const bool has_squared_error =
       values.size() == 1 && walk.MadeBy(values[0], {"mean_squared_error"}) != nullptr;
-  SetPrediction(graph, classifier ? met : walk.Skip(met, {"log"}), has_squared_error, options,
-                evaluator, task);
+  SetPrediction(graph, classifier ? met : walk.Skip(met, {"log"}), has_squared_error, context,
+                task);
   // Another loss than a cross-entropy pulls a lone score to 0 or 1 itself.
   task.ends_in_probabilities |= !classifier && task.prediction_width == 1;
   return task;
 }
 
 Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
-                  const std::string& labels, const DataOptions& options,
-                  const Evaluator& evaluator) {
+                  const std::string& labels, const DataContext& context) {
   Task task{.labels = Slot{labels}, .attaches = true};
   for (const Leaf* leaf : SampleInputs(graph, {output}))
     task.features.push_back(SlotOf(graph, *leaf));
   if (!attach.empty()) task.has_classes = attach != kSquaredError;
-  SetPrediction(graph, output, /*has_squared_error=*/true, options, evaluator, task);
+  SetPrediction(graph, output, /*has_squared_error=*/true, context, task);
   return task;
 }
 

@@ -9,8 +9,16 @@
 #include "graph/signature.h"
 #include "io/data/samples/options.h"
 #include "runtime/transform/values/evaluator.h"
+#include "runtime/transform/values/feed.h"
 
 namespace flatgrad::runtime {
+
+// What the caller lends for the opening of data.
+struct DataContext {
+  const DataOptions& options;
+  const Evaluator& evaluator;
+  Warnings& warnings;
+};
 
 // A graph's input, as it is declared for one sample.
 struct Slot {
@@ -40,16 +48,13 @@ struct Task {
 };
 
 // Whether the value is a stored loss or a scalar, as far as the declared shapes tell.
-bool IsLoss(const Graph& graph, ValueId value, const DataOptions& options,
-            const Evaluator& evaluator);
+bool IsLoss(const Graph& graph, ValueId value, const DataContext& context);
 
 // For `values` that may be losses. The labels are what a loss needs and a prediction does not.
-Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataOptions& options,
-                  const Evaluator& evaluator);
+Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values, const DataContext& context);
 
 // For a loss of the kind `attach`, or of any if that is empty, between `output` and a new input.
 Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
-                  const std::string& labels, const DataOptions& options,
-                  const Evaluator& evaluator);
+                  const std::string& labels, const DataContext& context);
 
 }  // namespace flatgrad::runtime

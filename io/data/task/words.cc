@@ -68,8 +68,7 @@ WordCounts Merged(const WordCounts& spellings, Merging merging) {
 }
 
 void WarnOfSpellings(const WordCounts& spellings, absl::Span<const std::string> words,
-                     absl::string_view where, Warnings* warnings) {
-  if (warnings == nullptr) return;
+                     absl::string_view where, Warnings& warnings) {
   const WordFinder finder(words);
   std::vector<int64_t> spelt(words.size());
   absl::flat_hash_map<std::string, int64_t> sharing_key;
@@ -85,12 +84,12 @@ void WarnOfSpellings(const WordCounts& spellings, absl::Span<const std::string> 
     if (code && sharing_key[SpellingKey(word)] > 1) apart.push_back(word);
   }
   if (!merged.empty()) {
-    warnings->push_back(absl::StrCat(where, ": took ", QuotedList(merged, 4),
-                                     " for other spellings of its words."));
+    warnings.push_back(absl::StrCat(where, ": took ", QuotedList(merged, 4),
+                                    " for other spellings of its words."));
   }
   if (!apart.empty()) {
-    warnings->push_back(absl::StrCat(where, ": kept ", QuotedList(apart, 6),
-                                     " apart, though some are spelt alike."));
+    warnings.push_back(absl::StrCat(where, ": kept ", QuotedList(apart, 6),
+                                    " apart, though some are spelt alike."));
   }
 }
 

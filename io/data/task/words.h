@@ -40,7 +40,7 @@ WordCounts Merged(const WordCounts& spellings, Merging merging);
 
 // Says which of `spellings` went into another of `words`, and which of those are alike.
 void WarnOfSpellings(const WordCounts& spellings, absl::Span<const std::string> words,
-                     absl::string_view where, Warnings* warnings);
+                     absl::string_view where, Warnings& warnings);
 
 // Finds a word as it is spelt, or else the only one that is another spelling of it.
 class WordFinder {

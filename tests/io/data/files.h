@@ -43,8 +43,9 @@ class DataFiles : public ::testing::Test {
 
   Dataset Open(Graph& graph, const std::vector<std::string>& texts,
                const DataOptions& options = {}) {
-    TrainingData opened = OpenTrainingData(graph, FindTrainingSources(graph, texts, {}), {},
-                                           options, SessionEvaluator(), &warnings_);
+    TrainingData opened = OpenTrainingData(
+        graph, FindInputSources(graph, texts, graph.losses.empty() ? "labels" : ""), {},
+        {options, SessionEvaluator(), warnings_});
     losses_ = opened.losses;
     summary_ = opened.summary;
     return opened.data;
@@ -54,13 +55,13 @@ class DataFiles : public ::testing::Test {
     return Guarded([&] { Open(graph, texts, options); });
   }
   Dataset Validation(const Graph& graph, const std::string& text) {
-    return OpenValidationData(graph, losses_, FindInputSources(graph, {text}), {},
-                              SessionEvaluator(), &warnings_);
+    return OpenValidationData(graph, losses_, FindInputSources(graph, {text}),
+                              {{}, SessionEvaluator(), warnings_});
   }
   Predictions Run(const Graph& graph, const std::string& text,
                   const std::vector<std::string>& outputs = {}) {
-    return Predict(graph, FindInputSources(graph, {text}), outputs, {}, SessionEvaluator(),
-                   &warnings_);
+    return Predict(graph, FindInputSources(graph, {text}), outputs,
+                   {{}, SessionEvaluator(), warnings_});
   }
 
   static std::vector<double> All(const Dataset& data, const std::string& name) {

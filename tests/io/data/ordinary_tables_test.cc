@@ -187,7 +187,7 @@ TEST_F(OrdinaryTables, AnotherEncodingIsNamedWithItsLine) {
   for (const char byte : absl::string_view("a,k\n1,x\n2,y\n")) wide += {byte, '\0'};
   ExpectRefusal(Training(wide, 1, 2), {"--encoding utf-16le"});
   graph_ = Linear("1", 1, 2);
-  EXPECT_EQ(Open(graph_, {Write("wide.csv", wide)}, {.encoding = "utf-16le"}).size(), 2);
+  EXPECT_EQ(Open(graph_, {Write("wide.csv", wide)}, {.csv = {.encoding = "utf-16le"}}).size(), 2);
 }
 
 }  // namespace

@@ -113,9 +113,9 @@ TEST_F(PictureFolders, AModelThatScalesItsInputGetsTheLevelsThatItWasMadeFor) {
 }
 
 TEST_F(PictureFolders, KeptAndRedecodedPicturesAreTheSame) {
-  const std::vector<PictureFile> files = ListPictures({{Pets()}}, /*labelled=*/true, nullptr);
+  const std::vector<PictureFile> files = ListPictures({{Pets()}}, /*labelled=*/true, warnings_);
   const PictureInput input =
-      PictureInputFor({"x", kFloat32, Shape{3, 5, 5}}, {}, {}, files, /*learns=*/true, nullptr);
+      PictureInputFor({"x", kFloat32, Shape{3, 5, 5}}, {}, {}, files, /*learns=*/true, warnings_);
   EXPECT_TRUE(PictureSamples(files, input, 75)
                   ->Take({2, 0, 1})
                   .Identical(PictureSamples(files, input, 1000)->Take({2, 0, 1})));

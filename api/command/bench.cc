@@ -1,22 +1,62 @@
-#include "api/command/profile_report.h"
-
+// The verb bench: the time of a call and of each of its steps, as text, as JSON and as a trace.
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
 #include "api/command/listing.h"
+#include "api/command/verb_job.h"
+#include "io/files/text.h"
+#include "runtime/compile/profile.h"
 
 namespace flatgrad::api {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using Json = nlohmann::ordered_json;
 using runtime::Profile;
 using runtime::StepProfile;
 
-constexpr size_t kMaxRows = 200;
+// Shorter calls are timed in groups, so that reading the clock (some 25 ns) stays under 1%.
+constexpr double kShortestSampleMs = 0.003;
+constexpr double kLongestWarmUpMs = 200;
+constexpr size_t kMaxRows = 200;  // Of the table of steps.
+
+struct Timing {
+  double median_ms = 0;
+  double fastest_ms = 0;
+  int64_t calls = 0;
+};
+
+double MillisecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+// Calls in groups of `group` until `duration_ms` has passed, and at least once.
+Timing TimeCalls(runtime::BoundRequest& bound, int64_t group, double duration_ms) {
+  std::vector<float> samples;
+  const Clock::time_point start = Clock::now();
+  for (double elapsed_ms = 0; samples.empty() || elapsed_ms < duration_ms;) {
+    for (int64_t call = 0; call < group; ++call) bound.Run();
+    const double before_ms = std::exchange(elapsed_ms, MillisecondsSince(start));
+    samples.push_back(static_cast<float>((elapsed_ms - before_ms) / static_cast<double>(group)));
+  }
+  std::ranges::sort(samples);
+  const size_t count = samples.size();
+  return {.median_ms = (samples[(count - 1) / 2] + samples[count / 2]) / 2,
+          .fastest_ms = samples.front(),
+          .calls = std::ssize(samples) * group};
+}
+
+Timing Measure(runtime::BoundRequest& bound, double duration_ms) {
+  const Timing warm_up = TimeCalls(bound, 1, std::min(duration_ms / 5, kLongestWarmUpMs));
+  const double group = std::ceil(kShortestSampleMs / std::max(warm_up.median_ms, 1e-5));
+  return TimeCalls(bound, static_cast<int64_t>(group), duration_ms);
+}
 
 std::string NameOf(const Node& node) {
-  return absl::StrCat(runtime::Printable(node.name), " (", runtime::Printable(node.op), ")");
+  return absl::StrCat(Printable(node.name), " (", Printable(node.op), ")");
 }
 
 std::string NameOf(const Graph& graph, const StepProfile& step) {
@@ -50,8 +90,7 @@ std::string Text(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-}  // namespace
-
+// The steps in order, with the briefest left out if there are more than a screen or two.
 std::string ProfileTable(const Graph& graph, const Profile& profile) {
   std::vector<size_t> shown(profile.steps.size());
   double total_ns = 0;
@@ -96,6 +135,7 @@ std::string ProfileJson(const Graph& graph, const Profile& profile) {
                {"steps", std::move(steps)}});
 }
 
+// In the Trace Event format, which Perfetto opens.
 std::string ProfileTrace(const Graph& graph, const Profile& profile) {
   Json events = Json::array();
   for (const StepProfile& step : profile.steps) {
@@ -110,6 +150,41 @@ std::string ProfileTrace(const Graph& graph, const Profile& profile) {
   return Text({{"traceEvents", std::move(events)}, {"displayTimeUnit", "ns"}});
 }
 
-std::string ProgramJson(const std::string& listing) { return Text(listing); }
+}  // namespace
+
+std::string BenchModel(const Invocation& invocation) {
+  const Clock::time_point start = Clock::now();
+  VerbJob job(invocation);
+  const CommandOptions& own = job.settings.command;
+  runtime::BoundRequest bound =
+      job.RunOnce(job.StartAsking().Request(own.gradients ? job.derivative : kRun));
+  const double first_result_ms = MillisecondsSince(start);
+  return job.OnModel([&] {
+    const Timing timing = Measure(bound, 1000 * own.seconds);
+    const runtime::Session& session = bound.session();
+    std::string details;
+    if (own.program) {
+      const std::string program = session.Listing(bound.inputs());
+      details = own.json ? ", \"program\": " + Text(program) : program + "\n";
+    }
+    if (own.profile || !own.written.empty()) {
+      const Graph& graph = session.graph();
+      const Profile profile = session.Measure(bound.inputs(), own.seconds);
+      if (!own.written.empty()) SaveText(ProfileTrace(graph, profile), own.written);
+      if (own.profile && own.json) details += ", \"profile\": " + ProfileJson(graph, profile);
+      if (own.profile && !own.json) details += ProfileTable(graph, profile);
+    }
+    if (own.json) {
+      return absl::StrFormat(
+          "{\"median_ms\": %.6g, \"first_result_ms\": %.6g, \"calls\": %d, \"fastest_ms\": "
+          "%.6g%s}\n",
+          timing.median_ms, first_result_ms, timing.calls, timing.fastest_ms, details);
+    }
+    return absl::StrFormat(
+        "%smedian        %.4g ms over %s calls\nfastest       %.4g ms\n"
+        "first result  %.1f ms, with reading and compiling\n",
+        details, timing.median_ms, WithCommas(timing.calls), timing.fastest_ms, first_result_ms);
+  });
+}
 
 }  // namespace flatgrad::api
