@@ -1,9 +1,6 @@
 #include "backends/cpu/cpu.h"
 
-#include "backends/cpu/plans/lower.h"
-#include "backends/cpu/plans/place.h"
-#include "backends/cpu/plans/schedule.h"
-#include "backends/cpu/plans/verify.h"
+#include "backends/cpu/plans/passes.h"
 #include "base/threads.h"
 #include "graph/trimming.h"
 

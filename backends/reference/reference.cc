@@ -41,7 +41,7 @@ class LineByLine final : public runtime::Execution {
                                             view.strides, view.offset));
       }
       std::vector<Tensor> results;
-      for (Id id = line.first_result; id < line.first_result + line.result_count; ++id) {
+      for (const Id id : line.results()) {
         // A value that was folded is shared, so a line that runs for another of its results gets
         // new memory.
         if (!roots.contains(id) || listed_.known.contains(id))

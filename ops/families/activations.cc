@@ -7,8 +7,6 @@
 namespace flatgrad::ops {
 namespace {
 
-using Numbers = absl::Span<const double>;
-
 constexpr double kSeluAlpha = 1.6732632423543772;
 constexpr double kSeluGamma = 1.0507009873554805;
 
@@ -32,7 +30,7 @@ Expr Prelu(Expr x, Expr slope) {
 }
 
 Expr Shrink(const Call& call) {
-  const Expr x = IsFloat(call[0].dtype()) ? call[0] : Cast(call[0], kFloat64);
+  const Expr x = ToFloats(call[0]);
   const double limit = call.Float("lambd");
   const double bias = call.Float("bias");
   const Expr y = Where(x < -limit, x + bias, Where(x > limit, x - bias, 0));
@@ -65,7 +63,9 @@ Exprs ClipBp(const Backward& b) {
   return gradients;
 }
 
-void AddExponential(OpRegistry& registry) {
+}  // namespace
+
+void AddActivationsOps(OpRegistry& registry) {
   registry.Add({
       .name = "elu",
       .doc = "x where x > 0, else alpha * (exp(x) - 1). Its slope at 0 is alpha.",
@@ -144,9 +144,6 @@ void AddExponential(OpRegistry& registry) {
       .reference = [](Numbers x) { return x[0] / (1 + std::fabs(x[0])); },
       .samples = {"[5,13]", "[2]{0,-3} kink -> [2]{0,-0.75} <- [2]{1,0.0625}"},
   });
-}
-
-void AddPiecewise(OpRegistry& registry) {
   registry.Add({
       .name = "leaky_relu",
       .synonyms = {"lrelu", "leakyrelu"},
@@ -229,13 +226,6 @@ void AddPiecewise(OpRegistry& registry) {
                   "[5]{0,1,2,3,4} []{1} []{3} kink -> [5]{1,1,2,3,3} <- [5]{0,1,1,1,0} []{1} []{1}",
                   "[2]{0,5} []{3} []{1} -> [2]{1,1} <- [2]{0,0} []{0} []{2}"},
   });
-}
-
-}  // namespace
-
-void AddActivationsOps(OpRegistry& registry) {
-  AddExponential(registry);
-  AddPiecewise(registry);
 }
 
 }  // namespace flatgrad::ops

@@ -8,7 +8,6 @@ namespace flatgrad::ops {
 namespace {
 
 using enum ElementOp;
-using Numbers = absl::Span<const double>;
 
 // Nothing broadcasts; a scalar y still gets a true dy; both stretch, and 67 leaves a vector's tail;
 // the output is empty, so dy is all zeros.
@@ -19,6 +18,14 @@ std::vector<const char*> BroadcastSamples() {
 std::vector<const char*> DivisorSamples() {
   return {"[2,3]~-9..9 [2,3]~1..4", "[2,3]~-9..9 []~-4..-1", "[4,1]~-9..9 [19]~1..4",
           "[0,3] [3]~1..2"};
+}
+
+Exprs SumBp(const Backward& b) { return {b.upstream(), b.upstream()}; }
+Exprs DifferenceBp(const Backward& b) { return {b.upstream(), -b.upstream()}; }
+
+// The last gradient is that of muladd's third operand.
+Exprs ProductBp(const Backward& b) {
+  return {Chain(b.upstream(), b[1]), Chain(b.upstream(), b[0]), b.upstream()};
 }
 
 // Small whole powers are products, which are faster and give the same special values.
@@ -70,7 +77,9 @@ Exprs MinimumBp(const Backward& b) {
   return {kShare(b[1], b[0], b.upstream()), kShare(b[0], b[1], b.upstream())};
 }
 
-void AddSumsAndProducts(OpRegistry& registry) {
+}  // namespace
+
+void AddArithmeticOps(OpRegistry& registry) {
   registry.Add({
       .name = "add",
       .doc = "x + y.",
@@ -78,10 +87,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
       .inputs = {"x", "y"},
       .dtypes = kNumbers,
       .expand = Elementwise<kAdd>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{b.upstream(), b.upstream()};
-          },
+      .bp = SumBp,
       .reference = [](Numbers x) { return x[0] + x[1]; },
       .samples = BroadcastSamples(),
       .rejects = {{"[32,10] [32]", "reshape [32] to [32,1]"}, {"[2]", "takes 2 inputs"}},
@@ -94,10 +100,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
       .inputs = {"x", "y"},
       .dtypes = kNumbers,
       .expand = Elementwise<kSubtract>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{b.upstream(), -b.upstream()};
-          },
+      .bp = DifferenceBp,
       .reference = [](Numbers x) { return x[0] - x[1]; },
       .samples = BroadcastSamples(),
   });
@@ -108,10 +111,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
       .inputs = {"x", "y"},
       .dtypes = kNumbers,
       .expand = Elementwise<kMultiply>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{Chain(b.upstream(), b[1]), Chain(b.upstream(), b[0])};
-          },
+      .bp = ProductBp,
       .reference = [](Numbers x) { return x[0] * x[1]; },
       .samples = BroadcastSamples(),
   });
@@ -124,10 +124,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
           [](Expr x, Expr y, Expr z) {
             return IsFloat(x.dtype()) ? EmitElement(kMulAdd, {x, y, z}) : x * y + z;
           },
-      .bp =
-          [](const Backward& b) {
-            return Exprs{Chain(b.upstream(), b[1]), Chain(b.upstream(), b[0]), b.upstream()};
-          },
+      .bp = ProductBp,
       .reference = [](Numbers x) { return x[0] * x[1] + x[2]; },
       .samples = {"[2,3] [3] [2,1]"},
   });
@@ -137,10 +134,7 @@ void AddSumsAndProducts(OpRegistry& registry) {
              "Its own derivatives are those of the plain product.",
       .inputs = {"upstream", "slope"},
       .expand = Elementwise<kChain>,
-      .bp =
-          [](const Backward& b) {
-            return Exprs{Chain(b.upstream(), b[1]), Chain(b.upstream(), b[0])};
-          },
+      .bp = ProductBp,
       .samples = {"[2]{0,2} [2]{3,4} -> [2]{0,8} <- [2]{3,4} [2]{0,2}",
                   "[3]{0,0,1} [3]{inf,nan,inf} kink -> [3]{0,0,inf}", "[4,1] [9]"},
   });
@@ -171,9 +165,6 @@ void AddSumsAndProducts(OpRegistry& registry) {
       .samples = {"[2,3]~1..3 [3]~0..3",
                   "[3]{0,0,0} [3]{0,1,2} kink -> [3]{1,0,0} <- [3]{0,1,0} [3]{0,0,0}"},
   });
-}
-
-void AddQuotients(OpRegistry& registry) {
   registry.Add({
       .name = "divide",
       .synonyms = {"div"},
@@ -240,9 +231,6 @@ void AddQuotients(OpRegistry& registry) {
       .reference = [](Numbers x) { return std::atan2(x[0], x[1]); },
       .samples = {"[2,3]~0.5..2 [3]", "[]{0} []{0} kink -> []{0} <- []{0} []{0}"},
   });
-}
-
-void AddExtremes(OpRegistry& registry) {
   registry.Add({
       .name = "maximum",
       .doc = "The larger of x and y; a NaN wins. At a tie each gets half the gradient.",
@@ -265,14 +253,6 @@ void AddExtremes(OpRegistry& registry) {
       .reference = [](Numbers x) { return std::fmin(x[0], x[1]); },
       .samples = {"[4,1] [19]", "[2]{1,1} [2]{1,0} kink <- [2]{0.5,0} [2]{0.5,1}"},
   });
-}
-
-}  // namespace
-
-void AddArithmeticOps(OpRegistry& registry) {
-  AddSumsAndProducts(registry);
-  AddQuotients(registry);
-  AddExtremes(registry);
 }
 
 }  // namespace flatgrad::ops

@@ -1,5 +1,4 @@
 // A check that a graph makes of its own values.
-
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/checks.h"
@@ -21,14 +20,12 @@ Expr Assert(const Call& call) {
 }  // namespace
 
 void AddAssertionsOps(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(MovingData({
       .name = "assert",
       .doc = "x, or true without one, if every element of the condition is true. Otherwise an "
              "error that holds the message. The partner checks the condition too.",
       .inputs = {Condition("condition"), Optional("x")},
       .attrs = {{"message", ""}},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = Assert,
       .bp =
           [](const Backward& b) {
@@ -38,7 +35,7 @@ void AddAssertionsOps(OpRegistry& registry) {
                   "bool[0] [2,3]", "bool[]{1} [0]"},
       .rejects = {{R"(bool[3]{1,0,1} [2] message="odd")", R"(failed at element 1: "odd")"},
                   {"bool[]{0} [0]", "assertion failed"}},
-  });
+  }));
 }
 
 }  // namespace flatgrad::ops

@@ -1,9 +1,8 @@
 // Scaled dot-product attention.
-
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
+#include "base/joined.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/attention.h"
@@ -20,8 +19,7 @@ struct Operands {
   bool causal;
 
   Shape ShapeOf(int64_t rows, int64_t columns) const {
-    Shape shape = heads;
-    shape.insert(shape.end(), {rows, columns});
+    const Shape shape = Joined(heads, {rows, columns});
     CheckShape(shape);
     return shape;
   }
@@ -33,13 +31,12 @@ std::string Describe(const Call& call) {
 }
 
 Expr CheckedMask(const Call& call) {
-  Expr mask = call[3];
-  if (!mask) return mask;
-  if (IsInteger(mask.dtype())) {
-    Refuse("mask is ", ToString(mask),
+  if (!call[3]) return {};
+  if (IsInteger(call[3].dtype())) {
+    Refuse("mask is ", ToString(call[3]),
            ". Cast it to bool, where true attends, or to a float that is added to the scores.");
   }
-  while (mask.rank() < 2) mask = ExpandDims(mask, 0);
+  const Expr mask = WithRank(call[3], 2);
   const Shape scores = {call[0].dim(-2), call[1].dim(-2)};
   if (BroadcastShapes({mask.dim(-2), mask.dim(-1)}, scores) != scores) {
     Refuse("the mask must broadcast to [..., ", scores[0], " queries, ", scores[1],
@@ -131,11 +128,10 @@ Exprs FusedAttentionBp(const Backward& call) {
 void AddAttentionOps(OpRegistry& registry) {
   registry.Add({
       .name = "attention",
-      .doc = "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v "
-             "[..., S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "
+      .doc = "Computes softmax(scale * q k' + mask) v for q [..., L, D], k [..., S, D] and v [..., "
+             "S, Dv]. Leading axes broadcast, which gives grouped heads. scale defaults to "
              "1/sqrt(D). A bool mask hides a key where it is false, and a float one is added. With "
-             "causal, "
-             "query i sees keys 0 to i. A query whose mask hides every key gives zeros.",
+             "causal, query i sees keys 0 to i. A query whose mask hides every key gives zeros.",
       .inputs = {"q", "k", "v", Optional(Untyped("mask"))},
       .attrs = {OptionalAttr("scale", AttrType::kFloat), {"causal", false}},
       .expand = Attention,

@@ -1,6 +1,6 @@
 // The ops of object detection: pooling inside boxes, and choosing among boxes that overlap.
 #include <algorithm>
-#include <limits>
+#include <cmath>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -14,7 +14,6 @@ namespace {
 
 // Along one axis of a bin. A box needs that many only if it is thousands of pixels long.
 constexpr int64_t kMaxBinSamples = 1024;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The samples of each box's bins along one axis. Boxes differ in their number, so some are spare.
 struct BinSamples {
@@ -40,7 +39,7 @@ BinSamples SamplesAlong(const Call& call, int axis, int64_t bins) {
   const Expr count = ratio > 0 ? Full(bin, bin.type(), ratio) : Relu(Apply("ceil", {bin}));
   const double most = ratio > 0 ? ratio : std::max(Max(count, {0, 1, 2}).ReadFloat(), 1.0);
   Require(most <= kMaxBinSamples, "a bin would have ", most,
-          " samples along an axis, but the limit", " is ", kMaxBinSamples,
+          " samples along an axis, but the limit is ", kMaxBinSamples,
           ". Check the boxes and spatial_scale.");
   const auto samples = static_cast<int64_t>(most);
   const Expr sample = Arange(bin, samples, bin.dtype());
@@ -89,7 +88,7 @@ Expr RoiAlign(const Call& call) {
   const Expr in_use =
       Reshape(And(SwapAxes(rows.in_use, 1, 2), columns.in_use), {boxes, 1, 1, each, 1});
   const Expr terms = Reshape(blended, {boxes, height, width, each, x.dim(1)});
-  return ChannelsFirst(Where(count > 0, Max(Where(in_use, terms, -kInfinity), {3}), 0));
+  return ChannelsFirst(Where(count > 0, Max(Where(in_use, terms, -HUGE_VAL), {3}), 0));
 }
 
 // The pixels of each box's bins along one axis, [boxes, bins, most], where a shorter bin repeats

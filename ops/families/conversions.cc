@@ -5,30 +5,26 @@
 namespace flatgrad::ops {
 
 void AddConversionsOps(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(MovingData({
       .name = "identity",
       .synonyms = {"linear"},
       .doc = "x itself.",
       .kind = OpKind::kCopy,
       .inputs = {"x"},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = [](Expr x) { return x; },
-      .reference = [](absl::Span<const double> x) { return x[0]; },
+      .reference = [](Numbers x) { return x[0]; },
       .samples = {"[2,3]", "[]"},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "stop_gradient",
       .doc = "x itself, with a gradient of 0.",
       .departs_from_slope = true,
       .inputs = {"x"},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = [](Expr x) { return x; },
       .bp = [](const Backward&) { return Exprs{}; },
       .samples = {"[2]{1,2} kink -> [2]{1,2} <- [2]{0,0}"},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "cast",
       .synonyms = {"Cast"},
       .doc = "x in another dtype. Integers wrap. A float becomes an integer by truncation, "
@@ -36,14 +32,12 @@ void AddConversionsOps(OpRegistry& registry) {
       .kind = OpKind::kCast,
       .inputs = {"x"},
       .attrs = {RequiredAttr("dtype", AttrType::kString)},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = [](const Call& call) { return EmitCast(call[0], call.DTypeAttr("dtype")); },
       .bp = [](const Backward& b) { return Exprs{b.upstream()}; },
       .samples = {R"([3]{-1.5,300,nan} dtype="int8" kink -> int8[3]{-1,127,0})",
                   R"([2]{1,2} dtype="float64" -> float64[2]{1,2})"},
       .rejects = {{R"([1] dtype="float")", "no dtype"}},
-  });
+  }));
   registry.Add({
       .name = "cast_like",
       .doc = "x in the dtype of another value.",
@@ -53,28 +47,24 @@ void AddConversionsOps(OpRegistry& registry) {
       .expand = [](Expr x, Expr like) { return Cast(x, like.dtype()); },
       .samples = {"[2]{1,2} float64[0] -> float64[2]{1,2}"},
   });
-  registry.Add({
+  registry.Add(MovingData({
       .name = "zeros_like",
       .synonyms = {"zeros_as"},
       .doc = "Zeros of x's dtype and shape.",
       .inputs = {"x"},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .no_gradient = true,
       .expand = ZerosLike,
       .samples = {"[2] -> [2]{0,0}"},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "ones_like",
       .synonyms = {"ones_as"},
       .doc = "Ones of x's dtype and shape.",
       .inputs = {"x"},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .no_gradient = true,
       .expand = [](Expr x) { return Full(x, x.type(), 1); },
       .samples = {"[2] -> [2]{1,1}"},
-  });
+  }));
 }
 
 }  // namespace flatgrad::ops

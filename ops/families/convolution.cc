@@ -3,7 +3,7 @@
 // Beneath them are three internal ops on channels-last images: the forward pass and its gradients
 // for the input and for the weights. Each is linear in both operands and has the other two as its
 // partners, so every order of derivative exists.
-#include <memory>
+#include <algorithm>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -23,13 +23,6 @@ const char* NameOf(ConvPass pass) { return Convolution{.pass = pass}.name(); }
 
 Expr ApplyPass(ConvPass pass, Expr first, Expr second, const Attrs& attrs) {
   return Apply(NameOf(pass), {first, second}, attrs);
-}
-
-template <ConvPass kPass>
-Exprs ExpandPass(const Call& call) {
-  const Ints sizes = call.IntList("sizes");
-  const ConvShape shape = {sizes[0], sizes[1], sizes[2], sizes[3], DecodeWindow(call.attrs())};
-  return Emit(Convolution{shape, kPass}, call.inputs());
 }
 
 Exprs ForwardBp(const Backward& call) {
@@ -128,14 +121,19 @@ Expr ConvTranspose(const Call& call) {
       WithBias(Convolve(shape, kInputGradient, ChannelsLast(call[0]), call[1]), call[2]));
 }
 
-void AddPass(OpRegistry& registry, ConvPass pass, Expansion expand, Partner bp) {
+void AddPass(OpRegistry& registry, ConvPass pass, Partner bp) {
+  const auto expand = [pass](const Call& call) {
+    const Ints sizes = call.IntList("sizes");
+    const ConvShape shape = {sizes[0], sizes[1], sizes[2], sizes[3], DecodeWindow(call.attrs())};
+    return Emit(Convolution{shape, pass}, call.inputs());
+  };
   registry.Add({
       .name = NameOf(pass),
       .doc = "One pass of a convolution over channels-last images.",
       .inputs = {"first", "second"},
       .attrs = {RequiredAttr("sizes", AttrType::kInts), RequiredAttr("window", AttrType::kInts)},
       .internal = true,
-      .expand = std::move(expand),
+      .expand = Expansion(expand),
       .bp = std::move(bp),
   });
 }
@@ -143,9 +141,9 @@ void AddPass(OpRegistry& registry, ConvPass pass, Expansion expand, Partner bp) 
 }  // namespace
 
 void AddConvolutionOps(OpRegistry& registry) {
-  AddPass(registry, kForward, ExpandPass<kForward>, ForwardBp);
-  AddPass(registry, kInputGradient, ExpandPass<kInputGradient>, InputGradientBp);
-  AddPass(registry, kWeightGradient, ExpandPass<kWeightGradient>, WeightGradientBp);
+  AddPass(registry, kForward, ForwardBp);
+  AddPass(registry, kInputGradient, InputGradientBp);
+  AddPass(registry, kWeightGradient, WeightGradientBp);
   registry.Add({
       .name = "conv",
       .doc = "Slides the filters w [filters, channels / group, kernel...] over x [batch, channels, "

@@ -32,7 +32,8 @@ Exprs Unique(const Call& call) {
   const Expr none = Full(x, {kInt64, {0}}, 0);
   if (count == 0) return {x, none, none, none};
   const Expr rows = Reshape(MoveAxis(x, axis, 0), {count, x.size() / count});
-  const Expr order = x.size() == 0 ? Arange(x, count) : Apply("order_rows", {rows});
+  const Expr order =
+      x.size() == 0 ? Arange(x, count) : Emit(primitives::OrderRows(), {SortKeys(rows)})[0];
   const Expr sorted = Gather(rows, order, 0);
   const Expr differs = NotEqual(Slice(sorted, 0, 1, count - 1), Slice(sorted, 0, 0, count - 1));
   const Expr starts_run =
@@ -77,7 +78,7 @@ Expr CountNgrams(Expr rows, Expr pool, Expr columns, int64_t width, int64_t most
 Expr TfIdf(const Call& call) {
   const Expr x = AsIndices(call[0]);
   Require(x.rank() == 1 || x.rank() == 2, "x must be [rows, tokens], but is ", ToString(call[0]));
-  const Expr rows = x.rank() == 1 ? ExpandDims(x, 0) : x;
+  const Expr rows = WithRank(x, 2);
   const Expr columns = CheckedUpTo(call[2], kMaxElements, "column");
   const int64_t width = columns.size() == 0 ? 0 : Max(columns, {0}).ReadInt() + 1;
   Ints bounds = call.IntList("ngram_counts");
@@ -103,15 +104,6 @@ Expr TfIdf(const Call& call) {
 }  // namespace
 
 void AddDistinctOps(OpRegistry& registry) {
-  registry.Add(MovingData({
-      .name = "order_rows",
-      .doc = "The sort beneath unique; see OrderRows.",
-      .inputs = {"rows"},
-      .no_gradient = true,
-      .internal = true,
-      .expand = [](Expr rows) { return Emit(primitives::OrderRows(), {SortKeys(rows)})[0]; },
-      .samples = {"[3,2]{1,2,1,0,0,5} -> int64[3]{2,1,0}"},
-  }));
   registry.Add(MovingData({
       .name = "unique",
       .doc = "The distinct elements, or slices along an axis, ascending if sorted and otherwise as "

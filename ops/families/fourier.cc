@@ -1,5 +1,5 @@
 // The discrete Fourier transform, in O(n log n) for every length. It is made of small matrix
-// products, so it runs on their kernels and has every derivative.
+// products, so it has their speed and every derivative.
 #include <bit>
 #include <cmath>
 #include <numbers>

@@ -1,4 +1,5 @@
 // Reading elements at listed positions.
+#include "base/joined.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/indexed.h"
@@ -19,9 +20,8 @@ Expr GatherOp(const Call& call) {
   const Expr x = call[0];
   const Expr indices = AsIndices(call[1]);
   const int axis = x.Axis(call.Int("axis"));
-  Shape shape(x.shape().begin(), x.shape().begin() + axis);
-  shape.insert(shape.end(), indices.shape().begin(), indices.shape().end());
-  shape.insert(shape.end(), x.shape().begin() + axis + 1, x.shape().end());
+  Shape shape = x.shape();
+  shape.insert(shape.erase(shape.begin() + axis), indices.shape().begin(), indices.shape().end());
   if (indices.size() == 1 && indices.IsConstant()) {  // One known position is a view.
     const int64_t index = indices.ReadInt();
     const int64_t position = index < 0 ? index + x.dim(axis) : index;
@@ -34,11 +34,8 @@ Expr GatherElements(const Call& call) {
   Expr x = call[0];
   const Expr indices = AsIndices(call[1]);
   const int axis = x.Axis(call.Int("axis"));
+  RequireCorner(call[1], x, axis);
   for (int other = 0; other < x.rank(); ++other) {
-    if (indices.rank() != x.rank() || (other != axis && indices.dim(other) > x.dim(other))) {
-      Refuse("indices ", ToString(call[1]), " must have the rank of ", ToString(call[0]),
-             ", and be no larger on any axis but ", axis);
-    }
     if (other != axis) x = Slice(x, other, 0, indices.dim(other));
   }
   return Reshape(Take(LineByLine(x, axis), LineByLine(indices, axis)), indices.shape());
@@ -61,9 +58,7 @@ Expr GatherNd(const Call& call) {
   const Expr taken =
       Take(Reshape(x, {batch, 1, SizeOfAxes(x, first, end), SizeOfAxes(x, end, x.rank())}),
            Reshape(positions, {batch, 1, SizeOfAxes(positions, first, positions.rank()), 1}));
-  Shape shape = positions.shape();
-  shape.insert(shape.end(), x.shape().begin() + end, x.shape().end());
-  return Reshape(taken, shape);
+  return Reshape(taken, Joined(positions.shape(), IntSpan(x.shape()).subspan(end)));
 }
 
 Expr ReverseSequence(const Call& call) {

@@ -94,11 +94,10 @@ Layer LayerOf(const Call& call) {
 Expr GivenMask(const Call& call, const Layer& layer) {
   Expr mask = call[3];
   if (mask.dtype() != kBool) mask = Cast(mask, layer.q.dtype());
-  while (mask.rank() < 4) mask = ExpandDims(mask, 0);
-  TensorType rest = mask.type();
-  rest.shape[3] = layer.k.dim(2) - mask.dim(3);
-  if (rest.shape[3] > 0 && (mask.dim(3) != 1 || call.Bool("pad_one_column"))) {
-    mask = Concat({mask, Full(mask, rest, rest.dtype == kBool ? 0 : kHidden)}, 3);
+  mask = WithRank(mask, 4);
+  const int64_t rest = layer.k.dim(2) - mask.dim(3);
+  if (rest > 0 && (mask.dim(3) != 1 || call.Bool("pad_one_column"))) {
+    mask = Concat({mask, FullAlong(mask, 3, rest, mask.dtype() == kBool ? 0 : kHidden)}, 3);
   }
   Require(BroadcastShapes(mask.shape(), layer.Scores()) == layer.Scores(), "the mask ",
           ToString(mask), " does not broadcast to the scores ", ToString(layer.Scores()));
@@ -112,9 +111,7 @@ Expr KeyLengths(const Call& call, const Layer& layer) {
 
 // Where the real keys are, along `axis` of four.
 Expr RealKeys(const Call& call, const Layer& layer, int axis) {
-  Shape shape(4, 1);
-  shape[axis] = layer.k.dim(2);
-  return Reshape(Arange(layer.k, shape[axis]), shape) < KeyLengths(call, layer);
+  return ArangeAlong(layer.k, layer.k.dim(2), axis, 4) < KeyLengths(call, layer);
 }
 
 // How far each key lies ahead of each query. The queries follow the past, or else are the last of
@@ -123,8 +120,7 @@ Expr DistancesAhead(const Call& call, const Layer& layer) {
   const int64_t queries = layer.q.dim(2);
   const Term first = call[6] && !call[4] ? KeyLengths(call, layer) - static_cast<double>(queries)
                                          : Term(static_cast<double>(layer.past));
-  return Arange(layer.k, layer.k.dim(2)) -
-         (Reshape(Arange(layer.q, queries), {1, 1, queries, 1}) + first);
+  return Arange(layer.k, layer.k.dim(2)) - (ArangeAlong(layer.q, queries, 2, 4) + first);
 }
 
 // All that hides keys, as one bool or float mask with four axes; false if there is nothing.
@@ -164,16 +160,15 @@ Exprs AttendInSteps(const Call& call, const Layer& layer) {
   const double cap = call.Float("softcap");
   const Expr capped = cap > 0 ? cap * Tanh(raw / cap) : raw;
   const Expr masked = Masked(capped, WholeMask(call, layer, call.Bool("causal")));
-  const DType precision = call.Has("softmax_precision")
-                              ? Promote(masked.dtype(), call.DTypeAttr("softmax_precision"))
-                              : masked.dtype();
+  const DType precision =
+      Promote(masked.dtype(), call.DTypeOr("softmax_precision", masked.dtype()));
   const Expr weights = Cast(SoftmaxOrZeros(Cast(masked, precision)), layer.q.dtype());
   const Expr stages[] = {raw, capped, masked, weights};
   return {layer.Ungrouped(MatMul(layer.Grouped(weights), ExpandDims(layer.v, 2))), stages[mode]};
 }
 
 Expr AttendAtOnce(const Call& call, Layer layer) {
-  // The kernel knows the causal mask that starts in the corner, and skips what that hides.
+  // The attention op knows the causal mask that starts in the corner, and skips what that hides.
   const bool causal = call.Bool("causal");
   const bool in_corner = layer.past == 0 && !call[6];
   const Expr mask = WholeMask(call, layer, causal && !in_corner);
@@ -186,8 +181,7 @@ Expr AttendAtOnce(const Call& call, Layer layer) {
 
 Exprs MultiHeadAttention(const Call& call) {
   const Layer layer = LayerOf(call);
-  const bool wider =
-      call.Has("softmax_precision") && call.DTypeAttr("softmax_precision") > layer.q.dtype();
+  const bool wider = call.DTypeOr("softmax_precision", layer.q.dtype()) > layer.q.dtype();
   if (call.output_count() > 3 || call.Float("softcap") > 0 || wider) {
     // The scores that are shown are those of the keys as given.
     return {JoinHeads(AttendInSteps(call, WithoutUnseenKeys(call, layer))[0], call[0]), layer.k,

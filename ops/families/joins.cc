@@ -91,7 +91,7 @@ Exprs Unstack(const Call& call) {
 }  // namespace
 
 void AddJoinsOps(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(MovingData({
       .name = "concat",
       .synonyms = {"concat_v2", "concatv2", "ParallelConcat"},
       .doc = "Joins the inputs along an axis that they have. An empty one adds nothing, whatever "
@@ -99,15 +99,13 @@ void AddJoinsOps(OpRegistry& registry) {
       .kind = OpKind::kJoin,
       .inputs = {Many("x")},
       .attrs = {{"axis", 0}},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = ConcatOp,
       .bp = ConcatBp,
       .samples = {"[2,1]{1,2} [2,2]{3,4,5,6} axis=-1 -> [2,3]{1,3,4,2,5,6}", "[2,3] [0,3] [17,3]",
                   "[2,16,2] [2,3,2] axis=1", "[0] [1,2]{1,2} [0,0] axis=1 -> [1,2]{1,2}"},
       .rejects = {{"[2,3] [2,4]", "cannot join"}},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "split",
       .doc = "Cuts x along an axis into the given sizes, or else into one equal piece for each "
              "output, of which the last may be shorter.",
@@ -115,38 +113,32 @@ void AddJoinsOps(OpRegistry& registry) {
       .inputs = {"x", Optional(Index("sizes"))},
       .outputs = {Many("pieces")},
       .attrs = {{"axis", 0}, OptionalAttr("sizes", AttrType::kInts)},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = SplitOp,
       .bp = SplitBp,
       .samples = {"[5]{1,2,3,4,5} outputs:2 -> [3]{1,2,3} [2]{4,5}",
                   "[2,7] int64[3]{2,0,5} axis=1 outputs:3"},
       .rejects = {{"[5] sizes=[2,2] outputs:2", "do not add up"}},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "stack",
       .synonyms = {"pack", "Pack"},
       .doc = "Joins inputs of one shape along a new axis.",
       .kind = OpKind::kJoin,
       .inputs = {Many("x")},
       .attrs = {{"axis", 0}},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = Stack,
       .samples = {"[2]{1,2} [2]{3,4} axis=-1 -> [2,2]{1,3,2,4}", "[] [] []"},
-  });
-  registry.Add({
+  }));
+  registry.Add(MovingData({
       .name = "unstack",
       .synonyms = {"unpack"},
       .doc = "One output for each position along an axis, which goes away.",
       .inputs = {"x"},
       .outputs = {Many("pieces")},
       .attrs = {{"axis", 0}},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = Unstack,
       .samples = {"[2,2]{1,2,3,4} axis=1 outputs:2 -> [2]{1,3} [2]{2,4}"},
-  });
+  }));
 }
 
 }  // namespace flatgrad::ops

@@ -31,7 +31,7 @@ Expr StridedSlice(const Call& call) {
     } else if (marked("new_axis_mask", i)) {
       x = ExpandDims(x, axis++);
     } else if (marked("shrink_axis_mask", i)) {
-      x = Gather(x, Reshape(IntsConstant(x, {begin[i]}), {}), axis);
+      x = Gather(x, IntConstant(x, begin[i]), axis);
     } else {
       const int64_t last = strides[i] > 0 ? kFar : -kFar;
       x = Apply("slice", {x},
@@ -228,9 +228,8 @@ void AddLibnd4jOps(OpRegistry& registry) {
   });
   registry.Add(MovingData({
       .name = "space_to_batch_nd",
-      .doc =
-          "Pads the axes after the batch, cuts them into blocks, and makes each place in a block "
-          "a batch of its own. paddings holds the amounts before and after for each axis.",
+      .doc = "Pads the axes after the batch, cuts them into blocks, and makes each place in a "
+             "block a batch of its own. paddings holds the amounts before and after for each axis.",
       .inputs = {"x", Index("blocks"), Index("paddings")},
       .expand = SpaceToBatch,
       .samples = {"[2,3]{1,2,3,4,5,6} int32[1]{2} int32[1,2]{1,0} -> [4,2]{0,2,0,5,1,3,4,6}",
@@ -247,9 +246,8 @@ void AddLibnd4jOps(OpRegistry& registry) {
   }));
   registry.Add(MovingData({
       .name = "im2col",
-      .doc =
-          "What each tap of a window sees, as [batch, channels, kernel..., places...]. The window "
-          "slides as in conv, over padding of the given value.",
+      .doc = "What each tap of a window sees, as [batch, channels, kernel..., places...]. The "
+             "window slides as in conv, over padding of the given value.",
       .inputs = {"x"},
       .attrs = WithWindowAttrs({RequiredAttr("kernel_shape", AttrType::kInts), {"value", 0.0}}),
       .expand = ImageToColumns,

@@ -98,10 +98,6 @@ Expr StackList(const Call& call) {
   return list.size() == 0 ? rows : MoveAxis(rows, 0, call.Int("axis"));
 }
 
-Expr SizeList(const Call& call) {
-  return call.Constant(Tensor::FromInts({kInt64, {}}, {call[1].dim(0)}));
-}
-
 Op GivingList(Op op) {
   op.outputs = {"items", "shapes"};
   return MovingData(std::move(op));
@@ -112,7 +108,9 @@ Op TakingList(Op op) {
   return MovingData(std::move(op));
 }
 
-void AddMakers(OpRegistry& registry) {
+}  // namespace
+
+void AddListsOps(OpRegistry& registry) {
   registry.Add(GivingList({
       .name = "create_list",
       .doc = "A list of `size` unwritten places, or of none. A list is two values: its items' "
@@ -153,9 +151,6 @@ void AddMakers(OpRegistry& registry) {
            "[3,2]", "[2]{1,2} int64[]{1} keep_dims=false -> [2]{1,2} int64[2,1]{0,0}"},
       .rejects = {{"[3] int64[]{0}", "positive"}},
   }));
-}
-
-void AddEdits(OpRegistry& registry) {
   registry.Add(TakingList(GivingList({
       .name = "write_list",
       .doc = "The list with x at a place, which it grows to reach. Here and in the other list ops, "
@@ -195,9 +190,6 @@ void AddEdits(OpRegistry& registry) {
                   "[3]{1,2,3} int64[2,2]{1,2,0,0} int64[]{0} -> [1]{3} int64[1,1]{0}"},
       .rejects = {{"[0] int64[0,1]", "a list of 0"}},
   })));
-}
-
-void AddReaders(OpRegistry& registry) {
   registry.Add(TakingList({
       .name = "read_list",
       .doc = "One item of a list.",
@@ -235,17 +227,9 @@ void AddReaders(OpRegistry& registry) {
       .name = "size_list",
       .doc = "How many places a list has, as an int64 scalar.",
       .no_gradient = true,
-      .expand = SizeList,
+      .expand = [](Expr /*items*/, Expr shapes) { return IntConstant(shapes, shapes.dim(0)); },
       .samples = {"[1] int64[2,1]{-1,0} -> int64[]{2}"},
   }));
-}
-
-}  // namespace
-
-void AddListsOps(OpRegistry& registry) {
-  AddMakers(registry);
-  AddEdits(registry);
-  AddReaders(registry);
 }
 
 }  // namespace flatgrad::ops

@@ -1,6 +1,5 @@
 // Comparisons, logic on truth values and bits, and choosing by a condition.
 #include <cmath>
-#include <limits>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -34,12 +33,11 @@ void AddAll(OpRegistry& registry, const std::vector<Port>& inputs, DTypes dtypes
 }
 
 Expr IsInfinite(const Call& call) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
   const Expr x = call[0];
   const Expr never = Full(x, {kBool, x.shape()}, 0);
   if (!IsFloat(x.dtype())) return never;
-  return Or(call.Bool("positive") ? Equal(x, kInfinity) : never,
-            call.Bool("negative") ? Equal(x, -kInfinity) : never);
+  return Or(call.Bool("positive") ? Equal(x, HUGE_VAL) : never,
+            call.Bool("negative") ? Equal(x, -HUGE_VAL) : never);
 }
 
 Expr InvertBits(const Call& call) {
@@ -47,7 +45,9 @@ Expr InvertBits(const Call& call) {
   return EmitElement(kXor, {call[0], ones});
 }
 
-void AddComparisons(OpRegistry& registry) {
+}  // namespace
+
+void AddLogicOps(OpRegistry& registry) {
   AddAll(registry, {Setting("x"), Setting("y")}, kAllTypes,
          {{"equals", "x == y.", Elementwise<kEqual>, "[2]{0,1} []{1} -> bool[2]{0,1}"},
           {"not_equals", "x != y.", Elementwise<kNotEqual>, "[2]{0,1} []{1} -> bool[2]{1,0}"},
@@ -74,9 +74,6 @@ void AddComparisons(OpRegistry& registry) {
       .samples = {"[3]{-inf,nan,inf} -> bool[3]{1,0,1}",
                   "[3]{-inf,1,inf} negative=false -> bool[3]{0,0,1}"},
   });
-}
-
-void AddBitwise(OpRegistry& registry) {
   AddAll(registry, {Condition("x"), Condition("y")}, kAllTypes,
          {{"boolean_and", "Whether both are non-zero.", Elementwise<kAnd>,
            "[3]{0,1,2} [3]{1,0,1} -> bool[3]{0,0,1}"},
@@ -96,13 +93,6 @@ void AddBitwise(OpRegistry& registry) {
            "[2]{12,-8} [2]{2,1} -> [2]{3,-4}"}});
   AddAll(registry, {"x"}, kIntegers,
          {{"toggle_bits", "~x.", InvertBits, "[2]{0,5} -> [2]{-1,-6}"}});
-}
-
-}  // namespace
-
-void AddLogicOps(OpRegistry& registry) {
-  AddComparisons(registry);
-  AddBitwise(registry);
   registry.Add({
       .name = "where",
       .synonyms = {"select"},

@@ -81,8 +81,8 @@ Exprs EmitCrossEntropy(Expr logits, Expr labels) {
   return Emit(primitives::CrossEntropy(), {logits, Cast(labels, kInt64)});
 }
 
-Expr FastCrossEntropy(const Call& call) {
-  const Exprs forward = EmitCrossEntropy(call[0], call[1]);
+Expr FastCrossEntropy(Expr logits, Expr labels) {
+  const Exprs forward = EmitCrossEntropy(logits, labels);
   return forward.empty() ? Expr() : forward[0];
 }
 
@@ -131,9 +131,8 @@ void AddClassLosses(OpRegistry& registry) {
       .name = "nll_loss",
       .doc = "Minus the log-probability of each label, times its class's weight, for "
              "log-probabilities [N, C, ...] and labels [N, ...]. The reduction is \"mean\", "
-             "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples "
-             "labelled ignore_index count for nothing, and any other label outside the "
-             "classes is refused.",
+             "\"sum\" or \"none\"; the mean divides by the samples' total weight. Samples labelled "
+             "ignore_index count for nothing, and any other label outside the classes is refused.",
       .kind = OpKind::kClassLoss,
       .inputs = {"log_probabilities", Index("labels"), Optional(Setting("weights"))},
       .outputs = {"loss"},
@@ -193,44 +192,42 @@ Exprs BinaryCrossEntropyBp(const Backward& b) {
           Chain(upstream, FlooredLogOfRest(p) - FlooredLog(p))};
 }
 
+Op ElementLoss(Op op) {
+  op.kind = OpKind::kElementLoss;
+  op.outputs = {"loss"};
+  op.attrs = {{"reduction", "mean"}};
+  return op;
+}
+
 void AddElementLosses(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(ElementLoss({
       .name = "sigmoid_cross_entropy",
       .doc = "binary_cross_entropy of sigmoid(logits), accurate for logits of any size.",
-      .kind = OpKind::kElementLoss,
       .inputs = {"logits", "targets"},
-      .outputs = {"loss"},
-      .attrs = {{"reduction", "mean"}},
       .expand = SigmoidCrossEntropy,
       .bp = SigmoidCrossEntropyBp,
       .samples = {"[2]{0,0} [2]{1,0} -> []{0.6931471805599453} <- [2]{-0.25,0.25} [2]{0,0}",
                   "[3,7]~-6..6 [3,7]~0..1",
                   R"([3]{1000,-1000,inf} [3]{0,0,1} reduction="none" kink -> [3]{1000,0,0})"},
       .rejects = {{"[3,1] [3]", "Reshape"}},
-  });
-  registry.Add({
+  }));
+  registry.Add(ElementLoss({
       .name = "binary_cross_entropy",
       .doc = "-z log(p) - (1 - z) log(1 - p) for probabilities p and targets z of one shape. "
              "As in PyTorch, each logarithm is at least -100, and the slope's divisor "
              "p (1 - p) is at least 1e-12.",
-      .kind = OpKind::kElementLoss,
       .inputs = {"probabilities", "targets"},
-      .outputs = {"loss"},
-      .attrs = {{"reduction", "mean"}},
       .expand = BinaryCrossEntropy,
       .bp = BinaryCrossEntropyBp,
       .samples = {"[2]{0.5,0.25} [2]{0,1} -> []{1.0397207708399179}",
                   R"([3,7]~0.1..0.9 [3,7]~0..1 reduction="sum")",
                   R"([3]{0,1,0} [3]{0,1,1} reduction="none" kink -> [3]{0,0,100})"},
-  });
-  registry.Add({
+  }));
+  registry.Add(ElementLoss({
       .name = "mean_squared_error",
       .doc = "The squared difference of predictions and targets of one shape. The reduction "
              "is \"mean\", \"sum\" or \"none\", over all elements.",
-      .kind = OpKind::kElementLoss,
       .inputs = {"predictions", "targets"},
-      .outputs = {"loss"},
-      .attrs = {{"reduction", "mean"}},
       .expand =
           [](const Call& call) {
             return Reduce(call, Apply("squaredsubtract", {call[0], TargetsOf(call)}));
@@ -238,7 +235,7 @@ void AddElementLosses(OpRegistry& registry) {
       .samples = {"[2]{1,5} [2]{2,2} -> []{5} <- [2]{-1,3} [2]{1,-3}",
                   R"([3,7] [3,7] reduction="none")"},
       .rejects = {{"[3,1] [3]", "Reshape"}},
-  });
+  }));
 }
 
 }  // namespace

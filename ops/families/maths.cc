@@ -10,7 +10,6 @@ namespace flatgrad::ops {
 namespace {
 
 using enum ElementOp;
-using Numbers = absl::Span<const double>;
 
 // y = f(x), whose partner is upstream * slope(x, y). With no slope, the gradient is 0.
 struct Function {

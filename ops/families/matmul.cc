@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/joined.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/product.h"
@@ -39,8 +40,8 @@ Factor FactorOf(const Call& call, int index) {
 struct Product {
   Factor a;
   Factor b;
-  TensorType stack;  // [..., m, n]
-  Shape result;      // Without the axes that vectors were given.
+  Shape stack;   // [..., m, n]
+  Shape result;  // Without the axes that vectors were given.
 };
 
 [[noreturn]] void RefuseMisfit(const Call& call, const Product& product, absl::string_view why) {
@@ -69,9 +70,8 @@ Product CheckProduct(const Call& call) {
                  absl::StrCat("Their leading axes, ", flatgrad::ToString(BatchShape(a)), " and ",
                               flatgrad::ToString(BatchShape(b)), ", do not broadcast."));
   }
-  product.stack = {a.dtype(), *batch};
-  product.stack.shape.insert(product.stack.shape.end(), {a.dim(-2), b.dim(-1)});
-  CheckShape(product.stack.shape);
+  product.stack = Joined(*batch, {a.dim(-2), b.dim(-1)});
+  CheckShape(product.stack);
   product.result = *batch;
   if (call[0].rank() > 1) product.result.push_back(a.dim(-2));
   if (call[1].rank() > 1) product.result.push_back(b.dim(-1));
@@ -88,12 +88,6 @@ Expr MatMulOp(const Call& call) {
     return Reshape(MatMul(Flip(b), Flip(a)), product.result);
   }
   return Reshape(Emit(primitives::Product(), {a, b})[0], product.result);
-}
-
-Expr WithRank(Expr x, int rank) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin(), rank - x.rank(), 1);
-  return Reshape(x, shape);
 }
 
 // x [..., depth, p] with its `summed` leading axes made part of the depth.
@@ -155,7 +149,7 @@ Expr FactorGradient(Expr operand, const Factor& factor, Expr x, Expr y) {
 Exprs MatMulBp(const Backward& call) {
   const Product product = CheckProduct(call);
   if (call[0].size() == 0 || call[1].size() == 0) return {};
-  const Expr upstream = Reshape(call.upstream(), product.stack.shape);
+  const Expr upstream = Reshape(call.upstream(), product.stack);
   return {FactorGradient(call[0], product.a, Flip(upstream), Flip(product.b.matrices)),
           FactorGradient(call[1], product.b, product.a.matrices, upstream)};
 }

@@ -1,13 +1,10 @@
 // Element-wise merges of any number of inputs of one shape.
-#include <algorithm>
 #include <numeric>
 
 #include "ops/language/registry.h"
 
 namespace flatgrad::ops {
 namespace {
-
-using Numbers = absl::Span<const double>;
 
 ExprSpan OfOneShape(const Call& call) {
   for (size_t index = 1; index < call.inputs().size(); ++index) {
@@ -55,17 +52,13 @@ Expr MergeAverage(const Call& call) {
   const auto remainder = [&](Expr x) { return Apply("floormod", {x, divisor}); };
   const Expr remainders = SumOf(inputs, remainder);
   const Expr floor = SumOf(inputs, quotient) + quotient(remainders);
-  return Cast(Where(And(floor<0, remainder(remainders)> 0), floor + 1, floor), dtype);
+  return Cast(Where(And(0 > floor, remainder(remainders) > 0), floor + 1, floor), dtype);
 }
 
 Expr MergeMax(const Call& call) {
   Expr largest = call[0];
   for (const Expr x : OfOneShape(call).subspan(1)) largest = Maximum(largest, x);
   return largest;
-}
-
-Expr Wins(Expr x, Expr largest) {
-  return IsFloat(x.dtype()) ? Or(Equal(x, largest), IsNan(x)) : Equal(x, largest);
 }
 
 // The upstream travels along the inputs until a winner takes it; the last takes what is left.

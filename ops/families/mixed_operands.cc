@@ -1,5 +1,4 @@
 // Arithmetic on any number of operands that broadcast, and on operands that keep their own dtypes.
-
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/copy_bits.h"
@@ -17,7 +16,7 @@ Exprs ShareAmongWinners(const Backward& b) {
   Exprs wins;
   Exprs counts;
   for (const Expr x : b.inputs()) {
-    wins.push_back(Or(Equal(x, b.output()), IsNan(x)));
+    wins.push_back(Wins(x, b.output()));
     counts.push_back(Cast(wins.back(), x.dtype()));
   }
   const Expr share = b.upstream() / Fold("add", counts);
@@ -94,19 +93,17 @@ void AddMixedOperandsOps(OpRegistry& registry) {
       .samples = {"[2,3]~1..3 [3]~0..3", "[2]{2,3} int64[]{2} -> [2]{4,9}",
                   "int32[2]{4,10} float32[]{0.5} kink -> int32[2]{2,3}"},
   });
-  registry.Add({
+  registry.Add(MovingData({
       .name = "bitcast",
       .doc = "x's bits, read as another dtype of the same width.",
       .inputs = {"x"},
       .attrs = {RequiredAttr("dtype", AttrType::kString)},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .no_gradient = true,
       .expand = BitCast,
       .samples = {R"(int32[2]{1065353216,0} dtype="float32" -> float32[2]{1,0})",
                   R"(int8[1]{-1} dtype="uint8" -> uint8[1]{255})"},
       .rejects = {{R"(int32[2] dtype="int64")", "another width"}},
-  });
+  }));
 }
 
 }  // namespace flatgrad::ops

@@ -150,9 +150,7 @@ Expr LocalResponseNorm(const Call& call) {
   Require(size > 0, "size is ", size, ", but a window needs at least one channel.");
   if (x.size() == 0) return x;
   const auto zeros = [&](int64_t count) {
-    TensorType type = x.type();
-    type.shape[axis] = std::min(count, x.dim(axis) - 1);
-    return Full(x, type, 0);
+    return FullAlong(x, axis, std::min(count, x.dim(axis) - 1), 0);
   };
   const Expr padded = Concat({zeros((size - 1) / 2), Square(x), zeros(size / 2)}, axis);
   const Expr sums = WindowSums(padded, axis, padded.dim(axis) - x.dim(axis) + 1);
@@ -161,7 +159,9 @@ Expr LocalResponseNorm(const Call& call) {
   return x * Pow(base, -call.Float("beta"));
 }
 
-void AddChannelNorms(OpRegistry& registry) {
+}  // namespace
+
+void AddNormsOps(OpRegistry& registry) {
   registry.Add({
       .name = "batch_norm",
       .doc = "(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for every "
@@ -232,12 +232,6 @@ void AddChannelNorms(OpRegistry& registry) {
                   "[2,5,3] size=3 alpha=0.5", "[2,3] size=1000000000000 alpha=1e12"},
       .rejects = {{"[2,3] size=0", "at least one channel"}},
   });
-}
-
-}  // namespace
-
-void AddNormsOps(OpRegistry& registry) {
-  AddChannelNorms(registry);
   registry.Add({
       .name = "lp_normalize",
       .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "

@@ -1,5 +1,6 @@
 // One step of an optimizer, as pure ops: each gives the new weights and its new state. The formulas
 // are PyTorch's.
+#include "base/joined.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 
@@ -91,135 +92,117 @@ Exprs Adadelta(const Call& call) {
           MovingAverage(call[3], update * update, call.Float("beta2"))};
 }
 
-// The operands are the weights, the gradient, the states, the rate and perhaps the step.
-Op WithStates(std::initializer_list<const char*> states, bool counts_steps, Op op) {
-  op.inputs = {"weights", "gradient"};
-  op.outputs = {"weights"};
-  for (const char* state : states) {
-    op.inputs.emplace_back(state);
-    op.outputs.emplace_back(state);
-  }
+// Takes an op whose inputs are its states. The operands are then the weights, the gradient, the
+// states and the rate, and the results are the weights and the states.
+Op Updating(Op op) {
+  op.outputs = Joined<std::vector<Port>>({"weights"}, op.inputs);
+  op.inputs.insert(op.inputs.begin(), {"weights", "gradient"});
   op.inputs.push_back(Untyped("rate"));
-  if (counts_steps) op.inputs.push_back(Index("step"));
   op.no_gradient = true;
   return op;
 }
 
-void AddAdamOps(OpRegistry& registry) {
-  const std::vector<AttrSpec> attrs = {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}};
-  std::vector<AttrSpec> adam_attrs = attrs;
-  adam_attrs.emplace_back("uncorrected_epsilon", false);
-  registry.Add(WithStates(
-      {"mean", "square"}, /*counts_steps=*/true,
-      {
-          .name = "adam_step",
-          .doc =
-              "Adam's update. mean and square are the moving averages of the gradient and of its "
-              "square, and step counts from 1. With uncorrected_epsilon, epsilon is added to "
-              "sqrt(square) before its bias correction.",
-          .attrs = adam_attrs,
-          .expand = Adam,
-          .samples = {"[2]{1,1} [2]{2,-4} [2]{0,0} [2]{0,0} float64[]{0.5} int64[]{1} epsilon=0 "
-                      "-> [2]{0.5,1.5} [2]{0.2,-0.4} [2]{0.004,0.016}",
-                      "[1]{1} [1]{4} [1]{2} [1]{8} float64[]{1} int64[]{2} beta1=0.5 beta2=0.5 "
-                      "epsilon=4 -> [1]{0.5} [1]{3} [1]{12}",
-                      "[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
-                      "epsilon=2 uncorrected_epsilon=true -> [1]{0.5} [1]{2} [1]{4}"},
-      }));
-  registry.Add(WithStates(
-      {"mean", "square", "peak"}, /*counts_steps=*/true,
-      {
-          .name = "amsgrad_step",
-          .doc = "adam_step that divides by the root of peak, the greatest square so far.",
-          .attrs = adam_attrs,
-          .expand = AmsGrad,
-          .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} [1]{16} float64[]{1} int64[]{1} beta1=0.5 "
-                      "beta2=0.75 epsilon=0 -> [1]{0.5} [1]{2} [1]{4} [1]{16}"},
-      }));
-  registry.Add(WithStates(
-      {"mean", "square"}, /*counts_steps=*/true,
-      {
-          .name = "nadam_step",
-          .doc =
-              "Nadam as ND4J has it: subtracts rate * (beta1 * mean + (1 - beta1) * gradient) / "
-              "(1 - beta1^step) / (sqrt(square) + epsilon), with adam_step's new mean and square.",
-          .attrs = attrs,
-          .expand = Nadam,
-          .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
-                      "epsilon=1 -> [1]{-1} [1]{2} [1]{4}"},
-      }));
-  registry.Add(WithStates(
-      {"mean", "peak"}, /*counts_steps=*/true,
-      {
-          .name = "adamax_step",
-          .doc = "Adamax: Adam's corrected mean over peak = max(beta2 * peak, abs(gradient) + "
-                 "epsilon).",
-          .attrs = attrs,
-          .expand = Adamax,
-          .samples = {"[2]{1,1} [2]{4,-4} [2]{0,0} [2]{16,0} float64[]{1} int64[]{1} beta1=0.5 "
-                      "beta2=0.5 epsilon=0 -> [2]{0.5,2} [2]{2,-2} [2]{8,4}"},
-      }));
+// The same with the step as a last operand, and the attributes that Adam's relatives share.
+Op LikeAdam(Op op) {
+  op = Updating(std::move(op));
+  op.inputs.push_back(Index("step"));
+  op.attrs.insert(op.attrs.begin(), {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}});
+  return op;
 }
 
 }  // namespace
 
 void AddOptimizersOps(OpRegistry& registry) {
-  registry.Add(WithStates({}, /*counts_steps=*/false,
-                          {
-                              .name = "sgd_step",
-                              .doc = "weights - rate * gradient.",
-                              .expand = Sgd,
-                              .samples = {"[2]{1,2} [2]{4,-2} float64[]{0.25} -> [2]{0,2.5}"},
-                          }));
-  registry.Add(WithStates(
-      {"velocity"}, /*counts_steps=*/false,
-      {
-          .name = "momentum_step",
-          .doc =
-              "sgd_step along the new velocity = momentum * velocity + gradient or, with nesterov, "
-              "along gradient + momentum times that. With rate_in_velocity, the gradient is "
-              "multiplied by -rate before and not after.",
-          .attrs = {{"momentum", 0.9}, {"nesterov", false}, {"rate_in_velocity", false}},
-          .expand = Momentum,
-          .samples = {"[1]{1} [1]{2} [1]{4} float64[]{0.5} momentum=0.5 -> [1]{-1} [1]{4}",
-                      "[1]{1} [1]{2} [1]{8} float64[]{0.5} momentum=0.5 nesterov=true "
-                      "-> [1]{-1.5} [1]{6}",
-                      "[1]{1} [1]{2} [1]{-4} float64[]{0.5} momentum=0.5 nesterov=true "
-                      "rate_in_velocity=true -> [1]{-1.5} [1]{-3}"},
-      }));
-  AddAdamOps(registry);
-  registry.Add(WithStates(
-      {"square"}, /*counts_steps=*/false,
-      {
-          .name = "rmsprop_step",
-          .doc = "sgd_step along gradient / (sqrt(square) + epsilon), where square is the moving "
-                 "average of the gradient's square.",
-          .attrs = {{"beta2", 0.99}, {"epsilon", 1e-8}},
-          .expand = RmsProp,
-          .samples = {"[1]{1} [1]{4} [1]{2} float64[]{0.5} beta2=0.5 epsilon=1 -> [1]{0.5} [1]{9}"},
-      }));
-  registry.Add(
-      WithStates({"square"}, /*counts_steps=*/false,
-                 {
-                     .name = "adagrad_step",
-                     .doc = "rmsprop_step with the sum of all squares in place of their average.",
-                     .attrs = {{"epsilon", 1e-10}},
-                     .expand = Adagrad,
-                     .samples = {"[1]{1} [1]{4} [1]{9} float64[]{1} epsilon=3 -> [1]{0.5} [1]{25}"},
-                 }));
-  registry.Add(WithStates(
-      {"square", "update_square"}, /*counts_steps=*/false,
-      {
-          .name = "adadelta_step",
-          .doc =
-              "sgd_step along update = gradient * sqrt(update_square + epsilon) / sqrt(square + "
-              "epsilon), with the new moving average of the gradient's square and the old one of "
-              "the update's.",
-          .attrs = {{"beta2", 0.9}, {"epsilon", 1e-6}},
-          .expand = Adadelta,
-          .samples = {"[1]{1} [1]{4} [1]{14} [1]{3} float64[]{1} beta2=0.5 epsilon=1 "
-                      "-> [1]{-1} [1]{15} [1]{3.5}"},
-      }));
+  registry.Add(Updating({
+      .name = "sgd_step",
+      .doc = "weights - rate * gradient.",
+      .expand = Sgd,
+      .samples = {"[2]{1,2} [2]{4,-2} float64[]{0.25} -> [2]{0,2.5}"},
+  }));
+  registry.Add(Updating({
+      .name = "momentum_step",
+      .doc = "sgd_step along the new velocity = momentum * velocity + gradient or, with nesterov, "
+             "along gradient + momentum times that. With rate_in_velocity, the gradient is "
+             "multiplied by -rate before and not after.",
+      .inputs = {"velocity"},
+      .attrs = {{"momentum", 0.9}, {"nesterov", false}, {"rate_in_velocity", false}},
+      .expand = Momentum,
+      .samples = {"[1]{1} [1]{2} [1]{4} float64[]{0.5} momentum=0.5 -> [1]{-1} [1]{4}",
+                  "[1]{1} [1]{2} [1]{8} float64[]{0.5} momentum=0.5 nesterov=true "
+                  "-> [1]{-1.5} [1]{6}",
+                  "[1]{1} [1]{2} [1]{-4} float64[]{0.5} momentum=0.5 nesterov=true "
+                  "rate_in_velocity=true -> [1]{-1.5} [1]{-3}"},
+  }));
+  registry.Add(LikeAdam({
+      .name = "adam_step",
+      .doc = "Adam's update. mean and square are the moving averages of the gradient and of its "
+             "square, and step counts from 1. With uncorrected_epsilon, epsilon is added to "
+             "sqrt(square) before its bias correction.",
+      .inputs = {"mean", "square"},
+      .attrs = {{"uncorrected_epsilon", false}},
+      .expand = Adam,
+      .samples = {"[2]{1,1} [2]{2,-4} [2]{0,0} [2]{0,0} float64[]{0.5} int64[]{1} epsilon=0 "
+                  "-> [2]{0.5,1.5} [2]{0.2,-0.4} [2]{0.004,0.016}",
+                  "[1]{1} [1]{4} [1]{2} [1]{8} float64[]{1} int64[]{2} beta1=0.5 beta2=0.5 "
+                  "epsilon=4 -> [1]{0.5} [1]{3} [1]{12}",
+                  "[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
+                  "epsilon=2 uncorrected_epsilon=true -> [1]{0.5} [1]{2} [1]{4}"},
+  }));
+  registry.Add(LikeAdam({
+      .name = "amsgrad_step",
+      .doc = "adam_step that divides by the root of peak, the greatest square so far.",
+      .inputs = {"mean", "square", "peak"},
+      .attrs = {{"uncorrected_epsilon", false}},
+      .expand = AmsGrad,
+      .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} [1]{16} float64[]{1} int64[]{1} beta1=0.5 "
+                  "beta2=0.75 epsilon=0 -> [1]{0.5} [1]{2} [1]{4} [1]{16}"},
+  }));
+  registry.Add(LikeAdam({
+      .name = "nadam_step",
+      .doc = "Nadam as ND4J has it: subtracts rate * (beta1 * mean + (1 - beta1) * gradient) / (1 "
+             "- beta1^step) / (sqrt(square) + epsilon), with adam_step's new mean and square.",
+      .inputs = {"mean", "square"},
+      .expand = Nadam,
+      .samples = {"[1]{1} [1]{4} [1]{0} [1]{0} float64[]{1} int64[]{1} beta1=0.5 beta2=0.75 "
+                  "epsilon=1 -> [1]{-1} [1]{2} [1]{4}"},
+  }));
+  registry.Add(LikeAdam({
+      .name = "adamax_step",
+      .doc = "Adamax: Adam's corrected mean over peak = max(beta2 * peak, abs(gradient) + "
+             "epsilon).",
+      .inputs = {"mean", "peak"},
+      .expand = Adamax,
+      .samples = {"[2]{1,1} [2]{4,-4} [2]{0,0} [2]{16,0} float64[]{1} int64[]{1} beta1=0.5 "
+                  "beta2=0.5 epsilon=0 -> [2]{0.5,2} [2]{2,-2} [2]{8,4}"},
+  }));
+  registry.Add(Updating({
+      .name = "rmsprop_step",
+      .doc = "sgd_step along gradient / (sqrt(square) + epsilon), where square is the moving "
+             "average of the gradient's square.",
+      .inputs = {"square"},
+      .attrs = {{"beta2", 0.99}, {"epsilon", 1e-8}},
+      .expand = RmsProp,
+      .samples = {"[1]{1} [1]{4} [1]{2} float64[]{0.5} beta2=0.5 epsilon=1 -> [1]{0.5} [1]{9}"},
+  }));
+  registry.Add(Updating({
+      .name = "adagrad_step",
+      .doc = "rmsprop_step with the sum of all squares in place of their average.",
+      .inputs = {"square"},
+      .attrs = {{"epsilon", 1e-10}},
+      .expand = Adagrad,
+      .samples = {"[1]{1} [1]{4} [1]{9} float64[]{1} epsilon=3 -> [1]{0.5} [1]{25}"},
+  }));
+  registry.Add(Updating({
+      .name = "adadelta_step",
+      .doc = "sgd_step along update = gradient * sqrt(update_square + epsilon) / sqrt(square + "
+             "epsilon), with the new moving average of the gradient's square and the old one of "
+             "the update's.",
+      .inputs = {"square", "update_square"},
+      .attrs = {{"beta2", 0.9}, {"epsilon", 1e-6}},
+      .expand = Adadelta,
+      .samples = {"[1]{1} [1]{4} [1]{14} [1]{3} float64[]{1} beta2=0.5 epsilon=1 "
+                  "-> [1]{-1} [1]{15} [1]{3.5}"},
+  }));
 }
 
 }  // namespace flatgrad::ops

@@ -1,14 +1,62 @@
 // Pooling over [batch, channels, 1 to 3 spatial axes], and its partial inverse.
+//
+// Beneath it are five internal ops on channels-last images that are not empty, which are one
+// another's partners, so every order of derivative exists.
 #include <algorithm>
 #include <cmath>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/pooling.h"
-#include "ops/support/pool_steps.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {
+
+using primitives::Pooling;
+using enum Pooling::Step;
+
+// The internal ops have the names and the parameters of the primitives.
+Exprs ApplyStep(const Pooling& step, ExprSpan inputs) {
+  return ApplyAll(step.name(), inputs, step.Parameters());
+}
+
+// The partner is the step `back`, with the same winners if there are any.
+void AddStep(OpRegistry& registry, Pooling::Step step, Pooling::Step back) {
+  const auto expand = [step](const Call& call) {
+    return Emit(Pooling{step, DecodeWindow(call.attrs())}, call.inputs());
+  };
+  const auto bp = [step, back](const Backward& b) {
+    Exprs inputs = {b.upstream()};
+    if (Pooling{back}.takes_winners()) inputs.push_back(step == kMax ? b.output(1) : b[1]);
+    return ApplyStep({back, DecodeWindow(b.attrs())}, inputs);
+  };
+  Op op = {.name = Pooling{step}.name(),
+           .doc = "A step of pooling over channels-last images.",
+           .inputs = {"x"},
+           .attrs = {RequiredAttr("window", AttrType::kInts)},
+           .internal = true,
+           .expand = Expansion(expand),
+           .bp = bp};
+  if (Pooling{step}.takes_winners()) op.inputs.push_back(Index("winners"));
+  if (step == kMax) op.outputs.push_back(Index("winners"));
+  registry.Add(std::move(op));
+}
+
+// The dtype of the winners among `pixels` elements like those of x. Refuses if it is too narrow.
+DType WinnerType(Expr x, int64_t pixels) {
+  const DType dtype = primitives::WinnerDType(x.dtype());
+  Require(dtype == kInt64 || pixels <= INT32_MAX, "cannot choose among ", pixels, " elements of ",
+          ToString(x), ": the limit is 2^31 - 1, except in float64.");
+  return dtype;
+}
+
+Exprs WindowMax(Expr x, const Window& window) {
+  WinnerType(x, window.inputs());
+  return ApplyStep({kMax, window}, {x});
+}
+
+Expr WindowSum(Expr x, const Window& window) { return ApplyStep({kSum, window}, {x})[0]; }
 
 std::vector<AttrSpec> WithPoolAttrs(std::vector<AttrSpec> own) {
   own.insert(own.begin(), {RequiredAttr("kernel_shape", AttrType::kInts), {"ceil_mode", false}});
@@ -32,13 +80,11 @@ Expr EmptyResult(Expr x, const Window& window) {
   return type.size() == 0 ? ChannelsFirst(Full(x, type, 0)) : Expr();
 }
 
-Expr Int64(Expr beside, int64_t value) { return Reshape(IntsConstant(beside, {value}), {}); }
-
 // The same pixels, counted with the first axis as the fastest.
 Expr ColumnMajor(Expr pixels, IntSpan sizes) {
   Expr result = ZerosLike(pixels);
   for (size_t axis = sizes.size(); axis-- > 0;) {
-    const Expr size = Int64(pixels, sizes[axis]);
+    const Expr size = IntConstant(pixels, sizes[axis]);
     result = result * size + Apply("floormod", {pixels, size});
     pixels = Apply("floordiv", {pixels, size});
   }
@@ -50,8 +96,8 @@ Expr FlatIndices(Expr x, Expr winners, bool column_major) {
   const Expr pixels = Cast(winners, kInt64);
   Shape planes(x.rank(), 1);
   std::copy_n(x.shape().begin(), 2, planes.begin());
-  const Expr first =
-      Reshape(Arange(x, x.dim(0) * x.dim(1)), planes) * Int64(x, ElementCount(SpatialShape(x)));
+  const Expr first = Reshape(Arange(x, x.dim(0) * x.dim(1)), planes) *
+                     IntConstant(x, ElementCount(SpatialShape(x)));
   return Where(pixels < 0, pixels,
                first + (column_major ? ColumnMajor(pixels, SpatialShape(x)) : pixels));
 }
@@ -159,7 +205,7 @@ Expr Unpooled(Expr x, Expr indices, const Shape& shape) {
   Window everywhere;  // Each of its windows covers all of x.
   everywhere.axes.back() = {
       .input = x.size(), .output = size, .kernel = x.size() + size, .pad = size};
-  return Reshape(WindowPick(Reshape(x, {1, x.size(), 1}), sources, everywhere), shape);
+  return Reshape(ApplyStep({kPick, everywhere}, {Reshape(x, {1, x.size(), 1}), sources})[0], shape);
 }
 
 Expr MaxUnpool(const Call& call) {
@@ -180,7 +226,11 @@ Expr MaxUnpool(const Call& call) {
 }  // namespace
 
 void AddPoolingOps(OpRegistry& registry) {
-  AddPoolSteps(registry);
+  AddStep(registry, kMax, kRoute);
+  AddStep(registry, kSum, kSpread);
+  AddStep(registry, kPick, kRoute);
+  AddStep(registry, kRoute, kPick);
+  AddStep(registry, kSpread, kSum);
   registry.Add({
       .name = "max_pool",
       .doc = "The maximum of each window of x [batch, channels, 1 to 3 spatial axes], which slides "

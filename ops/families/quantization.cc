@@ -51,11 +51,10 @@ Expr RoundTo(DType dtype, Expr steps, Expr zero_point) {
 }
 
 Expr Quantize(const Call& call) {
-  DType dtype = call[2] ? call[2].dtype() : kUInt8;
-  if (call.Has("dtype")) dtype = call.DTypeAttr("dtype");
+  const DType dtype = call.DTypeOr("dtype", call[2] ? call[2].dtype() : kUInt8);
   Require(IsInteger(dtype) && (!call[2] || call[2].dtype() == dtype), "the result must be ",
           "integers of the zero point's dtype, but is to be ", NameOf(dtype));
-  const DType precision = call.Has("precision") ? call.DTypeAttr("precision") : call[1].dtype();
+  const DType precision = call.DTypeOr("precision", call[1].dtype());
   Require(IsFloat(precision), "the scale must be a float, not ", NameOf(precision));
   const Expr steps = Cast(call[0], precision) / Cast(Spread(call, call[1]), precision);
   return RoundTo(dtype, Cast(steps, Promote(precision, kFloat32)),
@@ -68,7 +67,7 @@ Expr Dequantize(const Call& call, Expr given_scale) {
   Require(IsFloat(scale.dtype()), "the scale must be a float, but is ", ToString(call[1]));
   Expr steps = Cast(call[0], wide);
   if (call[2]) steps = steps - Cast(Spread(call, call[2]), wide);
-  return Cast(steps * scale, call.Has("dtype") ? call.DTypeAttr("dtype") : scale.dtype());
+  return Cast(steps * scale, call.DTypeOr("dtype", scale.dtype()));
 }
 
 Expr FakeQuantize(const Call& call) {
@@ -105,7 +104,7 @@ Expr ByRow(Expr factor) { return factor && factor.rank() == 1 ? Along(factor, 2,
 
 Expr WrapToInt32(Expr whole) { return Cast(Cast(whole, kInt64), kInt32); }
 
-// Runs on the float kernels, in pieces that are short enough to be exact.
+// A product of floats, in pieces that are short enough to be exact.
 Expr IntegerProduct(Expr a, Expr a_zero, Expr b, Expr b_zero) {
   const Expr left = Centred(a, ByRow(a_zero));
   const Expr right = Centred(b, b_zero);
@@ -169,13 +168,14 @@ std::vector<AttrSpec> QuantizeAttrs() {
   return attrs;
 }
 
-void AddConversions(OpRegistry& registry) {
+}  // namespace
+
+void AddQuantizationOps(OpRegistry& registry) {
   registry.Add({
       .name = "quantize",
-      .doc =
-          "round(x / scale) + zero_point, with ties to even, saturated to the zero point's dtype "
-          "or uint8. The scale is one number, a vector along the axis, or with block_size one "
-          "for each block along it.",
+      .doc = "round(x / scale) + zero_point, with ties to even, saturated to the zero point's "
+             "dtype or uint8. The scale is one number, a vector along the axis, or with block_size "
+             "one for each block along it.",
       .inputs = {Setting(Untyped("x")), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = QuantizeAttrs(),
       .no_gradient = true,
@@ -243,9 +243,6 @@ void AddConversions(OpRegistry& registry) {
       .samples = {"[3]{-110,0,400} -> uint8[3]{0,55,255} []{2} uint8[]{55}",
                   "[1]{0} -> uint8[1]{0} []{1} uint8[]{0}"},
   });
-}
-
-void AddProducts(OpRegistry& registry) {
   registry.Add({
       .name = "matmul_integer",
       .doc = "The exact int32 matmul of 8-bit integers less their zero points, which may be one "
@@ -294,13 +291,6 @@ void AddProducts(OpRegistry& registry) {
           {"uint8[1,1,2]{3,5} []{2} uint8[]{1} int8[2,1,2]{1,2,1,0} [2]{1,4} int8[]{0} []{4} "
            "uint8[]{10} int32[2]{2,0} -> uint8[1,2,1]{16,14}"},
   });
-}
-
-}  // namespace
-
-void AddQuantizationOps(OpRegistry& registry) {
-  AddConversions(registry);
-  AddProducts(registry);
 }
 
 }  // namespace flatgrad::ops

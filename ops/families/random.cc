@@ -45,7 +45,7 @@ Expr Normal(const Call& call) {
 Expr Bernoulli(const Call& call) {
   const Expr p = call[0];
   Require(IsFloat(p.dtype()), "probabilities must be floats, but are ", ToString(p));
-  return Cast(Units(call, p.type()) < p, call.Has("dtype") ? call.DTypeAttr("dtype") : p.dtype());
+  return Cast(Units(call, p.type()) < p, call.DTypeOr("dtype", p.dtype()));
 }
 
 // The largest of the logits plus Gumbel noise is a draw from their softmax.

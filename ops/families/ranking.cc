@@ -16,7 +16,7 @@ Expr ArgExtreme(const Call& call) {
   Require(size > 0, "axis ", axis, " of ", ToString(x), " is empty, so it has no extreme");
   Expr position = Full(x, {kInt64, WithSize(x.shape(), axis, 1)}, 0);
   if (x.size() > 0) {
-    const Expr wins = Or(Equal(x, (kLargest ? Max : Min)(x, {axis}, true)), IsNan(x));
+    const Expr wins = Wins(x, (kLargest ? Max : Min)(x, {axis}, true));
     const DType exact = size <= (1 << 24) ? kFloat32 : kInt64;
     const Expr positions = ArangeAlong(x, size, axis, x.rank(), exact);
     position = call.Bool("select_last_index")

@@ -57,8 +57,7 @@ void AddRectifiersOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "thresholdedrelu",
-      .doc = "x where x > threshold, else 0; NaN gives 0. The gradient passes where x > "
-             "threshold.",
+      .doc = "x where x > threshold, else 0; NaN gives 0. The gradient passes where x > threshold.",
       .kind = OpKind::kActivation,
       .flat = Flat::kAtZero,
       .inputs = {"x"},

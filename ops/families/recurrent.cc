@@ -223,42 +223,33 @@ Exprs Gru(const Call& call) {
 
 Exprs Lstm(const Call& call) { return Layer(call, {"lstm", 4, {"sigmoid", "tanh", "tanh"}}).Run(); }
 
-std::vector<Port> LayerInputs(std::initializer_list<Port> more = {}) {
-  std::vector<Port> inputs = {"x",
-                              Weight("w", Port::kRowPerOutput),
-                              Weight("r", Port::kRowPerOutput),
-                              Optional(Weight("b")),
-                              Optional(Index("sequence_lens")),
-                              Optional(FirstState("initial_h"))};
-  inputs.insert(inputs.end(), more);
-  return inputs;
-}
-
-std::vector<AttrSpec> LayerAttrs(std::initializer_list<AttrSpec> more = {}) {
-  std::vector<AttrSpec> attrs = {{"direction", "forward"},
-                                 {"layout", 0},
-                                 OptionalAttr("hidden_size", AttrType::kInt),
-                                 OptionalAttr("clip", AttrType::kFloat),
-                                 OptionalAttr("activations", AttrType::kStrings),
-                                 OptionalAttr("activation_alpha", AttrType::kFloats),
-                                 OptionalAttr("activation_beta", AttrType::kFloats)};
-  attrs.insert(attrs.end(), more);
-  return attrs;
+// Fills in what the three layers share, before their own operands and attributes.
+Op RecurrentLayer(Op op) {
+  op.kind = OpKind::kRecurrence;
+  op.inputs.insert(
+      op.inputs.begin(),
+      {"x", Weight("w", Port::kRowPerOutput), Weight("r", Port::kRowPerOutput),
+       Optional(Weight("b")), Optional(Index("sequence_lens")), Optional(FirstState("initial_h"))});
+  op.attrs.insert(op.attrs.begin(), {{"direction", "forward"},
+                                     {"layout", 0},
+                                     OptionalAttr("hidden_size", AttrType::kInt),
+                                     OptionalAttr("clip", AttrType::kFloat),
+                                     OptionalAttr("activations", AttrType::kStrings),
+                                     OptionalAttr("activation_alpha", AttrType::kFloats),
+                                     OptionalAttr("activation_beta", AttrType::kFloats)});
+  return op;
 }
 
 }  // namespace
 
 void AddRecurrentOps(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(RecurrentLayer({
       .name = "rnn",
       .doc = "Runs ONNX's RNN, h = f(x w' + h r' + b), over x [steps, batch, features], or batch "
              "first with layout=1. y is [steps, directions, batch, hidden]. Past a row's length y "
              "is 0 and x is not read, and a length of 0 gives a last state of 0. clip bounds the "
              "input of each gate.",
-      .kind = OpKind::kRecurrence,
-      .inputs = LayerInputs(),
       .outputs = {"y", "y_h"},
-      .attrs = LayerAttrs(),
       .expand = Rnn,
       .samples = {R"([3,1,1]{1,2,3} [1,1,1]{2} [1,1,1]{0.5} [1,2]{1,-2} activations=["Relu"] )"
                   "-> [3,1,1,1]{1,3.5,6.75} [1,1,1]{6.75}",
@@ -271,15 +262,13 @@ void AddRecurrentOps(OpRegistry& registry) {
                   {"[3,2,2] [1,3,2] [1,3,3] _ int32[2]{1,4}", "sequence_lens[1] is 4"},
                   {"[3,2,2] [1,3,2] [1,3,3] hidden_size=4", "hidden_size is 4"},
                   {R"([3,2,2] [1,3,2] [1,3,3] activations=["Swish"])", "is unknown"}},
-  });
-  registry.Add({
+  }));
+  registry.Add(RecurrentLayer({
       .name = "gru",
       .doc = "Runs ONNX's GRU, whose gates are in the order z, r, h. Shapes and lengths are as "
              "for rnn. PyTorch's GRU has linear_before_reset=1.",
-      .kind = OpKind::kRecurrence,
-      .inputs = LayerInputs(),
       .outputs = {"y", "y_h"},
-      .attrs = LayerAttrs({{"linear_before_reset", 0}}),
+      .attrs = {{"linear_before_reset", 0}},
       .expand = Gru,
       .samples =
           {"[2,1,1]{1,-1} [1,3,1]{0.5,-1,2} [1,3,1]{1,0.5,-2} [1,6]{0,1,0,0.5,0,1} -> "
@@ -290,16 +279,15 @@ void AddRecurrentOps(OpRegistry& registry) {
            "[2,3,2] [2,6,2] [2,6,2]~-1..1 [2,12] int32[2]{2,0} [2,2,2] layout=1 "
            R"(direction="bidirectional" linear_before_reset=1)"},
       .rejects = {{"[3,2,2] [1,9,4] [1,9,3]", "must be [1,9,2]"}},
-  });
-  registry.Add({
+  }));
+  registry.Add(RecurrentLayer({
       .name = "lstm",
       .doc = "Runs ONNX's LSTM, whose gates are in the order i, o, f, c, and whose peepholes p "
              "are in the order i, o, f. Shapes and lengths are as for rnn. input_forget makes f "
              "= 1 - i. cell_clip bounds each new cell state.",
-      .kind = OpKind::kRecurrence,
-      .inputs = LayerInputs({Optional(FirstState("initial_c")), Optional(Weight("p"))}),
+      .inputs = {Optional(FirstState("initial_c")), Optional(Weight("p"))},
       .outputs = {"y", "y_h", "y_c"},
-      .attrs = LayerAttrs({{"input_forget", false}, OptionalAttr("cell_clip", AttrType::kFloat)}),
+      .attrs = {{"input_forget", false}, OptionalAttr("cell_clip", AttrType::kFloat)},
       .expand = Lstm,
       .samples = {"[2,1,1]{1,-1} [1,4,1]{0.5,-1,2,1} [1,4,1]{1,0.5,-2,-1} -> "
                   "[2,1,1,1]{0.1187309,-0.2039095} [1,1,1]{-0.2039095} [1,1,1]{-0.2818322}",
@@ -314,7 +302,7 @@ void AddRecurrentOps(OpRegistry& registry) {
                   R"(activations=["Softsign","Elu","Softplus"])"},
       .rejects = {{"[3,2,2] [1,8,2] [1,8,2] _ _ [1,3,2]", "initial_h is float32[1,3,2]"},
                   {R"([3,2,2] [1,8,2] [1,8,2] activations=["Tanh"])", "needs 3"}},
-  });
+  }));
   registry.Add({
       .name = "recurrence",
       .doc = "Steps through one direction of a recurrent layer; see support/recurrence.h.",

@@ -1,6 +1,5 @@
 // Reductions over any axes.
 #include <algorithm>
-#include <limits>
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -42,9 +41,7 @@ Expr SumOver(const Call& call, Expr terms) { return Sum(terms, AxesOf(call), /*k
 int64_t CountOf(const Call& call) { return ElementCount(Permuted(call[0].shape(), AxesOf(call))); }
 
 Expr MeanOver(const Call& call, Expr terms) {
-  const DType dtype = terms.dtype();
-  const Expr wide = IsFloat(dtype) || dtype == kUInt64 ? terms : Cast(terms, kInt64);
-  return Cast(SumOver(call, wide) / static_cast<double>(CountOf(call)), dtype);
+  return Cast(SumOver(call, Widened(terms)) / static_cast<double>(CountOf(call)), terms.dtype());
 }
 
 Exprs SumBp(const Backward& b) {
@@ -52,7 +49,7 @@ Exprs SumBp(const Backward& b) {
 }
 
 Exprs ExtremeBp(const Backward& b) {
-  const Expr wins = Or(Equal(b[0], Reshape(b.output(), KeptShape(b))), IsNan(b[0]));
+  const Expr wins = Wins(b[0], Reshape(b.output(), KeptShape(b)));
   const Expr share = Reshape(b.upstream(), KeptShape(b)) / SumOver(b, Cast(wins, b[0].dtype()));
   return {Where(wins, share, 0)};
 }
@@ -74,8 +71,7 @@ Expr Product(const Call& call) {
 // Runs a formula on floats, for an op that ONNX also allows on integers.
 template <Expr (*kFormula)(const Call&, Expr)>
 Expr InFloats(const Call& call) {
-  const Expr x = call[0];
-  return Finish(call, Cast(kFormula(call, IsFloat(x.dtype()) ? x : Cast(x, kFloat64)), x.dtype()));
+  return Finish(call, Cast(kFormula(call, ToFloats(call[0])), call[0].dtype()));
 }
 
 Expr Norm2(const Call& call, Expr x) { return RootOf(SumOfSquares(x, AxesOf(call))); }
@@ -114,7 +110,9 @@ Op OverAxes(Op op) {
   return op;
 }
 
-void AddBasicReductions(OpRegistry& registry) {
+}  // namespace
+
+void AddReductionsOps(OpRegistry& registry) {
   registry.Add(OverAxes({
       .name = "reduce_sum",
       .doc = "The sum over the axes, given as an attribute or an input. With none it is over all "
@@ -179,9 +177,6 @@ void AddBasicReductions(OpRegistry& registry) {
       .expand = Reduction<ReduceOp::kMaximum>,
       .samples = {"[2,2]{0,2,0,0} axes=[1] -> bool[2]{1,0}", "[0] -> bool[]{0}"},
   }));
-}
-
-void AddCompoundReductions(OpRegistry& registry) {
   registry.Add(OverAxes({
       .name = "reduce_norm1",
       .doc = "The sum of absolute values.",
@@ -225,13 +220,6 @@ void AddCompoundReductions(OpRegistry& registry) {
       .expand = Variance,
       .samples = {"[2]{1,3} -> []{1}", "[2]{1,3} correction=1 -> []{2}", "[3,4] axes=[0]"},
   }));
-}
-
-}  // namespace
-
-void AddReductionsOps(OpRegistry& registry) {
-  AddBasicReductions(registry);
-  AddCompoundReductions(registry);
   registry.Add({
       .name = "wide_sum_of_squares",
       .doc = "SumOfSquares of support/squares.h.",

@@ -18,7 +18,7 @@ Expr ScanLines(ScanOp op, bool reverse, ExprSpan operands) {
 
 // Moves each line one step on in the direction of a scan, and starts it with `first`.
 Expr Delayed(Expr x, bool reverse, double first) {
-  const Expr start = Full(x, {x.dtype(), WithSize(x.shape(), 2, 1)}, first);
+  const Expr start = FullAlong(x, 2, 1, first);
   const Expr rest = Slice(x, 2, reverse ? 1 : 0, x.dim(2) - 1);
   return reverse ? Concat({rest, start}, 2) : Concat({start, rest}, 2);
 }
@@ -97,9 +97,8 @@ void AddScansOps(OpRegistry& registry) {
   });
   registry.Add(AlongAxis({
       .name = "cumsum",
-      .doc =
-          "The running sum along an axis, from its end if reverse. If exclusive, each sum leaves "
-          "its own element out.",
+      .doc = "The running sum along an axis, from its end if reverse. If exclusive, each sum "
+             "leaves its own element out.",
       .dtypes = kNumbers,
       .expand = Cumulative<ScanOp::kSum>,
       .samples = {"[3]{1,2,3} -> [3]{1,3,6} <- [3]{3,2,1}",

@@ -1,4 +1,5 @@
 // Copies of a tensor with updates at listed positions.
+#include "base/joined.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/indexed.h"
@@ -36,8 +37,8 @@ Exprs PutBp(const Backward& b) {
     return {Expr(), Where(IsLastUpdate(indices, b.Int("size")), Take(upstream, indices), 0),
             Put(upstream, indices, ZerosLike(updates), combine)};
   }
-  const Expr table_wins = Or(Equal(table, b.output()), IsNan(table));
-  const Expr update_wins = Or(Equal(updates, Take(b.output(), indices)), IsNan(updates));
+  const Expr table_wins = Wins(table, b.output());
+  const Expr update_wins = Wins(updates, Take(b.output(), indices));
   const Expr share = upstream / Put(Cast(table_wins, table.dtype()), indices,
                                     Cast(update_wins, table.dtype()), Combine::kAdd);
   return {Expr(), Where(update_wins, Take(share, indices), 0), Where(table_wins, share, 0)};
@@ -84,14 +85,10 @@ Expr ScatterElements(const Call& call) {
   const int axis = corner.Axis(call.Int("axis"));
   Require(indices.shape() == call[2].shape(), "indices ", ToString(call[1]), " and updates ",
           ToString(call[2]), " must have one shape");
+  RequireCorner(call[1], corner, axis);
   // The indices may cover only a corner of x. What lies outside it is joined on again afterwards.
   Exprs outside(corner.rank());
   for (int other = 0; other < corner.rank(); ++other) {
-    if (indices.rank() != corner.rank() ||
-        (other != axis && indices.dim(other) > corner.dim(other))) {
-      Refuse("indices ", ToString(call[1]), " must have the rank of ", ToString(call[0]),
-             ", and be no larger on any axis but ", axis);
-    }
     const int64_t covered = indices.dim(other);
     if (other == axis || covered == corner.dim(other)) continue;
     outside[other] = Slice(corner, other, covered, corner.dim(other) - covered);
@@ -113,8 +110,7 @@ Expr ScatterNd(const Call& call) {
           ToString(indices), " must hold coordinates in ", ToString(x));
   const int depth = static_cast<int>(indices.dim(-1));
   const Expr positions = FlattenIndices(indices, IntSpan(x.shape()).first(depth));
-  Shape expected = positions.shape();
-  expected.insert(expected.end(), x.shape().begin() + depth, x.shape().end());
+  const Shape expected = Joined(positions.shape(), IntSpan(x.shape()).subspan(depth));
   Require(call[2].shape() == expected, "updates are ", ToString(call[2]), ", but indices ",
           ToString(indices), " into ", ToString(x), " need shape ", ToString(expected));
   const int64_t inner = SizeOfAxes(x, depth, x.rank());
@@ -157,18 +153,16 @@ Expr TensorScatter(const Call& call) {
 }  // namespace
 
 void AddScattersOps(OpRegistry& registry) {
-  registry.Add({
+  registry.Add(MovingData({
       .name = "put",
       .doc = "The scatter beneath all others; see Put. Without a table it starts from zeros.",
       .inputs = {Index("indices"), "updates", Optional("table")},
       .attrs = {RequiredAttr("combine", AttrType::kInt), RequiredAttr("size", AttrType::kInt)},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .internal = true,
       .expand = PutOp,
       .bp = PutBp,
       .samples = {"int64[1,1,2,1]{2,2} [1,1,2,1]{4,5} combine=0 size=3 -> [1,1,3,1]{0,0,5}"},
-  });
+  }));
   registry.Add(MovingData({
       .name = "scatter_elements",
       .doc = "x with each update written at its own position, except along the axis, where its "

@@ -54,7 +54,7 @@ Expr DiagonalNumbers(Expr x) { return Arange(x, x.dim(-1)) - ArangeAlong(x, x.di
 Expr EyeLike(const Call& call) {
   const Expr x = call[0];
   Require(x.rank() == 2, "x must be a matrix, but is ", ToString(x));
-  const DType dtype = call.Has("dtype") ? call.DTypeAttr("dtype") : x.dtype();
+  const DType dtype = call.DTypeOr("dtype", x.dtype());
   if (x.size() == 0) return Full(x, {dtype, x.shape()}, 0);
   return Cast(Equal(DiagonalNumbers(x), IntsConstant(x, {call.Int("k")})), dtype);
 }
@@ -99,10 +99,7 @@ void AddShapesOps(OpRegistry& registry) {
       .kind = OpKind::kSizes,
       .inputs = {Setting("x")},
       .no_gradient = true,
-      .expand =
-          [](Expr x) {
-            return Constant(x, Tensor::FromInts({kInt64, {}}, {x.size()}));
-          },
+      .expand = [](Expr x) { return IntConstant(x, x.size()); },
       .samples = {"[2,3] -> int64[]{6}"},
   }));
   registry.Add(MovingData({

@@ -9,7 +9,6 @@ namespace flatgrad::ops {
 namespace {
 
 using enum ElementOp;
-using Numbers = absl::Span<const double>;
 
 Expr Gelu(const Call& call) {
   const Expr x = call[0];

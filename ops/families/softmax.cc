@@ -1,5 +1,4 @@
 // Softmax and its relatives, along one axis.
-
 #include "ops/primitives/softmax.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -51,7 +50,7 @@ Expr Hardmax(const Call& call) {
   Shape along(x.rank(), 1);
   for (const int64_t each : axis) along[each] = x.dim(each);
   const Expr position = Reshape(Arange(x, count), along);
-  const Expr wins = Or(Equal(x, Max(x, axis, /*keep_dims=*/true)), IsNan(x));
+  const Expr wins = Wins(x, Max(x, axis, /*keep_dims=*/true));
   const Expr first =
       Min(Where(wins, position, static_cast<double>(count)), axis, /*keep_dims=*/true);
   return Cast(Equal(position, first), x.dtype());

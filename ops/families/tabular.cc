@@ -67,7 +67,9 @@ Expr Lookup(const Call& call) {
   return Apply("gather", {table, Maximum(Max(found, {-1}), 0)});
 }
 
-void AddPreprocessing(OpRegistry& registry) {
+}  // namespace
+
+void AddTabularOps(OpRegistry& registry) {
   registry.Add({
       .name = "scale_features",
       .doc = "(x - offset) * scale.",
@@ -96,21 +98,17 @@ void AddPreprocessing(OpRegistry& registry) {
       .no_gradient = true,
       .expand =
           [](const Call& call) {
-            const Expr x = call[0];
-            return Cast((IsFloat(x.dtype()) ? x : Cast(x, kFloat64)) > call.Float("threshold"),
-                        x.dtype());
+            return Cast(ToFloats(call[0]) > call.Float("threshold"), call[0].dtype());
           },
       .samples = {"[3]{1,2,3} threshold=2 -> [3]{0,0,1}"},
   });
-  registry.Add({
+  registry.Add(MovingData({
       .name = "select_features",
       .doc = "gather along the last axis, at indices that are flattened. A vector is one row.",
       .inputs = {"x", Index("indices")},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = SelectFeatures,
       .samples = {"[3]{1,0,1} int64[2,1]{1,2} -> [1,2]{0,1}", "[2,3] int64[2]{2,2}"},
-  });
+  }));
   registry.Add({
       .name = "impute",
       .doc = "x, with the imputed value wherever it equals the replaced one, which may be NaN.",
@@ -119,21 +117,13 @@ void AddPreprocessing(OpRegistry& registry) {
       .expand = Impute,
       .samples = {"[2,2]{1,nan,nan,4} [2]{7,8} []{nan} kink -> [2,2]{1,8,7,4}"},
   });
-  registry.Add({
+  registry.Add(MovingData({
       .name = "lookup",
       .doc = "For each element, the value of the last key that equals it, or the default.",
       .inputs = {Untyped("x"), Untyped("keys"), "values", "default"},
-      .dtypes = kAllTypes,
-      .moves_data = true,
       .expand = Lookup,
       .samples = {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}"},
-  });
-}
-
-}  // namespace
-
-void AddTabularOps(OpRegistry& registry) {
-  AddPreprocessing(registry);
+  }));
   registry.Add({
       .name = "transform_scores",
       .doc = "The last step of a classical model: NONE, LOGISTIC, SOFTMAX, SOFTMAX_ZERO, which "

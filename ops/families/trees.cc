@@ -12,12 +12,6 @@ namespace {
 
 constexpr int64_t kBranchColumns = sizeof(primitives::FindLeaves::Branch) / sizeof(int64_t);
 
-Exprs FindLeaves(const Call& call) {
-  return Emit(
-      primitives::FindLeaves{call.Int("leaves")},
-      {Cast(call[0], kFloat64), AsIndices(call[1]), Cast(call[2], kFloat64), AsIndices(call[3])});
-}
-
 Expr TreeEnsemble(const Call& call) {
   const Expr x = call[0].rank() == 1 ? ExpandDims(call[0], 0) : call[0];
   const Expr leaves = call[4];
@@ -27,7 +21,8 @@ Expr TreeEnsemble(const Call& call) {
           ToString(call[1]), ", but must have ", kBranchColumns, " numbers for each of ",
           call[2].size(), " splits.");
   const Expr found =
-      Apply("find_leaves", {x, call[1], call[2], call[3]}, {{"leaves", leaves.dim(0)}});
+      Emit(primitives::FindLeaves{leaves.dim(0)},
+           {Cast(x, kFloat64), AsIndices(call[1]), Cast(call[2], kFloat64), AsIndices(call[3])})[0];
   if (const int aggregate = call.Choice("aggregate", {"SUM", "MIN", "MAX"}); aggregate != 0) {
     const Expr reached = Gather(leaves, Squeeze(found, 0), 0);
     const Expr extreme = aggregate == 1 ? Min(reached, {1}) : Max(reached, {1});
@@ -40,17 +35,6 @@ Expr TreeEnsemble(const Call& call) {
 }  // namespace
 
 void AddTreesOps(OpRegistry& registry) {
-  registry.Add({
-      .name = "find_leaves",
-      .doc = "The leaf that each row reaches in each tree of a tree_ensemble.",
-      .inputs = {Untyped("x"), Index("branches"), Untyped("splits"), Index("roots")},
-      .attrs = {RequiredAttr("leaves", AttrType::kInt)},
-      .no_gradient = true,
-      .internal = true,
-      .expand = FindLeaves,
-      .samples =
-          {"[1,1]{2} int64[1,5]{0,0,0,-1,-2} [1]{1} int64[1]{0} leaves=2 -> int64[1,1,1]{1}"},
-  });
   registry.Add({
       .name = "tree_ensemble",
       .doc = "For each row of x, the sum over the trees of the row of leaves that it reaches. A "

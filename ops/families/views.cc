@@ -112,11 +112,6 @@ Exprs NarrowBp(const Backward& b) {
   int64_t start = b.Int("start");
   int64_t step = count > 1 ? b.Int("step") : 1;
   Expr spread = b.upstream();
-  const auto zeros = [](Expr like, int along, int64_t size) {
-    TensorType type = like.type();
-    type.shape[along] = size;
-    return Full(like, type, 0);
-  };
   if (step < 0) {
     spread = Slice(spread, axis, count - 1, count, -1);
     start += (count - 1) * step;
@@ -127,23 +122,18 @@ Exprs NarrowBp(const Backward& b) {
     Shape shape = spread.shape();
     shape[axis] *= step;
     const Expr column = ExpandDims(spread, axis + 1);
-    spread = Reshape(Concat({column, zeros(column, axis + 1, step - 1)}, axis + 1), shape);
+    spread = Reshape(Concat({column, FullAlong(column, axis + 1, step - 1, 0)}, axis + 1), shape);
     spread = Slice(spread, axis, 0, span);
   }
   const int64_t after = b[0].dim(axis) - start - span;
-  return {Concat({zeros(spread, axis, start), spread, zeros(spread, axis, after)}, axis)};
-}
-
-Op View(Op op) {
-  op.dtypes = kAllTypes;
-  op.moves_data = true;
-  return op;
+  return {
+      Concat({FullAlong(spread, axis, start, 0), spread, FullAlong(spread, axis, after, 0)}, axis)};
 }
 
 }  // namespace
 
 void AddViewsOps(OpRegistry& registry) {
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "reshape",
       .doc = "x in another shape, given as an attribute or an input. One size may be -1, and is "
              "inferred. With zero_copies, a 0 keeps x's size on that axis.",
@@ -156,7 +146,7 @@ void AddViewsOps(OpRegistry& registry) {
                   "[2,3,4] shape=[0,-1] zero_copies=true", "[1] shape=[]", "[0,3] shape=[2,0]"},
       .rejects = {{"[2,3] shape=[4,-1]", "cannot reshape"}, {"[2]", "needs \"shape\""}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "expand_dims",
       .synonyms = {"unsqueeze"},
       .doc = "Inserts axes of size 1, at positions counted in the result.",
@@ -167,7 +157,7 @@ void AddViewsOps(OpRegistry& registry) {
       .samples = {"[2]{1,2} axes=[-1,0] -> [1,2,1]{1,2}"},
       .rejects = {{"[2] axes=[3]", "cannot insert"}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "squeeze",
       .doc = "Removes the given axes of size 1, or all of them.",
       .kind = OpKind::kReshape,
@@ -177,7 +167,7 @@ void AddViewsOps(OpRegistry& registry) {
       .samples = {"[1,2,1]{1,2} -> [2]{1,2}", "[1,2,1]{1,2} axes=[-1] -> [1,2]{1,2}"},
       .rejects = {{"[2] axes=[0]", "not 1"}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "move_axis",
       .doc = "x with one axis in another place, and the others in their order.",
       .inputs = {"x"},
@@ -187,7 +177,7 @@ void AddViewsOps(OpRegistry& registry) {
       .samples = {"[2,1,2]{1,2,3,4} from=-1 -> [2,2,1]{1,3,2,4}", "[2,3,4] to=2"},
       .rejects = {{"[2] to=1", "no axis 1"}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "transpose",
       .synonyms = {"permute"},
       .doc = "Axis i of the result is axis permutation[i] of x. The default reverses the axes.",
@@ -202,7 +192,7 @@ void AddViewsOps(OpRegistry& registry) {
       .samples = {"[2,2]{1,2,3,4} -> [2,2]{1,3,2,4}", "[2,3,17] permutation=[1,2,0]", "[]"},
       .rejects = {{"[2,3] permutation=[0]", "each axis"}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "broadcast_to",
       .doc = "x repeated to a shape. With both_ways, the shape also broadcasts against x.",
       .kind = OpKind::kRepeat,
@@ -213,7 +203,7 @@ void AddViewsOps(OpRegistry& registry) {
       .samples = {"[2,1]{1,2} shape=[2,2] -> [2,2]{1,1,2,2}", "[3,1] shape=[2,1,4] both_ways=true"},
       .rejects = {{"[3] shape=[1]", "cannot broadcast"}},
   }));
-  registry.Add(View({
+  registry.Add(MovingData({
       .name = "narrow",
       .doc = "The elements start, start + step, ... along one axis, all of which must exist.",
       .inputs = {"x"},

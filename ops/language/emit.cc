@@ -1,6 +1,7 @@
 #include "ops/language/emit.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/language/tracer.h"
 #include "ops/primitives/instruction.h"
@@ -10,8 +11,9 @@ namespace {
 
 Exprs EmitAll(Instruction instruction, ExprSpan inputs, absl::Span<const TensorType> types) {
   Tracer& tracer = inputs.front().tracer();
+  const bool floats = std::ranges::any_of(types, IsFloat, &TensorType::dtype);
   for (const Expr input : inputs) {
-    if (input.slot() != 0) {
+    if (floats && input.slot() != 0) {
       RefuseWith(absl::StatusCode::kInternal, "a gradient would be lost in a bare primitive");
     }
     instruction.inputs.push_back(input.value());
@@ -68,7 +70,7 @@ Expr EmitCast(Expr x, DType dtype) {
 
 Expr EmitReduce(ReduceOp op, Expr x, IntSpan axes) {
   const DType dtype = x.dtype();
-  const Expr wide = IsFloat(dtype) ? x : EmitCast(x, dtype == kUInt64 ? kUInt64 : kInt64);
+  const Expr wide = Widened(x);
   TensorType type = wide.type();
   Ints sorted(axes.begin(), axes.end());
   std::ranges::sort(sorted);
@@ -77,8 +79,7 @@ Expr EmitReduce(ReduceOp op, Expr x, IntSpan axes) {
     return EmitCast(EmitOne(Form::kReduce, {wide}, type, sorted, static_cast<uint8_t>(op)), dtype);
   }
   // Over nothing, the result is the op's identity; a cast saturates an infinity for integers.
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const double identities[] = {0, 1, dtype == kBool ? 0 : -kInfinity, kInfinity};
+  const double identities[] = {0, 1, dtype == kBool ? 0 : -HUGE_VAL, HUGE_VAL};
   return Full(x, {dtype, type.shape}, identities[static_cast<int>(op)]);
 }
 

@@ -1,5 +1,6 @@
-// The primitives beneath the ops. These have no gradient, so they belong in the `expand` of an op
-// that has a `bp`, or in `fast` and `fast_bp`. Everything else is written in ops (expr.h).
+// The primitives beneath the ops. These have no gradient, so those that give floats belong in the
+// `expand` of an op that has a `bp`, or in `fast` and `fast_bp`. Everything else is written in ops
+// (expr.h).
 #pragma once
 
 #include "ops/language/op.h"

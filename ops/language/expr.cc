@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "base/joined.h"
 #include "ops/language/tracer.h"
 
 namespace flatgrad::ops {
 namespace {
+
+using primitives::WithSize;
 
 Ints List(IntSpan values) { return {values.begin(), values.end()}; }
 
@@ -93,6 +96,14 @@ Expr Full(Expr beside, const TensorType& type, double value) {
   return BroadcastTo(Constant(beside, Tensor::Scalar(type.dtype, value)), type.shape);
 }
 
+Expr FullAlong(Expr like, int axis, int64_t size, double value) {
+  return Full(like, {like.dtype(), WithSize(like.shape(), axis, size)}, value);
+}
+
+Expr IntConstant(Expr beside, int64_t value) {
+  return Constant(beside, Tensor::FromInts({kInt64, {}}, {value}));
+}
+
 Expr IntsConstant(Expr beside, IntSpan values) {
   return Constant(beside, Tensor::FromInts({kInt64, {std::ssize(values)}}, values));
 }
@@ -100,6 +111,10 @@ Expr IntsConstant(Expr beside, IntSpan values) {
 Expr Arange(Expr beside, int64_t count, DType dtype) {
   CheckShape({count});
   return Constant(beside, Tensor::FromInts({dtype, {count}}, Iota(count)));
+}
+
+Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype) {
+  return Reshape(Arange(beside, count, dtype), WithSize(Shape(rank, 1), axis, count));
 }
 
 Expr operator-(Expr x) { return Apply("neg", {x}); }
@@ -129,6 +144,9 @@ Expr Tanh(Expr x) { return Apply("tanh", {x}); }
 Expr Sigmoid(Expr x) { return Apply("sigmoid", {x}); }
 Expr Relu(Expr x) { return Apply("relu", {x}); }
 Expr IsNan(Expr x) { return NotEqual(x, x); }
+Expr Wins(Expr x, Expr extreme) {
+  return IsFloat(x.dtype()) ? Or(Equal(x, extreme), IsNan(x)) : Equal(x, extreme);
+}
 Expr Maximum(Term x, Term y) { return Binary("maximum", x, y); }
 Expr Minimum(Term x, Term y) { return Binary("minimum", x, y); }
 Expr Pow(Term x, Term y) { return Binary("pow", x, y); }
@@ -146,6 +164,13 @@ Expr PassIfGreater(Expr x, Term threshold, Expr value) {
 
 Expr Cast(Expr x, DType dtype) {
   return x.dtype() == dtype ? x : Apply("cast", {x}, {{"dtype", dtype}});
+}
+
+Expr ToFloats(Expr x) { return IsFloat(x.dtype()) ? x : Cast(x, kFloat64); }
+
+Expr Widened(Expr x) {
+  if (IsFloat(x.dtype())) return IsHalf(x.dtype()) ? Cast(x, kFloat32) : x;
+  return x.dtype() == kUInt64 ? x : Cast(x, kInt64);
 }
 
 Expr Sum(Expr x, IntSpan axes, bool keep_dims) { return Reduce("reduce_sum", x, axes, keep_dims); }
@@ -174,6 +199,10 @@ Expr Reshape(Expr x, IntSpan shape) {
 
 Expr ExpandDims(Expr x, int64_t axis) { return Apply("expand_dims", {x}, {{"axes", axis}}); }
 Expr Squeeze(Expr x, int64_t axis) { return Apply("squeeze", {x}, {{"axes", axis}}); }
+
+Expr WithRank(Expr x, int rank) {
+  return Reshape(x, Joined(Shape(std::max(rank - x.rank(), 0), 1), x.shape()));
+}
 
 Expr Transpose(Expr x, IntSpan permutation) {
   return Apply("transpose", {x}, {{"permutation", List(permutation)}});

@@ -8,7 +8,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "graph/attrs.h"
 #include "graph/tensor.h"
@@ -70,8 +69,12 @@ Expr Constant(Expr beside, Tensor value);
 Expr Scalar(Expr like, double value);                          // Rank 0, in like's dtype.
 Expr Full(Expr beside, const TensorType& type, double value);  // Takes no memory.
 Expr ZerosLike(Expr x);
-Expr IntsConstant(Expr beside, IntSpan values);  // int64[n].
+Expr FullAlong(Expr like, int axis, int64_t size, double value);  // Its type, but for that size.
+Expr IntConstant(Expr beside, int64_t value);                     // int64[].
+Expr IntsConstant(Expr beside, IntSpan values);                   // int64[n].
 Expr Arange(Expr beside, int64_t count, DType dtype = kInt64);
+// The same along `axis` of an array of `rank` axes, whose other sizes are 1.
+Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype = kInt64);
 
 // An Expr or a number, as one side of an operator.
 class Term {
@@ -112,6 +115,7 @@ Expr Tanh(Expr x);
 Expr Sigmoid(Expr x);
 Expr Relu(Expr x);
 Expr IsNan(Expr x);
+Expr Wins(Expr x, Expr extreme);  // Whether x is that maximum or minimum, as a NaN always is.
 Expr Maximum(Term x, Term y);
 Expr Minimum(Term x, Term y);
 Expr Pow(Term x, Term y);
@@ -119,6 +123,8 @@ Expr MulAdd(Expr x, Term y, Term z);                     // x * y + z.
 Expr Where(Expr condition, Term x, Term y);              // x or y must be an Expr.
 Expr PassIfGreater(Expr x, Term threshold, Expr value);  // x > threshold ? value : 0.
 Expr Cast(Expr x, DType dtype);
+Expr ToFloats(Expr x);  // Floats stay as they are, and all else becomes float64.
+Expr Widened(Expr x);   // In whichever of float32, float64, int64 and uint64 holds it exactly.
 Expr StopGradient(Expr x);
 // upstream * slope, but 0 where upstream is 0 even if the slope is infinite or NaN.
 Expr Chain(Expr upstream, Term slope);
@@ -131,10 +137,11 @@ Expr Min(Expr x, IntSpan axes, bool keep_dims = false);
 Expr SumAll(Expr x);
 Expr SumTo(Expr x, IntSpan shape);  // Undoes a broadcast from `shape`.
 
-// Views, which move no data unless a kernel needs it dense.
+// Views, which move no data unless a primitive needs it dense.
 Expr Reshape(Expr x, IntSpan shape);  // One size may be -1.
 Expr ExpandDims(Expr x, int64_t axis);
 Expr Squeeze(Expr x, int64_t axis);
+Expr WithRank(Expr x, int rank);  // Puts axes of size 1 in front, if it has fewer.
 Expr Transpose(Expr x, IntSpan permutation);
 Expr SwapAxes(Expr x, int64_t a, int64_t b);
 Expr MoveAxis(Expr x, int64_t from, int64_t to);

@@ -56,6 +56,10 @@ DType Call::DTypeAttr(absl::string_view name) const {
   return *dtype;
 }
 
+DType Call::DTypeOr(absl::string_view name, DType absent) const {
+  return Has(name) ? DTypeAttr(name) : absent;
+}
+
 int Call::Choice(absl::string_view name, std::initializer_list<absl::string_view> choices) const {
   const auto* found = std::find(choices.begin(), choices.end(), String(name));
   if (found == choices.end()) {
@@ -87,5 +91,11 @@ Expansion::Expansion(Expr (*function)(Expr, Expr, Expr))
 Expansion::Expansion(Expr (*function)(const Call&))
     : function_([function](const Call& call) { return Exprs{function(call)}; }) {}
 Expansion::Expansion(Exprs (*function)(const Call&)) : function_(function) {}
+
+Op MovingData(Op op) {
+  op.dtypes = kAllTypes;
+  op.moves_data = true;
+  return op;
+}
 
 }  // namespace flatgrad::ops

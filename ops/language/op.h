@@ -122,6 +122,7 @@ class Call {
   const std::string& String(absl::string_view name) const { return attr(name).AsString(); }
   Ints IntList(absl::string_view name) const { return attr(name).AsInts(); }
   DType DTypeAttr(absl::string_view name) const;
+  DType DTypeOr(absl::string_view name, DType absent) const;
   // The position of a string attribute among `choices`; refuses any other, listing them.
   int Choice(absl::string_view name, std::initializer_list<absl::string_view> choices) const;
   // For a list that may come either way: operand `index` if it is there, else the attribute, else
@@ -181,6 +182,7 @@ class Expansion {
 };
 
 using Partner = std::function<Exprs(const Backward&)>;
+using Numbers = absl::Span<const double>;
 
 // A bad use, written like a sample, and words that its refusal must hold.
 struct Rejection {
@@ -252,14 +254,14 @@ struct Op {
   Expansion expand;
   // The partner, in ops. Without one, `expand` is differentiated.
   Partner bp;
-  // Fused kernels, used in plans only. Either may return nothing, for a dtype or a case that it
+  // Fused primitives, used in plans only. Either may return nothing, for a dtype or a case that it
   // does not cover, and `fast` is tried first, so it checks its operands too. The reference
   // evaluator and higher derivatives use the definitions above, which are thereby their oracle.
   Expansion fast;
   Partner fast_bp;
 
   // For an element-wise op: an independent answer for one element, with the default attributes.
-  double (*reference)(absl::Span<const double> x) = nullptr;
+  double (*reference)(Numbers x) = nullptr;
   // Each sample is run in every dtype, plain and strided, against the reference evaluator, finite
   // differences of first and second order, and its stated results. Words are split by spaces:
   //   [2,3]               random data in -2..2       [2,3]~0.5..3     in another range
@@ -273,5 +275,8 @@ struct Op {
   std::vector<const char*> samples;
   std::vector<Rejection> rejects;
 };
+
+// Marks an op that takes every dtype and does no arithmetic on it.
+Op MovingData(Op op);
 
 }  // namespace flatgrad::ops

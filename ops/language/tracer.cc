@@ -128,7 +128,7 @@ Exprs Tracer::Apply(OpUse use, ExprSpan inputs, const Attrs& attrs, int output_c
 }
 
 Exprs Tracer::Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int output_count) {
-  const bool fused = emitter_.WantsFusedKernels() && (op.fast || op.fast_bp);
+  const bool fused = emitter_.WantsFused() && (op.fast || op.fast_bp);
   if (!op.bp && !fused && !op.no_gradient) {
     return op.expand(Call(*this, op, inputs, attrs, output_count));
   }
@@ -174,7 +174,7 @@ Exprs Tracer::PartnerOf(const Entry& entry, ExprSpan upstreams, bool traced) {
   const Exprs outputs = traced ? entry.outputs : Untraced(entry.outputs);
   const Backward backward(Call(*this, op, inputs, entry.attrs, entry.output_count), outputs,
                           upstreams);
-  if (op.fast_bp && !traced && emitter_.WantsFusedKernels()) {
+  if (op.fast_bp && !traced && emitter_.WantsFused()) {
     Exprs gradients = op.fast_bp(backward);
     if (!gradients.empty()) return gradients;
   }

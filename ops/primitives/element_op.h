@@ -1,7 +1,7 @@
 // The element-wise work and the reductions that a program is made of, beside its primitives.
 #pragma once
 
-#include <cstdint>
+#include "graph/dtype.h"
 
 namespace flatgrad::ops {
 
@@ -81,6 +81,13 @@ inline constexpr int kElementOpCount = static_cast<int>(ElementOp::kMovingAverag
 constexpr bool IsComparison(ElementOp op) {
   return op >= ElementOp::kEqual && op <= ElementOp::kLessEqual;
 }
+
+// What each op means, for one element. `dtype` is the operands', to which the result is then cast.
+// Comparisons give 0 or 1.
+double ApplyToScalars(ElementOp op, DType dtype, double a, double b, double c);
+int64_t ApplyToScalars(ElementOp op, DType dtype, int64_t a, int64_t b, int64_t c);
+
+[[noreturn]] void RefuseDivisionByZero();
 
 enum class ReduceOp : uint8_t { kSum, kProduct, kMaximum, kMinimum };  // A NaN wins.
 

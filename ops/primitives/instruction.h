@@ -56,7 +56,7 @@ class Emitter {
   virtual bool IsConstant(Id /*value*/) const { return false; }
   virtual std::optional<double> Uniform(Id /*value*/) const { return std::nullopt; }
   virtual std::optional<Ints> Transposed(Id /*value*/) const { return std::nullopt; }
-  virtual bool WantsFusedKernels() const { return false; }
+  virtual bool WantsFused() const { return false; }
   virtual bool Supports(const Primitive& /*fused*/, DType /*dtype*/) const { return false; }
 
   // Bounds the loops that run while ops expand; null for none.

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/refusal.h"
-#include "ops/primitives/scalar_maths.h"
 #include "ops/primitives/strides.h"
 
 namespace flatgrad::ops {

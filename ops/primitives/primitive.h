@@ -11,9 +11,8 @@
 //   Parameters()        all its fields, by which it prints and by which equal uses merge
 //   Flops(inputs)       its arithmetic. With the bytes that it moves, this estimates its time
 //   kFused              it stands for a definition in other ops, which serves where a back end
-//   lacks
-//                       it. The results that only its partner reads mean what that back end makes
-//                       them mean, so no reference loop takes its place
+//                       lacks it. The results that only its partner reads mean what that back end
+//                       makes them mean, so no reference loop takes its place
 //   kSkipsResults       Reference takes null for a result that nobody reads
 // A back end's own primitives, which only it emits, have no Reference.
 #pragma once

@@ -1,6 +1,7 @@
 #include "ops/primitives/program.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
@@ -57,6 +58,12 @@ bool Layout::IsDense() const {
   return true;
 }
 
+Ids Program::Line::results() const {
+  Ids ids(result_count);
+  std::iota(ids.begin(), ids.end(), first_result);
+  return ids;
+}
+
 bool Program::ShowsWholeRoot(Id value) const {
   const Value& view = values[value];
   return view.root == value ||
@@ -93,7 +100,7 @@ std::string ToString(const Program& program, absl::Span<const int> lines,
   std::string text;
   for (const int index : lines) {
     const Program::Line& line = program.lines[index];
-    for (Id id = line.first_result; id < line.first_result + line.result_count; ++id) {
+    for (const Id id : line.results()) {
       const std::string& name = names.emplace(id, absl::StrCat("%", names.size())).first->second;
       absl::StrAppend(&text, id > line.first_result ? ", " : "", name, ": ",
                       flatgrad::ToString(program.values[id].type));

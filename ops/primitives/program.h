@@ -37,6 +37,8 @@ struct Program {
     int result_count = 1;
     int origin = -1;          // The graph's node that it came from; a backward one is a `_bp` node.
     bool recomputes = false;  // It repeats an earlier line to save memory, and must stay this late.
+
+    Ids results() const;
   };
 
   std::deque<Value> values;
@@ -44,6 +46,9 @@ struct Program {
   std::vector<Tensor> constants;
 
   const Line& LineOf(Id value) const { return lines[values[value].line]; }
+  Form FormOf(Id value) const { return LineOf(value).instruction.form; }
+  // The stored tensor that a value looks into, if its form is kConstant.
+  const Tensor& ConstantOf(Id value) const { return constants[LineOf(value).instruction.ints[0]]; }
   // Whether a value shows all of its root, in the root's order.
   bool ShowsWholeRoot(Id value) const;
   Types TypesOf(absl::Span<const Id> ids) const;

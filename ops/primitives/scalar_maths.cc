@@ -1,18 +1,19 @@
-#include "ops/primitives/scalar_maths.h"
-
+// What each op of element_op.h means, for one element.
 #include <cmath>
 #include <numbers>
 
+#include "ops/primitives/element_op.h"
 #include "ops/primitives/primitive.h"
 
 namespace flatgrad::ops {
 namespace {
 
+using primitives::Chain;
+
 double NormalCdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
 double NormalDensity(double x) {
   return std::exp(-0.5 * x * x) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
 }
-using primitives::Chain;
 
 double FloorMod(double a, double b) {
   const double remainder = std::fmod(a, b);

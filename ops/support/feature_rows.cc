@@ -19,7 +19,7 @@ Expr Probit(Expr p) {
 
 Expr FeatureRows(Expr x) {
   Require(x.rank() == 1 || x.rank() == 2, "x must be [rows, features], but is ", ToString(x));
-  return x.rank() == 1 ? ExpandDims(x, 0) : x;
+  return WithRank(x, 2);
 }
 
 Expr TableFor(Expr rows, Expr table, const char* name) {

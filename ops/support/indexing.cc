@@ -7,12 +7,6 @@
 
 namespace flatgrad::ops {
 
-Op MovingData(Op op) {
-  op.dtypes = kAllTypes;
-  op.moves_data = true;
-  return op;
-}
-
 Ints RequiredInts(const Call& call, size_t index, absl::string_view name) {
   std::optional<Ints> list = call.IntsFrom(index, name);
   if (!list) Refuse("the op needs ", Quoted(name), ", as an attribute or as input ", index);
@@ -36,15 +30,6 @@ Expr LineByLine(Expr x, int axis) {
   return Reshape(x, {SizeOfAxes(x, 0, axis), 1, x.dim(axis), SizeOfAxes(x, axis + 1, x.rank())});
 }
 
-Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype) {
-  return Reshape(Arange(beside, count, dtype), WithSize(Shape(rank, 1), axis, count));
-}
-
-Expr Widened(Expr x) {
-  if (IsFloat(x.dtype())) return IsHalf(x.dtype()) ? Cast(x, kFloat32) : x;
-  return x.dtype() == kUInt64 ? x : Cast(x, kInt64);
-}
-
 Expr AsIndices(Expr indices) {
   if (indices.dtype() != kUInt64) return Cast(indices, kInt64);
   const Tensor largest = Tensor::FromInts({kUInt64, {}}, {std::numeric_limits<int64_t>::max()});
@@ -63,6 +48,15 @@ Expr Put(Expr table, Expr indices, Expr updates, primitives::Combine combine) {
 Expr PutOnZeros(int64_t size, Expr indices, Expr updates) {
   const Attrs attrs = {{"combine", static_cast<int>(primitives::Combine::kAdd)}, {"size", size}};
   return Cast(Apply("put", {indices, Widened(updates)}, attrs), updates.dtype());
+}
+
+void RequireCorner(Expr indices, Expr x, int axis) {
+  for (int other = 0; other < x.rank(); ++other) {
+    if (indices.rank() == x.rank() && (other == axis || indices.dim(other) <= x.dim(other)))
+      continue;
+    Refuse("indices ", ToString(indices), " must have the rank of ", ToString(x),
+           ", and be no larger on any axis but ", axis);
+  }
 }
 
 Expr Gather(Expr x, Expr indices, int64_t axis) {

@@ -8,9 +8,6 @@ namespace flatgrad::ops {
 
 using primitives::WithSize;
 
-// Marks an op that takes every dtype and does no arithmetic on it.
-Op MovingData(Op op);
-
 // A list that the op needs, as operand `index` or as the attribute `name`.
 Ints RequiredInts(const Call& call, size_t index, absl::string_view name);
 
@@ -24,10 +21,6 @@ int64_t SizeOfAxes(Expr x, int first, int end);
 Expr AroundAxis(Expr x, int axis);
 // x as [outer, 1, size, inner], where every line has indices of its own.
 Expr LineByLine(Expr x, int axis);
-// 0, 1, ..., count - 1 along `axis` of an array of `rank` axes, whose other sizes are 1.
-Expr ArangeAlong(Expr beside, int64_t count, int axis, int rank, DType dtype = kInt64);
-// x in the dtype that holds it exactly among float32, float64, int64 and uint64.
-Expr Widened(Expr x);
 // Any integers as int64. Those too large saturate, and so stay out of range.
 Expr AsIndices(Expr indices);
 
@@ -37,6 +30,9 @@ Expr AsIndices(Expr indices);
 Expr Take(Expr table, Expr indices);
 Expr Put(Expr table, Expr indices, Expr updates, primitives::Combine combine);
 Expr PutOnZeros(int64_t size, Expr indices, Expr updates);  // Adds the updates up.
+
+// Refuses indices that are not within x on every axis but one, for the ops on single elements.
+void RequireCorner(Expr indices, Expr x, int axis);
 
 Expr Gather(Expr x, Expr indices, int64_t axis);
 // Row-major positions in `shape` of the coordinates along the last axis, which goes away.

@@ -8,26 +8,24 @@ namespace {
 using primitives::Cell;
 using primitives::RecurrenceShape;
 
-std::optional<Cell> FusedCell(const Call& call) {
-  using Names = std::vector<std::string>;
-  if (!Supports(primitives::Recurrence(), call[kInput]) || call.Has("clip") ||
-      call.Has("cell_clip") || call.Bool("input_forget"))
-    return {};
-  const std::string& cell = call.String("cell");
-  const Names activations = call.attr("activations").AsStrings();
-  if (activations == Names{"tanh"}) return Cell::kTanh;
-  if (activations == Names{"relu"}) return Cell::kRelu;
-  if (activations == Names{"sigmoid", "tanh"})
-    return cell == "gru" ? Cell::kGru : Cell::kGruResetAfter;
-  if (activations == Names{"sigmoid", "tanh", "tanh"} && !call[kExtra]) return Cell::kLstm;
-  return {};
-}
-
 std::optional<RecurrenceShape> FusedShape(const Call& call) {
-  const std::optional<Cell> cell = FusedCell(call);
-  if (!cell) return {};
+  using Names = std::vector<std::string>;
   const Expr x = call[kInput];
-  return {{*cell, x.dim(0), x.dim(1), call[kWeights].dim(1), call.Bool("reverse"), x.dim(2)}};
+  if (!Supports(primitives::Recurrence(), x) || call.Has("clip") || call.Has("cell_clip") ||
+      call.Bool("input_forget")) {
+    return {};
+  }
+  const auto of = [&](Cell cell) -> RecurrenceShape {
+    return {cell, x.dim(0), x.dim(1), call[kWeights].dim(1), call.Bool("reverse"), x.dim(2)};
+  };
+  const Names activations = call.attr("activations").AsStrings();
+  if (activations == Names{"tanh"}) return of(Cell::kTanh);
+  if (activations == Names{"relu"}) return of(Cell::kRelu);
+  if (activations == Names{"sigmoid", "tanh"}) {
+    return of(call.String("cell") == "gru" ? Cell::kGru : Cell::kGruResetAfter);
+  }
+  if (activations == Names{"sigmoid", "tanh", "tanh"} && !call[kExtra]) return of(Cell::kLstm);
+  return {};
 }
 
 template <typename Pass>

@@ -1,6 +1,4 @@
 // The definition of a recurrence: a few ops for each step.
-#include <algorithm>
-
 #include "absl/strings/match.h"
 #include "ops/support/recurrence.h"
 
@@ -9,7 +7,7 @@ namespace {
 
 constexpr int64_t kMaxUnrolledSteps = 100'000;
 
-Expr Clamp(Expr x, double low, double high) {
+Expr Clipped(Expr x, double low, double high) {
   return Where(x < low, low, Where(x > high, high, x));
 }
 
@@ -25,7 +23,7 @@ constexpr Activation kActivations[] = {
     {"scaledtanh", 2, 1, 1,
      [](Expr x, double alpha, double beta) { return alpha * Tanh(beta * x); }},
     {"hardsigmoid", 2, 0.2, 0.5,
-     [](Expr x, double alpha, double beta) { return Clamp(alpha * x + beta, 0, 1); }},
+     [](Expr x, double alpha, double beta) { return Clipped(alpha * x + beta, 0, 1); }},
     {"elu", 1, 1, 0,
      [](Expr x, double alpha, double) { return Where(x > 0, x, alpha * Apply("expm1", {x})); }},
     {"softsign", 0, 0, 0, [](Expr x, double, double) { return x / (1 + Abs(x)); }},
@@ -68,7 +66,7 @@ class CellDefinition {
   }
 
   Expr Limited(Expr x, absl::string_view limit) const {
-    return call_.Has(limit) ? Clamp(x, -call_.Float(limit), call_.Float(limit)) : x;
+    return call_.Has(limit) ? Clipped(x, -call_.Float(limit), call_.Float(limit)) : x;
   }
 
   Expr Gate(size_t activation, Expr x) const { return Activate(activation, Limited(x, "clip")); }
@@ -118,8 +116,8 @@ const Activation& FindActivation(absl::string_view name) {
   std::string known;
   for (const Activation& activation : kActivations) {
     if (absl::EqualsIgnoreCase(name, activation.name)) return activation;
+    absl::StrAppend(&known, " ", activation.name);
   }
-  for (const Activation& activation : kActivations) absl::StrAppend(&known, " ", activation.name);
   Refuse("the activation ", Quoted(name), " is unknown. The choices are:", known, ".");
 }
 

@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/compile/fold_constants.h"

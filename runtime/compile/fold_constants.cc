@@ -2,8 +2,6 @@
 
 #include <xxhash.h>
 
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
 
 namespace flatgrad::runtime {
@@ -45,16 +43,15 @@ class Keys {
       absl::StrAppend(&text, ";", key.first, " ", key.second, ToString(value.type),
                       ToString(value.strides), value.offset);
     }
-    for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
+    for (const Id result : line.results()) {
       absl::StrAppend(&text, ">", ToString(program_.values[result].type));
       keys_[result] = Digest(text);
     }
   }
 
   Key Of(Id root) const {
-    const ops::Instruction& source = program_.LineOf(root).instruction;
-    if (source.form != Form::kConstant) return keys_.at(root);
-    const Tensor& tensor = program_.constants[source.ints[0]];
+    if (program_.FormOf(root) != Form::kConstant) return keys_.at(root);
+    const Tensor& tensor = program_.ConstantOf(root);
     if (tensor.bytes() > kMaxDigestedBytes) return {0, reinterpret_cast<uintptr_t>(tensor.data())};
     return Digest({tensor.data<char>(), static_cast<size_t>(tensor.bytes())});
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/joined.h"
+
 namespace flatgrad::runtime {
 namespace {
 
@@ -22,8 +24,7 @@ void AddCuts(const ops::Traversal& walk, Ints& cuts) {
 // The cuts of both, if one iteration space has them all.
 std::optional<Ints> JoinCuts(Ints cuts, IntSpan more) {
   cuts.insert(cuts.end(), more.begin(), more.end());
-  std::ranges::sort(cuts);
-  cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
+  SortDistinct(cuts);
   for (size_t i = 1; i < cuts.size(); ++i) {
     if (cuts[i] % cuts[i - 1] != 0) return std::nullopt;
   }

@@ -9,7 +9,7 @@ Liveness FindLive(const Program& program, absl::Span<const Id> outputs, const Kn
   std::vector<bool> runs(program.lines.size());
   const auto need = [&](Id id) {
     const Program::Value& value = program.values[id];
-    const Form form = program.lines[value.line].instruction.form;
+    const Form form = program.FormOf(id);
     if (form == Form::kInput || form == Form::kConstant || value.type.size() == 0) return;
     if (value.constant && known.contains(value.root)) return;
     live.computed[value.root] = true;

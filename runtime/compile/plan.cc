@@ -5,6 +5,14 @@
 #include "base/free_memory.h"
 
 namespace flatgrad::runtime {
+namespace {
+
+[[noreturn]] void RefuseInUsersNames(const Plan& plan, const LineRefusal& line) {
+  if (line.origin < 0) throw Refusal{line.status};
+  throw Refusal{Within(Describe(plan.graph->nodes[line.origin]), line.status)};
+}
+
+}  // namespace
 
 PlanRun::PlanRun(const Plan& plan)
     : plan_(plan),
@@ -48,8 +56,7 @@ bool PlanRun::Run(ops::Buffers buffers, const ops::RunControl& control) {
     execution_->Run(buffers, control);
     execution_->Wait();
   } catch (const LineRefusal& line) {
-    OrRefuse(line.origin < 0 ? line.status
-                             : Within(Describe(plan_.graph->nodes[line.origin]), line.status));
+    RefuseInUsersNames(plan_, line);
   } catch (const GuardChanged& changed) {
     const auto guard = std::ranges::find(guarded_, changed.value, &Tensor::data<std::byte>);
     if (guard == guarded_.end())
@@ -70,10 +77,17 @@ std::vector<Tensor> PlanRun::GuardsSeen() const {
 }
 
 Profile PlanRun::Measure(absl::Span<const Tensor> inputs, double seconds) && {
+  constexpr char kChanged[] = "a value that decides a shape changed during the run";
   std::vector<Tensor> outputs;
-  Require(Run(inputs, outputs), "a value that decides a shape changed during the run");
+  Require(Run(inputs, outputs), kChanged);
   execution_ = nullptr;  // Its memory makes room for the timed one's.
-  return plan_.executable->Measure({inputs_.data(), outputs_.data()}, seconds);
+  try {                  // A custom op may behave otherwise in a later run.
+    return plan_.executable->Measure({inputs_.data(), outputs_.data()}, seconds);
+  } catch (const LineRefusal& line) {
+    RefuseInUsersNames(plan_, line);
+  } catch (const GuardChanged&) {
+    Refuse(kChanged);
+  }
 }
 
 }  // namespace flatgrad::runtime

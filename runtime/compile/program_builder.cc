@@ -24,15 +24,10 @@ bool ProgramBuilder::LineKey::operator()(HashedLine a, HashedLine b) const {
   if (a.hash != b.hash) return false;
   const Program::Line& first = program->lines[a.line];
   const Program::Line& second = program->lines[b.line];
-  if (first.instruction != second.instruction || first.result_count != second.result_count)
-    return false;
-  for (int i = 0; i < first.result_count; ++i) {
-    if (program->values[first.first_result + i].type !=
-        program->values[second.first_result + i].type) {
-      return false;
-    }
-  }
-  return true;
+  return first.instruction == second.instruction &&
+         std::ranges::equal(first.results(), second.results(), [&](Id x, Id y) {
+           return program->values[x].type == program->values[y].type;
+         });
 }
 
 ProgramBuilder::ProgramBuilder(const Backend& backend, Evaluate evaluate,
@@ -63,17 +58,14 @@ Ids ProgramBuilder::AddLine(ops::Instruction instruction, absl::Span<const Tenso
     program_.lines.pop_back();
     program_.values.resize(first);
   }
-  Ids ids;
-  for (size_t i = 0; i < results.size(); ++i)
-    ids.push_back(program_.lines[kept].first_result + static_cast<Id>(i));
-  return ids;
+  return program_.lines[kept].results();
 }
 
 Ids ProgramBuilder::FoldOrAddLine(ops::Instruction instruction,
                                   absl::Span<const TensorType> results) {
   const auto small = [](const TensorType& type) { return type.size() <= kMaxEagerElements; };
   const auto known = [&](Id x) {
-    return program_.LineOf(x).instruction.form == Form::kConstant && small(TypeOf(x));
+    return program_.FormOf(x) == Form::kConstant && small(TypeOf(x));
   };
   if (!std::ranges::all_of(instruction.inputs, known) || !std::ranges::all_of(results, small)) {
     return AddLine(std::move(instruction), results);
@@ -92,8 +84,8 @@ std::vector<Tensor> ProgramBuilder::Fold(ops::Instruction instruction,
   if (!instruction.primitive || !instruction.primitive->needs_its_backend()) {
     return ops::Interpret(instruction, inputs, results);
   }
-  ProgramBuilder alone(backend_, evaluate_,
-                       control_);  // So the cost is not that of the whole program.
+  // Alone, so that the cost is not that of the whole program.
+  ProgramBuilder alone(backend_, evaluate_, control_);
   std::ranges::transform(inputs, instruction.inputs.begin(),
                          [&](const Tensor& input) { return alone.Constant(input); });
   std::vector<Tensor> values;
@@ -106,7 +98,7 @@ std::vector<Tensor> ProgramBuilder::Fold(ops::Instruction instruction,
 
 Tensor ProgramBuilder::Stored(Id value) const {
   const Program::Value& view = at(value);
-  const Tensor& root = program_.constants[program_.LineOf(value).instruction.ints[0]];
+  const Tensor& root = program_.ConstantOf(value);
   return view.root == value ? root
                             : ops::GatherStrided(root, view.type.shape, view.strides, view.offset);
 }
@@ -143,8 +135,7 @@ std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
   absl::flat_hash_set<Id> taken;
   std::vector<Id> outputs;
   for (const Id value : values) {
-    const bool computed =
-        program_.LineOf(value).instruction.form != Form::kInput && !IsConstant(value);
+    const bool computed = program_.FormOf(value) != Form::kInput && !IsConstant(value);
     if (computed && program_.ShowsWholeRoot(value) && taken.insert(at(value).root).second) {
       outputs.push_back(value);
     } else {
@@ -156,7 +147,7 @@ std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
 }
 
 Tensor ProgramBuilder::Read(Id value) {
-  if (program_.LineOf(value).instruction.form == Form::kConstant) return Stored(value);
+  if (program_.FormOf(value) == Form::kConstant) return Stored(value);
   if (const auto found = read_.find(value); found != read_.end()) return found->second;
   const Id dense = program_.ShowsWholeRoot(value) ? at(value).root : Copy(value);
   const Tensor contents = evaluate_(program_, dense);
@@ -175,13 +166,12 @@ void ProgramBuilder::Expect(Id value, Tensor contents) {
 }
 
 std::optional<double> ProgramBuilder::Uniform(Id value) const {
-  const ops::Instruction& source = program_.LineOf(value).instruction;
   const Program::Value& view = at(value);
-  if (source.form != Form::kConstant || view.type.size() == 0 ||
+  if (program_.FormOf(value) != Form::kConstant || view.type.size() == 0 ||
       std::ranges::count(view.strides, 0) != std::ssize(view.strides)) {
     return std::nullopt;
   }
-  return program_.constants[source.ints[0]].DoubleAt(view.offset);
+  return program_.ConstantOf(value).DoubleAt(view.offset);
 }
 
 std::optional<Ints> ProgramBuilder::Transposed(Id value) const {

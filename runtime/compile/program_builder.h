@@ -63,7 +63,7 @@ class ProgramBuilder final : public ops::Emitter {
   bool IsConstant(Id value) const override { return at(value).constant; }
   std::optional<double> Uniform(Id value) const override;
   std::optional<Ints> Transposed(Id value) const override;
-  bool WantsFusedKernels() const override { return true; }
+  bool WantsFused() const override { return true; }
   bool Supports(const ops::Primitive& fused, DType dtype) const override {
     return backend_.Supports(fused, dtype);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/joined.h"
 #include "ops/primitives/strides.h"
 #include "runtime/compile/program_builder.h"
 
@@ -42,8 +43,7 @@ Ints ProgramBuilder::CommonOrder(const Ids& operands) const {
   for (const Id operand : operands) {
     const Program::Value& value = at(operand);
     if (std::ranges::count(value.strides, 0) != std::ranges::count(value.type.shape, 1)) continue;
-    const int weight =
-        value.constant || program_.LineOf(operand).instruction.form == Form::kInput ? 2 : 3;
+    const int weight = value.constant || program_.FormOf(operand) == Form::kInput ? 2 : 3;
     Ints order = ops::MemoryOrder(value.strides);
     if (order == candidate) {
       lead += weight;
@@ -136,8 +136,7 @@ std::optional<Id> ProgramBuilder::ApplyToPieces(const ops::Instruction& instruct
   if (axis < 0) return std::nullopt;
   const bool of_gradients = adds && has_zeros && PiecesOf(instruction.inputs[0]) != nullptr &&
                             PiecesOf(instruction.inputs[1]) != nullptr;
-  std::ranges::sort(ends);
-  ends.erase(std::unique(ends.begin(), ends.end()), ends.end());
+  SortDistinct(ends);
   if (!of_gradients && type.size() < kMinPieceElements * std::ssize(ends)) return std::nullopt;
 
   Ids results;

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "absl/hash/hash.h"
-#include "ops/primitives/interpret.h"
 #include "ops/primitives/strides.h"
 #include "runtime/compile/program_builder.h"
 

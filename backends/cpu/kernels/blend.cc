@@ -65,11 +65,10 @@ void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, c
 
 void Blend(const Blending& blending, BlendPart part, const int64_t* indices, const std::byte* first,
            const std::byte* second, std::byte* result, const Workers& workers) {
-  const auto run = [&]<typename T>(T) {
+  primitives::VisitFloat(blending.dtype, [&]<typename T>(T) {
     BlendAs(blending, part, indices, reinterpret_cast<const T*>(first),
             reinterpret_cast<const T*>(second), reinterpret_cast<T*>(result), workers);
-  };
-  blending.dtype == kFloat64 ? run(double{}) : run(float{});
+  });
 }
 
 }  // namespace flatgrad::kernels

@@ -1,7 +1,5 @@
 #include "backends/cpu/kernels/conv.h"
 
-#include <vector>
-
 #include "backends/cpu/kernels/conv_methods.h"
 #include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/kernels/winograd_loops.h"

@@ -34,16 +34,6 @@ enum class ConvMethod : uint8_t {
 bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass);
 ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes);
 
-// What a kernel asks of its caller, as in lowering/kernel.h.
-struct ConvNeeds {
-  int64_t scratch_bytes = 0;
-  int64_t thread_scratch_bytes = 0;
-  int64_t epilogue_parts = 0;  // 0 if it takes no epilogue.
-  bool splits = false;
-  // Whether Pack and a packed run beat a plain run, even for weights that are used once.
-  bool prefers_packed = false;
-};
-
 template <typename T>
 struct ConvCall {
   const T* first;
@@ -60,16 +50,18 @@ class Conv {
  public:
   virtual ~Conv() = default;
 
-  const ConvNeeds& needs() const { return needs_; }
+  const Needs& needs() const { return needs_; }
   virtual void Run(const ConvCall<T>& call) const = 0;
 
   // Lays the weights out for this pass and method. The layout holds for any batch and image size,
   // on this instruction set. A kernel that takes only plain weights has no packed elements.
   virtual int64_t packed_elements() const { return 0; }
   virtual void Pack(const T* /*weights*/, T* /*packed*/, const Workers& /*workers*/) const {}
+  // Whether Pack and a packed run beat a plain run, even for weights that are used once.
+  virtual bool prefers_packed() const { return false; }
 
  protected:
-  ConvNeeds needs_;
+  Needs needs_;
 };
 
 template <typename T>

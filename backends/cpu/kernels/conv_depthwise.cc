@@ -74,16 +74,16 @@ class DepthwiseConv final : public Conv<T> {
         for (int64_t c = slice.begin; c < slice.end; ++c)
           *to++ = call.second[c * slicing_.taps + tap];
       }
-      multiply_({.a = patch,
-                 .a_rows = phase.pixel_offsets.data(),
-                 .a_depths = phase.tap_offsets.data(),
-                 .b = weights,
-                 .c = call.result + patches.FirstTarget(origin) * channels + slice.begin,
-                 .c_rows = targets_[index].data(),
-                 .rows = patches.PixelCount(origin, phase),
-                 .columns = slice.size(),
-                 .depth = std::ssize(phase.taps)},
-                slice.size());
+      loops_.lanewise({.a = patch,
+                       .a_rows = phase.pixel_offsets.data(),
+                       .a_depths = phase.tap_offsets.data(),
+                       .b = weights,
+                       .c = call.result + patches.FirstTarget(origin) * channels + slice.begin,
+                       .c_rows = targets_[index].data(),
+                       .rows = patches.PixelCount(origin, phase),
+                       .columns = slice.size(),
+                       .depth = std::ssize(phase.taps)},
+                      slice.size());
     }
     if (call.epilogue == nullptr) return;
     patches.ForEachRun(origin, [&](Interval pixels) {
@@ -92,7 +92,7 @@ class DepthwiseConv final : public Conv<T> {
     });
   }
 
-  LanewiseProductLoop<T> multiply_ = FindLanewiseProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   Slicing<T> slicing_;
   std::vector<std::vector<int64_t>> targets_;  // For each phase, in elements.
 };
@@ -135,7 +135,7 @@ class DepthwiseWeightGradient final : public Conv<T> {
       patches.Fill(origin, call.first + slice.begin, channels, slice.size(), patch);
       const int64_t pixels = patches.PixelCount(origin, walk);
       for (int64_t first = 0; first < pixels; first += kDepth) {
-        multiply_(
+        loops_.lanewise(
             {.a = patch,
              .a_rows = walk.tap_offsets.data(),
              .a_depths = walk.pixel_offsets.data() + first,
@@ -155,7 +155,7 @@ class DepthwiseWeightGradient final : public Conv<T> {
     }
   }
 
-  LanewiseProductLoop<T> multiply_ = FindLanewiseProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   Slicing<T> slicing_;
   std::vector<int64_t> sum_rows_;
   int64_t part_blocks_ = 1;

@@ -43,10 +43,12 @@ class DirectConv final : public Conv<T> {
     const int64_t tasks = patches_.blocks() * strips_;
     this->needs_ = {.thread_scratch_bytes = (PatchRoom() + WholeLines<T>(room)) * kBytes,
                     .epilogue_parts = tasks,
-                    .splits = tasks > 1,
-                    .prefers_packed = patches_.blocks() > 1 || patches_.phases().size() > 1};
+                    .splits = tasks > 1};
   }
 
+  bool prefers_packed() const override {
+    return patches_.blocks() > 1 || patches_.phases().size() > 1;
+  }
   int64_t packed_elements() const override { return panels_.packed_elements(); }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);
@@ -116,20 +118,20 @@ class DirectConv final : public Conv<T> {
     T* result = call.result + patches_.FirstTarget(origin) * result_channels_ + columns.begin;
     for (int64_t first = 0; rows > 0 && first < panels_.channels(); first += tables.channels) {
       const Interval channels = {first, std::min(panels_.channels(), first + tables.channels)};
-      multiply_({.a = group + first,
-                 .a_rows = walk.pixel_offsets.data(),
-                 .a_depths = tables.depths.data(),
-                 .b = panels_.Rows(call, panel, phase, channels, patch + PatchRoom()),
-                 .c = result,
-                 .c_rows = tables.targets.data(),
-                 .rows = rows,
-                 .columns = columns.size(),
-                 .depth = channels.size() * std::ssize(walk.taps),
-                 .accumulate = first > 0});
+      loops_.multiply({.a = group + first,
+                       .a_rows = walk.pixel_offsets.data(),
+                       .a_depths = tables.depths.data(),
+                       .b = panels_.Rows(call, panel, phase, channels, patch + PatchRoom()),
+                       .c = result,
+                       .c_rows = tables.targets.data(),
+                       .rows = rows,
+                       .columns = columns.size(),
+                       .depth = channels.size() * std::ssize(walk.taps),
+                       .accumulate = first > 0});
     }
   }
 
-  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   int64_t source_channels_;
   int64_t result_channels_;
   Patches patches_;
@@ -229,16 +231,16 @@ class DirectWeightGradient final : public Conv<T> {
       for (int64_t j = 0; j < columns.size(); j += width) {
         const int64_t count = std::min(width, columns.size() - j);
         blocks_.pack({dy + j, {dy_step, 1}}, pixels, count, panel);
-        multiply_({.a = patch,
-                   .a_rows = offsets.patch.data(),
-                   .a_depths = walk.pixel_offsets.data(),
-                   .b = panel,
-                   .c = sums + j * rows,
-                   .c_rows = offsets.sums.data(),
-                   .rows = rows,
-                   .columns = RoundUp(count, blocks_.lanes),
-                   .depth = pixels,
-                   .accumulate = block > blocks.begin});
+        loops_.multiply({.a = patch,
+                         .a_rows = offsets.patch.data(),
+                         .a_depths = walk.pixel_offsets.data(),
+                         .b = panel,
+                         .c = sums + j * rows,
+                         .c_rows = offsets.sums.data(),
+                         .rows = rows,
+                         .columns = RoundUp(count, blocks_.lanes),
+                         .depth = pixels,
+                         .accumulate = block > blocks.begin});
       }
     }
 
@@ -252,7 +254,7 @@ class DirectWeightGradient final : public Conv<T> {
   }
 
   const GemmBlocks<T>& blocks_ = FindGemmBlocks<T>();
-  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   CopyLoop copy_ = FindCopyLoop(kBytes);
   ConvShape shape_;
   int64_t channels_;  // Of a tile.

@@ -20,6 +20,12 @@ constexpr int64_t WholeLines(int64_t count) {
   return RoundUp(count, kAlignmentBytes / sizeof(T));
 }
 
+// The same in an odd number of lines, so that planes fall into different sets of the cache.
+template <typename T>
+constexpr int64_t OddLines(int64_t count) {
+  return WholeLines<T>(count) | WholeLines<T>(1);
+}
+
 // Weight gradients whose pixels are cut into parts: part 0 sums into the result, the others into
 // scratch, and they are added in order.
 template <typename T>

@@ -29,8 +29,8 @@ class PlanarConv final : public Conv<T> {
                   .channels = channels_,
                   .pixels = kResultBytes / kBytes / filters_,
                   .patch_bytes = FindGemmBlocks<T>().block_elements * kBytes}),
-        x_step_(PlaneStep(patches_.patch_elements() / patches_.pixel_pitch() + lanes_)),
-        y_step_(PlaneStep(SpanOf(std::ssize(walk().pixel_offsets)))) {
+        x_step_(OddLines<T>(patches_.patch_elements() / patches_.pixel_pitch() + lanes_)),
+        y_step_(OddLines<T>(SpanOf(std::ssize(walk().pixel_offsets)))) {
     for (int64_t channel = 0; channel < channels_; ++channel) {
       for (const int64_t tap : walk().tap_offsets)
         offsets_.push_back(channel * x_step_ + tap / patches_.pixel_pitch());
@@ -51,7 +51,7 @@ class PlanarConv final : public Conv<T> {
                     .splits = parts_ > 1};
     if (forward_) return;
     direct_ = MakeDirectConv<T>(shape, pass);
-    for (const auto bytes : {&ConvNeeds::scratch_bytes, &ConvNeeds::thread_scratch_bytes}) {
+    for (const auto bytes : {&Needs::scratch_bytes, &Needs::thread_scratch_bytes}) {
       this->needs_.*bytes = std::max(this->needs_.*bytes, direct_->needs().*bytes);
     }
   }
@@ -71,8 +71,6 @@ class PlanarConv final : public Conv<T> {
   static constexpr int64_t kBytes = sizeof(T);
   static constexpr int64_t kResultBytes = 24 << 10;  // The planes of y stay in the L1 cache.
 
-  // An odd number of cache lines, so that the planes fall into different sets of the cache.
-  static int64_t PlaneStep(int64_t pixels) { return WholeLines<T>(pixels) | WholeLines<T>(1); }
   const Patches::Phase& walk() const { return patches_.phases()[0]; }
   int64_t PlaceOf(int64_t pixel) const {
     return walk().pixel_offsets[pixel] / patches_.pixel_pitch();
@@ -131,7 +129,7 @@ class PlanarConv final : public Conv<T> {
     }
   }
 
-  const PlanarLoops<T>& loops_ = FindPlanarLoops<T>();
+  PlanarLoops<T> loops_ = FindPlanarLoops();
   CopyLoop copy_ = FindCopyLoop(kBytes);
   int64_t lanes_ = FindGemmBlocks<T>().lanes;
   bool forward_;

@@ -45,10 +45,10 @@ class ScatterConv final : public Conv<T> {
     this->needs_ = {
         .thread_scratch_bytes = (BandRoom() + WholeLines<T>(line_weights_)) * int64_t{sizeof(T)},
         .epilogue_parts = tasks,
-        .splits = tasks > 1,
-        .prefers_packed = true};
+        .splits = tasks > 1};
   }
 
+  bool prefers_packed() const override { return true; }
   int64_t packed_elements() const override {
     return depth().kernel * height().kernel * line_weights_;
   }
@@ -126,7 +126,7 @@ class ScatterConv final : public Conv<T> {
       const T* weights = call.packed ? call.second + line * line_weights_ : band + BandRoom();
       const Rows& rows = rows_.at(reaching.size());
       for (int64_t first = 0; first < columns_; first += blocks_.panel_columns) {
-        multiply_(
+        loops_.multiply(
             {.a = dy + reaching.begin * width().output * shape_.out_channels,
              .a_rows = rows.upstream.data(),
              .a_depths = depths_.data(),
@@ -165,7 +165,7 @@ class ScatterConv final : public Conv<T> {
   }
 
   const GemmBlocks<T>& blocks_ = FindGemmBlocks<T>();
-  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   ConvShape shape_;
   int64_t columns_;
   int64_t line_weights_;  // Packed.

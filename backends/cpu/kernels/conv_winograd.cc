@@ -74,8 +74,7 @@ struct PlaneSets {
   int64_t channels = 1;  // All of them.
   int64_t piece = 1;     // In whole vectors.
 
-  // An odd number of cache lines, so that the planes fall into different sets of the cache.
-  int64_t plane_step() const { return WholeLines<T>(rows * piece) | WholeLines<T>(1); }
+  int64_t plane_step() const { return OddLines<T>(rows * piece); }
   int64_t count() const { return DivideRoundingUp(channels, piece); }
   int64_t elements() const { return count() * kWinogradPlanes * plane_step(); }
   Interval ChannelsOf(int64_t set) const { return Piece(channels, piece, set); }
@@ -135,10 +134,10 @@ class WinogradConv final : public Conv<T> {
     this->needs_ = {.scratch_bytes = shared_ ? inputs_.elements() * kBytes : 0,
                     .thread_scratch_bytes = own * kBytes,
                     .epilogue_parts = blocks_ * strips_,
-                    .splits = blocks_ * strips_ > 1,
-                    .prefers_packed = blocks_ > 1};
+                    .splits = blocks_ * strips_ > 1};
   }
 
+  bool prefers_packed() const override { return blocks_ > 1; }
   int64_t packed_elements() const override { return panels_.packed_elements(); }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);
@@ -224,7 +223,7 @@ class WinogradConv final : public Conv<T> {
   }
 
   const GemmBlocks<T>& gemm_ = FindGemmBlocks<T>();
-  const WinogradLoops<T>& loops_ = FindWinogradLoops<T>();
+  WinogradLoops<T> loops_ = FindWinogradLoops();
   bool flipped_;
   Tiling tiling_;
   WeightPanels<T> panels_;
@@ -359,7 +358,7 @@ class WinogradWeightGradient final : public Conv<T> {
   }
 
   const GemmBlocks<T>& gemm_ = FindGemmBlocks<T>();
-  const WinogradLoops<T>& loops_ = FindWinogradLoops<T>();
+  WinogradLoops<T> loops_ = FindWinogradLoops();
   CopyLoop copy_ = FindCopyLoop(kBytes);
   Tiling tiling_;
   PartialWeights<T> partials_;

@@ -5,7 +5,6 @@
 #include "backends/cpu/kernels/element_tables.h"
 #include "graph/scalar.h"
 #include "graph/trimming.h"
-#include "ops/primitives/scalar_maths.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/element_integers.cc"

@@ -2,7 +2,6 @@
 // op or dtype that is not its own.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "backends/cpu/kernels/elementwise.h"

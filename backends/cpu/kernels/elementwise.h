@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "graph/dtype.h"
 #include "ops/primitives/element_op.h"
 
 namespace flatgrad::kernels {

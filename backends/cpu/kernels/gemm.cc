@@ -218,28 +218,16 @@ Gemm<T>::Gemm(GemmShape shape)
     : blocks_(&FindGemmBlocks<T>()), plan_(PlanGemm(std::move(shape), *blocks_)) {}
 
 template <typename T>
-int64_t Gemm<T>::scratch_bytes() const {
-  if (plan_.depths.parts == 1) return 0;
-  return (plan_.depths.parts - 1) *
-         RoundUp(plan_.shape.m * plan_.shape.n * sizeof(T), kAlignmentBytes);
-}
-
-template <typename T>
-int64_t Gemm<T>::thread_scratch_bytes() const {
-  return RoundUp((plan_.right_room + plan_.left_room) * sizeof(T), kAlignmentBytes);
-}
-
-template <typename T>
-int64_t Gemm<T>::epilogue_parts() const {
-  if (plan_.depths.parts > 1) return DivideRoundingUp(plan_.shape.m, SumRows(plan_));
-  return plan_.batches.parts * plan_.columns.parts * plan_.rows.parts;
-}
-
-template <typename T>
-double Gemm<T>::flops() const {
+Needs Gemm<T>::needs() const {
   const GemmShape& shape = plan_.shape;
-  return 2 * static_cast<double>(plan_.batches.size * shape.m * shape.n) *
-         static_cast<double>(shape.k);
+  const int64_t partials = plan_.depths.parts - 1;
+  const int64_t parts = partials > 0 ? DivideRoundingUp(shape.m, SumRows(plan_))
+                                     : plan_.batches.parts * plan_.columns.parts * plan_.rows.parts;
+  const int64_t room = plan_.right_room + plan_.left_room;
+  return {.scratch_bytes = partials * RoundUp(shape.m * shape.n * sizeof(T), kAlignmentBytes),
+          .thread_scratch_bytes = RoundUp(room * sizeof(T), kAlignmentBytes),
+          .epilogue_parts = parts,
+          .splits = parts > 1 || partials > 0};
 }
 
 template <typename T>

@@ -19,12 +19,7 @@ class Gemm {
  public:
   explicit Gemm(GemmShape shape);
 
-  // As in lowering/kernel.h.
-  int64_t scratch_bytes() const;
-  int64_t thread_scratch_bytes() const;
-  int64_t epilogue_parts() const;
-  bool splits() const { return epilogue_parts() > 1 || plan_.depths.parts > 1; }
-  double flops() const;
+  Needs needs() const;
   const GemmPlan& plan() const { return plan_; }
 
   // Overwrites c, which overlaps neither operand. The epilogue sees it as [batches * m, n].

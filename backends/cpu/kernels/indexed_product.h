@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/per_float.h"
+
 namespace flatgrad::kernels {
 
 // c[c_rows[i] + j] = the sum over k, in order, of a[a_rows[i] + a_depths[k]] * b[k][j].
@@ -21,28 +23,16 @@ struct IndexedProduct {
   bool accumulate;  // Adds to c, row by row, so that rows may overlap.
 };
 
-// The same for each column on its own, as depthwise convolution needs:
-// c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_depths[k] + j] * b[k * b_step + j].
-// It reads `a` in whole vectors, and takes any number of columns.
 template <typename T>
-using LanewiseProductLoop = void (*)(const IndexedProduct<T>& product, int64_t b_step);
-
-template <typename T>
-using IndexedProductLoop = void (*)(const IndexedProduct<T>& product);
+struct IndexedLoops {
+  void (*multiply)(const IndexedProduct<T>& product);
+  // The same for each column on its own, as depthwise convolution needs:
+  // c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_depths[k] + j] * b[k * b_step + j].
+  // It reads `a` in whole vectors, and takes any number of columns.
+  void (*lanewise)(const IndexedProduct<T>& product, int64_t b_step);
+};
 
 // For the best instruction set of this CPU.
-template <typename T>
-IndexedProductLoop<T> FindIndexedProduct();
-template <>
-IndexedProductLoop<float> FindIndexedProduct();
-template <>
-IndexedProductLoop<double> FindIndexedProduct();
-
-template <typename T>
-LanewiseProductLoop<T> FindLanewiseProduct();
-template <>
-LanewiseProductLoop<float> FindLanewiseProduct();
-template <>
-LanewiseProductLoop<double> FindLanewiseProduct();
+PerFloat<IndexedLoops> FindIndexedLoops();
 
 }  // namespace flatgrad::kernels

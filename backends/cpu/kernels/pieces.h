@@ -23,6 +23,18 @@ inline int64_t EvenLength(int64_t size, int64_t most, int64_t unit = 1) {
   return RoundUp(DivideRoundingUp(size, pieces), unit);
 }
 
+// For row-wise kernels. A part takes about 5 us, against the 1 us that a split costs. Each row has
+// a fixed cost of about 24 elements.
+constexpr int64_t RowsPerPart(int64_t columns) {
+  return std::max<int64_t>(1, 12288 / (columns + 24));
+}
+
+// Where a piece starts in an array that may be null.
+template <typename T>
+T* Offset(T* pointer, int64_t elements) {
+  return pointer == nullptr ? nullptr : pointer + elements;
+}
+
 // Cuts [0, size) into `parts` nearly equal ranges of whole units.
 struct Cut {
   int64_t size = 0;

@@ -115,8 +115,7 @@ void Correlate(const PlanarProduct<T>& product, const T* dy, T* dw) {
 template <typename T>
 constexpr PlanarLoops<T> kPlanarLoops = {Filter<T>, Correlate<T>};
 
-const PlanarLoops<float>* FloatPlanarLoops() { return &kPlanarLoops<float>; }
-const PlanarLoops<double>* DoublePlanarLoops() { return &kPlanarLoops<double>; }
+PerFloat<PlanarLoops> Loops() { return {kPlanarLoops<float>, kPlanarLoops<double>}; }
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
@@ -125,18 +124,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flatgrad::kernels {
 
-HWY_EXPORT(FloatPlanarLoops);
-HWY_EXPORT(DoublePlanarLoops);
+HWY_EXPORT(Loops);
 
-template <>
-const PlanarLoops<float>& FindPlanarLoops() {
-  return *HWY_DYNAMIC_DISPATCH(FloatPlanarLoops)();
-}
-
-template <>
-const PlanarLoops<double>& FindPlanarLoops() {
-  return *HWY_DYNAMIC_DISPATCH(DoublePlanarLoops)();
-}
+PerFloat<PlanarLoops> FindPlanarLoops() { return HWY_DYNAMIC_DISPATCH(Loops)(); }
 
 }  // namespace flatgrad::kernels
 #endif

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/per_float.h"
+
 namespace flatgrad::kernels {
 
 template <typename T>
@@ -25,11 +27,6 @@ struct PlanarLoops {
 };
 
 // For the best instruction set of this CPU.
-template <typename T>
-const PlanarLoops<T>& FindPlanarLoops();
-template <>
-const PlanarLoops<float>& FindPlanarLoops();
-template <>
-const PlanarLoops<double>& FindPlanarLoops();
+PerFloat<PlanarLoops> FindPlanarLoops();
 
 }  // namespace flatgrad::kernels

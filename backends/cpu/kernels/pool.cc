@@ -29,7 +29,7 @@ void AddToWinners(const T* y, const Winner<T>* winners, int64_t pixels, int64_t 
 }  // namespace
 
 template <typename T>
-Pool<T>::Pool(const PoolShape& shape) : loops_(&FindPoolLoops<T>()), shape_(shape) {
+Pool<T>::Pool(const PoolShape& shape) : shape_(shape) {
   const Window& window = shape.window;
   int64_t covered = std::max<int64_t>(shape.channels, 16);
   for (const WindowAxis& axis : window.axes) covered *= std::min(axis.kernel, axis.input);
@@ -92,12 +92,12 @@ void Pool<T>::Gather(void (*loop)(const PoolRun<T>&), const T* x, T* y, Winner<T
 
 template <typename T>
 void Pool<T>::Max(const T* x, T* y, Winner<T>* winners, const Workers& workers) const {
-  Gather(loops_->max, x, y, winners, workers);
+  Gather(loops_.max, x, y, winners, workers);
 }
 
 template <typename T>
 void Pool<T>::Sum(const T* x, T* y, const Workers& workers) const {
-  Gather(loops_->sum, x, y, nullptr, workers);
+  Gather(loops_.sum, x, y, nullptr, workers);
 }
 
 template <typename T>

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/per_float.h"
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/workers.h"
 #include "ops/primitives/window.h"
@@ -48,12 +49,7 @@ struct PoolLoops {
   void (*sum)(const PoolRun<T>& run);
 };
 
-template <typename T>
-const PoolLoops<T>& FindPoolLoops();
-template <>
-const PoolLoops<float>& FindPoolLoops();
-template <>
-const PoolLoops<double>& FindPoolLoops();
+PerFloat<PoolLoops> FindPoolLoops();
 
 template <typename T>
 class Pool {
@@ -80,7 +76,7 @@ class Pool {
   void Gather(void (*loop)(const PoolRun<T>&), const T* x, T* y, Winner<T>* winners,
               const Workers& workers) const;
 
-  const PoolLoops<T>* loops_;
+  PoolLoops<T> loops_ = FindPoolLoops();
   PoolShape shape_;
   int64_t grain_;      // Pixels of y in a task.
   int band_axis_ = 0;  // The first one along which there is more than one pixel.

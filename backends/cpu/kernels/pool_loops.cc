@@ -124,8 +124,7 @@ void MaxOfPixels(const PoolRun<T>& run) {
 template <typename T>
 constexpr PoolLoops<T> kLoops = {MaxOfPixels<T>, PoolPixels<Summing<T>, T>};
 
-const PoolLoops<float>* FloatPoolLoops() { return &kLoops<float>; }
-const PoolLoops<double>* DoublePoolLoops() { return &kLoops<double>; }
+PerFloat<PoolLoops> Loops() { return {kLoops<float>, kLoops<double>}; }
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
@@ -134,18 +133,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flatgrad::kernels {
 
-HWY_EXPORT(FloatPoolLoops);
-HWY_EXPORT(DoublePoolLoops);
+HWY_EXPORT(Loops);
 
-template <>
-const PoolLoops<float>& FindPoolLoops() {
-  return *HWY_DYNAMIC_DISPATCH(FloatPoolLoops)();
-}
-
-template <>
-const PoolLoops<double>& FindPoolLoops() {
-  return *HWY_DYNAMIC_DISPATCH(DoublePoolLoops)();
-}
+PerFloat<PoolLoops> FindPoolLoops() { return HWY_DYNAMIC_DISPATCH(Loops)(); }
 
 }  // namespace flatgrad::kernels
 #endif

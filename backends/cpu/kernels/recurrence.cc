@@ -46,11 +46,6 @@ struct Product {
 };
 using Products = absl::InlinedVector<Product, 8>;
 
-template <typename T>
-T* Offset(T* pointer, int64_t elements) {
-  return pointer == nullptr ? nullptr : pointer + elements;
-}
-
 void CopyOrZero(const float* from, float* to, int64_t count) {
   if (from == nullptr) {
     std::fill_n(to, count, 0.0F);
@@ -396,11 +391,12 @@ bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features) {
 Recurrence::Recurrence(const RecurrenceShape& shape)
     : shape_(shape), blocks_(&FindGemmBlocks<float>()), loops_(&FindCellLoops(shape.cell)) {}
 
-int64_t Recurrence::scratch_bytes() const { return BytesOf(shape_.batch * ScratchRowStep(shape_)); }
-
-int64_t Recurrence::thread_scratch_bytes() const {
-  return BytesOf((shape_.features > 0 ? 2 : 1) * std::min(shape_.batch, kMaxRows) *
-                 (GateCount(shape_.cell) * shape_.hidden + kRowPadding));
+Needs Recurrence::needs() const {
+  const int64_t rows = (shape_.features > 0 ? 2 : 1) * std::min(shape_.batch, kMaxRows);
+  return {.scratch_bytes = BytesOf(shape_.batch * ScratchRowStep(shape_)),
+          .thread_scratch_bytes =
+              BytesOf(rows * (GateCount(shape_.cell) * shape_.hidden + kRowPadding)),
+          .splits = true};
 }
 
 void Recurrence::Forward(const RecurrenceForward& buffers, std::byte* scratch,

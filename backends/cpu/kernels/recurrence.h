@@ -64,9 +64,7 @@ class Recurrence {
  public:
   explicit Recurrence(const RecurrenceShape& shape);
 
-  int64_t scratch_bytes() const;
-  int64_t thread_scratch_bytes() const;
-
+  Needs needs() const;
   void Forward(const RecurrenceForward& buffers, std::byte* scratch, const Workers& workers) const;
   void Backward(const RecurrenceBackward& buffers, std::byte* scratch,
                 const Workers& workers) const;

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <numeric>
 
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/reduce.h"
-#include "backends/cpu/kernels/row_parts.h"
 #include "base/memory.h"
 
 #undef HWY_TARGET_INCLUDE

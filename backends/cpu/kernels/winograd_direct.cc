@@ -65,16 +65,16 @@ void DirectTiles<T>::Convolve(int64_t tile, TilePixels wanted, Channels<const T>
     targets[count++] = OffsetOf(result_, tile, pixel / kWinogradTile, pixel % kWinogradTile);
   }
   FillPatch(tile, x, room);
-  multiply_({.a = room,
-             .a_rows = windows,
-             .a_depths = in_window_.data(),
-             .b = weights,
-             .c = y.pixels,
-             .c_rows = targets,
-             .rows = count,
-             .columns = y.count,
-             .depth = x.count * kTaps,
-             .accumulate = accumulate});
+  loops_.multiply({.a = room,
+                   .a_rows = windows,
+                   .a_depths = in_window_.data(),
+                   .b = weights,
+                   .c = y.pixels,
+                   .c_rows = targets,
+                   .rows = count,
+                   .columns = y.count,
+                   .depth = x.count * kTaps,
+                   .accumulate = accumulate});
 }
 
 template <typename T>
@@ -91,16 +91,16 @@ void DirectTiles<T>::Correlate(int64_t tile, Channels<const T> x, Channels<const
     windows[count++] = WindowAt(pixel);
   }
   FillPatch(tile, x, room);
-  multiply_({.a = room,
-             .a_rows = in_window_.data(),
-             .a_depths = windows,
-             .b = upstream,
-             .c = taps,
-             .c_rows = in_taps_.data(),
-             .rows = x.count * kTaps,
-             .columns = width_,
-             .depth = count,
-             .accumulate = true});
+  loops_.multiply({.a = room,
+                   .a_rows = in_window_.data(),
+                   .a_depths = windows,
+                   .b = upstream,
+                   .c = taps,
+                   .c_rows = in_taps_.data(),
+                   .rows = x.count * kTaps,
+                   .columns = width_,
+                   .depth = count,
+                   .accumulate = true});
 }
 
 template class DirectTiles<float>;

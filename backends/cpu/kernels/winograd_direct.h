@@ -38,7 +38,7 @@ class DirectTiles {
   void FillPatch(int64_t tile, Channels<const T> x, T* patch) const;
   int64_t WindowAt(int pixel) const;
 
-  IndexedProductLoop<T> multiply_ = FindIndexedProduct<T>();
+  IndexedLoops<T> loops_ = FindIndexedLoops();
   TiledImages source_;
   TiledImages result_;
   int64_t piece_;

@@ -452,8 +452,7 @@ constexpr WinogradLoops<T> kLoops = {FromImages<Vanishing, T>,
                                      FromWeights<T>,
                                      ToWeights<T>};
 
-const WinogradLoops<float>* FloatWinogradLoops() { return &kLoops<float>; }
-const WinogradLoops<double>* DoubleWinogradLoops() { return &kLoops<double>; }
+PerFloat<WinogradLoops> Loops() { return {kLoops<float>, kLoops<double>}; }
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
@@ -462,18 +461,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flatgrad::kernels {
 
-HWY_EXPORT(FloatWinogradLoops);
-HWY_EXPORT(DoubleWinogradLoops);
+HWY_EXPORT(Loops);
 
-template <>
-const WinogradLoops<float>& FindWinogradLoops() {
-  return *HWY_DYNAMIC_DISPATCH(FloatWinogradLoops)();
-}
-
-template <>
-const WinogradLoops<double>& FindWinogradLoops() {
-  return *HWY_DYNAMIC_DISPATCH(DoubleWinogradLoops)();
-}
+PerFloat<WinogradLoops> FindWinogradLoops() { return HWY_DYNAMIC_DISPATCH(Loops)(); }
 
 }  // namespace flatgrad::kernels
 #endif

@@ -12,6 +12,7 @@
 #include <bitset>
 #include <cstdint>
 
+#include "backends/cpu/kernels/per_float.h"
 #include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
@@ -73,11 +74,6 @@ struct WinogradLoops {
 };
 
 // For the best instruction set of this CPU.
-template <typename T>
-const WinogradLoops<T>& FindWinogradLoops();
-template <>
-const WinogradLoops<float>& FindWinogradLoops();
-template <>
-const WinogradLoops<double>& FindWinogradLoops();
+PerFloat<WinogradLoops> FindWinogradLoops();
 
 }  // namespace flatgrad::kernels

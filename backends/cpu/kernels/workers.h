@@ -11,6 +11,15 @@
 
 namespace flatgrad::kernels {
 
+// What a kernel asks of its caller.
+struct Needs {
+  int64_t scratch_bytes = 0;         // Shared by all threads during one call.
+  int64_t thread_scratch_bytes = 0;  // For each body of Workers::For.
+  int64_t epilogue_parts = 0;        // If not 0, it hands output 0 to an epilogue.
+  bool splits = false;               // Whether it spreads its work over the workers.
+  int outputs = 0;  // So many of the first outputs have a buffer even if nobody reads them.
+};
+
 class Workers {
  public:
   // `scratch` holds `scratch_bytes`, a multiple of 64, for each of the arena's thread slots. With

@@ -98,10 +98,10 @@ Kernel LowerForward(const Tiled<Attention>& tiled, const KernelSpec& spec) {
     attention.Forward(OperandsOf(call, has_mask, 3), call.output<float>(0),
                       call.output<kernels::SoftmaxRow>(1), call.workers);
   };
-  return {.run = run,
-          .thread_scratch_bytes = attention.thread_scratch_bytes(false),
-          .splits = true,
-          .needs_outputs = 1};
+  return {run,
+          {.thread_scratch_bytes = attention.thread_scratch_bytes(false),
+           .splits = true,
+           .outputs = 1}};
 }
 
 Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
@@ -119,7 +119,7 @@ Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
                         call.output<float>(3)},
                        call.workers);
   };
-  return {.run = run, .thread_scratch_bytes = attention.thread_scratch_bytes(true), .splits = true};
+  return {run, {.thread_scratch_bytes = attention.thread_scratch_bytes(true), .splits = true}};
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ Kernel LowerBlend(const primitives::Blend& blend, const KernelSpec& spec) {
     kernels::Blend(sizes, part, call.input<int64_t>(0), call.inputs[1], call.inputs[2],
                    call.outputs[0], call.workers);
   };
-  return {.run = run,
-          .splits = spec.inputs[0].size() >= DivideRoundingUp(kMinSplitElements, sizes.width)};
+  return {run,
+          {.splits = spec.inputs[0].size() >= DivideRoundingUp(kMinSplitElements, sizes.width)}};
 }
 
 }  // namespace

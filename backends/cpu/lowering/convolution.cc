@@ -35,7 +35,7 @@ Kernel LowerPacking(const PackWeights& packing, const KernelSpec& spec) {
     const auto run = [conv](const KernelCall& call) {
       conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
     };
-    return Kernel{.run = run, .splits = true};
+    return Kernel{run, {.splits = true}};
   });
 }
 
@@ -54,9 +54,7 @@ Kernel LowerConvolution(const P& convolution, const KernelSpec& spec) {
       conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0),
                  std::is_same_v<P, PackedConvolution>, call.scratch, call.workers, call.epilogue});
     };
-    const kernels::ConvNeeds& needs = conv->needs();
-    return Kernel{run, needs.scratch_bytes, needs.thread_scratch_bytes, needs.splits,
-                  needs.epilogue_parts};
+    return Kernel{run, conv->needs()};
   });
 }
 
@@ -67,8 +65,7 @@ Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilde
     packing.method = kernels::ChooseMethod(convolution.shape, convolution.pass, SizeOf(dtype));
     packing.elements = VisitFloat(dtype, [&]<typename T>(T) {
       const auto conv = kernels::MakeConv<T>(convolution.shape, convolution.pass, packing.method);
-      return builder.IsConstant(inputs[1]) || conv->needs().prefers_packed ? conv->packed_elements()
-                                                                           : 0;
+      return builder.IsConstant(inputs[1]) || conv->prefers_packed() ? conv->packed_elements() : 0;
     });
   }
   if (packing.elements == 0) return builder.Add(convolution, builder.Dense(inputs));

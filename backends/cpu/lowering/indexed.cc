@@ -13,7 +13,7 @@ Kernel LowerTake(const primitives::Take& /*take*/, const KernelSpec& spec) {
                        const KernelCall& call) {
     kernels::Take(indexing, call.inputs[0], call.input<int64_t>(1), call.outputs[0], call.workers);
   };
-  return {.run = run, .splits = spec.outputs[0].size() >= kMinSplitElements};
+  return {run, {.splits = spec.outputs[0].size() >= kMinSplitElements}};
 }
 
 Kernel LowerPut(const primitives::Put& put, const KernelSpec& spec) {
@@ -22,9 +22,9 @@ Kernel LowerPut(const primitives::Put& put, const KernelSpec& spec) {
     kernels::Put(indexing, put.combine, has_table ? call.inputs[2] : nullptr,
                  call.input<int64_t>(0), call.inputs[1], call.outputs[0], call.workers);
   };
-  return {.run = run,
-          .thread_scratch_bytes = kernels::PutScratchBytes(indexing, put.combine),
-          .splits = spec.outputs[0].size() + spec.inputs[1].size() >= kMinSplitElements};
+  return {run,
+          {.thread_scratch_bytes = kernels::PutScratchBytes(indexing, put.combine),
+           .splits = spec.outputs[0].size() + spec.inputs[1].size() >= kMinSplitElements}};
 }
 
 Kernel LowerFlattenIndices(const primitives::FlattenIndices& flatten, const KernelSpec& spec) {
@@ -38,7 +38,7 @@ Kernel LowerFindTrue(const primitives::FindTrue& find, const KernelSpec& spec) {
   const auto run = [size, find](const KernelCall& call) {
     kernels::FindTrue(call.input<bool>(0), size, call.output<int64_t>(0), find.count, call.workers);
   };
-  return {.run = run, .splits = size >= 4 * kMinSplitElements};
+  return {run, {.splits = size >= 4 * kMinSplitElements}};
 }
 
 }  // namespace

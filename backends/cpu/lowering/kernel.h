@@ -26,7 +26,7 @@ struct KernelSpec {
 
 // All that changes from run to run.
 struct KernelCall : ops::Buffers {
-  std::byte* scratch;  // Kernel::scratch_bytes, 64-byte aligned and uninitialised.
+  std::byte* scratch;  // Needs::scratch_bytes, 64-byte aligned and uninitialised.
   const kernels::Workers& workers;
   const kernels::Epilogue* epilogue;  // Null if there is none.
   const ops::RunControl& control;
@@ -36,11 +36,7 @@ struct Kernel {
   // Allocates nothing and keeps no state, since threads share it. It may refuse (refusal.h), for
   // example a bad index, but stays within its buffers whatever they hold.
   std::function<void(const KernelCall&)> run;
-  int64_t scratch_bytes = 0;         // Shared by all threads during one call.
-  int64_t thread_scratch_bytes = 0;  // For each body of Workers::For.
-  bool splits = false;               // Whether `run` spreads its work over the workers.
-  int64_t epilogue_parts = 0;        // If not 0, the kernel hands output 0 to an epilogue.
-  int needs_outputs = 0;  // So many of the first outputs have a buffer even if nobody reads them.
+  kernels::Needs needs;
 };
 
 // Kernels over fewer elements than this are not worth spreading over threads.
@@ -56,7 +52,7 @@ Kernel InRanges(const P& primitive, const KernelSpec& spec, int64_t count, int64
       primitive.Fill({call, inputs, outputs, call.control}, begin, end);
     });
   };
-  return {.run = run, .splits = splits};
+  return {run, {.splits = splits}};
 }
 
 }  // namespace flatgrad::cpu

@@ -14,7 +14,7 @@ Kernel LowerScan(const primitives::Scan& scan, const KernelSpec& spec) {
                   scan.op == kernels::ScanOp::kAffine ? call.inputs[1] : nullptr, call.outputs[0],
                   call.workers);
   };
-  return {.run = run, .splits = spec.outputs[0].size() >= kMinSplitElements};
+  return {run, {.splits = spec.outputs[0].size() >= kMinSplitElements}};
 }
 
 Kernel LowerRank(const primitives::Rank& rank, const KernelSpec& spec) {
@@ -23,17 +23,16 @@ Kernel LowerRank(const primitives::Rank& rank, const KernelSpec& spec) {
     kernels::Rank(lines, rank.count, rank.largest, call.inputs[0], call.output<int64_t>(0),
                   call.workers);
   };
-  return {.run = run,
-          .thread_scratch_bytes = kernels::RankScratchBytes(lines, rank.count),
-          .splits = spec.inputs[0].size() >= kMinSplitElements / 4};
+  return {run,
+          {.thread_scratch_bytes = kernels::RankScratchBytes(lines, rank.count),
+           .splits = spec.inputs[0].size() >= kMinSplitElements / 4}};
 }
 
 Kernel LowerResample(const primitives::Resample& resample, const KernelSpec& spec) {
   const auto run = [resample, lines = Lines::Of(spec.inputs[0])](const KernelCall& call) {
     kernels::Resample(lines, resample.matrix, call.inputs[0], call.outputs[0], call.workers);
   };
-  return {.run = run,
-          .splits = spec.inputs[0].size() + spec.outputs[0].size() >= kMinSplitElements};
+  return {run, {.splits = spec.inputs[0].size() + spec.outputs[0].size() >= kMinSplitElements}};
 }
 
 }  // namespace

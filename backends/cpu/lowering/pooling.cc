@@ -31,11 +31,12 @@ Kernel LowerPooling(const Pooling& pooling, const KernelSpec& spec) {
   const Layout& images = spec.inputs[0];
   return primitives::VisitFloat(images.dtype, [&]<typename T>(T) {
     const kernels::Pool<T> pool({images.shape.front(), images.shape.back(), pooling.window});
-    return Kernel{
-        .run = [pool, step = pooling.step](const KernelCall& call) { RunStep(pool, step, call); },
-        .splits = pooling.scatters() ? pool.scatter_parts() > 1 : pool.gathers_in_parts(),
-        .epilogue_parts = pooling.scatters() ? pool.scatter_parts() : 0,
-        .needs_outputs = 1};
+    const auto run = [pool, step = pooling.step](const KernelCall& call) {
+      RunStep(pool, step, call);
+    };
+    if (!pooling.scatters()) return Kernel{run, {.splits = pool.gathers_in_parts(), .outputs = 1}};
+    const int64_t parts = pool.scatter_parts();
+    return Kernel{run, {.epilogue_parts = parts, .splits = parts > 1}};
   });
 }
 

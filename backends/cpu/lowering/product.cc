@@ -35,8 +35,7 @@ Kernel ProductKernel(const Layout& a, const Layout* b, const Shape& result) {
       gemm.Run(call.input<T>(0), call.input<T>(1), call.output<T>(0), call.scratch, call.workers,
                call.epilogue);
     };
-    return Kernel{run, gemm.scratch_bytes(), gemm.thread_scratch_bytes(), gemm.splits(),
-                  gemm.epilogue_parts()};
+    return Kernel{run, gemm.needs()};
   });
 }
 
@@ -64,7 +63,7 @@ Kernel LowerPacking(const PackMatrix& /*packing*/, const KernelSpec& spec) {
                             call.output<T>(0), call.workers);
     });
   };
-  return {.run = run, .splits = true};
+  return {run, {.splits = true}};
 }
 
 // a times the packed form of a matrix of this type.

@@ -31,7 +31,7 @@ Kernel LowerPacking(const PackGates& /*packing*/, const KernelSpec& spec) {
                        gates.strides[0], gates.shape[0], gates.shape[1], gates.shape[2],
                        call.output<float>(0), call.workers);
   };
-  return {.run = run, .splits = true};
+  return {run, {.splits = true}};
 }
 
 Id PackedGates(Id weights, int64_t hidden, bool transposed, ProgramBuilder& builder) {
@@ -111,12 +111,9 @@ Kernel LowerPass(const Packed<Plain>& packed, const KernelSpec& spec) {
                           call.scratch, call.workers);
     }
   };
-  const bool two_gradients = std::is_same_v<Plain, RecurrenceBp> && spec.outputs[1].size() > 0;
-  return {.run = run,
-          .scratch_bytes = recurrence.scratch_bytes(),
-          .thread_scratch_bytes = recurrence.thread_scratch_bytes(),
-          .splits = true,
-          .needs_outputs = two_gradients ? 2 : 1};
+  kernels::Needs needs = recurrence.needs();
+  needs.outputs = std::is_same_v<Plain, RecurrenceBp> && spec.outputs[1].size() > 0 ? 2 : 1;
+  return {run, needs};
 }
 
 }  // namespace

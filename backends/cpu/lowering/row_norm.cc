@@ -1,6 +1,6 @@
 // Layer and RMS normalisation of float32.
 #include "backends/cpu/kernels/row_norm.h"
-#include "backends/cpu/kernels/row_parts.h"
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "ops/primitives/row_norm.h"
 
@@ -25,7 +25,7 @@ Kernel LowerRowNorm(const primitives::RowNorm& primitive, const KernelSpec& spec
                             .moments = call.output<RowMoments>(1)},
                            call.workers);
   };
-  return {.run = run, .splits = norm.rows > kernels::RowsPerPart(norm.columns)};
+  return {run, {.splits = norm.rows > kernels::RowsPerPart(norm.columns)}};
 }
 
 Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& spec) {
@@ -43,10 +43,10 @@ Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& 
                              call.scratch, call.workers);
   };
   const bool sums = affine && (spec.wanted[1] || spec.wanted[2]);
-  return {.run = run,
-          .scratch_bytes = sums ? kernels::RowNormBpScratchBytes(norm) : 0,
-          .thread_scratch_bytes = sums ? kernels::RowNormBpThreadScratchBytes(norm) : 0,
-          .splits = norm.rows > kernels::RowsPerPart(norm.columns)};
+  return {run,
+          {.scratch_bytes = sums ? kernels::RowNormBpScratchBytes(norm) : 0,
+           .thread_scratch_bytes = sums ? kernels::RowNormBpThreadScratchBytes(norm) : 0,
+           .splits = norm.rows > kernels::RowsPerPart(norm.columns)}};
 }
 
 }  // namespace

@@ -1,12 +1,13 @@
 // Softmax and cross-entropy along rows of float32.
 #include "backends/cpu/kernels/softmax.h"
-#include "backends/cpu/kernels/row_parts.h"
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "ops/primitives/softmax.h"
 
 namespace flatgrad::cpu {
 namespace {
 
+using kernels::Offset;
 using kernels::SoftmaxScale;
 
 // Calls run(call, first row, count of rows) for ranges of input 0's rows.
@@ -19,7 +20,7 @@ Kernel OverRows(const KernelSpec& spec, int64_t columns, const Run& run) {
       run(call, begin, end - begin);
     });
   };
-  return {.run = run_all, .splits = rows > grain};
+  return {run_all, {.splits = rows > grain}};
 }
 
 Kernel LowerSoftmax(const primitives::Softmax& softmax, const KernelSpec& spec) {
@@ -43,17 +44,12 @@ Kernel LowerSoftmaxBp(const primitives::SoftmaxBp& softmax, const KernelSpec& sp
   });
 }
 
-template <typename T>
-T* Advanced(T* data, int64_t count) {
-  return data == nullptr ? nullptr : data + count;
-}
-
 Kernel LowerCrossEntropy(const primitives::CrossEntropy& /*loss*/, const KernelSpec& spec) {
   const auto loop = kernels::FindSoftmaxLoops().cross_entropy;
   const int64_t columns = spec.inputs[0].shape.back();
   return OverRows(spec, columns, [=](const KernelCall& call, int64_t row, int64_t rows) {
     loop(call.input<float>(0) + row * columns, call.input<int64_t>(1) + row,
-         Advanced(call.output<float>(0), row), Advanced(call.output<SoftmaxScale>(1), row), rows,
+         Offset(call.output<float>(0), row), Offset(call.output<SoftmaxScale>(1), row), rows,
          columns);
   });
 }

@@ -28,6 +28,10 @@ struct Address {
 
 // A kernel, a region, or a kernel with a region as its epilogue.
 struct Step {
+  int64_t thread_scratch_bytes() const {
+    return kernel.needs.thread_scratch_bytes + region.thread_scratch_bytes;
+  }
+
   std::shared_ptr<const ops::Primitive> primitive;
   Kernel kernel;
   double flops = 0;    // The kernel's.
@@ -59,6 +63,8 @@ struct Range {
 struct CpuExecutable final : runtime::Executable {
   std::unique_ptr<runtime::Execution> NewExecution() const override;
   runtime::Profile Measure(const ops::Buffers& given, double seconds) const override;
+
+  Range StepsOf(Range wave) const { return {tasks[wave.begin].begin, tasks[wave.end - 1].end}; }
 
   std::vector<Step> steps;
   // A task is a range of steps that one thread runs in order. A wave is a range of tasks that run

@@ -8,6 +8,7 @@
 #include "backends/cpu/plans/guard_zones.h"
 #include "backends/cpu/plans/region_runner.h"
 #include "base/refusal.h"
+#include "base/threads.h"
 
 namespace flatgrad::cpu {
 
@@ -56,8 +57,8 @@ void CpuExecution::Run(const ops::Buffers& buffers, const ops::RunControl& contr
       RunTask(plan_.tasks[wave.begin], /*whole_wave=*/true, workers, times);
       continue;
     }
-    const Range steps{plan_.tasks[wave.begin].begin, plan_.tasks[wave.end - 1].end};
-    const OpenBuffers open(plan_, steps, arena_.get(), thread_scratch_.get(), threads);
+    const OpenBuffers open(plan_, plan_.StepsOf(wave), arena_.get(), thread_scratch_.get(),
+                           threads);
     workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
       RunTask(plan_.tasks[wave.begin + task], /*whole_wave=*/false, workers.Serial(scratch), times);
     });
@@ -94,7 +95,8 @@ void CpuExecution::RunStep(const Step& step, const kernels::Workers& workers) co
     return step.kernel.run({{inputs, outputs}, scratch, workers, nullptr, control_});
 
   const RegionRunner region(step.region, outputs + step.output_count,
-                            scratch + step.kernel.scratch_bytes, step.kernel.thread_scratch_bytes);
+                            scratch + step.kernel.needs.scratch_bytes,
+                            step.kernel.needs.thread_scratch_bytes);
   region.Start(workers);
   if (step.primitive != nullptr) {
     step.kernel.run({{inputs, outputs}, scratch, workers, &region, control_});

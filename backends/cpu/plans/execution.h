@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "backends/cpu/plans/executable.h"
-#include "base/threads.h"
 
 namespace flatgrad::cpu {
 

@@ -60,8 +60,7 @@ class OpenBuffers {
           SetTouchable(arena_ + buffer.place, buffer.bytes, touchable);
         }
       }
-      scratch_bytes = std::max(scratch_bytes,
-                               step.kernel.thread_scratch_bytes + step.region.thread_scratch_bytes);
+      scratch_bytes = std::max(scratch_bytes, step.thread_scratch_bytes());
     }
     for (int thread = 0; thread < threads_; ++thread) {
       SetTouchable(scratch_ + thread * (plan_.thread_scratch_bytes + kGuardBytes), scratch_bytes,

@@ -1,8 +1,9 @@
-#include "backends/cpu/plans/lower.h"
-
+// Makes the steps and buffers of an executable from a program.
 #include <algorithm>
 
+#include "backends/cpu/plans/passes.h"
 #include "backends/cpu/plans/region_builder.h"
+#include "base/joined.h"
 #include "base/memory.h"
 
 namespace flatgrad::cpu {
@@ -15,19 +16,13 @@ constexpr double kFlopsPerNs = 70;
 constexpr double kBytesPerNs = 30;
 constexpr double kCallNs = 30;
 
-void SortDistinct(BufferIds& ids) {
-  std::ranges::sort(ids);
-  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-}
-
 // For a primitive that the CPU has no kernel for. Its operands are dense.
 Kernel ReferenceKernel(const ops::Primitive& primitive, const KernelSpec& spec) {
   const auto run = [&primitive, inputs = spec.input_types(),
                     outputs = spec.outputs](const KernelCall& call) {
     primitive.Reference({call, inputs, outputs, call.control});
   };
-  return {.run = run,
-          .needs_outputs = primitive.skips_results() ? 0 : static_cast<int>(spec.outputs.size())};
+  return {run, {.outputs = primitive.skips_results() ? 0 : static_cast<int>(spec.outputs.size())}};
 }
 
 class StepMaker {
@@ -52,8 +47,8 @@ class StepMaker {
       if (program_.lines[line].instruction.form == Form::kPrimitive)
         kernels_[line] = MakeKernel(program_.lines[line]);
     }
-    const std::vector<Group> groups =
-        runtime::Fuse(program_, live_, [&](int line) { return kernels_[line].epilogue_parts; });
+    const std::vector<Group> groups = runtime::Fuse(
+        program_, live_, [&](int line) { return kernels_[line].needs.epilogue_parts; });
     MarkStored(groups);
     plan_.steps.reserve(groups.size());
     for (const Group& group : groups) AddStep(group);
@@ -62,13 +57,10 @@ class StepMaker {
 
  private:
   Kernel MakeKernel(const Program::Line& line) const {
-    KernelSpec spec;
+    KernelSpec spec = {.outputs = program_.TypesOf(line.results())};
     for (const Id input : line.instruction.inputs)
       spec.inputs.push_back(program_.values[input].layout());
-    for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
-      spec.outputs.push_back(program_.values[result].type);
-      spec.wanted.push_back(live_.computed[result]);
-    }
+    for (const Id result : line.results()) spec.wanted.push_back(live_.computed[result]);
     const ops::Primitive& primitive = *line.instruction.primitive;
     const Lowerings::Rule* rule = lowerings_.Find(primitive, spec.inputs[0].dtype);
     return rule != nullptr ? rule->lower(primitive, spec) : ReferenceKernel(primitive, spec);
@@ -116,7 +108,7 @@ class StepMaker {
 
   // The scratch that an output takes: some, if the kernel needs it though nobody reads it.
   int64_t SpareBytes(const Program::Line& line, const Kernel& kernel, Id result) const {
-    if (live_.computed[result] || result - line.first_result >= kernel.needs_outputs) return 0;
+    if (live_.computed[result] || result - line.first_result >= kernel.needs.outputs) return 0;
     return RoundUp(program_.values[result].type.bytes(), kAlignmentBytes);
   }
 
@@ -134,7 +126,7 @@ class StepMaker {
       AddAddress(value.root, value.offset, step.reads);
       bytes += value.type.bytes();
     }
-    for (Id result = line.first_result; result < line.first_result + line.result_count; ++result) {
+    for (const Id result : line.results()) {
       if (live_.computed[result]) {
         AddAddress(result, 0, step.writes);
         bytes += program_.values[result].type.bytes();
@@ -166,28 +158,26 @@ class StepMaker {
     Step& step = plan_.steps.emplace_back();
     const bool has_kernel = group.kernel_line >= 0;
     if (has_kernel) step.kernel = std::move(kernels_[group.kernel_line]);
+    kernels::Needs& needs = step.kernel.needs;
     BuiltRegion built;
     if (!group.members.empty()) {
-      built = BuildRegion(program_, group, stored_, step.kernel.epilogue_parts);
+      built = BuildRegion(program_, group, stored_, needs.epilogue_parts);
       if (has_kernel) SettleEpilogue(program_.lines[group.kernel_line], built);
       step.region = std::move(built.region);
       step.origin = program_.lines[group.members.back().line].origin;
       step.cost_ns = step.region.cost_ns;
     }
-    step.kernel.scratch_bytes = RoundUp(step.kernel.scratch_bytes, kAlignmentBytes);
-    step.kernel.thread_scratch_bytes = RoundUp(step.kernel.thread_scratch_bytes, kAlignmentBytes);
-    plan_.thread_scratch_bytes =
-        std::max(plan_.thread_scratch_bytes,
-                 step.kernel.thread_scratch_bytes + step.region.thread_scratch_bytes);
-    step.splits = has_kernel ? step.kernel.splits : step.region.parts > 1;
+    needs.scratch_bytes = RoundUp(needs.scratch_bytes, kAlignmentBytes);
+    needs.thread_scratch_bytes = RoundUp(needs.thread_scratch_bytes, kAlignmentBytes);
+    plan_.thread_scratch_bytes = std::max(plan_.thread_scratch_bytes, step.thread_scratch_bytes());
+    step.splits = has_kernel ? needs.splits : step.region.parts > 1;
 
     step.first_address = static_cast<int>(plan_.addresses.size());
-    const int64_t own_bytes = step.kernel.scratch_bytes + step.region.scratch_bytes;
+    const int64_t own_bytes = needs.scratch_bytes + step.region.scratch_bytes;
     int64_t scratch_bytes = own_bytes;
     if (has_kernel) {
       const Program::Line& line = program_.lines[group.kernel_line];
-      for (int i = 0; i < line.result_count; ++i)
-        scratch_bytes += SpareBytes(line, step.kernel, line.first_result + i);
+      for (const Id result : line.results()) scratch_bytes += SpareBytes(line, step.kernel, result);
     }
     const int scratch = scratch_bytes > 0 ? AddBuffer({Buffer::kArena, scratch_bytes}) : kNoBuffer;
     plan_.addresses.push_back({scratch});

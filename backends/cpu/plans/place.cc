@@ -1,11 +1,11 @@
-#include "backends/cpu/plans/place.h"
-
+// Puts the temporary buffers of a scheduled plan in one arena.
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "backends/cpu/plans/guard_zones.h"
+#include "backends/cpu/plans/passes.h"
 #include "base/free_memory.h"
 #include "base/memory.h"
 #include "base/refusal.h"
@@ -71,7 +71,7 @@ class Arena {
 std::vector<Range> Moments(const CpuExecutable& plan) {
   std::vector<Range> moments;
   for (const Range wave : plan.waves) {
-    const Range steps{plan.tasks[wave.begin].begin, plan.tasks[wave.end - 1].end};
+    const Range steps = plan.StepsOf(wave);
     if (wave.size() > 1) {
       moments.push_back(steps);
     } else {

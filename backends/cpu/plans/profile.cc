@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "backends/cpu/kernels/loop_meter.h"
 #include "backends/cpu/plans/execution.h"
+#include "base/threads.h"
 
 namespace flatgrad::cpu {
 namespace {

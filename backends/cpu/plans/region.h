@@ -82,4 +82,8 @@ struct Region {
   double cost_ns = 0;  // A rough time on one core.
 };
 
+// Completes a region that has its ops and registers. `strides` holds each port's on every axis.
+// `epilogue_parts` is 0 unless a kernel decides the blocks.
+void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_parts);
+
 }  // namespace flatgrad::cpu

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/plans/region_tiling.h"
 #include "base/memory.h"
 
 namespace flatgrad::cpu {
@@ -103,10 +102,9 @@ class RegionBuilder {
     const auto [entry, added] = defined_.try_emplace(id);
     if (!added) return entry->second;
     const Access access = runtime::ReadAccess(program_, id);
-    const ops::Instruction& source = program_.LineOf(id).instruction;
-    if (source.form == Form::kConstant &&
+    if (program_.FormOf(id) == Form::kConstant &&
         (access.walk.sizes.empty() || access.walk.strides == Ints{0})) {
-      const Tensor& constant = program_.constants[source.ints[0]];
+      const Tensor& constant = program_.ConstantOf(id);
       return entry->second = AddSplat(constant.data() + value.offset * SizeOf(constant.dtype()),
                                       constant.dtype());
     }
@@ -193,8 +191,7 @@ class RegionBuilder {
         const Op& load = region_.ops[operand];
         if (load.kind != Op::kLoad || last_use[operand] != index || !in_order_[load.port]) continue;
         const Id root = built_.bindings[load.port].root;
-        const bool fixed = program_.values[root].constant ||
-                           program_.LineOf(root).instruction.form == Form::kInput;
+        const bool fixed = program_.values[root].constant || program_.FormOf(root) == Form::kInput;
         if (!fixed && ports_of[root]++ == 1) spent[load.element_bytes].push_back(root);
       }
       if (op.kind != Op::kCompute || op.port == kNone || !in_order_[op.port]) continue;
@@ -213,8 +210,8 @@ class RegionBuilder {
     std::vector<int> free;
     for (int index = 0; index < std::ssize(region_.ops); ++index) {
       Op& op = region_.ops[index];
-      absl::InlinedVector<int, 4>
-          free_after;  // A loop may overwrite operands of its own width only.
+      // A loop may overwrite operands of its own width only.
+      absl::InlinedVector<int, 4> free_after;
       if (op.a != kNone) {
         const int operands[] = {op.a, op.b, op.c};
         for (int i = 0; i < 3; ++i) {

@@ -1,7 +1,6 @@
 // Runs a region on the tensors of one call. It allocates nothing. Internal.
 #pragma once
 
-#include "absl/status/status.h"
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/workers.h"
 #include "backends/cpu/plans/region.h"

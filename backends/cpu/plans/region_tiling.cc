@@ -1,9 +1,9 @@
-#include "backends/cpu/plans/region_tiling.h"
-
+// Chooses how a region is cut into tiles and parts, from its shapes alone.
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 
+#include "backends/cpu/plans/region.h"
 #include "base/memory.h"
 
 namespace flatgrad::cpu {

@@ -1,6 +1,8 @@
-#include "backends/cpu/plans/schedule.h"
-
+// Groups a plan's steps into tasks and waves.
 #include <algorithm>
+
+#include "backends/cpu/plans/passes.h"
+#include "base/joined.h"
 
 namespace flatgrad::cpu {
 namespace {
@@ -77,8 +79,7 @@ class Scheduler {
           if (writer >= range.begin) list.push_back(writer - range.begin);
         }
       }
-      std::ranges::sort(list);
-      list.erase(std::unique(list.begin(), list.end()), list.end());
+      SortDistinct(list);
       for (const int source : list) ++readers[source];
     }
     std::vector<Chain> chains;

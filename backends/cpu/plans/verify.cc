@@ -1,9 +1,9 @@
-#include "backends/cpu/plans/verify.h"
-
+// Checks a finished plan by playing it through.
 #include <algorithm>
 #include <map>
 #include <utility>
 
+#include "backends/cpu/plans/passes.h"
 #include "base/refusal.h"
 
 namespace flatgrad::cpu {

@@ -30,9 +30,9 @@ struct Link {
 void RunChain(const Visit& visit) {
   cpu::Lowerings lowerings;
   lowerings.Add<Link>({.lower = [](const Link& link, const cpu::KernelSpec&) {
-    return cpu::Kernel{.run = std::bind_front(*link.visit, link.place),
-                       .scratch_bytes = kBytes,
-                       .thread_scratch_bytes = (link.place + 1) * kBytes};
+    return cpu::Kernel{
+        std::bind_front(*link.visit, link.place),
+        {.scratch_bytes = kBytes, .thread_scratch_bytes = (link.place + 1) * kBytes}};
   }});
   const auto registry = std::make_shared<ops::OpRegistry>(&ops::BuiltinOps());
   registry->Add({.name = "link",

@@ -7,7 +7,7 @@
 
 #include "backends/cpu/plans/executable.h"
 #include "backends/cpu/plans/guard_zones.h"
-#include "backends/cpu/plans/verify.h"
+#include "backends/cpu/plans/passes.h"
 #include "base/refusal.h"
 #include "runtime/execute/sessions/session.h"
 #include "tests/support/checks.h"

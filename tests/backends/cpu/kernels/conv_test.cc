@@ -122,7 +122,7 @@ struct Problem {
   // A tuned run has an epilogue, three threads, and weights that were packed for other images.
   std::vector<T> Run(ConvMethod method, bool tuned) const {
     const auto conv = MakeConv<T>(shape, pass, method);
-    const ConvNeeds& needs = conv->needs();
+    const Needs& needs = conv->needs();
     const int threads = tuned ? 3 : 1;
     const Scratch scratch(needs.scratch_bytes);
     const Scratch thread_scratch(threads * needs.thread_scratch_bytes);

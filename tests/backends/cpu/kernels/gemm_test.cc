@@ -100,9 +100,9 @@ class Problem {
   }
 
   void Run(const Gemm<T>& gemm, int threads, T* c, const Epilogue* epilogue) const {
-    const auto scratch = AllocateAligned(gemm.scratch_bytes());
-    const auto thread_scratch = AllocateAligned(threads * gemm.thread_scratch_bytes());
-    const Workers workers(threads, thread_scratch.get(), gemm.thread_scratch_bytes());
+    const auto scratch = AllocateAligned(gemm.needs().scratch_bytes);
+    const auto thread_scratch = AllocateAligned(threads * gemm.needs().thread_scratch_bytes);
+    const Workers workers(threads, thread_scratch.get(), gemm.needs().thread_scratch_bytes);
     const auto run = [&] {
       if (!gemm.plan().shape.b_packed)
         return gemm.Run(a.data(), b.data(), c, scratch.get(), workers, epilogue);
@@ -139,7 +139,7 @@ class Problem {
     std::vector<T> c(size());
     decltype(Taker<T>::blocks) first_blocks;
     for (const int threads : {1, 2, 3, 8}) {
-      const Taker<T> taker(c.data(), size(), sizes_.n, gemm.epilogue_parts());
+      const Taker<T> taker(c.data(), size(), sizes_.n, gemm.needs().epilogue_parts);
       Run(gemm, threads, c.data(), &taker);
       if (threads == 1) first_blocks = taker.blocks;
       EXPECT_EQ(taker.blocks, first_blocks) << threads;

@@ -181,7 +181,7 @@ class RecurrenceProblem {
   // The states, and the gradients of fed, h and c.
   std::vector<Floats> Run(int threads) const {
     const Recurrence recurrence(shape_);
-    const auto scratch = AllocateAligned(recurrence.scratch_bytes());
+    const auto scratch = AllocateAligned(recurrence.needs().scratch_bytes);
     Floats packed(gates_ * FindGemmBlocks<float>().PackedElements(hidden_, hidden_));
     Floats packed_w(gates_ * FindGemmBlocks<float>().PackedElements(shape_.features, hidden_));
     Floats states((shape_.steps + 1) * size_, kUnwritten);
@@ -192,7 +192,7 @@ class RecurrenceProblem {
     Floats d_recurrent = d_fed;
     Floats dh(size_, kUnwritten);
     Floats dc = dh;
-    WithWorkers(threads, recurrence.thread_scratch_bytes(), [&](const Workers& workers) {
+    WithWorkers(threads, recurrence.needs().thread_scratch_bytes, [&](const Workers& workers) {
       PackGates({r_.data(), {1, hidden_}}, hidden_ * hidden_, gates_, hidden_, hidden_,
                 packed.data(), workers);
       RecurrenceForward forward = {fed_.data(), packed.data(), bias_.data(),         h_.data(),
