@@ -45,11 +45,15 @@ void WriteByExtension(const NamedTensors& arrays, absl::string_view path, ByteSi
 
 }  // namespace
 
+InputFile Unpacked(InputFile file) {
+  const SharedBytes head = file.Head();
+  if (Recognise(head.view) == nullptr && LooksLikeGzip(head.view)) return Gunzip(file.Read().view);
+  return file;
+}
+
 StoredArrays OpenArrays(InputFile file, NameFilter wanted) {
-  SharedBytes head = file.Head();
-  if (Recognise(head.view) == nullptr && LooksLikeGzip(head.view)) {
-    file = head = Gunzip(file.Read().view);
-  }
+  file = Unpacked(std::move(file));
+  const SharedBytes head = file.Head();
   RefuseStandIns(head.view);
   Require(!LooksLikeFg(head.view), "it is a model, not a file of arrays");
   const ArrayFormat* format = Recognise(head.view);

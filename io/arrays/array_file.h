@@ -25,6 +25,9 @@ absl::StatusOr<NamedTensors> ReadArrays(const InputFile& file, NameFilter wanted
 // The same, but it refuses (refusal.h), and elements that need no decoding stay in the file.
 StoredArrays OpenArrays(InputFile file, NameFilter wanted);
 
+// What a gzip file holds, or any other file as it is. It may refuse.
+InputFile Unpacked(InputFile file);
+
 // Writes atomically, by extension: .npy (exactly one array), .safetensors, and otherwise an
 // uncompressed .npz. NumPy has no bfloat16, so its formats get float32 in that one's place.
 absl::Status SaveArrayFile(const NamedTensors& arrays, const std::string& path,

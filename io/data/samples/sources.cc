@@ -9,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "base/spelling.h"
 #include "base/wording.h"
-#include "io/archives/gzip.h"
 #include "io/arrays/array_file.h"
 #include "io/data/pictures/picture.h"
 #include "io/data/tables/csv.h"
@@ -90,11 +89,8 @@ Source Parse(const std::string& text, absl::Span<const std::string> names, absl:
 void AddFile(Source source, Sources& sources) {
   Require(!HasExtension(source.path, {".xlsx", ".xls", ".ods", ".numbers"}),
           "it is a spreadsheet's own file. Save the sheet as \"CSV UTF-8\".");
-  source.bytes = InputFile::Open(source.path);
-  SharedBytes head = source.bytes.Head();
-  if (ArrayFormatOf(head.view).empty() && LooksLikeGzip(head.view)) {
-    source.bytes = head = Gunzip(source.bytes.Read().view);
-  }
+  source.bytes = Unpacked(InputFile::Open(source.path));
+  const SharedBytes head = source.bytes.Head();
   Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(head.view),
           "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
   const bool may_be_table =
