@@ -11,7 +11,6 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 #include "base/control_groups.h"
 #include "base/refusal.h"

@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
-#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "api/command/command.h"

@@ -4,7 +4,6 @@
 
 #include <cerrno>
 #include <new>
-#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"

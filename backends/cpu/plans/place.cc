@@ -1,5 +1,4 @@
 // Puts the temporary buffers of a scheduled plan in one arena.
-#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>

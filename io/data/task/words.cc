@@ -1,7 +1,6 @@
 #include "io/data/task/words.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"

@@ -1,7 +1,8 @@
 """Write samples.txt: uses of libnd4j's ops, with right answers from PyTorch and NumPy.
 
-A line is an op's kind and name, and then a sample as in ops/language/op.h. Its attributes are the node's
-arguments: i (integers), t (reals), b (bools), d (dimensions), scalar, and its Java properties.
+A line is an op's kind and name, and then a sample as in ops/language/op.h. Its attributes are
+the node's arguments: i (integers), t (reals), b (bools), d (dimensions), scalar, and its Java
+properties.
 """
 # ruff: noqa: E731, SIM905
 
