@@ -17,6 +17,8 @@ function(flatgrad_set_flags target level)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>
     # Clang warns of a call inside libstdc++ 12's own stable_sort.
     $<$<CXX_COMPILER_ID:Clang>:-Wno-error=deprecated-declarations>
+    # Up to 512 MB, GCC then spends no time on collecting its garbage, which saves a tenth.
+    $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=524288>
     $<$<BOOL:${FLATGRAD_WERROR}>:-Werror>
     # A contraction that the compiler chooses would make bits depend on inlining.
     -ffp-contract=off -fno-math-errno -fPIC
@@ -32,14 +34,17 @@ set(FLATGRAD_COMMON_HEADERS
   <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h>
   <absl/container/inlined_vector.h> <absl/functional/function_ref.h> <absl/status/statusor.h>
   <absl/strings/match.h> <absl/strings/str_cat.h> <absl/strings/str_format.h>
-  <absl/strings/str_join.h> <absl/strings/str_split.h>)
+  <absl/strings/str_join.h> <absl/strings/str_split.h> <nlohmann/json.hpp>)
 
-# flatgrad_configure(TARGET LEVEL): LEVEL is the optimisation flag of a release build. Loops over
+# flatgrad_configure(TARGET LEVEL [HEADER...]): LEVEL is the optimisation flag of a release build. Loops over
 # data get -O3, and tests -O0. Code that runs once for a graph gets -O1 or -O2, which halves its
-# build time and size.
+# build time and size. The headers are heavy ones that most of its files include.
 function(flatgrad_configure target level)
   flatgrad_set_flags(${target} ${level})
-  if(level STREQUAL "-O3" OR FLATGRAD_SANITIZE)
+  if(FLATGRAD_SANITIZE)
+    return()
+  elseif(ARGN)
+    target_precompile_headers(${target} PRIVATE ${FLATGRAD_COMMON_HEADERS} ${ARGN})
     return()
   endif()
   set(headers flatgrad_headers${level})
@@ -47,7 +52,7 @@ function(flatgrad_configure target level)
     file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
     add_library(${headers} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
     flatgrad_set_flags(${headers} ${level})
-    target_link_libraries(${headers} PRIVATE absl::base)
+    target_link_libraries(${headers} PRIVATE absl::base nlohmann_json::nlohmann_json)
     target_precompile_headers(${headers} PRIVATE ${FLATGRAD_COMMON_HEADERS})
     if(level STREQUAL "-O0")
       target_link_libraries(${headers} PRIVATE GTest::gmock)
@@ -57,10 +62,10 @@ function(flatgrad_configure target level)
   target_precompile_headers(${target} REUSE_FROM ${headers})
 endfunction()
 
-# flatgrad_room(NAME LEVEL FOLDER... [ON ROOM...] [USES LIBRARY...]): the static library
-# flatgrad_NAME, of the sources in those folders, which stands on those rooms.
+# flatgrad_room(NAME LEVEL FOLDER... [ON ROOM...] [USES LIBRARY...] [PRECOMPILE HEADER...]): the
+# static library flatgrad_NAME, of the sources in those folders, which stands on those rooms.
 function(flatgrad_room name level)
-  cmake_parse_arguments(ARG "" "" "ON;USES" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "ON;USES;PRECOMPILE" ${ARGN})
   list(TRANSFORM ARG_UNPARSED_ARGUMENTS APPEND /*.cc OUTPUT_VARIABLE globs)
   file(GLOB sources CONFIGURE_DEPENDS ${globs})
   add_library(flatgrad_${name} STATIC ${sources})
@@ -68,7 +73,7 @@ function(flatgrad_room name level)
   if(FLATGRAD_KEEP AND NOT name MATCHES "^(kernels|tables|pictures)$")
     set(level -Os)
   endif()
-  flatgrad_configure(flatgrad_${name} ${level})
+  flatgrad_configure(flatgrad_${name} ${level} ${ARG_PRECOMPILE})
   list(TRANSFORM ARG_ON PREPEND flatgrad_)
   target_link_libraries(flatgrad_${name} PUBLIC ${ARG_ON} PRIVATE ${ARG_USES})
 endfunction()

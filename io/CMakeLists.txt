@@ -11,7 +11,8 @@ flatgrad_room(fg -O2 models/fg ON signature
 add_dependencies(flatgrad_fg flatgrad_schema)
 flatgrad_room(kit -O2 models/kit ON files)
 # Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
-flatgrad_room(onnx -O2 models/onnx models/onnx/* ON kit signature transform USES onnx_proto)
+flatgrad_room(onnx -O2 models/onnx models/onnx/* ON kit signature transform
+              USES onnx_proto PRECOMPILE <onnx/onnx_pb.h>)
 flatgrad_room(samediff -O2 models/samediff models/samediff/* ON archives kit USES ${json})
 add_dependencies(flatgrad_samediff flatgrad_schema)
 flatgrad_room(models -O2 models/beside models ON arrays fg onnx samediff USES ${json})
