@@ -17,7 +17,7 @@ function(flatgrad_set_flags target level)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>
     # Clang warns of a call inside libstdc++ 12's own stable_sort.
     $<$<CXX_COMPILER_ID:Clang>:-Wno-error=deprecated-declarations>
-    # Up to 512 MB, GCC then spends no time on collecting its garbage, which saves a tenth.
+    # Up to 512 MB, GCC then spends no time on collecting its garbage, which helps large files.
     $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=524288>
     $<$<BOOL:${FLATGRAD_WERROR}>:-Werror>
     # A contraction that the compiler chooses would make bits depend on inlining.
@@ -29,12 +29,12 @@ function(flatgrad_set_flags target level)
 endfunction()
 
 # Parsing these is two fifths of the time that a file takes, so each level precompiles them once.
+# Every file pays for the templates that these use, so a header that few need does not belong here.
 set(FLATGRAD_COMMON_HEADERS
-  <algorithm> <cmath> <deque> <filesystem> <functional> <map> <memory> <optional> <variant>
+  <algorithm> <cmath> <deque> <functional> <map> <memory> <optional> <variant>
   <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h>
   <absl/container/inlined_vector.h> <absl/functional/function_ref.h> <absl/status/statusor.h>
-  <absl/strings/match.h> <absl/strings/str_cat.h> <absl/strings/str_format.h>
-  <absl/strings/str_join.h> <absl/strings/str_split.h> <nlohmann/json.hpp>)
+  <absl/strings/match.h> <absl/strings/str_cat.h> <absl/strings/str_join.h>)
 
 # flatgrad_configure(TARGET LEVEL [HEADER...]): LEVEL is the optimisation flag of a release build. Loops over
 # data get -O3, and tests -O0. Code that runs once for a graph gets -O1 or -O2, which halves its
@@ -52,7 +52,7 @@ function(flatgrad_configure target level)
     file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
     add_library(${headers} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
     flatgrad_set_flags(${headers} ${level})
-    target_link_libraries(${headers} PRIVATE absl::base nlohmann_json::nlohmann_json)
+    target_link_libraries(${headers} PRIVATE absl::base)
     target_precompile_headers(${headers} PRIVATE ${FLATGRAD_COMMON_HEADERS})
     if(level STREQUAL "-O0")
       target_link_libraries(${headers} PRIVATE GTest::gmock)

@@ -4,7 +4,7 @@ flatgrad_room(files -O2 files ON graph USES ${CMAKE_DL_LIBS})
 flatgrad_room(archives -O2 archives ON files USES PkgConfig::libdeflate PkgConfig::libzip)
 flatgrad_room(arrays -O2 arrays ON archives USES ${json})
 
-flatgrad_room(signature -O2 models/signature ON files USES ${json})
+flatgrad_room(signature -O1 models/signature ON files USES ${json})
 # Debian's static FlatBuffers is not position-independent, so no shared library can hold it.
 flatgrad_room(fg -O2 models/fg ON signature
               USES flatbuffers::flatbuffers_shared PkgConfig::xxhash)
@@ -13,9 +13,9 @@ flatgrad_room(kit -O2 models/kit ON files)
 # Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
 flatgrad_room(onnx -O2 models/onnx models/onnx/* ON kit signature transform
               USES onnx_proto PRECOMPILE <onnx/onnx_pb.h>)
-flatgrad_room(samediff -O2 models/samediff models/samediff/* ON archives kit USES ${json})
+flatgrad_room(samediff -O1 models/samediff models/samediff/* ON archives kit USES ${json})
 add_dependencies(flatgrad_samediff flatgrad_schema)
-flatgrad_room(models -O2 models/beside models ON arrays fg onnx samediff USES ${json})
+flatgrad_room(models -O1 models/beside models ON arrays fg onnx samediff USES ${json})
 
 flatgrad_room(tables -O2 data/tables ON files USES PkgConfig::libutf8proc ${libcsv_LIBRARY})
 flatgrad_room(pictures -O2 data/pictures ON files
@@ -26,4 +26,4 @@ set_source_files_properties(data/pictures/resample.cc PROPERTIES
 flatgrad_room(data -O2 data/samples data/task data/columns data/inputs
               ON arrays tables pictures train USES ${json})
 
-flatgrad_room(runs -O2 runs ON fg train USES PkgConfig::xxhash)
+flatgrad_room(runs -O1 runs ON fg train USES PkgConfig::xxhash)
