@@ -74,7 +74,9 @@ Exprs Fast(const Call& call) {
 template <bool kLogarithm>
 Exprs FastBp(const Backward& b) {
   const auto softmax = OnRows(b, kLogarithm);
-  return softmax ? Emit(primitives::SoftmaxBp{*softmax}, {b.output(), b.upstream()}) : Exprs();
+  return softmax ? Emit(primitives::SoftmaxBp{{}, softmax->columns, kLogarithm},
+                        {b.output(), b.upstream()})
+                 : Exprs();
 }
 
 }  // namespace

@@ -89,11 +89,16 @@ struct Attention {
 };
 
 // q, k, v, y, upstream, what Attention kept, [mask] -> the gradients of q, k, v and the scores
-struct AttentionBp : Attention {
+struct AttentionBp {
+  static constexpr bool kFused = true;
+  Attention forward;
+
   const char* name() const { return "attention_bp"; }
-  double Flops(TypeSpan inputs) const { return FlopsOf(inputs, /*backward=*/true); }
+  Attrs Parameters() const { return forward.Parameters(); }
+  double Flops(TypeSpan inputs) const { return Attention::FlopsOf(inputs, /*backward=*/true); }
   Types Infer(TypeSpan inputs) const {
-    return {inputs[0], inputs[1], inputs[2], PerQuery(inputs[0], inputs[1].shape.end()[-2])};
+    return {inputs[0], inputs[1], inputs[2],
+            Attention::PerQuery(inputs[0], inputs[1].shape.end()[-2])};
   }
 
   void Reference(const Arrays& arrays) const {
@@ -103,7 +108,7 @@ struct AttentionBp : Attention {
     std::vector<std::vector<double>> sums;
     for (const TensorType& type : arrays.output_types) sums.emplace_back(type.size());
     for (int64_t query = 0; query < arrays.input_types[0].size() / depth; ++query) {
-      for (const auto& [key, score] : ScoresOf(arrays, query, /*mask=*/6)) {
+      for (const auto& [key, score] : forward.ScoresOf(arrays, query, /*mask=*/6)) {
         const double weight =
             std::exp(score - arrays.Get(5, 2 * query)) * arrays.Get(5, 2 * query + 1);
         double gain = 0;  // Of the loss, from giving this key more weight and the others less.
@@ -115,8 +120,10 @@ struct AttentionBp : Attention {
         }
         const double d_score = sums[3][query * keys + key % keys] = Chain(gain, weight);
         for (int64_t i = 0; i < depth; ++i) {
-          sums[0][query * depth + i] += Chain(d_score, scale * arrays.Get(1, key * depth + i));
-          sums[1][key * depth + i] += Chain(d_score, scale * arrays.Get(0, query * depth + i));
+          sums[0][query * depth + i] +=
+              Chain(d_score, forward.scale * arrays.Get(1, key * depth + i));
+          sums[1][key * depth + i] +=
+              Chain(d_score, forward.scale * arrays.Get(0, query * depth + i));
         }
       }
     }

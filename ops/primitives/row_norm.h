@@ -50,14 +50,20 @@ struct RowNorm {
 
 // x, moments, upstream, [scale] -> dx, [dscale, dbias]. A row whose upstream is all zero adds
 // nothing to any of them, even if it is not finite.
-struct RowNormBp : RowNorm {
+struct RowNormBp {
+  static constexpr bool kFused = true;
+  RowNorm forward;
+
   const char* name() const { return "row_norm_bp"; }
+  Attrs Parameters() const { return forward.Parameters(); }
+  double Flops(TypeSpan inputs) const { return forward.Flops(inputs); }
   Types Infer(TypeSpan inputs) const {
     return inputs.size() > 3 ? Types{inputs[0], inputs[3], inputs[3]} : Types{inputs[0]};
   }
 
   // With n the normalised row and g its gradient, dx = (g - mean(g) - n mean(g n)) / deviation.
   void Reference(const Arrays& arrays) const {
+    const int64_t columns = forward.columns;
     const bool affine = arrays.input_types.size() > 3;
     std::vector<double> d_scale(columns);
     std::vector<double> d_bias(columns);
@@ -71,7 +77,7 @@ struct RowNormBp : RowNorm {
       double mean_g = 0;
       double mean_gn = 0;
       for (int64_t i = 0; i < columns; ++i) {
-        if (centred) mean_g += g(i) / static_cast<double>(columns);
+        if (forward.centred) mean_g += g(i) / static_cast<double>(columns);
         mean_gn += Chain(g(i), n(i)) / static_cast<double>(columns);
         d_scale[i] += Chain(upstream(i), n(i));
         d_bias[i] += upstream(i);

@@ -47,8 +47,13 @@ struct Softmax : OverRows {
 };
 
 // y, upstream -> dx
-struct SoftmaxBp : Softmax {
+struct SoftmaxBp : OverRows {
+  int64_t columns;
+  bool logarithm;
+
   const char* name() const { return logarithm ? "log_softmax_bp" : "softmax_bp"; }
+  Attrs Parameters() const { return {{"columns", columns}}; }
+  Types Infer(TypeSpan inputs) const { return {inputs[0]}; }
 
   void Reference(const Arrays& arrays) const {
     for (int64_t first = 0; first < arrays.input_types[0].size(); first += columns) {

@@ -105,7 +105,7 @@ Kernel LowerForward(const Tiled<Attention>& tiled, const KernelSpec& spec) {
 }
 
 Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
-  kernels::AttentionShape shape = ShapeOf(tiled, spec, 6);
+  kernels::AttentionShape shape = ShapeOf(tiled.forward, spec, 6);
   shape.y = StepsOf(spec.inputs[3].strides);
   shape.upstream = StepsOf(spec.inputs[4].strides);
   shape.dq = StepsOf(spec.outputs[0], tiled.orders[0]);

@@ -39,23 +39,31 @@ Kernel LowerPacking(const PackWeights& packing, const KernelSpec& spec) {
   });
 }
 
-struct PackedConvolution : Convolution {
+struct PackedConvolution {
+  Convolution plain;
+
   const char* name() const {
-    return pass == ConvPass::kForward ? "packed_conv_forward" : "packed_conv_input_gradient";
+    return plain.pass == ConvPass::kForward ? "packed_conv_forward" : "packed_conv_input_gradient";
   }
-  void Reference(const ops::Arrays&) const = delete;
+  Attrs Parameters() const { return plain.Parameters(); }
+  double Flops(ops::TypeSpan inputs) const { return plain.Flops(inputs); }
+  ops::Types Infer(ops::TypeSpan inputs) const { return plain.Infer(inputs); }
 };
 
-template <typename P>
-Kernel LowerConvolution(const P& convolution, const KernelSpec& spec) {
+template <bool kPacked>
+Kernel LowerConvolution(const Convolution& convolution, const KernelSpec& spec) {
   return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
     const std::shared_ptr conv = kernels::MakeConv<T>(convolution.shape, convolution.pass);
     const auto run = [conv](const KernelCall& call) {
-      conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0),
-                 std::is_same_v<P, PackedConvolution>, call.scratch, call.workers, call.epilogue});
+      conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), kPacked, call.scratch,
+                 call.workers, call.epilogue});
     };
     return Kernel{run, conv->needs()};
   });
+}
+
+Kernel LowerPacked(const PackedConvolution& packed, const KernelSpec& spec) {
+  return LowerConvolution<true>(packed.plain, spec);
 }
 
 Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
@@ -79,9 +87,9 @@ Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilde
 }  // namespace
 
 void AddConvolutionLowerings(Lowerings& lowerings) {
-  lowerings.Add<Convolution>({.rewrite = RewriteConvolution, .lower = LowerConvolution});
+  lowerings.Add<Convolution>({.rewrite = RewriteConvolution, .lower = LowerConvolution<false>});
   lowerings.Add<PackWeights>({.lower = LowerPacking});
-  lowerings.Add<PackedConvolution>({.lower = LowerConvolution});
+  lowerings.Add<PackedConvolution>({.lower = LowerPacked});
 }
 
 }  // namespace flatgrad::cpu

@@ -29,7 +29,7 @@ Kernel LowerRowNorm(const primitives::RowNorm& primitive, const KernelSpec& spec
 }
 
 Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& spec) {
-  const kernels::RowNorm norm = RowsOf(primitive, spec);
+  const kernels::RowNorm norm = RowsOf(primitive.forward, spec);
   const bool affine = spec.inputs.size() > 3;
   const auto run = [norm, affine](const KernelCall& call) {
     kernels::NormalizeRowsBp(norm,
