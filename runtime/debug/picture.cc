@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/joined.h"
 #include "runtime/debug/checks.h"
 
 namespace flatgrad::debug {
@@ -37,8 +38,7 @@ class Drawing {
     for (int index = 0; index < trace_.forward_steps; ++index)
       Add(trace_.steps[index], depths[index]);
     for (Picture::Box& box : picture_.boxes) {
-      std::ranges::sort(box.sources);
-      box.sources.erase(std::unique(box.sources.begin(), box.sources.end()), box.sources.end());
+      SortDistinct(box.sources);
     }
     return std::move(picture_);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/joined.h"
 #include "graph/trimming.h"
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/vocabulary.h"
@@ -69,8 +70,7 @@ void AddOps(ops::OpRegistry& registry, const std::shared_ptr<const std::vector<F
 
 // Empty if something else reads a value within the pieces, which would then be computed twice.
 Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>& readers) {
-  std::ranges::sort(pieces);
-  pieces.erase(std::unique(pieces.begin(), pieces.end()), pieces.end());
+  SortDistinct(pieces);
   Found found;
   absl::flat_hash_map<ValueId, int> readers_left;
   for (const int index : pieces) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/joined.h"
+
 namespace flatgrad::importers::samediff {
 
 Axes::Axes(Translation& t, size_t input)
@@ -17,8 +19,7 @@ Axes::Axes(Translation& t, size_t input)
     computed_ = t.Index(input);
   }
   if (list_ == Ints{std::numeric_limits<int32_t>::max()}) list_.clear();
-  std::ranges::sort(list_);
-  list_.erase(std::unique(list_.begin(), list_.end()), list_.end());
+  SortDistinct(list_);
 }
 
 Axes Axes::Keeping(bool keep) const {
