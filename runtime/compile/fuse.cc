@@ -209,7 +209,7 @@ class Fusion {
     return std::ranges::all_of(region.members, [&](const Member& member) {
       const Program::Line& source = program_.lines[member.line];
       return source.instruction.form != Form::kReduce ||
-             4 * parts * program_.values[source.first_result].type.size() <= region.size;
+             program_.values[source.first_result].type.size() <= region.size / (4 * parts);
     });
   }
 

@@ -28,11 +28,14 @@ class Epilogue {
   // element again: the epilogue may overwrite it. Blocks of 8 to 64 KiB whose width is a multiple
   // of 16, or the whole row, run best.
   //
-  // `part` is below the count that the kernel declared. Blocks of one part come from one thread at
-  // a time, and which blocks a part has, and their order, depend on shapes alone: sums in the
-  // epilogue are kept for each part. `scratch` is the one that Workers::For gave to this thread;
-  // the epilogue leaves the kernel's share of it alone.
+  // `scratch` is the one that Workers::For gave to this thread; the epilogue leaves the kernel's
+  // share of it alone. `part` matters only if the epilogue HasSums().
   virtual void Run(int64_t part, const Block& block, std::byte* scratch) const = 0;
+
+  // Without sums, the kernel may cut its result as it likes, by the count of threads too. Sums are
+  // kept for each part. Then `part` is below the count that the kernel declared, blocks of one part
+  // come from one thread at a time, and a part's blocks and their order depend on shapes alone.
+  virtual bool HasSums() const { return true; }
 
   // Lists what Run will touch for `block` that is unlikely to be in cache, and returns the count,
   // up to kMaxFootprints. A kernel may ask for that memory while it still computes the block.

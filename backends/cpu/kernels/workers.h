@@ -1,4 +1,4 @@
-// Splits a loop over the threads of the caller's oneTBB arena.
+// Splits a loop over the caller's team of threads (base/team.h).
 //
 // Results must have the same bits for any number of threads. So wherever the parts of a loop round
 // differently from the whole (partial sums), their number and bounds depend on shapes alone.
@@ -11,6 +11,9 @@
 
 namespace flatgrad::kernels {
 
+// As `epilogue_parts`: too many to keep sums for, so the kernel is given no epilogue that has any.
+inline constexpr int64_t kAnyParts = int64_t{1} << 60;
+
 // What a kernel asks of its caller.
 struct Needs {
   int64_t scratch_bytes = 0;         // Shared by all threads during one call.
@@ -22,18 +25,20 @@ struct Needs {
 
 class Workers {
  public:
-  // `scratch` holds `scratch_bytes`, a multiple of 64, for each of the arena's thread slots. With
-  // `threads` = 1 everything runs on the calling thread, which then uses the first block.
+  // `scratch` holds `scratch_bytes`, a multiple of 64, for each member of the caller's team, or for
+  // `threads` if it is in none. With `threads` = 1 everything runs on the calling thread, which
+  // then uses the first block.
   Workers(int threads, std::byte* scratch, int64_t scratch_bytes)
       : threads_(threads), scratch_(scratch), scratch_bytes_(scratch_bytes) {}
 
+  // How many take part in a loop. A step that is too small for the whole team gets fewer.
   int threads() const { return threads_; }
 
   // Calls body(part, scratch) for each part in [0, parts), and returns when all are done. `scratch`
   // is 64-byte aligned and the body's own until it returns. A body must not call For. Each thread
   // starts on its own contiguous share, the same on every call so that data stays in its cache, and
-  // then helps the others. A refusal in a body reaches the caller. A split costs about 1 us, and
-  // allocates nothing once warm.
+  // then helps the others. A refusal in a body reaches the caller. A split costs a few moves of a
+  // cache line, and allocates nothing once warm.
   void For(int64_t parts, absl::FunctionRef<void(int64_t part, std::byte* scratch)> body) const;
 
   // The same over [0, count) in ranges of `grain`.

@@ -18,6 +18,7 @@ class RegionRunner final : public kernels::Epilogue {
   void Start(const kernels::Workers& workers) const;
   void RunParts(const kernels::Workers& workers) const;
   void Run(int64_t part, const kernels::Block& block, std::byte* thread_scratch) const override;
+  bool HasSums() const override { return !region_.reductions.empty(); }
   int Footprints(const kernels::Block& block, kernels::Footprint* footprints) const override;
   void Finish(const kernels::Workers& workers) const;
 
