@@ -11,7 +11,8 @@ runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
                                      const runtime::Sources& sources) {
   RequireDataFiles();
   const runtime::SessionEvaluator evaluator(settings.request.memory_limit,
-                                            {.max_iterations = settings.call.max_iterations});
+                                            {.max_iterations = settings.call.max_iterations},
+                                            settings.request.precision);
   runtime::Predictions found;
   job.OnData(sources, [&] {
     found = runtime::Predict(job.graph, sources, settings.request.outputs,

@@ -47,6 +47,7 @@ struct RequestOptions {
   Names freeze;
   bool return_loss = false;
   int64_t memory_limit = 0;
+  DType precision = kFloat32;
 
   bool operator==(const RequestOptions&) const = default;
 };

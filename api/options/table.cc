@@ -51,6 +51,10 @@ void SetDecimal(CsvOptions& csv, std::string mark) {
   if (!mark.empty()) csv.decimal = mark == "comma" ? ',' : '.';
 }
 
+void SetPrecision(RequestOptions& request, std::string name) {
+  request.precision = DTypeNamed(name).value_or(kFloat32);
+}
+
 void SetDecayEpochs(RateSchedule& schedule, double epochs) {
   schedule.period = epochs;
   schedule.counts_epochs = true;
@@ -85,6 +89,8 @@ constexpr OptionRow kGeneral[] = {
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
     {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kSteps,
      "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
+    {"precision", kInto<SetPrecision>, {"float32|bfloat16"}, kComputes | kPredict | kSteps,
+     "With bfloat16, products may round their operands to it, and still sum in float32"},
     {"into", kInto<&CallOptions::into>, {}, kComputes,
      "The caller's buffers for the results of those names", kNoFlag},
     {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kTrain,

@@ -1,5 +1,6 @@
 #include "backends/cpu/cpu.h"
 
+#include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/plans/passes.h"
 #include "base/threads.h"
 #include "graph/trimming.h"
@@ -45,7 +46,11 @@ std::unique_ptr<runtime::Executable> CpuBackend::Compile(const Program& program,
 
 }  // namespace flatgrad::cpu
 
-const flatgrad::runtime::Backend& flatgrad::runtime::HostBackend() {
+const flatgrad::runtime::Backend& flatgrad::runtime::HostBackend(DType precision) {
+  if (precision == kBFloat16 && kernels::FindPairBlocks() != nullptr) {
+    static const auto* const kNarrow = new cpu::CpuBackend(cpu::BuiltinLowerings(), kBFloat16);
+    return *kNarrow;
+  }
   static const auto* const kBackend = new cpu::CpuBackend(cpu::BuiltinLowerings());
   return *kBackend;
 }

@@ -11,9 +11,11 @@ Lowerings BuiltinLowerings();
 
 class CpuBackend final : public runtime::Backend {
  public:
-  explicit CpuBackend(Lowerings lowerings) : lowerings_(std::move(lowerings)) {}
+  explicit CpuBackend(Lowerings lowerings, DType precision = kFloat32)
+      : lowerings_(std::move(lowerings)), precision_(precision) {}
 
   bool Supports(const ops::Primitive& primitive, DType dtype) const override;
+  DType precision() const override { return precision_; }
   Ids Rewrite(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
               ProgramBuilder& builder) const override;
   std::unique_ptr<runtime::Executable> Compile(const Program& program, absl::Span<const Id> outputs,
@@ -22,6 +24,7 @@ class CpuBackend final : public runtime::Backend {
 
  private:
   Lowerings lowerings_;
+  DType precision_;
 };
 
 }  // namespace flatgrad::cpu

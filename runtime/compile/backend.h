@@ -58,6 +58,9 @@ class Backend {
   // host.
   virtual bool Supports(const ops::Primitive& primitive, DType dtype) const = 0;
 
+  // The dtype to which it may round the operands of float32 products, whose sums stay float32.
+  virtual DType precision() const { return kFloat32; }
+
   // Adds a primitive that it supports to a program, in the form that suits it: with its own
   // layouts, packed weights and algorithms. Returns the results.
   virtual Ids Rewrite(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
@@ -72,7 +75,8 @@ class Backend {
   virtual Tensor Copy(const Tensor& result) const { return result.Clone(); }
 };
 
-// The back end of the machine itself. backends/cpu defines this.
-const Backend& HostBackend();
+// The back end of the machine itself. backends/cpu defines this. It keeps to float32 where a
+// narrower precision would be no faster.
+const Backend& HostBackend(DType precision = kFloat32);
 
 }  // namespace flatgrad::runtime

@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "ops/primitives/interpret.h"
 #include "ops/primitives/strides.h"
+#include "runtime/compile/exact_dtype.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -178,6 +179,11 @@ std::optional<Ints> ProgramBuilder::Transposed(Id value) const {
   const Ints order = ops::MemoryOrder(at(value).strides);
   if (std::ranges::is_sorted(order)) return std::nullopt;
   return InversePermutation(order);
+}
+
+DType ProgramBuilder::ExactDType(Id value) const {
+  if (program_.FormOf(value) != Form::kConstant) return TypeOf(value).dtype;
+  return NarrowestExact(program_.ConstantOf(value));
 }
 
 Id ProgramBuilder::Dense(Id value) { return LayoutOf(value).IsDense() ? value : Copy(value); }

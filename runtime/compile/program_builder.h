@@ -52,7 +52,12 @@ class ProgramBuilder final : public ops::Emitter {
   Id Element(ops::ElementOp op, Ids operands);  // The result has the type of the first.
   Id Reduce(ops::ReduceOp op, Id x, const Ints& axes);
 
+  // The narrowest float dtype that holds every element of a stored float32 constant exactly. Any
+  // other value gives its own.
+  DType ExactDType(Id value) const;
+
   const Backend& backend() const { return backend_; }
+  DType precision() const { return backend_.precision(); }
   const Program& program() const { return program_; }
   const std::vector<Guard>& guards() const { return guards_; }
 

@@ -71,6 +71,7 @@ struct TrainOptions {
   double checkpoint_seconds = 0;  // or seconds, unless these are 0.
 
   int64_t memory_limit = 0;    // If not 0, bounds the bytes of all of a step's tensors.
+  DType precision = kFloat32;  // Of the operands of products. Weights and sums stay as they are.
   int64_t max_iterations = 0;  // If not 0, a step fails when one of the graph's loops takes more.
 
   // The processes that share each batch. All give the same graph, data and options, and get the

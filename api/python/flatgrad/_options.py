@@ -29,6 +29,7 @@ class PredictOptions(TypedDict, total=False):
     memory_limit: int | None
     output: str | Sequence[str] | None
     picture_size: int | None
+    precision: Literal["float32", "bfloat16"] | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
@@ -114,6 +115,7 @@ class TrainerOptions(TypedDict, total=False):
     memory_limit: int | None
     momentum: float | None
     optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop", "adagrad", "adadelta", "adamax", "amsgrad", "nadam"] | None
+    precision: Literal["float32", "bfloat16"] | None
     schedule: Literal["constant", "step", "cosine"] | None
     seed: int | None
     threads: int | None

@@ -10,6 +10,7 @@
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
 #include "backends/cpu/kernels/gemm_pack-inl.h"
+#include "backends/cpu/kernels/gemm_pairs-inl.h"
 #include "backends/cpu/kernels/gemm_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,7 +22,7 @@ namespace {
 constexpr int kBlockBytes = kTileVectors == 4 ? 416 << 10 : 208 << 10;
 
 // One tile of rows against a run of panels.
-template <typename T>
+template <typename T, bool kPairs>
 struct Sweep {
   Matrix<T> a;
   const T* b;
@@ -35,8 +36,8 @@ struct Sweep {
   Errands* errands;
 };
 
-template <typename T, int kRows, int kVectors, bool kErrands = false>
-HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
+template <typename T, bool kPairs, int kRows, int kVectors, bool kErrands = false>
+HWY_NOINLINE void RunSweep(const Sweep<T, kPairs>& sweep) {
   constexpr int kColumns = kVectors * kLanesOf<T>;
   constexpr int kPanels = (kVectors + kTileVectors - 1) / kTileVectors;
   const T* b = sweep.b;
@@ -51,7 +52,7 @@ HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
         __builtin_prefetch(c + r * c_row_step + j);
       }
     }
-    RegisterTile<T, kRows, kVectors> tile;
+    RegisterTile<T, kRows, kVectors, kPairs> tile;
     const auto [a_row_step, a_depth_step] = sweep.a.steps;
     int64_t k = 0;
     while (kErrands && k < sweep.depth && !sweep.errands->empty()) {
@@ -71,21 +72,21 @@ HWY_NOINLINE void RunSweep(const Sweep<T>& sweep) {
   }
 }
 
-template <typename T, int... kIndex>
+template <typename T, bool kPairs, int... kIndex>
 constexpr auto MakeSweeps(std::integer_sequence<int, kIndex...> /*indices*/) {
-  return std::array{&RunSweep<T, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{&RunSweep<T, kPairs, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
-template <typename T>
-HWY_INLINE void RunSweep(int rows, int64_t vectors, const Sweep<T>& sweep) {
+template <typename T, bool kPairs>
+HWY_INLINE void RunSweep(int rows, int64_t vectors, const Sweep<T, kPairs>& sweep) {
   static constexpr auto kSweeps =
-      MakeSweeps<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+      MakeSweeps<T, kPairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   kSweeps[(rows - 1) * kTileVectors + vectors - 1](sweep);
 }
 
 // `sweep` has one tile, whose last vector may reach past the result's `columns`.
-template <typename T>
-HWY_NOINLINE void MultiplyEdge(Sweep<T>& sweep, int rows, int64_t columns) {
+template <typename T, bool kPairs>
+HWY_NOINLINE void MultiplyEdge(Sweep<T, kPairs>& sweep, int rows, int64_t columns) {
   const int64_t vectors = DivideRoundingUp(columns, kLanesOf<T>);
   if (columns % kLanesOf<T> == 0) return RunSweep(rows, vectors, sweep);
   HWY_ALIGN T sums[kTileRows * kPanelColumns<T>];
@@ -102,22 +103,23 @@ HWY_NOINLINE void MultiplyEdge(Sweep<T>& sweep, int rows, int64_t columns) {
   }
 }
 
-template <typename T>
+template <typename T, bool kPairs>
 HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
                                  int rows, int64_t columns, int64_t depth, bool accumulate) {
   constexpr int kColumns = kPanelColumns<T>;
   const int64_t panels = columns / kColumns;
-  Sweep<T> sweep = {a,          b.data, b.row_step, b.panel_step, c,
-                    c_row_step, depth,  panels,     accumulate,   b.errands};
+  Sweep<T, kPairs> sweep = {a,          b.data, b.row_step, b.panel_step, c,
+                            c_row_step, depth,  panels,     accumulate,   b.errands};
   if (rows <= 2 && panels >= 2) {  // Two panels at once keep enough sums in flight.
     sweep.tiles = panels / 2;
-    (rows == 1 ? RunSweep<T, 1, 2 * kTileVectors> : RunSweep<T, 2, 2 * kTileVectors>)(sweep);
+    (rows == 1 ? RunSweep<T, kPairs, 1, 2 * kTileVectors>
+               : RunSweep<T, kPairs, 2, 2 * kTileVectors>)(sweep);
     sweep.b += 2 * sweep.tiles * b.panel_step;
     sweep.c += 2 * sweep.tiles * kColumns;
     sweep.tiles = panels % 2;
   }
   if (b.errands != nullptr && !b.errands->empty() && rows == kTileRows) {
-    RunSweep<T, kTileRows, kTileVectors, /*kErrands=*/true>(sweep);
+    RunSweep<T, kPairs, kTileRows, kTileVectors, /*kErrands=*/true>(sweep);
   } else if (sweep.tiles > 0) {
     RunSweep(rows, kTileVectors, sweep);
   }
@@ -129,13 +131,13 @@ HWY_INLINE void MultiplyTileRows(const Matrix<T>& a, const Panels<T>& b, T* c, i
   MultiplyEdge(sweep, rows, columns % kColumns);
 }
 
-template <typename T>
+template <typename T, bool kPairs = false>
 void Multiply(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step, int64_t rows,
               int64_t columns, int64_t depth, bool accumulate) {
   for (int64_t row = 0; row < rows;) {
     const int count = NextTileRows(rows - row);
-    MultiplyTileRows(a.From(row, 0), b, c + row * c_row_step, c_row_step, count, columns, depth,
-                     accumulate);
+    MultiplyTileRows<T, kPairs>(a.From(row, 0), b, c + row * c_row_step, c_row_step, count, columns,
+                                depth, accumulate);
     row += count;
   }
 }
@@ -270,6 +272,15 @@ const GemmBlocks<double>* DoubleGemmBlocks() {
   return &kBlocks<double>;
 }
 
+const PairBlocks* NativePairBlocks() {
+#if HWY_TARGET == HWY_AVX3
+  static constexpr PairBlocks kPairBlocks = {RoundLeft, RoundRight, Multiply<float, true>};
+  // AMD's cores multiply pairs as fast as floats. Intel's take longer for a pair than for two.
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return &kPairBlocks;
+#endif
+  return nullptr;
+}
+
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -279,6 +290,9 @@ namespace flatgrad::kernels {
 
 HWY_EXPORT(FloatGemmBlocks);
 HWY_EXPORT(DoubleGemmBlocks);
+HWY_EXPORT(NativePairBlocks);
+
+const PairBlocks* FindPairBlocks() { return HWY_DYNAMIC_DISPATCH(NativePairBlocks)(); }
 
 template <>
 const GemmBlocks<float>& FindGemmBlocks() {

@@ -155,4 +155,25 @@ const GemmBlocks<float>& FindGemmBlocks();
 template <>
 const GemmBlocks<double>& FindGemmBlocks();
 
+constexpr int64_t PairsIn(int64_t depth) { return (depth + 1) / 2; }
+
+// The pieces of a product that rounds its operands to bfloat16, and sums in float32. Two steps of
+// depth share the place of a float, as a pair, so the geometry is float's at half the depth.
+struct PairBlocks {
+  // Gives a [rows, PairsIn(depth)], in `room`, which holds LeftElements.
+  Matrix<float> (*round_left)(const Matrix<float>& a, int64_t rows, int64_t depth, float* room);
+  // As GemmBlocks::pack, to PackedElements(PairsIn(depth), columns).
+  Panels<float> (*pack)(const Matrix<float>& b, int64_t depth, int64_t columns, float* packed);
+  // As GemmBlocks::multiply, on the results of those two.
+  void (*multiply)(const Matrix<float>& a, const Panels<float>& b, float* c, int64_t c_row_step,
+                   int64_t rows, int64_t columns, int64_t pairs, bool accumulate);
+
+  static int64_t LeftElements(int64_t rows, int64_t depth) {
+    return RoundUp(rows, 16) * RoundUp(PairsIn(depth), 16);
+  }
+};
+
+// Null on a CPU where that is no faster than float32.
+const PairBlocks* FindPairBlocks();
+
 }  // namespace flatgrad::kernels

@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "backends/cpu/kernels/lanes-inl.h"
+#include "backends/cpu/kernels/narrow_dots-inl.h"
 #include "hwy/highway.h"
 
 // Sums stay in registers only if every loop over them is unrolled.
@@ -42,7 +42,8 @@ constexpr int NextTileRows(int64_t remaining) {
   return static_cast<int>(remaining <= kTileRows ? remaining : (remaining + 1) / 2);
 }
 
-template <typename T, int kRows, int kVectors>
+// With kPairs, the operands hold pairs of bfloat16, and a step of depth is one pair.
+template <typename T, int kRows, int kVectors, bool kPairs = false>
 struct RegisterTile {
   using D = hn::ScalableTag<T>;
   static constexpr int kLanes = kLanesOf<T>;
@@ -78,7 +79,13 @@ struct RegisterTile {
         const T* base = r < 3 ? a : lower;
         const auto left = hn::Set(D(), base[r % 3 * a_row_step]);
         FLATGRAD_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPairs) {
+            sums[r][v] = AddPairProducts(left, right[v], sums[r][v]);
+          } else {
+            sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+          }
+        }
       }
       a += a_depth_step;
       lower += a_depth_step;

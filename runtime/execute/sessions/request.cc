@@ -160,7 +160,8 @@ Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const T
 BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
     : request_(std::move(request)),
       session_(OrRefuse(Session::Create(request_.graph, Joined(request_.results, request_.losses),
-                                        request_.variables, request_.memory_limit))),
+                                        request_.variables, request_.memory_limit,
+                                        HostBackend(request_.precision)))),
       inputs_(Feed(*request_.graph, session_->inputs(), inputs)) {}
 
 void BoundRequest::Run() {

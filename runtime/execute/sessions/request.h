@@ -33,6 +33,7 @@ struct Request {
   std::vector<ValueId> losses;     // Computed beside the results.
   std::vector<ValueId> variables;  // See Session::Create.
   int64_t memory_limit = 0;        // Likewise.
+  DType precision = kFloat32;      // See HostBackend.
   ops::RunControl control;
 };
 

@@ -12,8 +12,8 @@ Stepper::Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> result
       control_{.max_iterations = options.max_iterations},
       updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
-  session_ = OrRefuse(
-      Session::Create(std::move(graph), std::move(results), variables, options.memory_limit));
+  session_ = OrRefuse(Session::Create(std::move(graph), std::move(results), variables,
+                                      options.memory_limit, HostBackend(options.precision)));
   inputs_.resize(session_->inputs().size());
 }
 
