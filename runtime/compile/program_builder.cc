@@ -135,7 +135,10 @@ Id ProgramBuilder::Copy(Id value, Ints tag) {
 std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
   absl::flat_hash_set<Id> taken;
   std::vector<Id> outputs;
-  for (const Id value : values) {
+  for (Id value : values) {
+    if (const auto twin = twins_.find(at(value).root); twin != twins_.end()) {
+      value = View(twin->second, TypeOf(value).shape, at(value).strides, at(value).offset);
+    }
     const bool computed = program_.FormOf(value) != Form::kInput && !IsConstant(value);
     if (computed && program_.ShowsWholeRoot(value) && taken.insert(at(value).root).second) {
       outputs.push_back(value);

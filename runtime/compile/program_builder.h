@@ -51,6 +51,9 @@ class ProgramBuilder final : public ops::Emitter {
   Id Transpose(Id x, IntSpan permutation);
   Id Element(ops::ElementOp op, Ids operands);  // The result has the type of the first.
   Id Reduce(ops::ReduceOp op, Id x, const Ints& axes);
+  // Notes that a kernel writes the elements of `dense` in passing, as `twin`. Outputs then take the
+  // twin, so `dense` is computed only if some line reads it.
+  void AddTwin(Id dense, Id twin) { twins_.try_emplace(dense, twin); }
 
   // The narrowest float dtype that holds every element of a stored float32 constant exactly. Any
   // other value gives its own.
@@ -133,6 +136,7 @@ class ProgramBuilder final : public ops::Emitter {
   absl::flat_hash_map<std::string, Id> small_constants_;
   absl::flat_hash_map<Id, std::unique_ptr<Pieces>> pieces_;
   absl::flat_hash_map<Id, Tensor> read_;
+  absl::flat_hash_map<Id, Id> twins_;
 };
 
 }  // namespace flatgrad::runtime
