@@ -17,6 +17,7 @@ PERFORMANCE = {
     "published": "peers.tables:published",
     "sizes": "peers.tables:sizes",
     "avx2": "peers.tables:avx2",
+    "ops": "peers.ops:table",
     "parts": "costs.parts:table",
 }
 OTHER_PAGES = {

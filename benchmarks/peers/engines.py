@@ -83,7 +83,7 @@ def ort(inputs: Arrays, *_: object) -> Ready:
         binding.bind_output(name)
 
     def arrays(_: object) -> Arrays:
-        return {names[0]: binding.copy_outputs_to_cpu()[0]}
+        return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
 
     return started, lambda: session.run_with_iobinding(binding), arrays
 
