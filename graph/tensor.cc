@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "graph/scalar.h"
+#include "graph/stowage.h"
 
 namespace flatgrad {
 namespace {
@@ -79,14 +80,14 @@ std::vector<double> Tensor::ToDoubles() const {
 
 Tensor Tensor::Clone() const {
   Tensor copy = Uninitialized(type_);
-  std::memcpy(copy.mutable_data(), data(), bytes());
+  std::memcpy(copy.mutable_data(), Resident().data(), bytes());
   return copy;
 }
 
 Tensor Tensor::Cast(DType to) const {
   if (to == dtype()) return *this;
   return VisitDType(dtype(), [&]<typename T>(T) {
-    return Converted({to, shape()}, data<T>(), size());
+    return Converted({to, shape()}, Resident().data<T>(), size());
   });
 }
 
@@ -103,13 +104,32 @@ Tensor Tensor::Rows(int64_t begin, int64_t count) const {
   Tensor result;
   result.type_ = type_;
   result.type_.shape[0] = count;
-  result.data_ = {data_, data_.get() + begin * row_bytes};
+  const Tensor whole = Resident();
+  result.data_ = {whole.data_, whole.data_.get() + begin * row_bytes};
   return result;
 }
 
 bool Tensor::Identical(const Tensor& other) const {
   if (!*this || !other) return !*this && !other;
-  return type_ == other.type_ && std::memcmp(data(), other.data(), bytes()) == 0;
+  if (type_ != other.type_) return false;
+  if (data_ == other.data_ && stowage_ == other.stowage_) return true;
+  if (stowage_ || other.stowage_) return Resident().Identical(other.Resident());
+  return std::memcmp(data(), other.data(), bytes()) == 0;
 }
+
+Tensor Tensor::Stowable() const {
+  Tensor result = *this;
+  if (data_) result.stowage_ = std::make_shared<Stowage>(std::move(result.data_));
+  return result;
+}
+
+Tensor Tensor::Resident() const {
+  Tensor result;
+  result.type_ = type_;
+  result.data_ = stowage_ ? stowage_->Lend() : data_;
+  return result;
+}
+
+std::byte* Tensor::Pinned() const { return stowage_ ? stowage_->Pin() : nullptr; }
 
 }  // namespace flatgrad

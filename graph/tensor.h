@@ -12,6 +12,8 @@
 
 namespace flatgrad {
 
+class Stowage;
+
 class Tensor {
  public:
   Tensor() = default;  // No tensor at all; false as a condition.
@@ -25,7 +27,7 @@ class Tensor {
   // Uses `data` in place. It must be aligned to its elements, and `owner` keeps it alive.
   static Tensor Borrow(TensorType type, const void* data, const std::shared_ptr<const void>& owner);
 
-  explicit operator bool() const { return data_ != nullptr; }
+  explicit operator bool() const { return data_ != nullptr || stowage_ != nullptr; }
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }
   const Shape& shape() const { return type_.shape; }
@@ -35,11 +37,11 @@ class Tensor {
 
   template <typename T = std::byte>
   const T* data() const {
-    return reinterpret_cast<const T*>(data_.get());
+    return reinterpret_cast<const T*>(data_ ? data_.get() : Pinned());
   }
   template <typename T = std::byte>
   T* mutable_data() {
-    return reinterpret_cast<T*>(data_.get());
+    return reinterpret_cast<T*>(data_ ? data_.get() : Pinned());
   }
 
   // One element by flat index, converted as by `cast`. Not for hot loops.
@@ -56,9 +58,18 @@ class Tensor {
   // The same type and the same bits.
   bool Identical(const Tensor& other) const;
 
+  // A model's weights may leave memory while a back end has them (stowage.h). Whatever reads the
+  // elements of such a tensor brings them back for good, unless it reads those of Resident().
+  Tensor Stowable() const;
+  Tensor Resident() const;  // Holds the elements for as long as it lives.
+  Stowage* stowage() const { return stowage_.get(); }
+
  private:
+  [[gnu::cold]] std::byte* Pinned() const;
+
   TensorType type_;
   std::shared_ptr<std::byte> data_;
+  std::shared_ptr<Stowage> stowage_;  // In place of `data_`.
 };
 
 inline absl::string_view BytesOf(const Tensor& tensor) {

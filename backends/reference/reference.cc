@@ -25,7 +25,8 @@ class LineByLine final : public runtime::Execution {
  public:
   explicit LineByLine(const Listed& listed) : listed_(listed), program_(listed.program) {}
 
-  void Run(const ops::Buffers& buffers, const ops::RunControl& control) override {
+  void Run(const ops::Buffers& buffers, runtime::Workspace& /*workspace*/,
+           const ops::RunControl& control) override {
     runtime::KnownValues roots = listed_.known;
     for (size_t index = 0; index < listed_.outputs.size(); ++index) {
       const Id root = program_.values[listed_.outputs[index]].root;

@@ -14,7 +14,14 @@
 //                       lacks it. The results that only its partner reads mean what that back end
 //                       makes them mean, so no reference loop takes its place
 //   kSkipsResults       Reference takes null for a result that nobody reads
-// A back end's own primitives, which only it emits, have no Reference.
+//   kUpdatedOperand     the index of an operand of which its first result is a copy with some
+//                       elements changed. The two may be the same memory, and then it copies
+//                       nothing
+// A back end's own primitives, which only it emits, have no Reference. One that lays out weights
+// has:
+//   Unpack(result, operand)  writes its first operand back, dense, from its first result, with the
+//                       same bits. The weight as it was read then leaves memory (graph/stowage.h)
+//   Unpacks()           if only some of its parameters allow that: whether these do
 #pragma once
 
 #include <atomic>
@@ -42,7 +49,8 @@ struct RunControl {
   void RefuseIfCancelled() const;
 };
 
-// The memory of one use of a primitive, aligned to its elements only. No input overlaps an output.
+// The memory of one use of a primitive, aligned to its elements only. No input overlaps an output,
+// but see kUpdatedOperand.
 struct Buffers {
   const std::byte* const* inputs;
   std::byte* const* outputs;  // Uninitialised.
@@ -73,6 +81,11 @@ concept HasReference = requires(const P& primitive, const Arrays& arrays) {
   primitive.Reference(arrays);
 };
 
+template <typename P>
+concept HasUnpack = requires(const P& primitive, const Tensor& result, Tensor& operand) {
+  primitive.Unpack(result, operand);
+};
+
 // Holds any primitive. It never changes, and copies share it.
 class Primitive {
  public:
@@ -91,6 +104,9 @@ class Primitive {
   virtual double Flops(TypeSpan inputs) const = 0;
   virtual bool needs_its_backend() const = 0;  // It is fused, or a back end's own.
   virtual bool skips_results() const = 0;
+  virtual int updated_operand() const = 0;  // Or -1.
+  virtual bool Unpacks() const = 0;
+  virtual void Unpack(const Tensor& result, Tensor& operand) const = 0;
 
  private:
   template <typename P>
@@ -121,6 +137,18 @@ struct Primitive::Holder final : Primitive {
   }
   bool skips_results() const override {
     return requires { P::kSkipsResults; };
+  }
+  int updated_operand() const override {
+    if constexpr (requires { P::kUpdatedOperand; }) return P::kUpdatedOperand;
+    return -1;
+  }
+  bool Unpacks() const override {
+    if constexpr (requires { held.Unpacks(); }) return held.Unpacks();
+    return HasUnpack<P>;
+  }
+  void Unpack(const Tensor& result, Tensor& operand) const override {
+    if constexpr (HasUnpack<P>) return held.Unpack(result, operand);
+    AbortOnBrokenInvariant("the primitive cannot unpack", __FILE__, __LINE__);
   }
 
   const P held;

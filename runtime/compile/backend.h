@@ -17,7 +17,19 @@ struct LineRefusal {
   absl::Status status;
 };
 
-// The working memory of an executable, for one run at a time.
+// Working memory for one run at a time, of any executable of one back end. A run enlarges what is
+// too small for it, and leaves nothing there that a later run needs.
+struct Workspace {
+  struct Block {
+    std::shared_ptr<std::byte> memory;
+    int64_t bytes = 0;
+  };
+
+  Block arena;    // For intermediate values.
+  Block scratch;  // For its threads.
+};
+
+// What else an executable needs for one run at a time. It is small, since every plan keeps some.
 class Execution {
  public:
   virtual ~Execution() = default;
@@ -25,7 +37,8 @@ class Execution {
   // Starts a run on memory of the program's types, all of which must last until Wait returns.
   // Either may throw a LineRefusal, and any other exception of a reference loop passes through
   // them.
-  virtual void Run(const ops::Buffers& buffers, const ops::RunControl& control) = 0;
+  virtual void Run(const ops::Buffers& buffers, Workspace& workspace,
+                   const ops::RunControl& control) = 0;
   virtual void Wait() {}  // For a device that works while its caller goes on.
 };
 

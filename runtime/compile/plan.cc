@@ -53,7 +53,7 @@ bool PlanRun::Run(ops::Buffers buffers, const ops::RunControl& control) {
   }
   untouched_bytes_ = 0;
   try {
-    execution_->Run(buffers, control);
+    execution_->Run(buffers, workspace_, control);
     execution_->Wait();
   } catch (const LineRefusal& line) {
     RefuseInUsersNames(plan_, line);
@@ -80,8 +80,8 @@ Profile PlanRun::Measure(absl::Span<const Tensor> inputs, double seconds) && {
   constexpr char kChanged[] = "a value that decides a shape changed during the run";
   std::vector<Tensor> outputs;
   Require(Run(inputs, outputs), kChanged);
-  execution_ = nullptr;  // Its memory makes room for the timed one's.
-  try {                  // A custom op may behave otherwise in a later run.
+  workspace_ = {};  // Its memory makes room for the timed one's.
+  try {             // A custom op may behave otherwise in a later run.
     return plan_.executable->Measure({inputs_.data(), outputs_.data()}, seconds);
   } catch (const LineRefusal& line) {
     RefuseInUsersNames(plan_, line);

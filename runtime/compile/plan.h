@@ -52,6 +52,7 @@ class PlanRun {
  private:
   const Plan& plan_;
   std::unique_ptr<Execution> execution_;
+  Workspace workspace_;
   int64_t untouched_bytes_;  // Of the arena, before the first run.
   std::vector<const std::byte*> inputs_;
   std::vector<std::byte*> outputs_;  // The caller's, then the guarded ones.

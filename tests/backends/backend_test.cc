@@ -114,8 +114,9 @@ class Deferring final : public Backend {
 
  private:
   struct Queue final : runtime::Execution {
-    void Run(const ops::Buffers& buffers, const ops::RunControl& control) override {
-      work = [this, buffers, control] { inner->Run(buffers, control); };
+    void Run(const ops::Buffers& buffers, runtime::Workspace& workspace,
+             const ops::RunControl& control) override {
+      work = [this, buffers, &workspace, control] { inner->Run(buffers, workspace, control); };
     }
     void Wait() override { work(); }
 
@@ -142,8 +143,9 @@ const Backend& BareBackend() {
 }
 
 using MakeBackend = const Backend& (*)();
-constexpr std::pair<const char*, MakeBackend> kBackends[] = {{"cpu", runtime::HostBackend},
-                                                             {"with_no_kernels", BareBackend}};
+constexpr std::pair<const char*, MakeBackend> kBackends[] = {
+    {"cpu", []() -> const Backend& { return runtime::HostBackend(); }},
+    {"with_no_kernels", BareBackend}};
 
 class AnyBackend : public ::testing::TestWithParam<std::pair<const char*, MakeBackend>> {
  protected:

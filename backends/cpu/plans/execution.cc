@@ -19,25 +19,33 @@ std::unique_ptr<runtime::Execution> CpuExecutable::NewExecution() const {
 }
 
 CpuExecution::CpuExecution(const CpuExecutable& plan)
-    : plan_(plan), arena_(AllocateClosed(plan.arena_bytes)), pointers_(plan.addresses.size()) {
+    : plan_(plan), pointers_(plan.addresses.size()) {
   for (int index = 0; index < std::ssize(plan.addresses); ++index) {
     const auto [id, offset_bytes] = plan.addresses[index];
     if (id == kNoBuffer) continue;
     const Buffer& buffer = plan.buffers[id];
     const Patch patch{index, static_cast<int>(buffer.place), offset_bytes};
-    if (buffer.kind == Buffer::kArena) {
-      pointers_[index] = arena_.get() + buffer.place + offset_bytes;
-    } else if (buffer.kind == Buffer::kConstant) {
+    if (buffer.kind == Buffer::kConstant) {
       pointers_[index] = const_cast<std::byte*>(plan.constants[buffer.place].data()) + offset_bytes;
-    } else {
+    } else if (buffer.kind != Buffer::kArena) {
       (buffer.kind == Buffer::kInput ? input_patches_ : output_patches_).push_back(patch);
     }
   }
 }
 
-void CpuExecution::Run(const ops::Buffers& buffers, const ops::RunControl& control,
-                       StepTime* times) {
+void CpuExecution::PointInto(std::byte* arena) {
+  if (std::exchange(arena_, arena) == arena) return;
+  for (size_t index = 0; index < pointers_.size(); ++index) {
+    const auto [id, offset_bytes] = plan_.addresses[index];
+    if (id == kNoBuffer || plan_.buffers[id].kind != Buffer::kArena) continue;
+    pointers_[index] = arena + plan_.buffers[id].place + offset_bytes;
+  }
+}
+
+void CpuExecution::Run(const ops::Buffers& buffers, runtime::Workspace& workspace,
+                       const ops::RunControl& control, StepTime* times) {
   control_ = control;
+  PointInto(ReserveClosed(workspace.arena, plan_.arena_bytes));
   for (const Patch& patch : input_patches_) {
     pointers_[patch.address] =
         const_cast<std::byte*>(buffers.inputs[patch.tensor]) + patch.offset_bytes;
@@ -47,18 +55,14 @@ void CpuExecution::Run(const ops::Buffers& buffers, const ops::RunControl& contr
   }
   const int threads = plan_.uses_threads ? runtime::EngageThreads() : 1;
   const int64_t scratch_bytes = plan_.thread_scratch_bytes + kGuardBytes;
-  if (threads > threads_) {
-    thread_scratch_ = AllocateClosed(threads * scratch_bytes);
-    threads_ = threads;
-  }
-  const kernels::Workers workers(threads, thread_scratch_.get(), scratch_bytes);
+  thread_scratch_ = ReserveClosed(workspace.scratch, threads * scratch_bytes);
+  const kernels::Workers workers(threads, thread_scratch_, scratch_bytes);
   for (const Range wave : plan_.waves) {
     if (wave.size() == 1) {
       RunTask(plan_.tasks[wave.begin], /*whole_wave=*/true, workers, times);
       continue;
     }
-    const OpenBuffers open(plan_, plan_.StepsOf(wave), arena_.get(), thread_scratch_.get(),
-                           threads);
+    const OpenBuffers open(plan_, plan_.StepsOf(wave), arena_, thread_scratch_, threads);
     workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
       RunTask(plan_.tasks[wave.begin + task], /*whole_wave=*/false, workers.Serial(scratch), times);
     });
@@ -68,13 +72,12 @@ void CpuExecution::Run(const ops::Buffers& buffers, const ops::RunControl& contr
 void CpuExecution::RunTask(Range task, bool whole_wave, const kernels::Workers& workers,
                            StepTime* times) const {
   // Workers of one thread are alone with their scratch already.
-  const kernels::Workers alone =
-      workers.threads() == 1 ? workers : workers.Serial(thread_scratch_.get());
+  const kernels::Workers alone = workers.threads() == 1 ? workers : workers.Serial(thread_scratch_);
   for (int index = task.begin; index < task.end; ++index) {
     const Step& step = plan_.steps[index];
     if (control_.cancelled != nullptr) control_.RefuseIfCancelled();
-    const OpenBuffers open(plan_, {index, whole_wave ? index + 1 : index}, arena_.get(),
-                           thread_scratch_.get(), workers.threads());
+    const OpenBuffers open(plan_, {index, whole_wave ? index + 1 : index}, arena_, thread_scratch_,
+                           workers.threads());
     const int64_t start_ns = times != nullptr ? NowNs() : 0;
     try {
       RunStep(step, step.splits ? workers : alone);

@@ -13,13 +13,15 @@ using runtime::StepTime;
 
 class CpuExecution final : public runtime::Execution {
  public:
-  explicit CpuExecution(const CpuExecutable& plan);  // Allocates the arena.
+  explicit CpuExecution(const CpuExecutable& plan);
 
-  void Run(const ops::Buffers& buffers, const ops::RunControl& control) override {
-    Run(buffers, control, nullptr);
+  void Run(const ops::Buffers& buffers, runtime::Workspace& workspace,
+           const ops::RunControl& control) override {
+    Run(buffers, workspace, control, nullptr);
   }
   // `times` has room for each step, if given.
-  void Run(const ops::Buffers& buffers, const ops::RunControl& control, StepTime* times);
+  void Run(const ops::Buffers& buffers, runtime::Workspace& workspace,
+           const ops::RunControl& control, StepTime* times);
 
  private:
   // An address in a buffer that the caller owns.
@@ -29,14 +31,14 @@ class CpuExecution final : public runtime::Execution {
     int64_t offset_bytes;
   };
 
+  void PointInto(std::byte* arena);
   void RunTask(Range task, bool whole_wave, const kernels::Workers& workers, StepTime* times) const;
   void RunStep(const Step& step, const kernels::Workers& workers) const;
 
   const CpuExecutable& plan_;
-  ops::RunControl control_;  // Of the present run.
-  std::shared_ptr<std::byte> arena_;
-  std::shared_ptr<std::byte> thread_scratch_;
-  int threads_ = 0;  // That the scratch has room for.
+  ops::RunControl control_;     // Of the present run.
+  std::byte* arena_ = nullptr;  // Of the latest run, as is the next.
+  std::byte* thread_scratch_ = nullptr;
   std::vector<std::byte*> pointers_;
   std::vector<Patch> input_patches_;
   std::vector<Patch> output_patches_;

@@ -27,11 +27,16 @@ inline constexpr int64_t kGuardBytes = 0;
 inline void SetTouchable(const std::byte* /*start*/, int64_t /*bytes*/, bool /*touchable*/) {}
 #endif
 
-// Memory that no step may touch until an OpenBuffers says so.
-inline std::shared_ptr<std::byte> AllocateClosed(int64_t bytes) {
-  std::shared_ptr<std::byte> memory = AllocateAligned(bytes);
-  SetTouchable(memory.get(), bytes, false);
-  return memory;
+// At least so many bytes, which no step may touch until an OpenBuffers says so. A block that has to
+// grow gains a quarter or more, so that a sequence that gets longer with each call seldom moves it.
+inline std::byte* ReserveClosed(runtime::Workspace::Block& block, int64_t bytes) {
+  if (bytes > block.bytes || !block.memory) {
+    bytes = std::max(bytes, block.bytes + block.bytes / 4);
+    block = {};
+    block = {AllocateAligned(bytes), bytes};
+    SetTouchable(block.memory.get(), bytes, false);
+  }
+  return block.memory.get();
 }
 
 // While it lives, what some steps declare may be touched. That holds for all threads alike, so the

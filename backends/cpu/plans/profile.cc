@@ -89,9 +89,10 @@ Profile CpuExecutable::Measure(const ops::Buffers& given, double seconds) const 
   for (const Step& step : steps) profile.steps.push_back(DescribeStep(step));
 
   CpuExecution execution(*this);
+  runtime::Workspace workspace;
   const auto run = [&] {
     Times times(steps.size());
-    execution.Run(given, {}, times.data());
+    execution.Run(given, workspace, {}, times.data());
     return times;
   };
   run();
