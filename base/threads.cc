@@ -8,12 +8,10 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <map>
-#include <mutex>
 
 #include "base/control_groups.h"
-#include "base/refusal.h"
+#include "base/team.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -34,7 +32,7 @@ void InArenaOf(int threads, absl::FunctionRef<void()> work) {
   thread_local std::map<int, std::unique_ptr<tbb::task_arena, DeleteUnlessForked>> arenas;
   auto& arena = arenas[threads];
   if (arena == nullptr) arena.reset(new tbb::task_arena(threads));
-  arena->execute(work);
+  arena->execute([&] { Team::Without(work); });
 }
 
 std::optional<int> CpuQuota() {
@@ -65,7 +63,7 @@ int DefaultThreads() {
 void WithDefaultThreads(absl::FunctionRef<void()> work) {
   if (!CpuQuota() || ArenaThreads() <= *CpuQuota() ||
       ArenaThreads() != tbb::info::default_concurrency()) {
-    return work();
+    return Team::Without(work);
   }
   InArenaOf(*CpuQuota(), work);
 }
@@ -83,24 +81,16 @@ void ForEachInParallel(size_t count, absl::FunctionRef<void(size_t)> work) {
     for (size_t index = 0; index < count; ++index) work(index);
     return;
   }
-  std::mutex mutex;
-  std::atomic<size_t> first_refused = count;
-  absl::Status refusal;
+  FirstFailure failure;
   const auto attempt = [&](size_t index) {
-    if (index > first_refused) return;
-    const absl::Status status =
-        tbb::this_task_arena::isolate([&] { return GuardedStatus([&] { work(index); }); });
-    if (status.ok()) return;
-    const std::lock_guard lock(mutex);
-    if (index > first_refused) return;
-    first_refused = index;
-    refusal = status;
+    const auto isolated = [&] { tbb::this_task_arena::isolate([&] { work(index); }); };
+    failure.Attempt(static_cast<int64_t>(index), [&] { Team::Without(isolated); });
   };
   tbb::this_task_arena::isolate([&] {
     Context context(Context::isolated, Context::fp_settings);
     tbb::parallel_for(size_t{0}, count, attempt, context);
   });
-  OrRefuse(refusal);
+  failure.Rethrow();
 }
 
 struct BackgroundTask::Group {

@@ -27,11 +27,11 @@ function(flatgrad_trimmed_objects rooms)
   endforeach()
   # The tool needs every family of ops, so the library gets a shorter list, which hides that one.
   target_sources(flatgrad_api PRIVATE ${PROJECT_SOURCE_DIR}/ops/builtin_ops.cc)
-  # The two files that walk a plan are compiled for speed. So are the reductions, but not at -O3,
+  # The files that walk a plan are compiled for speed. So are the reductions, but not at -O3,
   # which adds 100 KB to them by vectorising their plain loops.
   set_source_files_properties(
     backends/cpu/plans/execution.cc backends/cpu/plans/region_runner.cc backends/cpu/kernels/reduce.cc
-    TARGET_DIRECTORY flatgrad_cpu PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+    base/shared_loop.cc TARGET_DIRECTORY flatgrad_cpu flatgrad_base PROPERTIES SKIP_PRECOMPILE_HEADERS ON
     COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;$<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>>")
 
   set(objects ${root}/flatgrad.o)

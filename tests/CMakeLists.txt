@@ -24,7 +24,7 @@ endfunction()
 flatgrad_room(test_support -O1 support ON debug fg)
 target_link_libraries(flatgrad_test_support PUBLIC GTest::gtest)
 
-flatgrad_test(graph_test SOURCES base/*.cc graph/*.cc LINK flatgrad_transform flatgrad_files)
+flatgrad_test(graph_test SOURCES base/*.cc graph/*.cc LINK flatgrad_transform flatgrad_files TBB::tbb)
 flatgrad_test(ops_test SOURCES ops/*.cc ops/families/*.cc LINK flatgrad_test_support)
 
 flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/transform/*.cc runtime/compile/*.cc

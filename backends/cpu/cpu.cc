@@ -40,6 +40,7 @@ std::unique_ptr<runtime::Executable> CpuBackend::Compile(const Program& program,
   // The order of the lines keeps the fewest values alive. Large steps still split.
   Schedule(*executable, aim == runtime::Aim::kLeastMemory ? 1 : runtime::ArenaThreads());
   Place(*executable);
+  Link(*executable);
   OrRefuse(Verify(*executable));
   return executable;
 }

@@ -5,7 +5,6 @@
 #include "absl/container/inlined_vector.h"
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/recurrence_cells.h"
-#include "backends/cpu/kernels/stages.h"
 
 namespace flatgrad::kernels {
 namespace {
@@ -80,8 +79,7 @@ class Stepper {
     };
     const int64_t weights = GateCount(shape_.cell) * hidden * (hidden + shape_.features);
     const int64_t step_work = work(batch, weights);
-    const int64_t most_parts =
-        std::min({threads, kMaxStageParts, DivideRoundingUp(hidden, blocks_.panel_columns)});
+    const int64_t most_parts = std::min(threads, DivideRoundingUp(hidden, blocks_.panel_columns));
     const Cut cut = {hidden, blocks_.panel_columns,
                      std::clamp<int64_t>(step_work / (2 * kMeetingWork), 1, most_parts)};
     int64_t widest = 0;
@@ -89,13 +87,16 @@ class Stepper {
       widest = std::max(widest, cut.Part(part).size());
     if (work(batch, weights / hidden * widest) + kMeetingWork + kMoveWork * batch * hidden <
         work(DivideRoundingUp(batch, threads), weights)) {
-      const auto run_part = [&](int64_t index, int64_t part, std::byte* scratch) {
-        const Interval units = cut.Part(part);
-        for (int64_t row = 0; row < batch; row += kMaxRows) {
-          stage(index, {row, std::min(kMaxRows, batch - row), units.begin, units.size()}, scratch);
-        }
-      };
-      return ForStages(workers, stages, cut.parts, run_part);
+      for (int64_t index = 0; index < stages; ++index) {
+        workers.For(cut.parts, [&](int64_t part, std::byte* scratch) {
+          const Interval units = cut.Part(part);
+          for (int64_t row = 0; row < batch; row += kMaxRows) {
+            stage(index, {row, std::min(kMaxRows, batch - row), units.begin, units.size()},
+                  scratch);
+          }
+        });
+      }
+      return;
     }
     const bool splits = step_work >= DivideRoundingUp(kForkWork, stages);
     const int64_t parts =

@@ -1,25 +1,17 @@
 #include "backends/cpu/kernels/workers.h"
 
-#include <oneapi/tbb/task_arena.h>
-#include <oneapi/tbb/task_group.h>
-
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <utility>
 
 #include "backends/cpu/kernels/loop_meter.h"
 #include "base/memory.h"
+#include "base/team.h"
 
 namespace flatgrad::kernels {
 namespace {
 
-constexpr int kMaxShares = 64;  // More threads than this double up on shares.
-
-struct alignas(kAlignmentBytes) Share {
-  int64_t next;
-  int64_t end;
-};
+using runtime::Team;
 
 thread_local LoopMeter* meter = nullptr;
 
@@ -46,35 +38,13 @@ LoopMeter::~LoopMeter() { meter = nullptr; }
 
 void Workers::For(int64_t parts, absl::FunctionRef<void(int64_t, std::byte*)> body) const {
   if (threads_ == 1 || parts <= 1) {
-    for (int64_t part = 0; part < parts; ++part) body(part, scratch_);
+    std::byte* scratch = threads_ == 1 ? scratch_ : scratch_ + Team::seat() * scratch_bytes_;
+    for (int64_t part = 0; part < parts; ++part) body(part, scratch);
     return;
   }
   if (meter != nullptr) return RunMetered(parts, body, scratch_);
-  const int helpers = static_cast<int>(std::min<int64_t>(threads_, parts)) - 1;
-  const int count = std::min(helpers + 1, kMaxShares);
-  Share shares[kMaxShares];
-  for (int i = 0; i < count; ++i) shares[i] = {parts * i / count, parts * (i + 1) / count};
-  const auto work = [&] {
-    const int slot = tbb::this_task_arena::current_thread_index();
-    std::byte* scratch = scratch_ + slot * scratch_bytes_;
-    for (int i = 0; i < count; ++i) {
-      Share& share = shares[(slot + i) % count];
-      // Relaxed: the counter only hands out numbers. The group's wait publishes the results.
-      const std::atomic_ref<int64_t> next(share.next);
-      for (int64_t part; (part = next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
-        body(part, scratch);
-      }
-    }
-  };
-  // Isolated, so that a thread which waits here cannot start another run that shares its scratch.
-  tbb::this_task_arena::isolate([&] {
-    // Beyond the reach of the host's cancellations, and in this thread's floating-point mode.
-    tbb::task_group_context context(tbb::task_group_context::isolated,
-                                    tbb::task_group_context::fp_settings);
-    tbb::task_group group(context);
-    for (int i = 0; i < helpers; ++i) group.run([&work] { work(); });
-    group.run_and_wait(work);
-  });
+  Team::With(threads_,
+             [&](Team& team) { team.Share(threads_, parts, body, scratch_, scratch_bytes_); });
 }
 
 void Workers::ForRanges(int64_t count, int64_t grain,

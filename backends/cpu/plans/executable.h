@@ -51,7 +51,7 @@ struct Step {
   int origin = -1;     // The graph's node that the kernel, or the region's last op, came from.
   double cost_ns = 0;  // A rough time on one core.
   int64_t bytes = 0;   // Read and written.
-  bool splits = false;
+  int threads = 1;     // The most that may take part, however many there are.
 };
 
 struct Range {
@@ -60,16 +60,31 @@ struct Range {
   int size() const { return end - begin; }
 };
 
+// Steps that one thread runs in order, though each may share out its loops. The caller runs its own
+// tasks one after another. Any other starts as soon as all that it waits for is done.
+struct Task {
+  static constexpr double kCaller = -1;
+  bool on_caller() const { return seat == kCaller; }
+
+  Range steps;
+  double seat = kCaller;  // Where in the team it should run, from 0 to below 1.
+  int waits = 0;          // How many tasks have it among their followers.
+  std::vector<int> followers;
+};
+
 struct CpuExecutable final : runtime::Executable {
   std::unique_ptr<runtime::Execution> NewExecution() const override;
   runtime::Profile Measure(const ops::Buffers& given, double seconds) const override;
 
-  Range StepsOf(Range wave) const { return {tasks[wave.begin].begin, tasks[wave.end - 1].end}; }
+  absl::Span<const Step> StepsIn(Range range) const {
+    return absl::MakeSpan(steps).subspan(range.begin, range.size());
+  }
+  bool branches() const { return tasks.size() > waves.size(); }
 
-  std::vector<Step> steps;
-  // A task is a range of steps that one thread runs in order. A wave is a range of tasks that run
-  // side by side; in a wave of one task, each step may use all threads. Waves run in order.
-  std::vector<Range> tasks;
+  std::vector<Step> steps;  // In an order in which one thread can run them.
+  std::vector<Task> tasks;
+  // A wave is one of the caller's tasks, and those that are meant to run beside it. They share no
+  // memory. A run knows nothing of waves, and does not stop between them.
   std::vector<Range> waves;
 
   std::vector<Buffer> buffers;

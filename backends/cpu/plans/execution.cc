@@ -1,11 +1,9 @@
 #include "backends/cpu/plans/execution.h"
 
-#include <oneapi/tbb/task_arena.h>
-
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "backends/cpu/kernels/loop_meter.h"
-#include "backends/cpu/plans/guard_zones.h"
 #include "backends/cpu/plans/region_runner.h"
 #include "base/refusal.h"
 #include "base/threads.h"
@@ -13,13 +11,14 @@
 namespace flatgrad::cpu {
 
 using kernels::NowNs;
+using runtime::Team;
 
 std::unique_ptr<runtime::Execution> CpuExecutable::NewExecution() const {
   return std::make_unique<CpuExecution>(*this);
 }
 
 CpuExecution::CpuExecution(const CpuExecutable& plan)
-    : plan_(plan), pointers_(plan.addresses.size()) {
+    : plan_(plan), flow_(plan), guards_(plan), pointers_(plan.addresses.size()) {
   for (int index = 0; index < std::ssize(plan.addresses); ++index) {
     const auto [id, offset_bytes] = plan.addresses[index];
     if (id == kNoBuffer) continue;
@@ -46,6 +45,7 @@ void CpuExecution::Run(const ops::Buffers& buffers, runtime::Workspace& workspac
                        const ops::RunControl& control, StepTime* times) {
   control_ = control;
   PointInto(ReserveClosed(workspace.arena, plan_.arena_bytes));
+  times_ = times;
   for (const Patch& patch : input_patches_) {
     pointers_[patch.address] =
         const_cast<std::byte*>(buffers.inputs[patch.tensor]) + patch.offset_bytes;
@@ -53,40 +53,41 @@ void CpuExecution::Run(const ops::Buffers& buffers, runtime::Workspace& workspac
   for (const Patch& patch : output_patches_) {
     pointers_[patch.address] = buffers.outputs[patch.tensor] + patch.offset_bytes;
   }
+  const auto reserve = [&](int threads) {
+    const int64_t bytes = threads * (plan_.thread_scratch_bytes + kGuardBytes);
+    thread_scratch_ = ReserveClosed(workspace.scratch, bytes);
+    guards_.Watch(arena_, thread_scratch_, threads);
+  };
+  const Range all = {0, static_cast<int>(plan_.steps.size())};
   const int threads = plan_.uses_threads ? runtime::EngageThreads() : 1;
-  const int64_t scratch_bytes = plan_.thread_scratch_bytes + kGuardBytes;
-  thread_scratch_ = ReserveClosed(workspace.scratch, threads * scratch_bytes);
-  const kernels::Workers workers(threads, thread_scratch_, scratch_bytes);
-  for (const Range wave : plan_.waves) {
-    if (wave.size() == 1) {
-      RunTask(plan_.tasks[wave.begin], /*whole_wave=*/true, workers, times);
-      continue;
-    }
-    const OpenBuffers open(plan_, plan_.StepsOf(wave), arena_, thread_scratch_, threads);
-    workers.For(wave.size(), [&](int64_t task, std::byte* scratch) {
-      RunTask(plan_.tasks[wave.begin + task], /*whole_wave=*/false, workers.Serial(scratch), times);
-    });
+  if (threads == 1) {
+    reserve(1);
+    return RunSteps(all, 1);
   }
+  Team::With(threads, [&](Team& team) {
+    reserve(team.size());
+    if (!plan_.branches()) return RunSteps(all, team.size());
+    flow_.Run(team, [&](Range steps) { RunSteps(steps, team.size()); });
+  });
 }
 
-void CpuExecution::RunTask(Range task, bool whole_wave, const kernels::Workers& workers,
-                           StepTime* times) const {
-  // Workers of one thread are alone with their scratch already.
-  const kernels::Workers alone = workers.threads() == 1 ? workers : workers.Serial(thread_scratch_);
-  for (int index = task.begin; index < task.end; ++index) {
+void CpuExecution::RunSteps(Range steps, int threads) {
+  const int64_t scratch_bytes = plan_.thread_scratch_bytes + kGuardBytes;
+  const int seat = threads > 1 ? Team::seat() : 0;
+  for (int index = steps.begin; index < steps.end; ++index) {
     const Step& step = plan_.steps[index];
     if (control_.cancelled != nullptr) control_.RefuseIfCancelled();
-    const OpenBuffers open(plan_, {index, whole_wave ? index + 1 : index}, arena_, thread_scratch_,
-                           workers.threads());
-    const int64_t start_ns = times != nullptr ? NowNs() : 0;
+    guards_.Enter(step);
+    const absl::Cleanup leave = [&] { guards_.Leave(step); };
+    const int used = std::min(threads, step.threads);
+    std::byte* scratch = thread_scratch_ + (used == 1 ? seat * scratch_bytes : 0);
+    const int64_t start_ns = times_ != nullptr ? NowNs() : 0;
     try {
-      RunStep(step, step.splits ? workers : alone);
+      RunStep(step, {used, scratch, scratch_bytes});
     } catch (const Refusal& refusal) {
       throw runtime::LineRefusal{step.origin, refusal.status};
     }
-    if (times != nullptr) {
-      times[index] = {start_ns, NowNs(), std::max(0, tbb::this_task_arena::current_thread_index())};
-    }
+    if (times_ != nullptr) times_[index] = {start_ns, NowNs(), seat};
   }
 }
 

@@ -1,4 +1,4 @@
-// The memory that one run of a plan needs, and the loop over its waves. One thread at a time may
+// The memory that one run of a plan needs, and the loop over its steps. One thread at a time may
 // use an execution; work is spread over that thread's oneTBB arena. Internal.
 #pragma once
 
@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "backends/cpu/plans/executable.h"
+#include "backends/cpu/plans/guard_zones.h"
+#include "backends/cpu/plans/task_flow.h"
 
 namespace flatgrad::cpu {
 
@@ -32,11 +34,14 @@ class CpuExecution final : public runtime::Execution {
   };
 
   void PointInto(std::byte* arena);
-  void RunTask(Range task, bool whole_wave, const kernels::Workers& workers, StepTime* times) const;
+  void RunSteps(Range steps, int threads);
   void RunStep(const Step& step, const kernels::Workers& workers) const;
 
   const CpuExecutable& plan_;
-  ops::RunControl control_;     // Of the present run.
+  TaskFlow flow_;
+  GuardZones guards_;
+  ops::RunControl control_;  // Of the present run, as is the next.
+  StepTime* times_ = nullptr;
   std::byte* arena_ = nullptr;  // Of the latest run, as is the next.
   std::byte* thread_scratch_ = nullptr;
   std::vector<std::byte*> pointers_;

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <mutex>
+#include <vector>
 
 #include "absl/base/config.h"
 #include "backends/cpu/plans/executable.h"
@@ -27,7 +29,7 @@ inline constexpr int64_t kGuardBytes = 0;
 inline void SetTouchable(const std::byte* /*start*/, int64_t /*bytes*/, bool /*touchable*/) {}
 #endif
 
-// At least so many bytes, which no step may touch until an OpenBuffers says so. A block that has to
+// At least so many bytes, which no step may touch until GuardZones opens them. A block that has to
 // grow gains a quarter or more, so that a sequence that gets longer with each call seldom moves it.
 inline std::byte* ReserveClosed(runtime::Workspace::Block& block, int64_t bytes) {
   if (bytes > block.bytes || !block.memory) {
@@ -39,45 +41,60 @@ inline std::byte* ReserveClosed(runtime::Workspace::Block& block, int64_t bytes)
   return block.memory.get();
 }
 
-// While it lives, what some steps declare may be touched. That holds for all threads alike, so the
-// steps of a parallel wave are opened together.
-class OpenBuffers {
+// Keeps open what the running steps declare. That holds for all threads alike.
+class GuardZones {
  public:
-  OpenBuffers(const CpuExecutable& plan, Range steps, const std::byte* arena,
-              const std::byte* thread_scratch, int threads)
-      : plan_(plan), steps_(steps), arena_(arena), scratch_(thread_scratch), threads_(threads) {
-    if constexpr (kGuardBytes > 0) Set(true);
+  explicit GuardZones(const CpuExecutable& plan) : plan_(plan) {
+    if constexpr (kGuardBytes > 0) running_.reserve(plan.tasks.size());
   }
-  OpenBuffers(const OpenBuffers&) = delete;
-  OpenBuffers& operator=(const OpenBuffers&) = delete;
-  ~OpenBuffers() {
-    if constexpr (kGuardBytes > 0) Set(false);
+
+  void Watch(const std::byte* arena, const std::byte* thread_scratch, int threads) {
+    arena_ = arena;
+    scratch_ = thread_scratch;
+    threads_ = threads;
+  }
+
+  void Enter(const Step& step) {
+    if constexpr (kGuardBytes == 0) return;
+    const std::lock_guard lock(mutex_);
+    Set(step, true);
+    running_.push_back(&step);
+  }
+
+  void Leave(const Step& step) {
+    if constexpr (kGuardBytes == 0) return;
+    const std::lock_guard lock(mutex_);
+    std::erase(running_, &step);
+    Set(step, false);
   }
 
  private:
-  void Set(bool touchable) const {
-    int64_t scratch_bytes = 0;
-    for (const Step& step : absl::MakeSpan(plan_.steps).subspan(steps_.begin, steps_.size())) {
-      for (const BufferIds* uses : {&step.reads, &step.writes}) {
-        for (const int id : *uses) {
-          const Buffer& buffer = plan_.buffers[id];
-          if (buffer.kind != Buffer::kArena) continue;
-          SetTouchable(arena_ + buffer.place, buffer.bytes, touchable);
-        }
+  // Changes what `step` declares and no running one does.
+  void Set(const Step& step, bool touchable) const {
+    for (const BufferIds* uses : {&step.reads, &step.writes}) {
+      for (const int id : *uses) {
+        const Buffer& buffer = plan_.buffers[id];
+        const auto has = [&](const Step* other) {
+          return std::ranges::count(other->reads, id) + std::ranges::count(other->writes, id) > 0;
+        };
+        if (buffer.kind != Buffer::kArena || std::ranges::any_of(running_, has)) continue;
+        SetTouchable(arena_ + buffer.place, buffer.bytes, touchable);
       }
-      scratch_bytes = std::max(scratch_bytes, step.thread_scratch_bytes());
     }
-    for (int thread = 0; thread < threads_; ++thread) {
-      SetTouchable(scratch_ + thread * (plan_.thread_scratch_bytes + kGuardBytes), scratch_bytes,
-                   touchable);
+    int64_t open = 0;
+    for (const Step* other : running_) open = std::max(open, other->thread_scratch_bytes());
+    for (int thread = 0; thread < threads_ && step.thread_scratch_bytes() > open; ++thread) {
+      SetTouchable(scratch_ + thread * (plan_.thread_scratch_bytes + kGuardBytes) + open,
+                   step.thread_scratch_bytes() - open, touchable);
     }
   }
 
   const CpuExecutable& plan_;
-  Range steps_;
-  const std::byte* arena_;
-  const std::byte* scratch_;
-  int threads_;
+  const std::byte* arena_ = nullptr;
+  const std::byte* scratch_ = nullptr;
+  int threads_ = 0;
+  std::mutex mutex_;
+  std::vector<const Step*> running_;
 };
 
 }  // namespace flatgrad::cpu

@@ -170,7 +170,7 @@ class StepMaker {
     needs.scratch_bytes = RoundUp(needs.scratch_bytes, kAlignmentBytes);
     needs.thread_scratch_bytes = RoundUp(needs.thread_scratch_bytes, kAlignmentBytes);
     plan_.thread_scratch_bytes = std::max(plan_.thread_scratch_bytes, step.thread_scratch_bytes());
-    step.splits = has_kernel ? needs.splits : step.region.parts > 1;
+    if (has_kernel ? needs.splits : step.region.parts > 1) step.threads = INT32_MAX;
 
     step.first_address = static_cast<int>(plan_.addresses.size());
     const int64_t own_bytes = needs.scratch_bytes + step.region.scratch_bytes;

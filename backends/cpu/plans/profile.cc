@@ -2,6 +2,7 @@
 #include <oneapi/tbb/task_arena.h>
 
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/cpu/kernels/loop_meter.h"
@@ -16,7 +17,7 @@ using runtime::StepProfile;
 using Times = std::vector<StepTime>;  // For each step, in one run.
 
 constexpr size_t kMaxSamples = 1 << 22;  // Of all steps together.
-constexpr int kManyThreads = 64;  // Kernels cut their work as finely as they would for these.
+constexpr int kMeteredRuns = 3;          // Their median is not upset by an interrupt.
 
 StepProfile DescribeStep(const Step& step) {
   StepProfile profile{.flops = step.flops, .bytes = step.bytes};
@@ -60,24 +61,47 @@ void TakeMedians(std::vector<Times> runs, Profile& profile) {
   }
 }
 
-// With threads to spare, each of a step's loops would take as long as its longest part.
-void FindCriticalPath(const CpuExecutable& plan, const Times& times,
-                      const kernels::LoopMeter& meter, Profile& profile) {
-  std::vector<int64_t> ready_ns(plan.buffers.size());
-  auto loop = meter.loops.begin();
-  for (size_t index = 0; index < plan.steps.size(); ++index) {
-    const Step& step = plan.steps[index];
-    int64_t end_ns = Length(times[index]);
-    for (; loop != meter.loops.end() && loop->end_ns <= times[index].end_ns; ++loop) {
-      if (loop->start_ns < times[index].start_ns) continue;  // It ran whole tasks.
-      end_ns -= loop->end_ns - loop->start_ns - loop->longest_part_ns;
+// How long a step took on one thread, and would take if its loops had all the threads that it may
+// use: as long as their longest parts, or as one thread's share if that is longer.
+struct Span {
+  int64_t work_ns;
+  int64_t path_ns;
+};
+
+Span SpanOf(const Step& step, const StepTime& time, const kernels::LoopMeter& meter) {
+  using Loop = kernels::LoopMeter::Loop;
+  // The loops in a step that has no kernel are those of the plans that it runs.
+  const int64_t most = step.threads > 1 ? step.threads : INT64_MAX;
+  Span span = {Length(time), Length(time)};
+  for (auto loop = std::ranges::lower_bound(meter.loops, time.start_ns, {}, &Loop::start_ns);
+       loop != meter.loops.end() && loop->end_ns <= time.end_ns; ++loop) {
+    const int64_t whole_ns = loop->end_ns - loop->start_ns;
+    span.path_ns -= whole_ns - std::max(loop->longest_part_ns, whole_ns / most);
+  }
+  return span;
+}
+
+// Follows the order that a run keeps: within tasks, among the caller's, and from each to those that
+// wait for it.
+void FindCriticalPath(const CpuExecutable& plan, std::vector<std::array<Span, kMeteredRuns>> spans,
+                      Profile& profile) {
+  const auto median = [&](int step, int64_t Span::*length) {
+    std::ranges::sort(spans[step], {}, length);
+    return static_cast<double>(spans[step][kMeteredRuns / 2].*length);
+  };
+  std::vector<double> start_ns(plan.tasks.size());
+  double caller_ns = 0;
+  for (size_t index = 0; index < plan.tasks.size(); ++index) {
+    const Task& task = plan.tasks[index];
+    double end_ns = std::max(start_ns[index], task.on_caller() ? caller_ns : 0);
+    for (int step = task.steps.begin; step < task.steps.end; ++step) {
+      profile.work_ns += median(step, &Span::work_ns);
+      end_ns += median(step, &Span::path_ns);
     }
-    int64_t start_ns = 0;
-    for (const int buffer : step.reads) start_ns = std::max(start_ns, ready_ns[buffer]);
-    end_ns += start_ns;
-    for (const int buffer : step.writes) ready_ns[buffer] = std::max(ready_ns[buffer], end_ns);
-    profile.work_ns += static_cast<double>(Length(times[index]));
-    profile.critical_path_ns = std::max(profile.critical_path_ns, static_cast<double>(end_ns));
+    if (task.on_caller()) caller_ns = end_ns;
+    for (const int follower : task.followers)
+      start_ns[follower] = std::max(start_ns[follower], end_ns);
+    profile.critical_path_ns = std::max(profile.critical_path_ns, end_ns);
   }
 }
 
@@ -104,12 +128,18 @@ Profile CpuExecutable::Measure(const ops::Buffers& given, double seconds) const 
   TakeMedians(std::move(runs), profile);
 
   // Every slot is kept for callers, so the arena asks for no thread.
-  tbb::task_arena(kManyThreads, kManyThreads).execute([&] {
+  const int threads = runtime::ArenaThreads();
+  std::vector<std::array<Span, kMeteredRuns>> spans(steps.size());
+  tbb::task_arena(threads, threads).execute([&] {
     kernels::LoopMeter meter;
-    run();
-    meter.loops.clear();
-    FindCriticalPath(*this, run(), meter, profile);
+    for (int round = 0; round < kMeteredRuns; ++round) {
+      meter.loops.clear();
+      const Times times = run();
+      for (size_t step = 0; step < steps.size(); ++step)
+        spans[step][round] = SpanOf(steps[step], times[step], meter);
+    }
   });
+  FindCriticalPath(*this, std::move(spans), profile);
   return profile;
 }
 

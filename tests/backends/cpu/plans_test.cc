@@ -110,7 +110,17 @@ TEST_F(Compiler, ReusesMemoryAlongAChain) {
 
 TEST_F(Compiler, RunsIndependentBranchesSideBySide) {
   const Plan plan = Towers();
-  EXPECT_GE(std::ranges::max(plan.waves, {}, &cpu::Range::size).size(), 15);
+  EXPECT_GE(std::ranges::max(plan.waves, {}, &cpu::Range::size).size(), 4);
+}
+
+TEST_F(Compiler, RunsASmallStepBesideALargeOneThatDoesNotNeedIt) {
+  const std::string small = Apply("matmul", {Input("a", {24, 96}), Input("b", {96, 24})});
+  const std::string serial = Apply("cumsum", {Input("line", {40000})}, {{"axis", 0}});
+  const std::string large = Apply("matmul", {Input("x", {200, 200}), "x"});
+  const Plan plan = Compile({small, serial, large});
+  ASSERT_EQ(plan.waves.size(), 1);
+  EXPECT_EQ(plan.steps[plan.tasks[0].steps.begin].result_shape, Shape({200, 200}));
+  for (const cpu::Task& task : plan.tasks) EXPECT_EQ(task.waits, 0);
 }
 
 TEST_F(Compiler, HasAVerifierThatFindsEachKindOfUnsoundPlan) {
@@ -125,13 +135,14 @@ TEST_F(Compiler, HasAVerifierThatFindsEachKindOfUnsoundPlan) {
               HasSubstr("not yet written"));
   EXPECT_THAT(fault([](Plan& plan) { plan.arena_bytes /= 2; }), HasSubstr("outside the arena"));
   EXPECT_THAT(fault([](Plan& plan) {
-                plan.waves = {{0, plan.waves.back().end}};
+                for (cpu::Task& task : plan.tasks) task = {task.steps, task.seat};
               }),
               HasSubstr("another task"));
   EXPECT_THAT(fault([](Plan& plan) {
                 for (Buffer& buffer : plan.buffers) buffer.place = 0;
               }),
               HasSubstr("overwrit"));
+  EXPECT_THAT(fault([](Plan& plan) { ++plan.tasks.back().waits; }), HasSubstr("for ever"));
   EXPECT_THAT(fault([](Plan& plan) { plan.steps.back().writes.clear(); }),
               HasSubstr("never written"));
 }

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstring>
 #include <thread>
 #include <vector>
 
-#include "backends/cpu/kernels/stages.h"
 #include "base/refusal.h"
 #include "gtest/gtest.h"
 #include "tests/backends/cpu/kernels/threads.h"
@@ -53,21 +51,6 @@ TEST(Workers, ARefusalReachesTheCallerAndLeavesThemUsable) {
     std::atomic<int> runs = 0;
     workers.For(40, [&](int64_t, std::byte*) { ++runs; });
     EXPECT_EQ(runs, 40);
-  });
-}
-
-TEST(Workers, AStageSeesAllOfTheOneBeforeEvenIfThreadsAreLateOrTooFew) {
-  ForEachThreadCount(0, [](const Workers& workers) {
-    constexpr int64_t kStages = 40;
-    for (const int64_t parts : {1, 2, 5}) {
-      std::vector<int> runs(kStages * parts);
-      ForStages(workers, kStages, parts, [&](int64_t stage, int64_t part, std::byte*) {
-        if ((stage + part) % 13 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
-        EXPECT_EQ(std::count(runs.begin(), runs.begin() + stage * parts, 1), stage * parts);
-        ++runs[stage * parts + part];
-      });
-      EXPECT_EQ(std::count(runs.begin(), runs.end(), 1), kStages * parts);
-    }
   });
 }
 
