@@ -67,6 +67,9 @@ class Trimmer {
       const fs::path name = fs::path(family).stem();
       if (name == "optimizers" || name == "losses") KeepOpOrPart(op->name);
     }
+    // Layers of bytes have sums in int32, and dynamic quantisation gives uint8.
+    if (kept_.contains("ops/primitives/byte_layers.h"))
+      dtypes_ |= ops::Only(kInt32) | ops::Only(kUInt8);
   }
 
   void Print() const {

@@ -27,9 +27,13 @@ bool CpuBackend::Supports(const ops::Primitive& primitive, DType dtype) const {
 
 Ids CpuBackend::Rewrite(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
                         ProgramBuilder& builder) const {
+  const std::optional<Id> first = lowerings_.TakeShortcut(*primitive, inputs, builder);
+  if (first && primitive->Infer(builder.program().TypesOf(inputs)).size() == 1) return {*first};
   const Lowerings::Rule& rule = *lowerings_.Find(*primitive, builder.TypeOf(inputs[0]).dtype);
-  if (rule.rewrite) return rule.rewrite(*primitive, std::move(inputs), builder);
-  return builder.Add(std::move(primitive), builder.Dense(std::move(inputs)));
+  Ids results = rule.rewrite ? rule.rewrite(*primitive, std::move(inputs), builder)
+                             : builder.Add(std::move(primitive), builder.Dense(std::move(inputs)));
+  if (first) results[0] = *first;
+  return results;
 }
 
 std::unique_ptr<runtime::Executable> CpuBackend::Compile(const Program& program,

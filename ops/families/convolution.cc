@@ -79,32 +79,6 @@ Expr WithBias(Expr images, Expr bias) {
   return images + bias;
 }
 
-// All but the window, from weights that are [groups * out_channels, in_channels, kernel...].
-ConvShape CheckWeights(const Call& call) {
-  const Expr x = call[0];
-  const Expr w = call[1];
-  const int rank = SpatialRank(x);
-  Require(w.rank() == x.rank(), "x is ", ToString(x), " and w is ", ToString(w),
-          ", but they must have the same number of axes.");
-  const Ints stated = WindowList(call, "kernel_shape", rank, 1, 0);
-  Require(stated[0] == 0 || IntSpan(stated) == SpatialShape(w), "kernel_shape is ",
-          ToString(stated), ", but w is ", ToString(w), ". Leave kernel_shape out.");
-  const int64_t groups = call.Int("group");
-  Require(groups >= 1 && groups <= kMaxElements / std::max<int64_t>(w.dim(1), 1) &&
-              w.dim(0) % groups == 0,
-          "group is ", groups,
-          ", but must be positive and divide the first axis of w: ", ToString(w), ".");
-  return {x.dim(0), groups, w.dim(1), w.dim(0) / groups};
-}
-
-void CheckChannels(const Call& call, int64_t expected) {
-  const Expr x = call[0];
-  Require(x.dim(1) == expected, "x: ", ToString(x), " has ", x.dim(1),
-          " channels, but w: ", ToString(call[1]), " with group=", call.Int("group"), " takes ",
-          expected, ".",
-          x.dim(-1) == expected ? " If its channels come last, transpose them to axis 1." : "");
-}
-
 Expr Conv(const Call& call) {
   ConvShape shape = CheckWeights(call);
   CheckChannels(call, shape.groups * shape.in_channels);

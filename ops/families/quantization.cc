@@ -2,14 +2,16 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/byte_layers.h"
+#include "ops/primitives/quantize.h"
+#include "ops/support/windows.h"
 
 namespace flatgrad::ops {
 namespace {
 
-// Two 8-bit differences multiply to under 2^16, so float32 sums this many products exactly.
-constexpr int64_t kExactTerms = 256;
-constexpr int64_t kMaxFloat32Pieces = 64;
+using primitives::IsByte;
 
 // A vector as a tensor of `rank` axes that runs along `axis`; one element as a scalar.
 Expr Along(Expr vector, int rank, int axis) {
@@ -44,9 +46,14 @@ Expr Spread(const Call& call, Expr factor) {
   return Slice(Reshape(BroadcastTo(column, repeated), expected), axis, 0, length);
 }
 
-// `steps` counts multiples of the scale. The cast saturates.
-Expr RoundTo(DType dtype, Expr steps, Expr zero_point) {
-  const Expr rounded = Apply("round", {steps});
+// round(x / scale) + zero_point, saturated. x and scale have one dtype.
+Expr RoundTo(DType dtype, Expr x, Expr scale, Expr zero_point) {
+  if (IsByte(dtype) && x.dtype() == kFloat32 && x.size() > 1 && scale.rank() == 0 &&
+      (!zero_point || zero_point.rank() == 0)) {
+    return Emit(primitives::Quantize(),
+                {x, scale, zero_point ? zero_point : Full(x, {dtype, {}}, 0)})[0];
+  }
+  const Expr rounded = Apply("round", {Cast(x / scale, Promote(x.dtype(), kFloat32))});
   return Cast(zero_point ? rounded + Cast(zero_point, rounded.dtype()) : rounded, dtype);
 }
 
@@ -56,8 +63,7 @@ Expr Quantize(const Call& call) {
           "integers of the zero point's dtype, but is to be ", NameOf(dtype));
   const DType precision = call.DTypeOr("precision", call[1].dtype());
   Require(IsFloat(precision), "the scale must be a float, not ", NameOf(precision));
-  const Expr steps = Cast(call[0], precision) / Cast(Spread(call, call[1]), precision);
-  return RoundTo(dtype, Cast(steps, Promote(precision, kFloat32)),
+  return RoundTo(dtype, Cast(call[0], precision), Cast(Spread(call, call[1]), precision),
                  call[2] ? Spread(call, call[2]) : Expr());
 }
 
@@ -77,9 +83,11 @@ Expr FakeQuantize(const Call& call) {
 
 // The upstream gradient, but 0 where the integer saturates.
 Expr StraightThrough(const Backward& b) {
+  const DType dtype = Apply("quantize", b.inputs(), b.attrs()).dtype();
   const Expr steps = Apply("round", {b[0] / Spread(b, b[1])});
-  const Expr unclipped = b[2] ? Cast(steps, kFloat64) + Spread(b, b[2]) : steps;
-  return Where(Equal(Apply("quantize", b.inputs(), b.attrs()), unclipped), b.upstream(), 0);
+  const DType exact = SizeOf(dtype) <= 2 ? kFloat32 : kFloat64;
+  const Expr level = Cast(steps, exact) + (b[2] ? Term(Cast(Spread(b, b[2]), exact)) : Term(0));
+  return Where(Equal(Cast(Cast(level, dtype), exact), level), b.upstream(), 0);
 }
 
 Exprs DynamicQuantize(const Call& call) {
@@ -87,62 +95,88 @@ Exprs DynamicQuantize(const Call& call) {
   const Expr low = Minimum(Min(x, Iota(x.rank())), 0);
   const Expr range = Maximum(Max(x, Iota(x.rank())), 0) - low;
   const Expr scale = Where(Equal(range, 0), 1, range / 255);
-  const Expr zero_point = RoundTo(kUInt8, -low / scale, {});
-  return {RoundTo(kUInt8, x / scale, zero_point), scale, zero_point};
+  const Expr zero_point = RoundTo(kUInt8, -low, scale, {});
+  return {RoundTo(kUInt8, x, scale, zero_point), scale, zero_point};
 }
 
-// q - zero_point in float32, which holds it exactly. `zero_point` may be left out.
-Expr Centred(Expr q, Expr zero_point) {
-  Require(SizeOf(q.dtype()) == 1 && (!zero_point || zero_point.dtype() == q.dtype()),
-          "operands must be 8-bit integers, with zero points of the same dtype, but one is ",
-          ToString(q));
-  return zero_point ? Cast(q, kFloat32) - Cast(zero_point, kFloat32) : Cast(q, kFloat32);
+// A factor of a product or a convolution. The zero point broadcasts to it.
+struct Bytes {
+  Bytes(Expr given, Expr zero_point) : q(given), zero(zero_point) {
+    Require(IsByte(q.dtype()) && (!zero || zero.dtype() == q.dtype()),
+            "operands must be 8-bit integers, with zero points of the same dtype, but one is ",
+            ToString(q));
+    if (!zero) zero = Scalar(q, 0);
+    if (zero.size() == 1) zero = Reshape(zero, {});
+    Require(BroadcastShapes(zero.shape(), q.shape()) == q.shape(), "the zero point ",
+            ToString(zero), " does not fit ", ToString(q));
+  }
+
+  Expr q;
+  Expr zero;
+};
+
+// A primitive takes one zero point for x, and for w one for each place on `axis`. The sums are
+// linear in each factor, so any other zero points are a second factor, whose sums are taken away.
+Expr ByteSums(auto primitive, const Bytes& x, const Bytes& w, int axis) {
+  if (x.zero.rank() > 0) {
+    return ByteSums(primitive, {x.q, {}}, w, axis) -
+           ByteSums(primitive, {BroadcastTo(x.zero, x.q.shape()), {}}, w, axis);
+  }
+  if (w.zero.size() != WithRank(w.zero, w.q.rank()).dim(axis)) {
+    return ByteSums(primitive, x, {w.q, {}}, axis) -
+           ByteSums(primitive, x, {BroadcastTo(w.zero, w.q.shape()), {}}, axis);
+  }
+  const TensorType type = primitive.Infer({x.q.type(), w.q.type()})[0];
+  CheckShape(type.shape);
+  if (x.q.size() == 0 || w.q.size() == 0 || type.size() == 0) return Full(x.q, type, 0);
+  const Expr zeros = BroadcastTo(Reshape(w.zero, {-1}), {w.q.dim(axis)});
+  return Emit(primitive, {x.q, w.q, x.zero, zeros})[0];
 }
 
 // For a product's left operand, a vector has an element for each row.
 Expr ByRow(Expr factor) { return factor && factor.rank() == 1 ? Along(factor, 2, 0) : factor; }
 
-Expr WrapToInt32(Expr whole) { return Cast(Cast(whole, kInt64), kInt32); }
-
-// A product of floats, in pieces that are short enough to be exact.
-Expr IntegerProduct(Expr a, Expr a_zero, Expr b, Expr b_zero) {
-  const Expr left = Centred(a, ByRow(a_zero));
-  const Expr right = Centred(b, b_zero);
-  const int64_t depth = left.dim(-1);
-  const int64_t depth_axis = right.rank() > 1 ? -2 : -1;
-  if (depth == 0 || depth != right.dim(depth_axis) || depth > kExactTerms * kMaxFloat32Pieces) {
-    return WrapToInt32(MatMul(Cast(left, kFloat64), Cast(right, kFloat64)));
-  }
-  Exprs pieces;
-  for (int64_t start = 0; start < depth; start += kExactTerms) {
-    const int64_t count = std::min(kExactTerms, depth - start);
-    const Expr piece =
-        MatMul(Slice(left, -1, start, count), Slice(right, depth_axis, start, count));
-    pieces.push_back(Cast(piece, kInt32));
-  }
-  return Apply("mergeadd", pieces);
+Expr IntegerProduct(const Call& call) {
+  Bytes a(call[0], ByRow(call[2]));
+  Bytes b(call[1], call[3]);
+  if (a.q.rank() == 1) a.q = ExpandDims(a.q, 0);
+  if (b.q.rank() == 1) b = {ExpandDims(b.q, 1), Reshape(b.zero, {-1, 1})};
+  Require(a.q.rank() > 0 && b.q.rank() > 0 && a.q.dim(-1) == b.q.dim(-2) &&
+              BroadcastShapes(primitives::BatchOf(a.q.shape()), primitives::BatchOf(b.q.shape())),
+          "cannot multiply a: ", ToString(call[0]), " by b: ", ToString(call[1]),
+          ". A row of a must be as long as a column of b, and their leading axes must broadcast.");
+  Expr sums = ByteSums(primitives::ByteProduct(), a, b, -1);
+  if (call[0].rank() == 1) sums = Squeeze(sums, -2);
+  return call[1].rank() == 1 ? Squeeze(sums, -1) : sums;
 }
 
-Expr IntegerConv(const Call& call, Expr x, Expr x_zero, Expr w, Expr w_zero) {
-  const DType exact = w.size() <= kExactTerms * w.dim(0) ? kFloat32 : kFloat64;
-  const Expr images = Centred(x, x_zero ? Along(x_zero, x.rank(), 1) : x_zero);
-  const Expr filters = Centred(w, w_zero ? Along(w_zero, w.rank(), 0) : w_zero);
-  return WrapToInt32(Apply("conv", {Cast(images, exact), Cast(filters, exact)}, call.attrs()));
+Expr IntegerConv(const Call& call) {
+  const Expr x = call[0];
+  const Expr w = call[1];
+  primitives::ConvShape shape = CheckWeights(call);
+  CheckChannels(call, shape.groups * shape.in_channels);
+  shape.window = SlideWindow(call, x, SpatialShape(w), /*ceil_mode=*/false).window;
+  const Bytes images(ChannelsLast(x), call[2] ? Along(call[2], 1, 0) : Expr());
+  const Bytes filters(w, call[3] ? Along(call[3], w.rank(), 0) : Expr());
+  return ChannelsFirst(ByteSums(primitives::ByteConvolution{shape}, images, filters, 0));
 }
 
-// The operands are (a, scale, zero point), the same for b, and then the result's two.
+// The operands are (a, scale, zero point), the same for b, and then the result's two. As in ONNX
+// Runtime, the sums are scaled in float32.
 Expr Requantize(const Call& call, Expr sums, Expr a_scale, Expr b_scale) {
-  const Expr factor = Cast(a_scale * b_scale / ByRow(call[6]), kFloat64);
-  return RoundTo(call[7].dtype(), Cast(sums, kFloat64) * factor, ByRow(call[7]));
+  const Expr factor = a_scale * b_scale / ByRow(call[6]);
+  const DType wide = Promote(factor.dtype(), kFloat32);
+  const Expr steps = Cast(sums, wide) * Cast(factor, wide);
+  return RoundTo(call[7].dtype(), steps, Scalar(steps, 1), ByRow(call[7]));
 }
 
 Expr QuantizedMatMul(const Call& call) {
-  const Expr sums = IntegerProduct(call[0], call[2], call[3], call[5]);
+  const Expr sums = Apply("matmul_integer", {call[0], call[3], call[2], call[5]});
   return Requantize(call, sums, ByRow(call[1]), call[4]);
 }
 
 Expr QuantizedConv(const Call& call) {
-  Expr sums = IntegerConv(call, call[0], call[2], call[3], call[5]);
+  Expr sums = Apply("conv_integer", {call[0], call[3], call[2], call[5]}, call.attrs());
   Require(call[1].size() == 1 && call[6].size() == 1 && call[7].size() == 1,
           "only the weights may have a scale for each channel");
   if (call[8]) sums = sums + Along(call[8], sums.rank(), 1);
@@ -250,10 +284,14 @@ void AddQuantizationOps(OpRegistry& registry) {
       .inputs = {Index("a"), Index("b"), Optional(Index("a_zero_point")),
                  Optional(Index("b_zero_point"))},
       .no_gradient = true,
-      .expand = [](const Call& call) { return IntegerProduct(call[0], call[2], call[1], call[3]); },
+      .expand = IntegerProduct,
       .samples = {"uint8[2,2]{1,2,3,4} int8[2,1]{-1,2} uint8[2]{1,2} -> int32[2,1]{2,3}",
-                  "uint8[1,601]~255..255 uint8[601,1]~255..255 -> int32[1,1]{39080025}"},
-      .rejects = {{"int32[1,1] int32[1,1]", "8-bit"}},
+                  "uint8[1,601]~255..255 uint8[601,1]~255..255 -> int32[1,1]{39080025}",
+                  "int8[2]{1,-2} uint8[2]{3,5} _ uint8[]{1} -> int32[]{-6}",
+                  "uint8[1,0] int8[0,2] -> int32[1,2]{0,0}"},
+      .rejects = {{"int32[1,1] int32[1,1]", "8-bit"},
+                  {"int8[1,2] int8[3,1]", "cannot multiply"},
+                  {"int8[1,2] int8[2,3] _ int8[2]", "does not fit"}},
   });
   registry.Add({
       .name = "conv_integer",
@@ -262,10 +300,10 @@ void AddQuantizationOps(OpRegistry& registry) {
                  Optional(Index("w_zero_point"))},
       .attrs = ConvAttrs(),
       .no_gradient = true,
-      .expand =
-          [](const Call& call) { return IntegerConv(call, call[0], call[2], call[1], call[3]); },
-      .samples =
-          {"uint8[1,1,2]{3,5} uint8[1,1,2]{1,2} uint8[]{1} pads=[1,0] -> int32[1,1,2]{4,10}"},
+      .expand = IntegerConv,
+      .samples = {"uint8[1,1,2]{3,5} uint8[1,1,2]{1,2} uint8[]{1} pads=[1,0] -> int32[1,1,2]{4,10}",
+                  "uint8[1,2,1]{3,5} int8[2,1,1]{-1,2} uint8[2]{1,2} int8[2]{1,0} group=2 "
+                  "-> int32[1,2,1]{-4,6}"},
   });
   registry.Add({
       .name = "quantized_matmul",

@@ -35,6 +35,11 @@ PaddedWindow SlideWindow(const Call& call, Expr x, IntSpan kernel, bool ceil_mod
 // The window that slides over the result of a transposed convolution, and whose output is x.
 Window TransposedWindow(const Call& call, Expr x, IntSpan kernel);
 
+// For a convolution of operand 0 with operand 1, which is [groups * out_channels, in_channels,
+// kernel...]. The first gives all but the window.
+primitives::ConvShape CheckWeights(const Call& call);
+void CheckChannels(const Call& call, int64_t expected);
+
 // From the attribute "window" of an internal op.
 Window DecodeWindow(const Attrs& attrs);
 

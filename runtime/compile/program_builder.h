@@ -47,6 +47,10 @@ class ProgramBuilder final : public ops::Emitter {
   ops::Layout LayoutOf(Id value) const { return at(value).layout(); }
   Id Dense(Id value);  // Itself, or a copy.
   Ids Dense(Ids values);
+  Id View(Id of, Shape shape, Ints strides, int64_t offset);  // Into the root of `of`.
+  Id Broadcast(Id x, const Shape& shape);
+  Id Slice(Id x, int axis, int64_t start, int64_t count, int64_t step = 1);
+  Id Concat(const Ids& given, int axis);
   Id Reshape(Id x, const Shape& shape);
   Id Transpose(Id x, IntSpan permutation);
   Id Element(ops::ElementOp op, Ids operands);  // The result has the type of the first.
@@ -111,10 +115,6 @@ class ProgramBuilder final : public ops::Emitter {
                            ops::TypeSpan results) const;
 
   // simplify_views.cc
-  Id View(Id of, Shape shape, Ints strides, int64_t offset);
-  Id Broadcast(Id x, const Shape& shape);
-  Id Slice(Id x, int axis, int64_t start, int64_t count, int64_t step = 1);
-  Id Concat(const Ids& given, int axis);
   std::optional<Id> Rejoin(const Ids& pieces, int axis, const Shape& shape);
   const Pieces* PiecesOf(Id value) const;
 

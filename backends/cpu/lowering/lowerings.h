@@ -31,10 +31,29 @@ class Lowerings {
     std::function<Ids(const ops::Primitive&, Ids, ProgramBuilder&)> rewrite;
     std::function<Kernel(const ops::Primitive&, const KernelSpec&)> lower;
   };
+  using Shortcut =
+      std::function<std::optional<Id>(const ops::Primitive&, const Ids&, ProgramBuilder&)>;
 
   template <typename P>
   void Add(const Lowering<P>& lowering) {
     rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower)};
+  }
+
+  // A better way to a primitive's first result, which it may find from how the operands were made.
+  // Shortcuts are tried in the order of their adding, before the rule.
+  template <typename P>
+  void AddShortcut(std::optional<Id> (*shortcut)(const P&, const Ids&, ProgramBuilder&)) {
+    shortcuts_[typeid(P)].push_back(Erased(shortcut));
+  }
+
+  std::optional<Id> TakeShortcut(const ops::Primitive& primitive, const Ids& inputs,
+                                 ProgramBuilder& builder) const {
+    const auto found = shortcuts_.find(primitive.kind());
+    if (found == shortcuts_.end()) return std::nullopt;
+    for (const Shortcut& shortcut : found->second) {
+      if (const std::optional<Id> result = shortcut(primitive, inputs, builder)) return result;
+    }
+    return std::nullopt;
   }
 
   const Rule* Find(const ops::Primitive& primitive, DType first_operand) const {
@@ -53,6 +72,7 @@ class Lowerings {
   }
 
   std::unordered_map<std::type_index, Rule> rules_;
+  std::unordered_map<std::type_index, std::vector<Shortcut>> shortcuts_;
 };
 
 }  // namespace flatgrad::cpu

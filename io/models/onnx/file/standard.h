@@ -7,6 +7,7 @@
 namespace flatgrad::importers::onnx_format {
 
 inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
+inline constexpr absl::string_view kMicrosoftDomain = "com.microsoft";
 inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
 
 struct OnnxType {

@@ -13,6 +13,7 @@ using RuleTable = absl::Span<const OnnxRule>;
 RuleTable ControlFlowRules();
 RuleTable MlRules();
 RuleTable NormRules();
+RuleTable QuantizedRules();
 RuleTable RetiredRules();
 RuleTable SequenceRules();
 RuleTable TrainingRules();

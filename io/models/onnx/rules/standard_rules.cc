@@ -374,7 +374,7 @@ constexpr OnnxRule kRules[] = {
 
 // The rows follow the definitions up to this opset.
 int64_t NewestOpset(absl::string_view domain) {
-  return domain == kMlDomain ? 5 : domain == kTrainingDomain ? 1 : 29;
+  return domain == kMlDomain ? 5 : domain.empty() ? 29 : 1;
 }
 
 }  // namespace
@@ -387,6 +387,7 @@ const Rulebook<OnnxRule>& OnnxRules() {
       book->Add("", table);
     }
     for (const RuleTable table : {MlRules(), TreeRules()}) book->Add(kMlDomain, table);
+    book->Add(kMicrosoftDomain, QuantizedRules());
     book->Add(kTrainingDomain, TrainingRules());
     return book;
   }();

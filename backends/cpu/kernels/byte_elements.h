@@ -1,0 +1,37 @@
+// The work between layers of bytes: rounding floats to them, any function of one, the sum or the
+// product of two, and the greatest of a window. Signed bytes are passed as unsigned ones.
+#pragma once
+
+#include "backends/cpu/kernels/levels.h"
+#include "ops/primitives/window.h"
+
+namespace flatgrad::kernels {
+
+// Of two bytes: (a - a_zero) * a_factor + (b - b_zero) * b_factor steps, or the product of those.
+struct BytePair {
+  struct Side {
+    bool is_signed;
+    int zero;
+    float factor;
+  };
+  bool multiplies;
+  Side a;
+  Side b;
+  Levels levels;
+};
+
+struct ByteElementLoops {
+  // x / scale steps. A NaN gives the integer 0, as its cast does.
+  void (*quantize)(const float* x, float scale, Levels levels, uint8_t* y, int64_t count);
+  void (*look_up)(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count);
+  // a and y are dense. Every row meets the same `columns` of b.
+  void (*combine)(const BytePair& pair, const uint8_t* a, const uint8_t* b, uint8_t* y,
+                  int64_t rows, int64_t columns);
+  // For these pixels of y, counted through all images.
+  void (*window_max)(const primitives::Window& window, int64_t channels, bool is_signed,
+                     const uint8_t* x, uint8_t* y, primitives::Interval pixels);
+};
+
+const ByteElementLoops& FindByteElementLoops();
+
+}  // namespace flatgrad::kernels
