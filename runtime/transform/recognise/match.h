@@ -58,6 +58,7 @@ using Fusion = std::function<ops::Expr(const Values&)>;
 
 // Each is empty unless its pattern ends in `result`.
 Fusion MatchAttention(Match& match, ValueId result);
+Fusion MatchConvNorm(Match& match, ValueId result);
 Fusion MatchGelu(Match& match, ValueId result);
 Fusion MatchNorm(Match& match, ValueId result);
 Fusion MatchSoftmax(Match& match, ValueId result);

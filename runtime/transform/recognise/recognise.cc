@@ -21,6 +21,7 @@ struct Pattern {
 };
 
 constexpr Pattern kPatterns[] = {{"fused attention", MatchAttention},
+                                 {"fused conv", MatchConvNorm},
                                  {"fused gelu", MatchGelu},
                                  {"fused norm", MatchNorm},
                                  {"fused softmax", MatchSoftmax}};
