@@ -1,5 +1,8 @@
 #include "backends/cpu/kernels/conv.h"
 
+#include <cmath>
+
+#include "backends/cpu/kernels/chunk_loops.h"
 #include "backends/cpu/kernels/conv_methods.h"
 #include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/kernels/winograd_loops.h"
@@ -16,20 +19,23 @@ bool FitsWinograd(const ConvShape& shape) {
          depth.pad == 0 && depth.input == depth.output;
 }
 
-// A line of dx, with all that its windows cover, must fit in cache.
-bool FitsScatter(const ConvShape& shape) {
-  constexpr int64_t kLongestLine = 16 << 10;
-  const WindowAxis& width = shape.window.axes.back();
-  const int64_t line = width.pad + std::max(width.input, width.InputAt(width.output, width.kernel));
-  return shape.groups == 1 && width.dilation == 1 && line <= kLongestLine / shape.in_channels;
+// The taps of a few channels must fit in cache, and for the weight gradient those of a vector of
+// channels, for a whole panel of filters.
+bool FitsChunks(const ConvShape& shape, ConvPass pass) {
+  return shape.groups == 1 && shape.window.taps() <= (pass == ConvPass::kWeightGradient ? 32 : 256);
 }
 
 // Estimates of a method's time, counted in vector multiply-adds. The overheads in them are fitted
 // to the times of each pass on layers of LeNet-5 and ResNet-18, and on thin and grouped ones.
 class Costs {
  public:
-  Costs(const ConvShape& shape, ConvPass pass, int lanes)
-      : shape_(shape), backward_(pass == ConvPass::kInputGradient), lanes_(lanes) {}
+  Costs(const ConvShape& shape, ConvPass pass, const ConvOperands& operands)
+      : shape_(shape),
+        pass_(pass),
+        backward_(pass == ConvPass::kInputGradient),
+        operands_(operands),
+        lanes_(operands.element_bytes == 4 ? FindGemmBlocks<float>().lanes
+                                           : FindGemmBlocks<double>().lanes) {}
 
   double Of(ConvMethod method) const {
     switch (method) {
@@ -43,6 +49,10 @@ class Costs {
         return Scatter();
       case ConvMethod::kPlanar:
         return Planar();
+      case ConvMethod::kChunked:
+        return Chunked(1);
+      case ConvMethod::kRounded:
+        return operands_.may_round ? Chunked(2) : HUGE_VAL;
     }
     return 0;
   }
@@ -58,12 +68,39 @@ class Costs {
     return rows * std::max(1.3, Vectors(width)) * (depth + store);
   }
 
+  // Of weights that change from run to run, as they come from memory.
+  double Pack() const {
+    if (operands_.constant_weights || pass_ == ConvPass::kWeightGradient) return 0;
+    return 40 * Vectors(shape_.weights());
+  }
+
+  double Chunked(int64_t word_size) const {
+    constexpr double kNonzeros = 0.5;  // In ResNet-50 they are 0.4 on average.
+    double rows = Real(shape_.batch);  // The pairs of a pixel and a tap.
+    for (const WindowAxis& axis : shape_.window.axes) {
+      int64_t meetings = 0;
+      for (int64_t tap = 0; tap < axis.kernel; ++tap) {
+        meetings += StepsInside(axis.InputAt(0, tap), axis.stride, axis.output, axis.input).size();
+      }
+      rows *= Real(pass_ == ConvPass::kWeightGradient ? axis.kernel * axis.output : meetings);
+    }
+    const int64_t words = DivideRoundingUp(summed(), word_size);
+    const double vectors = Vectors(columns());
+    double word = std::max(1.5, vectors);
+    if (operands_.rectified && word_size == 1) {
+      word = std::min(word, kNonzeros * std::max(6.0, 1.1 * vectors + 2));
+    }
+    const double chunk = 30 * Real(word_size) + 2 * vectors;  // Gathering a row, and adding it up.
+    return rows * (Real(words) * word + Real(DivideRoundingUp(words, kChunkWords)) * chunk) +
+           Pack();
+  }
+
   double Direct() const {
     double pixels =
         Real(shape_.batch * (backward_ ? shape_.window.inputs() : shape_.window.outputs()));
     double depth = Real(summed() * shape_.window.taps());
     for (const WindowAxis& axis : shape_.window.axes) depth /= backward_ ? Real(axis.stride) : 1;
-    return Product(pixels, columns(), depth, 6);
+    return Product(pixels, columns(), depth, 6) + Pack();
   }
 
   double Winograd() const {
@@ -81,7 +118,7 @@ class Costs {
     const int64_t width = shape_.window.axes.back().kernel;
     const double rows =
         Real(shape_.batch * shape_.window.outputs()) * Real(shape_.window.taps() / width);
-    return 1.1 * Product(rows, width * columns(), Real(summed()), 12);
+    return 1.1 * Product(rows, width * columns(), Real(summed()), 12) + Pack();
   }
 
   double Planar() const {
@@ -97,13 +134,15 @@ class Costs {
   }
 
   const ConvShape& shape_;
+  ConvPass pass_;
   bool backward_;
+  const ConvOperands& operands_;
   int lanes_;
 };
 
 }  // namespace
 
-bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass) {
+bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass, int element_bytes) {
   switch (method) {
     case ConvMethod::kDirect:
       return true;
@@ -112,23 +151,27 @@ bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass) {
     case ConvMethod::kDepthwise:
       return shape.groups > 1 && shape.in_channels == 1 && shape.out_channels == 1;
     case ConvMethod::kScatter:
-      return pass == ConvPass::kInputGradient && FitsScatter(shape);
+      return pass == ConvPass::kInputGradient && shape.groups == 1 &&
+             shape.window.axes.back().dilation == 1;
     case ConvMethod::kPlanar:
       return pass != ConvPass::kInputGradient && shape.groups == 1 &&
              std::ranges::all_of(shape.window.axes,
                                  [](const WindowAxis& axis) { return axis.stride == 1; });
+    case ConvMethod::kChunked:
+      return element_bytes == 4 && FitsChunks(shape, pass);
+    case ConvMethod::kRounded:
+      return element_bytes == 4 && FitsChunks(shape, pass) && FindPairBlocks() != nullptr;
   }
   return false;
 }
 
-ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes) {
-  const int lanes =
-      element_bytes == 4 ? FindGemmBlocks<float>().lanes : FindGemmBlocks<double>().lanes;
-  const Costs costs(shape, pass, lanes);
-  ConvMethod best = ConvMethod::kDirect;
-  for (const ConvMethod method :
-       {ConvMethod::kWinograd, ConvMethod::kDepthwise, ConvMethod::kScatter, ConvMethod::kPlanar}) {
-    if (MethodFits(method, shape, pass) && costs.Of(method) < costs.Of(best)) best = method;
+ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, const ConvOperands& operands) {
+  using enum ConvMethod;
+  const Costs costs(shape, pass, operands);
+  ConvMethod best = kDirect;
+  for (const ConvMethod method : {kWinograd, kDepthwise, kScatter, kPlanar, kChunked, kRounded}) {
+    if (!MethodFits(method, shape, pass, operands.element_bytes)) continue;
+    if (costs.Of(method) < costs.Of(best)) best = method;
   }
   return best;
 }
@@ -146,6 +189,11 @@ std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass, ConvMet
       return MakeScatterConv<T>(shape);
     case ConvMethod::kPlanar:
       return MakePlanarConv<T>(shape, pass);
+    case ConvMethod::kChunked:
+    case ConvMethod::kRounded:
+      if constexpr (std::is_same_v<T, float>) {
+        return MakeChunkedConv(shape, pass, /*pairs=*/method == ConvMethod::kRounded);
+      }
   }
   return nullptr;
 }

@@ -1,8 +1,8 @@
 // Convolution and its two gradients for float and double, on dense channels-last images.
 //
 // A Conv is made once for a shape and may then run on many threads at once. Its method depends on
-// the shape and the instruction set alone. A run allocates nothing, and gives the same bits for any
-// number of workers, with packed weights or plain ones.
+// what a plan knows and on the instruction set alone. A run allocates nothing, and gives the same
+// bits for any number of workers, with packed weights or plain ones.
 #pragma once
 
 #include <cstddef>
@@ -28,11 +28,28 @@ enum class ConvMethod : uint8_t {
   kDepthwise,  // One channel in each group.
   kScatter,    // Input gradients with few channels.
   kPlanar,     // The other two passes with few filters, and strides of 1.
+  kChunked,    // Many channels in float32. It skips zeros and padding.
+  kRounded,    // The same, with operands that are rounded to bfloat16.
+};
+
+// What is known of the operands beside their shapes.
+struct ConvOperands {
+  int element_bytes = 4;
+  bool rectified = false;        // The first is likely to be half zeros, as after a ReLU.
+  bool constant_weights = true;  // So packing them costs a run nothing.
+  bool may_round = false;        // To bfloat16.
 };
 
 // Whether a method can do this pass at all, and the one that does it fastest.
-bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass);
-ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, int element_bytes);
+bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass, int element_bytes);
+ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, const ConvOperands& operands);
+
+// How a kernel wants its weights.
+struct Packing {
+  int64_t elements = 0;              // 0 if it takes only plain ones.
+  int64_t thread_scratch_bytes = 0;  // For Pack.
+  bool always = false;  // They must be packed, even for one use. Otherwise constants gain by it.
+};
 
 template <typename T>
 struct ConvCall {
@@ -54,11 +71,9 @@ class Conv {
   virtual void Run(const ConvCall<T>& call) const = 0;
 
   // Lays the weights out for this pass and method. The layout holds for any batch and image size,
-  // on this instruction set. A kernel that takes only plain weights has no packed elements.
-  virtual int64_t packed_elements() const { return 0; }
+  // on this instruction set. Its padding is zeros or repeats.
+  virtual Packing packing() const { return {}; }
   virtual void Pack(const T* /*weights*/, T* /*packed*/, const Workers& /*workers*/) const {}
-  // Whether Pack and a packed run beat a plain run, even for weights that are used once.
-  virtual bool prefers_packed() const { return false; }
 
  protected:
   Needs needs_;
@@ -66,9 +81,5 @@ class Conv {
 
 template <typename T>
 std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass, ConvMethod method);
-template <typename T>
-std::unique_ptr<Conv<T>> MakeConv(const ConvShape& shape, ConvPass pass) {
-  return MakeConv<T>(shape, pass, ChooseMethod(shape, pass, sizeof(T)));
-}
 
 }  // namespace flatgrad::kernels

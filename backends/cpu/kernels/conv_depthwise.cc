@@ -1,164 +1,224 @@
-// Depthwise convolution over patches (conv_patches.h). Lanes run across the groups, each of which
-// is one channel, and a task takes a slice of them.
+// Depthwise convolution, line by line (depthwise_loops.h). Lanes run across the groups, each of
+// which is one channel. Weights are taken as [tap][channel].
+#include <algorithm>
 #include <vector>
 
+#include "backends/cpu/kernels/conv_grid.h"
 #include "backends/cpu/kernels/conv_methods.h"
-#include "backends/cpu/kernels/conv_patches.h"
+#include "backends/cpu/kernels/conv_walk.h"
+#include "backends/cpu/kernels/depthwise_loops.h"
 #include "backends/cpu/kernels/gemm_block.h"
-#include "backends/cpu/kernels/indexed_product.h"
 
 namespace flatgrad::kernels {
 namespace {
 
-// Long enough to stream from memory, and short enough for a patch to hold several lines.
-constexpr int64_t kSliceChannels = 160;
+// Long enough to stream from memory, and short enough for a window's lines to stay near the core.
+constexpr int64_t kSliceChannels = 128;
+// A block's results are still in the L1 cache when the epilogue gets them.
+constexpr int64_t kBlockElements = 6 << 10;
 
-// How both kernels cut their work. A task's scratch holds a patch, and then its slice of the
-// weights as [tap][channel].
+// How both kernels walk over the images. A row of their grid is a line, or a stretch of a long one,
+// and a column is a slice of the channels.
 template <typename T>
-struct Slicing {
-  Slicing(const ConvShape& shape, ConvPass pass)
-      : channels(shape.groups),
-        taps(shape.window.taps()),
-        width(EvenLength(channels, kSliceChannels, FindGemmBlocks<T>().lanes)),
-        count(DivideRoundingUp(channels, width)),
-        patches(shape, pass,
-                {.element_bytes = sizeof(T),
-                 .channels = width,
-                 .pixels = (32 << 10) / width,
-                 .patch_bytes = FindGemmBlocks<T>().block_elements * int64_t{sizeof(T)}}) {}
+class DepthwiseWalk {
+ public:
+  // A phase's taps, in rows that its loops take.
+  struct Phase {
+    DepthwiseLoops<T> loops;
+    std::vector<Walk::Tap> rows;  // The leftmost of each.
+    int64_t tap_step = 0;         // From one tap's number to that of the next on its right.
+  };
 
-  int64_t patch_room() const { return WholeLines<T>(patches.patch_elements()); }
-  int64_t scratch_bytes() const { return (patch_room() + WholeLines<T>(taps * width)) * sizeof(T); }
+  DepthwiseWalk(const ConvShape& shape, ConvPass pass)
+      : walk_(shape, pass),
+        channels_(shape.groups),
+        taps_(shape.window.taps()),
+        slices_{channels_, FindGemmBlocks<T>().lanes, DivideRoundingUp(channels_, kSliceChannels)},
+        row_positions_(walk_.width().positions <= 256 ? walk_.width().positions : 64) {
+    for (const Walk::Phase& phase : walk_.phases()) phases_.push_back(InRows(phase.taps));
+  }
 
-  int64_t channels;
-  int64_t taps;
-  int64_t width;
-  int64_t count;
-  Patches patches;
+  const Walk& walk() const { return walk_; }
+  int64_t channels() const { return channels_; }
+  int64_t taps() const { return taps_; }
+  int64_t rows() const { return DivideRoundingUp(walk_.positions(), row_positions_); }
+  int64_t slices() const { return slices_.parts; }
+  int64_t row_elements() const {
+    return row_positions_ * (walk_.pixels() / walk_.positions()) * (channels_ / slices());
+  }
+  int64_t scratch_bytes() const { return RoundUp(taps_ * sizeof(TapRow), kAlignmentBytes); }
+
+  Interval PositionsOf(Interval rows) const {
+    return {rows.begin * row_positions_, std::min(walk_.positions(), rows.end * row_positions_)};
+  }
+  Interval ChannelsOf(Interval slices) const {
+    return {slices_.Begin(slices.begin), slices_.Begin(slices.end)};
+  }
+
+  // Calls visit(loops, line, the offset of its first pixel) for each phase of each line. The
+  // weights of one tap are `weight_step` after those of the one before.
+  template <typename Visit>
+  void ForEachLine(const T* source, Interval positions, Interval slice, int64_t weight_step,
+                   std::byte* scratch, const Visit& visit) const {
+    auto* rows = reinterpret_cast<TapRow*>(scratch);
+    const Walk::Axis& width = walk_.width();
+    const int64_t line_step =
+        std::min(walk_.axes()[2].step, walk_.axes()[2].source) * width.source * channels_;
+    walk_.ForEachLine(positions, [&](const Walk::Line& line) {
+      for (size_t index = 0; index < phases_.size(); ++index) {
+        const Phase& phase = phases_[index];
+        const Walk::Pixels targets = walk_.TargetsOf(line, walk_.phases()[index]);
+        const int64_t pixels = targets.inside.end;
+        if (pixels == 0) continue;
+        const int64_t step = phase.loops.taps > 1 ? 1 : width.step;
+        const int64_t columns = (pixels - 1) * phase.loops.stride + phase.loops.taps;
+        int64_t count = 0;
+        for (const Walk::Tap& tap : phase.rows) {
+          const auto [first, inside] = walk_.SourcesOf(line, tap, step, columns);
+          if (inside.size() > 0)
+            rows[count++] = {first * channels_, inside, tap.number * weight_step};
+        }
+        const bool fetches = index == 0 && count > 0;
+        visit(
+            phase.loops,
+            DepthwiseLine<T>{
+                .source = source + slice.begin,
+                .column_step = step * channels_,
+                .ahead = fetches ? std::max(rows[0].source, rows[count - 1].source) + line_step : 0,
+                .rows = rows,
+                .row_count = count,
+                .tap_step = phase.tap_step * weight_step,
+                .pixels = pixels,
+                .pixel_step = width.period * channels_,
+                .channels = slice.size()},
+            targets.first * channels_ + slice.begin);
+      }
+    });
+  }
+
+ private:
+  // The taps of an input gradient run from right to left.
+  Phase InRows(const std::vector<Walk::Tap>& taps) const {
+    const auto offset = [&](int64_t tap) { return walk_.width().offsets[taps[tap].index.back()]; };
+    int64_t length = 1;
+    while (length < std::ssize(taps) && offset(length) != offset(0)) ++length;
+    const int64_t direction = length > 1 ? offset(1) - offset(0) : 0;
+    Phase phase = {FindDepthwiseLoops<T>(std::abs(direction) == 1 ? length : 1, walk_.width().step,
+                                         channels_)};
+    if (phase.loops.taps > 1) phase.tap_step = direction * (taps[1].number - taps[0].number);
+    for (int64_t tap = direction < 0 ? phase.loops.taps - 1 : 0; tap < std::ssize(taps);
+         tap += phase.loops.taps) {
+      phase.rows.push_back(taps[tap]);
+    }
+    return phase;
+  }
+
+  Walk walk_;
+  int64_t channels_;
+  int64_t taps_;
+  Cut slices_;
+  int64_t row_positions_;
+  std::vector<Phase> phases_;
 };
 
 template <typename T>
 class DepthwiseConv final : public Conv<T> {
  public:
-  DepthwiseConv(const ConvShape& shape, ConvPass pass) : slicing_(shape, pass) {
-    for (const Patches::Phase& phase : slicing_.patches.phases()) {
-      targets_.push_back(phase.targets);
-      for (int64_t& target : targets_.back()) target *= slicing_.channels;
-    }
-    const int64_t tasks = slicing_.patches.blocks() * slicing_.count;
-    this->needs_ = {.thread_scratch_bytes = slicing_.scratch_bytes(),
-                    .epilogue_parts = tasks,
-                    .splits = tasks > 1};
+  DepthwiseConv(const ConvShape& shape, ConvPass pass)
+      : lines_(shape, pass),
+        grid_({.rows = lines_.rows(),
+               .columns = lines_.slices(),
+               .block_rows = DivideRoundingUp(kBlockElements, lines_.row_elements()),
+               .pixels = lines_.walk().pixels(),
+               .row_cost = 0.2}) {
+    this->needs_ = grid_.needs();
+    this->needs_.thread_scratch_bytes = lines_.scratch_bytes();
+  }
+
+  Packing packing() const override {
+    return {.elements = lines_.taps() * weight_step(), .always = true};
+  }
+  void Pack(const T* weights, T* packed, const Workers& /*workers*/) const override {
+    ClearBlock(packed, weight_step(), {0, lines_.taps()}, {lines_.channels(), weight_step()});
+    CopyMatrix<T>(copy_, packed, {weight_step(), 1}, {weights, {1, lines_.taps()}}, lines_.taps(),
+                  lines_.channels());
   }
 
   void Run(const ConvCall<T>& call) const override {
-    call.workers.For(slicing_.patches.blocks() * slicing_.count,
-                     [&](int64_t task, std::byte* scratch) { RunTask(call, task, scratch); });
-  }
-
- private:
-  void RunTask(const ConvCall<T>& call, int64_t task, std::byte* scratch) const {
-    const Patches& patches = slicing_.patches;
-    const int64_t channels = slicing_.channels;
-    const Patches::Index origin = patches.Origin(task / slicing_.count);
-    const Interval slice = Piece(channels, slicing_.width, task % slicing_.count);
-    T* patch = reinterpret_cast<T*>(scratch);
-    T* weights = patch + slicing_.patch_room();
-    patches.Fill(origin, call.first + slice.begin, channels, slice.size(), patch);
-    patches.ClearGaps(origin, call.result + slice.begin, channels, slice.size());
-    for (size_t index = 0; index < targets_.size(); ++index) {
-      const Patches::Phase& phase = patches.phases()[index];
-      T* to = weights;
-      for (const int64_t tap : phase.taps) {
-        for (int64_t c = slice.begin; c < slice.end; ++c)
-          *to++ = call.second[c * slicing_.taps + tap];
+    grid_.Run(call.workers, call.epilogue, [&](const Grid::Rectangle& block, std::byte* scratch) {
+      for (int64_t slice = block.columns.begin; slice < block.columns.end; ++slice) {
+        RunSlice(call, {block.rows, {slice, slice + 1}}, scratch);
       }
-      loops_.lanewise({.a = patch,
-                       .a_rows = phase.pixel_offsets.data(),
-                       .a_depths = phase.tap_offsets.data(),
-                       .b = weights,
-                       .c = call.result + patches.FirstTarget(origin) * channels + slice.begin,
-                       .c_rows = targets_[index].data(),
-                       .rows = patches.PixelCount(origin, phase),
-                       .columns = slice.size(),
-                       .depth = std::ssize(phase.taps)},
-                      slice.size());
-    }
-    if (call.epilogue == nullptr) return;
-    patches.ForEachRun(origin, [&](Interval pixels) {
-      FinishInPieces(*call.epilogue, task, {pixels.begin, pixels.size(), slice.begin, slice.size()},
-                     scratch);
     });
   }
 
-  IndexedLoops<T> loops_ = FindIndexedLoops();
-  Slicing<T> slicing_;
-  std::vector<std::vector<int64_t>> targets_;  // For each phase, in elements.
+ private:
+  int64_t weight_step() const { return OddLines<T>(lines_.channels()); }
+
+  void RunSlice(const ConvCall<T>& call, const Grid::Rectangle& block, std::byte* scratch) const {
+    const Walk& walk = lines_.walk();
+    const Interval positions = lines_.PositionsOf(block.rows);
+    const Interval slice = lines_.ChannelsOf(block.columns);
+    if (walk.leaves_gaps()) {
+      walk.ForEachRun(positions, [&](Interval pixels) {
+        ClearBlock(call.result, lines_.channels(), pixels, slice);
+      });
+    }
+    lines_.ForEachLine(
+        call.first, positions, slice, weight_step(), scratch,
+        [&](const DepthwiseLoops<T>& loops, const DepthwiseLine<T>& line, int64_t at) {
+          loops.filter(line, call.second + slice.begin, call.result + at);
+        });
+    if (call.epilogue == nullptr) return;
+    grid_.ForEachPart(*call.epilogue, block, [&](int64_t part, const Grid::Rectangle& done) {
+      walk.ForEachRun(lines_.PositionsOf(done.rows), [&](Interval pixels) {
+        FinishInPieces(*call.epilogue, part, pixels, slice, scratch);
+      });
+    });
+  }
+
+  CopyLoop copy_ = FindCopyLoop(sizeof(T));
+  DepthwiseWalk<T> lines_;
+  Grid grid_;
 };
 
-// Rows are the taps, and the depth runs over the pixels of one part of the blocks.
+// A task sums one slice of the weights over one part of the lines.
 template <typename T>
 class DepthwiseWeightGradient final : public Conv<T> {
  public:
-  explicit DepthwiseWeightGradient(const ConvShape& shape) : slicing_(shape, ConvPass::kForward) {
-    for (int64_t tap = 0; tap < slicing_.taps; ++tap) sum_rows_.push_back(tap * slicing_.width);
-    const int64_t blocks = slicing_.patches.blocks();
-    part_blocks_ = DivideRoundingUp(blocks, DivideRoundingUp(kConvTasks, slicing_.count));
-    partials_ = {DivideRoundingUp(blocks, part_blocks_), shape.weights()};
-    this->needs_ = {.scratch_bytes = partials_.scratch_bytes(),
-                    .thread_scratch_bytes = slicing_.scratch_bytes(),
-                    .splits = partials_.parts * slicing_.count > 1};
+  explicit DepthwiseWeightGradient(const ConvShape& shape)
+      : lines_(shape, ConvPass::kForward),
+        partials_{std::min(lines_.rows(), AffordableParts(shape)), shape.weights()} {
+    this->needs_ = {
+        .scratch_bytes = partials_.scratch_bytes(),
+        .thread_scratch_bytes = lines_.scratch_bytes() + lines_.taps() * kStep * int64_t{sizeof(T)},
+        .splits = partials_.parts * lines_.slices() > 1};
   }
 
   void Run(const ConvCall<T>& call) const override {
-    call.workers.For(partials_.parts * slicing_.count, [&](int64_t task, std::byte* scratch) {
-      RunTask(call, task / slicing_.count,
-              Piece(slicing_.channels, slicing_.width, task % slicing_.count),
-              reinterpret_cast<T*>(scratch));
+    call.workers.For(partials_.parts * lines_.slices(), [&](int64_t task, std::byte* scratch) {
+      const int64_t part = task / lines_.slices();
+      const int64_t index = task % lines_.slices();
+      const Interval slice = lines_.ChannelsOf({index, index + 1});
+      const int64_t taps = lines_.taps();
+      T* sums = reinterpret_cast<T*>(scratch + lines_.scratch_bytes());
+      std::fill_n(sums, taps * kStep, 0);
+      lines_.ForEachLine(call.first,
+                         lines_.PositionsOf(Cut{lines_.rows(), 1, partials_.parts}.Part(part)),
+                         slice, kStep, scratch,
+                         [&](const DepthwiseLoops<T>& loops, const DepthwiseLine<T>& line,
+                             int64_t at) { loops.correlate(line, call.second + at, sums); });
+      CopyMatrix<T>(copy_, partials_.Of(call, part) + slice.begin * taps, {taps, 1},
+                    {sums, {1, kStep}}, slice.size(), taps);
     });
     partials_.AddUp(call);
   }
 
  private:
-  // The lines of this many pixels stay in the L1 cache from one vector of channels to the next.
-  static constexpr int64_t kDepth = 32;
+  static constexpr int64_t kStep = kSliceChannels;  // Between the sums of two taps.
 
-  void RunTask(const ConvCall<T>& call, int64_t part, Interval slice, T* patch) const {
-    const Patches& patches = slicing_.patches;
-    const Patches::Phase& walk = patches.phases()[0];
-    const int64_t channels = slicing_.channels;
-    T* sums = patch + slicing_.patch_room();
-    const Interval blocks = Piece(patches.blocks(), part_blocks_, part);
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const Patches::Index origin = patches.Origin(block);
-      patches.Fill(origin, call.first + slice.begin, channels, slice.size(), patch);
-      const int64_t pixels = patches.PixelCount(origin, walk);
-      for (int64_t first = 0; first < pixels; first += kDepth) {
-        loops_.lanewise(
-            {.a = patch,
-             .a_rows = walk.tap_offsets.data(),
-             .a_depths = walk.pixel_offsets.data() + first,
-             .b = call.second + (patches.FirstTarget(origin) + first) * channels + slice.begin,
-             .c = sums,
-             .c_rows = sum_rows_.data(),
-             .rows = slicing_.taps,
-             .columns = slice.size(),
-             .depth = std::min(kDepth, pixels - first),
-             .accumulate = block > blocks.begin || first > 0},
-            channels);
-      }
-    }
-    T* dw = partials_.Of(call, part) + slice.begin * slicing_.taps;
-    for (int64_t c = 0; c < slice.size(); ++c) {
-      for (const int64_t row : sum_rows_) *dw++ = sums[row + c];
-    }
-  }
-
-  IndexedLoops<T> loops_ = FindIndexedLoops();
-  Slicing<T> slicing_;
-  std::vector<int64_t> sum_rows_;
-  int64_t part_blocks_ = 1;
+  CopyLoop copy_ = FindCopyLoop(sizeof(T));
+  DepthwiseWalk<T> lines_;
   PartialWeights<T> partials_;
 };
 

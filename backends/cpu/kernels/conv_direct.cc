@@ -1,6 +1,7 @@
 // Direct convolution: each pass is a matrix product over patches (conv_patches.h).
 #include <vector>
 
+#include "backends/cpu/kernels/conv_grid.h"
 #include "backends/cpu/kernels/conv_methods.h"
 #include "backends/cpu/kernels/conv_patches.h"
 #include "backends/cpu/kernels/conv_weights.h"
@@ -20,7 +21,7 @@ std::vector<std::vector<int64_t>> TapsOf(const Patches& patches) {
 }
 
 // Rows are the pixels of a block, columns the channels of the result, and the depth runs over
-// (channel, tap). A task is one block and a strip of panels.
+// (channel, tap). The grid has a row for each block, and a column for each panel.
 template <typename T>
 class DirectConv final : public Conv<T> {
  public:
@@ -30,33 +31,33 @@ class DirectConv final : public Conv<T> {
         result_channels_(shape.groups *
                          (pass == ConvPass::kForward ? shape.out_channels : shape.in_channels)),
         patches_(shape, pass, PatchOptions()),
-        panels_(shape, pass, TapsOf(patches_), FindGemmBlocks<T>().panel_columns) {
+        panels_(shape, pass, TapsOf(patches_), FindGemmBlocks<T>().panel_columns),
+        grid_({.rows = patches_.blocks(),
+               .columns = panels_.count(),
+               .pixels = patches_.walk().pixels(),
+               .row_cost = 0.1 * static_cast<double>(shape.groups)}) {
     int64_t deepest = 0;
     for (const Patches::Phase& phase : patches_.phases()) {
       tables_.push_back(TablesOf(phase));
       deepest = std::max<int64_t>(deepest, std::ssize(tables_.back().depths));
     }
-    const int64_t wanted_strips = DivideRoundingUp(WantedTasks(shape) / 2 + 1, patches_.blocks());
-    strip_panels_ = DivideRoundingUp(panels_.count(), wanted_strips);
-    strips_ = DivideRoundingUp(panels_.count(), strip_panels_);
-    const int64_t room = deepest * panels_.WidthOf(0);
-    const int64_t tasks = patches_.blocks() * strips_;
-    this->needs_ = {.thread_scratch_bytes = (PatchRoom() + WholeLines<T>(room)) * kBytes,
-                    .epilogue_parts = tasks,
-                    .splits = tasks > 1};
+    this->needs_ = grid_.needs();
+    this->needs_.thread_scratch_bytes =
+        (PatchRoom() + WholeLines<T>(deepest * panels_.WidthOf(0))) * kBytes;
   }
 
-  bool prefers_packed() const override {
-    return patches_.blocks() > 1 || patches_.phases().size() > 1;
+  Packing packing() const override {
+    return {.elements = panels_.packed_elements(),
+            .always = patches_.blocks() > 1 || patches_.phases().size() > 1};
   }
-  int64_t packed_elements() const override { return panels_.packed_elements(); }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);
   }
 
   void Run(const ConvCall<T>& call) const override {
-    call.workers.For(patches_.blocks() * strips_,
-                     [&](int64_t task, std::byte* scratch) { RunTask(call, task, scratch); });
+    grid_.Run(call.workers, call.epilogue, [&](const Grid::Rectangle& block, std::byte* scratch) {
+      RunBlock(call, block, scratch);
+    });
   }
 
  private:
@@ -88,23 +89,27 @@ class DirectConv final : public Conv<T> {
     return tables;
   }
 
-  void RunTask(const ConvCall<T>& call, int64_t task, std::byte* scratch) const {
-    const Patches::Index origin = patches_.Origin(task / strips_);
-    const Interval strip = Piece(panels_.count(), strip_panels_, task % strips_);
-    const Interval columns = {panels_.ColumnsOf(strip.begin).begin,
-                              panels_.ColumnsOf(strip.end - 1).end};
+  void RunBlock(const ConvCall<T>& call, const Grid::Rectangle& block, std::byte* scratch) const {
+    const Walk& walk = patches_.walk();
+    const Patches::Index origin = patches_.Origin(block.rows.begin);
+    const Interval positions = patches_.PositionsOf(block.rows);
     T* patch = reinterpret_cast<T*>(scratch);
     patches_.Fill(origin, call.first, source_channels_, source_channels_, patch);
-    patches_.ClearGaps(origin, call.result + columns.begin, result_channels_, columns.size());
-    for (int64_t panel = strip.begin; panel < strip.end; ++panel) {
+    if (walk.leaves_gaps()) {
+      walk.ForEachRun(positions, [&](Interval pixels) {
+        ClearBlock(call.result, result_channels_, pixels, panels_.ColumnsOf(block.columns));
+      });
+    }
+    for (int64_t panel = block.columns.begin; panel < block.columns.end; ++panel) {
       for (int64_t phase = 0; phase < std::ssize(tables_); ++phase) {
         MultiplyPanel(call, origin, panel, phase, patch);
       }
     }
     if (call.epilogue == nullptr) return;
-    patches_.ForEachRun(origin, [&](Interval pixels) {
-      FinishInPieces(*call.epilogue, task,
-                     {pixels.begin, pixels.size(), columns.begin, columns.size()}, scratch);
+    grid_.ForEachPart(*call.epilogue, block, [&](int64_t part, const Grid::Rectangle& done) {
+      walk.ForEachRun(positions, [&](Interval pixels) {
+        FinishInPieces(*call.epilogue, part, pixels, panels_.ColumnsOf(done.columns), scratch);
+      });
     });
   }
 
@@ -136,9 +141,8 @@ class DirectConv final : public Conv<T> {
   int64_t result_channels_;
   Patches patches_;
   WeightPanels<T> panels_;
+  Grid grid_;
   std::vector<Tables> tables_;
-  int64_t strip_panels_ = 1;
-  int64_t strips_ = 1;
 };
 
 // Rows are (input channel, tap), columns the output channels, and the depth runs over pixels. A
@@ -160,7 +164,8 @@ class DirectWeightGradient final : public Conv<T> {
     const Patches::Phase& walk = patches_.phases()[0];
     whole_rows_ = ListRows(channels_);
     last_rows_ = ListRows(shape.in_channels - (channel_pieces_ - 1) * channels_);
-    const int64_t wanted_parts = DivideRoundingUp(WantedTasks(shape) / 2 + 1, tiles());
+    const int64_t wanted_parts =
+        std::max(AffordableParts(shape), DivideRoundingUp(kFewestTasks, tiles()));
     part_blocks_ = DivideRoundingUp(patches_.blocks(), wanted_parts);
     partials_ = {DivideRoundingUp(patches_.blocks(), part_blocks_), shape.weights()};
     const int64_t panel_room = std::ssize(walk.pixel_offsets) * blocks_.panel_columns;
@@ -182,6 +187,7 @@ class DirectWeightGradient final : public Conv<T> {
   // Copying x and dy then takes a few percent of the time, and the sums fit in the L2 cache.
   static constexpr int64_t kTileRows = 288;
   static constexpr int64_t kTileColumns = 128;
+  static constexpr int64_t kFewestTasks = 8;  // Which keep a few threads evenly busy.
 
   // The offsets of a tile's rows.
   struct Rows {
@@ -247,9 +253,8 @@ class DirectWeightGradient final : public Conv<T> {
     const int64_t filter = shape_.in_channels * taps;
     T* dw = partials_.Of(call, part) + first_filter * filter + channels.begin * taps;
     for (int64_t j = 0; j < columns.size(); j += width) {
-      copy_(reinterpret_cast<std::byte*>(dw + j * filter), {filter, 1},
-            reinterpret_cast<const std::byte*>(sums + j * rows), {1, width},
-            std::min(width, columns.size() - j), rows);
+      CopyMatrix<T>(copy_, dw + j * filter, {filter, 1}, {sums + j * rows, {1, width}},
+                    std::min(width, columns.size() - j), rows);
     }
   }
 

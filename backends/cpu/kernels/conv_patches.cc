@@ -1,7 +1,6 @@
 #include "backends/cpu/kernels/conv_patches.h"
 
 #include <cstring>
-#include <map>
 
 namespace flatgrad::kernels {
 namespace {
@@ -12,7 +11,7 @@ constexpr int64_t kFewestPixels = 48;
 }  // namespace
 
 int64_t Patches::Axis::PositionsOf(int64_t remainder) const {
-  return StepsInside(remainder, period, positions(), result).end;
+  return StepsInside(remainder, period, positions, result).end;
 }
 
 int64_t Patches::Axis::SourceAt(int64_t origin, int64_t slot) const {
@@ -20,26 +19,12 @@ int64_t Patches::Axis::SourceAt(int64_t origin, int64_t slot) const {
   return origin * step + lowest + slot;
 }
 
-Patches::Axis Patches::AxisOf(const WindowAxis& window, bool backward) {
-  Axis axis = {.source = backward ? window.output : window.input,
-               .result = backward ? window.input : window.output,
-               .step = backward ? 1 : window.stride,
-               .period = backward ? window.stride : 1};
-  for (int64_t tap = 0; tap < window.kernel; ++tap) {
-    const int64_t shift = window.InputAt(0, tap);
-    const int64_t remainder = (shift % axis.period + axis.period) % axis.period;
-    axis.offsets.push_back(backward ? (remainder - shift) / axis.period : shift);
-    axis.remainders.push_back(remainder);
-  }
-  axis.lowest = std::ranges::min(axis.offsets);
-  return axis;
-}
-
 Patches::Patches(const ConvShape& shape, ConvPass pass, const Options& options)
-    : element_bytes_(options.element_bytes), copy_(FindCopyLoop(element_bytes_)) {
-  axes_[0] = AxisOf({.input = shape.batch, .output = shape.batch}, false);
-  for (int i = 1; i < kAxes; ++i) {
-    axes_[i] = AxisOf(shape.window.axes[i - 1], pass == ConvPass::kInputGradient);
+    : walk_(shape, pass),
+      element_bytes_(options.element_bytes),
+      copy_(FindCopyLoop(element_bytes_)) {
+  for (int i = 0; i < kAxes; ++i) {
+    axes_[i] = {walk_.axes()[i], std::ranges::min(walk_.axes()[i].offsets)};
   }
   // Pixels that are an even number of lines apart would compete for some sets of the L1 cache.
   const bool collides = options.channels * element_bytes_ % (2 * kAlignmentBytes) == 0;
@@ -48,8 +33,11 @@ Patches::Patches(const ConvShape& shape, ConvPass pass, const Options& options)
     Cut(pixels, pixel_pitch);
     if (pixels <= kFewestPixels || patch_elements() * element_bytes_ <= options.patch_bytes) break;
   }
-  ListTaps();
-  for (Phase& phase : phases_) ListPixels(phase);
+  for (const Walk::Phase& walked : walk_.phases()) {
+    phases_.push_back({.remainder = walked.remainder});
+    ListTaps(walked.taps, phases_.back());
+    ListPixels(phases_.back());
+  }
 }
 
 void Patches::Cut(int64_t pixels, int64_t pixel_pitch) {
@@ -58,10 +46,10 @@ void Patches::Cut(int64_t pixels, int64_t pixel_pitch) {
   int64_t pitch = pixel_pitch;
   for (int i = kAxes - 1; i >= 0; --i) {
     Axis& axis = axes_[i];
-    axis.block = EvenLength(axis.positions(), pixels);
-    if (axis.block < axis.positions()) cut_ = std::max(cut_, i);
-    pixels /= axis.positions();
-    blocks_ *= DivideRoundingUp(axis.positions(), axis.block);
+    axis.block = EvenLength(axis.positions, pixels);
+    if (axis.block < axis.positions) cut_ = std::max(cut_, i);
+    pixels /= axis.positions;
+    blocks_ *= DivideRoundingUp(axis.positions, axis.block);
     const int64_t stretch =
         (axis.block - 1) * axis.step + std::ranges::max(axis.offsets) - axis.lowest + 1;
     axis.extent = std::min<int64_t>(stretch, axis.block * std::ssize(axis.offsets));
@@ -71,34 +59,17 @@ void Patches::Cut(int64_t pixels, int64_t pixel_pitch) {
   }
 }
 
-void Patches::ListTaps() {
-  int64_t taps = 1;
-  int64_t all_phases = 1;
-  for (const Axis& axis : axes_) {
-    taps *= std::ssize(axis.offsets);
-    all_phases *= std::min(axis.period, axis.result);
-  }
-  std::map<Index, size_t> numbers;
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    Index remainder;
+void Patches::ListTaps(const std::vector<Walk::Tap>& taps, Phase& phase) const {
+  for (const Walk::Tap& tap : taps) {
     int64_t offset = 0;
-    int64_t rest = tap;
-    bool exists = true;
-    for (int i = kAxes - 1; i >= 0; --i) {
+    for (int i = 0; i < kAxes; ++i) {
       const Axis& axis = axes_[i];
-      const int64_t k = rest % std::ssize(axis.offsets);
-      rest /= std::ssize(axis.offsets);
-      remainder[i] = axis.remainders[k];
-      exists = exists && remainder[i] < axis.result;
+      const int64_t k = tap.index[i];
       offset += (axis.unfolded ? k * axis.block : axis.offsets[k] - axis.lowest) * axis.pitch;
     }
-    const auto [entry, is_new] = numbers.emplace(remainder, phases_.size());
-    if (is_new) phases_.push_back({.remainder = remainder});
-    if (is_new && exists) --all_phases;
-    phases_[entry->second].taps.push_back(tap);
-    phases_[entry->second].tap_offsets.push_back(offset);
+    phase.taps.push_back(tap.number);
+    phase.tap_offsets.push_back(offset);
   }
-  leaves_gaps_ = all_phases > 0;
 }
 
 void Patches::ListPixels(Phase& phase) const {
@@ -131,7 +102,7 @@ void Patches::ListPixels(Phase& phase) const {
 Patches::Index Patches::Origin(int64_t block) const {
   Index origin = {};
   for (int i = cut_; i >= 0; --i) {
-    const int64_t count = DivideRoundingUp(axes_[i].positions(), axes_[i].block);
+    const int64_t count = DivideRoundingUp(axes_[i].positions, axes_[i].block);
     origin[i] = block % count * axes_[i].block;
     block /= count;
   }
@@ -153,27 +124,15 @@ int64_t Patches::PixelCount(const Index& origin, const Phase& phase) const {
   return count;
 }
 
-void Patches::ForEachRun(const Index& origin, absl::FunctionRef<void(Interval)> visit) const {
-  Index counts;
-  int64_t runs = 1;
-  int64_t inner = 1;
-  for (int i = 0; i < kAxes; ++i) {
-    const Axis& axis = axes_[i];
-    counts[i] = std::min(axis.block * axis.period, axis.result - origin[i] * axis.period);
-    if (i < cut_) runs *= counts[i];
-    if (i > cut_) inner *= axis.result;
-  }
-  for (int64_t run = 0; run < runs; ++run) {
-    int64_t first = FirstTarget(origin);
-    int64_t pitch = inner;
-    int64_t rest = run;
-    for (int i = cut_ - 1; i >= 0; --i) {
-      pitch *= axes_[i + 1].result;
-      first += rest % counts[i] * pitch;
-      rest /= counts[i];
-    }
-    visit({first, first + counts[cut_] * inner});
-  }
+Interval Patches::PositionsOf(Interval blocks) const {
+  const auto before = [&](int64_t block) {
+    if (block == blocks_) return walk_.positions();
+    const Index origin = Origin(block);
+    int64_t position = 0;
+    for (int i = 0; i < kAxes; ++i) position = position * axes_[i].positions + origin[i];
+    return position;
+  };
+  return {before(blocks.begin), before(blocks.end)};
 }
 
 void Patches::FillLines(int64_t origin, Lines lines, int64_t pixel_step, int64_t channels) const {
@@ -236,18 +195,6 @@ void Patches::Fill(const Index& origin, const void* source, int64_t pixel_step, 
       }
     }
   }
-}
-
-void Patches::ClearGaps(const Index& origin, void* result, int64_t pixel_step,
-                        int64_t channels) const {
-  if (!leaves_gaps_) return;
-  ForEachRun(origin, [&](Interval pixels) {
-    const int64_t together = channels == pixel_step ? pixels.size() : 1;
-    for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += together) {
-      std::memset(static_cast<std::byte*>(result) + pixel * pixel_step * element_bytes_, 0,
-                  together * channels * element_bytes_);
-    }
-  });
 }
 
 }  // namespace flatgrad::kernels

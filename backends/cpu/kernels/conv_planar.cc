@@ -40,7 +40,7 @@ class PlanarConv final : public Conv<T> {
     for (int64_t pixel = 0; pixel < std::ssize(walk().pixel_offsets); pixel += line_) {
       line_places_.push_back(PlaceOf(pixel));
     }
-    part_blocks_ = forward_ ? 1 : DivideRoundingUp(patches_.blocks(), kConvTasks);
+    part_blocks_ = forward_ ? 1 : DivideRoundingUp(patches_.blocks(), AffordableParts(shape));
     parts_ = DivideRoundingUp(patches_.blocks(), part_blocks_);
     partials_ = {forward_ ? 1 : parts_, shape.weights()};
     const int64_t room =
@@ -77,12 +77,6 @@ class PlanarConv final : public Conv<T> {
   }
   int64_t SpanOf(int64_t pixels) const { return PlaceOf(pixels - 1) + 1; }
 
-  void Copy(T* to, Steps to_steps, const T* from, Steps from_steps, int64_t rows,
-            int64_t columns) const {
-    copy_(reinterpret_cast<std::byte*>(to), to_steps, reinterpret_cast<const std::byte*>(from),
-          from_steps, rows, columns);
-  }
-
   // Fills the planes of x for the first `pixels` of a block.
   PlanarProduct<T> Prepare(const T* images, const Patches::Index& origin, int64_t pixels,
                            T* room) const {
@@ -91,7 +85,8 @@ class PlanarConv final : public Conv<T> {
     const int64_t span = SpanOf(pixels);
     const int64_t used = span + last_tap_;
     patches_.Fill(origin, images, channels_, channels_, patch);
-    if (channels_ > 1) Copy(x, {x_step_, 1}, patch, {1, patches_.pixel_pitch()}, channels_, used);
+    if (channels_ > 1)
+      CopyMatrix<T>(copy_, x, {x_step_, 1}, {patch, {1, patches_.pixel_pitch()}}, channels_, used);
     const int64_t whole = RoundUp(span, lanes_);
     for (int64_t c = 0; c < channels_; ++c) std::fill_n(x + c * x_step_ + used, whole - span, 0);
     return {x, offsets_.data(), std::ssize(offsets_), filters_, whole, y_step_};
@@ -104,8 +99,9 @@ class PlanarConv final : public Conv<T> {
     T* y = reinterpret_cast<T*>(scratch);
     loops_.filter(Prepare(call.first, origin, pixels, y), call.second, y);
     for (int64_t line = 0; line * line_ < pixels; ++line) {
-      Copy(call.result + (first + line * line_) * filters_, {filters_, 1}, y + line_places_[line],
-           {1, y_step_}, Piece(pixels, line_, line).size(), filters_);
+      CopyMatrix<T>(copy_, call.result + (first + line * line_) * filters_, {filters_, 1},
+                    {y + line_places_[line], {1, y_step_}}, Piece(pixels, line_, line).size(),
+                    filters_);
     }
     if (call.epilogue != nullptr) call.epilogue->Run(block, {first, pixels, 0, filters_}, scratch);
   }
@@ -122,8 +118,9 @@ class PlanarConv final : public Conv<T> {
       if (pixels != cleared_for) std::fill_n(dy, filters_ * y_step_, 0);
       cleared_for = pixels;
       for (int64_t line = 0; line * line_ < pixels; ++line) {
-        Copy(dy + line_places_[line], {y_step_, 1}, call.second + (first + line * line_) * filters_,
-             {1, filters_}, filters_, Piece(pixels, line_, line).size());
+        CopyMatrix<T>(copy_, dy + line_places_[line], {y_step_, 1},
+                      {call.second + (first + line * line_) * filters_, {1, filters_}}, filters_,
+                      Piece(pixels, line_, line).size());
       }
       loops_.correlate(Prepare(call.first, origin, pixels, dy), dy, dw);
     }

@@ -1,10 +1,12 @@
 // The input gradient of a convolution with too few input channels to fill a vector.
 //
 // One line of a window covers kernel * in_channels adjacent elements of dx, so these are the
-// columns of the product. Each pixel of dy adds such a stretch to a band of dx that has room for
-// the padding, and the stretches overlap. A task is one band.
+// columns of the product. Each pixel of dy adds such a stretch to a band of dx that has a margin
+// for the window, and the stretches overlap. A task is one band: some lines, or a segment of them.
 #include <algorithm>
 #include <map>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/kernels/conv_methods.h"
@@ -17,6 +19,8 @@ namespace {
 // A band, and the lines of dy that reach it, stay in the L1 and the L2 cache at these sizes.
 constexpr int64_t kBandElements = 6 << 10;
 constexpr int64_t kUpstreamElements = 32 << 10;
+// A segment has at least so many pixels of dy, to pay for reading the weights.
+constexpr int64_t kSegmentPixels = 48;
 
 template <typename T>
 class ScatterConv final : public Conv<T> {
@@ -25,37 +29,47 @@ class ScatterConv final : public Conv<T> {
       : shape_(shape),
         columns_(width().kernel * shape.in_channels),
         line_weights_(blocks_.PackedElements(shape.out_channels, columns_)),
-        line_(shape.in_channels *
-              (width().pad +
-               std::max(width().input, width().InputAt(width().output - 1, width().kernel)))) {
+        segment_(EvenLength(width().input,
+                            std::max({kBandElements / shape.in_channels,
+                                      kSegmentPixels * width().stride, 8 * width().kernel}))),
+        segments_(DivideRoundingUp(width().input, segment_)),
+        line_(shape.in_channels * (segment_ + 2 * margin())) {
     const int64_t stride = std::min(height().stride, height().input);
     const int64_t most =
         std::min(kBandElements / line_,
-                 stride * (kUpstreamElements / (width().output * shape.out_channels)));
+                 stride * (kUpstreamElements /
+                           (DivideRoundingUp(width().output, segments_) * shape.out_channels)));
     band_lines_ = EvenLength(height().input, most);
     bands_ = DivideRoundingUp(height().input, band_lines_);
     for (int64_t filter = 0; filter < shape.out_channels; ++filter) depths_.push_back(filter);
+    std::set<int64_t> widths;
+    for (int64_t segment = 0; segment < segments_; ++segment) {
+      widths.insert(ColumnsReaching(Piece(width().input, segment_, segment)).size());
+    }
     for (int64_t band = 0; band < bands_; ++band) {
       for (int64_t tap = 0; tap < height().kernel; ++tap) {
         const int64_t lines = LinesReaching(Piece(height().input, band_lines_, band), tap).size();
-        if (!rows_.contains(lines)) rows_[lines] = ListRows(lines);
+        for (const int64_t columns : widths) {
+          if (!rows_.contains({lines, columns})) rows_[{lines, columns}] = ListRows(lines, columns);
+        }
       }
     }
-    const int64_t tasks = shape.batch * depth().input * bands_;
-    this->needs_ = {
-        .thread_scratch_bytes = (BandRoom() + WholeLines<T>(line_weights_)) * int64_t{sizeof(T)},
-        .epilogue_parts = tasks,
-        .splits = tasks > 1};
+    const int64_t tasks = shape.batch * depth().input * bands_ * segments_;
+    this->needs_ = {.thread_scratch_bytes = WholeLines<T>(band_lines_ * line_) * int64_t{sizeof(T)},
+                    .epilogue_parts = tasks,
+                    .splits = tasks > 1};
   }
 
-  bool prefers_packed() const override { return true; }
-  int64_t packed_elements() const override {
-    return depth().kernel * height().kernel * line_weights_;
+  Packing packing() const override {
+    return {.elements = depth().kernel * height().kernel * line_weights_, .always = true};
   }
-  void Pack(const T* weights, T* packed, const Workers& /*workers*/) const override {
-    for (int64_t line = 0; line < depth().kernel * height().kernel; ++line) {
-      PackLine(weights, line, packed + line * line_weights_);
-    }
+  void Pack(const T* weights, T* packed, const Workers& workers) const override {
+    const int64_t panels = DivideRoundingUp(columns_, blocks_.panel_columns);
+    workers.For(depth().kernel * height().kernel * panels, [&](int64_t task, std::byte*) {
+      const int64_t first = task % panels * blocks_.panel_columns;
+      PackPanel(weights, task / panels, first,
+                packed + task / panels * line_weights_ + first * shape_.out_channels);
+    });
   }
 
   void Run(const ConvCall<T>& call) const override {
@@ -64,6 +78,8 @@ class ScatterConv final : public Conv<T> {
   }
 
  private:
+  static constexpr int64_t kMostColumns = 64;  // In a panel.
+
   // The offsets of the pixels in some lines of dy, and of their stretches in a band.
   struct Rows {
     std::vector<int64_t> upstream;
@@ -73,20 +89,25 @@ class ScatterConv final : public Conv<T> {
   const WindowAxis& depth() const { return shape_.window.axes[0]; }
   const WindowAxis& height() const { return shape_.window.axes[1]; }
   const WindowAxis& width() const { return shape_.window.axes[2]; }
-  int64_t BandRoom() const { return WholeLines<T>(band_lines_ * line_); }
+  int64_t margin() const { return width().kernel - 1; }
 
   Interval LinesReaching(Interval band, int64_t tap) const {
     return StepsInside(height().InputAt(0, tap) - band.begin, height().stride, height().output,
                        band.size());
   }
 
+  Interval ColumnsReaching(Interval segment) const {
+    return StepsInside(width().InputAt(0, margin()) - segment.begin, width().stride, width().output,
+                       segment.size() + margin());
+  }
+
   // Stretches that overlap come far apart: a load waits long for a store that it partly covers.
-  Rows ListRows(int64_t lines) const {
+  Rows ListRows(int64_t lines, int64_t columns) const {
     const int64_t apart = DivideRoundingUp(width().kernel, width().stride);
     Rows rows;
     for (int64_t first = 0; first < apart; ++first) {
       for (int64_t y = 0; y < lines; ++y) {
-        for (int64_t x = first; x < width().output; x += apart) {
+        for (int64_t x = first; x < columns; x += apart) {
           rows.upstream.push_back((y * width().output + x) * shape_.out_channels);
           rows.band.push_back(y * height().stride * line_ +
                               x * width().stride * shape_.in_channels);
@@ -96,35 +117,34 @@ class ScatterConv final : public Conv<T> {
     return rows;
   }
 
-  // One line of the window as panels of [filter][tap][channel].
-  void PackLine(const T* weights, int64_t line, T* to) const {
+  // The panel that starts at column `first` of one line of the window, as [filter][tap][channel].
+  void PackPanel(const T* weights, int64_t line, int64_t first, T* to) const {
     const int64_t channels = shape_.in_channels;
     const int64_t taps = shape_.window.taps();
-    for (int64_t first = 0; first < columns_; first += blocks_.panel_columns) {
-      const int64_t count =
-          RoundUp(std::min<int64_t>(columns_ - first, blocks_.panel_columns), blocks_.lanes);
-      for (int64_t j = 0; j < count; ++j) {
-        const int64_t column = std::min(first + j, columns_ - 1);
-        const T* from =
-            weights + column % channels * taps + line * width().kernel + column / channels;
-        for (int64_t filter = 0; filter < shape_.out_channels; ++filter) {
-          to[filter * count + j] = from[filter * channels * taps];
-        }
-      }
-      to += count * shape_.out_channels;
+    const int64_t count =
+        RoundUp(std::min<int64_t>(columns_ - first, blocks_.panel_columns), blocks_.lanes);
+    int64_t offsets[kMostColumns];
+    for (int64_t j = 0; j < count; ++j) {
+      const int64_t column = std::min(first + j, columns_ - 1);
+      offsets[j] = column % channels * taps + line * width().kernel + column / channels;
+    }
+    for (int64_t filter = 0; filter < shape_.out_channels; ++filter, weights += channels * taps) {
+      for (int64_t j = 0; j < count; ++j) *to++ = weights[offsets[j]];
     }
   }
 
   // Adds what one plane of dy gives through one plane of the window.
   void AddPlane(const ConvCall<T>& call, const T* dy, int64_t plane_tap, Interval lines,
-                T* band) const {
+                Interval segment, T* band) const {
+    const Interval columns = ColumnsReaching(segment);
+    if (columns.size() == 0) return;
+    dy += columns.begin * shape_.out_channels;
+    band += (width().InputAt(columns.begin, margin()) - segment.begin) * shape_.in_channels;
     for (int64_t tap = 0; tap < height().kernel; ++tap) {
       const Interval reaching = LinesReaching(lines, tap);
       if (reaching.size() == 0) continue;
-      const int64_t line = plane_tap * height().kernel + tap;
-      if (!call.packed) PackLine(call.second, line, band + BandRoom());
-      const T* weights = call.packed ? call.second + line * line_weights_ : band + BandRoom();
-      const Rows& rows = rows_.at(reaching.size());
+      const T* weights = call.second + (plane_tap * height().kernel + tap) * line_weights_;
+      const Rows& rows = rows_.at({reaching.size(), columns.size()});
       for (int64_t first = 0; first < columns_; first += blocks_.panel_columns) {
         loops_.multiply(
             {.a = dy + reaching.begin * width().output * shape_.out_channels,
@@ -142,8 +162,9 @@ class ScatterConv final : public Conv<T> {
   }
 
   void RunTask(const ConvCall<T>& call, int64_t task, std::byte* scratch) const {
-    const int64_t plane = task / bands_;
-    const Interval lines = Piece(height().input, band_lines_, task % bands_);
+    const int64_t plane = task / segments_ / bands_;
+    const Interval lines = Piece(height().input, band_lines_, task / segments_ % bands_);
+    const Interval segment = Piece(width().input, segment_, task % segments_);
     T* band = reinterpret_cast<T*>(scratch);
     std::fill_n(band, lines.size() * line_, 0);
     for (int64_t tap = 0; tap < depth().kernel; ++tap) {
@@ -152,16 +173,21 @@ class ScatterConv final : public Conv<T> {
       if (z.size() == 0) continue;
       const int64_t dy_plane = plane / depth().input * depth().output + z.begin;
       AddPlane(call, call.first + dy_plane * height().output * width().output * shape_.out_channels,
-               tap, lines, band);
+               tap, lines, segment, band);
     }
     const int64_t channels = shape_.in_channels;
-    const int64_t first = (plane * height().input + lines.begin) * width().input;
+    const int64_t first = (plane * height().input + lines.begin) * width().input + segment.begin;
     for (int64_t y = 0; y < lines.size(); ++y) {
-      std::copy_n(band + y * line_ + width().pad * channels, width().input * channels,
+      std::copy_n(band + y * line_ + margin() * channels, segment.size() * channels,
                   call.result + (first + y * width().input) * channels);
     }
     if (call.epilogue == nullptr) return;
-    call.epilogue->Run(task, {first, lines.size() * width().input, 0, channels}, scratch);
+    const int64_t together = segments_ == 1 ? lines.size() : 1;
+    for (int64_t y = 0; y < lines.size(); y += together) {
+      const int64_t pixel = first + y * width().input;
+      FinishInPieces(*call.epilogue, task, {pixel, pixel + together * segment.size()},
+                     {0, channels}, scratch);
+    }
   }
 
   const GemmBlocks<T>& blocks_ = FindGemmBlocks<T>();
@@ -169,11 +195,13 @@ class ScatterConv final : public Conv<T> {
   ConvShape shape_;
   int64_t columns_;
   int64_t line_weights_;  // Packed.
-  int64_t line_;          // Elements in a line of a band.
+  int64_t segment_;       // Pixels.
+  int64_t segments_;
+  int64_t line_;  // Elements in a line of a band.
   int64_t band_lines_ = 1;
   int64_t bands_ = 1;
   std::vector<int64_t> depths_;
-  std::map<int64_t, Rows> rows_;  // By the number of lines.
+  std::map<std::pair<int64_t, int64_t>, Rows> rows_;  // By the numbers of lines and columns.
 };
 
 }  // namespace

@@ -66,6 +66,11 @@ void WeightPanels<T>::PackRows(const T* weights, int64_t panel, int64_t phase, I
   const int64_t width = WidthOf(panel);
   const int64_t filter = columns_ * taps_;
   const T* first = weights + GroupOf(panel) * channels_ * filter + columns.begin % columns_ * taps_;
+  if (taps_ == 1) {
+    blocks_.pack({first + channels.begin * filter, {filter, 1}}, channels.size(), columns.size(),
+                 to);
+    return;
+  }
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
     const T* from = first + channel * filter;
     if (phases_.size() == 1) {
@@ -82,13 +87,19 @@ void WeightPanels<T>::PackRows(const T* weights, int64_t panel, int64_t phase, I
 }
 
 template <typename T>
+std::pair<int64_t, Interval> WeightPanels<T>::InOrderOfMemory(int64_t index, int64_t length) const {
+  if (backward_) return {index % count(), Piece(channels_, length, index / count())};
+  const int64_t pieces = DivideRoundingUp(channels_, length);
+  return {index / pieces, Piece(channels_, length, index % pieces)};
+}
+
+template <typename T>
 void WeightPanels<T>::Pack(const T* weights, T* packed, const Workers& workers) const {
   // A task reads a block of the weights that stays in cache for all of its phases.
   const int64_t length = EvenLength(channels_, (16 << 10) / (taps_ * panel_columns_));
   const int64_t pieces = DivideRoundingUp(channels_, length);
   workers.For(count() * pieces, [&](int64_t task, std::byte* /*scratch*/) {
-    const int64_t panel = backward_ ? task % count() : task / pieces;
-    const Interval channels = Piece(channels_, length, backward_ ? task / count() : task % pieces);
+    const auto [panel, channels] = InOrderOfMemory(task, length);
     for (int64_t phase = 0; phase < std::ssize(phases_); ++phase) {
       PackRows(weights, panel, phase, channels, packed + Offset(panel, phase, channels.begin));
     }

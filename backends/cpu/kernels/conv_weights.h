@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/kernels/conv.h"
@@ -35,10 +36,16 @@ class WeightPanels {
   int64_t channels() const { return channels_; }
   int64_t GroupOf(int64_t panel) const { return panel / panels_per_group_; }
   Interval ColumnsOf(int64_t panel) const;  // Among all the channels of the result.
+  Interval ColumnsOf(Interval panels) const {
+    return {ColumnsOf(panels.begin).begin, ColumnsOf(panels.end - 1).end};
+  }
   int64_t WidthOf(int64_t panel) const { return RoundUp(ColumnsOf(panel).size(), blocks_.lanes); }
 
   int64_t packed_elements() const { return Offset(count(), 0, 0); }
   void Pack(const T* weights, T* packed, const Workers& workers) const;
+  void PackRows(const T* weights, int64_t panel, int64_t phase, Interval channels, T* to) const;
+  // Piece `index` of all the panels' pieces of `length` channels, in the order of plain weights.
+  std::pair<int64_t, Interval> InOrderOfMemory(int64_t index, int64_t length) const;
 
   // The rows of some channels in one phase of a panel. Plain weights are first packed in `room`.
   const T* Rows(const ConvCall<T>& call, int64_t panel, int64_t phase, Interval channels,
@@ -48,7 +55,6 @@ class WeightPanels {
 
  private:
   int64_t Offset(int64_t panel, int64_t phase, int64_t channel) const;
-  void PackRows(const T* weights, int64_t panel, int64_t phase, Interval channels, T* to) const;
 
   const GemmBlocks<T>& blocks_;
   bool backward_;

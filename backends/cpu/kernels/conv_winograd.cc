@@ -10,6 +10,7 @@
 #include <functional>
 #include <optional>
 
+#include "backends/cpu/kernels/conv_grid.h"
 #include "backends/cpu/kernels/conv_methods.h"
 #include "backends/cpu/kernels/conv_weights.h"
 #include "backends/cpu/kernels/copy.h"
@@ -99,8 +100,10 @@ struct PlaneSets {
 };
 
 // Tiles that one task transforms where the threads share the planes.
-constexpr int64_t kSharedTiles = 8;
-// Transforming a weight costs as much as multiplying it by 5 tiles, so blocks are large. With these
+constexpr int64_t kSharedTiles = 2;
+// Fetching and transforming a weight costs as much as multiplying it by so many tiles.
+constexpr double kWeightTiles = 10;
+// So blocks are large. With these
 // sizes a task's weights and sums take 360 KiB with AVX2 and 720 KiB with AVX-512, and so stay in
 // the L2 cache, while its inputs stream through.
 constexpr int64_t kBlockTiles = 96;
@@ -108,7 +111,8 @@ constexpr int64_t kPieceChannels = 64;
 constexpr int64_t kPanelVectors = 2;
 
 // With many tiles, a task takes a block of them from the input to the result. With few, the threads
-// first transform all of them together, and then a task takes a strip of the result's channels.
+// first transform all of them together, and then a task takes some of the result's channels.
+// The grid has a row for each tile, and a column for each panel.
 template <typename T>
 class WinogradConv final : public Conv<T> {
  public:
@@ -117,28 +121,27 @@ class WinogradConv final : public Conv<T> {
         tiling_(shape, pass),
         panels_(shape, pass, {{0, 1, 2, 3, 4, 5, 6, 7, 8}}, kPanelVectors * gemm_.lanes),
         shared_(tiling_.tiles < 2 * kBlockTiles),
-        blocks_(DivideRoundingUp(tiling_.tiles, kBlockTiles)) {
-    if (!shared_ && blocks_ < kConvTasks) blocks_ = RoundUp(blocks_, 2);
-    const int64_t block_tiles = DivideRoundingUp(tiling_.tiles, blocks_);
+        grid_({.rows = tiling_.tiles,
+               .columns = panels_.count(),
+               .block_rows = kBlockTiles,
+               .pixels = tiling_.PixelsBefore(tiling_.tiles / tiling_.result.tile_columns),
+               .row_cost = shared_ ? 0.1 : 0.5,
+               .column_cost = kWeightTiles}) {
+    const int64_t block_tiles = std::min(tiling_.tiles, kBlockTiles);
     const int64_t width = panels_.WidthOf(0);
     const int64_t piece = EvenLength(panels_.channels(), kPieceChannels, gemm_.lanes);
     inputs_ = {shared_ ? tiling_.tiles : block_tiles, panels_.channels(), piece};
     weights_ = {piece, width, width};
     sums_ = {block_tiles, width, width};
     direct_.emplace(tiling_.source, tiling_.result, piece, width, flipped_);
-    const int64_t wanted_strips =
-        shared_ ? DivideRoundingUp(WantedTasks(shape) / 2 + 1, blocks_) : 1;
-    strip_panels_ = DivideRoundingUp(panels_.count(), wanted_strips);
-    strips_ = DivideRoundingUp(panels_.count(), strip_panels_);
-    const int64_t own = PanelRoom() + (shared_ ? 0 : inputs_.elements());
-    this->needs_ = {.scratch_bytes = shared_ ? inputs_.elements() * kBytes : 0,
-                    .thread_scratch_bytes = own * kBytes,
-                    .epilogue_parts = blocks_ * strips_,
-                    .splits = blocks_ * strips_ > 1};
+    this->needs_ = grid_.needs();
+    this->needs_.scratch_bytes = shared_ ? inputs_.elements() * kBytes : 0;
+    this->needs_.thread_scratch_bytes = (PanelRoom() + (shared_ ? 0 : inputs_.elements())) * kBytes;
   }
 
-  bool prefers_packed() const override { return blocks_ > 1; }
-  int64_t packed_elements() const override { return panels_.packed_elements(); }
+  Packing packing() const override {
+    return {.elements = panels_.packed_elements(), .always = tiling_.tiles > kBlockTiles};
+  }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);
   }
@@ -151,8 +154,9 @@ class WinogradConv final : public Conv<T> {
                                             {begin, end}, reinterpret_cast<T*>(call.scratch));
                              });
     }
-    call.workers.For(blocks_ * strips_,
-                     [&](int64_t task, std::byte* scratch) { RunTask(call, task, scratch); });
+    grid_.Run(call.workers, call.epilogue, [&](const Grid::Rectangle& block, std::byte* scratch) {
+      RunBlock(call, block, scratch);
+    });
   }
 
  private:
@@ -163,10 +167,8 @@ class WinogradConv final : public Conv<T> {
            WholeLines<T>(weights_.rows * kTaps * weights_.piece);
   }
 
-  void RunTask(const ConvCall<T>& call, int64_t task, std::byte* scratch) const {
-    const int64_t block = task / strips_;
-    const Interval tiles = {tiling_.tiles * block / blocks_, tiling_.tiles * (block + 1) / blocks_};
-    const Interval strip = Piece(panels_.count(), strip_panels_, task % strips_);
+  void RunBlock(const ConvCall<T>& call, const Grid::Rectangle& block, std::byte* scratch) const {
+    const Interval tiles = block.rows;
     T* room = reinterpret_cast<T*>(scratch);
     T* inputs = shared_ ? reinterpret_cast<T*>(call.scratch) + tiles.begin * inputs_.piece
                         : room + PanelRoom();
@@ -174,14 +176,14 @@ class WinogradConv final : public Conv<T> {
       inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, tiles.begin, {0, tiles.size()},
                    inputs);
     }
-    for (int64_t panel = strip.begin; panel < strip.end; ++panel) {
+    for (int64_t panel = block.columns.begin; panel < block.columns.end; ++panel) {
       RunPanel(call, tiles, panel, inputs, room);
     }
     if (call.epilogue == nullptr) return;
-    const int64_t column = panels_.ColumnsOf(strip.begin).begin;
-    const int64_t columns = panels_.ColumnsOf(strip.end - 1).end - column;
-    tiling_.ForEachRun(tiles, [&](Interval pixels) {
-      FinishInPieces(*call.epilogue, task, {pixels.begin, pixels.size(), column, columns}, scratch);
+    grid_.ForEachPart(*call.epilogue, block, [&](int64_t part, const Grid::Rectangle& done) {
+      tiling_.ForEachRun(done.rows, [&](Interval pixels) {
+        FinishInPieces(*call.epilogue, part, pixels, panels_.ColumnsOf(done.columns), scratch);
+      });
     });
   }
 
@@ -228,13 +230,11 @@ class WinogradConv final : public Conv<T> {
   Tiling tiling_;
   WeightPanels<T> panels_;
   bool shared_;
-  int64_t blocks_;
+  Grid grid_;
   PlaneSets<T> inputs_;
   PlaneSets<T> weights_;
   PlaneSets<T> sums_;
   std::optional<DirectTiles<T>> direct_;  // It works in the room of the weights' planes.
-  int64_t strip_panels_ = 1;
-  int64_t strips_ = 1;
 };
 
 // In each plane, dw = x' dy, summed over the tiles. They are taken in rounds, which bounds the
@@ -246,7 +246,7 @@ class WinogradWeightGradient final : public Conv<T> {
   explicit WinogradWeightGradient(const ConvShape& shape)
       : tiling_(shape, ConvPass::kForward), partials_{1, shape.weights()} {
     if (shape.weights() * kBytes <= kSmallWeightBytes && tiling_.tiles >= 2 * kRoundTiles) {
-      partials_.parts = std::min(kConvTasks / 2, tiling_.tiles / (2 * kRoundTiles) * 2);
+      partials_.parts = std::min(kMostParts, tiling_.tiles / (2 * kRoundTiles) * 2);
     }
     rounds_ = DivideRoundingUp(
         tiling_.tiles, partials_.parts * (partials_.parts > 1 ? kRoundTiles : 2 * kRoundTiles));
@@ -264,7 +264,7 @@ class WinogradWeightGradient final : public Conv<T> {
     const bool shared = partials_.parts == 1;
     this->needs_ = {.scratch_bytes = shared ? planes : partials_.scratch_bytes(),
                     .thread_scratch_bytes = PieceRoom() * kBytes + (shared ? 0 : planes),
-                    .splits = WantedTasks(shape) > 1};
+                    .splits = true};
   }
 
   void Run(const ConvCall<T>& call) const override {
@@ -281,6 +281,7 @@ class WinogradWeightGradient final : public Conv<T> {
   static constexpr int64_t kBytes = sizeof(T);
 
   static constexpr int64_t kRoundTiles = 64;
+  static constexpr int64_t kMostParts = 64;
   static constexpr int64_t kSmallWeightBytes = 256 << 10;
 
   int64_t TapRoom() const { return WholeLines<T>(sums_.rows * kTaps * sums_.piece); }
@@ -309,12 +310,16 @@ class WinogradWeightGradient final : public Conv<T> {
           upstream_.Clear(row, upstream);
         }
       });
-      workers.For(inputs_.count() * upstream_.count(), [&](int64_t task, std::byte* scratch) {
-        const int64_t set = task % inputs_.count();
-        const int64_t panel = task / inputs_.count();
-        const Interval channels = inputs_.ChannelsOf(set);
-        T* taps = SumPiece(inputs_.At(inputs, set), upstream_.At(upstream, panel), tiles,
-                           channels.size(), reinterpret_cast<T*>(scratch));
+      // With threads to spare, a task takes one vector of a set's channels.
+      const bool many = workers.threads() > inputs_.count() * upstream_.count() / 2;
+      const int64_t length = many ? gemm_.lanes : inputs_.piece;
+      const int64_t pieces = DivideRoundingUp(inputs_.channels, length);
+      workers.For(pieces * upstream_.count(), [&](int64_t task, std::byte* scratch) {
+        const int64_t panel = task / pieces;
+        const Interval channels = Piece(inputs_.channels, length, task % pieces);
+        T* taps = SumPiece(
+            inputs_.At(inputs + channels.begin % inputs_.piece, channels.begin / inputs_.piece),
+            upstream_.At(upstream, panel), tiles, channels.size(), reinterpret_cast<T*>(scratch));
         const Interval filters = upstream_.ChannelsOf(panel);
         for (int64_t row = 0; row < tiles; ++row) {
           if (!uneven[row]) continue;
@@ -348,9 +353,8 @@ class WinogradWeightGradient final : public Conv<T> {
     const int64_t filter_step = inputs_.channels * kTaps;
     const int64_t length = channels.size() * kTaps;
     T* to = dw + filters.begin * filter_step + channels.begin * kTaps;
-    copy_(reinterpret_cast<std::byte*>(accumulate ? room : to),
-          {accumulate ? length : filter_step, 1}, reinterpret_cast<const std::byte*>(taps),
-          {1, sums_.piece}, filters.size(), length);
+    CopyMatrix<T>(copy_, accumulate ? room : to, {accumulate ? length : filter_step, 1},
+                  {taps, {1, sums_.piece}}, filters.size(), length);
     for (int64_t filter = 0; accumulate && filter < filters.size(); ++filter) {
       for (int64_t i = 0; i < length; ++i)
         to[filter * filter_step + i] += room[filter * length + i];

@@ -104,64 +104,7 @@ void Multiply(const IndexedProduct<T>& product) {
   MultiplyPanel<T, kVectors>(product);
 }
 
-// Of the lane-wise product: enough sums to fill both pipes, and just the taps of a 3x3 window.
-constexpr int kLaneRows = 9;
-
-// One vector of columns, for `count` rows. The spare rows repeat the last one.
-template <bool kPartial, typename T>
-HWY_INLINE void MultiplyVector(const IndexedProduct<T>& product, int64_t b_step,
-                               const T* const* rows, T* const* targets, int64_t count,
-                               int64_t column) {
-  const hn::ScalableTag<T> d;
-  const int64_t lanes = kPartial ? product.columns - column : kLanesOf<T>;
-  const auto load = [&](const T* from) HWY_ATTR {
-    return kPartial ? LoadPartial(d, from, lanes) : hn::LoadU(d, from);
-  };
-  hn::Vec<decltype(d)> sums[kLaneRows];
-#pragma GCC unroll 9
-  for (auto& sum : sums) sum = hn::Zero(d);
-  const T* b = product.b + column;
-  const int64_t* end = product.a_depths + product.depth;
-  for (const int64_t* depth = product.a_depths; depth != end; ++depth, b += b_step) {
-    const int64_t offset = *depth + column;
-    const auto right = load(b);
-#pragma GCC unroll 9
-    for (int r = 0; r < kLaneRows; ++r)
-      sums[r] = hn::MulAdd(hn::LoadU(d, rows[r] + offset), right, sums[r]);
-  }
-#pragma GCC unroll 9
-  for (int r = 0; r < kLaneRows; ++r) {
-    if (r >= count) break;
-    T* to = targets[r] + column;
-    StorePartial(product.accumulate ? hn::Add(sums[r], load(to)) : sums[r], d, to, lanes);
-  }
-}
-
-template <typename T>
-void MultiplyLanewise(const IndexedProduct<T>& shared, int64_t b_step) {
-  const IndexedProduct<T> product = shared;  // No store can change a copy.
-  for (int64_t first = 0; first < product.rows; first += kLaneRows) {
-    const int64_t count = std::min<int64_t>(kLaneRows, product.rows - first);
-    const T* rows[kLaneRows];
-    T* targets[kLaneRows];
-#pragma GCC unroll 9
-    for (int r = 0; r < kLaneRows; ++r) {
-      const int64_t row = first + std::min<int64_t>(r, count - 1);
-      rows[r] = product.a + product.a_rows[row];
-      targets[r] = product.c + product.c_rows[row];
-    }
-    int64_t column = 0;
-    for (; column + kLanesOf<T> <= product.columns; column += kLanesOf<T>) {
-      MultiplyVector<false>(product, b_step, rows, targets, count, column);
-    }
-    if (column < product.columns)
-      MultiplyVector<true>(product, b_step, rows, targets, count, column);
-  }
-}
-
-PerFloat<IndexedLoops> Loops() {
-  return {{Multiply<float>, MultiplyLanewise<float>}, {Multiply<double>, MultiplyLanewise<double>}};
-}
+PerFloat<IndexedLoops> Loops() { return {{Multiply<float>}, {Multiply<double>}}; }
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE

@@ -26,10 +26,6 @@ struct IndexedProduct {
 template <typename T>
 struct IndexedLoops {
   void (*multiply)(const IndexedProduct<T>& product);
-  // The same for each column on its own, as depthwise convolution needs:
-  // c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_depths[k] + j] * b[k * b_step + j].
-  // It reads `a` in whole vectors, and takes any number of columns.
-  void (*lanewise)(const IndexedProduct<T>& product, int64_t b_step);
 };
 
 // For the best instruction set of this CPU.

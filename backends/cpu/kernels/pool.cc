@@ -87,7 +87,8 @@ void Pool<T>::Gather(void (*loop)(const PoolRun<T>&), const T* x, T* y, Winner<T
       }
     }
   };
-  workers.ForRanges(shape_.batch * window.outputs(), grain_, gather);
+  const int64_t pixels = shape_.batch * window.outputs();
+  workers.ForRanges(pixels, std::min(grain_, DivideRoundingUp(pixels, workers.threads())), gather);
 }
 
 template <typename T>

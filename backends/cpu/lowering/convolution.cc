@@ -1,95 +1,207 @@
 // Convolutions. Weights are packed by a step of their own where that pays, which for constants runs
 // once.
-#include "ops/primitives/convolution.h"
+#include "backends/cpu/lowering/convolution.h"
+
+#include <cstring>
+#include <numeric>
+
 #include "backends/cpu/kernels/conv.h"
-#include "backends/cpu/lowering/lowerings.h"
+#include "base/memory.h"
+#include "ops/primitives/convolution.h"
 
 namespace flatgrad::cpu {
 namespace {
 
+using kernels::ConvMethod;
 using kernels::ConvPass;
 using primitives::Convolution;
 using primitives::VisitFloat;
 
-struct PackWeights {
-  Convolution convolution;  // Without the sizes of the images, so that all plans share the result.
-  kernels::ConvMethod method;
+// A pass, and the way in which it is done.
+struct Chosen {
+  Convolution convolution;
+  ConvMethod method;
+
+  Attrs Parameters() const {
+    Attrs parameters = convolution.Parameters();
+    parameters.Set("method", static_cast<int>(method));
+    return parameters;
+  }
+  template <typename T>
+  std::shared_ptr<const kernels::Conv<T>> Make() const {
+    return kernels::MakeConv<T>(convolution.shape, convolution.pass, method);
+  }
+};
+
+// Its convolution lacks the sizes of the images, so that all plans share the result.
+struct PackWeights : Chosen {
   int64_t elements;
 
   const char* name() const {
     return convolution.pass == ConvPass::kForward ? "pack_conv_forward"
                                                   : "pack_conv_input_gradient";
   }
-  Attrs Parameters() const {
-    Attrs parameters = convolution.Parameters();
-    parameters.Set("method", static_cast<int>(method));
-    return parameters;
-  }
   ops::Types Infer(ops::TypeSpan inputs) const { return {{inputs[0].dtype, {elements}}}; }
+
+  // Packing only moves bits, so packing the weights' numbers tells where each one went.
+  bool Unpacks() const { return method != ConvMethod::kRounded && elements <= INT32_MAX; }
+  void Unpack(const Tensor& packed, Tensor& weights) const {
+    VisitFloat(weights.dtype(), [&]<typename T>(T) {
+      using Number = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+      std::vector<Number> numbers(weights.size());
+      std::vector<Number> places(elements);
+      std::iota(numbers.begin(), numbers.end(), 1);
+      const auto conv = Make<T>();
+      const int64_t scratch_bytes = conv->packing().thread_scratch_bytes;
+      const std::shared_ptr<std::byte> scratch = AllocateAligned(scratch_bytes);
+      conv->Pack(reinterpret_cast<const T*>(numbers.data()), reinterpret_cast<T*>(places.data()),
+                 kernels::Workers(1, scratch.get(), scratch_bytes));
+      const T* from = packed.data<T>();
+      T* to = weights.mutable_data<T>();
+      for (int64_t i = 0; i < elements; ++i) {
+        if (places[i] != 0) to[places[i] - 1] = from[i];
+      }
+    });
+  }
 };
 
 Kernel LowerPacking(const PackWeights& packing, const KernelSpec& spec) {
   return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
-    const std::shared_ptr conv =
-        kernels::MakeConv<T>(packing.convolution.shape, packing.convolution.pass, packing.method);
+    const auto conv = packing.Make<T>();
     const auto run = [conv](const KernelCall& call) {
       conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
     };
-    return Kernel{run, {.splits = true}};
+    return Kernel{run,
+                  {.thread_scratch_bytes = conv->packing().thread_scratch_bytes, .splits = true}};
   });
 }
 
-struct PackedConvolution {
-  Convolution plain;
+struct CpuConvolution : Chosen {
+  bool packed = false;
 
   const char* name() const {
-    return plain.pass == ConvPass::kForward ? "packed_conv_forward" : "packed_conv_input_gradient";
+    if (!packed) return convolution.name();
+    return convolution.pass == ConvPass::kForward ? "packed_conv_forward"
+                                                  : "packed_conv_input_gradient";
   }
-  Attrs Parameters() const { return plain.Parameters(); }
-  double Flops(ops::TypeSpan inputs) const { return plain.Flops(inputs); }
-  ops::Types Infer(ops::TypeSpan inputs) const { return plain.Infer(inputs); }
+  Attrs Parameters() const {
+    Attrs parameters = Chosen::Parameters();
+    parameters.Set("packed", packed);
+    return parameters;
+  }
+  double Flops(ops::TypeSpan inputs) const { return convolution.Flops(inputs); }
+  ops::Types Infer(ops::TypeSpan inputs) const { return convolution.Infer(inputs); }
 };
 
-template <bool kPacked>
-Kernel LowerConvolution(const Convolution& convolution, const KernelSpec& spec) {
+Kernel LowerConvolution(const CpuConvolution& chosen, const KernelSpec& spec) {
   return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
-    const std::shared_ptr conv = kernels::MakeConv<T>(convolution.shape, convolution.pass);
-    const auto run = [conv](const KernelCall& call) {
-      conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), kPacked, call.scratch,
+    const auto conv = chosen.Make<T>();
+    const auto run = [conv, packed = chosen.packed](const KernelCall& call) {
+      conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), packed, call.scratch,
                  call.workers, call.epilogue});
     };
     return Kernel{run, conv->needs()};
   });
 }
 
-Kernel LowerPacked(const PackedConvolution& packed, const KernelSpec& spec) {
-  return LowerConvolution<true>(packed.plain, spec);
+// Whether a value has the zeros of a ReLU or of its gradient, a few steps back.
+bool IsRectified(Id value, const ProgramBuilder& builder, int steps = 4) {
+  using enum ops::ElementOp;
+  const ops::Instruction& source = builder.program().LineOf(value).instruction;
+  const auto inherits = [&](Id input) {
+    return steps > 0 && IsRectified(input, builder, steps - 1);
+  };
+  const auto is_zero = [&](Id input) { return builder.Uniform(input) == 0.0; };
+  if (source.form == Form::kCast) return inherits(source.inputs[0]);
+  if (source.form == Form::kConcat) return inherits(source.inputs.back());
+  if (source.form != Form::kElement) return false;
+  switch (source.element_op()) {
+    case kMaximum:
+      return std::ranges::any_of(source.inputs, is_zero);
+    case kPassIfGreater:
+      return true;
+    case kChain:     // By a norm's factor,
+    case kMinimum:   // as in ReLU6,
+    case kMultiply:  // and by a dropout's mask.
+      return inherits(source.inputs[0]);
+    default:
+      return false;
+  }
+}
+
+kernels::ConvOperands OperandsOf(Id first, Id second, const ProgramBuilder& builder) {
+  return {.element_bytes = SizeOf(builder.TypeOf(second).dtype),
+          .rectified = IsRectified(first, builder),
+          .constant_weights = builder.IsConstant(second),
+          .may_round = builder.precision() == kBFloat16};
 }
 
 Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
-  const DType dtype = builder.TypeOf(inputs[1]).dtype;
-  PackWeights packing = {convolution};
-  if (convolution.pass != ConvPass::kWeightGradient) {
-    packing.method = kernels::ChooseMethod(convolution.shape, convolution.pass, SizeOf(dtype));
-    packing.elements = VisitFloat(dtype, [&]<typename T>(T) {
-      const auto conv = kernels::MakeConv<T>(convolution.shape, convolution.pass, packing.method);
-      return builder.IsConstant(inputs[1]) || conv->prefers_packed() ? conv->packed_elements() : 0;
-    });
+  const kernels::ConvOperands operands = OperandsOf(inputs[0], inputs[1], builder);
+  CpuConvolution chosen = {
+      {convolution, ChooseMethod(convolution.shape, convolution.pass, operands)}};
+  if (convolution.pass == ConvPass::kWeightGradient)
+    return builder.Add(chosen, builder.Dense(inputs));
+  const kernels::Packing packing = VisitFloat(
+      builder.TypeOf(inputs[1]).dtype, [&]<typename T>(T) { return chosen.Make<T>()->packing(); });
+  chosen.packed = packing.elements > 0 && (packing.always || operands.constant_weights);
+  if (chosen.packed) {
+    PackWeights pack = {chosen, packing.elements};
+    pack.convolution.shape.batch = 1;
+    for (kernels::WindowAxis& axis : pack.convolution.shape.window.axes)
+      axis.input = axis.output = 1;
+    inputs[1] = builder.Add(pack, {builder.Dense(inputs[1])})[0];
   }
-  if (packing.elements == 0) return builder.Add(convolution, builder.Dense(inputs));
-  packing.convolution.shape.batch = 1;
-  for (kernels::WindowAxis& axis : packing.convolution.shape.window.axes)
-    axis.input = axis.output = 1;
-  inputs[1] = builder.Add(packing, {builder.Dense(inputs[1])})[0];
-  return builder.Add(PackedConvolution{convolution}, builder.Dense(inputs));
+  return builder.Add(chosen, builder.Dense(inputs));
 }
+
+// Whether a matrix is the transpose of a dense one.
+bool LiesByColumns(const Layout& x) { return x.strides == Ints{1, x.shape[0]}; }
 
 }  // namespace
 
+std::optional<Id> AsRectifiedConvolution(Id a, Id b, ProgramBuilder& builder) {
+  // With fewer, there is no time to fetch the weights, which a product streams better.
+  constexpr int64_t kFewestPixels = 32;
+  const Layout left = builder.LayoutOf(a);
+  const Layout right = builder.LayoutOf(b);
+  if (left.dtype != kFloat32 || right.shape.size() != 2 || left.size() == 0 || right.size() == 0)
+    return {};
+  if (!right.IsDense() && !LiesByColumns(right)) return {};
+  const int64_t k = right.shape[0];
+  const int64_t n = right.shape[1];
+  const int64_t m = left.size() / k;
+  // The pass, its sizes, and its operands as dense matrices.
+  Convolution pointwise;
+  int64_t pixels = m;
+  Ids operands = {a, b};
+  if (left.IsDense()) {
+    pointwise = right.IsDense() ? Convolution{{1, 1, n, k}, ConvPass::kInputGradient}
+                                : Convolution{{1, 1, k, n}, ConvPass::kForward};
+    if (!right.IsDense()) operands[1] = builder.Transpose(b, {1, 0});
+  } else if (LiesByColumns(left) && right.IsDense()) {
+    pointwise = {{1, 1, n, m}, ConvPass::kWeightGradient};
+    pixels = k;
+    operands = {b, builder.Transpose(a, {1, 0})};
+  } else {
+    return {};
+  }
+  pointwise.shape.window.axes.back() = {.input = pixels, .output = pixels};
+  kernels::ConvOperands known = OperandsOf(operands[0], operands[1], builder);
+  known.may_round = false;
+  if (!known.rectified || pixels < kFewestPixels * (known.constant_weights ? 1 : 6) ||
+      ChooseMethod(pointwise.shape, pointwise.pass, known) != ConvMethod::kChunked) {
+    return {};
+  }
+  operands[0] = builder.Reshape(operands[0], {1, pixels, builder.TypeOf(operands[0]).shape.back()});
+  const Id result = RewriteConvolution(pointwise, operands, builder)[0];
+  return builder.Reshape(result, primitives::WithSize(left.shape, std::ssize(left.shape) - 1, n));
+}
+
 void AddConvolutionLowerings(Lowerings& lowerings) {
-  lowerings.Add<Convolution>({.rewrite = RewriteConvolution, .lower = LowerConvolution<false>});
+  lowerings.Add<Convolution>({.rewrite = RewriteConvolution});
   lowerings.Add<PackWeights>({.lower = LowerPacking});
-  lowerings.Add<PackedConvolution>({.lower = LowerPacked});
+  lowerings.Add<CpuConvolution>({.lower = LowerConvolution});
 }
 
 }  // namespace flatgrad::cpu

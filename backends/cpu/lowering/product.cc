@@ -2,7 +2,9 @@
 // once.
 #include "ops/primitives/product.h"
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/lowering/convolution.h"
 #include "backends/cpu/lowering/lowerings.h"
+#include "graph/trimming.h"
 
 namespace flatgrad::cpu {
 namespace {
@@ -96,6 +98,10 @@ bool ReadsInPlace(const Layout& a) {
 }
 
 Ids RewriteProduct(const Product& product, Ids inputs, ProgramBuilder& builder) {
+  if constexpr (Keeps("ops/primitives/convolution.h")) {
+    if (const auto skipping = AsRectifiedConvolution(inputs[0], inputs[1], builder))
+      return {*skipping};
+  }
   const Layout a = builder.LayoutOf(inputs[0]);
   const Layout b = builder.LayoutOf(inputs[1]);
   if (ElementCount(primitives::BatchOf(b.shape)) > 1) return builder.Add(product, inputs);

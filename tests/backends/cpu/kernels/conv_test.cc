@@ -3,6 +3,8 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -86,10 +88,16 @@ class Scratch {
 template <typename T>
 class Negation final : public Epilogue {
  public:
-  Negation(T* data, int64_t width, int64_t parts) : data_(data), width_(width), parts_(parts) {}
+  using Blocks = std::vector<std::array<int64_t, 4>>;
+
+  Negation(T* data, int64_t width, int64_t parts, bool sums = true)
+      : data_(data), width_(width), sums_(sums), parts_(parts) {}
+
+  const std::vector<Blocks>& parts() const { return parts_; }
+  bool HasSums() const override { return sums_; }
 
   void Run(int64_t part, const Block& block, std::byte* /*scratch*/) const override {
-    EXPECT_LT(part, parts_);
+    if (sums_) parts_.at(part).push_back({block.row, block.rows, block.column, block.columns});
     for (int64_t row = block.row; row < block.row + block.rows; ++row) {
       for (int64_t j = 0; j < block.columns; ++j) data_[row * width_ + block.column + j] *= -1;
     }
@@ -98,7 +106,8 @@ class Negation final : public Epilogue {
  private:
   T* data_;
   int64_t width_;
-  int64_t parts_;
+  bool sums_;
+  mutable std::vector<Blocks> parts_;
 };
 
 ConvShape OnePixel(ConvShape shape) {
@@ -109,46 +118,57 @@ ConvShape OnePixel(ConvShape shape) {
 
 template <typename T>
 struct Problem {
-  Problem(const ConvShape& conv_shape, ConvPass conv_pass) : shape(conv_shape), pass(conv_pass) {
+  // About this share of the first operand is zeros.
+  Problem(const ConvShape& conv_shape, ConvPass conv_pass, double zeros = 0)
+      : shape(conv_shape), pass(conv_pass) {
     const int64_t x = shape.batch * shape.window.inputs() * shape.groups * shape.in_channels;
     const int64_t y = shape.batch * shape.window.outputs() * shape.groups * shape.out_channels;
     first = Noise<T>(pass == kInputGradient ? y : x, 1);
+    for (T& value : first) value = std::abs(value) < zeros ? 0 : value;
     second = Noise<T>(pass == kWeightGradient ? y : shape.weights(), 2);
     expected.resize(pass == kForward ? y : pass == kInputGradient ? x : shape.weights());
-    primitives::Convolution{shape, pass}.Convolve(first.data(), second.data(),
-                                                  absl::MakeSpan(expected));
+    Solve();
   }
 
-  // A tuned run has an epilogue, three threads, and weights that were packed for other images.
-  std::vector<T> Run(ConvMethod method, bool tuned) const {
+  // With several threads, a run has an epilogue, and weights that were packed for other images.
+  // With `parts`, the epilogue has sums, and lists its blocks there.
+  std::vector<T> Run(ConvMethod method, int threads,
+                     std::vector<typename Negation<T>::Blocks>* parts = nullptr) const {
     const auto conv = MakeConv<T>(shape, pass, method);
     const Needs& needs = conv->needs();
-    const int threads = tuned ? 3 : 1;
+    const Packing packing = conv->packing();
+    const int64_t thread_bytes = std::max(needs.thread_scratch_bytes, packing.thread_scratch_bytes);
     const Scratch scratch(needs.scratch_bytes);
-    const Scratch thread_scratch(threads * needs.thread_scratch_bytes);
-    const Scratch packed(conv->packed_elements() * sizeof(T));
+    const Scratch thread_scratch(threads * thread_bytes);
+    const Scratch packed(packing.elements * sizeof(T));
     const Scratch result(expected.size() * sizeof(T));
-    const Workers workers(threads, thread_scratch.get(), needs.thread_scratch_bytes);
+    const Workers workers(threads, thread_scratch.get(), thread_bytes);
     T* data = reinterpret_cast<T*>(result.get());
     const int64_t width =
         shape.groups * (pass == kForward ? shape.out_channels : shape.in_channels);
-    const Negation<T> negation(data, width, needs.epilogue_parts);
-    const bool packs = tuned && conv->packed_elements() > 0;
-    const bool negates = tuned && needs.epilogue_parts > 0;
-    tbb::task_arena(threads).execute([&] {
+    const Negation<T> negation(data, width, needs.epilogue_parts, parts != nullptr);
+    const bool packs = packing.always || (threads > 1 && packing.elements > 0);
+    const bool negates = threads > 1 && needs.epilogue_parts > 0;
+    tbb::task_arena(std::min(threads, 3)).execute([&] {
       T* weights = reinterpret_cast<T*>(packed.get());
       if (packs) MakeConv<T>(OnePixel(shape), pass, method)->Pack(second.data(), weights, workers);
       conv->Run({first.data(), packs ? weights : second.data(), data, packs, scratch.get(), workers,
                  negates ? &negation : nullptr});
     });
     if (negates) std::transform(data, data + expected.size(), data, std::negate());
+    if (parts != nullptr) *parts = negation.parts();
     return {data, data + expected.size()};
+  }
+
+  void Solve() {
+    primitives::Convolution{shape, pass}.Convolve(first.data(), second.data(),
+                                                  absl::MakeSpan(expected));
   }
 
   // Rounding errors add up like the terms do, so they are a fixed share of the largest result.
   void Check(ConvMethod method) const {
     SCOPED_TRACE(absl::StrCat("method ", static_cast<int>(method)));
-    const std::vector<T> got = Run(method, false);
+    const std::vector<T> got = Run(method, 1);
     T largest = 1;
     for (const T value : expected) largest = std::max(largest, std::abs(value));
     const T tolerance = 64 * std::numeric_limits<T>::epsilon() * largest;
@@ -157,7 +177,12 @@ struct Problem {
         FAIL() << "element " << i << " is " << got[i] << ", not " << expected[i];
       }
     }
-    EXPECT_TRUE(Run(method, true) == got);
+    std::vector<typename Negation<T>::Blocks> of_few;
+    std::vector<typename Negation<T>::Blocks> of_many;
+    EXPECT_TRUE(Run(method, 3, &of_few) == got);
+    EXPECT_TRUE(Run(method, 16, &of_many) == got);
+    EXPECT_TRUE(of_few == of_many);
+    EXPECT_TRUE(Run(method, 23) == got);
   }
 
   ConvShape shape;
@@ -168,15 +193,15 @@ struct Problem {
 };
 
 template <typename T>
-void CheckConv(const ConvShape& shape) {
+void CheckConv(const ConvShape& shape, double zeros = 0) {
   const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
   for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
     SCOPED_TRACE(absl::StrCat("pass ", static_cast<int>(pass), ", ", sizeof(T), " bytes, batch ",
                               shape.batch, ", ", shape.groups, " x ", shape.in_channels, "->",
                               shape.out_channels, Describe(shape.window)));
-    const Problem<T> problem(shape, pass);
-    for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter, kPlanar}) {
-      if (MethodFits(method, shape, pass)) ForEachTarget([&] { problem.Check(method); });
+    const Problem<T> problem(shape, pass, zeros);
+    for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter, kPlanar, kChunked}) {
+      if (MethodFits(method, shape, pass, sizeof(T))) ForEachTarget([&] { problem.Check(method); });
     }
   }
 }
@@ -227,13 +252,68 @@ TEST(Conv, MatchesPlainLoopsWithStridesOfOneAndFewFilters) {
   CheckConv<float>({1, 1, 32, 3, Plane(Axis(2, 3, 1, 1), Axis(2111, 3, 1, 1))});
 }
 
+TEST(Conv, MatchesPlainLoopsOnTheCommonDepthwiseWindows) {
+  for (const int64_t kernel : {2, 3, 4, 5, 7}) {
+    for (const int64_t stride : {1, 2}) {
+      CheckConv<float>(
+          {2, 8 * kernel + 3, 1, 1,
+           Plane(Axis(6, 3, stride, 1), Axis(15 + kernel, kernel, stride, kernel / 2))});
+    }
+  }
+  CheckConv<float>({1, 17, 1, 1, Plane(Axis(3, 2), Axis(601, 3, 2, 4))});
+}
+
+TEST(Conv, MatchesPlainLoopsWhereItSkipsZeros) {
+  for (const int64_t filters : {24, 40, 56, 75, 90, 112, 141}) {
+    CheckConv<float>({1, 1, 70, filters, Plane({}, Axis(31, 1))}, 0.9);
+  }
+  CheckConv<float>({1, 1, 301, 270, Plane({}, Axis(211, 1))}, 0.7);
+  CheckConv<float>({3, 1, 67, 130, Square(Axis(9, 3, 2, 1))}, 0.7);
+  CheckConv<float>({5, 1, 20, 33, Square(Axis(4, 4))}, 0.5);
+}
+
+TEST(Conv, MatchesPlainLoopsWhereALongLineIsCutIntoSegments) {
+  CheckConv<float>({1, 1, 1, 5, Plane({}, Axis(20011, 64, 16, 5))});
+  CheckConv<float>({2, 1, 3, 2, Plane(Axis(4, 2, 2), Axis(4500, 5, 7, 9))});
+}
+
+// On operands that bfloat16 holds exactly, it is as right as the other methods. Others give the
+// same bits as their nearest.
+TEST(Conv, RoundsOnlyItsOperandsToBFloat16) {
+  if (!MethodFits(kRounded, {}, kForward, 4)) GTEST_SKIP() << "this CPU has no such products";
+  const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
+  const auto nearest = [](float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    return std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+  };
+  for (const ConvShape& shape : {ConvShape{3, 1, 67, 131, Square(Axis(13, 3, 2, 1))},
+                                 ConvShape{1, 1, 601, 130, Plane({}, Axis(211, 1))},
+                                 ConvShape{2, 1, 3, 5, Square(Axis(9, 5, 1, 2))}}) {
+    for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+      Problem<float> problem(shape, pass, shape.batch == 2 ? 0 : 0.9);
+      const std::vector<float> got = problem.Run(kRounded, 1);
+      std::ranges::transform(problem.first, problem.first.begin(), nearest);
+      std::ranges::transform(problem.second, problem.second.begin(), nearest);
+      problem.Solve();
+      problem.Check(kRounded);
+      EXPECT_TRUE(problem.Run(kRounded, 1) == got);
+    }
+  }
+}
+
 TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
   const Window three = Square(Axis(24, 3, 1, 1));
+  const ConvShape strided = {2, 1, 128, 128, Square(Axis(24, 3, 2))};
   ForEachTarget([&] {
-    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, three}, kForward, 4), kWinograd);
-    EXPECT_EQ(ChooseMethod({2, 1, 2, 96, three}, kForward, 4), kDirect);
-    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, Square(Axis(3, 3))}, kForward, 4), kDirect);
-    EXPECT_EQ(ChooseMethod({2, 96, 1, 1, three}, kWeightGradient, 4), kDepthwise);
+    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, three}, kForward, {}), kWinograd);
+    EXPECT_EQ(ChooseMethod({2, 1, 2, 96, three}, kForward, {}), kDirect);
+    EXPECT_EQ(ChooseMethod({2, 1, 96, 96, Square(Axis(3, 3))}, kForward, {}), kDirect);
+    EXPECT_EQ(ChooseMethod({2, 96, 1, 1, three}, kWeightGradient, {}), kDepthwise);
+    EXPECT_EQ(ChooseMethod(strided, kForward, {}), kDirect);
+    EXPECT_EQ(ChooseMethod(strided, kForward, {.rectified = true}), kChunked);
+    EXPECT_EQ(ChooseMethod(strided, kForward, {.element_bytes = 8, .rectified = true}), kDirect);
+    EXPECT_EQ(ChooseMethod(strided, kForward, {.may_round = true}) == kRounded,
+              MethodFits(kRounded, strided, kForward, 4));
   });
 }
 
@@ -253,10 +333,10 @@ void ExpectEachResultRight(Problem<float> problem) {
   const std::vector<float> want = solve(problem.first, problem.second);
   const std::vector<float> sizes = solve(magnitudes(problem.first), magnitudes(problem.second));
   const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
-  for (const ConvMethod method : {kDirect, kWinograd, kScatter, kPlanar}) {
-    if (!MethodFits(method, problem.shape, problem.pass)) continue;
+  for (const ConvMethod method : {kDirect, kWinograd, kDepthwise, kScatter, kPlanar, kChunked}) {
+    if (!MethodFits(method, problem.shape, problem.pass, 4)) continue;
     ForEachTarget([&] {
-      const std::vector<float> got = problem.Run(method, true);
+      const std::vector<float> got = problem.Run(method, 3);
       for (size_t i = 0; i < got.size(); ++i) {
         const bool right = std::isnan(want[i])   ? std::isnan(got[i])
                            : std::isinf(want[i]) ? got[i] == want[i]
@@ -289,6 +369,24 @@ TEST(Conv, LetsABadPixelReachOnlyTheResultsThatDependOnIt) {
       }
       ExpectEachResultRight(problem);
     }
+  }
+}
+
+TEST(Conv, GivesNaNWhereAZeroMeetsAFactorThatIsNotFinite) {
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    for (const float bad : {HUGE_VALF, NAN}) {
+      Problem<float> problem({1, 1, 130, 130, Plane({}, Axis(70, 1))}, pass, 0.9);
+      problem.second[67 * 130 + 101] = bad;
+      ExpectEachResultRight(problem);
+    }
+  }
+}
+
+TEST(Conv, KeepsABadPixelInItsChannelAndWindow) {
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    Problem<float> problem({1, kChannels, 1, 1, Square(Axis(kSide, 3))}, pass);
+    problem.first[problem.first.size() - 9] = HUGE_VALF;
+    ExpectEachResultRight(problem);
   }
 }
 
@@ -329,7 +427,8 @@ TEST(Conv, NeedsLittleScratchForHugeStridesAndDilations) {
   constexpr int64_t kHuge = int64_t{1} << 30;
   const ConvShape shape = {1, 1, 2, 2, Plane(Axis(5, 3, 1, kHuge, kHuge), Axis(5, 2, kHuge))};
   CheckConv<float>(shape);
-  EXPECT_LT(MakeConv<float>(shape, kInputGradient)->needs().thread_scratch_bytes, 1 << 16);
+  const ConvMethod method = ChooseMethod(shape, kInputGradient, {});
+  EXPECT_LT(MakeConv<float>(shape, kInputGradient, method)->needs().thread_scratch_bytes, 1 << 16);
 }
 
 template <typename T>
