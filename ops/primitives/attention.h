@@ -1,13 +1,14 @@
 // Scaled dot-product attention and its gradient, with no matrix of scores among the operands.
 //
 // q is [heads..., queries, depth], k [heads..., keys, depth] and v [heads..., keys, width], and
-// none is empty. A mask is [heads..., queries, keys]: true where a query sees a key, or floats that
-// are added to the scores. What is hidden from a query never reaches it, even if that is not
-// finite.
+// none is empty. The masks are [heads..., queries, keys]. The floats of `bias` are added to the
+// scores, and the bools of `seen` are true where a query sees a key. What `seen` or `causal` hides
+// from a query never reaches it, even if that is not finite.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "ops/primitives/primitive.h"
 
@@ -22,15 +23,22 @@ inline double AttentionFlops(int64_t queries, int64_t keys, int64_t depth, int64
          static_cast<double>(steps + 16);
 }
 
-// q, k, v, [mask] -> y, and [heads..., queries, 2] for the partner. A query that sees no key gives
-// 0.
+// q, k, v, [bias], [seen] -> y, and [heads..., queries, 2] for the partner.
 struct Attention {
   static constexpr bool kFused = true;
   double scale;
   bool causal;  // Query i sees keys 0 to i.
+  // With this, and never with `causal`, nothing is hidden. Instead the number takes the place of
+  // the scaled product of a query and a key that it does not see.
+  std::optional<double> fill;
+  bool zero_if_blind;  // A query whose scores are all -inf gives zeros, and not NaN.
 
   const char* name() const { return "attention"; }
-  Attrs Parameters() const { return {{"scale", scale}, {"causal", causal}}; }
+  Attrs Parameters() const {
+    Attrs parameters = {{"scale", scale}, {"causal", causal}, {"zero_if_blind", zero_if_blind}};
+    if (fill) parameters.Set("fill", *fill);
+    return parameters;
+  }
   double Flops(TypeSpan inputs) const { return FlopsOf(inputs, /*backward=*/false); }
   Types Infer(TypeSpan inputs) const {
     return {PerQuery(inputs[0], inputs[2].shape.back()), PerQuery(inputs[0], 2)};
@@ -39,40 +47,50 @@ struct Attention {
   void Reference(const Arrays& arrays) const {
     const int64_t width = arrays.input_types[2].shape.back();
     for (int64_t query = 0; query < arrays.output_types[0].size() / width; ++query) {
-      const Scores scores = ScoresOf(arrays, query, /*mask=*/3);
+      const std::vector<Score> scores = ScoresOf(arrays, query, /*masks=*/3);
       double largest = -HUGE_VAL;
       double sum = 0;
-      for (const auto& [key, score] : scores) largest = std::fmax(largest, score);
-      for (const auto& [key, score] : scores) sum += std::exp(score - largest);
+      for (const Score& each : scores) largest = std::fmax(largest, each.score);
+      if (largest == -HUGE_VAL) largest = 0;
+      for (const Score& each : scores) sum += std::exp(each.score - largest);
+      const double factor = sum == 0 && zero_if_blind ? 0 : 1 / sum;
       for (int64_t i = 0; i < width; ++i) {
         double y = 0;
-        for (const auto& [key, score] : scores) {
-          y += std::exp(score - largest) / sum * arrays.Get(2, key * width + i);
+        for (const Score& each : scores) {
+          y += std::exp(each.score - largest) * arrays.Get(2, each.key * width + i);
         }
-        arrays.Set(0, query * width + i, y);
+        arrays.Set(0, query * width + i, y * factor);
       }
       arrays.Set(1, 2 * query, largest);
-      arrays.Set(1, 2 * query + 1, 1 / sum);
+      arrays.Set(1, 2 * query + 1, factor);
     }
   }
 
-  // The keys that a query sees, with their scores. Keys and queries count through all heads.
-  using Scores = std::vector<std::pair<int64_t, double>>;
-  Scores ScoresOf(const Arrays& arrays, int64_t query, size_t mask) const {
+  // Keys and queries count through all heads.
+  struct Score {
+    int64_t key;
+    double score;
+    bool filled;
+  };
+  // Of the keys that are not hidden from a query. `masks` is where those start among the inputs.
+  std::vector<Score> ScoresOf(const Arrays& arrays, int64_t query, int64_t masks) const {
     const int64_t queries = arrays.input_types[0].shape.end()[-2];
     const int64_t keys = arrays.input_types[1].shape.end()[-2];
     const int64_t depth = arrays.input_types[0].shape.back();
-    Scores scores;
+    const int64_t last = std::ssize(arrays.input_types) - 1;
+    const bool has_seen = arrays.input_types[last].dtype == kBool;
+    const bool has_bias = masks <= last - (has_seen ? 1 : 0);
+    std::vector<Score> scores;
     for (int64_t j = 0; j < (causal ? std::min(keys, query % queries + 1) : keys); ++j) {
-      double bias = mask < arrays.input_types.size() ? arrays.Get(mask, query * keys + j) : 0;
-      if (arrays.input_types.back().dtype == kBool) bias = bias != 0 ? 0 : -HUGE_VAL;
-      if (bias == -HUGE_VAL) continue;
+      const bool unseen = has_seen && arrays.Get(last, query * keys + j) == 0;
+      if (unseen && !fill) continue;
       const int64_t key = query / queries * keys + j;
       double dot = 0;
       for (int64_t i = 0; i < depth; ++i) {
         dot += arrays.Get(0, query * depth + i) * arrays.Get(1, key * depth + i);
       }
-      scores.emplace_back(key, dot * scale + bias);
+      const double bias = has_bias ? arrays.Get(masks, query * keys + j) : 0;
+      scores.push_back({key, (unseen ? *fill : dot * scale) + bias, unseen});
     }
     return scores;
   }
@@ -88,7 +106,8 @@ struct Attention {
   }
 };
 
-// q, k, v, y, upstream, what Attention kept, [mask] -> the gradients of q, k, v and the scores
+// q, k, v, y, upstream, what Attention kept, [bias], [seen] -> the gradients of q, k, v and the
+// bias
 struct AttentionBp {
   static constexpr bool kFused = true;
   Attention forward;
@@ -108,7 +127,7 @@ struct AttentionBp {
     std::vector<std::vector<double>> sums;
     for (const TensorType& type : arrays.output_types) sums.emplace_back(type.size());
     for (int64_t query = 0; query < arrays.input_types[0].size() / depth; ++query) {
-      for (const auto& [key, score] : forward.ScoresOf(arrays, query, /*mask=*/6)) {
+      for (const auto& [key, score, filled] : forward.ScoresOf(arrays, query, /*masks=*/6)) {
         const double weight =
             std::exp(score - arrays.Get(5, 2 * query)) * arrays.Get(5, 2 * query + 1);
         double gain = 0;  // Of the loss, from giving this key more weight and the others less.
@@ -119,7 +138,7 @@ struct AttentionBp {
           sums[2][key * width + i] += Chain(upstream, weight);
         }
         const double d_score = sums[3][query * keys + key % keys] = Chain(gain, weight);
-        for (int64_t i = 0; i < depth; ++i) {
+        for (int64_t i = 0; i < depth && !filled; ++i) {
           sums[0][query * depth + i] +=
               Chain(d_score, forward.scale * arrays.Get(1, key * depth + i));
           sums[1][key * depth + i] +=

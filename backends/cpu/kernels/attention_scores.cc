@@ -1,177 +1,248 @@
 #include "backends/cpu/kernels/attention_scores.h"
 
-#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/attention_scores.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
+#include "backends/cpu/kernels/narrow_dots-inl.h"
+#include "backends/cpu/kernels/row_walk-inl.h"
 #include "backends/cpu/kernels/vector_math-inl.h"
+#include "hwy/cache_control.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
-using D = hn::ScalableTag<float>;
-using V = hn::Vec<D>;
+using D = RowTag;
+using V = RowVector;
 constexpr int64_t kLanes = kLanesOf<float>;
 constexpr float kHidden = -math::kInfinity;
 
-// The rows of a tile's mask as adjacent floats, converted only if they must be.
-class MaskRows {
- public:
-  explicit MaskRows(const ScoreTile& tile) : tile_(tile) {}
+HWY_INLINE V Load(const float* from) { return hn::Load(D(), from); }
+HWY_INLINE void Store(V v, float* to) { hn::Store(v, D(), to); }
 
-  // Null if there is no mask.
-  HWY_INLINE const float* Row(int64_t row) {
-    if (tile_.mask_kind == MaskKind::kNone) return nullptr;
-    const int64_t offset = row * tile_.mask_steps.row;
-    const int64_t step = tile_.mask_steps.column;
-    const float* numbers = reinterpret_cast<const float*>(tile_.mask);
-    if (tile_.mask_kind == MaskKind::kAdditive && step == 1) return numbers + offset;
-    if (row > 0 && tile_.mask_steps.row == 0) return converted_;
-    if (tile_.mask_kind == MaskKind::kAdditive) {
-      for (int64_t j = 0; j < tile_.keys; ++j) converted_[j] = numbers[offset + j * step];
+// Calls visit(v) for vectors that hold each element of x, and nothing else, at least once.
+template <typename T, typename Visit>
+HWY_INLINE void ForEachVector(Matrix<T> x, int64_t rows, int64_t columns, const Visit& visit) {
+  const hn::ScalableTag<T> d;
+  if (x.steps.row == 0) rows = 1;
+  if (x.steps.column == 0) columns = 1;
+  if (x.steps.column != 1 && x.steps.row == 1) {
+    x = x.Transposed();
+    std::swap(rows, columns);
+  }
+  const int64_t last = columns - kLanesOf<T>;
+  for (const T* row = x.data; rows > 0; --rows, row += x.steps.row) {
+    if (x.steps.column != 1) {
+      for (int64_t j = 0; j < columns; ++j) visit(hn::Set(d, row[j * x.steps.column]));
+    } else if (last < 0) {
+      visit(LoadPartialOr(hn::Set(d, *row), d, row, columns));
     } else {
-      const uint8_t* HWY_RESTRICT seen = reinterpret_cast<const uint8_t*>(tile_.mask) + offset;
-      for (int64_t j = 0; j < tile_.keys; ++j) converted_[j] = seen[j * step] != 0 ? 0 : kHidden;
+      for (int64_t j = 0; j < last; j += kLanesOf<T>) visit(hn::LoadU(d, row + j));
+      visit(hn::LoadU(d, row + last));
     }
-    return converted_;
   }
-
- private:
-  const ScoreTile tile_;
-  float converted_[kMaxTileKeys];
-};
-
-int64_t VisibleKeys(const ScoreTile& tile, int64_t row) {
-  return std::clamp<int64_t>(tile.diagonal + row + 1, 0, tile.keys);
 }
 
-// A bool mask hides even a product that is NaN.
-HWY_INLINE V Masked(V score, V mask, MaskKind kind) {
-  if (kind == MaskKind::kAdditive) return hn::Add(score, mask);
-  return hn::IfThenElse(hn::Eq(mask, hn::Zero(D())), score, mask);
+Extremes FloatExtremes(Matrix<float> x, int64_t rows, int64_t columns) {
+  V least = Splat(*x.data);
+  V greatest = least;
+  auto has_nan = hn::FirstN(D(), 0);
+  ForEachVector(x, rows, columns, [&](V v) HWY_ATTR {
+    least = hn::Min(least, v);
+    greatest = hn::Max(greatest, v);
+    has_nan = hn::Or(has_nan, hn::IsNaN(v));
+  });
+  if (!hn::AllFalse(D(), has_nan)) return {NAN, NAN};
+  return {hn::GetLane(hn::MinOfLanes(D(), least)), hn::GetLane(hn::MaxOfLanes(D(), greatest))};
 }
 
-// Scales and masks the first `count` products, hides the rest of their last vector, and returns the
-// maxima of the lanes. A NaN may be missed here, but still reaches the sum.
-HWY_INLINE V MakeScores(float* scores, int64_t count, float scale, const float* mask,
-                        MaskKind kind) {
-  const V factor = hn::Set(D(), scale);
-  V max = hn::Set(D(), kHidden);
-  int64_t j = 0;
-  for (; j + kLanes <= count; j += kLanes) {
-    V score = hn::Mul(hn::LoadU(D(), scores + j), factor);
-    if (mask != nullptr) score = Masked(score, hn::LoadU(D(), mask + j), kind);
-    hn::StoreU(score, D(), scores + j);
-    max = AtLeast(max, score);
+// Any byte but 0 counts as 1.
+Extremes ByteExtremes(Matrix<uint8_t> x, int64_t rows, int64_t columns) {
+  const hn::ScalableTag<uint8_t> d;
+  auto least = hn::Set(d, *x.data);
+  auto greatest = least;
+  ForEachVector(x, rows, columns, [&](auto v) HWY_ATTR {
+    least = hn::Min(least, v);
+    greatest = hn::Max(greatest, v);
+  });
+  return {hn::AllFalse(d, hn::Eq(least, hn::Zero(d))) ? 1.0F : 0.0F,
+          hn::AllTrue(d, hn::Eq(greatest, hn::Zero(d))) ? 0.0F : 1.0F};
+}
+
+// Calls visit(offset in the tile, column) for each vector.
+template <typename Visit>
+HWY_INLINE void ForEachOffset(int64_t rows, int64_t columns, const Visit& visit) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < rows; ++i) visit(i * kTileWidth + j, j);
   }
-  if (j == count) return max;
-  const auto within = hn::FirstN(D(), count - j);
-  V score = hn::Mul(hn::IfThenElseZero(within, hn::LoadU(D(), scores + j)), factor);
-  if (mask != nullptr) score = Masked(score, LoadPartial(D(), mask + j, count - j), kind);
-  score = hn::IfThenElse(within, score, hn::Set(D(), kHidden));
-  hn::StoreU(score, D(), scores + j);
-  return AtLeast(max, score);
 }
 
-HWY_INLINE void ZeroFrom(float* row, int64_t begin, int64_t end) {
-  for (int64_t j = RoundUp(begin, kLanes); j < end; j += kLanes)
-    hn::StoreU(hn::Zero(D()), D(), row + j);
+void Add(float* tile, const float* terms, int64_t rows, int64_t columns) {
+  ForEachOffset(rows, columns, [&](int64_t at, int64_t) HWY_ATTR {
+    Store(hn::Add(Load(tile + at), Load(terms + at)), tile + at);
+  });
 }
 
-void ScaleRow(float* row, int64_t count, float factor) {
-  const V by = hn::Set(D(), factor);
-  int64_t j = 0;
-  for (; j + kLanes <= count; j += kLanes)
-    hn::StoreU(hn::Mul(hn::LoadU(D(), row + j), by), D(), row + j);
-  if (j == count) return;
-  StorePartial(hn::Mul(LoadPartial(D(), row + j, count - j), by), D(), row + j, count - j);
+void ReplaceUnseen(float* tile, const uint8_t* seen, float by, int64_t rows, int64_t columns) {
+  const hn::RebindToSigned<D> words;
+  ForEachOffset(rows, columns, [&](int64_t at, int64_t) HWY_ATTR {
+    const auto flags = hn::PromoteTo(words, hn::LoadU(hn::Rebind<uint8_t, D>(), seen + at));
+    const auto unseen = hn::RebindMask(D(), hn::Eq(flags, hn::Zero(words)));
+    Store(hn::IfThenElse(unseen, Splat(by), Load(tile + at)), tile + at);
+  });
 }
 
-bool AllFinite(const float* rows, int64_t row_step, int64_t count, int64_t width) {
-  auto finite = hn::FirstN(D(), kLanes);
-  for (const float* row = rows; count > 0; --count, row += row_step) {
-    int64_t j = 0;
-    for (; j + kLanes <= width; j += kLanes) {
-      finite = hn::And(finite, hn::IsFinite(hn::LoadU(D(), row + j)));
+void ScaleColumns(float* HWY_RESTRICT tile, const float* factors, int64_t rows, int64_t columns) {
+  ForEachOffset(rows, columns, [&](int64_t at, int64_t j) HWY_ATTR {
+    Store(hn::Mul(Load(tile + at), Load(factors + j)), tile + at);
+  });
+}
+
+void DotColumns(const float* a, const float* b, int64_t rows, int64_t columns, float* sums) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    V sum = hn::Zero(D());
+    for (int64_t at = j; at < rows * kTileWidth; at += kTileWidth) {
+      sum = hn::MulAdd(Load(a + at), Load(b + at), sum);
     }
-    if (j < width) finite = hn::And(finite, hn::IsFinite(LoadPartial(D(), row + j, width - j)));
-  }
-  return hn::AllTrue(D(), finite);
-}
-
-// Two loops over the rows, so that one row's chain of latencies overlaps the next row's work.
-void Exponentiate(const ScoreTile& tile, RunningSoftmax* rows, bool first, float* y, int64_t y_step,
-                  int64_t width) {
-  MaskRows masks(tile);
-  float maxima[kMaxTileQueries];
-  for (int64_t i = 0; i < tile.queries; ++i) {
-    const V max = MakeScores(tile.scores + i * tile.row_step, VisibleKeys(tile, i), tile.scale,
-                             masks.Row(i), tile.mask_kind);
-    maxima[i] = hn::GetLane(hn::MaxOfLanes(D(), max));
-  }
-  for (int64_t i = 0; i < tile.queries; ++i) {
-    const float max = first ? maxima[i] : std::max(maxima[i], rows[i].max);
-    const V shift = hn::Set(D(), max == kHidden ? 0 : max);
-    float* scores = tile.scores + i * tile.row_step;
-    const int64_t count = VisibleKeys(tile, i);
-    V sums = hn::Zero(D());
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const V weight = ExpOfNonPositive(D(), hn::Sub(hn::LoadU(D(), scores + j), shift));
-      hn::StoreU(weight, D(), scores + j);
-      sums = hn::Add(sums, weight);
-    }
-    ZeroFrom(scores, count, tile.keys);
-    float sum = hn::GetLane(hn::SumOfLanes(D(), sums));
-    if (!first && rows[i].max == max) {
-      sum += rows[i].sum;
-    } else if (!first) {
-      const float decay =
-          hn::GetLane(ExpOfNonPositive(D(), hn::Sub(hn::Set(D(), rows[i].max), shift)));
-      sum += rows[i].sum * decay;
-      ScaleRow(y + i * y_step, width, decay);
-    }
-    rows[i] = {max, sum};
+    Store(sum, sums + j);
   }
 }
 
-void Differentiate(const ScoreTile& tile, const SoftmaxRow* rows, const float* deltas, float* d,
-                   float* d_mask, int64_t d_mask_step) {
-  MaskRows masks(tile);
-  const V scale = hn::Set(D(), tile.scale);
-  for (int64_t i = 0; i < tile.queries; ++i) {
-    float* scores = tile.scores + i * tile.row_step;
-    float* gradients = d + i * tile.row_step;
-    const int64_t count = VisibleKeys(tile, i);
-    MakeScores(scores, count, tile.scale, masks.Row(i), tile.mask_kind);
-    const V shift = hn::Set(D(), rows[i].shift);
-    const V factor = hn::Set(D(), rows[i].factor);
-    const V delta = hn::Set(D(), deltas[i]);
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const V score = hn::LoadU(D(), scores + j);
-      const auto hidden = hn::Eq(score, hn::Set(D(), kHidden));
-      const V p =
-          hn::IfThenZeroElse(hidden, hn::Mul(ExpOfNonPositive(D(), hn::Sub(score, shift)), factor));
-      // Where one key has all the weight, d and delta are one sum, rounded in two orders. Their
-      // difference is noise, which keys large enough to saturate the softmax would magnify.
-      const V share = hn::IfThenZeroElse(hn::Eq(p, hn::Set(D(), 1.0F)), p);
-      const V gradient =
-          hn::IfThenZeroElse(hidden, hn::Mul(share, hn::Sub(hn::LoadU(D(), gradients + j), delta)));
-      hn::StoreU(p, D(), scores + j);
-      hn::StoreU(hn::Mul(gradient, scale), D(), gradients + j);
-      if (d_mask != nullptr) {
-        StorePartial(gradient, D(), d_mask + i * d_mask_step + j, std::min(kLanes, count - j));
+HWY_INLINE V ShiftFor(V max) { return hn::IfThenZeroElse(hn::Eq(max, Splat(kHidden)), max); }
+
+// Brings the softmaxes of the columns up to date. exponentiate(column, shift) does a vector of
+// them, and returns its sums. Maxima miss a NaN, which still reaches the sum.
+template <typename Exponentiate>
+HWY_INLINE void AdvanceColumns(const float* tile, int64_t rows, int64_t columns,
+                               RunningSoftmax& softmax, const Exponentiate& exponentiate) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    const V old_max = Load(softmax.max + j);
+    V maxima[4] = {old_max, old_max, old_max, old_max};
+    int64_t i = 0;
+    for (; i + 4 <= rows; i += 4) {
+      for (int n = 0; n < 4; ++n)
+        maxima[n] = AtLeast(maxima[n], Load(tile + (i + n) * kTileWidth + j));
+    }
+    V max = AtLeast(AtLeast(maxima[0], maxima[1]), AtLeast(maxima[2], maxima[3]));
+    for (; i < rows; ++i) max = AtLeast(max, Load(tile + i * kTileWidth + j));
+    const V shift = ShiftFor(max);
+    const V decay = ExpOfNonPositive(D(), hn::Sub(old_max, shift));
+    Store(hn::MulAdd(Load(softmax.sum + j), decay, exponentiate(j, shift)), softmax.sum + j);
+    Store(max, softmax.max + j);
+    Store(decay, softmax.decay + j);
+  }
+}
+
+void ExponentiateColumns(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax) {
+  AdvanceColumns(tile, rows, columns, softmax, [=](int64_t j, V shift) HWY_ATTR {
+    V sum = hn::Zero(D());
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < rows; ++i) {
+      const V weight = ExpOfNonPositive(D(), hn::Sub(Load(tile + i * kTileWidth + j), shift));
+      Store(weight, tile + i * kTileWidth + j);
+      sum = hn::Add(sum, weight);
+    }
+    return sum;
+  });
+}
+
+// As ExpOfNonPositive, for a result that is rounded to bfloat16. The fit is 2^f on |f| <= 1/2, to
+// 1e-4.
+[[maybe_unused]] HWY_INLINE V RoughExp(V x) {
+  const V rounded = hn::MulAdd(x, Splat(math::kLog2E), Splat(math::kRounder));
+  const V f = hn::MulAdd(x, Splat(math::kLog2E), hn::Sub(Splat(math::kRounder), rounded));
+  const V near_one = Polynomial(D(), f, 1.0F, 6.932829e-01F, 2.4221095e-01F, 5.500893e-02F);
+  return hn::IfThenZeroElse(hn::Lt(x, Splat(-math::kNormalExpLimit)),
+                            hn::Mul(near_one, math::PowerOfTwo(D(), rounded)));
+}
+
+template <bool kPairs>
+void ExponentiateToPairs(const float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax,
+                         float* pairs) {
+  if constexpr (kPairs) {
+    AdvanceColumns(tile, rows, columns, softmax, [=](int64_t j, V shift) HWY_ATTR {
+      const auto weight = [&](int64_t i) HWY_ATTR {
+        return RoughExp(hn::Sub(Load(tile + i * kTileWidth + j), shift));
+      };
+      V sum = hn::Zero(D());
+      for (int64_t i = 0; i < rows; i += 2) {
+        const V first = weight(i);
+        const V second = i + 1 < rows ? weight(i + 1) : hn::Zero(D());
+        Store(PairAcross(first, second), pairs + i / 2 * kTileWidth + j);
+        sum = hn::Add(sum, hn::Add(first, second));
       }
-    }
-    ZeroFrom(scores, count, tile.keys);
-    ZeroFrom(gradients, count, tile.keys);
+      return sum;
+    });
   }
 }
+
+void ExponentiateRows(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax) {
+  for (int64_t i = 0; i < rows; ++i, tile += kTileWidth) {
+    const V old_max = Splat(softmax.max[i]);
+    V max = old_max;
+    ForEachPiece(columns,
+                 [&](auto piece) HWY_ATTR { max = AtLeast(max, piece.LoadOr(kHidden, tile)); });
+    max = hn::MaxOfLanes(D(), max);
+    const V shift = ShiftFor(max);
+    V sum = hn::Zero(D());
+    ForEachPiece(columns, [&](auto piece) HWY_ATTR {
+      const V weight = ExpOfNonPositive(D(), hn::Sub(piece.LoadOr(kHidden, tile), shift));
+      Store(weight, tile + piece.at);
+      sum = hn::Add(sum, weight);
+    });
+    softmax.max[i] = hn::GetLane(max);
+    softmax.decay[i] = hn::GetLane(ExpOfNonPositive(D(), hn::Sub(old_max, shift)));
+    softmax.sum[i] = softmax.sum[i] * softmax.decay[i] + hn::GetLane(hn::SumOfLanes(D(), sum));
+  }
+}
+
+void Differentiate(float* HWY_RESTRICT scores, float* HWY_RESTRICT d, int64_t rows, int64_t columns,
+                   const QueryTerms& queries, float scale) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    const V shift = Load(queries.shift + j);
+    const V factor = Load(queries.factor + j);
+    const V delta = Load(queries.delta + j);
+    for (int64_t at = j; at < rows * kTileWidth; at += kTileWidth) {
+      const V p = hn::Mul(ExpOfNonPositive(D(), hn::Sub(Load(scores + at), shift)), factor);
+      // Where one key has all the weight, d and delta are one sum, rounded in two ways. Their
+      // difference is noise, which keys large enough to saturate the softmax would magnify.
+      const V share = hn::IfThenZeroElse(hn::Eq(p, Splat(1)), hn::Mul(p, Splat(scale)));
+      Store(p, scores + at);
+      Store(hn::Mul(share, hn::Sub(Load(d + at), delta)), d + at);
+    }
+  }
+}
+
+void Stream(float* to, const Matrix<float>& from, int64_t rows, int64_t columns) {
+  constexpr int64_t kRowsAhead = 16;
+  const bool aligned = columns % kLanes == 0 && reinterpret_cast<uintptr_t>(to) % sizeof(V) == 0;
+  const float* row = from.data;
+  for (const int64_t step = from.steps.row; rows > 0; --rows, row += step, to += columns) {
+    if (!aligned) {
+      std::copy_n(row, columns, to);
+      continue;
+    }
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      __builtin_prefetch(row + kRowsAhead * step + j, 0, 2);
+      hn::Stream(hn::LoadU(D(), row + j), D(), to + j);
+    }
+  }
+}
+
+void EndStreams() { hwy::FlushStream(); }
 
 const ScoreLoops* TargetScoreLoops() {
-  static constexpr ScoreLoops kLoops = {Exponentiate, ScaleRow, AllFinite, Differentiate};
+  static constexpr ScoreLoops kLoops = {
+      FloatExtremes,       ByteExtremes,     Add,
+      ReplaceUnseen,       ScaleColumns,     DotColumns,
+      ExponentiateColumns, ExponentiateRows, ExponentiateToPairs<kHasPairs>,
+      Differentiate,       Stream,           EndStreams};
   return &kLoops;
 }
 
@@ -181,6 +252,11 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flatgrad::kernels {
+
+RunningSoftmax::RunningSoftmax() {
+  std::ranges::fill(max, -std::numeric_limits<float>::infinity());
+  std::ranges::fill(sum, 0.0F);
+}
 
 HWY_EXPORT(TargetScoreLoops);
 

@@ -1,48 +1,68 @@
-// The element-wise part of attention, on one tile of scores.
+// The element-wise part of attention. It works on tiles: matrices whose rows start kTileWidth
+// elements apart. A loop may touch a row up to the end of the vector that holds its last column.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/gemm_block.h"
 
 namespace flatgrad::kernels {
 
-inline constexpr int64_t kMaxTileQueries = 128;
-inline constexpr int64_t kMaxTileKeys = 256;
+inline constexpr int64_t kTileWidth = 64;
 
-// Products of queries and keys. Rows are padded to a multiple of 16, and the padding is
-// overwritten.
-struct ScoreTile {
-  float* scores;
-  int64_t row_step;
-  int64_t queries;
-  int64_t keys;
-  int64_t diagonal;  // Row i sees only the keys up to diagonal + i.
-  float scale;
-  MaskKind mask_kind;
-  const std::byte* mask;  // At the tile's corner.
-  Steps mask_steps;
+// Both are NaN if any element is.
+struct Extremes {
+  float least;
+  float greatest;
+
+  float Magnitude() const { return std::max(-least, greatest); }
 };
 
-// A softmax that has seen only some of its scores.
+// Up to kTileWidth softmaxes, which have seen only some of their scores.
 struct RunningSoftmax {
-  float max;
-  float sum;  // Of exp(score - max).
+  alignas(kAlignmentBytes) float max[kTileWidth];
+  alignas(kAlignmentBytes) float sum[kTileWidth];    // Of exp(score - max).
+  alignas(kAlignmentBytes) float decay[kTileWidth];  // What the latest max made of earlier terms.
+
+  RunningSoftmax();
+};
+
+// What the backward pass knows of each of a tile's queries.
+struct QueryTerms {
+  alignas(kAlignmentBytes) float shift[kTileWidth];  // Those of SoftmaxRow.
+  alignas(kAlignmentBytes) float factor[kTileWidth];
+  alignas(kAlignmentBytes) float delta[kTileWidth];  // The product of its result and upstream.
 };
 
 struct ScoreLoops {
-  // Turns the tile into exp(score - max) for each row's new max. Unless this is the `first` tile,
-  // it rescales the rows of y [queries, width] from the old max to the new.
-  void (*exponentiate)(const ScoreTile& tile, RunningSoftmax* rows, bool first, float* y,
-                       int64_t y_step, int64_t width);
-  void (*scale_row)(float* row, int64_t count, float factor);
-  bool (*all_finite)(const float* rows, int64_t row_step, int64_t count, int64_t width);
-  // Turns the tile into probabilities p, and `d` (laid out alike) from their gradient into that of
-  // the products, scale * p (d - delta). Without the scale it also goes to `d_mask`, unless null.
-  // Both are 0 for a hidden key, whatever the tile and `d` hold.
-  void (*differentiate)(const ScoreTile& tile, const SoftmaxRow* rows, const float* deltas,
-                        float* d, float* d_mask, int64_t d_mask_step);
+  // These two take any matrix that is not empty, and touch nothing else.
+  Extremes (*extremes)(Matrix<float> x, int64_t rows, int64_t columns);
+  Extremes (*byte_extremes)(Matrix<uint8_t> x, int64_t rows, int64_t columns);
+
+  void (*add)(float* tile, const float* terms, int64_t rows, int64_t columns);
+  void (*replace_unseen)(float* tile, const uint8_t* seen, float by, int64_t rows, int64_t columns);
+  void (*scale_columns)(float* tile, const float* factors, int64_t rows, int64_t columns);
+  void (*dot_columns)(const float* a, const float* b, int64_t rows, int64_t columns, float* sums);
+
+  // Turn the tile into exp(score - max), for the new max of the softmax of each column or row.
+  void (*exponentiate_columns)(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax);
+  void (*exponentiate_rows)(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax);
+
+  // For columns, but it leaves the tile as it is, and gives a tile of pairs (gemm_block.h) with
+  // half the rows. Only where FindPairBlocks allows.
+  void (*exponentiate_to_pairs)(const float* tile, int64_t rows, int64_t columns,
+                                RunningSoftmax& softmax, float* pairs);
+
+  // With a column for each query: turns scores into probabilities p, and `d` from their gradient
+  // into scale * p (d - delta).
+  void (*differentiate)(float* scores, float* d, int64_t rows, int64_t columns,
+                        const QueryTerms& queries, float scale);
+
+  // Copies rows to a dense matrix that will not be read soon, if it can without reading the target
+  // or keeping it in the caches.
+  void (*stream)(float* to, const Matrix<float>& from, int64_t rows, int64_t columns);
+  void (*end_streams)();  // Before another thread may read them.
 };
 
 const ScoreLoops& FindScoreLoops();

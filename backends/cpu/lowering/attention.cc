@@ -1,7 +1,11 @@
 // Attention on float32, tile by tile. Operands are read in any layout, and each result lies in
 // memory as its operand does, so that the transpose which usually follows cancels.
+//
+// In the CPU's own primitives, k and v have one matrix for each group of heads.
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/lowering/attention_operands.h"
 #include "backends/cpu/lowering/lowerings.h"
+#include "base/joined.h"
 #include "ops/primitives/attention.h"
 
 namespace flatgrad::cpu {
@@ -10,124 +14,251 @@ namespace {
 using primitives::Attention;
 using primitives::AttentionBp;
 
+constexpr int64_t kMinRoundedDepth = 16;  // Below that, rounding costs what it saves.
+
+// `like`, with the heads of q.
+TensorType ForEachHead(const TensorType& q, TensorType like) {
+  std::copy(q.shape.begin(), q.shape.end() - 2, like.shape.begin());
+  return like;
+}
+
 // The first results are stored with their axes in another order, and read through these transposes.
 template <typename Plain>
 struct Tiled : Plain {
   std::vector<Ints> orders;
-  int64_t parts = 1;  // The first result is this many partial sums, along a further axis.
+  bool rounds = false;  // To bfloat16.
 
   Attrs Parameters() const {
     Attrs parameters = Plain::Parameters();
     for (size_t i = 0; i < orders.size(); ++i) parameters.Set(absl::StrCat("order", i), orders[i]);
+    if (rounds) parameters.Set("rounds", true);
     return parameters;
   }
   ops::Types Infer(ops::TypeSpan inputs) const {
-    ops::Types types = Plain::Infer(inputs);
+    const ops::Types all_heads = {inputs[0], ForEachHead(inputs[0], inputs[1]),
+                                  ForEachHead(inputs[0], inputs[2])};
+    ops::Types types = Plain::Infer(all_heads);
     for (size_t i = 0; i < orders.size(); ++i)
       types[i].shape = Permuted(types[i].shape, InversePermutation(orders[i]));
-    if (parts > 1) types[0].shape.insert(types[0].shape.begin(), parts);
     return types;
   }
   void Reference(const ops::Arrays&) const = delete;
 };
 
+// q, k, v, [past k, past v], [bias], [seen] -> y, [the past and k, the past and v]
+struct FewQueries : Tiled<Attention> {
+  int64_t past = 0;  // Keys.
+
+  Attrs Parameters() const {
+    Attrs parameters = Tiled::Parameters();
+    parameters.Set("past", past);
+    return parameters;
+  }
+  TensorType Whole(TensorType fresh) const {
+    fresh.shape.end()[-2] += past;
+    return fresh;
+  }
+  double Flops(ops::TypeSpan inputs) const {
+    return Tiled::Flops({inputs[0], Whole(inputs[1]), inputs[2]});
+  }
+  ops::Types Infer(ops::TypeSpan inputs) const {
+    const TensorType y = Tiled::Infer(inputs)[0];
+    return past > 0 ? ops::Types{y, Whole(inputs[1]), Whole(inputs[2])} : ops::Types{y};
+  }
+};
+
+// Also puts in `inputs` the keys and values that the kernel is to read.
 template <typename Plain>
-Ids Rewrite(const Plain& attention, Ids inputs, ProgramBuilder& builder) {
-  constexpr bool kBackward = std::is_same_v<Plain, AttentionBp>;
-  const Shape q = builder.TypeOf(inputs[0]).shape;
+Tiled<Plain> Tile(const Plain& attention, Ids& inputs, ProgramBuilder& builder) {
+  const Shape& q = builder.TypeOf(inputs[0]).shape;
   Tiled<Plain> tiled = {attention};
-  for (const Id like : absl::MakeConstSpan(inputs).first(kBackward ? 3 : 1)) {
+  for (const Id like : absl::MakeSpan(inputs).first(std::is_same_v<Plain, AttentionBp> ? 3 : 1)) {
     const Ints order = builder.Transposed(like).value_or(Iota(std::ssize(q)));
     tiled.orders.push_back(order.back() == std::ssize(q) - 1 ? order : Iota(std::ssize(q)));
   }
-  if (kBackward) {
-    tiled.parts =
-        kernels::Attention::KeyParts(ElementCount(IntSpan(q).first(q.size() - 2)), q.end()[-2],
-                                     builder.TypeOf(inputs[1]).shape.end()[-2]);
+  tiled.rounds = builder.precision() == kBFloat16 &&
+                 std::min(q.back(), builder.TypeOf(inputs[2]).shape.back()) >= kMinRoundedDepth;
+  const Id k = WithoutRepeats(inputs[1], builder);
+  const Id v = WithoutRepeats(inputs[2], builder);
+  const auto heads = [&](Id x) { return IntSpan(builder.TypeOf(x).shape).first(q.size() - 2); };
+  if (heads(k) == heads(v)) {
+    inputs[1] = k;
+    inputs[2] = v;
   }
+  return tiled;
+}
+
+template <typename P>
+Ids AddInOrder(const P& tiled, const Ids& inputs, ProgramBuilder& builder) {
   Ids results = builder.Add(tiled, inputs);
-  if (tiled.parts > 1) {
-    results[0] = builder.Reshape(builder.Reduce(ops::ReduceOp::kSum, results[0], {0}),
-                                 Permuted(q, InversePermutation(tiled.orders[0])));
-  }
   for (size_t i = 0; i < tiled.orders.size(); ++i)
     results[i] = builder.Transpose(results[i], tiled.orders[i]);
   return results;
 }
 
-kernels::HeadSteps StepsOf(IntSpan strides) {
-  return {{strides.begin(), strides.end() - 2}, {strides.end()[-2], strides.back()}};
+bool HaveAdjacentColumns(std::initializer_list<Id> operands, const ProgramBuilder& builder) {
+  return std::ranges::all_of(operands,
+                             [&](Id x) { return builder.LayoutOf(x).strides.back() == 1; });
 }
 
-kernels::HeadSteps StepsOf(const TensorType& result, const Ints& order) {
-  return StepsOf(Permuted(DenseStrides(IntSpan(result.shape).last(order.size())), order));
-}
-
-kernels::AttentionShape ShapeOf(const Attention& attention, const KernelSpec& spec,
-                                size_t mask_index) {
-  const Shape& q = spec.inputs[0].shape;
-  kernels::AttentionShape shape = {.heads = {q.begin(), q.end() - 2},
-                                   .queries = q.end()[-2],
-                                   .keys = spec.inputs[1].shape.end()[-2],
-                                   .depth = q.back(),
-                                   .value_depth = spec.inputs[2].shape.back(),
-                                   .scale = static_cast<float>(attention.scale),
-                                   .causal = attention.causal,
-                                   .mask_kind = kernels::MaskKind::kNone,
-                                   .q = StepsOf(spec.inputs[0].strides),
-                                   .k = StepsOf(spec.inputs[1].strides),
-                                   .v = StepsOf(spec.inputs[2].strides)};
-  if (mask_index < spec.inputs.size()) {
-    const Layout& mask = spec.inputs[mask_index];
-    shape.mask_kind = mask.dtype == kBool ? kernels::MaskKind::kBool : kernels::MaskKind::kAdditive;
-    shape.mask = StepsOf(mask.strides);
+// A cache that has just grown is read in its two pieces, and written in passing.
+Id AddFewQueries(FewQueries few, Ids inputs, ProgramBuilder& builder) {
+  few.rounds = false;
+  const Ids whole = {inputs[1], inputs[2]};
+  const std::optional<Appended> k = FindAppended(whole[0], builder);
+  const std::optional<Appended> v = FindAppended(whole[1], builder);
+  const auto keys = [&](Id x) { return builder.TypeOf(x).shape.end()[-2]; };
+  if (k && v && keys(k->past) == keys(v->past) &&
+      HaveAdjacentColumns({k->past, k->fresh, v->past, v->fresh}, builder)) {
+    few.past = keys(k->past);
+    inputs[1] = k->fresh;
+    inputs[2] = v->fresh;
+    inputs.insert(inputs.begin() + 3, {k->past, v->past});
   }
-  return shape;
+  const Ids results = AddInOrder(few, inputs, builder);
+  for (size_t i = 1; i < results.size(); ++i)
+    builder.AddTwin(builder.program().values[whole[i - 1]].root, results[i]);
+  return results[0];
 }
 
-kernels::AttentionOperands OperandsOf(const KernelCall& call, bool has_mask, int mask_index) {
-  return {call.input<float>(0), call.input<float>(1), call.input<float>(2),
-          has_mask ? call.inputs[mask_index] : nullptr};
+// What the partner reads always comes from the tiles, which otherwise are not computed for few.
+Ids RewriteForward(const Attention& attention, Ids inputs, ProgramBuilder& builder) {
+  const Tiled<Attention> tiled = Tile(attention, inputs, builder);
+  Ids results = AddInOrder(tiled, inputs, builder);
+  const int64_t queries = builder.TypeOf(inputs[0]).shape.end()[-2];
+  if (queries <= kernels::Attention::kFewQueries &&
+      queries < builder.TypeOf(inputs[1]).shape.end()[-2] &&
+      HaveAdjacentColumns({inputs[1], inputs[2]}, builder)) {
+    results[0] = AddFewQueries({tiled}, inputs, builder);
+  }
+  return results;
 }
+
+Ids RewriteBackward(const AttentionBp& attention, Ids inputs, ProgramBuilder& builder) {
+  const Tiled<AttentionBp> tiled = Tile(attention, inputs, builder);
+  return AddInOrder(tiled, inputs, builder);
+}
+
+// Describes a use to the kernel, which has a further axis for the heads of a group.
+class Use {
+ public:
+  // The masks, if any, start at input `masks`.
+  Use(const Attention& attention, bool rounds, const KernelSpec& spec, int64_t masks) {
+    const Shape& q = spec.inputs[0].shape;
+    const Shape& k = spec.inputs[1].shape;
+    const int64_t group = q.size() > 2 ? q.end()[-3] / k.end()[-3] : 1;
+    shape = {.heads = Joined(Shape(k.begin(), k.end() - 2), {group}),
+             .queries = q.end()[-2],
+             .keys = k.end()[-2],
+             .depth = q.back(),
+             .value_depth = spec.inputs[2].shape.back(),
+             .scale = static_cast<float>(attention.scale),
+             .causal = attention.causal,
+             .fill = attention.fill,
+             .zero_if_blind = attention.zero_if_blind,
+             .rounds = rounds};
+    shape.q = Own(spec.inputs[0].strides);
+    shape.k = Shared(spec.inputs[1].strides);
+    shape.v = Shared(spec.inputs[2].strides);
+    for (int64_t index = masks; index < std::ssize(spec.inputs); ++index) {
+      const bool is_bool = spec.inputs[index].dtype == kBool;
+      (is_bool ? shape.seen : shape.bias) = Own(spec.inputs[index].strides);
+      (is_bool ? masks_.seen : masks_.bias) = index;
+    }
+  }
+
+  static kernels::HeadSteps Shared(IntSpan strides) {
+    return {Joined(Ints(strides.begin(), strides.end() - 2), {0}),
+            {strides.end()[-2], strides.back()}};
+  }
+  // Of an array that has a matrix for every head.
+  kernels::HeadSteps Own(IntSpan strides) const {
+    kernels::HeadSteps steps = Shared(strides);
+    if (strides.size() == 2) return steps;
+    steps.heads.back() = strides.end()[-3];
+    steps.heads.end()[-2] *= shape.heads.back();
+    return steps;
+  }
+  kernels::HeadSteps Own(const TensorType& result, const Ints& order) const {
+    return Own(Permuted(DenseStrides(result.shape), order));
+  }
+
+  // A function from a call to its operands.
+  auto Operands() const {
+    return [masks = masks_, past = shape.past > 0](const KernelCall& call) {
+      return kernels::AttentionOperands{call.input<float>(0),
+                                        call.input<float>(1),
+                                        call.input<float>(2),
+                                        masks.bias > 0 ? call.input<float>(masks.bias) : nullptr,
+                                        masks.seen > 0 ? call.input<uint8_t>(masks.seen) : nullptr,
+                                        past ? call.input<float>(3) : nullptr,
+                                        past ? call.input<float>(4) : nullptr};
+    };
+  }
+
+  kernels::AttentionShape shape;
+
+ private:
+  struct {
+    int64_t bias = 0;  // Which input, or 0 for none.
+    int64_t seen = 0;
+  } masks_;
+};
 
 Kernel LowerForward(const Tiled<Attention>& tiled, const KernelSpec& spec) {
-  kernels::AttentionShape shape = ShapeOf(tiled, spec, 3);
-  shape.y = StepsOf(spec.outputs[0], tiled.orders[0]);
-  const kernels::Attention attention(std::move(shape));
-  const auto run = [attention, has_mask = spec.inputs.size() > 3](const KernelCall& call) {
-    attention.Forward(OperandsOf(call, has_mask, 3), call.output<float>(0),
-                      call.output<kernels::SoftmaxRow>(1), call.workers);
+  Use use(tiled, tiled.rounds, spec, 3);
+  use.shape.y = use.Own(spec.outputs[0], tiled.orders[0]);
+  const kernels::Attention attention(use.shape);
+  const auto run = [attention, operands = use.Operands()](const KernelCall& call) {
+    attention.Forward(operands(call), call.output<float>(0), call.output<kernels::SoftmaxRow>(1),
+                      call.scratch, call.workers);
   };
-  return {run,
-          {.thread_scratch_bytes = attention.thread_scratch_bytes(false),
-           .splits = true,
-           .outputs = 1}};
+  return {run, attention.ForwardNeeds()};
+}
+
+Kernel LowerFewQueries(const FewQueries& few, const KernelSpec& spec) {
+  const bool appends = few.past > 0;
+  Use use(few, /*rounds=*/false, spec, appends ? 5 : 3);
+  use.shape.y = use.Own(spec.outputs[0], few.orders[0]);
+  if (appends) {
+    use.shape.keys += use.shape.past = few.past;
+    use.shape.past_k = Use::Shared(spec.inputs[3].strides);
+    use.shape.past_v = Use::Shared(spec.inputs[4].strides);
+  }
+  const kernels::Attention attention(use.shape);
+  const auto run = [attention, appends, operands = use.Operands()](const KernelCall& call) {
+    kernels::AttentionCache cache = {};
+    if (appends) cache = {call.output<float>(1), call.output<float>(2)};
+    attention.ForwardFew(operands(call), call.output<float>(0), cache, call.scratch, call.workers);
+  };
+  return {run, attention.ForwardFewNeeds()};
 }
 
 Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
-  kernels::AttentionShape shape = ShapeOf(tiled.forward, spec, 6);
-  shape.y = StepsOf(spec.inputs[3].strides);
-  shape.upstream = StepsOf(spec.inputs[4].strides);
-  shape.dq = StepsOf(spec.outputs[0], tiled.orders[0]);
-  shape.dk = StepsOf(spec.outputs[1], tiled.orders[1]);
-  shape.dv = StepsOf(spec.outputs[2], tiled.orders[2]);
-  const kernels::Attention attention(std::move(shape));
-  const auto run = [attention, has_mask = spec.inputs.size() > 6](const KernelCall& call) {
-    attention.Backward(OperandsOf(call, has_mask, 6), call.input<float>(3),
-                       call.input<kernels::SoftmaxRow>(5), call.input<float>(4),
+  Use use(tiled.forward, tiled.rounds, spec, 6);
+  use.shape.y = use.Own(spec.inputs[3].strides);
+  use.shape.upstream = use.Own(spec.inputs[4].strides);
+  use.shape.dq = use.Own(spec.outputs[0], tiled.orders[0]);
+  use.shape.dk = use.Own(spec.outputs[1], tiled.orders[1]);
+  use.shape.dv = use.Own(spec.outputs[2], tiled.orders[2]);
+  const kernels::Attention attention(use.shape);
+  const auto run = [attention, operands = use.Operands()](const KernelCall& call) {
+    attention.Backward(operands(call), call.input<float>(3), call.input<kernels::SoftmaxRow>(5),
+                       call.input<float>(4),
                        {call.output<float>(0), call.output<float>(1), call.output<float>(2),
                         call.output<float>(3)},
-                       call.workers);
+                       call.scratch, call.workers);
   };
-  return {run, {.thread_scratch_bytes = attention.thread_scratch_bytes(true), .splits = true}};
+  return {run, attention.BackwardNeeds()};
 }
 
 }  // namespace
 
 void AddAttentionLowerings(Lowerings& lowerings) {
-  lowerings.Add<Attention>({.takes = IsFloat32, .rewrite = Rewrite});
-  lowerings.Add<AttentionBp>({.takes = IsFloat32, .rewrite = Rewrite});
+  lowerings.Add<Attention>({.takes = IsFloat32, .rewrite = RewriteForward});
+  lowerings.Add<AttentionBp>({.takes = IsFloat32, .rewrite = RewriteBackward});
   lowerings.Add<Tiled<Attention>>({.lower = LowerForward});
+  lowerings.Add<FewQueries>({.lower = LowerFewQueries});
   lowerings.Add<Tiled<AttentionBp>>({.lower = LowerBackward});
 }
 

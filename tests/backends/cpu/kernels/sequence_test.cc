@@ -243,6 +243,8 @@ TEST(Recurrence, MatchesPlainLoopsWhetherThreadsShareRowsOrUnits) {
   RecurrenceProblem({Cell::kTanh, 2, 1, 530, false}).Check();
 }
 
+enum class MaskKind : uint8_t { kNone, kAdditive, kBool };
+
 // Two heads, interleaved as [position, head, depth], that share transposed keys.
 class AttentionProblem {
  public:
@@ -253,13 +255,15 @@ class AttentionProblem {
         v_(Random(random_, keys * kHeads * value_depth)),
         upstream_(Random(random_, queries * kHeads * value_depth)),
         mask_(Random(random_, queries * keys, 3)),
-        seen_(queries * keys) {
+        seen_(queries * keys),
+        kind_(mask) {
     const HeadSteps narrow = {{depth}, {kHeads * depth, 1}};
     const HeadSteps wide = {{value_depth}, {kHeads * value_depth, 1}};
     const HeadSteps shared_keys = {{0}, causal ? Steps{depth, 1} : Steps{1, keys}};
-    shape_ = {{kHeads}, queries, keys,   depth,       value_depth, 0.3F,
-              causal,   mask,    narrow, shared_keys, wide,        {{0}, {keys, 1}},
-              wide,     wide,    narrow, narrow,      wide};
+    const HeadSteps pairs = {{0}, {keys, 1}};
+    shape_ = {{kHeads},     queries, keys,  depth,  value_depth, 0.3F, causal,
+              std::nullopt, true,    false, narrow, shared_keys, wide, pairs,
+              pairs,        wide,    wide,  narrow, narrow,      wide};
     for (int64_t i = 0; i < queries * keys; ++i) {
       // Query 1 sees nothing, and query 2 only the last key.
       const bool seen = i / keys == 2 ? i % keys == keys - 1 : i / keys != 1 && random_() % 4 != 0;
@@ -276,7 +280,7 @@ class AttentionProblem {
       const int64_t index = sample == 0 ? q_.size() - 1 : random_() % q_.size();
       expected.Add(1, index, Slope(q_[index], [&] { return Loss(index / shape_.depth); }));
       const int64_t pair = random_() % mask_.size();
-      if (shape_.mask_kind != MaskKind::kAdditive || seen_[pair] == 0) continue;
+      if (kind_ != MaskKind::kAdditive || seen_[pair] == 0) continue;
       expected.Add(4, pair, Slope(mask_[pair], [&] { return Loss(pair / shape_.keys * kHeads); }));
     }
     for (const int64_t key : {shape_.keys / 8, shape_.keys - 1}) {
@@ -300,14 +304,13 @@ class AttentionProblem {
   double Weight(int64_t row, int64_t key) const {
     const int64_t pair = row / kHeads * shape_.keys + key;
     if (shape_.causal && key > row / kHeads) return 0;
-    if (shape_.mask_kind != MaskKind::kNone && seen_[pair] == 0) return 0;
+    if (kind_ != MaskKind::kNone && seen_[pair] == 0) return 0;
     const float* q = &q_[row * shape_.depth];
     const float* k = &k_[key * shape_.k.matrix.row];
     double score = 0;
     for (int64_t i = 0; i < shape_.depth; ++i)
       score += double{q[i]} * k[i * shape_.k.matrix.column];
-    return std::exp(score * shape_.scale +
-                    (shape_.mask_kind == MaskKind::kAdditive ? mask_[pair] : 0));
+    return std::exp(score * shape_.scale + (kind_ == MaskKind::kAdditive ? mask_[pair] : 0));
   }
 
   // One query's result in one head, weighted by its upstream gradient.
@@ -333,31 +336,31 @@ class AttentionProblem {
   // y, and the gradients of q, k, v and the mask.
   std::vector<Floats> Run(int threads) const {
     const Attention attention(shape_);
-    const int64_t parts = Attention::KeyParts(kHeads, shape_.queries, shape_.keys);
     Floats y(upstream_.size(), kUnwritten);
-    Floats dq(parts * q_.size(), kUnwritten);
+    Floats dq(q_.size(), kUnwritten);
     Floats dk(kHeads * k_.size(), kUnwritten);
     Floats dv(v_.size(), kUnwritten);
     Floats d_mask(kHeads * mask_.size(), kUnwritten);
     std::vector<SoftmaxRow> softmax(kHeads * shape_.queries);
-    const void* mask =
-        shape_.mask_kind == MaskKind::kBool ? static_cast<const void*>(seen_.data()) : mask_.data();
     const AttentionOperands operands = {q_.data(), k_.data(), v_.data(),
-                                        static_cast<const std::byte*>(mask)};
-    WithWorkers(threads, attention.thread_scratch_bytes(false), [&](const Workers& workers) {
-      attention.Forward(operands, y.data(), softmax.data(), workers);
-    });
-    WithWorkers(threads, attention.thread_scratch_bytes(true), [&](const Workers& workers) {
-      attention.Backward(operands, y.data(), softmax.data(), upstream_.data(),
-                         {dq.data(), dk.data(), dv.data(), d_mask.data()}, workers);
-    });
-    for (size_t i = q_.size(); i < dq.size(); ++i) dq[i % q_.size()] += dq[i];
+                                        kind_ == MaskKind::kAdditive ? mask_.data() : nullptr,
+                                        kind_ == MaskKind::kBool ? seen_.data() : nullptr};
+    WithWorkers(threads, attention.ForwardNeeds().thread_scratch_bytes,
+                [&](const Workers& workers) {
+                  attention.Forward(operands, y.data(), softmax.data(), nullptr, workers);
+                });
+    WithWorkers(
+        threads, attention.BackwardNeeds().thread_scratch_bytes, [&](const Workers& workers) {
+          attention.Backward(operands, y.data(), softmax.data(), upstream_.data(),
+                             {dq.data(), dk.data(), dv.data(), d_mask.data()}, nullptr, workers);
+        });
     return {y, dq, dk, dv, d_mask};
   }
 
   std::mt19937 random_{5};
   Floats q_, k_, v_, upstream_, mask_;
   std::vector<uint8_t> seen_;
+  MaskKind kind_;
   AttentionShape shape_;
 };
 
@@ -374,37 +377,34 @@ TEST(Attention, MatchesPlainLoopsWithEveryMask) {
 }
 
 TEST(Attention, SpreadsEvenlyWhenTheLowestFloatMasksEveryKey) {
-  const HeadSteps column = {{}, {1, 1}};
-  const Attention attention({{},
-                             1,
-                             4,
-                             1,
-                             1,
-                             1,
-                             false,
-                             MaskKind::kAdditive,
-                             column,
-                             column,
-                             column,
-                             {{}, {0, 0}},
-                             column,
-                             column,
-                             column,
-                             column,
-                             column});
+  const HeadSteps one_head = {{0}, {1, 1}};
+  const Attention attention({.heads = {1},
+                             .queries = 1,
+                             .keys = 4,
+                             .depth = 1,
+                             .value_depth = 1,
+                             .scale = 1,
+                             .q = one_head,
+                             .k = one_head,
+                             .v = one_head,
+                             .bias = {{0}, {0, 0}},
+                             .y = one_head,
+                             .upstream = one_head,
+                             .dq = one_head,
+                             .dk = one_head,
+                             .dv = one_head});
   const Floats values = {1, 2, 3, 6};
   const float one = 1;
   const float mask = std::numeric_limits<float>::lowest();
-  const AttentionOperands operands = {&one, values.data(), values.data(),
-                                      reinterpret_cast<const std::byte*>(&mask)};
+  const AttentionOperands operands = {&one, values.data(), values.data(), &mask};
   float y = 0;
   SoftmaxRow softmax = {};
   Floats dv(4);
-  const int64_t bytes =
-      std::max(attention.thread_scratch_bytes(false), attention.thread_scratch_bytes(true));
+  const int64_t bytes = std::max(attention.ForwardNeeds().thread_scratch_bytes,
+                                 attention.BackwardNeeds().thread_scratch_bytes);
   WithWorkers(1, bytes, [&](const Workers& workers) {
-    attention.Forward(operands, &y, &softmax, workers);
-    attention.Backward(operands, &y, &softmax, &one, {.dv = dv.data()}, workers);
+    attention.Forward(operands, &y, &softmax, nullptr, workers);
+    attention.Backward(operands, &y, &softmax, &one, {.dv = dv.data()}, nullptr, workers);
   });
   EXPECT_EQ(y, 3);
   EXPECT_EQ(dv, Floats(4, 0.25F));
