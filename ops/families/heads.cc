@@ -40,15 +40,16 @@ Expr Rotate(const Call& call) {
         "the caches must give ", ToString(full), " angles, but give ", ToString(cache));
     return ExpandDims(cache, 1);
   };
-  const Expr cosine = angles(call[1]);
-  const Expr sine = angles(call[2]);
+  // Both elements of a pair have its angle.
   const bool interleaved = call.Bool("interleaved");
-  const Expr real = Slice(x, 3, 0, pairs, interleaved ? 2 : 1);
-  const Expr imaginary = interleaved ? Slice(x, 3, 1, pairs, 2) : Slice(x, 3, pairs, pairs);
-  const Expr both =
-      Apply("stack", {cosine * real - sine * imaginary, sine * real + cosine * imaginary},
-            {{"axis", interleaved ? 4 : 3}});
-  const Expr rotated = Reshape(both, {x.dim(0), x.dim(1), x.dim(2), turned});
+  const auto for_each_element = [&](Expr table) {
+    const Expr both = Apply("stack", {table, table}, {{"axis", interleaved ? 4 : 3}});
+    return Reshape(both, {table.dim(0), 1, table.dim(2), turned});
+  };
+  const Expr rotated = Apply("turn_pairs",
+                             {Slice(x, 3, 0, turned), for_each_element(angles(call[1])),
+                              for_each_element(angles(call[2]))},
+                             {{"interleaved", interleaved}});
   return JoinHeads(
       turned == depth ? rotated : Concat({rotated, Slice(x, 3, turned, depth - turned)}, 3),
       call[0]);

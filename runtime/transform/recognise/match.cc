@@ -4,8 +4,8 @@
 
 namespace flatgrad::runtime {
 
-Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
-              absl::Span<const ValueId> wrt) {
+Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
+              absl::Span<const Passed> passed) {
   const size_t count = graph.value_count();
   Facts facts{Walk(graph),
               std::vector<int>(count),
@@ -18,6 +18,11 @@ Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
   }
   for (const ValueId value : wrt) facts.wanted[value] = true;
   facts.varies = facts.wanted;
+  const std::vector<ValueId> inputs = graph.LeavesOf(LeafKind::kInput);
+  for (size_t index = 0; index < passed.size(); ++index) {
+    facts.varies[inputs[index]] = passed[index].varies;
+    facts.numbers[inputs[index]] = passed[index].number;
+  }
   for (const Node& node : graph.nodes) {
     // Asking for a shape reads no element.
     if (node.op == "shape_of" && graph.FindFunction(node.op) == nullptr) continue;
@@ -36,14 +41,24 @@ Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results,
   return facts;
 }
 
+const Node* Match::TakeAnyOutput(ValueId value, Walk::Ops names) {
+  const int index = facts_.walk.IndexOf(value);
+  if (index < 0) return nullptr;
+  const Node& node = facts_.walk.graph().nodes[index];
+  if (!facts_.walk.Is(node, names) || model_.FindFunction(node.op) != nullptr) return nullptr;
+  pieces_.push_back(index);
+  return &node;
+}
+
 const Node* Match::Take(ValueId value, Walk::Ops names, size_t operands) {
-  const Node* node = facts_.walk.MadeBy(value, names);
-  if (node == nullptr || node->outputs.size() != 1 || node->inputs.size() < operands ||
-      std::count(node->inputs.begin(), node->inputs.begin() + operands, kNoValue) > 0) {
-    return nullptr;
+  const Node* node = TakeAnyOutput(value, names);
+  if (node == nullptr ||
+      (node->outputs.size() == 1 && node->inputs.size() >= operands &&
+       std::count(node->inputs.begin(), node->inputs.begin() + operands, kNoValue) == 0)) {
+    return node;
   }
-  pieces_.push_back(facts_.walk.IndexOf(value));
-  return node;
+  pieces_.pop_back();
+  return nullptr;
 }
 
 bool Match::Try(absl::FunctionRef<bool()> attempt) {

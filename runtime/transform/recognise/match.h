@@ -20,20 +20,30 @@ struct Facts {
   std::vector<std::optional<double>> numbers;  // If it is a stored scalar that does not.
   std::vector<bool> has_axes;                  // If such a number does, all of size 1.
 };
-Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt);
+// What holds for an input of a function in every call.
+struct Passed {
+  bool varies = true;
+  std::optional<double> number;
+};
+// `passed` is empty, or has one for each input.
+Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
+              absl::Span<const Passed> passed = {});
 
 // The pieces that one attempt at a pattern has gathered, from its last node backwards.
 class Match {
  public:
-  explicit Match(const Facts& facts) : facts_(facts) {}
+  // The facts are those of `model`, or of one of its functions.
+  Match(const Graph& model, const Facts& facts) : model_(model), facts_(facts) {}
 
   // The node that makes `value`, which becomes a piece, if its op is among `names` and it has at
   // least `operands` operands.
   const Node* Take(ValueId value, Walk::Ops names, size_t operands = 1);
   // The same, only if nothing else reads the value.
   const Node* TakeUnshared(ValueId value, Walk::Ops names, size_t operands = 1) {
-    return facts_.readers[value] == 1 ? Take(value, names, operands) : nullptr;
+    return IsUnshared(value) ? Take(value, names, operands) : nullptr;
   }
+  // As Take, for a node that may have several results.
+  const Node* TakeAnyOutput(ValueId value, Walk::Ops names);
   // Whether `attempt` succeeds. If not, the pieces that it took are given back.
   bool Try(absl::FunctionRef<bool()> attempt);
   // Takes a node of two operands, and tries them in both orders.
@@ -41,11 +51,13 @@ class Match {
                      absl::FunctionRef<bool(ValueId, ValueId)> attempt);
 
   std::optional<double> Number(ValueId value) const { return facts_.numbers[value]; }
+  bool IsUnshared(ValueId value) const { return facts_.readers[value] == 1; }
   bool Varies(ValueId value) const { return facts_.varies[value]; }
 
   const std::vector<int>& pieces() const { return pieces_; }  // Nodes, perhaps more than once.
 
  private:
+  const Graph& model_;
   const Facts& facts_;
   std::vector<int> pieces_;
 };
@@ -53,7 +65,7 @@ class Match {
 // The pieces' operands and results, once shapes are known.
 using Values = absl::flat_hash_map<ValueId, ops::Expr>;
 // The fused form of the last piece's result, or nothing if the types do not suit it. It is only
-// asked if the result is float32.
+// asked if the result is a float of at most 32 bits.
 using Fusion = std::function<ops::Expr(const Values&)>;
 
 // Each is empty unless its pattern ends in `result`.
@@ -61,6 +73,7 @@ Fusion MatchAttention(Match& match, ValueId result);
 Fusion MatchConvNorm(Match& match, ValueId result);
 Fusion MatchGelu(Match& match, ValueId result);
 Fusion MatchNorm(Match& match, ValueId result);
+Fusion MatchRotation(Match& match, ValueId result);
 Fusion MatchSoftmax(Match& match, ValueId result);
 
 }  // namespace flatgrad::runtime

@@ -6,6 +6,7 @@
 #include "graph/trimming.h"
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/vocabulary.h"
+#include "runtime/transform/recognise/bodies.h"
 #include "runtime/transform/recognise/match.h"
 #include "runtime/transform/recognise/stabilise.h"
 
@@ -24,6 +25,7 @@ constexpr Pattern kPatterns[] = {{"fused attention", MatchAttention},
                                  {"fused conv", MatchConvNorm},
                                  {"fused gelu", MatchGelu},
                                  {"fused norm", MatchNorm},
+                                 {"fused rotation", MatchRotation},
                                  {"fused softmax", MatchSoftmax}};
 
 struct Found {
@@ -44,12 +46,15 @@ Exprs Expand(const Found& found, const ops::Call& call) {
       operands.push_back(input == kNoValue ? Expr() : values.at(input));
     }
     InNode(piece, [&] {
-      values[piece.outputs[0]] =
-          call.tracer().Apply({ops::BuiltinOps().Find(piece.op)}, operands, piece.attrs, 1)[0];
+      const Exprs results =
+          call.tracer().Apply({ops::BuiltinOps().Find(piece.op)}, operands, piece.attrs,
+                              static_cast<int>(piece.outputs.size()));
+      for (size_t i = 0; i < piece.outputs.size(); ++i) values[piece.outputs[i]] = results[i];
     });
   }
   const Expr plain = values.at(found.pieces.back().outputs[0]);
-  const Expr fused = plain.dtype() == kFloat32 && plain.size() > 0 ? found.fusion(values) : Expr();
+  const bool suits = (plain.dtype() == kFloat32 || IsHalf(plain.dtype())) && plain.size() > 0;
+  const Expr fused = suits ? found.fusion(values) : Expr();
   return {fused && fused.type() == plain.type() ? fused : plain};
 }
 
@@ -84,11 +89,36 @@ Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>
         found.operands.push_back(input);
       }
     }
-    if (index != pieces.back()) readers_left[piece.outputs[0]] = readers[piece.outputs[0]];
+    for (const ValueId output : piece.outputs) {
+      if (index != pieces.back() && output != kNoValue) readers_left[output] = readers[output];
+    }
   }
   const bool closed =
       std::ranges::all_of(readers_left, [](const auto& entry) { return entry.second == 0; });
   return closed ? found : Found();
+}
+
+// `graph` is the model, or one of its functions.
+void ReplacePatterns(const Graph& model, Graph& graph, const Facts& facts,
+                     std::vector<Found>& matches) {
+  std::vector<bool> taken(graph.nodes.size());
+  // Backwards, so that a norm is met with its scale and bias.
+  for (size_t index = graph.nodes.size(); index-- > 0;) {
+    Node& node = graph.nodes[index];
+    if (taken[index] || node.outputs.size() != 1 || node.outputs[0] == kNoValue) continue;
+    for (const Pattern& pattern : kPatterns) {
+      Match match(model, facts);
+      Fusion fusion = pattern.match(match, node.outputs[0]);
+      Found found = fusion ? Gather(graph, match.pieces(), facts.readers) : Found();
+      if (found.pieces.empty()) continue;
+      for (const int piece : match.pieces()) taken[piece] = true;
+      node = {
+          node.name, pattern.op, found.operands, node.outputs, {{"match", std::ssize(matches)}}};
+      found.fusion = std::move(fusion);
+      matches.push_back(std::move(found));
+      break;
+    }
+  }
 }
 
 }  // namespace
@@ -96,26 +126,10 @@ Found Gather(const Graph& graph, std::vector<int> pieces, const std::vector<int>
 void Recognise(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt) {
   if constexpr (!Keeps("patterns")) return;
   Stabilise(graph, wrt);
-  const Facts facts = FactsOf(graph, results, wrt);
   const auto matches = std::make_shared<std::vector<Found>>();
-  std::vector<bool> taken(graph.nodes.size());
-  // Backwards, so that a norm is met with its scale and bias.
-  for (size_t index = graph.nodes.size(); index-- > 0;) {
-    Node& node = graph.nodes[index];
-    if (taken[index] || node.outputs.size() != 1 || node.outputs[0] == kNoValue) continue;
-    for (const Pattern& pattern : kPatterns) {
-      Match match(facts);
-      Fusion fusion = pattern.match(match, node.outputs[0]);
-      Found found = fusion ? Gather(graph, match.pieces(), facts.readers) : Found();
-      if (found.pieces.empty()) continue;
-      for (const int piece : match.pieces()) taken[piece] = true;
-      node = {
-          node.name, pattern.op, found.operands, node.outputs, {{"match", std::ssize(*matches)}}};
-      found.fusion = std::move(fusion);
-      matches->push_back(std::move(found));
-      break;
-    }
-  }
+  ForEachBody(graph, results, wrt, [&](Graph& body, const Facts& facts) {
+    ReplacePatterns(graph, body, facts, *matches);
+  });
   if (!matches->empty()) AddOps(ExtendCustomOps(graph), matches);
 }
 

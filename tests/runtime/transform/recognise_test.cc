@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "backends/cpu/plans/executable.h"
@@ -42,6 +43,21 @@ class Recognition : public ::testing::Test {
     return Apply("matmul",
                  {Apply("softmax", {scores}, {{"axis", axis}}), Input("v", {2, 3, 7, 4})});
   }
+  // [5 queries, 7 keys]. Query 1 sees nothing.
+  std::string Seen(int64_t first_key = 0) {
+    Ints seen(35);
+    for (int64_t i = 0; i < 35; ++i)
+      seen[i] = i / 7 != 1 && i % 7 >= first_key && i % 7 <= i / 7 + 1;
+    return builder_.Constant(absl::StrCat("seen", numbers_++),
+                             Tensor::FromInts({kBool, {5, 7}}, seen));
+  }
+  std::string Cut(const std::string& x, int64_t start, int64_t end, int64_t step) {
+    return Apply("slice", {x}, {{"starts", start}, {"ends", end}, {"axes", -1}, {"steps", step}});
+  }
+  std::string Rotated(const std::string& x, const std::string& turned) {
+    return Apply("add", {Apply("multiply", {x, Input("cos", {5, 38})}),
+                         Apply("multiply", {Input("sin", {5, 38}), turned})});
+  }
   std::string Normalized(const std::string& x, int64_t axis) {
     const std::string d = Apply("subtract", {x, Reduce("reduce_mean", x, axis)});
     const std::string variance = Reduce("reduce_mean", Apply("pow", {d, Number(2)}), axis);
@@ -72,7 +88,7 @@ class Recognition : public ::testing::Test {
         OrRefuse(runtime::EvaluateReference(pieces, fed_, pieces.outputs));
     const std::vector<Tensor> got = RunPlan(fused, fed_);
     for (size_t index = 0; index < want.size(); ++index) {
-      EXPECT_TRUE(Close(got[index], want[index], 2e-5)) << "output " << index;
+      EXPECT_TRUE(Close(got[index], want[index], tolerance_)) << "output " << index;
     }
     const auto session =
         OrRefuse(runtime::Session::Create(std::make_shared<Graph>(fused), fused.outputs));
@@ -81,6 +97,9 @@ class Recognition : public ::testing::Test {
     std::vector<std::string> names;
     names.reserve(fused.nodes.size());
     for (const Node& node : fused.nodes) names.push_back(node.op);
+    for (const Graph& function : fused.functions) {
+      for (const Node& node : function.nodes) names.push_back(node.op);
+    }
     for (const auto plan = OrRefuse(session->PlanFor(inputs));
          const auto& step : OnCpu(*plan).steps) {
       if (step.primitive != nullptr)
@@ -92,6 +111,7 @@ class Recognition : public ::testing::Test {
   GraphBuilder builder_;
   NamedTensors fed_;
   int numbers_ = 0;
+  double tolerance_ = 2e-5;
 };
 
 TEST_F(Recognition, FindsAttentionWithScaledScoresAndAMask) {
@@ -121,6 +141,138 @@ TEST_F(Recognition, AQueryThatSeesNothingStaysNan) {
       builder_.Constant("mask", Tensor::FromDoubles({kFloat32, {5, 1}}, {0, -HUGE_VAL, 0, 1, 0}));
   EXPECT_THAT(Run({Attend(Apply("add", {Scores(), mask}))}, /*gradients=*/false),
               Contains("kernel attention"));
+}
+
+TEST_F(Recognition, FindsAttentionThatIsFilledBeforeItIsScaled) {
+  const std::string filled =
+      Apply("where", {Apply("boolean_not", {Seen()}), Number(-1e4), Scores()});
+  EXPECT_THAT(Run({Attend(Apply("divide", {filled, Number(3)}))}), Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionThatIsFilledAndThenShifted) {
+  const std::string filled = Apply("where", {Seen(), Scores(), Number(-0.5)});
+  EXPECT_THAT(Run({Attend(Apply("add", {filled, Input("bias", {3, 1, 7})}))}),
+              Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionWithABiasAndSeveralFills) {
+  std::string scores = Apply("subtract", {Scores(), Input("bias", {3, 5, 7})});
+  scores = Apply("where", {Seen(), Apply("multiply", {Number(0.5), scores}), Number(-1)});
+  scores =
+      Apply("where", {Seen(1), Apply("where", {Seen(), scores, Number(-1)}), Input("fill", {7})});
+  EXPECT_THAT(Run({Attend(scores)}), Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, AQueryThatIsFilledWithInfinityStaysNan) {
+  EXPECT_THAT(
+      Run({Attend(Apply("where", {Seen(), Scores(), Number(-HUGE_VAL)}))}, /*gradients=*/false),
+      Contains("kernel attention"));
+}
+
+TEST_F(Recognition, FindsAttentionWhoseWeightsAreFilledToo) {
+  const std::string hidden = Apply("boolean_not", {Seen()});
+  const std::string p =
+      Apply("softmax",
+            {Apply("where", {hidden, Number(std::numeric_limits<float>::lowest()), Scores()})});
+  EXPECT_THAT(Run({Apply("matmul", {Apply("where", {hidden, Number(0), p}), Input("v", {7, 4})})}),
+              Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, WeightsThatAreFilledElsewhereRunAsWritten) {
+  const std::string p = Apply("softmax", {Apply("where", {Seen(), Scores(), Number(-1e4)})});
+  EXPECT_THAT(Run({Apply("matmul", {Apply("where", {Seen(1), p, Number(0)}), Input("v", {7, 4})})}),
+              Not(Contains("kernel attention")));
+}
+
+TEST_F(Recognition, FindsAttentionWhoseHeadsAreSplitOnlyForTheMask) {
+  const std::string flat = Apply("matmul", {Input("q", {6, 5, 8}), Input("k", {6, 8, 7})});
+  const std::string masked = Apply("add", {Apply("reshape", {flat}, {{"shape", Ints{2, 3, 5, 7}}}),
+                                           Input("mask", {2, 1, 5, 7})});
+  const std::string p = Apply("softmax", {Apply("reshape", {masked}, {{"shape", Ints{6, 5, 7}}})});
+  EXPECT_THAT(Run({Apply("matmul", {p, Input("v", {6, 7, 4})})}), Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionThatIsWrittenInEinsums) {
+  const std::string scores = Apply("einsum", {Input("k", {2, 7, 3, 8}), Input("q", {2, 5, 3, 8})},
+                                   {{"equation", "aecd,abcd->acbe"}});
+  EXPECT_THAT(Run({Apply("einsum", {Apply("softmax", {scores}), Input("v", {2, 7, 3, 4})},
+                         {{"equation", "...hij, ...jhd -> ...ihd"}})}),
+              Contains("kernel attention_bp"));
+}
+
+TEST_F(Recognition, FindsAttentionOnHalves) {
+  const auto narrow = [&](const std::string& x) {
+    return Apply("cast", {x}, {{"dtype", kFloat16}});
+  };
+  const std::string scores =
+      Apply("matmul", {narrow(Input("q", {5, 8})), narrow(Input("k", {8, 7}))});
+  const std::string p = Apply("softmax", {Apply("cast", {scores}, {{"dtype", kFloat32}})});
+  tolerance_ = 2e-2;
+  EXPECT_THAT(Run({Apply("matmul", {narrow(p), narrow(Input("v", {7, 4}))})}, /*gradients=*/false),
+              Contains("kernel attention"));
+}
+
+TEST_F(Recognition, WeightsThatAreRoundedOnPurposeRunAsWritten) {
+  const std::string rounded = Apply("cast", {Apply("softmax", {Scores()})}, {{"dtype", kFloat16}});
+  tolerance_ = 2e-2;
+  EXPECT_THAT(
+      Run({Apply("matmul", {Apply("cast", {rounded}, {{"dtype", kFloat32}}), Input("v", {7, 4})})},
+          /*gradients=*/false),
+      Not(Contains("kernel attention")));
+}
+
+TEST_F(Recognition, FindsARotationOfHalves) {
+  const std::string x =
+      Apply("transpose", {Input("x", {5, 3, 38})}, {{"permutation", Ints{1, 0, 2}}});
+  builder_.AddNode("split", {x}, {"a", "b"}, {{"axis", -1}});
+  EXPECT_THAT(Run({Rotated(x, Apply("concat", {Apply("neg", {"b"}), "a"}, {{"axis", -1}}))}),
+              Contains("kernel mix_pairs"));
+}
+
+TEST_F(Recognition, FindsARotationOfNeighbours) {
+  const std::string x = Input("x", {3, 5, 38});
+  const std::string pairs =
+      Apply("stack", {Apply("neg", {Cut(x, 1, 38, 2)}), Cut(x, 0, 38, 2)}, {{"axis", -1}});
+  EXPECT_THAT(Run({Rotated(x, Apply("reshape", {pairs}, {{"shape", Ints{3, 5, 38}}}))}),
+              Contains("kernel mix_pairs"));
+}
+
+TEST_F(Recognition, OtherCutsAreNoRotation) {
+  const std::string x = Input("x", {3, 5, 38});
+  const std::string turned =
+      Apply("concat", {Apply("neg", {Cut(x, 0, 19, 1)}), Cut(x, 19, 38, 1)}, {{"axis", -1}});
+  EXPECT_THAT(Run({Rotated(x, turned)}), Not(Contains("kernel mix_pairs")));
+}
+
+// The body of a loop, which is handed its norm's epsilon by the function around the loop.
+class RecognitionInBodies : public Recognition {
+ protected:
+  void SetUp() override {
+    const std::string x = builder_.Input("x");
+    const std::string mean = Reduce("reduce_mean", Apply("multiply", {x, x}), -1);
+    const std::string root = Apply("sqrt", {Apply("add", {mean, builder_.Input("epsilon")})});
+    builder_.Output(Apply("divide", {x, root}));
+    Graph body = Built(std::exchange(builder_, GraphBuilder("layers")));
+    body.name = "body";
+    builder_.AddNode("while",
+                     {builder_.Constant("n", Tensor::Scalar(kInt64, 2)), builder_.Input("x"),
+                      builder_.Input("epsilon")},
+                     {"y"}, {{"body", "body"}, {"captured", 1}});
+    builder_.Output("y");
+    Graph layers = Built(std::exchange(builder_, GraphBuilder()));
+    builder_.AddFunction(std::move(body));
+    builder_.AddFunction(std::move(layers));
+  }
+};
+
+TEST_F(RecognitionInBodies, FindsANormWhoseNumbersAreThoseOfEveryCall) {
+  const std::string y = Apply("layers", {Input("x", {3, 19}), Number(0.1)});
+  EXPECT_THAT(Run({Apply("layers", {y, Number(0.1)})}), Contains("fused norm"));
+}
+
+TEST_F(RecognitionInBodies, ANumberThatDiffersFromCallToCallIsNotTakenAsKnown) {
+  const std::string y = Apply("layers", {Input("x", {3, 19}), Number(0.1)});
+  EXPECT_THAT(Run({Apply("layers", {y, Number(2)})}), Not(Contains("fused norm")));
 }
 
 TEST_F(Recognition, ATrainedTemperatureGetsItsGradient) {
