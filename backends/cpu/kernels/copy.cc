@@ -139,6 +139,85 @@ void Transpose(T* to, int64_t to_step, const T* from, int64_t from_step, int64_t
     }
   }
 }
+
+// Between planes and pixels of 2 to 4 channels, for at least one vector of pixels. A `plane_step`
+// of 0 repeats one plane. The last vector overlaps the one before it.
+template <typename T>
+void Interleave(T* pixels, const T* planes, int64_t plane_step, int64_t count, int64_t channels) {
+  const hn::ScalableTag<T> d;
+  for (int64_t next = 0; next < count; next += kLanesOf<T>) {
+    const int64_t i = std::min(next, count - kLanesOf<T>);
+    const T* from = planes + i;
+    const auto first = hn::LoadU(d, from);
+    const auto second = hn::LoadU(d, from + plane_step);
+    const auto last = hn::LoadU(d, from + (channels - 1) * plane_step);
+    if (channels == 2) {
+      hn::StoreInterleaved2(first, second, d, pixels + 2 * i);
+    } else if (channels == 3) {
+      hn::StoreInterleaved3(first, second, last, d, pixels + 3 * i);
+    } else {
+      hn::StoreInterleaved4(first, second, hn::LoadU(d, from + 2 * plane_step), last, d,
+                            pixels + 4 * i);
+    }
+  }
+}
+
+// The other way, for 2 or 3 channels.
+template <typename T>
+void Deinterleave(T* planes, int64_t plane_step, const T* pixels, int64_t count, int64_t channels) {
+  const hn::ScalableTag<T> d;
+  for (int64_t next = 0; next < count; next += kLanesOf<T>) {
+    const int64_t i = std::min(next, count - kLanesOf<T>);
+    hn::Vec<decltype(d)> first, second, third;
+    if (channels == 2) {
+      hn::LoadInterleaved2(d, pixels + 2 * i, first, second);
+    } else {
+      hn::LoadInterleaved3(d, pixels + 3 * i, first, second, third);
+      hn::StoreU(third, d, planes + 2 * plane_step + i);
+    }
+    hn::StoreU(first, d, planes + i);
+    hn::StoreU(second, d, planes + plane_step + i);
+  }
+}
+
+// Rows of more than one vector, whose source has a step of -1 or 2. Nothing is read past its last
+// element.
+template <typename T>
+void CopyStepping(T* to, int64_t to_step, const T* from, Steps from_steps, int64_t rows,
+                  int64_t columns) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = kLanesOf<T>;
+  for (int64_t row = 0; row < rows; ++row) {
+    T* out = to + row * to_step;
+    const T* in = from + row * from_steps.row;
+    for (int64_t next = 0; next < columns - 1; next += kLanes) {
+      const int64_t i = std::min(next, columns - 1 - kLanes);
+      hn::StoreU(from_steps.column == 2 ? hn::ConcatEven(d, hn::LoadU(d, in + 2 * i + kLanes),
+                                                         hn::LoadU(d, in + 2 * i))
+                                        : hn::Reverse(d, hn::LoadU(d, in - i - kLanes + 1)),
+                 d, out + i);
+    }
+    out[columns - 1] = in[(columns - 1) * from_steps.column];
+  }
+}
+
+// The copies that shuffle lanes, into rows that are dense. Returns whether one fits.
+template <typename T>
+bool CopyByShuffles(T* to, int64_t to_step, const T* from, Steps from_steps, int64_t rows,
+                    int64_t columns) {
+  constexpr int64_t kLanes = kLanesOf<T>;
+  if (columns >= 2 && columns <= 4 && rows >= kLanes && to_step == columns && from_steps.row == 1) {
+    Interleave(to, from, from_steps.column, rows, columns);
+  } else if (rows >= 2 && rows <= 3 && columns >= kLanes && from_steps.column == rows &&
+             from_steps.row == 1) {
+    Deinterleave(to, to_step, from, columns, rows);
+  } else if (columns > kLanes && (from_steps.column == -1 || from_steps.column == 2)) {
+    CopyStepping(to, to_step, from, from_steps, rows, columns);
+  } else {
+    return false;
+  }
+  return true;
+}
 #endif
 
 template <typename T>
@@ -166,12 +245,19 @@ void Copy(std::byte* to_bytes, Steps to_steps, const std::byte* from_bytes, Step
   // Rows run along the target's dense axis, if it has one.
   if (rows > 1 && (columns == 1 || (to_steps.column != 1 && to_steps.row == 1))) swap_axes();
   if (to_steps.column == 1) {
+    if (from_steps.row == 0 && from_steps.column == 0 && to_steps.row == columns)
+      columns *= std::exchange(rows, 1);
     constexpr int64_t kSize = sizeof(T);
     if (from_steps.column == 1) {
       return CopyDenseRows(reinterpret_cast<uint8_t*>(to), to_steps.row * kSize,
                            reinterpret_cast<const uint8_t*>(from), from_steps.row * kSize, rows,
                            columns * kSize);
     }
+#if HWY_TARGET != HWY_SCALAR
+    if constexpr (kSize == 4) {
+      if (CopyByShuffles(to, to_steps.row, from, from_steps, rows, columns)) return;
+    }
+#endif
     if (from_steps.column == 0) {
       return FillRows(to, to_steps.row, from, from_steps.row, rows, columns);
     }

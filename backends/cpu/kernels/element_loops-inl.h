@@ -8,6 +8,7 @@
 #endif
 
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cpu/kernels/element_tables.h"
 #include "backends/cpu/kernels/lanes-inl.h"
@@ -69,10 +70,16 @@ void CheapRowLoop(const Tile& out, const Tile& a, const Tile& b, const Tile& c, 
   RowLoop<kRow>(out, a, b, c, rows, columns);
 }
 
+// A vector of which only `count` elements may be there.
+template <typename T>
+HWY_INLINE Vector<T> LoadUpTo(const T* from, int64_t count) {
+  return count >= kLanesOf<T> ? hn::LoadU(Tag<T>(), from) : LoadPartial(Tag<T>(), from, count);
+}
+
 // All results of a step come before its stores, which might alias the operands and so would keep
-// the compiler from interleaving the vectors.
-template <auto kFunction, int kUnroll, typename T, typename... In>
-HWY_INLINE void VectorRow(int64_t columns, T* out, const In*... in) {
+// the compiler from interleaving the vectors. A row of float32 may end in part of a vector.
+template <int kUnroll, typename Function, typename T, typename... In>
+HWY_INLINE void MapRow(const Function& function, int64_t columns, T* out, const In*... in) {
   const Tag<T> d;
   constexpr int64_t kLanes = kLanesOf<T>;
   int64_t i = 0;
@@ -81,13 +88,32 @@ HWY_INLINE void VectorRow(int64_t columns, T* out, const In*... in) {
       Vector<T> results[kUnroll];
 #pragma GCC unroll 4
       for (int k = 0; k < kUnroll; ++k) {
-        results[k] = kFunction(d, hn::LoadU(d, in + i + k * kLanes)...);
+        results[k] = function(d, hn::LoadU(d, in + i + k * kLanes)...);
       }
 #pragma GCC unroll 4
       for (int k = 0; k < kUnroll; ++k) hn::StoreU(results[k], d, out + i + k * kLanes);
     }
   }
-  for (; i < columns; i += kLanes) hn::StoreU(kFunction(d, hn::LoadU(d, in + i)...), d, out + i);
+#pragma GCC unroll 1
+  for (; i < columns; i += kLanes) {
+    const int64_t count = std::is_same_v<T, float> && kLanes > 1 ? columns - i : kLanes;
+    const Vector<T> result = function(d, LoadUpTo(in + i, count)...);
+    if (count < kLanes) return StorePartial(result, d, out + i, count);
+    hn::StoreU(result, d, out + i);
+  }
+}
+
+template <auto kFunction>
+struct Calling {
+  template <typename... Arguments>
+  HWY_INLINE auto operator()(Arguments... arguments) const {
+    return kFunction(arguments...);
+  }
+};
+
+template <auto kFunction, int kUnroll, typename T, typename... In>
+HWY_INLINE void VectorRow(int64_t columns, T* out, const In*... in) {
+  MapRow<kUnroll>(Calling<kFunction>(), columns, out, in...);
 }
 
 template <auto kFunction, int kUnroll, typename T, typename... In>

@@ -22,8 +22,8 @@ struct Tile {
 };
 
 // Computes out = f(a, b, c); operands past the arity are ignored. `rows` is at least 1, and
-// `columns` is a positive multiple of ColumnMultiple(), so a loop has no tail. `out` may be exactly
-// one of the operands, if their elements are of one size.
+// `columns` is a positive multiple of ColumnMultiple(), unless the loop TakesAnyWidth. `out` may be
+// exactly one of the operands, if their elements are of one size.
 using ElementLoop = void (*)(const Tile& out, const Tile& a, const Tile& b, const Tile& c,
                              int64_t rows, int64_t columns);
 
@@ -32,6 +32,11 @@ int ColumnMultiple();
 
 // Null if `op` does not take `dtype`.
 ElementLoop FindElementLoop(ElementOp op, DType dtype);
+
+// Whether that loop takes any count of columns, and touches nothing past them.
+constexpr bool TakesAnyWidth(ElementOp op, DType dtype) {
+  return dtype == kFloat32 && !IsComparison(op) && op != ElementOp::kSelect;
+}
 
 // Converts `a` as ConvertScalar does (scalar.h). Every pair of dtypes has one, equal ones included.
 ElementLoop FindCastLoop(DType from, DType to);

@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels/reduce.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -80,6 +81,25 @@ struct Reduction {
     return total;
   }
 
+  // Multiplies 64 terms in 16 lanes. Four float32 cannot leave the range of float64, and the lanes
+  // meet only if their product cannot either.
+  static HWY_INLINE bool MultiplySpan(Accumulator& total, const T* from) {
+    double lanes[16];
+    int wild = 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < 16; ++i) {
+      lanes[i] = double{from[i]} * from[i + 16] * (double{from[i + 32]} * from[i + 48]);
+      const double size = std::fabs(lanes[i]);
+      wild += (size < 0x1p60 ? 0 : 1) + (size < 0x1p-60 ? 1 : 0) - (size == 0 ? 1 : 0);
+    }
+    if (wild != 0) return false;
+    for (int half = 8; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes[i] *= lanes[i + half];
+    }
+    total *= lanes[0];
+    return true;
+  }
+
   static HWY_INLINE Accumulator FoldRow(Accumulator total, const T* from, int64_t count) {
     if constexpr (kVectors) {
       constexpr int64_t kSpan = 4 * kLanes * kMaxTermsPerLane;
@@ -87,7 +107,11 @@ struct Reduction {
         total = Fold(total, FoldLanes(FoldSpan(from + i, std::min(kSpan, count - i))));
       }
     } else {
-      for (int64_t i = 0; i < count; ++i) total = Fold(total, from[i]);
+      int64_t i = 0;
+      if constexpr (std::is_same_v<T, float>) {
+        while (i + 64 <= count && MultiplySpan(total, from + i)) i += 64;
+      }
+      for (; i < count; ++i) total = Fold(total, from[i]);
     }
     return total;
   }

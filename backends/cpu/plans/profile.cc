@@ -26,11 +26,8 @@ StepProfile DescribeStep(const Step& step) {
     if (seen.insert(node).second) profile.nodes.push_back(node);
   };
   note(step.origin);
-  int fused = 0;
-  for (const Region::Op& op : step.region.ops) {
-    if (op.kind == Region::Op::kCompute) note(op.origin);
-    if (op.kind == Region::Op::kCompute || op.kind == Region::Op::kReduce) ++fused;
-  }
+  std::ranges::for_each(step.region.origins, note);
+  const auto fused = static_cast<double>(step.region.origins.size());
   profile.flops += static_cast<double>(ElementCount(step.region.sizes)) * fused;
   profile.work = step.primitive == nullptr
                      ? absl::StrCat(fused, " fused ", ToString(step.region.sizes))

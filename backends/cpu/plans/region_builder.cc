@@ -1,8 +1,10 @@
 #include "backends/cpu/plans/region_builder.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
+#include "backends/cpu/plans/region_compounds.h"
+#include "base/joined.h"
 #include "base/memory.h"
 
 namespace flatgrad::cpu {
@@ -10,21 +12,22 @@ namespace {
 
 using kernels::ElementOp;
 using Op = Region::Op;
-constexpr int kNone = -1;
+constexpr int kNone = Op::kNone;
+constexpr double kByteNs = 0.015;  // Of plain arithmetic on a tile in L1.
+constexpr double kOpNs = 4;        // To start one.
 
 // Nanoseconds for one element in L1, to within a factor of two or so.
 double ElementCost(const ops::Instruction& instruction, DType dtype) {
   using enum ElementOp;
-  const double plain = 0.015 * SizeOf(dtype);
+  const double plain = kByteNs * SizeOf(dtype);
   if (instruction.form != Form::kElement) return plain;
   const ElementOp op = instruction.element_op();
-  if ((op >= kExp && op <= kCos && dtype == kFloat32) || (op >= kDivide && op <= kTruncateMod)) {
+  if ((op >= kExp && op <= kCosh && dtype == kFloat32) || (op >= kDivide && op <= kTruncateMod)) {
     return IsFloat(dtype) ? 0.4 : 3;
   }
   return (op >= kExp && op <= kAtanh) || op == kPow || op == kAtan2 ? 10 : plain;
 }
 
-// Until registers are assigned, an op names its operands by the ops that define them.
 class RegionBuilder {
  public:
   RegionBuilder(const Program& program, const Group& group, const std::vector<bool>& stored)
@@ -41,15 +44,35 @@ class RegionBuilder {
   }
 
   BuiltRegion Build(int64_t parts) && {
-    for (const Member& member : group_.members) Add(member);
-    const std::vector<int> last_use = LastUses();
-    FindInPlace(last_use);
-    AssignRegisters(last_use);
+    for (const Member& member : group_.members)
+      region_.origins.push_back(program_.lines[member.line].origin);
+    if (IsOneCopy()) {
+      const Member& member = group_.members[0];
+      AddPort(runtime::ReadAccess(program_, OperandsOf(program_, member)[0]), false);
+      AddPort(WriteAccess(program_, member), true);
+      region_.ops.push_back({.kind = Op::kCopy});
+    } else {
+      for (const Member& member : group_.members) Add(member);
+      FormCompounds(ops_, region_.numbers);
+      const std::vector<int> last_use = LastUses();
+      FindInPlace(last_use);
+      AssignRegisters(last_use);
+      for (DraftOp& op : ops_) Finish(op);
+    }
     ChooseTiling(region_, std::move(strides_), parts);
     return std::move(built_);
   }
 
  private:
+  bool IsOneCopy() const {
+    if (group_.kernel_line >= 0 || group_.members.size() > 1) return false;
+    const Program::Line& line = program_.lines[group_.members[0].line];
+    const DType from = program_.values[line.instruction.inputs[0]].type.dtype;
+    return line.instruction.form == Form::kConcat ||
+           (line.instruction.form == Form::kCast &&
+            from == program_.values[line.first_result].type.dtype);
+  }
+
   // The access's strides on the region's axes, which are at least as fine as its own.
   Ints StridesOf(const ops::Traversal& walk) const {
     Ints strides(region_.sizes.size());
@@ -79,21 +102,37 @@ class RegionBuilder {
     return static_cast<int>(region_.ports.size()) - 1;
   }
 
-  int AddOp(Op::Kind kind, DType dtype, int port) {
-    region_.ops.push_back(
-        {kind, static_cast<uint8_t>(SizeOf(dtype)), kNone, kNone, kNone, kNone, port});
-    return static_cast<int>(region_.ops.size()) - 1;
+  int AddOp(Op::Kind kind, DType dtype, int port, absl::Span<const int> operands = {}) {
+    DraftOp& op = ops_.emplace_back();
+    op.kind = kind;
+    op.element_bytes = static_cast<uint8_t>(SizeOf(dtype));
+    op.port = port;
+    op.arity = static_cast<uint8_t>(operands.size());
+    std::ranges::copy(operands, op.in.begin());
+    if (op.arity > 0) op.element_ns = kByteNs * op.element_bytes;
+    return static_cast<int>(ops_.size()) - 1;
   }
 
   int AddSplat(const std::byte* element, DType dtype) {
-    const int bytes = SizeOf(dtype);
-    const int64_t columns =
-        std::min(kMaxTileColumns, RoundUp(group_.size, kernels::ColumnMultiple()));
-    const size_t offset = region_.splats.size();
-    region_.splats.resize(offset + RoundUp(columns * bytes, sizeof(double)));
-    for (int64_t i = 0; i < columns; ++i)
-      std::memcpy(&region_.splats[offset + i * bytes], element, bytes);
-    return AddOp(Op::kSplat, dtype, static_cast<int>(offset));
+    const int index = AddOp(Op::kSplat, dtype, kNone);
+    ops_[index].element = element;
+    const auto* number = reinterpret_cast<const float*>(element);
+    if (dtype == kFloat32 && !std::isnan(*number)) ops_[index].number = *number;
+    return index;
+  }
+
+  void Finish(DraftOp& op) {
+    if (op.kind == Op::kSplat) {
+      const int bytes = op.element_bytes;
+      const int64_t columns =
+          std::min(kMaxTileColumns, RoundUp(group_.size, kernels::ColumnMultiple()));
+      op.port = static_cast<int>(region_.splats.size());
+      region_.splats.resize(op.port + RoundUp(columns * bytes, sizeof(double)));
+      kernels::FindCopyLoop(bytes)(&region_.splats[op.port], {0, 1}, op.element, {0, 0}, 1,
+                                   columns);
+    }
+    if (op.arity > 0) region_.cost_ns += op.element_ns * static_cast<double>(group_.size) + kOpNs;
+    region_.ops.push_back(op);
   }
 
   int Operand(Id id) {
@@ -113,13 +152,10 @@ class RegionBuilder {
 
   int AddCompute(kernels::ElementLoop loop, DType dtype, absl::Span<const int> operands,
                  int origin) {
-    const int index = AddOp(Op::kCompute, dtype, kNone);
-    Op& op = region_.ops[index];
-    op.loop = loop;
-    op.origin = origin;
-    op.a = operands[0];
-    op.b = operands[operands.size() > 1 ? 1 : 0];
-    op.c = operands.back();
+    const int index = AddOp(Op::kCompute, dtype, kNone, operands);
+    ops_[index].loop = loop;
+    ops_[index].origin = origin;
+    ops_[index].any_width = false;
     return index;
   }
 
@@ -130,14 +166,13 @@ class RegionBuilder {
   void AddReduction(const Member& member, int operand, const TensorType& type) {
     const Program::Line& line = program_.lines[member.line];
     // A register that shows a scalar holds one row only, and a reduction reads them all.
-    const Op& source = region_.ops[operand];
+    const Op& source = ops_[operand];
     if (source.kind == Op::kSplat ||
         (source.kind == Op::kLoad && std::ranges::count(strides_[source.port], 0) >= 2)) {
       operand = AddCopy(operand, type.dtype, line.origin);
     }
     const int port = AddPort(WriteAccess(program_, member), true);
-    Op& op = region_.ops[AddOp(Op::kReduce, type.dtype, port)];
-    op.a = op.b = op.c = operand;
+    Op& op = ops_[AddOp(Op::kReduce, type.dtype, port, {operand})];
     op.out = static_cast<int>(region_.reductions.size());
     region_.reductions.push_back(
         {kernels::FindReduceLoops(line.instruction.reduce_op(), type.dtype), port, type.size()});
@@ -150,7 +185,6 @@ class RegionBuilder {
     const DType from = program_.values[OperandsOf(program_, member).back()].type.dtype;
     absl::InlinedVector<int, 3> operands;
     for (const Id operand : OperandsOf(program_, member)) operands.push_back(Operand(operand));
-    region_.cost_ns += ElementCost(instruction, from) * static_cast<double>(group_.size) + 4;
     if (instruction.form == Form::kReduce) return AddReduction(member, operands[0], type);
 
     int index = operands[0];
@@ -161,20 +195,26 @@ class RegionBuilder {
               : kernels::FindElementLoop(instruction.element_op(), from);
       FLATGRAD_CHECK(loop != nullptr);
       index = AddCompute(loop, type.dtype, operands, line.origin);
+      DraftOp& op = ops_[index];
+      op.element_ns = ElementCost(instruction, from);
+      if (instruction.form == Form::kElement) {
+        op.any_width = kernels::TakesAnyWidth(instruction.element_op(), from);
+        if (from == kFloat32) op.on_floats = instruction.element_op();
+      }
       defined_[line.first_result] = index;
       if (!stored_[line.first_result]) return;
-    } else if (region_.ops[index].kind != Op::kCompute || region_.ops[index].port != kNone) {
+    } else if (ops_[index].kind != Op::kCompute || ops_[index].port != kNone) {
       index = AddCopy(index, type.dtype, line.origin);
     }
-    region_.ops[index].port = AddPort(WriteAccess(program_, member), true);
+    ops_[index].port = AddPort(WriteAccess(program_, member), true);
   }
 
   std::vector<int> LastUses() const {
-    std::vector<int> last_use(region_.ops.size());
-    for (int index = 0; index < std::ssize(region_.ops); ++index) {
-      const Op& op = region_.ops[index];
+    std::vector<int> last_use(ops_.size());
+    for (int index = 0; index < std::ssize(ops_); ++index) {
+      const Op& op = ops_[index];
       last_use[index] = index;
-      if (op.a != kNone) last_use[op.a] = last_use[op.b] = last_use[op.c] = index;
+      for (const int operand : op.operands()) last_use[operand] = index;
     }
     return last_use;
   }
@@ -184,17 +224,16 @@ class RegionBuilder {
     absl::flat_hash_map<Id, int> ports_of;
     for (const BuiltRegion::Binding& binding : built_.bindings) ++ports_of[binding.root];
     std::vector<Id> spent[sizeof(double) + 1];  // By the size of their elements.
-    for (int index = 0; index < std::ssize(region_.ops); ++index) {
-      const Op& op = region_.ops[index];
-      if (op.a == kNone) continue;
-      for (const int operand : {op.a, op.b, op.c}) {
-        const Op& load = region_.ops[operand];
+    for (int index = 0; index < std::ssize(ops_); ++index) {
+      const Op& op = ops_[index];
+      for (const int operand : op.operands()) {
+        const Op& load = ops_[operand];
         if (load.kind != Op::kLoad || last_use[operand] != index || !in_order_[load.port]) continue;
         const Id root = built_.bindings[load.port].root;
         const bool fixed = program_.values[root].constant || program_.FormOf(root) == Form::kInput;
         if (!fixed && ports_of[root]++ == 1) spent[load.element_bytes].push_back(root);
       }
-      if (op.kind != Op::kCompute || op.port == kNone || !in_order_[op.port]) continue;
+      if (!op.computes() || op.port == kNone || !in_order_[op.port]) continue;
       // The operand that was computed last is the likeliest to have no other reader.
       std::vector<Id>& candidates = spent[op.element_bytes];
       const size_t recent = std::min<size_t>(candidates.size(), 4);
@@ -206,34 +245,42 @@ class RegionBuilder {
     }
   }
 
+  bool ShowsOneRow(const Op& op) const {
+    if (op.kind != Op::kLoad) return op.kind == Op::kSplat;
+    const Ints& strides = strides_[op.port];
+    return strides.end()[-2] == 0 && region_.sizes.end()[-2] > 1;
+  }
+
+  // Values of one row have registers of their own, so that the others touch few.
   void AssignRegisters(const std::vector<int>& last_use) {
-    std::vector<int> free;
-    for (int index = 0; index < std::ssize(region_.ops); ++index) {
-      Op& op = region_.ops[index];
-      // A loop may overwrite operands of its own width only.
-      absl::InlinedVector<int, 4> free_after;
-      if (op.a != kNone) {
-        const int operands[] = {op.a, op.b, op.c};
-        for (int i = 0; i < 3; ++i) {
-          if (last_use[operands[i]] != index || std::count(operands, operands + i, operands[i]) > 0)
-            continue;
-          const Op& source = region_.ops[operands[i]];
-          // Nor one that shows a single row, which later rows still read.
-          const bool whole =
-              source.kind == Op::kCompute && source.element_bytes == op.element_bytes;
-          whole ? free.push_back(source.out) : free_after.push_back(source.out);
+    std::vector<int> free[2];
+    for (int index = 0; index < std::ssize(ops_); ++index) {
+      Op& op = ops_[index];
+      absl::InlinedVector<int, 4> spent;
+      for (const int operand : op.operands()) {
+        if (last_use[operand] == index) spent.push_back(operand);
+      }
+      SortDistinct(spent);
+      // A loop may overwrite only operands that were computed, and are of its own width.
+      const auto release = [&](bool before) {
+        for (const int operand : spent) {
+          const Op& source = ops_[operand];
+          if (before == (source.computes() && source.element_bytes == op.element_bytes))
+            free[ShowsOneRow(source)].push_back(source.out);
         }
-        op.a = region_.ops[op.a].out;
-        op.b = region_.ops[op.b].out;
-        op.c = region_.ops[op.c].out;
-      }
+      };
+      release(/*before=*/true);
+      for (int i = 0; i < std::ssize(op.in); ++i) op.in[i] = i < op.arity ? ops_[op.in[i]].out : 0;
       if (op.kind != Op::kReduce) {
-        if (free.empty()) free.push_back(region_.registers++);
-        op.out = free.back();
-        free.pop_back();
-        if (last_use[index] == index) free_after.push_back(op.out);
+        std::vector<int>& pool = free[ShowsOneRow(op)];
+        if (pool.empty()) {
+          pool.push_back(region_.registers++);
+          if (!ShowsOneRow(op)) ++region_.full_registers;
+        }
+        op.out = pool.back();
+        if (last_use[index] > index) pool.pop_back();
       }
-      free.insert(free.end(), free_after.begin(), free_after.end());
+      release(/*before=*/false);
     }
   }
 
@@ -242,6 +289,7 @@ class RegionBuilder {
   const std::vector<bool>& stored_;
   BuiltRegion built_;
   Region& region_;
+  std::vector<DraftOp> ops_;
   std::vector<Ints> strides_;   // For each port.
   std::vector<bool> in_order_;  // For each port: it walks all of its tensor, in order.
   absl::flat_hash_map<Id, int> defined_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
 
+#include "backends/cpu/kernels/pieces.h"
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "runtime/compile/backend.h"
@@ -20,8 +20,8 @@ constexpr int64_t kAccumulatorGrain = 16384;  // About 10 us of starting or fini
 constexpr int64_t kBandRows = 96;             // Of odd width: their ends follow while in cache.
 constexpr int64_t kLeadBytes = 512;           // The least that a prefetch runs ahead.
 
-// One tile. The loops have no tails, so a tile whose rows are not whole vectors is `packed`: its
-// elements follow one another in the registers, padded with copies of the last.
+// One tile. If its rows are not whole vectors, and are narrow or meet a loop that has no tail, it
+// is `packed`: its elements follow one another in the registers, padded with copies of the last.
 struct Cut {
   int64_t row;
   int64_t column;
@@ -31,8 +31,11 @@ struct Cut {
   bool packed;
   int64_t loop_rows;
   int64_t loop_columns;
+  int64_t register_columns;  // From one of the loops' rows to the next.
   int64_t padding;
 
+  // From one of the tile's own rows to the next, in a register.
+  int64_t pitch() const { return packed ? columns : register_columns; }
   int64_t RowStride(const Port& port) const {
     return folded ? columns * port.column_stride : port.row_stride;
   }
@@ -68,16 +71,21 @@ class RegionRunner::Pass {
   }
 
   void RunBlock(const Block& block) const {
+    if (region_.ops[0].kind == Op::kCopy) return Copy(block);
+    if (region_.unbuffered && !Packs(block.columns)) {
+      return RunTile(block.row, block.column, block.rows, block.columns, /*folded=*/false);
+    }
     const int64_t row_end = block.row + block.rows;
-    if (block.columns > kMaxTileColumns && !region_.transposes &&
+    if (block.columns > std::min(kMaxTileColumns, region_.tile_elements) && !region_.transposes &&
         (block.rows == 1 || (block.columns >= region_.tile_elements && !region_.folds_rows))) {
       for (int64_t row = block.row; row < row_end; ++row) {
         RunLongRow(row, block.column, block.column + block.columns);
       }
       return;
     }
+    if (!Packs(block.columns) || block.columns < kFoldColumns || block.rows == 1)
+      return RunStrip(block);
     const int64_t rest = block.columns & (region_.column_multiple - 1);
-    if (rest == 0 || block.columns < kFoldColumns || block.rows == 1) return RunStrip(block);
     // Whole vectors run in place. What is left of the rows is packed, many rows at a time.
     for (int64_t row = block.row; row < row_end; row += kBandRows) {
       const int64_t rows = std::min(kBandRows, row_end - row);
@@ -87,9 +95,29 @@ class RegionRunner::Pass {
   }
 
  private:
+  bool Packs(int64_t columns) const {
+    return (columns & (region_.column_multiple - 1)) != 0 && columns < region_.unpacked_columns;
+  }
+
+  // What a row takes of a register.
+  int64_t Pitch(int64_t columns) const {
+    const int64_t lanes = region_.column_multiple;
+    return Packs(columns) ? columns : (columns + lanes - 1) & -lanes;
+  }
+
+  void Copy(const Block& block) const {
+    const Cut cut = {block.row, block.column};
+    const Port& from = region_.ports[0];
+    const Port& to = region_.ports[1];
+    to.copy(ports_[1] + Offset(1, cut) * to.element_bytes, {to.row_stride, to.column_stride},
+            ports_[0] + Offset(0, cut) * to.element_bytes, {from.row_stride, from.column_stride},
+            block.rows, block.columns);
+  }
+
   void RunStrip(const Block& block) const {
     const int64_t lanes = region_.column_multiple;
-    if (block.columns <= kFoldColumns && block.rows * block.columns <= region_.tile_elements) {
+    if (block.columns <= kFoldColumns &&
+        block.rows * Pitch(block.columns) <= region_.tile_elements) {
       return RunTile(block.row, block.column, block.rows, block.columns, /*folded=*/false);
     }
     const int64_t least_rows = region_.transposes ? 16 : region_.folds_rows ? 4 : 1;
@@ -97,10 +125,10 @@ class RegionRunner::Pass {
     const int64_t width = std::min(
         block.columns,
         RoundUp(DivideRoundingUp(block.columns, DivideRoundingUp(block.columns, widest)), lanes));
-    int64_t height = region_.tile_elements / width;
+    int64_t height = region_.tile_elements / Pitch(width);
     // A packed tile of whole vectors needs no padding, and so no copy of a dense port.
     const int64_t whole_rows = lanes / std::min(lanes, width & -width);
-    if (height > whole_rows) height &= -whole_rows;
+    if (Packs(width) && height > whole_rows) height &= -whole_rows;
     for (int64_t row = 0; row < block.rows; row += height) {
       for (int64_t column = 0; column < block.columns; column += width) {
         RunTile(block.row + row, block.column + column, std::min(height, block.rows - row),
@@ -110,17 +138,18 @@ class RegionRunner::Pass {
   }
 
   void RunLongRow(int64_t row, int64_t column, int64_t end) const {
-    while (end - column >= kFoldColumns) {
-      const int64_t rows = std::min(region_.tile_elements, end - column) / kFoldColumns;
-      RunTile(row, column, rows, kFoldColumns, /*folded=*/true);
-      column += rows * kFoldColumns;
+    const int64_t width = region_.fold_columns;
+    while (end - column >= width) {
+      const int64_t rows = std::min(region_.tile_elements, end - column) / width;
+      RunTile(row, column, rows, width, /*folded=*/true);
+      column += rows * width;
     }
     if (column < end) RunTile(row, column, 1, end - column, /*folded=*/false);
   }
 
   void RunTile(int64_t row, int64_t column, int64_t rows, int64_t columns, bool folded) const {
     const int64_t lanes = region_.column_multiple;
-    Cut cut{row, column, rows, columns, folded, (columns & (lanes - 1)) != 0, rows, columns, 0};
+    Cut cut{row, column, rows, columns, folded, Packs(columns), rows, columns, Pitch(columns)};
     if (cut.packed) {
       const int64_t count = rows * columns;
       const int64_t padded = (count + lanes - 1) & -lanes;
@@ -128,12 +157,13 @@ class RegionRunner::Pass {
           count <= kMaxTileColumns ? padded : std::min(kFoldColumns, padded & -padded);
       cut.loop_rows =
           count <= kMaxTileColumns ? 1 : padded >> std::countr_zero<uint64_t>(cut.loop_columns);
+      cut.register_columns = cut.loop_columns;
       cut.padding = padded - count;
     }
     for (const Op& op : region_.ops) {
-      if (op.kind == Op::kCompute && op.port < 0) [[likely]] {
+      if (op.computes() && op.port < 0) [[likely]] {
         Apply(op, InRegister(op, cut), cut);
-      } else if (op.kind == Op::kCompute) {
+      } else if (op.computes()) {
         ComputeAndStore(op, cut);
       } else if (op.kind == Op::kLoad) {
         Load(op, cut);
@@ -163,7 +193,7 @@ class RegionRunner::Pass {
   }
 
   Tile InRegister(const Op& op, const Cut& cut) const {
-    return {registers_ + op.out * region_.register_bytes, cut.loop_columns * op.element_bytes};
+    return {registers_ + op.out * region_.register_bytes, cut.register_columns * op.element_bytes};
   }
 
   void Load(const Op& op, const Cut& cut) const {
@@ -178,7 +208,7 @@ class RegionRunner::Pass {
       tile.row_bytes = 0;
       return;
     }
-    port.copy(tile.data, {cut.columns, 1}, Memory(op, cut),
+    port.copy(tile.data, {cut.pitch(), 1}, Memory(op, cut),
               {cut.RowStride(port), port.column_stride}, cut.rows, cut.columns);
     if (cut.padding > 0) {
       std::byte* end = tile.data + cut.rows * cut.columns * op.element_bytes;
@@ -186,25 +216,43 @@ class RegionRunner::Pass {
     }
   }
 
-  // The next tile lies to the right, or below if this one spans the rows.
+  // The next tile lies to the right, or at the start of the rows below if this one ends them.
   void Prefetch(const Op& op, const Cut& cut) const {
     const int64_t step = cut.RowStride(region_.ports[op.port]) * op.element_bytes;
     const int64_t bytes = cut.columns * op.element_bytes;
-    const bool below = cut.folded || cut.columns + region_.column_multiple > region_.sizes.back();
-    const std::byte* next =
-        Memory(op, cut) + (below ? cut.rows * step : std::max(bytes, kLeadBytes));
-    const int64_t end = cut.rows * (op.a + 1) / kPrefetchPieces;
-    for (int64_t row = cut.rows * op.a / kPrefetchPieces; row < end; ++row) {
-      for (int64_t at = 0; at < bytes; at += kAlignmentBytes)
-        __builtin_prefetch(next + row * step + at, 0, 2);
+    int64_t ahead = std::max(bytes, kLeadBytes);
+    if (cut.folded) {
+      ahead = cut.rows * step;
+    } else if (cut.column + cut.columns + region_.column_multiple > region_.sizes.back()) {
+      ahead = cut.rows * step - cut.column * op.element_bytes;
+    }
+    const std::byte* next = Memory(op, cut) + ahead;
+    // A few long rows are cut across, and many short ones apart.
+    const bool across = cut.rows < kPrefetchPieces;
+    const auto piece = [&](int64_t size, bool cuts) {
+      return cuts ? kernels::Cut{size, 1, kPrefetchPieces}.Part(op.out)
+                  : kernels::Interval{0, size};
+    };
+    const kernels::Interval rows = piece(cut.rows, !across);
+    const kernels::Interval lines = piece(DivideRoundingUp(bytes, kAlignmentBytes), across);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t line = lines.begin; line < lines.end; ++line)
+        __builtin_prefetch(next + row * step + line * kAlignmentBytes, 0, 2);
     }
   }
 
   [[gnu::always_inline]] void Apply(const Op& op, const Tile out, const Cut& cut) const {
-    try {
-      op.loop(out, tiles_[op.a], tiles_[op.b], tiles_[op.c], cut.loop_rows, cut.loop_columns);
-    } catch (const Refusal& refusal) {
-      throw runtime::LineRefusal{op.origin, refusal.status};
+    const auto [a, b, c, d] = op.in;
+    if (op.kind == Op::kCompound) {
+      const Tile tiles[] = {tiles_[a], tiles_[b], tiles_[c], tiles_[d]};
+      op.compound(out, tiles, region_.numbers.data() + op.first_number, cut.loop_rows,
+                  cut.loop_columns);
+    } else {
+      try {
+        op.loop(out, tiles_[a], tiles_[b], tiles_[c], cut.loop_rows, cut.loop_columns);
+      } catch (const Refusal& refusal) {
+        throw runtime::LineRefusal{op.origin, refusal.status};
+      }
     }
     tiles_[op.out] = out;
   }
@@ -214,7 +262,7 @@ class RegionRunner::Pass {
     if (cut.Direct(port)) return Apply(op, InMemory(op, cut), cut);
     Apply(op, InRegister(op, cut), cut);
     port.copy(Memory(op, cut), {cut.RowStride(port), port.column_stride}, tiles_[op.out].data,
-              {cut.columns, 1}, cut.rows, cut.columns);
+              {cut.pitch(), 1}, cut.rows, cut.columns);
   }
 
   void Reduce(const Op& op, const Cut& cut) const {
@@ -223,7 +271,7 @@ class RegionRunner::Pass {
     const int64_t row_stride = cut.RowStride(port);
     std::byte* sums = scratch_ + reduction.offset_bytes +
                       (part_ * reduction.part_step + Offset(op.port, cut)) * kAccumulatorBytes;
-    Tile tile = tiles_[op.a];
+    Tile tile = tiles_[op.in[0]];
     if (cut.packed) tile.row_bytes = cut.columns * op.element_bytes;
     if (port.column_stride == 0) {
       reduction.loops.fold_rows(sums, row_stride, tile, cut.rows, cut.columns);
@@ -298,11 +346,16 @@ void RegionRunner::RunPart(int64_t part, std::byte* thread_scratch) const {
   int64_t begin[kMaxAxes];
   int64_t end[kMaxAxes];
   const size_t rank = region_.sizes.size();
-  for (size_t axis = 0; axis < rank; ++axis) {
-    const bool split = std::cmp_equal(axis, region_.split_axis);
-    begin[axis] = split ? part * region_.part_size : 0;
-    end[axis] = split ? std::min(region_.sizes[axis], begin[axis] + region_.part_size)
-                      : region_.sizes[axis];
+  for (int64_t axis = std::ssize(region_.sizes), rest = part; axis-- > 0;) {
+    const int64_t size = region_.sizes[axis];
+    const int64_t length = region_.part_sizes[axis];
+    begin[axis] = 0;
+    if (length < size) {
+      const int64_t pieces = DivideRoundingUp(size, length);
+      begin[axis] = rest % pieces * length;
+      rest /= pieces;
+    }
+    end[axis] = std::min(size, begin[axis] + length);
   }
   const size_t outer = rank - 2;
   const Block block{begin[outer], end[outer] - begin[outer], begin[outer + 1],

@@ -9,10 +9,15 @@
 namespace flatgrad::cpu {
 namespace {
 
-constexpr int64_t kRegisterFileBytes = 24 << 10;  // Most of the smallest L1 cache that we meet.
-constexpr int64_t kMaxTileElements = 1024;
-constexpr double kPartNs = 3000;  // Well above the 100 ns that it takes to start a part.
-constexpr int64_t kMaxParts = 128;
+constexpr int64_t kRegisterFileBytes = 32 << 10;  // The smallest L1 cache that we meet.
+constexpr int64_t kMinTileElements = 256;
+constexpr int64_t kMaxTileBytes = 8 << 10;
+constexpr double kPartNs = 1200;  // Well above the 40 ns that it takes to start a part.
+constexpr int64_t kMaxParts = 256;
+// More parts than this are not worth sums of their own, or short rows.
+constexpr int64_t kEnoughParts = 8;
+constexpr int64_t kLongColumns = 1024;
+constexpr int64_t kTermsPerAccumulator = 32;
 constexpr double kCacheBytesPerNs = 30;
 constexpr int64_t kStreamingBytes = 256 << 10;  // From here on, tensors are seldom all in L2.
 
@@ -22,7 +27,7 @@ void ChooseRowAxis(Region& region, std::vector<Ints>& strides) {
   Ints& sizes = region.sizes;
   const size_t rows = sizes.size() - 2;
   size_t best = rows;
-  if (sizes[rows] * sizes.back() < kMaxTileColumns) {
+  if (sizes[rows] * sizes.back() < kMinTileElements) {
     best = std::max_element(sizes.begin(), sizes.end() - 1) - sizes.begin();
   }
   for (const Ints& port : strides) {
@@ -35,37 +40,53 @@ void ChooseRowAxis(Region& region, std::vector<Ints>& strides) {
   for (Ints& port : strides) std::swap(port[best], port[rows]);
 }
 
-// Splits the outermost axis that gives enough parts. A reduction over that axis needs accumulators
-// for each part, which must stay few beside the elements that they sum.
+// Cuts the axes from the outermost in, so that a thread's share is one piece of memory. A reduction
+// over an axis that is cut needs accumulators for each part, which must stay few beside the
+// elements that they sum.
 void ChooseParts(Region& region, const std::vector<Ints>& strides) {
   const int64_t total = ElementCount(region.sizes);
-  const auto wanted =
-      std::clamp<int64_t>(static_cast<int64_t>(region.cost_ns / kPartNs), 1, kMaxParts);
-  const int last = static_cast<int>(region.sizes.size()) - 1;
-  region.parts = 0;
-  for (int axis = 0; axis <= last && region.parts < std::min<int64_t>(wanted, 8); ++axis) {
-    int64_t parts = wanted;
+  auto wanted = std::clamp<int64_t>(static_cast<int64_t>(region.cost_ns / kPartNs), 1, kMaxParts);
+  const size_t last = region.sizes.size() - 1;
+  region.part_sizes = region.sizes;
+  for (size_t axis = 0; axis <= last && 2 * region.parts <= wanted; ++axis) {
+    const bool enough = region.parts >= kEnoughParts;
+    int64_t most = wanted;
     for (const Region::Reduction& reduction : region.reductions) {
-      if (strides[reduction.port][axis] != 0) continue;
-      parts = std::min(parts, std::max<int64_t>(1, total / (16 * reduction.count)));
+      if (strides[reduction.port][axis] == 0)
+        most = std::min(most, enough ? 0 : total / (kTermsPerAccumulator * reduction.count));
     }
+    const bool cramped = most < std::min(wanted, kEnoughParts);
+    if (most < 2 * region.parts || (cramped && axis < last && region.sizes[last] >= kLongColumns))
+      continue;
+    wanted = most;
     const int64_t tile_rows =
-        region.transposes ? 16 : std::max<int64_t>(1, region.tile_elements / region.sizes.back());
-    const int64_t multiple = axis == last ? kFoldColumns : axis == last - 1 ? tile_rows : 1;
+        region.transposes ? 16 : std::max<int64_t>(1, region.tile_elements / region.sizes[last]);
+    const int64_t least_columns = enough ? kLongColumns : kFoldColumns;
+    const int64_t multiple = axis == last ? least_columns : axis == last - 1 ? tile_rows : 1;
     // An even count, so that two threads get equal shares.
-    const int64_t size =
-        RoundUp(DivideRoundingUp(region.sizes[axis], parts > 2 ? parts & ~1 : parts), multiple);
-    parts = DivideRoundingUp(region.sizes[axis], size);
-    if (parts <= region.parts) continue;
-    region.split_axis = axis;
-    region.part_size = size;
-    region.parts = parts;
+    const int64_t pieces = (wanted / region.parts) & ~int64_t{1};
+    region.part_sizes[axis] = RoundUp(DivideRoundingUp(region.sizes[axis], pieces), multiple);
+    region.parts *= DivideRoundingUp(region.sizes[axis], region.part_sizes[axis]);
   }
+}
+
+bool IsCutAcross(const Region& region, const Ints& strides) {
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (strides[axis] == 0 && region.part_sizes[axis] < region.sizes[axis]) return true;
+  }
+  return false;
+}
+
+bool IsUnbuffered(const Region& region) {
+  const auto loads = [](const Region::Op& op) { return op.kind == Region::Op::kLoad; };
+  const auto dense = [](const Region::Port& port) { return port.column_stride == 1; };
+  return region.ops.back().computes() && std::ranges::all_of(region.ports, dense) &&
+         std::all_of(region.ops.begin(), region.ops.end() - 1, loads);
 }
 
 void FindStreams(Region& region) {
   for (const Region::Op& op : region.ops) {
-    if ((op.kind != Region::Op::kLoad && op.kind != Region::Op::kCompute) || op.port < 0) continue;
+    if ((op.kind != Region::Op::kLoad && !op.computes()) || op.port < 0) continue;
     const Region::Port& port = region.ports[op.port];
     if (port.column_stride == 1 && (port.row_stride != 0 || region.sizes.end()[-2] == 1)) {
       region.streams.push_back(op.port);
@@ -81,7 +102,7 @@ void AddPrefetches(Region& region) {
     const auto bytes = static_cast<uint8_t>(region.ports[port].element_bytes);
     for (int piece = 0; piece < kPrefetchPieces; ++piece) {
       prefetches.push_back(
-          {.kind = Region::Op::kPrefetch, .element_bytes = bytes, .a = piece, .port = port});
+          {.kind = Region::Op::kPrefetch, .element_bytes = bytes, .out = piece, .port = port});
     }
   }
   std::vector<Region::Op> ops;
@@ -100,12 +121,18 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
   const int64_t total = ElementCount(region.sizes);
   int64_t widest = 1;
   for (const Region::Op& op : region.ops) widest = std::max<int64_t>(widest, op.element_bytes);
-  const auto fitting = static_cast<uint64_t>(kRegisterFileBytes / (widest * region.registers));
-  region.tile_elements =
-      std::clamp(static_cast<int64_t>(std::bit_floor(fitting)), kMaxTileColumns, kMaxTileElements);
+  const auto fitting =
+      static_cast<uint64_t>(kRegisterFileBytes / (widest * std::max(region.full_registers, 1)));
+  region.tile_elements = std::clamp(static_cast<int64_t>(std::bit_floor(fitting)), kMinTileElements,
+                                    kMaxTileBytes / widest);
+  region.fold_columns = std::max(kFoldColumns, kFoldColumns * 4 / widest);
   region.column_multiple = kernels::ColumnMultiple();
+  // Narrower rows would waste most of a vector.
+  const bool any_width = std::ranges::all_of(region.ops, &Region::Op::any_width);
+  region.unpacked_columns = any_width ? region.column_multiple / 2 : INT64_MAX;
+  // In a register each row is whole vectors, which may double it.
   region.register_bytes =
-      RoundUp(std::min(region.tile_elements, total), total > 16 ? kFoldColumns : 16) * widest;
+      RoundUp(std::min(region.tile_elements, 2 * total), total > 16 ? kFoldColumns : 16) * widest;
   region.register_bytes = RoundUp(region.register_bytes, kAlignmentBytes);
   region.thread_scratch_bytes = RoundUp(
       region.registers * (region.register_bytes + static_cast<int64_t>(sizeof(kernels::Tile))) +
@@ -129,7 +156,7 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
     region.parts = epilogue_parts;
   }
   for (Region::Reduction& reduction : region.reductions) {
-    const bool shared = epilogue_parts > 0 || strides[reduction.port][region.split_axis] == 0;
+    const bool shared = epilogue_parts > 0 || IsCutAcross(region, strides[reduction.port]);
     const int64_t padded = RoundUp(reduction.count, kAlignmentBytes / kAccumulatorBytes);
     reduction.part_step = shared && region.parts > 1 ? padded : 0;
     reduction.offset_bytes = region.scratch_bytes;
@@ -147,7 +174,8 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
     return region.ports[each.port].row_stride == 0 && region.ports[each.port].column_stride != 0;
   });
   if (bytes >= kStreamingBytes && !region.transposes) FindStreams(region);
-  if (epilogue_parts == 0 && !region.streams.empty())
+  region.unbuffered = IsUnbuffered(region);
+  if (epilogue_parts == 0 && !region.unbuffered && !region.streams.empty())
     AddPrefetches(region);  // Else its kernel may.
 }
 

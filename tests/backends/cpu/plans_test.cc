@@ -97,9 +97,7 @@ TEST_F(Compiler, MergesEqualNodesAndFoldsConstants) {
   const Plan plan = Compile(
       {Apply("mergeadd", {Apply("exp", {"x"}), Apply("exp", {"x"}), Apply("softmax", {"c"})})});
   ASSERT_EQ(plan.steps.size(), 1);
-  EXPECT_EQ(std::ranges::count(plan.steps[0].region.ops, cpu::Region::Op::kCompute,
-                               &cpu::Region::Op::kind),
-            3);
+  EXPECT_EQ(plan.steps[0].region.origins.size(), 3);
 }
 
 TEST_F(Compiler, ReusesMemoryAlongAChain) {

@@ -492,6 +492,24 @@ TEST(ElementLoops, AResultDoesNotDependOnTheWidthOfTheTile) {
   });
 }
 
+TEST(ElementLoops, ThoseThatTakeAnyWidthGiveTheSameBitsInATail) {
+  ForEachTarget([&] {
+    for (int code = 0; code < kElementOpCount; ++code) {
+      const auto op = static_cast<ElementOp>(code);
+      const ElementLoop loop = FindElementLoop(op, kFloat32);
+      if (loop == nullptr || !TakesAnyWidth(op, kFloat32)) continue;
+      std::vector<Array> in(ArityOf(op), {kFloat32, {}});
+      AddRandomFloats(in, 150);
+      const Array whole = RunOp(op, in);
+      for (const int64_t columns : {1, 7, 75}) {
+        const Array out = RunLoop(loop, kFloat32, in, columns);
+        for (int64_t i = 0; i < out.size(); ++i)
+          ASSERT_TRUE(SameNumber(out.Get<double>(i), whole.Get<double>(i))) << code;
+      }
+    }
+  });
+}
+
 TEST(ElementLoops, RunInPlaceAndRepeatARow) {
   ForEachTarget([] {
     std::vector<int32_t> x(160, 7);

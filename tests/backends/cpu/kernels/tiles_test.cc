@@ -103,6 +103,16 @@ TEST(ReduceLoops, ALongFloat32SumStaysAccurate) {
   });
 }
 
+TEST(ReduceLoops, AProductOfHugeAndTinyTermsInTurnDoesNotOverflow) {
+  std::vector<float> terms(256, 0x1p100F);
+  for (size_t i = 1; i < terms.size(); i += 2) terms[i] = 0x1p-100F;
+  ForEachTarget([&] {
+    std::vector<double> product = {3};
+    FindReduceLoops(kProduct, kFloat32).fold_rows(BytesOf(product), 0, {BytesOf(terms), 0}, 1, 256);
+    EXPECT_EQ(product[0], 3);
+  });
+}
+
 // The buffer of a layout, with a margin on each side.
 struct Buffer {
   Buffer(Steps steps, int64_t rows, int64_t columns, int64_t size) {
@@ -135,14 +145,16 @@ void ExpectCopy(int size, Steps to_steps, Steps from_steps, int64_t rows, int64_
 }
 
 TEST(CopyLoops, CopyBetweenAnyLayoutsAndTouchNothingElse) {
-  const std::pair<int64_t, int64_t> sizes[] = {{1, 1}, {1, 9},   {9, 1},   {5, 2},   {7, 3},
-                                               {4, 5}, {16, 16}, {19, 35}, {67, 17}, {2, 300}};
+  const std::pair<int64_t, int64_t> sizes[] = {{1, 1},  {1, 9},   {9, 1},   {5, 2},   {7, 3},
+                                               {4, 5},  {16, 16}, {19, 35}, {67, 17}, {2, 300},
+                                               {3, 37}, {37, 2},  {37, 3},  {16, 4}};
   ForEachTarget([&] {
     for (const int size : {1, 2, 4, 8}) {
       for (const auto& [rows, columns] : sizes) {
         const std::vector<Steps> targets = {
             {columns, 1}, {columns + 3, 1}, {1, rows + 1}, {-columns, 1}, {2 * columns, -2}};
-        std::vector<Steps> sources = {{0, 1}, {1, 0}, {0, 0}, {1, -rows}};
+        std::vector<Steps> sources = {{0, 1},    {1, 0},        {0, 0},          {1, -rows},
+                                      {1, rows}, {columns, -1}, {2 * columns, 2}};
         sources.insert(sources.end(), targets.begin(), targets.end());
         for (const Steps to : targets) {
           for (const Steps from : sources) ExpectCopy(size, to, from, rows, columns);
