@@ -31,6 +31,7 @@ class Mode:
     setups: list[str]  # The ordinary ways to run the peers, such as "eager+channels_last".
     tolerance: float  # Of `worst_error`, with this floor.
     floor: float = 0
+    flags: str = ""  # For flatgrad.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def compare(bench: Bench, name: str, case: Case, mode: str, avx2: bool = False) 
             try:
                 if path := builds.get(engine):
                     build = replace(bench, flatgrad=path)
-                    result = time_flatgrad(build, mode, wanted.floor, "--no-avx512" * avx2)
+                    flags = wanted.flags + " --no-avx512" * avx2
+                    result = time_flatgrad(build, mode, wanted.floor, flags)
                 else:
                     result = time_peer(bench, case, mode, setup.split("+"))
                 if not result["error"] <= wanted.tolerance:

@@ -37,11 +37,16 @@ def pytorch(inputs: Arrays, wrt: list[str], setup: list[str], build: Callable[[]
     def call() -> Any:
         return torch.autograd.grad(model(*arguments), parameters) if wrt else [model(*arguments)]
 
+    def narrow() -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(*arguments)
+        return torch.autograd.grad(loss, parameters)
+
     def arrays(result: Any) -> Arrays:
         return {name: value.numpy() for name, value in zip(wrt or ["y"], result, strict=True)}
 
     UNTIL_EXIT.enter_context(torch.inference_mode(not wrt))  # So that no call pays for it.
-    return started, call, arrays
+    return started, narrow if "bfloat16" in setup else call, arrays
 
 
 def jax_jit(inputs: Arrays, wrt: list[str], setup: list[str], workload: tuple[str, Json]) -> Ready:
@@ -88,11 +93,12 @@ def ort(inputs: Arrays, *_: object) -> Ready:
     return started, lambda: session.run_with_iobinding(binding), arrays
 
 
-def openvino(inputs: Arrays, *_: object) -> Ready:
+def openvino(inputs: Arrays, _: list[str], setup: list[str], *__: object) -> Ready:
     from openvino import Core
 
     started = time.perf_counter()
-    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    precision = "bf16" if "bfloat16" in setup else "f32"
+    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
     request = Core().compile_model("model.onnx", "CPU", hints).create_infer_request()
     shared = {"share_inputs": True, "share_outputs": True}
     (first,) = np.load("forward.npz")

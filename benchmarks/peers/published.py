@@ -5,6 +5,7 @@ that of mean(output²) by every parameter, and PyTorch gives its reference.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.peers import engines
 from benchmarks.peers.compare import Case, Mode
 
 Build = Callable[[], nn.Module]
+FILE = "model.onnx"
 TEXT = "input_ids", "attention_mask"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -74,12 +76,38 @@ def mobilenet() -> nn.Module:
     return net
 
 
-def forward(model: Build | str, inputs: Callable[[], Arrays], tolerance: float = 1e-3) -> Case:
+def static_int8(inputs: Arrays) -> None:
+    from onnxruntime import quantization as q
+
+    batches = iter([inputs])
+    reader = type("Reader", (q.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
+    kinds = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
+    # Seven bits, since the peers' sums saturate on a CPU without VNNI.
+    q.quantize_static(FILE, FILE, reader(), per_channel=True, reduce_range=True, **kinds)
+
+
+def int4(_: Arrays) -> None:
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(onnx.load(FILE), block_size=32, is_symmetric=True)
+    quantiser.process()
+    onnx.save(quantiser.model.model, FILE)
+
+
+def forward(
+    model: Build | str,
+    inputs: Callable[[], Arrays],
+    tolerance: float = 1e-3,
+    quantise: Callable[[Arrays], None] | None = None,
+) -> Case:
     """`model` may be a file on Hugging Face."""
 
     def write() -> None:
         fed = inputs()
         export(None, fed, model) if isinstance(model, str) else export(model(), fed)
+        if quantise:
+            quantise(fed)
         _, call, arrays = engines.ort(fed)
         np.savez("forward.npz", **arrays(call()))
 
@@ -120,10 +148,22 @@ CASES = {
     "piper": forward(PIPER, phonemes),
     "smollm-prompt": forward(smollm, lambda: tokens(1, 128)),
     "smollm-token": forward(next_token, token_and_cache),
-    # A value that rounds to another level in one engine changes all that follows a little.
-    "minilm-int8": forward(MINILM.replace(".onnx", "_quantized.onnx"), sentences, tolerance=0.2),
     "minilm-gradient": gradient(minilm, lambda: tokens(8, 128)),
     "resnet50-gradient": gradient(resnet50, lambda: noise(4, 3, 224, 224), pictures=True),
     "mobilenet-gradient": gradient(mobilenet, lambda: noise(8, 3, 224, 224), pictures=True),
     "smollm-gradient": gradient(smollm, lambda: tokens(1, 128)),
 }
+# A value that rounds to another level in one engine changes all that follows a little.
+QUANTISED = {
+    "minilm-int8": forward(MINILM.replace(".onnx", "_quantized.onnx"), sentences, 0.2),
+    "resnet50-int8": forward(resnet50, lambda: noise(1, 3, 224, 224), 0.1, static_int8),
+    "smollm-token-int4": forward(next_token, token_and_cache, 0.05, int4),
+}
+
+
+def in_bfloat16(case: Case) -> Case:
+    """ONNX Runtime has no such arithmetic, and so runs as it is."""
+    ((name, mode),) = case.modes.items()
+    setups = [setup if setup == "ort" else f"{setup}+bfloat16" for setup in mode.setups]
+    narrow = Mode(setups, 0.4 if name == "gradient" else 0.05, mode.floor, "--precision bfloat16")
+    return replace(case, modes={name: narrow})

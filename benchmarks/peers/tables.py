@@ -10,7 +10,7 @@ from benchmarks.common.harness import Bench, Json, Table
 from benchmarks.common.models import MODEL
 from benchmarks.peers.compare import Case, compare, gradient_flags
 from benchmarks.peers.engines import ENGINES
-from benchmarks.peers.published import CASES
+from benchmarks.peers.published import CASES, QUANTISED, in_bfloat16
 from benchmarks.peers.workloads import SIZES, workload
 
 MODES = "forward", "gradient"
@@ -64,6 +64,23 @@ def workloads(bench: Bench) -> Table:
 
 def published(bench: Bench) -> Table:
     return side_by_side(bench, CASES, ["ort", "openvino", "eager"])
+
+
+def quantised(bench: Bench) -> Table:
+    return side_by_side(bench, QUANTISED, ["ort", "openvino"])
+
+
+def bfloat16(bench: Bench) -> Table:
+    cases = {name: in_bfloat16(case) for name, case in CASES.items()}
+    return side_by_side(bench, cases, ["ort", "openvino", "eager"])
+
+
+def parallelism(bench: Bench) -> Table:
+    yield ["model", "work ÷ critical path, for 64 threads"]
+    for name in bench.picked([name for name, case in CASES.items() if "forward" in case.modes]):
+        with bench.folder(name, CASES[name].write):
+            profile = bench.timing(MODEL, "--profile --threads 64")["profile"]
+        yield [name, f"{profile['parallelism']:.0f}"]
 
 
 def ratio_rows(bench: Bench, label: str, kinds: list[str], size: str, ratios: Ratios) -> Table:

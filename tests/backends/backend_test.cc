@@ -28,6 +28,8 @@ struct Use {
 constexpr Use kLargeUses[] = {
     {"matmul", "[70,90] [90,130]"},
     {"matmul", "[3,2,17,40] [2,33,40] transpose_b=true"},
+    {"matmul", "[3,90] bfloat16[90,130]"},
+    {"matmul", "[70,90] float16[130,90] transpose_b=true"},
     {"conv", "[2,19,11,12] [34,19,3,3] [34] pads=[1,1,1,1]"},
     {"conv", "[2,20,9,9] [20,1,3,3] group=20 strides=[2,2]"},
     {"conv_transpose", "[1,17,6,5] [17,9,3,2] strides=[2,1]"},

@@ -22,19 +22,26 @@ class Gemm {
   Needs needs() const;
   const GemmPlan& plan() const { return plan_; }
 
-  // Overwrites c, which overlaps neither operand. The epilogue sees it as [batches * m, n].
+  // Overwrites c, which overlaps neither operand. A coded b is passed as if it were floats. The
+  // epilogue sees it as [batches * m, n].
   void Run(const T* a, const T* b, T* c, std::byte* scratch, const Workers& workers,
            const Epilogue* epilogue = nullptr) const;
 
  private:
   const GemmBlocks<T>* blocks_;
   GemmPlan plan_;
+  const PairBlocks* pairs_;  // These two are null unless the plan needs them.
+  const CodedLoops* coded_;
 };
 
 // Lays out b [k, n] for GemmShape::b_packed, in FindGemmBlocks<T>().PackedElements(k, n) elements.
 // The layout suits any m, and holds only for this instruction set.
 template <typename T>
 void PackRight(const Matrix<T>& b, int64_t k, int64_t n, T* packed, const Workers& workers);
+
+// Its inverse, to a dense b.
+template <typename T>
+void UnpackRight(const T* packed, int64_t k, int64_t n, T* b);
 
 extern template class Gemm<float>;
 extern template class Gemm<double>;

@@ -168,14 +168,11 @@ template <typename T>
 void MultiplyPackingLeft(const Matrix<T>& a, const Panels<T>& b, T* c, int64_t c_row_step,
                          int64_t rows, int64_t columns, int64_t depth, bool accumulate, T* room) {
   constexpr int kRows = GemmGeometry::kLeftRows;
-  for (int64_t row = 0, count = 0; row < rows; row += count) {
-    // A tile of one or two rows would be slow, so the last two groups share what is left.
-    const int64_t left = rows - row;
-    count = left <= kRows ? left : left < kRows + kTileRows ? kRows / 2 : kRows;
+  ForLeftRows(rows, [&](int64_t row, int64_t count) {
     PackLeft(a.From(row, 0), count, depth, room);
     Multiply({room, {1, kRows}}, b, c + row * c_row_step, c_row_step, count, columns, depth,
              accumulate);
-  }
+  });
 }
 
 // kX x kY dot products, each with a vector of sums that runs along the depth.

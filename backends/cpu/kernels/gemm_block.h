@@ -61,7 +61,7 @@ class Errands {
   }
 
  private:
-  static constexpr int kMaxErrands = Epilogue::kMaxFootprints + 1;
+  static constexpr int kMaxErrands = Epilogue::kMaxFootprints + 2;
 
   struct Errand {
     Lines run;
@@ -116,6 +116,18 @@ struct GemmGeometry {
   static constexpr int kLeftRows = 48;  // Whole tiles and whole cache lines.
 };
 
+// Calls visit(row, count) for the groups of rows in which a left operand is packed. A tile of one
+// or two rows would be slow, so the last two groups share what is left.
+template <typename Visit>
+void ForLeftRows(int64_t rows, const Visit& visit) {
+  constexpr int64_t kRows = GemmGeometry::kLeftRows;
+  for (int64_t row = 0, count = 0; row < rows; row += count) {
+    const int64_t left = rows - row;
+    count = left <= kRows ? left : left < kRows + 6 ? kRows / 2 : kRows;
+    visit(row, count);
+  }
+}
+
 template <typename T>
 struct GemmBlocks : GemmGeometry {
   // Copies b [depth, columns] to `packed`, which holds PackedElements and is best 64-byte aligned.
@@ -144,6 +156,18 @@ struct GemmBlocks : GemmGeometry {
     const int64_t edge_columns = columns & (panel_columns - 1);
     return {packed, panel_columns, depth * panel_columns, packed + depth * (columns - edge_columns),
             (edge_columns + lanes - 1) & -int64_t{lanes}};
+  }
+  // `count` of those columns from `first`, a whole vector. Unless that starts a panel, they end
+  // within it.
+  Panels<T> Packed(const T* packed, int64_t depth, int64_t columns, int64_t first,
+                   int64_t count) const {
+    Panels<T> panels = Packed(packed, depth, columns);
+    const int64_t inside = first & (panel_columns - 1);
+    const int64_t last = first - inside + (count & -int64_t{panel_columns});
+    panels.data += (first - inside) * depth;
+    panels.edge = packed + last * depth + inside;
+    if (last + panel_columns <= columns) panels.edge_row_step = panel_columns;
+    return panels;
   }
 };
 

@@ -18,14 +18,20 @@ constexpr int64_t kMaxDotRows = 24;          // Past this, packing always wins.
 constexpr int64_t kEpilogueElements = 8192;  // In a block that an epilogue gets.
 constexpr double kMinPartWork = 400'000;  // Multiply-adds: about 10 us, against 1 us for a split.
 constexpr int64_t kPackedLeftColumns = 256;
-constexpr int64_t kMaxParts = 32;
-constexpr int64_t kMinPartDepth = 512;  // Summing the partial products then costs about 1%.
+// Up to this many rows, the speed of memory matters. Weights then come in small blocks, each
+// fetched during the one before, and are decoded into the L1 cache: half as fast again for 16 rows.
+constexpr int64_t kStreamingRows = 64;
+constexpr int64_t kL1Columns = 64;
+constexpr int64_t kL1Depth = 96;
+constexpr int64_t kMaxParts = 64;
+constexpr int64_t kMinRoundedSide = 16;  // Below it, rounding an operand costs what it saves.
+constexpr int64_t kMinPartDepth = 512;   // Summing the partial products then costs about 1%.
 
 void MergeBatchAxes(GemmShape& shape) {
   std::vector<GemmBatchAxis> merged;
   for (GemmBatchAxis axis : shape.batch) {
     if (axis.count == 1) continue;
-    if (shape.b_packed) axis.b_step = 0;
+    if (shape.b_is_laid_out()) axis.b_step = 0;
     if (!merged.empty() && merged.back().a_step == axis.count * axis.a_step &&
         merged.back().b_step == axis.count * axis.b_step) {
       axis.count *= merged.back().count;
@@ -50,7 +56,7 @@ bool Normalise(GemmShape& shape) {
   if (shape.n == 1) shape.b.column = 1;
   if (shape.k == 1) shape.a.column = shape.b.row = 1;
   // Vectors should run along the adjacent elements of the large operand.
-  if (shape.n != 1 || shape.m == 1 || shape.b_packed || shape.a.row != 1) return false;
+  if (shape.n != 1 || shape.m == 1 || shape.b_is_laid_out() || shape.a.row != 1) return false;
   if (shape.a.column == 1 && shape.k > 1) return false;
   shape = {1,
            shape.m,
@@ -69,6 +75,10 @@ bool IsSmall(int64_t count, int64_t step, const GemmGeometry& geometry) {
 // Compares cycles for each step of depth, on a core that does two vector multiply-adds in one.
 GemmMethod ChooseMethod(const GemmShape& shape, const GemmGeometry& geometry) {
   if (shape.b_packed) return GemmMethod::kPrepacked;
+  if (shape.b_coding) {
+    const bool few = shape.m <= CodedLoops::kMaxRows && !shape.b_transposed;
+    return few ? GemmMethod::kDecodeTiles : GemmMethod::kPack;
+  }
   const bool in_place =
       shape.b.column == 1 && (shape.m <= kFewRows || IsSmall(shape.k, shape.b.row, geometry));
   GemmMethod best = in_place ? GemmMethod::kInPlace : GemmMethod::kPack;
@@ -103,16 +113,18 @@ void CutIntoParts(GemmPlan& plan, const GemmGeometry& geometry) {
   for (const GemmBatchAxis& axis : shape.batch) batches *= axis.count;
   plan.batches = {batches};
   plan.rows = {shape.m, geometry.tile_rows};
-  plan.columns = {shape.n, std::max(geometry.panel_columns, 16)};
+  // Half of a wide panel still fills the FMA pipes.
+  const bool tiles = plan.method != GemmMethod::kDecodeTiles && plan.method != GemmMethod::kRowDots;
+  plan.columns = {shape.n, tiles ? std::max(geometry.panel_columns / 2, 16) : 16};
   plan.depths = {shape.k, shape.b_packed ? PackedBlockDepth(shape.k) : 16};
 
   // A thin product is bound by memory, and takes as long as one with 8 rows or columns.
   const auto padded = [](int64_t size) { return static_cast<double>(size) + 7; };
-  const double work = static_cast<double>(batches) * padded(shape.k) *
-                      std::max(padded(shape.m) * static_cast<double>(shape.n),
-                               padded(shape.n) * static_cast<double>(shape.m));
+  plan.work = static_cast<double>(batches) * padded(shape.k) *
+              std::max(padded(shape.m) * static_cast<double>(shape.n),
+                       padded(shape.n) * static_cast<double>(shape.m));
   int64_t parts =
-      PowerOfTwoWithin(static_cast<int64_t>(std::min<double>(work / kMinPartWork, kMaxParts)));
+      PowerOfTwoWithin(static_cast<int64_t>(std::min<double>(plan.work / kMinPartWork, kMaxParts)));
   if (parts == 1) return;
   const int64_t side = std::max(shape.m, shape.n);
   if (batches == 1 && side <= 256 && shape.k >= 4 * std::max(side, kMinPartDepth)) {
@@ -135,21 +147,25 @@ void CutIntoParts(GemmPlan& plan, const GemmGeometry& geometry) {
 
 void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
   const GemmShape& shape = plan.shape;
-  const int64_t unit = plan.columns.unit;
-  const int64_t part_columns =
-      DivideRoundingUp(DivideRoundingUp(shape.n, unit), plan.columns.parts) * unit;
   const int64_t part_depth = RoundUp(DivideRoundingUp(shape.k, plan.depths.parts), 16);
+  const int64_t per_element = shape.rounds ? 2 : 1;  // Steps of depth.
   int64_t max_columns = 2048;
   switch (plan.method) {
     case GemmMethod::kPack:
     case GemmMethod::kPrepacked:
-      plan.block_depth = PackedBlockDepth(shape.b_packed ? shape.k : part_depth);
+      plan.block_depth = shape.b_packed ? PackedBlockDepth(shape.k)
+                                        : EvenLength(part_depth, per_element * kMaxBlockDepth, 16);
       // A transposed a is packed again for each block of columns, so those are kept wide.
-      if (!shape.b_packed && shape.a.column != 1 && part_columns > kPackedLeftColumns / 2) {
-        const int64_t limit = geometry.block_elements / kPackedLeftColumns;
+      if (!shape.b_packed && shape.a.column != 1 && shape.n > kPackedLeftColumns / 2) {
+        const int64_t limit = per_element * geometry.block_elements / kPackedLeftColumns;
         plan.block_depth = std::min(plan.block_depth, EvenLength(part_depth, limit, 16));
       }
-      max_columns = std::min<int64_t>(geometry.block_elements / plan.block_depth, 512);
+      max_columns =
+          std::min<int64_t>(per_element * geometry.block_elements / plan.block_depth, 512);
+      if (shape.b_is_laid_out() && shape.m <= kStreamingRows) {
+        if (shape.b_coding) plan.block_depth = EvenLength(part_depth, per_element * kL1Depth, 16);
+        max_columns = kL1Columns;
+      }
       break;
     case GemmMethod::kInPlace: {
       const int64_t row_bytes =
@@ -161,21 +177,25 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
     }
     case GemmMethod::kRowDots:
     case GemmMethod::kColumnDots:
+    case GemmMethod::kDecodeTiles:
       plan.block_depth = EvenLength(part_depth, kDotBlockDepth, 16);
       break;
   }
-  plan.block_columns = EvenLength(part_columns, max_columns, unit);
-  const int64_t width = std::clamp<int64_t>(shape.n, 1, plan.block_columns);
-  plan.block_rows = GemmGeometry::kLeftRows *
-                    std::max<int64_t>(kEpilogueElements / GemmGeometry::kLeftRows / width, 1);
+  const int64_t unit = std::max(geometry.panel_columns, 16);
+  plan.block_columns = std::max(max_columns / unit, int64_t{1}) * unit;
 }
 
 void ReserveRoom(GemmPlan& plan, const GemmGeometry& geometry) {
   const GemmShape& shape = plan.shape;
-  const int64_t depth = std::min(plan.block_depth, shape.k);
+  const int64_t depth =
+      std::min(plan.block_depth, shape.b_coding ? RoundUp(shape.k, Coding::kRowUnit) : shape.k);
   switch (plan.method) {
     case GemmMethod::kPack:
-      plan.right_room = geometry.PackedElements(depth, std::min(plan.block_columns, shape.n));
+      plan.right_room = geometry.PackedElements(shape.rounds ? PairsIn(depth) : depth,
+                                                std::min(plan.block_columns, shape.n));
+      break;
+    case GemmMethod::kDecodeTiles:
+      plan.right_room = depth * shape.m;
       break;
     case GemmMethod::kPrepacked:
       break;
@@ -191,10 +211,11 @@ void ReserveRoom(GemmPlan& plan, const GemmGeometry& geometry) {
   }
   plan.right_room = RoundUp(plan.right_room, kAlignmentBytes / geometry.element_bytes);
   // Read in place, a transposed a takes a cache line for each step of depth.
-  plan.packs_left = plan.method != GemmMethod::kRowDots && shape.a.row == 1 &&
+  plan.packs_left = plan.method != GemmMethod::kRowDots && !shape.rounds && shape.a.row == 1 &&
                     shape.a.column != 1 && shape.m >= geometry.tile_rows &&
                     !IsSmall(depth, shape.a.column, geometry);
   if (plan.packs_left) plan.left_room = GemmGeometry::LeftElements(depth);
+  if (shape.rounds) plan.left_room = PairBlocks::LeftElements(GemmGeometry::kLeftRows, depth);
 }
 
 }  // namespace
@@ -205,6 +226,9 @@ GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry) {
   GemmPlan plan;
   plan.swapped = Normalise(shape);
   plan.method = ChooseMethod(shape, geometry);
+  shape.rounds &= !shape.b_packed && !shape.b_transposed && FindPairBlocks() != nullptr &&
+                  std::min({shape.m, shape.n, shape.k}) >= kMinRoundedSide;
+  if (shape.rounds) plan.method = GemmMethod::kPack;
   plan.shape = std::move(shape);
   CutIntoParts(plan, geometry);
   ChooseBlocks(plan, geometry);
@@ -212,11 +236,9 @@ GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry) {
   return plan;
 }
 
-bool PrepackingPays(const GemmShape& shape, const GemmGeometry& geometry) {
-  const GemmPlan plan = PlanGemm(shape, geometry);
-  if (plan.swapped || plan.shape.n < geometry.lanes) return false;
-  return plan.method == GemmMethod::kPack ||
-         (plan.method == GemmMethod::kRowDots && plan.shape.m > 3);
+int64_t BlockRows(int64_t columns) {
+  constexpr int64_t kRows = GemmGeometry::kLeftRows;
+  return kRows * std::max<int64_t>(kEpilogueElements / kRows / columns, 1);
 }
 
 }  // namespace flatgrad::kernels

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "backends/cpu/kernels/coded_matrix.h"
 #include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/kernels/pieces.h"
 
@@ -25,29 +27,40 @@ struct GemmShape {
   Steps b;
   std::vector<GemmBatchAxis> batch;  // Outermost first.
   bool b_packed = false;             // b is one matrix from PackRight, and its steps are ignored.
+
+  // The rest is for float alone.
+  std::optional<Coding> b_coding;  // b is one coded matrix, and its steps are ignored.
+  bool b_transposed = false;       // It is the transpose of that.
+  bool rounds = false;             // The operands may be rounded to bfloat16 (PairBlocks).
+
+  bool b_is_laid_out() const { return b_packed || b_coding; }
 };
 
 enum class GemmMethod : uint8_t {
-  kPack,        // Register tiles over blocks of b that each thread packs for itself.
-  kPrepacked,   // The same, over blocks from PackRight.
-  kInPlace,     // Register tiles over b where it lies: it is small, or meets few rows.
-  kRowDots,     // Dot products of a few rows with the columns of a transposed b.
-  kColumnDots,  // Dot products of a few columns with the rows of a.
+  kPack,         // Register tiles over blocks of b that each thread packs, or decodes, for itself.
+  kPrepacked,    // The same, over blocks from PackRight.
+  kInPlace,      // Register tiles over b where it lies: it is small, or meets few rows.
+  kRowDots,      // Dot products of a few rows with the columns of a transposed b.
+  kColumnDots,   // Dot products of a few columns with the rows of a.
+  kDecodeTiles,  // A few rows, with a coded b that is decoded in registers.
 };
 
 struct GemmPlan {
-  GemmShape shape;       // With batch axes merged into each other and into m where they can be.
+  // With batch axes merged into each other and into m where they can be, and `rounds` only if it
+  // does.
+  GemmShape shape;
   bool swapped = false;  // The result is one column, computed as the row b' x a'.
   GemmMethod method = GemmMethod::kPack;
+  double work = 0;  // The multiply-adds that would take as long.
   bool packs_left = false;
 
   int64_t block_depth = 1;
-  int64_t block_columns = 1;
-  int64_t block_rows = 1;  // Finished at a time, for the epilogue.
-  int64_t right_room = 0;  // Elements of thread scratch for b, and after them for a.
+  int64_t block_columns = 1;  // At most.
+  int64_t right_room = 0;     // Elements of thread scratch for b, and after them for a.
   int64_t left_room = 0;
 
-  // Parts for the threads. If the depth is cut nothing else is, and partial products are summed.
+  // The parts for which an epilogue keeps its sums. Without such sums, threads may share the result
+  // out in any whole units. If the depth is cut nothing else is, and partial products are summed.
   Cut batches;
   Cut rows;
   Cut columns;
@@ -59,7 +72,7 @@ GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry);
 // The depth of each block of a packed right operand with `k` rows.
 int64_t PackedBlockDepth(int64_t k);
 
-// Whether packing a constant b once makes later products of this shape faster.
-bool PrepackingPays(const GemmShape& shape, const GemmGeometry& geometry);
+// The rows of a block this wide that are finished at a time, for the epilogue.
+int64_t BlockRows(int64_t columns);
 
 }  // namespace flatgrad::kernels

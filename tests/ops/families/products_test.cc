@@ -25,10 +25,51 @@ TEST_F(Products, AConstantMatrixIsPackedBeforeTheRun) {
   }
 }
 
-TEST_F(Products, OneRowReadsAConstantMatrixWhereItLies) {
-  builder_.Constant("w", Random({450, 70}));
-  builder_.Apply("matmul", {Feed("x", Random({450})), "w"}, "y");
-  EXPECT_THAT(Check({"y"}), ElementsAre("matmul"));
+TEST_F(Products, WeightsThatFitSixteenBitsAreReadInSixteen) {
+  for (const DType half : {kFloat16, kBFloat16}) {
+    for (const DType stored : {half, kFloat32}) {
+      const Tensor halves = Tensor::FromDoubles({half, {450, 70}}, Random({450, 70}).ToDoubles());
+      builder_.Constant("w", Tensor::FromDoubles({stored, {450, 70}}, halves.ToDoubles()));
+      builder_.Apply("matmul", {Feed("x", Random({450})), "w"}, "y");
+      EXPECT_THAT(Check({"y"}, {"x"}), ElementsAre("coded_matmul", "coded_matmul"));
+    }
+  }
+}
+
+TEST_F(Products, OneWeightThatNeedsMoreBitsKeepsThemAll) {
+  // Past bfloat16's digits, and then past float16's digits, its largest and its smallest.
+  for (const double last : {1 + 0x1p-11, 65536.0 + 256, 0x1p-24 + 0x1p-33}) {
+    Tensor w = Tensor::Zeros({kFloat32, {45, 70}});
+    w.Set(w.size() - 1, last);
+    builder_.Constant("w", w);
+    builder_.Apply("matmul", {Feed("x", Random({45})), "w"}, "y");
+    EXPECT_THAT(Check({"y"}), ElementsAre("packed_matmul"));
+  }
+}
+
+TEST_F(Products, BlocksOfCodesAreNeverFloatsForALayerOrItsPartner) {
+  Tensor codes = Tensor::Uninitialized({kUInt8, {70, 3, 16}});
+  for (int64_t i = 0; i < codes.size(); ++i) codes.Set(i, static_cast<double>(i * i % 251));
+  builder_.Constant("codes", codes);
+  builder_.Constant("scales", Random({70, 3}));
+  builder_.Apply("dequantize_blocks", {"codes", "scales"}, "w",
+                 {{"block_size", 32}, {"length", 90}});
+  builder_.Apply("matmul", {Feed("x", Random({2, 5, 90})), "w"}, "y", {{"transpose_b", true}});
+  EXPECT_THAT(Check({"y"}, {"x"}), ElementsAre("coded_matmul", "coded_matmul"));
+}
+
+TEST_F(Products, NorAreBytesWithAScaleForEachColumn) {
+  for (const DType dtype : {kInt8, kUInt8}) {
+    Tensor bytes = Tensor::Uninitialized({dtype, {90, 70}});
+    for (int64_t i = 0; i < bytes.size(); ++i)
+      bytes.Set(i, static_cast<double>(i * i % 251 - (dtype == kInt8 ? 125 : 0)));
+    builder_.Constant("bytes", bytes);
+    builder_.Constant("scales", Random({70}));
+    builder_.Constant("zeros", Random({70}, 99).Cast(dtype));
+    builder_.Apply("dequantize", {"bytes", "scales", "zeros"}, "w");
+    builder_.Apply("matmul", {Feed("x", Random({2, 5, 90})), "w"}, "y");
+    EXPECT_THAT(Check({"y"}, {"x"}), ElementsAre("coded_matmul", "coded_matmul"));
+  }
 }
 
 TEST_F(Products, ABatchedLayerWithTransposedWeightsIsThreeProductsAndNoCopy) {

@@ -1,6 +1,7 @@
 #include "io/models/onnx/rules/narrow_integers.h"
 
 #include "base/about.h"
+#include "base/one_of.h"
 #include "io/models/onnx/file/parsed_model.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -59,7 +60,7 @@ bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, V
 }
 
 void CheckNarrowInputs(const OnnxNode& node) {
-  if (node.op == "quantize" || node.op == "dequantize" || node.op == "cast") return;
+  if (IsOneOf(node.op, {"quantize", "dequantize", "gather_blocks", "cast"})) return;
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (const int64_t type = NarrowTypeOf(node, input)) {
       Unsupported("integers of ", BitsOf(type), " bits");

@@ -10,6 +10,7 @@ using OnnxRule = Rule<OnnxNode>;
 using RuleTable = absl::Span<const OnnxRule>;
 
 // Each is in the file of its name.
+RuleTable BlockRules();
 RuleTable ControlFlowRules();
 RuleTable MlRules();
 RuleTable NormRules();

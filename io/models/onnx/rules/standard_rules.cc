@@ -387,7 +387,8 @@ const Rulebook<OnnxRule>& OnnxRules() {
       book->Add("", table);
     }
     for (const RuleTable table : {MlRules(), TreeRules()}) book->Add(kMlDomain, table);
-    book->Add(kMicrosoftDomain, QuantizedRules());
+    for (const RuleTable table : {BlockRules(), QuantizedRules()})
+      book->Add(kMicrosoftDomain, table);
     book->Add(kTrainingDomain, TrainingRules());
     return book;
   }();

@@ -51,13 +51,15 @@ struct Operand {
   int64_t matrix_step;
 };
 
-// Takes each block out of the result, as an epilogue may, and notes which part brought it.
+// Takes each block out of the result, as an epilogue may, and notes which part brought it, if
+// it has parts.
 template <typename T>
 struct Taker final : Epilogue {
   Taker(T* result, int64_t size, int64_t width, int64_t parts)
       : c(result), n(width), taken(size), visits(size), blocks(parts) {}
+  bool HasSums() const override { return !blocks.empty(); }
   void Run(int64_t part, const Block& block, std::byte* /*scratch*/) const override {
-    blocks.at(part).push_back({block.row, block.rows, block.column, block.columns});
+    if (HasSums()) blocks.at(part).push_back({block.row, block.rows, block.column, block.columns});
     for (int64_t row = block.row; row < block.row + block.rows; ++row) {
       for (int64_t i = row * n + block.column, end = i + block.columns; i < end; ++i) {
         ++visits.at(i);
@@ -109,6 +111,12 @@ class Problem {
       std::vector<T> packed(FindGemmBlocks<T>().PackedElements(sizes_.k, sizes_.n));
       PackRight<T>({b.data(), b.steps}, sizes_.k, sizes_.n, packed.data(), workers);
       gemm.Run(a.data(), packed.data(), c, scratch.get(), workers, epilogue);
+      std::vector<T> unpacked(sizes_.k * sizes_.n);
+      UnpackRight(packed.data(), sizes_.k, sizes_.n, unpacked.data());
+      for (int64_t i = 0; i < std::ssize(unpacked); ++i) {
+        const T given = b.data()[i / sizes_.n * b.steps.row + i % sizes_.n * b.steps.column];
+        if (unpacked[i] != given && !std::isnan(given)) FAIL() << "unpacked element " << i;
+      }
     };
     if (threads == 1) return run();
     const tbb::global_control limit(tbb::global_control::max_allowed_parallelism, threads);
@@ -131,18 +139,19 @@ class Problem {
     });
   }
 
-  void ExpectTheSameOnAnyThreads() const {
+  void ExpectTheSameOnAnyThreads(bool packed) const {
     SCOPED_TRACE(name_);
-    const Gemm<T> gemm = MakeGemm(false);
+    const Gemm<T> gemm = MakeGemm(packed && sizes_.b_count == 1);
     std::vector<T> alone(size());
     Run(gemm, 1, alone.data(), nullptr);
     std::vector<T> c(size());
     decltype(Taker<T>::blocks) first_blocks;
-    for (const int threads : {1, 2, 3, 8}) {
-      const Taker<T> taker(c.data(), size(), sizes_.n, gemm.needs().epilogue_parts);
+    for (const auto& [threads, sums] :
+         {std::pair(1, true), {3, true}, {8, true}, {2, false}, {7, false}, {64, false}}) {
+      const Taker<T> taker(c.data(), size(), sizes_.n, sums ? gemm.needs().epilogue_parts : 0);
       Run(gemm, threads, c.data(), &taker);
       if (threads == 1) first_blocks = taker.blocks;
-      EXPECT_EQ(taker.blocks, first_blocks) << threads;
+      EXPECT_TRUE(!sums || taker.blocks == first_blocks) << threads;
       EXPECT_EQ(std::ranges::count(taker.visits, 1), size()) << threads;
       EXPECT_EQ(std::memcmp(taker.taken.data(), alone.data(), size() * sizeof(T)), 0) << threads;
     }
@@ -256,8 +265,10 @@ TYPED_TEST(GemmTest, SpreadsInfinityAndNanOnlyAlongTheirRowAndColumn) {
 TEST(Gemm, GivesTheSameBitsAndEpilogueBlocksOnAnyThreads) {
   for (const Order order : kPlainOrders) {
     for (const Sizes& sizes : kLargeSizes)
-      Problem<float>(sizes, order, order).ExpectTheSameOnAnyThreads();
-    Problem<float>({400, 600, 450}, order, order).ExpectTheSameOnAnyThreads();
+      Problem<float>(sizes, order, order).ExpectTheSameOnAnyThreads(false);
+    Problem<float>({400, 600, 450}, order, order)
+        .ExpectTheSameOnAnyThreads(order == Order::kStored);
+    Problem<float>({1, 1000, 450}, order, order).ExpectTheSameOnAnyThreads(true);
   }
 }
 

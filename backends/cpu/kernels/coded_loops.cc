@@ -1,0 +1,327 @@
+// Decodes a coded matrix. Each loop is a decoder, which knows the coding, feeding a sink.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cpu/kernels/coded_matrix.h"
+#include "graph/scalar.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/coded_loops.cc"
+#include "hwy/foreach_target.h"  // Must precede the headers below.
+//
+#include "backends/cpu/kernels/gemm_pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flatgrad::kernels::HWY_NAMESPACE {
+namespace {
+
+using Floats = hn::ScalableTag<float>;
+using Words = hn::ScalableTag<int32_t>;
+using Vector = hn::Vec<Floats>;
+
+constexpr int64_t kLanes = kLanesOf<float>;
+constexpr int64_t kStrip = Coding::kStripColumns;
+constexpr int64_t kPanel = kPanelColumns<float>;
+// How far ahead each strip is fetched. The hardware does not look across pages.
+constexpr int64_t kAheadBytes = 1536;
+
+// Codes of up to 4 bits are a kind of their own where a vector can hold a table of all 16.
+enum class Kind : uint8_t { kBFloat16, kFloat16, kCodes, kTableCodes };
+
+// Where each of some vectors of columns has its part of a strip's row.
+template <int kVectors>
+struct Cursor {
+  static constexpr int kStrips = kLanes == kStrip ? kVectors : 1;
+
+  HWY_INLINE Cursor(const CodedBlock& b, int64_t column, int64_t element_bytes, int64_t offset)
+      : strip_bytes(b.coding.StripBytes()),
+        lane_bytes(kLanes * element_bytes),
+        end(b.coded + (column / kStrip + 1) * strip_bytes),
+        at(end - strip_bytes + column % kStrip * element_bytes + offset) {}
+
+  template <typename T>
+  HWY_INLINE const T* Of(int v, int64_t offset = 0) const {
+    return reinterpret_cast<const T*>(at + offset +
+                                      v * (kLanes == kStrip ? strip_bytes : lane_bytes));
+  }
+  // Past the end of these strips come the next ones.
+  HWY_INLINE void Prefetch() const {
+    const std::byte* ahead = at + kAheadBytes;
+    if (ahead >= end) ahead += (kStrips - 1) * strip_bytes;
+    FLATGRAD_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) __builtin_prefetch(ahead + strip * strip_bytes);
+  }
+
+  int64_t strip_bytes;
+  int64_t lane_bytes;
+  const std::byte* end;  // Of the first strip.
+  const std::byte* at;
+};
+
+template <Kind kKind>
+HWY_INLINE Vector LoadHalves(const uint16_t* from) {
+  if constexpr (kKind == Kind::kBFloat16) {
+    const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>(), from);
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
+  } else if constexpr (kLanes == 1) {  // Highway's portable conversion knows no infinity.
+    return hn::Set(Floats(), ConvertScalar<float>(std::bit_cast<Float16>(*from)));
+  } else {
+    const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
+    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<hwy::float16_t, Floats>(), halves));
+  }
+}
+
+// Gives the lowest code of each word as a float.
+template <Kind kKind>
+struct CodeReader {
+  HWY_INLINE explicit CodeReader(int64_t bits)
+      : mask(hn::Set(Words(), (1 << bits) - 1)),
+        table(hn::ConvertTo(Floats(), hn::And(hn::Iota(Words(), 0), mask))) {}
+
+  HWY_INLINE Vector operator()(hn::Vec<Words> words) const {
+#if HWY_TARGET == HWY_AVX3  // Its lookup ignores the bits above the table's size.
+    if constexpr (kKind == Kind::kTableCodes)
+      return Vector{_mm512_permutexvar_ps(words.raw, table.raw)};
+#endif
+    return hn::ConvertTo(Floats(), hn::And(words, mask));
+  }
+
+  hn::Vec<Words> mask;
+  Vector table;
+};
+
+// Calls sink.Take(k, v, first, second) with rows k and k + 1 of the block, for each even k up to a
+// multiple of kRowUnit, and each of the vectors that start at `column` of the matrix. A sink
+// that kScales gets codes less their zero points, and then sink.Scale(v, scales) for each block.
+template <Kind kKind, int kVectors, class Sink>
+HWY_INLINE void Decode(const CodedBlock& b, int64_t column, Sink& sink) {
+  const Coding& coding = b.coding;
+  const int64_t rows = RoundUp(b.block.rows, Coding::kRowUnit);
+  if constexpr (kKind < Kind::kCodes) {
+    constexpr int64_t kRowBytes = kStrip * 2;
+    Cursor<kVectors> cursor(b, column, 2, b.block.row * kRowBytes);
+    for (int64_t k = 0; k < rows; k += 2, cursor.at += 2 * kRowBytes) {
+      cursor.Prefetch();
+      FLATGRAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sink.Take(k, v, LoadHalves<kKind>(cursor.template Of<uint16_t>(v)),
+                  LoadHalves<kKind>(cursor.template Of<uint16_t>(v, kRowBytes)));
+      }
+    }
+  } else {
+    constexpr int64_t kRowBytes = kStrip * 4;
+    const auto width = hn::Set(Words(), static_cast<int32_t>(coding.bits));
+    const CodeReader<kKind> read(coding.bits);
+    const int64_t per_word = 32 / coding.bits;
+    const int64_t block = coding.block;
+    const int64_t head_bytes = coding.HeadBytes();
+    const bool one_zero = coding.zero_point.has_value();
+    const float zero_point = coding.zero_point.value_or(0);
+    int64_t done = b.block.row % block;  // Of the rows that share the first scale.
+    Cursor<kVectors> cursor(
+        b, column, 4, b.block.row / block * head_bytes + (b.block.row - done) * coding.RowBytes());
+    for (int64_t k = 0; k < rows; done = 0) {
+      Vector scales[kVectors];
+      Vector zeros[kVectors];
+      cursor.Prefetch();
+      FLATGRAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        scales[v] = hn::LoadU(Floats(), cursor.template Of<float>(v));
+        zeros[v] = one_zero ? hn::Set(Floats(), zero_point)
+                            : hn::LoadU(Floats(), cursor.template Of<float>(v, kRowBytes));
+      }
+      if (!one_zero) {
+        cursor.at += kRowBytes;
+        cursor.Prefetch();
+      }
+      cursor.at += kRowBytes + done * coding.RowBytes();
+      for (const int64_t end = std::min(rows, k + block - done); k < end; cursor.at += kRowBytes) {
+        hn::Vec<Words> words[kVectors];
+        cursor.Prefetch();
+        FLATGRAD_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          words[v] = hn::LoadU(Words(), cursor.template Of<int32_t>(v));
+        }
+        for (const int64_t next = k + per_word; k < next; k += 2) {
+          FLATGRAD_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            Vector weights[2];
+            FLATGRAD_UNROLL
+            for (Vector& weight : weights) {
+              weight = hn::Sub(read(words[v]), zeros[v]);
+              if constexpr (!Sink::kScales) weight = hn::Mul(weight, scales[v]);
+              words[v] = hn::Shr(words[v], width);
+            }
+            sink.Take(k, v, weights[0], weights[1]);
+          }
+        }
+      }
+      if constexpr (Sink::kScales) {
+        FLATGRAD_UNROLL
+        for (int v = 0; v < kVectors; ++v) sink.Scale(v, scales[v]);
+      }
+    }
+  }
+}
+
+template <bool kPairs>
+struct Storer {
+  static constexpr bool kScales = false;
+
+  HWY_INLINE void Take(int64_t k, int v, Vector first, Vector second) const {
+    if constexpr (kPairs) {
+      hn::StoreU(PairAcross(first, second), Floats(), to + k / 2 * row_step + v * kLanes);
+    } else {
+      hn::StoreU(first, Floats(), to + k * row_step + v * kLanes);
+      hn::StoreU(second, Floats(), to + (k + 1) * row_step + v * kLanes);
+    }
+  }
+
+  float* to;
+  int64_t row_step;
+};
+
+// A panel's worth of columns or fewer, to rows of `width`, which is whole vectors.
+template <Kind kKind, bool kPairs>
+HWY_NOINLINE void DecodePanel(const CodedBlock& b, int64_t column, int64_t width, float* to) {
+  if (width == kPanel) {
+    const Storer<kPairs> storer = {to, kPanel};
+    return Decode<kKind, kTileVectors>(b, column, storer);
+  }
+  for (int64_t j = 0; j < width; j += kLanes) {
+    const Storer<kPairs> storer = {to + j, width};
+    Decode<kKind, 1>(b, column + j, storer);
+  }
+}
+
+template <Kind kKind, bool kPairs>
+Panels<float> DecodeBlock(const CodedBlock& b, float* packed) {
+  const int64_t depth = RoundUp(b.block.rows, Coding::kRowUnit) / (kPairs ? 2 : 1);
+  const int64_t columns = b.block.columns;
+  const int64_t whole = columns / kPanel * kPanel;
+  const int64_t edge_width = RoundUp(columns - whole, kLanes);
+  for (int64_t j = 0; j < columns; j += kPanel) {
+    DecodePanel<kKind, kPairs>(b, b.block.column + j, j < whole ? kPanel : edge_width,
+                               packed + j * depth);
+  }
+  return {packed, kPanel, depth * kPanel, packed + whole * depth, edge_width};
+}
+
+// Square by square, each of which is decoded and then packed as any transposed matrix is.
+template <Kind kKind>
+Panels<float> DecodeTransposed(const CodedBlock& b, float* packed) {
+  constexpr int64_t kSide = std::max(kPanel, Coding::kRowUnit);
+  HWY_ALIGN float square[kSide * kPanel];
+  const auto [first_row, columns, first_column, depth] = b.block;
+  const int64_t whole = columns / kPanel * kPanel;
+  const int64_t edge_width = RoundUp(columns - whole, kLanes);
+  for (int64_t k = 0; k < depth; k += kPanel) {
+    const int64_t count = std::min(kPanel, depth - k);
+    const int64_t step = RoundUp(count, kLanes);
+    for (int64_t first = 0; first < columns; first += kSide) {
+      const int64_t end = std::min(columns, first + kSide);
+      DecodePanel<kKind, false>({b.coding, b.coded, {first_row + first, end - first}},
+                                first_column + k, step, square);
+      for (int64_t j = first; j < end; j += kPanel) {
+        const int64_t width = j < whole ? kPanel : edge_width;
+        PackAnyPanel<float>({square + (j - first) * step, {1, step}}, count,
+                            std::min(kPanel, end - j), width, packed + j * depth + k * width);
+      }
+    }
+  }
+  return {packed, kPanel, depth * kPanel, packed + whole * depth, edge_width};
+}
+
+// One row keeps its even and odd steps apart, to have enough sums in flight.
+template <int kRows, int kVectors>
+struct Multiplier {
+  static constexpr bool kScales = true;
+  static constexpr int kSumRows = std::max(kRows, 2);
+
+  HWY_INLINE void Take(int64_t k, int v, Vector first, Vector second) {
+    FLATGRAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float* left = a + r * a_row_step + k;
+      Vector& other = tile.sums[kRows == 1 ? 1 : r][v];
+      tile.sums[r][v] = hn::MulAdd(hn::Set(Floats(), left[0]), first, tile.sums[r][v]);
+      other = hn::MulAdd(hn::Set(Floats(), left[1]), second, other);
+    }
+  }
+
+  HWY_INLINE void Scale(int v, Vector scales) {
+    if constexpr (kRows == 1) tile.sums[0][v] = hn::Add(tile.sums[0][v], tile.sums[1][v]);
+    FLATGRAD_UNROLL
+    for (int r = 0; r < kSumRows; ++r) {
+      if (r < kRows) totals.sums[r][v] = hn::MulAdd(tile.sums[r][v], scales, totals.sums[r][v]);
+      tile.sums[r][v] = hn::Zero(Floats());
+    }
+  }
+
+  const float* a;
+  int64_t a_row_step;
+  RegisterTile<float, kSumRows, kVectors> tile;  // Since the last Scale.
+  RegisterTile<float, kRows, kVectors> totals;
+};
+
+// Gives kRows rows of sums, a panel apart.
+template <Kind kKind, int kRows, int kVectors>
+HWY_NOINLINE void MultiplyTile(const Matrix<float>& a, const CodedBlock& b, int64_t column,
+                               float* sums) {
+  Multiplier<kRows, kVectors> multiplier = {a.data, a.steps.row};
+  Decode<kKind, kVectors>(b, column, multiplier);
+  if constexpr (kKind < Kind::kCodes) {
+    FLATGRAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) multiplier.Scale(v, hn::Set(Floats(), 1));
+  }
+  multiplier.totals.Store(sums, kPanel);
+}
+
+template <Kind kKind, int kVectors>
+constexpr decltype(&MultiplyTile<kKind, 1, 1>) kTiles[CodedLoops::kMaxRows] = {
+    MultiplyTile<kKind, 1, kVectors>, MultiplyTile<kKind, 2, kVectors>,
+    MultiplyTile<kKind, 3, kVectors>, MultiplyTile<kKind, 4, kVectors>};
+
+template <Kind kKind>
+void Multiply(const Matrix<float>& a, int64_t rows, const CodedBlock& b, float* c,
+              int64_t c_row_step, bool accumulate) {
+  HWY_ALIGN float sums[CodedLoops::kMaxRows * kPanel];
+  for (int64_t j = 0, count = 0; j < b.block.columns; j += count) {
+    const bool whole = b.block.columns - j >= kPanel;
+    count = whole ? kPanel : std::min(kLanes, b.block.columns - j);
+    (whole ? kTiles<kKind, kTileVectors> : kTiles<kKind, 1>)[rows - 1](a, b, b.block.column + j,
+                                                                       sums);
+    for (int64_t r = 0; r < rows; ++r) {
+      if (accumulate) {
+        MoveExactly<true>(sums + r * kPanel, c + r * c_row_step + j, count);
+      } else {
+        MoveExactly<false>(sums + r * kPanel, c + r * c_row_step + j, count);
+      }
+    }
+  }
+}
+
+template <Kind kKind>
+constexpr CodedLoops kLoops = {DecodeBlock<kKind, false>, DecodeBlock<kKind, kHasPairs>,
+                               DecodeTransposed<kKind>, Multiply<kKind>};
+
+const CodedLoops* CodedLoopsFor(const Coding& coding) {
+  constexpr Kind kFewBits = HWY_TARGET == HWY_AVX3 ? Kind::kTableCodes : Kind::kCodes;
+  if (coding.has_codes()) return coding.bits <= 4 ? &kLoops<kFewBits> : &kLoops<Kind::kCodes>;
+  return coding.dtype == kFloat16 ? &kLoops<Kind::kFloat16> : &kLoops<Kind::kBFloat16>;
+}
+
+}  // namespace
+}  // namespace flatgrad::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flatgrad::kernels {
+
+HWY_EXPORT(CodedLoopsFor);
+
+const CodedLoops& FindCodedLoops(const Coding& coding) {
+  return *HWY_DYNAMIC_DISPATCH(CodedLoopsFor)(coding);
+}
+
+}  // namespace flatgrad::kernels
+#endif

@@ -1,0 +1,193 @@
+#include "backends/cpu/lowering/right_operand.h"
+
+#include "backends/cpu/kernels/gemm.h"
+#include "ops/primitives/unblock.h"
+#include "runtime/compile/dequantized.h"
+
+namespace flatgrad::cpu {
+namespace {
+
+using kernels::Coding;
+using primitives::Unblock;
+
+const kernels::GemmGeometry& GeometryOf(DType dtype) {
+  if (dtype == kFloat32) return kernels::FindGemmBlocks<float>();
+  return kernels::FindGemmBlocks<double>();
+}
+
+Attrs ParametersOf(const Coding& coding) {
+  Attrs parameters = {{"coded", Ints{coding.rows, coding.columns}}, {"dtype", coding.dtype}};
+  if (!coding.has_codes()) return parameters;
+  parameters.Set("bits", coding.bits);
+  parameters.Set("block", coding.block);
+  if (coding.zero_point) parameters.Set("zero_point", static_cast<double>(*coding.zero_point));
+  return parameters;
+}
+
+struct PackMatrix {
+  const char* name() const { return "pack_matrix"; }
+  ops::Types Infer(ops::TypeSpan inputs) const {
+    const TensorType& b = inputs[0];
+    return {{b.dtype, {GeometryOf(b.dtype).PackedElements(b.shape.end()[-2], b.shape.back())}}};
+  }
+  void Unpack(const Tensor& packed, Tensor& b) const {
+    primitives::VisitFloat(b.dtype(), [&]<typename T>(T) {
+      kernels::UnpackRight(packed.data<T>(), b.shape().end()[-2], b.shape().back(),
+                           b.mutable_data<T>());
+    });
+  }
+};
+
+Kernel LowerPacking(const PackMatrix& /*packing*/, const KernelSpec& spec) {
+  const auto run = [b = spec.inputs[0]](const KernelCall& call) {
+    primitives::VisitFloat(b.dtype, [&]<typename T>(T) {
+      kernels::PackRight<T>({call.input<T>(0), MatrixSteps(b)}, b.shape.end()[-2], b.shape.back(),
+                            call.output<T>(0), call.workers);
+    });
+  };
+  return {run, {.splits = true}};
+}
+
+// Of a matrix of floats, or of the operands of Unblock.
+struct EncodeMatrix {
+  Coding coding;
+  bool whole;  // Whether that holds all of the first operand, which follows from that and the
+               // coding.
+
+  const char* name() const { return "encode_matrix"; }
+  Attrs Parameters() const { return ParametersOf(coding); }
+  ops::Types Infer(ops::TypeSpan /*inputs*/) const { return {{kUInt8, {coding.Bytes()}}}; }
+  bool Unpacks() const { return whole; }
+  void Unpack(const Tensor& coded, Tensor& operand) const {
+    if (coding.has_codes()) {
+      return kernels::RecoverCodes(coding, coded.data(), operand.mutable_data<uint8_t>());
+    }
+    kernels::RecoverFloats(coding, coded.data(), operand.dtype(), operand.mutable_data());
+  }
+};
+
+Kernel LowerEncoding(const EncodeMatrix& encoding, const KernelSpec& spec) {
+  const auto run = [coding = encoding.coding, in = spec.inputs](const KernelCall& call) {
+    if (!coding.has_codes()) {
+      return kernels::EncodeFloats(coding, in[0].dtype, call.inputs[0], MatrixSteps(in[0]),
+                                   call.outputs[0], call.workers);
+    }
+    kernels::EncodeCodes(coding, {call.input<uint8_t>(0), MatrixSteps(in[0])},
+                         {call.input<float>(1), MatrixSteps(in[1])},
+                         {call.input<float>(2), MatrixSteps(in[2])}, call.outputs[0], call.workers);
+  };
+  return {run, {.splits = true}};
+}
+
+// `inputs` are as for Unblock. The codes are laid out for the product that has a column for each of
+// their lines, and its partner, which is `transposed`, reads them there too.
+LaidOut LayOutCodes(Id& b, const Unblock& sizes, Ids inputs, bool transposed,
+                    ProgramBuilder& builder) {
+  const auto [bits, block, length] = sizes;
+  const Shape bytes = builder.TypeOf(inputs[0]).shape;
+  Coding coding = {kUInt8, length, bytes[0], bits,
+                   RoundUp(std::min(block, length), Coding::kRowUnit)};
+  if (const auto zero = builder.Uniform(inputs[2])) coding.zero_point = static_cast<float>(*zero);
+  inputs[0] = builder.Dense(inputs[0]);
+  const TensorType type = builder.TypeOf(b);
+  b = builder.Add(EncodeMatrix{coding, bytes[1] == DivideRoundingUp(length * bits, 8)}, inputs)[0];
+  return {type, coding, transposed};
+}
+
+// If `b` is the whole result of Unblock, or its transpose.
+std::optional<LaidOut> LayOutBlocks(Id& b, ProgramBuilder& builder) {
+  const ops::Instruction source = builder.program().LineOf(b).instruction;
+  if (source.primitive == nullptr || source.primitive->kind() != typeid(Unblock)) return {};
+  const auto& sizes = source.primitive->as<Unblock>();
+  if (sizes.block < sizes.length && sizes.block % Coding::kRowUnit != 0) return {};
+  const Layout view = builder.LayoutOf(b);
+  const Ints shape(view.shape.end() - 2, view.shape.end());
+  const Ints steps(view.strides.end() - 2, view.strides.end());
+  const int64_t lines = builder.TypeOf(source.inputs[0]).shape[0];
+  const bool transposed = shape == Ints{lines, sizes.length} && steps == Ints{sizes.length, 1};
+  if (!transposed && (shape != Ints{sizes.length, lines} || steps != Ints{1, sizes.length}))
+    return {};
+  return LayOutCodes(b, sizes, source.inputs, transposed, builder);
+}
+
+// If `b` is dequantised from bytes, with a scale for each column, or for each row.
+std::optional<LaidOut> LayOutBytes(Id& b, ProgramBuilder& builder) {
+  const Shape shape(builder.TypeOf(b).shape.end() - 2, builder.TypeOf(b).shape.end());
+  if (!builder.IsConstant(b)) return {};
+  const auto parts = runtime::FindDequantized(builder, builder.Reshape(b, shape));
+  if (!parts) return {};
+  for (const size_t axis : {1, 0}) {
+    const std::optional<Id> scale = runtime::Repeated(builder, parts->scale, axis);
+    const std::optional<Id> zero = runtime::Repeated(builder, parts->zero, axis);
+    if (!scale || !zero) continue;
+    Id codes = builder.Transpose(parts->bytes, axis == 1 ? Ints{1, 0} : Ints{0, 1});
+    Id zeros = builder.Reshape(*zero, {shape[axis], 1});
+    for (Id* bytes : {&codes, &zeros}) {  // Codes have no sign.
+      if (builder.TypeOf(*bytes).dtype == kUInt8) continue;
+      const Id half = builder.Constant(Tensor::Scalar(kUInt8, 128));
+      *bytes =
+          builder.Element(ops::ElementOp::kAdd, {runtime::Cast(builder, *bytes, kUInt8), half});
+    }
+    const Ids inputs = {codes, builder.Reshape(*scale, {shape[axis], 1}),
+                        runtime::Cast(builder, zeros, kFloat32)};
+    return LayOutCodes(b, {8, shape[1 - axis], shape[1 - axis]}, inputs, axis == 0, builder);
+  }
+  return {};
+}
+
+// `source` holds the numbers of `b`, which are `exact` in the dtype or else get rounded to it.
+std::optional<LaidOut> LayOutHalves(Id& b, Id source, DType dtype, bool exact,
+                                    ProgramBuilder& builder) {
+  const TensorType type = builder.TypeOf(b);
+  const Coding coding = {dtype, type.shape.end()[-2], type.shape.back()};
+  if (!IsHalf(dtype) || std::min(coding.rows, coding.columns) < Coding::kStripColumns) return {};
+  b = builder.Add(EncodeMatrix{coding, exact}, {source})[0];
+  return LaidOut{type, coding};
+}
+
+// If `b` looks into widened 16-bit floats.
+std::optional<LaidOut> LayOutWidened(Id& b, ProgramBuilder& builder) {
+  if (builder.program().FormOf(b) != Form::kCast) return {};
+  const Id halves = builder.program().LineOf(b).instruction.inputs[0];
+  const std::optional<Id> source = runtime::ViewAlike(builder, b, halves);
+  if (!source) return {};
+  return LayOutHalves(b, *source, builder.TypeOf(halves).dtype, /*exact=*/true, builder);
+}
+
+}  // namespace
+
+const char* LaidOut::name() const { return coding ? "coded_matmul" : "packed_matmul"; }
+
+Attrs LaidOut::Parameters() const {
+  Attrs parameters = coding ? ParametersOf(*coding) : Attrs();
+  parameters.Set("b", type.shape);
+  if (transposed) parameters.Set("transposed", true);
+  return parameters;
+}
+
+std::optional<LaidOut> LayOutNarrow(Id& b, ProgramBuilder& builder) {
+  if (builder.TypeOf(b).dtype != kFloat32) return {};
+  for (const auto lay_out : {LayOutBlocks, LayOutBytes, LayOutWidened}) {
+    if (std::optional<LaidOut> coded = lay_out(b, builder)) return coded;
+  }
+  return {};
+}
+
+std::optional<LaidOut> LayOutConstant(Id& b, ProgramBuilder& builder) {
+  const TensorType type = builder.TypeOf(b);
+  // Fewer columns than fill a vector go by dot products.
+  if (!builder.IsConstant(b) || type.shape.back() < GeometryOf(type.dtype).lanes) return {};
+  const DType exact = builder.ExactDType(b);
+  const DType dtype = exact == kFloat32 ? builder.precision() : exact;
+  if (std::optional<LaidOut> halves = LayOutHalves(b, b, dtype, dtype == exact, builder))
+    return halves;
+  b = builder.Add(PackMatrix(), {b})[0];
+  return LaidOut{type};
+}
+
+void AddRightOperandLowerings(Lowerings& lowerings) {
+  lowerings.Add<PackMatrix>({.lower = LowerPacking});
+  lowerings.Add<EncodeMatrix>({.lower = LowerEncoding});
+}
+
+}  // namespace flatgrad::cpu

@@ -1,0 +1,28 @@
+// ONNX Runtime's ops for weights that are quantised in blocks.
+#include "io/models/onnx/rules/rules.h"
+
+namespace flatgrad::importers::onnx_format {
+namespace {
+
+void MatMulNBits(OnnxNode& node) {
+  if (node.Take("weight_prepacked", 0).AsInt() != 0) Unsupported("weights packed for a GPU");
+  node.Take("accuracy_level");  // It allows less than float32, and never asks for more.
+  node.Take("N");               // The codes have a line for each.
+  node.attrs.Set("length", node.TakeRequired("K"));
+  const auto optional = [&](size_t input) { return node.Has(input) ? node[input] : Value(); };
+  const Value weights = Apply("dequantize_blocks", {node[1], node[2], optional(3), optional(4)},
+                              std::exchange(node.attrs, {}));
+  const Value product = Apply("matmul", {node[0], weights}, {{"transpose_b", true}});
+  node.Give({node.Has(5) ? product + node[5] : product});
+}
+
+constexpr OnnxRule kRules[] = {
+    {"GatherBlockQuantized", "gather_blocks"},
+    {"MatMulNBits", "", MatMulNBits},
+};
+
+}  // namespace
+
+RuleTable BlockRules() { return kRules; }
+
+}  // namespace flatgrad::importers::onnx_format
