@@ -40,7 +40,9 @@ std::unique_ptr<runtime::Executable> CpuBackend::Compile(const Program& program,
                                                          absl::Span<const Id> outputs,
                                                          const runtime::KnownValues& known,
                                                          runtime::Aim aim) const {
-  auto executable = std::make_unique<CpuExecutable>(Lower(program, outputs, known, lowerings_));
+  const std::optional<Program> merged = MergeReaders(program, outputs, known, lowerings_);
+  auto executable = std::make_unique<CpuExecutable>(
+      Lower(merged ? *merged : program, outputs, known, lowerings_));
   // The order of the lines keeps the fewest values alive. Large steps still split.
   Schedule(*executable, aim == runtime::Aim::kLeastMemory ? 1 : runtime::ArenaThreads());
   Place(*executable);

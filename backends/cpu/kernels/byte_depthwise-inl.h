@@ -21,16 +21,21 @@ template <int kDepth>
 class Interleaver {
  public:
 #if HWY_TARGET == HWY_SCALAR
+  using Pixel = const uint8_t*;
+
   explicit Interleaver(uint8_t flip) : flip_(flip) {}
 
-  void Write(const uint8_t* const* pixels, int32_t* to) const {
-    for (int i = 0; i < kBytePanel; ++i)
-      to[i] = (pixels[0][i] ^ flip_) | (pixels[1][i] ^ flip_) << 16;
+  Pixel Load(const uint8_t* from) const { return from; }
+  void Write(const Pixel (&pixels)[kDepth], int64_t width, int32_t* to) const {
+    for (int i = 0; i < width; ++i) to[i] = (pixels[0][i] ^ flip_) | (pixels[1][i] ^ flip_) << 16;
   }
 
  private:
   uint8_t flip_;
 #else
+  using Bytes = hn::ScalableTag<uint8_t>;
+  using Pixel = hn::Vec<Bytes>;
+
   // Interleaving works within blocks of 16 bytes, so word j of block b must first come from the
   // place that it is to have in the end: block b of vector j.
   HWY_INLINE explicit Interleaver(uint8_t flip) : flip_(hn::Set(Bytes(), flip)) {
@@ -40,28 +45,28 @@ class Interleaver {
                      hn::ShiftRight<2>(lane));
   }
 
-  HWY_INLINE void Write(const uint8_t* const* pixels, int32_t* to) const {
-    const Bytes d;
-    const auto first = Load(pixels[0]);
-    const auto second = kDepth == 4 ? Load(pixels[1]) : hn::Zero(d);
-    const auto third = Load(pixels[kDepth / 2]);
-    const auto fourth = kDepth == 4 ? Load(pixels[kDepth - 1]) : hn::Zero(d);
-    StorePairs(hn::InterleaveLower(d, first, second), hn::InterleaveLower(d, third, fourth), to);
-    StorePairs(hn::InterleaveUpper(d, first, second), hn::InterleaveUpper(d, third, fourth),
-               to + 2 * kWordLanes);
-  }
-
- private:
-  using Bytes = hn::ScalableTag<uint8_t>;
-
-  HWY_INLINE hn::Vec<Bytes> Load(const uint8_t* from) const {
-    const auto bytes = hn::Xor(hn::LoadU(Bytes(), from), flip_);
+  HWY_INLINE Pixel Load(const uint8_t* from) const {
+    const Pixel bytes = hn::Xor(hn::LoadU(Bytes(), from), flip_);
     if (kWordLanes == 4) return bytes;
     const WordTag d;
     return hn::BitCast(Bytes(),
                        hn::TableLookupLanes(hn::BitCast(d, bytes), hn::IndicesFromVec(d, order_)));
   }
 
+  // Writes `width` words, or up to two vectors.
+  HWY_INLINE void Write(const Pixel (&pixels)[kDepth], int64_t width, int32_t* to) const {
+    const Bytes d;
+    const Pixel second = kDepth == 4 ? pixels[1] : hn::Zero(d);
+    const Pixel third = pixels[kDepth / 2];
+    const Pixel fourth = kDepth == 4 ? pixels[kDepth - 1] : hn::Zero(d);
+    StorePairs(hn::InterleaveLower(d, pixels[0], second), hn::InterleaveLower(d, third, fourth),
+               to);
+    if (width <= 2 * kWordLanes) return;
+    StorePairs(hn::InterleaveUpper(d, pixels[0], second), hn::InterleaveUpper(d, third, fourth),
+               to + 2 * kWordLanes);
+  }
+
+ private:
   static HWY_INLINE void StorePairs(hn::Vec<Bytes> first, hn::Vec<Bytes> second, int32_t* to) {
     const hn::ScalableTag<uint16_t> d;
     const auto a = hn::BitCast(d, first);
@@ -106,6 +111,7 @@ class DepthwiseCell {
         steps_(cell.layer.matrices.depth / kDepth),
         line_steps_(DivideRoundingUp(conv_.window.axes.back().kernel, kDepth)),
         step_words_(cell.layer.strip * kBytePanel),
+        step_gap_(Slides() ? kDepth / conv_.window.axes.back().stride * kBytePanel : step_words_),
         sums_(reinterpret_cast<int32_t*>(cell.scratch)),
         lines_(sums_ + step_words_),
         held_(reinterpret_cast<int64_t*>(lines_ + steps_ * step_words_)),
@@ -120,10 +126,11 @@ class DepthwiseCell {
   HWY_NOINLINE void RunStrip(Interval lines, Interval outputs) {
     const auto& [depth, height, width] = conv_.window.axes;
     std::fill_n(held_, depth.kernel * height.kernel, kNothing);
+    int64_t y = lines.begin % height.output;
+    int64_t z = lines.begin / height.output % depth.output;
+    int64_t image = lines.begin / height.output / depth.output;
     for (int64_t line = lines.begin; line < lines.end; ++line) {
-      const int64_t y = line % height.output;
-      const int64_t z = line / height.output % depth.output;
-      const int64_t image = line / height.output / depth.output;
+      AskFor(cell_.wanted, line * width.output + outputs.begin - cell_.block.row, outputs.size());
       const int32_t** left = lefts_;
       for (int64_t i = 0; i < depth.kernel; ++i) {
         // The lines take turns in their places.
@@ -138,36 +145,69 @@ class DepthwiseCell {
           const int64_t place = i * height.kernel + turn;
           int32_t* words = lines_ + place * line_steps_ * step_words_;
           if (std::exchange(held_[place], input) != input) Interleave(input, outputs, words);
-          for (int64_t step = 0; step < line_steps_; ++step) *left++ = words + step * step_words_;
+          for (int64_t step = 0; step < line_steps_; ++step) *left++ = words + step * step_gap_;
         }
       }
       panel_.has_zeros ? Sum<true>(outputs.size()) : Sum<false>(outputs.size());
-      FinishRows(cell_, sums_, kBytePanel, line * width.output + outputs.begin, outputs.size());
+      FinishRows(cell_, sums_, line * width.output + outputs.begin, outputs.size());
+      if (++y < height.output) continue;
+      y = 0;
+      z = (z + 1) % depth.output;
+      image += z == 0;
     }
   }
 
-  HWY_INLINE void Interleave(int64_t line, Interval outputs, int32_t* words) const {
+  // Fills `count` places from the pixels at `first` on. From one place to the next, the taps move
+  // on by kFresh of them, or else by any distance.
+  template <int kFresh>
+  HWY_NOINLINE void InterleaveRun(int64_t line, int64_t first, int64_t count, int32_t* to) const {
     const Interleaver<kDepth> interleaver(cell_.layer.flip);
-    const primitives::WindowAxis width = conv_.window.axes.back();
+    const primitives::WindowAxis axis = conv_.window.axes.back();
+    const int64_t channels = conv_.groups;
+    const int64_t width = panel_.width;
+    const int64_t start = line * axis.input * channels + cell_.block.column;
     const uint8_t* x = cell_.operands.x;
-    const auto [channels, tail_start] = std::array{conv_.groups, tail_start_};
-    const auto existing = static_cast<uint64_t>(line == kPadding ? 0 : width.input);
-    const int64_t first = line * width.input * channels + cell_.block.column;
-    for (int64_t step = 0; step < line_steps_; ++step) {
-      int32_t* to = words + step * step_words_;
-      for (int64_t output = outputs.begin; output < outputs.end; ++output, to += kBytePanel) {
-        const uint8_t* pixels[kDepth];
-        FLATGRAD_UNROLL
-        for (int tap = 0; tap < kDepth; ++tap) {
-          const int64_t pixel = width.InputAt(output, step * kDepth + tap);
-          pixels[tap] = padding_;
-          if (static_cast<uint64_t>(pixel) >= existing) continue;
-          const int64_t at = first + pixel * channels;
-          pixels[tap] = HWY_LIKELY(at < tail_start) ? x + at : tail_ + (at - tail_start);
-        }
-        interleaver.Write(pixels, to);
+    // So many of the line's pixels can be read where they lie.
+    auto plain = static_cast<uint64_t>(line == kPadding ? 0 : axis.input);
+    while (plain > 0 && start + static_cast<int64_t>(plain - 1) * channels >= tail_start_) --plain;
+    const auto address = [&](int64_t pixel) {
+      if (HWY_LIKELY(static_cast<uint64_t>(pixel) < plain)) return x + (start + pixel * channels);
+      if (line == kPadding || !IsInside(pixel, axis.input)) return +padding_;
+      return tail_ + (start + pixel * channels - tail_start_);
+    };
+    typename Interleaver<kDepth>::Pixel pixels[kDepth];
+    FLATGRAD_UNROLL
+    for (int tap = kFresh; tap < kDepth; ++tap)
+      pixels[tap] = interleaver.Load(address(first + (tap - kFresh) * axis.dilation));
+    for (; count > 0; --count, first += axis.stride, to += kBytePanel) {
+      FLATGRAD_UNROLL
+      for (int tap = 0; tap < kDepth; ++tap) {
+        pixels[tap] = tap + kFresh < kDepth
+                          ? pixels[(tap + kFresh) % kDepth]
+                          : interleaver.Load(address(first + tap * axis.dilation));
       }
+      interleaver.Write(pixels, width, to);
     }
+  }
+
+  HWY_INLINE void Interleave(int64_t line, Interval outputs, int32_t* to) const {
+    const primitives::WindowAxis& axis = conv_.window.axes.back();
+    if (!Slides()) {
+      for (int64_t step = 0; step < line_steps_; ++step) {
+        InterleaveRun<kDepth>(line, axis.InputAt(outputs.begin, step * kDepth), outputs.size(),
+                              to + step * step_gap_);
+      }
+      return;
+    }
+    const int64_t first = axis.InputAt(outputs.begin, 0);
+    const int64_t count = outputs.size() + (line_steps_ - 1) * step_gap_ / kBytePanel;
+    axis.stride == 1 ? InterleaveRun<1>(line, first, count, to)
+                     : InterleaveRun<2>(line, first, count, to);
+  }
+
+  // Then an output's next step has the taps that a later output has in its first.
+  bool Slides() const {
+    return conv_.window.axes.back().dilation == 1 && conv_.window.axes.back().stride <= 2;
   }
 
   // The last tile runs on past `count`, over whatever the scratch holds.
@@ -193,7 +233,8 @@ class DepthwiseCell {
         for (int64_t step = 0; step < steps; ++step, right += width * kDepth)
           AddStep(sums, lefts[step] + at, Dot::LoadRight(right));
         FLATGRAD_UNROLL
-        for (int i = 0; i < kStripUnit; ++i) hn::Store(sums[i], d, to + at + i * kBytePanel);
+        for (int i = 0; i < kStripUnit; ++i)
+          hn::Store(sums[i], d, to + (first + i) * width + column);
       }
     }
   }
@@ -209,7 +250,8 @@ class DepthwiseCell {
   const primitives::ConvShape& conv_;
   const int64_t steps_;
   const int64_t line_steps_;
-  const int64_t step_words_;
+  const int64_t step_words_;  // The room for each step.
+  const int64_t step_gap_;    // From the words of one step to those of the next in its line.
   int32_t* const sums_;
   int32_t* const lines_;
   int64_t* const held_;          // For each place, its line of x.

@@ -14,11 +14,6 @@ using ByteTag = hn::ScalableTag<uint8_t>;
 using Bytes = hn::Vec<ByteTag>;
 constexpr int64_t kByteLanes = kLanesOf<uint8_t>;
 
-HWY_INLINE void StoreUpTo(Bytes bytes, uint8_t* to, int64_t count) {
-  count >= kByteLanes ? hn::StoreU(bytes, ByteTag(), to)
-                      : StorePartial(bytes, ByteTag(), to, count);
-}
-
 struct Quotients {
   HWY_INLINE Floats Steps(int64_t first, int64_t count) const {
     const Floats steps = hn::Div(LoadUpTo(FloatTag(), x + first, count), scale);
@@ -36,7 +31,7 @@ void Quantize(const float* x, float scale, Levels levels, uint8_t* y, int64_t co
       Quotients{hn::Set(d, scale), hn::Set(d, static_cast<float>(-levels.zero)), x}, y, count);
 }
 
-void LookUp(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count) {
+HWY_INLINE void LookUpRow(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count) {
   [[maybe_unused]] const ByteTag d;
 #if HWY_TARGET == HWY_AVX3
   if (__builtin_cpu_supports("avx512vbmi")) {  // Each of its permutations reads half of the table.
@@ -48,7 +43,7 @@ void LookUp(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count) {
       Bytes upper = index;
       asm("vpermi2b %2, %1, %0" : "+v"(lower.raw) : "v"(parts[0].raw), "v"(parts[1].raw));
       asm("vpermi2b %2, %1, %0" : "+v"(upper.raw) : "v"(parts[2].raw), "v"(parts[3].raw));
-      StoreUpTo(hn::IfThenElse(hn::TestBit(index, hn::Set(d, kSignBit)), upper, lower), y + i,
+      StoreUpTo(hn::IfThenElse(hn::TestBit(index, hn::Set(d, kSignBit)), upper, lower), d, y + i,
                 count - i);
     }
     return;
@@ -63,7 +58,7 @@ void LookUp(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count) {
       found = hn::Or(found, hn::TableLookupBytesOr0(hn::LoadDup128(d, table + first),
                                                     hn::SaturatedAdd(index, hn::Set(d, 0x70))));
     }
-    StoreUpTo(found, y + i, count - i);
+    StoreUpTo(found, d, y + i, count - i);
   }
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON
   // 64 entries at a time. An index past them leaves its lane as it is.
@@ -72,11 +67,17 @@ void LookUp(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count) {
     Bytes found = hn::Zero(d);
     for (int first = 0; first < 256; first += 64, index = hn::Sub(index, hn::Set(d, 64)))
       found = Bytes(vqtbx4q_u8(found.raw, vld1q_u8_x4(table + first), index.raw));
-    StoreUpTo(found, y + i, count - i);
+    StoreUpTo(found, d, y + i, count - i);
   }
 #else
   for (int64_t i = 0; i < count; ++i) y[i] = table[x[i]];
 #endif
+}
+
+void LookUp(const uint8_t* x, const uint8_t* table, uint8_t* y, ByteRows rows) {
+  if (rows.step == rows.columns) rows = {1, rows.count * rows.columns};
+  for (int64_t row = 0; row < rows.count; ++row)
+    LookUpRow(x + row * rows.step, table, y + row * rows.step, rows.columns);
 }
 
 // One operand of a pair, less its zero point.
@@ -118,8 +119,8 @@ struct Combined {
 };
 
 template <bool kMultiplies>
-HWY_INLINE void CombineRows(const BytePair& pair, const uint8_t* a, const uint8_t* b, uint8_t* y,
-                            int64_t rows, int64_t columns) {
+HWY_INLINE void CombineRows(const BytePair& pair, const uint8_t* a, const uint8_t* b,
+                            int64_t b_step, uint8_t* y, ByteRows rows) {
   const FloatTag d;
   const Rounder rounder(pair.levels);
   Combined<kMultiplies> source = {Centred(pair.a),
@@ -128,13 +129,18 @@ HWY_INLINE void CombineRows(const BytePair& pair, const uint8_t* a, const uint8_
                                   hn::Set(d, (kMultiplies ? pair.a.factor : 1) * pair.b.factor),
                                   a,
                                   b};
-  for (; rows > 0; --rows, source.a += columns, y += columns) rounder.StoreRow(source, y, columns);
+  for (int64_t row = 0; row < rows.count; ++row) {
+    source.a = a + row * rows.step;
+    source.b = b + row * b_step;
+    rounder.StoreRow(source, y + row * rows.step, rows.columns);
+  }
 }
 
-void Combine(const BytePair& pair, const uint8_t* a, const uint8_t* b, uint8_t* y, int64_t rows,
-             int64_t columns) {
-  pair.multiplies ? CombineRows<true>(pair, a, b, y, rows, columns)
-                  : CombineRows<false>(pair, a, b, y, rows, columns);
+void Combine(const BytePair& pair, const uint8_t* a, const uint8_t* b, int64_t b_step, uint8_t* y,
+             ByteRows rows) {
+  if (rows.step == rows.columns && b_step == rows.columns) rows = {1, rows.count * rows.columns};
+  pair.multiplies ? CombineRows<true>(pair, a, b, b_step, y, rows)
+                  : CombineRows<false>(pair, a, b, b_step, y, rows);
 }
 
 void WindowMax(const primitives::Window& given, int64_t channels, bool is_signed, const uint8_t* x,
@@ -164,7 +170,7 @@ void WindowMax(const primitives::Window& given, int64_t channels, bool is_signed
             }
           }
         }
-        StoreUpTo(hn::Xor(most, flip), y + pixel * channels + c, channels - c);
+        StoreUpTo(hn::Xor(most, flip), d, y + pixel * channels + c, channels - c);
       }
     }
   }

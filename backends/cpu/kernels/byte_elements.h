@@ -20,13 +20,19 @@ struct BytePair {
   Levels levels;
 };
 
+struct ByteRows {
+  int64_t count;
+  int64_t columns;
+  int64_t step;  // Of the first operand and the result.
+};
+
 struct ByteElementLoops {
   // x / scale steps. A NaN gives the integer 0, as its cast does.
   void (*quantize)(const float* x, float scale, Levels levels, uint8_t* y, int64_t count);
-  void (*look_up)(const uint8_t* x, const uint8_t* table, uint8_t* y, int64_t count);
-  // a and y are dense. Every row meets the same `columns` of b.
-  void (*combine)(const BytePair& pair, const uint8_t* a, const uint8_t* b, uint8_t* y,
-                  int64_t rows, int64_t columns);
+  // In these two, y may be the first operand.
+  void (*look_up)(const uint8_t* x, const uint8_t* table, uint8_t* y, ByteRows rows);
+  void (*combine)(const BytePair& pair, const uint8_t* a, const uint8_t* b, int64_t b_step,
+                  uint8_t* y, ByteRows rows);
   // For these pixels of y, counted through all images.
   void (*window_max)(const primitives::Window& window, int64_t channels, bool is_signed,
                      const uint8_t* x, uint8_t* y, primitives::Interval pixels);

@@ -11,6 +11,8 @@ constexpr int64_t kMaxStrip = 64;
 // A depthwise cell interleaves the lines above its first again, so it should be tall. These many
 // rows of sums still fit L2 beside what an epilogue reads.
 constexpr int64_t kDepthwiseRows = 1024;
+// With fewer rows to a thread, reading all of the weights costs more than sharing the rows.
+constexpr int64_t kMinOwnRows = 48;
 constexpr int kThreadsForSums = 16;  // An epilogue with sums needs parts that never change.
 
 ByteMatrices MatricesOf(const ByteShape& shape, const ByteLoops& loops) {
@@ -34,6 +36,17 @@ int64_t PackedOffset(const ByteMatrices& matrices, const ByteLoops& loops, int64
 
 bool IsPointwise(const primitives::WindowAxis& axis) {
   return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
+}
+
+size_t ListWanted(const ByteCell& cell, const Epilogue* epilogue, Footprint* wanted) {
+  const ByteShape& shape = cell.layer.shape;
+  const int64_t size = shape.result_bytes();
+  if (shape.filters() * size < kAlignmentBytes) return 0;  // The hardware's prefetcher keeps up.
+  wanted[0] = {cell.operands.y + (cell.block.row * shape.filters() + cell.block.column) * size,
+               cell.block.columns * size, shape.filters() * size};
+  const int others = epilogue != nullptr ? epilogue->Footprints(cell.block, wanted + 1) : 0;
+  const auto is_result = [&](const Footprint& other) { return other.data == wanted[0].data; };
+  return std::remove_if(wanted + 1, wanted + 1 + others, is_result) - wanted;
 }
 
 }  // namespace
@@ -130,6 +143,9 @@ ByteLayer::Division ByteLayer::Divide(int threads) const {
   const int64_t wanted = threads == 1 ? 1 : DivideRoundingUp(4 * threads, matrices.count * panels_);
   rows.parts =
       std::max(DivideRoundingUp(units, most_rows_ / rows.unit), std::min(wanted, units / 2));
+  // A thread that has the same rows in each layer finds them in its own cache.
+  if (matrices.count == 1 && rows.size >= kMinOwnRows * threads)
+    rows.parts = std::min(RoundUp(rows.parts, threads), units);
   // Parts that share a block of rows each gather its windows, so there are then few.
   const int64_t blocks = matrices.count * rows.parts;
   const int64_t cells = blocks * panels_;
@@ -163,14 +179,21 @@ void ByteLayer::RunCells(const ByteOperands& operands, const Division& division,
     const int64_t image = block / division.rows.parts;
     const Interval rows = division.rows.Part(block % division.rows.parts);
     ByteCell cell = {*this, operands, nullptr, {}, index / panels_ % groups, scratch};
+    Block finished = {};
     for (int64_t panel = index % panels_; panel < panels_ && index < cells.end; ++panel, ++index) {
       const Interval columns = Piece(matrices.columns, loops.panel_columns(), panel);
       cell.panel =
           operands.packed + PackedOffset(matrices, loops, image + cell.group, columns.begin);
       cell.block = {image * division.rows.size + rows.begin, rows.size(),
                     cell.group * matrices.columns + columns.begin, columns.size()};
+      Footprint wanted[1 + Epilogue::kMaxFootprints];
+      cell.wanted = {wanted, ListWanted(cell, epilogue, wanted)};
       compute(cell);
-      if (epilogue != nullptr) epilogue->Run(part, cell.block, scratch);
+      if (finished.columns == 0) finished = {cell.block.row, rows.size(), cell.block.column, 0};
+      finished.columns += columns.size();
+      // One panel of bytes is too narrow for an epilogue.
+      if (epilogue != nullptr && (!shape.levels || panel + 1 == panels_ || index + 1 == cells.end))
+        epilogue->Run(part, std::exchange(finished, {}), scratch);
     }
   }
 }

@@ -58,25 +58,34 @@ struct ByteShape {
   primitives::ConvShape conv;
   bool stacked = false;  // Each image has a matrix of its own, and there is one group.
   bool is_signed = false;
-  // If set, the result is not the sums but bytes, of (sums + bias) * factors + shifts.
+  // The result is the sums, or with `scales` the floats (sums + bias) * factors + shifts, or with
+  // `levels` too the bytes that those round to.
+  bool scales = false;
   std::optional<Levels> levels;
 
   bool IsDepthwise() const {
     return conv.groups > 1 && conv.in_channels == 1 && conv.out_channels == 1;
   }
   int64_t PaddedTaps(const ByteLoops& loops) const;
+  int64_t result_bytes() const { return levels ? 1 : 4; }  // Of an element.
   int64_t filters() const { return conv.groups * conv.out_channels; }
 };
 
 struct ByteOperands {
+  struct PerFilter {
+    const float* data;
+    bool shared = false;  // One number serves them all.
+  };
+  static constexpr float kOne = 1;
+  static constexpr float kZero = -0.0F;  // Adding it changes no bit.
+
   const uint8_t* x;  // Dense and channels-last, as the result is.
   uint8_t zero;      // Of x.
   const std::byte* packed;
   std::byte* y;
-  // With levels: one of each for each filter.
-  const int32_t* bias = nullptr;
-  const float* factors = nullptr;
-  const float* shifts = nullptr;
+  const int32_t* bias = nullptr;  // For each filter, if there is one.
+  PerFilter factors = {&kOne, true};
+  PerFilter shifts = {&kZero, true};
 };
 
 // The result is computed in *cells*: a block of rows by one panel of the packed weights.

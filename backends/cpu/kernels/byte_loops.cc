@@ -96,15 +96,16 @@ constexpr auto MakeTileLoops(std::integer_sequence<int, kIndex...> /*indices*/) 
 }
 
 template <class Dot>
-HWY_INLINE void RunRows(Tiles tiles, int64_t rows, int64_t vectors) {
+HWY_INLINE void RunRows(Tiles tiles, int64_t rows, int64_t vectors,
+                        absl::Span<const Footprint> wanted) {
   static constexpr auto kLoops =
       MakeTileLoops<Dot>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
-  while (rows > 0) {
-    const int height = NextTileRows(rows);
-    const int64_t count =
-        rows % height == 0 ? rows / height : std::max<int64_t>((rows - 4) / height, 1);
+  for (int64_t row = 0; row < rows;) {
+    const int height = NextTileRows(rows - row);
+    const int64_t count = wanted.empty() ? std::max<int64_t>((rows - row - 4) / kTileRows, 1) : 1;
+    AskFor(wanted, row, height);
     kLoops[(height - 1) * kTileVectors + vectors - 1](tiles, count);
-    rows -= count * height;
+    row += count * height;
   }
 }
 
@@ -152,7 +153,7 @@ void MultiplyCell(ByteCell& cell) {
   }
 
   const Panel panel(cell);
-  const bool direct = !layer.shape.levels && panel.width == block.columns;
+  const bool direct = !layer.shape.scales && panel.width == block.columns;
   const int64_t sum_step = direct ? layer.shape.filters() : panel.width;
   auto* sums = reinterpret_cast<int32_t*>(direct ? cell.operands.y : cell.scratch);
   if (direct) sums += block.row * sum_step + block.column;
@@ -181,10 +182,11 @@ void MultiplyCell(ByteCell& cell) {
           {left + first * sizeof(int32_t), layer.left_step, right + column * Dot::kDepth,
            right_step, count, (begun ? sums : panel.starts) + column, begun ? sum_step : 0,
            sums + column, sum_step, right + count * right_step, right + 2 * count * right_step},
-          block.rows, std::min<int64_t>(kTileVectors, (panel.width - column) / kWordLanes));
+          block.rows, std::min<int64_t>(kTileVectors, (panel.width - column) / kWordLanes),
+          column == 0 && first + count == steps ? cell.wanted : absl::Span<const Footprint>());
     }
   }
-  if (!direct) FinishRows(cell, sums, sum_step, block.row, block.rows);
+  if (!direct) FinishRows(cell, sums, block.row, block.rows);
 }
 
 template <class Dot>

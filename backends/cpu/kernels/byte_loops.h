@@ -26,6 +26,8 @@ struct ByteCell {
   Block block;  // Of the result.
   int64_t group;
   std::byte* scratch;
+  // Memory that is worth asking for while the cell is computed. The first is its result's.
+  absl::Span<const Footprint> wanted;
   // What the scratch holds from the cell before, which had the same rows and group.
   bool has_windows = false;
   bool has_window_sums = false;

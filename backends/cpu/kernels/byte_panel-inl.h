@@ -12,6 +12,7 @@
 
 #include "backends/cpu/kernels/byte_dots-inl.h"
 #include "backends/cpu/kernels/byte_loops.h"
+#include "backends/cpu/kernels/gemm_tile-inl.h"
 #include "backends/cpu/kernels/levels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -105,55 +106,110 @@ struct Panel {
   bool has_zeros;
 };
 
-// The steps that one vector of columns' sums stand for.
-struct Scaling {
-  HWY_INLINE Scaling(const ByteCell& cell, int64_t column)
-      : factors(LoadUpTo(FloatTag(), cell.operands.factors + cell.block.column + column,
-                         cell.block.columns - column)),
-        shifts(LoadUpTo(FloatTag(), cell.operands.shifts + cell.block.column + column,
-                        cell.block.columns - column)) {}
+// Asks for these rows of what a cell wants.
+HWY_INLINE void AskFor(absl::Span<const Footprint> wanted, int64_t first, int64_t rows) {
+  for (const Footprint& each : wanted) {
+    const std::byte* row = each.data + first * each.row_bytes;
+    for (int64_t r = 0; r < rows; ++r, row += each.row_bytes) {
+      for (int64_t at = 0; at < each.bytes; at += kAlignmentBytes) {
+        if (&each != wanted.data()) {
+          __builtin_prefetch(row + at, 0, 2);
+        } else {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+          asm("prefetchw %0" : : "m"(row[at]));  // Takes the line from any other core.
+#else
+          __builtin_prefetch(row + at, 1);
+#endif
+        }
+      }
+    }
+  }
+}
 
-  HWY_INLINE Floats Of(const int32_t* sums) const {
-    return hn::MulAdd(hn::ConvertTo(FloatTag(), hn::LoadU(WordTag(), sums)), factors, shifts);
+// What one vector of columns' sums stand for.
+class Scaling {
+ public:
+  HWY_INLINE Scaling(const ByteCell& cell, int64_t column)
+      : factors_(Load(cell.operands.factors, cell.block, column)),
+        shifts_(Load(cell.operands.shifts, cell.block, column)) {}
+
+  HWY_INLINE Floats Steps(const int32_t* sums) const {
+    return hn::MulAdd(Converted(sums), factors_, shifts_);
+  }
+  // Rounded twice, as the lines that it stands for would be.
+  HWY_INLINE Floats Value(const int32_t* sums) const {
+    return hn::Add(hn::Mul(Converted(sums), factors_), shifts_);
   }
 
-  Floats factors;
-  Floats shifts;
+ private:
+  static HWY_INLINE Floats Load(ByteOperands::PerFilter numbers, const Block& block,
+                                int64_t column) {
+    if (numbers.shared) return hn::Set(FloatTag(), *numbers.data);
+    return LoadUpTo(FloatTag(), numbers.data + block.column + column, block.columns - column);
+  }
+  static HWY_INLINE Floats Converted(const int32_t* sums) {
+    return hn::ConvertTo(FloatTag(), hn::LoadU(WordTag(), sums));
+  }
+
+  Floats factors_;
+  Floats shifts_;
 };
 
-// Writes `rows` of the result from `row` on, from sums whose rows lie `step` apart.
-HWY_NOINLINE inline void FinishRows(const ByteCell& cell, const int32_t* sums, int64_t step,
-                                    int64_t row, int64_t rows) {
+HWY_INLINE void FinishBytes(const ByteCell& cell, const int32_t* sums, int64_t width, uint8_t* to,
+                            int64_t rows) {
+  constexpr int64_t kLanes = kWordLanes;
+  const Rounder rounder(*cell.layer.shape.levels);
+  const auto [filters, columns] = std::array{cell.layer.shape.filters(), cell.block.columns};
+  if (width > 2 * kLanes) {
+    const int64_t last = width - kLanes;
+    const Scaling a(cell, 0), b(cell, kLanes), c(cell, 2 * kLanes), e(cell, last);
+    for (; rows > 0; --rows, sums += width, to += filters) {
+      rounder.StoreFour(a.Steps(sums), b.Steps(sums + kLanes), c.Steps(sums + 2 * kLanes),
+                        e.Steps(sums + last), to, columns);
+    }
+    return;
+  }
+  const Scaling a(cell, 0), b(cell, width - kLanes);
+  if (filters == width && columns == width) {  // The rows follow one another.
+    for (const int64_t several = width == kLanes ? 4 : 2; rows >= several; rows -= several) {
+      rounder.StoreFour(a.Steps(sums), b.Steps(sums + kLanes), a.Steps(sums + 2 * kLanes),
+                        b.Steps(sums + 3 * kLanes), to);
+      sums += kBytePanel;
+      to += kBytePanel;
+    }
+  }
+  for (; rows > 0; --rows, sums += width, to += filters) {
+    rounder.Store(a.Steps(sums), to, columns);
+    if (width > kLanes) rounder.Store(b.Steps(sums + kLanes), to + kLanes, columns - kLanes);
+  }
+}
+
+// Writes `rows` of the result from `row` on, from dense sums of the panel's width.
+HWY_NOINLINE inline void FinishRows(const ByteCell& cell, const int32_t* sums, int64_t row,
+                                    int64_t rows) {
   constexpr int64_t kLanes = kWordLanes;
   const ByteShape& shape = cell.layer.shape;
-  const int64_t filters = shape.filters();
-  const int64_t columns = cell.block.columns;
-  const int64_t first = row * filters + cell.block.column;
-  if (!shape.levels) {
-    const WordTag d;
-    auto* to = reinterpret_cast<int32_t*>(cell.operands.y) + first;
-    for (; rows > 0; --rows, sums += step, to += filters) {
-      int64_t i = 0;
-      for (; i + kLanes <= columns; i += kLanes) hn::StoreU(hn::LoadU(d, sums + i), d, to + i);
-      if (i < columns) StorePartial(hn::LoadU(d, sums + i), d, to + i, columns - i);
+  const auto [filters, columns] = std::array{shape.filters(), cell.block.columns};
+  const int64_t width = RoundUp(columns, kLanes);
+  std::byte* first = cell.operands.y + (row * filters + cell.block.column) * shape.result_bytes();
+  if (shape.levels) return FinishBytes(cell, sums, width, reinterpret_cast<uint8_t*>(first), rows);
+  if (!shape.scales) {
+    auto* to = reinterpret_cast<int32_t*>(first);
+    for (; rows > 0; --rows, sums += width, to += filters) {
+      for (int64_t i = 0; i < columns; i += kLanes)
+        StoreUpTo(hn::LoadU(WordTag(), sums + i), WordTag(), to + i, columns - i);
     }
     return;
   }
-  const Rounder rounder(*shape.levels);
-  auto* to = reinterpret_cast<uint8_t*>(cell.operands.y) + first;
-  if (columns == kBytePanel) {
-    const Scaling a(cell, 0), b(cell, kLanes), c(cell, 2 * kLanes), e(cell, 3 * kLanes);
-    for (; rows > 0; --rows, sums += step, to += filters) {
-      rounder.StoreFour(a.Of(sums), b.Of(sums + kLanes), c.Of(sums + 2 * kLanes),
-                        e.Of(sums + 3 * kLanes), to);
+  const auto at = [&](int64_t vector) { return std::min(vector * kLanes, width - kLanes); };
+  const Scaling scalings[] = {{cell, 0}, {cell, at(1)}, {cell, at(2)}, {cell, at(3)}};
+  auto* to = reinterpret_cast<float*>(first);
+  for (; rows > 0; --rows, sums += width, to += filters) {
+    FLATGRAD_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const int64_t i = v * kLanes;
+      if (i < columns) StoreUpTo(scalings[v].Value(sums + i), FloatTag(), to + i, columns - i);
     }
-    return;
-  }
-  for (int64_t i = 0; i < columns; i += kLanes) {
-    const Scaling scaling(cell, i);
-    const int64_t count = std::min(kLanes, columns - i);
-    for (int64_t r = 0; r < rows; ++r)
-      rounder.Store(scaling.Of(sums + r * step + i), to + r * filters + i, count);
   }
 }
 

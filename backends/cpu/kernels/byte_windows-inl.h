@@ -21,18 +21,22 @@ class WindowWriter {
   using T = std::make_unsigned_t<Left>;
 
   HWY_INLINE WindowWriter(const uint8_t* end, uint8_t flip, uint8_t zero)
-      : flip_(hn::Set(D(), flip)), padding_(hn::Set(D(), zero ^ flip)), end_(end) {}
+      : padding_(hn::Set(D(), zero ^ flip)), end_(end), flip_(flip) {}
 
   HWY_INLINE void Copy(const uint8_t* from, int64_t count, T* to) const {
     if (HWY_LIKELY(end_ - from >= count + kLanes)) {
+      // A whole vector would mostly cross a cache line, where a short one seldom does.
+      if (count <= 16 && kLanes > 16) return CopyOne<16>(from, to);
+      if (count <= 32 && kLanes > 32) return CopyOne<32>(from, to);
       int64_t i = 0;
       do {
-        Store(hn::LoadU(Bytes(), from + i), to + i);
+        CopyOne<kLanes>(from + i, to + i);
       } while ((i += kLanes) < count);
       return;
     }
     for (int64_t i = 0; i < count; i += kLanes)
-      Store(LoadPartial(Bytes(), from + i, std::min(kLanes, count - i)), to + i);
+      Store(D(), LoadPartial(hn::Rebind<uint8_t, D>(), from + i, std::min(kLanes, count - i)),
+            to + i);
   }
 
   HWY_INLINE void Pad(int64_t count, T* to) const {
@@ -41,20 +45,26 @@ class WindowWriter {
 
  private:
   using D = hn::ScalableTag<T>;
-  using Bytes = hn::Rebind<uint8_t, D>;
   static constexpr int64_t kLanes = kLanesOf<T>;
 
-  HWY_INLINE void Store(hn::Vec<Bytes> bytes, T* to) const {
+  template <int64_t kCount>
+  HWY_INLINE void CopyOne(const uint8_t* from, T* to) const {
+    using Some = hn::CappedTag<T, kCount>;
+    Store(Some(), hn::LoadU(hn::Rebind<uint8_t, Some>(), from), to);
+  }
+
+  template <class Some>
+  HWY_INLINE void Store(Some d, hn::Vec<hn::Rebind<uint8_t, Some>> bytes, T* to) const {
     if constexpr (sizeof(T) == 1) {
-      hn::StoreU(hn::Xor(bytes, flip_), D(), to);
+      hn::StoreU(hn::Xor(bytes, hn::Set(d, flip_)), d, to);
     } else {
-      hn::StoreU(hn::Xor(hn::PromoteTo(D(), bytes), flip_), D(), to);
+      hn::StoreU(hn::Xor(hn::PromoteTo(d, bytes), hn::Set(d, flip_)), d, to);
     }
   }
 
-  hn::Vec<D> flip_;
   hn::Vec<D> padding_;
   const uint8_t* end_;  // Of x.
+  uint8_t flip_;
 };
 
 inline bool IsInside(int64_t place, int64_t size) { return place >= 0 && place < size; }

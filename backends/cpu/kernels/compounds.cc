@@ -49,6 +49,7 @@ struct Apply {
 
 // clang-format off
 HWY_INLINE V Plus(D, V a, V b) { return hn::Add(a, b); }
+HWY_INLINE V Minus(D, V a, V b) { return hn::Sub(a, b); }
 HWY_INLINE V Times(D, V a, V b) { return hn::Mul(a, b); }
 HWY_INLINE V TimesPlus(D, V a, V b, V c) { return hn::MulAdd(a, b, c); }
 HWY_INLINE V Raised(D, V a, V number) { return AtLeast(a, number); }
@@ -67,6 +68,7 @@ using Z = Leaf<Term::kTile, 3>;
 template <int kIndex> using N = Leaf<Term::kNumber, kIndex>;
 
 template <class A, class B> using Add = Apply<kAdd, Plus, A, B>;
+template <class A, class B> using Sub = Apply<kSubtract, Minus, A, B>;
 template <class A, class B> using Mul = Apply<kMultiply, Times, A, B>;
 template <class A, class B, class C> using Fma = Apply<kMulAdd, TimesPlus, A, B, C>;
 template <class A, class B> using Back = Apply<kChain, Chained, A, B>;
@@ -142,6 +144,7 @@ constexpr Compound kCompounds[] = {
     kCompound<Mul<Silu<W>, X>>,
     kCompound<Silu<Biased>>,
     kCompound<Silu<W>>,
+    kCompound<Mul<Sub<W, N<0>>, N<1>>>,
     kCompound<Mul<W, N<0>>>,
     kCompound<Apply<kGelu, Gelu<D>, Biased>>,
     kCompound<HardSigmoid<W>>,

@@ -211,6 +211,8 @@ bool CopyByShuffles(T* to, int64_t to_step, const T* from, Steps from_steps, int
   } else if (rows >= 2 && rows <= 3 && columns >= kLanes && from_steps.column == rows &&
              from_steps.row == 1) {
     Deinterleave(to, to_step, from, columns, rows);
+  } else if constexpr (sizeof(T) == 1) {  // Highway 1.0.3 cannot reverse bytes.
+    return false;
   } else if (columns > kLanes && (from_steps.column == -1 || from_steps.column == 2)) {
     CopyStepping(to, to_step, from, from_steps, rows, columns);
   } else {
@@ -254,7 +256,7 @@ void Copy(std::byte* to_bytes, Steps to_steps, const std::byte* from_bytes, Step
                            columns * kSize);
     }
 #if HWY_TARGET != HWY_SCALAR
-    if constexpr (kSize == 4) {
+    if constexpr (kSize == 1 || kSize == 4) {
       if (CopyByShuffles(to, to_steps.row, from, from_steps, rows, columns)) return;
     }
 #endif

@@ -71,6 +71,16 @@ HWY_INLINE void TruncateRow(int64_t columns, To* out, const float* in) {
 }
 #endif
 
+// The compiler's own loop would take a whole vector of bytes at a time, and narrow rows one by one.
+template <typename From>
+HWY_INLINE void FromBytesRow(int64_t columns, float* out, const From* in) {
+  for (int64_t i = 0; i < columns; i += kLanesOf<float>) {
+    const auto bytes = hn::LoadU(hn::Rebind<From, Tag<float>>(), in + i);
+    hn::StoreU(hn::ConvertTo(Tag<float>(), hn::PromoteTo(Tag<int32_t>(), bytes)), Tag<float>(),
+               out + i);
+  }
+}
+
 template <typename To, typename From>
 To ThroughInt32(From value) {
   return static_cast<To>(static_cast<int32_t>(value));
@@ -111,6 +121,8 @@ constexpr ElementLoop ToFloat32Loop() {
     return PlainLoop<FromBFloat16>();
   } else if constexpr (std::is_same_v<From, int64_t>) {
     return RowLoop<Int64Row<float, From>>;
+  } else if constexpr (sizeof(From) == 1) {
+    return RowLoop<FromBytesRow<From>>;
   } else {
     return PlainLoop<Convert<float, From>>();
   }

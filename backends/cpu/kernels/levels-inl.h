@@ -27,6 +27,12 @@ HWY_INLINE hn::Vec<D> LoadUpTo(D d, const hn::TFromD<D>* from, int64_t count) {
                                                           : LoadPartial(d, from, count);
 }
 
+template <class D>
+HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t count) {
+  count >= static_cast<int64_t>(hn::MaxLanes(D())) ? hn::StoreU(v, d, to)
+                                                   : StorePartial(v, d, to, count);
+}
+
 class Rounder {
  public:
   static constexpr int64_t kLanes = kLanesOf<float>;
@@ -40,18 +46,20 @@ class Rounder {
   HWY_INLINE void Store(Floats steps, uint8_t* to, int64_t count) const {
     const hn::Rebind<uint8_t, FloatTag> d;
     const auto words = hn::BitCast(hn::RebindToUnsigned<FloatTag>(), Whole(steps));
-    const auto bytes = hn::Add(hn::TruncateTo(d, words), hn::Set(d, zero_));
-    count == kLanes ? hn::StoreU(bytes, d, to) : StorePartial(bytes, d, to, count);
+    StoreUpTo(hn::Add(hn::TruncateTo(d, words), hn::Set(d, zero_)), d, to, count);
   }
 
-  HWY_INLINE void StoreFour(Floats a, Floats b, Floats c, Floats e, uint8_t* to) const {
+  // The same for four vectors.
+  HWY_INLINE void StoreFour(Floats a, Floats b, Floats c, Floats e, uint8_t* to,
+                            int64_t count = 4 * kLanes) const {
 #if HWY_TARGET == HWY_SCALAR
-    for (const Floats steps : {a, b, c, e}) Store(steps, to++, 1);
+    const Floats all[] = {a, b, c, e};
+    for (int64_t i = 0; i < count; ++i) Store(all[i], to + i, 1);
 #else
     const hn::ScalableTag<uint8_t> d;
     const auto bytes =
         hn::ConcatEven(d, hn::BitCast(d, Halves(c, e)), hn::BitCast(d, Halves(a, b)));
-    hn::StoreU(hn::Add(bytes, hn::Set(d, zero_)), d, to);
+    StoreUpTo(hn::Add(bytes, hn::Set(d, zero_)), d, to, count);
 #endif
   }
 

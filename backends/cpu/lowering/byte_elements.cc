@@ -22,15 +22,16 @@ Kernel LowerLookUp(const LookUpBytes& /*look_up*/, const KernelSpec& spec) {
   const auto run = [count, loop = FindByteElementLoops().look_up](const KernelCall& call) {
     call.workers.ForRanges(count, kPartBytes, [&](int64_t begin, int64_t end, std::byte*) {
       loop(call.input<uint8_t>(0) + begin, call.input<uint8_t>(1), call.output<uint8_t>(0) + begin,
-           end - begin);
+           {1, end - begin});
     });
   };
   return {run, {.splits = count > kPartBytes}};
 }
 
 Kernel LowerCombine(const CombineBytes& combine, const KernelSpec& spec) {
-  const Shape& shape = spec.outputs[0].shape;
-  const int64_t count = shape[0], rows = shape[1], columns = shape[2];
+  const int64_t count = spec.inputs[1].shape.front();
+  const int64_t columns = spec.inputs[1].shape.back();
+  const int64_t rows = spec.outputs[0].size() / count / columns;
   // A part is some whole rows, or a piece of one.
   const int64_t width = kernels::EvenLength(columns, kPartBytes, kAlignmentBytes);
   const int64_t height = kernels::EvenLength(rows, width < columns ? 1 : kPartBytes / columns);
@@ -43,8 +44,8 @@ Kernel LowerCombine(const CombineBytes& combine, const KernelSpec& spec) {
       const kernels::Interval wide = kernels::Piece(columns, width, part % across);
       const int64_t first = (matrix * rows + tall.begin) * columns + wide.begin;
       loop(combine.pair, call.input<uint8_t>(0) + first,
-           call.input<uint8_t>(1) + matrix * columns + wide.begin, call.output<uint8_t>(0) + first,
-           tall.size(), wide.size());
+           call.input<uint8_t>(1) + matrix * columns + wide.begin, 0,
+           call.output<uint8_t>(0) + first, {tall.size(), wide.size(), columns});
     });
   };
   return {run, {.splits = spec.outputs[0].size() > kPartBytes}};
@@ -97,7 +98,7 @@ std::optional<Id> PoolInBytes(const Pooling& pooling, const Ids& inputs, Program
 }  // namespace
 
 void AddByteElementsLowerings(Lowerings& lowerings) {
-  if constexpr (!Keeps("ops/primitives/quantize.h")) return;
+  if constexpr (!Keeps("ops/primitives/byte_layers.h")) return;
   lowerings.Add<LookUpBytes>({.lower = LowerLookUp});
   lowerings.Add<CombineBytes>({.lower = LowerCombine});
   lowerings.Add<WindowMaxOfBytes>({.lower = LowerWindowMax});

@@ -13,7 +13,7 @@ struct LookUpBytes {
   ops::Types Infer(ops::TypeSpan inputs) const { return {{inputs[1].dtype, inputs[0].shape}}; }
 };
 
-// a [count, rows, columns] and b [count, columns].
+// a, seen as [count, rows, columns], and b [count, columns].
 struct CombineBytes {
   kernels::BytePair pair;
   DType dtype;

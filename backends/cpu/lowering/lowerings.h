@@ -15,6 +15,22 @@ using runtime::ProgramBuilder;
 
 constexpr bool IsFloat32(DType dtype) { return dtype == kFloat32; }
 
+// Null if the instruction is anything else.
+template <typename P>
+const P* PrimitiveOf(const ops::Instruction& instruction) {
+  const bool is = instruction.primitive && instruction.primitive->kind() == typeid(P);
+  return is ? &instruction.primitive->as<P>() : nullptr;
+}
+
+// A primitive's line, and the only line that reads its result, which it does whole and in order,
+// as that operand.
+struct SoleReader {
+  const Program& program;
+  const Program::Line& source;
+  const Program::Line& reader;
+  size_t operand;
+};
+
 template <typename P>
 struct Lowering {
   bool (*takes)(DType first_operand) = nullptr;  // Without this, any.
@@ -22,6 +38,8 @@ struct Lowering {
   // operands the kernel needs so. Without this, all are made dense.
   Ids (*rewrite)(const P&, Ids inputs, ProgramBuilder&) = nullptr;
   Kernel (*lower)(const P&, const KernelSpec&) = nullptr;  // Unless it is always rewritten.
+  // One instruction that does the work of both lines, if there is one.
+  std::optional<ops::Instruction> (*merge)(const P&, const SoleReader&) = nullptr;
 };
 
 class Lowerings {
@@ -30,13 +48,15 @@ class Lowerings {
     bool (*takes)(DType);
     std::function<Ids(const ops::Primitive&, Ids, ProgramBuilder&)> rewrite;
     std::function<Kernel(const ops::Primitive&, const KernelSpec&)> lower;
+    std::function<std::optional<ops::Instruction>(const ops::Primitive&, const SoleReader&)> merge;
   };
   using Shortcut =
       std::function<std::optional<Id>(const ops::Primitive&, const Ids&, ProgramBuilder&)>;
 
   template <typename P>
   void Add(const Lowering<P>& lowering) {
-    rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower)};
+    rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower),
+                         Erased(lowering.merge)};
   }
 
   // A better way to a primitive's first result, which it may find from how the operands were made.

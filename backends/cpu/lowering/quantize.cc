@@ -51,12 +51,6 @@ Id AddInOrder(auto primitive, Ids inputs, ProgramBuilder& builder) {
                            InversePermutation(order));
 }
 
-template <typename P>
-const P* PrimitiveOf(const ops::Instruction& instruction) {
-  const bool is = instruction.primitive && instruction.primitive->kind() == typeid(P);
-  return is ? &instruction.primitive->as<P>() : nullptr;
-}
-
 // If a value is element-wise work on one tensor of bytes, does the same work on all 256 of them.
 class Tabulation {
  public:
@@ -198,6 +192,7 @@ class Rounding {
     const std::optional<ScaledSums> sums = FindSums(x, kMaxDepth);
     if (!sums) return std::nullopt;
     PackedByteLayer layer = *PrimitiveOf<PackedByteLayer>(*sums->layer);
+    layer.shape.scales = true;
     layer.shape.levels = levels;
     layer.result.dtype = dtype_;
     Ids inputs = sums->layer->inputs;
@@ -260,11 +255,15 @@ class Rounding {
                   static_cast<float>(*scale / divisor)};
       if (!std::isfinite(sides[i].factor)) return std::nullopt;
     }
-    const int whole = builder_.LayoutOf(bytes[0]).IsDense() ? 0 : 1;
+    // The operand that is made last goes first, where the step that makes it may take this one in.
+    const auto rank = [&](Id operand) {
+      return std::pair(builder_.LayoutOf(operand).IsDense(), program_.values[operand].line);
+    };
+    const int whole = rank(bytes[1]) > rank(bytes[0]) ? 1 : 0;
     const Shape shape = AsRepeatedRows(builder_.LayoutOf(bytes[1 - whole]));
     const Id rows = builder_.Slice(builder_.Reshape(bytes[1 - whole], shape), 1, 0, 1);
     return builder_.Add(CombineBytes{{multiplies, sides[whole], sides[1 - whole], levels}, dtype_},
-                        builder_.Dense({builder_.Reshape(bytes[whole], shape), rows}))[0];
+                        builder_.Dense({bytes[whole], rows}))[0];
   }
 
   // [count, rows, columns], in which each matrix repeats its first row.

@@ -1,10 +1,14 @@
-// The five passes that make an executable from a program, in their order. Internal.
+// The passes that make an executable from a program, in their order. Internal.
 #pragma once
 
 #include "backends/cpu/lowering/lowerings.h"
 #include "backends/cpu/plans/executable.h"
 
 namespace flatgrad::cpu {
+
+// The program in which each kernel that can do the work of its only reader does, if there is one.
+std::optional<Program> MergeReaders(const Program& given, absl::Span<const Id> outputs,
+                                    const runtime::KnownValues& known, const Lowerings& lowerings);
 
 // Makes the steps, in an order in which they can run, and the buffers.
 CpuExecutable Lower(const Program& program, absl::Span<const Id> outputs,

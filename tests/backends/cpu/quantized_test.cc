@@ -108,9 +108,25 @@ TEST_P(Quantized, GroupsAndSeveralFiltersForEachChannelStayInBytes) {
   }
 }
 
-TEST_P(Quantized, AFloatResultIsScaledInTheEpilogue) {
-  EXPECT_EQ(Steps(Apply("matmul", {Input({2, 9, 21}), Weights({21, 40}, 1)})),
+TEST_P(Quantized, ALayerScalesItsFloatResultAndAddsItsBias) {
+  const auto product = [&] { return Apply("matmul", {Input({2, 9, 21}), Weights({21, 70}, 1)}); };
+  EXPECT_EQ(Steps(Apply("add", {Bias(70), product()})), "packed_byte_matmul");
+  EXPECT_EQ(Steps(Apply("add", {product(), Input({2, 9, 70})})), "packed_byte_matmul+");
+  EXPECT_EQ(Steps(Apply("multiply", {Apply("add", {product(), Number(3)}), Bias(70)})),
             "packed_byte_matmul+");
+}
+
+TEST_P(Quantized, ALayerTakesInTheStepsOnBytesThatAloneReadIt) {
+  const auto layer = [&] { return Fake(Apply("matmul", {Input({150, 9}), Weights({9, 70}, 1)})); };
+  const std::string biased = Fake(Apply("add", {Input({70}), layer()}));
+  const std::string sum =
+      Fake(Apply("add", {Input({150, 70}), Fake(Apply("abs", {biased}), 1)}), 1);
+  EXPECT_EQ(Steps(Apply("reduce_sum", {sum}, {{"axes", 0}})), "packed_byte_matmul+");
+
+  const std::string shared = layer();
+  builder_.Output(shared);
+  EXPECT_THAT(Steps(Round(Apply("abs", {shared}), 1)),
+              ::testing::EndsWith("packed_byte_matmul+ look_up_bytes"));
 }
 
 TEST_P(Quantized, StacksOfComputedMatricesArePackedOnEachRun) {

@@ -106,14 +106,19 @@ struct Case {
       wanted[i] = Rounded((sums[i] + bias[filter]) * double{factors[filter]} + shifts[filter],
                           *shape.levels);
     }
-    ForEachThreadCount(
-        RoundUp(layer.needs().thread_scratch_bytes, 64), [&](const Workers& workers) {
-          Bytes y(wanted.size(), 0xAB);
-          layer.Run({x.data(), kZero, packed.get(), reinterpret_cast<std::byte*>(y.data()),
-                     shape.levels ? bias.data() : nullptr, factors.data(), shifts.data()},
-                    workers, nullptr);
-          ASSERT_TRUE(y == wanted);
-        });
+    ForEachThreadCount(RoundUp(layer.needs().thread_scratch_bytes, 64),
+                       [&](const Workers& workers) {
+                         Bytes y(wanted.size(), 0xAB);
+                         layer.Run({x.data(),
+                                    kZero,
+                                    packed.get(),
+                                    reinterpret_cast<std::byte*>(y.data()),
+                                    shape.levels ? bias.data() : nullptr,
+                                    {factors.data()},
+                                    {shifts.data()}},
+                                   workers, nullptr);
+                         ASSERT_TRUE(y == wanted);
+                       });
   }
 
   static constexpr uint8_t kZero = 201;
@@ -132,7 +137,8 @@ void CheckLayers(std::initializer_list<ConvShape> shapes) {
       SCOPED_TRACE(testing::Message()
                    << primitives::Convolution{conv}.Parameters().ToString() << choices);
       ByteShape shape = {.conv = conv, .is_signed = (choices & 1) != 0};
-      if (choices & 2) shape.levels = shape.is_signed ? Levels{-3, -128, 100} : Levels{7, 7, 255};
+      shape.scales = (choices & 2) != 0;
+      if (shape.scales) shape.levels = shape.is_signed ? Levels{-3, -128, 100} : Levels{7, 7, 255};
       const Case test(shape, (choices & 4) != 0, (choices & 8) != 0);
       ForEachTarget([&] {
         test.Check(FindByteLoops());
@@ -147,7 +153,8 @@ TEST(ByteLayer, MultipliesMatricesOfAnySize) {
     return ConvShape{1, 1, k, n, Plane({}, Axis(m))};
   };
   CheckLayers({product(1, 1, 1), product(1, 67, 131), product(2, 16, 48), product(9, 452, 64),
-               product(71, 8, 70), product(281, 5, 16), product(11, 31, 33)});
+               product(71, 8, 70), product(281, 5, 16), product(11, 31, 33), product(15, 4, 32),
+               product(7, 4, 8)});
 }
 
 TEST(ByteLayer, ConvolvesWithPaddingStridesDilationsAndGroups) {
@@ -193,7 +200,7 @@ TEST(ByteElements, LookEveryByteUp) {
   for (int i = 0; i < kCount; ++i) wanted.push_back(table[x.emplace_back(i * 7)]);
   ForEachTarget([&] {
     Bytes y(kCount);
-    FindByteElementLoops().look_up(x.data(), table.data(), y.data(), kCount);
+    FindByteElementLoops().look_up(x.data(), table.data(), y.data(), {1, kCount});
     EXPECT_EQ(y, wanted);
   });
 }
@@ -212,7 +219,8 @@ TEST(ByteElements, AddAndMultiplyByARow) {
     }
     ForEachTarget([&] {
       Bytes y(kCount);
-      FindByteElementLoops().combine(pair, a.data(), b.data(), y.data(), 3, kCount / 3);
+      FindByteElementLoops().combine(pair, a.data(), b.data(), 0, y.data(),
+                                     {3, kCount / 3, kCount / 3});
       EXPECT_EQ(y, wanted);
     });
   }
