@@ -8,8 +8,9 @@ namespace flatgrad::ops {
 namespace {
 
 // x as [batch, heads, sequence, depth], if it is [batch, sequence, heads * depth].
-Expr SplitHeads(const Call& call, Expr x, absl::string_view count_attr) {
-  const int64_t heads = call.Has(count_attr) ? call.Int(count_attr) : 0;
+Expr SplitHeads(const Call& call, Expr x, absl::string_view count_attr, int64_t otherwise = 0) {
+  const int64_t given = call.Has(count_attr) ? call.Int(count_attr) : 0;
+  const int64_t heads = given != 0 ? given : otherwise;
   if (x.rank() == 4 && (heads == 0 || heads == x.dim(1))) return x;
   if (x.rank() != 3 || heads <= 0 || x.dim(2) % heads != 0) {
     Refuse("expected [batch, heads, sequence, depth], or [batch, sequence, heads * depth] and ",
@@ -25,7 +26,14 @@ Expr JoinHeads(Expr x, Expr like) {
 }
 
 Expr Rotate(const Call& call) {
-  const Expr x = SplitHeads(call, call[0], "num_heads");
+  const bool whole_heads = call[0].rank() == 3 && call[1].size() > 0 && call[1].rank() > 0 &&
+                           call.Int("rotary_embedding_dim") == 0;
+  const Expr x = SplitHeads(call, call[0], "num_heads",
+                            whole_heads ? call[0].dim(2) / (2 * call[1].dim(-1)) : 0);
+  Expr positions = call[3];
+  if (positions && positions.rank() < 2 && positions.size() == 1) {
+    positions = Cast(positions, kInt64) + ArangeAlong(x, x.dim(2), 1, 2);
+  }
   const int64_t depth = x.dim(3);
   const int64_t turned =
       call.Int("rotary_embedding_dim") == 0 ? depth : call.Int("rotary_embedding_dim");
@@ -33,7 +41,7 @@ Expr Rotate(const Call& call) {
           " of a head's ", depth, " elements in pairs");
   const int64_t pairs = turned / 2;
   const auto angles = [&](Expr cache) {
-    if (call[3]) cache = Apply("gather", {cache, call[3]});
+    if (positions) cache = Apply("gather", {cache, positions});
     const Shape full = {x.dim(0), x.dim(2), pairs};
     Require(
         cache.rank() == 3 && cache.dim(2) == pairs && BroadcastShapes(cache.shape(), full) == full,
@@ -240,13 +248,16 @@ void AddHeadsOps(OpRegistry& registry) {
       .name = "rotary_embedding",
       .doc = "Rotates pairs of each head's first rotary_embedding_dim elements, by default all. A "
              "pair is one from each half, or two neighbours if interleaved. The caches are [batch, "
-             "sequence, pairs], or [positions, pairs] with position_ids.",
+             "sequence, pairs], or [positions, pairs] with position_ids, which are [batch, "
+             "sequence] or only the first position.",
       .inputs = {"x", Setting("cos_cache"), Setting("sin_cache"), Optional(Index("position_ids"))},
       .attrs = {{"interleaved", false}, {"rotary_embedding_dim", 0}, {"num_heads", 0}},
       .expand = Rotate,
       .samples = {"[1,1,1,4]{1,2,3,4} [1,1,2]{0,1} [1,1,2]{1,0} -> [1,1,1,4]{-3,2,1,4}",
                   "[1,1,1,4]{1,2,3,4} [1,1,2]{0,1} [1,1,2]{1,0} interleaved=true "
                   "-> [1,1,1,4]{-2,1,3,4}",
+                  "[1,2,4]{1,2,3,4,5,6,7,8} [3,1]{9,1,0} [3,1]{9,0,1} int64[1]{1} "
+                  "-> [1,2,4]{1,2,3,4,-6,5,-8,7}",
                   "[2,3,12] [5,2] [5,2] int64[2,3]~0..4 num_heads=2 rotary_embedding_dim=4"},
       .rejects = {{"[1,1,1,3] [1,1,1] [1,1,1]", "in pairs"}},
   });

@@ -105,7 +105,7 @@ struct Scores {
   Expr seen;
   float fill = 0;
   Expr bias;
-  Shape shape;  // In which the masks were applied.
+  Shape shape;  // In which the latest mask was applied.
   bool zero_if_blind = false;
 
   void Multiply(double factor) {
@@ -135,8 +135,11 @@ struct Scores {
       return number.has_value();
     }
     const Expr result = values.at(step.result);
-    if (((seen || bias) && shape != result.shape()) || other.dtype() != result.dtype())
-      return false;
+    if (other.dtype() != result.dtype()) return false;
+    for (Expr* mask : {&seen, &bias}) {
+      if (*mask && shape != result.shape())
+        *mask = Reshape(BroadcastTo(*mask, shape), result.shape());
+    }
     shape = result.shape();
     if (step.kind == Step::kFill) {
       Fill(step.Seen(values), other, number);

@@ -7,8 +7,11 @@ namespace {
 
 using ops::Expr;
 
+constexpr int kMostCasts = 2;
+
 struct Rotation {
   ValueId x = kNoValue;
+  ValueId cut = kNoValue;  // x, or a cast of it that may do nothing.
   ValueId cosines = kNoValue;
   ValueId sines = kNoValue;
   ValueId first = kNoValue;
@@ -34,8 +37,8 @@ struct Rotation {
     const Node* cuts[] = {match.TakeAnyOutput(first, {"slice", "split"}),
                           match.TakeAnyOutput(second, {"slice", "split"})};
     if (cuts[0] == nullptr || cuts[1] == nullptr) return false;
-    x = cuts[0]->inputs[0];
-    return cuts[1]->inputs[0] == x;
+    cut = cuts[0]->inputs[0];
+    return cuts[1]->inputs[0] == cut;
   }
 
   bool Take(Match& match, ValueId result) {
@@ -45,7 +48,11 @@ struct Rotation {
     };
     const auto own = [&](ValueId left, ValueId right) {
       cosines = right;
-      return left == x;
+      ValueId source = cut;
+      for (int step = 0; step < kMostCasts && source != left; ++step) {
+        if (const Node* cast = match.Take(source, {OpKind::kCopyOrCast})) source = cast->inputs[0];
+      }
+      return source == (x = left);
     };
     return match.TakeEitherWay(result, "add", [&](ValueId left, ValueId right) {
       return match.TakeEitherWay(right, "multiply", mates) &&

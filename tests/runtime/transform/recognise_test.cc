@@ -185,7 +185,9 @@ TEST_F(Recognition, WeightsThatAreFilledElsewhereRunAsWritten) {
 }
 
 TEST_F(Recognition, FindsAttentionWhoseHeadsAreSplitOnlyForTheMask) {
-  const std::string flat = Apply("matmul", {Input("q", {6, 5, 8}), Input("k", {6, 8, 7})});
+  const std::string flat =
+      Apply("add", {Apply("matmul", {Input("q", {6, 5, 8}), Input("k", {6, 8, 7})}),
+                    Input("slopes", {6, 1, 7})});
   const std::string masked = Apply("add", {Apply("reshape", {flat}, {{"shape", Ints{2, 3, 5, 7}}}),
                                            Input("mask", {2, 1, 5, 7})});
   const std::string p = Apply("softmax", {Apply("reshape", {masked}, {{"shape", Ints{6, 5, 7}}})});
@@ -224,7 +226,8 @@ TEST_F(Recognition, WeightsThatAreRoundedOnPurposeRunAsWritten) {
 TEST_F(Recognition, FindsARotationOfHalves) {
   const std::string x =
       Apply("transpose", {Input("x", {5, 3, 38})}, {{"permutation", Ints{1, 0, 2}}});
-  builder_.AddNode("split", {x}, {"a", "b"}, {{"axis", -1}});
+  builder_.AddNode("split", {Apply("cast", {x}, {{"dtype", kFloat32}})}, {"a", "b"},
+                   {{"axis", -1}});
   EXPECT_THAT(Run({Rotated(x, Apply("concat", {Apply("neg", {"b"}), "a"}, {{"axis", -1}}))}),
               Contains("kernel mix_pairs"));
 }

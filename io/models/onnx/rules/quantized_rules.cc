@@ -5,10 +5,6 @@
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-Value Maybe(const OnnxNode& node, size_t input) {
-  return node.Has(input) ? node[input] : node.draft.Named("");
-}
-
 // The operand at `first`, which its scale and zero point follow.
 Value Floats(const OnnxNode& node, size_t first) {
   return Apply("dequantize", {node[first], node[first + 1], Maybe(node, first + 2)});

@@ -18,6 +18,7 @@ RuleTable QuantizedRules();
 RuleTable RetiredRules();
 RuleTable SequenceRules();
 RuleTable TrainingRules();
+RuleTable TransformerRules();
 RuleTable TreeRules();
 
 // Those and the standard's other ops, by domain. The standard's own is "".
@@ -26,6 +27,11 @@ const Rulebook<OnnxRule>& OnnxRules();
 // What every node of a domain that has rules needs before its adapter. An opset after the newest
 // that the tables follow is Unsupported, since any op may mean something else in it.
 void Prepare(absl::string_view domain, OnnxNode& node);
+
+// An input that may be left out.
+inline Value Maybe(const OnnxNode& node, size_t input) {
+  return node.Has(input) ? node[input] : node.draft.Named("");
+}
 
 // A norm is computed in float32 at the least, and as accurately whichever type this names.
 inline void TakeStashType(OnnxNode& node) { node.Take("stash_type"); }

@@ -387,7 +387,7 @@ const Rulebook<OnnxRule>& OnnxRules() {
       book->Add("", table);
     }
     for (const RuleTable table : {MlRules(), TreeRules()}) book->Add(kMlDomain, table);
-    for (const RuleTable table : {BlockRules(), QuantizedRules()})
+    for (const RuleTable table : {BlockRules(), QuantizedRules(), TransformerRules()})
       book->Add(kMicrosoftDomain, table);
     book->Add(kTrainingDomain, TrainingRules());
     return book;
