@@ -33,11 +33,7 @@ class SharedLoop::View {
 
   uint64_t number() const { return Number(ticket_); }
   int shares() const { return Low(ticket_); }
-  int64_t Begin(int share) const { return parts_ * share / shares(); }
-  int64_t Length(int share) const { return Begin(share + 1) - Begin(share); }
-  int Claims(int share) const {
-    return static_cast<int>(std::min<int64_t>(Length(share), kMaxClaims));
-  }
+  int64_t parts() const { return parts_; }
   bool HasClaims(uint64_t left) const {
     return Number(left) < number() || (Number(left) == number() && Low(left) < High(left));
   }
@@ -45,6 +41,28 @@ class SharedLoop::View {
  private:
   uint64_t ticket_;
   int64_t parts_;
+};
+
+// Which parts each share has: the same fraction of every loop. It divides only once, since the
+// owner asks about every share.
+class SharedLoop::Division : public View {
+ public:
+  explicit Division(const View& loop)
+      : View(loop),
+        whole_(parts() / shares()),
+        fraction_(DivideRoundingUp(parts() % shares() << kFractionBits, shares())) {}
+
+  int64_t Begin(int share) const { return share * whole_ + (share * fraction_ >> kFractionBits); }
+  int64_t Length(int share) const { return Begin(share + 1) - Begin(share); }
+  int Claims(int share) const {
+    return static_cast<int>(std::min<int64_t>(Length(share), kMaxClaims));
+  }
+
+ private:
+  static constexpr int kFractionBits = 16;
+
+  int64_t whole_;
+  int64_t fraction_;
 };
 
 void SharedLoop::Reserve(int members) {
@@ -62,7 +80,7 @@ void SharedLoop::Open(int first_seat, int members, int64_t parts, const Work& wo
 }
 
 // Returns whether it ran anything.
-bool SharedLoop::Run(const View& loop, int share, bool from_end, int seat) {
+bool SharedLoop::Run(const Division& loop, int share, bool from_end, int seat) {
   std::atomic<uint64_t>& word = shares_[share].left;
   uint64_t left = word.load(std::memory_order_relaxed);
   if (!loop.HasClaims(left)) return false;
@@ -94,7 +112,7 @@ bool SharedLoop::Run(const View& loop, int share, bool from_end, int seat) {
 }
 
 // The end of the share below one's own is next to one's own rows.
-void SharedLoop::RunFrom(const View& loop, int own, int patience, int seat) {
+void SharedLoop::RunFrom(const Division& loop, int own, int patience, int seat) {
   Run(loop, own, /*from_end=*/false, seat);
   for (int share = own, others = loop.shares() - 1, empty = 0; others > 0 && empty < patience;
        --others) {
@@ -104,12 +122,12 @@ void SharedLoop::RunFrom(const View& loop, int own, int patience, int seat) {
 }
 
 void SharedLoop::Drain(int seat) {
-  RunFrom(View(*this), (seat - first_seat_.load(std::memory_order_relaxed)) % kMaxShares,
+  RunFrom(Division(View(*this)), (seat - first_seat_.load(std::memory_order_relaxed)) % kMaxShares,
           kMaxShares, seat);
 }
 
 void SharedLoop::Close(absl::FunctionRef<void()> pause) {
-  const View loop(*this);
+  const Division loop{View(*this)};
   for (int share = 0; share < loop.shares(); ++share) {
     due_[share] += loop.Claims(share);
     while (shares_[share].done.load(std::memory_order_acquire) != due_[share]) pause();
@@ -125,7 +143,7 @@ bool SharedLoop::Join(int seat) {
       !loop.HasClaims(shares_[own].left.load(std::memory_order_relaxed))) {
     return false;
   }
-  RunFrom(loop, own, kPatience, seat);
+  RunFrom(Division(loop), own, kPatience, seat);
   return true;
 }
 

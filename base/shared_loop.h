@@ -15,6 +15,9 @@
 
 namespace flatgrad::runtime {
 
+// Between what different threads write. Intel's cores fetch cache lines in pairs.
+inline constexpr int kApartBytes = 2 * kAlignmentBytes;
+
 // One member's loops, one after another.
 class SharedLoop {
  public:
@@ -37,23 +40,24 @@ class SharedLoop {
   bool Join(int seat);
 
  private:
-  struct alignas(kAlignmentBytes) Share {
+  struct alignas(kApartBytes) Share {
     std::atomic<uint64_t> left = 0;  // A loop's number, and the range of claims that is left.
     std::atomic<uint32_t> done = 0;  // Claims, of all loops so far.
   };
   class View;
+  class Division;
 
-  bool Run(const View& loop, int share, bool from_end, int seat);
-  void RunFrom(const View& loop, int own, int patience, int seat);
+  bool Run(const Division& loop, int share, bool from_end, int seat);
+  void RunFrom(const Division& loop, int own, int patience, int seat);
 
   // The announcement.
-  alignas(kAlignmentBytes) std::atomic<uint64_t> ticket_ = 0;  // Its number and count of shares.
+  alignas(kApartBytes) std::atomic<uint64_t> ticket_ = 0;  // Its number and count of shares.
   std::atomic<int64_t> parts_ = 0;
   std::atomic<int> first_seat_ = 0;
   std::atomic<int> members_ = 0;
   std::optional<Work> work_;  // Read only under a claim.
 
-  alignas(kAlignmentBytes) FirstFailure failure_;
+  alignas(kApartBytes) FirstFailure failure_;
   std::vector<Share> shares_;
   std::vector<uint32_t> due_;  // What each share's `done` must come to. Only the owner's.
 };

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "base/memory.h"
 #include "base/shared_loop.h"
+#include "base/threads.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -19,8 +19,10 @@ namespace {
 using namespace std::chrono_literals;
 
 // A thread that has nothing to do first spins, since most waits are shorter than a call to the
-// system. Then it yields, in case the thread that it waits for has no core.
-constexpr auto kSpinning = 4us;
+// system. Then it yields, in case the thread that it waits for has no core. In a team with more
+// members than cores, that is the rule.
+constexpr auto kSpinning = 20us;
+constexpr auto kCrowdedSpinning = 1ns;
 // Then a helper goes back to oneTBB, and to the host's other work. To call it again takes 1 us
 // while it is awake and some 50 us once it sleeps.
 constexpr auto kStaying = 200us;
@@ -32,8 +34,10 @@ constexpr int kPollsInARound = 16;
 
 class Waiting {
  public:
+  explicit Waiting(bool crowded) : spinning_(crowded ? kCrowdedSpinning : kSpinning) {}
+
   void Pause() {
-    if (waited_ < kSpinning) {
+    if (waited_ < spinning_) {
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -55,6 +59,7 @@ class Waiting {
  private:
   using Clock = std::chrono::steady_clock;
 
+  Clock::duration spinning_;
   int polls_ = 0;
   Clock::time_point start_;
   Clock::duration waited_{};
@@ -87,7 +92,7 @@ void FirstFailure::Rethrow() {
 
 struct Team::Desk {
   SharedLoop loop;
-  alignas(kAlignmentBytes) std::atomic<Task*> tasks = nullptr;  // Changed under the mutex.
+  alignas(kApartBytes) std::atomic<Task*> tasks = nullptr;  // Changed under the mutex.
   std::mutex mutex;
   std::atomic<bool> taken = false;
 };
@@ -98,11 +103,11 @@ struct Team::Helpers {
                                   tbb::task_group_context::fp_settings};
   tbb::task_group group{context};
   FirstFailure failure;  // To start a thread. The run goes on without it, and fails at its end.
-  alignas(kAlignmentBytes) std::atomic<int> count = 0;  // In a seat, or on their way to one.
-  alignas(kAlignmentBytes) std::atomic<bool> dismissed = false;
+  alignas(kApartBytes) std::atomic<int> count = 0;  // In a seat, or on their way to one.
+  alignas(kApartBytes) std::atomic<bool> dismissed = false;
 };
 
-Team::Team(int size) : size_(size), desks_(size) {
+Team::Team(int size) : size_(size), crowded_(size > DefaultThreads()), desks_(size) {
   for (Desk& desk : desks_) desk.loop.Reserve(size);
 }
 
@@ -179,9 +184,9 @@ int Team::TakeSeat() {
 void Team::Serve() {
   const int seat = TakeSeat();
   const auto member = Become({this, seat});
-  for (Waiting waiting; !helpers_->dismissed.load(std::memory_order_relaxed);) {
+  for (Waiting waiting(crowded_); !helpers_->dismissed.load(std::memory_order_relaxed);) {
     if (Help(seat, nullptr, waiting.IsIdle())) {
-      waiting = {};
+      waiting = Waiting(crowded_);
     } else if (waiting.IsLong()) {
       break;
     } else {
@@ -232,7 +237,7 @@ void Team::Share(int threads, int64_t parts, Body body, std::byte* scratch, int6
   Staff(first_seat + members);
   loop.Open(first_seat, members, parts, {body, scratch, scratch_bytes});
   loop.Drain(seat);
-  Waiting waiting;
+  Waiting waiting(crowded_);
   loop.Close([&] { waiting.Pause(); });
 }
 
@@ -248,9 +253,9 @@ void Team::Post(Task& task, int seat) {
 
 void Team::HelpUntil(const std::atomic<int>& count, int target, const Task& relative) {
   const int seat = membership.seat;
-  for (Waiting waiting; count.load(std::memory_order_acquire) != target;) {
+  for (Waiting waiting(crowded_); count.load(std::memory_order_acquire) != target;) {
     if (Help(seat, &relative, waiting.IsIdle())) {
-      waiting = {};
+      waiting = Waiting(crowded_);
     } else {
       waiting.Pause();
     }

@@ -91,6 +91,7 @@ class Team {
   bool Help(int seat, const Task* relative, bool steals);
 
   const int size_;
+  const bool crowded_;
   std::vector<Desk> desks_;     // For each seat.
   Helpers* helpers_ = nullptr;  // While a run lasts.
 };

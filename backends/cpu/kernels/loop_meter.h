@@ -12,8 +12,7 @@ int64_t NowNs();  // Of the steady clock.
 struct LoopMeter {
   struct Loop {
     int64_t start_ns;
-    int64_t end_ns;
-    int64_t longest_part_ns;
+    std::vector<int64_t> parts_ns;
   };
 
   LoopMeter();

@@ -1,9 +1,10 @@
 #include "backends/cpu/kernels/reduce.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <type_traits>
 
 #include "backends/cpu/kernels/element_tables.h"
@@ -24,6 +25,42 @@ using enum ReduceOp;
 
 // How many terms one float32 lane sums before they move to a float64 accumulator.
 constexpr int64_t kMaxTermsPerLane = 64;
+
+using Wide = hn::ScalableTag<double>;
+constexpr int64_t kWideSpan = 4 * kLanesOf<double>;
+
+HWY_INLINE hn::Vec<Wide> LoadWidely(const float* from, int vector) {
+  const hn::Rebind<float, Wide> narrow;
+  return hn::PromoteTo(Wide(), hn::LoadU(narrow, from + vector * kLanesOf<double>));
+}
+
+// For whole spans. Four float32 cannot leave the range of float64, and the lanes are kept so small
+// that their product cannot either. A span that would break that goes term by term.
+double MultiplyWidely(double total, const float* from, int64_t count) {
+  const Wide d;
+  auto lanes = hn::Set(d, 1.0);
+  const auto settle = [&](const double* each) {
+    total *= std::accumulate(each, each + kLanesOf<double>, 1.0, std::multiplies());
+  };
+  HWY_ALIGN double stored[kLanesOf<double>];
+  for (const float* end = from + count; from < end; from += kWideSpan) {
+    const auto next = hn::Mul(lanes, hn::Mul(hn::Mul(LoadWidely(from, 0), LoadWidely(from, 1)),
+                                             hn::Mul(LoadWidely(from, 2), LoadWidely(from, 3))));
+    const auto size = hn::Abs(next);
+    const auto not_tiny = hn::Or(hn::Gt(size, hn::Set(d, 0x1p-120)), hn::Eq(size, hn::Zero(d)));
+    if (HWY_LIKELY(hn::AllTrue(d, hn::And(not_tiny, hn::Lt(size, hn::Set(d, 0x1p120)))))) {
+      lanes = next;
+      continue;
+    }
+    hn::Store(lanes, d, stored);
+    settle(stored);
+    lanes = hn::Set(d, 1.0);
+    total = std::accumulate(from, from + kWideSpan, total, std::multiplies());
+  }
+  hn::Store(lanes, d, stored);
+  settle(stored);
+  return total;
+}
 
 template <ReduceOp kOp, typename T>
 struct Reduction {
@@ -81,25 +118,6 @@ struct Reduction {
     return total;
   }
 
-  // Multiplies 64 terms in 16 lanes. Four float32 cannot leave the range of float64, and the lanes
-  // meet only if their product cannot either.
-  static HWY_INLINE bool MultiplySpan(Accumulator& total, const T* from) {
-    double lanes[16];
-    int wild = 0;
-#pragma GCC unroll 1
-    for (int i = 0; i < 16; ++i) {
-      lanes[i] = double{from[i]} * from[i + 16] * (double{from[i + 32]} * from[i + 48]);
-      const double size = std::fabs(lanes[i]);
-      wild += (size < 0x1p60 ? 0 : 1) + (size < 0x1p-60 ? 1 : 0) - (size == 0 ? 1 : 0);
-    }
-    if (wild != 0) return false;
-    for (int half = 8; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) lanes[i] *= lanes[i + half];
-    }
-    total *= lanes[0];
-    return true;
-  }
-
   static HWY_INLINE Accumulator FoldRow(Accumulator total, const T* from, int64_t count) {
     if constexpr (kVectors) {
       constexpr int64_t kSpan = 4 * kLanes * kMaxTermsPerLane;
@@ -109,7 +127,8 @@ struct Reduction {
     } else {
       int64_t i = 0;
       if constexpr (std::is_same_v<T, float>) {
-        while (i + 64 <= count && MultiplySpan(total, from + i)) i += 64;
+        i = count / kWideSpan * kWideSpan;
+        total = MultiplyWidely(total, from, i);
       }
       for (; i < count; ++i) total = Fold(total, from[i]);
     }
@@ -218,6 +237,38 @@ struct Reduction {
   static ReduceLoops Loops() { return {Start, FoldRows, FoldColumns, Finish}; }
 };
 
+void SquareRows(std::byte* accumulators, int64_t step, const Tile& tile, int64_t rows,
+                int64_t columns) {
+  const Wide d;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* from = RowOf<const float>(tile, row);
+    hn::Vec<Wide> chains[] = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+    int64_t i = 0;
+    for (; i + kWideSpan <= columns; i += kWideSpan) {
+      for (int k = 0; k < 4; ++k)
+        chains[k] = hn::MulAdd(LoadWidely(from + i, k), LoadWidely(from + i, k), chains[k]);
+    }
+    double total = hn::GetLane(
+        hn::SumOfLanes(d, hn::Add(hn::Add(chains[0], chains[1]), hn::Add(chains[2], chains[3]))));
+    for (; i < columns; ++i) total += double{from[i]} * from[i];
+    reinterpret_cast<double*>(accumulators)[row * step] += total;
+  }
+}
+
+void SquareColumns(std::byte* accumulators, int64_t step, const Tile& tile, int64_t rows,
+                   int64_t columns) {
+  auto* totals = reinterpret_cast<double*>(accumulators);
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* from = RowOf<const float>(tile, row);
+    for (int64_t i = 0; i < columns; ++i) totals[i * step] += double{from[i]} * from[i];
+  }
+}
+
+ReduceLoops SquareLoops() {
+  using Sum = Reduction<kSum, double>;
+  return {Sum::Start, SquareRows, SquareColumns, Sum::Finish};
+}
+
 template <ReduceOp kOp>
 ReduceLoops LoopsOfOp(DType dtype) {
   if (dtype == kFloat32) return Reduction<kOp, float>::Loops();
@@ -244,6 +295,9 @@ HWY_AFTER_NAMESPACE();
 namespace flatgrad::kernels {
 
 HWY_EXPORT(LoopsOf);
+HWY_EXPORT(SquareLoops);
+
+ReduceLoops FindSquareLoops() { return HWY_DYNAMIC_DISPATCH(SquareLoops)(); }
 
 ReduceLoops FindReduceLoops(ReduceOp op, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(LoopsOf)(op, dtype);

@@ -27,5 +27,7 @@ struct ReduceLoops {
 
 // For float32, float64, int64 and uint64.
 ReduceLoops FindReduceLoops(ReduceOp op, DType dtype);
+// Sums the squares of float32 tiles, all in float64, as norms do.
+ReduceLoops FindSquareLoops();
 
 }  // namespace flatgrad::kernels

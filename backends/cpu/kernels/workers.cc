@@ -17,14 +17,13 @@ thread_local LoopMeter* meter = nullptr;
 
 void RunMetered(int64_t parts, absl::FunctionRef<void(int64_t, std::byte*)> body,
                 std::byte* scratch) {
-  LoopMeter::Loop loop{NowNs()};
-  loop.end_ns = loop.start_ns;
-  for (int64_t part = 0; part < parts; ++part) {
+  LoopMeter::Loop loop{NowNs(), std::vector<int64_t>(parts)};
+  for (int64_t part = 0, end_ns = loop.start_ns; part < parts; ++part) {
     body(part, scratch);
-    const int64_t start_ns = std::exchange(loop.end_ns, NowNs());
-    loop.longest_part_ns = std::max(loop.longest_part_ns, loop.end_ns - start_ns);
+    const int64_t start_ns = std::exchange(end_ns, NowNs());
+    loop.parts_ns[part] = end_ns - start_ns;
   }
-  meter->loops.push_back(loop);
+  meter->loops.push_back(std::move(loop));
 }
 
 }  // namespace

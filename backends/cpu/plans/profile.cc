@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/cpu/kernels/loop_meter.h"
@@ -17,7 +18,6 @@ using runtime::StepProfile;
 using Times = std::vector<StepTime>;  // For each step, in one run.
 
 constexpr size_t kMaxSamples = 1 << 22;  // Of all steps together.
-constexpr int kMeteredRuns = 3;          // Their median is not upset by an interrupt.
 
 StepProfile DescribeStep(const Step& step) {
   StepProfile profile{.flops = step.flops, .bytes = step.bytes};
@@ -58,42 +58,76 @@ void TakeMedians(std::vector<Times> runs, Profile& profile) {
   }
 }
 
-// How long a step took on one thread, and would take if its loops had all the threads that it may
-// use: as long as their longest parts, or as one thread's share if that is longer.
+// What a step took on one thread: outside its loops, and in each part of each.
+struct Sample {
+  int64_t serial_ns;
+  std::vector<std::vector<int64_t>> loops;
+};
+using Samples = std::array<Sample, 3>;  // From as many runs.
+
+Sample TakeSample(const StepTime& time, kernels::LoopMeter& meter) {
+  using Loop = kernels::LoopMeter::Loop;
+  Sample sample = {Length(time)};
+  for (auto loop = std::ranges::lower_bound(meter.loops, time.start_ns, {}, &Loop::start_ns);
+       loop != meter.loops.end() && loop->start_ns < time.end_ns; ++loop) {
+    sample.serial_ns -= std::reduce(loop->parts_ns.begin(), loop->parts_ns.end());
+    sample.loops.push_back(std::move(loop->parts_ns));
+  }
+  return sample;
+}
+
+int64_t Median(int64_t a, int64_t b, int64_t c) {
+  return std::clamp(c, std::min(a, b), std::max(a, b));
+}
+
 struct Span {
-  int64_t work_ns;
-  int64_t path_ns;
+  double work_ns;
+  double path_ns;
 };
 
-Span SpanOf(const Step& step, const StepTime& time, const kernels::LoopMeter& meter) {
-  using Loop = kernels::LoopMeter::Loop;
-  // The loops in a step that has no kernel are those of the plans that it runs.
-  const int64_t most = step.threads > 1 ? step.threads : INT64_MAX;
-  Span span = {Length(time), Length(time)};
-  for (auto loop = std::ranges::lower_bound(meter.loops, time.start_ns, {}, &Loop::start_ns);
-       loop != meter.loops.end() && loop->end_ns <= time.end_ns; ++loop) {
-    const int64_t whole_ns = loop->end_ns - loop->start_ns;
-    span.path_ns -= whole_ns - std::max(loop->longest_part_ns, whole_ns / most);
+// With all the threads that a step may use, a loop takes as long as its longest part, or as one
+// thread's share if that is longer. Each part counts with its own median, since in every run an
+// interrupt lengthens one or another.
+Span SpanOf(const Step& step, const Samples& samples) {
+  const auto& [a, b, c] = samples;
+  const auto serial_ns = static_cast<double>(Median(a.serial_ns, b.serial_ns, c.serial_ns));
+  Span span = {serial_ns, serial_ns};
+  // The loops in a step that does not split are those of the plans that it runs.
+  const int64_t threads = step.threads > 1 ? step.threads : INT32_MAX;
+  for (size_t loop = 0; loop < a.loops.size(); ++loop) {
+    const std::vector<int64_t>& first = a.loops[loop];
+    // A user's op may make a plan go another way each time.
+    const auto same = [&](const Sample& other) -> const std::vector<int64_t>& {
+      return loop < other.loops.size() && other.loops[loop].size() == first.size()
+                 ? other.loops[loop]
+                 : first;
+    };
+    int64_t whole_ns = 0;
+    int64_t longest_ns = 0;
+    for (size_t part = 0; part < first.size(); ++part) {
+      const int64_t part_ns = Median(first[part], same(b)[part], same(c)[part]);
+      whole_ns += part_ns;
+      longest_ns = std::max(longest_ns, part_ns);
+    }
+    span.work_ns += static_cast<double>(whole_ns);
+    span.path_ns += static_cast<double>(std::max(longest_ns, DivideRoundingUp(whole_ns, threads)));
   }
   return span;
 }
 
 // Follows the order that a run keeps: within tasks, among the caller's, and from each to those that
 // wait for it.
-void FindCriticalPath(const CpuExecutable& plan, std::vector<std::array<Span, kMeteredRuns>> spans,
+void FindCriticalPath(const CpuExecutable& plan, const std::vector<Samples>& samples,
                       Profile& profile) {
-  const auto median = [&](int step, int64_t Span::*length) {
-    std::ranges::sort(spans[step], {}, length);
-    return static_cast<double>(spans[step][kMeteredRuns / 2].*length);
-  };
   std::vector<double> start_ns(plan.tasks.size());
   double caller_ns = 0;
   for (size_t index = 0; index < plan.tasks.size(); ++index) {
     const Task& task = plan.tasks[index];
     double end_ns = std::max(start_ns[index], task.on_caller() ? caller_ns : 0);
     for (int step = task.steps.begin; step < task.steps.end; ++step) {
-      profile.work_ns += median(step, &Span::work_ns);
-      end_ns += median(step, &Span::path_ns);
+      const Span span = SpanOf(plan.steps[step], samples[step]);
+      profile.work_ns += span.work_ns;
+      end_ns += span.path_ns;
     }
     if (task.on_caller()) caller_ns = end_ns;
     for (const int follower : task.followers)
@@ -126,17 +160,17 @@ Profile CpuExecutable::Measure(const ops::Buffers& given, double seconds) const 
 
   // Every slot is kept for callers, so the arena asks for no thread.
   const int threads = runtime::ArenaThreads();
-  std::vector<std::array<Span, kMeteredRuns>> spans(steps.size());
+  std::vector<Samples> samples(steps.size());
   tbb::task_arena(threads, threads).execute([&] {
     kernels::LoopMeter meter;
-    for (int round = 0; round < kMeteredRuns; ++round) {
+    for (size_t round = 0; round < samples[0].size(); ++round) {
       meter.loops.clear();
       const Times times = run();
       for (size_t step = 0; step < steps.size(); ++step)
-        spans[step][round] = SpanOf(steps[step], times[step], meter);
+        samples[step][round] = TakeSample(times[step], meter);
     }
   });
-  FindCriticalPath(*this, std::move(spans), profile);
+  FindCriticalPath(*this, samples, profile);
   return profile;
 }
 

@@ -165,17 +165,22 @@ class RegionBuilder {
 
   void AddReduction(const Member& member, int operand, const TensorType& type) {
     const Program::Line& line = program_.lines[member.line];
+    const ops::ReduceOp fold = line.instruction.reduce_op();
+    const int squared = fold == ops::ReduceOp::kSum ? ops_[operand].squared : kNone;
+    const DType dtype = squared != kNone ? kFloat32 : type.dtype;
+    if (squared != kNone) operand = squared;
     // A register that shows a scalar holds one row only, and a reduction reads them all.
     const Op& source = ops_[operand];
     if (source.kind == Op::kSplat ||
         (source.kind == Op::kLoad && std::ranges::count(strides_[source.port], 0) >= 2)) {
-      operand = AddCopy(operand, type.dtype, line.origin);
+      operand = AddCopy(operand, dtype, line.origin);
     }
     const int port = AddPort(WriteAccess(program_, member), true);
-    Op& op = ops_[AddOp(Op::kReduce, type.dtype, port, {operand})];
+    Op& op = ops_[AddOp(Op::kReduce, dtype, port, {operand})];
     op.out = static_cast<int>(region_.reductions.size());
     region_.reductions.push_back(
-        {kernels::FindReduceLoops(line.instruction.reduce_op(), type.dtype), port, type.size()});
+        {squared != kNone ? kernels::FindSquareLoops() : kernels::FindReduceLoops(fold, dtype),
+         port, type.size()});
   }
 
   void Add(const Member& member) {
@@ -200,6 +205,10 @@ class RegionBuilder {
       if (instruction.form == Form::kElement) {
         op.any_width = kernels::TakesAnyWidth(instruction.element_op(), from);
         if (from == kFloat32) op.on_floats = instruction.element_op();
+        if (instruction.element_op() == ElementOp::kMultiply && operands[0] == operands[1])
+          op.squared = ops_[operands[0]].widened;
+      } else if (from == kFloat32 && type.dtype == kFloat64) {
+        op.widened = operands[0];
       }
       defined_[line.first_result] = index;
       if (!stored_[line.first_result]) return;

@@ -13,6 +13,9 @@ struct DraftOp : Region::Op {
   std::optional<kernels::ElementOp> on_floats;  // What it does, if its operands are float32.
   std::optional<float> number;                  // What a splat shows, if float32 and not NaN.
   const std::byte* element = nullptr;           // A splat's.
+  // The op whose float32 result this one holds in float64, or holds the square of.
+  int widened = kNone;
+  int squared = kNone;
   double element_ns = 0;
 };
 

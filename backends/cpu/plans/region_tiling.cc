@@ -33,7 +33,9 @@ void ChooseRowAxis(Region& region, std::vector<Ints>& strides) {
   for (const Ints& port : strides) {
     const auto* dense = std::find(port.begin(), port.end() - 1, 1);
     if (std::abs(port.back()) <= 1 || dense == port.end() - 1) continue;
-    best = dense - port.begin();
+    const size_t axis = dense - port.begin();
+    if (sizes[axis] < 4 && sizes[axis] * sizes.back() < kMinTileElements) continue;
+    best = axis;
     region.transposes = true;
   }
   std::swap(sizes[best], sizes[rows]);
@@ -77,11 +79,17 @@ bool IsCutAcross(const Region& region, const Ints& strides) {
   return false;
 }
 
+// Sums down the columns stay in tiles, which keep to a few rows of memory.
 bool IsUnbuffered(const Region& region) {
-  const auto loads = [](const Region::Op& op) { return op.kind == Region::Op::kLoad; };
-  const auto dense = [](const Region::Port& port) { return port.column_stride == 1; };
-  return region.ops.back().computes() && std::ranges::all_of(region.ports, dense) &&
-         std::all_of(region.ops.begin(), region.ops.end() - 1, loads);
+  const auto is_dense = [&](const Region::Op& op) {
+    return region.ports[op.port].column_stride == 1;
+  };
+  const auto loads = [&](const Region::Op& op) {
+    return op.kind == Region::Op::kLoad && is_dense(op);
+  };
+  const Region::Op& last = region.ops.back();
+  if (last.port < 0 || !std::all_of(region.ops.begin(), region.ops.end() - 1, loads)) return false;
+  return last.computes() ? is_dense(last) : region.ports[last.port].column_stride == 0;
 }
 
 void FindStreams(Region& region) {

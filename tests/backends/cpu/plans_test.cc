@@ -78,6 +78,27 @@ TEST_F(Compiler, RunsBiasAndActivationAsTheEpilogueOfAProduct) {
   EXPECT_FALSE(plan.steps[0].region.empty());
 }
 
+TEST_F(Compiler, DoesABiasAndItsActivationInOneLoopUnlessTheSumIsWantedToo) {
+  const std::string alone = Apply("add", {Input("x", {30, 75}), Input("bias", {75})});
+  const std::string wanted = Apply("add", {Input("y", {31, 75}), "bias"});
+  const Plan plan = Compile({Apply("hardswish", {alone}), Apply("hardswish", {wanted}), wanted});
+  ASSERT_EQ(plan.steps.size(), 2);
+  for (const cpu::Step& step : plan.steps) {
+    EXPECT_EQ(std::ranges::count_if(step.region.ops, &cpu::Region::Op::computes),
+              step.region.sizes[0] == 30 ? 1 : 2);
+  }
+}
+
+TEST_F(Compiler, SumsTheSquaresOfANormStraightFromMemory) {
+  Input("x", {70, 45});
+  const Plan plan = Compile({Apply("reduce_norm2", {"x"}, {{"axes", Ints{0}}}),
+                             Apply("reduce_norm2", {"x"}, {{"axes", Ints{1}}})});
+  for (const cpu::Step& step : plan.steps) {
+    if (step.region.reductions.empty()) continue;
+    EXPECT_EQ(std::ranges::count_if(step.region.ops, &cpu::Region::Op::computes), 0);
+  }
+}
+
 TEST_F(Compiler, LetsATransposeTravelUntilItMeetsItsInverse) {
   const std::string inner = Apply("exp", {Apply("transpose", {Input("x", {30, 40})})});
   const Plan plan = Compile({Apply("transpose", {Apply("add", {inner, Input("bias", {30})})})});
