@@ -1,5 +1,6 @@
 #include "ops/primitives/recurrence.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace flatgrad::primitives {
@@ -8,6 +9,51 @@ namespace {
 using Vector = std::vector<double>;
 
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+struct Sloped {
+  double value;
+  double slope;
+};
+
+Sloped Clipped(double x, double low, double high) {
+  return {std::clamp(x, low, high), x < low || x > high ? 0.0 : 1.0};
+}
+
+Sloped Activated(const Activation& activation, double x) {
+  const auto [curve, alpha, beta] = activation;
+  switch (curve) {
+    case Curve::kSigmoid:
+      return {Sigmoid(x), Sigmoid(x) * Sigmoid(-x)};
+    case Curve::kTanh:
+      return Activated({Curve::kScaledTanh, 1, 1}, x);
+    case Curve::kRelu:
+      return x > 0 ? Sloped{x, 1} : Sloped{std::isnan(x) ? x : 0, 0};
+    case Curve::kAffine:
+      return {alpha * x + beta, alpha};
+    case Curve::kLeakyRelu:
+      return x > 0 ? Sloped{x, 1} : Sloped{alpha * x, alpha};
+    case Curve::kThresholdedRelu:
+      return x > alpha ? Sloped{x, 1} : Sloped{0, 0};
+    case Curve::kScaledTanh:
+      return {alpha * std::tanh(beta * x), alpha * beta / std::pow(std::cosh(beta * x), 2)};
+    case Curve::kHardSigmoid:
+      return {Clipped(alpha * x + beta, 0, 1).value, alpha * Clipped(alpha * x + beta, 0, 1).slope};
+    case Curve::kElu:
+      return x > 0 ? Sloped{x, 1} : Sloped{alpha * std::expm1(x), alpha * std::exp(x)};
+    case Curve::kSoftsign:
+      return {x / (1 + std::abs(x)), 1 / std::pow(1 + std::abs(x), 2)};
+    case Curve::kSoftplus:
+      break;
+  }
+  return {std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))), Sigmoid(x)};
+}
+
+Variation VariationOf(const RecurrenceShape& shape) {
+  const Curve first = shape.cell == Cell::kTanh   ? Curve::kTanh
+                      : shape.cell == Cell::kRelu ? Curve::kRelu
+                                                  : Curve::kSigmoid;
+  return shape.variation.value_or(Variation{{{{first}, {Curve::kTanh}, {Curve::kTanh}}}});
+}
 
 // One row of the batch, as both passes see it.
 struct Row {
@@ -37,10 +83,28 @@ struct Row {
     return places[operand] < 0 || arrays.input<bool>(places[operand])[At(turn)];
   }
 
+  // Of the gate whose input is element `at` of what is saved.
+  Sloped Gate(const Vector& saved, int64_t at) const {
+    const int gates = GateCount(shape.cell);
+    const Sloped input = Clipped(saved[at], -how.clip, how.clip);
+    const Sloped gate = Activated(
+        how.activations[gates > 1 && at / shape.hidden == gates - 1 ? 1 : 0], input.value);
+    return {gate.value, Chain(input.slope, gate.slope)};
+  }
+  Sloped Forget(const Vector& saved, int64_t i) const {
+    return how.input_forget ? Sloped{1 - Gate(saved, i).value, 0}
+                            : Gate(saved, 2 * shape.hidden + i);
+  }
+  Sloped NextCell(const Vector& saved, int64_t i, double c) const {
+    const double added = Gate(saved, i).value * Gate(saved, 3 * shape.hidden + i).value;
+    return Clipped(Forget(saved, i).value * c + added, -how.cell_clip, how.cell_clip);
+  }
+
   const Arrays& arrays;
   const RecurrenceShape& shape;
   const Ints& places;
   int64_t row;
+  Variation how = VariationOf(shape);
 };
 
 double Dot(const Vector& a, const Vector& b) {
@@ -49,10 +113,11 @@ double Dot(const Vector& a, const Vector& b) {
   return sum;
 }
 
-// Moves h and c one step on, and returns what is saved.
+// Moves h and c one step on, and returns what is saved, which for a gate is its input.
 Vector Step(const Row& row, const Vector& x, Vector& h, Vector& c) {
   using enum Recurrence::Operand;
-  const auto [cell, steps, batch, hidden, reverse, features] = row.shape;
+  const Cell cell = row.shape.cell;
+  const int64_t hidden = row.shape.hidden;
   const auto fed = [&](int64_t at) {
     return Dot(x, row.Read(kInputWeights, at, x.size())) + row.Read(kBias, at, 1)[0];
   };
@@ -61,27 +126,32 @@ Vector Step(const Row& row, const Vector& x, Vector& h, Vector& c) {
   };
   const Vector before = h;
   Vector saved(4 * hidden);
-  for (int64_t at = 0; at < (GateCount(cell) - 1) * hidden; ++at) {
-    saved[at] = Sigmoid(fed(at) + recurrent(at, before));
+  for (int64_t at = 0; at < GateCount(cell) * hidden; ++at)
+    saved[at] = fed(at) + recurrent(at, before);
+  if (cell < Cell::kGru) {
+    for (int64_t i = 0; i < hidden; ++i) h[i] = row.Gate(saved, i).value;
+    return {saved.begin(), saved.begin() + hidden};
+  }
+  if (cell == Cell::kLstm) {
+    const Vector peepholes = row.Read(kExtra, 0, 3 * hidden);
+    for (int64_t i = 0; i < hidden; ++i) {
+      for (const int64_t at : {i, 2 * hidden + i}) saved[at] += Chain(peepholes[at], c[i]);
+      c[i] = row.NextCell(saved, i, c[i]).value;
+      saved[hidden + i] += Chain(peepholes[hidden + i], c[i]);
+      h[i] = row.Gate(saved, hidden + i).value * Activated(row.how.activations[2], c[i]).value;
+    }
+    return saved;
   }
   Vector reset(hidden);
-  for (int64_t i = 0; i < hidden; ++i) reset[i] = saved[hidden + i] * before[i];
+  for (int64_t i = 0; i < hidden; ++i) reset[i] = row.Gate(saved, hidden + i).value * before[i];
   for (int64_t i = 0; i < hidden; ++i) {
-    const int64_t at = (GateCount(cell) - 1) * hidden + i;  // In the last gate.
-    double sum = recurrent(at, cell == Cell::kGru ? reset : before);
-    if (cell == Cell::kGru) saved[3 * hidden + i] = reset[i];
-    if (cell == Cell::kGruResetAfter) {
-      saved[3 * hidden + i] = sum + row.Read(kExtra, i, 1)[0];
-      sum = saved[hidden + i] * saved[3 * hidden + i];
-    }
-    sum += fed(at);
-    h[i] = saved[at] = cell != Cell::kRelu ? std::tanh(sum) : sum <= 0 ? 0 : sum;
-    if (cell == Cell::kLstm) {
-      c[i] = saved[2 * hidden + i] * c[i] + saved[i] * saved[at];
-      h[i] = saved[hidden + i] * std::tanh(c[i]);
-    } else if (cell >= Cell::kGru) {
-      h[i] = (1 - saved[i]) * saved[at] + saved[i] * before[i];
-    }
+    const int64_t at = 2 * hidden + i;
+    const double inner = saved[3 * hidden + i] =
+        cell == Cell::kGru ? reset[i] : recurrent(at, before) + row.Read(kExtra, i, 1)[0];
+    saved[at] = fed(at) + (cell == Cell::kGru ? recurrent(at, reset)
+                                              : row.Gate(saved, hidden + i).value * inner);
+    const double z = row.Gate(saved, i).value;
+    h[i] = (1 - z) * row.Gate(saved, at).value + z * before[i];
   }
   return saved;
 }
@@ -90,14 +160,17 @@ Vector Step(const Row& row, const Vector& x, Vector& h, Vector& c) {
 void StepBack(const Row& row, int64_t turn, Vector& dh, Vector& dc, Vector& d_fed,
               Vector& d_recurrent) {
   using enum RecurrenceBp::Operand;
-  const auto [cell, steps, batch, hidden, reverse, features] = row.shape;
-  const Vector saved = row.Read(kSaved, row.At(turn), 4 * hidden);
+  const Cell cell = row.shape.cell;
+  const int64_t hidden = row.shape.hidden;
+  const Vector saved = row.Read(kSaved, row.At(turn), row.shape.saved() * hidden);
+  const Vector peepholes = row.Read(kPeepholes, 0, 3 * hidden);
   const Vector h = row.Read(kStates, row.Before(turn), hidden);
   const Vector c = row.Read(kCells, row.Before(turn), hidden);
   const Vector after =
       row.Read(cell == Cell::kLstm ? kCells : kStates, row.Before(turn + 1), hidden);
-  const auto through_sigmoid = [&](int64_t at, double d) {
-    d_fed[at] = Chain(d, saved[at] * (1 - saved[at]));
+  const auto gate = [&](int64_t at) { return row.Gate(saved, at).value; };
+  const auto through_gate = [&](int64_t at, double d) {
+    d_fed[at] = Chain(d, row.Gate(saved, at).slope);
   };
   // The gradient of unit i of what some gates' weights multiply.
   const auto through_weights = [&](const Vector& d, int first_gate, int end_gate, int64_t i) {
@@ -110,33 +183,36 @@ void StepBack(const Row& row, int64_t turn, Vector& dh, Vector& dc, Vector& d_fe
   for (int64_t i = 0; i < hidden; ++i) {
     const double d = std::exchange(dh[i], 0);
     if (cell == Cell::kLstm) {
-      const double squashed = std::tanh(after[i]);
-      const double g = saved[3 * hidden + i];
-      const double d_cell = dc[i] + Chain(d, saved[hidden + i] * (1 - squashed * squashed));
-      through_sigmoid(i, Chain(d_cell, g));
-      through_sigmoid(hidden + i, Chain(d, squashed));
-      through_sigmoid(2 * hidden + i, Chain(d_cell, c[i]));
-      d_fed[3 * hidden + i] = Chain(d_cell, saved[i] * (1 - g * g));
-      dc[i] = Chain(d_cell, saved[2 * hidden + i]);
+      const Sloped squashed = Activated(row.how.activations[2], after[i]);
+      const auto peep = [&](int64_t at) { return Chain(d_fed[at], peepholes[at]); };
+      through_gate(hidden + i, Chain(d, squashed.value));
+      const double d_cell =
+          Chain(row.NextCell(saved, i, c[i]).slope,
+                dc[i] + Chain(d, gate(hidden + i) * squashed.slope) + peep(hidden + i));
+      through_gate(i, Chain(d_cell, gate(3 * hidden + i) - (row.how.input_forget ? c[i] : 0)));
+      d_fed[2 * hidden + i] = Chain(Chain(d_cell, row.Forget(saved, i).slope), c[i]);
+      through_gate(3 * hidden + i, Chain(d_cell, gate(i)));
+      dc[i] = Chain(d_cell, row.Forget(saved, i).value) + peep(i) + peep(2 * hidden + i);
     } else if (cell >= Cell::kGru) {
-      const double n = saved[2 * hidden + i];
-      through_sigmoid(i, Chain(d, h[i] - n));
-      d_fed[2 * hidden + i] = Chain(d, (1 - saved[i]) * (1 - n * n));
-      dh[i] = Chain(d, saved[i]);
+      through_gate(i, Chain(d, h[i] - gate(2 * hidden + i)));
+      through_gate(2 * hidden + i, Chain(d, 1 - gate(i)));
+      dh[i] = Chain(d, gate(i));
+    } else if (!saved.empty()) {
+      through_gate(i, d);
     } else {
       d_fed[i] = Chain(d, cell == Cell::kTanh ? 1 - after[i] * after[i] : after[i] > 0 ? 1 : 0);
     }
   }
   for (int64_t i = 0; i < hidden && cell == Cell::kGru; ++i) {
     const double d_reset = through_weights(d_fed, 2, 3, i);
-    through_sigmoid(hidden + i, Chain(d_reset, h[i]));
-    dh[i] += Chain(d_reset, saved[hidden + i]);
+    through_gate(hidden + i, Chain(d_reset, h[i]));
+    dh[i] += Chain(d_reset, gate(hidden + i));
   }
   d_recurrent = d_fed;
   for (int64_t i = 0; i < hidden && cell == Cell::kGruResetAfter; ++i) {
-    through_sigmoid(hidden + i, Chain(d_fed[2 * hidden + i], saved[3 * hidden + i]));
+    through_gate(hidden + i, Chain(d_fed[2 * hidden + i], saved[3 * hidden + i]));
     d_recurrent[hidden + i] = d_fed[hidden + i];
-    d_recurrent[2 * hidden + i] = Chain(d_fed[2 * hidden + i], saved[hidden + i]);
+    d_recurrent[2 * hidden + i] = Chain(d_fed[2 * hidden + i], gate(hidden + i));
   }
   for (int64_t i = 0; i < hidden; ++i) {
     dh[i] += through_weights(d_recurrent, 0, cell == Cell::kGru ? 2 : GateCount(cell), i);
@@ -145,12 +221,27 @@ void StepBack(const Row& row, int64_t turn, Vector& dh, Vector& dc, Vector& d_fe
 
 }  // namespace
 
+Attrs Recurrence::Parameters() const {
+  Attrs attrs = {{"cell", static_cast<int>(shape.cell)},
+                 {"sizes", Ints{shape.steps, shape.batch, shape.hidden, shape.features}},
+                 {"reverse", shape.reverse},
+                 {"places", places}};
+  if (const std::optional<Variation>& how = shape.variation) {
+    std::vector<double> numbers = {how->clip, how->cell_clip, how->input_forget ? 1.0 : 0.0};
+    for (const auto& [curve, alpha, beta] : how->activations) {
+      numbers.insert(numbers.end(), {static_cast<double>(curve), alpha, beta});
+    }
+    attrs.Set("variation", numbers);
+  }
+  return attrs;
+}
+
 Types Recurrence::Infer(TypeSpan inputs) const {
   const DType dtype = inputs[0].dtype;
   const TensorType states = {dtype, {shape.steps + 1, shape.batch, shape.hidden}};
   return {states,
           shape.cell == Cell::kLstm ? states : TensorType{dtype, {0}},
-          {dtype, {shape.steps, shape.batch, SavedCount(shape.cell) * shape.hidden}}};
+          {dtype, {shape.steps, shape.batch, shape.saved() * shape.hidden}}};
 }
 
 void Recurrence::Reference(const Arrays& arrays) const {
@@ -162,8 +253,9 @@ void Recurrence::Reference(const Arrays& arrays) const {
       row.Write(1, row.Before(turn), c);
       if (turn == shape.steps) break;
       const Vector x = row.Read(kInput, row.At(turn), shape.features);
-      row.Write(2, row.At(turn),
-                row.IsActive(kActive, turn) ? Step(row, x, h, c) : Vector(4 * shape.hidden));
+      row.Write(
+          2, row.At(turn),
+          row.IsActive(kActive, turn) ? Step(row, x, h, c) : Vector(shape.saved() * shape.hidden));
     }
   }
 }

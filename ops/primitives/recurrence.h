@@ -1,6 +1,10 @@
-// One direction of a recurrent layer with the usual activations, and its way back through time. The
+// One direction of a recurrent layer, and its way back through time. The
 // gradients of the weights and of the input have no order in time, so they are ordinary products.
 #pragma once
+
+#include <array>
+#include <cmath>
+#include <optional>
 
 #include "ops/primitives/primitive.h"
 
@@ -15,8 +19,37 @@ enum class Cell : uint8_t {
   kLstm,
 };
 constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell >= Cell::kGru ? 3 : 1; }
-// Values kept for each unit and step: the gates, and for a GRU then r h or h R' + extra.
-constexpr int SavedCount(Cell cell) { return cell >= Cell::kGru ? 4 : 0; }
+
+enum class Curve : uint8_t {
+  kSigmoid,
+  kTanh,
+  kRelu,
+  kAffine,
+  kLeakyRelu,
+  kThresholdedRelu,
+  kScaledTanh,
+  kHardSigmoid,
+  kElu,
+  kSoftsign,
+  kSoftplus,
+};
+
+// As ONNX defines it.
+struct Activation {
+  Curve curve;
+  double alpha = 0;
+  double beta = 0;
+};
+
+// How a cell departs from the usual one. With this an LSTM may have peepholes, and Cell::kTanh
+// stands for any cell of one gate.
+struct Variation {
+  // Of the gates but the last, of the last, and of an LSTM's cell. A lone gate has the first.
+  std::array<Activation, 3> activations;
+  double clip = HUGE_VAL;  // Bounds each gate's input.
+  double cell_clip = HUGE_VAL;
+  bool input_forget = false;  // An LSTM's f is 1 - i.
+};
 
 struct RecurrenceShape {
   Cell cell;
@@ -25,6 +58,10 @@ struct RecurrenceShape {
   int64_t hidden;
   bool reverse;
   int64_t features = 0;  // Of the input.
+  std::optional<Variation> variation;
+
+  // Values kept for each unit and step: one for each gate, and for a GRU then r h or h R' + extra.
+  int saved() const { return cell >= Cell::kGru ? 4 : variation ? 1 : 0; }
 
   // The activations cost each gate about as much as 30 more steps of depth.
   double flops() const {
@@ -47,7 +84,7 @@ Ints DropAbsent(Operands& operands, const auto& absent) {
 }
 
 // The results are the states and an LSTM's cells, [steps + 1, batch, hidden] in order of time, so
-// that the initial value comes first, or last in reverse; and `saved`, [steps, batch, SavedCount *
+// that the initial value comes first, or last in reverse; and `saved`, [steps, batch, saved() *
 // hidden], which is 0 for a row that is not active.
 struct Recurrence {
   static constexpr bool kFused = true;
@@ -58,19 +95,14 @@ struct Recurrence {
     kBias,          // [gates * hidden], added to the input's product.
     kInitialH,      // [batch, hidden]
     kInitialC,
-    kExtra,   // [hidden], the bias inside a GRU's reset.
+    kExtra,   // [hidden], the bias inside a GRU's reset; or an LSTM's peepholes [3 * hidden].
     kActive,  // bool [steps, batch, 1]. A row keeps its state at a step where it is false.
   };
   RecurrenceShape shape;
   Ints places;  // From DropAbsent.
 
   const char* name() const { return "recurrence"; }
-  Attrs Parameters() const {
-    return {{"cell", static_cast<int>(shape.cell)},
-            {"sizes", Ints{shape.steps, shape.batch, shape.hidden, shape.features}},
-            {"reverse", shape.reverse},
-            {"places", places}};
-  }
+  Attrs Parameters() const;
   double Flops(TypeSpan /*inputs*/) const { return shape.flops(); }
   Types Infer(TypeSpan inputs) const;
   void Reference(const Arrays& arrays) const;
@@ -80,8 +112,19 @@ struct Recurrence {
 // where that differs; and of the initial state and cell.
 struct RecurrenceBp {
   static constexpr bool kFused = true;
-  // The weights, what Recurrence gave, and the upstreams of all states and of the last ones.
-  enum Operand : uint8_t { kWeights, kStates, kCells, kSaved, kActive, kDStates, kDLastH, kDLastC };
+  // The weights, what Recurrence gave, the upstreams of all states and of the last ones, and
+  // the peepholes.
+  enum Operand : uint8_t {
+    kWeights,
+    kStates,
+    kCells,
+    kSaved,
+    kActive,
+    kDStates,
+    kDLastH,
+    kDLastC,
+    kPeepholes
+  };
   RecurrenceShape shape;
   Ints places;
 

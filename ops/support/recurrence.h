@@ -20,13 +20,13 @@ namespace flatgrad::ops::recurrence {
 using enum primitives::Recurrence::Operand;
 
 Exprs Unrolled(const Call& call);
-// For the usual activations, and no clip, coupling or peepholes.
 Exprs Fused(const Call& call);
 Exprs FusedBp(const Backward& call);
 
 // An activation by its lowercase ONNX name, with the parameters that it takes by default.
 struct Activation {
   const char* name;
+  primitives::Curve curve;
   int parameter_count;  // alpha, then beta.
   double alpha;
   double beta;

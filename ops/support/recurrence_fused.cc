@@ -8,24 +8,38 @@ namespace {
 using primitives::Cell;
 using primitives::RecurrenceShape;
 
+primitives::Variation VariationOf(const Call& call) {
+  const auto limit = [&](const char* name) { return call.Has(name) ? call.Float(name) : HUGE_VAL; };
+  primitives::Variation variation = {
+      {}, limit("clip"), limit("cell_clip"), call.Bool("input_forget")};
+  const std::vector<std::string> names = call.attr("activations").AsStrings();
+  for (size_t i = 0; i < names.size(); ++i) {
+    variation.activations.at(i) = {FindActivation(names[i]).curve,
+                                   call.attr("alphas").AsFloats().at(i),
+                                   call.attr("betas").AsFloats().at(i)};
+  }
+  return variation;
+}
+
 std::optional<RecurrenceShape> FusedShape(const Call& call) {
-  using Names = std::vector<std::string>;
   const Expr x = call[kInput];
-  if (!Supports(primitives::Recurrence(), x) || call.Has("clip") || call.Has("cell_clip") ||
-      call.Bool("input_forget")) {
-    return {};
-  }
-  const auto of = [&](Cell cell) -> RecurrenceShape {
-    return {cell, x.dim(0), x.dim(1), call[kWeights].dim(1), call.Bool("reverse"), x.dim(2)};
-  };
-  const Names activations = call.attr("activations").AsStrings();
-  if (activations == Names{"tanh"}) return of(Cell::kTanh);
-  if (activations == Names{"relu"}) return of(Cell::kRelu);
-  if (activations == Names{"sigmoid", "tanh"}) {
-    return of(call.String("cell") == "gru" ? Cell::kGru : Cell::kGruResetAfter);
-  }
-  if (activations == Names{"sigmoid", "tanh", "tanh"} && !call[kExtra]) return of(Cell::kLstm);
-  return {};
+  if (!Supports(primitives::Recurrence(), x)) return {};
+  const std::vector<std::string> names = call.attr("activations").AsStrings();
+  constexpr Cell kCells[] = {Cell::kTanh, Cell::kGru, Cell::kGruResetAfter, Cell::kLstm};
+  Cell cell = kCells[call.Choice("cell", {"rnn", "gru", "gru_reset_after", "lstm"})];
+  std::vector<std::string> usual = {"sigmoid", "tanh", "tanh"};
+  usual.resize(names.size());
+  if (cell == Cell::kTanh) usual = {names.at(0) == "relu" ? "relu" : "tanh"};
+  const bool varies = names != usual || call.Has("clip") || call.Has("cell_clip") ||
+                      call.Bool("input_forget") || (cell == Cell::kLstm && call[kExtra]);
+  if (!varies && names[0] == "relu") cell = Cell::kRelu;
+  return RecurrenceShape{cell,
+                         x.dim(0),
+                         x.dim(1),
+                         call[kWeights].dim(1),
+                         call.Bool("reverse"),
+                         x.dim(2),
+                         varies ? std::optional(VariationOf(call)) : std::nullopt};
 }
 
 template <typename Pass>
@@ -82,9 +96,10 @@ Exprs FusedBp(const Backward& call) {
   const auto upstream = [&](int index) {
     return call.HasUpstream(index) ? call.upstream(index) : Expr();
   };
+  const Expr peepholes = history.cells ? call[kExtra] : Expr();
   const Exprs outputs = EmitPass<primitives::RecurrenceBp>(
       *shape, {call[kWeights], history.states, history.cells, history.saved, call[kActive],
-               upstream(0), upstream(1), history.cells ? upstream(2) : Expr()});
+               upstream(0), upstream(1), history.cells ? upstream(2) : Expr(), peepholes});
   const Expr d_recurrent = outputs[shape->cell == Cell::kGruResetAfter ? 1 : 0];
   const Expr before = Slice(history.states, 0, shape->reverse ? 1 : 0, shape->steps);
   Exprs gradients(kExtra + 1);
@@ -101,7 +116,17 @@ Exprs FusedBp(const Backward& call) {
   }
   if (call[kInitialH]) gradients[kInitialH] = outputs[2];
   if (call[kInitialC]) gradients[kInitialC] = outputs[3];
-  if (call[kExtra]) gradients[kExtra] = Sum(Slice(d_recurrent, 2, 2 * hidden, hidden), {0, 1});
+  const auto d_gate = [&](int gate) { return Slice(d_recurrent, 2, gate * hidden, hidden); };
+  if (peepholes) {
+    const auto through = [&](int gate) {  // Only the output gate sees the new cell.
+      const Expr cells =
+          Slice(history.cells, 0, shape->reverse == (gate == 1) ? 0 : 1, shape->steps);
+      return Sum(Chain(d_gate(gate), cells), {0, 1});
+    };
+    gradients[kExtra] = Concat({through(0), through(1), through(2)}, 0);
+  } else if (call[kExtra]) {
+    gradients[kExtra] = Sum(d_gate(2), {0, 1});
+  }
   return gradients;
 }
 

@@ -5,6 +5,8 @@
 namespace flatgrad::ops::recurrence {
 namespace {
 
+using primitives::Curve;
+
 constexpr int64_t kMaxUnrolledSteps = 100'000;
 
 Expr Clipped(Expr x, double low, double high) {
@@ -12,22 +14,24 @@ Expr Clipped(Expr x, double low, double high) {
 }
 
 constexpr Activation kActivations[] = {
-    {"sigmoid", 0, 0, 0, [](Expr x, double, double) { return Sigmoid(x); }},
-    {"tanh", 0, 0, 0, [](Expr x, double, double) { return Tanh(x); }},
-    {"relu", 0, 0, 0, [](Expr x, double, double) { return Relu(x); }},
-    {"affine", 2, 1, 0, [](Expr x, double alpha, double beta) { return alpha * x + beta; }},
-    {"leakyrelu", 1, 0.01, 0,
+    {"sigmoid", Curve::kSigmoid, 0, 0, 0, [](Expr x, double, double) { return Sigmoid(x); }},
+    {"tanh", Curve::kTanh, 0, 0, 0, [](Expr x, double, double) { return Tanh(x); }},
+    {"relu", Curve::kRelu, 0, 0, 0, [](Expr x, double, double) { return Relu(x); }},
+    {"affine", Curve::kAffine, 2, 1, 0,
+     [](Expr x, double alpha, double beta) { return alpha * x + beta; }},
+    {"leakyrelu", Curve::kLeakyRelu, 1, 0.01, 0,
      [](Expr x, double alpha, double) { return Where(x > 0, x, alpha * x); }},
-    {"thresholdedrelu", 1, 1, 0,
+    {"thresholdedrelu", Curve::kThresholdedRelu, 1, 1, 0,
      [](Expr x, double alpha, double) { return PassIfGreater(x, alpha, x); }},
-    {"scaledtanh", 2, 1, 1,
+    {"scaledtanh", Curve::kScaledTanh, 2, 1, 1,
      [](Expr x, double alpha, double beta) { return alpha * Tanh(beta * x); }},
-    {"hardsigmoid", 2, 0.2, 0.5,
+    {"hardsigmoid", Curve::kHardSigmoid, 2, 0.2, 0.5,
      [](Expr x, double alpha, double beta) { return Clipped(alpha * x + beta, 0, 1); }},
-    {"elu", 1, 1, 0,
+    {"elu", Curve::kElu, 1, 1, 0,
      [](Expr x, double alpha, double) { return Where(x > 0, x, alpha * Apply("expm1", {x})); }},
-    {"softsign", 0, 0, 0, [](Expr x, double, double) { return x / (1 + Abs(x)); }},
-    {"softplus", 0, 0, 0,
+    {"softsign", Curve::kSoftsign, 0, 0, 0,
+     [](Expr x, double, double) { return x / (1 + Abs(x)); }},
+    {"softplus", Curve::kSoftplus, 0, 0, 0,
      [](Expr x, double, double) { return Where(x > 0, x + Log1p(Exp(-x)), Log1p(Exp(x))); }},
 };
 
@@ -128,7 +132,7 @@ Exprs Unrolled(const Call& call) {
   const Shape shape = {fed.dim(1), call[kWeights].dim(1)};
   Require(steps <= kMaxUnrolledSteps, "there are ", steps, " steps, but at most ",
           kMaxUnrolledSteps,
-          " can be unrolled. Longer sequences run in float32 with the default activations.");
+          " can be unrolled. Longer sequences run in float32, with their first derivative.");
   const CellDefinition cell(call);
   const Expr zeros = Full(fed, {fed.dtype(), shape}, 0);
   State state = {call[kInitialH] ? call[kInitialH] : zeros,

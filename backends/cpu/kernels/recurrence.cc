@@ -55,7 +55,7 @@ void CopyOrZero(const float* from, float* to, int64_t count) {
 
 // Of the shared scratch. Threads rewrite their rows at every step, so no two share a cache line.
 int64_t ScratchRowStep(const RecurrenceShape& shape) {
-  return (2 + SavedCount(shape.cell)) * RoundUp(shape.hidden, kRowPadding);
+  return (2 + shape.saved()) * RoundUp(shape.hidden, kRowPadding);
 }
 
 // What the two passes share. A pass is a sequence of stages, each of which may read all the units
@@ -151,6 +151,7 @@ class Stepper {
     return scratch_ + row * scratch_step_ + piece * RoundUp(shape_.hidden, kRowPadding);
   }
 
+  const Variation* variation() const { return shape_.variation ? &*shape_.variation : nullptr; }
   int phases() const { return shape_.cell == Cell::kGru ? 2 : 1; }
   int64_t TimeOf(int64_t step) const { return shape_.reverse ? shape_.steps - 1 - step : step; }
   // Rows of `states` and `cells`.
@@ -195,7 +196,7 @@ class ForwardStepper : public Stepper {
                                      : ScratchAt(row, 0);
   }
   float* SavedAt(int64_t time, int64_t row) const {
-    const int64_t width = SavedCount(shape_.cell) * shape_.hidden;
+    const int64_t width = shape_.saved() * shape_.hidden;
     return buffers_.saved != nullptr ? buffers_.saved + (time * shape_.batch + row) * width
                                      : ScratchAt(row, 2);
   }
@@ -230,7 +231,7 @@ class ForwardStepper : public Stepper {
     if (phase == 0) {
       Fetch(errands, buffers_.states, After(time, patch.row), hidden, patch);
       Fetch(errands, buffers_.cells, After(time, patch.row), hidden, patch);
-      Fetch(errands, buffers_.saved, first_row, SavedCount(shape_.cell) * hidden, patch);
+      Fetch(errands, buffers_.saved, first_row, shape_.saved() * hidden, patch);
       Fetch(errands, features > 0 ? nullptr : buffers_.fed, first_row, fed_step, patch);
     }
     Multiply(products, time, patch, errands);
@@ -246,7 +247,8 @@ class ForwardStepper : public Stepper {
                              .c_before = CellAt(Before(time, row), row) + patch.unit,
                              .h_after = buffers_.states + After(time, row) * hidden + patch.unit,
                              .c_after = CellAt(After(time, row), row) + patch.unit,
-                             .saved = SavedAt(time, row) + patch.unit};
+                             .saved = SavedAt(time, row) + patch.unit,
+                             .variation = variation()};
       if (buffers_.active == nullptr || buffers_.active[index]) {
         loops_.forward[phase](at);
       } else if (phase == 0) {
@@ -258,8 +260,7 @@ class ForwardStepper : public Stepper {
   void Idle(const ForwardRow& at) const {
     CopyOrZero(at.h_before, at.h_after, at.units);
     if (shape_.cell == Cell::kLstm) CopyOrZero(at.c_before, at.c_after, at.units);
-    for (int i = 0; i < SavedCount(shape_.cell); ++i)
-      std::fill_n(at.saved + i * at.hidden, at.units, 0.0F);
+    for (int i = 0; i < shape_.saved(); ++i) std::fill_n(at.saved + i * at.hidden, at.units, 0.0F);
   }
 
   const CellLoops& loops_;
@@ -308,7 +309,7 @@ class BackwardStepper : public Stepper {
     const int64_t first_row = time * shape_.batch + patch.row;
     Fetch(errands, buffers_.d_fed, first_row, width(), patch);
     Fetch(errands, buffers_.d_recurrent, first_row, width(), patch);
-    Fetch(errands, buffers_.saved, first_row, SavedCount(shape_.cell) * hidden, patch);
+    Fetch(errands, buffers_.saved, first_row, shape_.saved() * hidden, patch);
     Fetch(errands, shape_.cell == Cell::kLstm ? buffers_.cells : buffers_.states,
           Before(time, patch.row), hidden, patch);
     Fetch(errands, buffers_.d_states, first_row, hidden, patch);
@@ -347,7 +348,7 @@ class BackwardStepper : public Stepper {
           .hidden = hidden,
           .d_state = Offset(buffers_.d_states, index * hidden + patch.unit),
           .sums = sums,
-          .saved = Offset(buffers_.saved, index * SavedCount(shape_.cell) * hidden + patch.unit),
+          .saved = Offset(buffers_.saved, index * shape_.saved() * hidden + patch.unit),
           .h_before = buffers_.states + before,
           .h_after = buffers_.states + after,
           .c_before = Offset(buffers_.cells, before),
@@ -355,7 +356,9 @@ class BackwardStepper : public Stepper {
           .dh = dh(row) + patch.unit,
           .dc = dc(row) + patch.unit,
           .d_fed = buffers_.d_fed + index * width() + patch.unit,
-          .d_recurrent = Offset(buffers_.d_recurrent, index * width() + patch.unit)};
+          .d_recurrent = Offset(buffers_.d_recurrent, index * width() + patch.unit),
+          .peepholes = Offset(buffers_.peepholes, patch.unit),
+          .variation = variation()};
       if (buffers_.active == nullptr || buffers_.active[index]) {
         loops_.backward[phase](at);
       } else if (phase == 0) {
@@ -390,7 +393,9 @@ bool FeedingStepByStepPays(const RecurrenceShape& shape, int64_t features) {
 }
 
 Recurrence::Recurrence(const RecurrenceShape& shape)
-    : shape_(shape), blocks_(&FindGemmBlocks<float>()), loops_(&FindCellLoops(shape.cell)) {}
+    : shape_(shape),
+      blocks_(&FindGemmBlocks<float>()),
+      loops_(&FindCellLoops(shape.cell, shape.variation.has_value())) {}
 
 Needs Recurrence::needs() const {
   const int64_t rows = (shape_.features > 0 ? 2 : 1) * std::min(shape_.batch, kMaxRows);

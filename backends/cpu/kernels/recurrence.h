@@ -29,13 +29,13 @@ struct RecurrenceForward {
   const float* fed;
   const float* weights;  // Each gate's R', from PackGates.
   // Each of the rest may be null.
-  const float* bias;       // [hidden], for kGruResetAfter.
+  const float* bias;       // [hidden], for kGruResetAfter; or an LSTM's peepholes [3 * hidden].
   const float* initial_h;  // [batch, hidden]
   const float* initial_c;
   const bool* active;  // [steps, batch]
   float* states;       // Never null.
   float* cells;
-  float* saved;  // [steps, batch, SavedCount * hidden]
+  float* saved;  // [steps, batch, saved() * hidden]
   // For a shape with features: each gate's W' from PackGates, and [gates * hidden] or null.
   const float* input_weights;
   const float* input_bias;
@@ -56,6 +56,7 @@ struct RecurrenceBackward {
   float* d_recurrent;
   float* d_initial_h;
   float* d_initial_c;
+  const float* peepholes;
 };
 
 struct CellLoops;

@@ -7,6 +7,8 @@
 
 namespace flatgrad::kernels {
 
+using primitives::Variation;
+
 // Pointers are at the first unit. Gates are `hidden` apart, but `units` apart in `sums`.
 struct ForwardRow {
   int64_t units;
@@ -19,6 +21,7 @@ struct ForwardRow {
   float* h_after;
   float* c_after;
   float* saved;
+  const Variation* variation;
 };
 
 struct BackwardRow {
@@ -35,6 +38,8 @@ struct BackwardRow {
   float* dc;
   float* d_fed;
   float* d_recurrent;
+  const float* peepholes;  // May be null, as may `bias` above, which holds them there.
+  const Variation* variation;
 };
 
 // Only Cell::kGru has a second phase, as it needs a second product.
@@ -43,6 +48,7 @@ struct CellLoops {
   void (*backward[2])(const BackwardRow& row);
 };
 
-const CellLoops& FindCellLoops(Cell cell);
+// The usual cells save their gates, and those that vary save the gates' inputs.
+const CellLoops& FindCellLoops(Cell cell, bool varies);
 
 }  // namespace flatgrad::kernels

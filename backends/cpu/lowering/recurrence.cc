@@ -107,7 +107,7 @@ Kernel LowerPass(const Packed<Plain>& packed, const KernelSpec& spec) {
           call.scratch, call.workers);
     } else {
       recurrence.Backward({in(0), in(1), in(2), in(3), active(4), in(5), in(6), in(7), out(0),
-                           out(1), out(2), out(3)},
+                           out(1), out(2), out(3), in(8)},
                           call.scratch, call.workers);
     }
   };

@@ -187,7 +187,7 @@ class RecurrenceProblem {
     Floats states((shape_.steps + 1) * size_, kUnwritten);
     Floats cells = states;
     Floats unsaved_states = states;
-    Floats saved(shape_.steps * size_ * SavedCount(shape_.cell), kUnwritten);
+    Floats saved(shape_.steps * size_ * shape_.saved(), kUnwritten);
     Floats d_fed(fed_.size(), kUnwritten);
     Floats d_recurrent = d_fed;
     Floats dh(size_, kUnwritten);
