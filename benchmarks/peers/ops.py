@@ -164,5 +164,5 @@ def table(bench: Bench) -> Table:
         mean = np.exp(np.mean(np.log(list(ratios.values()))))
         over = sum(ratio > TARGET for ratio in ratios.values())
         worst = sorted(ratios, key=lambda cell: -ratios[cell])[: max(over, 5)]
-        yield f"Of {len(ratios)} ratios, {over} are over {TARGET}; the geometric mean is {mean:.2f}."
+        yield f"Over {TARGET} are {over} of {len(ratios)} ratios. The geometric mean is {mean:.2f}."
         yield f"The worst: {', '.join(f'{cell} {ratios[cell]:.2f}' for cell in worst)}."

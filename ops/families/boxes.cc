@@ -4,6 +4,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/patch_winners.h"
 #include "ops/primitives/suppress.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
@@ -91,11 +92,12 @@ Expr RoiAlign(const Call& call) {
   return ChannelsFirst(Where(count > 0, Max(Where(in_use, terms, -HUGE_VAL), {3}), 0));
 }
 
-// The pixels of each box's bins along one axis, [boxes, bins, most], where a shorter bin repeats
-// its last. `axis` is 0 for the height and 1 for the width.
+// The pixels of each box's bins along one axis, all [boxes, bins, 1]. An empty bin has one all the
+// same. `axis` is 0 for the height and 1 for the width.
 struct BinPixels {
-  Expr pixels;
-  Expr is_empty;  // [boxes, bins, 1].
+  Expr start;
+  Expr count;
+  Expr is_empty;
 };
 
 BinPixels PixelsAlong(const Call& call, int axis, int64_t bins) {
@@ -113,8 +115,7 @@ BinPixels PixelsAlong(const Call& call, int axis, int64_t bins) {
   };
   const Expr start = inside(Floor(index * bin));
   const Expr end = inside(Apply("ceil", {(index + 1) * bin}));
-  const int64_t most = std::max<int64_t>(Max(end - start, {0, 1, 2}).ReadInt(), 1);
-  return {Maximum(Minimum(start + Arange(start, most), end - 1), 0), end <= start};
+  return {Minimum(start, size - 1), Maximum(end - start, 1), end <= start};
 }
 
 Expr MaxRoiPool(const Call& call) {
@@ -132,19 +133,30 @@ Expr MaxRoiPool(const Call& call) {
   const BinPixels columns = PixelsAlong(call, 1, bins[1]);
   const Expr image =
       CheckedUpTo(Cast(Slice(call[1], 1, 0, 1), kInt64), x.dim(0) - 1, "batch index");
-  const Expr row = ExpandDims(image, 2) * static_cast<double>(x.dim(2)) + rows.pixels;
-  const Expr places = Reshape(row, {boxes, bins[0], 1, -1, 1}) * static_cast<double>(x.dim(3)) +
-                      Reshape(columns.pixels, {boxes, 1, bins[1], 1, -1});
-  const Expr pixels = Gather(Reshape(ChannelsLast(x), {-1, x.dim(1)}), places, 0);
+  const Expr row = ExpandDims(image, 2) * static_cast<double>(x.dim(2)) + rows.start;
+  const Expr first = row * static_cast<double>(x.dim(3)) + SwapAxes(columns.start, 1, 2);
+  const Exprs patches = {first, BroadcastTo(rows.count, first.shape()),
+                         BroadcastTo(SwapAxes(columns.count, 1, 2), first.shape())};
+  const Expr pixels = Reshape(ChannelsLast(x), {-1, x.dim(1)});
+  const Expr winners = Emit(primitives::PatchWinners{x.dim(3)},
+                            {pixels, Reshape(Apply("stack", patches, {{"axis", -1}}), {-1, 3})})[0];
+  const Expr maxima = Reshape(Take(AroundAxis(pixels, 0), AroundAxis(winners, 0)),
+                              {boxes, bins[0], bins[1], x.dim(1)});
   const Expr is_empty = Or(ExpandDims(rows.is_empty, 2), ExpandDims(columns.is_empty, 1));
-  return ChannelsFirst(Where(is_empty, 0, Max(pixels, {3, 4})));
+  return ChannelsFirst(Where(is_empty, 0, maxima));
 }
 
+// One coordinate at a time, since a pair is too short for a vector.
 Expr Corners(Expr boxes, bool centred) {
-  const Exprs halves = Split(boxes, 2, {2, 2});
-  const Expr a = centred ? halves[0] - halves[1] / 2 : halves[0];
-  const Expr b = centred ? halves[0] + halves[1] / 2 : halves[1];
-  return Concat({Minimum(a, b), Maximum(a, b)}, 2);
+  const Exprs given = Split(Reshape(boxes, {-1, 4}), 1, {1, 1, 1, 1});
+  Exprs corners(4);
+  for (int axis = 0; axis < 2; ++axis) {
+    const Expr a = centred ? given[axis] - given[axis + 2] / 2 : given[axis];
+    const Expr b = centred ? given[axis] + given[axis + 2] / 2 : given[axis + 2];
+    corners[axis] = Minimum(a, b);
+    corners[axis + 2] = Maximum(a, b);
+  }
+  return Reshape(Concat(corners, 1), boxes.shape());
 }
 
 Expr NonMaxSuppression(const Call& call) {
@@ -156,13 +168,10 @@ Expr NonMaxSuppression(const Call& call) {
   const int64_t count = scores.dim(2);
   const int64_t most = call[2] ? std::min(call[2].ReadInt(), count) : 0;
   if (most <= 0 || scores.size() == 0) return Full(boxes, {kInt64, {0, 3}}, 0);
-  const Expr lines = LineByLine(scores, 2);
-  Expr order = RankLines(lines, count, /*largest=*/true);
-  if (call[4]) order = Where(Take(lines, order) > AsScalar(call[4], "score_threshold"), order, -1);
-  const Expr kept =
-      Emit(primitives::Suppress{most},
-           {Corners(boxes, call.Bool("center_point_box")), Reshape(order, scores.shape()),
-            call[3] ? AsScalar(call[3], "iou_threshold") : Scalar(boxes, 0)})[0];
+  Exprs operands = {Corners(boxes, call.Bool("center_point_box")), scores,
+                    call[3] ? AsScalar(call[3], "iou_threshold") : Scalar(boxes, 0)};
+  if (call[4]) operands.push_back(AsScalar(call[4], "score_threshold"));
+  const Expr kept = Emit(primitives::Suppress{most}, operands)[0];
   const Expr places = SwapAxes(Apply("nonzero", {kept >= 0}), 0, 1);
   return Concat({Slice(places, 1, 0, 2), ExpandDims(Apply("gather_nd", {kept, places}), 1)}, 1);
 }
@@ -196,7 +205,8 @@ void AddBoxesOps(OpRegistry& registry) {
   registry.Add({
       .name = "max_roi_pool",
       .doc = "Rounds each box (image, left, top, right, bottom) to whole pixels, cuts it into "
-             "pooled_shape bins, and gives the maximum of each, or 0 for a bin outside the image.",
+             "pooled_shape bins, and gives the maximum of each, or 0 for a bin outside the image. "
+             "The first maximum gets the gradient.",
       .inputs = {"x", Setting(Untyped("boxes"))},
       .attrs = {RequiredAttr("pooled_shape", AttrType::kInts), {"spatial_scale", 1.0}},
       .expand = MaxRoiPool,

@@ -1,13 +1,16 @@
-// The determinant, by Gaussian elimination written in ops.
+// The determinant, by Gaussian elimination. It is defined in ops, which gives every derivative, and
+// a primitive gives the value and the first.
 //
 // With complete pivoting, a singular matrix meets its zero pivots last. So the gradient is the
 // matrix of cofactors there too, where the usual det * inverse' is NaN.
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/elimination.h"
 
 namespace flatgrad::ops {
 namespace {
 
-// The expansion has a step for each row, and its gradient keeps each step's matrix.
+// The definition has a step for each row, and its gradient keeps each step's matrix.
 constexpr int64_t kMaxRows = 512;
 
 // Swaps line 0 of each matrix along `axis` with its line `other`, which is [batch, 1].
@@ -18,14 +21,20 @@ Expr SwapWithFirst(Expr matrices, int axis, Expr other) {
   return Apply("gather_elements", {matrices, indices}, {{"axis", axis}});
 }
 
-Expr Determinant(Expr x) {
+// [batch, n, n]
+Expr Matrices(Expr x) {
   Require(x.rank() >= 2 && x.dim(-1) == x.dim(-2), "x must hold square matrices, but is ",
           ToString(x));
-  Require(x.dim(-1) <= kMaxRows, ToString(x), " is over the limit of ", kMaxRows, " rows");
+  return Reshape(x, {ElementCount(IntSpan(x.shape()).first(x.rank() - 2)), x.dim(-1), x.dim(-1)});
+}
+
+Expr Determinant(Expr x) {
+  Expr rest = Matrices(x);
+  Require(x.dim(-1) <= kMaxRows, ToString(x), " is over the limit of ", kMaxRows,
+          " rows for a second derivative or a check");
   const Shape shape(x.shape().begin(), x.shape().end() - 2);
   if (x.size() == 0) return Full(x, {x.dtype(), shape}, 1);
-  const int64_t batch = ElementCount(shape);
-  Expr rest = Reshape(x, {batch, x.dim(-1), x.dim(-1)});
+  const int64_t batch = rest.dim(0);
   Expr product = Full(x, {x.dtype(), {batch, 1}}, 1);
   for (int64_t rows = x.dim(-1); rows > 1; --rows) {
     const Expr largest = Apply("argmax", {Reshape(Abs(rest), {batch, rows * rows})},
@@ -43,18 +52,33 @@ Expr Determinant(Expr x) {
   return Reshape(product * Squeeze(rest, 2), shape);
 }
 
+Expr FastDeterminant(Expr x) {
+  if (x.size() == 0) return {};
+  const Expr flat = Emit(primitives::Eliminate{/*cofactors=*/false}, {Matrices(x)})[0];
+  return Reshape(flat, IntSpan(x.shape()).first(x.rank() - 2));
+}
+
+Exprs FastDeterminantBp(const Backward& b) {
+  if (b[0].size() == 0) return {};
+  const Expr cofactors = Emit(primitives::Eliminate{/*cofactors=*/true}, {Matrices(b[0])})[0];
+  return {Reshape(Chain(Reshape(b.upstream(), {-1, 1, 1}), cofactors), b[0].shape())};
+}
+
 }  // namespace
 
 void AddDeterminantOps(OpRegistry& registry) {
   registry.Add({
       .name = "matrix_determinant",
-      .doc = "The determinant of each matrix of up to 512 rows. Its gradient is exact for singular "
-             "ones too.",
+      .doc = "The determinant of each matrix. Its gradient is exact for singular ones too.",
       .inputs = {"x"},
       .expand = Determinant,
+      .fast = FastDeterminant,
+      .fast_bp = FastDeterminantBp,
       .samples = {"[2,2]{1,2,3,4} -> []{-2} <- [2,2]{4,-3,-2,1}", "[2,3,3]", "[1,1]{5} -> []{5}",
                   "[2,2]{1,2,2,4} -> []{0} <- [2,2]{4,-2,-2,1}",
-                  "[3,3]{0,2,0,0,0,4,1,0,0} -> []{8}", "[0,0] -> []{1}"},
+                  "[3,3]{0,2,0,0,0,4,1,0,0} -> []{8}",
+                  "[3,3]{1,2,3,2,4,6,4,8,12} kink -> []{0} <- [3,3]{0,0,0,0,0,0,0,0,0}",
+                  "[0,0] -> []{1}"},
       .rejects = {{"[2,3]", "square"}},
   });
 }

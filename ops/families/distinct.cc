@@ -3,8 +3,9 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/order.h"
 #include "ops/support/indexing.h"
+#include "ops/support/search.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -20,9 +21,22 @@ Expr Ascending(Expr values) {
   return Reshape(RankLines(AroundAxis(values, 0), values.size(), /*largest=*/false), {-1});
 }
 
+// As in a dictionary. A few columns are sorted one after another, from the last on.
+Expr OrderOfRows(Expr rows) {
+  constexpr int64_t kFewColumns = 4;  // Each takes about a tenth of the time of comparing rows.
+  if (rows.dim(1) > kFewColumns)
+    return Emit(primitives::OrderRows(), {SortKeys(StopGradient(rows))})[0];
+  Expr order;
+  for (int64_t index = rows.dim(1); index-- > 0;) {
+    const Expr column = Squeeze(Slice(rows, 1, index, 1), 1);
+    order = order ? Gather(order, Ascending(Gather(column, order, 0)), 0) : Ascending(column);
+  }
+  return order ? order : Arange(rows, rows.dim(0));
+}
+
 // result[places[i]] = values[i], for places that are a permutation.
 Expr Placed(Expr values, Expr places) {
-  return Reshape(PutOnZeros(places.size(), AroundAxis(places, 0), AroundAxis(values, 0)), {-1});
+  return Reshape(PlaceOnZeros(places.size(), AroundAxis(places, 0), AroundAxis(values, 0)), {-1});
 }
 
 Exprs Unique(const Call& call) {
@@ -32,8 +46,7 @@ Exprs Unique(const Call& call) {
   const Expr none = Full(x, {kInt64, {0}}, 0);
   if (count == 0) return {x, none, none, none};
   const Expr rows = Reshape(MoveAxis(x, axis, 0), {count, x.size() / count});
-  const Expr order =
-      x.size() == 0 ? Arange(x, count) : Emit(primitives::OrderRows(), {SortKeys(rows)})[0];
+  const Expr order = OrderOfRows(rows);
   const Expr sorted = Gather(rows, order, 0);
   const Expr differs = NotEqual(Slice(sorted, 0, 1, count - 1), Slice(sorted, 0, 0, count - 1));
   const Expr starts_run =
@@ -52,27 +65,33 @@ Exprs Unique(const Call& call) {
   return {Gather(x, firsts, axis), firsts, runs, counts};
 }
 
-// For rows of tokens, how often each column's n-gram of the pool [count, n] occurs.
-Expr CountNgrams(Expr rows, Expr pool, Expr columns, int64_t width, int64_t most_skipped) {
+// Which n-gram of the pool [count, n] each one in the rows of tokens is, or else `count`. A prefix
+// and a token go by the last n-gram that has them, so a longer prefix is a pair of those numbers.
+Expr FindNgrams(Expr rows, Expr pool, int64_t most_skipped) {
   const int64_t n = pool.dim(1);
   const int64_t length = rows.dim(1);
-  Exprs places;
-  for (int64_t skipped = 0; skipped <= (n == 1 ? 0 : most_skipped); ++skipped) {
-    const int64_t starts = length - (n - 1) * (skipped + 1);
-    if (starts <= 0) break;
-    places.push_back(ArangeAlong(rows, starts, 0, 2) +
-                     Arange(rows, n) * static_cast<double>(skipped + 1));
+  const auto base = static_cast<double>(pool.dim(0) + 1);
+  Expr known;
+  Expr found;
+  for (int64_t place = 0; place < n; ++place) {
+    const Expr keys = Squeeze(Slice(pool, 1, place, 1), 1);
+    const Expr everywhere = FindKeys(keys, rows);
+    Exprs pieces;
+    for (int64_t step = 1; step - 1 <= (n == 1 ? 0 : most_skipped) && (n - 1) * step < length;
+         ++step) {
+      pieces.push_back(Slice(everywhere, 1, place * step, length - (n - 1) * step));
+    }
+    if (pieces.empty()) return Full(rows, {kInt64, {rows.dim(0), 0}}, 0);
+    if (place == 0) {
+      known = FindKeys(keys, keys);
+      found = Concat(pieces, 1);
+      continue;
+    }
+    const Expr pairs = known * base + FindKeys(keys, keys);
+    known = FindKeys(pairs, pairs);
+    found = FindKeys(pairs, found * base + Concat(pieces, 1));
   }
-  if (places.empty() || rows.size() == 0) return Full(rows, {kFloat32, {rows.dim(0), width}}, 0);
-  const Expr all = Concat({pool, Reshape(Gather(rows, Concat(places, 0), 1), {-1, n})}, 0);
-  const Exprs kinds = Split(ApplyAll("unique", {all}, {{"axis", 0}}, 3)[2], 0,
-                            {pool.dim(0), all.dim(0) - pool.dim(0)});
-  // An n-gram that the pool lacks is counted in a spare column.
-  const Expr spare = Full(all, {kInt64, {all.dim(0)}}, static_cast<double>(width));
-  const Expr column_of_kind = Apply("scatter_elements", {spare, kinds[0], columns});
-  const Expr hits = Reshape(Gather(column_of_kind, kinds[1], 0), {rows.dim(0), 1, -1, 1});
-  const Expr counts = PutOnZeros(width + 1, hits, Full(all, {kFloat32, hits.shape()}, 1));
-  return Reshape(Slice(counts, 2, 0, width), {rows.dim(0), width});
+  return found;
 }
 
 Expr TfIdf(const Call& call) {
@@ -85,16 +104,19 @@ Expr TfIdf(const Call& call) {
   bounds.push_back(call[1].size());
   Require(std::ranges::is_sorted(bounds) && bounds[0] >= 0,
           "ngram_counts must ascend within the pool");
-  Expr counts = Full(x, {kFloat32, {rows.dim(0), width}}, 0);
+  Exprs hits = {Full(x, {kInt64, {rows.dim(0), 0}}, 0)};  // Columns, or -1 where there is none.
   for (int64_t n = 1, first = 0; n < std::ssize(bounds); ++n) {
     const int64_t count = (bounds[n] - bounds[n - 1]) / n;
     if (count > 0 && n >= call.Int("min_gram_length") && n <= call.Int("max_gram_length")) {
       const Expr pool = Reshape(Slice(AsIndices(call[1]), 0, bounds[n - 1], count * n), {count, n});
-      counts = counts + CountNgrams(rows, pool, Slice(columns, 0, first, count), width,
-                                    call.Int("max_skip_count"));
+      hits.push_back(Gather(Concat({Slice(columns, 0, first, count), IntsConstant(x, {-1})}, 0),
+                            FindNgrams(rows, pool, call.Int("max_skip_count")), 0));
     }
     first += count;
   }
+  const Expr places = LineByLine(Concat(hits, 1), 1);
+  Expr counts =
+      Reshape(PutOnZeros(width, places, Cast(places >= 0, kFloat32)), {rows.dim(0), width});
   const int mode = call.Choice("mode", {"TF", "IDF", "TFIDF"});
   if (mode == 1) counts = Minimum(counts, 1);
   if (mode != 0 && call[3]) counts = counts * Cast(call[3], kFloat32);
@@ -120,7 +142,9 @@ void AddDistinctOps(OpRegistry& registry) {
                   "[2,2]{3,1,3,2} sorted=false kink -> [3]{3,1,2} int64[3]{0,1,3} "
                   "int64[4]{0,1,0,2} int64[3]{2,1,1}",
                   "[2,3]{1,1,1,1,0,1} axis=1 kink -> [2,2]{1,1,0,1}",
-                  "[3]{nan,inf,nan} kink -> [3]{inf,nan,nan}", "[2,3]", "[0]", "[2,0] axis=0"},
+                  "[3]{nan,inf,nan} kink -> [3]{inf,nan,nan}",
+                  "[3,5]{1,1,1,1,2,1,1,1,1,0,1,1,1,1,2} axis=0 kink -> [2,5]{1,1,1,1,0,1,1,1,1,2}",
+                  "[2,3]", "[0]", "[2,0] axis=0"},
   }));
   registry.Add({
       .name = "tf_idf",
@@ -138,7 +162,9 @@ void AddDistinctOps(OpRegistry& registry) {
       .samples = {"int32[4]{1,2,1,2} int64[3]{2,1,1} int64[2]{1,0} ngram_counts=[0,1] "
                   "max_gram_length=2 max_skip_count=1 -> float32[2]{1,2}",
                   R"(int64[2,2]{5,5,6,7} int64[2]{5,6} int64[2]{0,1} [2]{3,4} mode="IDF" )"
-                  "ngram_counts=[0] -> float32[2,2]{3,0,0,4}"},
+                  "ngram_counts=[0] -> float32[2,2]{3,0,0,4}",
+                  "int64[8]{1,2,3,1,2,4,1,2} int64[9]{1,2,3,1,2,4,2,2,3} int64[3]{2,0,1} "
+                  "ngram_counts=[0,0,0] min_gram_length=3 max_gram_length=3 -> float32[3]{1,0,1}"},
       .rejects = {{"int64[1]{0} int64[1]{0} int64[1]{0} ngram_counts=[2]", "ascend"}},
   });
 }

@@ -1,10 +1,13 @@
-// The discrete Fourier transform, in O(n log n) for every length. It is made of small matrix
-// products, so it has their speed and every derivative.
+// The discrete Fourier transform, in O(n log n) for every length. It is split into shorter
+// ones, until a primitive takes many rows at once, or one is a small matrix product.
 #include <bit>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/fourier.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
@@ -54,6 +57,44 @@ Complex Resized(const Complex& z, int64_t length) {
   });
 }
 
+// As [rows, length, 1 or 2], and back.
+Expr Interleaved(const Complex& z) {
+  return z.imaginary ? Apply("stack", {z.real, z.imaginary}, {{"axis", -1}})
+                     : ExpandDims(z.real, -1);
+}
+
+Complex PartsOf(Expr x) {
+  const auto part = [&](int index) { return Squeeze(Slice(x, 2, index, 1), 2); };
+  return {part(0), x.dim(2) == 2 ? part(1) : Expr()};
+}
+
+// Whether the primitive takes these rows, and is faster than products.
+bool SuitsPrimitive(Expr rows, int64_t length) {
+  constexpr int64_t kFewestRows = 6;  // It gives each a lane of its vectors.
+  constexpr int64_t kShortest = 16;
+  int64_t rest = length;
+  for (const int prime : primitives::Fourier::kPrimes) {
+    while (rest % prime == 0) rest /= prime;
+  }
+  return rest == 1 && length >= kShortest && length <= primitives::Fourier::kMaxLength &&
+         rows.dim(0) >= kFewestRows && rows.size() > 0 && Supports(primitives::Fourier(), rows);
+}
+
+Expr FourierRows(Expr x, const primitives::Fourier& how) {
+  return Apply("fourier_rows", {x}, how.Parameters());
+}
+
+Exprs FourierRowsOp(const Call& call) {
+  return Emit(primitives::Fourier{call.Int("length"), call.Bool("inverse"), call.Int("kept"),
+                                  call.Int("parts")},
+              call.inputs());
+}
+
+Exprs FourierRowsBp(const Backward& b) {
+  return {
+      FourierRows(b.upstream(), {b.Int("length"), !b.Bool("inverse"), b[0].dim(1), b[0].dim(2)})};
+}
+
 Complex Transform(const Complex& z);
 
 Complex UnscaledInverse(const Complex& z) { return Transform(z.Conjugate()).Conjugate(); }
@@ -79,6 +120,9 @@ Complex TransformByChirps(const Complex& z) {
 Complex Transform(const Complex& z) {
   const int64_t rows = z.real.dim(0);
   const int64_t length = z.real.dim(1);
+  if (SuitsPrimitive(z.real, length)) {
+    return PartsOf(FourierRows(Interleaved(z), {length, /*inverse=*/false, length, 2}));
+  }
   if (length <= kMaxRadix) return Product(z, RotationTable(z.real, length, length, length), MatMul);
   int64_t radix = std::min(kMaxRadix, static_cast<int64_t>(std::sqrt(length)));
   while (length % radix != 0) --radix;
@@ -96,14 +140,24 @@ Complex Transform(const Complex& z) {
   return swapped(Transform(swapped(turned, rest, radix, rest)), radix, rest, length);
 }
 
-// The real signal whose spectrum starts with `half`. Each frequency but the first and the middle
-// one also stands for its mirror image.
-Complex RealInverse(const Complex& half, int64_t length) {
-  const Expr twice = 2 * Arange(half.real, length / 2 + 1);
+// Of x [rows, given, 1 or 2].
+Expr TransformRows(Expr x, const primitives::Fourier& how) {
+  if (SuitsPrimitive(x, how.length)) {
+    return FourierRows(Slice(x, 1, 0, std::min(x.dim(1), how.length)), how);
+  }
+  const Complex z = Resized(PartsOf(x), how.length);
+  const Complex y = Resized(how.inverse ? UnscaledInverse(z) : Transform(z), how.kept);
+  return Interleaved({y.real, how.parts == 2 ? y.imaginary : Expr()});
+}
+
+// In the first half of a real signal's spectrum, each frequency but the first and the middle one
+// also stands for its mirror image.
+Expr WithMirrorImages(Expr x, int64_t length) {
+  const Expr half = Slice(x, 1, 0, std::min(x.dim(1), length / 2 + 1));
+  const Expr twice = 2 * ArangeAlong(x, half.dim(1), 1, 3);
   const Expr mirrored = And(twice > 0, twice < static_cast<double>(length));
-  const Complex weighted =
-      Resized(half, length / 2 + 1).Map([&](Expr x) { return Where(mirrored, 2 * x, x); });
-  return {UnscaledInverse(Resized(weighted, length)).real};
+  const Expr factors = Cast(BroadcastTo(mirrored, WithSize(half.shape(), 0, 1)), x.dtype()) + 1;
+  return half * factors;
 }
 
 void RequireSignal(Expr x) {
@@ -128,15 +182,10 @@ Expr Dft(const Call& call) {
   shape.back() = onesided && inverse ? 1 : 2;
   if (rows == 0) return MoveAxis(Full(x, {x.dtype(), shape}, 0), -2, axis);
 
-  const auto part = [&](int index) { return Reshape(Slice(x, -1, index, 1), {rows, given}); };
-  Complex z = {part(0), x.dim(-1) == 2 ? part(1) : Expr()};
-  if (inverse) {
-    z = onesided ? RealInverse(z, length) : UnscaledInverse(Resized(z, length));
-    z = z.Map([&](Expr y) { return y / static_cast<double>(length); });
-  } else {
-    z = Resized(Transform(Resized(z, length)), shape[x.rank() - 2]);
-  }
-  const Expr y = z.imaginary ? Apply("stack", {z.real, z.imaginary}, {{"axis", -1}}) : z.real;
+  Expr y = Reshape(x, {rows, given, x.dim(-1)});
+  if (inverse && onesided) y = WithMirrorImages(y, length);
+  y = TransformRows(y, {length, inverse, shape[x.rank() - 2], shape.back()});
+  if (inverse) y = y / static_cast<double>(length);
   return MoveAxis(Reshape(y, shape), -2, axis);
 }
 
@@ -153,9 +202,14 @@ Expr Stft(const Call& call) {
   if (window && window.shape() != Shape{length}) {
     Refuse("the window is ", ToString(window), ", but frame_length is ", length, ".");
   }
-  const Expr starts =
-      ArangeAlong(x, (x.dim(1) - length) / step + 1, 0, 2) * IntsConstant(x, {step});
-  const Expr frames = Gather(x, starts + Arange(x, length), 1);
+  // Frames are gathered in the longest pieces that they share.
+  const int64_t count = (x.dim(1) - length) / step + 1;
+  const int64_t piece = std::gcd(step, length);
+  const int64_t whole = x.dim(1) / piece;
+  const Expr pieces = Reshape(Slice(x, 1, 0, whole * piece), {x.dim(0), whole, piece * x.dim(2)});
+  const Expr starts = ArangeAlong(x, count, 0, 2) * IntsConstant(x, {step / piece});
+  const Expr frames = Reshape(Gather(pieces, starts + Arange(x, length / piece), 1),
+                              {x.dim(0), count, length, x.dim(2)});
   return Apply("dft", {window ? frames * ExpandDims(window, 1) : frames},
                {{"onesided", call.Bool("onesided")}});
 }
@@ -163,6 +217,17 @@ Expr Stft(const Call& call) {
 }  // namespace
 
 void AddFourierOps(OpRegistry& registry) {
+  registry.Add({
+      .name = "fourier_rows",
+      .doc = "The transform beneath dft; see primitives::Fourier.",
+      .inputs = {"x"},
+      .attrs = {RequiredAttr("length", AttrType::kInt), RequiredAttr("inverse", AttrType::kBool),
+                RequiredAttr("kept", AttrType::kInt), RequiredAttr("parts", AttrType::kInt)},
+      .internal = true,
+      .expand = FourierRowsOp,
+      .bp = FourierRowsBp,
+      .samples = {"[1,3,1]{1,2,3} length=4 inverse=false kept=2 parts=2 -> [1,2,2]{6,0,-2,-2}"},
+  });
   registry.Add({
       .name = "dft",
       .doc = "The Fourier transform along an axis, which is first cut or zero-padded to the "
@@ -175,7 +240,8 @@ void AddFourierOps(OpRegistry& registry) {
       .samples = {"[4,1]{1,2,3,4} -> [4,2]{10,0,-2,2,-2,0,-2,-2}",
                   "[3,1]{1,2,3} int64[]{4} onesided=true -> [3,2]{6,0,-2,-2,2,0}",
                   "[3,2]{10,0,-2,2,-2,0} inverse=true onesided=true -> [4,1]{1,2,3,4}",
-                  "[2,1,2]{4,2,2,0} _ int64[]{0} inverse=true -> [2,1,2]{3,1,1,1}", "[0,3,2]"},
+                  "[2,1,2]{4,2,2,0} _ int64[]{0} inverse=true -> [2,1,2]{3,1,1,1}", "[6,18,2]",
+                  "[0,3,2]"},
       .rejects = {{"[4,3]", "last axis"}, {"[4,1] int64[]{0}", "length is 0"}},
   });
   registry.Add({

@@ -3,6 +3,7 @@
 #include "ops/language/registry.h"
 #include "ops/primitives/checks.h"
 #include "ops/primitives/softmax.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -48,17 +49,19 @@ Expr CheckedLabels(const Call& call) {
   return Emit(check, {Cast(labels, kInt64)})[0];
 }
 
-// values[..., label] for each label, or 0 for -1.
-Expr Pick(Expr values, Expr labels) {
-  const Expr chosen = Equal(ExpandDims(labels, labels.rank()), Arange(labels, values.dim(-1)));
-  return Sum(Where(chosen, values, 0), {-1});
+// The element along `axis` that each label names. A label of -1 reads the last.
+Expr Labelled(Expr values, Expr labels, int axis) {
+  const Expr indices = LineByLine(ExpandDims(labels, axis), axis);
+  return Reshape(Take(LineByLine(values, axis), AsIndices(indices)), labels.shape());
 }
+
+Expr UnlessIgnored(Expr values, Expr labels) { return Where(labels >= 0.0, values, 0); }
 
 Expr ClassesLast(Expr scores) { return MoveAxis(scores, ClassAxis(scores), -1); }
 
 Expr WeighAndReduce(const Call& call, Expr losses, Expr labels) {
   if (call[2]) {
-    const Expr weights = Pick(call[2], labels);
+    const Expr weights = UnlessIgnored(Gather(call[2], labels, 0), labels);
     return Reduce(call, losses * weights, SumAll(weights));
   }
   if (!call.Has("ignore_index")) return Reduce(call, losses);
@@ -67,13 +70,18 @@ Expr WeighAndReduce(const Call& call, Expr losses, Expr labels) {
 
 Expr NllLoss(const Call& call) {
   const Expr labels = CheckedLabels(call);
-  return WeighAndReduce(call, Pick(-ClassesLast(call[0]), labels), labels);
+  const Expr losses = -Labelled(call[0], labels, ClassAxis(call[0]));
+  return WeighAndReduce(call, UnlessIgnored(losses, labels), labels);
 }
 
 Exprs SoftmaxCrossEntropy(const Call& call) {
   const Expr labels = CheckedLabels(call);
   const Expr losses = Apply("row_cross_entropy", {ClassesLast(call[0]), labels});
   return {WeighAndReduce(call, losses, labels), LogSoftmax(call[0], ClassAxis(call[0]))};
+}
+
+Expr RowCrossEntropy(Expr logits, Expr labels) {
+  return UnlessIgnored(-Labelled(LogSoftmax(logits, -1), labels, labels.rank()), labels);
 }
 
 Exprs EmitCrossEntropy(Expr logits, Expr labels) {
@@ -100,7 +108,7 @@ void AddClassLosses(OpRegistry& registry) {
       .doc = "-log_softmax(logits)[..., label] for each label, or 0 for a label of -1.",
       .inputs = {"logits", Index("labels")},
       .internal = true,
-      .expand = [](Expr logits, Expr labels) { return Pick(-LogSoftmax(logits, -1), labels); },
+      .expand = RowCrossEntropy,
       .fast = FastCrossEntropy,
       .fast_bp = FastCrossEntropyBp,
       .samples = {"[2,2]{3,3,0,1} int64[2]{0,-1} -> [2]{0.6931471805599453,0}"},

@@ -1,5 +1,7 @@
 // Ops on the patches that a sliding window sees: putting them back, and bending them.
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/fold.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
 #include "ops/support/windows.h"
@@ -28,7 +30,6 @@ Expr Col2Im(const Call& call) {
   const Expr x = call[0];
   Shape shape = RequiredInts(call, 1, "image_shape");
   const Ints block = RequiredInts(call, 2, "block_shape");
-  const int rank = static_cast<int>(shape.size());
   Require(block.size() == shape.size(), "image_shape ", ToString(shape), " and block_shape ",
           ToString(block), " must have one length.");
   shape.insert(shape.begin(), {1, 1});
@@ -38,20 +39,16 @@ Expr Col2Im(const Call& call) {
           "] for these blocks.");
   shape[0] = x.dim(0);
   shape[1] = x.dim(1) / window.taps();
-  // What falls on the padding goes to one spare pixel.
-  const auto spare = static_cast<double>(window.inputs());
-  Expr pixels = Full(x, {kInt64, {}}, 0);
-  Expr inside = Full(x, {kBool, {}}, 1);
-  for (int axis = 0; axis < rank; ++axis) {
-    const auto size = static_cast<double>(shape[2 + axis]);
-    const Expr along = PixelsAlong(x, window, rank, axis);
-    pixels = pixels * size + along;
-    inside = And(inside, And(along >= 0, along < size));
+  const Expr taps = Reshape(Widened(x), {shape[0] * shape[1], window.taps(), window.outputs()});
+  return Cast(Reshape(Emit(primitives::Fold{window}, {taps})[0], shape), x.dtype());
+}
+
+Exprs Col2ImBp(const Backward& b) {
+  Attrs attrs = {{"kernel_shape", RequiredInts(b, 2, "block_shape")}};
+  for (const AttrSpec& spec : WithWindowAttrs({})) {
+    if (b.Has(spec.name)) attrs.Set(spec.name, b.attr(spec.name));
   }
-  const Expr sums = PutOnZeros(window.inputs() + 1,
-                               Reshape(Where(inside, pixels, spare), {1, 1, pixels.size(), 1}),
-                               Reshape(x, {1, shape[0] * shape[1], pixels.size(), 1}));
-  return Reshape(Slice(sums, 2, 0, window.inputs()), shape);
+  return {Reshape(Apply("im2col", {b.upstream()}, attrs), b[0].shape())};
 }
 
 // [batch, channels, taps, places]: what each tap sees, once it is moved and masked.
@@ -123,6 +120,7 @@ void AddPatchesOps(OpRegistry& registry) {
                                 OptionalAttr("block_shape", AttrType::kInts)}),
       .dtypes = kNumbers,
       .expand = Col2Im,
+      .bp = Col2ImBp,
       .samples = {"[1,2,2]{1,2,3,4} int64[1]{3} int64[1]{2} -> [1,1,3]{1,5,4}",
                   "[1,2,2]{1,2,3,4} image_shape=[1,2] block_shape=[1,2] pads=[0,1,0,0] "
                   "-> [1,1,1,2]{5,4} <- [1,2,2]{0,1,1,1}",

@@ -8,6 +8,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/pooling.h"
+#include "ops/support/indexing.h"
 #include "ops/support/windows.h"
 
 namespace flatgrad::ops {
@@ -197,15 +198,21 @@ Expr GlobalMaxPool(Expr x) {
   return Reshape(Cast(WindowMax(lines, window)[0], x.dtype()), shape);
 }
 
+// A reduction reads any layout as it is. Only the gradient needs the winners.
+Expr FastGlobalMaxPool(Expr x) {
+  const Shape shape = GlobalShape(x);
+  if (x.size() == 0) return {};
+  const Ints axes = Iota(x.rank());
+  return Reshape(Max(x, IntSpan(axes).subspan(2)), shape);
+}
+
 Expr Unpooled(Expr x, Expr indices, const Shape& shape) {
   const int64_t size = ElementCount(shape);
   if (x.size() == 0 || size == 0) return Full(x, {x.dtype(), shape}, 0);
-  const Expr sources =
-      Emit(primitives::UnpoolSources{size, WinnerType(x, x.size())}, {Cast(indices, kInt64)})[0];
-  Window everywhere;  // Each of its windows covers all of x.
-  everywhere.axes.back() = {
-      .input = x.size(), .output = size, .kernel = x.size() + size, .pad = size};
-  return Reshape(ApplyStep({kPick, everywhere}, {Reshape(x, {1, x.size(), 1}), sources})[0], shape);
+  const Expr places = CheckedUpTo(indices, size - 1, "index",
+                                  ". Give the kernel_shape, strides and pads of the pooling.");
+  return Reshape(PlaceOnZeros(size, Reshape(places, {1, 1, -1, 1}), Reshape(x, {1, 1, -1, 1})),
+                 shape);
 }
 
 Expr MaxUnpool(const Call& call) {
@@ -315,6 +322,7 @@ void AddPoolingOps(OpRegistry& registry) {
       .inputs = {"x"},
       .dtypes = kMaxTypes,
       .expand = GlobalMaxPool,
+      .fast = FastGlobalMaxPool,
       .samples = {"[1,2,2]{1,3,4,4} kink -> [1,2,1]{3,4} <- [1,2,2]{0,1,1,0}", "[2,3,2,3]"},
       .rejects = {{"[1,2,0]", "have no pixels"}},
   });
@@ -332,7 +340,7 @@ void AddPoolingOps(OpRegistry& registry) {
                   "<- [1,1,2]{0,1}",
                   "[1,1,1,1]{5} int64[1,1,1,1]{3} int64[4]{1,1,2,3} kernel_shape=[2] "
                   "-> [1,1,2,3]{0,0,0,5,0,0}"},
-      .rejects = {{"[1,1,2] int64[1,1,2]{0,9} kernel_shape=[2]", "element 1 of indices is 9"},
+      .rejects = {{"[1,1,2] int64[1,1,2]{0,9} kernel_shape=[2]", "index 9 is out of range, 0 to 2"},
                   {"[1,1,2] int64[2]{0,1} kernel_shape=[2]", "must have one shape"}},
   });
 }

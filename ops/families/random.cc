@@ -4,6 +4,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/order.h"
 #include "ops/primitives/random_units.h"
 
 namespace flatgrad::ops {
@@ -48,14 +49,20 @@ Expr Bernoulli(const Call& call) {
   return Cast(Units(call, p.type()) < p, call.DTypeOr("dtype", p.dtype()));
 }
 
-// The largest of the logits plus Gumbel noise is a draw from their softmax.
+// A draw is the first class whose running sum of weights is over a uniform share of them all. Two
+// units make that share fine enough for any number of classes.
 Expr Multinomial(const Call& call) {
   const Expr logits = call[0];
-  Require(logits.rank() == 2, "logits must be [batch, classes], but are ", ToString(logits));
-  const Shape shape = {logits.dim(0), call.Int("sample_size"), logits.dim(1)};
-  CheckShape(shape);
-  const Expr noise = -Log(-Log(Units(call, {kFloat64, shape}) + 0x1p-25));
-  const Expr drawn = Apply("argmax", {ExpandDims(logits, 1) + noise}, {{"axis", 2}});
+  Require(logits.rank() == 2 && logits.dim(1) > 0, "logits must be [batch, classes], but are ",
+          ToString(logits));
+  const TensorType type = {kFloat64, {logits.dim(0), call.Int("sample_size")}};
+  CheckShape(type.shape);
+  const Expr top = Max(logits, {1}, /*keep_dims=*/true);
+  const Expr weights = Where(Wins(logits, top), 1, Where(IsNan(top), 0, Exp(logits - top)));
+  const Expr sums = Apply("cumsum", {Cast(weights, kFloat64)}, {{"axis", 1}});
+  const Expr share = Units(call, type) + Units(call, type, 1) * 0x1p-24;
+  const Expr drawn =
+      Emit(primitives::Bisect(), {sums, share * Slice(sums, 1, logits.dim(1) - 1, 1)})[0];
   return Cast(drawn, call.DTypeAttr("dtype"));
 }
 

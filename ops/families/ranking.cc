@@ -1,33 +1,29 @@
 // Where the largest and smallest elements are.
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/order.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
 
-// Two reductions, which fuse and run on vectors: the extreme, then its first or last position.
 template <bool kLargest>
 Expr ArgExtreme(const Call& call) {
   const Expr x = call[0];
   const int axis = x.Axis(call.Int("axis"));
-  const int64_t size = x.dim(axis);
-  Require(size > 0, "axis ", axis, " of ", ToString(x), " is empty, so it has no extreme");
-  Expr position = Full(x, {kInt64, WithSize(x.shape(), axis, 1)}, 0);
-  if (x.size() > 0) {
-    const Expr wins = Wins(x, (kLargest ? Max : Min)(x, {axis}, true));
-    const DType exact = size <= (1 << 24) ? kFloat32 : kInt64;
-    const Expr positions = ArangeAlong(x, size, axis, x.rank(), exact);
-    position = call.Bool("select_last_index")
-                   ? Max(Where(wins, positions, 0), {axis}, true)
-                   : Min(Where(wins, positions, static_cast<double>(size)), {axis}, true);
-  }
-  return Cast(call.Bool("keep_dims") ? position : Squeeze(position, axis), kInt64);
+  Require(x.dim(axis) > 0, "axis ", axis, " of ", ToString(x), " is empty, so it has no extreme");
+  const Ints order = MemoryOrderOf(x);
+  const Ints places = InversePermutation(order);
+  const Expr lines = AroundAxis(Transpose(x, order), static_cast<int>(places[axis]));
+  const Expr found =
+      Emit(primitives::FindExtreme{kLargest, call.Bool("select_last_index")}, {lines})[0];
+  const Expr position =
+      Transpose(Reshape(found, Permuted(WithSize(x.shape(), axis, 1), order)), places);
+  return call.Bool("keep_dims") ? position : Squeeze(position, axis);
 }
 
 Exprs RankLinesOp(const Call& call) {
-  return Emit(primitives::Rank{call.Int("count"), call.Bool("largest")}, {Widened(call[0])});
+  return Emit(primitives::Rank{call.Int("count"), call.Bool("largest")}, call.inputs());
 }
 
 Exprs TopK(const Call& call) {
@@ -45,9 +41,8 @@ Exprs TopK(const Call& call) {
 Op ArgOp(Op op) {
   op.inputs = {Setting("x")};
   op.attrs = {{"axis", 0}, {"keep_dims", false}, {"select_last_index", false}};
-  op.dtypes = kAllTypes;
   op.no_gradient = true;
-  return op;
+  return MovingData(std::move(op));
 }
 
 }  // namespace
@@ -66,7 +61,8 @@ void AddRankingOps(OpRegistry& registry) {
       .name = "argmin",
       .doc = "The int64 position of the first minimum along an axis, or of the last. A NaN wins.",
       .expand = ArgExtreme<false>,
-      .samples = {"[2,3]{1,4,3,5,4,0} -> int64[3]{0,0,1}"},
+      .samples = {"[2,3]{1,4,3,5,4,0} -> int64[3]{0,0,1}",
+                  "[4]{nan,-inf,nan,0} select_last_index=true -> int64[]{2}"},
   }));
   registry.Add(MovingData({
       .name = "rank_lines",

@@ -4,36 +4,28 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/resample.h"
 #include "ops/support/indexing.h"
-#include "ops/support/interpolation.h"
 
 namespace flatgrad::ops {
 namespace {
 
-using primitives::SparseMatrix;
+using primitives::Filter;
+using primitives::Interpolation;
+using primitives::Mapping;
+using primitives::Resample;
+using primitives::ResizedAxis;
+using primitives::Rounding;
 
-// Bounds the weights of one axis, which are worked out while planning, to a few hundred megabytes.
+// Bounds the positions of one axis, which may be worked out while planning.
 constexpr int64_t kMaxResizedSize = int64_t{1} << 24;
 
-SparseMatrix MatrixIn(const Attrs& attrs) {
-  const Ints starts = attrs.at("starts").AsInts();
-  const Ints columns = attrs.at("columns").AsInts();
-  return {{starts.begin(), starts.end()},
-          {columns.begin(), columns.end()},
-          attrs.at("weights").AsFloats()};
-}
-
-Exprs ResampleOp(const Call& call) {
-  return Emit(primitives::Resample{MatrixIn(call.attrs())}, call.inputs());
-}
-
-Expr ResampleLines(Expr lines, SparseMatrix matrix) {
-  return Apply("resample_lines", {lines}, primitives::Resample{std::move(matrix)}.Parameters());
-}
+Exprs ResampleOp(const Call& call) { return Emit(Resample::From(call.attrs()), call.inputs()); }
 
 Exprs ResampleBp(const Backward& b) {
-  return {ResampleLines(b.upstream(), Transposed(MatrixIn(b.attrs()), b[0].dim(2)))};
+  Resample resample = Resample::From(b.attrs());
+  resample.transposed = !resample.transposed;
+  return {Apply("resample_lines", {b.upstream()}, resample.Parameters())};
 }
 
 // Operand `index` unless it is left out or empty, else the attribute, else nothing.
@@ -61,7 +53,8 @@ std::vector<ResizedAxis> ByScales(Expr x, IntSpan axes, absl::Span<const double>
     const auto from = static_cast<double>(x.dim(axes[i]));
     // Scales are stored as float32, where 0.7 is a little less, yet 10 elements should become 7.
     const double size = scales[i] == 1 ? from : std::floor(static_cast<float>(scales[i] * from));
-    resized.push_back(Resized(x, axes[i], size, std::max(MeantScale(scales[i]) * from, size)));
+    resized.push_back(
+        Resized(x, axes[i], size, std::max(primitives::MeantScale(scales[i]) * from, size)));
   }
   return resized;
 }
@@ -89,10 +82,16 @@ std::vector<ResizedAxis> BySizes(const Call& call, IntSpan axes, IntSpan sizes) 
 }
 
 Expr ResizeAxis(Expr x, const Interpolation& how, const ResizedAxis& axis) {
-  const SparseMatrix matrix = InterpolationMatrix(how, axis);
-  if (how.filter == Filter::kNearest) return Gather(x, IntsConstant(x, matrix.columns), axis.axis);
-  return Reshape(ResampleLines(AroundAxis(x, axis.axis), matrix),
-                 WithSize(x.shape(), axis.axis, axis.to));
+  if (how.filter != Filter::kNearest) {
+    return Reshape(
+        Apply("resample_lines", {AroundAxis(x, axis.axis)}, Resample{how, axis}.Parameters()),
+        WithSize(x.shape(), axis.axis, axis.to));
+  }
+  Tensor sources = Tensor::Uninitialized({kInt64, {axis.to}});
+  for (int64_t index = 0; index < axis.to; ++index) {
+    sources.mutable_data<int64_t>()[index] = NearestSource(how, axis, index);
+  }
+  return Gather(x, Constant(x, std::move(sources)), axis.axis);
 }
 
 Expr ResizeAxes(Expr x, const Interpolation& how, std::vector<ResizedAxis> axes) {
@@ -180,15 +179,16 @@ Expr Upsample(const Call& call) {
 void AddResizeOps(OpRegistry& registry) {
   registry.Add({
       .name = "resample_lines",
-      .doc = "Multiplies each line by a sparse matrix; see primitives::Resample.",
+      .doc = "Interpolates along each line; see primitives::Resample.",
       .inputs = {"x"},
-      .attrs = {RequiredAttr("starts", AttrType::kInts), RequiredAttr("columns", AttrType::kInts),
-                RequiredAttr("weights", AttrType::kFloats)},
+      .attrs = {RequiredAttr("flags", AttrType::kInts), RequiredAttr("sizes", AttrType::kInts),
+                RequiredAttr("numbers", AttrType::kFloats),
+                RequiredAttr("transposed", AttrType::kBool)},
       .internal = true,
       .expand = ResampleOp,
       .bp = ResampleBp,
-      .samples = {"[1,1,2,1]{1,2} starts=[0,2,2,3] columns=[0,1,1] weights=[1,2,3] "
-                  "-> [1,1,3,1]{5,0,6}"},
+      .samples = {"[1,1,2,1]{0,8} flags=[1,0,0,0] sizes=[2,4] numbers=[0,4,0,1] transposed=false "
+                  "-> [1,1,4,1]{0,2,6,8}"},
   });
   registry.Add({
       .name = "resize",

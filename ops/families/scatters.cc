@@ -22,8 +22,7 @@ Expr PutOp(const Call& call) {
 // Whether each update is the last one to its position.
 Expr IsLastUpdate(Expr indices, int64_t size) {
   const Expr turn = BroadcastTo(ArangeAlong(indices, indices.dim(2), 2, 4), indices.shape());
-  const Attrs attrs = {{"combine", static_cast<int>(Combine::kReplace)}, {"size", size}};
-  return Equal(Take(Apply("put", {indices, turn}, attrs), indices), turn);
+  return Equal(Take(PlaceOnZeros(size, indices, turn), indices), turn);
 }
 
 Exprs PutBp(const Backward& b) {
@@ -35,7 +34,7 @@ Exprs PutBp(const Backward& b) {
   if (combine == Combine::kAdd) return {Expr(), Take(upstream, indices), upstream};
   if (combine == Combine::kReplace) {
     return {Expr(), Where(IsLastUpdate(indices, b.Int("size")), Take(upstream, indices), 0),
-            Put(upstream, indices, ZerosLike(updates), combine)};
+            table ? Put(upstream, indices, ZerosLike(updates), combine) : Expr()};
   }
   const Expr table_wins = Wins(table, b.output());
   const Expr update_wins = Wins(updates, Take(b.output(), indices));
@@ -63,6 +62,20 @@ Expr PutProduct(Expr table, Expr indices, Expr updates) {
               table.dtype());
 }
 
+Expr FastPutProduct(Expr table, Expr indices, Expr updates) {
+  const Exprs operands = {indices, Widened(updates), Widened(table)};
+  return Cast(Emit(primitives::PutFactors{false}, operands)[0], table.dtype());
+}
+
+// An update's slope is what its place held before it, times the updates after it.
+Exprs FastPutProductBp(const Backward& b) {
+  const Expr updates = Widened(b[2]);
+  const Expr before = Emit(primitives::PutFactors{false}, {b[1], updates, Widened(b[0])})[1];
+  const Exprs after = Emit(primitives::PutFactors{true}, {b[1], updates, Widened(b.upstream())});
+  return {Where(Equal(b.upstream(), 0), 0, after[0]), Expr(),
+          Where(Equal(Take(b.upstream(), b[1]), 0), 0, after[1] * before)};
+}
+
 // The table's own element counts as one of the terms. Integers round down.
 Expr PutMean(Expr table, Expr indices, Expr updates) {
   const Expr sums = Put(Widened(table), indices, Widened(updates), Combine::kAdd);
@@ -74,7 +87,11 @@ Expr PutMean(Expr table, Expr indices, Expr updates) {
 Expr PutReduced(const Call& call, Expr table, Expr indices, Expr updates) {
   constexpr int kProduct = 4;  // The choices before it are in the order of Combine.
   const int reduction = call.Choice("reduction", {"none", "add", "max", "min", "mul", "mean"});
-  if (reduction == kProduct) return PutProduct(table, indices, updates);
+  if (reduction == kProduct) {
+    if (updates.size() == 0) return table;
+    Require(table.size() > 0, "every index is out of range for an axis of size 0");
+    return Apply("put_product", {table, indices, updates});
+  }
   if (reduction > kProduct) return PutMean(table, indices, updates);
   return Put(table, indices, updates, static_cast<Combine>(reduction));
 }
@@ -162,6 +179,16 @@ void AddScattersOps(OpRegistry& registry) {
       .expand = PutOp,
       .bp = PutBp,
       .samples = {"int64[1,1,2,1]{2,2} [1,1,2,1]{4,5} combine=0 size=3 -> [1,1,3,1]{0,0,5}"},
+  }));
+  registry.Add(MovingData({
+      .name = "put_product",
+      .doc = "The table after each update has multiplied its place; see Put.",
+      .inputs = {"table", Index("indices"), "updates"},
+      .internal = true,
+      .expand = PutProduct,
+      .fast = FastPutProduct,
+      .fast_bp = FastPutProductBp,
+      .samples = {"[1,1,2,1]{1,2} int64[1,1,2,1]{1,1} [1,1,2,1]{3,4} -> [1,1,2,1]{1,24}"},
   }));
   registry.Add(MovingData({
       .name = "scatter_elements",

@@ -67,17 +67,40 @@ Expr Trilu(const Call& call) {
   return Where(call.Bool("upper") ? DiagonalNumbers(x) >= k : DiagonalNumbers(x) <= k, x, 0);
 }
 
+// The position that each index names, along the new axis.
+struct HotPlaces {
+  explicit HotPlaces(const Call& call) : depth(call[1].ReadInt()) {
+    Require(depth >= 0, "depth is ", depth, ", but must not be negative");
+    Require(call[2].size() == 2, "values must hold the off and the on value, but is ",
+            ToString(call[2]));
+    const Expr indices = ExpandDims(AsIndices(call[0]), call.Int("axis"));
+    axis = indices.Axis(call.Int("axis"));
+    position = Where(indices < 0, indices + static_cast<double>(depth), indices);
+    values = Split(Reshape(call[2], {2}), 0, {1, 1});
+  }
+
+  int64_t depth;
+  int axis;
+  Expr position;
+  Exprs values;
+};
+
 Expr OneHot(const Call& call) {
-  const int64_t depth = call[1].ReadInt();
-  Require(depth >= 0, "depth is ", depth, ", but must not be negative");
-  Require(call[2].size() == 2, "values must hold the off and the on value, but is ",
-          ToString(call[2]));
-  const Expr indices = ExpandDims(AsIndices(call[0]), call.Int("axis"));
-  const int axis = indices.Axis(call.Int("axis"));
-  const Expr position = Where(indices < 0, indices + static_cast<double>(depth), indices);
-  const Exprs values = Split(Reshape(call[2], {2}), 0, {1, 1});
-  return Where(Equal(position, ArangeAlong(indices, depth, axis, indices.rank())), values[1],
+  const auto [depth, axis, position, values] = HotPlaces(call);
+  return Where(Equal(position, ArangeAlong(position, depth, axis, position.rank())), values[1],
                values[0]);
+}
+
+// Among many zeros, writing the one other value is faster than comparing.
+Expr OneHotOnZeros(const Call& call) {
+  constexpr int64_t kLeastDepth = 16;  // A write costs about as much as so many comparisons.
+  const auto [depth, axis, position, values] = HotPlaces(call);
+  const double off = values[0].Uniform().value_or(1);
+  if (depth < kLeastDepth || off != 0 || std::signbit(off)) return {};
+  const Expr lines = LineByLine(position, axis);
+  const Expr inside = And(lines >= 0, lines < static_cast<double>(depth));
+  return Reshape(PlaceOnZeros(depth, Where(inside, lines, 0), Where(inside, values[1], values[0])),
+                 WithSize(position.shape(), axis, depth));
 }
 
 }  // namespace
@@ -159,6 +182,7 @@ void AddShapesOps(OpRegistry& registry) {
       .inputs = {Setting(Untyped("indices")), Setting(Untyped("depth")), Setting("values")},
       .attrs = {{"axis", -1}},
       .expand = OneHot,
+      .fast = OneHotOnZeros,
       .samples = {"int64[3]{1,-2,2} int64[]{2} [2]{3,7} -> [3,2]{3,7,7,3,3,3}",
                   "int32[2]{2,0} int64[1]{3} [2]{0,1} axis=0 -> [3,2]{0,1,0,0,1,0}"},
       .rejects = {{"int64[1]{0} int64[]{-1} [2]", "depth is -1"}},

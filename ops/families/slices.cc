@@ -1,7 +1,9 @@
 // Cutting, padding, repeating and rearranging along axes.
 #include <algorithm>
 
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/border.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
@@ -39,22 +41,13 @@ Expr SliceOp(const Call& call) {
   return x;
 }
 
-enum class PadMode : uint8_t { kConstant, kReflect, kEdge, kWrap, kSymmetric };
+using primitives::PadMode;
 
-// The element that position `at`, inside or outside an axis, copies.
-int64_t PaddingSource(PadMode mode, int64_t at, int64_t size) {
-  if (mode == PadMode::kEdge || size == 1) return std::clamp<int64_t>(at, 0, size - 1);
-  const int64_t period = mode == PadMode::kWrap      ? size
-                         : mode == PadMode::kReflect ? 2 * size - 2
-                                                     : 2 * size;
-  const int64_t phase = (at % period + period) % period;
-  return phase < size ? phase : period - phase - (mode == PadMode::kSymmetric ? 1 : 0);
-}
+bool IsModest(int64_t pad) { return pad >= -kMaxElements && pad <= kMaxElements; }
 
 Expr PadAxis(Expr x, int axis, int64_t before, int64_t after, PadMode mode, Expr value) {
   const int64_t size = x.dim(axis);
-  const auto modest = [](int64_t pad) { return pad >= -kMaxElements && pad <= kMaxElements; };
-  if (!modest(before) || !modest(after) || before + size + after < 0) {
+  if (!IsModest(before) || !IsModest(after) || before + size + after < 0) {
     Refuse("cannot pad axis ", axis, " of ", ToString(x), " by ", before, " and ", after);
   }
   const int64_t total = before + size + after;
@@ -78,14 +71,54 @@ Expr PadAxis(Expr x, int axis, int64_t before, int64_t after, PadMode mode, Expr
   return Gather(x, Constant(x, std::move(sources)), axis);
 }
 
+struct Pads {
+  explicit Pads(const Call& call)
+      : pads(RequiredInts(call, 1, "pads")),
+        axes(call[0].Axes(call.IntsFrom(3, "axes").value_or(Iota(call[0].rank())))),
+        mode(static_cast<PadMode>(
+            call.Choice("mode", {"constant", "reflect", "edge", "wrap", "symmetric"}))) {
+    Require(pads.size() == 2 * axes.size(), "pads ", ToString(pads), " must list ", axes.size(),
+            " amounts to put before the axes and then as many to put after");
+  }
+
+  Ints pads;
+  Ints axes;
+  PadMode mode;
+};
+
+// One pass makes a border that repeats x, if it lies along two axes that are adjacent in memory.
+Expr PadInOnePass(const Call& call) {
+  const auto [pads, axes, mode] = Pads(call);
+  const auto is_plain = [](int64_t pad) { return pad >= 0 && IsModest(pad); };
+  if (mode == PadMode::kConstant || call[0].size() == 0 || call[0].rank() == kMaxRank ||
+      !std::ranges::all_of(pads, is_plain)) {
+    return {};
+  }
+  const Ints order = MemoryOrderOf(call[0]);
+  const Ints places = InversePermutation(order);
+  const Expr x = ExpandDims(Transpose(call[0], order), 0);  // So every axis has one before it.
+  Shape shape = x.shape();
+  Ints before(x.rank());
+  int last = 0;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int axis = static_cast<int>(places[axes[i]]) + 1;
+    before[axis] = pads[i];
+    shape[axis] += pads[i] + pads[axes.size() + i];
+    if (shape[axis] != x.dim(axis)) last = std::max(last, axis);
+  }
+  if (last == 0 || IntSpan(shape).first(last - 1) != IntSpan(x.shape()).first(last - 1)) return {};
+  const auto after = [&](int axis) { return shape[axis] - before[axis] - x.dim(axis); };
+  const Expr images =
+      Reshape(x, {-1, x.dim(last - 1), x.dim(last), SizeOfAxes(x, last + 1, x.rank())});
+  const Expr y = Emit(
+      primitives::AddBorder{mode, before[last - 1], before[last], after(last - 1), after(last)},
+      {images})[0];
+  return Transpose(Reshape(y, IntSpan(shape).subspan(1)), places);
+}
+
 Expr Pad(const Call& call) {
   Expr x = call[0];
-  const Ints pads = RequiredInts(call, 1, "pads");
-  const Ints axes = x.Axes(call.IntsFrom(3, "axes").value_or(Iota(x.rank())));
-  Require(pads.size() == 2 * axes.size(), "pads ", ToString(pads), " must list ", axes.size(),
-          " amounts to put before the axes and then as many to put after");
-  const auto mode = static_cast<PadMode>(
-      call.Choice("mode", {"constant", "reflect", "edge", "wrap", "symmetric"}));
+  const auto [pads, axes, mode] = Pads(call);
   const Expr value = call[2] && call[2].size() > 0
                          ? Cast(AsScalar(call[2], "constant_value"), x.dtype())
                          : Scalar(x, call.Float("value"));
@@ -209,6 +242,7 @@ void AddSlicesOps(OpRegistry& registry) {
                  Optional(Index("axes"))},
       .attrs = {List("pads"), List("axes"), {"mode", "constant"}, {"value", 0.0}},
       .expand = Pad,
+      .fast = PadInOnePass,
       .samples = {"[2]{1,2} int64[2]{1,2} []{7} -> [5]{7,1,2,7,7} <- [2]{1,1} _ []{3}",
                   "[3]{1,2,3} pads=[-1,1] value=5 -> [3]{2,3,5}",
                   "[2]{1,2} pads=[3,-3] -> [2]{0,0}",

@@ -10,6 +10,8 @@ namespace {
 constexpr int kMaxSweeps = 12;
 constexpr int64_t kMaxCoupledClasses = 1024;
 
+constexpr char kVectorsName[] = "numbers in the support vectors";
+
 bool IsGiven(Expr table) { return table && table.size() > 0; }
 
 Expr Products(Expr rows, Expr others) { return MatMul(rows, SwapAxes(others, 0, 1)); }
@@ -17,7 +19,7 @@ Expr Products(Expr rows, Expr others) { return MatMul(rows, SwapAxes(others, 0, 
 // [rows, vectors]. The parameters are gamma, an offset and a degree.
 Expr KernelValues(const Call& call) {
   const Expr x = FeatureRows(call[0]);
-  const Expr vectors = TableFor(x, call[3], "numbers in the support vectors");
+  const Expr vectors = TableFor(x, call[3], kVectorsName);
   const std::vector<double> parameters = call.attr("kernel_params").AsFloats();
   Require(parameters.size() == 3, "kernel_params has ", parameters.size(), " numbers, and not 3");
   switch (call.Choice("kernel_type", {"LINEAR", "POLY", "SIGMOID", "RBF"})) {
@@ -39,9 +41,9 @@ Expr WeightedSums(const Call& call) {
          Slice(Reshape(call[2], {-1}), 0, 0, 1);
 }
 
-Expr SvmRegressor(const Call& call) {
+Exprs SvmRegressor(const Call& call) {
   const Expr y = WeightedSums(call);
-  return call.Bool("one_class") ? Where(y > 0, Scalar(y, 1), -1) : PostTransform(call, y);
+  return {call.Bool("one_class") ? Where(y > 0, Scalar(y, 1), -1) : PostTransform(call, y)};
 }
 
 // The pairs (i, j) of classes with i < j, in order.
@@ -135,6 +137,29 @@ Exprs SvmClassifier(const Call& call) {
   return {BestLabels(votes, labels), PostTransform(call, scores)};
 }
 
+// Each row meets every support vector, so a long table goes through in blocks of rows.
+Exprs InBlocksOfRows(const Call& call, absl::FunctionRef<Exprs(const Call&)> model) {
+  constexpr int64_t kPairs = int64_t{1} << 22;  // In a block: 16 MiB in float32.
+  constexpr int64_t kMostBlocks = 256;          // Each is planned on its own.
+  const Expr x = FeatureRows(call[0]);
+  const int64_t vectors = IsGiven(call[3]) ? TableFor(x, call[3], kVectorsName).dim(0) : 0;
+  const int64_t rows = std::max(kPairs / (vectors + 1) + 1, x.dim(0) / kMostBlocks);
+  if (vectors == 0 || x.dim(0) <= 2 * rows) return model(call);
+  Ints sizes(x.dim(0) / rows, rows);
+  sizes.back() += x.dim(0) % rows;
+  Exprs operands(call.inputs().begin(), call.inputs().end());
+  std::vector<Exprs> pieces(call.op().outputs.size());
+  for (const Expr block : Split(x, 0, sizes)) {
+    operands[0] = block;
+    const Exprs results =
+        model(Call(call.tracer(), call.op(), operands, call.attrs(), call.output_count()));
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);
+  }
+  Exprs joined;
+  for (const Exprs& each : pieces) joined.push_back(Concat(each, 0));
+  return joined;
+}
+
 std::vector<AttrSpec> WithKernelAttrs(std::vector<AttrSpec> attrs) {
   attrs.insert(attrs.end(), {{"kernel_type", "LINEAR"},
                              {"kernel_params", std::vector<double>{0, 0, 0}},
@@ -154,7 +179,7 @@ void AddSupportVectorsOps(OpRegistry& registry) {
       .inputs = {"x", Setting("coefficients"), Setting("rho"),
                  Optional(Setting("support_vectors"))},
       .attrs = WithKernelAttrs({{"one_class", false}}),
-      .expand = SvmRegressor,
+      .expand = [](const Call& call) { return InBlocksOfRows(call, SvmRegressor); },
       .samples = {"[1,2]{1,2} [2]{3,4} [1]{5} -> [1,1]{16}",
                   R"([1,2]{1,2} [2]{1,-1} [1]{5} [4]{1,0,0,1} kernel_type="POLY" )"
                   "kernel_params=[1,1,2] -> [1,1]{0}",
@@ -170,7 +195,7 @@ void AddSupportVectorsOps(OpRegistry& registry) {
       .outputs = {"label", "scores"},
       .attrs =
           WithKernelAttrs({RequiredAttr("labels", AttrType::kInts), {"vectors_per_class", Ints{}}}),
-      .expand = SvmClassifier,
+      .expand = [](const Call& call) { return InBlocksOfRows(call, SvmClassifier); },
       .samples = {"[2,1]{1,-2} [2]{1,-1} [1]{0} [2]{2,-1} labels=[5,7] vectors_per_class=[1,1] "
                   "-> int64[2]{5,7} [2,2]{-3,3,6,-6}"},
       .rejects = {{"[1,1] [2] [2] [2] labels=[0,1] vectors_per_class=[1,1]", "each pair"}},

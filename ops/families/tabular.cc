@@ -1,6 +1,7 @@
 // The steps of classical pipelines over rows of features, as ONNX's ai.onnx.ml defines them.
 #include "ops/language/registry.h"
 #include "ops/support/feature_rows.h"
+#include "ops/support/search.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -50,8 +51,6 @@ Expr SelectFeatures(Expr x, Expr indices) {
   return Apply("gather", {rows, Reshape(indices, {indices.size()})}, {{"axis", -1}});
 }
 
-Expr Matches(Expr x, Expr key) { return Or(Equal(x, key), And(IsNan(x), IsNan(key))); }
-
 Expr Impute(Expr x, Expr imputed, Expr replaced) {
   return Where(Matches(x, Cast(replaced, x.dtype())), Cast(imputed, x.dtype()), x);
 }
@@ -60,11 +59,7 @@ Expr Lookup(const Call& call) {
   const Expr keys = call[1];
   Require(keys.rank() == 1 && keys.shape() == call[2].shape(), "keys ", ToString(keys),
           " and values ", ToString(call[2]), " must be vectors of one length");
-  // Counted from 1, so that 0 is the default.
-  const Expr found =
-      Where(Matches(ExpandDims(call[0], -1), keys), Arange(keys, keys.size()) + 1, 0);
-  const Expr table = Concat({Reshape(call[3], {1}), call[2]}, 0);
-  return Apply("gather", {table, Maximum(Max(found, {-1}), 0)});
+  return Apply("gather", {Concat({call[2], Reshape(call[3], {1})}, 0), FindKeys(keys, call[0])});
 }
 
 }  // namespace
@@ -122,7 +117,12 @@ void AddTabularOps(OpRegistry& registry) {
       .doc = "For each element, the value of the last key that equals it, or the default.",
       .inputs = {Untyped("x"), Untyped("keys"), "values", "default"},
       .expand = Lookup,
-      .samples = {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}"},
+      .samples =
+          {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}",
+           "int64[4]{-1,99999,5,999999} int64[3]{99999,5,99999} [3]{1,2,3} []{9} "
+           "-> [4]{9,3,2,9}",
+           "float32[4]{nan,-0,1,inf} float32[3]{0,nan,2} [3]{1,2,3} []{9} kink -> [4]{2,1,9,9}",
+           "int64[2]{5,6} int64[0] [0] []{9} -> [2]{9,9}"},
   }));
   registry.Add({
       .name = "transform_scores",

@@ -1,6 +1,7 @@
 // Sampling images along a grid of positions.
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/bilinear.h"
 #include "ops/primitives/blend.h"
 #include "ops/support/indexing.h"
 #include "ops/support/taps.h"
@@ -60,12 +61,26 @@ Taps CubicTaps(const Call& call, Expr at, int64_t size) {
                 size);
 }
 
-// `unit` is [batch, count, 1], and runs from -1 to 1 across the axis.
-Taps GridTaps(const Call& call, Expr unit, int64_t size) {
-  const auto length = static_cast<double>(size);
-  const Expr at =
-      call.Bool("align_corners") ? (unit + 1) / 2 * (length - 1) : ((unit + 1) * length - 1) / 2;
-  switch (static_cast<Filter>(call.Choice("mode", {"linear", "nearest", "cubic"}))) {
+Filter FilterOf(const Call& call) {
+  return static_cast<Filter>(call.Choice("mode", {"linear", "nearest", "cubic"}));
+}
+
+// Where the grid's points lie along a spatial axis, in pixels, as [batch, count, 1].
+Expr PointsAlong(const Call& call, int axis) {
+  const Expr x = call[0];
+  const Expr grid = call[1];
+  const int rank = SpatialRank(x);
+  Require(grid.rank() == x.rank() && grid.dim(0) == x.dim(0) && grid.dim(-1) == rank,
+          "the grid is ", ToString(grid), ", but for x: ", ToString(x), " it must be [", x.dim(0),
+          ", ", rank, " spatial axes, ", rank, "].");
+  const Expr points = Reshape(grid, {x.dim(0), SizeOfAxes(grid, 1, rank + 1), rank});
+  const Expr unit = Slice(points, 2, rank - 1 - axis, 1);
+  const auto length = static_cast<double>(x.dim(2 + axis));
+  return call.Bool("align_corners") ? (unit + 1) / 2 * (length - 1) : ((unit + 1) * length - 1) / 2;
+}
+
+Taps GridTaps(const Call& call, Expr at, int64_t size) {
+  switch (FilterOf(call)) {
     case Filter::kLinear:
       return LinearTaps(Squeeze(Padded(call, at, size), -1), size);
     case Filter::kNearest:
@@ -80,18 +95,30 @@ Expr GridSample(const Call& call) {
   const Expr x = call[0];
   const Expr grid = call[1];
   const int rank = SpatialRank(x);
-  Require(grid.rank() == x.rank() && grid.dim(0) == x.dim(0) && grid.dim(-1) == rank,
-          "the grid is ", ToString(grid), ", but for x: ", ToString(x), " it must be [", x.dim(0),
-          ", ", rank, " spatial axes, ", rank, "].");
-  const Expr points = Reshape(grid, {x.dim(0), SizeOfAxes(grid, 1, rank + 1), rank});
   Taps taps;
   for (int axis = 0; axis < rank; ++axis) {
     const int64_t size = x.dim(2 + axis);
-    const Taps along = GridTaps(call, Slice(points, 2, rank - 1 - axis, 1), size);
+    const Taps along = GridTaps(call, PointsAlong(call, axis), size);
     taps = axis == 0 ? along : Crossed(taps, along, size);
   }
   const Expr images = Reshape(ChannelsLast(x), {x.dim(0), SizeOfAxes(x, 2, x.rank()), x.dim(1)});
   return ChannelsFirst(Reshape(Blend(images, taps), WithSize(grid.shape(), rank + 1, x.dim(1))));
+}
+
+// With few channels, a list of each point's taps would cost more than reading the pixels.
+Expr SampleFewChannels(const Call& call) {
+  constexpr int64_t kMostChannels = 12;
+  const Expr x = call[0];
+  if (x.rank() != 4 || x.size() == 0 || x.dim(1) > kMostChannels ||
+      x.dim(2) * x.dim(3) >= 1 << 24 || FilterOf(call) != Filter::kLinear ||
+      !Supports(primitives::Bilinear(), x)) {
+    return {};
+  }
+  const auto along = [&](int axis) {
+    return Squeeze(Padded(call, PointsAlong(call, axis), x.dim(2 + axis)), -1);
+  };
+  const Expr samples = Emit(primitives::Bilinear(), {x, along(0), along(1)})[0];
+  return Reshape(samples, {x.dim(0), x.dim(1), call[1].dim(1), call[1].dim(2)});
 }
 
 Expr AffineGrid(const Call& call) {
@@ -102,20 +129,30 @@ Expr AffineGrid(const Call& call) {
   Require(rank > 0 && theta.shape() == Shape{size[0], rank, rank + 1}, "theta is ", ToString(theta),
           ", but for images of size ", ToString(size),
           " it must be [batch, spatial axes, spatial axes + 1].");
-  Shape spread(rank + 2, 1);
-  spread.front() = size[0];
-  spread.back() = rank;
-  const auto column = [&](int index) { return Reshape(Slice(theta, 2, index, 1), spread); };
-  Expr grid = column(rank);
-  for (int axis = 0; axis < rank; ++axis) {
+  // The last spatial axis is joined to that of the coordinates, which alone is too short for
+  // vectors.
+  Shape shape(size.begin() + 1, size.end());
+  shape[0] = size[0];
+  const Shape row = {size[0], size.back(), rank};
+  const auto joined = [&](Expr x) {
+    Shape spread(rank + 1, 1);
+    spread.front() = size[0];
+    spread.back() = size.back() * rank;
+    return Reshape(BroadcastTo(x, row), spread);
+  };
+  const auto column = [&](int index) { return SwapAxes(Slice(theta, 2, index, 1), 1, 2); };
+  const auto units = [&](int axis, int place, int axes) {
     const int64_t count = size[2 + axis];
     const auto last = static_cast<double>(count - 1);
-    const Expr steps = ArangeAlong(theta, count, 1 + axis, rank + 2, theta.dtype());
-    const Expr unit =
-        (2 * steps - last) / (call.Bool("align_corners") && count > 1 ? last : last + 1);
-    grid = MulAdd(unit, column(rank - 1 - axis), grid);
+    return (2 * ArangeAlong(theta, count, place, axes, theta.dtype()) - last) /
+           (call.Bool("align_corners") && count > 1 ? last : last + 1);
+  };
+  Expr grid = joined(MulAdd(units(rank - 1, 1, 3), column(0), column(rank)));
+  for (int axis = rank - 1; axis-- > 0;) {
+    grid = MulAdd(units(axis, 1 + axis, rank + 1), joined(column(rank - 1 - axis)), grid);
   }
-  return grid;
+  shape.push_back(rank);
+  return Reshape(grid, shape);
 }
 
 }  // namespace
@@ -141,6 +178,7 @@ void AddWarpsOps(OpRegistry& registry) {
       .inputs = {"x", "grid"},
       .attrs = {{"mode", "linear"}, {"padding_mode", "zeros"}, {"align_corners", false}},
       .expand = GridSample,
+      .fast = SampleFewChannels,
       .samples = {"[1,1,2,2]{1,2,3,4} [1,1,2,2]{0,0,1,0.25} -> [1,1,1,2]{2.5,1.75} "
                   "<- [1,1,2,2]{0.25,0.375,0.25,0.625} [1,1,2,2]{1,2,-3.5,1}",
                   R"([1,1,3]{1,2,4} [1,2,1]{1.5,-3.25} padding_mode="reflection" )"

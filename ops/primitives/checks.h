@@ -33,17 +33,18 @@ struct Assert {
 struct CheckRange {
   int64_t most;
   const char* noun;  // For one of them.
+  const char* advice;
 
   const char* name() const { return "check_range"; }
   Attrs Parameters() const { return {{"most", most}, {"noun", noun}}; }
   Types Infer(TypeSpan inputs) const { return {inputs[0]}; }
 
   void Reference(const Arrays& arrays) const {
-    for (int64_t i = 0, count = arrays.input_types[0].size(); i < count; ++i) {
-      const int64_t value = arrays.input<int64_t>(0)[i];
-      if (value < 0 || value > most) Refuse(noun, " ", value, " is out of range, 0 to ", most);
-      arrays.output<int64_t>(0)[i] = value;
-    }
+    const IntSpan values(arrays.input<int64_t>(0), arrays.input_types[0].size());
+    const auto* bad = std::ranges::find_if(
+        values, [end = static_cast<uint64_t>(most + 1)](uint64_t value) { return value >= end; });
+    if (bad != values.end()) Refuse(noun, " ", *bad, " is out of range, 0 to ", most, advice);
+    std::ranges::copy(values, arrays.output<int64_t>(0));
   }
 };
 

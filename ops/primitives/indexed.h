@@ -105,6 +105,39 @@ struct Put {
   }
 };
 
+// indices, factors, table -> the table after each factor has multiplied its place, in order or from
+// the last on; and what each place held before its factor. All are float32, float64, int64 or
+// uint64.
+struct PutFactors {
+  bool reverse;
+
+  const char* name() const { return "put_factors"; }
+  Attrs Parameters() const { return {{"reverse", reverse}}; }
+  Types Infer(TypeSpan inputs) const { return {inputs[2], inputs[1]}; }
+
+  void Reference(const Arrays& arrays) const {
+    const Indexing x = Indexing::Of(arrays.input_types[2], arrays.input_types[0].shape);
+    VisitWide(x.dtype, [&]<typename T>(T) {
+      for (int64_t slab = 0; slab < x.batch * x.outer; ++slab) {
+        T* const table = arrays.output<T>(0) + slab * x.size * x.inner;
+        std::copy_n(arrays.input<T>(2) + slab * x.size * x.inner, x.size * x.inner, table);
+        const int64_t row_indices = x.index_per_element ? x.inner : 1;
+        const int64_t* indices = arrays.input<int64_t>(0) + slab / x.outer * x.count * row_indices;
+        const T* const factors = arrays.input<T>(1) + slab * x.count * x.inner;
+        T* const before = arrays.output<T>(1) + slab * x.count * x.inner;
+        for (int64_t turn = 0; turn < x.count; ++turn) {
+          const int64_t row = reverse ? x.count - 1 - turn : turn;
+          for (int64_t i = 0, at = row * x.inner; i < x.inner; ++i, ++at) {
+            T& held = table[Resolve(indices[x.index_per_element ? at : row], x.size) * x.inner + i];
+            before[at] = held;
+            held = static_cast<T>(static_cast<Wrapping<T>>(held) * factors[at]);
+          }
+        }
+      }
+    });
+  }
+};
+
 // int64 coordinates [..., rank] -> their row-major positions in an array of `shape`
 struct FlattenIndices {
   Shape shape;

@@ -81,33 +81,4 @@ struct Pooling {
   }
 };
 
-// int64 indices -> the winners [1, size, 1] that undo a pooling: for each element of the unpooled
-// tensor, the last position at which the indices name it.
-struct UnpoolSources {
-  int64_t size;
-  DType dtype;
-
-  const char* name() const { return "unpool_sources"; }
-  Attrs Parameters() const { return {{"size", size}, {"dtype", dtype}}; }
-  Types Infer(TypeSpan /*inputs*/) const { return {{dtype, {1, size, 1}}}; }
-
-  void Reference(const Arrays& arrays) const {
-    dtype == kInt32 ? Find(arrays, arrays.output<int32_t>(0))
-                    : Find(arrays, arrays.output<int64_t>(0));
-  }
-
-  template <typename T>
-  void Find(const Arrays& arrays, T* sources) const {
-    std::fill_n(sources, size, -1);
-    for (int64_t i = 0, count = arrays.input_types[0].size(); i < count; ++i) {
-      const int64_t index = arrays.input<int64_t>(0)[i];
-      if (index < 0 || index >= size) {
-        Refuse("element ", i, " of indices is ", index, ", but the unpooled tensor has ", size,
-               " elements. Give the kernel_shape, strides and pads of the pooling.");
-      }
-      sources[index] = static_cast<T>(i);
-    }
-  }
-};
-
 }  // namespace flatgrad::primitives

@@ -3,13 +3,14 @@
 
 #include <algorithm>
 
-#include "ops/primitives/primitive.h"
+#include "ops/primitives/order.h"
 
 namespace flatgrad::primitives {
 
-// Boxes [batch, count, 4], each its two lower coordinates and then its two upper ones; the int64
-// candidates [batch, classes, count] from the best on; a threshold -> the candidates [batch,
-// classes, most] that no better one hides. Both lists end in -1s.
+// Boxes [batch, count, 4], each its two lower coordinates and then its two upper ones; scores
+// [batch, classes, count]; the most overlap; [a score to exceed] -> the int64 boxes [batch,
+// classes, most] that no better one hides, from the best on, and then -1s. Scores rank as in
+// order.h.
 struct Suppress {
   int64_t most;
 
@@ -19,23 +20,24 @@ struct Suppress {
   Types Infer(TypeSpan inputs) const { return {{kInt64, WithSize(inputs[1].shape, 2, most)}}; }
 
   void Reference(const Arrays& arrays) const {
-    Fill(arrays, 0, arrays.output_types[0].size() / most);
-  }
-  // The lists of some classes, which count through the whole batch.
-  void Fill(const Arrays& arrays, int64_t begin, int64_t end) const {
-    const int64_t classes = arrays.input_types[1].shape[1];
-    const int64_t count = arrays.input_types[1].shape[2];
+    const Shape& shape = arrays.input_types[1].shape;
+    const int64_t count = shape[2];
     VisitFloat(arrays.input_types[0].dtype, [&]<typename T>(T) {
-      for (int64_t line = begin; line < end; ++line) {
-        const T* boxes = arrays.input<T>(0) + line / classes * count * 4;
+      for (int64_t line = 0; line < shape[0] * shape[1]; ++line) {
+        const T* boxes = arrays.input<T>(0) + line / shape[1] * count * 4;
+        const T* scores = arrays.input<T>(1) + line * count;
+        Ints order = Iota(count);
+        std::ranges::stable_sort(
+            order, [&](int64_t a, int64_t b) { return IsBelow(scores[b], scores[a]); });
         int64_t* first = arrays.output<int64_t>(0) + line * most;
         int64_t* next = first;
-        for (const int64_t box : IntSpan(arrays.input<int64_t>(1) + line * count, count)) {
+        for (const int64_t box : order) {
           const auto hides = [&](int64_t kept) {
             return IntersectionOverUnion(boxes + 4 * kept, boxes + 4 * box) > *arrays.input<T>(2);
           };
           if (next == first + most) break;
-          if (box >= 0 && std::none_of(first, next, hides)) *next++ = box;
+          const bool counts = arrays.input_types.size() < 4 || scores[box] > *arrays.input<T>(3);
+          if (counts && std::none_of(first, next, hides)) *next++ = box;
         }
         std::fill(next, first + most, -1);
       }

@@ -30,6 +30,8 @@ Expr LineByLine(Expr x, int axis) {
   return Reshape(x, {SizeOfAxes(x, 0, axis), 1, x.dim(axis), SizeOfAxes(x, axis + 1, x.rank())});
 }
 
+Ints MemoryOrderOf(Expr x) { return InversePermutation(x.Transposed().value_or(Iota(x.rank()))); }
+
 Expr AsIndices(Expr indices) {
   if (indices.dtype() != kUInt64) return Cast(indices, kInt64);
   const Tensor largest = Tensor::FromInts({kUInt64, {}}, {std::numeric_limits<int64_t>::max()});
@@ -48,6 +50,11 @@ Expr Put(Expr table, Expr indices, Expr updates, primitives::Combine combine) {
 Expr PutOnZeros(int64_t size, Expr indices, Expr updates) {
   const Attrs attrs = {{"combine", static_cast<int>(primitives::Combine::kAdd)}, {"size", size}};
   return Cast(Apply("put", {indices, Widened(updates)}, attrs), updates.dtype());
+}
+
+Expr PlaceOnZeros(int64_t size, Expr indices, Expr updates) {
+  return Apply("put", {indices, updates},
+               {{"combine", static_cast<int>(primitives::Combine::kReplace)}, {"size", size}});
 }
 
 void RequireCorner(Expr indices, Expr x, int axis) {
@@ -72,8 +79,8 @@ Expr FlattenIndices(Expr coordinates, IntSpan shape) {
               {AsIndices(coordinates)})[0];
 }
 
-Expr CheckedUpTo(Expr values, int64_t most, const char* noun) {
-  return Emit(primitives::CheckRange{most, noun}, {AsIndices(values)})[0];
+Expr CheckedUpTo(Expr values, int64_t most, const char* noun, const char* advice) {
+  return Emit(primitives::CheckRange{most, noun, advice}, {AsIndices(values)})[0];
 }
 
 Expr RankLines(Expr x, int64_t count, bool largest) {

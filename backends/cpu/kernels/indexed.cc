@@ -80,8 +80,10 @@ inline void Update(std::byte* to, const std::byte* from, int64_t count) {
       if constexpr (kCombine == Combine::kAdd) {
         held[i] += update[i];
       } else {
-        const bool wins = kCombine == Combine::kMaximum ? update[i] > held[i] : update[i] < held[i];
-        held[i] = wins || update[i] != update[i] ? update[i] : held[i];
+        // The test for NaN comes apart, so that the other choice needs no branch.
+        const T extreme = kCombine == Combine::kMaximum ? std::max(held[i], update[i])
+                                                        : std::min(held[i], update[i]);
+        held[i] = update[i] != update[i] ? update[i] : extreme;
       }
     }
   }

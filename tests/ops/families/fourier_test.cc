@@ -40,6 +40,24 @@ TEST(Dft, AgreesWithTheDefiningSumAtCompositeAndPrimeLengths) {
   }
 }
 
+// Many float32 rows go to a kernel: with each radix, halved if they are real, and inside longer
+// ones.
+TEST(Dft, AgreesWithItOnManyRowsAndKeepsThemApart) {
+  for (const int64_t length : {16, 35, 54, 131, 400}) {
+    for (const bool inverse : {false, true}) {
+      Tensor x = RandomTensor({kFloat32, {19, length, 2}}, length);
+      const Tensor want = DefiningSum(x.Cast(kFloat64), inverse).Cast(kFloat32);
+      x.Set(x.size() - 1, NAN);
+      EXPECT_TRUE(
+          Close(RunPlan(DftGraph(inverse), {{"x", x}})[0].Rows(0, 18), want.Rows(0, 18), 1e-5))
+          << length;
+      NamedTensors fed = {{"x", RandomTensor({kFloat32, {19, length, 1}}, length)}};
+      ExpectPlanMatchesReference(DftGraph(inverse), fed, 1e-5);
+      ExpectPlanMatchesReference(GradientGraph(DftGraph(inverse), fed), fed, 1e-5);
+    }
+  }
+}
+
 TEST(Dft, HasAGradientAtThoseLengths) {
   for (const int64_t length : {131, 400}) {
     ExpectGradientsMatchDifferences(DftGraph(false),

@@ -115,8 +115,8 @@ void OneHotEncoder(OnnxNode& node) {
       Apply("lookup", {Cast(node[0], kInt64), node.IntsConstant(categories, "categories"),
                        positions, node.IntsConstant({std::ssize(categories)}, "unknown")});
   if (!node.Take("zeros", true).AsBool()) found = Apply("gather", {positions, found});
-  node.inputs = {Apply("equals", {ExpandDims(found, -1), positions})};
-  node.attrs.Set("dtype", kFloat32);
+  node.inputs = {found, node.IntsConstant({std::ssize(categories)}, "depth"),
+                 node.Constant(Tensor::FromInts({kFloat32, {2}}, {0, 1}), "values")};
 }
 
 // The map from labels to scores stays the tensor of scores, in the labels' order.
@@ -134,7 +134,7 @@ constexpr OnnxRule kRules[] = {
     {"LinearClassifier", "linear_classifier", LinearClassifier},
     {"LinearRegressor", "linear_regressor", LinearModel},
     {"Normalizer", "normalize_rows", Normalizer},
-    {"OneHotEncoder", "cast", OneHotEncoder},
+    {"OneHotEncoder", "onehot", OneHotEncoder},
     {"SVMClassifier", "svm_classifier", SvmClassifier},
     {"SVMRegressor", "svm_regressor", SvmRegressor},
     {"Scaler", "cast", Scaler},

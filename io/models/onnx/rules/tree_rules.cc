@@ -41,16 +41,25 @@ struct Forest {
   Ints roots;
   Tensor leaves;
   std::string aggregate = "SUM";
+  int64_t target_count = 0;
+  Ints targets;  // If each leaf has just its own.
 
   void AddBranch(IntSpan branch, double split) {
     branches.insert(branches.end(), branch.begin(), branch.end());
     splits.push_back(split);
   }
 
-  // The table is dense, and a few bytes can declare any number of targets.
-  void StartLeaves(OnnxNode& node, const TensorType& type) {
-    Require(type.shape[1] > 0, "it has ", type.shape[1], " targets");
+  // A few bytes can declare any number of targets. Boosted trees each score one class, so a row for
+  // all would be nearly empty. Two stay together for ScoreBothClasses.
+  void StartLeaves(OnnxNode& node, TensorType type, bool one_weight_each) {
+    target_count = type.shape[1];
+    Require(target_count > 0, "it has ", target_count, " targets");
     CheckShape(type.shape);
+    if (one_weight_each && target_count > 2 && type.shape[0] > 0) {
+      node.model.tensor_allowance.Spend(target_count * SizeOf(type.dtype));  // One row's scores.
+      targets.resize(type.shape[0]);
+      type.shape[1] = 1;
+    }
     node.model.tensor_allowance.Spend(type.bytes());
     leaves = Tensor::Zeros(type);
     if (aggregate != "MIN" && aggregate != "MAX") return;
@@ -59,24 +68,30 @@ struct Forest {
   }
 
   void AddWeight(int64_t leaf, int64_t target, double weight) {
-    const int64_t targets = leaves.shape()[1];
-    Require(target >= 0 && target < targets, "a leaf names target ", target, " of ", targets);
-    const double old = leaves.DoubleAt(leaf * targets + target);
-    leaves.Set(leaf * targets + target, aggregate == "MIN"   ? std::min(old, weight)
-                                        : aggregate == "MAX" ? std::max(old, weight)
-                                                             : old + weight);
+    Require(target >= 0 && target < target_count, "a leaf names target ", target, " of ",
+            target_count);
+    if (!targets.empty()) targets[leaf] = target;
+    const int64_t at = targets.empty() ? leaf * target_count + target : leaf;
+    const double old = leaves.DoubleAt(at);
+    leaves.Set(at, aggregate == "MIN"   ? std::min(old, weight)
+                   : aggregate == "MAX" ? std::max(old, weight)
+                                        : old + weight);
   }
 
   // Adds the node, and returns its scores.
   Value Score(OnnxNode& node) const {
     Require(node.inputs.size() == 1, "it must have one input");
     const int64_t count = std::ssize(splits);
-    const Value sums = Apply(
-        "tree_ensemble",
-        {node[0], node.Constant(IntsTensor(branches).Reshaped({count, kBranchColumns}), "branches"),
-         node.Constant(Tensor::FromDoubles({kFloat64, {count}}, splits), "splits"),
-         node.IntsConstant(roots, "roots"), node.Constant(leaves, "leaves")},
-        {{"aggregate", aggregate == "AVERAGE" ? "SUM" : aggregate}});
+    std::vector<Value> operands = {
+        node[0], node.Constant(IntsTensor(branches).Reshaped({count, kBranchColumns}), "branches"),
+        node.Constant(Tensor::FromDoubles({kFloat64, {count}}, splits), "splits"),
+        node.IntsConstant(roots, "roots"), node.Constant(leaves, "leaves")};
+    Attrs attrs = {{"aggregate", aggregate == "AVERAGE" ? "SUM" : aggregate}};
+    if (!targets.empty()) {
+      operands.push_back(node.IntsConstant(targets, "targets"));
+      attrs.Set("target_count", target_count);
+    }
+    const Value sums = Apply("tree_ensemble", operands, attrs);
     return aggregate == "AVERAGE" ? sums / node.IntConstant(std::ssize(roots), "trees") : sums;
   }
 };
@@ -140,10 +155,18 @@ Forest TakeListedForest(OnnxNode& node, const std::string& kind, int64_t targets
   const Tensor leaf_trees = TakeColumn(node, kind + "_treeids", weights.size());
   const Tensor leaf_numbers = TakeColumn(node, kind + "_nodeids", weights.size());
   const Tensor leaf_targets = TakeColumn(node, kind + "_ids", weights.size());
-  forest.StartLeaves(node, {kFloat32, {leaf_count, targets}});
+  Ints weighted(weights.size());
+  std::vector<bool> has_weight(leaf_count);
+  bool one_weight_each = true;
   for (int64_t i = 0; i < weights.size(); ++i) {
-    const int64_t link = link_to(leaf_trees, leaf_numbers, i);
-    if (link < 0) forest.AddWeight(~link, leaf_targets.IntAt(i), weights.DoubleAt(i));
+    const int64_t leaf = weighted[i] = ~link_to(leaf_trees, leaf_numbers, i);
+    if (leaf < 0) continue;
+    one_weight_each = one_weight_each && !has_weight[leaf];
+    has_weight[leaf] = true;
+  }
+  forest.StartLeaves(node, {kFloat32, {leaf_count, targets}}, one_weight_each);
+  for (int64_t i = 0; i < weights.size(); ++i) {
+    if (weighted[i] >= 0) forest.AddWeight(weighted[i], leaf_targets.IntAt(i), weights.DoubleAt(i));
   }
   return forest;
 }
@@ -211,7 +234,8 @@ void TreeEnsemble(OnnxNode& node) {
   const Tensor weights = TakeNumbers(node, "leaf_weights");
   const Tensor targets = TakeColumn(node, "leaf_targetids", weights.size());
   forest.StartLeaves(node,
-                     {weights.dtype(), {weights.size(), node.TakeRequired("n_targets").AsInt()}});
+                     {weights.dtype(), {weights.size(), node.TakeRequired("n_targets").AsInt()}},
+                     /*one_weight_each=*/true);
   for (int64_t i = 0; i < weights.size(); ++i) {
     forest.AddWeight(i, targets.IntAt(i), weights.DoubleAt(i));
   }

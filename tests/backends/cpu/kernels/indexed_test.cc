@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels/lines.h"
+#include "backends/cpu/kernels/resample.h"
 #include "base/refusal.h"
 #include "gtest/gtest.h"
 #include "tests/backends/cpu/kernels/threads.h"
@@ -148,28 +149,6 @@ TEST(Lines, ALongRunningSumDoesNotDrift) {
   Scan({kFloat32, 1, 100000, 1}, ScanOp::kSum, false, Bytes(x), nullptr, Bytes(y),
        Workers(1, nullptr, 0));
   EXPECT_FLOAT_EQ(y.back(), 10000);
-}
-
-TEST(Lines, RanksAsAStableSortDoes) {
-  const Lines lines = {kFloat32, 1, 1000, 11};
-  auto x = Random<float>(lines.size * lines.inner, -100, 100);
-  for (const int64_t count : {1, 30, 1000}) {
-    std::vector<int64_t> expected(count * lines.inner);
-    for (int64_t column = 0; column < lines.inner; ++column) {
-      std::vector<int64_t> order(lines.size);
-      std::iota(order.begin(), order.end(), 0);
-      std::ranges::sort(order, [&](int64_t a, int64_t b) {
-        return std::pair(x[a * lines.inner + column], b) >
-               std::pair(x[b * lines.inner + column], a);
-      });
-      for (int64_t i = 0; i < count; ++i) expected[i * lines.inner + column] = order[i];
-    }
-    ForEachThreadCount(RankScratchBytes(lines, count), [&](const Workers& workers) {
-      std::vector<int64_t> positions(expected.size());
-      Rank(lines, count, /*largest=*/true, Bytes(x), positions.data(), workers);
-      EXPECT_EQ(positions, expected);
-    });
-  }
 }
 
 TEST(Lines, ResamplesEverySlabAlike) {

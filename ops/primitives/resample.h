@@ -4,9 +4,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "absl/functional/function_ref.h"
 #include "ops/primitives/lines.h"
 
-namespace flatgrad::ops {
+namespace flatgrad::primitives {
 
 enum class Filter : uint8_t { kNearest, kLinear, kCubic };
 enum class Rounding : uint8_t { kPreferFloor, kPreferCeil, kFloor, kCeil };
@@ -45,10 +46,33 @@ double MeantScale(double scale);
 // Whether element `index` of the result lies outside the input, and takes the extrapolation value.
 bool IsExtrapolated(const Interpolation& how, const ResizedAxis& axis, int64_t index);
 
-// The [to, from] matrix that resizes the axis, for sizes of at least 1. With Filter::kNearest each
-// row has exactly one entry.
-primitives::SparseMatrix InterpolationMatrix(const Interpolation& how, const ResizedAxis& axis);
+// Both need sizes of at least 1. The second is for the other filters, and calls visit(source,
+// weight) in ascending order.
+int64_t NearestSource(const Interpolation& how, const ResizedAxis& axis, int64_t index);
+void ForEachSource(const Interpolation& how, const ResizedAxis& axis, int64_t index,
+                   absl::FunctionRef<void(int64_t, double)> visit);
 
-primitives::SparseMatrix Transposed(const primitives::SparseMatrix& matrix, int64_t columns);
+// x -> each line of floats (lines.h) multiplied by the [to, from] matrix of those weights, or by
+// its transpose
+struct Resample {
+  Interpolation how;
+  ResizedAxis axis;
+  bool transposed = false;
 
-}  // namespace flatgrad::ops
+  static Resample From(const Attrs& parameters);
+
+  const char* name() const { return "resample"; }
+  Attrs Parameters() const;
+  double Flops(TypeSpan inputs) const {
+    return 32 * static_cast<double>(inputs[0].size() + axis.to);
+  }
+  Types Infer(TypeSpan inputs) const {
+    return {{inputs[0].dtype, WithSize(inputs[0].shape, 2, transposed ? axis.from : axis.to)}};
+  }
+
+  void Reference(const Arrays& arrays) const { Fill(arrays, 0, axis.to); }
+  // Some rows of the matrix, which must be all if it is transposed.
+  void Fill(const Arrays& arrays, int64_t begin, int64_t end) const;
+};
+
+}  // namespace flatgrad::primitives
