@@ -90,7 +90,7 @@ class Costs {
     if (operands_.rectified && word_size == 1) {
       word = std::min(word, kNonzeros * std::max(6.0, 1.1 * vectors + 2));
     }
-    const double chunk = 30 * Real(word_size) + 2 * vectors;  // Gathering a row, and adding it up.
+    const double chunk = 20 * Real(word_size) + 2 * vectors;  // Starting a row, and adding it up.
     return rows * (Real(words) * word + Real(DivideRoundingUp(words, kChunkWords)) * chunk) +
            Pack();
   }
@@ -151,8 +151,7 @@ bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass, int el
     case ConvMethod::kDepthwise:
       return shape.groups > 1 && shape.in_channels == 1 && shape.out_channels == 1;
     case ConvMethod::kScatter:
-      return pass == ConvPass::kInputGradient && shape.groups == 1 &&
-             shape.window.axes.back().dilation == 1;
+      return pass == ConvPass::kInputGradient && shape.window.axes.back().dilation == 1;
     case ConvMethod::kPlanar:
       return pass != ConvPass::kInputGradient && shape.groups == 1 &&
              std::ranges::all_of(shape.window.axes,

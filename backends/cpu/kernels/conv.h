@@ -44,6 +44,19 @@ struct ConvOperands {
 bool MethodFits(ConvMethod method, const ConvShape& shape, ConvPass pass, int element_bytes);
 ConvMethod ChooseMethod(const ConvShape& shape, ConvPass pass, const ConvOperands& operands);
 
+// Those of x and y together.
+inline int64_t ImageElements(const ConvShape& shape) {
+  return shape.batch * shape.groups *
+         (shape.window.inputs() * shape.in_channels + shape.window.outputs() * shape.out_channels);
+}
+
+// Whether the images are likely to come from main memory. For smaller ones, fetching ahead cost a
+// depthwise layer a fifth, where for these it saved a third.
+inline bool Streams(const ConvShape& shape, int element_bytes) {
+  constexpr int64_t kStreamingBytes = 5 << 20;
+  return ImageElements(shape) >= kStreamingBytes / element_bytes;
+}
+
 // How a kernel wants its weights.
 struct Packing {
   int64_t elements = 0;              // 0 if it takes only plain ones.

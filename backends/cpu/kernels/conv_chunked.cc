@@ -1,9 +1,7 @@
 // Convolutions with many channels, as products in chunks (chunk_loops.h) that skip zeros and may
-// round their operands to bfloat16. Nothing is copied but the pixels that a tap really meets, so
-// the result can be cut anywhere, and padding costs the forward pass and the input gradient
-// nothing.
+// round their operands to bfloat16. The forward pass and the input gradient read just the pixels
+// that each tap meets, where they lie. So padding costs them nothing, and they can be cut anywhere.
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "backends/cpu/kernels/chunk_loops.h"
@@ -24,34 +22,11 @@ constexpr int64_t kSlivers = 4;
 constexpr double kRowCost = 1.5;
 constexpr double kSliverCost = 12;
 
-// Memory that a chunk's product fetches for later ones.
-class Fetching {
- public:
-  // One of `shares` equal shares of some rows.
-  void Add(const Footprint& footprint, int64_t rows, int64_t share = 0, int64_t shares = 1) {
-    const Interval some = Cut{rows, 1, shares}.Part(share);
-    errands_.Add(
-        {footprint.data + some.begin * footprint.row_bytes, footprint.bytes, footprint.row_bytes},
-        some.size());
-    lines_ += some.size() * DivideRoundingUp(footprint.bytes, kAlignmentBytes);
-  }
-
-  void Multiply(const ChunkLoops& loops, ChunkProduct product) {
-    constexpr int64_t kMostLines = 16;  // More than memory delivers in the time of a row.
-    product.errands = &errands_;
-    product.errand_lines = std::min(kMostLines, DivideRoundingUp(lines_, product.rows));
-    loops.multiply(product);
-  }
-
- private:
-  Errands errands_;
-  int64_t lines_ = 0;
-};
-
-std::vector<int64_t> AllTaps(const ConvShape& shape) {
-  std::vector<int64_t> taps(shape.window.taps());
-  std::iota(taps.begin(), taps.end(), 0);
-  return taps;
+// 0, step, 2 step, and so on.
+std::vector<int64_t> Multiples(int64_t count, int64_t step) {
+  std::vector<int64_t> multiples(count);
+  for (int64_t i = 0; i < count; ++i) multiples[i] = i * step;
+  return multiples;
 }
 
 // Each pixel of the result reads just the one in its own place.
@@ -67,16 +42,17 @@ bool IsPointwise(const Walk& walk) {
 class ChunkedConv final : public Conv<float> {
  public:
   ChunkedConv(const ConvShape& shape, ConvPass pass, bool pairs)
-      : loops_(FindChunkLoops(pairs)),
+      : chunks_(pairs),
         walk_(shape, pass),
-        plain_(shape, pass, {AllTaps(shape)}, FindGemmBlocks<float>().panel_columns),
+        plain_(shape, pass, {Multiples(shape.window.taps(), 1)},
+               FindGemmBlocks<float>().panel_columns),
         channels_(plain_.channels()),
         columns_(pass == ConvPass::kForward ? shape.out_channels : shape.in_channels),
         taps_(shape.window.taps()),
-        words_(DivideRoundingUp(channels_, loops_.word_size)),
+        words_(DivideRoundingUp(channels_, chunks_.word_size())),
         pack_channels_(std::min(RoundUp(channels_, 2), RoundUp(DivideRoundingUp(128, taps_), 2))),
-        block_rows_(std::min(kBlockRows, walk_.positions())),
         pointwise_(IsPointwise(walk_)),
+        rounding_(pairs ? FindPairBlocks() : nullptr),
         grid_({.rows = walk_.positions(),
                .columns = DivideRoundingUp(columns_, sliver_),
                .block_rows = kBlockRows,
@@ -85,8 +61,10 @@ class ChunkedConv final : public Conv<float> {
                .row_cost = kRowCost,
                .column_cost = kSliverCost}) {
     needs_ = grid_.needs();
-    const int64_t slab_rows = kSlabChunks * block_rows_ + kSpareRows;
-    needs_.thread_scratch_bytes = WholeLines<float>(slab_rows * kChunkWords) * kBytes;
+    const int64_t rows = std::min(kBlockRows, walk_.positions());
+    if (pairs)
+      needs_.thread_scratch_bytes =
+          PairBlocks::LeftElements(rows, 2 * std::min(words_, kSlabWords)) * kBytes;
   }
 
   Packing packing() const override {
@@ -105,9 +83,9 @@ class ChunkedConv final : public Conv<float> {
       auto* rows = reinterpret_cast<float*>(scratch);
       plain_.PackRows(weights, panel, 0, channels, rows);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        loops_.stack({rows + tap * width, {taps_ * width, 1}}, channels.size(), columns.size(),
-                     packed + OffsetOf(columns.begin, tap, channels.begin / loops_.word_size),
-                     WidthAt(columns.begin));
+        chunks_.stack({rows + tap * width, {taps_ * width, 1}}, channels.size(), columns.size(),
+                      packed + OffsetOf(columns.begin, tap, channels.begin / chunks_.word_size()),
+                      WidthAt(columns.begin));
       }
     });
   }
@@ -122,8 +100,7 @@ class ChunkedConv final : public Conv<float> {
   // Fetching a chunk of the weights takes as long as 12 rows. A slab of 200 KiB and the block's
   // results stay in the L2 cache.
   static constexpr int64_t kBlockRows = 200;
-  static constexpr int64_t kSlabChunks = 4;
-  static constexpr int64_t kSlabWords = kSlabChunks * kChunkWords;
+  static constexpr int64_t kSlabWords = 4 * kChunkWords;
 
   // Some words of the pixels that one tap reads for a block.
   struct Slab {
@@ -133,12 +110,16 @@ class ChunkedConv final : public Conv<float> {
     bool is_last;
     int64_t next_tap;
     int64_t next_word;
-    float* data;
-    int64_t rows = 0;
-    uint64_t masks[kSlabChunks * kBlockRows];
+    const float* data;
+    int64_t rows;
+    int64_t sources[kBlockRows];
     int64_t targets[kBlockRows];
   };
 
+  static Interval SliversOf(const Grid::Rectangle& block, int64_t panel) {
+    const int64_t first = block.columns.begin + panel * kSlivers;
+    return {first, std::min(block.columns.end, first + kSlivers)};
+  }
   Interval ColumnsOf(Interval slivers) const {
     return {slivers.begin * sliver_, std::min(columns_, slivers.end * sliver_)};
   }
@@ -150,7 +131,8 @@ class ChunkedConv final : public Conv<float> {
     return (column - within) * taps_ * words_ + (tap * words_ + word) * WidthAt(column) + within;
   }
   Interval ChannelsOf(Interval words) const {
-    return {words.begin * loops_.word_size, std::min(channels_, words.end * loops_.word_size)};
+    return {words.begin * chunks_.word_size(),
+            std::min(channels_, words.end * chunks_.word_size())};
   }
 
   void RunBlock(const ConvCall<float>& call, const Grid::Rectangle& block,
@@ -161,7 +143,6 @@ class ChunkedConv final : public Conv<float> {
       });
     }
     Slab slab;
-    slab.data = reinterpret_cast<float*>(scratch);
     slab.is_first = true;
     for (const Walk::Phase& phase : walk_.phases()) {
       for (const Walk::Tap& tap : phase.taps) {
@@ -175,7 +156,7 @@ class ChunkedConv final : public Conv<float> {
           slab.next_tap = slab.is_last ? 0
                           : ends_phase ? (&phase + 1)->taps[0].number
                                        : (&tap + (ends_tap ? 1 : 0))->number;
-          Gather(call.first, block.rows, phase, tap, slab);
+          ListRows(call.first, block.rows, phase, tap, reinterpret_cast<float*>(scratch), slab);
           MultiplySlab(call, block, slab, scratch);
           slab.is_first = false;
         }
@@ -183,72 +164,70 @@ class ChunkedConv final : public Conv<float> {
     }
   }
 
-  void Gather(const float* source, Interval positions, const Walk::Phase& phase,
-              const Walk::Tap& tap, Slab& slab) const {
+  // Pixels that must be rounded go to `room`.
+  void ListRows(const float* source, Interval positions, const Walk::Phase& phase,
+                const Walk::Tap& tap, float* room, Slab& slab) const {
     const Interval channels = ChannelsOf(slab.words);
     const int64_t step = walk_.width().step;
+    const int64_t target_step = walk_.width().period * columns_;
+    const int64_t room_step = RoundUp(slab.words.size(), lanes_);
+    source += channels.begin;
+    slab.data = rounding_ != nullptr ? room : source;
     slab.rows = 0;
     walk_.ForEachLine(positions, [&](const Walk::Line& line) {
       const Walk::Pixels targets = walk_.TargetsOf(line, phase);
       const auto [first, inside] = walk_.SourcesOf(line, tap, step, targets.inside.end);
       if (inside.size() == 0) return;
-      loops_.gather({source + (first + inside.begin * step) * channels_ + channels.begin,
-                     {std::min(step, walk_.width().source) * channels_, 1}},
-                    inside.size(), channels.size(), slab.data + slab.rows * kChunkWords,
-                    slab.masks + slab.rows, block_rows_);
-      for (int64_t i = inside.begin; i < inside.end; ++i) {
-        slab.targets[slab.rows++] = (targets.first + i * walk_.width().period) * columns_;
+      int64_t from = (first + inside.begin * step) * channels_;
+      int64_t from_step = std::min(step, walk_.width().source) * channels_;
+      if (rounding_ != nullptr) {
+        rounding_->round_left({source + from, {from_step, 1}}, inside.size(), channels.size(),
+                              room + slab.rows * room_step);
+        from = slab.rows * room_step;
+        from_step = room_step;
       }
+      const int64_t to = targets.first * columns_ + inside.begin * target_step;
+      const int64_t row = slab.rows;
+      const int64_t count = inside.size();
+      for (int64_t i = 0; i < count; ++i) slab.sources[row + i] = from + i * from_step;
+      for (int64_t i = 0; i < count; ++i) slab.targets[row + i] = to + i * target_step;
+      slab.rows += count;
     });
   }
 
   void MultiplySlab(const ConvCall<float>& call, const Grid::Rectangle& block, const Slab& slab,
                     std::byte* scratch) const {
-    const int64_t chunks = DivideRoundingUp(slab.words.size(), kChunkWords);
+    const int64_t chunks = slab.rows == 0 ? 0 : DivideRoundingUp(slab.words.size(), kChunkWords);
     const int64_t panels = DivideRoundingUp(block.columns.size(), kSlivers);
-    const bool finishes = slab.is_last && call.epilogue != nullptr;
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const int64_t sliver = block.columns.begin + panel * kSlivers;
-      const Interval slivers = {sliver, std::min(block.columns.end, sliver + kSlivers)};
+      const Interval slivers = SliversOf(block, panel);
       const Interval columns = ColumnsOf(slivers);
-      Footprint footprints[Epilogue::kMaxFootprints];
-      const int streams = finishes && walk_.positions() == walk_.pixels()
-                              ? call.epilogue->Footprints({block.rows.begin, block.rows.size(),
-                                                           columns.begin, columns.size()},
-                                                          footprints)
-                              : 0;
-      const float* corner = call.result + block.rows.begin * columns_ + columns.begin;
-      for (int64_t chunk = 0; slab.rows > 0 && chunk < chunks; ++chunk) {
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
         const int64_t word = slab.words.begin + chunk * kChunkWords;
         Fetching fetching;
-        if (pointwise_)
-          FetchSource(call, block, slab, panel * chunks + chunk, panels * chunks, fetching);
-        for (int i = 0; i < streams; ++i) {
-          if (footprints[i].data == reinterpret_cast<const std::byte*>(corner)) continue;
-          fetching.Add(footprints[i], block.rows.size(), chunk, chunks);
-        }
+        FetchImages(call, block, slab, panel, chunk, fetching);
         if (chunk + 1 < chunks) {
-          FetchWeights(call, columns, slab.tap, word + kChunkWords, fetching);
+          FetchWeights(call, slivers, slab.tap, word + kChunkWords, fetching);
         } else if (panel + 1 < panels) {
-          FetchWeights(call, ColumnsOf({slivers.end, slivers.end + kSlivers}), slab.tap,
-                       slab.words.begin, fetching);
-        } else {
-          FetchWeights(call, ColumnsOf({block.columns.begin, block.columns.end}), slab.next_tap,
-                       slab.next_word, fetching);
+          FetchWeights(call, SliversOf(block, panel + 1), slab.tap, slab.words.begin, fetching);
+        } else if (panels > 1 || words_ * taps_ > kChunkWords) {
+          FetchWeights(call, SliversOf(block, 0), slab.next_tap, slab.next_word, fetching);
         }
-        fetching.Multiply(loops_,
-                          {.a = {slab.data + chunk * block_rows_ * kChunkWords, {kChunkWords, 1}},
-                           .masks = slab.masks + chunk * block_rows_,
-                           .b = call.second + OffsetOf(columns.begin, slab.tap, word),
-                           .b_step = WidthAt(columns.begin),
-                           .c = call.result + columns.begin,
-                           .c_rows = slab.targets,
-                           .rows = slab.rows,
-                           .columns = columns.size(),
-                           .words = std::min(kChunkWords, words_ - word),
-                           .accumulate = !pointwise_ || !slab.is_first || chunk > 0});
+        chunks_.Multiply({.a = slab.data + chunk * kChunkWords,
+                          .a_rows = slab.sources,
+                          .a_depths = depths_.data(),
+                          .b = call.second + OffsetOf(columns.begin, slab.tap, word),
+                          .b_step = WidthAt(columns.begin),
+                          .c = call.result + columns.begin,
+                          .c_rows = slab.targets,
+                          .rows = slab.rows,
+                          .columns = columns.size(),
+                          .depth = std::min(kChunkWords, words_ - word),
+                          .accumulate = !pointwise_ || !slab.is_first || chunk > 0,
+                          .fetching = &fetching},
+                         /*transposed=*/false);
       }
-      if (!finishes) continue;
+      if (!slab.is_last || call.epilogue == nullptr) continue;
       grid_.ForEachPart(
           *call.epilogue, {block.rows, slivers}, [&](int64_t part, const Grid::Rectangle& done) {
             walk_.ForEachRun(done.rows, [&](Interval pixels) {
@@ -258,32 +237,39 @@ class ChunkedConv final : public Conv<float> {
     }
   }
 
-  // The chunk at this word, in the first panel of `columns`.
-  void FetchWeights(const ConvCall<float>& call, Interval columns, int64_t tap, int64_t word,
+  void FetchWeights(const ConvCall<float>& call, Interval slivers, int64_t tap, int64_t word,
                     Fetching& fetching) const {
-    const float* first = call.second + OffsetOf(columns.begin, tap, word);
-    const int64_t width = WidthAt(columns.begin);
-    const int64_t words = std::min(kChunkWords, words_ - word);
-    if (RoundUp(columns.size(), lanes_) >= width)
-      return fetching.Add(FootprintOf(first, words * width, 0), 1);
-    fetching.Add(FootprintOf(first, columns.size(), width), words);
+    const Interval columns = ColumnsOf(slivers);
+    fetching.Add(FootprintOf(call.second + OffsetOf(columns.begin, tap, word),
+                             RoundUp(columns.size(), lanes_), WidthAt(columns.begin)),
+                 {0, std::min(kChunkWords, words_ - word)});
   }
 
-  // The next slab of a pointwise layer, which after the last is the first of the block below.
-  void FetchSource(const ConvCall<float>& call, const Grid::Rectangle& block, const Slab& slab,
-                   int64_t share, int64_t shares, Fetching& fetching) const {
+  // One chunk's share of what its panel's epilogue reads, and in a pointwise layer of the next
+  // slab, which after the last is the first of the block below.
+  void FetchImages(const ConvCall<float>& call, const Grid::Rectangle& block, const Slab& slab,
+                   int64_t panel, int64_t chunk, Fetching& fetching) const {
+    const int64_t chunks = DivideRoundingUp(slab.words.size(), kChunkWords);
+    const int64_t panels = DivideRoundingUp(block.columns.size(), kSlivers);
     const int64_t row = slab.is_last ? block.rows.end : block.rows.begin;
     const int64_t rows = std::min(block.rows.size(), walk_.positions() - row);
-    const Interval channels = ChannelsOf({slab.next_word, slab.next_word + kSlabWords});
-    if (rows == 0) return;
-    fetching.Add(
-        FootprintOf(call.first + row * channels_ + channels.begin, channels.size(), channels_),
-        rows, share, shares);
+    if (pointwise_ && rows > 0) {
+      const Interval channels = ChannelsOf({slab.next_word, slab.next_word + kSlabWords});
+      fetching.Add(
+          FootprintOf(call.first + row * channels_ + channels.begin, channels.size(), channels_),
+          Cut{rows, 1, panels * chunks}.Part(panel * chunks + chunk));
+    }
+    if (!slab.is_last || call.epilogue == nullptr || walk_.positions() < walk_.pixels()) return;
+    const Interval columns = ColumnsOf(SliversOf(block, panel));
+    const Interval share = Cut{block.rows.size(), 1, chunks}.Part(chunk);
+    const int64_t first = block.rows.begin + share.begin;
+    fetching.AddOperands(*call.epilogue, {first, share.size(), columns.begin, columns.size()},
+                         call.result + first * columns_ + columns.begin);
   }
 
-  const ChunkLoops& loops_;
-  int64_t lanes_ = FindGemmBlocks<float>().lanes;
-  int64_t panel_ = kChunkVectors * lanes_;  // Columns.
+  Chunks chunks_;
+  int64_t lanes_ = chunks_.lanes();
+  int64_t panel_ = chunks_.panel_columns();
   int64_t sliver_ = panel_ / kSlivers;
   Walk walk_;
   WeightPanels<float> plain_;
@@ -292,9 +278,10 @@ class ChunkedConv final : public Conv<float> {
   int64_t taps_;
   int64_t words_;          // In a pixel of the source.
   int64_t pack_channels_;  // Packed at a time, by way of the L1 cache.
-  int64_t block_rows_;
   bool pointwise_;
+  const PairBlocks* rounding_;  // Null for float32.
   Grid grid_;
+  std::vector<int64_t> depths_ = Multiples(kChunkWords, 1);
 };
 
 // Rows are (tap, input channel), columns the output channels, and the depth runs over pixels, so
@@ -303,14 +290,14 @@ class ChunkedConv final : public Conv<float> {
 class ChunkedWeightGradient final : public Conv<float> {
  public:
   ChunkedWeightGradient(const ConvShape& shape, bool pairs)
-      : loops_(FindChunkLoops(pairs)),
+      : chunks_(pairs),
         walk_(shape, ConvPass::kForward),
         channels_(shape.in_channels),
         filters_(shape.out_channels),
         taps_(shape.window.taps()),
         block_channels_(EvenLength(channels_, kBlockRows / taps_, lanes_)),
         block_filters_(EvenLength(filters_, kBlockSums / (block_channels_ * taps_), panel_)),
-        pitch_(OddLines<float>(block_channels_ * taps_ + kSpareRows)),
+        pitch_(OddLines<float>(block_channels_ * taps_)),
         pointwise_(IsPointwise(walk_)) {
     const int64_t chunks = DivideRoundingUp(walk_.positions(), chunk_pixels());
     partials_ = {std::min(chunks, AffordableParts(shape)), shape.weights()};
@@ -326,7 +313,7 @@ class ChunkedWeightGradient final : public Conv<float> {
     const int64_t room = chunk_pixels() * pitch_ + kChunkWords * panel_ + rows * block_filters_;
     needs_ = {
         .scratch_bytes = partials_.scratch_bytes(),
-        .thread_scratch_bytes = WholeLines<float>(WholeLines<float>(room) + 4 * rows) * kBytes,
+        .thread_scratch_bytes = WholeLines<float>(WholeLines<float>(room) + 2 * rows) * kBytes,
         .splits = grid_.needs().splits};
   }
 
@@ -348,7 +335,7 @@ class ChunkedWeightGradient final : public Conv<float> {
   static constexpr int64_t kBlockRows = 288;
   static constexpr int64_t kBlockSums = 72 << 10;
 
-  int64_t chunk_pixels() const { return kChunkWords * loops_.word_size; }
+  int64_t chunk_pixels() const { return kChunkWords * chunks_.word_size(); }
 
   // Fills `left` as [pixel][tap][channel], with zeros for the padding.
   void Gather(const float* x, Interval positions, Interval channels, float* left) const {
@@ -376,9 +363,8 @@ class ChunkedWeightGradient final : public Conv<float> {
     const int64_t panels = DivideRoundingUp(filters.size(), panel_);
     float* right = left + chunk_pixels() * pitch_;
     float* sums = right + kChunkWords * panel_;  // [panel][channel][tap][filter]
-    auto* masks = reinterpret_cast<uint64_t*>(
+    auto* targets = reinterpret_cast<int64_t*>(
         left + WholeLines<float>(sums - left + most_rows * block_filters_));
-    auto* targets = reinterpret_cast<int64_t*>(masks + most_rows);
     for (int64_t tap = 0, row = 0; tap < taps_; ++tap) {
       for (int64_t c = 0; c < channels.size(); ++c) targets[row++] = (c * taps_ + tap) * panel_;
     }
@@ -386,41 +372,43 @@ class ChunkedWeightGradient final : public Conv<float> {
     const Interval all = Cut{walk_.positions(), chunk_pixels(), partials_.parts}.Part(part);
     for (int64_t first = all.begin; first < all.end; first += chunk_pixels()) {
       const int64_t pixels = std::min(chunk_pixels(), all.end - first);
-      const int64_t words = DivideRoundingUp(pixels, loops_.word_size);
+      const int64_t words = DivideRoundingUp(pixels, chunks_.word_size());
       const int64_t next = first + pixels;
       const int64_t coming = std::min(chunk_pixels(), all.end - next);
       if (pointwise_) {
-        loops_.stack({call.first + first * channels_ + channels.begin, {channels_, 1}}, pixels,
-                     rows, left, pitch_);
+        chunks_.stack({call.first + first * channels_ + channels.begin, {channels_, 1}}, pixels,
+                      rows, left, pitch_);
       } else {
         Gather(call.first, {first, next}, channels, left);
-        if (loops_.word_size > 1) loops_.stack({left, {pitch_, 1}}, pixels, rows, left, pitch_);
+        if (chunks_.word_size() > 1) chunks_.stack({left, {pitch_, 1}}, pixels, rows, left, pitch_);
       }
-      loops_.mask_columns(left, pitch_, words, rows, masks);
       for (int64_t panel = 0; panel < panels; ++panel) {
         const int64_t columns = Piece(filters.size(), panel_, panel).size();
         const int64_t width = RoundUp(columns, lanes_);
         const float* dy = call.second + filters.begin;
-        loops_.stack({dy + first * filters_ + panel * panel_, {filters_, 1}}, pixels, columns,
-                     right, width);
+        chunks_.stack({dy + first * filters_ + panel * panel_, {filters_, 1}}, pixels, columns,
+                      right, width);
         Fetching fetching;
+        const Interval share = Cut{coming, 1, panels}.Part(panel);
         if (coming > 0)
-          fetching.Add(FootprintOf(dy + next * filters_, filters.size(), filters_), coming, panel,
-                       panels);
+          fetching.Add(FootprintOf(dy + next * filters_, filters.size(), filters_), share);
         if (coming > 0 && pointwise_) {
           fetching.Add(FootprintOf(call.first + next * channels_ + channels.begin, rows, channels_),
-                       coming, panel, panels);
+                       share);
         }
-        fetching.Multiply(loops_, {.a = {left, {1, pitch_}},
-                                   .masks = masks,
-                                   .b = right,
-                                   .b_step = width,
-                                   .c = sums + panel * rows * panel_,
-                                   .c_rows = targets,
-                                   .rows = rows,
-                                   .columns = width,
-                                   .words = words,
-                                   .accumulate = first > all.begin});
+        chunks_.Multiply({.a = left,
+                          .a_rows = rows_.data(),
+                          .a_depths = depths_.data(),
+                          .b = right,
+                          .b_step = width,
+                          .c = sums + panel * rows * panel_,
+                          .c_rows = targets,
+                          .rows = rows,
+                          .columns = width,
+                          .depth = words,
+                          .accumulate = first > all.begin,
+                          .fetching = &fetching},
+                         /*transposed=*/true);
       }
     }
 
@@ -433,10 +421,10 @@ class ChunkedWeightGradient final : public Conv<float> {
     }
   }
 
-  const ChunkLoops& loops_;
+  Chunks chunks_;
   CopyLoop copy_ = FindCopyLoop(kBytes);
-  int64_t lanes_ = FindGemmBlocks<float>().lanes;
-  int64_t panel_ = kChunkVectors * lanes_;  // Columns.
+  int64_t lanes_ = chunks_.lanes();
+  int64_t panel_ = chunks_.panel_columns();
   int64_t sliver_ = panel_ / kSlivers;
   Walk walk_;
   int64_t channels_;
@@ -446,6 +434,8 @@ class ChunkedWeightGradient final : public Conv<float> {
   int64_t block_filters_;
   int64_t pitch_;  // Of the left operand's pixels.
   bool pointwise_;
+  std::vector<int64_t> rows_ = Multiples(block_channels_ * taps_, 1);
+  std::vector<int64_t> depths_ = Multiples(kChunkWords, pitch_);
   PartialWeights<float> partials_;
   Grid grid_;
 };

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kSliceChannels = 128;
 // A block's results are still in the L1 cache when the epilogue gets them.
 constexpr int64_t kBlockElements = 6 << 10;
+constexpr int64_t kMostStripLines = 48;  // To fetch. A strip with a stride of 2 uses 40.
 
 // How both kernels walk over the images. A row of their grid is a line, or a stretch of a long one,
 // and a column is a slice of the channels.
@@ -34,7 +35,8 @@ class DepthwiseWalk {
         channels_(shape.groups),
         taps_(shape.window.taps()),
         slices_{channels_, FindGemmBlocks<T>().lanes, DivideRoundingUp(channels_, kSliceChannels)},
-        row_positions_(walk_.width().positions <= 256 ? walk_.width().positions : 64) {
+        row_positions_(walk_.width().positions <= 256 ? walk_.width().positions : 64),
+        streams_(Streams(shape, sizeof(T))) {
     for (const Walk::Phase& phase : walk_.phases()) phases_.push_back(InRows(phase.taps));
   }
 
@@ -42,6 +44,7 @@ class DepthwiseWalk {
   int64_t channels() const { return channels_; }
   int64_t taps() const { return taps_; }
   int64_t rows() const { return DivideRoundingUp(walk_.positions(), row_positions_); }
+  int64_t weight_step() const { return OddLines<T>(channels_); }  // From one tap to the next.
   int64_t slices() const { return slices_.parts; }
   int64_t row_elements() const {
     return row_positions_ * (walk_.pixels() / walk_.positions()) * (channels_ / slices());
@@ -55,15 +58,32 @@ class DepthwiseWalk {
     return {slices_.Begin(slices.begin), slices_.Begin(slices.end)};
   }
 
-  // Calls visit(loops, line, the offset of its first pixel) for each phase of each line. The
-  // weights of one tap are `weight_step` after those of the one before.
+  int64_t block_rows() const { return DivideRoundingUp(kBlockElements, row_elements()); }
+  bool streams() const { return streams_; }
+
+  // Adds one slice's share of the pixels that the positions after these bring in, from the source
+  // and from `images` of the result's shape. Whole pixels stream better than slices of them.
+  void FetchNext(const T* source, const T* images, Interval positions, int64_t slice,
+                 Fetching& fetching) const {
+    const int64_t end = std::min(walk_.positions(), positions.end + positions.size());
+    const auto add = [&](const T* pixels, Interval range) {
+      const Interval share = Cut{range.size(), 1, slices()}.Part(slice);
+      fetching.Add(FootprintOf(pixels + range.begin * channels_, channels_, channels_), share);
+    };
+    add(images, {walk_.PixelsBefore(positions.end), walk_.PixelsBefore(end)});
+    add(source, {walk_.SourcesBefore(positions.end), walk_.SourcesBefore(end)});
+  }
+
+  // Calls visit(loops, line, the offset of its first pixel) for each phase of each line.
   template <typename Visit>
-  void ForEachLine(const T* source, Interval positions, Interval slice, int64_t weight_step,
-                   std::byte* scratch, const Visit& visit) const {
+  void ForEachLine(const T* source, Interval positions, Interval slice, std::byte* scratch,
+                   Fetching& fetching, const Visit& visit) const {
+    const int64_t strips = DivideRoundingUp(row_positions_, kStrip) *
+                           DivideRoundingUp(positions.size(), row_positions_);
+    fetching.SpreadOver(strips * std::ssize(phases_) * DivideRoundingUp(slice.size(), slices_.unit),
+                        kMostStripLines);
     auto* rows = reinterpret_cast<TapRow*>(scratch);
     const Walk::Axis& width = walk_.width();
-    const int64_t line_step =
-        std::min(walk_.axes()[2].step, walk_.axes()[2].source) * width.source * channels_;
     walk_.ForEachLine(positions, [&](const Walk::Line& line) {
       for (size_t index = 0; index < phases_.size(); ++index) {
         const Phase& phase = phases_[index];
@@ -76,22 +96,19 @@ class DepthwiseWalk {
         for (const Walk::Tap& tap : phase.rows) {
           const auto [first, inside] = walk_.SourcesOf(line, tap, step, columns);
           if (inside.size() > 0)
-            rows[count++] = {first * channels_, inside, tap.number * weight_step};
+            rows[count++] = {first * channels_, inside, tap.number * weight_step()};
         }
-        const bool fetches = index == 0 && count > 0;
-        visit(
-            phase.loops,
-            DepthwiseLine<T>{
-                .source = source + slice.begin,
-                .column_step = step * channels_,
-                .ahead = fetches ? std::max(rows[0].source, rows[count - 1].source) + line_step : 0,
-                .rows = rows,
-                .row_count = count,
-                .tap_step = phase.tap_step * weight_step,
-                .pixels = pixels,
-                .pixel_step = width.period * channels_,
-                .channels = slice.size()},
-            targets.first * channels_ + slice.begin);
+        visit(phase.loops,
+              DepthwiseLine<T>{.source = source + slice.begin,
+                               .column_step = step * channels_,
+                               .rows = rows,
+                               .row_count = count,
+                               .tap_step = phase.tap_step * weight_step(),
+                               .pixels = pixels,
+                               .pixel_step = width.period * channels_,
+                               .channels = slice.size(),
+                               .fetching = streams() ? &fetching : nullptr},
+              targets.first * channels_ + slice.begin);
       }
     });
   }
@@ -118,6 +135,7 @@ class DepthwiseWalk {
   int64_t taps_;
   Cut slices_;
   int64_t row_positions_;
+  bool streams_;
   std::vector<Phase> phases_;
 };
 
@@ -128,20 +146,21 @@ class DepthwiseConv final : public Conv<T> {
       : lines_(shape, pass),
         grid_({.rows = lines_.rows(),
                .columns = lines_.slices(),
-               .block_rows = DivideRoundingUp(kBlockElements, lines_.row_elements()),
-               .pixels = lines_.walk().pixels(),
+               .block_rows = lines_.block_rows(),
+               .pixels = lines_.walk().pixels() / 2,  // They cost little beside their sums.
                .row_cost = 0.2}) {
     this->needs_ = grid_.needs();
     this->needs_.thread_scratch_bytes = lines_.scratch_bytes();
   }
 
   Packing packing() const override {
-    return {.elements = lines_.taps() * weight_step(), .always = true};
+    return {.elements = lines_.taps() * lines_.weight_step(), .always = true};
   }
   void Pack(const T* weights, T* packed, const Workers& /*workers*/) const override {
-    ClearBlock(packed, weight_step(), {0, lines_.taps()}, {lines_.channels(), weight_step()});
-    CopyMatrix<T>(copy_, packed, {weight_step(), 1}, {weights, {1, lines_.taps()}}, lines_.taps(),
-                  lines_.channels());
+    ClearBlock(packed, lines_.weight_step(), {0, lines_.taps()},
+               {lines_.channels(), lines_.weight_step()});
+    CopyMatrix<T>(copy_, packed, {lines_.weight_step(), 1}, {weights, {1, lines_.taps()}},
+                  lines_.taps(), lines_.channels());
   }
 
   void Run(const ConvCall<T>& call) const override {
@@ -153,8 +172,6 @@ class DepthwiseConv final : public Conv<T> {
   }
 
  private:
-  int64_t weight_step() const { return OddLines<T>(lines_.channels()); }
-
   void RunSlice(const ConvCall<T>& call, const Grid::Rectangle& block, std::byte* scratch) const {
     const Walk& walk = lines_.walk();
     const Interval positions = lines_.PositionsOf(block.rows);
@@ -164,8 +181,19 @@ class DepthwiseConv final : public Conv<T> {
         ClearBlock(call.result, lines_.channels(), pixels, slice);
       });
     }
+    Fetching fetching;
+    if (lines_.streams()) {
+      lines_.FetchNext(call.first, call.result, positions, block.columns.begin, fetching);
+      const Interval pixels = {walk.PixelsBefore(positions.begin),
+                               walk.PixelsBefore(positions.end)};
+      if (call.epilogue != nullptr) {
+        fetching.AddOperands(*call.epilogue,
+                             {pixels.begin, pixels.size(), slice.begin, slice.size()},
+                             call.result + pixels.begin * lines_.channels() + slice.begin);
+      }
+    }
     lines_.ForEachLine(
-        call.first, positions, slice, weight_step(), scratch,
+        call.first, positions, slice, scratch, fetching,
         [&](const DepthwiseLoops<T>& loops, const DepthwiseLine<T>& line, int64_t at) {
           loops.filter(line, call.second + slice.begin, call.result + at);
         });
@@ -182,44 +210,58 @@ class DepthwiseConv final : public Conv<T> {
   Grid grid_;
 };
 
-// A task sums one slice of the weights over one part of the lines.
+// A task sums some slices of the weights over one part of the lines.
 template <typename T>
 class DepthwiseWeightGradient final : public Conv<T> {
  public:
   explicit DepthwiseWeightGradient(const ConvShape& shape)
       : lines_(shape, ConvPass::kForward),
-        partials_{std::min(lines_.rows(), AffordableParts(shape)), shape.weights()} {
+        partials_{std::min(lines_.rows(), AffordableParts(shape)), shape.weights()},
+        grid_({.columns = lines_.slices(), .layers = partials_.parts, .row_cost = 0.2}) {
     this->needs_ = {
         .scratch_bytes = partials_.scratch_bytes(),
-        .thread_scratch_bytes = lines_.scratch_bytes() + lines_.taps() * kStep * int64_t{sizeof(T)},
-        .splits = partials_.parts * lines_.slices() > 1};
+        .thread_scratch_bytes =
+            lines_.scratch_bytes() + lines_.taps() * lines_.weight_step() * int64_t{sizeof(T)},
+        .splits = grid_.needs().splits};
   }
 
   void Run(const ConvCall<T>& call) const override {
-    call.workers.For(partials_.parts * lines_.slices(), [&](int64_t task, std::byte* scratch) {
-      const int64_t part = task / lines_.slices();
-      const int64_t index = task % lines_.slices();
-      const Interval slice = lines_.ChannelsOf({index, index + 1});
-      const int64_t taps = lines_.taps();
-      T* sums = reinterpret_cast<T*>(scratch + lines_.scratch_bytes());
-      std::fill_n(sums, taps * kStep, 0);
-      lines_.ForEachLine(call.first,
-                         lines_.PositionsOf(Cut{lines_.rows(), 1, partials_.parts}.Part(part)),
-                         slice, kStep, scratch,
-                         [&](const DepthwiseLoops<T>& loops, const DepthwiseLine<T>& line,
-                             int64_t at) { loops.correlate(line, call.second + at, sums); });
-      CopyMatrix<T>(copy_, partials_.Of(call, part) + slice.begin * taps, {taps, 1},
-                    {sums, {1, kStep}}, slice.size(), taps);
+    grid_.Run(call.workers, nullptr, [&](const Grid::Rectangle& block, std::byte* scratch) {
+      RunPart(call, block.layer, block.columns, scratch);
     });
     partials_.AddUp(call);
   }
 
  private:
-  static constexpr int64_t kStep = kSliceChannels;  // Between the sums of two taps.
+  void RunPart(const ConvCall<T>& call, int64_t part, Interval slices, std::byte* scratch) const {
+    const int64_t taps = lines_.taps();
+    const int64_t step = lines_.weight_step();
+    const Interval channels = lines_.ChannelsOf(slices);
+    const Interval rows = Cut{lines_.rows(), 1, partials_.parts}.Part(part);
+    T* sums = reinterpret_cast<T*>(scratch + lines_.scratch_bytes());
+    ClearBlock(sums, step, {0, taps}, channels);
+    for (int64_t row = rows.begin; row < rows.end; row += lines_.block_rows()) {
+      const Interval positions =
+          lines_.PositionsOf({row, std::min(rows.end, row + lines_.block_rows())});
+      for (int64_t index = slices.begin; index < slices.end; ++index) {
+        const Interval slice = lines_.ChannelsOf({index, index + 1});
+        Fetching fetching;
+        if (lines_.streams()) lines_.FetchNext(call.first, call.second, positions, index, fetching);
+        lines_.ForEachLine(
+            call.first, positions, slice, scratch, fetching,
+            [&](const DepthwiseLoops<T>& loops, const DepthwiseLine<T>& line, int64_t at) {
+              loops.correlate(line, call.second + at, sums + slice.begin);
+            });
+      }
+    }
+    CopyMatrix<T>(copy_, partials_.Of(call, part) + channels.begin * taps, {taps, 1},
+                  {sums + channels.begin, {1, step}}, channels.size(), taps);
+  }
 
   CopyLoop copy_ = FindCopyLoop(sizeof(T));
   DepthwiseWalk<T> lines_;
   PartialWeights<T> partials_;
+  Grid grid_;
 };
 
 }  // namespace

@@ -8,8 +8,13 @@ namespace flatgrad::kernels {
 namespace {
 
 // Each part has sums for all the channels, which cost as much as those of some 4 pixels.
-constexpr int64_t kPartPixels = 12;
+constexpr int64_t kPartPixels = 6;
 constexpr int64_t kMaxParts = 64;
+
+// Among many threads, one is always late, and blocks differ in their zeros and padding. So each
+// gets two tasks, if those take no more than so many times as long as one.
+constexpr int64_t kManyThreads = 8;
+constexpr double kSlack = 1.15;
 
 }  // namespace
 
@@ -46,12 +51,11 @@ int64_t Grid::WidthFor(int64_t strips, int64_t unit) const {
 }
 
 // Tasks of whole cells, as few as make the last thread finish soonest.
-Grid::Cells Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
+Grid::Tasks Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
   const int64_t cell_rows = DivideRoundingUp(layout_.rows, cells.down);
   const int64_t fewest =
       DivideRoundingUp(cells.down, std::max<int64_t>(layout_.block_rows / cell_rows, 1));
-  Cells best;
-  double least = HUGE_VAL;
+  Tasks best = {.time = HUGE_VAL};
   for (int64_t strips = 1; strips < 2 * std::min(threads, layout_.columns); strips *= 2) {
     const int64_t width = WidthFor(strips, cells.width);
     const int64_t across = DivideRoundingUp(layout_.columns, width) * layout_.layers;
@@ -60,8 +64,7 @@ Grid::Cells Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
     const int64_t rows =
         DivideRoundingUp(DivideRoundingUp(cells.down, down) * layout_.rows, cells.down);
     const double time = static_cast<double>(rounds) * TimeOf(rows, width);
-    if (time < least) best = {down, width};
-    least = std::min(least, time);
+    if (time < best.time) best = {down, width, time};
   }
   return best;
 }
@@ -69,7 +72,11 @@ Grid::Cells Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
 void Grid::Run(const Workers& workers, const Epilogue* epilogue,
                absl::FunctionRef<void(const Rectangle&, std::byte*)> compute) const {
   const Cells cells = epilogue != nullptr && epilogue->HasSums() ? cells_ : Cells{layout_.rows};
-  const Cells tasks = ChooseTasks(cells, workers.threads());
+  Tasks tasks = ChooseTasks(cells, workers.threads());
+  if (workers.threads() >= kManyThreads) {
+    const Tasks finer = ChooseTasks(cells, 2 * int64_t{workers.threads()});
+    if (2 * finer.time <= kSlack * tasks.time) tasks = finer;
+  }
   const int64_t strips = DivideRoundingUp(layout_.columns, tasks.width);
   const Cut bands = {cells.down, 1, tasks.down};
   const Cut rows = {layout_.rows, 1, cells.down * cells.blocks};

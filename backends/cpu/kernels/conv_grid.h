@@ -24,7 +24,7 @@ class Grid {
     int64_t layers = 1;        // Results of this size, such as partial sums.
     int64_t block_rows = 1;    // The most that the kernel takes at once.
     int64_t column_group = 1;  // A power of two. Blocks have whole groups, or lie within one.
-    int64_t pixels = 1;        // The rows that an epilogue sees.
+    int64_t pixels = 1;        // The rows that an epilogue sees, or fewer, for fewer cells.
     // What each row and each column adds to a block's time, if one row of one column takes 1.
     double row_cost = 0;
     double column_cost = 0;
@@ -58,9 +58,15 @@ class Grid {
     int64_t blocks = 1;  // In each, from top to bottom.
   };
 
+  struct Tasks {
+    int64_t down = 1;
+    int64_t width = 1;
+    double time = 0;  // Until the last thread is done.
+  };
+
   double TimeOf(int64_t rows, int64_t columns) const;
   int64_t WidthFor(int64_t strips, int64_t unit) const;
-  Cells ChooseTasks(const Cells& cells, int64_t threads) const;
+  Tasks ChooseTasks(const Cells& cells, int64_t threads) const;
 
   Layout layout_;
   Cells cells_;

@@ -14,12 +14,9 @@ namespace flatgrad::kernels {
 inline int64_t AffordableParts(const ConvShape& shape) {
   constexpr int64_t kMostParts = 64;
   constexpr double kPartFlops = 3e5;
-  const int64_t images =
-      shape.batch * shape.groups *
-      (shape.window.inputs() * shape.in_channels + shape.window.outputs() * shape.out_channels);
   const auto busy = static_cast<int64_t>(std::min<double>(shape.flops() / kPartFlops, kMostParts));
   return static_cast<int64_t>(std::bit_floor<uint64_t>(
-      std::max<int64_t>(std::min(busy, images / shape.weights() / 16), 1)));
+      std::max<int64_t>(std::min(busy, ImageElements(shape) / shape.weights() / 16), 1)));
 }
 
 // `count` elements, rounded up so that what follows them in scratch starts a cache line.

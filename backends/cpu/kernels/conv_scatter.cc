@@ -3,6 +3,7 @@
 // One line of a window covers kernel * in_channels adjacent elements of dx, so these are the
 // columns of the product. Each pixel of dy adds such a stretch to a band of dx that has a margin
 // for the window, and the stretches overlap. A task is one band: some lines, or a segment of them.
+// It takes the groups in turn.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -61,11 +62,11 @@ class ScatterConv final : public Conv<T> {
   }
 
   Packing packing() const override {
-    return {.elements = depth().kernel * height().kernel * line_weights_, .always = true};
+    return {.elements = shape_.groups * window_lines() * line_weights_, .always = true};
   }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     const int64_t panels = DivideRoundingUp(columns_, blocks_.panel_columns);
-    workers.For(depth().kernel * height().kernel * panels, [&](int64_t task, std::byte*) {
+    workers.For(shape_.groups * window_lines() * panels, [&](int64_t task, std::byte*) {
       const int64_t first = task % panels * blocks_.panel_columns;
       PackPanel(weights, task / panels, first,
                 packed + task / panels * line_weights_ + first * shape_.out_channels);
@@ -89,6 +90,8 @@ class ScatterConv final : public Conv<T> {
   const WindowAxis& depth() const { return shape_.window.axes[0]; }
   const WindowAxis& height() const { return shape_.window.axes[1]; }
   const WindowAxis& width() const { return shape_.window.axes[2]; }
+  int64_t window_lines() const { return depth().kernel * height().kernel; }
+  int64_t filters() const { return shape_.groups * shape_.out_channels; }
   int64_t margin() const { return width().kernel - 1; }
 
   Interval LinesReaching(Interval band, int64_t tap) const {
@@ -108,7 +111,7 @@ class ScatterConv final : public Conv<T> {
     for (int64_t first = 0; first < apart; ++first) {
       for (int64_t y = 0; y < lines; ++y) {
         for (int64_t x = first; x < columns; x += apart) {
-          rows.upstream.push_back((y * width().output + x) * shape_.out_channels);
+          rows.upstream.push_back((y * width().output + x) * filters());
           rows.band.push_back(y * height().stride * line_ +
                               x * width().stride * shape_.in_channels);
         }
@@ -117,28 +120,31 @@ class ScatterConv final : public Conv<T> {
     return rows;
   }
 
-  // The panel that starts at column `first` of one line of the window, as [filter][tap][channel].
+  // The panel that starts at column `first` of one line of the groups' windows, as
+  // [filter][tap][channel].
   void PackPanel(const T* weights, int64_t line, int64_t first, T* to) const {
     const int64_t channels = shape_.in_channels;
     const int64_t taps = shape_.window.taps();
     const int64_t count =
         RoundUp(std::min<int64_t>(columns_ - first, blocks_.panel_columns), blocks_.lanes);
+    weights += line / window_lines() * shape_.out_channels * channels * taps;
     int64_t offsets[kMostColumns];
     for (int64_t j = 0; j < count; ++j) {
       const int64_t column = std::min(first + j, columns_ - 1);
-      offsets[j] = column % channels * taps + line * width().kernel + column / channels;
+      offsets[j] =
+          column % channels * taps + line % window_lines() * width().kernel + column / channels;
     }
     for (int64_t filter = 0; filter < shape_.out_channels; ++filter, weights += channels * taps) {
       for (int64_t j = 0; j < count; ++j) *to++ = weights[offsets[j]];
     }
   }
 
-  // Adds what one plane of dy gives through one plane of the window.
+  // Adds what one plane of dy gives through one plane of the groups' windows.
   void AddPlane(const ConvCall<T>& call, const T* dy, int64_t plane_tap, Interval lines,
                 Interval segment, T* band) const {
     const Interval columns = ColumnsReaching(segment);
     if (columns.size() == 0) return;
-    dy += columns.begin * shape_.out_channels;
+    dy += columns.begin * filters();
     band += (width().InputAt(columns.begin, margin()) - segment.begin) * shape_.in_channels;
     for (int64_t tap = 0; tap < height().kernel; ++tap) {
       const Interval reaching = LinesReaching(lines, tap);
@@ -147,7 +153,7 @@ class ScatterConv final : public Conv<T> {
       const Rows& rows = rows_.at({reaching.size(), columns.size()});
       for (int64_t first = 0; first < columns_; first += blocks_.panel_columns) {
         loops_.multiply(
-            {.a = dy + reaching.begin * width().output * shape_.out_channels,
+            {.a = dy + reaching.begin * width().output * filters(),
              .a_rows = rows.upstream.data(),
              .a_depths = depths_.data(),
              .b = weights + first * shape_.out_channels,
@@ -166,20 +172,25 @@ class ScatterConv final : public Conv<T> {
     const Interval lines = Piece(height().input, band_lines_, task / segments_ % bands_);
     const Interval segment = Piece(width().input, segment_, task % segments_);
     T* band = reinterpret_cast<T*>(scratch);
-    std::fill_n(band, lines.size() * line_, 0);
-    for (int64_t tap = 0; tap < depth().kernel; ++tap) {
-      const Interval z = StepsInside(depth().InputAt(0, tap) - plane % depth().input,
-                                     depth().stride, depth().output, 1);
-      if (z.size() == 0) continue;
-      const int64_t dy_plane = plane / depth().input * depth().output + z.begin;
-      AddPlane(call, call.first + dy_plane * height().output * width().output * shape_.out_channels,
-               tap, lines, segment, band);
-    }
-    const int64_t channels = shape_.in_channels;
+    const int64_t own = shape_.in_channels;
+    const int64_t channels = shape_.groups * own;
     const int64_t first = (plane * height().input + lines.begin) * width().input + segment.begin;
-    for (int64_t y = 0; y < lines.size(); ++y) {
-      std::copy_n(band + y * line_ + margin() * channels, segment.size() * channels,
-                  call.result + (first + y * width().input) * channels);
+    for (int64_t group = 0; group < shape_.groups; ++group) {
+      std::fill_n(band, lines.size() * line_, 0);
+      for (int64_t tap = 0; tap < depth().kernel; ++tap) {
+        const Interval z = StepsInside(depth().InputAt(0, tap) - plane % depth().input,
+                                       depth().stride, depth().output, 1);
+        if (z.size() == 0) continue;
+        const int64_t dy_plane = plane / depth().input * depth().output + z.begin;
+        const T* dy = call.first + dy_plane * height().output * width().output * filters();
+        AddPlane(call, dy + group * shape_.out_channels, group * depth().kernel + tap, lines,
+                 segment, band);
+      }
+      for (int64_t y = 0; y < lines.size(); ++y) {
+        CopyMatrix<T>(copy_, call.result + (first + y * width().input) * channels + group * own,
+                      {channels, 1}, {band + y * line_ + margin() * own, {own, 1}}, segment.size(),
+                      own);
+      }
     }
     if (call.epilogue == nullptr) return;
     const int64_t together = segments_ == 1 ? lines.size() : 1;
@@ -192,6 +203,7 @@ class ScatterConv final : public Conv<T> {
 
   const GemmBlocks<T>& blocks_ = FindGemmBlocks<T>();
   IndexedLoops<T> loops_ = FindIndexedLoops();
+  CopyLoop copy_ = FindCopyLoop(sizeof(T));
   ConvShape shape_;
   int64_t columns_;
   int64_t line_weights_;  // Packed.

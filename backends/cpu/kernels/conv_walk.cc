@@ -49,13 +49,37 @@ int64_t Walk::pixels() const {
   return pixels;
 }
 
-void Walk::ForEachLine(Interval positions, absl::FunctionRef<void(const Line&)> visit) const {
-  Line line;
-  int64_t rest = positions.begin;
-  for (int i = kAxes - 1; i >= 0; --i) {
-    line.first[i] = rest % axes_[i].positions;
-    rest /= axes_[i].positions;
+Walk::Index Walk::IndexOf(int64_t position) const {
+  Index index = {};
+  for (int i = kAxes - 1; i > 0; --i) {
+    index[i] = position % axes_[i].positions;
+    position /= axes_[i].positions;
   }
+  index[0] = position;
+  return index;
+}
+
+int64_t Walk::PixelsBefore(int64_t position) const {
+  const Index index = IndexOf(position);
+  int64_t pixel = 0;
+  for (int i = 0; i < kAxes; ++i) pixel = pixel * axes_[i].result + index[i] * axes_[i].period;
+  return pixel;
+}
+
+int64_t Walk::SourcesBefore(int64_t position) const {
+  if (position == 0) return 0;
+  const Index index = IndexOf(position - 1);
+  int64_t pixel = 0;
+  for (int i = 0; i < kAxes; ++i) {
+    const Axis& axis = axes_[i];
+    const int64_t last = index[i] * axis.step + std::max(axis.offsets.front(), axis.offsets.back());
+    pixel = pixel * axis.source + std::clamp<int64_t>(last, 0, axis.source - 1);
+  }
+  return pixel + 1;
+}
+
+void Walk::ForEachLine(Interval positions, absl::FunctionRef<void(const Line&)> visit) const {
+  Line line = {IndexOf(positions.begin)};
   for (int64_t left = positions.size(); left > 0; left -= line.count) {
     line.count = std::min(left, width().positions - line.first.back());
     visit(line);

@@ -68,6 +68,11 @@ class Walk {
   // Visits the runs of adjacent pixels of the result that some positions cover.
   void ForEachRun(Interval positions, absl::FunctionRef<void(Interval pixels)> visit) const;
 
+  // About how many pixels of the result the positions before this one cover, and how many of the
+  // source they have read up to. For fetching them, with both within their images.
+  int64_t PixelsBefore(int64_t position) const;
+  int64_t SourcesBefore(int64_t position) const;
+
   // A phase's pixels in a line. Their step is the period, and they start with the line.
   Pixels TargetsOf(const Line& line, const Phase& phase) const {
     int64_t first = 0;
@@ -93,6 +98,8 @@ class Walk {
   }
 
  private:
+  Index IndexOf(int64_t position) const;
+
   std::array<Axis, kAxes> axes_;
   std::vector<Phase> phases_;
   int64_t positions_ = 1;

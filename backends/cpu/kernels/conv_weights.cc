@@ -4,20 +4,6 @@
 
 namespace flatgrad::kernels {
 
-void Ahead::Fetch(int64_t share, int64_t shares) const {
-  const int64_t row_lines = DivideRoundingUp(row_bytes, kAlignmentBytes);
-  const Interval lines = Piece(rows * row_lines, DivideRoundingUp(rows * row_lines, shares), share);
-  int64_t row = lines.begin / row_lines;
-  int64_t line = lines.begin % row_lines;
-  for (int64_t left = lines.size(); left > 0; --left) {
-    __builtin_prefetch(static_cast<const char*>(data) + row * step_bytes + line * kAlignmentBytes,
-                       0, 2);
-    if (++line < row_lines) continue;
-    line = 0;
-    ++row;
-  }
-}
-
 template <typename T>
 WeightPanels<T>::WeightPanels(const ConvShape& shape, ConvPass pass,
                               std::vector<std::vector<int64_t>> phases, int64_t panel_columns)
@@ -115,20 +101,21 @@ const T* WeightPanels<T>::Rows(const ConvCall<T>& call, int64_t panel, int64_t p
 }
 
 template <typename T>
-Ahead WeightPanels<T>::Source(const ConvCall<T>& call, int64_t panel, Interval channels) const {
-  const int64_t tap_bytes = taps_ * sizeof(T);
+void WeightPanels<T>::Fetch(const ConvCall<T>& call, int64_t panel, Interval channels,
+                            Fetching& fetching) const {
   const Interval columns = ColumnsOf(panel);
   if (call.packed) {
-    return {call.second + Offset(panel, 0, channels.begin), 1,
-            channels.size() * WidthOf(panel) * tap_bytes, 0};
+    const int64_t channel = WidthOf(panel) * taps_;
+    fetching.Add(FootprintOf(call.second + Offset(panel, 0, 0), channel, channel), channels);
+  } else if (!backward_) {
+    fetching.Add(FootprintOf(call.second + channels.begin * taps_, channels.size() * taps_,
+                             channels_ * taps_),
+                 columns);
+  } else {
+    const int64_t first = GroupOf(panel) * channels_ * columns_ + columns.begin % columns_;
+    fetching.Add(FootprintOf(call.second + first * taps_, columns.size() * taps_, columns_ * taps_),
+                 channels);
   }
-  if (!backward_) {
-    return {call.second + (columns.begin * channels_ + channels.begin) * taps_, columns.size(),
-            channels.size() * tap_bytes, channels_ * tap_bytes};
-  }
-  const int64_t filter = GroupOf(panel) * channels_ + channels.begin;
-  return {call.second + (filter * columns_ + columns.begin % columns_) * taps_, channels.size(),
-          columns.size() * tap_bytes, columns_ * tap_bytes};
 }
 
 template class WeightPanels<float>;

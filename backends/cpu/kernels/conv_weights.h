@@ -9,20 +9,10 @@
 #include <vector>
 
 #include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/fetching.h"
 #include "backends/cpu/kernels/gemm_block.h"
 
 namespace flatgrad::kernels {
-
-// Rows of memory that will be needed soon, and can be fetched while other work goes on.
-struct Ahead {
-  const void* data;
-  int64_t rows;
-  int64_t row_bytes;
-  int64_t step_bytes;
-
-  // Starts to bring one of `shares` equal shares into the L2 cache.
-  void Fetch(int64_t share, int64_t shares) const;
-};
 
 template <typename T>
 class WeightPanels {
@@ -50,8 +40,8 @@ class WeightPanels {
   // The rows of some channels in one phase of a panel. Plain weights are first packed in `room`.
   const T* Rows(const ConvCall<T>& call, int64_t panel, int64_t phase, Interval channels,
                 T* room) const;
-  // The memory that Rows reads, if there is one phase.
-  Ahead Source(const ConvCall<T>& call, int64_t panel, Interval channels) const;
+  // Adds the memory that Rows reads, if there is one phase.
+  void Fetch(const ConvCall<T>& call, int64_t panel, Interval channels, Fetching& fetching) const;
 
  private:
   int64_t Offset(int64_t panel, int64_t phase, int64_t channel) const;

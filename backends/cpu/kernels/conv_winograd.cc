@@ -83,12 +83,11 @@ struct PlaneSets {
     return {room + set * kWinogradPlanes * plane_step(), plane_step(), piece};
   }
 
-  // Transforms `some` tiles, out of those that start at tile `first`.
+  // Transforms the first `some` of the channels at `pixels`.
   void Fill(typename WinogradLoops<T>::FromImages transform, const TiledImages& images,
-            const T* pixels, int64_t first, Interval some, T* room) const {
-    for (int64_t set = 0; set < count(); ++set) {
-      transform(images, pixels + set * piece, {first + some.begin, first + some.end},
-                ChannelsOf(set).size(), At(room, set).From(some.begin));
+            const T* pixels, Interval tiles, int64_t some, T* room) const {
+    for (int64_t set = 0; set * piece < some; ++set) {
+      transform(images, pixels + set * piece, tiles, Piece(some, piece, set).size(), At(room, set));
     }
   }
 
@@ -99,8 +98,6 @@ struct PlaneSets {
   }
 };
 
-// Tiles that one task transforms where the threads share the planes.
-constexpr int64_t kSharedTiles = 2;
 // Fetching and transforming a weight costs as much as multiplying it by so many tiles.
 constexpr double kWeightTiles = 10;
 // So blocks are large. With these
@@ -110,9 +107,8 @@ constexpr int64_t kBlockTiles = 96;
 constexpr int64_t kPieceChannels = 64;
 constexpr int64_t kPanelVectors = 2;
 
-// With many tiles, a task takes a block of them from the input to the result. With few, the threads
-// first transform all of them together, and then a task takes some of the result's channels.
-// The grid has a row for each tile, and a column for each panel.
+// The grid has a row for each tile, and a column for each panel. A block transforms its own inputs,
+// even if its neighbours have the same: passing planes between cores can cost half as much again.
 template <typename T>
 class WinogradConv final : public Conv<T> {
  public:
@@ -120,23 +116,21 @@ class WinogradConv final : public Conv<T> {
       : flipped_(pass == ConvPass::kInputGradient),
         tiling_(shape, pass),
         panels_(shape, pass, {{0, 1, 2, 3, 4, 5, 6, 7, 8}}, kPanelVectors * gemm_.lanes),
-        shared_(tiling_.tiles < 2 * kBlockTiles),
         grid_({.rows = tiling_.tiles,
                .columns = panels_.count(),
                .block_rows = kBlockTiles,
                .pixels = tiling_.PixelsBefore(tiling_.tiles / tiling_.result.tile_columns),
-               .row_cost = shared_ ? 0.1 : 0.5,
+               .row_cost = 0.5,
                .column_cost = kWeightTiles}) {
     const int64_t block_tiles = std::min(tiling_.tiles, kBlockTiles);
     const int64_t width = panels_.WidthOf(0);
     const int64_t piece = EvenLength(panels_.channels(), kPieceChannels, gemm_.lanes);
-    inputs_ = {shared_ ? tiling_.tiles : block_tiles, panels_.channels(), piece};
+    inputs_ = {block_tiles, panels_.channels(), piece};
     weights_ = {piece, width, width};
     sums_ = {block_tiles, width, width};
     direct_.emplace(tiling_.source, tiling_.result, piece, width, flipped_);
     this->needs_ = grid_.needs();
-    this->needs_.scratch_bytes = shared_ ? inputs_.elements() * kBytes : 0;
-    this->needs_.thread_scratch_bytes = (PanelRoom() + (shared_ ? 0 : inputs_.elements())) * kBytes;
+    this->needs_.thread_scratch_bytes = (PanelRoom() + inputs_.elements()) * kBytes;
   }
 
   Packing packing() const override {
@@ -147,13 +141,6 @@ class WinogradConv final : public Conv<T> {
   }
 
   void Run(const ConvCall<T>& call) const override {
-    if (shared_) {
-      call.workers.ForRanges(tiling_.tiles, kSharedTiles,
-                             [&](int64_t begin, int64_t end, std::byte*) {
-                               inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, 0,
-                                            {begin, end}, reinterpret_cast<T*>(call.scratch));
-                             });
-    }
     grid_.Run(call.workers, call.epilogue, [&](const Grid::Rectangle& block, std::byte* scratch) {
       RunBlock(call, block, scratch);
     });
@@ -170,12 +157,8 @@ class WinogradConv final : public Conv<T> {
   void RunBlock(const ConvCall<T>& call, const Grid::Rectangle& block, std::byte* scratch) const {
     const Interval tiles = block.rows;
     T* room = reinterpret_cast<T*>(scratch);
-    T* inputs = shared_ ? reinterpret_cast<T*>(call.scratch) + tiles.begin * inputs_.piece
-                        : room + PanelRoom();
-    if (!shared_) {
-      inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, tiles.begin, {0, tiles.size()},
-                   inputs);
-    }
+    T* inputs = room + PanelRoom();
+    inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, tiles, panels_.channels(), inputs);
     for (int64_t panel = block.columns.begin; panel < block.columns.end; ++panel) {
       RunPanel(call, tiles, panel, inputs, room);
     }
@@ -197,11 +180,13 @@ class WinogradConv final : public Conv<T> {
       loops_.from_weights(panels_.Rows(call, panel, 0, channels, packing_room), channels.size(),
                           flipped_, weights);
       const bool is_last = set + 1 == inputs_.count();
-      const Ahead ahead = panels_.Source(call, (panel + (is_last ? 1 : 0)) % panels_.count(),
-                                         inputs_.ChannelsOf(is_last ? 0 : set + 1));
+      Fetching fetching;
+      panels_.Fetch(call, (panel + (is_last ? 1 : 0)) % panels_.count(),
+                    inputs_.ChannelsOf(is_last ? 0 : set + 1), fetching);
+      fetching.SpreadOver(kWinogradPlanes, kPieceChannels);
       const Planes<T> left = inputs_.At(inputs, set);
       for (int64_t p = 0; p < kWinogradPlanes; ++p) {
-        ahead.Fetch(p, kWinogradPlanes);
+        fetching.Step();
         gemm_.multiply({left.plane(p), {left.row_step, 1}},
                        gemm_.Packed(weights.plane(p), channels.size(), width), sums.plane(p), width,
                        tiles.size(), width, channels.size(), set > 0);
@@ -229,7 +214,6 @@ class WinogradConv final : public Conv<T> {
   bool flipped_;
   Tiling tiling_;
   WeightPanels<T> panels_;
-  bool shared_;
   Grid grid_;
   PlaneSets<T> inputs_;
   PlaneSets<T> weights_;
@@ -238,41 +222,46 @@ class WinogradConv final : public Conv<T> {
 };
 
 // In each plane, dw = x' dy, summed over the tiles. They are taken in rounds, which bounds the
-// scratch. With small weights, each task has rounds and a partial result of its own. Otherwise the
-// threads share every round, and a task takes a piece of the weights.
+// scratch, and with small weights the rounds are cut into parts. The grid has a row for each vector
+// of the input channels, and a column for each panel of the filters.
 template <typename T>
 class WinogradWeightGradient final : public Conv<T> {
  public:
   explicit WinogradWeightGradient(const ConvShape& shape)
-      : tiling_(shape, ConvPass::kForward), partials_{1, shape.weights()} {
+      : tiling_(shape, ConvPass::kForward),
+        channels_(shape.in_channels),
+        filters_(shape.out_channels),
+        partials_{1, shape.weights()} {
     if (shape.weights() * kBytes <= kSmallWeightBytes && tiling_.tiles >= 2 * kRoundTiles) {
       partials_.parts = std::min(kMostParts, tiling_.tiles / (2 * kRoundTiles) * 2);
     }
     rounds_ = DivideRoundingUp(
         tiling_.tiles, partials_.parts * (partials_.parts > 1 ? kRoundTiles : 2 * kRoundTiles));
     const int64_t tiles = DivideRoundingUp(tiling_.tiles, partials_.parts * rounds_);
-    const int64_t width =
-        std::min<int64_t>(RoundUp(shape.out_channels, gemm_.lanes), kPanelVectors * gemm_.lanes);
+    const int64_t lanes = gemm_.lanes;
+    const int64_t width = std::min(RoundUp(filters_, lanes), kPanelVectors * lanes);
     // A piece of the input channels is whole vectors, and whole tiles of the product's rows.
-    inputs_ = {
-        tiles, shape.in_channels,
-        std::min(RoundUp(shape.in_channels, gemm_.lanes), 3 * int64_t{std::max(gemm_.lanes, 8)})};
-    upstream_ = {tiles, shape.out_channels, width};
-    sums_ = {inputs_.piece, width, width};
-    direct_.emplace(tiling_.source, tiling_.result, inputs_.piece, width, /*flipped=*/false);
-    const int64_t planes = (inputs_.elements() + upstream_.elements()) * kBytes;
-    const bool shared = partials_.parts == 1;
-    this->needs_ = {.scratch_bytes = shared ? planes : partials_.scratch_bytes(),
-                    .thread_scratch_bytes = PieceRoom() * kBytes + (shared ? 0 : planes),
-                    .splits = true};
+    const int64_t piece = std::min(RoundUp(channels_, lanes), 3 * std::max<int64_t>(lanes, 8));
+    inputs_ = {tiles, std::min(RoundUp(channels_, lanes), kBlockPieces * piece), piece};
+    upstream_ = {tiles, width, width};
+    sums_ = {piece, width, width};
+    direct_.emplace(tiling_.source, tiling_.result, piece, width, /*flipped=*/false);
+    grid_ = Grid({.rows = DivideRoundingUp(channels_, lanes),
+                  .columns = DivideRoundingUp(filters_, width),
+                  .layers = partials_.parts,
+                  .block_rows = inputs_.channels / lanes,
+                  .row_cost = 0.3,
+                  .column_cost = 0.5});
+    this->needs_ = {
+        .scratch_bytes = partials_.scratch_bytes(),
+        .thread_scratch_bytes = (PieceRoom() + inputs_.elements() + upstream_.elements()) * kBytes,
+        .splits = grid_.needs().splits};
   }
 
   void Run(const ConvCall<T>& call) const override {
-    if (partials_.parts == 1)
-      return RunPart(call, 0, reinterpret_cast<T*>(call.scratch), call.workers);
-    call.workers.For(partials_.parts, [&](int64_t part, std::byte* scratch) {
-      RunPart(call, part, reinterpret_cast<T*>(scratch) + PieceRoom(),
-              call.workers.Serial(scratch));
+    grid_.Run(call.workers, nullptr, [&](const Grid::Rectangle& block, std::byte* scratch) {
+      for (int64_t round = 0; round < rounds_; ++round)
+        RunRound(call, block, round, reinterpret_cast<T*>(scratch));
     });
     partials_.AddUp(call);
   }
@@ -281,6 +270,7 @@ class WinogradWeightGradient final : public Conv<T> {
   static constexpr int64_t kBytes = sizeof(T);
 
   static constexpr int64_t kRoundTiles = 64;
+  static constexpr int64_t kBlockPieces = 3;  // Transforming dy for each block then takes 5%.
   static constexpr int64_t kMostParts = 64;
   static constexpr int64_t kSmallWeightBytes = 256 << 10;
 
@@ -289,46 +279,40 @@ class WinogradWeightGradient final : public Conv<T> {
     return sums_.elements() + TapRoom() + WholeLines<T>(direct_->room_elements());
   }
 
-  void RunPart(const ConvCall<T>& call, int64_t part, T* inputs, const Workers& workers) const {
+  void RunRound(const ConvCall<T>& call, const Grid::Rectangle& block, int64_t round,
+                T* room) const {
+    const Interval tiles =
+        Cut{tiling_.tiles, 1, partials_.parts * rounds_}.Part(block.layer * rounds_ + round);
+    const Interval all = {block.rows.begin * gemm_.lanes,
+                          std::min(channels_, block.rows.end * gemm_.lanes)};
+    T* inputs = room + PieceRoom();
     T* upstream = inputs + inputs_.elements();
-    const int64_t all_rounds = partials_.parts * rounds_;
-    for (int64_t round = part * rounds_; round < (part + 1) * rounds_; ++round) {
-      const int64_t first = tiling_.tiles * round / all_rounds;
-      const int64_t tiles = tiling_.tiles * (round + 1) / all_rounds - first;
-      bool uneven[2 * kRoundTiles] = {};
-      workers.ForRanges(tiles, kSharedTiles, [&](int64_t begin, int64_t end, std::byte*) {
-        inputs_.Fill(loops_.from_inputs, tiling_.source, call.first, first, {begin, end}, inputs);
-        upstream_.Fill(loops_.from_upstream, tiling_.result, call.second, first, {begin, end},
-                       upstream);
-        loops_.flag_inputs(tiling_.source, call.first, {first + begin, first + end},
-                           uneven + begin);
-        loops_.flag_upstream(tiling_.result, call.second, {first + begin, first + end},
-                             uneven + begin);
-        for (int64_t row = begin; row < end; ++row) {
-          if (!uneven[row]) continue;
-          inputs_.Clear(row, inputs);
-          upstream_.Clear(row, upstream);
-        }
-      });
-      // With threads to spare, a task takes one vector of a set's channels.
-      const bool many = workers.threads() > inputs_.count() * upstream_.count() / 2;
-      const int64_t length = many ? gemm_.lanes : inputs_.piece;
-      const int64_t pieces = DivideRoundingUp(inputs_.channels, length);
-      workers.For(pieces * upstream_.count(), [&](int64_t task, std::byte* scratch) {
-        const int64_t panel = task / pieces;
-        const Interval channels = Piece(inputs_.channels, length, task % pieces);
-        T* taps = SumPiece(
-            inputs_.At(inputs + channels.begin % inputs_.piece, channels.begin / inputs_.piece),
-            upstream_.At(upstream, panel), tiles, channels.size(), reinterpret_cast<T*>(scratch));
-        const Interval filters = upstream_.ChannelsOf(panel);
-        for (int64_t row = 0; row < tiles; ++row) {
-          if (!uneven[row]) continue;
-          direct_->Correlate(first + row, {call.first + channels.begin, channels.size()},
+    bool uneven[2 * kRoundTiles] = {};
+    const auto for_each_uneven = [&](const auto& visit) {
+      for (int64_t row = 0; row < tiles.size(); ++row) {
+        if (uneven[row]) visit(row);
+      }
+    };
+    inputs_.Fill(loops_.from_inputs, tiling_.source, call.first + all.begin, tiles, all.size(),
+                 inputs);
+    loops_.flag_inputs(tiling_.source, call.first, tiles, uneven);
+    loops_.flag_upstream(tiling_.result, call.second, tiles, uneven);
+    for_each_uneven([&](int64_t row) { inputs_.Clear(row, inputs); });
+    for (int64_t panel = block.columns.begin; panel < block.columns.end; ++panel) {
+      const Interval filters = Piece(filters_, upstream_.piece, panel);
+      upstream_.Fill(loops_.from_upstream, tiling_.result, call.second + filters.begin, tiles,
+                     filters.size(), upstream);
+      for_each_uneven([&](int64_t row) { upstream_.Clear(row, upstream); });
+      for (int64_t set = 0, first = all.begin; first < all.end; ++set, first += inputs_.piece) {
+        const Interval channels = {first, std::min(all.end, first + inputs_.piece)};
+        T* taps = SumPiece(inputs_.At(inputs, set), upstream_.At(upstream, 0), tiles.size(),
+                           channels.size(), room);
+        for_each_uneven([&](int64_t row) {
+          direct_->Correlate(tiles.begin + row, {call.first + channels.begin, channels.size()},
                              {call.second + filters.begin, filters.size()}, taps, taps + TapRoom());
-        }
-        StorePiece(taps, channels, filters, round > part * rounds_, partials_.Of(call, part),
-                   reinterpret_cast<T*>(scratch));
-      });
+        });
+        StorePiece(taps, channels, filters, round > 0, partials_.Of(call, block.layer), room);
+      }
     }
   }
 
@@ -350,7 +334,7 @@ class WinogradWeightGradient final : public Conv<T> {
   // Transposes `taps` into the weights' own layout, by way of `room` if it is added to them.
   void StorePiece(const T* taps, Interval channels, Interval filters, bool accumulate, T* dw,
                   T* room) const {
-    const int64_t filter_step = inputs_.channels * kTaps;
+    const int64_t filter_step = channels_ * kTaps;
     const int64_t length = channels.size() * kTaps;
     T* to = dw + filters.begin * filter_step + channels.begin * kTaps;
     CopyMatrix<T>(copy_, accumulate ? room : to, {accumulate ? length : filter_step, 1},
@@ -365,7 +349,10 @@ class WinogradWeightGradient final : public Conv<T> {
   WinogradLoops<T> loops_ = FindWinogradLoops();
   CopyLoop copy_ = FindCopyLoop(kBytes);
   Tiling tiling_;
+  int64_t channels_;
+  int64_t filters_;
   PartialWeights<T> partials_;
+  Grid grid_;
   int64_t rounds_ = 1;  // In each part.
   PlaneSets<T> inputs_;
   PlaneSets<T> upstream_;

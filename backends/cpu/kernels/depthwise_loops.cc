@@ -12,8 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStrip = 8;  // Pixels: with a row's weights, their sums fit in 16 registers.
-
 // With kNarrow, all the channels are less than a vector.
 template <typename T, int kTaps, int kStride, bool kNarrow>
 struct Sliding {
@@ -76,20 +74,9 @@ struct Sliding {
       if (kTaps > 1 && line.row_count > 0) strip.inside = ColumnsInside(line.rows[0], first);
       for (int64_t channel = 0; channel < line.channels; channel += kLanesOf<T>) {
         strip.channel = std::min(channel, last);
-        if (line.ahead != 0) FetchAhead(line, strip);
+        if (line.fetching != nullptr) line.fetching->Step();
         visit(strip, channel - strip.channel);
       }
-    }
-  }
-
-  static HWY_INLINE void FetchAhead(const DepthwiseLine<T>& line, const Strip& strip) {
-    auto at = reinterpret_cast<uintptr_t>(line.source) +
-              (line.ahead + strip.first * kStride * line.column_step + strip.channel) * sizeof(T);
-    FLATGRAD_UNROLL
-    for (int column = 0; column < kStrip * kStride; ++column, at += line.column_step * sizeof(T)) {
-      asm("" : "+r"(at));
-      __builtin_prefetch(reinterpret_cast<const void*>(at), 0,
-                         2);  // NOLINT(performance-no-int-to-ptr)
     }
   }
 
@@ -124,9 +111,7 @@ struct Sliding {
       FLATGRAD_UNROLL
       for (int pixel = 0; pixel < kStrip; ++pixel, at += line.pixel_step) {
         asm("" : "+r"(at));
-        if (pixel >= strip.count) continue;
-        __builtin_prefetch(dy + at + line.pixels * line.pixel_step, 0, 2);
-        upstream.sums[0][pixel] = Load(line, dy + at);
+        if (pixel < strip.count) upstream.sums[0][pixel] = Load(line, dy + at);
       }
       const auto seen = hn::FirstN(D(), overlap);
       for (const TapRow* row = line.rows; row != line.rows + line.row_count; ++row) {

@@ -7,9 +7,12 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/fetching.h"
 #include "backends/cpu/kernels/pieces.h"
 
 namespace flatgrad::kernels {
+
+inline constexpr int kStrip = 8;  // Pixels: with a row's weights, their sums fit in 16 registers.
 
 // Adjacent taps of the window. Tap k of pixel i meets column i * stride + k of the source.
 struct TapRow {
@@ -22,13 +25,13 @@ template <typename T>
 struct DepthwiseLine {
   const T* source;
   int64_t column_step;  // This and the other steps count elements.
-  int64_t ahead;        // From the last row's source to that of the next line.
   const TapRow* rows;
   int64_t row_count;
   int64_t tap_step;
   int64_t pixels;
   int64_t pixel_step;
   int64_t channels;
+  Fetching* fetching;  // Each strip of each vector is one of its steps. May be null.
 };
 
 template <typename T>

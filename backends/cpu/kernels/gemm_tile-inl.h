@@ -42,6 +42,15 @@ constexpr int NextTileRows(int64_t remaining) {
   return static_cast<int>(remaining <= kTileRows ? remaining : (remaining + 1) / 2);
 }
 
+template <bool kPairs, class V>
+HWY_INLINE V AddProducts(V a, V b, V sums) {
+  if constexpr (kPairs) {
+    return AddPairProducts(a, b, sums);
+  } else {
+    return hn::MulAdd(a, b, sums);
+  }
+}
+
 // With kPairs, the operands hold pairs of bfloat16, and a step of depth is one pair.
 template <typename T, int kRows, int kVectors, bool kPairs = false>
 struct RegisterTile {
@@ -80,11 +89,7 @@ struct RegisterTile {
         const auto left = hn::Set(D(), base[r % 3 * a_row_step]);
         FLATGRAD_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          if constexpr (kPairs) {
-            sums[r][v] = AddPairProducts(left, right[v], sums[r][v]);
-          } else {
-            sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
-          }
+          sums[r][v] = AddProducts<kPairs>(left, right[v], sums[r][v]);
         }
       }
       a += a_depth_step;

@@ -13,12 +13,13 @@ HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
-// Stores the first `count` lanes, in ever narrower vectors.
+// Stores the first `count` lanes, in ever narrower vectors. Adding +0 makes a sum that underflowed
+// to -0 the same as it is where zeros are skipped (chunk_loops.h).
 template <class D, typename T = hn::TFromD<D>>
 HWY_INLINE void StoreLanes(D d, hn::Vec<D> sum, T* to, int64_t count, bool accumulate) {
   constexpr int64_t kLanes = hn::MaxLanes(D());
   if (count == kLanes) {
-    return hn::StoreU(accumulate ? hn::Add(sum, hn::LoadU(d, to)) : sum, d, to);
+    return hn::StoreU(hn::Add(sum, accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d, to);
   }
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (kLanes > 1) {
@@ -36,7 +37,7 @@ HWY_INLINE void StoreLanes(D d, hn::Vec<D> sum, T* to, int64_t count, bool accum
 }
 
 // Rows [first, first + count) of the product. A tile with rows to spare repeats the last one.
-template <typename T, int kRows, int kVectors>
+template <typename T, bool kPairs, int kRows, int kVectors>
 HWY_INLINE void MultiplyTile(const IndexedProduct<T>& product, int64_t first, int64_t count) {
   const hn::ScalableTag<T> d;
   constexpr int kLanes = kLanesOf<T>;
@@ -47,9 +48,10 @@ HWY_INLINE void MultiplyTile(const IndexedProduct<T>& product, int64_t first, in
   }
   RegisterTile<T, kRows, kVectors> tile;
   const T* b = product.b;
+  const int64_t b_step = product.b_step == 0 ? kVectors * kLanes : product.b_step;
   const int64_t* end = product.a_depths + product.depth;
 #pragma GCC unroll 2
-  for (const int64_t* depth = product.a_depths; depth != end; ++depth, b += kVectors * kLanes) {
+  for (const int64_t* depth = product.a_depths; depth != end; ++depth, b += b_step) {
     const int64_t offset = *depth;
     hn::Vec<decltype(d)> right[kVectors];
     FLATGRAD_UNROLL
@@ -59,7 +61,7 @@ HWY_INLINE void MultiplyTile(const IndexedProduct<T>& product, int64_t first, in
       const auto left = hn::Set(d, rows[r][offset]);
       FLATGRAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        tile.sums[r][v] = hn::MulAdd(left, right[v], tile.sums[r][v]);
+        tile.sums[r][v] = AddProducts<kPairs>(left, right[v], tile.sums[r][v]);
       }
     }
   }
@@ -79,32 +81,35 @@ HWY_INLINE void MultiplyTile(const IndexedProduct<T>& product, int64_t first, in
   }
 }
 
-template <typename T, int kVectors>
+template <typename T, bool kPairs, int kVectors>
 HWY_NOINLINE void MultiplyPanel(const IndexedProduct<T>& product) {
   // Two pipes with a latency of four cycles need eight sums in flight.
   constexpr int kRows = kVectors == 1 ? 8 : kTileRows;
   constexpr int kFewRows = 4;
   for (int64_t row = 0; row < product.rows;) {
+    if (product.fetching != nullptr) product.fetching->Step(kRows);
     const int64_t left = product.rows - row;
     if (left <= kFewRows || (left > kRows && left <= 2 * kFewRows)) {
-      MultiplyTile<T, kFewRows, kVectors>(product, row, std::min<int64_t>(left, kFewRows));
+      MultiplyTile<T, kPairs, kFewRows, kVectors>(product, row, std::min<int64_t>(left, kFewRows));
       row += kFewRows;
     } else {
-      MultiplyTile<T, kRows, kVectors>(product, row, std::min<int64_t>(left, kRows));
+      MultiplyTile<T, kPairs, kRows, kVectors>(product, row, std::min<int64_t>(left, kRows));
       row += kRows;
     }
   }
 }
 
-template <typename T, int kVectors = kTileVectors>
+template <typename T, bool kPairs = false, int kVectors = kTileVectors>
 void Multiply(const IndexedProduct<T>& product) {
   if constexpr (kVectors > 1) {
-    if (product.columns <= (kVectors - 1) * kLanesOf<T>) return Multiply<T, kVectors - 1>(product);
+    if (product.columns <= (kVectors - 1) * kLanesOf<T>)
+      return Multiply<T, kPairs, kVectors - 1>(product);
   }
-  MultiplyPanel<T, kVectors>(product);
+  MultiplyPanel<T, kPairs, kVectors>(product);
 }
 
 PerFloat<IndexedLoops> Loops() { return {{Multiply<float>}, {Multiply<double>}}; }
+IndexedLoops<float> PairLoops() { return {Multiply<float, kHasPairs>}; }
 
 }  // namespace
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
@@ -114,8 +119,10 @@ HWY_AFTER_NAMESPACE();
 namespace flatgrad::kernels {
 
 HWY_EXPORT(Loops);
+HWY_EXPORT(PairLoops);
 
 PerFloat<IndexedLoops> FindIndexedLoops() { return HWY_DYNAMIC_DISPATCH(Loops)(); }
+IndexedLoops<float> FindIndexedPairLoops() { return HWY_DYNAMIC_DISPATCH(PairLoops)(); }
 
 }  // namespace flatgrad::kernels
 #endif

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/fetching.h"
 #include "backends/cpu/kernels/per_float.h"
 
 namespace flatgrad::kernels {
@@ -14,13 +15,15 @@ struct IndexedProduct {
   const T* a;
   const int64_t* a_rows;
   const int64_t* a_depths;
-  const T* b;  // One panel (gemm_block.h): dense rows, padded to whole vectors.
+  const T* b;          // One panel (gemm_block.h), whose rows are padded to whole vectors.
+  int64_t b_step = 0;  // Between those, unless they are adjacent.
   T* c;
   const int64_t* c_rows;
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  bool accumulate;  // Adds to c, row by row, so that rows may overlap.
+  bool accumulate;               // Adds to c, row by row, so that rows may overlap.
+  Fetching* fetching = nullptr;  // Each row is one of its steps.
 };
 
 template <typename T>
@@ -30,5 +33,7 @@ struct IndexedLoops {
 
 // For the best instruction set of this CPU.
 PerFloat<IndexedLoops> FindIndexedLoops();
+// The same on pairs of bfloat16, where FindPairBlocks() has them.
+IndexedLoops<float> FindIndexedPairLoops();
 
 }  // namespace flatgrad::kernels

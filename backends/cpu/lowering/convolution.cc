@@ -2,8 +2,8 @@
 // once.
 #include "backends/cpu/lowering/convolution.h"
 
-#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "backends/cpu/kernels/conv.h"
 #include "base/memory.h"
@@ -136,15 +136,12 @@ kernels::ConvOperands OperandsOf(Id first, Id second, const ProgramBuilder& buil
           .may_round = builder.precision() == kBFloat16};
 }
 
-Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
-  const kernels::ConvOperands operands = OperandsOf(inputs[0], inputs[1], builder);
-  CpuConvolution chosen = {
-      {convolution, ChooseMethod(convolution.shape, convolution.pass, operands)}};
-  if (convolution.pass == ConvPass::kWeightGradient)
+Ids AddChosen(CpuConvolution chosen, Ids inputs, ProgramBuilder& builder) {
+  if (chosen.convolution.pass == ConvPass::kWeightGradient)
     return builder.Add(chosen, builder.Dense(inputs));
   const kernels::Packing packing = VisitFloat(
       builder.TypeOf(inputs[1]).dtype, [&]<typename T>(T) { return chosen.Make<T>()->packing(); });
-  chosen.packed = packing.elements > 0 && (packing.always || operands.constant_weights);
+  chosen.packed = packing.elements > 0 && (packing.always || builder.IsConstant(inputs[1]));
   if (chosen.packed) {
     PackWeights pack = {chosen, packing.elements};
     pack.convolution.shape.batch = 1;
@@ -155,14 +152,37 @@ Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilde
   return builder.Add(chosen, builder.Dense(inputs));
 }
 
+Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
+  const ConvMethod method =
+      ChooseMethod(convolution.shape, convolution.pass, OperandsOf(inputs[0], inputs[1], builder));
+  return AddChosen({{convolution, method}}, std::move(inputs), builder);
+}
+
+// How a pointwise convolution beats the same as a product, if it does.
+std::optional<ConvMethod> BetterThanProduct(const Convolution& pointwise,
+                                            kernels::ConvOperands operands) {
+  // With fewer, there is no time to fetch the weights, or to pack those that vary.
+  const int64_t fewest_pixels = operands.constant_weights ? 32 : 256;
+  // Up to so many weights, a layer that streams is bound by memory, and gains a fifth.
+  constexpr int64_t kThinWeights = 2048;
+  const auto& [shape, pass] = pointwise;
+  const bool rounds =
+      std::exchange(operands.may_round, false) && MethodFits(ConvMethod::kRounded, shape, pass, 4);
+  const bool thin = shape.weights() <= kThinWeights &&
+                    std::min(shape.in_channels, shape.out_channels) >= 16 &&
+                    kernels::Streams(shape, 4);
+  const bool skips = operands.rectified && shape.window.outputs() >= fewest_pixels &&
+                     ChooseMethod(shape, pass, operands) == ConvMethod::kChunked;
+  if (!thin && !skips) return {};
+  return rounds ? ConvMethod::kRounded : ConvMethod::kChunked;
+}
+
 // Whether a matrix is the transpose of a dense one.
 bool LiesByColumns(const Layout& x) { return x.strides == Ints{1, x.shape[0]}; }
 
 }  // namespace
 
-std::optional<Id> AsRectifiedConvolution(Id a, Id b, ProgramBuilder& builder) {
-  // With fewer, there is no time to fetch the weights, which a product streams better.
-  constexpr int64_t kFewestPixels = 32;
+std::optional<Id> AsPointwiseConvolution(Id a, Id b, ProgramBuilder& builder) {
   const Layout left = builder.LayoutOf(a);
   const Layout right = builder.LayoutOf(b);
   if (left.dtype != kFloat32 || right.shape.size() != 2 || left.size() == 0 || right.size() == 0)
@@ -187,14 +207,10 @@ std::optional<Id> AsRectifiedConvolution(Id a, Id b, ProgramBuilder& builder) {
     return {};
   }
   pointwise.shape.window.axes.back() = {.input = pixels, .output = pixels};
-  kernels::ConvOperands known = OperandsOf(operands[0], operands[1], builder);
-  known.may_round = false;
-  if (!known.rectified || pixels < kFewestPixels * (known.constant_weights ? 1 : 6) ||
-      ChooseMethod(pointwise.shape, pointwise.pass, known) != ConvMethod::kChunked) {
-    return {};
-  }
+  const auto method = BetterThanProduct(pointwise, OperandsOf(operands[0], operands[1], builder));
+  if (!method) return {};
   operands[0] = builder.Reshape(operands[0], {1, pixels, builder.TypeOf(operands[0]).shape.back()});
-  const Id result = RewriteConvolution(pointwise, operands, builder)[0];
+  const Id result = AddChosen({{pointwise, *method}}, operands, builder)[0];
   return builder.Reshape(result, primitives::WithSize(left.shape, std::ssize(left.shape) - 1, n));
 }
 

@@ -8,7 +8,7 @@
 namespace flatgrad::cpu {
 
 // A product with one matrix is a pass of a pointwise convolution, which can skip the zeros that a
-// ReLU leaves. Gives the product in that form, if it has such an operand and is likely to gain.
-std::optional<Id> AsRectifiedConvolution(Id a, Id b, ProgramBuilder& builder);
+// ReLU leaves, and streams thin layers. Gives the product in that form, if it is likely to gain.
+std::optional<Id> AsPointwiseConvolution(Id a, Id b, ProgramBuilder& builder);
 
 }  // namespace flatgrad::cpu

@@ -88,8 +88,8 @@ Ids RewriteProduct(const Product& /*product*/, Ids inputs, ProgramBuilder& build
   if (one_matrix && !once) product.b = LayOutNarrow(inputs[1], builder);
   if (!product.b) {
     if constexpr (Keeps("ops/primitives/convolution.h")) {
-      if (const auto skipping = AsRectifiedConvolution(inputs[0], inputs[1], builder))
-        return {*skipping};
+      if (const auto pointwise = AsPointwiseConvolution(inputs[0], inputs[1], builder))
+        return {*pointwise};
     }
     if (one_matrix && !once) product.b = LayOutConstant(inputs[1], builder);
   }

@@ -226,6 +226,7 @@ TEST(Conv, MatchesPlainLoopsWhenWorkIsCutAlongEveryAxis) {
 
 TEST(Conv, MatchesPlainLoopsOnThreeByThreeWindowsWithManyChannels) {
   CheckConv<float>({1, 1, 70, 67, Square(Axis(7, 3, 1, 1))});
+  CheckConv<float>({1, 1, 163, 35, Square(Axis(5, 3, 1, 1))});
   CheckConv<float>({3, 1, 21, 35, Plane(Axis(37, 3, 1, 1), Axis(30, 3))});
   CheckConv<float>({1, 1, 16, 16, Plane(Axis(6, 3, 1, 3), Axis(1101, 3, 1, 2))});
   CheckConv<double>({2, 1, 65, 66, {{Axis(2, 1), Axis(21, 3, 1, 1), Axis(22, 3, 1, 1)}}});
@@ -263,6 +264,15 @@ TEST(Conv, MatchesPlainLoopsOnTheCommonDepthwiseWindows) {
   CheckConv<float>({1, 17, 1, 1, Plane(Axis(3, 2), Axis(601, 3, 2, 4))});
 }
 
+TEST(Conv, MatchesPlainLoopsOnDepthwiseImagesThatItFetchesAhead) {
+  const ConvShape shape = {2, 150, 1, 1, Plane(Axis(47, 1), Axis(63, 3, 2, 1))};
+  ASSERT_TRUE(Streams(shape, sizeof(float)));
+  const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 3);
+  for (const ConvPass pass : {kForward, kInputGradient, kWeightGradient}) {
+    Problem<float>(shape, pass).Check(kDepthwise);
+  }
+}
+
 TEST(Conv, MatchesPlainLoopsWhereItSkipsZeros) {
   for (const int64_t filters : {24, 40, 56, 75, 90, 112, 141}) {
     CheckConv<float>({1, 1, 70, filters, Plane({}, Axis(31, 1))}, 0.9);
@@ -274,7 +284,7 @@ TEST(Conv, MatchesPlainLoopsWhereItSkipsZeros) {
 
 TEST(Conv, MatchesPlainLoopsWhereALongLineIsCutIntoSegments) {
   CheckConv<float>({1, 1, 1, 5, Plane({}, Axis(20011, 64, 16, 5))});
-  CheckConv<float>({2, 1, 3, 2, Plane(Axis(4, 2, 2), Axis(4500, 5, 7, 9))});
+  CheckConv<float>({2, 2, 3, 2, Plane(Axis(4, 2, 2), Axis(4500, 5, 7, 9))});
 }
 
 // On operands that bfloat16 holds exactly, it is as right as the other methods. Others give the
