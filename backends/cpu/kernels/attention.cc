@@ -28,16 +28,19 @@ class ForwardPart {
         rounded_scores_(room.Take(tiles_.RoomFor(kBlockKeys))),
         masks_(Mask::TakeRoom(room, kBlockKeys)) {}
 
-  // `y` and `rows` start at the first of the queries.
-  void Run(const Head& head, const KeysAndValues& lefts, Interval queries, float* y,
-           SoftmaxRow* rows) const {
+  // `queries` are all or some of those of a `whole` tile, and `y` and `rows` start at the first of
+  // them.
+  void Run(const Head& head, const KeysAndValues& lefts, Interval whole, Interval queries, float* y,
+           SoftmaxRow* rows, Errands& errands) const {
     const int64_t count = queries.size();
     tiles_.Load(head.q().From(queries.begin, 0), count, shape_.depth, q_);
     tiles_.Scale(q_, shape_.scale, shape_.depth, count);
     Tile tile = {lefts.Of(head, kKeys), lefts.Of(head, kValuesTransposed),
-                 Mask(head, loops_, queries), tiles_.FromTile(q_, shape_.depth, count, rounded_q_)};
-    tile.errands.Add(FootprintOf(y, shape_.value_depth, shape_.y.matrix.row), count);
-    const Mask::Light light = tile.mask.LightOf(tile.mask.Unhidden({0, shape_.keys}));
+                 Mask(head, loops_, queries), tiles_.FromTile(q_, shape_.depth, count, rounded_q_),
+                 errands};
+    Fetch({y, shape_.y.matrix}, {0, count}, shape_.value_depth, errands);
+    const Mask mask(head, loops_, whole);
+    const Mask::Light light = mask.LightOf(mask.Unhidden({0, shape_.keys}));
     Attend(light.bright, tile);
     for (const Interval dark : {light.before, light.after}) {
       if (!tile.mask.Outshone(dark, light.ceiling, tile.softmax.max)) Attend(dark, tile);
@@ -62,8 +65,8 @@ class ForwardPart {
     Left v;  // Transposed.
     Mask mask;
     Tiles::Right q;
+    Errands& errands;
     RunningSoftmax softmax;
-    Errands errands;
     bool started = false;  // Whether y_ holds anything.
   };
 
@@ -75,19 +78,13 @@ class ForwardPart {
     }
   }
 
-  // A head's rows are short and far apart, so each product fetches those that the next one needs.
-  void Fetch(const Matrix<float>& x, int64_t rows, int64_t columns, Errands& errands) const {
-    if (x.steps.column == 1 && loops_.pairs == nullptr)
-      errands.Add(FootprintOf(x.data, columns, x.steps.row), rows);
-  }
-
   // y' = y' * decay + v' exp(k q' - max), where `ahead` keys follow these.
   void RunBlock(Interval keys, int64_t ahead, Tile& tile) const {
     const int64_t count = keys.size();
     const int64_t columns = tile.q.columns;
     const int64_t width = shape_.value_depth;
     const Left v = tile.v.From(0, keys.begin);
-    Fetch(v.plain.Transposed(), count, width, tile.errands);
+    if (loops_.pairs == nullptr) Fetch(v.plain.Transposed(), {0, count}, width, tile.errands);
     tiles_.Multiply(tile.k.From(keys.begin, 0), tile.q, scores_, kTileWidth, count, false,
                     kMultiplied, &tile.errands);
     const bool careful = tile.mask.Apply(scores_, kTransposedTileSteps, keys, masks_) != nullptr &&
@@ -102,7 +99,8 @@ class ForwardPart {
     }
     weights.panels = loops_.blocks->pack_edge({written, kTileSteps}, count, columns, nullptr);
     if (tile.started) loops_.scores->scale_columns(y_, tile.softmax.decay, width, columns);
-    if (ahead > 0) Fetch(tile.k.plain.From(keys.end, 0), ahead, shape_.depth, tile.errands);
+    if (loops_.pairs == nullptr)
+      Fetch(tile.k.plain, {keys.end, keys.end + ahead}, shape_.depth, tile.errands);
     tiles_.Multiply(v, weights, y_, kTileWidth, width, std::exchange(tile.started, true),
                     careful ? kOnTheRight : kMultiplied, &tile.errands);
   }
@@ -138,17 +136,33 @@ void Attention::Forward(const AttentionOperands& operands, float* y, SoftmaxRow*
   lefts.Round(operands, workers);
   const Cut tiles = QueryTiles(shape_);
   const int64_t count = ElementCount(shape_.heads) * tiles.parts;
+  // Halves of a tile give the bits of the whole, unless one might leave zeros out of a product.
+  const bool hides = shape_.causal || (operands.seen != nullptr && !shape_.fill);
+  const int64_t halves = workers.threads() > 1 && count < 2 * workers.threads() && !hides ? 2 : 1;
   const auto run = [&](int64_t begin, int64_t end, std::byte* own) {
     Room room(own);
     const ForwardPart part(shape_, loops_, room);
-    for (int64_t index = begin; index < end; ++index) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t index = piece / halves;
       const Head head = {shape_, operands, index / tiles.parts};
-      const Interval queries = tiles.Part(index % tiles.parts);
-      part.Run(head, lefts, queries, y + head.Start(shape_.y) + queries.begin * shape_.y.matrix.row,
-               Offset(softmax, head.index * shape_.queries + queries.begin));
+      const Interval whole = tiles.Part(index % tiles.parts);
+      const Interval half = Cut{whole.size(), tiles.unit, halves}.Part(piece % halves);
+      if (half.size() == 0) continue;
+      Errands errands;
+      if (halves == 1 && index + 1 < count) {
+        const Head next = {shape_, operands, (index + 1) / tiles.parts};
+        if (next.index != head.index && loops_.pairs == nullptr) {
+          Fetch(next.k(), {0, std::min(shape_.keys, kBlockKeys)}, shape_.depth, errands);
+        }
+        Fetch(next.q(), tiles.Part((index + 1) % tiles.parts), shape_.depth, errands);
+      }
+      const int64_t first = whole.begin + half.begin;
+      part.Run(head, lefts, whole, {first, first + half.size()},
+               y + head.Start(shape_.y) + first * shape_.y.matrix.row,
+               Offset(softmax, head.index * shape_.queries + first), errands);
     }
   };
-  workers.ForRanges(count, Grain(count, shape_, /*backward=*/false), run);
+  workers.ForRanges(count * halves, Grain(count * halves, shape_, /*backward=*/false), run);
 }
 
 }  // namespace flatgrad::kernels

@@ -43,7 +43,7 @@ class BackwardPart {
         tiles_(loops, room),
         q_(room.TakeTile(shape.depth)),
         dy_(room.TakeTile(shape.value_depth)),
-        dq_(room.TakeTile(std::max(shape.depth, shape.value_depth))),
+        dq_(room.TakeTile(shape.depth)),
         p_(room.TakeTile(kBlockKeys)),
         ds_(room.TakeTile(kBlockKeys)),
         q_rows_(room.Take(loops.blocks->PackedElements(kTileWidth, shape.depth))),
@@ -54,17 +54,15 @@ class BackwardPart {
         masks_(Mask::TakeRoom(room, kBlockKeys)) {}
 
   // A piece of the grid, after the earlier tiles of its blocks and the earlier blocks of its tiles.
-  void Run(const Head& head, const HeadGradients& at, Interval tiles, Interval blocks) const {
+  void Run(const Head& head, const HeadGradients& at, Interval tiles, Interval blocks,
+           Errands& errands) const {
     const Cut cut = KeyBlocks(shape_);
     const Interval keys = {cut.Begin(blocks.begin), cut.Begin(blocks.end)};
-    if (tiles.begin == 0) {
-      ZeroRows(at.to.dk, shape_.dk.matrix.row, keys, shape_.depth);
-      ZeroRows(at.to.dv, shape_.dv.matrix.row, keys, shape_.value_depth);
-    }
     for (int64_t index = tiles.begin; index < tiles.end; ++index) {
       const Interval queries = QueryTiles(shape_).Part(index);
       ZeroRows(Offset(at.to.d_bias, keys.begin), shape_.keys, queries, keys.size());
-      Tile tile = {head, at, queries, Mask(head, loops_, queries)};
+      if (index + 1 < tiles.end) FetchTile(head, at, index + 1, errands);
+      Tile tile = {head, at, errands, queries, Mask(head, loops_, queries)};
       for (int64_t i = 0; i < kTileWidth; ++i) {
         const SoftmaxRow row = i < queries.size() ? at.softmax[queries.begin + i] : SoftmaxRow{};
         tile.terms.shift[i] = row.shift;
@@ -72,10 +70,19 @@ class BackwardPart {
       }
       bool started = false;
       for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-        const Interval needed = Needed(tile, cut.Part(block));
+        const Interval all = cut.Part(block);
+        const Interval needed = Needed(tile, all);
+        if (index == 0) {
+          for (const Interval idle :
+               {Interval{all.begin, needed.begin}, Interval{needed.end, all.end}}) {
+            ZeroRows(at.to.dk, shape_.dk.matrix.row, idle, shape_.depth);
+            ZeroRows(at.to.dv, shape_.dv.matrix.row, idle, shape_.value_depth);
+          }
+        }
         if (needed.size() == 0) continue;
-        if (!std::exchange(started, true)) Start(tile, blocks.begin == 0);
-        RunBlock(tile, needed);
+        const bool starts = !std::exchange(started, true);
+        if (starts) Start(tile, blocks.begin == 0);
+        RunBlock(tile, needed, /*adds_to_dq=*/!starts || blocks.begin > 0);
       }
       const int64_t step = shape_.dq.matrix.row;
       if (started && at.to.dq != nullptr) {
@@ -86,16 +93,37 @@ class BackwardPart {
     }
   }
 
+  // What Run needs first of a whole head.
+  void FetchHead(const Head& head, const HeadGradients& at, Errands& errands) const {
+    const Interval keys = {0, std::min(shape_.keys, 2 * kBlockKeys)};
+    Fetch({at.to.dk, shape_.dk.matrix}, keys, shape_.depth, errands);
+    Fetch({at.to.dv, shape_.dv.matrix}, keys, shape_.value_depth, errands);
+    if (loops_.pairs == nullptr) {
+      Fetch(at.k.plain, keys, shape_.depth, errands);
+      Fetch(at.v.plain, keys, shape_.value_depth, errands);
+    }
+    FetchTile(head, at, 0, errands);
+  }
+
  private:
   struct Tile {
     const Head& head;
     const HeadGradients& at;
+    Errands& errands;
     Interval queries;
     Mask mask;
     QueryTerms terms;
     Tiles::Right q, dy;            // With a column for each query,
     Tiles::Right q_rows, dy_rows;  // and with a row.
   };
+
+  void FetchTile(const Head& head, const HeadGradients& at, int64_t tile, Errands& errands) const {
+    const Interval queries = QueryTiles(shape_).Part(tile);
+    Fetch({at.to.dq, shape_.dq.matrix}, queries, shape_.depth, errands);
+    Fetch(at.y, queries, shape_.value_depth, errands);
+    Fetch(at.upstream, queries, shape_.value_depth, errands);
+    Fetch(head.q(), queries, shape_.depth, errands);
+  }
 
   static Interval Needed(const Tile& tile, Interval keys) {
     const auto [before, bright, after, ceiling] = tile.mask.LightOf(tile.mask.Unhidden(keys));
@@ -116,25 +144,24 @@ class BackwardPart {
     tiles_.Load(dy, count, width, dy_);
     tile.q = tiles_.FromTile(q_, depth, count, rounded_q_);
     tile.dy = tiles_.FromTile(dy_, width, count, rounded_dy_);
-    tiles_.Load(tile.at.y.From(tile.queries.begin, 0), count, width, dq_);
-    loops_.scores->dot_columns(dy_, dq_, width, count, tile.terms.delta);
-    if (first || tile.at.to.dq == nullptr) {
-      std::fill_n(dq_, depth * kTileWidth, 0.0F);
-    } else {
+    loops_.scores->dot_rows(dy, tile.at.y.From(tile.queries.begin, 0), count, width,
+                            tile.terms.delta);
+    if (!first && tile.at.to.dq != nullptr) {
       const Matrix<float> so_far = {tile.at.to.dq, shape_.dq.matrix};
       tiles_.Load(so_far.From(tile.queries.begin, 0), count, depth, dq_);
     }
   }
 
-  void RunBlock(const Tile& tile, Interval keys) const {
+  void RunBlock(const Tile& tile, Interval keys, bool adds_to_dq) const {
     using enum Tiles::Zeros;
     const ScoreLoops& loops = *loops_.scores;
     const AttentionGradients& to = tile.at.to;
     const int64_t count = keys.size();
     const int64_t columns = tile.queries.size();
     const Left k = tile.at.k.From(keys.begin, 0);
-    tiles_.Multiply(k, tile.q, p_, kTileWidth, count, false);
-    tiles_.Multiply(tile.at.v.From(keys.begin, 0), tile.dy, ds_, kTileWidth, count, false);
+    tiles_.Multiply(k, tile.q, p_, kTileWidth, count, false, kMultiplied, &tile.errands);
+    tiles_.Multiply(tile.at.v.From(keys.begin, 0), tile.dy, ds_, kTileWidth, count, false,
+                    kMultiplied, &tile.errands);
     const uint8_t* seen = tile.mask.Apply(p_, kTransposedTileSteps, keys, masks_);
     const bool hides = seen != nullptr && !shape_.fill;
     loops.differentiate(p_, ds_, count, columns, tile.terms,
@@ -154,15 +181,15 @@ class BackwardPart {
                                  int64_t step) {
       if (sums == nullptr) return;
       const bool careful = hides && !tiles_.IsFinite(rows.plain, rows.depth, rows.columns);
-      tiles_.Multiply({{weights, kTileSteps}}, rows, sums + keys.begin * step, step, count, true,
-                      careful ? kOnTheLeft : kMultiplied);
+      tiles_.Multiply({{weights, kTileSteps}}, rows, sums + keys.begin * step, step, count,
+                      tile.queries.begin > 0, careful ? kOnTheLeft : kMultiplied);
     };
     add_to_keys(p_, tile.dy_rows, to.dv, shape_.dv.matrix.row);
     add_to_keys(ds_, tile.q_rows, to.dk, shape_.dk.matrix.row);
     if (to.dq == nullptr) return;
     tiles_.Multiply(
         tile.at.k_transposed.From(0, keys.begin), tiles_.FromTile(ds_, count, columns, rounded_ds_),
-        dq_, kTileWidth, shape_.depth, true,
+        dq_, kTileWidth, shape_.depth, adds_to_dq,
         hides && !tiles_.IsFinite(k.plain, count, shape_.depth) ? kOnTheRight : kMultiplied);
   }
 
@@ -223,6 +250,18 @@ void Attention::Backward(const AttentionOperands& operands, const float* y,
   const int64_t tile_count = QueryTiles(shape_).parts;
   const Cut tiles = {tile_count, 1, blocks.parts == 1 ? 1 : tile_count};
   const int64_t grain = Grain(heads * tiles.parts * blocks.parts, shape_, /*backward=*/true);
+  const auto buffers_of = [&](const Head& head) {
+    return HeadGradients{
+        lefts.Of(head, kKeys),
+        lefts.Of(head, kValues),
+        lefts.Of(head, kKeysTransposed),
+        head.Of(y, shape_.y),
+        head.Of(upstream, shape_.upstream),
+        softmax + head.index * shape_.queries,
+        {Offset(gradients.dq, head.Start(shape_.dq)), Offset(gradients.dk, head.Start(shape_.dk)),
+         Offset(gradients.dv, head.Start(shape_.dv)),
+         Offset(gradients.d_bias, head.index * shape_.queries * shape_.keys)}};
+  };
   for (int64_t round = 0; round < tiles.parts + blocks.parts - 1; ++round) {
     const Interval busy = {std::max<int64_t>(0, round - tiles.parts + 1),
                            std::min(blocks.parts, round + 1)};
@@ -232,18 +271,13 @@ void Attention::Backward(const AttentionOperands& operands, const float* y,
       for (int64_t index = begin; index < end; ++index) {
         const Head head = {shape_, operands, index / busy.size()};
         const int64_t station = busy.begin + index % busy.size();
-        const HeadGradients at = {
-            lefts.Of(head, kKeys),
-            lefts.Of(head, kValues),
-            lefts.Of(head, kKeysTransposed),
-            head.Of(y, shape_.y),
-            head.Of(upstream, shape_.upstream),
-            softmax + head.index * shape_.queries,
-            {Offset(gradients.dq, head.Start(shape_.dq)),
-             Offset(gradients.dk, head.Start(shape_.dk)),
-             Offset(gradients.dv, head.Start(shape_.dv)),
-             Offset(gradients.d_bias, head.index * shape_.queries * shape_.keys)}};
-        part.Run(head, at, tiles.Part(round - station), blocks.Part(station));
+        Errands errands;
+        if (blocks.parts == 1 && head.index + 1 < heads) {
+          const Head next = {shape_, operands, head.index + 1};
+          part.FetchHead(next, buffers_of(next), errands);
+        }
+        part.Run(head, buffers_of(head), tiles.Part(round - station), blocks.Part(station),
+                 errands);
       }
     };
     workers.ForRanges(heads * busy.size(), grain, run);

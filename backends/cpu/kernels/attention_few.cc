@@ -10,6 +10,8 @@
 namespace flatgrad::kernels {
 namespace {
 
+// Copying and multiplying take turns by so few keys that memory never rests, which gains a sixth.
+constexpr int64_t kRunKeys = 4;
 constexpr int64_t kEnoughParts = 256;     // For 64 threads.
 constexpr int64_t kJoinedPerPart = 8192;  // Elements, about 2 us.
 
@@ -70,12 +72,22 @@ class FewPart {
       const int64_t row = past ? key : key - shape_.past;
       const auto k = (past ? head.Of(operands.past_k, shape_.past_k) : head.k()).From(row, 0);
       const auto v = (past ? head.Of(operands.past_v, shape_.past_v) : head.v()).From(row, 0);
-      if (cache.k != nullptr) loops_.scores->stream(cache.k + key * depth, k, end - key, depth);
-      if (cache.v != nullptr) loops_.scores->stream(cache.v + key * width, v, end - key, width);
       const Interval keys = {std::max(key, unhidden.begin), std::min(end, unhidden.end)};
-      if (keys.size() <= 0) continue;
-      RunBlock(operands, heads, keys, k.From(keys.begin - key, 0), v.From(keys.begin - key, 0),
-               softmax, slots);
+      for (int64_t first = key; first < end; first += kRunKeys) {
+        const int64_t count = std::min(kRunKeys, end - first);
+        const ScoreLoops& loops = *loops_.scores;
+        if (cache.k != nullptr)
+          loops.stream(cache.k + first * depth, k.From(first - key, 0), count, depth);
+        if (cache.v != nullptr)
+          loops.stream(cache.v + first * width, v.From(first - key, 0), count, width);
+        const Interval run = {std::max(first, keys.begin), std::min(first + count, keys.end)};
+        if (run.size() <= 0) continue;
+        loops_.blocks->dots({q_, {depth, 1}}, k.From(run.begin - key, 0),
+                            scores_ + run.begin - keys.begin, kTileSteps, rows, run.size(), depth,
+                            false);
+      }
+      if (keys.size() > 0)
+        AddBlock(operands, heads, keys, v.From(keys.begin - key, 0), softmax, slots);
     }
     for (int64_t i = 0; i < rows; ++i) {
       slots[i * slot_step() + width] = softmax.max[i];
@@ -109,14 +121,12 @@ class FewPart {
                     rows, accumulate, zeros);
   }
 
-  void RunBlock(const AttentionOperands& operands, Interval heads, Interval keys,
-                const Matrix<float>& k, const Matrix<float>& v, RunningSoftmax& softmax,
-                float* slots) const {
+  // From the products in scores_.
+  void AddBlock(const AttentionOperands& operands, Interval heads, Interval keys,
+                const Matrix<float>& v, RunningSoftmax& softmax, float* slots) const {
     const int64_t count = keys.size();
     const int64_t width = shape_.value_depth;
     const int64_t rows = heads.size() * shape_.queries;
-    loops_.blocks->dots({q_, {shape_.depth, 1}}, k, scores_, kTileSteps, rows, count, shape_.depth,
-                        false);
     bool hides = false;
     for (int64_t index = heads.begin; index < heads.end; ++index) {
       float* own = scores_ + (index - heads.begin) * shape_.queries * kTileWidth;

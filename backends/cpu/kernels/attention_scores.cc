@@ -104,13 +104,19 @@ void ScaleColumns(float* HWY_RESTRICT tile, const float* factors, int64_t rows, 
   });
 }
 
-void DotColumns(const float* a, const float* b, int64_t rows, int64_t columns, float* sums) {
-  for (int64_t j = 0; j < columns; j += kLanes) {
+void DotRows(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64_t columns,
+             float* sums) {
+  for (int64_t i = 0; i < rows; ++i) {
     V sum = hn::Zero(D());
-    for (int64_t at = j; at < rows * kTileWidth; at += kTileWidth) {
-      sum = hn::MulAdd(Load(a + at), Load(b + at), sum);
+    float rest = 0;
+    if (a.steps.column == 1 && b.steps.column == 1) {
+      ForEachPiece(columns, [&](auto piece) HWY_ATTR {
+        sum = hn::MulAdd(piece.Load(a.From(i, 0).data), piece.Load(b.From(i, 0).data), sum);
+      });
+    } else {
+      for (int64_t j = 0; j < columns; ++j) rest += *a.From(i, j).data * *b.From(i, j).data;
     }
-    Store(sum, sums + j);
+    sums[i] = rest + hn::GetLane(hn::SumOfLanes(D(), sum));
   }
 }
 
@@ -220,7 +226,8 @@ void Differentiate(float* HWY_RESTRICT scores, float* HWY_RESTRICT d, int64_t ro
 }
 
 void Stream(float* to, const Matrix<float>& from, int64_t rows, int64_t columns) {
-  constexpr int64_t kRowsAhead = 16;
+  constexpr int64_t kElementsAhead = 1024;  // Half or twice as far is a tenth slower.
+  const int64_t ahead = DivideRoundingUp(kElementsAhead, columns) * from.steps.row;
   const bool aligned = columns % kLanes == 0 && reinterpret_cast<uintptr_t>(to) % sizeof(V) == 0;
   const float* row = from.data;
   for (const int64_t step = from.steps.row; rows > 0; --rows, row += step, to += columns) {
@@ -229,7 +236,7 @@ void Stream(float* to, const Matrix<float>& from, int64_t rows, int64_t columns)
       continue;
     }
     for (int64_t j = 0; j < columns; j += kLanes) {
-      __builtin_prefetch(row + kRowsAhead * step + j, 0, 2);
+      __builtin_prefetch(row + ahead + j, 0, 2);
       hn::Stream(hn::LoadU(D(), row + j), D(), to + j);
     }
   }
@@ -238,11 +245,18 @@ void Stream(float* to, const Matrix<float>& from, int64_t rows, int64_t columns)
 void EndStreams() { hwy::FlushStream(); }
 
 const ScoreLoops* TargetScoreLoops() {
-  static constexpr ScoreLoops kLoops = {
-      FloatExtremes,       ByteExtremes,     Add,
-      ReplaceUnseen,       ScaleColumns,     DotColumns,
-      ExponentiateColumns, ExponentiateRows, ExponentiateToPairs<kHasPairs>,
-      Differentiate,       Stream,           EndStreams};
+  static constexpr ScoreLoops kLoops = {FloatExtremes,
+                                        ByteExtremes,
+                                        DotRows,
+                                        Add,
+                                        ReplaceUnseen,
+                                        ScaleColumns,
+                                        ExponentiateColumns,
+                                        ExponentiateRows,
+                                        ExponentiateToPairs<kHasPairs>,
+                                        Differentiate,
+                                        Stream,
+                                        EndStreams};
   return &kLoops;
 }
 

@@ -36,14 +36,15 @@ struct QueryTerms {
 };
 
 struct ScoreLoops {
-  // These two take any matrix that is not empty, and touch nothing else.
+  // These three take any matrix that is not empty, and touch nothing else.
   Extremes (*extremes)(Matrix<float> x, int64_t rows, int64_t columns);
   Extremes (*byte_extremes)(Matrix<uint8_t> x, int64_t rows, int64_t columns);
+  void (*dot_rows)(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64_t columns,
+                   float* sums);
 
   void (*add)(float* tile, const float* terms, int64_t rows, int64_t columns);
   void (*replace_unseen)(float* tile, const uint8_t* seen, float by, int64_t rows, int64_t columns);
   void (*scale_columns)(float* tile, const float* factors, int64_t rows, int64_t columns);
-  void (*dot_columns)(const float* a, const float* b, int64_t rows, int64_t columns, float* sums);
 
   // Turn the tile into exp(score - max), for the new max of the softmax of each column or row.
   void (*exponentiate_columns)(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax);

@@ -79,6 +79,13 @@ void CopyMatrix(const AttentionLoops& loops, T* to, Steps to_steps, const Matrix
       from.steps, rows, columns);
 }
 
+// A head's rows are short and far apart, where no hardware foresees them. So products fetch those
+// that are needed next.
+inline void Fetch(const Matrix<float>& x, Interval rows, int64_t columns, Errands& errands) {
+  if (x.data == nullptr || x.steps.column != 1) return;
+  errands.Add(FootprintOf(x.From(rows.begin, 0).data, columns, x.steps.row), rows.size());
+}
+
 void ZeroRows(float* matrix, int64_t row_step, Interval rows, int64_t columns);
 
 inline constexpr Steps kTileSteps = {kTileWidth, 1};

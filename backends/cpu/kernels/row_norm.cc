@@ -4,9 +4,11 @@
 #include <cmath>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/reduce.h"
+#include "backends/cpu/kernels/row_parts.h"
 #include "base/memory.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -160,9 +162,11 @@ namespace {
 
 constexpr int64_t kRowsPerFloatSum = 64;  // Then the sums move to float64.
 
+constexpr int64_t kFinishedPerPart = 4096;  // Sums of columns that are added up, in about 2 us.
+
 // Each part keeps its own dscale and dbias, so parts are few and have enough rows to repay that.
 int64_t RowsPerSummingPart(const RowNorm& norm) {
-  return std::max({RowsPerPart(norm.columns), int64_t{32}, DivideRoundingUp(norm.rows, 32)});
+  return std::max({RowsPerPart(norm.columns), int64_t{16}, DivideRoundingUp(norm.rows, 64)});
 }
 
 int64_t SummingParts(const RowNorm& norm) {
@@ -174,7 +178,7 @@ int64_t PaddedColumns(const RowNorm& norm) { return RoundUp(norm.columns, 16); }
 }  // namespace
 
 void NormalizeRows(const RowNorm& norm, const RowNormOperands& operands, const Workers& workers) {
-  workers.ForRanges(norm.rows, RowsPerPart(norm.columns),
+  workers.ForRanges(norm.rows, RowsPerThreadPart(norm.rows, norm.columns, workers.threads()),
                     [&](int64_t begin, int64_t end, std::byte*) {
                       HWY_DYNAMIC_DISPATCH(ForwardRows)(norm, operands, begin, end);
                     });
@@ -191,7 +195,7 @@ int64_t RowNormBpThreadScratchBytes(const RowNorm& norm) {
 void NormalizeRowsBp(const RowNorm& norm, const RowNormBpOperands& operands, std::byte* scratch,
                      const Workers& workers) {
   if (operands.dscale == nullptr && operands.dbias == nullptr) {
-    workers.ForRanges(norm.rows, RowsPerPart(norm.columns),
+    workers.ForRanges(norm.rows, RowsPerThreadPart(norm.rows, norm.columns, workers.threads()),
                       [&](int64_t begin, int64_t end, std::byte*) {
                         HWY_DYNAMIC_DISPATCH(BackwardRows)(norm, operands, begin, end, nullptr, 0);
                       });
@@ -212,13 +216,16 @@ void NormalizeRowsBp(const RowNorm& norm, const RowNormBpOperands& operands, std
       sum.fold_columns(totals, 1, {own, 0}, 1, 2 * step);
     }
   });
-  const auto finish = [&](float* out, const std::byte* totals) {
-    if (out == nullptr) return;
-    sum.finish(reinterpret_cast<std::byte*>(out), totals, norm.columns, SummingParts(norm),
-               2 * step);
+  const int64_t parts = SummingParts(norm);
+  const auto finish = [&](int64_t begin, int64_t end, std::byte*) {
+    for (const auto& [out, row] : {std::pair(operands.dscale, 0), std::pair(operands.dbias, 1)}) {
+      if (out == nullptr) continue;
+      sum.finish(reinterpret_cast<std::byte*>(out + begin),
+                 scratch + row * step_bytes + begin * int64_t{sizeof(double)}, end - begin, parts,
+                 2 * step);
+    }
   };
-  finish(operands.dscale, scratch);
-  finish(operands.dbias, scratch + step_bytes);
+  workers.ForRanges(norm.columns, RoundUp(DivideRoundingUp(kFinishedPerPart, parts), 16), finish);
 }
 
 }  // namespace flatgrad::kernels

@@ -1,6 +1,6 @@
 // Rotary embeddings of float32, in one pass. The result lies in memory as x does.
 #include "backends/cpu/kernels/mix_pairs.h"
-#include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/kernels/row_parts.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "ops/primitives/strides.h"
 
@@ -34,8 +34,8 @@ Kernel Lower(const MixPairs& mix, const KernelSpec& spec) {
   if (axes.empty()) axes.push_back({1, {}});
   const int64_t columns = shape.back();
   const int64_t rows = spec.inputs[0].size() / columns;
-  const int64_t grain = kernels::RowsPerPart(columns);
   const auto run = [=, loop = kernels::FindMixPairsLoop()](const KernelCall& call) {
+    const int64_t grain = kernels::RowsPerThreadPart(rows, columns, call.workers.threads());
     call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
       for (int64_t row = begin, count = 0; row < end; row += count) {
         kernels::MixedRows from = {
@@ -50,7 +50,7 @@ Kernel Lower(const MixPairs& mix, const KernelSpec& spec) {
       }
     });
   };
-  return {run, {.splits = rows > grain}};
+  return {run, {.splits = rows > 1}};
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // Layer and RMS normalisation of float32.
 #include "backends/cpu/kernels/row_norm.h"
-#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "ops/primitives/row_norm.h"
 
@@ -25,7 +24,7 @@ Kernel LowerRowNorm(const primitives::RowNorm& primitive, const KernelSpec& spec
                             .moments = call.output<RowMoments>(1)},
                            call.workers);
   };
-  return {run, {.splits = norm.rows > kernels::RowsPerPart(norm.columns)}};
+  return {run, {.splits = norm.rows > 1}};
 }
 
 Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& spec) {
@@ -46,7 +45,7 @@ Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& 
   return {run,
           {.scratch_bytes = sums ? kernels::RowNormBpScratchBytes(norm) : 0,
            .thread_scratch_bytes = sums ? kernels::RowNormBpThreadScratchBytes(norm) : 0,
-           .splits = norm.rows > kernels::RowsPerPart(norm.columns)}};
+           .splits = norm.rows > 1}};
 }
 
 }  // namespace

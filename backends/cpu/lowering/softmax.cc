@@ -1,6 +1,6 @@
 // Softmax and cross-entropy along rows of float32.
 #include "backends/cpu/kernels/softmax.h"
-#include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/kernels/row_parts.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "ops/primitives/softmax.h"
 
@@ -14,13 +14,13 @@ using kernels::SoftmaxScale;
 template <typename Run>
 Kernel OverRows(const KernelSpec& spec, int64_t columns, const Run& run) {
   const int64_t rows = spec.inputs[0].size() / columns;
-  const int64_t grain = kernels::RowsPerPart(columns);
   const auto run_all = [=](const KernelCall& call) {
+    const int64_t grain = kernels::RowsPerThreadPart(rows, columns, call.workers.threads());
     call.workers.ForRanges(rows, grain, [&](int64_t begin, int64_t end, std::byte*) {
       run(call, begin, end - begin);
     });
   };
-  return {run_all, {.splits = rows > grain}};
+  return {run_all, {.splits = rows > 1}};
 }
 
 Kernel LowerSoftmax(const primitives::Softmax& softmax, const KernelSpec& spec) {
