@@ -120,6 +120,20 @@ void DotRows(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64
   }
 }
 
+// e^x for x <= 0 or NaN, and 0 below -87. It takes fewer steps than ExpOfNonPositive: its relative
+// error grows with |x|, to 2e-6 at the end, but so does that of a score. The fits are 2^f on |f| <=
+// 1/2, to 9.3e-8, and for a weight that is rounded to bfloat16, to 1e-4.
+template <bool kRough = false>
+HWY_INLINE V Weight(V x) {
+  const V rounded = hn::MulAdd(x, Splat(math::kLog2E), Splat(math::kRounder));
+  const V f = hn::MulAdd(x, Splat(math::kLog2E), hn::Sub(Splat(math::kRounder), rounded));
+  const V near_one = kRough ? Polynomial(D(), f, 1.0F, 6.932829e-01F, 2.4221095e-01F, 5.500893e-02F)
+                            : Polynomial(D(), f, 1.0F, 6.93147e-01F, 2.4022247e-01F, 5.5507112e-02F,
+                                         9.671294e-03F, 1.3269407e-03F);
+  return hn::IfThenZeroElse(hn::Lt(x, Splat(-math::kNormalExpLimit)),
+                            hn::Mul(near_one, math::PowerOfTwo(D(), rounded)));
+}
+
 HWY_INLINE V ShiftFor(V max) { return hn::IfThenZeroElse(hn::Eq(max, Splat(kHidden)), max); }
 
 // Brings the softmaxes of the columns up to date. exponentiate(column, shift) does a vector of
@@ -138,7 +152,7 @@ HWY_INLINE void AdvanceColumns(const float* tile, int64_t rows, int64_t columns,
     V max = AtLeast(AtLeast(maxima[0], maxima[1]), AtLeast(maxima[2], maxima[3]));
     for (; i < rows; ++i) max = AtLeast(max, Load(tile + i * kTileWidth + j));
     const V shift = ShiftFor(max);
-    const V decay = ExpOfNonPositive(D(), hn::Sub(old_max, shift));
+    const V decay = Weight(hn::Sub(old_max, shift));
     Store(hn::MulAdd(Load(softmax.sum + j), decay, exponentiate(j, shift)), softmax.sum + j);
     Store(max, softmax.max + j);
     Store(decay, softmax.decay + j);
@@ -150,22 +164,12 @@ void ExponentiateColumns(float* tile, int64_t rows, int64_t columns, RunningSoft
     V sum = hn::Zero(D());
 #pragma GCC unroll 2
     for (int64_t i = 0; i < rows; ++i) {
-      const V weight = ExpOfNonPositive(D(), hn::Sub(Load(tile + i * kTileWidth + j), shift));
+      const V weight = Weight(hn::Sub(Load(tile + i * kTileWidth + j), shift));
       Store(weight, tile + i * kTileWidth + j);
       sum = hn::Add(sum, weight);
     }
     return sum;
   });
-}
-
-// As ExpOfNonPositive, for a result that is rounded to bfloat16. The fit is 2^f on |f| <= 1/2, to
-// 1e-4.
-[[maybe_unused]] HWY_INLINE V RoughExp(V x) {
-  const V rounded = hn::MulAdd(x, Splat(math::kLog2E), Splat(math::kRounder));
-  const V f = hn::MulAdd(x, Splat(math::kLog2E), hn::Sub(Splat(math::kRounder), rounded));
-  const V near_one = Polynomial(D(), f, 1.0F, 6.932829e-01F, 2.4221095e-01F, 5.500893e-02F);
-  return hn::IfThenZeroElse(hn::Lt(x, Splat(-math::kNormalExpLimit)),
-                            hn::Mul(near_one, math::PowerOfTwo(D(), rounded)));
 }
 
 template <bool kPairs>
@@ -174,7 +178,7 @@ void ExponentiateToPairs(const float* tile, int64_t rows, int64_t columns, Runni
   if constexpr (kPairs) {
     AdvanceColumns(tile, rows, columns, softmax, [=](int64_t j, V shift) HWY_ATTR {
       const auto weight = [&](int64_t i) HWY_ATTR {
-        return RoughExp(hn::Sub(Load(tile + i * kTileWidth + j), shift));
+        return Weight</*kRough=*/true>(hn::Sub(Load(tile + i * kTileWidth + j), shift));
       };
       V sum = hn::Zero(D());
       for (int64_t i = 0; i < rows; i += 2) {
@@ -198,12 +202,12 @@ void ExponentiateRows(float* tile, int64_t rows, int64_t columns, RunningSoftmax
     const V shift = ShiftFor(max);
     V sum = hn::Zero(D());
     ForEachPiece(columns, [&](auto piece) HWY_ATTR {
-      const V weight = ExpOfNonPositive(D(), hn::Sub(piece.LoadOr(kHidden, tile), shift));
+      const V weight = Weight(hn::Sub(piece.LoadOr(kHidden, tile), shift));
       Store(weight, tile + piece.at);
       sum = hn::Add(sum, weight);
     });
     softmax.max[i] = hn::GetLane(max);
-    softmax.decay[i] = hn::GetLane(ExpOfNonPositive(D(), hn::Sub(old_max, shift)));
+    softmax.decay[i] = hn::GetLane(Weight(hn::Sub(old_max, shift)));
     softmax.sum[i] = softmax.sum[i] * softmax.decay[i] + hn::GetLane(hn::SumOfLanes(D(), sum));
   }
 }
@@ -215,7 +219,7 @@ void Differentiate(float* HWY_RESTRICT scores, float* HWY_RESTRICT d, int64_t ro
     const V factor = Load(queries.factor + j);
     const V delta = Load(queries.delta + j);
     for (int64_t at = j; at < rows * kTileWidth; at += kTileWidth) {
-      const V p = hn::Mul(ExpOfNonPositive(D(), hn::Sub(Load(scores + at), shift)), factor);
+      const V p = hn::Mul(Weight(hn::Sub(Load(scores + at), shift)), factor);
       // Where one key has all the weight, d and delta are one sum, rounded in two ways. Their
       // difference is noise, which keys large enough to saturate the softmax would magnify.
       const V share = hn::IfThenZeroElse(hn::Eq(p, Splat(1)), hn::Mul(p, Splat(scale)));

@@ -162,9 +162,11 @@ namespace {
 
 constexpr int64_t kRowsPerFloatSum = 64;  // Then the sums move to float64.
 
+constexpr int64_t kBlockElements = 3072;    // For an epilogue: x and y stay in the L1 cache.
 constexpr int64_t kFinishedPerPart = 4096;  // Sums of columns that are added up, in about 2 us.
 
-// Each part keeps its own dscale and dbias, so parts are few and have enough rows to repay that.
+// Each part keeps its own sums, such as dscale and dbias, so parts are few and have enough rows to
+// repay that.
 int64_t RowsPerSummingPart(const RowNorm& norm) {
   return std::max({RowsPerPart(norm.columns), int64_t{16}, DivideRoundingUp(norm.rows, 64)});
 }
@@ -177,11 +179,23 @@ int64_t PaddedColumns(const RowNorm& norm) { return RoundUp(norm.columns, 16); }
 
 }  // namespace
 
+int64_t RowNormEpilogueParts(const RowNorm& norm) { return SummingParts(norm); }
+
 void NormalizeRows(const RowNorm& norm, const RowNormOperands& operands, const Workers& workers) {
-  workers.ForRanges(norm.rows, RowsPerThreadPart(norm.rows, norm.columns, workers.threads()),
-                    [&](int64_t begin, int64_t end, std::byte*) {
-                      HWY_DYNAMIC_DISPATCH(ForwardRows)(norm, operands, begin, end);
-                    });
+  const Epilogue* epilogue = operands.epilogue;
+  const int64_t grain = epilogue != nullptr && epilogue->HasSums()
+                            ? RowsPerSummingPart(norm)
+                            : RowsPerThreadPart(norm.rows, norm.columns, workers.threads());
+  const int64_t block =
+      epilogue != nullptr ? DivideRoundingUp(kBlockElements, norm.columns) : grain;
+  workers.ForRanges(norm.rows, grain, [&](int64_t begin, int64_t end, std::byte* scratch) {
+    for (int64_t row = begin; row < end; row += block) {
+      const int64_t last = std::min(end, row + block);
+      HWY_DYNAMIC_DISPATCH(ForwardRows)(norm, operands, row, last);
+      if (epilogue != nullptr)
+        epilogue->Run(begin / grain, {row, last - row, 0, norm.columns}, scratch);
+    }
+  });
 }
 
 int64_t RowNormBpScratchBytes(const RowNorm& norm) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/workers.h"
 
 namespace flatgrad::kernels {
@@ -30,6 +31,7 @@ struct RowNormOperands {
   const float* bias;
   float* y;  // Either output may be null.
   RowMoments* moments;
+  const Epilogue* epilogue;  // For y, or null.
 };
 
 struct RowNormBpOperands {
@@ -43,6 +45,7 @@ struct RowNormBpOperands {
 };
 
 void NormalizeRows(const RowNorm& norm, const RowNormOperands& operands, const Workers& workers);
+int64_t RowNormEpilogueParts(const RowNorm& norm);
 
 // A row whose upstream is all zero adds nothing to any gradient, even if it is not finite. The
 // gradients of the scale and bias need `scratch`, and scratch for each thread, of the sizes below.

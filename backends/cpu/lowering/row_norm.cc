@@ -21,10 +21,14 @@ Kernel LowerRowNorm(const primitives::RowNorm& primitive, const KernelSpec& spec
                             .scale = affine ? call.input<float>(1) : nullptr,
                             .bias = affine ? call.input<float>(2) : nullptr,
                             .y = call.output<float>(0),
-                            .moments = call.output<RowMoments>(1)},
+                            .moments = call.output<RowMoments>(1),
+                            .epilogue = call.epilogue},
                            call.workers);
   };
-  return {run, {.splits = norm.rows > 1}};
+  const bool hands_over = spec.wanted[0] && spec.outputs[0].shape.back() == norm.columns;
+  return {run,
+          {.epilogue_parts = hands_over ? kernels::RowNormEpilogueParts(norm) : 0,
+           .splits = norm.rows > 1}};
 }
 
 Kernel LowerRowNormBp(const primitives::RowNormBp& primitive, const KernelSpec& spec) {

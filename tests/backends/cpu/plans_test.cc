@@ -70,6 +70,12 @@ TEST_F(Compiler, FusesElementwiseWorkWithItsBackwardPassAndItsSums) {
   EXPECT_LT(plan.arena_bytes, 300 * 200 * 4 / 4);
 }
 
+TEST_F(Compiler, RunsWhatFollowsANormAsItsEpilogue) {
+  const std::string y = Apply("tanh", {Apply("layer_norm", {Input("x", {3, 101, 150})})});
+  const Plan plan = Compile({y, Apply("reduce_sum", {Apply("abs", {y})})});
+  EXPECT_EQ(plan.steps.size(), 1);
+}
+
 TEST_F(Compiler, RunsBiasAndActivationAsTheEpilogueOfAProduct) {
   const std::string product = Apply("matmul", {Input("x", {4, 50, 70}), Input("w", {70, 90})});
   const Plan plan = Compile({Apply("relu", {Apply("add", {product, Input("bias", {90})})})});
