@@ -1,5 +1,6 @@
 #include "base/team.h"
 
+#include <oneapi/tbb/info.h>
 #include <oneapi/tbb/task_arena.h>
 #include <oneapi/tbb/task_group.h>
 
@@ -31,6 +32,9 @@ constexpr auto kYielding = 2ms;
 constexpr auto kNap = 100us;
 // Polls, of about 30 ns each, between readings of the clock, and before taking another's task.
 constexpr int kPollsInARound = 16;
+// With more members, a thread that yields waits for all the others to: 64 on 2 cores took three
+// times as long as 8.
+constexpr int kMostForACore = 4;
 
 class Waiting {
  public:
@@ -117,6 +121,8 @@ int Team::seat() { return membership.seat; }
 
 void Team::With(int size, absl::FunctionRef<void(Team&)> work) {
   if (membership.team != nullptr) return work(*membership.team);
+  static const int kMostSeats = kMostForACore * tbb::info::default_concurrency();
+  size = std::min(size, kMostSeats);
   // A thread may lead a team within a team's task, so it takes out what it uses.
   thread_local std::vector<std::unique_ptr<Team>> spares;
   auto spare = std::ranges::find_if(spares, [&](auto& team) { return team->size_ == size; });
@@ -124,8 +130,7 @@ void Team::With(int size, absl::FunctionRef<void(Team&)> work) {
   std::unique_ptr<Team> team = std::move(*spare);
   spares.erase(spare);
   const absl::Cleanup keep = [&] { spares.push_back(std::move(team)); };
-  // Isolated, so that the wait for the helpers cannot start the host's other work.
-  tbb::this_task_arena::isolate([&] { team->Lead(work); });
+  team->Lead(work);
 }
 
 void Team::Without(absl::FunctionRef<void()> work) {
@@ -137,13 +142,14 @@ void Team::Lead(absl::FunctionRef<void(Team&)> work) {
   Helpers helpers;
   helpers_ = &helpers;
   const auto leader = Become({this, 0});
-  {
+  // Isolated, so that the wait for the helpers cannot start the host's other work.
+  tbb::this_task_arena::isolate([&] {
     const absl::Cleanup dismiss = [&] {
       helpers.dismissed.store(true, std::memory_order_relaxed);
       helpers.group.wait();
     };
     work(*this);
-  }
+  });
   helpers.failure.Rethrow();
 }
 

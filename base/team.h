@@ -57,13 +57,17 @@ class Team {
     Task* next = nullptr;  // The team's to use.
   };
 
-  // Runs `work` on this thread, in the team that it is a member of, or else in a new one.
+  // Runs `work` on this thread, in the team that it is a member of, or else in a new one. That is
+  // smaller than `size` if the machine has far fewer cores.
   static void With(int size, absl::FunctionRef<void(Team&)> work);
   // Runs `work` outside any team, as work in another arena or isolation must.
   static void Without(absl::FunctionRef<void()> work);
 
   explicit Team(int size);
   ~Team();
+
+  // Runs `work` on this thread, in seat 0.
+  void Lead(absl::FunctionRef<void(Team&)> work);
 
   int size() const { return size_; }
   static int seat();  // Of this thread, or 0 outside a team.
@@ -82,7 +86,6 @@ class Team {
   struct Desk;
   struct Helpers;
 
-  void Lead(absl::FunctionRef<void(Team&)> work);
   void Staff(int seats);
   void Call(int count);
   int TakeSeat();

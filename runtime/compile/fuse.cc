@@ -15,6 +15,9 @@ constexpr int64_t kMinSharedElements = 16384;
 // Element operations, some 10 us of them. More would wait for a kernel that stays on one thread,
 // and keep it from running beside its siblings.
 constexpr int64_t kMaxSerialEpilogue = 128 << 10;
+// Of each sum. With fewer, a pass of its own costs no more than the sums of each part do, and
+// leaves the kernel free to cut its work for many threads.
+constexpr int64_t kMinEpilogueTerms = 64;
 
 void AddCuts(const ops::Traversal& walk, Ints& cuts) {
   int64_t inner = 1;
@@ -126,17 +129,28 @@ class Fusion {
     }
   }
 
+  // For members that fit one region. A single one does: its walks cut one shape between its axes.
+  Ints CutsOf(absl::Span<const Member> members) const {
+    Ints cuts;
+    for (const Member& member : members) {
+      for (const Id operand : OperandsOf(program_, member))
+        AddCuts(ReadAccess(program_, operand).walk, cuts);
+      AddCuts(WriteAccess(program_, member).walk, cuts);
+    }
+    return JoinCuts({}, cuts).value();
+  }
+
+  bool Reduces(const Member& member) const {
+    return program_.lines[member.line].instruction.form == Form::kReduce;
+  }
+
   // A member takes in the open regions that feed it. That cannot make a cycle, since nothing else
   // depends on an open region.
   void AddMember(const Member& member) {
     const int node = AddNode(member);
     Group& group = nodes_[node].group;
-    const absl::Span<const Id> operands = OperandsOf(program_, member);
-    group.size = program_.values[operands.front()].type.size();
-    Ints cuts;
-    for (const Id operand : operands) AddCuts(ReadAccess(program_, operand).walk, cuts);
-    AddCuts(WriteAccess(program_, member).walk, cuts);
-    group.cuts = JoinCuts({}, cuts).value();  // All these walks cut one shape between its axes.
+    group.size = program_.values[OperandsOf(program_, member).front()].type.size();
+    group.cuts = CutsOf({member});
 
     ForEachSource(member, [&](int source, bool passes) { nodes_[source].open &= passes; });
     ForEachSource(member, [&](int source, bool) {
@@ -169,7 +183,7 @@ class Fusion {
       });
     }
     if (Recomputes(node) && (last < 0 || !Recomputes(last))) return;
-    if (last >= 0 && all_pass && MergeInto(last, node)) return;
+    if (last >= 0 && all_pass && (MergeInto(last, node) || MergeAllButSum(last, node))) return;
     if (group.size <= kMaxEarlyElements) {
       nodes_[node].anchor = last < 0 ? -1 : nodes_[last].anchor;
     } else if (previous >= 0 && (last < 0 || Position(last) < Position(previous)) &&
@@ -206,22 +220,42 @@ class Fusion {
     if (parts == 0 || shape.empty()) return false;
     if (parts == 1 && std::ssize(region.members) * region.size > kMaxSerialEpilogue) return false;
     if (!region.cuts.empty() && region.cuts != Ints{shape.back()}) return false;
+    const int64_t least_terms = parts > 1 ? kMinEpilogueTerms : 0;
     return std::ranges::all_of(region.members, [&](const Member& member) {
-      const Program::Line& source = program_.lines[member.line];
-      return source.instruction.form != Form::kReduce ||
-             program_.values[source.first_result].type.size() <= region.size / (4 * parts);
+      const int64_t sums = program_.values[program_.lines[member.line].first_result].type.size();
+      return !Reduces(member) || sums <= region.size / std::max(4 * parts, least_terms);
     });
   }
 
-  bool MergeInto(int into, int node) {
-    Group& target = nodes_[into].group;
-    Group& group = nodes_[node].group;
+  bool Absorb(Group& target, const Group& group) const {
     std::optional<Ints> cuts = JoinCuts(target.cuts, group.cuts);
     if (!cuts || target.size != group.size) return false;
     if (target.kernel_line >= 0 && !FitsEpilogue(target.kernel_line, group)) return false;
     target.cuts = *std::move(cuts);
     target.members.insert(target.members.end(), group.members.begin(), group.members.end());
+    return true;
+  }
+
+  bool MergeInto(int into, int node) {
+    if (!Absorb(nodes_[into].group, nodes_[node].group)) return false;
     nodes_[node].parent = into;
+    return true;
+  }
+
+  // If only its one reduction keeps a region from a kernel, the rest goes there, and what is summed
+  // is stored in the place of the kernel's result. Readers of the rest still wait for `node`.
+  bool MergeAllButSum(int into, int node) {
+    Group& group = nodes_[node].group;
+    Group rest = {.size = group.size};
+    std::vector<Member> sums;
+    for (const Member& member : group.members)
+      (Reduces(member) ? sums : rest.members).push_back(member);
+    if (nodes_[into].group.kernel_line < 0 || sums.size() != 1 || rest.members.empty())
+      return false;
+    rest.cuts = CutsOf(rest.members);
+    if (!Absorb(nodes_[into].group, rest)) return false;
+    group.cuts = CutsOf(sums);
+    group.members = std::move(sums);
     return true;
   }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/joined.h"
+#include "ops/primitives/indexed.h"
 #include "ops/primitives/strides.h"
 #include "runtime/compile/program_builder.h"
 
@@ -17,6 +18,8 @@ using enum ElementOp;
 // Working on the pieces of a concatenation multiplies the steps, and saves a pass over memory. That
 // pays once a piece takes longer than a step's overhead of about 100 ns.
 constexpr int64_t kMinPieceElements = 2048;
+// A reduction of so few terms takes less as ops on its slices than its accumulators would.
+constexpr int64_t kMaxSlicedTerms = 4;
 
 bool IsPowerOfTwo(double value) {
   int exponent = 0;
@@ -24,6 +27,15 @@ bool IsPowerOfTwo(double value) {
 }
 
 bool IsPlusZero(std::optional<double> value) { return value == 0.0 && !std::signbit(*value); }
+
+// The line that adds updates to zeros, if `value` shows all that it gives.
+const ops::Instruction* SparseSum(const Program& program, Id value) {
+  const ops::Instruction& maker = program.LineOf(value).instruction;
+  const bool fits = maker.primitive && maker.primitive->kind() == typeid(primitives::Put) &&
+                    maker.primitive->as<primitives::Put>().combine == primitives::Combine::kAdd &&
+                    maker.inputs.size() == 2 && program.ShowsWholeRoot(value);
+  return fits ? &maker : nullptr;
+}
 
 }  // namespace
 
@@ -84,6 +96,13 @@ std::optional<Id> ProgramBuilder::ApplyIdentities(const ops::Instruction& instru
       for (const int side : {1, 0}) {
         const Ids* negated = made_by(in[side], kNeg);
         if (negated != nullptr) return Element(kSubtract, {in[1 - side], negated->front()});
+        // A table's gradients from several uses are added up in one array.
+        const ops::Instruction* sparse = SparseSum(program_, in[side]);
+        if (sparse == nullptr || !program_.ShowsWholeRoot(in[1 - side])) continue;
+        ops::Instruction put = *sparse;
+        const TensorType table = TypeOf(at(in[side]).root);
+        put.inputs.push_back(Reshape(in[1 - side], table.shape));
+        return Reshape(Emit(std::move(put), {table}).front(), type.shape);
       }
       break;
     case kMultiply:
@@ -185,15 +204,28 @@ Id ProgramBuilder::Reduce(ReduceOp op, Id x, const Ints& axes) {
   for (const int64_t axis : axes) type.shape[axis] = 1;
   if (type.shape == TypeOf(x).shape) return x;
 
+  constexpr ElementOp kCombine[] = {kAdd, kMultiply, kMaximum, kMinimum};
   const Pieces* pieces = PiecesOf(x);
   if (pieces != nullptr && type.shape[pieces->axis] == 1 &&
       TypeOf(x).size() >= kMinPieceElements * std::ssize(pieces->values) &&
       std::ranges::none_of(pieces->values, [&](Id piece) { return PiecesOf(piece); })) {
-    constexpr ElementOp kCombine[] = {kAdd, kMultiply, kMaximum, kMinimum};
     Id total = Reduce(op, pieces->values.front(), axes);
     for (const Id piece : absl::MakeConstSpan(pieces->values).subspan(1)) {
       total = Element(kCombine[static_cast<int>(op)], {total, Reduce(op, piece, axes)});
     }
+    return total;
+  }
+
+  // Slices would keep x from being summed as it is computed, which pays unless its rows are tiny. A
+  // product is left to float64, where it does not overflow on the way.
+  const int axis = static_cast<int>(axes.front());
+  const int64_t terms = TypeOf(x).shape[axis];
+  const bool in_passing = program_.FormOf(x) == Form::kElement && at(x).strides[axis] != 1;
+  if (terms <= kMaxSlicedTerms && type.size() >= kMinPieceElements && !in_passing &&
+      terms * type.size() == TypeOf(x).size() && op != ReduceOp::kProduct) {
+    Id total = Slice(x, axis, 0, 1);
+    for (int64_t term = 1; term < terms; ++term)
+      total = Element(kCombine[static_cast<int>(op)], {total, Slice(x, axis, term, 1)});
     return total;
   }
 

@@ -20,7 +20,7 @@ void ForEachTeam(absl::FunctionRef<void(Team&)> work) {
   for (const int size : {2, 3, 8, 200}) {
     for (const int reserved : {1, 8}) {
       SCOPED_TRACE(testing::Message() << size << " seats, " << 8 - reserved << " helpers");
-      tbb::task_arena(8, reserved).execute([&] { Team::With(size, work); });
+      tbb::task_arena(8, reserved).execute([&] { Team(size).Lead(work); });
     }
   }
 }

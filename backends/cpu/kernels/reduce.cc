@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cpu/kernels/element_tables.h"
 #include "base/refusal.h"
@@ -104,14 +105,26 @@ struct Reduction {
     V total = identity;
     int64_t i = 0;
     if (count >= 4 * kLanes) {
+      // An extreme first ignores NaN, which takes a third of the ops. A sum tells if there may be
+      // one.
       V chains[4];
-      for (int k = 0; k < 4; ++k) chains[k] = hn::LoadU(d, from + k * kLanes);
-      for (i = 4 * kLanes; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      V sum = hn::Zero(d);
+      for (int k = 0; k < 4; ++k) chains[k] = identity;
+      for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+        V next[4];
         for (int k = 0; k < 4; ++k) {
-          chains[k] = FoldVectors(chains[k], hn::LoadU(d, from + i + k * kLanes));
+          next[k] = hn::LoadU(d, from + i + k * kLanes);
+          chains[k] = kOp == kSum       ? hn::Add(chains[k], next[k])
+                      : kOp == kMaximum ? hn::Max(chains[k], next[k])
+                                        : hn::Min(chains[k], next[k]);
         }
+        sum = hn::Add(sum, hn::Add(hn::Add(next[0], next[1]), hn::Add(next[2], next[3])));
       }
-      total = FoldVectors(FoldVectors(chains[0], chains[1]), FoldVectors(chains[2], chains[3]));
+      if (kOp == kSum || hn::AllFalse(d, hn::IsNaN(sum))) {
+        total = FoldVectors(FoldVectors(chains[0], chains[1]), FoldVectors(chains[2], chains[3]));
+      } else {
+        i = 0;
+      }
     }
     for (; i + kLanes <= count; i += kLanes) total = FoldVectors(total, hn::LoadU(d, from + i));
     if (i < count) total = FoldVectors(total, LoadPartialOr(identity, d, from + i, count - i));
@@ -142,6 +155,8 @@ struct Reduction {
   static void FoldRows(std::byte* accumulators, int64_t step, const Tile& tile, int64_t rows,
                        int64_t columns) {
     auto* totals = reinterpret_cast<Accumulator*>(accumulators);
+    if (step == 0 && tile.row_bytes == columns * int64_t{sizeof(T)})
+      columns *= std::exchange(rows, 1);
     if constexpr (kVectors) {
       if (step == 0 && rows <= kMaxTermsPerLane && columns <= 4 * kLanes * kMaxTermsPerLane) {
         V total = hn::Set(D(), Identity());

@@ -66,8 +66,8 @@ void CpuExecution::Run(const ops::Buffers& buffers, runtime::Workspace& workspac
   }
   Team::With(threads, [&](Team& team) {
     reserve(team.size());
-    if (!plan_.branches()) return RunSteps(all, team.size());
-    flow_.Run(team, [&](Range steps) { RunSteps(steps, team.size()); });
+    if (!plan_.branches()) return RunSteps(all, threads);
+    flow_.Run(team, [&](Range steps) { RunSteps(steps, threads); });
   });
 }
 

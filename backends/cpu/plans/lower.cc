@@ -50,6 +50,7 @@ class StepMaker {
     const std::vector<Group> groups = runtime::Fuse(
         program_, live_, [&](int line) { return kernels_[line].needs.epilogue_parts; });
     MarkStored(groups);
+    UpdateOutputsInPlace();
     plan_.steps.reserve(groups.size());
     for (const Group& group : groups) AddStep(group);
     return std::move(plan_);
@@ -78,6 +79,39 @@ class StepMaker {
       };
       if (group.kernel_line >= 0) note_reads({group.kernel_line});
       for (const Member& member : group.members) note_reads(member);
+    }
+  }
+
+  // The dense value that a line's kernel could update in place, or -1.
+  Id UpdatedBy(const Program::Line& line) const {
+    const Ids& inputs = line.instruction.inputs;
+    const int index =
+        line.instruction.primitive ? line.instruction.primitive->updated_operand() : -1;
+    if (index < 0 || index >= std::ssize(inputs)) return -1;
+    const auto root = [&](Id input) { return program_.values[input].root; };
+    const Id updated = root(inputs[index]);
+    const bool fits = live_.computed[updated] && live_.computed[line.first_result] &&
+                      program_.ShowsWholeRoot(inputs[index]) &&
+                      std::ranges::count(inputs, updated, root) == 1;
+    return fits ? updated : -1;
+  }
+
+  // What only becomes an output by being updated is computed in that output's memory.
+  void UpdateOutputsInPlace() {
+    std::vector<int> reads(program_.values.size());
+    for (const int line : live_.lines) {
+      for (const Id input : program_.lines[line].instruction.inputs)
+        ++reads[program_.values[input].root];
+    }
+    for (size_t i = live_.lines.size(); i-- > 0;) {
+      const Program::Line& line = program_.lines[live_.lines[i]];
+      const Id updated = UpdatedBy(line);
+      if (updated < 0 || reads[updated] > 1 || buffer_of_[updated] != kNoBuffer ||
+          buffer_of_[line.first_result] == kNoBuffer) {
+        continue;
+      }
+      buffer_of_[updated] = static_cast<int>(plan_.buffers.size());
+      plan_.buffers.push_back(Buffer(plan_.buffers[buffer_of_[line.first_result]]));
     }
   }
 
@@ -136,6 +170,8 @@ class StepMaker {
         spare.offset_bytes += spare_bytes;
       }
     }
+    if (const Id updated = UpdatedBy(line); updated >= 0)
+      step.in_place.emplace_back(BufferOf(line.first_result), BufferOf(updated));
     step.flops = step.primitive->Flops(program_.TypesOf(line.instruction.inputs));
     plan_.flops += step.flops;
     step.cost_ns += kCallNs + step.flops / kFlopsPerNs + static_cast<double>(bytes) / kBytesPerNs;

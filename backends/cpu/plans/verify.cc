@@ -111,6 +111,7 @@ class Verifier {
              "it writes to an input");
       Expect(!state.overwritten, "it adds to what has been overwritten");
       if (buffer.kind == Buffer::kArena && state.writers.empty()) Claim(index, step);
+      if (buffer.kind == Buffer::kOutput && state.writers.empty()) ClaimOutput(index, step);
       Expect(order_.Precede(state.displaced, task_),
              "it overwrites what another task may be using");
       --state.writes_left;
@@ -145,6 +146,16 @@ class Verifier {
     owners_[buffer.place] = {end, index};
   }
 
+  // An output's memory may first hold what the step updates.
+  void ClaimOutput(int index, const Step& step) {
+    const auto [holder, first] = outputs_.try_emplace(plan_.buffers[index].place, index);
+    if (first) return;
+    const int old = std::exchange(holder->second, index);
+    Expect(std::ranges::count(step.reads, old) > 0, "it overwrites an output");
+    states_[index].displaced = states_[old].users;
+    states_[old].overwritten = true;
+  }
+
   struct Owner {
     int64_t end;
     int buffer;
@@ -154,6 +165,7 @@ class Verifier {
   const Order order_;
   std::vector<State> states_;
   std::map<int64_t, Owner> owners_;  // By the first byte.
+  std::map<int64_t, int> outputs_;   // The buffer that holds each.
   int task_ = 0;
   int step_ = 0;
 };

@@ -105,6 +105,24 @@ TEST_F(Compiler, SumsTheSquaresOfANormStraightFromMemory) {
   }
 }
 
+TEST_F(Compiler, GivesAProductAllButASumThatCannotBeItsEpilogue) {
+  const std::string product = Apply("matmul", {Input("x", {4, 50, 70}), Input("w", {70, 90})});
+  const std::string active = Apply("tanh", {Apply("add", {product, Input("bias", {90})})});
+  const std::string pooled =
+      Apply("reduce_sum", {active}, {{"axes", Ints{1}}, {"keep_dims", true}});
+  const Plan plan = Compile({Apply("multiply", {active, pooled})});
+  ASSERT_EQ(plan.steps.size(), 3);
+  EXPECT_EQ(plan.steps[0].region.origins.size(), 2);
+  EXPECT_EQ(plan.steps[1].region.origins.size(), 1);
+}
+
+TEST_F(Compiler, ReducesAFewTermsWithNoAccumulators) {
+  Input("x", {3, 2100, 2});
+  const Plan plan = Compile({Apply("reduce_sum", {"x"}, {{"axes", Ints{0}}}),
+                             Apply("reduce_max", {"x"}, {{"axes", Ints{2}}})});
+  EXPECT_EQ(plan.arena_bytes, 0);
+}
+
 TEST_F(Compiler, LetsATransposeTravelUntilItMeetsItsInverse) {
   const std::string inner = Apply("exp", {Apply("transpose", {Input("x", {30, 40})})});
   const Plan plan = Compile({Apply("transpose", {Apply("add", {inner, Input("bias", {30})})})});

@@ -103,6 +103,26 @@ TEST(ReduceLoops, ALongFloat32SumStaysAccurate) {
   });
 }
 
+TEST(ReduceLoops, AnExtremeKeepsANaNAnywhereAndMakesNoneOfOppositeInfinities) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  ForEachTarget([&] {
+    for (const ReduceOp op : {kMaximum, kMinimum}) {
+      const auto extreme = [&](std::vector<float> terms) {
+        std::vector<double> result = {0};
+        FindReduceLoops(op, kFloat32).fold_rows(BytesOf(result), 0, {BytesOf(terms), 256}, 3, 64);
+        return result[0];
+      };
+      for (int at = 0; at < 192; at += 13) {
+        std::vector<float> terms(192, -kInfinity);
+        terms[at] = kInfinity;
+        EXPECT_EQ(extreme(terms), op == kMaximum ? kInfinity : -kInfinity);
+        terms[at] = std::numeric_limits<float>::quiet_NaN();
+        EXPECT_TRUE(std::isnan(extreme(terms)));
+      }
+    }
+  });
+}
+
 TEST(ReduceLoops, AProductOfHugeAndTinyTermsInTurnDoesNotOverflow) {
   std::vector<float> terms(256, 0x1p100F);
   for (size_t i = 1; i < terms.size(); i += 2) terms[i] = 0x1p-100F;
