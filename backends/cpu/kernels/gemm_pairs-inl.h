@@ -16,6 +16,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 
+// Out of line, or each row of a dense operand would pay for setting up its addresses.
+template <class D>
+HWY_NOINLINE hn::Vec<D> LoadApart(D d, const float* from, int64_t step, int64_t count) {
+  HWY_ALIGN float lanes[kLanesOf<float>] = {};
+  for (int64_t i = 0; i < std::min(count, kLanesOf<float>); ++i) lanes[i] = from[i * step];
+  return hn::Load(d, lanes);
+}
+
 // `count` elements that lie `step` apart, from none to a vector's worth, and then zeros.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadSpaced(D d, const float* from, int64_t step, int64_t count) {
@@ -23,9 +31,7 @@ HWY_INLINE hn::Vec<D> LoadSpaced(D d, const float* from, int64_t step, int64_t c
     if (count >= kLanesOf<float>) return hn::LoadU(d, from);
     return LoadPartial(d, from, std::max<int64_t>(count, 0));
   }
-  HWY_ALIGN float lanes[kLanesOf<float>] = {};
-  for (int64_t i = 0; i < std::min(count, kLanesOf<float>); ++i) lanes[i] = from[i * step];
-  return hn::Load(d, lanes);
+  return LoadApart(d, from, step, count);
 }
 
 // Row i of x [rows, depth] goes to `to + i * step`, in whole vectors. Meanwhile it fetches the
