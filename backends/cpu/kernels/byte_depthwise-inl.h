@@ -106,6 +106,7 @@ class DepthwiseCell {
 
   HWY_INLINE explicit DepthwiseCell(const ByteCell& cell)
       : panel_(cell),
+        finisher_(cell, panel_.width),
         cell_(cell),
         conv_(cell.layer.shape.conv),
         steps_(cell.layer.matrices.depth / kDepth),
@@ -149,7 +150,8 @@ class DepthwiseCell {
         }
       }
       panel_.has_zeros ? Sum<true>(outputs.size()) : Sum<false>(outputs.size());
-      FinishRows(cell_, sums_, line * width.output + outputs.begin, outputs.size());
+      finisher_.Seek(line * width.output + outputs.begin);
+      finisher_.FromMemory(sums_, outputs.size());
       if (++y < height.output) continue;
       y = 0;
       z = (z + 1) % depth.output;
@@ -246,6 +248,7 @@ class DepthwiseCell {
   }
 
   const Panel panel_;
+  Finisher finisher_;
   const ByteCell& cell_;
   const primitives::ConvShape& conv_;
   const int64_t steps_;

@@ -48,11 +48,12 @@ struct WideDot {
   static HWY_INLINE Words Add(Words sums, Words left, Words right) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
     // As one statement, or GCC makes all of a tile's products first and runs out of registers.
-    Words products;
+    auto raw = sums.raw;
+    decltype(raw) products;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sums.raw), "=&v"(products.raw)
+        : "+v"(raw), "=&v"(products)
         : "v"(left.raw), "v"(right.raw));
-    return sums;
+    return Words{raw};
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON
     const int16x8_t a = vreinterpretq_s16_s32(left.raw);
     const int16x8_t b = vreinterpretq_s16_s32(right.raw);
@@ -80,12 +81,13 @@ struct ByteDot {
     return hn::BitCast(WordTag(), hn::LoadU(hn::ScalableTag<int8_t>(), from));
   }
   static HWY_INLINE Words Add(Words sums, Words left, Words right) {
+    auto raw = sums.raw;
 #if HWY_TARGET <= HWY_AVX3
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(left.raw), "v"(right.raw));
+    asm("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(left.raw), "v"(right.raw));
 #else
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(left.raw), "x"(right.raw));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(left.raw), "x"(right.raw));
 #endif
-    return sums;
+    return Words{raw};
   }
 };
 

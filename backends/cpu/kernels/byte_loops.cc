@@ -36,10 +36,14 @@ struct Tiles {
   int64_t sum_step;
   const int8_t* ahead;  // Each step asks for a cache line from here on, up to `ahead_end`.
   const int8_t* ahead_end;
+  Finisher* finisher;  // For the last chunk of a layer that scales.
 };
 
+// What becomes of a tile's sums.
+enum class Ending : uint8_t { kStored, kFloats, kBytes };
+
 // Moves `tiles` on to the rows below.
-template <class Dot, int kRows, int kVectors>
+template <class Dot, int kRows, int kVectors, Ending kEnding = Ending::kStored>
 HWY_NOINLINE void RunTiles(Tiles& tiles, int64_t count) {
   const WordTag d;
   const auto [left_step, right_step, steps, start_step, sum_step] =
@@ -78,6 +82,13 @@ HWY_NOINLINE void RunTiles(Tiles& tiles, int64_t count) {
       lower += sizeof(int32_t);
       from += right_step;
     } while (--left_over > 0);
+    tiles.left += kRows * left_step;
+    tiles.ahead += steps * kAlignmentBytes;
+    if constexpr (kEnding != Ending::kStored) {
+      tiles.finisher->FromRegisters<kEnding == Ending::kBytes>(sums);
+      tiles.sums += kRows * sum_step;
+      continue;
+    }
     int32_t* to = tiles.sums;
     FLATGRAD_UNROLL
     for (int r = 0; r < kRows; ++r, to += sum_step) {
@@ -85,8 +96,6 @@ HWY_NOINLINE void RunTiles(Tiles& tiles, int64_t count) {
       for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[r][v], d, to + v * kWordLanes);
     }
     tiles.sums = to;
-    tiles.left += kRows * left_step;
-    tiles.ahead += steps * kAlignmentBytes;
   } while (--count > 0);
 }
 
@@ -95,18 +104,29 @@ constexpr auto MakeTileLoops(std::integer_sequence<int, kIndex...> /*indices*/) 
   return std::array{&RunTiles<Dot, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
+// Returns how many of the first rows are finished.
 template <class Dot>
-HWY_INLINE void RunRows(Tiles tiles, int64_t rows, int64_t vectors,
-                        absl::Span<const Footprint> wanted) {
+HWY_INLINE int64_t RunRows(Tiles tiles, int64_t rows, int64_t vectors, bool rounds,
+                           absl::Span<const Footprint> wanted) {
   static constexpr auto kLoops =
       MakeTileLoops<Dot>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  int64_t finished = 0;
   for (int64_t row = 0; row < rows;) {
     const int height = NextTileRows(rows - row);
     const int64_t count = wanted.empty() ? std::max<int64_t>((rows - row - 4) / kTileRows, 1) : 1;
+    auto loop = kLoops[(height - 1) * kTileVectors + vectors - 1];
+    if constexpr (kTileVectors == 4) {
+      if (tiles.finisher != nullptr && height == kTileRows) {
+        loop = rounds ? RunTiles<Dot, kTileRows, 4, Ending::kBytes>
+                      : RunTiles<Dot, kTileRows, 4, Ending::kFloats>;
+        finished += count * height;
+      }
+    }
     AskFor(wanted, row, height);
-    kLoops[(height - 1) * kTileVectors + vectors - 1](tiles, count);
+    loop(tiles, count);
     row += count * height;
   }
+  return finished;
 }
 
 // Up to a vector's worth, from memory of any alignment.
@@ -169,6 +189,8 @@ void MultiplyCell(ByteCell& cell) {
     }
   }
 
+  Finisher finisher(cell, panel.width);
+  int64_t finished = 0;
   const int64_t steps = DivideRoundingUp(depth, Dot::kDepth);
   const int64_t right_step = panel.width * Dot::kDepth;
   const int64_t chunk =
@@ -176,17 +198,21 @@ void MultiplyCell(ByteCell& cell) {
   for (int64_t first = 0; first < steps; first += chunk) {
     const int64_t count = std::min(chunk, steps - first);
     const int8_t* right = panel.weights + first * right_step;
+    const bool last = first + count == steps;
     const bool begun = first > 0 || panel.has_zeros;
     for (int64_t column = 0; column < panel.width; column += kTileVectors * kWordLanes) {
-      RunRows<Dot>(
+      finished = RunRows<Dot>(
           {left + first * sizeof(int32_t), layer.left_step, right + column * Dot::kDepth,
            right_step, count, (begun ? sums : panel.starts) + column, begun ? sum_step : 0,
-           sums + column, sum_step, right + count * right_step, right + 2 * count * right_step},
+           sums + column, sum_step, right + count * right_step, right + 2 * count * right_step,
+           last && layer.shape.scales && block.columns == kBytePanel ? &finisher : nullptr},
           block.rows, std::min<int64_t>(kTileVectors, (panel.width - column) / kWordLanes),
-          column == 0 && first + count == steps ? cell.wanted : absl::Span<const Footprint>());
+          layer.shape.levels.has_value(),
+          column == 0 && last ? cell.wanted : absl::Span<const Footprint>());
     }
   }
-  if (!direct) FinishRows(cell, sums, block.row, block.rows);
+  if (!direct && finished < block.rows)
+    finisher.FromMemory(sums + finished * sum_step, block.rows - finished);
 }
 
 template <class Dot>

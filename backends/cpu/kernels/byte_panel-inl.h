@@ -126,92 +126,130 @@ HWY_INLINE void AskFor(absl::Span<const Footprint> wanted, int64_t first, int64_
   }
 }
 
-// What one vector of columns' sums stand for.
-class Scaling {
+// Turns the sums of a cell's rows into its result, from the top row down.
+class Finisher {
  public:
-  HWY_INLINE Scaling(const ByteCell& cell, int64_t column)
-      : factors_(Load(cell.operands.factors, cell.block, column)),
-        shifts_(Load(cell.operands.shifts, cell.block, column)) {}
-
-  HWY_INLINE Floats Steps(const int32_t* sums) const {
-    return hn::MulAdd(Converted(sums), factors_, shifts_);
+  HWY_INLINE Finisher(const ByteCell& cell, int64_t width)
+      : rounder_(cell.layer.shape.levels.value_or(Levels())),
+        shape_(cell.layer.shape),
+        columns_(cell.block.columns),
+        width_(width),
+        row_bytes_(shape_.filters() * shape_.result_bytes()),
+        first_(cell.operands.y + cell.block.column * shape_.result_bytes()) {
+    // A narrow panel's are repeated, for rows that follow one another in the four vectors.
+    for (int64_t v = 0, column = 0; v < 4;
+         ++v, column = column + kLanes < width ? column + kLanes : 0) {
+      factors_[v] = Load(cell.operands.factors, cell.block, column);
+      shifts_[v] = Load(cell.operands.shifts, cell.block, column);
+    }
+    Seek(cell.block.row);
   }
-  // Rounded twice, as the lines that it stands for would be.
-  HWY_INLINE Floats Value(const int32_t* sums) const {
-    return hn::Add(hn::Mul(Converted(sums), factors_), shifts_);
+
+  HWY_INLINE void Seek(int64_t row) { to_ = first_ + row * row_bytes_; }
+
+  // For a whole panel, if the layer scales. With any branch here, GCC spills the sums in their
+  // loop.
+  template <bool kRounds, int kRows>
+  HWY_INLINE void FromRegisters(const Words (&sums)[kRows][4]) {
+    std::byte* to = to_;
+    const int64_t row_bytes = row_bytes_;
+    to_ += kRows * row_bytes;
+    if constexpr (kRounds) {
+      const Rounder rounder = rounder_;
+      FLATGRAD_UNROLL
+      for (int r = 0; r < kRows; ++r, to += row_bytes) {
+        StoreBytes(rounder, sums[r], to, kBytePanel);
+      }
+    } else {
+      FLATGRAD_UNROLL
+      for (int r = 0; r < kRows; ++r, to += row_bytes) {
+        FLATGRAD_UNROLL
+        for (int v = 0; v < 4; ++v) StoreFloats(sums[r][v], v, to, kBytePanel);
+      }
+    }
+  }
+
+  // The sums are dense, and of the panel's width.
+  HWY_NOINLINE void FromMemory(const int32_t* sums, int64_t rows) {
+    const Finisher own = *this;  // No store can change a copy.
+    to_ += rows * row_bytes_;
+    shape_.levels ? own.WriteBytes(sums, rows) : own.WriteWords(sums, rows);
   }
 
  private:
+  static constexpr int64_t kLanes = kWordLanes;
+
   static HWY_INLINE Floats Load(ByteOperands::PerFilter numbers, const Block& block,
                                 int64_t column) {
     if (numbers.shared) return hn::Set(FloatTag(), *numbers.data);
     return LoadUpTo(FloatTag(), numbers.data + block.column + column, block.columns - column);
   }
-  static HWY_INLINE Floats Converted(const int32_t* sums) {
-    return hn::ConvertTo(FloatTag(), hn::LoadU(WordTag(), sums));
+  static HWY_INLINE Words At(const int32_t* sums, int64_t v) {
+    return hn::LoadU(WordTag(), sums + v * kLanes);
   }
 
-  Floats factors_;
-  Floats shifts_;
+  HWY_INLINE Floats Steps(Words sums, int v) const {
+    return hn::MulAdd(hn::ConvertTo(FloatTag(), sums), factors_[v], shifts_[v]);
+  }
+  HWY_INLINE void StoreBytes(const Rounder& rounder, const Words (&sums)[4], std::byte* to,
+                             int64_t count) const {
+    rounder.StoreFour(Steps(sums[0], 0), Steps(sums[1], 1), Steps(sums[2], 2), Steps(sums[3], 3),
+                      reinterpret_cast<uint8_t*>(to), count);
+  }
+  // Rounded twice, as the lines that it stands for would be.
+  HWY_INLINE void StoreFloats(Words sums, int v, std::byte* row, int64_t columns) const {
+    const FloatTag d;
+    StoreUpTo(hn::Add(hn::Mul(hn::ConvertTo(d, sums), factors_[v]), shifts_[v]), d,
+              reinterpret_cast<float*>(row) + v * kLanes, columns - v * kLanes);
+  }
+
+  HWY_INLINE void WriteBytes(const int32_t* sums, int64_t rows) const {
+    std::byte* to = to_;
+    if (width_ > 2 * kLanes) {
+      for (; rows > 0; --rows, sums += width_, to += row_bytes_) {
+        StoreBytes(rounder_, {At(sums, 0), At(sums, 1), At(sums, 2), At(sums + width_, -1)}, to,
+                   columns_);
+      }
+      return;
+    }
+    if (row_bytes_ == width_ && columns_ == width_) {
+      const int64_t several = width_ == kLanes ? 4 : 2;
+      for (; rows >= several; rows -= several, sums += kBytePanel, to += kBytePanel)
+        StoreBytes(rounder_, {At(sums, 0), At(sums, 1), At(sums, 2), At(sums, 3)}, to, kBytePanel);
+    }
+    for (; rows > 0; --rows, sums += width_, to += row_bytes_) {
+      auto* bytes = reinterpret_cast<uint8_t*>(to);
+      rounder_.Store(Steps(At(sums, 0), 0), bytes, columns_);
+      if (width_ > kLanes) rounder_.Store(Steps(At(sums, 1), 1), bytes + kLanes, columns_ - kLanes);
+    }
+  }
+
+  HWY_INLINE void WriteWords(const int32_t* sums, int64_t rows) const {
+    const bool scales = shape_.scales;
+    for (std::byte* to = to_; rows > 0; --rows, sums += width_, to += row_bytes_) {
+      FLATGRAD_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        if (v * kLanes >= width_) break;
+        if (scales) {
+          StoreFloats(At(sums, v), v, to, columns_);
+        } else {
+          StoreUpTo(At(sums, v), WordTag(), reinterpret_cast<int32_t*>(to) + v * kLanes,
+                    columns_ - v * kLanes);
+        }
+      }
+    }
+  }
+
+  Floats factors_[4];
+  Floats shifts_[4];
+  Rounder rounder_;
+  const ByteShape& shape_;
+  int64_t columns_;
+  int64_t width_;
+  int64_t row_bytes_;
+  std::byte* first_;  // The cell's first column, in the result's first row.
+  std::byte* to_;
 };
-
-HWY_INLINE void FinishBytes(const ByteCell& cell, const int32_t* sums, int64_t width, uint8_t* to,
-                            int64_t rows) {
-  constexpr int64_t kLanes = kWordLanes;
-  const Rounder rounder(*cell.layer.shape.levels);
-  const auto [filters, columns] = std::array{cell.layer.shape.filters(), cell.block.columns};
-  if (width > 2 * kLanes) {
-    const int64_t last = width - kLanes;
-    const Scaling a(cell, 0), b(cell, kLanes), c(cell, 2 * kLanes), e(cell, last);
-    for (; rows > 0; --rows, sums += width, to += filters) {
-      rounder.StoreFour(a.Steps(sums), b.Steps(sums + kLanes), c.Steps(sums + 2 * kLanes),
-                        e.Steps(sums + last), to, columns);
-    }
-    return;
-  }
-  const Scaling a(cell, 0), b(cell, width - kLanes);
-  if (filters == width && columns == width) {  // The rows follow one another.
-    for (const int64_t several = width == kLanes ? 4 : 2; rows >= several; rows -= several) {
-      rounder.StoreFour(a.Steps(sums), b.Steps(sums + kLanes), a.Steps(sums + 2 * kLanes),
-                        b.Steps(sums + 3 * kLanes), to);
-      sums += kBytePanel;
-      to += kBytePanel;
-    }
-  }
-  for (; rows > 0; --rows, sums += width, to += filters) {
-    rounder.Store(a.Steps(sums), to, columns);
-    if (width > kLanes) rounder.Store(b.Steps(sums + kLanes), to + kLanes, columns - kLanes);
-  }
-}
-
-// Writes `rows` of the result from `row` on, from dense sums of the panel's width.
-HWY_NOINLINE inline void FinishRows(const ByteCell& cell, const int32_t* sums, int64_t row,
-                                    int64_t rows) {
-  constexpr int64_t kLanes = kWordLanes;
-  const ByteShape& shape = cell.layer.shape;
-  const auto [filters, columns] = std::array{shape.filters(), cell.block.columns};
-  const int64_t width = RoundUp(columns, kLanes);
-  std::byte* first = cell.operands.y + (row * filters + cell.block.column) * shape.result_bytes();
-  if (shape.levels) return FinishBytes(cell, sums, width, reinterpret_cast<uint8_t*>(first), rows);
-  if (!shape.scales) {
-    auto* to = reinterpret_cast<int32_t*>(first);
-    for (; rows > 0; --rows, sums += width, to += filters) {
-      for (int64_t i = 0; i < columns; i += kLanes)
-        StoreUpTo(hn::LoadU(WordTag(), sums + i), WordTag(), to + i, columns - i);
-    }
-    return;
-  }
-  const auto at = [&](int64_t vector) { return std::min(vector * kLanes, width - kLanes); };
-  const Scaling scalings[] = {{cell, 0}, {cell, at(1)}, {cell, at(2)}, {cell, at(3)}};
-  auto* to = reinterpret_cast<float*>(first);
-  for (; rows > 0; --rows, sums += width, to += filters) {
-    FLATGRAD_UNROLL
-    for (int v = 0; v < 4; ++v) {
-      const int64_t i = v * kLanes;
-      if (i < columns) StoreUpTo(scalings[v].Value(sums + i), FloatTag(), to + i, columns - i);
-    }
-  }
-}
 
 }  // namespace flatgrad::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
