@@ -109,10 +109,15 @@ struct ByteDot {
     return hn::BitCast(WordTag(), hn::LoadU(hn::ScalableTag<int8_t>(), from));
   }
   static HWY_INLINE Words Add(Words sums, Words left, Words right) {
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+#ifdef __ARM_FEATURE_DOTPROD
+    return Words(
+        vdotq_s32(sums.raw, vreinterpretq_s8_s32(left.raw), vreinterpretq_s8_s32(right.raw)));
+#else
+    asm(".arch armv8.2-a+crypto+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
         : "+w"(sums.raw)
         : "w"(left.raw), "w"(right.raw));
     return sums;
+#endif
   }
 };
 

@@ -78,11 +78,9 @@ Kernel LowerWindowMax(const WindowMaxOfBytes& pool, const KernelSpec& spec) {
 }
 
 // The maximum of an empty window is -inf, which no byte stands for.
-bool HasEmptyWindow(const WindowAxis& axis) {
-  for (int64_t position = 0; position < axis.output; ++position) {
-    if (axis.TapsInside(position).size() <= 0) return true;
-  }
-  return false;
+bool MayHaveEmptyWindow(const WindowAxis& axis) {
+  return axis.TapsInside(0).size() <= 0 || axis.TapsInside(axis.output - 1).size() <= 0 ||
+         axis.dilation > axis.input;
 }
 
 std::optional<Id> PoolInBytes(const Pooling& pooling, const Ids& inputs, ProgramBuilder& builder) {
@@ -90,7 +88,7 @@ std::optional<Id> PoolInBytes(const Pooling& pooling, const Ids& inputs, Program
   const std::optional<runtime::Dequantized> x = FindDequantized(builder, inputs[0]);
   if (!x || !(builder.Uniform(x->scale) > 0.0)) return std::nullopt;
   const std::optional<Id> zero = Repeated(builder, x->zero);
-  if (!zero || std::ranges::any_of(pooling.window.axes, HasEmptyWindow)) return std::nullopt;
+  if (!zero || std::ranges::any_of(pooling.window.axes, MayHaveEmptyWindow)) return std::nullopt;
   const Id maxima = builder.Add(WindowMaxOfBytes{pooling}, {builder.Dense(x->bytes)})[0];
   return runtime::Dequantize(builder, {maxima, *zero, *Repeated(builder, x->scale)});
 }

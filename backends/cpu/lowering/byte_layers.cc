@@ -185,25 +185,37 @@ Ids AddLayer(ByteShape shape, const Ids& inputs, TensorType result, ProgramBuild
                      {builder.Dense(inputs[0]), packed, inputs[2]});
 }
 
+// A leading axis that only a has joins the rows, and one that only b has joins the columns, so that
+// neither is repeated.
 Ids RewriteProduct(const ByteProduct& product, Ids inputs, ProgramBuilder& builder) {
-  const TensorType result = product.Infer(builder.program().TypesOf(inputs))[0];
-  const int64_t k = builder.TypeOf(inputs[0]).shape.back();
-  const int64_t n = result.shape.back();
-  ByteShape shape = {{.in_channels = k, .out_channels = n}};
-  shape.stacked = builder.TypeOf(inputs[1]).size() > k * n;
-  if (shape.stacked) {
-    const IntSpan batch = primitives::BatchOf(result.shape);
-    const Shape stack(batch.begin(), batch.end());
-    inputs[0] = builder.Broadcast(inputs[0], Joined(stack, {result.shape.end()[-2], k}));
-    inputs[1] = builder.Broadcast(inputs[1], Joined(stack, {k, n}));
-    shape.conv.batch = ElementCount(stack);
+  const Shape whole = product.Infer(builder.program().TypesOf(inputs))[0].shape;
+  const int64_t last = std::ssize(whole) - 1;
+  Shape shapes[2];
+  for (const int side : {0, 1}) {
+    const Shape& own = builder.TypeOf(inputs[side]).shape;
+    shapes[side] = Joined(Shape(whole.size() - own.size(), 1), own);
+    inputs[side] = builder.Reshape(inputs[side], shapes[side]);
   }
-  const int64_t count = shape.conv.batch;
-  primitives::WindowAxis& rows = shape.conv.window.axes.back();
-  rows.input = rows.output = result.size() / n / count;
-  inputs[1] = builder.Reshape(inputs[1], {count, k, n});
-  inputs[3] = builder.Broadcast(inputs[3], {count, n});
-  return AddLayer(shape, inputs, result, builder);
+  Ints stack, rows, columns;
+  for (int64_t axis = 0; axis < last - 1; ++axis)
+    (shapes[1][axis] == 1 ? rows : shapes[0][axis] == 1 ? columns : stack).push_back(axis);
+  const Ints order = Joined(Joined(stack, rows), Joined(Joined(Ints{last - 1}, columns), {last}));
+  const Shape sizes = Permuted(whole, order);
+  const int64_t count = ElementCount(Permuted(whole, stack));
+  const int64_t k = shapes[0].back();
+  const int64_t n = ElementCount(Permuted(whole, columns)) * whole.back();
+
+  ByteShape shape = {.conv = {.batch = count, .in_channels = k, .out_channels = n},
+                     .stacked = count > 1};
+  primitives::WindowAxis& m = shape.conv.window.axes.back();
+  m.input = m.output = ElementCount(whole) / count / n;
+  inputs[0] = builder.Transpose(inputs[0], order);
+  inputs[1] = builder.Reshape(builder.Transpose(inputs[1], order), {count, k, n});
+  const Id zeros = builder.Broadcast(inputs[3], {n / whole.back(), whole.back()});
+  inputs[3] = builder.Broadcast(builder.Reshape(zeros, {n}), {count, n});
+  const Shape result = Joined(Shape(sizes.begin(), sizes.end() - 1 - std::ssize(columns)), {n});
+  const Id sums = AddLayer(shape, inputs, {kInt32, result}, builder)[0];
+  return {builder.Transpose(builder.Reshape(sums, sizes), InversePermutation(order))};
 }
 
 // [filters, 1, taps...] as one matrix, with each row of the window padded.

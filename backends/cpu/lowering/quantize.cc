@@ -215,19 +215,25 @@ class Rounding {
     if (source.form == Form::kCast && dtype == kFloat32)
       return FindSums(source.inputs[0], depth - 1);
     const bool adds = Is(source, ElementOp::kAdd);
-    if (!adds && (dtype != kFloat32 || !Is(source, ElementOp::kMultiply))) return std::nullopt;
-    const auto weight = [&](Id operand) {
+    const bool scales = Is(source, ElementOp::kMultiply) || Is(source, ElementOp::kMulAdd);
+    if (!adds && !(scales && dtype == kFloat32)) return std::nullopt;
+    const auto rank = [&](Id operand) {
       return std::pair(!builder_.IsConstant(operand), builder_.LayoutOf(operand).IsDense());
     };
-    const int side = weight(source.inputs[1]) > weight(source.inputs[0]) ? 1 : 0;
-    std::optional<ScaledSums> sums = FindSums(source.inputs[side], depth - 1);
-    const std::optional<Id> row =
-        sums ? RepeatedRow(source.inputs[1 - side], builder_.TypeOf(sums->bias).size())
-             : std::nullopt;
-    if (!row) return std::nullopt;
+    Ids operands = source.inputs;
+    if (rank(operands[1]) > rank(operands[0])) std::swap(operands[0], operands[1]);
+    std::optional<ScaledSums> sums = FindSums(operands[0], depth - 1);
+    if (!sums) return std::nullopt;
+    for (Id& operand : absl::MakeSpan(operands).subspan(1)) {
+      const std::optional<Id> row = RepeatedRow(operand, builder_.TypeOf(sums->bias).size());
+      if (!row) return std::nullopt;
+      operand = *row;
+    }
     Id& changed = dtype == kInt32 ? sums->bias : sums->shifts;
-    changed = builder_.Element(source.element_op(), {changed, *row});
-    if (!adds) sums->factors = builder_.Element(ElementOp::kMultiply, {sums->factors, *row});
+    operands[0] = changed;
+    changed = builder_.Element(source.element_op(), operands);
+    if (scales)
+      sums->factors = builder_.Element(ElementOp::kMultiply, {sums->factors, operands[1]});
     return sums;
   }
 

@@ -99,6 +99,14 @@ TEST_P(Quantized, ALayerTakesItsBiasItsClipAndItsRounding) {
       "packed_byte_matmul");
 }
 
+TEST_P(Quantized, ALayerTakesTheFactorsAndShiftsOfANorm) {
+  const std::string y = Apply("conv", {Images({1, 5, 6, 7}), Weights({40, 5, 1, 1}, 0), Bias(40)});
+  const std::string variances = Stored(RandomTensor({kInt8, {40}}, 1, 4, 4).Cast(kFloat32));
+  const std::string normed =
+      Apply("batch_norm", {y, variances, Bias(40), Bias(40), variances}, {{"epsilon", 0.0}});
+  EXPECT_EQ(Steps(Flat(Round(Apply("relu", {normed})))), "packed_byte_matmul");
+}
+
 TEST_P(Quantized, GroupsAndSeveralFiltersForEachChannelStayInBytes) {
   for (const Shape& w :
        {Shape{6, 1, 3, 3}, Shape{12, 1, 3, 2}, Shape{9, 2, 3, 3}, Shape{120, 1, 1, 2}}) {
@@ -132,8 +140,13 @@ TEST_P(Quantized, ALayerTakesInTheStepsOnBytesThatAloneReadIt) {
 TEST_P(Quantized, StacksOfComputedMatricesArePackedOnEachRun) {
   const std::string keys =
       Apply("transpose", {Input({3, 7, 10})}, {{"permutation", Ints{0, 2, 1}}});
-  EXPECT_THAT(Steps(Round(Apply("matmul", {Input({2, 1, 13, 10}), keys}), 8)),
-              ::testing::EndsWith("packed_byte_matmul"));
+  EXPECT_EQ(Steps(Round(Apply("matmul", {Input({1, 3, 13, 10}), keys}), 8)),
+            "pack_bytes packed_byte_matmul");
+}
+
+TEST_P(Quantized, WeightsThatBroadcastAreNotRepeated) {
+  Steps(Round(Apply("matmul", {Input({50, 1, 3, 2, 64}), Weights({2, 3, 64, 16}, 3)})));
+  EXPECT_LT(constant_bytes_, 2 * (2 * 3 * 64 * 16));
 }
 
 TEST_P(Quantized, AScaleAlongTheDepthOrAZeroPointThatIsNoByteStaysInFloats) {

@@ -1,5 +1,6 @@
 // The ops of kMicrosoftDomain that ONNX Runtime's quantiser writes. Most are an op on floats
 // between dequantize and quantize, which a back end runs on the bytes themselves.
+#include "io/models/onnx/rules/narrow_integers.h"
 #include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -98,6 +99,7 @@ void DynamicLstm(OnnxNode& node) {
 }
 
 constexpr OnnxRule kRules[] = {
+    {"DequantizeLinear", "dequantize"},
     {"DynamicQuantizeLSTM", "lstm", DynamicLstm},
     {"DynamicQuantizeMatMul", DynamicProduct},
     {"MatMulIntegerToFloat", IntegersToFloats},
@@ -111,6 +113,7 @@ constexpr OnnxRule kRules[] = {
     {"QLinearSigmoid", Unary<"sigmoid">},
     {"QLinearSoftmax", Softmax},
     {"QLinearWhere", Choose},
+    {"QuantizeLinear", "quantize", [](OnnxNode& node) { QuantizeToNarrow(node); }},
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The kernels on bytes against plain loops, on every target, with and without its dot product.
 #include <cmath>
+#include <cstring>
 #include <random>
 
 #include "backends/cpu/kernels/byte_elements.h"
@@ -99,12 +100,16 @@ struct Case {
       factors[i] = std::ldexp(1.0F, -7 - i % 5);
       shifts[i] = static_cast<float>(i % 7) / 4;
     }
-    Bytes wanted(sums.size() * (shape.levels ? 1 : sizeof(int32_t)));
-    if (!shape.levels) std::memcpy(wanted.data(), sums.data(), wanted.size());
-    for (size_t i = 0; shape.levels && i < sums.size(); ++i) {
+    Bytes wanted(sums.size() * shape.result_bytes());
+    for (size_t i = 0; i < sums.size(); ++i) {
       const size_t filter = i % bias.size();
-      wanted[i] = Rounded((sums[i] + bias[filter]) * double{factors[filter]} + shifts[filter],
-                          *shape.levels);
+      const double steps = (sums[i] + bias[filter]) * double{factors[filter]} + shifts[filter];
+      const auto number = static_cast<float>(steps);
+      if (shape.levels) {
+        wanted[i] = Rounded(steps, *shape.levels);
+      } else {
+        std::memcpy(&wanted[4 * i], shape.scales ? static_cast<const void*>(&number) : &sums[i], 4);
+      }
     }
     ForEachThreadCount(RoundUp(layer.needs().thread_scratch_bytes, 64),
                        [&](const Workers& workers) {
@@ -113,7 +118,7 @@ struct Case {
                                     kZero,
                                     packed.get(),
                                     reinterpret_cast<std::byte*>(y.data()),
-                                    shape.levels ? bias.data() : nullptr,
+                                    shape.scales ? bias.data() : nullptr,
                                     {factors.data()},
                                     {shifts.data()}},
                                    workers, nullptr);
@@ -132,13 +137,15 @@ struct Case {
 
 void CheckLayers(std::initializer_list<ConvShape> shapes) {
   for (const ConvShape& conv : shapes) {
-    // Any two of the four choices meet in all four ways.
-    for (const int choices : {0b0000, 0b0111, 0b1011, 0b1101, 0b1110}) {
+    // From the last bit on: signed x, scaled, signed w, symmetric w, and floats for a scaled
+    // result.
+    for (const int choices : {0b0000, 0b0111, 0b1011, 0b1101, 0b1110, 0b11110, 0b10011}) {
       SCOPED_TRACE(testing::Message()
                    << primitives::Convolution{conv}.Parameters().ToString() << choices);
       ByteShape shape = {.conv = conv, .is_signed = (choices & 1) != 0};
       shape.scales = (choices & 2) != 0;
-      if (shape.scales) shape.levels = shape.is_signed ? Levels{-3, -128, 100} : Levels{7, 7, 255};
+      if (shape.scales && choices < 16)
+        shape.levels = shape.is_signed ? Levels{-3, -128, 100} : Levels{7, 7, 255};
       const Case test(shape, (choices & 4) != 0, (choices & 8) != 0);
       ForEachTarget([&] {
         test.Check(FindByteLoops());

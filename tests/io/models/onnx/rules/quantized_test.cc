@@ -47,6 +47,13 @@ TEST(QuantizedRules, WorkOnWhatTheBytesStandFor) {
       {Result({0, 4, 6, 52})});
 }
 
+TEST(QuantizedRules, RoundAndScaleAsTheStandardsOpsDo) {
+  const Tensor integers = TensorOf({2}, {0, 503}, kUInt16);
+  ExpectResults(Node("QuantizeLinear", {{TensorOf({2}, {-9, 1000})}, Coding(2, 3, kUInt16)}),
+                {integers});
+  ExpectResults(Node("DequantizeLinear", {Coded(integers, 2, 3)}), {TensorOf({2}, {-6, 1000})});
+}
+
 TEST(QuantizedRules, AResultWithNoZeroPointHasItsOperandsDType) {
   ExpectResults(
       Node("QLinearLeakyRelu", {Coded(TensorOf({2}, {-100, 4}, kInt8), 1, 0), {TensorOf({}, {1})}}),
