@@ -150,7 +150,7 @@ ByteLayer::Division ByteLayer::Divide(int threads) const {
   const int64_t blocks = matrices.count * rows.parts;
   const int64_t cells = blocks * panels_;
   const int64_t each =
-      in_place || shape.IsDepthwise() ? 4 : std::clamp<int64_t>(blocks / threads, 1, 4);
+      in_place || shape.IsDepthwise() ? 4 : std::clamp<int64_t>(blocks / threads, 2, 4);
   return {rows, {cells, 1, threads == 1 ? 1 : std::min(cells, threads * each)}};
 }
 

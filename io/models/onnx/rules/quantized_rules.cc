@@ -84,6 +84,23 @@ Value DynamicProduct(OnnxNode& node) {
   return ScaledProduct({a[0], node[1], a[2], Maybe(node, 3)}, a[1] * node[2], Maybe(node, 4));
 }
 
+Values Attention(OnnxNode& node) {
+  const Value projected =
+      ScaledProduct({node[0], node[1], Maybe(node, 6), Maybe(node, 7)}, node[3] * node[4], node[2]);
+  node.inputs = {node[0], node[1], node[2], Maybe(node, 5), Maybe(node, 8)};
+  return AttendToProjection(node, projected);
+}
+
+// Inputs 2 to 6 are bytes. Their five scales start at 8, and their zero points follow.
+Values Embedding(OnnxNode& node) {
+  Values all = node.inputs;
+  all.resize(18, node.draft.Named(""));
+  node.inputs.assign(all.begin(), all.begin() + 8);
+  return EmbedAndNormalise(node, [&](size_t input, Value bytes) {
+    return Apply("dequantize", {bytes, all[input + 6], all[input + 11]});
+  });
+}
+
 // Its weights are transposed, with a scale and a zero point for each direction, or for each
 // direction and column. The input and the state stay in floats.
 void DynamicLstm(OnnxNode& node) {
@@ -103,6 +120,8 @@ constexpr OnnxRule kRules[] = {
     {"DynamicQuantizeLSTM", "lstm", DynamicLstm},
     {"DynamicQuantizeMatMul", DynamicProduct},
     {"MatMulIntegerToFloat", IntegersToFloats},
+    {"QAttention", Attention},
+    {"QEmbedLayerNormalization", Embedding},
     {"QGemm", Gemm},
     {"QLinearAdd", Binary<"add">},
     {"QLinearAveragePool", Pool<"average_pool">},

@@ -36,6 +36,12 @@ inline Value Maybe(const OnnxNode& node, size_t input) {
 // A norm is computed in float32 at the least, and as accurately whichever type this names.
 inline void TakeStashType(OnnxNode& node) { node.Take("stash_type"); }
 
+// For the quantised forms of two ops of TransformerRules, once the node has their inputs. The first
+// is Attention after its product. `decode` gives the floats for elements of the input that it
+// names.
+Values AttendToProjection(OnnxNode& node, Value projected);
+Values EmbedAndNormalise(OnnxNode& node, absl::FunctionRef<Value(size_t, Value)> decode);
+
 // The labels of a classifier of kMlDomain, whose first output is the label. Strings give way to
 // their positions, and leave that output unsupported, so that the scores can still be had.
 Ints TakeClassLabels(OnnxNode& node, absl::string_view onnx_op, absl::string_view ints_attr);

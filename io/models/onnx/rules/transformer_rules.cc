@@ -49,23 +49,8 @@ void MultiHeadAttention(OnnxNode& node) {
   RenameAttention(node);
 }
 
-// It has the projection too, and stacks the keys and values of its cache.
 Values Attention(OnnxNode& node) {
-  RequireAtMost(node, 6, 2);
-  RequireOff(node, {"do_rotary", "past_present_share_buffer", "rotary_embedding_dim"});
-  RenameAttention(node);
-  Attrs cut = {{"axis", -1}};
-  if (std::optional<Attr> sizes = node.Take("qkv_hidden_sizes")) cut.Set("sizes", *sizes);
-  const Values x =
-      node.ApplyAll("split", {PlusOptional(MatMul(node[0], node[1]), node, 2)}, cut, 3);
-  const auto past = [&](int64_t which) {
-    return node.Has(4) ? Apply("gather", {node[4], node.IntConstant(which)}) : Maybe(node, 4);
-  };
-  const Values results = node.ApplyAll(
-      "padded_attention",
-      {x[0], x[1], x[2], node.draft.Named(""), Maybe(node, 3), Maybe(node, 5), past(0), past(1)},
-      std::exchange(node.attrs, {}), 3);
-  return {results[0], Apply("stack", {results[1], results[2]})};
+  return AttendToProjection(node, PlusOptional(MatMul(node[0], node[1]), node, 2));
 }
 
 void RotaryEmbedding(OnnxNode& node) {
@@ -85,16 +70,8 @@ void SkipNorm(OnnxNode& node) {
   node.Default("epsilon", kNormEpsilon);
 }
 
-// The second output is each sample's count of real tokens.
 Values EmbedLayerNorm(OnnxNode& node) {
-  node.Take("mask_index_type");
-  const Value positions = node.Has(8) ? node[8] : Arange(SizeAt(node[0], 1));
-  Value sum = Apply("gather", {node[2], node[0]}) + Apply("gather", {node[3], positions});
-  if (node.Has(1)) sum = sum + Apply("gather", {node[4], node[1]});
-  const Value real = node.Has(7) ? CastLike(node[7] == 1, node[0]) : node[0] * 0;
-  return {Apply("layer_norm", {sum, node[5], node[6]},
-                {{"epsilon", node.Take("epsilon", kNormEpsilon)}}),
-          Cast(Apply("reduce_sum", {real}, {{"axes", Ints{1}}}), kInt32), sum};
+  return EmbedAndNormalise(node, [](size_t /*input*/, Value floats) { return floats; });
 }
 
 template <Word kApproximation>
@@ -128,6 +105,39 @@ constexpr OnnxRule kRules[] = {
 };
 
 }  // namespace
+
+// It stacks the keys and values of its cache.
+Values AttendToProjection(OnnxNode& node, Value projected) {
+  RequireAtMost(node, 6, 2);
+  RequireOff(node, {"do_rotary", "past_present_share_buffer", "rotary_embedding_dim"});
+  RenameAttention(node);
+  Attrs cut = {{"axis", -1}};
+  if (std::optional<Attr> sizes = node.Take("qkv_hidden_sizes")) cut.Set("sizes", *sizes);
+  const Values x = node.ApplyAll("split", {projected}, cut, 3);
+  const auto past = [&](int64_t which) {
+    return node.Has(4) ? Apply("gather", {node[4], node.IntConstant(which)}) : Maybe(node, 4);
+  };
+  const Values results = node.ApplyAll(
+      "padded_attention",
+      {x[0], x[1], x[2], node.draft.Named(""), Maybe(node, 3), Maybe(node, 5), past(0), past(1)},
+      std::exchange(node.attrs, {}), 3);
+  return {results[0], Apply("stack", {results[1], results[2]})};
+}
+
+// The second output is each sample's count of real tokens.
+Values EmbedAndNormalise(OnnxNode& node, absl::FunctionRef<Value(size_t, Value)> decode) {
+  node.Take("mask_index_type");
+  const Value positions = node.Has(8) ? node[8] : Arange(SizeAt(node[0], 1));
+  const auto rows = [&](size_t table, Value ids) {
+    return decode(table, Apply("gather", {node[table], ids}));
+  };
+  Value sum = rows(2, node[0]) + rows(3, positions);
+  if (node.Has(1)) sum = sum + rows(4, node[1]);
+  const Value real = node.Has(7) ? CastLike(node[7] == 1, node[0]) : node[0] * 0;
+  return {Apply("layer_norm", {sum, decode(5, node[5]), decode(6, node[6])},
+                {{"epsilon", node.Take("epsilon", kNormEpsilon)}}),
+          Cast(Apply("reduce_sum", {real}, {{"axes", Ints{1}}}), kInt32), sum};
+}
 
 RuleTable TransformerRules() { return kRules; }
 

@@ -88,6 +88,37 @@ TEST(QuantizedRules, ProductsScaleTheirSums) {
       {TensorOf({1, 2}, {510.5, 256})});
 }
 
+TEST(QuantizedRules, AttentionIsThatOfItsDequantisedOperands) {
+  const Tensor bias = TensorOf({3}, {0.5, 0, 1});
+  const Tensor lengths = TensorOf({1}, {2}, kInt32);
+  const Attrs attrs = {{"num_heads", 1}};
+  const Tensors x = Coded(Unsigned({1, 3, 1}, {0, 3, 9}), 0.5, 2);
+  const Tensors w = Coded(TensorOf({1, 3}, {2, -1, 5}, kInt8), 0.25, 1);
+  ExpectResults(Node("QAttention", {{x[0], w[0], bias, x[1], w[1], lengths, x[2], w[2]}}, attrs),
+                Node("Attention",
+                     {{TensorOf({1, 3, 1}, {-1, 0.5, 3.5}), TensorOf({1, 3}, {0.25, -0.5, 1}), bias,
+                       lengths}},
+                     attrs)
+                    .Run());
+}
+
+TEST(QuantizedRules, AnEmbeddingIsThatOfItsDequantisedTables) {
+  const Tensors ids = {TensorOf({1, 2}, {1, 0}, kInt32), TensorOf({1, 2}, {0, 1}, kInt32)};
+  const Tensors mask = {TensorOf({1, 2}, {1, 1}, kInt32)};
+  Tensors bytes, floats, scales, zeros;
+  for (int input = 0; input < 5; ++input) {
+    const Shape shape = input < 3 ? Shape{2, 3} : Shape{3};
+    bytes.push_back(testing::RandomTensor({kUInt8, shape}, input, 0, 20));
+    std::vector<double> values = bytes.back().ToDoubles();
+    for (double& value : values) value = (value - 2 * input) * (input + 1);
+    floats.push_back(TensorOf(shape, values));
+    scales.push_back(TensorOf({}, {input + 1.0}));
+    zeros.push_back(Unsigned({}, {2.0 * input}));
+  }
+  ExpectResults(Node("QEmbedLayerNormalization", {ids, bytes, mask, scales, zeros}),
+                Node("EmbedLayerNormalization", {ids, floats, mask}).Run());
+}
+
 TEST(QuantizedRules, AnLstmIsThatOfItsDequantisedWeights) {
   const Tensors rest = {Tensor::Zeros({kFloat32, {1, 8}}), TensorOf({1}, {2}, kInt32),
                         TensorOf({1, 1, 1}, {0.5}), TensorOf({1, 1, 1}, {-1}),
