@@ -19,15 +19,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A thread that has nothing to do first spins, since most waits are shorter than a call to the
-// system. Then it yields, in case the thread that it waits for has no core. In a team with more
-// members than cores, that is the rule.
-constexpr auto kSpinning = 20us;
+// A thread that has nothing to do first spins. To yield would give its core to any other process
+// for milliseconds, while the run's end waits for it: on a busy machine that cost up to half. Only
+// a team with more members than cores yields at once, since the thread that it waits for has none.
 constexpr auto kCrowdedSpinning = 1ns;
 // Then a helper goes back to oneTBB, and to the host's other work. To call it again takes 1 us
-// while it is awake and some 50 us once it sleeps.
-constexpr auto kStaying = 200us;
-// A member that cannot leave, and waits for something long, takes naps.
+// while it is awake, and some tens once it sleeps.
+constexpr auto kStaying = 100us;
+// A member that cannot leave yields, and if it waits for something long, takes naps.
 constexpr auto kYielding = 2ms;
 constexpr auto kNap = 100us;
 // Polls, of about 30 ns each, between readings of the clock, and before taking another's task.
@@ -38,7 +37,8 @@ constexpr int kMostForACore = 4;
 
 class Waiting {
  public:
-  explicit Waiting(bool crowded) : spinning_(crowded ? kCrowdedSpinning : kSpinning) {}
+  explicit Waiting(bool crowded)
+      : spinning_(crowded ? Clock::duration(kCrowdedSpinning) : kStaying) {}
 
   void Pause() {
     if (waited_ < spinning_) {
