@@ -9,6 +9,7 @@
 #define FLATGRAD_BYTE_DEPTHWISE_INL_H_
 #endif
 
+#include "backends/cpu/kernels/byte_finish-inl.h"
 #include "backends/cpu/kernels/byte_panel-inl.h"
 #include "backends/cpu/kernels/byte_windows-inl.h"
 #include "backends/cpu/kernels/gemm_tile-inl.h"

@@ -10,6 +10,7 @@
 #include "hwy/foreach_target.h"
 // Headers that are compiled once for each target come after foreach_target.h.
 #include "backends/cpu/kernels/byte_depthwise-inl.h"
+#include "backends/cpu/kernels/byte_finish-inl.h"
 #include "backends/cpu/kernels/byte_panel-inl.h"
 #include "backends/cpu/kernels/byte_windows-inl.h"
 #include "backends/cpu/kernels/gemm_tile-inl.h"

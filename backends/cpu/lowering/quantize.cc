@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "backends/cpu/lowering/byte_elements.h"
-#include "backends/cpu/lowering/byte_layers.h"
 #include "backends/cpu/lowering/lowerings.h"
+#include "backends/cpu/lowering/packed_byte_layer.h"
 #include "ops/primitives/byte_layers.h"
 #include "runtime/compile/dequantized.h"
 
