@@ -47,16 +47,13 @@ class ForwardPart {
     }
     if (!tile.started) std::fill_n(y_, shape_.value_depth * kTileWidth, 0.0F);
     float* factors = tile.softmax.sum;
-    for (int64_t i = 0; i < count; ++i) factors[i] = FactorFor(shape_, factors[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      const SoftmaxRow row = FinishedSoftmax(shape_, tile.softmax.max[i], tile.softmax.sum[i]);
+      factors[i] = row.factor;
+      if (rows != nullptr) rows[i] = row;
+    }
     loops_.scores->scale_columns(y_, factors, shape_.value_depth, count);
     tiles_.Store(y_, count, shape_.value_depth, y, shape_.y.matrix.row);
-    for (int64_t i = 0; rows != nullptr && i < count; ++i) {
-      // A shift that is NaN outshines no key, so the NaN reaches their gradients too.
-      rows[i] = {std::isnan(factors[i]) ? NAN
-                 : factors[i] == 0      ? 0
-                                        : tile.softmax.max[i],
-                 factors[i]};
-    }
   }
 
  private:
@@ -66,7 +63,7 @@ class ForwardPart {
     Mask mask;
     Tiles::Right q;
     Errands& errands;
-    RunningSoftmax softmax;
+    RunningSoftmax softmax{q.columns};
     bool started = false;  // Whether y_ holds anything.
   };
 
@@ -149,7 +146,7 @@ void Attention::Forward(const AttentionOperands& operands, float* y, SoftmaxRow*
       const Interval half = Cut{whole.size(), tiles.unit, halves}.Part(piece % halves);
       if (half.size() == 0) continue;
       Errands errands;
-      if (halves == 1 && index + 1 < count) {
+      if (halves == 1 && shape_.queries >= kTileWidth && index + 1 < count) {
         const Head next = {shape_, operands, (index + 1) / tiles.parts};
         if (next.index != head.index && loops_.pairs == nullptr) {
           Fetch(next.k(), {0, std::min(shape_.keys, kBlockKeys)}, shape_.depth, errands);

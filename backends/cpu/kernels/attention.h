@@ -83,7 +83,7 @@ struct AttentionLoops {
 class Attention {
  public:
   // Up to here, a vector of queries would be mostly padding.
-  static constexpr int64_t kFewQueries = 8;
+  static constexpr int64_t kFewQueries = 12;
 
   explicit Attention(AttentionShape shape);
 
@@ -98,11 +98,15 @@ class Attention {
                 const Workers& workers) const;
   Needs BackwardNeeds() const;
 
-  // For at most kFewQueries, and keys and values with a column step of 1. It reads those once for
-  // each group, at the speed of memory, and copies them to `cache` meanwhile.
-  void ForwardFew(const AttentionOperands& operands, float* y, const AttentionCache& cache,
-                  std::byte* scratch, const Workers& workers) const;
+  // The same pair for at most kFewQueries, and keys and values with a column step of 1. The first
+  // reads those once for each group, at the speed of memory, and copies them to `cache` meanwhile.
+  void ForwardFew(const AttentionOperands& operands, float* y, SoftmaxRow* softmax,
+                  const AttentionCache& cache, std::byte* scratch, const Workers& workers) const;
   Needs ForwardFewNeeds() const;
+  void BackwardFew(const AttentionOperands& operands, const float* y, const SoftmaxRow* softmax,
+                   const float* upstream, const AttentionGradients& gradients,
+                   const Workers& workers) const;
+  Needs BackwardFewNeeds() const;
 
  private:
   AttentionShape shape_;

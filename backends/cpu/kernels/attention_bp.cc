@@ -63,7 +63,7 @@ class BackwardPart {
       ZeroRows(Offset(at.to.d_bias, keys.begin), shape_.keys, queries, keys.size());
       if (index + 1 < tiles.end) FetchTile(head, at, index + 1, errands);
       Tile tile = {head, at, errands, queries, Mask(head, loops_, queries)};
-      for (int64_t i = 0; i < kTileWidth; ++i) {
+      for (int64_t i = 0; i < RoundUp(queries.size(), 16); ++i) {
         const SoftmaxRow row = i < queries.size() ? at.softmax[queries.begin + i] : SoftmaxRow{};
         tile.terms.shift[i] = row.shift;
         tile.terms.factor[i] = row.factor;
@@ -72,13 +72,7 @@ class BackwardPart {
       for (int64_t block = blocks.begin; block < blocks.end; ++block) {
         const Interval all = cut.Part(block);
         const Interval needed = Needed(tile, all);
-        if (index == 0) {
-          for (const Interval idle :
-               {Interval{all.begin, needed.begin}, Interval{needed.end, all.end}}) {
-            ZeroRows(at.to.dk, shape_.dk.matrix.row, idle, shape_.depth);
-            ZeroRows(at.to.dv, shape_.dv.matrix.row, idle, shape_.value_depth);
-          }
-        }
+        if (index == 0) ZeroKeysOutside(needed, all, shape_, at.to);
         if (needed.size() == 0) continue;
         const bool starts = !std::exchange(started, true);
         if (starts) Start(tile, blocks.begin == 0);
@@ -251,16 +245,13 @@ void Attention::Backward(const AttentionOperands& operands, const float* y,
   const Cut tiles = {tile_count, 1, blocks.parts == 1 ? 1 : tile_count};
   const int64_t grain = Grain(heads * tiles.parts * blocks.parts, shape_, /*backward=*/true);
   const auto buffers_of = [&](const Head& head) {
-    return HeadGradients{
-        lefts.Of(head, kKeys),
-        lefts.Of(head, kValues),
-        lefts.Of(head, kKeysTransposed),
-        head.Of(y, shape_.y),
-        head.Of(upstream, shape_.upstream),
-        softmax + head.index * shape_.queries,
-        {Offset(gradients.dq, head.Start(shape_.dq)), Offset(gradients.dk, head.Start(shape_.dk)),
-         Offset(gradients.dv, head.Start(shape_.dv)),
-         Offset(gradients.d_bias, head.index * shape_.queries * shape_.keys)}};
+    return HeadGradients{lefts.Of(head, kKeys),
+                         lefts.Of(head, kValues),
+                         lefts.Of(head, kKeysTransposed),
+                         head.Of(y, shape_.y),
+                         head.Of(upstream, shape_.upstream),
+                         softmax + head.index * shape_.queries,
+                         head.Of(gradients)};
   };
   for (int64_t round = 0; round < tiles.parts + blocks.parts - 1; ++round) {
     const Interval busy = {std::max<int64_t>(0, round - tiles.parts + 1),
@@ -272,7 +263,7 @@ void Attention::Backward(const AttentionOperands& operands, const float* y,
         const Head head = {shape_, operands, index / busy.size()};
         const int64_t station = busy.begin + index % busy.size();
         Errands errands;
-        if (blocks.parts == 1 && head.index + 1 < heads) {
+        if (blocks.parts == 1 && shape_.queries >= kTileWidth && head.index + 1 < heads) {
           const Head next = {shape_, operands, head.index + 1};
           part.FetchHead(next, buffers_of(next), errands);
         }

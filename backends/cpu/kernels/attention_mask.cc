@@ -96,6 +96,7 @@ bool Mask::Outshone(Interval dark, float ceiling, const float* maxima) const {
 }
 
 const uint8_t* Mask::Apply(float* tile, Steps steps, Interval keys, float* room) const {
+  if (!head_.shape.causal && bias_.data == nullptr && seen_.data == nullptr) return nullptr;
   const int64_t count = queries_.size();
   const auto [rows, columns] =
       steps.row == 1 ? std::pair(keys.size(), count) : std::pair(count, keys.size());

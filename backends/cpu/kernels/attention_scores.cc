@@ -1,7 +1,6 @@
 #include "backends/cpu/kernels/attention_scores.h"
 
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
@@ -120,6 +119,47 @@ void DotRows(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64
   }
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// The sum of a vector's blocks of four lanes.
+template <class Tag>
+HWY_INLINE auto SumOfBlocks(Tag d, hn::Vec<Tag> v) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return v;
+  } else {
+    const hn::Half<Tag> half;
+    return SumOfBlocks(half, hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+  }
+}
+#endif
+
+// Writes the sum of each vector's lanes, in a third of the steps that each would take alone.
+HWY_INLINE void StoreSums(const V (&v)[4], float* to) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int n = 0; n < 4; ++n) to[n] = hn::GetLane(v[n]);
+#else
+  const auto fold = [](V a, V b) HWY_ATTR {
+    return hn::Add(hn::InterleaveLower(D(), a, b), hn::InterleaveUpper(D(), a, b));
+  };
+  hn::StoreU(SumOfBlocks(D(), fold(fold(v[0], v[2]), fold(v[1], v[3]))), hn::Full128<float>(), to);
+#endif
+}
+
+HWY_FLATTEN void DotKeys(const float* q, int64_t rows, const Matrix<float>& k, int64_t keys,
+                         int64_t depth, float* tile) {
+  for (int64_t j = 0; j < keys; j += 4) {
+    const float* key[4];
+    for (int n = 0; n < 4; ++n) key[n] = k.From(std::min(j + n, keys - 1), 0).data;
+    for (int64_t i = 0; i < rows; ++i) {
+      V sums[4] = {hn::Zero(D()), hn::Zero(D()), hn::Zero(D()), hn::Zero(D())};
+      ForEachPiece(depth, [&](auto piece) HWY_ATTR {
+        const V query = piece.Load(q + i * depth);
+        for (int n = 0; n < 4; ++n) sums[n] = hn::MulAdd(query, piece.Load(key[n]), sums[n]);
+      });
+      StoreSums(sums, tile + i * kTileWidth + j);
+    }
+  }
+}
+
 // e^x for x <= 0 or NaN, and 0 below -87. It takes fewer steps than ExpOfNonPositive: its relative
 // error grows with |x|, to 2e-6 at the end, but so does that of a score. The fits are 2^f on |f| <=
 // 1/2, to 9.3e-8, and for a weight that is rounded to bfloat16, to 1e-4.
@@ -192,39 +232,57 @@ void ExponentiateToPairs(const float* tile, int64_t rows, int64_t columns, Runni
   }
 }
 
+// Each step goes over all the rows, so that one row's chain of latencies overlaps the next row's.
 void ExponentiateRows(float* tile, int64_t rows, int64_t columns, RunningSoftmax& softmax) {
+  float maxima[kTileWidth];
+  for (int64_t i = 0; i < rows; ++i) {
+    V max = Splat(softmax.max[i]);
+    ForEachPiece(columns, [&](auto piece) HWY_ATTR {
+      max = AtLeast(max, piece.LoadOr(kHidden, tile + i * kTileWidth));
+    });
+    maxima[i] = hn::GetLane(hn::MaxOfLanes(D(), max));
+  }
   for (int64_t i = 0; i < rows; ++i, tile += kTileWidth) {
-    const V old_max = Splat(softmax.max[i]);
-    V max = old_max;
-    ForEachPiece(columns,
-                 [&](auto piece) HWY_ATTR { max = AtLeast(max, piece.LoadOr(kHidden, tile)); });
-    max = hn::MaxOfLanes(D(), max);
-    const V shift = ShiftFor(max);
+    const V shift = ShiftFor(Splat(maxima[i]));
     V sum = hn::Zero(D());
     ForEachPiece(columns, [&](auto piece) HWY_ATTR {
       const V weight = Weight(hn::Sub(piece.LoadOr(kHidden, tile), shift));
       Store(weight, tile + piece.at);
       sum = hn::Add(sum, weight);
     });
-    softmax.max[i] = hn::GetLane(max);
-    softmax.decay[i] = hn::GetLane(Weight(hn::Sub(old_max, shift)));
+    const float old_max = std::exchange(softmax.max[i], maxima[i]);
+    softmax.decay[i] = old_max == kHidden ? 0 : hn::GetLane(Weight(hn::Sub(Splat(old_max), shift)));
     softmax.sum[i] = softmax.sum[i] * softmax.decay[i] + hn::GetLane(hn::SumOfLanes(D(), sum));
   }
 }
 
-void Differentiate(float* HWY_RESTRICT scores, float* HWY_RESTRICT d, int64_t rows, int64_t columns,
+HWY_INLINE void DifferentiateVector(float* scores, float* d, V shift, V factor, V delta, V scale) {
+  const V p = hn::Mul(Weight(hn::Sub(Load(scores), shift)), factor);
+  // Where one key has all the weight, d and delta are one sum, rounded in two ways. Their
+  // difference is noise, which keys large enough to saturate the softmax would magnify.
+  const V share = hn::IfThenZeroElse(hn::Eq(p, Splat(1)), hn::Mul(p, scale));
+  Store(hn::Mul(share, hn::Sub(Load(d), delta)), d);
+  Store(p, scores);
+}
+
+void Differentiate(float* scores, float* d, int64_t rows, int64_t columns,
                    const QueryTerms& queries, float scale) {
   for (int64_t j = 0; j < columns; j += kLanes) {
     const V shift = Load(queries.shift + j);
     const V factor = Load(queries.factor + j);
     const V delta = Load(queries.delta + j);
     for (int64_t at = j; at < rows * kTileWidth; at += kTileWidth) {
-      const V p = hn::Mul(Weight(hn::Sub(Load(scores + at), shift)), factor);
-      // Where one key has all the weight, d and delta are one sum, rounded in two ways. Their
-      // difference is noise, which keys large enough to saturate the softmax would magnify.
-      const V share = hn::IfThenZeroElse(hn::Eq(p, Splat(1)), hn::Mul(p, Splat(scale)));
-      Store(p, scores + at);
-      Store(hn::Mul(share, hn::Sub(Load(d + at), delta)), d + at);
+      DifferentiateVector(scores + at, d + at, shift, factor, delta, Splat(scale));
+    }
+  }
+}
+
+void DifferentiateRows(float* scores, float* d, int64_t rows, int64_t columns,
+                       const SoftmaxRow* softmax, const float* deltas) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t at = i * kTileWidth; at < i * kTileWidth + columns; at += kLanes) {
+      DifferentiateVector(scores + at, d + at, Splat(softmax[i].shift), Splat(softmax[i].factor),
+                          Splat(deltas[i]), Splat(1));
     }
   }
 }
@@ -252,6 +310,7 @@ const ScoreLoops* TargetScoreLoops() {
   static constexpr ScoreLoops kLoops = {FloatExtremes,
                                         ByteExtremes,
                                         DotRows,
+                                        DotKeys,
                                         Add,
                                         ReplaceUnseen,
                                         ScaleColumns,
@@ -259,6 +318,7 @@ const ScoreLoops* TargetScoreLoops() {
                                         ExponentiateRows,
                                         ExponentiateToPairs<kHasPairs>,
                                         Differentiate,
+                                        DifferentiateRows,
                                         Stream,
                                         EndStreams};
   return &kLoops;
@@ -270,11 +330,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flatgrad::kernels {
-
-RunningSoftmax::RunningSoftmax() {
-  std::ranges::fill(max, -std::numeric_limits<float>::infinity());
-  std::ranges::fill(sum, 0.0F);
-}
 
 HWY_EXPORT(TargetScoreLoops);
 

@@ -3,9 +3,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
-#include "backends/cpu/kernels/gemm_block.h"
+#include "backends/cpu/kernels/attention.h"
 
 namespace flatgrad::kernels {
 
@@ -25,7 +26,10 @@ struct RunningSoftmax {
   alignas(kAlignmentBytes) float sum[kTileWidth];    // Of exp(score - max).
   alignas(kAlignmentBytes) float decay[kTileWidth];  // What the latest max made of earlier terms.
 
-  RunningSoftmax();
+  explicit RunningSoftmax(int64_t count) {
+    std::fill_n(max, count, -INFINITY);
+    std::fill_n(sum, count, 0.0F);
+  }
 };
 
 // What the backward pass knows of each of a tile's queries.
@@ -41,6 +45,11 @@ struct ScoreLoops {
   Extremes (*byte_extremes)(Matrix<uint8_t> x, int64_t rows, int64_t columns);
   void (*dot_rows)(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64_t columns,
                    float* sums);
+
+  // The products of dense rows q with keys that have a column step of 1, four columns at a time.
+  // The bits of each do not depend on its place.
+  void (*dot_keys)(const float* q, int64_t rows, const Matrix<float>& k, int64_t keys,
+                   int64_t depth, float* tile);
 
   void (*add)(float* tile, const float* terms, int64_t rows, int64_t columns);
   void (*replace_unseen)(float* tile, const uint8_t* seen, float by, int64_t rows, int64_t columns);
@@ -59,6 +68,9 @@ struct ScoreLoops {
   // into scale * p (d - delta).
   void (*differentiate)(float* scores, float* d, int64_t rows, int64_t columns,
                         const QueryTerms& queries, float scale);
+  // The same with a row for each query, and no scale.
+  void (*differentiate_rows)(float* scores, float* d, int64_t rows, int64_t columns,
+                             const SoftmaxRow* softmax, const float* deltas);
 
   // Copies rows to a dense matrix that will not be read soon, if it can without reading the target
   // or keeping it in the caches.

@@ -8,7 +8,8 @@
 namespace flatgrad::kernels {
 namespace {
 
-constexpr double kMinPartFlops = 250'000;  // About 2 us.
+constexpr double kMinPartFlops = 250'000;   // About 2 us.
+constexpr int64_t kMinPartElements = 8192;  // About 1 us.
 
 void AddProductWithoutZeros(const Matrix<float>& a, const Tiles::Right& b, float* c,
                             int64_t c_row_step, int64_t rows, bool on_the_left) {
@@ -49,12 +50,18 @@ Matrix<float> PlainOf(const Head& head, KeysAndValues::Form form) {
 int64_t Head::Start(const HeadSteps& steps) const {
   int64_t start = 0;
   int64_t rest = index;
-  for (size_t axis = shape.heads.size(); axis-- > 0 && rest > 0;) {
+  for (size_t axis = shape.heads.size(); axis-- > 0;) {
+    if (rest < shape.heads[axis]) return start + rest * steps.heads[axis];
     if (shape.heads[axis] == 1) continue;
     start += rest % shape.heads[axis] * steps.heads[axis];
     rest /= shape.heads[axis];
   }
   return start;
+}
+
+AttentionGradients Head::Of(const AttentionGradients& all) const {
+  return {Offset(all.dq, Start(shape.dq)), Offset(all.dk, Start(shape.dk)),
+          Offset(all.dv, Start(shape.dv)), Offset(all.d_bias, index * shape.queries * shape.keys)};
 }
 
 Cut QueryTiles(const AttentionShape& shape) {
@@ -69,9 +76,22 @@ int64_t Grain(int64_t count, const AttentionShape& shape, bool backward) {
   return static_cast<int64_t>(std::clamp(kMinPartFlops * pieces / flops, 1.0, pieces));
 }
 
+int64_t FewGrain(int64_t count, int64_t matrices, const AttentionShape& shape) {
+  const int64_t keys = DivideRoundingUp(matrices * shape.keys, count);
+  return DivideRoundingUp(kMinPartElements, keys * (shape.depth + shape.value_depth));
+}
+
 void ZeroRows(float* matrix, int64_t row_step, Interval rows, int64_t columns) {
   for (int64_t row = rows.begin; matrix != nullptr && row < rows.end; ++row) {
     std::fill_n(matrix + row * row_step, columns, 0.0F);
+  }
+}
+
+void ZeroKeysOutside(Interval needed, Interval all, const AttentionShape& shape,
+                     const AttentionGradients& to) {
+  for (const Interval idle : {Interval{all.begin, needed.begin}, Interval{needed.end, all.end}}) {
+    ZeroRows(to.dk, shape.dk.matrix.row, idle, shape.depth);
+    ZeroRows(to.dv, shape.dv.matrix.row, idle, shape.value_depth);
   }
 }
 
@@ -141,7 +161,7 @@ Tiles::Right Tiles::FromTile(const float* tile, int64_t depth, int64_t columns, 
   const Matrix<float> plain = {tile, kTileSteps};
   columns = RoundUp(columns, loops_.blocks->lanes);
   if (loops_.pairs != nullptr) return Pack(plain, depth, columns, room);
-  return {plain, loops_.blocks->pack_edge(plain, depth, columns, nullptr), depth, columns};
+  return InPlace(plain, depth, columns, nullptr);
 }
 
 Tiles::Right Tiles::Pack(const Matrix<float>& b, int64_t depth, int64_t columns,

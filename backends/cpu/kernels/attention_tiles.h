@@ -54,6 +54,7 @@ struct Head {
   Matrix<T> Of(const T* data, const HeadSteps& steps) const {
     return {data == nullptr ? nullptr : data + Start(steps), steps.matrix};
   }
+  AttentionGradients Of(const AttentionGradients& all) const;
   Matrix<float> q() const { return Of(operands.q, shape.q); }
   Matrix<float> k() const { return Of(operands.k, shape.k); }
   Matrix<float> v() const { return Of(operands.v, shape.v); }
@@ -63,13 +64,17 @@ struct Head {
 // order of its sums.
 Cut QueryTiles(const AttentionShape& shape);
 
-// For the softmax of a query whose terms add up to `sum`.
-inline float FactorFor(const AttentionShape& shape, float sum) {
-  return sum != 0 ? 1 / sum : shape.zero_if_blind ? 0 : NAN;
+// From a query's largest score and the sum of its terms. A shift that is NaN outshines no key
+// (attention_mask.h), so that the NaN reaches all their gradients.
+inline SoftmaxRow FinishedSoftmax(const AttentionShape& shape, float max, float sum) {
+  if (sum > 0) return {max, 1 / sum};
+  return sum == 0 && shape.zero_if_blind ? SoftmaxRow{0, 0} : SoftmaxRow{NAN, NAN};
 }
 
 // How many of `count` equal pieces of a pass make one part for the threads.
 int64_t Grain(int64_t count, const AttentionShape& shape, bool backward);
+// The same for a few queries, whose time goes into reading so many `matrices` of keys and values.
+int64_t FewGrain(int64_t count, int64_t matrices, const AttentionShape& shape);
 
 template <typename T>
 void CopyMatrix(const AttentionLoops& loops, T* to, Steps to_steps, const Matrix<T>& from,
@@ -87,6 +92,9 @@ inline void Fetch(const Matrix<float>& x, Interval rows, int64_t columns, Errand
 }
 
 void ZeroRows(float* matrix, int64_t row_step, Interval rows, int64_t columns);
+// In one head's dk and dv.
+void ZeroKeysOutside(Interval needed, Interval all, const AttentionShape& shape,
+                     const AttentionGradients& to);
 
 inline constexpr Steps kTileSteps = {kTileWidth, 1};
 inline constexpr Steps kTransposedTileSteps = {1, kTileWidth};
@@ -155,6 +163,10 @@ class Tiles {
   Right FromTile(const float* tile, int64_t depth, int64_t columns, float* room) const;
   int64_t RoomFor(int64_t depth) const {
     return loops_.pairs == nullptr ? 0 : PairsIn(depth) * kTileWidth;
+  }
+  // Of a matrix with adjacent columns, for a few rows, and never rounded. `room` holds a panel.
+  Right InPlace(const Matrix<float>& b, int64_t depth, int64_t columns, float* room) const {
+    return {b, loops_.blocks->pack_edge(b, depth, columns, room), depth, columns};
   }
   // Of any matrix. `room` holds its PackedElements.
   Right Pack(const Matrix<float>& b, int64_t depth, int64_t columns, float* room) const;

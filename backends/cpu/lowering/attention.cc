@@ -16,6 +16,10 @@ using primitives::AttentionBp;
 
 constexpr int64_t kMinRoundedDepth = 16;  // Below that, rounding costs what it saves.
 
+// Queries are few up to the first, and beyond that if each has so many keys.
+constexpr int64_t kAlwaysFew = 4;
+constexpr int64_t kKeysPerRow = 8;
+
 // `like`, with the heads of q.
 TensorType ForEachHead(const TensorType& q, TensorType like) {
   std::copy(q.shape.begin(), q.shape.end() - 2, like.shape.begin());
@@ -26,11 +30,13 @@ TensorType ForEachHead(const TensorType& q, TensorType like) {
 template <typename Plain>
 struct Tiled : Plain {
   std::vector<Ints> orders;
+  bool few = false;     // The queries are the rows of the kernel's tiles.
   bool rounds = false;  // To bfloat16.
 
   Attrs Parameters() const {
     Attrs parameters = Plain::Parameters();
     for (size_t i = 0; i < orders.size(); ++i) parameters.Set(absl::StrCat("order", i), orders[i]);
+    if (few) parameters.Set("few", true);
     if (rounds) parameters.Set("rounds", true);
     return parameters;
   }
@@ -45,8 +51,9 @@ struct Tiled : Plain {
   void Reference(const ops::Arrays&) const = delete;
 };
 
-// q, k, v, [past k, past v], [bias], [seen] -> y, [the past and k, the past and v]
-struct FewQueries : Tiled<Attention> {
+// For few queries: q, k, v, past k, past v, [bias], [seen] -> Attention's results, the past and k,
+// the past and v
+struct Appending : Tiled<Attention> {
   int64_t past = 0;  // Keys.
 
   Attrs Parameters() const {
@@ -62,10 +69,14 @@ struct FewQueries : Tiled<Attention> {
     return Tiled::Flops({inputs[0], Whole(inputs[1]), inputs[2]});
   }
   ops::Types Infer(ops::TypeSpan inputs) const {
-    const TensorType y = Tiled::Infer(inputs)[0];
-    return past > 0 ? ops::Types{y, Whole(inputs[1]), Whole(inputs[2])} : ops::Types{y};
+    return Joined(Tiled::Infer(inputs), {Whole(inputs[1]), Whole(inputs[2])});
   }
 };
+
+bool HaveAdjacentColumns(std::initializer_list<Id> operands, const ProgramBuilder& builder) {
+  return std::ranges::all_of(operands,
+                             [&](Id x) { return builder.LayoutOf(x).strides.back() == 1; });
+}
 
 // Also puts in `inputs` the keys and values that the kernel is to read.
 template <typename Plain>
@@ -76,8 +87,6 @@ Tiled<Plain> Tile(const Plain& attention, Ids& inputs, ProgramBuilder& builder) 
     const Ints order = builder.Transposed(like).value_or(Iota(std::ssize(q)));
     tiled.orders.push_back(order.back() == std::ssize(q) - 1 ? order : Iota(std::ssize(q)));
   }
-  tiled.rounds = builder.precision() == kBFloat16 &&
-                 std::min(q.back(), builder.TypeOf(inputs[2]).shape.back()) >= kMinRoundedDepth;
   const Id k = WithoutRepeats(inputs[1], builder);
   const Id v = WithoutRepeats(inputs[2], builder);
   const auto heads = [&](Id x) { return IntSpan(builder.TypeOf(x).shape).first(q.size() - 2); };
@@ -85,6 +94,13 @@ Tiled<Plain> Tile(const Plain& attention, Ids& inputs, ProgramBuilder& builder) 
     inputs[1] = k;
     inputs[2] = v;
   }
+  const int64_t queries = q.end()[-2];
+  const int64_t keys = builder.TypeOf(inputs[1]).shape.end()[-2];
+  tiled.few =
+      queries <= std::clamp(keys / kKeysPerRow, kAlwaysFew, kernels::Attention::kFewQueries) &&
+      HaveAdjacentColumns({inputs[1], inputs[2]}, builder);
+  tiled.rounds = !tiled.few && builder.precision() == kBFloat16 &&
+                 std::min(q.back(), builder.TypeOf(inputs[2]).shape.back()) >= kMinRoundedDepth;
   return tiled;
 }
 
@@ -96,42 +112,24 @@ Ids AddInOrder(const P& tiled, const Ids& inputs, ProgramBuilder& builder) {
   return results;
 }
 
-bool HaveAdjacentColumns(std::initializer_list<Id> operands, const ProgramBuilder& builder) {
-  return std::ranges::all_of(operands,
-                             [&](Id x) { return builder.LayoutOf(x).strides.back() == 1; });
-}
-
-// A cache that has just grown is read in its two pieces, and written in passing.
-Id AddFewQueries(FewQueries few, Ids inputs, ProgramBuilder& builder) {
-  few.rounds = false;
-  const Ids whole = {inputs[1], inputs[2]};
-  const std::optional<Appended> k = FindAppended(whole[0], builder);
-  const std::optional<Appended> v = FindAppended(whole[1], builder);
-  const auto keys = [&](Id x) { return builder.TypeOf(x).shape.end()[-2]; };
-  if (k && v && keys(k->past) == keys(v->past) &&
-      HaveAdjacentColumns({k->past, k->fresh, v->past, v->fresh}, builder)) {
-    few.past = keys(k->past);
-    inputs[1] = k->fresh;
-    inputs[2] = v->fresh;
-    inputs.insert(inputs.begin() + 3, {k->past, v->past});
-  }
-  const Ids results = AddInOrder(few, inputs, builder);
-  for (size_t i = 1; i < results.size(); ++i)
-    builder.AddTwin(builder.program().values[whole[i - 1]].root, results[i]);
-  return results[0];
-}
-
-// What the partner reads always comes from the tiles, which otherwise are not computed for few.
+// Few queries read a cache that has just grown in its two pieces, and write it in passing.
 Ids RewriteForward(const Attention& attention, Ids inputs, ProgramBuilder& builder) {
   const Tiled<Attention> tiled = Tile(attention, inputs, builder);
-  Ids results = AddInOrder(tiled, inputs, builder);
-  const int64_t queries = builder.TypeOf(inputs[0]).shape.end()[-2];
-  if (queries <= kernels::Attention::kFewQueries &&
-      queries < builder.TypeOf(inputs[1]).shape.end()[-2] &&
-      HaveAdjacentColumns({inputs[1], inputs[2]}, builder)) {
-    results[0] = AddFewQueries({tiled}, inputs, builder);
+  const Ids whole = {inputs[1], inputs[2]};
+  const auto k = tiled.few ? FindAppended(whole[0], builder) : std::nullopt;
+  const auto v = k ? FindAppended(whole[1], builder) : std::nullopt;
+  const auto keys = [&](Id x) { return builder.TypeOf(x).shape.end()[-2]; };
+  if (!v || keys(k->past) != keys(v->past) ||
+      !HaveAdjacentColumns({k->past, k->fresh, v->past, v->fresh}, builder)) {
+    return AddInOrder(tiled, inputs, builder);
   }
-  return results;
+  inputs[1] = k->fresh;
+  inputs[2] = v->fresh;
+  inputs.insert(inputs.begin() + 3, {k->past, v->past});
+  const Ids results = AddInOrder(Appending{tiled, keys(k->past)}, inputs, builder);
+  for (const int i : {0, 1})
+    builder.AddTwin(builder.program().values[whole[i]].root, results[2 + i]);
+  return {results[0], results[1]};
 }
 
 Ids RewriteBackward(const AttentionBp& attention, Ids inputs, ProgramBuilder& builder) {
@@ -205,33 +203,24 @@ class Use {
   } masks_;
 };
 
-Kernel LowerForward(const Tiled<Attention>& tiled, const KernelSpec& spec) {
-  Use use(tiled, tiled.rounds, spec, 3);
+Kernel LowerForward(const Tiled<Attention>& tiled, int64_t past, const KernelSpec& spec) {
+  Use use(tiled, tiled.rounds, spec, past > 0 ? 5 : 3);
   use.shape.y = use.Own(spec.outputs[0], tiled.orders[0]);
-  const kernels::Attention attention(use.shape);
-  const auto run = [attention, operands = use.Operands()](const KernelCall& call) {
-    attention.Forward(operands(call), call.output<float>(0), call.output<kernels::SoftmaxRow>(1),
-                      call.scratch, call.workers);
-  };
-  return {run, attention.ForwardNeeds()};
-}
-
-Kernel LowerFewQueries(const FewQueries& few, const KernelSpec& spec) {
-  const bool appends = few.past > 0;
-  Use use(few, /*rounds=*/false, spec, appends ? 5 : 3);
-  use.shape.y = use.Own(spec.outputs[0], few.orders[0]);
-  if (appends) {
-    use.shape.keys += use.shape.past = few.past;
+  if (past > 0) {
+    use.shape.keys += use.shape.past = past;
     use.shape.past_k = Use::Shared(spec.inputs[3].strides);
     use.shape.past_v = Use::Shared(spec.inputs[4].strides);
   }
   const kernels::Attention attention(use.shape);
-  const auto run = [attention, appends, operands = use.Operands()](const KernelCall& call) {
+  const auto run = [=, few = tiled.few, operands = use.Operands()](const KernelCall& call) {
+    auto* y = call.output<float>(0);
+    auto* softmax = call.output<kernels::SoftmaxRow>(1);
+    if (!few) return attention.Forward(operands(call), y, softmax, call.scratch, call.workers);
     kernels::AttentionCache cache = {};
-    if (appends) cache = {call.output<float>(1), call.output<float>(2)};
-    attention.ForwardFew(operands(call), call.output<float>(0), cache, call.scratch, call.workers);
+    if (past > 0) cache = {call.output<float>(2), call.output<float>(3)};
+    attention.ForwardFew(operands(call), y, softmax, cache, call.scratch, call.workers);
   };
-  return {run, attention.ForwardFewNeeds()};
+  return {run, tiled.few ? attention.ForwardFewNeeds() : attention.ForwardNeeds()};
 }
 
 Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
@@ -242,14 +231,16 @@ Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
   use.shape.dk = use.Own(spec.outputs[1], tiled.orders[1]);
   use.shape.dv = use.Own(spec.outputs[2], tiled.orders[2]);
   const kernels::Attention attention(use.shape);
-  const auto run = [attention, operands = use.Operands()](const KernelCall& call) {
-    attention.Backward(operands(call), call.input<float>(3), call.input<kernels::SoftmaxRow>(5),
-                       call.input<float>(4),
-                       {call.output<float>(0), call.output<float>(1), call.output<float>(2),
-                        call.output<float>(3)},
-                       call.scratch, call.workers);
+  const auto run = [=, few = tiled.few, operands = use.Operands()](const KernelCall& call) {
+    const auto* y = call.input<float>(3);
+    const auto* upstream = call.input<float>(4);
+    const auto* softmax = call.input<kernels::SoftmaxRow>(5);
+    const kernels::AttentionGradients to = {call.output<float>(0), call.output<float>(1),
+                                            call.output<float>(2), call.output<float>(3)};
+    if (few) return attention.BackwardFew(operands(call), y, softmax, upstream, to, call.workers);
+    attention.Backward(operands(call), y, softmax, upstream, to, call.scratch, call.workers);
   };
-  return {run, attention.BackwardNeeds()};
+  return {run, tiled.few ? attention.BackwardFewNeeds() : attention.BackwardNeeds()};
 }
 
 }  // namespace
@@ -257,8 +248,13 @@ Kernel LowerBackward(const Tiled<AttentionBp>& tiled, const KernelSpec& spec) {
 void AddAttentionLowerings(Lowerings& lowerings) {
   lowerings.Add<Attention>({.takes = IsFloat32, .rewrite = RewriteForward});
   lowerings.Add<AttentionBp>({.takes = IsFloat32, .rewrite = RewriteBackward});
-  lowerings.Add<Tiled<Attention>>({.lower = LowerForward});
-  lowerings.Add<FewQueries>({.lower = LowerFewQueries});
+  lowerings.Add<Tiled<Attention>>(
+      {.lower = [](const Tiled<Attention>& tiled, const KernelSpec& spec) {
+        return LowerForward(tiled, 0, spec);
+      }});
+  lowerings.Add<Appending>({.lower = [](const Appending& appending, const KernelSpec& spec) {
+    return LowerForward(appending, appending.past, spec);
+  }});
   lowerings.Add<Tiled<AttentionBp>>({.lower = LowerBackward});
 }
 

@@ -129,6 +129,11 @@ TEST_F(CpuAttention, ALargeGroupOfFewQueriesFillsSeveralTiles) {
       Attend({Input("q", {2, 19, 7, 4}), Input("k", {2, 1, 140, 4}), Input("v", {2, 1, 140, 3})}));
 }
 
+TEST_F(CpuAttention, FewQueriesOfManyHeadsNeedNoSpans) {
+  ExpectRight(
+      Attend({Input("q", {130, 2, 3}), Input("k", {130, 70, 3}), Input("v", {130, 70, 2})}));
+}
+
 // The first queries see no key at all, and so weigh all of them unless those are hidden.
 TEST_F(CpuAttention, LeavesOutOnlyTheKeysThatDoNotCount) {
   for (const double low : {0.0, -HUGE_VAL, kLowest}) {

@@ -155,6 +155,15 @@ TEST_F(Recognition, FindsAttentionThatIsFilledAndThenShifted) {
               Contains("kernel attention_bp"));
 }
 
+TEST_F(Recognition, FindsAttentionOfFewQueriesThatIsFilledAndThenShifted) {
+  const std::string scores =
+      Apply("matmul", {Input("q", {2, 8}), Input("k", {7, 8})}, {{"transpose_b", true}});
+  const std::string seen = Apply("slice", {Seen()}, {{"starts", 1}, {"ends", 3}});
+  const std::string filled = Apply("where", {seen, scores, Number(-0.5)});
+  EXPECT_THAT(Run({Attend(Apply("add", {filled, Input("bias", {7})}))}),
+              Contains("kernel attention_bp"));
+}
+
 TEST_F(Recognition, FindsAttentionWithABiasAndSeveralFills) {
   std::string scores = Apply("subtract", {Scores(), Input("bias", {3, 5, 7})});
   scores = Apply("where", {Seen(), Apply("multiply", {Number(0.5), scores}), Number(-1)});
