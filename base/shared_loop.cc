@@ -1,6 +1,9 @@
 #include "base/shared_loop.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "base/refusal.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -72,6 +75,7 @@ void SharedLoop::Reserve(int members) {
 
 void SharedLoop::Open(int first_seat, int members, int64_t parts, const Work& work) {
   const uint64_t number = Number(ticket_.load(std::memory_order_relaxed)) + 1;
+  FLATGRAD_CHECK(!std::exchange(open_, true));  // A body must not share out a loop.
   work_.emplace(work);
   first_seat_.store(first_seat, std::memory_order_relaxed);
   members_.store(members, std::memory_order_relaxed);
@@ -132,6 +136,7 @@ void SharedLoop::Close(absl::FunctionRef<void()> pause) {
     due_[share] += loop.Claims(share);
     while (shares_[share].done.load(std::memory_order_acquire) != due_[share]) pause();
   }
+  open_ = false;
   failure_.Rethrow();
 }
 

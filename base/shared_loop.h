@@ -59,7 +59,10 @@ class SharedLoop {
 
   alignas(kApartBytes) FirstFailure failure_;
   std::vector<Share> shares_;
-  std::vector<uint32_t> due_;  // What each share's `done` must come to. Only the owner's.
+
+  // Only the owner's.
+  alignas(kApartBytes) std::vector<uint32_t> due_;  // What each share's `done` must come to.
+  bool open_ = false;
 };
 
 }  // namespace flatgrad::runtime

@@ -139,9 +139,10 @@ void Team::Without(absl::FunctionRef<void()> work) {
 }
 
 void Team::Lead(absl::FunctionRef<void(Team&)> work) {
+  const auto leader = Become({this, 0});
+  if (size_ == 1) return work(*this);  // A forked child must keep out of oneTBB.
   Helpers helpers;
   helpers_ = &helpers;
-  const auto leader = Become({this, 0});
   // Isolated, so that the wait for the helpers cannot start the host's other work.
   tbb::this_task_arena::isolate([&] {
     const absl::Cleanup dismiss = [&] {
@@ -154,6 +155,7 @@ void Team::Lead(absl::FunctionRef<void(Team&)> work) {
 }
 
 void Team::Staff(int seats) {
+  if (seats == 1) return;
   int count = helpers_->count.load(std::memory_order_relaxed);
   while (count < seats - 1) {
     if (helpers_->count.compare_exchange_weak(count, seats - 1)) return Call(seats - 1 - count);

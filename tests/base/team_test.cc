@@ -17,7 +17,7 @@ namespace {
 // Teams of several sizes, with helpers and in an arena that has no place for any.
 void ForEachTeam(absl::FunctionRef<void(Team&)> work) {
   const tbb::global_control allow(tbb::global_control::max_allowed_parallelism, 8);
-  for (const int size : {2, 3, 8, 200}) {
+  for (const int size : {1, 2, 3, 8, 200}) {
     for (const int reserved : {1, 8}) {
       SCOPED_TRACE(testing::Message() << size << " seats, " << 8 - reserved << " helpers");
       tbb::task_arena(8, reserved).execute([&] { Team(size).Lead(work); });

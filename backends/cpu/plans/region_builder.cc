@@ -22,10 +22,9 @@ double ElementCost(const ops::Instruction& instruction, DType dtype) {
   const double plain = kByteNs * SizeOf(dtype);
   if (instruction.form != Form::kElement) return plain;
   const ElementOp op = instruction.element_op();
-  if ((op >= kExp && op <= kCosh && dtype == kFloat32) || (op >= kDivide && op <= kTruncateMod)) {
-    return IsFloat(dtype) ? 0.4 : 3;
-  }
-  return (op >= kExp && op <= kAtanh) || op == kPow || op == kAtan2 ? 10 : plain;
+  if (op >= kDivide && op <= kTruncateMod) return IsFloat(dtype) ? 0.4 : 3;
+  if ((op < kExp || op > kAtanh) && op != kPow && op != kAtan2) return plain;
+  return dtype == kFloat32 && op != kAsinh && op != kAcosh ? 0.4 : 10;  // Else it is libm's.
 }
 
 class RegionBuilder {
