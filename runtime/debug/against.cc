@@ -59,8 +59,7 @@ void CheckAgainst(const Trace& trace, const NamedTensors& theirs, std::optional<
     for (const char* suffix : {"", ".grad"}) {
       const auto found = unmatched.find(trace.problem->graph->NameOf(id) + suffix);
       if (found == unmatched.end()) continue;
-      if (Summarise(found->second.ToDoubles()).zeros == found->second.size())
-        unmatched.erase(found);
+      if (Summarise(found->second).zeros == found->second.size()) unmatched.erase(found);
     }
   }
   std::vector<std::string> names;

@@ -7,6 +7,7 @@
 #include "base/threads.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"
+#include "runtime/debug/corner.h"
 #include "runtime/execute/sessions/request.h"
 #include "runtime/transform/recognise/stabilise.h"
 #include "runtime/transform/values/value_names.h"
@@ -16,6 +17,7 @@ namespace {
 
 // Plain loops take a few nanoseconds for each. Larger nodes are held against float64 kernels.
 constexpr double kMaxReferenceFlops = 2e7;
+constexpr double kFlopsPerResult = 20;  // What an element costs a definition of several ops.
 constexpr char kOurFault[] = " This is a fault in flatgrad, or in a custom op's fast path.";
 
 struct Results {
@@ -34,7 +36,7 @@ std::optional<Departure> FirstDeparture(const Results& plain, double tolerance, 
   for (size_t index = 0; index < plain.slow.size(); ++index) {
     const Gap gap = GapBetween(plain.fast[index], plain.slow[index]);
     if (gap.size == 0) continue;
-    const double allowed = tolerance * Summarise(plain.slow[index].ToDoubles()).largest() + floor;
+    const double allowed = tolerance * Summarise(plain.slow[index]).largest() + floor;
     if (gap.size <= allowed) continue;
     while (trials.size() < kJitters) {
       trials.push_back(Guarded([&] { return run_jittered(trials.size()); }).value_or(plain));
@@ -67,18 +69,25 @@ std::optional<Finding> CheckKernel(const Trace& trace, const Step& step) {
     if (input < step.use.gradients.size()) continue;
     scale = std::max(scale, std::min(value.summary.largest(), step.backward() ? INFINITY : 1.0));
   }
-  const Tensors operands = trace.TensorsOf(step.inputs);
+  Example example = {trace.TensorsOf(step.inputs), trace.TensorsOf(step.outputs)};
+  if (IsLongRecurrence(*step.use.node, example.operands)) {
+    example = CornerOf(runner, step.use, std::move(example));
+  }
+  const Tensors& operands = example.operands;
   // A partner that gives a wrong shape has no plan, and has been reported.
   const absl::StatusOr<NodeRunner::Facts> facts =
       Guarded([&] { return runner.FactsOf(step.use, operands); });
   if (!facts.ok()) return std::nullopt;
-  const bool plain_loops =
-      facts->flops <= kMaxReferenceFlops || runner.IsUserWritten(*step.use.node);
+  double flops = facts->flops;
+  for (const Tensor& result : example.results) {
+    if (HoldsFloats(result)) flops += kFlopsPerResult * static_cast<double>(result.size());
+  }
+  const bool plain_loops = flops <= kMaxReferenceFlops || runner.IsUserWritten(*step.use.node);
   const auto slow = [&](const Tensors& given) {
     return plain_loops ? runner.RunReference(step.use, given)
                        : runner.Run({step.use.node, step.use.gradients, true}, Widened(given));
   };
-  const Results plain{trace.TensorsOf(step.outputs), slow(operands)};
+  const Results plain{example.results, slow(operands)};
   const std::optional<Departure> departure =
       FirstDeparture(plain, tolerance, 16 * epsilon * scale, [&](uint64_t key) {
         Tensors moved = operands;

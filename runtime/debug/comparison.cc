@@ -22,14 +22,18 @@ Problem Jittered(Problem problem, uint64_t key) {
 Gap GapBetween(const Tensor& got, const Tensor& expected, double relative, bool strict) {
   if (!got || !expected) return {};
   if (got.size() != expected.size()) return {INFINITY};
-  const Numbers left = got.ToDoubles();
-  const Numbers right = expected.ToDoubles();
   Gap widest;
-  for (int64_t i = 0; i < std::ssize(left); ++i) {
-    if (left[i] == right[i] || (std::isnan(left[i]) && std::isnan(right[i]))) continue;
-    if (!strict && !std::isfinite(right[i])) continue;
-    const double size = std::fabs(left[i] - right[i]) - relative * std::fabs(right[i]);
-    if (!(size <= widest.size)) widest = {std::isnan(size) ? INFINITY : size, i, left[i], right[i]};
+  for (int64_t start = 0; start < got.size(); start += kPieceElements) {
+    const Tensor pieces[] = {PieceAt(got, start), PieceAt(expected, start)};
+    const auto* left = pieces[0].data<double>();
+    const auto* right = pieces[1].data<double>();
+    for (int64_t i = 0, count = pieces[0].size(); i < count; ++i) {
+      if (left[i] == right[i] || (std::isnan(left[i]) && std::isnan(right[i]))) continue;
+      if (!strict && !std::isfinite(right[i])) continue;
+      const double size = std::fabs(left[i] - right[i]) - relative * std::fabs(right[i]);
+      if (size <= widest.size) continue;
+      widest = {std::isnan(size) ? INFINITY : size, start + i, left[i], right[i]};
+    }
   }
   return widest;
 }

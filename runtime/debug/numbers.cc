@@ -24,10 +24,33 @@ Summary Summarise(absl::Span<const double> numbers) {
   if (largest == 0) return summary;
   double squares = 0;  // In units of the largest, so that they neither overflow nor vanish.
   for (const double number : numbers) {
-    if (std::isfinite(number)) squares += (number / largest) * (number / largest);
+    const double share = number / largest;
+    if (std::isfinite(number)) squares += share * share;
   }
   summary.norm = largest * std::sqrt(squares);
   return summary;
+}
+
+Tensor PieceAt(const Tensor& tensor, int64_t start) {
+  const int64_t count = std::min(kPieceElements, tensor.size() - start);
+  return tensor.Reshaped({tensor.size()}).Rows(start, count).Cast(kFloat64);
+}
+
+Summary Summarise(const Tensor& tensor) {
+  Summary whole;
+  for (int64_t start = 0; start < tensor.size(); start += kPieceElements) {
+    const Tensor piece = PieceAt(tensor, start);
+    const Summary part = Summarise(absl::MakeConstSpan(piece.data<double>(), piece.size()));
+    if (part.non_finite < piece.size()) {
+      const bool is_first = whole.non_finite == start;
+      whole.least = is_first ? part.least : std::min(whole.least, part.least);
+      whole.most = is_first ? part.most : std::max(whole.most, part.most);
+    }
+    whole.norm = std::hypot(whole.norm, part.norm);
+    whole.zeros += part.zeros;
+    whole.non_finite += part.non_finite;
+  }
+  return whole;
 }
 
 double TypicalSize(absl::Span<const double> numbers) {

@@ -21,6 +21,12 @@ struct Summary {
   double largest() const { return most > -least ? most : -least; }
 };
 Summary Summarise(absl::Span<const double> numbers);
+Summary Summarise(const Tensor& tensor);
+
+// A large tensor is read so many elements at a time, which stay in the cache as doubles.
+inline constexpr int64_t kPieceElements = 8192;
+// As float64, the piece that starts at a flat index.
+Tensor PieceAt(const Tensor& tensor, int64_t start);
 
 // The median size among a sample of the finite non-zero numbers; 0 if there are none.
 double TypicalSize(absl::Span<const double> numbers);

@@ -8,6 +8,7 @@
 #include "ops/primitives/strides.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"
+#include "runtime/debug/corner.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -29,8 +30,9 @@ struct Explanation {
 // One forward step and its partner, in the widest floats that they take.
 class Bench {
  public:
-  Bench(const Trace& trace, const Step& step)
-      : runner_(*trace.runner), node_(*step.use.node), real_(trace.TensorsOf(step.inputs)) {
+  // `real` has the step's operands and results, or a corner of them.
+  Bench(const Trace& trace, const Step& step, const Example& real)
+      : runner_(*trace.runner), node_(*step.use.node), real_(real.operands) {
     const Step& partner = trace.steps[step.partner];
     const Tensors all = trace.TensorsOf(partner.inputs);
     const absl::Status status = Guarded([&] {
@@ -40,16 +42,22 @@ class Bench {
     });
     wide_ = status.ok();
     operands_ = wide_ ? Widened(real_) : real_;
-    if (!wide_) outputs_ = trace.TensorsOf(step.outputs);
+    if (!wide_) outputs_ = real.results;
     for (size_t index = 0; index < outputs_.size(); ++index) {
       if (!HoldsFloats(outputs_[index])) continue;
-      const Tensor& given = all[real_.size() + index];
+      Tensor given = all[real_.size() + index];
+      if (given && given.size() > outputs_[index].size())
+        given = Corner(given, outputs_[index].shape());
       const bool fits = given && given.size() == outputs_[index].size();
       const Numbers part = fits ? given.ToDoubles() : Numbers(outputs_[index].size());
       upstream_.insert(upstream_.end(), part.begin(), part.end());
       epsilon_ = std::max(epsilon_, EpsilonOf(outputs_[index].dtype()));
     }
     settings_ = runner_.FactsOf({.node = &node_, .wide = wide_}, operands_).settings;
+  }
+
+  bool Has(const Example& example) const {
+    return std::ranges::equal(real_, example.operands, {}, &Tensor::type, &Tensor::type);
   }
 
   Judgement JudgeOperand(size_t input, uint64_t key) const {
@@ -280,7 +288,9 @@ Outcome CheckStep(const Trace& trace, int index) {
   Outcome outcome;
   outcome.verdicts.resize(step.inputs.size());
   CheckShapes(trace, step, outcome);
-  const Bench bench(trace, step);
+  const Example whole = {trace.TensorsOf(step.inputs), trace.TensorsOf(step.outputs)};
+  std::optional<Bench> bench;
+  bench.emplace(trace, step, CornerOf(*trace.runner, step.use, whole));
   const std::vector<bool>& wanted = trace.steps[step.partner].use.gradients;
   const size_t count = std::ranges::count(wanted, true);
   const bool sampled = count > kMaxJudgedOperands && !trace.runner->IsUserWritten(*step.use.node);
@@ -290,11 +300,15 @@ Outcome CheckStep(const Trace& trace, int index) {
       outcome.verdicts[input] = Verdict::kCannotTell;
       continue;
     }
-    const Judgement judgement = bench.JudgeOperand(input, RandomBits(index, input));
+    Judgement judgement = bench->JudgeOperand(input, RandomBits(index, input));
+    if (judgement.mismatch && !bench->Has(whole)) {  // A fault is told of the whole node.
+      bench.emplace(trace, step, whole);
+      judgement = bench->JudgeOperand(input, RandomBits(index, input));
+    }
     outcome.verdicts[input] = judgement.verdict;
     if (!judgement.mismatch) continue;
     const Mismatch& mismatch = *judgement.mismatch;
-    const Explanation explanation = bench.Explain(input, judgement);
+    const Explanation explanation = bench->Explain(input, judgement);
     Finding fault = FaultAt(trace, step, input);
     Place(fault, {.element = mismatch.element, .got = mismatch.got, .expected = mismatch.expected},
           trace.values[step.inputs[input]].tensor);

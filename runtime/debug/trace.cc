@@ -115,7 +115,7 @@ Tensors Trace::Run(const Step& step, absl::Span<const Tensor> operands) const {
 }
 
 void Trace::Store(ValueId value, Tensor tensor) {
-  if (HoldsFloats(tensor)) values[value].summary = Summarise(tensor.ToDoubles());
+  if (HoldsFloats(tensor)) values[value].summary = Summarise(tensor);
   values[value].tensor = std::move(tensor);
 }
 
