@@ -25,6 +25,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr char kFineTuningFact[] = "fine-tuning";
 
+// A checkpoint holds every epoch so far, at about 0.1 us each. Past so many, an epoch's end is
+// saved only if a hundred times that has gone by since the last save, so that the run stays linear.
+constexpr size_t kEpochsAlwaysSaved = 1000;
+constexpr double kSecondsBetweenSavesPerEpoch = 1e-5;
+
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
@@ -186,10 +191,7 @@ class Run {
 
   TrainEnd RunEpochs() {
     while (place_.now.epoch <= options_.epochs) {
-      if (options_.patience > 0 && best_epoch_ > 0 &&
-          std::ssize(place_.epochs) - best_epoch_ >= options_.patience) {
-        return TrainEnd::kOutOfPatience;
-      }
+      if (IsOutOfPatience()) return TrainEnd::kOutOfPatience;
       if (RunEpoch()) continue;
       Save(/*at_stop=*/true);
       return TrainEnd::kStopped;
@@ -245,9 +247,21 @@ class Run {
     best_epoch_ = BestEpoch({best_epoch_ > 0 ? place_.epochs[best_epoch_ - 1] : done, done},
                             options_.best_by_accuracy);
     if (options_.keep_best && best_epoch_ == done.epoch) best_ = Cloned(trainer_->State().weights);
-    Save(/*at_stop=*/false);
+    if (EpochIsWorthSaving()) Save(/*at_stop=*/false);
     ShowHistory(/*at_end=*/false);
     if (options_.on_epoch && !options_.on_epoch(done)) stop_ = true;
+  }
+
+  bool IsOutOfPatience() const {
+    return options_.patience > 0 && best_epoch_ > 0 &&
+           std::ssize(place_.epochs) - best_epoch_ >= options_.patience;
+  }
+
+  bool EpochIsWorthSaving() const {
+    const size_t epochs = place_.epochs.size();
+    return epochs <= kEpochsAlwaysSaved || place_.now.epoch > options_.epochs ||
+           IsOutOfPatience() || CheckpointIsDue() ||
+           SecondsSince(last_save_) >= kSecondsBetweenSavesPerEpoch * static_cast<double>(epochs);
   }
 
   bool CheckpointIsDue() const {
