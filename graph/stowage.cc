@@ -75,4 +75,10 @@ void MakeWeightsStowable(Graph& graph) {
   for (Graph& function : graph.functions) visit(function);
 }
 
+Graph WithResidentWeights(Graph graph) {
+  for (Leaf& leaf : graph.leaves) leaf.data = leaf.data.Resident();
+  for (Graph& function : graph.functions) function = WithResidentWeights(std::move(function));
+  return graph;
+}
+
 }  // namespace flatgrad

@@ -45,4 +45,7 @@ class Stowage {
 // Gives each large parameter and constant a stowage, if it has none. They must never be written.
 void MakeWeightsStowable(Graph& graph);
 
+// For work that reads all weights once, and should not pin them.
+Graph WithResidentWeights(Graph graph);
+
 }  // namespace flatgrad

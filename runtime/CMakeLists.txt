@@ -2,10 +2,10 @@ file(GLOB rewrites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} transf
 list(REMOVE_ITEM rewrites transform/recognise) # A trimmed library may leave it out.
 flatgrad_room(transform -O2 ${rewrites} ON ops)
 flatgrad_room(recognise -O2 transform/recognise ON transform)
-flatgrad_room(compile -O2 compile ON ops)
+flatgrad_room(compile -O2 compile ON ops USES PkgConfig::xxhash)
 
 # The CPU is linked here only to define HostBackend().
-flatgrad_room(execute -O2 execute/* ON recognise compile cpu USES PkgConfig::xxhash)
+flatgrad_room(execute -O2 execute/* ON recognise compile cpu)
 # GCC 12 merges the methods of absl::InlinedVectors of different sizes, and then warns of their bounds.
 file(GLOB flow_sources execute/flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)

@@ -58,14 +58,14 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
     given.inputs.arrays = &call->inputs;
     return call;
   }
-  auto& calls = model.calls;
+  auto& calls = model.calls->latest_first;
   const auto find = [&]() -> std::shared_ptr<const PreparedCall> {
     const auto found = std::ranges::find(calls, question, &PreparedCall::question);
     if (found == calls.end()) return nullptr;
     std::rotate(calls.begin(), found, found + 1);
     return calls.front();
   };
-  std::unique_lock lock(model.mutex);
+  std::unique_lock lock(model.calls->mutex);
   if (auto call = find()) return call;
   lock.unlock();  // Other threads keep running meanwhile.
   std::shared_ptr<const PreparedCall> call =
@@ -79,7 +79,7 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
 
 using Tensors = absl::InlinedVector<Tensor, 4>;
 
-Tensors BindInputs(const PreparedCall& call, const CallOptions& given,
+Tensors BindInputs(const ModelState& model, const PreparedCall& call, const CallOptions& given,
                    runtime::Warnings& warnings) {
   const Graph& graph = call.session->graph();
   Tensors tensors;
@@ -89,7 +89,8 @@ Tensors BindInputs(const PreparedCall& call, const CallOptions& given,
     const auto found = arrays.find(source.name);
     if (found == arrays.end()) {
       if (!leaf->data) runtime::RequireFed(graph, {leaf}, {});
-      tensors.push_back(leaf->data);
+      const bool is_trained = std::ranges::binary_search(model.trained, leaf->value);
+      tensors.push_back((is_trained ? model.leaves[leaf->value] : leaf)->data);
       continue;
     }
     const Tensor& tensor = tensors.emplace_back(Borrowed(found->second, "input", source.name));
@@ -103,19 +104,29 @@ Tensors BindInputs(const PreparedCall& call, const CallOptions& given,
   return tensors;
 }
 
-void RequireApart(absl::Span<const Tensor> inputs, absl::Span<const Tensor> outputs,
-                  const Names& names) {
-  for (size_t index = 0; index < outputs.size(); ++index) {
+// The results whose buffer is an input's. Refuses any other overlap.
+std::vector<runtime::Donation> FindShared(absl::Span<const Tensor> inputs,
+                                          absl::Span<const Tensor> outputs, const Names& names) {
+  std::vector<runtime::Donation> shared;
+  for (int index = 0; index < std::ssize(outputs); ++index) {
     const Tensor& output = outputs[index];
+    if (!output) continue;
     const auto overlaps = [&](const Tensor& other) {
       return other && std::less()(other.data(), output.data() + output.bytes()) &&
              std::less()(output.data(), other.data() + other.bytes());
     };
-    if (output && (std::ranges::any_of(inputs, overlaps) ||
-                   std::ranges::any_of(outputs.first(index), overlaps))) {
-      Refuse("the buffer for ", Quoted(names[index]), " overlaps an input or another result.");
+    bool is_apart = std::ranges::none_of(outputs.first(index), overlaps);
+    for (int input = 0; input < std::ssize(inputs); ++input) {
+      if (!overlaps(inputs[input])) continue;
+      is_apart &= inputs[input].data() == output.data() && inputs[input].type() == output.type();
+      shared.push_back({index, input});
+    }
+    if (!is_apart) {
+      Refuse("the buffer for ", Quoted(names[index]), " overlaps an input or another result. ",
+             "To update an input in place, give the very same array as the buffer.");
     }
   }
+  return shared;
 }
 
 // The caller's buffer for each result that has one.
@@ -151,16 +162,17 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
 
 Arrays Answer(const ModelState& model, const PreparedCall& call, const CallOptions& given) {
   runtime::Warnings warnings = call.warnings;
-  const Tensors inputs = BindInputs(call, given, warnings);
+  const Tensors inputs = BindInputs(model, call, given, warnings);
   model.warnings.Add(warnings);
   std::vector<Tensor> outputs;
+  std::vector<runtime::Donation> shared;
   if (given.into != nullptr) {
     outputs = BindOutputs(call, *given.into);
-    RequireApart(inputs, outputs, call.results);
+    shared = FindShared(inputs, outputs, call.results);
   }
   const ops::RunControl control = {given.cancelled, given.max_iterations};
   control.RefuseIfCancelled();
-  OrRefuse(call.session->Run(inputs, outputs, control));
+  OrRefuse(call.session->Run(inputs, outputs, control, shared));
   return Collect(call, outputs, given.into);
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "api/cpp/custom_ops.h"
 #include "base/joined.h"
+#include "graph/stowage.h"
 #include "io/arrays/array_file.h"
 #include "io/arrays/weight_shards.h"
 #include "io/data/samples/arrays.h"
@@ -66,6 +67,7 @@ void Job::Adapt(const Settings& settings) {
 void Job::Initialize(uint64_t seed) {
   OnModel([&] { InitializeParameters(graph, seed); });
   runtime::SeedRandomNodes(graph, seed);
+  MakeWeightsStowable(graph);
 }
 
 void Job::AddOps(const std::vector<CustomOp>& ops) {

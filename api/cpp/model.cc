@@ -1,7 +1,10 @@
 // Loading and saving models, and making one from another.
+#include <algorithm>
+
 #include "api/cpp/asking.h"
 #include "api/cpp/model_state.h"
 #include "api/cpp/saving.h"
+#include "graph/stowage.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
 #include "runtime/execute/sessions/session_evaluator.h"
@@ -16,26 +19,47 @@
 namespace flatgrad {
 namespace api {
 
-Model MakeModel(Job&& job) {
+namespace {
+
+std::shared_ptr<ModelState> StateOf(Job&& job) {
   auto state = std::make_shared<ModelState>();
   DescribeFromNodes(job.graph);
+  MakeWeightsStowable(job.graph);
   state->graph = std::move(job.graph);
   state->heritage = std::move(job.heritage);
   state->leaves = runtime::IndexLeaves(state->graph);
   state->warnings.Add(std::exchange(job.warnings, {}));
-  return ModelState::Wrap(std::move(state));
+  return state;
 }
 
-Model MakeModel(Job&& job, const ModelState& model) {
+void NoteChangedWeights(Job& job, const ModelState& model) {
   for (const Leaf& leaf : job.graph.leaves) {
     const std::string& name = job.graph.NameOf(leaf.value);
     const ValueId value = model.graph.Find(name);
     if (value == kNoValue || model.leaves[value] == nullptr) continue;
-    const Tensor& old = model.leaves[value]->data;
-    if (old.data() != leaf.data.data() && !old.Identical(leaf.data))
-      job.heritage.changed.insert(name);
+    if (!model.leaves[value]->data.Identical(leaf.data)) job.heritage.changed.insert(name);
   }
+}
+
+}  // namespace
+
+Model MakeModel(Job&& job) { return ModelState::Wrap(StateOf(std::move(job))); }
+
+Model MakeModel(Job&& job, const ModelState& model) {
+  NoteChangedWeights(job, model);
   return MakeModel(std::move(job));
+}
+
+Model MakeSnapshot(Job&& job, const ModelState& model, const NamedTensors& trained,
+                   std::shared_ptr<PreparedCalls> calls) {
+  NoteChangedWeights(job, model);
+  const std::shared_ptr<ModelState> state = StateOf(std::move(job));
+  state->calls = std::move(calls);
+  for (const Leaf& leaf : state->graph.leaves) {
+    if (trained.contains(state->graph.NameOf(leaf.value))) state->trained.push_back(leaf.value);
+  }
+  std::ranges::sort(state->trained);
+  return ModelState::Wrap(state);
 }
 
 absl::StatusOr<Model> ModelState::With(absl::FunctionRef<void(Job&)> change) const {
@@ -159,7 +183,8 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     JobFiles(heritage.files)
         .WritesOver(path, api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path);
     state_->warnings.Add(api::WarningsOfSaving(state_->graph, path));
-    if (!only_trained) return api::SaveModel(state_->graph, path, heritage.files);
+    if (!only_trained)
+      return api::SaveModel(WithResidentWeights(state_->graph), path, heritage.files);
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
     OrRefuse(SaveArrays(ChangedWeights(*state_), path));

@@ -14,6 +14,11 @@ namespace flatgrad::api {
 
 struct PreparedCall;
 
+struct PreparedCalls {
+  runtime::BriefMutex mutex;
+  std::vector<std::shared_ptr<const PreparedCall>> latest_first;
+};
+
 struct ModelState {
   static const ModelState& Of(const Model& model) { return *model.state_; }
   static Model Wrap(std::shared_ptr<const ModelState> state) { return Model(std::move(state)); }
@@ -26,8 +31,9 @@ struct ModelState {
   std::vector<const Leaf*> leaves;  // By value.
 
   mutable WarningLog warnings;
-  mutable runtime::BriefMutex mutex;
-  mutable std::vector<std::shared_ptr<const PreparedCall>> calls;  // The latest first.
+  std::shared_ptr<PreparedCalls> calls = std::make_shared<PreparedCalls>();
+  // The snapshots of a trainer share their calls, and so feed these weights, in which they differ.
+  std::vector<ValueId> trained;  // In order.
 };
 
 // A job on a copy of a model, in which the warnings that nobody has taken from it wait afterwards.
@@ -43,6 +49,9 @@ struct ModelJob : Job {
 Model MakeModel(Job&& job);
 // The same for a graph that comes from `model`. It notes which weights have new values.
 Model MakeModel(Job&& job, const ModelState& model);
+// The same for one of many that differ only in the `trained` weights, and share `calls`.
+Model MakeSnapshot(Job&& job, const ModelState& model, const NamedTensors& trained,
+                   std::shared_ptr<PreparedCalls> calls);
 // Applies the options of Model::Load first.
 Model FinishLoading(Job&& job, const Settings& settings);
 

@@ -60,8 +60,9 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
   auto call = std::make_shared<PreparedCall>(PreparedCall{
       .question = question, .results = request.names, .warnings = std::move(job.warnings)});
   call->session = OrRefuse(runtime::Session::Create(
-      request.graph, request.results, Joined(request.variables, question.fed_weights),
-      request.memory_limit, runtime::HostBackend(request.precision)));
+      request.graph, request.results,
+      Joined(Joined(request.variables, question.fed_weights), model.trained), request.memory_limit,
+      runtime::HostBackend(request.precision)));
   for (const Leaf* leaf : call->session->inputs()) {
     const auto found = added.find(leaf->value);
     const InputSource input{&CallOptions::inputs, request.graph->NameOf(leaf->value)};

@@ -113,9 +113,9 @@ class Trainer::State {
     if (!StoredTrainingOf(graph_)) state.optimizer.clear();
     for (auto& [name, tensors] : state.optimizer) tensors = runtime::Cloned(std::move(tensors));
     const api::ModelState& start = api::ModelState::Of(model_);
-    return api::MakeModel(
-        {runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0), start.heritage},
-        start);
+    return api::MakeSnapshot(
+        {runtime::TrainedGraph(graph_, setup_, state, steps_, /*epochs=*/0), start.heritage}, start,
+        state.weights, snapshot_calls_);
   }
 
   runtime::Warnings TakeWarnings() {
@@ -169,6 +169,8 @@ class Trainer::State {
   const std::vector<const Leaf*> inputs_;
   const StoredTraining setup_;
   const runtime::Elapsed start_;  // Of the schedule.
+  const std::shared_ptr<api::PreparedCalls> snapshot_calls_ =
+      std::make_shared<api::PreparedCalls>();
 
   runtime::LearningRate rate_;
   bool measures_rate_ = false;  // On the first batch that comes without one.

@@ -142,6 +142,19 @@ Exprs Tracer::Expand(const Op& op, ExprSpan inputs, const Attrs& attrs, int outp
   return outputs;
 }
 
+void Tracer::VisitLive(absl::FunctionRef<void(Id)> visit) const {
+  const auto visit_both = [&](Expr x) {
+    if (!x) return;
+    visit(x.value());
+    if (const auto wide = unrounded_.find(x.value()); wide != unrounded_.end()) visit(wide->second);
+  };
+  for (Holder* holder : holders_) holder->VisitHeld(visit_both);
+  for (const Entry& entry : tape_) {
+    std::ranges::for_each(entry.inputs, visit_both);
+    std::ranges::for_each(entry.outputs, visit_both);
+  }
+}
+
 Expr Tracer::WithNewSlot(Expr x) {
   return x && IsFloat(x.dtype()) ? Expr(this, x.value(), next_slot_++) : x;
 }

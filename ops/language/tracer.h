@@ -19,6 +19,20 @@ namespace flatgrad::ops {
 
 class Tracer {
  public:
+  // Something that holds values for later ops, for as long as it lives.
+  class Holder {
+   public:
+    explicit Holder(Tracer& tracer) : tracer_(tracer) { tracer.holders_.push_back(this); }
+    Holder(const Holder&) = delete;
+    Holder& operator=(const Holder&) = delete;
+    virtual ~Holder() { tracer_.holders_.pop_back(); }
+
+    virtual void VisitHeld(absl::FunctionRef<void(Expr)> visit) = 0;
+
+   private:
+    Tracer& tracer_;
+  };
+
   explicit Tracer(Emitter& emitter) : emitter_(emitter) {}
 
   Emitter& emitter() const { return emitter_; }
@@ -41,6 +55,9 @@ class Tracer {
   // rounded from. No gradient flows through that.
   Expr AsStored(Expr x) { return IsHalf(x.dtype()) ? Wrap(Widened(x.value())) : x; }
 
+  // Visits what later ops may read: the holders' values, and those on the tape.
+  void VisitLive(absl::FunctionRef<void(Id)> visit) const;
+
  private:
   struct Entry {
     const Op* op;  // Null for a plain copy of one slot into another.
@@ -60,6 +77,7 @@ class Tracer {
   Id Unrounded(Id value);
 
   Emitter& emitter_;
+  std::vector<Holder*> holders_;
   std::deque<Entry> tape_;
   absl::flat_hash_map<Id, Id> unrounded_;  // For 16-bit values, the float32 ones behind them.
   int32_t next_slot_ = 1;                  // Slot 0 marks what no gradient is wanted for.

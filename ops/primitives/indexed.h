@@ -69,6 +69,7 @@ enum class Combine : uint8_t { kReplace, kAdd, kMaximum, kMinimum };
 
 // indices, updates, [table] -> the table, or else zeros, after each update in order. A NaN wins.
 struct Put {
+  static constexpr int kUpdatedOperand = 2;
   Combine combine;
   int64_t size;
 
@@ -80,9 +81,11 @@ struct Put {
 
   void Reference(const Arrays& arrays) const {
     const TensorType& table = arrays.output_types[0];
-    std::fill_n(arrays.outputs[0], table.bytes(), std::byte{0});
-    if (arrays.input_types.size() > 2)
+    if (arrays.input_types.size() == 2) {
+      std::fill_n(arrays.outputs[0], table.bytes(), std::byte{0});
+    } else if (arrays.inputs[2] != arrays.outputs[0]) {
       std::copy_n(arrays.inputs[2], table.bytes(), arrays.outputs[0]);
+    }
     const Indexing indexing = Indexing::Of(table, arrays.input_types[0].shape);
     if (combine == Combine::kReplace) {
       const int bytes = SizeOf(table.dtype);

@@ -11,6 +11,7 @@
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/call_limits.h"
 #include "ops/vocabulary/control_ops.h"
+#include "ops/vocabulary/node_walk.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -135,14 +136,7 @@ Exprs Vocabulary::Inline(const Callee& callee, ops::Tracer& tracer, ops::ExprSpa
   for (const Leaf& leaf : function.leaves) {
     if (needed[leaf.value]) values[leaf.value] = tracer.Constant(leaf.data);
   }
-  for (int index = 0; index < std::ssize(function.nodes); ++index) {
-    if (!ProducesAny(function.nodes[index], needed)) continue;
-    before(index);
-    Expand(function.nodes[index], tracer, values);
-  }
-  Exprs results;
-  for (const ValueId output : callee.outputs) results.push_back(values[output]);
-  return results;
+  return ExpandNodes(*this, function, needed, callee.outputs, tracer, std::move(values), before);
 }
 
 void Vocabulary::Expand(const Node& node, ops::Tracer& tracer, std::vector<Expr>& values) const {

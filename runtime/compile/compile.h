@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "ops/vocabulary/vocabulary.h"
-#include "runtime/compile/fold_constants.h"
 #include "runtime/compile/plan.h"
 #include "runtime/compile/program_builder.h"
 
@@ -23,20 +22,23 @@ struct GraphPart {
 
 // Adds the source's graph to a program, for inputs that go with `source.fed`, and returns its
 // outputs.
-std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder,
+std::vector<Id> Expand(const GraphPart& source, ProgramBuilder& builder, ops::Tracer& tracer,
                        absl::Span<const TensorType> inputs);
 
 // What is compiled: a graph, or the body of a branch or a loop.
 struct Recipe {
   std::shared_ptr<const Graph> graph;  // Names the origins.
-  std::function<std::vector<Id>(ProgramBuilder&, absl::Span<const TensorType> inputs)> expand;
+  std::function<std::vector<Id>(ProgramBuilder&, ops::Tracer&, absl::Span<const TensorType> inputs)>
+      expand;
   const Backend* backend;
   int64_t memory_limit = 0;  // See Session::Create.
 };
 
-// The inputs' types shape the plan, and so do their values where an op reads them. It may refuse.
-Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, ConstantCache& cache,
-             const ops::RunControl& control);
+// The inputs' types shape the plan, and so do their values where an op reads them. It runs the
+// plan's early stages in `memory`, but for those that are `done` there already, with the guards
+// that they gave. It may refuse.
+Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, RunMemory& memory,
+             absl::Span<const Plan::EarlyStage> done, const ops::RunControl& control);
 
 // The program that Compile starts from, before constants are folded, as text.
 std::string ListProgram(const Recipe& recipe, absl::Span<const Tensor> inputs);

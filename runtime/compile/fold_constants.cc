@@ -1,115 +1,201 @@
 #include "runtime/compile/fold_constants.h"
 
-#include <xxhash.h>
+#include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "graph/stowage.h"
+#include "runtime/compile/stow_weights.h"
 
 namespace flatgrad::runtime {
-
-struct ConstantCache::Entry {
-  Tensor value;
-  std::shared_ptr<const std::vector<Tensor>> sources;
-};
-
 namespace {
 
-using Key = ConstantCache::Key;
+// Values are made about this many bytes at a time, and their weights then stowed. So a model needs
+// little more memory than its file, and a batch still outweighs its own compiling a hundredfold.
+constexpr int64_t kBatchBytes = int64_t{8} << 20;
 
-// A stored tensor up to this size is known by its contents, since an op may make it anew for each
-// plan. A larger one is known by its address.
-constexpr int64_t kMaxDigestedBytes = 4096;
+// A value grows if it is this many times its sources, as a widened or dequantised weight is. If
+// those of one executable would add more than so many bytes, each run computes them instead.
+constexpr double kGrowingRatio = 1.5;
+constexpr double kMaxGrowthBytes = 1 << 30;
 
-Key Digest(const std::string& text) {
-  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
-  return {hash.high64, hash.low64};
+// Winograd's filters, the largest form of a weight, are 4 times a float's and 8 times a half's.
+constexpr double kMaxPackingRatio = 9;
+
+bool IsStored(const Program& program, Id root) { return program.FormOf(root) == Form::kConstant; }
+
+double SizeInBytes(const Program& program, Id root) {
+  return static_cast<double>(program.values[root].type.bytes());
 }
-
-class Keys {
- public:
-  explicit Keys(const Program& program) : program_(program) {}
-
-  // The line's operands must have been added.
-  void Add(const Program::Line& line) {
-    const ops::Instruction& instruction = line.instruction;
-    std::string text = absl::StrCat(static_cast<int>(instruction.form), " ", instruction.code,
-                                    ToString(instruction.ints));
-    if (const auto& primitive = instruction.primitive) {
-      absl::StrAppend(&text, primitive->kind().name(), " ", primitive->name(), " ",
-                      primitive->Parameters().ToString());
-    }
-    for (const Id input : instruction.inputs) {
-      const Program::Value& value = program_.values[input];
-      const Key key = Of(value.root);
-      absl::StrAppend(&text, ";", key.first, " ", key.second, ToString(value.type),
-                      ToString(value.strides), value.offset);
-    }
-    for (const Id result : line.results()) {
-      absl::StrAppend(&text, ">", ToString(program_.values[result].type));
-      keys_[result] = Digest(text);
-    }
-  }
-
-  Key Of(Id root) const {
-    if (program_.FormOf(root) != Form::kConstant) return keys_.at(root);
-    const Tensor& tensor = program_.ConstantOf(root);
-    if (tensor.bytes() > kMaxDigestedBytes) return {0, reinterpret_cast<uintptr_t>(tensor.data())};
-    return Digest({tensor.data<char>(), static_cast<size_t>(tensor.bytes())});
-  }
-
- private:
-  const Program& program_;
-  absl::flat_hash_map<Id, Key> keys_;
-};
 
 }  // namespace
 
-Tensor ConstantCache::Find(const Key& key) {
-  const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(key);
-  const std::shared_ptr<const Entry> entry =
-      found == entries_.end() ? nullptr : found->second.lock();
-  return entry ? Tensor::Borrow(entry->value.type(), entry->value.data(), entry) : Tensor();
-}
-
-Tensor ConstantCache::Add(const Key& key, Tensor value,
-                          std::shared_ptr<const std::vector<Tensor>> sources) {
-  const auto entry = std::make_shared<const Entry>(Entry{std::move(value), std::move(sources)});
-  const std::lock_guard lock(mutex_);
-  if (entries_.size() >= next_sweep_) {
-    absl::erase_if(entries_, [](const auto& item) { return item.second.expired(); });
-    next_sweep_ = 2 * entries_.size() + 16;
+const ConstantFolder::Facts& ConstantFolder::FactsOf(const Program& program, Id root) {
+  if (const auto found = facts_.find(root); found != facts_.end()) return found->second;
+  if (IsStored(program, root)) {
+    const Tensor& stored = program.ConstantOf(root);
+    return facts_[root] = {DigestOf(stored), SizeInBytes(program, root),
+                           stored.stowage() != nullptr ? stored.stowage()->serial() : -1};
   }
-  entries_[key] = entry;
-  return Tensor::Borrow(entry->value.type(), entry->value.data(), entry);
+  const auto is_described = [&](Id each) { return facts_.contains(each); };
+  for (const int line : LinesBehind(program, {root}, is_described)) {
+    Describe(program, program.lines[line]);
+  }
+  return facts_.at(root);
 }
 
-KnownValues FoldConstants(const Program& program, absl::Span<const Id> outputs,
-                          ConstantCache& cache,
-                          absl::FunctionRef<std::vector<Tensor>(absl::Span<const Id>)> evaluate) {
-  const Liveness live = FindLive(program, outputs, {});
-  Keys keys(program);
-  KnownValues known;
-  std::vector<Id> missing;
-  for (const int index : live.lines) {
-    const Program::Line& line = program.lines[index];
-    if (program.values[line.first_result].constant) {
-      keys.Add(line);
-      continue;
-    }
+void ConstantFolder::Describe(const Program& program, const Program::Line& line) {
+  const ops::Instruction& instruction = line.instruction;
+  Facts facts;
+  std::string text = absl::StrCat(typeid(backend_).name(), static_cast<int>(instruction.form), " ",
+                                  instruction.code, ToString(instruction.ints));
+  if (const auto& primitive = instruction.primitive) {
+    absl::StrAppend(&text, primitive->kind().name(), " ", primitive->name(), " ",
+                    primitive->Parameters().ToString());
+    facts.runs_on_host =
+        !backend_.Supports(*primitive, program.values[instruction.inputs[0]].type.dtype);
+    // Another graph's custom op may have the same name. Whoever holds the value holds the graph.
+    if (facts.runs_on_host) absl::StrAppend(&text, "@", reinterpret_cast<uintptr_t>(graph_.get()));
+  }
+  for (const Id input : instruction.inputs) {
+    const Program::Value& value = program.values[input];
+    const Facts& source = FactsOf(program, value.root);
+    absl::StrAppend(&text, ";", source.key.first, " ", source.key.second, ToString(value.type),
+                    ToString(value.strides), value.offset);
+    const double shown =
+        SizeInBytes(program, input) / std::max(SizeInBytes(program, value.root), 1.0);
+    facts.source_bytes += source.source_bytes * std::min(shown, 1.0);
+    if (facts.weight < 0) facts.weight = source.weight;
+    facts.runs_on_host |= source.runs_on_host;
+  }
+  for (const Id result : line.results()) {
+    absl::StrAppend(&text, ">", ToString(program.values[result].type));
+    facts.key = DigestOf(text);
+    facts_[result] = facts;
+  }
+}
+
+std::vector<Id> ConstantFolder::ConstantsToFold(const Program& program,
+                                                absl::Span<const int> lines) {
+  absl::flat_hash_set<Id> seen;
+  std::vector<Id> roots;
+  const auto add_operands = [&](const Program::Line& line) {
     for (const Id input : line.instruction.inputs) {
       const Id root = program.values[input].root;
-      if (!program.values[root].constant || !live.computed[root] || known.contains(root)) continue;
-      known[root] = cache.Find(keys.Of(root));
-      if (!known[root]) missing.push_back(root);
+      if (!program.values[root].constant || known_.contains(root)) continue;
+      if (IsStored(program, root)) {
+        program.ConstantOf(root).data();  // Runs read it as it is, so it must not be stowed.
+      } else if (seen.insert(root).second) {
+        roots.push_back(root);
+      }
     }
+  };
+  const auto growth = [&](Id root) {
+    const double bytes = SizeInBytes(program, root);
+    const double sources = FactsOf(program, root).source_bytes;
+    return bytes > kGrowingRatio * sources ? bytes - sources : 0;
+  };
+  for (const int line : lines) add_operands(program.lines[line]);
+  double total_growth = 0;
+  for (const Id root : roots) total_growth += growth(root);
+  if (total_growth <= kMaxGrowthBytes) return roots;
+  // The list grows on the way.
+  for (size_t next = 0; next < roots.size(); ++next) {
+    if (growth(roots[next]) > 0) add_operands(program.LineOf(roots[next]));
   }
-  if (missing.empty()) return known;
-  const auto sources = std::make_shared<const std::vector<Tensor>>(program.constants);
-  std::vector<Tensor> values = evaluate(missing);
-  for (size_t i = 0; i < missing.size(); ++i) {
-    known[missing[i]] = cache.Add(keys.Of(missing[i]), std::move(values[i]), sources);
+  std::erase_if(roots, [&](Id root) { return growth(root) > 0; });
+  return roots;
+}
+
+void ConstantFolder::FoldFor(const Program& program, absl::Span<const Id> outputs, AtHand given) {
+  const auto at_hand = [&](Id root) { return program.values[root].constant || given(root); };
+  Fetch(program, ConstantsToFold(program, LinesBehind(program, outputs, at_hand)));
+}
+
+Tensor ConstantFolder::Read(const Program& program, Id root) {
+  if (IsStored(program, root)) return program.ConstantOf(root);
+  if (!known_.contains(root)) Fetch(program, {root});
+  return known_.at(root);
+}
+
+// Threads whose first calls race each make the values that no other has begun, and then wait for
+// the rest. Nobody waits for what runs on the host, since that may need the store in its turn.
+void ConstantFolder::Fetch(const Program& program, std::vector<Id> roots) {
+  for (const Id root : roots) FactsOf(program, root);
+  // All forms of a weight are made together, before it is stowed.
+  std::ranges::sort(roots, {}, [&](Id root) {
+    return std::tuple(facts_.at(root).runs_on_host, facts_.at(root).weight, root);
+  });
+  while (!roots.empty()) {
+    std::vector<Id> batch;
+    std::vector<StoreTicket> tickets;
+    std::vector<StoreTicket> awaited;
+    int64_t batch_bytes = 0;
+    for (const Id root : roots) {
+      const Facts& facts = facts_.at(root);
+      if (!batch.empty()) {
+        const Facts& last = facts_.at(batch.back());
+        const bool ends_weight = facts.weight < 0 || facts.weight != last.weight;
+        if (facts.runs_on_host != last.runs_on_host ||
+            (batch_bytes >= kBatchBytes && ends_weight && !facts.runs_on_host)) {
+          Make(program, batch, tickets);
+          batch_bytes = 0;
+        }
+      }
+      StoreTicket ticket(facts.key);
+      if (Tensor value = ticket.Value()) {
+        known_[root] = std::move(value);
+      } else if (ticket.is_maker() || facts.runs_on_host) {
+        batch.push_back(root);
+        tickets.push_back(std::move(ticket));
+        batch_bytes += program.values[root].type.bytes();
+      } else {
+        awaited.push_back(std::move(ticket));
+      }
+    }
+    Make(program, batch, tickets);
+    std::erase_if(roots, [&](Id root) { return known_.contains(root); });
+    for (size_t index = 0; index < roots.size(); ++index) {
+      awaited[index].Wait();
+      if (Tensor value = awaited[index].Value()) known_[roots[index]] = std::move(value);
+    }
+    std::erase_if(roots, [&](Id root) { return known_.contains(root); });
   }
-  return known;
+}
+
+// Empties both lists.
+void ConstantFolder::Make(const Program& program, std::vector<Id>& roots,
+                          std::vector<StoreTicket>& tickets) {
+  if (roots.empty()) return;
+  Excerpt excerpt = TakeExcerpt(
+      program, roots, [](Id) { return false; }, known_);
+  for (Tensor& constant : excerpt.program.constants) constant = constant.Resident();
+  const Plan plan = {
+      .graph = graph_,
+      .backend = &backend_,
+      .executable = backend_.Compile(excerpt.program, excerpt.outputs, {}, Aim::kLeastTime),
+      .output_types = program.TypesOf(roots)};
+  std::vector<Tensor> values;
+  RunMemory memory;
+  PlanRun(plan).Run({}, values, memory, control_);
+  for (size_t index = 0; index < roots.size(); ++index) {
+    const Tensor& value = known_[roots[index]] = tickets[index].Deliver(std::move(values[index]));
+    if (!facts_.at(roots[index]).runs_on_host) StowSourcesOf(program, roots[index], value);
+  }
+  roots.clear();
+  tickets.clear();
+}
+
+std::vector<Burden> ConstantFolder::Burdens(const Program& program) const {
+  std::vector<Burden> burdens;
+  for (const auto& [root, value] : known_) {
+    const auto& primitive = program.LineOf(root).instruction.primitive;
+    const bool is_weight =
+        primitive && primitive->needs_its_backend() &&
+        SizeInBytes(program, root) <= kMaxPackingRatio * facts_.at(root).source_bytes;
+    if (!is_weight) burdens.push_back({value.data(), value.bytes()});
+  }
+  return burdens;
 }
 
 }  // namespace flatgrad::runtime

@@ -9,55 +9,93 @@
 
 namespace flatgrad::runtime {
 
+struct Stage;  // stage.h
+
+// Where a run finds an operand.
+struct OperandSource {
+  enum Kind : uint8_t { kFed, kSlot, kConstant };
+  Kind kind;
+  int index;
+  int64_t offset_bytes = 0;
+
+  bool operator==(const OperandSource&) const = default;
+};
+
+// An output that takes the memory of an input of its size.
+struct Donation {
+  int output;
+  int input;
+
+  bool operator==(const Donation&) const = default;
+};
+
+// Memory that is freed with the last plan that has it.
+struct Burden {
+  const void* identity;
+  int64_t bytes;
+};
+
 // It never changes, and any number of runs share it.
 struct Plan {
+  struct EarlyStage {
+    std::shared_ptr<const Stage> stage;  // Plans that differ only later share it.
+    Tensor guard;                        // What it gave, if that decided a shape.
+  };
+
   std::shared_ptr<const Graph> graph;  // Names the origins.
   const Backend* backend;
   std::unique_ptr<const Executable> executable;
 
   ops::Types input_types;
-  ops::Types output_types;  // The caller's, then one for each of `result_guards`.
+  ops::Types output_types;
 
-  // Values that decided a shape. The plan holds only while they are as they were.
+  // Inputs that decided a shape. The plan holds only while they are as they were.
   std::vector<std::pair<int, Tensor>> input_guards;
-  std::vector<Tensor> result_guards;
+  // What runs before the executable, which holds only if each gives its guard again.
+  std::vector<EarlyStage> stages;
+  std::vector<OperandSource> sources;  // Of the executable's inputs, unless they are the fed ones.
+  std::vector<Tensor> constants;  // For its sources, and to keep them in the store for later plans.
+
+  std::vector<Donation> donations;  // Those that the executable allows.
+  std::vector<Burden> burdens;
+  int64_t working_bytes = 0;  // What it needs of a RunMemory.
 };
 
-// A primitive that writes a guarded value may throw this, to end the run as soon as that has
-// changed.
-struct GuardChanged {
-  const std::byte* value;
+// What one run at a time works in, whatever its plan. It only grows.
+struct RunMemory {
+  // At least so many bytes, with no contents.
+  std::byte* ReserveSlot(const Backend& backend, size_t slot, int64_t bytes);
+  int64_t bytes() const;  // But for the threads' scratch.
+  // The addresses of a plan's sources.
+  const std::byte* const* Gather(const Plan& plan, const std::byte* const* given);
+
+  Workspace workspace;
+  std::vector<Tensor> slots;  // For the values that pass between stages.
+  // Kept here so that a warm run allocates nothing.
+  std::vector<const std::byte*> fed;
+  std::vector<const std::byte*> gathered;
+  std::vector<std::byte*> outputs;
 };
 
-// Runs a plan again and again, and checks its guards. One thread at a time.
+// Runs a plan's executable again and again. One thread at a time. A refusal names its node.
 class PlanRun {
  public:
-  explicit PlanRun(const Plan& plan);  // Allocates the arena. The plan must outlive this.
+  explicit PlanRun(const Plan& plan);  // The plan must outlive this.
 
   // The inputs have the plan's types, and outputs that have theirs are reused, so a warm run
-  // allocates nothing. False means that a value which decided a shape has changed, and the outputs
-  // mean nothing. A refusal names its node.
-  bool Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-           const ops::RunControl& control = {});
-  // The same on memory of the plan's types.
-  bool Run(ops::Buffers buffers, const ops::RunControl& control);
-
-  // After a run that gave false: the plan's result guards, up to the true value of one that
-  // changed.
-  std::vector<Tensor> GuardsSeen() const;
-
-  // Times the steps of runs for about `seconds`.
-  Profile Measure(absl::Span<const Tensor> inputs, double seconds) &&;
+  // allocates nothing. Only the `shared` outputs are the memory of inputs. Where the plan does not
+  // allow that, it reads a copy of the input.
+  void Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs, RunMemory& memory,
+           const ops::RunControl& control, absl::Span<const Donation> shared = {});
+  // The same on memory of the plan's types, of which only the plan's own donations are shared.
+  void Run(const ops::Buffers& buffers, RunMemory& memory, const ops::RunControl& control);
 
  private:
   const Plan& plan_;
   std::unique_ptr<Execution> execution_;
-  Workspace workspace_;
-  int64_t untouched_bytes_;  // Of the arena, before the first run.
-  std::vector<const std::byte*> inputs_;
-  std::vector<std::byte*> outputs_;  // The caller's, then the guarded ones.
-  std::vector<Tensor> guarded_;      // The values of the plan's result guards.
-  size_t changed_guard_ = 0;
 };
+
+// Times the steps of a plan's executable, on the memory of its latest run, for about `seconds`.
+Profile MeasureLatestRun(const Plan& plan, RunMemory& memory, double seconds);
 
 }  // namespace flatgrad::runtime

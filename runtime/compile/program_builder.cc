@@ -4,9 +4,11 @@
 
 #include "absl/hash/hash.h"
 #include "base/refusal.h"
+#include "graph/stowage.h"
 #include "ops/primitives/interpret.h"
 #include "ops/primitives/strides.h"
 #include "runtime/compile/exact_dtype.h"
+#include "runtime/compile/stager.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -31,10 +33,10 @@ bool ProgramBuilder::LineKey::operator()(HashedLine a, HashedLine b) const {
          });
 }
 
-ProgramBuilder::ProgramBuilder(const Backend& backend, Evaluate evaluate,
+ProgramBuilder::ProgramBuilder(const Backend& backend, Stager& stager,
                                const ops::RunControl& control)
     : backend_(backend),
-      evaluate_(std::move(evaluate)),
+      stager_(stager),
       control_(control),
       lines_(0, LineKey{&program_}, LineKey{&program_}),
       views_(0, ViewKey{&program_}, ViewKey{&program_}) {}
@@ -86,12 +88,13 @@ std::vector<Tensor> ProgramBuilder::Fold(ops::Instruction instruction,
     return ops::Interpret(instruction, inputs, results);
   }
   // Alone, so that the cost is not that of the whole program.
-  ProgramBuilder alone(backend_, evaluate_, control_);
+  ProgramBuilder alone(backend_, stager_, control_);
+  ConstantFolder folder = stager_.folder().Another();
   std::ranges::transform(inputs, instruction.inputs.begin(),
                          [&](const Tensor& input) { return alone.Constant(input); });
   std::vector<Tensor> values;
   for (const Id id : alone.AddLine(std::move(instruction), results)) {
-    values.push_back(alone.TypeOf(id).size() > 0 ? alone.Read(id)
+    values.push_back(alone.TypeOf(id).size() > 0 ? folder.Read(alone.program_, id)
                                                  : Tensor::Zeros(alone.TypeOf(id)));
   }
   return values;
@@ -100,8 +103,9 @@ std::vector<Tensor> ProgramBuilder::Fold(ops::Instruction instruction,
 Tensor ProgramBuilder::Stored(Id value) const {
   const Program::Value& view = at(value);
   const Tensor& root = program_.ConstantOf(value);
-  return view.root == value ? root
-                            : ops::GatherStrided(root, view.type.shape, view.strides, view.offset);
+  return view.root == value
+             ? root
+             : ops::GatherStrided(root.Resident(), view.type.shape, view.strides, view.offset);
 }
 
 Id ProgramBuilder::Input(int index, const TensorType& type) {
@@ -136,10 +140,12 @@ std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
   absl::flat_hash_set<Id> taken;
   std::vector<Id> outputs;
   for (Id value : values) {
-    if (const auto twin = twins_.find(at(value).root); twin != twins_.end()) {
+    if (const auto twin = twins_.find(at(value).root);
+        twin != twins_.end() && !stager_.HasRun(at(twin->second).line)) {
       value = View(twin->second, TypeOf(value).shape, at(value).strides, at(value).offset);
     }
-    const bool computed = program_.FormOf(value) != Form::kInput && !IsConstant(value);
+    const bool computed = program_.FormOf(value) != Form::kInput && !IsConstant(value) &&
+                          !stager_.HasRun(at(value).line);
     if (computed && program_.ShowsWholeRoot(value) && taken.insert(at(value).root).second) {
       outputs.push_back(value);
     } else {
@@ -152,21 +158,16 @@ std::vector<Id> ProgramBuilder::Outputs(absl::Span<const Id> values) {
 
 Tensor ProgramBuilder::Read(Id value) {
   if (program_.FormOf(value) == Form::kConstant) return Stored(value);
+  return ReadOnce(value, [&] {
+    const bool is_own = program_.ShowsWholeRoot(value) && !stager_.HasRun(at(value).line);
+    const Id dense = is_own ? at(value).root : Copy(value, {-1});
+    return stager_.Read(program_, dense).Reshaped(TypeOf(value).shape);
+  });
+}
+
+Tensor ProgramBuilder::ReadOnce(Id value, absl::FunctionRef<Tensor()> read) {
   if (const auto found = read_.find(value); found != read_.end()) return found->second;
-  const Id dense = program_.ShowsWholeRoot(value) ? at(value).root : Copy(value);
-  const Tensor contents = evaluate_(program_, dense);
-  if (!IsConstant(value)) guards_.push_back({dense, backend_.Copy(contents)});
-  return read_[value] = contents.Reshaped(TypeOf(value).shape);
-}
-
-Tensor ProgramBuilder::Peek(Id value) {
-  if (!read_.contains(value)) read_[value] = evaluate_(program_, value);
-  return read_[value];
-}
-
-void ProgramBuilder::Expect(Id value, Tensor contents) {
-  if (IsConstant(value) || !read_.try_emplace(value, contents).second) return;
-  guards_.push_back({value, std::move(contents)});
+  return read_[value] = read();
 }
 
 std::optional<double> ProgramBuilder::Uniform(Id value) const {
@@ -186,7 +187,9 @@ std::optional<Ints> ProgramBuilder::Transposed(Id value) const {
 
 DType ProgramBuilder::ExactDType(Id value) const {
   if (program_.FormOf(value) != Form::kConstant) return TypeOf(value).dtype;
-  return NarrowestExact(program_.ConstantOf(value));
+  const Tensor& stored = program_.ConstantOf(value);
+  const auto find = [&] { return NarrowestExact(stored.Resident()); };
+  return stored.stowage() != nullptr ? stored.stowage()->ExactDType(find) : find();
 }
 
 Id ProgramBuilder::Dense(Id value) { return LayoutOf(value).IsDense() ? value : Copy(value); }

@@ -5,26 +5,21 @@
 // The rules live in simplify_views.cc and simplify_elements.cc.
 #pragma once
 
-#include <functional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "runtime/compile/backend.h"
 
 namespace flatgrad::runtime {
 
+class Stager;  // stager.h
+
 class ProgramBuilder final : public ops::Emitter {
  public:
-  // Computes dense values of the program so far, for Read.
-  using Evaluate = std::function<Tensor(const Program&, Id)>;
-  // A value that decided a shape, and so must be the same on every run of the plan.
-  struct Guard {
-    Id value;
-    Tensor expected;
-  };
-
-  ProgramBuilder(const Backend& backend, Evaluate evaluate, const ops::RunControl& control = {});
+  // `stager` computes what is read, and must outlive this.
+  ProgramBuilder(const Backend& backend, Stager& stager, const ops::RunControl& control = {});
 
   void SetOrigin(int node) { origin_ = node; }
   Id Input(int index, const TensorType& type);
@@ -33,8 +28,8 @@ class ProgramBuilder final : public ops::Emitter {
 
   // For a primitive that may never end, and so is not folded at once. The rest are for its use too.
   Ids AddUnbounded(std::shared_ptr<const ops::Primitive> primitive, Ids inputs);
-  Tensor Peek(Id value);                   // Read of a dense value, without a guard.
-  void Expect(Id value, Tensor contents);  // The guard of a dense value, without a Read.
+  // Read of a dense value that `read` gives, if it has not been read before.
+  Tensor ReadOnce(Id value, absl::FunctionRef<Tensor()> read);
   void Keep(std::shared_ptr<const void> state) { kept_.push_back(std::move(state)); }
 
   // What a back end rewrites with. Apply hands a primitive to it, and Add takes one as it is.
@@ -66,7 +61,7 @@ class ProgramBuilder final : public ops::Emitter {
   const Backend& backend() const { return backend_; }
   DType precision() const { return backend_.precision(); }
   const Program& program() const { return program_; }
-  const std::vector<Guard>& guards() const { return guards_; }
+  Stager& stager() const { return stager_; }
 
   Ids Emit(ops::Instruction instruction, absl::Span<const TensorType> results) override;
   Id Constant(Tensor value) override;
@@ -125,12 +120,11 @@ class ProgramBuilder final : public ops::Emitter {
   Ints CommonOrder(const Ids& operands) const;
 
   const Backend& backend_;
-  Evaluate evaluate_;
+  Stager& stager_;
   ops::RunControl control_;
   std::vector<std::shared_ptr<const void>> kept_;  // The records that the tracer's tape points to.
   Program program_;
   int origin_ = -1;
-  std::vector<Guard> guards_;
   absl::flat_hash_set<HashedLine, LineKey, LineKey> lines_;
   absl::flat_hash_set<Id, ViewKey, ViewKey> views_;
   absl::flat_hash_map<std::string, Id> small_constants_;

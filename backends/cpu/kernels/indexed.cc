@@ -268,8 +268,10 @@ void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
           const int64_t slab = part / blocks;
           const int64_t offset = slab * indexing.size * row_bytes;
           const Block block = BlockOf(indexing, part % blocks, blocks);
-          InitializeBlock(indexing, block, initial != nullptr ? initial + offset : nullptr,
-                          table + offset);
+          if (initial != table) {
+            InitializeBlock(indexing, block, initial != nullptr ? initial + offset : nullptr,
+                            table + offset);
+          }
           const int64_t* slab_indices = indices + slab / indexing.outer * batch_indices;
           const std::byte* slab_updates = updates + slab * indexing.count * row_bytes;
           if (AddsInParts(indexing, combine)) {

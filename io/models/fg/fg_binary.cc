@@ -175,17 +175,17 @@ void CheckMapKey(absl::string_view key) {
   if (absl::StrContains(key, '\0')) Refuse("the name ", Quoted(key), " holds a zero byte");
 }
 
-Graph ReadFg(const SharedBytes& file) {
-  Require(LooksLikeFg(file.view), "it is not a .fg file");
-  const SharedBytes bytes = Aligned(file);
-  const size_t size = bytes.view.size();
-  const SharedBytes body = bytes.Part(0, size - std::min(size, sizeof(FgTrailer)));
-  const auto trailer = ScalarAt<FgTrailer>(bytes.view, body.view.size());
+Graph ReadFgFile(const InputFile& file) {
+  Require(LooksLikeFg(file.Head().view), "it is not a .fg file");
+  const size_t size = file.size();
+  const InputFile body = file.Part(0, size - std::min(size, sizeof(FgTrailer)));
+  const auto trailer = ScalarAt<FgTrailer>(file.Part(body.size()).Read().view, 0);
   if (trailer.magic != FgTrailer::kMagic) {
     RefuseDamaged("it is cut short: its ", size,
                   " bytes do not end as a .fg file does. Copy or save it again.");
   }
-  const absl::string_view flatbuffer = body.view.substr(0, trailer.flatbuffer_bytes);
+  const SharedBytes graph = Aligned(body.Part(0, trailer.flatbuffer_bytes).Read());
+  const absl::string_view flatbuffer = graph.view;
   if (flatbuffer.size() != trailer.flatbuffer_bytes ||
       flatbuffer.size() >= FLATBUFFERS_MAX_BUFFER_SIZE ||
       FgChecksum(flatbuffer) != trailer.flatbuffer_checksum) {
@@ -193,7 +193,7 @@ Graph ReadFg(const SharedBytes& file) {
   }
   VerifyFg(flatbuffer);
   const size_t blocks_start = RoundUp(static_cast<int64_t>(flatbuffer.size()), kAlignmentBytes);
-  return DecodeFg(flatbuffer, body.Part(std::min(blocks_start, body.view.size())));
+  return DecodeFg(flatbuffer, body.Part(blocks_start));
 }
 
 void WriteFg(const Graph& graph, ByteSink sink) {

@@ -85,8 +85,8 @@ double DecodeFloat(FlexValue value) {
 
 class Decoder {
  public:
-  Decoder(size_t flatbuffer_bytes, const SharedBytes& blocks)
-      : blocks_(blocks), allowance_(UnfoldingOf(flatbuffer_bytes + blocks.view.size())) {}
+  Decoder(size_t flatbuffer_bytes, const InputFile& blocks)
+      : blocks_(blocks), allowance_(UnfoldingOf(flatbuffer_bytes + blocks.size())) {}
 
   Graph DecodeGraph(const schema::Graph& table, absl::string_view function_name) {
     GraphBuilder builder{std::string(function_name)};
@@ -151,8 +151,8 @@ class Decoder {
   }
 
   Tensor DecodeBlock(const TensorType& type, const schema::Block& block) const {
-    RequireBytes(blocks_.view, block.offset(), block.size(), "its block");
-    const SharedBytes bytes = blocks_.Part(block.offset(), block.size());
+    const SharedBytes bytes =
+        RequirePart(blocks_, block.offset(), block.size(), "its block").Read();
     if (FgChecksum(bytes.view) != block.checksum()) {
       RefuseDamaged("its elements are damaged: their checksum does not match");
     }
@@ -297,13 +297,13 @@ class Decoder {
     });
   }
 
-  const SharedBytes& blocks_;
+  const InputFile& blocks_;
   Allowance allowance_;
 };
 
 }  // namespace
 
-Graph DecodeFg(absl::string_view flatbuffer, const SharedBytes& blocks) {
+Graph DecodeFg(absl::string_view flatbuffer, const InputFile& blocks) {
   const schema::Graph& root = *schema::GetGraph(flatbuffer.data());
   Require(root.version() <= kFormatVersion, "it has format version ", root.version(),
           ", and this flatgrad reads up to version ", kFormatVersion, ". Use a newer flatgrad.");

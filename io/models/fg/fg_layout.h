@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "base/os.h"
 #include "graph/graph.h"
 #include "io/files/allowance.h"
+#include "io/files/input_file.h"
 
 namespace flatgrad {
 
@@ -33,7 +33,7 @@ uint64_t FgChecksum(absl::string_view bytes);
 void VerifyFg(absl::string_view flatbuffer);
 
 // The graph in a FlatBuffer that has been verified. `blocks` is what schema::Block points into.
-Graph DecodeFg(absl::string_view flatbuffer, const SharedBytes& blocks);
+Graph DecodeFg(absl::string_view flatbuffer, const InputFile& blocks);
 
 // Whether a leaf's own dtype and shape describe its data, so that it needs no `fallback`.
 inline bool DeclaresItsData(const Leaf& leaf) {

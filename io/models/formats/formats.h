@@ -22,8 +22,7 @@ struct ModelFormat {
 
 // Tried in order, so formats with a firm signature come first.
 inline constexpr auto kModelFormats = std::to_array<ModelFormat>({
-    {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFg(file.Read()); },
-     true},
+    {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFgFile(file); }, true},
     {"its JSON form", "json", LooksLikeJson,
      [](const auto& file, const auto&) {
        CheckJsonSize(file.size());

@@ -7,8 +7,8 @@ namespace {
 // Its operands are the branches', and then the condition. Routine 0 is `else`, and 1 is `then`.
 class Branch final : public Procedure {
  public:
-  explicit Branch(std::vector<std::unique_ptr<Routine>> routines)
-      : Procedure("if", std::move(routines)) {}
+  Branch(std::vector<std::unique_ptr<Routine>> routines, absl::Span<const Tensor> constants)
+      : Procedure("if", std::move(routines), constants) {}
 
  private:
   Runner& Taken(Machine& machine, VarSpan operands) const {
@@ -41,11 +41,10 @@ ops::Exprs CompiledFlow::ExpandBranch(const Vocabulary& vocabulary, const ops::C
   const auto procedure = procedures_.Intern("if " + call.attrs().ToString(), constants, [&] {
     std::vector<std::unique_ptr<Routine>> routines;
     for (const Callee* body : {&branch.otherwise, &branch.then}) {
-      routines.push_back(std::make_unique<Routine>(TraceOf(vocabulary, *body),
-                                                   NodesOf({body->function}), constants,
-                                                   builder.backend(), procedures_.folded()));
+      routines.push_back(std::make_unique<Routine>(
+          TraceOf(vocabulary, *body), NodesOf({body->function}), constants, builder.backend()));
     }
-    return std::make_shared<const Branch>(std::move(routines));
+    return std::make_shared<const Branch>(std::move(routines), constants);
   });
   const auto types_of = [&](size_t side) {
     return procedure->routine(side).ResultTypes(TypesOf(branch.operands), *builder.control());

@@ -64,7 +64,7 @@ class Steps {
 
   // At the limit the condition must not run: it may index by the counter.
   Vars& Body(int64_t index, const Vars& arguments) {
-    machine_.Call(index + 1 < limit_ ? body_then_cond_ : body_, arguments, results_);
+    machine_.Iterate(index + 1 < limit_ ? body_then_cond_ : body_, arguments, results_, carried_);
     return results_;
   }
 
@@ -100,13 +100,18 @@ class Steps {
   const int64_t begun_before_ = begun_;
   absl::InlinedVector<Machine::Rows, 4> scanned_;
   Vars results_;
+  Machine::Carried carried_{loop_.first_carried(), loop_.carried};
 };
 
 // Its operands are the carried, the scanned, the captured and the limit.
 class Iteration final : public Procedure {
  public:
-  Iteration(std::vector<std::unique_ptr<Routine>> routines, Loop loop)
-      : Procedure("loop", std::move(routines)), loop_(std::move(loop)) {}
+  // `constants` go with the captured operands.
+  Iteration(std::vector<std::unique_ptr<Routine>> routines, Loop loop,
+            const std::vector<Tensor>& constants)
+      : Procedure("loop", std::move(routines),
+                  Joined(std::vector<Tensor>(loop.carried + loop.scanned), constants)),
+        loop_(std::move(loop)) {}
 
  private:
   Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const override {
@@ -124,13 +129,13 @@ class Iteration final : public Procedure {
 // Those of an Iteration. `constants` go with the captured operands.
 std::vector<std::unique_ptr<Routine>> RoutinesOf(const LoopCall& loop,
                                                  const std::vector<Tensor>& constants,
-                                                 const Backend& backend, ConstantCache& folded) {
+                                                 const Backend& backend) {
   const std::shared_ptr<const Graph> names = NodesOf({loop.body.function, loop.cond.function});
   std::vector<std::unique_ptr<Routine>> routines;
   const auto add = [&](Routine::Trace trace, const Callee& first) {
     const std::vector<Tensor> unbound(first.inputs.size() - constants.size());
-    routines.push_back(std::make_unique<Routine>(std::move(trace), names,
-                                                 Joined(unbound, constants), backend, folded));
+    routines.push_back(
+        std::make_unique<Routine>(std::move(trace), names, Joined(unbound, constants), backend));
   };
   const Routine::Trace body = TraceOf(*loop.vocabulary, loop.body);
   add(body, loop.body);
@@ -165,8 +170,8 @@ class CompiledLoop {
                                    absl::StrJoin(loop.body.inputs, ","), ">",
                                    absl::StrJoin(loop.body.outputs, ","));
     iteration_ = procedures.Intern(std::move(key), constants, [&] {
-      return std::make_shared<const Iteration>(
-          RoutinesOf(loop, constants, builder_.backend(), procedures.folded()), loop);
+      return std::make_shared<const Iteration>(RoutinesOf(loop, constants, builder_.backend()),
+                                               loop, constants);
     });
     step_types_ =
         iteration_->routine(kBody).ResultTypes(TypesOf(loop.FirstArguments()), *builder_.control());

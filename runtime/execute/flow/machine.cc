@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "graph/elements.h"
+#include "runtime/execute/flow/var_patch.h"
 
 namespace flatgrad::runtime {
 
@@ -35,6 +36,7 @@ class Machine::Sweep {
       const Entry entry = machine_.tape_[index];  // Copies, since the tape may grow.
       operands_.assign(machine_.operands_.data() + entry.first_operand,
                        machine_.operands_.data() + operands_end);
+      BringBackPatched(entry.first_operand);
       if (machine_.open_tapes_ == 0) machine_.operands_.resize(entry.first_operand);
       const absl::Span<Var> upstreams = absl::MakeSpan(sums_).subspan(
           entry.first_slot - first_slot_, slots_end - entry.first_slot);
@@ -56,6 +58,18 @@ class Machine::Sweep {
  private:
   bool Tracks(const Var& value) const { return value.slot() >= first_slot_; }
   Var& SumOf(const Var& value) { return sums_[value.slot() - first_slot_]; }
+
+  void BringBackPatched(size_t first_operand) {
+    std::vector<Patch>& patches = machine_.patches_;
+    for (; !patches.empty() && patches.back().operand >= first_operand; patches.pop_back()) {
+      Patch& patch = patches.back();
+      Var& operand = operands_[patch.operand - first_operand];
+      const int32_t slot = operand.slot();
+      operand = Patched(machine_.pool_, std::move(patch.newer), patch.changes);
+      operand.set_slot(slot);
+      if (patch.earlier >= 0) patches[patch.earlier].newer = operand;
+    }
+  }
 
   void Undo(const Entry& entry, VarSpan upstreams) {
     if (entry.kind == Entry::kCall) return UndoCall(*entry.runner, upstreams);
@@ -125,6 +139,29 @@ void Machine::Call(Runner& runner, VarSpan operands, Vars& results) {
   for (Var& result : results) {
     if (result.type().has_gradient) result.set_slot(slot);
     ++slot;
+  }
+}
+
+void Machine::Iterate(Runner& runner, VarSpan operands, Vars& results, Carried& carried) {
+  if (open_tapes_ == 0) return runner.Call(operands, results, control_, /*gives_up=*/true);
+  const size_t first_operand = operands_.size();
+  Call(runner, operands, results);
+  // A walk back that is itself on a tape would keep every value that it brings back.
+  if (open_tapes_ > 1) return;
+  carried.patches.resize(carried.count, -1);
+  for (size_t index = 0; index < carried.count; ++index) {
+    const int64_t earlier = std::exchange(carried.patches[index], -1);
+    if (operands_.size() == first_operand) continue;  // Nothing was recorded.
+    const size_t place = first_operand + carried.first + index;
+    Var& older = operands_[place];
+    Var changes = ChangesBetween(pool_, older, results[index], changed_blocks_);
+    if (!changes) continue;
+    const int32_t slot = older.slot();
+    older = pool_.Borrow(older.type(), nullptr);
+    older.set_slot(slot);
+    if (earlier >= 0) patches_[earlier].newer = {};
+    carried.patches[index] = std::ssize(patches_);
+    patches_.push_back({place, std::move(changes), results[index], earlier});
   }
 }
 

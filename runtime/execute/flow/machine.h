@@ -26,6 +26,13 @@ class Machine {
     int32_t first_slot;
   };
 
+  // The operands of a loop's body that its first results replace.
+  struct Carried {
+    size_t first;
+    size_t count;
+    Ints patches;  // For each, the latest in `patches_`, or -1. The machine keeps these.
+  };
+
   void set_control(const ops::RunControl& control) { control_ = control; }
   const ops::RunControl& control() const { return control_; }
   VarPool& pool() { return pool_; }
@@ -34,6 +41,9 @@ class Machine {
   Runner& RunnerOf(Routine& routine);
 
   void Call(Runner& runner, VarSpan operands, Vars& results);
+  // A call of a loop's body. It may update a carried array in place. On a tape it keeps, of a large
+  // one that changed little, only the parts that did.
+  void Iterate(Runner& runner, VarSpan operands, Vars& results, Carried& carried);
   // Adds to the `gradients` that are `wanted`, which have the operands' order.
   void CallPartner(Runner& runner, VarSpan operands, VarSpan upstreams, const Mask& wanted,
                    Vars& gradients);
@@ -55,6 +65,13 @@ class Machine {
     int32_t first_slot;    // Of its results, which have consecutive ones.
     Kind kind;
   };
+  // How to get an operand on the tape back from the result that replaced it.
+  struct Patch {
+    size_t operand;   // In `operands_`, where only its type and slot are left.
+    Var changes;      // See var_patch.h.
+    Var newer;        // Null until the next patch has brought it back, if there is one.
+    int64_t earlier;  // The patch whose `newer` this one brings back, or -1.
+  };
   class Sweep;
 
   // The first of `count` new slots, or 0 if the entry need not be on the tape.
@@ -70,6 +87,8 @@ class Machine {
   int32_t next_slot_ = 1;
   std::vector<Entry> tape_;
   std::vector<Var> operands_;
+  std::vector<Patch> patches_;
+  std::vector<int64_t> changed_blocks_;
   std::vector<std::vector<Var>> spare_sums_;  // For sweeps, so that a warm one allocates nothing.
   std::string key_;
   Vars arguments_;

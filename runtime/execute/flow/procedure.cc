@@ -1,11 +1,12 @@
 #include "runtime/execute/flow/procedure.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <atomic>
 
+#include "base/team.h"
+#include "base/threads.h"
 #include "ops/language/tracer.h"
+#include "runtime/compile/stager.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -40,18 +41,6 @@ std::optional<TensorType> ReadTable(const Tensor& table, size_t index) {
   return TensorType{static_cast<DType>(row[0]), {row + 2, row + 2 + row[1]}};
 }
 
-std::string Digest(const Tensor& tensor) {
-  if (!tensor) return ";";
-  const XXH128_hash_t hash = XXH3_128bits(tensor.data(), tensor.bytes());
-  return absl::StrCat(";", ToString(tensor.type()), hash.high64, " ", hash.low64);
-}
-
-std::string Digest(VarSpan values) {
-  std::string text;
-  for (const Var& value : values) text += Digest(value.AsTensor());
-  return text;
-}
-
 Mask Present(VarSpan values) {
   Mask present;
   for (const Var& value : values) present.push_back(static_cast<bool>(value));
@@ -66,111 +55,114 @@ int64_t NextSerial() {
 }  // namespace
 
 struct Procedure::Launch {
+  enum Presence : uint8_t { kLeftOut, kBound, kInput };
+
   static constexpr bool kSkipsResults = true;
   std::shared_ptr<const Procedure> procedure;
-  Ints present;    // For each operand, whether it is among the inputs.
-  Ints counts;     // See RunAtOrder.
-  bool has_table;  // The last output is the table of the results' types. It may be the only one.
+  Ints presence;        // Of each operand.
+  Types operand_types;  // Likewise.
+  Ints counts;          // See RunAtOrder.
   Types types;
+  bool gives_table = false;  // Of the results' types, in place of the results.
 
   const char* name() const { return procedure->name_; }
   Attrs Parameters() const {
     return {{"serial", procedure->serial_},
-            {"present", present},
+            {"present", presence},
             {"counts", counts},
-            {"table", has_table}};
+            {"table", gives_table}};
   }
   Types Infer(ops::TypeSpan /*inputs*/) const { return types; }
-  size_t result_count() const { return types.size() - (has_table ? 1 : 0); }
 
   void Reference(const ops::Arrays& call) const {
-    std::unique_ptr<Machine> machine;
-    {
-      const std::lock_guard lock(procedure->mutex_);
-      if (!procedure->idle_.empty()) {
-        machine = std::move(procedure->idle_.back());
-        procedure->idle_.pop_back();
+    procedure->OnMachine(call.control, [&](Machine& machine) {
+      if (gives_table) return WriteTable(AllResults(machine, call.inputs), call.output<int64_t>(0));
+      Mask wanted(types.size());
+      for (size_t index = 0; index < wanted.size(); ++index)
+        wanted[index] = call.outputs[index] != nullptr;
+      Deliver(procedure->RunAtOrder(machine, counts, Operands(machine, call.inputs), wanted), call);
+    });
+  }
+
+  // As an OpenCall, of one that gives the table: the results, and then that.
+  void operator()(const std::byte* const* inputs, ReserveResult reserve,
+                  const ops::RunControl& control) const {
+    procedure->OnMachine(control, [&](Machine& machine) {
+      const Vars results = AllResults(machine, inputs);
+      for (size_t index = 0; index < results.size(); ++index) {
+        if (!results[index]) continue;
+        const int64_t bytes = results[index].type().byte_count;
+        std::copy_n(results[index].data(), bytes, reserve(index, bytes));
       }
-    }
-    if (!machine) machine = std::make_unique<Machine>();
-    machine->set_control(call.control);
-    const bool delivered = RunOn(*machine, call);
-    if (machine->pool().bytes() <= kMaxIdleBytes) {
-      const std::lock_guard lock(procedure->mutex_);
-      procedure->idle_.push_back(std::move(machine));
-    }
-    if (delivered || result_count() == 0) return;
-    if (has_table) throw GuardChanged{call.outputs[result_count()]};
-    Refuse("its results do not have the shapes that were planned");
+      WriteTable(results, reinterpret_cast<int64_t*>(reserve(results.size(), types[0].bytes())));
+    });
   }
 
-  bool RunOn(Machine& machine, const ops::Arrays& call) const {
-    Vars operands(present.size());
-    for (size_t index = 0, input = 0; index < operands.size(); ++index) {
-      if (present[index] == 0) continue;
-      operands[index] = machine.Operand(index, call.input_types[input], call.inputs[input]);
-      ++input;
-    }
-    Mask wanted(has_table ? types.back().shape[0] : types.size());
-    for (size_t index = 0; index < wanted.size(); ++index)
-      wanted[index] = has_table || call.outputs[index] != nullptr;
-    if (!has_table) {
-      return Deliver(procedure->RunAtOrder(machine, counts, operands, wanted), call);
-    }
-    const std::optional<Memo> memo = TakeMemo(operands);
-    const Vars results =
-        memo ? Borrowed(machine, memo->results) : procedure->Run(machine, operands, wanted);
-    if (auto* table = call.output<int64_t>(static_cast<int>(result_count()))) {
-      WriteTable(results, table);
-    }
-    if (result_count() > 0 && Deliver(results, call)) return true;
-    Memo kept{Digest(operands)};
-    for (const Var& result : results) {
-      kept.results.push_back(result ? result.AsTensor().Clone() : Tensor());
-    }
-    const std::lock_guard lock(procedure->mutex_);
-    procedure->memo_ = std::move(kept);
-    return false;
+  Vars AllResults(Machine& machine, const std::byte* const* inputs) const {
+    return procedure->Run(machine, Operands(machine, inputs), Mask(types[0].shape[0], true));
   }
 
-  std::optional<Memo> TakeMemo(VarSpan operands) const {
-    std::optional<Memo> memo;
-    {
-      const std::lock_guard lock(procedure->mutex_);
-      memo.swap(procedure->memo_);
+  Vars Operands(Machine& machine, const std::byte* const* inputs) const {
+    Vars operands(presence.size());
+    for (size_t index = 0; index < operands.size(); ++index) {
+      if (presence[index] == kLeftOut) continue;
+      operands[index] = machine.Operand(index, operand_types[index],
+                                        presence[index] == kInput ? *inputs++ : nullptr);
     }
-    return memo && memo->operands == Digest(operands) ? std::move(memo) : std::nullopt;
+    return operands;
   }
 
-  static Vars Borrowed(Machine& machine, absl::Span<const Tensor> tensors) {
-    Vars values;
-    VarPool& pool = machine.pool();
-    for (const Tensor& tensor : tensors) {
-      values.push_back(tensor ? pool.Borrow(pool.Intern(tensor.type()), tensor.data()) : Var());
-    }
-    return values;
-  }
-
-  // False if some result has another type than its output.
-  bool Deliver(VarSpan results, const ops::Arrays& call) const {
-    for (size_t index = 0; index < result_count(); ++index) {
+  void Deliver(VarSpan results, const ops::Arrays& call) const {
+    for (size_t index = 0; index < types.size(); ++index) {
       const Var& result = results[index];
       std::byte* output = call.outputs[index];
-      if (result && (has_table || output != nullptr) && result.type() != types[index]) return false;
-      if (!result && has_table && types[index].size() > 0) return false;
       if (output == nullptr) continue;
-      if (result) {
-        std::copy_n(result.data(), result.type().byte_count, output);
-      } else {
+      if (!result) {
         std::fill_n(output, types[index].bytes(), std::byte{0});
+        continue;
       }
+      Require(result.type() == types[index],
+              "its results do not have the shapes that were planned");
+      std::copy_n(result.data(), result.type().byte_count, output);
     }
-    return true;
+  }
+
+  Exprs Emit(ProgramBuilder& builder, ExprSpan operands) const {
+    Ids inputs;
+    for (size_t index = 0; index < operands.size(); ++index) {
+      if (presence[index] == kInput) inputs.push_back(operands[index].value());
+    }
+    Exprs results;
+    for (const Id id : builder.AddUnbounded(ops::Primitive::Of(*this), inputs)) {
+      results.push_back(operands[0].tracer().Wrap(id));
+    }
+    return results;
   }
 };
 
-Procedure::Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines)
-    : name_(name), serial_(NextSerial()), routines_(std::move(routines)) {}
+Procedure::Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines,
+                     absl::Span<const Tensor> constants)
+    : name_(name), serial_(NextSerial()), routines_(std::move(routines)) {
+  for (const Tensor& constant : constants) bound_.push_back(static_cast<bool>(constant));
+}
+
+void Procedure::OnMachine(const ops::RunControl& control,
+                          absl::FunctionRef<void(Machine&)> work) const {
+  std::unique_ptr<Machine> machine;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!idle_.empty()) {
+      machine = std::move(idle_.back());
+      idle_.pop_back();
+    }
+  }
+  if (!machine) machine = std::make_unique<Machine>();
+  machine->set_control(control);
+  Team::With(ArenaThreads(), [&](Team&) { work(*machine); });  // All iterations share one fork.
+  if (machine->pool().bytes() > kMaxIdleBytes) return;
+  const std::lock_guard lock(mutex_);
+  idle_.push_back(std::move(machine));
+}
 
 Vars Procedure::RunAtOrder(Machine& machine, IntSpan counts, VarSpan operands,
                            const Mask& wanted) const {
@@ -194,37 +186,42 @@ Vars Procedure::Differentiate(Machine& machine, IntSpan counts, VarSpan operands
       operands, upstreams, wanted);
 }
 
-Exprs Procedure::Emit(ProgramBuilder& builder, ExprSpan operands, Types types, Ints counts,
-                      bool has_table) const {
-  Launch launch{shared_from_this(), {}, std::move(counts), has_table, std::move(types)};
-  Ids inputs;
-  for (const Expr operand : operands) {
-    launch.present.push_back(operand ? 1 : 0);
-    if (operand) inputs.push_back(operand.value());
+Procedure::Launch Procedure::LaunchOf(ExprSpan operands, Types types, Ints counts) const {
+  Launch launch{
+      .procedure = shared_from_this(), .counts = std::move(counts), .types = std::move(types)};
+  for (size_t index = 0; index < operands.size(); ++index) {
+    const Expr operand = operands[index];
+    const bool is_bound = index < bound_.size() && bound_[index];
+    launch.presence.push_back(!operand   ? Launch::kLeftOut
+                              : is_bound ? Launch::kBound
+                                         : Launch::kInput);
+    launch.operand_types.push_back(operand ? operand.type() : TensorType());
   }
-  Exprs results;
-  for (const Id id : builder.AddUnbounded(ops::Primitive::Of(std::move(launch)), inputs)) {
-    results.push_back(operands[0].tracer().Wrap(id));
-  }
-  return results;
+  return launch;
 }
 
 Exprs Procedure::Apply(ProgramBuilder& builder, ExprSpan operands, const Results& results) const {
   builder.Keep(shared_from_this());
   if (results.types) {
-    return Record(builder, operands, {}, Emit(builder, operands, *results.types, {}));
+    return Record(builder, operands, {},
+                  LaunchOf(operands, *results.types, {}).Emit(builder, operands));
   }
-  const Tensor table = builder.Peek(
-      Emit(builder, operands, {TableType(results.count)}, {}, /*has_table=*/true)[0].value());
+  Launch probe = LaunchOf(operands, {TableType(results.count)}, {});
+  probe.gives_table = true;
+  const Id probed = probe.Emit(builder, operands)[0].value();
+  const Tensor table =
+      builder.IsConstant(probed) ? builder.Read(probed) : builder.ReadOnce(probed, [&] {
+        return builder.stager().Read(builder.program(), probed, probe, results.count + 1);
+      });
   Types types;
   for (size_t index = 0; index < results.count; ++index) {
     const std::optional<TensorType> type = ReadTable(table, index);
     types.push_back(type ? *type : results.type_of_null(index));
   }
-  types.push_back(table.type());
-  Exprs outputs = Emit(builder, operands, types, {}, /*has_table=*/true);
-  builder.Expect(outputs.back().value(), table);
-  outputs.pop_back();
+  Exprs outputs = LaunchOf(operands, std::move(types), {}).Emit(builder, operands);
+  std::vector<Id> supplied;
+  for (const Expr output : outputs) supplied.push_back(output.value());
+  builder.stager().Supply(builder.program(), supplied);
   return Record(builder, operands, {}, std::move(outputs));
 }
 
@@ -260,7 +257,7 @@ Exprs Procedure::ApplyPartner(ProgramBuilder& builder, const ops::Backward& back
     const Expr upstream = backward.HasUpstream(index) ? backward.upstream(index) : Expr();
     operands.push_back(upstream ? Cast(upstream, GradientDType(upstream.dtype())) : upstream);
   }
-  Exprs gradients = Emit(builder, operands, types, counts);
+  Exprs gradients = LaunchOf(operands, types, counts).Emit(builder, operands);
   for (size_t index = 0; index < gradients.size(); ++index) {
     if (!has_gradient(operands[index])) gradients[index] = {};
   }
@@ -269,7 +266,12 @@ Exprs Procedure::ApplyPartner(ProgramBuilder& builder, const ops::Backward& back
 
 std::shared_ptr<const Procedure> Procedures::Intern(std::string key,
                                                     absl::Span<const Tensor> constants, Make make) {
-  for (const Tensor& constant : constants) key += Digest(constant);
+  for (const Tensor& constant : constants) {
+    key += ";";
+    if (!constant) continue;
+    const Digest digest = DigestOf(constant);
+    absl::StrAppend(&key, ToString(constant.type()), digest.first, " ", digest.second);
+  }
   const std::lock_guard lock(mutex_);
   std::weak_ptr<const Procedure>& known = known_[key];
   std::shared_ptr<const Procedure> procedure = known.lock();

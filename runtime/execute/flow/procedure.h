@@ -19,13 +19,14 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
   // What Apply is told of the results' types.
   struct Results {
     size_t count;
-    // Without them, the procedure runs while the plan is made, and the plan holds for as long as
-    // the types stay what they were.
+    // Without them, the procedure is a stage of its own, whose guard is the table of the types.
     std::optional<Types> types;
     std::function<TensorType(size_t index)> type_of_null;  // For a result that Run leaves null.
   };
 
-  Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines);
+  // The routines hold each operand that has a tensor in `constants`, so a run is not given it.
+  Procedure(const char* name, std::vector<std::unique_ptr<Routine>> routines,
+            absl::Span<const Tensor> constants);
   virtual ~Procedure() = default;
 
   Routine& routine(size_t index) const { return *routines_[index]; }
@@ -35,12 +36,6 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
 
  private:
   struct Launch;
-  // The results of a run whose plan had other types for them. They wait for the right plan, so that
-  // a change of shapes does not run a loop twice.
-  struct Memo {
-    std::string operands;  // A digest of them.
-    std::vector<Tensor> results;
-  };
 
   // A result that is not `wanted` may be null.
   virtual Vars Run(Machine& machine, VarSpan operands, const Mask& wanted) const = 0;
@@ -55,15 +50,15 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
                     ops::Exprs results) const;
   ops::Exprs ApplyPartner(ProgramBuilder& builder, const ops::Backward& backward, Ints counts,
                           size_t result_count) const;
-  ops::Exprs Emit(ProgramBuilder& builder, ops::ExprSpan operands, Types types, Ints counts,
-                  bool has_table = false) const;
+  Launch LaunchOf(ops::ExprSpan operands, Types types, Ints counts) const;
+  void OnMachine(const ops::RunControl& control, absl::FunctionRef<void(Machine&)> work) const;
 
   const char* const name_;
   const int64_t serial_;  // Unlike its address, never another procedure's.
   const std::vector<std::unique_ptr<Routine>> routines_;
+  Mask bound_;  // The operands that the routines hold.
   mutable BriefMutex mutex_;
   mutable std::vector<std::unique_ptr<Machine>> idle_;
-  mutable std::optional<Memo> memo_;
 };
 
 // Lets all plans of a graph share a procedure, and so the plans of its routines.
@@ -74,10 +69,8 @@ class Procedures {
   // `key` and `constants` together say all that `make` builds.
   std::shared_ptr<const Procedure> Intern(std::string key, absl::Span<const Tensor> constants,
                                           Make make);
-  ConstantCache& folded() { return folded_; }
 
  private:
-  ConstantCache folded_;
   BriefMutex mutex_;
   std::map<std::string, std::weak_ptr<const Procedure>> known_;
   size_t next_sweep_ = 0;  // Expired entries are removed when there are this many in all.

@@ -36,14 +36,13 @@ Exprs TracePartner(const Routine::Trace& trace, absl::string_view key, size_t op
 }  // namespace
 
 Routine::Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Tensor> constants,
-                 const Backend& backend, ConstantCache& cache)
+                 const Backend& backend)
     : trace_(std::move(trace)),
       constants_(std::move(constants)),
-      cache_(cache),
-      plans_({std::move(names), std::bind_front(&Routine::Expand, this), &backend}, cache) {}
+      plans_({std::move(names), std::bind_front(&Routine::Expand, this), &backend}) {}
 
-std::vector<Id> Routine::Expand(ProgramBuilder& builder, absl::Span<const TensorType> types) const {
-  ops::Tracer tracer(builder);
+std::vector<Id> Routine::Expand(ProgramBuilder& builder, ops::Tracer& tracer,
+                                absl::Span<const TensorType> types) const {
   Exprs operands;
   for (size_t index = 0; index < types.size(); ++index) {
     operands.push_back(index < constants_.size() && constants_[index]
@@ -81,7 +80,7 @@ Routine& Routine::Partner(const std::string& key, size_t operand_count) {
   if (!partner) {
     partner = std::make_unique<Routine>(
         std::bind_front(TracePartner, std::cref(trace_), key, operand_count), plans_.recipe().graph,
-        constants_, *plans_.recipe().backend, cache_);
+        constants_, *plans_.recipe().backend);
   }
   return *partner;
 }

@@ -30,9 +30,9 @@ class Routine {
   static constexpr char kUpstream = 'u';  // The result has an upstream gradient.
 
   // `names` holds the nodes that `trace` sets as origins. An operand that has a tensor in
-  // `constants` is always that tensor. `cache` must outlive this.
+  // `constants` is always that tensor.
   Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Tensor> constants,
-          const Backend& backend, ConstantCache& cache);
+          const Backend& backend);
 
   PlanCache& plans() { return plans_; }
 
@@ -44,11 +44,11 @@ class Routine {
   Routine& Partner(const std::string& key, size_t operand_count);
 
  private:
-  std::vector<Id> Expand(ProgramBuilder& builder, absl::Span<const TensorType> types) const;
+  std::vector<Id> Expand(ProgramBuilder& builder, ops::Tracer& tracer,
+                         absl::Span<const TensorType> types) const;
 
   const Trace trace_;
   const std::vector<Tensor> constants_;
-  ConstantCache& cache_;
   PlanCache plans_;
   BriefMutex mutex_;
   std::optional<std::pair<Types, std::optional<Types>>> last_inferred_;

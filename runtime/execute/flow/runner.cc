@@ -5,8 +5,9 @@
 
 namespace flatgrad::runtime {
 
-void Runner::Call(VarSpan operands, Vars& results, const ops::RunControl& control) {
+void Runner::Call(VarSpan operands, Vars& results, const ops::RunControl& control, bool gives_up) {
   operands_ = operands;
+  gives_up_ = gives_up;
   results_ = &results;
   control_ = &control;
   routine_.plans().Run(*this, lease_, control);
@@ -45,24 +46,32 @@ void Runner::Adopt(const std::shared_ptr<PlanCache::Entry>& entry) {
   input_types_.clear();
   output_types_.clear();
   for (const Var& operand : operands_) input_types_.push_back(&operand.type());
-  for (size_t index = 0; index + plan_->result_guards.size() < plan_->output_types.size();
-       ++index) {
-    output_types_.push_back(&pool_.Intern(plan_->output_types[index]));
-  }
+  for (const TensorType& type : plan_->output_types) output_types_.push_back(&pool_.Intern(type));
   pointers_.resize(input_types_.size() + output_types_.size());
 }
 
-bool Runner::Run(const PlanCache::Lease& lease) {
+void Runner::AddAddresses(std::vector<const std::byte*>& inputs) const {
+  for (const Var& operand : operands_) inputs.push_back(operand.data());
+}
+
+void Runner::Run(const PlanCache::Lease& lease) {
   if (&lease.entry->plan != plan_.get()) Adopt(lease.entry);
   std::byte** pointer = pointers_.data();
   for (const Var& operand : operands_) *pointer++ = operand.data();
   results_->resize(output_types_.size());
   Var* result = results_->data();
+  auto donation = plan_->donations.begin();
   for (const VarType* type : output_types_) {
-    *result = pool_.Uninitialized(*type);
+    const Var* given = nullptr;
+    if (donation != plan_->donations.end() && donation->output == result - results_->data()) {
+      given = &operands_[donation++->input];
+    }
+    *result = given != nullptr && gives_up_ && given->IsAlone() ? VarPool::Reuse(*given, *type)
+                                                                : pool_.Uninitialized(*type);
     *pointer++ = result++->data();
   }
-  return lease.run->Run({pointers_.data(), pointers_.data() + operands_.size()}, *control_);
+  lease.run->last().Run({pointers_.data(), pointers_.data() + operands_.size()}, *lease.memory,
+                        *control_);
 }
 
 }  // namespace flatgrad::runtime

@@ -17,15 +17,17 @@ class Runner final : private PlanCache::Caller {
   // Both must outlive this.
   Runner(Routine& routine, VarPool& pool) : routine_(routine), pool_(pool) {}
 
-  // No operand is null. The results have no slots. It may refuse.
-  void Call(VarSpan operands, Vars& results, const ops::RunControl& control);
+  // No operand is null. The results have no slots. If the caller `gives_up` the operands, a result
+  // may take the memory of one that nothing else holds. It may refuse.
+  void Call(VarSpan operands, Vars& results, const ops::RunControl& control, bool gives_up = false);
 
   Runner& Partner(const std::string& key, size_t operand_count);  // See Routine::Partner.
 
  private:
   bool Fits(const Plan& plan) const override;
   std::vector<Tensor> Inputs() const override;
-  bool Run(const PlanCache::Lease& lease) override;
+  void AddAddresses(std::vector<const std::byte*>& inputs) const override;
+  void Run(const PlanCache::Lease& lease) override;
   void Adopt(const std::shared_ptr<PlanCache::Entry>& entry);
 
   Routine& routine_;
@@ -41,6 +43,7 @@ class Runner final : private PlanCache::Caller {
   // The present call.
   VarSpan operands_;
   Vars* results_ = nullptr;
+  bool gives_up_ = false;
   const ops::RunControl* control_ = nullptr;
 
   using Partners = std::map<std::string, std::unique_ptr<Runner>>;

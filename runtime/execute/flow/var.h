@@ -63,6 +63,9 @@ class Var {
   std::byte* data() const { return cell_->data; }
   int32_t slot() const { return cell_ != nullptr ? cell_->slot : 0; }
   void set_slot(int32_t slot) { cell_->slot = slot; }
+  // Whether it has elements of its own, which no other Var shows.
+  bool IsAlone() const { return cell_->owners == 1 && cell_->owner == cell_; }
+  bool OwnsElements() const { return cell_->owner == cell_; }
   Tensor AsTensor() const { return Tensor::Borrow(type(), data(), nullptr); }
 
  private:
@@ -84,6 +87,12 @@ class VarPool {
     Cell* cell = Take(*type.owning);
     *cell = {1, 0, &type, reinterpret_cast<std::byte*>(cell) + HeaderBytes(type.byte_count), cell};
     return Var(cell);
+  }
+  // The memory of a Var that is alone, for another value of its size. The first is of no more use.
+  static Var Reuse(const Var& given, const VarType& type) {
+    given.cell_->type = &type;
+    given.cell_->slot = 0;
+    return given;
   }
   Var Borrow(const VarType& type, const std::byte* data);
   // Shares the elements of `whole` from an offset on, and has no slot.

@@ -1,5 +1,7 @@
 // The plans of one computation: one for each set of input types, and of values that decide a shape.
-// It keeps the most recent ones. Any number of threads may use it at once. Internal.
+// It keeps the most recent ones, within a bound on their bytes, and the memory in which they run:
+// one piece for each thread that has run at once, whatever its plan. Any number of threads may use
+// it at once. Internal.
 #pragma once
 
 #include <memory>
@@ -7,6 +9,7 @@
 
 #include "base/brief_mutex.h"
 #include "runtime/compile/compile.h"
+#include "runtime/compile/stage.h"
 
 namespace flatgrad::runtime {
 
@@ -14,13 +17,14 @@ class PlanCache {
  public:
   struct Entry {
     Plan plan;
-    std::vector<std::unique_ptr<PlanRun>> idle;  // Guarded by the cache's mutex.
+    std::vector<std::unique_ptr<StagedRun>> idle;  // Guarded by the cache's mutex.
   };
 
-  // A plan, and a run of it that its holder has alone. Either may be missing.
+  // A plan, with a run of it and memory that its holder has alone. Any may be missing.
   struct Lease {
     std::shared_ptr<Entry> entry;
-    std::unique_ptr<PlanRun> run;
+    std::unique_ptr<StagedRun> run;
+    std::unique_ptr<RunMemory> memory;
   };
 
   // The inputs and outputs of one run, however their owner keeps them.
@@ -28,15 +32,14 @@ class PlanCache {
    public:
     virtual bool Fits(const Plan& plan) const = 0;  // Its input types and input guards.
     virtual std::vector<Tensor> Inputs() const = 0;
-    virtual bool Run(const Lease& lease) = 0;  // As PlanRun::Run.
+    virtual void AddAddresses(std::vector<const std::byte*>& inputs) const = 0;
+    virtual void Run(const Lease& lease) = 0;  // The last stage.
 
    protected:
     ~Caller() = default;
   };
 
-  // `constants` must outlive this.
-  PlanCache(Recipe recipe, ConstantCache& constants)
-      : recipe_(std::move(recipe)), constants_(constants) {}
+  explicit PlanCache(Recipe recipe) : recipe_(std::move(recipe)) {}
 
   const Recipe& recipe() const { return recipe_; }
 
@@ -49,15 +52,22 @@ class PlanCache {
   std::shared_ptr<const Plan> PlanFor(const Caller& caller);
 
  private:
-  Lease Find(absl::FunctionRef<bool(const Plan&)> accept);
-  Lease Add(const Caller& caller, const ops::RunControl& control);
-  bool RunGuarded(Caller& caller, Lease& lease);
-  void MoveToFront(std::vector<std::shared_ptr<Entry>>::iterator entry);
+  using Accept = absl::FunctionRef<bool(const Plan&)>;
+
+  // Puts the latest plan that is accepted in the place of the lease's, or else leaves none there.
+  bool Switch(Lease& lease, Accept accept);
+  void Add(const Caller& caller, Lease& lease, absl::Span<const Plan::EarlyStage> done,
+           const ops::RunControl& control);
+  void RunStages(const Caller& caller, Lease& lease, const ops::RunControl& control);
+  // These three need the lock.
+  std::unique_ptr<RunMemory> TakeMemory(int64_t bytes);
+  size_t PlansWithinBound() const;
+  void DropOversizedMemory();
 
   const Recipe recipe_;
-  ConstantCache& constants_;
   BriefMutex mutex_;
   std::vector<std::shared_ptr<Entry>> entries_;  // The latest first.
+  std::vector<std::unique_ptr<RunMemory>> idle_memory_;
 };
 
 }  // namespace flatgrad::runtime

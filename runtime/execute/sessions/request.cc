@@ -48,22 +48,6 @@ Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
   return request;
 }
 
-// A plan keeps packed copies of constant weights, which is faster but doubles them. Of a large
-// model, the large weights are variables instead, and so are read where they lie in its file.
-std::vector<ValueId> WeightsLeftInPlace(const Graph& graph) {
-  constexpr int64_t kLargeModelBytes = int64_t{1} << 30;
-  constexpr int64_t kLargeWeightBytes = int64_t{1} << 16;
-  std::vector<ValueId> large;
-  int64_t bytes = 0;
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kInput || !leaf.data || leaf.data.bytes() < kLargeWeightBytes)
-      continue;
-    large.push_back(leaf.value);
-    bytes += leaf.data.bytes();
-  }
-  return bytes > kLargeModelBytes ? large : std::vector<ValueId>();
-}
-
 void JoinPieces(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
                 const DerivativeOptions& options) {
   if (!options.savable) return Recognise(graph, results, wrt);
@@ -127,7 +111,7 @@ std::vector<Tangent> AppendTangents(Graph& graph, absl::Span<const ValueId> wrt,
 
 Request RequestValues(Graph graph, std::vector<ValueId> values) {
   Recognise(graph, values);
-  Request request{.names = NamesOf(graph, values), .variables = WeightsLeftInPlace(graph)};
+  Request request{.names = NamesOf(graph, values)};
   request.results = std::move(values);
   request.graph = std::make_shared<Graph>(std::move(graph));
   return request;

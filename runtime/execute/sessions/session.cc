@@ -12,8 +12,9 @@ namespace {
 class TensorCaller final : public PlanCache::Caller {
  public:
   TensorCaller(const GraphPart& source, absl::Span<const Tensor> inputs,
-               std::vector<Tensor>& outputs, const ops::RunControl& control)
-      : source_(source), inputs_(inputs), outputs_(outputs), control_(control) {}
+               std::vector<Tensor>& outputs, const ops::RunControl& control,
+               absl::Span<const Donation> shared = {})
+      : source_(source), inputs_(inputs), outputs_(outputs), control_(control), shared_(shared) {}
 
   bool Fits(const Plan& plan) const override {
     return std::ranges::equal(inputs_, plan.input_types, {}, &Tensor::type) &&
@@ -32,8 +33,12 @@ class TensorCaller final : public PlanCache::Caller {
     return {inputs_.begin(), inputs_.end()};
   }
 
-  bool Run(const PlanCache::Lease& lease) override {
-    return lease.run->Run(inputs_, outputs_, control_);
+  void AddAddresses(std::vector<const std::byte*>& addresses) const override {
+    for (const Tensor& input : inputs_) addresses.push_back(input.data());
+  }
+
+  void Run(const PlanCache::Lease& lease) override {
+    lease.run->last().Run(inputs_, outputs_, *lease.memory, control_, shared_);
   }
 
  private:
@@ -41,6 +46,7 @@ class TensorCaller final : public PlanCache::Caller {
   absl::Span<const Tensor> inputs_;
   std::vector<Tensor>& outputs_;
   const ops::RunControl& control_;
+  absl::Span<const Donation> shared_;
 };
 
 }  // namespace
@@ -48,11 +54,9 @@ class TensorCaller final : public PlanCache::Caller {
 struct Session::State {
   State(GraphPart given, int64_t memory_limit, const Backend& backend)
       : source(std::move(given)),
-        plans({source.graph, std::bind_front(Expand, std::cref(source)), &backend, memory_limit},
-              constants) {}
+        plans({source.graph, std::bind_front(Expand, std::cref(source)), &backend, memory_limit}) {}
 
   const GraphPart source;
-  ConstantCache constants;
   PlanCache plans;
 };
 
@@ -86,9 +90,9 @@ const Graph& Session::graph() const { return *state_->source.graph; }
 absl::Span<const Leaf* const> Session::inputs() const { return state_->source.fed; }
 
 absl::Status Session::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-                          const ops::RunControl& control) const {
+                          const ops::RunControl& control, absl::Span<const Donation> shared) const {
   return Guarded([&] {
-    TensorCaller caller(state_->source, inputs, outputs, control);
+    TensorCaller caller(state_->source, inputs, outputs, control, shared);
     PlanCache::Lease lease;
     state_->plans.Run(caller, lease, control);
     state_->plans.Release(lease);
@@ -115,7 +119,7 @@ std::string Session::Listing(absl::Span<const Tensor> inputs) const {
 }
 
 Profile Session::Measure(absl::Span<const Tensor> inputs, double seconds) const {
-  return PlanRun(*OrRefuse(PlanFor(inputs))).Measure(inputs, seconds);
+  return runtime::Measure(*OrRefuse(PlanFor(inputs)), inputs, seconds);
 }
 
 }  // namespace flatgrad::runtime

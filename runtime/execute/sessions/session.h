@@ -1,7 +1,7 @@
 // Runs one graph for one set of outputs, again and again. Internal.
 //
 // A session compiles a plan for each set of fed shapes that it meets, and keeps the most recent
-// few. Any number of threads may call Run at once.
+// ones. Any number of threads may call Run at once.
 #pragma once
 
 #include <memory>
@@ -9,11 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
-#include "runtime/compile/backend.h"
+#include "runtime/compile/plan.h"
 
 namespace flatgrad::runtime {
-
-struct Plan;
 
 class Session {
  public:
@@ -33,10 +31,12 @@ class Session {
   absl::Span<const Leaf* const> inputs() const;
 
   // Inputs are used in place, and are not held against their declarations: feed.h does that.
-  // A tensor in `outputs` that has the right type is overwritten, so it may share no memory with an
-  // input; others are replaced. So a second run with the same shapes allocates nothing.
+  // A tensor in `outputs` that has the right type is overwritten; others are replaced. So a second
+  // run with the same shapes allocates nothing. An output may share memory with an input only if
+  // `shared` lists the two, and then it is the very same. It is updated in place if the plan can.
   absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
-                   const ops::RunControl& control = {}) const;
+                   const ops::RunControl& control = {},
+                   absl::Span<const Donation> shared = {}) const;
 
   // The types of what Run would give. Only what decides a shape is run.
   absl::StatusOr<std::vector<TensorType>> TypesFor(absl::Span<const Tensor> inputs,

@@ -25,7 +25,7 @@ void Stepper::Bind() {
 
 bool Stepper::MayRepeat() {
   Bind();
-  return !OrRefuse(session_->PlanFor(inputs_))->result_guards.empty();
+  return !OrRefuse(session_->PlanFor(inputs_))->stages.empty();
 }
 
 absl::Span<const Tensor> Stepper::Run() {

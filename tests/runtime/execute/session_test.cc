@@ -8,6 +8,7 @@
 
 #include "backends/cpu/plans/executable.h"
 #include "base/refusal.h"
+#include "tests/runtime/execute/text_graphs.h"
 #include "tests/support/checks.h"
 
 namespace {
@@ -34,10 +35,6 @@ using runtime::Session;
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-std::unique_ptr<Session> Open(const Graph& graph) {
-  return OrRefuse(Session::Create(std::make_shared<Graph>(graph), graph.outputs));
-}
 
 Tensor Integers(IntSpan values) { return Tensor::FromInts({kInt64, {std::ssize(values)}}, values); }
 
@@ -71,6 +68,20 @@ TEST(Session, AllocatesNothingOnAWarmRun) {
   EXPECT_EQ(allocations, warm);
   EXPECT_GT(warm, cold);
   EXPECT_TRUE(all_ran);
+}
+
+TEST(Session, AllocatesNothingOnAWarmRunOfSeveralStages) {
+  const std::unique_ptr<Session> session = Open(Function(
+      "", "x", {"m = greater x $0", "a = compress x m", "n = greater a $1", "y = compress a n"},
+      "y"));
+  const std::vector<Tensor> inputs = {RandomTensor({kFloat64, {100}}, 2)};
+  std::vector<Tensor> outputs;
+  // The first call runs the stages as it plans them.
+  for (int run = 0; run < 2; ++run) ASSERT_TRUE(session->Run(inputs, outputs).ok());
+  const int64_t warm = allocations;
+  const bool ran = session->Run(inputs, outputs).ok();
+  EXPECT_EQ(allocations, warm);
+  EXPECT_TRUE(ran);
 }
 
 TEST(Session, KeepsAPlanForEachShapeAndSharesPackedWeights) {
