@@ -25,13 +25,15 @@ struct FewCut {
               std::clamp<int64_t>(std::min(shape.keys / kTileWidth,
                                            DivideRoundingUp(kEnoughParts, groups * bundles.parts)),
                                   1, kTileWidth)},
+        most_rows(std::min(kTileWidth, group * shape.queries)),
         slot(RoundUp(shape.value_depth + 2, 16)) {}
 
   int64_t group;
   int64_t groups;
-  Cut bundles;   // The heads of a group whose queries fit in one tile.
-  Cut spans;     // Of whole blocks. The last takes the other keys too.
-  int64_t slot;  // Elements for one query and span: its weighted values, its max and its sum.
+  Cut bundles;        // The heads of a group whose queries fit in one tile.
+  Cut spans;          // Of whole blocks. The last takes the other keys too.
+  int64_t most_rows;  // Of a bundle.
+  int64_t slot;       // Elements for one query and span: its weighted values, its max and its sum.
 };
 
 class FewPart {
@@ -41,11 +43,11 @@ class FewPart {
         loops_(loops),
         cut_(shape),
         tiles_(loops, room),
-        q_(room.Take(kTileWidth * shape.depth)),
+        q_(room.Take(cut_.most_rows * shape.depth)),
         scores_(room.TakeTile(kTileWidth)),
         edge_(room.Take(kTileWidth * loops.blocks->panel_columns)),
         masks_(Mask::TakeRoom(room, Attention::kFewQueries)),
-        own_slots_(room.Take(kTileWidth * cut_.slot)) {}
+        own_slots_(room.Take(cut_.most_rows * cut_.slot)) {}
 
   float* own_slots() const { return own_slots_; }  // Enough if there is one span.
 

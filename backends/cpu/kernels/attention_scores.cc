@@ -122,7 +122,7 @@ void DotRows(const Matrix<float>& a, const Matrix<float>& b, int64_t rows, int64
 #if HWY_TARGET != HWY_SCALAR
 // The sum of a vector's blocks of four lanes.
 template <class Tag>
-HWY_INLINE auto SumOfBlocks(Tag d, hn::Vec<Tag> v) {
+HWY_INLINE auto SumOfBlocks(Tag /*d*/, hn::Vec<Tag> v) {
   if constexpr (hn::MaxLanes(Tag()) == 4) {
     return v;
   } else {

@@ -10,6 +10,9 @@ namespace {
 
 constexpr double kMinPartFlops = 250'000;   // About 2 us.
 constexpr int64_t kMinPartElements = 8192;  // About 1 us.
+// Rows that lie a multiple of so many elements apart crowd into a few sets of the caches. A
+// transposed left operand is then copied, if several panels pass over it: a sixth faster on AVX2.
+constexpr int64_t kCrowdedStep = 512;
 
 void AddProductWithoutZeros(const Matrix<float>& a, const Tiles::Right& b, float* c,
                             int64_t c_row_step, int64_t rows, bool on_the_left) {
@@ -131,7 +134,7 @@ Left KeysAndValues::Of(const Head& head, Form form) const {
 }
 
 Tiles::Tiles(const AttentionLoops& loops, Room& room)
-    : loops_(loops), left_(room.Take(RoomFor(kBlockKeys))) {}
+    : loops_(loops), left_(room.TakeTile(kBlockKeys)) {}
 
 void Tiles::Load(const Matrix<float>& x, int64_t count, int64_t depth, float* tile) const {
   constexpr float kZero = 0;
@@ -178,6 +181,17 @@ void Tiles::Multiply(const Left& a, const Right& b, float* c, int64_t c_row_step
   }
   Panels<float> panels = b.panels;
   panels.errands = errands;
+  const auto [row_step, depth_step] = a.plain.steps;
+  if (loops_.pairs == nullptr && loops_.blocks->panel_columns < kTileWidth && row_step == 1 &&
+      depth_step % kCrowdedStep == 0) {
+    for (int64_t row = 0; row < rows; row += kTileWidth) {
+      const int64_t count = std::min(kTileWidth, rows - row);
+      CopyMatrix(loops_, left_, kTransposedTileSteps, a.plain.From(row, 0), count, b.depth);
+      loops_.blocks->multiply({left_, kTransposedTileSteps}, panels, c + row * c_row_step,
+                              c_row_step, count, b.columns, b.depth, accumulate);
+    }
+    return;
+  }
   if (loops_.pairs == nullptr) {
     return loops_.blocks->multiply(a.plain, panels, c, c_row_step, rows, b.columns, b.depth,
                                    accumulate);

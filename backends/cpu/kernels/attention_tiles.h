@@ -178,7 +178,7 @@ class Tiles {
 
  private:
   const AttentionLoops& loops_;
-  float* left_;  // For the rounded left operand.
+  float* left_;  // For a left operand that is rounded or copied.
 };
 
 }  // namespace flatgrad::kernels

@@ -134,6 +134,14 @@ TEST_F(CpuAttention, FewQueriesOfManyHeadsNeedNoSpans) {
       Attend({Input("q", {130, 2, 3}), Input("k", {130, 70, 3}), Input("v", {130, 70, 2})}));
 }
 
+TEST_F(CpuAttention, TakesRowsThatCrowdTheCaches) {
+  const auto narrow = [&](const std::string& name, int64_t width) {
+    return builder_.Apply("slice", {Input(name, {9, 512})}, "",
+                          {{"starts", 0}, {"ends", width}, {"axes", 1}});
+  };
+  ExpectRight(Attend({Input("q", {20, 67}), narrow("k", 67), narrow("v", 70)}));
+}
+
 // The first queries see no key at all, and so weigh all of them unless those are hidden.
 TEST_F(CpuAttention, LeavesOutOnlyTheKeysThatDoNotCount) {
   for (const double low : {0.0, -HUGE_VAL, kLowest}) {
