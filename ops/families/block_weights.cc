@@ -5,6 +5,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/unblock.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -126,11 +127,20 @@ Expr GatherBlocks(const Call& call) {
   const Expr scales = gather(call[2], block_at);
   Expr codes = gather(table, at);
   Expr zeros = call[3] ? gather(call[3], block_at) : Expr();
-  if (bits < 8) codes = CodesIn(codes, bits, shape.back());
-  if (bits < 8 && zeros) zeros = CodesIn(zeros, bits, factors.back());
-  if (in_bytes && !zeros) zeros = Scalar(codes, 1 << (bits - 1));
-  const Expr values = Apply("dequantize", {codes, scales, zeros},
-                            {{"axis", blocked}, {"block_size", axis == blocked ? 1 : block}});
+  Expr values;
+  if (bits < 8 && blocked == table.rank() - 1 && shape.back() % block == 0 &&
+      block * bits % 8 == 0) {
+    const Expr lines = Reshape(codes, {SizeOfAxes(codes, 0, blocked), codes.dim(-1)});
+    values = Reshape(Apply("dequantize_blocks", {lines, scales, zeros},
+                           {{"bits", bits}, {"block_size", block}, {"length", shape.back()}}),
+                     primitives::WithSize(shape, axis, given.size()));
+  } else {
+    if (bits < 8) codes = CodesIn(codes, bits, shape.back());
+    if (bits < 8 && zeros) zeros = CodesIn(zeros, bits, factors.back());
+    if (in_bytes && !zeros) zeros = Scalar(codes, 1 << (bits - 1));
+    values = Apply("dequantize", {codes, scales, zeros},
+                   {{"axis", blocked}, {"block_size", axis == blocked ? 1 : block}});
+  }
   Shape column(table.rank(), 1);
   column[axis] = given.size();
   shape.insert(shape.erase(shape.begin() + axis), call[1].shape().begin(), call[1].shape().end());
@@ -178,7 +188,8 @@ void AddBlockWeightsOps(OpRegistry& registry) {
                    "-> [3,2]{-3,-24,0,2,0,0}"),
                   ("int8[1,3]{1,2,3} int32[2]{2,1} [1,2]{2,10} int8[1,2]{0,1} gather_axis=1 "
                    "block_size=2 -> [1,2]{20,4}"),
-                  "uint8[5,3]~0..255 int64[2,2]~0..4 [5,3] uint8[5,1]~0..255 bits=2 block_size=4"},
+                  "uint8[5,3]~0..255 int64[2,2]~0..4 [5,3] uint8[5,1]~0..255 bits=2 block_size=4",
+                  "uint8[5,3]~0..255 int64[2]~0..4 [5,2] uint8[5,1]~0..255 block_size=4"},
       .rejects = {{"int8[2,4] int64[1]{0} [2,1] block_size=2", "must be [2,2]"}},
   });
 }

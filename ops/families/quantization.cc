@@ -1,6 +1,7 @@
 // Linear quantisation, in which the integer q stands for (q - zero_point) * scale.
 #include <algorithm>
 
+#include "base/joined.h"
 #include "base/memory.h"
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
@@ -67,13 +68,55 @@ Expr Quantize(const Call& call) {
                  call[2] ? Spread(call, call[2]) : Expr());
 }
 
-Expr Dequantize(const Call& call, Expr given_scale) {
+Expr Dequantize(const Call& call, Expr x, Expr given_scale) {
   const Expr scale = Spread(call, given_scale);
   const DType wide = Promote(scale.dtype(), kFloat32);
   Require(IsFloat(scale.dtype()), "the scale must be a float, but is ", ToString(call[1]));
-  Expr steps = Cast(call[0], wide);
+  Expr steps = Cast(x, wide);
   if (call[2]) steps = steps - Cast(Spread(call, call[2]), wide);
   return Cast(steps * scale, call.DTypeOr("dtype", scale.dtype()));
+}
+
+// Bytes in blocks go as dequantize_blocks, whose codes a product reads as they are. `range` says
+// how few bits will hold them.
+Expr DequantizeOp(const Call& call) {
+  const std::optional<Ints> range = call.IntsFrom(call.inputs().size(), "range");
+  Require(!range || range->size() == 2, "range must be the lowest and the highest integer");
+  const Expr x =
+      range ? Apply("clip", {call[0]}, {{"min", range->front()}, {"max", range->back()}}) : call[0];
+  const Expr plain = Dequantize(call, x, call[1]);
+  const int64_t block = call.Int("block_size");
+  if (block < 4 || block % 4 != 0 || block > INT32_MAX || call[1].size() == 1 ||
+      !IsByte(x.dtype()) || x.size() == 0)
+    return plain;
+
+  const int64_t axis = call.Int("axis");
+  const int64_t length = x.dim(axis);
+  const double lowest = range ? static_cast<double>(range->front()) : x.dtype() == kInt8 ? -128 : 0;
+  const double span = range ? static_cast<double>(range->back()) - lowest : 255;
+  if (span < 0 || span > 255 || std::abs(lowest) > 128 || block > 2 * length) return plain;
+  const int bits = span < 4 ? 2 : span < 16 ? 4 : 8;
+  const auto by_line = [&](Expr of) {
+    return Reshape(MoveAxis(of, axis, -1), {x.size() / length, -1});
+  };
+  // Unsigned, and in whole blocks.
+  Expr codes = Cast(by_line(x), kUInt8) + Cast(Scalar(Cast(x, kInt32), -lowest), kUInt8);
+  codes = Concat({codes, FullAlong(codes, 1, RoundUp(length, block) - length, 0)}, 1);
+  const int per_byte = 8 / bits;
+  const int64_t count = codes.dim(1) / per_byte;
+  Expr bytes = Slice(codes, 1, 0, count, per_byte);
+  for (int place = 1; place < per_byte; ++place) {
+    bytes = bytes + Slice(codes, 1, place, count, per_byte) * (1 << (place * bits));
+  }
+  const Expr scales = Cast(by_line(call[1]), Promote(call[1].dtype(), kFloat32));
+  const Expr zeros =
+      call[2] ? Cast(BroadcastTo(call[2].size() == 1 ? Reshape(call[2], {}) : by_line(call[2]),
+                                 scales.shape()),
+                     scales.dtype())
+              : ZerosLike(scales);
+  const Expr lines = Apply("dequantize_blocks", {bytes, scales, StopGradient(zeros - lowest)},
+                           {{"bits", bits}, {"block_size", block}, {"length", length}});
+  return Cast(MoveAxis(Reshape(lines, MoveAxis(x, axis, -1).shape()), -1, axis), plain.dtype());
 }
 
 Expr FakeQuantize(const Call& call) {
@@ -220,12 +263,18 @@ void AddQuantizationOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "dequantize",
-      .doc = "(x - zero_point) * scale, with scales as for quantize.",
+      .doc =
+          "(x - zero_point) * scale, with scales as for quantize. x is first clipped to `range`, "
+          "and blocks of it are then held in as few bits as that needs.",
       .inputs = {Index("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
-      .attrs = DequantizeAttrs(),
-      .expand = [](const Call& call) { return Dequantize(call, call[1]); },
-      .samples = {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
-                  "int8[1,3]{1,2,3} [1,2]{2,10} block_size=2 -> [1,3]{2,4,30}"},
+      .attrs = Joined(DequantizeAttrs(), {OptionalAttr("range", AttrType::kInts)}),
+      .expand = DequantizeOp,
+      .samples =
+          {"uint8[2]{0,7} []{2} uint8[]{3} -> [2]{-6,8} <- _ []{1}",
+           "int8[1,3]{1,2,3} [1,2]{2,10} block_size=2 -> [1,3]{2,4,30}",
+           ("int8[5,1]{-8,7,9,0,1} [2,1]{2,10} int8[2,1]{1,-2} axis=0 block_size=4 range=[-8,7] "
+            "-> [5,1]{-18,12,12,-2,30} <- _ [2,1]{2,3}"),
+           "int8[1,5]{-128,127,0,1,2} [1,2]{1,2} block_size=4 -> [1,5]{-128,127,0,1,4}"},
   });
   registry.Add({
       .name = "fake_quantize",
@@ -264,7 +313,7 @@ void AddQuantizationOps(OpRegistry& registry) {
       .departs_from_slope = true,
       .inputs = {Untyped("x"), Setting(Untyped("scale")), Optional(Index("zero_point"))},
       .attrs = DequantizeAttrs(),
-      .expand = [](const Call& call) { return Dequantize(call, StopGradient(call[1])); },
+      .expand = [](const Call& call) { return Dequantize(call, call[0], StopGradient(call[1])); },
       .samples = {"[2]{0,7} []{2} uint8[]{3} kink -> [2]{-6,8} <- [2]{2,2} []{0}"},
   });
   registry.Add({

@@ -2,6 +2,8 @@
 // product's operand, and then never stores the floats.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/primitives/primitive.h"
 
 namespace flatgrad::primitives {
@@ -10,31 +12,51 @@ namespace flatgrad::primitives {
 // A line's bytes hold its codes from their lowest bits up. Scales and zero points are [lines,
 // blocks], with one for each `block` codes.
 struct Unblock {
-  int64_t bits;  // 2, 4 or 8.
-  int64_t block;
+  int64_t bits;   // 2, 4 or 8.
+  int64_t block;  // It fills whole bytes.
   int64_t length;
 
   const char* name() const { return "unblock"; }
   Attrs Parameters() const { return {{"bits", bits}, {"block", block}, {"length", length}}; }
   Types Infer(TypeSpan inputs) const { return {{inputs[1].dtype, {inputs[0].shape[0], length}}}; }
 
-  void Reference(const Arrays& arrays) const {
-    VisitFloat(arrays.output_types[0].dtype, [&]<typename T>(T) { Decode<T>(arrays); });
+  double Flops(TypeSpan inputs) const { return 8 * static_cast<double>(Infer(inputs)[0].size()); }
+
+  void Reference(const Arrays& arrays) const { Fill(arrays, 0, arrays.input_types[0].shape[0]); }
+
+  // For a range of lines.
+  void Fill(const Arrays& arrays, int64_t begin, int64_t end) const {
+    VisitFloat(arrays.output_types[0].dtype, [&]<typename T>(T) {
+      const int64_t bytes = arrays.input_types[0].shape[1];
+      const int64_t blocks = arrays.input_types[1].shape[1];
+      const auto decode = bits == 2 ? Decode<T, 2> : bits == 4 ? Decode<T, 4> : Decode<T, 8>;
+      for (int64_t line = begin; line < end; ++line) {
+        for (int64_t first = 0, factor = line * blocks; first < length; first += block, ++factor) {
+          decode(arrays.input<uint8_t>(0) + line * bytes + first * bits / 8,
+                 std::min(block, length - first), arrays.input<T>(1)[factor],
+                 arrays.input<T>(2)[factor], arrays.output<T>(0) + line * length + first);
+        }
+      }
+    });
   }
 
-  template <typename T>
-  void Decode(const Arrays& arrays) const {
-    const int64_t bytes = arrays.input_types[0].shape[1];
-    const int64_t blocks = arrays.input_types[1].shape[1];
-    auto* next = arrays.output<T>(0);
-    for (int64_t line = 0; line < arrays.input_types[0].shape[0]; ++line) {
-      const uint8_t* codes = arrays.input<uint8_t>(0) + line * bytes;
-      for (int64_t i = 0; i < length; ++i) {
-        const int code = codes[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
-        const int64_t factor = line * blocks + i / block;
-        *next++ = (static_cast<T>(code) - arrays.input<T>(2)[factor]) * arrays.input<T>(1)[factor];
+  // Runs of a fixed length become vector code.
+  template <typename T, int kBits>
+  static void Decode(const uint8_t* __restrict bytes, int64_t count, T scale, T zero,
+                     T* __restrict to) {
+    constexpr int kRun = 32;
+    constexpr int kPerByte = 8 / kBits;
+    const auto value = [&](int byte, int64_t place) {
+      return (static_cast<T>(byte >> (place * kBits) & ((1 << kBits) - 1)) - zero) * scale;
+    };
+    for (; count >= kRun; count -= kRun, bytes += kRun / kPerByte, to += kRun) {
+      for (int i = 0; i < kRun / kPerByte; ++i) {
+#pragma GCC unroll 4
+        for (int place = 0; place < kPerByte; ++place)
+          to[i * kPerByte + place] = value(bytes[i], place);
       }
     }
+    for (int64_t i = 0; i < count; ++i) to[i] = value(bytes[i / kPerByte], i % kPerByte);
   }
 };
 

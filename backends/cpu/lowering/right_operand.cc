@@ -107,7 +107,14 @@ std::optional<LaidOut> LayOutBlocks(Id& b, ProgramBuilder& builder) {
   const bool transposed = shape == Ints{lines, sizes.length} && steps == Ints{sizes.length, 1};
   if (!transposed && (shape != Ints{sizes.length, lines} || steps != Ints{1, sizes.length}))
     return {};
-  return LayOutCodes(b, sizes, source.inputs, transposed, builder);
+  Ids inputs = source.inputs;
+  // Its zero points were made dense, which hides that they may all be one number.
+  const ops::Instruction& zeros = builder.program().LineOf(inputs[2]).instruction;
+  if (zeros.form == Form::kCast && builder.Uniform(zeros.inputs[0])) {
+    inputs[2] =
+        runtime::Full(builder, builder.TypeOf(inputs[2]), *builder.Uniform(zeros.inputs[0]));
+  }
+  return LayOutCodes(b, sizes, inputs, transposed, builder);
 }
 
 // If `b` is dequantised from bytes, with a scale for each column, or for each row.

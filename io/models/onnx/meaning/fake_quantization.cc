@@ -95,6 +95,7 @@ void JoinQuantizePairs(Graph& graph, Draft& draft) {
     if (node.op == "dequantize" && !Passing(walk, node, between).empty()) {
       read_floats(node);
       node.op = "dequantize_floats";
+      node.attrs.Erase("range");  // Its integers were clipped as they were made.
     } else if (ProducesAny(node, between)) {
       Node& copy = graph.nodes.emplace_back(node);
       read_floats(copy);

@@ -68,6 +68,13 @@ void CheckNarrowInputs(const OnnxNode& node) {
   }
 }
 
+void StateNarrowRange(OnnxNode& node) {
+  if (const int64_t type = NarrowTypeOf(node, 0);
+      type != 0 && node.attrs.Find("block_size") != nullptr) {
+    node.attrs.Set("range", Ints{Lowest(type), Highest(type)});
+  }
+}
+
 bool QuantizeToNarrow(OnnxNode& node) {
   const Attr* stated = node.attrs.Find("output_dtype");
   const int64_t type =

@@ -21,6 +21,9 @@ bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, V
 // For a node that has its op, and has not been adapted.
 void CheckNarrowInputs(const OnnxNode& node);
 
+// Tells a DequantizeLinear of blocks how few bits its integers have.
+void StateNarrowRange(OnnxNode& node);
+
 // Adapts a QuantizeLinear and returns true, if its result is narrow.
 bool QuantizeToNarrow(OnnxNode& node);
 

@@ -143,7 +143,10 @@ void Quantize(OnnxNode& node) {
   if (!QuantizeToNarrow(node)) node.RenameType("output_dtype", "dtype");
 }
 
-void Dequantize(OnnxNode& node) { node.RenameType("output_dtype", "dtype"); }
+void Dequantize(OnnxNode& node) {
+  node.RenameType("output_dtype", "dtype");
+  StateNarrowRange(node);
+}
 
 // Before opset 20, the modes were "bilinear" and "bicubic".
 void GridSample(OnnxNode& node) {
