@@ -42,7 +42,7 @@ class Costs {
       case ConvMethod::kDirect:
         return Direct();
       case ConvMethod::kWinograd:
-        return 1.25 * Winograd();  // A small gain is not worth the rounding.
+        return 1.25 * Winograd() + Pack();  // A small gain is not worth the rounding.
       case ConvMethod::kDepthwise:
         return 0;
       case ConvMethod::kScatter:
@@ -76,6 +76,7 @@ class Costs {
 
   double Chunked(int64_t word_size) const {
     constexpr double kNonzeros = 0.5;  // In ResNet-50 they are 0.4 on average.
+    constexpr double kNonzeroPairs = 0.7;
     double rows = Real(shape_.batch);  // The pairs of a pixel and a tap.
     for (const WindowAxis& axis : shape_.window.axes) {
       int64_t meetings = 0;
@@ -87,8 +88,9 @@ class Costs {
     const int64_t words = DivideRoundingUp(summed(), word_size);
     const double vectors = Vectors(columns());
     double word = std::max(1.5, vectors);
-    if (operands_.rectified && word_size == 1) {
-      word = std::min(word, kNonzeros * std::max(6.0, 1.1 * vectors + 2));
+    if (operands_.rectified) {
+      const double nonzeros = word_size == 1 ? kNonzeros : kNonzeroPairs;
+      word = std::min(word, nonzeros * std::max(6.0, 1.1 * vectors + 2));
     }
     const double chunk = 20 * Real(word_size) + 2 * vectors;  // Starting a row, and adding it up.
     return rows * (Real(words) * word + Real(DivideRoundingUp(words, kChunkWords)) * chunk) +

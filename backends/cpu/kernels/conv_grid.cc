@@ -15,6 +15,8 @@ constexpr int64_t kMaxParts = 64;
 // gets two tasks, if those take no more than so many times as long as one.
 constexpr int64_t kManyThreads = 8;
 constexpr double kSlack = 1.15;
+// Threads side by side read pixels from each other's caches, in this layer and in the next.
+constexpr double kSideBySide = 1.1;
 
 }  // namespace
 
@@ -63,7 +65,7 @@ Grid::Tasks Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
     const int64_t down = std::min(cells.down, rounds * threads / across);
     const int64_t rows =
         DivideRoundingUp(DivideRoundingUp(cells.down, down) * layout_.rows, cells.down);
-    const double time = static_cast<double>(rounds) * TimeOf(rows, width);
+    const double time = static_cast<double>(rounds) * TimeOf(rows, width) * (strips > 1 ? kSideBySide : 1);
     if (time < best.time) best = {down, width, time};
   }
   return best;
