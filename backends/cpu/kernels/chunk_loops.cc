@@ -23,27 +23,28 @@ constexpr int64_t kWords = kLanesOf<float>;  // In a vector.
 using Product = IndexedProduct<float>;
 
 template <bool kPairs>
-HWY_INLINE auto IsNonzero(hn::Vec<Floats> words) {
-  const auto magnitudes = hn::Set(Bits(), kPairs ? 0x7FFF7FFF : 0x7FFFFFFF);
-  return hn::Ne(hn::And(hn::BitCast(Bits(), words), magnitudes), hn::Zero(Bits()));
+HWY_INLINE hn::Mask<Bits> IsZero(hn::Vec<Floats> words) {
+  if constexpr (!kPairs) return hn::RebindMask(Bits(), hn::Eq(words, hn::Zero(Floats())));
+  return hn::Eq(hn::And(hn::BitCast(Bits(), words), hn::Set(Bits(), 0x7FFF7FFF)), hn::Zero(Bits()));
 }
 
 // The mask of a row whose words are adjacent.
 template <bool kPairs>
 HWY_INLINE uint64_t MaskOf(const float* row, int64_t depth) {
-  uint64_t mask = 0;
+  uint64_t zeros = 0;
   const auto add = [&](int64_t k, hn::Vec<Floats> words) HWY_ATTR {
-    uint16_t bits[4] = {};
-    hn::StoreMaskBits(Bits(), IsNonzero<kPairs>(words), reinterpret_cast<uint8_t*>(bits));
-    mask |= uint64_t{bits[0]} << k;
+    // As wide as what is stored, or the load would wait for the store to reach the cache.
+    std::conditional_t<(kWords > 8), uint16_t, uint8_t> bits[8];
+    hn::StoreMaskBits(Bits(), IsZero<kPairs>(words), reinterpret_cast<uint8_t*>(bits));
+    zeros |= uint64_t{bits[0]} << k;
   };
   if (HWY_LIKELY(depth == kChunkWords)) {
     FLATGRAD_UNROLL
     for (int64_t k = 0; k < kChunkWords; k += kWords) add(k, hn::LoadU(Floats(), row + k));
-  } else {
-    for (int64_t k = 0; k < depth; k += kWords) add(k, LoadSpaced(Floats(), row + k, 1, depth - k));
+    return ~zeros;
   }
-  return mask;
+  for (int64_t k = 0; k < depth; k += kWords) add(k, LoadSpaced(Floats(), row + k, 1, depth - k));
+  return ~zeros & ((uint64_t{1} << depth) - 1);
 }
 
 // The masks of a vector of rows that are adjacent.
@@ -55,8 +56,8 @@ void MaskAcross(const Product& product, int64_t first, uint64_t* masks) {
     auto mask = hn::Zero(Bits());
     auto bit = hn::Set(Bits(), 1);
     for (int64_t k = 32 * half; k < std::min(product.depth, 32 * half + 32); ++k) {
-      const auto nonzero = IsNonzero<kPairs>(hn::LoadU(Floats(), a + product.a_depths[k]));
-      mask = hn::Or(mask, hn::IfThenElseZero(nonzero, bit));
+      const auto zero = IsZero<kPairs>(hn::LoadU(Floats(), a + product.a_depths[k]));
+      mask = hn::Or(mask, hn::IfThenZeroElse(zero, bit));
       bit = hn::Add(bit, bit);
     }
     hn::Store(mask, Bits(), halves[half]);

@@ -15,9 +15,8 @@
 
 namespace flatgrad::kernels {
 
-inline constexpr int64_t kChunkWords = 64;    // The bits of a mask.
-inline constexpr int64_t kChunkVectors = 8;   // Of columns: 32 KiB with AVX-512.
-inline constexpr int64_t kMostRowLines = 16;  // More than memory delivers in the time of a row.
+inline constexpr int64_t kChunkWords = 64;   // The bits of a mask.
+inline constexpr int64_t kChunkVectors = 8;  // Of columns: 32 KiB with AVX-512.
 
 // The vector loops beneath Chunks.
 struct ChunkLoops {

@@ -102,7 +102,12 @@ class Costs {
         Real(shape_.batch * (backward_ ? shape_.window.inputs() : shape_.window.outputs()));
     double depth = Real(summed() * shape_.window.taps());
     for (const WindowAxis& axis : shape_.window.axes) depth /= backward_ ? Real(axis.stride) : 1;
-    return Product(pixels, columns(), depth, 6) + Pack();
+    // Its blocks have hundreds of pixels and a panel of 4 vectors, and few cannot be shared evenly.
+    double positions = pixels;
+    for (const WindowAxis& axis : shape_.window.axes)
+      positions /= backward_ ? Real(axis.stride) : 1;
+    const bool coarse = positions >= 32 && std::ceil(positions / 256) * Vectors(columns()) < 4 * 16;
+    return (coarse ? 1.08 : 1) * Product(pixels, columns(), depth, 6) + Pack();
   }
 
   double Winograd() const {
@@ -125,7 +130,7 @@ class Costs {
 
   double Planar() const {
     constexpr double kTranspose = 1.2;             // For each element.
-    if (columns() >= 2 * lanes_) return Direct();  // Its vectors are nearly full already.
+    if (columns() >= 2 * lanes_) return HUGE_VAL;  // Its vectors are nearly full already.
     double plane = 1;
     for (const WindowAxis& axis : shape_.window.axes) {
       plane *= Real(plane > 1 ? axis.output + axis.reach() - 1 : axis.output);

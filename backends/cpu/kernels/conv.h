@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/workers.h"
@@ -62,6 +63,7 @@ struct Packing {
   int64_t elements = 0;              // 0 if it takes only plain ones.
   int64_t thread_scratch_bytes = 0;  // For Pack.
   bool always = false;  // They must be packed, even for one use. Otherwise constants gain by it.
+  bool may_narrow = false;  // They are whole vectors, and ConvCall::widen is heeded.
 };
 
 template <typename T>
@@ -72,8 +74,15 @@ struct ConvCall {
   bool packed;  // `second` came from Pack.
   std::byte* scratch;
   const Workers& workers;
-  const Epilogue* epilogue;  // Sees the result as [pixels, channels]. May be null.
+  const Epilogue* epilogue;     // Sees the result as [pixels, channels]. May be null.
+  ElementLoop widen = nullptr;  // If the packed weights were cast to 16 bits, the cast back.
 };
+
+// Casts `count` adjacent elements, which are whole vectors.
+inline void CastRun(ElementLoop cast, const void* from, void* to, int64_t count) {
+  const Tile source = {static_cast<std::byte*>(const_cast<void*>(from)), 0};
+  cast({static_cast<std::byte*>(to), 0}, source, source, source, 1, count);
+}
 
 template <typename T>
 class Conv {

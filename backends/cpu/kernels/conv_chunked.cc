@@ -2,6 +2,7 @@
 // round their operands to bfloat16. The forward pass and the input gradient read just the pixels
 // that each tap meets, where they lie. So padding costs them nothing, and they can be cut anywhere.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/kernels/chunk_loops.h"
@@ -62,16 +63,20 @@ class ChunkedConv final : public Conv<float> {
                .column_cost = kSliverCost}) {
     needs_ = grid_.needs();
     const int64_t rows = std::min(kBlockRows, walk_.positions());
-    if (pairs)
-      needs_.thread_scratch_bytes =
-          PairBlocks::LeftElements(rows, 2 * std::min(words_, kSlabWords)) * kBytes;
+    // For rounded pixels, or else for a widened chunk of the weights.
+    room_ = pairs ? PairBlocks::LeftElements(rows, 2 * std::min(words_, kSlabWords))
+                  : kChunkWords * panel_;
+    panel_sums_ = rows * panel_;
+    const int64_t panels = std::min(kBlockPanels, DivideRoundingUp(columns_, panel_));
+    needs_.thread_scratch_bytes = (room_ + panels * panel_sums_) * kBytes;
   }
 
   Packing packing() const override {
     return {.elements = RoundUp(columns_, lanes_) * taps_ * words_,
             .thread_scratch_bytes =
                 WholeLines<float>(pack_channels_ * taps_ * plain_.WidthOf(0)) * kBytes,
-            .always = true};
+            .always = true,
+            .may_narrow = rounding_ == nullptr};
   }
 
   void Pack(const float* weights, float* packed, const Workers& workers) const override {
@@ -92,7 +97,11 @@ class ChunkedConv final : public Conv<float> {
 
   void Run(const ConvCall<float>& call) const override {
     grid_.Run(call.workers, call.epilogue, [&](const Grid::Rectangle& block, std::byte* scratch) {
-      RunBlock(call, block, scratch);
+      const int64_t width = EvenLength(block.columns.size(), kBlockPanels * kSlivers, kSlivers);
+      for (int64_t first = block.columns.begin; first < block.columns.end; first += width) {
+        RunBlock(call, {block.rows, {first, std::min(block.columns.end, first + width)}},
+                 first + width < block.columns.end, scratch);
+      }
     });
   }
 
@@ -100,16 +109,22 @@ class ChunkedConv final : public Conv<float> {
   // Fetching a chunk of the weights takes as long as 12 rows. A slab of 200 KiB and the block's
   // results stay in the L2 cache.
   static constexpr int64_t kBlockRows = 200;
+  static constexpr int64_t kBlockPanels = 4;
   static constexpr int64_t kSlabWords = 4 * kChunkWords;
 
   // Some words of the pixels that one tap reads for a block.
   struct Slab {
-    int64_t tap;
+    const Walk::Phase* phase;
+    const Walk::Tap* tap;
     Interval words;
-    bool is_first;  // Of the block.
-    bool is_last;
+    bool ends_phase;
+    bool is_last;                // Of the block.
+    Grid::Rectangle next_block;  // Of the slab that is likely to follow.
     int64_t next_tap;
     int64_t next_word;
+    // [panel][position][column], unless the sums run in the result. There, the lines where two
+    // threads meet would move between their cores for every chunk.
+    float* sums;
     const float* data;
     int64_t rows;
     int64_t sources[kBlockRows];
@@ -135,48 +150,67 @@ class ChunkedConv final : public Conv<float> {
             std::min(channels_, words.end * chunks_.word_size())};
   }
 
-  void RunBlock(const ConvCall<float>& call, const Grid::Rectangle& block,
+  // If the block `continues`, the one to its right comes next, and else the one below.
+  void RunBlock(const ConvCall<float>& call, const Grid::Rectangle& block, bool continues,
                 std::byte* scratch) const {
-    if (!pointwise_) {
-      walk_.ForEachRun(block.rows, [&](Interval pixels) {
-        ClearBlock(call.result, columns_, pixels, ColumnsOf(block.columns));
-      });
+    const Interval columns = ColumnsOf(block.columns);
+    if (walk_.leaves_gaps()) {
+      walk_.ForEachRun(
+          block.rows, [&](Interval pixels) { ClearBlock(call.result, columns_, pixels, columns); });
     }
+    Grid::Rectangle next = block;
+    if (continues) {
+      next.columns = {block.columns.end, block.columns.end + kSlivers};
+    } else {
+      next.rows = {block.rows.end, std::min(walk_.positions(), block.rows.end + block.rows.size())};
+    }
+    auto* room = reinterpret_cast<float*>(scratch);
+    const bool in_result = pointwise_ && (words_ <= 2 * kChunkWords || columns.size() == columns_);
     Slab slab;
-    slab.is_first = true;
+    slab.sums = in_result ? nullptr : room + room_;
     for (const Walk::Phase& phase : walk_.phases()) {
+      for (int64_t panel = 0; !pointwise_ && panel * panel_ < columns.size(); ++panel) {
+        std::fill_n(slab.sums + panel * panel_sums_, block.rows.size() * SumStep(block), 0);
+      }
       for (const Walk::Tap& tap : phase.taps) {
         for (int64_t word = 0; word < words_; word += kSlabWords) {
-          slab.tap = tap.number;
+          slab.phase = &phase;
+          slab.tap = &tap;
           slab.words = {word, std::min(words_, word + kSlabWords)};
           const bool ends_tap = slab.words.end == words_;
-          const bool ends_phase = ends_tap && &tap == &phase.taps.back();
-          slab.is_last = ends_phase && &phase == &walk_.phases().back();
+          slab.ends_phase = ends_tap && &tap == &phase.taps.back();
+          slab.is_last = slab.ends_phase && &phase == &walk_.phases().back();
+          slab.next_block = slab.is_last ? next : block;
           slab.next_word = ends_tap ? 0 : slab.words.end;
-          slab.next_tap = slab.is_last ? 0
-                          : ends_phase ? (&phase + 1)->taps[0].number
-                                       : (&tap + (ends_tap ? 1 : 0))->number;
-          ListRows(call.first, block.rows, phase, tap, reinterpret_cast<float*>(scratch), slab);
+          slab.next_tap = slab.is_last      ? 0
+                          : slab.ends_phase ? (&phase + 1)->taps[0].number
+                                            : (&tap + (ends_tap ? 1 : 0))->number;
+          ListRows(call.first, block, room, slab);
           MultiplySlab(call, block, slab, scratch);
-          slab.is_first = false;
         }
       }
     }
   }
 
+  int64_t SumStep(const Grid::Rectangle& block) const {
+    return std::min(panel_, block.columns.size() * sliver_);
+  }
+
   // Pixels that must be rounded go to `room`.
-  void ListRows(const float* source, Interval positions, const Walk::Phase& phase,
-                const Walk::Tap& tap, float* room, Slab& slab) const {
+  void ListRows(const float* source, const Grid::Rectangle& block, float* room, Slab& slab) const {
     const Interval channels = ChannelsOf(slab.words);
     const int64_t step = walk_.width().step;
-    const int64_t target_step = walk_.width().period * columns_;
+    const int64_t target_step = slab.sums != nullptr ? SumStep(block) : columns_;
+    int64_t position = 0;  // In the block.
     const int64_t room_step = RoundUp(slab.words.size(), lanes_);
     source += channels.begin;
     slab.data = rounding_ != nullptr ? room : source;
     slab.rows = 0;
-    walk_.ForEachLine(positions, [&](const Walk::Line& line) {
-      const Walk::Pixels targets = walk_.TargetsOf(line, phase);
-      const auto [first, inside] = walk_.SourcesOf(line, tap, step, targets.inside.end);
+    walk_.ForEachLine(block.rows, [&](const Walk::Line& line) {
+      const int64_t pixels = walk_.TargetsOf(line, *slab.phase).inside.end;
+      const auto [first, inside] = walk_.SourcesOf(line, *slab.tap, step, pixels);
+      const int64_t to =
+          (std::exchange(position, position + line.count) + inside.begin) * target_step;
       if (inside.size() == 0) return;
       int64_t from = (first + inside.begin * step) * channels_;
       int64_t from_step = std::min(step, walk_.width().source) * channels_;
@@ -186,7 +220,6 @@ class ChunkedConv final : public Conv<float> {
         from = slab.rows * room_step;
         from_step = room_step;
       }
-      const int64_t to = targets.first * columns_ + inside.begin * target_step;
       const int64_t row = slab.rows;
       const int64_t count = inside.size();
       for (int64_t i = 0; i < count; ++i) slab.sources[row + i] = from + i * from_step;
@@ -202,30 +235,48 @@ class ChunkedConv final : public Conv<float> {
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Interval slivers = SliversOf(block, panel);
       const Interval columns = ColumnsOf(slivers);
+      float* sums = slab.sums != nullptr
+                        ? slab.sums + panel * panel_sums_
+                        : call.result + block.rows.begin * columns_ + columns.begin;
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
         const int64_t word = slab.words.begin + chunk * kChunkWords;
+        const int64_t words = std::min(kChunkWords, words_ - word);
         Fetching fetching;
         FetchImages(call, block, slab, panel, chunk, fetching);
         if (chunk + 1 < chunks) {
-          FetchWeights(call, slivers, slab.tap, word + kChunkWords, fetching);
+          FetchWeights(call, slivers, slab.tap->number, word + kChunkWords, fetching);
         } else if (panel + 1 < panels) {
-          FetchWeights(call, SliversOf(block, panel + 1), slab.tap, slab.words.begin, fetching);
+          FetchWeights(call, SliversOf(block, panel + 1), slab.tap->number, slab.words.begin,
+                       fetching);
         } else if (panels > 1 || words_ * taps_ > kChunkWords) {
-          FetchWeights(call, SliversOf(block, 0), slab.next_tap, slab.next_word, fetching);
+          FetchWeights(call, SliversOf(slab.next_block, 0), slab.next_tap, slab.next_word,
+                       fetching);
         }
-        chunks_.Multiply({.a = slab.data + chunk * kChunkWords,
-                          .a_rows = slab.sources,
-                          .a_depths = depths_.data(),
-                          .b = call.second + OffsetOf(columns.begin, slab.tap, word),
-                          .b_step = WidthAt(columns.begin),
-                          .c = call.result + columns.begin,
-                          .c_rows = slab.targets,
-                          .rows = slab.rows,
-                          .columns = columns.size(),
-                          .depth = std::min(kChunkWords, words_ - word),
-                          .accumulate = !pointwise_ || !slab.is_first || chunk > 0,
-                          .fetching = &fetching},
-                         /*transposed=*/false);
+        chunks_.Multiply(
+            {.a = slab.data + chunk * kChunkWords,
+             .a_rows = slab.sources,
+             .a_depths = depths_.data(),
+             .b = PackedRows(call, OffsetOf(columns.begin, slab.tap->number, word), words,
+                             RoundUp(columns.size(), lanes_), WidthAt(columns.begin),
+                             reinterpret_cast<float*>(scratch)),
+             .b_step = WidthAt(columns.begin),
+             .c = sums,
+             .c_rows = slab.targets,
+             .rows = slab.rows,
+             .columns = columns.size(),
+             .depth = words,
+             .accumulate = !pointwise_ || word > 0,
+             .fetching = &fetching},
+            /*transposed=*/false);
+      }
+      if (slab.ends_phase && slab.sums != nullptr) {
+        walk_.ForEachLine(block.rows, [&](const Walk::Line& line) {
+          const auto [first, inside] = walk_.TargetsOf(line, *slab.phase);
+          CopyMatrix<float>(copy_, call.result + first * columns_ + columns.begin,
+                            {std::min(walk_.width().period, walk_.width().result) * columns_, 1},
+                            {sums, {SumStep(block), 1}}, inside.end, columns.size());
+          sums += line.count * SumStep(block);
+        });
       }
       if (!slab.is_last || call.epilogue == nullptr) continue;
       grid_.ForEachPart(
@@ -240,19 +291,19 @@ class ChunkedConv final : public Conv<float> {
   void FetchWeights(const ConvCall<float>& call, Interval slivers, int64_t tap, int64_t word,
                     Fetching& fetching) const {
     const Interval columns = ColumnsOf(slivers);
-    fetching.Add(FootprintOf(call.second + OffsetOf(columns.begin, tap, word),
-                             RoundUp(columns.size(), lanes_), WidthAt(columns.begin)),
+    fetching.Add(PackedFootprint(call, OffsetOf(columns.begin, tap, word),
+                                 RoundUp(columns.size(), lanes_), WidthAt(columns.begin)),
                  {0, std::min(kChunkWords, words_ - word)});
   }
 
   // One chunk's share of what its panel's epilogue reads, and in a pointwise layer of the next
-  // slab, which after the last is the first of the block below.
+  // slab.
   void FetchImages(const ConvCall<float>& call, const Grid::Rectangle& block, const Slab& slab,
                    int64_t panel, int64_t chunk, Fetching& fetching) const {
     const int64_t chunks = DivideRoundingUp(slab.words.size(), kChunkWords);
     const int64_t panels = DivideRoundingUp(block.columns.size(), kSlivers);
-    const int64_t row = slab.is_last ? block.rows.end : block.rows.begin;
-    const int64_t rows = std::min(block.rows.size(), walk_.positions() - row);
+    const int64_t row = slab.next_block.rows.begin;
+    const int64_t rows = slab.next_block.rows.size();
     if (pointwise_ && rows > 0) {
       const Interval channels = ChannelsOf({slab.next_word, slab.next_word + kSlabWords});
       fetching.Add(
@@ -278,6 +329,9 @@ class ChunkedConv final : public Conv<float> {
   int64_t taps_;
   int64_t words_;          // In a pixel of the source.
   int64_t pack_channels_;  // Packed at a time, by way of the L1 cache.
+  int64_t room_ = 0;       // In a thread's scratch, before the sums.
+  int64_t panel_sums_ = 0;
+  CopyLoop copy_ = FindCopyLoop(kBytes);
   bool pointwise_;
   const PairBlocks* rounding_;  // Null for float32.
   Grid grid_;

@@ -48,7 +48,8 @@ class DirectConv final : public Conv<T> {
 
   Packing packing() const override {
     return {.elements = panels_.packed_elements(),
-            .always = patches_.blocks() > 1 || patches_.phases().size() > 1};
+            .always = patches_.blocks() > 1 || patches_.phases().size() > 1,
+            .may_narrow = true};
   }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);
@@ -100,9 +101,17 @@ class DirectConv final : public Conv<T> {
         ClearBlock(call.result, result_channels_, pixels, panels_.ColumnsOf(block.columns));
       });
     }
+    Fetching fetching;
+    if (call.epilogue != nullptr && walk.positions() == walk.pixels()) {
+      const Interval columns = panels_.ColumnsOf(block.columns);
+      fetching.AddOperands(*call.epilogue,
+                           {positions.begin, positions.size(), columns.begin, columns.size()},
+                           call.result + positions.begin * result_channels_ + columns.begin);
+      fetching.SpreadOver(positions.size() * block.columns.size(), kMostRowLines);
+    }
     for (int64_t panel = block.columns.begin; panel < block.columns.end; ++panel) {
       for (int64_t phase = 0; phase < std::ssize(tables_); ++phase) {
-        MultiplyPanel(call, origin, panel, phase, patch);
+        MultiplyPanel(call, origin, panel, phase, patch, fetching);
       }
     }
     if (call.epilogue == nullptr) return;
@@ -114,7 +123,7 @@ class DirectConv final : public Conv<T> {
   }
 
   void MultiplyPanel(const ConvCall<T>& call, const Patches::Index& origin, int64_t panel,
-                     int64_t phase, T* patch) const {
+                     int64_t phase, T* patch, Fetching& fetching) const {
     const Patches::Phase& walk = patches_.phases()[phase];
     const Tables& tables = tables_[phase];
     const Interval columns = panels_.ColumnsOf(panel);
@@ -132,7 +141,8 @@ class DirectConv final : public Conv<T> {
                        .rows = rows,
                        .columns = columns.size(),
                        .depth = channels.size() * std::ssize(walk.taps),
-                       .accumulate = first > 0});
+                       .accumulate = first > 0,
+                       .fetching = &fetching});
     }
   }
 

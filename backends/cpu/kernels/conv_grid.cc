@@ -11,10 +11,11 @@ namespace {
 constexpr int64_t kPartPixels = 6;
 constexpr int64_t kMaxParts = 64;
 
-// Among many threads, one is always late, and blocks differ in their zeros and padding. So each
-// gets two tasks, if those take no more than so many times as long as one.
+// One thread is always late, and blocks differ in their zeros and padding. So each gets several
+// tasks, which others can take over, if those take no more than so many times as long as one.
+constexpr double kSlackOfFew = 1.03;
+constexpr double kSlackOfMany = 1.15;
 constexpr int64_t kManyThreads = 8;
-constexpr double kSlack = 1.15;
 // Threads side by side read pixels from each other's caches, in this layer and in the next.
 constexpr double kSideBySide = 1.1;
 
@@ -65,7 +66,8 @@ Grid::Tasks Grid::ChooseTasks(const Cells& cells, int64_t threads) const {
     const int64_t down = std::min(cells.down, rounds * threads / across);
     const int64_t rows =
         DivideRoundingUp(DivideRoundingUp(cells.down, down) * layout_.rows, cells.down);
-    const double time = static_cast<double>(rounds) * TimeOf(rows, width) * (strips > 1 ? kSideBySide : 1);
+    const double time =
+        static_cast<double>(rounds) * TimeOf(rows, width) * (strips > 1 ? kSideBySide : 1);
     if (time < best.time) best = {down, width, time};
   }
   return best;
@@ -75,9 +77,12 @@ void Grid::Run(const Workers& workers, const Epilogue* epilogue,
                absl::FunctionRef<void(const Rectangle&, std::byte*)> compute) const {
   const Cells cells = epilogue != nullptr && epilogue->HasSums() ? cells_ : Cells{layout_.rows};
   Tasks tasks = ChooseTasks(cells, workers.threads());
-  if (workers.threads() >= kManyThreads) {
-    const Tasks finer = ChooseTasks(cells, 2 * int64_t{workers.threads()});
-    if (2 * finer.time <= kSlack * tasks.time) tasks = finer;
+  const double allowed =
+      tasks.time * (workers.threads() < kManyThreads ? kSlackOfFew : kSlackOfMany);
+  for (int64_t each = 2; workers.threads() > 1 && each <= 4; each *= 2) {
+    const Tasks finer = ChooseTasks(cells, each * workers.threads());
+    if (finer.time * static_cast<double>(each) > allowed) break;
+    tasks = finer;
   }
   const int64_t strips = DivideRoundingUp(layout_.columns, tasks.width);
   const Cut bands = {cells.down, 1, tasks.down};

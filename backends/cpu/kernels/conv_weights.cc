@@ -95,7 +95,10 @@ void WeightPanels<T>::Pack(const T* weights, T* packed, const Workers& workers) 
 template <typename T>
 const T* WeightPanels<T>::Rows(const ConvCall<T>& call, int64_t panel, int64_t phase,
                                Interval channels, T* room) const {
-  if (call.packed) return call.second + Offset(panel, phase, channels.begin);
+  if (call.packed) {
+    const int64_t count = channels.size() * std::ssize(phases_[phase]) * WidthOf(panel);
+    return PackedRows(call, Offset(panel, phase, channels.begin), 1, count, count, room);
+  }
   PackRows(call.second, panel, phase, channels, room);
   return room;
 }
@@ -106,7 +109,7 @@ void WeightPanels<T>::Fetch(const ConvCall<T>& call, int64_t panel, Interval cha
   const Interval columns = ColumnsOf(panel);
   if (call.packed) {
     const int64_t channel = WidthOf(panel) * taps_;
-    fetching.Add(FootprintOf(call.second + Offset(panel, 0, 0), channel, channel), channels);
+    fetching.Add(PackedFootprint(call, Offset(panel, 0, 0), channel, channel), channels);
   } else if (!backward_) {
     fetching.Add(FootprintOf(call.second + channels.begin * taps_, channels.size() * taps_,
                              channels_ * taps_),

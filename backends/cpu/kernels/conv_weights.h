@@ -14,6 +14,26 @@
 
 namespace flatgrad::kernels {
 
+// Rows of the packed weights, in whichever dtype those are held. `offset` counts elements.
+template <typename T>
+Footprint PackedFootprint(const ConvCall<T>& call, int64_t offset, int64_t columns, int64_t step) {
+  const int64_t bytes = call.widen != nullptr ? 2 : sizeof(T);
+  return {reinterpret_cast<const std::byte*>(call.second) + offset * bytes, columns * bytes,
+          step * bytes};
+}
+
+// The same as T, with the same step. If they must be widened, that is in `room`.
+template <typename T>
+const T* PackedRows(const ConvCall<T>& call, int64_t offset, int64_t rows, int64_t columns,
+                    int64_t step, T* room) {
+  if (call.widen == nullptr) return call.second + offset;
+  const Footprint narrow = PackedFootprint(call, offset, columns, step);
+  const Tile from = {const_cast<std::byte*>(narrow.data), narrow.row_bytes};
+  call.widen({reinterpret_cast<std::byte*>(room), step * int64_t{sizeof(T)}}, from, from, from,
+             rows, columns);
+  return room;
+}
+
 template <typename T>
 class WeightPanels {
  public:
@@ -37,7 +57,7 @@ class WeightPanels {
   // Piece `index` of all the panels' pieces of `length` channels, in the order of plain weights.
   std::pair<int64_t, Interval> InOrderOfMemory(int64_t index, int64_t length) const;
 
-  // The rows of some channels in one phase of a panel. Plain weights are first packed in `room`.
+  // The rows of some channels in one phase of a panel. Plain or narrow weights go by way of `room`.
   const T* Rows(const ConvCall<T>& call, int64_t panel, int64_t phase, Interval channels,
                 T* room) const;
   // Adds the memory that Rows reads, if there is one phase.

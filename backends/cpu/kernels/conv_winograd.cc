@@ -134,7 +134,9 @@ class WinogradConv final : public Conv<T> {
   }
 
   Packing packing() const override {
-    return {.elements = panels_.packed_elements(), .always = tiling_.tiles > kBlockTiles};
+    return {.elements = panels_.packed_elements(),
+            .always = tiling_.tiles > kBlockTiles,
+            .may_narrow = true};
   }
   void Pack(const T* weights, T* packed, const Workers& workers) const override {
     panels_.Pack(weights, packed, workers);

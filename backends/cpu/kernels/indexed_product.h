@@ -9,6 +9,9 @@
 
 namespace flatgrad::kernels {
 
+// To fetch for each row: more than memory delivers in its time.
+inline constexpr int64_t kMostRowLines = 16;
+
 // c[c_rows[i] + j] = the sum over k, in order, of a[a_rows[i] + a_depths[k]] * b[k][j].
 template <typename T>
 struct IndexedProduct {

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
-#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/lowering/expanded_depthwise.h"
 #include "base/memory.h"
-#include "ops/primitives/convolution.h"
 
 namespace flatgrad::cpu {
 namespace {
@@ -17,31 +17,15 @@ using kernels::ConvPass;
 using primitives::Convolution;
 using primitives::VisitFloat;
 
-// A pass, and the way in which it is done.
-struct Chosen {
-  Convolution convolution;
-  ConvMethod method;
-
-  Attrs Parameters() const {
-    Attrs parameters = convolution.Parameters();
-    parameters.Set("method", static_cast<int>(method));
-    return parameters;
-  }
-  template <typename T>
-  std::shared_ptr<const kernels::Conv<T>> Make() const {
-    return kernels::MakeConv<T>(convolution.shape, convolution.pass, method);
-  }
-};
-
 // Its convolution lacks the sizes of the images, so that all plans share the result.
-struct PackWeights : Chosen {
+struct PackWeights : ChosenConvolution {
   int64_t elements;
 
   const char* name() const {
     return convolution.pass == ConvPass::kForward ? "pack_conv_forward"
                                                   : "pack_conv_input_gradient";
   }
-  ops::Types Infer(ops::TypeSpan inputs) const { return {{inputs[0].dtype, {elements}}}; }
+  ops::Types Infer(ops::TypeSpan /*inputs*/) const { return {{storage, {elements}}}; }
 
   // Packing only moves bits, so packing the weights' numbers tells where each one went.
   bool Unpacks() const { return method != ConvMethod::kRounded && elements <= INT32_MAX; }
@@ -56,7 +40,11 @@ struct PackWeights : Chosen {
       const std::shared_ptr<std::byte> scratch = AllocateAligned(scratch_bytes);
       conv->Pack(reinterpret_cast<const T*>(numbers.data()), reinterpret_cast<T*>(places.data()),
                  kernels::Workers(1, scratch.get(), scratch_bytes));
-      const T* from = packed.data<T>();
+      std::vector<T> wide(storage == weights.dtype() ? 0 : elements);
+      if (!wide.empty())
+        kernels::CastRun(kernels::FindCastLoop(storage, kFloat32), packed.data<std::byte>(),
+                         wide.data(), elements);
+      const T* from = wide.empty() ? packed.data<T>() : wide.data();
       T* to = weights.mutable_data<T>();
       for (int64_t i = 0; i < elements; ++i) {
         if (places[i] != 0) to[places[i] - 1] = from[i];
@@ -66,39 +54,32 @@ struct PackWeights : Chosen {
 };
 
 Kernel LowerPacking(const PackWeights& packing, const KernelSpec& spec) {
-  return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
+  const DType dtype = spec.inputs[0].dtype;
+  return VisitFloat(dtype, [&]<typename T>(T) {
     const auto conv = packing.Make<T>();
-    const auto run = [conv](const KernelCall& call) {
-      conv->Pack(call.input<T>(0), call.output<T>(0), call.workers);
+    const kernels::ElementLoop narrow =
+        packing.storage == dtype ? nullptr : kernels::FindCastLoop(dtype, packing.storage);
+    const auto run = [conv, narrow, elements = packing.elements](const KernelCall& call) {
+      T* packed = narrow != nullptr ? reinterpret_cast<T*>(call.scratch) : call.output<T>(0);
+      conv->Pack(call.input<T>(0), packed, call.workers);
+      if (narrow != nullptr) kernels::CastRun(narrow, packed, call.output<std::byte>(0), elements);
     };
     return Kernel{run,
-                  {.thread_scratch_bytes = conv->packing().thread_scratch_bytes, .splits = true}};
+                  {.scratch_bytes = narrow != nullptr ? packing.elements * SizeOf(dtype) : 0,
+                   .thread_scratch_bytes = conv->packing().thread_scratch_bytes,
+                   .splits = true}};
   });
 }
-
-struct CpuConvolution : Chosen {
-  bool packed = false;
-
-  const char* name() const {
-    if (!packed) return convolution.name();
-    return convolution.pass == ConvPass::kForward ? "packed_conv_forward"
-                                                  : "packed_conv_input_gradient";
-  }
-  Attrs Parameters() const {
-    Attrs parameters = Chosen::Parameters();
-    parameters.Set("packed", packed);
-    return parameters;
-  }
-  double Flops(ops::TypeSpan inputs) const { return convolution.Flops(inputs); }
-  ops::Types Infer(ops::TypeSpan inputs) const { return convolution.Infer(inputs); }
-};
 
 Kernel LowerConvolution(const CpuConvolution& chosen, const KernelSpec& spec) {
   return VisitFloat(spec.outputs[0].dtype, [&]<typename T>(T) {
     const auto conv = chosen.Make<T>();
-    const auto run = [conv, packed = chosen.packed](const KernelCall& call) {
+    const kernels::ElementLoop widen = chosen.storage == spec.outputs[0].dtype
+                                           ? nullptr
+                                           : kernels::FindCastLoop(chosen.storage, kFloat32);
+    const auto run = [conv, widen, packed = chosen.packed](const KernelCall& call) {
       conv->Run({call.input<T>(0), call.input<T>(1), call.output<T>(0), packed, call.scratch,
-                 call.workers, call.epilogue});
+                 call.workers, call.epilogue, widen});
     };
     return Kernel{run, conv->needs()};
   });
@@ -136,13 +117,25 @@ kernels::ConvOperands OperandsOf(Id first, Id second, const ProgramBuilder& buil
           .may_round = builder.precision() == kBFloat16};
 }
 
-Ids AddChosen(CpuConvolution chosen, Ids inputs, ProgramBuilder& builder) {
+// The dtype that constant weights were widened from, or else their own.
+DType NarrowestOf(Id weights, const ProgramBuilder& builder) {
+  const DType own = builder.TypeOf(weights).dtype;
+  const ops::Instruction& source = builder.program().LineOf(weights).instruction;
+  if (own != kFloat32 || source.form != Form::kCast || !builder.IsConstant(weights)) return own;
+  const DType before = builder.TypeOf(source.inputs[0]).dtype;
+  return before == kFloat16 || before == kBFloat16 ? before : own;
+}
+
+Ids AddChosen(const Convolution& convolution, ConvMethod method, Ids inputs,
+              ProgramBuilder& builder) {
+  CpuConvolution chosen = {{convolution, method, builder.TypeOf(inputs[1]).dtype}};
   if (chosen.convolution.pass == ConvPass::kWeightGradient)
     return builder.Add(chosen, builder.Dense(inputs));
   const kernels::Packing packing = VisitFloat(
       builder.TypeOf(inputs[1]).dtype, [&]<typename T>(T) { return chosen.Make<T>()->packing(); });
   chosen.packed = packing.elements > 0 && (packing.always || builder.IsConstant(inputs[1]));
   if (chosen.packed) {
+    if (packing.may_narrow) chosen.storage = NarrowestOf(inputs[1], builder);
     PackWeights pack = {chosen, packing.elements};
     pack.convolution.shape.batch = 1;
     for (kernels::WindowAxis& axis : pack.convolution.shape.window.axes)
@@ -155,7 +148,7 @@ Ids AddChosen(CpuConvolution chosen, Ids inputs, ProgramBuilder& builder) {
 Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
   const ConvMethod method =
       ChooseMethod(convolution.shape, convolution.pass, OperandsOf(inputs[0], inputs[1], builder));
-  return AddChosen({{convolution, method}}, std::move(inputs), builder);
+  return AddChosen(convolution, method, std::move(inputs), builder);
 }
 
 // How a pointwise convolution beats the same as a product, if it does.
@@ -173,7 +166,8 @@ std::optional<ConvMethod> BetterThanProduct(const Convolution& pointwise,
                     kernels::Streams(shape, 4);
   const bool skips = operands.rectified && shape.window.outputs() >= fewest_pixels &&
                      ChooseMethod(shape, pass, operands) == ConvMethod::kChunked;
-  if (!thin && !skips) return {};
+  const bool expands = operands.constant_weights && Expands(pointwise);
+  if (!thin && !skips && !expands) return {};
   return rounds ? ConvMethod::kRounded : ConvMethod::kChunked;
 }
 
@@ -210,14 +204,14 @@ std::optional<Id> AsPointwiseConvolution(Id a, Id b, ProgramBuilder& builder) {
   const auto method = BetterThanProduct(pointwise, OperandsOf(operands[0], operands[1], builder));
   if (!method) return {};
   operands[0] = builder.Reshape(operands[0], {1, pixels, builder.TypeOf(operands[0]).shape.back()});
-  const Id result = AddChosen({{pointwise, *method}}, operands, builder)[0];
+  const Id result = AddChosen(pointwise, *method, operands, builder)[0];
   return builder.Reshape(result, primitives::WithSize(left.shape, std::ssize(left.shape) - 1, n));
 }
 
 void AddConvolutionLowerings(Lowerings& lowerings) {
   lowerings.Add<Convolution>({.rewrite = RewriteConvolution});
   lowerings.Add<PackWeights>({.lower = LowerPacking});
-  lowerings.Add<CpuConvolution>({.lower = LowerConvolution});
+  lowerings.Add<CpuConvolution>({.lower = LowerConvolution, .take_in = TakeInExpansion});
 }
 
 }  // namespace flatgrad::cpu

@@ -31,6 +31,13 @@ struct SoleReader {
   size_t operand;
 };
 
+// A primitive's line, and how many operands of all lines read each dense value.
+struct Reading {
+  const Program& program;
+  const Program::Line& line;
+  absl::Span<const int> readers;
+};
+
 template <typename P>
 struct Lowering {
   bool (*takes)(DType first_operand) = nullptr;  // Without this, any.
@@ -40,6 +47,8 @@ struct Lowering {
   Kernel (*lower)(const P&, const KernelSpec&) = nullptr;  // Unless it is always rewritten.
   // One instruction that does the work of both lines, if there is one.
   std::optional<ops::Instruction> (*merge)(const P&, const SoleReader&) = nullptr;
+  // One that also does the work of lines before it, which nothing else reads.
+  std::optional<ops::Instruction> (*take_in)(const P&, const Reading&) = nullptr;
 };
 
 class Lowerings {
@@ -49,6 +58,7 @@ class Lowerings {
     std::function<Ids(const ops::Primitive&, Ids, ProgramBuilder&)> rewrite;
     std::function<Kernel(const ops::Primitive&, const KernelSpec&)> lower;
     std::function<std::optional<ops::Instruction>(const ops::Primitive&, const SoleReader&)> merge;
+    std::function<std::optional<ops::Instruction>(const ops::Primitive&, const Reading&)> take_in;
   };
   using Shortcut =
       std::function<std::optional<Id>(const ops::Primitive&, const Ids&, ProgramBuilder&)>;
@@ -56,7 +66,7 @@ class Lowerings {
   template <typename P>
   void Add(const Lowering<P>& lowering) {
     rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower),
-                         Erased(lowering.merge)};
+                         Erased(lowering.merge), Erased(lowering.take_in)};
   }
 
   // A better way to a primitive's first result, which it may find from how the operands were made.

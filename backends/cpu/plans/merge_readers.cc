@@ -1,4 +1,4 @@
-// Lets kernels take in the lines that alone read their results.
+// Lets kernels take in the lines that alone read their results, and those that they alone read.
 #include "backends/cpu/plans/passes.h"
 
 namespace flatgrad::cpu {
@@ -15,6 +15,17 @@ std::optional<Program> MergeReaders(const Program& given, absl::Span<const Id> o
   for (const int line : live.lines) {
     const Program& program = changed ? *changed : given;
     const Program::Line& reader = program.lines[line];
+    if (const ops::Primitive* own = reader.instruction.primitive.get()) {
+      const Lowerings::Rule* rule =
+          lowerings.Find(*own, program.values[reader.instruction.inputs[0]].type.dtype);
+      if (auto all = rule != nullptr && rule->take_in
+                         ? rule->take_in(*own, {program, reader, readers})
+                         : std::nullopt) {
+        if (!changed) changed = given;
+        changed->lines[line].instruction = *std::move(all);
+        continue;
+      }
+    }
     for (size_t operand = 0; operand < reader.instruction.inputs.size(); ++operand) {
       const Id value = reader.instruction.inputs[operand];
       const Id root = program.values[value].root;

@@ -57,6 +57,68 @@ TEST(ConvolutionLowering, LeavesOtherProductsAlone) {
   EXPECT_THAT(KernelsOf(Layer("relu", false), fed), ElementsAre("matmul"));
 }
 
+struct MobileBlock {
+  absl::string_view activation;
+  Attrs window;
+  bool pools = false;       // The result is also averaged.
+  bool shows_wide = false;  // The images between the layers are an output too.
+
+  std::vector<std::string> Kernels() const {
+    GraphBuilder builder;
+    const auto weight = [&](const std::string& name, Shape shape) {
+      return builder.Constant(name, RandomTensor({kFloat32, std::move(shape)}, name.size()));
+    };
+    const std::string x =
+        builder.Apply("transpose", {builder.Input("x")}, "", {{"permutation", Ints{0, 3, 1, 2}}});
+    const std::string wide = builder.Apply(
+        activation,
+        {builder.Apply("conv", {x, weight("w", {150, 5, 1, 1}), weight("bias", {150})})});
+    Attrs attrs = window;
+    attrs.Set("group", 150);
+    const std::string y = builder.Apply("conv", {wide, weight("dw", {150, 1, 3, 3})}, "", attrs);
+    builder.Output(builder.Apply("relu", {y}));
+    if (pools) builder.Output(builder.Apply("reduce_sum", {y}, "", {{"axes", Ints{0, 2, 3}}}));
+    if (shows_wide) builder.Output(wide);
+    return KernelsOf(Built(std::move(builder)),
+                     {{"x", RandomTensor({kFloat32, {3, 22, 21, 5}}, 1)}});
+  }
+};
+
+TEST(ConvolutionLowering, JoinsADepthwiseLayerWithTheOneThatWidensItsInput) {
+  for (const MobileBlock& block :
+       {MobileBlock{"relu", {{"pads", Ints{1}}}, /*pools=*/true},
+        MobileBlock{"hardswish", {{"strides", Ints{2}}, {"pads", Ints{0, 0, 1, 1}}}},
+        MobileBlock{"relu",
+                    {{"strides", Ints{7, 1}}, {"dilations", Ints{2}}, {"pads", Ints{6}}}}}) {
+    EXPECT_THAT(block.Kernels(), ElementsAre("expanded_conv_forward")) << block.activation;
+  }
+}
+
+TEST(ConvolutionLowering, KeepsWideImagesThatSomethingElseReads) {
+  EXPECT_THAT((MobileBlock{.activation = "relu", .shows_wide = true}.Kernels()),
+              ElementsAre("packed_conv_forward", "packed_conv_forward"));
+}
+
+// For the direct method, Winograd's and chunks.
+TEST(ConvolutionLowering, HoldsWeightsOfSixteenBitsInAsMany) {
+  for (const auto& [channels, stride, dtype] :
+       {std::tuple(12, 2, kFloat16), std::tuple(48, 1, kBFloat16), std::tuple(70, 2, kFloat16)}) {
+    GraphBuilder builder;
+    const Tensor weights = RandomTensor({dtype, {140, channels, 3, 3}}, 2);
+    const std::string w =
+        builder.Apply("cast", {builder.Constant("w", weights)}, "", {{"dtype", kFloat32}});
+    const std::string x = builder.Apply(channels == 70 ? "relu" : "identity", {builder.Input("x")});
+    builder.Output(builder.Apply("conv", {x, w}, "", {{"strides", Ints{stride}}}));
+    const auto graph = std::make_shared<Graph>(Built(std::move(builder)));
+    const Tensor images = RandomTensor({kFloat32, {1, channels, 18, 18}}, 1);
+    ExpectPlanMatchesReference(*graph, {{"x", images}}, 2e-5);
+    const auto plan =
+        OrRefuse(OrRefuse(runtime::Session::Create(graph, graph->outputs))->PlanFor({images}));
+    ASSERT_EQ(OnCpu(*plan).constants.size(), 1);
+    EXPECT_LT(OnCpu(*plan).constants[0].bytes(), 1.1 * weights.bytes());
+  }
+}
+
 // The weights come back from each layout with the same bits.
 TEST(ConvolutionLowering, UnpacksWhatItPacked) {
   struct Case {

@@ -313,7 +313,7 @@ TEST(Conv, RoundsOnlyItsOperandsToBFloat16) {
 
 TEST(Conv, ChoosesAMethodThatSuitsTheShape) {
   const Window three = Square(Axis(24, 3, 1, 1));
-  const ConvShape strided = {2, 1, 128, 128, Square(Axis(24, 3, 2))};
+  const ConvShape strided = {40, 1, 128, 128, Square(Axis(24, 3, 2))};
   ForEachTarget([&] {
     EXPECT_EQ(ChooseMethod({2, 1, 96, 96, three}, kForward, {}), kWinograd);
     EXPECT_EQ(ChooseMethod({2, 1, 2, 96, three}, kForward, {}), kDirect);
