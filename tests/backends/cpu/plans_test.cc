@@ -116,6 +116,31 @@ TEST_F(Compiler, GivesAProductAllButASumThatCannotBeItsEpilogue) {
   EXPECT_EQ(plan.steps[1].region.origins.size(), 1);
 }
 
+TEST_F(Compiler, AddsUpTheGradientsOfATableInTheOutputsOwnMemory) {
+  Input("table", {300, 40});
+  std::string sum = Input("x", {2, 40});
+  for (const int64_t row : {7, 250, 9}) {
+    const std::string rows = absl::StrCat("rows", row);
+    builder_.Constant(rows, Tensor::FromInts({kInt64, {2}}, {row, 7}));
+    sum = Apply("multiply", {sum, Apply("gather", {"table", rows})});
+  }
+  EXPECT_LT(Compile({sum}, /*gradient=*/true).arena_bytes, 300 * 40 * 4);
+}
+
+TEST_F(Compiler, UpdatesATemporaryTableInPlace) {
+  Input("table", {300, 40});
+  builder_.Constant("rows", Tensor::FromInts({kInt64, {2}}, {7, 250}));
+  const std::string kept = Apply("exp", {"table"});
+  const Plan plan =
+      Compile({Apply("gather", {kept, "rows"}), Apply("gather", {Apply("sin", {kept}), "rows"})},
+              /*gradient=*/true);
+  EXPECT_EQ(std::ranges::count_if(plan.steps,
+                                  [](const cpu::Step& step) {
+                                    return step.region.empty() && !step.in_place.empty();
+                                  }),
+            1);
+}
+
 TEST_F(Compiler, ReducesAFewTermsWithNoAccumulators) {
   Input("x", {3, 2100, 2});
   const Plan plan = Compile({Apply("reduce_sum", {"x"}, {{"axes", Ints{0}}}),
