@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "backends/cpu/kernels/gemm_block.h"
 #include "backends/cpu/kernels/indexed_product.h"
@@ -17,6 +18,21 @@ namespace flatgrad::kernels {
 
 inline constexpr int64_t kChunkWords = 64;   // The bits of a mask.
 inline constexpr int64_t kChunkVectors = 8;  // Of columns: 32 KiB with AVX-512.
+
+// A grid's columns (conv_grid.h) are slivers of a chunk's width, for when there are more threads
+// than panels.
+inline constexpr int64_t kSlivers = 4;
+// In the time of one row of one sliver, some 25 cycles at half zeros: gathering a row and starting
+// its sums, and bringing a sliver of the right operand from the outer caches.
+inline constexpr double kRowCost = 1.5;
+inline constexpr double kSliverCost = 12;
+
+// 0, step, 2 step, and so on.
+inline std::vector<int64_t> Multiples(int64_t count, int64_t step) {
+  std::vector<int64_t> multiples(count);
+  for (int64_t i = 0; i < count; ++i) multiples[i] = i * step;
+  return multiples;
+}
 
 // The vector loops beneath Chunks.
 struct ChunkLoops {

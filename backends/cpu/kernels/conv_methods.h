@@ -93,5 +93,6 @@ std::unique_ptr<Conv<T>> MakeScatterConv(const ConvShape& shape);
 template <typename T>
 std::unique_ptr<Conv<T>> MakePlanarConv(const ConvShape& shape, ConvPass pass);
 std::unique_ptr<Conv<float>> MakeChunkedConv(const ConvShape& shape, ConvPass pass, bool pairs);
+std::unique_ptr<Conv<float>> MakeChunkedWeightGradient(const ConvShape& shape, bool pairs);
 
 }  // namespace flatgrad::kernels

@@ -1,5 +1,6 @@
 #include "backends/cpu/kernels/conv_walk.h"
 
+#include <algorithm>
 #include <map>
 
 namespace flatgrad::kernels {
@@ -47,6 +48,13 @@ int64_t Walk::pixels() const {
   int64_t pixels = 1;
   for (const Axis& axis : axes_) pixels *= axis.result;
   return pixels;
+}
+
+bool Walk::IsPointwise() const {
+  return std::ranges::all_of(axes_, [](const Axis& axis) {
+    return axis.offsets == std::vector<int64_t>{0} && axis.source == axis.result &&
+           axis.step * axis.period == 1;
+  });
 }
 
 Walk::Index Walk::IndexOf(int64_t position) const {

@@ -62,6 +62,7 @@ class Walk {
   int64_t positions() const { return positions_; }
   int64_t pixels() const;                            // Of the result.
   bool leaves_gaps() const { return leaves_gaps_; }  // Some pixels of the result have no taps.
+  bool IsPointwise() const;  // Each pixel of the result reads just the one in its own place.
 
   // Positions count row-major through the images.
   void ForEachLine(Interval positions, absl::FunctionRef<void(const Line&)> visit) const;

@@ -98,11 +98,10 @@ struct PlaneSets {
   }
 };
 
-// Fetching and transforming a weight costs as much as multiplying it by so many tiles.
-constexpr double kWeightTiles = 10;
-// So blocks are large. With these
-// sizes a task's weights and sums take 360 KiB with AVX2 and 720 KiB with AVX-512, and so stay in
-// the L2 cache, while its inputs stream through.
+// Transforming a weight costs as much as multiplying it by 10 tiles, and more if it comes from far.
+double WeightCost(const ConvShape& shape) { return shape.weights() > (256 << 10) ? 16 : 10; }
+// So blocks are large. With these sizes a task's weights and sums take 360 KiB with AVX2 and 720
+// KiB with AVX-512, and so stay in the L2 cache, while its inputs stream through.
 constexpr int64_t kBlockTiles = 96;
 constexpr int64_t kPieceChannels = 64;
 constexpr int64_t kPanelVectors = 2;
@@ -121,7 +120,7 @@ class WinogradConv final : public Conv<T> {
                .block_rows = kBlockTiles,
                .pixels = tiling_.PixelsBefore(tiling_.tiles / tiling_.result.tile_columns),
                .row_cost = 0.5,
-               .column_cost = kWeightTiles}) {
+               .column_cost = WeightCost(shape)}) {
     const int64_t block_tiles = std::min(tiling_.tiles, kBlockTiles);
     const int64_t width = panels_.WidthOf(0);
     const int64_t piece = EvenLength(panels_.channels(), kPieceChannels, gemm_.lanes);

@@ -168,7 +168,7 @@ std::optional<ConvMethod> BetterThanProduct(const Convolution& pointwise,
                      ChooseMethod(shape, pass, operands) == ConvMethod::kChunked;
   const bool expands = operands.constant_weights && Expands(pointwise);
   if (!thin && !skips && !expands) return {};
-  return rounds ? ConvMethod::kRounded : ConvMethod::kChunked;
+  return rounds && skips ? ConvMethod::kRounded : ConvMethod::kChunked;
 }
 
 // Whether a matrix is the transpose of a dense one.

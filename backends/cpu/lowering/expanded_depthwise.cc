@@ -118,7 +118,11 @@ std::optional<ops::Instruction> Join(const CpuConvolution& depthwise, const Read
     const bool is_wide = !IsPerChannel(program.values[*tile], channels);
     if (is_wide && wide) return {};
     both.tiles.push_back(is_wide ? -1 : std::ssize(inputs));
-    is_wide ? void(wide = tile) : inputs.push_back(*tile);
+    if (is_wide) {
+      wide = tile;
+    } else {
+      inputs.push_back(*tile);
+    }
   }
   if (!wide || !program.ShowsWholeRoot(*wide)) return {};
   const ops::Instruction& source = program.LineOf(*wide).instruction;
@@ -149,7 +153,8 @@ bool Expands(const primitives::Convolution& pointwise) {
                             shape.window.outputs() == width.input && width.stride == 1 &&
                             width.pad == 0;
   return pass == ConvPass::kForward && is_pointwise &&
-         shape.out_channels >= 2 * shape.in_channels && shape.weights() <= kMostWeights &&
+         shape.out_channels >= std::max<int64_t>(2 * shape.in_channels, 16) &&
+         shape.weights() <= kMostWeights &&
          shape.batch * width.output * shape.out_channels >= kLargeElements;
 }
 

@@ -1,6 +1,6 @@
 // Finds attention, rotary embeddings, norms, GELU and softmax in the pieces that exporters write,
-// so that each gets its fused kernel and partner. It comes before differentiation, which would read
-// the pieces. Internal.
+// so that each gets its fused kernel and partner. It also moves a fixed batch norm onto the weights
+// of its convolution. It comes before differentiation, which would read the pieces. Internal.
 #pragma once
 
 #include "graph/graph.h"
