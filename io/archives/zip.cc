@@ -17,9 +17,6 @@ namespace {
 using Archive = std::unique_ptr<zip_t, void (*)(zip_t*)>;
 using Source = std::unique_ptr<zip_source_t, void (*)(zip_source_t*)>;
 
-constexpr absl::string_view kEndRecord = "PK\x05\x06";
-constexpr size_t kEndRecordBytes = 22;
-
 Source Owned(zip_source_t* source) {
   if (source == nullptr) throw std::bad_alloc();
   return {source, zip_source_free};
@@ -89,11 +86,11 @@ class FileSource {
   zip_error_t error_{};
 };
 
-Archive Open(const Source& source, int flags) {
+Archive Open(const Source& source) {
   zip_error_t error;
   zip_error_init(&error);
   const absl::Cleanup finish = [&] { zip_error_fini(&error); };
-  zip_t* archive = zip_open_from_source(source.get(), flags, &error);
+  zip_t* archive = zip_open_from_source(source.get(), ZIP_RDONLY, &error);
   if (archive == nullptr) {
     RefuseDamaged("the archive is cut short or damaged (", zip_error_strerror(&error),
                   "). Copy or save it again.");
@@ -102,45 +99,13 @@ Archive Open(const Source& source, int flags) {
   return {archive, zip_discard};
 }
 
-void AddEntry(const ZipEntry& entry, zip_t* archive) {
-  constexpr size_t kMaxNameBytes = 0xFFFF;
-  constexpr uint16_t kFirstDosDate = 1 << 5 | 1;  // 1 January 1980.
-  Require(entry.name.size() <= kMaxNameBytes && !absl::StrContains(entry.name, '\0'),
-          "a name in a zip archive takes at most ", kMaxNameBytes, " bytes, none of them zero");
-  std::vector<zip_buffer_fragment_t> fragments;
-  for (const SharedBytes& piece : entry.pieces) {
-    auto* start = reinterpret_cast<uint8_t*>(const_cast<char*>(piece.view.data()));
-    if (!piece.view.empty()) fragments.push_back({start, piece.view.size()});
-  }
-  const Source content =
-      Owned(zip_source_buffer_fragment(archive, fragments.data(), fragments.size(), /*freep=*/0));
-  const zip_int64_t index =
-      zip_file_add(archive, entry.name.c_str(), content.get(), ZIP_FL_ENC_UTF_8);
-  if (index < 0) Refuse("cannot store it (", zip_strerror(archive), "). Is its name UTF-8?");
-  zip_source_keep(content.get());  // The archive has taken one reference.
-  if (zip_set_file_compression(archive, index, ZIP_CM_STORE, 0) != 0 ||
-      zip_file_set_dostime(archive, index, 0, kFirstDosDate, 0) != 0) {
-    Refuse("cannot store it: ", zip_strerror(archive));
-  }
-}
-
-void Drain(const Source& source, ByteSink sink) {
-  if (zip_source_open(source.get()) != 0) throw std::bad_alloc();
-  const absl::Cleanup closer = [&] { zip_source_close(source.get()); };
-  std::string piece(1 << 16, '\0');
-  while (const zip_int64_t count = zip_source_read(source.get(), piece.data(), piece.size())) {
-    if (count < 0) throw std::bad_alloc();
-    sink({piece.data(), static_cast<size_t>(count)});
-  }
-}
-
 }  // namespace
 
 bool LooksLikeZip(absl::string_view bytes) {
-  return absl::StartsWith(bytes, "PK\x03\x04") || absl::StartsWith(bytes, kEndRecord);
+  return absl::StartsWith(bytes, "PK\x03\x04") || absl::StartsWith(bytes, "PK\x05\x06");
 }
 
-ZipReader::ZipReader(const InputFile& file) : archive_(Open(FileSource::Of(file), ZIP_RDONLY)) {
+ZipReader::ZipReader(const InputFile& file) : archive_(Open(FileSource::Of(file))) {
   // Entries that share their packed bytes would unfold a small archive without any bound.
   size_t unclaimed_bytes = file.size();
   size_t unpacked_bytes = 0;
@@ -185,23 +150,6 @@ SharedBytes ZipReader::Read(size_t index) const {
   }
   if (size != facts.size) RefuseDamaged("it is damaged: it does not hold ", facts.size, " bytes");
   return {{reinterpret_cast<const char*>(buffer.get()), size}, buffer};
-}
-
-void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink) {
-  if (entries.empty()) {  // libzip would write nothing at all.
-    return sink(absl::StrCat(kEndRecord, std::string(kEndRecordBytes - kEndRecord.size(), '\0')));
-  }
-  const Source memory = Owned(zip_source_buffer_create(nullptr, 0, 0, nullptr));
-  Archive archive = Open(memory, ZIP_TRUNCATE);
-  for (const ZipEntry& entry : entries) {
-    Locating([&] { return Quoted(entry.name); }, [&] { AddEntry(entry, archive.get()); });
-  }
-  zip_t* closing = archive.release();  // zip_close frees it, unless it fails.
-  if (zip_close(closing) != 0) {
-    archive.reset(closing);
-    Refuse("cannot write the archive: ", zip_strerror(closing));
-  }
-  Drain(memory, sink);
 }
 
 }  // namespace flatgrad

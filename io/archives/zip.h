@@ -1,4 +1,5 @@
-// Zip archives, through libzip. All functions refuse (see refusal.h) bad input. Internal.
+// Zip archives, which are read through libzip. All functions refuse (see refusal.h) bad input.
+// Internal.
 #pragma once
 
 #include <memory>
@@ -34,7 +35,8 @@ struct ZipEntry {
   std::vector<SharedBytes> pieces;  // The content is these, joined.
 };
 
-// Stores the entries uncompressed and undated, so that equal entries give equal bytes.
+// Stores the entries uncompressed and undated, so that equal entries give equal bytes. Their pieces
+// go to the sink as they are, with no copy.
 void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink);
 
 }  // namespace flatgrad

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
@@ -14,8 +15,37 @@
 
 namespace flatgrad {
 
+namespace {
+
+bool IsAscii(absl::string_view bytes) {
+  uint64_t seen = 0;
+  for (uint64_t word = 0; bytes.size() >= sizeof word; bytes.remove_prefix(sizeof word)) {
+    std::memcpy(&word, bytes.data(), sizeof word);
+    seen |= word;
+  }
+  return (seen & 0x8080'8080'8080'8080) == 0 && std::ranges::all_of(bytes, absl::ascii_isascii);
+}
+
+// The line on which a sound text ends.
+int64_t LastLine(const InputFile& text, const std::string& encoding) {
+  int64_t feeds = 0;
+  int64_t returns = 0;  // Excel for the Mac ends its lines with these alone.
+  DecodeText(text, encoding, "", [&](absl::string_view piece) {
+    feeds += std::ranges::count(piece, '\n');
+    returns += std::ranges::count(piece, '\r');
+    return true;
+  });
+  return 1 + (feeds > 0 ? feeds : returns);
+}
+
+}  // namespace
+
 bool IsUtf16(absl::string_view bytes) {
   return absl::StartsWith(bytes, "\xFF\xFE") || absl::StartsWith(bytes, "\xFE\xFF");
+}
+
+bool IsUtf8(absl::string_view bytes) {
+  return IsAscii(bytes) || Guarded([&] { LastLine(SharedBytes{bytes}, "UTF-8"); }).ok();
 }
 
 bool LooksLikeJson(absl::string_view bytes) {
@@ -36,10 +66,13 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
   const absl::Cleanup closer = [decoder] { iconv_close(decoder); };
   constexpr size_t kPieceBytes = size_t{1} << 16;
   std::string buffer(4 * kPieceBytes, '\0');
-  int64_t feeds = 0;
-  int64_t returns = 0;  // Excel for the Mac ends its lines with these alone.
   for (size_t done = 0; done < file.size();) {
     const SharedBytes bytes = file.Part(done, kPieceBytes).Read();
+    if (encoding == "UTF-8" && IsAscii(bytes.view)) {
+      done += bytes.view.size();
+      if (!take(bytes.view)) return;
+      continue;
+    }
     char* in = const_cast<char*>(bytes.view.data());
     size_t left = bytes.view.size();
     char* out = buffer.data();
@@ -50,9 +83,8 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
     absl::string_view piece(buffer.data(), buffer.size() - room);
     if (done == 0) absl::ConsumePrefix(&piece, "\xEF\xBB\xBF");
     done += bytes.view.size() - left;
-    feeds += std::ranges::count(piece, '\n');
-    if (feeds == 0) returns += std::ranges::count(piece, '\r');
-    Require(fits, "line ", 1 + (feeds > 0 ? feeds : returns), " is not ", encoding, ". ", advice);
+    if (!fits)
+      Refuse("line ", LastLine(file.Part(0, done), encoding), " is not ", encoding, ". ", advice);
     if (!take(piece)) return;
   }
 }

@@ -10,6 +10,9 @@ namespace flatgrad {
 // Whether `bytes` start with UTF-16's byte-order mark.
 bool IsUtf16(absl::string_view bytes);
 
+// Whether they are sound UTF-8.
+bool IsUtf8(absl::string_view bytes);
+
 // Whether they start as an object or a comment does, or are UTF-16, which may hide either.
 bool LooksLikeJson(absl::string_view bytes);
 
