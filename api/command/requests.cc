@@ -90,8 +90,10 @@ std::string Deliver(const NamedTensors& results, const Names& names, const std::
   return text;
 }
 
+bool TakesAnswers(const std::string& path) { return path.empty() || NamesCsvFile(path); }
+
 std::string Deliver(const Predictions& predictions, const std::string& path) {
-  if (predictions.answers.empty() || (!path.empty() && !NamesCsvFile(path))) {
+  if (predictions.answers.empty() || !TakesAnswers(path)) {
     RequireArrayFile(path);
     return Deliver(predictions.values, predictions.names, path);
   }
@@ -107,7 +109,9 @@ std::string RunModel(const Invocation& invocation) {
   const std::string& path = job.settings.command.written;
   Asking asking = job.StartAsking();
   if (!asking.sources().only_arrays()) {
-    return Deliver(PredictJob(job, job.settings, asking.sources()), path);
+    const auto keeping =
+        TakesAnswers(path) ? runtime::Keeping::kAnswersOnly : runtime::Keeping::kValuesToo;
+    return Deliver(PredictJob(job, job.settings, asking.sources(), keeping), path);
   }
   RequireArrayFile(path);
   const BoundRequest bound = job.RunOnce(asking.Request(kRun));

@@ -13,8 +13,8 @@ namespace flatgrad::api {
 // It saves any page and faulty nodes too, and the report's text then names the latter.
 CheckReport CheckJob(Job& job, const Settings& settings);
 
-runtime::Predictions PredictJob(Job& job, const Settings& settings,
-                                const runtime::Sources& sources);
+runtime::Predictions PredictJob(Job& job, const Settings& settings, const runtime::Sources& sources,
+                                runtime::Keeping keeping);
 
 // A run of training, with its data open. Set the callbacks of `options` before it starts.
 class TrainingJob {

@@ -8,14 +8,14 @@
 namespace flatgrad {
 
 runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
-                                     const runtime::Sources& sources) {
+                                     const runtime::Sources& sources, runtime::Keeping keeping) {
   RequireDataFiles();
   const runtime::SessionEvaluator evaluator(settings.request.memory_limit,
                                             {.max_iterations = settings.call.max_iterations},
                                             settings.request.precision);
   runtime::Predictions found;
   job.OnData(sources, [&] {
-    found = runtime::Predict(job.graph, sources, settings.request.outputs,
+    found = runtime::Predict(job.graph, sources, settings.request.outputs, keeping,
                              {settings.data, evaluator, job.warnings});
   });
   job.ShowWarnings();
@@ -28,7 +28,8 @@ absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::st
     const api::Settings settings(options, api::kPredict);
     api::ModelJob job(model);
     const runtime::Predictions found = api::OnThreads(settings.call.threads, [&] {
-      return api::PredictJob(job, settings, api::FindInputs(job, {paths.begin(), paths.end()}));
+      return api::PredictJob(job, settings, api::FindInputs(job, {paths.begin(), paths.end()}),
+                             runtime::Keeping::kValuesToo);
     });
     Predictions result{.outputs = api::ReadOnlyArrays(found.values),
                        .warnings = api::InOptionWords(std::exchange(job.warnings, {}))};

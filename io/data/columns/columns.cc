@@ -1,10 +1,12 @@
 #include "io/data/columns/columns.h"
 
 #include <cmath>
+#include <limits>
 
 #include "absl/strings/match.h"
 #include "base/spelling.h"
 #include "base/wording.h"
+#include "io/data/columns/table_samples.h"
 #include "io/data/tables/cell.h"
 #include "io/data/task/words.h"
 
@@ -89,19 +91,25 @@ void RequireSameUnit(const Feature& feature, const ColumnFacts& column) {
 struct Route {
   const Feature* feature;
   WordCoder coder;
-  Tensor* array;
-  int64_t offset;  // In a sample.
-  int64_t stride;
+  TableSamples::Place place;
   size_t column = 0;
 
   void Write(const Table& table, int64_t row, absl::string_view cell, int64_t sample) const {
-    const int64_t at = sample * stride + offset;
+    Tensor* const array = place.array;
+    const int64_t at = sample * place.stride + place.offset;
     if (!feature->words.empty()) {
       const std::string word = table.Word(row, column, cell);
       return Locating([&] { return table.Place(row, column); },
-                      [&] { coder.Write(word, *array, at); });
+                      [&] {
+                        place.is_number ? array->Set(at, static_cast<double>(coder.NumberOf(word)))
+                                        : coder.Write(word, *array, at);
+                      });
     }
     const double value = (table.Number(row, column, cell) - feature->mean) / feature->deviation;
+    if (array->dtype() == kFloat32 && std::abs(value) <= std::numeric_limits<float>::max()) {
+      array->mutable_data<float>()[at] = static_cast<float>(value);  // The usual case, quickly.
+      return;
+    }
     array->Set(at, value);
     const double kept = array->DoubleAt(at);
     if (IsFloat(array->dtype()) ? std::isfinite(kept)
@@ -172,20 +180,20 @@ std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables) {
   return counts;
 }
 
-NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
+NamedSamples EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
                           absl::Span<const std::string> inputs) {
   int64_t rows = 0;
   for (const NamedTable& named : tables) rows += named.table().rows();
-  NamedTensors arrays;
+  NamedSamples arrays;
   std::vector<Route> routes;
   for (const auto& [name, input] : preparation.columns) {
     if (std::ranges::count(inputs, name) == 0) continue;
-    Tensor& array = arrays[name] = Tensor::Zeros(input.Batch(rows));
-    int64_t offset = 0;
-    for (const Feature& feature : input.features) {
-      routes.push_back({&feature, WordCoder(feature), &array, offset, input.sample.size()});
-      offset += feature.width();
+    const auto samples = std::make_shared<TableSamples>(input, rows);
+    for (size_t index = 0; index < input.features.size(); ++index) {
+      const Feature& feature = input.features[index];
+      routes.push_back({&feature, WordCoder(feature), samples->places()[index]});
     }
+    arrays[name] = samples;
   }
   int64_t sample = 0;
   for (const NamedTable& named : tables) {

@@ -7,6 +7,7 @@
 
 #include "io/data/samples/sources.h"
 #include "io/data/task/task.h"
+#include "runtime/train/data/dataset.h"
 
 namespace flatgrad::runtime {
 
@@ -43,7 +44,7 @@ void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const D
 std::map<int64_t, int64_t> EmptyRowsIn(absl::Span<const NamedTable> tables);
 
 // The tables' rows, one after another, for each of `inputs`.
-NamedTensors EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
+NamedSamples EncodeTables(absl::Span<const NamedTable> tables, const Preparation& preparation,
                           absl::Span<const std::string> inputs);
 
 }  // namespace flatgrad::runtime

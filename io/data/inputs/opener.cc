@@ -129,9 +129,10 @@ class Opener {
             "delete them from both.");
     if (first_table_.empty())
       std::tie(first_table_, opened_.empty_rows) = std::pair(group[0].path, empty_rows);
-    for (auto& [name, array] : EncodeTables(tables, preparation, inputs))
-      Keep(name, SamplesOf(WithAxisMoved(array, 0, graph_.signature().ports.BatchAxisOf(name))),
-           group[0]);
+    for (const auto& [name, samples] : EncodeTables(tables, preparation, inputs)) {
+      const auto axis = graph_.signature().ports.BatchAxisOf(name);
+      Keep(name, axis == 0 ? samples : SamplesOf(WithAxisMoved(samples->All(), 0, axis)), group[0]);
+    }
   }
 
   void OpenPictures() {

@@ -16,37 +16,51 @@ bool NeedsLabels(const Graph& graph, ValueId value, const Preparation& preparati
   return labels != kNoValue && graph.Ancestors({value})[labels];
 }
 
-Answer ClassOf(absl::Span<const double> scores, absl::Span<const std::string> classes,
-               bool are_probabilities) {
-  const int64_t label = scores.size() > 1 ? std::ranges::max_element(scores) - scores.begin()
-                        : ProbabilityOf(1, scores, are_probabilities) > 0.5 ? 1
-                                                                            : 0;
-  return {.label = classes[label], .probability = ProbabilityOf(label, scores, are_probabilities)};
+// Whether `prediction`, the value that `preparation` names, has an answer in each row.
+bool HoldsAnswers(const Preparation& preparation, const Tensor& prediction) {
+  const absl::Span<const Feature> targets = preparation.targets();
+  if (targets.empty() || prediction.rank() == 0) return false;
+  const size_t classes = targets[0].words.size();
+  const size_t width = ElementCount(IntSpan(prediction.shape()).subspan(1));
+  if (classes == 0) return width == targets.size();
+  return classes > 1 && (width == classes || (width == 1 && classes == 2));
 }
 
-// The answers that `prediction`, the value that `preparation` names, stands for.
-std::vector<Answer> AnswersOf(const Preparation& preparation, const Tensor& prediction) {
-  const absl::Span<const Feature> targets = preparation.targets();
-  if (targets.empty() || prediction.rank() == 0) return {};
+// All that its answers need, in float64: each sample's numbers, or else its class and the
+// probability of that. Scores with a NaN have the class -1.
+Tensor Summarised(const Preparation& preparation, const Tensor& prediction) {
+  Tensor wide = prediction.Cast(kFloat64);
+  if (preparation.targets()[0].words.empty()) return wide;
+  const bool are_probabilities = preparation.gives_probabilities;
+  Tensor summary = Tensor::Uninitialized({kFloat64, {wide.shape()[0], 2}});
+  for (int64_t sample = 0; sample < wide.shape()[0]; ++sample) {
+    const int64_t width = wide.size() / wide.shape()[0];
+    const absl::Span<const double> scores(wide.data<double>() + sample * width, width);
+    const int64_t label = width > 1 ? std::ranges::max_element(scores) - scores.begin()
+                          : ProbabilityOf(1, scores, are_probabilities) > 0.5 ? 1
+                                                                              : 0;
+    const bool has_nan =
+        std::ranges::any_of(scores, [](double score) { return std::isnan(score); });
+    summary.Set(2 * sample, has_nan ? -1 : static_cast<double>(label));
+    summary.Set(2 * sample + 1, ProbabilityOf(label, scores, are_probabilities));
+  }
+  return summary;
+}
+
+std::vector<Answer> AnswersOf(absl::Span<const Feature> targets, const Tensor& summary) {
   const std::vector<std::string>& classes = targets[0].words;
-  const size_t width = ElementCount(IntSpan(prediction.shape()).subspan(1));
-  const bool fits = classes.empty()
-                        ? width == targets.size()
-                        : width == classes.size() || (width == 1 && classes.size() == 2);
-  if (!fits || classes.size() == 1) return {};
-  const std::vector<double> all = prediction.ToDoubles();
-  std::vector<Answer> answers(prediction.shape()[0]);
+  std::vector<Answer> answers(summary.shape()[0]);
+  const double* next = summary.data<double>();
   for (size_t sample = 0; sample < answers.size(); ++sample) {
-    const auto row = absl::MakeConstSpan(all).subspan(sample * width, width);
     if (!classes.empty()) {
-      Require(std::ranges::none_of(row, [](double score) { return std::isnan(score); }),
-              "the model's scores for sample ", sample + 1, " are NaN, so it has no class.");
-      answers[sample] = ClassOf(row, classes, preparation.gives_probabilities);
+      Require(next[0] >= 0, "the model's scores for sample ", sample + 1,
+              " are NaN, so it has no class.");
+      answers[sample] = {.label = classes[static_cast<size_t>(next[0])], .probability = next[1]};
+      next += 2;
       continue;
     }
-    for (size_t index = 0; index < width; ++index) {
-      answers[sample].numbers.push_back(row[index] * targets[index].deviation +
-                                        targets[index].mean);
+    for (const Feature& target : targets) {
+      answers[sample].numbers.push_back(*next++ * target.deviation + target.mean);
     }
   }
   return answers;
@@ -121,7 +135,8 @@ double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_pr
 }
 
 Predictions Predict(const Graph& graph, const Sources& sources,
-                    absl::Span<const std::string> outputs, const DataContext& context) {
+                    absl::Span<const std::string> outputs, Keeping keeping,
+                    const DataContext& context) {
   const Preparation preparation = PreparationForAnswers(graph);
   const ValueId prediction = outputs.empty() ? graph.Find(preparation.prediction) : kNoValue;
   std::vector<ValueId> values =
@@ -141,14 +156,23 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   if (!sources.tables.empty())
     RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
+  bool has_answers = false;
+  const auto keeps_values = [&] { return !has_answers || keeping == Keeping::kValuesToo; };
+  const auto digest = [&](std::vector<Tensor>& batch) {
+    if (prediction == kNoValue) return;
+    const Tensor predicted = std::move(batch.back());
+    has_answers = HoldsAnswers(preparation, predicted);
+    batch.resize(keeps_values() ? batch.size() - 1 : 0);
+    if (has_answers) batch.push_back(Summarised(preparation, predicted));
+  };
   const std::vector<Tensor> results =
       RunAll(graph, values, Dataset::Of(graph, values, opened.samples, &context.warnings),
-             context.evaluator);
-  for (size_t index = 0; index < predictions.names.size(); ++index) {
+             context.evaluator, digest);
+  for (size_t index = 0; index < predictions.names.size() && keeps_values(); ++index) {
     predictions.values[predictions.names[index]] = results[index];
   }
   if (prediction == kNoValue) return predictions;
-  predictions.answers = AnswersOf(preparation, results.back());
+  if (has_answers) predictions.answers = AnswersOf(preparation.targets(), results.back());
   for (const Feature& target : preparation.targets()) predictions.targets.push_back(target.column);
   if (opened.pictures.size() == predictions.answers.size()) {
     for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {

@@ -29,9 +29,13 @@ struct Predictions {
 // Of class `label`, by one sample's scores. A lone score is that of class 1 of two.
 double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities);
 
+// Where there are answers. The values may be far larger, with a score for every class.
+enum class Keeping : uint8_t { kAnswersOnly, kValuesToo };
+
 // Runs the model on `sources`, a batch at a time. Without `outputs`, which are names or globs, the
 // values are the outputs that can be computed without labels, and there are answers.
 Predictions Predict(const Graph& graph, const Sources& sources,
-                    absl::Span<const std::string> outputs, const DataContext& context);
+                    absl::Span<const std::string> outputs, Keeping keeping,
+                    const DataContext& context);
 
 }  // namespace flatgrad::runtime

@@ -87,6 +87,46 @@ CellNumber ParseDecorated(absl::string_view text) {
   return {ParseGrouped(text, '.') / divisor, ParseGrouped(text, ',') / divisor, unit};
 }
 
+// Nearly every cell is a few digits, perhaps with a minus and a point. A double holds those digits
+// and the power of ten exactly, so one division rounds as from_chars does, in a third of its time.
+bool ParseShort(absl::string_view cell, CellNumber& number) {
+  static constexpr double kTens[] = {1e0, 1e1, 1e2,  1e3,  1e4,  1e5,  1e6, 1e7,
+                                     1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14};
+  static constexpr double kSigns[] = {1, -1};
+  const int minus = static_cast<int>(cell[0] == '-');
+  const char* const first = cell.data() + minus;
+  const char* const end = cell.data() + cell.size();
+  if (end - first > std::ssize(kTens)) return false;
+  const char* next = first;
+  int64_t digits = 0;
+  const auto take_digits = [&] {
+    const char* const start = next;
+    for (; next < end && *next >= '0' && *next <= '9'; ++next) digits = 10 * digits + (*next - '0');
+    return next - start;
+  };
+  const int64_t whole = take_digits();
+  const bool has_point = next < end && *next == '.';
+  if (has_point) ++next;
+  const int64_t decimals = take_digits();
+  if (next < end || whole + decimals == 0) return false;
+  const double all = kSigns[minus] * static_cast<double>(digits);
+  const bool may_group = decimals == 3 && whole > 0 && whole <= 3 && *first != '0';
+  number.with_point = all / kTens[decimals];
+  number.with_comma = !has_point || may_group ? all : NAN;
+  return true;
+}
+
+[[gnu::noinline]] CellNumber ParseAny(absl::string_view cell) {
+  if (cell.size() > kMaxNumberBytes || absl::ascii_isalpha(cell[0])) return {};
+  const double plain = ParsePlain(cell);
+  if (std::isnan(plain)) return ParseDecorated(cell);
+  const size_t point = cell.find('.');
+  if (point == absl::string_view::npos) return {plain, plain};
+  if (point + 4 != cell.size()) return {plain};
+  const bool has_minus = absl::ConsumePrefix(&cell, "-");
+  return {plain, (has_minus ? -1 : 1) * ParseGrouped(cell, ',')};
+}
+
 std::string Mapped(absl::string_view text, int options) {
   utf8proc_uint8_t* mapped = nullptr;
   const auto size = utf8proc_map(
@@ -100,21 +140,18 @@ std::string Mapped(absl::string_view text, int options) {
 }  // namespace
 
 CellNumber ParseNumber(absl::string_view cell) {
-  if (cell.empty() || cell.size() > kMaxNumberBytes || absl::ascii_isalpha(cell[0])) return {};
-  const double plain = ParsePlain(cell);
-  if (std::isnan(plain)) return ParseDecorated(cell);
-  const size_t point = cell.find('.');
-  if (point == absl::string_view::npos) return {plain, plain};
-  if (point + 4 != cell.size()) return {plain};
-  const bool has_minus = absl::ConsumePrefix(&cell, "-");
-  return {plain, (has_minus ? -1 : 1) * ParseGrouped(cell, ',')};
+  CellNumber number;
+  if (!cell.empty() && !ParseShort(cell, number)) number = ParseAny(cell);
+  return number;
 }
 
 bool IsMissing(absl::string_view cell) {
   constexpr absl::string_view kWords[] = {
       "",        "na",      "n/a",   "nan",   "null",   "?",      "-",    "#n/a",
       "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "<na>", "\\N"};
-  return std::ranges::any_of(kWords, [&](auto word) { return absl::EqualsIgnoreCase(cell, word); });
+  return std::ranges::any_of(kWords, [&](auto word) {
+    return cell.size() == word.size() && absl::EqualsIgnoreCase(cell, word);
+  });
 }
 
 std::optional<bool> ParseTruth(absl::string_view cell) {
@@ -122,9 +159,7 @@ std::optional<bool> ParseTruth(absl::string_view cell) {
   return absl::EqualsIgnoreCase(cell, "false") ? std::optional(false) : std::nullopt;
 }
 
-absl::string_view Trimmed(absl::string_view cell) {
-  const auto is_plain = [](char letter) { return static_cast<signed char>(letter) > ' '; };
-  if (!cell.empty() && is_plain(cell.front()) && is_plain(cell.back())) return cell;
+absl::string_view WithoutPadding(absl::string_view cell) {
   const auto consume = [&](absl::string_view padding) {
     return absl::ConsumePrefix(&cell, padding) || absl::ConsumeSuffix(&cell, padding);
   };

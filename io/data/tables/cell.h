@@ -40,7 +40,12 @@ std::optional<bool> ParseTruth(absl::string_view cell);
 
 // Without the spaces around it, no-break ones included, and without the control characters and
 // byte-order marks that exports leave there.
-absl::string_view Trimmed(absl::string_view cell);
+absl::string_view WithoutPadding(absl::string_view cell);
+inline absl::string_view Trimmed(absl::string_view cell) {  // The same, and quick if there is none.
+  const auto is_plain = [](char letter) { return static_cast<signed char>(letter) > ' '; };
+  return !cell.empty() && is_plain(cell.front()) && is_plain(cell.back()) ? cell
+                                                                          : WithoutPadding(cell);
+}
 
 // With accents as single characters (NFC), since systems differ in how they store them.
 std::string Composed(absl::string_view text);

@@ -4,6 +4,7 @@
 
 #include <exception>
 #include <map>
+#include <string_view>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -18,10 +19,12 @@ namespace {
 constexpr size_t kMaxRowBytes = size_t{64} << 20;
 constexpr size_t kMaxRowCells = 4'000'000;
 
+// A line that is whole and has no awkward quotes is split here, several times faster than by
+// libcsv, which takes all others.
 class RowParser {
  public:
   RowParser(char separator, absl::FunctionRef<bool(int64_t, Cells)> take)
-      : joins_separators_(separator == ' '), take_(take) {
+      : separator_(separator), joins_separators_(separator == ' '), take_(take) {
     csv_init(&parser_, kOptions);
     csv_set_delim(&parser_, separator);
     csv_set_blk_size(&parser_, size_t{1} << 20);
@@ -32,10 +35,17 @@ class RowParser {
 
   // Whether more text is wanted.
   bool Parse(absl::string_view piece) {
-    row_bytes_ += piece.size();
-    while (!piece.empty()) {
-      piece.remove_prefix(Feed(piece));
-      if (!piece.empty()) piece.remove_prefix(PassStrayQuote(piece.substr(0, 1)));
+    size_t feed = piece.find('\n');
+    size_t carriage_return = piece.find('\r');
+    for (size_t start = 0, end = 0; start < piece.size() && wanted_; start = end + 1) {
+      if (feed < start) feed = piece.find('\n', start);
+      if (carriage_return < start) carriage_return = piece.find('\r', start);
+      end = std::min({feed, carriage_return, piece.size()});
+      if (row_bytes_ == 0 && end < piece.size() && Split({piece.data() + start, end - start})) {
+        EndRow(piece[end]);
+      } else {
+        FeedAll(piece.substr(start, end + 1 - start));
+      }
     }
     Require(row_bytes_ <= kMaxRowBytes, "row ", row_, " is longer than the limit of ",
             kMaxRowBytes >> 20, " MiB. A closing quote may be missing.");
@@ -52,6 +62,42 @@ class RowParser {
 
  private:
   static constexpr int kOptions = CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI;
+
+  // Whether it could. Quotes may only enclose a whole cell that holds none. The standard's view
+  // searches inline, unlike Abseil's.
+  bool Split(std::string_view line) {
+    const auto is_void = [](std::string_view text) {
+      return text.find_first_not_of(" \t") == text.npos;
+    };
+    size_t quote = line.find('"');  // The next one.
+    if (quote != line.npos && joins_separators_) return false;
+    cells_.clear();
+    for (size_t start = 0, end = 0; start <= line.size(); start = end + 1) {
+      const bool is_quoted = start == quote;
+      if (is_quoted) ++start;
+      end = std::min(line.find(is_quoted ? '"' : separator_, start), line.size());
+      const std::string_view cell(line.data() + start, end - start);
+      if (is_quoted) {
+        if (end++ == line.size() || (end < line.size() && line[end] != separator_)) return false;
+        quote = line.find('"', end);
+      } else if (quote < end) {
+        return false;
+      } else if ((joins_separators_ || cell.size() == line.size()) && is_void(cell)) {
+        continue;
+      }
+      cells_.emplace_back(cell.data(), cell.size());
+    }
+    for (absl::string_view& cell : cells_) cell = Trimmed(cell);
+    return true;
+  }
+
+  void FeedAll(absl::string_view text) {
+    row_bytes_ += text.size();
+    while (!text.empty()) {
+      text.remove_prefix(Feed(text));
+      if (!text.empty()) text.remove_prefix(PassStrayQuote(text.substr(0, 1)));
+    }
+  }
 
   // Returns how many bytes it took.
   size_t Feed(absl::string_view piece) {
@@ -95,32 +141,39 @@ class RowParser {
   }
 
   static void OnRow(int ending, void* self) {
-    Shielded(self, [&](RowParser& parser) { parser.EndRow(ending); });
+    Shielded(self, [&](RowParser& parser) {
+      parser.CutCells();
+      parser.EndRow(ending);
+    });
   }
 
-  void EndRow(int ending) {
-    const bool follows_return = std::exchange(last_ending_, ending) == '\r';
-    if (follows_return && ending == '\n' && ends_.empty()) return;
+  void CutCells() {
     cells_.clear();
     size_t begin = 0;
     for (const size_t end : ends_) {
       cells_.push_back(Trimmed({text_.data() + begin, end - begin}));
       begin = end;
     }
+  }
+
+  void EndRow(int ending) {
+    const bool follows_return = std::exchange(last_ending_, ending) == '\r';
+    row_bytes_ = 0;
+    if (follows_return && ending == '\n' && cells_.empty()) return;
     if (!cells_.empty()) wanted_ = take_(row_, cells_);
     text_.clear();
     ends_.clear();
-    row_bytes_ = 0;
     ++row_;
   }
 
+  const char separator_;
   const bool joins_separators_;
   const absl::FunctionRef<bool(int64_t, Cells)> take_;
   csv_parser parser_{};
   bool wanted_ = true;
   std::exception_ptr failure_;
   int64_t row_ = 1;
-  size_t row_bytes_ = 0;  // To within one piece.
+  size_t row_bytes_ = 0;  // That libcsv has had of the present row.
   int last_ending_ = 0;
   std::string text_;  // The row's cells, joined.
   std::vector<size_t> ends_;

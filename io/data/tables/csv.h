@@ -1,4 +1,4 @@
-// Splits CSV text into rows and cells, through libcsv. Internal; bad text is refused (refusal.h).
+// Splits CSV text into rows and cells. Internal; bad text is refused (refusal.h).
 #pragma once
 
 #include <string>

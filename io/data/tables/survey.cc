@@ -91,7 +91,8 @@ class Surveyor {
 
   static void ParseNumbers(Cells cells, std::vector<CellNumber>& numbers) {
     numbers.resize(cells.size());
-    std::ranges::transform(cells, numbers.begin(), ParseNumber);
+    // Made in place: a copy would wait for the stores of its fields.
+    for (size_t i = 0; i < cells.size(); ++i) new (&numbers[i]) CellNumber(ParseNumber(cells[i]));
   }
 
   void Wait(const SkippedRows& rows, Cells cells) {

@@ -106,14 +106,18 @@ std::optional<int64_t> WordFinder::Find(const std::string& word) const {
   return alike == by_key_.end() ? std::nullopt : alike->second;
 }
 
-void WordCoder::Write(const std::string& word, Tensor& array, int64_t offset) const {
+int64_t WordCoder::NumberOf(const std::string& word) const {
   const std::optional<int64_t> code = finder_.Find(word);
   if (!code) {
     Refuse("the training data had no ", Quoted(word), ", but ", QuotedList(feature_.words), ".",
            DidYouMean(word, feature_.words));
   }
-  if (feature_.one_hot) return array.Set(offset + *code, 1);
-  array.Set(offset, static_cast<double>(*code));
+  return *code;
+}
+
+void WordCoder::Write(const std::string& word, Tensor& array, int64_t offset) const {
+  if (feature_.one_hot) return array.Set(offset + NumberOf(word), 1);
+  array.Set(offset, static_cast<double>(NumberOf(word)));
 }
 
 }  // namespace flatgrad::runtime

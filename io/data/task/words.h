@@ -57,7 +57,8 @@ class WordFinder {
 class WordCoder {
  public:
   explicit WordCoder(const Feature& feature) : feature_(feature), finder_(feature.words) {}
-  // `array` must be zeros from `offset` on. Refuses a word that training did not meet.
+  // Both refuse a word that training did not meet. `array` must be zeros from `offset` on.
+  int64_t NumberOf(const std::string& word) const;
   void Write(const std::string& word, Tensor& array, int64_t offset) const;
 
  private:

@@ -29,7 +29,7 @@ int64_t BatchFor(const Dataset& data) {
 
 // Nothing if it takes several batches, and a result has no row for each sample.
 std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, const Dataset& data,
-                                                int64_t batch) {
+                                                int64_t batch, const Digest& digest) {
   // The last batch is filled up with its last sample, so that one plan serves all.
   std::vector<int64_t> order(DivideRoundingUp(data.size(), batch) * batch);
   for (int64_t at = 0; at < std::ssize(order); ++at) order[at] = std::min(at, data.size() - 1);
@@ -38,6 +38,7 @@ std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, c
   for (int64_t begin = 0; begin < data.size(); begin += batch) {
     const IntSpan rest = IntSpan(order).subspan(begin);
     std::vector<Tensor> results = model(reader.Read(rest.first(batch), rest.subspan(batch, batch)));
+    if (digest) digest(results);
     if (batch == data.size()) return results;
     joined.resize(results.size());
     for (size_t index = 0; index < results.size(); ++index) {
@@ -56,14 +57,14 @@ std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, c
 }  // namespace
 
 std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data,
-                           const Evaluator& evaluator) {
+                           const Evaluator& evaluator, const Digest& digest) {
   Graph recognised = SamplesFirst(graph);
   Recognise(recognised, values);
   const int64_t fixed =
       FixedBatchOf(recognised, NeededInputs(recognised, values), data.first_sample());
   const Evaluator::Trial model = evaluator.Prepare(std::move(recognised), std::move(values));
-  auto results = RunInBatches(model, data, fixed == kAnySize ? BatchFor(data) : fixed);
-  if (!results && fixed == kAnySize) results = RunInBatches(model, data, data.size());
+  auto results = RunInBatches(model, data, fixed == kAnySize ? BatchFor(data) : fixed, digest);
+  if (!results && fixed == kAnySize) results = RunInBatches(model, data, data.size(), digest);
   if (results) return *results;
   Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),
          ", but not every value has a row for each. Choose others with --output.");

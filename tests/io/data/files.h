@@ -60,7 +60,7 @@ class DataFiles : public ::testing::Test {
   }
   Predictions Run(const Graph& graph, const std::string& text,
                   const std::vector<std::string>& outputs = {}) {
-    return Predict(graph, FindInputSources(graph, {text}), outputs,
+    return Predict(graph, FindInputSources(graph, {text}), outputs, Keeping::kValuesToo,
                    {{}, SessionEvaluator(), warnings_});
   }
 
