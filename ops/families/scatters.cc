@@ -64,7 +64,7 @@ Expr PutProduct(Expr table, Expr indices, Expr updates) {
 
 Expr FastPutProduct(Expr table, Expr indices, Expr updates) {
   const Exprs operands = {indices, Widened(updates), Widened(table)};
-  return Cast(Emit(primitives::PutFactors{false}, operands)[0], table.dtype());
+  return Cast(Emit(primitives::Put{Combine::kMultiply, table.dim(2)}, operands)[0], table.dtype());
 }
 
 // An update's slope is what its place held before it, times the updates after it.
@@ -85,7 +85,7 @@ Expr PutMean(Expr table, Expr indices, Expr updates) {
 }
 
 Expr PutReduced(const Call& call, Expr table, Expr indices, Expr updates) {
-  constexpr int kProduct = 4;  // The choices before it are in the order of Combine.
+  constexpr int kProduct = static_cast<int>(Combine::kMultiply);  // The choices follow Combine.
   const int reduction = call.Choice("reduction", {"none", "add", "max", "min", "mul", "mean"});
   if (reduction == kProduct) {
     if (updates.size() == 0) return table;

@@ -47,13 +47,10 @@ Expr Hardmax(const Call& call) {
   const Ints axis = AxisOf(call);
   if (axis.empty() || x.size() == 0) return Full(x, x.type(), 1);
   const int64_t count = ElementCount(Permuted(x.shape(), axis));
-  Shape along(x.rank(), 1);
-  for (const int64_t each : axis) along[each] = x.dim(each);
-  const Expr position = Reshape(Arange(x, count), along);
-  const Expr wins = Wins(x, Max(x, axis, /*keep_dims=*/true));
-  const Expr first =
-      Min(Where(wins, position, static_cast<double>(count)), axis, /*keep_dims=*/true);
-  return Cast(Equal(position, first), x.dtype());
+  const int64_t outer = ElementCount(IntSpan(x.shape()).first(axis[0]));
+  const Expr first = Apply("argmax", {Reshape(x, {outer, count, -1})}, {{"axis", 1}});
+  const Expr values = Constant(x, Tensor::FromInts({x.dtype(), {2}}, {0, 1}));
+  return Reshape(Apply("onehot", {first, IntConstant(x, count), values}, {{"axis", 1}}), x.shape());
 }
 
 // Nothing unless the axis runs along rows. Regions serve the other axes.

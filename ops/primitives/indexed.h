@@ -17,9 +17,10 @@ namespace flatgrad::primitives {
 
 // A negative index counts from the end, and one out of range is refused.
 inline int64_t Resolve(int64_t index, int64_t size) {
-  const int64_t position = index < 0 ? index + size : index;
-  if (static_cast<uint64_t>(position) >= static_cast<uint64_t>(size)) RefuseIndex(index, size);
-  return position;
+  if (static_cast<uint64_t>(index) < static_cast<uint64_t>(size)) [[likely]]
+    return index;
+  if (index >= 0 || index < -size) RefuseIndex(index, size);
+  return index + size;
 }
 
 struct Indexing {
@@ -65,7 +66,7 @@ struct Take {
 };
 
 // How an update meets what is there. All but kReplace need float32, float64, int64 or uint64.
-enum class Combine : uint8_t { kReplace, kAdd, kMaximum, kMinimum };
+enum class Combine : uint8_t { kReplace, kAdd, kMaximum, kMinimum, kMultiply };
 
 // indices, updates, [table] -> the table, or else zeros, after each update in order. A NaN wins.
 struct Put {
@@ -99,6 +100,8 @@ struct Put {
         T& held = arrays.output<T>(0)[at];
         if (combine == Combine::kAdd) {
           held = static_cast<T>(static_cast<Wrapping<T>>(held) + update);
+        } else if (combine == Combine::kMultiply) {
+          held = static_cast<T>(static_cast<Wrapping<T>>(held) * update);
         } else if (update != update ||
                    (combine == Combine::kMaximum ? update > held : update < held)) {
           held = update;

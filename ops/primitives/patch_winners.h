@@ -19,15 +19,12 @@ struct PatchWinners {
     return {{kInt64, {inputs[1].shape[0], inputs[0].shape[1]}}};
   }
 
-  // Calls visit(pixel) in order.
-  void ForEachPixel(const int64_t* patch, int64_t pixels, const auto& visit) const {
+  void RequireInside(const int64_t* patch, int64_t pixels) const {
     const auto [first, rows, columns] = std::tuple(patch[0], patch[1], patch[2]);
     Require(first >= 0 && rows > 0 && rows <= pixels / width && columns > 0 && columns <= width &&
                 first <= pixels - (rows - 1) * width - columns,
             "a patch leaves the image");
-    for (int64_t start = first; start < first + rows * width; start += width) {
-      for (int64_t pixel = start; pixel < start + columns; ++pixel) visit(pixel);
-    }
+    Require(rows * width <= std::numeric_limits<int32_t>::max(), "a bin spans over 2^31 pixels");
   }
 
   void Reference(const Arrays& arrays) const {
@@ -36,9 +33,11 @@ struct PatchWinners {
       const int64_t* patch = arrays.input<int64_t>(1) + i / x[1] * 3;
       const auto value = [&](int64_t pixel) { return arrays.Get(0, pixel * x[1] + i % x[1]); };
       int64_t& best = arrays.output<int64_t>(0)[i] = patch[0];
-      ForEachPixel(patch, x[0], [&](int64_t pixel) {
+      RequireInside(patch, x[0]);
+      for (int64_t at = 0; at < patch[1] * patch[2]; ++at) {
+        const int64_t pixel = patch[0] + at / patch[2] * width + at % patch[2];
         if (IsBelow(value(best), value(pixel))) best = pixel;
-      });
+      }
     }
   }
 };

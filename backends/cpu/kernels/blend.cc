@@ -16,40 +16,43 @@ void AddScaled(const T* __restrict from, T factor, int64_t count, T* __restrict 
 }
 
 // Rows may meet in one entry, so threads take columns apart and each sum keeps its order.
-template <typename T>
+template <typename T, int64_t kWidth>
 void SpreadRows(const Blending& blending, const int64_t* indices, const T* weights, const T* rows,
                 T* table, const Workers& workers) {
-  const int64_t width = blending.width;
-  const int64_t blocks = DivideRoundingUp(width, kPartColumns);
-  std::fill_n(table, blending.batch * blending.size * width, T{0});
+  const auto width = [given = blending.width] { return kWidth > 0 ? kWidth : given; };
+  const int64_t blocks = DivideRoundingUp(width(), kPartColumns);
+  std::fill_n(table, blending.batch * blending.size * width(), T{0});
   workers.For(blending.batch * blocks, [&](int64_t part, std::byte*) {
     const int64_t begin = part / blocks * blending.count;
-    const int64_t column = part % blocks * kPartColumns;
+    const int64_t column = kWidth > 0 ? 0 : part % blocks * kPartColumns;
     blending.ForEachTap(
         indices, begin, begin + blending.count, [&](int64_t row, int64_t tap, int64_t entry) {
-          AddScaled(rows + row * width + column, weights[tap],
-                    std::min(kPartColumns, width - column), table + entry * width + column);
+          AddScaled(rows + row * width() + column, weights[tap],
+                    std::min(kPartColumns, width() - column), table + entry * width() + column);
         });
   });
 }
 
-template <typename T>
+// kWidth is 0, unless the width is so small that a loop over it would cost more than its
+// arithmetic.
+template <typename T, int64_t kWidth>
 void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, const T* first,
              const T* second, T* result, const Workers& workers) {
   if (part == BlendPart::kTable) {
-    return SpreadRows(blending, indices, first, second, result, workers);
+    return SpreadRows<T, kWidth>(blending, indices, first, second, result, workers);
   }
-  const int64_t width = blending.width;
+  const auto width = [given = blending.width] { return kWidth > 0 ? kWidth : given; };
   const auto add_entry = [&](int64_t row, int64_t tap, int64_t entry) {
-    AddScaled(first + entry * width, second[tap], width, result + row * width);
+    AddScaled(first + entry * width(), second[tap], width(), result + row * width());
   };
   const auto weigh_entry = [&](int64_t row, int64_t tap, int64_t entry) {
     T sum = 0;
-    for (int64_t i = 0; i < width; ++i) sum += first[entry * width + i] * second[row * width + i];
+    for (int64_t i = 0; i < width(); ++i)
+      sum += first[entry * width() + i] * second[row * width() + i];
     result[tap] = sum;
   };
-  const int64_t each = part == BlendPart::kRows ? width : blending.taps;
-  const int64_t grain = 1 + kPartProducts / (1 + blending.taps * width);
+  const int64_t each = part == BlendPart::kRows ? width() : blending.taps;
+  const int64_t grain = 1 + kPartProducts / (1 + blending.taps * width());
   workers.ForRanges(blending.batch * blending.count, grain,
                     [&](int64_t begin, int64_t end, std::byte*) {
                       std::fill(result + begin * each, result + end * each, T{0});
@@ -66,8 +69,13 @@ void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, c
 void Blend(const Blending& blending, BlendPart part, const int64_t* indices, const std::byte* first,
            const std::byte* second, std::byte* result, const Workers& workers) {
   primitives::VisitFloat(blending.dtype, [&]<typename T>(T) {
-    BlendAs(blending, part, indices, reinterpret_cast<const T*>(first),
-            reinterpret_cast<const T*>(second), reinterpret_cast<T*>(result), workers);
+    auto* blend = &BlendAs<T, 0>;
+    if constexpr (std::is_same_v<T, float>) {  // Pictures in grey and in colour.
+      if (blending.width == 1) blend = &BlendAs<T, 1>;
+      if (blending.width == 3) blend = &BlendAs<T, 3>;
+    }
+    blend(blending, part, indices, reinterpret_cast<const T*>(first),
+          reinterpret_cast<const T*>(second), reinterpret_cast<T*>(result), workers);
   });
 }
 

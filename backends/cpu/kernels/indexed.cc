@@ -24,24 +24,39 @@ constexpr int64_t kUpdatesPerPart = 1024;
 
 using primitives::Resolve;
 
-// Takes `count` rows from one [size, inner] slab. A unit is what one index chooses; kUnit is its
-// size in bytes where that is small, so that the copy is one instruction, and else 0.
+// Takes some rows, which count through all the [size, inner] slabs. A unit is what one index
+// chooses; kUnit is its size in bytes where that is small, so that the copy is one instruction, and
+// else 0.
 template <int64_t kUnit>
-void TakeRows(const Indexing& indexing, const std::byte* slab, const int64_t* indices,
-              int64_t count, std::byte* taken) {
-  const int64_t size = indexing.size;
-  const int64_t inner = indexing.inner;
-  const int64_t unit = kUnit > 0 ? kUnit : inner * SizeOf(indexing.dtype);
-  if (!indexing.index_per_element) {
-    for (int64_t row = 0; row < count; ++row) {
-      std::memcpy(taken + row * unit, slab + Resolve(indices[row], size) * unit, unit);
+void TakeRows(const Indexing& indexing, const std::byte* table, const int64_t* all_indices,
+              int64_t begin, int64_t end, std::byte* taken) {
+  const auto [dtype, batch, outer, size, count, inner, index_per_element] = indexing;
+  const int64_t unit = kUnit > 0 ? kUnit : inner * SizeOf(dtype);
+  const int64_t row_units = index_per_element ? inner : 1;
+  const std::byte* slab = table + begin / count * size * row_units * unit;
+  const int64_t* shared = all_indices + begin / count / outer * count * row_units;
+  int64_t sharers =
+      outer - begin / count % outer;  // The slabs that these indices are yet to serve.
+  taken += begin * row_units * unit;
+  for (int64_t first = begin % count, left = end - begin; left > 0; first = 0) {
+    const int64_t rows = std::min(count - first, left);
+    const int64_t* indices = shared + first * row_units;
+    if (index_per_element) {
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t column = 0; column < inner; ++column, taken += unit) {
+          std::memcpy(taken, slab + (Resolve(*indices++, size) * inner + column) * unit, unit);
+        }
+      }
+    } else {
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < rows; ++row) {
+        std::memcpy(taken + row * unit, slab + Resolve(indices[row], size) * unit, unit);
+      }
+      taken += rows * unit;
     }
-    return;
-  }
-  for (int64_t row = 0; row < count; ++row) {
-    for (int64_t column = 0; column < inner; ++column, taken += unit) {
-      std::memcpy(taken, slab + (Resolve(*indices++, size) * inner + column) * unit, unit);
-    }
+    left -= rows;
+    slab += size * row_units * unit;
+    if (--sharers == 0) std::tie(shared, sharers) = std::pair(shared + count * row_units, outer);
   }
 }
 
@@ -79,6 +94,8 @@ inline void Update(std::byte* to, const std::byte* from, int64_t count) {
     for (int64_t i = 0; i < count; ++i) {
       if constexpr (kCombine == Combine::kAdd) {
         held[i] += update[i];
+      } else if constexpr (kCombine == Combine::kMultiply) {
+        held[i] *= update[i];
       } else {
         // The test for NaN comes apart, so that the other choice needs no branch.
         const T extreme = kCombine == Combine::kMaximum ? std::max(held[i], update[i])
@@ -95,6 +112,12 @@ void PutBlock(const Indexing& indexing, const Block& block, const int64_t* indic
   const auto [dtype, batch, outer, size, count, inner, index_per_element] = indexing;
   const auto [first_row, end_row, first_column, end_column] = block;
   constexpr int64_t kBytes = sizeof(T);
+  if (inner == 1 && end_row - first_row == size) {
+    for (int64_t row = 0; row < count; ++row) {
+      Update<kCombine, T>(slab + Resolve(indices[row], size) * kBytes, updates + row * kBytes, 1);
+    }
+    return;
+  }
   for (int64_t row = 0; row < count; ++row, updates += inner * kBytes) {
     if (index_per_element) {
       for (int64_t column = first_column; column < end_column; ++column) {
@@ -173,13 +196,15 @@ auto* FindArithmeticPut(DType dtype) {
   if (dtype == kFloat32) return &PutBlock<kCombine, float>;
   if (dtype == kFloat64) return &PutBlock<kCombine, double>;
   FLATGRAD_CHECK(dtype == kInt64 || dtype == kUInt64);
-  using Signed = std::conditional_t<kCombine == Combine::kAdd, uint64_t, int64_t>;  // Sums wrap.
+  constexpr bool kWraps = kCombine == Combine::kAdd || kCombine == Combine::kMultiply;
+  using Signed = std::conditional_t<kWraps, uint64_t, int64_t>;
   return dtype == kInt64 ? &PutBlock<kCombine, Signed> : &PutBlock<kCombine, uint64_t>;
 }
 
 auto* FindPutBlock(Combine combine, DType dtype) {
   using enum Combine;
   if (combine == kAdd) return FindArithmeticPut<kAdd>(dtype);
+  if (combine == kMultiply) return FindArithmeticPut<kMultiply>(dtype);
   if (combine == kMaximum) return FindArithmeticPut<kMaximum>(dtype);
   if (combine == kMinimum) return FindArithmeticPut<kMinimum>(dtype);
   switch (SizeOf(dtype)) {
@@ -237,20 +262,11 @@ void Take(const Indexing& indexing, const std::byte* table, const int64_t* indic
           std::byte* taken, const Workers& workers) {
   const auto take_rows = FindTakeRows(indexing);
   const int64_t row_bytes = indexing.inner * SizeOf(indexing.dtype);
-  const int64_t indices_per_row = indexing.index_per_element ? indexing.inner : 1;
-  const int64_t count = indexing.count;
-  workers.ForRanges(
-      indexing.batch * indexing.outer * count, DivideRoundingUp(kPartBytes, row_bytes),
-      [&](int64_t row, int64_t end, std::byte*) {
-        for (int64_t slab = row / count; row < end; ++slab) {
-          const int64_t first = row - slab * count;
-          const int64_t rows = std::min(count - first, end - row);
-          take_rows(indexing, table + slab * indexing.size * row_bytes,
-                    indices + (slab / indexing.outer * count + first) * indices_per_row, rows,
-                    taken + row * row_bytes);
-          row += rows;
-        }
-      });
+  workers.ForRanges(indexing.batch * indexing.outer * indexing.count,
+                    DivideRoundingUp(kPartBytes, row_bytes),
+                    [&](int64_t begin, int64_t end, std::byte*) {
+                      take_rows(indexing, table, indices, begin, end, taken);
+                    });
 }
 
 void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
@@ -261,13 +277,15 @@ void Put(const Indexing& indexing, Combine combine, const std::byte* initial,
   const int64_t batch_indices = indexing.count * (indexing.index_per_element ? indexing.inner : 1);
   const int64_t slab_bytes = (indexing.size + indexing.count) * row_bytes;
   const int64_t blocks = BlocksPerSlab(indexing, slab_bytes, workers.threads());
+  const Block whole = BlockOf(indexing, 0, 1);
   workers.ForRanges(
       indexing.batch * indexing.outer * blocks, DivideRoundingUp(kPartBytes, slab_bytes),
       [&](int64_t begin, int64_t end, std::byte* scratch) {
         for (int64_t part = begin; part < end; ++part) {
-          const int64_t slab = part / blocks;
+          // Many small slabs would spend their time on these divisions.
+          const int64_t slab = blocks == 1 ? part : part / blocks;
           const int64_t offset = slab * indexing.size * row_bytes;
-          const Block block = BlockOf(indexing, part % blocks, blocks);
+          const Block block = blocks == 1 ? whole : BlockOf(indexing, part % blocks, blocks);
           if (initial != table) {
             InitializeBlock(indexing, block, initial != nullptr ? initial + offset : nullptr,
                             table + offset);

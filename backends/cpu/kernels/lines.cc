@@ -18,7 +18,7 @@ namespace {
 
 // This many elements take some microseconds to scan, against about one for a split.
 constexpr int64_t kPartElements = int64_t{1} << 14;
-constexpr int64_t kScanColumns = 512;  // Their running values stay in the first-level cache.
+constexpr int64_t kScanColumns = 1024;  // Their sums stay in the L1 cache. Threads lose on fewer.
 
 // Scans `columns` adjacent lines. `step` leads from one element of a line to the next.
 template <ScanOp kOp, typename T>

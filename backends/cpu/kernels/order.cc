@@ -17,6 +17,9 @@ namespace {
 constexpr int64_t kPartElements = int64_t{1} << 14;
 constexpr int64_t kBatchKeys = 512;  // Held on the stack at a time.
 
+// With no branch, which would go either way by chance.
+int64_t Choose(bool first, int64_t a, int64_t b) { return b ^ ((a ^ b) & -int64_t{first}); }
+
 // Finds the least key of each line.
 class ExtremeFinder {
  public:
@@ -45,7 +48,7 @@ class ExtremeFinder {
         int64_t best = start;
         int64_t least = own[start];
         for (int64_t i = 1, at = start + step; i < size; ++i, at += step) {
-          best = own[at] < least ? at : best;
+          best = Choose(own[at] < least, at, best);
           least = std::min(least, own[at]);
         }
         positions[first + row] = best;
@@ -64,7 +67,7 @@ class ExtremeFinder {
                               std::min(kRows, lines_.size - row), columns, last_,
                               row == 0 ? least : keys, row == 0 ? positions : places);
       for (int64_t i = 0; i < columns && row > 0; ++i) {
-        positions[i] = Beats(keys[i], least[i]) ? row + places[i] : positions[i];
+        positions[i] = Choose(Beats(keys[i], least[i]), row + places[i], positions[i]);
         least[i] = std::min(least[i], keys[i]);
       }
     }
@@ -149,6 +152,7 @@ class Ranker {
   // The best of a dense line, in order, somewhere in `room`.
   const Candidate* Best(const std::byte* x, Candidate* room) const {
     constexpr int64_t kFewestByBytes = 64;  // Elements. Fewer do not pay for 256 counters a pass.
+    if (size_ <= kShortLine && count_ <= kFewBest && bytes_ <= 4) return Sift(x, room);
     if (!SortsAll(size_, count_)) return Shortlist(x, room);
     Enter(x, size_, room);
     if (size_ >= kFewestByBytes) return SortByBytes(room, room + size_, size_);
@@ -157,6 +161,29 @@ class Ranker {
   }
 
  private:
+  // Up to so many elements, sifting them all is faster than a heap's mispredicted branches.
+  static constexpr int64_t kShortLine = 128;
+  static constexpr int64_t kFewBest = 16;
+
+  // A narrow key and its position are one number, and each pass carries the least of those to the
+  // front.
+  const Candidate* Sift(const std::byte* x, Candidate* best) const {
+    int64_t keys[kShortLine];
+    loops_.convert(order_, x, size_, keys);
+    for (int64_t i = 0; i < size_; ++i) keys[i] = keys[i] * kShortLine + i;
+    for (int64_t place = 0; place < count_; ++place) {
+      int64_t least = keys[place];
+      for (int64_t i = place + 1; i < size_; ++i) {
+        const int64_t key = keys[i];
+        const int64_t lesser = std::min(least, key);
+        keys[i] = key ^ least ^ lesser;
+        least = lesser;
+      }
+      best[place].position = least & (kShortLine - 1);
+    }
+    return best;
+  }
+
   void Enter(const std::byte* x, int64_t count, Candidate* candidates) const {
     int64_t keys[kBatchKeys];
     for (int64_t first = 0; first < count; first += kBatchKeys) {

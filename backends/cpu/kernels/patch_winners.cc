@@ -14,24 +14,31 @@ HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
-// The loop over channels is plain, and the compiler gives it each target's vectors.
+// A lane counts pixels from the patch's first, in an integer as wide as T.
 template <typename T>
 void FindWinners(const primitives::PatchWinners& image, const Shape& shape, const T* x,
-                 const int64_t* patch, int64_t* __restrict winners) {
-  constexpr int64_t kAtOnce = 256;  // Channels, whose maxima stay in the first-level cache.
-  T best[kAtOnce];
-  for (int64_t first = 0; first < shape[1]; first += kAtOnce, winners += kAtOnce) {
-    const int64_t count = std::min(kAtOnce, shape[1] - first);
-    std::fill_n(best, count, -std::numeric_limits<T>::infinity());
-    std::fill_n(winners, count, patch[0]);
-    image.ForEachPixel(patch, shape[0], [&](int64_t pixel) {
-      const T* const values = x + pixel * shape[1] + first;
-      for (int64_t i = 0; i < count; ++i) {
-        const bool wins = primitives::IsBelow(best[i], values[i]);
-        winners[i] ^= (winners[i] ^ pixel) & -int64_t{wins};
-        best[i] = wins ? values[i] : best[i];
+                 const int64_t* patch, int64_t* winners) {
+  const hn::ScalableTag<T> d;
+  const hn::RebindToSigned<decltype(d)> integers;
+  using Count = hn::TFromD<decltype(integers)>;
+  const int64_t channels = shape[1];
+  image.RequireInside(patch, shape[0]);
+  for (int64_t first = 0; first < channels; first += kLanesOf<T>) {
+    const int64_t lanes = std::min(kLanesOf<T>, channels - first);
+    auto best = hn::Set(d, -std::numeric_limits<T>::infinity());
+    auto place = hn::Zero(integers);
+    for (int64_t row = 0; row < patch[1]; ++row) {
+      for (int64_t pixel = row * image.width; pixel < row * image.width + patch[2]; ++pixel) {
+        const auto value = LoadPartial(d, x + (patch[0] + pixel) * channels + first, lanes);
+        const auto stays = hn::Or(hn::Le(value, best), hn::IsNaN(best));
+        best = hn::IfThenElse(stays, best, value);
+        place = hn::IfThenElse(hn::RebindMask(integers, stays), place,
+                               hn::Set(integers, static_cast<Count>(pixel)));
       }
-    });
+    }
+    HWY_ALIGN Count places[kLanesOf<T>];
+    hn::Store(place, integers, places);
+    for (int64_t i = 0; i < lanes; ++i) winners[first + i] = patch[0] + places[i];
   }
 }
 
