@@ -24,6 +24,7 @@ PERFORMANCE = {
     "parts": "costs.parts:table",
 }
 OTHER_PAGES = {
+    "files": "peers.files:table",
     "hessian": "peers.hessian:table",
     "training": "peers.training:table",
     "embedding": "costs.embedding:table",

@@ -383,6 +383,21 @@ def layer_rows(r: int, k: int, c: int, h: int, **_: int) -> Iterator[Row]:
     attend = functional.scaled_dot_product_attention
     yield row("attention", "", attend, heads, heads, heads)
     yield row("multi_head_attention", "Attention", attend, heads, heads, heads)
+    tokens, theirs = [floats(1, 2 * h, 4 * c)] * 3, {"domain": "com.microsoft", "num_heads": 2}
+    yield row("padded_attention", "MultiHeadAttention", None, *tokens, **theirs)
+    lengths = np.int32([2 * h - 1]), np.int32(2 * h)
+    yield row(
+        "grouped_query_attention",
+        "GroupQueryAttention",
+        None,
+        *tokens,
+        None,
+        None,
+        *lengths,
+        kv_num_heads=2,
+        outputs=3,
+        **theirs,
+    )
     turns = [floats(2, 2 * h, c // 2)] * 2
     yield row("rotary_embedding", "RotaryEmbedding", None, heads, *turns)
     yield row(
@@ -514,6 +529,15 @@ def quantized_rows(r: int, k: int, n: int, c: int, h: int) -> Iterator[Row]:
         *signed,
     )
     yield row("dequantize_floats", "", lambda x: (x - 128) * 0.02, x, *unsigned)
+    blocks = {"domain": "com.microsoft", "bits": 4, "block_size": 32}
+    codes, scales = byte(k, k // 32, 16, stored=True), weights(k, k // 32)
+    for name, count in ("one row", 1), ("many rows", r // 8):
+        operands = floats(count, k), codes, scales
+        yield row(
+            f"dequantize_blocks for {name}", "MatMulNBits", None, *operands, K=k, N=k, **blocks
+        )
+    table = byte(k, k // 2, stored=True)
+    yield row("gather_blocks", "GatherBlockQuantized", None, table, ints(k, r), scales, **blocks)
     product = byte(r // 8, k), stored(k, k)
     layer = byte(n, c, h, h), stored(c, c, 3, 3)
     yield row("matmul_integer", "MatMulInteger", None, *product, unsigned[1])

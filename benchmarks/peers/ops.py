@@ -59,7 +59,8 @@ class Use:
         initializers = [numpy_helper.from_array(value, name) for name, value in stored.items()]
         graph = helper.make_graph([only], "op", declared, results, initializers)
         opset = 21 if onnx.defs.has(self.row.onnx, 21) else 24  # The peer lacks some later forms.
-        opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", 3)]
+        versions = {"": opset, "ai.onnx.ml": 3, "com.microsoft": 1}
+        opsets = [helper.make_opsetid(*each) for each in versions.items()]
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), "model.onnx")
 
     def write_json(self, names: list[str], stored: Arrays) -> None:
