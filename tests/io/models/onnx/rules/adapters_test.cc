@@ -71,6 +71,13 @@ TEST_F(OnnxAdapter, ATreeClassifierWithOneScoreGivesBothProbabilities) {
   EXPECT_THAT(On({1, 2}), ElementsAre(ElementsAre(5, 7), ElementsAre(0.75, 0.25, 0.25, 0.75)));
 }
 
+TEST_F(OnnxAdapter, LeavesThatScoreOneOfManyTargetsLeaveTheOthersAtZero) {
+  NodeProto& node = Add("TreeEnsembleRegressor", {"x"}, {"y"});
+  AddStump(node, "target");
+  SetInt(node, "n_targets", 3);
+  EXPECT_THAT(On({1, 2}), ElementsAre(ElementsAre(0.25, 0, 0, 0.75, 0, 0)));
+}
+
 TEST_F(OnnxAdapter, ATreeThatLacksANodeIsRefused) {
   NodeProto& node = Add("TreeEnsembleRegressor", {"x"}, {"y"});
   AddStump(node, "target", /*false_node=*/9);
