@@ -11,11 +11,10 @@ namespace {
 constexpr int64_t kPartPixels = 6;
 constexpr int64_t kMaxParts = 64;
 
-// One thread is always late, and blocks differ in their zeros and padding. So each gets several
-// tasks, which others can take over, if those take no more than so many times as long as one.
-constexpr double kSlackOfFew = 1.03;
-constexpr double kSlackOfMany = 1.15;
-constexpr int64_t kManyThreads = 8;
+// One thread is always late, and blocks differ in their zeros and padding: of 64 in ResNet-50, the
+// longest takes 1.5 times the mean. So each thread gets several tasks, which others can take over,
+// if those take no more than so many times as long as one.
+double SlackFor(int threads) { return 1.01 + std::min(0.01 * threads, 0.3); }
 // Threads side by side read pixels from each other's caches, in this layer and in the next.
 constexpr double kSideBySide = 1.1;
 
@@ -77,8 +76,7 @@ void Grid::Run(const Workers& workers, const Epilogue* epilogue,
                absl::FunctionRef<void(const Rectangle&, std::byte*)> compute) const {
   const Cells cells = epilogue != nullptr && epilogue->HasSums() ? cells_ : Cells{layout_.rows};
   Tasks tasks = ChooseTasks(cells, workers.threads());
-  const double allowed =
-      tasks.time * (workers.threads() < kManyThreads ? kSlackOfFew : kSlackOfMany);
+  const double allowed = tasks.time * SlackFor(workers.threads());
   for (int64_t each = 2; workers.threads() > 1 && each <= 4; each *= 2) {
     const Tasks finer = ChooseTasks(cells, each * workers.threads());
     if (finer.time * static_cast<double>(each) > allowed) break;

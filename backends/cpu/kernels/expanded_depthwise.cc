@@ -54,8 +54,7 @@ ExpandedDepthwise::ExpandedDepthwise(const ConvShape& depthwise, int64_t channel
                                  ConvPass::kForward, method)),
       grid_({.rows = depthwise_.rows(),
              .block_rows = kBlockLines,
-             // Sums would make small cells, each with lines to make again.
-             .pixels = depthwise_.rows()}) {}
+             .pixels = depthwise_.walk().pixels() / 2}) {}
 
 int64_t ExpandedDepthwise::ring_bytes() const {
   return WholeLines<float>(height_.reach() * width_ * depthwise_.channels()) *
