@@ -68,10 +68,10 @@ class Costs {
     return rows * std::max(1.3, Vectors(width)) * (depth + store);
   }
 
-  // Of weights that change from run to run, as they come from memory.
+  // Of weights that change from run to run, as they come from memory. Few are in cache.
   double Pack() const {
     if (operands_.constant_weights || pass_ == ConvPass::kWeightGradient) return 0;
-    return 40 * Vectors(shape_.weights());
+    return shape_.weights() < (16 << 10) ? 0 : 40 * Vectors(shape_.weights());
   }
 
   double Chunked(int64_t word_size) const {
@@ -106,7 +106,9 @@ class Costs {
     double positions = pixels;
     for (const WindowAxis& axis : shape_.window.axes)
       positions /= backward_ ? Real(axis.stride) : 1;
-    const bool coarse = positions >= 32 && std::ceil(positions / 256) * Vectors(columns()) < 4 * 16;
+    constexpr double kSharedFlops = 4e6;  // Some 20 us.
+    const bool coarse = shape_.flops() >= kSharedFlops && positions >= 32 &&
+                        std::ceil(positions / 256) * Vectors(columns()) < 4 * 16;
     return (coarse ? 1.08 : 1) * Product(pixels, columns(), depth, 6) + Pack();
   }
 
