@@ -98,7 +98,7 @@ HWY_INLINE void MapRow(const Function& function, int64_t columns, T* out, const 
   for (; i < columns; i += kLanes) {
     const int64_t count = std::is_same_v<T, float> && kLanes > 1 ? columns - i : kLanes;
     const Vector<T> result = function(d, LoadUpTo(in + i, count)...);
-    if (count < kLanes) return StorePartial(result, d, out + i, count);
+    if (count < kLanes) return StoreByHalves(result, d, out + i, count);
     hn::StoreU(result, d, out + i);
   }
 }

@@ -79,18 +79,16 @@ HWY_INLINE hn::Vec<D> LoadPartialOr(hn::Vec<D> fill, D d, const T* from, int64_t
   return hn::IfThenElse(hn::FirstN(d, count), LoadPartial(d, from, count), fill);
 }
 
-// Writes the first `count` lanes, from none to all, and touches nothing past them.
+// Writes the first `count` lanes, from none to all, as a half, a quarter and so on. A masked store
+// lies over what follows it, and a load from there must wait for it: work in place on dense rows of
+// 72 floats took 2.5 times as long.
 template <class D, typename T = hn::TFromD<D>>
-HWY_INLINE void StorePartial(hn::Vec<D> v, D d, T* to, int64_t count) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  hn::BlendedStore(v, hn::FirstN(d, count), d, to);
-#elif HWY_TARGET == HWY_SCALAR
-  if (count > 0) hn::StoreU(v, d, to);
-#else
-  // By halves: AVX2's masked store is microcoded on AMD, and NEON has none.
+HWY_INLINE void StoreByHalves(hn::Vec<D> v, D d, T* to, int64_t count) {
   constexpr int64_t kCount = hn::MaxLanes(D());
-  if (count == kCount) return hn::StoreU(v, d, to);
+  if (count >= kCount) return hn::StoreU(v, d, to);
+#if HWY_TARGET != HWY_SCALAR
   if constexpr (kCount > 1) {
+    if (count == 0) return;
     const hn::Half<D> half;
     auto rest = hn::LowerHalf(half, v);
     if (count >= kCount / 2) {
@@ -98,11 +96,18 @@ HWY_INLINE void StorePartial(hn::Vec<D> v, D d, T* to, int64_t count) {
       rest = hn::UpperHalf(half, v);
       to += kCount / 2;
     }
-    if constexpr (kCount > 2) {
-      const int64_t left = count & (kCount / 2 - 1);
-      StorePartial(rest, half, to, left);
-    }
+    if constexpr (kCount > 2) StoreByHalves(rest, half, to, count & (kCount / 2 - 1));
   }
+#endif
+}
+
+// The same in the fewest instructions. AVX2's masked store is microcoded on AMD, and NEON has none.
+template <class D, typename T = hn::TFromD<D>>
+HWY_INLINE void StorePartial(hn::Vec<D> v, D d, T* to, int64_t count) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  hn::BlendedStore(v, hn::FirstN(d, count), d, to);
+#else
+  StoreByHalves(v, d, to, count);
 #endif
 }
 

@@ -16,9 +16,9 @@ using kernels::Tile;
 using Op = Region::Op;
 using Port = Region::Port;
 
-constexpr int64_t kAccumulatorGrain = 16384;  // About 10 us of starting or finishing.
-constexpr int64_t kBandRows = 96;             // Of odd width: their ends follow while in cache.
-constexpr int64_t kLeadBytes = 512;           // The least that a prefetch runs ahead.
+constexpr int64_t kAccumulatorGrain = 8192;  // About 2 us of starting or finishing.
+constexpr int64_t kBandRows = 96;            // Of odd width: their ends follow while in cache.
+constexpr int64_t kLeadBytes = 512;          // The least that a prefetch runs ahead.
 
 // One tile. If its rows are not whole vectors, and are narrow or meet a loop that has no tail, it
 // is `packed`: its elements follow one another in the registers, padded with copies of the last.
@@ -45,6 +45,14 @@ struct Cut {
            (!packed || (padding == 0 && (rows == 1 || port.row_stride == columns)));
   }
 };
+
+// Spares the few accumulators of a small step the divisions of a loop.
+template <typename Body>
+void ForAccumulators(const kernels::Workers& workers, int64_t count, int64_t parts, Body body) {
+  if (count * parts <= kAccumulatorGrain) return body(0, count);
+  workers.ForRanges(count, std::max<int64_t>(kAccumulatorGrain / parts, 64),
+                    [&](int64_t begin, int64_t end, std::byte*) { body(begin, end); });
+}
 
 }  // namespace
 
@@ -300,7 +308,7 @@ class RegionRunner::Pass {
 void RegionRunner::Start(const kernels::Workers& workers) const {
   for (const Region::Reduction& reduction : region_.reductions) {
     const int64_t count = std::max(reduction.count, reduction.part_step * region_.parts);
-    workers.ForRanges(count, kAccumulatorGrain, [&](int64_t begin, int64_t end, std::byte*) {
+    ForAccumulators(workers, count, 1, [&](int64_t begin, int64_t end) {
       reduction.loops.start(scratch_ + reduction.offset_bytes + begin * kAccumulatorBytes,
                             end - begin);
     });
@@ -310,8 +318,7 @@ void RegionRunner::Start(const kernels::Workers& workers) const {
 void RegionRunner::Finish(const kernels::Workers& workers) const {
   for (const Region::Reduction& reduction : region_.reductions) {
     const int64_t parts = reduction.part_step > 0 ? region_.parts : 1;
-    const int64_t grain = std::max<int64_t>(kAccumulatorGrain / parts, 256);
-    workers.ForRanges(reduction.count, grain, [&](int64_t begin, int64_t end, std::byte*) {
+    ForAccumulators(workers, reduction.count, parts, [&](int64_t begin, int64_t end) {
       reduction.loops.finish(
           ports_[reduction.port] + begin * region_.ports[reduction.port].element_bytes,
           scratch_ + reduction.offset_bytes + begin * kAccumulatorBytes, end - begin, parts,

@@ -135,9 +135,6 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
                                     kMaxTileBytes / widest);
   region.fold_columns = std::max(kFoldColumns, kFoldColumns * 4 / widest);
   region.column_multiple = kernels::ColumnMultiple();
-  // Narrower rows would waste most of a vector.
-  const bool any_width = std::ranges::all_of(region.ops, &Region::Op::any_width);
-  region.unpacked_columns = any_width ? region.column_multiple / 2 : INT64_MAX;
   // In a register each row is whole vectors, which may double it.
   region.register_bytes =
       RoundUp(std::min(region.tile_elements, 2 * total), total > 16 ? kFoldColumns : 16) * widest;
@@ -183,6 +180,10 @@ void ChooseTiling(Region& region, std::vector<Ints> strides, int64_t epilogue_pa
   });
   if (bytes >= kStreamingBytes && !region.transposes) FindStreams(region);
   region.unbuffered = IsUnbuffered(region);
+  // Narrow rows waste much of a vector in every op, which soon costs more than to pack them.
+  region.unpacked_columns = !std::ranges::all_of(region.ops, &Region::Op::any_width) ? INT64_MAX
+                            : region.unbuffered ? region.column_multiple / 2
+                                                : kFoldColumns;
   if (epilogue_parts == 0 && !region.unbuffered && !region.streams.empty())
     AddPrefetches(region);  // Else its kernel may.
 }
