@@ -147,6 +147,7 @@ constexpr Compound kCompounds[] = {
     kCompound<Mul<Sub<W, N<0>>, N<1>>>,
     kCompound<Mul<W, N<0>>>,
     kCompound<Apply<kGelu, Gelu<D>, Biased>>,
+    kCompound<Apply<kTanh, Tanh<D>, Biased>>,
     kCompound<HardSigmoid<W>>,
     kCompound<Clamp<Biased>>,
     kCompound<Clamp<W>>,
