@@ -70,16 +70,17 @@ class Use:
         Graph().save(**function(op, list(self.fed), [only]), constants=constants)
 
     def check(self, got: Arrays, want: Arrays) -> None:
-        """Random results need only be spread alike."""
         for name, value in want.items():
             ours, theirs = got[name].astype("f8"), value.astype("f8")
-            if self.row.is_random:
-                ours, theirs = np.sort(ours, axis=None), np.sort(theirs, axis=None)
-            if np.array_equal(ours, theirs):
-                continue
-            error = worst_error({name: ours}, {name: theirs})
-            if not error <= (0.3 if self.row.is_random else 2e-3):
-                raise ValueError(f"{name} differs from a peer's by {error:.1e}")
+            if self.row.is_random:  # The means and deviations may differ by six standard errors.
+                gap = max(abs(ours.mean() - theirs.mean()), abs(ours.std() - theirs.std()))
+                agree = (
+                    ours.shape == theirs.shape and gap < 6 * theirs.std() * (2 / ours.size) ** 0.5
+                )
+            else:
+                agree = np.array_equal(ours, theirs) or worst_error({"": ours}, {"": theirs}) < 2e-3
+            if not agree:
+                raise ValueError(f"{name} differs from a peer's")
 
     def peers(self) -> Iterator[tuple[Callable[[], object], Arrays]]:
         """Each one's call, and its results."""

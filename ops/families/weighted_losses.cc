@@ -37,8 +37,8 @@ Expr Hinge(const Call&, Expr logits, Expr y) { return Relu(1 - (2 * y - 1) * log
 
 Expr Huber(const Call& call, Expr p, Expr y) {
   const double delta = call.Float("delta");
-  const Expr error = Abs(p - y);
-  return Where(error <= delta, 0.5 * Square(p - y), delta * (error - 0.5 * delta));
+  const Expr slope = Apply("clip", {p - y}, {{"min", -delta}, {"max", delta}});
+  return slope * MulAdd(slope, -0.5, p - y);
 }
 
 Expr Smoothed(const Call& call, Expr labels, int64_t classes) {

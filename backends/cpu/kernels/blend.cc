@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels/blend.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/memory.h"
 
@@ -42,8 +43,14 @@ void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, c
     return SpreadRows<T, kWidth>(blending, indices, first, second, result, workers);
   }
   const auto width = [given = blending.width] { return kWidth > 0 ? kWidth : given; };
-  const auto add_entry = [&](int64_t row, int64_t tap, int64_t entry) {
-    AddScaled(first + entry * width(), second[tap], width(), result + row * width());
+  const auto sum_row = [&](int64_t row) {
+    T narrow[std::max<int64_t>(kWidth, 1)];  // These stay in registers.
+    T* const sums = kWidth > 0 ? narrow : result + row * width();
+    std::fill_n(sums, width(), T{0});
+    blending.ForEachTap(indices, row, row + 1, [&](int64_t, int64_t tap, int64_t entry) {
+      AddScaled(first + entry * width(), second[tap], width(), sums);
+    });
+    std::copy_n(narrow, kWidth, result + row * kWidth);
   };
   const auto weigh_entry = [&](int64_t row, int64_t tap, int64_t entry) {
     T sum = 0;
@@ -51,16 +58,15 @@ void BlendAs(const Blending& blending, BlendPart part, const int64_t* indices, c
       sum += first[entry * width() + i] * second[row * width() + i];
     result[tap] = sum;
   };
-  const int64_t each = part == BlendPart::kRows ? width() : blending.taps;
   const int64_t grain = 1 + kPartProducts / (1 + blending.taps * width());
   workers.ForRanges(blending.batch * blending.count, grain,
                     [&](int64_t begin, int64_t end, std::byte*) {
-                      std::fill(result + begin * each, result + end * each, T{0});
                       if (part == BlendPart::kRows) {
-                        blending.ForEachTap(indices, begin, end, add_entry);
-                      } else {
-                        blending.ForEachTap(indices, begin, end, weigh_entry);
+                        for (int64_t row = begin; row < end; ++row) sum_row(row);
+                        return;
                       }
+                      std::fill(result + begin * blending.taps, result + end * blending.taps, T{0});
+                      blending.ForEachTap(indices, begin, end, weigh_entry);
                     });
 }
 
@@ -70,9 +76,10 @@ void Blend(const Blending& blending, BlendPart part, const int64_t* indices, con
            const std::byte* second, std::byte* result, const Workers& workers) {
   primitives::VisitFloat(blending.dtype, [&]<typename T>(T) {
     auto* blend = &BlendAs<T, 0>;
-    if constexpr (std::is_same_v<T, float>) {  // Pictures in grey and in colour.
-      if (blending.width == 1) blend = &BlendAs<T, 1>;
-      if (blending.width == 3) blend = &BlendAs<T, 3>;
+    if constexpr (std::is_same_v<T, float>) {
+      constexpr std::array kNarrow = {&BlendAs<T, 0>, &BlendAs<T, 1>, &BlendAs<T, 2>,
+                                      &BlendAs<T, 3>, &BlendAs<T, 4>};
+      if (blending.width < std::ssize(kNarrow)) blend = kNarrow[blending.width];
     }
     blend(blending, part, indices, reinterpret_cast<const T*>(first),
           reinterpret_cast<const T*>(second), reinterpret_cast<T*>(result), workers);
