@@ -22,6 +22,14 @@ inline bool IsBelow(const Arrays& arrays, int64_t a, int64_t b) {
   return IsBelow(arrays.Get(0, a), arrays.Get(0, b));
 }
 
+// The positions up to `count`, sorted. Where neither of two precedes, the earlier comes first.
+Ints StableOrder(int64_t count, const auto& precedes) {
+  Ints order = Iota(count);
+  std::ranges::sort(order,
+                    [&](int64_t i, int64_t j) { return i < j ? !precedes(j, i) : precedes(i, j); });
+  return order;
+}
+
 // x -> the int64 position of each line's first or last largest or smallest element. A NaN is both.
 struct FindExtreme {
   bool largest;
@@ -62,8 +70,7 @@ struct Rank {
   void Reference(const Arrays& arrays) const {
     const Lines lines = Lines::Of(arrays.input_types[0]);
     for (int64_t line = 0; line < lines.outer * lines.inner; ++line) {
-      Ints order = Iota(lines.size);
-      std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+      const Ints order = StableOrder(lines.size, [&](int64_t i, int64_t j) {
         return IsBelow(arrays, lines.At(line, largest ? j : i, lines.size),
                        lines.At(line, largest ? i : j, lines.size));
       });

@@ -26,9 +26,8 @@ struct Suppress {
       for (int64_t line = 0; line < shape[0] * shape[1]; ++line) {
         const T* boxes = arrays.input<T>(0) + line / shape[1] * count * 4;
         const T* scores = arrays.input<T>(1) + line * count;
-        Ints order = Iota(count);
-        std::ranges::stable_sort(
-            order, [&](int64_t a, int64_t b) { return IsBelow(scores[b], scores[a]); });
+        const Ints order =
+            StableOrder(count, [&](int64_t a, int64_t b) { return IsBelow(scores[b], scores[a]); });
         int64_t* first = arrays.output<int64_t>(0) + line * most;
         int64_t* next = first;
         for (const int64_t box : order) {
