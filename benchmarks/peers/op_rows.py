@@ -328,9 +328,9 @@ def picture_rows(n: int, c: int, h: int, **_: int) -> Iterator[Row]:
         exclude_outside=1,
     )
     yield row("upsample", "", partial(functional.interpolate, scale_factor=2), x, f32([1, 1, 2, 2]))
-    size = [n, c, 4 * h, 4 * h]
-    affine_grid = partial(functional.affine_grid, size=size, align_corners=False)
-    yield row("affine_grid", "AffineGrid", affine_grid, floats(n, 2, 3), size)
+    shape = [n, c, 4 * h, 4 * h]
+    affine_grid = partial(functional.affine_grid, size=shape, align_corners=False)
+    yield row("affine_grid", "AffineGrid", affine_grid, floats(n, 2, 3), shape)
 
     def boxes(*shape: int, reach: float = 1) -> Drawn:
         def corners(b: np.ndarray) -> np.ndarray:

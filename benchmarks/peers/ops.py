@@ -147,7 +147,8 @@ def table(bench: Bench) -> Table:
     bench = replace(bench, seconds=bench.seconds * SHARE_OF_SECONDS)
     missing = ops_without_a_row(bench)
     bench.expect(not missing, f"these ops have no row: {', '.join(missing)}")
-    uses, ratios = {size: rows(size) for size in SIZES}, {}
+    uses = {size: rows(size) for size in SIZES}
+    ratios: dict[str, float] = {}
     columns = [f"{size}{part}" for size in SIZES for part in ("", " partner")]
     yield ["op", *(f"{column}: µs, and ÷ the peer's" for column in columns)]
     for name in bench.picked(uses["small"]):
