@@ -14,6 +14,8 @@
 //                       lacks it. The results that only its partner reads mean what that back end
 //                       makes them mean, so no reference loop takes its place
 //   kSkipsResults       Reference takes null for a result that nobody reads
+//   KeepsRowsApart(inputs)  whether each row of its first result follows from the same row of its
+//                       first operand alone, whichever axes count those rows
 //   kUpdatedOperand     the index of an operand of which its first result is a copy with some
 //                       elements changed. The two may be the same memory, and then it copies
 //                       nothing
@@ -104,6 +106,7 @@ class Primitive {
   virtual double Flops(TypeSpan inputs) const = 0;
   virtual bool needs_its_backend() const = 0;  // It is fused, or a back end's own.
   virtual bool skips_results() const = 0;
+  virtual bool KeepsRowsApart(TypeSpan inputs) const = 0;
   virtual int updated_operand() const = 0;  // Or -1.
   virtual bool Unpacks() const = 0;
   virtual void Unpack(const Tensor& result, Tensor& operand) const = 0;
@@ -137,6 +140,10 @@ struct Primitive::Holder final : Primitive {
   }
   bool skips_results() const override {
     return requires { P::kSkipsResults; };
+  }
+  bool KeepsRowsApart(TypeSpan inputs) const override {
+    if constexpr (requires { held.KeepsRowsApart(inputs); }) return held.KeepsRowsApart(inputs);
+    return false;
   }
   int updated_operand() const override {
     if constexpr (requires { P::kUpdatedOperand; }) return P::kUpdatedOperand;

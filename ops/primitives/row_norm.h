@@ -20,6 +20,7 @@ struct RowNorm {
     return {{"columns", columns}, {"centred", centred}, {"epsilon", epsilon}};
   }
   double Flops(TypeSpan inputs) const { return 16 * static_cast<double>(inputs[0].size()); }
+  bool KeepsRowsApart(TypeSpan inputs) const { return inputs[0].shape.back() == columns; }
   Types Infer(TypeSpan inputs) const {
     return {inputs[0], {inputs[0].dtype, {inputs[0].size() / columns, 3}}};
   }

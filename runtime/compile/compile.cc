@@ -3,6 +3,7 @@
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/node_walk.h"
 #include "runtime/compile/stager.h"
+#include "runtime/compile/wanted_rows.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -14,7 +15,7 @@ std::vector<Id> ExpandUnlessCancelled(const Recipe& recipe, ProgramBuilder& buil
   std::vector<Id> outputs = recipe.expand(builder, tracer, inputs);
   // An op that tries a shortcut may have taken the cancellation for the shortcut's failure.
   builder.control()->RefuseIfCancelled();
-  return outputs;
+  return KeepWantedRows(builder, std::move(outputs));
 }
 
 }  // namespace

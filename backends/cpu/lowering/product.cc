@@ -33,6 +33,9 @@ struct CpuProduct {
   }
   ops::Types Operands(ops::TypeSpan inputs) const { return {inputs[0], b ? b->type : inputs[1]}; }
   ops::Types Infer(ops::TypeSpan inputs) const { return Product().Infer(Operands(inputs)); }
+  bool KeepsRowsApart(ops::TypeSpan inputs) const {
+    return ElementCount(primitives::BatchOf(Operands(inputs)[1].shape)) == 1;
+  }
   double Flops(ops::TypeSpan inputs) const { return Product().Flops(Operands(inputs)); }
 };
 

@@ -56,12 +56,16 @@ class PlanCheck : public ::testing::Test {
     fed_.clear();
     const std::shared_ptr<const Plan> plan = OrRefuse(session->PlanFor(inputs));
     std::vector<std::string> kernels;
-    for (const cpu::Step& step : testing::OnCpu(*plan).steps)
+    product_flops_ = 0;
+    for (const cpu::Step& step : testing::OnCpu(*plan).steps) {
       kernels.emplace_back(step.primitive != nullptr ? step.primitive->name() : "");
+      if (kernels.back().ends_with("matmul")) product_flops_ += step.flops;
+    }
     return kernels;
   }
 
   GraphBuilder builder_;
+  double product_flops_ = 0;  // Of the plan that was last checked.
 
  private:
   void AddGradients(Graph& graph, const std::vector<std::string>& wrt,
