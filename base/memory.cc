@@ -6,10 +6,13 @@
 #include "base/free_memory.h"
 #include "base/os.h"
 #include "base/refusal.h"
+#include "base/spare_blocks.h"
 
 namespace flatgrad {
 
 std::shared_ptr<std::byte> AllocateAligned(int64_t bytes) {
+  const auto release = [bytes](std::byte* block) { SpareBlocks::KeepOrFree(block, bytes); };
+  if (void* spare = SpareBlocks::Take(bytes)) return {static_cast<std::byte*>(spare), release};
   // A huge page takes one fault and one TLB entry in place of 512. Only whole ones are advised, so
   // that a block never occupies more memory than it asked for.
   const bool huge = bytes >= int64_t{2 * kHugePageBytes};
@@ -20,7 +23,7 @@ std::shared_ptr<std::byte> AllocateAligned(int64_t bytes) {
     RefuseWith(absl::StatusCode::kResourceExhausted, DescribeShortage(bytes));
   }
   if (huge) AdviseHugePages(data, bytes - bytes % alignment);
-  return {static_cast<std::byte*>(data), [](std::byte* block) { std::free(block); }};
+  return {static_cast<std::byte*>(data), release};
 }
 
 }  // namespace flatgrad

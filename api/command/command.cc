@@ -11,6 +11,7 @@
 #include "base/control_groups.h"
 #include "base/free_memory.h"
 #include "base/threads.h"
+#include "io/files/input_file.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/values/first_weights.h"
 
@@ -71,6 +72,7 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
   if (invocation.options.contains("jvp")) derivative = kJvp;
   if (invocation.options.contains("hvp")) derivative = kHvp;
   name = settings.command.model;
+  InputFile::AllowThreads();
   Read(name);
   Adapt(settings);
   if (initializes) {

@@ -9,7 +9,9 @@
 #include <atomic>
 #include <filesystem>
 
+#include "base/free_memory.h"
 #include "base/memory.h"
+#include "base/threads.h"
 #include "io/files/descriptor.h"
 #include "io/files/job_files.h"
 #include "io/files/raw_tensor.h"
@@ -48,6 +50,7 @@ rlim_t MostDescriptorsKept() {
 }
 
 bool maps_elements = false;
+bool allows_threads = false;
 
 }  // namespace
 
@@ -140,6 +143,46 @@ SharedBytes InputFile::ReadElements() const {
   return {{static_cast<const char*>(start) + lead, size_},
           std::shared_ptr<void>(start, [size](void* mapped) { munmap(mapped, size); })};
 }
+
+std::vector<SharedBytes> InputFile::ReadElements(absl::Span<const InputFile> parts) {
+  constexpr int64_t kLeastShared = int64_t{1} << 24;  // A few milliseconds.
+  int64_t bytes = 0;
+  for (const InputFile& part : parts) bytes += static_cast<int64_t>(part.size());
+  std::vector<SharedBytes> read;
+  // Nothing is touched until all is allocated, so the system would grant each part alone.
+  if (!allows_threads || parts.empty() || parts[0].in_memory() || maps_elements ||
+      bytes < kLeastShared || !HasRoomFor(bytes)) {
+    for (const InputFile& part : parts) read.push_back(part.ReadElements());
+    return read;
+  }
+  // Threads that touched one huge page at once would each clear it, so pieces are far larger.
+  constexpr size_t kPieceBytes = 4 * kHugePageBytes;
+  std::vector<std::vector<std::pair<InputFile, std::byte*>>> pieces;
+  size_t room = 0;
+  for (const InputFile& part : parts) {
+    const std::shared_ptr<std::byte> buffer = AllocateAligned(static_cast<int64_t>(part.size()));
+    read.push_back({{reinterpret_cast<const char*>(buffer.get()), part.size()}, buffer});
+    for (size_t done = 0; done < part.size();) {
+      if (room == 0) {
+        pieces.emplace_back();
+        room = kPieceBytes;
+      }
+      const InputFile next = part.Part(done, room);
+      pieces.back().emplace_back(next, buffer.get() + done);
+      done += next.size();
+      room -= next.size();
+    }
+  }
+  runtime::ForEachInParallel(pieces.size(), [&](size_t piece) {
+    for (const auto& [part, start] : pieces[piece]) {
+      PopulatePages(start, part.size());
+      part.ReadInto(start);
+    }
+  });
+  return read;
+}
+
+void InputFile::AllowThreads() { allows_threads = true; }
 
 void InputFile::MapElements() { maps_elements = true; }
 

@@ -7,7 +7,9 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
+#include "absl/types/span.h"
 #include "base/os.h"
 
 namespace flatgrad {
@@ -35,6 +37,11 @@ class InputFile {
   // From now on ReadElements maps what is large. It is for a process that only describes a model,
   // and that handles SIGBUS.
   static void MapElements();
+  // ReadElements of each, on several threads if that is allowed.
+  static std::vector<SharedBytes> ReadElements(absl::Span<const InputFile> parts);
+  // It is for a process that will not fork. Once a parent has used threads its children have none,
+  // and servers often load a model and then fork.
+  static void AllowThreads();
   void ReadInto(void* destination) const;
   // Enough of the start to recognise any format by.
   SharedBytes Head() const { return Part(0, 4096).Read(); }

@@ -1,7 +1,12 @@
 #include "runtime/compile/exact_dtype.h"
 
+#include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
+
+#include "base/memory.h"
+#include "base/threads.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -9,10 +14,8 @@ namespace {
 // Whether `misfit` gives 0 for every element. The inner loop has a fixed length and no branch, so
 // that it becomes vector code.
 template <typename Misfit>
-bool AllFit(const Tensor& tensor, Misfit misfit) {
+bool AllFit(const float* next, const float* end, Misfit misfit) {
   constexpr int64_t kRun = 1024;
-  const auto* next = tensor.data<float>();
-  const float* end = next + tensor.size();
   uint32_t misfits = 0;
   for (; misfits == 0 && end - next >= kRun; next += kRun) {
 #pragma GCC unroll 4
@@ -20,6 +23,23 @@ bool AllFit(const Tensor& tensor, Misfit misfit) {
   }
   for (; misfits == 0 && next < end; ++next) misfits = misfit(*next);
   return misfits == 0;
+}
+
+// Most tensors that do not fit show it in their first part, before any thread is called.
+template <typename Misfit>
+bool AllFit(const Tensor& tensor, Misfit misfit) {
+  constexpr int64_t kPartElements = int64_t{1} << 15;  // About 5 us.
+  const auto part_fits = [&](int64_t part) {
+    const auto* data = tensor.data<float>();
+    return AllFit(data + part * kPartElements,
+                  data + std::min((part + 1) * kPartElements, tensor.size()), misfit);
+  };
+  std::atomic<bool> fits = part_fits(0);
+  if (!fits || tensor.size() <= kPartElements) return fits;
+  ForEachInParallel(DivideRoundingUp(tensor.size(), kPartElements) - 1, [&](size_t part) {
+    if (fits && !part_fits(static_cast<int64_t>(part) + 1)) fits = false;
+  });
+  return fits;
 }
 
 }  // namespace

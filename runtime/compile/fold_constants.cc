@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "base/spare_blocks.h"
 #include "graph/stowage.h"
 #include "runtime/compile/stow_weights.h"
 
@@ -126,41 +127,44 @@ void ConstantFolder::Fetch(const Program& program, std::vector<Id> roots) {
   std::ranges::sort(roots, {}, [&](Id root) {
     return std::tuple(facts_.at(root).runs_on_host, facts_.at(root).weight, root);
   });
-  while (!roots.empty()) {
-    std::vector<Id> batch;
-    std::vector<StoreTicket> tickets;
-    std::vector<StoreTicket> awaited;
-    int64_t batch_bytes = 0;
-    for (const Id root : roots) {
-      const Facts& facts = facts_.at(root);
-      if (!batch.empty()) {
-        const Facts& last = facts_.at(batch.back());
-        const bool ends_weight = facts.weight < 0 || facts.weight != last.weight;
-        if (facts.runs_on_host != last.runs_on_host ||
-            (batch_bytes >= kBatchBytes && ends_weight && !facts.runs_on_host)) {
-          Make(program, batch, tickets);
-          batch_bytes = 0;
-        }
-      }
-      StoreTicket ticket(facts.key);
-      if (Tensor value = ticket.Value()) {
-        known_[root] = std::move(value);
-      } else if (ticket.is_maker() || facts.runs_on_host) {
-        batch.push_back(root);
-        tickets.push_back(std::move(ticket));
-        batch_bytes += program.values[root].type.bytes();
-      } else {
-        awaited.push_back(std::move(ticket));
+  while (!roots.empty()) SpareBlocks().During([&] { FetchOrAwait(program, roots); });
+}
+
+// Leaves the values whose makers gave up.
+void ConstantFolder::FetchOrAwait(const Program& program, std::vector<Id>& roots) {
+  std::vector<Id> batch;
+  std::vector<StoreTicket> tickets;
+  std::vector<StoreTicket> awaited;
+  int64_t batch_bytes = 0;
+  for (const Id root : roots) {
+    const Facts& facts = facts_.at(root);
+    if (!batch.empty()) {
+      const Facts& last = facts_.at(batch.back());
+      const bool ends_weight = facts.weight < 0 || facts.weight != last.weight;
+      if (facts.runs_on_host != last.runs_on_host ||
+          (batch_bytes >= kBatchBytes && ends_weight && !facts.runs_on_host)) {
+        Make(program, batch, tickets);
+        batch_bytes = 0;
       }
     }
-    Make(program, batch, tickets);
-    std::erase_if(roots, [&](Id root) { return known_.contains(root); });
-    for (size_t index = 0; index < roots.size(); ++index) {
-      awaited[index].Wait();
-      if (Tensor value = awaited[index].Value()) known_[roots[index]] = std::move(value);
+    StoreTicket ticket(facts.key);
+    if (Tensor value = ticket.Value()) {
+      known_[root] = std::move(value);
+    } else if (ticket.is_maker() || facts.runs_on_host) {
+      batch.push_back(root);
+      tickets.push_back(std::move(ticket));
+      batch_bytes += program.values[root].type.bytes();
+    } else {
+      awaited.push_back(std::move(ticket));
     }
-    std::erase_if(roots, [&](Id root) { return known_.contains(root); });
   }
+  Make(program, batch, tickets);
+  std::erase_if(roots, [&](Id root) { return known_.contains(root); });
+  for (size_t index = 0; index < roots.size(); ++index) {
+    awaited[index].Wait();
+    if (Tensor value = awaited[index].Value()) known_[roots[index]] = std::move(value);
+  }
+  std::erase_if(roots, [&](Id root) { return known_.contains(root); });
 }
 
 // Empties both lists.

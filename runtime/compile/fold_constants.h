@@ -42,6 +42,7 @@ class ConstantFolder {
   void Describe(const Program& program, const Program::Line& line);
   std::vector<Id> ConstantsToFold(const Program& program, absl::Span<const int> lines);
   void Fetch(const Program& program, std::vector<Id> roots);
+  void FetchOrAwait(const Program& program, std::vector<Id>& roots);
   void Make(const Program& program, std::vector<Id>& roots, std::vector<StoreTicket>& tickets);
 
   const Backend& backend_;

@@ -230,6 +230,26 @@ ParsedModel::ParsedModel(const InputFile& file, std::string folder)
   if (!proto_->has_graph()) {
     RefuseDamaged("the ONNX model has no graph. It may be cut short; copy or export it again.");
   }
+  // A fault shows again, under its tensor's name, when that is decoded.
+  Guarded([&] { ReadInitializers(file.size()); }).IgnoreError();
+}
+
+// All at once, which is quicker, but no more than the files hold.
+void ParsedModel::ReadInitializers(size_t file_bytes) {
+  std::vector<const TensorProto*> tensors;
+  std::vector<InputFile> parts;
+  size_t bytes = 0;
+  for (const TensorProto& tensor : proto_->graph().initializer()) {
+    std::optional<InputFile> part = FindElsewhere(tensor);
+    if (!part) continue;
+    bytes += part->size();
+    if (bytes > file_bytes + external_.opened_bytes()) break;
+    tensors.push_back(&tensor);
+    parts.push_back(*std::move(part));
+  }
+  std::vector<SharedBytes> read = InputFile::ReadElements(parts);
+  for (size_t index = 0; index < read.size(); ++index)
+    read_ahead_[tensors[index]] = std::move(read[index]);
 }
 
 void ParsedModel::ParseGraph(const InputFile& bytes, onnx::GraphProto& graph) {
@@ -301,7 +321,8 @@ std::optional<SharedBytes> ParsedModel::BytesElsewhere(const TensorProto& tensor
   const std::optional<InputFile> elements = FindElsewhere(tensor);
   if (!elements) return std::nullopt;
   tensor_allowance_.Spend(elements->size());
-  return elements->ReadElements();
+  auto read = read_ahead_.extract(&tensor);
+  return read ? std::move(read.mapped()) : elements->ReadElements();
 }
 
 Tensor ParsedModel::Decode(const TensorProto& tensor) {

@@ -39,6 +39,7 @@ class ParsedModel {
   void ParseGraph(const InputFile& bytes, onnx::GraphProto& graph);
   void ParseNode(const InputFile& bytes, onnx::NodeProto& node);
   void ParseTensor(const InputFile& bytes, onnx::TensorProto& tensor);
+  void ReadInitializers(size_t file_bytes);
   Tensor DecodeAs(const TensorType& type, const onnx::TensorProto& tensor);
   std::optional<InputFile> FindElsewhere(const onnx::TensorProto& tensor);
   InputFile ExternalBytes(const onnx::TensorProto& tensor);
@@ -48,6 +49,7 @@ class ParsedModel {
   google::protobuf::Arena arena_;
   onnx::ModelProto* proto_;
   absl::flat_hash_map<const onnx::TensorProto*, InputFile> left_in_place_;
+  absl::flat_hash_map<const onnx::TensorProto*, SharedBytes> read_ahead_;
 };
 
 // Refuses bytes that are not such a message.
