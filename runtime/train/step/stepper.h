@@ -27,7 +27,7 @@ class Stepper {
 
   // Changes no variable. Once warm it allocates nothing.
   absl::Span<const Tensor> Run();
-  // Whether Run may execute a node twice, as it does when data decides a shape.
+  // Whether Run may execute a node twice, or in another order, as it may when data decides a shape.
   bool MayRepeat();
   // The last run's updates, before Commit.
   absl::Span<const Tensor> pending() const {

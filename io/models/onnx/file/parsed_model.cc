@@ -208,6 +208,16 @@ void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes) 
   }
 }
 
+size_t BytesBeforeField(absl::string_view fields, uint64_t number) {
+  size_t place = 0;
+  while (place < fields.size()) {
+    const Field field = FirstField(fields.substr(place), fields.size() - place);
+    if (field.number >= number) break;
+    place += field.bytes();
+  }
+  return place;
+}
+
 std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number) {
   std::vector<std::string> payloads;
   VisitPayloads(message.SerializeAsString(), number,

@@ -13,6 +13,7 @@
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/standard.h"
 #include "io/models/onnx/writing/edits.h"
+#include "io/models/onnx/writing/stream_model.h"
 #include "io/models/signature/signature_text.h"
 
 namespace flatgrad {
@@ -99,13 +100,10 @@ class Writer {
     constexpr size_t kFieldBytes = 32;  // The most that a tag and the lengths around it can add.
     size_t total = model_.ByteSizeLong();
     for (const auto& [tensor, bytes] : elements_) total += bytes.view.size() + kFieldBytes;
-    for (const auto& [tensor, bytes] : elements_) {
-      ClearElements(*tensor);
-      if (total < INT_MAX) tensor->set_raw_data(bytes.view.data(), bytes.view.size());
-    }
-    if (total < INT_MAX) return WriteModel(path);
+    for (const auto& [tensor, bytes] : elements_) ClearElements(*tensor);
+    if (total < INT_MAX) return WriteModel(path, elements_);
     const std::string data_path = WriteExternalData(path);
-    const absl::Status status = Guarded([&] { WriteModel(path); });
+    const absl::Status status = Guarded([&] { WriteModel(path, {}); });
     std::error_code ignored;
     if (!status.ok()) fs::remove(data_path, ignored);
     OrRefuse(status);
@@ -288,9 +286,9 @@ class Writer {
     return path;
   }
 
-  void WriteModel(const std::string& path) {
+  void WriteModel(const std::string& path, const RawData& raw_data) {
     Require(model_.ByteSizeLong() < INT_MAX, "the model is over protobuf's limit of 2 GiB");
-    WriteFile(path, options_, [&](ByteSink sink) { sink(model_.SerializeAsString()); });
+    WriteFile(path, options_, [&](ByteSink sink) { StreamModel(model_, raw_data, sink); });
   }
 
   const SourceFile& source_;
@@ -298,7 +296,7 @@ class Writer {
   const WriteOptions options_;
   onnx::ModelProto model_;
   onnx::GraphProto& graph_ = *model_.mutable_graph();
-  absl::flat_hash_map<TensorProto*, SharedBytes> elements_;  // Those that are yet to be put in.
+  RawData elements_;  // Those that are yet to be put in.
   absl::flat_hash_set<std::string> resized_;
 };
 
