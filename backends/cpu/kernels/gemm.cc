@@ -108,6 +108,11 @@ void Gemm<T>::Run(const T* a, const T* b, T* c, std::byte* scratch, const Worker
   if (plan_.batches.size == 0 || plan_.shape.m == 0 || plan_.shape.n == 0) return;
   if (plan_.swapped) std::swap(a, b);
   const Job<T> job = {plan_, *blocks_, pairs_, coded_, a, b};
+  if (plan_.is_one_block) {
+    return workers.For(1, [&](int64_t /*part*/, std::byte* room) {
+      Task<T>{job, epilogue, room}.RunWhole(c);
+    });
+  }
   if (plan_.depths.parts == 1) return RunShares(job, c, workers, epilogue);
   RunSplitDepth(job, c, reinterpret_cast<T*>(scratch), workers, epilogue);
 }

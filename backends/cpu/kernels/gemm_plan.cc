@@ -233,6 +233,8 @@ GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry) {
   CutIntoParts(plan, geometry);
   ChooseBlocks(plan, geometry);
   ReserveRoom(plan, geometry);
+  plan.is_one_block = plan.work < 2 * kMinTaskWork && plan.batches.size == 1 &&
+                      plan.shape.k <= plan.block_depth && plan.shape.n <= plan.block_columns;
   return plan;
 }
 

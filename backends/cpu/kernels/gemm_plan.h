@@ -45,6 +45,8 @@ enum class GemmMethod : uint8_t {
   kDecodeTiles,  // A few rows, with a coded b that is decoded in registers.
 };
 
+inline constexpr double kMinTaskWork = 150'000;  // Multiply-adds: about 1 us.
+
 struct GemmPlan {
   // With batch axes merged into each other and into m where they can be, and `rounds` only if it
   // does.
@@ -53,6 +55,7 @@ struct GemmPlan {
   GemmMethod method = GemmMethod::kPack;
   double work = 0;  // The multiply-adds that would take as long.
   bool packs_left = false;
+  bool is_one_block = false;  // And too little work to share.
 
   int64_t block_depth = 1;
   int64_t block_columns = 1;  // At most.

@@ -12,8 +12,7 @@ namespace {
 constexpr double kRowCost = 64;
 // and fetching or packing a column as long as multiplying this many rows by it.
 constexpr double kColumnCost = 24;
-constexpr double kMinTaskWork = 150'000;  // Multiply-adds: about 1 us.
-constexpr int64_t kTallTask = 512;        // Rows, which hide packing b once more.
+constexpr int64_t kTallTask = 512;  // Rows, which hide packing b once more.
 
 int64_t Units(const Cut& cut) { return DivideRoundingUp(cut.size, cut.unit); }
 

@@ -48,6 +48,14 @@ struct Task {
   const GemmPlan& plan = job.plan;
   const GemmBlocks<T>& blocks = job.blocks;
 
+  // For a product that is one block, where the loops below would take as long as its sums.
+  void RunWhole(T* c) const {
+    const GemmShape& shape = plan.shape;
+    const Block of_b = {0, shape.k, 0, shape.n};
+    MultiplyRows({job.a, shape.a}, job.b, of_b, PrepareRight(job.b, of_b), c, shape.m, false);
+    if (epilogue != nullptr) Finish(plan, *epilogue, 0, {0, shape.m, 0, shape.n}, scratch);
+  }
+
   void Run(T* c, Interval batches) const {
     const GemmShape& shape = plan.shape;
     // Small matrices go to the epilogue several at a time.
