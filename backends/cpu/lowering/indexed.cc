@@ -8,6 +8,21 @@ namespace {
 
 using primitives::Indexing;
 
+// Of a table that is only widened, the rows that are read are widened instead. So one that is
+// stored in 16 bits stays that size.
+Ids RewriteTake(const primitives::Take& take, Ids inputs, ProgramBuilder& builder) {
+  const TensorType table = builder.TypeOf(inputs[0]);
+  const ops::Instruction& source = builder.program().LineOf(inputs[0]).instruction;
+  const bool is_widened = source.form == Form::kCast && builder.IsConstant(inputs[0]) &&
+                          builder.program().ShowsWholeRoot(inputs[0]) &&
+                          IsHalf(builder.TypeOf(source.inputs[0]).dtype) && !IsHalf(table.dtype);
+  if (is_widened) inputs[0] = builder.Reshape(source.inputs[0], table.shape);
+  const Id rows = builder.Add(take, builder.Dense(std::move(inputs)))[0];
+  if (!is_widened) return {rows};
+  const TensorType wide = {table.dtype, builder.TypeOf(rows).shape};
+  return builder.Emit({.form = Form::kCast, .inputs = {rows}}, {wide});
+}
+
 Kernel LowerTake(const primitives::Take& /*take*/, const KernelSpec& spec) {
   const auto run = [indexing = Indexing::Of(spec.inputs[0], spec.inputs[1].shape)](
                        const KernelCall& call) {
@@ -44,7 +59,7 @@ Kernel LowerFindTrue(const primitives::FindTrue& find, const KernelSpec& spec) {
 }  // namespace
 
 void AddIndexedLowerings(Lowerings& lowerings) {
-  lowerings.Add<primitives::Take>({.lower = LowerTake});
+  lowerings.Add<primitives::Take>({.rewrite = RewriteTake, .lower = LowerTake});
   lowerings.Add<primitives::Put>({.lower = LowerPut});
   lowerings.Add<primitives::FlattenIndices>({.lower = LowerFlattenIndices});
   lowerings.Add<primitives::FindTrue>({.lower = LowerFindTrue});

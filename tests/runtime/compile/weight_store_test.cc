@@ -85,6 +85,17 @@ TEST(Weights, StayIfARunReadsThemAsTheyAre) {
   EXPECT_FALSE(watched.AllLeftMemory());
 }
 
+TEST(Weights, OfSixteenBitsAreWidenedOnlyWhereTheyAreGathered) {
+  const Tensor table = RandomTensor({kFloat16, {300, 70}}, 2);
+  const Watched watched(
+      Function("", "x w", {{"wide = cast w", {{"dtype", kFloat32}}}, "y = gather wide x"}, "y"),
+      {{"w", table}});
+  const Tensor rows = Tensor::FromInts({kInt64, {3}}, {299, 0, -7});
+  ExpectPlanMatchesReference(watched.graph, {{"x", rows}}, 0);
+  const auto session = Open(watched.graph);
+  EXPECT_LT(OrRefuse(session->PlanFor({rows}))->executable->bytes(), 1.1 * table.bytes());
+}
+
 TEST(Weights, ArePackedOnceForAllSessionsAndThreads) {
   constexpr int kThreads = 4;
   const Watched watched(Product(), {{"w", RandomTensor({kFloat32, {500, 500}}, 2)}});
