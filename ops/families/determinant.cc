@@ -36,7 +36,7 @@ Expr Determinant(Expr x) {
   if (x.size() == 0) return Full(x, {x.dtype(), shape}, 1);
   const int64_t batch = rest.dim(0);
   Expr product = Full(x, {x.dtype(), {batch, 1}}, 1);
-  for (int64_t rows = x.dim(-1); rows > 1; --rows) {
+  for (int64_t rows = x.dim(-1); rows > 2; --rows) {
     const Expr largest = Apply("argmax", {Reshape(Abs(rest), {batch, rows * rows})},
                                {{"axis", 1}, {"keep_dims", true}});
     const Expr row = largest / static_cast<double>(rows);
@@ -49,7 +49,9 @@ Expr Determinant(Expr x) {
     const Expr pivot = Squeeze(top[0], 2);
     product = product * Where(Equal(Equal(row, 0), Equal(column, 0)), pivot, -pivot);
   }
-  return Reshape(product * Squeeze(rest, 2), shape);
+  // The last two rows need no pivot, which keeps the curvature where both of theirs would be zero.
+  const auto at = [&](int64_t place) { return Slice(Reshape(rest, {batch, -1}), 1, place, 1); };
+  return Reshape(product * (rest.dim(1) == 1 ? at(0) : at(0) * at(3) - at(1) * at(2)), shape);
 }
 
 Expr FastDeterminant(Expr x) {
@@ -77,7 +79,7 @@ void AddDeterminantOps(OpRegistry& registry) {
       .samples = {"[2,2]{1,2,3,4} -> []{-2} <- [2,2]{4,-3,-2,1}", "[2,3,3]", "[1,1]{5} -> []{5}",
                   "[2,2]{1,2,2,4} -> []{0} <- [2,2]{4,-2,-2,1}",
                   "[3,3]{0,2,0,0,0,4,1,0,0} -> []{8}",
-                  "[3,3]{1,2,3,2,4,6,4,8,12} kink -> []{0} <- [3,3]{0,0,0,0,0,0,0,0,0}",
+                  "[3,3]{1,2,3,2,4,6,4,8,12} -> []{0} <- [3,3]{0,0,0,0,0,0,0,0,0}",
                   "[0,0] -> []{1}"},
       .rejects = {{"[2,3]", "square"}},
   });
