@@ -63,7 +63,8 @@ Blocks BlocksOf(const Call& call) {
     return Reshape(x, {lines, each});
   };
   Require(call[0].dtype() == kUInt8, "the codes must be uint8, but are ", ToString(call[0]));
-  Blocks blocks = {{bits, block, length}, by_line(call[0], count * block * bits / 8, "bytes")};
+  Blocks blocks = {{bits, block, length, call.Bool("meets_bytes")},
+                   by_line(call[0], count * block * bits / 8, "bytes")};
   blocks.scales = by_line(call[1], count, "scales");
   const Expr zeros = call[2];
   if (!zeros) {
@@ -156,12 +157,14 @@ void AddBlockWeightsOps(OpRegistry& registry) {
           "(code - zero_point) * scale, as a matrix with `length` columns. Each line has whole "
           "blocks of codes, lowest bits first, and a scale for each block. Zero points are "
           "floats, or share bytes as codes do, and default to half of the codes' range. `blocks` "
-          "may say which block each column belongs to. A matmul reads the codes themselves.",
+          "may say which block each column belongs to. A matmul reads the codes themselves. With "
+          "meets_bytes, it may round each block of its other operand to 8 bits.",
       .inputs = {Index("codes"), Setting("scales"), Optional(Setting(Untyped("zero_points"))),
                  Optional(Index("blocks"))},
       .attrs = {{"bits", 4},
                 RequiredAttr("block_size", AttrType::kInt),
-                RequiredAttr("length", AttrType::kInt)},
+                RequiredAttr("length", AttrType::kInt),
+                {"meets_bytes", false}},
       .expand = DequantizeBlocks,
       .fast = FastDequantizeBlocks,
       .samples =

@@ -15,9 +15,12 @@ struct Unblock {
   int64_t bits;   // 2, 4 or 8.
   int64_t block;  // It fills whole bytes.
   int64_t length;
+  bool meets_bytes = false;  // A product along the lines may round its other operand to 8 bits.
 
   const char* name() const { return "unblock"; }
-  Attrs Parameters() const { return {{"bits", bits}, {"block", block}, {"length", length}}; }
+  Attrs Parameters() const {
+    return {{"bits", bits}, {"block", block}, {"length", length}, {"meets_bytes", meets_bytes}};
+  }
   Types Infer(TypeSpan inputs) const { return {{inputs[1].dtype, {inputs[0].shape[0], length}}}; }
 
   double Flops(TypeSpan inputs) const { return 8 * static_cast<double>(Infer(inputs)[0].size()); }

@@ -290,13 +290,7 @@ void Multiply(const Matrix<float>& a, int64_t rows, const CodedBlock& b, float* 
     count = whole ? kPanel : std::min(kLanes, b.block.columns - j);
     (whole ? kTiles<kKind, kTileVectors> : kTiles<kKind, 1>)[rows - 1](a, b, b.block.column + j,
                                                                        sums);
-    for (int64_t r = 0; r < rows; ++r) {
-      if (accumulate) {
-        MoveExactly<true>(sums + r * kPanel, c + r * c_row_step + j, count);
-      } else {
-        MoveExactly<false>(sums + r * kPanel, c + r * c_row_step + j, count);
-      }
-    }
+    MoveRows(sums, rows, count, c + j, c_row_step, accumulate);
   }
 }
 

@@ -82,4 +82,12 @@ struct CodedLoops {
 
 const CodedLoops& FindCodedLoops(const Coding& coding);
 
+// As CodedLoops::multiply for codes, but each block of a row of a is rounded to bytes, under a
+// scale of its own. It takes up to kLeftRows dense rows, which need no zeros, and room for
+// LeftElements.
+using CodedByteProduct = void (*)(const Matrix<float>& a, int64_t rows, const CodedBlock& b,
+                                  float* c, int64_t c_row_step, bool accumulate, float* room);
+// Null on a CPU that has no dot product of bytes.
+CodedByteProduct FindCodedByteProduct(const Coding& coding);
+
 }  // namespace flatgrad::kernels

@@ -71,11 +71,6 @@ void CheapRowLoop(const Tile& out, const Tile& a, const Tile& b, const Tile& c, 
 }
 
 // A vector of which only `count` elements may be there.
-template <typename T>
-HWY_INLINE Vector<T> LoadUpTo(const T* from, int64_t count) {
-  return count >= kLanesOf<T> ? hn::LoadU(Tag<T>(), from) : LoadPartial(Tag<T>(), from, count);
-}
-
 // All results of a step come before its stores, which might alias the operands and so would keep
 // the compiler from interleaving the vectors. A row of float32 may end in part of a vector.
 template <int kUnroll, typename Function, typename T, typename... In>
@@ -97,7 +92,7 @@ HWY_INLINE void MapRow(const Function& function, int64_t columns, T* out, const 
 #pragma GCC unroll 1
   for (; i < columns; i += kLanes) {
     const int64_t count = std::is_same_v<T, float> && kLanes > 1 ? columns - i : kLanes;
-    const Vector<T> result = function(d, LoadUpTo(in + i, count)...);
+    const Vector<T> result = function(d, LoadUpTo(Tag<In>(), in + i, count)...);
     if (count < kLanes) return StoreByHalves(result, d, out + i, count);
     hn::StoreU(result, d, out + i);
   }

@@ -87,7 +87,9 @@ Gemm<T>::Gemm(GemmShape shape)
     : blocks_(&FindGemmBlocks<T>()),
       plan_(PlanGemm(std::move(shape), *blocks_)),
       pairs_(plan_.shape.rounds ? FindPairBlocks() : nullptr),
-      coded_(plan_.shape.b_coding ? &FindCodedLoops(*plan_.shape.b_coding) : nullptr) {}
+      coded_(plan_.shape.b_coding ? &FindCodedLoops(*plan_.shape.b_coding) : nullptr),
+      bytes_(plan_.method == GemmMethod::kByteTiles ? FindCodedByteProduct(*plan_.shape.b_coding)
+                                                    : nullptr) {}
 
 template <typename T>
 Needs Gemm<T>::needs() const {
@@ -107,7 +109,7 @@ void Gemm<T>::Run(const T* a, const T* b, T* c, std::byte* scratch, const Worker
                   const Epilogue* epilogue) const {
   if (plan_.batches.size == 0 || plan_.shape.m == 0 || plan_.shape.n == 0) return;
   if (plan_.swapped) std::swap(a, b);
-  const Job<T> job = {plan_, *blocks_, pairs_, coded_, a, b};
+  const Job<T> job = {plan_, *blocks_, pairs_, coded_, bytes_, a, b};
   if (plan_.is_one_block) {
     return workers.For(1, [&](int64_t /*part*/, std::byte* room) {
       Task<T>{job, epilogue, room}.RunWhole(c);

@@ -30,8 +30,9 @@ class Gemm {
  private:
   const GemmBlocks<T>* blocks_;
   GemmPlan plan_;
-  const PairBlocks* pairs_;  // These two are null unless the plan needs them.
+  const PairBlocks* pairs_;  // These three are null unless the plan needs them.
   const CodedLoops* coded_;
+  CodedByteProduct bytes_;
 };
 
 // Lays out b [k, n] for GemmShape::b_packed, in FindGemmBlocks<T>().PackedElements(k, n) elements.

@@ -94,13 +94,7 @@ HWY_NOINLINE void MultiplyEdge(Sweep<T, kPairs>& sweep, int rows, int64_t column
   const int64_t c_row_step = std::exchange(sweep.c_row_step, kPanelColumns<T>);
   const bool accumulate = std::exchange(sweep.accumulate, false);
   RunSweep(rows, vectors, sweep);
-  for (int r = 0; r < rows; ++r) {
-    if (accumulate) {
-      MoveExactly<true>(sums + r * kPanelColumns<T>, c + r * c_row_step, columns);
-    } else {
-      MoveExactly<false>(sums + r * kPanelColumns<T>, c + r * c_row_step, columns);
-    }
-  }
+  MoveRows(sums, rows, columns, c, c_row_step, accumulate);
 }
 
 template <typename T, bool kPairs>

@@ -36,6 +36,15 @@ HWY_INLINE void MoveExactly(const T* from, T* to, int64_t count) {
   if constexpr (kLanes > 1) MoveExactly<kAdd, T, kLanes / 2>(from, to, count);
 }
 
+// The same for the rows of a tile, which lie a panel apart.
+template <typename T>
+HWY_INLINE void MoveRows(const T* from, int64_t rows, int64_t columns, T* to, int64_t row_step,
+                         bool add) {
+  for (int64_t r = 0; r < rows; ++r, from += kPanelColumns<T>, to += row_step) {
+    add ? MoveExactly<true>(from, to, columns) : MoveExactly<false>(from, to, columns);
+  }
+}
+
 // Whole panels of a matrix with adjacent columns. A few rows at a time: reads run along the rows,
 // and each panel gets several cache lines in a row.
 template <typename T>

@@ -23,6 +23,7 @@ constexpr int64_t kPackedLeftColumns = 256;
 constexpr int64_t kStreamingRows = 64;
 constexpr int64_t kL1Columns = 64;
 constexpr int64_t kL1Depth = 96;
+constexpr int64_t kByteDepth = 1024;  // A panel of 4-bit codes then fills the L1 cache.
 constexpr int64_t kMaxParts = 64;
 constexpr int64_t kMinRoundedSide = 16;  // Below it, rounding an operand costs what it saves.
 constexpr int64_t kMinPartDepth = 512;   // Summing the partial products then costs about 1%.
@@ -77,7 +78,10 @@ GemmMethod ChooseMethod(const GemmShape& shape, const GemmGeometry& geometry) {
   if (shape.b_packed) return GemmMethod::kPrepacked;
   if (shape.b_coding) {
     const bool few = shape.m <= CodedLoops::kMaxRows && !shape.b_transposed;
-    return few ? GemmMethod::kDecodeTiles : GemmMethod::kPack;
+    if (few) return GemmMethod::kDecodeTiles;
+    const bool bytes = shape.rounds_to_bytes && !shape.b_transposed && shape.a.column == 1 &&
+                       FindCodedByteProduct(*shape.b_coding) != nullptr;
+    return bytes ? GemmMethod::kByteTiles : GemmMethod::kPack;
   }
   const bool in_place =
       shape.b.column == 1 && (shape.m <= kFewRows || IsSmall(shape.k, shape.b.row, geometry));
@@ -175,6 +179,11 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
       if (shape.k > plan.block_depth) max_columns /= PowerOfTwoWithin(std::min(shape.m, kFewRows));
       break;
     }
+    case GemmMethod::kByteTiles:
+      plan.block_depth =
+          EvenLength(part_depth, kByteDepth, std::min<int64_t>(shape.b_coding->block, 128));
+      max_columns = 4 * int64_t{geometry.block_elements} * 8 / shape.b_coding->bits / kByteDepth;
+      break;
     case GemmMethod::kRowDots:
     case GemmMethod::kColumnDots:
     case GemmMethod::kDecodeTiles:
@@ -196,6 +205,9 @@ void ReserveRoom(GemmPlan& plan, const GemmGeometry& geometry) {
       break;
     case GemmMethod::kDecodeTiles:
       plan.right_room = depth * shape.m;
+      break;
+    case GemmMethod::kByteTiles:
+      plan.left_room = GemmGeometry::LeftElements(depth);
       break;
     case GemmMethod::kPrepacked:
       break;
@@ -226,7 +238,8 @@ GemmPlan PlanGemm(GemmShape shape, const GemmGeometry& geometry) {
   GemmPlan plan;
   plan.swapped = Normalise(shape);
   plan.method = ChooseMethod(shape, geometry);
-  shape.rounds &= !shape.b_packed && !shape.b_transposed && FindPairBlocks() != nullptr &&
+  shape.rounds &= plan.method != GemmMethod::kByteTiles && !shape.b_packed && !shape.b_transposed &&
+                  FindPairBlocks() != nullptr &&
                   std::min({shape.m, shape.n, shape.k}) >= kMinRoundedSide;
   if (shape.rounds) plan.method = GemmMethod::kPack;
   plan.shape = std::move(shape);

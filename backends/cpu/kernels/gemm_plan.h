@@ -32,6 +32,7 @@ struct GemmShape {
   std::optional<Coding> b_coding;  // b is one coded matrix, and its steps are ignored.
   bool b_transposed = false;       // It is the transpose of that.
   bool rounds = false;             // The operands may be rounded to bfloat16 (PairBlocks).
+  bool rounds_to_bytes = false;    // a may be, if b has codes (CodedByteProduct).
 
   bool b_is_laid_out() const { return b_packed || b_coding; }
 };
@@ -43,6 +44,7 @@ enum class GemmMethod : uint8_t {
   kRowDots,      // Dot products of a few rows with the columns of a transposed b.
   kColumnDots,   // Dot products of a few columns with the rows of a.
   kDecodeTiles,  // A few rows, with a coded b that is decoded in registers.
+  kByteTiles,    // More rows, as bytes, with the codes of b where they lie.
 };
 
 inline constexpr double kMinTaskWork = 150'000;  // Multiply-adds: about 1 us.

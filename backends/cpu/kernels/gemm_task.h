@@ -27,6 +27,7 @@ struct Job {
   const GemmBlocks<T>& blocks;
   const PairBlocks* pairs;
   const CodedLoops* coded;
+  CodedByteProduct bytes;
   const T* a;
   const T* b;
 };
@@ -228,7 +229,7 @@ struct Task {
     }
     const Matrix<T> block = Matrix<T>{b, shape.b}.From(row, column);
     if constexpr (kIsFloat) {
-      if (plan.method == GemmMethod::kDecodeTiles) return {};
+      if (plan.method == GemmMethod::kDecodeTiles || job.bytes != nullptr) return {};
       if (const CodedLoops* coded = job.coded) {
         const auto decode = shape.b_transposed ? coded->decode_transposed
                             : shape.rounds     ? coded->decode_pairs
@@ -253,6 +254,11 @@ struct Task {
       if (plan.method == GemmMethod::kDecodeTiles) {
         return job.coded->multiply(Gathered(a, count, depth, Coding::kRowUnit), count,
                                    Coded(b, of_b), c, n, accumulate);
+      }
+      if (job.bytes != nullptr) {
+        return ForLeftRows(count, [&](int64_t row, int64_t some) {
+          job.bytes(a.From(row, 0), some, Coded(b, of_b), c + row * n, n, accumulate, left_room);
+        });
       }
       if (plan.shape.rounds) {
         return ForLeftRows(count, [&](int64_t row, int64_t some) {

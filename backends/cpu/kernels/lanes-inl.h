@@ -111,6 +111,19 @@ HWY_INLINE void StorePartial(hn::Vec<D> v, D d, T* to, int64_t count) {
 #endif
 }
 
+// Those two for a count that may also be more than a vector.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadUpTo(D d, const hn::TFromD<D>* from, int64_t count) {
+  return count >= static_cast<int64_t>(hn::MaxLanes(D())) ? hn::LoadU(d, from)
+                                                          : LoadPartial(d, from, count);
+}
+
+template <class D>
+HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t count) {
+  count >= static_cast<int64_t>(hn::MaxLanes(D())) ? hn::StoreU(v, d, to)
+                                                   : StorePartial(v, d, to, count);
+}
+
 // `fast` where `easy` holds, and exact(a, b) in the other lanes. Easy lanes keep their bits, so a
 // result does not depend on its neighbours.
 template <class D, typename T = hn::TFromD<D>>

@@ -21,18 +21,6 @@ using FloatTag = hn::ScalableTag<float>;
 using Floats = hn::Vec<FloatTag>;
 
 // Up to a vector's worth. Reads nothing past them.
-template <class D>
-HWY_INLINE hn::Vec<D> LoadUpTo(D d, const hn::TFromD<D>* from, int64_t count) {
-  return count >= static_cast<int64_t>(hn::MaxLanes(D())) ? hn::LoadU(d, from)
-                                                          : LoadPartial(d, from, count);
-}
-
-template <class D>
-HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t count) {
-  count >= static_cast<int64_t>(hn::MaxLanes(D())) ? hn::StoreU(v, d, to)
-                                                   : StorePartial(v, d, to, count);
-}
-
 class Rounder {
  public:
   static constexpr int64_t kLanes = kLanesOf<float>;

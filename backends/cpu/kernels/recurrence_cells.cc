@@ -19,13 +19,8 @@ struct Units {
   int64_t first;
   int64_t count;
 
-  HWY_INLINE V Load(const float* row) const {
-    return count == kLanes ? hn::LoadU(D(), row + first) : LoadPartial(D(), row + first, count);
-  }
-  HWY_INLINE void Store(V value, float* row) const {
-    if (count == kLanes) return hn::StoreU(value, D(), row + first);
-    StorePartial(value, D(), row + first, count);
-  }
+  HWY_INLINE V Load(const float* row) const { return LoadUpTo(D(), row + first, count); }
+  HWY_INLINE void Store(V value, float* row) const { StoreUpTo(value, D(), row + first, count); }
 };
 
 // Several short loops overlap their iterations better than one long chain of divisions does.

@@ -53,11 +53,13 @@ struct Tiled : Plain {
 
 // For few queries: q, k, v, past k, past v, [bias], [seen] -> Attention's results, the past and k,
 // the past and v
-struct Appending : Tiled<Attention> {
+struct Appending {
+  Tiled<Attention> tiled;
   int64_t past = 0;  // Keys.
 
+  const char* name() const { return tiled.name(); }
   Attrs Parameters() const {
-    Attrs parameters = Tiled::Parameters();
+    Attrs parameters = tiled.Parameters();
     parameters.Set("past", past);
     return parameters;
   }
@@ -66,10 +68,10 @@ struct Appending : Tiled<Attention> {
     return fresh;
   }
   double Flops(ops::TypeSpan inputs) const {
-    return Tiled::Flops({inputs[0], Whole(inputs[1]), inputs[2]});
+    return tiled.Flops({inputs[0], Whole(inputs[1]), inputs[2]});
   }
   ops::Types Infer(ops::TypeSpan inputs) const {
-    return Joined(Tiled::Infer(inputs), {Whole(inputs[1]), Whole(inputs[2])});
+    return Joined(tiled.Infer(inputs), {Whole(inputs[1]), Whole(inputs[2])});
   }
 };
 
@@ -105,10 +107,10 @@ Tiled<Plain> Tile(const Plain& attention, Ids& inputs, ProgramBuilder& builder) 
 }
 
 template <typename P>
-Ids AddInOrder(const P& tiled, const Ids& inputs, ProgramBuilder& builder) {
-  Ids results = builder.Add(tiled, inputs);
-  for (size_t i = 0; i < tiled.orders.size(); ++i)
-    results[i] = builder.Transpose(results[i], tiled.orders[i]);
+Ids AddInOrder(const P& primitive, const std::vector<Ints>& orders, const Ids& inputs,
+               ProgramBuilder& builder) {
+  Ids results = builder.Add(primitive, inputs);
+  for (size_t i = 0; i < orders.size(); ++i) results[i] = builder.Transpose(results[i], orders[i]);
   return results;
 }
 
@@ -121,12 +123,12 @@ Ids RewriteForward(const Attention& attention, Ids inputs, ProgramBuilder& build
   const auto keys = [&](Id x) { return builder.TypeOf(x).shape.end()[-2]; };
   if (!v || keys(k->past) != keys(v->past) ||
       !HaveAdjacentColumns({k->past, k->fresh, v->past, v->fresh}, builder)) {
-    return AddInOrder(tiled, inputs, builder);
+    return AddInOrder(tiled, tiled.orders, inputs, builder);
   }
   inputs[1] = k->fresh;
   inputs[2] = v->fresh;
   inputs.insert(inputs.begin() + 3, {k->past, v->past});
-  const Ids results = AddInOrder(Appending{tiled, keys(k->past)}, inputs, builder);
+  const Ids results = AddInOrder(Appending{tiled, keys(k->past)}, tiled.orders, inputs, builder);
   for (const int i : {0, 1})
     builder.AddTwin(builder.program().values[whole[i]].root, results[2 + i]);
   return {results[0], results[1]};
@@ -134,7 +136,7 @@ Ids RewriteForward(const Attention& attention, Ids inputs, ProgramBuilder& build
 
 Ids RewriteBackward(const AttentionBp& attention, Ids inputs, ProgramBuilder& builder) {
   const Tiled<AttentionBp> tiled = Tile(attention, inputs, builder);
-  return AddInOrder(tiled, inputs, builder);
+  return AddInOrder(tiled, tiled.orders, inputs, builder);
 }
 
 // Describes a use to the kernel, which has a further axis for the heads of a group.
@@ -253,7 +255,7 @@ void AddAttentionLowerings(Lowerings& lowerings) {
         return LowerForward(tiled, 0, spec);
       }});
   lowerings.Add<Appending>({.lower = [](const Appending& appending, const KernelSpec& spec) {
-    return LowerForward(appending, appending.past, spec);
+    return LowerForward(appending.tiled, appending.past, spec);
   }});
   lowerings.Add<Tiled<AttentionBp>>({.lower = LowerBackward});
 }

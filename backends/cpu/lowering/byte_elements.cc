@@ -12,7 +12,6 @@ namespace {
 
 using kernels::FindByteElementLoops;
 using primitives::Pooling;
-using primitives::Window;
 using primitives::WindowAxis;
 
 constexpr int64_t kPartBytes = 16 << 10;  // Of an operand: a microsecond of work, or less.

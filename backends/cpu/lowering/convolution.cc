@@ -29,7 +29,7 @@ struct PackWeights : ChosenConvolution {
 
   // Packing only moves bits, so packing the weights' numbers tells where each one went.
   bool Unpacks() const { return method != ConvMethod::kRounded && elements <= INT32_MAX; }
-  void Unpack(const Tensor& packed, Tensor& weights) const {
+  void Unpack(const Tensor& result, Tensor& weights) const {
     VisitFloat(weights.dtype(), [&]<typename T>(T) {
       using Number = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
       std::vector<Number> numbers(weights.size());
@@ -42,9 +42,9 @@ struct PackWeights : ChosenConvolution {
                  kernels::Workers(1, scratch.get(), scratch_bytes));
       std::vector<T> wide(storage == weights.dtype() ? 0 : elements);
       if (!wide.empty())
-        kernels::CastRun(kernels::FindCastLoop(storage, kFloat32), packed.data<std::byte>(),
+        kernels::CastRun(kernels::FindCastLoop(storage, kFloat32), result.data<std::byte>(),
                          wide.data(), elements);
-      const T* from = wide.empty() ? packed.data<T>() : wide.data();
+      const T* from = wide.empty() ? result.data<T>() : wide.data();
       T* to = weights.mutable_data<T>();
       for (int64_t i = 0; i < elements; ++i) {
         if (places[i] != 0) to[places[i] - 1] = from[i];

@@ -13,10 +13,12 @@ namespace flatgrad::cpu {
 struct ChosenConvolution {
   primitives::Convolution convolution;
   kernels::ConvMethod method;
-  DType storage;  // Of the second operand. Packed float32 may be held in 16 bits.
+  DType storage;        // Of the second operand. Packed float32 may be held in 16 bits.
+  bool packed = false;  // Whether that operand has been.
 
   Attrs Parameters() const {
     Attrs parameters = convolution.Parameters();
+    if (packed) parameters.Set("packed", true);
     parameters.Set("method", static_cast<int>(method));
     parameters.Set("storage", static_cast<int>(storage));
     return parameters;
@@ -28,17 +30,10 @@ struct ChosenConvolution {
 };
 
 struct CpuConvolution : ChosenConvolution {
-  bool packed = false;
-
   const char* name() const {
     if (!packed) return convolution.name();
     return convolution.pass == kernels::ConvPass::kForward ? "packed_conv_forward"
                                                            : "packed_conv_input_gradient";
-  }
-  Attrs Parameters() const {
-    Attrs parameters = ChosenConvolution::Parameters();
-    parameters.Set("packed", packed);
-    return parameters;
   }
   double Flops(ops::TypeSpan inputs) const { return convolution.Flops(inputs); }
   ops::Types Infer(ops::TypeSpan inputs) const { return convolution.Infer(inputs); }

@@ -50,6 +50,7 @@ Kernel LowerProduct(const CpuProduct& product, const KernelSpec& spec) {
     shape.b_packed = !product.b->coding;
     shape.b_coding = product.b->coding;
     shape.b_transposed = product.b->transposed;
+    shape.rounds_to_bytes = product.b->meets_bytes;
   } else {
     shape.b = MatrixSteps(b);
   }

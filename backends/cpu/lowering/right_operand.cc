@@ -83,7 +83,7 @@ Kernel LowerEncoding(const EncodeMatrix& encoding, const KernelSpec& spec) {
 // their lines, and its partner, which is `transposed`, reads them there too.
 LaidOut LayOutCodes(Id& b, const Unblock& sizes, Ids inputs, bool transposed,
                     ProgramBuilder& builder) {
-  const auto [bits, block, length] = sizes;
+  const auto [bits, block, length, meets_bytes] = sizes;
   const Shape bytes = builder.TypeOf(inputs[0]).shape;
   Coding coding = {kUInt8, length, bytes[0], bits,
                    RoundUp(std::min(block, length), Coding::kRowUnit)};
@@ -91,7 +91,7 @@ LaidOut LayOutCodes(Id& b, const Unblock& sizes, Ids inputs, bool transposed,
   inputs[0] = builder.Dense(inputs[0]);
   const TensorType type = builder.TypeOf(b);
   b = builder.Add(EncodeMatrix{coding, bytes[1] == DivideRoundingUp(length * bits, 8)}, inputs)[0];
-  return {type, coding, transposed};
+  return {type, coding, transposed, meets_bytes};
 }
 
 // If `b` is the whole result of Unblock, or its transpose.
@@ -169,6 +169,7 @@ Attrs LaidOut::Parameters() const {
   Attrs parameters = coding ? ParametersOf(*coding) : Attrs();
   parameters.Set("b", type.shape);
   if (transposed) parameters.Set("transposed", true);
+  if (meets_bytes) parameters.Set("meets_bytes", true);
   return parameters;
 }
 

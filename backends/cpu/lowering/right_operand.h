@@ -17,6 +17,7 @@ struct LaidOut {
   TensorType type;                        // Of the matrix that it stands for.
   std::optional<kernels::Coding> coding;  // Without one, it is packed floats.
   bool transposed = false;                // The matrix is the transpose of the coded one.
+  bool meets_bytes = false;               // See Unblock.
 
   const char* name() const;  // Of a product with it.
   Attrs Parameters() const;

@@ -78,7 +78,9 @@ class RowParser {
       end = std::min(line.find(is_quoted ? '"' : separator_, start), line.size());
       const std::string_view cell(line.data() + start, end - start);
       if (is_quoted) {
-        if (end++ == line.size() || (end < line.size() && line[end] != separator_)) return false;
+        if (end == line.size()) return false;
+        ++end;  // Past the closing quote.
+        if (end < line.size() && line[end] != separator_) return false;
         quote = line.find('"', end);
       } else if (quote < end) {
         return false;

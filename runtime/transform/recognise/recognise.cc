@@ -21,12 +21,10 @@ struct Pattern {
   Fusion (*match)(Match&, ValueId);
 };
 
-constexpr Pattern kPatterns[] = {{"fused attention", MatchAttention},
-                                 {"fused conv", MatchConvNorm},
-                                 {"fused gelu", MatchGelu},
-                                 {"fused norm", MatchNorm},
-                                 {"fused rotation", MatchRotation},
-                                 {"fused softmax", MatchSoftmax}};
+constexpr Pattern kPatterns[] = {
+    {"fused attention", MatchAttention}, {"fused conv", MatchConvNorm},
+    {"fused gelu", MatchGelu},           {"fused norm", MatchNorm},
+    {"fused rotation", MatchRotation},   {"fused softmax", MatchSoftmax}};
 
 struct Found {
   std::vector<Node> pieces;  // In order.

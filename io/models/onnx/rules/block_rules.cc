@@ -6,8 +6,9 @@ namespace {
 
 void MatMulNBits(OnnxNode& node) {
   if (node.Take("weight_prepacked", 0).AsInt() != 0) Unsupported("weights packed for a GPU");
-  node.Take("accuracy_level");  // It allows less than float32, and never asks for more.
-  node.Take("N");               // The codes have a line for each.
+  // The other levels allow 16-bit floats, or ask for float32.
+  if (node.Take("accuracy_level", 0).AsInt() == 4) node.attrs.Set("meets_bytes", true);
+  node.Take("N");  // The codes have a line for each.
   node.attrs.Set("length", node.TakeRequired("K"));
   const auto optional = [&](size_t input) { return node.Has(input) ? node[input] : Value(); };
   const Value weights = Apply("dequantize_blocks", {node[1], node[2], optional(3), optional(4)},

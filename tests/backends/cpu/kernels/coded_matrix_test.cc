@@ -82,6 +82,35 @@ void ExpectProducts(const Coding& coding, const std::vector<std::byte>& coded, c
   }
 }
 
+// Each 16 elements of a row are whole multiples of the row's own step, up to 127, so that rounding
+// them to bytes changes nothing. A NaN must then spoil its row alone.
+void ExpectByteProducts(const Coding& coding, const std::vector<std::byte>& coded,
+                        const Floats& plain, std::mt19937& random) {
+  const int64_t k = coding.rows;
+  const int64_t n = coding.columns;
+  for (const int64_t m : {5, 9, 55}) {
+    Floats a(m * k);
+    for (int64_t i = 0; i < m * k; ++i) {
+      const int level = i % k % 16 == 0 ? -127 : static_cast<int>(random() % 255) - 127;
+      a[i] = std::ldexp(static_cast<float>(level),
+                        static_cast<int>(i / k % 5 - i % k / coding.block % 3));
+    }
+    const GemmShape shape = {.m = m,
+                             .n = n,
+                             .k = k,
+                             .a = {k, 1},
+                             .b = {n, 1},
+                             .b_coding = coding,
+                             .rounds_to_bytes = true};
+    EXPECT_EQ(Gemm<float>(shape).plan().method == GemmMethod::kByteTiles,
+              FindCodedByteProduct(coding) != nullptr);
+    ExpectProduct(shape, a, coded.data(), plain);
+    a[2 * k - 1] = std::numeric_limits<float>::quiet_NaN();
+    const Floats c = Multiply(shape, a, coded.data(), 1);
+    for (int64_t i = 0; i < m * n; ++i) ASSERT_EQ(std::isnan(c[i]), i / n == 1);
+  }
+}
+
 constexpr std::pair<int64_t, int64_t> kSizes[] = {{1, 1}, {37, 83}, {450, 150}, {4200, 17}};
 const Workers kAlone(1, nullptr, 0);
 
@@ -133,6 +162,7 @@ TEST(CodedMatrix, CodesMultiplyAsTheirFloatsAndComeBackWhole) {
         EncodeCodes(coding, {codes.data(), {bytes, 1}}, {scales.data(), {count, 1}},
                     {zeros.data(), {count, 1}}, coded.data(), kAlone);
         ExpectProducts(coding, coded, plain, random);
+        ExpectByteProducts(coding, coded, plain, random);
         std::vector<uint8_t> recovered(codes.size());
         RecoverCodes(coding, coded.data(), recovered.data());
         EXPECT_EQ(recovered, codes);
