@@ -101,8 +101,12 @@ def openvino(inputs: Arrays, _: list[str], setup: list[str], *__: object) -> Rea
     hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
     request = Core().compile_model("model.onnx", "CPU", hints).create_infer_request()
     shared = {"share_inputs": True, "share_outputs": True}
-    (first,) = np.load("forward.npz")
-    return started, lambda: request.infer(inputs, **shared), lambda got: {first: got[0]}
+    names = list(np.load("forward.npz"))
+
+    def arrays(got: Any) -> Arrays:
+        return dict(zip(names, got.values(), strict=True))
+
+    return started, lambda: request.infer(inputs, **shared), arrays
 
 
 ENGINES: dict[str, Callable[..., Ready]] = {"eager": pytorch, "compile": pytorch, "jax": jax_jit}

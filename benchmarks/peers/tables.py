@@ -71,7 +71,8 @@ def quantised(bench: Bench) -> Table:
 
 
 def bfloat16(bench: Bench) -> Table:
-    cases = {name: in_bfloat16(case) for name, case in CASES.items()}
+    # Rounding changes how long Piper's sounds are, in every engine, so it has no reference.
+    cases = {name: in_bfloat16(case) for name, case in CASES.items() if name != "piper"}
     return side_by_side(bench, cases, ["ort", "openvino", "eager"])
 
 

@@ -189,6 +189,31 @@ class TrainingTest(unittest.TestCase):
         self.assertEqual([answer.label for answer in answers], ["tall", "tall", "wide", "wide"])
 
 
+class PrecisionTest(unittest.TestCase):
+    """1 + 2^-10 is 1 in bfloat16, so each sum tells whether its operands were rounded."""
+
+    def setUp(self):
+        net = flatgrad.Builder()
+        w = net.new_parameter("w", [32, 32], "ones")
+        net.output(net.apply("matmul", net.input("x"), w, name="y"))
+        self.model, self.batch = net.build(), {"x": np.full((32, 32), 1 + 2**-10, np.float32)}
+        cpu = Path("/proc/cpuinfo").read_text()
+        gains = "AuthenticAMD" in cpu and "avx512_bf16" in cpu
+        self.sums = {"float32": 32 + 2**-5, "bfloat16": 32 if gains else 32 + 2**-5}
+
+    def test_rounds_only_when_asked_and_where_it_gains(self):
+        assert_array_equal(self.model.run(self.batch)["y"], self.sums["float32"])
+        for precision, total in self.sums.items():
+            assert_array_equal(self.model.run(self.batch, precision=precision)["y"], total)
+            assert_array_equal(self.model.grad(self.batch, precision=precision)["w"], total)
+
+    def test_trains_float32_weights(self):
+        options = {"optimizer": "sgd", "lr": 2**-17, "loss": "y", "precision": "bfloat16"}
+        trainer = flatgrad.Trainer(self.model, **options)
+        trainer.step(self.batch)
+        assert_array_equal(trainer.model().parameters["w"], 1 - self.sums["bfloat16"] * 2**-17)
+
+
 class Keywords(unittest.TestCase):
     def test_their_types_name_all_that_a_call_takes(self):
         for call, *arguments in [
