@@ -63,8 +63,11 @@ HWY_INLINE Vector LoadHalves(const uint16_t* from) {
   if constexpr (kKind == Kind::kBFloat16) {
     const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>(), from);
     return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
-  } else if constexpr (kLanes == 1) {  // Highway's portable conversion knows no infinity.
-    return hn::Set(Floats(), ConvertScalar<float>(std::bit_cast<Float16>(*from)));
+  } else if constexpr (!HWY_NATIVE_FMA) {  // The portable target's conversion knows no infinity.
+    HWY_ALIGN float lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i)
+      lanes[i] = ConvertScalar<float>(std::bit_cast<Float16>(from[i]));
+    return hn::Load(Floats(), lanes);
   } else {
     const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
     return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<hwy::float16_t, Floats>(), halves));

@@ -70,7 +70,6 @@ void CheapRowLoop(const Tile& out, const Tile& a, const Tile& b, const Tile& c, 
   RowLoop<kRow>(out, a, b, c, rows, columns);
 }
 
-// A vector of which only `count` elements may be there.
 // All results of a step come before its stores, which might alias the operands and so would keep
 // the compiler from interleaving the vectors. A row of float32 may end in part of a vector.
 template <int kUnroll, typename Function, typename T, typename... In>
@@ -137,8 +136,10 @@ constexpr ElementLoop VectorLoop() {
 
 template <auto kFunction, typename Out, typename... In>
 HWY_INLINE void PlainRow(int64_t columns, Out* out, const In*... in) {
-  // The mask changes nothing, but tells the compiler which tails it need not write.
-  const int64_t count = columns & -kLanesOf<float>;
+  // The mask changes nothing, but tells the compiler which tails it need not write. Only a row
+  // of float32 may have any width.
+  constexpr bool kAnyWidth = std::is_same_v<Out, float> && (std::is_same_v<In, float> && ...);
+  const int64_t count = kAnyWidth ? columns : columns & -kLanesOf<float>;
 #if HWY_COMPILER_GCC_ACTUAL
 #pragma GCC ivdep  // `out` is an operand itself, or apart from them all.
 #endif

@@ -27,7 +27,7 @@ class Calls {
       const size_t count = callee.passed.size();
       for (size_t back = 1; back <= count; ++back) {
         const ValueId operand =
-            back <= passed_on && !has_partners_ ? node.inputs.end()[-back] : kNoValue;
+            back <= passed_on && !has_partners_ ? node.inputs[node.inputs.size() - back] : kNoValue;
         const Passed here =
             operand == kNoValue ? Passed() : Passed{facts.varies[operand], facts.numbers[operand]};
         Passed& all = callee.passed[count - back];
