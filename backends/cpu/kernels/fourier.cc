@@ -21,6 +21,10 @@ constexpr int64_t kLanes = kLanesOf<float>;
 constexpr int64_t kNumber = 2 * kLanes;  // Floats: a vector of real parts, and one of the others.
 
 struct Complex {
+  // On Arm, GCC could not inline the vectors' constructors into an implicit one.
+  HWY_INLINE Complex() : Complex(hn::Zero(D()), hn::Zero(D())) {}
+  HWY_INLINE Complex(V real_part, V imaginary_part) : real(real_part), imaginary(imaginary_part) {}
+
   V real;
   V imaginary;
 };
