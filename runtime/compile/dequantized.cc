@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/primitives/byte_layers.h"
 #include "ops/primitives/strides.h"
 
 namespace flatgrad::runtime {
@@ -34,7 +33,7 @@ class Search {
     const Ids& in = source.inputs;
     if (source.form == Form::kCast) {
       const TensorType& type = builder_.TypeOf(in[0]);
-      if (!primitives::IsByte(type.dtype)) return Find(in[0], lines, joins);
+      if (type.dtype != kInt8 && type.dtype != kUInt8) return Find(in[0], lines, joins);
       return Dequantized{in[0], Full(builder_, type, 0), Full(builder_, builder_.TypeOf(root), 1)};
     }
     if (source.form == Form::kConcat && joins) return FindJoined(root, lines);

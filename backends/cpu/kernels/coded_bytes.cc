@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cpu/kernels/coded_matrix.h"
+#include "graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/coded_bytes.cc"
@@ -177,7 +178,7 @@ void MultiplyBytes(const Matrix<float>& a, int64_t rows, const CodedBlock& b, fl
 // Arm's dot product takes both operands as signed, which codes of 8 bits are not.
 CodedByteProduct ByteProductFor(const Coding& coding) {
   const bool fits = coding.bits < 8 || std::is_unsigned_v<ByteDot::Left>;
-  return fits && HasByteDot() ? MultiplyBytes : nullptr;
+  return Keeps("ops/primitives/unblock.h") && fits && HasByteDot() ? MultiplyBytes : nullptr;
 }
 
 #else

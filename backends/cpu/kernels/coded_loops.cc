@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/coded_matrix.h"
 #include "graph/scalar.h"
+#include "graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/coded_loops.cc"
@@ -303,7 +304,8 @@ constexpr CodedLoops kLoops = {DecodeBlock<kKind, false>, DecodeBlock<kKind, kHa
 
 const CodedLoops* CodedLoopsFor(const Coding& coding) {
   constexpr Kind kFewBits = HWY_TARGET == HWY_AVX3 ? Kind::kTableCodes : Kind::kCodes;
-  if (coding.has_codes()) return coding.bits <= 4 ? &kLoops<kFewBits> : &kLoops<Kind::kCodes>;
+  if (Keeps("ops/primitives/unblock.h") && coding.has_codes())
+    return coding.bits <= 4 ? &kLoops<kFewBits> : &kLoops<Kind::kCodes>;
   return coding.dtype == kFloat16 ? &kLoops<Kind::kFloat16> : &kLoops<Kind::kBFloat16>;
 }
 

@@ -1,6 +1,7 @@
 #include "backends/cpu/lowering/right_operand.h"
 
 #include "backends/cpu/kernels/gemm.h"
+#include "graph/trimming.h"
 #include "ops/primitives/unblock.h"
 #include "runtime/compile/dequantized.h"
 
@@ -175,10 +176,12 @@ Attrs LaidOut::Parameters() const {
 
 std::optional<LaidOut> LayOutNarrow(Id& b, ProgramBuilder& builder) {
   if (builder.TypeOf(b).dtype != kFloat32) return {};
-  for (const auto lay_out : {LayOutBlocks, LayOutBytes, LayOutWidened}) {
-    if (std::optional<LaidOut> coded = lay_out(b, builder)) return coded;
+  if constexpr (Keeps("ops/primitives/unblock.h")) {
+    for (const auto lay_out : {LayOutBlocks, LayOutBytes}) {
+      if (std::optional<LaidOut> coded = lay_out(b, builder)) return coded;
+    }
   }
-  return {};
+  return LayOutWidened(b, builder);
 }
 
 std::optional<LaidOut> LayOutConstant(Id& b, ProgramBuilder& builder) {
