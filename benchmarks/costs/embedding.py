@@ -38,7 +38,7 @@ def large() -> str:
     x = np.arange(64 * WIDTH, dtype=np.float32).reshape(64, WIDTH)
     np.testing.assert_array_equal(*model.run({"x": x}).values(), np.roll(x, LAYERS, axis=1))
     more = own_mib("RssAnon") - before
-    return f"is read in {seconds:.2f} s. A run on 64 rows takes {more:.0f} MiB more"
+    return f"is read in {seconds:.2f} s. After a run on 64 rows it takes {more:+.0f} MiB"
 
 
 def table(bench: Bench) -> Table:

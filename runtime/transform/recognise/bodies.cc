@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/strings/match.h"
+#include "base/one_of.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/values/callees.h"
 
@@ -65,6 +66,12 @@ class Calls {
                    absl::FunctionRef<void(const Node&, size_t passed_on, Function&)> visit) {
     if (functions_.empty()) return;
     for (const Node& node : graph.nodes) {
+      // Callees looks a name up in a list, which for every node would take quadratic time.
+      if (const auto called = functions_.find(node.op); called != functions_.end()) {
+        visit(node, node.inputs.size(), called->second);
+        continue;
+      }
+      if (!IsOneOf(node.op, {"if", "while", "scan"})) continue;
       Callees callees;
       InNode(node, [&] { callees = Callees::Of(model_, node); });
       for (const Callees::Each& each : callees.functions) {
