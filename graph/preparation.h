@@ -13,7 +13,25 @@
 
 namespace flatgrad {
 
-// One column. A number becomes (number - mean) / deviation, and a word its place among `words`.
+// What a feature takes from its cell.
+enum class CellPart : uint8_t {
+  kValue,    // Its number or its word.
+  kAbsence,  // 1 if it is empty, and else 0.
+  kDays,     // Of a date, since 1970.
+  // Where that date lies in its year, its week and its day, each as a point on a circle.
+  kYearSine,
+  kYearCosine,
+  kWeekSine,
+  kWeekCosine,
+  kDaySine,
+  kDayCosine,
+};
+
+// How a date such as 01/02/2024 is read.
+enum class DateOrder : uint8_t { kUnknown, kDayFirst, kMonthFirst };
+
+// One column, or one part of it. A number becomes (number - mean) / deviation, and a word its place
+// among `words`.
 struct Feature {
   std::string column;
   double mean = 0;
@@ -21,6 +39,11 @@ struct Feature {
   std::vector<std::string> words;
   bool one_hot = false;  // A 0 or 1 for each word, in place of its number.
   std::string unit;      // The currency or percent sign that the numbers had, or "".
+  CellPart part = CellPart::kValue;
+  DateOrder date_order = DateOrder::kUnknown;  // In the training data.
+  // The number, before scaling, for an empty cell or a word that is not among `words`. A one-hot
+  // feature is then all zeros. Without it, such cells are refused.
+  std::optional<double> stand_in;
 
   int64_t width() const { return one_hot ? std::ssize(words) : 1; }
   bool is_scaled() const { return mean != 0 || deviation != 1; }
@@ -76,6 +99,7 @@ struct PublishedPictures {
 struct Preparation {
   std::map<std::string, ColumnInput, std::less<>> columns;  // By input, the labels among them.
   std::vector<std::string> header;  // All the training table's columns, for files with no header.
+  std::vector<std::string> ids;     // Those that tell rows apart, and that answers repeat.
   std::optional<PictureInput> picture;
   std::optional<PublishedPictures> published;  // Until training settles `picture`.
   std::string labels;                          // The input that takes them, or "".
