@@ -11,5 +11,7 @@ endif()
 flatgrad_list(backends/cpu/lowerings.inc cpu/lowering)
 flatgrad_room(cpu -O2 cpu/lowering cpu/plans cpu ON kernels compile)
 
+add_subdirectory(cuda)
+
 flatgrad_room(reference -O1 reference ON compile)
 set_target_properties(flatgrad_reference PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "base/refusal.h"
+#include "graph/mirror.h"
 #include "graph/scalar.h"
 #include "graph/stowage.h"
 
@@ -43,7 +44,7 @@ Tensor Tensor::Uninitialized(TensorType type) {
 
 Tensor Tensor::Zeros(TensorType type) {
   Tensor tensor = Uninitialized(std::move(type));
-  std::memset(tensor.mutable_data(), 0, tensor.bytes());
+  tensor.SetToZero();
   return tensor;
 }
 
@@ -78,6 +79,15 @@ std::vector<double> Tensor::ToDoubles() const {
   return {wide.data<double>(), wide.data<double>() + size()};
 }
 
+void Tensor::SetToZero() {
+  if (!mirror_) {
+    std::memset(mutable_data(), 0, bytes());
+    return;
+  }
+  device()->Zero(mirror_->ToOverwrite(), bytes());
+  device()->Wait();
+}
+
 Tensor Tensor::Clone() const {
   Tensor copy = Uninitialized(type_);
   std::memcpy(copy.mutable_data(), Resident().data(), bytes());
@@ -104,6 +114,7 @@ Tensor Tensor::Rows(int64_t begin, int64_t count) const {
   Tensor result;
   result.type_ = type_;
   result.type_.shape[0] = count;
+  if (mirror_ && begin == 0) return Mirrored(result.type_, mirror_);
   const Tensor whole = Resident();
   result.data_ = {whole.data_, whole.data_.get() + begin * row_bytes};
   return result;
@@ -112,7 +123,7 @@ Tensor Tensor::Rows(int64_t begin, int64_t count) const {
 bool Tensor::Identical(const Tensor& other) const {
   if (!*this || !other) return !*this && !other;
   if (type_ != other.type_) return false;
-  if (data_ == other.data_ && stowage_ == other.stowage_) return true;
+  if (data_ == other.data_ && stowage_ == other.stowage_ && mirror_ == other.mirror_) return true;
   if (stowage_ || other.stowage_) return Resident().Identical(other.Resident());
   return std::memcmp(data(), other.data(), bytes()) == 0;
 }
@@ -126,10 +137,38 @@ Tensor Tensor::Stowable() const {
 Tensor Tensor::Resident() const {
   Tensor result;
   result.type_ = type_;
-  result.data_ = stowage_ ? stowage_->Lend() : data_;
+  result.data_ = stowage_ ? stowage_->Lend() : mirror_ ? mirror_->OnHost(/*writes=*/false) : data_;
   return result;
 }
 
-std::byte* Tensor::Pinned() const { return stowage_ ? stowage_->Pin() : nullptr; }
+Tensor Tensor::Uninitialized(TensorType type, const Device* device) {
+  if (device == nullptr) return Uninitialized(std::move(type));
+  CheckShape(type.shape);
+  const int64_t bytes = type.bytes();
+  return Mirrored(std::move(type), std::make_shared<Mirror>(*device, device->Allocate(bytes), bytes,
+                                                            /*has_contents=*/false));
+}
+
+Tensor Tensor::Mirrored(TensorType type, std::shared_ptr<Mirror> mirror) {
+  Tensor tensor;
+  tensor.type_ = std::move(type);
+  tensor.mirror_ = std::move(mirror);
+  return tensor;
+}
+
+Tensor Tensor::On(const Device& to) const {
+  if (device() == &to) return *this;
+  const Tensor here = Resident();
+  Tensor there = Uninitialized(type_, &to);
+  to.Upload(there.mirror_->ToOverwrite(), here.data(), bytes());
+  to.Wait();
+  return there;
+}
+
+const Device* Tensor::device() const { return mirror_ ? &mirror_->device() : nullptr; }
+
+std::byte* Tensor::Fetched(bool writes) const {
+  return stowage_ ? stowage_->Pin() : mirror_ ? mirror_->OnHost(writes).get() : nullptr;
+}
 
 }  // namespace flatgrad

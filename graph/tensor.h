@@ -12,6 +12,8 @@
 
 namespace flatgrad {
 
+class Device;
+class Mirror;
 class Stowage;
 
 class Tensor {
@@ -27,7 +29,7 @@ class Tensor {
   // Uses `data` in place. It must be aligned to its elements, and `owner` keeps it alive.
   static Tensor Borrow(TensorType type, const void* data, const std::shared_ptr<const void>& owner);
 
-  explicit operator bool() const { return data_ != nullptr || stowage_ != nullptr; }
+  explicit operator bool() const { return data_ || stowage_ || mirror_; }
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }
   const Shape& shape() const { return type_.shape; }
@@ -37,11 +39,11 @@ class Tensor {
 
   template <typename T = std::byte>
   const T* data() const {
-    return reinterpret_cast<const T*>(data_ ? data_.get() : Pinned());
+    return reinterpret_cast<const T*>(data_ ? data_.get() : Fetched(/*writes=*/false));
   }
   template <typename T = std::byte>
   T* mutable_data() {
-    return reinterpret_cast<T*>(data_ ? data_.get() : Pinned());
+    return reinterpret_cast<T*>(data_ ? data_.get() : Fetched(/*writes=*/true));
   }
 
   // One element by flat index, converted as by `cast`. Not for hot loops.
@@ -49,6 +51,7 @@ class Tensor {
   int64_t IntAt(int64_t index) const;
   void Set(int64_t index, double value);
   std::vector<double> ToDoubles() const;
+  void SetToZero();  // Wherever it lies.
 
   Tensor Clone() const;
   Tensor Cast(DType dtype) const;                   // Shares the elements if the dtype is the same.
@@ -64,12 +67,21 @@ class Tensor {
   Tensor Resident() const;  // Holds the elements for as long as it lives.
   Stowage* stowage() const { return stowage_.get(); }
 
+  // A tensor may lie on a device (mirror.h). All of the above then work on a copy in the host's
+  // memory, and the tensors that they make lie there, but for Reshaped and Rows from row 0.
+  static Tensor Uninitialized(TensorType type, const Device* device);  // Null is the host.
+  static Tensor Mirrored(TensorType type, std::shared_ptr<Mirror> mirror);
+  Tensor On(const Device& device) const;  // Itself, or a copy.
+  const Device* device() const;
+  Mirror* mirror() const { return mirror_.get(); }
+
  private:
-  [[gnu::cold]] std::byte* Pinned() const;
+  [[gnu::cold]] std::byte* Fetched(bool writes) const;
 
   TensorType type_;
   std::shared_ptr<std::byte> data_;
-  std::shared_ptr<Stowage> stowage_;  // In place of `data_`.
+  std::shared_ptr<Stowage> stowage_;  // Either of these stands in place of `data_`.
+  std::shared_ptr<Mirror> mirror_;
 };
 
 inline absl::string_view BytesOf(const Tensor& tensor) {

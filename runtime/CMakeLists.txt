@@ -4,8 +4,8 @@ flatgrad_room(transform -O2 ${rewrites} ON ops)
 flatgrad_room(recognise -O2 transform/recognise ON transform)
 flatgrad_room(compile -O2 compile ON ops USES PkgConfig::xxhash)
 
-# The CPU is linked here only to define HostBackend().
-flatgrad_room(execute -O2 execute/* ON recognise compile cpu)
+# The back ends are linked here only to define HostBackend() and CudaBackend().
+flatgrad_room(execute -O2 execute/* ON recognise compile cpu cuda)
 # GCC 12 merges the methods of absl::InlinedVectors of different sizes, and then warns of their bounds.
 file(GLOB flow_sources execute/flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)

@@ -35,6 +35,7 @@ class Trimmer {
  public:
   explicit Trimmer(fs::path root) : root_(std::move(root)) {
     for (const auto& [folder, parts] : kPartsOf) parts_.insert(parts.begin(), parts.end());
+    parts_.insert("cuda");
     for (const ModelFormat& format : kModelFormats) parts_.insert(format.part);
     for (size_t index = 0; index < all_.ops().size(); ++index) {
       family_of_[&all_.ops()[index]] = absl::StrCat("ops/families/", all_.FamilyOf(index), ".cc");

@@ -151,7 +151,7 @@ FedRequest Asking::Request(Taker call, bool savable) {
                              : Derive(call, savable, ends, wrt, directions, fed);
   fed.request.control = {given.cancelled, given.max_iterations};
   fed.request.memory_limit = asked_.memory_limit;
-  fed.request.precision = asked_.precision;
+  fed.request.backend = &asked_.backend();
   job_.ShowWarnings();
   return fed;
 }

@@ -8,6 +8,7 @@
 #include "api/cpp/messages.h"
 #include "api/options/reader.h"
 #include "base/about.h"
+#include "graph/mirror.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad::api {
@@ -55,6 +56,10 @@ DType ToDType(ElementType type) {
   return static_cast<DType>(type);
 }
 
+const Device& GpuNumber(int index) {
+  return *BackendFor(DeviceChoice{true, index}, runtime::Precision::kFull).device();
+}
+
 Tensor BorrowedBuffer(const Array& array, absl::string_view noun, absl::string_view name) {
   return Locating(
       [&] { return absl::StrCat(noun, " ", Quoted(name)); },
@@ -71,13 +76,21 @@ Tensor BorrowedBuffer(const Array& array, absl::string_view noun, absl::string_v
           Refuse("its address is no multiple of ", SizeOf(type.dtype), ", as that of ",
                  NameOf(type.dtype), " must be.");
         }
-        return Tensor::Borrow(std::move(type), array.data(), nullptr);
+        if (!array.on_gpu()) return Tensor::Borrow(std::move(type), array.data(), nullptr);
+        const Device& device = GpuNumber(array.location().gpu);
+        device.WaitFor(array.location().stream);
+        auto* elements = static_cast<std::byte*>(const_cast<void*>(array.data()));
+        return Tensor::Mirrored(
+            std::move(type),
+            std::make_shared<Mirror>(
+                device, std::shared_ptr<std::byte>(std::shared_ptr<void>(), elements), needed,
+                /*has_contents=*/true));
       });
 }
 
 Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view name) {
   Tensor tensor = BorrowedBuffer(array, noun, name);
-  if (tensor.dtype() != kBool) return tensor;
+  if (tensor.dtype() != kBool || array.on_gpu()) return tensor;
   return TensorFromBytes(tensor.type(), {BytesOf(tensor)});
 }
 
@@ -89,8 +102,14 @@ NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun) {
 
 Array WritableArray(Tensor tensor) {
   const auto owner = std::make_shared<Tensor>(std::move(tensor));
-  return {ToElementType(owner->dtype()), owner->shape(), owner->mutable_data<void>(),
-          static_cast<size_t>(owner->bytes()), owner};
+  const Device* device = owner->device();
+  void* elements = device == nullptr ? owner->mutable_data()
+                                     : const_cast<std::byte*>(owner->mirror()->OnDevice());
+  Array array(ToElementType(owner->dtype()), owner->shape(), elements,
+              static_cast<size_t>(owner->bytes()), owner);
+  if (device == nullptr) return array;
+  device->NoteLending();
+  return std::move(array).At({.gpu = device->index()});
 }
 
 Arrays ReadOnlyArrays(const NamedTensors& tensors) {
@@ -135,3 +154,12 @@ Option ToOption(const Attr& attr, AttrType type) {
 }
 
 }  // namespace flatgrad::api
+
+absl::StatusOr<flatgrad::Array> flatgrad::CopyArray(const Array& array, absl::string_view device) {
+  return api::Entry([&] {
+    const Device* to =
+        api::BackendFor(api::DeviceChoice::Named(device), runtime::Precision::kFull).device();
+    const Tensor copy = api::Borrowed(array, "the array for", device).Clone();
+    return api::WritableArray(to == nullptr ? copy : copy.On(*to));
+  });
+}

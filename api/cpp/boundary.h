@@ -42,6 +42,8 @@ auto OnThreads(int64_t threads, const Work& work) {
 DType ToDType(ElementType type);
 constexpr ElementType ToElementType(DType dtype) { return static_cast<ElementType>(dtype); }
 
+const Device& GpuNumber(int index);
+
 // Checks the array and shares its elements, but does not keep them alive. A message starts with
 // `noun` and `name`.
 Tensor BorrowedBuffer(const Array& array, absl::string_view noun, absl::string_view name);
@@ -50,8 +52,8 @@ Tensor Borrowed(const Array& array, absl::string_view noun, absl::string_view na
 NamedTensors Borrowed(const Arrays& arrays, absl::string_view noun);
 
 // These keep the elements alive.
-Array WritableArray(Tensor tensor);  // Of a tensor that nobody else holds.
-Arrays ReadOnlyArrays(const NamedTensors& tensors);
+Array WritableArray(Tensor tensor);  // Of a tensor that nobody else holds, where that lies.
+Arrays ReadOnlyArrays(const NamedTensors& tensors);  // On the host.
 
 Attrs ToAttrs(const Options& attributes);
 Option ToOption(const Attr& attr, AttrType type);

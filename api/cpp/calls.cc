@@ -6,6 +6,7 @@
 #include "api/options/reader.h"
 #include "base/spelling.h"
 #include "base/wording.h"
+#include "graph/mirror.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -39,11 +40,31 @@ std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs,
   return weights;
 }
 
+// The GPU on which the first of these arrays lies that does on any.
+std::optional<int> DeviceOf(const Arrays* arrays) {
+  if (arrays == nullptr) return std::nullopt;
+  for (const auto& [name, array] : *arrays) {
+    if (array.on_gpu()) return array.location().gpu;
+  }
+  return std::nullopt;
+}
+
+std::optional<int> DeviceOfInputs(const CallOptions& given) {
+  for (const Supply* supply : {&given.inputs, &given.upstreams, &given.tangents}) {
+    if (const std::optional<int> index = DeviceOf(supply->arrays)) return index;
+  }
+  return std::nullopt;
+}
+
 // Completes `question` with what the call's arrays decide.
 void NoteArrays(const ModelState& model, const CallOptions& given, Question& question) {
   question.upstreams = KeysOf(given.upstreams.arrays);
   question.tangents = KeysOf(given.tangents.arrays);
   question.into = KeysOf(given.into);
+  for (const std::optional<int> index : {DeviceOfInputs(given), DeviceOf(given.into)}) {
+    std::optional<DeviceChoice>& chosen = question.request.device;
+    if (index && (!chosen || (chosen->is_cuda && !chosen->index))) chosen = {true, index};
+  }
   if (given.inputs.arrays == nullptr) return;
   question.fed_weights = FedWeights(model, *given.inputs.arrays, question.request);
   if (question.request.attach.empty()) return;
@@ -90,7 +111,10 @@ Tensors BindInputs(const ModelState& model, const PreparedCall& call, const Call
     if (found == arrays.end()) {
       if (!leaf->data) runtime::RequireFed(graph, {leaf}, {});
       const bool is_trained = std::ranges::binary_search(model.trained, leaf->value);
-      tensors.push_back((is_trained ? model.leaves[leaf->value] : leaf)->data);
+      const Device* device = call.session->device();
+      tensors.push_back(!is_trained         ? call.stored[tensors.size()]
+                        : device != nullptr ? model.placed.Of(*model.leaves[leaf->value], *device)
+                                            : model.leaves[leaf->value]->data);
       continue;
     }
     const Tensor& tensor = tensors.emplace_back(Borrowed(found->second, "input", source.name));
@@ -104,6 +128,11 @@ Tensors BindInputs(const ModelState& model, const PreparedCall& call, const Call
   return tensors;
 }
 
+// The host and its devices share one space of addresses.
+const std::byte* AddressOf(const Tensor& tensor) {
+  return tensor.mirror() != nullptr ? tensor.mirror()->address() : tensor.data();
+}
+
 // The results whose buffer is an input's. Refuses any other overlap.
 std::vector<runtime::Donation> FindShared(absl::Span<const Tensor> inputs,
                                           absl::Span<const Tensor> outputs, const Names& names) {
@@ -112,13 +141,14 @@ std::vector<runtime::Donation> FindShared(absl::Span<const Tensor> inputs,
     const Tensor& output = outputs[index];
     if (!output) continue;
     const auto overlaps = [&](const Tensor& other) {
-      return other && std::less()(other.data(), output.data() + output.bytes()) &&
-             std::less()(output.data(), other.data() + other.bytes());
+      return other && std::less()(AddressOf(other), AddressOf(output) + output.bytes()) &&
+             std::less()(AddressOf(output), AddressOf(other) + other.bytes());
     };
     bool is_apart = std::ranges::none_of(outputs.first(index), overlaps);
     for (int input = 0; input < std::ssize(inputs); ++input) {
       if (!overlaps(inputs[input])) continue;
-      is_apart &= inputs[input].data() == output.data() && inputs[input].type() == output.type();
+      is_apart &=
+          AddressOf(inputs[input]) == AddressOf(output) && inputs[input].type() == output.type();
       shared.push_back({index, input});
     }
     if (!is_apart) {
@@ -155,6 +185,8 @@ Arrays Collect(const PreparedCall& call, std::vector<Tensor>& tensors, const Arr
       // The session has written this one elsewhere.
       Refuse("the result ", Quoted(entry->first), " is ", ToString(type), ", but its buffer is ",
              ToString(given), ".");
+    } else if (Mirror* mirror = tensors[index].mirror()) {
+      mirror->OnDevice();  // Another device may have computed it.
     }
   }
   return results;
@@ -169,6 +201,13 @@ Arrays Answer(const ModelState& model, const PreparedCall& call, const CallOptio
   if (given.into != nullptr) {
     outputs = BindOutputs(call, *given.into);
     shared = FindShared(inputs, outputs, call.results);
+  }
+  if (const std::optional<int> index = DeviceOfInputs(given)) {
+    const Device* device = &GpuNumber(*index);
+    outputs.resize(call.results.size());
+    for (Tensor& output : outputs) {
+      if (!output) output = runtime::StandInOn(device);
+    }
   }
   const ops::RunControl control = {given.cancelled, given.max_iterations};
   control.RefuseIfCancelled();
@@ -194,6 +233,16 @@ absl::StatusOr<Arrays> Perform(const ModelState& model, Taker call, const Arrays
 }
 
 }  // namespace
+
+Tensor PlacedWeights::Of(const Leaf& leaf, const Device& device) {
+  std::unique_lock lock(mutex);
+  if (Tensor copy = copies[{&device, leaf.value}]) return copy;
+  lock.unlock();
+  Tensor copy = leaf.data.On(device);
+  lock.lock();
+  return copies[{&device, leaf.value}] = std::move(copy);
+}
+
 }  // namespace api
 
 absl::StatusOr<Arrays> Model::Run(const Arrays& inputs, const Options& options) const {

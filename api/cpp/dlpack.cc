@@ -32,7 +32,7 @@ ElementType FromDLPack(DLDataType dtype) {
 
 DLTensor ToDLPack(const Array& array) {
   return {.data = const_cast<void*>(array.data()),
-          .device = {kDLCPU, 0},
+          .device = array.on_gpu() ? DLDevice{kDLCUDA, array.location().gpu} : DLDevice{kDLCPU, 0},
           .ndim = static_cast<int>(array.shape().size()),
           .dtype = ToDLPack(array.dtype()),
           .shape = const_cast<int64_t*>(array.shape().data())};
@@ -63,9 +63,10 @@ bool IsDense(const DLTensor& tensor) {
 Array FromDLPack(const DLTensor& tensor, size_t bytes) {
   ArrayType type = TypeOf(tensor);
   CheckShape(type.shape);
-  if (tensor.device.device_type != kDLCPU) {
-    Refuse("it is on DLPack device type ", static_cast<int>(tensor.device.device_type),
-           ", and must be on kDLCPU.");
+  const auto [kind, index] = tensor.device;
+  if (kind != kDLCPU && kind != kDLCUDAHost && (kind != kDLCUDA || index < 0)) {
+    Refuse("it is on DLPack device type ", static_cast<int>(kind), " number ", index,
+           ", and must be on kDLCPU or kDLCUDA.");
   }
   if (!IsDense(tensor)) {
     Refuse("its strides are ", ToString(IntSpan(tensor.strides, tensor.ndim)),
@@ -74,7 +75,7 @@ Array FromDLPack(const DLTensor& tensor, size_t bytes) {
   const size_t size = bytes == 0 ? ElementCount(type.shape) * SizeOf(ToDType(type.dtype))
                                  : bytes - std::min<size_t>(bytes, tensor.byte_offset);
   void* data = tensor.data ? static_cast<std::byte*>(tensor.data) + tensor.byte_offset : nullptr;
-  return {type.dtype, std::move(type.shape), data, size};
+  return Array(type.dtype, std::move(type.shape), data, size).At({kind == kDLCUDA ? index : -1});
 }
 
 }  // namespace flatgrad::api

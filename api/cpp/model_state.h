@@ -1,6 +1,7 @@
 // What stands behind a Model. Internal.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,13 @@ struct PreparedCalls {
   std::vector<std::shared_ptr<const PreparedCall>> latest_first;
 };
 
+struct PlacedWeights {
+  Tensor Of(const Leaf& leaf, const Device& device);
+
+  runtime::BriefMutex mutex;
+  std::map<std::pair<const Device*, ValueId>, Tensor> copies;
+};
+
 struct ModelState {
   static const ModelState& Of(const Model& model) { return *model.state_; }
   static Model Wrap(std::shared_ptr<const ModelState> state) { return Model(std::move(state)); }
@@ -34,6 +42,7 @@ struct ModelState {
   std::shared_ptr<PreparedCalls> calls = std::make_shared<PreparedCalls>();
   // The snapshots of a trainer share their calls, and so feed these weights, in which they differ.
   std::vector<ValueId> trained;  // In order.
+  mutable PlacedWeights placed;  // Those weights, on each device that has wanted them.
 };
 
 // A job on a copy of a model, in which the warnings that nobody has taken from it wait afterwards.

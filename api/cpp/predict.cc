@@ -12,7 +12,7 @@ runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
   RequireDataFiles();
   const runtime::SessionEvaluator evaluator(settings.request.memory_limit,
                                             {.max_iterations = settings.call.max_iterations},
-                                            settings.request.precision);
+                                            settings.request.backend());
   runtime::Predictions found;
   job.OnData(sources, [&] {
     found = runtime::Predict(job.graph, sources, settings.request.outputs, keeping,

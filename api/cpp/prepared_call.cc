@@ -44,6 +44,7 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
                                             const Options& options, const CallOptions& given,
                                             Feeding feeding) {
   Settings settings(options, question.call);
+  settings.request.device = question.request.device;
   settings.call = given;
   Job job{model.graph};
   // No pass may take a fed constant's stored value for granted.
@@ -62,11 +63,16 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
   call->session = OrRefuse(runtime::Session::Create(
       request.graph, request.results,
       Joined(Joined(request.variables, question.fed_weights), model.trained), request.memory_limit,
-      runtime::HostBackend(request.precision)));
+      *request.backend));
   for (const Leaf* leaf : call->session->inputs()) {
     const auto found = added.find(leaf->value);
     const InputSource input{&CallOptions::inputs, request.graph->NameOf(leaf->value)};
     call->sources.push_back(found == added.end() ? input : found->second);
+    const bool stays = call->session->device() != nullptr && leaf->data &&
+                       !std::ranges::binary_search(model.trained, leaf->value) &&
+                       std::ranges::count(question.fed_weights, leaf->value) == 0;
+    call->stored.push_back(stays ? runtime::Placed(leaf->data, *call->session->device())
+                                 : leaf->data);
   }
   if (feeding == Feeding::kOnce) call->inputs = ReadOnlyArrays(inputs);
   return call;

@@ -24,6 +24,7 @@ struct PreparedCall {
   Question question;
   std::unique_ptr<runtime::Session> session;
   std::vector<InputSource> sources;  // For each of the session's inputs.
+  std::vector<Tensor> stored;        // Likewise, for when it is not fed, on the session's device.
   Names results;                     // For each of its outputs.
   std::vector<std::string> warnings;
   Arrays inputs;  // Only if it is fed once.

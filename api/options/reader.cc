@@ -74,7 +74,7 @@ Settings::Settings(const Options& options, Takers takers) {
   train.freeze = request.freeze;
   train.seed = Seed();
   train.memory_limit = request.memory_limit;
-  train.precision = request.precision;
+  train.backend = check.backend = &request.backend();
   train.max_iterations = call.max_iterations;
   train.cancelled = call.cancelled;
 }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <optional>
 
+#include "api/options/devices.h"
 #include "api/options/table.h"
 #include "flatgrad/options.h"
 #include "io/data/samples/options.h"
@@ -47,8 +48,10 @@ struct RequestOptions {
   Names freeze;
   bool return_loss = false;
   int64_t memory_limit = 0;
-  DType precision = kFloat32;
+  std::optional<DeviceChoice> device;
+  runtime::Precision precision = runtime::Precision::kFull;
 
+  const runtime::Backend& backend() const { return BackendFor(device, precision); }
   bool operator==(const RequestOptions&) const = default;
 };
 

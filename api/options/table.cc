@@ -52,7 +52,12 @@ void SetDecimal(CsvOptions& csv, std::string mark) {
 }
 
 void SetPrecision(RequestOptions& request, std::string name) {
-  request.precision = DTypeNamed(name).value_or(kFloat32);
+  using enum runtime::Precision;
+  request.precision = name == "bfloat16" ? kBrainFloat : name == "tf32" ? kTf32 : kFull;
+}
+
+void SetDevice(RequestOptions& request, std::string name) {
+  if (!name.empty()) request.device = DeviceChoice::Named(name);
 }
 
 void SetDecayEpochs(RateSchedule& schedule, double epochs) {
@@ -89,8 +94,10 @@ constexpr OptionRow kGeneral[] = {
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
     {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kSteps,
      "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
-    {"precision", kInto<SetPrecision>, {"float32|bfloat16"}, kComputes | kPredict | kSteps,
-     "With bfloat16, products may round their operands to it, and still sum in float32"},
+    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kSteps | kCheck,
+     "cpu, cuda or cuda:N (default: cpu, or the GPU on which a call's arrays lie)"},
+    {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kPredict | kSteps,
+     "Products may round their operands to this, and still sum in float32"},
     {"into", kInto<&CallOptions::into>, {}, kComputes,
      "The caller's buffers for the results of those names", kNoFlag},
     {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kTrain,

@@ -53,8 +53,8 @@ std::unique_ptr<runtime::Executable> CpuBackend::Compile(const Program& program,
 
 }  // namespace flatgrad::cpu
 
-const flatgrad::runtime::Backend& flatgrad::runtime::HostBackend(DType precision) {
-  if (precision == kBFloat16 && kernels::FindPairBlocks() != nullptr) {
+const flatgrad::runtime::Backend& flatgrad::runtime::HostBackend(Precision precision) {
+  if (precision == Precision::kBrainFloat && kernels::FindPairBlocks() != nullptr) {
     static const auto* const kNarrow = new cpu::CpuBackend(cpu::BuiltinLowerings(), kBFloat16);
     return *kNarrow;
   }

@@ -51,6 +51,13 @@ requires std::is_arithmetic_v<T> &&(sizeof(T) <= 8) constexpr ElementType Elemen
 // The size of each axis.
 using Sizes = absl::InlinedVector<int64_t, 4>;
 
+// Where an array's elements lie.
+struct Location {
+  int gpu = -1;  // The number of an NVIDIA GPU, or -1 for the host's memory.
+  // The CUDA stream whose work must end before the elements are used. With null, all of the GPU's.
+  void* stream = nullptr;
+};
+
 // A dense, row-major array. It is a handle: copies share the elements. Making one checks nothing;
 // a null pointer or a short buffer is an error of the call that gets it.
 class Array {
@@ -87,16 +94,26 @@ class Array {
     writable_ = true;
   }
 
+  // The same array, for a `data` that is an address on a GPU.
+  Array At(Location location) && {
+    location_ = location;
+    return std::move(*this);
+  }
+  const Location& location() const { return location_; }
+  bool on_gpu() const { return location_.gpu >= 0; }
+
   ElementType dtype() const { return dtype_; }
   const Sizes& shape() const { return shape_; }
   size_t bytes() const { return bytes_; }
   const void* data() const { return data_; }
   void* mutable_data() const { return writable_ ? const_cast<void*>(data_) : nullptr; }
 
-  // Empty if T is not the elements' type, or if a read-only array is asked for mutable values.
+  // Empty if T is not the elements' type, if they lie on a GPU, or if a read-only array is asked
+  // for mutable values.
   template <typename T>
   absl::Span<const T> values() const {
-    return {static_cast<const T*>(data_), dtype_ == ElementTypeOf<T>() ? bytes_ / sizeof(T) : 0};
+    const bool readable = dtype_ == ElementTypeOf<T>() && !on_gpu();
+    return {static_cast<const T*>(data_), readable ? bytes_ / sizeof(T) : 0};
   }
   template <typename T>
   absl::Span<T> mutable_values() const {
@@ -110,10 +127,14 @@ class Array {
   const void* data_ = nullptr;
   size_t bytes_ = 0;
   std::shared_ptr<const void> owner_;
+  Location location_;
 };
 
 // By name.
 using Arrays = std::map<std::string, Array, std::less<>>;
+
+// A writable copy on a device: "cpu", "cuda" or "cuda:N".
+FLATGRAD_API absl::StatusOr<Array> CopyArray(const Array& array, absl::string_view device);
 
 // Reads .npz, .npy, .safetensors or IDX. The arrays are read-only, and a nameless one is "".
 FLATGRAD_API absl::StatusOr<Arrays> LoadArrays(const std::string& path);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "runtime/compile/liveness.h"
 #include "runtime/compile/profile.h"
@@ -21,6 +23,13 @@ struct LineRefusal {
 // too small for it, and leaves nothing there that a later run needs.
 struct Workspace {
   struct Block {
+    // Lets go of what is too small before `allocate` gives more.
+    void Reserve(int64_t wanted, const auto& allocate) {
+      if (bytes >= wanted) return;
+      *this = {};
+      *this = {allocate(), wanted};
+    }
+
     std::shared_ptr<std::byte> memory;
     int64_t bytes = 0;
   };
@@ -34,9 +43,9 @@ class Execution {
  public:
   virtual ~Execution() = default;
 
-  // Starts a run on memory of the program's types, all of which must last until Wait returns.
-  // Either may throw a LineRefusal, and any other exception of a reference loop passes through
-  // them.
+  // Starts a run on the device's memory, of the program's types, all of which must last until Wait
+  // returns. Either may throw a LineRefusal, and any other exception of a reference loop passes
+  // through them.
   virtual void Run(const ops::Buffers& buffers, Workspace& workspace,
                    const ops::RunControl& control) = 0;
   virtual void Wait() {}  // For a device that works while its caller goes on.
@@ -57,6 +66,7 @@ struct Executable {
   int64_t given_bytes = 0;  // Inputs, constants and outputs.
   int64_t arena_bytes = 0;  // Intermediate values.
   double flops = 0;         // Of its primitives.
+  int largest_origin = -1;  // The node to name if a device has no room for a run.
 };
 
 // What a back end aims at, where it has a choice.
@@ -80,16 +90,25 @@ class Backend {
                       ProgramBuilder& builder) const = 0;
 
   // Each output shows the whole of a different computed value. The program need not outlive this.
+  // It may throw a LineRefusal.
   virtual std::unique_ptr<Executable> Compile(const Program& program, absl::Span<const Id> outputs,
                                               const KnownValues& known, Aim aim) const = 0;
 
-  // Room for a result, and a copy of one that the host can read and keep.
-  virtual Tensor Allocate(const TensorType& type) const { return Tensor::Uninitialized(type); }
-  virtual Tensor Copy(const Tensor& result) const { return result.Clone(); }
+  // Allocates and copies the memory that its executables work on. Null for the host's own.
+  virtual const Device* device() const { return nullptr; }
 };
 
-// The back end of the machine itself. backends/cpu defines this. It keeps to float32 where a
-// narrower precision would be no faster.
-const Backend& HostBackend(DType precision = kFloat32);
+// To what the operands of float32 products may be rounded. A back end keeps to float32 where that
+// would be no faster.
+enum class Precision : uint8_t { kFull, kTf32, kBrainFloat };
+
+// The back end of the machine itself. backends/cpu defines this.
+const Backend& HostBackend(Precision precision = Precision::kFull);
+
+// That of an NVIDIA GPU, which backends/cuda defines. With no index, each of the processes that
+// `mpirun` has started on a machine takes its own. Refuses a GPU that is not there.
+const Backend& CudaBackend(std::optional<int> index, Precision precision = Precision::kFull);
+// Adds a folder in which CUDA's libraries are sought, if the system's search does not find them.
+void AddCudaFolder(std::string folder);
 
 }  // namespace flatgrad::runtime

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/spare_blocks.h"
 #include "graph/stowage.h"
+#include "runtime/compile/on_host.h"
 #include "runtime/compile/stow_weights.h"
 
 namespace flatgrad::runtime {
@@ -174,14 +175,21 @@ void ConstantFolder::Make(const Program& program, std::vector<Id>& roots,
   Excerpt excerpt = TakeExcerpt(
       program, roots, [](Id) { return false; }, known_);
   for (Tensor& constant : excerpt.program.constants) constant = constant.Resident();
-  const Plan plan = {
-      .graph = graph_,
-      .backend = &backend_,
-      .executable = backend_.Compile(excerpt.program, excerpt.outputs, {}, Aim::kLeastTime),
-      .output_types = program.TypesOf(roots)};
   std::vector<Tensor> values;
   RunMemory memory;
-  PlanRun(plan).Run({}, values, memory, control_);
+  // A device would first have to compile kernels that it then uses once.
+  if (backend_.device() != nullptr && MayChangeBackend(excerpt.program)) {
+    const Plan plan = CompileOnHost(excerpt.program, excerpt.outputs, graph_);
+    PlanRun(plan).Run(excerpt.program.constants, values, memory, control_);
+  } else {
+    Plan plan = {.graph = graph_, .backend = &backend_, .output_types = program.TypesOf(roots)};
+    try {
+      plan.executable = backend_.Compile(excerpt.program, excerpt.outputs, {}, Aim::kLeastTime);
+    } catch (const LineRefusal& line) {
+      RefuseInUsersNames(plan, line);
+    }
+    PlanRun(plan).Run({}, values, memory, control_);
+  }
   for (size_t index = 0; index < roots.size(); ++index) {
     const Tensor& value = known_[roots[index]] = tickets[index].Deliver(std::move(values[index]));
     if (!facts_.at(roots[index]).runs_on_host) StowSourcesOf(program, roots[index], value);

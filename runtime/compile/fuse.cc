@@ -217,6 +217,7 @@ class Fusion {
   bool FitsEpilogue(int line, const Group& region) const {
     const Shape& shape = program_.values[program_.lines[line].first_result].type.shape;
     const int64_t parts = epilogue_parts_(line);
+    if (parts == kTakesAnyRegion) return true;
     if (parts == 0 || shape.empty()) return false;
     if (parts == 1 && std::ssize(region.members) * region.size > kMaxSerialEpilogue) return false;
     if (!region.cuts.empty() && region.cuts != Ints{shape.back()}) return false;

@@ -41,8 +41,10 @@ absl::Span<const Id> OperandsOf(const Program& program, const Member& member);
 Access ReadAccess(const Program& program, Id operand);
 Access WriteAccess(const Program& program, const Member& member);
 
-// `epilogue_parts` is 0 for a primitive that takes no epilogue, and else the number of parts in
-// which it hands its result to one. Groups come in an order in which they can run.
+inline constexpr int64_t kTakesAnyRegion = -1;
+
+// `epilogue_parts` is 0 for a primitive that takes no epilogue, kTakesAnyRegion, or else the number
+// of rectangles in which it hands its result to one. Groups come in an order in which they can run.
 std::vector<Group> Fuse(const Program& program, const Liveness& live,
                         absl::FunctionRef<int64_t(int line)> epilogue_parts);
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "runtime/compile/backend.h"
+#include "runtime/compile/transfers.h"
 
 namespace flatgrad::runtime {
 
@@ -63,14 +63,18 @@ struct Plan {
 
 // What one run at a time works in, whatever its plan. It only grows.
 struct RunMemory {
+  // Puts the inputs' addresses, as the back end's executables see them, in `fed`.
+  void Feed(const Backend& backend, absl::Span<const Tensor> inputs);
   // At least so many bytes, with no contents.
   std::byte* ReserveSlot(const Backend& backend, size_t slot, int64_t bytes);
+  const std::byte* SlotAddress(size_t slot) const;
   int64_t bytes() const;  // But for the threads' scratch.
   // The addresses of a plan's sources.
   const std::byte* const* Gather(const Plan& plan, const std::byte* const* given);
 
   Workspace workspace;
   std::vector<Tensor> slots;  // For the values that pass between stages.
+  Transfers transfers;
   // Kept here so that a warm run allocates nothing.
   std::vector<const std::byte*> fed;
   std::vector<const std::byte*> gathered;
@@ -83,17 +87,24 @@ class PlanRun {
   explicit PlanRun(const Plan& plan);  // The plan must outlive this.
 
   // The inputs have the plan's types, and outputs that have theirs are reused, so a warm run
-  // allocates nothing. Only the `shared` outputs are the memory of inputs. Where the plan does not
-  // allow that, it reads a copy of the input.
+  // allocates nothing. Any other is replaced by one that lies where it did. Only the `shared`
+  // outputs are the memory of inputs. Where the plan does not allow that, it reads a copy of the
+  // input.
   void Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs, RunMemory& memory,
            const ops::RunControl& control, absl::Span<const Donation> shared = {});
-  // The same on memory of the plan's types, of which only the plan's own donations are shared.
+  // The same on the device's memory, of the plan's types, of which only the plan's own donations
+  // are shared.
   void Run(const ops::Buffers& buffers, RunMemory& memory, const ops::RunControl& control);
 
  private:
+  void Run(const ops::Buffers& buffers, RunMemory& memory, const ops::RunControl& control,
+           const auto& before_waiting);
+
   const Plan& plan_;
   std::unique_ptr<Execution> execution_;
 };
+
+[[noreturn]] void RefuseInUsersNames(const Plan& plan, const LineRefusal& line);
 
 // Times the steps of a plan's executable, on the memory of its latest run, for about `seconds`.
 Profile MeasureLatestRun(const Plan& plan, RunMemory& memory, double seconds);

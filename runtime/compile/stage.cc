@@ -2,14 +2,40 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 
 namespace flatgrad::runtime {
 namespace {
 
 bool GaveItsGuard(const Plan::EarlyStage& early, const RunMemory& memory) {
-  return !early.guard || std::memcmp(memory.slots[early.stage->slots.back()].data(),
-                                     early.guard.data(), early.guard.bytes()) == 0;
+  return !early.guard || GuardOf(*early.stage, memory).Identical(early.guard);
+}
+
+// The call itself works on the host's memory.
+void CallFromDevice(const Stage& stage, const Device& device, RunMemory& memory,
+                    const ops::RunControl& control) {
+  const Plan& plan = stage.plan;
+  const std::byte* const* sources = memory.Gather(plan, memory.fed.data());
+  std::vector<const std::byte*> operands(sources, sources + plan.sources.size());
+  std::vector<Tensor> copies;
+  for (size_t index = 0; index < operands.size(); ++index) {
+    if (plan.sources[index].kind == OperandSource::kConstant) continue;
+    Tensor& copy = copies.emplace_back(Tensor::Uninitialized(plan.input_types[index]));
+    device.Download(copy.mutable_data(), operands[index], copy.bytes());
+    operands[index] = copy.data();
+  }
+  device.Wait();
+  std::vector<Tensor> results(stage.slots.size());
+  const auto reserve = [&](size_t result, int64_t bytes) {
+    return (results[result] = Tensor::Uninitialized({kUInt8, {bytes}})).mutable_data();
+  };
+  stage.call(operands.data(), reserve, control);
+  for (size_t index = 0; index < results.size(); ++index) {
+    const Tensor& result = results[index];
+    if (!result) continue;
+    device.Upload(memory.ReserveSlot(*plan.backend, stage.slots[index], result.bytes()),
+                  result.data(), result.bytes());
+  }
+  device.Wait();
 }
 
 // One step that does not split, from one warm call.
@@ -46,6 +72,8 @@ void RunStage(const Stage& stage, std::unique_ptr<PlanRun>& run, RunMemory& memo
   const auto reserve = [&](size_t result, int64_t bytes) {
     return memory.ReserveSlot(*plan.backend, stage.slots[result], bytes);
   };
+  const Device* device = plan.backend->device();
+  if (stage.call && device != nullptr) return CallFromDevice(stage, *device, memory, control);
   if (stage.call) return stage.call(memory.Gather(plan, memory.fed.data()), reserve, control);
   memory.outputs.clear();
   for (const TensorType& type : plan.output_types) {
@@ -56,8 +84,13 @@ void RunStage(const Stage& stage, std::unique_ptr<PlanRun>& run, RunMemory& memo
 }
 
 Tensor GuardOf(const Stage& stage, const RunMemory& memory) {
-  return Tensor::Borrow(stage.plan.output_types.back(), memory.slots[stage.slots.back()].data(),
-                        nullptr);
+  const std::byte* slot = memory.SlotAddress(stage.slots.back());
+  const Device* device = stage.plan.backend->device();
+  if (device == nullptr) return Tensor::Borrow(stage.plan.output_types.back(), slot, nullptr);
+  Tensor guard = Tensor::Uninitialized(stage.plan.output_types.back());
+  device->Download(guard.mutable_data(), slot, guard.bytes());
+  device->Wait();
+  return guard;
 }
 
 StagedRun::StagedRun(const Plan& plan) : plan_(plan), early_(plan.stages.size()), last_(plan) {}
@@ -73,7 +106,7 @@ size_t StagedRun::RunStages(size_t first, RunMemory& memory, const ops::RunContr
 Profile Measure(const Plan& plan, absl::Span<const Tensor> inputs, double seconds) {
   const double share = seconds / static_cast<double>(plan.stages.size() + 1);
   RunMemory memory;
-  for (const Tensor& input : inputs) memory.fed.push_back(input.data());
+  memory.Feed(*plan.backend, inputs);
   Profile profile;
   int64_t end_ns = 0;
   for (const Plan::EarlyStage& early : plan.stages) {

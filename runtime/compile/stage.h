@@ -19,7 +19,7 @@ using OpenCall = std::function<void(const std::byte* const* operands, ReserveRes
 
 // It never changes. Its guard, if it has one, is its last result.
 struct Stage {
-  Plan plan;  // With no executable if there is a call, and no type but the guard's.
+  Plan plan;  // With no executable if there is a call, and no result's type but the guard's.
   OpenCall call;
   StepProfile call_step;   // How a profile names the call.
   std::vector<int> slots;  // For its results.
@@ -29,7 +29,7 @@ struct Stage {
 // `memory.fed` holds the inputs' addresses, here and below. `run` is made on first use.
 void RunStage(const Stage& stage, std::unique_ptr<PlanRun>& run, RunMemory& memory,
               const ops::RunControl& control);
-// The guard that a stage has just given, in its slot.
+// The guard that a stage has just given. It may lie in the stage's slot.
 Tensor GuardOf(const Stage& stage, const RunMemory& memory);
 
 // Runs all of a plan again and again. One thread at a time.

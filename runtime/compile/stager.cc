@@ -50,7 +50,7 @@ Tensor Stager::Read(const Program& program, Id root) {
   inputs_();  // It may throw, and then nothing need be compiled.
   if (!IsComputed(program, root)) {
     const int index = SourceOf(program, root).index;
-    return input_guards_.emplace_back(index, recipe_.backend->Copy(inputs_()[index])).second;
+    return input_guards_.emplace_back(index, inputs_()[index].Clone()).second;
   }
   Compute(program, {root}, /*has_guard=*/true);
   return stages_.back().guard;
@@ -87,6 +87,7 @@ Tensor Stager::Read(const Program& program, Id root, OpenCall call, size_t count
     }
     source.offset_bytes = view.offset * SizeOf(view.type.dtype);
     stage.plan.sources.push_back(source);
+    stage.plan.input_types.push_back(view.type);
   }
   for (size_t result = 0; result < count; ++result) stage.slots.push_back(TakeSlot(0));
   std::vector<int> slots = stage.slots;
@@ -192,10 +193,14 @@ Plan Stager::Compile(const Program& program, absl::Span<const Id> outputs, bool 
       .graph = recipe_.graph, .backend = recipe_.backend, .output_types = program.TypesOf(outputs)};
   const auto compile = [&](const Program& part, absl::Span<const Id> results,
                            const KnownValues& known) {
-    plan.executable = recipe_.memory_limit > 0
-                          ? CompileWithin(recipe_.memory_limit, *recipe_.backend, *recipe_.graph,
-                                          part, results, known)
-                          : recipe_.backend->Compile(part, results, known, Aim::kLeastTime);
+    try {
+      plan.executable = recipe_.memory_limit > 0
+                            ? CompileWithin(recipe_.memory_limit, *recipe_.backend, *recipe_.graph,
+                                            part, results, known)
+                            : recipe_.backend->Compile(part, results, known, Aim::kLeastTime);
+    } catch (const LineRefusal& line) {
+      RefuseInUsersNames(plan, line);
+    }
     plan.burdens = {{plan.executable.get(), kBytesPerLine * std::ssize(part.lines)}};
     plan.working_bytes = plan.executable->arena_bytes;
   };
@@ -235,12 +240,11 @@ bool Stager::Replays(absl::Span<const Id> values) {
 }
 
 void Stager::Run(Stage stage, bool has_guard) {
-  memory_.fed.clear();
-  for (const Tensor& input : inputs_()) memory_.fed.push_back(input.data());
+  memory_.Feed(*recipe_.backend, inputs_());
   std::unique_ptr<PlanRun> run;
   RunStage(stage, run, memory_, control_);
   run = nullptr;
-  Tensor guard = has_guard ? recipe_.backend->Copy(GuardOf(stage, memory_)) : Tensor();
+  Tensor guard = has_guard ? GuardOf(stage, memory_).Clone() : Tensor();
   stages_.push_back({std::make_shared<const Stage>(std::move(stage)), std::move(guard)});
 }
 

@@ -68,7 +68,9 @@ Tensor StoreTicket::Deliver(Tensor value) {
 
 Tensor StoreTicket::Value() const {
   if (entry_->state != Entry::kMade) return {};
-  return Tensor::Borrow(entry_->value.type(), entry_->value.data(), entry_);
+  const Tensor& value = entry_->value;
+  return value.mirror() != nullptr ? Tensor::Mirrored(value.type(), {entry_, value.mirror()})
+                                   : Tensor::Borrow(value.type(), value.data(), entry_);
 }
 
 void StoreTicket::Wait() const { entry_->state.wait(Entry::kPending); }

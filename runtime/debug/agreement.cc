@@ -109,7 +109,8 @@ std::optional<Finding> CheckKernel(const Trace& trace, const Step& step) {
 }
 
 // As `run` or `grad` computes them. The quantities are all gradients, or none is.
-Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities) {
+Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities,
+                 const runtime::Backend& backend) {
   Graph graph = *problem.graph;
   for (Leaf& leaf : graph.leaves) leaf.data = problem.leaves[leaf.value];
   std::vector<ValueId> ids;
@@ -119,11 +120,12 @@ Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities) 
     seeds[index].upstream =
         graph.AppendLeaf(LeafKind::kInput, "upstream", problem.upstreams[index]);
   }
-  runtime::BoundRequest bound(
+  runtime::Request request =
       quantities.front().gradient
           ? runtime::RequestGradients(std::move(graph), seeds, ids, {}, nullptr)
-          : runtime::RequestValues(std::move(graph), ids),
-      {});
+          : runtime::RequestValues(std::move(graph), ids);
+  request.backend = &backend;
+  runtime::BoundRequest bound(std::move(request), {});
   bound.Run();
   NamedTensors named = bound.Results();
   Tensors results;
@@ -133,7 +135,8 @@ Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities) 
 
 std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> quantities) {
   if (quantities.empty()) return std::nullopt;
-  const Results plain{FromPlan(*trace.problem, quantities), FromTrace(trace, quantities)};
+  const Results plain{FromPlan(*trace.problem, quantities, trace.runner->backend()),
+                      FromTrace(trace, quantities)};
   // A gradient that is zero in theory is rounding noise of the size of the others.
   double floor = 0;
   for (const Quantity quantity : quantities) {
@@ -144,7 +147,7 @@ std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> 
   const std::optional<Departure> departure =
       FirstDeparture(plain, tolerance, 1e-3 * tolerance * floor, [&](uint64_t key) {
         const Problem moved = Jittered(*trace.problem, key);
-        return Results{FromPlan(moved, quantities),
+        return Results{FromPlan(moved, quantities, trace.runner->backend()),
                        FromTrace(Record(moved, *trace.runner), quantities)};
       });
   if (!departure) return std::nullopt;
@@ -201,7 +204,7 @@ void CheckPlans(const Trace& trace, CheckResult& result) {
   if (!runtime::Stabilise(stable, problem.wrt)) return CheckPlansAgainst(trace, result);
   problem.graph = &stable;
   problem.leaves.resize(stable.value_count());
-  const NodeRunner runner(stable, trace.runner->control());
+  const NodeRunner runner(stable, trace.runner->control(), trace.runner->backend());
   CheckPlansAgainst(Record(problem, runner), result);
 }
 

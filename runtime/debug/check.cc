@@ -90,7 +90,8 @@ Problem ProblemOf(const Graph& graph, const std::vector<ValueId>& ends, const Na
 }
 
 CheckResult CheckAll(const Problem& problem, const CheckOptions& options) {
-  const NodeRunner runner(*problem.graph, {.max_iterations = options.max_iterations});
+  const NodeRunner runner(*problem.graph, {.max_iterations = options.max_iterations},
+                          *options.backend);
   const Trace trace = Record(problem, runner);
   CheckResult result;
   if (!options.against.empty()) CheckAgainst(trace, options.against, options.tolerance, result);

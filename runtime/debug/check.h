@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
+#include "runtime/compile/backend.h"
 
 namespace flatgrad {
 
@@ -28,6 +29,8 @@ struct CheckOptions {
   // How far those may be from ours, relative to their size. By default it goes with the dtype.
   std::optional<double> tolerance;
   // It is an error if any one loop runs longer; 0 is no limit.
+  const runtime::Backend* backend =
+      &runtime::HostBackend();  // Whose kernels and plans are checked.
   int64_t max_iterations = 0;
 };
 

@@ -42,10 +42,10 @@ void AddOnlyNode(Graph& graph, Node node) {
   graph.nodes = {std::move(node)};
 }
 
-std::unique_ptr<runtime::Session> SessionOf(Graph graph) {
+std::unique_ptr<runtime::Session> SessionOf(Graph graph, const runtime::Backend& backend) {
   std::vector<ValueId> outputs = graph.outputs;
-  return OrRefuse(
-      runtime::Session::Create(std::make_shared<Graph>(std::move(graph)), std::move(outputs)));
+  return OrRefuse(runtime::Session::Create(std::make_shared<Graph>(std::move(graph)),
+                                           std::move(outputs), {}, 0, backend));
 }
 
 Tensors Present(absl::Span<const Tensor> operands) {
@@ -94,8 +94,12 @@ struct NodeRunner::Cache {
       compiled;
 };
 
-NodeRunner::NodeRunner(const Graph& graph, ops::RunControl control)
-    : graph_(graph), control_(control), vocabulary_(graph), cache_(std::make_unique<Cache>()) {}
+NodeRunner::NodeRunner(const Graph& graph, ops::RunControl control, const runtime::Backend& backend)
+    : graph_(graph),
+      control_(control),
+      backend_(backend),
+      vocabulary_(graph),
+      cache_(std::make_unique<Cache>()) {}
 
 NodeRunner::~NodeRunner() = default;
 
@@ -153,7 +157,7 @@ const runtime::Session& NodeRunner::Compile(const Use& use,
   const std::lock_guard lock(cache_->mutex);
   std::unique_ptr<runtime::Session>& compiled =
       cache_->compiled[{cache_->Representative(use.node), key}];
-  if (!compiled) compiled = SessionOf(GraphOf(use, operands));
+  if (!compiled) compiled = SessionOf(GraphOf(use, operands), backend_);
   return *compiled;
 }
 
@@ -187,7 +191,8 @@ Tensors NodeRunner::RunOwnPartner(const Node& node, absl::Span<const Tensor> ope
   graph.functions.push_back(*partner);
   graph.functions.back().name = graph.nodes.front().op = partner->name + " alone";
   return Guarded([&] {
-           return OrRefuse(RunSession(*SessionOf(std::move(graph)), node, operands, control_));
+           return OrRefuse(
+               RunSession(*SessionOf(std::move(graph), backend_), node, operands, control_));
          })
       .value_or(Tensors());
 }

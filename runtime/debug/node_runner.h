@@ -26,7 +26,8 @@ struct Use {
 class NodeRunner {
  public:
   // `graph` must outlive this, and so must every node that is run.
-  NodeRunner(const Graph& graph, ops::RunControl control);
+  NodeRunner(const Graph& graph, ops::RunControl control,
+             const runtime::Backend& backend = runtime::HostBackend());
   ~NodeRunner();
 
   // Holds a node that is in no graph, for as long as this lives.
@@ -34,6 +35,7 @@ class NodeRunner {
 
   const runtime::Vocabulary& vocabulary() const { return vocabulary_; }
   const ops::RunControl& control() const { return control_; }
+  const runtime::Backend& backend() const { return backend_; }
   const Graph* Function(absl::string_view name) const { return vocabulary_.FindFunction(name); }
   // The function NAME_bp, for a node that calls a function NAME.
   const Graph* OwnPartner(const Node& node) const;
@@ -61,6 +63,7 @@ class NodeRunner {
 
   const Graph& graph_;
   ops::RunControl control_;
+  const runtime::Backend& backend_;
   runtime::Vocabulary vocabulary_;
   std::unique_ptr<Cache> cache_;
 };

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "graph/stored_training.h"
+#include "runtime/compile/backend.h"
 
 namespace flatgrad {
 
@@ -71,8 +72,9 @@ struct TrainOptions {
   double checkpoint_seconds = 0;  // or seconds, unless these are 0.
 
   int64_t memory_limit = 0;    // If not 0, bounds the bytes of all of a step's tensors.
-  DType precision = kFloat32;  // Of the operands of products. Weights and sums stay as they are.
   int64_t max_iterations = 0;  // If not 0, a step fails when one of the graph's loops takes more.
+
+  const runtime::Backend* backend = &runtime::HostBackend();
 
   // The processes that share each batch. All give the same graph, data and options, and get the
   // same result.

@@ -55,7 +55,7 @@ TEST_F(CApi, RefusesBadTensorsAndStaysUsable) {
   EXPECT_THAT(changed([](DLTensor& x) { x.ndim = -1; }), HasSubstr("ndim"));
   EXPECT_THAT(changed([](DLTensor& x) { x.dtype.code = kDLInt; }), HasSubstr("is int32[2,2]"));
   EXPECT_THAT(changed([](DLTensor& x) { x.dtype.lanes = 4; }), HasSubstr("4 lanes"));
-  EXPECT_THAT(changed([](DLTensor& x) { x.device.device_type = kDLCUDA; }), HasSubstr("kDLCPU"));
+  EXPECT_THAT(changed([](DLTensor& x) { x.device.device_type = kDLOpenCL; }), HasSubstr("kDLCPU"));
   EXPECT_THAT(changed([&](DLTensor& x) { x.strides = transposed; }), HasSubstr("row-major"));
   EXPECT_EQ(results_, nullptr);
   ASSERT_EQ(Run(&x_), "");

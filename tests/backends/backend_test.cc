@@ -123,13 +123,8 @@ class Deferring final : public Backend {
                                                runtime::Aim aim) const override {
     return std::make_unique<Wrapped>(ReferenceBackend().Compile(program, outputs, known, aim));
   }
-  Tensor Allocate(const TensorType& type) const override {
-    allocated.push_back(Tensor::Zeros(type));
-    return allocated.back();
-  }
 
   mutable std::set<std::type_index> kinds;
-  mutable std::vector<Tensor> allocated;
 
  private:
   struct Queue final : runtime::Execution {
@@ -232,10 +227,7 @@ TEST(ReferenceLoops, AgreeWithTheOpsDefinitionsAndAreAllReachedBySomeSample) {
     const std::vector<Tensor> want = RunReference(graph, fed);
     for (size_t i = 0; i < want.size(); ++i) {
       EXPECT_TRUE(Close(got[i], want[i], 5 * ToleranceOf(want[i].dtype()))) << "output " << i;
-      EXPECT_THAT(noting.allocated,
-                  ::testing::Contains(::testing::Property(&Tensor::data<>, got[i].data())));
     }
-    noting.allocated.clear();
   };
   ForEachRecordedUse(kFloat64, check);
   size_t defined = 0;

@@ -22,6 +22,7 @@ class LoadOptions(TypedDict, total=False):
 
 class PredictOptions(TypedDict, total=False):
     decimal: Literal["point", "comma"] | None
+    device: str | None
     encoding: str | None
     header_row: int | None
     ignore: str | Sequence[str] | None
@@ -29,7 +30,7 @@ class PredictOptions(TypedDict, total=False):
     memory_limit: int | None
     output: str | Sequence[str] | None
     picture_size: int | None
-    precision: Literal["float32", "bfloat16"] | None
+    precision: Literal["float32", "tf32", "bfloat16"] | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
@@ -80,6 +81,7 @@ class WithLossOptions(TypedDict, total=False):
 class CheckOptions(WithGradientsOptions, total=False):
     against: Inputs | Path | Sequence[Path] | None
     decimal: Literal["point", "comma"] | None
+    device: str | None
     encoding: str | None
     extract: Path | None
     header_row: int | None
@@ -105,6 +107,7 @@ class TrainerOptions(TypedDict, total=False):
     decay_epochs: float | None
     decay_factor: float | None
     decay_steps: float | None
+    device: str | None
     epsilon: float | None
     freeze: str | Sequence[str] | None
     l1: float | None
@@ -115,7 +118,7 @@ class TrainerOptions(TypedDict, total=False):
     memory_limit: int | None
     momentum: float | None
     optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop", "adagrad", "adadelta", "adamax", "amsgrad", "nadam"] | None
-    precision: Literal["float32", "bfloat16"] | None
+    precision: Literal["float32", "tf32", "bfloat16"] | None
     schedule: Literal["constant", "step", "cosine"] | None
     seed: int | None
     threads: int | None

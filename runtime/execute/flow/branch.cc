@@ -37,6 +37,11 @@ ops::Exprs CompiledFlow::ExpandBranch(const Vocabulary& vocabulary, const ops::C
                                       const BranchCall& branch) {
   RequireControlFlow(call.op());
   ProgramBuilder& builder = BuilderOf(call);
+  if (builder.backend().device() != nullptr) {
+    // The condition becomes a guard of the plan, so that the side which it takes runs there.
+    return vocabulary.ExpandBody(branch.condition.ReadInt() != 0 ? branch.then : branch.otherwise,
+                                 call.tracer(), branch.operands);
+  }
   const std::vector<Tensor> constants = ConstantsAmong(branch.operands);
   const auto procedure = procedures_.Intern("if " + call.attrs().ToString(), constants, [&] {
     std::vector<std::unique_ptr<Routine>> routines;

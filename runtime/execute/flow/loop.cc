@@ -215,10 +215,25 @@ class CompiledLoop {
   std::optional<Types> step_types_;  // Of the first iteration's results.
 };
 
+// A compiled loop is a step on the host. So a device writes out the loops whose trips are known,
+// for as long as its program stays of a size that compiles in about a second.
+bool IsWrittenOut(const LoopCall& loop, const ProgramBuilder& builder) {
+  constexpr int64_t kMaxTrips = 1024;
+  constexpr int64_t kMaxLines = 50'000;
+  if (builder.backend().device() == nullptr || loop.has_cond() || !loop.limit.IsConstant()) {
+    return false;
+  }
+  const int64_t trips = loop.limit.ReadInt();
+  return trips > 0 && trips <= kMaxTrips &&
+         std::ssize(builder.program().lines) + trips * std::ssize(loop.body.function->nodes) <=
+             kMaxLines;
+}
+
 }  // namespace
 
 Exprs CompiledFlow::ExpandLoop(const ops::Call& call, const LoopCall& loop) {
   RequireControlFlow(call.op());
+  if (IsWrittenOut(loop, BuilderOf(call))) return loop.Unroll();
   LoopCall whole = loop;
   HoistReads(whole);
   LoopCall lean = whole;

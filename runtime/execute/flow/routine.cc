@@ -39,7 +39,8 @@ Routine::Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Te
                  const Backend& backend)
     : trace_(std::move(trace)),
       constants_(std::move(constants)),
-      plans_({std::move(names), std::bind_front(&Routine::Expand, this), &backend}) {}
+      plans_({std::move(names), std::bind_front(&Routine::Expand, this),
+              backend.device() == nullptr ? &backend : &HostBackend()}) {}
 
 std::vector<Id> Routine::Expand(ProgramBuilder& builder, ops::Tracer& tracer,
                                 absl::Span<const TensorType> types) const {

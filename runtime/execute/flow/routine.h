@@ -30,7 +30,8 @@ class Routine {
   static constexpr char kUpstream = 'u';  // The result has an upstream gradient.
 
   // `names` holds the nodes that `trace` sets as origins. An operand that has a tensor in
-  // `constants` is always that tensor.
+  // `constants` is always that tensor. Vars lie in the host's memory, so the host stands in for a
+  // back end that has a device.
   Routine(Trace trace, std::shared_ptr<const Graph> names, std::vector<Tensor> constants,
           const Backend& backend);
 

@@ -50,8 +50,9 @@ void Runner::Adopt(const std::shared_ptr<PlanCache::Entry>& entry) {
   pointers_.resize(input_types_.size() + output_types_.size());
 }
 
-void Runner::AddAddresses(std::vector<const std::byte*>& inputs) const {
-  for (const Var& operand : operands_) inputs.push_back(operand.data());
+void Runner::Feed(const Backend& /*backend*/, RunMemory& memory) const {
+  memory.fed.clear();
+  for (const Var& operand : operands_) memory.fed.push_back(operand.data());
 }
 
 void Runner::Run(const PlanCache::Lease& lease) {

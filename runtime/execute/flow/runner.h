@@ -26,7 +26,7 @@ class Runner final : private PlanCache::Caller {
  private:
   bool Fits(const Plan& plan) const override;
   std::vector<Tensor> Inputs() const override;
-  void AddAddresses(std::vector<const std::byte*>& inputs) const override;
+  void Feed(const Backend& backend, RunMemory& memory) const override;
   void Run(const PlanCache::Lease& lease) override;
   void Adopt(const std::shared_ptr<PlanCache::Entry>& entry);
 

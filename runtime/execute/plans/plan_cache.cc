@@ -43,8 +43,7 @@ void PlanCache::Run(Caller& caller, Lease& lease, const ops::RunControl& control
 // Leaves the plan whose guards are those that the stages gave.
 void PlanCache::RunStages(const Caller& caller, Lease& lease, const ops::RunControl& control) {
   RunMemory& memory = *lease.memory;
-  memory.fed.clear();
-  caller.AddAddresses(memory.fed);
+  caller.Feed(*recipe_.backend, memory);
   for (size_t at = 0;; ++at) {
     at = lease.run->RunStages(at, memory, control);
     if (at == lease.entry->plan.stages.size()) return;
@@ -58,7 +57,7 @@ void PlanCache::RunStages(const Caller& caller, Lease& lease, const ops::RunCont
     if (Switch(lease, goes_on)) continue;
     std::vector<Plan::EarlyStage> done = left->plan.stages;
     done.resize(at + 1);
-    done.back().guard = recipe_.backend->Copy(seen);
+    done.back().guard = seen.Clone();
     return Add(caller, lease, done, control);
   }
 }

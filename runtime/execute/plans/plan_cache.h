@@ -32,8 +32,8 @@ class PlanCache {
    public:
     virtual bool Fits(const Plan& plan) const = 0;  // Its input types and input guards.
     virtual std::vector<Tensor> Inputs() const = 0;
-    virtual void AddAddresses(std::vector<const std::byte*>& inputs) const = 0;
-    virtual void Run(const Lease& lease) = 0;  // The last stage.
+    virtual void Feed(const Backend& backend, RunMemory& memory) const = 0;  // As RunMemory::Feed.
+    virtual void Run(const Lease& lease) = 0;                                // The last stage.
 
    protected:
     ~Caller() = default;

@@ -143,10 +143,16 @@ Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const T
 
 BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
     : request_(std::move(request)),
-      session_(OrRefuse(Session::Create(request_.graph, Joined(request_.results, request_.losses),
-                                        request_.variables, request_.memory_limit,
-                                        HostBackend(request_.precision)))),
-      inputs_(Feed(*request_.graph, session_->inputs(), inputs)) {}
+      session_(
+          OrRefuse(Session::Create(request_.graph, Joined(request_.results, request_.losses),
+                                   request_.variables, request_.memory_limit, *request_.backend))),
+      inputs_(Feed(*request_.graph, session_->inputs(), inputs)),
+      outputs_(request_.results.size() + request_.losses.size()) {
+  const Device* device = session_->device();
+  if (device == nullptr) return;
+  for (Tensor& input : inputs_) input = input.On(*device);
+  for (Tensor& output : outputs_) output = StandInOn(device);
+}
 
 void BoundRequest::Run() {
   OrRefuse(session_->Run(inputs_, outputs_, request_.control));

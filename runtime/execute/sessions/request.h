@@ -33,7 +33,7 @@ struct Request {
   std::vector<ValueId> losses;     // Computed beside the results.
   std::vector<ValueId> variables;  // See Session::Create.
   int64_t memory_limit = 0;        // Likewise.
-  DType precision = kFloat32;      // See HostBackend.
+  const Backend* backend = &HostBackend();
   ops::RunControl control;
 };
 
@@ -60,7 +60,8 @@ Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
 Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
                    const DerivativeOptions& options, Warnings* warnings);
 
-// A request with its inputs, to run once or many times on one thread.
+// A request with its inputs, to run once or many times on one thread. Its inputs and results stay
+// on its back end's device.
 class BoundRequest {
  public:
   BoundRequest(Request request, const NamedTensors& inputs);

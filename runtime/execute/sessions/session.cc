@@ -33,8 +33,8 @@ class TensorCaller final : public PlanCache::Caller {
     return {inputs_.begin(), inputs_.end()};
   }
 
-  void AddAddresses(std::vector<const std::byte*>& addresses) const override {
-    for (const Tensor& input : inputs_) addresses.push_back(input.data());
+  void Feed(const Backend& backend, RunMemory& memory) const override {
+    memory.Feed(backend, inputs_);
   }
 
   void Run(const PlanCache::Lease& lease) override {
@@ -87,6 +87,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
 }
 
 const Graph& Session::graph() const { return *state_->source.graph; }
+const Device* Session::device() const { return state_->plans.recipe().backend->device(); }
 absl::Span<const Leaf* const> Session::inputs() const { return state_->source.fed; }
 
 absl::Status Session::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,

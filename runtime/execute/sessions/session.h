@@ -27,6 +27,7 @@ class Session {
   ~Session();
 
   const Graph& graph() const;
+  const Device* device() const;  // Null for the host.
   // What Run takes: the inputs and variables that the outputs need, in the graph's order.
   absl::Span<const Leaf* const> inputs() const;
 
@@ -34,6 +35,8 @@ class Session {
   // A tensor in `outputs` that has the right type is overwritten; others are replaced. So a second
   // run with the same shapes allocates nothing. An output may share memory with an input only if
   // `shared` lists the two, and then it is the very same. It is updated in place if the plan can.
+  // Inputs that do not lie on the session's device are copied there in each run. A result lies
+  // where the tensor that it replaces did: on the host, unless that came from StandInOn.
   absl::Status Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
                    const ops::RunControl& control = {},
                    absl::Span<const Donation> shared = {}) const;
@@ -54,5 +57,10 @@ class Session {
 
   std::unique_ptr<State> state_;
 };
+
+// Holds the place of a result that is to lie on a device, or with null on the host.
+inline Tensor StandInOn(const Device* device) {
+  return device == nullptr ? Tensor() : Tensor::Uninitialized({kUInt8, {0}}, device);
+}
 
 }  // namespace flatgrad::runtime

@@ -9,7 +9,7 @@ Evaluator::Trial SessionEvaluator::Prepare(Graph graph, std::vector<ValueId> val
                                            absl::Span<const ValueId> variables) const {
   const std::shared_ptr<const Session> session =
       OrRefuse(Session::Create(std::make_shared<Graph>(std::move(graph)), std::move(values),
-                               variables, memory_limit_, HostBackend(precision_)));
+                               variables, memory_limit_, *backend_));
   return [session, control = control_](const NamedTensors& arrays) {
     std::vector<Tensor> results;
     OrRefuse(session->Run(Feed(session->graph(), session->inputs(), arrays), results, control));

@@ -11,10 +11,10 @@ namespace flatgrad::runtime {
 
 class SessionEvaluator : public Evaluator {
  public:
-  // As in Session::Create, Session::Run and HostBackend.
+  // As in Session::Create and Session::Run.
   explicit SessionEvaluator(int64_t memory_limit = 0, const ops::RunControl& control = {},
-                            DType precision = kFloat32)
-      : memory_limit_(memory_limit), control_(control), precision_(precision) {}
+                            const Backend& backend = HostBackend())
+      : memory_limit_(memory_limit), control_(control), backend_(&backend) {}
 
   Trial Prepare(Graph graph, std::vector<ValueId> values,
                 absl::Span<const ValueId> variables = {}) const override;
@@ -24,7 +24,7 @@ class SessionEvaluator : public Evaluator {
  private:
   int64_t memory_limit_;
   ops::RunControl control_;
-  DType precision_;
+  const Backend* backend_;
 };
 
 }  // namespace flatgrad::runtime

@@ -1,25 +1,28 @@
 #include "runtime/train/data/batch_reader.h"
 
 #include "base/refusal.h"
+#include "graph/mirror.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-void Fill(const Samples& array, IntSpan samples, Tensor& buffer) {
+void Fill(const Samples& array, IntSpan samples, const Device* device, Tensor& buffer) {
   if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
-    buffer = Tensor::Uninitialized(BatchType(array.type(), std::ssize(samples)));
+    buffer = Tensor::Uninitialized(BatchType(array.type(), std::ssize(samples)), device);
   }
   const absl::Status status = Guarded([&] { array.Read(samples, buffer.mutable_data()); });
   if (!status.ok()) RefuseWith(absl::StatusCode::kDataLoss, status.message());
+  if (device != nullptr) buffer.mirror()->OnDevice();
 }
 
 }  // namespace
 
-BatchReader::BatchReader(const Dataset& data) : batch_(data.first_sample()) {
+BatchReader::BatchReader(const Dataset& data, const Device* device)
+    : device_(device), batch_(data.first_sample()) {
   for (const auto& [name, array] : data.samples()) {
     if (array->type().shape.empty()) continue;
     columns_.push_back({array, &batch_[name]});
-    reads_ahead_ |= !array->in_memory();
+    reads_ahead_ |= !array->in_memory() || device != nullptr;
   }
 }
 
@@ -31,7 +34,7 @@ const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
     if (is_ready) {
       std::swap(column.present, column.ahead);
     } else {
-      Fill(*column.array, samples, column.present);
+      Fill(*column.array, samples, device_, column.present);
     }
     *column.shown = column.present.Rows(0, std::ssize(samples));
   }
@@ -39,7 +42,7 @@ const NamedTensors& BatchReader::Read(IntSpan samples, IntSpan next) {
   ahead_.assign(next.begin(), next.end());
   task_.Start([this] {
     const absl::Status status = Guarded([&] {
-      for (Column& column : columns_) Fill(*column.array, ahead_, column.ahead);
+      for (Column& column : columns_) Fill(*column.array, ahead_, device_, column.ahead);
     });
     if (!status.ok()) ahead_.clear();
   });

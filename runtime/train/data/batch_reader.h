@@ -11,7 +11,8 @@ namespace flatgrad::runtime {
 // caller's oneTBB arena. For one thread at a time; once warm, data in memory allocates nothing.
 class BatchReader {
  public:
-  explicit BatchReader(const Dataset& data);
+  // With a device, that work includes the copy to it.
+  explicit BatchReader(const Dataset& data, const Device* device = nullptr);
 
   // The given samples of every array. Each tensor keeps its address in the map, and its elements
   // until the next call. `next` is a hint: the samples that the next call will ask for. A failure
@@ -26,6 +27,7 @@ class BatchReader {
     Tensor ahead;
   };
 
+  const Device* device_;
   NamedTensors batch_;
   std::vector<Column> columns_;
   bool reads_ahead_ = false;

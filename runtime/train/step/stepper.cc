@@ -12,12 +12,22 @@ Stepper::Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> result
       control_{.max_iterations = options.max_iterations},
       updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
+  outputs_.resize(results.size());
   session_ = OrRefuse(Session::Create(std::move(graph), std::move(results), variables,
-                                      options.memory_limit, HostBackend(options.precision)));
+                                      options.memory_limit, *options.backend));
   inputs_.resize(session_->inputs().size());
+  if (session_->device() == nullptr) return;
+  placed_.assign(variables.begin(), variables.end());
+  for (size_t index = 0; index < updates_.size(); ++index) {
+    outputs_[outputs_.size() - 1 - index] = StandInOn(session_->device());
+  }
 }
 
 void Stepper::Bind() {
+  for (const ValueId variable : placed_) {
+    Tensor& present = leaves_[variable];
+    if (present.device() != session_->device()) present = present.On(*session_->device());
+  }
   for (size_t index = 0; index < inputs_.size(); ++index) {
     inputs_[index] = leaves_[session_->inputs()[index]->value];
   }
@@ -39,8 +49,9 @@ void Stepper::Commit() {
   for (const Update& update : updates_) std::swap(leaves_[update.variable], outputs_[output++]);
 }
 
-BatchFeeder::BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves)
-    : data_(std::move(data)), leaves_(leaves), reader_(data_) {
+BatchFeeder::BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves,
+                         const Device* device)
+    : data_(std::move(data)), leaves_(leaves), reader_(data_, device) {
   const NamedTensors& batch = reader_.Read({});
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind != LeafKind::kInput) continue;

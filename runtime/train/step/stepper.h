@@ -43,6 +43,7 @@ class Stepper {
   ops::RunControl control_;
   std::vector<Update> updates_;
   std::unique_ptr<Session> session_;
+  std::vector<ValueId> placed_;  // The variables, if they are to stay on a device.
   std::vector<Tensor> inputs_;
   std::vector<Tensor> outputs_;  // The results, then the updates.
 };
@@ -51,7 +52,7 @@ class Stepper {
 class BatchFeeder {
  public:
   // An input with no array gets its default.
-  BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves);
+  BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves, const Device* device);
 
   const Dataset& data() const { return data_; }
   // `next` is prepared meanwhile, for the next call; see BatchReader.

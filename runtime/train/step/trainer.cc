@@ -1,7 +1,6 @@
 #include "runtime/train/step/trainer.h"
 
 #include <cmath>
-#include <cstring>
 
 #include "base/joined.h"
 #include "base/random.h"
@@ -44,7 +43,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
     variables_.push_back(update.variable);
   }
   StartLeaves();
-  feeder_.emplace(*graph_, data, leaves_);
+  feeder_.emplace(*graph_, data, leaves_, options.backend->device());
 
   const auto start = [&](std::optional<Stepper>& stepper, std::vector<ValueId> results,
                          std::vector<Update> updates) {
@@ -60,7 +59,8 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
   const std::vector<ValueId> ends = {pass_.parts->loss, pass_.count};
   if (pass_.parts->totals != kNoValue) {
     start(total_, {pass_.parts->own_totals}, {});
-    totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_);
+    totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_,
+                             options.backend->device());
   }
   start(update_, checks, step_.optimizer.updates);
   if (!step_.sums.empty()) start(accumulate_, ends, Joined(step_.sums, pass_.statistics));
@@ -196,9 +196,7 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     FindTotals(*total_, *totalled_feeder_, samples, /*trains=*/true);
     OrRefuse(peers_.Sum(leaves_[pass_.parts->totals]));
   }
-  for (const auto& [sum, with_part] : step_.sums) {
-    std::memset(leaves_[sum].mutable_data(), 0, leaves_[sum].bytes());
-  }
+  for (const auto& [sum, with_part] : step_.sums) leaves_[sum].SetToZero();
   double loss = 0;
   double share = 0;
   count_ = 0;

@@ -83,10 +83,10 @@ void Trainer::StartEvaluation() {
 
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
   if (!evaluate_) StartEvaluation();
-  BatchFeeder feeder(pass_.inference, data, leaves_);
+  BatchFeeder feeder(pass_.inference, data, leaves_, options_.backend->device());
   BatchFeeder totalled_feeder(
       pass_.inference, evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data,
-      leaves_);
+      leaves_, options_.backend->device());
   const Ints order = Iota(data.size());
   // Peers take whole batches in turn.
   const int64_t stride = options_.batch * peers_.size();

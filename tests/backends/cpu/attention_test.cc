@@ -176,7 +176,7 @@ TEST_F(CpuAttention, AnAddedMaskHidesNoNan) {
 }
 
 TEST_F(CpuAttention, RoundsToBfloat16WhereThatIsAskedForAndFaster) {
-  const runtime::Backend& rounding = runtime::HostBackend(kBFloat16);
+  const runtime::Backend& rounding = runtime::HostBackend(runtime::Precision::kBrainFloat);
   const Graph forward =
       Attend({Input("q", {2, 131, 17}), Input("k", {1, 201, 17}), Input("v", {1, 201, 35}),
               Mask(131, 201, 0, [](int64_t i, int64_t j) { return j > 20 && j < i + 45; })});

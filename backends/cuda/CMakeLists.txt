@@ -1,0 +1,1 @@
+flatgrad_room(cuda -O1 absent ON compile)
