@@ -21,6 +21,7 @@ PERFORMANCE = {
     "sizes": "peers.tables:sizes",
     "avx2": "peers.tables:avx2",
     "ops": "peers.ops:table",
+    "perceptron": "accuracy.perceptron:table",
     "parts": "costs.parts:table",
 }
 OTHER_PAGES = {

@@ -40,9 +40,13 @@ constexpr Verb kVerbs[] = {
   flatgrad check model.onnx -i batch.npz --loss loss --against torch.npz)"},
     {"train", "Train or fine-tune a model's parameters", Train, R"(
   flatgrad train model.json --data train.npz --validate test.npz --epochs 5 -o trained.fg
-  flatgrad train model.json --data iris.csv --epochs 100 --lr 0.01 -o trained.fg
+  flatgrad train --data iris.csv -o trained.fg
   flatgrad train resnet.onnx --data photos/ --train 'fc.*' -o tuned.onnx
   mpirun -n 4 flatgrad train model.fg --data train.npz --checkpoint run.ckpt -o trained.fg)"},
+    {"eval", "Score a model on labelled data", Prints<api::EvaluateModel>, R"(
+  flatgrad eval trained.fg --data test.csv
+  flatgrad eval tuned.onnx --data photos/ --json
+  flatgrad eval model.onnx --data test.npz --attach cross-entropy)"},
     {"bench", "Time a model's outputs or gradients", Prints<api::BenchModel>, R"(
   flatgrad bench model.onnx -i inputs.npz
   flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json

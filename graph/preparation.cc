@@ -70,6 +70,7 @@ std::string Describe(const ColumnInput& input, bool takes_labels, bool from_fold
   const bool has_classes = takes_labels && !classes.empty();
   std::vector<std::string> names;
   for (const Feature& feature : input.features) names.push_back(feature.column);
+  names.erase(std::unique(names.begin(), names.end()), names.end());  // The parts of one column.
   std::string columns = (names.size() == 1 ? "column " : "columns ") + QuotedList(names);
   if (has_classes) {
     return absl::StrCat(classes.size(), " classes (", QuotedList(classes), ") from ",

@@ -23,6 +23,7 @@ constexpr Call kCalls[] = {
     {kLoad, "load", "LoadOptions"},
     {kFromMemory, "load from memory", nullptr},
     {kPredict, "predict", "PredictOptions"},
+    {kEvaluate, "evaluate", "EvaluateOptions"},
     {kRun, "run", "RunOptions"},
     {kJvp, "jvp", "JvpOptions"},
     {kHvp, "hvp", "HvpOptions"},
@@ -56,6 +57,7 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from flatgrad._arguments import Inputs, Path
+from flatgrad._frames import DataFrame
 from flatgrad._native import Cancellation
 )";
 
@@ -115,6 +117,7 @@ std::string PythonType(const OptionRow& row) {
                                     "Inputs | Path | Sequence[Path]",
                                     "Cancellation"};
   const std::vector<std::string> choices = row.values.Choices();
+  if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame");
   if (!choices.empty()) return absl::StrCat("Literal[\"", absl::StrJoin(choices, "\", \""), "\"]");
   const absl::string_view shown = row.values.shown;
   const bool is_path = shown.substr(0, 4) == "FILE" || shown == "PATH" || shown == "DIR";
@@ -129,7 +132,7 @@ std::string Python() {
     std::set<std::string> lines;
     for (const OptionGroup& group : OptionGroups()) {
       for (const OptionRow& row : group.rows) {
-        // Model.train has the data as its first argument.
+        // Model.train and evaluate have the data as their first argument.
         if ((row.takers & call.takers) == 0 || row.name == "data") continue;
         lines.insert(absl::StrCat("    ", row.name, ": ", PythonType(row), " | None\n"));
       }

@@ -25,15 +25,22 @@ struct flatgrad_report {
 
 struct flatgrad_predictions {
   explicit flatgrad_predictions(flatgrad::Predictions wrapped) : predictions(std::move(wrapped)) {
+    ids.reserve(predictions.answers.size() * id_columns.size());  // So that none moves.
     for (const flatgrad::Predictions::Answer& answer : predictions.answers) {
       answers.push_back({answer.file.c_str(), answer.label.c_str(), answer.probability,
-                         answer.numbers.data(), answer.numbers.size()});
+                         answer.numbers.data(), answer.numbers.size(), ids.data() + ids.size()});
+      for (const std::string& id : answer.ids) ids.push_back(id.c_str());
+      ids.push_back(nullptr);
     }
   }
 
   flatgrad::Predictions predictions;
   const flatgrad_results outputs{std::move(predictions.outputs)};
   const std::vector<const char*> warnings = flatgrad::c::ListOf(predictions.warnings);
+  const std::vector<const char*> id_columns = flatgrad::c::ListOf(predictions.id_columns);
+  const std::vector<const char*> targets = flatgrad::c::ListOf(predictions.targets);
+  const std::vector<const char*> classes = flatgrad::c::ListOf(predictions.classes);
+  std::vector<const char*> ids;
   std::vector<flatgrad_answer> answers;
 };
 // NOLINTEND(readability-identifier-naming)
@@ -70,6 +77,14 @@ flatgrad_error* flatgrad_predict(const flatgrad_model* model, const char* const*
   });
 }
 
+flatgrad_error* flatgrad_predict_columns(const flatgrad_model* model,
+                                         const flatgrad_column* columns,
+                                         const flatgrad_option* options,
+                                         flatgrad_predictions** predictions) {
+  return Produce(predictions,
+                 [&] { return flatgrad::Predict(ModelOf(model), FromC(columns), FromC(options)); });
+}
+
 const flatgrad_answer* flatgrad_predictions_answer(const flatgrad_predictions* predictions,
                                                    size_t index) {
   const bool exists = predictions != nullptr && index < predictions->answers.size();
@@ -78,6 +93,18 @@ const flatgrad_answer* flatgrad_predictions_answer(const flatgrad_predictions* p
 
 const flatgrad_results* flatgrad_predictions_outputs(const flatgrad_predictions* predictions) {
   return predictions == nullptr ? nullptr : &predictions->outputs;
+}
+
+const char* const* flatgrad_predictions_id_columns(const flatgrad_predictions* predictions) {
+  return predictions == nullptr ? nullptr : predictions->id_columns.data();
+}
+
+const char* const* flatgrad_predictions_targets(const flatgrad_predictions* predictions) {
+  return predictions == nullptr ? nullptr : predictions->targets.data();
+}
+
+const char* const* flatgrad_predictions_classes(const flatgrad_predictions* predictions) {
+  return predictions == nullptr ? nullptr : predictions->classes.data();
 }
 
 const char* const* flatgrad_predictions_warnings(const flatgrad_predictions* predictions) {

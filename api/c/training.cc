@@ -24,19 +24,9 @@ struct OwnedResult : flatgrad_train_result {
   const std::string failure_text;
 };
 
-}  // namespace
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-struct flatgrad_trainer {
-  explicit flatgrad_trainer(const flatgrad::Trainer& wrapped) : trainer(wrapped) {}
-
-  flatgrad::Trainer trainer;
-};
-
-flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array* data,
-                               const flatgrad_option* options, flatgrad_train_callback callback,
-                               void* user_data, flatgrad_train_result** result) {
-  const auto report = [&](const flatgrad::Progress& now) {
+std::function<bool(const flatgrad::Progress&)> Reporter(flatgrad_train_callback callback,
+                                                        void* user_data) {
+  return [=](const flatgrad::Progress& now) {
     constexpr double kNone = std::numeric_limits<double>::quiet_NaN();
     const flatgrad_progress progress{now.epoch_done,
                                      now.epoch,
@@ -49,10 +39,35 @@ flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array
                                      now.accuracy.value_or(kNone)};
     return callback == nullptr || callback(&progress, user_data) != 0;
   };
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct flatgrad_trainer {
+  explicit flatgrad_trainer(const flatgrad::Trainer& wrapped) : trainer(wrapped) {}
+
+  flatgrad::Trainer trainer;
+};
+
+flatgrad_error* flatgrad_train(const flatgrad_model* model, const flatgrad_array* data,
+                               const flatgrad_option* options, flatgrad_train_callback callback,
+                               void* user_data, flatgrad_train_result** result) {
+  std::optional<flatgrad::Model> unfinished;
+  const auto train = [&] {
+    return new OwnedResult(OrRefuse(flatgrad::Train(ModelOf(model), FromC(data), FromC(options),
+                                                    Reporter(callback, user_data), &unfinished)));
+  };
+  return Give(result, train, unfinished);
+}
+
+flatgrad_error* flatgrad_train_perceptron(const flatgrad_option* options,
+                                          flatgrad_train_callback callback, void* user_data,
+                                          flatgrad_train_result** result) {
   std::optional<flatgrad::Model> unfinished;
   const auto train = [&] {
     return new OwnedResult(OrRefuse(
-        flatgrad::Train(ModelOf(model), FromC(data), FromC(options), report, &unfinished)));
+        flatgrad::TrainPerceptron(FromC(options), Reporter(callback, user_data), &unfinished)));
   };
   return Give(result, train, unfinished);
 }

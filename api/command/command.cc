@@ -73,6 +73,7 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
   if (invocation.options.contains("hvp")) derivative = kHvp;
   name = settings.command.model;
   InputFile::AllowThreads();
+  if (name.empty()) return;
   Read(name);
   Adapt(settings);
   if (initializes) {
@@ -112,6 +113,12 @@ std::string ConvertModel(const Invocation& invocation) {
   });
   SaveModel(graph, path, job.heritage.files);
   return "";
+}
+
+std::string EvaluateModel(const Invocation& invocation) {
+  VerbJob job(invocation);
+  const Scorecard card = EvaluateJob(job, job.settings);
+  return job.settings.command.json ? card.json : card.text;
 }
 
 CheckReport CheckModel(const Invocation& invocation) {

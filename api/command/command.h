@@ -35,6 +35,7 @@ struct Invocation {
 // Each saves what it is asked to, and returns the text to print.
 std::string RunModel(const Invocation& invocation);
 std::string DifferentiateModel(const Invocation& invocation);
+std::string EvaluateModel(const Invocation& invocation);
 std::string BenchModel(const Invocation& invocation);
 std::string ConvertModel(const Invocation& invocation);
 std::string InspectModel(const Invocation& invocation);  // The model's file is mapped, not read.

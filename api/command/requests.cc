@@ -1,20 +1,16 @@
 // The verbs that compute values and derivatives: run and grad.
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
+#include "api/command/answers.h"
 #include "api/command/listing.h"
 #include "api/command/verb_job.h"
 #include "api/cpp/jobs.h"
 #include "api/cpp/saving.h"
 #include "io/arrays/array_file.h"
-#include "io/data/tables/csv.h"
 #include "io/files/text.h"
 
 namespace flatgrad::api {
 namespace {
 
-using runtime::Answer;
 using runtime::BoundRequest;
 using runtime::Predictions;
 
@@ -24,55 +20,6 @@ void RequireArrayFile(const std::string& path) {
   Require(!NamesCsvFile(path), path,
           ": only a trained model's answers for a table or for pictures ",
           "are saved as CSV. Name a .npz, .npy or .safetensors file.");
-}
-
-// As it is, unless it would break the line or steer a terminal.
-std::string OnOneLine(const std::string& text) {
-  return std::ranges::any_of(text, absl::ascii_iscntrl) ? Quoted(text) : text;
-}
-
-std::string AnswerLines(const Predictions& predictions) {
-  std::string text;
-  for (const Answer& answer : predictions.answers) {
-    if (answer.is_gap) {
-      text += '\n';
-      continue;
-    }
-    if (!answer.file.empty()) absl::StrAppend(&text, OnOneLine(answer.file), ": ");
-    if (answer.numbers.empty()) {
-      absl::StrAppendFormat(&text, "%s (%.1f%%)", OnOneLine(answer.label),
-                            100 * answer.probability);
-    }
-    for (size_t index = 0; index < answer.numbers.size(); ++index) {
-      absl::StrAppendFormat(&text, "%s%s: %.7g", index > 0 ? ", " : "",
-                            OnOneLine(predictions.targets[index]), answer.numbers[index]);
-    }
-    text += '\n';
-  }
-  return text;
-}
-
-std::string AnswerTable(const Predictions& predictions) {
-  const Answer& last = predictions.answers.back();  // Never a gap.
-  std::vector<std::string> header;
-  if (!last.file.empty()) header.emplace_back("file");
-  for (const std::string& target : predictions.targets) header.push_back(CsvCell(target));
-  if (last.numbers.empty()) header.emplace_back("probability");
-  std::string text = absl::StrJoin(header, ",") + "\n";
-  // Each answer stays beside its row. Quotes keep a row of one empty cell from being a blank line.
-  const std::string empty_row = header.size() == 1 ? "\"\"" : std::string(header.size() - 1, ',');
-  for (const Answer& answer : predictions.answers) {
-    if (answer.is_gap) {
-      absl::StrAppend(&text, empty_row, "\n");
-      continue;
-    }
-    if (!answer.file.empty()) absl::StrAppend(&text, CsvCell(answer.file), ",");
-    if (answer.numbers.empty())
-      absl::StrAppend(&text, CsvCell(answer.label), ",", answer.probability, ",");
-    for (const double number : answer.numbers) absl::StrAppendFormat(&text, "%.9g,", number);
-    text.back() = '\n';
-  }
-  return text;
 }
 
 // Saves the results, or lists them in the order of `names` if `path` is empty.

@@ -50,6 +50,9 @@ std::string LinesOfEnd(const TrainOutcome& result, const Settings& settings) {
   return text;
 }
 
+// What a message about the model starts with.
+std::string Lead(const VerbJob& job) { return job.name.empty() ? "" : job.name + ": "; }
+
 // Saves the model, and refuses with any failure of the run or of the saving.
 void Deliver(const VerbJob& job, const TrainOutcome& result, const std::string& replay) {
   const std::string& path = job.settings.command.written;
@@ -63,8 +66,7 @@ void Deliver(const VerbJob& job, const TrainOutcome& result, const std::string& 
   if (saved.ok() && result.failure.ok()) return;
 
   std::string message;
-  if (!result.failure.ok())
-    message = absl::StrCat(job.name, ": ", result.failure.message(), replay);
+  if (!result.failure.ok()) message = absl::StrCat(Lead(job), result.failure.message(), replay);
   if (!saved.ok()) absl::StrAppend(&message, message.empty() ? "" : "\n", saved.message());
   const char* tag = result.end == TrainEnd::kCutShort ? "unfinished" : "rescued";
   absl::StrAppend(&message, is_aside || !saved.ok() ? SaveAside(result.graph, path, files, tag)
@@ -106,8 +108,7 @@ TrainEnd TrainAndSave(const Invocation& invocation, TrainingWatcher& watcher, Pe
   }
   const absl::StatusOr<TrainOutcome> result = training.Run();
   if (!result.ok()) {
-    RefuseWith(result.status().code(),
-               absl::StrCat(job.name, ": ", result.status().message(), saved));
+    RefuseWith(result.status().code(), absl::StrCat(Lead(job), result.status().message(), saved));
   }
   watcher.OnLines(LinesOfEnd(*result, job.settings));
   if (writes && result->end != TrainEnd::kStopped) {

@@ -7,7 +7,7 @@
 namespace flatgrad::api {
 
 struct VerbJob : Job {
-  // Loads the model. Unless it `initializes` or --seed is given, initializers stay as they are.
+  // Loads any model. Unless it `initializes` or --seed is given, initializers stay as they are.
   explicit VerbJob(const Invocation& invocation, bool initializes = true);
 
   // Refuses now what SaveModel would refuse for the path of -o alone.

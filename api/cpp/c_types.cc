@@ -47,6 +47,8 @@ Option ValueOf(const flatgrad_option& option) {
     }
     case FLATGRAD_KIND_ARRAYS:
       return FromC(static_cast<const flatgrad_array*>(option.pointer));
+    case FLATGRAD_KIND_COLUMNS:
+      return FromC(static_cast<const flatgrad_column*>(option.pointer));
     case FLATGRAD_KIND_CANCELLATION:
       return Cancellation(
           *static_cast<const flatgrad_cancellation*>(NonNull(option.pointer, "its handle")));
@@ -151,6 +153,25 @@ Arrays FromC(const flatgrad_array* list) {
     }
   }
   return arrays;
+}
+
+DataFrame FromC(const flatgrad_column* list) {
+  DataFrame frame;
+  for (; list != nullptr && list->name != nullptr; ++list) {
+    Require((list->numbers == nullptr) != (list->texts == nullptr), "column ", Quoted(list->name),
+            " must have either numbers or texts.");
+    if (list->numbers != nullptr) {
+      frame.AddNumbers(list->name, {absl::MakeSpan(list->numbers, list->rows),
+                                    {static_cast<int64_t>(list->rows)}});
+      continue;
+    }
+    std::vector<std::string> texts(list->rows);
+    for (size_t row = 0; row < list->rows; ++row) {
+      if (list->texts[row] != nullptr) texts[row] = list->texts[row];
+    }
+    frame.AddTexts(list->name, std::move(texts));
+  }
+  return frame;
 }
 
 Options FromC(const flatgrad_option* list) {

@@ -20,6 +20,7 @@ T* NonNull(T* pointer, absl::string_view what) {
 
 // The arrays are borrowed, and all else is copied.
 Arrays FromC(const flatgrad_array* list);
+DataFrame FromC(const flatgrad_column* list);
 Options FromC(const flatgrad_option* list);
 
 // `owner` lives as long as the op's functions.

@@ -43,6 +43,9 @@ struct Job {
   Warn warn;
   std::vector<std::string> warnings;
 
+  // Training then builds one for its data.
+  bool lacks_model() const { return graph.leaves.empty(); }
+
   void Read(const std::string& path);
   // Applies the options of loading. Parameters that name an initializer wait for Initialize.
   void Adapt(const Settings& settings);

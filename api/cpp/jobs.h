@@ -4,9 +4,11 @@
 
 #include "api/cpp/job.h"
 #include "flatgrad/check.h"
+#include "flatgrad/evaluate.h"
 #include "flatgrad/training.h"
 #include "io/data/inputs/predict.h"
 #include "io/data/inputs/training_data.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad::api {
 
@@ -15,6 +17,21 @@ CheckReport CheckJob(Job& job, const Settings& settings);
 
 runtime::Predictions PredictJob(Job& job, const Settings& settings, const runtime::Sources& sources,
                                 runtime::Keeping keeping);
+
+Scorecard EvaluateJob(Job& job, const Settings& settings);
+
+// What runs the model for those two.
+runtime::SessionEvaluator EvaluatorFor(const Settings& settings);
+
+// They point into the frame.
+runtime::Sources SourcesOf(const DataFrame& frame);
+// Of a supply that is no arrays.
+runtime::Sources FindSupplied(Job& job, const Supply& supply, const std::string& new_labels = "");
+
+// Opens the option "data", to train on or else to evaluate. It changes the job's graph to suit the
+// data, and adds any loss.
+runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::Use use,
+                                   const runtime::DataContext& context);
 
 // A run of training, with its data open. Set the callbacks of `options` before it starts.
 class TrainingJob {

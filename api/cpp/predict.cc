@@ -3,16 +3,44 @@
 #include "api/cpp/asking.h"
 #include "api/cpp/jobs.h"
 #include "api/cpp/model_state.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 
 namespace flatgrad {
+namespace {
+
+absl::StatusOr<Predictions> PredictFrom(const Model& model, const Options& options,
+                                        absl::FunctionRef<runtime::Sources(api::Job&)> find) {
+  return api::Entry([&] {
+    const api::Settings settings(options, api::kPredict);
+    api::ModelJob job(model);
+    runtime::Predictions found = api::OnThreads(settings.call.threads, [&] {
+      return api::PredictJob(job, settings, find(job), runtime::Keeping::kValuesToo);
+    });
+    Predictions result{.outputs = api::ReadOnlyArrays(found.values),
+                       .warnings = api::InOptionWords(std::exchange(job.warnings, {})),
+                       .id_columns = std::move(found.id_columns),
+                       .targets = std::move(found.targets),
+                       .classes = std::move(found.classes)};
+    result.answers.reserve(found.answers.size());
+    for (runtime::Answer& answer : found.answers) {
+      result.answers.push_back({std::move(answer.file), std::move(answer.label), answer.probability,
+                                std::move(answer.numbers), std::move(answer.ids)});
+    }
+    return result;
+  });
+}
+
+}  // namespace
+
+runtime::SessionEvaluator api::EvaluatorFor(const Settings& settings) {
+  return runtime::SessionEvaluator(settings.request.memory_limit,
+                                   {.max_iterations = settings.call.max_iterations},
+                                   settings.request.backend());
+}
 
 runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
                                      const runtime::Sources& sources, runtime::Keeping keeping) {
   RequireDataFiles();
-  const runtime::SessionEvaluator evaluator(settings.request.memory_limit,
-                                            {.max_iterations = settings.call.max_iterations},
-                                            settings.request.backend());
+  const runtime::SessionEvaluator evaluator = EvaluatorFor(settings);
   runtime::Predictions found;
   job.OnData(sources, [&] {
     found = runtime::Predict(job.graph, sources, settings.request.outputs, keeping,
@@ -24,20 +52,14 @@ runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
 
 absl::StatusOr<Predictions> Predict(const Model& model, absl::Span<const std::string> paths,
                                     const Options& options) {
-  return api::Entry([&] {
-    const api::Settings settings(options, api::kPredict);
-    api::ModelJob job(model);
-    const runtime::Predictions found = api::OnThreads(settings.call.threads, [&] {
-      return api::PredictJob(job, settings, api::FindInputs(job, {paths.begin(), paths.end()}),
-                             runtime::Keeping::kValuesToo);
-    });
-    Predictions result{.outputs = api::ReadOnlyArrays(found.values),
-                       .warnings = api::InOptionWords(std::exchange(job.warnings, {}))};
-    for (const runtime::Answer& answer : found.answers) {
-      result.answers.push_back({answer.file, answer.label, answer.probability, answer.numbers});
-    }
-    return result;
+  return PredictFrom(model, options, [&](api::Job& job) {
+    return api::FindInputs(job, {paths.begin(), paths.end()});
   });
+}
+
+absl::StatusOr<Predictions> Predict(const Model& model, const DataFrame& frame,
+                                    const Options& options) {
+  return PredictFrom(model, options, [&](api::Job&) { return api::SourcesOf(frame); });
 }
 
 }  // namespace flatgrad

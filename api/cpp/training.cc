@@ -1,10 +1,11 @@
 #include "api/cpp/asking.h"
 #include "api/cpp/jobs.h"
 #include "api/cpp/model_state.h"
+#include "api/cpp/no_model.h"
+#include "io/data/inputs/perceptron_training.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
 #include "runtime/train/train.h"
-#include "runtime/transform/heads/attach_loss.h"
 
 namespace flatgrad {
 namespace api {
@@ -17,6 +18,10 @@ Progress ProgressOf(const TrainProgress& now, bool epoch_done) {
 
 }  // namespace
 
+absl::StatusOr<Model> NoModel() {
+  return Entry([] { return MakeModel({}); });
+}
+
 void ReportProgress(const std::function<bool(const Progress&)>& report, TrainOptions& options) {
   options.on_step = [report](const TrainProgress& now) { return report(ProgressOf(now, false)); };
   options.on_epoch = [report](const TrainProgress& now) { return report(ProgressOf(now, true)); };
@@ -26,6 +31,7 @@ TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
     : options(settings.train), job_(job), settings_(settings) {
   options.peers = peers;
   options.batch = settings.job.batch.value_or(options.batch);
+  options.epochs = settings.job.epochs.value_or(options.epochs);
   options.batch_is_default = !settings.job.batch;
   const runtime::RunPaths& records = settings.records;
   for (const std::string& path : {records.checkpoint, records.metrics, records.report}) {
@@ -39,28 +45,18 @@ TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
 }
 
 void TrainingJob::OpenData(const DataOptions& reading) {
-  Graph& graph = job_.graph;
-  const RequestOptions& asked = settings_.request;
-  const Supply& supply = settings_.job.data;
+  const bool builds = job_.lacks_model();
   const runtime::SessionEvaluator evaluator(0, {.max_iterations = options.max_iterations});
-  if (supply.arrays != nullptr) {
-    const NamedTensors arrays = Borrowed(*supply.arrays, "input");
-    if (!asked.attach.empty()) {
-      const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
-      runtime::AttachLoss(graph, {asked.attach, output, asked.labels}, arrays, evaluator);
-    }
-    const std::vector<ValueId> losses = runtime::ChooseLosses(graph, asked.losses);
-    data_ = {runtime::Dataset(graph, losses, arrays, &job_.warnings), losses};
-    return;
-  }
+  data_ =
+      OpenLabelled(job_, settings_, runtime::Use::kTraining, {reading, evaluator, job_.warnings});
+  if (!builds) return;
   RequireDataFiles();
-  const runtime::LossRequest loss{asked.losses, asked.attach, asked.head, asked.labels,
-                                  options.seed};
-  const bool may_attach = graph.losses.empty() || !asked.attach.empty();
-  const runtime::Sources sources = FindInputs(job_, supply.paths, may_attach ? asked.labels : "");
-  job_.OnData(sources, [&] {
-    data_ = runtime::OpenTrainingData(graph, sources, loss, {reading, evaluator, job_.warnings});
-  });
+  const auto train = [](Graph graph, const runtime::Dataset& data, const TrainOptions& trial) {
+    runtime::RunFiles none({}, nullptr);
+    return OrRefuse(runtime::Train(std::move(graph), data, nullptr, trial, none)).graph;
+  };
+  runtime::ChoosePerceptronTraining(job_.graph, *data_, settings_.job.epochs.has_value(), options,
+                                    train, evaluator);
 }
 
 void TrainingJob::OpenValidation(const DataOptions& reading) {
@@ -68,10 +64,10 @@ void TrainingJob::OpenValidation(const DataOptions& reading) {
   if (supply.arrays != nullptr) {
     validation_.emplace(job_.graph, data_->losses, Borrowed(*supply.arrays, "input"),
                         &job_.warnings);
-  } else if (!supply.paths.empty()) {
+  } else if (supply.is_given()) {
     RequireDataFiles();
     validation_ =
-        runtime::OpenValidationData(job_.graph, data_->losses, FindInputs(job_, supply.paths),
+        runtime::OpenValidationData(job_.graph, data_->losses, FindSupplied(job_, supply),
                                     {reading, runtime::SessionEvaluator(), job_.warnings});
   }
 }
@@ -163,6 +159,13 @@ absl::StatusOr<TrainResult> Train(const Model& model, const Arrays& data, const 
     api::ModelState::Of(model).warnings.Add(result.warnings);
     throw Refusal{thrown};
   });
+}
+
+absl::StatusOr<TrainResult> TrainPerceptron(const Options& options,
+                                            const std::function<bool(const Progress&)>& callback,
+                                            std::optional<Model>* unfinished) {
+  const absl::StatusOr<Model> none = api::NoModel();
+  return none.ok() ? Train(*none, {}, options, callback, unfinished) : none.status();
 }
 
 }  // namespace flatgrad

@@ -65,8 +65,8 @@ bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Ow
 Settings::Settings(const Options& options, Takers takers) {
   const bool has_every_owner =
       ReadOptions(options, takers,
-                  {&model, &request, &call, &job, &data, &data.csv, &train, &train.optimizer,
-                   &train.optimizer.schedule, &records, &check, &command});
+                  {&model, &request, &call, &job, &job.perceptron, &data, &data.csv, &train,
+                   &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;
@@ -143,6 +143,8 @@ void OptionReader::Read(const Arrays*& target) const {
 void OptionReader::Read(Supply& target) const {
   target.arrays = option_.get<Arrays>();
   if (target.arrays != nullptr) return;
+  if ((row_.takers & kTrain) != 0) target.frame = option_.get<DataFrame>();
+  if (target.frame != nullptr) return;
   const std::optional<Attr> attr = ToAttr(option_);
   if (!attr || !attr->ConvertsTo(AttrType::kStrings))
     RefuseValue(" must be arrays by name, or paths");

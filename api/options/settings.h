@@ -9,6 +9,7 @@
 #include "api/options/table.h"
 #include "flatgrad/options.h"
 #include "io/data/samples/options.h"
+#include "io/data/task/perceptron.h"
 #include "io/runs/run_files.h"
 #include "runtime/debug/check.h"
 #include "runtime/train/options.h"
@@ -17,12 +18,13 @@ namespace flatgrad::api {
 
 using Names = std::vector<std::string>;
 
-// Arrays that the caller holds or else, if that is null, the files to read them from.
+// Arrays or a table that the caller holds or else, if both are null, the files to read.
 struct Supply {
   const Arrays* arrays = nullptr;
   Names paths;
+  const DataFrame* frame = nullptr;
 
-  bool is_given() const { return arrays != nullptr || !paths.empty(); }
+  bool is_given() const { return arrays != nullptr || frame != nullptr || !paths.empty(); }
   // Takes a call's argument, unless files are named in its place. Refuses both.
   void OrElse(const Arrays& argument, absl::string_view noun);
 };
@@ -71,6 +73,8 @@ struct JobOptions {
   Supply data;
   Supply validation;
   std::optional<int64_t> batch;
+  std::optional<int64_t> epochs;
+  runtime::PerceptronShape perceptron;
   bool joins_mpi = false;
   const Arrays* example = nullptr;
   Supply against;

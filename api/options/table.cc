@@ -29,11 +29,11 @@ constexpr char kNoFlag[] = "";
 
 constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad;
 constexpr Takers kTakesInputs = kComputes | kCheck;
-constexpr Takers kReadsData = kTakesInputs | kPredict | kTrain;
+constexpr Takers kReadsData = kTakesInputs | kPredict | kTrain | kEvaluate;
 constexpr Takers kSteps = kTrainer | kTrain;
 constexpr Takers kDerives = kJvp | kHvp | kGrad | kWithGradients | kCheck;
 constexpr Takers kChoosesWrt = kGrad | kWithGradients | kCheck;
-constexpr Takers kOnModel = kEveryVerb & ~(kConvertVerb | kOpsVerb);
+constexpr Takers kOnModel = kEveryVerb & ~(kConvertVerb | kOpsVerb | kTrainVerb);
 
 Names LossKinds() {
   return {runtime::kCrossEntropy, runtime::kBinaryCrossEntropy, runtime::kSquaredError};
@@ -49,6 +49,11 @@ void SetSeparator(CsvOptions& csv, std::string name) {
 
 void SetDecimal(CsvOptions& csv, std::string mark) {
   if (!mark.empty()) csv.decimal = mark == "comma" ? ',' : '.';
+}
+
+void SetDateOrder(CsvOptions& csv, std::string order) {
+  if (order.empty()) return;
+  csv.date_order = order == "day-first" ? DateOrder::kDayFirst : DateOrder::kMonthFirst;
 }
 
 void SetPrecision(RequestOptions& request, std::string name) {
@@ -74,6 +79,8 @@ void SetBestBy(TrainOptions& train, std::string measure) {
 constexpr OptionRow kGeneral[] = {
     {"model", kInto<&CommandOptions::model>, kFile, kOnModel,
      "A .fg file, its JSON form, ONNX or SameDiff", "MODEL"},
+    {"model", kInto<&CommandOptions::model>, kFile, kTrainVerb,
+     "A .fg file, its JSON form, ONNX or SameDiff (default: a new perceptron, for a table)", "MODEL"},
     {"model", kInto<&CommandOptions::model>, kFile, kConvertVerb,
      "A .fg file, its JSON form, ONNX or SameDiff", "IN"},
     {"o", kInto<&CommandOptions::written>, kFile, kConvertVerb,
@@ -92,11 +99,11 @@ constexpr OptionRow kGeneral[] = {
      "Any value's name, or a glob (default: the outputs)"},
     {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kReadsData | kTrainer,
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
-    {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kSteps,
+    {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kEvaluate | kSteps,
      "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
-    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kSteps | kCheck,
+    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kEvaluate | kSteps | kCheck,
      "cpu, cuda or cuda:N (default: cpu, or the GPU on which a call's arrays lie)"},
-    {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kPredict | kSteps,
+    {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kPredict | kEvaluate | kSteps,
      "Products may round their operands to this, and still sum in float32"},
     {"into", kInto<&CallOptions::into>, {}, kComputes,
      "The caller's buffers for the results of those names", kNoFlag},
@@ -112,11 +119,11 @@ constexpr OptionRow kGeneral[] = {
      "Replace the last layer by a new one for N classes"},
     {"batch_axis", kInto<&ModelOptions::batch_axes>, {"[INPUT=]AXIS"}, kLoad,
      "The axis along which an input has its samples (default: the model's, or 0)"},
-    {"to", kInto<&RequestOptions::head>, {"NAME"}, kLoad | kDerives | kWithLoss | kTrain,
+    {"to", kInto<&RequestOptions::head>, {"NAME"}, kLoad | kDerives | kWithLoss | kTrain | kEvaluate,
      "The value that gets a new head or a loss (default: the output)"},
     {"borrow", kInto<&ModelOptions::borrow>, kOnOrOff, kFromMemory,
      "Do not copy the model's bytes, which must then outlive it. Not in Python", kNoFlag},
-    {"data", kInto<&JobOptions::data>, {"[NAME=]PATH"}, kTrain,
+    {"data", kInto<&JobOptions::data>, {"[NAME=]PATH"}, kTrain | kEvaluate,
      "Arrays or their shards, a CSV table, or a folder with a folder of pictures for each class"},
     {"validate", kInto<&JobOptions::validation>, {"[NAME=]PATH"}, kTrain,
      "Held-out data, for the loss and accuracy after each epoch"},
@@ -144,6 +151,8 @@ constexpr OptionRow kGeneral[] = {
      "Time the loss with its gradients"},
     {"json", kInto<&CommandOptions::json>, kOnOrOff, kCheckVerb,
      "Print the faults and warnings as JSON"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kEvalVerb,
+     "Print the scores as JSON"},
     {"report", kInto<&JobOptions::page>, {"FILE.html"}, kCheck,
      "Save a page that draws the graph"},
     {"extract", kInto<&JobOptions::extract>, {"DIR"}, kCheck,
@@ -169,6 +178,10 @@ constexpr OptionRow kTablesAndPictures[] = {
      "The labels' column, by name or number (default: a likely one, or the last)"},
     {"ignore", kInto<&DataOptions::ignored>, {"COLUMN"}, kReadsData,
      "A column to leave out"},
+    {"id", kInto<&DataOptions::ids>, {"COLUMN"}, kReadsData,
+     "A column that is no feature, and that answers repeat (default: those that look like ids)"},
+    {"category", kInto<&DataOptions::categories>, {"COLUMN"}, kTrain,
+     "A column whose numbers are codes, such as postcodes"},
     {"scaling", kInto<&DataOptions::scaling>, {"standard|none|unit|signed|imagenet"}, kReadsData,
      "Default: the model's own; else standard for columns, imagenet for colour, unit for grey"},
     {"picture_size", kInto<&DataOptions::picture_size>, Whole(1, kMaxPictureSize), kReadsData,
@@ -177,15 +190,24 @@ constexpr OptionRow kTablesAndPictures[] = {
      "Between cells; also tab or space"},
     {"decimal", kInto<SetDecimal>, {"point|comma"}, kReadsData,
      "The decimal mark"},
+    {"dates", kInto<SetDateOrder>, {"day-first|month-first"}, kReadsData,
+     "How to read 01/02/2024 (default: as the other dates show)"},
     {"header_row", kInto<&CsvOptions::header_row>, Whole(0), kReadsData,
      "The row that names the columns, or 0 for none"},
     {"encoding", kInto<&CsvOptions::encoding>, {"NAME"}, kReadsData,
      "Of a table, such as windows-1252 (default: UTF-8)"},
 };
 
+constexpr OptionRow kPerceptron[] = {
+    {"layers", kInto<&runtime::PerceptronShape::layers>, Whole(0, 100), kTrain,
+     "Its hidden layers, or 0 for a linear model (default: 2)"},
+    {"width", kInto<&runtime::PerceptronShape::width>, Whole(1, 1 << 16), kTrain,
+     "The units in each (default: 64, or 128 from 20,000 rows on)"},
+};
+
 constexpr OptionRow kStepping[] = {
-    {"epochs", kInto<&TrainOptions::epochs>, Whole(1), kTrain,
-     "Passes over the data (default: 1)"},
+    {"epochs", kInto<&JobOptions::epochs>, Whole(1), kTrain,
+     "Passes over the data (default: 1, or enough for a new perceptron)"},
     {"batch", kInto<&JobOptions::batch>, Whole(1), kTrain,
      "Samples in a batch, over all ranks (default: 32, or 8 to 32 for a pretrained model)"},
     {"accumulate", kInto<&TrainOptions::accumulate>, Whole(1), kTrain,
@@ -261,11 +283,11 @@ constexpr OptionRow kRecords[] = {
 };
 
 constexpr OptionRow kLossAndParameters[] = {
-    {"loss", kInto<&RequestOptions::losses>, {"NAME"}, kDerives | kSteps,
+    {"loss", kInto<&RequestOptions::losses>, {"NAME"}, kDerives | kSteps | kEvaluate,
      "The loss, summed (default: the stored one or only output)"},
-    {"attach", kInto<&RequestOptions::attach>, OneOf(LossKinds), kDerives | kTrain,
+    {"attach", kInto<&RequestOptions::attach>, OneOf(LossKinds), kDerives | kTrain | kEvaluate,
      "Add this loss between an output and the labels"},
-    {"labels", kInto<&RequestOptions::labels>, {"NAME"}, kDerives | kWithLoss | kTrain,
+    {"labels", kInto<&RequestOptions::labels>, {"NAME"}, kDerives | kWithLoss | kTrain | kEvaluate,
      "The name of the labels' array (default: labels)"},
     {"example", kInto<&JobOptions::example>, {}, kWithLoss,
      "A batch, whose labels decide between class numbers and probabilities", kNoFlag},
@@ -289,6 +311,7 @@ constexpr OptionRow kLossAndParameters[] = {
 constexpr OptionGroup kGroups[] = {
     {"Options", kGeneral},
     {"Tables and pictures", kTablesAndPictures},
+    {"The perceptron for a table that has no model", kPerceptron},
     {"Steps", kStepping},
     {"Optimizer (defaults: the model's stored set-up, or else PyTorch's)", kOptimizer},
     {"Schedule", kSchedule},
@@ -316,8 +339,9 @@ constexpr OptionRule kRules[] = {
     {"checkpoint_steps checkpoint_seconds", kNeeds, "checkpoint", kTrainVerb},
     {"validate", kExcludes, "validation_split", kTrainVerb},
 
-    {"model", kIsRequired, "", kEveryVerb},
-    {"o data", kIsRequired, "", kTrainVerb | kConvertVerb},
+    {"model", kIsRequired, "", kEveryVerb & ~kTrainVerb},
+    {"weights new_head batch_axis", kNeeds, "model", kTrainVerb},
+    {"o data", kIsRequired, "", kTrainVerb | kEvalVerb | kConvertVerb},
     {"hvp upstream", kExcludes, "jvp", kEveryVerb},
     {"loss attach train freeze upstream wrt jvp hvp", kNeeds, "grad", kBenchVerb},
     {"json op", kExcludes, "markdown", kOpsVerb},

@@ -32,6 +32,7 @@ enum Taker : Takers {
   kStep = 1 << 11,
   kTrain = 1 << 12,
   kSave = 1 << 13,
+  kEvaluate = 1 << 15,
 
   kRunVerb = 1 << 16,
   kGradVerb = 1 << 17,
@@ -41,6 +42,7 @@ enum Taker : Takers {
   kConvertVerb = 1 << 21,
   kInspectVerb = 1 << 22,
   kOpsVerb = 1 << 23,
+  kEvalVerb = 1 << 24,
   kEveryVerb = 0xffff0000,
 };
 
@@ -54,6 +56,7 @@ inline constexpr Verb kVerbs[] = {
     {"grad", kGradVerb | kLoad | kGrad},
     {"check", kCheckVerb | kLoad | kCheck},
     {"train", kTrainVerb | kLoad | kTrain},
+    {"eval", kEvalVerb | kLoad | kEvaluate},
     {"bench", kBenchVerb | kLoad | kRun | kGrad},
     {"convert", kConvertVerb | kLoad},
     {"inspect", kInspectVerb | kLoad},

@@ -63,6 +63,7 @@ bool IsText(nb::handle object) {
 
 Option ToOption(const std::string& name, nb::handle value) {
   if (nb::isinstance<Cancellation>(value)) return nb::cast<Cancellation>(value);
+  if (nb::isinstance<DataFrame>(value)) return nb::cast<const DataFrame&>(value);
   if (nb::isinstance<nb::dict>(value)) return ToArrays(value, /*writable=*/name == "into");
   using Plain = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
                              std::vector<double>, std::vector<std::string>>;
@@ -192,7 +193,8 @@ nb::dict FromAttributes(const Options& attributes) {
   for (const auto& [name, option] : attributes) {
     converted[FromText(name)] = std::visit(
         []<typename T>(const T& value) -> nb::object {
-          if constexpr (std::is_same_v<T, Arrays> || std::is_same_v<T, Cancellation>) {
+          if constexpr (std::is_same_v<T, Arrays> || std::is_same_v<T, Cancellation> ||
+                        std::is_same_v<T, DataFrame>) {
             return nb::none();  // No attribute is one.
           } else {
             return nb::cast(value);

@@ -6,7 +6,8 @@
 
 #include <chrono>
 
-#include "api/python/convert.h"
+#include "api/cpp/no_model.h"
+#include "api/python/tables.h"
 
 namespace flatgrad::python {
 namespace {
@@ -161,19 +162,9 @@ nb::tuple CheckModel(const Model& model, nb::handle inputs, const nb::dict& opti
   return nb::make_tuple(FromText(report.text), FromText(report.json));
 }
 
-nb::tuple PredictFiles(const Model& model, const nb::list& paths, const nb::dict& options) {
-  Predictions found = Bind(Predict)(model, paths, options);
-  nb::list answers;
-  for (const Predictions::Answer& answer : found.answers) {
-    answers.append(nb::make_tuple(FromPath(answer.file), FromText(answer.label), answer.probability,
-                                  answer.numbers));
-  }
-  Warn(found.warnings);
-  return nb::make_tuple(FromArrays(std::move(found.outputs)), answers);
-}
-
 void DefineModel(nb::module_& module) {
   module.def("load", Bind(Model::Load));
+  module.def("no_model", Bind(api::NoModel));
   module.def("load_from_memory", [](const nb::bytes& bytes, const nb::dict& options) {
     const Options settings = ToOptions(options);
     if (settings.contains("borrow")) throw nb::value_error("Python cannot lend a model's bytes.");
@@ -197,7 +188,8 @@ void DefineModel(nb::module_& module) {
       .def("with_function", Bind(&Model::WithFunction))
       .def("save", Bind(&Model::Save))
       .def("check", CheckModel)
-      .def("predict", PredictFiles)
+      .def("predict", PredictRows)
+      .def("evaluate", EvaluateModel)
       .def("train", TrainModel, nb::arg("data"), nb::arg("options"), nb::arg("on_step").none(),
            nb::arg("on_epoch").none(), nb::arg("kept"));
 }
@@ -261,6 +253,7 @@ NB_MODULE(_native, module) {
                                      "Stops the calls that get it as their option `cancel`.")
       .def(nb::init<>())
       .def("cancel", &flatgrad::Cancellation::Cancel, "Safe from any thread.");
+  DefineDataFrame(module);
   DefineModel(module);
   DefineTrainer(module);
   DefineBuilder(module);

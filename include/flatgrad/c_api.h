@@ -4,9 +4,9 @@
 // result NULL and its handles usable. Nothing prints or exits, and there is no global state. Models
 // and results never change, so threads may share them. The _free functions take NULL too.
 //
-// Its binary form is kept. flatgrad_array and flatgrad_option, which come in lists, never change.
-// flatgrad_op states its size. The other structs come only from the library, which may append
-// fields to them.
+// Its binary form is kept. flatgrad_array, flatgrad_column and flatgrad_option, which come in
+// lists, never change. flatgrad_op states its size. The other structs come only from the library,
+// which may append fields to them.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -71,8 +71,18 @@ enum {
   FLATGRAD_KIND_FLOATS,
   FLATGRAD_KIND_STRINGS,
   FLATGRAD_KIND_ARRAYS,
-  FLATGRAD_KIND_CANCELLATION
+  FLATGRAD_KIND_CANCELLATION,
+  FLATGRAD_KIND_COLUMNS
 };
+
+// A column of a table in memory, which has either `numbers` or `texts` for each of its rows. An
+// empty cell is NaN, NULL or "". A list of them ends with a NULL name.
+typedef struct flatgrad_column {
+  const char* name;
+  size_t rows;
+  const double* numbers;
+  const char* const* texts;
+} flatgrad_column;
 
 // A list of them ends with a NULL name, and NULL is an empty list:
 //   flatgrad_option options[] = {FLATGRAD_INT("epochs", 3), FLATGRAD_FLOAT("lr", 0.1), {0}};
@@ -93,6 +103,7 @@ typedef struct flatgrad_option {
 #define FLATGRAD_FLOATS(name, doubles, count) {name, FLATGRAD_KIND_FLOATS, count, 0, doubles}
 #define FLATGRAD_STRINGS(name, texts, count) {name, FLATGRAD_KIND_STRINGS, count, 0, texts}
 #define FLATGRAD_ARRAYS(name, list) {name, FLATGRAD_KIND_ARRAYS, 0, 0, list}
+#define FLATGRAD_COLUMNS(name, list) {name, FLATGRAD_KIND_COLUMNS, 0, 0, list}
 #define FLATGRAD_CANCEL(cancellation) {"cancel", FLATGRAD_KIND_CANCELLATION, 0, 0, cancellation}
 // clang-format on
 
@@ -197,6 +208,11 @@ FLATGRAD_API flatgrad_error* flatgrad_train(const flatgrad_model* model, const f
                                             const flatgrad_option* options,
                                             flatgrad_train_callback callback, void* user_data,
                                             flatgrad_train_result** result);
+// The same with no model, for the table in the option "data".
+FLATGRAD_API flatgrad_error* flatgrad_train_perceptron(const flatgrad_option* options,
+                                                       flatgrad_train_callback callback,
+                                                       void* user_data,
+                                                       flatgrad_train_result** result);
 FLATGRAD_API void flatgrad_train_result_free(flatgrad_train_result* result);
 // If flatgrad_train took some steps before it gave `error`, the model as they left it, and
 // otherwise NULL. It lasts as long as the error.
@@ -253,21 +269,63 @@ typedef struct flatgrad_answer {
   double probability;
   const double* numbers;
   size_t number_count;
+  const char* const* ids;  // One for each of the id columns, and then NULL.
 } flatgrad_answer;
 
 // `paths` end with NULL.
 FLATGRAD_API flatgrad_error* flatgrad_predict(const flatgrad_model* model, const char* const* paths,
                                               const flatgrad_option* options,
                                               flatgrad_predictions** predictions);
+FLATGRAD_API flatgrad_error* flatgrad_predict_columns(const flatgrad_model* model,
+                                                      const flatgrad_column* columns,
+                                                      const flatgrad_option* options,
+                                                      flatgrad_predictions** predictions);
 // These last as long as the predictions. An index past the last answer gives NULL.
 FLATGRAD_API const flatgrad_answer* flatgrad_predictions_answer(
     const flatgrad_predictions* predictions, size_t index);
 FLATGRAD_API const flatgrad_results* flatgrad_predictions_outputs(
     const flatgrad_predictions* predictions);
-// They end with NULL.
+// These lists end with NULL.
+FLATGRAD_API const char* const* flatgrad_predictions_id_columns(
+    const flatgrad_predictions* predictions);
+FLATGRAD_API const char* const* flatgrad_predictions_targets(
+    const flatgrad_predictions* predictions);
+FLATGRAD_API const char* const* flatgrad_predictions_classes(
+    const flatgrad_predictions* predictions);
 FLATGRAD_API const char* const* flatgrad_predictions_warnings(
     const flatgrad_predictions* predictions);
 FLATGRAD_API void flatgrad_predictions_free(flatgrad_predictions* predictions);
+
+// ---- How well a model does. See flatgrad/evaluate.h.
+
+typedef struct flatgrad_scorecard {
+  int64_t samples;
+  double loss;
+  double accuracy;  // NaN unless the model is a classifier.
+  size_t class_count;
+  const char* const* classes;  // They end with NULL, as the warnings do.
+  const int64_t* confusion;    // At [true * class_count + predicted]; or NULL.
+  const char* text;
+  const char* json;
+  const char* const* warnings;
+} flatgrad_scorecard;
+
+typedef struct flatgrad_errors {
+  const char* target;
+  double mae;
+  double rmse;
+  double max_error;
+  double r2;
+} flatgrad_errors;
+
+FLATGRAD_API flatgrad_error* flatgrad_evaluate(const flatgrad_model* model,
+                                               const flatgrad_array* data,
+                                               const flatgrad_option* options,
+                                               flatgrad_scorecard** scorecard);
+// Of a regression's targets. They last as long as the scorecard; an index past the last gives NULL.
+FLATGRAD_API const flatgrad_errors* flatgrad_scorecard_errors(const flatgrad_scorecard* scorecard,
+                                                              size_t index);
+FLATGRAD_API void flatgrad_scorecard_free(flatgrad_scorecard* scorecard);
 
 // ---- Custom ops. See flatgrad/custom_op.h and docs/custom-ops.md.
 

@@ -12,6 +12,8 @@
 #include "flatgrad/builder.h"
 #include "flatgrad/check.h"
 #include "flatgrad/custom_op.h"
+#include "flatgrad/data_frame.h"
+#include "flatgrad/evaluate.h"
 #include "flatgrad/model.h"
 #include "flatgrad/options.h"
 #include "flatgrad/predict.h"

@@ -10,7 +10,7 @@
 #include <initializer_list>
 #include <variant>
 
-#include "flatgrad/array.h"
+#include "flatgrad/data_frame.h"
 
 namespace flatgrad {
 namespace api {
@@ -33,8 +33,9 @@ class Cancellation {
 class Option {
  public:
   // Later releases may append alternatives.
-  using Value = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
-                             std::vector<double>, std::vector<std::string>, Arrays, Cancellation>;
+  using Value =
+      std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>,
+                   std::vector<std::string>, Arrays, Cancellation, DataFrame>;
 
   template <typename T>
   requires std::is_constructible_v<Value, T> &&(!std::is_pointer_v<T>)Option(T value)

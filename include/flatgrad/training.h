@@ -43,6 +43,12 @@ FLATGRAD_API absl::StatusOr<TrainResult> Train(
     const std::function<bool(const Progress&)>& callback = nullptr,
     std::optional<Model>* unfinished = nullptr);
 
+// The same with no model. The option "data" names CSV files or holds a DataFrame, and a small
+// perceptron is built to fit its columns.
+FLATGRAD_API absl::StatusOr<TrainResult> TrainPerceptron(
+    const Options& options, const std::function<bool(const Progress&)>& callback = nullptr,
+    std::optional<Model>* unfinished = nullptr);
+
 // Holds a model's changing weights and the optimizer's state. Copies are handles to one trainer,
 // and calls from several threads take turns.
 class FLATGRAD_API Trainer {

@@ -243,7 +243,7 @@ class LaterReleases(unittest.TestCase):
             with self.assertRaisesRegex(ValueError, "newer flatgrad"):
                 flatgrad.load(text)
         with self.assertRaisesRegex(ValueError, "newer flatgrad"):
-            flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 2}"}}')
+            flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 3}"}}')
 
 
 if __name__ == "__main__":

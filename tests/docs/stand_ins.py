@@ -51,6 +51,13 @@ def write(folder):
     table = [["a", "b", "c", "d", "species"], *np.column_stack([x, species])]
     np.savetxt(folder / "iris.csv", table, "%s", ",")
     np.savetxt(folder / "new.csv", [row[:4] for row in table], "%s", ",")
+    orders = ["order_id,amount,town,placed,outcome"] + [
+        f"{row},{row % 7 or ''},{['Bath', 'Hull', 'York'][row % 3]},{2020 + row % 3}-03-{row + 1},"
+        + ["kept", "returned"][row % 2]
+        for row in range(8)
+    ]
+    for name in "orders.csv", "new_orders.csv":
+        (folder / name).write_text("\n".join(orders))
 
     pictures = ROOT / "tests/io/fixtures/pictures"
     for name, picture in ("sandal", "colour.jpg"), ("boot", "grey.png"):

@@ -6,11 +6,12 @@
 Options are keywords with the names of the command's flags; docs/options.md lists them.
 """
 
+from flatgrad._answers import Answer, Errors, Predictions, Scorecard
 from flatgrad._arguments import CancelledError
 from flatgrad._builder import Builder
-from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays
+from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays, train
 from flatgrad._native import Cancellation, __version__
-from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
+from flatgrad._results import ArrayType, CheckReport, Progress
 
 __all__ = [
     "Answer",
@@ -19,13 +20,16 @@ __all__ = [
     "Cancellation",
     "CancelledError",
     "CheckReport",
+    "Errors",
     "Model",
     "Predictions",
     "Progress",
+    "Scorecard",
     "TrainResult",
     "Trainer",
     "__version__",
     "load",
     "load_arrays",
     "save_arrays",
+    "train",
 ]

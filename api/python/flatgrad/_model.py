@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flatgrad import _native, _options
-from flatgrad._arguments import Arrays, Inputs, Path, path_list
+from flatgrad import _frames, _native, _options
+from flatgrad._answers import AnswerColumns, Predictions, Scorecard, scorecard
+from flatgrad._arguments import Arrays, Inputs, Path
 from flatgrad._custom_op import as_infer, as_kernel
-from flatgrad._results import Answer, ArrayType, CheckReport, Predictions, Progress
+from flatgrad._frames import DataFrame
+from flatgrad._results import ArrayType, CheckReport, Progress
 
 Callback = Callable[[Progress], bool | None]
 
@@ -22,6 +24,17 @@ def load(source: Path | bytes, **options: typing.Unpack[_options.LoadOptions]) -
     if isinstance(source, bytes | bytearray | memoryview):
         return Model(_native.load_from_memory(bytes(source), options))
     return Model(_native.load(os.fsencode(source), options))
+
+
+def train(
+    data: Path | Iterable[Path] | DataFrame,
+    *,
+    on_step: Callback | None = None,
+    on_epoch: Callback | None = None,
+    **options: typing.Unpack[_options.TrainOptions],
+) -> TrainResult:
+    """Builds a small perceptron for a DataFrame or CSV files, and trains it as Model.train does."""
+    return Model(_native.no_model()).train(data, on_step=on_step, on_epoch=on_epoch, **options)
 
 
 def load_arrays(path: Path) -> Arrays:
@@ -106,13 +119,13 @@ class Model:
 
     def train(
         self,
-        data: Inputs | Path | Iterable[Path],
+        data: Inputs | Path | Iterable[Path] | DataFrame,
         *,
         on_step: Callback | None = None,
         on_epoch: Callback | None = None,
         **options: typing.Unpack[_options.TrainOptions],
     ) -> TrainResult:
-        """Trains a copy on arrays, or on files: tables, folders of pictures and shards.
+        """Trains a copy on arrays, a DataFrame or files: tables, folders of pictures and shards.
 
         A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
         Whatever is raised after some steps has the model as they left it, in `unfinished.model`.
@@ -122,7 +135,9 @@ class Model:
         if isinstance(data, Mapping):
             arrays = data
         else:
-            given["data"] = path_list(data)
+            given["data"] = _frames.as_option(data)
+        if _frames.is_frame(given.get("validate")):
+            given["validate"] = _frames.native_frame(given["validate"])
         kept: list[_native.Model] = []
         try:
             model, epochs, best_epoch, stopped, settings, failure = self._model.train(
@@ -135,11 +150,26 @@ class Model:
         return TrainResult(Model(model), history, best_epoch, stopped, settings, failure or None)
 
     def predict(
-        self, paths: Path | Iterable[Path], **options: typing.Unpack[_options.PredictOptions]
+        self,
+        paths: Path | Iterable[Path] | DataFrame,
+        **options: typing.Unpack[_options.PredictOptions],
     ) -> Predictions:
-        """Runs on tables or pictures, which are prepared as the training data was."""
-        outputs, answers = self._model.predict(path_list(paths), options)
-        return Predictions(outputs, [Answer(*answer) for answer in answers])
+        """Runs on a DataFrame, tables or pictures, which are prepared as the training data was."""
+        outputs, ids, targets, classes, rest = self._model.predict(
+            _frames.as_option(paths), options
+        )
+        known = _frames.columns_named(paths, ids) if _frames.is_frame(paths) else None
+        return Predictions(outputs, ids, targets, classes, AnswerColumns(*rest), known)
+
+    def evaluate(
+        self,
+        data: Inputs | Path | Iterable[Path] | DataFrame,
+        **options: typing.Unpack[_options.EvaluateOptions],
+    ) -> Scorecard:
+        """Gives the loss on labelled data, with the accuracy and confusion, or with the errors."""
+        if isinstance(data, Mapping):
+            return scorecard(*self._model.evaluate(data, options))
+        return scorecard(*self._model.evaluate({}, {**options, "data": _frames.as_option(data)}))
 
     def with_gradients(self, **options: typing.Unpack[_options.WithGradientsOptions]) -> Model:
         """Adds the gradients as outputs, NAME.grad, to save or to differentiate again."""

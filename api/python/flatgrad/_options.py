@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from flatgrad._arguments import Inputs, Path
+from flatgrad._frames import DataFrame
 from flatgrad._native import Cancellation
 
 
@@ -21,10 +22,12 @@ class LoadOptions(TypedDict, total=False):
 
 
 class PredictOptions(TypedDict, total=False):
+    dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
     device: str | None
     encoding: str | None
     header_row: int | None
+    id: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
     max_iterations: int | None
     memory_limit: int | None
@@ -35,6 +38,28 @@ class PredictOptions(TypedDict, total=False):
     separator: str | None
     target: str | Sequence[str] | None
     threads: int | None
+
+
+class EvaluateOptions(TypedDict, total=False):
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    dates: Literal["day-first", "month-first"] | None
+    decimal: Literal["point", "comma"] | None
+    device: str | None
+    encoding: str | None
+    header_row: int | None
+    id: str | Sequence[str] | None
+    ignore: str | Sequence[str] | None
+    labels: str | None
+    loss: str | Sequence[str] | None
+    max_iterations: int | None
+    memory_limit: int | None
+    picture_size: int | None
+    precision: Literal["float32", "tf32", "bfloat16"] | None
+    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
+    separator: str | None
+    target: str | Sequence[str] | None
+    threads: int | None
+    to: str | None
 
 
 class RunOptions(PredictOptions, total=False):
@@ -80,11 +105,13 @@ class WithLossOptions(TypedDict, total=False):
 
 class CheckOptions(WithGradientsOptions, total=False):
     against: Inputs | Path | Sequence[Path] | None
+    dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
     device: str | None
     encoding: str | None
     extract: Path | None
     header_row: int | None
+    id: str | Sequence[str] | None
     ieee: bool | None
     ignore: str | Sequence[str] | None
     input: Inputs | Path | Sequence[Path] | None
@@ -134,16 +161,20 @@ class TrainOptions(TrainerOptions, total=False):
     batch: int | None
     best_by: Literal["loss", "accuracy"] | None
     cancel: Cancellation | None
+    category: str | Sequence[str] | None
     checkpoint: Path | None
     checkpoint_seconds: float | None
     checkpoint_steps: int | None
+    dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
     encoding: str | None
     epochs: int | None
     header_row: int | None
+    id: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
     keep_best: bool | None
     labels: str | None
+    layers: int | None
     metrics: Path | None
     mpi: bool | None
     patience: int | None
@@ -154,8 +185,9 @@ class TrainOptions(TrainerOptions, total=False):
     shuffle: bool | None
     target: str | Sequence[str] | None
     to: str | None
-    validate: Inputs | Path | Sequence[Path] | None
+    validate: Inputs | Path | Sequence[Path] | DataFrame | None
     validation_split: float | None
+    width: int | None
 
 
 class SaveOptions(TypedDict, total=False):

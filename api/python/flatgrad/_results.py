@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flatgrad._arguments import Arrays
-
 
 class ArrayType(NamedTuple):
     """Either is None where a model's input leaves it open, and a size of -1 is any size."""
@@ -38,19 +36,3 @@ class CheckReport:
 
     def __str__(self) -> str:
         return self.text
-
-
-@dataclass(frozen=True)
-class Answer:
-    """One sample's class, or else its numbers in the units of the training data."""
-
-    file: str  # Of a picture.
-    label: str
-    probability: float
-    numbers: list[float]
-
-
-@dataclass(frozen=True)
-class Predictions:
-    outputs: Arrays
-    answers: list[Answer]  # If the model was trained from tables or pictures.

@@ -5,7 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
+#include "base/joined.h"
 #include "base/wording.h"
 #include "io/data/columns/training_tables.h"
 #include "io/data/tables/cell.h"
@@ -15,7 +15,7 @@ namespace flatgrad::runtime {
 namespace {
 
 // A column with so many words, or more, gets a 0 or 1 for each. They are tried in this order: only
-// yes-or-no columns are one number; none is; all are.
+// yes-or-no columns are one number; none is; all are. A date is one number, but for the second try.
 constexpr size_t kOneHotFrom[] = {3, 1, std::numeric_limits<size_t>::max()};
 
 int64_t WidthOf(absl::Span<const Feature> features) {
@@ -37,8 +37,8 @@ std::optional<ColumnInput> Fitted(const Slot& slot, std::vector<Feature> feature
 
 class Learner {
  public:
-  Learner(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
-          bool trains, Warnings& warnings)
+  Learner(absl::Span<NamedTable> tables, const Task& task, const DataOptions& options, bool trains,
+          Warnings& warnings)
       : tables_(tables, options.split),
         task_(task),
         options_(options),
@@ -47,13 +47,15 @@ class Learner {
     Require(!trains || options.scaling.empty() || options.scaling == "standard" ||
                 options.scaling == "none",
             "a table's scaling is standard or none, not ", Quoted(options.scaling), ".");
-    for (const std::string& name : options.targets) targets_.push_back(Chosen(name));
-    for (const std::string& name : options.ignored) ignored_.push_back(Chosen(name));
+    targets_ = Chosen(options.targets);
+    ids_ = Chosen(options.ids);
+    ignored_ = Joined(Chosen(options.ignored), ids_);
+    categories_ = Chosen(options.categories);
     for (size_t place = 0; place < tables_.first().names().size(); ++place) {
       if (std::ranges::count(ignored_, place) == 0)
         (Facts(place).is_empty() ? empty_ : open_).push_back(place);
     }
-    tables_.GatherWords(tables_.OfWords(open_));
+    GatherWords();
   }
 
   void Learn(Preparation& preparation) {
@@ -63,6 +65,7 @@ class Learner {
         std::tie(targets_, basis) =
             FindTargets(tables_, task_, preparation, open_, empty_, warnings_);
       }
+      if (!task_.features.empty()) SkipUnlabelled(basis);
       ColumnInput input = Labels(*task_.labels, preparation.targets());
       input.basis = basis;
       preparation.columns[preparation.labels = task_.labels->name] = std::move(input);
@@ -75,8 +78,10 @@ class Learner {
         continue;
       }
       if (stored != preparation.columns.end()) preparation.header.clear();
-      preparation.columns[slot.name] = Features(slot);
+      preparation.columns[slot.name] = task_.builds ? OwnInput(slot) : Features(slot);
     }
+    if (trains_ && (preparation.header.empty() || !ids_.empty()))
+      preparation.ids = Ids(preparation);
     if (preparation.header.empty()) preparation.header = tables_.first().names();
   }
 
@@ -87,18 +92,77 @@ class Learner {
   }
 
   const ColumnFacts& Facts(size_t place) const { return tables_.Facts(place); }
-  // A column that the user names, or numbers.
-  size_t Chosen(const std::string& name) const {
-    const std::vector<std::string>& names = tables_.first().names();
-    size_t number = 0;
-    const bool is_number = std::ranges::count(names, name) == 0 && absl::SimpleAtoi(name, &number);
-    return is_number && number >= 1 && number <= names.size() ? number - 1
-                                                              : tables_.first().Find(name);
+  Places Chosen(absl::Span<const std::string> names) const {
+    Places places;
+    for (const std::string& name : names) places.push_back(tables_.first().Chosen(name));
+    return places;
+  }
+  bool IsCategory(size_t place) const { return std::ranges::count(categories_, place) > 0; }
+
+  // In one pass.
+  void GatherWords() {
+    tables_.GatherWords(Without(open_, [&](size_t place) {
+      return !IsCategory(place) && (!Facts(place).holds_words() || Facts(place).holds_dates());
+    }));
+  }
+
+  void SkipUnlabelled(const Basis& basis) {
+    for (const size_t place : targets_) {
+      Require(!Facts(place).is_empty(), tables_.Where(place), " is empty. Fill in the labels.");
+    }
+    // Where the model has a say in the classes, it also decides whether "NA" is one.
+    const size_t first = targets_[0];
+    const bool keeps_words =
+        Facts(first).holds_words() && (!task_.builds || AreCodes(tables_.Spellings(first)));
+    const int64_t rows = tables_.rows();
+    std::vector<std::string> classes;
+    if (keeps_words) classes = WordsOf(tables_.Spellings(first));
+    tables_.SkipUnlabelled(targets_, classes, warnings_);
+    Require(2 * tables_.rows() >= rows || basis.authority == Authority::kUser ||
+                tables_.NamedLikeLabels(targets_),
+            tables_.Where(first), " is taken for the labels, but most of its cells are empty. ",
+            "Name the labels' column with --target.");
+    // A column may have had cells only in those rows.
+    std::erase_if(open_, [&](size_t place) { return Facts(place).is_empty(); });
+    GatherWords();
+  }
+
+  // The user's, or else the columns that are left out and differ in every row.
+  std::vector<std::string> Ids(const Preparation& preparation) {
+    if (!ids_.empty()) return tables_.NamesAt(ids_);
+    absl::flat_hash_set<std::string> used;
+    for (const auto& [name, input] : preparation.columns) {
+      for (const Feature& feature : input.features) used.insert(feature.column);
+    }
+    const Places unused = Without(open_, [&](size_t place) {
+      return used.contains(tables_.Name(place)) || Facts(place).holds_dates();
+    });
+    const Places named = Without(unused, [&](size_t place) {
+      return !NamesAnId(Facts(place).name) && !tables_.IsKey(place);
+    });
+    if (!named.empty() || unused.empty() || unused[0] != 0) return tables_.NamesAt(named);
+    // Names come first, and remarks later.
+    const bool has_names =
+        Facts(0).holds_words() && 2 * std::ssize(tables_.Spellings(0)) > tables_.rows();
+    return has_names && !tables_.first().IsUnnamed(0) ? tables_.NamesAt({0})
+                                                      : std::vector<std::string>();
+  }
+
+  // With no model to ask: are the labels whole numbers that are few and repeat?
+  bool LookLikeClasses(size_t place) {
+    constexpr int64_t kMostGrades = 12;
+    if (!Facts(place).is_whole) return false;
+    const int64_t kinds = std::ssize(tables_.Spellings(place));
+    const std::string key = NameKey(tables_.Name(place));
+    if (key == "class" || absl::StartsWith(key, "label"))
+      return 5 * kinds <= tables_.rows() || kinds == 2;
+    return kinds == 2 || (kinds <= kMostGrades && 5 * kinds <= tables_.rows());
   }
 
   bool HoldsClasses(const Slot& labels, size_t place) {
-    if (Facts(place).holds_words() || labels.width() > 1) return true;
+    if (Facts(place).holds_words() || IsCategory(place) || labels.width() > 1) return true;
     if (task_.has_classes) return *task_.has_classes;
+    if (task_.builds) return LookLikeClasses(place);
     if (!task_.known_classes.empty()) return true;
     if (!task_.attaches) return false;
     if (task_.prediction_width > 1) return true;
@@ -186,28 +250,46 @@ class Learner {
 
   void Rescale(const Slot& slot, ColumnInput& input) {
     if (!slot.takes_floats() ||
-        !AsksOtherwise(std::ranges::any_of(input.features, &Feature::is_scaled))) {
+        !AsksOtherwise(std::ranges::any_of(input.features, [](const Feature& feature) {
+          return feature.part == CellPart::kValue && feature.is_scaled();
+        }))) {
       return;
     }
     for (Feature& feature : input.features) {
-      if (!feature.words.empty()) continue;
-      feature = tables_.NumberFeature(tables_.first().Find(feature.column), Scales(slot));
+      if (!feature.words.empty() || feature.part != CellPart::kValue) continue;
+      feature = NumberFeature(slot, tables_.first().Find(feature.column));
     }
     input.basis = ScalingBasis(slot);
+  }
+
+  // Only training tells what may stand in a gap, and no whole number is safe to look up.
+  bool Fills(const Slot& slot) const { return trains_ && slot.takes_floats(); }
+
+  Feature NumberFeature(const Slot& slot, size_t place) {
+    return Fills(slot) ? tables_.FilledFeature(place, Scales(slot))
+                       : tables_.NumberFeature(place, /*scales=*/false);
+  }
+
+  bool GoesAsWords(const Slot& slot, size_t place, size_t one_hot_from) const {
+    if (IsCategory(place)) return true;
+    return Facts(place).holds_dates() ? !Fills(slot) || one_hot_from == 1
+                                      : Facts(place).holds_words();
   }
 
   std::vector<Feature> FeaturesAt(const Slot& slot, const Places& places, size_t one_hot_from,
                                   Merging merging) {
     std::vector<Feature> features;
     for (const size_t place : places) {
-      if (!Facts(place).holds_words()) {
-        features.push_back(tables_.NumberFeature(place, slot.takes_floats() && Scales(slot)));
+      if (!GoesAsWords(slot, place, one_hot_from)) {
+        features.push_back(NumberFeature(slot, place));
         continue;
       }
-      const std::vector<std::string>& words = tables_.Words(place, merging);
-      features.push_back({.column = tables_.Name(place),
-                          .words = words,
-                          .one_hot = slot.takes_floats() && words.size() >= one_hot_from});
+      const size_t words = tables_.Words(place, merging).size();
+      Feature& feature = features.emplace_back(
+          tables_.WordFeature(place, merging, slot.takes_floats() && words >= one_hot_from));
+      if (Fills(slot)) {
+        feature.stand_in = feature.one_hot ? 0 : tables_.UsualWord(place, feature.words);
+      }
     }
     return features;
   }
@@ -235,14 +317,15 @@ class Learner {
   // The first coding of the columns' words that fills the input.
   std::optional<ColumnInput> Filling(const Slot& slot, const Places& places) {
     for (const size_t one_hot_from : kOneHotFrom) {
-      for (const Merging merging : {Merging::kLikely, Merging::kNone}) {
+      for (const Merging merging : {Merging::kLikely, Merging::kNone, Merging::kNoGaps}) {
         auto input = Fitted(slot, FeaturesAt(slot, places, one_hot_from, merging));
         if (!input) continue;
-        for (const size_t place : tables_.OfWords(places)) {
+        for (const size_t place : places) {
+          if (!GoesAsWords(slot, place, one_hot_from)) continue;
           if (slot.takes_floats() && tables_.Words(place, merging).size() < one_hot_from) {
             tables_.RequireNoAmounts(place);
           }
-          tables_.RequireCategories(place);
+          if (!IsCategory(place)) tables_.RequireCategories(place);
           WarnOfSpellings(tables_.Spellings(place), tables_.Words(place, merging),
                           tables_.Where(place), warnings_);
         }
@@ -253,6 +336,18 @@ class Learner {
     return std::nullopt;
   }
 
+  ColumnInput OwnInput(const Slot& slot) {
+    std::optional<ColumnInput> input =
+        Fitted(slot, OwnFeatures(tables_, open_, categories_, Scales(slot), warnings_));
+    if (!input) {
+      RefuseTable("no column is left to learn ", QuotedList(tables_.NamesAt(targets_)), " from",
+                  open_.empty() ? "." : ". These are ids or remarks, or never vary: ",
+                  QuotedList(tables_.NamesAt(open_)), open_.empty() ? "" : ".");
+    }
+    input->basis = ScalingBasis(slot);
+    return *std::move(input);
+  }
+
   ColumnInput Features(const Slot& slot) {
     const Places offered = PlacesFor(slot);
     // An embedding may well look rows up by their numbers.
@@ -260,8 +355,9 @@ class Learner {
       return slot.takes_floats() && task_.features.size() == 1 && tables_.IsRowNumber(place);
     });
     const Places telling = Without(all, [&](size_t place) {
-      return tables_.IsNamedLikeAnId(place) || tables_.HoldsRemarks(place) ||
-             tables_.HoldsDates(place) ||
+      if (IsCategory(place)) return false;
+      return tables_.IsNamedLikeAnId(place) || Facts(place).holds_dates() ||
+             tables_.HoldsRemarks(place) ||
              (Facts(place).holds_words() && tables_.rows() > 2 &&
               std::ssize(tables_.Spellings(place)) >= tables_.rows());
     });
@@ -271,7 +367,10 @@ class Learner {
       return (place == 0 && tables_.MayBeAKey(place)) ||
              (!task_.labels && tables_.NamedLikeLabels({place}));
     });
-    for (const Places& places : {full, telling, bare, all}) {
+    const Places dated = Without(all, [&](size_t place) {
+      return !Facts(place).holds_dates() && !std::ranges::binary_search(full, place);
+    });
+    for (const Places& places : {full, telling, bare, dated, all}) {
       if (auto input = Filling(slot, places)) return *std::move(input);
     }
     const Places words = tables_.OfWords(telling);
@@ -299,14 +398,16 @@ class Learner {
   const bool trains_;
   Warnings& warnings_;
   Places targets_;
-  Places ignored_;
+  Places ids_;
+  Places ignored_;  // The ids too.
+  Places categories_;
   Places empty_;
   Places open_;  // Those that are not empty, taken or left out.
 };
 
 }  // namespace
 
-void LearnColumns(absl::Span<const NamedTable> tables, const Task& task, const DataOptions& options,
+void LearnColumns(absl::Span<NamedTable> tables, const Task& task, const DataOptions& options,
                   bool trains, Preparation& preparation, Warnings& warnings) {
   Learner(tables, task, options, trains, warnings).Learn(preparation);
 }

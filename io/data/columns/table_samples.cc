@@ -32,7 +32,8 @@ void TableSamples::Read(IntSpan samples, std::byte* rows) const {
     for (const auto [start, width] : gaps_) {
       std::byte* const gap = std::copy(own + done * bytes, own + start * bytes, rows);
       rows = std::fill_n(gap, width * bytes, std::byte{0});
-      std::copy_n(one_.data(), bytes, gap + *word++ * bytes);
+      if (*word >= 0) std::copy_n(one_.data(), bytes, gap + *word * bytes);
+      ++word;
       done = start;
     }
     rows = std::copy(own + done * bytes, own + kept * bytes, rows);

@@ -17,7 +17,7 @@ class TableSamples final : public Samples {
     Tensor* array;
     int64_t offset;  // In a sample.
     int64_t stride;
-    bool is_number;  // Of the word, though the feature is one-hot.
+    bool is_number;  // An int32: the word's or -1 for none, though the feature is one-hot.
   };
 
   // All start as zeros.

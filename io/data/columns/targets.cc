@@ -26,11 +26,17 @@ void RequireLabelsAreFilledIn(const TrainingTables& tables, const Places& open, 
       absl::StrCat(tables.Where(empty.back()), " is empty, so the labels are taken from another."));
 }
 
+bool NamesRows(TrainingTables& tables, size_t place) {
+  return tables.IsNamedLikeAnId(place) ||
+         (tables.Facts(place).holds_words() && tables.HardlyRepeats(place));
+}
+
 // That the columns can give to an input.
 int64_t MostNumbers(TrainingTables& tables, absl::Span<const size_t> places) {
   int64_t count = 0;
   for (const size_t place : places) {
-    count += tables.Facts(place).holds_words() ? std::ssize(tables.Spellings(place)) : 1;
+    const ColumnFacts& facts = tables.Facts(place);
+    count += facts.holds_words() && !facts.holds_dates() ? std::ssize(tables.Spellings(place)) : 1;
   }
   return count;
 }
@@ -101,7 +107,8 @@ std::pair<Places, Basis> FindTargets(TrainingTables& tables, const Task& task,
   Require(!usable.empty(), tables.first().path(), ": no column is left for the labels.");
   const int64_t taken = task.features.empty() || !features.empty() ? 0 : task.features[0].width();
   const Places telling = Without(usable, [&](size_t place) {
-    return (tables.HoldsRemarks(place) || tables.HoldsDates(place)) &&
+    return (tables.Facts(place).holds_dates() || tables.HoldsRemarks(place) ||
+            (task.builds && NamesRows(tables, place))) &&
            !tables.NamedLikeLabels({place});
   });
   // Labels of one class, or with gaps, look like remarks, and are then refused for what they are.

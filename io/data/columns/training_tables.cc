@@ -6,10 +6,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/wording.h"
-#include "io/data/tables/cell.h"
+#include "io/data/tables/dates.h"
 
 namespace flatgrad::runtime {
 namespace {
+
+constexpr int64_t kFew = 10;  // Words, which may be categories however rare they are.
 
 // Whether each is a number and then the same unit, as in "1.5 kg".
 bool AreMeasurements(absl::Span<const std::string> words) {
@@ -38,28 +40,6 @@ bool IsAnAmount(absl::string_view word) {
          (is_code(word.substr(before.size())) && is_spaced_number(before));
 }
 
-// Of each column's numbers, in the rows that are not held out. The table's rows are the samples
-// from `first_sample` on.
-std::vector<Moments> TrainingMoments(const Table& table, const std::vector<bool>& held_out,
-                                     int64_t first_sample) {
-  const std::vector<ColumnFacts>& columns = table.columns();
-  std::vector<Moments> moments;
-  if (std::ranges::count(held_out, true) == 0) {  // The table's own survey serves.
-    for (const ColumnFacts& column : columns) moments.push_back(column.moments);
-    return moments;
-  }
-  moments.resize(columns.size());
-  int64_t sample = first_sample;
-  table.ForEachRow([&](int64_t, Cells cells) {
-    if (held_out[sample++]) return;
-    for (size_t place = 0; place < columns.size(); ++place) {
-      const CellNumber number = ParseNumber(cells[place]);
-      if (number) moments[place].Add(number.Preferring(columns[place].decimal == ','));
-    }
-  });
-  return moments;
-}
-
 // Whether a column's numbers differ only by rounding, which scaling would blow up.
 bool IsRounding(const ColumnFacts& facts, double mean, double deviation) {
   if (facts.is_whole) return false;
@@ -73,13 +53,26 @@ bool IsRounding(const ColumnFacts& facts, double mean, double deviation) {
 
 }  // namespace
 
-TrainingTables::TrainingTables(absl::Span<const NamedTable> tables, const ValidationSplit& split)
+TrainingTables::TrainingTables(absl::Span<NamedTable> tables, const ValidationSplit& split)
     : tables_(tables), split_(split) {
   for (const NamedTable& named : tables) rows_ += named.table().rows();
 }
 
 std::string TrainingTables::Where(size_t place) const {
   return absl::StrCat(first().path(), ": column ", Quoted(Name(place)));
+}
+
+void TrainingTables::SkipUnlabelled(const Places& targets, absl::Span<const std::string> classes,
+                                    Warnings& warnings) {
+  const std::vector<std::string> names = NamesAt(targets);
+  bool has_skipped = false;
+  for (NamedTable& named : tables_) has_skipped |= named.SkipUnlabelled(names, classes, warnings);
+  if (!has_skipped) return;
+  rows_ = 0;
+  for (const NamedTable& named : tables_) rows_ += named.table().rows();
+  spellings_.clear();
+  words_.clear();
+  readings_.clear();
 }
 
 std::vector<std::string> TrainingTables::NamesAt(const Places& places) const {
@@ -107,20 +100,26 @@ bool TrainingTables::IsMostlyMissing(size_t place) const {
   return Facts(place).holds_words() && 2 * Facts(place).words < first().table().rows();
 }
 
-bool TrainingTables::HoldsDates(size_t place) {
-  return Facts(place).holds_words() &&
-         std::ranges::all_of(Spellings(place), IsDate, &WordCount::word);
+bool TrainingTables::HardlyRepeats(size_t place) {
+  const WordCounts& spellings = Spellings(place);
+  int64_t cells = 0;
+  for (const WordCount& each : spellings) cells += IsMissing(each.word) ? 0 : each.count;
+  const int64_t kinds = std::ssize(spellings);
+  if (NamesAnId(Facts(place).name)) return 5 * kinds > cells;
+  return kinds > kFew ? 2 * kinds > cells : kinds > 2 && kinds >= cells;
 }
 
-// pandas calls such a column "Unnamed: 0" when it reads and saves the table again.
-bool TrainingTables::IsUnnamed(size_t place) const {
-  const std::string& name = Facts(place).name;
-  return (name.empty() && first().table().has_header()) || absl::StartsWith(name, "Unnamed: ");
+bool TrainingTables::HasGaps(size_t place) const {
+  return std::ranges::any_of(tables_, [&](const NamedTable& named) {
+    const ColumnFacts& facts = named.table().columns()[named.Find(Name(place))];
+    return facts.numbers + facts.dates < named.table().rows();
+  });
 }
 
 bool TrainingTables::IsNamedLikeAnId(size_t place) const {
   const std::string key = NameKey(Facts(place).name);
-  return IsUnnamed(place) || NamesAnId(Facts(place).name) || key == "date" || key == "timestamp";
+  return first().IsUnnamed(place) || NamesAnId(Facts(place).name) || key == "date" ||
+         key == "timestamp";
 }
 
 bool TrainingTables::CountsRows(size_t place) const {
@@ -135,8 +134,29 @@ bool TrainingTables::MayBeAKey(size_t place) const {
 bool TrainingTables::IsRowNumber(size_t place) const {
   const ColumnFacts& facts = Facts(place);
   // The index that pandas and R write is in any order once the rows are shuffled.
-  if (place == 0 && IsUnnamed(place) && facts.is_whole && !facts.holds_words()) return true;
-  return CountsRows(place) && (IsUnnamed(place) || NamesAnId(facts.name));
+  if (place == 0 && first().IsUnnamed(place) && facts.is_whole && !facts.holds_words()) return true;
+  return CountsRows(place) && (first().IsUnnamed(place) || NamesAnId(facts.name));
+}
+
+bool TrainingTables::IsKey(size_t place) {
+  const ColumnFacts& facts = Facts(place);
+  const std::string key = NameKey(facts.name);
+  const absl::string_view last_word = absl::string_view(key).substr(key.find_last_of(" -") + 1);
+  const auto is_among = [&](std::initializer_list<absl::string_view> words) {
+    return std::ranges::count(words, last_word) > 0;
+  };
+  const bool is_named = is_among({"no", "nr", "number", "key", "code", "#", "row", "serial"}) ||
+                        absl::EndsWith(key, "id");
+  // These count the rows too, and yet measure something.
+  if (is_among({"x", "t", "time", "step", "hour", "day", "week", "month", "year", "age"}) ||
+      (place > 0 && !is_named) || facts.holds_words() || !facts.is_whole) {
+    return false;
+  }
+  // Whole numbers that are drawn evenly from a range of 3.5 deviations share so many values.
+  const auto rows = static_cast<double>(first().table().rows());
+  const double repeats = rows * rows / (7 * std::sqrt(facts.moments.variance()));
+  if (!is_named && repeats < 10) return false;
+  return CountsRows(place) || (rows >= 20 && std::ssize(Spellings(place)) == rows_);
 }
 
 std::optional<size_t> TrainingTables::NamedLikeLabels(const Places& places) const {
@@ -188,33 +208,89 @@ const std::vector<std::string>& TrainingTables::Words(size_t place, Merging merg
   if (std::ranges::all_of(words, [](auto& word) { return ParseTruth(word).has_value(); })) {
     std::vector<std::string> both = {"false", "true"};
     for (const WordCount& each : Merged(Spellings(place), Merging::kAll)) {
-      both[ParseTruth(each.word) == true ? 1 : 0] = each.word;
+      if (const std::optional<bool> truth = ParseTruth(each.word)) both[*truth ? 1 : 0] = each.word;
     }
     words = both;
   }
   return words;
 }
 
-void TrainingTables::GatherMoments() {
-  const std::vector<bool> held_out = split_.HeldOut(rows_);
-  int64_t first_sample = 0;
+DateOrder TrainingTables::OrderOfDates(size_t place) const {
   for (const NamedTable& named : tables_) {
-    moments_.push_back(About(
-        named.path(), [&] { return TrainingMoments(named.table(), held_out, first_sample); }));
-    first_sample += named.table().rows();
+    const DateOrder order = named.table().OrderOfDates(named.Find(Name(place)));
+    if (order != DateOrder::kUnknown) return order;
   }
+  return DateOrder::kUnknown;
+}
+
+// By the first table's columns. This table's rows are the samples from `first_sample` on.
+std::vector<Reading> TrainingTables::ReadTrainedOn(const NamedTable& named,
+                                                   const std::vector<bool>& held_out,
+                                                   int64_t first_sample, bool with_dates) const {
+  struct Wanted {
+    size_t place;
+    size_t here;
+    std::optional<DateOrder> order;  // Of dates.
+  };
+  const Table& table = named.table();
+  const bool holds_out = std::ranges::count(held_out, true) > 0;
+  std::vector<Reading> readings(first().names().size());
+  std::vector<Wanted> wanted;
+  for (size_t place = 0; place < readings.size(); ++place) {
+    const std::optional<size_t> here = named.Seek(Name(place));
+    if (!here) continue;
+    if (with_dates && Facts(place).holds_dates()) {
+      const DateOrder own = table.OrderOfDates(*here);
+      wanted.push_back({place, *here, own != DateOrder::kUnknown ? own : OrderOfDates(place)});
+    } else if (holds_out) {
+      wanted.push_back({place, *here});
+    } else {  // The table's own survey serves.
+      readings[place] = {table.columns()[*here].moments, table.columns()[*here].is_whole};
+    }
+  }
+  if (wanted.empty()) return readings;
+  int64_t sample = first_sample;
+  table.ForEachRow([&](int64_t row, Cells cells) {
+    if (held_out[sample++]) return;
+    // A bad cell is left for the encoding to refuse, since its column may not be used.
+    for (const auto& [place, here, order] : wanted) {
+      const double value = order ? ParseDate(cells[here]).Preferring(*order)
+                                 : table.Parsed(row, here, cells[here])
+                                       .Preferring(table.columns()[here].decimal == ',');
+      if (!std::isnan(value)) readings[place].Add(value);
+    }
+  });
+  return readings;
+}
+
+Reading TrainingTables::TrainedOn(size_t place) {
+  if (readings_.empty() || (Facts(place).holds_dates() && !has_read_dates_)) {
+    has_read_dates_ = Facts(place).holds_dates();
+    readings_.clear();
+    const std::vector<bool> held_out = split_.HeldOut(rows_);
+    int64_t first_sample = 0;
+    for (const NamedTable& named : tables_) {
+      readings_.push_back(About(named.path(), [&] {
+        return ReadTrainedOn(named, held_out, first_sample, has_read_dates_);
+      }));
+      first_sample += named.table().rows();
+    }
+  }
+  Reading all;
+  for (const std::vector<Reading>& readings : readings_) {
+    all.moments.Add(readings[place].moments);
+    all.is_whole &= readings[place].is_whole;
+  }
+  return all;
 }
 
 Feature TrainingTables::NumberFeature(size_t place, bool scales) {
   Feature feature{.column = Name(place)};
-  if (scales && moments_.empty()) GatherMoments();
-  Moments all;
-  for (size_t index = 0; index < tables_.size(); ++index) {
-    const size_t here = tables_[index].Find(feature.column);
-    if (feature.unit.empty())
-      feature.unit = std::string(tables_[index].table().columns()[here].unit);
-    if (scales) all.Add(moments_[index][here]);
+  for (const NamedTable& named : tables_) {
+    const absl::string_view unit = named.table().columns()[named.Find(feature.column)].unit;
+    if (feature.unit.empty()) feature.unit = std::string(unit);
   }
+  const Moments all = scales ? TrainedOn(place).moments : Moments();
   if (!std::isfinite(all.variance())) Refuse(Where(place), " holds numbers too large to scale.");
   feature.mean = all.mean();
   const double deviation = std::sqrt(all.variance());
@@ -224,8 +300,30 @@ Feature TrainingTables::NumberFeature(size_t place, bool scales) {
   return feature;
 }
 
-void TrainingTables::RequireCategories(size_t place) {
-  constexpr int64_t kFew = 10;
+Feature TrainingTables::FilledFeature(size_t place, bool scales) {
+  Feature feature = NumberFeature(place, scales);
+  feature.stand_in = TrainedOn(place).moments.mean();
+  if (!Facts(place).holds_dates()) return feature;
+  feature.part = CellPart::kDays;
+  feature.date_order = OrderOfDates(place);
+  return feature;
+}
+
+Feature TrainingTables::WordFeature(size_t place, Merging merging, bool one_hot) {
+  return {.column = Name(place), .words = Words(place, merging), .one_hot = one_hot};
+}
+
+double TrainingTables::UsualWord(size_t place, absl::Span<const std::string> words) {
+  const WordFinder finder(words);
+  std::vector<double> counts(words.size());
+  for (const WordCount& each : Spellings(place)) {
+    if (const auto code = finder.Find(each.word)) counts[*code] += static_cast<double>(each.count);
+  }
+  if (words.size() == 2) return counts[1] / std::max(counts[0] + counts[1], 1.0);
+  return static_cast<double>(std::ranges::max_element(counts) - counts.begin());
+}
+
+void TrainingTables::RequireNoMeasurements(size_t place) {
   const std::vector<std::string>& words = Words(place, Merging::kLikely);
   const int64_t count = std::ssize(words);
   if ((count > kFew || 4 * count > rows_) && AreMeasurements(words)) {
@@ -239,6 +337,12 @@ void TrainingTables::RequireCategories(size_t place) {
     Refuse(text.path, ": row ", text.row, " of column ", Quoted(Name(place)), " holds ",
            Quoted(text.word), ", which is not a number, as many of its cells are.");
   }
+}
+
+void TrainingTables::RequireCategories(size_t place) {
+  RequireNoMeasurements(place);
+  const std::vector<std::string>& words = Words(place, Merging::kLikely);
+  const int64_t count = std::ssize(words);
   if (count <= kFew || 2 * count <= rows_) return;
   Refuse(Where(place), " is taken for categories, but its ", rows_, " rows hold ", count,
          " different ones: ", QuotedList(words, 3),
@@ -258,9 +362,11 @@ void TrainingTables::RequireWholeClasses(size_t place) const {
   const Table& table = first().table();
   About(first().path(), [&] {
     table.ForEachRow([&](int64_t row, Cells cells) {
-      const double number = ParseNumber(cells[place]) ? table.Number(row, place, cells[place]) : 0;
+      const absl::string_view cell = cells[place];
+      const double number = table.Parsed(row, place, cell) ? table.Number(row, place, cell) : 0;
       if (number == std::trunc(number)) return;
-      Refuse(table.Place(row, place), " holds ", Quoted(cells[place]), ", which is no class. ",
+      Refuse(table.Place(row, place), " holds ", Quoted(table.Text(row, place, cell)),
+             ", which is no class. ",
              "If the labels are in another column, name it with --target.");
     });
   });

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "io/data/columns/columns.h"
+#include "io/data/tables/readings.h"
 #include "io/data/task/words.h"
 
 namespace flatgrad::runtime {
@@ -20,7 +21,7 @@ Places Without(Places places, const Test& test) {
 class TrainingTables {
  public:
   // Samples that `split` holds out have no say in the scaling.
-  TrainingTables(absl::Span<const NamedTable> tables, const ValidationSplit& split);
+  TrainingTables(absl::Span<NamedTable> tables, const ValidationSplit& split);
 
   const NamedTable& first() const { return tables_[0]; }
   int64_t rows() const { return rows_; }
@@ -28,6 +29,10 @@ class TrainingTables {
   const ColumnFacts& Facts(size_t place) const { return first().table().columns()[place]; }
   // `d.csv: column "width"`, to start a message.
   std::string Where(size_t place) const;
+
+  // As NamedTable::SkipUnlabelled, for all the tables.
+  void SkipUnlabelled(const Places& targets, absl::Span<const std::string> classes,
+                      Warnings& warnings);
 
   std::vector<std::string> NamesAt(const Places& places) const;
   Places OfWords(const Places& places) const;
@@ -37,12 +42,18 @@ class TrainingTables {
   bool HoldsRemarks(size_t place);
   // A column of text that mostly says "NA" or the like, or nothing.
   bool IsMostlyMissing(size_t place) const;
-  bool HoldsDates(size_t place);
+  // As names, remarks and the ids of rows do, unlike those of shops.
+  bool HardlyRepeats(size_t place);
+  // Whether some cell of a column of numbers or dates has none.
+  bool HasGaps(size_t place) const;
   bool IsNamedLikeAnId(size_t place) const;
   // On weaker grounds: it counts the rows, or has a name such as "CUSTOMERID".
   bool MayBeAKey(size_t place) const;
   // Whether it is surely an index, and so no feature and no label, whatever the model has room for.
   bool IsRowNumber(size_t place) const;
+  // Whether it is the first or is named like a key, and no two of its cells are the same where that
+  // cannot be chance.
+  bool IsKey(size_t place);
   // Of `places`, the one whose name marks it as the labels.
   std::optional<size_t> NamedLikeLabels(const Places& places) const;
 
@@ -51,10 +62,20 @@ class TrainingTables {
   const WordCounts& Spellings(size_t place);
   const std::vector<std::string>& Words(size_t place, Merging merging);
 
-  Feature NumberFeature(size_t place, bool scales);
+  // The column's numbers, or its dates as days, in the rows that are not held out.
+  Reading TrainedOn(size_t place);
 
-  // Refuses dates, names, and numbers with units or among text, which would pass for a great many
-  // categories.
+  Feature NumberFeature(size_t place, bool scales);
+  Feature WordFeature(size_t place, Merging merging, bool one_hot);
+  // Of numbers or dates, with their mean as the stand-in.
+  Feature FilledFeature(size_t place, bool scales);
+  // For a gap among words that are fed as their places: the share of the second of two, or else the
+  // place of the commonest.
+  double UsualWord(size_t place, absl::Span<const std::string> words);
+
+  // Refuses numbers with units or among text, which would pass for a great many categories.
+  void RequireNoMeasurements(size_t place);
+  // Refuses those, and also names and other text that hardly repeats.
   void RequireCategories(size_t place);
   // Of words that would be fed as their places, so that "CHF 10" and "EUR 5" become 0 and 1.
   void RequireNoAmounts(size_t place);
@@ -62,17 +83,24 @@ class TrainingTables {
   void RequireWholeClasses(size_t place) const;
 
  private:
-  bool IsUnnamed(size_t place) const;
   bool CountsRows(size_t place) const;
-  void GatherMoments();
+  DateOrder OrderOfDates(size_t place) const;
+  std::vector<Reading> ReadTrainedOn(const NamedTable& named, const std::vector<bool>& held_out,
+                                     int64_t first_sample, bool with_dates) const;
 
-  const absl::Span<const NamedTable> tables_;
+  const absl::Span<NamedTable> tables_;
   const ValidationSplit split_;
   int64_t rows_ = 0;
   std::map<size_t, WordCounts> spellings_;
   std::map<std::pair<size_t, Merging>, std::vector<std::string>> words_;
-  std::vector<std::vector<Moments>> moments_;  // By table and column, once they are needed.
+  std::vector<std::vector<Reading>> readings_;  // By table and column, once they are needed.
+  bool has_read_dates_ = false;
 };
+
+// Of `places`, for a model that will be built to fit them. Ids, names, remarks and what never
+// varies give none. `categories` are those that the user names so.
+std::vector<Feature> OwnFeatures(TrainingTables& tables, const Places& places,
+                                 const Places& categories, bool scales, Warnings& warnings);
 
 // The columns of the labels, where the user names none: those that `stored` has, or else the
 // likeliest of `open`. The `empty` ones hold no cell.

@@ -3,9 +3,10 @@
 #include "base/joined.h"
 #include "base/wording.h"
 #include "graph/elements.h"
-#include "io/data/columns/columns.h"
+#include "io/data/columns/encode.h"
 #include "io/data/samples/shards.h"
 #include "io/data/task/classes.h"
+#include "io/data/task/perceptron.h"
 #include "io/data/task/picture_input.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -69,10 +70,26 @@ class Opener {
     }
   }
 
+  Task FindTask() const {
+    if (need_.new_labels.empty()) return TaskOfValues(graph_, need_.values, context_);
+    if (need_.values.empty()) return TaskOfPerceptron(need_.attach, need_.new_labels);
+    return TaskOfOutput(graph_, need_.values[0], need_.attach, need_.new_labels, context_);
+  }
+
+  // In tables whose columns the preparation knows already.
+  void SkipUnlabelled(absl::Span<NamedTable> tables) const {
+    const absl::Span<const Feature> targets = opened_.preparation.targets();
+    if (targets.empty()) return;
+    std::vector<std::string> columns;
+    for (const Feature& target : targets) columns.push_back(target.column);
+    for (NamedTable& table : tables) {
+      table.SkipUnlabelled(columns, targets[0].words, context_.warnings);
+    }
+  }
+
   void OpenOthers() {
-    opened_.task = need_.new_labels.empty() ? TaskOfValues(graph_, need_.values, context_)
-                                            : TaskOfOutput(graph_, need_.values[0], need_.attach,
-                                                           need_.new_labels, context_);
+    opened_.task = FindTask();
+    opened_.task.keeps_head = need_.use == Use::kValidation;
     opened_.preparation = graph_.signature().preparation;
     std::map<std::string, std::vector<Source>> tables;
     for (const Source& source : sources_.tables) tables[source.name].push_back(source);
@@ -116,10 +133,13 @@ class Opener {
                         inputs, [&](auto& name) { return preparation.columns.contains(name); })) {
       Require(learns() || !preparation.picture, group[0].path,
               ": the model was trained on pictures, and this is a table.");
-      LearnColumns(tables, task, context_.options, learns(), preparation, context_.warnings);
+      LearnColumns(absl::MakeSpan(tables), task, context_.options, learns(), preparation,
+                   context_.warnings);
       if (preparation.picture && preparation.columns.contains(preparation.picture->name)) {
         preparation.picture.reset();
       }
+    } else if (task.labels && !task.features.empty()) {
+      SkipUnlabelled(absl::MakeSpan(tables));
     }
     // Tables for different inputs are paired row by row.
     const std::map<int64_t, int64_t> empty_rows = EmptyRowsIn(tables);
@@ -129,7 +149,13 @@ class Opener {
             "delete them from both.");
     if (first_table_.empty())
       std::tie(first_table_, opened_.empty_rows) = std::pair(group[0].path, empty_rows);
-    for (const auto& [name, samples] : EncodeTables(tables, preparation, inputs)) {
+    RowIds ids;
+    if (need_.keeps_ids && opened_.ids.columns.empty()) {
+      ids = FindIds(tables[0], preparation, context_.options);
+    }
+    const NamedSamples encoded = EncodeTables(tables, preparation, inputs, ids, context_.warnings);
+    if (!ids.columns.empty()) opened_.ids = std::move(ids);
+    for (const auto& [name, samples] : encoded) {
       const auto axis = graph_.signature().ports.BatchAxisOf(name);
       Keep(name, axis == 0 ? samples : SamplesOf(WithAxisMoved(samples->All(), 0, axis)), group[0]);
     }
@@ -234,6 +260,22 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
                   const DataContext& context) {
   return Opener(graph, sources, need, context).Open();
+}
+
+void RequireKnownWords(const Graph& graph, const Sources& sources, const Opened& opened) {
+  const auto is_truth = [](const std::string& word) { return ParseTruth(word).has_value(); };
+  for (const auto& [name, input] : opened.preparation.columns) {
+    if (graph.signature().preparation.columns.contains(name) || name == opened.preparation.labels) {
+      continue;
+    }
+    for (const Feature& feature : input.features) {
+      if (std::ranges::all_of(feature.words, is_truth)) continue;
+      Refuse(sources.tables[0].path, ": column ", Quoted(feature.column), " holds words, such as ",
+             Quoted(feature.words[0]),
+             ", and the model does not say which number each stands for. Write the numbers, or "
+             "leave the column out with --ignore.");
+    }
+  }
 }
 
 void NumberClasses(const Graph& graph, Opened& opened) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "io/data/columns/ids.h"
 #include "io/data/samples/arrays.h"
 #include "io/data/task/task.h"
 #include "runtime/train/data/dataset.h"
@@ -18,9 +19,10 @@ enum class Use : uint8_t { kTraining, kValidation, kRunning };
 
 struct Need {
   Use use;
-  std::vector<ValueId> values;  // To compute.
+  std::vector<ValueId> values;  // To compute. With none, a perceptron will be built for the data.
   std::string new_labels;       // The input that a loss on the first value will add, or "".
   std::string attach;           // That loss's kind, if it is settled.
+  bool keeps_ids = false;
 };
 
 struct Opened {
@@ -29,7 +31,8 @@ struct Opened {
   std::map<std::string, std::string> paths;  // The first source of each of both.
   std::vector<std::string> pictures;         // Each sample's file.
   std::map<int64_t, int64_t> empty_rows;     // By sample, how many its table has just above it.
-  Task task;                                 // Only for tables and pictures.
+  RowIds ids;
+  Task task;  // Only for tables and pictures.
   Preparation preparation;
   bool has_class_places = false;  // The labels are from a table or folders, one number each.
 };
@@ -41,6 +44,10 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
 // Refuses if any input without a default is missing.
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,
                   const DataContext& context);
+
+// For a model that will not train. A word's number would otherwise depend on which other words this
+// table happens to hold.
+void RequireKnownWords(const Graph& graph, const Sources& sources, const Opened& opened);
 
 // Where the graph's loss knows classes by numbers of the model's own, as 1, 2 and 3 may be, puts
 // those in place of the classes' places. OpenInputs does so for a loss that is attached already.

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "io/data/tables/cell.h"
 #include "runtime/train/data/inference.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
@@ -75,7 +74,8 @@ std::vector<Answer> WithGaps(std::vector<Answer> answers, const std::map<int64_t
       rows.insert(rows.end(), above->second,
                   {.probability = NAN,
                    .numbers = std::vector<double>(answers[sample].numbers.size(), NAN),
-                   .is_gap = true});
+                   .is_gap = true,
+                   .ids = std::vector<std::string>(answers[sample].ids.size())});
     }
     rows.push_back(std::move(answers[sample]));
   }
@@ -101,21 +101,14 @@ Preparation PreparationForAnswers(const Graph& graph) {
   return preparation;
 }
 
-// A word's number would otherwise depend on which other words this table happens to hold.
-void RequireKnownWords(const Preparation& stored, const Preparation& used,
-                       const std::string& path) {
-  for (const auto& [name, input] : used.columns) {
-    if (stored.columns.contains(name) || name == used.labels) continue;
-    for (const Feature& feature : input.features) {
-      if (feature.words.empty() || std::ranges::all_of(feature.words, [](auto& word) {
-            return ParseTruth(word).has_value();
-          }))
-        continue;
-      Refuse(path, ": column ", Quoted(feature.column), " holds words, such as ",
-             Quoted(feature.words[0]),
-             ", and the model does not say which number each stands for. Write the numbers, or "
-             "leave the column out with --ignore.");
-    }
+void AddIds(RowIds ids, Predictions& predictions) {
+  const size_t width = ids.columns.size();
+  if (ids.cells.size() != width * predictions.answers.size()) return;
+  predictions.id_columns = std::move(ids.headings);
+  auto next = std::make_move_iterator(ids.cells.begin());
+  for (Answer& answer : predictions.answers) {
+    answer.ids.assign(next, next + std::ssize(predictions.id_columns));
+    next += std::ssize(predictions.id_columns);
   }
 }
 
@@ -152,9 +145,9 @@ Predictions Predict(const Graph& graph, const Sources& sources,
   Predictions predictions{.names = NamesOf(graph, values)};
   if (prediction != kNoValue) values.push_back(prediction);
   context.evaluator.Check(graph, values);
-  Opened opened = OpenInputs(graph, sources, {Use::kRunning, values}, context);
-  if (!sources.tables.empty())
-    RequireKnownWords(graph.signature().preparation, opened.preparation, sources.tables[0].path);
+  const Need need{.use = Use::kRunning, .values = values, .keeps_ids = prediction != kNoValue};
+  Opened opened = OpenInputs(graph, sources, need, context);
+  if (!sources.tables.empty()) RequireKnownWords(graph, sources, opened);
   for (const auto& [name, array] : opened.arrays) opened.samples[name] = SamplesOf(array);
   bool has_answers = false;
   const auto keeps_values = [&] { return !has_answers || keeping == Keeping::kValuesToo; };
@@ -172,13 +165,17 @@ Predictions Predict(const Graph& graph, const Sources& sources,
     predictions.values[predictions.names[index]] = results[index];
   }
   if (prediction == kNoValue) return predictions;
-  if (has_answers) predictions.answers = AnswersOf(preparation.targets(), results.back());
+  if (has_answers) {
+    predictions.answers = AnswersOf(preparation.targets(), results.back());
+    predictions.classes = preparation.targets()[0].words;
+  }
   for (const Feature& target : preparation.targets()) predictions.targets.push_back(target.column);
   if (opened.pictures.size() == predictions.answers.size()) {
     for (size_t sample = 0; sample < opened.pictures.size(); ++sample) {
       predictions.answers[sample].file = opened.pictures[sample];
     }
   }
+  AddIds(std::move(opened.ids), predictions);
   predictions.answers = WithGaps(std::move(predictions.answers), opened.empty_rows);
   return predictions;
 }

@@ -17,13 +17,16 @@ struct Answer {
   std::vector<double> numbers;
   // For a row between samples, so that each answer has its row's place. Its numbers are NaN.
   bool is_gap = false;
+  std::vector<std::string> ids;  // The row's cells in Predictions::id_columns.
 };
 
 struct Predictions {
   NamedTensors values;               // As the model computed them, for all samples.
   std::vector<std::string> names;    // Of those, in the order asked for.
   std::vector<std::string> targets;  // The names of the labels' columns.
-  std::vector<Answer> answers;       // One for each row or picture, if the model knows its labels.
+  std::vector<std::string> classes;
+  std::vector<std::string> id_columns;
+  std::vector<Answer> answers;  // One for each row or picture, if the model knows its labels.
 };
 
 // Of class `label`, by one sample's scores. A lone score is that of class 1 of two.

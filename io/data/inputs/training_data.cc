@@ -70,6 +70,8 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
   Require(kind != kBinaryCrossEntropy || classes <= 2, kind,
           " is for two classes, but the data has ", classes, ".");
   if (kind == kCrossEntropy && classes > 0 && scores > 0 && scores != classes) {
+    Require(need.use == Use::kTraining, "the model tells ", scores,
+            " classes apart, but the data has ", QuotedList(targets[0].words), ".");
     About(absl::StrCat("the model tells ", scores, " classes apart, but the data has ", classes),
           [&] { ReplaceHead(graph, need.values[0], classes, loss.seed, evaluator); });
     absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
@@ -83,30 +85,35 @@ std::string Summary(const Preparation& preparation) {
   for (const SignatureLine& line : Lines(preparation)) {
     absl::StrAppend(&text, line.subject, ": ", line.statement, " (", Describe(line.basis), ")\n");
   }
-  std::set<std::string> used;
+  std::set<std::string> used(preparation.ids.begin(), preparation.ids.end());
+  std::vector<std::string> dates;
+  std::vector<std::string> categories;
   for (const auto& [name, input] : preparation.columns) {
-    for (const Feature& feature : input.features) used.insert(feature.column);
+    for (const Feature& feature : input.features) {
+      used.insert(feature.column);
+      if (feature.part == CellPart::kDays) dates.push_back(feature.column);
+      if (!feature.words.empty() && name != preparation.labels)
+        categories.push_back(feature.column);
+    }
   }
   std::vector<std::string> left_out = preparation.header;
   std::erase_if(left_out, [&](const std::string& column) { return used.contains(column); });
-  if (!left_out.empty()) absl::StrAppend(&text, "left out: ", QuotedList(left_out), "\n");
+  const auto list = [&](const char* heading, absl::Span<const std::string> columns) {
+    if (!columns.empty()) absl::StrAppend(&text, heading, ": ", QuotedList(columns), "\n");
+  };
+  list("categories", categories);
+  list("dates", dates);
+  list("ids", preparation.ids);
+  list("left out", left_out);
   return text;
 }
 
-}  // namespace
-
-TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
-                              const DataContext& context) {
-  const Need need = NeedOf(graph, sources, loss, context);
-  context.evaluator.Check(graph, need.values);
-  Opened opened = OpenInputs(graph, sources, need, context);
-  if (context.options.scaling.empty() && KeepOwnUnits(opened, graph, context.evaluator)) {
-    Warnings repeated;
-    opened = OpenInputs(graph, sources, need, {context.options, context.evaluator, repeated});
-  }
+// Gives the graph any loss that it needs, and the preparation. `summary` ends that of the result.
+TrainingData Settle(Graph& graph, const Sources& sources, const Need& need, const LossRequest& loss,
+                    Opened opened, const DataContext& context, std::string summary = "") {
   Preparation& preparation = opened.preparation;
   preparation.published.reset();
-  std::string summary = Summary(preparation);
+  summary.insert(0, Summary(preparation));
   const std::vector<ValueId> losses =
       need.new_labels.empty()
           ? need.values
@@ -125,6 +132,56 @@ TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRe
     graph.EditSignature().preparation = preparation;
   }
   return {DatasetOf(graph, losses, opened, context.warnings), losses, summary};
+}
+
+}  // namespace
+
+TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
+                              const DataContext& context) {
+  const Need need = NeedOf(graph, sources, loss, context);
+  context.evaluator.Check(graph, need.values);
+  Opened opened = OpenInputs(graph, sources, need, context);
+  if (context.options.scaling.empty() && KeepOwnUnits(opened, graph, context.evaluator)) {
+    Warnings repeated;
+    opened = OpenInputs(graph, sources, need, {context.options, context.evaluator, repeated});
+  }
+  return Settle(graph, sources, need, loss, std::move(opened), context);
+}
+
+TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const LossRequest& loss,
+                                const PerceptronShape& shape, const DataContext& context) {
+  Require(!sources.tables.empty() && sources.arrays.empty() && sources.pictures.empty(),
+          "with no model, the data must be a table. Name a model for arrays or pictures.");
+  Require(loss.losses.empty() && loss.output.empty(),
+          "--loss and --to name a model's values, but no model is given.");
+  Need need{Use::kTraining, {}, loss.labels, loss.attach};
+  Opened opened = OpenInputs(graph, sources, need, context);
+  const absl::Span<const Feature> targets = opened.preparation.targets();
+  const int64_t classes = std::ssize(targets[0].words);
+  const int64_t outputs =
+      classes == 0 || loss.attach == kBinaryCrossEntropy ? std::ssize(targets) : classes;
+  const int64_t samples = opened.samples.at(loss.labels)->type().shape[0];
+  graph = BuildPerceptron(opened.preparation, outputs, samples, shape, loss.seed);
+  DescribeFromNodes(graph);
+  need.values = {opened.task.prediction = graph.outputs[0]};
+  opened.task.prediction_width = outputs;
+  return Settle(graph, sources, need, loss, std::move(opened), context, DescribePerceptron(graph));
+}
+
+TrainingData OpenEvaluationData(Graph& graph, const Sources& sources, LossRequest loss,
+                                const DataContext& context) {
+  const Preparation& stored = graph.signature().preparation;
+  if (!sources.only_arrays() && graph.losses.empty() && !stored.labels.empty() &&
+      graph.Find(stored.labels) == kNoValue) {  // It was saved without the loss that it trained on.
+    loss.labels = stored.labels;
+    if (loss.output.empty()) loss.output = stored.prediction;
+  }
+  Need need = NeedOf(graph, sources, loss, context);
+  need.use = Use::kValidation;
+  context.evaluator.Check(graph, need.values);
+  Opened opened = OpenInputs(graph, sources, need, context);
+  if (!sources.tables.empty()) RequireKnownWords(graph, sources, opened);
+  return Settle(graph, sources, need, loss, std::move(opened), context);
 }
 
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "io/data/inputs/opener.h"
+#include "io/data/task/perceptron.h"
 
 namespace flatgrad::runtime {
 
@@ -34,6 +35,14 @@ struct TrainingData {
 // Several files for one input are joined. Every parameter must have values.
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
                               const DataContext& context);
+
+// The same for tables and no model. `graph` is empty, and becomes a perceptron that fits them.
+TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const LossRequest& loss,
+                                const PerceptronShape& shape, const DataContext& context);
+
+// The same for a model that is only scored. It learns no scaling, and keeps its weights.
+TrainingData OpenEvaluationData(Graph& graph, const Sources& sources, LossRequest loss,
+                                const DataContext& context);
 
 // More data for the `losses` of a graph that went through OpenTrainingData.
 Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,

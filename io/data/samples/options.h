@@ -16,6 +16,8 @@ struct DataOptions {
   // Columns, by name or by number from 1.
   std::vector<std::string> targets;  // Those that hold the labels.
   std::vector<std::string> ignored;
+  std::vector<std::string> ids;         // No features either, but answers repeat them.
+  std::vector<std::string> categories;  // Their numbers are codes, and measure nothing.
   CsvOptions csv;
 
   // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".

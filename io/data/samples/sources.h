@@ -6,6 +6,7 @@
 
 #include "absl/types/span.h"
 #include "base/about.h"
+#include "io/data/tables/table.h"
 #include "io/files/input_file.h"
 #include "io/files/job_files.h"
 
@@ -13,9 +14,10 @@ namespace flatgrad::runtime {
 
 struct Source {
   std::string path;
-  std::string name;   // The input that it is for; empty if the contents say.
-  std::string array;  // Empty unless it picks one from an archive.
-  InputFile bytes;    // Empty for a folder.
+  std::string name;                   // The input that it is for; empty if the contents say.
+  std::string array;                  // Empty unless it picks one from an archive.
+  InputFile bytes;                    // Empty for a folder.
+  std::vector<MemoryColumn> columns;  // Of a table that is no file. Its `path` is for messages.
 };
 
 struct Sources {

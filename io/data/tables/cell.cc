@@ -10,7 +10,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/types/span.h"
 
@@ -154,6 +153,13 @@ bool IsMissing(absl::string_view cell) {
   });
 }
 
+bool IsMissingNumber(absl::string_view cell) {
+  // Python's, pandas's, Stata's and people's. An amount of "none" may well be 0.
+  constexpr absl::string_view kWords[] = {"None",   "NaT",     ".",       "--",      "\u2013",
+                                          "\u2014", "missing", "Missing", "unknown", "Unknown"};
+  return IsMissing(cell) || std::ranges::count(kWords, cell) > 0;
+}
+
 std::optional<bool> ParseTruth(absl::string_view cell) {
   if (absl::EqualsIgnoreCase(cell, "true")) return true;
   return absl::EqualsIgnoreCase(cell, "false") ? std::optional(false) : std::nullopt;
@@ -202,16 +208,6 @@ bool NamesAnId(absl::string_view name) {
       (absl::EndsWith(name, "Id") ||
        (absl::EndsWith(name, "ID") && absl::ascii_islower(name[name.size() - 3])));
   return key == "id" || key == "index" || absl::EndsWith(key, " id") || is_camel_case;
-}
-
-bool IsDate(absl::string_view cell) {
-  const absl::string_view day = cell.substr(0, cell.find_first_of(" T"));
-  const std::vector<absl::string_view> parts = absl::StrSplit(day, absl::ByAnyChar("-./"));
-  const auto is_digits = [](absl::string_view part) {
-    return !part.empty() && part.size() <= 4 && std::ranges::all_of(part, absl::ascii_isdigit);
-  };
-  return parts.size() == 3 && std::ranges::all_of(parts, is_digits) && parts[1].size() <= 2 &&
-         (parts[0].size() == 4 || parts[2].size() >= 2);
 }
 
 }  // namespace flatgrad

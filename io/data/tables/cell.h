@@ -34,6 +34,8 @@ inline bool IsNumber(absl::string_view cell) { return static_cast<bool>(ParseNum
 
 // Whether the cell is empty, or says that it has no value: "NA", "#DIV/0!" and the like.
 bool IsMissing(absl::string_view cell);
+// The same, with the words that say so only among numbers or dates: "None", "unknown" and others.
+bool IsMissingNumber(absl::string_view cell);
 
 // Of TRUE and FALSE in any letter case.
 std::optional<bool> ParseTruth(absl::string_view cell);
@@ -62,8 +64,5 @@ inline constexpr const char* kLabelNames[] = {"label", "labels", "target", "clas
 bool NamesLabels(absl::string_view name);
 // As "id", "index", "user_id" and "CustomerID" do.
 bool NamesAnId(absl::string_view name);
-
-// In digits, as "2024-01-31" or "31.1.24", with or without a time of day.
-bool IsDate(absl::string_view cell);
 
 }  // namespace flatgrad

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/refusal.h"
 #include "io/data/tables/cell.h"
@@ -19,14 +20,35 @@ struct Row {
   size_t separated;                // With those that follow.
 };
 
+// One of the usual symbols, alone or in a product or quotient such as "kg/m2".
+bool LooksLikeAUnit(absl::string_view cell) {
+  constexpr absl::string_view kSymbols[] = {
+      "%",       "$",     "\u20AC",    "\u00A3", "usd", "eur",  "gbp", "\u00B0",  "\u00B0c",
+      "\u00B0f", "deg",   "degc",      "rad",    "k",   "c",    "nm",  "\u03BCm", "um",
+      "mm",      "cm",    "m",         "km",     "in",  "ft",   "mi",  "mg",      "g",
+      "kg",      "lb",    "lbs",       "ms",     "s",   "sec",  "min", "h",       "hr",
+      "days",    "yr",    "years",     "ml",     "dl",  "l",    "mol", "mmol",    "pa",
+      "hpa",     "kpa",   "mpa",       "bar",    "psi", "mmhg", "n",   "kn",      "j",
+      "kj",      "kcal",  "w",         "kw",     "kwh", "mw",   "v",   "mv",      "a",
+      "ma",      "hz",    "khz",       "rpm",    "bpm", "db",   "ppm", "mph",     "hp",
+      "unit",    "units", "yyyy-mm-dd"};
+  if (IsMissing(cell)) return true;
+  const std::vector<std::string> factors = absl::StrSplit(Folded(cell), absl::ByAnyChar("/*"));
+  return std::ranges::all_of(factors, [&](absl::string_view factor) {
+    const size_t power = factor.find_last_not_of("^-23") + 1;
+    return std::ranges::count(kSymbols, factor.substr(0, power)) > 0;
+  });
+}
+
 // Of being the header, for rows with equally many words. Comments and "(cm)" are the least likely.
-constexpr int kLikeliest = 2;
+constexpr int kLikeliest = 3;
 int Likelihood(const Row& row) {
   if (std::ranges::any_of(row.cells, NamesLabels)) return kLikeliest;
-  const auto is_unit = [](absl::string_view cell) {
+  const auto is_aside = [](absl::string_view cell) {
     return IsMissing(cell) || absl::StartsWith(cell, "(") || absl::StartsWith(cell, "[");
   };
-  return absl::StartsWith(row.cells[0], "# ") || std::ranges::all_of(row.cells, is_unit) ? 0 : 1;
+  if (absl::StartsWith(row.cells[0], "# ") || std::ranges::all_of(row.cells, is_aside)) return 0;
+  return 2 * std::ranges::count_if(row.cells, LooksLikeAUnit) >= std::ssize(row.cells) ? 1 : 2;
 }
 
 // The first rows of a table.
@@ -164,7 +186,8 @@ class Head {
   }
   bool HasNumbers(const Row& row) const { return AnyNumberColumn(row, IsNumber); }
   bool HasWordsForNumbers(const Row& row) const {
-    return AnyNumberColumn(row, [](auto cell) { return !IsMissing(cell) && !ParseNumber(cell); });
+    return AnyNumberColumn(row,
+                           [](auto cell) { return !IsMissingNumber(cell) && !ParseNumber(cell); });
   }
 
   static bool IsTitle(const Row& row) {

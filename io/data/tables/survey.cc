@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "base/refusal.h"
 #include "base/wording.h"
+#include "io/data/tables/column_survey.h"
 #include "io/data/tables/summaries.h"
 
 namespace flatgrad {
@@ -23,11 +24,7 @@ class Surveyor {
       : separator_(text.separator),
         layout_(layout),
         totals_row_(totals_row),
-        readings_(layout.width) {
-    survey_.columns.resize(layout.width);
-    for (size_t column = 0; column < layout.names.size(); ++column) {
-      survey_.columns[column].name = layout.names[column];
-    }
+        columns_(layout.names, layout.width) {
     ForEachCsvRow(text, [&](int64_t row, Cells cells) {
       Take(row, cells);
       return true;
@@ -39,28 +36,12 @@ class Surveyor {
   Survey Finish(char decimal) && {
     for (Waiting& each : waiting_) {
       each.rows.samples_above = survey_.samples;
-      if (each.rows.kind != Kind::kEmpty) survey_.skipped.push_back(each.rows);
+      if (each.rows.kind != Kind::kEmpty) skipped_.push_back(each.rows);
     }
     Require(survey_.samples > 0, "it has a header, but no rows of data below it.");
-    std::vector<ColumnFacts>& columns = survey_.columns;
-    columns.resize(std::max(widest_, layout_.names.size()));
-    Marks in_file;
-    for (size_t index = 0; index < columns.size(); ++index) {
-      if (columns[index].holds_words()) continue;
-      in_file.point |= readings_[index].marks.point;
-      in_file.comma |= readings_[index].marks.comma;
-    }
-    for (size_t index = 0; index < columns.size(); ++index) {
-      ColumnFacts& column = columns[index];
-      const Readings& both = readings_[index];
-      const Marks& marks = both.marks.point || both.marks.comma ? both.marks : in_file;
-      column.decimal = decimal != 0 ? decimal : marks.Sole();
-      const Reading& reading = column.decimal == ',' ? both.with_comma : both.with_point;
-      column.is_whole = reading.is_whole;
-      column.moments = reading.moments;
-      column.counts_rows = column.counts_rows && column.numbers == survey_.samples;
-    }
-    return std::move(survey_);
+    Survey survey = std::move(columns_).Finish(std::max(widest_, layout_.names.size()), decimal);
+    survey.skipped = std::move(skipped_);
+    return survey;
   }
 
  private:
@@ -111,7 +92,7 @@ class Surveyor {
     for (Waiting& each : waiting_) {
       each.rows.samples_above = survey_.samples;
       if (each.cells.empty()) {
-        survey_.skipped.push_back(each.rows);
+        skipped_.push_back(each.rows);
         continue;
       }
       const std::vector<absl::string_view> cells(each.cells.begin(), each.cells.end());
@@ -141,26 +122,12 @@ class Surveyor {
              " columns. A cell that holds the separator, ", Quoted({&separator_, 1}),
              ", needs quotes. --separator names another, and --header-row the header.");
     }
-    ++survey_.samples;
     narrowest_ = std::min(narrowest_, width);
     widest_ = std::max(widest_, width);
     for (size_t index = 0; index < width; ++index) {
-      ColumnFacts& column = survey_.columns[index];
-      const CellNumber& number = numbers[index];
-      if (!number) {
-        if (IsMissing(all[index])) continue;
-        ++column.words;
-        RequireNoRowsInside(row, index, all[index]);
-        continue;
-      }
-      column.counts_rows &= column.numbers++ == 0 || number.with_point == readings_[index].last + 1;
-      column.zeros += number.with_point == 0 ? 1 : 0;
-      column.ones += number.with_point == 1 ? 1 : 0;
-      if (!number.unit.empty() && column.unit.empty()) {
-        std::tie(column.unit, column.unit_row) = std::pair(number.unit, row);
-      }
-      readings_[index].Add(number);
+      if (!numbers[index]) RequireNoRowsInside(row, index, all[index]);
     }
+    columns_.Add(row, all, numbers);
   }
 
   // A quote that is not closed runs on to the next one in its column, over whole rows.
@@ -190,9 +157,10 @@ class Surveyor {
   const char separator_;
   const TableLayout& layout_;
   const int64_t totals_row_;
-  Survey survey_;
-  std::vector<Readings> readings_;
-  SummaryFinder summaries_{survey_, readings_};
+  ColumnSurvey columns_;
+  const Survey& survey_ = columns_.survey();
+  SummaryFinder summaries_{survey_, columns_.readings()};
+  std::vector<SkippedRows> skipped_;
   std::vector<CellNumber> numbers_;  // Of the present row.
   std::vector<Waiting> waiting_;
   size_t footer_rows_ = 0;  // Among those.

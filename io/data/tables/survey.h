@@ -5,16 +5,19 @@
 #include <string>
 #include <vector>
 
+#include "graph/preparation.h"
 #include "io/data/tables/header.h"
 #include "io/data/tables/moments.h"
 
 namespace flatgrad {
 
 struct ColumnFacts {
-  std::string name;      // "" if the header gives none.
-  int64_t numbers = 0;   // How many cells hold one.
-  int64_t words = 0;     // How many hold other text that does not mean "missing".
-  bool is_whole = true;  // Of the numbers, as are all that follow.
+  std::string name;     // "" if the header gives none.
+  int64_t numbers = 0;  // How many cells hold one.
+  int64_t words = 0;    // How many hold other text that does not mean "missing".
+  int64_t dates = 0;    // Of those. They are counted only while most are dates.
+  DateOrder date_order = DateOrder::kUnknown;  // That of the first date that shows one.
+  bool is_whole = true;                        // Of the numbers, as are all that follow.
   int64_t zeros = 0;
   int64_t ones = 0;
   bool counts_rows = true;  // Each is 1 more than the one above.
@@ -25,11 +28,12 @@ struct ColumnFacts {
 
   bool is_empty() const { return numbers + words == 0; }
   bool holds_words() const { return words > numbers; }
+  bool holds_dates() const { return holds_words() && 2 * dates > words + numbers; }
 };
 
 // Rows below the header that are not blank and yet are no samples.
 struct SkippedRows {
-  enum class Kind : uint8_t { kEmpty, kUnits, kHeader, kSummary, kNote };
+  enum class Kind : uint8_t { kEmpty, kUnits, kHeader, kSummary, kNote, kUnlabelled };
 
   Kind kind;
   int64_t first = 0;

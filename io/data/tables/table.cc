@@ -4,7 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "io/data/tables/cell.h"
+#include "io/data/tables/column_survey.h"
+#include "io/data/tables/dates.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {
@@ -18,19 +19,22 @@ std::string Shown(absl::string_view cell) {
 }  // namespace
 
 Table::Table(InputFile file, const CsvOptions& options, absl::Span<const std::string> expected)
-    : text_{std::move(file), options.encoding, options.separator}, decimal_(options.decimal) {
+    : text_{std::move(file), options.encoding, options.separator},
+      decimal_(options.decimal),
+      date_order_(options.date_order) {
   RefuseStandIns(text_.file.Head().view);
   if (text_.separator == 0) text_.separator = FindSeparator(text_);
   layout_ = FindLayout(text_, options.header_row, expected);
   survey_ = SurveyOf(text_, layout_, decimal_);
 }
 
-// A short row costs its own length, however wide the table is.
-void Table::ForEachRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
+// A short row costs its own length, however wide the table is. The cells past its end point
+// nowhere.
+void Table::ForEachRow(RowTaker take) const {
   std::vector<absl::string_view> padded(columns().size());
   auto skip = skipped().begin();
   int64_t taken = 0;
-  ForEachCsvRow(text_, [&](int64_t row, Cells all) {
+  ForEachWrittenRow([&](int64_t row, Cells all) {
     while (skip != skipped().end() && skip->first + skip->count <= row) ++skip;
     if (row < layout_.first_row || (skip != skipped().end() && skip->first <= row)) return true;
     if (all.size() >= padded.size()) {
@@ -45,6 +49,47 @@ void Table::ForEachRow(absl::FunctionRef<void(int64_t, Cells)> take) const {
   Require(taken == rows(), "it changed while it was read.");
 }
 
+void Table::SkipUnlabelled(absl::FunctionRef<bool(int64_t, Cells)> lacks_label) {
+  const size_t width = columns().size();
+  ColumnSurvey rest(layout_.names, width);
+  std::vector<SkippedRows> skips;
+  std::vector<CellNumber> numbers(width);
+  ForEachRow([&](int64_t row, Cells cells) {
+    if (!lacks_label(row, cells)) {
+      for (size_t at = 0; at < width; ++at) {
+        numbers[at] = Parsed(row, at, cells[at]);
+        const double value = numbers[at].Preferring(columns()[at].decimal == ',');
+        numbers[at].with_point = numbers[at].with_comma = value;
+      }
+      rest.Add(row, cells, numbers);
+    } else if (!skips.empty() && skips.back().first + skips.back().count == row) {
+      ++skips.back().count;
+    } else {
+      skips.push_back({SkippedRows::Kind::kUnlabelled, row, 1, rest.survey().samples});
+    }
+  });
+  if (skips.empty()) return;
+  Survey survey = std::move(rest).Finish(width, decimal_);
+  Require(survey.samples > 0, "none of its rows has a label.");
+  for (size_t at = 0; at < width; ++at) {  // The skipped rows still show how it is written.
+    ColumnFacts& column = survey.columns[at];
+    column.counts_rows = columns()[at].counts_rows;
+    column.date_order = columns()[at].date_order;
+    column.decimal = columns()[at].decimal;
+  }
+  std::ranges::merge(skipped(), skips, std::back_inserter(survey.skipped), {}, &SkippedRows::first,
+                     &SkippedRows::first);
+  survey_ = std::move(survey);
+}
+
+bool Table::IsGap(int64_t row, size_t column, absl::string_view cell) const {
+  if (cell.data() == nullptr) {
+    Refuse(Place(row, column), " is empty, and its row is short, so its cells may have shifted. ",
+           "Give the row a separator for each cell, or delete it.");
+  }
+  return cell.empty() || (!absl::ascii_isdigit(cell.back()) && IsMissingNumber(cell));
+}
+
 double Table::NumberOfText(int64_t row, size_t column, absl::string_view cell) const {
   if (cell.empty()) Refuse(Place(row, column), " is empty. Fill it in, or delete the row.");
   const std::optional<bool> truth = ParseTruth(cell);
@@ -55,6 +100,7 @@ double Table::NumberOfText(int64_t row, size_t column, absl::string_view cell) c
 }
 
 double Table::Number(int64_t row, size_t column, absl::string_view cell) const {
+  if (IsInMemory(cell)) return NumberInMemory(row, column).with_point;
   const CellNumber number = ParseNumber(cell);
   if (!number) return NumberOfText(row, column, cell);
   const ColumnFacts& facts = columns()[column];
@@ -82,6 +128,7 @@ double Table::Number(int64_t row, size_t column, absl::string_view cell) const {
 }
 
 std::string Table::Word(int64_t row, size_t column, absl::string_view cell) const {
+  if (IsInMemory(cell)) return Text(row, column, cell);
   if (cell.empty()) NumberOfText(row, column, cell);
   const CellNumber number = ParseNumber(cell);
   const bool is_code = cell.size() > 1 && cell[0] == '0' && absl::ascii_isdigit(cell[1]);
@@ -93,6 +140,34 @@ std::string Table::Word(int64_t row, size_t column, absl::string_view cell) cons
   const double value = Number(row, column, cell);
   if (value != std::trunc(value) || std::abs(value) >= kMostExactWhole) return Composed(cell);
   return absl::StrCat(static_cast<int64_t>(value));
+}
+
+DateOrder Table::OrderOfDates(size_t column) const {
+  if (date_order_ != DateOrder::kUnknown) return date_order_;
+  if (columns()[column].date_order != DateOrder::kUnknown) return columns()[column].date_order;
+  DateOrder in_file = DateOrder::kUnknown;
+  for (const ColumnFacts& other : columns()) {
+    if (!other.holds_dates() || other.date_order == DateOrder::kUnknown) continue;
+    if (in_file != DateOrder::kUnknown && in_file != other.date_order) return DateOrder::kUnknown;
+    in_file = other.date_order;
+  }
+  return in_file;
+}
+
+double Table::Days(int64_t row, size_t column, absl::string_view cell, DateOrder order) const {
+  const CellDate date = ParseDate(cell);
+  if (date.day_first == date.month_first) return date.day_first;
+  if (order == DateOrder::kUnknown && date.is_dotted) order = DateOrder::kDayFirst;
+  const bool is_day_first = order == DateOrder::kDayFirst;
+  const double days = is_day_first ? date.day_first : date.month_first;
+  if (order != DateOrder::kUnknown && !std::isnan(days)) return days;
+  Refuse(Place(row, column), " holds ", Shown(Text(row, column, cell)),
+         !date ? ", which is not a date. Write it as 2024-01-31."
+         : order == DateOrder::kUnknown
+             ? ", which may start with the day or with the month. The other cells do not settle "
+               "it, so say which with --dates day-first or month-first."
+             : absl::StrCat(", but the column's dates have the ", is_day_first ? "day" : "month",
+                            " first. Write them all in one order."));
 }
 
 std::string Table::Place(int64_t row, size_t column) const {

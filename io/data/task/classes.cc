@@ -94,7 +94,8 @@ class Placer {
 
   std::optional<Words> AmongNumbers() const {
     // A model with far more classes than the data was trained for others, and gets a new head.
-    if (room_ == 0 || (task_.attaches && 2 * count_ <= room_)) return std::nullopt;
+    if (room_ == 0 || (task_.attaches && !task_.keeps_head && 2 * count_ <= room_))
+      return std::nullopt;
     Words numbers = ClassNumbers(room_);
     const WordCounts others = NotAmong(numbers);
     if (!others.empty()) {
@@ -113,8 +114,19 @@ class Placer {
     return numbers;
   }
 
+  // Only then does the order of their names tell which output each class has.
+  void RequireAnOutputForEach(const Words& classes) const {
+    const bool has_names = !task_.known_classes.empty() && !AreClassNumbers(task_.known_classes[0]);
+    if (!has_names && (room_ == 0 || count_ == room_)) return;
+    Refuse("the model tells ", room_, " classes apart",
+           has_names ? ", " + QuotedList(task_.known_classes[0]) : " and has no names for them",
+           ", but the data has ", QuotedList(classes),
+           ". Write the labels as the model's own classes, or as their numbers from 0.");
+  }
+
   Words Anew() const {
     Words classes = WordsOf(found_);
+    if (task_.keeps_head) RequireAnOutputForEach(classes);
     Require(count_ > 1, "there is only one class, ", QuotedList(classes), ".");
     if (room_ > 0 && count_ > room_) {
       WordCounts ranked = found_;

@@ -36,6 +36,8 @@ struct Task {
   std::vector<Slot> features;
   std::optional<Slot> labels;  // Of a loss that is yet to be attached, only the name is known.
   bool attaches = false;
+  bool builds = false;              // There is no model yet. It will be made to fit the data.
+  bool keeps_head = false;          // The model will not train, so the data must fit its classes.
   std::optional<bool> has_classes;  // Unset if the labels decide.
   ValueId prediction = kNoValue;
   int64_t prediction_width = 0;  // For one sample; 0 if it is unknown.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/spelling.h"
@@ -44,9 +45,21 @@ std::vector<std::string> WordsOf(const WordCounts& counts) {
   return words;
 }
 
+bool AreCodes(const WordCounts& spellings) {
+  return std::ranges::all_of(spellings, [](const WordCount& each) {
+    const std::string& word = each.word;
+    return IsMissing(word) || (word.size() <= 5 && !IsNumber(word) && !ParseTruth(word) &&
+                               std::ranges::none_of(word, absl::ascii_islower));
+  });
+}
+
 WordCounts Merged(const WordCounts& spellings, Merging merging) {
+  const bool drops_gaps = merging == Merging::kNoGaps && !AreCodes(spellings);
+  if (merging == Merging::kNoGaps) merging = Merging::kLikely;
   absl::flat_hash_map<std::string, WordCounts> groups;
-  for (const WordCount& each : spellings) groups[SpellingKey(each.word)].push_back(each);
+  for (const WordCount& each : spellings) {
+    if (!drops_gaps || !IsMissing(each.word)) groups[SpellingKey(each.word)].push_back(each);
+  }
   WordCounts words;
   for (auto& [key, group] : groups) {
     SortByWord(group);

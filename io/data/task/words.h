@@ -33,7 +33,11 @@ enum class Merging : uint8_t {
   kLikely,  // Not those of one or two letters, as "a" and "A", unless all but one are rare.
   kNone,
   kAll,
+  kNoGaps,  // As kLikely, but without "NA" and the like, unless those may be words (see below).
 };
+
+// Whether "NA" or "-" may be a word like the others, as it is beside "EU" or "+".
+bool AreCodes(const WordCounts& spellings);
 
 // Each word in its commonest spelling, in natural order.
 WordCounts Merged(const WordCounts& spellings, Merging merging);
@@ -57,6 +61,7 @@ class WordFinder {
 class WordCoder {
  public:
   explicit WordCoder(const Feature& feature) : feature_(feature), finder_(feature.words) {}
+  std::optional<int64_t> Find(const std::string& word) const { return finder_.Find(word); }
   // Both refuse a word that training did not meet. `array` must be zeros from `offset` on.
   int64_t NumberOf(const std::string& word) const;
   void Write(const std::string& word, Tensor& array, int64_t offset) const;

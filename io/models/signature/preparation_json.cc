@@ -6,15 +6,41 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr const char* kResizings[] = {"stretch", "cover", "none"};
+constexpr const char* kCellParts[] = {"value",       "absence",     "days",
+                                      "year_sine",   "year_cosine", "week_sine",
+                                      "week_cosine", "day_sine",    "day_cosine"};
+constexpr const char* kDateOrders[] = {"unknown", "day_first", "month_first"};
 
 Json JsonOf(const Feature& feature) {
-  if (!feature.words.empty()) {
-    return {{"column", feature.column}, {"words", feature.words}, {"one_hot", feature.one_hot}};
+  Json json = {{"column", feature.column}};
+  if (feature.words.empty()) {
+    json["mean"] = feature.mean;
+    json["deviation"] = feature.deviation;
+  } else {
+    json["words"] = feature.words;
+    json["one_hot"] = feature.one_hot;
   }
-  Json json = {
-      {"column", feature.column}, {"mean", feature.mean}, {"deviation", feature.deviation}};
   if (!feature.unit.empty()) json["unit"] = feature.unit;
+  if (feature.part != CellPart::kValue) json["part"] = kCellParts[static_cast<int>(feature.part)];
+  if (feature.date_order != DateOrder::kUnknown) {
+    json["date_order"] = kDateOrders[static_cast<int>(feature.date_order)];
+  }
+  if (feature.stand_in) json["stand_in"] = *feature.stand_in;
   return json;
+}
+
+Feature FeatureIn(const Json& json) {
+  Feature feature{json.at("column"),
+                  json.value("mean", 0.0),
+                  json.value("deviation", 1.0),
+                  json.value("words", Words()),
+                  json.value("one_hot", false),
+                  json.value("unit", ""),
+                  EnumNamed<CellPart>(json.value("part", "value"), kCellParts),
+                  EnumNamed<DateOrder>(json.value("date_order", "unknown"), kDateOrders)};
+  if (json.contains("stand_in")) feature.stand_in = json["stand_in"].get<double>();
+  RequireSound(feature.width() > 0, "a one-hot column has no words");
+  return feature;
 }
 
 Json JsonOf(const TensorType& type) {
@@ -34,10 +60,7 @@ ColumnInput ColumnsIn(const Json& json) {
   ColumnInput input{.sample = TypeIn(json), .basis = BasisIn(json)};
   int64_t width = 0;
   for (const Json& item : json.at("features")) {
-    input.features.push_back({item.at("column"), item.value("mean", 0.0),
-                              item.value("deviation", 1.0), item.value("words", Words()),
-                              item.value("one_hot", false), item.value("unit", "")});
-    RequireSound(input.features.back().width() > 0, "a one-hot column has no words");
+    input.features.push_back(FeatureIn(item));
     width += input.features.back().width();
   }
   RequireSound(width > 0 && width == input.sample.size(),
@@ -124,6 +147,7 @@ Preparation PreparationIn(const Json& json) {
   if (json.contains("picture")) preparation.picture = PictureIn(json["picture"]);
   if (json.contains("published")) preparation.published = PublishedIn(json["published"]);
   preparation.header = json.value("header", Words());
+  preparation.ids = json.value("ids", Words());
   preparation.labels = json.value("labels", "");
   preparation.prediction = json.value("prediction", "");
   preparation.gives_probabilities = json.value("gives_probabilities", false);
@@ -140,6 +164,7 @@ void Write(const Preparation& preparation, Json& json) {
                {"labels", preparation.labels},
                {"prediction", preparation.prediction},
                {"gives_probabilities", preparation.gives_probabilities}});
+  if (!preparation.ids.empty()) json["ids"] = preparation.ids;
   for (const auto& [name, input] : preparation.columns) {
     Json& item = json["columns"][name] = WithBasis(JsonOf(input.sample), input.basis);
     for (const Feature& feature : input.features) item["features"].push_back(JsonOf(feature));

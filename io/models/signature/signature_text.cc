@@ -10,20 +10,34 @@ namespace {
 
 // As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
 constexpr char kKey[] = "onnx.flatgrad.data";
-constexpr int kVersion = 1;  // Of its own, since an ONNX file has none of ours.
+// Of its own, since an ONNX file has none of ours. A reader of version 1 would take a part of a
+// cell for its value, so only a signature with such features is of version 2.
+constexpr int kPlainVersion = 1;
+constexpr int kVersionWithParts = 2;
 constexpr const char* kAuthorities[] = {"guess", "file", "user"};
 
 Signature SignatureIn(absl::string_view text) {
   const Json root = ParseBoundedJson(text);
   RequireSound(root.is_object(), "it is not a JSON object");
-  Require(root.value("version", Json(kVersion)) == kVersion,
-          "the model's stored signature is not of version ", kVersion, ". Use a newer flatgrad.");
+  const Json version = root.value("version", Json(kPlainVersion));
+  Require(version == kPlainVersion || version == kVersionWithParts,
+          "the model's stored signature is not of version ", kPlainVersion, " or ",
+          kVersionWithParts, ". Use a newer flatgrad.");
   try {
     return {PortsIn(root), PreparationIn(root), TensorsIn(root)};
   } catch (const Json::exception& error) {
     RequireSound(false, error.what());
     return {};
   }
+}
+
+int VersionOf(const Preparation& preparation) {
+  for (const auto& [name, input] : preparation.columns) {
+    for (const Feature& feature : input.features) {
+      if (feature.part != CellPart::kValue) return kVersionWithParts;
+    }
+  }
+  return kPlainVersion;
 }
 
 }  // namespace
@@ -49,7 +63,7 @@ Graph::Metadata MetadataToSave(const Graph& graph) {
   signature_json::Write(graph.signature().tensors, root);
   Graph::Metadata metadata = graph.metadata;
   if (root.empty()) return metadata;
-  root["version"] = signature_json::kVersion;
+  root["version"] = signature_json::VersionOf(graph.signature().preparation);
   metadata[signature_json::kKey] = root.dump(-1, ' ', false, Json::error_handler_t::replace);
   return metadata;
 }

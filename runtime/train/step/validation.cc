@@ -9,54 +9,27 @@
 #include "base/random.h"
 #include "base/wording.h"
 #include "graph/elements.h"
+#include "runtime/transform/heads/predictions.h"
 #include "runtime/transform/recognise/recognise.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-int64_t ArgMax(const Tensor& values, int64_t first, int64_t count, int64_t stride) {
-  int64_t best = 0;
-  for (int64_t index = 1; index < count; ++index) {
-    if (values.DoubleAt(first + index * stride) > values.DoubleAt(first + best * stride)) {
-      best = index;
-    }
-  }
-  return best;
-}
 
 // How often a model that is trained on a cross-entropy is right.
 struct Tally {
   int64_t right = 0;
   int64_t all = 0;
 
-  // Adds the predictions of the first `samples` of a `batch`. Classes lie along axis 1, and the
-  // first of equal scores wins. The types must be ones that the loss has accepted.
+  // Adds the predictions of the first `samples` of a `batch`.
   void Add(const Classifier& classifier, const Tensor& scores, const Tensor& labels,
            int64_t samples, int64_t batch) {
-    if (scores.size() == 0) return;
-    const bool same_shape = labels.shape() == scores.shape();
     const int64_t rest = std::max<int64_t>(scores.size() / (classifier.outer * batch), 1);
-    const auto is_padding = [&](int64_t place) { return place / rest % batch >= samples; };
-    if (classifier.threshold) {
-      for (int64_t i = 0; same_shape && i < scores.size(); ++i) {
-        if (is_padding(i)) continue;
-        right += (scores.DoubleAt(i) > *classifier.threshold) == (labels.DoubleAt(i) > 0.5);
-        ++all;
-      }
-      return;
-    }
-    const int axis = scores.rank() > 1 ? 1 : 0;
-    const int64_t classes = scores.shape()[axis];
-    const int64_t inner = ElementCount(IntSpan(scores.shape()).subspan(axis + 1));
-    const int64_t predictions = scores.size() / classes;
-    if (!same_shape && (IsFloat(labels.dtype()) || labels.size() != predictions)) return;
-    for (int64_t i = 0; i < predictions; ++i) {
-      const int64_t first = i / inner * classes * inner + i % inner;
-      const int64_t label = same_shape ? ArgMax(labels, first, classes, inner) : labels.IntAt(i);
-      if (label == classifier.ignored || is_padding(first)) continue;
-      right += ArgMax(scores, first, classes, inner) == label;
-      ++all;
-    }
+    ForEachPrediction(classifier, scores, labels,
+                      [&](int64_t first, int64_t label, int64_t predicted) {
+                        if (first / rest % batch >= samples) return;  // Padding.
+                        right += label == predicted ? 1 : 0;
+                        ++all;
+                      });
   }
 };
 
