@@ -22,6 +22,7 @@ PERFORMANCE = {
     "avx2": "peers.tables:avx2",
     "ops": "peers.ops:table",
     "perceptron": "accuracy.perceptron:table",
+    "many-gradients": "peers.many_gradients:table",
     "parts": "costs.parts:table",
 }
 OTHER_PAGES = {

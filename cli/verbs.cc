@@ -33,7 +33,9 @@ constexpr Verb kVerbs[] = {
   flatgrad grad model.fg -i batch.npz -o gradients.npz
   flatgrad grad model.onnx -i x.npy --upstream dy.npy --wrt x --wrt '*.bias'
   flatgrad grad model.fg --loss energy --wrt x --emit forces.fg
-  flatgrad grad model.fg -i batch.npz --hvp directions.npz -o products.npz)"},
+  flatgrad grad model.fg -i batch.npz --hvp directions.npz -o products.npz
+  flatgrad grad model.onnx -i x.npy --jacobian --wrt x
+  flatgrad grad model.onnx -i batch.npz --attach cross-entropy --per-sample -o each.npz)"},
     {"check", "Find the node whose gradient is wrong or not finite", Check, R"(
   flatgrad check model.fg -i batch.npz --report report.html
   flatgrad check model.onnx -i batch.npz --loss loss --ieee --extract faults

@@ -21,10 +21,10 @@ using Words = std::set<std::string>;
 // The folders that only some parts need. The readers and the control ops are parts too.
 const Words kControl = {"if", "while", "scan"};
 const std::map<std::string, Words> kPartsOf = {
-    {"io/arrays", {"arrays"}},         {"io/data", {"data"}},
-    {"runtime/debug", {"check"}},      {"runtime/transform/recognise", {"patterns"}},
-    {"ops/vocabulary", kControl},      {"runtime/transform/loops", kControl},
-    {"runtime/execute/flow", kControl}};
+    {"io/arrays", {"arrays"}},          {"io/data", {"data"}},
+    {"runtime/debug", {"check"}},       {"runtime/transform/recognise", {"patterns"}},
+    {"ops/vocabulary", kControl},       {"runtime/transform/loops", kControl},
+    {"runtime/execute/flow", kControl}, {"runtime/execute/mapping", {"jacobians"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose
 // names some ops share.

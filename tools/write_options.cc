@@ -27,6 +27,8 @@ constexpr Call kCalls[] = {
     {kRun, "run", "RunOptions"},
     {kJvp, "jvp", "JvpOptions"},
     {kHvp, "hvp", "HvpOptions"},
+    {kJacobian, "jacobian", "JacobianOptions"},
+    {kHessian, "hessian", "HessianOptions"},
     {kGrad, "grad", "GradOptions"},
     {kWithGradients, "with gradients", "WithGradientsOptions"},
     {kWithLoss, "with loss", "WithLossOptions"},
@@ -71,8 +73,8 @@ std::string NamesOf(const Table& table, Takers takers) {
 }
 
 std::string OptionCell(const Flag& flag) {
-  constexpr const char* kKinds[] = {"bool", "integer", "number",          "string",
-                                    "list", "arrays",  "arrays or paths", "a cancellation"};
+  constexpr const char* kKinds[] = {"bool",   "integer",         "number",         "string", "list",
+                                    "arrays", "arrays or paths", "a cancellation", "numbers"};
   const OptionRow& row = flag.row;
   const Values& values = row.values;
   if ((row.takers & ~kEveryVerb) == 0) return "";
@@ -115,7 +117,8 @@ std::string PythonType(const OptionRow& row) {
                                     "$ | Sequence[$]",
                                     "Inputs",
                                     "Inputs | Path | Sequence[Path]",
-                                    "Cancellation"};
+                                    "Cancellation",
+                                    "Sequence[float]"};
   const std::vector<std::string> choices = row.values.Choices();
   if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame");
   if (!choices.empty()) return absl::StrCat("Literal[\"", absl::StrJoin(choices, "\", \""), "\"]");

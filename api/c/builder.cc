@@ -27,6 +27,10 @@ flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder) {
   return Give(builder, [] { return new flatgrad_builder; });
 }
 
+flatgrad_error* flatgrad_builder_from(const flatgrad_model* model, flatgrad_builder** builder) {
+  return Give(builder, [&] { return new flatgrad_builder{Builder(ModelOf(model))}; });
+}
+
 void flatgrad_builder_input(flatgrad_builder* builder, const char* name,
                             const DLTensor* type_or_null) {
   Add(builder, name, [&](Builder& model) {
@@ -62,6 +66,13 @@ void flatgrad_builder_node(flatgrad_builder* builder, const char* op, const char
                            const char* const* outputs, const flatgrad_option* attributes) {
   Add(builder, op, [&](Builder& model) {
     model.Node(op, StringsOf(inputs), StringsOf(outputs), FromC(attributes));
+  });
+}
+
+void flatgrad_builder_gradient(flatgrad_builder* builder, const char* name, const char* value,
+                               const char* wrt) {
+  Add(builder, name, [&](Builder& model) {
+    model.Gradient(NonNull(value, "its value"), NonNull(wrt, "what it is for"), name);
   });
 }
 

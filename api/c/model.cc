@@ -92,6 +92,16 @@ flatgrad_error* flatgrad_hvp(const flatgrad_model* model, const flatgrad_array* 
   return Call(&Model::Hvp, model, options, results, inputs, tangents);
 }
 
+flatgrad_error* flatgrad_jacobian(const flatgrad_model* model, const flatgrad_array* inputs,
+                                  const flatgrad_option* options, flatgrad_results** results) {
+  return Call(&Model::Jacobian, model, options, results, inputs);
+}
+
+flatgrad_error* flatgrad_hessian(const flatgrad_model* model, const flatgrad_array* inputs,
+                                 const flatgrad_option* options, flatgrad_results** results) {
+  return Call(&Model::Hessian, model, options, results, inputs);
+}
+
 flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model, const flatgrad_option* options,
                                         flatgrad_model** result) {
   return Produce(result, [&] { return ModelOf(model).WithGradients(FromC(options)); });

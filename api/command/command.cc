@@ -71,6 +71,8 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
   }
   if (invocation.options.contains("jvp")) derivative = kJvp;
   if (invocation.options.contains("hvp")) derivative = kHvp;
+  if (settings.command.jacobian) derivative = kJacobian;
+  if (settings.command.hessian) derivative = kHessian;
   name = settings.command.model;
   InputFile::AllowThreads();
   if (name.empty()) return;
@@ -106,10 +108,13 @@ std::string ConvertModel(const Invocation& invocation) {
   VerbJob job(invocation, /*initializes=*/false);
   Graph& graph = job.graph;
   const std::string& path = job.settings.command.written;
+  const std::string& kind = job.settings.request.attach;
+  if (!kind.empty()) RequireGraphFormat(path);
   job.CheckSavable();
   job.OnModel([&] {
     runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true));
-    if (NamesWeightsFile(path)) InitializeParameters(graph, job.settings.Seed());
+    if (NamesWeightsFile(path) || !kind.empty()) InitializeParameters(graph, job.settings.Seed());
+    if (!kind.empty()) job.AddLoss(kind, job.settings, invocation.options.contains("labels"));
   });
   SaveModel(graph, path, job.heritage.files);
   return "";

@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/joined.h"
 #include "base/refusal.h"
@@ -68,7 +69,12 @@ void Flag::Take(const std::vector<std::string>& words, Options& options) const {
   Require(std::ranges::count(words, "") == 0, spelling, " is given an empty word.");
   const auto [entry, is_new] = options.try_emplace(std::string(row.name), words);
   Option& option = entry->second;
-  if (!is_list()) {
+  if (row.field.kind == Field::kNumbers) {
+    std::vector<double> numbers;
+    for (const absl::string_view word : absl::StrSplit(words.back(), ','))
+      numbers.push_back(*Parse("one of " + spelling, row.values, std::string(word)).get<double>());
+    option = numbers;
+  } else if (!is_list()) {
     option = Parse(spelling, row.values, words.back());
   } else if (!is_new) {
     option = Joined(*option.get<std::vector<std::string>>(), words);

@@ -56,6 +56,8 @@ std::string RunModel(const Invocation& invocation) {
   const std::string& path = job.settings.command.written;
   Asking asking = job.StartAsking();
   if (!asking.sources().only_arrays()) {
+    Require(!job.settings.request.training_mode,
+            "--training-mode is for arrays, and not for a table's or pictures' answers.");
     const auto keeping =
         TakesAnswers(path) ? runtime::Keeping::kAnswersOnly : runtime::Keeping::kValuesToo;
     return Deliver(PredictJob(job, job.settings, asking.sources(), keeping), path);
@@ -78,8 +80,12 @@ std::string DifferentiateModel(const Invocation& invocation) {
   if (runs) {
     const BoundRequest bound = job.RunOnce(std::move(fed));
     if (const std::optional<double> loss = bound.Loss(); loss && own.written.empty()) {
-      text = absl::StrCat("The loss is ", *loss, ". ",
-                          job.derivative == kHvp ? "Hessian-vector products" : "Gradients", ":\n");
+      const char* results = job.derivative == kHvp       ? "Hessian-vector products"
+                            : job.derivative == kHessian ? "Hessians"
+                                                         : "Gradients";
+      text = absl::StrCat(
+          job.settings.request.per_sample ? "The samples' losses add up to " : "The loss is ",
+          *loss, ". ", results, ":\n");
     }
     text += Deliver(bound.Results(), bound.request().names, own.written);
   }

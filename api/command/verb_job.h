@@ -18,7 +18,7 @@ struct VerbJob : Job {
   runtime::BoundRequest RunOnce(FedRequest fed) const;
 
   Settings settings;
-  Taker derivative = kGrad;  // Or kJvp or kHvp, as the flags say.
+  Taker derivative = kGrad;  // Or another, as the flags say.
 };
 
 }  // namespace flatgrad::api

@@ -4,8 +4,11 @@
 #include "base/joined.h"
 #include "io/data/inputs/opener.h"
 #include "ops/vocabulary/vocabulary.h"
+#include "runtime/execute/mapping/many_gradients.h"
 #include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/transform/batches/lone_sample.h"
 #include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/modes/one_run.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::api {
@@ -37,14 +40,44 @@ void NoteAdded(const Graph& graph, absl::Span<const ValueId> values, Supply Call
   for (const ValueId value : values) fed.added[leaf++->value] = {supply, graph.NameOf(value)};
 }
 
-void AddToResults(absl::Span<const ValueId> losses, runtime::Request& request) {
-  for (const ValueId loss : losses) {
-    const std::string& name = request.graph->NameOf(loss);
+// Its losses go by the names of `ends`.
+void AddToResults(absl::Span<const ValueId> ends, absl::Span<const ValueId> losses,
+                  runtime::Request& request) {
+  for (size_t index = 0; index < losses.size(); ++index) {
+    const std::string& name = request.graph->NameOf(ends[index]);
     Require(std::ranges::count(request.names, name) == 0, Quoted(name),
             " cannot name both a value and its derivative among the results.");
-    request.results.push_back(loss);
+    request.results.push_back(losses[index]);
     request.names.push_back(name);
   }
+}
+
+// A classifier may give its label beside its scores.
+std::vector<ValueId> FloatsAmong(const Graph& graph, absl::Span<const ValueId> outputs,
+                                 const NamedTensors& example, const runtime::Evaluator& evaluator) {
+  const std::vector<TensorType> types = evaluator.TypesOf(graph, outputs, example);
+  std::vector<ValueId> floats;
+  for (size_t at = 0; at < types.size(); ++at) {
+    if (IsFloat(types[at].dtype)) floats.push_back(outputs[at]);
+  }
+  Require(!floats.empty(),
+          "no output is a float, so none has a Jacobian. Name a value with --output.");
+  return floats;
+}
+
+// Columns come through partners' partners, which take up to twice as long as partners, and which a
+// custom op may lack.
+bool AreColumnsFewer(const Graph& graph, absl::Span<const ValueId> outputs,
+                     absl::Span<const ValueId> wrt, const NamedTensors& example,
+                     const runtime::Evaluator& evaluator) {
+  if (graph.custom_ops) return false;
+  const std::vector<TensorType> types =
+      evaluator.TypesOf(graph, Joined(std::vector(outputs.begin(), outputs.end()), wrt), example);
+  int64_t rows = 0;
+  int64_t columns = 0;
+  for (size_t at = 0; at < types.size(); ++at)
+    (at < outputs.size() ? rows : columns) += types[at].size();
+  return 2 * columns <= rows;
 }
 
 }  // namespace
@@ -62,6 +95,7 @@ Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
       settings_(settings),
       asked_(settings.request),
       feeding_(feeding) {
+  runtime::DeclareSampleWeights(graph_, asked_.loss);
   const Names& paths = settings.call.inputs.paths;
   if (!paths.empty()) sources_ = FindInputs(job, paths, NewLabels());
 }
@@ -88,15 +122,23 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
     loaded.arrays = Borrowed(*arrays, "input");
   } else if (feeding_ != Feeding::kNever) {
     RequireDataFiles();
+    std::vector<ValueId> values = Joined(ends, more);
+    if (!asked_.loss.sample_weights.empty())
+      values.push_back(graph_.Find(asked_.loss.sample_weights));
     job_.OnData(sources_, [&] {
-      loaded = runtime::ReadInputs(graph_, sources_, Joined(ends, more), NewLabels(),
+      loaded = runtime::ReadInputs(graph_, sources_, values, NewLabels(),
                                    {settings_.data, evaluator, job_.warnings});
     });
     job_.ShowWarnings();
   }
   if (!asked_.attach.empty()) {
-    const runtime::LossChoice choice{asked_.attach, ends.front(), asked_.labels};
+    const runtime::LossChoice choice{asked_.attach, ends.front(), asked_.labels, /*adds=*/false,
+                                     asked_.loss};
     job_.OnModel([&] { ends = {runtime::AttachLoss(graph_, choice, loaded.arrays, evaluator)}; });
+  }
+  if (asked_.per_sample) {
+    job_.OnModel(
+        [&] { runtime::FitToLoneSamples(graph_, Joined(ends, more), loaded.arrays, evaluator); });
   }
   if (feeding_ != Feeding::kOnce) return loaded.arrays;
   for (const Leaf& leaf : graph_.leaves) {
@@ -130,7 +172,7 @@ NamedTensors Asking::ArraysFor(const Supply& supply, absl::Span<const ValueId> v
 FedRequest Asking::Request(Taker call, bool savable) {
   const CallOptions& given = settings_.call;
   std::vector<ValueId> ends =
-      ChooseEnds(call == kRun || call == kJvp || given.upstreams.is_given());
+      ChooseEnds(call == kRun || call == kJvp || call == kJacobian || given.upstreams.is_given());
   std::vector<ValueId> wrt;
   if (call != kRun) {
     wrt = job_.OnModel([&] {
@@ -147,8 +189,21 @@ FedRequest Asking::Request(Taker call, bool savable) {
   FedRequest fed{.inputs = Feed(ends, wrt)};
   // A file may list a weight among its inputs. Its array takes the place of the stored value.
   if (feeding_ == Feeding::kOnce) runtime::SetWeights(graph_, fed.inputs);
-  fed.request = call == kRun ? runtime::RequestValues(std::move(graph_), std::move(ends))
-                             : Derive(call, savable, ends, wrt, directions, fed);
+  std::optional<runtime::RandomKeys> keys;
+  if (asked_.training_mode) {
+    keys = job_.OnModel([&] {
+      return runtime::SetModeOfRun(graph_, Joined(ends, wrt), *asked_.training_mode,
+                                   runtime::KeyOfRun(settings_.Seed(), 0), &job_.warnings);
+    });
+  }
+  if (call == kRun) {
+    fed.request = runtime::RequestValues(std::move(graph_), std::move(ends));
+  } else if (call == kJacobian || call == kHessian || asked_.per_sample) {
+    fed.request = job_.OnModel([&] { return DeriveMany(call, ends, wrt, fed.inputs, keys); });
+  } else {
+    fed.request = Derive(call, savable, ends, wrt, directions, fed);
+  }
+  if (keys) fed.request.variables.push_back(fed.key = keys->step);
   fed.request.control = {given.cancelled, given.max_iterations};
   fed.request.memory_limit = asked_.memory_limit;
   fed.request.backend = &asked_.backend();
@@ -167,9 +222,7 @@ runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const Value
   return job_.OnModel([&] {
     const std::vector<ValueId> floats = runtime::KeepFloats(graph_, wrt, asked_.wrt, example,
                                                             runtime::SessionEvaluator(0, control));
-    runtime::DerivativeOptions options{.savable = savable};
-    // A model's kept plans read every parameter where it lies, frozen or not.
-    if (feeding_ != Feeding::kEachCall) options.frozen = FrozenParameters(graph_, asked_);
+    const runtime::DerivativeOptions options = OptionsOfDerivatives(savable);
     std::vector<runtime::Seed> seeds = runtime::SeedsFor(ends);
     if (given.upstreams.is_given()) {
       seeds = runtime::AppendUpstreams(graph_, ends, upstreams, known, control);
@@ -187,9 +240,51 @@ runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const Value
         call == kGrad
             ? runtime::RequestGradients(std::move(graph_), seeds, floats, options, warnings)
             : runtime::RequestHvp(std::move(graph_), seeds, tangents, options, warnings);
-    if (asked_.return_loss) AddToResults(runtime::ValuesOf(seeds), request);
+    const std::vector<ValueId> losses = runtime::ValuesOf(seeds);
+    if (asked_.return_loss) AddToResults(losses, losses, request);
     return request;
   });
+}
+
+runtime::Request Asking::DeriveMany(Taker call, absl::Span<const ValueId> ends,
+                                    absl::Span<const ValueId> wrt, const NamedTensors& inputs,
+                                    const std::optional<runtime::RandomKeys>& keys) {
+  if constexpr (!Keeps("jacobians"))
+    RefuseLeftOut("the code for Jacobians, Hessians and each sample's gradients", "jacobians");
+  const CallOptions& given = settings_.call;
+  const runtime::SessionEvaluator evaluator(0, {given.cancelled, given.max_iterations});
+  std::vector<ValueId> rows(ends.begin(), ends.end());
+  std::vector<ValueId> sampled;
+  if (asked_.per_sample) sampled = runtime::InputsWithSamples(graph_, Joined(rows, wrt), inputs);
+  const NamedTensors example = runtime::WithSamples(graph_, sampled, inputs, 0, 1);
+  const std::vector<ValueId> floats =
+      runtime::KeepFloats(graph_, wrt, asked_.wrt, &example, evaluator);
+  runtime::ManyGradients many{
+      call == kHessian ? runtime::Derivative::kHessian : runtime::Derivative::kGradient,
+      rows,
+      floats,
+      /*by_columns=*/false,
+      sampled,
+      keys,
+      asked_.memory_limit};
+  if (call == kJacobian) {
+    many.derivative = runtime::Derivative::kJacobian;
+    many.ends = rows =
+        asked_.outputs.empty() ? FloatsAmong(graph_, ends, example, evaluator) : rows;
+    many.by_columns = AreColumnsFewer(graph_, rows, floats, example, evaluator);
+  }
+  const runtime::DerivativeOptions options = OptionsOfDerivatives(/*savable=*/false);
+  runtime::Request request =
+      runtime::RequestManyGradients(std::move(graph_), many, options, &job_.warnings);
+  if (asked_.return_loss) AddToResults(ends, request.losses, request);
+  return request;
+}
+
+runtime::DerivativeOptions Asking::OptionsOfDerivatives(bool savable) const {
+  runtime::DerivativeOptions options{.savable = savable};
+  // A model's kept plans read every parameter where it lies, frozen or not.
+  if (feeding_ != Feeding::kEachCall) options.frozen = FrozenParameters(graph_, asked_);
+  return options;
 }
 
 }  // namespace flatgrad::api

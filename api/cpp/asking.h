@@ -4,6 +4,7 @@
 
 #include "api/cpp/job.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/transform/modes/modes.h"
 
 namespace flatgrad::api {
 
@@ -23,6 +24,7 @@ struct FedRequest {
   runtime::Request request;
   NamedTensors inputs;
   std::map<ValueId, InputSource> added;  // The inputs for upstreams and tangents that it lacks.
+  ValueId key = kNoValue;                // The variable from which training mode draws.
 };
 
 // The steps of a request, on the job's graph.
@@ -33,7 +35,7 @@ class Asking {
 
   const runtime::Sources& sources() const { return sources_; }
 
-  // `call` is kRun, kGrad, kJvp or kHvp. The graph moves into the request, and is `savable` if its
+  // `call` is kRun or a derivative. The graph moves into the request, and is `savable` if its
   // nodes stay as they were written.
   FedRequest Request(Taker call, bool savable = false);
 
@@ -51,6 +53,11 @@ class Asking {
   runtime::Request Derive(Taker call, bool savable, absl::Span<const ValueId> ends,
                           absl::Span<const ValueId> wrt, const NamedTensors& directions,
                           FedRequest& fed);
+  // For the calls whose results are many gradients.
+  runtime::Request DeriveMany(Taker call, absl::Span<const ValueId> ends,
+                              absl::Span<const ValueId> wrt, const NamedTensors& inputs,
+                              const std::optional<runtime::RandomKeys>& keys);
+  runtime::DerivativeOptions OptionsOfDerivatives(bool savable) const;
   std::string NewLabels() const { return asked_.attach.empty() ? "" : asked_.labels; }
 
   Job& job_;

@@ -7,6 +7,7 @@
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "graph/mirror.h"
+#include "runtime/transform/modes/one_run.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -28,7 +29,8 @@ std::vector<ValueId> FedWeights(const ModelState& model, const Arrays& inputs,
                                 const RequestOptions& asked) {
   std::vector<ValueId> weights;
   for (const auto& [name, array] : inputs) {
-    if (!asked.attach.empty() && name == asked.labels) continue;
+    if (!asked.attach.empty() && (name == asked.labels || name == asked.loss.sample_weights))
+      continue;
     const ValueId value = model.graph.Find(name);
     if (value == kNoValue || model.leaves[value] == nullptr) {
       const Names known = runtime::NamesOf(model.graph, model.graph.LeavesOf(LeafKind::kInput));
@@ -67,8 +69,10 @@ void NoteArrays(const ModelState& model, const CallOptions& given, Question& que
   }
   if (given.inputs.arrays == nullptr) return;
   question.fed_weights = FedWeights(model, *given.inputs.arrays, question.request);
-  if (question.request.attach.empty()) return;
-  for (const auto& [name, array] : *given.inputs.arrays) question.shapes.push_back(array.shape());
+  const bool needs_sizes = !question.request.attach.empty() || question.call == kJacobian;
+  if (!needs_sizes && !question.request.per_sample) return;
+  for (const auto& [name, array] : *given.inputs.arrays)
+    question.shapes[name] = needs_sizes ? array.shape() : Sizes(array.shape().size());
 }
 
 std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const Question& question,
@@ -105,6 +109,12 @@ Tensors BindInputs(const ModelState& model, const PreparedCall& call, const Call
   const Graph& graph = call.session->graph();
   Tensors tensors;
   for (const Leaf* leaf : call.session->inputs()) {
+    if (leaf->value == call.key) {
+      Draws& draws = *model.heritage.draws;
+      tensors.push_back(given.seed ? runtime::KeyOfRun(*given.seed, 0)
+                                   : runtime::KeyOfRun(draws.seed, draws.calls++));
+      continue;
+    }
     const InputSource& source = call.sources[tensors.size()];
     const Arrays& arrays = *(given.*source.supply).arrays;
     const auto found = arrays.find(source.name);
@@ -220,7 +230,7 @@ absl::StatusOr<Arrays> Perform(const ModelState& model, Taker call, const Arrays
   return Entry([&] {
     Question question{call};
     CallOptions given{.tangents = {tangents}};
-    ReadOptions(options, call, {&question.request, &given});
+    ReadOptions(options, call, {&question.request, &question.request.loss, &given});
     given.inputs.OrElse(inputs, "inputs");
     if (given.upstreams.arrays != nullptr && given.upstreams.arrays->empty()) {
       Refuse("option \"upstream\" holds no array.");
@@ -261,6 +271,14 @@ absl::StatusOr<Arrays> Model::Jvp(const Arrays& inputs, const Arrays& tangents,
 absl::StatusOr<Arrays> Model::Hvp(const Arrays& inputs, const Arrays& tangents,
                                   const Options& options) const {
   return api::Perform(*state_, api::kHvp, inputs, &tangents, options);
+}
+
+absl::StatusOr<Arrays> Model::Jacobian(const Arrays& inputs, const Options& options) const {
+  return api::Perform(*state_, api::kJacobian, inputs, nullptr, options);
+}
+
+absl::StatusOr<Arrays> Model::Hessian(const Arrays& inputs, const Options& options) const {
+  return api::Perform(*state_, api::kHessian, inputs, nullptr, options);
 }
 
 std::vector<std::string> Model::TakeWarnings() const { return state_->warnings.Take(); }

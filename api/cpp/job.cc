@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "api/cpp/boundary.h"
 #include "api/cpp/custom_ops.h"
 #include "base/joined.h"
 #include "graph/stowage.h"
@@ -67,7 +68,18 @@ void Job::Adapt(const Settings& settings) {
 void Job::Initialize(uint64_t seed) {
   OnModel([&] { InitializeParameters(graph, seed); });
   runtime::SeedRandomNodes(graph, seed);
+  heritage.draws = std::make_shared<Draws>();
+  heritage.draws->seed = seed;
   MakeWeightsStowable(graph);
+}
+
+void Job::AddLoss(const std::string& kind, const Settings& settings, bool named) {
+  const RequestOptions& asked = settings.request;
+  const Arrays* example = settings.job.example;
+  const runtime::SessionEvaluator evaluator;
+  const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
+  runtime::AttachLoss(graph, {kind, output, asked.labels, /*adds=*/true, asked.loss, named},
+                      example != nullptr ? Borrowed(*example, "array") : NamedTensors(), evaluator);
 }
 
 void Job::AddOps(const std::vector<CustomOp>& ops) {

@@ -2,6 +2,7 @@
 // bad input is refused (refusal.h), in the words of flags.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <set>
 
@@ -14,6 +15,12 @@
 
 namespace flatgrad::api {
 
+// What training mode draws from in calls that name no seed.
+struct Draws {
+  uint64_t seed = 0;
+  std::atomic<uint64_t> calls = 0;
+};
+
 // What a model hands down to those that are made from it, beside its graph.
 struct Heritage {
   std::string path;           // Absolute, if it was loaded from a file, which it may be saved over.
@@ -22,6 +29,7 @@ struct Heritage {
   JobFiles files;                 // Those that it was read from, and a job's outputs.
   std::string weights_path;       // Like `path`, of the latest file of weights.
   std::vector<std::string> function_parameters;  // See function_parameters.h.
+  std::shared_ptr<Draws> draws;  // Shared, so that no two of those models repeat each other.
 };
 
 // These stand before all that uses io/arrays or io/data, which a trimmed library then leaves out.
@@ -50,6 +58,8 @@ struct Job {
   // Applies the options of loading. Parameters that name an initializer wait for Initialize.
   void Adapt(const Settings& settings);
   void Initialize(uint64_t seed);
+  // Stores a loss beside any others. Labels that are `named` may be those of an earlier one.
+  void AddLoss(const std::string& kind, const Settings& settings, bool named);
   void AddOps(const std::vector<CustomOp>& ops);
   void AddPlugin(const std::string& path);
   // All the files count as one set of weights, in which the later of two arrays counts.

@@ -48,14 +48,17 @@ runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::
     const NamedTensors arrays = Borrowed(*supply.arrays, "input");
     if (!asked.attach.empty()) {
       const ValueId output = runtime::ChooseOneOutput(graph, asked.head, context.evaluator);
-      runtime::AttachLoss(graph, {asked.attach, output, asked.labels}, arrays, context.evaluator);
+      runtime::AttachLoss(graph, {asked.attach, output, asked.labels, /*adds=*/false, asked.loss},
+                          arrays, context.evaluator);
     }
+    if (asked.attach.empty()) asked.loss.RequireUnused();
     const std::vector<ValueId> losses = runtime::ChooseLosses(graph, asked.losses);
     return {runtime::Dataset(graph, losses, arrays, &job.warnings), losses};
   }
   RequireDataFiles();
-  const runtime::LossRequest loss{asked.losses, asked.attach, asked.head, asked.labels,
-                                  settings.Seed()};
+  const runtime::LossRequest loss{asked.losses, asked.attach,    asked.head,
+                                  asked.labels, settings.Seed(), asked.loss};
+  if (!job.lacks_model()) runtime::DeclareSampleWeights(graph, asked.loss);
   const bool may_attach = graph.losses.empty() || !asked.attach.empty();
   const runtime::Sources sources = FindSupplied(job, supply, may_attach ? asked.labels : "");
   std::optional<runtime::TrainingData> opened;

@@ -7,8 +7,6 @@
 #include "graph/stowage.h"
 #include "io/arrays/array_file.h"
 #include "io/models/model_file.h"
-#include "runtime/execute/sessions/session_evaluator.h"
-#include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
@@ -149,13 +147,7 @@ absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
 
 absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
   return state_->With([&](Job& job) {
-    const Settings settings(options, api::kWithLoss);
-    const Arrays* example = settings.job.example;
-    const runtime::SessionEvaluator evaluator;
-    const ValueId output = runtime::ChooseOneOutput(job.graph, settings.request.head, evaluator);
-    runtime::AttachLoss(job.graph, {kind, output, settings.request.labels, /*adds=*/true},
-                        example != nullptr ? api::Borrowed(*example, "array") : NamedTensors(),
-                        evaluator);
+    job.AddLoss(kind, {options, api::kWithLoss}, options.contains("labels"));
   });
 }
 

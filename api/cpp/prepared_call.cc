@@ -53,13 +53,15 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
   }
   Asking asking(job, settings, feeding);
   NameByArrays(question, job.graph, asking, settings.request);
-  const auto [request, inputs, added] = asking.Request(question.call);
+  const auto [request, inputs, added, key] = asking.Request(question.call);
   for (const std::string& name : question.into) {
     Require(std::ranges::count(request.names, name) > 0, "option \"into\" has a buffer for ",
             Quoted(name), ", but the results are ", QuotedList(request.names), ".");
   }
-  auto call = std::make_shared<PreparedCall>(PreparedCall{
-      .question = question, .results = request.names, .warnings = std::move(job.warnings)});
+  auto call = std::make_shared<PreparedCall>(PreparedCall{.question = question,
+                                                          .results = request.names,
+                                                          .warnings = std::move(job.warnings),
+                                                          .key = key});
   call->session = OrRefuse(runtime::Session::Create(
       request.graph, request.results,
       Joined(Joined(request.variables, question.fed_weights), model.trained), request.memory_limit,

@@ -15,7 +15,7 @@ struct Question {
   Names tangents;
   Names into;
   std::vector<ValueId> fed_weights;
-  std::vector<Sizes> shapes;  // Of the inputs, if a loss is attached to suit them.
+  std::map<std::string, Sizes> shapes;  // Of the inputs, if the session is made to suit them.
 
   bool operator==(const Question&) const = default;
 };
@@ -27,7 +27,8 @@ struct PreparedCall {
   std::vector<Tensor> stored;        // Likewise, for when it is not fed, on the session's device.
   Names results;                     // For each of its outputs.
   std::vector<std::string> warnings;
-  Arrays inputs;  // Only if it is fed once.
+  Arrays inputs;           // Only if it is fed once.
+  ValueId key = kNoValue;  // See FedRequest.
 };
 
 std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Question& question,

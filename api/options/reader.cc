@@ -21,10 +21,11 @@ namespace {
          absl::StrJoin(known, ", "), ".");
 }
 
-// An empty word or list says nothing.
+// An empty word or list says nothing, nor does a switch that is off.
 bool IsGiven(const Options& options, absl::string_view name) {
   const auto says_something = [](const auto& value) {
     if constexpr (requires { value.empty(); }) return !value.empty();
+    if constexpr (std::is_same_v<decltype(value), const bool&>) return value;
     return true;
   };
   const auto found = options.find(name);
@@ -63,15 +64,16 @@ bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Ow
 }
 
 Settings::Settings(const Options& options, Takers takers) {
-  const bool has_every_owner =
-      ReadOptions(options, takers,
-                  {&model, &request, &call, &job, &job.perceptron, &data, &data.csv, &train,
-                   &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
+  const bool has_every_owner = ReadOptions(
+      options, takers,
+      {&model, &request, &request.loss, &call, &job, &job.perceptron, &data, &data.csv, &train,
+       &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;
   train.train = request.train;
   train.freeze = request.freeze;
+  train.training_mode = request.training_mode;
   train.seed = Seed();
   train.memory_limit = request.memory_limit;
   train.backend = check.backend = &request.backend();
@@ -119,11 +121,20 @@ void OptionReader::Read(int64_t& target) const {
   if (target > most) RefuseValue(" is ", target, ", but must be at most ", most);
 }
 
-void OptionReader::Read(double& target) const {
-  target = As(AttrType::kFloat).AsFloat();
+void OptionReader::RequireInRange(double number) const {
   const Values& values = row_.values;
-  if (target >= values.least && target <= values.most) return;
-  RefuseValue(" is ", target, ", but must be from ", values.least, " to ", values.most);
+  if (number >= values.least && number <= values.most) return;
+  RefuseValue(row_.field.kind == Field::kNumbers ? " holds " : " is ", number,
+              ", but must be from ", values.least, " to ", values.most);
+}
+
+void OptionReader::Read(double& target) const {
+  RequireInRange(target = As(AttrType::kFloat).AsFloat());
+}
+
+void OptionReader::Read(std::vector<double>& target) const {
+  target = As(AttrType::kFloats).AsFloats();
+  for (const double number : target) RequireInRange(number);
 }
 
 void OptionReader::Read(std::string& target) const {

@@ -32,6 +32,7 @@ class OptionReader {
   void Read(double& target) const;
   void Read(std::string& target) const;
   void Read(Names& target) const;
+  void Read(std::vector<double>& target) const;
   void Read(const Arrays*& target) const;
   void Read(Supply& target) const;
   void Read(const std::atomic<bool>*& target) const;
@@ -42,6 +43,7 @@ class OptionReader {
 
  private:
   Attr As(AttrType type) const;
+  void RequireInRange(double number) const;
   template <typename... Pieces>
   [[noreturn]] void RefuseValue(const Pieces&... pieces) const;
 
@@ -57,6 +59,7 @@ constexpr Field::Kind KindOf() {
   if (std::is_same_v<T, double>) return Field::kNumber;
   if (std::is_same_v<T, std::string>) return Field::kText;
   if (std::is_same_v<T, Names>) return Field::kTexts;
+  if (std::is_same_v<T, std::vector<double>>) return Field::kNumbers;
   if (std::is_same_v<T, const Arrays*>) return Field::kArrays;
   return std::is_same_v<T, Supply> ? Field::kSupply : Field::kCancel;
 }

@@ -13,6 +13,7 @@
 #include "io/runs/run_files.h"
 #include "runtime/debug/check.h"
 #include "runtime/train/options.h"
+#include "runtime/transform/heads/loss_options.h"
 
 namespace flatgrad::api {
 
@@ -45,10 +46,13 @@ struct RequestOptions {
   std::string attach;
   std::string head;  // The value that gets a new head or an attached loss.
   std::string labels = "labels";
+  runtime::LossOptions loss;
   Names wrt;
   Names train;
   Names freeze;
   bool return_loss = false;
+  bool per_sample = false;
+  std::optional<bool> training_mode;
   int64_t memory_limit = 0;
   std::optional<DeviceChoice> device;
   runtime::Precision precision = runtime::Precision::kFull;
@@ -64,6 +68,7 @@ struct CallOptions {
   Supply tangents;
   const Arrays* into = nullptr;
   const std::atomic<bool>* cancelled = nullptr;
+  std::optional<int64_t> seed;
   int64_t max_iterations = 0;
   int64_t threads = 0;  // 0 for those of the caller's arena.
 };

@@ -6,11 +6,13 @@
 #include "absl/strings/str_split.h"
 #include "api/options/reader.h"
 #include "base/refusal.h"
-#include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/loss_options.h"
 #include "runtime/transform/training/optimizer.h"
 
 namespace flatgrad::api {
 namespace {
+
+using runtime::LossOptions;
 
 constexpr Values Whole(double least, double most = INT32_MAX) {
   return {"N", Values::kWhole, least, most};
@@ -25,19 +27,17 @@ constexpr Values kAnyWhole = Whole(0, 0x1p63);
 constexpr Values kCountOrZero = {"N", Values::kWhole, 1, INT32_MAX, true};
 constexpr Values kSizeOrZero = {"SIZE", Values::kSize, 1, 0x1p63, true};
 constexpr Values kNotNegative = Between(0, 1e30);
+constexpr Values kWeights = {"X,X,...", Values::kNumber, 0, 1e30};
 constexpr char kNoFlag[] = "";
 
-constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad;
+constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad | kJacobian | kHessian;
 constexpr Takers kTakesInputs = kComputes | kCheck;
 constexpr Takers kReadsData = kTakesInputs | kPredict | kTrain | kEvaluate;
 constexpr Takers kSteps = kTrainer | kTrain;
-constexpr Takers kDerives = kJvp | kHvp | kGrad | kWithGradients | kCheck;
-constexpr Takers kChoosesWrt = kGrad | kWithGradients | kCheck;
+constexpr Takers kDerives = kJvp | kHvp | kGrad | kHessian | kWithGradients | kCheck;
+constexpr Takers kChoosesWrt = kGrad | kJacobian | kHessian | kWithGradients | kCheck;
+constexpr Takers kAttaches = kDerives | kWithLoss | kTrain | kEvaluate | kConvertVerb;
 constexpr Takers kOnModel = kEveryVerb & ~(kConvertVerb | kOpsVerb | kTrainVerb);
-
-Names LossKinds() {
-  return {runtime::kCrossEntropy, runtime::kBinaryCrossEntropy, runtime::kSquaredError};
-}
 
 void SetSeparator(CsvOptions& csv, std::string name) {
   if (name == "tab" || name == "\\t") name = "\t";
@@ -95,7 +95,7 @@ constexpr OptionRow kGeneral[] = {
      "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them", "-i,--input"},
     {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb,
      "More inputs, as the shell gives for -i *.jpg", "INPUTS"},
-    {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kRun | kDerives | kPredict,
+    {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kRun | kDerives | kJacobian | kPredict,
      "Any value's name, or a glob (default: the outputs)"},
     {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kReadsData | kTrainer,
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
@@ -115,6 +115,8 @@ constexpr OptionRow kGeneral[] = {
      "A shared library of custom ops, which is trusted"},
     {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps,
      "Decides initializers' values, random nodes and the order of samples (default: 0)"},
+    {"seed", kInto<&CallOptions::seed>, kAnyWhole, kComputes,
+     "Decides what training mode draws (default: each call draws anew)", kNoFlag},
     {"new_head", kInto<&ModelOptions::classes>, Whole(1), kLoad,
      "Replace the last layer by a new one for N classes"},
     {"batch_axis", kInto<&ModelOptions::batch_axes>, {"[INPUT=]AXIS"}, kLoad,
@@ -214,9 +216,9 @@ constexpr OptionRow kStepping[] = {
      "Batches in a step (default: 1)"},
     {"shuffle", kInto<&TrainOptions::shuffle>, kOnOrOff, kTrain,
      "Keep the samples in their order", "--no-shuffle"},
-    {"training_mode", kInto<&TrainOptions::training_mode>, kOnOrOff, kSteps,
-     "Dropout and batch norm train (default unless the model is imported)"},
-    {"training_mode", kInto<&TrainOptions::training_mode>, kOnOrOff, kSteps,
+    {"training_mode", kInto<&RequestOptions::training_mode>, kOnOrOff, kSteps | kComputes,
+     "Dropout and batch norm train (in training, the default unless the model is imported)"},
+    {"training_mode", kInto<&RequestOptions::training_mode>, kOnOrOff, kSteps | kComputes,
      "They act as in inference", "--no-training-mode"},
 };
 
@@ -285,10 +287,24 @@ constexpr OptionRow kRecords[] = {
 constexpr OptionRow kLossAndParameters[] = {
     {"loss", kInto<&RequestOptions::losses>, {"NAME"}, kDerives | kSteps | kEvaluate,
      "The loss, summed (default: the stored one or only output)"},
-    {"attach", kInto<&RequestOptions::attach>, OneOf(LossKinds), kDerives | kTrain | kEvaluate,
+    {"attach", kInto<&RequestOptions::attach>, OneOf(runtime::LossKinds), kAttaches & ~kWithLoss,
      "Add this loss between an output and the labels"},
-    {"labels", kInto<&RequestOptions::labels>, {"NAME"}, kDerives | kWithLoss | kTrain | kEvaluate,
+    {"labels", kInto<&RequestOptions::labels>, {"NAME"}, kAttaches,
      "The name of the labels' array (default: labels)"},
+    {"loss_name", kInto<&LossOptions::name>, {"NAME"}, kAttaches,
+     "The attached loss's name, which its metrics go by (default: loss)"},
+    {"loss_weight", kInto<&LossOptions::weight>, kNotNegative, kAttaches,
+     "Multiplies it, where several losses add up (default: 1)"},
+    {"class_weights", kInto<&LossOptions::class_weights>, kWeights, kAttaches,
+     "What the samples of each class count for"},
+    {"sample_weights", kInto<&LossOptions::sample_weights>, {"NAME"}, kAttaches,
+     "The name of an array that says what each sample counts for"},
+    {"label_smoothing", kInto<&LossOptions::label_smoothing>, Between(0, 1), kAttaches,
+     "The share of each label's probability that is spread over all classes"},
+    {"ignore_index", kInto<&LossOptions::ignore_index>, Whole(INT32_MIN), kAttaches,
+     "A label that counts for nothing (default: -100 in sequences and pictures)"},
+    {"delta", kInto<&LossOptions::delta>, kNotNegative, kAttaches,
+     "The error at which huber turns from a square into a line (default: 1)"},
     {"example", kInto<&JobOptions::example>, {}, kWithLoss,
      "A batch, whose labels decide between class numbers and probabilities", kNoFlag},
     {"train", kInto<&RequestOptions::train>, {"GLOB"}, kChoosesWrt | kSteps,
@@ -299,8 +315,14 @@ constexpr OptionRow kLossAndParameters[] = {
      "In place of a loss, each output's gradient"},
     {"wrt", kInto<&RequestOptions::wrt>, {"NAME"}, kChoosesWrt,
      "Any float value's name, or a glob (default: the parameters)"},
-    {"return_loss", kInto<&RequestOptions::return_loss>, kOnOrOff, kHvp | kGrad,
+    {"return_loss", kInto<&RequestOptions::return_loss>, kOnOrOff, kHvp | kGrad | kHessian,
      "The results also hold the loss, under its name", kNoFlag},
+    {"per_sample", kInto<&RequestOptions::per_sample>, kOnOrOff, kGrad | kJacobian | kHessian,
+     "A result for each sample, as if that were a batch of its own"},
+    {"jacobian", kInto<&CommandOptions::jacobian>, kOnOrOff, kGradVerb | kBenchVerb,
+     "In place of gradients, those of each element of the outputs"},
+    {"hessian", kInto<&CommandOptions::hessian>, kOnOrOff, kGradVerb | kBenchVerb,
+     "In place of gradients, all of the loss's second derivatives"},
     {"jvp", kInto<&CallOptions::tangents>, kArrayFile, kGradVerb | kBenchVerb,
      "In place of gradients, how each output moves along these directions"},
     {"hvp", kInto<&CallOptions::tangents>, kArrayFile, kGradVerb | kBenchVerb,
@@ -327,9 +349,13 @@ constexpr OptionRule kRules[] = {
     // The debugger's calls may name the values that get the upstream gradients as the loss.
     {"loss", kExcludes, "upstream", kEveryVerb | kHvp | kGrad},
     // With them, the command's --freeze makes constants of parameters. The calls' would do nothing.
-    {"wrt", kExcludes, "train", kGrad | kWithGradients},
-    {"wrt", kExcludes, "freeze", kGrad | kWithGradients},
+    {"wrt", kExcludes, "train", kChoosesWrt & ~kCheck},
+    {"wrt", kExcludes, "freeze", kChoosesWrt & ~kCheck},
     {"loss attach", kExcludes, "output"},
+    {"upstream", kExcludes, "per_sample"},
+    // Training on a table attaches a loss by itself, and refuses these if it does not.
+    {"loss_name loss_weight class_weights sample_weights label_smoothing ignore_index delta",
+     kNeeds, "attach", ~(kWithLoss | kTrain | kTrainVerb | kEvaluate | kEvalVerb)},
     {"decay_steps", kExcludes, "decay_epochs"},
     {"decay_steps decay_epochs decay_factor", kNeeds, "schedule"},
 
@@ -343,7 +369,11 @@ constexpr OptionRule kRules[] = {
     {"weights new_head batch_axis", kNeeds, "model", kTrainVerb},
     {"o data", kIsRequired, "", kTrainVerb | kEvalVerb | kConvertVerb},
     {"hvp upstream", kExcludes, "jvp", kEveryVerb},
-    {"loss attach train freeze upstream wrt jvp hvp", kNeeds, "grad", kBenchVerb},
+    {"jvp hvp emit", kExcludes, "per_sample", kEveryVerb},
+    {"jvp hvp upstream emit loss attach hessian", kExcludes, "jacobian", kEveryVerb},
+    {"jvp hvp upstream emit", kExcludes, "hessian", kEveryVerb},
+    {"loss attach train freeze upstream wrt jvp hvp jacobian hessian per_sample", kNeeds, "grad",
+     kBenchVerb},
     {"json op", kExcludes, "markdown", kOpsVerb},
 };
 

@@ -32,18 +32,20 @@ enum Taker : Takers {
   kStep = 1 << 11,
   kTrain = 1 << 12,
   kSave = 1 << 13,
+  kJacobian = 1 << 14,
   kEvaluate = 1 << 15,
+  kHessian = 1 << 16,
 
-  kRunVerb = 1 << 16,
-  kGradVerb = 1 << 17,
-  kCheckVerb = 1 << 18,
-  kTrainVerb = 1 << 19,
-  kBenchVerb = 1 << 20,
-  kConvertVerb = 1 << 21,
-  kInspectVerb = 1 << 22,
-  kOpsVerb = 1 << 23,
-  kEvalVerb = 1 << 24,
-  kEveryVerb = 0xffff0000,
+  kRunVerb = 1 << 20,
+  kGradVerb = 1 << 21,
+  kCheckVerb = 1 << 22,
+  kTrainVerb = 1 << 23,
+  kBenchVerb = 1 << 24,
+  kConvertVerb = 1 << 25,
+  kInspectVerb = 1 << 26,
+  kOpsVerb = 1 << 27,
+  kEvalVerb = 1 << 28,
+  kEveryVerb = 0xfff00000,
 };
 
 // A verb has a flag for each option of the calls that it stands on, beside its own.
@@ -72,6 +74,8 @@ struct CommandOptions {
   std::string op;
   double seconds = 1;
   bool gradients = false;
+  bool jacobian = false;
+  bool hessian = false;
   bool program = false;
   bool profile = false;
   bool json = false;
@@ -82,7 +86,17 @@ struct CommandOptions {
 
 // Where an option's value goes: to a member of the struct `owner`, whose type decides the kind.
 struct Field {
-  enum Kind : uint8_t { kSwitch, kInteger, kNumber, kText, kTexts, kArrays, kSupply, kCancel };
+  enum Kind : uint8_t {
+    kSwitch,
+    kInteger,
+    kNumber,
+    kText,
+    kTexts,
+    kArrays,
+    kSupply,
+    kCancel,
+    kNumbers
+  };
 
   const std::type_info* owner;
   Kind kind;

@@ -179,6 +179,8 @@ void DefineModel(nb::module_& module) {
       .def("grad", Bind(&Model::Grad))
       .def("jvp", Bind(&Model::Jvp))
       .def("hvp", Bind(&Model::Hvp))
+      .def("jacobian", Bind(&Model::Jacobian))
+      .def("hessian", Bind(&Model::Hessian))
       .def("with_gradients", Bind(&Model::WithGradients))
       .def("with_weights", Bind(&Model::WithWeights))
       .def("with_weights_file", Bind(&Model::WithWeightsFile))
@@ -208,6 +210,7 @@ void DefineBuilder(nb::module_& module) {
   using Name = const std::string&;
   nb::class_<Builder>(module, "Builder")
       .def(nb::init<>())
+      .def(nb::init<const Model&>())
       .def("untyped_input", [](Builder& self, Name name) { return self.Input(name); })
       .def("input",
            [](Builder& self, Name name, Name dtype, const Ints& shape) {
@@ -231,6 +234,8 @@ void DefineBuilder(nb::module_& module) {
           "node",
           [](Builder& self, Name op, const Strings& inputs, const Strings& outputs,
              const nb::dict& attributes) { self.Node(op, inputs, outputs, ToOptions(attributes)); })
+      .def("gradient", &Builder::Gradient)
+      .def("has", &Builder::Has)
       .def("output", &Builder::Output)
       .def("loss", &Builder::Loss)
       // With the GIL, which is all that keeps other threads from changing the builder.

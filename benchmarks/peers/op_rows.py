@@ -105,6 +105,7 @@ def element_rows(r: int, k: int, **_: int) -> Iterator[Row]:
     yield row("stop_gradient", "", lambda x: x.detach().clone(), x)
     yield row("cast", "Cast", torch.Tensor.half, x, to=10)
     yield row("cast_like", "CastLike", None, x, np.int32(0))
+    yield row("as_float", "", lambda x: x.clone(), x)
     yield row("bitcast", "", lambda x: x.view(torch.int32).clone(), x, dtype="int32")
     for name, onnx in ("sum_n", "Sum"), ("mergeadd", ""), ("sum_gradients", ""):
         yield row(name, onnx, lambda x, y, z: x + y + z, x, x, x)
@@ -474,6 +475,7 @@ def training_rows(r: int, k: int, **_: int) -> Iterator[Row]:
         "cosine_distance": lambda p, y: (1 - (p * y).sum(1)).mean(),
         "hinge": lambda p, y: (1 - (2 * y - 1) * p).relu().mean(),
         "huber": functional.huber_loss,
+        "kl_divergence": lambda p, y: functional.kl_div(p.log_softmax(1), y, reduction="batchmean"),
         "log": functional.binary_cross_entropy,
         "log_poisson": functional.poisson_nll_loss,
         "mean_pairwssqerr": lambda p, y: 4 * (p - y).var(1).mean(),

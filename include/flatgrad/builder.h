@@ -16,6 +16,8 @@ namespace flatgrad {
 class FLATGRAD_API Builder {
  public:
   Builder();
+  // Starts with all of the model's values, outputs and losses, under their names.
+  explicit Builder(const Model& model);
   ~Builder();
 
   // A size of -1 is any size.
@@ -35,8 +37,16 @@ class FLATGRAD_API Builder {
   void Node(const std::string& op, absl::Span<const std::string> inputs,
             absl::Span<const std::string> outputs, const Options& attributes = {});
 
+  // The gradient of the sum of `value` for `wrt`, as a value that a loss may use in its turn. All
+  // values must be defined by now.
+  std::string Gradient(const std::string& value, const std::string& wrt,
+                       const std::string& output = "");
+
+  // Whether a value of that name is defined by now.
+  bool Has(const std::string& name) const;
+
   void Output(const std::string& name);
-  void Loss(const std::string& name);
+  void Loss(const std::string& name);  // All losses add up.
 
   absl::StatusOr<Model> Build(const Options& options = {}) const;
 

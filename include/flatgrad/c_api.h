@@ -160,6 +160,14 @@ FLATGRAD_API flatgrad_error* flatgrad_hvp(const flatgrad_model* model, const fla
                                           const flatgrad_array* tangents,
                                           const flatgrad_option* options,
                                           flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_jacobian(const flatgrad_model* model,
+                                               const flatgrad_array* inputs,
+                                               const flatgrad_option* options,
+                                               flatgrad_results** results);
+FLATGRAD_API flatgrad_error* flatgrad_hessian(const flatgrad_model* model,
+                                              const flatgrad_array* inputs,
+                                              const flatgrad_option* options,
+                                              flatgrad_results** results);
 
 // Each of these gives a further model, and either one may be freed first.
 FLATGRAD_API flatgrad_error* flatgrad_with_gradients(const flatgrad_model* model,
@@ -369,6 +377,8 @@ FLATGRAD_API const flatgrad_op* flatgrad_plugin_op(size_t index);
 typedef struct flatgrad_builder flatgrad_builder;
 
 FLATGRAD_API flatgrad_error* flatgrad_builder_new(flatgrad_builder** builder);
+FLATGRAD_API flatgrad_error* flatgrad_builder_from(const flatgrad_model* model,
+                                                   flatgrad_builder** builder);
 // These leave their errors for flatgrad_builder_build. Of a `type`, the data is not looked at.
 FLATGRAD_API void flatgrad_builder_input(flatgrad_builder* builder, const char* name,
                                          const DLTensor* type_or_null);
@@ -381,6 +391,8 @@ FLATGRAD_API void flatgrad_builder_new_parameter(flatgrad_builder* builder, cons
 FLATGRAD_API void flatgrad_builder_node(flatgrad_builder* builder, const char* op,
                                         const char* const* inputs, const char* const* outputs,
                                         const flatgrad_option* attributes);
+FLATGRAD_API void flatgrad_builder_gradient(flatgrad_builder* builder, const char* name,
+                                            const char* value, const char* wrt);
 FLATGRAD_API void flatgrad_builder_output(flatgrad_builder* builder, const char* name);
 FLATGRAD_API void flatgrad_builder_loss(flatgrad_builder* builder, const char* name);
 FLATGRAD_API flatgrad_error* flatgrad_builder_build(const flatgrad_builder* builder,

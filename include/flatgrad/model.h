@@ -47,6 +47,12 @@ class FLATGRAD_API Model {
   // The Hessian-vector product: how the loss's gradient for each of those values moves.
   absl::StatusOr<Arrays> Hvp(const Arrays& inputs, const Arrays& tangents,
                              const Options& options = {}) const;
+  // For each value in "wrt", the gradient of each element of the output: [output..., value...].
+  // With several outputs, the results are named "OUTPUT,VALUE".
+  absl::StatusOr<Arrays> Jacobian(const Arrays& inputs, const Options& options = {}) const;
+  // For each value in "wrt", the loss's second derivatives: [value..., value...]. Those between two
+  // values are named "FIRST,SECOND".
+  absl::StatusOr<Arrays> Hessian(const Arrays& inputs, const Options& options = {}) const;
 
   // A model with the gradients as further outputs, NAME.grad, to save or to differentiate again.
   absl::StatusOr<Model> WithGradients(const Options& options = {}) const;
@@ -54,8 +60,8 @@ class FLATGRAD_API Model {
   absl::StatusOr<Model> WithWeights(const Arrays& weights) const;
   // The same from a .safetensors or .npz file, or from all the shards that it is one of or indexes.
   absl::StatusOr<Model> WithWeightsFile(const std::string& path) const;
-  // Stores a loss, "cross-entropy", "binary-cross-entropy" or "squared-error", between the output
-  // and a new input "labels".
+  // Adds a loss between the output and a new input "labels". The kinds are "cross-entropy",
+  // "binary-cross-entropy", "squared-error", "l1", "huber", "kl" and "cosine".
   absl::StatusOr<Model> WithLoss(const std::string& kind, const Options& options = {}) const;
   absl::StatusOr<Model> WithOp(CustomOp op) const;
   // The ops of a shared library (c_api.h), whose code then runs in this process.

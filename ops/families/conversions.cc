@@ -48,6 +48,14 @@ void AddConversionsOps(OpRegistry& registry) {
       .samples = {"[2]{1,2} float64[0] -> float64[2]{1,2}"},
   });
   registry.Add(MovingData({
+      .name = "as_float",
+      .doc = "x itself if it is a float, and otherwise x as float32.",
+      .inputs = {"x"},
+      .expand = [](Expr x) { return IsFloat(x.dtype()) ? x : Cast(x, kFloat32); },
+      .samples = {"[3]~0.1..0.9", "float64[1]{2} -> float64[1]{2}",
+                  "int64[2]{1,2} -> float32[2]{1,2}"},
+  }));
+  registry.Add(MovingData({
       .name = "zeros_like",
       .synonyms = {"zeros_as"},
       .doc = "Zeros of x's dtype and shape.",

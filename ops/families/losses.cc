@@ -59,13 +59,27 @@ Expr UnlessIgnored(Expr values, Expr labels) { return Where(labels >= 0.0, value
 
 Expr ClassesLast(Expr scores) { return MoveAxis(scores, ClassAxis(scores), -1); }
 
-Expr WeighAndReduce(const Call& call, Expr losses, Expr labels) {
+// The share `smoothing` of each loss is the mean of those that all classes would have as labels.
+Expr WeighAndReduce(const Call& call, Expr losses, Expr labels, double smoothing = 0) {
+  Expr weights;  // What each sample counts for, unless that is 1 for all.
   if (call[2]) {
-    const Expr weights = UnlessIgnored(Gather(call[2], labels, 0), labels);
-    return Reduce(call, losses * weights, SumAll(weights));
+    weights = UnlessIgnored(Gather(call[2], labels, 0), labels);
+    losses = losses * weights;
+  } else if (call.Has("ignore_index")) {
+    weights = Cast(labels >= 0.0, losses.dtype());
   }
-  if (!call.Has("ignore_index")) return Reduce(call, losses);
-  return Reduce(call, losses, SumAll(Cast(labels >= 0.0, losses.dtype())));
+  if (smoothing > 0) {
+    const Expr all = LogSoftmax(ClassesLast(call[0]), -1);
+    const Expr mean = Mean(call[2] ? Chain(call[2], all) : all, {-1});
+    losses = losses * (1 - smoothing) - UnlessIgnored(mean, labels) * smoothing;
+  }
+  if (const Expr own = call[3]) {
+    Require(own.shape() == labels.shape(), "the samples' weights are ", ToString(own),
+            ", but need the shape of the labels, ", ToString(labels), ".");
+    losses = Chain(own, losses);
+    weights = weights ? weights * own : own;
+  }
+  return Reduce(call, losses, weights ? SumAll(weights) : Expr());
 }
 
 Expr NllLoss(const Call& call) {
@@ -77,7 +91,10 @@ Expr NllLoss(const Call& call) {
 Exprs SoftmaxCrossEntropy(const Call& call) {
   const Expr labels = CheckedLabels(call);
   const Expr losses = Apply("row_cross_entropy", {ClassesLast(call[0]), labels});
-  return {WeighAndReduce(call, losses, labels), LogSoftmax(call[0], ClassAxis(call[0]))};
+  const double smoothing = call.Float("label_smoothing");
+  Require(smoothing >= 0 && smoothing <= 1, "label_smoothing is ", smoothing,
+          ", but must be from 0 to 1.");
+  return {WeighAndReduce(call, losses, labels, smoothing), LogSoftmax(call[0], ClassAxis(call[0]))};
 }
 
 Expr RowCrossEntropy(Expr logits, Expr labels) {
@@ -115,11 +132,14 @@ void AddClassLosses(OpRegistry& registry) {
   });
   registry.Add({
       .name = "softmax_cross_entropy",
-      .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output.",
+      .doc = "nll_loss of the log_softmax of logits [N, C, ...], which is the second output. "
+             "label_smoothing spreads that share of each label over all classes, as in PyTorch. "
+             "sample_weights, in the labels' shape, multiply each loss and what it counts for.",
       .kind = OpKind::kClassLoss,
-      .inputs = {"logits", Index("labels"), Optional(Setting("weights"))},
+      .inputs = {"logits", Index("labels"), Optional(Setting("weights")),
+                 Optional(Setting("sample_weights"))},
       .outputs = {"loss", Optional("log_probabilities")},
-      .attrs = attrs,
+      .attrs = {attrs[0], attrs[1], {"label_smoothing", 0.0}},
       .expand = SoftmaxCrossEntropy,
       .samples = {"[2,2]{3,3,5,5} int64[2]{0,1} -> []{0.6931471805599453} "
                   "<- [2,2]{-0.25,0.25,0.25,-0.25} _",
@@ -127,12 +147,18 @@ void AddClassLosses(OpRegistry& registry) {
                   R"([2,3,4] int64[2,4]~0..2 [3]~0.5..2 ignore_index=1 reduction="sum")",
                   "[3,4] int64[3]{1,-100,3} [4]~0.5..2 ignore_index=-100",
                   R"([0,3] int64[0] reduction="none")",
+                  "[1,2]{0,1} int64[1]{1} label_smoothing=0.2 -> []{0.4132616875182228}",
+                  "[2,2]{0,1,0,1} int64[2]{1,0} _ [2]{3,1} -> []{0.5632616875182228}",
+                  "[2,3,2] int64[2,2]{0,1,2,2} [3]~0.5..2 [2,2]~0.5..2 ignore_index=1 "
+                  "label_smoothing=0.1",
                   "[2,2]{1000,-inf,nan,1} int64[2]{0,7} ignore_index=7 kink -> []{0} "
                   "<- [2,2]{0,0,0,0} _"},
       .rejects = {{"[2,3] int64[2]{1,3}", "label 3 at position 1"},
                   {"[2,3] int64[2]{-1,0}", "label -1"},
                   {"[2,3] int64[2,3]~0..1", "one class number for each sample"},
                   {"[2,3] int64[2]{0,1} [2]", "each of the 3 classes"},
+                  {"[2,3] int64[2]{0,1} _ [3]", "the shape of the labels"},
+                  {"[2,3] int64[2]{0,1} label_smoothing=2.0", "from 0 to 1"},
                   {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
   });
   registry.Add({

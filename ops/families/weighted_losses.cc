@@ -58,6 +58,10 @@ Expr SoftmaxEntropy(const Call& call, Expr logits, Expr y) {
   return -Sum(Chain(Smoothed(call, y, y.dim(-1)), LogSoftmax(logits, -1)), {-1});
 }
 
+Expr Divergence(const Call&, Expr logits, Expr y) {
+  return Sum(Chain(y, Log(y) - LogSoftmax(logits, -1)), {-1});
+}
+
 Expr LogPoisson(const Call& call, Expr log_rate, Expr y) {
   const Expr loss = Exp(log_rate) - y * log_rate;
   return call.Bool("full") ? loss + y * Log(y) - y + 0.5 * Log(2 * std::numbers::pi * y) : loss;
@@ -148,6 +152,15 @@ void AddWeightedLossesOps(OpRegistry& registry) {
       .samples = {"[1,2]{0,0} []{1} [1,2]{1,0} smoothing=0.5 -> []{0.6931471805599453} "
                   "<- [1,2]{-0.25,0.25}",
                   "[3,4] [3,1]~1..2 [3,4]~0..1"},
+  }));
+  registry.Add(Loss({
+      .name = "kl_divergence_loss",
+      .doc =
+          "The weighted loss sum(y (log(y) - log_softmax(logits))) along the last axis, to which "
+          "a y of 0 adds nothing.",
+      .expand = Weighted<Divergence>,
+      .samples = {"[1,2]{0,0} []{1} [1,2]{1,0} kink -> []{0.6931471805599453}",
+                  "[1,2]{3,3} []{1} [1,2]{0.5,0.5} -> []{0}", "[3,4] [3]~1..2 [3,4]~0.2..1"},
   }));
   registry.Add(Loss({
       .name = "log_poisson_loss",

@@ -131,7 +131,9 @@ class ModelTest(unittest.TestCase):
 
         def compare(tree, scope):
             defined = {node.name: node for node in tree.body if hasattr(node, "name")}
-            self.assertEqual(set(defined), {name for name in vars(scope) if name[0] != "_"})
+            self.assertEqual(
+                set(defined) - {"__init__"}, {name for name in vars(scope) if name[0] != "_"}
+            )
             for name, node in defined.items():
                 if isinstance(node, ast.ClassDef):
                     compare(node, getattr(scope, name))

@@ -8,7 +8,7 @@ Options are keywords with the names of the command's flags; docs/options.md list
 
 from flatgrad._answers import Answer, Errors, Predictions, Scorecard
 from flatgrad._arguments import CancelledError
-from flatgrad._builder import Builder
+from flatgrad._builder import Builder, Value
 from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays, train
 from flatgrad._native import Cancellation, __version__
 from flatgrad._results import ArrayType, CheckReport, Progress
@@ -27,6 +27,7 @@ __all__ = [
     "Scorecard",
     "TrainResult",
     "Trainer",
+    "Value",
     "__version__",
     "load",
     "load_arrays",

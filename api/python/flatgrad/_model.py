@@ -111,6 +111,23 @@ class Model:
         """Computes how the loss's gradient for the named values moves as they do."""
         return self._model.hvp(inputs, tangents, options)
 
+    def jacobian(
+        self, inputs: Inputs, **options: typing.Unpack[_options.JacobianOptions]
+    ) -> Arrays:
+        """Computes the gradient of each element of the `output`, for each value in `wrt`.
+
+        A result has the output's axes and then the value's. With several outputs, it is named
+        "OUTPUT,VALUE".
+        """
+        return self._model.jacobian(inputs, options)
+
+    def hessian(self, inputs: Inputs, **options: typing.Unpack[_options.HessianOptions]) -> Arrays:
+        """Computes the `loss`'s second derivatives for each value in `wrt`.
+
+        Those between two values are named "FIRST,SECOND".
+        """
+        return self._model.hessian(inputs, options)
+
     def check(self, inputs: Inputs, **options: typing.Unpack[_options.CheckOptions]) -> CheckReport:
         """Names the nodes whose gradients are wrong or not finite."""
         text, details = self._model.check(inputs, options)
@@ -182,7 +199,11 @@ class Model:
         return Model(self._model.with_weights_file(os.fsencode(weights)))
 
     def with_loss(self, kind: str, **options: typing.Unpack[_options.WithLossOptions]) -> Model:
-        """Stores "cross-entropy", "binary-cross-entropy" or "squared-error" against "labels"."""
+        """Adds a loss between the output and a new input, "labels". Several losses add up.
+
+        The kinds are "cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl"
+        and "cosine".
+        """
         return Model(self._model.with_loss(kind, options))
 
     def with_op(

@@ -41,20 +41,27 @@ class PredictOptions(TypedDict, total=False):
 
 
 class EvaluateOptions(TypedDict, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    class_weights: Sequence[float] | None
     dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
+    delta: float | None
     device: str | None
     encoding: str | None
     header_row: int | None
     id: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
+    ignore_index: int | None
+    label_smoothing: float | None
     labels: str | None
     loss: str | Sequence[str] | None
+    loss_name: str | None
+    loss_weight: float | None
     max_iterations: int | None
     memory_limit: int | None
     picture_size: int | None
     precision: Literal["float32", "tf32", "bfloat16"] | None
+    sample_weights: str | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
@@ -66,12 +73,21 @@ class RunOptions(PredictOptions, total=False):
     cancel: Cancellation | None
     input: Inputs | Path | Sequence[Path] | None
     into: Inputs | None
+    seed: int | None
+    training_mode: bool | None
 
 
 class JvpOptions(RunOptions, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    class_weights: Sequence[float] | None
+    delta: float | None
+    ignore_index: int | None
+    label_smoothing: float | None
     labels: str | None
     loss: str | Sequence[str] | None
+    loss_name: str | None
+    loss_weight: float | None
+    sample_weights: str | None
     to: str | None
 
 
@@ -80,26 +96,60 @@ class HvpOptions(JvpOptions, total=False):
     upstream: Inputs | Path | Sequence[Path] | None
 
 
-class GradOptions(HvpOptions, total=False):
+class JacobianOptions(RunOptions, total=False):
     freeze: str | Sequence[str] | None
+    per_sample: bool | None
     train: str | Sequence[str] | None
     wrt: str | Sequence[str] | None
 
 
-class WithGradientsOptions(TypedDict, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
-    freeze: str | Sequence[str] | None
+class HessianOptions(JacobianOptions, total=False):
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    class_weights: Sequence[float] | None
+    delta: float | None
+    ignore_index: int | None
+    label_smoothing: float | None
     labels: str | None
     loss: str | Sequence[str] | None
+    loss_name: str | None
+    loss_weight: float | None
+    return_loss: bool | None
+    sample_weights: str | None
+    to: str | None
+
+
+class GradOptions(HessianOptions, total=False):
+    upstream: Inputs | Path | Sequence[Path] | None
+
+
+class WithGradientsOptions(TypedDict, total=False):
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    class_weights: Sequence[float] | None
+    delta: float | None
+    freeze: str | Sequence[str] | None
+    ignore_index: int | None
+    label_smoothing: float | None
+    labels: str | None
+    loss: str | Sequence[str] | None
+    loss_name: str | None
+    loss_weight: float | None
     output: str | Sequence[str] | None
+    sample_weights: str | None
     to: str | None
     train: str | Sequence[str] | None
     wrt: str | Sequence[str] | None
 
 
 class WithLossOptions(TypedDict, total=False):
+    class_weights: Sequence[float] | None
+    delta: float | None
     example: Inputs | None
+    ignore_index: int | None
+    label_smoothing: float | None
     labels: str | None
+    loss_name: str | None
+    loss_weight: float | None
+    sample_weights: str | None
     to: str | None
 
 
@@ -157,7 +207,7 @@ class TrainerOptions(TypedDict, total=False):
 
 class TrainOptions(TrainerOptions, total=False):
     accumulate: int | None
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
     batch: int | None
     best_by: Literal["loss", "accuracy"] | None
     cancel: Cancellation | None
@@ -165,21 +215,28 @@ class TrainOptions(TrainerOptions, total=False):
     checkpoint: Path | None
     checkpoint_seconds: float | None
     checkpoint_steps: int | None
+    class_weights: Sequence[float] | None
     dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
+    delta: float | None
     encoding: str | None
     epochs: int | None
     header_row: int | None
     id: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
+    ignore_index: int | None
     keep_best: bool | None
+    label_smoothing: float | None
     labels: str | None
     layers: int | None
+    loss_name: str | None
+    loss_weight: float | None
     metrics: Path | None
     mpi: bool | None
     patience: int | None
     picture_size: int | None
     report: Path | None
+    sample_weights: str | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     shuffle: bool | None

@@ -135,6 +135,7 @@ Ids RewriteForward(const Attention& attention, Ids inputs, ProgramBuilder& build
 }
 
 Ids RewriteBackward(const AttentionBp& attention, Ids inputs, ProgramBuilder& builder) {
+  inputs[5] = builder.Dense(inputs[5]);  // The rows of a Jacobian share what was kept.
   const Tiled<AttentionBp> tiled = Tile(attention, inputs, builder);
   return AddInOrder(tiled, tiled.orders, inputs, builder);
 }

@@ -35,10 +35,10 @@ Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
       return {Use::kTraining, ChooseLosses(graph, {})};
     }
   }
-  return {Use::kTraining,
-          {ChooseOneOutput(graph, loss.output, context.evaluator)},
-          loss.labels,
-          loss.attach};
+  std::vector<ValueId> values = {ChooseOneOutput(graph, loss.output, context.evaluator)};
+  if (!loss.options.sample_weights.empty())
+    values.push_back(graph.Find(loss.options.sample_weights));
+  return {Use::kTraining, values, loss.labels, loss.attach};
 }
 
 // Enough of each array for an Example: all of it if the model has samples on another axis.
@@ -76,8 +76,8 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
           [&] { ReplaceHead(graph, need.values[0], classes, loss.seed, evaluator); });
     absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
   }
-  return AttachLoss(graph, {kind, need.values[0], loss.labels}, FirstSamples(graph, opened.samples),
-                    evaluator);
+  return AttachLoss(graph, {kind, need.values[0], loss.labels, /*adds=*/false, loss.options},
+                    FirstSamples(graph, opened.samples), evaluator);
 }
 
 std::string Summary(const Preparation& preparation) {
@@ -111,6 +111,7 @@ std::string Summary(const Preparation& preparation) {
 // Gives the graph any loss that it needs, and the preparation. `summary` ends that of the result.
 TrainingData Settle(Graph& graph, const Sources& sources, const Need& need, const LossRequest& loss,
                     Opened opened, const DataContext& context, std::string summary = "") {
+  if (need.new_labels.empty()) loss.options.RequireUnused();
   Preparation& preparation = opened.preparation;
   preparation.published.reset();
   summary.insert(0, Summary(preparation));
@@ -154,6 +155,8 @@ TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const Loss
           "with no model, the data must be a table. Name a model for arrays or pictures.");
   Require(loss.losses.empty() && loss.output.empty(),
           "--loss and --to name a model's values, but no model is given.");
+  Require(loss.options.sample_weights.empty(),
+          "--sample-weights names an array, but with no model the data is only a table.");
   Need need{Use::kTraining, {}, loss.labels, loss.attach};
   Opened opened = OpenInputs(graph, sources, need, context);
   const absl::Span<const Feature> targets = opened.preparation.targets();

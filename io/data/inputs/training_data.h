@@ -11,6 +11,7 @@
 
 #include "io/data/inputs/opener.h"
 #include "io/data/task/perceptron.h"
+#include "runtime/transform/heads/loss_options.h"
 
 namespace flatgrad::runtime {
 
@@ -22,6 +23,7 @@ struct LossRequest {
   std::string output;               // What it is added to, if not the only output.
   std::string labels = "labels";    // The input that it adds.
   uint64_t seed = 0;                // Of a new head.
+  LossOptions options;
 };
 
 struct TrainingData {

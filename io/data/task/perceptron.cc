@@ -31,7 +31,7 @@ Task TaskOfPerceptron(const std::string& attach, const std::string& labels) {
             .attaches = true,
             .builds = true,
             .is_linear_regression = true};
-  if (!attach.empty()) task.has_classes = attach != kSquaredError;
+  if (!attach.empty()) task.has_classes = HasClasses(attach);
   return task;
 }
 

@@ -141,7 +141,7 @@ Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
   Task task{.labels = Slot{labels}, .attaches = true};
   for (const Leaf* leaf : SampleInputs(graph, {output}))
     task.features.push_back(SlotOf(graph, *leaf));
-  if (!attach.empty()) task.has_classes = attach != kSquaredError;
+  if (!attach.empty()) task.has_classes = HasClasses(attach);
   SetPrediction(graph, output, /*has_squared_error=*/true, context, task);
   return task;
 }

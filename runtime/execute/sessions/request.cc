@@ -30,16 +30,9 @@ std::pair<ValueId, ValueId> AppendInputFor(Graph& graph, ValueId value, const ch
 // Each result goes by the name of the value at its place in `namesakes`.
 Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
                            absl::Span<const ValueId> namesakes, absl::Span<const Seed> seeds,
-                           absl::Span<const ValueId> wrt, absl::Span<const ValueId> frozen) {
+                           absl::Span<const ValueId> wrt, const DerivativeOptions& options) {
   Request request{.results = std::move(results), .names = NamesOf(graph, namesakes)};
-  const std::vector<bool> is_wrt = Marked(graph, wrt);
-  const std::vector<bool> is_frozen = Marked(graph, frozen);
-  for (const Leaf& leaf : graph.leaves) {
-    if (leaf.kind == LeafKind::kInput) continue;
-    if (is_wrt[leaf.value] || (leaf.kind == LeafKind::kParameter && !is_frozen[leaf.value])) {
-      request.variables.push_back(leaf.value);
-    }
-  }
+  request.variables = VariablesFor(graph, wrt, options);
   for (const Seed& seed : seeds) {
     if (seed.upstream == kNoValue) request.losses.push_back(seed.value);
   }
@@ -48,13 +41,27 @@ Request RequestDerivatives(Graph graph, std::vector<ValueId> results,
   return request;
 }
 
+}  // namespace
+
 void JoinPieces(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
                 const DerivativeOptions& options) {
   if (!options.savable) return Recognise(graph, results, wrt);
   Stabilise(graph, wrt);
 }
 
-}  // namespace
+std::vector<ValueId> VariablesFor(const Graph& graph, absl::Span<const ValueId> wrt,
+                                  const DerivativeOptions& options) {
+  std::vector<ValueId> variables;
+  const std::vector<bool> is_wrt = Marked(graph, wrt);
+  const std::vector<bool> is_frozen = Marked(graph, options.frozen);
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kInput) continue;
+    if (is_wrt[leaf.value] || (leaf.kind == LeafKind::kParameter && !is_frozen[leaf.value])) {
+      variables.push_back(leaf.value);
+    }
+  }
+  return variables;
+}
 
 std::vector<Seed> AppendUpstreams(Graph& graph, absl::Span<const ValueId> outputs,
                                   const NamedTensors& upstreams, NamedTensors* inputs,
@@ -121,7 +128,7 @@ Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<c
                          const DerivativeOptions& options, Warnings* warnings) {
   JoinPieces(graph, ValuesOf(seeds), wrt, options);
   std::vector<ValueId> results = AppendGradients(graph, seeds, wrt, warnings);
-  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
+  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options);
 }
 
 Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
@@ -130,7 +137,7 @@ Request RequestJvp(Graph graph, absl::Span<const ValueId> outputs,
   const std::vector<ValueId> wrt = ValuesOf(tangents);
   JoinPieces(graph, outputs, wrt, options);
   std::vector<ValueId> results = AppendJvp(graph, outputs, tangents, warnings);
-  return RequestDerivatives(std::move(graph), std::move(results), outputs, {}, wrt, options.frozen);
+  return RequestDerivatives(std::move(graph), std::move(results), outputs, {}, wrt, options);
 }
 
 Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const Tangent> tangents,
@@ -138,7 +145,7 @@ Request RequestHvp(Graph graph, absl::Span<const Seed> seeds, absl::Span<const T
   const std::vector<ValueId> wrt = ValuesOf(tangents);
   JoinPieces(graph, ValuesOf(seeds), wrt, options);
   std::vector<ValueId> results = AppendHvp(graph, seeds, tangents, warnings);
-  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options.frozen);
+  return RequestDerivatives(std::move(graph), std::move(results), wrt, seeds, wrt, options);
 }
 
 BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)

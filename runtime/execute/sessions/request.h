@@ -46,6 +46,13 @@ struct DerivativeOptions {
   bool savable = false;
 };
 
+// Recognises or stabilises the graph's patterns, as must be done before it is differentiated.
+void JoinPieces(Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
+                const DerivativeOptions& options);
+// The stored tensors that a request for derivatives is fed on each run.
+std::vector<ValueId> VariablesFor(const Graph& graph, absl::Span<const ValueId> wrt,
+                                  const DerivativeOptions& options);
+
 // The gradient of each `wrt`, under that value's name. The request's graph lists the gradients
 // after its own outputs. `warnings` may be null.
 Request RequestGradients(Graph graph, absl::Span<const Seed> seeds, absl::Span<const ValueId> wrt,

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/joined.h"
 #include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/batches/sample_layout.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -13,20 +13,6 @@ namespace {
 
 // Larger slices keep the kernels busy as they are, and the trial would take twice their memory.
 constexpr int64_t kLargestBatchToFree = 16;
-// Of a tensor's norm. Float32 sums in another order differ by far less; a mismatch only costs
-// speed.
-constexpr double kTolerance = 1e-3;
-
-double Norm(absl::Span<const double> values) {
-  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
-}
-
-bool Agree(absl::Span<const double> got, absl::Span<const double> wanted, double slack = 0) {
-  if (got.size() != wanted.size()) return false;
-  double squares = 0;
-  for (size_t i = 0; i < got.size(); ++i) squares += (got[i] - wanted[i]) * (got[i] - wanted[i]);
-  return std::sqrt(squares) <= kTolerance * Norm(wanted) + slack;
-}
 
 // A size or a shape has no terms: padding only scales it.
 bool IsSize(const Pool& pool) { return pool.node.op == "size" || pool.node.op == "shape_of"; }
@@ -39,33 +25,6 @@ ValueId AppendTerms(Graph& graph, const Pool& pool) {
   const ValueId terms = graph.Append(pool.node.op, pool.node.inputs, "loss/terms", attrs);
   graph.nodes.back().name = pool.node.name;
   return terms;
-}
-
-// The sizes of `outer` for which `after` is `before` with its samples shifted by one.
-Ints OutersThatShift(const Tensor& before, const Tensor& after, int64_t batch) {
-  if (before.shape() != after.shape() || before.size() == 0) return {};
-  Ints candidates;
-  int64_t leading = 1;
-  for (const int64_t size : before.shape()) {  // An axis may be the samples' joined with another.
-    if (size % batch == 0) candidates.push_back(leading);
-    if (size % batch == 0 && size > batch) candidates.push_back(leading * size / batch);
-    leading *= size;
-  }
-  const std::vector<double> old = before.ToDoubles();
-  const std::vector<double> shifted = after.ToDoubles();
-  Ints outers;
-  for (const int64_t outer : candidates) {
-    const int64_t run = before.size() / outer;
-    std::vector<double> got;
-    std::vector<double> wanted;
-    for (int64_t begin = 0; begin < before.size(); begin += run) {
-      got.insert(got.end(), shifted.begin() + begin, shifted.begin() + begin + run - run / batch);
-      wanted.insert(wanted.end(), old.begin() + begin + run / batch, old.begin() + begin + run);
-    }
-    // A number that is not finite tells nothing, and is the first step's to report.
-    if (Agree(got, wanted) || !std::isfinite(Norm(got) + Norm(wanted))) outers.push_back(outer);
-  }
-  return outers;
 }
 
 // The reshapes, among the ancestors of `ends`, of data that comes from the samples to a shape that

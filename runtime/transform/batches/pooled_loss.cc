@@ -22,6 +22,8 @@ ValueId AppendLabelCounts(Graph& graph, const Node& node) {
     counts = graph.Append("not_equals", {labels, label}, "loss/counts");
   }
   counts = AppendWide(graph, counts);
+  if (const ValueId own = OperandOf(node, 3); own != kNoValue)
+    counts = graph.Append("multiply", {counts, own}, "loss/counts");
   const ValueId weights = OperandOf(node, 2);
   if (weights == kNoValue) return counts;
   const ValueId classes = graph.Append("size", {weights}, "loss/classes");
@@ -220,13 +222,14 @@ bool PooledLoss::IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const {
   for (const Node& node : Tail()) {
     const auto varying = std::ranges::count_if(
         node.inputs, [&](ValueId input) { return input != kNoValue && varies[input]; });
-    if (varying == 0) continue;
+    const bool lends_dtype = walk.Is(node, {"cast_like"}) && !varies[node.inputs[0]];
+    if (varying == 0 || lends_dtype) continue;
     const bool only_first = varying == 1 && node.inputs[0] != kNoValue && varies[node.inputs[0]];
     const bool is_affine =
         walk.Is(node, {OpKind::kSum, OpKind::kJoin}) ||
         (varying == 1 && walk.Is(node, {"multiply"})) ||
-        (only_first && walk.Is(node, {OpKind::kCopyOrCast, "reshape", "squeeze", "expand_dims",
-                                      "divide", "reduce_sum", "reduce_mean"}));
+        (only_first && walk.Is(node, {OpKind::kCopyOrCast, "as_float", "reshape", "squeeze",
+                                      "expand_dims", "divide", "reduce_sum", "reduce_mean"}));
     if (!is_affine) return false;
     if (node.outputs[0] != kNoValue) varies[node.outputs[0]] = true;
   }

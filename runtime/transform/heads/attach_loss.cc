@@ -7,10 +7,12 @@
 #include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/heads/example.h"
+#include "runtime/transform/heads/loss_nodes.h"
 #include "runtime/transform/heads/scores.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
+#include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 
@@ -76,23 +78,51 @@ class Attachment {
              const Evaluator& evaluator)
       : graph_(graph),
         choice_(choice),
+        arrays_(arrays),
         meaning_(MeaningOf(graph, choice.output)),
         example_(graph, choice.output, evaluator, arrays),
         output_(choice.output),
         type_(example_.type()) {
-    Require(graph.Find(choice.labels) == kNoValue, "the model already has a value named ",
-            Quoted(choice.labels), ". Use its own loss, or name the labels otherwise (--labels).");
+    RequireFreeNames();
     Require(IsFloat(type_.dtype) && !type_.shape.empty() && type_.size() > 0, Output(),
             ", but a loss needs floats, with the samples on the first axis.");
     graph.Intern(choice.labels);  // Before any new node can take the name.
-    scores_ = choice.kind == kSquaredError ? Scores{output_, type_.shape}
-                                           : AppendScores(graph, output_, example_);
-    if (choice.kind != kSquaredError) SettleKind(evaluator);
+    const bool takes_scores = HasClasses(choice.kind) || choice.kind == kDivergence;
+    scores_ = takes_scores ? AppendScores(graph, output_, example_) : Scores{output_, type_.shape};
+    if (takes_scores) SettleKind(evaluator);
     if (const auto found = arrays.find(choice.labels); found != arrays.end()) {
       labels_ = found->second.type();
       Require(!labels_->shape.empty(), "the labels are a scalar, but need an axis of samples.");
     }
     PutSamplesFirst();
+  }
+
+  ValueId Attach() {
+    const std::string& kind = choice_.kind;
+    if (kind == kCrossEntropy || kind == kDivergence) return CrossEntropy();
+    if (kind == kCosineDistance) return Cosine();
+    if (kind != kBinaryCrossEntropy) return nodes_.OfElements(Elements(output_));
+    if (scores_.activation == Scores::kSigmoid ||
+        (scores_.activation == Scores::kNone && !GivesProbabilities())) {
+      return nodes_.OfElements(Elements(scores_.logits));
+    }
+    return nodes_.OfElements(
+        Elements(scores_.gives_logarithms ? graph_.Append("exp", {output_}, "loss/probabilities")
+                                          : output_),
+        /*are_probabilities=*/true);
+  }
+
+ private:
+  void RequireFreeNames() const {
+    const auto& inputs = graph_.signature().ports.inputs;
+    const auto found = inputs.find(choice_.labels);
+    Require(graph_.Find(choice_.labels) == kNoValue ||
+                (choice_.may_share_labels && found != inputs.end() && found->second.labels_of),
+            "the model already has a value named ", Quoted(choice_.labels),
+            ". Use its own loss, or name the labels otherwise (--labels).");
+    const std::string& name = choice_.options.name;
+    Require(name.empty() || (graph_.Find(name) == kNoValue && name != choice_.labels),
+            "another value is named ", Quoted(name), ", so the loss cannot be.");
   }
 
   ValueId CrossEntropy() {
@@ -106,37 +136,30 @@ class Attachment {
       rows = graph_.Append("clip", {rows}, "loss/positive", {{"min", kLeastProbability}});
       rows = graph_.Append("log", {rows}, "loss/logits");
     }
-    Shape free = shape.size() == 2 ? shape : example_.WithFreeLengths(scores_.logits, shape);
-    free[axis] = shape[axis];
-    if (labels_ && SameSamples(labels_->shape, shape)) {
-      return SoftCrossEntropy(rows, AddLabels(LossDType(), shape, free), axis);
+    if (choice_.kind == kDivergence || (labels_ && SameSamples(labels_->shape, shape))) {
+      return nodes_.OfDistributions(AgainstRows(rows, axis), shape[axis]);
     }
     const Shape numbers = Without(shape, axis);
     if (labels_ && !SameSamples(labels_->shape, numbers)) {
       RefuseLabels(absl::StrCat("class numbers in the shape ", ToString(AnyBatch(numbers)),
                                 ", or a probability for each class"));
     }
-    Attrs attrs;
-    if (ElementCount(numbers) > numbers[0] || free != shape)
-      attrs.Set("ignore_index", kIgnoredToken);
-    const ValueId labels = Reshape(AddLabels(kInt64, numbers, Without(free, axis)), {-1});
-    return graph_.Append("softmax_cross_entropy", {rows, Places(labels, shape[axis])}, "loss",
-                         attrs);
+    const Shape free = FreeScores(axis);
+    std::optional<int64_t> ignored = choice_.options.ignore_index;
+    if (!ignored && (ElementCount(numbers) > numbers[0] || free != shape)) ignored = kIgnoredToken;
+    const ValueId labels = AddLabels(kInt64, numbers, Without(free, axis));
+    const ValueId places = Places(Reshape(labels, {-1}), shape[axis], ignored);
+    return nodes_.OfClassNumbers({rows, places, WeightsLike(labels, LabelsRank(numbers))},
+                                 shape[axis], ignored);
   }
 
-  ValueId BinaryCrossEntropy() {
-    if (scores_.activation == Scores::kSigmoid ||
-        (scores_.activation == Scores::kNone && !GivesProbabilities())) {
-      return ElementLoss("sigmoid_cross_entropy", scores_.logits);
-    }
-    return ElementLoss(
-        "binary_cross_entropy",
-        scores_.gives_logarithms ? graph_.Append("exp", {output_}, "loss/probabilities") : output_);
+  ValueId Cosine() {
+    Require(type_.shape.size() > 1 && ElementCount(type_.shape) > type_.shape[0], Output(),
+            ", which is one number for each sample, but ", kCosineDistance, " compares vectors.");
+    const int axis = ClassAxis();
+    return nodes_.OfDirections(AgainstRows(Rows(output_, axis), axis));
   }
 
-  ValueId SquaredError() { return ElementLoss("mean_squared_error", output_); }
-
- private:
   std::string Output() const {
     return absl::StrCat("output ", Quoted(graph_.NameOf(choice_.output)), " is ",
                         NameOf(type_.dtype), ToString(AnyBatch(type_.shape)));
@@ -242,7 +265,8 @@ class Attachment {
   }
 
   // The labels' places among the scores, where the model has numbers of its own for its classes.
-  ValueId Places(ValueId labels, int64_t classes) {
+  // A label that the user has `ignored` then gets a place that no class has.
+  ValueId Places(ValueId labels, int64_t classes, std::optional<int64_t>& ignored) {
     const auto& numbers = meaning_.class_numbers;
     auto& stated = graph_.EditSignature().ports.inputs[choice_.labels].class_numbers;
     stated.reset();
@@ -252,10 +276,12 @@ class Attachment {
       return graph_.AppendLeaf(LeafKind::kConstant, "loss/classes",
                                Tensor::FromInts({kInt64, std::move(shape)}, values));
     };
+    Ints keys = numbers->value;
+    if (choice_.options.ignore_index) keys.push_back(*std::exchange(ignored, classes));
+    const Shape count = {std::ssize(keys)};
     const ValueId none = constant({}, {-1});
     const ValueId places = graph_.Append(
-        "lookup",
-        {labels, constant({classes}, numbers->value), constant({classes}, Iota(classes)), none},
+        "lookup", {labels, constant(count, keys), constant(count, Iota(count[0])), none},
         "loss/places");
     constexpr size_t kMostShown = 20;
     const std::string message =
@@ -266,26 +292,71 @@ class Attachment {
                          "loss/labels", {{"message", message}});
   }
 
-  ValueId SoftCrossEntropy(ValueId rows, ValueId labels, int axis) {
-    if (labels_->shape.size() != scores_.shape.size()) {
+  // The scores' shape, with kAnySize for each free length.
+  Shape FreeScores(int axis) const {
+    const Shape& shape = scores_.shape;
+    Shape free = shape.size() == 2 ? shape : example_.WithFreeLengths(scores_.logits, shape);
+    free[axis] = shape[axis];
+    return free;
+  }
+
+  // With labels in the shape of the scores.
+  LossOperands AgainstRows(ValueId rows, int axis) {
+    const Shape& shape = scores_.shape;
+    RequireLabelsLike(shape);
+    ValueId labels = AddLabels(LossDType(), shape, FreeScores(axis));
+    if (LabelsRank(shape) != std::ssize(shape)) {
       labels = graph_.Append("reshape",
                              {labels, graph_.Append("shape_of", {scores_.logits}, "loss/shape")},
                              "loss/flat");
     }
-    const ValueId logarithms = graph_.Append("log_softmax", {rows}, "loss/log", {{"axis", 1}});
-    // As a product, but a class of probability 0 adds nothing even if its score is -inf.
-    const ValueId terms = graph_.Append("chain", {Rows(labels, axis), logarithms}, "loss/weighted");
-    const ValueId sums = graph_.Append("reduce_sum", {terms}, "loss/sums", {{"axes", Ints{1}}});
-    return graph_.Append("reduce_mean", {graph_.Append("neg", {sums}, "loss/each")}, "loss");
+    LossOperands operands = {rows, Rows(labels, axis)};
+    if (choice_.options.sample_weights.empty()) return operands;
+    const ValueId each = graph_.Append("reduce_max", {labels}, "loss/rows", {{"axes", Ints{axis}}});
+    operands.weights = WeightsLike(each, std::ssize(shape) - 1);
+    return operands;
   }
 
-  ValueId ElementLoss(absl::string_view op, ValueId predictions) {
+  LossOperands Elements(ValueId predictions) {
     const Shape& shape = type_.shape;
-    if (labels_ && !SameSamples(labels_->shape, shape)) {
-      RefuseLabels(absl::StrCat("the shape ", ToString(AnyBatch(shape))));
-    }
+    RequireLabelsLike(shape);
     const ValueId labels = AddLabels(LossDType(), shape, example_.WithFreeLengths(output_, shape));
-    return graph_.Append(op, {Reshape(predictions, {-1}), Reshape(labels, {-1})}, "loss");
+    return {Reshape(predictions, {-1}), Reshape(labels, {-1}),
+            WeightsLike(labels, LabelsRank(shape))};
+  }
+
+  void RequireLabelsLike(const Shape& shape) const {
+    if (labels_ && !SameSamples(labels_->shape, shape))
+      RefuseLabels(absl::StrCat("the shape ", ToString(AnyBatch(shape))));
+  }
+
+  int64_t LabelsRank(const Shape& usual) const {
+    return std::ssize(labels_ ? labels_->shape : usual);
+  }
+
+  // A list of the weight of each element of `like`. The samples' weights run along its first axes.
+  ValueId WeightsLike(ValueId like, int64_t rank) {
+    ValueId weights = DeclareSampleWeights(graph_, choice_.options);
+    if (weights == kNoValue) return weights;
+    const std::string& name = choice_.options.sample_weights;
+    Leaf* input = graph_.FindLeaf(weights);
+    if (input != nullptr && !input->shape) {
+      const auto given = arrays_.find(name);
+      input->shape = Shape(given == arrays_.end() ? 1 : given->second.rank(), kAnySize);
+    }
+    const int64_t own =
+        std::ssize(input != nullptr ? *input->shape : example_.TypesOf({weights})[0].shape);
+    Require(own > 0, "the samples' weights, ", Quoted(name), ", are a scalar.");
+    weights = MoveFirst(weights, std::max<int>(graph_.signature().ports.BatchAxisOf(name), 0));
+    weights = graph_.Append("cast", {weights}, "loss/weights", {{"dtype", LossDType()}});
+    if (own != rank) {
+      Ints axes = Iota(std::max(own, rank));
+      axes.erase(axes.begin(), axes.begin() + std::min(own, rank));
+      weights = graph_.Append(own < rank ? "expand_dims" : "squeeze", {weights}, "loss/weights",
+                              {{"axes", axes}});
+    }
+    const ValueId ones = graph_.Append("ones_like", {like}, "loss/ones");
+    return Reshape(graph_.Append("multiply", {ones, weights}, "loss/sample_weights"), {-1});
   }
 
   // Labels that hold `shape` on the example, and are free where `free` is. Gives them samples
@@ -303,8 +374,14 @@ class Attachment {
     declared[0] = kAnySize;
     if (labels_axis_ >= std::ssize(declared)) labels_axis_ = 0;
     const ValueId input = graph_.Intern(choice_.labels);
-    graph_.leaves.push_back(
-        {LeafKind::kInput, input, dtype, WithAxisMoved(declared, 0, labels_axis_)});
+    const Leaf leaf = {LeafKind::kInput, input, dtype, WithAxisMoved(declared, 0, labels_axis_)};
+    if (const Leaf* shared = graph_.FindLeaf(input)) {
+      Require(shared->dtype == leaf.dtype && shared->shape == leaf.shape, "the labels ",
+              Quoted(choice_.labels), " are ", DeclaredType(*shared), ", but ", choice_.kind,
+              " needs ", DeclaredType(leaf), ". Give it labels of another name.");
+      return MoveFirst(input, labels_axis_);
+    }
+    graph_.leaves.push_back(leaf);
     InputMeaning& meaning = graph_.EditSignature().ports.inputs[choice_.labels];
     meaning.labels_of = {graph_.NameOf(choice_.output), {Authority::kUser, choice_.kind}};
     meaning.batch_axis = {labels_axis_, {Authority::kFile, "as in the output"}};
@@ -313,10 +390,12 @@ class Attachment {
 
   Graph& graph_;
   const LossChoice& choice_;
+  const NamedTensors& arrays_;
   OutputMeaning meaning_;
   const Example example_;
   ValueId output_;
   TensorType type_;  // Of the output.
+  LossNodes nodes_{graph_, choice_.kind, choice_.options, LossDType()};
   Scores scores_;
   std::optional<int> stated_axis_;  // The signature's class axis.
   std::optional<TensorType> labels_;
@@ -334,15 +413,19 @@ bool StaysBeside(const Graph& graph, ValueId loss, ValueId output) {
 
 }  // namespace
 
+ValueId DeclareSampleWeights(Graph& graph, const LossOptions& options) {
+  const std::string& name = options.sample_weights;
+  if (name.empty() || graph.Find(name) != kNoValue)
+    return name.empty() ? kNoValue : graph.Find(name);
+  return graph.leaves.emplace_back(Leaf{LeafKind::kInput, graph.Intern(name)}).value;
+}
+
 ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays,
                    const Evaluator& evaluator) {
-  Require(choice.kind == kCrossEntropy || choice.kind == kBinaryCrossEntropy ||
-              choice.kind == kSquaredError,
-          "no loss is named ", Quoted(choice.kind), ".");
-  Attachment attachment(graph, choice, arrays, evaluator);
-  const ValueId loss = choice.kind == kCrossEntropy         ? attachment.CrossEntropy()
-                       : choice.kind == kBinaryCrossEntropy ? attachment.BinaryCrossEntropy()
-                                                            : attachment.SquaredError();
+  choice.options.Check(choice.kind);
+  Require(choice.options.sample_weights != choice.labels, Quoted(choice.labels),
+          " cannot name both the labels and the samples' weights.");
+  const ValueId loss = Attachment(graph, choice, arrays, evaluator).Attach();
   std::erase_if(graph.losses, [&](ValueId earlier) {
     return !choice.adds || !StaysBeside(graph, earlier, choice.output);
   });

@@ -2,21 +2,25 @@
 #pragma once
 
 #include <string>
+
+#include "runtime/transform/heads/loss_options.h"
 #include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
-inline constexpr char kCrossEntropy[] = "cross-entropy";
-inline constexpr char kBinaryCrossEntropy[] = "binary-cross-entropy";
-inline constexpr char kSquaredError[] = "squared-error";
-
 struct LossChoice {
-  std::string kind;  // One of the above.
+  std::string kind;  // One of LossKinds().
   ValueId output = kNoValue;
   std::string labels = "labels";  // The name of the input to add.
   // The graph's losses stay beside it, but for one of the model's own on the same output.
   bool adds = false;
+  LossOptions options;
+  bool may_share_labels = false;  // With a loss that was attached before.
 };
+
+// The value that holds the samples' weights, or kNoValue if `options` name none. If the graph lacks
+// it, it is added as an input, so that files can be read for it before the loss is attached.
+ValueId DeclareSampleWeights(Graph& graph, const LossOptions& options);
 
 // Appends the mean loss between the output and a new input, stores it as the graph's loss, and
 // returns it. A cross-entropy starts from the logits of a last activation (scores.h), or else from

@@ -1,4 +1,4 @@
-// Finds the scores and the labels in a loss that is a cross-entropy. Internal.
+// Finds the predictions and the labels in a loss, so that a metric can compare them. Internal.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,18 @@ struct Classifier {
   std::optional<int64_t> ignored;   // A label that counts for nothing.
   // The scores' elements, as [outer, batch, rest], have the samples in the middle.
   int64_t outer = 1;
+  ValueId weights = kNoValue;  // One for each prediction, which does not count if that is 0.
 };
+
+// The operands of a loss that is the mean of a function of each error. They have one shape.
+struct Regression {
+  ValueId predictions;
+  ValueId targets;
+  ValueId weights = kNoValue;  // As above.
+};
+
+// Nothing unless `loss` is a squared error, or an attached L1 or Huber loss.
+std::optional<Regression> FindRegression(const Graph& graph, ValueId loss);
 
 // Nothing unless `losses` is one cross-entropy.
 std::optional<Classifier> FindClassifier(const Graph& graph, absl::Span<const ValueId> losses);

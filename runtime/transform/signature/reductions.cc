@@ -126,9 +126,10 @@ class ReductionReader {
     const std::string reduction = TypedAttr(node, "reduction", "mean").AsString();
     if (reduction == "none") return std::nullopt;
     if (reduction == "sum") return Reduction::kSum;
-    const bool data_decides =
-        has_classes ? OperandOf(node, 2) != kNoValue || node.attrs.Find("ignore_index") != nullptr
-                    : weighs_elements && IsOfEachSample(node.inputs[1]);
+    const bool data_decides = has_classes ? OperandOf(node, 2) != kNoValue ||
+                                                OperandOf(node, 3) != kNoValue ||
+                                                node.attrs.Find("ignore_index") != nullptr
+                                          : weighs_elements && IsOfEachSample(node.inputs[1]);
     return data_decides ? Reduction::kWeightedMean : mean;
   }
 

@@ -51,6 +51,7 @@ class Writer {
       outputs.push_back(trained_.Find(output.name()));
     std::erase(outputs, kNoValue);
     const std::vector<bool> needed = trained_.Ancestors(outputs);
+    const std::vector<bool> of_losses = trained_.Ancestors(trained_.losses);  // Which stay behind.
     std::vector<NamedTensors> by_graph(graphs.size());
     for (const Leaf& leaf : trained_.leaves) {
       const std::string& name = trained_.NameOf(leaf.value);
@@ -61,7 +62,8 @@ class Writer {
         continue;
       if (const auto place = source_.places.find(name); place != source_.places.end()) {
         by_graph[place->second.first][place->second.second] = leaf.data;
-      } else if (leaf.kind == LeafKind::kParameter || needed[leaf.value] || !IsNew(name)) {
+      } else if ((leaf.kind == LeafKind::kParameter && !of_losses[leaf.value]) ||
+                 needed[leaf.value] || !IsNew(name)) {
         by_graph[0][name] = leaf.data;
       }
     }
