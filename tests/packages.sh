@@ -2,7 +2,7 @@
 # Uses flatgrad as others get it, from a folder outside the checkout. `./dev test-packages` runs
 # this after the main build, whose objects ccache then supplies to every build here.
 #
-#   tests/packages.sh [installed] [subdirectory] [trimmed] [missing] [wheel] [git]
+#   tests/packages.sh [installed] [subdirectory] [trimmed] [missing] [wheel] [bare] [git]
 #
 # PYTHON names the interpreter. PyTorch, onnx and onnxruntime are installed unless it has them.
 set -euo pipefail
@@ -114,17 +114,53 @@ use_package() {
   [[ $(find "$1" -path '*/flatgrad/py.typed') && $(find "$1" -path '*/flatgrad/_native.pyi') ]]
 }
 
+build_wheel() {
+  quietly "$CHECKOUT/dev" wheel || return
+  echo "$CHECKOUT/$(tail -1 "$OUTSIDE/log")"
+}
+
 wheel() {
   "${PYTHON:-python3}" -m venv --system-site-packages with_torch
-  local python=with_torch/bin/python order
-  quietly $python -m pip wheel --no-deps "$CHECKOUT" --wheel-dir wheels
-  quietly $python -m pip install wheels/flatgrad-*.whl torch onnx onnxruntime
-  echo "the wheel: $(stat -c %s wheels/*.whl) bytes"
+  local python=with_torch/bin/python file
+  file=$(build_wheel)
+  quietly $python -m pip install "$file" torch onnx onnxruntime pandas
+  echo "the wheel: $(stat -c %s "$file") bytes"
   use_package with_torch
   quietly $python samples/pytorch/autograd_function.py .
   if with_torch/bin/flatgrad check checked.fg -i inputs.npz >said; then return 1; fi
   grep -q sample::Mish said
   quietly $python "$CHECKOUT/tests/api/import_orders.py"
+  quietly $python "$CHECKOUT/tests/api/tables_test.py"
+}
+
+# The root has Debian's Python, and the C++ runtime that manylinux promises and NumPy needs too. It
+# has no shell and no /proc.
+bare() {
+  local file
+  file=$(PYTHON=/usr/bin/python3 build_wheel)
+  quietly mmdebstrap --mode=chrootless --variant=extract --include=python3,libstdc++6 bookworm root
+  quietly /usr/bin/python3 -m venv outside
+  quietly outside/bin/pip download --dest root/wheels pip "$file"
+  cp -r samples root/
+  inside() { quietly env -i HOME=/tmp "$(command -v unshare)" --map-root-user --root=root "$@"; }
+  inside /usr/bin/python3 -m venv --without-pip /env
+  inside /env/bin/python "/wheels/$(basename root/wheels/pip-*.whl)/pip" install --no-index \
+    --find-links /wheels flatgrad
+  inside /env/bin/python samples/python/run_and_train.py
+  printf 'size,kind\n1,small\n2,small\n8,large\n9,large\n' >root/sizes.csv
+  inside /env/bin/flatgrad train --data sizes.csv -o sizes.fg
+  inside /env/bin/flatgrad eval sizes.fg --data sizes.csv
+  grep 'accuracy  100' log
+
+  local -r packages=$(echo root/env/lib/python3*/site-packages)
+  local library name notices
+  notices=$(echo "$packages"/flatgrad-*.dist-info/licenses/third-party)
+  for library in "$packages"/flatgrad.libs/*-*; do
+    name=$(basename "$library" | sed -E 's/-[0-9a-f]{8}//; s/\.so.*/.so/')
+    [[ $name != lib@(cu|nv|mpi)* ]]
+    name=$(dpkg-query --search "/usr/lib/*/$name.*" "/lib/*/$name.*" 2>/dev/null | head -1 || true)
+    [[ -s $notices/${name%%:*}.txt ]]
+  done
 }
 
 git() {
@@ -133,7 +169,7 @@ git() {
   use_package new
 }
 
-(($#)) || set -- installed subdirectory trimmed missing wheel git
+(($#)) || set -- installed subdirectory trimmed missing wheel bare git
 for step; do
   echo "== $step"
   "$step"
