@@ -89,6 +89,19 @@ class Jacobians(unittest.TestCase):
                 for name, got in model.jacobian(inputs, wrt=wrt).items():
                     close(got, by_rows(model, inputs, "y", name))
 
+    def test_samples_share_their_rows_only_in_a_run_where_they_do_not_meet(self):
+        for width in (3, 40):
+            net = flatgrad.Builder(perceptron(width=width))
+            net.output(net.input("mixing", [-1, -1]) @ net["y"], name="z")
+            model, x = net.build(), normal(40, 4)
+            for row, column in ((0, 0), (39, 7), (7, 39), (1, 0), (5, 5)):
+                inputs = {"x": x, "mixing": np.eye(40, dtype=np.float32)}
+                inputs["mixing"][row, column] += 1e-20
+                got = model.jacobian(inputs, output="z", wrt="x")["x"]
+                own = model.jacobian({"x": x}, output="y", wrt="x", per_sample=True)["x"]
+                close(got, np.einsum("ij,jcd->icjd", inputs["mixing"], own))
+                assert_array_equal(got.any((1, 3)), inputs["mixing"] != 0)
+
     def test_a_transformer(self):
         model, inputs = transformer(), {"ids": RNG.integers(11, size=(2, 4))}
         got = model.jacobian(inputs)

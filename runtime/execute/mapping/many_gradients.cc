@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/joined.h"
-#include "graph/elements.h"
 #include "graph/signature.h"
+#include "runtime/execute/mapping/directions.h"
 #include "runtime/execute/mapping/map.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/value_names.h"
@@ -24,35 +24,39 @@ struct Block {
   ValueIds parts;
 };
 
-// For each element of x, an array like x with a one there and zeros elsewhere.
-Exprs Basis(ExprSpan operands) {
-  const Expr x = operands[0];
-  Require(IsFloat(x.dtype()), "a Jacobian is of floats, but the value is ", ToString(x), ".");
-  const Expr places = Arange(x, x.size());
-  const Expr ones = Cast(Equal(ExpandDims(places, 1), places), x.dtype());
-  return {Reshape(ones, Stacked(x.type(), x.size()).shape)};
-}
-
-// Maps what `derive` makes of a direction over the basis of `value`. That value's axes come first
-// in each result, or else last.
-std::vector<ValueId> AppendForBasis(
-    Graph& graph, ValueId value, bool comes_first, int64_t memory_limit,
+// Maps what `derive` makes of a direction of `value` over all of its elements. Each result is like
+// one of `others`, with that value's axes before its own, or else after them.
+std::vector<ValueId> AppendForElements(
+    Graph& graph, ValueId value, absl::Span<const ValueId> others, const ManyGradients& asked,
     absl::FunctionRef<std::vector<ValueId>(ValueId direction)> derive) {
   const ValueId direction = graph.Append("ones_like", {value}, graph.NameOf(value) + ".unit");
   const std::vector<ValueId> each = derive(direction);
-  const ValueId basis = AppendFormula(graph, "basis", {value}, 1, Basis)[0];
-  const std::vector<ValueId> stacks = AppendMap(graph, {{direction, basis}}, each, memory_limit);
-  return AppendFormula(
-      graph, "blocks", Joined(ValueIds{value}, stacks), stacks.size(), [=](ExprSpan operands) {
-        const Shape& own = operands[0].shape();
-        Exprs blocks;
-        for (const Expr stack : operands.subspan(1)) {
-          const Shape other(stack.shape().begin() + 1, stack.shape().end());
-          blocks.push_back(comes_first ? Reshape(stack, Joined(own, other))
-                                       : Reshape(MoveAxis(stack, 0, -1), Joined(other, own)));
-        }
-        return blocks;
-      });
+  const auto map = [&](Exprs (*directions)(ExprSpan)) {
+    const ValueId stack =
+        AppendFormula(graph, "directions", Joined(ValueIds{value}, others), 1, directions)[0];
+    return AppendMap(graph, {{direction, stack}}, each, asked.memory_limit);
+  };
+  // Both ways are expanded, and the compiler drops the one that nothing reads.
+  ValueIds operands =
+      Joined(ValueIds{value}, map([](ExprSpan x) { return Exprs{UnitDirections(x[0])}; }));
+  const std::vector<bool> fed = Descendants(graph, graph.LeavesOf(LeafKind::kInput));
+  if (asked.sampled.empty() && std::ranges::all_of(asked.wrt, [&](ValueId x) { return fed[x]; })) {
+    operands = Joined(operands,
+                      map([](ExprSpan x) { return Exprs{SharedDirections(x[0], x.subspan(1))}; }));
+  }
+  const auto arrange = [count = each.size(), by_columns = asked.by_columns](ExprSpan given) {
+    const Shape& own = given[0].shape();
+    const ExprSpan shared = given.subspan(1 + count);
+    Exprs stacks = shared.empty() ? Exprs() : AsFromUnitDirections(given[0], shared);
+    if (stacks.empty()) stacks = Joined(stacks, given.subspan(1, count));
+    for (Expr& stack : stacks) {
+      const Shape other(stack.shape().begin() + 1, stack.shape().end());
+      stack = by_columns ? Reshape(MoveAxis(stack, 0, -1), Joined(other, own))
+                         : Reshape(stack, Joined(own, other));
+    }
+    return stacks;
+  };
+  return AppendFormula(graph, "blocks", operands, each.size(), arrange);
 }
 
 // The Jacobian of each of `rows` for each `wrt`, in that order.
@@ -62,7 +66,7 @@ std::vector<ValueId> AppendJacobians(Graph& graph, absl::Span<const ValueId> row
   for (size_t column = 0; asked.by_columns && column < asked.wrt.size(); ++column) {
     const ValueId x = asked.wrt[column];
     const std::vector<ValueId> found =
-        AppendForBasis(graph, x, /*comes_first=*/false, asked.memory_limit, [&](ValueId direction) {
+        AppendForElements(graph, x, rows, asked, [&](ValueId direction) {
           return AppendJvp(graph, rows, {{x, direction}}, warnings);
         });
     for (size_t row = 0; row < rows.size(); ++row)
@@ -71,7 +75,7 @@ std::vector<ValueId> AppendJacobians(Graph& graph, absl::Span<const ValueId> row
   for (size_t row = 0; !asked.by_columns && row < rows.size(); ++row) {
     const ValueId y = rows[row];
     const std::vector<ValueId> found =
-        AppendForBasis(graph, y, /*comes_first=*/true, asked.memory_limit, [&](ValueId upstream) {
+        AppendForElements(graph, y, asked.wrt, asked, [&](ValueId upstream) {
           return AppendGradients(graph, {{y, upstream}}, asked.wrt, warnings);
         });
     std::ranges::copy(found, &blocks[row * asked.wrt.size()]);
