@@ -16,6 +16,8 @@ flatgrad_room(onnx -O2 models/onnx models/onnx/* ON kit signature transform
 flatgrad_room(samediff -O1 models/samediff models/samediff/* ON archives kit USES ${json})
 add_dependencies(flatgrad_samediff flatgrad_schema)
 flatgrad_room(models -O1 models/beside models ON arrays fg onnx samediff USES ${json})
+# It runs once for a file, so it is compiled for size.
+flatgrad_room(exports -Os exports exports/* ON onnx USES onnx_proto)
 
 flatgrad_room(tables -O2 data/tables ON files USES PkgConfig::libutf8proc ${libcsv_LIBRARY})
 flatgrad_room(pictures -O2 data/pictures ON files

@@ -43,6 +43,8 @@ flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc io/models/onnx/file/*.cc
               io/models/onnx/writing/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
 flatgrad_test(onnx_flow_test SOURCES io/models/onnx/flow/*.cc
               LINK flatgrad_test_support flatgrad_models onnx onnx_proto)
+flatgrad_test(saved_onnx_test SOURCES io/exports/*.cc
+              LINK flatgrad_test_support flatgrad_exports flatgrad_models onnx onnx_proto)
 flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc io/models/samediff/*/*.cc
               LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(data_test SOURCES io/data/*.cc LINK flatgrad_data flatgrad_models TBB::tbb)

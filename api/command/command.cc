@@ -86,7 +86,7 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
 }
 
 void VerbJob::CheckSavable() {
-  RequireModelFormat(graph.source != nullptr, settings.command.written);
+  RequireSavable(graph, settings.command.written);
   heritage.files.WritesOver(settings.command.written, name);
 }
 
@@ -108,15 +108,23 @@ std::string ConvertModel(const Invocation& invocation) {
   VerbJob job(invocation, /*initializes=*/false);
   Graph& graph = job.graph;
   const std::string& path = job.settings.command.written;
-  const std::string& kind = job.settings.request.attach;
-  if (!kind.empty()) RequireGraphFormat(path);
-  job.CheckSavable();
+const std::string& kind = job.settings.request.attach;
+  Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path)), path,
+          ": such a file does not keep an attached loss. Name a .fg or .json file.");
+  job.heritage.files.WritesOver(path, job.name);
+  NamedTensors example;
+  if (NamesOnnxFile(path) && job.settings.call.inputs.is_given()) {
+    std::vector<ValueId> outputs = graph.outputs.empty() ? graph.losses : graph.outputs;
+    example = Asking(job, job.settings, Feeding::kEachCall).Feed(outputs);
+  }
   job.OnModel([&] {
     runtime::Vocabulary(graph).Check(std::vector<bool>(graph.value_count(), true));
-    if (NamesWeightsFile(path) || !kind.empty()) InitializeParameters(graph, job.settings.Seed());
+    if (NamesWeightsFile(path) || NamesOnnxFile(path) || !kind.empty()) {
+      InitializeParameters(graph, job.settings.Seed());
+    }
     if (!kind.empty()) job.AddLoss(kind, job.settings, invocation.options.contains("labels"));
   });
-  SaveModel(graph, path, job.heritage.files);
+  job.warn(SaveModel(graph, path, job.heritage.files, example));
   return "";
 }
 

@@ -76,6 +76,8 @@ std::string DifferentiateModel(const Invocation& invocation) {
   FedRequest fed = job.StartAsking(is_fed ? Feeding::kOnce : Feeding::kNever)
                        .Request(job.derivative, /*savable=*/!own.emit.empty());
   const std::shared_ptr<const Graph> graph = fed.request.graph;
+  const std::vector<ValueId> losses = fed.request.losses;
+  const NamedTensors example = fed.inputs;
   std::string text;
   if (runs) {
     const BoundRequest bound = job.RunOnce(std::move(fed));
@@ -89,7 +91,11 @@ std::string DifferentiateModel(const Invocation& invocation) {
     }
     text += Deliver(bound.Results(), bound.request().names, own.written);
   }
-  if (!own.emit.empty()) SaveModel(*graph, own.emit, job.heritage.files);
+  if (own.emit.empty()) return text;
+  Graph emitted = *graph;
+  emitted.source = nullptr;                              // Its ONNX file has no gradients.
+  if (NamesOnnxFile(own.emit)) emitted.losses = losses;  // They become outputs.
+  job.warn(SaveModel(emitted, own.emit, job.heritage.files, example));
   return text;
 }
 

@@ -61,8 +61,9 @@ void Deliver(const VerbJob& job, const TrainOutcome& result, const std::string& 
   // Half a run replaces no earlier result.
   const bool is_aside =
       result.end == TrainEnd::kCutShort && std::filesystem::is_regular_file(path, error);
-  const absl::Status saved =
-      is_aside ? absl::OkStatus() : Guarded([&] { SaveModel(result.graph, path, files); });
+  const absl::Status saved = is_aside
+                                 ? absl::OkStatus()
+                                 : Guarded([&] { job.warn(SaveModel(result.graph, path, files)); });
   if (saved.ok() && result.failure.ok()) return;
 
   std::string message;

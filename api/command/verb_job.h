@@ -10,7 +10,7 @@ struct VerbJob : Job {
   // Loads any model. Unless it `initializes` or --seed is given, initializers stay as they are.
   explicit VerbJob(const Invocation& invocation, bool initializes = true);
 
-  // Refuses now what SaveModel would refuse for the path of -o alone.
+  // Refuses now what SaveModel would refuse for the path of -o.
   void CheckSavable();
   // Refuses outputs that cannot be written, or would replace a file that the verb reads, before or
   // after. Only --emit may replace the model.

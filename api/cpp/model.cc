@@ -170,13 +170,17 @@ absl::StatusOr<Model> Model::WithFunction(const std::string& name, const Model& 
 
 absl::Status Model::Save(const std::string& path, const Options& options) const {
   return Entry([&] {
-    const bool only_trained = Settings(options, api::kSave).job.only_trained;
+    const api::JobOptions asked = Settings(options, api::kSave).job;
     const api::Heritage& heritage = state_->heritage;
     JobFiles(heritage.files)
         .WritesOver(path, api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path);
     state_->warnings.Add(api::WarningsOfSaving(state_->graph, path));
-    if (!only_trained)
-      return api::SaveModel(WithResidentWeights(state_->graph), path, heritage.files);
+    if (!asked.only_trained) {
+      const NamedTensors example =
+          asked.example != nullptr ? api::Borrowed(*asked.example, "array") : NamedTensors();
+      return state_->warnings.Add(
+          api::SaveModel(WithResidentWeights(state_->graph), path, heritage.files, example));
+    }
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
     OrRefuse(SaveArrays(ChangedWeights(*state_), path));

@@ -2,16 +2,24 @@
 
 #include "absl/strings/match.h"
 #include "api/cpp/job.h"
+#include "base/about.h"
 #include "graph/signature.h"
 #include "io/arrays/array_file.h"
+#include "io/exports/onnx_export.h"
 #include "io/models/model_file.h"
 #include "io/models/onnx/writing/writer.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::api {
 namespace {
 
-bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
+constexpr char kExport[] = "saving a graph as ONNX";
+
+// On made-up inputs a loop may never end.
+runtime::SessionEvaluator Trying() {
+  return runtime::SessionEvaluator(0, {.max_iterations = 10'000});
+}
 
 bool HoldsWords(const Graph& graph) {
   return std::ranges::any_of(graph.signature().preparation.columns, [](const auto& input) {
@@ -31,20 +39,20 @@ bool NamesWeightsFile(const std::string& path) {
   return absl::EndsWithIgnoreCase(path, ".safetensors") || absl::EndsWithIgnoreCase(path, ".npz");
 }
 
+bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
+
 void RequireGraphFormat(const std::string& path) {
-  for (const char* extension : {".onnx", ".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
+  for (const char* extension : {".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
     Require(!absl::EndsWithIgnoreCase(path, extension), path, ": flatgrad cannot save a graph as ",
-            extension, ". Name a .fg or .json file.");
+            extension, ". Name a .fg, .json or .onnx file.");
   }
 }
 
-void RequireModelFormat(bool is_from_onnx, const std::string& path) {
-  if (NamesWeightsFile(path)) return;
-  if (!NamesOnnxFile(path)) return RequireGraphFormat(path);
-  if constexpr (!Keeps("onnx")) RefuseLeftOut("ONNX", "onnx");
-  Require(is_from_onnx, path,
-          ": flatgrad only writes weights back into the ONNX file that they came from, and this "
-          "model has none. Name a .fg or .safetensors file.");
+void RequireSavable(const Graph& graph, const std::string& path) {
+  if (!NamesWeightsFile(path)) RequireGraphFormat(path);
+  if (!NamesOnnxFile(path) || graph.source != nullptr || graph.nodes.empty()) return;
+  if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
+  About(path, [&] { RequireExportable(graph, Trying()); });
 }
 
 std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path) {
@@ -54,13 +62,24 @@ std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string&
           "class names."};
 }
 
-void SaveModel(const Graph& graph, const std::string& path, const JobFiles& files) {
-  RequireModelFormat(graph.source != nullptr, path);
-  if (NamesWeightsFile(path)) return SaveWeights(graph, path);
+std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
+                                   const JobFiles& files, const NamedTensors& example) {
+  if (NamesWeightsFile(path)) {
+    SaveWeights(graph, path);
+    return {};
+  }
+  RequireGraphFormat(path);
   const WriteOptions options{HoldsWords(graph) ? PrivacyOfCopy(files.inputs(), path)
                                                : Privacy::kUsual};
-  if (!NamesOnnxFile(path)) return OrRefuse(SaveGraph(graph, path, options));
-  if constexpr (Keeps("onnx")) OrRefuse(WriteOnnxWeights(graph, path, options));
+  if (!NamesOnnxFile(path)) {
+    OrRefuse(SaveGraph(graph, path, options));
+  } else if (graph.source == nullptr) {
+    if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
+    return About(path, [&] { return ExportOnnx(graph, example, Trying(), path, options); });
+  } else if constexpr (Keeps("onnx")) {
+    OrRefuse(WriteOnnxWeights(graph, path, options));
+  }
+  return {};
 }
 
 }  // namespace flatgrad::api

@@ -11,19 +11,22 @@
 namespace flatgrad::api {
 
 bool NamesWeightsFile(const std::string& path);  // .safetensors or .npz.
+bool NamesOnnxFile(const std::string& path);
 
-// Refuses all but the formats that can hold any graph: .fg and its JSON form.
+// Refuses the formats that cannot hold a graph.
 void RequireGraphFormat(const std::string& path);
 
-// Refuses now what SaveModel would refuse for its format alone.
-void RequireModelFormat(bool is_from_onnx, const std::string& path);
+// Refuses now what SaveModel would refuse for the format or the graph, with no example.
+void RequireSavable(const Graph& graph, const std::string& path);
 
 // What the format would leave out of all that the model has learnt.
 std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path);
 
-// For .onnx, the weights are written back into the model that the graph was read from. A file of
+// For .onnx, the weights are written back into the model that the graph was read from. Without one,
+// the graph is exported, for which `example` may have inputs; that may give warnings. A file of
 // weights gets them in their module's terms (module_weights.h).
 // A model that holds words from its data, such as categories, is as private as the job's inputs.
-void SaveModel(const Graph& graph, const std::string& path, const JobFiles& files);
+std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
+                                   const JobFiles& files, const NamedTensors& example = {});
 
 }  // namespace flatgrad::api

@@ -366,7 +366,7 @@ TEST_F(Command, RefusesToTrainInVain) {
   const std::string tune = kTune;
   ExpectBadInput(tune + "-o lost/out.fg", {"lost/out.fg"});
   EXPECT_EQ(out_, "");
-  ExpectBadInput(tune + "-o out.onnx", {"out.onnx", "ONNX file that they came from"});
+  ExpectBadInput(tune + "-o out.sdz", {"out.sdz", "cannot save a graph"});
   ExpectBadInput(tune + "--validate in.npz -o out.fg", {"--validate", "\"labels\""});
   ExpectBadInput(tune + "--freeze '*' -o out.fg", {"no float parameter"});
   ExpectBadInput(tune + "--labels y -o out.fg", {"\"y\"", "also hold \"labels\""});

@@ -5,6 +5,7 @@
 #include "io/models/onnx/file/functions.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/written.h"
 #include "io/models/onnx/meaning/meaning.h"
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/rules/model_ports.h"
@@ -268,6 +269,10 @@ class Reader {
     if (domain.empty() && proto.op_type() == "Constant" && scope.graph != nullptr) {
       places_[node.outputs[0].name()] = {scope.graph, proto.output(0)};
       stored_values_.constant_nodes.insert(node.outputs[0].name());
+    }
+    if (proto.op_type() == "Identity" && proto.doc_string() == kStopsGradient) {
+      node.op = "stop_gradient";
+      return node.AddToGraph();
     }
     const OnnxRule* rule = OnnxRules().Find(domain, proto.op_type());
     if (rule == nullptr && !domain.empty()) return AddCustomNode(proto, scope, node);

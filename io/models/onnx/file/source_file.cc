@@ -1,5 +1,7 @@
 #include "io/models/onnx/file/source_file.h"
 
+#include "io/models/onnx/file/written.h"
+
 #include "base/refusal.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -64,15 +66,7 @@ ValueId AddUnusedName(Graph& names, absl::string_view wanted) {
 }
 
 void SetType(const TensorType& type, TensorProto& tensor) {
-  constexpr std::pair<DType, TensorProto::DataType> kNumbers[] = {
-      {kFloat32, TensorProto::FLOAT},   {kFloat64, TensorProto::DOUBLE},
-      {kFloat16, TensorProto::FLOAT16}, {kBFloat16, TensorProto::BFLOAT16},
-      {kInt64, TensorProto::INT64},     {kInt32, TensorProto::INT32}};
-  const auto* found =
-      std::ranges::find(kNumbers, type.dtype, [](auto& pair) { return pair.first; });
-  Require(found != std::end(kNumbers), "a tensor of ", NameOf(type.dtype),
-          " cannot be added to an ONNX model.");
-  tensor.set_data_type(found->second);
+  tensor.set_data_type(NumberOf(type.dtype));
   tensor.mutable_dims()->Assign(type.shape.begin(), type.shape.end());
 }
 

@@ -2,14 +2,20 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
+#include <climits>
+#include <filesystem>
 #include <vector>
 
+#include "base/memory.h"
 #include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/source_file.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
 using google::protobuf::io::CodedOutputStream;
+using onnx::TensorProto;
+namespace fs = std::filesystem;
 using Pieces = std::vector<SharedBytes>;
 
 void AddField(int number, const Pieces& payload, Pieces& fields) {
@@ -34,8 +40,7 @@ Pieces With(const google::protobuf::MessageLite& message, int number,
   return pieces;
 }
 
-}  // namespace
-
+// With that data the model must stay under 2 GiB.
 void StreamModel(onnx::ModelProto& model, RawData raw_data, ByteSink sink) {
   onnx::GraphProto& graph = *model.mutable_graph();
   std::vector<Pieces> initializers;
@@ -60,6 +65,66 @@ void StreamModel(onnx::ModelProto& model, RawData raw_data, ByteSink sink) {
     if (is_large) sink(piece.view);
   }
   sink(gathered);
+}
+
+void SetExternal(TensorProto& tensor, const std::string& location, int64_t offset, size_t length) {
+  tensor.set_data_location(TensorProto::EXTERNAL);
+  for (const auto& [key, value] :
+       {std::pair("location", location), std::pair("offset", absl::StrCat(offset)),
+        std::pair("length", absl::StrCat(length))}) {
+    onnx::StringStringEntryProto& entry = *tensor.add_external_data();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+}
+
+// Takes a name that is free, so that the model being replaced keeps its data until it is.
+std::string WriteExternalData(onnx::ModelProto& model, const RawData& elements,
+                              const std::string& model_path, Privacy privacy) {
+  std::string path = model_path + ".data";
+  std::error_code error;
+  for (int attempt = 2; fs::exists(path, error); ++attempt) {
+    path = absl::StrCat(model_path, ".", attempt, ".data");
+  }
+  WriteFile(path, {privacy, /*only_if_free=*/true}, [&](ByteSink sink) {
+    constexpr int64_t kPageBytes = 4096;  // ONNX asks for offsets that can be mapped.
+    int64_t offset = 0;
+    for (TensorProto* tensor : AllTensors(model)) {
+      const auto found = elements.find(tensor);
+      if (found == elements.end()) continue;
+      const absl::string_view bytes = found->second.view;
+      if (std::ssize(bytes) < kPageBytes) {  // Shape inference reads only what is inside.
+        tensor->set_raw_data(bytes.data(), bytes.size());
+        continue;
+      }
+      SetExternal(*tensor, fs::path(path).filename(), offset, bytes.size());
+      const int64_t padded = RoundUp(std::ssize(bytes), kPageBytes);
+      sink(bytes);
+      sink(std::string(padded - bytes.size(), '\0'));
+      offset += padded;
+    }
+  });
+  return path;
+}
+
+}  // namespace
+
+void SaveOnnxFile(onnx::ModelProto& model, const RawData& elements, const std::string& path,
+                  const WriteOptions& options) {
+  const auto write = [&](const RawData& inside) {
+    Require(model.ByteSizeLong() < INT_MAX, "the model is over protobuf's limit of 2 GiB");
+    WriteFile(path, options, [&](ByteSink sink) { StreamModel(model, inside, sink); });
+  };
+  constexpr size_t kFieldBytes = 32;  // The most that a tag and the lengths around it can add.
+  size_t total = model.ByteSizeLong();
+  for (const auto& [tensor, bytes] : elements) total += bytes.view.size() + kFieldBytes;
+  for (const auto& [tensor, bytes] : elements) ClearElements(*tensor);
+  if (total < INT_MAX) return write(elements);
+  const std::string data_path = WriteExternalData(model, elements, path, options.privacy);
+  const absl::Status status = Guarded([&] { write({}); });
+  std::error_code ignored;
+  if (!status.ok()) fs::remove(data_path, ignored);
+  OrRefuse(status);
 }
 
 }  // namespace flatgrad::importers::onnx_format

@@ -1,12 +1,9 @@
 #include "io/models/onnx/writing/writer.h"
 
 #include <algorithm>
-#include <climits>
-#include <filesystem>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
-#include "base/memory.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "io/models/onnx/file/parsed_model.h"
@@ -20,19 +17,7 @@ namespace flatgrad {
 namespace importers::onnx_format {
 namespace {
 
-namespace fs = std::filesystem;
 using onnx::TensorProto;
-
-void SetExternal(TensorProto& tensor, const std::string& location, int64_t offset, size_t length) {
-  tensor.set_data_location(TensorProto::EXTERNAL);
-  for (const auto& [key, value] :
-       {std::pair("location", location), std::pair("offset", absl::StrCat(offset)),
-        std::pair("length", absl::StrCat(length))}) {
-    onnx::StringStringEntryProto& entry = *tensor.add_external_data();
-    entry.set_key(key);
-    entry.set_value(value);
-  }
-}
 
 class Writer {
  public:
@@ -98,18 +83,7 @@ class Writer {
     }
   }
 
-  void Write(const std::string& path) {
-    constexpr size_t kFieldBytes = 32;  // The most that a tag and the lengths around it can add.
-    size_t total = model_.ByteSizeLong();
-    for (const auto& [tensor, bytes] : elements_) total += bytes.view.size() + kFieldBytes;
-    for (const auto& [tensor, bytes] : elements_) ClearElements(*tensor);
-    if (total < INT_MAX) return WriteModel(path, elements_);
-    const std::string data_path = WriteExternalData(path);
-    const absl::Status status = Guarded([&] { WriteModel(path, {}); });
-    std::error_code ignored;
-    if (!status.ok()) fs::remove(data_path, ignored);
-    OrRefuse(status);
-  }
+  void Write(const std::string& path) { SaveOnnxFile(model_, elements_, path, options_); }
 
  private:
   // Removes from `values` those that it places.
@@ -258,39 +232,6 @@ class Writer {
       }
     }
     EraseIf(*graph_.mutable_value_info(), [&](auto& info) { return stale.contains(info.name()); });
-  }
-
-  // Takes a name that is free, so that the model being replaced keeps its data until it is.
-  std::string WriteExternalData(const std::string& model_path) {
-    std::string path = model_path + ".data";
-    std::error_code error;
-    for (int attempt = 2; fs::exists(path, error); ++attempt) {
-      path = absl::StrCat(model_path, ".", attempt, ".data");
-    }
-    WriteFile(path, {options_.privacy, /*only_if_free=*/true}, [&](ByteSink sink) {
-      constexpr int64_t kPageBytes = 4096;  // ONNX asks for offsets that can be mapped.
-      int64_t offset = 0;
-      for (TensorProto* tensor : AllTensors(model_)) {
-        const auto found = elements_.find(tensor);
-        if (found == elements_.end()) continue;
-        const absl::string_view bytes = found->second.view;
-        if (std::ssize(bytes) < kPageBytes) {  // Shape inference reads only what is inside.
-          tensor->set_raw_data(bytes.data(), bytes.size());
-          continue;
-        }
-        SetExternal(*tensor, fs::path(path).filename(), offset, bytes.size());
-        const int64_t padded = RoundUp(std::ssize(bytes), kPageBytes);
-        sink(bytes);
-        sink(std::string(padded - bytes.size(), '\0'));
-        offset += padded;
-      }
-    });
-    return path;
-  }
-
-  void WriteModel(const std::string& path, const RawData& raw_data) {
-    Require(model_.ByteSizeLong() < INT_MAX, "the model is over protobuf's limit of 2 GiB");
-    WriteFile(path, options_, [&](ByteSink sink) { StreamModel(model_, raw_data, sink); });
   }
 
   const SourceFile& source_;
