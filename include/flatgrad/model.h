@@ -69,8 +69,8 @@ class FLATGRAD_API Model {
   // Nodes whose op is `name` run `body`. A function NAME_bp is the partner of NAME.
   absl::StatusOr<Model> WithFunction(const std::string& name, const Model& body) const;
 
-  // Atomically, and by the extension: .fg, .json, .onnx for a model that was loaded from such a
-  // file, or .safetensors or .npz for the parameters alone. Custom ops are saved by name only.
+  // Atomically, and by the extension: .fg, .json, .onnx, or .safetensors or .npz for the parameters
+  // alone. Custom ops are saved by name only, and a new ONNX file cannot hold them.
   absl::Status Save(const std::string& path, const Options& options = {}) const;
 
   // What the command would print as warnings: those of the call that made this model, and of the

@@ -198,9 +198,17 @@ TEST_F(Command, ConvertsAndKeepsInitializersUnlessSeeded) {
   const std::string seeded = Do("run b.json -i x.npy");
   EXPECT_EQ(Do("run a.fg -i x.npy --seed 1"), seeded);
   EXPECT_NE(Do("run a.fg -i x.npy"), seeded);
-  ExpectBadInput("convert model.json model.onnx", {"model.onnx", ".fg"});
+  ExpectBadInput("convert model.json model.sdz", {"model.sdz", ".fg"});
   WriteVariant(R"(["minus"]})", R"(["minus"], "attrs": {"axis": 1}})");
   ExpectBadInput("convert variant.json out.fg", {"variant.json", "\"axis\""});
+}
+
+TEST_F(Command, SavesAGraphAndItsGradientsAsOnnx) {
+  Do("convert classifier.json a.onnx --seed 1");
+  EXPECT_EQ(Do("run a.onnx -i x.npy"), Do("run classifier.json -i x.npy --seed 1"));
+  Do("grad model.json --emit both.fg && flatgrad grad model.json -i in.npz --emit both.onnx");
+  EXPECT_EQ(Do("run both.onnx -i in.npz --output '*.grad'"),
+            Do("run both.fg -i in.npz --output '*.grad'"));
 }
 
 TEST_F(Command, InspectsAndNamesEveryUnsupportedOp) {

@@ -248,4 +248,5 @@ class TrainOptions(TrainerOptions, total=False):
 
 
 class SaveOptions(TypedDict, total=False):
+    example: Inputs | None
     only_trained: bool | None

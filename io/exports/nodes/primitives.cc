@@ -1,6 +1,8 @@
 #include "io/exports/nodes/primitives.h"
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <numbers>
 
 #include "io/exports/nodes/elements.h"
@@ -165,7 +167,10 @@ Value Extreme(const Use& use) {
 }
 
 Value Rank(const Use& use) {
-  const Value keys = SortKeys(use[0]);
+  // In float64 there is room to keep infinity below NaN.
+  const Value keys = SortKeys(IsFloat(use[0].dtype())
+                                  ? Where(Equal(use[0], HUGE_VAL), DBL_MAX, Cast(use[0], kFloat64))
+                                  : use[0]);
   return use.builder.Add("TopK", {keys, use.sizes.List({use.Parameter("count")})},
                          {{"axis", 2}, {"largest", use.Fixed("largest")}},
                          {keys.dtype(), kInt64})[1];

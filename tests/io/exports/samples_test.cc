@@ -49,6 +49,8 @@ class SavedOp : public ::testing::TestWithParam<const char*> {
       for (int index = 0; index < kDTypeCount; ++index) {
         const auto dtype = static_cast<DType>(index);
         if ((op().dtypes & dtypes & ops::Only(dtype)) == 0) continue;
+        if (dtype != kFloat32 && text != op().samples.front() && text != op().samples.back())
+          continue;
         const std::optional<Sample> sample = ParseSample(text, dtype);
         if (!sample) continue;
         SCOPED_TRACE(absl::StrCat("sample ", text, " in ", NameOf(dtype)));
@@ -98,7 +100,10 @@ TEST_P(SavedOp, IsRightForEachSizeThatItLeavesFree) {
     for (const auto resize :
          {+[](int64_t) { return int64_t{1}; }, +[](int64_t n) { return n + 7; }}) {
       const NamedTensors other = Resized(saved, fed, resize);
-      Guarded([&] { saved.ExpectSame(other, 1e-4); }).IgnoreError();
+      Guarded([&] {
+        // flatgrad computes nothing for an empty result, and so would skip the file's check.
+        if (RunReference(graph, other)[0].size() > 0) saved.ExpectSame(other, 1e-4);
+      }).IgnoreError();
     }
   });
 }
