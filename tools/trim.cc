@@ -24,7 +24,7 @@ const std::map<std::string, Words> kPartsOf = {
     {"io/arrays", {"arrays"}},          {"io/data", {"data"}},
     {"runtime/debug", {"check"}},       {"runtime/transform/recognise", {"patterns"}},
     {"ops/vocabulary", kControl},       {"runtime/transform/loops", kControl},
-{"runtime/execute/flow", kControl}, {"runtime/execute/mapping", {"jacobians"}},
+    {"runtime/execute/flow", kControl}, {"runtime/execute/mapping", {"jacobians"}},
     {"io/exports", {"export"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose

@@ -108,7 +108,7 @@ std::string ConvertModel(const Invocation& invocation) {
   VerbJob job(invocation, /*initializes=*/false);
   Graph& graph = job.graph;
   const std::string& path = job.settings.command.written;
-const std::string& kind = job.settings.request.attach;
+  const std::string& kind = job.settings.request.attach;
   Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path)), path,
           ": such a file does not keep an attached loss. Name a .fg or .json file.");
   job.heritage.files.WritesOver(path, job.name);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
@@ -136,13 +137,42 @@ std::string Summary(const Graph& graph) {
                       Section("functions", FunctionRows(graph)), OpSections(graph));
 }
 
+// Each value has its name, and a leaf has what it declares.
+std::string SummaryAsJson(const Graph& graph) {
+  using Json = nlohmann::ordered_json;
+  std::vector<const Leaf*> leaves(graph.value_count());
+  for (const Leaf& leaf : graph.leaves) leaves[leaf.value] = &leaf;
+  const auto list = [&](absl::Span<const ValueId> values) {
+    Json entries = Json::array();
+    for (const ValueId value : values) {
+      Json& entry = entries.emplace_back(Json{{"name", graph.NameOf(value)}});
+      const Leaf* leaf = leaves[value];
+      if (leaf != nullptr && leaf->dtype) entry["dtype"] = std::string(NameOf(*leaf->dtype));
+      if (leaf != nullptr && leaf->shape) entry["shape"] = *leaf->shape;
+    }
+    return entries;
+  };
+  const Json root = {{"inputs", list(graph.LeavesOf(LeafKind::kInput))},
+                     {"outputs", list(graph.outputs)},
+                     {"losses", list(graph.losses)},
+                     {"parameters", list(graph.LeavesOf(LeafKind::kParameter))},
+                     {"unsupported_ops", runtime::Vocabulary(graph).UnknownOps(
+                                             std::vector<bool>(graph.value_count(), true))}};
+  return root.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace
 
 std::string InspectModel(const Invocation& invocation) {
   // A model may be larger than the memory, and its description needs few of its weights.
   InputFile::MapElements();
   const VerbJob job(invocation, /*initializes=*/false);
-  if (!job.settings.command.nodes) return job.OnModel([&] { return Summary(job.graph); });
+  const CommandOptions& own = job.settings.command;
+  Require(
+      !own.nodes || !own.json,
+      "--json has no form of --nodes. For the whole graph as JSON, convert it to a .json file.");
+  if (!own.nodes)
+    return job.OnModel([&] { return (own.json ? SummaryAsJson : Summary)(job.graph); });
   std::string text = ListGraph(job.graph);
   for (const Graph& function : job.graph.functions) {
     absl::StrAppend(&text, "\nfunction ", Printable(function.name), "\n", ListGraph(function));

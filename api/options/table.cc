@@ -93,6 +93,8 @@ constexpr OptionRow kGeneral[] = {
      "The op to describe (default: list them all)", "NAME"},
     {"nodes", kInto<&CommandOptions::nodes>, kOnOrOff, kInspectVerb,
      "List every value and node, in place of the summary"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kInspectVerb,
+     "Print the inputs, outputs, losses, parameters and unsupported ops as JSON"},
     {"input", kInto<&CallOptions::inputs>, kArrayFile, kTakesInputs,
      "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them", "-i,--input"},
     {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb,

@@ -217,6 +217,10 @@ TEST_F(Command, InspectsAndNamesEveryUnsupportedOp) {
                     Not(HasSubstr("unsupp"))));
   EXPECT_THAT(Do("inspect model.json --nodes"), HasSubstr("\nlayer/y = multiply(x, layer/w)\n"));
   folder_.Write("odd.json", absl::StrReplaceAll(kModel, {{"neg", "nag"}, {"reduce_sum", "total"}}));
+  EXPECT_THAT(Do("inspect odd.json --json"),
+              AllOf(HasSubstr(R"({"inputs":[{"name":"x","dtype":"float32","shape":[-1,2]},)"),
+                    HasSubstr(R"("losses":[{"name":"loss"}])"),
+                    HasSubstr(R"("unsupported_ops":["nag","total"])")));
   EXPECT_THAT(Do("inspect odd.json"), ::testing::ContainsRegex("unsupported.*nag.*total"));
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "absl/strings/match.h"
 #include "io/exports/traces/trials.h"
 
 namespace flatgrad::exporting {
@@ -66,11 +67,21 @@ std::optional<Line> LineThrough(const Size& x, const Size& y) {
   return std::nullopt;
 }
 
-bool IsRange(const Tensor& tensor) {
-  for (int64_t index = 0; index < tensor.size(); ++index) {
-    if (tensor.DoubleAt(index) != static_cast<double>(index)) return false;
+// For lists such as 0, 1, 2, ... or 0, 0, 1, 1, ..., each of which is the start of the longest.
+std::optional<Line> LineAlong(absl::Span<const Tensor> lists) {
+  const Tensor& longest = *std::ranges::max_element(lists, {}, &Tensor::size);
+  std::vector<int64_t> places(longest.size());
+  std::iota(places.begin(), places.end(), 0);
+  std::vector<int64_t> elements;
+  for (const int64_t place : places) {
+    elements.push_back(longest.IntAt(place));
+    if (static_cast<double>(elements.back()) != longest.DoubleAt(place)) return std::nullopt;
   }
-  return true;
+  const auto starts_it = [&](const Tensor& list) {
+    return absl::StartsWith(BytesOf(longest), BytesOf(list));
+  };
+  if (!std::ranges::all_of(lists, starts_it)) return std::nullopt;
+  return LineThrough(Size(std::move(places)), Size(std::move(elements)));
 }
 
 }  // namespace
@@ -264,8 +275,9 @@ Value Sizes::Constant(absl::Span<const Tensor> by_trial, const Dims& shape) {
   while (other > 0 && by_trial[other - 1].Identical(first)) --other;
   if (other == 0) return builder_.Constant(first.Resident());
   if (!std::ranges::all_of(shape, &Size::is_fixed)) {
-    if (shape.size() != 1 || !std::ranges::all_of(by_trial, IsRange)) throw SizeIsBound{other - 1};
-    return Cast(Range(List(shape)), first.dtype());
+    const std::optional<Line> line = shape.size() == 1 ? LineAlong(by_trial) : std::nullopt;
+    if (!line) throw SizeIsBound{other - 1};
+    return Cast(line->Of(Range(List(shape))), first.dtype());
   }
   if (first.size() > kMostDerived || first.dtype() == kBool) throw SizeIsBound{other - 1};
   Values elements;

@@ -77,7 +77,8 @@ TEST(SavedSizes, ImagesMayHaveAnySize) {
   g.Apply("max_pool", {"a"}, "b", {{"kernel_shape", Ints{2, 2}}, {"strides", Ints{2, 2}}});
   g.Apply("conv_transpose", {"b", g.Parameter("v", Floats({4, 2, 2, 2}))}, "c",
           {{"strides", Ints{2, 2}}});
-  g.Output(g.Apply("global_average_pool", {g.Apply("tanh", {"c"})}));
+  g.Apply("resize", {"c"}, "d", {{"scales", std::vector<double>{1, 1, 2, 3}}});
+  g.Output(g.Apply("global_average_pool", {g.Apply("tanh", {"d"})}));
   const Saved saved(WithGradients(Built(std::move(g)), {"x", "w", "v"}));
   EXPECT_THAT(saved.ShapeOf("x"), ElementsAre(kAnySize, 2, kAnySize, kAnySize));
   for (const Shape& shape : {Shape{1, 2, 3, 5}, Shape{2, 2, 9, 14}, Shape{3, 2, 18, 10}}) {
