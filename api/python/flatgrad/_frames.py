@@ -2,6 +2,7 @@
 
 import sys
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,12 @@ def is_frame(value: object) -> bool:
 
 def as_option(data: Any) -> Any:
     """Gives the value of the option "data" for a DataFrame or for paths."""
-    return native_frame(data) if is_frame(data) else path_list(data)
+    if is_frame(data):
+        return native_frame(data)
+    if isinstance(data, Mapping) or hasattr(data, "iloc"):
+        kind = type(data).__name__
+        raise TypeError(f"a table is a DataFrame or a path, not a {kind}. One row is frame[:1].")
+    return path_list(data)
 
 
 def columns_named(frame: DataFrame, names: list[str]) -> DataFrame:
@@ -45,7 +51,10 @@ def native_frame(frame: DataFrame) -> _native.DataFrame:
         elif kind == "f":
             table.add_numbers(name, column.to_numpy(np.float64, na_value=np.nan))
         else:  # Also integers with gaps, since floats could round those.
-            codes, distinct = column.factorize()
+            try:
+                codes, distinct = column.factorize()
+            except TypeError as error:
+                raise TypeError(f'column "{name}" holds no numbers or text: {error}.') from None
             table.add_codes(name, codes, _texts(distinct))
     return table
 

@@ -76,6 +76,29 @@ class Opener {
     return TaskOfOutput(graph_, need_.values[0], need_.attach, need_.new_labels, context_);
   }
 
+  // Has the labels that the preparation knows read from the user's columns.
+  void MoveTargets(const NamedTable& table) {
+    const std::vector<std::string>& names = context_.options.targets;
+    const auto labels = opened_.preparation.columns.find(opened_.preparation.labels);
+    if (names.empty() || labels == opened_.preparation.columns.end()) return;
+    std::vector<Feature>& targets = labels->second.features;
+    Require(names.size() == targets.size(), "the model predicts ",
+            Counted(std::ssize(targets), "column"), ", but --target names ", names.size(), ".");
+    // The model's own columns keep their outputs, in whatever order they are named.
+    std::vector<std::string> others;
+    for (const std::string& name : names) others.push_back(table.names()[table.Chosen(name)]);
+    std::vector<Feature*> moved;
+    for (Feature& target : targets) {
+      const auto same = std::ranges::find(others, NameKey(target.column), NameKey);
+      if (same == others.end()) {
+        moved.push_back(&target);
+      } else {
+        others.erase(same);
+      }
+    }
+    for (size_t at = 0; at < moved.size(); ++at) moved[at]->column = others[at];
+  }
+
   // In tables whose columns the preparation knows already.
   void SkipUnlabelled(absl::Span<NamedTable> tables) const {
     const absl::Span<const Feature> targets = opened_.preparation.targets();
@@ -89,7 +112,7 @@ class Opener {
 
   void OpenOthers() {
     opened_.task = FindTask();
-    opened_.task.keeps_head = need_.use == Use::kValidation;
+    opened_.task.keeps_head = need_.use == Use::kValidation || need_.use == Use::kEvaluation;
     opened_.preparation = graph_.signature().preparation;
     std::map<std::string, std::vector<Source>> tables;
     for (const Source& source : sources_.tables) tables[source.name].push_back(source);
@@ -138,8 +161,9 @@ class Opener {
       if (preparation.picture && preparation.columns.contains(preparation.picture->name)) {
         preparation.picture.reset();
       }
-    } else if (task.labels && !task.features.empty()) {
-      SkipUnlabelled(absl::MakeSpan(tables));
+    } else if (task.labels) {
+      if (need_.use == Use::kEvaluation) MoveTargets(tables[0]);
+      if (!task.features.empty()) SkipUnlabelled(absl::MakeSpan(tables));
     }
     // Tables for different inputs are paired row by row.
     const std::map<int64_t, int64_t> empty_rows = EmptyRowsIn(tables);

@@ -14,8 +14,9 @@
 namespace flatgrad::runtime {
 
 // Training learns the scaling and the classes. Both it and validation join the arrays that are
-// given for one input, where running takes the last.
-enum class Use : uint8_t { kTraining, kValidation, kRunning };
+// given for one input, where running takes the last. Evaluation is a validation on its own, whose
+// user may name other columns for the labels.
+enum class Use : uint8_t { kTraining, kValidation, kEvaluation, kRunning };
 
 struct Need {
   Use use;

@@ -180,7 +180,7 @@ TrainingData OpenEvaluationData(Graph& graph, const Sources& sources, LossReques
     if (loss.output.empty()) loss.output = stored.prediction;
   }
   Need need = NeedOf(graph, sources, loss, context);
-  need.use = Use::kValidation;
+  need.use = Use::kEvaluation;
   context.evaluator.Check(graph, need.values);
   Opened opened = OpenInputs(graph, sources, need, context);
   if (!sources.tables.empty()) RequireKnownWords(graph, sources, opened);

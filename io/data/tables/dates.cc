@@ -96,6 +96,8 @@ double DaysOf(DigitRun year, int month, DigitRun day) {
   return static_cast<double>(std::chrono::sys_days(date).time_since_epoch().count());
 }
 
+bool PartsADate(char byte) { return byte == ' ' || (byte >= ',' && byte <= '/'); }  // ",-./"
+
 CellDate Certain(double days) { return {days, days}; }
 
 CellDate ParseDay(absl::string_view text) {
@@ -104,7 +106,7 @@ CellDate ParseDay(absl::string_view text) {
   char mark = 0;  // After the first number.
   ConsumeName(text, kWeekdays);
   for (;;) {
-    text.remove_prefix(std::min(text.find_first_not_of(" ,-./"), text.size()));
+    while (!text.empty() && PartsADate(text[0])) text.remove_prefix(1);
     if (text.empty()) break;
     if (!absl::ascii_isdigit(text[0])) {
       if (month != 0) return {};
@@ -116,6 +118,7 @@ CellDate ParseDay(absl::string_view text) {
     numbers.push_back(ConsumeDigits(text, 4));
     if (!text.empty() && absl::ascii_isdigit(text[0])) return {};
     if (numbers.size() == 1 && !text.empty()) mark = text[0];
+    if (text.empty() || PartsADate(text[0])) continue;
     for (const char* ordinal : {"st", "nd", "rd", "th"}) absl::ConsumePrefix(&text, ordinal);
   }
   constexpr DigitRun kFirst = {1, 1};

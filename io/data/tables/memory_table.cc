@@ -63,14 +63,6 @@ absl::string_view Table::CellInMemory(int64_t row, size_t column) const {
   return std::isnan(value) ? "" : value > 0 ? "inf" : "-inf";
 }
 
-CellNumber Table::NumberInMemory(int64_t row, size_t column) const {
-  const Tensor& values = memory_[column].values;
-  const double value = values.dtype() == kFloat64
-                           ? values.data<double>()[row - 1]
-                           : static_cast<double>(values.data<int64_t>()[row - 1]);
-  return {value, value};
-}
-
 std::string Table::Text(int64_t row, size_t column, absl::string_view cell) const {
   if (!IsInMemory(cell)) return std::string(cell);
   const Tensor& values = memory_[column].values;

@@ -82,12 +82,12 @@ void Table::SkipUnlabelled(absl::FunctionRef<bool(int64_t, Cells)> lacks_label) 
   survey_ = std::move(survey);
 }
 
-bool Table::IsGap(int64_t row, size_t column, absl::string_view cell) const {
+bool Table::IsGapInText(int64_t row, size_t column, absl::string_view cell) const {
   if (cell.data() == nullptr) {
     Refuse(Place(row, column), " is empty, and its row is short, so its cells may have shifted. ",
            "Give the row a separator for each cell, or delete it.");
   }
-  return cell.empty() || (!absl::ascii_isdigit(cell.back()) && IsMissingNumber(cell));
+  return IsMissingNumber(cell);
 }
 
 double Table::NumberOfText(int64_t row, size_t column, absl::string_view cell) const {

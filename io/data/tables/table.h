@@ -56,7 +56,10 @@ class Table {
 
   // Whether the cell is empty or says that it has no value. Refuses one past the end of its row,
   // since that row may have lost any of its cells.
-  bool IsGap(int64_t row, size_t column, absl::string_view cell) const;
+  bool IsGap(int64_t row, size_t column, absl::string_view cell) const {
+    const bool ends_in_a_digit = !cell.empty() && cell.back() >= '0' && cell.back() <= '9';
+    return !ends_in_a_digit && IsGapInText(row, column, cell);
+  }
 
   CellNumber Parsed(int64_t row, size_t column, absl::string_view cell) const {
     return IsInMemory(cell) ? NumberInMemory(row, column) : ParseNumber(cell);
@@ -83,7 +86,14 @@ class Table {
 
   void ForEachWrittenRow(absl::FunctionRef<bool(int64_t, Cells)> take) const;
   absl::string_view CellInMemory(int64_t row, size_t column) const;
-  CellNumber NumberInMemory(int64_t row, size_t column) const;
+  CellNumber NumberInMemory(int64_t row, size_t column) const {
+    const Tensor& values = memory_[column].values;
+    const double value = values.dtype() == kFloat64
+                             ? values.data<double>()[row - 1]
+                             : static_cast<double>(values.data<int64_t>()[row - 1]);
+    return {value, value};
+  }
+  bool IsGapInText(int64_t row, size_t column, absl::string_view cell) const;
   double NumberOfText(int64_t row, size_t column, absl::string_view cell) const;
 
   CsvText text_;

@@ -12,10 +12,11 @@ using ::testing::Pair;
 
 class Assessing : public DataFiles {
  protected:
-  Assessment On(Graph graph, const std::string& text) {
+  Assessment On(Graph graph, const std::string& text, const DataOptions& options = {}) {
     const SessionEvaluator evaluator;
-    const TrainingData opened = OpenEvaluationData(
-        graph, FindInputSources(graph, {Write("test.csv", text)}), {}, {{}, evaluator, warnings_});
+    const TrainingData opened =
+        OpenEvaluationData(graph, FindInputSources(graph, {Write("test.csv", text)}), {},
+                           {options, evaluator, warnings_});
     return Assess(graph, opened.losses, opened.data, evaluator);
   }
 };
@@ -62,6 +63,8 @@ TEST_F(Assessing, ClassesKeepTheirOutputsThoughTheDataLacksSome) {
   const Assessment found = On(trained, "k,a,b,c\ndog,0,1,0\n");
   EXPECT_THAT(found.confusion, ElementsAre(Pair(Pair(2, 1), 1)));
   EXPECT_THAT(found.classes, ElementsAre("ant", "cat", "dog"));
+  EXPECT_THAT(On(trained, "k,a,b,c,truth\ndog,0,1,0,ant\n", {.targets = {"truth"}}).confusion,
+              ElementsAre(Pair(Pair(0, 1), 1)));
 }
 
 TEST_F(Assessing, ErrorsAreInTheLabelsOwnUnits) {
