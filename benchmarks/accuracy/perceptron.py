@@ -28,7 +28,7 @@ TABLES: dict[str, Callable[[], Any]] = {
     "moons": partial(datasets.make_moons, 600, noise=0.15, random_state=0),
     "friedman": partial(datasets.make_friedman1, 5000, noise=1, random_state=0),
     "large": partial(
-        datasets.make_classification, 100_000, 30, n_informative=12, flip_y=0.1, random_state=0
+        datasets.make_classification, 30_000, 30, n_informative=12, flip_y=0.1, random_state=0
     ),
 }
 PEERS = {  # A classifier, and a regressor.
