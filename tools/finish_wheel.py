@@ -82,7 +82,7 @@ def finish(wheel: Path, destination: Path, compiled_in: set[str], scratch: Path)
     run(*python, "wheel", "pack", "--dest-dir", scratch / "done", root)
     done = only(scratch, "done/*.whl")
     destination.mkdir(parents=True, exist_ok=True)
-    return shutil.move(done, destination / done.name)
+    return Path(shutil.move(done, destination / done.name))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """`train --data x.csv` with no model, beside scikit-learn's defaults on the same files.
 
-Each table loses 8% of its cells, and gains an id and a column of dates that tell nothing. A score is
-the accuracy or R² on 30% of the rows, as a mean over three splits. Times are of the CPU, for reading
-the file and training.
+Each table loses 8% of its cells, and gains an id and a column of dates that tell nothing. A score
+is the accuracy or R² on 30% of the rows, as a mean over three splits. Times are of the CPU, for
+reading the file and training.
 """
 
 import json
@@ -69,7 +69,7 @@ def theirs(learner: Any, is_regression: bool) -> tuple[float, float]:
 
 def table(bench: Bench) -> Table:
     yield ["Table", "Rows", "flatgrad", *PEERS]
-    np.random.seed(0)  # noqa: NPY002 - scikit-learn draws from it.
+    np.random.seed(0)  # scikit-learn draws from it.
     for name in bench.picked(TABLES):
         x, y = TABLES[name]()
         is_regression, results = y.dtype.kind == "f", []
