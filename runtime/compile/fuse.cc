@@ -294,4 +294,21 @@ std::vector<Group> Fuse(const Program& program, const Liveness& live,
   return Fusion(program, live, epilogue_parts).Run();
 }
 
+std::vector<Id> ReadOutsideTheirGroups(const Program& program, absl::Span<const Group> groups) {
+  std::vector<Id> roots;
+  std::vector<const Group*> group_of(program.lines.size());
+  for (const Group& group : groups) {
+    const auto note_reads = [&](const Member& member) {
+      for (const Id operand : OperandsOf(program, member)) {
+        const Program::Value& value = program.values[operand];
+        if (group_of[value.line] != &group) roots.push_back(value.root);
+      }
+      group_of[member.line] = &group;
+    };
+    if (group.kernel_line >= 0) note_reads({group.kernel_line});
+    for (const Member& member : group.members) note_reads(member);
+  }
+  return roots;
+}
+
 }  // namespace flatgrad::runtime

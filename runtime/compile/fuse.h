@@ -48,4 +48,7 @@ inline constexpr int64_t kTakesAnyRegion = -1;
 std::vector<Group> Fuse(const Program& program, const Liveness& live,
                         absl::FunctionRef<int64_t(int line)> epilogue_parts);
 
+// The dense values that some group reads and does not make itself. A value may come more than once.
+std::vector<Id> ReadOutsideTheirGroups(const Program& program, absl::Span<const Group> groups);
+
 }  // namespace flatgrad::runtime

@@ -52,4 +52,20 @@ int64_t Gaps::Remove(int64_t offset) {
   return bytes;
 }
 
+std::vector<int> Tenants::MoveIn(int buffer, int64_t begin, int64_t end) {
+  if (begin == end) return {};
+  const auto split = [&](int64_t at) {
+    return from_.try_emplace(at, std::prev(from_.upper_bound(at))->second).first;
+  };
+  const auto first = split(begin);
+  const auto last = split(end);
+  std::vector<int> earlier;
+  for (auto held = first; held != last; ++held) {
+    if (held->second != kNobody) earlier.push_back(held->second);
+  }
+  first->second = buffer;
+  from_.erase(std::next(first), last);
+  return earlier;
+}
+
 }  // namespace flatgrad::runtime

@@ -1,4 +1,4 @@
-// Hands out ranges of an arena's bytes while its layout is planned. Internal.
+// Keeps track of the ranges of an arena's bytes while its layout is planned. Internal.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <utility>
+#include <vector>
 
 namespace flatgrad::runtime {
 
@@ -26,6 +27,18 @@ class Gaps {
   std::map<int64_t, int64_t> gaps_;
   std::set<std::pair<int64_t, int64_t>> by_size_;
   int64_t top_ = 0;
+};
+
+// The latest buffer to have had each byte.
+class Tenants {
+ public:
+  // Gives the bytes from `begin` to `end` to a buffer, and returns those that had any of them.
+  std::vector<int> MoveIn(int buffer, int64_t begin, int64_t end);
+
+ private:
+  static constexpr int kNobody = -1;
+
+  std::map<int64_t, int> from_ = {{0, kNobody}};  // From each of these bytes on.
 };
 
 }  // namespace flatgrad::runtime

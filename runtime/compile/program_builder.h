@@ -42,6 +42,7 @@ class ProgramBuilder final : public ops::Emitter {
   ops::Layout LayoutOf(Id value) const { return at(value).layout(); }
   Id Dense(Id value);  // Itself, or a copy.
   Ids Dense(Ids values);
+  Id Copy(Id value, Ints tag = {});
   Id View(Id of, Shape shape, Ints strides, int64_t offset);  // Into the root of `of`.
   Id Broadcast(Id x, const Shape& shape);
   Id Slice(Id x, int axis, int64_t start, int64_t count, int64_t step = 1);
@@ -103,7 +104,6 @@ class ProgramBuilder final : public ops::Emitter {
   Ids AddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
   Ids FoldOrAddLine(ops::Instruction instruction, absl::Span<const TensorType> results);
   Tensor Stored(Id value) const;  // The elements of a view of a stored constant.
-  Id Copy(Id value, Ints tag = {});
   Ids AddPrimitive(std::shared_ptr<const ops::Primitive> primitive, Ids inputs,
                    ops::TypeSpan results, bool fold);
   std::vector<Tensor> Fold(ops::Instruction instruction, absl::Span<const Tensor> inputs,

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/lowering/kernel.h"
+#include "ops/primitives/any_primitive.h"
 #include "runtime/compile/program_builder.h"
 
 namespace flatgrad::cpu {
@@ -65,15 +66,16 @@ class Lowerings {
 
   template <typename P>
   void Add(const Lowering<P>& lowering) {
-    rules_[typeid(P)] = {lowering.takes, Erased(lowering.rewrite), Erased(lowering.lower),
-                         Erased(lowering.merge), Erased(lowering.take_in)};
+    rules_[typeid(P)] = {lowering.takes, ops::ForAnyPrimitive(lowering.rewrite),
+                         ops::ForAnyPrimitive(lowering.lower), ops::ForAnyPrimitive(lowering.merge),
+                         ops::ForAnyPrimitive(lowering.take_in)};
   }
 
   // A better way to a primitive's first result, which it may find from how the operands were made.
   // Shortcuts are tried in the order of their adding, before the rule.
   template <typename P>
   void AddShortcut(std::optional<Id> (*shortcut)(const P&, const Ids&, ProgramBuilder&)) {
-    shortcuts_[typeid(P)].push_back(Erased(shortcut));
+    shortcuts_[typeid(P)].push_back(ops::ForAnyPrimitive(shortcut));
   }
 
   std::optional<Id> TakeShortcut(const ops::Primitive& primitive, const Ids& inputs,
@@ -94,13 +96,6 @@ class Lowerings {
   }
 
  private:
-  template <typename Result, typename P, typename... Rest>
-  static std::function<Result(const ops::Primitive&, Rest...)> Erased(Result (*typed)(const P&,
-                                                                                      Rest...)) {
-    if (typed == nullptr) return nullptr;
-    return [typed](const ops::Primitive& any, Rest... rest) { return typed(any.as<P>(), rest...); };
-  }
-
   std::unordered_map<std::type_index, Rule> rules_;
   std::unordered_map<std::type_index, std::vector<Shortcut>> shortcuts_;
 };

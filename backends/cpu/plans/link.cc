@@ -1,9 +1,9 @@
 // Finds which tasks of a placed plan must wait for which.
 #include <algorithm>
-#include <map>
 
 #include "backends/cpu/plans/passes.h"
 #include "base/joined.h"
+#include "runtime/compile/gaps.h"
 
 namespace flatgrad::cpu {
 namespace {
@@ -58,21 +58,12 @@ class Linker {
 
   void MoveIn(int id) {
     const Buffer& buffer = plan_.buffers[id];
-    const auto split = [&](int64_t at) {
-      return holders_.try_emplace(at, std::prev(holders_.upper_bound(at))->second).first;
-    };
-    const auto begin = split(buffer.place);
-    const auto end = split(buffer.place + buffer.bytes);
-    if (begin == end) return;
     BufferIds& tenants = histories_[id].tenants;
-    for (auto held = begin; held != end; ++held) {
-      if (held->second == kNoBuffer) continue;
-      const BufferIds& users = histories_[held->second].users;
+    for (const int earlier : holders_.MoveIn(id, buffer.place, buffer.place + buffer.bytes)) {
+      const BufferIds& users = histories_[earlier].users;
       tenants.insert(tenants.end(), users.begin(), users.end());
     }
     SortDistinct(tenants);
-    begin->second = id;
-    holders_.erase(std::next(begin), end);
   }
 
   // Leaves out what follows from the order of the caller's tasks.
@@ -93,7 +84,7 @@ class Linker {
   CpuExecutable& plan_;
   std::vector<History> histories_;  // For each buffer.
   std::vector<int> awaited_by_;     // For each task, the first of the caller's that waits for it.
-  std::map<int64_t, int> holders_ = {{0, kNoBuffer}};  // The latest buffer from each byte on.
+  runtime::Tenants holders_;
 };
 
 }  // namespace

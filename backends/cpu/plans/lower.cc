@@ -49,7 +49,7 @@ class StepMaker {
     }
     const std::vector<Group> groups = runtime::Fuse(
         program_, live_, [&](int line) { return kernels_[line].needs.epilogue_parts; });
-    MarkStored(groups);
+    for (const Id root : runtime::ReadOutsideTheirGroups(program_, groups)) stored_[root] = true;
     UpdateOutputsInPlace();
     plan_.steps.reserve(groups.size());
     for (const Group& group : groups) AddStep(group);
@@ -65,21 +65,6 @@ class StepMaker {
     const ops::Primitive& primitive = *line.instruction.primitive;
     const Lowerings::Rule* rule = lowerings_.Find(primitive, spec.inputs[0].dtype);
     return rule != nullptr ? rule->lower(primitive, spec) : ReferenceKernel(primitive, spec);
-  }
-
-  void MarkStored(const std::vector<Group>& groups) {
-    std::vector<const Group*> group_of(program_.lines.size());
-    for (const Group& group : groups) {
-      const auto note_reads = [&](const Member& member) {
-        for (const Id operand : OperandsOf(program_, member)) {
-          const Program::Value& value = program_.values[operand];
-          if (group_of[value.line] != &group) stored_[value.root] = true;
-        }
-        group_of[member.line] = &group;
-      };
-      if (group.kernel_line >= 0) note_reads({group.kernel_line});
-      for (const Member& member : group.members) note_reads(member);
-    }
   }
 
   // The dense value that a line's kernel could update in place, or -1.

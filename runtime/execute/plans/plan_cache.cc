@@ -32,7 +32,8 @@ void PlanCache::Run(Caller& caller, Lease& lease, const ops::RunControl& control
   if (!(lease.entry && fits(lease.entry->plan)) && !Switch(lease, fits)) {
     Add(caller, lease, {}, control);
   } else if (!lease.entry->plan.stages.empty()) {
-    return Team::With(ArenaThreads(), [&](Team&) {  // All stages share one fork.
+    const int threads = recipe_.backend->device() == nullptr ? ArenaThreads() : 1;
+    return Team::With(threads, [&](Team&) {  // All stages share one fork.
       RunStages(caller, lease, control);
       caller.Run(lease);
     });
