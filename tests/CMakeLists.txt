@@ -35,6 +35,9 @@ flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support T
 
 flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kernels)
 flatgrad_test(backends_test SOURCES backends/*.cc backends/cpu/*.cc LINK flatgrad_test_support flatgrad_reference)
+if(FLATGRAD_HAS_CUDA) # Most of its tests skip themselves where there is no GPU.
+  flatgrad_test(cuda_test SOURCES backends/cuda/*.cc LINK flatgrad_test_support flatgrad_reference)
+endif()
 
 flatgrad_test(formats_test SOURCES io/files/*.cc io/arrays/*.cc io/models/*.cc LINK flatgrad_models)
 flatgrad_test(kit_test SOURCES io/models/kit/*.cc LINK flatgrad_kit flatgrad_test_support)
@@ -85,3 +88,11 @@ endif()
 flatgrad_python_test(manual_test ${CMAKE_CURRENT_SOURCE_DIR}/docs/manual.py ${PROJECT_SOURCE_DIR}
                      $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared>)
 add_subdirectory(releases)
+
+foreach(name cuda_test backends_test gpu_test.py)
+  if(TEST ${name})
+    set_tests_properties(${name} PROPERTIES LABELS gpu)
+    set_property(TEST ${name} APPEND PROPERTY
+                 ENVIRONMENT FLATGRAD_KERNEL_CACHE=${PROJECT_BINARY_DIR}/kernels)
+  endif()
+endforeach()

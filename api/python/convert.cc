@@ -10,6 +10,7 @@
 
 #include "api/cpp/boundary.h"
 #include "api/cpp/dlpack.h"
+#include "api/python/gpu_array.h"
 
 namespace flatgrad::python {
 namespace {
@@ -29,7 +30,7 @@ bool IsPlainNumPy(nb::handle object) {
   return absl::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray";
 }
 
-// Nothing unless the object is a dense and aligned array on the CPU.
+// Nothing unless the object is a dense and aligned array on the CPU or a CUDA device.
 template <typename NdArray>
 std::optional<Array> ShareAs(nb::handle object, const std::string& name, bool holds_bfloat16) {
   const auto owner = std::make_shared<NdArray>();
@@ -45,7 +46,10 @@ std::optional<Array> ShareAs(nb::handle object, const std::string& name, bool ho
     if (holds_bfloat16) type.dtype = ElementType::kBFloat16;
     const bool aligned = reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0;
     if (!aligned || !api::IsDense(tensor)) return std::nullopt;
-    return Array(type.dtype, std::move(type.shape), array.data(), array.nbytes(), owner);
+    const int place = array.device_type();
+    if (place != kDLCPU && place != kDLCUDAHost && place != kDLCUDA) return std::nullopt;
+    return Array(type.dtype, std::move(type.shape), array.data(), array.nbytes(), owner)
+        .At({.gpu = place == kDLCUDA ? array.device_id() : -1});
   } catch (const Refusal& refusal) {
     Raise(PyExc_ValueError, Within("array " + Quoted(name), refusal.status).message());
   }
@@ -53,8 +57,8 @@ std::optional<Array> ShareAs(nb::handle object, const std::string& name, bool ho
 
 std::optional<Array> Share(nb::handle object, const std::string& name, bool writable,
                            bool holds_bfloat16 = false) {
-  return writable ? ShareAs<nb::ndarray<nb::device::cpu>>(object, name, holds_bfloat16)
-                  : ShareAs<nb::ndarray<nb::ro, nb::device::cpu>>(object, name, holds_bfloat16);
+  return writable ? ShareAs<nb::ndarray<>>(object, name, holds_bfloat16)
+                  : ShareAs<nb::ndarray<nb::ro>>(object, name, holds_bfloat16);
 }
 
 bool IsText(nb::handle object) {
@@ -109,7 +113,8 @@ nb::object Export(const Array& array, Data* data, nb::handle owner) {
   const absl::InlinedVector<size_t, 4> shape(array.shape().begin(), array.shape().end());
   return nb::cast(nb::ndarray<Framework, Traits...>(
       data, shape.size(), shape.data(), owner, nullptr,
-      std::bit_cast<nb::dlpack::dtype>(api::ToDLPack(array.dtype()))));
+      std::bit_cast<nb::dlpack::dtype>(api::ToDLPack(array.dtype())),
+      array.on_gpu() ? kDLCUDA : kDLCPU, std::max(array.location().gpu, 0)));
 }
 
 template <typename Framework>
@@ -123,15 +128,21 @@ nb::object Export(const Array& array, nb::handle owner) {
 Array ToArray(nb::handle object, const std::string& name, bool writable) {
   std::optional<Array> array;
   if (IsPlainNumPy(object)) array = Share(object, name, writable);
+  if (nb::isinstance<GpuArray>(object)) return nb::cast<const GpuArray&>(object).array;
   if (!array) {
     const nb::object plain = Call(Helper("plain_array"), object, FromText(name), writable);
     array = Share(plain[0], name, writable, nb::cast<bool>(plain[1]));
+    if (array && nb::cast<bool>(plain[2])) {
+      const int gpu = array->location().gpu;
+      array = std::move(*array).At({gpu, StreamOfGpu(gpu)});
+    }
   }
   if (array) return *std::move(array);
   Raise(PyExc_TypeError,
-        absl::StrCat(Quoted(name), " must be ", writable ? "a writable, C-contiguous" : "an",
-                     " array of numbers on the CPU, which this ",
-                     nb::cast<std::string>(Call(Helper("kind_of"), object)), " is not."));
+        absl::StrCat(
+            Quoted(name), " must be ", writable ? "a writable, C-contiguous" : "an",
+            " array of numbers on the CPU, or a C-contiguous one on an NVIDIA GPU, which this ",
+            nb::cast<std::string>(Call(Helper("kind_of"), object)), " is not."));
 }
 
 Arrays ToArrays(nb::handle mapping, bool writable) {
@@ -176,10 +187,15 @@ ElementType ToElementType(const std::string& name) {
 }
 
 nb::object FromArray(Array array) {
+  return array.on_gpu() ? nb::cast(GpuArray{std::move(array)}) : Exported(std::move(array));
+}
+
+nb::object Exported(Array array) {
   auto* kept = new Array(std::move(array));
   const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<Array*>(held); });
-  return kept->dtype() == ElementType::kBFloat16 ? Export<nb::array_api>(*kept, owner)
-                                                 : Export<nb::numpy>(*kept, owner);
+  return kept->dtype() == ElementType::kBFloat16 || kept->on_gpu()
+             ? Export<nb::array_api>(*kept, owner)
+             : Export<nb::numpy>(*kept, owner);
 }
 
 nb::dict FromArrays(Arrays arrays) {

@@ -19,8 +19,9 @@ std::string ToText(nb::handle text);
 std::vector<std::string> ToTexts(const nb::list& texts);
 ElementType ToElementType(const std::string& name);
 
-// Shares the elements as a NumPy array, or for bfloat16 as a DLPack one.
-nb::object FromArray(Array array);
+// Shares the elements as a NumPy array, or for bfloat16 and on a GPU as a DLPack one.
+nb::object Exported(Array array);
+nb::object FromArray(Array array);  // The same, but on a GPU as a GpuArray.
 nb::dict FromArrays(Arrays arrays);
 nb::dict FromAttributes(const Options& attributes);
 nb::str FromText(absl::string_view text);  // Bytes that are not UTF-8 are replaced.

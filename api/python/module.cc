@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "api/cpp/no_model.h"
+#include "api/python/gpu_array.h"
 #include "api/python/tables.h"
 
 namespace flatgrad::python {
@@ -259,6 +260,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("cancel", &flatgrad::Cancellation::Cancel, "Safe from any thread.");
   DefineDataFrame(module);
+  DefineGpuArray(module);
   DefineModel(module);
   DefineTrainer(module);
   DefineBuilder(module);

@@ -9,8 +9,9 @@ Options are keywords with the names of the command's flags; docs/options.md list
 from flatgrad._answers import Answer, Errors, Predictions, Scorecard
 from flatgrad._arguments import CancelledError
 from flatgrad._builder import Builder, Value
+from flatgrad._gpu import copy_array
 from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays, train
-from flatgrad._native import Cancellation, __version__
+from flatgrad._native import Cancellation, GpuArray, __version__
 from flatgrad._results import ArrayType, CheckReport, Progress
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "CancelledError",
     "CheckReport",
     "Errors",
+    "GpuArray",
     "Model",
     "Predictions",
     "Progress",
@@ -29,6 +31,7 @@ __all__ = [
     "Trainer",
     "Value",
     "__version__",
+    "copy_array",
     "load",
     "load_arrays",
     "save_arrays",

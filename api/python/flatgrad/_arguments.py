@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from flatgrad._gpu import gpu_of, ordered_capsule
+
 Path: TypeAlias = str | os.PathLike[str]
 # Each value is a NumPy array, anything with __dlpack__, or anything that numpy.asarray takes.
 Inputs: TypeAlias = Mapping[str, Any]
@@ -28,17 +30,28 @@ def dense_array(value: Any) -> Any:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
 
 
-def plain_array(value: Any, name: str, writable: bool) -> tuple[Any, bool]:
-    """Gives a NumPy or DLPack array, and whether its uint16s are the bits of bfloat16s.
+def plain_array(value: Any, name: str, writable: bool) -> tuple[Any, bool, bool]:
+    """Gives a NumPy or DLPack array, whether its uint16s are the bits of bfloat16s, and whether
+    flatgrad's stream has been made to wait for it.
 
     One that is to be written is never a copy, and is None if the value cannot be shared.
     """
+    array, holds_bfloat16 = _plain_array(value, name, writable)
+    gpu = gpu_of(array)
+    if gpu is None:
+        return array, holds_bfloat16, False
+    return ordered_capsule(array, gpu), False, True
+
+
+def _plain_array(value: Any, name: str, writable: bool) -> tuple[Any, bool]:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f'array "{name}" has masked elements. Give them values with filled().')
     if _is_pytorch(value):
         if not writable:
             return dense_array(value), False
         return (None if value.is_neg() else value), False
+    if gpu_of(value) is not None:
+        return value, False
     if type(value).__name__ == "PyCapsule" or (
         hasattr(value, "__dlpack__")
         and (writable or not hasattr(value, "__array__"))

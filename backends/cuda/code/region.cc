@@ -186,8 +186,12 @@ class Reduction {
 
     const int64_t turns = DivideRoundingUp(folded, folded_lanes_);
     int64_t parts = DivideRoundingUp(turns, kMostTurns);
-    if (turns > kMostTurnsUnsplit) {
-      parts = std::max(parts, std::min(turns / kUsualTurns, kEnoughBlocks / kept_blocks()));
+    // What the region stores is wanted before its sums are, and does not wait for their second
+    // pass.
+    const bool stores = std::ranges::count(region_.terms, Term::kStore, &Term::kind) > 0;
+    if (turns > (stores ? kUsualTurns : kMostTurnsUnsplit)) {
+      parts = std::max(parts,
+                       std::min(turns / (stores ? 2 : kUsualTurns), kEnoughBlocks / kept_blocks()));
     }
     stretch_ = DivideRoundingUp(turns, parts) * folded_lanes_ * folded_step();
     parts_ = DivideRoundingUp(folded_, stretch_);

@@ -23,8 +23,9 @@ void AddRows(Emission& emission, int64_t columns, absl::FunctionRef<std::string(
   PieceWriter writer = emission.NewPiece();
   writer.Needs(KernelFile::kRows);
   writer.Shares(kThreads * sizeof(double));
-  std::string body = absl::Substitute("const Row<$0, $1, $2> row(block, $3, $4);\n$5", TypeName(dtype), lanes,
-                                      width, writer.Size(rows), writer.Size(columns), call(writer));
+  std::string body =
+      absl::Substitute("const Row<$0, $1, $2> row(block, $3, $4);\n$5", TypeName(dtype), lanes,
+                       width, writer.Size(rows), writer.Size(columns), call(writer));
   absl::StrAppend(&body, ", ", emission.Finish(writer, one_each ? 1 : width), ");\n");
   emission.Add(std::move(writer), body, DivideRoundingUp(rows * lanes, kThreads),
                /*serial_ns=*/500);

@@ -9,8 +9,8 @@ namespace flatgrad::cuda {
 // How many threads share each of so many rows, which have so many packs.
 int LanesFor(int64_t rows, int64_t packs);
 
-// Adds a piece with a Row named `row`, of input 0. `call` ends with the call of a method, but for its
-// last argument, `finish`. That gets `one_each` value of a row, or all.
+// Adds a piece with a Row named `row`, of input 0. `call` ends with the call of a method, but for
+// its last argument, `finish`. That gets `one_each` value of a row, or all.
 void AddRows(Emission& emission, int64_t columns, absl::FunctionRef<std::string(PieceWriter&)> call,
              bool one_each = false);
 

@@ -67,9 +67,11 @@ Tiles::Tiles(const Job& job) : job_(job) {
 void Tiles::Arrange(int rows, int columns) {
   rows_ = rows;
   columns_ = columns;
-  // Each thread holds up to 24 floats of the next slab.
+  // A thread holds so many floats of the next slab, or fewer where finding each takes registers
+  // too.
+  const unsigned held = job_.read_cycles > 1 ? 12 : 24;
   const int most =
-      static_cast<int>(std::bit_floor(24U * kThreads * 4 / SizeOf(job_.sums) / (rows + columns)));
+      static_cast<int>(std::bit_floor(held * kThreads * 4 / SizeOf(job_.sums) / (rows + columns)));
   const int teams = kThreads * 16 / (rows * columns);
   slab_ = PowerOfTwoFor(job_.depth, std::max(teams, 8), std::max(teams, most));
   row_tiles_ = DivideRoundingUp(job_.rows, rows);

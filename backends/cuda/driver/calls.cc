@@ -41,6 +41,11 @@ SharedLibrary::SharedLibrary(const std::string& soname, absl::string_view packag
                           "). Install ", package, "."));
 }
 
+SharedLibrary SharedLibrary::OfToolkit(absl::string_view stem) {
+  return {absl::StrCat(stem, ".so.", kToolkit),
+          absl::StrCat("the CUDA ", kToolkit, " toolkit, or for Python flatgrad[cuda]")};
+}
+
 void* SharedLibrary::Address(const char* name) const {
   void* address = dlsym(handle_, name);
   if (address != nullptr) return address;

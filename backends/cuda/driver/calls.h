@@ -14,6 +14,7 @@ class SharedLibrary {
  public:
   // `package` names what provides it, for the message.
   SharedLibrary(const std::string& soname, absl::string_view package);
+  static SharedLibrary OfToolkit(absl::string_view stem);  // Such as "libnvrtc".
 
   template <typename Call>
   Call Find(const char* name) const {
@@ -31,8 +32,6 @@ void AddLibraryFolder(std::string folder);
 
 // The first number of the toolkit's version, which its libraries have in their names.
 inline constexpr int kToolkit = CUDA_VERSION / 1000;
-inline constexpr char kToolkitAdvice[] =
-    "that version of the CUDA toolkit, or for Python the extra flatgrad[cuda]";
 
 // A member of a struct whose first is a SharedLibrary named `library`. CUDA's headers rename some
 // calls, as cuMemAlloc to cuMemAlloc_v2, so the name is expanded before it becomes text.

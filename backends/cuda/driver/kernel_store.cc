@@ -14,8 +14,7 @@
 namespace flatgrad::cuda {
 namespace {
 
-// A program costs as much as one and a third kernels, and part of that is under NVRTC's own lock.
-constexpr size_t kLeastKernelsInProgram = 2;
+// Part of each program's 40 ms is under NVRTC's own lock, so more than this gain nothing.
 constexpr size_t kMostPrograms = 12;
 
 struct NvrtcCalls {
@@ -32,8 +31,7 @@ struct NvrtcCalls {
 };
 
 const NvrtcCalls& Nvrtc() {
-  static const auto& calls =
-      *new NvrtcCalls{{absl::StrCat("libnvrtc.so.", kToolkit), kToolkitAdvice}};
+  static const auto& calls = *new NvrtcCalls{SharedLibrary::OfToolkit("libnvrtc")};
   return calls;
 }
 
@@ -44,7 +42,17 @@ void MustCompile(nvrtcResult status, absl::string_view log = "") {
                           Nvrtc().nvrtcGetErrorString(status), "\n", log));
 }
 
+std::string NvrtcVersion() {
+  int major = 0;
+  int minor = 0;
+  MustCompile(Nvrtc().nvrtcVersion(&major, &minor));
+  return absl::StrCat(major, ".", minor);
+}
+
 std::string CompileProgram(const std::string& text, int architecture) {
+  // NVRTC asks for this by name, and so gets the one that we have found.
+  static const auto& builtins [[maybe_unused]] =
+      *new SharedLibrary("libnvrtc-builtins.so." + NvrtcVersion(), "all of NVRTC");
   nvrtcProgram program = nullptr;
   MustCompile(
       Nvrtc().nvrtcCreateProgram(&program, text.c_str(), "flatgrad.cu", 0, nullptr, nullptr));
@@ -100,11 +108,13 @@ struct Batch {
     }
     absl::StrAppend(&text, "KERNEL ", name, source.signature_and_body);
     names.push_back(name);
+    weight += source.needs.size();
   }
 
   std::string text;
   std::vector<std::string> names;
   absl::flat_hash_set<std::string> defined;
+  size_t weight = 0;
 };
 
 }  // namespace
@@ -113,11 +123,8 @@ std::vector<CUfunction> FindKernels(const Gpu& gpu, const Definition& preamble,
                                     absl::Span<const KernelSource> sources) {
   static auto& loaded = *new LoadedKernels;
   static const auto& disk = *new ImageCache(ImageCache::UsualFolder());
-  int major = 0;
-  int minor = 0;
-  MustCompile(Nvrtc().nvrtcVersion(&major, &minor));
-  const std::string setting = absl::StrCat(gpu.name(), " ", gpu.architecture(), " ", major, ".",
-                                           minor, preamble.fingerprint);
+  const std::string setting =
+      absl::StrCat(gpu.name(), " ", gpu.architecture(), " ", NvrtcVersion(), preamble.fingerprint);
 
   std::vector<std::string> names;
   std::map<std::string, const KernelSource*> missing;
@@ -135,11 +142,14 @@ std::vector<CUfunction> FindKernels(const Gpu& gpu, const Definition& preamble,
   }
 
   std::vector<Batch> batches(
-      std::min({(missing.size() + kLeastKernelsInProgram - 1) / kLeastKernelsInProgram,
-                static_cast<size_t>(runtime::ArenaThreads()), kMostPrograms}),
+      std::min({missing.size(), static_cast<size_t>(runtime::ArenaThreads()), kMostPrograms}),
       {preamble.text});
-  size_t next = 0;
-  for (const auto& [name, source] : missing) batches[next++ % batches.size()].Add(*source, name);
+  // Those with the most functions first, each to the batch with the fewest.
+  std::vector<std::pair<std::string, const KernelSource*>> sorted(missing.begin(), missing.end());
+  std::ranges::stable_sort(sorted, std::greater(),
+                           [](const auto& each) { return each.second->needs.size(); });
+  for (const auto& [name, source] : sorted)
+    std::ranges::min_element(batches, {}, &Batch::weight)->Add(*source, name);
   runtime::ForEachInParallel(batches.size(), [&](size_t index) {
     const std::string image = CompileProgram(batches[index].text, gpu.architecture());
     loaded.Load(gpu, image, batches[index].names);

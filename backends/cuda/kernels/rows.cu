@@ -52,10 +52,12 @@ struct Row {
 
   // The softmax of score(column, x), but 0 wherever hides(column).
   template <bool kZeroIfBlind, typename Score, typename Hides, typename Finish>
-  DEVICE void AttentionWeights(const T* x, const Score& score, const Hides& hides, const Finish& finish) const {
+  DEVICE void AttentionWeights(const T* x, const Score& score, const Hides& hides,
+                               const Finish& finish) const {
     const auto read = [&](Index at) {
       Values scores = Load<kWidth>(x + first + at);
-      UNROLL for (int j = 0; j < kWidth; ++j) scores.at[j] = hides(at + j) ? -Infinity<T>() : score(at + j, scores.at[j]);
+      UNROLL for (int j = 0; j < kWidth; ++j) scores.at[j] =
+          hides(at + j) ? -Infinity<T>() : score(at + j, scores.at[j]);
       return scores;
     };
     T largest = -Infinity<T>(), sum = 0;
@@ -73,7 +75,8 @@ struct Row {
     const T factor = kZeroIfBlind && sum == 0 ? 0 : 1 / sum;
     ForEachPack([&](Index at) {
       Values y = read(at);
-      UNROLL for (int j = 0; j < kWidth; ++j) y.at[j] = hides(at + j) ? 0 : exp(y.at[j] - largest) * factor;
+      UNROLL for (int j = 0; j < kWidth; ++j) y.at[j] =
+          hides(at + j) ? 0 : exp(y.at[j] - largest) * factor;
       finish(first + at, y);
     });
   }

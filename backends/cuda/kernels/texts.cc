@@ -21,7 +21,7 @@ const std::shared_ptr<const Definition>& TextOf(KernelFile file) {
   };
   static const auto& texts =
       *new std::array{shared(kTilesText),   shared(kWindowsText),    shared(kRowsText),
-                      shared(kIndexedText), shared(kRecurrenceText)};
+                      shared(kIndexedText), shared(kRecurrenceText), shared(kAttentionText)};
   return texts[static_cast<int>(file)];
 }
 

@@ -6,7 +6,7 @@
 namespace flatgrad::cuda {
 
 // What a kernel's code may use beyond the prelude. A file may use those before it.
-enum class KernelFile : uint8_t { kTiles, kWindows, kRows, kIndexed, kRecurrence };
+enum class KernelFile : uint8_t { kTiles, kWindows, kRows, kIndexed, kRecurrence, kAttention };
 
 const std::shared_ptr<const Definition>& TextOf(KernelFile file);
 

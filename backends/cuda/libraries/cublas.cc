@@ -31,8 +31,7 @@ struct CublasCalls {
 };
 
 const CublasCalls& Cublas() {
-  static const auto& calls =
-      *new CublasCalls{{absl::StrCat("libcublasLt.so.", kToolkit), kToolkitAdvice}};
+  static const auto& calls = *new CublasCalls{SharedLibrary::OfToolkit("libcublasLt")};
   return calls;
 }
 

@@ -14,6 +14,9 @@ using primitives::WindowAxis;
 
 struct CudnnCalls {
   SharedLibrary library;
+  // cuDNN asks for these by name, and so gets the ones that we have found.
+  SharedLibrary cublas = SharedLibrary::OfToolkit("libcublasLt");
+  SharedLibrary nvrtc = SharedLibrary::OfToolkit("libnvrtc");
   FLATGRAD_CALL(cudnnGetErrorString);
   FLATGRAD_CALL(cudnnCreate);
   FLATGRAD_CALL(cudnnSetStream);
@@ -26,9 +29,9 @@ struct CudnnCalls {
 };
 
 const CudnnCalls& Cudnn() {
-  static const auto& calls = *new CudnnCalls{
-      {absl::StrCat("libcudnn.so.", CUDNN_MAJOR),
-       absl::StrCat("cuDNN ", CUDNN_MAJOR, ", or for Python the extra flatgrad[cuda]")}};
+  static const auto& calls =
+      *new CudnnCalls{{absl::StrCat("libcudnn.so.", CUDNN_MAJOR),
+                       absl::StrCat("cuDNN ", CUDNN_MAJOR, ", or for Python flatgrad[cuda]")}};
   return calls;
 }
 

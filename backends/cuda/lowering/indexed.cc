@@ -67,7 +67,8 @@ Place AddSort(const Indexing& x, Emission& emission) {
 
 std::string CombinationOf(Combine combine, DType dtype) {
   using enum ops::ReduceOp;
-  if (combine == Combine::kReplace) return "[](auto, auto update) { return update; }";
+  if (combine == Combine::kReplace)
+    return Substitute("[]($0, $0 update) { return update; }", TypeName(dtype));
   return Combination(combine == Combine::kAdd        ? kSum
                      : combine == Combine::kMultiply ? kProduct
                      : combine == Combine::kMaximum  ? kMaximum

@@ -14,9 +14,9 @@ using primitives::RowNormBp;
 
 void LowerNorm(const RowNorm& norm, Emission& emission) {
   AddRows(emission, norm.columns, [&](PieceWriter& writer) {
-    return absl::Substitute("row.Norm<$0>($1, $2, $3, $4, $5", norm.centred, emission.Reads(writer, 0),
-                            emission.Reads(writer, 1), emission.Reads(writer, 2),
-                            writer.Number(norm.epsilon, kFloat64),
+    return absl::Substitute("row.Norm<$0>($1, $2, $3, $4, $5", norm.centred,
+                            emission.Reads(writer, 0), emission.Reads(writer, 1),
+                            emission.Reads(writer, 2), writer.Number(norm.epsilon, kFloat64),
                             writer.Writes(emission.Output(1), emission.output(1).dtype));
   });
 }

@@ -79,8 +79,8 @@ class StepMaker {
   // Null unless the value is known before any run.
   const Tensor* ConstantOf(Id root) const {
     if (program_.FormOf(root) == Form::kConstant) return &program_.ConstantOf(root);
-    return live_.computed[root] || program_.FormOf(root) == Form::kInput ? nullptr
-                                                                         : &known_.at(root);
+    const auto found = known_.find(root);
+    return found == known_.end() ? nullptr : &found->second;
   }
 
   void AddBuffer(Id root, Buffer::Kind kind, int64_t place) {
@@ -110,6 +110,14 @@ class StepMaker {
 
   Place PlaceOf(Id value) {
     return PlaceOf(program_.values[value].root, program_.values[value].offset);
+  }
+
+  // A kernel may have to write a result that nobody reads, or that has been folded.
+  Place ResultPlace(Id result) {
+    if (live_.computed[result]) return PlaceOf(result);
+    const auto [spare, added] = spares_.try_emplace(result);
+    if (added) spare->second = list_.Scratch(program_.values[result].type.bytes());
+    return spare->second;
   }
 
   Term TermOf(const runtime::Access& access, Term::Kind kind, IntSpan sizes) {
@@ -196,7 +204,7 @@ class StepMaker {
         .primitive = line.instruction.primitive,
         .outputs = program_.TypesOf(line.results()),
         .input_place = [&](size_t index) { return PlaceOf(inputs[index]); },
-        .output_place = [&](size_t index) { return PlaceOf(line.results()[index]); }};
+        .output_place = [&](size_t index) { return ResultPlace(line.results()[index]); }};
     for (const Id input : inputs) values.inputs.push_back(program_.values[input].layout());
     for (const Id result : line.results()) values.wanted.push_back(live_.computed[result]);
     Emission emission(plan_.settings, aim_, std::move(values), RegionOf(group), list_);
@@ -252,6 +260,7 @@ class StepMaker {
   const runtime::Liveness live_;
   std::vector<bool> stored_;    // For each dense value: something outside its group reads it.
   std::vector<int> buffer_of_;  // For each dense value.
+  absl::flat_hash_map<Id, Place> spares_;
 };
 
 }  // namespace
