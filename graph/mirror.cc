@@ -16,25 +16,16 @@ std::shared_ptr<std::byte> Mirror::OnHost(bool writes) {
     device_.Wait();
     host_is_stale_ = false;
   }
-  device_is_stale_ |= writes;
+  if (writes) device_is_stale_ = true;
   return on_host_;
 }
 
-const std::byte* Mirror::OnDevice() {
+void Mirror::CatchUp() {
   const std::lock_guard lock(mutex_);
-  if (device_is_stale_) {
-    device_.Upload(on_device_.get(), on_host_.get(), bytes_);
-    device_.Wait();  // Other threads' queues may read it next.
-    device_is_stale_ = false;
-  }
-  return on_device_.get();
-}
-
-std::byte* Mirror::ToOverwrite() {
-  const std::lock_guard lock(mutex_);
+  if (!device_is_stale_) return;
+  device_.Upload(on_device_.get(), on_host_.get(), bytes_);
+  device_.Wait();  // Other threads' queues may read it next.
   device_is_stale_ = false;
-  host_is_stale_ = true;
-  return on_device_.get();
 }
 
 }  // namespace flatgrad

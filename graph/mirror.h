@@ -4,6 +4,7 @@
 // Internal.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -21,17 +22,28 @@ class Mirror {
 
   // Each may refuse (refusal.h).
   std::shared_ptr<std::byte> OnHost(bool writes);
-  const std::byte* OnDevice();
-  std::byte* ToOverwrite();  // On the device, for a caller who writes all of it.
+  const std::byte* OnDevice() {
+    if (device_is_stale_) CatchUp();
+    return on_device_.get();
+  }
+  // On the device, for a caller who writes all of it.
+  std::byte* ToOverwrite() {
+    device_is_stale_.store(false, std::memory_order_relaxed);
+    host_is_stale_.store(true, std::memory_order_relaxed);
+    return on_device_.get();
+  }
 
  private:
+  void CatchUp();
+
   const Device& device_;
   const std::shared_ptr<std::byte> on_device_;
   const int64_t bytes_;
   std::mutex mutex_;
   std::shared_ptr<std::byte> on_host_;
-  bool host_is_stale_;
-  bool device_is_stale_ = false;
+  // Runs look at these for each of their tensors, and so do without the lock.
+  std::atomic<bool> host_is_stale_;
+  std::atomic<bool> device_is_stale_ = false;
 };
 
 }  // namespace flatgrad

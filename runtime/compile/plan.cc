@@ -97,6 +97,7 @@ void PlanRun::Run(absl::Span<const Tensor> inputs, std::vector<Tensor>& outputs,
       std::ranges::transform(outputs, memory.outputs.begin(), &Tensor::mutable_data<std::byte>);
     }
   } catch (const Refusal& refusal) {
+    if (device != nullptr) device->Wait();  // The caller is about to let go of what is on its way.
     RefuseInUsersNames(plan_, {plan_.executable->largest_origin, refusal.status});
   }
   Run({memory.fed.data(), memory.outputs.data()}, memory, control, [&] {

@@ -17,8 +17,9 @@ bool IsSmall(const Tensor& tensor, const Device& device) {
 }
 
 bool ServesInPlace(const Tensor& tensor, const Device& device) {
-  return tensor.device() == &device &&
-         reinterpret_cast<uintptr_t>(tensor.mirror()->address()) % Device::kOperandAlignment == 0;
+  const Mirror* mirror = tensor.mirror();
+  return mirror != nullptr && &mirror->device() == &device &&
+         reinterpret_cast<uintptr_t>(mirror->address()) % Device::kOperandAlignment == 0;
 }
 
 }  // namespace

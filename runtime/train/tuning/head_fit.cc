@@ -21,8 +21,8 @@ constexpr int64_t kMostFeatureBytes = int64_t{64} << 20;
 // Of the first samples. Nothing if they are not in rows, or if the run is cancelled.
 Tensor FeaturesOf(const ForwardPass& pass, ValueId features, const Dataset& data, int64_t chunk,
                   const TrainOptions& options) {
-  const Evaluator::Trial body =
-      SessionEvaluator(options.memory_limit).Prepare(pass.inference, {features});
+  const Evaluator::Trial body = SessionEvaluator(options.memory_limit, {}, *options.backend)
+                                    .Prepare(pass.inference, {features});
   Tensor all;
   for (int64_t first = 0; !all || first < all.shape()[0]; first += chunk) {
     if (options.cancelled != nullptr && *options.cancelled) return {};

@@ -183,6 +183,13 @@ TEST_F(GpuKernels, AttentionInBfloat16StoresNoScores) {
   }
 }
 
+TEST_F(GpuKernels, ImagesAreResizedSampledAndFolded) {
+  CheckUses(
+      {{"resize", R"([1,2,6,7] scales=[1,1,2.5,0.7] mode="linear")"},
+       {"grid_sample", "[2,3,5,4] [2,6,3,2]~-1.4..1.4"},
+       {"col2im", "[1,12,12] image_shape=[4,5] block_shape=[3,2] pads=[1,1,1,1] strides=[2,1]"}});
+}
+
 TEST_F(GpuKernels, RandomBitsAreTheHosts) {
   CheckUses({{"dropout", "[40,13] ratio=0.3 training=true"}});
 }
