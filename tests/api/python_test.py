@@ -131,9 +131,8 @@ class ModelTest(unittest.TestCase):
 
         def compare(tree, scope):
             defined = {node.name: node for node in tree.body if hasattr(node, "name")}
-            self.assertEqual(
-                set(defined) - {"__init__"}, {name for name in vars(scope) if name[0] != "_"}
-            )
+            public = {name for name in vars(scope) if name[0] != "_" or name in defined}
+            self.assertEqual(set(defined), public)
             for name, node in defined.items():
                 if isinstance(node, ast.ClassDef):
                     compare(node, getattr(scope, name))
