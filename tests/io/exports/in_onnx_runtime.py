@@ -35,7 +35,7 @@ def main() -> None:
     for model in models:
         try:
             check(model)
-        except Exception as failure:  # noqa: BLE001 - ONNX Runtime's errors have no common base.
+        except Exception as failure:  # ONNX Runtime's errors have no common base.
             failed += 1
             print(f"{model.stem}: {' '.join(str(failure).split())[:300]}", flush=True)
     print(f"{len(models) - failed} passed, {failed} failed")
