@@ -53,8 +53,8 @@ std::string Percent(double share) {
 }
 
 std::string Figure(double number) {
-  return std::isnan(number) ? "-"
-                            : absl::StrFormat(std::abs(number) < 1e3 ? "%.4g" : "%.0f", number);
+  if (std::isnan(number)) return "-";
+  return std::abs(number) < 1e3 ? absl::StrFormat("%.4g", number) : absl::StrFormat("%.0f", number);
 }
 
 // The first column lines up on the left, and the others on the right.
