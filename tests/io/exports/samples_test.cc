@@ -1,4 +1,6 @@
 // Every op's own samples, saved as ONNX with and without their gradients.
+#include <cstdlib>
+
 #include "base/one_of.h"
 #include "base/random.h"
 #include "ops/language/registry.h"
@@ -13,6 +15,9 @@ namespace {
 bool MayBeRefused(absl::string_view op) {
   return IsOneOf(op, {"bitcast", "max_roi_pool", "non_max_suppression", "unique"});
 }
+
+// All samples take over a minute, so they run only when their files are kept (saved.h).
+bool SweepsAll() { return std::getenv("FLATGRAD_SAVED_CASES") != nullptr; }
 
 Graph Declared(Graph graph, const NamedTensors& fed, bool free) {
   for (Leaf& leaf : graph.leaves) {
@@ -49,8 +54,7 @@ class SavedOp : public ::testing::TestWithParam<const char*> {
       for (int index = 0; index < kDTypeCount; ++index) {
         const auto dtype = static_cast<DType>(index);
         if ((op().dtypes & dtypes & ops::Only(dtype)) == 0) continue;
-        if (dtype != kFloat32 && text != op().samples.front() && text != op().samples.back())
-          continue;
+        if (!SweepsAll() && text != op().samples.front()) continue;
         const std::optional<Sample> sample = ParseSample(text, dtype);
         if (!sample) continue;
         SCOPED_TRACE(absl::StrCat("sample ", text, " in ", NameOf(dtype)));
@@ -94,6 +98,10 @@ TEST_P(SavedOp, GivesTheSameResults) {
 
 // It may refuse a size, but never gets one wrong.
 TEST_P(SavedOp, IsRightForEachSizeThatItLeavesFree) {
+  if (!SweepsAll() &&
+      IsOneOf(op().name, {"gru", "hardmax", "lstm", "matrix_determinant", "max_pool"})) {
+    GTEST_SKIP() << "its traces for the largest sizes take seconds";
+  }
   ForEachGraph(ops::Only(kFloat32), [](const Graph& graph, const NamedTensors& fed, DType) {
     const Saved saved(Declared(graph, fed, /*free=*/true), fed);
     saved.ExpectSame(fed);
