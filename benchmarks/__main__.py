@@ -24,6 +24,7 @@ PERFORMANCE = {
     "perceptron": "accuracy.perceptron:table",
     "many-gradients": "peers.many_gradients:table",
     "parts": "costs.parts:table",
+    "steps": "peers.steps:table",
 }
 OTHER_PAGES = {
     "files": "peers.files:table",

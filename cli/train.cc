@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include "api/cpp/progress_text.h"
 #include "cli/stop_signals.h"
 #include "cli/verbs.h"
 
@@ -31,35 +31,22 @@ class Terminal : public api::TrainingWatcher {
     if (!can_print_) Warn({absl::StrCat(status.message(), ". The run goes on without its log.")});
   }
 
-  void OnProgress(const Run& run, const Progress& now) override {
-    if (now.epoch_done) return ShowEpoch(run, now);
+  void OnProgress(const Progress& now) override {
+    if (now.epoch_done) return OnLines(api::EpochLineOf(now) + "\n");
     // With no checkpoint there is nothing to save before this, so a signal ended the process at
     // once.
     if (now.step == 1 && !has_checkpoint_) CatchStopSignals(/*insists=*/false);
-    if (has_bar_) ShowBar(run, now);
+    if (has_bar_) ShowBar(now);
   }
 
   void OnError(const absl::Status& error) override { ReportError(error); }
 
  private:
-  void ShowBar(const Run& run, const Progress& now) {
-    constexpr int64_t kBarWidth = 24;
+  void ShowBar(const Progress& now) {
     constexpr std::chrono::milliseconds kBetweenDraws{100};
     if (std::chrono::steady_clock::now() < next_draw_) return;
     next_draw_ = std::chrono::steady_clock::now() + kBetweenDraws;
-    const double part = static_cast<double>(now.samples) / static_cast<double>(run.samples);
-    const std::string bar(kBarWidth * now.samples / run.samples, '#');
-    ShowStatus(absl::StrFormat("epoch %d/%d  [%-*s] %3.0f%%  loss %.4g  %.0f s left", now.epoch,
-                               run.epochs, static_cast<int>(kBarWidth), bar, 100 * part, now.loss,
-                               now.seconds * (1 - part) / part));
-  }
-
-  void ShowEpoch(const Run& run, const Progress& now) {
-    std::string line = absl::StrFormat("epoch %d/%d  loss %#.4g", now.epoch, run.epochs, now.loss);
-    if (now.validation_loss)
-      absl::StrAppendFormat(&line, "  validation loss %#.4g", *now.validation_loss);
-    if (now.accuracy) absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * *now.accuracy);
-    OnLines(absl::StrFormat("%s  %.2f s\n", line, now.seconds));
+    ShowStatus(api::BarOf(now));
   }
 
   const bool has_checkpoint_;

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
+#include "graph/batch_axis.h"
 
 namespace flatgrad {
 namespace {
@@ -26,7 +27,10 @@ std::vector<SignatureLine> Lines(const Ports& ports) {
   std::vector<SignatureLine> lines;
   for (const auto& [name, input] : ports.inputs) {
     if (const auto& axis = input.batch_axis) {
-      lines.push_back({name, absl::StrCat("samples on axis ", axis->value), axis->basis});
+      lines.push_back({name,
+                       axis->value == kNoBatchAxis ? "no batch axis"
+                                                   : absl::StrCat("samples on axis ", axis->value),
+                       axis->basis});
     }
     if (const auto& scaling = input.scales_itself) {
       lines.push_back({name, "needs no scaling", scaling->basis});

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -16,6 +17,10 @@ namespace flatgrad {
 //   constant  1
 //   step      factor^floor(i / period). By default, 0.1 after each epoch
 //   cosine    half a wave from 1 down to `factor` at i = period. By default, to 0 at the run's end
+//   linear    the same along a straight line
+//   plateau   factor^n, where n counts the times that more than `period` epochs in a row have
+//   brought
+//             no new best loss. By default, 0.1 after 10 epochs
 //   power     (1 + factor * i)^power, and 0 from `period` on if there is one
 //   sigmoid   1 / (1 + exp(-factor * (i - period)))
 //   table     the entry with the greatest key that is at most i, or else 1
@@ -26,6 +31,12 @@ struct RateSchedule {
   std::optional<double> factor;
   std::optional<double> power;
   std::map<int64_t, double> table;
+};
+
+// Another value of a setting, for the weights that a name or a glob finds.
+struct GlobValue {
+  std::string glob;
+  double value = 0;
 };
 
 // What is left unset comes from the graph's stored set-up, or else is PyTorch's default.
@@ -47,6 +58,10 @@ struct OptimizerSettings {
   RateSchedule schedule;
   std::optional<int64_t>
       warmup_steps;  // Step t of these, from 1, has t / warmup_steps of the rate.
+
+  // For the weights that do not have `rate` and `weight_decay`. A graph does not store them.
+  std::vector<GlobValue> rates;
+  std::vector<GlobValue> weight_decays;
 };
 
 struct StoredTraining {

@@ -55,10 +55,11 @@ constexpr char kPythonStart[] =
 # fmt: off
 # ruff: noqa: E501
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
 
-from flatgrad._arguments import Inputs, Path
+from flatgrad._arguments import Inputs, Path, Readable
+from flatgrad._batches import Batches
 from flatgrad._frames import DataFrame
 from flatgrad._native import Cancellation
 )";
@@ -73,8 +74,9 @@ std::string NamesOf(const Table& table, Takers takers) {
 }
 
 std::string OptionCell(const Flag& flag) {
-  constexpr const char* kKinds[] = {"bool",   "integer",         "number",         "string", "list",
-                                    "arrays", "arrays or paths", "a cancellation", "numbers"};
+  constexpr const char* kKinds[] = {
+      "bool",   "integer",         "number",         "string",  "list",
+      "arrays", "arrays or paths", "a cancellation", "numbers", "number, or list"};
   const OptionRow& row = flag.row;
   const Values& values = row.values;
   if ((row.takers & ~kEveryVerb) == 0) return "";
@@ -118,10 +120,12 @@ std::string PythonType(const OptionRow& row) {
                                     "Inputs",
                                     "Inputs | Path | Sequence[Path]",
                                     "Cancellation",
-                                    "Sequence[float]"};
+                                    "Sequence[float]",
+                                    "float | Mapping[str, float]"};
   const std::vector<std::string> choices = row.values.Choices();
-  if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame");
   if (!choices.empty()) return absl::StrCat("Literal[\"", absl::StrJoin(choices, "\", \""), "\"]");
+  if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame | Batches");
+  if (row.name == "checkpoint" && row.takers == kTrainer) return "Path | bytes | Readable";
   const absl::string_view shown = row.values.shown;
   const bool is_path = shown.substr(0, 4) == "FILE" || shown == "PATH" || shown == "DIR";
   return absl::StrReplaceAll(kTypes[row.field.kind], {{"$", is_path ? "Path" : "str"}});

@@ -21,6 +21,7 @@ struct flatgrad_error {
   absl::StatusCode code;
   std::string message;
   std::shared_ptr<const flatgrad_model> unfinished;
+  std::shared_ptr<const flatgrad_failed_step> failed_step;
 };
 
 // The lists point into the members before them, so a handle is never copied.
@@ -53,6 +54,16 @@ struct flatgrad_model {
 // NOLINTEND(readability-identifier-naming)
 
 namespace flatgrad::c {
+
+// What a flatgrad_bytes points into.
+struct OwnedBytes : flatgrad_bytes {
+  explicit OwnedBytes(std::string taken) : flatgrad_bytes{}, bytes(std::move(taken)) {
+    data = bytes.data();
+    size = bytes.size();
+  }
+
+  const std::string bytes;
+};
 
 // Null if `work` went well. Otherwise the error gets any model that it has left in `unfinished`.
 flatgrad_error* Attempt(absl::FunctionRef<void()> work,

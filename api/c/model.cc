@@ -52,6 +52,15 @@ flatgrad_error* flatgrad_save(const flatgrad_model* model, const char* path,
   return Attempt([&] { OrRefuse(ModelOf(model).Save(NonNull(path, "the path"), FromC(options))); });
 }
 
+flatgrad_error* flatgrad_save_to_memory(const flatgrad_model* model, flatgrad_bytes** bytes) {
+  return Give(bytes,
+              [&] { return new flatgrad::c::OwnedBytes(OrRefuse(ModelOf(model).SaveToMemory())); });
+}
+
+void flatgrad_bytes_free(flatgrad_bytes* bytes) {
+  delete static_cast<flatgrad::c::OwnedBytes*>(bytes);
+}
+
 void flatgrad_model_free(flatgrad_model* model) { delete model; }
 
 const flatgrad_array* flatgrad_inputs(const flatgrad_model* model) {

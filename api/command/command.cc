@@ -87,12 +87,12 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
 
 void VerbJob::CheckSavable() {
   RequireSavable(graph, settings.command.written);
-  heritage.files.WritesOver(settings.command.written, name);
+  heritage.files.WritesOver(settings.command.written, heritage.path);
 }
 
 Asking VerbJob::StartAsking(Feeding feeding) {
   heritage.files.Writes(settings.command.written);
-  heritage.files.WritesOver(settings.command.emit, name);
+  heritage.files.WritesOver(settings.command.emit, heritage.path);
   return {*this, settings, feeding};
 }
 

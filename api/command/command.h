@@ -46,17 +46,12 @@ CheckReport CheckModel(const Invocation& invocation);
 // Hears of a run of training as it goes.
 class TrainingWatcher {
  public:
-  struct Run {
-    int64_t epochs = 0;
-    int64_t samples = 0;  // In an epoch.
-  };
-
   virtual ~TrainingWatcher() = default;
 
   virtual void OnOtherRank() = 0;  // First of all, on each rank of mpirun's but the first.
   virtual void OnDataOpen(bool saves_to_stdout) = 0;
   virtual void OnLines(absl::string_view lines) = 0;
-  virtual void OnProgress(const Run& run, const Progress& now) = 0;
+  virtual void OnProgress(const Progress& now) = 0;
   // It comes before any other rank can end the job.
   virtual void OnError(const absl::Status& error) = 0;
 };

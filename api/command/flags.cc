@@ -67,6 +67,9 @@ std::string Flag::Shown() const {
 
 void Flag::Take(const std::vector<std::string>& words, Options& options) const {
   Require(std::ranges::count(words, "") == 0, spelling, " is given an empty word.");
+  for (size_t index = 0; row.field.kind == Field::kByGlob && index < words.size(); ++index) {
+    Parse(spelling, row.values, words[index].substr(words[index].rfind('=') + 1));
+  }
   const auto [entry, is_new] = options.try_emplace(std::string(row.name), words);
   Option& option = entry->second;
   if (row.field.kind == Field::kNumbers) {

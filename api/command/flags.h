@@ -13,7 +13,8 @@ struct Flag {
   bool is_positional() const { return exists() && spelling[0] != '-'; }
   bool is_switch() const { return row.field.kind == Field::kSwitch; }
   bool is_list() const {
-    return row.field.kind == Field::kTexts || row.field.kind == Field::kSupply;
+    return row.field.kind == Field::kTexts || row.field.kind == Field::kSupply ||
+           row.field.kind == Field::kByGlob;
   }
   bool is_negative() const { return spelling.starts_with("--no-"); }
   std::string Shown() const;  // Stands for its value: "FILE ...", "N" or "a|b".

@@ -171,8 +171,12 @@ std::string InspectModel(const Invocation& invocation) {
   Require(
       !own.nodes || !own.json,
       "--json has no form of --nodes. For the whole graph as JSON, convert it to a .json file.");
-  if (!own.nodes)
-    return job.OnModel([&] { return (own.json ? SummaryAsJson : Summary)(job.graph); });
+  if (own.json) return job.OnModel([&] { return SummaryAsJson(job.graph); });
+  if (!own.nodes) {
+    Rows run = job.checkpoint;
+    for (auto& [subject, text] : run) std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
+    return Section("checkpoint", run) + job.OnModel([&] { return Summary(job.graph); });
+  }
   std::string text = ListGraph(job.graph);
   for (const Graph& function : job.graph.functions) {
     absl::StrAppend(&text, "\nfunction ", Printable(function.name), "\n", ListGraph(function));

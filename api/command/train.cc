@@ -13,8 +13,9 @@ namespace {
 
 std::string LinesOfStart(const TrainStart& start, const TrainOptions& options,
                          const std::string& checkpoint) {
-  std::string text = absl::StrCat("training ", WithCommas(start.weights), " weights on ",
-                                  WithCommas(start.samples), " samples");
+  std::string text =
+      absl::StrCat("training ", WithCommas(start.weights), " weights on ",
+                   start.samples == 1 ? "one batch" : WithCommas(start.samples) + " samples");
   if (options.validation_split > 0)
     absl::StrAppend(&text, ", with ", WithCommas(start.validation_samples), " held out");
   if (start.slice_size > 0)
@@ -88,13 +89,11 @@ TrainEnd TrainAndSave(const Invocation& invocation, TrainingWatcher& watcher, Pe
   watcher.OnLines(training.summary());
 
   TrainOptions& options = training.options;
-  TrainingWatcher::Run run{options.epochs};
   options.on_start = [&](const TrainStart& start) {
-    run.samples = start.samples;
     watcher.OnLines(LinesOfStart(start, options, checkpoint));
   };
   const auto report = [&](const Progress& now) {
-    watcher.OnProgress(run, now);
+    watcher.OnProgress(now);
     return true;
   };
   ReportProgress(report, options);

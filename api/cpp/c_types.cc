@@ -24,6 +24,18 @@ absl::Span<const T> ListOf(const flatgrad_option& option) {
   return {static_cast<const T*>(option.pointer), static_cast<size_t>(option.integer)};
 }
 
+Batches BatchesOf(const flatgrad_batches& given) {
+  NonNull(given.at, "its function");
+  const auto at = [given](int64_t epoch, int64_t index) {
+    const flatgrad_array* batch = nullptr;
+    if (const char* message = given.at(epoch, index, &batch, given.user_data)) {
+      RefuseWith(absl::StatusCode::kUnknown, message);
+    }
+    return FromC(batch);
+  };
+  return {at, given.count};
+}
+
 Option ValueOf(const flatgrad_option& option) {
   switch (option.kind) {
     case FLATGRAD_KIND_BOOL:
@@ -52,6 +64,9 @@ Option ValueOf(const flatgrad_option& option) {
     case FLATGRAD_KIND_CANCELLATION:
       return Cancellation(
           *static_cast<const flatgrad_cancellation*>(NonNull(option.pointer, "its handle")));
+    case FLATGRAD_KIND_BATCHES:
+      return BatchesOf(
+          *static_cast<const flatgrad_batches*>(NonNull(option.pointer, "its struct")));
     default:
       Refuse("its kind is ", option.kind, ", which is no FLATGRAD_KIND.");
   }

@@ -11,8 +11,10 @@
 #include "io/arrays/array_file.h"
 #include "io/arrays/weight_shards.h"
 #include "io/data/samples/arrays.h"
+#include "io/files/input_file.h"
 #include "io/models/model_file.h"
 #include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/records/checkpoint_model.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/modes/random_key.h"
@@ -43,9 +45,48 @@ NamedTensors WeightsIn(const Names& shards, const Graph& graph) {
   return arrays;
 }
 
+// The two kinds of names differ only for an imported model, whose checkpoint has the graph's.
+void TakeCheckpointsWeights(const SharedBytes& bytes, absl::Span<const ValueId> new_head,
+                            Job& job) {
+  const runtime::Checkpoint checkpoint = runtime::ReadCheckpoint(bytes);
+  const Graph theirs = runtime::ModelIn(checkpoint);
+  const std::vector<const Leaf*> ours = runtime::IndexLeaves(job.graph);
+  NamedTensors weights;
+  bool is_same_model = true;
+  for (const Leaf& leaf : theirs.leaves) {
+    const std::string& name = theirs.NameOf(leaf.value);
+    if (leaf.kind != LeafKind::kParameter && !checkpoint.state.weights.contains(name)) continue;
+    const ValueId value = job.graph.Find(name);
+    is_same_model &= value != kNoValue && ours[value] != nullptr &&
+                     ours[value]->kind != LeafKind::kInput && ours[value]->shape == leaf.shape;
+    if (leaf.data) weights[name] = leaf.data;
+  }
+  Require(!weights.empty(), "it holds no weights.");
+  if (is_same_model) return runtime::SetWeights(job.graph, weights);
+  runtime::LoadWeights(job.graph, runtime::ModuleWeightsOf(theirs), new_head, job.warnings);
+}
+
 }  // namespace
 
+void Job::Read(const SharedBytes& bytes) {
+  if (!runtime::LooksLikeCheckpoint(bytes.view)) {
+    graph = OrRefuse(ReadGraph(bytes));
+    return;
+  }
+  const runtime::Checkpoint found = runtime::ReadCheckpoint(bytes);
+  graph = runtime::ModelIn(found);
+  checkpoint = runtime::Describe(found);
+  if (found.model) return;
+  warnings.emplace_back(
+      "this checkpoint is from a release that kept the trained weights and not the model. To run "
+      "them, load the model and give the checkpoint to --weights.");
+}
+
 void Job::Read(const std::string& path) {
+  if (runtime::IsCheckpointFile(path)) {
+    heritage.files.ReadsAllOpenedBy([&] { About(path, [&] { Read(ReadFile(path)); }); });
+    return ShowWarnings();
+  }
   heritage.files.ReadsAllOpenedBy([&] { graph = OrRefuse(LoadGraph(path)); });
   heritage.path = Absolute(path);
 }
@@ -92,6 +133,17 @@ void Job::AddPlugin(const std::string& path) {
 }
 
 void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) {
+  if (std::ranges::any_of(sources, runtime::IsCheckpointFile)) {
+    if (sources.size() > 1) {
+      for (const std::string& source : sources) ReadWeights({source}, new_head);
+    } else {
+      heritage.files.ReadsAllOpenedBy([&] {
+        About(sources[0], [&] { TakeCheckpointsWeights(ReadFile(sources[0]), new_head, *this); });
+      });
+    }
+    heritage.weights_path.clear();
+    return ShowWarnings();
+  }
   RequireArrayFiles();
   NamedTensors arrays;
   heritage.files.ReadsAllOpenedBy([&] {

@@ -23,8 +23,8 @@ struct Draws {
 
 // What a model hands down to those that are made from it, beside its graph.
 struct Heritage {
-  std::string path;           // Absolute, if it was loaded from a file, which it may be saved over.
-  std::vector<CustomOp> ops;  // Those in the graph's `custom_ops`.
+  std::string path;  // Absolute, if it was loaded from a model's file, which it may replace.
+  std::vector<CustomOp> ops;      // Those in the graph's `custom_ops`.
   std::set<std::string> changed;  // The weights that are no longer as they were loaded.
   JobFiles files;                 // Those that it was read from, and a job's outputs.
   std::string weights_path;       // Like `path`, of the latest file of weights.
@@ -50,11 +50,14 @@ struct Job {
   std::string name;
   Warn warn;
   std::vector<std::string> warnings;
+  // If the model was read from a checkpoint, what that tells of its run, by subject.
+  std::vector<std::pair<std::string, std::string>> checkpoint;
 
   // Training then builds one for its data.
   bool lacks_model() const { return graph.leaves.empty(); }
 
   void Read(const std::string& path);
+  void Read(const SharedBytes& bytes);
   // Applies the options of loading. Parameters that name an initializer wait for Initialize.
   void Adapt(const Settings& settings);
   void Initialize(uint64_t seed);

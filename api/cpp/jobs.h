@@ -2,6 +2,7 @@
 // Internal; bad input is refused (refusal.h).
 #pragma once
 
+#include "api/cpp/given_batches.h"
 #include "api/cpp/job.h"
 #include "flatgrad/check.h"
 #include "flatgrad/evaluate.h"
@@ -32,6 +33,9 @@ runtime::Sources FindSupplied(Job& job, const Supply& supply, const std::string&
 // data, and adds any loss.
 runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::Use use,
                                    const runtime::DataContext& context);
+// The losses for data like `arrays`, with any that the settings attach.
+std::vector<ValueId> LossesOnArrays(Job& job, const Settings& settings, const NamedTensors& arrays,
+                                    const runtime::Evaluator& evaluator);
 
 // A run of training, with its data open. Set the callbacks of `options` before it starts.
 class TrainingJob {
@@ -40,7 +44,7 @@ class TrainingJob {
   TrainingJob(Job& job, const Settings& settings, Peers* peers);
 
   // Lines that say what was made of a table or of pictures.
-  const std::string& summary() const { return data_->summary; }
+  std::string summary() const { return data_ ? data_->summary : ""; }
 
   // Takes the job's graph.
   absl::StatusOr<TrainOutcome> Run();
@@ -55,9 +59,12 @@ class TrainingJob {
   const Settings& settings_;
   std::optional<runtime::TrainingData> data_;
   std::optional<runtime::Dataset> validation_;
+  // In place of those two.
+  std::optional<GivenBatches> batches_;
+  std::optional<GivenBatches> validation_batches_;
 };
 
-// Has `report` called after each step and each epoch. It returns whether to go on.
-void ReportProgress(const std::function<bool(const Progress&)>& report, TrainOptions& options);
+// Has `report` called after each step and each epoch, with no model. It returns whether to go on.
+void ReportProgress(const std::function<bool(Progress)>& report, TrainOptions& options);
 
 }  // namespace flatgrad::api

@@ -35,6 +35,20 @@ runtime::Sources FindSupplied(Job& job, const Supply& supply, const std::string&
                                  : FindInputs(job, supply.paths, new_labels);
 }
 
+std::vector<ValueId> LossesOnArrays(Job& job, const Settings& settings, const NamedTensors& arrays,
+                                    const runtime::Evaluator& evaluator) {
+  Require(!job.lacks_model(), "with no model, the data must be a table.");
+  Graph& graph = job.graph;
+  const RequestOptions& asked = settings.request;
+  if (!asked.attach.empty()) {
+    const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
+    runtime::AttachLoss(graph, {asked.attach, output, asked.labels, /*adds=*/false, asked.loss},
+                        arrays, evaluator);
+  }
+  if (asked.attach.empty()) asked.loss.RequireUnused();
+  return runtime::ChooseLosses(graph, asked.losses);
+}
+
 runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::Use use,
                                    const runtime::DataContext& context) {
   Graph& graph = job.graph;
@@ -43,16 +57,10 @@ runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::
   const runtime::PerceptronShape& shape = settings.job.perceptron;
   Require(job.lacks_model() || (!shape.layers && !shape.width),
           "--layers and --width shape a new perceptron, but a model is given.");
+  Require(supply.batches == nullptr, "only training takes whole batches.");
   if (supply.arrays != nullptr) {
-    Require(!job.lacks_model(), "with no model, the data must be a table.");
     const NamedTensors arrays = Borrowed(*supply.arrays, "input");
-    if (!asked.attach.empty()) {
-      const ValueId output = runtime::ChooseOneOutput(graph, asked.head, context.evaluator);
-      runtime::AttachLoss(graph, {asked.attach, output, asked.labels, /*adds=*/false, asked.loss},
-                          arrays, context.evaluator);
-    }
-    if (asked.attach.empty()) asked.loss.RequireUnused();
-    const std::vector<ValueId> losses = runtime::ChooseLosses(graph, asked.losses);
+    const std::vector<ValueId> losses = LossesOnArrays(job, settings, arrays, context.evaluator);
     return {runtime::Dataset(graph, losses, arrays, &job.warnings), losses};
   }
   RequireDataFiles();

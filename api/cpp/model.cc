@@ -6,7 +6,7 @@
 #include "api/cpp/saving.h"
 #include "graph/stowage.h"
 #include "io/arrays/array_file.h"
-#include "io/models/model_file.h"
+#include "io/models/fg/fg.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/feed.h"
 #include "runtime/transform/values/value_names.h"
@@ -104,7 +104,9 @@ absl::StatusOr<Model> Model::LoadFromMemory(absl::string_view bytes, const Optio
     const Settings settings(options, api::kLoad | api::kFromMemory);
     const SharedBytes shared =
         settings.model.borrow ? SharedBytes{bytes} : SharedBytes::Own(std::string(bytes));
-    return api::FinishLoading({OrRefuse(ReadGraph(shared))}, settings);
+    Job job;
+    job.Read(shared);
+    return api::FinishLoading(std::move(job), settings);
   });
 }
 
@@ -184,6 +186,15 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");
     OrRefuse(SaveArrays(ChangedWeights(*state_), path));
+  });
+}
+
+absl::StatusOr<std::string> Model::SaveToMemory() const {
+  return Entry([&] {
+    std::string bytes;
+    WriteFg(WithResidentWeights(state_->graph),
+            [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
+    return bytes;
   });
 }
 

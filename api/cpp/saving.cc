@@ -62,6 +62,10 @@ std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string&
           "class names."};
 }
 
+Privacy PrivacyOfModel(const Graph& graph, const JobFiles& files, const std::string& path) {
+  return HoldsWords(graph) ? PrivacyOfCopy(files.inputs(), path) : Privacy::kUsual;
+}
+
 std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
                                    const JobFiles& files, const NamedTensors& example) {
   if (NamesWeightsFile(path)) {
@@ -69,8 +73,7 @@ std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
     return {};
   }
   RequireGraphFormat(path);
-  const WriteOptions options{HoldsWords(graph) ? PrivacyOfCopy(files.inputs(), path)
-                                               : Privacy::kUsual};
+  const WriteOptions options{PrivacyOfModel(graph, files, path)};
   if (!NamesOnnxFile(path)) {
     OrRefuse(SaveGraph(graph, path, options));
   } else if (graph.source == nullptr) {

@@ -7,6 +7,7 @@
 
 #include "graph/graph.h"
 #include "io/files/job_files.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad::api {
 
@@ -22,10 +23,12 @@ void RequireSavable(const Graph& graph, const std::string& path);
 // What the format would leave out of all that the model has learnt.
 std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path);
 
+// A file that holds words from the model's data, such as categories, is as private as the inputs.
+Privacy PrivacyOfModel(const Graph& graph, const JobFiles& files, const std::string& path);
+
 // For .onnx, the weights are written back into the model that the graph was read from. Without one,
 // the graph is exported, for which `example` may have inputs; that may give warnings. A file of
 // weights gets them in their module's terms (module_weights.h).
-// A model that holds words from its data, such as categories, is as private as the job's inputs.
 std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
                                    const JobFiles& files, const NamedTensors& example = {});
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/refusal.h"
@@ -17,7 +18,7 @@ namespace {
       if (FindOption(row.name, takers) == &row) known.push_back(row.name);
     }
   }
-  Refuse("unknown option ", Quoted(name), ".", DidYouMean(name, known), " This call takes ",
+  Refuse(kUnknownOption, Quoted(name), ".", DidYouMean(name, known), " This call takes ",
          absl::StrJoin(known, ", "), ".");
 }
 
@@ -44,6 +45,18 @@ void ApplyRules(const Options& options, Takers takers) {
               " needs the option ", Quoted(rule.other), ".");
     }
   }
+}
+
+// Those that a trainer takes from a checkpoint: all of its own but for those of one machine.
+Attrs OptionsToKeep(const Options& options) {
+  constexpr absl::string_view kLocal[] = {"checkpoint", "device", "max_iterations", "memory_limit",
+                                          "threads"};
+  Attrs kept;
+  for (const auto& [name, option] : options) {
+    if (FindOption(name, kTrainer) == nullptr || std::ranges::count(kLocal, name) > 0) continue;
+    if (std::optional<Attr> attr = ToAttr(option)) kept.Set(name, *std::move(attr));
+  }
+  return kept;
 }
 
 }  // namespace
@@ -79,6 +92,7 @@ Settings::Settings(const Options& options, Takers takers) {
   train.backend = check.backend = &request.backend();
   train.max_iterations = call.max_iterations;
   train.cancelled = call.cancelled;
+  if ((takers & (kTrain | kTrainer)) != 0) train.kept = OptionsToKeep(options);
 }
 
 void Supply::OrElse(const Arrays& argument, absl::string_view noun) {
@@ -137,6 +151,25 @@ void OptionReader::Read(std::vector<double>& target) const {
   for (const double number : target) RequireInRange(number);
 }
 
+void OptionReader::Read(ByGlob& target) const {
+  const std::optional<Attr> attr = ToAttr(option_);
+  if (!attr || !attr->ConvertsTo(AttrType::kStrings)) return Read(target.usual);
+  for (const std::string& text : attr->AsStrings()) {
+    const size_t sign = text.rfind('=');
+    const std::string glob = sign == std::string::npos ? "*" : text.substr(0, sign);
+    double number = 0;
+    if (!absl::SimpleAtod(text.substr(sign + 1), &number)) {
+      RefuseValue(" must be a number, or GLOB=NUMBER, but is ", Quoted(text));
+    }
+    RequireInRange(number);
+    if (glob == "*") {
+      target.usual = number;
+    } else {
+      target.others.push_back({glob, number});
+    }
+  }
+}
+
 void OptionReader::Read(std::string& target) const {
   target = As(AttrType::kString).AsString();
   const Names choices = row_.values.Choices();
@@ -153,9 +186,13 @@ void OptionReader::Read(const Arrays*& target) const {
 
 void OptionReader::Read(Supply& target) const {
   target.arrays = option_.get<Arrays>();
-  if (target.arrays != nullptr) return;
-  if ((row_.takers & kTrain) != 0) target.frame = option_.get<DataFrame>();
-  if (target.frame != nullptr) return;
+  if ((row_.takers & kTrain) != 0) {
+    target.frame = option_.get<DataFrame>();
+    target.batches = option_.get<Batches>();
+  }
+  if (target.batches != nullptr && !target.batches->at)
+    RefuseValue(" has no function for its batches");
+  if (target.is_given()) return;
   const std::optional<Attr> attr = ToAttr(option_);
   if (!attr || !attr->ConvertsTo(AttrType::kStrings))
     RefuseValue(" must be arrays by name, or paths");

@@ -35,6 +35,7 @@ class OptionReader {
   void Read(std::vector<double>& target) const;
   void Read(const Arrays*& target) const;
   void Read(Supply& target) const;
+  void Read(ByGlob& target) const;
   void Read(const std::atomic<bool>*& target) const;
   template <typename T>
   void Read(std::optional<T>& target) const {
@@ -61,6 +62,7 @@ constexpr Field::Kind KindOf() {
   if (std::is_same_v<T, Names>) return Field::kTexts;
   if (std::is_same_v<T, std::vector<double>>) return Field::kNumbers;
   if (std::is_same_v<T, const Arrays*>) return Field::kArrays;
+  if (std::is_same_v<T, ByGlob>) return Field::kByGlob;
   return std::is_same_v<T, Supply> ? Field::kSupply : Field::kCancel;
 }
 

@@ -23,11 +23,21 @@ using Names = std::vector<std::string>;
 struct Supply {
   const Arrays* arrays = nullptr;
   Names paths;
+  // In place of both, to train or validate on.
   const DataFrame* frame = nullptr;
+  const Batches* batches = nullptr;
 
-  bool is_given() const { return arrays != nullptr || frame != nullptr || !paths.empty(); }
+  bool is_given() const {
+    return arrays != nullptr || frame != nullptr || batches != nullptr || !paths.empty();
+  }
   // Takes a call's argument, unless files are named in its place. Refuses both.
   void OrElse(const Arrays& argument, absl::string_view noun);
+};
+
+// A number for all weights, and others for those that a glob finds. Each is "X" or "GLOB=X".
+struct ByGlob {
+  std::optional<double> usual;
+  std::vector<GlobValue> others;
 };
 
 struct ModelOptions {

@@ -28,6 +28,7 @@ constexpr Values kCountOrZero = {"N", Values::kWhole, 1, INT32_MAX, true};
 constexpr Values kSizeOrZero = {"SIZE", Values::kSize, 1, 0x1p63, true};
 constexpr Values kNotNegative = Between(0, 1e30);
 constexpr Values kWeights = {"X,X,...", Values::kNumber, 0, 1e30};
+constexpr Values kNotNegativeByGlob = {"[GLOB=]X", Values::kNumber, 0, 1e30};
 constexpr char kNoFlag[] = "";
 
 constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad | kJacobian | kHessian;
@@ -70,6 +71,16 @@ void SetDecayEpochs(RateSchedule& schedule, double epochs) {
   schedule.counts_epochs = true;
 }
 
+void SetRates(OptimizerSettings& settings, ByGlob rates) {
+  settings.rate = rates.usual;
+  settings.rates = std::move(rates.others);
+}
+
+void SetWeightDecays(OptimizerSettings& settings, ByGlob decays) {
+  settings.weight_decay = decays.usual;
+  settings.weight_decays = std::move(decays.others);
+}
+
 void SetBestBy(TrainOptions& train, std::string measure) {
   train.best_by_accuracy = measure == "accuracy";
 }
@@ -78,11 +89,11 @@ void SetBestBy(TrainOptions& train, std::string measure) {
 // clang-format off
 constexpr OptionRow kGeneral[] = {
     {"model", kInto<&CommandOptions::model>, kFile, kOnModel,
-     "A .fg file, its JSON form, ONNX or SameDiff", "MODEL"},
+     "A .fg file, its JSON form, ONNX, SameDiff or a checkpoint", "MODEL"},
     {"model", kInto<&CommandOptions::model>, kFile, kTrainVerb,
      "A .fg file, its JSON form, ONNX or SameDiff (default: a new perceptron, for a table)", "MODEL"},
     {"model", kInto<&CommandOptions::model>, kFile, kConvertVerb,
-     "A .fg file, its JSON form, ONNX or SameDiff", "IN"},
+     "A .fg file, its JSON form, ONNX, SameDiff or a checkpoint", "IN"},
     {"o", kInto<&CommandOptions::written>, kFile, kConvertVerb,
      "A .fg, .json or .onnx file, or .safetensors or .npz for the parameters alone", "OUT"},
     {"input", kInto<&CallOptions::inputs>, kArrayFile, kConvertVerb,
@@ -114,7 +125,7 @@ constexpr OptionRow kGeneral[] = {
     {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kTrain,
      "Stops the call from another thread", kNoFlag},
     {"weights", kInto<&ModelOptions::weights>, kFile, kLoad,
-     "Replace weights by name, from .safetensors or .npz, such as a PyTorch state_dict"},
+     "Replace weights by name, from a checkpoint, .safetensors or .npz, such as a state_dict"},
     {"plugin", kInto<&ModelOptions::plugins>, kFile, kLoad,
      "A shared library of custom ops, which is trusted"},
     {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps,
@@ -124,7 +135,7 @@ constexpr OptionRow kGeneral[] = {
     {"new_head", kInto<&ModelOptions::classes>, Whole(1), kLoad,
      "Replace the last layer by a new one for N classes"},
     {"batch_axis", kInto<&ModelOptions::batch_axes>, {"[INPUT=]AXIS"}, kLoad,
-     "The axis along which an input has its samples (default: the model's, or 0)"},
+     "The axis along which an input has its samples, or none (default: the model's, or 0)"},
     {"to", kInto<&RequestOptions::head>, {"NAME"}, kLoad | kDerives | kWithLoss | kTrain | kEvaluate,
      "The value that gets a new head or a loss (default: the output)"},
     {"borrow", kInto<&ModelOptions::borrow>, kOnOrOff, kFromMemory,
@@ -218,8 +229,10 @@ constexpr OptionRow kStepping[] = {
      "Passes over the data (default: 1, or enough for a new perceptron)"},
     {"batch", kInto<&JobOptions::batch>, Whole(1), kTrain,
      "Samples in a batch, over all ranks (default: 32, or 8 to 32 for a pretrained model)"},
-    {"accumulate", kInto<&TrainOptions::accumulate>, Whole(1), kTrain,
+    {"accumulate", kInto<&TrainOptions::accumulate>, Whole(1), kSteps,
      "Batches in a step (default: 1)"},
+    {"update", kInto<&StepSettings::updates>, kOnOrOff, kStep,
+     "Whether this batch ends a step, however many have been gathered", kNoFlag},
     {"shuffle", kInto<&TrainOptions::shuffle>, kOnOrOff, kTrain,
      "Keep the samples in their order", "--no-shuffle"},
     {"training_mode", kInto<&RequestOptions::training_mode>, kOnOrOff, kSteps | kComputes,
@@ -231,8 +244,10 @@ constexpr OptionRow kStepping[] = {
 constexpr OptionRow kOptimizer[] = {
     {"optimizer", kInto<&OptimizerSettings::name>, OneOf(runtime::OptimizerNames), kSteps,
      "How weights follow their gradients (default: adam)"},
-    {"lr", kInto<&OptimizerSettings::rate>, kNotNegative, kSteps | kStep,
+    {"lr", kInto<SetRates>, kNotNegativeByGlob, kSteps,
      "The learning rate (0.001 for adam, 0.01 for sgd; measured for a pretrained model)"},
+    {"lr", kInto<&StepSettings::rate>, kNotNegative, kStep,
+     "This step's rate, in place of the schedule's. Rates by glob follow in proportion", kNoFlag},
     {"momentum", kInto<&OptimizerSettings::momentum>, Between(0, 1), kSteps,
      "Of sgd (0), momentum and nesterov (0.9)"},
     {"beta1", kInto<&OptimizerSettings::beta1>, Between(0, 1), kSteps,
@@ -241,7 +256,7 @@ constexpr OptionRow kOptimizer[] = {
      "That of its square's (0.999 for adam, 0.99 for rmsprop)"},
     {"epsilon", kInto<&OptimizerSettings::epsilon>, kNotNegative, kSteps,
      "Added to the divisor (1e-8 for adam)"},
-    {"weight_decay", kInto<&OptimizerSettings::weight_decay>, kNotNegative, kSteps,
+    {"weight_decay", kInto<SetWeightDecays>, kNotNegativeByGlob, kSteps,
      "As in PyTorch: decoupled for adamw (0.01), else as --l2"},
     {"l1", kInto<&OptimizerSettings::l1>, kNotNegative, kSteps,
      "Add X * sign(w) to each gradient"},
@@ -256,14 +271,14 @@ constexpr OptionRow kOptimizer[] = {
 constexpr OptionRow kSchedule[] = {
     {"warmup", kInto<&OptimizerSettings::warmup_steps>, Whole(0), kSteps,
      "Steps over which the rate first rises"},
-    {"schedule", kInto<&RateSchedule::kind>, {"constant|step|cosine"}, kSteps,
+    {"schedule", kInto<&RateSchedule::kind>, {"constant|step|cosine|linear|plateau"}, kSteps,
      "How it then falls"},
     {"decay_steps", kInto<&RateSchedule::period>, Whole(1), kSteps,
-     "The length of a stair (default: an epoch) or of the cosine (the run)"},
+     "The length of a stair (default: an epoch) or of a cosine or line (the run)"},
     {"decay_epochs", kInto<SetDecayEpochs>, Whole(1), kSteps,
-     "The same in epochs, with one rate for each"},
+     "The same in epochs, with one rate for each; or a plateau's length (10)"},
     {"decay_factor", kInto<&RateSchedule::factor>, kNotNegative, kSteps,
-     "The part of the rate left after a stair (0.1) or the cosine (0)"},
+     "The part of the rate left after a stair or plateau (0.1), or a cosine or line (0)"},
 };
 
 constexpr OptionRow kValidation[] = {
@@ -284,6 +299,8 @@ constexpr OptionRow kRecords[] = {
      "An HTML page that plots the losses"},
     {"checkpoint", kInto<&runtime::RunPaths::checkpoint>, {"PATH"}, kTrain,
      "Save after each epoch and on a signal to stop; resume if it exists"},
+    {"checkpoint", kInto<&runtime::RunPaths::checkpoint>, {"PATH"}, kTrainer,
+     "Go on from this file, which a trainer or a run has saved. Python takes its bytes too", kNoFlag},
     {"checkpoint_steps", kInto<&TrainOptions::checkpoint_steps>, kCountOrZero, kTrain,
      "Also save every N steps"},
     {"checkpoint_seconds", kInto<&TrainOptions::checkpoint_seconds>, kNotNegative, kTrain,

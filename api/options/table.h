@@ -95,7 +95,8 @@ struct Field {
     kArrays,
     kSupply,
     kCancel,
-    kNumbers
+    kNumbers,
+    kByGlob
   };
 
   const std::type_info* owner;
@@ -148,6 +149,9 @@ struct OptionRule {
     return (binds & ((takers & kEveryVerb) != 0 ? takers & kEveryVerb : takers)) != 0;
   }
 };
+
+// How the refusal of one that a call does not take starts.
+inline constexpr char kUnknownOption[] = "unknown option ";
 
 // In the order of the help. One name may have several rows, for different takers or flags.
 absl::Span<const OptionGroup> OptionGroups();

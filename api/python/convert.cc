@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/strings/match.h"
 #include "api/cpp/boundary.h"
 #include "api/cpp/dlpack.h"
+#include "api/options/table.h"
 #include "api/python/gpu_array.h"
 
 namespace flatgrad::python {
@@ -65,9 +67,17 @@ bool IsText(nb::handle object) {
   return nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object);
 }
 
+bool TakesGlobs(const std::string& name) {
+  const api::OptionRow* row = api::FindOption(name, api::kTrainer);
+  return row != nullptr && row->field.kind == api::Field::kByGlob;
+}
+
 Option ToOption(const std::string& name, nb::handle value) {
   if (nb::isinstance<Cancellation>(value)) return nb::cast<Cancellation>(value);
   if (nb::isinstance<DataFrame>(value)) return nb::cast<const DataFrame&>(value);
+  if (nb::isinstance<nb::dict>(value) && TakesGlobs(name)) {
+    return ToTexts(nb::cast<nb::list>(Call(Helper("by_glob"), FromText(name), value)));
+  }
   if (nb::isinstance<nb::dict>(value)) return ToArrays(value, /*writable=*/name == "into");
   using Plain = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
                              std::vector<double>, std::vector<std::string>>;
@@ -210,7 +220,7 @@ nb::dict FromAttributes(const Options& attributes) {
     converted[FromText(name)] = std::visit(
         []<typename T>(const T& value) -> nb::object {
           if constexpr (std::is_same_v<T, Arrays> || std::is_same_v<T, Cancellation> ||
-                        std::is_same_v<T, DataFrame>) {
+                        std::is_same_v<T, DataFrame> || std::is_same_v<T, Batches>) {
             return nb::none();  // No attribute is one.
           } else {
             return nb::cast(value);
@@ -245,6 +255,9 @@ nb::str FromElementType(ElementType type) { return FromText(NameOf(api::ToDType(
 void RaiseIfError(const absl::Status& status) {
   if (status.ok()) return;
   if (absl::IsCancelled(status)) Raise(Helper("CancelledError"), status.message());
+  if (absl::StartsWith(status.message(), api::kUnknownOption)) {
+    Raise(Helper("UnknownKeywordError"), status.message());
+  }
   Raise(ExceptionFor(status.code()), status.message());
 }
 

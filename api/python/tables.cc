@@ -1,5 +1,7 @@
 #include "api/python/tables.h"
 
+#include "api/python/calls.h"
+
 #include "absl/container/flat_hash_map.h"
 
 namespace flatgrad::python {
@@ -59,7 +61,7 @@ nb::tuple PredictRows(const Model& model, nb::handle data, const nb::dict& optio
   const auto* frame = nb::isinstance<DataFrame>(data) ? nb::cast<const DataFrame*>(data) : nullptr;
   std::vector<std::string> paths;
   if (frame == nullptr) paths = ToTexts(nb::cast<nb::list>(data));
-  absl::StatusOr<Predictions> outcome = WithoutGil([&] {
+  absl::StatusOr<Predictions> outcome = Working([&] {
     return frame != nullptr ? Predict(model, *frame, settings) : Predict(model, paths, settings);
   });
   Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
@@ -71,7 +73,7 @@ nb::tuple PredictRows(const Model& model, nb::handle data, const nb::dict& optio
 nb::tuple EvaluateModel(const Model& model, nb::handle data, const nb::dict& options) {
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);
-  absl::StatusOr<Scorecard> outcome = WithoutGil([&] { return Evaluate(model, arrays, settings); });
+  absl::StatusOr<Scorecard> outcome = Working([&] { return Evaluate(model, arrays, settings); });
   Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
   const Scorecard card = ValueOrRaise(std::move(outcome));
   return nb::make_tuple(FromText(card.text), FromText(card.json));

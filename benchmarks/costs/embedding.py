@@ -1,20 +1,15 @@
 """What embedding costs: the command's start, a call from Python, and a 3 GiB file."""
 
-import importlib
 import multiprocessing
 import subprocess
-import sys
 import time
 import timeit
 
 import numpy as np
 
 from benchmarks.common import harness
-from benchmarks.common.harness import BUILD, ROOT, Bench, Table, median_ms, own_mib
-
-harness.run("cmake --build", BUILD, "--target _native")
-sys.path.append(str(BUILD / "bindings/python"))
-flatgrad = importlib.import_module("flatgrad")
+from benchmarks.common.harness import ROOT, Bench, Table, median_ms, own_mib
+from benchmarks.common.module import flatgrad
 
 WIDTH, LAYERS = 4096, 48  # Of 64 MiB each.
 

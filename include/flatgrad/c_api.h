@@ -4,9 +4,9 @@
 // result NULL and its handles usable. Nothing prints or exits, and there is no global state. Models
 // and results never change, so threads may share them. The _free functions take NULL too.
 //
-// Its binary form is kept. flatgrad_array, flatgrad_column and flatgrad_option, which come in
-// lists, never change. flatgrad_op states its size. The other structs come only from the library,
-// which may append fields to them.
+// Its binary form is kept. flatgrad_array, flatgrad_column, flatgrad_option and flatgrad_batches
+// never change. flatgrad_op states its size. The other structs come only from the library, which
+// may append fields to them.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -60,6 +60,14 @@ FLATGRAD_API void flatgrad_results_free(flatgrad_results* results);
 FLATGRAD_API flatgrad_error* flatgrad_load_arrays(const char* path, flatgrad_results** results);
 FLATGRAD_API flatgrad_error* flatgrad_save_arrays(const flatgrad_array* arrays, const char* path);
 
+// Bytes that the library holds for the caller.
+typedef struct flatgrad_bytes {
+  const void* data;
+  size_t size;
+} flatgrad_bytes;
+
+FLATGRAD_API void flatgrad_bytes_free(flatgrad_bytes* bytes);
+
 // ---- Options, which docs/api.md lists, and attributes
 
 enum {
@@ -72,7 +80,8 @@ enum {
   FLATGRAD_KIND_STRINGS,
   FLATGRAD_KIND_ARRAYS,
   FLATGRAD_KIND_CANCELLATION,
-  FLATGRAD_KIND_COLUMNS
+  FLATGRAD_KIND_COLUMNS,
+  FLATGRAD_KIND_BATCHES
 };
 
 // A column of a table in memory, which has either `numbers` or `texts` for each of its rows. An
@@ -105,6 +114,7 @@ typedef struct flatgrad_option {
 #define FLATGRAD_ARRAYS(name, list) {name, FLATGRAD_KIND_ARRAYS, 0, 0, list}
 #define FLATGRAD_COLUMNS(name, list) {name, FLATGRAD_KIND_COLUMNS, 0, 0, list}
 #define FLATGRAD_CANCEL(cancellation) {"cancel", FLATGRAD_KIND_CANCELLATION, 0, 0, cancellation}
+#define FLATGRAD_BATCHES(name, batches) {name, FLATGRAD_KIND_BATCHES, 0, 0, batches}
 // clang-format on
 
 typedef struct flatgrad_cancellation flatgrad_cancellation;
@@ -125,6 +135,8 @@ FLATGRAD_API flatgrad_error* flatgrad_load_from_memory(const void* data, size_t 
                                                        flatgrad_model** model);
 FLATGRAD_API flatgrad_error* flatgrad_save(const flatgrad_model* model, const char* path,
                                            const flatgrad_option* options);
+FLATGRAD_API flatgrad_error* flatgrad_save_to_memory(const flatgrad_model* model,
+                                                     flatgrad_bytes** bytes);
 FLATGRAD_API void flatgrad_model_free(flatgrad_model* model);
 
 // Lists that last as long as the model. An input's tensor has no data, and holds what is declared:
@@ -197,7 +209,33 @@ typedef struct flatgrad_progress {
   double seconds;
   double validation_loss;  // NaN if there is none.
   double accuracy;         // Likewise.
+  double step_loss;
+  int64_t epochs;
+  double part;  // NaN if it is unknown.
 } flatgrad_progress;
+
+// For a callback, with the very pointer that it got: a model with a copy of the present weights.
+FLATGRAD_API flatgrad_error* flatgrad_progress_model(const flatgrad_progress* progress,
+                                                     flatgrad_model** model);
+
+// For FLATGRAD_BATCHES. See Batches in flatgrad/options.h.
+typedef struct flatgrad_batches {
+  // Sets `*batch`, or leaves it NULL if the epoch has no more. Returns NULL, or an error's message.
+  // Both must last until its next call.
+  const char* (*at)(int64_t epoch, int64_t index, const flatgrad_array** batch, void* user_data);
+  void* user_data;
+  int64_t count;
+} flatgrad_batches;
+
+// A step that was not finite, for flatgrad_check.
+typedef struct flatgrad_failed_step {
+  const flatgrad_model* model;
+  const flatgrad_array* batch;
+} flatgrad_failed_step;
+
+// That of an error of flatgrad_train or flatgrad_trainer_step, or NULL. It lasts as long as the
+// error.
+FLATGRAD_API const flatgrad_failed_step* flatgrad_error_failed_step(const flatgrad_error* error);
 
 // Called after each step and each epoch. It returns 0 to stop the run, which is no error.
 typedef int (*flatgrad_train_callback)(const flatgrad_progress* progress, void* user_data);
@@ -209,6 +247,7 @@ typedef struct flatgrad_train_result {
   const char* const* warnings;  // They end with NULL.
   const char* settings;         // The optimizer, rate and batch that were used, in words.
   const char* failure;          // What cut the run short after it had trained, or NULL.
+  const flatgrad_failed_step* failed_step;  // If that was a step that was not finite, or NULL.
 } flatgrad_train_result;
 
 // `callback` may be NULL.
@@ -231,10 +270,27 @@ typedef struct flatgrad_trainer flatgrad_trainer;
 FLATGRAD_API flatgrad_error* flatgrad_trainer_new(const flatgrad_model* model,
                                                   const flatgrad_option* options,
                                                   flatgrad_trainer** trainer);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_new_from_memory(const flatgrad_model* model,
+                                                              const void* checkpoint, size_t bytes,
+                                                              const flatgrad_option* options,
+                                                              flatgrad_trainer** trainer);
 FLATGRAD_API flatgrad_error* flatgrad_trainer_step(flatgrad_trainer* trainer,
                                                    const flatgrad_array* batch,
                                                    const flatgrad_option* options,
                                                    double* loss_or_null);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_apply_gradients(flatgrad_trainer* trainer,
+                                                              const flatgrad_array* gradients,
+                                                              const flatgrad_option* options);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_end_epoch(flatgrad_trainer* trainer,
+                                                        const double* validation_loss_or_null);
+// These three give 0 for NULL.
+FLATGRAD_API int64_t flatgrad_trainer_steps(const flatgrad_trainer* trainer);
+FLATGRAD_API int64_t flatgrad_trainer_epochs(const flatgrad_trainer* trainer);
+FLATGRAD_API double flatgrad_trainer_lr(const flatgrad_trainer* trainer);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_save(const flatgrad_trainer* trainer,
+                                                   const char* path);
+FLATGRAD_API flatgrad_error* flatgrad_trainer_save_to_memory(const flatgrad_trainer* trainer,
+                                                             flatgrad_bytes** bytes);
 FLATGRAD_API flatgrad_error* flatgrad_trainer_model(const flatgrad_trainer* trainer,
                                                     flatgrad_model** model);
 FLATGRAD_API flatgrad_error* flatgrad_trainer_take_warnings(flatgrad_trainer* trainer,

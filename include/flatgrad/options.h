@@ -7,9 +7,11 @@
 
 #include <atomic>
 #include <concepts>
+#include <functional>
 #include <initializer_list>
 #include <variant>
 
+#include "absl/status/statusor.h"
 #include "flatgrad/data_frame.h"
 
 namespace flatgrad {
@@ -29,13 +31,23 @@ class Cancellation {
   std::shared_ptr<std::atomic<bool>> flag_ = std::make_shared<std::atomic<bool>>(false);
 };
 
+// Data that comes as whole batches, of any shapes, for training's options "data" and "validate".
+struct Batches {
+  // Gives batch `index`, from 0, of `epoch`, from 1, or no arrays if the epoch has no more. It runs
+  // on the thread that trains, and its arrays are read until its next call. Batches are asked for
+  // in order, but a run that resumes goes from the very first straight to its checkpoint's place.
+  // An error of the kind CANCELLED stops the run as a callback does.
+  std::function<absl::StatusOr<Arrays>(int64_t epoch, int64_t index)> at;
+  int64_t count = 0;  // In an epoch, or 0 if that is unknown. Only schedules and Progress need it.
+};
+
 // One option's value. An integer serves as a number, and one item as a list of one.
 class Option {
  public:
   // Later releases may append alternatives.
   using Value =
       std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>,
-                   std::vector<std::string>, Arrays, Cancellation, DataFrame>;
+                   std::vector<std::string>, Arrays, Cancellation, DataFrame, Batches>;
 
   template <typename T>
   requires std::is_constructible_v<Value, T> &&(!std::is_pointer_v<T>)Option(T value)

@@ -1,7 +1,12 @@
-// A checkpoint's bytes: a header, a graph of constants, and a checksum.
+// A checkpoint's bytes: a header, the model with a graph of constants as its last function, and a
+// checksum. Version 1 has that graph in the place of the model.
+#include <filesystem>
+#include <fstream>
+
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/refusal.h"
-#include "io/files/output_file.h"
+#include "graph/stowage.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
 #include "io/runs/run_files.h"
@@ -11,9 +16,11 @@ namespace flatgrad::runtime {
 namespace {
 
 constexpr absl::string_view kMagic = "FGCK";
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
+constexpr char kStateFunction[] = "flatgrad.checkpoint";
 constexpr size_t kHeaderBytes = 8;
 constexpr int64_t kProgressColumns = 10;
+constexpr int64_t kGatheredNumbers = 4;
 
 // One row for each finished epoch, and a last one for the epoch under way.
 Tensor EncodeProgress(const RunPlace& place) {
@@ -47,6 +54,10 @@ RunPlace DecodePlace(const NamedTensors& tensors) {
                            row.DoubleAt(3), row.DoubleAt(4), row.DoubleAt(5)};
     if (row.IntAt(6) != 0) progress.validation_loss = row.DoubleAt(7);
     if (row.IntAt(8) != 0) progress.accuracy = row.DoubleAt(9);
+    if (index + 1 < table.shape()[0]) progress.part = 1;
+    if (tensors.contains("last_losses") && index < tensors.at("last_losses").size()) {
+      progress.step_loss = tensors.at("last_losses").DoubleAt(index);
+    }
     RequireWhole(progress.epoch == index + 1 && progress.step >= 0 &&
                  progress.step <= kMaxElements && progress.samples >= 0);
     place.epochs.push_back(progress);
@@ -57,10 +68,10 @@ RunPlace DecodePlace(const NamedTensors& tensors) {
   return place;
 }
 
-}  // namespace
-
-void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path) {
+Graph EncodeState(const Checkpoint& checkpoint) {
   Graph graph;
+  graph.name = kStateFunction;
+  graph.outputs = {graph.Append("options", {}, "options", checkpoint.options)};
   graph.metadata = checkpoint.facts;
   const auto add = [&](absl::string_view group, const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) {
@@ -71,38 +82,37 @@ void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path) {
   add("run", {{"progress", EncodeProgress(checkpoint.place)},
               {"losses", Tensor::FromDoubles({kFloat64, {std::ssize(curve.sums)}}, curve.sums)},
               {"stride", Tensor::FromInts({kInt64, {}}, {curve.stride})}});
+  std::vector<double> last_losses;
+  for (const TrainProgress& epoch : checkpoint.place.epochs) last_losses.push_back(epoch.step_loss);
+  add("run",
+      {{"last_losses", Tensor::FromDoubles({kFloat64, {std::ssize(last_losses)}}, last_losses)}});
+  const Gathered& gathered = checkpoint.gathered;
+  add("run", {{"gathered", Tensor::FromDoubles({kFloat64, {kGatheredNumbers}},
+                                               {static_cast<double>(gathered.batches),
+                                                static_cast<double>(gathered.samples),
+                                                gathered.weight, gathered.loss})}});
+  add("gathered", gathered.sums);
+  for (const auto& [name, steps] : checkpoint.state.steps) {
+    add("steps", {{name, Tensor::FromInts({kInt64, {}}, {steps})}});
+  }
   add("weights", checkpoint.state.weights);
   add("best", checkpoint.best);
   for (const auto& [name, tensors] : checkpoint.state.optimizer) add(name, tensors);
-  WriteFile(path, {}, [&](ByteSink sink) {
-    Checksum checksum;
-    const auto checked = [&](absl::string_view bytes) {
-      checksum.Add(bytes);
-      sink(bytes);
-    };
-    checked(kMagic);
-    checked(BytesOfScalar(kVersion));
-    WriteFg(graph, checked);
-    sink(BytesOfScalar(checksum.Value()));
-  });
+  return graph;
 }
 
-Checkpoint ReadCheckpoint(const SharedBytes& bytes) {
-  const absl::string_view file = bytes.view;
-  Require(file.substr(0, kMagic.size()) == kMagic, file.empty() ? "it is empty, and so" : "it is",
-          " not a checkpoint, or a damaged one.");
-  const size_t end = file.size() - sizeof(uint64_t);
-  Checksum checksum;
-  checksum.Add(file.substr(0, end));
-  if (file.size() < kHeaderBytes + sizeof(uint64_t) ||
-      checksum.Value() != ScalarAt<uint64_t>(file, end)) {
-    RefuseDamaged("it is damaged or cut short: its checksum does not match.");
-  }
-  const auto version = ScalarAt<uint32_t>(file, kMagic.size());
-  Require(version == kVersion, "it is a checkpoint of version ", version,
-          ", and this flatgrad reads version ", kVersion, ". Use a newer flatgrad.");
+Gathered DecodeGathered(const NamedTensors& run, NamedTensors sums) {
+  if (sums.empty()) return {};
+  RequireWhole(run.contains("gathered") && run.at("gathered").size() == kGatheredNumbers);
+  const Tensor& numbers = run.at("gathered");
+  const Gathered gathered{std::move(sums), numbers.IntAt(0), numbers.IntAt(1), numbers.DoubleAt(2),
+                          numbers.DoubleAt(3)};
+  RequireWhole(gathered.batches > 0 && gathered.batches <= kMaxElements && gathered.samples >= 0 &&
+               gathered.samples <= kMaxElements);
+  return gathered;
+}
 
-  const Graph graph = ReadFg(bytes.Part(kHeaderBytes, end - kHeaderBytes));
+Checkpoint DecodeState(const Graph& graph) {
   std::map<std::string, NamedTensors, std::less<>> groups;
   for (const Leaf& leaf : graph.leaves) {
     const std::pair<std::string, std::string> names =
@@ -113,8 +123,76 @@ Checkpoint ReadCheckpoint(const SharedBytes& bytes) {
     const auto found = groups.extract(group);
     return found ? found.mapped() : NamedTensors();
   };
-  Checkpoint checkpoint{graph.metadata, DecodePlace(take("run")), {take("weights")}, take("best")};
+  const NamedTensors run = take("run");
+  Checkpoint checkpoint{graph.metadata,
+                        DecodePlace(run),
+                        {take("weights")},
+                        take("best"),
+                        DecodeGathered(run, take("gathered"))};
+  for (const auto& [name, steps] : take("steps")) {
+    RequireWhole(steps.size() == 1 && steps.IntAt(0) >= 0 && steps.IntAt(0) <= kMaxElements);
+    checkpoint.state.steps[name] = steps.IntAt(0);
+  }
   checkpoint.state.optimizer = std::move(groups);
+  if (!graph.nodes.empty()) checkpoint.options = graph.nodes[0].attrs;
+  return checkpoint;
+}
+
+}  // namespace
+
+void WriteCheckpoint(const Checkpoint& checkpoint, ByteSink sink) {
+  Graph graph = *checkpoint.model;
+  for (Leaf& leaf : graph.leaves) {
+    if (leaf.kind == LeafKind::kParameter &&
+        checkpoint.state.weights.contains(graph.NameOf(leaf.value))) {
+      leaf.data = {};
+      leaf.initializer = "zeros";
+    }
+  }
+  graph.functions.push_back(EncodeState(checkpoint));
+  Checksum checksum;
+  const auto checked = [&](absl::string_view bytes) {
+    checksum.Add(bytes);
+    sink(bytes);
+  };
+  checked(kMagic);
+  checked(BytesOfScalar(kVersion));
+  WriteFg(WithResidentWeights(graph), checked);
+  sink(BytesOfScalar(checksum.Value()));
+}
+
+bool LooksLikeCheckpoint(absl::string_view bytes) { return absl::StartsWith(bytes, kMagic); }
+
+bool IsCheckpointFile(const std::string& path) {
+  // Looking into a pipe would empty it.
+  std::error_code error;
+  std::string start(kMagic.size(), '\0');
+  return std::filesystem::is_regular_file(path, error) &&
+         std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start)) &&
+         LooksLikeCheckpoint(start);
+}
+
+Checkpoint ReadCheckpoint(const SharedBytes& bytes) {
+  const absl::string_view file = bytes.view;
+  Require(LooksLikeCheckpoint(file), file.empty() ? "it is empty, and so" : "it is",
+          " not a checkpoint, or a damaged one.");
+  const size_t end = file.size() - sizeof(uint64_t);
+  Checksum checksum;
+  checksum.Add(file.substr(0, end));
+  if (file.size() < kHeaderBytes + sizeof(uint64_t) ||
+      checksum.Value() != ScalarAt<uint64_t>(file, end)) {
+    RefuseDamaged("it is damaged or cut short: its checksum does not match.");
+  }
+  const auto version = ScalarAt<uint32_t>(file, kMagic.size());
+  Require(version >= 1 && version <= kVersion, "it is a checkpoint of version ", version,
+          ", and this flatgrad reads up to version ", kVersion, ". Use a newer flatgrad.");
+
+  Graph graph = ReadFg(bytes.Part(kHeaderBytes, end - kHeaderBytes));
+  if (version == 1) return DecodeState(graph);
+  RequireWhole(!graph.functions.empty() && graph.functions.back().name == kStateFunction);
+  Checkpoint checkpoint = DecodeState(graph.functions.back());
+  graph.functions.pop_back();
+  checkpoint.model = std::make_shared<Graph>(std::move(graph));
   return checkpoint;
 }
 

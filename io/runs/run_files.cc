@@ -44,9 +44,10 @@ void Note(const absl::Status& status, bool& is_failing, const char* consequence,
 
 }  // namespace
 
-RunFiles::RunFiles(RunPaths paths, Peers* peers)
+RunFiles::RunFiles(RunPaths paths, Peers* peers, Privacy of_checkpoint)
     : paths_(std::move(paths)),
       peers_(OrAlone(peers)),
+      privacy_(of_checkpoint),
       report_(Absolute(paths_.report)),
       checkpoint_(Absolute(paths_.checkpoint)) {}
 
@@ -96,8 +97,9 @@ void RunFiles::Show(const RunPlace& place, int64_t best_epoch, bool at_end, Warn
 
 void RunFiles::Save(const Checkpoint& checkpoint, bool at_stop, Warnings& warnings) {
   if (!lock_) return;
+  const auto write = [&](ByteSink sink) { WriteCheckpoint(checkpoint, sink); };
   const absl::Status saved = Within("checkpoint " + paths_.checkpoint,
-                                    Guarded([&] { SaveCheckpoint(checkpoint, checkpoint_); }));
+                                    Guarded([&] { WriteFile(checkpoint_, {privacy_}, write); }));
   if (at_stop && !saved.ok()) RefuseWith(absl::StatusCode::kDataLoss, saved.message());
   Note(saved, checkpoint_fails_, "Any earlier one is intact, and the run goes on.", warnings);
 }

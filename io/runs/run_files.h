@@ -19,7 +19,7 @@ struct RunPaths {
 class RunFiles : public Records {
  public:
   // Opens nothing yet. Only rank 0 of `peers`, which may be null, reads and writes.
-  RunFiles(RunPaths paths, Peers* peers);
+  RunFiles(RunPaths paths, Peers* peers, Privacy of_checkpoint = Privacy::kUsual);
 
   bool keeps_checkpoint() const override { return !paths_.checkpoint.empty(); }
   std::optional<Checkpoint> FindCheckpoint() override;
@@ -34,6 +34,7 @@ class RunFiles : public Records {
 
   const RunPaths paths_;
   Peers& peers_;
+  const Privacy privacy_;
   // Absolute, since the host may change its working folder meanwhile.
   const std::string report_;
   const std::string checkpoint_;
@@ -48,7 +49,9 @@ class RunFiles : public Records {
 };
 
 // checkpoint_file.cc: a run on disk (see docs/file-format.md). A failure is refused (refusal.h).
-void SaveCheckpoint(const Checkpoint& checkpoint, const std::string& path);  // Atomically.
+void WriteCheckpoint(const Checkpoint& checkpoint, ByteSink sink);  // It must have a model.
+bool LooksLikeCheckpoint(absl::string_view bytes);
+bool IsCheckpointFile(const std::string& path);
 Checkpoint ReadCheckpoint(const SharedBytes& bytes);  // Its tensors share `bytes`.
 
 // history_page.cc: one self-contained HTML page.

@@ -15,17 +15,21 @@
 namespace flatgrad {
 
 class Peers;  // peers.h
+namespace runtime {
+struct Snapshot;  // learner.h
+}
 
 // A run as it is about to start.
 struct TrainStart {
   std::string optimizer;  // With its settings, in words.
   int64_t weights = 0;    // Elements of the trained parameters.
-  int64_t samples = 0;    // Less those that are held out.
+  int64_t samples = 0;    // Less those that are held out. 0 if the data comes as whole batches.
   int64_t validation_samples = 0;
   int64_t slice_size = 0;     // Not 0 if the model runs only on this many samples at a time.
   int64_t resumed_steps = 0;  // Those that the checkpoint had done.
   int64_t batch = 0;
   std::string fine_tuning;  // What the run has chosen for a pretrained model, in words, or "".
+  std::function<runtime::Snapshot()> snapshot;  // For the later callbacks to call.
 };
 
 // A run after a step, or after an epoch.
@@ -39,6 +43,8 @@ struct TrainProgress {
   // Only after an epoch, and with data to validate on.
   std::optional<double> validation_loss;
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
+  double step_loss = 0;            // The last step's own.
+  std::optional<double> part;  // How much of this epoch is done, from 0 to 1, if its end is known.
 };
 
 struct TrainOptions {
@@ -76,6 +82,8 @@ struct TrainOptions {
 
   const runtime::Backend* backend = &runtime::HostBackend();
 
+  Attrs kept;  // Whatever the caller wants its checkpoints to hold.
+
   // The processes that share each batch. All give the same graph, data and options, and get the
   // same result.
   Peers* peers = nullptr;
@@ -94,6 +102,12 @@ struct TrainOptions {
   // Called before any other error that comes after some steps, and also if the batch held a NaN,
   // with the model as those steps left it.
   std::function<void(const Graph& graph)> on_abandoned;
+};
+
+// For one call of a loop that is the caller's.
+struct StepSettings {
+  std::optional<double> rate;   // In place of the schedule's.
+  std::optional<bool> updates;  // Whether it ends a step, whatever TrainOptions::accumulate says.
 };
 
 enum class TrainEnd : uint8_t {

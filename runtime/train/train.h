@@ -4,15 +4,15 @@
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "runtime/train/data/batches.h"
 #include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 
-class Dataset;
 class Records;
 
-// `validation` may be null. Each option must be in the range that the table of options gives it.
-absl::StatusOr<TrainOutcome> Train(Graph graph, const Dataset& data, const Dataset* validation,
+// `validation` may be nothing. Each option must be in the range that the table of options gives it.
+absl::StatusOr<TrainOutcome> Train(Graph graph, RunData data, RunData validation,
                                    const TrainOptions& options, Records& records);
 
 }  // namespace flatgrad::runtime

@@ -22,9 +22,9 @@ TEST(Trainer, StepsOnBatchesOfAnySizeAndSurvivesBadOnes) {
   const Array x = {Floats{1, 0}, {1, 2}};
   EXPECT_ERROR(trainer.Step({{"x", x}}), "no array is given for input \"target\"");
   EXPECT_ERROR(trainer.Step({{"x", x}, {"target", Vector({0, 0})}}), "samples");
-  EXPECT_ERROR(trainer.Step({{"x", x}, {"target", {std::vector<int>{1}, {1}}}}), "first batch");
   EXPECT_ERROR(trainer.Step({{"x", x}, {"target", Vector({NAN})}}), "NaN");
-  EXPECT_EQ(Must(trainer.Step({{"x", x}, {"target", Vector({1})}}, {{"lr", 0.25}})), 16);
+  const Array whole_number = {std::vector<int>{1}, {1}};
+  EXPECT_EQ(Must(trainer.Step({{"x", x}, {"target", whole_number}}, {{"lr", 0.25}})), 16);
   EXPECT_THAT(WeightsOf(Must(trainer.model())), ElementsAre(3, 5.5));
   EXPECT_THAT(WeightsOf(first), ElementsAre(5, 5.5));
 }

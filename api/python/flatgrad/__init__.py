@@ -10,9 +10,11 @@ from flatgrad._answers import Answer, Errors, Predictions, Scorecard
 from flatgrad._arguments import CancelledError
 from flatgrad._builder import Builder, Value
 from flatgrad._gpu import copy_array
-from flatgrad._model import Model, Trainer, TrainResult, load, load_arrays, save_arrays, train
+from flatgrad._keywords import spell_out as _spell_out
+from flatgrad._model import Model, get_threads, load, load_arrays, save_arrays, set_threads, train
 from flatgrad._native import Cancellation, GpuArray, __version__
-from flatgrad._results import ArrayType, CheckReport, Progress
+from flatgrad._results import ArrayType, CheckReport
+from flatgrad._training import FailedStep, Progress, Trainer, TrainResult
 
 __all__ = [
     "Answer",
@@ -22,6 +24,7 @@ __all__ = [
     "CancelledError",
     "CheckReport",
     "Errors",
+    "FailedStep",
     "GpuArray",
     "Model",
     "Predictions",
@@ -32,8 +35,13 @@ __all__ = [
     "Value",
     "__version__",
     "copy_array",
+    "get_threads",
     "load",
     "load_arrays",
     "save_arrays",
+    "set_threads",
     "train",
 ]
+
+for _name in __all__:
+    _spell_out(globals()[_name])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,6 +13,18 @@ Path: TypeAlias = str | os.PathLike[str]
 # Each value is a NumPy array, anything with __dlpack__, or anything that numpy.asarray takes.
 Inputs: TypeAlias = Mapping[str, Any]
 Arrays: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Readable(Protocol):
+    def read(self) -> bytes: ...
+
+
+class Writable(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+class UnknownKeywordError(TypeError, ValueError):
+    """A call does not take this option."""
 
 
 class CancelledError(Exception):
@@ -116,6 +128,13 @@ def plain_option(value: Any) -> Any:
     if any(isinstance(item, float) for item in items):
         return [float(item) if isinstance(item, int) else item for item in items]
     return items
+
+
+def by_glob(option: str, numbers: Mapping[Any, Any]) -> list[str]:
+    try:
+        return [f"{glob}={float(number)!r}" for glob, number in numbers.items()]
+    except (TypeError, ValueError):
+        raise TypeError(f'option "{option}" takes a number for each glob, not {numbers}.') from None
 
 
 def dtype_name(dtype: DTypeLike) -> str:

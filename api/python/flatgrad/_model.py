@@ -1,4 +1,4 @@
-"""Models and their training."""
+"""Models, and the files of models and arrays."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ import json
 import os
 import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from flatgrad import _frames, _native, _options
+from flatgrad import _frames, _native, _options, _training
 from flatgrad._answers import AnswerColumns, Predictions, Scorecard, scorecard
-from flatgrad._arguments import Arrays, Inputs, Path
+from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
+from flatgrad._batches import Batches
 from flatgrad._custom_op import as_infer, as_kernel
 from flatgrad._frames import DataFrame
-from flatgrad._results import ArrayType, CheckReport, Progress
-
-Callback = Callable[[Progress], bool | None]
+from flatgrad._results import ArrayType, CheckReport
 
 
-def load(source: Path | bytes, **options: typing.Unpack[_options.LoadOptions]) -> Model:
-    """Reads .fg, its JSON form, ONNX or SameDiff, from a path or from bytes."""
+def load(source: Path | bytes | Readable, **options: typing.Unpack[_options.LoadOptions]) -> Model:
+    """Reads .fg, its JSON form, ONNX, SameDiff or a checkpoint, from a path, bytes or a file."""
+    if hasattr(source, "read"):
+        source = source.read()
     if isinstance(source, bytes | bytearray | memoryview):
         return Model(_native.load_from_memory(bytes(source), options))
     return Model(_native.load(os.fsencode(source), options))
@@ -29,12 +29,15 @@ def load(source: Path | bytes, **options: typing.Unpack[_options.LoadOptions]) -
 def train(
     data: Path | Iterable[Path] | DataFrame,
     *,
-    on_step: Callback | None = None,
-    on_epoch: Callback | None = None,
+    on_step: _training.Callback | None = None,
+    on_epoch: _training.Callback | None = None,
+    progress: bool | None = None,
     **options: typing.Unpack[_options.TrainOptions],
-) -> TrainResult:
+) -> _training.TrainResult:
     """Builds a small perceptron for a DataFrame or CSV files, and trains it as Model.train does."""
-    return Model(_native.no_model()).train(data, on_step=on_step, on_epoch=on_epoch, **options)
+    return Model(_native.no_model()).train(
+        data, on_step=on_step, on_epoch=on_epoch, progress=progress, **options
+    )
 
 
 def load_arrays(path: Path) -> Arrays:
@@ -47,15 +50,16 @@ def save_arrays(arrays: Inputs, path: Path) -> None:
     _native.save_arrays(arrays, os.fsencode(path))
 
 
-def _goes_on(callback: Callback | None) -> Callable[..., bool] | None:
-    if callback is None:
-        return None
+def set_threads(count: int | None) -> None:
+    """Limits the threads of all later calls that have no `threads`. None is one for each core."""
+    if count is not None and count < 1:
+        raise ValueError(f"the count of threads is {count}, but must be at least 1.")
+    _native.set_threads(min(count or 0, 1 << 20))
 
-    def report(*fields: Any) -> bool:
-        answer = callback(Progress(*fields))
-        return answer is None or bool(answer)
 
-    return report
+def get_threads() -> int:
+    """Gives the number of threads that such a call gets."""
+    return _native.get_threads()
 
 
 class Model:
@@ -74,6 +78,22 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<flatgrad.Model from {list(self.inputs)} to {self.outputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_picklable()
+        return load, (self.to_bytes(),)
+
+    def __copy__(self) -> Model:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Model:
+        return self
+
+    def _require_picklable(self) -> None:
+        if self._model.has_custom_ops():
+            raise TypeError(
+                "a model's custom ops cannot be pickled. Send to_bytes(), and bind them again."
+            )
 
     @property
     def inputs(self) -> dict[str, ArrayType]:
@@ -136,35 +156,20 @@ class Model:
 
     def train(
         self,
-        data: Inputs | Path | Iterable[Path] | DataFrame,
+        data: Inputs | Path | Iterable[Path] | DataFrame | Batches,
         *,
-        on_step: Callback | None = None,
-        on_epoch: Callback | None = None,
+        on_step: _training.Callback | None = None,
+        on_epoch: _training.Callback | None = None,
+        progress: bool | None = None,
         **options: typing.Unpack[_options.TrainOptions],
-    ) -> TrainResult:
-        """Trains a copy on arrays, a DataFrame or files: tables, folders of pictures and shards.
+    ) -> _training.TrainResult:
+        """Trains a copy on arrays, a DataFrame, files, or an iterable of batches like a DataLoader.
 
         A callback returns False to stop. Ctrl-C stops between two steps, and writes any checkpoint.
         Whatever is raised after some steps has the model as they left it, in `unfinished.model`.
+        `progress` shows a bar: by default in a terminal or a notebook, if there is no callback.
         """
-        arrays: Mapping[Any, Any] = {}
-        given: dict[str, Any] = dict(options)
-        if isinstance(data, Mapping):
-            arrays = data
-        else:
-            given["data"] = _frames.as_option(data)
-        if _frames.is_frame(given.get("validate")):
-            given["validate"] = _frames.native_frame(given["validate"])
-        kept: list[_native.Model] = []
-        try:
-            model, epochs, best_epoch, stopped, settings, failure = self._model.train(
-                arrays, given, _goes_on(on_step), _goes_on(on_epoch), kept
-            )
-            history = [Progress(*each) for each in epochs]
-        except BaseException as error:
-            vars(error)["unfinished"] = _Unfinished(Model(kept[0])) if kept else None
-            raise
-        return TrainResult(Model(model), history, best_epoch, stopped, settings, failure or None)
+        return _training.run(self, {**options, "data": data}, on_step, on_epoch, progress)
 
     def predict(
         self,
@@ -241,42 +246,18 @@ class Model:
         """Makes nodes whose op is `name` run `body`. NAME_bp is the partner of NAME."""
         return Model(self._model.with_function(name, body._model))
 
-    def save(self, path: Path, **options: typing.Unpack[_options.SaveOptions]) -> None:
-        """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz."""
-        self._model.save(os.fsencode(path), options)
+    def save(self, path: Path | Writable, **options: typing.Unpack[_options.SaveOptions]) -> None:
+        """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz.
 
+        An open file gets .fg.
+        """
+        if isinstance(path, str | bytes | os.PathLike):
+            self._model.save(os.fsencode(path), options)
+        elif any(options.values()):
+            raise ValueError("only a path can be saved to with options.")
+        else:
+            path.write(self.to_bytes())
 
-@dataclass(frozen=True)
-class TrainResult:
-    model: Model
-    epochs: list[Progress]
-    best_epoch: int  # 0 without validation.
-    stopped: bool  # By a callback, a Cancellation or a failure.
-    settings: str = ""  # The optimizer, rate and batch that were used, in words.
-    failure: str | None = None  # What cut the run short after it had trained.
-
-
-@dataclass(frozen=True)
-class _Unfinished:
-    model: Model
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """Becomes None, so that its exception can still go to another process."""
-        return type(None), ()
-
-
-class Trainer:
-    """Trains a copy of a model one step at a time."""
-
-    __slots__ = ("_trainer",)
-
-    def __init__(self, model: Model, **options: typing.Unpack[_options.TrainerOptions]) -> None:
-        self._trainer = _native.create_trainer(model._model, options)
-
-    def step(self, batch: Inputs, *, lr: float | None = None) -> float:
-        """Returns the loss from before the update. A step that fails changes nothing."""
-        return self._trainer.step(batch, {"lr": lr})
-
-    def model(self) -> Model:
-        """Gives a model with a copy of the present weights."""
-        return Model(self._trainer.model())
+    def to_bytes(self) -> bytes:
+        """Gives the bytes of a .fg file, which `load` takes."""
+        return self._model.save_to_memory()

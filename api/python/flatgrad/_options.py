@@ -4,10 +4,11 @@
 # fmt: off
 # ruff: noqa: E501
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
 
-from flatgrad._arguments import Inputs, Path
+from flatgrad._arguments import Inputs, Path, Readable
+from flatgrad._batches import Batches
 from flatgrad._frames import DataFrame
 from flatgrad._native import Cancellation
 
@@ -177,8 +178,10 @@ class CheckOptions(WithGradientsOptions, total=False):
 
 
 class TrainerOptions(TypedDict, total=False):
+    accumulate: int | None
     beta1: float | None
     beta2: float | None
+    checkpoint: Path | bytes | Readable | None
     clip_norm: float | None
     clip_value: float | None
     decay_epochs: float | None
@@ -190,60 +193,60 @@ class TrainerOptions(TypedDict, total=False):
     l1: float | None
     l2: float | None
     loss: str | Sequence[str] | None
-    lr: float | None
+    lr: float | Mapping[str, float] | None
     max_iterations: int | None
     memory_limit: int | None
     momentum: float | None
     optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop", "adagrad", "adadelta", "adamax", "amsgrad", "nadam"] | None
     precision: Literal["float32", "tf32", "bfloat16"] | None
-    schedule: Literal["constant", "step", "cosine"] | None
+    schedule: Literal["constant", "step", "cosine", "linear", "plateau"] | None
     seed: int | None
     threads: int | None
     train: str | Sequence[str] | None
     training_mode: bool | None
     warmup: int | None
-    weight_decay: float | None
+    weight_decay: float | Mapping[str, float] | None
 
 
-class TrainOptions(TrainerOptions, total=False):
+class TrainOptions(EvaluateOptions, total=False):
     accumulate: int | None
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
     batch: int | None
     best_by: Literal["loss", "accuracy"] | None
+    beta1: float | None
+    beta2: float | None
     cancel: Cancellation | None
     category: str | Sequence[str] | None
     checkpoint: Path | None
     checkpoint_seconds: float | None
     checkpoint_steps: int | None
-    class_weights: Sequence[float] | None
-    dates: Literal["day-first", "month-first"] | None
-    decimal: Literal["point", "comma"] | None
-    delta: float | None
-    encoding: str | None
+    clip_norm: float | None
+    clip_value: float | None
+    decay_epochs: float | None
+    decay_factor: float | None
+    decay_steps: float | None
     epochs: int | None
-    header_row: int | None
-    id: str | Sequence[str] | None
-    ignore: str | Sequence[str] | None
-    ignore_index: int | None
+    epsilon: float | None
+    freeze: str | Sequence[str] | None
     keep_best: bool | None
-    label_smoothing: float | None
-    labels: str | None
+    l1: float | None
+    l2: float | None
     layers: int | None
-    loss_name: str | None
-    loss_weight: float | None
+    lr: float | Mapping[str, float] | None
     metrics: Path | None
+    momentum: float | None
     mpi: bool | None
+    optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop", "adagrad", "adadelta", "adamax", "amsgrad", "nadam"] | None
     patience: int | None
-    picture_size: int | None
     report: Path | None
-    sample_weights: str | None
-    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
-    separator: str | None
+    schedule: Literal["constant", "step", "cosine", "linear", "plateau"] | None
+    seed: int | None
     shuffle: bool | None
-    target: str | Sequence[str] | None
-    to: str | None
-    validate: Inputs | Path | Sequence[Path] | DataFrame | None
+    train: str | Sequence[str] | None
+    training_mode: bool | None
+    validate: Inputs | Path | Sequence[Path] | DataFrame | Batches | None
     validation_split: float | None
+    warmup: int | None
+    weight_decay: float | Mapping[str, float] | None
     width: int | None
 
 

@@ -67,7 +67,7 @@ class Assessor {
   Assessor(const Graph& model, absl::Span<const ValueId> losses, const Dataset& data,
            const Evaluator& evaluator)
       : model_(model), data_(data) {
-    Graph graph = SamplesFirst(model);
+    Graph graph = ForSamplesOf(model, data);
     FindPrediction(graph, losses, evaluator);
     const std::vector<ValueId> sampled = SampledInputs(graph, data.first_sample());
     DescribeLoss(graph, losses, sampled);

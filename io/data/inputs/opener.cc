@@ -181,7 +181,7 @@ class Opener {
     if (!ids.columns.empty()) opened_.ids = std::move(ids);
     for (const auto& [name, samples] : encoded) {
       const auto axis = graph_.signature().ports.BatchAxisOf(name);
-      Keep(name, axis == 0 ? samples : SamplesOf(WithAxisMoved(samples->All(), 0, axis)), group[0]);
+      Keep(name, axis <= 0 ? samples : SamplesOf(WithAxisMoved(samples->All(), 0, axis)), group[0]);
     }
   }
 

@@ -1,3 +1,4 @@
+#include "graph/batch_axis.h"
 #include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {
@@ -89,7 +90,7 @@ Ports PortsIn(const Json& root) {
   ReadMeanings(root, "outputs", ports.outputs);
   for (const auto& [name, input] : ports.inputs) {
     const int64_t axis = ports.BatchAxisOf(name);
-    RequireSound(axis >= 0 && axis < kMaxRank, "a batch axis is out of range");
+    RequireSound(axis >= kNoBatchAxis && axis < kMaxRank, "a batch axis is out of range");
   }
   for (const auto& [name, output] : ports.outputs) {
     const int64_t axis = output.class_axis ? output.class_axis->value : 0;

@@ -9,7 +9,7 @@
 namespace flatgrad::runtime {
 namespace {
 
-constexpr size_t kMaxPlans = 128;  // Enough for the lengths that sentences have.
+constexpr size_t kMaxPlans = 1024;  // Enough for the lengths that texts have.
 // The latest two stay whatever they weigh, as for a full batch and a last one. The others may add
 // so many bytes to those and to the weights: about 100 plans of a transformer with 30 layers.
 constexpr size_t kPlansAlwaysKept = 2;

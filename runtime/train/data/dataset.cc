@@ -8,6 +8,7 @@
 #include "base/refusal.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
+#include "runtime/train/data/whole_inputs.h"
 #include "runtime/train/options.h"
 #include "runtime/transform/batches/samples_first.h"
 
@@ -124,14 +125,19 @@ Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
     const auto& [name, array] = *found;
     Leaf leaf = *input;
     const int64_t axis = graph.signature().ports.BatchAxisOf(name);
-    if (leaf.shape && axis < std::ssize(*leaf.shape)) (*leaf.shape)[axis] = kAnySize;
+    if (leaf.shape && axis >= 0 && axis < std::ssize(*leaf.shape)) (*leaf.shape)[axis] = kAnySize;
     CheckDeclaredShape(graph, leaf, array->type(), warnings);
-    needed[name] = InDeclaredDType(leaf, name, axis == 0 ? array : Across(graph, name, *array));
+    needed[name] = InDeclaredDType(leaf, name, axis <= 0 ? array : Across(graph, name, *array));
   }
-  return Dataset(std::move(needed));
+  NamedTensors whole;
+  for (const std::string& name : FindWholeInputs(graph, values, needed, warnings)) {
+    whole[name] = needed.extract(name).mapped()->All();
+  }
+  return {std::move(needed), std::move(whole)};
 }
 
-Dataset::Dataset(NamedSamples samples) : samples_(std::move(samples)) {
+Dataset::Dataset(NamedSamples samples, NamedTensors whole)
+    : samples_(std::move(samples)), whole_(std::move(whole)) {
   std::string first;
   for (const auto& [name, array] : samples_) {
     const Shape& shape = array->type().shape;
@@ -140,6 +146,8 @@ Dataset::Dataset(NamedSamples samples) : samples_(std::move(samples)) {
     Require(shape[0] == size_, Quoted(first), " has ", size_, " samples, but ", Quoted(name),
             " has ", shape[0], ". ", kAxisAdvice);
   }
+  is_one_batch_ = size_ < 0 && !whole_.empty();
+  if (is_one_batch_) size_ = 1;
   Require(size_ >= 0, "the loss depends on no array of samples.");
   Require(size_ > 0, Quoted(first), " holds no samples.");
   first_sample_ = Take({0});
@@ -151,19 +159,32 @@ NamedTensors Dataset::Take(IntSpan samples) const {
   return taken;
 }
 
+Dataset Dataset::With(const NamedTensors& arrays) const {
+  NamedSamples samples;
+  NamedTensors whole;
+  for (const auto& [name, array] : arrays) {
+    if (whole_.contains(name)) {
+      whole[name] = array;
+    } else {
+      samples[name] = SamplesOf(array);
+    }
+  }
+  return {std::move(samples), std::move(whole)};
+}
+
 Dataset Dataset::Subset(IntSpan samples) const {
   NamedSamples chosen = samples_;
   for (auto& [name, array] : chosen) {
     if (!array->type().shape.empty()) array = std::make_shared<Chosen>(array, samples);
   }
-  return Dataset(std::move(chosen));
+  return {std::move(chosen), whole_};
 }
 
 Dataset Dataset::For(const Graph& graph, ValueId value) const {
   const std::vector<bool> needed = graph.Ancestors({value});
   NamedSamples chosen = samples_;
   std::erase_if(chosen, [&](const auto& named) { return !needed[graph.Find(named.first)]; });
-  return Dataset(std::move(chosen));
+  return {std::move(chosen), whole_};
 }
 
 // Fisher and Yates's shuffle. The remainder's bias is below size / 2^64.

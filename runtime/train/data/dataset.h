@@ -48,7 +48,8 @@ using NamedSamples = std::map<std::string, std::shared_ptr<const Samples>, std::
 std::shared_ptr<const Samples> SamplesOf(Tensor array);
 
 // Samples by input name, any of which can be read at any time. A scalar is the same for all
-// samples. Copies share the elements, and it may be read from many threads.
+// samples, and so is an array with no batch axis (whole_inputs.h). Data that has only those counts
+// as one sample. Copies share the elements, and it may be read from many threads.
 class Dataset final : public SampleSource {
  public:
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
@@ -62,19 +63,26 @@ class Dataset final : public SampleSource {
 
   int64_t size() const override { return size_; }
   const NamedTensors& first_sample() const override { return first_sample_; }
+  const NamedTensors& whole() const override { return whole_; }
   NamedTensors Take(IntSpan samples) const override;
   const NamedSamples& samples() const { return samples_; }
 
+  bool is_one_batch() const { return is_one_batch_; }  // No array has samples.
+
+  // Other arrays of the same names, with their samples first.
+  Dataset With(const NamedTensors& arrays) const;
   // A view of the given samples, at least one, such as either side of a validation split.
   Dataset Subset(IntSpan samples) const;
   // A view of only the arrays that `value` depends on, which must be at least one.
   Dataset For(const Graph& graph, ValueId value) const;
 
  private:
-  explicit Dataset(NamedSamples samples);
+  Dataset(NamedSamples samples, NamedTensors whole);
 
   NamedSamples samples_;
+  NamedTensors whole_;
   NamedTensors first_sample_;
+  bool is_one_batch_ = false;
   int64_t size_ = -1;
 };
 

@@ -58,7 +58,7 @@ std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, c
 
 std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data,
                            const Evaluator& evaluator, const Digest& digest) {
-  Graph recognised = SamplesFirst(graph);
+  Graph recognised = ForSamplesOf(graph, data);
   Recognise(recognised, values);
   const int64_t fixed =
       FixedBatchOf(recognised, NeededInputs(recognised, values), data.first_sample());

@@ -67,6 +67,10 @@ std::string FingerprintOf(const Dataset& data) {
       checksum.Add(BytesOf(rows).substr(0, samples.size() * bytes));
     }
   }
+  for (const auto& [name, array] : data.whole()) {
+    checksum.AddArray(name, array.type());
+    checksum.Add(BytesOf(array));
+  }
   return checksum.Text();
 }
 

@@ -3,9 +3,7 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "runtime/train/options.h"
-#include "runtime/transform/training/trained_graph.h"
-#include "runtime/transform/values/feed.h"
+#include "runtime/train/step/learner.h"
 
 namespace flatgrad::runtime {
 
@@ -29,6 +27,9 @@ using RunFacts = std::map<std::string, std::string, std::less<>>;
 
 // The subject of a checksum of every sample, which checkpoints of release 1.0 lack.
 inline constexpr char kAllData[] = "all data";
+inline constexpr char kOptimizerFact[] = "optimizer";
+// The subject that only the checkpoints of a caller's own loop have.
+inline constexpr char kOfOwnLoop[] = "of one's own loop";
 
 // Shuffling and random ops follow from the seed and these counts, and so have no state of their
 // own.
@@ -45,6 +46,12 @@ struct Checkpoint {
   RunPlace place;
   TrainedState state;
   NamedTensors best;  // The best epoch's weights, if they are kept.
+
+  // Checkpoints of version 1 lack the rest.
+  Gathered gathered;
+  // As the run found it. From a file, its parameters among `state.weights` have no values.
+  std::shared_ptr<const Graph> model;
+  Attrs options;  // TrainOptions::kept.
 };
 
 // All peers make the same calls. No record is worth the model, so once they are open, one that

@@ -36,7 +36,7 @@ constexpr Identity kIdentities[] = {
     {kAllData, "other data"},
     {"validation split"},
     {"shuffle"},
-    {"optimizer"},
+    {kOptimizerFact},
     {"loss"},
     {"stored set-up", "a model that stored another training set-up"},
 };
@@ -67,16 +67,6 @@ bool SameTypes(const NamedTensors& first, const NamedTensors& second) {
   });
 }
 
-void RequireSameTensors(const Checkpoint& checkpoint, const TrainedState& state) {
-  Require(SameTypes(checkpoint.state.weights, state.weights) &&
-              (checkpoint.best.empty() || SameTypes(checkpoint.best, state.weights)) &&
-              std::ranges::equal(checkpoint.state.optimizer, state.optimizer,
-                                 [](const auto& a, const auto& b) {
-                                   return a.first == b.first && SameTypes(a.second, b.second);
-                                 }),
-          "it is from a run that trains other parameters of this model.");
-}
-
 // Early stopping and keeping the best look back over the checkpoint's epochs.
 void RequireSameBest(const Checkpoint& checkpoint, const TrainOptions& options,
                      const RunFacts& facts) {
@@ -94,20 +84,27 @@ void RequireSameBest(const Checkpoint& checkpoint, const TrainOptions& options,
 
 }  // namespace
 
-RunFacts IdentityOf(const Graph& model, const Dataset& data, const Dataset* validation,
+RunFacts IdentityOf(const Graph& model, RunData data, RunData validation,
                     const TrainOptions& options, const std::string& optimizer) {
+  constexpr char kBatches[] = "whole batches";
+  const Dataset* samples = data.samples;
+  const auto fingerprint = [&](RunData of) {
+    return of.samples != nullptr ? FingerprintOf(*of.samples) : of ? kBatches : "none";
+  };
   return {
       {"nodes", FingerprintOfNodes(model)},
       {"first weights", FingerprintOfLeaves(model)},
       {"stored set-up", StoredSetUpOf(model)},
-      {"data", FingerprintOf(data.Spread(std::min(data.size(), kFewSamples)))},
-      {kAllData, FingerprintOf(data)},
-      {kValidationData, validation != nullptr ? FingerprintOf(*validation) : "none"},
-      {"samples", absl::StrCat(data.size())},
+      {"data", samples != nullptr
+                   ? FingerprintOf(samples->Spread(std::min(samples->size(), kFewSamples)))
+                   : kBatches},
+      {kAllData, fingerprint(data)},
+      {kValidationData, fingerprint(validation)},
+      {"samples", samples != nullptr ? absl::StrCat(samples->size()) : kBatches},
       {"seed", absl::StrCat(options.seed)},
       {"validation split", absl::StrCat(options.validation_split)},
       {"shuffle", YesOrNo(options.shuffle)},
-      {"optimizer", optimizer},
+      {kOptimizerFact, optimizer},
       {"loss", absl::StrJoin(NamesOf(model, ChooseLosses(model, options.losses)), " + ")},
   };
 }
@@ -145,9 +142,18 @@ void RequireSameRun(const Checkpoint& checkpoint, const RunFacts& identity) {
   }
 }
 
+void RequireSameTensors(const Checkpoint& checkpoint, const TrainedState& state) {
+  Require(SameTypes(checkpoint.state.weights, state.weights) &&
+              (checkpoint.best.empty() || SameTypes(checkpoint.best, state.weights)) &&
+              std::ranges::equal(checkpoint.state.optimizer, state.optimizer,
+                                 [](const auto& a, const auto& b) {
+                                   return a.first == b.first && SameTypes(a.second, b.second);
+                                 }),
+          "it is from a run that trains other parameters of this model.");
+}
+
 void RequireResumable(const Checkpoint& checkpoint, const TrainOptions& options,
-                      const RunFacts& facts, const TrainedState& state, Warnings* warnings) {
-  RequireSameTensors(checkpoint, state);
+                      const RunFacts& facts, Warnings* warnings) {
   const RunPlace& place = checkpoint.place;
   const int64_t begun = place.now.epoch - (place.now.samples == 0 ? 1 : 0);
   Require(begun <= options.epochs, "it has reached epoch ", begun,

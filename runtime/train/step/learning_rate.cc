@@ -10,6 +10,10 @@
 namespace flatgrad::runtime {
 namespace {
 
+// As in PyTorch's ReduceLROnPlateau. A new best is lower than the old by this part of it.
+constexpr double kPlateauThreshold = 1e-4;
+constexpr double kPlateauPatience = 10;
+
 // The point of the course at which so many steps are done.
 Elapsed PointAfter(int64_t steps, absl::Span<const Elapsed> course) {
   Elapsed last;
@@ -31,8 +35,8 @@ Elapsed PointAfter(int64_t steps, absl::Span<const Elapsed> course) {
 
 LearningRate::LearningRate(const OptimizerSettings& settings, absl::Span<const Elapsed> course)
     : rate_(*settings.rate), schedule_(settings.schedule) {
-  const std::vector<std::string> kinds = {"constant", "step",    "cosine",
-                                          "power",    "sigmoid", "table"};
+  const std::vector<std::string> kinds = {"constant", "step",  "cosine",  "linear",
+                                          "plateau",  "power", "sigmoid", "table"};
   const auto found =
       schedule_.kind.empty() ? kinds.begin() : std::ranges::find(kinds, schedule_.kind);
   Require(found != kinds.end(), "no schedule is named ", Quoted(schedule_.kind), ". There are ",
@@ -43,7 +47,13 @@ LearningRate::LearningRate(const OptimizerSettings& settings, absl::Span<const E
   Require(kind_ == Kind::kSigmoid || schedule_.period.value_or(1) > 0, "the schedule's period is ",
           schedule_.period.value_or(1), ", but must be above 0.");
   if (warmup > 0) warmed_up_ = PointAfter(warmup, course);
-  if (!schedule_.factor) schedule_.factor = kind_ == Kind::kStep ? 0.1 : 0;
+  if (!schedule_.factor)
+    schedule_.factor = kind_ == Kind::kStep || kind_ == Kind::kPlateau ? 0.1 : 0;
+  if (kind_ == Kind::kPlateau) {
+    Require(!schedule_.period || schedule_.counts_epochs,
+            "a plateau is judged after each epoch, so give its length with --decay-epochs.");
+    schedule_.period = schedule_.period.value_or(kPlateauPatience);
+  }
   if (kind_ == Kind::kStep && !schedule_.period) {
     schedule_.counts_epochs = true;
     schedule_.period = 1;
@@ -69,6 +79,18 @@ double LearningRate::After(const Elapsed& done) const {
   return rate;
 }
 
+void LearningRate::Observe(const TrainProgress& epoch) {
+  if (kind_ != Kind::kPlateau || (warmed_up_.steps > 0 && epoch.step <= warmed_up_.steps)) return;
+  const double loss = epoch.validation_loss.value_or(epoch.loss);
+  if (loss < best_loss_ * (1 - std::copysign(kPlateauThreshold, best_loss_))) {
+    best_loss_ = loss;
+    stale_epochs_ = 0;
+  } else if (static_cast<double>(++stale_epochs_) > *schedule_.period) {
+    ++falls_;
+    stale_epochs_ = 0;
+  }
+}
+
 double LearningRate::Multiplier(double count) const {
   const double factor = *schedule_.factor;
   switch (kind_) {
@@ -80,6 +102,10 @@ double LearningRate::Multiplier(double count) const {
       const double angle = std::numbers::pi * std::min(count / *schedule_.period, 1.0);
       return factor + (1 - factor) * (1 + std::cos(angle)) / 2;
     }
+    case Kind::kLinear:
+      return factor + (1 - factor) * (1 - std::min(count / *schedule_.period, 1.0));
+    case Kind::kPlateau:
+      return std::pow(factor, static_cast<double>(falls_));
     case Kind::kPower:
       if (count >= schedule_.period.value_or(INFINITY)) return 0;
       return std::pow(1 + factor * count, schedule_.power.value_or(1));
@@ -93,7 +119,7 @@ double LearningRate::Multiplier(double count) const {
 }
 
 bool SpansTheRun(const RateSchedule& schedule) {
-  return schedule.kind == "cosine" && !schedule.period;
+  return (schedule.kind == "cosine" || schedule.kind == "linear") && !schedule.period;
 }
 
 bool ContinuesSchedule(const OptimizerSettings& given) {

@@ -1,7 +1,9 @@
 // The learning rate of each step. Internal.
 #pragma once
 
-#include "graph/stored_training.h"
+#include <cmath>
+
+#include "runtime/train/options.h"
 
 namespace flatgrad::runtime {
 
@@ -9,7 +11,7 @@ namespace flatgrad::runtime {
 struct Elapsed {
   int64_t steps = 0;
   int64_t epochs = 0;  // Whole ones.
-  // The steps that the same samples would have taken at the present batch. A cosine over the whole
+  // The steps that the same samples would have taken at the present batch. A fall over the whole
   // run follows these, so that it keeps its place when the batch changes.
   int64_t paced = 0;
 };
@@ -22,8 +24,20 @@ class LearningRate {
 
   double After(const Elapsed& done) const;
 
+  // Takes each finished epoch in turn, from the first. Only a plateau heeds it.
+  void Observe(const TrainProgress& epoch);
+
  private:
-  enum class Kind : uint8_t { kConstant, kStep, kCosine, kPower, kSigmoid, kTable };
+  enum class Kind : uint8_t {
+    kConstant,
+    kStep,
+    kCosine,
+    kLinear,
+    kPlateau,
+    kPower,
+    kSigmoid,
+    kTable
+  };
 
   double Multiplier(double count) const;
 
@@ -32,6 +46,10 @@ class LearningRate {
   Kind kind_;
   int64_t Elapsed::*measure_;  // What the schedule counts,
   Elapsed warmed_up_;          // and from where.
+
+  double best_loss_ = INFINITY;
+  int64_t stale_epochs_ = 0;  // Since that loss or the last fall.
+  int64_t falls_ = 0;
 };
 
 // Whether every rate depends on where the run will end.

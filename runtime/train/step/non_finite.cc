@@ -36,8 +36,12 @@ std::string FindNonFinite(Graph replay, const NamedTensors& batch, int64_t memor
 
 }  // namespace
 
+void Trainer::RefuseGradients(int64_t step) {
+  RefuseStep(step, Iota(pass_.parts ? feeder_->data().size() : 0), /*has_updated=*/false);
+}
+
 // Runs each part of each peer again, to find the one to blame.
-void Trainer::RefuseStep(int64_t step, IntSpan samples) {
+void Trainer::RefuseStep(int64_t step, IntSpan samples, bool has_updated) {
   std::vector<Part> parts;
   if (!pass_.parts) parts = {{0, std::ssize(samples)}};
   for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
@@ -48,20 +52,24 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples) {
   NamedTensors batch;
   std::string found;
   for (auto part = parts.begin(); part != parts.end() && found.empty(); ++part) {
-    FeedPart(*feeder_, samples, *part, {});
+    if (!samples.empty()) FeedPart(*feeder_, samples, *part, {});
     replay = ReplayGraph(pass_, leaves_);
-    batch = feeder_->data().Take(
-        Padded(samples.subspan(part->first, part->count), feeder_->data(), rows_));
+    for (const Leaf& leaf : replay.leaves) {
+      if (leaf.kind != LeafKind::kInput || leaves_[leaf.value].Identical(leaf.data)) continue;
+      batch[replay.NameOf(leaf.value)] = leaves_[leaf.value].Clone();
+    }
     found = FindNonFinite(replay, batch, options_.memory_limit);
   }
   std::string cause = "Try a lower rate, or scale the data.";
   const auto spoilt = std::ranges::find_if_not(batch.rbegin(), batch.rend(), AllFinite,
                                                &NamedTensors::value_type::second);
   if (found.empty()) {
-    const absl::Span<const Tensor> pending = update_->pending();
+    const absl::Span<const Tensor> pending =
+        has_updated ? update_->pending() : absl::Span<const Tensor>();
     const size_t bad = std::ranges::find_if_not(pending, AllFinite) - pending.begin();
-    found = "the sum of the losses or gradients is not finite";
-    if (bad < step_.optimizer.updates.size()) {
+    found = has_updated ? "the sum of the losses or gradients is not finite"
+                        : "the update is not finite";
+    if (bad < std::min(pending.size(), step_.optimizer.updates.size())) {
       const std::string& name = graph_->NameOf(step_.optimizer.updates[bad].variable);
       found = absl::StrCat("the update of ", Quoted(name), " is not finite");
     }

@@ -58,6 +58,9 @@ BatchFeeder::BatchFeeder(const Graph& graph, Dataset data, LeafTensors& leaves,
     const auto found = batch.find(graph.NameOf(leaf.value));
     if (found != batch.end()) {
       fed_.emplace_back(leaf.value, &found->second);
+    } else if (const auto whole = data_.whole().find(graph.NameOf(leaf.value));
+               whole != data_.whole().end()) {
+      defaults_.emplace_back(leaf.value, whole->second);
     } else if (leaf.data) {
       defaults_.emplace_back(leaf.value, leaf.data);
     }

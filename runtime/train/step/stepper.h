@@ -63,7 +63,7 @@ class BatchFeeder {
   LeafTensors& leaves_;
   BatchReader reader_;
   std::vector<std::pair<ValueId, const Tensor*>> fed_;  // From the reader's batch.
-  std::vector<std::pair<ValueId, Tensor>> defaults_;
+  std::vector<std::pair<ValueId, Tensor>> defaults_;    // And the arrays with no batch axis.
 };
 
 }  // namespace flatgrad::runtime

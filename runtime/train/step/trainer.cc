@@ -1,6 +1,7 @@
 #include "runtime/train/step/trainer.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "base/joined.h"
 #include "base/random.h"
@@ -21,21 +22,27 @@ double ShareOf(int64_t count, size_t all) {
 
 }  // namespace
 
-ForwardPass PassFor(const Graph& model, const TrainOptions& options, const Dataset& data,
-                    Warnings* warnings) {
+ForwardPass PassFor(const Graph& model, const TrainOptions& options, const SampleSource& data,
+                    Warnings* warnings, bool as_given) {
   const bool wants_parts = options.accumulate > 1 || OrAlone(options.peers).size() > 1;
   return PrepareForwardPass(model,
                             {options.losses, options.train, options.freeze, options.training_mode,
-                             options.batch, wants_parts},
+                             options.batch, wants_parts, as_given},
                             data, SessionEvaluator(), warnings);
 }
 
 Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
                  const Dataset& data, Warnings* warnings)
+    : Trainer(setup, options, PassFor(model, options, data, warnings), warnings) {
+  Use(data);
+}
+
+Trainer::Trainer(const StoredTraining& setup, const TrainOptions& options, ForwardPass pass,
+                 Warnings* warnings)
     : options_(options),
       peers_(OrAlone(options.peers)),
       earlier_steps_(setup.steps),
-      pass_(PassFor(model, options, data, warnings)),
+      pass_(std::move(pass)),
       graph_(std::make_shared<Graph>(pass_.training)) {
   StartGraph(setup, warnings);
   for (const Update& update :
@@ -43,7 +50,6 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
     variables_.push_back(update.variable);
   }
   StartLeaves();
-  feeder_.emplace(*graph_, data, leaves_, options.backend->device());
 
   const auto start = [&](std::optional<Stepper>& stepper, std::vector<ValueId> results,
                          std::vector<Update> updates) {
@@ -57,11 +63,7 @@ Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOpt
     return;
   }
   const std::vector<ValueId> ends = {pass_.parts->loss, pass_.count};
-  if (pass_.parts->totals != kNoValue) {
-    start(total_, {pass_.parts->own_totals}, {});
-    totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_,
-                             options.backend->device());
-  }
+  if (pass_.parts->totals != kNoValue) start(total_, {pass_.parts->own_totals}, {});
   start(update_, checks, step_.optimizer.updates);
   if (!step_.sums.empty()) start(accumulate_, ends, Joined(step_.sums, pass_.statistics));
   if (exchange_) start(offer_, Joined(ends, step_.offers), pass_.statistics);
@@ -96,7 +98,7 @@ void Trainer::StartLeaves() {
   for (const ValueId input : {step_.optimizer.rate, step_.present}) {
     if (input != kNoValue) leaves_[input] = Tensor::Zeros({kFloat64, {}});
   }
-  leaves_[step_.optimizer.step] = Tensor::Zeros({kInt64, {}});
+  leaves_[step_.optimizer.steps[0]] = Tensor::Zeros({kInt64, {}});
   for (const auto& [input, zeros] : pass_.inputs.Zeros()) leaves_[input] = zeros;
   if (pass_.parts && pass_.parts->totals != kNoValue) {
     leaves_[pass_.parts->totals] = Tensor::Zeros({kFloat64, {pass_.parts->total_count}});
@@ -104,26 +106,103 @@ void Trainer::StartLeaves() {
   for (size_t index = 0; index < step_.totals.size(); ++index) {
     leaves_[step_.totals[index]] = exchange_->total(index);
   }
+  for (const Leaf& leaf : pass_.inference.leaves) {
+    if (leaf.kind == LeafKind::kInput && !leaves_[leaf.value]) inputs_.push_back(&leaf);
+  }
   int64_t tallied = 2;
-  for (const Update& update : pass_.statistics) tallied += leaves_[update.variable].size();
+  for (const Update& update : pass_.statistics) {
+    tallied += leaves_[update.variable].size();
+    if (pass_.parts) old_statistics_.push_back(leaves_[update.variable].Clone());
+  }
   tally_ = Tensor::Zeros({kFloat64, {tallied}});
   vote_ = Tensor::Zeros({kFloat64, {}});
 }
 
-double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
-  if (pass_.ties_samples && options_.batch != only_batch() && std::ssize(samples) != only_batch()) {
-    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
-           "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
-           ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
-  }
-  leaves_[step_.optimizer.rate].Set(0, rate);
-  *leaves_[step_.optimizer.step].mutable_data<int64_t>() = earlier_steps_ + step;
+void Trainer::Use(const Dataset& data) {
+  const Device* device = options_.backend->device();
+  feeder_.emplace(*graph_, data, leaves_, device);
+  if (!total_) return;
+  totalled_feeder_.emplace(*graph_, data.For(*graph_, pass_.parts->own_totals), leaves_, device);
+}
+
+void Trainer::StartStep(int64_t step, int64_t first) {
+  first_ = first;
+  *leaves_[step_.optimizer.steps[0]].mutable_data<int64_t>() = earlier_steps_ + step;
   *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
       RandomBits(RandomKey(options_.seed, "step"), earlier_steps_ + step);
-  const double loss = pass_.parts ? RunParts(samples, next) : RunWhole(samples, next);
+}
+
+double Trainer::Step(int64_t step, double rate, IntSpan samples, IntSpan next) {
+  StartStep(step, /*first=*/0);
+  leaves_[step_.optimizer.rate].Set(0, rate);
+  if (!pass_.parts) {
+    FeedPart(*feeder_, samples, {0, std::ssize(samples)}, next);
+    return EndStep(step, RunWhole(), samples);
+  }
+  const auto copy_statistics = [&](bool back) {
+    for (size_t index = 0; index < old_statistics_.size(); ++index) {
+      Tensor& now = leaves_[pass_.statistics[index].variable];
+      Tensor& old = old_statistics_[index];
+      std::memcpy((back ? now : old).mutable_data(), (back ? old : now).data(), old.bytes());
+    }
+  };
+  copy_statistics(/*back=*/false);
+  try {
+    const double loss = RunParts(samples, next);
+    checks_ = update_->Run();
+    return EndStep(step, loss, samples);
+  } catch (const Refusal&) {
+    copy_statistics(/*back=*/true);
+    throw;
+  }
+}
+
+double Trainer::Step(int64_t step, double rate, const Batch& batch) {
+  if (pass_.parts) {
+    Use(feeder_->data().With(batch.arrays));
+    return Step(step, rate, Iota(feeder_->data().size()));
+  }
+  StartStep(step, /*first=*/0);
+  leaves_[step_.optimizer.rate].Set(0, rate);
+  Feed(batch);
+  return EndStep(step, RunWhole(), {});
+}
+
+double Trainer::EndStep(int64_t step, double loss, IntSpan samples) {
   if (!std::isfinite(loss) || !UpdateIsFinite()) RefuseStep(step, samples);
   update_->Commit();
   return loss;
+}
+
+Trainer::Gradients Trainer::GradientsOf(int64_t step, const Batch& batch, int64_t first) {
+  StartStep(step, first);
+  Gradients found{.adds_up = pass_.adds_up};
+  std::vector<Tensor> gradients;
+  if (pass_.parts) {
+    Use(feeder_->data().With(batch.arrays));
+    found.loss = RunParts(Iota(feeder_->data().size()), {});
+    for (const ValueId sum : step_.gradients) gradients.push_back(leaves_[sum]);
+  } else {
+    if (!differentiate_) {
+      differentiate_.emplace(graph_, Joined(Joined(pass_.losses, {pass_.count}), step_.gradients),
+                             pass_.statistics, variables_, leaves_, options_);
+    }
+    Feed(batch);
+    const absl::Span<const Tensor> results = differentiate_->Run();
+    found.loss = SumOfLosses(results);
+    count_ = results[pass_.losses.size()].DoubleAt(0);
+    gradients.assign(results.end() - step_.gradients.size(), results.end());
+  }
+  if (!std::isfinite(found.loss)) RefuseGradients(step);
+  if (!pass_.parts) differentiate_->Commit();
+  found.weight = count_;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    found.arrays[graph_->NameOf(pass_.weights[index])] = gradients[index];
+  }
+  for (const Update& update : pass_.statistics) {
+    found.statistics[graph_->NameOf(update.variable)] = leaves_[update.variable];
+  }
+  return found;
 }
 
 void Trainer::CutSlices(Part whole, std::vector<Part>& parts) const {
@@ -170,25 +249,45 @@ IntSpan Trainer::Padded(IntSpan samples, const Dataset& data, std::vector<int64_
 void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next) {
   const IntSpan rows = Padded(samples.subspan(part.first, part.count), feeder.data(), rows_);
   feeder.Feed(rows, Padded(next, feeder.data(), next_rows_));
+  Place(part, std::ssize(rows), std::ssize(samples));
+}
+
+void Trainer::Feed(const Batch& batch) {
+  // A pass that has freed a fixed batch takes only arrays that line up.
+  if (feeder_ && !batch.disagreement.empty()) feeder_->data().With(batch.arrays);
+  for (const Leaf* input : inputs_) {
+    const auto found = batch.arrays.find(pass_.inference.NameOf(input->value));
+    leaves_[input->value] = found != batch.arrays.end() ? found->second : input->data;
+  }
+  Place({0, batch.samples}, batch.samples, batch.samples);
+}
+
+// Tells the pass of a part that has so many `rows`, padding included, in a batch of `samples`.
+void Trainer::Place(Part part, int64_t rows, int64_t samples) {
   leaves_[pass_.inputs.samples].Set(0, static_cast<double>(part.count));
-  leaves_[pass_.inputs.share].Set(0, ShareOf(part.count, samples.size()));
+  leaves_[pass_.inputs.share].Set(0, ShareOf(part.count, samples));
   const uint64_t key = *leaves_[pass_.inputs.keys.step].data<uint64_t>();
   auto* placed = leaves_[pass_.inputs.keys.placed].mutable_data<uint64_t>();
   placed[0] = key;
-  placed[1] = part.first;
-  placed[2] = rows.size();
-  *leaves_[pass_.inputs.keys.part].mutable_data<uint64_t>() = RandomBits(key, part.first);
+  placed[1] = first_ + part.first;
+  placed[2] = rows;
+  *leaves_[pass_.inputs.keys.part].mutable_data<uint64_t>() = RandomBits(key, placed[1]);
 }
 
-double Trainer::RunWhole(IntSpan samples, IntSpan next) {
-  FeedPart(*feeder_, samples, {0, std::ssize(samples)}, next);
+double Trainer::RunWhole() {
   const absl::Span<const Tensor> results = update_->Run();
   count_ = results[pass_.losses.size()].DoubleAt(0);
   checks_ = results.subspan(pass_.losses.size() + 1);
   return SumOfLosses(results);
 }
 
+// Up to the sums of the gradients.
 double Trainer::RunParts(IntSpan samples, IntSpan next) {
+  if (pass_.ties_samples && options_.batch != only_batch() && std::ssize(samples) != only_batch()) {
+    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
+           "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
+           ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
+  }
   CutShare(std::ssize(samples), peers_.rank(), parts_);
   CutShare(std::ssize(next), peers_.rank(), next_parts_);
   next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
@@ -218,7 +317,6 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     exchange_->Finish();
     SumOverPeers(loss, share);
   }
-  checks_ = update_->Run();
   return loss;
 }
 
@@ -295,8 +393,7 @@ bool Trainer::UpdateIsFinite() const {
           std::ranges::all_of(update_->pending(), AllFinite));
 }
 
-TrainedState Trainer::State() const {
-  TrainedState state;
+void Trainer::Report(TrainedState& state) const {
   for (const ValueId weight : pass_.weights)
     state.weights[graph_->NameOf(weight)] = leaves_[weight];
   for (const Update& update : pass_.statistics) {
@@ -305,14 +402,26 @@ TrainedState Trainer::State() const {
   for (const auto& [name, parameter, variable] : step_.optimizer.states) {
     state.optimizer[name][parameter] = leaves_[variable];
   }
-  return state;
 }
 
-void Trainer::Restore(const TrainedState& state) {
-  for (const auto& [name, tensor] : state.weights) leaves_[graph_->Find(name)] = tensor.Clone();
-  for (const auto& [name, parameter, variable] : step_.optimizer.states) {
-    leaves_[variable] = state.optimizer.at(name).at(parameter).Clone();
+bool Trainer::Adopt(const TrainedState& state, bool copies_statistics) {
+  size_t weights = 0;
+  const auto take = [&](ValueId variable, const NamedTensors& tensors, const std::string& name) {
+    if (const auto found = tensors.find(name); found != tensors.end()) {
+      leaves_[variable] = found->second;
+      weights += &tensors == &state.weights ? 1 : 0;
+    }
+  };
+  for (const ValueId weight : pass_.weights) take(weight, state.weights, graph_->NameOf(weight));
+  for (const auto& [variable, next] : pass_.statistics) {
+    take(variable, state.weights, graph_->NameOf(variable));
+    if (copies_statistics) leaves_[variable] = leaves_[variable].Clone();
   }
+  for (const auto& [name, parameter, variable] : step_.optimizer.states) {
+    if (state.optimizer.contains(name)) take(variable, state.optimizer.at(name), parameter);
+  }
+  return weights == state.weights.size() &&
+         weights == pass_.weights.size() + pass_.statistics.size();
 }
 
 int64_t Trainer::weight_count() const {

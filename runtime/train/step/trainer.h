@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/train/data/batches.h"
 #include "runtime/train/step/gradient_exchange.h"
 #include "runtime/train/step/peer_moments.h"
 #include "runtime/train/step/stepper.h"
@@ -23,34 +24,71 @@ struct Evaluation {
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
 };
 
-// The pass that a trainer with these options runs.
-ForwardPass PassFor(const Graph& model, const TrainOptions& options, const Dataset& data,
-                    Warnings* warnings);
+// What some batches add up to on the way to an Evaluation.
+struct Scores {
+  double loss = 0;  // Each batch's, times its samples.
+  double samples = 0;
+  double right = 0;  // Of a classifier's predictions.
+  double predictions = 0;
+
+  void Add(double batch_loss, int64_t count) {
+    loss += batch_loss * static_cast<double>(count);
+    samples += static_cast<double>(count);
+  }
+  Evaluation Mean() const;
+};
+
+// The pass that a trainer with these options runs. `as_given` is as in PassOptions.
+ForwardPass PassFor(const Graph& model, const TrainOptions& options, const SampleSource& data,
+                    Warnings* warnings, bool as_given = false);
 
 class Trainer {
  public:
   // `setup` is from ChooseOptimizer. `options` must outlive this.
   Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
           const Dataset& data, Warnings* warnings);
+  // With a pass that has no parts, and only for the calls that take a Batch.
+  Trainer(const StoredTraining& setup, const TrainOptions& options, ForwardPass pass,
+          Warnings* warnings);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
   // Makes the run's step number `step`, from 1, and returns the loss from before the update. All
   // peers give the same samples. `next` are those of the following step, to be read meanwhile.
   double Step(int64_t step, double rate, IntSpan samples, IntSpan next = {});
+  // The same for other samples, which take the place of the data. They are read in place, unless
+  // the pass has parts.
+  double Step(int64_t step, double rate, const Batch& batch);
+
+  // Its tensors are the trainer's, and last until its next call.
+  struct Gradients {
+    NamedTensors arrays;
+    NamedTensors statistics;  // Of the batch norms, which have seen the batch.
+    double loss = 0;
+    double weight = 0;  // See ForwardPass::count and adds_up.
+    bool adds_up = false;
+  };
+  // As Step, but with no update. `first` counts the samples of the step's earlier batches.
+  Gradients GradientsOf(int64_t step, const Batch& batch, int64_t first);
+  // For a caller who has found those, or what it made of them, not to be finite.
+  [[noreturn]] void RefuseGradients(int64_t step);
 
   // False if the last step's loss was a mean over nothing, as when every label is ignored.
   bool had_loss() const { return count_ != 0; }
 
   // In inference mode. Nothing if TrainOptions::cancelled cut it short.
   std::optional<Evaluation> Evaluate(const Dataset& data);
+  // Adds one batch, which has `first` samples before it.
+  void Score(const Batch& batch, int64_t first, Scores& scores);
 
   // Whether any peer says so.
   bool AnyPeer(bool says);
 
-  // It shares the trainer's tensors, which the step after next overwrites.
-  TrainedState State() const;
-  void Restore(const TrainedState& state);  // Copies one that has the same names and types.
+  // Puts the trainer's tensors into `state`. The step after next overwrites them.
+  void Report(TrainedState& state) const;
+  // Takes over those of its tensors that `state` has, which nobody else may write to. Returns
+  // whether it has just the weights that Report gives.
+  bool Adopt(const TrainedState& state, bool copies_statistics = false);
 
   int64_t weight_count() const;
   int64_t slice_size() const { return pass_.slice_size; }
@@ -68,11 +106,16 @@ class Trainer {
 
   void StartGraph(const StoredTraining& setup, Warnings* warnings);
   void StartLeaves();
+  void Use(const Dataset& data);
+  void StartStep(int64_t step, int64_t first);
+  void Feed(const Batch& batch);
+  void Place(Part part, int64_t rows, int64_t samples);
   void CutSlices(Part whole, std::vector<Part>& parts) const;
   void CutShare(int64_t samples, int rank, std::vector<Part>& parts) const;
   IntSpan Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const;
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
-  double RunWhole(IntSpan samples, IntSpan next);
+  double RunWhole();
+  double EndStep(int64_t step, double loss, IntSpan samples);
   double RunParts(IntSpan samples, IntSpan next);
   IntSpan After(const Part& part, IntSpan samples, IntSpan next) const;
   void FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains);
@@ -80,8 +123,13 @@ class Trainer {
   void SumOverPeers(double& loss, double share);
   double SumOfLosses(absl::Span<const Tensor> results) const;
   bool UpdateIsFinite() const;
-  [[noreturn]] void RefuseStep(int64_t step, IntSpan samples);
+  // With no `samples`, it is about the batch that was fed last.
+  [[noreturn]] void RefuseStep(int64_t step, IntSpan samples, bool has_updated = true);
   void StartEvaluation();
+  void ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
+                    IntSpan next, Scores& scores);
+  void StartScoring(int64_t first);
+  bool ScorePart(int64_t samples, double& loss, Scores& scores);
 
   const TrainOptions& options_;
   Peers& peers_;
@@ -90,13 +138,15 @@ class Trainer {
   std::shared_ptr<Graph> graph_;  // The training pass, with the gradients and the updates.
   StepValues step_;
   std::vector<ValueId> variables_;
+  std::vector<const Leaf*> inputs_;  // The model's own, in the pass for inference.
   LeafTensors leaves_;
 
   std::unique_ptr<PeerMoments> moments_;
   std::unique_ptr<GradientExchange> exchange_;
   std::optional<Stepper> update_;
-  std::optional<Stepper> accumulate_;  // Adds a part to StepValues::sums.
-  std::optional<Stepper> offer_;       // Hands the last part to exchange_.
+  std::optional<Stepper> differentiate_;  // The same without the update.
+  std::optional<Stepper> accumulate_;     // Adds a part to StepValues::sums.
+  std::optional<Stepper> offer_;          // Hands the last part to exchange_.
   std::optional<Stepper> evaluate_;
   std::optional<BatchFeeder> feeder_;
   // For the first pass over a batch's parts, which reads only the arrays that it needs.
@@ -104,10 +154,12 @@ class Trainer {
   std::optional<Stepper> evaluate_total_;
   std::optional<BatchFeeder> totalled_feeder_;
 
+  int64_t first_ = 0;                // The step's samples in its earlier batches.
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
   double count_ = 1;                 // The last step's sum of ForwardPass::count.
   std::vector<Part> parts_;
   std::vector<Part> next_parts_;
+  std::vector<Tensor> old_statistics_;  // From before the step's first part.
   std::vector<int64_t> rows_;
   std::vector<int64_t> next_rows_;
   Tensor vote_;   // For AnyPeer.

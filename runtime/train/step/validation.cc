@@ -1,4 +1,4 @@
-// With Trainer::Evaluate, of trainer.h.
+// With Trainer::Evaluate and Trainer::Score, of trainer.h.
 #include "runtime/train/step/validation.h"
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "base/wording.h"
 #include "graph/elements.h"
+#include "graph/signature.h"
 #include "runtime/transform/heads/predictions.h"
 #include "runtime/transform/recognise/recognise.h"
 
@@ -54,8 +55,61 @@ void Trainer::StartEvaluation() {
                           variables, leaves_, options_);
 }
 
-std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
+Evaluation Scores::Mean() const {
+  Evaluation evaluation{loss / samples};
+  if (predictions > 0) evaluation.accuracy = right / predictions;
+  return evaluation;
+}
+
+void Trainer::StartScoring(int64_t first) {
   if (!evaluate_) StartEvaluation();
+  first_ = 0;
+  *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
+      RandomBits(RandomKey(options_.seed, "validation"), first);
+}
+
+// Runs the part that is fed, and adds to `loss` and to the predictions. False if it has no loss.
+bool Trainer::ScorePart(int64_t samples, double& loss, Scores& scores) {
+  const absl::Span<const Tensor> results = evaluate_->Run();
+  loss += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
+  if (pass_.classifier) {
+    Tally tally;
+    tally.Add(*pass_.classifier, results.end()[-2], results.back(), samples,
+              std::max(slice_size(), samples));
+    scores.right += static_cast<double>(tally.right);
+    scores.predictions += static_cast<double>(tally.all);
+  }
+  return results.end()[pass_.classifier ? -3 : -1].DoubleAt(0) != 0;
+}
+
+// One batch, in as many slices as the model needs.
+void Trainer::ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
+                           IntSpan next, Scores& scores) {
+  parts_.clear();
+  CutSlices({0, std::ssize(samples)}, parts_);
+  if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
+  double loss = 0;
+  bool counts = false;
+  for (const Part& part : parts_) {
+    FeedPart(feeder, samples, part, After(part, samples, next.subspan(0, parts_[0].count)));
+    counts |= ScorePart(part.count, loss, scores);
+  }
+  if (counts) scores.Add(loss, std::ssize(samples));
+}
+
+void Trainer::Score(const Batch& batch, int64_t first, Scores& scores) {
+  StartScoring(first);
+  if (pass_.parts) {
+    Use(feeder_->data().With(batch.arrays));
+    return ScoreSamples(*feeder_, totalled_feeder_ ? *totalled_feeder_ : *feeder_,
+                        Iota(feeder_->data().size()), {}, scores);
+  }
+  Feed(batch);
+  if (double loss = 0; ScorePart(batch.samples, loss, scores)) scores.Add(loss, batch.samples);
+}
+
+std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
+  StartScoring(0);
   BatchFeeder feeder(pass_.inference, data, leaves_, options_.backend->device());
   BatchFeeder totalled_feeder(
       pass_.inference, evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data,
@@ -63,50 +117,55 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
   const Ints order = Iota(data.size());
   // Peers take whole batches in turn.
   const int64_t stride = options_.batch * peers_.size();
-  double weighted = 0;
-  double weight = 0;
-  Tally tally;
+  Scores own;
   int64_t first = options_.batch * peers_.rank();
   for (; first < data.size(); first += stride) {
     if (options_.cancelled != nullptr && *options_.cancelled) break;
-    const IntSpan samples = IntSpan(order).subspan(first, options_.batch);
-    parts_.clear();
-    CutSlices({0, std::ssize(samples)}, parts_);
-    const IntSpan next =
-        IntSpan(order).subspan(std::min(first + stride, data.size()), parts_[0].count);
-    *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
-        RandomBits(RandomKey(options_.seed, "validation"), first);
-    if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
-    double loss = 0;
-    bool counts = false;
-    for (const Part& part : parts_) {
-      FeedPart(feeder, samples, part, After(part, samples, next));
-      const absl::Span<const Tensor> results = evaluate_->Run();
-      loss += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
-      counts |= results.end()[pass_.classifier ? -3 : -1].DoubleAt(0) != 0;
-      if (!pass_.classifier) continue;
-      tally.Add(*pass_.classifier, results.end()[-2], results.back(), part.count,
-                std::max(slice_size(), part.count));
-    }
-    if (!counts) continue;
-    weighted += loss * static_cast<double>(samples.size());
-    weight += static_cast<double>(samples.size());
+    StartScoring(first);
+    ScoreSamples(feeder, totalled_feeder, IntSpan(order).subspan(first, options_.batch),
+                 IntSpan(order).subspan(std::min(first + stride, data.size())), own);
   }
   if (AnyPeer(first < data.size())) return std::nullopt;
-  Tensor sums = Tensor::FromDoubles(
-      {kFloat64, {4}},
-      {weighted, weight, static_cast<double>(tally.right), static_cast<double>(tally.all)});
+  Tensor sums =
+      Tensor::FromDoubles({kFloat64, {4}}, {own.loss, own.samples, own.right, own.predictions});
   OrRefuse(peers_.Sum(sums));
-  Evaluation evaluation{sums.DoubleAt(0) / sums.DoubleAt(1)};
-  if (sums.DoubleAt(3) > 0) evaluation.accuracy = sums.DoubleAt(2) / sums.DoubleAt(3);
-  return evaluation;
+  return Scores{sums.DoubleAt(0), sums.DoubleAt(1), sums.DoubleAt(2), sums.DoubleAt(3)}.Mean();
 }
 
-std::optional<Evaluation> Validation::Score(Trainer& trainer, Warnings& warnings) {
+std::optional<Evaluation> Validation::ScoreOnce(Learner& learner, int64_t epoch) const {
+  if (data_ && training_ != nullptr) return learner.TrainerOf(*training_).Evaluate(*data_);
+  Scores scores;
+  int64_t first = 0;
+  for (int64_t index = 0;; ++index) {
+    if (options_.cancelled != nullptr && *options_.cancelled) return std::nullopt;
+    const std::optional<NamedTensors> batch =
+        data_ ? BatchOfSamples(index) : batches_->At(epoch, index);
+    Require(batch || index > 0, "it has no batch after epoch ", epoch, ".");
+    if (!batch) return scores.Mean();
+    first += learner.Score(*batch, first, scores);
+  }
+}
+
+// As the model takes them.
+std::optional<NamedTensors> Validation::BatchOfSamples(int64_t index) const {
+  const int64_t first = index * options_.batch;
+  if (first >= data_->size()) return std::nullopt;
+  Ints samples = Iota(std::min(options_.batch, data_->size() - first));
+  for (int64_t& sample : samples) sample += first;
+  NamedTensors batch = data_->Take(samples);
+  batch.insert(data_->whole().begin(), data_->whole().end());
+  for (auto& [name, array] : batch) {
+    const int64_t axis = model_.signature().ports.BatchAxisOf(name);
+    if (axis > 0) array = WithAxisMoved(array, 0, axis);
+  }
+  return batch;
+}
+
+std::optional<Evaluation> Validation::Score(Learner& learner, int64_t epoch, Warnings& warnings) {
   return About("validation", [&] {
-    std::optional<Evaluation> score = trainer.Evaluate(data_);
+    std::optional<Evaluation> score = ScoreOnce(learner, epoch);
     if (!IsSpoilt(score) || std::exchange(is_searched_, true)) return score;
-    if (LeaveOutBadSamples(warnings)) score = trainer.Evaluate(data_);
+    if (data_ && LeaveOutBadSamples(warnings)) score = ScoreOnce(learner, epoch);
     if (IsSpoilt(score)) {
       warnings.emplace_back(
           "the validation loss is not finite. An epoch with such a loss is never the best.");
@@ -119,9 +178,9 @@ std::optional<Evaluation> Validation::Score(Trainer& trainer, Warnings& warnings
 bool Validation::LeaveOutBadSamples(Warnings& warnings) {
   std::vector<int64_t> good;
   std::set<std::string> bad_arrays;
-  for (int64_t sample = 0; sample < data_.size(); ++sample) {
+  for (int64_t sample = 0; sample < data_->size(); ++sample) {
     bool is_good = true;
-    for (const auto& [name, array] : data_.Take({sample})) {
+    for (const auto& [name, array] : data_->Take({sample})) {
       if (AllFinite(array)) continue;
       bad_arrays.insert(name);
       is_good = false;
@@ -130,11 +189,11 @@ bool Validation::LeaveOutBadSamples(Warnings& warnings) {
   }
   if (bad_arrays.empty()) return false;
   warnings.push_back(absl::StrCat(
-      data_.size() - std::ssize(good), " of the ", data_.size(),
+      data_->size() - std::ssize(good), " of the ", data_->size(),
       " validation samples hold a NaN or an infinity, in ",
       QuotedList(std::vector(bad_arrays.begin(), bad_arrays.end())),
       good.empty() ? "." : ". They are left out of the validation loss and accuracy."));
-  if (!good.empty()) data_ = data_.Subset(good);
+  if (!good.empty()) data_ = data_->Subset(good);
   return !good.empty();
 }
 

@@ -17,6 +17,7 @@
 #include "runtime/train/tuning/head_fit.h"
 #include "runtime/train/tuning/learnt_weights.h"
 #include "runtime/transform/training/probes.h"
+#include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -207,7 +208,7 @@ void AdoptFromRankZero(Peers& peers, const Graph& model, FineTuning& tuning) {
 
 bool MayFineTune(const Graph& model, const TrainOptions& options) {
   return model.metadata.contains(metadata::kImportedFrom) && options.optimizer.name.empty() &&
-         !options.optimizer.rate && !StoredTrainingOf(model);
+         !options.optimizer.rate && options.optimizer.rates.empty() && !StoredTrainingOf(model);
 }
 
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
@@ -225,6 +226,15 @@ FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const Train
   }
   AdoptFromRankZero(OrAlone(options.peers), model, tuning);
   return tuning;
+}
+
+double MeasureRate(const Graph& model, const NamedTensors& batch, const TrainOptions& options,
+                   Warnings& warnings) {
+  const auto measure = [&] {
+    const Dataset data(model, ChooseLosses(model, options.losses), batch);
+    return ChooseFineTuning(model, data, options, /*may_fit_head=*/false, warnings).rate;
+  };
+  return Guarded(measure).value_or(0);
 }
 
 std::string Apply(const FineTuning& tuning, int64_t samples, TrainOptions& options) {

@@ -25,11 +25,17 @@ bool MayFineTune(const Graph& model, const TrainOptions& options);
 FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const TrainOptions& options,
                             bool may_fit_head, Warnings& warnings);
 
+// FineTuning::rate alone, from one batch as the model takes it. A bad batch, which the step will
+// refuse, gives 0.
+double MeasureRate(const Graph& model, const NamedTensors& batch, const TrainOptions& options,
+                   Warnings& warnings);
+
 // Fills in what `options` leave open, for an epoch of so many samples, and says what that was.
 // Nothing depends on the number of epochs, so that a finished run can be extended.
 std::string Apply(const FineTuning& tuning, int64_t samples, TrainOptions& options);
 
-// For a checkpoint, whose weights have the head.
+// For a checkpoint, whose weights have the head, under this subject.
+inline constexpr char kFineTuningFact[] = "fine-tuning";
 std::string ToText(const FineTuning& tuning);
 FineTuning FineTuningFromText(const std::string& text);
 

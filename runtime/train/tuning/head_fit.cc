@@ -90,7 +90,9 @@ NamedTensors FitHead(const ForwardPass& pass, const Dataset& data, int64_t chunk
     for (int64_t row = 0; row < fit.batch; ++row) batch[row] = (step * fit.batch + row) % count;
     trainer.Step(step + 1, rate.After({step, 0, step}), batch);
   }
-  return Cloned(trainer.State().weights);
+  TrainedState state;
+  trainer.Report(state);
+  return Cloned(state.weights);
 }
 
 NamedTensors ChunkOf(const ForwardPass& pass, const Dataset& data, int64_t first, int64_t count) {

@@ -74,14 +74,6 @@ NamedTensors Varied(const SampleSource& data, int64_t count) {
   return data.Take(samples);
 }
 
-// A sum that is then divided by the model's own batch size.
-bool IsBakedMean(const Pool& pool) {
-  const bool sums = pool.node.op.starts_with("reduce_")
-                        ? pool.node.op != "reduce_mean"
-                        : AttrOr(pool.node, "reduction", "") == Attr("sum");
-  return pool.reduction == Reduction::kMean && sums;
-}
-
 ValueId AppendReshape(Graph& graph, ValueId value, Ints shape) {
   return graph.Append("reshape", {value}, "slice/rows", {{"shape", std::move(shape)}});
 }

@@ -50,6 +50,13 @@ ValueId AppendCounts(Graph& graph, const Walk& walk, const Node& node) {
 
 }  // namespace
 
+bool IsBakedMean(const Pool& pool) {
+  const bool sums = pool.node.op.starts_with("reduce_")
+                        ? pool.node.op != "reduce_mean"
+                        : AttrOr(pool.node, "reduction", "") == Attr("sum");
+  return pool.reduction == Reduction::kMean && sums;
+}
+
 ValueId AppendNumber(Graph& graph, double number, DType dtype) {
   return graph.AppendLeaf(LeafKind::kConstant, "loss/number", Tensor::Scalar(dtype, number));
 }

@@ -68,6 +68,9 @@ class PooledLoss {
   bool divides_by_data_ = false;
 };
 
+// Whether it is a sum that is then divided by the model's own batch size.
+bool IsBakedMean(const Pool& pool);
+
 // What a part adds to the pool's sum over the batch, in float64. `share` weighs a plain mean.
 ValueId AppendOwnTotal(Graph& graph, const Pool& pool, ValueId share);
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "graph/tensor.h"
+#include "graph/graph.h"
 
 namespace flatgrad::runtime {
 
@@ -17,6 +17,9 @@ class SampleSource {
   // Sample 0 of every array, which shows their names, dtypes and shapes.
   virtual const NamedTensors& first_sample() const = 0;
 
+  // The further arrays that have no batch axis, and so go into every batch as they are.
+  virtual const NamedTensors& whole() const = 0;
+
   // The given samples of every array.
   virtual NamedTensors Take(IntSpan samples) const = 0;
 
@@ -27,5 +30,9 @@ class SampleSource {
     return Take(samples);
   }
 };
+
+// SamplesFirst(model), with the whole arrays as its inputs' defaults, so that samples alone feed
+// it.
+Graph ForSamplesOf(const Graph& model, const SampleSource& data);
 
 }  // namespace flatgrad::runtime

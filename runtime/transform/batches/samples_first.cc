@@ -1,6 +1,7 @@
 #include "runtime/transform/batches/samples_first.h"
 
 #include "base/refusal.h"
+#include "graph/batch_axis.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/values/feed.h"
@@ -12,7 +13,7 @@ Graph SamplesFirst(Graph graph) {
   for (Leaf& leaf : graph.leaves) {
     const std::string name = graph.NameOf(leaf.value);
     const int64_t axis = graph.signature().ports.BatchAxisOf(name);
-    if (axis == 0 || leaf.kind != LeafKind::kInput || leaf.data) continue;
+    if (axis <= 0 || leaf.kind != LeafKind::kInput || leaf.data) continue;
     moves.push_back(PutAfter(graph, leaf, "move_axis", {{"from", 0}, {"to", axis}}));
     graph.EditSignature().ports.inputs[name].batch_axis->value = 0;
     if (leaf.shape && axis < std::ssize(*leaf.shape)) {
@@ -26,7 +27,7 @@ Graph SamplesFirst(Graph graph) {
 NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays) {
   for (auto& [name, array] : arrays) {
     const int64_t axis = graph.signature().ports.BatchAxisOf(name);
-    if (axis == 0) continue;
+    if (axis <= 0) continue;
     Require(axis < array.rank(), "input ", Quoted(name), " has its samples on axis ", axis,
             ", but its array is ", ToString(array.type()), ".");
     array = WithAxisMoved(array, axis, 0);
@@ -41,7 +42,8 @@ int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
   for (const Leaf* leaf : inputs) {
     const std::string& name = graph.NameOf(leaf->value);
     const int64_t axis = graph.signature().ports.BatchAxisOf(name);
-    if (!leaf->shape || axis >= std::ssize(*leaf->shape) || !arrays.contains(name)) continue;
+    if (axis == kNoBatchAxis || !arrays.contains(name)) continue;
+    if (!leaf->shape || axis >= std::ssize(*leaf->shape)) continue;
     const int64_t size = (*leaf->shape)[axis];
     if (size == kAnySize) continue;
     if (first == nullptr) std::tie(first, fixed) = std::pair(leaf, size);

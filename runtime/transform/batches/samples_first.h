@@ -7,7 +7,7 @@
 namespace flatgrad::runtime {
 
 inline constexpr char kAxisAdvice[] =
-    "Samples lie along the first axis, unless the model or --batch-axis names another.";
+    "Samples lie along the first axis, unless the model or --batch-axis names another, or none.";
 
 // The graph with inputs that take their samples first, and keep their names.
 Graph SamplesFirst(Graph graph);

@@ -1,6 +1,7 @@
 #include "runtime/transform/heads/example.h"
 
 #include "base/refusal.h"
+#include "graph/batch_axis.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
@@ -20,7 +21,7 @@ int64_t InputAxis(const Graph& graph, const std::string& name) {
 
 // The array with `count` places along the axis, which repeat its own.
 Tensor Resized(const Tensor& array, int64_t axis, int64_t count) {
-  if (axis >= array.rank() || array.shape()[axis] == 0) return array;
+  if (axis == kNoBatchAxis || axis >= array.rank() || array.shape()[axis] == 0) return array;
   const Tensor rows = WithAxisMoved(array, axis, 0);
   TensorType type = rows.type();
   type.shape[0] = count;
@@ -35,13 +36,15 @@ NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
   for (const Leaf* leaf : inputs) {
     const std::string& name = graph.NameOf(leaf->value);
     const int64_t axis = InputAxis(graph, name);
+    const bool declares_axis = leaf->shape && axis >= 0 && axis < std::ssize(*leaf->shape);
+    const int64_t declared = declares_axis ? (*leaf->shape)[axis] : kAnySize;
     if (const auto found = arrays.find(name); found != arrays.end()) {
-      batch[name] = Resized(found->second, axis, samples);
+      batch[name] = Resized(found->second, axis, declared == kAnySize ? samples : declared);
     } else if (!leaf->data) {
       Require(leaf->shape.has_value(), "input ", Quoted(name),
               " declares no shape, so the output's is unknown. Give an array for it.");
       Shape shape = *leaf->shape;
-      if (axis < std::ssize(shape) && shape[axis] == kAnySize) shape[axis] = samples;
+      if (declares_axis && declared == kAnySize) shape[axis] = samples;
       const bool are_few = std::ranges::count(shape, kAnySize) <= kMostLongAxes;
       std::ranges::replace(shape, kAnySize, are_few ? length : kShortLength);
       batch[name] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});
@@ -74,13 +77,19 @@ Example::Example(const Graph& graph, ValueId value, const Evaluator& evaluator,
   for (const Leaf* leaf : inputs) {
     if (!leaf->data && fed.empty()) fed[graph.NameOf(leaf->value)] = {};
   }
-  fixed_ = FixedBatchOf(graph, inputs, fed);
+  // Inputs that fix unlike sizes cannot all hold samples.
+  fixed_ = Guarded([&] { return FixedBatchOf(graph, inputs, fed); }).value_or(kAnySize);
   if (fixed_ != kAnySize) samples_ = fixed_;
-  const auto run_at = [&](int64_t length) {
-    arrays_ = BatchOf(graph, inputs, arrays, samples_, length);
-    type_ = TypesOf({value})[0];
+  const auto run_on = [&](const NamedTensors& given, int64_t length) {
+    return Guarded([&] {
+      arrays_ = BatchOf(graph, inputs, given, samples_, length);
+      type_ = TypesOf({value})[0];
+    });
   };
-  if (!Guarded([&] { run_at(kLongLength); }).ok()) run_at(kShortLength);
+  if (run_on(arrays, kLongLength).ok()) return;
+  const absl::Status status = run_on(arrays, kShortLength);
+  // A few rows of some arrays make no sense, as of a matrix of neighbours.
+  if (!status.ok() && (arrays.empty() || !run_on({}, kShortLength).ok())) OrRefuse(status);
 }
 
 int Example::BatchAxisOf(ValueId value, const Shape& shape) const {

@@ -2,6 +2,7 @@
 // another.
 #include "absl/strings/numbers.h"
 #include "base/refusal.h"
+#include "graph/batch_axis.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/signature/notes.h"
 
@@ -114,19 +115,30 @@ void StateBatchAxes(Graph& graph, absl::Span<const std::string> texts) {
   for (const std::string& text : texts) {
     const size_t sign = text.rfind('=');
     const bool has_name = sign != std::string::npos;
-    const auto leaf = std::ranges::find_if(graph.leaves, [&](const Leaf& each) {
+    const std::string word = text.substr(has_name ? sign + 1 : 0);
+    const auto is_meant = [&](const Leaf& each) {
       return TakesSamples(each) && (!has_name || graph.NameOf(each.value) == text.substr(0, sign));
-    });
+    };
+    const auto leaf = std::ranges::find_if(graph.leaves, is_meant);
     Require(leaf != graph.leaves.end(), "the batch axis ", Quoted(text),
             " is for no input that takes samples.");
+    const auto state = [&](const Leaf& input, int64_t axis) {
+      graph.EditSignature().ports.inputs[graph.NameOf(input.value)].batch_axis = {
+          axis, {Authority::kUser}};
+    };
+    if (word == "none") {
+      for (const Leaf& each : graph.leaves) {
+        if (is_meant(each)) state(each, kNoBatchAxis);
+      }
+      continue;
+    }
     const std::string& name = graph.NameOf(leaf->value);
     const int64_t rank = leaf->shape ? std::ssize(*leaf->shape) : kMaxRank;
     int64_t axis = 0;
-    Require(
-        absl::SimpleAtoi(text.substr(has_name ? sign + 1 : 0), &axis) && axis >= 0 && axis < rank,
-        "the batch axis is ", Quoted(text), ", but that of input ", Quoted(name),
-        " must be from 0 to ", rank - 1, ".");
-    graph.EditSignature().ports.inputs[name].batch_axis = {axis, {Authority::kUser}};
+    Require(absl::SimpleAtoi(word, &axis) && axis >= 0 && axis < rank, "the batch axis is ",
+            Quoted(text), ", but that of input ", Quoted(name), " must be from 0 to ", rank - 1,
+            ", or none.");
+    state(*leaf, axis);
   }
   if (!texts.empty()) DescribeFromNodes(graph);
 }

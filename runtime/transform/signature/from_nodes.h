@@ -15,7 +15,8 @@ void DescribeFromNodes(Graph& graph);
 
 // Adds the user's word on where inputs have their samples, and renews what follows from it. Each
 // text is "INPUT=AXIS", or "AXIS" for the first input and for those whose declared shapes start as
-// that one's does. Unlike the rest, it refuses (refusal.h) a bad one.
+// that one's does. AXIS may be "none", which without a name is for all inputs. Unlike the rest, it
+// refuses (refusal.h) a bad one.
 void StateBatchAxes(Graph& graph, absl::Span<const std::string> texts);
 
 // The signature's entry for any value, completed from the nodes. An output has just this.

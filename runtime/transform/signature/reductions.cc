@@ -1,6 +1,7 @@
 // Finds where a loss stops having a value for each sample.
 #include <cmath>
 
+#include "graph/batch_axis.h"
 #include "graph/metadata.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/signature/notes.h"
@@ -16,9 +17,10 @@ class ReductionReader {
   ReductionReader(const Graph& graph, absl::Span<const ValueId> sampled_inputs)
       : walk_(graph), scopes_(graph.value_count()), is_selected_(graph.value_count()) {
     for (const ValueId input : sampled_inputs) {
+      const int64_t axis = graph.signature().ports.BatchAxisOf(graph.NameOf(input));
+      if (axis == kNoBatchAxis) continue;
       scopes_[input] = Scope::kEachSample;
       const Shape shape = walk_.LeafOf(input)->shape.value_or(Shape());
-      const int64_t axis = graph.signature().ports.BatchAxisOf(graph.NameOf(input));
       if (axis < std::ssize(shape) && !graph.metadata.contains(metadata::kLooseShapes)) {
         batch_ = std::max(batch_, shape[axis]);
       }

@@ -75,10 +75,10 @@ class PassMaker {
       : options_(options), data_(data), evaluator_(evaluator), warnings_(warnings) {}
 
   ForwardPass Make(const Graph& given) && {
-    const Graph model = SamplesFirst(given);
+    const Graph model = ForSamplesOf(given, data_);
     pass_.losses = ChooseLosses(given, options_.losses);
     evaluator_.Check(model, pass_.losses);
-    const int64_t fixed = NeededBatch(model);
+    const int64_t fixed = options_.as_given ? kAnySize : NeededBatch(model);
     if (options_.losses.empty() && model.losses.empty()) {
       RequireScalar(model, pass_.losses[0], fixed);
     }
@@ -106,11 +106,13 @@ class PassMaker {
     modes.SetKeys(pass_.inference, pass_.inputs.keys, key, sampled);
     PooledLoss loss(pass_.inference, pass_.losses, Descendants(pass_.inference, sampled),
                     pass_.weights);
-    RequireSamplesApart(loss, fixed);
+    if (!options_.as_given) RequireSamplesApart(loss, fixed);
 
+    pass_.adds_up = AddsUp(loss, fixed);
+    const ValueId terms = AppendTermsOfOneMean(loss);
     const std::optional<FixedBatch> slices = SplitLoss(loss, fixed);
     pass_.count = loss.AppendCount();
-    if (pass_.count == kNoValue) pass_.count = pass_.inputs.samples;
+    if (pass_.count == kNoValue) pass_.count = CountWithoutPadding(terms);
     if (!pass_.batch_norms.empty() && pass_.slice_size <= 1 &&
         (options_.batch == 1 || data_.size() == 1 || pass_.slice_size == 1)) {
       WarnOfLoneValues();
@@ -147,9 +149,39 @@ class PassMaker {
   void RequireScalar(const Graph& graph, ValueId output, int64_t fixed) const {
     const TensorType type =
         evaluator_.TypesOf(graph, {output}, data_.Spread(fixed > 0 ? fixed : 2))[0];
-    Require(type.size() == 1 && (fixed != 1 || type.shape.empty()),
+    const bool has_one_sample = fixed == 1 || (options_.as_given && data_.size() == 1 &&
+                                               graph.signature().ports.reductions.empty());
+    Require(type.size() == 1 && (!has_one_sample || type.shape.empty()),
             "the graph stores no loss, and ", "its output ", Quoted(graph.NameOf(output)),
             " is no scalar. Add a loss with --attach, ", "or name one with --loss.");
+  }
+
+  // Where the signature does not know a pool, the loss is summed unless it is a scalar already.
+  bool AddsUp(const PooledLoss& loss, int64_t fixed) const {
+    const auto is_sum = [&](const Pool& pool) {
+      if (pool.reduction) return pool.reduction == Reduction::kSum;
+      const NamedTensors batch = Batch(fixed > 0 ? fixed : 2);
+      return !evaluator_.TypesOf(pass_.inference, {pool.node.inputs[0]}, batch)[0].shape.empty();
+    };
+    return !loss.pools().empty() && std::ranges::all_of(loss.pools(), is_sum) &&
+           loss.IsAffineIn([](const Pool&) { return true; });
+  }
+
+  // In proportion to the number of terms, which grows with the samples' lengths too. Else kNoValue.
+  ValueId AppendTermsOfOneMean(const PooledLoss& loss) {
+    if (loss.pools().size() != 1) return kNoValue;
+    const Pool& pool = loss.pools()[0];
+    if (pool.reduction != Reduction::kMean || IsBakedMean(pool)) return kNoValue;
+    return pass_.inference.Append("size", {pool.node.inputs[0]}, "loss/terms");
+  }
+
+  ValueId CountWithoutPadding(ValueId terms) {
+    if (terms == kNoValue) return pass_.inputs.samples;
+    if (pass_.slice_size == 0) return terms;
+    Graph& graph = pass_.inference;
+    const ValueId all =
+        graph.Append("multiply", {AppendWide(graph, terms), pass_.inputs.samples}, "loss/terms");
+    return AppendQuotient(graph, all, AppendNumber(graph, static_cast<double>(pass_.slice_size)));
   }
 
   // Gives the pass a value that does the work of each of the model's losses, under its name.
@@ -166,7 +198,9 @@ class PassMaker {
 
   // All of a batch of so many samples, as the pass takes them.
   NamedTensors Batch(int64_t samples) const {
-    return pass_.inputs.Feed(pass_.inference, data_.Spread(samples), 0, samples);
+    NamedTensors batch = data_.Spread(samples);
+    batch.merge(pass_.inputs.Feed(pass_.inference, {}, 0, samples));
+    return batch;
   }
 
   void WarnOfLoneValues() const {

@@ -20,6 +20,8 @@ struct PassOptions {
   std::optional<bool> training_mode;  // See Trains.
   int64_t batch = 0;
   bool wants_parts = false;  // A step has several batches, or several processes share one.
+  // The data is one batch that the model takes as it is, and neither it nor any other will be cut.
+  bool as_given = false;
 };
 
 // Leaves keep the model's names. Inputs take any batch, samples first, in any dtype, and 16-bit
@@ -32,8 +34,10 @@ struct ForwardPass {
   std::vector<Update> statistics;    // Of batch norms in `training`.
   std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
   std::optional<Classifier> classifier;
-  // PooledLoss::AppendCount, or else that of the samples. A batch for which it is 0 has no loss.
+  // What a batch weighs beside others: PooledLoss::AppendCount, or else the number of terms in a
+  // loss that is one mean, or else that of the samples. A batch for which it is 0 has no loss.
   ValueId count = kNoValue;
+  bool adds_up = false;  // The loss is a sum over the samples, and no mean.
 
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
   int64_t slice_size = 0;         // Not 0 if the model runs only at its own batch size.

@@ -100,11 +100,19 @@ bool IsAllZeros(const Tensor& tensor) {
 
 class Appender {
  public:
-  Appender(Graph& graph, const StoredTraining& setup, absl::Span<const ValueId> weights)
+  Appender(Graph& graph, const StoredTraining& setup, absl::Span<const ValueId> weights,
+           Counting counting)
       : graph_(graph),
         setup_(setup),
         weights_(weights),
-        step_{AppendInput(graph, "optimizer/rate"), AppendInput(graph, "optimizer/step")} {
+        rates_(ValuesByGlob(graph, setup.optimizer.rates, *setup.optimizer.rate)),
+        decays_(ValuesByGlob(graph, setup.optimizer.weight_decays,
+                             setup.optimizer.weight_decay.value_or(0))),
+        step_{AppendInput(graph, "optimizer/rate")} {
+    while (step_.steps.size() < (counting == Counting::kApart ? weights.size() : 1)) {
+      step_.steps.push_back(
+          AppendInput(graph, absl::StrCat("optimizer/step/", step_.steps.size())));
+    }
     const std::vector<const Leaf*> leaves = IndexLeaves(graph);
     for (const ValueId weight : weights) sizes_.push_back(leaves[weight]->data.size());
   }
@@ -143,7 +151,7 @@ class Appender {
       Node node{graph_.NameOf(weight), op.name, variables[index], {}, attrs};
       node.inputs[0] = Decayed(weight);
       node.inputs.insert(node.inputs.begin() + 1, Regularized(gradients[index], weight));
-      node.inputs.push_back(step_.rate);
+      node.inputs.push_back(RateOf(weight));
       if (node.inputs.size() < op.inputs.size()) node.inputs.push_back(StepOf(index));
       for (const ValueId variable : variables[index]) {
         node.outputs.push_back(graph_.AddUnique(graph_.NameOf(variable) + ".next"));
@@ -176,24 +184,33 @@ class Appender {
   ValueId StepOf(size_t index) {
     const int64_t missed =
         setup_.steps - StepsOf(setup_, graph_.NameOf(weights_[index]), sizes_[index]);
-    const auto [found, is_new] = steps_by_missed_.emplace(missed, step_.step);
+    const ValueId step = step_.steps[std::min(index, step_.steps.size() - 1)];
+    const auto [found, is_new] = steps_by_missed_.emplace(std::pair(step, missed), step);
     if (is_new && missed != 0) {
       const ValueId count = graph_.AppendLeaf(LeafKind::kConstant, "optimizer/missed",
                                               Tensor::FromInts({kInt64, {}}, {missed}));
-      found->second = Apply("subtract", {step_.step, count});
+      found->second = Apply("subtract", {step, count});
     }
     return found->second;
   }
 
-  double WeightDecay(bool decoupled) const {
+  ValueId RateOf(ValueId weight) {
+    const double usual = *setup_.optimizer.rate;
+    if (rates_[weight] == usual) return step_.rate;
+    const auto [found, is_new] = scaled_rates_.emplace(rates_[weight], kNoValue);
+    if (is_new) found->second = Apply("multiply", {step_.rate, Number(rates_[weight] / usual)});
+    return found->second;
+  }
+
+  double WeightDecay(ValueId weight, bool decoupled) const {
     return decoupled == (setup_.decoupled_decay || setup_.optimizer.name == "adamw")
-               ? setup_.optimizer.weight_decay.value_or(0)
+               ? decays_[weight]
                : 0;
   }
 
   ValueId Regularized(ValueId gradient, ValueId weight) {
     const double l1 = setup_.optimizer.l1.value_or(0);
-    const double l2 = setup_.optimizer.l2.value_or(0) + WeightDecay(/*decoupled=*/false);
+    const double l2 = setup_.optimizer.l2.value_or(0) + WeightDecay(weight, /*decoupled=*/false);
     if (l1 != 0) gradient = Apply("add", {gradient, Times(Apply("sign", {weight}), Number(l1))});
     if (l2 != 0) gradient = Apply("add", {gradient, Times(weight, Number(l2))});
     // SameDiff maximises by adding the whole update, with its regularisation and decay.
@@ -201,9 +218,9 @@ class Appender {
   }
 
   ValueId Decayed(ValueId weight) {
-    if (WeightDecay(/*decoupled=*/true) == 0) return weight;
-    ValueId part = Number(WeightDecay(/*decoupled=*/true));
-    if (!setup_.decay_ignores_rate) part = Apply("multiply", {part, step_.rate});
+    if (WeightDecay(weight, /*decoupled=*/true) == 0) return weight;
+    ValueId part = Number(WeightDecay(weight, /*decoupled=*/true));
+    if (!setup_.decay_ignores_rate) part = Apply("multiply", {part, RateOf(weight)});
     return Apply(setup_.maximize ? "add" : "subtract", {weight, Times(weight, part)});
   }
 
@@ -225,9 +242,12 @@ class Appender {
   Graph& graph_;
   const StoredTraining& setup_;
   absl::Span<const ValueId> weights_;
+  const std::vector<double> rates_;  // By value, as are the decays.
+  const std::vector<double> decays_;
   std::vector<int64_t> sizes_;  // Of the weights.
   OptimizerStep step_;
-  std::map<int64_t, ValueId> steps_by_missed_;
+  std::map<std::pair<ValueId, int64_t>, ValueId> steps_by_missed_;
+  std::map<double, ValueId> scaled_rates_;
 };
 
 }  // namespace
@@ -274,8 +294,37 @@ StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
   if (settings.name == "sgd") settings.momentum.reset();
   if (settings.name == "adamw" && !settings.weight_decay) settings.weight_decay = kAdamWDecay;
   if (!settings.rate) settings.rate = FindOptimizer(settings.name).default_rate;
+  settings.rates = given.rates;
+  settings.weight_decays = given.weight_decays;
+  if (settings.rate == 0 && !settings.rates.empty()) {
+    settings.rate = std::ranges::max(settings.rates, {}, &GlobValue::value).value;
+    settings.rates.push_back({"*", 0});
+  }
   CheckSettings(settings);
   return setup;
+}
+
+std::vector<double> ValuesByGlob(const Graph& graph, absl::Span<const GlobValue> globs,
+                                 double otherwise) {
+  std::vector<double> values(graph.value_count(), otherwise);
+  std::vector<std::vector<ValueId>> found;  // By each glob.
+  std::vector<size_t> finders(graph.value_count(), globs.size());
+  for (const auto& [glob, value] : globs) {
+    std::vector<ValueId> weights = FindParameters(graph, {glob});
+    std::ranges::sort(weights);
+    std::vector<bool> beats(globs.size() + 1, true);
+    for (size_t earlier = 0; earlier < found.size(); ++earlier) {
+      beats[earlier] =
+          weights.size() < found[earlier].size() && std::ranges::includes(found[earlier], weights);
+    }
+    for (const ValueId weight : weights) {
+      if (!beats[finders[weight]]) continue;
+      finders[weight] = found.size();
+      values[weight] = value;
+    }
+    found.push_back(std::move(weights));
+  }
+  return values;
 }
 
 int64_t StepsOf(const StoredTraining& setup, const std::string& parameter, int64_t size) {
@@ -298,6 +347,12 @@ std::string Describe(const OptimizerSettings& settings) {
     const std::optional<double> value = settings.*setting.field;
     if (value) absl::StrAppend(&text, ", ", setting.name, " ", *value);
   }
+  for (const auto& [glob, value] : settings.rates) {
+    absl::StrAppend(&text, ", rate ", value, " for ", Quoted(glob));
+  }
+  for (const auto& [glob, value] : settings.weight_decays) {
+    absl::StrAppend(&text, ", weight decay ", value, " for ", Quoted(glob));
+  }
   if (settings.warmup_steps) absl::StrAppend(&text, ", ", *settings.warmup_steps, " warm-up steps");
   const RateSchedule& schedule = settings.schedule;
   if (!schedule.kind.empty()) absl::StrAppend(&text, ", ", schedule.kind, " schedule");
@@ -310,8 +365,9 @@ std::string Describe(const OptimizerSettings& settings) {
 }
 
 OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup, const Clipping& clipping,
-                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients) {
-  Appender appender(graph, setup, weights);
+                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients,
+                              Counting counting) {
+  Appender appender(graph, setup, weights, counting);
   if (clipping.value > 0) appender.ClipValues(gradients, clipping.value);
   if (clipping.norm > 0) appender.ClipNorm(gradients, clipping.norm);
   return std::move(appender).Finish(gradients);

@@ -18,12 +18,18 @@ std::string OptimizerOf(const OptimizerSettings& settings);
 StoredTraining Restarted(StoredTraining stored);
 
 // The stored set-up, overridden by `given`. It has an optimizer and a rate. What belongs to a
-// stored optimizer other than the chosen one is dropped.
+// stored optimizer other than the chosen one is dropped. The rate is 0 only if all `rates` are,
+// since those follow it in proportion.
 StoredTraining ChooseOptimizer(const std::optional<StoredTraining>& stored,
                                const OptimizerSettings& given);
 
 // How many of the set-up's steps have updated this parameter, which has `size` elements.
 int64_t StepsOf(const StoredTraining& setup, const std::string& parameter, int64_t size);
+
+// For each of the graph's values, the number of the glob that finds it, or else `otherwise`. The
+// first glob counts, unless a later one finds only a part of what that one does.
+std::vector<double> ValuesByGlob(const Graph& graph, absl::Span<const GlobValue> globs,
+                                 double otherwise);
 
 // "nesterov, rate 0.005, momentum 0.9"
 std::string Describe(const OptimizerSettings& settings);
@@ -35,8 +41,8 @@ struct OptimizerStep {
     ValueId variable;  // A new constant.
   };
 
-  ValueId rate;  // An input: a float64 scalar.
-  ValueId step;  // An input: an int64 scalar that counts from 1.
+  ValueId rate;                // An input: a float64 scalar.
+  std::vector<ValueId> steps;  // Inputs: int64 scalars that count from 1. See Counting.
   std::vector<State> states;
   std::vector<Update> updates;  // Of the weights and of the states.
   // Scalars. If all of `update_sums` are finite then so are the updates, and sums cost nothing in
@@ -50,9 +56,15 @@ struct Clipping {
   double norm = 0;   // and then the 2-norm of all of them together.
 };
 
+enum class Counting : uint8_t {
+  kTogether,  // All weights take every step, and one input counts those.
+  kApart,     // Each weight has an input of its own.
+};
+
 // Appends clipping, regularisation and the update. `weights` are parameters with values.
 OptimizerStep AppendOptimizer(Graph& graph, const StoredTraining& setup, const Clipping& clipping,
-                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients);
+                              absl::Span<const ValueId> weights, std::vector<ValueId> gradients,
+                              Counting counting = Counting::kTogether);
 
 // Adds a constant of zeros for each of the leaves `like`, named after it.
 std::vector<ValueId> AppendZerosLike(Graph& graph, absl::Span<const ValueId> like,

@@ -92,6 +92,39 @@ StepValues AppendStep(Graph& graph, const ForwardPass& pass, const StoredTrainin
     whole = step.totals;
   }
   step.optimizer = AppendOptimizer(graph, setup, options.clipping, pass.weights, whole);
+  step.gradients = std::move(whole);
+  return step;
+}
+
+OutsideStep MakeOutsideStep(Graph& graph, absl::Span<const ValueId> weights,
+                            const StoredTraining& setup, const Clipping& clipping) {
+  graph.nodes.clear();
+  graph.functions.clear();
+  const std::vector<bool> is_weight = Marked(graph, weights);
+  for (Leaf& leaf : graph.leaves) {
+    if (!is_weight[leaf.value] || !IsHalf(*leaf.dtype)) continue;
+    leaf.dtype = kFloat32;
+    leaf.data = leaf.data.Cast(kFloat32);
+  }
+  OutsideStep step{.scale = AppendInput(graph, "outside/scale"),
+                   .kept = AppendInput(graph, "outside/kept")};
+  std::vector<ValueId> scaled;
+  for (const ValueId weight : weights) {
+    const std::string name = graph.NameOf(weight);
+    const auto times = [&](ValueId value, ValueId factor) {
+      return graph.Append("multiply",
+                          {graph.Append("cast_like", {value, weight}, name + ".cast"),
+                           graph.Append("cast_like", {factor, weight}, name + ".factor")},
+                          name + ".scaled");
+    };
+    step.gradients.push_back(AppendInput(graph, name + ".grad"));
+    scaled.push_back(times(step.gradients.back(), step.scale));
+    const ValueId sum = AppendInput(graph, name + ".sum");
+    const ValueId next = graph.Append("add", {times(sum, step.kept), scaled.back()}, name + ".sum");
+    step.sums.push_back({sum, next});
+    step.checks.push_back(graph.Append("reduce_sum", {next}, name + ".check"));
+  }
+  step.optimizer = AppendOptimizer(graph, setup, clipping, weights, scaled, Counting::kApart);
   return step;
 }
 

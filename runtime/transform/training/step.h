@@ -21,7 +21,8 @@ struct StepOptions {
 
 struct StepValues {
   OptimizerStep optimizer;
-  std::vector<Update> sums;  // Of each weight's gradient, over one process's earlier parts.
+  std::vector<ValueId> gradients;  // Of all of a step's samples, for each weight.
+  std::vector<Update> sums;        // Of each weight's gradient, over one process's earlier parts.
 
   // With peers, a run that asks for `offers` gives away each gradient with its sum added. The
   // update then takes the inputs `totals`.
@@ -37,6 +38,22 @@ struct StepValues {
 // `graph` is the pass's for training.
 StepValues AppendStep(Graph& graph, const ForwardPass& pass, const StoredTraining& setup,
                       const StepOptions& options, Warnings* warnings);
+
+// Gradients that come from elsewhere, and what follows from them.
+struct OutsideStep {
+  std::vector<ValueId> gradients;  // An input for each weight, in any float dtype.
+  ValueId scale = kNoValue;        // An input: the float64 scalar that multiplies them.
+  OptimizerStep optimizer;         // With Counting::kApart.
+
+  // In place of an update, the scaled gradients may be added to those of earlier batches.
+  ValueId kept = kNoValue;  // An input: a float64 1, or 0 to start anew.
+  std::vector<Update> sums;
+  std::vector<ValueId> checks;  // Scalars, which are finite if those sums are.
+};
+
+// Leaves `graph` with no other nodes, and with float32 copies of the 16-bit ones among `weights`.
+OutsideStep MakeOutsideStep(Graph& graph, absl::Span<const ValueId> weights,
+                            const StoredTraining& setup, const Clipping& clipping);
 
 // The training pass as a model of its own, with the weights and random keys of `leaves`. Its
 // parameters are the trained ones, and its inputs the data's.

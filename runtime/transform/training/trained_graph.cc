@@ -20,8 +20,11 @@ StoredTraining Continued(const StoredTraining& stored, const TrainedState& state
   }
   if (next.state.empty()) return next;
   for (const auto& [parameter, tensor] : next.state.begin()->second) {
-    const int64_t own =
-        StepsOf(stored, parameter, tensor.size()) + (state.weights.contains(parameter) ? steps : 0);
+    const auto counted = state.steps.find(parameter);
+    const int64_t taken = counted != state.steps.end() ? counted->second
+                          : state.steps.empty() && state.weights.contains(parameter) ? steps
+                                                                                     : 0;
+    const int64_t own = StepsOf(stored, parameter, tensor.size()) + taken;
     if (own != StepsOf(next, parameter, tensor.size())) next.steps_by_parameter[parameter] = own;
   }
   return next;

@@ -8,6 +8,9 @@ namespace flatgrad::runtime {
 struct TrainedState {
   NamedTensors weights;  // With the batch norms' statistics, under the model's names.
   std::map<std::string, NamedTensors, std::less<>> optimizer;  // As StoredTraining::state.
+  // How many steps each weight has taken, if any. Empty while all of `weights` have taken every
+  // one.
+  std::map<std::string, int64_t, std::less<>> steps;
 };
 
 // `model` with the weights of `state`, in its own dtypes, after so many steps and epochs of

@@ -137,7 +137,8 @@ TEST(NoFlags, ARunOfRelease1GoesOnWithItsOwnSettingsAndTensors) {
   Checkpoint checkpoint = ReadCheckpoint(SharedBytes::Own(ContentsOf(training.paths.checkpoint)));
   checkpoint.facts.erase(kAllData);
   checkpoint.facts["nodes"] = "as they were read then";
-  SaveCheckpoint(checkpoint, training.paths.checkpoint);
+  WriteFile(training.paths.checkpoint, {},
+            [&](ByteSink sink) { WriteCheckpoint(checkpoint, sink); });
 
   TrainOptions options{.epochs = 2, .batch_is_default = true};
   training.WeightsAfter(options);

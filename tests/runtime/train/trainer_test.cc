@@ -146,6 +146,11 @@ struct Stepper {
   absl::Status Step(IntSpan samples, double rate = 0.1) {
     return Guarded([&] { trainer.Step(++steps, rate, samples); });
   }
+  NamedTensors Weights() const {
+    TrainedState state;
+    trainer.Report(state);
+    return state.weights;
+  }
 
   TrainOptions options;
   Dataset data;
@@ -241,10 +246,10 @@ TEST(Trainer, StopsAtANonFiniteLossBeforeTheWeightsChange) {
     };
     Stepper stepper(Network().Build(), data, options);
     ASSERT_TRUE(stepper.Step({0, 1}).ok());
-    NamedTensors before = stepper.trainer.State().weights;
+    NamedTensors before = stepper.Weights();
     for (auto& [name, tensor] : before) tensor = tensor.Clone();
     ExpectRefusal(stepper.Step({2, 3}), {"\"loss\" is NaN at step 2", "\"x\" holds a NaN"});
-    ExpectNear(stepper.trainer.State().weights, before, 0);
+    ExpectNear(stepper.Weights(), before, 0);
     ExpectNear(saved_weights, before, 0);
     EXPECT_TRUE(saved_batch.at("x").Identical(data["x"].Rows(1 + parts, 2 / parts)));
     EXPECT_TRUE(stepper.Step({0, 2}).ok());
