@@ -24,7 +24,7 @@ void Mirror::CatchUp() {
   const std::lock_guard lock(mutex_);
   if (!device_is_stale_) return;
   device_.Upload(on_device_.get(), on_host_.get(), bytes_);
-  device_.Wait();  // Other threads' queues may read it next.
+  device_.Wait();  // Another queue may read it next.
   device_is_stale_ = false;
 }
 

@@ -6,8 +6,9 @@ import tempfile
 import unittest
 from pathlib import Path
 
-import flatgrad
 import numpy as np
+
+import flatgrad
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((24, 5), np.float32)

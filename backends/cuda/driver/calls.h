@@ -42,6 +42,7 @@ inline constexpr int kToolkit = CUDA_VERSION / 1000;
 
 struct DriverCalls {
   SharedLibrary library;
+  // NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
   FLATGRAD_CALL(cuInit);
   FLATGRAD_CALL(cuDriverGetVersion);
   FLATGRAD_CALL(cuGetErrorName);
@@ -81,6 +82,7 @@ struct DriverCalls {
   FLATGRAD_CALL(cuGraphExecUpdate);
   FLATGRAD_CALL(cuGraphLaunch);
   FLATGRAD_CALL(cuGraphExecDestroy);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 const DriverCalls& Driver();

@@ -19,6 +19,7 @@ constexpr size_t kMostPrograms = 12;
 
 struct NvrtcCalls {
   SharedLibrary library;
+  // NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
   FLATGRAD_CALL(nvrtcVersion);
   FLATGRAD_CALL(nvrtcGetErrorString);
   FLATGRAD_CALL(nvrtcCreateProgram);
@@ -28,6 +29,7 @@ struct NvrtcCalls {
   FLATGRAD_CALL(nvrtcGetProgramLog);
   FLATGRAD_CALL(nvrtcGetCUBINSize);
   FLATGRAD_CALL(nvrtcGetCUBIN);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 const NvrtcCalls& Nvrtc() {

@@ -15,6 +15,7 @@ constexpr uint32_t kResultAlignment = 16;
 
 struct CublasCalls {
   SharedLibrary library;
+  // NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
   FLATGRAD_CALL(cublasLtGetStatusName);
   FLATGRAD_CALL(cublasLtCreate);
   FLATGRAD_CALL(cublasLtMatmulDescCreate);
@@ -28,6 +29,7 @@ struct CublasCalls {
   FLATGRAD_CALL(cublasLtMatmulPreferenceDestroy);
   FLATGRAD_CALL(cublasLtMatmulAlgoGetHeuristic);
   FLATGRAD_CALL(cublasLtMatmul);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 const CublasCalls& Cublas() {
@@ -44,7 +46,7 @@ void Must(cublasStatus_t status) {
 
 // The value's size must be exactly the attribute's.
 void Set(auto setter, const auto& descriptor, auto attribute, auto value) {
-  Must(setter(descriptor.get(), attribute, &value, sizeof value));
+  Must(setter(descriptor.get(), attribute, static_cast<const void*>(&value), sizeof value));
 }
 
 // Under the lock of Remembered.

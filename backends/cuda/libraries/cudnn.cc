@@ -17,6 +17,7 @@ struct CudnnCalls {
   // cuDNN asks for these by name, and so gets the ones that we have found.
   SharedLibrary cublas = SharedLibrary::OfToolkit("libcublasLt");
   SharedLibrary nvrtc = SharedLibrary::OfToolkit("libnvrtc");
+  // NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
   FLATGRAD_CALL(cudnnGetErrorString);
   FLATGRAD_CALL(cudnnCreate);
   FLATGRAD_CALL(cudnnSetStream);
@@ -26,6 +27,7 @@ struct CudnnCalls {
   FLATGRAD_CALL(cudnnBackendGetAttribute);
   FLATGRAD_CALL(cudnnBackendFinalize);
   FLATGRAD_CALL(cudnnBackendExecute);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 const CudnnCalls& Cudnn() {

@@ -126,8 +126,8 @@ Ids RewritePartner(const AttentionBp& partner, Ids inputs, const Rewriter& rewri
   const Id mean =
       builder.Reduce(ops::ReduceOp::kSum, rewriter.Element(ElementOp::kChain, inputs[4], inputs[3]),
                      {std::ssize(builder.TypeOf(inputs[0]).shape) - 1});
-  const Ids written = Writing(partner.forward, inputs, 6, rewriter)
-                          .Gradients(inputs[0], inputs[1], inputs[2], inputs[4], mean);
+  Ids written = Writing(partner.forward, inputs, 6, rewriter)
+                    .Gradients(inputs[0], inputs[1], inputs[2], inputs[4], mean);
   if (!CanFuseAttention(inputs, rewriter)) return written;
   const Ids operands = FusedOperands(inputs, {0, 1, 2, 4}, {inputs[5], mean}, 6, rewriter);
   const Ids of_keys = builder.Add(FusedAttention{FusedAttention::kKeys, partner.forward}, operands);

@@ -166,9 +166,10 @@ class Scheduler {
       for (const int step : candidates) {
         if (facts_[step].launch != kNoLaunch || !HasRoomFor(step)) continue;
         const Piece& piece = *steps_[step].piece();
-        const bool fits = alike ? piece.function() == first.function() &&
-                                      open_.blocks + piece.blocks <= kMostBlocks
-                                : open_.blocks + piece.blocks <= 2 * kBlocksThatFill;
+        const bool fits =
+            alike ? piece.needs.back()->fingerprint == first.needs.back()->fingerprint &&
+                        open_.blocks + piece.blocks <= kMostBlocks
+                  : open_.blocks + piece.blocks <= 2 * kBlocksThatFill;
         const double start_ns = std::max(open_.start_ns, facts_[step].ready_ns);
         const double due_ns = std::min(deadline_ns, DeadlineOf(step));
         if (!fits || start_ns + std::max(Length(), steps_[step].cost_ns) > due_ns) continue;
