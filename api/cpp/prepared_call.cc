@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/about.h"
 #include "base/joined.h"
 #include "base/wording.h"
 #include "runtime/transform/values/value_names.h"
@@ -73,8 +74,8 @@ std::shared_ptr<const PreparedCall> Prepare(const ModelState& model, const Quest
     const bool stays = call->session->device() != nullptr && leaf->data &&
                        !std::ranges::binary_search(model.trained, leaf->value) &&
                        std::ranges::count(question.fed_weights, leaf->value) == 0;
-    call->stored.push_back(stays ? runtime::Placed(leaf->data, *call->session->device())
-                                 : leaf->data);
+    const auto place = [&] { return runtime::Placed(leaf->data, *call->session->device()); };
+    call->stored.push_back(stays ? About(Quoted(input.name), place) : leaf->data);
   }
   if (feeding == Feeding::kOnce) call->inputs = ReadOnlyArrays(inputs);
   return call;

@@ -1,5 +1,6 @@
 #include "runtime/execute/sessions/request.h"
 
+#include "base/about.h"
 #include "base/joined.h"
 #include "base/refusal.h"
 #include "base/wording.h"
@@ -157,7 +158,10 @@ BoundRequest::BoundRequest(Request request, const NamedTensors& inputs)
       outputs_(request_.results.size() + request_.losses.size()) {
   const Device* device = session_->device();
   if (device == nullptr) return;
-  for (Tensor& input : inputs_) input = input.On(*device);
+  for (size_t index = 0; index < inputs_.size(); ++index) {
+    inputs_[index] = About(Quoted(request_.graph->NameOf(session_->inputs()[index]->value)),
+                           [&] { return inputs_[index].On(*device); });
+  }
   for (Tensor& output : outputs_) output = StandInOn(device);
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/train/step/stepper.h"
 
+#include "base/about.h"
 #include "base/refusal.h"
 #include "runtime/compile/plan.h"
 
@@ -26,7 +27,9 @@ Stepper::Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> result
 void Stepper::Bind() {
   for (const ValueId variable : placed_) {
     Tensor& present = leaves_[variable];
-    if (present.device() != session_->device()) present = present.On(*session_->device());
+    if (present.device() == session_->device()) continue;
+    present = About(Quoted(session_->graph().NameOf(variable)),
+                    [&] { return present.On(*session_->device()); });
   }
   for (size_t index = 0; index < inputs_.size(); ++index) {
     inputs_[index] = leaves_[session_->inputs()[index]->value];
