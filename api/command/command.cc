@@ -111,7 +111,7 @@ std::string ConvertModel(const Invocation& invocation) {
   const std::string& kind = job.settings.request.attach;
   Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path)), path,
           ": such a file does not keep an attached loss. Name a .fg or .json file.");
-  job.heritage.files.WritesOver(path, job.name);
+  job.heritage.files.WritesOver(path, job.heritage.path);
   NamedTensors example;
   if (NamesOnnxFile(path) && job.settings.call.inputs.is_given()) {
     std::vector<ValueId> outputs = graph.outputs.empty() ? graph.losses : graph.outputs;

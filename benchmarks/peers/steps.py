@@ -4,7 +4,7 @@ import contextlib
 import io
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def exported(net: nn.Module, shape: tuple[int, ...]) -> Any:
     return flatgrad.load("m.onnx").with_loss("cross-entropy")
 
 
-def batches_of(shapes: list[tuple[int, ...]]) -> list[Arrays]:
+def batches_of(shapes: Sequence[tuple[int, ...]]) -> list[Arrays]:
     random = np.random.default_rng(0)
     return [
         {"x": random.standard_normal(s, np.float32), "labels": random.integers(10, size=s[:-1])}
@@ -71,7 +71,7 @@ def eager(net: nn.Module, data: list[Arrays]) -> Callable[[], list[float]]:
     def step(x: Tensor, labels: Tensor) -> float:
         adam.zero_grad()
         loss = functional.cross_entropy(net(x).flatten(0, -2), labels.flatten())
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         adam.step()
         return loss.item()
 

@@ -41,6 +41,16 @@ class TrainCommand : public ShellTest {
   const std::string train_ = kTrain;
 };
 
+TEST_F(TrainCommand, ItsCheckpointIsAModelThatNoOutputReplaces) {
+  Do(absl::StrCat(kTrain, "--epochs 2 --lr 0.01 --lr '[ab]=0.1' --checkpoint run -o trained.npz"));
+  EXPECT_THAT(Do("inspect run"), ContainsRegex("finished epochs +2"));
+  Do("convert run loaded.npz");
+  Do("convert small_network.json placed.npz --weights run");
+  EXPECT_EQ(WeightsIn("loaded.npz"), WeightsIn("trained.npz"));
+  EXPECT_EQ(WeightsIn("placed.npz"), WeightsIn("trained.npz"));
+  ExpectBadInput("convert run run", {"also an input"});
+}
+
 TEST_F(TrainCommand, FollowsPyTorchFor100StepsWithEachOptimizerAndSchedule) {
   int runs = 0;
   for (const auto& [flags, wanted] : Load("pytorch_runs.npz")) {

@@ -230,4 +230,5 @@ class Trainer:
 
 
 def _resumed(model: _model.Model | None, checkpoint: bytes, options: dict[str, Any]) -> Trainer:
-    return Trainer(model or _model.load(checkpoint), **options | {"checkpoint": checkpoint})
+    options = options | {"checkpoint": checkpoint}
+    return Trainer(model or _model.load(checkpoint), **options)
