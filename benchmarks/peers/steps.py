@@ -83,6 +83,7 @@ def best_us(passes: list[Callable[[], list[float]]], seconds: float) -> list[flo
     best, end = [np.inf] * len(passes), time.perf_counter() + seconds * len(passes)
     while time.perf_counter() < end:
         for index, run in enumerate(passes):
+            run()  # The one before it has emptied the caches, which no loop of steps does.
             start = time.perf_counter()
             run()
             best[index] = min(best[index], (time.perf_counter() - start) * 1e6 / BATCHES)
