@@ -28,4 +28,4 @@ set_source_files_properties(data/pictures/resample.cc PROPERTIES
 flatgrad_room(data -O2 data/samples data/task data/columns data/inputs
               ON arrays tables pictures train USES ${json})
 
-flatgrad_room(runs -O1 runs ON fg train USES PkgConfig::xxhash)
+flatgrad_room(runs -O1 runs ON fg train USES PkgConfig::xxhash nlohmann_json::nlohmann_json)

@@ -61,10 +61,19 @@ std::function<bool(const flatgrad::Progress&)> Reporter(flatgrad_train_callback 
                                                         void* user_data) {
   return [=](const flatgrad::Progress& now) {
     constexpr double kNone = std::numeric_limits<double>::quiet_NaN();
+    std::vector<const char*> names;
+    std::vector<double> metrics;
+    for (const auto& [name, number] : now.metrics) {
+      names.push_back(name.c_str());
+      metrics.push_back(number);
+    }
+    static constexpr const char* kEnd = nullptr;
+    if (!names.empty()) names.push_back(kEnd);
     const OwnedProgress progress{
         {now.epoch_done, now.epoch, now.step, now.samples, now.loss, now.lr, now.seconds,
          now.validation_loss.value_or(kNone), now.accuracy.value_or(kNone), now.step_loss,
-         now.epochs, now.part.value_or(kNone)},
+         now.epochs, now.part.value_or(kNone), names.empty() ? &kEnd : names.data(),
+         metrics.data()},
         now};
     return callback == nullptr || callback(&progress, user_data) != 0;
   };

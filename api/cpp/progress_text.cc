@@ -1,5 +1,6 @@
 #include "api/cpp/progress_text.h"
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 
 namespace flatgrad::api {
@@ -22,7 +23,12 @@ std::string EpochLineOf(const Progress& now) {
   if (now.validation_loss)
     absl::StrAppendFormat(&line, "  validation loss %#.4g", *now.validation_loss);
   if (now.accuracy) absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * *now.accuracy);
-  return absl::StrFormat("%s  %.2f s", line, now.seconds);
+  absl::StrAppendFormat(&line, "  %.2f s", now.seconds);
+  const char* separator = "\n  ";
+  for (const auto& [name, number] : now.metrics)
+    absl::StrAppendFormat(&line, "%s%s %#.4g", std::exchange(separator, "  "),
+                          absl::Utf8SafeCEscape(name), number);
+  return line;
 }
 
 }  // namespace flatgrad::api

@@ -14,7 +14,8 @@ namespace {
 
 Progress ProgressOf(const TrainProgress& now, bool epoch_done, int64_t epochs) {
   return {epoch_done,  now.epoch,           now.step,     now.samples,   now.loss, now.rate,
-          now.seconds, now.validation_loss, now.accuracy, now.step_loss, epochs,   now.part};
+          now.seconds, now.validation_loss, now.accuracy, now.step_loss, epochs,   now.part,
+          {},          now.metrics};
 }
 
 }  // namespace

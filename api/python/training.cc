@@ -10,8 +10,11 @@ namespace {
 using Callable = std::optional<nb::callable>;
 
 nb::tuple FieldsOf(const Progress& now) {
+  nb::dict metrics;
+  for (const auto& [name, number] : now.metrics) metrics[FromText(name)] = number;
   return nb::make_tuple(now.epoch, now.step, now.samples, now.loss, now.lr, now.seconds,
-                        now.validation_loss, now.accuracy, now.step_loss, now.epochs, now.part);
+                        now.validation_loss, now.accuracy, now.step_loss, now.epochs, now.part,
+                        metrics);
 }
 
 void Keep(const std::optional<FailedStep>& failed, nb::dict& kept) {

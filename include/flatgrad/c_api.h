@@ -211,7 +211,9 @@ typedef struct flatgrad_progress {
   double accuracy;         // Likewise.
   double step_loss;
   int64_t epochs;
-  double part;  // NaN if it is unknown.
+  double part;                      // NaN if it is unknown.
+  const char* const* metric_names;  // Ends with NULL. It is empty unless there are several losses.
+  const double* metrics;            // One for each of those.
 } flatgrad_progress;
 
 // For a callback, with the very pointer that it got: a model with a copy of the present weights.

@@ -23,6 +23,9 @@ struct Progress {
   std::optional<double> part;      // How much of this epoch is done, from 0 to 1, if that is known.
   // Gives a model with a copy of the present weights. Once the callback has returned, it fails.
   std::function<absl::StatusOr<Model>()> model;
+  // Where there are several losses: each one's mean so far, under its name, and after validation
+  // NAME.validation, and NAME.accuracy or NAME.error.
+  std::map<std::string, double> metrics;
 };
 
 // A step whose loss, gradients or update were not finite. Check(model, batch) names the node.

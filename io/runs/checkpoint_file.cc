@@ -1,10 +1,12 @@
 // A checkpoint's bytes: a header, the model with a graph of constants as its last function, and a
 // checksum. Version 1 has that graph in the place of the model.
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/refusal.h"
 #include "graph/stowage.h"
 #include "io/files/raw_tensor.h"
@@ -18,6 +20,7 @@ namespace {
 constexpr absl::string_view kMagic = "FGCK";
 constexpr uint32_t kVersion = 2;
 constexpr char kStateFunction[] = "flatgrad.checkpoint";
+constexpr char kMetric[] = "metric/";
 constexpr size_t kHeaderBytes = 8;
 constexpr int64_t kProgressColumns = 10;
 constexpr int64_t kGatheredNumbers = 4;
@@ -35,6 +38,33 @@ Tensor EncodeProgress(const RunPlace& place) {
     }
   }
   return Tensor::FromDoubles({kFloat64, {std::ssize(rows), kProgressColumns}}, cells);
+}
+
+// For each metric, its number in each of those rows, or NaN.
+NamedTensors EncodeMetrics(const RunPlace& place) {
+  const int64_t epochs = std::ssize(place.epochs);
+  NamedTensors columns;
+  for (int64_t row = 0; row <= epochs; ++row) {
+    for (const auto& [name, number] : (row < epochs ? place.epochs[row] : place.now).metrics) {
+      Tensor& column = columns[kMetric + name];
+      if (!column)
+        column =
+            Tensor::FromDoubles({kFloat64, {epochs + 1}}, std::vector<double>(epochs + 1, NAN));
+      column.Set(row, number);
+    }
+  }
+  return columns;
+}
+
+Metrics DecodeMetrics(const NamedTensors& tensors, int64_t row) {
+  Metrics metrics;
+  for (const auto& [key, column] : tensors) {
+    absl::string_view name = key;
+    if (absl::ConsumePrefix(&name, kMetric) && row < column.size() &&
+        !std::isnan(column.DoubleAt(row)))
+      metrics.emplace(name, column.DoubleAt(row));
+  }
+  return metrics;
 }
 
 void RequireWhole(bool condition) {
@@ -60,6 +90,7 @@ RunPlace DecodePlace(const NamedTensors& tensors) {
     }
     RequireWhole(progress.epoch == index + 1 && progress.step >= 0 &&
                  progress.step <= kMaxElements && progress.samples >= 0);
+    progress.metrics = DecodeMetrics(tensors, index);
     place.epochs.push_back(progress);
   }
   RequireWhole(place.curve.stride > 0 && place.curve.stride <= kMaxElements);
@@ -82,6 +113,7 @@ Graph EncodeState(const Checkpoint& checkpoint) {
   add("run", {{"progress", EncodeProgress(checkpoint.place)},
               {"losses", Tensor::FromDoubles({kFloat64, {std::ssize(curve.sums)}}, curve.sums)},
               {"stride", Tensor::FromInts({kInt64, {}}, {curve.stride})}});
+  add("run", EncodeMetrics(checkpoint.place));
   std::vector<double> last_losses;
   for (const TrainProgress& epoch : checkpoint.place.epochs) last_losses.push_back(epoch.step_loss);
   add("run",

@@ -1,6 +1,7 @@
 #include "io/runs/run_files.h"
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include <cmath>
 #include "absl/strings/str_format.h"
@@ -20,17 +21,21 @@ std::string Absolute(const std::string& path) {
 }
 
 // JSON has no NaN.
-std::string Field(const char* name, std::optional<double> value) {
+std::string Field(const std::string& name, std::optional<double> value) {
   if (!value) return "";
-  return absl::StrCat(", \"", name,
-                      "\": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
+  return absl::StrCat(
+      ", ", nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
+      ": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
 }
 
 std::string MetricsLine(const TrainProgress& epoch) {
+  std::string own;
+  for (const auto& [name, number] : epoch.metrics) own += Field(name, number);
+  if (!own.empty()) own = absl::StrCat(", \"metrics\": {", own.substr(2), "}");
   return absl::StrCat("{\"epoch\": ", epoch.epoch, ", \"step\": ", epoch.step,
                       Field("loss", epoch.loss), Field("validation_loss", epoch.validation_loss),
                       Field("accuracy", epoch.accuracy), Field("lr", epoch.rate),
-                      Field("seconds", epoch.seconds), "}\n");
+                      Field("seconds", epoch.seconds), own, "}\n");
 }
 
 // Warns, unless the last write of that file failed too.

@@ -32,6 +32,8 @@ struct TrainStart {
   std::function<runtime::Snapshot()> snapshot;  // For the later callbacks to call.
 };
 
+using Metrics = std::map<std::string, double>;  // See docs/losses.md.
+
 // A run after a step, or after an epoch.
 struct TrainProgress {
   int64_t epoch = 0;    // From 1.
@@ -45,6 +47,7 @@ struct TrainProgress {
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
   double step_loss = 0;            // The last step's own.
   std::optional<double> part;  // How much of this epoch is done, from 0 to 1, if its end is known.
+  Metrics metrics;             // Of each loss, if there are several.
 };
 
 struct TrainOptions {

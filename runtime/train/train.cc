@@ -242,6 +242,7 @@ class Run {
       if (!evaluation) return false;
       now.validation_loss = evaluation->loss;
       now.accuracy = evaluation->accuracy;
+      now.metrics.insert(evaluation->metrics.begin(), evaluation->metrics.end());
     }
     now.seconds = earlier_seconds + SecondsSince(start);
     now.part = 1;
@@ -269,8 +270,11 @@ class Run {
     }
     if (!lesson->has_loss) return true;
     scored_samples_ += lesson->samples;
-    now.loss += (lesson->loss - now.loss) *
-                (static_cast<double>(lesson->samples) / static_cast<double>(scored_samples_));
+    const double share =
+        static_cast<double>(lesson->samples) / static_cast<double>(scored_samples_);
+    now.loss += (lesson->loss - now.loss) * share;
+    for (const auto& [name, term] : lesson->terms)
+      now.metrics[name] += (term - now.metrics[name]) * share;
     return true;
   }
 

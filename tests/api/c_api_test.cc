@@ -40,6 +40,30 @@ class CApi : public testing::Test {
   const DLTensor x_ = {values_, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape_, nullptr, 0};
 };
 
+// The loss gains the squared slope of y, which is |w|^2 for each of two samples.
+TEST_F(CApi, AddsToAModelAndGivesWholeDerivatives) {
+  flatgrad_builder* builder = nullptr;
+  ASSERT_EQ(MessageOf(flatgrad_builder_from(model_, &builder)), "");
+  const char* const inputs[] = {"slope", nullptr};
+  const char* const outputs[] = {"penalty", nullptr};
+  flatgrad_builder_gradient(builder, "slope", "y", "x");
+  flatgrad_builder_node(builder, "reduce_sqnorm", inputs, outputs, nullptr);
+  flatgrad_builder_loss(builder, "penalty");
+  flatgrad_model_free(model_);
+  ASSERT_EQ(MessageOf(flatgrad_builder_build(builder, nullptr, &model_)), "");
+  flatgrad_builder_free(builder);
+
+  DLTensor target = x_;
+  target.ndim = 1;
+  const flatgrad_array batch[] = {{"x", &x_}, {"target", &target}, {}};
+  ASSERT_EQ(MessageOf(flatgrad_hessian(model_, batch, nullptr, &results_)), "");
+  EXPECT_EQ(FirstOf(results_, "w"), 1 * 1 + 3 * 3 + 2 * 2);
+  flatgrad_results_free(results_);
+  ASSERT_EQ(MessageOf(flatgrad_jacobian(model_, batch, nullptr, &results_)), "");
+  const auto* slopes = static_cast<const float*>(flatgrad_results_find(results_, "w")->data);
+  EXPECT_THAT(std::vector(slopes, slopes + 4), testing::ElementsAreArray(values_));
+}
+
 TEST_F(CApi, RefusesBadTensorsAndStaysUsable) {
   const auto changed = [&](const std::function<void(DLTensor&)>& change) {
     DLTensor x = x_;

@@ -1,5 +1,6 @@
 """Attached losses against their formulas, and losses that a Builder adds to a model."""
 
+import json
 import pickle
 import tempfile
 import unittest
@@ -125,6 +126,44 @@ class Attached(unittest.TestCase):
             - 3 * LOGS[0, range(4), NUMBERS[0]].mean()
         )
         assert_allclose(flatgrad.Trainer(model).step(batch), want, rtol=1e-5)
+
+    def test_each_of_several_losses_is_reported_with_its_metric(self):
+        x, kinds, s = X[:, 0], NUMBERS[:, 0], np.float32([1, 0, 2, 1, 1, 3])
+        data = {"x": x, "kind": kinds, "labels": TARGETS[:, 0], "s": s}
+        kind, near = mean(-LOGS[range(6), 0, kinds], s), mean(ERRORS[:, 0], s) / 2
+        want = {"sort": kind, "near": near, "near.error": ERRORS[s > 0, 0].mean()}
+        want |= {"sort.validation": kind, "near.validation": near}
+        want["sort.accuracy"] = (x.argmax(1) == kinds)[s > 0].mean()
+        for size in (-1, 4, 32):  # The last runs in a padded slice.
+            model = scaling(size, 3).with_loss(
+                "l1", loss_name="near", loss_weight=0.5, sample_weights="s"
+            )
+            model = model.with_loss(
+                "cross-entropy", labels="kind", loss_name="sort", sample_weights="s"
+            )
+            with self.subTest(size=size), tempfile.TemporaryDirectory() as folder:
+                files = {"checkpoint": Path(folder, "run"), "metrics": Path(folder, "lines")}
+                for epochs in (1, 2):  # The first epoch then comes from the checkpoint.
+                    run = model.train(data, validate=data, lr=0, batch=6, epochs=epochs, **files)
+                line = json.loads(files["metrics"].read_text().splitlines()[0])
+                for got in (run.epochs[0].metrics, run.epochs[1].metrics, line["metrics"]):
+                    self.assertEqual(got.keys(), want.keys())
+                    assert_allclose([got[name] for name in want], list(want.values()), rtol=1e-5)
+                parts = model.train(data, lr=0, batch=2, accumulate=3).epochs[0].metrics
+                assert_allclose([parts["sort"], parts["near"]], [kind, near], rtol=1e-5)
+                assert_allclose(model.evaluate(data, loss="sort").accuracy, want["sort.accuracy"])
+
+    def test_a_table_keeps_its_own_terms(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "shares.csv")
+            rows = np.c_[X[:, 0], SHARES[:, 0]]
+            np.savetxt(path, rows, delimiter=",", header="a,b,c,p,q,r", comments="")
+            inputs = (X[:, 0] - X[:, 0].mean(0)) / X[:, 0].std(0)
+            want = (SHARES[:, 0] * (np.log(SHARES[:, 0]) - log_softmax(inputs))).sum(1).mean()
+            got = scaling(-1, 3).train(path, attach="kl", lr=0).epochs[0].loss
+            assert_allclose(got, want, rtol=1e-4)
+            with self.assertRaisesRegex(ValueError, "labels that come as an array"):
+                scaling(-1, 3).train(path, attach="l1", ignore_index=0)
 
     def test_an_option_that_would_do_nothing_is_refused(self):
         model, batch = scaling(-1, 3), {"x": X[0], "labels": TARGETS[0]}

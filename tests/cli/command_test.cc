@@ -361,6 +361,25 @@ TEST_F(Command, FineTunesANewHeadAndLeavesTheRest) {
   Do("train tuned.fg --data points.npz -o tuned.fg");  // On the loss that it now stores.
 }
 
+TEST_F(Command, GivesEachSamplesGradientsOfAWeightedLossThatItHasStored) {
+  Do("convert classifier.json scored.fg --attach cross-entropy --class-weights 1,1,1,1,0 "
+     "--loss-weight 2");
+  Save("labels.npy", {{"", Array(kInt64, {1}, {0})}});
+  Do("grad scored.fg -i x=x.npy -i labels=labels.npy --wrt head.b --per-sample -o out.npz");
+  EXPECT_THAT(Load("out.npz").at("head.b").shape(), ElementsAre(1, 5));
+  const std::vector<double> gradient = Saved("head.b");
+  Do("run classifier.json -i x.npy -o out.npz");
+  const std::vector<double> p = Saved("p");
+  EXPECT_NEAR(gradient[1], 2 * p[1], 1e-6);
+  Do("grad classifier.json -i x.npy --jacobian --wrt head.b -o out.npz");
+  EXPECT_NEAR(Saved("head.b").at(1), -p[0] * p[1], 1e-6);
+  Do("grad scored.fg -i x=x.npy -i labels=labels.npy --wrt head.b --hessian -o out.npz");
+  EXPECT_NEAR(Saved("head.b").at(1), -2 * p[0] * p[1], 1e-6);
+  ExpectBadInput("convert classifier.json scored.fg --attach cross-entropy --class-weights 1,x",
+                 {"--class-weights", "\"x\""});
+  ExpectBadInput("convert classifier.json scored.npz --attach l1", {".fg"});
+}
+
 TEST_F(Command, TakesOneStepOfSgdAsGradSays) {
   Do("train model.json --data x.npy --optimizer sgd --lr 0.25 --no-shuffle -o out.npz");
   EXPECT_THAT(Saved("layer/w"), ElementsAre(3 - 6 * 0.25, -1 + 8 * 0.25));

@@ -25,7 +25,7 @@ class Value(str):
     __array_ufunc__ = None  # So that an array on the left leaves the work to this.
     _builder: Builder
 
-    def __new__(cls, name: str, builder: Builder) -> Value:  # noqa: PYI034 (3.10 lacks Self)
+    def __new__(cls, name: str, builder: Builder) -> Value:
         value = super().__new__(cls, name)
         value._builder = builder
         return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flatgrad import _model, _native, _options, _progress_bar
@@ -31,6 +31,8 @@ class Progress:
     step_loss: float = 0.0  # The last step's own.
     epochs: int = 0  # How many the run is to have.
     part: float | None = None  # How much of this epoch is done, from 0 to 1, if that is known.
+    # Where there are several losses: NAME, NAME.validation, and NAME.accuracy or NAME.error.
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
     def model(self) -> _model.Model:
         """Gives a model with a copy of the present weights, while the callback runs."""

@@ -81,6 +81,7 @@ class Assessor {
               });
     std::vector<ValueId> values = {loss.AppendSum()};
     if (prediction_ != kNoValue) values.insert(values.end(), {prediction_, labels_});
+    if (weights_ != kNoValue) values.push_back(weights_);
     if (const ValueId count = loss.AppendCount(); count != kNoValue) {
       values.push_back(count);
       has_count_ = true;
@@ -109,7 +110,7 @@ class Assessor {
     if (!result.confusion.empty()) result.classes = ClassNames();
     for (size_t column = 0; column < sums_.size(); ++column) {
       const bool is_known = targets().size() == sums_.size();
-      const std::string& name = model_.NameOf(labels_);
+      const std::string& name = labels_name_;
       result.errors.push_back(
           sums_[column].In(is_known            ? targets()[column].column
                            : sums_.size() == 1 ? name
@@ -127,12 +128,20 @@ class Assessor {
     classifier_ = FindClassifier(graph, losses);
     if (classifier_) {
       std::tie(prediction_, labels_) = std::pair(classifier_->scores, classifier_->labels);
+      weights_ = classifier_->weights;
       return;
     }
+    const auto weighted = losses.size() == 1 ? FindRegression(graph, losses[0]) : std::nullopt;
     Warnings unused;
     const Task task = TaskOfValues(model_, losses, {{}, evaluator, unused});
     if (!task.labels || task.prediction == kNoValue) return;
     labels_ = model_.Find(task.labels->name);
+    labels_name_ = task.labels->name;
+    if (weighted && weighted->weights != kNoValue) {
+      std::tie(prediction_, labels_, weights_) =
+          std::tuple(weighted->predictions, weighted->targets, weighted->weights);
+      return;
+    }
     if (!AreCompared(model_, task.prediction, labels_)) return;
     prediction_ = task.prediction;
     // Classes may also be learnt by a squared error, on one-hot rows or on a lone 0 or 1.
@@ -164,32 +173,37 @@ class Assessor {
                                        : static_cast<double>(samples);
     loss_ += times * weight * results[0].DoubleAt(0);
     weight_ += times * weight;
-    if (classifier_) return AddClasses(results[1], results[2], times);
-    if (prediction_ != kNoValue) AddErrors(results[1], results[2], samples, times);
+    const Tensor weights = weights_ != kNoValue ? results[3] : Tensor();
+    if (classifier_) return AddClasses(results[1], results[2], weights, times);
+    if (prediction_ != kNoValue) AddErrors(results[1], results[2], weights, samples, times);
   }
 
-  void AddClasses(const Tensor& scores, const Tensor& labels, double times) {
+  void AddClasses(const Tensor& scores, const Tensor& labels, const Tensor& weights, double times) {
     const Tensor wide = scores.Cast(kFloat64);
     Require(std::none_of(wide.data<double>(), wide.data<double>() + wide.size(),
                          [](double score) { return std::isnan(score); }),
             "the model's scores for some samples are NaN, so those have no class.");
     class_count_ = classifier_->threshold ? 2 : scores.shape()[scores.rank() > 1 ? 1 : 0];
-    ForEachPrediction(*classifier_, scores, labels, [&](int64_t, int64_t label, int64_t predicted) {
-      if (label >= 0 && label < class_count_) confusion_[{label, predicted}] += times;
-    });
+    ForEachPrediction(*classifier_, scores, labels, weights,
+                      [&](int64_t, int64_t label, int64_t predicted) {
+                        if (label >= 0 && label < class_count_)
+                          confusion_[{label, predicted}] += times;
+                      });
   }
 
-  void AddErrors(const Tensor& predictions, const Tensor& labels, int64_t samples, double times) {
+  void AddErrors(const Tensor& predictions, const Tensor& labels, const Tensor& weights,
+                 int64_t samples, double times) {
     if (predictions.size() != labels.size() || labels.size() == 0) return;
     const int64_t width = labels.size() / samples;
-    const bool has_columns = std::ssize(targets()) == width ||
-                             (labels.rank() == 2 && width <= kMostTargets &&
-                              model_.signature().ports.BatchAxisOf(model_.NameOf(labels_)) == 0);
+    const bool has_columns =
+        std::ssize(targets()) == width || (labels.rank() == 2 && width <= kMostTargets &&
+                                           model_.signature().ports.BatchAxisOf(labels_name_) == 0);
     sums_.resize(has_columns ? width : 1);
     const std::vector<double> predicted = predictions.ToDoubles();
     const std::vector<double> wanted = labels.ToDoubles();
     for (size_t at = 0; at < wanted.size(); ++at) {
-      sums_[at % sums_.size()].Add(predicted[at], wanted[at], times);
+      if (Counts(weights, static_cast<int64_t>(at)))
+        sums_[at % sums_.size()].Add(predicted[at], wanted[at], times);
     }
   }
 
@@ -207,6 +221,8 @@ class Assessor {
   std::optional<Classifier> classifier_;
   ValueId prediction_ = kNoValue;
   ValueId labels_ = kNoValue;
+  ValueId weights_ = kNoValue;
+  std::string labels_name_;
   bool is_sum_ = false;
   bool has_count_ = false;  // The last result is what a weighted mean divides by.
   int64_t fixed_ = kAnySize;

@@ -53,6 +53,20 @@ NamedTensors FirstSamples(const Graph& graph, const NamedSamples& arrays) {
   return first;
 }
 
+// The user states them in the file's terms, but the loss sees classes' places and scaled numbers.
+LossOptions ForTargets(LossOptions options, absl::Span<const Feature> targets) {
+  if (targets.empty()) return options;
+  Require(!options.ignore_index, "--ignore-index is for labels that come as an array. Leave those ",
+          "samples out of the table or the folder.");
+  if (!options.delta) return options;
+  Require(std::ranges::all_of(
+              targets, [&](const Feature& x) { return x.deviation == targets[0].deviation; }),
+          "the targets are each scaled in their own way, so one --delta has no meaning. Leave it ",
+          "out, or give --scaling none.");
+  *options.delta /= std::abs(targets[0].deviation);
+  return options;
+}
+
 // Returns the loss, and adds to `summary` what the user did not ask for.
 ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Opened& opened,
                const Evaluator& evaluator, std::string& summary) {
@@ -76,8 +90,9 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
           [&] { ReplaceHead(graph, need.values[0], classes, loss.seed, evaluator); });
     absl::StrAppend(&summary, "new last layer: ", classes, " classes in place of ", scores, "\n");
   }
-  return AttachLoss(graph, {kind, need.values[0], loss.labels, /*adds=*/false, loss.options},
-                    FirstSamples(graph, opened.samples), evaluator);
+  return AttachLoss(
+      graph, {kind, need.values[0], loss.labels, /*adds=*/false, ForTargets(loss.options, targets)},
+      FirstSamples(graph, opened.samples), evaluator);
 }
 
 std::string Summary(const Preparation& preparation) {
@@ -157,6 +172,8 @@ TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const Loss
           "--loss and --to name a model's values, but no model is given.");
   Require(loss.options.sample_weights.empty(),
           "--sample-weights names an array, but with no model the data is only a table.");
+  Require(loss.attach != kDivergence, "a new perceptron cannot learn ", kDivergence,
+          ". Name a model.");
   Need need{Use::kTraining, {}, loss.labels, loss.attach};
   Opened opened = OpenInputs(graph, sources, need, context);
   const absl::Span<const Feature> targets = opened.preparation.targets();

@@ -30,7 +30,7 @@ Task TaskOfPerceptron(const std::string& attach, const std::string& labels) {
             .labels = Slot{labels},
             .attaches = true,
             .builds = true,
-            .is_linear_regression = true};
+            .is_linear_regression = BearsScaledLabels(attach)};
   if (!attach.empty()) task.has_classes = HasClasses(attach);
   return task;
 }

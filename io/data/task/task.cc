@@ -142,7 +142,7 @@ Task TaskOfOutput(const Graph& graph, ValueId output, const std::string& attach,
   for (const Leaf* leaf : SampleInputs(graph, {output}))
     task.features.push_back(SlotOf(graph, *leaf));
   if (!attach.empty()) task.has_classes = HasClasses(attach);
-  SetPrediction(graph, output, /*has_squared_error=*/true, context, task);
+  SetPrediction(graph, output, BearsScaledLabels(attach), context, task);
   return task;
 }
 

@@ -63,7 +63,9 @@ ops::Exprs Batcher::Briefly(absl::FunctionRef<ops::Exprs()> work) {
 }
 
 void Batcher::Spend(int64_t lines) {
-  if (lines_left_ && (*lines_left_ -= lines) < 0) throw Apart();
+  if (!lines_left_) return;
+  *lines_left_ -= lines;
+  if (*lines_left_ < 0) throw Apart();
 }
 
 ops::Ids Batcher::Emit(ops::Instruction instruction, absl::Span<const TensorType> results) {

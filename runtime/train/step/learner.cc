@@ -135,6 +135,7 @@ Lesson Learner::Learn(const NamedTensors& arrays, Turn turn) {
     lesson.loss = is_fused ? trainer.Step(turn.step, turn.rate, batch)
                            : LearnByGradients(trainer, batch, turn);
     lesson.has_loss = trainer.had_loss();
+    lesson.terms = trainer.Terms();
   } catch (const Refusal& refusal) {
     if (batch.disagreement.empty() || batch.needs_cutting || lines_up_ == false ||
         !absl::IsInvalidArgument(refusal.status)) {
@@ -158,7 +159,8 @@ double Learner::LearnByGradients(Trainer& trainer, const Batch& batch, Turn turn
   const double scale = found.adds_up ? 1 : found.weight;
   const double weight = found.adds_up && gathered_.batches > 0 ? 0 : scale;
   const absl::Status status = Guarded([&] {
-    Gather(found.arrays, {{}, 1, batch.samples, weight, scale * found.loss}, turn, scale);
+    Gather(found.arrays, {{}, 1, batch.samples, weight, scale * found.loss, trainer.Terms()}, turn,
+           scale);
   });
   if (absl::IsFailedPrecondition(status)) trainer.RefuseGradients(turn.step);
   OrRefuse(status);
@@ -199,12 +201,14 @@ void Learner::Gather(const NamedTensors& gradients, const Gathered& added, Turn 
   gathered_.samples += added.samples;
   gathered_.weight = weight;
   gathered_.loss += added.loss;
+  for (const auto& [name, term] : added.terms) gathered_.terms[name] += scale * term;
 }
 
 Lesson Learner::Finish(Turn turn) {
   const bool has_loss = gathered_.weight > 0;
   const double scale = has_loss ? 1 / gathered_.weight : 1;
-  const Lesson lesson{gathered_.loss * scale, gathered_.samples, has_loss};
+  Lesson lesson{gathered_.loss * scale, gathered_.samples, has_loss, gathered_.terms};
+  for (auto& [name, term] : lesson.terms) term *= scale;
   HandTo(nullptr);
   Update(gathered_.sums, scale, turn);
   return lesson;

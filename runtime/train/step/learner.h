@@ -20,6 +20,7 @@ struct Gathered {
   int64_t samples = 0;  // 0 if the gradients came from outside.
   double weight = 0;    // What the sums are to be divided by.
   double loss = 0;      // The batches' losses, summed in the same way.
+  Metrics terms;        // Likewise. No checkpoint holds them.
 };
 
 // What a batch, or a whole step, came to.
@@ -27,6 +28,7 @@ struct Lesson {
   double loss = 0;
   int64_t samples = 0;
   bool has_loss = true;  // See Trainer::had_loss.
+  Metrics terms;         // See Trainer::Terms.
 };
 
 // A model with a copy of the present weights and, if it stores a set-up, of the optimizer's state.

@@ -28,7 +28,7 @@ class SampleLessons final : public Lessons {
     const IntSpan next = IntSpan(order_).subspan(place.samples + samples.size(), step_samples());
     Trainer& trainer = learner_.TrainerOf(data_);
     const double loss = trainer.Step(turn.step, turn.rate, samples, next);
-    return Lesson{loss, std::ssize(samples), trainer.had_loss()};
+    return Lesson{loss, std::ssize(samples), trainer.had_loss(), trainer.Terms()};
   }
 
  private:

@@ -62,7 +62,8 @@ Trainer::Trainer(const StoredTraining& setup, const TrainOptions& options, Forwa
           Joined(step_.optimizer.updates, pass_.statistics));
     return;
   }
-  const std::vector<ValueId> ends = {pass_.parts->loss, pass_.count};
+  const std::vector<ValueId> ends =
+      Joined(Joined(std::vector{pass_.parts->loss}, pass_.parts->terms), {pass_.count});
   if (pass_.parts->totals != kNoValue) start(total_, {pass_.parts->own_totals}, {});
   start(update_, checks, step_.optimizer.updates);
   if (!step_.sums.empty()) start(accumulate_, ends, Joined(step_.sums, pass_.statistics));
@@ -109,7 +110,7 @@ void Trainer::StartLeaves() {
   for (const Leaf& leaf : pass_.inference.leaves) {
     if (leaf.kind == LeafKind::kInput && !leaves_[leaf.value]) inputs_.push_back(&leaf);
   }
-  int64_t tallied = 2;
+  int64_t tallied = 2 + std::ssize(terms_);
   for (const Update& update : pass_.statistics) {
     tallied += leaves_[update.variable].size();
     if (pass_.parts) old_statistics_.push_back(leaves_[update.variable].Clone());
@@ -127,6 +128,7 @@ void Trainer::Use(const Dataset& data) {
 
 void Trainer::StartStep(int64_t step, int64_t first) {
   first_ = first;
+  std::ranges::fill(terms_, 0);
   *leaves_[step_.optimizer.steps[0]].mutable_data<int64_t>() = earlier_steps_ + step;
   *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
       RandomBits(RandomKey(options_.seed, "step"), earlier_steps_ + step);
@@ -306,8 +308,8 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
     StartPeers(stepper, part, offers);
     const absl::Span<const Tensor> results = stepper.Run();
     if (part.present) {
-      loss += results[0].DoubleAt(0);
-      count_ += results[1].DoubleAt(0);
+      loss += LossOfPart(results);
+      count_ += results[1 + pass_.parts->terms.size()].DoubleAt(0);
       share += ShareOf(part.count, samples.size());
     }
     stepper.Commit();
@@ -354,6 +356,7 @@ void Trainer::SumOverPeers(double& loss, double share) {
   double* next = tally_.mutable_data<double>();
   *next++ = loss;
   *next++ = count_;
+  next = std::ranges::copy(terms_, next).out;
   for (const Update& update : pass_.statistics) {
     const Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) *next++ = share * statistic.DoubleAt(i);
@@ -362,6 +365,7 @@ void Trainer::SumOverPeers(double& loss, double share) {
   next = tally_.mutable_data<double>();
   loss = *next++;
   count_ = *next++;
+  for (double& term : terms_) term = *next++;
   for (const Update& update : pass_.statistics) {
     Tensor& statistic = leaves_[update.variable];
     for (int64_t i = 0; i < statistic.size(); ++i) statistic.Set(i, *next++);
@@ -375,14 +379,31 @@ bool Trainer::AnyPeer(bool says) {
   return vote_.DoubleAt(0) > 0;
 }
 
-double Trainer::SumOfLosses(absl::Span<const Tensor> results) const {
+double Trainer::SumOfLosses(absl::Span<const Tensor> results) {
   double sum = 0;
   for (size_t index = 0; index < pass_.losses.size(); ++index) {
     const Tensor& loss = results[index];
     RequireFloatLoss(*graph_, pass_.losses[index], loss);
-    for (int64_t i = 0; i < loss.size(); ++i) sum += loss.DoubleAt(i);
+    for (int64_t i = 0; i < loss.size(); ++i) {
+      sum += loss.DoubleAt(i);
+      terms_[index] += loss.DoubleAt(i);
+    }
   }
   return sum;
+}
+
+// The results start with PartLoss::loss and PartLoss::terms.
+double Trainer::LossOfPart(absl::Span<const Tensor> results) {
+  for (size_t index = 0; index < pass_.parts->terms.size(); ++index)
+    terms_[index] += results[1 + index].DoubleAt(0);
+  return results[0].DoubleAt(0);
+}
+
+Metrics Trainer::Terms() const {
+  Metrics terms;
+  for (size_t index = 0; terms_.size() > 1 && index < terms_.size(); ++index)
+    terms[pass_.terms[index].name] += terms_[index];
+  return terms;
 }
 
 bool Trainer::UpdateIsFinite() const {

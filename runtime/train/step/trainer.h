@@ -22,19 +22,20 @@ namespace flatgrad::runtime {
 struct Evaluation {
   double loss = 0;                 // The mean of the batches' losses, weighted by their sizes.
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
+  Metrics metrics;
 };
 
 // What some batches add up to on the way to an Evaluation.
 struct Scores {
   double loss = 0;  // Each batch's, times its samples.
   double samples = 0;
-  double right = 0;  // Of a classifier's predictions.
-  double predictions = 0;
+  struct Term {
+    const LossTerm* term;  // A trainer's.
+    double loss = 0;
+    MetricSums metric;
+  };
+  std::vector<Term> terms;
 
-  void Add(double batch_loss, int64_t count) {
-    loss += batch_loss * static_cast<double>(count);
-    samples += static_cast<double>(count);
-  }
   Evaluation Mean() const;
 };
 
@@ -75,6 +76,9 @@ class Trainer {
 
   // False if the last step's loss was a mean over nothing, as when every label is ignored.
   bool had_loss() const { return count_ != 0; }
+
+  // The last step's losses by their names, if there are several.
+  Metrics Terms() const;
 
   // In inference mode. Nothing if TrainOptions::cancelled cut it short.
   std::optional<Evaluation> Evaluate(const Dataset& data);
@@ -121,14 +125,17 @@ class Trainer {
   void FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains);
   void StartPeers(Stepper& stepper, const Part& part, bool offers);
   void SumOverPeers(double& loss, double share);
-  double SumOfLosses(absl::Span<const Tensor> results) const;
+  // These also add each loss to terms_.
+  double SumOfLosses(absl::Span<const Tensor> results);
+  double LossOfPart(absl::Span<const Tensor> results);
   bool UpdateIsFinite() const;
   // With no `samples`, it is about the batch that was fed last.
   [[noreturn]] void RefuseStep(int64_t step, IntSpan samples, bool has_updated = true);
   void StartEvaluation();
   void ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
                     IntSpan next, Scores& scores);
-  void StartScoring(int64_t first);
+  void StartScoring(int64_t first, Scores& scores);
+  void AddBatch(double loss, int64_t samples, Scores& scores) const;
   bool ScorePart(int64_t samples, double& loss, Scores& scores);
 
   const TrainOptions& options_;
@@ -157,6 +164,7 @@ class Trainer {
   int64_t first_ = 0;                // The step's samples in its earlier batches.
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
   double count_ = 1;                 // The last step's sum of ForwardPass::count.
+  std::vector<double> terms_ = std::vector<double>(pass_.losses.size());  // Of the last batch.
   std::vector<Part> parts_;
   std::vector<Part> next_parts_;
   std::vector<Tensor> old_statistics_;  // From before the step's first part.

@@ -6,33 +6,15 @@
 #include <set>
 
 #include "base/about.h"
+#include "base/joined.h"
 #include "base/random.h"
 #include "base/wording.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
-#include "runtime/transform/heads/predictions.h"
 #include "runtime/transform/recognise/recognise.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-// How often a model that is trained on a cross-entropy is right.
-struct Tally {
-  int64_t right = 0;
-  int64_t all = 0;
-
-  // Adds the predictions of the first `samples` of a `batch`.
-  void Add(const Classifier& classifier, const Tensor& scores, const Tensor& labels,
-           int64_t samples, int64_t batch) {
-    const int64_t rest = std::max<int64_t>(scores.size() / (classifier.outer * batch), 1);
-    ForEachPrediction(classifier, scores, labels,
-                      [&](int64_t first, int64_t label, int64_t predicted) {
-                        if (first / rest % batch >= samples) return;  // Padding.
-                        right += label == predicted ? 1 : 0;
-                        ++all;
-                      });
-  }
-};
 
 bool IsSpoilt(const std::optional<Evaluation>& score) {
   return score && !std::isfinite(score->loss);
@@ -41,10 +23,10 @@ bool IsSpoilt(const std::optional<Evaluation>& score) {
 }  // namespace
 
 void Trainer::StartEvaluation() {
-  std::vector<ValueId> results = slice_size() > 0 ? std::vector{pass_.parts->loss} : pass_.losses;
+  std::vector<ValueId> results =
+      slice_size() > 0 ? Joined(std::vector{pass_.parts->loss}, pass_.parts->terms) : pass_.losses;
+  for (const LossTerm& term : pass_.terms) results = Joined(results, term.Operands());
   results.push_back(pass_.count);
-  if (pass_.classifier)
-    results.insert(results.end(), {pass_.classifier->scores, pass_.classifier->labels});
   std::vector<ValueId> variables = variables_;
   std::erase_if(variables, [&](ValueId value) { return value >= pass_.inference.value_count(); });
   const auto graph = std::make_shared<Graph>(pass_.inference);
@@ -57,11 +39,32 @@ void Trainer::StartEvaluation() {
 
 Evaluation Scores::Mean() const {
   Evaluation evaluation{loss / samples};
-  if (predictions > 0) evaluation.accuracy = right / predictions;
+  for (const auto& [term, own_loss, metric] : terms) {
+    if (terms.size() > 1) evaluation.metrics[term->name + ".validation"] += own_loss / samples;
+    if (metric.count == 0) continue;
+    if (terms.size() == 1) {
+      evaluation.accuracy = metric.total / metric.count;
+    } else {
+      evaluation.metrics[term->name + (term->classifier ? ".accuracy" : ".error")] =
+          metric.total / metric.count;
+    }
+  }
   return evaluation;
 }
 
-void Trainer::StartScoring(int64_t first) {
+void Trainer::AddBatch(double loss, int64_t samples, Scores& scores) const {
+  const auto weight = static_cast<double>(samples);
+  scores.loss += weight * loss;
+  scores.samples += weight;
+  for (size_t index = 0; index < terms_.size(); ++index)
+    scores.terms[index].loss += weight * terms_[index];
+}
+
+void Trainer::StartScoring(int64_t first, Scores& scores) {
+  std::ranges::fill(terms_, 0);
+  scores.terms.resize(terms_.size());
+  for (size_t index = 0; index < terms_.size(); ++index)
+    scores.terms[index].term = &pass_.terms[index];
   if (!evaluate_) StartEvaluation();
   first_ = 0;
   *leaves_[pass_.inputs.keys.step].mutable_data<uint64_t>() =
@@ -71,15 +74,14 @@ void Trainer::StartScoring(int64_t first) {
 // Runs the part that is fed, and adds to `loss` and to the predictions. False if it has no loss.
 bool Trainer::ScorePart(int64_t samples, double& loss, Scores& scores) {
   const absl::Span<const Tensor> results = evaluate_->Run();
-  loss += slice_size() > 0 ? results[0].DoubleAt(0) : SumOfLosses(results);
-  if (pass_.classifier) {
-    Tally tally;
-    tally.Add(*pass_.classifier, results.end()[-2], results.back(), samples,
-              std::max(slice_size(), samples));
-    scores.right += static_cast<double>(tally.right);
-    scores.predictions += static_cast<double>(tally.all);
+  loss += slice_size() > 0 ? LossOfPart(results) : SumOfLosses(results);
+  size_t next = slice_size() > 0 ? 1 + pass_.parts->terms.size() : pass_.losses.size();
+  for (auto& [term, own_loss, metric] : scores.terms) {
+    const size_t count = term->Operands().size();
+    term->Measure(results.subspan(next, count), samples, std::max(slice_size(), samples), metric);
+    next += count;
   }
-  return results.end()[pass_.classifier ? -3 : -1].DoubleAt(0) != 0;
+  return results.back().DoubleAt(0) != 0;
 }
 
 // One batch, in as many slices as the model needs.
@@ -94,22 +96,24 @@ void Trainer::ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, In
     FeedPart(feeder, samples, part, After(part, samples, next.subspan(0, parts_[0].count)));
     counts |= ScorePart(part.count, loss, scores);
   }
-  if (counts) scores.Add(loss, std::ssize(samples));
+  if (counts) AddBatch(loss, std::ssize(samples), scores);
 }
 
 void Trainer::Score(const Batch& batch, int64_t first, Scores& scores) {
-  StartScoring(first);
+  StartScoring(first, scores);
   if (pass_.parts) {
     Use(feeder_->data().With(batch.arrays));
     return ScoreSamples(*feeder_, totalled_feeder_ ? *totalled_feeder_ : *feeder_,
                         Iota(feeder_->data().size()), {}, scores);
   }
   Feed(batch);
-  if (double loss = 0; ScorePart(batch.samples, loss, scores)) scores.Add(loss, batch.samples);
+  if (double loss = 0; ScorePart(batch.samples, loss, scores))
+    AddBatch(loss, batch.samples, scores);
 }
 
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
-  StartScoring(0);
+  Scores own;
+  StartScoring(0, own);
   BatchFeeder feeder(pass_.inference, data, leaves_, options_.backend->device());
   BatchFeeder totalled_feeder(
       pass_.inference, evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data,
@@ -117,19 +121,22 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
   const Ints order = Iota(data.size());
   // Peers take whole batches in turn.
   const int64_t stride = options_.batch * peers_.size();
-  Scores own;
   int64_t first = options_.batch * peers_.rank();
   for (; first < data.size(); first += stride) {
     if (options_.cancelled != nullptr && *options_.cancelled) break;
-    StartScoring(first);
+    StartScoring(first, own);
     ScoreSamples(feeder, totalled_feeder, IntSpan(order).subspan(first, options_.batch),
                  IntSpan(order).subspan(std::min(first + stride, data.size())), own);
   }
   if (AnyPeer(first < data.size())) return std::nullopt;
-  Tensor sums =
-      Tensor::FromDoubles({kFloat64, {4}}, {own.loss, own.samples, own.right, own.predictions});
+  std::vector<double*> numbers = {&own.loss, &own.samples};
+  for (auto& [term, loss, metric] : own.terms)
+    numbers.insert(numbers.end(), {&loss, &metric.total, &metric.count});
+  Tensor sums = Tensor::Zeros({kFloat64, {std::ssize(numbers)}});
+  for (int64_t at = 0; at < sums.size(); ++at) sums.Set(at, *numbers[at]);
   OrRefuse(peers_.Sum(sums));
-  return Scores{sums.DoubleAt(0), sums.DoubleAt(1), sums.DoubleAt(2), sums.DoubleAt(3)}.Mean();
+  for (int64_t at = 0; at < sums.size(); ++at) *numbers[at] = sums.DoubleAt(at);
+  return own.Mean();
 }
 
 std::optional<Evaluation> Validation::ScoreOnce(Learner& learner, int64_t epoch) const {

@@ -87,8 +87,8 @@ ValueId AppendIota(Graph& graph, int64_t count) {
 }  // namespace
 
 FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-                       ValueId scores, const SampleSource& data, const Evaluator& evaluator,
-                       int64_t batch)
+                       absl::Span<const ValueId> scores, const SampleSource& data,
+                       const Evaluator& evaluator, int64_t batch)
     : loss_(loss),
       graph_(loss.graph()),
       inputs_(inputs),
@@ -98,7 +98,7 @@ FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<co
       batch_(batch) {
   std::vector<Pool>& pools = loss.pools();
   for (const Pool& pool : pools) laid_.push_back({AppendTerms(graph_, pool)});
-  laid_.push_back({scores == kNoValue ? inputs.samples : scores});
+  for (const ValueId each : scores) laid_.push_back({each == kNoValue ? inputs.samples : each});
   const Walk walk(graph_);
   for (const ValueId norm : norms) laid_.push_back({graph_.nodes[walk.IndexOf(norm)].inputs[0]});
   FindLayouts();
@@ -112,8 +112,8 @@ FixedBatch::FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<co
   }
 }
 
-int64_t FixedBatch::OuterOfScores() const {
-  return laid_[laid_.size() - norms_.size() - 1].outer.value_or(1);
+int64_t FixedBatch::OuterOfScores(size_t index) const {
+  return laid_[loss_.pools().size() + index].outer.value_or(1);
 }
 
 // Shifts the batch by one sample, which brings in a new neighbour as well.

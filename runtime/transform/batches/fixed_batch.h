@@ -19,15 +19,16 @@ namespace flatgrad::runtime {
 class FixedBatch {
  public:
   // Tries `loss`'s graph on `batch` samples, to find where each value has them. `norms` are outputs
-  // of the batch norms that will train, and `scores` are a classifier's or kNoValue. The arguments
-  // must outlive this.
+  // of the batch norms that will train, and `scores` are predictions, each of which may be
+  // kNoValue. The arguments must outlive this.
   FixedBatch(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> norms,
-             ValueId scores, const SampleSource& data, const Evaluator& evaluator, int64_t batch);
+             absl::Span<const ValueId> scores, const SampleSource& data, const Evaluator& evaluator,
+             int64_t batch);
 
   // Whether each term of the loss belongs to one sample, and depends on no other.
   bool splits() const { return splits_; }
 
-  int64_t OuterOfScores() const;  // See Laid.
+  int64_t OuterOfScores(size_t index) const;  // See Laid.
 
   // Frees the first axis of the graph's reshapes, if the pools and their gradients on twice the
   // samples are then the sums of what the model gave on each half. Returns whether it did.

@@ -112,6 +112,16 @@ bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const Val
   return true;
 }
 
+std::vector<ValueId> AppendShares(Graph& graph, absl::Span<const ValueId> losses, ValueId share) {
+  std::vector<ValueId> shares;
+  if (losses.size() == 1) return shares;
+  for (const ValueId loss : losses) {
+    const ValueId sum = graph.Append("reduce_sum", {AppendWide(graph, loss)}, "loss/sum");
+    shares.push_back(graph.Append("multiply", {sum, share}, "loss/term"));
+  }
+  return shares;
+}
+
 PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example,
                         const Evaluator& evaluator) {
   std::vector<ValueId> values;
@@ -124,7 +134,9 @@ PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTe
     values[index] = joiner.Join(pool, types[index], is_affine && pool.trains);
   }
   loss.Substitute(values);
-  return joiner.Finish(loss.AppendSum());
+  PartLoss part = joiner.Finish(loss.AppendSum());
+  part.terms = AppendShares(loss.graph(), loss.losses(), inputs.share);
+  return part;
 }
 
 }  // namespace flatgrad::runtime

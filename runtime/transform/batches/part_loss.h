@@ -19,6 +19,7 @@ struct PartLoss {
   ValueId own_totals = kNoValue;
   ValueId totals = kNoValue;
   int64_t total_count = 0;
+  std::vector<ValueId> terms;  // Like `loss`, for each of several losses.
 };
 
 // Whether the pools add up over parts as the signature says, by a trial on five samples. They do
@@ -26,6 +27,9 @@ struct PartLoss {
 // a mean or a sum, whichever fits.
 bool PoolsAddUp(PooledLoss& loss, const PartInputs& inputs, absl::Span<const ValueId> weights,
                 const SampleSource& data, const Evaluator& evaluator);
+
+// The sum of each of `losses` times a part's share of the batch, unless there is only one.
+std::vector<ValueId> AppendShares(Graph& graph, absl::Span<const ValueId> losses, ValueId share);
 
 // Every pool must have a reduction. `example` feeds the graph.
 PartLoss AppendPartLoss(PooledLoss loss, const PartInputs& inputs, const NamedTensors& example,

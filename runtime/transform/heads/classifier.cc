@@ -75,7 +75,7 @@ std::optional<Classifier> FindClassifier(const Graph& graph, absl::Span<const Va
           FindWeighted(walk, loss,
                        {"softmax_cross_entropy_loss", "kl_divergence_loss",
                         "sigm_cross_entropy_loss", "log_loss"})) {
-    return Classifier{x->predictions, PlainLabels(walk, x->targets), threshold, {}, 1, x->weights};
+    return Classifier{x->predictions, PlainLabels(walk, x->targets), threshold, {}, x->weights};
   }
   const Node* node =
       walk.MadeBy(loss, {OpKind::kClassLoss, "sigmoid_cross_entropy", "binary_cross_entropy"});

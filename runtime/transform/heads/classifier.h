@@ -13,9 +13,7 @@ struct Classifier {
   ValueId labels;                   // Class numbers, or else of the scores' shape.
   std::optional<double> threshold;  // If each score is a yes or no of its own, above this for yes.
   std::optional<int64_t> ignored;   // A label that counts for nothing.
-  // The scores' elements, as [outer, batch, rest], have the samples in the middle.
-  int64_t outer = 1;
-  ValueId weights = kNoValue;  // One for each prediction, which does not count if that is 0.
+  ValueId weights = kNoValue;       // One for each prediction, which does not count if that is 0.
 };
 
 // The operands of a loss that is the mean of a function of each error. They have one shape.

@@ -16,6 +16,10 @@ bool HasClasses(const std::string& kind) {
   return kind == kCrossEntropy || kind == kBinaryCrossEntropy;
 }
 
+bool BearsScaledLabels(const std::string& kind) {
+  return kind != kDivergence && kind != kCosineDistance;
+}
+
 void LossOptions::Check(const std::string& kind) const {
   const std::vector<std::string> kinds = LossKinds();
   Require(std::ranges::count(kinds, kind) > 0, "no loss is named ", Quoted(kind), ". There are ",

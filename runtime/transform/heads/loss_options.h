@@ -20,6 +20,9 @@ std::vector<std::string> LossKinds();
 // Whether its labels are classes, as opposed to numbers that the output should match.
 bool HasClasses(const std::string& kind);
 
+// Whether it asks the same of a model if each of the labels' columns is shifted and scaled.
+bool BearsScaledLabels(const std::string& kind);
+
 struct LossOptions {
   // Refuses (refusal.h) an unknown kind, and an option that it has no use for.
   void Check(const std::string& kind) const;

@@ -14,13 +14,15 @@ int64_t ArgMax(const std::vector<double>& values, int64_t first, int64_t count, 
 }  // namespace
 
 void ForEachPrediction(const Classifier& classifier, const Tensor& scores, const Tensor& labels,
+                       const Tensor& weights,
                        absl::FunctionRef<void(int64_t, int64_t, int64_t)> take) {
   if (scores.size() == 0) return;
   const std::vector<double> given = scores.ToDoubles();
   const std::vector<double> wanted = labels.ToDoubles();
   if (classifier.threshold) {
     for (int64_t i = 0; labels.size() == scores.size() && i < scores.size(); ++i) {
-      take(i, wanted[i] > 0.5 ? 1 : 0, given[i] > *classifier.threshold ? 1 : 0);
+      if (Counts(weights, i))
+        take(i, wanted[i] > 0.5 ? 1 : 0, given[i] > *classifier.threshold ? 1 : 0);
     }
     return;
   }
@@ -33,7 +35,8 @@ void ForEachPrediction(const Classifier& classifier, const Tensor& scores, const
   for (int64_t i = 0; i < predictions; ++i) {
     const int64_t first = i / inner * classes * inner + i % inner;
     const int64_t label = same_shape ? ArgMax(wanted, first, classes, inner) : labels.IntAt(i);
-    if (label != classifier.ignored) take(first, label, ArgMax(given, first, classes, inner));
+    if (label != classifier.ignored && Counts(weights, i))
+      take(first, label, ArgMax(given, first, classes, inner));
   }
 }
 

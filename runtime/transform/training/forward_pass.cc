@@ -98,7 +98,8 @@ class PassMaker {
     SwitchOffTrainingModes(pass_.inference);
     modes.SetInference(pass_.inference);
     pass_.batch_norms = modes.BatchNorms();
-    pass_.classifier = FindClassifier(pass_.inference, pass_.losses);
+    pass_.terms = FindLossTerms(pass_.inference, pass_.losses);
+    if (pass_.terms.size() == 1) pass_.classifier = pass_.terms[0].classifier;
 
     pass_.inputs = PartInputs::AppendTo(pass_.inference);
     const ValueId key = GraphKey(model);
@@ -222,7 +223,7 @@ class PassMaker {
   void RequireSamplesApart(PooledLoss loss, int64_t batch) const {
     if (batch == 1 || !MayBeTimeMajor(pass_.inference, data_)) return;
     Require(
-        FixedBatch(loss, pass_.inputs, {}, kNoValue, data_, evaluator_, std::max<int64_t>(batch, 2))
+        FixedBatch(loss, pass_.inputs, {}, {}, data_, evaluator_, std::max<int64_t>(batch, 2))
             .splits(),
         "the model mixes its inputs along their first axis, as it would the steps of a ",
         "sequence. Say which axis holds the samples: --batch-axis 1 for [steps, samples, ...], ",
@@ -233,14 +234,17 @@ class PassMaker {
   // in slices.
   std::optional<FixedBatch> SplitLoss(PooledLoss& loss, int64_t batch) {
     std::optional<FixedBatch> slices;
-    const ValueId scores = pass_.classifier ? pass_.classifier->scores : kNoValue;
+    std::vector<ValueId> scores;
+    for (const LossTerm& term : pass_.terms)
+      scores.push_back(term.Operands().empty() ? kNoValue : term.Operands()[0]);
     if (batch != kAnySize)
       slices.emplace(loss, pass_.inputs, pass_.batch_norms, scores, data_, evaluator_, batch);
     if (slices && slices->Free(pass_.weights)) slices.reset();
     TakeLosses(loss.losses());
     if (slices) {
       pass_.ties_samples = !slices->splits() && batch > 1;
-      if (pass_.classifier) pass_.classifier->outer = slices->OuterOfScores();
+      for (size_t at = 0; at < scores.size(); ++at)
+        pass_.terms[at].outer = slices->OuterOfScores(at);
       slices->MaskPadding();
       pass_.slice_size = batch;
     } else if (!options_.wants_parts) {
@@ -253,6 +257,8 @@ class PassMaker {
     }
 
     pass_.parts = AppendPartLoss(loss, pass_.inputs, Batch(slices ? batch : 2), evaluator_);
+    if (loss.losses().size() < pass_.losses.size())  // They have become one mean.
+      pass_.parts->terms = AppendShares(pass_.inference, pass_.losses, pass_.inputs.share);
     return slices;
   }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/transform/batches/part_loss.h"
-#include "runtime/transform/heads/classifier.h"
+#include "runtime/transform/heads/loss_terms.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/values/variables.h"
 
@@ -33,7 +33,8 @@ struct ForwardPass {
   std::vector<ValueId> weights;      // The chosen parameters that the losses depend on.
   std::vector<Update> statistics;    // Of batch norms in `training`.
   std::vector<ValueId> batch_norms;  // See Modes::BatchNorms.
-  std::optional<Classifier> classifier;
+  std::vector<LossTerm> terms;       // One for each loss.
+  std::optional<Classifier> classifier;  // If the loss is one cross-entropy.
   // What a batch weighs beside others: PooledLoss::AppendCount, or else the number of terms in a
   // loss that is one mean, or else that of the samples. A batch for which it is 0 has no loss.
   ValueId count = kNoValue;

@@ -69,7 +69,8 @@ StepValues AppendStep(Graph& graph, const ForwardPass& pass, const StoredTrainin
                       const StepOptions& options, Warnings* warnings) {
   StepValues step;
   std::vector<ValueId> losses = pass.parts ? std::vector{pass.parts->loss} : pass.losses;
-  const std::vector<ValueId> kept = Joined(Joined(pass.losses, {pass.count}), losses);
+  const std::vector<ValueId> kept = Joined(Joined(pass.losses, {pass.count}),
+                                           pass.parts ? Joined(losses, pass.parts->terms) : losses);
   if (options.shares_moments) {
     step.present = AppendInput(graph, "loss/present");
     ShareMoments(graph, pass.batch_norms, step.present);
