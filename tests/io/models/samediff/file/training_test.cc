@@ -59,7 +59,7 @@ TEST(SameDiffTraining, AddsTheWholeUpdateToMaximise) {
   const runtime::OptimizerStep step =
       runtime::AppendOptimizer(graph, TrainingOf(model), {}, {w}, {w});
   const NamedTensors fed = {{graph.NameOf(step.rate), Tensor::Scalar(kFloat64, 1)},
-                            {graph.NameOf(step.step), Tensor::Scalar(kInt64, 1)}};
+                            {graph.NameOf(step.steps[0]), Tensor::Scalar(kInt64, 1)}};
   EXPECT_THAT(RunOutputs(graph, {"w.next"}, fed)[0].ToDoubles(), ElementsAre(2.5, -7));
 }
 
