@@ -21,7 +21,7 @@ class Device {
   virtual std::shared_ptr<std::byte> Allocate(int64_t bytes) const = 0;
   virtual std::shared_ptr<std::byte> AllocatePinned(int64_t bytes) const = 0;
 
-  // Each thread has a queue, in which its copies and runs follow one another. Both sides of a copy
+  // Each caller has a queue, in which its copies and runs follow one another. Both sides of a copy
   // must stay as they are until Wait returns.
   virtual void Upload(std::byte* to, const std::byte* from, int64_t bytes) const = 0;
   virtual void Download(std::byte* to, const std::byte* from, int64_t bytes) const = 0;

@@ -231,7 +231,7 @@ void Learner::Update(const NamedTensors& gradients, double scale, Turn turn) {
   gathered_ = {};
 }
 
-int64_t Learner::Score(const NamedTensors& arrays, int64_t first, Scores& scores) {
+int64_t Learner::Score(const NamedTensors& arrays, int64_t first, ScoreSums& scores) {
   const Batch batch = Check(arrays);
   TrainerFor(batch).Score(batch, first, scores);
   return batch.samples;

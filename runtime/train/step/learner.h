@@ -64,7 +64,7 @@ class Learner {
 
   // Adds a batch's score in inference mode, and returns its number of samples. `first` counts those
   // before it.
-  int64_t Score(const NamedTensors& arrays, int64_t first, Scores& scores);
+  int64_t Score(const NamedTensors& arrays, int64_t first, ScoreSums& scores);
 
   // It shares tensors that later steps overwrite. It lacks the weights that no work has reached.
   const TrainedState& State();

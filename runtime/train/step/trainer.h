@@ -26,7 +26,7 @@ struct Evaluation {
 };
 
 // What some batches add up to on the way to an Evaluation.
-struct Scores {
+struct ScoreSums {
   double loss = 0;  // Each batch's, times its samples.
   double samples = 0;
   struct Term {
@@ -83,7 +83,7 @@ class Trainer {
   // In inference mode. Nothing if TrainOptions::cancelled cut it short.
   std::optional<Evaluation> Evaluate(const Dataset& data);
   // Adds one batch, which has `first` samples before it.
-  void Score(const Batch& batch, int64_t first, Scores& scores);
+  void Score(const Batch& batch, int64_t first, ScoreSums& scores);
 
   // Whether any peer says so.
   bool AnyPeer(bool says);
@@ -133,10 +133,10 @@ class Trainer {
   [[noreturn]] void RefuseStep(int64_t step, IntSpan samples, bool has_updated = true);
   void StartEvaluation();
   void ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
-                    IntSpan next, Scores& scores);
-  void StartScoring(int64_t first, Scores& scores);
-  void AddBatch(double loss, int64_t samples, Scores& scores) const;
-  bool ScorePart(int64_t samples, double& loss, Scores& scores);
+                    IntSpan next, ScoreSums& scores);
+  void StartScoring(int64_t first, ScoreSums& scores);
+  void AddBatch(double loss, int64_t samples, ScoreSums& scores) const;
+  bool ScorePart(int64_t samples, double& loss, ScoreSums& scores);
 
   const TrainOptions& options_;
   Peers& peers_;

@@ -37,7 +37,7 @@ void Trainer::StartEvaluation() {
                           variables, leaves_, options_);
 }
 
-Evaluation Scores::Mean() const {
+Evaluation ScoreSums::Mean() const {
   Evaluation evaluation{loss / samples};
   for (const auto& [term, own_loss, metric] : terms) {
     if (terms.size() > 1) evaluation.metrics[term->name + ".validation"] += own_loss / samples;
@@ -52,7 +52,7 @@ Evaluation Scores::Mean() const {
   return evaluation;
 }
 
-void Trainer::AddBatch(double loss, int64_t samples, Scores& scores) const {
+void Trainer::AddBatch(double loss, int64_t samples, ScoreSums& scores) const {
   const auto weight = static_cast<double>(samples);
   scores.loss += weight * loss;
   scores.samples += weight;
@@ -60,7 +60,7 @@ void Trainer::AddBatch(double loss, int64_t samples, Scores& scores) const {
     scores.terms[index].loss += weight * terms_[index];
 }
 
-void Trainer::StartScoring(int64_t first, Scores& scores) {
+void Trainer::StartScoring(int64_t first, ScoreSums& scores) {
   std::ranges::fill(terms_, 0);
   scores.terms.resize(terms_.size());
   for (size_t index = 0; index < terms_.size(); ++index)
@@ -72,7 +72,7 @@ void Trainer::StartScoring(int64_t first, Scores& scores) {
 }
 
 // Runs the part that is fed, and adds to `loss` and to the predictions. False if it has no loss.
-bool Trainer::ScorePart(int64_t samples, double& loss, Scores& scores) {
+bool Trainer::ScorePart(int64_t samples, double& loss, ScoreSums& scores) {
   const absl::Span<const Tensor> results = evaluate_->Run();
   loss += slice_size() > 0 ? LossOfPart(results) : SumOfLosses(results);
   size_t next = slice_size() > 0 ? 1 + pass_.parts->terms.size() : pass_.losses.size();
@@ -86,7 +86,7 @@ bool Trainer::ScorePart(int64_t samples, double& loss, Scores& scores) {
 
 // One batch, in as many slices as the model needs.
 void Trainer::ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
-                           IntSpan next, Scores& scores) {
+                           IntSpan next, ScoreSums& scores) {
   parts_.clear();
   CutSlices({0, std::ssize(samples)}, parts_);
   if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
@@ -99,7 +99,7 @@ void Trainer::ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, In
   if (counts) AddBatch(loss, std::ssize(samples), scores);
 }
 
-void Trainer::Score(const Batch& batch, int64_t first, Scores& scores) {
+void Trainer::Score(const Batch& batch, int64_t first, ScoreSums& scores) {
   StartScoring(first, scores);
   if (pass_.parts) {
     Use(feeder_->data().With(batch.arrays));
@@ -112,7 +112,7 @@ void Trainer::Score(const Batch& batch, int64_t first, Scores& scores) {
 }
 
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
-  Scores own;
+  ScoreSums own;
   StartScoring(0, own);
   BatchFeeder feeder(pass_.inference, data, leaves_, options_.backend->device());
   BatchFeeder totalled_feeder(
@@ -141,7 +141,7 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
 
 std::optional<Evaluation> Validation::ScoreOnce(Learner& learner, int64_t epoch) const {
   if (data_ && training_ != nullptr) return learner.TrainerOf(*training_).Evaluate(*data_);
-  Scores scores;
+  ScoreSums scores;
   int64_t first = 0;
   for (int64_t index = 0;; ++index) {
     if (options_.cancelled != nullptr && *options_.cancelled) return std::nullopt;
