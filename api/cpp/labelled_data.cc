@@ -61,7 +61,7 @@ runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::
   if (supply.arrays != nullptr) {
     const NamedTensors arrays = Borrowed(*supply.arrays, "input");
     const std::vector<ValueId> losses = LossesOnArrays(job, settings, arrays, context.evaluator);
-    return {runtime::Dataset(graph, losses, arrays, &job.warnings), losses};
+    return {runtime::Dataset(graph, losses, arrays, &job.warnings, context.evaluator), losses};
   }
   RequireDataFiles();
   const runtime::LossRequest loss{asked.losses, asked.attach,    asked.head,

@@ -78,15 +78,16 @@ void TrainingJob::OpenValidation(const DataOptions& reading) {
   const Supply& supply = settings_.job.validation;
   const std::vector<ValueId> losses =
       data_ ? data_->losses : runtime::ChooseLosses(job_.graph, options.losses);
+  const runtime::SessionEvaluator evaluator(0, {.max_iterations = options.max_iterations});
   if (supply.batches != nullptr) {
     validation_batches_.emplace(*supply.batches);
   } else if (supply.arrays != nullptr) {
-    validation_.emplace(job_.graph, losses, Borrowed(*supply.arrays, "input"), &job_.warnings);
+    validation_.emplace(job_.graph, losses, Borrowed(*supply.arrays, "input"), &job_.warnings,
+                        evaluator);
   } else if (supply.is_given()) {
     RequireDataFiles();
-    validation_ =
-        runtime::OpenValidationData(job_.graph, losses, FindSupplied(job_, supply),
-                                    {reading, runtime::SessionEvaluator(), job_.warnings});
+    validation_ = runtime::OpenValidationData(job_.graph, losses, FindSupplied(job_, supply),
+                                              {reading, evaluator, job_.warnings});
   }
 }
 

@@ -146,6 +146,24 @@ class AnyBatch(Case):
         self.assert_same(stated.train(data, epochs=3, **SGD).model, trained.model)
         self.assertRaisesRegex(ValueError, "cannot be cut", stated.train, data, batch=8)
 
+    def test_numbers_of_rows_are_not_shuffled(self):
+        net = flatgrad.Builder()
+        nodes = net.input("nodes", [-1, 3], "float64")
+        x = net.apply("gather", nodes, net.input("parents", [-1], "int64"))
+        w, b = (net.parameter(*named) for named in START.items())
+        guess = net.apply("add", net.apply("matmul", x, w), b)
+        net.loss(net.apply("reduce_mean", net.apply("squaredsubtract", guess, net.input("y"))))
+        random = np.random.default_rng(0)
+        for count in 5, 20, 300:
+            x, y, up = (
+                random.normal(size=(count, 3)),
+                random.normal(size=count),
+                np.arange(count) // 2,
+            )
+            with self.assertWarnsRegex(UserWarning, "only as a whole"):
+                trained = net.build().train({"nodes": x, "parents": up, "y": y}, **SGD)
+            self.assert_near(trained.model, descend([[{"x": x[up], "y": y}]]))
+
     def test_an_input_with_no_batch_axis_goes_into_every_batch(self):
         data, plain = self.graph(40, 12)
         steps = [[{name: a[at : at + 4] for name, a in plain.items()}] for at in (0, 4, 8)]

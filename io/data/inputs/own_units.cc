@@ -107,7 +107,8 @@ bool KeepOwnUnits(const Opened& opened, Graph& graph, const Evaluator& evaluator
     const ValueId value = opened.task.prediction;
     // Whatever keeps the model from running is for training to report.
     const auto prediction = Guarded([&] {
-      return RunAll(graph, {value}, Dataset(graph, {value}, both[features]), evaluator)[0];
+      return RunAll(graph, {value}, Dataset(graph, {value}, both[features], nullptr, evaluator),
+                    evaluator)[0];
     });
     if (!prediction.ok() ||
         prediction->size() != std::ssize(tried) * opened.task.prediction_width) {

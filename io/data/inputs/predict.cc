@@ -159,7 +159,8 @@ Predictions Predict(const Graph& graph, const Sources& sources,
     if (has_answers) batch.push_back(Summarised(preparation, predicted));
   };
   const std::vector<Tensor> results =
-      RunAll(graph, values, Dataset::Of(graph, values, opened.samples, &context.warnings),
+      RunAll(graph, values,
+             Dataset::Of(graph, values, opened.samples, &context.warnings, context.evaluator),
              context.evaluator, digest);
   for (size_t index = 0; index < predictions.names.size() && keeps_values(); ++index) {
     predictions.values[predictions.names[index]] = results[index];

@@ -15,10 +15,12 @@ namespace flatgrad::runtime {
 namespace {
 
 Dataset DatasetOf(const Graph& graph, absl::Span<const ValueId> losses, const Opened& opened,
-                  Warnings& warnings) {
+                  const DataContext& context) {
   std::set<std::string> paths;
   for (const auto& [name, path] : opened.paths) paths.insert(path);
-  const auto make = [&] { return Dataset::Of(graph, losses, opened.samples, &warnings); };
+  const auto make = [&] {
+    return Dataset::Of(graph, losses, opened.samples, &context.warnings, context.evaluator);
+  };
   return paths.empty() ? make() : About(absl::StrJoin(paths, ", "), make);
 }
 
@@ -147,7 +149,7 @@ TrainingData Settle(Graph& graph, const Sources& sources, const Need& need, cons
       RecordClasses(graph, task.prediction, preparation.targets()[0].words);
     graph.EditSignature().preparation = preparation;
   }
-  return {DatasetOf(graph, losses, opened, context.warnings), losses, summary};
+  return {DatasetOf(graph, losses, opened, context), losses, summary};
 }
 
 }  // namespace
@@ -211,7 +213,7 @@ Dataset OpenValidationData(const Graph& graph, absl::Span<const ValueId> losses,
   const Need need{Use::kValidation, {losses.begin(), losses.end()}};
   const Opened opened =
       OpenInputs(graph, sources, need, {as_trained, context.evaluator, context.warnings});
-  return DatasetOf(graph, losses, opened, context.warnings);
+  return DatasetOf(graph, losses, opened, context);
 }
 
 }  // namespace flatgrad::runtime

@@ -109,11 +109,11 @@ std::shared_ptr<const Samples> SamplesOf(Tensor array) {
 }
 
 Dataset::Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
-                 Warnings* warnings)
-    : Dataset(Of(graph, values, SamplesOfEach(arrays), warnings)) {}
+                 Warnings* warnings, const Evaluator& evaluator)
+    : Dataset(Of(graph, values, SamplesOfEach(arrays), warnings, evaluator)) {}
 
 Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
-                    const NamedSamples& arrays, Warnings* warnings) {
+                    const NamedSamples& arrays, Warnings* warnings, const Evaluator& evaluator) {
   const std::vector<const Leaf*> inputs = NeededInputs(graph, values);
   NamedTensors names;
   for (const auto& [name, array] : arrays) names[name] = {};
@@ -130,7 +130,7 @@ Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
     needed[name] = InDeclaredDType(leaf, name, axis <= 0 ? array : Across(graph, name, *array));
   }
   NamedTensors whole;
-  for (const std::string& name : FindWholeInputs(graph, values, needed, warnings)) {
+  for (const std::string& name : FindWholeInputs(graph, values, needed, evaluator, warnings)) {
     whole[name] = needed.extract(name).mapped()->All();
   }
   return {std::move(needed), std::move(whole)};

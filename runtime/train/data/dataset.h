@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/sample_source.h"
 #include "runtime/transform/values/feed.h"
 
@@ -55,11 +56,13 @@ class Dataset final : public SampleSource {
   // Takes the arrays for the inputs that `values` need, and checks the shape of a sample. An array
   // that only has to widen stays narrow, for the plan to cast. Others convert now if they are
   // in memory, and else batch by batch. They are given as the graph declares them, and its batches
-  // are those for SamplesFirst(graph).
+  // are those for SamplesFirst(graph). `evaluator` runs the trials that tell which arrays are
+  // whole.
   Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
-          Warnings* warnings = nullptr);
+          Warnings* warnings = nullptr, const Evaluator& evaluator = SessionEvaluator());
   static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,
-                    const NamedSamples& arrays, Warnings* warnings = nullptr);
+                    const NamedSamples& arrays, Warnings* warnings = nullptr,
+                    const Evaluator& evaluator = SessionEvaluator());
 
   int64_t size() const override { return size_; }
   const NamedTensors& first_sample() const override { return first_sample_; }

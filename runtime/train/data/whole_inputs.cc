@@ -8,7 +8,6 @@
 #include "graph/batch_axis.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/modes/random_key.h"
@@ -23,11 +22,24 @@ constexpr double kTolerance = 1e-5;  // Of a loss whose terms are summed in anot
 constexpr double kHalfTolerance = 1e-2;
 // Larger arrays that do not line up are not read, just to learn whether they are one batch.
 constexpr double kMostBytesToTry = 0x1p30;
+constexpr int64_t kRowsToRead = 64;
+constexpr double kLeastReach = 1.0 / 16;
+
+// `size` of `count` rows, at even steps.
+Ints Spread(int64_t size, int64_t count) {
+  Ints rows = Iota(size);
+  for (int64_t& row : rows) row = row * std::max<int64_t>(count / size, 1) % count;
+  return rows;
+}
 
 class Finder {
  public:
-  Finder(const Graph& graph, absl::Span<const ValueId> losses, const NamedSamples& arrays)
-      : graph_(graph), losses_(losses.begin(), losses.end()), arrays_(arrays) {}
+  Finder(const Graph& graph, absl::Span<const ValueId> losses, const NamedSamples& arrays,
+         const Evaluator& evaluator)
+      : graph_(graph),
+        losses_(losses.begin(), losses.end()),
+        arrays_(arrays),
+        evaluator_(evaluator) {}
 
   Names Find(Warnings* warnings) const {
     Names all;
@@ -41,7 +53,8 @@ class Finder {
     if (rest.empty()) return all;
     const Names sampled = Without(rest, FixedApart(rest));
     if (sampled != rest && LineUp(sampled) && AreSamples(sampled)) return Without(all, sampled);
-    const bool is_plain = stated.empty() && sampled == rest && !HasSquare(rest);
+    const bool is_plain =
+        stated.empty() && sampled == rest && !HasSquare(rest) && !MayNumberRows(rest);
     if (LineUp(rest) && (is_plain || AreSamples(rest))) return stated;
     if (!AreOneBatch()) return stated;
     if (warnings != nullptr && stated.empty()) {
@@ -80,6 +93,20 @@ class Finder {
     });
   }
 
+  // As the ends of edges do. They reach far into the rows, where the labels of classes stay small.
+  bool MayNumberRows(const Names& names) const {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      const TensorType& type = arrays_.at(name)->type();
+      if (!IsInteger(type.dtype) || SizeOf(type.dtype) == 1) return false;
+      const int64_t count = type.shape[0];
+      double greatest = 0;
+      const Tensor some = arrays_.at(name)->Take(Spread(std::min(count, kRowsToRead), count));
+      for (const double number : some.ToDoubles()) greatest = std::max(greatest, number);
+      const double reach = greatest / static_cast<double>(std::max<int64_t>(count, 1));
+      return reach >= kLeastReach && reach < 1;
+    });
+  }
+
   // Those that have the very size that is declared, which is not the batch size of the others.
   Names FixedApart(const Names& names) const {
     Names fixed;
@@ -100,7 +127,7 @@ class Finder {
   Evaluator::Trial Prepare() const {
     Graph graph = SamplesFirst(graph_);
     SwitchOffTrainingModes(graph);
-    return SessionEvaluator().Prepare(std::move(graph), losses_);
+    return evaluator_.Prepare(std::move(graph), losses_);
   }
 
   // Whether the model runs on a few of these, and gives the same loss for them in another order.
@@ -113,8 +140,7 @@ class Finder {
     if (count == 0) return false;
     const absl::StatusOr<bool> agree = Guarded([&] {
       const Evaluator::Trial trial = Prepare();
-      Ints samples = Iota(size);
-      for (int64_t& sample : samples) sample = sample * std::max<int64_t>(count / size, 1) % count;
+      Ints samples = Spread(size, count);
       double difference = 0;
       double slack = 0;
       for (const double sign : {1, -1}) {
@@ -163,13 +189,15 @@ class Finder {
   const Graph& graph_;
   const std::vector<ValueId> losses_;
   const NamedSamples& arrays_;
+  const Evaluator& evaluator_;
 };
 
 }  // namespace
 
 std::set<std::string> FindWholeInputs(const Graph& graph, absl::Span<const ValueId> losses,
-                                      const NamedSamples& arrays, Warnings* warnings) {
-  return Finder(graph, losses, arrays).Find(warnings);
+                                      const NamedSamples& arrays, const Evaluator& evaluator,
+                                      Warnings* warnings) {
+  return Finder(graph, losses, arrays, evaluator).Find(warnings);
 }
 
 }  // namespace flatgrad::runtime

@@ -12,6 +12,7 @@ namespace flatgrad::runtime {
 // the batch, and a trial bears that out. All stay whole if only that makes sense of them, as for
 // the nodes and edges of one network; unless the user said so, that adds to `warnings`, if any.
 std::set<std::string> FindWholeInputs(const Graph& graph, absl::Span<const ValueId> losses,
-                                      const NamedSamples& arrays, Warnings* warnings);
+                                      const NamedSamples& arrays, const Evaluator& evaluator,
+                                      Warnings* warnings);
 
 }  // namespace flatgrad::runtime

@@ -28,7 +28,8 @@ ForwardPass PassFor(const Graph& model, const TrainOptions& options, const Sampl
   return PrepareForwardPass(model,
                             {options.losses, options.train, options.freeze, options.training_mode,
                              options.batch, wants_parts, as_given},
-                            data, SessionEvaluator(), warnings);
+                            data, SessionEvaluator(0, {.max_iterations = options.max_iterations}),
+                            warnings);
 }
 
 Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
