@@ -65,7 +65,7 @@ class BatchLessons final : public Lessons {
         if (taken == 0) return std::nullopt;
         break;
       }
-      const Lesson lesson =
+      Lesson lesson =
           Locating([&] { return absl::StrCat("batch ", index + 1, " of epoch ", place.epoch); },
                    [&] { return learner_.Learn(*batch, turn); });
       if (turn.updates) return lesson;
