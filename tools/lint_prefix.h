@@ -1,7 +1,10 @@
 // The library headers that most files include. `./dev lint` precompiles them once, since parsing
-// them is most of what clang-tidy would spend on a file.
+// them is most of what clang-tidy would spend on a file. It still walks them for each file, so only
+// the tests get GoogleTest's.
+#ifdef FLATGRAD_LINTS_TESTS
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#endif
 
 #include <algorithm>
 #include <cmath>
