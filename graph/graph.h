@@ -20,6 +20,7 @@ namespace flatgrad {
 namespace ops {
 class OpRegistry;
 }
+struct Origin;      // origin.h
 struct Signature;   // signature.h
 struct SourceFile;  // Only the readers and writers of files know it.
 
@@ -48,6 +49,7 @@ struct Node {
   ValueIds inputs;
   ValueIds outputs;
   Attrs attrs;
+  std::shared_ptr<const Origin> origin;  // Null unless its file says.
 };
 
 class Graph {

@@ -1,8 +1,9 @@
-// How a table's cells and a picture's pixels become a model's inputs, and what its prediction
+// How a table's cells, a picture's pixels and text become a model's inputs, and what its prediction
 // means.
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "graph/tensor.h"
 
 namespace flatgrad {
+
+struct TextInput;  // text_input.h
 
 // What a feature takes from its cell.
 enum class CellPart : uint8_t {
@@ -102,6 +105,7 @@ struct Preparation {
   std::vector<std::string> ids;     // Those that tell rows apart, and that answers repeat.
   std::optional<PictureInput> picture;
   std::optional<PublishedPictures> published;  // Until training settles `picture`.
+  std::shared_ptr<const TextInput> text;       // Null for a model that takes no tokens.
   std::string labels;                          // The input that takes them, or "".
   std::string prediction;                      // The value that predicts them, or "".
   bool gives_probabilities = false;            // As opposed to logits.

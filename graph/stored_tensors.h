@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "graph/basis.h"
 
 namespace flatgrad {
+
+struct Adapter;  // adapter.h
 
 // Only a tensor that trains is a parameter of the graph. All but the last are among its weights.
 enum class Role : uint8_t {
@@ -63,6 +66,7 @@ struct StoredTensors {
   std::map<std::string, std::string, std::less<>> tied;
   // If the file lists the module's tensors, those that it holds nothing of.
   std::optional<std::vector<std::string>> absent;
+  std::shared_ptr<const Adapter> adapter;  // Null unless some of them are low-rank updates.
 
   const StoredTensor* Find(const std::string& name) const;  // Null if nothing is known of it.
 };
