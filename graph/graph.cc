@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/refusal.h"
+#include "graph/origin.h"
 #include "graph/signature.h"
 
 namespace flatgrad {
@@ -136,7 +137,8 @@ void MarkOutputs(const Node& node, std::vector<bool>& marked) { Mark(node.output
 
 std::string Describe(const Node& node) {
   const std::string op = Quoted(node.op);
-  return absl::StrCat("node ", Quoted(node.name), " (", op.substr(1, op.size() - 2), ")");
+  return absl::StrCat("node ", Quoted(node.name), " (", op.substr(1, op.size() - 2),
+                      node.origin ? InWords(*node.origin) : "", ")");
 }
 
 }  // namespace flatgrad

@@ -136,8 +136,8 @@ void GraphBuilder::AddNode(absl::string_view op, Names inputs, Names outputs, At
   for (const absl::string_view output : outputs) {
     if (name.empty()) name = output;
   }
-  graph_.nodes.push_back(
-      {std::string(name), std::string(op), Intern(inputs), Intern(outputs), std::move(attrs)});
+  graph_.nodes.push_back({std::string(name), std::string(op), Intern(inputs), Intern(outputs),
+                          std::move(attrs), origin_});
 }
 
 std::string GraphBuilder::Apply(absl::string_view op, Names inputs, absl::string_view output,

@@ -37,6 +37,9 @@ class GraphBuilder {
   std::string Apply(absl::string_view op, Names inputs, absl::string_view output = "",
                     Attrs attrs = {});
 
+  // Of the nodes that are added from now on.
+  void SetOrigin(std::shared_ptr<const Origin> origin) { origin_ = std::move(origin); }
+
   void Output(absl::string_view name);
   void Loss(absl::string_view name);
   void AddFunction(Graph function);
@@ -52,6 +55,7 @@ class GraphBuilder {
   ValueIds Intern(Names names);
 
   Graph graph_;
+  std::shared_ptr<const Origin> origin_;
 };
 
 }  // namespace flatgrad

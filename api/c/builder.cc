@@ -69,6 +69,13 @@ void flatgrad_builder_node(flatgrad_builder* builder, const char* op, const char
   });
 }
 
+void flatgrad_builder_origin(flatgrad_builder* builder, const char* source, const char* module,
+                             const char* code) {
+  const auto text = [](const char* part) { return part == nullptr ? "" : part; };
+  Add(builder, text(source),
+      [&](Builder& model) { model.SetOrigin(text(source), text(module), text(code)); });
+}
+
 void flatgrad_builder_gradient(flatgrad_builder* builder, const char* name, const char* value,
                                const char* wrt) {
   Add(builder, name, [&](Builder& model) {

@@ -7,7 +7,8 @@ std::vector<flatgrad_finding> InC(absl::Span<const flatgrad::CheckReport::Findin
   std::vector<flatgrad_finding> list;
   for (const flatgrad::CheckReport::Finding& found : findings) {
     list.push_back({found.kind.c_str(), found.node.c_str(), found.op.c_str(),
-                    found.input.value_or(-1), found.pattern.c_str(), found.message.c_str()});
+                    found.input.value_or(-1), found.pattern.c_str(), found.message.c_str(),
+                    found.source.c_str(), found.module.c_str(), found.code.c_str()});
   }
   return list;
 }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "api/command/listing.h"
 #include "api/command/verb_job.h"
+#include "graph/origin.h"
 #include "io/files/text.h"
 #include "runtime/compile/profile.h"
 
@@ -56,7 +57,8 @@ Timing Measure(runtime::BoundRequest& bound, double duration_ms) {
 }
 
 std::string NameOf(const Node& node) {
-  return absl::StrCat(Printable(node.name), " (", Printable(node.op), ")");
+  return absl::StrCat(Printable(node.name), " (", Printable(node.op),
+                      node.origin ? InWords(*node.origin) : "", ")");
 }
 
 std::string NameOf(const Graph& graph, const StepProfile& step) {
@@ -78,6 +80,9 @@ Json JsonOf(const Graph& graph, const StepProfile& step) {
   Json nodes = Json::array();
   for (const int node : step.nodes) {
     nodes.push_back({{"node", graph.nodes[node].name}, {"op", graph.nodes[node].op}});
+    const Origin* origin = graph.nodes[node].origin.get();
+    if (origin != nullptr && !origin->source.empty()) nodes.back()["source"] = origin->source;
+    if (origin != nullptr && !origin->module.empty()) nodes.back()["module"] = origin->module;
   }
   return {{"work", step.work},
           {"median_us", step.median_ns / 1e3},

@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "api/cpp/model_state.h"
 #include "graph/graph_builder.h"
+#include "graph/origin.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/stabilise.h"
 #include "runtime/transform/values/value_names.h"
@@ -29,6 +30,7 @@ struct Builder::State {
   }
 
   GraphBuilder graph;
+  std::shared_ptr<const Origin> origin;
   absl::flat_hash_set<std::string> names;
   api::Heritage heritage;
   bool adds_outputs = false;
@@ -89,6 +91,14 @@ void Builder::Node(const std::string& op, absl::Span<const std::string> inputs,
   });
 }
 
+void Builder::SetOrigin(const std::string& source, const std::string& module,
+                        const std::string& code) {
+  state_->Try([&] {
+    state_->origin = MakeOrigin(module, source, code, state_->origin);
+    state_->graph.SetOrigin(state_->origin);
+  });
+}
+
 std::string Builder::Gradient(const std::string& value, const std::string& wrt,
                               const std::string& output) {
   std::string name = output;
@@ -102,6 +112,7 @@ std::string Builder::Gradient(const std::string& value, const std::string& wrt,
     const std::string gradient =
         graph.NameOf(runtime::AppendGradients(graph, runtime::SeedsFor(ends), sources)[0]);
     state_->graph = GraphBuilder(std::move(graph));
+    state_->graph.SetOrigin(state_->origin);
     name = output.empty() ? gradient : state_->graph.Apply("identity", {gradient}, output);
   });
 }

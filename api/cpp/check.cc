@@ -100,7 +100,8 @@ void SavePage(const CheckResult& result, const Job& job, const std::string& path
 std::vector<CheckReport::Finding> Public(absl::Span<const Finding> findings) {
   std::vector<CheckReport::Finding> shown;
   for (const Finding& found : findings) {
-    shown.push_back({found.kind, found.node, found.op, found.input, found.pattern, found.message});
+    shown.push_back({found.kind, found.node, found.op, found.input, found.pattern, found.message,
+                     found.origin.source, found.origin.module, found.origin.code});
   }
   return shown;
 }

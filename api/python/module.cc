@@ -103,6 +103,7 @@ void DefineBuilder(nb::module_& module) {
           "node",
           [](Builder& self, Name op, const Strings& inputs, const Strings& outputs,
              const nb::dict& attributes) { self.Node(op, inputs, outputs, ToOptions(attributes)); })
+      .def("set_origin", &Builder::SetOrigin)
       .def("gradient", &Builder::Gradient)
       .def("has", &Builder::Has)
       .def("output", &Builder::Output)

@@ -37,6 +37,11 @@ class FLATGRAD_API Builder {
   void Node(const std::string& op, absl::Span<const std::string> inputs,
             absl::Span<const std::string> outputs, const Options& attributes = {});
 
+  // Says where the nodes that are added from now on came from, for messages and findings: the
+  // `source` as "FILE:LINE", a module's path, and what that line says. Any of them may be "".
+  void SetOrigin(const std::string& source, const std::string& module = "",
+                 const std::string& code = "");
+
   // The gradient of the sum of `value` for `wrt`, as a value that a loss may use in its turn. All
   // values must be defined by now.
   std::string Gradient(const std::string& value, const std::string& wrt,

@@ -310,6 +310,9 @@ typedef struct flatgrad_finding {
   int input;  // -1 if it is about none.
   const char* pattern;
   const char* message;
+  const char* source;  // "FILE:LINE". This and the next two are "" where the model does not say.
+  const char* module;
+  const char* code;
 } flatgrad_finding;
 
 FLATGRAD_API flatgrad_error* flatgrad_check(const flatgrad_model* model,
@@ -449,6 +452,9 @@ FLATGRAD_API void flatgrad_builder_new_parameter(flatgrad_builder* builder, cons
 FLATGRAD_API void flatgrad_builder_node(flatgrad_builder* builder, const char* op,
                                         const char* const* inputs, const char* const* outputs,
                                         const flatgrad_option* attributes);
+// Of the nodes that are added from now on. Any part may be NULL.
+FLATGRAD_API void flatgrad_builder_origin(flatgrad_builder* builder, const char* source,
+                                          const char* module, const char* code);
 FLATGRAD_API void flatgrad_builder_gradient(flatgrad_builder* builder, const char* name,
                                             const char* value, const char* wrt);
 FLATGRAD_API void flatgrad_builder_output(flatgrad_builder* builder, const char* name);

@@ -13,6 +13,10 @@ struct CheckReport {
     std::optional<int> input;  // The operand whose gradient is wrong.
     std::string pattern;       // "flipped_sign", "constant_factor", ..., or empty.
     std::string message;
+    // Where the node came from. Each is empty unless the model says.
+    std::string source;  // "FILE:LINE".
+    std::string module;
+    std::string code;  // What that line says.
   };
 
   std::vector<Finding> faults;

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
+#include "graph/origin.h"
 #include "runtime/compile/backend.h"
 
 namespace flatgrad {
@@ -42,6 +43,7 @@ struct Finding {
     std::string op;
     std::string function;
     std::optional<int64_t> iteration;  // From 0.
+    Origin origin;
   };
 
   std::string kind;  // "wrong_gradient", "non_finite", ...
@@ -49,6 +51,7 @@ struct Finding {
   std::string op;
   std::vector<Caller> within;  // If the node is in a body; the outermost first.
   std::string message;
+  Origin origin;  // The node's or, if it has none, that of its nearest caller.
 
   std::string pass;             // "forward" or "backward".
   std::optional<int> input;     // The operand's index.

@@ -29,6 +29,7 @@ Node NodeOf(const Use& use, absl::Span<const Tensor> operands) {
 // A graph of one node, which has no name, and whose inputs are its operands.
 void AddOnlyNode(Graph& graph, Node node) {
   node.name.clear();
+  node.origin = nullptr;
   for (ValueId& input : node.inputs) {
     if (input == kNoValue) continue;
     input = graph.Intern(absl::StrCat(graph.value_count()));
@@ -62,7 +63,8 @@ absl::StatusOr<Tensors> RunSession(const runtime::Session& session, const Node& 
   const absl::Status status = session.Run(Present(operands), outputs, control);
   if (!status.ok()) {  // Many nodes share the session, so its node has no name.
     const absl::string_view cause = absl::StripPrefix(status.message(), Describe(node) + ": ");
-    return Within(Describe({named.name, node.op}), absl::Status(status.code(), cause));
+    return Within(Describe({.name = named.name, .op = node.op, .origin = named.origin}),
+                  absl::Status(status.code(), cause));
   }
   Tensors results;
   auto next = outputs.begin();

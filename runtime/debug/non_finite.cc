@@ -21,7 +21,7 @@ struct Spot {
   int64_t element;
 };
 
-struct Origin {
+struct Trail {
   int step;
   Spot made;                  // The step's bad result.
   std::optional<Spot> given;  // If that comes from a value that no step made.
@@ -90,18 +90,18 @@ class Search {
     }
   }
 
-  // The earliest origin of what is bad in the ends or, if they are finite, in the gradients.
-  std::optional<Origin> First() {
+  // The trail with the earliest start, from the ends or, if they are finite, from the gradients.
+  std::optional<Trail> First() {
     std::vector<ValueId> results;
     for (const ValueId end : trace_.problem->ends) results.push_back(trace_.outermost[end]);
     if (std::ranges::none_of(results, [&](ValueId value) { return IsBad(value); })) {
       for (const ValueId value : trace_.problem->wrt) results.push_back(trace_.GradientOf(value));
     }
-    std::optional<Origin> first;
+    std::optional<Trail> first;
     for (const ValueId result : results) {
       if (!IsBad(result)) continue;
-      std::optional<Origin> origin = Follow(result);
-      if (origin && (!first || origin->step < first->step)) first = std::move(origin);
+      std::optional<Trail> trail = Follow(result);
+      if (trail && (!first || trail->step < first->step)) first = std::move(trail);
     }
     return first;
   }
@@ -112,19 +112,19 @@ class Search {
   }
 
   // Nothing if the trail joins an earlier one, or no step is on it.
-  std::optional<Origin> Follow(ValueId result) {
-    Origin origin{.result = result};
+  std::optional<Trail> Follow(ValueId result) {
+    Trail trail{.result = result};
     for (Spot spot{result, FirstNonFinite(trace_.values[result].tensor)};;) {
       const int producer = trace_.values[spot.which].producer;
       if (producer < 0) {
-        origin.given = spot;
-        return origin.path.empty() ? std::nullopt : std::optional(origin);
+        trail.given = spot;
+        return trail.path.empty() ? std::nullopt : std::optional(trail);
       }
       if (!followed_.insert(spot.which).second) return std::nullopt;
-      origin.path.push_back(origin.step = producer);
-      origin.made = spot;
+      trail.path.push_back(trail.step = producer);
+      trail.made = spot;
       const std::optional<Spot> cause = CauseOf(trace_.steps[producer], spot);
-      if (!cause) return origin;
+      if (!cause) return trail;
       spot = *cause;
     }
   }
@@ -234,38 +234,38 @@ std::string DescribeInside(const Trace& trace, const Step& step) {
     problem.leaves[leaf.value] = leaf.kind == LeafKind::kInput ? operands[next++] : leaf.data;
   }
   const Trace inner = RecordForward(problem, *trace.runner);
-  const std::optional<Origin> origin = Search(inner, false).First();
-  if (!origin) return "";
+  const std::optional<Trail> trail = Search(inner, false).First();
+  if (!trail) return "";
   return absl::StrCat(" In function ", Quoted(function->name), " it starts at ",
-                      Describe(inner.NodeOf(inner.steps[origin->step])), ".");
+                      Describe(inner.NodeOf(inner.steps[trail->step])), ".");
 }
 
-Finding Report(const Trace& trace, const Origin& origin, const char* kind) {
-  const Step& step = trace.steps[origin.step];
-  const Tensor& made = trace.values[origin.made.which].tensor;
+Finding Report(const Trace& trace, const Trail& trail, const char* kind) {
+  const Step& step = trace.steps[trail.step];
+  const Tensor& made = trace.values[trail.made.which].tensor;
   Finding finding = trace.FindingAt(step, kind);
-  finding.element = PositionOf(origin.made.element, made.shape());
+  finding.element = PositionOf(trail.made.element, made.shape());
   if (!step.use.gradients.empty()) {
-    finding.input = std::ranges::find(step.outputs, origin.made.which) - step.outputs.begin();
+    finding.input = std::ranges::find(step.outputs, trail.made.which) - step.outputs.begin();
   }
-  if (origin.given) {
-    finding.values = {trace.NameOf(origin.given->which)};
+  if (trail.given) {
+    finding.values = {trace.NameOf(trail.given->which)};
     finding.message = absl::StrCat("It reads ", Quoted(finding.values[0]), ", which is given with ",
-                                   DescribeSpot(trace, *origin.given), ".");
+                                   DescribeSpot(trace, *trail.given), ".");
   } else {
     finding.message =
         absl::StrCat(step.role == Step::kSum ? "Adding its gradient to others"
                      : step.backward()       ? "Its partner"
                                              : "It",
-                     " gives ", DescribeSpot(trace, origin.made),
+                     " gives ", DescribeSpot(trace, trail.made),
                      DescribeOperands(trace, step, made.shape(), *finding.element, finding.values),
                      ".", DescribeInside(trace, step));
   }
-  absl::StrAppend(&finding.message, " That reaches ", Quoted(trace.NameOf(origin.result)), ".");
+  absl::StrAppend(&finding.message, " That reaches ", Quoted(trace.NameOf(trail.result)), ".");
   absl::flat_hash_set<std::pair<int, bool>> listed;  // A loop's nodes stand once.
-  for (auto index = origin.path.rbegin(); index != origin.path.rend(); ++index) {
+  for (auto index = trail.path.rbegin(); index != trail.path.rend(); ++index) {
     const Step& on_path = trace.steps[*index];
-    if (on_path.role == Step::kSum && *index != origin.step) continue;
+    if (on_path.role == Step::kSum && *index != trail.step) continue;
     if (!listed.insert({on_path.site, on_path.backward()}).second) continue;
     finding.path.push_back(trace.PathOf(on_path.site) + (on_path.backward() ? " (backward)" : ""));
   }
@@ -276,17 +276,17 @@ Finding Report(const Trace& trace, const Origin& origin, const char* kind) {
 }  // namespace
 
 void CheckFinite(const Trace& trace, bool ieee, CheckResult& result) {
-  if (const std::optional<Origin> origin = Search(trace, false).First()) {
-    result.faults.push_back(Report(trace, *origin, "non_finite"));
+  if (const std::optional<Trail> trail = Search(trace, false).First()) {
+    result.faults.push_back(Report(trace, *trail, "non_finite"));
     return;
   }
   const Trace plain = UnderIeee(trace);
-  const std::optional<Origin> origin = Search(plain, true).First();
-  if (!origin) return;
-  Finding finding = Report(plain, *origin, ieee ? "non_finite" : "ieee_nan");
+  const std::optional<Trail> trail = Search(plain, true).First();
+  if (!trail) return;
+  Finding finding = Report(plain, *trail, ieee ? "non_finite" : "ieee_nan");
   finding.pattern = "zero_times_non_finite";
   // A forward value is to blame only together with the partner that multiplies it by zero.
-  const auto partner = std::ranges::find_if(origin->path.rbegin(), origin->path.rend(),
+  const auto partner = std::ranges::find_if(trail->path.rbegin(), trail->path.rend(),
                                             [&](int step) { return plain.steps[step].backward(); });
   finding.reproduction = Reproduce(plain, plain.steps[*partner]);
   absl::StrAppend(&finding.message,

@@ -23,7 +23,8 @@ std::shared_ptr<const Graph> Reproduce(const Trace& trace, const Step& step) {
   for (const Graph* function : trace.runner->Callees(original))
     graph->functions.push_back(*function);
 
-  Node node{trace.NodeOf(step).name, original.op, {}, {}, original.attrs};
+  Node node{trace.NodeOf(step).name,  original.op, {}, {}, original.attrs,
+            trace.OriginOf(step.site)};
   for (size_t index = 0; index < operand_count; ++index) {
     const ValueId input = step.inputs[index];
     node.inputs.push_back(kNoValue);

@@ -20,8 +20,15 @@ std::string Dump(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+void AddOrigin(const Origin& origin, Json& json) {
+  if (!origin.source.empty()) json["source"] = origin.source;
+  if (!origin.module.empty()) json["module"] = origin.module;
+  if (!origin.code.empty()) json["code"] = origin.code;
+}
+
 Json JsonOf(const Finding& finding, bool for_page) {
   Json json = {{"node", finding.node}, {"op", finding.op}, {"kind", finding.kind}};
+  AddOrigin(finding.origin, json);
   if (!finding.pass.empty()) json["pass"] = finding.pass;
   if (finding.input) json["input"] = *finding.input;
   if (finding.element)
@@ -33,6 +40,7 @@ Json JsonOf(const Finding& finding, bool for_page) {
   if (!finding.path.empty()) json["path"] = finding.path;
   for (const Finding::Caller& caller : finding.within) {
     Json frame = {{"node", caller.node}, {"op", caller.op}, {"function", caller.function}};
+    AddOrigin(caller.origin, frame);
     if (caller.iteration) json["iteration"] = frame["iteration"] = *caller.iteration;
     json["within"].push_back(std::move(frame));
   }

@@ -13,14 +13,22 @@ constexpr int kMaxFaultsOfAKind = 10;
 constexpr int kMaxWarningsOfAKind = 3;
 constexpr size_t kPathEnds = 4;  // How many nodes of a long path are shown at each end.
 
+std::string Named(const std::string& node, const std::string& op, const Origin& origin) {
+  return Describe({.name = node, .op = op, .origin = std::make_shared<Origin>(origin)});
+}
+
+std::string CodeLine(const Origin& origin) {
+  return origin.code.empty() ? "" : absl::StrCat("  > ", Harmless(origin.code), "\n");
+}
+
 std::string Where(const Finding& finding) {
   if (finding.op.empty()) return "";
-  std::string where = " at " + Describe({finding.node, finding.op});
+  std::string where = " at " + Named(finding.node, finding.op, finding.origin);
   for (auto caller = finding.within.rbegin(); caller != finding.within.rend(); ++caller) {
     absl::StrAppend(&where, ", in ",
                     caller->iteration ? absl::StrCat("iteration ", *caller->iteration)
                                       : "function " + Quoted(caller->function),
-                    " of ", Describe({caller->node, caller->op}));
+                    " of ", Named(caller->node, caller->op, caller->origin));
   }
   return where;
 }
@@ -40,8 +48,8 @@ std::string List(absl::Span<const Finding> findings, const char* heading, int mo
   std::map<std::string, int> counts;
   for (const Finding& finding : findings) {
     if (++counts[finding.kind] > most) continue;
-    absl::StrAppend(&text, heading, finding.kind, Where(finding), "\n  ", finding.message, "\n",
-                    PathLine(finding.path));
+    absl::StrAppend(&text, heading, finding.kind, Where(finding), "\n", CodeLine(finding.origin),
+                    "  ", finding.message, "\n", PathLine(finding.path));
   }
   for (const auto& [kind, count] : counts) {
     if (count > most)

@@ -133,6 +133,11 @@ std::string Trace::PathOf(int site) const {
   return path;
 }
 
+std::shared_ptr<const Origin> Trace::OriginOf(int site) const {
+  while (!sites[site].node->origin && sites[site].caller >= 0) site = sites[site].caller;
+  return sites[site].node->origin;
+}
+
 ValueId Trace::GradientOf(ValueId graph_value) const {
   const ValueId value = outermost[graph_value];
   return value == kNoValue ? kNoValue : values[value].gradient;
@@ -144,10 +149,11 @@ Finding Trace::FindingAt(const Step& step, const char* kind) const {
                   .op = NodeOf(step).op,
                   .pass = step.backward() ? "backward" : "forward",
                   .picture_node = step.site};
+  if (const auto origin = OriginOf(step.site)) finding.origin = *origin;
   for (int frame = step.frame; frame >= 0; frame = frames[frame].parent) {
     const Node& caller = *sites[frames[frame].site].node;
-    finding.within.push_back(
-        {caller.name, caller.op, frames[frame].function->name, frames[frame].iteration});
+    finding.within.push_back({caller.name, caller.op, frames[frame].function->name,
+                              frames[frame].iteration, caller.origin ? *caller.origin : Origin()});
   }
   std::ranges::reverse(finding.within);
   return finding;

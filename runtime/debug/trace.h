@@ -83,8 +83,9 @@ struct Trace {
   void Store(ValueId value, Tensor tensor);
 
   const Node& NodeOf(const Step& step) const { return *sites[step.site].node; }
-  std::string NameOf(ValueId value) const;  // "h", or "h.grad".
-  std::string PathOf(int site) const;       // "loop/inner".
+  std::string NameOf(ValueId value) const;                 // "h", or "h.grad".
+  std::string PathOf(int site) const;                      // "loop/inner".
+  std::shared_ptr<const Origin> OriginOf(int site) const;  // Its node's, or else its caller's.
   ValueId GradientOf(ValueId graph_value) const;
   // A finding with its kind, its place and the step's pass.
   Finding FindingAt(const Step& step, const char* kind) const;

@@ -170,6 +170,13 @@ class Builder:
         """An empty name leaves an optional input or output out."""
         self._builder.node(op, inputs, outputs, attributes)
 
+    def set_origin(self, source: str = "", module: str = "", code: str = "") -> None:
+        """Says where the nodes that are added from now on came from, for messages and findings.
+
+        `source` is "FILE:LINE", `module` a path such as "encoder.fc", and `code` what that line says.
+        """
+        self._builder.set_origin(source, module, code)
+
     def gradient(self, value: str, wrt: str, *, name: str = "") -> Value:
         """The gradient of the sum of `value` for `wrt`, which a loss may use in its turn."""
         return self[self._builder.gradient(value, wrt, name)]

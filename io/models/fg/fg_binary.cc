@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "base/memory.h"
 #include "flatbuffers/flexbuffers.h"
+#include "graph/origin.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
@@ -124,6 +125,19 @@ class Encoder {
     return out_.CreateVector(tables);
   }
 
+  // Each text is stored once, since a model's layers repeat a few lines.
+  Offset<schema::Origin> EncodeOrigin(const Origin* origin) {
+    if (origin == nullptr) return 0;
+    RequireRoom(3 * kMaxOriginBytes);
+    const auto shared = [&](const std::string& text) {
+      return text.empty() ? 0 : out_.CreateSharedString(text);
+    };
+    const auto source = shared(origin->source);
+    const auto module = shared(origin->module);
+    const auto code = shared(origin->code);
+    return schema::CreateOrigin(out_, source, module, code);
+  }
+
   ListOffset<schema::Node> EncodeNodes(const Graph& graph) {
     std::vector<Offset<schema::Node>> tables;
     tables.reserve(graph.nodes.size());
@@ -133,7 +147,8 @@ class Encoder {
       const auto outputs = Names(graph, node.outputs);
       const auto attrs = EncodeMap(node.attrs);
       const auto name = HasDefaultName(graph, node) ? 0 : Text(node.name);
-      tables.push_back(schema::CreateNode(out_, op, inputs, outputs, attrs, name));
+      const auto origin = EncodeOrigin(node.origin.get());
+      tables.push_back(schema::CreateNode(out_, op, inputs, outputs, attrs, name, origin));
     }
     return out_.CreateVector(tables);
   }

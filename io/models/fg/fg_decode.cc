@@ -6,6 +6,7 @@
 #include "flatbuffers/flexbuffers.h"
 #include "graph/graph_builder.h"
 #include "graph/node_limit.h"
+#include "graph/origin.h"
 #include "graph/scalar.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
@@ -271,6 +272,13 @@ class Decoder {
     return DecodeFloat(value);
   }
 
+  std::shared_ptr<const Origin> DecodeOrigin(const schema::Origin* table) {
+    if (table == nullptr) return nullptr;
+    origin_ =
+        MakeOrigin(Text(table->module_()), Text(table->source()), Text(table->code()), origin_);
+    return origin_;
+  }
+
   void AddNode(const schema::Node& node, uint32_t index, GraphBuilder& builder) {
     const auto outputs = Names(node.outputs());
     const absl::string_view name = Text(node.name());
@@ -286,6 +294,7 @@ class Decoder {
       ForEachEntry(node.attrs(), "attrs", [&](absl::string_view key, FlexValue value) {
         attrs.Set(key, DecodeAttr(value));
       });
+      builder.SetOrigin(DecodeOrigin(node.origin()));
       builder.AddNode(op, Names(node.inputs()), outputs, std::move(attrs), name);
     });
   }
@@ -299,6 +308,7 @@ class Decoder {
 
   const InputFile& blocks_;
   Allowance allowance_;
+  std::shared_ptr<const Origin> origin_;  // The latest.
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "flatbuffers/util.h"
+#include "graph/origin.h"
 #include "graph/scalar.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
@@ -216,6 +217,15 @@ class JsonWriter {
     Close(']', line);
   }
 
+  void OriginField(const Origin& origin) {
+    Key("origin");
+    Open('{');
+    StringField("source", origin.source);
+    StringField("module", origin.module);
+    StringField("code", origin.code);
+    Close('}');
+  }
+
   void NodesField(const Graph& graph, const std::string& line) {
     Key("nodes", line);
     Open('[');
@@ -227,6 +237,7 @@ class JsonWriter {
       NamesField("inputs", graph, node.inputs);
       NamesField("outputs", graph, node.outputs);
       MapField("attrs", node.attrs);
+      if (node.origin) OriginField(*node.origin);
       Close('}');
     }
     Close(']', line);

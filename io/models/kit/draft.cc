@@ -36,6 +36,7 @@ Value Draft::AddStored(Value value, LeafKind kind, Tensor data) {
 
 void Draft::AddNode(Node node) {
   allowance.Spend(node.name.size());
+  if (!node.origin) node.origin = origin;
   graph.nodes.push_back(std::move(node));
 }
 

@@ -87,6 +87,7 @@ class Draft {
   Allowance& allowance;
   Value random_key;                               // If any node has asked for it.
   NodeWriter* writer = nullptr;                   // Of the file's node that is being translated.
+  std::shared_ptr<const Origin> origin;           // Of that node. All that it becomes get it.
   int open_body = 0;                              // 0 is the outermost graph.
   absl::flat_hash_map<std::string, int> body_of;  // For each value that a body defines.
   std::vector<Control> controls;                  // Inner ones first.

@@ -103,9 +103,7 @@ void Translate(const Rule<Node>* rule, absl::string_view family, const std::stri
   std::optional<std::string> feature;
   if (rule != nullptr) {
     feature = Locating(
-        [&] {
-          return Describe({node.name, op});
-        },
+        [&] { return Describe({.name = node.name, .op = op, .origin = node.draft.origin}); },
         [&] { return UnsupportedIn(follow); });
     if (!feature) return;
   }

@@ -1,5 +1,6 @@
 #include "io/models/onnx/reader.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/onnx/file/functions.h"
@@ -7,6 +8,7 @@
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/written.h"
 #include "io/models/onnx/meaning/meaning.h"
+#include "io/models/onnx/module/origins.h"
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/rules/model_ports.h"
 #include "io/models/onnx/rules/narrow_integers.h"
@@ -261,6 +263,9 @@ class Reader {
       Refuse("node ", Quoted(node.name), " has ", proto.attribute_size(),
              " attributes; the limit is ", kMaxAttributes);
     }
+    // Inside a function or a subgraph, a node that says nothing has its caller's origin.
+    const absl::Cleanup leave = [&, outer = draft_.origin] { draft_.origin = outer; };
+    if (auto origin = origins_.Of(proto)) draft_.origin = std::move(origin);
     if (const LocalFunction* function = functions_.CalledBy(proto)) {
       return AddCall(*function, proto, node, scope);
     }
@@ -286,7 +291,9 @@ class Reader {
   // A custom op may bind to the node, unless an attribute holds more than numbers or strings.
   void AddCustomNode(const NodeProto& proto, Scope& scope, OnnxNode& node) {
     node.op = UnsupportedOp(proto.domain(), proto.op_type(), std::nullopt);
-    const auto where = [&] { return Describe({node.name, node.op}); };
+    const auto where = [&] {
+      return Describe({.name = node.name, .op = node.op, .origin = draft_.origin});
+    };
     const std::optional<std::string> feature = UnsupportedAt(where, [&] {
       for (const AttributeProto& attribute : proto.attribute()) {
         AddAttribute(attribute, scope, node);
@@ -422,6 +429,7 @@ class Reader {
   LocalFunctions functions_;
   Allowance text_allowance_;  // For the names and attributes that calls and adapters write out.
   OnnxDraft draft_;
+  NodeOrigins origins_{model_.proto()};
   DecodedTensors decoded_;
   absl::flat_hash_map<const onnx::SparseTensorProto*, Tensor> dense_;
   StoredValues stored_values_;

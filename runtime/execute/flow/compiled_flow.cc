@@ -17,7 +17,9 @@ std::shared_ptr<const Graph> NodesOf(std::initializer_list<const Graph*> functio
   auto names = std::make_shared<Graph>();
   for (const Graph* function : functions) {
     if (function == nullptr) continue;
-    for (const Node& node : function->nodes) names->nodes.push_back({node.name, node.op});
+    for (const Node& node : function->nodes) {
+      names->nodes.push_back({.name = node.name, .op = node.op, .origin = node.origin});
+    }
   }
   return names;
 }

@@ -85,8 +85,9 @@ class Differentiation {
     if (std::ranges::none_of(graph_.nodes[index].outputs, reached)) return;
     const Node node = graph_.nodes[index];  // A copy, since the list grows.
     const ops::OpUse use = UseOf(node);
-    Node partner{
-        node.name, absl::StrCat(node.op, ops::kPartnerSuffix), node.inputs, {}, node.attrs};
+    Node partner{node.name,   absl::StrCat(node.op, ops::kPartnerSuffix),
+                 node.inputs, {},
+                 node.attrs,  node.origin};
     for (size_t input = 0; input < node.inputs.size(); ++input) {
       const ValueId value = node.inputs[input];
       partner.outputs.push_back(kNoValue);

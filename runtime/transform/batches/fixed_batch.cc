@@ -284,7 +284,8 @@ bool FixedBatch::HidePaddingFromNorms(Graph& training) const {
     const ValueId real = training.AddUnique("slice/normalized");
     const ValueId result = std::exchange(node.outputs[0], real);
     training.nodes.push_back(node);
-    training.nodes.push_back({node.name, "gather", {real, places}, {result}, {{"axis", axis}}});
+    training.nodes.push_back(
+        {node.name, "gather", {real, places}, {result}, {{"axis", axis}}, node.origin});
   }
   return hides_all;
 }

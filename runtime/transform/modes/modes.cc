@@ -46,12 +46,17 @@ void InlineCall(Graph& graph, const Node& call, const Graph& function) {
       values[output] = graph.AddUnique(scoped(function.NameOf(output)));
       output = values[output];
     }
+    if (!node.origin) node.origin = call.origin;
     graph.nodes.push_back(std::move(node));
   }
   for (size_t index = 0; index < call.outputs.size() && index < function.outputs.size(); ++index) {
     if (call.outputs[index] == kNoValue) continue;
-    graph.nodes.push_back(
-        {call.name, "identity", {values[function.outputs[index]]}, {call.outputs[index]}});
+    graph.nodes.push_back({call.name,
+                           "identity",
+                           {values[function.outputs[index]]},
+                           {call.outputs[index]},
+                           {},
+                           call.origin});
   }
 }
 

@@ -111,7 +111,8 @@ void ReplacePatterns(const Graph& model, Graph& graph, const Facts& facts,
       if (found.pieces.empty()) continue;
       for (const int piece : match.pieces()) taken[piece] = true;
       node = {
-          node.name, pattern.op, found.operands, node.outputs, {{"match", std::ssize(matches)}}};
+          node.name,  pattern.op, found.operands, node.outputs, {{"match", std::ssize(matches)}},
+          node.origin};
       found.fusion = std::move(fusion);
       matches.push_back(std::move(found));
       break;

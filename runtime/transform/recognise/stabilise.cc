@@ -84,7 +84,7 @@ class Stabiliser {
       }
       if (!std::exchange(changed, true)) nodes.assign(&node - index, &node);
       std::ranges::move(std::exchange(helpers_, {}), std::back_inserter(nodes));
-      nodes.push_back({node.name, form->op, form->inputs, node.outputs, form->attrs});
+      nodes.push_back({node.name, form->op, form->inputs, node.outputs, form->attrs, node.origin});
     }
     if (changed) graph_.nodes = std::move(nodes);
     return changed;
@@ -194,7 +194,8 @@ class Stabiliser {
 
   ValueId Add(Form form) {
     const ValueId value = graph_.AddUnique(graph_.NameOf(current_->outputs[0]) + "." + form.op);
-    helpers_.push_back({current_->name, form.op, form.inputs, {value}, form.attrs});
+    helpers_.push_back(
+        {current_->name, form.op, form.inputs, {value}, form.attrs, current_->origin});
     return value;
   }
   ValueId Add(const char* op, ValueId x) { return Add({op, {x}}); }

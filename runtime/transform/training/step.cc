@@ -17,11 +17,9 @@ void ShareMoments(Graph& graph, absl::Span<const ValueId> norms, ValueId present
   int64_t index = 0;
   for (Node& node : std::exchange(graph.nodes, {})) {
     if (index < std::ssize(norms) && std::ranges::count(node.outputs, norms[index]) > 0) {
-      Node moments{node.name,
-                   kMomentsOp,
-                   {node.inputs[0], node.inputs[3], node.inputs[4], present, after},
-                   {},
-                   node.attrs};
+      Node moments{
+          node.name, kMomentsOp, {node.inputs[0], node.inputs[3], node.inputs[4], present, after},
+          {},        node.attrs, node.origin};
       moments.attrs.Set("index", index++);
       for (const char* name : {"/mean", "/variance", "/summed"})
         moments.outputs.push_back(graph.AddUnique(node.name + name));

@@ -2,31 +2,14 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/properties.h"
 #include "io/models/onnx/module/layers.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-// Where messages keep their metadata_props, which libonnx 1.12 does not know.
-constexpr int kGraphPropertiesField = 16;
-constexpr int kNodePropertiesField = 9;
-constexpr int kValuePropertiesField = 4;
-
 // A longer call joins hundreds of tensors, and is no layer.
 constexpr size_t kMaxCallBytes = 16 << 10;
-
-using Properties = absl::flat_hash_map<std::string, std::string>;
-
-Properties PropertiesOf(const google::protobuf::MessageLite& message, int field) {
-  Properties properties;
-  for (const std::string& bytes : Payloads(message, field)) {
-    onnx::StringStringEntryProto entry;
-    MergeInto(entry, bytes);
-    properties[entry.key()] = std::move(*entry.mutable_value());
-  }
-  return properties;
-}
 
 // What follows the first `opening`, up to any of the characters `ends`; or "".
 absl::string_view After(absl::string_view text, absl::string_view opening, absl::string_view ends) {
@@ -49,6 +32,11 @@ std::vector<std::string> ListIn(absl::string_view text) {
 
 }  // namespace
 
+std::string InnermostScope(absl::string_view name_scopes) {
+  const std::vector<std::string> path = ListIn(name_scopes);
+  return path.size() > 1 ? path[path.size() - 2] : "";
+}
+
 std::vector<std::string> FxCall::Tensors() const {
   std::vector<std::string> tensors;
   for (const Argument& argument : arguments) {
@@ -58,21 +46,19 @@ std::vector<std::string> FxCall::Tensors() const {
 }
 
 FxNotes::FxNotes(ModelEditor& editor) {
-  ReadList(PropertiesOf(editor.graph(),
-                        kGraphPropertiesField)["pkg.torch.export.ExportedProgram.graph_signature"]);
+  ReadList(PropertiesOf(editor.graph())["pkg.torch.export.ExportedProgram.graph_signature"]);
   if (empty()) return;
   for (const std::string& name : order) {
     if (!editor.IsInitializer(name)) unseen.insert(name);
   }
   for (const onnx::ValueInfoProto& info : editor.graph().value_info()) {
     if (!editor.Floats(info.name()) || listed.contains(info.name())) continue;
-    const std::string list =
-        PropertiesOf(info, kValuePropertiesField)["pkg.onnxscript.optimizer.folded_from"];
+    const std::string list = PropertiesOf(info)["pkg.onnxscript.optimizer.folded_from"];
     if (list.empty()) continue;
     for (const std::string& name : folded_from[info.name()] = ListIn(list)) unseen.erase(name);
   }
   for (const onnx::NodeProto* node : editor.Nodes()) {
-    Properties properties = PropertiesOf(*node, kNodePropertiesField);
+    Properties properties = PropertiesOf(*node);
     const std::string text = properties["pkg.torch.onnx.fx_node"];
     if (text.empty() || text.size() > kMaxCallBytes) continue;
     const FxCall& call = calls[node] = ReadCall(text, properties["pkg.torch.onnx.name_scopes"]);
@@ -99,8 +85,7 @@ void FxNotes::ReadList(absl::string_view text) {
 // %p_fc_weight), kwargs = {})", and "['', 'fc', 'linear']".
 FxCall FxNotes::ReadCall(absl::string_view text, absl::string_view scopes) const {
   FxCall call{std::string(After(text, "%", " ")), std::string(After(text, "aten.", ".]"))};
-  const std::vector<std::string> path = ListIn(scopes);
-  if (path.size() > 1) call.scope = path[path.size() - 2];
+  call.scope = InnermostScope(scopes);
   const absl::string_view arguments = After(text, "(args = (", "");
   for (const absl::string_view word : absl::StrSplit(arguments, ", ")) {
     call.words.emplace_back(word.substr(0, word.find(')')));

@@ -34,6 +34,9 @@ struct FxCall {
   std::vector<std::string> Tensors() const;  // The module's, among the arguments.
 };
 
+// "layers.0.fc" for a node's "['', 'layers.0', 'layers.0.fc', 'linear']".
+std::string InnermostScope(absl::string_view name_scopes);
+
 class FxNotes {
  public:
   explicit FxNotes(ModelEditor& editor);

@@ -48,6 +48,8 @@ std::string ScopeOf(const NodeProto& node) {
   return slash > kMaxPathBytes ? "" : node.name().substr(0, slash);
 }
 
+std::string DottedScopeOf(const NodeProto& node) { return absl::StrJoin(PathOf(node), "."); }
+
 Scopes::Scopes(ModelEditor& editor) {
   // By the unnumbered path and the first elements of a renamed tensor, the first path that read
   // them.

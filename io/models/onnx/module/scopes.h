@@ -14,6 +14,9 @@ namespace flatgrad::importers::onnx_format {
 // The node's name up to its last slash, or "".
 std::string ScopeOf(const onnx::NodeProto& node);
 
+// That scope with dots, as far as it alone tells the module: "layer1.0.conv1".
+std::string DottedScopeOf(const onnx::NodeProto& node);
+
 class Scopes {
  public:
   explicit Scopes(ModelEditor& editor);
