@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 namespace flatgrad::primitives {
@@ -47,12 +48,40 @@ double Rounded(Rounding rounding, double position) {
   return std::ceil(x);
 }
 
-// The triangle, or Keys' cubic, in factors so that its zeros are exact.
+// The distance from which a filter's weight is 0.
+double RadiusOf(Filter filter) {
+  constexpr double kRadii[] = {0, 1, 2, 0, 3, 5, 1.5, 2};
+  return kRadii[static_cast<int>(filter)];
+}
+
+// Each has exact zeros, so that an element that is not finite reaches no further than it must.
 double FilterWeight(const Interpolation& how, double distance) {
   const double d = std::abs(distance);
-  if (how.filter == Filter::kLinear) return std::max(1 - d, 0.0);
-  if (d <= 1) return (d - 1) * ((how.cubic_a + 2) * d * d - d - 1);
-  return d < 2 ? how.cubic_a * (d - 1) * (d - 2) * (d - 2) : 0;
+  const double radius = RadiusOf(how.filter);
+  if (d >= radius) return 0;
+  switch (how.filter) {
+    case Filter::kLinear:
+      return 1 - d;
+    case Filter::kCubic:  // Keys'.
+      return d <= 1 ? (d - 1) * ((how.cubic_a + 2) * d * d - d - 1)
+                    : how.cubic_a * (d - 1) * (d - 2) * (d - 2);
+    case Filter::kGaussian:
+      return std::exp(-2 * d * d);
+    case Filter::kMitchell:
+      return (d < 1 ? (21 * d - 36) * d * d + 16 : (8 - 7 * d) * (d - 2) * (d - 2)) / 18;
+    default:
+      break;
+  }
+  if (d == std::floor(d)) return d == 0 ? 1 : 0;
+  const double angle = std::numbers::pi * d;
+  return radius * std::sin(angle) * std::sin(angle / radius) / (angle * angle);
+}
+
+// Where element `index` of the result begins, if it is the mean of what it covers.
+double EdgeOf(Mapping mapping, const ResizedAxis& axis, int64_t index) {
+  const int64_t less = mapping == Mapping::kAlignCorners && axis.to > 1 && axis.from > 1 ? 1 : 0;
+  return static_cast<double>(index) * static_cast<double>(axis.from - less) /
+         static_cast<double>(axis.to - less);
 }
 
 double ReadCoordinate(const Interpolation& how, const ResizedAxis& axis, int64_t index) {
@@ -95,13 +124,18 @@ void ForEachSource(const Interpolation& how, const ResizedAxis& axis, int64_t in
   const double x = ReadCoordinate(how, axis, index);
   const double squeeze =
       how.antialias ? std::min(axis.width / static_cast<double>(axis.from), 1.0) : 1;
-  const double reach = (how.filter == Filter::kLinear ? 1 : 2) / squeeze;
-  const auto first = static_cast<int64_t>(std::ceil(x - reach));
-  const auto end = static_cast<int64_t>(std::ceil(x + reach));
+  const bool covers = how.filter == Filter::kArea;
+  const double reach = RadiusOf(how.filter) / squeeze;
+  const double low = covers ? EdgeOf(how.mapping, axis, index) : x - reach;
+  const double high = covers ? EdgeOf(how.mapping, axis, index + 1) : x + reach;
+  const auto first = static_cast<int64_t>(covers ? std::floor(low) : std::ceil(low));
+  const auto end = static_cast<int64_t>(std::ceil(high));
   const auto source_of = [&](int64_t tap) { return std::clamp<int64_t>(tap, 0, axis.from - 1); };
   const auto weight_of = [&](int64_t tap) {
     if (how.exclude_outside && source_of(tap) != tap) return 0.0;
-    return FilterWeight(how, (static_cast<double>(tap) - x) * squeeze);
+    const auto at = static_cast<double>(tap);
+    return covers ? std::min(high, at + 1) - std::max(low, at)
+                  : FilterWeight(how, (at - x) * squeeze);
   };
   double total = 0;
   for (int64_t tap = first; tap < end; ++tap) total += weight_of(tap);

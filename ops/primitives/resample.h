@@ -1,4 +1,5 @@
-// Where each element of a resized axis comes from, by ONNX's definition of Resize.
+// Where each element of a resized axis comes from, by ONNX's definition of Resize and with
+// TensorFlow's further filters.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,16 @@
 
 namespace flatgrad::primitives {
 
-enum class Filter : uint8_t { kNearest, kLinear, kCubic };
+enum class Filter : uint8_t {
+  kNearest,
+  kLinear,
+  kCubic,
+  kArea,  // The mean of what an element covers. Of the mappings, it knows only kAlignCorners.
+  kLanczos3,
+  kLanczos5,
+  kGaussian,  // From here on, they blur even an axis whose size stays.
+  kMitchell,
+};
 enum class Rounding : uint8_t { kPreferFloor, kPreferCeil, kFloor, kCeil };
 enum class Mapping : uint8_t {
   kHalfPixel,

@@ -56,8 +56,13 @@ Value Take(const Use& use) {
 
 Value Put(const Use& use) {
   constexpr const char* kReductions[] = {nullptr, "add", "max", "min", "mul"};
-  return Scatter(use.operands.size() > 2 ? use[2] : Zeros(use, use.result()), use[0], use[1], 2,
-                 kReductions[use.Fixed("combine")]);
+  const int64_t combine = use.Fixed("combine");
+  const Value table = use.operands.size() > 2 ? use[2] : Zeros(use, use.result());
+  if (use.dtype != kUInt64 || (combine != 2 && combine != 3))
+    return Scatter(table, use[0], use[1], 2, kReductions[combine]);
+  // It would be compared as if it had a sign.
+  return Cast(Scatter(SortKeys(table), use[0], SortKeys(use[1]), 2, kReductions[combine]) + -0x1p63,
+              kUInt64);
 }
 
 Value FlattenIndices(const Use& use) {

@@ -1,0 +1,42 @@
+#include "ops/support/matrices.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/joined.h"
+#include "base/refusal.h"
+
+namespace flatgrad::ops {
+
+void RequireMatrices(Expr x, const char* name) {
+  if (x.rank() < 2) Refuse(name, " must hold matrices in its last two axes, but is ", ToString(x));
+}
+
+void RequireSquare(Expr x, const char* name) {
+  if (x.rank() < 2 || x.dim(-1) != x.dim(-2))
+    Refuse(name, " must hold square matrices, but is ", ToString(x));
+}
+
+Shape BatchOf(Expr x) { return {x.shape().begin(), x.shape().end() - 2}; }
+
+Expr Band(Expr x, int64_t lowest, int64_t highest) {
+  const int64_t reach = x.dim(-2) + x.dim(-1);
+  const DType dtype = reach < std::numeric_limits<int32_t>::max() / 2 ? kInt32 : kInt64;
+  const Expr column = Arange(x, x.dim(-1), dtype);
+  const auto diagonal = [&](int64_t number) {
+    const auto bounded = static_cast<double>(std::clamp(number, -reach, reach));
+    return ArangeAlong(x, x.dim(-2), 0, 2, dtype) + bounded;
+  };
+  if (lowest == highest) return Equal(column, diagonal(lowest));
+  if (lowest <= -kMaxElements) return column <= diagonal(highest);
+  const Expr above = column >= diagonal(lowest);
+  return highest >= kMaxElements ? above : And(above, column <= diagonal(highest));
+}
+
+Expr Diagonal(Expr x) {
+  RequireMatrices(x, "x");
+  const Expr flat = Reshape(x, Joined(BatchOf(x), Ints{x.dim(-2) * x.dim(-1)}));
+  return Slice(flat, -1, 0, std::min(x.dim(-2), x.dim(-1)), x.dim(-1) + 1);
+}
+
+}  // namespace flatgrad::ops

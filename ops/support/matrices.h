@@ -1,0 +1,18 @@
+// What the ops on matrices share. Matrices are the last two axes, and those before are a batch.
+#pragma once
+
+#include "ops/language/expr.h"
+
+namespace flatgrad::ops {
+
+// Refuses x, calling it `name`, if it has too few axes, or for the second if they differ.
+void RequireMatrices(Expr x, const char* name);
+void RequireSquare(Expr x, const char* name);
+
+Shape BatchOf(Expr x);
+// For one of x's matrices, whether each element is on the diagonals from `lowest` to `highest`,
+// which count upward from the main one.
+Expr Band(Expr x, int64_t lowest, int64_t highest);
+Expr Diagonal(Expr x);
+
+}  // namespace flatgrad::ops
