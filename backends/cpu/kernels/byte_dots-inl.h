@@ -27,8 +27,14 @@ using WordTag = hn::ScalableTag<int32_t>;
 using Words = hn::Vec<WordTag>;
 inline constexpr int64_t kWordLanes = kLanesOf<int32_t>;
 
+// Sums that are whole in their 32 bits, over any depth that a kernel takes at once.
+struct WordSums {
+  static constexpr int64_t kLongestRun = INT32_MAX;
+  static HWY_INLINE Words Total(Words sums) { return sums; }
+};
+
 // For any CPU: both operands are widened to 16 bits. x86's older product of bytes would saturate.
-struct WideDot {
+struct WideDot : WordSums {
   using Left = uint16_t;
   static constexpr int kDepth = 2;
   static constexpr int32_t kOnes = 0x00010001;
@@ -72,7 +78,7 @@ struct WideDot {
 // HasByteDot first.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
-struct ByteDot {
+struct ByteDot : WordSums {
   using Left = uint8_t;
   static constexpr int kDepth = 4;
   static constexpr int32_t kOnes = 0x01010101;
@@ -91,6 +97,26 @@ struct ByteDot {
   }
 };
 
+// x86's older product of bytes, which cannot saturate if the left ones are below 16. Each half of a
+// lane has a sum of its own, which holds 16 such products with bytes from -127 to 127.
+struct NibbleDot {
+  static constexpr int64_t kLongestRun = 32;
+
+  static HWY_INLINE Words Add(Words sums, Words left, Words right) {
+    auto raw = sums.raw;
+    decltype(raw) products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+        : "+v"(raw), "=&v"(products)
+        : "v"(left.raw), "v"(right.raw));
+    return Words{raw};
+  }
+  static HWY_INLINE Words Total(Words sums) {
+    auto raw = sums.raw;
+    asm("vpmaddwd %1, %0, %0" : "+v"(raw) : "v"(hn::Set(WordTag(), WideDot::kOnes).raw));
+    return Words{raw};
+  }
+};
+
 inline bool HasByteDot() {
   if (HWY_TARGET <= HWY_AVX3) return __builtin_cpu_supports("avx512vnni");
   // Older compilers have no name for AVX-VNNI.
@@ -100,7 +126,7 @@ inline bool HasByteDot() {
 
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON && defined(__linux__)
 
-struct ByteDot {
+struct ByteDot : WordSums {
   using Left = int8_t;
   static constexpr int kDepth = 4;
   static constexpr int32_t kOnes = 0x01010101;

@@ -1,79 +1,23 @@
 // Decodes a coded matrix. Each loop is a decoder, which knows the coding, feeding a sink.
 #include <algorithm>
-#include <bit>
 
 #include "backends/cpu/kernels/coded_matrix.h"
-#include "graph/scalar.h"
 #include "graph/trimming.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/coded_loops.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "backends/cpu/kernels/gemm_pack-inl.h"
+#include "backends/cpu/kernels/coded_cursor-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace {
 
-using Floats = hn::ScalableTag<float>;
 using Words = hn::ScalableTag<int32_t>;
-using Vector = hn::Vec<Floats>;
-
-constexpr int64_t kLanes = kLanesOf<float>;
-constexpr int64_t kStrip = Coding::kStripColumns;
-constexpr int64_t kPanel = kPanelColumns<float>;
-// How far ahead each strip is fetched. The hardware does not look across pages.
-constexpr int64_t kAheadBytes = 1536;
 
 // Codes of up to 4 bits are a kind of their own where a vector can hold a table of all 16.
 enum class Kind : uint8_t { kBFloat16, kFloat16, kCodes, kTableCodes };
-
-// Where each of some vectors of columns has its part of a strip's row.
-template <int kVectors>
-struct Cursor {
-  static constexpr int kStrips = kLanes == kStrip ? kVectors : 1;
-
-  HWY_INLINE Cursor(const CodedBlock& b, int64_t column, int64_t element_bytes, int64_t offset)
-      : strip_bytes(b.coding.StripBytes()),
-        lane_bytes(kLanes * element_bytes),
-        end(b.coded + (column / kStrip + 1) * strip_bytes),
-        at(end - strip_bytes + column % kStrip * element_bytes + offset) {}
-
-  template <typename T>
-  HWY_INLINE const T* Of(int v, int64_t offset = 0) const {
-    return reinterpret_cast<const T*>(at + offset +
-                                      v * (kLanes == kStrip ? strip_bytes : lane_bytes));
-  }
-  // Past the end of these strips come the next ones.
-  HWY_INLINE void Prefetch() const {
-    const std::byte* ahead = at + kAheadBytes;
-    if (ahead >= end) ahead += (kStrips - 1) * strip_bytes;
-    FLATGRAD_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) __builtin_prefetch(ahead + strip * strip_bytes);
-  }
-
-  int64_t strip_bytes;
-  int64_t lane_bytes;
-  const std::byte* end;  // Of the first strip.
-  const std::byte* at;
-};
-
-template <Kind kKind>
-HWY_INLINE Vector LoadHalves(const uint16_t* from) {
-  if constexpr (kKind == Kind::kBFloat16) {
-    const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>(), from);
-    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
-  } else if constexpr (!HWY_NATIVE_FMA) {  // The portable target's conversion knows no infinity.
-    HWY_ALIGN float lanes[kLanes];
-    for (int i = 0; i < kLanes; ++i)
-      lanes[i] = ConvertScalar<float>(std::bit_cast<Float16>(from[i]));
-    return hn::Load(Floats(), lanes);
-  } else {
-    const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
-    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<hwy::float16_t, Floats>(), halves));
-  }
-}
 
 // Gives the lowest code of each word as a float.
 template <Kind kKind>
@@ -102,44 +46,43 @@ HWY_INLINE void Decode(const CodedBlock& b, int64_t column, Sink& sink) {
   const Coding& coding = b.coding;
   const int64_t rows = RoundUp(b.block.rows, Coding::kRowUnit);
   if constexpr (kKind < Kind::kCodes) {
+    constexpr DType kDType = kKind == Kind::kFloat16 ? kFloat16 : kBFloat16;
     constexpr int64_t kRowBytes = kStrip * 2;
-    Cursor<kVectors> cursor(b, column, 2, b.block.row * kRowBytes);
+    Cursor<kVectors> cursor(b, column, b.block.row * kRowBytes);
     for (int64_t k = 0; k < rows; k += 2, cursor.at += 2 * kRowBytes) {
       cursor.Prefetch();
       FLATGRAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sink.Take(k, v, LoadHalves<kKind>(cursor.template Of<uint16_t>(v)),
-                  LoadHalves<kKind>(cursor.template Of<uint16_t>(v, kRowBytes)));
+        sink.Take(k, v, LoadHalves<kDType>(cursor.template Of<uint16_t>(v)),
+                  LoadHalves<kDType>(cursor.template Of<uint16_t>(v, kRowBytes)));
       }
     }
   } else {
-    constexpr int64_t kRowBytes = kStrip * 4;
     const auto width = hn::Set(Words(), static_cast<int32_t>(coding.bits));
     const CodeReader<kKind> read(coding.bits);
     const int64_t per_word = 32 / coding.bits;
     const int64_t block = coding.block;
     const int64_t head_bytes = coding.HeadBytes();
+    const DType dtype = coding.factors;
     const bool one_zero = coding.zero_point.has_value();
     const float zero_point = coding.zero_point.value_or(0);
     int64_t done = b.block.row % block;  // Of the rows that share the first scale.
     Cursor<kVectors> cursor(
-        b, column, 4, b.block.row / block * head_bytes + (b.block.row - done) * coding.RowBytes());
+        b, column, b.block.row / block * head_bytes + (b.block.row - done) * coding.RowBytes());
     for (int64_t k = 0; k < rows; done = 0) {
       Vector scales[kVectors];
       Vector zeros[kVectors];
       cursor.Prefetch();
       FLATGRAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        scales[v] = hn::LoadU(Floats(), cursor.template Of<float>(v));
-        zeros[v] = one_zero ? hn::Set(Floats(), zero_point)
-                            : hn::LoadU(Floats(), cursor.template Of<float>(v, kRowBytes));
+        scales[v] = cursor.Factors(dtype, v, 0);
+        zeros[v] =
+            one_zero ? hn::Set(Floats(), zero_point) : cursor.Factors(dtype, v, head_bytes / 2);
       }
-      if (!one_zero) {
-        cursor.at += kRowBytes;
-        cursor.Prefetch();
-      }
-      cursor.at += kRowBytes + done * coding.RowBytes();
-      for (const int64_t end = std::min(rows, k + block - done); k < end; cursor.at += kRowBytes) {
+      cursor.Prefetch(head_bytes / 2);
+      cursor.at += head_bytes + done * coding.RowBytes();
+      for (const int64_t end = std::min(rows, k + block - done); k < end;
+           cursor.at += kWordRowBytes) {
         hn::Vec<Words> words[kVectors];
         cursor.Prefetch();
         FLATGRAD_UNROLL
@@ -236,24 +179,24 @@ Panels<float> DecodeTransposed(const CodedBlock& b, float* packed) {
   return {packed, kPanel, depth * kPanel, packed + whole * depth, edge_width};
 }
 
-// One row keeps its even and odd steps apart, to have enough sums in flight.
-template <int kRows, int kVectors>
+// With kTwoSums, one row keeps its even and odd steps apart, to have enough sums in flight.
+template <int kRows, int kVectors, bool kTwoSums>
 struct Multiplier {
   static constexpr bool kScales = true;
-  static constexpr int kSumRows = std::max(kRows, 2);
+  static constexpr int kSumRows = kTwoSums ? 2 : kRows;
 
   HWY_INLINE void Take(int64_t k, int v, Vector first, Vector second) {
     FLATGRAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float* left = a + r * a_row_step + k;
-      Vector& other = tile.sums[kRows == 1 ? 1 : r][v];
+      Vector& other = tile.sums[kTwoSums ? 1 : r][v];
       tile.sums[r][v] = hn::MulAdd(hn::Set(Floats(), left[0]), first, tile.sums[r][v]);
       other = hn::MulAdd(hn::Set(Floats(), left[1]), second, other);
     }
   }
 
   HWY_INLINE void Scale(int v, Vector scales) {
-    if constexpr (kRows == 1) tile.sums[0][v] = hn::Add(tile.sums[0][v], tile.sums[1][v]);
+    if constexpr (kTwoSums) tile.sums[0][v] = hn::Add(tile.sums[0][v], tile.sums[1][v]);
     FLATGRAD_UNROLL
     for (int r = 0; r < kSumRows; ++r) {
       if (r < kRows) totals.sums[r][v] = hn::MulAdd(tile.sums[r][v], scales, totals.sums[r][v]);
@@ -267,11 +210,16 @@ struct Multiplier {
   RegisterTile<float, kRows, kVectors> totals;
 };
 
+// Codes take too many registers for a wider tile, and their arithmetic is slower than memory.
+template <Kind kKind>
+constexpr int kOneRowVectors = kKind < Kind::kCodes ? kRowVectors : kTileVectors;
+
 // Gives kRows rows of sums, a panel apart.
 template <Kind kKind, int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTile(const Matrix<float>& a, const CodedBlock& b, int64_t column,
                                float* sums) {
-  Multiplier<kRows, kVectors> multiplier = {a.data, a.steps.row};
+  constexpr bool kTwoSums = kRows == 1 && kOneRowVectors<kKind> < 8;
+  Multiplier<kRows, kVectors, kTwoSums> multiplier = {a.data, a.steps.row};
   Decode<kKind, kVectors>(b, column, multiplier);
   if constexpr (kKind < Kind::kCodes) {
     FLATGRAD_UNROLL
@@ -288,12 +236,15 @@ constexpr decltype(&MultiplyTile<kKind, 1, 1>) kTiles[CodedLoops::kMaxRows] = {
 template <Kind kKind>
 void Multiply(const Matrix<float>& a, int64_t rows, const CodedBlock& b, float* c,
               int64_t c_row_step, bool accumulate) {
-  HWY_ALIGN float sums[CodedLoops::kMaxRows * kPanel];
+  constexpr int kWidest = kOneRowVectors<kKind>;
+  HWY_ALIGN float sums[std::max(CodedLoops::kMaxRows * kPanel, kWidest * kLanes)];
   for (int64_t j = 0, count = 0; j < b.block.columns; j += count) {
-    const bool whole = b.block.columns - j >= kPanel;
-    count = whole ? kPanel : std::min(kLanes, b.block.columns - j);
-    (whole ? kTiles<kKind, kTileVectors> : kTiles<kKind, 1>)[rows - 1](a, b, b.block.column + j,
-                                                                       sums);
+    const int vectors = NextTileVectors(b.block.columns - j, rows == 1 ? kWidest : kTileVectors);
+    count = std::min(vectors * kLanes, b.block.columns - j);
+    const auto multiply = vectors == 1              ? kTiles<kKind, 1>[rows - 1]
+                          : vectors == kTileVectors ? kTiles<kKind, kTileVectors>[rows - 1]
+                                                    : MultiplyTile<kKind, 1, kWidest>;
+    multiply(a, b, b.block.column + j, sums);
     MoveRows(sums, rows, count, c + j, c_row_step, accumulate);
   }
 }

@@ -54,15 +54,19 @@ void EncodeFloats(const Coding& coding, DType dtype, const std::byte* floats, St
 void EncodeCodes(const Coding& coding, const Matrix<uint8_t>& codes, const Matrix<float>& scales,
                  const Matrix<float>& zero_points, std::byte* coded, const Workers& workers) {
   const int64_t rows = RoundUp(coding.rows, Coding::kRowUnit);
+  const ElementLoop cast = FindCastLoop(kFloat32, coding.factors);
   const int64_t code_bytes = DivideRoundingUp(coding.rows * coding.bits, 8);
   workers.ForRanges(coding.columns, kStrip, [&](int64_t column, int64_t end, auto) {
     const int64_t count = end - column;
     std::byte* to = coded + column / kStrip * coding.StripBytes();
     for (int64_t row = 0; row < rows; row += 32 / coding.bits) {
       const auto head = [&](const Matrix<float>& factors) {
-        to = PutRow<float>(to, count, [&](int64_t j) {
+        alignas(kAlignmentBytes) std::byte floats[kStrip * 4];
+        PutRow<float>(floats, count, [&](int64_t j) {
           return *factors.From(column + j, row / coding.block).data;
         });
+        cast({to}, {floats}, {}, {}, 1, kStrip);
+        to += kStrip * SizeOf(coding.factors);
       };
       if (row % coding.block == 0) head(scales);
       if (row % coding.block == 0 && !coding.zero_point) head(zero_points);

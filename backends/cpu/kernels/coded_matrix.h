@@ -30,9 +30,10 @@ struct Coding {
   int64_t bits = 16;                // 2, 4 or 8.
   int64_t block = 0;                // The rows that share a scale, a multiple of kRowUnit.
   std::optional<float> zero_point;  // If all have the same.
+  DType factors = kFloat32;         // Of the scales and zero points: 16 bits, if that holds them.
 
   bool has_codes() const { return dtype == kUInt8; }
-  int64_t HeadBytes() const { return (zero_point ? 1 : 2) * kStripColumns * 4; }
+  int64_t HeadBytes() const { return (zero_point ? 1 : 2) * kStripColumns * SizeOf(factors); }
   int64_t RowBytes() const { return kStripColumns * bits / 8; }
   int64_t BytesBefore(int64_t row) const {
     const int64_t heads = has_codes() ? DivideRoundingUp(row, block) : 0;
@@ -87,7 +88,7 @@ const CodedLoops& FindCodedLoops(const Coding& coding);
 // LeftElements.
 using CodedByteProduct = void (*)(const Matrix<float>& a, int64_t rows, const CodedBlock& b,
                                   float* c, int64_t c_row_step, bool accumulate, float* room);
-// Null on a CPU that has no dot product of bytes.
+// Null on a CPU that has no dot product for such codes.
 CodedByteProduct FindCodedByteProduct(const Coding& coding);
 
 }  // namespace flatgrad::kernels

@@ -80,11 +80,12 @@ bool IsSmall(int64_t count, int64_t step, const GemmGeometry& geometry) {
 GemmMethod ChooseMethod(const GemmShape& shape, const GemmGeometry& geometry) {
   if (shape.b_packed) return GemmMethod::kPrepacked;
   if (shape.b_coding) {
-    const bool few = shape.m <= CodedLoops::kMaxRows && !shape.b_transposed;
-    if (few) return GemmMethod::kDecodeTiles;
-    const bool bytes = shape.rounds_to_bytes && !shape.b_transposed && shape.a.column == 1 &&
-                       FindCodedByteProduct(*shape.b_coding) != nullptr;
-    return bytes ? GemmMethod::kByteTiles : GemmMethod::kPack;
+    if (shape.b_transposed) return GemmMethod::kPack;
+    if (shape.rounds_to_bytes && shape.a.column == 1 &&
+        FindCodedByteProduct(*shape.b_coding) != nullptr) {
+      return GemmMethod::kByteTiles;
+    }
+    return shape.m <= CodedLoops::kMaxRows ? GemmMethod::kDecodeTiles : GemmMethod::kPack;
   }
   const bool in_place =
       shape.b.column == 1 && (shape.m <= kFewRows || IsSmall(shape.k, shape.b.row, geometry));
@@ -186,9 +187,10 @@ void ChooseBlocks(GemmPlan& plan, const GemmGeometry& geometry) {
       break;
     }
     case GemmMethod::kByteTiles:
-      plan.block_depth =
-          EvenLength(part_depth, kByteDepth, std::min<int64_t>(shape.b_coding->block, 128));
-      max_columns = 4 * int64_t{geometry.block_elements} * 8 / shape.b_coding->bits / kByteDepth;
+      // One tile of rows reads each code once, and best in long runs. Blocks are wide, since each
+      // rounds its rows again.
+      plan.block_depth = EvenLength(part_depth, shape.m <= kFewRows ? kDotBlockDepth : kByteDepth,
+                                    std::min<int64_t>(shape.b_coding->block, 128));
       break;
     case GemmMethod::kRowDots:
     case GemmMethod::kColumnDots:

@@ -44,7 +44,7 @@ enum class GemmMethod : uint8_t {
   kRowDots,      // Dot products of a few rows with the columns of a transposed b.
   kColumnDots,   // Dot products of a few columns with the rows of a.
   kDecodeTiles,  // A few rows, with a coded b that is decoded in registers.
-  kByteTiles,    // More rows, as bytes, with the codes of b where they lie.
+  kByteTiles,    // Rows as bytes, with the codes of b where they lie.
 };
 
 inline constexpr double kMinTaskWork = 150'000;  // Multiply-adds: about 1 us.

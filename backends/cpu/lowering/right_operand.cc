@@ -21,6 +21,7 @@ Attrs ParametersOf(const Coding& coding) {
   if (!coding.has_codes()) return parameters;
   parameters.Set("bits", coding.bits);
   parameters.Set("block", coding.block);
+  parameters.Set("factors", coding.factors);
   if (coding.zero_point) parameters.Set("zero_point", static_cast<double>(*coding.zero_point));
   return parameters;
 }
@@ -80,6 +81,15 @@ Kernel LowerEncoding(const EncodeMatrix& encoding, const KernelSpec& spec) {
   return {run, {.splits = true}};
 }
 
+// A dtype that holds all of a float32 value, as far as its source shows.
+DType ExactDTypeOf(Id value, const ProgramBuilder& builder) {
+  while (builder.program().FormOf(value) == Form::kCast &&
+         builder.TypeOf(value).dtype == kFloat32) {
+    value = builder.program().LineOf(value).instruction.inputs[0];
+  }
+  return builder.ExactDType(value);
+}
+
 // `inputs` are as for Unblock. The codes are laid out for the product that has a column for each of
 // their lines, and its partner, which is `transposed`, reads them there too.
 LaidOut LayOutCodes(Id& b, const Unblock& sizes, Ids inputs, bool transposed,
@@ -89,6 +99,11 @@ LaidOut LayOutCodes(Id& b, const Unblock& sizes, Ids inputs, bool transposed,
   Coding coding = {kUInt8, length, bytes[0], bits,
                    RoundUp(std::min(block, length), Coding::kRowUnit)};
   if (const auto zero = builder.Uniform(inputs[2])) coding.zero_point = static_cast<float>(*zero);
+  const DType scales = ExactDTypeOf(inputs[1], builder);
+  const DType zeros = ExactDTypeOf(inputs[2], builder);
+  if (IsHalf(scales) && (coding.zero_point || SizeOf(zeros) == 1 || zeros == scales)) {
+    coding.factors = scales;
+  }
   inputs[0] = builder.Dense(inputs[0]);
   const TensorType type = builder.TypeOf(b);
   b = builder.Add(EncodeMatrix{coding, bytes[1] == DivideRoundingUp(length * bits, 8)}, inputs)[0];

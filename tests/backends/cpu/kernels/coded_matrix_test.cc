@@ -88,7 +88,7 @@ void ExpectByteProducts(const Coding& coding, const std::vector<std::byte>& code
                         const Floats& plain, std::mt19937& random) {
   const int64_t k = coding.rows;
   const int64_t n = coding.columns;
-  for (const int64_t m : {5, 9, 55}) {
+  for (const int64_t m : {1, 2, 5, 7, 9, 55}) {
     Floats a(m * k);
     for (int64_t i = 0; i < m * k; ++i) {
       const int level = i % k % 16 == 0 ? -127 : static_cast<int>(random() % 255) - 127;
@@ -105,9 +105,9 @@ void ExpectByteProducts(const Coding& coding, const std::vector<std::byte>& code
     EXPECT_EQ(Gemm<float>(shape).plan().method == GemmMethod::kByteTiles,
               FindCodedByteProduct(coding) != nullptr);
     ExpectProduct(shape, a, coded.data(), plain);
-    a[2 * k - 1] = std::numeric_limits<float>::quiet_NaN();
+    a[(m / 2 + 1) * k - 1] = std::numeric_limits<float>::quiet_NaN();
     const Floats c = Multiply(shape, a, coded.data(), 1);
-    for (int64_t i = 0; i < m * n; ++i) ASSERT_EQ(std::isnan(c[i]), i / n == 1);
+    for (int64_t i = 0; i < m * n; ++i) ASSERT_EQ(std::isnan(c[i]), i / n == m / 2);
   }
 }
 
@@ -142,14 +142,18 @@ TEST(CodedMatrix, CodesMultiplyAsTheirFloatsAndComeBackWhole) {
     std::mt19937 random(2);
     for (const auto& [k, n] : kSizes) {
       for (const int64_t bits : {2, 4, 8}) {
-        const int64_t blocks[] = {16, 32, 128, RoundUp(k, 16)};
-        Coding coding = {kUInt8, k, n, bits, blocks[random() % 4]};
+        const int64_t blocks[] = {16, 32, 48, 128, RoundUp(k, 16)};
+        Coding coding = {kUInt8, k, n, bits, blocks[random() % 5]};
+        const auto [factors, draw] = std::array{
+            std::pair(kFloat32, &RandomFloats<float>), std::pair(kFloat16, &RandomFloats<Float16>),
+            std::pair(kBFloat16, &RandomFloats<BFloat16>)}[random() % 3];
+        coding.factors = factors;
         const int64_t count = DivideRoundingUp(k, coding.block);
         const int64_t bytes = DivideRoundingUp(k * bits, 8);
         std::vector<uint8_t> codes(n * bytes);
         for (uint8_t& code : codes) code = static_cast<uint8_t>(random());
-        const Floats scales = RandomFloats<float>(n * count, random);
-        Floats zeros = RandomFloats<float>(n * count, random);
+        const Floats scales = draw(n * count, random);
+        Floats zeros = draw(n * count, random);
         if (random() % 2 == 0) zeros.assign(zeros.size(), coding.zero_point.emplace(2));
         Floats plain(k * n);
         for (int64_t i = 0; i < k * n; ++i) {
@@ -167,6 +171,20 @@ TEST(CodedMatrix, CodesMultiplyAsTheirFloatsAndComeBackWhole) {
         RecoverCodes(coding, coded.data(), recovered.data());
         EXPECT_EQ(recovered, codes);
       }
+    }
+  });
+}
+
+TEST(CodedMatrix, TheLargestCodesAndBytesDoNotOverflow) {
+  ForEachTarget([] {
+    const Coding coding = {kUInt8, 256, 16, 4, 256, 0.0F};
+    const std::vector<uint8_t> codes(128, 0xFF);
+    const float one = 1;
+    std::vector<std::byte> coded(coding.Bytes());
+    EncodeCodes(coding, {codes.data(), {0, 1}}, {&one, {}}, {&one, {}}, coded.data(), kAlone);
+    const GemmShape shape = {1, 16, 256, {256, 1}, {}, {}, false, coding, false, false, true};
+    for (const float level : {127.0F, -127.0F}) {
+      EXPECT_EQ(Multiply(shape, Floats(256, level), coded.data(), 1), Floats(16, 256 * 15 * level));
     }
   });
 }
