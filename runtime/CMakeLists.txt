@@ -10,6 +10,8 @@ flatgrad_room(execute -O2 execute/* ON recognise compile cpu cuda)
 file(GLOB flow_sources execute/flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
 
+flatgrad_room(generate -O2 generate ON execute)
+
 add_subdirectory(peers)
 flatgrad_room(train -O2 train train/* ON execute peers USES PkgConfig::xxhash)
 
