@@ -115,7 +115,7 @@ void AddDiagonalsOps(OpRegistry& registry) {
       .doc = "matrix_diag with all axes taken as one, so that the result has x's shape twice.",
       .inputs = {"x"},
       .expand = TensorDiagonal,
-      .samples = {"[2,1]{1,2} -> [2,1,2,1]{1,0,0,2}"},
+      .samples = {"[2]{1,2} -> [2,2]{1,0,0,2}", "[2,1]{1,2} -> [2,1,2,1]{1,0,0,2}"},
   }));
   registry.Add(MovingData({
       .name = "diag_part",
