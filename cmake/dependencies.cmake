@@ -44,6 +44,7 @@ flatgrad_find_module(libexif libexif libexif-dev)
 flatgrad_find_module(libjpeg libjpeg libjpeg-dev)
 flatgrad_find_module(libpng libpng libpng-dev)
 flatgrad_find_module(libutf8proc libutf8proc libutf8proc-dev)
+flatgrad_find_module(libpcre2 libpcre2-8 libpcre2-dev)
 find_library(libcsv_LIBRARY csv)
 flatgrad_need(libcsv_LIBRARY libcsv-dev)
 

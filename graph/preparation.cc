@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
 #include "graph/elements.h"
+#include "graph/text_input.h"
 
 namespace flatgrad {
 namespace {
@@ -122,6 +123,7 @@ std::string Describe(const PictureInput& picture) {
 
 std::vector<SignatureLine> Lines(const Preparation& preparation) {
   std::vector<SignatureLine> lines;
+  if (preparation.text) lines = Lines(*preparation.text);
   if (const auto& picture = preparation.picture) {
     lines.push_back({picture->name, Describe(*picture), picture->basis});
   }

@@ -14,9 +14,16 @@ namespace flatgrad {
 struct Cache {
   std::string input;
   std::string output;
-  TensorType empty;  // For one sample, before its first token.
+  TensorType empty;  // For one sample, before its first token. kAnySize where nothing tells a size.
   int token_axis = 2;
 };
+
+// The label of a token that a language model is not to learn, as in Hugging Face's libraries.
+inline constexpr int64_t kNoToken = -100;
+
+// The key of Graph::metadata for the tokenizer.json with which the model was trained. An ONNX file
+// has it as the property "flatgrad.tokenizer".
+inline constexpr char kHeldTokenizer[] = "onnx.flatgrad.tokenizer";
 
 struct TextInput {
   // The inputs, each [batch, length]. All but the first are "" if the model has none.
@@ -32,6 +39,21 @@ struct TextInput {
   int64_t longest = 0;  // The most tokens that the model takes, or 0 if nothing says.
   Ints stop_tokens;
   Basis basis;
+
+  int64_t first_position = 0;  // RoBERTa and its kin count from 2.
+  int64_t pad_token = -1;      // Or -1 if only the tokenizer may know.
+
+  // What training has settled.
+  std::vector<std::string> columns;      // That of the texts, or the two of a pair.
+  int64_t cut_at = 0;                    // The most tokens that it kept of a text.
+  std::vector<std::string> chat_format;  // As io/data/text/chat.h reads it.
+
+  // These are of this process, and never saved.
+  std::string tokenizer;             // The path of a tokenizer.json, or "".
+  bool tokenizer_is_chosen = false;  // By the user. Otherwise it lies beside the model.
+  bool has_chat_template = false;    // Its publisher wrote one, in Jinja.
 };
+
+std::vector<SignatureLine> Lines(const TextInput& text);
 
 }  // namespace flatgrad

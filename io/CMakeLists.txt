@@ -19,6 +19,7 @@ flatgrad_room(models -O1 models/beside models ON arrays fg onnx samediff USES ${
 # It runs once for a file, so it is compiled for size.
 flatgrad_room(exports -Os exports exports/* ON onnx USES onnx_proto)
 
+flatgrad_room(text -O2 data/text ON files USES PkgConfig::libutf8proc PkgConfig::libpcre2 ${json})
 flatgrad_room(tables -O2 data/tables ON files USES PkgConfig::libutf8proc ${libcsv_LIBRARY})
 flatgrad_room(pictures -O2 data/pictures ON files
               USES PkgConfig::libexif PkgConfig::libjpeg PkgConfig::libpng)
@@ -26,6 +27,6 @@ flatgrad_room(pictures -O2 data/pictures ON files
 set_source_files_properties(data/pictures/resample.cc PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 flatgrad_room(data -O2 data/samples data/task data/columns data/inputs
-              ON arrays tables pictures train USES ${json})
+              ON arrays tables pictures text train USES ${json})
 
 flatgrad_room(runs -O1 runs ON fg train USES PkgConfig::xxhash nlohmann_json::nlohmann_json)

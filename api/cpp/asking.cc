@@ -9,6 +9,7 @@
 #include "runtime/transform/batches/lone_sample.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/modes/one_run.h"
+#include "runtime/transform/values/text_feed.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::api {
@@ -131,6 +132,9 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
     });
     job_.ShowWarnings();
   }
+  job_.OnModel([&] {
+    runtime::FillIn(graph_, runtime::NeededInputs(graph_, Joined(ends, more)), loaded.arrays);
+  });
   if (!asked_.attach.empty()) {
     const runtime::LossChoice choice{asked_.attach, ends.front(), asked_.labels, /*adds=*/false,
                                      asked_.loss};
@@ -147,8 +151,8 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
     const auto conform = [&] {
       return runtime::Conform(graph_, leaf, found->second, &job_.warnings);
     };
-    found->second =
-        loaded.paths.empty() ? conform() : About(loaded.paths.at(found->first), conform);
+    const auto path = loaded.paths.find(found->first);
+    found->second = path == loaded.paths.end() ? conform() : About(path->second, conform);
   }
   job_.ShowWarnings();
   return loaded.arrays;

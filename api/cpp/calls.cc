@@ -7,8 +7,10 @@
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "graph/mirror.h"
+#include "graph/signature.h"
 #include "runtime/transform/modes/one_run.h"
 #include "runtime/transform/values/feed.h"
+#include "runtime/transform/values/text_feed.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
@@ -104,6 +106,17 @@ std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const
 
 using Tensors = absl::InlinedVector<Tensor, 4>;
 
+// For an input that is left out, and has no default.
+Tensor FilledIn(const Graph& graph, const Leaf& leaf, const Arrays& arrays) {
+  const auto is_given = [&](const std::string& name) { return arrays.contains(name); };
+  if (!runtime::FollowsFromTokens(graph, leaf, is_given)) runtime::RequireFed(graph, {&leaf}, {});
+  return runtime::FilledIn(*graph.signature().preparation.text, graph.NameOf(leaf.value),
+                           leaf.dtype, [&](const std::string& name) {
+                             return is_given(name) ? Borrowed(arrays.at(name), "input", name)
+                                                   : Tensor();
+                           });
+}
+
 Tensors BindInputs(const ModelState& model, const PreparedCall& call, const CallOptions& given,
                    runtime::Warnings& warnings) {
   const Graph& graph = call.session->graph();
@@ -118,8 +131,11 @@ Tensors BindInputs(const ModelState& model, const PreparedCall& call, const Call
     const InputSource& source = call.sources[tensors.size()];
     const Arrays& arrays = *(given.*source.supply).arrays;
     const auto found = arrays.find(source.name);
+    if (found == arrays.end() && !leaf->data) {
+      tensors.push_back(FilledIn(graph, *leaf, arrays));
+      continue;
+    }
     if (found == arrays.end()) {
-      if (!leaf->data) runtime::RequireFed(graph, {leaf}, {});
       const bool is_trained = std::ranges::binary_search(model.trained, leaf->value);
       const Device* device = call.session->device();
       tensors.push_back(!is_trained         ? call.stored[tensors.size()]

@@ -12,6 +12,7 @@
 #include "io/arrays/weight_shards.h"
 #include "io/data/samples/arrays.h"
 #include "io/files/input_file.h"
+#include "io/models/beside/text_configs.h"
 #include "io/models/model_file.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/train/records/checkpoint_model.h"
@@ -97,6 +98,11 @@ void Job::Adapt(const Settings& settings) {
   std::vector<ValueId> head;
   OnModel([&] {
     StateBatchAxes(graph, model.batch_axes);
+    if (const std::string& path = settings.data.text.tokenizer; !path.empty()) {
+      RequireText();
+      heritage.files.Reads(path);
+      StateTokenizer(graph, path);
+    }
     if (model.classes == 0) return;
     const runtime::SessionEvaluator evaluator;
     const ValueId output = runtime::ChooseOneOutput(graph, settings.request.head, evaluator);

@@ -39,6 +39,9 @@ struct Heritage {
 [[gnu::always_inline]] static inline void RequireDataFiles() {
   if constexpr (!Keeps("data")) RefuseLeftOut("the code for data files", "data");
 }
+[[gnu::always_inline]] static inline void RequireText() {
+  if constexpr (!Keeps("text")) RefuseLeftOut("the code for text", "text");
+}
 
 using Warn = std::function<void(absl::Span<const std::string>)>;
 

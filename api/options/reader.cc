@@ -79,8 +79,8 @@ bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Ow
 Settings::Settings(const Options& options, Takers takers) {
   const bool has_every_owner = ReadOptions(
       options, takers,
-      {&model, &request, &request.loss, &call, &job, &job.perceptron, &data, &data.csv, &train,
-       &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
+      {&model, &request, &request.loss, &call, &job, &job.perceptron, &data, &data.csv, &data.text,
+       &train, &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;

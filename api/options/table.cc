@@ -192,6 +192,19 @@ constexpr OptionRow kGeneral[] = {
      "Keep to AVX2, for the same bits on x86 machines with and without AVX-512", "--no-avx512"},
 };
 
+constexpr OptionRow kText[] = {
+    {"tokenizer", kInto<&TextOptions::tokenizer>, kFile, kLoad | kReadsData,
+     "A tokenizer.json (default: the model's own, or the one beside it)"},
+    {"text", kInto<&TextOptions::columns>, {"COLUMN"}, kReadsData,
+     "The column or field that holds the text; twice for pairs (default: a likely one)"},
+    {"max_length", kInto<&TextOptions::max_length>, Whole(1), kReadsData,
+     "Cut texts to so many tokens (default: as in training, or as the tokenizer and the model allow)"},
+    {"chat_format", kInto<&TextOptions::chat_format>, {"FORMAT"}, kReadsData,
+     "chatml, llama3, gemma, phi3, phi4, or the text around a message: [ROLE=]BEFORE{content}AFTER"},
+    {"plain_text", kInto<&TextOptions::is_plain>, kOnOrOff, kReadsData,
+     "A special token that is spelt out stays text everywhere, and not only in messages and completions"},
+};
+
 constexpr OptionRow kTablesAndPictures[] = {
     {"target", kInto<&DataOptions::targets>, {"COLUMN"}, kReadsData,
      "The labels' column, by name or number (default: a likely one, or the last)"},
@@ -356,6 +369,7 @@ constexpr OptionRow kLossAndParameters[] = {
 constexpr OptionGroup kGroups[] = {
     {"Options", kGeneral},
     {"Tables and pictures", kTablesAndPictures},
+    {"Text", kText},
     {"The perceptron for a table that has no model", kPerceptron},
     {"Steps", kStepping},
     {"Optimizer (defaults: the model's stored set-up, or else PyTorch's)", kOptimizer},

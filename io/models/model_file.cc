@@ -9,6 +9,7 @@
 #include "io/archives/gzip.h"
 #include "io/arrays/array_file.h"
 #include "io/models/beside/configs.h"
+#include "io/models/beside/text_configs.h"
 #include "io/models/formats/formats.h"
 #include "runtime/transform/signature/from_nodes.h"
 
@@ -43,6 +44,7 @@ Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {
     } else {
       DescribeFromNodes(graph);
     }
+    if constexpr (Keeps("text")) DescribeText(graph, folder);
     return graph;
   }
   if constexpr (Keeps("arrays")) {

@@ -19,10 +19,12 @@ class LoadOptions(TypedDict, total=False):
     plugin: Path | Sequence[Path] | None
     seed: int | None
     to: str | None
+    tokenizer: Path | None
     weights: Path | Sequence[Path] | None
 
 
 class PredictOptions(TypedDict, total=False):
+    chat_format: str | Sequence[str] | None
     dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
     device: str | None
@@ -31,18 +33,23 @@ class PredictOptions(TypedDict, total=False):
     id: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
     max_iterations: int | None
+    max_length: int | None
     memory_limit: int | None
     output: str | Sequence[str] | None
     picture_size: int | None
+    plain_text: bool | None
     precision: Literal["float32", "tf32", "bfloat16"] | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
+    text: str | Sequence[str] | None
     threads: int | None
+    tokenizer: Path | None
 
 
 class EvaluateOptions(TypedDict, total=False):
     attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    chat_format: str | Sequence[str] | None
     class_weights: Sequence[float] | None
     dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
@@ -59,15 +66,19 @@ class EvaluateOptions(TypedDict, total=False):
     loss_name: str | None
     loss_weight: float | None
     max_iterations: int | None
+    max_length: int | None
     memory_limit: int | None
     picture_size: int | None
+    plain_text: bool | None
     precision: Literal["float32", "tf32", "bfloat16"] | None
     sample_weights: str | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
+    text: str | Sequence[str] | None
     threads: int | None
     to: str | None
+    tokenizer: Path | None
 
 
 class RunOptions(PredictOptions, total=False):
@@ -156,6 +167,7 @@ class WithLossOptions(TypedDict, total=False):
 
 class CheckOptions(WithGradientsOptions, total=False):
     against: Inputs | Path | Sequence[Path] | None
+    chat_format: str | Sequence[str] | None
     dates: Literal["day-first", "month-first"] | None
     decimal: Literal["point", "comma"] | None
     device: str | None
@@ -167,12 +179,16 @@ class CheckOptions(WithGradientsOptions, total=False):
     ignore: str | Sequence[str] | None
     input: Inputs | Path | Sequence[Path] | None
     max_iterations: int | None
+    max_length: int | None
     picture_size: int | None
+    plain_text: bool | None
     report: Path | None
     scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
     separator: str | None
     target: str | Sequence[str] | None
+    text: str | Sequence[str] | None
     threads: int | None
+    tokenizer: Path | None
     tolerance: float | None
     upstream: Inputs | Path | Sequence[Path] | None
 

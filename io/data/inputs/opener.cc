@@ -8,6 +8,7 @@
 #include "io/data/task/classes.h"
 #include "io/data/task/perceptron.h"
 #include "io/data/task/picture_input.h"
+#include "runtime/transform/values/text_feed.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -32,6 +33,7 @@ class Opener {
     OpenArrays();
     if (!sources_.only_arrays()) OpenOthers();
     RequireAll();
+    WarnOfFilledMask();
     WarnOfRawArrays();
     NumberClasses(graph_, opened_);
     return std::move(opened_);
@@ -41,11 +43,19 @@ class Opener {
   bool learns() const { return need_.use == Use::kTraining; }
   bool IsFed(const std::string& name) const { return opened_.paths.contains(name); }
 
+  bool MayBeLeftOut(const Leaf& leaf) const {
+    return FollowsFromTokens(graph_, leaf, [&](const std::string& name) {
+      return name == graph_.signature().preparation.text->tokens;
+    });
+  }
+
   void OpenArrays() {
     Receivers receivers{.noun = "input", .goes_by_path = need_.use != Use::kRunning};
     for (const Leaf* leaf : NeededInputs(graph_, need_.values)) {
       receivers.wanted.push_back(graph_.NameOf(leaf->value));
-      if (!leaf->data) receivers.required.push_back(graph_.NameOf(leaf->value));
+      // A lone array with no name is the tokens, if the other inputs follow from those.
+      const bool is_optional = leaf->data || (sources_.arrays.size() == 1 && MayBeLeftOut(*leaf));
+      if (!is_optional) receivers.required.push_back(graph_.NameOf(leaf->value));
     }
     if (need_.use == Use::kRunning)
       receivers.wanted = Joined(receivers.wanted, WeightsThatCanBeFed(graph_));
@@ -250,6 +260,18 @@ class Opener {
                 ? " Give a file whose arrays have the inputs' names, or each as NAME=FILE."
                 : absl::StrCat(" Arrays are matched by name, and the files also hold ",
                                QuotedList(spare_), ". NAME=FILE:ARRAY feeds one of those."));
+  }
+
+  // A mask under another name would be ignored, and padding would count as text.
+  void WarnOfFilledMask() const {
+    const TextInput* text = graph_.signature().preparation.text.get();
+    if (text == nullptr || text->mask.empty() || IsFed(text->mask) || !IsFed(text->tokens) ||
+        spare_.empty())
+      return;
+    context_.warnings.push_back(absl::StrCat("no array is given for ", Quoted(text->mask),
+                                             ", so every token counts. The files also hold ",
+                                             QuotedList(spare_),
+                                             ", and NAME=FILE:ARRAY feeds one of those."));
   }
 
   void WarnOfRawArrays() const {

@@ -1,10 +1,12 @@
-// How tables and pictures are read, where the file and the model do not tell. See docs/data.md.
+// How tables, pictures and text are read, where the file and the model do not tell. See
+// docs/data.md.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "io/data/samples/text_options.h"
 #include "io/data/tables/table.h"
 #include "runtime/train/data/dataset.h"
 
@@ -19,6 +21,7 @@ struct DataOptions {
   std::vector<std::string> ids;         // No features either, but answers repeat them.
   std::vector<std::string> categories;  // Their numbers are codes, and measure nothing.
   CsvOptions csv;
+  TextOptions text;
 
   // "standard" or "none", and for pictures also "unit", "signed" or "imagenet".
   std::string scaling;

@@ -2,11 +2,9 @@
 
 #include <filesystem>
 
-#include "absl/strings/strip.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "io/files/bounded_json.h"
-#include "io/files/input_file.h"
+#include "io/models/beside/config_files.h"
 #include "io/models/beside/processors.h"
 #include "runtime/transform/signature/from_nodes.h"
 
@@ -19,20 +17,6 @@ using Json = nlohmann::json;
 constexpr char kPreprocessor[] = "preprocessor_config.json";
 constexpr char kProcessor[] = "processor_config.json";
 constexpr char kModel[] = "config.json";
-
-// An empty object if there is no such file.
-Json ObjectIn(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error)) return Json::object();
-  Json json = ParseBoundedJson(absl::StripPrefix(ReadFile(path).view, "\xEF\xBB\xBF"));
-  Require(json.is_object(), "it is not a JSON object");
-  return json;
-}
-
-// The same for a name that any program may use for a file of its own.
-Json AnyObjectIn(const fs::path& path) {
-  return Guarded([&] { return ObjectIn(path); }).value_or(Json::object());
-}
 
 // The "id2label" of a transformers model, or the "label_names" of a timm one. Empty if neither.
 std::vector<std::string> ClassesIn(const Json& config) {
@@ -96,7 +80,7 @@ std::optional<PublishedPictures> PublishedIn(const fs::path& folder) {
 void DescribePorts(Graph& graph, const std::string& folder) {
   DescribeFromNodes(graph);
   if (folder.empty() || !graph.metadata.contains(metadata::kImportedFrom)) return;
-  const std::vector<std::string> classes = ClassesIn(AnyObjectIn(fs::path(folder) / kModel));
+  const std::vector<std::string> classes = ClassesIn(AnyObjectIn(PathBeside(folder, kModel)));
   if (classes.empty()) return;
   // They are the classes of the first output whose last layer is the file's own, and has as many.
   // Where that layer is hidden, transformers' name for the output decides.

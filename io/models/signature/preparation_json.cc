@@ -1,3 +1,4 @@
+#include "graph/text_input.h"
 #include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {
@@ -138,6 +139,60 @@ Json JsonOf(const PublishedPictures& published) {
   return json;
 }
 
+constexpr std::pair<const char*, std::string TextInput::*> kTextNames[] = {
+    {"tokens", &TextInput::tokens},       {"mask", &TextInput::mask},
+    {"positions", &TextInput::positions}, {"segments", &TextInput::segments},
+    {"has_past", &TextInput::has_past},   {"next_token", &TextInput::next_token}};
+constexpr std::pair<const char*, int64_t TextInput::*> kTextNumbers[] = {
+    {"longest", &TextInput::longest},
+    {"first_position", &TextInput::first_position},
+    {"pad_token", &TextInput::pad_token},
+    {"cut_at", &TextInput::cut_at}};
+
+Json JsonOf(const TextInput& text) {
+  Json json = {{"stop_tokens", text.stop_tokens},
+               {"columns", text.columns},
+               {"chat_format", text.chat_format}};
+  for (const auto& [field, name] : kTextNames) json[field] = text.*name;
+  for (const auto& [field, number] : kTextNumbers) json[field] = text.*number;
+  for (const Cache& cache : text.caches) {
+    json["caches"]
+        .emplace_back(JsonOf(cache.empty))
+        .update(
+            {{"input", cache.input}, {"output", cache.output}, {"token_axis", cache.token_axis}});
+  }
+  return json;
+}
+
+Cache CacheIn(Json json) {
+  const auto sizes = json.at("shape").get<std::vector<int64_t>>();
+  std::ranges::replace(json["shape"], Json(kAnySize), Json(1));
+  Cache cache{json.at("input"), json.at("output"), TypeIn(json), json.at("token_axis")};
+  cache.empty.shape.assign(sizes.begin(), sizes.end());
+  RequireSound(cache.token_axis > 0 && cache.token_axis < std::ssize(sizes) && sizes[0] == 1 &&
+                   sizes[cache.token_axis] == 0,
+               "a cache is not empty");
+  return cache;
+}
+
+TextInput TextIn(const Json& json) {
+  TextInput text{.basis = BasisIn(json),
+                 .columns = json.value("columns", Words()),
+                 .chat_format = json.value("chat_format", Words())};
+  for (const auto& [field, name] : kTextNames) text.*name = json.value(field, "");
+  const auto checked = [](int64_t number) {
+    RequireSound(number >= -1 && number <= INT32_MAX, "a token or a length is impossible");
+    return number;
+  };
+  for (const auto& [field, number] : kTextNumbers)
+    text.*number = checked(json.value(field, text.*number));
+  for (const Json& token : json.value("stop_tokens", Json()))
+    text.stop_tokens.push_back(checked(token));
+  for (const Json& cache : json.value("caches", Json())) text.caches.push_back(CacheIn(cache));
+  RequireSound(text.columns.size() <= 2, "more than two columns are text");
+  return text;
+}
+
 }  // namespace
 
 Preparation PreparationIn(const Json& json) {
@@ -146,6 +201,7 @@ Preparation PreparationIn(const Json& json) {
   for (const auto& [name, input] : columns.items()) preparation.columns[name] = ColumnsIn(input);
   if (json.contains("picture")) preparation.picture = PictureIn(json["picture"]);
   if (json.contains("published")) preparation.published = PublishedIn(json["published"]);
+  if (json.contains("text")) preparation.text = std::make_shared<TextInput>(TextIn(json["text"]));
   preparation.header = json.value("header", Words());
   preparation.ids = json.value("ids", Words());
   preparation.labels = json.value("labels", "");
@@ -158,6 +214,7 @@ void Write(const Preparation& preparation, Json& json) {
   if (const auto& published = preparation.published) {
     json["published"] = WithBasis(JsonOf(*published), published->basis);
   }
+  if (const auto& text = preparation.text) json["text"] = WithBasis(JsonOf(*text), text->basis);
   if (preparation.empty()) return;
   json.update({{"columns", Json::object()},
                {"header", preparation.header},

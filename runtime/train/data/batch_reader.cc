@@ -7,8 +7,9 @@ namespace flatgrad::runtime {
 namespace {
 
 void Fill(const Samples& array, IntSpan samples, const Device* device, Tensor& buffer) {
-  if (!buffer || buffer.shape()[0] < std::ssize(samples)) {
-    buffer = Tensor::Uninitialized(BatchType(array.type(), std::ssize(samples)), device);
+  if (!buffer || buffer.shape()[0] < std::ssize(samples) ||
+      (array.is_ragged() && buffer.type() != array.TypeOf(samples))) {
+    buffer = Tensor::Uninitialized(array.TypeOf(samples), device);
   }
   const absl::Status status = Guarded([&] { array.Read(samples, buffer.mutable_data()); });
   if (!status.ok()) RefuseWith(absl::StatusCode::kDataLoss, status.message());

@@ -7,6 +7,7 @@
 #include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
+#include "runtime/transform/values/text_feed.h"
 
 namespace flatgrad::runtime {
 
@@ -52,6 +53,7 @@ Batch BatchChecker::Check(const NamedTensors& arrays, Warnings* warnings) const 
     batch.broadcasts = count == 1 || batch.samples == 1;
   }
   if (batch.samples == 0) Refuse("the batch holds no samples of ", Quoted(first->name), ".");
+  FillIn(graph_, leaves_, batch.arrays);
   return batch;
 }
 

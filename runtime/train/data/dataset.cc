@@ -11,6 +11,7 @@
 #include "runtime/train/data/whole_inputs.h"
 #include "runtime/train/options.h"
 #include "runtime/transform/batches/samples_first.h"
+#include "runtime/transform/values/text_feed.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -37,6 +38,10 @@ class Converted : public Samples {
     const Tensor converted = Convert(stored_->Take(samples), type().dtype, what_);
     std::memcpy(rows, converted.data(), converted.bytes());
   }
+  TensorType TypeOf(IntSpan samples) const override {
+    return {type().dtype, stored_->TypeOf(samples).shape};
+  }
+  bool is_ragged() const override { return stored_->is_ragged(); }
 
  private:
   std::shared_ptr<const Samples> stored_;
@@ -51,6 +56,7 @@ class Chosen : public Samples {
         chosen_(chosen.begin(), chosen.end()) {}
 
   void Read(IntSpan samples, std::byte* rows) const override {
+    if (is_ragged()) return all_->Read(PlacesOf(samples), rows);
     const int64_t bytes = type().bytes() / std::ssize(chosen_);
     int64_t places[256];  // In pieces, so as to allocate nothing.
     for (size_t begin = 0; begin < samples.size(); begin += std::size(places)) {
@@ -60,11 +66,79 @@ class Chosen : public Samples {
     }
   }
   bool in_memory() const override { return all_->in_memory(); }
+  TensorType TypeOf(IntSpan samples) const override {
+    return is_ragged() ? all_->TypeOf(PlacesOf(samples)) : Samples::TypeOf(samples);
+  }
+  bool is_ragged() const override { return all_->is_ragged(); }
 
  private:
+  Ints PlacesOf(IntSpan samples) const {
+    Ints places;
+    for (const int64_t sample : samples) places.push_back(chosen_[sample]);
+    return places;
+  }
+
   std::shared_ptr<const Samples> all_;
   std::vector<int64_t> chosen_;
 };
+
+// An input that follows from the tokens, and from their mask if there is one (text_feed.h).
+class Following : public Samples {
+ public:
+  // `first` is its array for one sample.
+  Following(std::shared_ptr<const TextInput> text, std::string name, const Tensor& first,
+            const NamedSamples& given)
+      : Samples(TypeFor(first.type(), given.at(text->tokens)->type())),
+        text_(std::move(text)),
+        name_(std::move(name)),
+        given_(given),
+        tokens_(*given_.at(text_->tokens)) {}
+
+  void Read(IntSpan samples, std::byte* rows) const override {
+    if (type().size() == 0) return;
+    const Tensor filled = FilledIn(*text_, name_, type().dtype, [&](const std::string& name) {
+      return given_.contains(name) ? given_.at(name)->Take(samples) : Tensor();
+    });
+    std::memcpy(rows, filled.data(), filled.bytes());
+  }
+  bool in_memory() const override { return true; }
+  TensorType TypeOf(IntSpan samples) const override {
+    return is_ragged() ? TypeFor(type(), tokens_.TypeOf(samples)) : Samples::TypeOf(samples);
+  }
+  bool is_ragged() const override { return type().size() > 0 && tokens_.is_ragged(); }
+
+ private:
+  // A cache has no elements, and the others have one for each token.
+  static TensorType TypeFor(const TensorType& own, const TensorType& tokens) {
+    return own.size() == 0 ? BatchType(own, tokens.shape[0]) : TensorType{own.dtype, tokens.shape};
+  }
+
+  const std::shared_ptr<const TextInput> text_;
+  const std::string name_;
+  const NamedSamples given_;
+  const Samples& tokens_;
+};
+
+// Adds those of `inputs` that follow from the tokens among `samples`.
+void AddFollowing(const Graph& graph, absl::Span<const Leaf* const> inputs, NamedSamples& samples,
+                  NamedTensors& whole) {
+  const std::shared_ptr<const TextInput>& text = graph.signature().preparation.text;
+  if (!text) return;
+  if (whole.contains(text->tokens)) return FillIn(graph, inputs, whole);
+  const NamedSamples given = samples;
+  NamedTensors first = whole;
+  for (const auto& [name, array] : given) first[name] = array->All(1);
+  for (const Leaf* leaf : inputs) {
+    if (!FollowsFromTokens(graph, *leaf, first)) continue;
+    const std::string& name = graph.NameOf(leaf->value);
+    const Tensor filled = FilledIn(graph, *leaf, first);
+    if (name == text->has_past) {
+      whole[name] = filled;
+    } else {
+      samples[name] = std::make_shared<Following>(text, name, filled, given);
+    }
+  }
+}
 
 // As it is if it only has to widen.
 std::shared_ptr<const Samples> InDeclaredDType(const Leaf& leaf, const std::string& name,
@@ -99,7 +173,7 @@ TensorType BatchType(TensorType type, int64_t count) {
 }
 
 Tensor Samples::Take(IntSpan samples) const {
-  Tensor batch = Tensor::Uninitialized(BatchType(type_, std::ssize(samples)));
+  Tensor batch = Tensor::Uninitialized(TypeOf(samples));
   Read(samples, batch.mutable_data());
   return batch;
 }
@@ -133,6 +207,7 @@ Dataset Dataset::Of(const Graph& graph, absl::Span<const ValueId> values,
   for (const std::string& name : FindWholeInputs(graph, values, needed, evaluator, warnings)) {
     whole[name] = needed.extract(name).mapped()->All();
   }
+  AddFollowing(graph, inputs, needed, whole);
   return {std::move(needed), std::move(whole)};
 }
 
@@ -157,6 +232,18 @@ NamedTensors Dataset::Take(IntSpan samples) const {
   NamedTensors taken;
   for (const auto& [name, array] : samples_) taken[name] = array->Take(samples);
   return taken;
+}
+
+bool Dataset::SortByLength(absl::Span<int64_t> samples) const {
+  const auto ragged =
+      std::ranges::find_if(samples_, [](const auto& named) { return named.second->is_ragged(); });
+  if (ragged == samples_.end()) return false;
+  std::map<int64_t, std::vector<int64_t>> by_length;
+  for (const int64_t sample : samples)
+    by_length[ragged->second->TypeOf({sample}).size()].push_back(sample);
+  int64_t* next = samples.data();
+  for (const auto& [length, group] : by_length) next = std::ranges::copy(group, next).out;
+  return true;
 }
 
 Dataset Dataset::With(const NamedTensors& arrays) const {
@@ -194,6 +281,17 @@ void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order) {
   for (size_t count = order.size(); count > 1; --count) {
     std::swap(order[count - 1], order[RandomBits(key, count) % count]);
   }
+}
+
+void GroupByLength(const Dataset& data, int64_t batch, uint64_t seed, int64_t epoch,
+                   absl::Span<int64_t> order) {
+  // The last, shorter run keeps its samples, so that those differ from epoch to epoch.
+  Ints sorted(order.begin(), order.end() - std::ssize(order) % batch);
+  if (!data.SortByLength(absl::MakeSpan(sorted))) return;
+  Ints runs(sorted.size() / batch);
+  Shuffle(RandomKey(seed, "runs"), epoch, absl::MakeSpan(runs));
+  int64_t* next = order.data();
+  for (const int64_t run : runs) next = std::copy_n(&sorted[run * batch], batch, next);
 }
 
 ValidationSplit ValidationSplit::Of(const TrainOptions& options) {

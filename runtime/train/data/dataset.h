@@ -26,6 +26,10 @@ class Samples {
   virtual ~Samples() = default;
 
   const TensorType& type() const { return type_; }
+  // That of a batch of these. Texts are padded to a length that suits the batch, where type() has
+  // the longest.
+  virtual TensorType TypeOf(IntSpan samples) const { return BatchType(type_, std::ssize(samples)); }
+  virtual bool is_ragged() const { return false; }  // Whether that length varies.
   // Writes the given samples to `rows`, one after the other. A scalar writes its one element.
   virtual void Read(IntSpan samples, std::byte* rows) const = 0;
   // Whether reading is a plain copy, too quick to be worth another thread.
@@ -72,6 +76,10 @@ class Dataset final : public SampleSource {
 
   bool is_one_batch() const { return is_one_batch_; }  // No array has samples.
 
+  // Puts samples that are padded to the same length together, and otherwise keeps their order.
+  // Returns false, and does nothing, if all samples have one shape.
+  bool SortByLength(absl::Span<int64_t> samples) const;
+
   // Other arrays of the same names, with their samples first.
   Dataset With(const NamedTensors& arrays) const;
   // A view of the given samples, at least one, such as either side of a validation split.
@@ -91,6 +99,11 @@ class Dataset final : public SampleSource {
 
 // Fills `order` with a permutation that depends on the seed, the epoch and its size alone.
 void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order);
+
+// Rearranges a shuffled `order` so that each run of `batch` samples has little padding, and the
+// runs come in a seeded order.
+void GroupByLength(const Dataset& data, int64_t batch, uint64_t seed, int64_t epoch,
+                   absl::Span<int64_t> order);
 
 // Which samples a run holds out, to validate on.
 struct ValidationSplit {

@@ -8,6 +8,7 @@
 #include "graph/batch_axis.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
+#include "graph/text_input.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/modes/random_key.h"
@@ -51,6 +52,8 @@ class Finder {
     }
     const Names rest = Without(all, stated);
     if (rest.empty()) return all;
+    const TextInput* text = graph_.signature().preparation.text.get();
+    if (text != nullptr && rest.contains(text->tokens) && LineUp(rest)) return stated;
     const Names sampled = Without(rest, FixedApart(rest));
     if (sampled != rest && LineUp(sampled) && AreSamples(sampled)) return Without(all, sampled);
     const bool is_plain =

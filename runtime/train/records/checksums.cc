@@ -63,6 +63,7 @@ std::string FingerprintOf(const Dataset& data) {
     for (int64_t first = 0; first < count; first += std::ssize(samples)) {
       samples.resize(std::min(std::ssize(samples), count - first));
       std::iota(samples.begin(), samples.end(), first);
+      if (array->is_ragged()) rows.SetToZero();  // These may not fill it.
       array->Read(samples, rows.mutable_data());
       checksum.Add(BytesOf(rows).substr(0, samples.size() * bytes));
     }

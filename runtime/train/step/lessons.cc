@@ -22,7 +22,10 @@ class SampleLessons final : public Lessons {
   std::optional<Lesson> Step(const EpochPlace& place, Learner::Turn turn) override {
     if (std::exchange(ordered_epoch_, place.epoch) != place.epoch) {
       std::iota(order_.begin(), order_.end(), 0);
-      if (options_.shuffle) Shuffle(options_.seed, place.epoch, absl::MakeSpan(order_));
+      if (options_.shuffle) {
+        Shuffle(options_.seed, place.epoch, absl::MakeSpan(order_));
+        GroupByLength(data_, options_.batch, options_.seed, place.epoch, absl::MakeSpan(order_));
+      }
     }
     const IntSpan samples = IntSpan(order_).subspan(place.samples, step_samples());
     const IntSpan next = IntSpan(order_).subspan(place.samples + samples.size(), step_samples());

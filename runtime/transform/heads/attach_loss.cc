@@ -6,6 +6,7 @@
 #include "base/wording.h"
 #include "graph/elements.h"
 #include "graph/signature.h"
+#include "graph/text_input.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/loss_nodes.h"
 #include "runtime/transform/heads/scores.h"
@@ -435,6 +436,9 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
 }
 
 ValueId ChooseOneOutput(const Graph& graph, const std::string& name, const Evaluator& evaluator) {
+  const TextInput* text = graph.signature().preparation.text.get();
+  if (name.empty() && text != nullptr && !text->next_token.empty())
+    return graph.Find(text->next_token);
   const std::vector<ValueId> outputs =
       name.empty() ? ChooseOutputs(graph, {}) : FindValues(graph, {name});
   if (name.empty() && outputs.size() > 1) {  // A classifier may give its label beside its scores.

@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "graph/elements.h"
 #include "graph/metadata.h"
+#include "runtime/transform/values/text_feed.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -109,6 +110,7 @@ void RequireFed(const Graph& graph, absl::Span<const Leaf* const> leaves,
   std::vector<std::string> missing;
   for (const Leaf* leaf : leaves) {
     if (leaf->data || arrays.contains(graph.NameOf(leaf->value))) continue;
+    if (FollowsFromTokens(graph, *leaf, arrays)) continue;
     missing.push_back(absl::StrCat(Describe(graph, *leaf), " (", DeclaredType(*leaf), ")"));
   }
   Require(missing.empty(), "no array is given for ", absl::StrJoin(missing, ", "), ".");
@@ -121,8 +123,9 @@ std::vector<Tensor> Feed(const Graph& graph, absl::Span<const Leaf* const> leave
   tensors.reserve(leaves.size());
   for (const Leaf* leaf : leaves) {
     const auto found = arrays.find(graph.NameOf(leaf->value));
-    tensors.push_back(found == arrays.end() ? leaf->data
-                                            : Conform(graph, *leaf, found->second, warnings));
+    tensors.push_back(found != arrays.end() ? Conform(graph, *leaf, found->second, warnings)
+                      : leaf->data          ? leaf->data
+                                            : FilledIn(graph, *leaf, arrays));
   }
   return tensors;
 }

@@ -1,0 +1,89 @@
+#include "io/data/text/model_tokenizer.h"
+
+#include <deque>
+#include <filesystem>
+#include <mutex>
+
+#include "absl/hash/hash.h"
+#include "absl/strings/strip.h"
+#include "base/about.h"
+#include "base/brief_mutex.h"
+#include "graph/signature.h"
+#include "io/files/input_file.h"
+
+namespace flatgrad::text {
+namespace {
+
+constexpr size_t kKeptTokenizers = 4;
+
+struct TokenizerText {
+  std::string origin;  // For messages.
+  SharedBytes json;
+};
+
+// "" for the one that the model holds, or for none.
+std::string PathOf(const Graph& graph, const std::string& chosen) {
+  const TextInput* text = graph.signature().preparation.text.get();
+  if (!chosen.empty() || text == nullptr) return chosen;
+  const bool is_held = graph.metadata.contains(kHeldTokenizer);
+  return is_held && !text->tokenizer_is_chosen ? "" : text->tokenizer;
+}
+
+TokenizerText TextOf(const Graph& graph, const std::string& chosen) {
+  Require(HasTokenizer(graph, chosen),
+          "text needs a tokenizer, but no tokenizer.json lies beside the model. Name one with "
+          "--tokenizer.");
+  std::filesystem::path path = PathOf(graph, chosen);
+  if (path.empty()) return {"the model's own tokenizer", {graph.metadata.at(kHeldTokenizer)}};
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error)) path /= "tokenizer.json";
+  return {path, About(path.native(), [&] { return ReadFile(path); })};
+}
+
+}  // namespace
+
+bool HasTokenizer(const Graph& graph, const std::string& chosen) {
+  return !PathOf(graph, chosen).empty() || graph.metadata.contains(kHeldTokenizer);
+}
+
+std::shared_ptr<const Tokenizer> TokenizerOf(const Graph& graph, const std::string& chosen) {
+  using Kept = std::pair<size_t, std::shared_ptr<const Tokenizer>>;
+  static runtime::BriefMutex mutex;
+  static auto& latest = *new std::deque<Kept>;
+  const TokenizerText text = TextOf(graph, chosen);
+  const size_t key = absl::Hash<absl::string_view>()(text.json.view);
+  std::unique_lock lock(mutex);
+  const auto found = std::ranges::find(latest, key, &Kept::first);
+  if (found != latest.end()) return found->second;
+  lock.unlock();
+  auto made = About(text.origin, [&] { return std::make_shared<const Tokenizer>(text.json.view); });
+  Kept oldest;  // It is freed once the lock is.
+  const std::lock_guard relock(mutex);
+  latest.emplace_front(key, made);
+  if (latest.size() > kKeptTokenizers) {
+    oldest = std::move(latest.back());
+    latest.pop_back();
+  }
+  return made;
+}
+
+void KeepTokenizer(Graph& graph, const std::string& chosen) {
+  std::string json(absl::StripPrefix(TextOf(graph, chosen).json.view, "\xEF\xBB\xBF"));
+  graph.metadata[kHeldTokenizer] = std::move(json);
+  auto text = std::make_shared<TextInput>(*graph.signature().preparation.text);
+  text->tokenizer_is_chosen = false;
+  graph.EditSignature().preparation.text = std::move(text);
+}
+
+Tokens StopTokens(const TextInput& model, const Tokenizer& tokenizer) {
+  Tokens tokens(model.stop_tokens.begin(), model.stop_tokens.end());
+  if (!tokens.empty()) return tokens;
+  for (const char* spelling : {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>",
+                               "<|eot_id|>", "<end_of_turn>", "<|end|>"}) {
+    const std::optional<Token> token = tokenizer.Find(spelling);
+    if (token && tokenizer.IsSpecial(*token)) tokens.push_back(*token);
+  }
+  return tokens;
+}
+
+}  // namespace flatgrad::text

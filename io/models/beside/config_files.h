@@ -1,0 +1,35 @@
+// Reads the JSON files that a publisher puts beside a model. Internal.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "absl/strings/strip.h"
+#include "io/files/bounded_json.h"
+#include "io/files/input_file.h"
+
+namespace flatgrad {
+
+// An empty object if there is no such file. Refuses (refusal.h) a damaged one.
+inline nlohmann::json ObjectIn(const std::filesystem::path& path) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error)) return nlohmann::json::object();
+  nlohmann::json json = ParseBoundedJson(absl::StripPrefix(ReadFile(path).view, "\xEF\xBB\xBF"));
+  Require(json.is_object(), "it is not a JSON object");
+  return json;
+}
+
+// The same for a name that any program may use for a file of its own.
+inline nlohmann::json AnyObjectIn(const std::filesystem::path& path) {
+  return Guarded([&] { return ObjectIn(path); }).value_or(nlohmann::json::object());
+}
+
+// The model's own folder or else, if that is named "onnx" and lacks the file, the one above it.
+inline std::filesystem::path PathBeside(const std::string& folder, const char* name) {
+  std::error_code error;
+  const std::filesystem::path real = std::filesystem::canonical(folder, error);
+  const bool is_above = real.filename() == "onnx" && !std::filesystem::exists(real / name, error);
+  return (is_above ? real.parent_path() : real) / name;
+}
+
+}  // namespace flatgrad

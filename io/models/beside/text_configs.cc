@@ -1,0 +1,321 @@
+#include "io/models/beside/text_configs.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "graph/signature.h"
+#include "graph/text_input.h"
+#include "io/models/beside/config_files.h"
+#include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/values/walk.h"
+
+namespace flatgrad {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+using Words = std::initializer_list<const char*>;
+using runtime::OpKind;
+using runtime::Walk;
+
+constexpr int64_t kMostTokens = int64_t{1} << 24;  // transformers writes 1e30 for no limit.
+
+// Null if there is none.
+const Json& At(const Json& object, Words path) {
+  static const Json none;
+  const Json* found = &object;
+  for (const char* name : path) found = found->contains(name) ? &(*found)[name] : &none;
+  return *found;
+}
+
+// Of the first of those fields that holds one; else -1.
+int64_t CountIn(const Json& object, Words names) {
+  for (const char* name : names) {
+    const Json& field = At(object, {name});
+    if (field.is_number_unsigned() && field.get<uint64_t>() <= kMostTokens) return field;
+  }
+  return -1;
+}
+
+bool HoldsAny(absl::string_view text, Words words) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  return std::ranges::any_of(words,
+                             [&](const char* word) { return absl::StrContains(lower, word); });
+}
+
+struct Configs {
+  explicit Configs(const std::string& folder) {
+    const auto read = [&](const char* name) {
+      Json json = folder.empty() ? Json() : AnyObjectIn(PathBeside(folder, name));
+      if (!json.empty()) absl::StrAppend(&names, names.empty() ? "" : ", ", name);
+      return json;
+    };
+    genai = At(read("genai_config.json"), {"model"});
+    model = read("config.json");
+    if (At(model, {"text_config"}).is_object()) model.update(Json(model["text_config"]));
+    generation = read("generation_config.json");
+    tokenizer = read("tokenizer_config.json");
+  }
+
+  Json genai;
+  Json model;
+  Json generation;
+  Json tokenizer;
+  std::string names;  // Of those that exist.
+};
+
+// Which of its fields an input is for, by its name. Null for the tokens, or for something else.
+std::string TextInput::*RoleOf(const std::string& name) {
+  if (name == "use_cache_branch") return &TextInput::has_past;
+  if (HoldsAny(name, {"encoder_", "global_", "labels", "pixel"})) return nullptr;
+  if (HoldsAny(name, {"attention_mask", "input_mask"}) || name == "mask") return &TextInput::mask;
+  if (HoldsAny(name, {"position_ids"}) || name == "positions") return &TextInput::positions;
+  return HoldsAny(name, {"token_type_ids", "segment_ids", "input_type_ids"}) ? &TextInput::segments
+                                                                             : nullptr;
+}
+
+// Without `must_have_tokens`, only an input with the usual name counts as those.
+std::optional<TextInput> InputsOf(const Graph& graph, bool must_have_tokens) {
+  TextInput text{.basis = {Authority::kFile, "the names of its inputs"}};
+  std::vector<std::string> others;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput) continue;
+    const std::string& name = graph.NameOf(leaf.value);
+    const auto role = RoleOf(name);
+    const size_t rank = role == &TextInput::has_past ? 1 : 2;
+    if (leaf.shape && leaf.shape->size() != rank) continue;
+    if (role != nullptr && (text.*role).empty()) {
+      text.*role = name;
+    } else if (IsInteger(leaf.dtype.value_or(kInt64)) && !HoldsAny(name, {"label", "target"})) {
+      others.push_back(name);
+    }
+  }
+  if (std::ranges::count(others, "input_ids") > 0) {
+    text.tokens = "input_ids";
+  } else if (must_have_tokens && others.size() == 1) {
+    text.tokens = others[0];
+    text.basis = {Authority::kGuess, "the only input that can take tokens"};
+  }
+  return text.tokens.empty() ? std::nullopt : std::optional(text);
+}
+
+// The sizes that a cache's declaration leaves open: its heads, and their width.
+std::pair<int64_t, int64_t> HeadsIn(const Configs& configs) {
+  const Json& decoder = At(configs.genai, {"decoder"});
+  const Json& json = decoder.is_object() ? decoder : configs.model;
+  const int64_t queries = CountIn(json, {"num_attention_heads", "n_head", "num_heads"});
+  const int64_t heads = CountIn(json, {"num_key_value_heads", "num_kv_heads"});
+  const int64_t width = CountIn(json, {"head_size", "head_dim", "d_kv"});
+  const int64_t all = CountIn(json, {"hidden_size", "n_embd", "d_model"});
+  return {heads > 0 ? heads : queries,
+          width > 0 || queries <= 0 || all <= 0 ? width : all / queries};
+}
+
+// An output is named after its input. Where none is, as torch.onnx.export leaves them, the last
+// outputs are in the inputs' order.
+std::vector<Cache> CachesOf(const Graph& graph, const Configs& configs) {
+  const auto [heads, width] = HeadsIn(configs);
+  std::vector<Cache> caches;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput || !leaf.shape || !leaf.dtype) continue;
+    const std::string& name = graph.NameOf(leaf.value);
+    const bool shares_a_head = leaf.shape->size() == 3 && absl::EndsWith(name, "key_value");
+    if (!HoldsAny(name, {"past", "cache"}) || (leaf.shape->size() != 4 && !shares_a_head)) continue;
+    Cache cache{name,
+                absl::StrReplaceAll(name, {{"past_key_values", "present"}, {"past", "present"}}),
+                {*leaf.dtype, *leaf.shape},
+                shares_a_head ? 1 : 2};
+    Shape& shape = cache.empty.shape;
+    if (shape[cache.token_axis] != kAnySize) continue;
+    shape[0] = 1;
+    shape[cache.token_axis] = 0;
+    if (shape[1] == kAnySize) shape[1] = heads;
+    if (!shares_a_head && shape[3] == kAnySize) shape[3] = width;
+    caches.push_back(std::move(cache));
+  }
+  const auto has_output = [&](const Cache& cache) {
+    return std::ranges::count(graph.outputs, graph.Find(cache.output)) > 0;
+  };
+  if (graph.outputs.size() == caches.size() + 1 && std::ranges::none_of(caches, has_output)) {
+    for (size_t at = 0; at < caches.size(); ++at) {
+      caches[at].output = graph.NameOf(graph.outputs[at + 1]);
+    }
+  }
+  std::erase_if(caches, std::not_fn(has_output));
+  return caches;
+}
+
+// The stored tables whose rows are looked up.
+struct Embeddings {
+  const Leaf* tokens = nullptr;
+  int64_t positions = 0;  // The rows of that table, or 0.
+};
+
+Embeddings EmbeddingsOf(const Graph& graph, const TextInput& text) {
+  const Walk walk(graph);
+  Embeddings found;
+  std::vector<const Leaf*> others;
+  for (const Node& node : graph.nodes) {
+    if (!walk.Is(node, {"gather"}) || OperandOf(node, 1) == kNoValue) continue;
+    const Leaf* table = walk.LeafOf(node.inputs[0]);
+    if (table == nullptr || !table->data || table->data.rank() != 2) continue;
+    const std::string& index = graph.NameOf(walk.Skip(node.inputs[1], {OpKind::kSameOrder}));
+    if (index == text.tokens) {
+      found.tokens = table;
+    } else if (index != text.segments) {
+      others.push_back(table);
+    }
+  }
+  constexpr int64_t kFewestPositions = 32;  // Segments have fewer rows.
+  for (const Leaf* table : others) {
+    const Shape& shape = table->data.shape();
+    if (found.tokens != nullptr && shape[1] == found.tokens->data.shape()[1] &&
+        shape[0] >= kFewestPositions && found.positions == 0) {
+      found.positions = shape[0];
+    }
+  }
+  return found;
+}
+
+void FindNextToken(const Graph& graph, const Configs& configs, const Embeddings& embeddings,
+                   TextInput& text) {
+  if (graph.outputs.empty()) return;
+  const ValueId named = graph.Find("logits");
+  const ValueId logits = std::ranges::count(graph.outputs, named) > 0 ? named : graph.outputs[0];
+  const std::string& name = graph.NameOf(logits);
+  if (HoldsAny(name, {"hidden", "present", "embed"})) return;
+  const Json& architectures = At(configs.model, {"architectures"});
+  const auto is_causal = [](const Json& each) {
+    return each.is_string() && HoldsAny(each.get<std::string>(), {"forcausallm", "lmheadmodel"});
+  };
+  if (!text.caches.empty() || At(configs.genai, {"decoder"}).is_object() ||
+      std::ranges::any_of(architectures, is_causal)) {
+    text.next_token = name;
+  } else if (architectures.empty() && text.segments.empty() && embeddings.tokens != nullptr) {
+    const auto count = MeaningOf(graph, logits).class_count;
+    if (!count || count->value != embeddings.tokens->data.shape()[0]) return;
+    text.next_token = name;
+    text.basis = {Authority::kGuess, "it has a score for each token"};
+  }
+}
+
+Ints StopTokensIn(const Configs& configs) {
+  Ints tokens;
+  const auto add = [&](const Json& token) {
+    if (!token.is_number_unsigned() || token.get<uint64_t>() > kMostTokens) return;
+    if (std::ranges::count(tokens, token.get<int64_t>()) == 0) tokens.push_back(token);
+  };
+  const Json& last = At(configs.tokenizer, {"eos_token"});
+  const Json& spelling = last.is_object() ? At(last, {"content"}) : last;
+  for (const auto& [number, added] : At(configs.tokenizer, {"added_tokens_decoder"}).items()) {
+    uint32_t token = 0;
+    if (spelling.is_string() && At(added, {"content"}) == spelling &&
+        absl::SimpleAtoi(number, &token)) {
+      add(token);
+    }
+  }
+  constexpr size_t kMostStops = 64;
+  for (const Json* config : {&configs.generation, &configs.genai, &configs.model}) {
+    // A lone number counts as a list of one.
+    for (const Json& token : At(*config, {"eos_token_id"})) {
+      if (tokens.size() < kMostStops) add(token);
+    }
+  }
+  return tokens;
+}
+
+void FindLengths(const Graph& graph, const Configs& configs, const Embeddings& embeddings,
+                 TextInput& text) {
+  const Json& type = At(configs.model, {"model_type"});
+  const bool skips_two = type.is_string()
+                             ? HoldsAny(type.get<std::string>(), {"roberta", "camembert", "mpnet"})
+                             : embeddings.positions % 8 == 2;
+  text.first_position = skips_two ? 2 : 0;
+  const int64_t stated =
+      CountIn(configs.model, {"max_position_embeddings", "n_positions", "n_ctx"});
+  const std::optional<Shape>& declared = graph.FindLeaf(graph.Find(text.tokens))->shape;
+  for (const int64_t limit :
+       {CountIn(configs.genai, {"context_length"}), stated - text.first_position,
+        embeddings.positions - text.first_position,
+        // A language model's tokenizer may state the shorter length at which it was last tuned.
+        text.next_token.empty() || stated <= 0 ? CountIn(configs.tokenizer, {"model_max_length"})
+                                               : 0,
+        declared && text.caches.empty() ? (*declared)[1] : 0}) {
+    if (limit > 0 && (text.longest == 0 || limit < text.longest)) text.longest = limit;
+  }
+}
+
+std::optional<TextInput> Found(const Graph& graph, const std::string& folder,
+                               bool must_have_tokens) {
+  std::optional<TextInput> text = InputsOf(graph, must_have_tokens);
+  if (!text) return text;
+  const Configs configs(folder);
+  if (text->basis.authority == Authority::kFile && !configs.names.empty()) {
+    text->basis.evidence = configs.names;
+  }
+  const Embeddings embeddings = EmbeddingsOf(graph, *text);
+  text->caches = CachesOf(graph, configs);
+  FindNextToken(graph, configs, embeddings, *text);
+  if (!text->next_token.empty()) text->stop_tokens = StopTokensIn(configs);
+  text->pad_token =
+      std::max(CountIn(configs.model, {"pad_token_id"}), CountIn(configs.genai, {"pad_token_id"}));
+  FindLengths(graph, configs, embeddings, *text);
+  return text;
+}
+
+// Without what an edit of the graph has taken away.
+std::optional<TextInput> StoredIn(const Graph& graph) {
+  const TextInput* stated = graph.signature().preparation.text.get();
+  const auto is_input = [&](const std::string& name) {
+    const Leaf* leaf = graph.FindLeaf(graph.Find(name));
+    return leaf != nullptr && leaf->kind == LeafKind::kInput;
+  };
+  if (stated == nullptr || !is_input(stated->tokens)) return std::nullopt;
+  TextInput text = *stated;
+  for (std::string* name : {&text.mask, &text.positions, &text.segments, &text.has_past}) {
+    if (!is_input(*name)) name->clear();
+  }
+  std::erase_if(text.caches, [&](const Cache& cache) {
+    return !is_input(cache.input) || graph.Find(cache.output) == kNoValue;
+  });
+  if (graph.Find(text.next_token) == kNoValue) text.next_token.clear();
+  return text;
+}
+
+bool LiesBeside(const std::string& folder, const char* name) {
+  std::error_code error;
+  return !folder.empty() && fs::is_regular_file(PathBeside(folder, name), error);
+}
+
+}  // namespace
+
+void DescribeText(Graph& graph, const std::string& folder) {
+  const bool has_tokenizer = LiesBeside(folder, "tokenizer.json");
+  std::optional<TextInput> text = StoredIn(graph);
+  if (!text) text = Found(graph, folder, has_tokenizer && graph.signature().preparation.empty());
+  if (!text) return graph.EditSignature().preparation.text.reset();
+  if (has_tokenizer) text->tokenizer = PathBeside(folder, "tokenizer.json");
+  text->has_chat_template =
+      !text->next_token.empty() && !folder.empty() &&
+      (LiesBeside(folder, "chat_template.jinja") ||
+       AnyObjectIn(PathBeside(folder, "tokenizer_config.json")).contains("chat_template"));
+  graph.EditSignature().preparation.text = std::make_shared<TextInput>(*std::move(text));
+}
+
+void StateTokenizer(Graph& graph, const std::string& path) {
+  std::error_code error;
+  const fs::path whole = fs::absolute(path, error);
+  std::optional<TextInput> text = StoredIn(graph);
+  if (!text) text = Found(graph, "", /*must_have_tokens=*/true);
+  if (!text) {
+    Refuse(
+        "--tokenizer is given, but no input is named \"input_ids\", and there is not just one "
+        "that takes integers as [batch, length].");
+  }
+  text->tokenizer = whole;
+  text->tokenizer_is_chosen = true;
+  graph.EditSignature().preparation.text = std::make_shared<TextInput>(*std::move(text));
+}
+
+}  // namespace flatgrad
