@@ -9,7 +9,8 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
-                    convert.cc custom_op.cc gpu_array.cc module.cc tables.cc training.cc)
+                    convert.cc custom_op.cc gpu_array.cc layer.cc module.cc recorded.cc
+                    tables.cc training.cc)
 flatgrad_set_flags(_native -O1)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
@@ -18,8 +19,8 @@ target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/flatgrad
-     flatgrad/*.py flatgrad/*.pyi flatgrad/py.typed)
-file(MAKE_DIRECTORY ${package})
+     flatgrad/*.py flatgrad/torch/*.py flatgrad/*.pyi flatgrad/py.typed)
+file(MAKE_DIRECTORY ${package}/torch)
 foreach(name IN LISTS files)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/flatgrad/${name} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -155,6 +155,12 @@ Array ToArray(nb::handle object, const std::string& name, bool writable) {
             nb::cast<std::string>(Call(Helper("kind_of"), object)), " is not."));
 }
 
+Array FromCapsule(nb::handle capsule) {
+  std::optional<Array> array = Share(capsule, "tensor", /*writable=*/false);
+  if (!array || array->on_gpu()) Raise(PyExc_TypeError, "a tensor must be dense, and on the CPU.");
+  return *std::move(array);
+}
+
 Arrays ToArrays(nb::handle mapping, bool writable) {
   if (!nb::isinstance<nb::dict>(mapping))
     return ToArrays(Call(Helper("named_arrays"), mapping), writable);

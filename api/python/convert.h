@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "absl/functional/function_ref.h"
 #include "api/python/gil.h"
 #include "flatgrad/flatgrad.h"
 
@@ -11,6 +12,8 @@ namespace flatgrad::python {
 // Shares a NumPy, DLPack or buffer array. One that is not dense is copied, unless it is to be
 // written.
 Array ToArray(nb::handle object, const std::string& name, bool writable = false);
+Array FromCapsule(
+    nb::handle capsule);  // The same, quickly, for DLPack's of a dense array on the host.
 Arrays ToArrays(nb::handle mapping, bool writable = false);
 // An option that is None is left out.
 Options ToOptions(const nb::dict& options);
@@ -39,6 +42,9 @@ T ValueOrRaise(absl::StatusOr<T> result) {
   RaiseIfError(result.status());
   return *std::move(result);
 }
+
+// Takes the GIL, on any thread. An exception becomes an error with its traceback.
+absl::Status InPython(absl::FunctionRef<void()> work);
 
 // An op whose functions are those of flatgrad/_custom_op.py, or None.
 CustomOp ToCustomOp(nb::handle infer, nb::handle forward, nb::handle backward);

@@ -16,20 +16,6 @@ Function Hold(nb::handle function) {
   return {function.inc_ref().ptr(), [](PyObject* held) { WithGil([&] { Py_DECREF(held); }); }};
 }
 
-// An exception becomes an error with its traceback.
-absl::Status InPython(absl::FunctionRef<void()> work) {
-  absl::Status status;
-  const bool ran = WithGil([&] {
-    try {
-      work();
-    } catch (const nb::python_error& error) {
-      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-      status = absl::UnknownError(error.what());
-    }
-  });
-  return ran ? status : absl::CancelledError("Python is shutting down");
-}
-
 // The function gets copies, since it may keep them for longer than the engine's buffers last.
 void RunKernel(nb::handle function, const OpCall& call) {
   nb::list inputs;
@@ -73,6 +59,19 @@ CustomOp::Kernel ToKernel(nb::handle function) {
 }
 
 }  // namespace
+
+absl::Status InPython(absl::FunctionRef<void()> work) {
+  absl::Status status;
+  const bool ran = WithGil([&] {
+    try {
+      work();
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      status = absl::UnknownError(error.what());
+    }
+  });
+  return ran ? status : absl::CancelledError("Python is shutting down");
+}
 
 CustomOp ToCustomOp(nb::handle infer, nb::handle forward, nb::handle backward) {
   CustomOp op{.forward = ToKernel(forward), .backward = ToKernel(backward)};

@@ -132,6 +132,8 @@ NB_MODULE(_native, module) {
   DefineGpuArray(module);
   DefineModel(module);
   DefineTraining(module);
+  DefineLayer(module);
+  DefineRecorded(module);
   module.def("set_threads", [](int count) { usual_threads = count; });
   module.def("get_threads", [] {
     return ValueOrRaise(

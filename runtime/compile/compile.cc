@@ -52,7 +52,11 @@ Plan Compile(const Recipe& recipe, absl::Span<const Tensor> inputs, RunMemory& m
     ops::Types input_types = ops::TypesOf(inputs);
     const std::vector<Id> outputs =
         builder.Outputs(ExpandUnlessCancelled(recipe, builder, input_types));
-    Plan plan = std::move(stager).Finish(builder.program(), outputs);
+    const absl::Span<const Id> late = absl::MakeSpan(outputs).subspan(recipe.early_outputs);
+    if (recipe.early_outputs > 0) {
+      stager.Pause(builder.program(), absl::MakeSpan(outputs).first(recipe.early_outputs), late);
+    }
+    Plan plan = std::move(stager).Finish(builder.program(), late);
     plan.input_types = std::move(input_types);
     return plan;
   } catch (const Stager::Diverged&) {

@@ -32,6 +32,9 @@ struct Recipe {
       expand;
   const Backend* backend;
   int64_t memory_limit = 0;  // See Session::Create.
+  // So many of the first outputs come from a stage of their own, which is the last but one. Only
+  // the others may read inputs beyond those that Compile is given.
+  size_t early_outputs = 0;
 };
 
 // The inputs' types shape the plan, and so do their values where an op reads them. It runs the

@@ -186,6 +186,34 @@ void Stager::Compute(const Program& program, std::vector<Id> wanted, bool has_gu
   has_run_.insert(lines.begin(), lines.end());
 }
 
+void Stager::Pause(const Program& program, absl::Span<const Id> early, absl::Span<const Id> late) {
+  const auto at_hand = [&](Id root) {
+    return program.values[root].constant || slots_.contains(root);
+  };
+  const std::vector<int> lines = LinesBehind(program, early, at_hand);
+  const auto is_early = [&](Id root) {
+    return !at_hand(root) && std::ranges::binary_search(lines, program.values[root].line);
+  };
+  std::vector<Id> values(early.begin(), early.end());
+  absl::flat_hash_set<Id> kept;
+  for (const Id value : early) kept.insert(program.values[value].root);
+  for (const int line :
+       LinesBehind(program, late, [&](Id root) { return at_hand(root) || is_early(root); })) {
+    for (const Id input : program.lines[line].instruction.inputs) {
+      const Id root = program.values[input].root;
+      if (is_early(root) && kept.insert(root).second) values.push_back(root);
+    }
+  }
+  std::vector<int> slots;
+  slots.reserve(values.size());
+  for (const Id value : values) slots.push_back(TakeSlot(program.values[value].type.bytes()));
+  Run({.plan = Compile(program, values, /*is_whole=*/false), .slots = slots, .values = values},
+      /*has_guard=*/false);
+  for (size_t index = 0; index < values.size(); ++index) {
+    slots_[program.values[values[index]].root] = slots[index];
+  }
+}
+
 Plan Stager::Compile(const Program& program, absl::Span<const Id> outputs, bool is_whole) {
   const auto at_hand = [&](Id root) { return slots_.contains(root); };
   folder_.FoldFor(program, outputs, at_hand);
@@ -241,6 +269,10 @@ bool Stager::Replays(absl::Span<const Id> values) {
 
 void Stager::Run(Stage stage, bool has_guard) {
   memory_.Feed(*recipe_.backend, inputs_());
+  for (const OperandSource& source : stage.plan.sources) {
+    Require(source.kind != OperandSource::kFed || source.index < std::ssize(memory_.fed),
+            "an upstream gradient decides a shape, so the backward pass cannot be run apart.");
+  }
   std::unique_ptr<PlanRun> run;
   RunStage(stage, run, memory_, control_);
   run = nullptr;

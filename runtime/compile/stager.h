@@ -43,6 +43,10 @@ class Stager {
 
   bool HasRun(int line) const { return has_run_.contains(line); }
 
+  // Adds a stage whose first results are the `early` outputs, and which keeps just what the `late`
+  // ones read of its lines. All are as for Finish.
+  void Pause(const Program& program, absl::Span<const Id> early, absl::Span<const Id> late);
+
   // Each output shows the whole of a different value, whose line has not run.
   Plan Finish(const Program& program, absl::Span<const Id> outputs) &&;
 

@@ -101,6 +101,7 @@ CheckResult CheckAll(const Problem& problem, const CheckOptions& options) {
   // After a fault, the plans may be refused, or differ for that very reason.
   if (result.faults.empty()) CheckPlans(trace, result);
   CheckHealth(trace, result);
+  FindFloat16Overflow(trace, result.warnings);
   result.picture = Draw(trace, verdicts);
   return result;
 }

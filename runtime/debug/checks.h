@@ -13,12 +13,17 @@ using SiteVerdicts = std::vector<std::vector<std::optional<Verdict>>>;
 
 // partners.cc: wrong_gradient.
 SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result);
+// Such a fault at a forward step, whose message so far only names the gradient.
+Finding WrongGradientAt(const Trace& trace, const Step& step, size_t input);
 
 // non_finite.cc: non_finite, or ieee_nan as a warning unless `ieee`.
 void CheckFinite(const Trace& trace, bool ieee, CheckResult& result);
+// Its first half, on the trace as it is. Tells whether there is such a fault.
+bool FindNonFinite(const Trace& trace, CheckResult& result);
 
 // health.cc: the other warnings.
 void CheckHealth(const Trace& trace, CheckResult& result);
+void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings);
 
 // agreement.cc: engine_mismatch.
 void CheckKernels(const Trace& trace, CheckResult& result);

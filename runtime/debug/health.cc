@@ -152,9 +152,8 @@ void FindStuckUnits(const Trace& trace, std::vector<Finding>& warnings) {
   for (int index = 0; index < trace.forward_steps; ++index) {
     const Step& step = trace.steps[index];
     if (step.partner < 0 || told[step.site] || step.outputs[0] == kNoValue) continue;
-    const ops::OpUse use = trace.runner->vocabulary().Resolve(step.use.node->op).value();
-    const ops::Flat flat = use.op->flat;
-    if (use.order > 0 || flat == ops::Flat::kUnstated) continue;
+    const ops::Flat flat = trace.runner->FlatOf(*step.use.node);
+    if (flat == ops::Flat::kUnstated) continue;
     const Value& output = trace.values[step.outputs[0]];
     const bool rectifies = flat == ops::Flat::kAtZero;
     std::string message =
@@ -166,6 +165,8 @@ void FindStuckUnits(const Trace& trace, std::vector<Finding>& warnings) {
     warnings.back().message = std::move(message);
   }
 }
+
+}  // namespace
 
 // Names each place where such values start, and none that they merely flow through.
 void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings) {
@@ -189,8 +190,6 @@ void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings) {
   }
 }
 
-}  // namespace
-
 std::vector<int> Depths(const Trace& trace) {
   std::vector<int> heights(trace.forward_steps);
   int tallest = 0;
@@ -209,7 +208,6 @@ void CheckHealth(const Trace& trace, CheckResult& result) {
   FindUnreached(trace, result.warnings);
   FindDrift(trace, result.warnings);
   FindStuckUnits(trace, result.warnings);
-  FindFloat16Overflow(trace, result.warnings);
   absl::flat_hash_set<int> told;
   for (const int loop : trace.long_loops) {
     if (!told.insert(trace.steps[loop].site).second) continue;

@@ -9,6 +9,7 @@
 #include "runtime/compile/plan.h"
 #include "runtime/debug/numbers.h"
 #include "runtime/execute/sessions/reference.h"
+#include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/values/widen.h"
 
 namespace flatgrad::debug {
@@ -118,6 +119,20 @@ const Graph* NodeRunner::OwnPartner(const Node& node) const {
 bool NodeRunner::IsUserWritten(const Node& node) const {
   const ops::Op* op = vocabulary_.Resolve(node.op).value().op;
   return ops::BuiltinOps().Find(op->name) != op || !Callees(node).empty();
+}
+
+bool NodeRunner::IsJudged(const Node& node) const {
+  const ops::Op* op = ops::BuiltinOps().Find(node.op);
+  return op == nullptr || !op->departs_from_slope;
+}
+
+bool NodeRunner::Carries(const Node& node, size_t input) const {
+  return runtime::Carries(vocabulary_.Resolve(node.op).value(), input);
+}
+
+ops::Flat NodeRunner::FlatOf(const Node& node) const {
+  const ops::OpUse use = vocabulary_.Resolve(node.op).value();
+  return use.order > 0 ? ops::Flat::kUnstated : use.op->flat;
 }
 
 std::vector<const Graph*> NodeRunner::Callees(const Node& node) const {

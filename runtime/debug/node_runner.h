@@ -1,5 +1,6 @@
 // Runs one node of a graph, or its partner, on any operands. Each use is compiled alone and once,
-// so it has the fast kernels. Threads may share a runner. Internal; it may refuse (refusal.h).
+// so it has the fast kernels. Threads may share a runner. For another engine's run, recorded.cc
+// replaces the virtual calls. Internal; it may refuse (refusal.h).
 #pragma once
 
 #include <memory>
@@ -28,7 +29,7 @@ class NodeRunner {
   // `graph` must outlive this, and so must every node that is run.
   NodeRunner(const Graph& graph, ops::RunControl control,
              const runtime::Backend& backend = runtime::HostBackend());
-  ~NodeRunner();
+  virtual ~NodeRunner();
 
   // Holds a node that is in no graph, for as long as this lives.
   const Node& Keep(Node node) const;
@@ -40,12 +41,17 @@ class NodeRunner {
   // The function NAME_bp, for a node that calls a function NAME.
   const Graph* OwnPartner(const Node& node) const;
   // Whether the node's partner may hold code from the graph or the embedding program.
-  bool IsUserWritten(const Node& node) const;
+  virtual bool IsUserWritten(const Node& node) const;
+  // Whether its partner is to be held against finite differences.
+  virtual bool IsJudged(const Node& node) const;
+  // Whether a gradient can flow from its outputs to one of its inputs.
+  virtual bool Carries(const Node& node, size_t input) const;
+  virtual ops::Flat FlatOf(const Node& node) const;
   // Every function that the node or its partner may run.
   std::vector<const Graph*> Callees(const Node& node) const;
 
   // A gradient that a function's own partner gives in a wrong shape is summed back, or else zero.
-  Tensors Run(const Use& use, absl::Span<const Tensor> operands) const;
+  virtual Tensors Run(const Use& use, absl::Span<const Tensor> operands) const;
   // What that partner gives, as it is; nothing if the node has none.
   Tensors RunOwnPartner(const Node& node, absl::Span<const Tensor> operands) const;
   Tensors RunReference(const Use& use, absl::Span<const Tensor> operands) const;
@@ -54,7 +60,7 @@ class NodeRunner {
     double flops = 0;
     std::vector<bool> settings;  // Marks the operands that the op reads as a shape or a setting.
   };
-  Facts FactsOf(const Use& use, absl::Span<const Tensor> operands) const;
+  virtual Facts FactsOf(const Use& use, absl::Span<const Tensor> operands) const;
 
  private:
   struct Cache;

@@ -275,11 +275,14 @@ Finding Report(const Trace& trace, const Trail& trail, const char* kind) {
 
 }  // namespace
 
+bool FindNonFinite(const Trace& trace, CheckResult& result) {
+  const std::optional<Trail> trail = Search(trace, false).First();
+  if (trail) result.faults.push_back(Report(trace, *trail, "non_finite"));
+  return trail.has_value();
+}
+
 void CheckFinite(const Trace& trace, bool ieee, CheckResult& result) {
-  if (const std::optional<Trail> trail = Search(trace, false).First()) {
-    result.faults.push_back(Report(trace, *trail, "non_finite"));
-    return;
-  }
+  if (FindNonFinite(trace, result)) return;
   const Trace plain = UnderIeee(trace);
   const std::optional<Trail> trail = Search(plain, true).First();
   if (!trail) return;

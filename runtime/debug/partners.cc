@@ -255,14 +255,6 @@ struct Outcome {
   std::vector<Finding> faults;
 };
 
-Finding FaultAt(const Trace& trace, const Step& step, size_t input) {
-  Finding fault = trace.FindingAt(trace.steps[step.partner], "wrong_gradient");
-  fault.input = static_cast<int>(input);
-  fault.values = {trace.NameOf(step.inputs[input])};
-  fault.message = absl::StrCat("The gradient of input ", input, " (", Quoted(fault.values[0]), ")");
-  return fault;
-}
-
 void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
   const Tensors operands = trace.TensorsOf(trace.steps[step.partner].inputs);
   const Tensors gradients = trace.runner->RunOwnPartner(*step.use.node, operands);
@@ -271,7 +263,7 @@ void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
     if (!HoldsFloats(operands[input]) || shape == operands[input].shape()) continue;
     const bool unsummed = BroadcastShapes(shape, operands[input].shape()) == shape &&
                           ElementCount(shape) != operands[input].size();
-    Finding fault = FaultAt(trace, step, input);
+    Finding fault = WrongGradientAt(trace, step, input);
     fault.pattern = unsummed ? "missing_sum" : "wrong_shape";
     absl::StrAppend(
         &fault.message, " has shape ", ToString(shape), ", but the operand has ",
@@ -284,7 +276,8 @@ void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
 
 Outcome CheckStep(const Trace& trace, int index) {
   const Step& step = trace.steps[index];
-  if (step.role != Step::kNode || step.partner < 0 || DepartsOnPurpose(*step.use.node)) return {};
+  if (step.role != Step::kNode || step.partner < 0 || !trace.runner->IsJudged(*step.use.node))
+    return {};
   Outcome outcome;
   outcome.verdicts.resize(step.inputs.size());
   CheckShapes(trace, step, outcome);
@@ -309,7 +302,7 @@ Outcome CheckStep(const Trace& trace, int index) {
     if (!judgement.mismatch) continue;
     const Mismatch& mismatch = *judgement.mismatch;
     const Explanation explanation = bench->Explain(input, judgement);
-    Finding fault = FaultAt(trace, step, input);
+    Finding fault = WrongGradientAt(trace, step, input);
     Place(fault, {.element = mismatch.element, .got = mismatch.got, .expected = mismatch.expected},
           trace.values[step.inputs[input]].tensor);
     fault.pattern = explanation.pattern;
@@ -329,6 +322,15 @@ void Count(Verdict verdict, Verdicts& counts) {
 }
 
 }  // namespace
+
+Finding WrongGradientAt(const Trace& trace, const Step& step, size_t input) {
+  Finding fault = trace.FindingAt(step, "wrong_gradient");
+  fault.pass = "backward";
+  fault.input = static_cast<int>(input);
+  fault.values = {trace.NameOf(step.inputs[input])};
+  fault.message = absl::StrCat("The gradient of input ", input, " (", Quoted(fault.values[0]), ")");
+  return fault;
+}
 
 SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result) {
   std::vector<Outcome> outcomes(trace.forward_steps);

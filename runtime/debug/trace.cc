@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/transform/autodiff/differentiate.h"
-
 namespace flatgrad::debug {
 namespace {
 
@@ -161,7 +159,7 @@ Finding Trace::FindingAt(const Step& step, const char* kind) const {
 
 bool Carries(const Trace& trace, const Step& step, size_t input) {
   return step.inputs[input] != kNoValue && HoldsFloats(trace.values[step.inputs[input]].tensor) &&
-         runtime::Carries(trace.runner->vocabulary().Resolve(step.use.node->op).value(), input);
+         trace.runner->Carries(*step.use.node, input);
 }
 
 Trace Record(const Problem& problem, const NodeRunner& runner) {

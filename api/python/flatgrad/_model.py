@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +13,7 @@ from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
 from flatgrad._batches import Batches
 from flatgrad._custom_op import as_infer, as_kernel
 from flatgrad._frames import DataFrame
-from flatgrad._results import ArrayType, CheckReport
+from flatgrad._results import ArrayType, CheckReport, check_report
 
 
 def load(source: Path | bytes | Readable, **options: typing.Unpack[_options.LoadOptions]) -> Model:
@@ -150,9 +149,7 @@ class Model:
 
     def check(self, inputs: Inputs, **options: typing.Unpack[_options.CheckOptions]) -> CheckReport:
         """Names the nodes whose gradients are wrong or not finite."""
-        text, details = self._model.check(inputs, options)
-        found = json.loads(details)
-        return CheckReport(found["faults"], found["warnings"], text, details)
+        return check_report(*self._model.check(inputs, options))
 
     def train(
         self,

@@ -1,5 +1,6 @@
 """The plain records that calls give back."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,3 +23,8 @@ class CheckReport:
 
     def __str__(self) -> str:
         return self.text
+
+
+def check_report(text: str, details: str) -> CheckReport:
+    found = json.loads(details)
+    return CheckReport(found["faults"], found["warnings"], text, details)

@@ -27,6 +27,13 @@ bool HaveSameGuards(const Plan& a, const Plan& b) {
 
 }  // namespace
 
+bool AreInputsOf(const Plan& plan, absl::Span<const Tensor> inputs) {
+  return std::ranges::equal(inputs, plan.input_types, {}, &Tensor::type) &&
+         std::ranges::all_of(plan.input_guards, [&](const std::pair<int, Tensor>& guard) {
+           return inputs[guard.first].Identical(guard.second);
+         });
+}
+
 void PlanCache::Run(Caller& caller, Lease& lease, const ops::RunControl& control) {
   const auto fits = [&](const Plan& plan) { return caller.Fits(plan); };
   if (!(lease.entry && fits(lease.entry->plan)) && !Switch(lease, fits)) {

@@ -13,6 +13,9 @@
 
 namespace flatgrad::runtime {
 
+// Whether the inputs have a plan's types, and meet its input guards.
+bool AreInputsOf(const Plan& plan, absl::Span<const Tensor> inputs);
+
 class PlanCache {
  public:
   struct Entry {

@@ -16,12 +16,7 @@ class TensorCaller final : public PlanCache::Caller {
                absl::Span<const Donation> shared = {})
       : source_(source), inputs_(inputs), outputs_(outputs), control_(control), shared_(shared) {}
 
-  bool Fits(const Plan& plan) const override {
-    return std::ranges::equal(inputs_, plan.input_types, {}, &Tensor::type) &&
-           std::ranges::all_of(plan.input_guards, [&](const std::pair<int, Tensor>& guard) {
-             return inputs_[guard.first].Identical(guard.second);
-           });
-  }
+  bool Fits(const Plan& plan) const override { return AreInputsOf(plan, inputs_); }
 
   std::vector<Tensor> Inputs() const override {
     Require(inputs_.size() == source_.fed.size(), "the graph needs ", source_.fed.size(),
