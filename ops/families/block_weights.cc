@@ -5,6 +5,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/unblock.h"
+#include "ops/support/codes.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
@@ -30,9 +31,7 @@ Expr CodesIn(Expr bytes, int64_t bits, int64_t count) {
           " codes of ", bits, " bits take ", DivideRoundingUp(count, per_byte),
           " of uint8, but they are in ", ToString(bytes));
   if (per_byte == 1) return bytes;
-  const Expr shifts = Arange(bytes, per_byte, kUInt8) * static_cast<double>(bits);
-  const Expr codes = Apply("bitwise_and", {Apply("rshift_bits", {ExpandDims(bytes, -1), shifts}),
-                                           Scalar(bytes, (1 << bits) - 1)});
+  const Expr codes = CodesOfBytes(bytes, static_cast<int>(bits), -1);
   Shape shape = bytes.shape();
   shape.back() *= per_byte;
   return Slice(Reshape(codes, shape), -1, 0, count);

@@ -148,8 +148,11 @@ Expr AveragePool(const Call& call) {
   const Expr x = call[0];
   const PaddedWindow padded = PoolWindow(call);
   if (const Expr empty = EmptyResult(x, padded.window)) return empty;
-  return ChannelsFirst(WindowSum(ChannelsLast(x), padded.window) /
-                       WindowCounts(x, padded, call.Bool("count_include_pad")));
+  const Expr sums = WindowSum(ChannelsLast(x), padded.window);
+  const bool counts_pads = call.Bool("count_include_pad");
+  if (counts_pads && call.Bool("count_overhang"))
+    return ChannelsFirst(sums / static_cast<double>(ElementCount(KernelShape(call))));
+  return ChannelsFirst(sums / WindowCounts(x, padded, counts_pads));
 }
 
 // The p-norm of the elements that `sum` adds up.
@@ -268,11 +271,11 @@ void AddPoolingOps(OpRegistry& registry) {
   registry.Add({
       .name = "average_pool",
       .doc = "The mean of each window, which slides as in max_pool. Padding counts as zeros if "
-             "`count_include_pad`; what `ceil_mode` adds beyond it never counts. A window of "
-             "padding alone gives 0.",
+             "`count_include_pad`; what `ceil_mode` adds beyond it counts only if "
+             "`count_overhang` is set too. A window of padding alone gives 0.",
       .kind = OpKind::kPool,
       .inputs = {"x"},
-      .attrs = WithPoolAttrs({{"count_include_pad", false}}),
+      .attrs = WithPoolAttrs({{"count_include_pad", false}, {"count_overhang", false}}),
       .expand = AveragePool,
       .samples = {"[1,1,3]{2,4,8} kernel_shape=[2] pads=[1] -> [1,1,4]{2,3,6,8} "
                   "<- [1,1,3]{1.5,1,1.5}",
@@ -280,6 +283,8 @@ void AddPoolingOps(OpRegistry& registry) {
                   "-> [1,1,4]{1,3,6,4}",
                   "[1,1,4]{1,2,3,5} kernel_shape=[3] strides=[3] ceil_mode=true "
                   "count_include_pad=true -> [1,1,2]{2,5}",
+                  "[1,1,4]{1,2,3,6} kernel_shape=[3] strides=[3] ceil_mode=true "
+                  "count_include_pad=true count_overhang=true -> [1,1,2]{2,2}",
                   "[2,3,5,4] kernel_shape=[3,2] strides=[2,1] pads=[1,0,1,1]",
                   "[1,2,3,4,3] kernel_shape=[2] dilations=[1,2,1]", "[2,0,4] kernel_shape=[2]"},
       .rejects = {{"[1,1,0] kernel_shape=[1] pads=[1]", "have no pixels"}},

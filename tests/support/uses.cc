@@ -34,6 +34,11 @@ constexpr Use kLargeUses[] = {
             R"(activations=["ThresholdedRelu","LeakyRelu"])"},
     {"gru",
      R"([3,2,7] [1,15,7] [1,15,5]~-0.3..0.3 activations=["HardSigmoid","ScaledTanh"] clip=3)"},
+    {"linear_attention",
+     "[2,19,80] [2,19,40]~-0.3..0.3 [2,19,166] [2,2,20,83] [2,19,40]~-1..0 [2,19,2]~0..1 "
+     "q_num_heads=4 kv_num_heads=2 outputs:2"},
+    {"grouped_matmul", "[70,33] [5,33,41] int64[70,2]~0..3 [5,41]"},
+    {"grouped_matmul", "[19,33] [3,41,33] int64[19,1]~0..2 transpose_b=true"},
     {"gather", "[50,70] int64[600]~-50..49"},
     {"gather_nd", "[9,8,3] int64[500,2]~0..7"},
     {"cumsum", "[3,40,300] axis=1 reverse=true"},

@@ -279,6 +279,11 @@ class Reader {
       node.op = "stop_gradient";
       return node.AddToGraph();
     }
+    if (domain == kBlockedLayoutDomain) {
+      node.op = UnsupportedOp(domain, proto.op_type(),
+                              "a layout for one CPU; optimise with ORT_ENABLE_EXTENDED or less");
+      return node.AddToGraph();
+    }
     const OnnxRule* rule = OnnxRules().Find(domain, proto.op_type());
     if (rule == nullptr && !domain.empty()) return AddCustomNode(proto, scope, node);
     Translate(rule, domain.empty() ? "onnx" : domain, proto.op_type(), node, [&] {

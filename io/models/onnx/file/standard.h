@@ -8,6 +8,9 @@ namespace flatgrad::importers::onnx_format {
 
 inline constexpr absl::string_view kMlDomain = "ai.onnx.ml";
 inline constexpr absl::string_view kMicrosoftDomain = "com.microsoft";
+// Its weights lie in blocks whose size is that of one CPU's vectors, which the file does not state.
+inline constexpr absl::string_view kBlockedLayoutDomain = "com.microsoft.nchwc";
+inline constexpr absl::string_view kPreviewDomain = "ai.onnx.preview";
 inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
 
 struct OnnxType {

@@ -17,8 +17,21 @@ void MatMulNBits(OnnxNode& node) {
   node.Give({node.Has(5) ? product + node[5] : product});
 }
 
+Value MatMulBnb4(OnnxNode& node) {
+  node.Take("training_mode");  // It only keeps ONNX Runtime from packing the weights.
+  const int64_t type = node.TakeRequired("quant_type").AsInt();
+  Require(type == 0 || type == 1, "quant_type is ", type, ", but must be 0 or 1");
+  const Ints shape = {node.TakeRequired("N").AsInt(), node.TakeRequired("K").AsInt()};
+  const Value weights = Apply("dequantize_nibbles", {node[1], node[2]},
+                              {{"format", type == 0 ? "fp4" : "nf4"},
+                               {"shape", shape},
+                               {"block_size", node.TakeRequired("block_size")}});
+  return MatMul(node[0], weights, false, node.Take("transB", 1).AsBool());
+}
+
 constexpr OnnxRule kRules[] = {
     {"GatherBlockQuantized", "gather_blocks"},
+    {"MatMulBnb4", MatMulBnb4},
     {"MatMulNBits", "", MatMulNBits},
 };
 

@@ -43,6 +43,23 @@ Parts OnnxNode::EmptyList() {
           Constant(Tensor::Zeros({kInt64, {0, 1}}), "shapes")};
 }
 
+void RequireAtMost(OnnxNode& node, size_t inputs, size_t outputs) {
+  for (size_t index = inputs; index < node.inputs.size(); ++index) {
+    if (node.Has(index)) Unsupported("input ", index);
+  }
+  for (size_t index = outputs; index < node.outputs.size(); ++index) {
+    if (node.outputs[index]) Unsupported("output ", index);
+  }
+  node.inputs.resize(std::min(inputs, node.inputs.size()));
+  node.outputs.resize(std::min(outputs, node.outputs.size()));
+}
+
+void RequireOff(OnnxNode& node, std::initializer_list<const char*> attrs) {
+  for (const char* attr : attrs) {
+    if (node.Take(attr, 0).AsInt() > 0) Unsupported("attribute ", attr);
+  }
+}
+
 Tensor IntsTensor(const Attr& list) {
   const Ints values = list.AsInts();
   return Tensor::FromInts({kInt64, {std::ssize(values)}}, values);

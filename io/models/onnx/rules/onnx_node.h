@@ -69,6 +69,11 @@ void RequireOpset(OnnxNode& node) {
   if (node.opset < kFirst) Unsupported("opset ", node.opset);
 }
 
+// Any further input or output is Unsupported.
+void RequireAtMost(OnnxNode& node, size_t inputs, size_t outputs);
+// Takes attributes that files state even if they turn nothing on. One that does is Unsupported.
+void RequireOff(OnnxNode& node, std::initializer_list<const char*> attrs);
+
 // A list attribute as a tensor of rank 1.
 Tensor IntsTensor(const Attr& list);
 Tensor FloatsTensor(const Attr& list);

@@ -29,11 +29,15 @@ Value Binary(OnnxNode& node) {
   return Rounded(node, Apply(kOp.text, {Floats(node, 0), Floats(node, 3)}), 6, node[0]);
 }
 
-template <Word kOp>
-Value Pool(OnnxNode& node) {
-  if (node.Take("channels_last", 0).AsBool()) Unsupported("channels_last");
-  return Unary<kOp>(node);
+// Applies a rule for images, whose channels may come last.
+template <Value (*kRule)(OnnxNode&)>
+Value InLayout(OnnxNode& node) {
+  if (!node.Take("channels_last", 0).AsBool()) return kRule(node);
+  node.inputs[0] = MoveAxis(node[0], -1, 1);
+  return MoveAxis(kRule(node), 1, -1);
 }
+
+Value Conv(OnnxNode& node) { return Apply("quantized_conv", node.Operands({}), TakeAll(node)); }
 
 // Before opset 13, a softmax runs over all the axes from `axis` on.
 Value Softmax(OnnxNode& node) {
@@ -124,9 +128,10 @@ constexpr OnnxRule kRules[] = {
     {"QEmbedLayerNormalization", Embedding},
     {"QGemm", Gemm},
     {"QLinearAdd", Binary<"add">},
-    {"QLinearAveragePool", Pool<"average_pool">},
+    {"QLinearAveragePool", InLayout<Unary<"average_pool">>},
     {"QLinearConcat", Join},
-    {"QLinearGlobalAveragePool", Pool<"global_average_pool">},
+    {"QLinearConv", InLayout<Conv>},
+    {"QLinearGlobalAveragePool", InLayout<Unary<"global_average_pool">>},
     {"QLinearLeakyRelu", Unary<"leaky_relu">},
     {"QLinearMul", Binary<"multiply">},
     {"QLinearSigmoid", Unary<"sigmoid">},

@@ -1,5 +1,5 @@
 // Ops of the standard domain that the standard does not list: those that it tried and dropped,
-// which old models still hold, and those that ONNX Runtime adds. They mean what they do there.
+// which old models still hold, and those that ONNX Runtime or tf2onnx add.
 #include <limits>
 
 #include "io/models/onnx/rules/rules.h"
@@ -65,6 +65,7 @@ constexpr OnnxRule kRules[] = {
     {"ConstantFill", "fill", ConstantFill},
     {"Crop", "slice", Crop},
     {"DynamicSlice", "slice"},
+    {"Erfc", "erfc"},
     {"ImageScaler", ImageScaler},
     {"MemcpyFromHost MemcpyToHost", "identity"},
     {"ParametricSoftplus", "softplus", Stretched},

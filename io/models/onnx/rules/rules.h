@@ -12,8 +12,10 @@ using RuleTable = absl::Span<const OnnxRule>;
 // Each is in the file of its name.
 RuleTable BlockRules();
 RuleTable ControlFlowRules();
+RuleTable HybridRules();
 RuleTable MlRules();
 RuleTable NormRules();
+RuleTable OptimisedRules();
 RuleTable QuantizedRules();
 RuleTable RetiredRules();
 RuleTable SequenceRules();
@@ -32,6 +34,26 @@ void Prepare(absl::string_view domain, OnnxNode& node);
 inline Value Maybe(const OnnxNode& node, size_t input) {
   return node.Has(input) ? node[input] : node.draft.Named("");
 }
+
+inline Value PlusOptional(Value x, const OnnxNode& node, size_t input) {
+  return node.Has(input) ? x + node[input] : x;
+}
+
+// x as [the rest, size].
+inline Value AsRows(Value x, Value size) {
+  return Apply("reshape", {x, Apply("stack", {Like(size, -1), size})});
+}
+
+// For an x of any rank. Either place may count from the end.
+Value MoveAxis(Value x, int64_t from, int64_t to);
+
+// An RMS norm of each run of x that is as long as the scale.
+Value NormalisedRuns(Value x, Value scale, Attr epsilon);
+
+// For ops that both the standard and kMicrosoftDomain have.
+void AdaptGridSample(OnnxNode& node);
+void AdaptLinearAttention(OnnxNode& node);
+void AdaptTransposes(OnnxNode& node);
 
 // A norm is computed in float32 at the least, and as accurately whichever type this names.
 inline void TakeStashType(OnnxNode& node) { node.Take("stash_type"); }

@@ -124,9 +124,13 @@ void Softmax(OnnxNode& node) {
   if (node.attrs.at("axis").AsInt() != -1) node.attrs.Set("through_last", true);
 }
 
-void Gemm(OnnxNode& node) {
-  node.Rename("transA", "transpose_a");
-  node.Rename("transB", "transpose_b");
+// PyTorch's pools count no cell that ceil_mode adds, and their exports depend on that. They have
+// no dilations, so those follow the standard, which counts every cell.
+void AveragePool(OnnxNode& node) {
+  const Attr* dilations = node.attrs.Find("dilations");
+  if (dilations != nullptr &&
+      std::ranges::any_of(dilations->AsInts(), [](auto d) { return d > 1; }))
+    node.attrs.Set("count_overhang", true);
 }
 
 void Blocks(OnnxNode& node) { node.Rename("blocksize", "block_size"); }
@@ -135,6 +139,32 @@ void Attention(OnnxNode& node) {
   node.Rename("is_causal", "causal");
   if (node.opset < 24) node.attrs.Set("pad_one_column", false);  // Until then, a mask broadcasts.
   node.RenameType("softmax_precision", "softmax_precision");
+}
+
+// The two subgraphs change the scores and the weights, in float32 at the least.
+Value FlexAttention(OnnxNode& node) {
+  const int64_t precision = node.Take("softmax_precision", 0).AsInt();
+  if (node.subgraphs.empty()) {
+    if (precision != 0) node.attrs.Set("softmax_precision", DTypeOf(precision));
+    return Apply("multi_head_attention", node.Operands(3), std::exchange(node.attrs, {}));
+  }
+  const Value heads = SizeAt(node[0], 1);
+  const Value shared = Arange(heads) / (heads / SizeAt(node[1], 1));
+  const auto for_each_head = [&](Value x) { return Apply("gather", {x, shared}, {{"axis", 1}}); };
+  const auto modified = [&](const char* attr, Value x) {
+    if (!node.subgraphs.contains(attr)) return x;
+    const Values results = node.TakeSubgraph(attr, 1).read({x});
+    Require(results.size() == 1, attr, " has ", results.size(), " outputs, but must have 1");
+    return results[0];
+  };
+  const std::optional<Attr> scale = node.Take("scale");
+  Value scores = MatMul(node[0], for_each_head(node[1]), false, true);
+  scores = precision != 0
+               ? Cast(scores, DTypeOf(precision))
+               : CastLike(scores, node[0] + node.Constant(Tensor::Zeros({kFloat32, {1}})));
+  scores = scale ? scores * scale->AsFloat() : scores / Sqrt(CastLike(SizeAt(node[0], 3), scores));
+  const Value weights = Apply("softmax", {modified("score_mod", scores)}, {{"axis", -1}});
+  return CastLike(MatMul(modified("prob_mod", weights), for_each_head(node[2])), node[2]);
 }
 
 void Quantize(OnnxNode& node) {
@@ -146,12 +176,6 @@ void Quantize(OnnxNode& node) {
 void Dequantize(OnnxNode& node) {
   node.RenameType("output_dtype", "dtype");
   StateNarrowRange(node);
-}
-
-// Before opset 20, the modes were "bilinear" and "bicubic".
-void GridSample(OnnxNode& node) {
-  const std::string mode = node.Take("mode", "linear").AsString();
-  node.attrs.Set("mode", mode.starts_with("bi") ? mode.substr(2) : mode);
 }
 
 void RoiAlign(OnnxNode& node) {
@@ -214,7 +238,7 @@ constexpr OnnxRule kRules[] = {
     {"Atan", "atan"},
     {"Atanh", "atanh"},
     {"Attention", "multi_head_attention", Attention},
-    {"AveragePool", "average_pool"},
+    {"AveragePool", "average_pool", AveragePool},
     {"Bernoulli", "bernoulli", Random},
     {"BitCast", "bitcast", CastRule},
     {"BitShift", "shift_bits", BitShift},
@@ -225,6 +249,7 @@ constexpr OnnxRule kRules[] = {
     {"BlackmanWindow", "blackman_window", Window},
     {"Cast", "cast", CastRule},
     {"CastLike", "cast_like", CastRule},
+    {"CausalConvWithState", "causal_conv"},
     {"Ceil", "ceil"},
     {"Celu", "celu"},
     {"CenterCropPad", "center_crop_pad"},
@@ -245,6 +270,8 @@ constexpr OnnxRule kRules[] = {
     {"DeformConv", "deform_conv"},
     {"DepthToSpace", "depth_to_space", Blocks},
     {"DequantizeLinear", "dequantize", Dequantize},
+    {"DequantizePacked", "dequantize_packed",
+     [](OnnxNode& node) { node.RenameType("output_dtype", "dtype"); }},
     {"Det", "matrix_determinant"},
     {"Div", "divide"},
     {"Dropout", "dropout", Dropout},
@@ -265,13 +292,14 @@ constexpr OnnxRule kRules[] = {
     {"GatherND", "gather_nd"},
     {"GeGLU", "gelu", Gated},
     {"Gelu", "gelu"},
-    {"Gemm", "gemm", Gemm},
+    {"Gemm", "gemm", AdaptTransposes},
     {"GlobalAveragePool", "global_average_pool"},
     {"GlobalLpPool", "global_lp_pool"},
     {"GlobalMaxPool", "global_max_pool"},
     {"Greater", "greater"},
     {"GreaterOrEqual", "greater_equal"},
-    {"GridSample", "grid_sample", GridSample},
+    {"GridSample", "grid_sample", AdaptGridSample},
+    {"GroupedMatMul", "grouped_matmul", AdaptTransposes},
     {"HammingWindow", "hamming_window", HammingWindow},
     {"HannWindow", "hann_window", Window},
     {"HardSigmoid", "hardsigmoid"},
@@ -283,8 +311,10 @@ constexpr OnnxRule kRules[] = {
     {"LeakyRelu", "leaky_relu"},
     {"Less", "less"},
     {"LessOrEqual", "less_equal"},
+    {"LinearAttention", "", AdaptLinearAttention},
     {"Log", "log"},
     {"Log1p", "log1p"},
+    {"LogCumSumExp", "logcumsumexp"},
     {"LogSoftmax", "log_softmax", Softmax},
     {"LpPool", "lp_pool"},
     {"MatMul", "matmul"},
@@ -308,6 +338,7 @@ constexpr OnnxRule kRules[] = {
     {"OneHot", "onehot"},
     {"Or", "boolean_or"},
     {"PRelu", "prelu", RequireOpset<7>},
+    {"Pack", "pack_codes", [](OnnxNode& node) { node.RenameType("output_type", "dtype"); }},
     {"Pad", "pad", RequireOpset<2>},
     {"Pow", "raise"},
     {"QLinearConv", "quantized_conv"},
@@ -369,11 +400,14 @@ constexpr OnnxRule kRules[] = {
     {"Transpose", "transpose", [](OnnxNode& node) { node.Rename("perm", "permutation"); }},
     {"Trilu", "trilu"},
     {"Unique", "unique"},
+    {"Unpack", "unpack_codes"},
     {"Unsqueeze", "expand_dims"},
     {"Upsample", "upsample", RequireOpset<7>},
     {"Where", "where"},
     {"Xor", "boolean_xor"},
 };
+
+constexpr OnnxRule kPreviewRules[] = {{"FlexAttention", FlexAttention}};
 
 // The rows follow the definitions up to this opset.
 int64_t NewestOpset(absl::string_view domain) {
@@ -381,6 +415,18 @@ int64_t NewestOpset(absl::string_view domain) {
 }
 
 }  // namespace
+
+// Any number but 0 turns one on.
+void AdaptTransposes(OnnxNode& node) {
+  if (node.Take("transA", 0).AsInt() != 0) node.attrs.Set("transpose_a", true);
+  if (node.Take("transB", 0).AsInt() != 0) node.attrs.Set("transpose_b", true);
+}
+
+// Before opset 20, the modes were "bilinear" and "bicubic".
+void AdaptGridSample(OnnxNode& node) {
+  const std::string mode = node.Take("mode", "linear").AsString();
+  node.attrs.Set("mode", mode.starts_with("bi") ? mode.substr(2) : mode);
+}
 
 const Rulebook<OnnxRule>& OnnxRules() {
   static const auto* const kBook = [] {
@@ -390,8 +436,11 @@ const Rulebook<OnnxRule>& OnnxRules() {
       book->Add("", table);
     }
     for (const RuleTable table : {MlRules(), TreeRules()}) book->Add(kMlDomain, table);
-    for (const RuleTable table : {BlockRules(), QuantizedRules(), TransformerRules()})
+    for (const RuleTable table :
+         {BlockRules(), HybridRules(), OptimisedRules(), QuantizedRules(), TransformerRules()}) {
       book->Add(kMicrosoftDomain, table);
+    }
+    book->Add(kPreviewDomain, kPreviewRules);
     book->Add(kTrainingDomain, TrainingRules());
     return book;
   }();

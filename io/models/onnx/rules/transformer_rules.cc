@@ -7,35 +7,28 @@ namespace {
 
 constexpr double kNormEpsilon = 1e-12;  // The default of these ops.
 
-void RequireAtMost(OnnxNode& node, size_t inputs, size_t outputs) {
-  for (size_t index = inputs; index < node.inputs.size(); ++index) {
-    if (node.Has(index)) Unsupported("input ", index);
+// Inputs 14 and 15 scale an RMS norm of each head of q and of k.
+void NormaliseHeads(OnnxNode& node) {
+  const Attr shared = node.Take("qk_norm_epsilon", 1e-6);
+  const Attr epsilons[] = {node.Take("q_norm_epsilon", shared),
+                           node.Take("k_norm_epsilon", shared)};
+  if (!node.Has(14)) return;
+  if (!node.Has(1)) Unsupported("norms of packed queries and keys");
+  for (const size_t input : {0, 1}) {
+    node.inputs[input] = NormalisedRuns(node[input], node[14 + input], epsilons[input]);
+    node.inputs[14 + input] = node.draft.Named("");
   }
-  for (size_t index = outputs; index < node.outputs.size(); ++index) {
-    if (node.outputs[index]) Unsupported("output ", index);
-  }
-  node.inputs.resize(std::min(inputs, node.inputs.size()));
-  node.outputs.resize(std::min(outputs, node.outputs.size()));
-}
-
-// For attributes that files state even if they turn nothing on.
-void RequireOff(OnnxNode& node, std::initializer_list<const char*> attrs) {
-  for (const char* attr : attrs) {
-    if (node.Take(attr, 0).AsInt() > 0) Unsupported("attribute ", attr);
-  }
-}
-
-Value PlusOptional(Value x, const OnnxNode& node, size_t input) {
-  return node.Has(input) ? x + node[input] : x;
 }
 
 void GroupQueryAttention(OnnxNode& node) {
+  NormaliseHeads(node);
   RequireAtMost(node, 11, 3);
-  RequireOff(node, {"smooth_softmax", "qk_output", "sliding_window_cache", "kv_cache_bit_width"});
+  // A cache that is full grows, and is not shifted. What the queries see is the same.
+  node.Take("sliding_window_cache");
+  RequireOff(node, {"smooth_softmax", "qk_output", "kv_cache_bit_width"});
   for (const char* attr : {"k_quant_type", "v_quant_type"}) {
     if (node.Take(attr, "NONE").AsString() != "NONE") Unsupported("attribute ", attr);
   }
-  node.Take("qk_norm_epsilon");  // For inputs that it has not.
 }
 
 void RenameAttention(OnnxNode& node) {
@@ -57,6 +50,31 @@ void RotaryEmbedding(OnnxNode& node) {
   RequireOff(node, {"is_packed_batching"});
   if (node.Take("scale", 1.0).AsFloat() != 1) Unsupported("attribute scale");
   node.inputs = {node[0], node[2], node[3], node[1]};
+}
+
+// A token has three positions, and each angle follows one of them: in three sections, or by turns
+// for as long as the second and third sections last.
+void MultimodalRotary(OnnxNode& node) {
+  const Ints sections = node.TakeRequired("mrope_section").AsInts();
+  Require(sections.size() == 3, "mrope_section is ", ToString(sections), ", but needs 3 numbers");
+  CheckShape(sections);
+  const bool by_turns = node.Take("mrope_layout", 0).AsBool();
+  RotaryEmbedding(node);
+  const Value angle = Arange(SizeAt(node[1], 1));
+  const auto below = [&](int64_t end) { return angle < static_cast<double>(end); };
+  const auto turn = [&](int which) {
+    return Apply("boolean_and",
+                 {Apply("floormod", {angle, Like(angle, 3)}) == which, below(3 * sections[which])});
+  };
+  for (const size_t cache : {1, 2}) {
+    const auto at = [&](int64_t which) {
+      return Apply("gather", {node[cache], Apply("gather", {node[3], node.IntConstant(which)})});
+    };
+    node.inputs[cache] = by_turns ? Where(turn(1), at(1), Where(turn(2), at(2), at(0)))
+                                  : Where(below(sections[0]), at(0),
+                                          Where(below(sections[0] + sections[1]), at(1), at(2)));
+  }
+  node.inputs.pop_back();
 }
 
 // The fourth output is what is normalised.
@@ -83,20 +101,13 @@ Value QuickGelu(OnnxNode& node) {
   return node[0] * Apply("sigmoid", {node.Take("alpha", 1.702).AsFloat() * node[0]});
 }
 
-Value FusedMatMul(OnnxNode& node) {
-  RequireOff(node, {"transBatchA", "transBatchB"});
-  const Value product =
-      MatMul(node[0], node[1], node.Take("transA", 0).AsBool(), node.Take("transB", 0).AsBool());
-  return product * node.Take("alpha", 1.0).AsFloat();
-}
-
 constexpr OnnxRule kRules[] = {
     {"Attention", Attention},
     {"BiasGelu Gelu", BiasGelu<"none">},
     {"EmbedLayerNormalization", EmbedLayerNorm},
     {"FastGelu", BiasGelu<"tanh">},
-    {"FusedMatMul", FusedMatMul},
     {"GroupQueryAttention", "grouped_query_attention", GroupQueryAttention},
+    {"MRotaryEmbedding", "rotary_embedding", MultimodalRotary},
     {"MultiHeadAttention", "padded_attention", MultiHeadAttention},
     {"QuickGelu", QuickGelu},
     {"RotaryEmbedding", "rotary_embedding", RotaryEmbedding},
@@ -105,6 +116,11 @@ constexpr OnnxRule kRules[] = {
 };
 
 }  // namespace
+
+Value NormalisedRuns(Value x, Value scale, Attr epsilon) {
+  const Value runs = AsRows(x, SizeAt(scale, 0));
+  return ReshapeLike(Apply("rms_norm", {runs, scale}, {{"epsilon", std::move(epsilon)}}), x);
+}
 
 // It stacks the keys and values of its cache.
 Values AttendToProjection(OnnxNode& node, Value projected) {
