@@ -462,6 +462,72 @@ def layer_rows(r: int, k: int, c: int, h: int, **_: int) -> Iterator[Row]:
     yield row("mel_weight_matrix", "MelWeightMatrix", None, 8, length, 16000, f32(0), f32(8000))
 
 
+def causal_conv(x: Any, w: Any, bias: Any, past: Any) -> Any:
+    return functional.silu(functional.conv1d(torch.cat([past, x], 2), w, bias, groups=len(w)))
+
+
+def gated_delta_rule(q: Any, k: Any, v: Any, decay: Any, beta: Any) -> Any:
+    """Takes 64 tokens at a time in products, which is the fastest way in PyTorch on a CPU."""
+    q, k, v = (x[0].unflatten(1, (decay.shape[2], -1)).transpose(0, 1) for x in (q, k, v))
+    state, results = torch.zeros(len(q), q.shape[2], v.shape[2]), []
+    parts = (x.split(64, 1) for x in (q, k, v, decay.permute(2, 1, 0), beta.permute(2, 1, 0)))
+    for queries, keys, values, steps, rates in zip(*parts, strict=True):
+        total = steps.cumsum(1)
+        faded = (total - total.mT).tril().exp().tril()
+        errors = rates * (values - total.exp() * (keys @ state))
+        links = rates * faded * (keys @ keys.mT)
+        updates = torch.linalg.solve_triangular(links, errors, upper=False, unitriangular=True)
+        results.append(total.exp() * (queries @ state) + (faded * (queries @ keys.mT)) @ updates)
+        state = total[:, -1:].exp() * state + ((total[:, -1:] - total).exp() * keys).mT @ updates
+    return torch.cat(results, 1).transpose(0, 1).flatten(1)[None] / q.shape[2] ** 0.5
+
+
+def grouped_matmul(x: Any, w: Any, groups: Any) -> Any:
+    order = groups.flatten().argsort()
+    parts = x[order // groups.shape[1]].split(groups.flatten().bincount(minlength=len(w)).tolist())
+    results = torch.cat([part @ matrix for part, matrix in zip(parts, w, strict=True)])
+    return results[order.argsort()].unflatten(0, groups.shape)
+
+
+def decode_q4_0(data: Any) -> Any:
+    blocks = data.view(-1, 18)
+    codes = torch.cat([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], 1).float()
+    return (blocks[:, :2].contiguous().view(torch.float16).float() * (codes - 8)).flatten()
+
+
+def language_model_rows(r: int, k: int, c: int, **_: int) -> Iterator[Row]:
+    taps = weights(k, 1, 4), weights(k), floats(1, k, 3)
+    yield row("causal_conv", "", causal_conv, floats(1, k, r // 2), *taps, activation="silu")
+    tokens = floats(1, r // 2, 16 * c, low=-0.15, high=0.15)
+    gates = floats(1, r // 2, 8, low=-0.2, high=0), floats(1, r // 2, 8, low=0, high=1)
+    operands = tokens, tokens, tokens, None, *gates
+    yield row("linear_attention", "", gated_delta_rule, *operands, q_num_heads=8, kv_num_heads=8)
+    for name, count in ("one token", 1), ("many tokens", r // 2):
+        experts = floats(count, k // 2), weights(8, k // 2, k // 2), ints(8, count, 2)
+        yield row(f"grouped_matmul of {name}", "", grouped_matmul, *experts)
+    codes, words = ints(16, r, k, dtype="uint8"), ints(256, r, k // 2, dtype="uint8")
+    yield row("pack_codes", "", lambda x: x[:, ::2] | x[:, 1::2] << 4, codes, bits=4)
+
+    def nibbles(x: Any, first: int = 0) -> Any:
+        return torch.stack([x >> first & 15, x >> (4 - first) & 15], -1).flatten(1)
+
+    yield row("unpack_codes", "", nibbles, words, k, bits=4)
+    data = ints(100, r * k // 32 * 18, dtype="uint8")  # Every scale is finite.
+    yield row("dequantize_packed", "", decode_q4_0, data, format="gguf:q4_0", shape=[r * k])
+    sizes = torch.tensor([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+    table = torch.cat([sizes, -sizes])
+    yield row(
+        "dequantize_nibbles",
+        "",
+        lambda x, scales: table[nibbles(x, 4).int()] * scales,
+        ints(256, r * k // 64, 32, dtype="uint8"),
+        floats(r * k // 64, 1),
+        format="fp4",
+        shape=[r * k // 64, 64],
+        block_size=64,
+    )
+
+
 def training_rows(r: int, k: int, **_: int) -> Iterator[Row]:
     x, labels, chance = floats(r, k), ints(k, r), floats(r, k, low=0.01, high=0.99)
     truth = floats(r, k, low=0, high=1, learns=False, finish=np.round)
@@ -636,5 +702,6 @@ def classical_rows(r: int, k: int, c: int, **_: int) -> Iterator[Row]:
 
 def rows(size: str) -> dict[str, Row]:
     families: list[Callable[..., Iterator[Row]]] = [element_rows, reduction_rows, indexing_rows]
+    families += [language_model_rows]
     families += [moving_rows, picture_rows, layer_rows, training_rows, quantized_rows]
     return {each.name: each for of in [*families, classical_rows] for each in of(**SIZES[size])}

@@ -11,6 +11,7 @@
 #include "ops/primitives/checks.h"
 #include "ops/primitives/convolution.h"
 #include "ops/primitives/copy_bits.h"
+#include "ops/primitives/delta_rule.h"
 #include "ops/primitives/elimination.h"
 #include "ops/primitives/fold.h"
 #include "ops/primitives/fourier.h"
@@ -186,6 +187,8 @@ constexpr Rule kRules[] = {
     {typeid(CopyBits), On<kInFront>},
     {typeid(CrossEntropy), On<kInFront>},
     {typeid(CrossEntropyBp), On<kInFront, kInFront, 0, kInFront>},
+    {typeid(DeltaRule), On<0>},
+    {typeid(DeltaRuleBp), On<0>},
     {typeid(Eliminate), On<0>},
     {typeid(FlattenIndices), On<kInFront>},
     {typeid(Fold), On<0>},

@@ -13,6 +13,8 @@ inline constexpr absl::string_view kBlockedLayoutDomain = "com.microsoft.nchwc";
 inline constexpr absl::string_view kPreviewDomain = "ai.onnx.preview";
 inline constexpr absl::string_view kTrainingDomain = "ai.onnx.preview.training";
 
+inline constexpr int64_t kNewestOpset = 29;  // Of the standard's own domain, that the rules follow.
+
 struct OnnxType {
   absl::string_view name;  // Those that we have are spelled as our dtypes.
   int bits;

@@ -45,8 +45,9 @@ Value ExpertActivation(OnnxNode& node, absl::FunctionRef<Value(size_t)> product)
   const double beta = node.Take("activation_beta", 0.0).AsFloat();
   const double limit = node.Take("swiglu_limit", HUGE_VAL).AsFloat();
   const Value first = product(2);
-  if (IsOneOf(activation, {"relu", "silu", "identity"})) {
-    const Value y = Apply(activation == "silu" ? "swish" : activation, {first});
+  if (IsOneOf(activation, {"relu", "gelu", "silu", "identity"})) {
+    const Value y = Apply(activation == "silu" ? "swish" : activation, {first},
+                          activation == "gelu" ? Attrs{{"approximate", "tanh"}} : Attrs());
     return node.Has(6) ? y * product(6) : y;
   }
   if (activation != "swiglu") Unsupported("activation ", activation);

@@ -1,51 +1,35 @@
 // What ONNX Runtime's optimiser makes of layers outside transformers, and the ops that it offered
 // before the standard had them. All are of kMicrosoftDomain.
-#include <array>
-
+#include "absl/strings/strip.h"
 #include "io/models/onnx/rules/rules.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-struct Activation {
-  absl::string_view name;
-  const char* op;
-  std::array<const char*, 2> parameters = {};
-};
-
-constexpr Activation kActivations[] = {
-    {"", "identity"},
-    {"Clip", "clip", {"min", "max"}},
-    {"Elu", "elu", {"alpha"}},
-    {"HardSigmoid", "hardsigmoid", {"alpha", "beta"}},
-    {"HardSwish", "hardswish"},
-    {"LeakyRelu", "leaky_relu", {"alpha"}},
-    {"Relu", "relu"},
-    {"Selu", "selu", {"alpha", "gamma"}},
-    {"Sigmoid", "sigmoid"},
-    {"Softplus", "softplus"},
-    {"Softsign", "softsign"},
-    {"Tanh", "tanh"},
-    {"ThresholdedRelu", "thresholdedrelu", {"alpha"}},
-};
-
-// Takes the activation's attributes, which are one list or have a prefix, and makes the node apply
-// it to what `layer` gives for the other attributes.
+// The node becomes the standard's op that `activation` names, applied to what `layer` gives. The
+// attributes of the first have a prefix, or are one list, and the others are the layer's.
 void Activate(OnnxNode& node, absl::FunctionRef<Value(Attrs)> layer) {
-  const std::string name = node.Take("activation", "").AsString();
-  const Activation* found = std::ranges::find(kActivations, name, &Activation::name);
-  if (found == std::end(kActivations)) Unsupported("activation ", name);
+  const std::string name = node.Take("activation", "Identity").AsString();
+  const OnnxRule* rule = OnnxRules().Find("", name);
+  const auto* op = rule == nullptr ? nullptr : std::get_if<const char*>(&rule->spelling);
+  if (op == nullptr) Unsupported("activation ", name);
   const std::vector<double> listed = node.Take("activation_params", Ints{}).AsFloats();
   Attrs own;
-  for (size_t index = 0; index < 2 && found->parameters[index] != nullptr; ++index) {
-    const char* parameter = found->parameters[index];
-    if (index < listed.size()) own.Set(parameter, listed[index]);
-    if (const auto value = node.Take(absl::StrCat("activation_", parameter)))
-      own.Set(parameter, *value);
+  Attrs others;
+  if (!listed.empty() && name != "HardSwish") {  // Whose two are fixed.
+    own.Set(name == "Clip" ? "min" : "alpha", listed[0]);
+    if (listed.size() > 1) own.Set(name == "Clip" ? "max" : "beta", listed[1]);
   }
-  node.inputs = {layer(std::exchange(node.attrs, own))};
-  node.op = found->op;
-  if (name == "ThresholdedRelu") node.attrs.Set("threshold", node.Take("alpha", 1.0));
+  for (const auto& [attr, value] : node.attrs) {
+    absl::string_view rest = attr;
+    Attrs& owner = absl::ConsumePrefix(&rest, "activation_") ? own : others;
+    owner.Set(rest, value);
+  }
+  node.inputs = {layer(std::move(others))};
+  node.attrs = std::move(own);
+  node.op = *op;
+  node.opset = kNewestOpset;
+  if (rule->adapt != nullptr) rule->adapt(node);
 }
 
 // The fourth input is added before the activation.

@@ -411,15 +411,15 @@ constexpr OnnxRule kPreviewRules[] = {{"FlexAttention", FlexAttention}};
 
 // The rows follow the definitions up to this opset.
 int64_t NewestOpset(absl::string_view domain) {
-  return domain == kMlDomain ? 5 : domain.empty() ? 29 : 1;
+  return domain == kMlDomain ? 5 : domain.empty() ? kNewestOpset : 1;
 }
 
 }  // namespace
 
 // Any number but 0 turns one on.
 void AdaptTransposes(OnnxNode& node) {
-  if (node.Take("transA", 0).AsInt() != 0) node.attrs.Set("transpose_a", true);
-  if (node.Take("transB", 0).AsInt() != 0) node.attrs.Set("transpose_b", true);
+  if (node.Take("transA", 0).AsInt() != 0) node.attrs.Set("transpose_a", 1);
+  if (node.Take("transB", 0).AsInt() != 0) node.attrs.Set("transpose_b", 1);
 }
 
 // Before opset 20, the modes were "bilinear" and "bicubic".

@@ -41,6 +41,63 @@ TEST(TransformerRules, ActivationsAndProductsHaveTheirExtras) {
       {TensorOf({1, 2}, {1, 2})});
 }
 
+TEST(OptimisedRules, AFusedLayerAddsItsResidualAndThenActivates) {
+  const Tensor x = TensorOf({1, 1, 3}, {1, 2, 3});
+  ExpectResults(Node("FusedConv", {x, TensorOf({1, 1, 1}, {2}), TensorOf({1}, {-4}), x},
+                     {{"activation", "Clip"}, {"activation_params", std::vector<double>{0, 4}}}),
+                {TensorOf({1, 1, 3}, {0, 2, 4})});
+  ExpectResults(
+      Node(
+          "FusedGemm", {TensorOf({1, 1}, {1}), TensorOf({2, 1}, {-4, 4})},
+          {{"activation", "LeakyRelu"}, {"activation_alpha", 0.25}, {"alpha", 2.0}, {"transB", 1}}),
+      {TensorOf({1, 2}, {-2, 8})});
+}
+
+TEST(OptimisedRules, AxesMoveWhateverTheRank) {
+  ExpectResults(Node("FusedMatMul",
+                     {TensorOf({2, 3, 1}, {1, 2, 3, 4, 5, 6}), TensorOf({3, 1, 1}, {1, 10, 100})},
+                     {{"transBatchA", 1}}),
+                {TensorOf({3, 2, 1}, {1, 4, 20, 50, 300, 600})});
+  ExpectResults(Node("NhwcMaxPool", {TensorOf({1, 1, 2, 3}, {1, 8, 3, 4, 5, 6}, kUInt8)},
+                     {{"kernel_shape", Ints{1, 2}}}),
+                {TensorOf({1, 1, 1, 3}, {4, 8, 6}, kUInt8)});
+}
+
+TEST(OptimisedRules, TheLayoutOfOneCpuIsRefusedWithTheWayOut) {
+  const OneNode node = {"ReorderInput", 1, {TensorOf({1}, {0})}, {}, 1, "com.microsoft.nchwc"};
+  EXPECT_THAT(std::string(Guarded([&] { node.Run(); }).message()),
+              ::testing::HasSubstr("optimise with ORT_ENABLE_EXTENDED"));
+}
+
+TEST(HybridRules, ChosenExpertsShareATokenByTheirScores) {
+  const Tensor experts = TensorOf({3, 1, 1}, {2, 100, 4});
+  ExpectResults(Node("MoE",
+                     {TensorOf({1, 1, 1}, {1}), TensorOf({1, 3}, {0, -1, std::log(3)}), experts,
+                      TensorOf({3, 1}, {0, 0, -3}), experts},
+                     {{"k", 2}, {"normalize_routing_weights", 1}}),
+                {TensorOf({1, 1, 1}, {4})});
+}
+
+TEST(HybridRules, AGatedNormTakesEachHeadApart) {
+  ExpectResults(
+      Node("GatedRMSNorm",
+           {TensorOf({4}, {1, 7, -3, 3}), TensorOf({2}, {10, 20}), TensorOf({4}, {0, 0, 0, 0})},
+           {{"activation", "sigmoid"}, {"epsilon", 0.0}}),
+      {TensorOf({4}, {1, 14, -5, 10})});
+}
+
+// With these sines, the second half of the result shows which position each angle followed.
+TEST(TransformerRules, EachAngleFollowsOneOfThreePositions) {
+  OneNode node = Node(
+      "MRotaryEmbedding",
+      {TensorOf({1, 1, 8}, {1, 1, 1, 1, 0, 0, 0, 0}), TensorOf({3, 1, 1}, {0, 1, 2}, kInt64),
+       Tensor::Zeros({kFloat32, {3, 4}}), TensorOf({3, 4}, {1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3})},
+      {{"mrope_section", Ints{2, 1, 1}}});
+  ExpectResults(node, {TensorOf({1, 1, 8}, {0, 0, 0, 0, 1, 1, 2, 3})});
+  node.attrs.Set("mrope_layout", 1);
+  ExpectResults(node, {TensorOf({1, 1, 8}, {0, 0, 0, 0, 1, 2, 3, 1})});
+}
+
 TEST(TransformerRules, ARotationTakesItsPositionsSecond) {
   ExpectResults(Node("RotaryEmbedding", {TensorOf({1, 1, 2}, {1, 2}), TensorOf({1, 1}, {1}, kInt64),
                                          TensorOf({2, 1}, {1, 0}), TensorOf({2, 1}, {0, 1})}),
