@@ -77,6 +77,29 @@ void MultimodalRotary(OnnxNode& node) {
   node.inputs.pop_back();
 }
 
+// T5's bias for each distance from a query to a key. Half of the buckets hold one distance each,
+// and the rest grow geometrically. If keys ahead count too, they have as many buckets again. The
+// table's elements lie head by head, though its shape says otherwise.
+Value RelativePositionBias(OnnxNode& node) {
+  const bool both_ways = node.Take("is_bidirectional", 0).AsBool();
+  const auto positions = [&](size_t input) { return Arange(Reshape(node[input], {})); };
+  const Value behind = ExpandDims(positions(1), 1) - positions(2);
+  const Value all = SizeAt(node[0], 0);
+  const Value buckets = both_ways ? all / Like(all, 2) : all;
+  const Value exact = Cast(buckets / Like(all, 2), kFloat64);
+  const Value distance =
+      Cast(both_ways ? Abs(behind) : Where(behind < 0, Like(all, 0), behind), kFloat64);
+  const auto growth = [&](Value x) { return Apply("log", {x / exact}); };
+  const Value share =
+      growth(distance) / growth(node.Number(node.TakeRequired("max_distance").AsFloat()));
+  // A distance on the edge of two buckets belongs to the higher one, however the logarithms round.
+  const Value far = exact + share * (CastLike(buckets, exact) - exact) + 1e-9;
+  Value bucket = Cast(Where(Apply("less", {distance, exact}), distance, far), kInt64);
+  bucket = Apply("minimum", {bucket, buckets + -1.0});
+  if (both_ways) bucket = Where(behind < 0, bucket + buckets, bucket);
+  return ExpandDims(Apply("gather", {AsRows(node[0], all), bucket}, {{"axis", 1}}), 0);
+}
+
 // The fourth output is what is normalised.
 template <bool kCentred>
 void SkipNorm(OnnxNode& node) {
@@ -110,6 +133,7 @@ constexpr OnnxRule kRules[] = {
     {"MRotaryEmbedding", "rotary_embedding", MultimodalRotary},
     {"MultiHeadAttention", "padded_attention", MultiHeadAttention},
     {"QuickGelu", QuickGelu},
+    {"RelativePositionBias", RelativePositionBias},
     {"RotaryEmbedding", "rotary_embedding", RotaryEmbedding},
     {"SkipLayerNormalization", "layer_norm", SkipNorm<true>},
     {"SkipSimplifiedLayerNormalization", "rms_norm", SkipNorm<false>},

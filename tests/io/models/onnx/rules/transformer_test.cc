@@ -98,6 +98,14 @@ TEST(TransformerRules, EachAngleFollowsOneOfThreePositions) {
   ExpectResults(node, {TensorOf({1, 1, 8}, {0, 0, 0, 0, 1, 2, 3, 1})});
 }
 
+TEST(TransformerRules, FarDistancesShareABucketOfTheBias) {
+  const Tensor table = TensorOf({8, 2}, {0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14, 15, 16, 17});
+  ExpectResults(
+      Node("RelativePositionBias", {table, TensorOf({}, {1}, kInt64), TensorOf({}, {6}, kInt64)},
+           {{"max_distance", 8}, {"is_bidirectional", 1}}),
+      {TensorOf({1, 2, 1, 6}, {0, 5, 6, 6, 7, 7, 10, 15, 16, 16, 17, 17})});
+}
+
 TEST(TransformerRules, ARotationTakesItsPositionsSecond) {
   ExpectResults(Node("RotaryEmbedding", {TensorOf({1, 1, 2}, {1, 2}), TensorOf({1, 1}, {1}, kInt64),
                                          TensorOf({2, 1}, {1, 0}), TensorOf({2, 1}, {0, 1})}),
