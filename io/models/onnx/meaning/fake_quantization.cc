@@ -1,5 +1,6 @@
 // A model that was trained for quantisation, or quantised in the QDQ form, rounds each value to an
-// integer and later scales it back. No gradient would cross that integer.
+// integer and later scales it back. So does a layer that is quantised dynamically, around its
+// product. No gradient would cross those integers.
 #include <algorithm>
 
 #include "base/one_of.h"
@@ -11,6 +12,82 @@ namespace {
 
 using runtime::OpKind;
 using runtime::Walk;
+
+// A new value in the body of `beside`.
+ValueId AddBeside(ValueId beside, absl::string_view suffix, Graph& graph, Draft& draft) {
+  const std::string name = graph.NameOf(beside);
+  const ValueId added = graph.AddUnique(absl::StrCat(name, suffix));
+  if (const auto body = draft.body_of.find(name); body != draft.body_of.end()) {
+    draft.body_of.emplace(graph.NameOf(added), int{body->second});
+  }
+  return added;
+}
+
+// multiply(cast(sums), multiply(x's scale, w's scale)), where the sums are those of an integer
+// layer of x, as dynamic_quantize gave it, and w.
+struct DynamicLayer {
+  const Node* sums;
+  const Node* rounding;
+  ValueId w_scale;
+};
+
+std::optional<DynamicLayer> DynamicLayerOf(const Walk& walk, ValueId floats, ValueId scales) {
+  const Node* cast = walk.MadeBy(floats, {"cast", "cast_like"});
+  const Node* both = walk.MadeBy(scales, {"multiply"});
+  if (cast == nullptr || both == nullptr || both->inputs.size() != 2) return std::nullopt;
+  const bool to_float32 = cast->op == "cast" ? AttrOr(*cast, "dtype", "") == Attr(kFloat32)
+                                             : OperandOf(*cast, 1) == scales;
+  const Node* sums = walk.MadeBy(cast->inputs[0], {"matmul_integer", "conv_integer"});
+  const Node* rounding =
+      sums == nullptr ? nullptr : walk.MadeBy(sums->inputs[0], {"dynamic_quantize"});
+  if (!to_float32 || rounding == nullptr || rounding->outputs.size() != 3 ||
+      OperandOf(*sums, 2) != rounding->outputs[2] || rounding->outputs[2] == kNoValue) {
+    return std::nullopt;
+  }
+  const bool comes_first = both->inputs[0] == rounding->outputs[1];
+  const ValueId w_scale = both->inputs[comes_first ? 1 : 0];
+  if (!comes_first && both->inputs[1] != rounding->outputs[1]) return std::nullopt;
+  // A vector of scales runs along the last axis, which only for a product is that of w's outputs.
+  const Leaf* stored = w_scale == kNoValue ? nullptr : walk.StoredBehind(w_scale, OpKind::kCopy);
+  if (stored == nullptr || stored->data.dtype() != kFloat32 || stored->data.rank() > 1 ||
+      (stored->data.size() != 1 && sums->op != "matmul_integer")) {
+    return std::nullopt;
+  }
+  return DynamicLayer{sums, rounding, w_scale};
+}
+
+// Each becomes a layer of floats in the QDQ form, which a back end runs on the same bytes.
+void JoinDynamicLayers(Graph& graph, Draft& draft) {
+  if (std::ranges::count(graph.nodes, "dynamic_quantize", &Node::op) == 0) return;
+  const Walk walk(graph);
+  std::vector<Node> nodes;
+  for (const Node& node : graph.nodes) {
+    std::optional<DynamicLayer> layer;
+    if (node.op == "multiply" && node.inputs.size() == 2 && node.outputs[0] != kNoValue) {
+      layer = DynamicLayerOf(walk, node.inputs[0], node.inputs[1]);
+      if (!layer) layer = DynamicLayerOf(walk, node.inputs[1], node.inputs[0]);
+    }
+    if (!layer) {
+      nodes.push_back(node);
+      continue;
+    }
+    const Node& sums = *layer->sums;
+    const Node& rounding = *layer->rounding;
+    const auto add = [&](const char* op, ValueIds inputs, ValueId output, Attrs attrs = {}) {
+      nodes.push_back({sums.name, op, std::move(inputs), {output}, std::move(attrs), sums.origin});
+      return output;
+    };
+    const bool is_product = sums.op == "matmul_integer";
+    const ValueId y = node.outputs[0];
+    const ValueId x =
+        add("fake_quantize", {rounding.inputs[0], rounding.outputs[1], rounding.outputs[2]},
+            AddBeside(y, ".x", graph, draft));
+    const ValueId w = add("dequantize", {OperandOf(sums, 1), layer->w_scale, OperandOf(sums, 3)},
+                          AddBeside(y, ".w", graph, draft), {{"axis", is_product ? -1 : 0}});
+    add(is_product ? "matmul" : "conv", {x, w}, y, sums.attrs);
+  }
+  graph.nodes = std::move(nodes);
+}
 
 void JoinAdjacentPairs(const Walk& walk, Graph& graph) {
   const auto is_stored = [](const Leaf* leaf) {
@@ -83,6 +160,7 @@ std::vector<bool> ValuesBetweenPairs(const Walk& walk) {
 }  // namespace
 
 void JoinQuantizePairs(Graph& graph, Draft& draft) {
+  JoinDynamicLayers(graph, draft);
   const Walk walk(graph);
   JoinAdjacentPairs(walk, graph);
   const std::vector<bool> between = ValuesBetweenPairs(walk);
@@ -103,12 +181,8 @@ void JoinQuantizePairs(Graph& graph, Draft& draft) {
       if (node.op == "cast") copy.attrs.Set("dtype", kFloat32);
       for (ValueId& output : copy.outputs) {
         if (output == kNoValue) continue;
-        const std::string name = graph.NameOf(output);
-        floats[output] = graph.AddUnique(name + ".floats");
+        floats[output] = AddBeside(output, ".floats", graph, draft);
         output = floats[output];
-        if (const auto body = draft.body_of.find(name); body != draft.body_of.end()) {
-          draft.body_of.emplace(graph.NameOf(output), int{body->second});
-        }
       }
     }
     graph.nodes.push_back(std::move(node));

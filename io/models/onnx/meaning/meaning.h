@@ -26,7 +26,8 @@ void StatePorts(const onnx::ModelProto& model, Graph& graph);
 
 // Turns each dequantize that just undoes a quantize into a fake_quantize of that one's operand.
 // Where the two differ, or nodes between them move or choose among the integers, it reads a copy of
-// that path which holds the integers as floats, in the same body of `draft`.
+// that path which holds the integers as floats, in the same body of `draft`. A layer that is
+// quantised dynamically gets such a pair too.
 void JoinQuantizePairs(Graph& graph, Draft& draft);
 
 }  // namespace flatgrad::importers::onnx_format

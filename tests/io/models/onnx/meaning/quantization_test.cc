@@ -40,6 +40,19 @@ TEST_F(OnnxQuantizedModel, TheGradientCrossesNodesBetweenAPair) {
   EXPECT_THAT(Gradient(), ElementsAre(0, 3, 3, 0));
 }
 
+TEST_F(OnnxQuantizedModel, TheGradientCrossesALayerThatIsQuantisedDynamically) {
+  fed_["x"] = TensorOf({2, 2}, {-110, 0.8, 6.4, 400});  // In steps of 2.
+  AddTensor(model_, "w", {2, 1}, TensorProto::INT8).set_raw_data("\x03\x07");
+  AddTensor(model_, "zero", {}, TensorProto::INT8).add_int32_data(1);
+  AddNode(model_, "DynamicQuantizeLinear", {"x"}, {"q", "step", "middle"});
+  AddNode(model_, "MatMulInteger", {"q", "w", "middle", "zero"}, {"sums"});
+  SetInt(AddNode(model_, "Cast", {"sums"}, {"floats"}), "to", TensorProto::FLOAT);
+  AddNode(model_, "Mul", {"step", "scale"}, {"steps"});
+  AddNode(model_, "Mul", {"floats", "steps"}, {"y"});
+  EXPECT_THAT(Result(), ElementsAre(-110, 1206));
+  EXPECT_THAT(Gradient(), ElementsAre(1, 3, 1, 3));
+}
+
 TEST_F(OnnxQuantizedModel, WeightsOfFourBitsAreUnpacked) {
   AddTensor(model_, "w", {3}, kInt4).set_raw_data("\x87\x0F");
   AddNode(model_, "DequantizeLinear", {"w", "scale"}, {"y"});
