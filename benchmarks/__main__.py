@@ -25,6 +25,7 @@ PERFORMANCE = {
     "many-gradients": "peers.many_gradients:table",
     "parts": "costs.parts:table",
     "steps": "peers.steps:table",
+    "generating": "peers.generating:table",
 }
 OTHER_PAGES = {
     "files": "peers.files:table",

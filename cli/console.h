@@ -19,6 +19,9 @@ void Mute();
 // Writes and flushes. Nothing happens once the reader has left; any other failure is an error,
 // which unwinds as in api/command/command.h.
 void Print(absl::string_view text);
+// The same for UTF-8 that a model wrote. A terminal is shown its control characters, and does not
+// obey them. Returns whether the reader is still there.
+bool PrintAsText(absl::string_view text);
 
 void Warn(absl::Span<const std::string> warnings);
 void ReportError(const absl::Status& status);

@@ -17,6 +17,11 @@ ExitStatus Check(const api::Invocation& invocation) {
   return report.faults.empty() ? kDone : kFoundFault;
 }
 
+ExitStatus Generate(const api::Invocation& invocation) {
+  api::GenerateText(invocation, PrintAsText);
+  return kDone;
+}
+
 ExitStatus Inspect(const api::Invocation& invocation) {
   ReportBusErrors();
   return Prints<api::InspectModel>(invocation);
@@ -49,6 +54,10 @@ constexpr Verb kVerbs[] = {
   flatgrad eval trained.fg --data test.csv
   flatgrad eval tuned.onnx --data photos/ --json
   flatgrad eval model.onnx --data test.npz --attach cross-entropy)"},
+    {"generate", "Continue a text, or answer it, with a language model", Generate, R"(
+  flatgrad generate model.onnx --prompt 'Once upon a time' --max-tokens 100
+  flatgrad generate model.onnx --chat --prompt 'Name three birds.' --temperature 0.7 --top-p 0.9
+  flatgrad generate model.onnx --weights adapter/adapter_model.safetensors --prompt-file -)"},
     {"bench", "Time a model's outputs or gradients", Prints<api::BenchModel>, R"(
   flatgrad bench model.onnx -i inputs.npz
   flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json

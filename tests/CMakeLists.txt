@@ -31,6 +31,7 @@ flatgrad_test(runtime_test SOURCES runtime/*.cc runtime/transform/*.cc runtime/c
               runtime/execute/*.cc LINK flatgrad_test_support)
 flatgrad_test(train_test SOURCES runtime/train/*.cc runtime/transform/heads/*.cc
               LINK flatgrad_runs TBB::tbb)
+flatgrad_test(generate_test SOURCES runtime/generate/*.cc LINK flatgrad_generate)
 flatgrad_test(debug_test SOURCES runtime/debug/*.cc LINK flatgrad_test_support TBB::tbb)
 
 flatgrad_test(kernels_test SOURCES backends/cpu/kernels/*.cc LINK flatgrad_kernels)

@@ -25,6 +25,7 @@ const std::map<std::string, Words> kPartsOf = {
     {"runtime/debug", {"check"}},       {"runtime/transform/recognise", {"patterns"}},
     {"ops/vocabulary", kControl},       {"runtime/transform/loops", kControl},
     {"runtime/execute/flow", kControl}, {"runtime/execute/mapping", {"jacobians"}},
+    {"runtime/generate", {"generate"}}, {"runtime/transform/decoding", {"generate"}},
     {"io/exports", {"export"}},         {"io/data/text", {"text"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose

@@ -24,6 +24,7 @@ constexpr Call kCalls[] = {
     {kFromMemory, "load from memory", nullptr},
     {kPredict, "predict", "PredictOptions"},
     {kEvaluate, "evaluate", "EvaluateOptions"},
+    {kGenerate, "generate", "GenerateOptions"},
     {kRun, "run", "RunOptions"},
     {kJvp, "jvp", "JvpOptions"},
     {kHvp, "hvp", "HvpOptions"},

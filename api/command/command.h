@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "api/options/table.h"
 #include "flatgrad/check.h"
+#include "flatgrad/generate.h"
 #include "flatgrad/training.h"
 
 namespace flatgrad::api {
@@ -42,6 +43,9 @@ std::string InspectModel(const Invocation& invocation);  // The model's file is 
 std::string DescribeOps(const Invocation& invocation);
 
 CheckReport CheckModel(const Invocation& invocation);
+
+// Hands over all that is to be printed, as it comes.
+void GenerateText(const Invocation& invocation, const TextCallback& print);
 
 // Hears of a run of training as it goes.
 class TrainingWatcher {

@@ -6,6 +6,7 @@
 #include "api/cpp/job.h"
 #include "flatgrad/check.h"
 #include "flatgrad/evaluate.h"
+#include "flatgrad/generate.h"
 #include "flatgrad/training.h"
 #include "io/data/inputs/predict.h"
 #include "io/data/inputs/training_data.h"
@@ -23,6 +24,19 @@ Scorecard EvaluateJob(Job& job, const Settings& settings);
 
 // What runs the model for those two.
 runtime::SessionEvaluator EvaluatorFor(const Settings& settings);
+
+// A text, or else the messages of a chat.
+struct Prompt {
+  static constexpr size_t kMostBytes = size_t{16} << 20;
+
+  absl::string_view text;
+  absl::Span<const Message> messages;
+};
+struct LanguageModels;  // model_state.h
+
+// The warnings of its end are left in the job.
+Generation GenerateJob(Job& job, const Settings& settings, const Prompt& prompt,
+                       LanguageModels& kept, const TextCallback& on_text);
 
 // They point into the frame.
 runtime::Sources SourcesOf(const DataFrame& frame);

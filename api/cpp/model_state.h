@@ -11,6 +11,10 @@
 #include "base/brief_mutex.h"
 #include "flatgrad/model.h"
 
+namespace flatgrad::runtime {
+class LanguageModel;
+}
+
 namespace flatgrad::api {
 
 struct PreparedCall;
@@ -25,6 +29,11 @@ struct PlacedWeights {
 
   runtime::BriefMutex mutex;
   std::map<std::pair<const Device*, ValueId>, Tensor> copies;
+};
+
+struct LanguageModels {
+  runtime::BriefMutex mutex;
+  std::map<const runtime::Backend*, std::shared_ptr<const runtime::LanguageModel>> by_backend;
 };
 
 struct ModelState {
@@ -43,6 +52,7 @@ struct ModelState {
   // The snapshots of a trainer share their calls, and so feed these weights, in which they differ.
   std::vector<ValueId> trained;  // In order.
   mutable PlacedWeights placed;  // Those weights, on each device that has wanted them.
+  mutable LanguageModels language_models;
 };
 
 // A job on a copy of a model, in which the warnings that nobody has taken from it wait afterwards.

@@ -80,7 +80,7 @@ Settings::Settings(const Options& options, Takers takers) {
   const bool has_every_owner = ReadOptions(
       options, takers,
       {&model, &request, &request.loss, &call, &job, &job.perceptron, &data, &data.csv, &data.text,
-       &train, &train.optimizer, &train.optimizer.schedule, &records, &check, &command});
+       &train, &train.optimizer, &train.optimizer.schedule, &records, &check, &generate, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;

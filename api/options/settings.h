@@ -12,6 +12,7 @@
 #include "io/data/task/perceptron.h"
 #include "io/runs/run_files.h"
 #include "runtime/debug/check.h"
+#include "runtime/generate/options.h"
 #include "runtime/train/options.h"
 #include "runtime/transform/heads/loss_options.h"
 
@@ -112,6 +113,7 @@ struct Settings {
   TrainOptions train;  // With what it shares with the members above.
   runtime::RunPaths records;
   CheckOptions check;
+  runtime::GenerateOptions generate;
   CommandOptions command;
 };
 

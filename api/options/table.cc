@@ -12,6 +12,7 @@
 namespace flatgrad::api {
 namespace {
 
+using runtime::GenerateOptions;
 using runtime::LossOptions;
 
 constexpr Values Whole(double least, double most = INT32_MAX) {
@@ -112,24 +113,24 @@ constexpr OptionRow kGeneral[] = {
      "More inputs, as the shell gives for -i *.jpg", "INPUTS"},
     {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kRun | kDerives | kJacobian | kPredict,
      "Any value's name, or a glob (default: the outputs)"},
-    {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kReadsData | kTrainer,
+    {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kReadsData | kTrainer | kGenerate,
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
     {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kEvaluate | kSteps,
      "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
-    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kEvaluate | kSteps | kCheck,
+    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kEvaluate | kSteps | kGenerate | kCheck,
      "cpu, cuda or cuda:N (default: cpu, or the GPU on which a call's arrays lie)"},
-    {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kPredict | kEvaluate | kSteps,
+    {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kGenerate | kPredict | kEvaluate | kSteps,
      "Products may round their operands to this, and still sum in float32"},
     {"into", kInto<&CallOptions::into>, {}, kComputes,
      "The caller's buffers for the results of those names", kNoFlag},
-    {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kTrain,
+    {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kGenerate | kTrain,
      "Stops the call from another thread", kNoFlag},
     {"weights", kInto<&ModelOptions::weights>, kFile, kLoad,
      "Replace weights by name, from a checkpoint, .safetensors or .npz, such as a state_dict"},
     {"plugin", kInto<&ModelOptions::plugins>, kFile, kLoad,
      "A shared library of custom ops, which is trusted"},
-    {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps,
-     "Decides initializers' values, random nodes and the order of samples (default: 0)"},
+    {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps | kGenerate,
+     "Decides initializers, random nodes, the order of samples (default: 0) and sampled text (drawn anew)"},
     {"seed", kInto<&CallOptions::seed>, kAnyWhole, kComputes,
      "Decides what training mode draws (default: each call draws anew)", kNoFlag},
     {"new_head", kInto<&ModelOptions::classes>, Whole(1), kLoad,
@@ -186,7 +187,7 @@ constexpr OptionRow kGeneral[] = {
      "Print the records as JSON"},
     {"markdown", kInto<&CommandOptions::markdown>, kOnOrOff, kOpsVerb,
      "Print the reference page, docs/ops.md"},
-    {"threads", kInto<&CallOptions::threads>, Whole(1, 1024), kReadsData | kTrainer | kEveryVerb,
+    {"threads", kInto<&CallOptions::threads>, Whole(1, 1024), kReadsData | kTrainer | kGenerate | kEveryVerb,
      "How many threads work (default: one for each core, within any CPU quota)"},
     {"avx512", kInto<&CommandOptions::avx512>, kOnOrOff, kEveryVerb,
      "Keep to AVX2, for the same bits on x86 machines with and without AVX-512", "--no-avx512"},
@@ -199,7 +200,7 @@ constexpr OptionRow kText[] = {
      "The column or field that holds the text; twice for pairs (default: a likely one)"},
     {"max_length", kInto<&TextOptions::max_length>, Whole(1), kReadsData,
      "Cut texts to so many tokens (default: as in training, or as the tokenizer and the model allow)"},
-    {"chat_format", kInto<&TextOptions::chat_format>, {"FORMAT"}, kReadsData,
+    {"chat_format", kInto<&TextOptions::chat_format>, {"FORMAT"}, kReadsData | kGenerate,
      "chatml, llama3, gemma, phi3, phi4, or the text around a message: [ROLE=]BEFORE{content}AFTER"},
     {"plain_text", kInto<&TextOptions::is_plain>, kOnOrOff, kReadsData,
      "A special token that is spelt out stays text everywhere, and not only in messages and completions"},
@@ -228,6 +229,29 @@ constexpr OptionRow kTablesAndPictures[] = {
      "The row that names the columns, or 0 for none"},
     {"encoding", kInto<&CsvOptions::encoding>, {"NAME"}, kReadsData,
      "Of a table, such as windows-1252 (default: UTF-8)"},
+};
+
+constexpr OptionRow kGenerating[] = {
+    {"prompt", kInto<&GenerateOptions::prompt>, {"TEXT"}, kGenerateVerb,
+     "The text to continue or answer"},
+    {"prompt_file", kInto<&GenerateOptions::prompt_file>, kFile, kGenerateVerb,
+     "The same from a file, or from standard input for -"},
+    {"chat", kInto<&GenerateOptions::chat>, kOnOrOff, kGenerate,
+     "The prompt is a user's message, to be answered (the default after training on chats)"},
+    {"chat", kInto<&GenerateOptions::chat>, kOnOrOff, kGenerate,
+     "It is continued as it is, with any control tokens that it spells out", "--no-chat"},
+    {"system", kInto<&GenerateOptions::system>, {"TEXT"}, kGenerate,
+     "A chat's first message, which says how to answer"},
+    {"max_tokens", kInto<&GenerateOptions::max_tokens>, Whole(1), kGenerate,
+     "End after so many new tokens, if no stop token has come (default: 4096)"},
+    {"temperature", kInto<&GenerateOptions::temperature>, kNotNegative, kGenerate,
+     "Divides the logits; 0 takes the likeliest token (default: 0, or 1 with a limit below)"},
+    {"top_k", kInto<&GenerateOptions::top_k>, kCountOrZero, kGenerate,
+     "Draw from the N likeliest tokens"},
+    {"top_p", kInto<&GenerateOptions::top_p>, Between(0, 1), kGenerate,
+     "Draw from the fewest likeliest tokens that have this much of the probability"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kGenerateVerb,
+     "Print the text, its tokens and the speed as JSON, at the end"},
 };
 
 constexpr OptionRow kPerceptron[] = {
@@ -370,6 +394,7 @@ constexpr OptionGroup kGroups[] = {
     {"Options", kGeneral},
     {"Tables and pictures", kTablesAndPictures},
     {"Text", kText},
+    {"Generating text", kGenerating},
     {"The perceptron for a table that has no model", kPerceptron},
     {"Steps", kStepping},
     {"Optimizer (defaults: the model's stored set-up, or else PyTorch's)", kOptimizer},
@@ -411,6 +436,7 @@ constexpr OptionRule kRules[] = {
     {"jvp hvp upstream emit", kExcludes, "hessian", kEveryVerb},
     {"loss attach train freeze upstream wrt jvp hvp jacobian hessian per_sample", kNeeds, "grad",
      kBenchVerb},
+    {"prompt", kExcludes, "prompt_file", kGenerateVerb},
     {"json op", kExcludes, "markdown", kOpsVerb},
 };
 

@@ -35,6 +35,7 @@ enum Taker : Takers {
   kJacobian = 1 << 14,
   kEvaluate = 1 << 15,
   kHessian = 1 << 16,
+  kGenerate = 1 << 17,
 
   kRunVerb = 1 << 20,
   kGradVerb = 1 << 21,
@@ -45,6 +46,7 @@ enum Taker : Takers {
   kInspectVerb = 1 << 26,
   kOpsVerb = 1 << 27,
   kEvalVerb = 1 << 28,
+  kGenerateVerb = 1 << 29,
   kEveryVerb = 0xfff00000,
 };
 
@@ -59,6 +61,7 @@ inline constexpr Verb kVerbs[] = {
     {"check", kCheckVerb | kLoad | kCheck},
     {"train", kTrainVerb | kLoad | kTrain},
     {"eval", kEvalVerb | kLoad | kEvaluate},
+    {"generate", kGenerateVerb | kLoad | kGenerate},
     {"bench", kBenchVerb | kLoad | kRun | kGrad},
     {"convert", kConvertVerb | kLoad},
     {"inspect", kInspectVerb | kLoad},

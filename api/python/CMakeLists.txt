@@ -9,7 +9,7 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
-                    convert.cc custom_op.cc gpu_array.cc layer.cc module.cc recorded.cc
+                    convert.cc custom_op.cc generate.cc gpu_array.cc layer.cc module.cc recorded.cc
                     tables.cc training.cc)
 flatgrad_set_flags(_native -O1)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -134,6 +134,7 @@ NB_MODULE(_native, module) {
   DefineTraining(module);
   DefineLayer(module);
   DefineRecorded(module);
+  DefineGenerating(module);
   module.def("set_threads", [](int count) { usual_threads = count; });
   module.def("get_threads", [] {
     return ValueOrRaise(

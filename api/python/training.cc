@@ -1,8 +1,7 @@
 // Training in flatgrad._native: whole runs, and trainers.
-#include <chrono>
-
 #include "api/cpp/progress_text.h"
 #include "api/python/calls.h"
+#include "api/python/interludes.h"
 
 namespace flatgrad::python {
 namespace {
@@ -23,22 +22,19 @@ void Keep(const std::optional<FailedStep>& failed, nb::dict& kept) {
 
 // Python's side of a run. An exception, from any of it or from Ctrl-C, stops the run between two
 // steps, so that any checkpoint is written.
-class Hooks {
+class Hooks : public Interludes {
  public:
   // Each takes a Progress. The first two return whether to go on, and `show` draws a bar.
   Hooks(Callable on_step, Callable on_epoch, Callable show)
       : on_step_(std::move(on_step)), on_epoch_(std::move(on_epoch)), show_(std::move(show)) {}
 
   bool Report(const Progress& now) {
-    constexpr std::chrono::milliseconds kBetweenLooks{100};  // Each one waits for the GIL.
     const Callable& callback = now.epoch_done ? on_epoch_ : on_step_;
-    const bool is_due = Clock::now() - last_look_ >= kBetweenLooks;
+    const bool is_due = IsDue();
     const bool shows = show_ && (is_due || now.epoch_done);
-    if (failure_ || (!callback && !is_due && !shows)) return !failure_;
-    if (is_due) last_look_ = Clock::now();
+    if (!callback && !is_due && !shows) return !have_failed();
     bool goes_on = false;
-    Attempt([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    Take([&] {
       const nb::object moment = nb::cast(now, nb::rv_policy::copy);
       if (shows) Call(*show_, moment);
       goes_on = !callback || nb::cast<bool>(Call(*callback, moment));
@@ -51,34 +47,16 @@ class Hooks {
   Batches BatchesOf(nb::handle source) {
     const auto at = [this, source](int64_t epoch, int64_t index) {
       absl::StatusOr<Arrays> batch = absl::CancelledError();
-      if (!failure_) Attempt([&] { batch = ToArrays(Call(source.attr("at"), epoch, index)); });
+      Take([&] { batch = ToArrays(Call(source.attr("at"), epoch, index)); });
       return batch;
     };
     return {at, nb::cast<int64_t>(source.attr("count"))};
   }
 
-  void RaiseAnyFailure() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
-
  private:
-  using Clock = std::chrono::steady_clock;
-
-  void Attempt(absl::FunctionRef<void()> work) {
-    WithGil([&] {
-      try {
-        work();
-      } catch (const nb::python_error&) {
-        failure_ = std::current_exception();
-      }
-    });
-  }
-
   const Callable on_step_;
   const Callable on_epoch_;
   const Callable show_;
-  Clock::time_point last_look_;
-  std::exception_ptr failure_;
 };
 
 // `sources` has the options that are batches. A model that has trained, and a step that has failed,

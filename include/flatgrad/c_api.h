@@ -396,6 +396,44 @@ FLATGRAD_API const flatgrad_errors* flatgrad_scorecard_errors(const flatgrad_sco
                                                               size_t index);
 FLATGRAD_API void flatgrad_scorecard_free(flatgrad_scorecard* scorecard);
 
+// ---- Text from a language model. See flatgrad/generate.h.
+
+// A list of them ends with one whose role is NULL.
+typedef struct flatgrad_message {
+  const char* role;
+  const char* content;
+} flatgrad_message;
+
+typedef struct flatgrad_generation {
+  const char* text;
+  size_t text_size;  // In bytes, since a model may write a NUL too.
+  const int64_t* tokens;
+  size_t token_count;
+  const char* end;
+  int64_t prompt_tokens;
+  int64_t seed;
+  double planning_seconds;
+  double prompt_seconds;
+  double tokens_per_second;
+  const char* json;
+  const char* const* warnings;
+} flatgrad_generation;
+
+// Gets each token's text, which ends with a NUL and lasts for the call. It returns 0 to stop.
+typedef int (*flatgrad_text_callback)(const char* text, size_t size, void* user_data);
+
+// `callback` may be NULL.
+FLATGRAD_API flatgrad_error* flatgrad_generate(const flatgrad_model* model, const char* prompt,
+                                               const flatgrad_option* options,
+                                               flatgrad_text_callback callback, void* user_data,
+                                               flatgrad_generation** generation);
+FLATGRAD_API flatgrad_error* flatgrad_chat(const flatgrad_model* model,
+                                           const flatgrad_message* messages,
+                                           const flatgrad_option* options,
+                                           flatgrad_text_callback callback, void* user_data,
+                                           flatgrad_generation** generation);
+FLATGRAD_API void flatgrad_generation_free(flatgrad_generation* generation);
+
 // ---- Custom ops. See flatgrad/custom_op.h and docs/custom-ops.md.
 
 // Nothing in it outlives the call.

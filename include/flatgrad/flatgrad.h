@@ -14,6 +14,7 @@
 #include "flatgrad/custom_op.h"
 #include "flatgrad/data_frame.h"
 #include "flatgrad/evaluate.h"
+#include "flatgrad/generate.h"
 #include "flatgrad/model.h"
 #include "flatgrad/options.h"
 #include "flatgrad/predict.h"

@@ -23,18 +23,19 @@ double SecondsSince(Clock::time_point start) {
 
 }  // namespace
 
-Continuation Generate(const LanguageModel& model, IntSpan prompt, const GenerateOptions& options,
-                      uint64_t seed, const ops::RunControl& control,
+Continuation Generate(const LanguageModel& model, const Beginning& beginning,
+                      const GenerateOptions& options, const ops::RunControl& control,
                       absl::FunctionRef<bool(int64_t)> take) {
+  const auto& [prompt, stop_tokens, seed] = beginning;
   const int64_t given = std::ssize(prompt);
   Require(given > 0, "the prompt has no tokens, and the model needs one at least.");
   Require(given < model.longest(), "the prompt has ", given,
           " tokens, but the model's texts end at ", model.longest(),
           ", with what it adds to them. Shorten the prompt.");
-  const int64_t wanted = options.max_tokens.value_or(INT64_MAX);
+  const int64_t wanted = options.MaxTokens();
   const int64_t most = std::min(wanted, model.longest() - given);
   const double temperature = options.Temperature();
-  Sampler sampler(options.top_k, options.top_p, seed);
+  Sampler sampler(options.top_k, options.top_p.value_or(1), seed);
 
   Clock::time_point start = Clock::now();
   Reading reading(model, given + std::min(most - 1, kUsualAnswer),
@@ -53,7 +54,7 @@ Continuation Generate(const LanguageModel& model, IntSpan prompt, const Generate
             " tokens. `flatgrad check` can find the node that is at fault.");
     const int64_t token = temperature > 0 ? sampler.Draw(probabilities) : reading.best();
     if (read > 0) result.tokens_per_second = static_cast<double>(read) / SecondsSince(start);
-    if (std::ranges::count(model.text().stop_tokens, token) > 0) return result;
+    if (std::ranges::count(stop_tokens, token) > 0) return result;
     result.tokens.push_back(token);
     const bool goes_on = take(token);
     if (!goes_on || read + 1 == most) {

@@ -9,6 +9,12 @@
 
 namespace flatgrad::runtime {
 
+struct Beginning {
+  std::vector<int64_t> prompt;
+  Ints stop_tokens;
+  int64_t seed = 0;
+};
+
 struct Continuation {
   enum End : uint8_t { kStopToken, kMaxTokens, kModelLength, kCaller };
 
@@ -23,8 +29,8 @@ struct Continuation {
 };
 
 // `take` gets each token as it comes, and returns whether to go on.
-Continuation Generate(const LanguageModel& model, IntSpan prompt, const GenerateOptions& options,
-                      uint64_t seed, const ops::RunControl& control,
+Continuation Generate(const LanguageModel& model, const Beginning& beginning,
+                      const GenerateOptions& options, const ops::RunControl& control,
                       absl::FunctionRef<bool(int64_t)> take);
 
 }  // namespace flatgrad::runtime

@@ -5,6 +5,7 @@
 #include "base/joined.h"
 #include "graph/signature.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/transform/values/text_feed.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -39,6 +40,7 @@ LanguageModel::LanguageModel(const Graph& graph, const Backend& backend)
     : text_(graph.signature().preparation.text), backend_(backend) {
   passes_.push_back(MakePass(graph, /*has_past=*/false));
   if (!text_->has_past.empty()) passes_.push_back(MakePass(graph, /*has_past=*/true));
+  std::ranges::for_each(text_->caches, RequireKnownSize);
   longest_ = text_->longest > 0 ? std::min(text_->longest, kLongestText) : kLongestText;
 
   const std::optional<Shape>& shape = graph.FindLeaf(graph.Find(text_->tokens))->shape;

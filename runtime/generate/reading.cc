@@ -86,7 +86,8 @@ Tensor Reading::InputFor(const Port& port, const Piece& piece) const {
                  [&](int64_t place) { return place >= padding && place < padding + piece.end; });
     }
     case Port::kPositions:
-      return row(piece.count, [&](int64_t place) { return piece.first + place; });
+      return row(piece.count,
+                 [&](int64_t place) { return model_.text().first_position + piece.first + place; });
     case Port::kSegments:
       return Tensor::Zeros({port.dtype, {1, piece.count}});
     case Port::kLastPosition:

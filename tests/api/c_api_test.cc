@@ -4,6 +4,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <fstream>
+
 namespace {
 
 using testing::HasSubstr;
@@ -39,6 +42,39 @@ class CApi : public testing::Test {
   int64_t shape_[2] = {2, 2};
   const DLTensor x_ = {values_, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape_, nullptr, 0};
 };
+
+// Each word is followed by the next one, and the last by the first.
+TEST(CApiText, GeneratesAndChats) {
+  const std::string folder = testing::TempDir() + "c-language/";
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder + "config.json") << R"({"architectures": ["ToyForCausalLM"]})";
+  std::ofstream(folder + "tokenizer.json") << R"({"pre_tokenizer": {"type": "WhitespaceSplit"},
+             "model": {"type": "WordPiece", "unk_token": "a", "vocab": {"a": 0, "b": 1, "c": 2}}})";
+  std::ofstream(folder + "model.json") << R"({
+    "inputs": [{"name": "input_ids", "dtype": "int64", "shape": [-1, -1]}],
+    "constants": [{"name": "t", "shape": [3, 3], "values": [0, 1, 0, 0, 0, 1, 1, 0, 0]}],
+    "nodes": [{"op": "gather", "inputs": ["t", "input_ids"], "outputs": ["logits"]}],
+    "outputs": ["logits"]})";
+  flatgrad_model* model = nullptr;
+  ASSERT_EQ(MessageOf(flatgrad_load((folder + "model.json").c_str(), nullptr, &model)), "");
+  std::string heard;
+  const auto listen = [](const char* text, size_t size, void* to) {
+    return static_cast<std::string*>(to)->append(text, size).size() < 6 ? 1 : 0;
+  };
+  flatgrad_generation* found = nullptr;
+  ASSERT_EQ(MessageOf(flatgrad_generate(model, "a b", nullptr, listen, &heard, &found)), "");
+  EXPECT_EQ(heard, " c a b");
+  EXPECT_EQ(found->text, heard);
+  EXPECT_EQ(std::vector(found->tokens, found->tokens + found->token_count),
+            (std::vector<int64_t>{2, 0, 1}));
+  EXPECT_STREQ(found->end, "stopped");
+  flatgrad_generation_free(found);
+
+  const flatgrad_message messages[] = {{"user", nullptr}, {}};
+  EXPECT_THAT(MessageOf(flatgrad_chat(model, messages, nullptr, nullptr, nullptr, &found)),
+              HasSubstr("a message's content"));
+  flatgrad_model_free(model);
+}
 
 // The loss gains the squared slope of y, which is |w|^2 for each of two samples.
 TEST_F(CApi, AddsToAModelAndGivesWholeDerivatives) {

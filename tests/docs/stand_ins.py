@@ -1,6 +1,7 @@
 """Small files under the names that the manual's examples use."""
 
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def install(prefix, command, library):
 def write(folder):
     shutil.copytree(ROOT / "tests/docs/data", folder)
     shutil.copytree(ROOT / "samples", folder / "samples")
+    runpy.run_path(ROOT / "tests/api/toy_language.py")["write"](folder / "lm")
     random = np.random.default_rng(0)
     x, labels = random.normal(size=(12, 4)).astype(np.float32), np.arange(12) % 3
     batch = {"x": x, "labels": labels}

@@ -7,7 +7,7 @@ import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flatgrad import _frames, _native, _options, _training
+from flatgrad import _frames, _generating, _native, _options, _training
 from flatgrad._answers import AnswerColumns, Predictions, Scorecard, scorecard
 from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
 from flatgrad._batches import Batches
@@ -189,6 +189,19 @@ class Model:
         if isinstance(data, Mapping):
             return scorecard(*self._model.evaluate(data, options))
         return scorecard(*self._model.evaluate({}, {**options, "data": _frames.as_option(data)}))
+
+    def generate(
+        self,
+        prompt: _generating.Prompt,
+        *,
+        on_text: _generating.TextCallback | None = None,
+        **options: typing.Unpack[_options.GenerateOptions],
+    ) -> _generating.Generation:
+        """Continues a text, or answers a chat: a list of dicts with "role" and "content".
+
+        `on_text` gets each piece of text as it comes, and returns False to stop.
+        """
+        return _generating.generate(self._model, prompt, on_text, options)
 
     def with_gradients(self, **options: typing.Unpack[_options.WithGradientsOptions]) -> Model:
         """Adds the gradients as outputs, NAME.grad, to save or to differentiate again."""

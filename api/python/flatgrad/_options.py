@@ -81,6 +81,22 @@ class EvaluateOptions(TypedDict, total=False):
     tokenizer: Path | None
 
 
+class GenerateOptions(TypedDict, total=False):
+    cancel: Cancellation | None
+    chat: bool | None
+    chat_format: str | Sequence[str] | None
+    device: str | None
+    max_iterations: int | None
+    max_tokens: int | None
+    precision: Literal["float32", "tf32", "bfloat16"] | None
+    seed: int | None
+    system: str | None
+    temperature: float | None
+    threads: int | None
+    top_k: int | None
+    top_p: float | None
+
+
 class RunOptions(PredictOptions, total=False):
     cancel: Cancellation | None
     input: Inputs | Path | Sequence[Path] | None

@@ -1,0 +1,51 @@
+"""Text from a language model."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flatgrad import _native
+
+Prompt = str | Iterable[Mapping[str, str]]
+TextCallback = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a model added to a prompt. str() gives the text."""
+
+    text: str
+    tokens: list[int] = field(repr=False)  # Without the stop token.
+    end: str  # "stop_token", "max_tokens", "model_length", or "stopped" by the callback.
+    prompt_tokens: int
+    seed: int  # As the option, it draws the same tokens again.
+    planning_seconds: float  # The time to the first token is the sum of these two.
+    prompt_seconds: float
+    tokens_per_second: float  # After the first.
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _turn(index: int, message: object) -> list[str]:
+    if isinstance(message, Mapping):
+        role, content = message.get("role"), message.get("content")
+        if isinstance(role, str) and isinstance(content, str):
+            return [role, content]
+    raise TypeError(
+        f'message {index} must be a dict with a str for "role" and for "content". '
+        "A prompt is one str, or the messages of one chat."
+    )
+
+
+def generate(
+    model: _native.Model, prompt: Prompt, on_text: TextCallback | None, options: Mapping[str, Any]
+) -> Generation:
+    given: str | list[str] = (
+        prompt
+        if isinstance(prompt, str)
+        else [text for index, message in enumerate(prompt) for text in _turn(index, message)]
+    )
+    goes_on = None if on_text is None else lambda text: on_text(text) is not False
+    return Generation(**json.loads(_native.generate(model, given, dict(options), goes_on)))

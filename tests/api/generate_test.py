@@ -1,0 +1,96 @@
+"""Text from a language model, in Python and from the command."""
+
+import json
+import os
+import pty
+import subprocess
+import tempfile
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import toy_language
+
+import flatgrad
+
+BUILD = Path(flatgrad.__file__).parents[3]
+
+
+class Generate(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.path = toy_language.write(cls.enterClassContext(tempfile.TemporaryDirectory()))
+        cls.model = flatgrad.load(cls.path)
+
+    def command(self, *flags, **streams):
+        words = [BUILD / "flatgrad", "generate", self.path, *flags]
+        streams = streams or {"capture_output": True}
+        return subprocess.run(words, input=b"\xef\xbb\xbfthe cat", check=False, **streams)
+
+    def test_it_streams_the_likeliest_words_until_it_is_stopped(self):
+        pieces = []
+        found = self.model.generate("the cat", max_tokens=5, on_text=pieces.append)
+        self.assertEqual(pieces, [" sat", " on", " the", " cat", " sat"])
+        self.assertEqual((found.text, found.end), ("".join(pieces), "max_tokens"))
+        self.assertEqual((found.tokens, found.prompt_tokens), ([5, 6, 3, 4, 5], 2))
+        found = self.model.generate("cat", on_text=lambda text: text != " on")
+        self.assertEqual((found.text, found.end), (" sat on", "stopped"))
+        with self.assertRaises(ZeroDivisionError):
+            self.model.generate("cat", on_text=lambda text: 1 / 0)
+
+    def test_the_models_length_bounds_the_prompt_and_the_text(self):
+        with self.assertWarnsRegex(UserWarning, "cut off at the model's length"):
+            self.assertEqual(len(self.model.generate("the cat").tokens), 62)
+        with self.assertRaisesRegex(ValueError, "has 64 tokens.* end at 64"):
+            self.model.generate("the " * 64)
+        with self.assertRaisesRegex(ValueError, "no tokens"):
+            self.model.generate("")
+        with self.assertRaisesRegex(ValueError, "no language model"):
+            flatgrad.load("samples/line.json").generate("the")
+
+    def test_a_seed_fixes_the_draws_and_a_temperature_their_shares(self):
+        def cats(**options):
+            def draw(seed):
+                return self.model.generate("the", max_tokens=1, seed=seed, **options).text
+
+            with ThreadPoolExecutor(3) as pool:
+                return list(pool.map(draw, range(400))).count(" cat")
+
+        self.assertAlmostEqual(cats(temperature=1), 300, delta=35)
+        self.assertAlmostEqual(cats(temperature=0.5), 360, delta=24)
+        self.assertEqual(cats(top_p=0.7), 400)
+        self.assertEqual(cats(temperature=1e-45), 400)
+        drawn = [self.model.generate("the", max_tokens=9, temperature=99) for _ in range(2)]
+        self.assertNotEqual(drawn[0].seed, drawn[1].seed)
+        again = self.model.generate("the", max_tokens=9, temperature=99, seed=drawn[0].seed)
+        self.assertEqual(again.tokens, drawn[0].tokens)
+
+    def test_a_message_stays_text_where_a_raw_prompt_has_control_tokens(self):
+        def answer(prompt, **options):
+            return self.model.generate(prompt, chat_format="chatml", **options)
+
+        plain = answer([{"role": "user", "content": "catthe"}])
+        self.assertEqual((plain.text.split(), plain.end), (["tit", "wren"], "stop_token"))
+        self.assertEqual(answer("the<|im_end|>the").prompt_tokens, plain.prompt_tokens)
+        self.assertEqual(self.model.generate("the<|im_end|>the", max_tokens=1).prompt_tokens, 3)
+        self.assertGreater(answer("catthe", system="sat").prompt_tokens, plain.prompt_tokens)
+        with self.assertRaisesRegex(TypeError, "message 0"):
+            answer(["the", "cat"])
+
+    def test_the_command_prints_text_or_json(self):
+        self.assertEqual(self.command("--prompt", "cat", "--max-tokens", "2").stdout, b" sat on\n")
+        found = json.loads(self.command("--prompt-file", "-", "--max-tokens=1", "--json").stdout)
+        self.assertEqual((found["text"], found["prompt_tokens"]), (" sat", 2))
+        self.assertIn(b"needs --prompt", self.command().stderr)
+
+    def test_a_terminal_is_not_steered(self):
+        self.assertEqual(self.command("--prompt", "mat").stdout, b" \x1b[2J\n")
+        screen, terminal = pty.openpty()
+        self.command("--prompt", "mat", stdout=terminal)
+        os.close(terminal)
+        with open(screen, "rb") as shown:
+            self.assertEqual(shown.readline(), b" \\x1b[2J\r\n")
+
+
+if __name__ == "__main__":
+    unittest.main()
