@@ -7,6 +7,16 @@
 
 namespace flatgrad {
 
+Tensor AlongPositionAxes(const TextInput& text, const Tensor& positions) {
+  if (text.position_axes <= 0) return positions;
+  Tensor all = Tensor::Uninitialized(
+      {positions.dtype(), {text.position_axes, positions.shape()[0], positions.shape()[1]}});
+  for (int64_t axis = 0; axis < text.position_axes; ++axis) {
+    std::copy_n(positions.data(), positions.bytes(), all.mutable_data() + axis * positions.bytes());
+  }
+  return all;
+}
+
 std::vector<SignatureLine> Lines(const TextInput& text) {
   std::vector<SignatureLine> lines;
   const auto add = [&](const std::string& subject, std::string statement) {

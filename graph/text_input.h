@@ -12,10 +12,15 @@ namespace flatgrad {
 
 // An input that takes what an output gave for the tokens so far, such as a layer's keys.
 struct Cache {
+  // The state of a recurrent layer has no axis of tokens. It starts as zeros, and keeps its size.
+  static constexpr int kNoTokenAxis = 0;
+
   std::string input;
   std::string output;
   TensorType empty;  // For one sample, before its first token. kAnySize where nothing tells a size.
   int token_axis = 2;
+
+  bool is_state() const { return token_axis == kNoTokenAxis; }
 };
 
 // The label of a token that a language model is not to learn, as in Hugging Face's libraries.
@@ -41,6 +46,7 @@ struct TextInput {
   Basis basis;
 
   int64_t first_position = 0;  // RoBERTa and its kin count from 2.
+  int64_t position_axes = 0;   // If not 0, positions are [that, batch, length], alike for a text.
   int64_t pad_token = -1;      // Or -1 if only the tokenizer may know.
 
   // What training has settled.
@@ -53,6 +59,9 @@ struct TextInput {
   bool tokenizer_is_chosen = false;  // By the user. Otherwise it lies beside the model.
   bool has_chat_template = false;    // Its publisher wrote one, in Jinja.
 };
+
+// The array for the input of positions, from those of a text, which are [batch, length].
+Tensor AlongPositionAxes(const TextInput& text, const Tensor& positions);
 
 std::vector<SignatureLine> Lines(const TextInput& text);
 

@@ -97,9 +97,9 @@ auto Bind(Result (Class::*method)(Parameters...) const) {
   return Releasing<Class, Parameters...>(method);
 }
 
-void DefineLayer(nb::module_& module);     // layer.cc
-void DefineRecorded(nb::module_& module);  // recorded.cc
-void DefineTraining(nb::module_& module);  // training.cc
+void DefineLayer(nb::module_& module);       // layer.cc
+void DefineRecorded(nb::module_& module);    // recorded.cc
+void DefineTraining(nb::module_& module);    // training.cc
 void DefineGenerating(nb::module_& module);  // generate.cc
 void DefineTraining(nb::module_& module);    // training.cc
 

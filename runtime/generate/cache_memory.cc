@@ -6,10 +6,10 @@
 
 namespace flatgrad::runtime {
 
-CacheMemory::CacheMemory(TensorType type, int token_axis, bool slides, const Device* device)
+CacheMemory::CacheMemory(TensorType type, int token_axis, Kind kind, const Device* device)
     : token_axis_(token_axis),
-      slides_(slides),
-      device_(slides ? nullptr : device),
+      kind_(kind),
+      device_(kind == kSliding ? nullptr : device),
       heads_(ElementCount(IntSpan(type.shape).first(token_axis))),
       row_elements_(ElementCount(IntSpan(type.shape).subspan(token_axis + 1))),
       array_(Tensor::Zeros(std::move(type))) {}
@@ -19,11 +19,13 @@ void CacheMemory::Show(TensorType type) {
 }
 
 void CacheMemory::Resize(int64_t new_room, int64_t length) {
+  if (kind_ == kReplaced) return;
+  const bool slides = kind_ == kSliding;
   const int64_t row_bytes = row_elements_ * SizeOf(array_.dtype());
   memory_ =
-      Tensor::Zeros({array_.dtype(), {(heads_ + (slides_ ? 1 : 0)) * new_room, row_elements_}});
+      Tensor::Zeros({array_.dtype(), {(heads_ + (slides ? 1 : 0)) * new_room, row_elements_}});
   const auto first_row = [&](int64_t head, int64_t size) {
-    return slides_ ? (head + 1) * size - length : head * size;
+    return slides ? (head + 1) * size - length : head * size;
   };
   for (int64_t head = 0; head < heads_ && length > 0; ++head) {
     std::copy_n(array_.data() + first_row(head, room()) * row_bytes, length * row_bytes,
@@ -36,12 +38,17 @@ void CacheMemory::Resize(int64_t new_room, int64_t length) {
   Show(std::move(type));
 }
 
-void CacheMemory::Append(const Tensor& rows) {
-  const int64_t count = rows.shape()[token_axis_];
-  FLATGRAD_CHECK(rows.size() == heads_ * count * row_elements_ && start_ + count <= room());
+void CacheMemory::Take(Tensor& given, int64_t count) {
+  if (kind_ == kWritten) return;
+  Shape expected = array_.shape();
+  if (kind_ == kSliding) expected[token_axis_] = count;
+  Require(given.shape() == expected, "for ", count, " tokens it should give ", ToString(expected),
+          ", but gives ", ToString(given.shape()), ".");
+  if (kind_ == kReplaced) return std::swap(array_, given);
+  FLATGRAD_CHECK(start_ + count <= room());
   const int64_t row_bytes = row_elements_ * SizeOf(array_.dtype());
   for (int64_t head = 0; head < heads_; ++head) {
-    std::copy_n(rows.data() + head * count * row_bytes, count * row_bytes,
+    std::copy_n(given.data() + head * count * row_bytes, count * row_bytes,
                 memory_.mutable_data() + (start_ + (head + 1) * room()) * row_bytes);
   }
   start_ += count;

@@ -12,22 +12,30 @@ namespace flatgrad::runtime {
 // instead: a head's new row takes the place of the first zeros of the next head.
 class CacheMemory {
  public:
-  // It starts with no room. `device` is null for the host, where one that `slides` always lies.
-  CacheMemory(TensorType type, int token_axis, bool slides, const Device* device);
+  enum Kind : uint8_t {
+    kWritten,   // By the run that reads it. Its rows come first.
+    kSliding,   // Its rows come last, and it lies on the host.
+    kReplaced,  // A state, which has no rows.
+  };
 
+  // It starts with no room. `device` is null for the host.
+  CacheMemory(TensorType type, int token_axis, Kind kind, const Device* device);
+
+  bool is_written() const { return kind_ == kWritten; }
   const Tensor& array() const { return array_; }
 
   // Keeps the `length` rows that each head has.
   void Resize(int64_t room, int64_t length);
-  // For one that slides, and has room for them.
-  void Append(const Tensor& rows);
+  // What a run gave for `count` tokens, for which it has room. It may leave other memory in the
+  // place of that, for the next run to write.
+  void Take(Tensor& given, int64_t count);
 
  private:
   int64_t room() const { return array_.shape()[token_axis_]; }
   void Show(TensorType type);
 
   int token_axis_;
-  bool slides_;
+  Kind kind_;
   const Device* device_;
   int64_t heads_;
   int64_t row_elements_;

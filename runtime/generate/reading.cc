@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/about.h"
 #include "base/memory.h"
 
 namespace flatgrad::runtime {
@@ -31,14 +32,18 @@ void Reading::Forget() {
   cached_ = room_ = 0;
   caches_.clear();
   for (const Cache& cache : model_.text().caches) {
+    using enum CacheMemory::Kind;
+    const auto kind = cache.is_state()               ? kReplaced
+                      : model_.caching() == kInPlace ? kWritten
+                                                     : kSliding;
     caches_.emplace_back(TensorType{HeldAs(cache.empty.dtype), cache.empty.shape}, cache.token_axis,
-                         model_.caching() != kInPlace, model_.backend().device());
+                         kind, model_.backend().device());
   }
 }
 
 // For a text of `length`. The room doubles, so that plans and copies are few.
 void Reading::MakeRoom(int64_t length) {
-  if (length <= room_) return;
+  if (length <= room_ || caches_.empty()) return;
   int64_t room = length;
   if (model_.caching() != kExact) {
     // A padded cache is followed by the new token.
@@ -86,8 +91,9 @@ Tensor Reading::InputFor(const Port& port, const Piece& piece) const {
                  [&](int64_t place) { return place >= padding && place < padding + piece.end; });
     }
     case Port::kPositions:
-      return row(piece.count,
-                 [&](int64_t place) { return model_.text().first_position + piece.first + place; });
+      return AlongPositionAxes(model_.text(), row(piece.count, [&](int64_t place) {
+                                 return model_.text().first_position + piece.first + place;
+                               }));
     case Port::kSegments:
       return Tensor::Zeros({port.dtype, {1, piece.count}});
     case Port::kLastPosition:
@@ -112,7 +118,7 @@ const Session& Reading::Plan(const Piece& piece) {
     const Port& port = ports[index];
     inputs_[index] =
         port.kind == Port::kOwnValue ? session->inputs()[index]->data : InputFor(port, piece);
-    if (port.kind != Port::kCache || model_.caching() != kInPlace) continue;
+    if (port.kind != Port::kCache || !caches_[port.cache].is_written()) continue;
     updated_.push_back({LanguageModel::Pass::kFirstCache + port.cache, index});
     outputs_[updated_.back().output] = inputs_[index];
   }
@@ -125,18 +131,11 @@ const Session& Reading::Plan(const Piece& piece) {
 void Reading::Run(const Piece& piece) {
   const Session& session = Plan(piece);
   OrRefuse(session.Run(inputs_, outputs_, control_, updated_));
-  if (model_.caching() == kPadded || model_.caching() == kExact) {
-    MakeRoom(piece.end);
-    for (size_t index = 0; index < caches_.size(); ++index) {
-      const Cache& cache = model_.text().caches[index];
-      const Tensor& rows = outputs_[LanguageModel::Pass::kFirstCache + index];
-      Shape expected = cache.empty.shape;
-      expected[cache.token_axis] = piece.count;
-      Require(rows.shape() == expected, "for ", piece.count, " tokens, output ",
-              Quoted(cache.output), " ends in ", ToString(rows.shape()), " and not in ",
-              ToString(expected), ".");
-      caches_[index].Append(rows);
-    }
+  MakeRoom(piece.end);
+  for (size_t index = 0; index < caches_.size(); ++index) {
+    About(model_.text().caches[index].output, [&] {
+      caches_[index].Take(outputs_[LanguageModel::Pass::kFirstCache + index], piece.count);
+    });
   }
   if (!caches_.empty()) cached_ = piece.end;
 }

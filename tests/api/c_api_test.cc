@@ -52,7 +52,7 @@ TEST(CApiText, GeneratesAndChats) {
              "model": {"type": "WordPiece", "unk_token": "a", "vocab": {"a": 0, "b": 1, "c": 2}}})";
   std::ofstream(folder + "model.json") << R"({
     "inputs": [{"name": "input_ids", "dtype": "int64", "shape": [-1, -1]}],
-    "constants": [{"name": "t", "shape": [3, 3], "values": [0, 1, 0, 0, 0, 1, 1, 0, 0]}],
+    "constants": [{"name": "t", "dtype": "float32", "shape": [3, 3], "values": [0, 1, 0, 0, 0, 1, 1, 0, 0]}],
     "nodes": [{"op": "gather", "inputs": ["t", "input_ids"], "outputs": ["logits"]}],
     "outputs": ["logits"]})";
   flatgrad_model* model = nullptr;

@@ -83,7 +83,11 @@ std::optional<TextInput> InputsOf(const Graph& graph, bool must_have_tokens) {
     if (leaf.kind != LeafKind::kInput) continue;
     const std::string& name = graph.NameOf(leaf.value);
     const auto role = RoleOf(name);
-    const size_t rank = role == &TextInput::has_past ? 1 : 2;
+    // A model that also reads pictures has a position along each of their axes.
+    const bool has_axes = role == &TextInput::positions && leaf.shape && leaf.shape->size() == 3 &&
+                          leaf.shape->front() > 0;
+    if (has_axes) text.position_axes = leaf.shape->front();
+    const size_t rank = role == &TextInput::has_past ? 1 : has_axes ? 3 : 2;
     if (leaf.shape && leaf.shape->size() != rank) continue;
     if (role != nullptr && (text.*role).empty()) {
       text.*role = name;
@@ -121,17 +125,23 @@ std::vector<Cache> CachesOf(const Graph& graph, const Configs& configs) {
     if (leaf.kind != LeafKind::kInput || !leaf.shape || !leaf.dtype) continue;
     const std::string& name = graph.NameOf(leaf.value);
     const bool shares_a_head = leaf.shape->size() == 3 && absl::EndsWith(name, "key_value");
-    if (!HoldsAny(name, {"past", "cache"}) || (leaf.shape->size() != 4 && !shares_a_head)) continue;
+    const bool is_state = HoldsAny(name, {"conv", "recurrent", "ssm"}) && leaf.shape->size() > 1;
+    if (!HoldsAny(name, {"past", "cache"})) continue;
+    if (leaf.shape->size() != 4 && !shares_a_head && !is_state) continue;
     Cache cache{name,
                 absl::StrReplaceAll(name, {{"past_key_values", "present"}, {"past", "present"}}),
                 {*leaf.dtype, *leaf.shape},
-                shares_a_head ? 1 : 2};
+                is_state        ? Cache::kNoTokenAxis
+                : shares_a_head ? 1
+                                : 2};
     Shape& shape = cache.empty.shape;
-    if (shape[cache.token_axis] != kAnySize) continue;
     shape[0] = 1;
-    shape[cache.token_axis] = 0;
-    if (shape[1] == kAnySize) shape[1] = heads;
-    if (!shares_a_head && shape[3] == kAnySize) shape[3] = width;
+    if (!is_state) {
+      if (shape[cache.token_axis] != kAnySize) continue;
+      shape[cache.token_axis] = 0;
+      if (shape[1] == kAnySize) shape[1] = heads;
+      if (!shares_a_head && shape[3] == kAnySize) shape[3] = width;
+    }
     caches.push_back(std::move(cache));
   }
   const auto has_output = [&](const Cache& cache) {

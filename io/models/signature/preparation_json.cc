@@ -147,6 +147,7 @@ constexpr std::pair<const char*, int64_t TextInput::*> kTextNumbers[] = {
     {"longest", &TextInput::longest},
     {"first_position", &TextInput::first_position},
     {"pad_token", &TextInput::pad_token},
+    {"position_axes", &TextInput::position_axes},
     {"cut_at", &TextInput::cut_at}};
 
 Json JsonOf(const TextInput& text) {
@@ -169,8 +170,8 @@ Cache CacheIn(Json json) {
   std::ranges::replace(json["shape"], Json(kAnySize), Json(1));
   Cache cache{json.at("input"), json.at("output"), TypeIn(json), json.at("token_axis")};
   cache.empty.shape.assign(sizes.begin(), sizes.end());
-  RequireSound(cache.token_axis > 0 && cache.token_axis < std::ssize(sizes) && sizes[0] == 1 &&
-                   sizes[cache.token_axis] == 0,
+  RequireSound(cache.token_axis >= 0 && cache.token_axis < std::ssize(sizes) && sizes[0] == 1 &&
+                   (cache.is_state() || sizes[cache.token_axis] == 0),
                "a cache is not empty");
   return cache;
 }

@@ -56,7 +56,7 @@ void ChooseCaching(const Graph& graph, const TextInput& text, Decoding& decoding
   const Walk walk(graph);
   std::vector<bool> misled(graph.value_count());
   if (const ValueId mask = graph.Find(text.mask); mask != kNoValue) misled[mask] = true;
-  for (const Cache& cache : text.caches) misled[graph.Find(cache.input)] = true;
+  for (const Cache& cache : text.caches) misled[graph.Find(cache.input)] = !cache.is_state();
   bool has_attention = false;
   for (Node node : graph.nodes) {
     if (walk.Is(node, {kAttention})) {
@@ -71,7 +71,9 @@ void ChooseCaching(const Graph& graph, const TextInput& text, Decoding& decoding
     }
     if (ReadsAny(node, misled)) MarkOutputs(node, misled);
   }
-  const auto passes = [&](const Cache& cache) { return PassesThroughAttention(walk, cache); };
+  const auto passes = [&](const Cache& cache) {
+    return cache.is_state() || PassesThroughAttention(walk, cache);
+  };
   if (!misled[OutputNamed(graph, text.next_token)] && std::ranges::all_of(text.caches, passes)) {
     decoding.caching = Caching::kInPlace;
     return;
@@ -132,7 +134,7 @@ void AppendCaches(Graph& graph, const TextInput& text, Decoding& decoding) {
   const ValueId end = AppendIntegers(graph, {INT64_MAX});
   for (const Cache& cache : text.caches) {
     ValueId rows = OutputNamed(graph, cache.output);
-    if (decoding.caching != Caching::kInPlace) {
+    if (decoding.caching != Caching::kInPlace && !cache.is_state()) {
       const ValueId axis = AppendIntegers(graph, {cache.token_axis});
       rows = graph.Append("slice", {rows, start, end, axis}, cache.output);
     }

@@ -32,7 +32,7 @@ struct Decoding {
 
   ValueId best = kNoValue;           // The likeliest next token.
   ValueId probabilities = kNoValue;  // Of each token, in float32.
-  std::vector<ValueId> caches;       // For each of the signature's.
+  std::vector<ValueId> caches;       // For each of the signature's. A state always comes whole.
 };
 
 // The dtype in which the graph takes and gives a cache. Attention computes in float32, and would

@@ -14,10 +14,10 @@ const Cache* CacheNamed(const TextInput& text, const std::string& name) {
 }
 
 int64_t TokensInCaches(const TextInput& text, GivenArrays given) {
-  if (text.caches.empty()) return 0;
-  const Cache& cache = text.caches[0];
-  const Tensor array = given(cache.input);
-  return array && cache.token_axis < array.rank() ? array.shape()[cache.token_axis] : 0;
+  const auto cache = std::ranges::find_if_not(text.caches, &Cache::is_state);
+  if (cache == text.caches.end()) return 0;
+  const Tensor array = given(cache->input);
+  return array && cache->token_axis < array.rank() ? array.shape()[cache->token_axis] : 0;
 }
 
 // Padding takes up no position, on either side.
@@ -75,7 +75,7 @@ Tensor FilledIn(const TextInput& text, const std::string& name, std::optional<DT
   }
   if (name == text.segments) return Tensor::Zeros({dtype.value_or(kInt64), shape});
   if (name == text.positions) {
-    return Positions(shape, text.first_position, past, given(text.mask))
+    return AlongPositionAxes(text, Positions(shape, text.first_position, past, given(text.mask)))
         .Cast(dtype.value_or(kInt64));
   }
   Tensor ones = Tensor::Uninitialized({kInt64, {shape[0], past + shape[1]}});

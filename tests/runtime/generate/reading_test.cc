@@ -29,10 +29,12 @@ Tensor RandomTable(int64_t rows, int seed) {
 }
 
 // Its layers attend with their input as query, key and value. Places count double in a text that is
-// longer than `turning_point`.
+// longer than `turning_point`. With `sums`, each token also gets a hundredth of the sum of all so
+// far.
 struct Toy {
   Caching caching;
   int64_t turning_point = 0;
+  bool sums = false;
   Tensor words = RandomTable(kWords, 1);
   Tensor places = RandomTable(kLongest, 2);
 
@@ -43,6 +45,11 @@ struct Toy {
     for (size_t i = 0; i < text.size() * kWidth; ++i) {
       x[i / kWidth][i % kWidth] =
           word[text[i / kWidth] * kWidth + i % kWidth] + factor * places.data<float>()[i];
+    }
+    Row total(kWidth);
+    for (size_t i = 0; sums && i < text.size() * kWidth; ++i) {
+      total[i % kWidth] += x[i / kWidth][i % kWidth];
+      x[i / kWidth][i % kWidth] += total[i % kWidth] / 100;
     }
     for (int layer = 0; layer < kLayers; ++layer) {
       const std::vector<Row> before = x;
@@ -101,6 +108,13 @@ struct Toy {
     }
     std::string x =
         b.Apply("add", {b.Apply("gather", {b.Constant("words", words), "ids"}), placed});
+    if (sums) {
+      text.caches.push_back(
+          {b.Input("sum"), "next_sum", {kFloat32, {1, 1, kWidth}}, Cache::kNoTokenAxis});
+      const std::string all = b.Apply("add", {b.Apply("cumsum", {x, one}), "sum"});
+      b.Apply("slice", {all}, "next_sum", {{"starts", Ints{0, -1}}, {"ends", Ints{1, kLongest}}});
+      x = b.Apply("add", {x, b.Apply("divide", {all, integer("hundred", 100)})});
+    }
     for (int layer = 0; layer < kLayers; ++layer) {
       x = b.Apply("add", {x, AddAttention(b, absl::StrCat(layer), x, total, text)});
     }
@@ -166,6 +180,12 @@ TEST(Reading, EachKindOfCacheGivesWhatTheWholeTextDoes) {
 TEST(Reading, AModelThatTreatsLongTextsOtherwiseSeesTheTrueLength) {
   for (const Caching caching : {Caching::kInPlace, Caching::kPadded}) {
     ExpectWholeTextsAnswers({caching, /*turning_point=*/21}, 17, 26);
+  }
+}
+
+TEST(Reading, ARecurrentStatePassesFromRunToRun) {
+  for (const Caching caching : {Caching::kInPlace, Caching::kPadded}) {
+    ExpectWholeTextsAnswers({.caching = caching, .sums = true}, 5, 12);
   }
 }
 

@@ -11,10 +11,11 @@ Tensor Codes(const Shape& shape) {
   return TensorOf(shape, bytes, kUInt8);
 }
 
+// Rounding its input to bytes changes nothing.
 OneNode MatMulNBits() {
   return {"MatMulNBits",
           1,
-          {TensorOf({1, 3}, {1, 10, 100}), Codes({2, 1, 8}), TensorOf({2}, {1, 0.5})},
+          {TensorOf({1, 3}, {1, 10, 127}), Codes({2, 1, 8}), TensorOf({2}, {1, 0.5})},
           {{"K", 3}, {"N", 2}, {"block_size", 16}, {"accuracy_level", 4}},
           1,
           "com.microsoft"};
@@ -22,11 +23,11 @@ OneNode MatMulNBits() {
 
 TEST(BlockRules, MatMulNBitsTakesEachFormOfZeroPoints) {
   OneNode node = MatMulNBits();
-  ExpectResults(node, {TensorOf({1, 2}, {633, 46})});
+  ExpectResults(node, {TensorOf({1, 2}, {822, 59.5})});
   node.inputs.push_back(TensorOf({2, 1}, {1, 0}, kUInt8));
-  ExpectResults(node, {TensorOf({1, 2}, {1410, 490})});
+  ExpectResults(node, {TensorOf({1, 2}, {1788, 611.5})});
   node.inputs.back() = TensorOf({2, 1}, {1, 0.5});
-  ExpectResults(node, {TensorOf({1, 2}, {1410, 462.25})});
+  ExpectResults(node, {TensorOf({1, 2}, {1788, 577})});
 }
 
 TEST(BlockRules, MatMulNBitsRefusesWeightsThatAreLaidOutForAGpu) {
