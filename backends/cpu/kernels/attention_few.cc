@@ -140,8 +140,12 @@ class FewPart {
       copy(cache.v, v, shape_.value_depth);
       const Interval run = {std::max(first, needed.begin), std::min(first + count, needed.end)};
       if (run.size() <= 0) continue;
-      loops_.scores->dot_keys(q_, rows, k.From(run.begin - block.begin, 0), run.size(),
-                              shape_.depth, scores_ + run.begin - needed.begin);
+      // The values are read by columns, which no hardware foresees.
+      const int64_t row = run.begin - block.begin;
+      const Footprint values = FootprintOf(v.From(row, 0).data, shape_.value_depth, v.steps.row);
+      loops_.scores->dot_keys(q_, rows, k.From(row, 0), run.size(), shape_.depth,
+                              scores_ + run.begin - needed.begin,
+                              cache.v == nullptr ? values : Footprint{});
     }
   }
 

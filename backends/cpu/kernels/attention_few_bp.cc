@@ -45,8 +45,8 @@ class FewBackwardPart {
     for (int64_t key = needed.begin; key < needed.end; key += kTileWidth) {
       const Interval keys = {key, std::min(needed.end, key + kTileWidth)};
       const Matrix<float> k = head.k().From(key, 0);
-      loops_.scores->dot_keys(q_, rows, k, keys.size(), depth, p_);
-      loops_.scores->dot_keys(dy_, rows, head.v().From(key, 0), keys.size(), width, ds_);
+      loops_.scores->dot_keys(q_, rows, k, keys.size(), depth, p_, {});
+      loops_.scores->dot_keys(dy_, rows, head.v().From(key, 0), keys.size(), width, ds_, {});
       const uint8_t* seen = mask.Apply(p_, kTileSteps, keys, masks_);
       loops_.scores->differentiate_rows(p_, ds_, rows, keys.size(), softmax, deltas);
       AddBlock(keys, k, seen, to, /*adds_to_dq=*/key > needed.begin);

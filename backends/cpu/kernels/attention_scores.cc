@@ -145,10 +145,15 @@ HWY_INLINE void StoreSums(const V (&v)[4], float* to) {
 }
 
 HWY_FLATTEN void DotKeys(const float* q, int64_t rows, const Matrix<float>& k, int64_t keys,
-                         int64_t depth, float* tile) {
+                         int64_t depth, float* tile, const Footprint& next) {
   for (int64_t j = 0; j < keys; j += 4) {
     const float* key[4];
     for (int n = 0; n < 4; ++n) key[n] = k.From(std::min(j + n, keys - 1), 0).data;
+    for (int64_t row = j; row < std::min(j + 4, keys); ++row) {
+      for (int64_t byte = 0; byte < next.bytes; byte += kAlignmentBytes) {
+        __builtin_prefetch(next.data + row * next.row_bytes + byte);
+      }
+    }
     for (int64_t i = 0; i < rows; ++i) {
       V sums[4] = {hn::Zero(D()), hn::Zero(D()), hn::Zero(D()), hn::Zero(D())};
       ForEachPiece(depth, [&](auto piece) HWY_ATTR {

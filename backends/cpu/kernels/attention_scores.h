@@ -47,9 +47,9 @@ struct ScoreLoops {
                    float* sums);
 
   // The products of dense rows q with keys that have a column step of 1, four columns at a time.
-  // The bits of each do not depend on its place.
+  // The bits of each do not depend on its place. With each key it fetches that row of `next`.
   void (*dot_keys)(const float* q, int64_t rows, const Matrix<float>& k, int64_t keys,
-                   int64_t depth, float* tile);
+                   int64_t depth, float* tile, const Footprint& next);
 
   void (*add)(float* tile, const float* terms, int64_t rows, int64_t columns);
   void (*replace_unseen)(float* tile, const uint8_t* seen, float by, int64_t rows, int64_t columns);

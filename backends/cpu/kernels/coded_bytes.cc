@@ -1,6 +1,7 @@
 // The product of a coded matrix with floats that are rounded to bytes, block by block. The sums
 // within a run of rows are exact, and are scaled and added up in float32.
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <type_traits>
 
@@ -50,58 +51,93 @@ struct RoundedRows {
   int64_t count;
 };
 
+// Puts the largest size in each run's block in the place of its scale.
+HWY_INLINE void FindLargest(const float* a, const CodedBlock& b, int64_t longest, Factors* factors,
+                            int64_t step) {
+  const Floats d;
+  const int64_t depth = b.block.rows;
+  const int64_t block = b.coding.block;
+  float largest = 0;
+  ForRuns(b, longest, [&](int64_t begin, int64_t /*end*/, int64_t place) HWY_ATTR {
+    if (place == 0 || begin == 0) {
+      // As integers, the sizes of floats keep their order, and a NaN is the greatest.
+      auto sizes = hn::Zero(WordTag());
+      const auto meet = [&](Vector x) HWY_ATTR {
+        sizes = hn::Max(sizes, hn::BitCast(WordTag(), hn::Abs(x)));
+      };
+      const int64_t last = std::min(depth, begin + block - place);
+      int64_t k = begin;
+      for (; k + kLanes <= last; k += kLanes) meet(hn::LoadU(d, a + k));
+      if (k < last) meet(LoadPartial(d, a + k, last - k));
+      largest = hn::GetLane(hn::BitCast(d, hn::MaxOfLanes(WordTag(), sizes)));
+    }
+    factors->scale = largest;
+    factors += step;
+  });
+}
+
 // A mask takes from a word the codes that have the same place in their bytes, so the bytes that
 // meet those are put side by side.
 template <int kBits>
-void RoundRow(const float* a, const CodedBlock& b, int64_t longest, const RoundedRows& to,
-              int64_t row) {
-  const Floats d;
-  const hn::FixedTag<int8_t, kUnit> unit;
-  HWY_ALIGN int8_t order[kUnit];
+constexpr std::array<int8_t, kUnit> kOrder = [] {
   constexpr int kPerByte = 8 / kBits;
+  std::array<int8_t, kUnit> order{};
   for (int i = 0; i < kUnit; ++i) {
     order[i] =
         static_cast<int8_t>((i & -4 * kPerByte) + i % 4 * kPerByte + (i / 4 & (kPerByte - 1)));
   }
+  return order;
+}();
+
+// In three passes, none of which waits for its own results. Stores of bytes may alias anything, so
+// the operands are copies.
+template <int kBits>
+HWY_NOINLINE void RoundRow(const float* a, const CodedBlock b, int64_t longest,
+                           const RoundedRows to, int64_t row) {
+  const Floats d;
   const int64_t depth = b.block.rows;
-  const auto load = [&](int64_t k) HWY_ATTR {
-    return k + kLanes <= depth ? hn::LoadU(d, a + k)
-                               : LoadPartial(d, a + k, std::max<int64_t>(depth - k, 0));
-  };
   Factors* factors = to.factors + row;
-  int8_t* const bytes = to.bytes + row * kUnit;
-  float largest = 0;
-  ForRuns(b, longest, [&](int64_t begin, int64_t end, int64_t place) HWY_ATTR {
-    if (place == 0 || begin == 0) {
-      // As integers, the sizes of floats keep their order, and a NaN is the greatest.
-      auto sizes = hn::Zero(WordTag());
-      const int64_t last = std::min(depth, begin + b.coding.block - place);
-      for (int64_t k = begin; k < last; k += kLanes) {
-        sizes = hn::Max(sizes, hn::BitCast(WordTag(), hn::Abs(load(k))));
-      }
-      largest = hn::GetLane(hn::BitCast(d, hn::MaxOfLanes(WordTag(), sizes)));
-    }
+  FindLargest(a, b, longest, factors, to.count);
+  HWY_ALIGN float tail[kUnit] = {};
+  const int64_t whole = depth & -kUnit;
+  std::copy(a + whole, a + depth, tail);
+  int8_t* bytes = to.bytes + row * kUnit;
+  ForRuns(b, longest, [&](int64_t begin, int64_t end, int64_t /*place*/) HWY_ATTR {
+    const float largest = factors->scale;
     const auto inverse = hn::Set(d, largest > 1e-30F ? 127 / largest : 0);
     auto sums = hn::Zero(WordTag());
-    for (int64_t k = begin; k < end; k += kLanes) {
-      const auto levels = hn::NearestInt(hn::Mul(load(k), inverse));
-      const hn::Rebind<int8_t, Floats> narrow;
-      hn::StoreU(hn::DemoteTo(narrow, levels), narrow, bytes + (k & -kUnit) * to.count + k % kUnit);
-      sums = hn::Add(sums, levels);
+    for (int64_t k = begin; k < end; k += kUnit, bytes += to.count * kUnit) {
+      const float* from = k < whole ? a + k : tail;
+      FLATGRAD_UNROLL
+      for (int64_t i = 0; i < kUnit; i += kLanes) {
+        const auto levels = hn::NearestInt(hn::Mul(hn::LoadU(d, from + i), inverse));
+        const hn::Rebind<int8_t, Floats> narrow;
+        hn::StoreU(hn::DemoteTo(narrow, levels), narrow, bytes + i);
+        sums = hn::Add(sums, levels);
+      }
     }
     *factors = {largest / 127, static_cast<float>(hn::GetLane(hn::SumOfLanes(WordTag(), sums)))};
     factors += to.count;
   });
-  for (int64_t k = 0; kPerByte > 1 && k < depth; k += kUnit) {
-    int8_t* some = bytes + k * to.count;
-    hn::StoreU(hn::TableLookupBytes(hn::LoadU(unit, some), hn::Load(unit, order)), unit, some);
+  const hn::FixedTag<int8_t, kUnit> unit;
+  const auto order = hn::LoadU(unit, kOrder<kBits>.data());
+  for (int8_t* some = to.bytes + row * kUnit; kBits < 8 && some < bytes; some += to.count * kUnit) {
+    hn::StoreU(hn::TableLookupBytes(hn::LoadU(unit, some), order), unit, some);
   }
 }
 
-// Adds to kRows rows of `totals`, a panel apart.
+// The part of the result that one tile gives.
+struct Corner {
+  float* data;
+  int64_t row_step;
+  int64_t rows;
+  int64_t columns;
+  bool accumulate;
+};
+
 template <class Dot, int kBits, int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTile(const RoundedRows& a, const CodedBlock& b, int64_t column,
-                               float* totals) {
+                               const Corner& c) {
   constexpr int kPerByte = 8 / kBits;
   const Floats d;
   const Coding& coding = b.coding;
@@ -116,6 +152,8 @@ HWY_NOINLINE void MultiplyTile(const RoundedRows& a, const CodedBlock& b, int64_
   if (done > 0) cursor.at += head_bytes + done * coding.RowBytes();
   const Factors* factors = a.factors;
   const int8_t* left = a.bytes;
+  HWY_ALIGN float totals[kRows * std::max(kPanel, kVectors * kLanes)];
+  RegisterTile<float, kRows, kVectors>().Store(totals, kPanel);
   ForRuns(b, Dot::kLongestRun, [&](int64_t begin, int64_t end, int64_t place) HWY_ATTR {
     if (place == 0) {
       cursor.Prefetch();
@@ -164,6 +202,8 @@ HWY_NOINLINE void MultiplyTile(const RoundedRows& a, const CodedBlock& b, int64_
     }
     factors += kRows;
   });
+  MoveRows(totals, c.rows, kVectors == 1 ? c.columns : kVectors * kLanes, c.data, c.row_step,
+           c.accumulate);
 }
 
 template <class Dot, int kBits, int kVectors>
@@ -193,17 +233,13 @@ void MultiplyBytes(const Matrix<float>& a, int64_t rows, const CodedBlock& b, fl
     count = std::min(vectors * kLanes, b.block.columns - j);
     for (int64_t row = 0; row < rows; row += kTileRows) {
       const RoundedRows tile = tile_at(row);
-      HWY_ALIGN float totals[std::max(kTileRows * kPanel, kRowVectors * kLanes)];
-      for (int64_t i = 0; i < std::max(tile.count * kPanel, count); i += kLanes) {
-        hn::Store(hn::Zero(Floats()), Floats(), totals + i);
-      }
       const int height = tile.count == 1 ? 0 : tile.count == kHalfTile ? 1 : 2;
       const auto multiply = vectors == 1              ? kTiles<Dot, kBits, 1>[height]
                             : vectors == kTileVectors ? kTiles<Dot, kBits, kTileVectors>[height]
                                                       : MultiplyTile<Dot, kBits, 1, kRowVectors>;
-      multiply(tile, b, b.block.column + j, totals);
-      MoveRows(totals, std::min(tile.count, rows - row), count, c + row * c_row_step + j,
-               c_row_step, accumulate);
+      multiply(tile, b, b.block.column + j,
+               {c + row * c_row_step + j, c_row_step, std::min(tile.count, rows - row), count,
+                accumulate});
     }
   }
 }
