@@ -154,11 +154,11 @@ class AnyBatch(Case):
         guess = net.apply("add", net.apply("matmul", x, w), b)
         net.loss(net.apply("reduce_mean", net.apply("squaredsubtract", guess, net.input("y"))))
         random = np.random.default_rng(0)
-        for count in 5, 20, 300:
+        for count, children in (5, 2), (20, 2), (300, 2), (300, 100):
             x, y, up = (
                 random.normal(size=(count, 3)),
                 random.normal(size=count),
-                np.arange(count) // 2,
+                np.arange(count) // children,
             )
             with self.assertWarnsRegex(UserWarning, "only as a whole"):
                 trained = net.build().train({"nodes": x, "parents": up, "y": y}, **SGD)

@@ -12,6 +12,8 @@
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/modes/modes.h"
 #include "runtime/transform/modes/random_key.h"
+#include "runtime/transform/values/callees.h"
+#include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -23,14 +25,18 @@ constexpr double kTolerance = 1e-5;  // Of a loss whose terms are summed in anot
 constexpr double kHalfTolerance = 1e-2;
 // Larger arrays that do not line up are not read, just to learn whether they are one batch.
 constexpr double kMostBytesToTry = 0x1p30;
-constexpr int64_t kRowsToRead = 64;
-constexpr double kLeastReach = 1.0 / 16;
 
 // `size` of `count` rows, at even steps.
 Ints Spread(int64_t size, int64_t count) {
   Ints rows = Iota(size);
   for (int64_t& row : rows) row = row * std::max<int64_t>(count / size, 1) % count;
   return rows;
+}
+
+// Whether that operand of a built-in op says where to read or write in another.
+bool Points(const ops::Op& op, size_t operand) {
+  if (op.inputs.empty() || op.Is(OpKind::kClassLoss)) return false;
+  return op.inputs[std::min(operand, op.inputs.size() - 1)].role == ops::Port::kIndex;
 }
 
 class Finder {
@@ -96,18 +102,32 @@ class Finder {
     });
   }
 
-  // As the ends of edges do. They reach far into the rows, where the labels of classes stay small.
+  // Whether their elements point into, or are compared with the places of, something else that they
+  // make, as the ends of edges do. A function is not looked into, so any may.
   bool MayNumberRows(const Names& names) const {
-    return std::ranges::any_of(names, [&](const std::string& name) {
-      const TensorType& type = arrays_.at(name)->type();
-      if (!IsInteger(type.dtype) || SizeOf(type.dtype) == 1) return false;
-      const int64_t count = type.shape[0];
-      double greatest = 0;
-      const Tensor some = arrays_.at(name)->Take(Spread(std::min(count, kRowsToRead), count));
-      for (const double number : some.ToDoubles()) greatest = std::max(greatest, number);
-      const double reach = greatest / static_cast<double>(std::max<int64_t>(count, 1));
-      return reach >= kLeastReach && reach < 1;
-    });
+    std::vector<bool> follows(graph_.value_count());  // From them, if only from their sizes.
+    for (const std::string& name : names) follows[graph_.Find(name)] = true;
+    std::vector<bool> has_elements = follows;
+    for (const Node& node : graph_.nodes) {
+      const ops::Op* op = BuiltinOf(graph_, node);
+      int following = 0;
+      int with_elements = 0;
+      bool points = !Callees::Of(graph_, node).functions.empty();
+      for (size_t operand = 0; operand < node.inputs.size(); ++operand) {
+        const ValueId value = node.inputs[operand];
+        if (value == kNoValue || !follows[value]) continue;
+        ++following;
+        with_elements += has_elements[value] ? 1 : 0;
+        points |= has_elements[value] && op != nullptr && Points(*op, operand);
+      }
+      if (op != nullptr && op->name == "equal") points = with_elements == 1;
+      if (points && following > 1) return true;
+      if (following > 0) MarkOutputs(node, follows);
+      if (with_elements > 0 && (op == nullptr || !op->Is(OpKind::kSizes))) {
+        MarkOutputs(node, has_elements);
+      }
+    }
+    return false;
   }
 
   // Those that have the very size that is declared, which is not the batch size of the others.

@@ -105,7 +105,9 @@ class OutputReader {
     }
     NoteKind(OutputKind::kValue, "it comes straight from a layer",
              is_regressor ? Authority::kFile : Authority::kGuess);
-    const Leaf* weights = walk_.LeafOf(OperandOf(layer, 1));
+    // A language model's last layer is often its table of words, transposed.
+    const Node* turn = walk_.MadeBy(OperandOf(layer, 1), {OpKind::kTranspose});
+    const Leaf* weights = walk_.LeafOf(turn != nullptr ? turn->inputs[0] : OperandOf(layer, 1));
     if (is_regressor || weights == nullptr || weights->kind == LeafKind::kInput) return;
     const Basis basis = {Authority::kGuess, "the outputs of its last layer"};
     const bool is_conv = walk_.Is(layer, {"conv", "conv_transpose"});
@@ -113,7 +115,9 @@ class OutputReader {
     const Shape shape = weights->shape.value_or(Shape());
     if (!shows_count_ || shape.size() < 2 || (!is_conv && shape.size() > 2)) return;
     const bool on_rows = layer.op == "conv" || TypedAttr(layer, "transpose_b", false).AsBool();
-    Note(meaning_.class_count, shape[on_rows ? 0 : 1], basis);
+    const bool is_turned = turn != nullptr && walk_.ListOf(*turn, "permutation") != Ints{0, 1};
+    if (turn != nullptr && is_conv) return;
+    Note(meaning_.class_count, shape[on_rows != is_turned ? 0 : 1], basis);
   }
 
   const Walk& walk_;
