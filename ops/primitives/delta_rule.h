@@ -206,17 +206,25 @@ struct DeltaRuleBp : DeltaPass {
     const T d_update = Dot(n.depth, k, back);
     x.output<T>(kRates)[token] += d_update * error;
     x.output<T>(kV)[token * n.width + column] = d_update * rate;
+    const T update = rate * error;
     T* const dk = x.output<T>(kK) + token * n.depth;
     T* const d_gates = x.output<T>(kGates) + token * n.depth;
-    AddScaled(n.depth, rate * error, back, dk);
-    const T d_recalled = -d_update * rate;
     if (corrects) {
-      for (int64_t i = 0; i < n.depth; ++i) dk[i] += d_recalled * gates[i] * before[i];
-      AddScaled(n.depth, d_recalled, k, back);
+      Undo<true>(n.depth, update, -d_update * rate, k, gates, before, back, dk, d_gates);
+    } else {
+      Undo<false>(n.depth, update, T{0}, k, gates, before, back, dk, d_gates);
     }
-    for (int64_t i = 0; i < n.depth; ++i) {
-      d_gates[i] += back[i] * before[i];
-      back[i] *= gates[i];
+  }
+
+  // `d_recalled` is the gradient of D' k.
+  template <bool kCorrects, typename T>
+  static void Undo(int64_t depth, T update, T d_recalled, const T* k, const T* gates,
+                   const T* before, T* __restrict back, T* __restrict dk, T* __restrict d_gates) {
+    for (int64_t i = 0; i < depth; ++i) {
+      const T d_decayed = kCorrects ? back[i] + d_recalled * k[i] : back[i];
+      dk[i] += kCorrects ? update * back[i] + d_recalled * gates[i] * before[i] : update * back[i];
+      d_gates[i] += d_decayed * before[i];
+      back[i] = d_decayed * gates[i];
     }
   }
 
@@ -231,7 +239,6 @@ struct DeltaRuleBp : DeltaPass {
     constexpr int kLanes = 16;
     T sums[kLanes] = {};
     for (; count >= kLanes; count -= kLanes, x += kLanes, y += kLanes) {
-#pragma GCC unroll 1
       for (int i = 0; i < kLanes; ++i) sums[i] += x[i] * y[i];
     }
     T total = 0;

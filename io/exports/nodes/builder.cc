@@ -79,6 +79,13 @@ Values Builder::AddAsItIs(absl::string_view op, ValueSpan inputs, const Attrs& a
 
 Values Builder::Add(absl::string_view op, ValueSpan inputs, const Attrs& attrs,
                     absl::Span<const DType> results) {
+  // Where a layer norm's pieces start at a cast of 16-bit floats, ONNX Runtime's optimiser joins
+  // them into a node of mixed dtypes, and then refuses the file. A copy hides that start.
+  if (const int step = slots[inputs[0].id].step; op == "ReduceMean" && inputs.size() == 1 &&
+                                                 step >= 0 && steps[step].op == "Cast" &&
+                                                 IsHalf(steps[step].inputs[0].dtype())) {
+    return Add(op, {Op("Sum", {inputs[0]})}, attrs, results);
+  }
   const size_t first = op == "Where" ? 1 : 0;
   const DType dtype = inputs[first].dtype();
   const DType wide = WorkingDType(op, dtype, attrs);
