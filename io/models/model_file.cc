@@ -28,6 +28,8 @@ constexpr auto kKeptFormats = [] {
 Graph ReadAnyFormat(const InputFile& file, const std::string& folder) {
   const SharedBytes bytes = file.in_memory() ? file.Read() : file.Head();
   RefuseStandIns(bytes.view);
+  Require(absl::ClippedSubstr(bytes.view, 4, 4) != "ORTM",
+          "it is in ONNX Runtime's own format, .ort. Use the .onnx file that it was made from.");
   std::vector<absl::string_view> names;
   std::vector<std::string> left_out;
   for (const ModelFormat& format : kKeptFormats) {

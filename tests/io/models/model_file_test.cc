@@ -350,6 +350,7 @@ TEST(LoadGraph, SaysWhatAFileIsIfItIsNoModel) {
   expect(folder.Path("missing"), "No such file");
   expect(folder.Path(""), "folder");
   expect(folder.Write("a", ""), "empty");
+  expect(folder.Write("ort", "\x18...ORTM"), "Use the .onnx file");
   expect(folder.Write("b", "version https://git-lfs.github.com/spec/v1\n"), "Git LFS");
   expect(folder.Write("c", "<!DOCTYPE html>"), "web page");
   expect(folder.Write("d", "hello"), "not a model");
