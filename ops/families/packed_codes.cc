@@ -1,4 +1,4 @@
-// Small integers that are packed tightly into words, with no regard for the words' edges.
+// Small integers that lie side by side in words, with no regard for the words' edges.
 #include <bit>
 #include <numeric>
 
