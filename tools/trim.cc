@@ -73,6 +73,10 @@ class Trimmer {
     // Layers of bytes have sums in int32, and dynamic quantisation gives uint8.
     if (kept_.contains("ops/primitives/byte_layers.h"))
       dtypes_ |= ops::Only(kInt32) | ops::Only(kUInt8);
+    // These ops read fields of many widths out of bytes.
+    if (kept_.contains("dequantize_gguf") || kept_.contains("pack_codes") ||
+        kept_.contains("unpack_codes"))
+      dtypes_ |= ops::kIntegers | ops::Only(kFloat16);
   }
 
   void Print() const {

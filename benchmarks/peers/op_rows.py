@@ -513,7 +513,7 @@ def language_model_rows(r: int, k: int, c: int, **_: int) -> Iterator[Row]:
 
     yield row("unpack_codes", "", nibbles, words, k, bits=4)
     data = ints(100, r * k // 32 * 18, dtype="uint8")  # Every scale is finite.
-    yield row("dequantize_packed", "", decode_q4_0, data, format="gguf:q4_0", shape=[r * k])
+    yield row("dequantize_gguf", "", decode_q4_0, data, format="gguf:q4_0", shape=[r * k])
     sizes = torch.tensor([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
     table = torch.cat([sizes, -sizes])
     yield row(

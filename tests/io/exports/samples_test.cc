@@ -14,7 +14,7 @@ namespace {
 // Those with a sample that docs/saving-onnx.md says is refused.
 bool MayBeRefused(absl::string_view op) {
   return IsOneOf(op,
-                 {"bitcast", "dequantize_packed", "max_roi_pool", "non_max_suppression", "unique"});
+                 {"bitcast", "dequantize_gguf", "max_roi_pool", "non_max_suppression", "unique"});
 }
 
 // All samples take over a minute, so they run only when their files are kept (saved.h).

@@ -270,7 +270,7 @@ constexpr OnnxRule kRules[] = {
     {"DeformConv", "deform_conv"},
     {"DepthToSpace", "depth_to_space", Blocks},
     {"DequantizeLinear", "dequantize", Dequantize},
-    {"DequantizePacked", "dequantize_packed",
+    {"DequantizePacked", "dequantize_gguf",
      [](OnnxNode& node) { node.RenameType("output_dtype", "dtype"); }},
     {"Det", "matrix_determinant"},
     {"Div", "divide"},

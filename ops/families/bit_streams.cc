@@ -133,7 +133,7 @@ std::vector<AttrSpec> WithGrouping(std::vector<AttrSpec> own) {
 
 }  // namespace
 
-void AddPackedCodesOps(OpRegistry& registry) {
+void AddBitStreamsOps(OpRegistry& registry) {
   registry.Add({
       .name = "pack_codes",
       .doc = "Packs each line of codes along the axis into words of uint8 or uint32, lowest bits "

@@ -173,7 +173,7 @@ const Format& FormatNamed(absl::string_view name) {
                           absl::StrJoin(names, ", "), "."));
 }
 
-Expr DequantizePacked(const Call& call) {
+Expr DequantizeGguf(const Call& call) {
   const Format& format = FormatNamed(call.String("format"));
   const DType dtype = call.DTypeAttr("dtype");
   Require(IsFloat(dtype), "dtype is ", NameOf(dtype), ", but must be a float");
@@ -222,9 +222,9 @@ Expr DequantizeNibbles(const Call& call) {
 
 }  // namespace
 
-void AddPackedWeightsOps(OpRegistry& registry) {
+void AddForeignBlocksOps(OpRegistry& registry) {
   registry.Add({
-      .name = "dequantize_packed",
+      .name = "dequantize_gguf",
       .doc = "Decodes the bytes of a GGUF tensor, in float32, and casts the result. format is "
              "\"gguf:\" and then q1_0, q2_0, q4_0, q4_1, q5_0, q5_1, q8_0, q8_1, q2_k to q6_k, "
              "q8_k, iq4_nl, iq4_xs, tq1_0, tq2_0, mxfp4 or nvfp4.",
@@ -234,7 +234,7 @@ void AddPackedWeightsOps(OpRegistry& registry) {
                 {"dtype", "float32"}},
       .dtypes = Only(kUInt8),
       .no_gradient = true,
-      .expand = DequantizePacked,
+      .expand = DequantizeGguf,
       .samples =
           {R"([17]{128,33,247,0,0,0,0,0,0,0,0,0,0,0,0,0,0} format="gguf:mxfp4" shape=[32] )"
            "-> float32[32]{1,12,0,0,0,0,0,0,0,0,0,0,0,0,0,0,2,-12,0,0,0,0,0,0,0,0,0,0,0,0,0,0}",
