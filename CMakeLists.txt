@@ -27,6 +27,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/lapack.cmake)
 include(cmake/targets.cmake)
 if(FLATGRAD_SANITIZE)
   include(cmake/sanitize.cmake)

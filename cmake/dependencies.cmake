@@ -31,6 +31,8 @@ flatgrad_find(TBB libtbb-dev)
 flatgrad_find(hwy libhwy-dev)
 flatgrad_find_module(xxhash libxxhash libxxhash-dev)
 flatgrad_find(dlpack libdlpack-dev)
+find_library(lapack_LIBRARY lapack_pic)
+flatgrad_need(lapack_LIBRARY liblapack-dev)
 
 flatgrad_find(nlohmann_json nlohmann-json3-dev)
 flatgrad_find(Protobuf libprotobuf-dev)

@@ -36,19 +36,18 @@ Expr TensorDiagonalPart(Expr x) {
 
 Expr BandPart(const Call& call) {
   RequireMatrices(call[0], "x");
-  if (call[0].size() == 0) return call[0];
   const auto count = [&](size_t index, const char* name) {
     const int64_t given = call[index] ? call[index].ReadInt() : call.Int(name);
     return given < 0 ? kMaxElements : given;
   };
-  return Where(Band(call[0], -count(1, "min_lower"), count(2, "max_upper")), call[0], 0);
+  return OnBand(call[0], -count(1, "min_lower"), count(2, "max_upper"));
 }
 
 Expr UpperTriangle(const Call& call) {
   Expr x = call[0];
   if (x.rank() == 1) x = BroadcastTo(x, {x.size(), x.size()});
   RequireMatrices(x, "x");
-  return x.size() == 0 ? x : Where(Band(x, call.Int("diag"), kMaxElements), x, 0);
+  return Upper(x, call.Int("diag"));
 }
 
 Expr Cross(Expr a, Expr b) {

@@ -39,4 +39,14 @@ Expr Diagonal(Expr x) {
   return Slice(flat, -1, 0, std::min(x.dim(-2), x.dim(-1)), x.dim(-1) + 1);
 }
 
+Expr Flipped(Expr x) { return SwapAxes(x, -2, -1); }
+
+Expr Identity(Expr like, int64_t size) {
+  return OnBand(Full(like, {like.dtype(), {size, size}}, 1), 0, 0);
+}
+
+Expr OnBand(Expr x, int64_t lowest, int64_t highest) {
+  return x.size() == 0 ? x : Where(Band(x, lowest, highest), x, 0);
+}
+
 }  // namespace flatgrad::ops

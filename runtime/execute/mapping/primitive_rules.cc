@@ -11,8 +11,10 @@
 #include "ops/primitives/checks.h"
 #include "ops/primitives/convolution.h"
 #include "ops/primitives/copy_bits.h"
+#include "ops/primitives/ctc.h"
 #include "ops/primitives/delta_rule.h"
 #include "ops/primitives/elimination.h"
+#include "ops/primitives/factorise.h"
 #include "ops/primitives/fold.h"
 #include "ops/primitives/fourier.h"
 #include "ops/primitives/indexed.h"
@@ -26,6 +28,7 @@
 #include "ops/primitives/resample.h"
 #include "ops/primitives/row_norm.h"
 #include "ops/primitives/softmax.h"
+#include "ops/primitives/special.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -187,9 +190,11 @@ constexpr Rule kRules[] = {
     {typeid(CopyBits), On<kInFront>},
     {typeid(CrossEntropy), On<kInFront>},
     {typeid(CrossEntropyBp), On<kInFront, kInFront, 0, kInFront>},
+    {typeid(Ctc), On<0>},
     {typeid(DeltaRule), On<0>},
     {typeid(DeltaRuleBp), On<0>},
     {typeid(Eliminate), On<0>},
+    {typeid(Factorise), On<kInFront>},
     {typeid(FlattenIndices), On<kInFront>},
     {typeid(Fold), On<0>},
     {typeid(Fourier), On<0>},
@@ -208,6 +213,7 @@ constexpr Rule kRules[] = {
     {typeid(Scan), On<0>},
     {typeid(Softmax), On<kInFront>},
     {typeid(SoftmaxBp), On<kInFront>},
+    {typeid(Special), On<kInFront>},
     {typeid(Take), OfTake},
 };
 

@@ -1,0 +1,26 @@
+# The routines of LAPACK that flatgrad calls, as one object file, FLATGRAD_LAPACK_OBJECT.
+#
+# They come from the reference library's archive, and stand on the BLAS of ops/primitives/blas.cc.
+# Each name gets the prefix fg_, so that neither side can meet a program's own LAPACK or BLAS.
+
+block(PROPAGATE FLATGRAD_LAPACK_OBJECT)
+  set(routines spotrf2 sgetrf2 sgeqrf sorgqr sgesdd sgeev
+               dpotrf2 dgetrf2 dgeqrf dorgqr dgesdd dgeev dgees dtrsyl)
+  list(TRANSFORM routines REPLACE ".+" "--undefined=\\0_" OUTPUT_VARIABLE wanted)
+  list(TRANSFORM routines REPLACE ".+" "--keep-global-symbol=fg_\\0_" OUTPUT_VARIABLE kept)
+  set(stem ${PROJECT_BINARY_DIR}/lapack)
+
+  # LAPACK's own handler of errors would bring Fortran's runtime, and stop the process.
+  execute_process(COMMAND ${CMAKE_LINKER} -r ${wanted} --wrap=xerbla_ ${lapack_LIBRARY} -o ${stem}.new.o
+                  COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${CMAKE_NM} --extern-only --portability ${stem}.new.o
+                  OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "\n([a-z][a-z0-9_]*_|_gfortran_[a-z0-9_]+) " symbols "\n${symbols}")
+  list(TRANSFORM symbols REPLACE "\n_?(.*) " "\\0fg_\\1")
+  string(JOIN "" renames "__wrap_xerbla_ fg_xerbla_" ${symbols} "\n")
+  file(WRITE ${stem}.names "${renames}")
+  execute_process(COMMAND ${CMAKE_OBJCOPY} --redefine-syms=${stem}.names ${kept} ${stem}.new.o
+                  COMMAND_ERROR_IS_FATAL ANY)
+  file(COPY_FILE ${stem}.new.o ${stem}.o ONLY_IF_DIFFERENT)
+  set(FLATGRAD_LAPACK_OBJECT ${stem}.o)
+endblock()
