@@ -21,6 +21,7 @@ PERFORMANCE = {
     "sizes": "peers.tables:sizes",
     "avx2": "peers.tables:avx2",
     "ops": "peers.ops:table",
+    "libnd4j": "peers.ops:libnd4j",
     "perceptron": "accuracy.perceptron:table",
     "many-gradients": "peers.many_gradients:table",
     "parts": "costs.parts:table",

@@ -43,11 +43,13 @@ class Row:
     attrs: Json
     outputs: int
     is_random: bool
+    is_unordered: bool  # The rows of its first result may come in any order.
 
 
 def row(name: str, onnx: str, pytorch: Any, *operands: object, **attrs: Any) -> Row:
     outputs, is_random = attrs.pop("outputs", 1), attrs.pop("is_random", False)
-    return Row(name, onnx, pytorch, operands, attrs, outputs, is_random)
+    is_unordered = attrs.pop("is_unordered", False)
+    return Row(name, onnx, pytorch, operands, attrs, outputs, is_random, is_unordered)
 
 
 def floats(*shape: int, low: float = -2, high: float = 2, **rest: Any) -> Drawn:

@@ -19,11 +19,16 @@ from onnx import helper, numpy_helper
 
 from benchmarks.common.graphs import Graph, function, node, tensor
 from benchmarks.common.harness import Arrays, Bench, Table, median_ms, repeated, worst_error
-from benchmarks.peers import engines
-from benchmarks.peers.op_rows import SIZES, UNTIMED, Drawn, Row, rows
+from benchmarks.peers import engines, libnd4j_rows, op_rows
+from benchmarks.peers.op_rows import SIZES, Drawn, Row
 
 TARGET = 2  # Times the peer's time.
 SHARE_OF_SECONDS = 0.02  # For each of some 3,000 timings.
+UNTIMED = *op_rows.UNTIMED, *libnd4j_rows.UNTIMED
+
+
+def rows(size: str) -> dict[str, Row]:
+    return op_rows.rows(size) | libnd4j_rows.rows(size)
 
 
 def draw(operand: object, random: np.random.Generator) -> np.ndarray:
@@ -72,6 +77,8 @@ class Use:
     def check(self, got: Arrays, want: Arrays) -> None:
         for name, value in want.items():
             ours, theirs = got[name].astype("f8"), value.astype("f8")
+            if self.row.is_unordered and name == "y0":
+                ours, theirs = np.sort(ours, -2), np.sort(theirs, -2)
             if self.row.is_random:  # The means and deviations may differ by six standard errors.
                 gap = max(abs(ours.mean() - theirs.mean()), abs(ours.std() - theirs.std()))
                 agree = (
@@ -116,7 +123,8 @@ class Use:
         first = listed(pytorch(*operands.values()))[0]
         if not first.requires_grad:
             return None
-        upstream, leaves = torch.rand_like(first), list(wrt.values())
+        fill = torch.ones_like if self.row.is_unordered else torch.rand_like
+        upstream, leaves = fill(first), list(wrt.values())
 
         def call() -> Any:
             y = listed(pytorch(*operands.values()))[0]
@@ -142,19 +150,27 @@ def ops_without_a_row(bench: Bench) -> list[str]:
 
 
 def table(bench: Bench) -> Table:
+    return timed_rows(bench, {size: rows(size) for size in SIZES}, TARGET)
+
+
+def libnd4j(bench: Bench) -> Table:
+    """Only the ops that come from libnd4j, on large inputs, for which the target is stricter."""
+    return timed_rows(bench, {"large": libnd4j_rows.rows("large")}, 1.5)
+
+
+def timed_rows(bench: Bench, uses: dict[str, dict[str, Row]], target: float) -> Table:
     onnxruntime.set_default_logger_severity(3)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     bench = replace(bench, seconds=bench.seconds * SHARE_OF_SECONDS)
     missing = ops_without_a_row(bench)
     bench.expect(not missing, f"these ops have no row: {', '.join(missing)}")
-    uses = {size: rows(size) for size in SIZES}
     ratios: dict[str, float] = {}
-    columns = [f"{size}{part}" for size in SIZES for part in ("", " partner")]
+    columns = [f"{size}{part}" for size in uses for part in ("", " partner")]
     yield ["op", *(f"{column}: µs, and ÷ the peer's" for column in columns)]
-    for name in bench.picked(uses["small"]):
+    for name in bench.picked(uses["large"]):
         times: list[tuple[float, float] | None] = []
         try:
-            for size in SIZES:
+            for size in uses:
                 use = Use(uses[size][name])
                 times += [use.forward(bench), use.partner(bench)]
         except Exception as error:  # One failure must not end the run.
@@ -165,7 +181,7 @@ def table(bench: Bench) -> Table:
         yield [name, *(f"{1e3 * t[0]:.1f} / **{t[0] / t[1]:.2f}**" if t else "-" for t in times)]
     if ratios:
         mean = np.exp(np.mean(np.log(list(ratios.values()))))
-        over = sum(ratio > TARGET for ratio in ratios.values())
+        over = sum(ratio > target for ratio in ratios.values())
         worst = sorted(ratios, key=lambda cell: -ratios[cell])[: max(over, 5)]
-        yield f"Over {TARGET} are {over} of {len(ratios)} ratios. The geometric mean is {mean:.2f}."
+        yield f"Over {target} are {over} of {len(ratios)} ratios. The geometric mean is {mean:.2f}."
         yield f"The worst: {', '.join(f'{cell} {ratios[cell]:.2f}' for cell in worst)}."

@@ -48,9 +48,9 @@ Exprs LuBp(const Backward& b) {
   const Expr inner =
       Where(Band(lu, 0, kMaxElements), MatMul(Upper(b.upstream()), Flipped(Upper(lu))),
             by_lower + MatMul(Flipped(Lower(lu, -1)), by_lower));
-  return {PlaceRows(
-      SolveTriangle(Flipped(lu), OverFlipped(inner, lu), /*lower=*/false, /*unit=*/true),
-      b.output(1))};
+  return {
+      PlaceRows(SolveTriangle(Flipped(lu), OverFlipped(inner, lu), /*lower=*/false, /*unit=*/true),
+                b.output(1))};
 }
 
 // An orthonormal basis, as the primitive gives it. That of an empty matrix may still have elements.
@@ -205,9 +205,9 @@ Exprs EigBp(const Backward& b) {
   const auto rolled = [&](Expr x, int64_t shift) {
     return Apply("roll", {x, IntConstant(x, shift), IntConstant(x, -2)});
   };
-  const Expr rows = Where(part > 0, 0.5 * (right.real + rolled(right.real, -1)),
-                          Where(part < 0, 0.5 * (right.imaginary - rolled(right.imaginary, 1)),
-                                right.real));
+  const Expr rows =
+      Where(part > 0, 0.5 * (right.real + rolled(right.real, -1)),
+            Where(part < 0, 0.5 * (right.imaginary - rolled(right.imaginary, 1)), right.real));
   return {SolveFlipped(Where(Flipped(part) < 0, -v.imaginary, v.real), rows)};
 }
 
@@ -262,8 +262,7 @@ void AddFactorisationsOps(OpRegistry& registry) {
       .outputs = {"lu", "p"},
       .expand = Lu,
       .bp = LuBp,
-      .samples = {"[2,2]{1,3,2,4} -> [2,2]{2,4,0.5,1} int32[2]{1,0}",
-                  "[1,3,3]{1,0,3,4,1,0,2,5,1}"},
+      .samples = {"[2,2]{1,3,2,4} -> [2,2]{2,4,0.5,1} int32[2]{1,0}", "[1,3,3]{1,0,3,4,1,0,2,5,1}"},
   });
   registry.Add({
       .name = "qr",
@@ -298,7 +297,7 @@ void AddFactorisationsOps(OpRegistry& registry) {
       .name = "eig",
       .doc = "The eigenvalues [n, 2] and eigenvectors [n, n, 2] of each real matrix, with their "
              "real and imaginary parts last. Column j goes with value j. It has length 1, and its "
-             "largest element is real. The gradient needs a full set of eigenvectors.",
+             "largest element is real and positive. The gradient needs a full set of eigenvectors.",
       .inputs = {"a"},
       .outputs = {"values", "vectors"},
       .expand = Eig,
@@ -312,7 +311,10 @@ void AddFactorisationsOps(OpRegistry& registry) {
              "negative by more than rounding is refused.",
       .inputs = {"a"},
       .expand = Root,
-      .bp = [](const Backward& b) { return Exprs{Apply("root_slope", {b[0], b.upstream()})}; },
+      .bp =
+          [](const Backward& b) {
+            return Exprs{Apply("root_slope", {b[0], b.upstream()})};
+          },
       .samples = {"[2,2]{4,4,0,4} -> [2,2]{2,1,0,2}", "[2,2]{3,-4,4,3} -> [2,2]{2,-1,1,2}",
                   "[1,3,3]{1,-3,0.5,2,1.5,1,0.25,1,4}"},
       .rejects = {{"[1,1]{-1}", "negative eigenvalue"}},

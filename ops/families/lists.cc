@@ -190,6 +190,12 @@ void AddListsOps(OpRegistry& registry) {
                   "[3]{1,2,3} int64[2,2]{1,2,0,0} int64[]{0} -> [1]{3} int64[1,1]{0}"},
       .rejects = {{"[0] int64[0,1]", "a list of 0"}},
   })));
+  registry.Add(GivingList(TakingList({
+      .name = "clone_list",
+      .doc = "The same list, since no op changes one in place.",
+      .expand = [](const Call& call) { return List(call[0], call[1]).Values(); },
+      .samples = {"[3]{1,2,3} int64[2,2]{1,2,0,0} -> [3]{1,2,3} int64[2,2]{1,2,0,0}"},
+  })));
   registry.Add(TakingList({
       .name = "read_list",
       .doc = "One item of a list.",
@@ -201,6 +207,7 @@ void AddListsOps(OpRegistry& registry) {
   }));
   registry.Add(TakingList({
       .name = "gather_list",
+      .synonyms = {"pick_list"},
       .doc = "Some items of a list, stacked on a new first axis.",
       .inputs = {Index("indices")},
       .expand = GatherList,

@@ -45,8 +45,8 @@ Expr CtcLoss(const Call& call) {
   const Expr place = Arange(states, count);
   Expr paths = Where(Equal(place, 0), Full(scores, {kFloat64, states.shape()}, 0), -HUGE_VAL);
   for (int64_t frame = 0; frame < scores.dim(1); ++frame) {
-    const Expr own = Apply("gather_elements", {Squeeze(Slice(scores, 1, frame, 1), 1), states},
-                           {{"axis", 1}});
+    const Expr own =
+        Apply("gather_elements", {Squeeze(Slice(scores, 1, frame, 1), 1), states}, {{"axis", 1}});
     const Expr joined = join(join(paths, earlier(paths, 1, -HUGE_VAL)),
                              Where(skips, earlier(paths, 2, -HUGE_VAL), -HUGE_VAL));
     paths = Where(ExpandDims(operands[2], 1) > static_cast<double>(frame), joined + own, paths);
@@ -83,18 +83,20 @@ Expr DenseEntropy(const Call& call) {
 }
 
 Expr SparseEntropy(Expr labels, Expr logits) {
-  Require(logits.rank() > 0 && IntSpan(labels.shape()) == IntSpan(logits.shape()).first(logits.rank() - 1),
+  Require(logits.rank() > 0 &&
+              IntSpan(labels.shape()) == IntSpan(logits.shape()).first(logits.rank() - 1),
           "labels ", ToString(labels), " must have the shape of logits ", ToString(logits),
           " without its last axis");
-  const Expr losses = Apply(
-      "softmax_cross_entropy",
-      {Reshape(logits, {labels.size(), logits.dim(-1)}), Reshape(labels, {labels.size()})},
-      {{"reduction", "none"}});
+  const Expr losses =
+      Apply("softmax_cross_entropy",
+            {Reshape(logits, {labels.size(), logits.dim(-1)}), Reshape(labels, {labels.size()})},
+            {{"reduction", "none"}});
   return Reshape(losses, labels.shape());
 }
 
 Expr WeightedEntropy(Expr targets, Expr logits, Expr weights) {
-  return weights * targets * Apply("softplus", {-logits}) + (1 - targets) * Apply("softplus", {logits});
+  return weights * targets * Apply("softplus", {-logits}) +
+         (1 - targets) * Apply("softplus", {logits});
 }
 
 }  // namespace

@@ -5,21 +5,10 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/order.h"
-#include "ops/primitives/random_units.h"
+#include "ops/support/units.h"
 
 namespace flatgrad::ops {
 namespace {
-
-// Uniform in [0, 1), in `type`, or in float32 for a narrower one. The key is the last input.
-Expr Units(const Call& call, const TensorType& type, int stream = 0) {
-  Expr key = call[call.op().inputs.size() - 1];
-  if (!key) key = call.Constant(Tensor::Scalar(kInt64, 0));
-  Require(key.size() == 1 || key.size() == 3,
-          "the key must be one integer, or three for part of a batch, but is ", ToString(key));
-  const Expr units =
-      Emit(primitives::RandomUnits{call.Int("seed"), stream, type.shape}, {Cast(key, kInt64)})[0];
-  return Cast(units, type.dtype == kFloat64 ? kFloat64 : kFloat32) * 0x1p-24;
-}
 
 TensorType DrawnType(const Call& call) {
   TensorType type = call[0] ? call[0].type() : TensorType{kFloat32, call.IntList("shape")};
@@ -49,8 +38,8 @@ Expr Bernoulli(const Call& call) {
   return Cast(Units(call, p.type()) < p, call.DTypeOr("dtype", p.dtype()));
 }
 
-// A draw is the first class whose running sum of weights is over a uniform share of them all. Two
-// units make that share fine enough for any number of classes.
+// A draw is the first class whose running sum of weights is over a uniform share of them all. That
+// share is fine enough for any number of classes.
 Expr Multinomial(const Call& call) {
   const Expr logits = call[0];
   Require(logits.rank() == 2 && logits.dim(1) > 0, "logits must be [batch, classes], but are ",
@@ -60,7 +49,7 @@ Expr Multinomial(const Call& call) {
   const Expr top = Max(logits, {1}, /*keep_dims=*/true);
   const Expr weights = Where(Wins(logits, top), 1, Where(IsNan(top), 0, Exp(logits - top)));
   const Expr sums = Apply("cumsum", {Cast(weights, kFloat64)}, {{"axis", 1}});
-  const Expr share = Units(call, type) + Units(call, type, 1) * 0x1p-24;
+  const Expr share = FineUnits(call, type.shape);
   const Expr drawn =
       Emit(primitives::Bisect(), {sums, share * Slice(sums, 1, logits.dim(1) - 1, 1)})[0];
   return Cast(drawn, call.DTypeAttr("dtype"));

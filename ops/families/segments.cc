@@ -118,10 +118,11 @@ Expr Stitch(const Call& call) {
                  Joined(Ints{size}, row));
 }
 
-// How often each place occurs, or the sum of its weights.
+// How often each place occurs, or the sum of its weights. As in TensorFlow, empty weights are ones.
 Expr Counts(int64_t size, Expr places, Expr weights) {
   CheckShape({size});
-  if (!weights) return Tally(size, places, kInt64);
+  if (!weights || weights.size() == 0)
+    return Tally(size, places, weights ? weights.dtype() : kInt64);
   Require(weights.size() == places.size(), "there are ", weights.size(), " weights for ",
           places.size(), " elements");
   return PutOnZeros(size, places, Reshape(weights, places.shape()));

@@ -172,8 +172,9 @@ void AddSolversOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "triangular_solve",
-      .doc = "solve for one triangle of a, which is chosen before a is transposed. The other is not "
-             "read. A zero on the diagonal gives results that are not finite.",
+      .doc =
+          "solve for one triangle of a, which is chosen before a is transposed. The other is not "
+          "read. A zero on the diagonal gives results that are not finite.",
       .inputs = {"a", "b"},
       .outputs = {"x"},
       .attrs = {{"is_lower", true}, {"use_adjoint", false}},

@@ -34,9 +34,9 @@ Exprs PolygammaBp(const Backward& b) {
 Expr Derivative(SpecialFunction function, IntSpan orders, ExprSpan operands) {
   Require(std::reduce(orders.begin(), orders.end()) <= Special::kMaxOrder,
           "its derivatives are known only up to order ", Special::kMaxOrder);
-  return Apply("special_derivative", operands,
-               {{"function", static_cast<int>(function)},
-                {"orders", Ints(orders.begin(), orders.end())}});
+  return Apply(
+      "special_derivative", operands,
+      {{"function", static_cast<int>(function)}, {"orders", Ints(orders.begin(), orders.end())}});
 }
 
 template <SpecialFunction kFunction>
@@ -76,14 +76,16 @@ void AddSpecialFunctionsOps(OpRegistry& registry) {
       .internal = true,
       .expand =
           [](const Call& call) {
-            return Evaluate({static_cast<SpecialFunction>(call.Int("function")), call.IntList("orders")},
-                            call.inputs());
+            return Evaluate(
+                {static_cast<SpecialFunction>(call.Int("function")), call.IntList("orders")},
+                call.inputs());
           },
       .bp = DerivativeBp,
   });
   registry.Add({
       .name = "lgamma",
-      .doc = "The logarithm of the gamma function's absolute value. It is inf at 0, -1, -2 and so on.",
+      .doc =
+          "The logarithm of the gamma function's absolute value. It is inf at 0, -1, -2 and so on.",
       .inputs = {"x"},
       .expand = [](Expr x) { return Evaluate({SpecialFunction::kLogGamma}, {x}); },
       .bp = [](const Backward& b) { return Exprs{Chain(b.upstream(), Apply("digamma", {b[0]}))}; },
@@ -94,7 +96,10 @@ void AddSpecialFunctionsOps(OpRegistry& registry) {
       .name = "digamma",
       .doc = "The derivative of lgamma.",
       .inputs = {"x"},
-      .expand = [](Expr x) { return Apply("polygamma", {Scalar(x, 0), x}); },
+      .expand =
+          [](Expr x) {
+            return Apply("polygamma", {Scalar(x, 0), x});
+          },
       .samples = {"[3]{1,20,-0.5} -> [3]{-0.5772157,2.970524,0.03648997}", "[2]{-2.25,-0.75}"},
   });
   registry.Add({

@@ -232,60 +232,60 @@ void BlasLoops<T>::Apply(Triangle triangle, const Block<T>& a, const Block<T>& b
 template class BlasLoops<float>;
 template class BlasLoops<double>;
 
-// The names by which cmake/lapack.cmake makes LAPACK call these. The lengths of flags, which Fortran
-// passes last, are not read.
+// The names by which cmake/lapack.cmake makes LAPACK call these. The lengths of flags, which
+// Fortran passes last, are not read.
 // NOLINTBEGIN(readability-identifier-naming,bugprone-macro-parentheses)
-#define FLATGRAD_BLAS(p, T)                                                                       \
-  void fg_##p##gemm_(Flag ta, Flag tb, Size m, Size n, Size k, T* alpha, T* a, Size as, T* b,     \
-                     Size bs, T* beta, T* c, Size cs) {                                           \
-    Gemm(ta, tb, m, n, k, alpha, a, as, b, bs, beta, c, cs);                                      \
-  }                                                                                               \
-  void fg_##p##gemv_(Flag t, Size m, Size n, T* alpha, T* a, Size as, T* x, Size xs, T* beta,     \
-                     T* y, Size ys) {                                                             \
-    Gemv(t, m, n, alpha, a, as, x, xs, beta, y, ys);                                              \
-  }                                                                                               \
-  void fg_##p##ger_(Size m, Size n, T* alpha, T* x, Size xs, T* y, Size ys, T* a, Size as) {      \
-    Ger(m, n, alpha, x, xs, y, ys, a, as);                                                        \
-  }                                                                                               \
-  void fg_##p##syrk_(Flag part, Flag t, Size n, Size k, T* alpha, T* a, Size as, T* beta, T* c,   \
-                     Size cs) {                                                                   \
-    Syrk(part, t, n, k, alpha, a, as, beta, c, cs);                                               \
-  }                                                                                               \
-  void fg_##p##trmm_(Flag side, Flag part, Flag t, Flag unit, Size m, Size n, T* alpha, T* a,     \
-                     Size as, T* b, Size bs) {                                                    \
-    Triangular(false, side, part, t, unit, m, n, alpha, a, as, b, bs);                            \
-  }                                                                                               \
-  void fg_##p##trsm_(Flag side, Flag part, Flag t, Flag unit, Size m, Size n, T* alpha, T* a,     \
-                     Size as, T* b, Size bs) {                                                    \
-    Triangular(true, side, part, t, unit, m, n, alpha, a, as, b, bs);                             \
-  }                                                                                               \
-  void fg_##p##trmv_(Flag part, Flag t, Flag unit, Size n, T* a, Size as, T* x, Size xs) {        \
-    Trmv(part, t, unit, n, a, as, x, xs);                                                         \
-  }                                                                                               \
-  void fg_##p##scal_(Size n, T* alpha, T* x, Size xs) { Scale(*alpha, Vector(x, *n, xs)); }       \
-  void fg_##p##copy_(Size n, T* x, Size xs, T* y, Size ys) { Copy(n, x, xs, y, ys); }             \
-  void fg_##p##swap_(Size n, T* x, Size xs, T* y, Size ys) {                                      \
-    ForPairs(n, x, xs, y, ys, [](T& u, T& v) { std::swap(u, v); });                               \
-  }                                                                                               \
-  void fg_##p##axpy_(Size n, T* alpha, T* x, Size xs, T* y, Size ys) {                            \
-    ForPairs(n, x, xs, y, ys, [factor = *alpha](T u, T& v) { v += factor * u; });                 \
-  }                                                                                               \
-  void fg_##p##rot_(Size n, T* x, Size xs, T* y, Size ys, T* cosine, T* sine) {                   \
-    ForPairs(n, x, xs, y, ys, [c = *cosine, s = *sine](T& u, T& v) { \
-      std::tie(u, v) = std::pair(c * u + s * v, c * v - s * u); \
-    }); \
-  }                                                                                               \
-  T fg_##p##dot_(Size n, T* x, Size xs, T* y, Size ys) {                                          \
-    T sum = 0;                                                                                    \
-    ForPairs(n, x, xs, y, ys, [&](T u, T v) { sum += u * v; });                                   \
-    return sum;                                                                                   \
-  }                                                                                               \
-  T fg_##p##asum_(Size n, T* x, Size xs) {                                                        \
-    T sum = 0;                                                                                    \
-    ForPairs(n, x, xs, x, xs, [&](T u, T) { sum += std::abs(u); });                               \
-    return sum;                                                                                   \
-  }                                                                                               \
-  T fg_##p##nrm2_(Size n, T* x, Size xs) { return Norm(n, x, xs); }                               \
+#define FLATGRAD_BLAS(p, T)                                                                     \
+  void fg_##p##gemm_(Flag ta, Flag tb, Size m, Size n, Size k, T* alpha, T* a, Size as, T* b,   \
+                     Size bs, T* beta, T* c, Size cs) {                                         \
+    Gemm(ta, tb, m, n, k, alpha, a, as, b, bs, beta, c, cs);                                    \
+  }                                                                                             \
+  void fg_##p##gemv_(Flag t, Size m, Size n, T* alpha, T* a, Size as, T* x, Size xs, T* beta,   \
+                     T* y, Size ys) {                                                           \
+    Gemv(t, m, n, alpha, a, as, x, xs, beta, y, ys);                                            \
+  }                                                                                             \
+  void fg_##p##ger_(Size m, Size n, T* alpha, T* x, Size xs, T* y, Size ys, T* a, Size as) {    \
+    Ger(m, n, alpha, x, xs, y, ys, a, as);                                                      \
+  }                                                                                             \
+  void fg_##p##syrk_(Flag part, Flag t, Size n, Size k, T* alpha, T* a, Size as, T* beta, T* c, \
+                     Size cs) {                                                                 \
+    Syrk(part, t, n, k, alpha, a, as, beta, c, cs);                                             \
+  }                                                                                             \
+  void fg_##p##trmm_(Flag side, Flag part, Flag t, Flag unit, Size m, Size n, T* alpha, T* a,   \
+                     Size as, T* b, Size bs) {                                                  \
+    Triangular(false, side, part, t, unit, m, n, alpha, a, as, b, bs);                          \
+  }                                                                                             \
+  void fg_##p##trsm_(Flag side, Flag part, Flag t, Flag unit, Size m, Size n, T* alpha, T* a,   \
+                     Size as, T* b, Size bs) {                                                  \
+    Triangular(true, side, part, t, unit, m, n, alpha, a, as, b, bs);                           \
+  }                                                                                             \
+  void fg_##p##trmv_(Flag part, Flag t, Flag unit, Size n, T* a, Size as, T* x, Size xs) {      \
+    Trmv(part, t, unit, n, a, as, x, xs);                                                       \
+  }                                                                                             \
+  void fg_##p##scal_(Size n, T* alpha, T* x, Size xs) { Scale(*alpha, Vector(x, *n, xs)); }     \
+  void fg_##p##copy_(Size n, T* x, Size xs, T* y, Size ys) { Copy(n, x, xs, y, ys); }           \
+  void fg_##p##swap_(Size n, T* x, Size xs, T* y, Size ys) {                                    \
+    ForPairs(n, x, xs, y, ys, [](T& u, T& v) { std::swap(u, v); });                             \
+  }                                                                                             \
+  void fg_##p##axpy_(Size n, T* alpha, T* x, Size xs, T* y, Size ys) {                          \
+    ForPairs(n, x, xs, y, ys, [factor = *alpha](T u, T& v) { v += factor * u; });               \
+  }                                                                                             \
+  void fg_##p##rot_(Size n, T* x, Size xs, T* y, Size ys, T* cosine, T* sine) {                 \
+    ForPairs(n, x, xs, y, ys, [c = *cosine, s = *sine](T& u, T& v) {                            \
+      std::tie(u, v) = std::pair(c * u + s * v, c * v - s * u);                                 \
+    });                                                                                         \
+  }                                                                                             \
+  T fg_##p##dot_(Size n, T* x, Size xs, T* y, Size ys) {                                        \
+    T sum = 0;                                                                                  \
+    ForPairs(n, x, xs, y, ys, [&](T u, T v) { sum += u * v; });                                 \
+    return sum;                                                                                 \
+  }                                                                                             \
+  T fg_##p##asum_(Size n, T* x, Size xs) {                                                      \
+    T sum = 0;                                                                                  \
+    ForPairs(n, x, xs, x, xs, [&](T u, T) { sum += std::abs(u); });                             \
+    return sum;                                                                                 \
+  }                                                                                             \
+  T fg_##p##nrm2_(Size n, T* x, Size xs) { return Norm(n, x, xs); }                             \
   int fg_i##p##amax_(Size n, T* x, Size xs) { return Largest(n, x, xs); }
 
 extern "C" {

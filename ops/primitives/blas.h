@@ -1,5 +1,5 @@
-// The BLAS beneath LAPACK's factorisations. Nearly all of its time goes into two loops, which a back
-// end may replace. Nothing here allocates or starts a thread.
+// The BLAS beneath LAPACK's factorisations. Nearly all of its time goes into two loops, which a
+// back end may replace. Nothing here allocates or starts a thread.
 #pragma once
 
 #include <cstdint>

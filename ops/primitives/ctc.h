@@ -9,8 +9,8 @@
 namespace flatgrad::primitives {
 
 // Log-probabilities [batch, frames, classes]; each sample's int64 states [batch, count], which are
-// its labels with a blank before each and after the last; and the int64 numbers of its frames and of
-// its states [batch] -> the loss [batch], and its slope by each log-probability.
+// its labels with a blank before each and after the last; and the int64 numbers of its frames and
+// of its states [batch] -> the loss [batch], and its slope by each log-probability.
 struct Ctc {
   static constexpr bool kFused = true;
   static constexpr bool kSkipsResults = true;
@@ -19,7 +19,9 @@ struct Ctc {
   double Flops(TypeSpan inputs) const {
     return 512 * static_cast<double>(inputs[1].size()) * static_cast<double>(inputs[0].shape[1]);
   }
-  Types Infer(TypeSpan inputs) const { return {{inputs[0].dtype, {inputs[0].shape[0]}}, inputs[0]}; }
+  Types Infer(TypeSpan inputs) const {
+    return {{inputs[0].dtype, {inputs[0].shape[0]}}, inputs[0]};
+  }
 
   void Reference(const Arrays& arrays) const {
     std::vector<double> room(RoomFor(arrays.input_types, arrays.outputs[1] != nullptr));
@@ -42,7 +44,8 @@ struct Ctc {
     const int64_t frames = arrays.input<int64_t>(2)[sample];
     const int64_t count = arrays.input<int64_t>(3)[sample];
     const T* const scores = arrays.input<T>(0) + sample * shape[1] * classes;
-    const int64_t* const states = arrays.input<int64_t>(1) + sample * arrays.input_types[1].shape[1];
+    const int64_t* const states =
+        arrays.input<int64_t>(1) + sample * arrays.input_types[1].shape[1];
     T* slopes = arrays.output<T>(1);
     // Before the first frame, all paths are in the first state. Two empty ones lie before that.
     double* const paths = room + 2;

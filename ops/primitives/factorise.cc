@@ -129,7 +129,8 @@ class Job {
     });
   }
 
-  // LAPACK gives a pair of conjugate vectors as their real part and then the first's imaginary part.
+  // LAPACK gives a pair of conjugate vectors as their real part and then the first's imaginary
+  // part.
   int Eigen(const T* a, T* values, T* vectors) {
     const int64_t n = n_;
     T* const copy = Copy(a, Take(n * n));
@@ -145,9 +146,15 @@ class Job {
       values[2 * j] = real[j];
       values[2 * j + 1] = part;
       const T* const pair = packed + (part < 0 ? j - 1 : j) * n;
+      T largest = 0;  // LAPACK makes it real, but leaves its sign to chance.
+      for (int64_t i = 0; i < n; ++i) {
+        if ((part == 0 || pair[n + i] == 0) && std::abs(pair[i]) > std::abs(largest))
+          largest = pair[i];
+      }
+      const T sign = largest < 0 ? -1 : 1;
       for (int64_t i = 0; i < n; ++i, vectors += 2) {
-        vectors[0] = pair[i];
-        vectors[1] = part > 0 ? pair[n + i] : part < 0 ? -pair[n + i] : 0;
+        vectors[0] = sign * pair[i];
+        vectors[1] = part == 0 ? 0 : (part > 0 ? sign : -sign) * pair[n + i];
       }
     }
     return failed;
@@ -329,10 +336,12 @@ void Factorise::Run(const Arrays& arrays, int64_t index, const BlasLoops<T>& loo
     return loops.Apply({lower, unit, /*solves=*/true}, transposed ? matrix : matrix.Transposed(),
                        ByColumns(results[0], columns, n, columns).Transposed());
   }
-  if (kind == Factoring::kLu) std::iota(reinterpret_cast<int32_t*>(results[1]),
-                                        reinterpret_cast<int32_t*>(results[1]) + n, 0);
+  if (kind == Factoring::kLu)
+    std::iota(reinterpret_cast<int32_t*>(results[1]), reinterpret_cast<int32_t*>(results[1]) + n,
+              0);
   if (!AllFinite(a, size)) {
-    for (int i = 0; i < 3; ++i) std::fill_n(results[i], sizes[i], std::numeric_limits<T>::quiet_NaN());
+    for (int i = 0; i < 3; ++i)
+      std::fill_n(results[i], sizes[i], std::numeric_limits<T>::quiet_NaN());
     return;
   }
   if (Job<T>(*this, arrays.input_types, work).Factor(a, results) != 0) {

@@ -1,4 +1,5 @@
-// LAPACK's routines, by the names that cmake/lapack.cmake gives them. Each flag's length comes last.
+// LAPACK's routines, by the names that cmake/lapack.cmake gives them. Each flag's length comes
+// last.
 #pragma once
 
 #include <cstddef>
@@ -12,27 +13,28 @@ template <typename T>
 struct Routines;
 
 // NOLINTBEGIN(readability-identifier-naming,bugprone-macro-parentheses)
-#define FLATGRAD_LAPACK(p, T)                                                                      \
-  extern "C" {                                                                                     \
-  void fg_##p##potrf2_(Flag part, Size n, T* a, Size a_step, int* info, size_t);                   \
-  void fg_##p##getrf2_(Size m, Size n, T* a, Size a_step, int* swaps, int* info);                  \
-  void fg_##p##geqrf_(Size m, Size n, T* a, Size a_step, T* scales, T* work, Size room, int* info); \
-  void fg_##p##orgqr_(Size m, Size n, Size k, T* a, Size a_step, T* scales, T* work, Size room,    \
-                      int* info);                                                                  \
-  void fg_##p##gesdd_(Flag job, Size m, Size n, T* a, Size a_step, T* s, T* u, Size u_step, T* v,  \
-                      Size v_step, T* work, Size room, int* integers, int* info, size_t);          \
-  void fg_##p##geev_(Flag left_job, Flag right_job, Size n, T* a, Size a_step, T* real,            \
-                     T* imaginary, T* left, Size left_step, T* right, Size right_step, T* work,    \
-                     Size room, int* info, size_t, size_t);                                        \
-  }                                                                                                \
-  template <>                                                                                      \
-  struct Routines<T> {                                                                             \
-    static constexpr auto kPotrf2 = fg_##p##potrf2_;                                               \
-    static constexpr auto kGetrf2 = fg_##p##getrf2_;                                               \
-    static constexpr auto kGeqrf = fg_##p##geqrf_;                                                 \
-    static constexpr auto kOrgqr = fg_##p##orgqr_;                                                 \
-    static constexpr auto kGesdd = fg_##p##gesdd_;                                                 \
-    static constexpr auto kGeev = fg_##p##geev_;                                                   \
+#define FLATGRAD_LAPACK(p, T)                                                                     \
+  extern "C" {                                                                                    \
+  void fg_##p##potrf2_(Flag part, Size n, T* a, Size a_step, int* info, size_t);                  \
+  void fg_##p##getrf2_(Size m, Size n, T* a, Size a_step, int* swaps, int* info);                 \
+  void fg_##p##geqrf_(Size m, Size n, T* a, Size a_step, T* scales, T* work, Size room,           \
+                      int* info);                                                                 \
+  void fg_##p##orgqr_(Size m, Size n, Size k, T* a, Size a_step, T* scales, T* work, Size room,   \
+                      int* info);                                                                 \
+  void fg_##p##gesdd_(Flag job, Size m, Size n, T* a, Size a_step, T* s, T* u, Size u_step, T* v, \
+                      Size v_step, T* work, Size room, int* integers, int* info, size_t);         \
+  void fg_##p##geev_(Flag left_job, Flag right_job, Size n, T* a, Size a_step, T* real,           \
+                     T* imaginary, T* left, Size left_step, T* right, Size right_step, T* work,   \
+                     Size room, int* info, size_t, size_t);                                       \
+  }                                                                                               \
+  template <>                                                                                     \
+  struct Routines<T> {                                                                            \
+    static constexpr auto kPotrf2 = fg_##p##potrf2_;                                              \
+    static constexpr auto kGetrf2 = fg_##p##getrf2_;                                              \
+    static constexpr auto kGeqrf = fg_##p##geqrf_;                                                \
+    static constexpr auto kOrgqr = fg_##p##orgqr_;                                                \
+    static constexpr auto kGesdd = fg_##p##gesdd_;                                                \
+    static constexpr auto kGeev = fg_##p##geev_;                                                  \
   };
 
 FLATGRAD_LAPACK(s, float)

@@ -52,8 +52,8 @@ Jet Log1p(const Jet& x) {
 Jet Erfc(const Jet& x) {
   const double z = ValueOf(x);
   const double slope = -2 * std::numbers::inv_sqrtpi * std::exp(-z * z);
-  return x.Through({Erfc(z), slope, -2 * z * slope, (4 * z * z - 2) * slope,
-                    (12 - 8 * z * z) * z * slope});
+  return x.Through(
+      {Erfc(z), slope, -2 * z * slope, (4 * z * z - 2) * slope, (12 - 8 * z * z) * z * slope});
 }
 Jet LogGamma(const Jet& x) {
   Jet::Derivatives f = {LogGamma(ValueOf(x))};
@@ -84,7 +84,8 @@ N Polynomial(const N& x, std::initializer_list<double> rising) {
   return sum;
 }
 
-// q^s zeta(s, q), which cannot underflow: some terms, and Euler and Maclaurin's formula for the rest.
+// q^s zeta(s, q), which cannot underflow: some terms, and Euler and Maclaurin's formula for the
+// rest.
 template <typename N>
 N ScaledZeta(const N& s, double q, double tolerance) {
   const double far = ValueOf(s) + (tolerance < 1e-12 ? 9 : 2);
@@ -118,7 +119,8 @@ N Zeta(const N& s, double q, double tolerance) {
 
 double Digamma(double x) {
   if (x == 0) return std::copysign(HUGE_VAL, -x);
-  if (x < 0) return x == std::floor(x) ? NAN : Digamma(1 - x) - pi / std::tan(pi * (x - std::round(x)));
+  if (x < 0)
+    return x == std::floor(x) ? NAN : Digamma(1 - x) - pi / std::tan(pi * (x - std::round(x)));
   // The sum of 1 / x over the steps, as one fraction.
   double above = 0;
   double below = 1;
@@ -194,7 +196,8 @@ N IncompleteGamma(const N& a, double x, bool upper, double tolerance) {
   const double shape = ValueOf(a);
   if (x == 0 || std::isinf(shape)) return upper ? 1 : 0;
   if (std::isinf(x)) return upper ? 0 : 1;
-  if (shape > 1e4 && std::abs(x - shape) < 0.1 * shape) return GammaNearPeak(a, N(x), upper ? 1 : -1);
+  if (shape > 1e4 && std::abs(x - shape) < 0.1 * shape)
+    return GammaNearPeak(a, N(x), upper ? 1 : -1);
   const N scale = Exp(a * std::log(x) - x - LogGamma(a));
   if (x > shape + 1 && x > 3) {
     const N tail = scale * ContinuedFraction(x + 1 - a, tolerance, [&](double i) {

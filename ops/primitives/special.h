@@ -28,7 +28,9 @@ struct Special {
   Ints orders;  // How often it is differentiated by each operand. For kZeta to kBeta.
 
   const char* name() const { return "special"; }
-  Attrs Parameters() const { return {{"function", static_cast<int>(function)}, {"orders", orders}}; }
+  Attrs Parameters() const {
+    return {{"function", static_cast<int>(function)}, {"orders", orders}};
+  }
   double Flops(TypeSpan inputs) const { return 1024 * static_cast<double>(inputs[0].size()); }
   Types Infer(TypeSpan inputs) const { return {inputs[0]}; }
 

@@ -14,8 +14,8 @@ Shape BatchOf(Expr x);
 // which count upward from the main one.
 Expr Band(Expr x, int64_t lowest, int64_t highest);
 Expr Diagonal(Expr x);
-Expr Flipped(Expr x);                              // Each matrix transposed.
-Expr Identity(Expr like, int64_t size);            // One matrix, in like's dtype.
+Expr Flipped(Expr x);                                  // Each matrix transposed.
+Expr Identity(Expr like, int64_t size);                // One matrix, in like's dtype.
 Expr OnBand(Expr x, int64_t lowest, int64_t highest);  // x on those diagonals, and else 0.
 inline Expr Lower(Expr x, int64_t highest = 0) { return OnBand(x, -kMaxElements, highest); }
 inline Expr Upper(Expr x, int64_t lowest = 0) { return OnBand(x, lowest, kMaxElements); }

@@ -11,6 +11,7 @@
 #include "ops/language/tracer.h"
 #include "ops/vocabulary/call_limits.h"
 #include "ops/vocabulary/control_ops.h"
+#include "ops/vocabulary/declined.h"
 #include "ops/vocabulary/node_walk.h"
 
 namespace flatgrad::runtime {
@@ -214,6 +215,10 @@ void Vocabulary::Check(const std::vector<bool>& needed) const {
       const std::optional<ops::OpUse> use = Resolve(node.op);
       if (!use) {
         ops::RefuseIfLeftOut(node.op);
+        if (const absl::string_view reason = WhyDeclined(node.op); !reason.empty()) {
+          RefuseWith(absl::StatusCode::kUnimplemented,
+                     absl::StrCat("unsupported op ", Quoted(node.op), ": ", reason, "."));
+        }
         std::vector<std::string> others = UnknownOps(needed);
         std::erase(others, node.op);
         for (std::string& other : others) other = Quoted(other);

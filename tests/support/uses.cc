@@ -56,6 +56,9 @@ constexpr Use kLargeUses[] = {
     {"onehot", "int64[9,7]~-50..50 int64[]{40} [2]{0,3} axis=1"},
     {"lookup", "int64[700]~-60..60 int64[90]~-50..50 [90] []"},
     {"matrix_determinant", "[3,23,23]~-0.6..0.6"},
+    {"triangular_solve", "[70,70]~1..1.02 [70,90] use_adjoint=true"},
+    {"lstsq", "[2,150,70] [150,5]"},
+    {"ctc_loss", "int32[5,9]~1..6 [5,30,7] int32[5]~0..9 int32[5]~20..30"},
     {"resize", R"([1,5,20,30] scales=[1,1,2.5,0.7] mode="linear")"},
     {"grid_sample", "[2,70,9,8] [2,6,7,2]~-1.2..1.2"},
 };

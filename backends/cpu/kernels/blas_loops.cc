@@ -36,7 +36,8 @@ void Scale(T factor, T* x, int64_t count) {
 }
 
 template <int kCount, typename T>
-HWY_INLINE void AddSomeColumns(T factor, const Block<T>& a, const Block<T>& x, int64_t first, T* y) {
+HWY_INLINE void AddSomeColumns(T factor, const Block<T>& a, const Block<T>& x, int64_t first,
+                               T* y) {
   const hn::ScalableTag<T> d;
   hn::Vec<decltype(d)> weights[kCount];
   for (int j = 0; j < kCount; ++j) weights[j] = hn::Set(d, factor * x(first + j, 0));
@@ -84,9 +85,9 @@ void Apply(primitives::Triangle triangle, const Block<T>& a, T* b, int64_t colum
       for (int j = 0; j < kCount; ++j) {
         T* const at = b + i * kStrip + j * kLanesOf<T>;
         const auto old = hn::Load(d, at);
-        hn::Store(triangle.solves ? hn::Div(hn::Sub(old, sums[j]), own)
-                                  : hn::MulAdd(old, own, sums[j]),
-                  d, at);
+        hn::Store(
+            triangle.solves ? hn::Div(hn::Sub(old, sums[j]), own) : hn::MulAdd(old, own, sums[j]),
+            d, at);
       }
     }
   }
@@ -110,8 +111,9 @@ namespace {
 
 constexpr int64_t kPlainWork = 48;        // Multiply-adds, up to which a plain loop is faster.
 constexpr int64_t kSharedWork = 1 << 19;  // Those of a product that is worth two threads,
-constexpr int64_t kSharedElements = 1 << 15;  // and the elements of a matrix that is only read once.
-constexpr int64_t kDepth = 256;               // Of a packed block, which stays in the L2 cache.
+constexpr int64_t kSharedElements = 1
+                                    << 15;  // and the elements of a matrix that is only read once.
+constexpr int64_t kDepth = 256;             // Of a packed block, which stays in the L2 cache.
 constexpr int64_t kColumns = 128;
 constexpr int64_t kGathered = 2048;  // Elements of a vector that lie on the stack.
 
@@ -180,13 +182,14 @@ void FastBlasLoops<T>::AddToColumn(T factor, const Block& a, const Block& x, con
   if (a.row_step != 1) return primitives::BlasLoops<T>::AddProduct(factor, a, x, y);
   // Each element is summed in the same order, however the rows are cut.
   const int64_t grain = RoundUp(DivideRoundingUp(a.rows, shares ? workers_.threads() : 1), 16);
-  workers_.ForRanges(a.rows, std::min(grain, kGathered), [&](int64_t begin, int64_t end, std::byte*) {
-    alignas(kAlignmentBytes) T sums[kGathered];
-    const Block dense = primitives::ByColumns(sums, end - begin, 1, 0);
-    CopyBlock(y.Rows(begin, dense.rows), dense);
-    vectors_.add_columns(factor, a.Rows(begin, dense.rows), x, sums);
-    CopyBlock(dense, y.Rows(begin, dense.rows));
-  });
+  workers_.ForRanges(a.rows, std::min(grain, kGathered),
+                     [&](int64_t begin, int64_t end, std::byte*) {
+                       alignas(kAlignmentBytes) T sums[kGathered];
+                       const Block dense = primitives::ByColumns(sums, end - begin, 1, 0);
+                       CopyBlock(y.Rows(begin, dense.rows), dense);
+                       vectors_.add_columns(factor, a.Rows(begin, dense.rows), x, sums);
+                       CopyBlock(dense, y.Rows(begin, dense.rows));
+                     });
 }
 
 // c's rows are dense. Its parts follow from the shapes alone, and each packs its own columns of b.
@@ -195,12 +198,11 @@ void FastBlasLoops<T>::AddToRows(T factor, const Block& a, const Block& b, const
   constexpr int64_t kEnoughParts = 8;
   constexpr int64_t kLeastRows = 96;  // Of a part, so that packing takes a small share of its time.
   const bool shares = c.rows * c.columns * a.columns >= kSharedWork;
-  const int64_t width = shares && c.columns < 4 * kColumns && c.rows < 2 * kLeastRows
-                            ? kColumns / 2
-                            : kColumns;
+  const int64_t width =
+      shares && c.columns < 4 * kColumns && c.rows < 2 * kLeastRows ? kColumns / 2 : kColumns;
   const int64_t strips = DivideRoundingUp(c.columns, width);
-  const int64_t bands =
-      std::clamp<int64_t>(c.rows / kLeastRows, 1, shares ? DivideRoundingUp(kEnoughParts, strips) : 1);
+  const int64_t bands = std::clamp<int64_t>(c.rows / kLeastRows, 1,
+                                            shares ? DivideRoundingUp(kEnoughParts, strips) : 1);
   const int64_t height = RoundUp(DivideRoundingUp(c.rows, bands), blocks_.tile_rows);
   const auto multiply = [&](int64_t begin, int64_t end, std::byte* scratch) {
     T* const packed = reinterpret_cast<T*>(scratch);
@@ -211,7 +213,8 @@ void FastBlasLoops<T>::AddToRows(T factor, const Block& a, const Block& b, const
       const int64_t columns = std::min(width, c.columns - column);
       for (int64_t first = 0; first < a.columns && rows > 0; first += kDepth) {
         const int64_t depth = std::min(kDepth, a.columns - first);
-        const Panels<T> panels = blocks_.pack(AsMatrix(b).From(first, column), depth, columns, packed);
+        const Panels<T> panels =
+            blocks_.pack(AsMatrix(b).From(first, column), depth, columns, packed);
         if (factor != 1) vectors_.scale(factor, packed, blocks_.PackedElements(depth, columns));
         const Matrix<T> left = AsMatrix(a).From(row, first);
         if (a.row_step == 1 && depth > 8) {

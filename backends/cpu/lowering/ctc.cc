@@ -17,8 +17,9 @@ Kernel LowerCtc(const Ctc& /*ctc*/, const KernelSpec& spec) {
     });
   };
   const int64_t bytes = Ctc::RoomFor(inputs, spec.wanted[1]) * SizeOf(kFloat64);
-  return {run,
-          {.thread_scratch_bytes = RoundUp(bytes, kAlignmentBytes), .splits = inputs[0].shape[0] > 1}};
+  return {
+      run,
+      {.thread_scratch_bytes = RoundUp(bytes, kAlignmentBytes), .splits = inputs[0].shape[0] > 1}};
 }
 
 }  // namespace

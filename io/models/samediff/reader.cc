@@ -199,7 +199,7 @@ class Reader {
     // SameDiff copies x for an empty list of axes, whichever the reduction.
     const bool copies = arguments.reduces_one && t.Has(1) && arguments.operands[1].stored &&
                         t.Stored(1).size() == 0;
-    Values outputs = copies ? Values{t[0]} : Spell(*node.match.spelling, t);
+    Values outputs = copies ? Values{t[0]} : Follow(*node.match.spelling, t);
     return std::move(t).Finish(std::move(outputs), node.match.backward == kNone);
   }
 

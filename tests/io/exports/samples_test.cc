@@ -13,8 +13,12 @@ namespace {
 
 // Those with a sample that docs/saving-onnx.md says is refused.
 bool MayBeRefused(absl::string_view op) {
-  return IsOneOf(op,
-                 {"bitcast", "dequantize_gguf", "max_roi_pool", "non_max_suppression", "unique"});
+  return IsOneOf(op, {"bitcast", "dequantize_gguf", "max_roi_pool", "non_max_suppression",
+                      "non_max_suppression_v3", "unique"}) ||
+         IsOneOf(op, {"cholesky", "eig", "log_matrix_determinant", "logdet", "lstsq", "lu",
+                      "matrix_inverse", "qr", "solve", "sqrtm", "svd", "triangular_solve"}) ||
+         IsOneOf(op, {"betainc", "digamma", "igamma", "igammac", "lgamma", "polygamma",
+                      "random_gamma", "random_poisson", "zeta"});
 }
 
 // All samples take over a minute, so they run only when their files are kept (saved.h).
@@ -99,8 +103,8 @@ TEST_P(SavedOp, GivesTheSameResults) {
 
 // It may refuse a size, but never gets one wrong.
 TEST_P(SavedOp, IsRightForEachSizeThatItLeavesFree) {
-  if (!SweepsAll() &&
-      IsOneOf(op().name, {"gru", "hardmax", "lstm", "matrix_determinant", "max_pool"})) {
+  if (!SweepsAll() && IsOneOf(op().name, {"ctc_loss", "gru", "hardmax", "lstm", "lstmBlock",
+                                          "matrix_determinant", "max_pool"})) {
     GTEST_SKIP() << "its traces for the largest sizes take seconds";
   }
   ForEachGraph(ops::Only(kFloat32), [](const Graph& graph, const NamedTensors& fed, DType) {

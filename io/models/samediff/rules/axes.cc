@@ -29,10 +29,14 @@ Axes Axes::Keeping(bool keep) const {
 }
 
 Value Axes::Reduce(absl::string_view op, Value x, Attrs attrs) const {
+  return ReduceAll(op, x, std::move(attrs), 1)[0];
+}
+
+Values Axes::ReduceAll(absl::string_view op, Value x, Attrs attrs, size_t results) const {
   if (!list_.empty()) attrs.Set("axes", list_);
   if (keep_) attrs.Set("keep_dims", true);
   if (computed_ && may_be_none_) attrs.Set("noop_if_no_axes", true);
-  return Apply(op, {x, computed_}, std::move(attrs));
+  return WriterOf(x).ApplyAll(op, {x, computed_}, std::move(attrs), results);
 }
 
 Value Axes::ShapeWithin(Value x) const {

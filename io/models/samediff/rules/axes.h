@@ -14,6 +14,7 @@ class Axes {
   bool all() const { return list_.empty() && !computed_; }
   Axes Keeping(bool keep = true) const;  // The same, but the axes stay with size 1, or do not.
   Value Reduce(absl::string_view op, Value x, Attrs attrs = {}) const;
+  Values ReduceAll(absl::string_view op, Value x, Attrs attrs, size_t results) const;
   Value Sum(Value x) const { return Reduce("reduce_sum", x); }
   // x's shape, with size 1 on the other axes.
   Value ShapeWithin(Value x) const;

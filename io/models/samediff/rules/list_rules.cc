@@ -66,7 +66,7 @@ constexpr CustomRule kCustom[] = {
     {"split_list tensorarraysplitv3", Split, kNone, Role::kGivesList},
     {"read_list tensorarrayreadv3",
      +[](Translation& t) { return Apply("read_list", ListAnd(t, 1)); }, kNone, Role::kReadsList},
-    {"gather_list tensorarraygatherv3", Gather, kNone, Role::kReadsList},
+    {"gather_list pick_list tensorarraygatherv3", Gather, kNone, Role::kReadsList},
     {"tensorarrayconcatv3", Join, kNone, Role::kReadsList},
     {"size_list tensorarraysizev3",
      +[](Translation& t) { return Apply("size_list", ListAnd(t, 0)); }, kNone, Role::kReadsList},

@@ -20,36 +20,23 @@ Value Loss(Translation& t) {
 Value Poisson(Translation& t) { return LossWith(t, "log_poisson_loss", {{"full", t.Flag(1)}}); }
 Value Cosine(Translation& t) { return LossWith(t, "cosine_distance_loss", {{"axis", t.Int(1)}}); }
 
-Value DenseEntropy(Translation& t) {
-  const int64_t axis = t.Int(0, -1);
-  const Value terms = Apply("chain", {t.Data(1), Apply("log_softmax", {t[0]}, {{"axis", axis}})});
-  return -1 * Apply("reduce_sum", {terms}, {{"axes", axis}});
-}
-
-// The labels come first.
-Value SparseEntropy(Translation& t) {
-  const Value labels = ExpandDims(t.Index(0), -1);
-  const Value chosen =
-      Apply("gather_elements", {Apply("log_softmax", {t[1]}), labels}, {{"axis", -1}});
-  return -1 * Squeeze(chosen, -1);
+// The gradient of the summed losses by their logits, which are the second operand after the labels.
+Value ByLogits(Translation& t, const std::string& op, size_t count, const Attrs& attrs = {}) {
+  Values operands;
+  for (size_t input = 0; input < count; ++input)
+    operands.push_back(input == 1 ? t[1] : t.Index(input));
+  operands.push_back(Apply("ones_like", {Apply(op, operands, attrs)}));
+  return t.ApplyAll(op + "_bp", operands, attrs, count)[1];
 }
 
 Value SparseEntropySlope(Translation& t) {
-  const Value slope = Apply("softmax", {t[1]});
-  const Value labels = ExpandDims(t.Index(0), -1);
-  const Value ones = CastLike(Apply("ones_like", {labels}), slope);
-  return Apply("scatter_elements", {slope, labels, -1 * ones},
-               {{"axis", -1}, {"reduction", "add"}});
+  return ByLogits(t, "sparse_softmax_cross_entropy_loss_with_logits", 2);
 }
-
-// Targets, logits, and the weight of a positive target.
-Value WeightedEntropy(Translation& t) {
-  const Value surprise = Apply("softplus", {-1 * t[1]});
-  return (1 - t[0]) * t[1] + ((t[2] + -1) * t[0] + 1) * surprise;
+Value CtcSlope(Translation& t) {
+  return ByLogits(t, "ctc_loss", 4, {{"blank_index", t.Int(0, 0)}});
 }
 
 constexpr CustomRule kCustom[] = {
-    {"l2_loss", +[](Value x) { return 0.5 * Apply("reduce_sqnorm", {x}); }},
     {"log_loss", Loss<"log_loss", "epsilon">, kLoss, Role::kLoss},
     {"absolute_difference_loss", Loss<"absolute_difference_loss">, kLoss, Role::kLoss},
     {"mean_sqerr_loss", Loss<"mean_sqerr_loss">, kLoss, Role::kLoss},
@@ -61,10 +48,8 @@ constexpr CustomRule kCustom[] = {
      Role::kLoss},
     {"log_poisson_loss", Poisson, kLoss, Role::kLoss},
     {"cosine_distance_loss", Cosine, kLoss, Role::kLoss},
-    {"softmax_cross_entropy_loss_with_logits", DenseEntropy, kLoss, Role::kLoss},
-    {"sparse_softmax_cross_entropy_loss_with_logits", SparseEntropy},
     {"sparse_softmax_cross_entropy_loss_with_logits_grad", SparseEntropySlope},
-    {"weighted_cross_entropy_with_logits", WeightedEntropy},
+    {"ctc_loss_grad", CtcSlope},
 };
 
 }  // namespace

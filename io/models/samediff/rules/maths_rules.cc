@@ -76,14 +76,10 @@ Value Rotate(Translation& t, int direction) {
               *dtype);
 }
 
-// The reals are a number to compare with and a tolerance, both taken in x's dtype, and the kind of
-// comparison.
-Value Matches(Translation& t) {
-  const Value x = t[0];
-  const Value bound = Like(x, t.Real(0));
-  const double mode = t.Real(2);
+// Whether x and the bound meet libnd4j's condition of that number.
+Value Meets(Value x, Value bound, double tolerance, double mode) {
   if (mode == 0 || mode == 1) {
-    return Apply(mode == 0 ? "less_equal" : "greater", {Abs(x - bound), Like(x, t.Real(1))});
+    return Apply(mode == 0 ? "less_equal" : "greater", {Abs(x - bound), Like(x, tolerance)});
   }
   if (mode == 8 || mode == 9 || mode == 14 || mode == 15) {
     const Value test = Apply(mode == 8   ? "isinf"
@@ -102,6 +98,20 @@ Value Matches(Translation& t) {
   }
   Unsupported("with the condition ", mode);
 }
+// The reals are a number to compare with and a tolerance, both taken in x's dtype, and the
+// condition.
+Value Matches(Translation& t) { return Meets(t[0], Like(t[0], t.Real(0)), t.Real(1), t.Real(2)); }
+
+// The elements that meet the condition with one number, and their count.
+Values Choose(Translation& t) {
+  constexpr double kTolerance = 1e-5;  // libnd4j's.
+  const Value x = Reshape(t[0], {-1});
+  const Value bound = Reshape(t.RealFrom(1, 0, x), {});
+  const Value chosen =
+      Apply("compress", {x, Meets(x, bound, kTolerance, static_cast<double>(t.Int(0)))});
+  return {chosen, Apply("size", {chosen})};
+}
+
 Value CountMatches(Translation& t) { return Axes(t, 1).Sum(Cast(Matches(t), kInt64)); }
 
 // Whether each element compares so with the next.
@@ -151,7 +161,7 @@ constexpr CustomRule kCustom[] = {
     {"floordiv", "floordiv", kLast},
     {"floormod", "floormod", kLast},
     {"mod", Modulo, kLast},
-    {"reversemod", +[](Value x, Value y) { return TruncateModulo(y, x); }},
+    {"reversemod", +[](Value x, Value y) { return TruncateModulo(y, x); }, kLast},
     {"xdivy", Times<"reciprocal">},
     {"xlogy", Times<"log">},
     {"xlog1py", Times<"log1p">},
@@ -189,6 +199,7 @@ constexpr CustomRule kCustom[] = {
     {"cyclic_rshift_bits", +[](Translation& t) { return Rotate(t, -1); }},
     {"is_non_decreasing", +[](Value x) { return Ordered(x, "less_equal"); }},
     {"is_strictly_increasing", +[](Value x) { return Ordered(x, "less"); }},
+    {"choose", Choose},
     {"select", Select},
     {"Where", SelectOrFind},
     {"Assert", Assert},

@@ -1,4 +1,4 @@
-// Products, attention, diagonals and triangles.
+// Products, attention, and matrices of ones.
 #include "io/models/samediff/rules/rules.h"
 
 namespace flatgrad::importers::samediff {
@@ -74,51 +74,6 @@ Values ProjectedAttention(Translation& t) {
   return results;
 }
 
-Value Triangle(Value x, int64_t diagonal, bool upper) {
-  return Apply("trilu", {x}, {{"k", diagonal}, {"upper", upper}});
-}
-
-// Keeps so many diagonals below and above the main one, or all where the count is negative.
-Value BandPart(Translation& t) {
-  const int64_t below = t.Has(1) ? t.StoredInt(1) : t.Int(0);
-  const int64_t above = t.Has(1) ? t.StoredInt(2) : t.Int(1);
-  const Value x = below < 0 ? t[0] : Triangle(t[0], -below, /*upper=*/true);
-  return above < 0 ? x : Triangle(x, above, /*upper=*/false);
-}
-
-Value OnlyDiagonal(Value x) { return Triangle(Triangle(x, 0, true), 0, false); }
-Value Trace(Value x) { return Apply("reduce_sum", {OnlyDiagonal(x)}, {{"axes", Ints{-2, -1}}}); }
-Value DiagonalMatrix(Value x) {
-  const Value shape = Concat({ShapeOf(x), Apply("shape_of", {x}, {{"start", -1}})}, 0);
-  return OnlyDiagonal(Apply("broadcast_to", {ExpandDims(x, -1), shape}));
-}
-
-Value Diagonals(Value x) {
-  const Value length = Apply("minimum", {SizeAt(x, -2), SizeAt(x, -1)});
-  const Value flat = Apply(
-      "reshape",
-      {x,
-       Concat({Apply("shape_of", {x}, {{"end", -2}}), AsList(SizeAt(x, -2) * SizeAt(x, -1))}, 0)});
-  return Apply("gather", {flat, Arange(length) * (SizeAt(x, -1) + 1)}, {{"axis", -1}});
-}
-
-Value SetDiagonals(Translation& t) {
-  const Value rows = Arange(SizeAt(t[0], -2));
-  const Value inside = Apply("minimum", {rows, SizeAt(t[1], -1) + -1});
-  const Value on_diagonal = Apply("equals", {ExpandDims(rows, 1), Arange(SizeAt(t[0], -1))});
-  return Where(on_diagonal, ExpandDims(Apply("gather", {t[1], inside}, {{"axis", -1}}), -1), t[0]);
-}
-
-// These two take all of a tensor's axes as one, and the result of the first has them twice.
-Value TensorDiagonal(Value x) {
-  return Apply("reshape", {DiagonalMatrix(Reshape(x, {-1})), Concat({ShapeOf(x), ShapeOf(x)}, 0)});
-}
-Value TensorDiagonalPart(Value x) {
-  const Value shape = SplitEvenly(ShapeOf(x), 0, 2)[0];
-  const Value size = Apply("reduce_prod", {shape});
-  return Apply("reshape", {Diagonals(Apply("reshape", {x, Apply("stack", {size, size})})), shape});
-}
-
 // Rows, perhaps columns and then the batch's sizes, as inputs or as arguments after an order.
 Value Eye(Translation& t) {
   Values lists = t.Has(0) ? t.Inputs(t.input_count()) : Values();
@@ -128,21 +83,14 @@ Value Eye(Translation& t) {
   const Value sizes = Concat(lists, 0);
   const Value matrix = Apply("slice", {Concat({sizes, sizes}, 0)}, {{"starts", 0}, {"ends", 2}});
   const Value batch = Apply("slice", {sizes}, {{"starts", 2}, {"ends", kMaxElements}});
-  return OnlyDiagonal(Apply("fill", {Concat({batch, matrix}, 0), t.Number(1)}));
+  return Apply("matrix_band_part", {Apply("fill", {Concat({batch, matrix}, 0), t.Number(1)})},
+               {{"min_lower", 0}, {"max_upper", 0}});
 }
 
 // The arguments are rows, columns and the highest diagonal of ones.
 Value LowerOnes(Translation& t) {
   const Value ones = Apply("fill", {t.IntsConstant({t.Int(0), t.Int(1, t.Int(0))}), t.Number(1)});
-  return Triangle(ones, t.Int(2, 0), /*upper=*/false);
-}
-
-Value Cross(Value a, Value b) {
-  const auto turned = [](Value x, int64_t by) {
-    return Apply("gather", {x, WriterOf(x).IntsConstant({by, (by + 1) % 3, (by + 2) % 3})},
-                 {{"axis", -1}});
-  };
-  return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1);
+  return Apply("trilu", {ones}, {{"k", t.Int(2, 0)}, {"upper", false}});
 }
 
 constexpr CustomRule kCustom[] = {
@@ -153,20 +101,11 @@ constexpr CustomRule kCustom[] = {
     {"relu_layer", +[](Translation& t) { return Apply("relu", {Dense(t)}); }},
     {"biasadd bias_add", BiasAdd, kLast},
     {"batched_gemm", BatchedProduct},
-    {"cross", Cross},
     {"dot_product_attention", Attention, kBetween},
     {"multi_head_dot_product_attention", ProjectedAttention, kBetween},
 
-    {"triu", +[](Translation& t) { return Triangle(t[0], t.Int(0, 0), /*upper=*/true); }, kLast},
     {"tri", LowerOnes},
     {"eye", Eye},
-    {"matrix_band_part band_part", BandPart},
-    {"matrix_diag", DiagonalMatrix},
-    {"matrix_diag_part", Diagonals},
-    {"matrix_set_diag MatrixSetDiag", SetDiagonals},
-    {"diag", TensorDiagonal},
-    {"diag_part DiagPart", TensorDiagonalPart},
-    {"trace", Trace},
 };
 
 }  // namespace

@@ -7,11 +7,8 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-// What has no spread becomes 0.
 Value Standardized(Value x, const Axes& axes) {
-  const Value deviation = Sqrt(axes.Keeping().Reduce("reduce_variance", x));
-  return Where(deviation == 0, Like(x, 0),
-               (x - axes.Keeping().Reduce("reduce_mean", x)) / deviation);
+  return axes.Keeping(false).Reduce("standardize", x);
 }
 Value Standardize(Translation& t) { return Standardized(t[0], Axes(t, 1)); }
 
@@ -21,31 +18,10 @@ Value LayerNorm(Translation& t) {
   return t.Has(2) ? y + AlignTo(t[2], t[0], channels) : y;
 }
 
-// x, shrunk so that its norm is at most the limit.
-Value Limited(Value x, Value norm, Value limit) {
-  return Where(Apply("greater", {norm, limit}), x * limit / norm, x);
-}
-
-Value ClipByNorm(Translation& t) {
-  return Limited(t[0], Axes(t, 2).Keeping().Reduce("reduce_norm2", t[0]), t.RealFrom(1, 0, t[0]));
-}
-
 // The norm is divided by the number of its elements.
 Value ClipByAverageNorm(Translation& t) {
-  const Value norm = Axes(t, 2).Keeping().Reduce("reduce_norm2", t[0]);
-  const Value count = CastLike(Apply("size", {t[0]}) / Apply("size", {norm}), norm);
-  return Limited(t[0], norm / count, t.RealFrom(1, 0, t[0]));
-}
-
-// Gives each input, and then the norm of them all.
-Values ClipByGlobalNorm(Translation& t) {
-  Values results = t.Inputs(t.input_count());
-  Values squares;
-  for (const Value x : results) squares.push_back(Apply("reduce_sqnorm", {x}));
-  const Value norm = Sqrt(Apply("mergeadd", squares));
-  for (Value& x : results) x = Limited(x, norm, Like(norm, t.Real(0)));
-  results.push_back(norm);
-  return results;
+  const Value count = CastLike(Apply("reduce_prod", {Axes(t, 2).ShapeWithin(t[0])}), t[0]);
+  return Apply("clipbynorm", {t[0], t.RealFrom(1, 0, t[0]) * count}, {{"axes", t.IntsFrom(0)}});
 }
 
 // x, mean and variance, then a scale and an offset if the first two arguments announce them. The
@@ -112,9 +88,7 @@ Value LocalResponse(Translation& t) {
 constexpr CustomRule kCustom[] = {
     {"standardize", Standardize, kLast},
     {"layer_norm", LayerNorm, kLast},
-    {"clipbynorm", ClipByNorm, kLast},
     {"clipbyavgnorm", ClipByAverageNorm, kLast},
-    {"clip_by_global_norm", ClipByGlobalNorm},
     {"batchnorm batchnorm_new", BatchNorm},
     {"batchnorm_bp", +[](Translation& t) { return BatchNormWith(t, AsOfBatch); }, kLast},
     {"fused_batch_norm", FusedBatchNorm},

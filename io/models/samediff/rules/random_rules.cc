@@ -25,6 +25,19 @@ Value Exponential(Translation& t) {
   return -1 / t.Real(0) * Apply("log1p", {-1 * Draw(t, "random_uniform")});
 }
 
+// The shape, alpha, perhaps beta, and the key.
+Value Gamma(Translation& t) {
+  return Apply("random_gamma",
+               {t.Index(0), t[1], t.Has(3) ? t[2] : Value(), t[t.input_count() - 1]},
+               {{"seed", t.arguments().id}});
+}
+
+// The argument is the axis that holds the batch, and by default the last.
+Value Multinomial(Translation& t) {
+  return Apply("random_multinomial", {t[0], t.Index(1), t[2]},
+               {{"batch_axis", t.Int(0, -1)}, {"seed", t.arguments().id}});
+}
+
 // The real is the share that is kept. Like any imported dropout, it drops only in training mode.
 Value Dropout(Translation& t) {
   return Apply("dropout", {t[0]}, {{"ratio", 1 - t.Real(0)}, {"seed", t.arguments().id}});
@@ -32,6 +45,8 @@ Value Dropout(Translation& t) {
 
 constexpr CustomRule kCustom[] = {
     {"randomuniform", Uniform, kNone, Role::kRandom},
+    {"random_gamma", Gamma, kNone, Role::kRandom},
+    {"random_multinomial", Multinomial, kNone, Role::kRandom},
     {"random_normal", Normal, kNone, Role::kRandom},
     {"random_bernoulli", Bernoulli, kNone, Role::kRandom},
     {"random_exponential", Exponential, kNone, Role::kRandom},

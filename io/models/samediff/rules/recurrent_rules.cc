@@ -4,8 +4,9 @@
 namespace flatgrad::importers::samediff {
 namespace {
 
-// Those of the gates, the candidate and the output, with the reals that follow the clip.
-Attrs LstmActivations(const Translation& t, int directions) {
+// The clip, and the activations of the gates, the candidate and the output. Those are the integers
+// from `first` on, with the reals that follow the clip.
+Attrs LstmAttrs(const Translation& t, size_t first, int directions) {
   constexpr std::pair<const char*, int> kActivations[] = {
       {"tanh", 0},       {"relu", 0},        {"sigmoid", 0},
       {"affine", 2},     {"leakyrelu", 1},   {"thresholdedrelu", 1},
@@ -16,7 +17,7 @@ Attrs LstmActivations(const Translation& t, int directions) {
   std::vector<double> settings[2];
   for (int direction = 0; direction < directions; ++direction) {
     size_t next = 1;
-    for (const size_t index : {2, 3, 4}) {
+    for (const size_t index : {first, first + 1, first + 2}) {
       const auto [name, count] = kActivations[t.Mode(index, std::size(kActivations))];
       names.emplace_back(name);
       for (int i = 0; i < count; ++i) settings[i].push_back(t.Real(next++));
@@ -25,8 +26,10 @@ Attrs LstmActivations(const Translation& t, int directions) {
       settings[1].push_back(0.5);
     }
   }
-  return {
+  Attrs attrs = {
       {"activations", names}, {"activation_alpha", settings[0]}, {"activation_beta", settings[1]}};
+  if (t.Real(0, 0) != 0) attrs.Set("cell_clip", t.Real(0));
+  return attrs;
 }
 
 // Reorders the equal blocks along the last axis.
@@ -74,11 +77,10 @@ Values Lstm(Translation& t) {
   const Value initial_h = stacked(announced(2));
   const Value initial_c = stacked(announced(3));
   const Value peepholes = Regrouped(stacked(announced(4)), {0, 2, 1});
-  Attrs attrs = LstmActivations(t, both ? 2 : 1);
+  Attrs attrs = LstmAttrs(t, 2, both ? 2 : 1);
   attrs.Set("direction", both                                ? "bidirectional"
                          : direction == kForward || from_end ? "forward"
                                                              : "reverse");
-  if (t.Real(0, 0) != 0) attrs.Set("cell_clip", t.Real(0));
   const Ints steps_first = layout == 1 ? Ints{1, 0, 2} : layout == 2 ? Ints{2, 0, 1} : Iota(3);
   const Values results =
       t.ApplyAll("lstm",
@@ -98,6 +100,24 @@ Values Lstm(Translation& t) {
 
 // From [in, gates] to our [1, gates, in].
 Value OneDirection(Value weights) { return ExpandDims(Apply("transpose", {weights}), 0); }
+
+// x, two weights, perhaps a bias, h, c and perhaps peepholes, as the two flags announce. x and the
+// states may lack the batch.
+Values LstmStep(Translation& t) {
+  const size_t state = t.Bool(0) ? 4 : 3;
+  const auto gates = [&](size_t input) { return Regrouped(t[input], {0, 3, 1, 2}); };
+  const auto step = [&](size_t input) {
+    return ExpandDims(Apply("flatten", {t[input]}, {{"axis", -1}}), 0);
+  };
+  const Value bias = t.Bool(0) ? ExpandDims(gates(3), 0) : Value();
+  const Values results = t.ApplyAll(
+      "lstm",
+      {step(0), OneDirection(gates(1)), OneDirection(gates(2)),
+       bias ? Concat({bias, Apply("zeros_like", {bias})}, -1) : bias, Value(), step(state),
+       step(state + 1), t.Bool(1) ? ExpandDims(Regrouped(t[state + 2], {0, 2, 1}), 0) : Value()},
+      LstmAttrs(t, 0, 1), 3);
+  return {ReshapeLike(results[1], t[state]), ReshapeLike(results[2], t[state])};
+}
 
 // x [steps, batch, in], the first state, two weights and a bias, with gates in the order r, u, c.
 Value Gru(Translation& t) {
@@ -129,57 +149,11 @@ Values Elman(Translation& t, bool time_major) {
   return {Transpose(Squeeze(results[0], 1), order), Squeeze(results[1], 0)};
 }
 
-Value Sigmoid(Value x) { return Apply("sigmoid", {x}); }
-Value Tanh(Value x) { return Apply("tanh", {x}); }
-Value Limited(Value x, double limit) { return limit > 0 ? Clip(x, -limit, limit) : x; }
-Value Mix(Value share, Value x, Value y) { return share * x + (1 - share) * y; }
-
-// x, h, and weights on both and biases for the gates and for the candidate. Gives r, u, c and h.
-Values GruCell(Translation& t) {
-  const Values gates = SplitEvenly(Sigmoid(MatMul(Concat({t[0], t[1]}, 1), t[2]) + t[4]), 1, 2);
-  const Value candidate = Tanh(MatMul(Concat({t[0], gates[0] * t[1]}, 1), t[3]) + t[5]);
-  return {gates[0], gates[1], candidate, Mix(gates[1], t[1], candidate)};
-}
-
-// x, c, weights and biases. Gives h and c.
-Values SruCell(Translation& t) {
-  const Values z = SplitEvenly(MatMul(t[0], t[2]), 1, 3);
-  const Values biases = SplitEvenly(t[3], -1, 2);
-  const Value c = Mix(Sigmoid(z[1] + biases[0]), t[1], z[0]);
-  return {Mix(Sigmoid(z[2] + biases[1]), Tanh(c), t[0]), c};
-}
-
-// From the inputs of i, f, the candidate and o, gives i, c, f, o, the candidate, tanh(c) and h.
-Values LstmStep(const Values& z, Value old_c, const Values& peepholes, double forget_bias,
-                double limit) {
-  const auto gate = [&](Value x, size_t peephole, Value c) {
-    return Sigmoid(peepholes.empty() ? x : x + c * peepholes[peephole]);
-  };
-  const Value i = gate(z[0], 0, old_c);
-  const Value f = gate(z[1] + forget_bias, 1, old_c);
-  const Value candidate = Tanh(z[2]);
-  const Value c = Limited(f * old_c + i * candidate, limit);
-  const Value o = gate(z[3], 2, c);
-  const Value squashed = Tanh(c);
-  return {i, c, f, o, candidate, squashed, o * squashed};
-}
-
-// x, h, c, two weights, peepholes, a projection and a bias. The integers turn on the peepholes
-// and the projection, and the reals limit c and h, and add to the forget gate.
-Values LstmCell(Translation& t) {
-  t.IgnoreOtherInputs();
-  const Values z = SplitEvenly(MatMul(t[0], t[3]) + MatMul(t[1], t[4]) + t[7], 1, 4);
-  const Values step =
-      LstmStep(z, t[2], t.Int(0) != 0 ? SplitEvenly(t[5], -1, 3) : Values(), t.Real(2), t.Real(0));
-  return {t.Int(1) != 0 ? Limited(MatMul(step[6], t[6]), t.Real(1)) : step[6], step[1]};
-}
-
-// TensorFlow's: x, c, h, weights on x and h, three peepholes and a bias.
-Values LstmBlockCell(Translation& t) {
-  t.IgnoreOtherInputs();
-  const Values z = SplitEvenly(MatMul(Concat({t[0], t[2]}, 1), t[3]) + t[7], 1, 4);
-  return LstmStep({z[0], z[2], z[1], z[3]}, t[1],
-                  t.Int(0) != 0 ? Values{t[4], t[5], t[6]} : Values(), t.Real(0), t.Real(1));
+// The lengths may take the place of the first states, so no operand is made a float.
+Values BothWays(Translation& t, absl::string_view op, Attrs attrs, size_t results) {
+  Values operands = t.Inputs(t.input_count());
+  if (t.Has(9)) operands[9] = t.Index(9);
+  return t.ApplyAll(op, operands, std::move(attrs), results);
 }
 
 constexpr CustomRule kCustom[] = {
@@ -187,10 +161,14 @@ constexpr CustomRule kCustom[] = {
     {"gru", Gru, kLast},
     {"static_rnn", +[](Translation& t) { return Elman(t, /*time_major=*/true); }},
     {"dynamic_rnn", +[](Translation& t) { return Elman(t, t.Flag(0)); }},
-    {"gruCell", GruCell},
-    {"sruCell", SruCell},
-    {"lstmCell", LstmCell},
-    {"lstmBlockCell", LstmBlockCell},
+    {"static_bidirectional_rnn",
+     +[](Translation& t) { return BothWays(t, "static_bidirectional_rnn", {}, 3); }},
+    {"dynamic_bidirectional_rnn",
+     +[](Translation& t) {
+       return BothWays(t, "dynamic_bidirectional_rnn", {{"time_major", t.Flag(0)}}, 4);
+     }},
+    {"lstmLayerCell", LstmStep},
+    {"lstmLayerCellBp", +[](Translation& t) { return LstmStep(t)[0]; }, kLast},
 };
 
 }  // namespace

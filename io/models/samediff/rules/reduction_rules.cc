@@ -43,8 +43,15 @@ Value Variance(Translation& t) {
   return variance * CastLike(count / Apply("maximum", {count + -1, Like(count, 1)}), x);
 }
 Value Deviation(Translation& t) { return Sqrt(Variance(t)); }
-Values Moments(Translation& t) {
-  return {Reduce<"reduce_mean">(t), Axes(t, 1).Reduce("reduce_variance", t.Data(0))};
+Values Moments(Translation& t) { return Axes(t, 1).ReduceAll("moments", t.Data(0), {}, 2); }
+
+// The real chooses Frobenius's norm, Euclid's, or the 1-, 2- or infinity-norm.
+Value Norm(Translation& t) {
+  const double mode = t.Real(0);
+  const Axes axes = Axes(t, 1).Keeping(false);
+  if (mode == 4) return axes.Reduce("reduce_max", Abs(t.Data(0)));
+  if (mode != 0 && mode != 1 && mode != 2 && mode != 3) Unsupported("in mode ", mode);
+  return axes.Reduce(mode == 2 ? "reduce_norm1" : "reduce_norm2", t.Data(0));
 }
 
 // From a count, a sum and a sum of squares, which may be those of x less a shift.
@@ -134,13 +141,6 @@ Values TopK(Translation& t) {
   return {Apply("gather_elements", {t[0], places}, {{"axis", -1}}), places};
 }
 
-// Counted from 0, and from the largest if the argument says so.
-Value NthElement(Translation& t) {
-  const Value ranked =
-      t.ApplyAll("top_k", {t[0], AsList(t[1]) + 1}, {{"largest", t.Flag(0)}}, 2)[0];
-  return Apply("gather", {ranked, t.IntConstant(-1)}, {{"axis", -1}});
-}
-
 Value InTopK(Translation& t) {
   const Value own = Apply("gather_elements", {t[0], Reshape(t.Index(1), {-1, 1})}, {{"axis", 1}});
   const Value better =
@@ -162,6 +162,7 @@ constexpr CustomRule kCustom[] = {
     {"reduce_variance", Variance, kBetween},
     {"reduce_stdev", Deviation, kBetween},
     {"reduce_dot_bp", Dot, kBetween},
+    {"norm", Norm},
     {"moments", Moments},
     {"normalize_moments", NormalizeMoments},
     {"sufficient_statistics", SufficientStatistics},
@@ -175,7 +176,6 @@ constexpr CustomRule kCustom[] = {
     {"ismax IsMax", IsMax},
     {"top_k", TopK},
     {"in_top_k", InTopK},
-    {"nth_element", NthElement},
     {"cumsum", Cumulative<"cumsum">, kLast},
     {"cumprod", Cumulative<"cumprod">, kLast},
 };

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "io/models/samediff/rules/native_call.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
@@ -42,6 +43,12 @@ std::string KeyOf(OpType type, absl::string_view name) {
 
 }  // namespace
 
+Values Follow(const Spelling<Translation>& spelling, Translation& t) {
+  const auto* const line = std::get_if<const char*>(&spelling);
+  return line != nullptr && absl::StrContains(*line, '(') ? SpellCall(*line, t)
+                                                          : Spell(spelling, t);
+}
+
 int64_t HashOfName(absl::string_view name) {
   constexpr uint64_t kMultiplier = 7664345821815920749;
   uint64_t hash = 0xBB40E64DA205B064;
@@ -53,9 +60,10 @@ int64_t HashOfName(absl::string_view name) {
 }
 
 Rules::Rules() {
-  for (const RuleTable& table : {ActivationRules(), IndexRules(), ListRules(), LossRules(),
-                                 MathsRules(), MatrixRules(), NormRules(), RandomRules(),
-                                 RecurrentRules(), ReductionRules(), ShapeRules(), WindowRules()}) {
+  for (const RuleTable& table :
+       {ActivationRules(), IndexRules(), ListRules(), LossRules(), MathsRules(), MatrixRules(),
+        NativeRules(), NormRules(), RandomRules(), RecurrentRules(), ReductionRules(), ShapeRules(),
+        WindowRules()}) {
     for (const CustomRule& rule : table.custom) Add(rule);
     for (const LegacyRule& rule : table.legacy) Add(rule);
   }
@@ -74,7 +82,7 @@ void Rules::Add(const CustomRule& rule) {
     by_number_[{OpType::Custom, HashOfName(name)}] = match;
   };
   const std::vector<std::string> names = absl::StrSplit(rule.names, ' ');
-  if (rule.partner != kNone && absl::EndsWith(names.front(), "_bp")) {
+  if (rule.partner != kNone && (names.front().ends_with("_bp") || names.front().ends_with("Bp"))) {
     return add(names.front(), rule.partner);
   }
   for (const std::string& name : names) add(name, kNone);

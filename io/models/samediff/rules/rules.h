@@ -39,8 +39,8 @@ enum class Role : uint8_t {
 };
 
 struct CustomRule {
-  // Split by spaces. The backward op extends the first, unless that ends in _bp itself: then the
-  // spelling is only there to be differentiated.
+  // Split by spaces. The backward op extends the first, unless that ends in _bp or Bp itself: then
+  // the spelling is only there to be differentiated.
   const char* names;
   Spelling<Translation> spelling;
   Partner partner = kNone;
@@ -71,12 +71,16 @@ RuleTable ListRules();
 RuleTable LossRules();
 RuleTable MathsRules();
 RuleTable MatrixRules();
+RuleTable NativeRules();
 RuleTable NormRules();
 RuleTable RandomRules();
 RuleTable RecurrentRules();
 RuleTable ReductionRules();
 RuleTable ShapeRules();
 RuleTable WindowRules();
+
+// Spell, where the name of one of our ops may also be a whole call (native_call.h).
+Values Follow(const Spelling<Translation>& spelling, Translation& t);
 
 // What libnd4j stores as the number of a custom op.
 int64_t HashOfName(absl::string_view name);

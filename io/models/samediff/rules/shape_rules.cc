@@ -218,10 +218,6 @@ Values MeshGrid(Translation& t) {
 
 Value BroadcastTo(Translation& t) { return Apply("broadcast_to", {t[0], t.Index(1)}); }
 
-Value BroadcastShapes(Translation& t) {
-  return CastLike(ShapeOf(Apply("fill", {t[0]}) + Apply("fill", {t[1]})), t[0]);
-}
-
 constexpr CustomRule kCustom[] = {
     {"identity_n", IdentityN},
     {"cast Cast", CastRule},
@@ -233,7 +229,6 @@ constexpr CustomRule kCustom[] = {
     {"to_int64", CastTo<kInt64>},
     {"to_uint32", CastTo<kUInt32>},
     {"to_uint64", CastTo<kUInt64>},
-    {"broadcast_dynamic_shape", BroadcastShapes},
     {"shape_of shape", +[](Translation& t) { return ShapeOf(t[0]); }},
     {"shapes_of shape_n", ShapesOf},
     {"size", "size"},

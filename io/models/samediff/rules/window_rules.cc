@@ -138,6 +138,17 @@ Value AveragePool(Translation& t) {
   return Pool(t, kAxes, "average_pool", {{"count_include_pad", t.Mode(4 * kAxes + 1, 2, 0) == 1}});
 }
 
+// Also gives where each maximum lies among the elements of its image, as TensorFlow does.
+Values MaxPoolWithPlaces(Translation& t) {
+  const Window window(t, 2, 10);
+  const Values found = t.ApplyAll("max_pool", {window.Enter(t[0])},
+                                  window.With({{"kernel_shape", t.IntList(0, 2)}}), 2);
+  const Value image = Apply("reduce_prod", {Apply("shape_of", {t[0]}, {{"start", 1}})});
+  const Value places = ReshapeLike(Apply("floormod", {Arange(Apply("size", {t[0]})), image}), t[0]);
+  return {window.Leave(found[0]),
+          window.Leave(Apply("gather", {AsList(window.Enter(places)), found[1]}))};
+}
+
 Value NormPool(Translation& t) { return Pool(t, 2, "lp_pool", {{"p", t.Int(9)}}); }
 
 // The factors, and then whether channels come first.
@@ -179,21 +190,16 @@ Value ColumnsToImage(Translation& t) {
                 {"dilations", t.IntList(6, 2)}});
 }
 
-// From [batch, height, width, channels] to [batch, height, width, kernel..., channels].
-Value Patches(Value x, Ints kernel, Ints strides, Ints dilations, bool same, double padding) {
+// From [batch, height, width, channels] to [batch, height, width, kernel..., channels], padded with
+// -inf.
+Value Patches(Value x, Ints kernel, Ints strides, Ints dilations, bool same) {
   const Value patches = Apply("im2col", {Transpose(x, ChannelsFirst(2))},
                               {{"kernel_shape", std::move(kernel)},
                                {"strides", std::move(strides)},
                                {"dilations", std::move(dilations)},
                                {"auto_pad", same ? "SAME_UPPER" : "VALID"},
-                               {"value", padding}});
+                               {"value", -std::numeric_limits<double>::infinity()}});
   return Transpose(patches, {0, 4, 5, 2, 3, 1});
-}
-
-Value ExtractPatches(Translation& t) {
-  const Value patches =
-      Patches(t[0], t.IntList(0, 2), t.IntList(2, 2), t.IntList(4, 2), t.Int(6) != 0, 0);
-  return Apply("reshape", {patches}, {{"shape", Ints{0, 0, 0, -1}}, {"zero_copies", true}});
 }
 
 // The maximum of x + w over each window. Rates and strides have an entry for each of four axes.
@@ -203,27 +209,9 @@ Value Dilation(Translation& t) {
   const Ints strides = t.Has(2) ? t.StoredInts(3) : t.IntList(5, 4);
   if (weights.size() != 3 || rates.size() != 4 || strides.size() != 4)
     Unsupported("of other ranks");
-  const Value patches =
-      Patches(t[0], {weights[0], weights[1]}, {strides[1], strides[2]}, {rates[1], rates[2]},
-              t.Int(0) == 1, -std::numeric_limits<double>::infinity());
+  const Value patches = Patches(t[0], {weights[0], weights[1]}, {strides[1], strides[2]},
+                                {rates[1], rates[2]}, t.Int(0) == 1);
   return Apply("reduce_max", {patches + t[1]}, {{"axes", Ints{3, 4}}});
-}
-
-// Scales each channel's distance from its mean.
-Value AdjustContrast(Translation& t) {
-  const Value mean = Apply("reduce_mean", {t[0]}, {{"axes", Ints{-3, -2}}, {"keep_dims", true}});
-  return (t[0] - mean) * t.RealFrom(1, 0, t[0]) + mean;
-}
-
-// Images have their channels last. The flags align the corners, or the centres of pixels.
-Value ResizeImages(Translation& t, bool linear) {
-  const char* const centres = linear ? "half_pixel" : "tf_half_pixel_for_nn";
-  const char* const mapping = t.Bool(0) ? "align_corners" : t.Bool(1) ? centres : "asymmetric";
-  return Apply("resize", {t.Data(0), Value(), Value(), t.ListFrom(1)},
-               {{"mode", linear ? "linear" : "nearest"},
-                {"coordinate_transformation_mode", mapping},
-                {"nearest_mode", t.Bool(0) ? "round_prefer_ceil" : "floor"},
-                {"axes", Ints{-3, -2}}});
 }
 
 constexpr CustomRule kCustom[] = {
@@ -232,12 +220,13 @@ constexpr CustomRule kCustom[] = {
     {"conv3dnew", Convolution<3>, kLast},
     {"deconv2d", Convolution<2, true>, kLast},
     {"deconv3d", Convolution<3, true>, kLast},
-    {"deconv2d_tf", InputGradient<2>},
+    {"deconv2d_tf conv2d_input_bp", InputGradient<2>},
     {"deconv3d_tf", InputGradient<3>},
     {"pointwise_conv2d", Pointwise},
     {"depthwise_conv2d", Depthwise, kLast},
     {"sconv2d", Separable, kSecond},
     {"maxpool2d maxpool MaxPool MaxPool2D", MaxPool<2>, kLast},
+    {"max_pool_with_argmax", MaxPoolWithPlaces},
     {"maxpool3dnew", MaxPool<3>, kLast},
     {"avgpool2d avgpool AvgPool AvgPool2D", AveragePool<2>, kLast},
     {"avgpool3dnew", AveragePool<3>, kLast},
@@ -248,11 +237,7 @@ constexpr CustomRule kCustom[] = {
     {"upsampling3d_bp", +[](Translation& t) { return UpsamplingGradient(t, 3); }},
     {"im2col", ImageToColumns, kLast},
     {"col2im", ColumnsToImage},
-    {"extract_image_patches", ExtractPatches},
     {"dilation2d", Dilation},
-    {"adjust_contrast_v2", AdjustContrast},
-    {"resize_bilinear", +[](Translation& t) { return ResizeImages(t, /*linear=*/true); }},
-    {"resize_nearest_neighbor", +[](Translation& t) { return ResizeImages(t, /*linear=*/false); }},
 };
 
 }  // namespace

@@ -110,11 +110,11 @@ TEST(SameDiffReader, OffersThePredictionAndNotTheLossAsItsOutput) {
 
 TEST(SameDiffReader, NamesEveryUnsupportedOpAndRunsTheRest) {
   FlatModel model = Layer();
-  model.AddNodes("a = svd y\n b = pad a i=[7]\n c = lgamma b");
+  model.AddNodes("a = cbow y\n b = pad a i=[7]\n c = ctc_beam b");
   const Graph graph = model.Read();
   EXPECT_THAT(runtime::Vocabulary(graph).UnknownOps(graph.Ancestors(graph.outputs)),
-              ElementsAre("samediff::lgamma", "samediff::pad with 7 as integer argument 0",
-                          "samediff::svd"));
+              ElementsAre("samediff::cbow", "samediff::ctc_beam",
+                          "samediff::pad with 7 as integer argument 0"));
   EXPECT_THAT(YOf(model.Bytes()), ElementsAre(41, 52, 63));
 }
 

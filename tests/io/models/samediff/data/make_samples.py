@@ -1,4 +1,4 @@
-"""Write samples.txt: uses of libnd4j's ops, with right answers from PyTorch and NumPy.
+"""Write samples.txt: uses of libnd4j's ops, with right answers from PyTorch, NumPy and SciPy.
 
 A line is an op's kind and name, and then a sample as in ops/language/op.h. Its attributes are
 the node's arguments: i (integers), t (reals), b (bools), d (dimensions), scalar, and its Java
@@ -6,11 +6,14 @@ properties.
 """
 # ruff: noqa: E731, SIM905
 
+import colorsys
 import math
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import scipy.linalg
+import scipy.special
 import torch
 from torch.nn import functional as fn
 
@@ -767,8 +770,211 @@ def rarer_arguments():
     use("lstmLayer", operands, last_two_clipped, i=[0, 1, 2, 0, 0], t=[0.25], b=flags)
 
 
+def factorisations():
+    a, b, tall, linalg = rand(3, 3), rand(3, 2), rand(4, 3), torch.linalg
+    spd = torch.tensor([[4.0, 1, 0.5], [1, 3, -1], [0.5, -1, 2]])
+    use("cholesky", spd, linalg.cholesky)
+    use("logdet", spd, torch.logdet)
+    use("log_matrix_determinant", a, lambda a: linalg.slogdet(a)[1])
+    use("matrix_inverse", a, linalg.inv)
+    use("solve", [a, b], lambda a, b: linalg.solve(a.T, b), b=[1])
+    use("triangular_solve", [a, b], lambda a, b: linalg.solve(a.triu().T, b), b=[0, 1])
+    use("solve_ls", [a, b], lambda a, b: linalg.solve(a.T @ a + 2 * torch.eye(3), a.T @ b), t=[2])
+    rows, lower, upper = scipy.linalg.lu(a.numpy(), p_indices=True)
+    use("lu", a, lambda _: (lower + upper - np.eye(3), rows.argsort()), i=[10])
+    use("qr", tall, lambda a: linalg.qr(a, "complete"), b=[1])
+    use("svd", tall, linalg.svdvals, i=[0, 0, 16])
+    use("sqrtm", spd.triu(), lambda a: scipy.linalg.sqrtm(a.numpy()))
+    pairs = torch.tensor([[1.0, 2], [1, -2]]), torch.tensor([[[2.0, 0], [2, 0]], [[0, -1], [0, 1]]])
+    use("eig", torch.tensor([[1.0, -4], [1, 1]]), lambda _: (pairs[0], pairs[1] / 5**0.5))
+
+
+def special_functions():
+    from_scipy = lambda name: lambda *x: getattr(scipy.special, name)(*map(np.asarray, x))
+    use("lgamma", rand(4), torch.lgamma)
+    use("digamma", rand(4), torch.digamma)
+    use("polygamma", [torch.tensor([1.0, 3]), positive(2)], from_scipy("polygamma"))
+    use("zeta", [rand(3, low=1.1, high=4), positive(3)], from_scipy("zeta"))
+    use("igamma", [positive(3), positive(3)], from_scipy("gammainc"))
+    use("igammac", [positive(3), positive(3)], from_scipy("gammaincc"))
+    use("betainc", [positive(3), positive(3), unit(3)], from_scipy("betainc"))
+    # PyTorch's gradient is that of the scores before a log_softmax, so ours is taken by differences.
+    operands = [ints([[0, 1], [1, 0]]), rand(2, 4, 3), ints([2, 1]), ints([4, 3])]
+    loss = lambda labels, x, m, n: fn.ctc_loss(x.transpose(0, 1), labels, n, m, 2, "none")
+    use("ctc_loss", operands, loss, i=[2])
+    moved = lambda step: loss(operands[0], operands[1] + step, *operands[2:]).sum()
+    slopes = [(moved(e) - moved(-e)) / 2e-5 for e in 1e-5 * torch.eye(24).reshape(-1, 2, 4, 3)]
+    write("Custom", "ctc_loss_grad", operands, [torch.stack(slopes).view(2, 4, 3)], {"i": [2]})
+
+
+def colours():
+    x = unit(2, 3)
+    each = lambda function: lambda x, *_: np.array([function(*pixel) for pixel in x.tolist()])
+    use("rgb_to_hsv", x, each(colorsys.rgb_to_hsv))
+    use("hsv_to_rgb", x.T, lambda x: each(colorsys.hsv_to_rgb)(x.T).T, i=[0])
+    in_hsv = lambda f: each(lambda *rgb: colorsys.hsv_to_rgb(*f(*colorsys.rgb_to_hsv(*rgb))))
+    use("adjust_hue", x, in_hsv(lambda h, s, v: ((h - 0.4) % 1, s, v)), t=[-0.4])
+    halved = in_hsv(lambda h, s, v: (h, s / 2, v))
+    use("adjust_saturation", [x, torch.tensor(0.5)], halved)
+    luma = [0.299, 0.587, 0.114]
+    yuv = np.array(
+        [luma, [-0.14714119, -0.2888691, 0.43601035], [0.61497538, -0.51496512, -0.10001026]]
+    )
+    yiq = np.array(
+        [luma, [0.59590059, -0.27455667, -0.32134392], [0.2115, -0.52273617, 0.31119955]]
+    )
+    use("rgb_to_grs", x, lambda x: x.numpy() @ [[0.2989], [0.587], [0.114]])
+    use("rgb_to_yuv", x, lambda x: x.numpy() @ yuv.T)
+    use("yuv_to_rgb", x, lambda x: x.numpy() @ np.linalg.inv(yuv).T)
+    use("rgb_to_yiq", x, lambda x: x.numpy() @ yiq.T)
+    back = [[1, 0.95598634, 0.6208248], [1, -0.27201283, -0.64720424], [1, -1.10674021, 1.70423049]]
+    use("yiq_to_rgb", x, lambda x: x.numpy() @ np.transpose(back))
+    use("adjust_contrast", rand(2, 1, 2, 2), lambda x: 2 * x - x.mean((0, 1, 2)), t=[2])
+
+
+def pictures():
+    x, size = rand(1, 4, 6, 1), ints([2, 3])
+    last = lambda f: lambda x, *_: f(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    resized = lambda mode, **how: last(lambda x: fn.interpolate(x, (2, 3), mode=mode, **how))
+    use("resize_bicubic", [x, size], resized("bicubic", align_corners=True), b=[1, 0])
+    use("resize_area", x, resized("area"), i=[2, 3])
+    use("resize_images", [x, size], resized("bilinear", align_corners=True), i=[0], b=[1])
+    use("image_resize", [x, size], resized("bicubic", antialias=True), i=[2], b=[0, 1])
+    whole = [x, torch.tensor([[0.0, 0, 1, 1]]), ints([0]), size]
+    use("crop_and_resize", whole, resized("bilinear", align_corners=True), i=[0], t=[0])
+    pooled = lambda x: fn.max_pool2d(x, 2, return_indices=True)
+    use("max_pool_with_argmax", x.permute(0, 3, 1, 2), pooled, i=[2, 2, 2, 2, 0, 0, 1, 1, 0])
+    boxes, scores = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]]), ints([2, 3, 1]) / 4
+    use("non_max_suppression_v3", [boxes, scores], lambda *_: ints([1, 0]), i=[3], t=[0.8, 0.3])
+    use("non_max_suppression_overlaps", [torch.ones(3, 3), scores, ints(3)], lambda *_: ints([1]))
+    frame = [x, torch.tensor([[[0.0, 0, 1, 1]]]), torch.tensor([[7.0]])]
+    use("draw_bounding_boxes", frame, last(lambda x: fn.pad(x[..., 1:-1, 1:-1], [1] * 4, value=7)))
+
+
+def cells():
+    def sru(x, z, f, r, b, c, steps):
+        hs, cs = [None] * len(x), [None] * len(x)
+        for t in steps:
+            keep, mix = (f[t] + b[0]).sigmoid(), (r[t] + b[1]).sigmoid()
+            cs[t] = c = keep * c + (1 - keep) * z[t]
+            hs[t] = mix * c.tanh() + (1 - mix) * x[t]
+        return torch.stack(hs), torch.stack(cs)
+
+    def one_way(x, w, b, c):
+        x = x.permute(2, 0, 1)
+        return [y.permute(1, 2, 0) for y in sru(x, *(x @ w.T).chunk(3, 2), b.chunk(2), c, range(3))]
+
+    def both_ways(x, w, b, c):
+        parts = x, *(x @ w).view(3, 1, 2, 3).unbind(3), b.view(2, 2), c
+        ways = [sru(*(part[..., j] for part in parts), range(3)[:: 1 - 2 * j]) for j in (0, 1)]
+        return [torch.stack(pair, 2) for pair in zip(*ways, strict=True)]
+
+    use("sru", [rand(1, 2, 3), rand(6, 2), rand(4), rand(1, 2)], one_way)
+    use("sru_bi", [rand(3, 1, 2), rand(2, 6), rand(4), rand(1, 2)], both_ways)
+
+    def gru(x, h, w_ru, w_c, b_ru, b_c):
+        r, u = (torch.cat([x, h], 1) @ w_ru + b_ru).sigmoid().chunk(2, 1)
+        c = (torch.cat([x, r * h], 1) @ w_c + b_c).tanh()
+        return r, u, c, u * h + (1 - u) * c
+
+    use(
+        "gruCell_bp",
+        [rand(1, 2), rand(1, 1), rand(3, 2), rand(3, 1), rand(2), rand(1)],
+        gru,
+        bp=LAST,
+    )
+
+    def lstm(x, wx, wr, b, h, c):
+        return torch.lstm_cell(x, (h, c), wx.T, wr.T, b, 0 * b)
+
+    operands = [rand(2, 3), rand(3, 8), rand(2, 8), rand(8), rand(2, 2), rand(2, 2)]
+    arguments = {"i": [2, 0, 0], "t": [0], "b": [1, 0]}
+    use("lstmLayerCell", operands, lstm, **arguments)
+    use("lstmLayerCellBp_bp", operands, lambda *x: lstm(*x)[0], bp=LAST, **arguments)
+    LINES[-1] = LINES[-1].replace("Bp_bp", "Bp")
+
+    def block(_, x, c, y, w, *rest):
+        steps = []
+        for own in x.unbind(1):
+            i, z, f, o = (torch.cat([own, y], 1) @ w + rest[3]).chunk(4, 1)
+            i, z, f, o = i.sigmoid(), z.tanh(), (f + 1).sigmoid(), o.sigmoid()
+            c = f * c + i * z
+            y = o * c.tanh()
+            steps.append((i, c, f, o, z, c.tanh(), y))
+        return [torch.stack(each, 1) for each in zip(*steps, strict=True)]
+
+    operands = [ints(2), rand(1, 2, 2), rand(1, 1), rand(1, 1), rand(3, 4), *rand(3, 1), rand(4)]
+    use("lstmBlock", operands, block, i=[0, 2], t=[1, 0])
+
+    def elman(x, *weights):
+        flat = [part for w, r, b in (weights[:3], weights[3:]) for part in (w.T, r.T, *b.chunk(2))]
+        h, last = torch.rnn_tanh(x, torch.zeros(2, 1, 2), flat, True, 1, 0, False, True, False)
+        return h, *last
+
+    operands = [rand(3, 1, 1), rand(1, 2), rand(2, 2), rand(4), rand(1, 2), rand(2, 2), rand(4)]
+    use("static_bidirectional_rnn", operands, elman)
+    apart = lambda *x: (*elman(*x)[0].chunk(2, 2), *elman(*x)[1:])
+    use("dynamic_bidirectional_rnn", operands, apart, i=[1])
+
+
+def updaters():
+    g, v, m, top = rand(2), positive(2), rand(2), positive(2)
+    square, mean, rate = 0.75 * v + 0.25 * g * g, 0.5 * m + 0.5 * g, 0.1 / (1 - 0.5**3)
+    peak, largest, velocity = top.maximum(square), (0.75 * v).maximum(g.abs()), 0.5 * m - 0.1 * g
+    adam = lambda square: rate * (1 - 0.75**3) ** 0.5 * mean / (square.sqrt() + 0.2)
+    for name, states, results in [
+        ("adam", [v, m], [adam(square), square, mean]),
+        ("ams_grad", [v, m, top], [adam(peak), square, mean, peak]),
+        ("ada_max", [v, m], [rate * mean / largest, largest, mean]),
+        ("nadam", [v, m], [rate * (mean + g) / 2 / (square.sqrt() + 0.2), square, mean]),
+    ]:
+        write(
+            "Custom",
+            f"{name}_updater",
+            [g, *states],
+            results,
+            {"t": [0.1, 0.5, 0.75, 0.2], "i": [2]},
+        )
+    delta = g * (top + 0.2).sqrt() / (square + 0.2).sqrt()
+    for name, states, results, reals in [
+        ("sgd", [], [0.1 * g], [0.1]),
+        ("nesterovs", [m], [0.5 * m - 1.5 * velocity, velocity], [0.1, 0.5]),
+        ("rms_prop", [v], [0.1 * g / (square.sqrt() + 0.2), square], [0.1, 0.75, 0.2]),
+        ("ada_grad", [v], [0.1 * g / ((v + g * g).sqrt() + 0.2), v + g * g], [0.1, 0.2]),
+        ("ada_delta", [v, top], [delta, square, 0.75 * top + 0.25 * delta**2], [0.75, 0.2]),
+    ]:
+        write("Custom", f"{name}_updater", [g, *states], results, {"t": reals})
+
+
+def arrays():
+    x, bits = rand(3, 4), rand(2, 8)
+    use("percentile", x, lambda x: x.median(1, keepdim=True)[0], t=[50, 2, 1], i=[1])
+    use("histogram", x, lambda x: np.histogram(x.numpy(), 4)[0], i=[4])
+    use("norm", x, lambda x: x.abs().sum(0), t=[2], i=[0])
+    use("norm", x, lambda x: x.abs().max(), t=[4])
+    rounded = lambda x, *_: x.clamp(-1, 0.5).mul(2).round() / 2
+    bounds = [torch.tensor(-1.0), torch.tensor(0.5)]
+    use("fake_quant_with_min_max_vars", [x + 0.001, *bounds], rounded, i=[2])
+    use("choose", x, lambda x: (x[x > 0.5], (x > 0.5).sum()), i=[3], t=[0.5])
+    use("where_np", x > 0, torch.where)
+    use("tear", x, lambda x: x.unbind(1), i=[0])
+    use("tile_to_shape", x[0], lambda x: x.tile(2, 2), bp=LAST, i=[2, 8])
+    subtracted = lambda x, rows: x.index_add(0, ints([2, 0]), -rows)
+    use("scatter_update", [x, rand(2, 4)], subtracted, i=[1, 1, 1, 2, 2, 0])
+    use("broadcastgradientargs", [ints([2, 1]), ints([3])], lambda *_: (ints([1]), ints([0])))
+    dense = lambda at, shape, values: torch.zeros(shape.tolist()).index_put(tuple(at.T), values)
+    use("compat_sparse_to_dense", [ints([[0, 1], [1, 2]]), ints([2, 3]), rand(2)], dense)
+    use("bits_hamming_distance", [ints([7, -1]), ints([1, -2])], lambda *_: ints(3))
+    use("compare_and_bitpack", [bits, bounds[1]], lambda x, _: np.packbits(x.numpy() > 0.5, -1))
+    ids, by = ints([1, 0, 1]), rand(3)
+    write("Custom", "dynamic_partition_bp", [x[:, 0], ids, by[1:2], by[::2]], [by, ids], {"i": [2]})
+    write("Custom", "reversemod_bp", [by + 4, by, by], [0 * by, 0 * by], {})
+
+
 for family in [activations, maths, logic, reductions, losses, norms]:
     family()
 for family in [windows, matrices, recurrences, shapes, indices, corners, rarer_arguments]:
+    family()
+for family in [factorisations, special_functions, colours, pictures, cells, updaters, arrays]:
     family()
 (Path(__file__).parent / "samples.txt").write_text("\n".join(LINES) + "\n")

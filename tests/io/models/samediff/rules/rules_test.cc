@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_split.h"
 #include "graph/metadata.h"
+#include "ops/language/registry.h"
 #include "tests/graph/helpers.h"
 #include "tests/io/models/samediff/flat_model.h"
 #include "tests/support/checks.h"
@@ -106,6 +107,25 @@ TEST(SameDiffRules, RefuseOrRunANodeThatLacksAnInputOrAnArgument) {
   EXPECT_GT(refused, 400);
 }
 
+// That those which are found also give the right results is for the tests of ops and of rules.
+TEST(SameDiffRules, LeaveNoneOfLibnd4jsNamesWithoutAnOpOrAReason) {
+  const Rules rules;
+  const std::string names = ContentsOf("tests/io/models/samediff/data/libnd4j_names.txt");
+  int known = 0;
+  int declined = 0;
+  for (const auto name : absl::StrSplit(names, absl::ByAnyChar(" \n"), absl::SkipEmpty())) {
+    if (ops::BuiltinOps().Resolve(name) || rules.Find(OpType::Custom, name, 0).spelling) {
+      ++known;
+      continue;
+    }
+    const FlatModel model = ModelOf(ParseUse(absl::StrCat("Custom ", name, " [1] -> [1]")));
+    ExpectRefusal(Guarded([&] { ResultsOf(model); }), {absl::StrCat(name, "\": it ")});
+    ++declined;
+  }
+  EXPECT_EQ(known, 482);
+  EXPECT_EQ(declined, 32);
+}
+
 TEST(SameDiffRules, FindAnOpWithoutANameByItsNumber) {
   EXPECT_EQ(HashOfName("add"), -5176033361941572836);
   const Rules rules;
@@ -128,7 +148,14 @@ TEST(SameDiffRules, DrawFromTheRightDistributions) {
       {"randomuniform int64[1]{9999} []{-6} []{0}", -3, 3},
       {"random_normal int64[1]{9999} t=[1,2]", 1, 4},
       {"random_bernoulli int64[1]{9999} t=[0.2]", 0.2, 0.16},
-      {"random_exponential int64[1]{9999} t=[2]", 0.5, 0.25}};
+      {"random_exponential int64[1]{9999} t=[2]", 0.5, 0.25},
+      {"random_gamma int64[1]{9999} []{3} []{2}", 1.5, 0.75},
+      {"random_gamma int64[1]{29999} []{0.5}", 0.5, 0.5},
+      {"random_poisson int64[1]{9999} []{3}", 3, 3},
+      {"random_poisson int64[1]{9999} []{90}", 90, 90},
+      {"random_multinomial float32[2,1]{0,1.0986123} int32[]{9999}", 0.75, 0.1875},
+      {"random_shuffle [2]{1,5}", 3, 4},
+      {"random_crop [4]{1,5,1,5} int64[1]{2}", 3, 4}};
   for (const auto& [text, mean, variance] : kinds) {
     FlatModel model = ModelOf(ParseUse(absl::StrCat("Custom ", text, " -> []")));
     model.AddNodes("mean variance = moments y0");
