@@ -42,6 +42,7 @@ OTHER_PAGES = {
     "fine-tune": "accuracy.fine_tune:table",
     "fine-tune-defaults": "accuracy.fine_tune_defaults:table",
     "node-tests": "accuracy.node_tests:table",
+    "tflite-ops": "accuracy.tflite_ops:table",
     "pretrained": "accuracy.pretrained:table",
 }
 

@@ -3,7 +3,7 @@
 # The readers and the rooms below them compile first. tools/trim.cc links to those, and lists what
 # is left out. The other rooms then compile against that list (graph/trimming.h).
 
-set(readers flatgrad_fg flatgrad_onnx flatgrad_samediff)
+set(readers flatgrad_fg flatgrad_onnx flatgrad_samediff flatgrad_tflite)
 add_executable(flatgrad_trim EXCLUDE_FROM_ALL tools/trim.cc)
 flatgrad_set_flags(flatgrad_trim -O1)
 target_link_libraries(flatgrad_trim PRIVATE ${readers})

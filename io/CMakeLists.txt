@@ -9,13 +9,19 @@ flatgrad_room(signature -O1 models/signature ON files USES ${json})
 flatgrad_room(fg -O2 models/fg ON signature
               USES flatbuffers::flatbuffers_shared PkgConfig::xxhash)
 add_dependencies(flatgrad_fg flatgrad_schema)
-flatgrad_room(kit -O2 models/kit ON files)
+flatgrad_room(kit -O2 models/kit ON files transform)
 # Only ONNX's protobuf classes: libonnx itself would register every op's schema at start-up.
 flatgrad_room(onnx -O2 models/onnx models/onnx/* ON kit signature transform
               USES onnx_proto PRECOMPILE <onnx/onnx_pb.h>)
 flatgrad_room(samediff -O1 models/samediff models/samediff/* ON archives kit USES ${json})
 add_dependencies(flatgrad_samediff flatgrad_schema)
-flatgrad_room(models -O1 models/beside models ON arrays fg onnx samediff USES ${json})
+flatgrad_room(tflite -Os models/tflite models/tflite/* ON archives kit signature
+              USES flatbuffers::flatbuffers_shared)
+add_dependencies(flatgrad_tflite flatgrad_schema)
+# GCC vectorises the loop that dequantises weights only at this level.
+set_source_files_properties(models/tflite/file/elements.cc PROPERTIES
+                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
+flatgrad_room(models -O1 models/beside models ON arrays fg onnx samediff tflite USES ${json})
 # It runs once for a file, so it is compiled for size.
 flatgrad_room(exports -Os exports exports/* ON onnx USES onnx_proto)
 

@@ -1,10 +1,12 @@
 # NAME.fbs becomes "schema/NAME_generated.h".
 set(generated ${FLATGRAD_GENERATED}/schema)
+set(tflite_flags --gen-object-api --reflect-types) # It is edited and written again.
 file(GLOB schemas CONFIGURE_DEPENDS *.fbs)
 foreach(schema ${schemas})
   cmake_path(GET schema STEM stem)
   add_custom_command(OUTPUT ${generated}/${stem}_generated.h DEPENDS ${schema}
-                     COMMAND flatbuffers::flatc --cpp --scoped-enums -o ${generated} ${schema})
+                     COMMAND flatbuffers::flatc --cpp --scoped-enums ${${stem}_flags} -o ${generated}
+                             ${schema})
   list(APPEND headers ${generated}/${stem}_generated.h)
 endforeach()
 add_custom_target(flatgrad_schema DEPENDS ${headers})

@@ -109,8 +109,8 @@ std::string ConvertModel(const Invocation& invocation) {
   Graph& graph = job.graph;
   const std::string& path = job.settings.command.written;
   const std::string& kind = job.settings.request.attach;
-  Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path)), path,
-          ": such a file does not keep an attached loss. Name a .fg or .json file.");
+  Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path) || NamesTfliteFile(path)),
+          path, ": such a file does not keep an attached loss. Name a .fg or .json file.");
   job.heritage.files.WritesOver(path, job.heritage.path);
   NamedTensors example;
   if (NamesOnnxFile(path) && job.settings.call.inputs.is_given()) {

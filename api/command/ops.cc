@@ -10,6 +10,7 @@
 #include "base/spelling.h"
 #include "io/models/onnx/reader.h"
 #include "io/models/samediff/reader.h"
+#include "io/models/tflite/reader.h"
 #include "ops/language/registry.h"
 #include "ops/language/signature.h"
 #include "ops/vocabulary/control_ops.h"
@@ -176,7 +177,8 @@ std::string Manual(const Families& families) {
     for (const Op* op : members) text += MarkdownRow(*op);
   }
   return text + ForeignSection("ONNX", SupportedOnnxOps()) +
-         ForeignSection("SameDiff", SupportedSameDiffOps());
+         ForeignSection("SameDiff", SupportedSameDiffOps()) +
+         ForeignSection("TFLite", SupportedTfliteOps());
 }
 
 }  // namespace

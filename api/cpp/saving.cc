@@ -6,14 +6,17 @@
 #include "graph/signature.h"
 #include "io/arrays/array_file.h"
 #include "io/exports/onnx_export.h"
+#include "io/models/kit/source_file.h"
 #include "io/models/model_file.h"
 #include "io/models/onnx/writing/writer.h"
+#include "io/models/tflite/writer.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::api {
 namespace {
 
+constexpr char kTflite[] = "saving a TFLite model";
 constexpr char kExport[] = "saving a graph as ONNX";
 
 // On made-up inputs a loop may never end.
@@ -41,6 +44,8 @@ bool NamesWeightsFile(const std::string& path) {
 
 bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 
+bool NamesTfliteFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".tflite"); }
+
 void RequireGraphFormat(const std::string& path) {
   for (const char* extension : {".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
     Require(!absl::EndsWithIgnoreCase(path, extension), path, ": flatgrad cannot save a graph as ",
@@ -50,7 +55,11 @@ void RequireGraphFormat(const std::string& path) {
 
 void RequireSavable(const Graph& graph, const std::string& path) {
   if (!NamesWeightsFile(path)) RequireGraphFormat(path);
-  if (!NamesOnnxFile(path) || graph.source != nullptr || graph.nodes.empty()) return;
+  if (NamesTfliteFile(path)) {
+    if constexpr (!Keeps("tflite")) RefuseLeftOut(kTflite, "tflite");
+    if constexpr (Keeps("tflite")) About(path, [&] { RequireTfliteSource(graph); });
+  }
+  if (!NamesOnnxFile(path) || WasReadFrom(graph, ".onnx") || graph.nodes.empty()) return;
   if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
   About(path, [&] { RequireExportable(graph, Trying()); });
 }
@@ -58,7 +67,8 @@ void RequireSavable(const Graph& graph, const std::string& path) {
 std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string& path) {
   if (!NamesWeightsFile(path) || graph.signature().preparation.empty()) return {};
   return {path +
-          " will hold the weights alone. Only .fg, .json and .onnx files keep the scaling and the "
+          " will hold the weights alone. Only .fg, .json, .onnx and .tflite files keep the scaling "
+          "and the "
           "class names."};
 }
 
@@ -74,9 +84,13 @@ std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
   }
   RequireGraphFormat(path);
   const WriteOptions options{PrivacyOfModel(graph, files, path)};
-  if (!NamesOnnxFile(path)) {
+  if (NamesTfliteFile(path)) {
+    RequireSavable(graph, path);
+    if constexpr (Keeps("tflite"))
+      About(path, [&] { WriteTfliteWeights(graph, Trying(), path, options); });
+  } else if (!NamesOnnxFile(path)) {
     OrRefuse(SaveGraph(graph, path, options));
-  } else if (graph.source == nullptr) {
+  } else if (!WasReadFrom(graph, ".onnx")) {
     if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
     return About(path, [&] { return ExportOnnx(graph, example, Trying(), path, options); });
   } else if constexpr (Keeps("onnx")) {

@@ -13,6 +13,7 @@ namespace flatgrad::api {
 
 bool NamesWeightsFile(const std::string& path);  // .safetensors or .npz.
 bool NamesOnnxFile(const std::string& path);
+bool NamesTfliteFile(const std::string& path);
 
 // Refuses the formats that cannot hold a graph.
 void RequireGraphFormat(const std::string& path);

@@ -36,7 +36,7 @@ struct ZipEntry {
 };
 
 // Stores the entries uncompressed and undated, so that equal entries give equal bytes. Their pieces
-// go to the sink as they are, with no copy.
-void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink);
+// go to the sink as they are, with no copy. `offset` is where the archive starts in its file.
+void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink, uint64_t offset = 0);
 
 }  // namespace flatgrad

@@ -63,7 +63,7 @@ std::string WriteEntry(const ZipEntry& entry, uint64_t offset, ByteSink sink) {
 
 }  // namespace
 
-void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink) {
+void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink, uint64_t offset) {
   for (const ZipEntry& entry : entries) {
     Locating([&] { return Quoted(entry.name); },
              [&] {
@@ -73,7 +73,7 @@ void WriteZip(const std::vector<ZipEntry>& entries, ByteSink sink) {
                Require(IsUtf8(entry.name), "cannot store it, since its name is not UTF-8");
              });
   }
-  uint64_t written = 0;
+  uint64_t written = offset;
   const auto counting = [&](absl::string_view bytes) {
     written += bytes.size();
     sink(bytes);

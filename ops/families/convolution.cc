@@ -161,7 +161,8 @@ void AddConvolutionOps(OpRegistry& registry) {
              "`output_padding` lengthens its end. `output_shape` gives its spatial sizes instead, "
              "and the pads follow from them.",
       .kind = OpKind::kLayer,
-      .inputs = {"x", Weight("w", Port::kTransposedFilters), Optional(Weight("bias"))},
+      .inputs = {"x", Weight("w", Port::kTransposedFilters), Optional(Weight("bias")),
+                 Optional(Index("output_shape"))},
       .attrs = WithWindowAttrs({{"group", 1},
                                 OptionalAttr("kernel_shape", AttrType::kInts),
                                 OptionalAttr("output_padding", AttrType::kInts),
@@ -173,6 +174,8 @@ void AddConvolutionOps(OpRegistry& registry) {
                   "-> [1,1,4]{1,10,102,20}",
                   "[1,1,2]{1,2} [1,1,3]{1,10,100} strides=[2] output_shape=[4] "
                   "-> [1,1,4]{10,102,20,200}",
+                  "[1,1,2]{1,2} [1,1,3]{1,10,100} _ int32[1]{6} strides=[2] "
+                  "-> [1,1,6]{1,10,102,20,200,0}",
                   "[1,1,2]{1,2} [1,1,1]{3} [1]{1} strides=[2] output_padding=[1] "
                   "-> [1,1,4]{4,1,7,1}",
                   "[2,4,3,2] [4,3,3,2] [6] group=2 strides=[2,3] pads=[1,0,0,1] dilations=[1,2]",

@@ -53,6 +53,18 @@ void CheckSizes(const Window& window) {
   CheckShape({depth.output, height.output, width.output});
 }
 
+Ints CheckedList(Ints list, absl::string_view name, int count, int64_t least, int64_t fallback) {
+  if (list.empty()) return Ints(count, fallback);
+  for (const int64_t value : list) {
+    Require(value >= least && value <= kLargestSetting, name, " is ", ToString(list),
+            ", but each must be from ", least, " to ", kLargestSetting, ".");
+  }
+  if (list.size() == 1) return Ints(count, list[0]);
+  Require(std::ssize(list) == count, name, " is ", ToString(list), ", but must have ", count,
+          " numbers to fit the spatial axes of x.");
+  return list;
+}
+
 }  // namespace
 
 std::vector<AttrSpec> WithWindowAttrs(std::vector<AttrSpec> own) {
@@ -71,16 +83,7 @@ int SpatialRank(Expr x) {
 
 Ints WindowList(const Call& call, absl::string_view name, int count, int64_t least,
                 int64_t fallback) {
-  Ints list = call.Has(name) ? call.IntList(name) : Ints();
-  if (list.empty()) return Ints(count, fallback);
-  for (const int64_t value : list) {
-    Require(value >= least && value <= kLargestSetting, name, " is ", ToString(list),
-            ", but each must be from ", least, " to ", kLargestSetting, ".");
-  }
-  if (list.size() == 1) return Ints(count, list[0]);
-  Require(std::ssize(list) == count, name, " is ", ToString(list), ", but must have ", count,
-          " numbers to fit the spatial axes of x.");
-  return list;
+  return CheckedList(call.Has(name) ? call.IntList(name) : Ints(), name, count, least, fallback);
 }
 
 PaddedWindow SlideWindow(const Call& call, Expr x, IntSpan kernel, bool ceil_mode) {
@@ -118,9 +121,9 @@ Window TransposedWindow(const Call& call, Expr x, IntSpan kernel) {
   PaddedWindow padded = ReadSettings(call, kernel);
   const Ints extra = WindowList(call, "output_padding", rank, 0, 0);
   // Some exporters put the batch and the channels before the spatial sizes.
-  const bool is_whole =
-      call.Has("output_shape") && std::ssize(call.IntList("output_shape")) == x.rank();
-  const Ints sizes = WindowList(call, "output_shape", is_whole ? x.rank() : rank, 0, -1);
+  const Ints given = call.IntsFrom(3, "output_shape").value_or(Ints());
+  const bool is_whole = std::ssize(given) == x.rank();
+  const Ints sizes = CheckedList(given, "output_shape", is_whole ? x.rank() : rank, 0, -1);
   for (int i = 0; i < rank; ++i) {
     WindowAxis& axis = padded.window.axes[Window::kAxes - rank + i];
     axis.output = x.dim(2 + i);

@@ -276,7 +276,7 @@ class Opener {
 
   void WarnOfRawArrays() const {
     if (!sources_.only_arrays() || sources_.arrays.empty() ||
-        graph_.signature().preparation.empty())
+        graph_.signature().preparation.columns.empty())
       return;
     context_.warnings.push_back(absl::StrCat(
         sources_.arrays[0].path,

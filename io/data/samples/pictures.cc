@@ -49,11 +49,14 @@ void Scale(const std::vector<Level>& levels, const PictureInput& input, T* sampl
   const int64_t stride = input.channels_last ? channels : 1;
   for (int64_t channel = 0; channel < channels; ++channel) {
     const auto scaled = [&](int level) -> T {
+      const double number = (1.0 * level / kStepsOf<Level> - input.scaling.mean[channel]) /
+                            input.scaling.deviation[channel];
       if constexpr (std::is_integral_v<T>) {
-        return (level * kStepsOf<T> + kStepsOf<Level> / 2) / kStepsOf<Level>;
+        using Limits = std::numeric_limits<T>;
+        return std::clamp<double>(std::round(number * std::max(kStepsOf<T>, 1)), Limits::min(),
+                                  Limits::max());
       }
-      return (1.0 * level / kStepsOf<Level> - input.scaling.mean[channel]) /
-             input.scaling.deviation[channel];
+      return number;
     };
     std::array<T, 256> table;  // All that 8 bits need.
     for (int level = 0; level < 256; ++level) table[level] = scaled(level);
@@ -105,6 +108,7 @@ class Pictures : public Samples {
       const auto scale = [&](const auto& levels) {
         if (input_.dtype == kUInt8)
           return Scale(levels, input_, reinterpret_cast<uint8_t*>(sample));
+        if (input_.dtype == kInt8) return Scale(levels, input_, reinterpret_cast<int8_t*>(sample));
         if (input_.dtype == kUInt16)
           return Scale(levels, input_, reinterpret_cast<uint16_t*>(sample));
         Scale(levels, input_, reinterpret_cast<float*>(sample));

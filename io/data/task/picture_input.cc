@@ -34,18 +34,22 @@ int64_t FitShape(const PictureSize& open, PictureInput& input) {
   return has_channels ? shape[input.channels_last ? 2 : 0] : 1;
 }
 
-// With levels as they are. `open` is the size where the slot leaves that open.
+// With levels as they are, or from -128 on for int8. `open` is the size where the slot leaves that
+// open.
 PictureInput Laid(const Slot& slot, const PictureSize& open) {
   PictureInput input{.name = slot.name,
                      .shape = slot.shape.value_or(Shape(3, kAnySize)),
-                     .dtype = slot.takes_floats() ? kFloat32 : kUInt8};
+                     .dtype = slot.takes_floats()   ? kFloat32
+                              : slot.dtype == kInt8 ? kInt8
+                                                    : kUInt8};
   const int64_t channels = FitShape(open, input);
   CheckShape(IsChannelCount(channels) ? input.shape : Shape());
   const int64_t pixels = input.height * input.width;
   Require(IsChannelCount(channels) && pixels > 0 && pixels <= kMaxPicturePixels, "input ",
           Quoted(slot.name), " takes ", ToString(slot.shape.value_or(input.shape)),
           " for each sample, which is no picture of 1 or 3 channels.");
-  input.scaling = {std::vector(channels, 0.0), std::vector(channels, 1.0)};
+  input.scaling = {std::vector(channels, input.dtype == kInt8 ? 128.0 : 0.0),
+                   std::vector(channels, 1.0)};
   return input;
 }
 
@@ -73,7 +77,8 @@ void Follow(const Settled& settled, PictureInput& input) {
   }
   input.blue_first = settled.blue_first;
   input.basis = settled.basis;
-  if (input.dtype != kFloat32) return;
+  // A publisher's scaling gives real numbers, and a stored one whatever the input takes.
+  if (input.dtype != kFloat32 && !std::is_same_v<Settled, PictureInput>) return;
   for (int64_t channel = 0; channel < input.scaling.channels(); ++channel) {
     const int64_t from = channel % settled.scaling.channels();
     input.scaling.mean[channel] = settled.scaling.mean[from];

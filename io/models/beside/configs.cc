@@ -98,7 +98,8 @@ void DescribePorts(Graph& graph, const std::string& folder) {
 
 void ReadPublishedPictures(const std::string& folder, Graph& graph) {
   const Preparation& known = graph.signature().preparation;
-  if (!known.empty() || known.published) return;
+  if (!known.empty() || (known.published && known.published->basis.authority > Authority::kGuess))
+    return;
   std::optional<PublishedPictures> published = PublishedIn(folder);
   std::error_code error;
   const fs::path real = fs::canonical(folder, error);

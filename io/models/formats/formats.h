@@ -8,6 +8,7 @@
 #include "io/models/fg/fg.h"
 #include "io/models/onnx/reader.h"
 #include "io/models/samediff/reader.h"
+#include "io/models/tflite/reader.h"
 
 namespace flatgrad {
 
@@ -23,6 +24,7 @@ struct ModelFormat {
 // Tried in order, so formats with a firm signature come first.
 inline constexpr auto kModelFormats = std::to_array<ModelFormat>({
     {".fg", "", LooksLikeFg, [](const auto& file, const auto&) { return ReadFgFile(file); }, true},
+    {"TFLite", "tflite", LooksLikeTflite, ReadTflite},
     {"its JSON form", "json", LooksLikeJson,
      [](const auto& file, const auto&) {
        CheckJsonSize(file.size());

@@ -3,11 +3,13 @@
 #include "absl/cleanup/cleanup.h"
 #include "graph/signature.h"
 #include "io/files/raw_tensor.h"
+#include "io/models/kit/roles.h"
 #include "io/models/onnx/file/functions.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/written.h"
 #include "io/models/onnx/meaning/meaning.h"
+#include "io/models/onnx/module/layers.h"
 #include "io/models/onnx/module/origins.h"
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/rules/model_ports.h"
@@ -94,6 +96,7 @@ class Reader {
   Graph Read() && {
     onnx::ModelProto& model = model_.proto();
     const onnx::GraphProto& graph = model.graph();
+    stored_values_.is_made_up = IsMadeUp;
     stored_values_.from_pytorch = model.producer_name() == "pytorch";
     Graph notes;
     for (const auto& entry : model.metadata_props())
@@ -178,7 +181,7 @@ class Reader {
 
   // Empties the model of the elements that `graph` holds, so it comes last.
   std::shared_ptr<const SourceFile> RememberFile(const Graph& graph) {
-    const auto source = std::make_shared<SourceFile>();
+    const auto source = std::make_shared<OnnxSource>();
     absl::flat_hash_map<const onnx::GraphProto*, int> numbers;
     for (const onnx::GraphProto* each : AllGraphs(model_.proto()))
       numbers.emplace(each, numbers.size());
@@ -438,7 +441,7 @@ class Reader {
   DecodedTensors decoded_;
   absl::flat_hash_map<const onnx::SparseTensorProto*, Tensor> dense_;
   StoredValues stored_values_;
-  // See SourceFile::places.
+  // See OnnxSource::places.
   absl::flat_hash_map<std::string, std::pair<const onnx::GraphProto*, std::string>> places_;
   absl::flat_hash_map<const onnx::TensorProto*, std::string> initializers_;  // Their leaves' names.
 };

@@ -119,7 +119,8 @@ PictureInput PictureIn(const Json& json) {
   const int64_t pixels = input.height * input.width;
   RequireSound(pixels > 0 && pixels <= kMaxPicturePixels &&
                    pixels * input.scaling.channels() == type.size() &&
-                   (type.dtype == kFloat32 || type.dtype == kUInt8 || type.dtype == kUInt16),
+                   (type.dtype == kFloat32 || type.dtype == kInt8 || type.dtype == kUInt8 ||
+                    type.dtype == kUInt16),
                "its picture does not fit its input");
   return input;
 }

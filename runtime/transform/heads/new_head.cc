@@ -20,6 +20,7 @@ constexpr Walk::Ops kKeepClasses = {OpKind::kCopyOrCast,
                                     OpKind::kActivation,
                                     OpKind::kTranspose,
                                     OpKind::kPool,
+                                    "fake_quantize",
                                     "normalize_rows",
                                     "softmax",
                                     "log_softmax",
@@ -72,6 +73,7 @@ class HeadReplacer {
     for (const int index : reshapes_) CorrectSizes(graph_.nodes[index]);
     const std::vector<bool> follows = Descendants(graph_, replaced);
     RenumberLabels(follows);
+    RescaleLogits(follows);
     if (ShapeOf(old_, output_)) {
       const absl::Status status =
           Guarded([&] { return Example(graph_, output_, evaluator_).type(); }).status();
@@ -89,7 +91,7 @@ class HeadReplacer {
 
   // The parameter or constant that `value` shows, or null.
   const Leaf* StoredBehind(ValueId value) const {
-    return walk_.StoredBehind(value, OpKind::kRearrangement);
+    return walk_.StoredBehind(walk_.Skip(value, {OpKind::kRearrangement, "round_weights"}));
   }
 
   // The value's shape on an example, if the declared shapes are enough to tell it.
@@ -206,6 +208,36 @@ class HeadReplacer {
     }
   }
 
+  // A quantised model rounds its logits within the range that the old ones had, which may be too
+  // narrow for a sure answer.
+  void RescaleLogits(const std::vector<bool>& follows) {
+    constexpr double kSpan = 32;  // From -16 to 16, past which 8 bits of a probability are 0 or 1.
+    std::vector<ValueId> logits;
+    for (const Node& node : old_.nodes) {
+      if (walk_.Is(node, {"softmax", "log_softmax", "sigmoid"})) logits.push_back(node.inputs[0]);
+    }
+    const std::vector<bool> leads = old_.Ancestors(logits);
+    for (const Node& node : old_.nodes) {
+      if (!walk_.Is(node, {"fake_quantize"}) || !ProducesAny(node, follows) ||
+          !ProducesAny(node, leads)) {
+        continue;
+      }
+      // Only the node that gives the integers themselves may share them.
+      Leaf* scale = graph_.FindLeaf(OperandOf(node, 1));
+      Leaf* zero = graph_.FindLeaf(OperandOf(node, 2));
+      const auto is_number = [](const Leaf* leaf) {
+        return leaf != nullptr && leaf->data && leaf->data.rank() == 0;
+      };
+      if (!is_number(scale) || !is_number(zero) || sizes_.ReadersOf(scale->value) > 2 ||
+          sizes_.ReadersOf(zero->value) > 2)
+        continue;
+      const double levels = std::exp2(8 * SizeOf(zero->data.dtype()));
+      scale->data = Tensor::Scalar(scale->data.dtype(), kSpan / levels);
+      zero->data =
+          Tensor::Scalar(zero->data.dtype(), IsUnsigned(zero->data.dtype()) ? levels / 2 : 0);
+    }
+  }
+
   // A model may look its best class up in a stored list of labels.
   void RenumberLabels(const std::vector<bool>& follows) {
     for (Node& node : graph_.nodes) {
@@ -233,6 +265,10 @@ class HeadReplacer {
     const Node& node = old_.nodes[index];
     const Shape after = std::exchange(shape, ShapeOfWeights(node.inputs[0]));
     const auto rank = static_cast<int>(shape.size());
+    if (walk_.Is(node, {"round_weights"})) {  // The new weights find their own scales.
+      graph_.nodes[index].inputs.resize(1);
+      graph_.nodes[index].attrs.Set("grows", true);
+    }
     if (walk_.Is(node, {"transpose"})) {
       const Ints order = walk_.ListOf(node, "permutation").value_or(Ints());
       return order.empty() ? rank - 1 - axis : static_cast<int>((order[axis] + rank) % rank);

@@ -9,14 +9,14 @@ class ScoreFinder {
  public:
   ScoreFinder(Graph& graph, ValueId output) : graph_(graph), walk_(graph), last_(output) {
     int logarithms = 0;
-    while (const Node* node =
-               walk_.MadeBy(last_, {OpKind::kRearrangement, "log", "exp", "normalize_rows"})) {
+    while (const Node* node = walk_.MadeBy(
+               last_, {OpKind::kRearrangement, "fake_quantize", "log", "exp", "normalize_rows"})) {
       if (walk_.Is(*node, {"normalize_rows"})) {
         if (AttrOr(*node, "norm", "").AsString() != "L1") break;
         is_normalized_ = true;
       } else if (walk_.Is(*node, {"log", "exp"})) {
         logarithms += node->op == "log" ? 1 : -1;
-      } else if (!walk_.Is(*node, {OpKind::kCopyOrCast})) {
+      } else if (!walk_.Is(*node, {OpKind::kCopyOrCast, "fake_quantize"})) {
         moves_.push_back(*node);
       }
       last_ = node->inputs[0];

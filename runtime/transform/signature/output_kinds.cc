@@ -39,7 +39,8 @@ class OutputReader {
       return kNoValue;
     }
     if (node.outputs[0] != value) return kNoValue;
-    if (walk_.Is(node, {OpKind::kCopyOrCast, OpKind::kDropout, OpKind::kResize, OpKind::kPool})) {
+    if (walk_.Is(node, {OpKind::kCopyOrCast, OpKind::kDropout, OpKind::kResize, OpKind::kPool,
+                        "fake_quantize"})) {
       return node.inputs[0];
     }
     if (walk_.Is(node, {OpKind::kReshape})) {

@@ -58,7 +58,7 @@ class ScalingReader {
   // False if the node is no constant affine map of `x`.
   bool Apply(const Node& node, ValueId x, OwnScaling& scaling) const {
     const bool is_first = node.inputs[0] == x;
-    if (walk_.Is(node, {OpKind::kRearrangement, "resize", "impute"})) {
+    if (walk_.Is(node, {OpKind::kRearrangement, OpKind::kResize, "impute", "fake_quantize"})) {
       return is_first;
     }
     if (is_first && walk_.Is(node, {"scale_features"})) {

@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "graph/tensor.h"
 #include "io/files/allowance.h"
-#include "io/models/onnx/file/external_data.h"
+#include "io/files/external_data.h"
 
 namespace flatgrad::importers::onnx_format {
 

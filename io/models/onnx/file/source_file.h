@@ -11,11 +11,13 @@
 
 #include "absl/status/status.h"
 #include "base/os.h"
-#include "graph/graph.h"
+#include "io/models/kit/source_file.h"
 
 namespace flatgrad {
 
-struct SourceFile {
+struct OnnxSource : SourceFile {
+  OnnxSource() : SourceFile(".onnx") {}
+
   // The model, as its module was restored, without the elements of its large tensors.
   std::string skeleton;
   // For each leaf that is an initializer or a Constant node: the number of its graph in AllGraphs,

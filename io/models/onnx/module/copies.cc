@@ -65,8 +65,6 @@ std::string AddShapeOf(ModelEditor& editor, const std::string& name) {
 
 }  // namespace
 
-bool IsFilled(const Tensor& data) { return data.size() == 0 || Repeats(data, 1, data.size()); }
-
 bool JoinCopy(ModelEditor& editor, const std::string& copy, const std::string& original,
               bool transposed) {
   const Tensor a = editor.Floats(copy);

@@ -4,12 +4,10 @@
 
 #include <string>
 
+#include "io/models/kit/roles.h"
 #include "io/models/onnx/module/model_editor.h"
 
 namespace flatgrad::importers::onnx_format {
-
-// Whether all elements have the same bits, as in a fresh bias. Such a tensor equals many others.
-bool IsFilled(const Tensor& data);
 
 // If the initializer `copy` is the initializer `original`, transposed or not as told and in any
 // shape, it is computed from that. Returns whether it was.

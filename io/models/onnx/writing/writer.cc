@@ -22,7 +22,9 @@ using onnx::TensorProto;
 class Writer {
  public:
   Writer(const Graph& trained, const WriteOptions& options)
-      : source_(*trained.source), trained_(trained), options_(options) {
+      : source_(static_cast<const OnnxSource&>(*trained.source)),
+        trained_(trained),
+        options_(options) {
     OrRefuse(source_.unreadable);
     MergeInto(model_, source_.skeleton);
     const std::vector<TensorProto*> tensors = AllTensors(model_);
@@ -234,7 +236,7 @@ class Writer {
     EraseIf(*graph_.mutable_value_info(), [&](auto& info) { return stale.contains(info.name()); });
   }
 
-  const SourceFile& source_;
+  const OnnxSource& source_;
   const Graph& trained_;
   const WriteOptions options_;
   onnx::ModelProto model_;

@@ -1,4 +1,5 @@
-// Settles the role of each tensor that an ONNX file stores, where the file does not say.
+#include "io/models/kit/roles.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -6,13 +7,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/one_of.h"
-#include "io/models/onnx/meaning/meaning.h"
-#include "io/models/onnx/module/copies.h"
-#include "io/models/onnx/module/layers.h"
 #include "ops/language/signature.h"
 #include "runtime/transform/values/walk.h"
 
-namespace flatgrad::importers::onnx_format {
+namespace flatgrad::importers {
 namespace {
 
 using runtime::OpKind;
@@ -191,7 +189,7 @@ class RoleGuesser {
     const Tensor& data = leaf.data;
     const Use use = UseOf(leaf);
     // PyTorch keeps the names of a module's own tensors, and of no others.
-    const bool is_named = !IsMadeUp(name);
+    const bool is_named = !stored_.is_made_up(name);
     const bool is_the_modules = has_module_names_ && is_named;
     const Role fixed = is_the_modules ? Role::kFrozen : Role::kConstant;
     if (use == Use::kStatistic) return {Role::kStatistic, "a batch norm's operand"};
@@ -234,6 +232,12 @@ class RoleGuesser {
 };
 
 }  // namespace
+
+bool IsFilled(const Tensor& data) {
+  const absl::string_view bytes = BytesOf(data);
+  const size_t size = std::min<size_t>(SizeOf(data.dtype()), bytes.size());
+  return bytes.substr(size) == bytes.substr(0, bytes.size() - size);
+}
 
 void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensors) {
   const RoleGuesser guesser(Walk(graph), stored, tensors);
@@ -280,4 +284,4 @@ void SettleRoles(const StoredValues& stored, Graph& graph, StoredTensors& tensor
   }
 }
 
-}  // namespace flatgrad::importers::onnx_format
+}  // namespace flatgrad::importers

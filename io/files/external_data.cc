@@ -1,11 +1,11 @@
-#include "io/models/onnx/file/external_data.h"
+#include "io/files/external_data.h"
 
 #include <algorithm>
 #include <filesystem>
 
 #include "base/refusal.h"
 
-namespace flatgrad::importers::onnx_format {
+namespace flatgrad {
 namespace {
 
 namespace fs = std::filesystem;
@@ -62,4 +62,4 @@ const InputFile& ExternalData::File(const std::string& location) {
   return *known;
 }
 
-}  // namespace flatgrad::importers::onnx_format
+}  // namespace flatgrad

@@ -10,7 +10,7 @@
 
 #include "io/files/input_file.h"
 
-namespace flatgrad::importers::onnx_format {
+namespace flatgrad {
 
 class ExternalData {
  public:
@@ -27,4 +27,4 @@ class ExternalData {
   size_t opened_bytes_ = 0;
 };
 
-}  // namespace flatgrad::importers::onnx_format
+}  // namespace flatgrad

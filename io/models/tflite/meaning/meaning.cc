@@ -1,0 +1,258 @@
+#include "io/models/tflite/meaning/meaning.h"
+
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "io/files/raw_tensor.h"
+#include "io/models/kit/flatbuffer.h"
+#include "io/models/signature/signature_text.h"
+#include "io/models/tflite/file/elements.h"
+#include "schema/tflite_metadata_generated.h"
+
+namespace flatgrad::importers::tflite {
+namespace {
+
+constexpr char kNotesKey[] = "TFLITE_METADATA";
+constexpr char kOwnKey[] = "flatgrad.data";
+constexpr char kOwnKeyInGraphs[] = "onnx.flatgrad.data";
+constexpr int64_t kUsualSide = 224;  // Of a picture whose size the model leaves free.
+
+Basis FromMetadata() { return {Authority::kFile, "its TFLite metadata"}; }
+
+// The inputs and outputs of subgraph 0 that the metadata speaks of.
+class Notes {
+ public:
+  struct Port {
+    const ArrayT& tensor;
+    std::string name;  // Of the input, or of the output's real value.
+    const notes::Port& notes;
+  };
+
+  explicit Notes(const Source& source) : bytes_(Aligned(source.file.Metadata(kNotesKey))) {
+    if (bytes_.view.empty()) return;
+    const auto* root = Verified<notes::ModelNotes>(bytes_.view);
+    if (root == nullptr) RefuseDamaged("it is damaged");
+    if (ListOf(root->subgraphs()).empty()) return;
+    const SubGraphT& main = source.file.Subgraph(0);
+    const auto pair = [&](const std::vector<int32_t>& tensors, const auto* listed,
+                          std::vector<Port>& ports) {
+      const std::vector<const notes::Port*> each = ListOf(listed);
+      for (size_t i = 0; i < std::min(tensors.size(), each.size()); ++i) {
+        const auto name = source.ports.find(main.tensors[tensors[i]].get());
+        if (name != source.ports.end()) ports.push_back({*name->first, name->second, *each[i]});
+      }
+    };
+    pair(main.inputs, root->subgraphs()->Get(0)->inputs(), inputs);
+    pair(main.outputs, root->subgraphs()->Get(0)->outputs(), outputs);
+  }
+
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+
+ private:
+  SharedBytes bytes_;
+};
+
+bool TakesPictures(const ArrayT& tensor) {
+  return tensor.shape.size() == 4 && (tensor.shape[3] == 1 || tensor.shape[3] == 3);
+}
+
+// The normalisation gives a real value, so an input of integers has its own scale after that.
+std::optional<PictureInput> PictureOf(const Notes::Port& port) {
+  const ArrayT& tensor = port.tensor;
+  if (!TakesPictures(tensor) ||
+      (tensor.type != Type::Float32 && tensor.type != Type::UInt8 && tensor.type != Type::Int8)) {
+    return std::nullopt;
+  }
+  const notes::Normalization* stated = nullptr;
+  for (const notes::Processing* each : ListOf(port.notes.processing())) {
+    if (each->step_as_Normalization() != nullptr) stated = each->step_as_Normalization();
+  }
+  if (stated == nullptr) return std::nullopt;
+  Shape shape = DeclaredShape(tensor);
+  std::ranges::replace(shape, kAnySize, kUsualSide);
+  shape[3] = tensor.shape[3];
+  Require(shape[1] > 0 && shape[2] > 0 && shape[1] * shape[2] <= kMaxPicturePixels,
+          "its pictures have an impossible size");
+  PictureInput picture = {.name = port.name,
+                          .shape = {shape.begin() + 1, shape.end()},
+                          .height = shape[1],
+                          .width = shape[2],
+                          .channels_last = true,
+                          .dtype = DTypeOf(tensor),
+                          .basis = FromMetadata()};
+  const std::vector<float> means = ListOf(stated->mean());
+  const std::vector<float> deviations = ListOf(stated->deviation());
+  for (const size_t count : {means.size(), deviations.size()}) {
+    Require(count == 1 || static_cast<int64_t>(count) == shape[3],
+            "its normalisation does not fit ", shape[3], " channels");
+  }
+  for (int64_t channel = 0; channel < shape[3]; ++channel) {
+    double mean = means[channel % means.size()];
+    double deviation = deviations[channel % deviations.size()];
+    if (IsQuantized(tensor)) {
+      const Grid grid = GridOf(tensor);
+      deviation *= grid.scale.DoubleAt(channel % grid.scale.size());
+      mean -= grid.zero_point.DoubleAt(channel % grid.zero_point.size()) * deviation;
+    }
+    Require(std::isfinite(mean + deviation) && deviation > 0, "its normalisation divides by ",
+            deviation);
+    picture.scaling.mean.push_back(mean);
+    picture.scaling.deviation.push_back(deviation);
+  }
+  return picture;
+}
+
+// A float input that is quantised at once shows the range that it was calibrated on.
+std::optional<PublishedPictures> PicturesByRange(const File& file) {
+  const SubGraphT& main = file.Subgraph(0);
+  for (const auto& op : main.operators) {
+    if (op->inputs != main.inputs || op->inputs.size() != 1 || op->outputs.size() != 1 ||
+        file.NameOf(*op) != "QUANTIZE")
+      continue;
+    const ArrayT& rounded = *main.tensors[op->outputs[0]];
+    if (main.tensors[op->inputs[0]]->type != Type::Float32 || !TakesPictures(rounded) ||
+        !IsQuantized(rounded))
+      continue;
+    const Grid grid = GridOf(rounded);
+    const auto end = [&](int side) {
+      return (static_cast<double>(RangeOf(rounded)[side]) - grid.zero_point.DoubleAt(0)) *
+             grid.scale.DoubleAt(0);
+    };
+    for (const char* name : {"unit", "signed", "none"}) {
+      const LevelScaling scaling = LevelScaling::Named(name, 3).value_or(LevelScaling());
+      const auto level = [&](double real) { return real * scaling.deviation[0] + scaling.mean[0]; };
+      constexpr double kMostLevelsOff = 8;
+      if (std::abs(level(end(0))) > kMostLevelsOff ||
+          std::abs(level(end(1)) - 255) > kMostLevelsOff)
+        continue;
+      return PublishedPictures{
+          .height = kUsualSide,
+          .width = kUsualSide,
+          .scaling = scaling,
+          .basis = {Authority::kGuess, "the range in which its input is quantised"}};
+    }
+  }
+  return std::nullopt;
+}
+
+// One to a line. Empty lines at the end are none.
+std::vector<std::string> LabelsIn(const ZipEntry& entry) {
+  const absl::string_view text =
+      absl::StripTrailingAsciiWhitespace(absl::StripPrefix(entry.pieces[0].view, "\xEF\xBB\xBF"));
+  constexpr int64_t kMostLabels = 1 << 22;
+  Require(std::ranges::count(text, '\n') < kMostLabels, Quoted(entry.name), " has over ",
+          kMostLabels, " labels");
+  std::vector<std::string> labels = absl::StrSplit(text, '\n');
+  for (std::string& label : labels) absl::StripAsciiWhitespace(&label);
+  return labels;
+}
+
+// The places of its files of that kind among the attachments. The first is in the main language.
+std::vector<size_t> FilesOf(const Notes::Port& port, notes::FileKind kind,
+                            const std::vector<ZipEntry>& attachments) {
+  std::vector<size_t> places;
+  for (const notes::AttachedFile* file : ListOf(port.notes.files())) {
+    if (file->kind() != kind) continue;
+    const auto found = std::ranges::find(attachments, TextOf(file->name()), &ZipEntry::name);
+    if (found != attachments.end()) places.push_back(found - attachments.begin());
+  }
+  return places;
+}
+
+void ReadClasses(const Notes::Port& port, const std::vector<ZipEntry>& attachments,
+                 OutputMeaning& meaning) {
+  if (meaning.classes) return;
+  if (const auto files = FilesOf(port, notes::FileKind::AxisLabels, attachments); !files.empty()) {
+    std::vector<std::string> labels = LabelsIn(attachments[files[0]]);
+    if (port.tensor.shape.empty() || port.tensor.shape.back() != std::ssize(labels)) return;
+    meaning.classes = {std::move(labels), FromMetadata()};
+  } else if (const auto named = FilesOf(port, notes::FileKind::ValueLabels, attachments);
+             !named.empty()) {
+    meaning.classes = {LabelsIn(attachments[named[0]]), FromMetadata()};
+    meaning.kind = {OutputKind::kLabel, FromMetadata()};
+  }
+}
+
+}  // namespace
+
+Signature StoredSignature(const File& file) {
+  Graph holder;
+  const SharedBytes text = file.Metadata(kOwnKey);
+  if (!text.view.empty()) holder.metadata[kOwnKeyInGraphs] = std::string(text.view);
+  TakeSignatureFromMetadata(holder);
+  return holder.signature();
+}
+
+void ReadMetadata(const Source& source, Graph& graph) {
+  Signature& signature = graph.EditSignature();
+  Preparation& preparation = signature.preparation;
+  const absl::Status status = GuardedStatus([&] {
+    const Notes notes(source);
+    for (const Notes::Port& port : notes.inputs) {
+      if (preparation.empty()) preparation.picture = PictureOf(port);
+    }
+    if (preparation.empty()) preparation.published = PicturesByRange(source.file);
+    if (notes.outputs.empty()) return;
+    const std::vector<ZipEntry> attachments = source.file.Attachments();
+    constexpr size_t kMostOutputs = 64;  // Each may name one long list.
+    for (const Notes::Port& port : absl::MakeConstSpan(notes.outputs).subspan(0, kMostOutputs)) {
+      ReadClasses(port, attachments, signature.ports.outputs[port.name]);
+    }
+  });
+  if (!status.ok() && preparation.empty()) {
+    preparation.published = {.obstacle = std::string(status.message()),
+                             .basis = {Authority::kFile, "TFLite metadata"}};
+  }
+}
+
+std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, File& file) {
+  std::vector<ZipEntry> attachments =
+      About("its attached files", [&] { return file.Attachments(); });
+  Graph holder;
+  Signature& kept = holder.EditSignature() = graph.signature();
+  const Notes notes = About(kNotesKey, [&] { return Notes(source); });
+  for (const Notes::Port& port : notes.outputs) {
+    const auto found = kept.ports.outputs.find(port.name);
+    if (found == kept.ports.outputs.end()) continue;
+    OutputMeaning& meaning = found->second;
+    if (meaning.classes && meaning.classes->basis == FromMetadata()) {
+      meaning.classes.reset();
+      continue;
+    }
+    if (!meaning.classes && (!meaning.class_count || meaning.class_count->from_nodes)) continue;
+    std::string text;
+    for (int64_t i = 0;
+         i < (meaning.classes ? std::ssize(meaning.classes->value) : meaning.class_count->value);
+         ++i) {
+      absl::StrAppend(&text,
+                      meaning.classes
+                          ? absl::StrReplaceAll(meaning.classes->value[i], {{"\n", " "}})
+                          : absl::StrCat(i),
+                      "\n");
+    }
+    for (const size_t place : FilesOf(port, notes::FileKind::AxisLabels, attachments)) {
+      attachments[place].pieces = {SharedBytes::Own(text)};
+    }
+  }
+  std::erase_if(kept.tensors.by_name, [](const auto& named) {
+    return named.second.basis.authority == Authority::kGuess;
+  });
+  kept.preparation.published.reset();
+  if (kept.preparation.columns.empty() && kept.preparation.picture &&
+      kept.preparation.picture->basis == FromMetadata()) {
+    kept.preparation.picture.reset();
+  }
+  std::erase_if(file.model.metadata, [](const auto& entry) { return entry->name == kOwnKey; });
+  for (auto& [key, text] : MetadataToSave(holder)) {
+    auto& entry = *file.model.metadata.emplace_back(std::make_unique<schema::NamedBufferT>());
+    entry.name = kOwnKey;
+    entry.buffer = file.AddBuffer(SharedBytes::Own(text));
+  }
+  return attachments;
+}
+
+}  // namespace flatgrad::importers::tflite
