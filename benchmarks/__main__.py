@@ -26,6 +26,7 @@ PERFORMANCE = {
     "many-gradients": "peers.many_gradients:table",
     "parts": "costs.parts:table",
     "steps": "peers.steps:table",
+    "tflite": "peers.tflite:table",
     "generating": "peers.generating:table",
 }
 OTHER_PAGES = {
@@ -59,6 +60,7 @@ def main() -> None:
     add("--peers", type=words, help="of eager, compile, jax, ort and openvino; or none")
     add("--seconds", type=float, default=1.0, help="for which each process calls its model")
     add("--rounds", type=int, default=1, help="processes for each engine; the fastest counts")
+    add("--models", type=path, help="for tflite: folders of model.tflite and inputs.npz to time")
     add("--work", type=path, default=BUILD / "bench", help="keeps models and data between runs")
     options = vars(parser.parse_args())
     names, bench = options.pop("tables"), Bench(**options)

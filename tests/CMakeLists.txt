@@ -51,6 +51,8 @@ flatgrad_test(saved_onnx_test SOURCES io/exports/*.cc
               LINK flatgrad_test_support flatgrad_exports flatgrad_models onnx onnx_proto)
 flatgrad_test(samediff_test SOURCES io/models/samediff/*.cc io/models/samediff/*/*.cc
               LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
+flatgrad_test(tflite_test SOURCES io/models/tflite/*.cc
+              LINK flatgrad_models flatgrad_test_support flatbuffers::flatbuffers)
 flatgrad_test(data_test SOURCES io/data/*.cc LINK flatgrad_data flatgrad_models TBB::tbb)
 
 flatgrad_test(cli_test SOURCES cli/*.cc LINK flatgrad_command)

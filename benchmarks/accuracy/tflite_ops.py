@@ -1,6 +1,7 @@
-"""TFLite's rarer operators and features, each in a small model that LiteRT runs too.
+"""TFLite's operators and features, each in a small model that LiteRT runs too.
 
-A model is also written back, which must change none of LiteRT's results.
+A model is also written back, which must change none of LiteRT's results. The tests hold a copy of
+the models with those results, which tests/io/models/tflite/data/record.py renews.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from benchmarks.common.harness import Bench, Table
+from benchmarks.common.harness import Arrays, Bench, Table
 from benchmarks.common.tflite import Maker, Operand, litert, options, run_litert, schema
 
-TANH, RELU, RELU6 = 4, 1, 3
+TANH, RELU, RELU6, FLOAT = 4, 1, 3, "float32"
 MODELS: dict[str, Callable[[Maker], object]] = {}
 
 
@@ -47,7 +48,33 @@ def model(**variants: dict[str, Any]) -> Callable[[Callable[..., None]], None]:
 
 
 POOL = options("Pool2D", strideW=2, strideH=1, filterWidth=3, filterHeight=2)
-row("L2_POOL_2D", lambda m: [m.normal(2, 5, 6, 3)], table=POOL)
+for kind in "L2", "MAX", "AVERAGE":
+    row(f"{kind}_POOL_2D", lambda m: [m.normal(2, 5, 6, 3)], table=POOL)
+CONV = options("Conv2D", strideW=1, strideH=2, dilationWFactor=2, fusedActivationFunction=RELU6)
+row("CONV_2D", lambda m: [m.normal(1, 6, 5, 4), m.normal(6, 3, 2, 2), m.normal(6)], table=CONV)
+DEEP = options("DepthwiseConv2D", padding=1, strideW=2, strideH=1)
+row("DEPTHWISE_CONV_2D", lambda m: [m.normal(1, 4, 5, 2), m.normal(1, 2, 3, 6), m.normal(6)], table=DEEP)
+CUBE = options("Conv3D", strideD=2, strideW=1, strideH=3)
+row("CONV_3D", lambda m: [m.normal(1, 4, 5, 3, 2), m.normal(2, 3, 2, 2, 3)], table=CUBE)
+SWAP = options("BatchMatMul", adjX=True)
+row("BATCH_MATMUL", lambda m: [m.normal(2, 1, 3, 4), m.normal(5, 3, 2)], table=SWAP)
+HALF = options("ResizeBilinear", halfPixelCenters=True)
+row("RESIZE_BILINEAR", lambda m: [m.normal(1, 3, 4, 2), ints(5, 3)], table=HALF)
+row("SOFTMAX", lambda m: [m.normal(2, 4)], table=options("Softmax", beta=0.5))
+row("L2_NORMALIZATION", lambda m: [m.normal(2, 4)], table=options("L2Norm"))
+LOCAL = options("LocalResponseNormalization", radius=1, bias=2, alpha=0.5, beta=0.7)
+row("LOCAL_RESPONSE_NORMALIZATION", lambda m: [m.normal(1, 2, 2, 5)], table=LOCAL)
+row("DEPTH_TO_SPACE", lambda m: [m.normal(1, 2, 3, 8)], table=options("DepthToSpace", blockSize=2))
+row("MIRROR_PAD", lambda m: [m.normal(3, 4), ints([1, 0], [2, 3])], table=options("MirrorPad", mode=1))
+row("PADV2", lambda m: [m.normal(3, 4), ints([1, 0], [2, 3]), one(7, FLOAT)])
+row("SLICE", lambda m: [m.normal(3, 4), ints(1, 1), ints(-1, 2)])
+row("SPLIT_V", lambda m: [m.normal(2, 5), ints(2, -1), one(1)], FLOAT, FLOAT, table=options("SplitV", numSplits=2))
+row("TOPK_V2", lambda m: [m.normal(2, 5), one(2)], FLOAT, "int32")
+row("ARG_MIN", lambda m: [m.normal(2, 5), one(-1)], "int32", table=options("ArgMin", outputType=2))
+row("CUMSUM", lambda m: [m.normal(2, 5), one(1)], table=options("Cumsum", exclusive=True))
+row("SCATTER_ND", lambda m: [ints([2], [0], [2]), m.normal(3, 2), ints(4, 2)])
+HOT = options("OneHot", axis=0)
+row("ONE_HOT", lambda m: [ints(2, -1, 0), one(3), one(5, FLOAT), one(-1, FLOAT)], table=HOT)
 row("BITWISE_XOR", lambda m: [m.integers(2, 3, dtype="int32"), ints(5, -1, 9)], "int32")
 row("RIGHT_SHIFT", lambda m: [m.integers(2, 3, dtype="int32"), ints(0, 1, 4)], "int32")
 row("RELU_0_TO_1", lambda m: [m.normal(9)])
@@ -75,7 +102,7 @@ for axis, batch in (1, 1), (2, 1), (-1, -1):
         lambda m: [m.normal(2, 4, 5), ints([0, 3, 1], [2, 2, 0])],
         table=options("Gather", axis=axis, batchDims=batch),
     )
-DENSE, FLOAT = options("SparseToDense"), "float32"
+DENSE = options("SparseToDense")
 row(
     "SPARSE_TO_DENSE",
     lambda m: [ints([0, 1], [2, 0]), ints(3, 2), m.normal(2), one(7, FLOAT)],
@@ -336,25 +363,113 @@ def variable_in_a_loop(m: Maker) -> None:
     m.graph.outputs.append(x)
 
 
-def check(bench: Bench, name: str) -> None:
+@model(taken={"is_taken": True}, not_taken={"is_taken": False})
+def branch(m: Maker, is_taken: bool) -> None:
+    operands = [m.input(np.array([is_taken])), m.input(m.normal(3))]
+    table = options("If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    m.last("IF", operands, m.tensor([3]), table=table)
+    for name in "MUL", "SUB":
+        m.open()
+        m.last(name, [m.input(m.normal(3)), m.normal(3)], m.tensor([3]))
+
+
+@model()
+def sparse_blocks(m: Maker) -> None:
+    """Three of the four blocks of 2 by 2 are kept."""
+    weights = m.constant(m.normal(12))
+    stated = m.graph.tensors[weights]
+    stated.shape, stated.sparsity = [4, 4], schema.SparsityParametersT()
+    stated.sparsity.traversalOrder, stated.sparsity.blockMap = [0, 1, 2, 3], [0, 1]
+    levels = stated.sparsity.dimMetadata = [schema.DimensionMetadataT() for _ in range(4)]
+    for level in levels:
+        level.denseSize = 2
+    kept = levels[1]
+    kept.format, kept.arraySegmentsType, kept.arrayIndicesType = 1, 1, 3
+    kept.arraySegments, kept.arrayIndices = schema.Int32VectorT(), schema.Uint8VectorT()
+    kept.arraySegments.values, kept.arrayIndices.values = [0, 2, 3], [0, 1, 1]
+    operands = [m.input(m.normal(2, 4)), m.op("DENSIFY", [weights], m.tensor([4, 4])), None]
+    m.last("FULLY_CONNECTED", operands, m.tensor([2, 4]), table=options("FullyConnected"))
+
+
+@model(**{kind: {"kind": kind} for kind in (FLOAT, "float16", "dynamic", "int8", "uint8")})
+def classifier(m: Maker, kind: str) -> None:
+    """Pictures of 8 by 8, in 4 classes. Both layers have the same bias of zeros."""
+    exact, shift = kind in ("int8", "uint8"), 128 * (kind == "uint8")
+
+    def value(*shape: int, scale: float, zero: int = 0) -> int:
+        return m.tensor(shape, kind, (scale, zero + shift)) if exact else m.tensor(shape)
+
+    def weights(*shape: int) -> int:
+        integers = m.integers(*shape)
+        if kind == "uint8":
+            return m.constant(integers.view(kind) ^ 128, (0.004, 128))
+        if kind in ("int8", "dynamic"):
+            return m.constant(integers, ([0.004] * shape[0], 0))
+        stored = m.constant((0.004 * integers).astype(kind))
+        return stored if kind == FLOAT else m.op("DEQUANTIZE", [stored], m.tensor(shape))
+
+    def bias(scale: float) -> int:
+        grid = ([scale * 0.004] * (1 if shift else 4), 0)
+        return m.constant(np.zeros(4, "int32"), grid) if exact else zeros
+
+    zeros = m.constant(np.zeros(4, FLOAT))
+    pixels = m.integers(1, 8, 8, 3)
+    x = m.input((pixels.astype(int) + shift).astype(kind), (1 / 128, shift)) if exact else m.input(pixels / one(128, FLOAT))
+    table = options("Conv2D", strideW=2, strideH=2, fusedActivationFunction=RELU)
+    operands = [x, weights(4, 3, 3, 3), bias(1 / 128)]
+    x = m.op("CONV_2D", operands, value(1, 4, 4, 4, scale=0.02, zero=-128), table=table)
+    table = options("Conv2D", strideW=1, strideH=1, padding=1)
+    operands = [x, weights(4, 4, 4, 4), bias(0.02)]
+    x = m.op("CONV_2D", operands, value(1, 1, 1, 4, scale=0.02), table=table)
+    x = m.op("RESHAPE", [x, ints(1, 4)], value(1, 4, scale=0.02))
+    m.last("SOFTMAX", [x], value(1, 4, scale=1 / 256, zero=-128), table=options("Softmax", beta=1))
+    m.describe_classifier(127.5, 127.5, ["north", "east", "south", "west"])
+
+
+def as_pairs(arrays: Arrays) -> Arrays:
+    """Complex numbers as flatgrad holds them."""
+    return {
+        name: np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
+        for name, x in arrays.items()
+    }
+
+
+def make_and_run(name: str, path: str = "model.tflite") -> tuple[Arrays, Arrays]:
+    """Writes model.tflite. Gives its inputs, and LiteRT's results of the file at `path`."""
     MODELS[name](maker := Maker())
     maker.save("model.tflite")
     # Only XNNPACK has MediaPipe's op, and weights in blocks.
-    xnnpack = name.startswith("mediapipe") or name.endswith("blocks")
-    want = run_litert(litert("model.tflite", xnnpack=xnnpack), maker.feed)
+    xnnpack = name.startswith("mediapipe") or name.endswith("in_blocks")
+    return as_pairs(maker.feed), as_pairs(run_litert(litert(path, xnnpack=xnnpack), maker.feed))
 
-    def as_pairs(array: np.ndarray) -> np.ndarray:
-        return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
-    np.savez("inputs.npz", **{key: as_pairs(x) for key, x in maker.feed.items()})
+def check(bench: Bench, name: str) -> None:
+    feed, want = make_and_run(name)
+    np.savez("inputs.npz", **feed)
     got = bench.arrays("run model.tflite -i inputs.npz")
     for key, array in want.items():
         steps = 1 if f"{key}.dequantized" in got else 0  # LiteRT rounds twice.
-        limits = (1e-4, 1e-5) if array.dtype.kind in "fc" else (0, steps)
-        np.testing.assert_allclose(got[key], as_pairs(array), *limits, strict=True)
+        floats = (0, 0.01) if name.endswith("dynamic") else (1e-4, 1e-5)  # It rounds the input.
+        limits = floats if array.dtype.kind == "f" else (0, steps)
+        np.testing.assert_allclose(got[key], array, *limits, strict=True)
     bench.run("convert model.tflite again.tflite")
-    again = run_litert(litert("again.tflite", xnnpack=xnnpack), maker.feed)
-    np.testing.assert_equal(again, want)
+    np.testing.assert_equal(make_and_run(name, "again.tflite")[1], want)
+    if any(word in name for word in ("classifier", "sparse_", "integer_", "4_bits")):
+        check_new_weights(bench, name, want)
+
+
+def check_new_weights(bench: Bench, name: str, before: Arrays) -> None:
+    """Half of them outgrow their scales. LiteRT must then compute what flatgrad does."""
+    bench.run("convert model.tflite old.npz")
+    random = np.random.default_rng(0)
+    new = {key: x * random.uniform(0.6, 1.4, x.shape) + 0.01 for key, x in np.load("old.npz").items()}
+    np.savez("new.npz", **new)
+    bench.run("convert model.tflite new.tflite --weights new.npz")
+    got = bench.arrays("run model.tflite -i inputs.npz --weights new.npz")
+    for key, array in make_and_run(name, "new.tflite")[1].items():
+        np.testing.assert_allclose(got[key], array, 0, 0.01 if array.dtype.kind == "f" else 2)
+        if np.array_equal(array, before[key]):
+            raise AssertionError("the new weights change nothing")
 
 
 def table(bench: Bench) -> Table:

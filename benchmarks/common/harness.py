@@ -118,6 +118,7 @@ class Bench:
     peers: list[str] | None
     seconds: float
     rounds: int
+    models: Path | None
     work: Path
     failures: list[str] = field(default_factory=list)
 

@@ -1,5 +1,6 @@
 """Makes TFLite models with LiteRT's own classes of the schema, and runs them in LiteRT."""
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Maker:
         self.model.version, self.model.buffers = 3, [schema.BufferT()]
         self.model.subgraphs, self.model.operatorCodes = [], []
         self.feed: Arrays = {}
+        self.labels: list[str] = []
         self.graph: Any = None
         self.open()
 
@@ -112,10 +114,40 @@ class Maker:
         self.op(name, inputs, *outputs, table=table)
         self.graph.outputs += outputs
 
+    def describe_classifier(self, mean: float, deviation: float, labels: list[str]) -> None:
+        """Adds TFLITE_METADATA, for which LiteRT has no classes, slot by slot."""
+        builder, self.labels = flatbuffers.Builder(), labels
+
+        def table(offsets: dict[int, int], byte: tuple[int, int] | None = None) -> int:
+            builder.StartObject(8)
+            for slot, offset in offsets.items():
+                builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
+            if byte:
+                builder.PrependUint8Slot(*byte, 0)
+            return int(builder.EndObject())
+
+        def listed(offset: int) -> int:
+            builder.StartVector(4, 1, 4)
+            builder.PrependUOffsetTRelative(offset)
+            return int(builder.EndVector())
+
+        numbers = [builder.CreateNumpyVector(np.float32([x])) for x in (mean, deviation)]
+        picture = table({4: listed(table({1: table(dict(enumerate(numbers)))}, (0, 1)))})
+        scores = table({6: listed(table({0: builder.CreateString("labels.txt")}, (2, 2)))})
+        builder.Finish(table({3: listed(table({2: listed(picture), 3: listed(scores)}))}), b"M001")
+        self.model.buffers.append(schema.BufferT())
+        self.model.buffers[-1].data = np.frombuffer(builder.Output(), "uint8")
+        self.model.metadata = [schema.MetadataT()]
+        self.model.metadata[0].name = "TFLITE_METADATA"
+        self.model.metadata[0].buffer = len(self.model.buffers) - 1
+
     def save(self, path: str) -> None:
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
         Path(path).write_bytes(builder.Output())
+        if self.labels:
+            with zipfile.ZipFile(path, "a") as archive:
+                archive.writestr(zipfile.ZipInfo("labels.txt"), "\r\n".join([*self.labels, ""]))
 
 
 def litert(path: str | Path, threads: int = 1, xnnpack: bool = True) -> Interpreter:

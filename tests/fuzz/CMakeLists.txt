@@ -37,4 +37,5 @@ add_custom_command(OUTPUT samediff_objects_generated.h
 add_custom_target(samediff_objects DEPENDS samediff_objects_generated.h)
 add_dependencies(flatgrad_schema samediff_objects) # Which is all that is built for clang-tidy.
 add_dependencies(samediff_fuzzer flatgrad_schema)
+add_dependencies(tflite_fuzzer flatgrad_schema)
 target_include_directories(samediff_fuzzer SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
