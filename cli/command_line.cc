@@ -77,7 +77,7 @@ template <typename... Pieces>
 
 Action ParseCommandLine(int argc, const char* const* argv, api::Invocation& invocation) {
   CLI::App app(
-      "Runs, differentiates and trains graph files: .fg, its JSON form, ONNX and SameDiff.",
+      "Runs, differentiates and trains graph files: .fg, its JSON form, ONNX, TFLite and SameDiff.",
       "flatgrad");
   app.set_version_flag("--version", "flatgrad " FLATGRAD_VERSION);
   app.require_subcommand(1);

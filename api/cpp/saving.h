@@ -27,9 +27,9 @@ std::vector<std::string> WarningsOfSaving(const Graph& graph, const std::string&
 // A file that holds words from the model's data, such as categories, is as private as the inputs.
 Privacy PrivacyOfModel(const Graph& graph, const JobFiles& files, const std::string& path);
 
-// For .onnx, the weights are written back into the model that the graph was read from. Without one,
-// the graph is exported, for which `example` may have inputs; that may give warnings. A file of
-// weights gets them in their module's terms (module_weights.h).
+// For .onnx and .tflite, the weights are written back into the model that the graph was read from.
+// Without one, the graph is exported, for which `example` may have inputs; that may give warnings.
+// A file of weights gets them in their module's terms (module_weights.h).
 std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
                                    const JobFiles& files, const NamedTensors& example = {});
 

@@ -53,7 +53,11 @@ for kind in "L2", "MAX", "AVERAGE":
 CONV = options("Conv2D", strideW=1, strideH=2, dilationWFactor=2, fusedActivationFunction=RELU6)
 row("CONV_2D", lambda m: [m.normal(1, 6, 5, 4), m.normal(6, 3, 2, 2), m.normal(6)], table=CONV)
 DEEP = options("DepthwiseConv2D", padding=1, strideW=2, strideH=1)
-row("DEPTHWISE_CONV_2D", lambda m: [m.normal(1, 4, 5, 2), m.normal(1, 2, 3, 6), m.normal(6)], table=DEEP)
+row(
+    "DEPTHWISE_CONV_2D",
+    lambda m: [m.normal(1, 4, 5, 2), m.normal(1, 2, 3, 6), m.normal(6)],
+    table=DEEP,
+)
 CUBE = options("Conv3D", strideD=2, strideW=1, strideH=3)
 row("CONV_3D", lambda m: [m.normal(1, 4, 5, 3, 2), m.normal(2, 3, 2, 2, 3)], table=CUBE)
 SWAP = options("BatchMatMul", adjX=True)
@@ -65,10 +69,20 @@ row("L2_NORMALIZATION", lambda m: [m.normal(2, 4)], table=options("L2Norm"))
 LOCAL = options("LocalResponseNormalization", radius=1, bias=2, alpha=0.5, beta=0.7)
 row("LOCAL_RESPONSE_NORMALIZATION", lambda m: [m.normal(1, 2, 2, 5)], table=LOCAL)
 row("DEPTH_TO_SPACE", lambda m: [m.normal(1, 2, 3, 8)], table=options("DepthToSpace", blockSize=2))
-row("MIRROR_PAD", lambda m: [m.normal(3, 4), ints([1, 0], [2, 3])], table=options("MirrorPad", mode=1))
+row(
+    "MIRROR_PAD",
+    lambda m: [m.normal(3, 4), ints([1, 0], [2, 3])],
+    table=options("MirrorPad", mode=1),
+)
 row("PADV2", lambda m: [m.normal(3, 4), ints([1, 0], [2, 3]), one(7, FLOAT)])
 row("SLICE", lambda m: [m.normal(3, 4), ints(1, 1), ints(-1, 2)])
-row("SPLIT_V", lambda m: [m.normal(2, 5), ints(2, -1), one(1)], FLOAT, FLOAT, table=options("SplitV", numSplits=2))
+row(
+    "SPLIT_V",
+    lambda m: [m.normal(2, 5), ints(2, -1), one(1)],
+    FLOAT,
+    FLOAT,
+    table=options("SplitV", numSplits=2),
+)
 row("TOPK_V2", lambda m: [m.normal(2, 5), one(2)], FLOAT, "int32")
 row("ARG_MIN", lambda m: [m.normal(2, 5), one(-1)], "int32", table=options("ArgMin", outputType=2))
 row("CUMSUM", lambda m: [m.normal(2, 5), one(1)], table=options("Cumsum", exclusive=True))
@@ -276,6 +290,16 @@ def sequence_rnn(m: Maker) -> None:
     m.last("UNIDIRECTIONAL_SEQUENCE_RNN", operands, m.tensor([]), table=table)
 
 
+@model()
+def named_ports(m: Maker) -> None:
+    MODELS["sequence_rnn"](m)
+    m.graph.tensors[m.graph.inputs[0]].name, m.graph.tensors[m.graph.outputs[0]].name = (
+        "frames",
+        "y",
+    )
+    m.feed = {"frames": m.feed.popitem()[1]}
+
+
 @model(RNN={"name": "RNN"}, SVDF={"name": "SVDF"})
 def three_steps_of(m: Maker, name: str) -> None:
     table, rest = options("RNN", fusedActivationFunction=RELU), rnn_operands(m)
@@ -414,7 +438,11 @@ def classifier(m: Maker, kind: str) -> None:
 
     zeros = m.constant(np.zeros(4, FLOAT))
     pixels = m.integers(1, 8, 8, 3)
-    x = m.input((pixels.astype(int) + shift).astype(kind), (1 / 128, shift)) if exact else m.input(pixels / one(128, FLOAT))
+    x = (
+        m.input((pixels.astype(int) + shift).astype(kind), (1 / 128, shift))
+        if exact
+        else m.input(pixels / one(128, FLOAT))
+    )
     table = options("Conv2D", strideW=2, strideH=2, fusedActivationFunction=RELU)
     operands = [x, weights(4, 3, 3, 3), bias(1 / 128)]
     x = m.op("CONV_2D", operands, value(1, 4, 4, 4, scale=0.02, zero=-128), table=table)
@@ -462,7 +490,9 @@ def check_new_weights(bench: Bench, name: str, before: Arrays) -> None:
     """Half of them outgrow their scales. LiteRT must then compute what flatgrad does."""
     bench.run("convert model.tflite old.npz")
     random = np.random.default_rng(0)
-    new = {key: x * random.uniform(0.6, 1.4, x.shape) + 0.01 for key, x in np.load("old.npz").items()}
+    new = {
+        key: x * random.uniform(0.6, 1.4, x.shape) + 0.01 for key, x in np.load("old.npz").items()
+    }
     np.savez("new.npz", **new)
     bench.run("convert model.tflite new.tflite --weights new.npz")
     got = bench.arrays("run model.tflite -i inputs.npz --weights new.npz")

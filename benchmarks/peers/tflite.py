@@ -31,7 +31,10 @@ def write_models() -> None:
 
 def litert_ms(folder: Path, threads: int, seconds: float) -> float:
     """The median of `invoke` alone, without the copies in and out."""
-    interpreter, feed = litert(folder / "model.tflite", threads), dict(np.load(folder / "inputs.npz"))
+    interpreter, feed = (
+        litert(folder / "model.tflite", threads),
+        dict(np.load(folder / "inputs.npz")),
+    )
     run_litert(interpreter, feed)
     ports = [port["index"] for port in interpreter.get_input_details()]
     times: list[float] = []
@@ -50,7 +53,10 @@ def table(bench: Bench) -> Table:
         bench.folder("tflite", write_models)
     root = bench.models or bench.work / "tflite"
     ratios: dict[int, list[float]] = {1: [], len(os.sched_getaffinity(0)): []}
-    yield ["Model", *(f"{head}, {n} of the cores" for n in ratios for head in ("LiteRT ms", "ms", "Ratio"))]
+    yield [
+        "Model",
+        *(f"{head}, {n} of the cores" for n in ratios for head in ("LiteRT ms", "ms", "Ratio")),
+    ]
     for name in bench.picked(sorted(path.parent.name for path in root.glob("*/model.tflite"))):
         folder, cells = root / name, []
         for threads, found in ratios.items():

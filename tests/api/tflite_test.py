@@ -40,7 +40,9 @@ class Classifier(unittest.TestCase):
             answer = model.predict(self.folder / "one.png")
             *_, scores = sorted(model.run({"t1_2": fed.astype(kind)}).items())
             assert_array_equal(answer.outputs[scores[0]], scores[1])
-            self.assertEqual(answer.answers[0].label, ["north", "east", "south", "west"][scores[1].argmax()])
+            self.assertEqual(
+                answer.answers[0].label, ["north", "east", "south", "west"][scores[1].argmax()]
+            )
 
     def test_a_new_head_is_trained_and_written_with_its_labels(self):
         colours = {"blue": (20, 20, 220), "red": (220, 20, 20)}
@@ -51,7 +53,9 @@ class Classifier(unittest.TestCase):
         model = flatgrad.load((MODELS / "classifier int8.tflite").read_bytes(), new_head=2)
         model.train(self.folder, epochs=30, lr=0.02).model.save(path := self.folder / "new.tflite")
         self.assertEqual(zipfile.Path(path, "labels.txt").read_text(), "blue\nred\n")
-        answers = flatgrad.load(path).predict([self.folder / name / "0.png" for name in colours]).answers
+        answers = (
+            flatgrad.load(path).predict([self.folder / name / "0.png" for name in colours]).answers
+        )
         self.assertEqual([answer.label for answer in answers], list(colours))
         self.assertGreater(min(answer.probability for answer in answers), 0.9)
 

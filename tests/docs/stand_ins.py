@@ -3,6 +3,7 @@
 import os
 import runpy
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,9 @@ def write(folder):
     shutil.copytree(ROOT / "tests/docs/data", folder)
     shutil.copytree(ROOT / "samples", folder / "samples")
     runpy.run_path(ROOT / "tests/api/toy_language.py")["write"](folder / "lm")
+    recorded = zipfile.Path(ROOT / "tests/io/models/tflite/data/litert.zip")
+    for name, stand_in in ("classifier", "classifier int8"), ("stream", "named_ports"):
+        (folder / f"{name}.tflite").write_bytes((recorded / f"{stand_in}.tflite").read_bytes())
     random = np.random.default_rng(0)
     x, labels = random.normal(size=(12, 4)).astype(np.float32), np.arange(12) % 3
     batch = {"x": x, "labels": labels}

@@ -27,9 +27,11 @@ class ModelChanger {
         AnyOf(file_.model.codes) = {.code = static_cast<int>(changes_.Below(210))};
         return;
       case 3:
-        return Change(changes_.OneIn(2) ? AnyOf(subgraph.operators).inputs : AnyOf(subgraph.operators).outputs);
+        return Change(changes_.OneIn(2) ? AnyOf(subgraph.operators).inputs
+                                        : AnyOf(subgraph.operators).outputs);
       case 4:
-        subgraph.operators.push_back(std::make_unique<OperatorT>(AnyOf(AnyOf(file_.model.subgraphs).operators)));
+        subgraph.operators.push_back(
+            std::make_unique<OperatorT>(AnyOf(AnyOf(file_.model.subgraphs).operators)));
         return;
       default:
         return Change(AnyOf(subgraph.tensors));
@@ -56,7 +58,8 @@ class ModelChanger {
   }
 
   void ChangeBytes(uint32_t& buffer) {
-    buffer = file_.AddBuffer(SharedBytes::Own(changes_.Bytes(std::string(file_.buffers[buffer].view))));
+    buffer =
+        file_.AddBuffer(SharedBytes::Own(changes_.Bytes(std::string(file_.buffers[buffer].view))));
   }
 
   // A constant's bytes then fit it again.
@@ -69,8 +72,10 @@ class ModelChanger {
         tensor.is_variable = !tensor.is_variable;
         break;
       case 2:
-        if (tensor.quantization == nullptr) tensor.quantization = std::make_unique<schema::QuantizationT>();
-        changes_.OneIn(2) ? Change(tensor.quantization->scale) : Change(tensor.quantization->zero_point);
+        if (tensor.quantization == nullptr)
+          tensor.quantization = std::make_unique<schema::QuantizationT>();
+        changes_.OneIn(2) ? Change(tensor.quantization->scale)
+                          : Change(tensor.quantization->zero_point);
         break;
       case 3:
         Change(tensor.shape_signature);
@@ -91,13 +96,15 @@ class ModelChanger {
   File& file_;
 };
 
-// Options and sparse forms are left to libFuzzer, since a changed number seldom breaks their tables.
+// Options and sparse forms are left to libFuzzer, since a changed number seldom breaks their
+// tables.
 std::string Changed(Changes& changes, const std::string& bytes) {
   if (changes.OneIn(3)) return changes.Bytes(bytes);
   File file(SharedBytes::Own(bytes), "");
   ModelChanger(changes, file).Run();
   std::string changed;
-  WriteModel(file, file.Attachments(), [&](absl::string_view piece) { absl::StrAppend(&changed, piece); });
+  WriteModel(file, file.Attachments(),
+             [&](absl::string_view piece) { absl::StrAppend(&changed, piece); });
   return changed;
 }
 

@@ -17,7 +17,7 @@ from flatgrad._results import ArrayType, CheckReport, check_report
 
 
 def load(source: Path | bytes | Readable, **options: typing.Unpack[_options.LoadOptions]) -> Model:
-    """Reads .fg, its JSON form, ONNX, SameDiff or a checkpoint, from a path, bytes or a file."""
+    """Reads .fg, .json, ONNX, TFLite, SameDiff or a checkpoint, from a path, bytes or a file."""
     if hasattr(source, "read"):
         source = source.read()
     if isinstance(source, bytes | bytearray | memoryview):
@@ -257,7 +257,7 @@ class Model:
         return Model(self._model.with_function(name, body._model))
 
     def save(self, path: Path | Writable, **options: typing.Unpack[_options.SaveOptions]) -> None:
-        """Writes .fg, .json or .onnx, or the parameters alone as .safetensors or .npz.
+        """Writes .fg, .json, .onnx or .tflite, or the parameters alone as .safetensors or .npz.
 
         An open file gets .fg.
         """

@@ -130,32 +130,40 @@ HWY_INLINE int64_t RunRows(Tiles tiles, int64_t rows, int64_t vectors, bool roun
   return finished;
 }
 
-// Up to a vector's worth, from memory of any alignment.
-HWY_INLINE Words LoadWords(const std::byte* from, int64_t count) {
+// From memory of any alignment.
+HWY_INLINE Words LoadWords(const std::byte* from) {
 #if HWY_TARGET == HWY_SCALAR
   int32_t word = 0;
-  if (count > 0) std::memcpy(&word, from, sizeof(word));
+  std::memcpy(&word, from, sizeof(word));
   return hn::Set(WordTag(), word);
 #else
-  return hn::BitCast(WordTag(), LoadUpTo(hn::ScalableTag<uint8_t>(),
-                                         reinterpret_cast<const uint8_t*>(from), 4 * count));
+  return hn::BitCast(WordTag(),
+                     hn::LoadU(hn::ScalableTag<uint8_t>(), reinterpret_cast<const uint8_t*>(from)));
 #endif
 }
 
+// A window's last vector reaches past its end, where it meets zeros. Thin layers have no other.
 template <class Dot>
 void SumWindows(const std::byte* windows, int64_t step, int64_t rows, int64_t depth,
                 int32_t* sums) {
+  using Left = typename Dot::Left;
+  constexpr int64_t kTerms = kWordLanes * Dot::kDepth;  // Of a vector.
+  constexpr int64_t kBytes = kWordLanes * sizeof(int32_t);
   const WordTag d;
-  const int64_t words = depth / Dot::kDepth;
+  const int64_t whole = (depth - 1) / kTerms;
+  int8_t last_ones[kTerms] = {};
+  std::fill_n(last_ones, depth - whole * kTerms, 1);
+  const Words last = Dot::LoadRight(last_ones);
+  const std::byte* end = windows + (rows - 1) * step + depth * sizeof(Left);
   for (int64_t row = 0; row < rows; ++row, windows += step) {
     Words sum = hn::Zero(d);
-    for (int64_t i = 0; i < words; i += kWordLanes) {
-      sum = Dot::Add(sum, LoadWords(windows + i * sizeof(int32_t), words - i),
-                     hn::Set(d, Dot::kOnes));
-    }
+    for (int64_t i = 0; i < whole; ++i)
+      sum = Dot::Add(sum, LoadWords(windows + i * kBytes), hn::Set(d, Dot::kOnes));
+    const bool has_room = end - windows >= (whole + 1) * kBytes;
+    if (has_room) sum = Dot::Add(sum, LoadWords(windows + whole * kBytes), last);
     auto total = static_cast<uint32_t>(hn::GetLane(hn::SumOfLanes(d, sum)));
-    for (int64_t k = words * Dot::kDepth; k < depth; ++k)
-      total += reinterpret_cast<const typename Dot::Left*>(windows)[k];
+    for (int64_t k = has_room ? depth : whole * kTerms; k < depth; ++k)
+      total += reinterpret_cast<const Left*>(windows)[k];
     sums[row] = static_cast<int32_t>(total);
   }
 }

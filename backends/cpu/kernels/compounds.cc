@@ -80,7 +80,8 @@ template <class A, class B, class C> using If = Apply<kSelect, Chosen, A, B, C>;
 
 template <class A> using Relu = Apply<kMaximum, Raised, A, N<0>>;
 template <class A> using Clamp = Apply<kMinimum, Lowered, Relu<A>, N<1>>;
-template <class A> using Leaky = If<Lt<N<0>, A>, A, Mul<A, N<1>>>;
+template <class A, class Slope> using Prelu = If<Lt<N<0>, A>, A, Mul<A, Slope>>;
+template <class A> using Leaky = Prelu<A, N<1>>;
 template <class A> using HardSigmoid = Clamp<Add<Mul<A, N<2>>, N<3>>>;
 template <class A> using HardSwish = Mul<A, Mul<Clamp<Add<A, N<2>>>, N<3>>>;
 template <class A> using HardSwishSlope = If<Le<A, N<0>>, N<1>, If<Le<N<2>, A>, N<3>, Fma<A, N<4>, N<5>>>>;
@@ -158,6 +159,9 @@ constexpr Compound kCompounds[] = {
     kCompound<Relu<W>>,
     kCompound<Leaky<Biased>>,
     kCompound<Leaky<W>>,
+    kCompound<Prelu<Add<Biased, Y>, Z>>,
+    kCompound<Prelu<Biased, Y>>,
+    kCompound<Prelu<W, X>>,
     kCompound<If<Lt<W, X>, Y, Z>>,
     kCompound<If<Le<W, X>, Y, Z>>,
     kCompound<If<Eq<W, X>, Y, Z>>,

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "backends/cpu/lowering/convolution.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "backends/cpu/lowering/packed_byte_layer.h"
 #include "base/joined.h"
@@ -111,6 +112,7 @@ Ids RewriteConvolution(const ByteConvolution& convolution, Ids inputs, ProgramBu
   const TensorType result = convolution.Infer(builder.program().TypesOf(inputs))[0];
   ByteShape shape = {convolution.shape};
   ConvShape& conv = shape.conv;
+  inputs[0] = WithoutBorder(inputs[0], builder.Uniform(inputs[2]), conv.window, builder);
   const int64_t filters = shape.filters();
   if (conv.groups > 1 && conv.in_channels == 1 && conv.out_channels > 1 &&
       conv.out_channels < FindByteLoops().lanes) {

@@ -145,7 +145,10 @@ Ids AddChosen(const Convolution& convolution, ConvMethod method, Ids inputs,
   return builder.Add(chosen, builder.Dense(inputs));
 }
 
-Ids RewriteConvolution(const Convolution& convolution, Ids inputs, ProgramBuilder& builder) {
+Ids RewriteConvolution(const Convolution& given, Ids inputs, ProgramBuilder& builder) {
+  Convolution convolution = given;
+  if (convolution.pass != ConvPass::kInputGradient)
+    inputs[0] = WithoutBorder(inputs[0], 0, convolution.shape.window, builder);
   const ConvMethod method =
       ChooseMethod(convolution.shape, convolution.pass, OperandsOf(inputs[0], inputs[1], builder));
   return AddChosen(convolution, method, std::move(inputs), builder);
@@ -175,6 +178,30 @@ std::optional<ConvMethod> BetterThanProduct(const Convolution& pointwise,
 bool LiesByColumns(const Layout& x) { return x.strides == Ints{1, x.shape[0]}; }
 
 }  // namespace
+
+Id WithoutBorder(Id images, std::optional<double> padding, primitives::Window& window,
+                 const ProgramBuilder& builder) {
+  const Program& program = builder.program();
+  const auto is_border = [&](Id piece) { return padding && builder.Uniform(piece) == padding; };
+  const int64_t last = std::ssize(builder.TypeOf(images).shape) - 1;
+  while (program.values[images].root == images && program.FormOf(images) == Form::kConcat) {
+    const ops::Instruction& joined = program.LineOf(images).instruction;
+    const int64_t axis = joined.ints[0];
+    const Ids& pieces = joined.inputs;
+    if (axis == 0 || axis == last ||
+        std::ranges::count_if(pieces, is_border) + 1 != std::ssize(pieces))
+      break;
+    const auto inside = std::ranges::find_if_not(pieces, is_border);
+    kernels::WindowAxis& along = window.axes.end()[axis - last];
+    const int64_t length = builder.TypeOf(*inside).shape[axis];
+    if (length < along.reach()) break;  // A tap might meet nothing but padding.
+    for (auto piece = pieces.begin(); piece != inside; ++piece)
+      along.pad += builder.TypeOf(*piece).shape[axis];
+    along.input = length;
+    images = *inside;
+  }
+  return images;
+}
 
 std::optional<Id> AsPointwiseConvolution(Id a, Id b, ProgramBuilder& builder) {
   const Layout left = builder.LayoutOf(a);

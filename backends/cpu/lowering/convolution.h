@@ -43,4 +43,9 @@ struct CpuConvolution : ChosenConvolution {
 // ReLU leaves, and streams thin layers. Gives the product in that form, if it is likely to gain.
 std::optional<Id> AsPointwiseConvolution(Id a, Id b, ProgramBuilder& builder);
 
+// Where `images` are others within a border of the number that the window pads with, gives those,
+// and makes the border the window's padding. Keras pads so before each strided convolution.
+Id WithoutBorder(Id images, std::optional<double> padding, primitives::Window& window,
+                 const ProgramBuilder& builder);
+
 }  // namespace flatgrad::cpu

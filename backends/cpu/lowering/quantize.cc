@@ -132,6 +132,7 @@ class Rounding {
         zero_(static_cast<int>(*builder.Uniform(zero))) {}
 
   Id Round(Id x, int depth) {
+    if (builder_.Uniform(x) == 0.0) return builder_.Broadcast(zero_id_, builder_.TypeOf(x).shape);
     const std::optional<Id> bytes =
         depth > 0 && !builder_.IsConstant(x) ? FromBytes(x, depth - 1) : std::nullopt;
     return bytes ? *bytes : AddInOrder(Quantize(), {x, scale_id_, zero_id_}, builder_);

@@ -196,7 +196,7 @@ class Chooser {
     Require(scaling || name != "imagenet", "ImageNet's scaling is for colour, but ",
             Quoted(slot_.name), " is grey.");
     if (!scaling) Refuse("no scaling is named ", Quoted(name), ".");
-    input.scaling = *scaling;
+    input.scaling = input.dtype == kFloat32 ? *scaling : Layout().scaling;
     input.basis = {Authority::kUser};
   }
 

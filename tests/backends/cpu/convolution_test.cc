@@ -57,6 +57,27 @@ TEST(ConvolutionLowering, LeavesOtherProductsAlone) {
   EXPECT_THAT(KernelsOf(Layer("relu", false), fed), ElementsAre("matmul"));
 }
 
+TEST(ConvolutionLowering, TakesABorderOfZerosAsItsPadding) {
+  for (const int groups : {1, 8}) {
+    for (const double value : {0.0, 1.0}) {
+      GraphBuilder builder;
+      const std::string padded =
+          builder.Apply("pad", {builder.Input("x")}, "",
+                        {{"pads", Ints{0, 4, 1, 0, 0, 0, 2, 0}}, {"value", value}});
+      const std::string images =
+          builder.Apply("transpose", {padded}, "", {{"permutation", Ints{0, 3, 1, 2}}});
+      builder.Output(
+          builder.Apply("conv", {images, builder.Input("w")}, "",
+                        {{"group", groups}, {"strides", Ints{2, 1}}, {"pads", Ints{1}}}));
+      const Graph graph = Built(std::move(builder));
+      NamedTensors fed = {{"x", RandomTensor({kFloat32, {2, 7, 6, 8}}, 1)},
+                          {"w", RandomTensor({kFloat32, {8, 8 / groups, 3, 3}}, 2)}};
+      KernelsOf(graph, fed);
+      KernelsOf(GradientGraph(graph, fed), fed);
+    }
+  }
+}
+
 struct MobileBlock {
   absl::string_view activation;
   Attrs window;

@@ -89,6 +89,15 @@ class Quantized : public ::testing::TestWithParam<DType> {
   int64_t constant_bytes_ = 0;
 };
 
+TEST_P(Quantized, ALayerTakesABorderOfZerosAsItsPadding) {
+  const std::string x =
+      Apply("pad", {Flat(Images({2, 16, 20, 21}))}, {{"pads", Ints{0, 0, 2, 0, 0, 1, 1, 0}}});
+  const std::string images =
+      Apply("transpose", {Fake(x, 0.125)}, {{"permutation", Ints{0, 3, 1, 2}}});
+  const std::string y = Apply("conv", {images, Weights({19, 16, 3, 3}, 0)}, {{"strides", Ints{2}}});
+  EXPECT_EQ(Steps(Flat(Round(y))), "packed_byte_conv");
+}
+
 TEST_P(Quantized, ALayerTakesItsBiasItsClipAndItsRounding) {
   const std::string y = Apply("conv", {Images({2, 5, 6, 7}), Weights({19, 5, 3, 3}, 0), Bias(19)},
                               {{"pads", Ints{1}}});
