@@ -38,7 +38,7 @@ class Classifier(unittest.TestCase):
         for kind, fed in ("float32", real), ("int8", steps), ("uint8", steps + 128):
             model = flatgrad.load((MODELS / f"classifier {kind}.tflite").read_bytes())
             answer = model.predict(self.folder / "one.png")
-            *_, scores = sorted(model.run({"t1_2": fed.astype(kind)}).items())
+            *_, scores = sorted(model.run({"t1_1": fed.astype(kind)}).items())
             assert_array_equal(answer.outputs[scores[0]], scores[1])
             self.assertEqual(
                 answer.answers[0].label, ["north", "east", "south", "west"][scores[1].argmax()]

@@ -41,10 +41,12 @@ const std::map<std::string, Recording>& Recordings() {
 Graph Read(const std::string& name) { return OrRefuse(ReadGraph(Recordings().at(name).model)); }
 
 NamedTensors InputsOf(const Graph& graph, const std::string& name) {
-  NamedTensors inputs = Recordings().at(name).arrays;
-  std::erase_if(inputs, [&](const auto& named) {
-    return graph.FindLeaf(graph.Find(named.first)) == nullptr;
-  });
+  NamedTensors inputs;
+  for (const Leaf& leaf : graph.leaves) {
+    if (leaf.kind != LeafKind::kInput) continue;
+    const std::string& input = graph.NameOf(leaf.value);
+    inputs[input] = leaf.data ? leaf.data : Recordings().at(name).arrays.at(input);
+  }
   return inputs;
 }
 
