@@ -177,9 +177,9 @@ def suppression(m: Maker, sigma: float | None = None) -> None:
     m.last(f"NON_MAX_SUPPRESSION_V{len(operands) - 1}", operands, *outputs)
 
 
-@model(fast={"by_class": False}, by_class={"by_class": True})
-def detector(m: Maker, by_class: bool) -> None:
-    settings = {"max_detections": 10, "max_classes_per_detection": 1, "detections_per_class": 4}
+@model(fast={}, by_class={"by_class": True}, two_classes={"each": 2})
+def detector(m: Maker, by_class: bool = False, each: int = 1) -> None:
+    settings = {"max_detections": 10, "max_classes_per_detection": each, "detections_per_class": 4}
     numbers = {"nms_score_threshold": 0.2, "nms_iou_threshold": 0.4, "y_scale": 10.0}
     numbers |= {"x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
     table = flexbuffers.Dumps(settings | numbers | {"num_classes": 3, "use_regular_nms": by_class})
@@ -328,6 +328,15 @@ def weights_of_4_bits(m: Maker) -> None:
     weights = m.constant(m.integers(3, 8, most=7), ([0.1, 0.2, 0.3], 0), "int4")
     y = m.tensor([], "int8", (0.1, 0))
     m.last("FULLY_CONNECTED", [x, weights, None], y, table=options("FullyConnected"))
+
+
+@model()
+def signed_weights_called_unsigned(m: Maker) -> None:
+    weights = m.constant(m.integers(3, 8).view("uint8"), (0.01, 0))
+    x = m.integers(2, 8).astype(FLOAT)
+    x[:, 0] = 127  # LiteRT's rounding to 8 bits then changes nothing.
+    table = options("FullyConnected")
+    m.last("FULLY_CONNECTED", [m.input(x), weights, m.normal(3)], m.tensor([]), table=table)
 
 
 @model()

@@ -55,6 +55,7 @@ class Settler {
       for (const auto& op : subgraph->operators) {
         const std::string name = file_.NameOf(*op);
         const std::vector<Product> products = ProductsOf(name, *op);
+        if (!products.empty() || name == "EMBEDDING_LOOKUP") SettleSigns(*subgraph, *op);
         for (const Product& product : products) SettleBias(product, *subgraph, *op);
         if (!products.empty() || IsOneOf(name, {"BATCH_MATMUL", "DEQUANTIZE"})) continue;
         for (const int32_t input : op->inputs) {
@@ -68,6 +69,20 @@ class Settler {
  private:
   static void RefuseCopies(uint64_t limit) {
     Refuse("the biases that its layers share take over the limit of ", limit, " bytes");
+  }
+
+  // The first files with dynamic-range weights call their signed bytes unsigned.
+  void SettleSigns(const SubGraphT& subgraph, const OperatorT& op) const {
+    if (op.outputs.empty() || subgraph.tensors[op.outputs[0]]->type != Type::Float32) return;
+    for (size_t input = 1; input < op.inputs.size(); ++input) {
+      ArrayT* weights = OperandOf(subgraph, op, input);
+      if (HasScales(weights) && weights->type == Type::UInt8 &&
+          !file_.BytesOf(*weights).view.empty() &&
+          (weights->quantization->zero_point.empty() ||
+           weights->quantization->zero_point[0] == 0)) {
+        weights->type = Type::Int8;
+      }
+    }
   }
 
   void SettleBias(const Product& product, SubGraphT& subgraph, OperatorT& op) {

@@ -20,7 +20,8 @@ struct Layers {
 };
 
 // The converter stores equal constants once, such as the zeros of fresh biases. This gives each
-// layer its own bias, and an integer one the scales that LiteRT takes it to have.
+// layer its own bias, and gives biases and weights the scales and signs that LiteRT takes them to
+// have.
 Layers SettleLayers(File& file);
 
 // Gives the bias the scales that follow from those of its weights.

@@ -86,12 +86,6 @@ Value Squeezed(Operation& node) {
   return Apply("squeeze", {node[0]}, axes.empty() ? Attrs() : Attrs{{"axes", axes}});
 }
 
-// A size of 1 takes the other's.
-Value BroadcastShape(Value a, Value b) {
-  const Value both = Apply("broadcast_to", {Apply("fill", {a}), b}, {{"both_ways", true}});
-  return CastLike(ShapeOf(both), a);
-}
-
 Value Padded(Operation& node, const char* mode) {
   const Value amounts = Reshape(Transpose(node[1], {1, 0}), {-1});
   return Apply("pad", {node[0], amounts, node.Has(2) ? Reshape(node[2], {}) : Value()},
@@ -373,7 +367,7 @@ constexpr Rule<Operation> kRules[] = {
     {"RANGE", "range"},
     {"TILE", "tile"},
     {"BROADCAST_TO", "broadcast_to"},
-    {"BROADCAST_ARGS", BroadcastShape},
+    {"BROADCAST_ARGS", "broadcast_dynamic_shape"},
     {"REVERSE_V2", "reverse"},
     {"REVERSE_SEQUENCE", "reverse_sequence",
      [](Operation& node) {

@@ -105,7 +105,6 @@ class Detector {
     const int64_t per_box = options_["max_classes_per_detection"].AsInt32();
     Require(classes > 0 && count > 0 && per_box > 0,
             "its counts of classes and detections must be positive");
-    if (per_box > 1) Unsupported("several classes for one detection");
     const Value scores = Apply("slice", {Squeeze(node_[1], 0)},
                                {{"starts", -classes}, {"ends", INT_MAX}, {"axes", 1}});
     const bool by_class = options_["use_regular_nms"].AsBool();
@@ -122,10 +121,13 @@ class Detector {
           return Hidden(Apply("greater", {overlaps, Like(overlaps, Number("nms_iou_threshold"))}),
                         row);
         });
-    const Value labels =
-        by_class ? picks.group
-                 : picks.OrZero(Apply("argmax", {Pick(scores, picks.box)}, {{"axis", 1}}));
-    Values results = {picks.OrZero(Pick(boxes, picks.box)), labels, picks.score, picks.Count()};
+    Values results = {Pick(boxes, picks.box), picks.group, picks.score};
+    if (!by_class) {  // A box is listed once for each of its best classes.
+      const Values best = node_.ApplyAll("top_k", {Pick(scores, picks.box)}, {{"k", per_box}}, 2);
+      results = {Apply("tile", {results[0]}, {{"repeats", Ints{1, per_box}}}), best[1], best[0]};
+    }
+    results = {Reshape(picks.OrZero(results[0]), {-1, 4}), Reshape(picks.OrZero(results[1]), {-1}),
+               Reshape(picks.OrZero(results[2]), {-1}), picks.Count()};
     for (Value& result : results) result = ExpandDims(Cast(result, kFloat32), 0);
     return results;
   }
