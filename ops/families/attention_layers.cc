@@ -38,6 +38,24 @@ Expr Lengthened(Expr given, int64_t size) {
   return Concat({given, FullAlong(given, 2, size - given.dim(2), 0)}, 2);
 }
 
+// How many of the last of `lengths` positions a sliding cache holds. Once it is full, it drops all
+// that have left the window at one go, so that it seldom shifts.
+Expr Resident(Expr lengths, int64_t room, int64_t window) {
+  const Expr dropped = IntConstant(lengths, room - window + 1);
+  return Where(lengths <= static_cast<double>(room), lengths,
+               static_cast<double>(room) -
+                   Apply("floormod", {static_cast<double>(room) - lengths, dropped}));
+}
+
+// `count` positions of a cache, from each sample's own `first` on.
+Expr PositionsFrom(Expr cache, Expr first, int64_t count) {
+  const Expr wanted = Reshape(first, {-1, 1, 1, 1}) + ArangeAlong(cache, count, 2, 4);
+  const Expr inside = Minimum(wanted, static_cast<double>(cache.dim(2) - 1));
+  return Apply("gather_elements",
+               {cache, BroadcastTo(inside, {cache.dim(0), cache.dim(1), count, cache.dim(3)})},
+               {{"axis", 2}});
+}
+
 Exprs GroupedQueryAttention(const Call& call) {
   Exprs x = GroupedOperands(call);
   const int64_t batch = x[0].dim(0);
@@ -51,7 +69,12 @@ Exprs GroupedQueryAttention(const Call& call) {
   const Expr lengths = Reshape(Cast(call[5], kInt64), {batch}) + 1;
   // Only such facts are read as stay the same from one token to the next, for the plan's sake.
   const bool starts = Equal(total, static_cast<double>(count)).ReadInt() != 0;
-  const int64_t size = Maximum(total, static_cast<double>(room)).ReadInt();
+  const int64_t window = call.Int("local_window_size");
+  Require(window != 0, "local_window_size is 0, but must count the query's own key, or be -1");
+  const bool slides = call.Bool("sliding_window_cache") && window > 0 && room >= window &&
+                      (total > static_cast<double>(room)).ReadInt() != 0;
+  Require(!slides || !call[10], "a bias cannot be used once a sliding cache is full");
+  const int64_t size = slides ? room + count : Maximum(total, static_cast<double>(room)).ReadInt();
   Require(size >= count && size <= room + count, "total_length is ", size, ", but there are ", room,
           " past positions and ", count, " new ones");
   const Expr earlier = starts ? ZerosLike(lengths) : lengths - static_cast<double>(count);
@@ -66,8 +89,9 @@ Exprs GroupedQueryAttention(const Call& call) {
                         {"rotary_embedding_dim", 2 * call[7].dim(1)}});
     }
   }
-  const int64_t window = call.Int("local_window_size");
-  Require(window != 0, "local_window_size is 0, but must count the query's own key, or be -1");
+  // Where the new keys go, and where they end.
+  const Expr first = slides ? Resident(earlier, room, window) : earlier;
+  const Expr end = slides ? lengths - earlier + first : lengths;
   Attrs attrs = WithScale(call, {{"left_window_size", window > 0 ? window - 1 : -1},
                                  {"softcap", call.Float("softcap")}});
   const Expr bias = call[10];
@@ -77,18 +101,20 @@ Exprs GroupedQueryAttention(const Call& call) {
     results =
         ApplyAll("multi_head_attention", {x[0], x[1], x[2], Restricted(bias, real)}, attrs, 3);
     results = {results[0], Lengthened(x[1], size), Lengthened(x[2], size)};
-  } else if (size == room + count &&
+  } else if (!slides && size == room + count &&
              SumAll(Cast(NotEqual(earlier, static_cast<double>(room)), kInt64)).ReadInt() == 0) {
     results =
         ApplyAll("multi_head_attention", {x[0], x[1], x[2], bias, call[3], call[4]}, attrs, 3);
   } else {
     const auto updated = [&](int index) {
-      return Apply("tensor_scatter", {Lengthened(call[index + 2], size), x[index], earlier});
+      return Apply("tensor_scatter", {Lengthened(call[index + 2], size), x[index], first});
     };
     attrs.Set("pad_one_column", true);
     results = ApplyAll("multi_head_attention",
-                       {x[0], updated(1), updated(2), bias, Expr(), Expr(), lengths}, attrs, 3);
+                       {x[0], updated(1), updated(2), bias, Expr(), Expr(), end}, attrs, 3);
   }
+  for (int index = 1; slides && index < 3; ++index)
+    results[index] = PositionsFrom(results[index], end - Resident(lengths, room, window), room);
   const Expr y = SwapAxes(results[0], 1, 2);
   return {Reshape(y, {batch, count, y.dim(2) * y.dim(3)}), results[1], results[2]};
 }
@@ -148,7 +174,9 @@ void AddAttentionLayersOps(OpRegistry& registry) {
           "ONNX Runtime's GroupQueryAttention, on [batch, sequence, heads * depth]. Without k and "
           "v, q holds all three. The new keys of a sample end at its last position, unless "
           "total_length is the length of the sequence, which then starts at 0. The caches grow to "
-          "total_length, or keep their size if that is more. A scale of 0 means 1/sqrt(depth).",
+          "total_length, or keep their size if that is more. With sliding_window_cache, one that "
+          "holds a window keeps its size, and drops its oldest keys when it is full. A scale of 0 "
+          "means 1/sqrt(depth).",
       .inputs = {"q", Optional("k"), Optional("v"), Optional("past_key"), Optional("past_value"),
                  Index("last_positions"), Index("total_length"), Optional(Setting("cos_cache")),
                  Optional(Setting("sin_cache")), Optional(Index("position_ids")), Optional("bias")},
@@ -158,6 +186,7 @@ void AddAttentionLayersOps(OpRegistry& registry) {
                 {"scale", 0.0},
                 {"causal", true},
                 {"local_window_size", -1},
+                {"sliding_window_cache", false},
                 {"softcap", 0.0},
                 {"do_rotary", false},
                 {"rotary_interleaved", false}},
@@ -170,6 +199,9 @@ void AddAttentionLayersOps(OpRegistry& registry) {
            "[1,1,1]{0} [1,1,1]{5} [1,1,1]{6} [1,1,3,1]{1,7,7} [1,1,3,1]{2,9,9} int32[1]{1} "
            "int32[]{2} num_heads=1 kv_num_heads=1 outputs:3 "
            "-> [1,1,1]{4} [1,1,3,1]{1,5,7} [1,1,3,1]{2,6,9}",
+           "[1,1,1]{0} [1,1,1]{5} [1,1,1]{6} [1,1,3,1]{1,2,3} [1,1,3,1]{7,8,2} int32[1]{5} "
+           "int32[]{6} num_heads=1 kv_num_heads=1 local_window_size=2 sliding_window_cache=true "
+           "outputs:2 -> [1,1,1]{4} [1,1,3,1]{3,5,5}",
            "[2,1,8] [2,1,4] [2,1,4] [2,1,3,4] [2,1,3,4] int32[2]{3,2} int32[]{4} [4,1] [4,1] "
            "num_heads=2 kv_num_heads=1 do_rotary=true local_window_size=2"},
       .rejects = {{"[1,1,1] [1,1,1] [1,1,1] _ _ int32[1]{4} int32[]{5} num_heads=1 kv_num_heads=1",

@@ -82,6 +82,7 @@ constexpr OnnxRule kRules[] = {
     {"FusedMatMul TransposeMatMul", FusedMatMul},
     {"GatherND", "gather_nd"},
     {"GridSample", "grid_sample", AdaptGridSample},
+    {"Inverse", "matrix_inverse"},
     {"NhwcMaxPool", NhwcMaxPool},
     {"Range", "range", Range},
     {"Trilu", "trilu"},

@@ -23,8 +23,6 @@ void NormaliseHeads(OnnxNode& node) {
 void GroupQueryAttention(OnnxNode& node) {
   NormaliseHeads(node);
   RequireAtMost(node, 11, 3);
-  // A cache that is full grows, and is not shifted. What the queries see is the same.
-  node.Take("sliding_window_cache");
   RequireOff(node, {"smooth_softmax", "qk_output", "kv_cache_bit_width"});
   for (const char* attr : {"k_quant_type", "v_quant_type"}) {
     if (node.Take(attr, "NONE").AsString() != "NONE") Unsupported("attribute ", attr);
