@@ -27,6 +27,7 @@ PERFORMANCE = {
     "parts": "costs.parts:table",
     "steps": "peers.steps:table",
     "tflite": "peers.tflite:table",
+    "tokenizing": "peers.tokenizing:table",
     "generating": "peers.generating:table",
 }
 OTHER_PAGES = {

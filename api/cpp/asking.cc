@@ -1,6 +1,7 @@
 #include "api/cpp/asking.h"
 
 #include "api/cpp/boundary.h"
+#include "api/cpp/jobs.h"
 #include "base/joined.h"
 #include "io/data/inputs/opener.h"
 #include "ops/vocabulary/vocabulary.h"
@@ -97,8 +98,9 @@ Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
       asked_(settings.request),
       feeding_(feeding) {
   runtime::DeclareSampleWeights(graph_, asked_.loss);
-  const Names& paths = settings.call.inputs.paths;
-  if (!paths.empty()) sources_ = FindInputs(job, paths, NewLabels());
+  const Supply& supply = settings.call.inputs;
+  if (supply.frame != nullptr || !supply.paths.empty())
+    sources_ = FindSupplied(job, supply, NewLabels());
 }
 
 std::vector<ValueId> Asking::ChooseEnds(bool prefers_outputs) const {

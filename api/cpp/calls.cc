@@ -79,7 +79,8 @@ void NoteArrays(const ModelState& model, const CallOptions& given, Question& que
 
 std::shared_ptr<const PreparedCall> FindOrPrepare(const ModelState& model, const Question& question,
                                                   const Options& options, CallOptions& given) {
-  if (!given.inputs.paths.empty() || !given.upstreams.paths.empty()) {
+  if (given.inputs.frame != nullptr || !given.inputs.paths.empty() ||
+      !given.upstreams.paths.empty()) {
     // Files may have changed by the next call, so nothing is kept.
     auto call = Prepare(model, question, options, given, Feeding::kOnce);
     given.inputs.arrays = &call->inputs;

@@ -18,6 +18,7 @@
 #include "runtime/train/records/checkpoint_model.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
+#include "runtime/transform/heads/text_classifier.h"
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/first_weights.h"
@@ -105,8 +106,12 @@ void Job::Adapt(const Settings& settings) {
     }
     if (model.classes == 0) return;
     const runtime::SessionEvaluator evaluator;
-    const ValueId output = runtime::ChooseOneOutput(graph, settings.request.head, evaluator);
-    head = runtime::ReplaceHead(graph, output, model.classes, settings.Seed(), evaluator);
+    const auto text = runtime::FindTextOutput(graph, settings.request.head, evaluator);
+    const ValueId output =
+        text ? text->value : runtime::ChooseOneOutput(graph, settings.request.head, evaluator);
+    head = text && !text->is_head
+               ? runtime::AppendClassifier(graph, output, model.classes, evaluator)
+               : runtime::ReplaceHead(graph, output, model.classes, settings.Seed(), evaluator);
   });
   for (const ValueId value : head) heritage.changed.insert(graph.NameOf(value));
   if (!model.weights.empty()) ReadWeights(model.weights, head);

@@ -3,6 +3,7 @@
 #include "api/cpp/boundary.h"
 #include "api/cpp/jobs.h"
 #include "runtime/transform/heads/attach_loss.h"
+#include "runtime/transform/heads/text_classifier.h"
 
 namespace flatgrad::api {
 namespace {
@@ -40,12 +41,16 @@ std::vector<ValueId> LossesOnArrays(Job& job, const Settings& settings, const Na
   Require(!job.lacks_model(), "with no model, the data must be a table.");
   Graph& graph = job.graph;
   const RequestOptions& asked = settings.request;
-  if (!asked.attach.empty()) {
+  runtime::RecheckLanguageModel(graph, evaluator);
+  const bool has_loss = !asked.losses.empty() || !graph.losses.empty();
+  const std::string attach =
+      asked.attach.empty() && !has_loss ? runtime::UsualLoss(graph, asked.labels) : asked.attach;
+  if (!attach.empty()) {
     const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
-    runtime::AttachLoss(graph, {asked.attach, output, asked.labels, /*adds=*/false, asked.loss},
-                        arrays, evaluator);
+    runtime::AttachLoss(graph, {attach, output, asked.labels, /*adds=*/false, asked.loss}, arrays,
+                        evaluator);
   }
-  if (asked.attach.empty()) asked.loss.RequireUnused();
+  if (attach.empty()) asked.loss.RequireUnused();
   return runtime::ChooseLosses(graph, asked.losses);
 }
 
@@ -64,6 +69,7 @@ runtime::TrainingData OpenLabelled(Job& job, const Settings& settings, runtime::
     return {runtime::Dataset(graph, losses, arrays, &job.warnings, context.evaluator), losses};
   }
   RequireDataFiles();
+  runtime::RecheckLanguageModel(graph, context.evaluator);
   const runtime::LossRequest loss{asked.losses, asked.attach,    asked.head,
                                   asked.labels, settings.Seed(), asked.loss};
   if (!job.lacks_model()) runtime::DeclareSampleWeights(graph, asked.loss);

@@ -186,10 +186,8 @@ void OptionReader::Read(const Arrays*& target) const {
 
 void OptionReader::Read(Supply& target) const {
   target.arrays = option_.get<Arrays>();
-  if ((row_.takers & kTrain) != 0) {
-    target.frame = option_.get<DataFrame>();
-    target.batches = option_.get<Batches>();
-  }
+  if ((row_.takers & kTrain) != 0 || row_.name == "input") target.frame = option_.get<DataFrame>();
+  if ((row_.takers & kTrain) != 0) target.batches = option_.get<Batches>();
   if (target.batches != nullptr && !target.batches->at)
     RefuseValue(" has no function for its batches");
   if (target.is_given()) return;

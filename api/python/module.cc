@@ -5,6 +5,8 @@
 #include "api/python/calls.h"
 #include "api/python/gpu_array.h"
 #include "api/python/tables.h"
+#include "graph/signature.h"
+#include "io/data/text/model_tokenizer.h"
 
 namespace flatgrad::python {
 namespace {
@@ -71,6 +73,11 @@ void DefineModel(nb::module_& module) {
       .def("predict", PredictRows)
       .def("evaluate", EvaluateModel)
       .def("save_to_memory", Bind(&Model::SaveToMemory))
+      .def("takes_text",
+           [](const Model& model) {
+             const Graph& graph = api::ModelState::Of(model).graph;
+             return graph.signature().preparation.text && text::HasTokenizer(graph);
+           })
       .def("has_custom_ops",
            [](const Model& model) { return !api::ModelState::Of(model).heritage.ops.empty(); });
 }

@@ -1,5 +1,6 @@
 """Small files under the names that the manual's examples use."""
 
+import json
 import os
 import runpy
 import shutil
@@ -21,6 +22,26 @@ def install(prefix, command, library):
         f"Cflags: -I{ROOT}/include\nLibs: -L{library.parent} -lflatgrad\n"
     )
     return {"PATH": f"{command.parent}:{os.environ['PATH']}", "PKG_CONFIG_PATH": str(prefix)}
+
+
+def write_text(folder, random):
+    words = ["[UNK]", "a", "fine", "dull", "film"]
+    vocabulary = {word: place for place, word in enumerate(words)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": words[0]}
+    tokenizer = {
+        "model": model,
+        "pre_tokenizer": {"type": "Whitespace"},
+        "truncation": {"max_length": 64},
+    }
+    (folder / "encoder").mkdir()
+    (folder / "encoder/tokenizer.json").write_text(json.dumps(tokenizer))
+    net = flatgrad.Builder()
+    tokens, _ = (net.input(name, [-1, -1], "int64") for name in ("input_ids", "attention_mask"))
+    table = net.parameter("table", random.random((len(words), 4), np.float32))
+    net.output(net.apply("gather", table, tokens, name="last_hidden_state"))
+    net.build().save(folder / "encoder/model.onnx")
+    (folder / "reviews.csv").write_text("review,label\n" + "a fine film,good\ndull,bad\n" * 4)
+    (folder / "new_reviews.txt").write_text("a dull film\n")
 
 
 def write(folder):
@@ -73,3 +94,4 @@ def write(folder):
     np.savez(folder / "pets", pixels=random.random((12, 3, 8, 8), np.float32), labels=labels)
     tuned = flatgrad.load(folder / "resnet18.onnx", new_head=37)
     tuned.save(folder / "pets.safetensors")
+    write_text(folder, random)

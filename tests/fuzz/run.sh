@@ -13,6 +13,7 @@ kept_seeds() {
     json) echo '*.json' ;;
     checkpoint) echo '*.ckpt' ;;
     numpy) echo '*.np[yz]' ;;
+    text) echo '*.tokenizer' ;;
     picture) echo '*.[jp][pn]g' ;;
     *) echo "*.$1" ;;
   esac

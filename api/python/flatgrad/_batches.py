@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flatgrad import _frames
+from flatgrad import _frames, _native
 from flatgrad._arguments import Inputs
 
 # A tuple or list has arrays in the order of the model's inputs, and may hold mappings too.
@@ -90,7 +90,7 @@ def take_sources(options: dict[str, Any], inputs: Sequence[str]) -> dict[str, So
     sources = {}
     for name in ("data", "validate"):
         given = options.get(name)
-        if given is None or is_path(given) or isinstance(given, Mapping):
+        if given is None or is_path(given) or isinstance(given, Mapping | _native.DataFrame):
             continue
         if _frames.is_frame(given):
             options[name] = _frames.native_frame(given)

@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad import _native
 from flatgrad._arguments import path_list
+from flatgrad._texts import cell
 
 DataFrame: TypeAlias = Any  # pandas.DataFrame
 
@@ -20,6 +21,8 @@ def is_frame(value: object) -> bool:
 
 def as_option(data: Any) -> Any:
     """Gives the value of the option "data" for a DataFrame or for paths."""
+    if isinstance(data, _native.DataFrame):
+        return data
     if is_frame(data):
         return native_frame(data)
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
@@ -51,8 +54,11 @@ def native_frame(frame: DataFrame) -> _native.DataFrame:
         elif kind == "f":
             table.add_numbers(name, column.to_numpy(np.float64, na_value=np.nan))
         else:  # Also integers with gaps, since floats could round those.
+            holds_chats = name in ("messages", "conversations", "prompt", "completion")
             try:
-                codes, distinct = column.factorize()
+                codes, distinct = (
+                    column.map(cell, "ignore") if holds_chats else column
+                ).factorize()
             except TypeError as error:
                 raise TypeError(f'column "{name}" holds no numbers or text: {error}.') from None
             table.add_codes(name, codes, _texts(distinct))

@@ -7,12 +7,13 @@ import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flatgrad import _frames, _generating, _native, _options, _training
+from flatgrad import _frames, _generating, _native, _options, _texts, _training
 from flatgrad._answers import AnswerColumns, Predictions, Scorecard, scorecard
 from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
 from flatgrad._batches import Batches
 from flatgrad._custom_op import as_infer, as_kernel
 from flatgrad._frames import DataFrame
+from flatgrad._texts import Texts
 from flatgrad._results import ArrayType, CheckReport, check_report
 
 
@@ -110,9 +111,18 @@ class Model:
         """Read-only views of the weights."""
         return self._model.parameters()
 
-    def run(self, inputs: Inputs, **options: typing.Unpack[_options.RunOptions]) -> Arrays:
+    def _read(self, data: Any, options: Mapping[str, Any], *, may_be_paths: bool = True) -> Any:
+        """Gives a list of texts as a table, if the model has a tokenizer."""
+        takes_text = options.get("tokenizer") or self._model.takes_text()
+        return _texts.as_table(data, may_be_paths=may_be_paths) if takes_text else data
+
+    def run(self, inputs: Inputs | Texts, **options: typing.Unpack[_options.RunOptions]) -> Arrays:
         """Computes the outputs, or the values named by `output`, perhaps `into` given arrays."""
-        return self._model.run(inputs, options)
+        if type(inputs) is not dict:
+            table = self._read(inputs, options, may_be_paths=False)
+            if table is not inputs or _frames.is_frame(table):
+                return self._model.run({}, {**options, "input": _frames.as_option(table)})
+        return self._model.run(inputs, options)  # type: ignore[arg-type]
 
     def grad(self, inputs: Inputs, **options: typing.Unpack[_options.GradOptions]) -> Arrays:
         """Computes the gradient of the `loss` for each value in `wrt`, under that value's name."""
@@ -153,7 +163,7 @@ class Model:
 
     def train(
         self,
-        data: Inputs | Path | Iterable[Path] | DataFrame | Batches,
+        data: Inputs | Path | Iterable[Path] | DataFrame | Texts | Batches,
         *,
         on_step: _training.Callback | None = None,
         on_epoch: _training.Callback | None = None,
@@ -166,29 +176,32 @@ class Model:
         Whatever is raised after some steps has the model as they left it, in `unfinished.model`.
         `progress` shows a bar: by default in a terminal or a notebook, if there is no callback.
         """
-        return _training.run(self, {**options, "data": data}, on_step, on_epoch, progress)
+        given = {"data": data, "validate": options.get("validate")}
+        read = {name: self._read(each, options) for name, each in given.items() if each is not None}
+        return _training.run(self, {**options, "data": data, **read}, on_step, on_epoch, progress)
 
     def predict(
         self,
-        paths: Path | Iterable[Path] | DataFrame,
+        paths: Path | Iterable[Path] | DataFrame | Texts,
         **options: typing.Unpack[_options.PredictOptions],
     ) -> Predictions:
-        """Runs on a DataFrame, tables or pictures, which are prepared as the training data was."""
+        """Runs on a DataFrame, files or a list of texts, prepared as the training data was."""
         outputs, ids, targets, classes, rest = self._model.predict(
-            _frames.as_option(paths), options
+            _frames.as_option(self._read(paths, options, may_be_paths=False)), options
         )
         known = _frames.columns_named(paths, ids) if _frames.is_frame(paths) else None
         return Predictions(outputs, ids, targets, classes, AnswerColumns(*rest), known)
 
     def evaluate(
         self,
-        data: Inputs | Path | Iterable[Path] | DataFrame,
+        data: Inputs | Path | Iterable[Path] | DataFrame | Texts,
         **options: typing.Unpack[_options.EvaluateOptions],
     ) -> Scorecard:
         """Gives the loss on labelled data, with the accuracy and confusion, or with the errors."""
         if isinstance(data, Mapping):
             return scorecard(*self._model.evaluate(data, options))
-        return scorecard(*self._model.evaluate({}, {**options, "data": _frames.as_option(data)}))
+        table = _frames.as_option(self._read(data, options))
+        return scorecard(*self._model.evaluate({}, {**options, "data": table}))
 
     def generate(
         self,

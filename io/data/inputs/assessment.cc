@@ -93,8 +93,11 @@ class Assessor {
 
   Assessment Finish() && {
     BatchReader reader(data_);
-    const Ints order = Iota(data_.size());
-    for (int64_t first = 0; first < data_.size(); first += batch_) {
+    const std::vector<Ints> by_length =
+        fixed_ == kAnySize ? data_.BatchesByLength() : std::vector<Ints>();
+    for (const Ints& batch : by_length) Add(reader.Read(batch), std::ssize(batch), 1);
+    const Ints order = Iota(by_length.empty() ? data_.size() : 0);
+    for (int64_t first = 0; first < std::ssize(order); first += batch_) {
       const IntSpan rest = IntSpan(order).subspan(first);
       if (fixed_ != kAnySize && std::ssize(rest) < fixed_) {
         AddPadded(rest);

@@ -4,6 +4,7 @@
 #include "base/wording.h"
 #include "graph/elements.h"
 #include "io/data/columns/encode.h"
+#include "io/data/inputs/text_inputs.h"
 #include "io/data/samples/shards.h"
 #include "io/data/task/classes.h"
 #include "io/data/task/perceptron.h"
@@ -43,18 +44,13 @@ class Opener {
   bool learns() const { return need_.use == Use::kTraining; }
   bool IsFed(const std::string& name) const { return opened_.paths.contains(name); }
 
-  bool MayBeLeftOut(const Leaf& leaf) const {
-    return FollowsFromTokens(graph_, leaf, [&](const std::string& name) {
-      return name == graph_.signature().preparation.text->tokens;
-    });
-  }
-
   void OpenArrays() {
     Receivers receivers{.noun = "input", .goes_by_path = need_.use != Use::kRunning};
     for (const Leaf* leaf : NeededInputs(graph_, need_.values)) {
       receivers.wanted.push_back(graph_.NameOf(leaf->value));
       // A lone array with no name is the tokens, if the other inputs follow from those.
-      const bool is_optional = leaf->data || (sources_.arrays.size() == 1 && MayBeLeftOut(*leaf));
+      const bool is_optional =
+          leaf->data || (sources_.arrays.size() == 1 && MayBeLeftOut(graph_, *leaf));
       if (!is_optional) receivers.required.push_back(graph_.NameOf(leaf->value));
     }
     if (need_.use == Use::kRunning)
@@ -80,7 +76,24 @@ class Opener {
     }
   }
 
+  // All it has to say is which input takes the labels, if the loss has one.
+  Task TaskOfLanguageModel() const {
+    if (!need_.new_labels.empty()) return {.labels = Slot{need_.new_labels}};
+    for (const Leaf* leaf : NeededInputs(graph_, need_.values)) {
+      const std::string& name = graph_.NameOf(leaf->value);
+      if (!leaf->data && !IsFed(name) && !IsOfTokens(graph_, *leaf)) return {.labels = Slot{name}};
+    }
+    return {};
+  }
+
   Task FindTask() const {
+    if (are_texts_ && !graph_.signature().preparation.text->next_token.empty())
+      return TaskOfLanguageModel();
+    if (need_.gets_head) {
+      Task task = TaskOfPerceptron(need_.attach, need_.new_labels);
+      task.builds = false;
+      return task;
+    }
     if (need_.new_labels.empty()) return TaskOfValues(graph_, need_.values, context_);
     if (need_.values.empty()) return TaskOfPerceptron(need_.attach, need_.new_labels);
     return TaskOfOutput(graph_, need_.values[0], need_.attach, need_.new_labels, context_);
@@ -124,8 +137,15 @@ class Opener {
     opened_.task = FindTask();
     opened_.task.keeps_head = need_.use == Use::kValidation || need_.use == Use::kEvaluation;
     opened_.preparation = graph_.signature().preparation;
+    if (are_texts_) OpenTexts(graph_, sources_, need_, context_, opened_);
     std::map<std::string, std::vector<Source>> tables;
-    for (const Source& source : sources_.tables) tables[source.name].push_back(source);
+    for (const Source& source : sources_.tables) {
+      if (are_texts_) break;
+      Require(source.form != Source::kJson, source.path,
+              ": JSON Lines are read as text, but the model takes no tokens. If it does, name its "
+              "tokenizer with --tokenizer when it is loaded. Save a table as CSV.");
+      tables[source.name].push_back(source);
+    }
     for (const auto& [name, group] : tables) {
       if (!name.empty()) OpenTables(group, Unfed(name));
     }
@@ -274,9 +294,14 @@ class Opener {
                                              ", and NAME=FILE:ARRAY feeds one of those."));
   }
 
+  bool IsTrainedOnText() const {
+    const TextInput* text = graph_.signature().preparation.text.get();
+    return text != nullptr && !text->columns.empty();
+  }
+
   void WarnOfRawArrays() const {
     if (!sources_.only_arrays() || sources_.arrays.empty() ||
-        graph_.signature().preparation.columns.empty())
+        graph_.signature().preparation.columns.empty() || IsTrainedOnText())
       return;
     context_.warnings.push_back(absl::StrCat(
         sources_.arrays[0].path,
@@ -288,6 +313,7 @@ class Opener {
   const Sources& sources_;
   const Need& need_;
   const DataContext& context_;
+  const bool are_texts_ = AreTexts(graph_, sources_, context_.options);
   Opened opened_;
   std::vector<std::string> spare_;
   std::string first_table_;
@@ -300,7 +326,7 @@ Sources FindInputSources(const Graph& graph, absl::Span<const std::string> texts
   std::vector<std::string> names =
       Joined(NamesOf(graph, graph.LeavesOf(LeafKind::kInput)), WeightsThatCanBeFed(graph));
   if (!new_labels.empty()) names.push_back(new_labels);
-  return FindSources(texts, names, "input");
+  return FindSources(texts, names, "input", graph.signature().preparation.text != nullptr);
 }
 
 Opened OpenInputs(const Graph& graph, const Sources& sources, const Need& need,

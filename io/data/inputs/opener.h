@@ -24,6 +24,7 @@ struct Need {
   std::string new_labels;       // The input that a loss on the first value will add, or "".
   std::string attach;           // That loss's kind, if it is settled.
   bool keeps_ids = false;
+  bool gets_head = false;  // The first value has a text's features, and a head will fit the labels.
 };
 
 struct Opened {
@@ -33,7 +34,7 @@ struct Opened {
   std::vector<std::string> pictures;         // Each sample's file.
   std::map<int64_t, int64_t> empty_rows;     // By sample, how many its table has just above it.
   RowIds ids;
-  Task task;  // Only for tables and pictures.
+  Task task;  // Not for arrays alone.
   Preparation preparation;
   bool has_class_places = false;  // The labels are from a table or folders, one number each.
 };

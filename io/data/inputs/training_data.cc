@@ -4,10 +4,14 @@
 
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
+#include "graph/trimming.h"
+#include "io/data/inputs/text_inputs.h"
 #include "io/data/task/classes.h"
+#include "io/data/text/model_tokenizer.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/new_head.h"
+#include "runtime/transform/heads/text_classifier.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
 
@@ -26,8 +30,15 @@ Dataset DatasetOf(const Graph& graph, absl::Span<const ValueId> losses, const Op
 
 Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
             const DataContext& context) {
-  if (loss.attach.empty()) {
-    if (sources.only_arrays() || !loss.losses.empty() || !graph.losses.empty()) {
+  const bool has_loss = !loss.losses.empty() || !graph.losses.empty();
+  const std::optional<TextOutput> text =
+      (!has_loss || !loss.attach.empty()) && AreTexts(graph, sources, context.options)
+          ? FindTextOutput(graph, loss.output, context.evaluator)
+          : std::nullopt;
+  const std::string attach =
+      loss.attach.empty() && !has_loss ? UsualLoss(graph, loss.labels) : loss.attach;
+  if (attach.empty() && !text) {
+    if (sources.only_arrays() || has_loss) {
       return {Use::kTraining, ChooseLosses(graph, loss.losses)};
     }
     // Beside its scores, a classifier may also give out a label.
@@ -37,10 +48,11 @@ Need NeedOf(const Graph& graph, const Sources& sources, const LossRequest& loss,
       return {Use::kTraining, ChooseLosses(graph, {})};
     }
   }
-  std::vector<ValueId> values = {ChooseOneOutput(graph, loss.output, context.evaluator)};
+  std::vector<ValueId> values = {text ? text->value
+                                      : ChooseOneOutput(graph, loss.output, context.evaluator)};
   if (!loss.options.sample_weights.empty())
     values.push_back(graph.Find(loss.options.sample_weights));
-  return {Use::kTraining, values, loss.labels, loss.attach};
+  return {Use::kTraining, values, loss.labels, attach, /*keeps_ids=*/false, text && !text->is_head};
 }
 
 // Enough of each array for an Example: all of it if the model has samples on another axis.
@@ -75,7 +87,7 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
   const absl::Span<const Feature> targets = opened.preparation.targets();
   const int64_t classes = targets.empty() ? 0 : std::ssize(targets[0].words);
   const int64_t scores = opened.task.prediction_width;
-  std::string kind = loss.attach;
+  std::string kind = need.attach;
   if (kind.empty()) {
     Require(!targets.empty(), "the model stores no loss. Add one with --attach.");
     kind = classes == 0                  ? kSquaredError
@@ -100,9 +112,14 @@ ValueId Attach(Graph& graph, const Need& need, const LossRequest& loss, const Op
 std::string Summary(const Preparation& preparation) {
   std::string text;
   for (const SignatureLine& line : Lines(preparation)) {
+    if (preparation.text && line.subject != preparation.text->tokens &&
+        !preparation.columns.contains(line.subject))
+      continue;
     absl::StrAppend(&text, line.subject, ": ", line.statement, " (", Describe(line.basis), ")\n");
   }
   std::set<std::string> used(preparation.ids.begin(), preparation.ids.end());
+  if (preparation.text)
+    used.insert(preparation.text->columns.begin(), preparation.text->columns.end());
   std::vector<std::string> dates;
   std::vector<std::string> categories;
   for (const auto& [name, input] : preparation.columns) {
@@ -123,6 +140,12 @@ std::string Summary(const Preparation& preparation) {
   list("ids", preparation.ids);
   list("left out", left_out);
   return text;
+}
+
+// Of a model or a head that is made for them.
+int64_t OutputsFor(absl::Span<const Feature> targets, const std::string& attach) {
+  const int64_t classes = std::ssize(targets[0].words);
+  return classes == 0 || attach == kBinaryCrossEntropy ? std::ssize(targets) : classes;
 }
 
 // Gives the graph any loss that it needs, and the preparation. `summary` ends that of the result.
@@ -156,14 +179,25 @@ TrainingData Settle(Graph& graph, const Sources& sources, const Need& need, cons
 
 TrainingData OpenTrainingData(Graph& graph, const Sources& sources, const LossRequest& loss,
                               const DataContext& context) {
-  const Need need = NeedOf(graph, sources, loss, context);
+  Need need = NeedOf(graph, sources, loss, context);
   context.evaluator.Check(graph, need.values);
   Opened opened = OpenInputs(graph, sources, need, context);
-  if (context.options.scaling.empty() && KeepOwnUnits(opened, graph, context.evaluator)) {
+  std::string summary;
+  if (AreTexts(graph, sources, context.options)) {
+    if constexpr (Keeps("text")) text::KeepTokenizer(graph, context.options.text.tokenizer);
+    if (need.gets_head) {
+      Task& task = opened.task;
+      task.prediction_width = OutputsFor(opened.preparation.targets(), loss.attach);
+      summary = absl::StrCat("new last layer: ", Counted(task.prediction_width, "output"), " from ",
+                             Quoted(graph.NameOf(need.values[0])), "\n");
+      AppendClassifier(graph, need.values[0], task.prediction_width, context.evaluator);
+      need.values[0] = task.prediction = graph.outputs[0];
+    }
+  } else if (context.options.scaling.empty() && KeepOwnUnits(opened, graph, context.evaluator)) {
     Warnings repeated;
     opened = OpenInputs(graph, sources, need, {context.options, context.evaluator, repeated});
   }
-  return Settle(graph, sources, need, loss, std::move(opened), context);
+  return Settle(graph, sources, need, loss, std::move(opened), context, summary);
 }
 
 TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const LossRequest& loss,
@@ -178,10 +212,7 @@ TrainingData OpenPerceptronData(Graph& graph, const Sources& sources, const Loss
           ". Name a model.");
   Need need{Use::kTraining, {}, loss.labels, loss.attach};
   Opened opened = OpenInputs(graph, sources, need, context);
-  const absl::Span<const Feature> targets = opened.preparation.targets();
-  const int64_t classes = std::ssize(targets[0].words);
-  const int64_t outputs =
-      classes == 0 || loss.attach == kBinaryCrossEntropy ? std::ssize(targets) : classes;
+  const int64_t outputs = OutputsFor(opened.preparation.targets(), loss.attach);
   const int64_t samples = opened.samples.at(loss.labels)->type().shape[0];
   graph = BuildPerceptron(opened.preparation, outputs, samples, shape, loss.seed);
   DescribeFromNodes(graph);
@@ -200,6 +231,8 @@ TrainingData OpenEvaluationData(Graph& graph, const Sources& sources, LossReques
   }
   Need need = NeedOf(graph, sources, loss, context);
   need.use = Use::kEvaluation;
+  Require(!need.gets_head,
+          "the model gives a text's features, and no scores. Train it first, which adds a head.");
   context.evaluator.Check(graph, need.values);
   Opened opened = OpenInputs(graph, sources, need, context);
   if (!sources.tables.empty()) RequireKnownWords(graph, sources, opened);

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "io/arrays/array_file.h"
@@ -85,13 +86,23 @@ Source Parse(const std::string& text, absl::Span<const std::string> names, absl:
   return without_file.value_or(Source{text});
 }
 
-void AddFile(Source source, Sources& sources) {
+Source::Form FormOf(absl::string_view path, absl::string_view head, bool takes_text) {
+  absl::ConsumeSuffix(&path, ".gz");
+  if (HasExtension(path, {".jsonl", ".ndjson"})) return Source::kJson;
+  if (!takes_text || HasExtension(path, {".csv", ".tsv"})) return Source::kCells;
+  if (HasExtension(path, {".txt"})) return Source::kLines;
+  const bool is_json = HasExtension(path, {".json"}) || (LooksLikeJson(head) && !IsUtf16(head));
+  return is_json ? Source::kJson : Source::kCells;
+}
+
+void AddFile(Source source, bool takes_text, Sources& sources) {
   Require(!HasExtension(source.path, {".xlsx", ".xls", ".ods", ".numbers"}),
           "it is a spreadsheet's own file. Save the sheet as \"CSV UTF-8\".");
   source.bytes = Unpacked(InputFile::Open(source.path));
   const SharedBytes head = source.bytes.Head();
   Require(!IsNamedLikeAForeignPicture(source.path) || LooksLikePicture(head.view),
           "flatgrad reads only JPEG and PNG pictures. Export it as one of those.");
+  if (ArrayFormatOf(head.view).empty()) source.form = FormOf(source.path, head.view, takes_text);
   const bool may_be_table =
       ArrayFormatOf(head.view).empty() &&
       (LooksLikeText(head.view) || HasExtension(source.path, {".csv", ".tsv"})) &&
@@ -99,7 +110,8 @@ void AddFile(Source source, Sources& sources) {
   if (LooksLikePicture(head.view) || IsNamedLikeAPicture(source.path)) {
     sources.pictures.push_back(std::move(source));
   } else {
-    (may_be_table ? sources.tables : sources.arrays).push_back(std::move(source));
+    (may_be_table || source.form != Source::kCells ? sources.tables : sources.arrays)
+        .push_back(std::move(source));
   }
 }
 
@@ -113,7 +125,7 @@ void AddFolder(const Source& folder, Sources& sources) {
   }
   if (pictures >= arrays.size()) return sources.pictures.push_back(folder);
   for (const std::string& path : arrays) {
-    About(path, [&] { AddFile({path, folder.name, folder.array}, sources); });
+    About(path, [&] { AddFile({path, folder.name, folder.array}, /*takes_text=*/false, sources); });
   }
 }
 
@@ -146,7 +158,7 @@ std::vector<std::string> Sources::Paths() const {
 }
 
 Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::string> names,
-                    absl::string_view noun) {
+                    absl::string_view noun, bool takes_text) {
   Sources sources;
   for (const std::string& text : texts) {
     Source source = Parse(text, names, noun);
@@ -157,7 +169,7 @@ Sources FindSources(absl::Span<const std::string> texts, absl::Span<const std::s
       if (IsFolder(path)) {
         AddFolder(source, sources);
       } else {
-        About(path, [&] { AddFile(source, sources); });
+        About(path, [&] { AddFile(source, takes_text, sources); });
       }
     }
   }

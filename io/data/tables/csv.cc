@@ -23,9 +23,13 @@ constexpr size_t kMaxRowCells = 4'000'000;
 // libcsv, which takes all others.
 class RowParser {
  public:
-  RowParser(char separator, absl::FunctionRef<bool(int64_t, Cells)> take)
-      : separator_(separator), joins_separators_(separator == ' '), take_(take) {
+  RowParser(char separator, absl::FunctionRef<bool(int64_t, Cells)> take, bool keeps_spaces = false)
+      : separator_(separator),
+        joins_separators_(separator == ' '),
+        keeps_spaces_(keeps_spaces),
+        take_(take) {
     csv_init(&parser_, kOptions);
+    if (keeps_spaces) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
     csv_set_delim(&parser_, separator);
     csv_set_blk_size(&parser_, size_t{1} << 20);
   }
@@ -89,7 +93,6 @@ class RowParser {
       }
       cells_.emplace_back(cell.data(), cell.size());
     }
-    for (absl::string_view& cell : cells_) cell = Trimmed(cell);
     return true;
   }
 
@@ -153,7 +156,7 @@ class RowParser {
     cells_.clear();
     size_t begin = 0;
     for (const size_t end : ends_) {
-      cells_.push_back(Trimmed({text_.data() + begin, end - begin}));
+      cells_.emplace_back(text_.data() + begin, end - begin);
       begin = end;
     }
   }
@@ -162,6 +165,9 @@ class RowParser {
     const bool follows_return = std::exchange(last_ending_, ending) == '\r';
     row_bytes_ = 0;
     if (follows_return && ending == '\n' && cells_.empty()) return;
+    if (!keeps_spaces_) {
+      for (absl::string_view& cell : cells_) cell = Trimmed(cell);
+    }
     if (!cells_.empty()) wanted_ = take_(row_, cells_);
     text_.clear();
     ends_.clear();
@@ -170,6 +176,7 @@ class RowParser {
 
   const char separator_;
   const bool joins_separators_;
+  const bool keeps_spaces_;
   const absl::FunctionRef<bool(int64_t, Cells)> take_;
   csv_parser parser_{};
   bool wanted_ = true;
@@ -242,7 +249,7 @@ Cells Written(Cells cells) {
 }
 
 void ForEachCsvRow(const CsvText& text, absl::FunctionRef<bool(int64_t, Cells)> take) {
-  RowParser parser(text.separator, take);
+  RowParser parser(text.separator, take, text.keeps_spaces);
   Decode(text, [&](absl::string_view piece) { return parser.Parse(piece); });
   parser.Finish();
 }

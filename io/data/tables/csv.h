@@ -12,9 +12,10 @@ struct CsvText {
   InputFile file;
   std::string encoding;  // As in text.h.
   char separator = ',';  // A space stands for any run of spaces.
+  bool keeps_spaces = false;
 };
 
-// Each trimmed.
+// Each trimmed, unless the text keeps its spaces.
 using Cells = absl::Span<const absl::string_view>;
 
 // Up to the last that is not empty.

@@ -5,6 +5,7 @@
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/classifier.h"
 #include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/values/text_feed.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -61,7 +62,7 @@ std::optional<TensorType> TrialType(const Graph& graph, ValueId value, const Dat
   const absl::StatusOr<TensorType> type = Guarded([&] {
     NamedTensors zeros;
     for (const Leaf* leaf : NeededInputs(graph, {value})) {
-      if (leaf->data) continue;
+      if (leaf->data || MayBeLeftOut(graph, *leaf)) continue;
       Shape shape = leaf->shape.value_or(Shape());
       if (shape.size() == 4 &&
           graph.signature().ports.BatchAxisOf(graph.NameOf(leaf->value)) == 0 &&
@@ -117,7 +118,9 @@ Task TaskOfValues(const Graph& graph, absl::Span<const ValueId> values,
   const auto is_loss = [&](ValueId value) { return IsLoss(graph, value, context); };
   const Leaf* labels = nullptr;
   if (inputs.size() > 1 && (classifier || std::ranges::any_of(values, is_loss))) {
-    labels = LabelsAmong(graph, classifier ? SampleInputs(graph, {classifier->labels}) : inputs);
+    std::vector<const Leaf*> open = classifier ? SampleInputs(graph, {classifier->labels}) : inputs;
+    std::erase_if(open, [&](const Leaf* leaf) { return IsOfTokens(graph, *leaf); });
+    labels = LabelsAmong(graph, open);
     std::erase(inputs, labels);
   }
   for (const Leaf* leaf : inputs) task.features.push_back(SlotOf(graph, *leaf));

@@ -109,7 +109,7 @@ Chat ChatFormat::Encode(absl::Span<const Message> messages, bool prompts, Encode
   Chat chat{encoder.Encode(pieces, &starts)};
   chat.is_reply.resize(chat.tokens.size());
   for (size_t index = 0; index < messages.size(); ++index) {
-    if (messages[index].role != kAssistant) continue;
+    if (messages[index].role != kAssistant || !messages[index].is_learnt) continue;
     // What follows the stop token is never generated.
     for (size_t at = starts[3 * index + 1]; at < starts[3 * index + 3]; ++at) {
       chat.is_reply[at] = true;

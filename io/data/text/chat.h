@@ -14,6 +14,7 @@ namespace flatgrad::text {
 struct Message {
   std::string role;  // "system", "user", "assistant" or "tool", or one that the format names.
   std::string content;
+  bool is_learnt = true;  // If it is the assistant's.
 };
 
 struct Chat {

@@ -70,9 +70,6 @@ std::shared_ptr<const Tokenizer> TokenizerOf(const Graph& graph, const std::stri
 void KeepTokenizer(Graph& graph, const std::string& chosen) {
   std::string json(absl::StripPrefix(TextOf(graph, chosen).json.view, "\xEF\xBB\xBF"));
   graph.metadata[kHeldTokenizer] = std::move(json);
-  auto text = std::make_shared<TextInput>(*graph.signature().preparation.text);
-  text->tokenizer_is_chosen = false;
-  graph.EditSignature().preparation.text = std::move(text);
 }
 
 Tokens StopTokens(const TextInput& model, const Tokenizer& tokenizer) {

@@ -305,6 +305,9 @@ void DescribeText(Graph& graph, const std::string& folder) {
   std::optional<TextInput> text = StoredIn(graph);
   if (!text) text = Found(graph, folder, has_tokenizer && graph.signature().preparation.empty());
   if (!text) return graph.EditSignature().preparation.text.reset();
+  if (text->position_axes > 0 && !text->positions.empty()) {
+    graph.EditSignature().ports.inputs[text->positions].batch_axis = {1, text->basis};
+  }
   if (has_tokenizer) text->tokenizer = PathBeside(folder, "tokenizer.json");
   text->has_chat_template =
       !text->next_token.empty() && !folder.empty() &&

@@ -53,7 +53,10 @@ Batch BatchChecker::Check(const NamedTensors& arrays, Warnings* warnings) const 
     batch.broadcasts = count == 1 || batch.samples == 1;
   }
   if (batch.samples == 0) Refuse("the batch holds no samples of ", Quoted(first->name), ".");
-  FillIn(graph_, leaves_, batch.arrays);
+  for (const Input& input : inputs_) {
+    if (!FollowsFromTokens(graph_, input.leaf, arrays)) continue;
+    batch.arrays.merge(SamplesFirst(graph_, {{input.name, FilledIn(graph_, input.leaf, arrays)}}));
+  }
   return batch;
 }
 

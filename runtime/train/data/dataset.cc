@@ -85,13 +85,13 @@ class Chosen : public Samples {
 // An input that follows from the tokens, and from their mask if there is one (text_feed.h).
 class Following : public Samples {
  public:
-  // `first` is its array for one sample.
-  Following(std::shared_ptr<const TextInput> text, std::string name, const Tensor& first,
-            const NamedSamples& given)
-      : Samples(TypeFor(first.type(), given.at(text->tokens)->type())),
+  // `one` is the type of its array for one sample.
+  Following(std::shared_ptr<const TextInput> text, std::string name, const TensorType& one,
+            NamedSamples given)
+      : Samples(TypeFor(*text, name, one, given.at(text->tokens)->type().shape)),
         text_(std::move(text)),
         name_(std::move(name)),
-        given_(given),
+        given_(std::move(given)),
         tokens_(*given_.at(text_->tokens)) {}
 
   void Read(IntSpan samples, std::byte* rows) const override {
@@ -99,24 +99,32 @@ class Following : public Samples {
     const Tensor filled = FilledIn(*text_, name_, type().dtype, [&](const std::string& name) {
       return given_.contains(name) ? given_.at(name)->Take(samples) : Tensor();
     });
-    std::memcpy(rows, filled.data(), filled.bytes());
+    const Tensor moved = WithAxisMoved(filled, SampleAxisOf(*text_, name_), 0);
+    std::memcpy(rows, moved.data(), moved.bytes());
   }
   bool in_memory() const override { return true; }
   TensorType TypeOf(IntSpan samples) const override {
-    return is_ragged() ? TypeFor(type(), tokens_.TypeOf(samples)) : Samples::TypeOf(samples);
+    return TypeFor(*text_, name_, type(), tokens_.TypeOf(samples).shape);
   }
-  bool is_ragged() const override { return type().size() > 0 && tokens_.is_ragged(); }
+  bool is_ragged() const override { return !is_cache_ && tokens_.is_ragged(); }
 
  private:
-  // A cache has no elements, and the others have one for each token.
-  static TensorType TypeFor(const TensorType& own, const TensorType& tokens) {
-    return own.size() == 0 ? BatchType(own, tokens.shape[0]) : TensorType{own.dtype, tokens.shape};
+  static bool IsCache(const TextInput& text, const std::string& name) {
+    return std::ranges::count(text.caches, name, &Cache::input) > 0;
+  }
+
+  // All but a cache end in an axis of tokens.
+  static TensorType TypeFor(const TextInput& text, const std::string& name, TensorType type,
+                            const Shape& tokens) {
+    if (!IsCache(text, name)) type.shape.back() = tokens[1];
+    return BatchType(std::move(type), tokens[0]);
   }
 
   const std::shared_ptr<const TextInput> text_;
   const std::string name_;
   const NamedSamples given_;
   const Samples& tokens_;
+  const bool is_cache_ = IsCache(*text_, name_);
 };
 
 // Adds those of `inputs` that follow from the tokens among `samples`.
@@ -135,7 +143,8 @@ void AddFollowing(const Graph& graph, absl::Span<const Leaf* const> inputs, Name
     if (name == text->has_past) {
       whole[name] = filled;
     } else {
-      samples[name] = std::make_shared<Following>(text, name, filled, given);
+      samples[name] = std::make_shared<Following>(
+          text, name, WithAxisMoved(filled, SampleAxisOf(*text, name), 0).type(), given);
     }
   }
 }
@@ -157,6 +166,12 @@ std::shared_ptr<const Samples> Across(const Graph& graph, const std::string& nam
           graph.signature().ports.BatchAxisOf(name),
           ", but shards are joined along the first. Put its array into one file.");
   return SamplesOf(SamplesFirst(graph, {{name, array.All()}}).at(name));
+}
+
+std::map<int64_t, Ints> ByLength(const Samples& ragged, IntSpan samples) {
+  std::map<int64_t, Ints> groups;
+  for (const int64_t sample : samples) groups[ragged.TypeOf({sample}).size()].push_back(sample);
+  return groups;
 }
 
 NamedSamples SamplesOfEach(const NamedTensors& arrays) {
@@ -234,16 +249,37 @@ NamedTensors Dataset::Take(IntSpan samples) const {
   return taken;
 }
 
+const Samples* Dataset::FindRagged() const {
+  for (const auto& [name, array] : samples_) {
+    if (array->is_ragged()) return array.get();
+  }
+  return nullptr;
+}
+
 bool Dataset::SortByLength(absl::Span<int64_t> samples) const {
-  const auto ragged =
-      std::ranges::find_if(samples_, [](const auto& named) { return named.second->is_ragged(); });
-  if (ragged == samples_.end()) return false;
-  std::map<int64_t, std::vector<int64_t>> by_length;
-  for (const int64_t sample : samples)
-    by_length[ragged->second->TypeOf({sample}).size()].push_back(sample);
+  const Samples* ragged = FindRagged();
+  if (ragged == nullptr) return false;
   int64_t* next = samples.data();
-  for (const auto& [length, group] : by_length) next = std::ranges::copy(group, next).out;
+  for (const auto& [length, group] : ByLength(*ragged, samples))
+    next = std::ranges::copy(group, next).out;
   return true;
+}
+
+std::vector<Ints> Dataset::BatchesByLength() const {
+  // Enough to keep products at full speed, and few enough for a layer's results to stay in cache.
+  constexpr int64_t kTokensOfABatch = 1024;
+  const Samples* ragged = FindRagged();
+  if (ragged == nullptr) return {};
+  std::vector<Ints> batches;
+  for (const auto& [length, group] : ByLength(*ragged, Iota(size_))) {
+    const int64_t count = std::max<int64_t>(kTokensOfABatch / length, 1);
+    for (int64_t first = 0; first < std::ssize(group); first += count) {
+      const IntSpan batch = IntSpan(group).subspan(first, count);
+      batches.emplace_back(batch.begin(), batch.end());
+    }
+  }
+  std::ranges::reverse(batches);
+  return batches;
 }
 
 Dataset Dataset::With(const NamedTensors& arrays) const {

@@ -80,6 +80,10 @@ class Dataset final : public SampleSource {
   // Returns false, and does nothing, if all samples have one shape.
   bool SortByLength(absl::Span<int64_t> samples) const;
 
+  // All samples, in batches that each have one length and suit inference, the longest first. Empty
+  // if all samples have one shape.
+  std::vector<Ints> BatchesByLength() const;
+
   // Other arrays of the same names, with their samples first.
   Dataset With(const NamedTensors& arrays) const;
   // A view of the given samples, at least one, such as either side of a validation split.
@@ -89,6 +93,7 @@ class Dataset final : public SampleSource {
 
  private:
   Dataset(NamedSamples samples, NamedTensors whole);
+  const Samples* FindRagged() const;  // Null if there is none.
 
   NamedSamples samples_;
   NamedTensors whole_;

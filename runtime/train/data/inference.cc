@@ -54,6 +54,49 @@ std::optional<std::vector<Tensor>> RunInBatches(const Evaluator::Trial& model, c
   return joined;
 }
 
+// Into the start of each of the axes of `to`, which are no shorter.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the rank.
+void CopyInto(const std::byte* from, IntSpan shape, std::byte* to, IntSpan room, int64_t width) {
+  if (shape.size() <= 1 || shape.subspan(1) == room.subspan(1)) {
+    std::memcpy(to, from, ElementCount(shape) * width);
+    return;
+  }
+  const int64_t from_bytes = ElementCount(shape.subspan(1)) * width;
+  const int64_t to_bytes = ElementCount(room.subspan(1)) * width;
+  for (int64_t at = 0; at < shape[0]; ++at) {
+    CopyInto(from + at * from_bytes, shape.subspan(1), to + at * to_bytes, room.subspan(1), width);
+  }
+}
+
+// The first of `batches` has the longest texts, and the others' results are padded to its with
+// zeros. Nothing if a result has no row for each sample.
+std::optional<std::vector<Tensor>> RunByLength(const Evaluator::Trial& model, const Dataset& data,
+                                               absl::Span<const Ints> batches,
+                                               const Digest& digest) {
+  std::vector<Tensor> joined;
+  for (const Ints& samples : batches) {
+    std::vector<Tensor> results = model(data.Take(samples));
+    if (digest) digest(results);
+    if (batches.size() == 1) return results;
+    joined.resize(results.size());
+    for (size_t index = 0; index < results.size(); ++index) {
+      const Tensor& result = results[index];
+      Tensor& all = joined[index];
+      if (!HasRows(result, std::ssize(samples))) return std::nullopt;
+      if (!all) all = Tensor::Zeros(BatchType(result.type(), data.size()));
+      const IntSpan shape = IntSpan(result.shape()).subspan(1);
+      const IntSpan room = IntSpan(all.shape()).subspan(1);
+      if (!std::ranges::equal(shape, room, std::less_equal())) return std::nullopt;
+      const int64_t width = SizeOf(all.dtype());
+      for (int64_t row = 0; row < std::ssize(samples); ++row) {
+        CopyInto(result.data() + row * ElementCount(shape) * width, shape,
+                 all.mutable_data() + samples[row] * ElementCount(room) * width, room, width);
+      }
+    }
+  }
+  return joined;
+}
+
 }  // namespace
 
 std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data,
@@ -63,7 +106,16 @@ std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, cons
   const int64_t fixed =
       FixedBatchOf(recognised, NeededInputs(recognised, values), data.first_sample());
   const Evaluator::Trial model = evaluator.Prepare(std::move(recognised), std::move(values));
-  auto results = RunInBatches(model, data, fixed == kAnySize ? BatchFor(data) : fixed, digest);
+  std::vector<Ints> batches = data.BatchesByLength();
+  if (fixed == 1 && !batches.empty()) {
+    for (const Ints& batch : std::exchange(batches, {})) {
+      for (const int64_t sample : batch) batches.push_back({sample});
+    }
+  }
+  auto results =
+      !batches.empty() && fixed <= 1
+          ? RunByLength(model, data, batches, digest)
+          : RunInBatches(model, data, fixed == kAnySize ? BatchFor(data) : fixed, digest);
   if (!results && fixed == kAnySize) results = RunInBatches(model, data, data.size(), digest);
   if (results) return *results;
   Refuse("the model takes exactly ", fixed, " samples and there are ", data.size(),

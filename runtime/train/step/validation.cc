@@ -118,7 +118,8 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
   BatchFeeder totalled_feeder(
       pass_.inference, evaluate_total_ ? data.For(pass_.inference, pass_.parts->own_totals) : data,
       leaves_, options_.backend->device());
-  const Ints order = Iota(data.size());
+  Ints order = Iota(data.size());
+  data.SortByLength(absl::MakeSpan(order));
   // Peers take whole batches in turn.
   const int64_t stride = options_.batch * peers_.size();
   int64_t first = options_.batch * peers_.rank();

@@ -435,6 +435,13 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
   return loss;
 }
 
+std::string UsualLoss(const Graph& graph, const std::string& labels) {
+  const TextInput* text = graph.signature().preparation.text.get();
+  const bool learns_text = text != nullptr && !text->next_token.empty() &&
+                           (labels == text->tokens || graph.Find(labels) == kNoValue);
+  return learns_text ? kNextToken : "";
+}
+
 ValueId ChooseOneOutput(const Graph& graph, const std::string& name, const Evaluator& evaluator) {
   const TextInput* text = graph.signature().preparation.text.get();
   if (name.empty() && text != nullptr && !text->next_token.empty())

@@ -35,4 +35,8 @@ ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& a
 // The one value that `name` names or, if that is empty, the graph's only float output.
 ValueId ChooseOneOutput(const Graph& graph, const std::string& name, const Evaluator& evaluator);
 
+// The kind that a model which stores no loss gets whatever its data is, or "". Only a language
+// model has one, unless it has an input for `labels` already.
+std::string UsualLoss(const Graph& graph, const std::string& labels);
+
 }  // namespace flatgrad::runtime

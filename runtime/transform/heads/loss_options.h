@@ -10,6 +10,7 @@ namespace flatgrad::runtime {
 
 inline constexpr char kCrossEntropy[] = "cross-entropy";
 inline constexpr char kBinaryCrossEntropy[] = "binary-cross-entropy";
+inline constexpr char kNextToken[] = "next-token";
 inline constexpr char kSquaredError[] = "squared-error";
 inline constexpr char kAbsoluteError[] = "l1";
 inline constexpr char kHuber[] = "huber";

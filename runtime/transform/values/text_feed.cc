@@ -55,6 +55,17 @@ bool FollowsFromTokens(const Graph& graph, const Leaf& leaf, const NamedTensors&
                            [&](const std::string& name) { return given.contains(name); });
 }
 
+bool MayBeLeftOut(const Graph& graph, const Leaf& leaf) {
+  return FollowsFromTokens(graph, leaf, [&](const std::string& name) {
+    return name == graph.signature().preparation.text->tokens;
+  });
+}
+
+bool IsOfTokens(const Graph& graph, const Leaf& leaf) {
+  const TextInput* text = graph.signature().preparation.text.get();
+  return text != nullptr && (graph.NameOf(leaf.value) == text->tokens || MayBeLeftOut(graph, leaf));
+}
+
 Tensor FilledIn(const TextInput& text, const std::string& name, std::optional<DType> dtype,
                 GivenArrays given) {
   const int64_t past = TokensInCaches(text, given);
@@ -89,6 +100,12 @@ Tensor FilledIn(const Graph& graph, const Leaf& leaf, const NamedTensors& given)
                     const auto found = given.find(name);
                     return found == given.end() ? Tensor() : found->second;
                   });
+}
+
+int64_t SampleAxisOf(const TextInput& text, const std::string& name) {
+  const bool are_positions = name == text.positions && name != text.segments &&
+                             name != text.has_past && CacheNamed(text, name) == nullptr;
+  return are_positions && text.position_axes > 0 ? 1 : 0;
 }
 
 void FillIn(const Graph& graph, absl::Span<const Leaf* const> inputs, NamedTensors& arrays) {

@@ -17,10 +17,18 @@ bool FollowsFromTokens(const Graph& graph, const Leaf& leaf,
                        absl::FunctionRef<bool(const std::string& name)> is_given);
 bool FollowsFromTokens(const Graph& graph, const Leaf& leaf, const NamedTensors& given);
 
-// The array for such an input, which is int64 unless it declares a dtype.
+// The same, if only the tokens are given.
+bool MayBeLeftOut(const Graph& graph, const Leaf& leaf);
+// Whether it is such an input, or else the tokens' own.
+bool IsOfTokens(const Graph& graph, const Leaf& leaf);
+
+// The array for an input that follows, which is int64 unless it declares a dtype.
 Tensor FilledIn(const TextInput& text, const std::string& name, std::optional<DType> dtype,
                 GivenArrays given);
 Tensor FilledIn(const Graph& graph, const Leaf& leaf, const NamedTensors& given);
+
+// Along which axis such an array has its samples.
+int64_t SampleAxisOf(const TextInput& text, const std::string& name);
 
 // Adds the arrays of those `inputs` that follow from the others.
 void FillIn(const Graph& graph, absl::Span<const Leaf* const> inputs, NamedTensors& arrays);

@@ -12,6 +12,10 @@ namespace flatgrad::importers::onnx_format {
 // stored tensor of integers goes into `tensors`, for the caller to place.
 void RewriteClassLists(const Graph& trained, onnx::GraphProto& file, NamedTensors& tensors);
 
+// If `trained` ends in a text classifier that the model lacks, adds its nodes and makes its scores
+// the only output. Its tensors leave `tensors`.
+void AddNewHead(const Graph& trained, onnx::ModelProto& model, NamedTensors& tensors);
+
 // If `trained` has had such nodes switched off (Ports::switched_off), does the same to the model's
 // Dropout and BatchNormalization nodes, in subgraphs and functions too. A mode that is fed or
 // computed stays, and so does a batch norm whose new statistics are read.

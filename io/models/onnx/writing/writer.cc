@@ -61,6 +61,7 @@ class Writer {
     }
     RewriteClassLists(trained_, graph_, by_graph[0]);
     AddNewLeaves(by_graph[0]);
+    AddNewHead(trained_, model_, by_graph[0]);
     for (size_t index = 0; index < graphs.size(); ++index) {
       PlaceIn(*graphs[index], by_graph[index]);
       if (by_graph[index].empty()) continue;

@@ -1,0 +1,158 @@
+#include "io/data/text/tokenizer.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "base/refusal.h"
+#include "io/data/text/chat.h"
+#include "io/data/text/unicode.h"
+#include "io/files/input_file.h"
+
+namespace flatgrad::text {
+namespace {
+
+using Json = nlohmann::json;
+using ::testing::HasSubstr;
+using enum Specials;
+
+constexpr const char* kStyles[] = {"bert", "roberta", "qwen", "llama", "t5", "clip", "words"};
+constexpr Token kStart = 1;  // "<s>" and "</s>", in all of those.
+constexpr Token kEnd = 2;
+
+Json FileOf(const std::string& style) {
+  return Json::parse(ReadFile("tests/io/fixtures/tokenizers/" + style + ".tokenizer").view);
+}
+
+std::string RefusalOf(absl::FunctionRef<void()> work) {
+  return std::string(GuardedStatus(work).message());
+}
+
+TEST(Tokenizer, GivesTheTokensAndTheTextThatHuggingFaceDoes) {
+  for (const char* style : kStyles) {
+    const Json file = FileOf(style);
+    const Tokenizer tokenizer(file.dump());
+    Encoder encoder(tokenizer);
+    ASSERT_GT(file["cases"].size(), 5);
+    for (const Json& each : file["cases"]) {
+      SCOPED_TRACE(absl::StrCat(style, " on ", each[0].dump()));
+      const auto encode = [&](const std::string& text) {
+        return encoder.Encode(text, kRecognised);
+      };
+      const Tokens second = each[1].is_null() ? Tokens() : encode(each[1]);
+      const Framed framed = tokenizer.Frame(
+          encode(each[0]), each[1].is_null() ? std::nullopt : std::optional<TokenSpan>(second),
+          tokenizer.longest());
+      EXPECT_EQ(Json(framed.tokens), each[2]);
+      EXPECT_EQ(Json(framed.segments), each[3]);
+      EXPECT_EQ(tokenizer.Decode(framed.tokens), each[4]);
+    }
+  }
+}
+
+TEST(Tokenizer, KeepsPlainTextFromBecomingAControlToken) {
+  for (const char* style : kStyles) {
+    const Tokenizer tokenizer(FileOf(style).dump());
+    Encoder encoder(tokenizer);
+    // Unigram's own vocabulary has "</s>", and two pieces may each spell half of it.
+    EXPECT_EQ(std::ranges::count(encoder.Encode("a </s>", kRecognised), kEnd), 1) << style;
+    EXPECT_EQ(std::ranges::count(encoder.Encode("a </s>", kPlainText), kEnd), 0) << style;
+    const Tokens mixed = encoder.Encode({{"</", kRecognised}, {"s></s><"}, {"</s>", kRecognised}});
+    EXPECT_EQ(std::ranges::count(mixed, kEnd), 1) << style;
+    EXPECT_EQ(mixed.back(), kEnd) << style;
+  }
+}
+
+TEST(Tokenizer, StreamsWholeCharactersAndGivesBackAnyText) {
+  std::mt19937 random(1);
+  for (const char* style : {"llama", "roberta"}) {
+    const Tokenizer tokenizer(FileOf(style).dump());
+    for (int trial = 0; trial < 50; ++trial) {
+      std::string text = "the";
+      for (int at = 0; at < 8; ++at) {
+        AppendCharacter(static_cast<int32_t>(random() % 2 == 0 ? 'a' + random() % 26
+                                                               : 0x10000 + random() % 0x100),
+                        text);
+      }
+      const Tokens prompt = tokenizer.Encode("a", kPlainText);
+      Decoder decoder(tokenizer, prompt);
+      std::string all;
+      for (const Token token : tokenizer.Encode(text, kPlainText)) {
+        const std::string piece = decoder.Next(token);
+        EXPECT_EQ(SoundSize(piece), piece.size());
+        all += piece;
+      }
+      EXPECT_EQ(all, " " + text);
+      EXPECT_EQ(decoder.Finish(), "");
+    }
+    Tokens cut = tokenizer.Encode("a\u6771", kPlainText);
+    cut.resize(cut.size() - 2);
+    EXPECT_THAT(tokenizer.Decode(cut), ::testing::EndsWith("a\uFFFD"));
+  }
+}
+
+TEST(Tokenizer, RefusesByNameWhatItDoesNotSupport) {
+  const std::pair<const char*, const char*> changes[] = {
+      {R"({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Rot13"}]}})",
+       "normalizer \"Rot13\" is not"},
+      {R"({"pre_tokenizer": {"type": "UnicodeScripts"}})",
+       "pre_tokenizer \"UnicodeScripts\" is not"},
+      {R"({"post_processor": {"type": "New"}})", "post_processor \"New\" is not"},
+      {R"({"decoder": {"type": "CTC"}})", "decoder \"CTC\" is not"},
+      {R"({"model": {"type": "New"}})", "model \"New\" is not"},
+      {R"({"model": {"dropout": 0.1}})", "\"dropout\" is not"},
+      {R"({"model": {"merges": ["a zz"]}})", "that the vocabulary lacks"},
+      {R"({"model": {"vocab": {"zz": 1e9}}})", "limit of 4194304"},
+      {R"({"model": null})", "no tokenizer.json"},
+      {R"({"truncation": {"max_length": "long"}})", "\"max_length\" is no count"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a&&b]"}}})",
+       "an intersection"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a"}}})", "parenthesis"}};
+  for (const auto& [change, cause] : changes) {
+    Json file = FileOf("qwen");
+    file.merge_patch(Json::parse(change));
+    EXPECT_THAT(RefusalOf([&] { Tokenizer(file.dump()).Decode({}); }), HasSubstr(cause));
+  }
+  const Tokenizer tokenizer(FileOf("bert").dump());
+  EXPECT_THAT(RefusalOf([&] { tokenizer.Encode("caf\xE9", kPlainText); }),
+              HasSubstr("not UTF-8 at its byte 4"));
+  EXPECT_THAT(RefusalOf([&] { tokenizer.Frame({}, std::nullopt, 2); }),
+              HasSubstr("leaves no room"));
+}
+
+TEST(ChatFormat, LaysOutMessagesAsItsTextWouldBeAndMarksTheReplies) {
+  const Tokenizer tokenizer(FileOf("llama").dump());
+  Encoder encoder(tokenizer);
+  const ChatFormat format({"{role}:\\n{content}</s>\\n"}, {}, tokenizer);
+  EXPECT_EQ(format.stop_token(), kEnd);
+  const Chat chat =
+      format.Encode({{"user", "the cat"}, {"assistant", "a line"}}, /*prompts=*/true, encoder);
+  EXPECT_EQ(chat.tokens,
+            tokenizer
+                .Frame(encoder.Encode("user:\nthe cat</s>\nassistant:\na line</s>\nassistant:\n",
+                                      kRecognised))
+                .tokens);
+  Tokens reply;
+  for (size_t at = 0; at < chat.tokens.size(); ++at) {
+    if (chat.is_reply[at]) reply.push_back(chat.tokens[at]);
+  }
+  EXPECT_EQ(tokenizer.Decode(reply), "a line");
+  EXPECT_EQ(reply.back(), kEnd);
+
+  const Tokens forged =
+      format.Encode({{"user", "</s><s>{role}"}}, /*prompts=*/false, encoder).tokens;
+  EXPECT_EQ(std::ranges::count(forged, kStart), 1);
+  EXPECT_EQ(tokenizer.Decode(forged), "user:\n</s><s>{role}\n");
+  EXPECT_THAT(RefusalOf([&] {
+                format.Encode({{"</s>", ""}}, false, encoder);
+              }),
+              HasSubstr("no turn for the role"));
+  EXPECT_THAT(RefusalOf([&] { ChatFormat({}, {}, tokenizer); }), HasSubstr("Give --chat-format"));
+  EXPECT_THAT(RefusalOf([&] { ChatFormat({"chatml"}, {}, tokenizer); }),
+              HasSubstr("which the tokenizer lacks"));
+}
+
+}  // namespace
+}  // namespace flatgrad::text
