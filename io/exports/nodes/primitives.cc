@@ -281,7 +281,7 @@ Value RandomUnits(const Use& use) {
 
 struct Rule {
   const char* primitive;
-  Value (*write)(const Use&);
+  Value (*write)(const Use&);  // It may give nothing.
 };
 
 constexpr Rule kRules[] = {
@@ -311,6 +311,7 @@ constexpr Rule kRules[] = {
     {"rank", Rank},
     {"resample", Resample},
     {"scan", Scan},
+    {"special", WriteGamma},
     {"take", Take},
 };
 
@@ -336,7 +337,8 @@ Values WritePrimitive(const Use& use) {
   const absl::string_view name = use.by_trial[0]->name();
   if (name.rfind("window_", 0) == 0) return WritePooling(use);
   for (const Rule& rule : kRules) {
-    if (name == rule.primitive) return {rule.write(use)};
+    if (name != rule.primitive) continue;
+    if (const Value result = rule.write(use)) return {result};
   }
   RefuseWith(
       absl::StatusCode::kUnimplemented,

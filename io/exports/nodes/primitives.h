@@ -33,6 +33,9 @@ Values WritePrimitive(const Use& use);
 Value Scatter(Value table, Value indices, Value updates, int64_t axis,
               const char* reduction = "add");
 
+// In gamma.cc. Nothing for a special function that it lacks.
+Value WriteGamma(const Use& use);
+
 // The rules of windows.cc.
 Value WriteConvolution(const Use& use);
 Value WriteByteConvolution(const Use& use);

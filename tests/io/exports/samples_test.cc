@@ -17,8 +17,7 @@ bool MayBeRefused(absl::string_view op) {
                       "non_max_suppression_v3", "unique"}) ||
          IsOneOf(op, {"cholesky", "eig", "log_matrix_determinant", "logdet", "lstsq", "lu",
                       "matrix_inverse", "qr", "solve", "sqrtm", "svd", "triangular_solve"}) ||
-         IsOneOf(op, {"betainc", "digamma", "igamma", "igammac", "lgamma", "polygamma",
-                      "random_gamma", "random_poisson", "zeta"});
+         IsOneOf(op, {"betainc", "igamma", "igammac", "random_gamma", "random_poisson", "zeta"});
 }
 
 // All samples take over a minute, so they run only when their files are kept (saved.h).
