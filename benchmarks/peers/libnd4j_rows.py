@@ -166,7 +166,7 @@ def statistic_rows(r: int, k: int, **_: int) -> Iterator[Row]:
     limited = "clip_by_global_norm", lambda x: x * (3 / x.norm()).clamp(max=1)
     yield native(*limited, x, clip_norm=3.0)
     rounded = partial(torch.fake_quantize_per_tensor_affine, quant_min=0, quant_max=255)
-    bounds = f32(-1), f32(127 / 128)
+    x, bounds = floats(r, k, low=-0.99, high=0.99), (f32(-1), f32(127 / 128))
     yield native("fake_quant_with_min_max_vars", lambda x: rounded(x, 1 / 128, 128), x, *bounds)
 
 

@@ -15,12 +15,17 @@ Expr SetDiagonal(Expr x, Expr d) {
   Require(d.shape() == shape, "the diagonal of ", ToString(x), " has shape ", ToString(shape),
           ", but d is ", ToString(d));
   if (x.size() == 0) return x;
-  return Where(Band(x, 0, 0), ExpandDims(d, x.dim(-2) <= x.dim(-1) ? -1 : -2), x);
+  return Reshape(Put(AsFlatTable(x), DiagonalPlaces(x), Reshape(d, {1, -1, d.dim(-1), 1}),
+                     primitives::Combine::kReplace),
+                 x.shape());
 }
 
 Expr DiagonalMatrix(Expr d) {
   Require(d.rank() > 0, "d must have an axis, but is ", ToString(d));
-  return SetDiagonal(Full(d, {d.dtype(), Joined(d.shape(), Ints{d.dim(-1)})}, 0), d);
+  const Expr zeros = Full(d, {d.dtype(), Joined(d.shape(), Ints{d.dim(-1)})}, 0);
+  if (d.size() == 0) return zeros;
+  const Expr rows = Reshape(d, {1, -1, d.dim(-1), 1});
+  return Reshape(PutOnZeros(d.dim(-1) * d.dim(-1), DiagonalPlaces(zeros), rows), zeros.shape());
 }
 
 Expr TensorDiagonal(Expr x) {

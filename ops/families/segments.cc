@@ -34,6 +34,15 @@ int64_t CountOf(Expr ids) {
   return std::max<int64_t>(last + 1, 0);
 }
 
+// The same, which also refuses a negative id, in one pass: without a sign, that is the largest.
+int64_t CheckedCountOf(Expr ids, const char* noun) {
+  if (ids.size() == 0) return 0;
+  const Expr bits = Apply("bitcast", {AsIndices(ids)}, {{"dtype", kUInt64}});
+  const int64_t last = Cast(Max(bits, Iota(ids.rank())), kInt64).ReadInt();
+  Require(last >= 0 && last < kMaxElements, noun, " ", last, " is out of range");
+  return last + 1;
+}
+
 Expr Tally(int64_t count, Expr places, DType dtype) {
   return PutOnZeros(count, places, Full(places, {dtype, places.shape()}, 1));
 }
@@ -69,9 +78,10 @@ Expr Segments(const Call& call, Reduction reduction) {
     y = rows.size() == 0 ? table(1) : Apply("put_product", {table(1), places, rows});
   } else if (reduction > kProduct) {
     const double sign = reduction == kLargest ? -1 : 1;
-    y = Put(table(sign * HUGE_VAL), places, rows,
+    const Expr empty = Scalar(x, counted ? sign * LargestFinite(x.dtype()) : 0);
+    const Expr start = Where(sizes > 0, sign * HUGE_VAL, Widened(empty));
+    y = Put(BroadcastTo(start, table(0).shape()), places, rows,
             reduction == kLargest ? Combine::kMaximum : Combine::kMinimum);
-    y = Where(sizes > 0, Cast(y, x.dtype()), counted ? sign * LargestFinite(x.dtype()) : 0);
   } else {
     y = PutOnZeros(size, places, rows);
     const Expr divisor = Cast(Maximum(sizes, 1), y.dtype());
@@ -113,9 +123,8 @@ Expr Stitch(const Call& call) {
     rows.push_back(AsRows(data, indices));
   }
   const Expr all = Concat(places, 2);
-  const int64_t size = CountOf(all);
-  return Reshape(PlaceOnZeros(size, CheckedUpTo(all, size - 1, "index"), Concat(rows, 2)),
-                 Joined(Ints{size}, row));
+  const int64_t size = CheckedCountOf(all, "index");
+  return Reshape(PlaceOnZeros(size, all, Concat(rows, 2)), Joined(Ints{size}, row));
 }
 
 // How often each place occurs, or the sum of its weights. As in TensorFlow, empty weights are ones.
@@ -135,6 +144,10 @@ Expr BinCount(const Call& call) {
   };
   const int64_t least = length(2, "min_length");
   const int64_t most = call[3] || call.Has("max_length") ? length(3, "max_length") : kMaxElements;
+  if (most == kMaxElements) {
+    const int64_t size = std::max(CheckedCountOf(call[0], "value"), least);
+    return Reshape(Counts(size, AsPlaces(call[0]), call[1]), {size});
+  }
   const int64_t size = least >= most ? most : std::clamp(CountOf(call[0]), least, most);
   const Expr places = Minimum(AsPlaces(call[0]), static_cast<double>(size));
   const Expr counts = Counts(size + 1, CheckedUpTo(places, size, "value"), call[1]);
@@ -147,9 +160,15 @@ Expr ConfusionMatrix(const Call& call) {
   const int64_t classes = call.Has("num_classes") ? call.Int("num_classes")
                                                   : std::max(CountOf(call[0]), CountOf(call[1]));
   CheckShape({classes, classes});
-  const Expr places =
-      CheckedUpTo(AsPlaces(call[0]), classes - 1, "label") * static_cast<double>(classes) +
-      CheckedUpTo(AsPlaces(call[1]), classes - 1, "prediction");
+  // Checking only the extremes saves a copy of each operand.
+  Exprs stride = {IntConstant(call[0], classes)};
+  for (size_t index = 0; index < 2 && call[0].size() > 0; ++index) {
+    const Expr ids = AsPlaces(call[index]);
+    stride.push_back(CheckedUpTo(Concat({Min(ids, {2}), Max(ids, {2})}, 0), classes - 1,
+                                 index == 0 ? "label" : "prediction"));
+  }
+  const Expr places = AsPlaces(call[0]) * (stride.size() > 1 ? Apply("after", stride) : stride[0]) +
+                      AsPlaces(call[1]);
   return Reshape(Counts(classes * classes, places, call[2]), {classes, classes});
 }
 

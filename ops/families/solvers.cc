@@ -94,21 +94,36 @@ Expr TriangularSolve(const Call& call) {
 Expr IdentityLike(Expr a) { return BroadcastTo(Identity(a, a.dim(-1)), a.shape()); }
 
 // A penalty is more rows of a tall system, and more unknowns of a wide one.
+Expr ByQr(Expr a, Expr b, double penalty) {
+  const bool wide = a.dim(-2) < a.dim(-1);
+  Expr tall = wide ? Flipped(a) : a;
+  const int64_t rows = tall.dim(-2);
+  if (penalty > 0) {
+    const Expr ridge = Identity(a, tall.dim(-1)) * std::sqrt(penalty);
+    tall = Concat({tall, BroadcastTo(ridge, Joined(BatchOf(a), ridge.shape()))}, -2);
+  }
+  const Exprs qr = ApplyAll("qr", {tall});
+  const Expr q = Slice(qr[0], -2, 0, rows);
+  return wide ? MatMul(q, SolveChecked(Flipped(qr[1]), b, /*lower=*/true, /*checks=*/true))
+              : SolveChecked(qr[1], MatMul(Flipped(q), b), /*lower=*/false, /*checks=*/true);
+}
+
 Expr LeastSquares(const Call& call) {
   const double penalty = call.Float("l2_factor");
   Require(penalty >= 0, "l2_factor is ", penalty, ", but must not be negative");
+  return InOneBatch(call[0], call[1], [&](Expr a, Expr b) { return ByQr(a, b, penalty); });
+}
+
+// The triangle of [a b] holds q' b beside r, so a tall system with few columns in b needs no q.
+Expr FastLeastSquares(const Call& call) {
+  if (call.Float("l2_factor") != 0) return {};
   return InOneBatch(call[0], call[1], [&](Expr a, Expr b) {
-    const bool wide = a.dim(-2) < a.dim(-1);
-    Expr tall = wide ? Flipped(a) : a;
-    const int64_t rows = tall.dim(-2);
-    if (penalty > 0) {
-      const Expr ridge = Identity(a, tall.dim(-1)) * std::sqrt(penalty);
-      tall = Concat({tall, BroadcastTo(ridge, Joined(BatchOf(a), ridge.shape()))}, -2);
-    }
-    const Exprs qr = ApplyAll("qr", {tall});
-    const Expr q = Slice(qr[0], -2, 0, rows);
-    return wide ? MatMul(q, SolveChecked(Flipped(qr[1]), b, /*lower=*/true, /*checks=*/true))
-                : SolveChecked(qr[1], MatMul(Flipped(q), b), /*lower=*/false, /*checks=*/true);
+    const int64_t n = a.dim(-1);
+    if (a.dim(-2) < n || 2 * b.dim(-1) > n) return ByQr(a, b, 0);
+    const Expr both = Flipped(Concat({Flipped(a), Flipped(b)}, -2));
+    const Expr r = Slice(Flipped(Factor({Factoring::kQrTriangle}, both)[0]), -2, 0, n);
+    const Exprs parts = Split(r, -1, {n, b.dim(-1)});
+    return SolveChecked(parts[0], parts[1], /*lower=*/false, /*checks=*/true);
   });
 }
 
@@ -192,8 +207,10 @@ void AddSolversOps(OpRegistry& registry) {
       .outputs = {"x"},
       .attrs = {{"l2_factor", 0.0}, {"fast_flag", true}},
       .expand = LeastSquares,
+      .fast = FastLeastSquares,
       .samples = {"[2,1]{1,1} [2,1]{1,3} -> [1,1]{2}", "[1,2]{1,2} [1,1]{5} -> [2,1]{1,2}",
-                  "[1,2]{1,2} [1,1]{8} l2_factor=3 -> [2,1]{1,2}", "[2,5,2] [5,3] l2_factor=0.5"},
+                  "[1,2]{1,2} [1,1]{8} l2_factor=3 -> [2,1]{1,2}", "[2,5,2] [5,3] l2_factor=0.5",
+                  "[2,5,2] [2,5,1]", "[2,2]{0,2,4,1} [2,1]{2,9} -> [2,1]{2,1}"},
       .rejects = {{"[2,1]{0,0} [2,1]", "rank"}},
   });
   registry.Add({

@@ -17,6 +17,8 @@ using lapack::Routines;
 // Beyond this, the sizes of LAPACK's workspaces overflow its 32-bit integers.
 constexpr int64_t kMaxMatrixElements = int64_t{1} << 28;
 
+constexpr int kFewRows = 16;  // Up to here, a column at a time is faster than recursion.
+
 // The sizes of one matrix, and its work. With no `room`, LAPACK is only asked how much it wants.
 template <typename T>
 class Job {
@@ -43,6 +45,8 @@ class Job {
         return Lu(a, results[0], reinterpret_cast<int32_t*>(results[1]));
       case Factoring::kQr:
         return Qr(a, results[0], results[1]);
+      case Factoring::kQrTriangle:
+        return Qr(a, Take(int64_t{m_} * k_), results[0]);
       case Factoring::kSvd:
       case Factoring::kSingularValues:
         return Svd(a, results[0], results[1], results[2]);
@@ -86,7 +90,8 @@ class Job {
 
   int Cholesky(const T* a, T* u) {
     int info = 0;
-    Routines<T>::kPotrf2("U", &n_, Copy(a, u), &n_, &info, 1);
+    (n_ <= kFewRows ? Routines<T>::kPotf2 : Routines<T>::kPotrf2)("U", &n_, Copy(a, u), &n_, &info,
+                                                                  1);
     for (int64_t j = 0; j < n_; ++j) std::fill(u + j * n_ + j + 1, u + (j + 1) * n_, T{0});
     return info;
   }
@@ -95,7 +100,8 @@ class Job {
     int* const swaps = Take<int>(n_);
     if (measures()) return 0;
     int info = 0;  // It tells of a zero pivot, which is no fault here.
-    Routines<T>::kGetrf2(&n_, &n_, Copy(a, lu), &n_, swaps, &info);
+    (n_ <= kFewRows ? Routines<T>::kGetf2 : Routines<T>::kGetrf2)(&n_, &n_, Copy(a, lu), &n_, swaps,
+                                                                  &info);
     for (int i = 0; i < n_; ++i) std::swap(rows[i], rows[swaps[i] - 1]);
     return 0;
   }
@@ -113,6 +119,7 @@ class Job {
       if (m_ >= n_) std::copy_n(q + j * m_, kept, r + j * inner);
       std::fill_n(r + j * inner + kept, inner - kept, T{0});
     }
+    if (how_.kind == Factoring::kQrTriangle) return 0;
     return WithWork([&](T* work, int* size, int* info) {
       Routines<T>::kOrgqr(&m_, &inner, &k_, q, &m_, scales, work, size, info);
     });
@@ -248,8 +255,9 @@ bool AllFinite(const T* x, int64_t count) {
 }  // namespace
 
 const char* Factorise::name() const {
-  constexpr const char* kNames[] = {"cholesky", "lu",         "qr",   "svd",      "singular_values",
-                                    "eigen",    "substitute", "root", "sylvester"};
+  constexpr const char* kNames[] = {
+      "cholesky",        "lu",    "qr",         "qr_triangle", "svd",
+      "singular_values", "eigen", "substitute", "root",        "sylvester"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -259,7 +267,8 @@ Attrs Factorise::Parameters() const {
 }
 
 double Factorise::Flops(TypeSpan inputs) const {
-  constexpr double kPasses[] = {0.5, 1, 4, 24, 8, 64, 1, 64, 2};  // For each element and each row.
+  constexpr double kPasses[] = {0.5, 1,  4, 2,  24,
+                                8,   64, 1, 64, 2};  // For each element and each row.
   const Shape& shape = inputs[0].shape;
   const auto rows = static_cast<double>(std::min(shape.back(), shape.end()[-2]));
   return static_cast<double>(inputs.back().size()) * kPasses[static_cast<int>(kind)] * (rows + 128);
@@ -280,6 +289,8 @@ Types Factorise::Infer(TypeSpan inputs) const {
       return {a, {kInt32, each({n}).shape}};
     case Factoring::kQr:
       return {each({full ? m : k, m}), each({n, full ? m : k})};
+    case Factoring::kQrTriangle:
+      return {each({n, k})};
     case Factoring::kSvd:
       return {each({k}), each({full ? m : k, m}), each({n, full ? n : k})};
     case Factoring::kSingularValues:

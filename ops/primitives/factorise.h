@@ -11,9 +11,10 @@ namespace flatgrad::primitives {
 // do the results, unless noted. A factorisation of a matrix that is not finite is all NaN.
 enum class Factoring : uint8_t {
   kCholesky,  // a -> the upper u with u' u = a. Refuses an a that is not positive definite.
-  kLu,   // A square a -> both factors in one matrix, and the int32 [n] rows of a that they give.
-  kQr,   // a -> q, r
-  kSvd,  // a -> s [k], u, v'
+  kLu,  // A square a -> both factors in one matrix, and the int32 [n] rows of a that they give.
+  kQr,  // a -> q, r
+  kQrTriangle,      // a -> r
+  kSvd,             // a -> s [k], u, v'
   kSingularValues,  // a -> s
   kEigen,           // a -> values [n, 2] and vectors [n, n, 2], each of which is a row.
   kSubstitute,      // A triangle a, and b -> the x with a x = b. Here nothing is transposed.

@@ -17,6 +17,8 @@ struct Routines;
   extern "C" {                                                                                    \
   void fg_##p##potrf2_(Flag part, Size n, T* a, Size a_step, int* info, size_t);                  \
   void fg_##p##getrf2_(Size m, Size n, T* a, Size a_step, int* swaps, int* info);                 \
+  decltype(fg_##p##potrf2_) fg_##p##potf2_;                                                       \
+  decltype(fg_##p##getrf2_) fg_##p##getf2_;                                                       \
   void fg_##p##geqrf_(Size m, Size n, T* a, Size a_step, T* scales, T* work, Size room,           \
                       int* info);                                                                 \
   void fg_##p##orgqr_(Size m, Size n, Size k, T* a, Size a_step, T* scales, T* work, Size room,   \
@@ -31,6 +33,8 @@ struct Routines;
   struct Routines<T> {                                                                            \
     static constexpr auto kPotrf2 = fg_##p##potrf2_;                                              \
     static constexpr auto kGetrf2 = fg_##p##getrf2_;                                              \
+    static constexpr auto kPotf2 = fg_##p##potf2_;                                                \
+    static constexpr auto kGetf2 = fg_##p##getf2_;                                                \
     static constexpr auto kGeqrf = fg_##p##geqrf_;                                                \
     static constexpr auto kOrgqr = fg_##p##orgqr_;                                                \
     static constexpr auto kGesdd = fg_##p##gesdd_;                                                \

@@ -16,6 +16,10 @@ using std::numbers::pi;
 // A continued fraction takes about the root of its parameters in steps. Past this, it gives NaN.
 constexpr int kMaxSteps = 100'000;
 
+// The share of a sum at which its terms may stop, for a result in T.
+template <typename T>
+constexpr double kTolerance = sizeof(T) == 4 ? 1e-8 : 1e-16;
+
 // B(2k) / (2k)!, of Bernoulli's numbers.
 constexpr double kBernoulli[] = {1.0 / 12,
                                  -1.0 / 720,
@@ -117,21 +121,82 @@ N Zeta(const N& s, double q, double tolerance) {
   return Power(N(1 / q), s) * ScaledZeta(s, q, tolerance);
 }
 
-double Digamma(double x) {
-  if (x == 0) return std::copysign(HUGE_VAL, -x);
-  if (x < 0)
-    return x == std::floor(x) ? NAN : Digamma(1 - x) - pi / std::tan(pi * (x - std::round(x)));
-  // The sum of 1 / x over the steps, as one fraction.
+// The quick functions move x up by kSteps, to where Stirling's series is accurate enough. They have
+// no branch that depends on x, which must be moderate.
+template <typename T>
+constexpr int kSteps = sizeof(T) == 4 ? 5 : 12;
+
+bool IsModerate(double x) { return x > 1e-100 && x < 1e12; }
+
+// The sum of 1 / (x + i)^kPower over the steps, as one fraction.
+template <typename T, int kPower>
+double SumOverSteps(double x) {
   double above = 0;
   double below = 1;
-  for (; x < 10; x += 1) {
-    above = above * x + below;
-    below *= x;
+#pragma GCC unroll 12
+  for (int i = 0; i < kSteps<T>; ++i) {
+    const double factor = kPower == 1 ? x + i : (x + i) * (x + i);
+    above = above * factor + below;
+    below *= factor;
   }
-  const double inverse = 1 / x;
-  return std::log(x) - above / below - inverse / 2 -
-         Polynomial(inverse * inverse, {0, 1.0 / 12, -1.0 / 120, 1.0 / 252, -1.0 / 240, 1.0 / 132,
-                                        -691.0 / 32760, 1.0 / 12});
+  return above / below;
+}
+
+// Horner's rule, with all the terms for float64 and four for float32.
+template <typename T, size_t kCount>
+inline double Series(double x, const double (&rising)[kCount]) {
+  double sum = 0;
+#pragma GCC unroll 8
+  for (size_t i = sizeof(T) == 4 ? 4 : kCount; i > 0; --i) sum = sum * x + rising[i - 1];
+  return sum;
+}
+
+template <typename T>
+double QuickDigamma(double x) {
+  const double inverse = 1 / (x + kSteps<T>);
+  const double rest = Series<T>(inverse * inverse, {1.0 / 12, -1.0 / 120, 1.0 / 252, -1.0 / 240,
+                                                    1.0 / 132, -691.0 / 32760, 1.0 / 12});
+  return std::log(x + kSteps<T>) - SumOverSteps<T, 1>(x) - inverse * (0.5 + inverse * rest);
+}
+
+template <typename T>
+double QuickTrigamma(double x) {
+  const double inverse = 1 / (x + kSteps<T>);
+  const double rest = Series<T>(inverse * inverse, {1.0 / 6, -1.0 / 30, 1.0 / 42, -1.0 / 30,
+                                                    5.0 / 66, -691.0 / 2730, 7.0 / 6});
+  return SumOverSteps<T, 2>(x) + inverse * (1 + inverse * (0.5 + inverse * rest));
+}
+
+// Within 1e-12, for a normal x. It calls nothing, so that the compiler can make vectors of it.
+inline double QuickLog(double x) {
+  constexpr uint64_t kOne = std::bit_cast<uint64_t>(1.0);
+  const auto bits = std::bit_cast<uint64_t>(x);
+  const uint64_t biased = (bits + (kOne - std::bit_cast<uint64_t>(1 / std::numbers::sqrt2))) >> 52;
+  const auto near_one = std::bit_cast<double>(bits + kOne - (biased << 52));
+  const double exponent =
+      std::bit_cast<double>(biased | std::bit_cast<uint64_t>(0x1p52)) - (0x1p52 + 1023);
+  const double s = (near_one - 1) / (near_one + 1);
+  return exponent * std::numbers::ln2 +
+         s * Series<double>(s * s, {2, 2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9, 2.0 / 11, 2.0 / 13});
+}
+
+// Its error is under 1e-9, which near its zeros is too much even for float32.
+inline double QuickLogGamma(double x) {
+  const double moved = x + kSteps<float>;
+  const double inverse = 1 / moved;
+  const double rest =
+      Series<float>(inverse * inverse, {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680});
+  const double steps = x * (x + 1) * ((x + 2) * (x + 3)) * (x + 4);
+  return (moved - 0.5) * QuickLog(moved) - moved + inverse * rest -
+         QuickLog(steps * (std::numbers::inv_sqrtpi / std::numbers::sqrt2));
+}
+
+double Digamma(double x) {
+  if (IsModerate(x)) return QuickDigamma<double>(x);
+  if (x > 1) return std::log(x) - 0.5 / x;
+  if (std::abs(x) <= 1e-100) return -1 / x;
+  if (std::isnan(x) || x == std::floor(x)) return NAN;
+  return Digamma(1 - x) - pi / std::tan(pi * (x - std::round(x)));
 }
 
 double Polygamma(double n, double x, double tolerance) {
@@ -150,7 +215,7 @@ double Polygamma(double n, double x, double tolerance) {
   if ((sum > 1e-290 && n <= 170) || !(x > 0 && x < HUGE_VAL)) return sign * factorial * sum;
   return sign * std::exp(LogGamma(s) - s * std::log(x)) * ScaledZeta(s, x, tolerance);
 }
-double Polygamma(double n, double x) { return Polygamma(n, x, 1e-16); }
+double Polygamma(double n, double x) { return Polygamma(n, x, kTolerance<double>); }
 
 // 1 / (first + a1 / (b1 + a2 / (b2 + ...))), where terms(i) gives ai and bi. Each step updates the
 // last two numerators and denominators, scaled so that the newest denominator is 1.
@@ -283,7 +348,6 @@ struct CountedBits {
   uint64_t count = 0;
 };
 
-// Marsaglia and Tsang's method.
 double DrawGamma(double shape, CountedBits bits) {
   if (!(shape > 0 && shape < HUGE_VAL)) return shape >= 0 ? shape : NAN;
   return std::gamma_distribution<double>(shape)(bits);
@@ -315,28 +379,54 @@ double DrawPoisson(double rate, CountedBits bits) {
   }
 }
 
+void FillLogGamma(const double* x, double* y, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) y[i] = LogGamma(x[i]);
+}
+
+void FillLogGamma(const float* x, float* y, int64_t count) {
+  constexpr int64_t kGroup = 32;
+  for (; count > 0; count -= kGroup, x += kGroup, y += kGroup) {
+    double quick[kGroup] = {};
+    std::copy_n(x, std::min(count, kGroup), quick);
+    for (double& each : quick) each = QuickLogGamma(each);
+    for (int64_t i = 0; i < std::min(count, kGroup); ++i) {
+      const bool serves = IsModerate(x[i]) && std::abs(quick[i]) > 0.01;
+      y[i] = static_cast<float>(serves ? quick[i] : LogGamma(x[i]));
+    }
+  }
+}
+
+template <typename T>
+void FillPolygamma(const T* n, const T* x, T* y, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const bool moderate = IsModerate(x[i]);
+    y[i] = static_cast<T>(moderate && n[i] == 0   ? QuickDigamma<T>(x[i])
+                          : moderate && n[i] == 1 ? QuickTrigamma<T>(x[i])
+                                                  : Polygamma(n[i], x[i], kTolerance<T>));
+  }
+}
+
 }  // namespace
 
 void Special::Fill(const Arrays& arrays, int64_t begin, int64_t end) const {
+  if (function == SpecialFunction::kLogGamma || function == SpecialFunction::kPolygamma) {
+    return VisitFloat(arrays.output_types[0].dtype, [&]<typename T>(T) {
+      const T* const first = arrays.input<T>(0) + begin;
+      T* const y = arrays.output<T>(0) + begin;
+      if (function == SpecialFunction::kLogGamma) return FillLogGamma(first, y, end - begin);
+      FillPolygamma(first, arrays.input<T>(1) + begin, y, end - begin);
+    });
+  }
   const size_t count = arrays.input_types.size();
   const bool narrow = arrays.output_types[0].dtype == kFloat32;
-  const double tolerance = narrow ? 1e-8 : 1e-16;
+  const double tolerance = narrow ? kTolerance<float> : kTolerance<double>;
   // One derivative by the last operand has a closed form.
   const bool slope = !orders.empty() && orders.back() > 0;
   const bool varies = std::reduce(orders.begin(), orders.end()) > (slope ? 1 : 0);
   const auto one = [&](const double* x) {
-    switch (function) {
-      case SpecialFunction::kLogGamma:
-        return LogGamma(x[0]);
-      case SpecialFunction::kPolygamma:
-        return Polygamma(x[0], x[1], tolerance);
-      case SpecialFunction::kGammaDraw:
-        return DrawGamma(x[0], {std::bit_cast<uint64_t>(x[1])});
-      case SpecialFunction::kPoissonDraw:
-        return DrawPoisson(x[0], {std::bit_cast<uint64_t>(x[1])});
-      default:
-        break;
-    }
+    const CountedBits bits = {std::bit_cast<uint64_t>(x[1])};
+    if (function == SpecialFunction::kGammaDraw) return DrawGamma(x[0], bits);
+    if (function == SpecialFunction::kPoissonDraw) return DrawPoisson(x[0], bits);
     if (!varies) return Evaluate(function, slope, x, tolerance);
     Jet jets[3] = {x[0], x[1], x[2]};
     unsigned next = 1;

@@ -5,6 +5,7 @@
 
 #include "base/joined.h"
 #include "base/refusal.h"
+#include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
 
@@ -35,8 +36,16 @@ Expr Band(Expr x, int64_t lowest, int64_t highest) {
 
 Expr Diagonal(Expr x) {
   RequireMatrices(x, "x");
-  const Expr flat = Reshape(x, Joined(BatchOf(x), Ints{x.dim(-2) * x.dim(-1)}));
-  return Slice(flat, -1, 0, std::min(x.dim(-2), x.dim(-1)), x.dim(-1) + 1);
+  const Shape shape = Joined(BatchOf(x), Ints{std::min(x.dim(-2), x.dim(-1))});
+  return Reshape(x.size() == 0 ? x : Take(AsFlatTable(x), DiagonalPlaces(x)), shape);
+}
+
+Expr AsFlatTable(Expr x) {
+  return Reshape(x, {1, ElementCount(BatchOf(x)), x.dim(-2) * x.dim(-1), 1});
+}
+
+Expr DiagonalPlaces(Expr x) {
+  return ArangeAlong(x, std::min(x.dim(-2), x.dim(-1)), 2, 4) * IntConstant(x, x.dim(-1) + 1);
 }
 
 Expr Flipped(Expr x) { return SwapAxes(x, -2, -1); }

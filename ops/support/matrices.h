@@ -14,6 +14,9 @@ Shape BatchOf(Expr x);
 // which count upward from the main one.
 Expr Band(Expr x, int64_t lowest, int64_t highest);
 Expr Diagonal(Expr x);
+// x as a table for Take and Put (indexing.h), and the places of its diagonals in that.
+Expr AsFlatTable(Expr x);
+Expr DiagonalPlaces(Expr x);
 Expr Flipped(Expr x);                                  // Each matrix transposed.
 Expr Identity(Expr like, int64_t size);                // One matrix, in like's dtype.
 Expr OnBand(Expr x, int64_t lowest, int64_t highest);  // x on those diagonals, and else 0.

@@ -51,7 +51,11 @@ HWY_INLINE void CopyInPieces(uint8_t* to, int64_t to_step, const uint8_t* from, 
 void CopyDenseRows(uint8_t* to, int64_t to_step, const uint8_t* from, int64_t from_step,
                    int64_t rows, int64_t bytes) {
   if (to_step == bytes && from_step == bytes) bytes *= std::exchange(rows, 1);
-  if (bytes < kMemcpyBytes) return CopyInPieces(to, to_step, from, from_step, rows, bytes);
+  // On AMD, memcpy takes 7 times as long if it writes a few bytes past its source within a page.
+  const uintptr_t lead =
+      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
+  if (bytes < kMemcpyBytes || (lead > 0 && lead < 32))
+    return CopyInPieces(to, to_step, from, from_step, rows, bytes);
   for (int64_t row = 0; row < rows; ++row) {
     std::memcpy(to + row * to_step, from + row * from_step, bytes);
   }
