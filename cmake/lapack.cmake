@@ -11,13 +11,16 @@ block(PROPAGATE FLATGRAD_LAPACK_OBJECT)
   set(stem ${PROJECT_BINARY_DIR}/lapack)
 
   # LAPACK's own handler of errors would bring Fortran's runtime, and stop the process.
-  execute_process(COMMAND ${CMAKE_LINKER} -r ${wanted} --wrap=xerbla_ ${lapack_LIBRARY} -o ${stem}.new.o
+  file(COPY_FILE ${lapack_LIBRARY} ${stem}.a)
+  execute_process(COMMAND ${CMAKE_AR} d ${stem}.a xerbla.o COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${CMAKE_LINKER} -r ${wanted} ${stem}.a -o ${stem}.new.o
                   COMMAND_ERROR_IS_FATAL ANY)
+  file(REMOVE ${stem}.a)
   execute_process(COMMAND ${CMAKE_NM} --extern-only --portability ${stem}.new.o
                   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "\n([a-z][a-z0-9_]*_|_gfortran_[a-z0-9_]+) " symbols "\n${symbols}")
   list(TRANSFORM symbols REPLACE "\n_?(.*) " "\\0fg_\\1")
-  string(JOIN "" renames "__wrap_xerbla_ fg_xerbla_" ${symbols} "\n")
+  string(JOIN "" renames ${symbols} "\n")
   file(WRITE ${stem}.names "${renames}")
   execute_process(COMMAND ${CMAKE_OBJCOPY} --redefine-syms=${stem}.names ${kept} ${stem}.new.o
                   COMMAND_ERROR_IS_FATAL ANY)

@@ -46,18 +46,29 @@ Expr AdjustHue(const Call& call) {
   return JoinChannels(call, ToRgb(hsv));
 }
 
+// With hue and value fixed, each channel's distance from the largest grows as the saturation does.
 Expr AdjustSaturation(const Call& call) {
-  Exprs hsv = ToHsv(ChannelsOf(call));
-  hsv[1] = UnitClip(hsv[1] * NumberFrom(call, 1, "factor"));
-  return JoinChannels(call, ToRgb(hsv));
+  Exprs rgb = ChannelsOf(call);
+  const Exprs hsv = ToHsv(rgb);
+  const Expr factor = Relu(NumberFrom(call, 1, "factor"));
+  const Expr clips = hsv[1] * factor > 1;
+  const Expr gain = Where(clips, 1 / Where(clips, hsv[1], 1), factor);
+  for (Expr& channel : rgb) channel = MulAdd(channel - hsv[2], gain, hsv[2]);
+  return JoinChannels(call, rgb);
 }
 
+// It works on whole rows of pixels, since three channels would leave vectors nearly empty.
 template <bool kEachImage>
 Expr AdjustContrast(const Call& call) {
   const Expr x = call[0];
   Require(x.rank() >= 3, "x must end in [height, width, channels], but is ", ToString(x));
-  const Expr mean = Mean(x, kEachImage ? Ints{-3, -2} : Iota(x.rank() - 1), /*keep_dims=*/true);
-  return mean + NumberFrom(call, 1, "factor") * (x - mean);
+  if (x.size() == 0) return x;
+  const int64_t images = kEachImage ? SizeOfAxes(x, 0, x.rank() - 3) : 1;
+  const Expr rows = Reshape(x, {images, -1, x.dim(-2) * x.dim(-1)});
+  const Expr columns = Reshape(Mean(rows, {1}), {images, x.dim(-2), x.dim(-1)});
+  const Expr mean = Reshape(BroadcastTo(Mean(columns, {1}, /*keep_dims=*/true), columns.shape()),
+                            {images, 1, -1});
+  return Reshape(MulAdd(rows - mean, NumberFrom(call, 1, "factor"), mean), x.shape());
 }
 
 struct LinearMap {

@@ -42,6 +42,20 @@ void ResampleSlab(const SparseMatrix& matrix, int64_t first, int64_t end, int64_
   }
 }
 
+// The same for the few channels of a picture, whose sums stay in registers.
+template <int kInner, typename T>
+void ResamplePixels(const SparseMatrix& matrix, int64_t first, int64_t end, const T* __restrict x,
+                    T* __restrict y) {
+  for (int64_t row = first; row < end; ++row) {
+    T sums[kInner] = {};
+    for (int64_t entry = matrix.starts[row]; entry < matrix.starts[row + 1]; ++entry) {
+      const T weight = static_cast<T>(matrix.weights[entry]);
+      for (int i = 0; i < kInner; ++i) sums[i] += weight * x[matrix.columns[entry] * kInner + i];
+    }
+    for (int i = 0; i < kInner; ++i) y[row * kInner + i] = sums[i];
+  }
+}
+
 // A part is some rows of some groups of slabs.
 template <typename T>
 void ResampleAs(const Lines& lines, const SparseMatrix& matrix, const std::byte* x, std::byte* y,
@@ -57,7 +71,9 @@ void ResampleAs(const Lines& lines, const SparseMatrix& matrix, const std::byte*
       const int64_t slabs = std::min(group, lines.outer - index * group);
       const T* from = reinterpret_cast<const T*>(x) + index * group * lines.size * lines.inner;
       T* to = reinterpret_cast<T*>(y) + index * group * rows * lines.inner;
-      if (lines.inner > 1) {
+      if (lines.inner == 3) {
+        ResamplePixels<3>(matrix, first, last, from, to);
+      } else if (lines.inner > 1) {
         ResampleSlab(matrix, first, last, lines.inner, from, to);
       } else if (slabs == kTogether) {
         ResampleLines<kTogether>(matrix, first, last, lines.size, from, to);
