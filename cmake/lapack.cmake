@@ -13,14 +13,17 @@ block(PROPAGATE FLATGRAD_LAPACK_OBJECT)
   # LAPACK's own handler of errors would bring Fortran's runtime, and stop the process.
   file(COPY_FILE ${lapack_LIBRARY} ${stem}.a)
   execute_process(COMMAND ${CMAKE_AR} d ${stem}.a xerbla.o COMMAND_ERROR_IS_FATAL ANY)
-  execute_process(COMMAND ${CMAKE_LINKER} -r ${wanted} ${stem}.a -o ${stem}.new.o
+  # LLD learns the machine from a plain object file.
+  execute_process(COMMAND ${CMAKE_AR} p ${stem}.a dgees.o OUTPUT_FILE ${stem}.first.o
+                  COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${CMAKE_LINKER} -r ${wanted} ${stem}.first.o ${stem}.a -o ${stem}.new.o
                   COMMAND_ERROR_IS_FATAL ANY)
   file(REMOVE ${stem}.a)
   execute_process(COMMAND ${CMAKE_NM} --extern-only --portability ${stem}.new.o
                   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "\n([a-z][a-z0-9_]*_|_gfortran_[a-z0-9_]+) " symbols "\n${symbols}")
-  list(TRANSFORM symbols REPLACE "\n_?(.*) " "\\0fg_\\1")
-  string(JOIN "" renames ${symbols} "\n")
+  list(TRANSFORM symbols REPLACE "\n(_?)(.*) " "\\1\\2 fg_\\2\n")
+  string(JOIN "" renames ${symbols})
   file(WRITE ${stem}.names "${renames}")
   execute_process(COMMAND ${CMAKE_OBJCOPY} --redefine-syms=${stem}.names ${kept} ${stem}.new.o
                   COMMAND_ERROR_IS_FATAL ANY)

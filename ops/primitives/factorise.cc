@@ -254,13 +254,6 @@ bool AllFinite(const T* x, int64_t count) {
 
 }  // namespace
 
-const char* Factorise::name() const {
-  constexpr const char* kNames[] = {
-      "cholesky",        "lu",    "qr",         "qr_triangle", "svd",
-      "singular_values", "eigen", "substitute", "root",        "sylvester"};
-  return kNames[static_cast<int>(kind)];
-}
-
 Attrs Factorise::Parameters() const {
   return {{"flags", Ints{static_cast<int>(kind), full, lower, unit, transposed, checks}},
           {"noise", noise}};

@@ -34,7 +34,12 @@ struct Factorise {
   // For kRoot: an eigenvalue this far below zero, as a share of the largest element, is rounding.
   double noise = 0;
 
-  const char* name() const;
+  const char* name() const {
+    constexpr const char* kNames[] = {
+        "cholesky",        "lu",    "qr",         "qr_triangle", "svd",
+        "singular_values", "eigen", "substitute", "root",        "sylvester"};
+    return kNames[static_cast<int>(kind)];
+  }
   Attrs Parameters() const;
   double Flops(TypeSpan inputs) const;
   Types Infer(TypeSpan inputs) const;
