@@ -14,7 +14,7 @@ from torch import Tensor, linalg
 from torch.nn import functional
 from torchvision.transforms.v2 import functional as transforms
 
-from benchmarks.peers.op_rows import SIZES, Row, f32, floats, ints, row
+from benchmarks.peers.op_rows import SIZES, Drawn, Row, f32, floats, ints, row
 
 # These are another row's work under a second name, only handle shapes, or have no counterpart.
 UNTIMED = [
@@ -38,12 +38,12 @@ def factorisation_rows(n: int, words: str, *batch: int) -> Iterator[Row]:
     steady = floats(*batch, n, n, finish=lambda x: x / f32(4 * n**0.5) + 2 * eye)
     positive = floats(*batch, n, n, finish=lambda x: x @ x.swapaxes(-1, -2) / n + eye)
     lower = partial(linalg.solve_triangular, upper=False)
-    pairs = {"outputs": 2}
+    pairs: dict[str, Any] = {"outputs": 2}
 
     def eigenvalues(a: Tensor) -> Tensor:
         return torch.view_as_real(linalg.eig(a)[0])
 
-    for op, pytorch, operands, attrs in [
+    uses: list[tuple[str, Callable[..., Any], list[Drawn], dict[str, Any]]] = [
         ("cholesky", linalg.cholesky, [positive], {}),
         ("logdet", torch.logdet, [positive], {}),
         ("solve", linalg.solve, [steady, any_matrix], {}),
@@ -61,7 +61,8 @@ def factorisation_rows(n: int, words: str, *batch: int) -> Iterator[Row]:
         ("svd", lambda a: linalg.svd(a, full_matrices=False)[1], [any_matrix], {"outputs": 3}),
         ("svd for values", linalg.svdvals, [any_matrix], {"calc_uv": False}),
         ("eig", eigenvalues, [any_matrix], pairs | {"is_unordered": True}),
-    ]:
+    ]
+    for op, pytorch, operands, attrs in uses:
         yield native(op + words, pytorch, *operands, **attrs)
 
 

@@ -1,7 +1,6 @@
 // Factorisations of matrices. LAPACK gives the factors, and their partners are written in products
 // and solvers, so every order of derivative follows.
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 
 #include "ops/language/emit.h"
@@ -13,8 +12,6 @@ namespace flatgrad::ops {
 namespace {
 
 using primitives::Factoring;
-
-double EpsilonOf(Expr x) { return x.dtype() == kFloat32 ? FLT_EPSILON : DBL_EPSILON; }
 
 // x / y, but 0 where `skips` holds, to every order.
 Expr Unless(Expr skips, Expr x, Expr y) { return Where(skips, 0, x / Where(skips, 1, y)); }

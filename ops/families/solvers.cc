@@ -41,7 +41,8 @@ Expr Substitute(const Call& call) {
                                     .lower = call.Bool("lower"),
                                     .unit = call.Bool("unit"),
                                     .transposed = transposed,
-                                    .checks = call.Bool("checks")},
+                                    .checks = call.Bool("checks"),
+                                    .noise = call.Float("noise")},
               {transposed ? Flipped(call[0]) : call[0], call[1]})[0];
 }
 
@@ -93,6 +94,13 @@ Expr TriangularSolve(const Call& call) {
 
 Expr IdentityLike(Expr a) { return BroadcastTo(Identity(a, a.dim(-1)), a.shape()); }
 
+// Solves with the r of a QR, or its transpose. A column that adds only rounding to the others would
+// give a huge x, and one that does not minimise.
+Expr SolveFullRank(Expr r, Expr b, bool lower) {
+  return Apply("substitute", {r, b},
+               {{"lower", lower}, {"checks", true}, {"noise", 16 * EpsilonOf(r)}});
+}
+
 // A penalty is more rows of a tall system, and more unknowns of a wide one.
 Expr ByQr(Expr a, Expr b, double penalty) {
   const bool wide = a.dim(-2) < a.dim(-1);
@@ -104,8 +112,8 @@ Expr ByQr(Expr a, Expr b, double penalty) {
   }
   const Exprs qr = ApplyAll("qr", {tall});
   const Expr q = Slice(qr[0], -2, 0, rows);
-  return wide ? MatMul(q, SolveChecked(Flipped(qr[1]), b, /*lower=*/true, /*checks=*/true))
-              : SolveChecked(qr[1], MatMul(Flipped(q), b), /*lower=*/false, /*checks=*/true);
+  return wide ? MatMul(q, SolveFullRank(Flipped(qr[1]), b, /*lower=*/true))
+              : SolveFullRank(qr[1], MatMul(Flipped(q), b), /*lower=*/false);
 }
 
 Expr LeastSquares(const Call& call) {
@@ -123,7 +131,7 @@ Expr FastLeastSquares(const Call& call) {
     const Expr both = Flipped(Concat({Flipped(a), Flipped(b)}, -2));
     const Expr r = Slice(Flipped(Factor({Factoring::kQrTriangle}, both)[0]), -2, 0, n);
     const Exprs parts = Split(r, -1, {n, b.dim(-1)});
-    return SolveChecked(parts[0], parts[1], /*lower=*/false, /*checks=*/true);
+    return SolveFullRank(parts[0], parts[1], /*lower=*/false);
   });
 }
 
@@ -155,7 +163,7 @@ void AddSolversOps(OpRegistry& registry) {
       .name = "substitute",
       .doc = "The solver of triangles beneath all others; see SolveTriangle.",
       .inputs = {"a", "b"},
-      .attrs = {{"lower", true}, {"unit", false}, {"checks", false}},
+      .attrs = {{"lower", true}, {"unit", false}, {"checks", false}, {"noise", 0.0}},
       .internal = true,
       .expand = Substitute,
       .bp = SubstituteBp,
@@ -202,7 +210,8 @@ void AddSolversOps(OpRegistry& registry) {
       .name = "lstsq",
       .synonyms = {"solve_ls"},
       .doc = "The x with the least |a x - b|^2 + l2_factor |x|^2, and of several the shortest. It "
-             "goes through QR, whatever fast_flag says. Without l2_factor, a must have full rank.",
+             "goes through QR, whatever fast_flag says. Without l2_factor, an a that lacks full "
+             "rank is refused.",
       .inputs = {"a", "b"},
       .outputs = {"x"},
       .attrs = {{"l2_factor", 0.0}, {"fast_flag", true}},
@@ -211,7 +220,7 @@ void AddSolversOps(OpRegistry& registry) {
       .samples = {"[2,1]{1,1} [2,1]{1,3} -> [1,1]{2}", "[1,2]{1,2} [1,1]{5} -> [2,1]{1,2}",
                   "[1,2]{1,2} [1,1]{8} l2_factor=3 -> [2,1]{1,2}", "[2,5,2] [5,3] l2_factor=0.5",
                   "[2,5,2] [2,5,1]", "[2,2]{0,2,4,1} [2,1]{2,9} -> [2,1]{2,1}"},
-      .rejects = {{"[2,1]{0,0} [2,1]", "rank"}},
+      .rejects = {{"[2,1]{0,0} [2,1]", "rank"}, {"[3,2]{0.1,0.3,0.7,2.1,0.3,0.9} [3,1]", "rank"}},
   });
   registry.Add({
       .name = "matrix_inverse",

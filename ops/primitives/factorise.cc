@@ -333,11 +333,15 @@ void Factorise::Run(const Arrays& arrays, int64_t index, const BlasLoops<T>& loo
     std::copy_n(arrays.input<T>(1) + index * sizes[0], sizes[0], results[0]);
   const Block<T> matrix = ByColumns(a, n, n, n);
   if (kind == Factoring::kSubstitute) {
+    const Block<T> meant = transposed ? matrix : matrix.Transposed();
     for (int64_t i = 0; i < n && checks; ++i) {
-      if (matrix(i, i) == 0) refuse(" is singular: its rank is not full");
+      T before = 0;
+      for (int64_t j = 0; j < i && noise > 0; ++j)
+        before = std::max(before, std::abs(lower ? meant(i, j) : meant(j, i)));
+      if (std::abs(matrix(i, i)) <= noise * before) refuse(" is singular: its rank is not full");
     }
     const int64_t columns = sizes[0] / n;
-    return loops.Apply({lower, unit, /*solves=*/true}, transposed ? matrix : matrix.Transposed(),
+    return loops.Apply({lower, unit, /*solves=*/true}, meant,
                        ByColumns(results[0], columns, n, columns).Transposed());
   }
   if (kind == Factoring::kLu)

@@ -31,7 +31,9 @@ struct Factorise {
   bool unit = false;
   bool transposed = false;  // a is stored so. `lower` is said of the matrix that is meant.
   bool checks = false;      // A zero on the diagonal is refused.
-  // For kRoot: an eigenvalue this far below zero, as a share of the largest element, is rounding.
+  // The share that is only rounding: for kRoot, of the largest element, by which an eigenvalue may
+  // be negative; for `checks`, of what lies before it in its line, up to which an element is a
+  // zero.
   double noise = 0;
 
   const char* name() const {

@@ -118,7 +118,8 @@ N Zeta(const N& s, double q, double tolerance) {
   if (!(ValueOf(s) > 1 && q >= 0)) return NAN;
   if (q == 0) return HUGE_VAL;
   if (std::isinf(q) || std::isinf(ValueOf(s))) return std::pow(q, -ValueOf(s));
-  return Power(N(1 / q), s) * ScaledZeta(s, q, tolerance);
+  const N first = Power(N(1 / q), s);
+  return ValueOf(first) == 0 ? first : first * ScaledZeta(s, q, tolerance);
 }
 
 // The quick functions move x up by kSteps, to where Stirling's series is accurate enough. They have
@@ -206,7 +207,7 @@ double Polygamma(double n, double x, double tolerance) {
   const double sign = static_cast<int64_t>(n) % 2 == 1 ? 1 : -1;
   const auto zeta = [&](double q) { return Zeta(s, q, tolerance); };
   double factorial = 1;
-  for (double k = 2; k <= n && factorial < HUGE_VAL; ++k) factorial *= k;
+  for (int k = 2; k <= n && factorial < HUGE_VAL; ++k) factorial *= k;
   if (x < 0) {  // The terms below 0 are those of another sum, less its tail.
     const double part = x - std::floor(x);
     return sign * factorial * (zeta(part) + sign * (zeta(std::ceil(x) - x) - zeta(1 - x)));
@@ -274,7 +275,7 @@ N IncompleteGamma(const N& a, double x, bool upper, double tolerance) {
   N sum = term;
   // One less the sum may be small.
   const double finer = upper ? std::max(tolerance * std::min(shape, 1.0) / 16, 1e-17) : tolerance;
-  for (double i = 1; Magnitude(term) > finer * ValueOf(sum); ++i) {
+  for (int i = 1; Magnitude(term) > finer * ValueOf(sum); ++i) {
     term = term * (x / (a + i));
     sum = sum + term;
   }
@@ -359,9 +360,11 @@ double DrawPoisson(double rate, CountedBits bits) {
   const auto unit = [&] { return static_cast<double>(bits() >> 11) * 0x1p-53; };
   if (rate < 16) {
     double count = 0;
-    for (double left = unit(), share = std::exp(-rate); left > share && share > 0;
-         share *= rate / ++count) {
+    double share = std::exp(-rate);
+    double left = unit();
+    while (left > share && share > 0) {
       left -= share;
+      share *= rate / ++count;
     }
     return count;
   }

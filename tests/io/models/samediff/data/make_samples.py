@@ -798,7 +798,7 @@ def special_functions():
     use("igamma", [positive(3), positive(3)], from_scipy("gammainc"))
     use("igammac", [positive(3), positive(3)], from_scipy("gammaincc"))
     use("betainc", [positive(3), positive(3), unit(3)], from_scipy("betainc"))
-    # PyTorch's gradient is that of the scores before a log_softmax, so ours is taken by differences.
+    # PyTorch's gradient is that of the scores before a log_softmax, so ours is by differences.
     operands = [ints([[0, 1], [1, 0]]), rand(2, 4, 3), ints([2, 1]), ints([4, 3])]
     loss = lambda labels, x, m, n: fn.ctc_loss(x.transpose(0, 1), labels, n, m, 2, "none")
     use("ctc_loss", operands, loss, i=[2])
