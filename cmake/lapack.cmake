@@ -25,8 +25,10 @@ block(PROPAGATE FLATGRAD_LAPACK_OBJECT)
   list(TRANSFORM symbols REPLACE "\n(_?)(.*) " "\\1\\2 fg_\\2\n")
   string(JOIN "" renames ${symbols})
   file(WRITE ${stem}.names "${renames}")
-  execute_process(COMMAND ${CMAKE_OBJCOPY} --redefine-syms=${stem}.names ${kept} ${stem}.new.o
+  execute_process(COMMAND ${CMAKE_OBJCOPY} --redefine-syms=${stem}.names ${stem}.new.o
                   COMMAND_ERROR_IS_FATAL ANY)
+  # In one call, GNU's tool and LLVM's would disagree on whether these are the old names or the new.
+  execute_process(COMMAND ${CMAKE_OBJCOPY} ${kept} ${stem}.new.o COMMAND_ERROR_IS_FATAL ANY)
   file(COPY_FILE ${stem}.new.o ${stem}.o ONLY_IF_DIFFERENT)
   set(FLATGRAD_LAPACK_OBJECT ${stem}.o)
 endblock()
