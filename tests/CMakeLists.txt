@@ -16,7 +16,7 @@ endfunction()
 function(flatgrad_python_test name script folder)
   if(FLATGRAD_BUILD_PYTHON)
     add_test(NAME ${name} COMMAND Python::Interpreter -B ${script} ${ARGN} WORKING_DIRECTORY ${folder})
-    set_tests_properties(${name} PROPERTIES
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77
                          ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/bindings/python)
   endif()
 endfunction()

@@ -131,6 +131,7 @@ wheel() {
   grep -q sample::Mish said
   quietly $python "$CHECKOUT/tests/api/import_orders.py"
   quietly $python "$CHECKOUT/tests/api/tables_test.py"
+  quietly $python -m unittest discover "$CHECKOUT/tests/api" 'torch_*_test.py'
 }
 
 # The root has Debian's Python, and the C++ runtime that manylinux promises and NumPy needs too. It

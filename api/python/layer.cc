@@ -99,6 +99,10 @@ class Layer {
 
   Strings inputs() const { return runtime::NamesOf(graph_, inputs_); }
 
+  Strings outputs() const { return runtime::NamesOf(graph_, Outputs()); }
+
+  bool has_statistics() const { return !runtime::BatchNormStatistics(graph_).empty(); }
+
   bool trains() const {
     const auto has_training_node = [&](const Graph& part) {
       return std::ranges::any_of(part.nodes, [&](const Node& node) {
@@ -148,6 +152,10 @@ class Layer {
   }
 
  private:
+  std::vector<ValueId> Outputs() const {
+    return runtime::Distinct(Joined(graph_.outputs, graph_.losses));
+  }
+
   // Its record, if it is all of one tensor of the module.
   const StoredTensor* WholeInModule(ValueId value) const {
     const StoredTensor* record = graph_.signature().tensors.Find(graph_.NameOf(value));
@@ -176,7 +184,7 @@ class Layer {
     }
     Require(example.size() == fed.size() && wanted.size() == fed.size(), "an operand is missing.");
     auto passes = std::make_shared<Passes>();
-    std::vector<ValueId> results = runtime::Distinct(graph.outputs);
+    std::vector<ValueId> results = Outputs();
     const auto keys =
         runtime::SetModeOfRun(graph, results, training, runtime::KeyOfRun(0, 0), &warnings);
     const std::vector<runtime::Update> updates =
@@ -248,6 +256,8 @@ void DefineLayer(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def(nb::init<const Model&>())
       .def("inputs", &Layer::inputs)
+      .def("outputs", &Layer::outputs)
+      .def("has_statistics", &Layer::has_statistics)
       .def("trains", &Layer::trains)
       .def("weights_of", &Layer::WeightsOf)
       .def("with_weights", &Layer::WithWeights)

@@ -45,6 +45,7 @@ RecordedRun::Call ToRecordedCall(nb::handle call) {
                          Ids(call, "outputs"),
                          Field<std::vector<bool>>(call, "carries"),
                          static_cast<ops::Flat>(Field<int>(call, "flat")),
+                         Field<bool>(call, "writes_infinity"),
                          Field<bool>(call, "is_judged"),
                          Field<std::vector<int>>(call, "right")};
   for (const nb::handle departure : call.attr("departures")) {

@@ -44,6 +44,24 @@ std::vector<int> Cutters(const Trace& trace) {
   return cutters;
 }
 
+// Whether the step reads a weight of zeros that gets a gradient, as in a fresh low-rank update or
+// residual block. One step of training then opens the way.
+bool WaitsForWeight(const Trace& trace, const Step& step) {
+  const auto is_zero = [&](ValueId value) {
+    return IsLive(trace, value) &&
+           trace.values[value].summary.zeros == trace.values[value].tensor.size();
+  };
+  return std::ranges::any_of(step.inputs, [&](ValueId value) {
+    while (is_zero(value) && trace.values[value].producer >= 0) {  // Through a transpose or a cast.
+      const ValueIds& operands = trace.steps[trace.values[value].producer].inputs;
+      value = operands.size() == 1 ? operands[0] : kNoValue;
+    }
+    return is_zero(value) && std::ranges::any_of(trace.problem->wrt, [&](ValueId id) {
+             return trace.outermost[id] == value;
+           });
+  });
+}
+
 void FindUnreached(const Trace& trace, std::vector<Finding>& warnings) {
   const std::vector<int> cutters = Cutters(trace);
   std::map<int, std::vector<std::string>> by_cutter;
@@ -58,6 +76,7 @@ void FindUnreached(const Trace& trace, std::vector<Finding>& warnings) {
     const char* cause = "The loss does not depend on that.";
     if (cutter >= 0) {
       const Step& step = trace.steps[cutter];
+      if (WaitsForWeight(trace, step)) continue;
       warning = trace.FindingAt(step, "no_gradient");
       warning.pass = "backward";
       cause = step.partner < 0 || step.use.node->op == "stop_gradient"

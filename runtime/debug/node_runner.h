@@ -47,6 +47,9 @@ class NodeRunner {
   // Whether a gradient can flow from its outputs to one of its inputs.
   virtual bool Carries(const Node& node, size_t input) const;
   virtual ops::Flat FlatOf(const Node& node) const;
+  // Whether it is told to, as for a mask. A NaN is then the fault of the node that makes it of
+  // that.
+  virtual bool WritesInfinity(const Node& /*node*/) const { return false; }
   // Every function that the node or its partner may run.
   std::vector<const Graph*> Callees(const Node& node) const;
 

@@ -114,6 +114,7 @@ class Search {
   // Nothing if the trail joins an earlier one, or no step is on it.
   std::optional<Trail> Follow(ValueId result) {
     Trail trail{.result = result};
+    std::optional<std::pair<size_t, Spot>> first_nan;  // With the length of the path up to it.
     for (Spot spot{result, FirstNonFinite(trace_.values[result].tensor)};;) {
       const int producer = trace_.values[spot.which].producer;
       if (producer < 0) {
@@ -124,6 +125,13 @@ class Search {
       trail.path.push_back(trail.step = producer);
       trail.made = spot;
       const std::optional<Spot> cause = CauseOf(trace_.steps[producer], spot);
+      if (std::isnan(trace_.values[spot.which].tensor.DoubleAt(spot.element))) {
+        first_nan = {trail.path.size(), spot};
+      }
+      if (!cause && first_nan && trace_.runner->WritesInfinity(*trace_.steps[producer].use.node)) {
+        trail.path.resize(first_nan->first);
+        std::tie(trail.step, trail.made) = std::pair(trail.path.back(), first_nan->second);
+      }
       if (!cause) return trail;
       spot = *cause;
     }

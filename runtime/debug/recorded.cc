@@ -21,6 +21,9 @@ class Replayer final : public NodeRunner {
     return CallOf(node).carries[input];
   }
   ops::Flat FlatOf(const Node& node) const override { return CallOf(node).flat; }
+  bool WritesInfinity(const Node& node) const override {
+    return &node != &sum_ && CallOf(node).writes_infinity;
+  }
   Facts FactsOf(const Use& /*use*/, absl::Span<const Tensor> operands) const override {
     return {.settings = std::vector<bool>(operands.size())};
   }

@@ -43,6 +43,7 @@ struct RecordedRun {
     ValueIds outputs;
     std::vector<bool> carries;  // By input: whether a gradient can flow to it.
     ops::Flat flat = ops::Flat::kUnstated;
+    bool writes_infinity = false;
     bool is_judged = false;  // By finite differences.
     std::vector<int> right;  // Otherwise, the inputs whose gradients follow the op's rule,
     std::vector<Departure> departures;  // and those that do not.

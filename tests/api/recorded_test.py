@@ -40,7 +40,8 @@ def check_chain(start, ops, page=b""):
             run.arrays[of].gradient = len(arrays) - 1
         return len(arrays) - 1
 
-    run = RecordedRun(fetch, again, wrt=[0], ends=[len(ops)])
+    run = RecordedRun(wrt=[0], ends=[len(ops)])
+    run.fetch, run.run = fetch, again
     add("w", np.float32(start))
     with np.errstate(all="ignore"):
         for at, (name, forward, backward) in enumerate(ops):
@@ -49,7 +50,7 @@ def check_chain(start, ops, page=b""):
             flat = Flat.AT_ZERO if name == "relu" else Flat.UNSTATED
             carries = [backward is not None]
             run.calls.append(
-                Call(name, name, origin, [at], [output], carries, flat, name == "cube")
+                Call(name, name, origin, [at], [output], carries, flat, is_judged=name == "cube")
             )
         upstream = add("", np.ones_like(arrays[-1]), len(ops))
         for at in reversed(range(len(ops))):
@@ -77,7 +78,7 @@ class RecordedRunTest(unittest.TestCase):
 
     def test_a_nan_is_followed_to_its_start_in_either_pass(self):
         for start, way in (([1, 0], "backward"), ([1, -1], "forward")):
-            report, _ = check_chain(start, [WRONG[:2] + (SQUARE[2],), ROOT, SQUARE])
+            report, _ = check_chain(start, [(*WRONG[:2], SQUARE[2]), ROOT, SQUARE])
             [fault] = [each for each in report.faults if each["kind"] == "non_finite"]
             self.assertEqual((fault["source"], fault["pass"]), ("chain.py:1", way))
 

@@ -1,6 +1,6 @@
 """A run that another engine has made, as the debugger takes it. See runtime/debug/recorded.h."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -64,6 +64,7 @@ class Call:
     outputs: list[int]
     carries: list[bool]
     flat: Flat = Flat.UNSTATED
+    writes_infinity: bool = False
     is_judged: bool = False
     right: list[int] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)
@@ -78,8 +79,6 @@ class Backward(NamedTuple):
 
 @dataclass
 class RecordedRun:
-    fetch: Callable[[int], Any]
-    run: Callable[[int, list[bool], list[Any]], list[Any]]
     arrays: list[Array] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     backward: list[Backward] = field(default_factory=list)
@@ -87,6 +86,14 @@ class RecordedRun:
     ends: list[int] = field(default_factory=list)
     wrt: list[int] = field(default_factory=list)
     is_whole: bool = True
+
+    def fetch(self, array: int) -> Any:
+        """The elements of one of the arrays."""
+        raise NotImplementedError
+
+    def run(self, call: int, wanted: list[bool], operands: list[Any]) -> list[Any]:
+        """A call's results for these operands or, if any are wanted, its partner's gradients."""
+        raise NotImplementedError
 
     def check(self, title: str = "", page: bytes = b"") -> CheckReport:
         return check_report(*_native.check_recorded(self, title, page))
