@@ -16,8 +16,25 @@ namespace {
 
 using Words = hn::ScalableTag<int32_t>;
 
-// Codes of up to 4 bits are a kind of their own where a vector can hold a table of all 16.
-enum class Kind : uint8_t { kBFloat16, kFloat16, kCodes, kTableCodes };
+// Codes of up to 4 bits are a kind of their own where a vector can hold a table of all 16. So are
+// bytes around the zero point 128, which is what signed weights become.
+enum class Kind : uint8_t { kBFloat16, kFloat16, kCodes, kTableCodes, kSignedBytes };
+
+// What a signed byte is multiplied by when it is the highest of a word.
+constexpr float kHighest = 0x1p24F;
+
+// One of each word's bytes, times kHighest. That takes a shuffle, where the byte itself takes two
+// shifts.
+template <int kByte>
+HWY_INLINE Vector RaisedByte(hn::Vec<Words> words) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::ConvertTo(Floats(), hn::ShiftLeft<24>(hn::ShiftRight<8 * kByte>(words)));
+#else
+  constexpr auto kFrom = [](int word) { return (4 * word + kByte) << 24 | 0x808080; };
+  HWY_ALIGN static constexpr int32_t kPlaces[] = {kFrom(0), kFrom(1), kFrom(2), kFrom(3)};
+  return hn::ConvertTo(Floats(), hn::TableLookupBytesOr0(words, hn::LoadDup128(Words(), kPlaces)));
+#endif
+}
 
 // Gives the lowest code of each word as a float.
 template <Kind kKind>
@@ -76,6 +93,8 @@ HWY_INLINE void Decode(const CodedBlock& b, int64_t column, Sink& sink) {
       FLATGRAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         scales[v] = cursor.Factors(dtype, v, 0);
+        if constexpr (kKind == Kind::kSignedBytes)
+          scales[v] = hn::Mul(scales[v], hn::Set(Floats(), 1 / kHighest));
         zeros[v] =
             one_zero ? hn::Set(Floats(), zero_point) : cursor.Factors(dtype, v, head_bytes / 2);
       }
@@ -88,6 +107,20 @@ HWY_INLINE void Decode(const CodedBlock& b, int64_t column, Sink& sink) {
         FLATGRAD_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           words[v] = hn::LoadU(Words(), cursor.template Of<int32_t>(v));
+        }
+        if constexpr (kKind == Kind::kSignedBytes) {
+          FLATGRAD_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const auto bytes =
+                hn::Xor(words[v], hn::Set(Words(), static_cast<int32_t>(0x80808080U)));
+            const auto scaled = [&](Vector code) HWY_ATTR {
+              return Sink::kScales ? code : hn::Mul(code, scales[v]);
+            };
+            sink.Take(k, v, scaled(RaisedByte<0>(bytes)), scaled(RaisedByte<1>(bytes)));
+            sink.Take(k + 2, v, scaled(RaisedByte<2>(bytes)), scaled(RaisedByte<3>(bytes)));
+          }
+          k += 4;
+          continue;
         }
         for (const int64_t next = k + per_word; k < next; k += 2) {
           FLATGRAD_UNROLL
@@ -210,9 +243,10 @@ struct Multiplier {
   RegisterTile<float, kRows, kVectors> totals;
 };
 
-// Codes take too many registers for a wider tile, and their arithmetic is slower than memory.
+// Other codes take too many registers for a wider tile, and their arithmetic is slower than memory.
 template <Kind kKind>
-constexpr int kOneRowVectors = kKind < Kind::kCodes ? kRowVectors : kTileVectors;
+constexpr int kOneRowVectors =
+    kKind < Kind::kCodes || kKind == Kind::kSignedBytes ? kRowVectors : kTileVectors;
 
 // Gives kRows rows of sums, a panel apart.
 template <Kind kKind, int kRows, int kVectors>
@@ -255,8 +289,10 @@ constexpr CodedLoops kLoops = {DecodeBlock<kKind, false>, DecodeBlock<kKind, kHa
 
 const CodedLoops* CodedLoopsFor(const Coding& coding) {
   constexpr Kind kFewBits = HWY_TARGET == HWY_AVX3 ? Kind::kTableCodes : Kind::kCodes;
-  if (Keeps("ops/primitives/unblock.h") && coding.has_codes())
+  if (Keeps("ops/primitives/unblock.h") && coding.has_codes()) {
+    if (coding.bits == 8 && coding.zero_point == 128) return &kLoops<Kind::kSignedBytes>;
     return coding.bits <= 4 ? &kLoops<kFewBits> : &kLoops<Kind::kCodes>;
+  }
   return coding.dtype == kFloat16 ? &kLoops<Kind::kFloat16> : &kLoops<Kind::kBFloat16>;
 }
 

@@ -1,9 +1,10 @@
-// The steps between layers of bytes, and the max pool of floats that were made of bytes.
+// The steps between layers of bytes, and the max pool and gather of floats that were made of bytes.
 #include "backends/cpu/lowering/byte_elements.h"
 
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowering/lowerings.h"
 #include "graph/trimming.h"
+#include "ops/primitives/indexed.h"
 #include "ops/primitives/pooling.h"
 #include "runtime/compile/dequantized.h"
 
@@ -92,6 +93,26 @@ std::optional<Id> PoolInBytes(const Pooling& pooling, const Ids& inputs, Program
   return runtime::Dequantize(builder, {maxima, *zero, *Repeated(builder, x->scale)});
 }
 
+// Only what is read is dequantised, so a table of bytes stays one. It may have a scale for each
+// row.
+std::optional<Id> TakeInBytes(const primitives::Take& take, const Ids& inputs,
+                              ProgramBuilder& builder) {
+  std::optional<runtime::Dequantized> table = FindDequantized(builder, inputs[0]);
+  if (!table || builder.TypeOf(inputs[1]).shape.back() > 1) return std::nullopt;
+  const Id indices = builder.Dense(inputs[1]);
+  for (Id* factor : {&table->zero, &table->scale}) {
+    if (const std::optional<Id> number = Repeated(builder, *factor)) {
+      *factor = *number;
+    } else if (builder.LayoutOf(*factor).strides.back() == 0) {
+      *factor = builder.Add(take, {builder.Dense(builder.Slice(*factor, 3, 0, 1)), indices})[0];
+    } else {
+      return std::nullopt;
+    }
+  }
+  table->bytes = builder.Add(take, {builder.Dense(table->bytes), indices})[0];
+  return runtime::Dequantize(builder, *table);
+}
+
 }  // namespace
 
 void AddByteElementsLowerings(Lowerings& lowerings) {
@@ -100,6 +121,7 @@ void AddByteElementsLowerings(Lowerings& lowerings) {
   lowerings.Add<CombineBytes>({.lower = LowerCombine});
   lowerings.Add<WindowMaxOfBytes>({.lower = LowerWindowMax});
   lowerings.AddShortcut(PoolInBytes);
+  lowerings.AddShortcut(TakeInBytes);
 }
 
 }  // namespace flatgrad::cpu

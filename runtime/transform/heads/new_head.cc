@@ -269,6 +269,7 @@ class HeadReplacer {
       graph_.nodes[index].inputs.resize(1);
       graph_.nodes[index].attrs.Set("grows", true);
     }
+    if (walk_.Is(node, {OpKind::kCopyOrCast, "round_weights"})) return axis;
     if (walk_.Is(node, {"transpose"})) {
       const Ints order = walk_.ListOf(node, "permutation").value_or(Ints());
       return order.empty() ? rank - 1 - axis : static_cast<int>((order[axis] + rank) % rank);

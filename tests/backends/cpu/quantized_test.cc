@@ -98,6 +98,16 @@ TEST_P(Quantized, ALayerTakesABorderOfZerosAsItsPadding) {
   EXPECT_EQ(Steps(Flat(Round(y))), "packed_byte_conv");
 }
 
+TEST_P(Quantized, AGatherReadsATablesBytes) {
+  for (const int axis : {0, 1}) {
+    Steps(Apply("gather", {Weights({500, 40}, axis), Fed({kInt64, {3, 2}}, -500, 499)}));
+    EXPECT_EQ(constant_bytes_ < 2 * 500 * 40, axis == 0);
+  }
+  EXPECT_EQ(Steps(Round(Apply("gather", {Input({9, 21}), Fed({kInt64, {5}}, 0, 20)}, {{"axis", 1}}),
+                        0.125)),
+            "take");
+}
+
 TEST_P(Quantized, ALayerTakesItsBiasItsClipAndItsRounding) {
   const std::string y = Apply("conv", {Images({2, 5, 6, 7}), Weights({19, 5, 3, 3}, 0), Bias(19)},
                               {{"pads", Ints{1}}});

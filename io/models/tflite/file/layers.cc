@@ -138,6 +138,7 @@ void FollowWeights(const Layers::Bias& layer, ArrayT& bias) {
     grid->scale.push_back(static_cast<float>(layer.factor * scale));
   }
   grid->zero_point.resize(grid->scale.size());
+  grid->axis = std::max(static_cast<int>(bias.shape.size()) - 1, 0);
   bias.quantization = std::move(grid);
 }
 

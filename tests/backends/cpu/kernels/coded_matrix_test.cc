@@ -154,7 +154,9 @@ TEST(CodedMatrix, CodesMultiplyAsTheirFloatsAndComeBackWhole) {
         for (uint8_t& code : codes) code = static_cast<uint8_t>(random());
         const Floats scales = draw(n * count, random);
         Floats zeros = draw(n * count, random);
-        if (random() % 2 == 0) zeros.assign(zeros.size(), coding.zero_point.emplace(2));
+        if (random() % 2 == 0)
+          zeros.assign(zeros.size(),
+                       coding.zero_point.emplace(bits == 8 && random() % 4 > 0 ? 128 : 2));
         Floats plain(k * n);
         for (int64_t i = 0; i < k * n; ++i) {
           const int64_t bit = i % n * bytes * 8 + i / n * bits;
