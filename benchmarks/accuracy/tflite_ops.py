@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from benchmarks.common.harness import Arrays, Bench, Table
-from benchmarks.common.tflite import Maker, Operand, litert, options, run_litert, schema
+from benchmarks.common.tflite import Maker, Operand, litert, options, run_litert
 
 TANH, RELU, RELU6, FLOAT = 4, 1, 3, "float32"
 MODELS: dict[str, Callable[[Maker], object]] = {}
@@ -252,7 +253,7 @@ def integer_lstm(m: Maker) -> None:
     m.graph.operators[0].intermediates = [m.tensor([0], "int8", grid) for _ in range(5)]
 
 
-WAYS = {"merged": {"merged": True}, "apart": {}, "second_input": {"second": "own"}}
+WAYS: dict[str, Any] = {"merged": {"merged": True}, "apart": {}, "second_input": {"second": "own"}}
 
 
 @model(**WAYS, weighted_second_input={"second": "weighted"})

@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import flatbuffers
 import numpy as np
@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from benchmarks.common.harness import Arrays
 
 Grid = tuple[Any, Any] | tuple[Any, Any, int]  # Scales, zero points, and perhaps their axis.
-Operand = int | np.ndarray | None  # A tensor's number, a new constant, or one that is left out.
+Operand: TypeAlias = int | np.ndarray | None  # A tensor's number, a new constant, or none.
 
 
 def options(name: str, /, **fields: Any) -> Any:

@@ -70,5 +70,5 @@ def table(bench: Bench) -> Table:
             cells += [f"{theirs:.3g}", f"{ours:.3g}", f"{found[-1]:.2f}"]
         yield [name, *cells]
     for threads, found in ratios.items():
-        mean = statistics.geometric_mean(found)
-        yield f"On {threads} of the cores, the geometric mean is {mean:.2f}, and the worst {min(found):.2f}."
+        mean, worst = statistics.geometric_mean(found), min(found)
+        yield f"On {threads} of the cores, the geometric mean is {mean:.2f}, the worst {worst:.2f}."

@@ -22,8 +22,8 @@ struct InputInfo {
 // it as it was. Copies are cheap, and the With methods give a model that shares the rest.
 class FLATGRAD_API Model {
  public:
-  // Reads .fg, its JSON form, ONNX, SameDiff or a checkpoint. The model does not need the file
-  // afterwards.
+  // Reads .fg, its JSON form, ONNX, TFLite, SameDiff or a checkpoint. The model does not need the
+  // file afterwards.
   static absl::StatusOr<Model> Load(const std::string& path, const Options& options = {});
   // Copies `bytes`, unless the option "borrow" promises that they outlive the model and its
   // results.
@@ -70,8 +70,8 @@ class FLATGRAD_API Model {
   // Nodes whose op is `name` run `body`. A function NAME_bp is the partner of NAME.
   absl::StatusOr<Model> WithFunction(const std::string& name, const Model& body) const;
 
-  // Atomically, and by the extension: .fg, .json, .onnx, or .safetensors or .npz for the parameters
-  // alone. Custom ops are saved by name only, and a new ONNX file cannot hold them.
+  // Atomically, and by the extension: .fg, .json, .onnx, .tflite, or .safetensors or .npz for the
+  // parameters alone. Custom ops are saved by name only, and a new ONNX file cannot hold them.
   absl::Status Save(const std::string& path, const Options& options = {}) const;
   absl::StatusOr<std::string> SaveToMemory() const;  // The bytes of a .fg file.
 

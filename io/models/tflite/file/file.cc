@@ -303,7 +303,8 @@ File::File(const SharedBytes& whole, const std::string& folder)
       const uint64_t size = std::exchange(op->outside_options_size, 0);
       if (offset <= 1) continue;
       const absl::string_view options = Outside(bytes, offset, size).view;
-      if ((options_bytes += size) > total_bytes) RefuseDamaged("its operators' options overlap");
+      options_bytes += size;
+      if (options_bytes > total_bytes) RefuseDamaged("its operators' options overlap");
       op->custom_options.assign(options.begin(), options.end());
     }
   }

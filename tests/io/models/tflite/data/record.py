@@ -1,4 +1,4 @@
-"""Writes litert.zip: the models of `./dev bench tflite-ops`, with their inputs and LiteRT's results.
+"""Writes litert.zip: the models of `./dev bench tflite-ops`, with inputs and LiteRT's results.
 
 It needs ai-edge-litert, and the root of the checkout in PYTHONPATH.
 """
