@@ -150,6 +150,8 @@ def ops_without_a_row(bench: Bench) -> list[str]:
 
 
 def table(bench: Bench) -> Table:
+    missing = ops_without_a_row(bench)
+    bench.expect(not missing, f"these ops have no row: {', '.join(missing)}")
     return timed_rows(bench, {size: rows(size) for size in SIZES}, TARGET)
 
 
@@ -162,8 +164,6 @@ def timed_rows(bench: Bench, uses: dict[str, dict[str, Row]], target: float) -> 
     onnxruntime.set_default_logger_severity(3)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     bench = replace(bench, seconds=bench.seconds * SHARE_OF_SECONDS)
-    missing = ops_without_a_row(bench)
-    bench.expect(not missing, f"these ops have no row: {', '.join(missing)}")
     ratios: dict[str, float] = {}
     columns = [f"{size}{part}" for size in uses for part in ("", " partner")]
     yield ["op", *(f"{column}: µs, and ÷ the peer's" for column in columns)]

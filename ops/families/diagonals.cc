@@ -126,7 +126,7 @@ void AddDiagonalsOps(OpRegistry& registry) {
       .doc = "Undoes diag.",
       .inputs = {"x"},
       .expand = TensorDiagonalPart,
-      .samples = {"[2,1,2,1]{1,2,3,4} -> [2,1]{1,4}"},
+      .samples = {"[2,2]{1,2,3,4} -> [2]{1,4}", "[2,1,2,1]{1,2,3,4} -> [2,1]{1,4}"},
       .rejects = {{"[2,3]", "twice over"}},
   }));
   registry.Add(MovingData({

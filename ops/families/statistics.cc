@@ -2,7 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/joined.h"
+#include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/primitives/select_place.h"
 #include "ops/support/indexing.h"
 #include "ops/support/settings.h"
 #include "ops/support/squares.h"
@@ -16,13 +19,37 @@ Ints AxesOf(const Call& call, size_t operand) {
   return axes.empty() ? Iota(call[0].rank()) : call[0].Axes(axes);
 }
 
+// The order of x's axes that puts these last.
+Ints WithAxesLast(Expr x, IntSpan axes) {
+  Ints order;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (std::ranges::count(axes, axis) == 0) order.push_back(axis);
+  }
+  return Joined(order, axes);
+}
+
+// A matrix with a row for each place on the other axes. The axes must hold some elements.
+Expr AsLines(Expr x, IntSpan axes) {
+  const int64_t count = ElementCount(Permuted(x.shape(), axes));
+  return Reshape(Transpose(x, WithAxesLast(x, axes)), {x.size() / count, count});
+}
+
+Expr SortedPosition(const Call& call) {
+  const int64_t place = call.Int("place");
+  return Slice(RankLines(call[0], place + 1, /*largest=*/false), 2, place, 1);
+}
+
+Expr FastSortedPosition(const Call& call) {
+  const primitives::SelectPlace select = {call.Int("place")};
+  const Expr lines = call[0];
+  const bool fits = lines.dtype() == kFloat32 && lines.size() > 0 && lines.dim(2) <= UINT32_MAX;
+  return fits && Supports(select, lines) ? Emit(select, {lines})[0] : Expr();
+}
+
 // The element of each line along the last axis that is at `place` once they are sorted.
 Expr Ranked(Expr x, int64_t place) {
-  const int64_t size = x.dim(-1);
-  const bool from_top = 2 * place >= size;
-  const int64_t count = from_top ? size - place : place + 1;
   const Expr lines = LineByLine(x, x.rank() - 1);
-  const Expr position = Slice(RankLines(lines, count, from_top), 2, count - 1, 1);
+  const Expr position = Apply("sorted_position", {lines}, {{"place", place}});
   return Reshape(Take(lines, position), IntSpan(x.shape()).first(x.rank() - 1));
 }
 
@@ -31,27 +58,18 @@ Expr Percentile(const Call& call) {
   const double q = call.Float("q");
   Require(q >= 0 && q <= 100, "q is ", q, ", but must be from 0 to 100");
   const Ints axes = AxesOf(call, 1);
-  Ints order;
-  Shape kept;
-  Shape with_ones = x.shape();
+  Shape shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    if (std::ranges::count(axes, axis) > 0) {
-      with_ones[axis] = 1;
-    } else {
-      order.push_back(axis);
-      kept.push_back(x.dim(axis));
-    }
+    const bool reduced = std::ranges::count(axes, axis) > 0;
+    if (!reduced || call.Bool("keep_dims")) shape.push_back(reduced ? 1 : x.dim(axis));
   }
-  order.insert(order.end(), axes.begin(), axes.end());
   const int64_t count = ElementCount(Permuted(x.shape(), axes));
   Require(count > 0, "axes ", ToString(axes), " of ", ToString(x), " hold no elements");
   const double place = static_cast<double>(count - 1) * q / 100;
   const double rounded[] = {std::floor(place), std::ceil(place), std::nearbyint(place),
                             std::ceil(place - 0.5)};
   const int choice = call.Choice("interpolation", {"lower", "higher", "nearest", "nearest_lower"});
-  const Expr lines = Reshape(Transpose(x, order), {ElementCount(kept), count});
-  const Expr found = Ranked(lines, static_cast<int64_t>(rounded[choice]));
-  return Reshape(found, call.Bool("keep_dims") ? with_ones : kept);
+  return Reshape(Ranked(AsLines(x, axes), static_cast<int64_t>(rounded[choice])), shape);
 }
 
 Expr NthElement(const Call& call) {
@@ -66,17 +84,18 @@ Exprs Moments(const Call& call) {
   return {Apply("reduce_mean", {call[0]}, attrs), Apply("reduce_variance", {call[0]}, attrs)};
 }
 
-// Measured from one of them, equal elements have a mean of exactly 0.
+// The epsilon only keeps the rows without spread finite, and with them their gradient of 0.
 Expr Standardize(const Call& call) {
   if (call[0].size() == 0) return call[0];
   const Ints axes = AxesOf(call, 1);
-  Expr first = StopGradient(call[0]);
-  for (const int64_t axis : axes) first = Slice(first, axis, 0, 1);
-  const Expr shifted = call[0] - first;
-  const Expr centred = shifted - Mean(shifted, axes, /*keep_dims=*/true);
-  const Expr variance = MeanOfSquares(centred, axes);
-  const Expr flat = Equal(variance, 0);
-  return centred * Cast(Where(flat, 0, 1 / Sqrt(Where(flat, 1, variance))), centred.dtype());
+  const Ints order = WithAxesLast(call[0], axes);
+  const Expr rows = AsLines(call[0], axes);
+  const Expr scaled =
+      Apply("layer_norm", {rows}, {{"epsilon", rows.dtype() == kFloat32 ? 1e-76 : 1e-300}});
+  const Expr flat =
+      Equal(Max(rows, {1}, /*keep_dims=*/true) - Min(rows, {1}, /*keep_dims=*/true), 0);
+  return Transpose(Reshape(Where(flat, 0, scaled), Permuted(call[0].shape(), order)),
+                   InversePermutation(order));
 }
 
 // What shrinks something with these float64 squares to the limit, if it is longer.
@@ -164,6 +183,16 @@ Exprs FakeQuantizeBp(const Backward& b) {
 void AddStatisticsOps(OpRegistry& registry) {
   const AttrSpec axes = OptionalAttr("axes", AttrType::kInts);
   registry.Add(MovingData({
+      .name = "sorted_position",
+      .doc = "The selection beneath percentile; see primitives::SelectPlace.",
+      .inputs = {"lines"},
+      .attrs = {RequiredAttr("place", AttrType::kInt)},
+      .no_gradient = true,
+      .internal = true,
+      .expand = SortedPosition,
+      .fast = FastSortedPosition,
+  }));
+  registry.Add(MovingData({
       .name = "percentile",
       .doc = "The element at place (n - 1) q / 100 of the n sorted ones along the axes, or along "
              "all. The interpolation only rounds that place: lower, higher, nearest with halves to "
@@ -186,8 +215,10 @@ void AddStatisticsOps(OpRegistry& registry) {
       .inputs = {"x", Index("n")},
       .attrs = {{"reverse", false}},
       .expand = NthElement,
-      .samples = {"[4]{7,1,5,3} int32[]{1} -> []{3}",
-                  "[1,4]{7,1,5,3} int32[]{1} reverse=true -> [1]{5}"},
+      .samples =
+          {"[4]{7,1,5,3} int32[]{1} -> []{3}",
+           "float32[6]{nan,-2,0,-0,-inf,0} int32[]{3} -> float32[]{0} <- float32[6]{0,0,0,1,0,0}",
+           "[1,4]{7,1,5,3} int32[]{1} reverse=true -> [1]{5}"},
       .rejects = {{"[2] int32[]{2}", "n is 2"}},
   }));
   registry.Add({
@@ -205,7 +236,7 @@ void AddStatisticsOps(OpRegistry& registry) {
       .inputs = {"x", Optional(Index("axes"))},
       .attrs = {axes},
       .expand = Standardize,
-      .samples = {"[2]{1,5} -> [2]{-1,1}", "[3,5] axes=[1]",
+      .samples = {"[2]{1,5} -> [2]{-1,1}", "[3,5] axes=[1]", "[3,2,4] axes=[2,0]",
                   "[3]{0.1,0.1,0.1} kink -> [3]{0,0,0} <- [3]{0,0,0}"},
   });
   registry.Add(WithSetting({.name = "clipbynorm",

@@ -141,18 +141,18 @@ class Job {
   int Eigen(const T* a, T* values, T* vectors) {
     const int64_t n = n_;
     T* const copy = Copy(a, Take(n * n));
-    T* const packed = Take(n * n);
+    T* const parts = Take(n * n);
     T* const real = Take(n);
     T* const imaginary = Take(n);
     const int failed = WithWork([&](T* work, int* size, int* info) {
-      Routines<T>::kGeev("N", "V", &n_, copy, &n_, real, imaginary, nullptr, &n_, packed, &n_, work,
+      Routines<T>::kGeev("N", "V", &n_, copy, &n_, real, imaginary, nullptr, &n_, parts, &n_, work,
                          size, info, 1, 1);
     });
     for (int64_t j = 0; j < n && failed == 0 && !measures(); ++j) {
       const T part = imaginary[j];
       values[2 * j] = real[j];
       values[2 * j + 1] = part;
-      const T* const pair = packed + (part < 0 ? j - 1 : j) * n;
+      const T* const pair = parts + (part < 0 ? j - 1 : j) * n;
       T largest = 0;  // LAPACK makes it real, but leaves its sign to chance.
       for (int64_t i = 0; i < n; ++i) {
         if ((part == 0 || pair[n + i] == 0) && std::abs(pair[i]) > std::abs(largest))

@@ -96,9 +96,11 @@ N ScaledZeta(const N& s, double q, double tolerance) {
   N sum = 0;
   N term = 1;
   double at = q;
-  for (int i = 1; at < far; at = q + i++, term = Power(N(q / at), s)) {
+  for (int i = 1; at < far; ++i) {
     sum = sum + term;
     if (ValueOf(term) < 1e-30) return sum;
+    at = q + i;
+    term = Power(N(q / at), s);
   }
   const double inverse = 1 / at;
   N rest = at / (s - 1) + 0.5;

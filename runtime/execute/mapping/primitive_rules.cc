@@ -27,6 +27,7 @@
 #include "ops/primitives/recurrence.h"
 #include "ops/primitives/resample.h"
 #include "ops/primitives/row_norm.h"
+#include "ops/primitives/select_place.h"
 #include "ops/primitives/softmax.h"
 #include "ops/primitives/special.h"
 
@@ -211,6 +212,7 @@ constexpr Rule kRules[] = {
     {typeid(RowNorm), On<kInFront, kShared>},
     {typeid(RowNormBp), OfRowNormBp},
     {typeid(Scan), On<0>},
+    {typeid(SelectPlace), On<0>},
     {typeid(Softmax), On<kInFront>},
     {typeid(SoftmaxBp), On<kInFront>},
     {typeid(Special), On<kInFront>},
