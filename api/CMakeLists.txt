@@ -1,5 +1,5 @@
 # The public API in C++ and in C, over the internal libraries.
-flatgrad_room(api -O1 options cpp c ON models exports data runs debug generate
+flatgrad_room(api -O1 options cpp c ON models exports data runs debug generate adapters
               USES dlpack::dlpack nlohmann_json::nlohmann_json)
 target_include_directories(flatgrad_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(flatgrad_api PRIVATE -fvisibility-inlines-hidden)

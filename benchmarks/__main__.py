@@ -29,6 +29,7 @@ PERFORMANCE = {
     "tflite": "peers.tflite:table",
     "tokenizing": "peers.tokenizing:table",
     "generating": "peers.generating:table",
+    "lora": "peers.lora:table",
 }
 OTHER_PAGES = {
     "files": "peers.files:table",

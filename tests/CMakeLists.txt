@@ -44,7 +44,8 @@ flatgrad_test(formats_test SOURCES io/files/*.cc io/arrays/*.cc io/models/*.cc L
 flatgrad_test(kit_test SOURCES io/models/kit/*.cc LINK flatgrad_kit flatgrad_test_support)
 flatgrad_test(onnx_test SOURCES io/models/onnx/*.cc io/models/onnx/file/*.cc
               io/models/onnx/module/*.cc io/models/onnx/rules/*.cc io/models/onnx/meaning/*.cc
-              io/models/onnx/writing/*.cc LINK flatgrad_models flatgrad_test_support onnx_proto)
+              io/models/onnx/writing/*.cc
+              LINK flatgrad_models flatgrad_adapters flatgrad_test_support onnx_proto)
 flatgrad_test(onnx_flow_test SOURCES io/models/onnx/flow/*.cc
               LINK flatgrad_test_support flatgrad_models onnx onnx_proto)
 flatgrad_test(saved_onnx_test SOURCES io/exports/*.cc

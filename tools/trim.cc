@@ -20,13 +20,19 @@ using Words = std::set<std::string>;
 
 // The folders that only some parts need. The readers and the control ops are parts too.
 const Words kControl = {"if", "while", "scan"};
-const std::map<std::string, Words> kPartsOf = {
-    {"io/arrays", {"arrays"}},          {"io/data", {"data"}},
-    {"runtime/debug", {"check"}},       {"runtime/transform/recognise", {"patterns"}},
-    {"ops/vocabulary", kControl},       {"runtime/transform/loops", kControl},
-    {"runtime/execute/flow", kControl}, {"runtime/execute/mapping", {"jacobians"}},
-    {"runtime/generate", {"generate"}}, {"runtime/transform/decoding", {"generate"}},
-    {"io/exports", {"export"}},         {"io/data/text", {"text"}}};
+const std::map<std::string, Words> kPartsOf = {{"io/arrays", {"arrays"}},
+                                               {"io/data", {"data"}},
+                                               {"runtime/debug", {"check"}},
+                                               {"runtime/transform/recognise", {"patterns"}},
+                                               {"ops/vocabulary", kControl},
+                                               {"runtime/transform/loops", kControl},
+                                               {"runtime/execute/flow", kControl},
+                                               {"runtime/execute/mapping", {"jacobians"}},
+                                               {"runtime/generate", {"generate"}},
+                                               {"runtime/transform/decoding", {"generate"}},
+                                               {"io/exports", {"export"}},
+                                               {"io/data/text", {"text"}},
+                                               {"runtime/transform/adapters", {"lora"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose
 // names some ops share.

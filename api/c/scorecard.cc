@@ -18,6 +18,7 @@ struct OwnedScorecard : flatgrad_scorecard {
     samples = card.samples;
     loss = card.loss;
     accuracy = card.accuracy.value_or(NAN);
+    perplexity = card.perplexity.value_or(NAN);
     class_count = card.classes.size();
     classes = class_list.data();
     confusion = matrix.empty() ? nullptr : matrix.data();

@@ -87,7 +87,7 @@ VerbJob::VerbJob(const Invocation& invocation, bool initializes)
 
 void VerbJob::CheckSavable() {
   RequireSavable(graph, settings.command.written);
-  heritage.files.WritesOver(settings.command.written, heritage.path);
+  ClaimOutput(graph, settings.command.written, heritage.path, heritage.files);
 }
 
 Asking VerbJob::StartAsking(Feeding feeding) {
@@ -111,7 +111,7 @@ std::string ConvertModel(const Invocation& invocation) {
   const std::string& kind = job.settings.request.attach;
   Require(kind.empty() || !(NamesWeightsFile(path) || NamesOnnxFile(path) || NamesTfliteFile(path)),
           path, ": such a file does not keep an attached loss. Name a .fg or .json file.");
-  job.heritage.files.WritesOver(path, job.heritage.path);
+  ClaimOutput(graph, path, job.heritage.path, job.heritage.files);
   NamedTensors example;
   if (NamesOnnxFile(path) && job.settings.call.inputs.is_given()) {
     std::vector<ValueId> outputs = graph.outputs.empty() ? graph.losses : graph.outputs;

@@ -6,7 +6,6 @@
 #include "io/data/inputs/opener.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/execute/mapping/many_gradients.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/lone_sample.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/modes/one_run.h"
@@ -96,7 +95,8 @@ Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
       graph_(job.graph),
       settings_(settings),
       asked_(settings.request),
-      feeding_(feeding) {
+      feeding_(feeding),
+      evaluator_(0, {settings.call.cancelled, settings.call.max_iterations}) {
   runtime::DeclareSampleWeights(graph_, asked_.loss);
   const Supply& supply = settings.call.inputs;
   if (supply.frame != nullptr || !supply.paths.empty())
@@ -106,7 +106,7 @@ Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
 std::vector<ValueId> Asking::ChooseEnds(bool prefers_outputs) const {
   return job_.OnModel([&]() -> std::vector<ValueId> {
     if (!asked_.attach.empty()) {
-      return {runtime::ChooseOneOutput(graph_, asked_.head, runtime::SessionEvaluator())};
+      return {runtime::ChooseOneOutput(graph_, asked_.head, evaluator_)};
     }
     const bool of_outputs = asked_.losses.empty() && (prefers_outputs || !asked_.outputs.empty());
     return of_outputs ? runtime::ChooseOutputs(graph_, asked_.outputs)
@@ -119,7 +119,6 @@ void Asking::CheckOps(absl::Span<const ValueId> values) const {
 }
 
 NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> more) {
-  const runtime::SessionEvaluator evaluator;
   runtime::LoadedArrays loaded;
   if (const Arrays* arrays = settings_.call.inputs.arrays) {
     loaded.arrays = Borrowed(*arrays, "input");
@@ -130,7 +129,7 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
       values.push_back(graph_.Find(asked_.loss.sample_weights));
     job_.OnData(sources_, [&] {
       loaded = runtime::ReadInputs(graph_, sources_, values, NewLabels(),
-                                   {settings_.data, evaluator, job_.warnings});
+                                   {settings_.data, evaluator_, job_.warnings});
     });
     job_.ShowWarnings();
   }
@@ -140,11 +139,11 @@ NamedTensors Asking::Feed(std::vector<ValueId>& ends, absl::Span<const ValueId> 
   if (!asked_.attach.empty()) {
     const runtime::LossChoice choice{asked_.attach, ends.front(), asked_.labels, /*adds=*/false,
                                      asked_.loss};
-    job_.OnModel([&] { ends = {runtime::AttachLoss(graph_, choice, loaded.arrays, evaluator)}; });
+    job_.OnModel([&] { ends = {runtime::AttachLoss(graph_, choice, loaded.arrays, evaluator_)}; });
   }
   if (asked_.per_sample) {
     job_.OnModel(
-        [&] { runtime::FitToLoneSamples(graph_, Joined(ends, more), loaded.arrays, evaluator); });
+        [&] { runtime::FitToLoneSamples(graph_, Joined(ends, more), loaded.arrays, evaluator_); });
   }
   if (feeding_ != Feeding::kOnce) return loaded.arrays;
   for (const Leaf& leaf : graph_.leaves) {
@@ -226,8 +225,8 @@ runtime::Request Asking::Derive(Taker call, bool savable, absl::Span<const Value
   const NamedTensors* example = feeding_ == Feeding::kNever ? nullptr : &fed.inputs;
   NamedTensors* known = feeding_ == Feeding::kOnce ? &fed.inputs : nullptr;
   return job_.OnModel([&] {
-    const std::vector<ValueId> floats = runtime::KeepFloats(graph_, wrt, asked_.wrt, example,
-                                                            runtime::SessionEvaluator(0, control));
+    const std::vector<ValueId> floats =
+        runtime::KeepFloats(graph_, wrt, asked_.wrt, example, evaluator_);
     const runtime::DerivativeOptions options = OptionsOfDerivatives(savable);
     std::vector<runtime::Seed> seeds = runtime::SeedsFor(ends);
     if (given.upstreams.is_given()) {
@@ -257,14 +256,12 @@ runtime::Request Asking::DeriveMany(Taker call, absl::Span<const ValueId> ends,
                                     const std::optional<runtime::RandomKeys>& keys) {
   if constexpr (!Keeps("jacobians"))
     RefuseLeftOut("the code for Jacobians, Hessians and each sample's gradients", "jacobians");
-  const CallOptions& given = settings_.call;
-  const runtime::SessionEvaluator evaluator(0, {given.cancelled, given.max_iterations});
   std::vector<ValueId> rows(ends.begin(), ends.end());
   std::vector<ValueId> sampled;
   if (asked_.per_sample) sampled = runtime::InputsWithSamples(graph_, Joined(rows, wrt), inputs);
   const NamedTensors example = runtime::WithSamples(graph_, sampled, inputs, 0, 1);
   const std::vector<ValueId> floats =
-      runtime::KeepFloats(graph_, wrt, asked_.wrt, &example, evaluator);
+      runtime::KeepFloats(graph_, wrt, asked_.wrt, &example, evaluator_);
   runtime::ManyGradients many{
       call == kHessian ? runtime::Derivative::kHessian : runtime::Derivative::kGradient,
       rows,
@@ -276,8 +273,8 @@ runtime::Request Asking::DeriveMany(Taker call, absl::Span<const ValueId> ends,
   if (call == kJacobian) {
     many.derivative = runtime::Derivative::kJacobian;
     many.ends = rows =
-        asked_.outputs.empty() ? FloatsAmong(graph_, ends, example, evaluator) : rows;
-    many.by_columns = AreColumnsFewer(graph_, rows, floats, example, evaluator);
+        asked_.outputs.empty() ? FloatsAmong(graph_, ends, example, evaluator_) : rows;
+    many.by_columns = AreColumnsFewer(graph_, rows, floats, example, evaluator_);
   }
   const runtime::DerivativeOptions options = OptionsOfDerivatives(/*savable=*/false);
   runtime::Request request =

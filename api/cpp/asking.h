@@ -4,6 +4,7 @@
 
 #include "api/cpp/job.h"
 #include "runtime/execute/sessions/request.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/modes/modes.h"
 
 namespace flatgrad::api {
@@ -65,6 +66,7 @@ class Asking {
   const Settings& settings_;
   const RequestOptions& asked_;
   const Feeding feeding_;
+  const runtime::SessionEvaluator evaluator_;
   runtime::Sources sources_;
 };
 

@@ -7,15 +7,21 @@
 #include "api/cpp/boundary.h"
 #include "api/cpp/custom_ops.h"
 #include "base/joined.h"
+#include "graph/signature.h"
 #include "graph/stowage.h"
 #include "io/arrays/array_file.h"
 #include "io/arrays/weight_shards.h"
 #include "io/data/samples/arrays.h"
 #include "io/files/input_file.h"
+#include "io/models/beside/adapter_files.h"
 #include "io/models/beside/text_configs.h"
 #include "io/models/model_file.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/records/checkpoint_model.h"
+#include "runtime/transform/adapters/attach.h"
+#include "runtime/transform/adapters/float_head.h"
+#include "runtime/transform/adapters/merge.h"
+#include "runtime/transform/adapters/peft_weights.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/heads/new_head.h"
 #include "runtime/transform/heads/text_classifier.h"
@@ -47,11 +53,23 @@ NamedTensors WeightsIn(const Names& shards, const Graph& graph) {
   return arrays;
 }
 
+void TakeAdapter(const PeftAdapter& adapter, const Settings& settings,
+                 absl::Span<const ValueId> new_head, Job& job) {
+  RequireAdapters();
+  InitializeParameters(job.graph, settings.Seed());
+  runtime::LoadPeftAdapter(job.graph, adapter, new_head, runtime::TrialsFor(settings.train),
+                           job.warnings);
+}
+
 // The two kinds of names differ only for an imported model, whose checkpoint has the graph's.
-void TakeCheckpointsWeights(const SharedBytes& bytes, absl::Span<const ValueId> new_head,
-                            Job& job) {
+void TakeCheckpointsWeights(const SharedBytes& bytes, const Settings& settings,
+                            absl::Span<const ValueId> new_head, Job& job) {
   const runtime::Checkpoint checkpoint = runtime::ReadCheckpoint(bytes);
   const Graph theirs = runtime::ModelIn(checkpoint);
+  if (theirs.signature().tensors.adapter) {
+    RequireAdapters();
+    return TakeAdapter(runtime::PeftAdapterOf(theirs), settings, new_head, job);
+  }
   const std::vector<const Leaf*> ours = runtime::IndexLeaves(job.graph);
   NamedTensors weights;
   bool is_same_model = true;
@@ -105,16 +123,46 @@ void Job::Adapt(const Settings& settings) {
       StateTokenizer(graph, path);
     }
     if (model.classes == 0) return;
-    const runtime::SessionEvaluator evaluator;
+    const runtime::SessionEvaluator evaluator = runtime::TrialsFor(settings.train);
     const auto text = runtime::FindTextOutput(graph, settings.request.head, evaluator);
     const ValueId output =
         text ? text->value : runtime::ChooseOneOutput(graph, settings.request.head, evaluator);
-    head = text && !text->is_head
-               ? runtime::AppendClassifier(graph, output, model.classes, evaluator)
-               : runtime::ReplaceHead(graph, output, model.classes, settings.Seed(), evaluator);
+    if (text && !text->is_head) {
+      head = runtime::AppendClassifier(graph, output, model.classes, evaluator);
+      return;
+    }
+    if constexpr (Keeps("lora")) {
+      const std::vector<bool> needed = graph.Ancestors({output});
+      runtime::GiveHeadsFloats(graph, evaluator,
+                               [&](const runtime::Layer& layer) { return needed[layer.result]; });
+    }
+    head = runtime::ReplaceHead(graph, output, model.classes, settings.Seed(), evaluator);
   });
   for (const ValueId value : head) heritage.changed.insert(graph.NameOf(value));
-  if (!model.weights.empty()) ReadWeights(model.weights, head);
+  if (!model.weights.empty()) ReadWeights(model.weights, settings, head);
+  if (settings.lora.merges) {
+    RequireAdapters();
+    OnModel([&] {
+      const std::shared_ptr<const Adapter> adapter = graph.signature().tensors.adapter;
+      Require(adapter != nullptr, "the model has no adapter to --merge. Name one with --weights.");
+      runtime::MergeAdapter(graph, runtime::TrialsFor(settings.train));
+      for (const Adapter::Layer& layer : adapter->layers) heritage.changed.insert(layer.weights);
+      heritage.weights_path.clear();
+    });
+  }
+  AddAdapter(settings);
+}
+
+void Job::AddAdapter(const Settings& settings) {
+  if (settings.lora.rank == 0) return;
+  RequireAdapters();
+  // An adapter may not take the place of the weights that it was made for.
+  if (!graph.signature().tensors.adapter) heritage.weights_path.clear();
+  OnModel([&] {
+    InitializeParameters(graph, settings.Seed());
+    runtime::AttachNewAdapter(graph, settings.lora, settings.Seed(),
+                              runtime::TrialsFor(settings.train));
+  });
 }
 
 void Job::Initialize(uint64_t seed) {
@@ -128,7 +176,7 @@ void Job::Initialize(uint64_t seed) {
 void Job::AddLoss(const std::string& kind, const Settings& settings, bool named) {
   const RequestOptions& asked = settings.request;
   const Arrays* example = settings.job.example;
-  const runtime::SessionEvaluator evaluator;
+  const runtime::SessionEvaluator evaluator = runtime::TrialsFor(settings.train);
   const ValueId output = runtime::ChooseOneOutput(graph, asked.head, evaluator);
   runtime::AttachLoss(graph, {kind, output, asked.labels, /*adds=*/true, asked.loss, named},
                       example != nullptr ? Borrowed(*example, "array") : NamedTensors(), evaluator);
@@ -143,13 +191,15 @@ void Job::AddPlugin(const std::string& path) {
   heritage.files.ReadsAllOpenedBy([&] { AddOps(LoadPlugin(path)); });
 }
 
-void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) {
+void Job::ReadWeights(const Names& sources, const Settings& settings,
+                      absl::Span<const ValueId> new_head) {
   if (std::ranges::any_of(sources, runtime::IsCheckpointFile)) {
     if (sources.size() > 1) {
-      for (const std::string& source : sources) ReadWeights({source}, new_head);
+      for (const std::string& source : sources) ReadWeights({source}, settings, new_head);
     } else {
       heritage.files.ReadsAllOpenedBy([&] {
-        About(sources[0], [&] { TakeCheckpointsWeights(ReadFile(sources[0]), new_head, *this); });
+        About(sources[0],
+              [&] { TakeCheckpointsWeights(ReadFile(sources[0]), settings, new_head, *this); });
       });
     }
     heritage.weights_path.clear();
@@ -157,19 +207,29 @@ void Job::ReadWeights(const Names& sources, absl::Span<const ValueId> new_head) 
   }
   RequireArrayFiles();
   NamedTensors arrays;
+  std::vector<std::pair<std::string, PeftAdapter>> adapters;
   heritage.files.ReadsAllOpenedBy([&] {
     for (const std::string& source : sources) {
-      const Names shards = WeightShards(source);
-      for (auto& [key, array] : WeightsIn(shards, graph)) arrays[key] = std::move(array);
+      const std::string path = AdapterArraysIn(source);
+      const Names shards = WeightShards(path);
+      NamedTensors found = WeightsIn(shards, graph);
+      if (IsPeftAdapter(found, path)) {
+        RequireAdapters();
+        adapters.emplace_back(path, ReadPeftAdapter(std::exchange(found, {}), path));
+      }
+      for (auto& [key, array] : found) arrays[key] = std::move(array);
       // Saving over one of several files would leave the others stale.
       const bool is_alone = sources.size() == 1 && shards.size() == 1;
-      heritage.weights_path = is_alone ? Absolute(source) : "";
+      heritage.weights_path = is_alone ? Absolute(path) : "";
     }
   });
   About(absl::StrJoin(sources, ", "), [&] {
-    Require(!arrays.empty(), "it holds no arrays.");
-    runtime::LoadWeights(graph, arrays, new_head, warnings);
+    Require(!arrays.empty() || !adapters.empty(), "it holds no arrays.");
+    Require(adapters.size() < 2, "a model takes one adapter at a time. --merge each in turn.");
+    if (!arrays.empty()) runtime::LoadWeights(graph, arrays, new_head, warnings);
   });
+  for (const auto& named : adapters)
+    About(named.first, [&] { TakeAdapter(named.second, settings, new_head, *this); });
   ShowWarnings();
 }
 

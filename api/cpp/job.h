@@ -42,6 +42,9 @@ struct Heritage {
 [[gnu::always_inline]] static inline void RequireText() {
   if constexpr (!Keeps("text")) RefuseLeftOut("the code for text", "text");
 }
+[[gnu::always_inline]] static inline void RequireAdapters() {
+  if constexpr (!Keeps("lora")) RefuseLeftOut("the code for adapters", "lora");
+}
 
 using Warn = std::function<void(absl::Span<const std::string>)>;
 
@@ -64,12 +67,15 @@ struct Job {
   // Applies the options of loading. Parameters that name an initializer wait for Initialize.
   void Adapt(const Settings& settings);
   void Initialize(uint64_t seed);
+  void AddAdapter(const Settings& settings);  // If they ask for one.
   // Stores a loss beside any others. Labels that are `named` may be those of an earlier one.
   void AddLoss(const std::string& kind, const Settings& settings, bool named);
   void AddOps(const std::vector<CustomOp>& ops);
   void AddPlugin(const std::string& path);
-  // All the files count as one set of weights, in which the later of two arrays counts.
-  void ReadWeights(const Names& sources, absl::Span<const ValueId> new_head = {});
+  // All the files count as one set of weights, in which the later of two arrays counts. An adapter
+  // among them goes on top.
+  void ReadWeights(const Names& sources, const Settings& settings,
+                   absl::Span<const ValueId> new_head = {});
 
   template <typename Work>
   auto OnModel(const Work& work) const {

@@ -71,6 +71,7 @@ class TrainingJob {
 
   Job& job_;
   const Settings& settings_;
+  const runtime::SessionEvaluator evaluator_;
   std::optional<runtime::TrainingData> data_;
   std::optional<runtime::Dataset> validation_;
   // In place of those two.

@@ -144,7 +144,7 @@ absl::StatusOr<Model> Model::WithWeights(const Arrays& weights) const {
 }
 
 absl::StatusOr<Model> Model::WithWeightsFile(const std::string& path) const {
-  return state_->With([&](Job& job) { job.ReadWeights({path}); });
+  return state_->With([&](Job& job) { job.ReadWeights({path}, {{}, api::kLoad}); });
 }
 
 absl::StatusOr<Model> Model::WithLoss(const std::string& kind, const Options& options) const {
@@ -174,14 +174,17 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
   return Entry([&] {
     const api::JobOptions asked = Settings(options, api::kSave).job;
     const api::Heritage& heritage = state_->heritage;
-    JobFiles(heritage.files)
-        .WritesOver(path, api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path);
+    JobFiles files = heritage.files;
+    api::ClaimOutput(state_->graph, path,
+                     api::NamesWeightsFile(path) ? heritage.weights_path : heritage.path, files);
     state_->warnings.Add(api::WarningsOfSaving(state_->graph, path));
-    if (!asked.only_trained) {
+    if (!asked.only_trained || api::SavesAdapter(state_->graph, path)) {
       const NamedTensors example =
           asked.example != nullptr ? api::Borrowed(*asked.example, "array") : NamedTensors();
-      return state_->warnings.Add(
-          api::SaveModel(WithResidentWeights(state_->graph), path, heritage.files, example));
+      return state_->warnings.Add(api::SaveModel(api::SavesAdapter(state_->graph, path)
+                                                     ? state_->graph
+                                                     : WithResidentWeights(state_->graph),
+                                                 path, heritage.files, example));
     }
     Require(api::NamesWeightsFile(path), path,
             ": the trained weights alone go in .safetensors or .npz.");

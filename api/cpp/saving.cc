@@ -1,16 +1,21 @@
 #include "api/cpp/saving.h"
 
+#include <filesystem>
+
 #include "absl/strings/match.h"
 #include "api/cpp/job.h"
 #include "base/about.h"
 #include "graph/signature.h"
 #include "io/arrays/array_file.h"
 #include "io/exports/onnx_export.h"
+#include "io/models/beside/adapter_files.h"
 #include "io/models/kit/source_file.h"
 #include "io/models/model_file.h"
 #include "io/models/onnx/writing/writer.h"
 #include "io/models/tflite/writer.h"
 #include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/transform/adapters/merge.h"
+#include "runtime/transform/adapters/peft_weights.h"
 #include "runtime/transform/weights/module_weights.h"
 
 namespace flatgrad::api {
@@ -33,7 +38,27 @@ bool HoldsWords(const Graph& graph) {
 
 void SaveWeights(const Graph& graph, const std::string& path) {
   RequireArrayFiles();
-  OrRefuse(SaveArrayFile(runtime::ModuleWeightsOf(graph), path));
+  if (!graph.signature().tensors.adapter)
+    return OrRefuse(SaveArrayFile(runtime::ModuleWeightsOf(graph), path));
+  RequireAdapters();
+  SavePeftAdapter(runtime::PeftAdapterOf(graph), path);
+}
+
+bool MergesAdapter(const Graph& graph, const std::string& path) {
+  return graph.signature().tensors.adapter &&
+         (NamesTfliteFile(path) || (NamesOnnxFile(path) && WasReadFrom(graph, ".onnx")));
+}
+
+// Other formats know no adapters. A new file gets the updates as nodes, and the model's own file
+// gets them in its weights wherever those can take them.
+std::vector<SideUpdate> DissolveAdapter(Graph& graph, const std::string& path) {
+  std::vector<SideUpdate> beside;
+  if (!graph.signature().tensors.adapter) return beside;
+  RequireAdapters();
+  MergesAdapter(graph, path)
+      ? runtime::MergeAdapter(graph, Trying(), NamesOnnxFile(path) ? &beside : nullptr)
+      : runtime::ForgetAdapter(graph);
+  return beside;
 }
 
 }  // namespace
@@ -45,6 +70,22 @@ bool NamesWeightsFile(const std::string& path) {
 bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 
 bool NamesTfliteFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".tflite"); }
+
+bool SavesAdapter(const Graph& graph, const std::string& path) {
+  return graph.signature().tensors.adapter && NamesWeightsFile(path);
+}
+
+void ClaimOutput(const Graph& graph, const std::string& path, const std::string& origin,
+                 JobFiles& files) {
+  if (SavesAdapter(graph, path)) {
+    RequireAdapters();
+    std::error_code error;  // The next check tells of it.
+    std::filesystem::create_directories(std::filesystem::path(path).parent_path(), error);
+    files.WritesOver(path, origin);
+    return files.WritesOver(AdapterConfigOf(path), origin.empty() ? "" : AdapterConfigOf(origin));
+  }
+  files.WritesOver(path, origin);
+}
 
 void RequireGraphFormat(const std::string& path) {
   for (const char* extension : {".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
@@ -58,6 +99,10 @@ void RequireSavable(const Graph& graph, const std::string& path) {
   if (NamesTfliteFile(path)) {
     if constexpr (!Keeps("tflite")) RefuseLeftOut(kTflite, "tflite");
     if constexpr (Keeps("tflite")) About(path, [&] { RequireTfliteSource(graph); });
+  }
+  if (MergesAdapter(graph, path)) {
+    RequireAdapters();
+    About(path, [&] { runtime::RequireMergeable(graph, /*may_stay_beside=*/NamesOnnxFile(path)); });
   }
   if (!NamesOnnxFile(path) || WasReadFrom(graph, ".onnx") || graph.nodes.empty()) return;
   if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
@@ -84,17 +129,21 @@ std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
   }
   RequireGraphFormat(path);
   const WriteOptions options{PrivacyOfModel(graph, files, path)};
-  if (NamesTfliteFile(path)) {
-    RequireSavable(graph, path);
-    if constexpr (Keeps("tflite"))
-      About(path, [&] { WriteTfliteWeights(graph, Trying(), path, options); });
-  } else if (!NamesOnnxFile(path)) {
+  if (!NamesOnnxFile(path) && !NamesTfliteFile(path)) {
     OrRefuse(SaveGraph(graph, path, options));
+    return {};
+  }
+  if (NamesTfliteFile(path)) RequireSavable(graph, path);
+  Graph plain = graph;
+  const std::vector<SideUpdate> beside = About(path, [&] { return DissolveAdapter(plain, path); });
+  if (NamesTfliteFile(path)) {
+    if constexpr (Keeps("tflite"))
+      About(path, [&] { WriteTfliteWeights(plain, Trying(), path, options); });
   } else if (!WasReadFrom(graph, ".onnx")) {
     if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
-    return About(path, [&] { return ExportOnnx(graph, example, Trying(), path, options); });
+    return About(path, [&] { return ExportOnnx(plain, example, Trying(), path, options); });
   } else if constexpr (Keeps("onnx")) {
-    OrRefuse(WriteOnnxWeights(graph, path, options));
+    OrRefuse(WriteOnnxWeights(plain, path, options, beside));
   }
   return {};
 }

@@ -15,6 +15,14 @@ bool NamesWeightsFile(const std::string& path);  // .safetensors or .npz.
 bool NamesOnnxFile(const std::string& path);
 bool NamesTfliteFile(const std::string& path);
 
+// Whether that file would hold the graph's adapter, and nothing else of it.
+bool SavesAdapter(const Graph& graph, const std::string& path);
+
+// As JobFiles::WritesOver, for all that saving the graph there writes. An adapter is a folder of
+// two files, so that folder is made.
+void ClaimOutput(const Graph& graph, const std::string& path, const std::string& origin,
+                 JobFiles& files);
+
 // Refuses the formats that cannot hold a graph.
 void RequireGraphFormat(const std::string& path);
 
@@ -29,7 +37,8 @@ Privacy PrivacyOfModel(const Graph& graph, const JobFiles& files, const std::str
 
 // For .onnx and .tflite, the weights are written back into the model that the graph was read from.
 // Without one, the graph is exported, for which `example` may have inputs; that may give warnings.
-// A file of weights gets them in their module's terms (module_weights.h).
+// A file of weights gets them in their module's terms (module_weights.h), or else the graph's
+// adapter.
 std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
                                    const JobFiles& files, const NamedTensors& example = {});
 

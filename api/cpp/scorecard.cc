@@ -166,6 +166,11 @@ Scorecard ScorecardOf(const Assessment& assessment) {
   Json json;
   json["samples"] = card.samples;
   json["loss"] = card.loss;
+  card.perplexity = assessment.perplexity;
+  if (card.perplexity) {
+    absl::StrAppendFormat(&card.text, "perplexity %.5g\n", *card.perplexity);
+    json["perplexity"] = *card.perplexity;
+  }
   if (!assessment.classes.empty()) AddClasses(assessment, card, json);
   if (!assessment.errors.empty()) AddErrors(assessment, card, json);
   card.json = json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -33,12 +33,18 @@ StepSettings StepSettingsOf(const Options& options) {
   return settings;
 }
 
+Model WithAdapter(const Model& model, const api::Settings& settings) {
+  if (settings.lora.rank == 0) return model;
+  return OrRefuse(
+      api::ModelState::Of(model).With([&](api::Job& job) { job.AddAdapter(settings); }));
+}
+
 }  // namespace
 
 class Trainer::State {
  public:
   State(const Model& of, const api::Settings& settings, const Checkpoint* checkpoint)
-      : model(of),
+      : model(WithAdapter(of, settings)),
         threads(settings.call.threads),
         loop(start().graph, WithHooks(settings.train), checkpoint) {}
 

@@ -4,8 +4,8 @@
 #include "api/cpp/saving.h"
 #include "api/cpp/training_models.h"
 #include "io/data/inputs/perceptron_training.h"
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/peers/peers.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/train.h"
 
 namespace flatgrad {
@@ -34,7 +34,10 @@ void ReportProgress(const std::function<bool(Progress)>& report, TrainOptions& o
 }
 
 TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
-    : options(settings.train), job_(job), settings_(settings) {
+    : options(settings.train),
+      job_(job),
+      settings_(settings),
+      evaluator_(runtime::TrialsFor(options)) {
   options.peers = peers;
   options.batch = settings.job.batch.value_or(options.batch);
   options.epochs = settings.job.epochs.value_or(options.epochs);
@@ -52,18 +55,17 @@ TrainingJob::TrainingJob(Job& job, const Settings& settings, Peers* peers)
 
 void TrainingJob::OpenData(const DataOptions& reading) {
   const bool builds = job_.lacks_model();
-  const runtime::SessionEvaluator evaluator(0, {.max_iterations = options.max_iterations});
   if (const Batches* batches = settings_.job.data.batches) {
     const std::optional<NamedTensors> first = batches_.emplace(*batches).At(1, 0);
     Require(first.has_value(), "the data has no batch.");
-    LossesOnArrays(job_, settings_, *first, evaluator);
+    LossesOnArrays(job_, settings_, *first, evaluator_);
     if (settings_.job.batch && !settings_.job.validation.is_given()) {
       job_.warnings.emplace_back("--batch has no effect on data that comes as whole batches.");
     }
     return;
   }
   data_ =
-      OpenLabelled(job_, settings_, runtime::Use::kTraining, {reading, evaluator, job_.warnings});
+      OpenLabelled(job_, settings_, runtime::Use::kTraining, {reading, evaluator_, job_.warnings});
   if (!builds) return;
   RequireDataFiles();
   const auto train = [](Graph graph, const runtime::Dataset& data, const TrainOptions& trial) {
@@ -71,23 +73,22 @@ void TrainingJob::OpenData(const DataOptions& reading) {
     return OrRefuse(runtime::Train(std::move(graph), data, nullptr, trial, none)).graph;
   };
   runtime::ChoosePerceptronTraining(job_.graph, *data_, settings_.job.epochs.has_value(), options,
-                                    train, evaluator);
+                                    train, evaluator_);
 }
 
 void TrainingJob::OpenValidation(const DataOptions& reading) {
   const Supply& supply = settings_.job.validation;
   const std::vector<ValueId> losses =
       data_ ? data_->losses : runtime::ChooseLosses(job_.graph, options.losses);
-  const runtime::SessionEvaluator evaluator(0, {.max_iterations = options.max_iterations});
   if (supply.batches != nullptr) {
     validation_batches_.emplace(*supply.batches);
   } else if (supply.arrays != nullptr) {
     validation_.emplace(job_.graph, losses, Borrowed(*supply.arrays, "input"), &job_.warnings,
-                        evaluator);
+                        evaluator_);
   } else if (supply.is_given()) {
     RequireDataFiles();
     validation_ = runtime::OpenValidationData(job_.graph, losses, FindSupplied(job_, supply),
-                                              {reading, evaluator, job_.warnings});
+                                              {reading, evaluator_, job_.warnings});
   }
 }
 
@@ -148,6 +149,7 @@ bool CallBack(Caller& caller, Progress now, const std::function<Model()>& make) 
 
 TrainResult Perform(const Model& model, const Settings& settings, Peers* peers, Caller& caller) {
   ModelJob job(model);
+  job.AddAdapter(settings);
   TrainingJob training(job, settings, peers);
   TrainOptions& options = training.options;
   if (caller.unfinished != nullptr) {

@@ -77,10 +77,11 @@ bool ReadOptions(const Options& options, Takers takers, std::initializer_list<Ow
 }
 
 Settings::Settings(const Options& options, Takers takers) {
-  const bool has_every_owner = ReadOptions(
-      options, takers,
-      {&model, &request, &request.loss, &call, &job, &job.perceptron, &data, &data.csv, &data.text,
-       &train, &train.optimizer, &train.optimizer.schedule, &records, &check, &generate, &command});
+  const bool has_every_owner =
+      ReadOptions(options, takers,
+                  {&model, &lora, &request, &request.loss, &call, &job, &job.perceptron, &data,
+                   &data.csv, &data.text, &train, &train.optimizer, &train.optimizer.schedule,
+                   &records, &check, &generate, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;

@@ -14,6 +14,7 @@
 #include "runtime/debug/check.h"
 #include "runtime/generate/options.h"
 #include "runtime/train/options.h"
+#include "runtime/transform/adapters/lora_options.h"
 #include "runtime/transform/heads/loss_options.h"
 
 namespace flatgrad::api {
@@ -106,6 +107,7 @@ struct Settings {
   uint64_t Seed() const { return model.seed.value_or(0); }
 
   ModelOptions model;
+  runtime::LoraOptions lora;
   RequestOptions request;
   CallOptions call;
   JobOptions job;

@@ -126,7 +126,7 @@ constexpr OptionRow kGeneral[] = {
     {"cancel", kInto<&CallOptions::cancelled>, {}, kComputes | kGenerate | kTrain,
      "Stops the call from another thread", kNoFlag},
     {"weights", kInto<&ModelOptions::weights>, kFile, kLoad,
-     "Replace weights by name, from a checkpoint, .safetensors or .npz, such as a state_dict"},
+     "Weights by name, from a checkpoint, .safetensors or .npz, such as a state_dict or an adapter"},
     {"plugin", kInto<&ModelOptions::plugins>, kFile, kLoad,
      "A shared library of custom ops, which is trusted"},
     {"seed", kInto<&ModelOptions::seed>, kAnyWhole, kLoad | kSteps | kGenerate,
@@ -259,6 +259,17 @@ constexpr OptionRow kPerceptron[] = {
      "Its hidden layers, or 0 for a linear model (default: 2)"},
     {"width", kInto<&runtime::PerceptronShape::width>, Whole(1, 1 << 16), kTrain,
      "The units in each (default: 64, or 128 from 20,000 rows on)"},
+};
+
+constexpr OptionRow kAdapter[] = {
+    {"lora", kInto<&runtime::LoraOptions::rank>, {"RANK", Values::kWhole, 1, 4096}, kLoad | kSteps,
+     "Freeze the model's weights, and add an update of this rank to its layers"},
+    {"lora_layers", kInto<&runtime::LoraOptions::layers>, {"GLOB"}, kLoad | kSteps,
+     "Only to these, such as q_proj (default: all products but the last layer)"},
+    {"lora_alpha", kInto<&runtime::LoraOptions::alpha>, kNotNegative, kLoad | kSteps,
+     "Each update is multiplied by this over the rank (default: 16)"},
+    {"merge", kInto<&runtime::LoraOptions::merges>, kOnOrOff, kLoad,
+     "Add the adapter that the model has, or gets by --weights, to its float weights"},
 };
 
 constexpr OptionRow kStepping[] = {
@@ -396,6 +407,7 @@ constexpr OptionGroup kGroups[] = {
     {"Text", kText},
     {"Generating text", kGenerating},
     {"The perceptron for a table that has no model", kPerceptron},
+    {"Low-rank adapters", kAdapter},
     {"Steps", kStepping},
     {"Optimizer (defaults: the model's stored set-up, or else PyTorch's)", kOptimizer},
     {"Schedule", kSchedule},
@@ -418,6 +430,7 @@ constexpr OptionRule kRules[] = {
     // Training on a table attaches a loss by itself, and refuses these if it does not.
     {"loss_name loss_weight class_weights sample_weights label_smoothing ignore_index delta",
      kNeeds, "attach", ~(kWithLoss | kTrain | kTrainVerb | kEvaluate | kEvalVerb)},
+    {"lora_layers lora_alpha", kNeeds, "lora"},
     {"decay_steps", kExcludes, "decay_epochs"},
     {"decay_steps decay_epochs decay_factor", kNeeds, "schedule"},
 
@@ -428,7 +441,7 @@ constexpr OptionRule kRules[] = {
     {"validate", kExcludes, "validation_split", kTrainVerb},
 
     {"model", kIsRequired, "", kEveryVerb & ~kTrainVerb},
-    {"weights new_head batch_axis", kNeeds, "model", kTrainVerb},
+    {"weights new_head batch_axis lora merge", kNeeds, "model", kTrainVerb},
     {"o data", kIsRequired, "", kTrainVerb | kEvalVerb | kConvertVerb},
     {"hvp upstream", kExcludes, "jvp", kEveryVerb},
     {"jvp hvp emit", kExcludes, "per_sample", kEveryVerb},

@@ -377,6 +377,7 @@ typedef struct flatgrad_scorecard {
   const char* text;
   const char* json;
   const char* const* warnings;
+  double perplexity;  // NaN unless the loss is that of the next tokens.
 } flatgrad_scorecard;
 
 typedef struct flatgrad_errors {

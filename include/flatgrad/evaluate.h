@@ -17,6 +17,7 @@ struct Scorecard {
 
   int64_t samples = 0;
   double loss = 0;
+  std::optional<double> perplexity;  // Of a language model.
 
   // Of a classifier.
   std::optional<double> accuracy;  // From 0 to 1.

@@ -117,6 +117,21 @@ Exprs FastCrossEntropyBp(const Backward& b) {
   return Emit(primitives::CrossEntropyBp(), {b[0], Cast(b[1], kInt64), forward[1], b.upstream()});
 }
 
+Expr NextTokens(const Call& call) {
+  const Expr mask = call[1];
+  Require(call[0].rank() > 0, "the tokens are a scalar, but need an axis of positions.");
+  Require(!mask || mask.shape() == call[0].shape(), "the tokens are ", ToString(call[0]),
+          ", but their mask is ", mask ? ToString(mask) : "", ".");
+  const Expr tokens = Cast(call[0], kInt64);
+  if (tokens.size() == 0) return tokens;
+  const int64_t count = tokens.dim(-1) - 1;
+  const Expr ignored = IntConstant(tokens, call.Int("ignore_index"));
+  Expr next = Slice(tokens, -1, count > 0 ? 1 : 0, count);
+  if (mask && count > 0)
+    next = Where(And(Slice(mask, -1, 0, count), Slice(mask, -1, 1, count)), next, ignored);
+  return Concat({next, BroadcastTo(ignored, Slice(tokens, -1, 0, 1).shape())}, -1);
+}
+
 void AddClassLosses(OpRegistry& registry) {
   const std::vector<AttrSpec> attrs = {{"reduction", "mean"},
                                        OptionalAttr("ignore_index", AttrType::kInt)};
@@ -160,6 +175,19 @@ void AddClassLosses(OpRegistry& registry) {
                   {"[2,3] int64[2]{0,1} _ [3]", "the shape of the labels"},
                   {"[2,3] int64[2]{0,1} label_smoothing=2.0", "from 0 to 1"},
                   {R"([2,3] int64[2]{0,1} reduction="max")", "mean"}},
+  });
+  registry.Add({
+      .name = "next_tokens",
+      .doc = "The token that follows each one along the last axis, as int64. It is ignore_index "
+             "for the last, and where the mask is false for either of the two.",
+      .inputs = {Index("tokens"), Optional(Condition("mask"))},
+      .attrs = {{"ignore_index", -100}},
+      .no_gradient = true,
+      .expand = NextTokens,
+      .samples = {"int32[2,3]{1,2,3,4,5,6} -> int64[2,3]{2,3,-100,5,6,-100}",
+                  "int64[5]{1,2,3,4,5} bool[5]{0,1,1,0,0} ignore_index=9 -> int64[5]{9,3,9,9,9}",
+                  "int64[2,1]{1,2} bool[2,1]{1,1} -> int64[2,1]{-100,-100}"},
+      .rejects = {{"int64[2]{1,2} bool[3]{1,1,1}", "their mask"}},
   });
   registry.Add({
       .name = "nll_loss",

@@ -33,6 +33,16 @@ std::string SizeText(int64_t bytes) {
 
 }  // namespace
 
+std::unique_ptr<Executable> CompileSparingly(const Backend& backend, const Graph& graph,
+                                             const Program& program, absl::Span<const Id> outputs,
+                                             const KnownValues& known) {
+  const Liveness live = FindLive(program, outputs, known);
+  const int turn = Turn(graph, program, live);
+  if (turn == 0) return backend.Compile(program, outputs, known, Aim::kLeastTime);
+  return backend.Compile(Recomputation(program, live, turn).RewriteCheaply(), outputs, known,
+                         Aim::kLeastTime);
+}
+
 std::unique_ptr<Executable> CompileWithin(int64_t limit, const Backend& backend, const Graph& graph,
                                           const Program& program, absl::Span<const Id> outputs,
                                           const KnownValues& known) {

@@ -12,4 +12,10 @@ std::unique_ptr<Executable> CompileWithin(int64_t limit, const Backend& backend,
                                           const Program& program, absl::Span<const Id> outputs,
                                           const KnownValues& known);
 
+// With no limit, but for a graph whose point is to need little memory: what is cheap to compute
+// again is not kept.
+std::unique_ptr<Executable> CompileSparingly(const Backend& backend, const Graph& graph,
+                                             const Program& program, absl::Span<const Id> outputs,
+                                             const KnownValues& known);
+
 }  // namespace flatgrad::runtime

@@ -17,6 +17,13 @@ namespace {
 // ones wait for fold_constants.h, which uses the fast kernels and shares results between plans.
 constexpr int64_t kMaxEagerElements = 32;
 
+// An op makes its tables, such as a list of positions, each time that it expands. Only if equal
+// ones are one constant does its partner find the forward lines. Larger ones are a model's weights.
+bool MayBeAnOpsTable(const Tensor& value) {
+  return value.size() <= (IsFloat(value.dtype()) ? 256 : 1 << 17) && value.stowage() == nullptr &&
+         value.mirror() == nullptr;
+}
+
 }  // namespace
 
 size_t ProgramBuilder::LineKey::operator()(HashedLine entry) const {
@@ -115,7 +122,7 @@ Id ProgramBuilder::Input(int index, const TensorType& type) {
 
 Id ProgramBuilder::Constant(Tensor value) {
   Id* known = nullptr;
-  if (value.size() <= kMaxEagerElements) {
+  if (value.size() <= kMaxEagerElements || MayBeAnOpsTable(value)) {
     std::string key = ToString(value.type());
     key.append(value.data<char>(), value.bytes());
     const auto [entry, added] = small_constants_.try_emplace(std::move(key));

@@ -6,6 +6,20 @@
 namespace flatgrad::runtime {
 namespace {
 
+constexpr double kMostCheapFlops = 16;  // For each element of the result.
+constexpr int kLongestCheapChain = 8;   // Of lines, so that none reaches back through all layers.
+constexpr int64_t kLeastCheapBytes = 16 << 10;
+
+bool IsCheap(const Program& program, const Program::Line& line) {
+  const ops::Instruction& instruction = line.instruction;
+  const TensorType& result = program.values[line.first_result].type;
+  if (result.bytes() < kLeastCheapBytes) return false;
+  if (!instruction.primitive)
+    return instruction.form == Form::kElement || instruction.form == Form::kCast;
+  const double flops = instruction.primitive->Flops(program.TypesOf(instruction.inputs));
+  return flops > 0 && flops <= kMostCheapFlops * static_cast<double>(result.size());
+}
+
 // Copies a program line by line, with twins of the dropped values before their backward readers.
 class Rewriter {
  public:
@@ -87,21 +101,21 @@ Recomputation::Recomputation(const Program& program, const Liveness& live, int t
     : program_(program),
       turn_(turn),
       computed_(live.computed),
+      saved_(program.values.size()),
       last_forward_reader_(program.values.size(), -1),
       saved_before_(turn + 1),
       crossing_(turn + 1) {
-  std::vector<bool> saved(program.values.size());
   for (const int line : live.lines) {
     for (const Id input : program.lines[line].instruction.inputs) {
       const Id root = program.values[input].root;
       if (line < turn) last_forward_reader_[root] = line;
-      if (line >= turn) saved[root] = true;
+      if (line >= turn) saved_[root] = true;
     }
   }
   for (Id id = 0; id < std::ssize(program.values); ++id) {
     const Program::Value& value = program.values[id];
     if (!computed_[id] || value.line >= turn) continue;
-    if (saved[id]) saved_before_[value.line + 1] += value.type.bytes();
+    if (saved_[id]) saved_before_[value.line + 1] += value.type.bytes();
     if (last_forward_reader_[id] < 0) continue;
     crossing_[value.line + 1] += value.type.bytes();
     crossing_[last_forward_reader_[id] + 1] -= value.type.bytes();
@@ -130,6 +144,27 @@ std::vector<bool> Recomputation::Dropped(int64_t segment_bytes) const {
                   last_forward_reader_[id] < segment_end[line];
   }
   return dropped;
+}
+
+Program Recomputation::RewriteCheaply() const {
+  std::vector<bool> dropped(program_.values.size());
+  std::vector<int> chain(program_.values.size());  // The lines that it takes to get a dropped one.
+  for (int index = 0; index < turn_; ++index) {
+    const Program::Line& line = program_.lines[index];
+    if (!computed_[line.first_result] || !IsCheap(program_, line)) continue;
+    int length = 1;
+    for (const Id input : line.instruction.inputs) {
+      const Id root = program_.values[input].root;
+      const bool is_at_hand = !computed_[root] || saved_[root] || dropped[root];
+      length = std::max(length, is_at_hand ? chain[root] + 1 : kLongestCheapChain + 1);
+    }
+    if (length > kLongestCheapChain) continue;
+    for (const Id result : line.results()) {
+      dropped[result] = true;
+      chain[result] = length;
+    }
+  }
+  return Rewriter(program_, std::move(dropped)).Run(turn_);
 }
 
 Program Recomputation::Rewrite(int64_t segment_bytes) const {

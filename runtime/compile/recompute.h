@@ -21,12 +21,17 @@ class Recomputation {
   // whole. Values keep their ids.
   Program Rewrite(int64_t segment_bytes) const;
 
+  // The program that keeps no value which follows cheaply from others that it keeps, as an
+  // activation or a norm does from its operand. That costs about as much as to store them.
+  Program RewriteCheaply() const;
+
  private:
   std::vector<bool> Dropped(int64_t segment_bytes) const;
 
   const Program& program_;
   int turn_;
   std::vector<bool> computed_;
+  std::vector<bool> saved_;
   std::vector<int> last_forward_reader_;  // For each dense value, a line or -1.
   // For each place before a forward line, and the one after the last.
   std::vector<int64_t> saved_before_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/joined.h"
+#include "graph/signature.h"
 #include "ops/language/tracer.h"
 #include "runtime/compile/donations.h"
 #include "runtime/compile/memory_limit.h"
@@ -222,10 +223,16 @@ Plan Stager::Compile(const Program& program, absl::Span<const Id> outputs, bool 
   const auto compile = [&](const Program& part, absl::Span<const Id> results,
                            const KnownValues& known) {
     try {
-      plan.executable = recipe_.memory_limit > 0
-                            ? CompileWithin(recipe_.memory_limit, *recipe_.backend, *recipe_.graph,
-                                            part, results, known)
-                            : recipe_.backend->Compile(part, results, known, Aim::kLeastTime);
+      const Backend& backend = *recipe_.backend;
+      const Graph* graph = recipe_.graph.get();
+      if (recipe_.memory_limit > 0) {
+        plan.executable =
+            CompileWithin(recipe_.memory_limit, backend, *graph, part, results, known);
+      } else if (graph != nullptr && graph->signature().tensors.adapter) {
+        plan.executable = CompileSparingly(backend, *graph, part, results, known);
+      } else {
+        plan.executable = backend.Compile(part, results, known, Aim::kLeastTime);
+      }
     } catch (const LineRefusal& line) {
       RefuseInUsersNames(plan, line);
     }

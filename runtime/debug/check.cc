@@ -15,8 +15,9 @@ namespace {
 std::vector<ValueId> ChooseWrt(const Graph& graph, const CheckOptions& options,
                                const std::vector<bool>& needed, const NamedTensors& inputs) {
   if (!options.wrt.empty()) {
-    return runtime::KeepFloats(graph, runtime::FindValues(graph, options.wrt), options.wrt, &inputs,
-                               runtime::SessionEvaluator());
+    return runtime::KeepFloats(
+        graph, runtime::FindValues(graph, options.wrt), options.wrt, &inputs,
+        runtime::SessionEvaluator(0, {.max_iterations = options.max_iterations}));
   }
   std::vector<ValueId> wrt = runtime::ChooseTrainable(graph, {}, {});
   if (!wrt.empty()) return wrt;

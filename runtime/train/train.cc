@@ -95,7 +95,8 @@ class Run {
     start_ = {.weights = trainer.weight_count(), .slice_size = trainer.slice_size()};
     facts_.merge(SettingsOf(options_, setup_.optimizer));
     Require(!options.best_by_accuracy || trainer.has_accuracy(),
-            "the loss is no cross-entropy, so there is no accuracy to choose the best epoch by.");
+            "the loss is no classifier's cross-entropy, so there is no accuracy to choose the best "
+            "epoch by.");
     if (checkpoint) {
       Resume(*checkpoint);
     } else if (!tuning.head.empty()) {

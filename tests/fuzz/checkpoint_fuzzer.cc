@@ -10,6 +10,7 @@
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
 #include "io/runs/run_files.h"
+#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/train/data/dataset.h"
 #include "runtime/train/train.h"
 #include "tests/fuzz/harness.h"
@@ -42,7 +43,7 @@ absl::Status TrainUntil(int64_t last_step) {
   const NamedTensors arrays = {{"x", Tensor::FromDoubles({kFloat32, {4, 1}}, {1, -1, 2, -2})},
                                {"labels", Tensor::FromInts({kInt64, {4}}, {0, 1, 0, 1})}};
   runtime::Warnings warnings;
-  const runtime::Dataset data(model, model.losses, arrays, &warnings);
+  const runtime::Dataset data(model, model.losses, arrays, &warnings, runtime::SessionEvaluator());
   runtime::RunFiles records({"/dev/null", "/dev/null", CheckpointPath()}, /*peers=*/nullptr);
   return runtime::Train(model, data, /*validation=*/&data,
                         {.epochs = 3,

@@ -119,6 +119,7 @@ class Scorecard:
     errors: dict[str, Errors]  # By target, for a regression.
     text: str = field(repr=False)
     json: str = field(repr=False)
+    perplexity: float | None = None  # Of a language model.
 
     def __str__(self) -> str:
         return self.text
@@ -136,7 +137,10 @@ def scorecard(text: str, details: str) -> Scorecard:
         found.get("accuracy"),
         found.get("classes", []),
     )
-    return Scorecard(found["samples"], loss, accuracy, classes, confusion, errors, text, details)
+    perplexity = _number(found["perplexity"]) if "perplexity" in found else None
+    return Scorecard(
+        found["samples"], loss, accuracy, classes, confusion, errors, text, details, perplexity
+    )
 
 
 def _number(value: float | None) -> float:

@@ -15,6 +15,10 @@ from flatgrad._native import Cancellation
 
 class LoadOptions(TypedDict, total=False):
     batch_axis: str | Sequence[str] | None
+    lora: int | None
+    lora_alpha: float | None
+    lora_layers: str | Sequence[str] | None
+    merge: bool | None
     new_head: int | None
     plugin: Path | Sequence[Path] | None
     seed: int | None
@@ -48,7 +52,7 @@ class PredictOptions(TypedDict, total=False):
 
 
 class EvaluateOptions(TypedDict, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine", "next-token"] | None
     chat_format: str | Sequence[str] | None
     class_weights: Sequence[float] | None
     dates: Literal["day-first", "month-first"] | None
@@ -106,7 +110,7 @@ class RunOptions(PredictOptions, total=False):
 
 
 class JvpOptions(RunOptions, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine", "next-token"] | None
     class_weights: Sequence[float] | None
     delta: float | None
     ignore_index: int | None
@@ -132,7 +136,7 @@ class JacobianOptions(RunOptions, total=False):
 
 
 class HessianOptions(JacobianOptions, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine", "next-token"] | None
     class_weights: Sequence[float] | None
     delta: float | None
     ignore_index: int | None
@@ -151,7 +155,7 @@ class GradOptions(HessianOptions, total=False):
 
 
 class WithGradientsOptions(TypedDict, total=False):
-    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine"] | None
+    attach: Literal["cross-entropy", "binary-cross-entropy", "squared-error", "l1", "huber", "kl", "cosine", "next-token"] | None
     class_weights: Sequence[float] | None
     delta: float | None
     freeze: str | Sequence[str] | None
@@ -224,6 +228,9 @@ class TrainerOptions(TypedDict, total=False):
     freeze: str | Sequence[str] | None
     l1: float | None
     l2: float | None
+    lora: int | None
+    lora_alpha: float | None
+    lora_layers: str | Sequence[str] | None
     loss: str | Sequence[str] | None
     lr: float | Mapping[str, float] | None
     max_iterations: int | None
@@ -263,6 +270,9 @@ class TrainOptions(EvaluateOptions, total=False):
     l1: float | None
     l2: float | None
     layers: int | None
+    lora: int | None
+    lora_alpha: float | None
+    lora_layers: str | Sequence[str] | None
     lr: float | Mapping[str, float] | None
     metrics: Path | None
     momentum: float | None

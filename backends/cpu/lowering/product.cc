@@ -86,16 +86,17 @@ bool ReadsInPlace(const Layout& a) {
 Ids RewriteProduct(const Product& /*product*/, Ids inputs, ProgramBuilder& builder) {
   const Layout a = builder.LayoutOf(inputs[0]);
   const bool one_matrix = ElementCount(primitives::BatchOf(builder.TypeOf(inputs[1]).shape)) == 1;
+  const int64_t rows = a.size() / std::max<int64_t>(a.shape.back(), 1);
   // A product of constants is computed once, so nothing is gained by rounding or laying out.
   const bool once = builder.IsConstant(inputs[0]) && builder.IsConstant(inputs[1]);
   CpuProduct product = {a.dtype == kFloat32 && builder.precision() == kBFloat16 && !once};
-  if (one_matrix && !once) product.b = LayOutNarrow(inputs[1], builder);
+  if (one_matrix && !once) product.b = LayOutNarrow(inputs[1], rows, builder);
   if (!product.b) {
     if constexpr (Keeps("ops/primitives/convolution.h")) {
       if (const auto pointwise = AsPointwiseConvolution(inputs[0], inputs[1], builder))
         return {*pointwise};
     }
-    if (one_matrix && !once) product.b = LayOutConstant(inputs[1], builder);
+    if (one_matrix && !once) product.b = LayOutConstant(inputs[1], rows, builder);
   }
   if (one_matrix && !ReadsInPlace(a)) inputs[0] = builder.Dense(inputs[0]);
   return builder.Add(std::move(product), inputs);

@@ -11,6 +11,11 @@ namespace {
 using kernels::Coding;
 using primitives::Unblock;
 
+// A matrix of this size is not laid out again for its transpose, unless that meets so few rows that
+// to turn each block around would take longer than to multiply it.
+constexpr int64_t kLeastSharedElements = int64_t{1} << 18;
+constexpr int64_t kLeastSharingRows = 8;
+
 const kernels::GemmGeometry& GeometryOf(DType dtype) {
   if (dtype == kFloat32) return kernels::FindGemmBlocks<float>();
   return kernels::FindGemmBlocks<double>();
@@ -159,22 +164,32 @@ std::optional<LaidOut> LayOutBytes(Id& b, ProgramBuilder& builder) {
 }
 
 // `source` holds the numbers of `b`, which are `exact` in the dtype or else get rounded to it.
-std::optional<LaidOut> LayOutHalves(Id& b, Id source, DType dtype, bool exact,
+std::optional<LaidOut> LayOutHalves(Id& b, Id source, DType dtype, bool exact, int64_t rows,
                                     ProgramBuilder& builder) {
   const TensorType type = builder.TypeOf(b);
   const Coding coding = {dtype, type.shape.end()[-2], type.shape.back()};
   if (!IsHalf(dtype) || std::min(coding.rows, coding.columns) < Coding::kStripColumns) return {};
   b = builder.Add(EncodeMatrix{coding, exact}, {source})[0];
-  return LaidOut{type, coding};
+  if (type.size() < kLeastSharedElements || rows < kLeastSharingRows || type.shape.size() != 2 ||
+      builder.precision() != kFloat32) {
+    return LaidOut{type, coding};
+  }
+  // A partner reads the transpose of what its product has laid out. Equal lines merge, so that one
+  // is the older of these two, and nothing ever reads the other.
+  const Coding across = {dtype, coding.columns, coding.rows};
+  const Id other = builder.Add(EncodeMatrix{across, exact}, {builder.Transpose(source, {1, 0})})[0];
+  if (b <= other) return LaidOut{type, coding};
+  b = other;
+  return LaidOut{type, across, /*transposed=*/true};
 }
 
 // If `b` looks into widened 16-bit floats.
-std::optional<LaidOut> LayOutWidened(Id& b, ProgramBuilder& builder) {
+std::optional<LaidOut> LayOutWidened(Id& b, int64_t rows, ProgramBuilder& builder) {
   if (builder.program().FormOf(b) != Form::kCast) return {};
   const Id halves = builder.program().LineOf(b).instruction.inputs[0];
   const std::optional<Id> source = runtime::ViewAlike(builder, b, halves);
   if (!source) return {};
-  return LayOutHalves(b, *source, builder.TypeOf(halves).dtype, /*exact=*/true, builder);
+  return LayOutHalves(b, *source, builder.TypeOf(halves).dtype, /*exact=*/true, rows, builder);
 }
 
 }  // namespace
@@ -189,23 +204,23 @@ Attrs LaidOut::Parameters() const {
   return parameters;
 }
 
-std::optional<LaidOut> LayOutNarrow(Id& b, ProgramBuilder& builder) {
+std::optional<LaidOut> LayOutNarrow(Id& b, int64_t rows, ProgramBuilder& builder) {
   if (builder.TypeOf(b).dtype != kFloat32) return {};
   if constexpr (Keeps("ops/primitives/unblock.h")) {
     for (const auto lay_out : {LayOutBlocks, LayOutBytes}) {
       if (std::optional<LaidOut> coded = lay_out(b, builder)) return coded;
     }
   }
-  return LayOutWidened(b, builder);
+  return LayOutWidened(b, rows, builder);
 }
 
-std::optional<LaidOut> LayOutConstant(Id& b, ProgramBuilder& builder) {
+std::optional<LaidOut> LayOutConstant(Id& b, int64_t rows, ProgramBuilder& builder) {
   const TensorType type = builder.TypeOf(b);
   // Fewer columns than fill a vector go by dot products.
   if (!builder.IsConstant(b) || type.shape.back() < GeometryOf(type.dtype).lanes) return {};
   const DType exact = builder.ExactDType(b);
   const DType dtype = exact == kFloat32 ? builder.precision() : exact;
-  if (std::optional<LaidOut> halves = LayOutHalves(b, b, dtype, dtype == exact, builder))
+  if (std::optional<LaidOut> halves = LayOutHalves(b, b, dtype, dtype == exact, rows, builder))
     return halves;
   b = builder.Add(PackMatrix(), {b})[0];
   return LaidOut{type};

@@ -24,8 +24,8 @@ struct LaidOut {
 };
 
 // For a `b` that is one matrix. If these find a layout, `b` becomes the value that holds it. The
-// first is for floats that were made from fewer bits.
-std::optional<LaidOut> LayOutNarrow(Id& b, ProgramBuilder& builder);
-std::optional<LaidOut> LayOutConstant(Id& b, ProgramBuilder& builder);
+// first is for floats that were made from fewer bits. `rows` are those of the other operand.
+std::optional<LaidOut> LayOutNarrow(Id& b, int64_t rows, ProgramBuilder& builder);
+std::optional<LaidOut> LayOutConstant(Id& b, int64_t rows, ProgramBuilder& builder);
 
 }  // namespace flatgrad::cpu

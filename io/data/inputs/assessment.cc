@@ -74,11 +74,7 @@ class Assessor {
     const PooledLoss loss(graph, {losses.begin(), losses.end()}, Descendants(graph, sampled), {});
     fixed_ = FixedBatchOf(graph, NeededInputs(graph, losses), data.first_sample());
     const NamedTensors example = data.Spread(fixed_ != kAnySize ? fixed_ : 2);
-    const bool has_terms = evaluator.TypesOf(graph, losses, example)[0].size() > 1;
-    is_sum_ = loss.IsAffineIn([](const Pool&) { return true; }) &&
-              std::ranges::all_of(loss.pools(), [&](const Pool& pool) {
-                return pool.reduction ? pool.reduction == Reduction::kSum : has_terms;
-              });
+    is_sum_ = loss.IsSum(evaluator, [&] { return example; });
     std::vector<ValueId> values = {loss.AppendSum()};
     if (prediction_ != kNoValue) values.insert(values.end(), {prediction_, labels_});
     if (weights_ != kNoValue) values.push_back(weights_);
@@ -107,6 +103,7 @@ class Assessor {
       }
     }
     Assessment result{.samples = data_.size(), .loss = is_sum_ ? loss_ : loss_ / weight_};
+    if (gives_perplexity_) result.perplexity = std::exp(result.loss);
     for (const auto& [classes, count] : confusion_) {
       if (std::llround(count) > 0) result.confusion[classes] = std::llround(count);
     }
@@ -128,6 +125,10 @@ class Assessor {
 
   void FindPrediction(const Graph& graph, absl::Span<const ValueId> losses,
                       const Evaluator& evaluator) {
+    if (losses.size() == 1 && FindNextTokenLoss(graph, losses[0]) != nullptr) {
+      gives_perplexity_ = GivesPerplexity(graph, losses[0]);
+      return;
+    }
     classifier_ = FindClassifier(graph, losses);
     if (classifier_) {
       std::tie(prediction_, labels_) = std::pair(classifier_->scores, classifier_->labels);
@@ -227,6 +228,7 @@ class Assessor {
   ValueId weights_ = kNoValue;
   std::string labels_name_;
   bool is_sum_ = false;
+  bool gives_perplexity_ = false;
   bool has_count_ = false;  // The last result is what a weighted mean divides by.
   int64_t fixed_ = kAnySize;
   int64_t batch_ = 0;

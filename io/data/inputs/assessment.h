@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,7 @@ struct RegressionErrors {
 struct Assessment {
   int64_t samples = 0;
   double loss = 0;
+  std::optional<double> perplexity;  // Of a language model.
   // Of a classifier. The counts go by the true class and then the predicted one, and none is 0.
   std::vector<std::string> classes;
   std::map<std::pair<int64_t, int64_t>, int64_t> confusion;

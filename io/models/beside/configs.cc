@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "graph/adapter.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "io/models/beside/config_files.h"
@@ -75,12 +76,22 @@ std::optional<PublishedPictures> PublishedIn(const fs::path& folder) {
   return published;
 }
 
+// ONNX Runtime GenAI's builder writes a configuration of its own.
+void NoteModelType(const std::string& folder, const Json& config, Graph& graph) {
+  const Json built = AnyObjectIn(PathBeside(folder, "genai_config.json")).value("model", Json());
+  const Json type =
+      built.is_object() ? built.value("type", Json()) : config.value("model_type", Json());
+  if (type.is_string()) graph.metadata.try_emplace(kModelType, type.get<std::string>());
+}
+
 }  // namespace
 
 void DescribePorts(Graph& graph, const std::string& folder) {
   DescribeFromNodes(graph);
   if (folder.empty() || !graph.metadata.contains(metadata::kImportedFrom)) return;
-  const std::vector<std::string> classes = ClassesIn(AnyObjectIn(PathBeside(folder, kModel)));
+  const Json config = AnyObjectIn(PathBeside(folder, kModel));
+  NoteModelType(folder, config, graph);
+  const std::vector<std::string> classes = ClassesIn(config);
   if (classes.empty()) return;
   // They are the classes of the first output whose last layer is the file's own, and has as many.
   // Where that layer is hidden, transformers' name for the output decides.

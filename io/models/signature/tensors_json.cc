@@ -1,3 +1,4 @@
+#include "graph/adapter.h"
 #include "io/models/signature/parts.h"
 
 namespace flatgrad::signature_json {
@@ -52,12 +53,49 @@ StoredTensor TensorIn(const Json& json) {
   return tensor;
 }
 
+constexpr std::pair<const char*, std::string Adapter::Layer::*> kValuesOfLayer[] = {
+    {"function", &Adapter::Layer::function}, {"input", &Adapter::Layer::input},
+    {"plain", &Adapter::Layer::plain},       {"result", &Adapter::Layer::result},
+    {"down", &Adapter::Layer::down},         {"up", &Adapter::Layer::up},
+    {"weights", &Adapter::Layer::weights}};
+
+Json JsonOf(const Adapter& adapter) {
+  Json json;
+  json["frozen"] = adapter.frozen;
+  for (const auto& [name, module] : adapter.modules) {
+    json["modules"][name] = {{"a", module.a}, {"b", module.b}, {"alpha", module.alpha}};
+  }
+  for (const Adapter::Layer& layer : adapter.layers) {
+    Json& item = json["layers"].emplace_back();
+    for (const auto& [field, member] : kValuesOfLayer) item[field] = layer.*member;
+    item["inputs_first"] = layer.inputs_first;
+    if (layer.product_of) item["product_of"] = std::string(NameOf(*layer.product_of));
+  }
+  return json;
+}
+
+Adapter AdapterIn(const Json& json) {
+  Adapter adapter{.frozen = json.at("frozen")};
+  for (const auto& [name, item] : json.at("modules").items()) {
+    adapter.modules[name] = {item.at("a"), item.at("b"), item.at("alpha")};
+  }
+  RequireSound(!adapter.modules.empty(), "its adapter has no modules");
+  for (const Json& item : json.at("layers")) {
+    Adapter::Layer& layer = adapter.layers.emplace_back();
+    for (const auto& [field, member] : kValuesOfLayer) layer.*member = item.at(field);
+    layer.inputs_first = item.at("inputs_first");
+    layer.product_of = DTypeNamed(item.value("product_of", ""));
+  }
+  return adapter;
+}
+
 }  // namespace
 
 void Write(const StoredTensors& tensors, Json& root) {
   for (const auto& [name, tensor] : tensors.by_name) root["tensors"][name] = JsonOf(tensor);
   for (const auto& [alias, name] : tensors.tied) root["tied"][alias] = name;
   if (tensors.absent) root["absent"] = *tensors.absent;
+  if (tensors.adapter) root["adapter"] = JsonOf(*tensors.adapter);
 }
 
 StoredTensors TensorsIn(const Json& root) {
@@ -69,6 +107,8 @@ StoredTensors TensorsIn(const Json& root) {
     for (const auto& [alias, name] : root["tied"].items()) tensors.tied[alias] = name;
   }
   if (root.contains("absent")) tensors.absent = root["absent"].get<Names>();
+  if (root.contains("adapter"))
+    tensors.adapter = std::make_shared<Adapter>(AdapterIn(root["adapter"]));
   return tensors;
 }
 

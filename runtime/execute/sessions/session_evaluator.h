@@ -16,6 +16,11 @@ class SessionEvaluator : public Evaluator {
                             const Backend& backend = HostBackend())
       : memory_limit_(memory_limit), control_(control), backend_(&backend) {}
 
+  // One with the same bounds on its runs, which keeps to this limit and runs on this back end.
+  SessionEvaluator Within(int64_t memory_limit, const Backend& backend = HostBackend()) const {
+    return SessionEvaluator(memory_limit, control_, backend);
+  }
+
   Trial Prepare(Graph graph, std::vector<ValueId> values,
                 absl::Span<const ValueId> variables = {}) const override;
   std::vector<TensorType> TypesOf(Graph graph, absl::Span<const ValueId> values,

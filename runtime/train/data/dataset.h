@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/transform/batches/sample_source.h"
+#include "runtime/transform/values/evaluator.h"
 #include "runtime/transform/values/feed.h"
 
 namespace flatgrad {
@@ -63,10 +63,9 @@ class Dataset final : public SampleSource {
   // are those for SamplesFirst(graph). `evaluator` runs the trials that tell which arrays are
   // whole.
   Dataset(const Graph& graph, absl::Span<const ValueId> values, const NamedTensors& arrays,
-          Warnings* warnings = nullptr, const Evaluator& evaluator = SessionEvaluator());
+          Warnings* warnings, const Evaluator& evaluator);
   static Dataset Of(const Graph& graph, absl::Span<const ValueId> values,
-                    const NamedSamples& arrays, Warnings* warnings = nullptr,
-                    const Evaluator& evaluator = SessionEvaluator());
+                    const NamedSamples& arrays, Warnings* warnings, const Evaluator& evaluator);
 
   int64_t size() const override { return size_; }
   const NamedTensors& first_sample() const override { return first_sample_; }

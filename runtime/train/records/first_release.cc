@@ -3,7 +3,7 @@
 #include "base/refusal.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/first_weights.h"
 #include "runtime/transform/values/value_names.h"
@@ -82,7 +82,7 @@ void AdaptToFirstRelease(Checkpoint& checkpoint, Graph& model, TrainOptions& opt
     Untie(model, joined,
           IsWrittenByFirstRelease(checkpoint) ? PossibleCopies(weights, model, losses)
                                               : std::vector<ValueId>(),
-          SessionEvaluator());
+          TrialsFor(options));
   }
   const bool is_chosen = !options.train.empty() || !options.freeze.empty();
   const std::vector<bool> needed = model.Ancestors(losses);

@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "graph/batch_axis.h"
 #include "graph/signature.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/choose_values.h"
 
@@ -74,7 +75,11 @@ Trainer& Learner::TrainerOf(const Dataset& data) {
 }
 
 Batch Learner::Check(const NamedTensors& arrays) {
-  if (!checker_) checker_.emplace(model_, ChooseLosses(model_, options_.losses));
+  if (!checker_) {
+    const std::vector<ValueId> losses = ChooseLosses(model_, options_.losses);
+    checker_.emplace(model_, losses);
+    runs_in_parts_ = SavesMemory(options_) && RunsInParts(model_, losses);
+  }
   Batch batch = checker_->Check(arrays, as_given_ || !cutting_.empty() ? nullptr : &warnings_);
   // Broadcasting would hide the slip.
   if (batch.broadcasts && lines_up_ == true) Refuse(batch.disagreement, " ", kAxisAdvice);
@@ -84,9 +89,9 @@ Batch Learner::Check(const NamedTensors& arrays) {
 std::unique_ptr<Trainer> Learner::MakeTrainer(const Batch& batch) {
   Warnings found;
   std::unique_ptr<Trainer> trainer;
-  if (batch.needs_cutting) {
+  if (batch.needs_cutting || runs_in_parts_) {
     const Dataset data(SamplesFirst(model_), ChooseLosses(model_, options_.losses),
-                       Cloned(batch.arrays));
+                       Cloned(batch.arrays), nullptr, TrialsFor(options_));
     trainer = std::make_unique<Trainer>(model_, setup_, batch_options_, data, &found);
   } else {
     trainer = std::make_unique<Trainer>(
@@ -101,12 +106,12 @@ std::unique_ptr<Trainer> Learner::MakeTrainer(const Batch& batch) {
 }
 
 Trainer& Learner::TrainerFor(const Batch& batch) {
-  if (!batch.needs_cutting) {
+  if (!batch.needs_cutting && !runs_in_parts_) {
     if (!as_given_) as_given_ = MakeTrainer(batch);
     HandTo(as_given_.get());
     return *as_given_;
   }
-  const std::string key = SampleTypesOf(batch);
+  const std::string key = batch.needs_cutting ? SampleTypesOf(batch) : "";
   if (!cutting_.contains(key)) {
     std::unique_ptr<Trainer> trainer = MakeTrainer(batch);
     const int64_t most = kMostWeightsOfTrainers / std::max<int64_t>(trainer->weight_count(), 1);

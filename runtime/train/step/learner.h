@@ -92,13 +92,14 @@ class Learner {
   std::set<std::string> warned_;
 
   std::optional<BatchChecker> checker_;
+  bool runs_in_parts_ = false;  // See RunsInParts.
   // Whether some batch has had several samples, and each has had as many in all its arrays.
   std::optional<bool> lines_up_;
 
   std::unique_ptr<Trainer> of_dataset_;
   std::unique_ptr<Trainer> as_given_;
   // For other sizes than the model's fixed batch, by the types of a sample, which their passes
-  // bake.
+  // bake. One that only runs in parts serves all types, under "".
   std::map<std::string, std::unique_ptr<Trainer>> cutting_;
   std::map<std::vector<std::string>, std::unique_ptr<Updater>> updaters_;
 

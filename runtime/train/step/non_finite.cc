@@ -5,7 +5,7 @@
 #include "base/joined.h"
 #include "base/refusal.h"
 #include "graph/elements.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/step/trainer.h"
 #include "runtime/transform/autodiff/differentiate.h"
 #include "runtime/transform/recognise/stabilise.h"
@@ -15,14 +15,13 @@ namespace {
 
 // Runs a graph from ReplayGraph, and words the first loss or else gradient that is not finite, as
 // in `the loss "l" is NaN`. Empty if there is none.
-std::string FindNonFinite(Graph replay, const NamedTensors& batch, int64_t memory_limit) {
+std::string FindNonFinite(Graph replay, const NamedTensors& batch, const Evaluator& evaluator) {
   const std::vector<ValueId> weights = replay.LeavesOf(LeafKind::kParameter);
   Stabilise(replay, weights);  // As training does.
   const size_t losses = replay.losses.size();
   const std::vector<ValueId> gradients = AppendGradients(replay, SeedsFor(replay.losses), weights);
   const std::vector<ValueId> outputs = Joined(replay.losses, gradients);
-  const std::vector<Tensor> results =
-      SessionEvaluator(memory_limit).Prepare(replay, outputs, weights)(batch);
+  const std::vector<Tensor> results = evaluator.Prepare(replay, outputs, weights)(batch);
   const auto bad = std::ranges::find_if_not(results, AllFinite);
   if (bad == results.end()) return "";
 
@@ -45,7 +44,7 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples, bool has_updated) {
   std::vector<Part> parts;
   if (!pass_.parts) parts = {{0, std::ssize(samples)}};
   for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
-    CutShare(std::ssize(samples), rank, parts_);
+    CutShare(samples, rank, parts_);
     parts = Joined(std::move(parts), parts_);
   }
   Graph replay;
@@ -58,7 +57,7 @@ void Trainer::RefuseStep(int64_t step, IntSpan samples, bool has_updated) {
       if (leaf.kind != LeafKind::kInput || leaves_[leaf.value].Identical(leaf.data)) continue;
       batch[replay.NameOf(leaf.value)] = leaves_[leaf.value].Clone();
     }
-    found = FindNonFinite(replay, batch, options_.memory_limit);
+    found = FindNonFinite(replay, batch, TrialsFor(options_).Within(options_.memory_limit));
   }
   std::string cause = "Try a lower rate, or scale the data.";
   const auto spoilt = std::ranges::find_if_not(batch.rbegin(), batch.rend(), AllFinite,

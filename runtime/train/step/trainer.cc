@@ -4,10 +4,11 @@
 #include <cstring>
 
 #include "base/joined.h"
+#include "base/memory.h"
 #include "base/random.h"
 #include "base/refusal.h"
 #include "graph/elements.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -22,14 +23,17 @@ double ShareOf(int64_t count, size_t all) {
 
 }  // namespace
 
+// A GPU needs large batches, and has memory of its own.
+bool SavesMemory(const TrainOptions& options) { return options.backend->device() == nullptr; }
+
 ForwardPass PassFor(const Graph& model, const TrainOptions& options, const SampleSource& data,
                     Warnings* warnings, bool as_given) {
   const bool wants_parts = options.accumulate > 1 || OrAlone(options.peers).size() > 1;
-  return PrepareForwardPass(model,
-                            {options.losses, options.train, options.freeze, options.training_mode,
-                             options.batch, wants_parts, as_given},
-                            data, SessionEvaluator(0, {.max_iterations = options.max_iterations}),
-                            warnings);
+  return PrepareForwardPass(
+      model,
+      {options.losses, options.train, options.freeze, options.training_mode, options.batch,
+       wants_parts, as_given, !as_given && SavesMemory(options)},
+      data, TrialsFor(options), warnings);
 }
 
 Trainer::Trainer(const Graph& model, const StoredTraining& setup, const TrainOptions& options,
@@ -208,26 +212,36 @@ Trainer::Gradients Trainer::GradientsOf(int64_t step, const Batch& batch, int64_
   return found;
 }
 
-void Trainer::CutSlices(Part whole, std::vector<Part>& parts) const {
-  const int64_t size = slice_size() > 0 ? slice_size() : whole.count;
+// Of these samples, or 0 for all.
+int64_t Trainer::MostAtOnce(IntSpan samples) const {
+  if (slice_size() > 0 || pass_.tokens.empty() || samples.empty()) return slice_size();
+  const int64_t count = std::ssize(samples);
+  const int64_t tokens = feeder_->data().samples().at(pass_.tokens)->TypeOf(samples).size();
+  const int64_t most =
+      std::max<int64_t>(pass_.tokens_at_once * count / std::max<int64_t>(tokens, 1), 1);
+  return DivideRoundingUp(count, DivideRoundingUp(count, most));
+}
+
+void Trainer::CutSlices(Part whole, int64_t most, std::vector<Part>& parts) const {
+  const int64_t size = most > 0 ? most : whole.count;
   for (int64_t done = 0; done < whole.count; done += size) {
     parts.push_back({whole.first + done, std::min(size, whole.count - done)});
   }
 }
 
 // What one peer runs of a step's samples: its share of each batch.
-void Trainer::CutShare(int64_t samples, int rank, std::vector<Part>& parts) const {
+void Trainer::CutShare(IntSpan samples, int rank, std::vector<Part>& parts) const {
   const int ranks = peers_.size();
   parts.clear();
-  for (int64_t first = 0; first < samples; first += options_.batch) {
-    const int64_t batch = std::min(options_.batch, samples - first);
+  for (int64_t first = 0; first < std::ssize(samples); first += options_.batch) {
+    const int64_t batch = std::min(options_.batch, std::ssize(samples) - first);
     if (pass_.ties_samples) {  // Peers take whole batches in turn.
       if (first / options_.batch % ranks == rank) parts.push_back({first, batch});
       continue;
     }
     const int64_t begin = batch * rank / ranks;
     const int64_t count = batch * (rank + 1) / ranks - begin;
-    CutSlices({first + begin, count}, parts);
+    CutSlices({first + begin, count}, MostAtOnce(samples.subspan(first + begin, count)), parts);
     if (count == 0 && moments_) parts.push_back({first, 1, /*present=*/false});
   }
 }
@@ -291,8 +305,8 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
            "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
            ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
   }
-  CutShare(std::ssize(samples), peers_.rank(), parts_);
-  CutShare(std::ssize(next), peers_.rank(), next_parts_);
+  CutShare(samples, peers_.rank(), parts_);
+  CutShare(next, peers_.rank(), next_parts_);
   next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
   if (total_) {
     FindTotals(*total_, *totalled_feeder_, samples, /*trains=*/true);

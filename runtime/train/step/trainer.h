@@ -20,15 +20,15 @@
 namespace flatgrad::runtime {
 
 struct Evaluation {
-  double loss = 0;                 // The mean of the batches' losses, weighted by their sizes.
+  double loss = 0;                 // The mean of the batches' losses, weighted as ScoreSums says.
   std::optional<double> accuracy;  // From 0 to 1, where the loss is a cross-entropy.
   Metrics metrics;
 };
 
 // What some batches add up to on the way to an Evaluation.
 struct ScoreSums {
-  double loss = 0;  // Each batch's, times its samples.
-  double samples = 0;
+  double loss = 0;    // Each batch's, times its weight.
+  double weight = 0;  // A batch's is its samples, or for a language model the tokens that count.
   struct Term {
     const LossTerm* term;  // A trainer's.
     double loss = 0;
@@ -38,6 +38,9 @@ struct ScoreSums {
 
   Evaluation Mean() const;
 };
+
+// Whether a trainer with these options may cut its batches only to save memory.
+bool SavesMemory(const TrainOptions& options);
 
 // The pass that a trainer with these options runs. `as_given` is as in PassOptions.
 ForwardPass PassFor(const Graph& model, const TrainOptions& options, const SampleSource& data,
@@ -114,8 +117,9 @@ class Trainer {
   void StartStep(int64_t step, int64_t first);
   void Feed(const Batch& batch);
   void Place(Part part, int64_t rows, int64_t samples);
-  void CutSlices(Part whole, std::vector<Part>& parts) const;
-  void CutShare(int64_t samples, int rank, std::vector<Part>& parts) const;
+  int64_t MostAtOnce(IntSpan samples) const;
+  void CutSlices(Part whole, int64_t most, std::vector<Part>& parts) const;
+  void CutShare(IntSpan samples, int rank, std::vector<Part>& parts) const;
   IntSpan Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const;
   void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
   double RunWhole();
@@ -135,8 +139,8 @@ class Trainer {
   void ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
                     IntSpan next, ScoreSums& scores);
   void StartScoring(int64_t first, ScoreSums& scores);
-  void AddBatch(double loss, int64_t samples, ScoreSums& scores) const;
-  bool ScorePart(int64_t samples, double& loss, ScoreSums& scores);
+  void AddBatch(double loss, int64_t samples, double count, ScoreSums& scores) const;
+  double ScorePart(int64_t samples, double& loss, ScoreSums& scores);
 
   const TrainOptions& options_;
   Peers& peers_;

@@ -38,9 +38,13 @@ void Trainer::StartEvaluation() {
 }
 
 Evaluation ScoreSums::Mean() const {
-  Evaluation evaluation{loss / samples};
+  Evaluation evaluation{loss / weight};
   for (const auto& [term, own_loss, metric] : terms) {
-    if (terms.size() > 1) evaluation.metrics[term->name + ".validation"] += own_loss / samples;
+    if (terms.size() > 1) evaluation.metrics[term->name + ".validation"] += own_loss / weight;
+    if (term->gives_perplexity) {
+      evaluation.metrics[terms.size() > 1 ? term->name + ".perplexity" : "perplexity"] =
+          std::exp((terms.size() > 1 ? own_loss : loss) / weight);
+    }
     if (metric.count == 0) continue;
     if (terms.size() == 1) {
       evaluation.accuracy = metric.total / metric.count;
@@ -52,10 +56,12 @@ Evaluation ScoreSums::Mean() const {
   return evaluation;
 }
 
-void Trainer::AddBatch(double loss, int64_t samples, ScoreSums& scores) const {
-  const auto weight = static_cast<double>(samples);
+void Trainer::AddBatch(double loss, int64_t samples, double count, ScoreSums& scores) const {
+  if (count == 0) return;
+  const bool by_tokens = pass_.terms.size() == 1 && pass_.terms[0].predicts_tokens;
+  const double weight = by_tokens ? count : static_cast<double>(samples);
   scores.loss += weight * loss;
-  scores.samples += weight;
+  scores.weight += weight;
   for (size_t index = 0; index < terms_.size(); ++index)
     scores.terms[index].loss += weight * terms_[index];
 }
@@ -71,8 +77,8 @@ void Trainer::StartScoring(int64_t first, ScoreSums& scores) {
       RandomBits(RandomKey(options_.seed, "validation"), first);
 }
 
-// Runs the part that is fed, and adds to `loss` and to the predictions. False if it has no loss.
-bool Trainer::ScorePart(int64_t samples, double& loss, ScoreSums& scores) {
+// Runs the part that is fed, and adds to `loss` and to the predictions. Gives ForwardPass::count.
+double Trainer::ScorePart(int64_t samples, double& loss, ScoreSums& scores) {
   const absl::Span<const Tensor> results = evaluate_->Run();
   loss += slice_size() > 0 ? LossOfPart(results) : SumOfLosses(results);
   size_t next = slice_size() > 0 ? 1 + pass_.parts->terms.size() : pass_.losses.size();
@@ -81,22 +87,22 @@ bool Trainer::ScorePart(int64_t samples, double& loss, ScoreSums& scores) {
     term->Measure(results.subspan(next, count), samples, std::max(slice_size(), samples), metric);
     next += count;
   }
-  return results.back().DoubleAt(0) != 0;
+  return results.back().DoubleAt(0);
 }
 
 // One batch, in as many slices as the model needs.
 void Trainer::ScoreSamples(BatchFeeder& feeder, BatchFeeder& totalled_feeder, IntSpan samples,
                            IntSpan next, ScoreSums& scores) {
   parts_.clear();
-  CutSlices({0, std::ssize(samples)}, parts_);
+  CutSlices({0, std::ssize(samples)}, slice_size(), parts_);
   if (evaluate_total_) FindTotals(*evaluate_total_, totalled_feeder, samples, /*trains=*/false);
   double loss = 0;
-  bool counts = false;
+  double count = 0;
   for (const Part& part : parts_) {
     FeedPart(feeder, samples, part, After(part, samples, next.subspan(0, parts_[0].count)));
-    counts |= ScorePart(part.count, loss, scores);
+    count += ScorePart(part.count, loss, scores);
   }
-  if (counts) AddBatch(loss, std::ssize(samples), scores);
+  AddBatch(loss, std::ssize(samples), count, scores);
 }
 
 void Trainer::Score(const Batch& batch, int64_t first, ScoreSums& scores) {
@@ -107,8 +113,9 @@ void Trainer::Score(const Batch& batch, int64_t first, ScoreSums& scores) {
                         Iota(feeder_->data().size()), {}, scores);
   }
   Feed(batch);
-  if (double loss = 0; ScorePart(batch.samples, loss, scores))
-    AddBatch(loss, batch.samples, scores);
+  double loss = 0;
+  const double count = ScorePart(batch.samples, loss, scores);
+  AddBatch(loss, batch.samples, count, scores);
 }
 
 std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
@@ -130,7 +137,7 @@ std::optional<Evaluation> Trainer::Evaluate(const Dataset& data) {
                  IntSpan(order).subspan(std::min(first + stride, data.size())), own);
   }
   if (AnyPeer(first < data.size())) return std::nullopt;
-  std::vector<double*> numbers = {&own.loss, &own.samples};
+  std::vector<double*> numbers = {&own.loss, &own.weight};
   for (auto& [term, loss, metric] : own.terms)
     numbers.insert(numbers.end(), {&loss, &metric.total, &metric.count});
   Tensor sums = Tensor::Zeros({kFloat64, {std::ssize(numbers)}});

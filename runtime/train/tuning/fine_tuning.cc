@@ -11,11 +11,13 @@
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "graph/metadata.h"
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "graph/signature.h"
 #include "runtime/peers/peers.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/step/trainer.h"
 #include "runtime/train/tuning/head_fit.h"
 #include "runtime/train/tuning/learnt_weights.h"
+#include "runtime/transform/training/adapter_sizes.h"
 #include "runtime/transform/training/probes.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
@@ -36,7 +38,8 @@ constexpr double kKnowingLoss = 0.8;
 constexpr double kFittedLossFactor = 3;
 // For a model that is still far off, the bound is this part of the loss with all weights at zero.
 constexpr double kMostOfBlankLoss = 0.3;
-constexpr double kMostRate = 1e-3;  // Adam's own default.
+constexpr double kMostRate = 1e-3;        // Adam's own default.
+constexpr double kWidthOfMostRate = 576;  // An adapter of a model up to this width gets that.
 // Near its best a model has little slope, and so would get too high a rate. A step may raise its
 // loss by this factor at most.
 constexpr double kMostHarm = 1.02;
@@ -49,8 +52,10 @@ constexpr double kRateForSomeClasses = 0.1;
 // Measures the loss on the first samples, with any of the trained weights replaced.
 class Probe {
  public:
-  Probe(const ForwardPass& pass, const Dataset& data, int64_t chunk, int64_t memory_limit)
-      : pass_(pass), evaluator_(memory_limit), forward_(Prepare(pass.inference, pass.losses)) {
+  Probe(const ForwardPass& pass, const Dataset& data, int64_t chunk, const TrainOptions& options)
+      : pass_(pass),
+        evaluator_(TrialsFor(options).Within(options.memory_limit)),
+        forward_(Prepare(pass.inference, pass.losses)) {
     for (int64_t first = 0; first < std::min(kProbedSamples, data.size()); first += chunk) {
       chunks_.push_back(ChunkOf(pass, data, first, chunk));
     }
@@ -120,16 +125,17 @@ class Probe {
 };
 
 // Whether each sample has one class number, and one of the model's classes is no sample's.
-bool LacksAClass(const ForwardPass& pass, const Dataset& data, int64_t chunk) {
+bool LacksAClass(const ForwardPass& pass, const Dataset& data, int64_t chunk,
+                 const Evaluator& evaluator) {
   if (!pass.classifier || pass.classifier->threshold) return false;
   const ValueId labels = pass.classifier->labels;
-  const std::vector<TensorType> types = SessionEvaluator().TypesOf(
+  const std::vector<TensorType> types = evaluator.TypesOf(
       pass.inference, {pass.classifier->scores, labels}, ChunkOf(pass, data, 0, chunk));
   if (IsFloat(types[1].dtype) || types[1].size() != chunk) return false;
   const Ints classes = Iota(types[0].size() / chunk);
   absl::flat_hash_set<int64_t> lacking(classes.begin(), classes.end());
   const Dataset labelled = data.For(pass.inference, labels);
-  const Evaluator::Trial trial = SessionEvaluator().Prepare(pass.inference, {labels});
+  const Evaluator::Trial trial = evaluator.Prepare(pass.inference, {labels});
   for (int64_t first = 0; first < data.size() && !lacking.empty(); first += chunk) {
     const Tensor found = trial(ChunkOf(pass, labelled, first, chunk))[0];
     for (int64_t row = 0; row < chunk; ++row) lacking.erase(found.IntAt(row));
@@ -140,6 +146,19 @@ bool LacksAClass(const ForwardPass& pass, const Dataset& data, int64_t chunk) {
 // So that the printed rate is the rate.
 double ToTwoDigits(double rate) {
   return absl::SimpleAtod(absl::StrFormat("%.1e", rate), &rate) ? rate : 0;
+}
+
+// An adapter starts at zero, where no slope tells its rate. A step moves a layer's outputs in
+// proportion to the rate and to the root of the width.
+double RateOfAdapter(const Graph& model) {
+  return std::fmin(kMostRate * std::sqrt(kWidthOfMostRate / static_cast<double>(WidthOf(model))),
+                   kMostRate);
+}
+
+int64_t BatchFor(const ForwardPass& pass, int64_t samples) {
+  if (pass.ties_samples) return pass.slice_size;
+  const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(samples / kStepsOfAnEpoch));
+  return std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
 }
 
 FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions options,
@@ -153,9 +172,21 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   const Dataset shuffled = data.Subset(order);
   const int64_t chunk =
       pass.slice_size > 0 ? pass.slice_size : std::min(kLeastBatch, options.batch);
-  const Probe probe(pass, shuffled, chunk, options.memory_limit);
-
   FineTuning tuning;
+  if (model.signature().tensors.adapter) {
+    const auto fit = [&] {
+      const Probe probe(pass, shuffled, chunk, options);
+      if (probe.Loss({}) < kKnowingLoss * probe.BlankLoss()) return NamedTensors();
+      return FitHead(pass, shuffled, chunk, /*scale=*/1, options);
+    };
+    if (may_fit_head && pass.classifier && FindHead(pass, data))
+      tuning.head = Guarded(fit).value_or(NamedTensors());
+    tuning.rate = ToTwoDigits(RateOfAdapter(model));
+    tuning.batch = BatchFor(pass, data.size());
+    return tuning;
+  }
+
+  const Probe probe(pass, shuffled, chunk, options);
   const double blank_loss = probe.BlankLoss();
   const double first_loss = probe.Loss({});
   const bool knows_task = first_loss >= 0 && first_loss < kKnowingLoss * blank_loss;
@@ -175,14 +206,12 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   if (!(fall >= 0) || !std::isfinite(slope)) return {};
   double rate = std::fmin(fall / slope, kMostRate);
   if (knows_task) rate = probe.HarmlessRate(step, rate, kMostHarm * loss);
-  if (knows_task && may_fit_head && LacksAClass(pass, shuffled, chunk)) rate *= kRateForSomeClasses;
+  if (knows_task && may_fit_head && LacksAClass(pass, shuffled, chunk, TrialsFor(options)))
+    rate *= kRateForSomeClasses;
   // A new model may seem to know its task by a bias alone. One that bears the usual rate gets that.
   if (!looks_learnt && rate == kMostRate) return {};
   tuning.rate = ToTwoDigits(rate);
-  const auto batch = static_cast<int64_t>(std::bit_floor<uint64_t>(data.size() / kStepsOfAnEpoch));
-  tuning.batch = pass.ties_samples
-                     ? pass.slice_size
-                     : std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
+  tuning.batch = BatchFor(pass, data.size());
   return tuning;
 }
 
@@ -231,7 +260,8 @@ FineTuning ChooseFineTuning(const Graph& model, const Dataset& data, const Train
 double MeasureRate(const Graph& model, const NamedTensors& batch, const TrainOptions& options,
                    Warnings& warnings) {
   const auto measure = [&] {
-    const Dataset data(model, ChooseLosses(model, options.losses), batch);
+    const Dataset data(model, ChooseLosses(model, options.losses), batch, nullptr,
+                       TrialsFor(options));
     return ChooseFineTuning(model, data, options, /*may_fit_head=*/false, warnings).rate;
   };
   return Guarded(measure).value_or(0);

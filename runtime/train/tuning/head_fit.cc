@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "runtime/execute/sessions/session_evaluator.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/step/learning_rate.h"
 #include "runtime/train/step/trainer.h"
 #include "runtime/train/tuning/learnt_weights.h"
@@ -21,7 +21,8 @@ constexpr int64_t kMostFeatureBytes = int64_t{64} << 20;
 // Of the first samples. Nothing if they are not in rows, or if the run is cancelled.
 Tensor FeaturesOf(const ForwardPass& pass, ValueId features, const Dataset& data, int64_t chunk,
                   const TrainOptions& options) {
-  const Evaluator::Trial body = SessionEvaluator(options.memory_limit, {}, *options.backend)
+  const Evaluator::Trial body = TrialsFor(options)
+                                    .Within(options.memory_limit, *options.backend)
                                     .Prepare(pass.inference, {features});
   Tensor all;
   for (int64_t first = 0; !all || first < all.shape()[0]; first += chunk) {
@@ -72,7 +73,7 @@ NamedTensors FitHead(const ForwardPass& pass, const Dataset& data, int64_t chunk
   if (!LooksLearnt(matrix)) matrix = Tensor::Zeros(matrix.type());
   NamedSamples samples = data.Subset(Iota(count)).samples();
   samples[graph.NameOf(head->features)] = SamplesOf(features);
-  const Dataset cached = Dataset::Of(graph, pass.losses, samples);
+  const Dataset cached = Dataset::Of(graph, pass.losses, samples, nullptr, TrialsFor(options));
 
   const TrainOptions fit{
       .losses = NamesOf(graph, pass.losses),
@@ -80,7 +81,8 @@ NamedTensors FitHead(const ForwardPass& pass, const Dataset& data, int64_t chunk
       .batch = BatchOf(graph, matrix, count, 4 * chunk),
       .optimizer = {.rate = scale / Leverage(*head, matrix, features), .schedule = {"cosine"}},
       .training_mode = false,
-      .memory_limit = options.memory_limit};
+      .memory_limit = options.memory_limit,
+      .max_iterations = options.max_iterations};
   const StoredTraining setup = ChooseOptimizer(std::nullopt, fit.optimizer);
   const LearningRate rate(setup.optimizer, {{kSteps, 0, kSteps}});
   Warnings ignored;  // The run itself gives them.

@@ -243,6 +243,16 @@ bool PooledLoss::IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const {
   return true;
 }
 
+bool PooledLoss::IsSum(const Evaluator& evaluator,
+                       absl::FunctionRef<NamedTensors()> example) const {
+  const auto is_sum = [&](const Pool& pool) {
+    if (pool.reduction) return pool.reduction == Reduction::kSum;
+    return !evaluator.TypesOf(graph_, {pool.node.inputs[0]}, example())[0].shape.empty();
+  };
+  return !pools_.empty() && std::ranges::all_of(pools_, is_sum) &&
+         IsAffineIn([](const Pool&) { return true; });
+}
+
 void PooledLoss::TreatAsMean() {
   losses_ = {AppendSum()};
   pools_ = {{losses_[0], Reduction::kMean, graph_.nodes.back(), /*trains=*/true}};

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "graph/graph.h"
 #include "graph/ports.h"
+#include "runtime/transform/values/evaluator.h"
 
 namespace flatgrad::runtime {
 
@@ -39,6 +40,10 @@ class PooledLoss {
   // Whether the loss is a sum of multiples of the chosen pools, and of a term that has none of
   // them.
   bool IsAffineIn(absl::FunctionRef<bool(const Pool&)> chosen) const;
+
+  // Whether the loss is a sum over the samples, and no mean. A pool that the signature does not
+  // know is a sum unless its operand is a scalar already, as `example` is called to tell.
+  bool IsSum(const Evaluator& evaluator, absl::FunctionRef<NamedTensors()> example) const;
 
   // Computes the losses anew from `values`, one for each pool, which take the pools' places.
   void Substitute(absl::Span<const ValueId> values);

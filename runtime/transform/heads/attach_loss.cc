@@ -101,6 +101,7 @@ class Attachment {
   ValueId Attach() {
     const std::string& kind = choice_.kind;
     if (kind == kCrossEntropy || kind == kDivergence) return CrossEntropy();
+    if (kind == kNextToken) return NextToken();
     if (kind == kCosineDistance) return Cosine();
     if (kind != kBinaryCrossEntropy) return nodes_.OfElements(Elements(output_));
     if (scores_.activation == Scores::kSigmoid ||
@@ -114,10 +115,17 @@ class Attachment {
   }
 
  private:
+  // Whether the model is to predict the very tokens that it reads.
+  bool LabelsAreAnInput() const {
+    const ValueId labels = graph_.Find(choice_.labels);
+    return choice_.kind == kNextToken && labels != kNoValue && graph_.FindLeaf(labels) != nullptr &&
+           graph_.Ancestors({choice_.output})[labels];
+  }
+
   void RequireFreeNames() const {
     const auto& inputs = graph_.signature().ports.inputs;
     const auto found = inputs.find(choice_.labels);
-    Require(graph_.Find(choice_.labels) == kNoValue ||
+    Require(graph_.Find(choice_.labels) == kNoValue || LabelsAreAnInput() ||
                 (choice_.may_share_labels && found != inputs.end() && found->second.labels_of),
             "the model already has a value named ", Quoted(choice_.labels),
             ". Use its own loss, or name the labels otherwise (--labels).");
@@ -154,6 +162,32 @@ class Attachment {
                                  shape[axis], ignored);
   }
 
+  ValueId NextToken() {
+    const Shape& shape = scores_.shape;
+    Require(shape.size() == 3, Output(), ", but ", kNextToken,
+            " needs logits in the shape [samples, tokens, vocabulary].");
+    const Shape numbers = Without(shape, 2);
+    if (labels_ && (labels_->shape.size() != 2 || labels_->shape[1] != numbers[1]))
+      RefuseLabels(
+          absl::StrCat("a token for each position, in the shape ", ToString(AnyBatch(numbers))));
+    ValueIds operands;
+    if (LabelsAreAnInput()) {  // Nothing has marked its padding, so the mask must.
+      const auto& text = graph_.signature().preparation.text;
+      operands = {MoveFirst(graph_.Find(choice_.labels), labels_axis_)};
+      if (text && !text->mask.empty()) operands.push_back(graph_.Find(text->mask));
+    } else {
+      operands = {AddLabels(kInt64, numbers, {kAnySize, kAnySize})};
+    }
+    const int64_t ignored = choice_.options.ignore_index.value_or(kIgnoredToken);
+    const ValueId next =
+        graph_.Append("next_tokens", operands, "loss/next_tokens", {{"ignore_index", ignored}});
+    ValueId weights = WeightsLike(next, 2);
+    if (weights != kNoValue)  // A token's weight moves with its label.
+      weights = graph_.Append("pad", {weights}, "loss/weights", {{"pads", Ints{-1, 1}}});
+    return nodes_.OfClassNumbers({Rows(scores_.logits, 2), Reshape(next, {-1}), weights}, shape[2],
+                                 ignored);
+  }
+
   ValueId Cosine() {
     Require(type_.shape.size() > 1 && ElementCount(type_.shape) > type_.shape[0], Output(),
             ", which is one number for each sample, but ", kCosineDistance, " compares vectors.");
@@ -186,7 +220,8 @@ class Attachment {
       if (was_told) return;
       kind = {scores_.gives_logarithms ? OutputKind::kLogits : OutputKind::kProbabilities,
               {Authority::kFile, "its last activation"}};
-    } else if (!kind || (GivesProbabilities() && !meaning_.class_axis)) {
+    } else if (choice_.kind != kNextToken &&
+               (!kind || (GivesProbabilities() && !meaning_.class_axis))) {
       scores_.class_axis = ProbabilityAxis(graph_, output_, example_, evaluator);
       if (was_told) return;
       kind = scores_.class_axis ? Stated<OutputKind>{OutputKind::kProbabilities,

@@ -29,6 +29,8 @@ ValueId DeclareSampleWeights(Graph& graph, const LossOptions& options);
 // The labels' array in `arrays` decides between class numbers and a probability for each class, and
 // the others give the output's shape. Only their first samples are looked at. Where an array is
 // missing, the declared shapes and class numbers are assumed.
+//
+// For kNextToken the labels are not shifted, and may be the model's own input of tokens.
 ValueId AttachLoss(Graph& graph, const LossChoice& choice, const NamedTensors& arrays,
                    const Evaluator& evaluator);
 

@@ -1,7 +1,7 @@
 #include "runtime/transform/heads/classifier.h"
 
 #include "graph/signature.h"
-#include "runtime/transform/values/walk.h"
+#include "runtime/transform/values/next_tokens.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -64,8 +64,21 @@ std::optional<Regression> FindRegression(const Graph& graph, ValueId loss) {
   return FindWeighted(walk, core, {"mean_sqerr_loss", "absolute_difference_loss", "huber_loss"});
 }
 
+const Node* FindNextTokenLoss(const Graph& graph, ValueId loss) {
+  const Walk walk(graph);
+  const Node* node = walk.MadeBy(CoreOf(walk, loss), {OpKind::kClassLoss});
+  return node != nullptr && AreNextTokens(walk, OperandOf(*node, 1)) ? node : nullptr;
+}
+
+bool GivesPerplexity(const Graph& graph, ValueId loss) {
+  const Node* node = FindNextTokenLoss(graph, loss);
+  return node != nullptr && node->outputs[0] == loss && node->inputs.size() == 2 &&
+         AttrOr(*node, "reduction", "mean") == "mean" &&
+         node->attrs.Find("label_smoothing") == nullptr;
+}
+
 std::optional<Classifier> FindClassifier(const Graph& graph, absl::Span<const ValueId> losses) {
-  if (losses.size() != 1) return std::nullopt;
+  if (losses.size() != 1 || FindNextTokenLoss(graph, losses[0]) != nullptr) return std::nullopt;
   const Walk walk(graph);
   const ValueId loss = CoreOf(walk, losses[0]);
   std::optional<double> threshold;

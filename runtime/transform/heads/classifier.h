@@ -26,7 +26,13 @@ struct Regression {
 // Nothing unless `loss` is a squared error, or an attached L1 or Huber loss.
 std::optional<Regression> FindRegression(const Graph& graph, ValueId loss);
 
-// Nothing unless `losses` is one cross-entropy.
+// Null unless `loss` is a language model's, for which it gives the node of the cross-entropy.
+const Node* FindNextTokenLoss(const Graph& graph, ValueId loss);
+// Whether it is that node's plain mean, whose exponential is the perplexity.
+bool GivesPerplexity(const Graph& graph, ValueId loss);
+
+// Nothing unless `losses` is one cross-entropy. Nor is a language model's one, since to compare its
+// logits with the labels would be to hold them all.
 std::optional<Classifier> FindClassifier(const Graph& graph, absl::Span<const ValueId> losses);
 
 }  // namespace flatgrad::runtime

@@ -8,12 +8,12 @@
 namespace flatgrad::runtime {
 
 std::vector<std::string> LossKinds() {
-  return {kCrossEntropy, kBinaryCrossEntropy, kSquaredError,  kAbsoluteError,
-          kHuber,        kDivergence,         kCosineDistance};
+  return {kCrossEntropy, kBinaryCrossEntropy, kSquaredError,   kAbsoluteError,
+          kHuber,        kDivergence,         kCosineDistance, kNextToken};
 }
 
 bool HasClasses(const std::string& kind) {
-  return kind == kCrossEntropy || kind == kBinaryCrossEntropy;
+  return kind == kCrossEntropy || kind == kBinaryCrossEntropy || kind == kNextToken;
 }
 
 bool BearsScaledLabels(const std::string& kind) {

@@ -41,7 +41,8 @@ std::vector<LossTerm> FindLossTerms(const Graph& graph, absl::Span<const ValueId
   std::vector<LossTerm> terms;
   for (const ValueId loss : losses) {
     terms.push_back({graph.NameOf(loss), FindClassifier(graph, {loss}),
-                     losses.size() > 1 ? FindRegression(graph, loss) : std::nullopt});
+                     losses.size() > 1 ? FindRegression(graph, loss) : std::nullopt,
+                     FindNextTokenLoss(graph, loss) != nullptr, GivesPerplexity(graph, loss)});
   }
   return terms;
 }

@@ -22,6 +22,8 @@ struct LossTerm {
   std::string name;
   std::optional<Classifier> classifier;
   std::optional<Regression> regression;
+  bool predicts_tokens = false;  // It is a next-token loss.
+  bool gives_perplexity = false;
   // The predictions' elements, as [outer, batch, rest], have the samples in the middle.
   int64_t outer = 1;
 };

@@ -373,11 +373,9 @@ class HeadReplacer {
     leaf.shape->at(stored.axis) = classes_ * stored.entries;
     leaf.initializer.clear();
     leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
-    auto& tensors = graph_.EditSignature().tensors.by_name;
-    if (const auto found = tensors.find(graph_.NameOf(leaf.value)); found != tensors.end()) {
-      found->second.role = Role::kTrains;
-      found->second.basis = {Authority::kUser, "a new head"};
-    }
+    StoredTensor& record = graph_.EditSignature().tensors.by_name[graph_.NameOf(leaf.value)];
+    record.role = Role::kTrains;
+    record.basis = {Authority::kUser, "a new head"};
     return leaf.value;
   }
 

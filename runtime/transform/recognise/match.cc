@@ -13,7 +13,7 @@ Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<
               std::vector<bool>(count),
               std::vector<std::optional<double>>(count),
               std::vector<bool>(count)};
-  for (const auto kept : {results, wrt, absl::MakeConstSpan(graph.outputs)}) {
+  for (const auto kept : {results.empty() ? absl::MakeConstSpan(graph.outputs) : results, wrt}) {
     for (const ValueId value : kept) ++facts.readers[value];
   }
   for (const ValueId value : wrt) facts.wanted[value] = true;

@@ -25,7 +25,7 @@ struct Passed {
   bool varies = true;
   std::optional<double> number;
 };
-// `passed` is empty, or has one for each input.
+// With no `results`, they are the graph's outputs. `passed` is empty, or has one for each input.
 Facts FactsOf(const Graph& graph, absl::Span<const ValueId> results, absl::Span<const ValueId> wrt,
               absl::Span<const Passed> passed = {});
 
@@ -53,6 +53,7 @@ class Match {
   std::optional<double> Number(ValueId value) const { return facts_.numbers[value]; }
   bool IsUnshared(ValueId value) const { return facts_.readers[value] == 1; }
   bool Varies(ValueId value) const { return facts_.varies[value]; }
+  const Walk& walk() const { return facts_.walk; }
 
   const std::vector<int>& pieces() const { return pieces_; }  // Nodes, perhaps more than once.
 
@@ -72,6 +73,7 @@ using Fusion = std::function<ops::Expr(const Values&)>;
 Fusion MatchAttention(Match& match, ValueId result);
 Fusion MatchConvNorm(Match& match, ValueId result);
 Fusion MatchGelu(Match& match, ValueId result);
+Fusion MatchLinearLoss(Match& match, ValueId result);
 Fusion MatchNorm(Match& match, ValueId result);
 Fusion MatchRotation(Match& match, ValueId result);
 Fusion MatchSoftmax(Match& match, ValueId result);

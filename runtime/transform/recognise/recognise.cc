@@ -24,7 +24,8 @@ struct Pattern {
 constexpr Pattern kPatterns[] = {
     {"fused attention", MatchAttention}, {"fused conv", MatchConvNorm},
     {"fused gelu", MatchGelu},           {"fused norm", MatchNorm},
-    {"fused rotation", MatchRotation},   {"fused softmax", MatchSoftmax}};
+    {"fused rotation", MatchRotation},   {"fused softmax", MatchSoftmax},
+    {"fused loss", MatchLinearLoss}};
 
 struct Found {
   std::vector<Node> pieces;  // In order.

@@ -9,6 +9,7 @@
 #include "runtime/transform/modes/random_key.h"
 #include "runtime/transform/modes/running_statistics.h"
 #include "runtime/transform/signature/from_nodes.h"
+#include "runtime/transform/training/adapter_sizes.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
@@ -87,6 +88,14 @@ class PassMaker {
     RestoreTrainingModes(graph);
     InlineModalCalls(graph);
     DescribeLoss(graph, pass_.losses, SampledInputs(graph, data_.first_sample()));
+    if (options_.saves_memory && RunsInParts(graph, pass_.losses)) {
+      pass_.tokens_at_once = TokensAtOnce(graph);
+      const ValueId labels = FindNextTokenLoss(graph, pass_.losses[0])->inputs[1];
+      for (const Leaf* input : NeededInputs(graph, {labels})) {
+        if (data_.first_sample().contains(graph.NameOf(input->value)))
+          pass_.tokens = graph.NameOf(input->value);
+      }
+    }
     const std::vector<ValueId> trained =
         ChooseWeights(graph, pass_.losses, options_,
                       Modes(graph, pass_.losses, options_.training_mode).Statistics());
@@ -109,7 +118,7 @@ class PassMaker {
                     pass_.weights);
     if (!options_.as_given) RequireSamplesApart(loss, fixed);
 
-    pass_.adds_up = AddsUp(loss, fixed);
+    pass_.adds_up = loss.IsSum(evaluator_, [&] { return Batch(fixed > 0 ? fixed : 2); });
     const ValueId terms = AppendTermsOfOneMean(loss);
     const std::optional<FixedBatch> slices = SplitLoss(loss, fixed);
     pass_.count = loss.AppendCount();
@@ -155,17 +164,6 @@ class PassMaker {
     Require(type.size() == 1 && (!has_one_sample || type.shape.empty()),
             "the graph stores no loss, and ", "its output ", Quoted(graph.NameOf(output)),
             " is no scalar. Add a loss with --attach, ", "or name one with --loss.");
-  }
-
-  // Where the signature does not know a pool, the loss is summed unless it is a scalar already.
-  bool AddsUp(const PooledLoss& loss, int64_t fixed) const {
-    const auto is_sum = [&](const Pool& pool) {
-      if (pool.reduction) return pool.reduction == Reduction::kSum;
-      const NamedTensors batch = Batch(fixed > 0 ? fixed : 2);
-      return !evaluator_.TypesOf(pass_.inference, {pool.node.inputs[0]}, batch)[0].shape.empty();
-    };
-    return !loss.pools().empty() && std::ranges::all_of(loss.pools(), is_sum) &&
-           loss.IsAffineIn([](const Pool&) { return true; });
   }
 
   // In proportion to the number of terms, which grows with the samples' lengths too. Else kNoValue.
@@ -247,9 +245,10 @@ class PassMaker {
         pass_.terms[at].outer = slices->OuterOfScores(at);
       slices->MaskPadding();
       pass_.slice_size = batch;
-    } else if (!options_.wants_parts) {
+    } else if (!options_.wants_parts && pass_.tokens.empty()) {
       return std::nullopt;
-    } else if (!PoolsAddUp(loss, pass_.inputs, pass_.weights, data_, evaluator_)) {
+    } else if (pass_.tokens.empty() &&
+               !PoolsAddUp(loss, pass_.inputs, pass_.weights, data_, evaluator_)) {
       warnings_->emplace_back(
           "the loss ties the samples of a batch together, so it cannot be computed in parts. Each "
           "process runs all of a step's samples at once, which takes more memory.");
@@ -270,6 +269,11 @@ class PassMaker {
 };
 
 }  // namespace
+
+bool RunsInParts(const Graph& model, absl::Span<const ValueId> losses) {
+  return model.signature().tensors.adapter && losses.size() == 1 &&
+         FindNextTokenLoss(model, losses[0]) != nullptr && BatchNormStatistics(model).empty();
+}
 
 ForwardPass PrepareForwardPass(const Graph& model, const PassOptions& options,
                                const SampleSource& data, const Evaluator& evaluator,

@@ -22,6 +22,7 @@ struct PassOptions {
   bool wants_parts = false;  // A step has several batches, or several processes share one.
   // The data is one batch that the model takes as it is, and neither it nor any other will be cut.
   bool as_given = false;
+  bool saves_memory = false;  // It may run in parts for that alone.
 };
 
 // Leaves keep the model's names. Inputs take any batch, samples first, in any dtype, and 16-bit
@@ -43,8 +44,15 @@ struct ForwardPass {
   std::optional<PartLoss> parts;  // Unless a step's samples all run at once.
   int64_t slice_size = 0;         // Not 0 if the model runs only at its own batch size.
   bool ties_samples = false;      // Its loss then has a value only for so many samples together.
+  // If not "", the input whose length tells how many samples run at once. See RunsInParts.
+  std::string tokens;
+  int64_t tokens_at_once = 0;
   PartInputs inputs;
 };
+
+// Whether the model is a language model with an adapter. Most of its step's memory is then what the
+// backward pass needs of each token, so its batches are best run a few samples at a time.
+bool RunsInParts(const Graph& model, absl::Span<const ValueId> losses);
 
 // Every parameter must have values.
 ForwardPass PrepareForwardPass(const Graph& model, const PassOptions& options,

@@ -78,7 +78,7 @@ StepValues AppendStep(Graph& graph, const ForwardPass& pass, const StoredTrainin
   const std::vector<ValueId> own = AppendGradients(graph, SeedsFor(losses), pass.weights, warnings);
 
   std::vector<ValueId> whole = own;  // Of all parts.
-  if (pass.parts && (options.accumulates || pass.slice_size > 0)) {
+  if (pass.parts && (options.accumulates || pass.slice_size > 0 || !pass.tokens.empty())) {
     whole = AppendZerosLike(graph, pass.weights, ".sum");
     for (size_t index = 0; index < own.size(); ++index) {
       const ValueId sum = whole[index];

@@ -1,6 +1,7 @@
 #include "runtime/transform/values/choose_values.h"
 
 #include "absl/strings/str_split.h"
+#include "base/joined.h"
 #include "base/refusal.h"
 #include "base/wording.h"
 #include "graph/metadata.h"
@@ -74,6 +75,8 @@ std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::s
   const std::vector<bool> frozen = Marked(graph, FindParameters(graph, freeze));
   std::vector<ValueId> chosen =
       train.empty() ? graph.LeavesOf(LeafKind::kParameter) : FindParameters(graph, train);
+  if (graph.signature().tensors.adapter)
+    chosen = Distinct(Joined(graph.LeavesOf(LeafKind::kParameter), chosen));
   std::erase_if(chosen, [&](ValueId value) {
     return frozen[value] || !IsFloat(leaves[value]->dtype.value_or(kFloat32));
   });

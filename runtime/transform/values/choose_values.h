@@ -20,6 +20,7 @@ std::vector<ValueId> ChooseLosses(const Graph& graph, absl::Span<const std::stri
 void RequireFloatLoss(const Graph& graph, ValueId loss, const Tensor& result);
 
 // The float parameters that match `train`, or all if it is empty, less those that match `freeze`.
+// In a model with an adapter, `train` names what trains as well as that.
 std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::string> train,
                                      absl::Span<const std::string> freeze);
 

@@ -100,7 +100,8 @@ TEST_F(Assessing, ASumAndAMeanOverSomeLabelsAreThoseOfAllTheData) {
                        "attrs": {"ignore_index": -1, "reduction": ")",
         reduction, R"("}}], "outputs": ["loss"]})"));
     const Dataset data(graph, graph.outputs,
-                       {{"x", scores}, {"t", Tensor::FromInts({kInt64, {kRows}}, labels)}});
+                       {{"x", scores}, {"t", Tensor::FromInts({kInt64, {kRows}}, labels)}}, nullptr,
+                       SessionEvaluator());
     const Assessment found = Assess(graph, graph.outputs, data, SessionEvaluator());
     EXPECT_NEAR(found.loss, loss, 1e-5) << reduction;
     EXPECT_THAT(found.confusion, ElementsAre(Pair(Pair(0, 0), 2), Pair(Pair(1, 0), 1)));

@@ -86,7 +86,8 @@ TEST_F(ShardFiles, ReadingAheadFromFilesGivesTheRightSamples) {
   }
   const Graph graph = Linear("2", 2, 1);
   const Dataset data =
-      Dataset::Of(graph, graph.outputs, {{"x", JoinShards(shards, /*resident_bytes=*/0)}});
+      Dataset::Of(graph, graph.outputs, {{"x", JoinShards(shards, /*resident_bytes=*/0)}}, nullptr,
+                  SessionEvaluator());
   for (const int threads : {1, 2}) {
     tbb::task_arena(threads).execute([&] {
       BatchReader reader(data);
@@ -110,8 +111,9 @@ TEST_F(ShardFiles, ABadSampleIsRefusedOnlyWhenItsBatchIsRead) {
   const Graph graph = Classifier();
   const auto labels =
       JoinShards({{"t.npy", Tensor::FromDoubles({kFloat32, {2}}, {1, 0.5})}}, /*resident_bytes=*/0);
-  const Dataset data = Dataset::Of(graph, graph.outputs,
-                                   {{"x", SamplesOf(Counting(kFloat32, 0, 2))}, {"t", labels}});
+  const Dataset data =
+      Dataset::Of(graph, graph.outputs, {{"x", SamplesOf(Counting(kFloat32, 0, 2))}, {"t", labels}},
+                  nullptr, SessionEvaluator());
   BatchReader reader(data);
   EXPECT_EQ(reader.Read({0}, {1}).at("t").IntAt(0), 1);
   ExpectRefusal(Guarded([&] { reader.Read({1}); }), {"\"t\"", "0.5"});

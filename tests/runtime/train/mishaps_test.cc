@@ -99,7 +99,8 @@ TEST_F(Mishaps, TheWeightsOutliveTheirData) {
   const Dataset data =
       Dataset::Of(training_.graph, training_.graph.losses,
                   {{"x", std::make_shared<Vanishing>(training_.data["x"], is_gone)},
-                   {"labels", SamplesOf(training_.data["labels"])}});
+                   {"labels", SamplesOf(training_.data["labels"])}},
+                  nullptr, SessionEvaluator());
   TrainOptions options{.epochs = 3, .batch = 50};
   options.on_epoch = [&](const TrainProgress&) { return is_gone = true; };
   RunFiles none({}, /*peers=*/nullptr);

@@ -7,6 +7,7 @@
 #include "graph/graph_builder.h"
 #include "io/runs/run_files.h"
 #include "runtime/train/data/dataset.h"
+#include "runtime/train/data/trials.h"
 #include "runtime/train/train.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/feed.h"
@@ -62,10 +63,11 @@ inline absl::StatusOr<TrainOutcome> TrainOn(const Graph& graph, const NamedTenso
   return Guarded([&] {
     const std::vector<ValueId> losses = ChooseLosses(graph, options.losses);
     std::optional<Dataset> held_out;
-    if (!validation.empty()) held_out.emplace(graph, losses, validation);
+    if (!validation.empty())
+      held_out.emplace(graph, losses, validation, nullptr, TrialsFor(options));
     RunFiles records(paths, options.peers);
-    return OrRefuse(Train(graph, Dataset(graph, losses, data), held_out ? &*held_out : nullptr,
-                          options, records));
+    return OrRefuse(Train(graph, Dataset(graph, losses, data, nullptr, TrialsFor(options)),
+                          held_out ? &*held_out : nullptr, options, records));
   });
 }
 

@@ -140,7 +140,7 @@ void ExpectPlainTraining(const Network& network, double tolerance, int64_t slice
 struct Stepper {
   Stepper(const Graph& graph, const NamedTensors& arrays, TrainOptions given = {})
       : options(std::move(given)),
-        data(graph, graph.losses, arrays),
+        data(graph, graph.losses, arrays, nullptr, TrialsFor(options)),
         trainer(graph, ChooseOptimizer({}, options.optimizer), options, data, &warnings) {}
 
   absl::Status Step(IntSpan samples, double rate = 0.1) {
@@ -309,7 +309,10 @@ TEST(Dataset, RefusesArraysThatDoNotLineUp) {
   const auto status_with = [&](const std::string& name, const Tensor& array) {
     NamedTensors arrays = Network().Data(4);
     arrays[name] = array;
-    return Guarded([&] { return Dataset(graph, graph.losses, arrays).size(); }).status();
+    return Guarded([&] {
+             return Dataset(graph, graph.losses, arrays, nullptr, SessionEvaluator()).size();
+           })
+        .status();
   };
   ExpectRefusal(status_with("labels", Tensor::Zeros({kInt64, {3}})), {"has 4", "has 3 samples"});
   ExpectRefusal(status_with("x", Tensor::Zeros({kUInt8, {4, 6}})), {"\"x\"", "[-1,5]", "[4,6]"});

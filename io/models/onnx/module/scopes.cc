@@ -1,10 +1,10 @@
 #include "io/models/onnx/module/scopes.h"
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "io/models/onnx/module/copies.h"
 #include "io/models/onnx/module/layers.h"
+#include "runtime/transform/weights/module_path.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -15,14 +15,8 @@ using Parts = std::vector<std::string>;
 constexpr size_t kComparedBytes = 256;  // Enough to tell two layers' weights apart.
 constexpr size_t kMaxDepth = 32;        // Of modules inside modules.
 
-// "layer1", "0" and "conv1".
 Parts PathOf(const NodeProto& node) {
-  Parts scopes;
-  for (const absl::string_view scope : absl::StrSplit(ScopeOf(node), '/', absl::SkipEmpty())) {
-    if (!scopes.empty() && absl::StartsWith(scope, scopes.back() + ".")) scopes.pop_back();
-    scopes.emplace_back(scope);
-  }
-  const Parts path = absl::StrSplit(absl::StrJoin(scopes, "."), '.', absl::SkipEmpty());
+  const Parts path = runtime::ModulePathOf(ScopeOf(node) + "/");
   return path.size() <= kMaxDepth ? path : Parts();
 }
 

@@ -3,6 +3,7 @@
 
 #include <onnx/onnx_pb.h>
 
+#include "graph/adapter.h"
 #include "graph/graph.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -20,5 +21,9 @@ void AddNewHead(const Graph& trained, onnx::ModelProto& model, NamedTensors& ten
 // Dropout and BatchNormalization nodes, in subgraphs and functions too. A mode that is fed or
 // computed stays, and so does a batch norm whose new statistics are read.
 void SwitchOffTrainingModes(const Graph& trained, onnx::ModelProto& model);
+
+// Puts two products and a sum after each update's layer. Returns the elements of the initializers
+// that it adds, for the caller to place.
+NamedTensors AddSideUpdates(absl::Span<const SideUpdate> updates, onnx::ModelProto& model);
 
 }  // namespace flatgrad::importers::onnx_format

@@ -72,6 +72,16 @@ class Writer {
     SwitchOffTrainingModes(trained_, model_);
   }
 
+  // The tensors that they add never train.
+  void PlaceUpdates(absl::Span<const SideUpdate> updates) {
+    NamedTensors added = AddSideUpdates(updates, model_);
+    for (const auto& [name, data] : added) {
+      trained_.EditSignature().tensors.by_name[name] = {
+          .role = Role::kFrozen, .basis = {Authority::kFile, "an adapter's update"}};
+    }
+    if (!added.empty()) PlaceIn(graph_, added);
+  }
+
   // Sets the properties that the graph holds under "onnx.", as the reader puts them.
   void PlaceProperties() {
     auto& properties = *model_.mutable_metadata_props();
@@ -238,7 +248,7 @@ class Writer {
   }
 
   const OnnxSource& source_;
-  const Graph& trained_;
+  Graph trained_;
   const WriteOptions options_;
   onnx::ModelProto model_;
   onnx::GraphProto& graph_ = *model_.mutable_graph();
@@ -250,10 +260,11 @@ class Writer {
 }  // namespace importers::onnx_format
 
 absl::Status WriteOnnxWeights(const Graph& trained, const std::string& path,
-                              const WriteOptions& options) {
+                              const WriteOptions& options, absl::Span<const SideUpdate> updates) {
   return Within(path, Guarded([&] {
                   importers::onnx_format::Writer writer(trained, options);
                   writer.PlaceWeights();
+                  writer.PlaceUpdates(updates);
                   writer.PlaceProperties();
                   writer.Write(path);
                 }));

@@ -1,0 +1,18 @@
+// What a model's layers were called in the framework, which is how peft finds them. Internal.
+//
+// The signature says so for the floats of PyTorch's exports. A quantiser or a builder of models
+// writes no such record, and leaves only the names of nodes and tensors.
+#pragma once
+
+#include "runtime/transform/adapters/layers.h"
+
+namespace flatgrad::runtime {
+
+// Fills in the parts of layers that lie in `body`, which is `graph` or one of its functions. A
+// layer of no known module goes by its stored tensor's name.
+void NameModules(const Graph& graph, const Graph& body, std::vector<Layer>& layers);
+
+// Ends the name of a layer whose weights are no longer its module's, since a norm went into them.
+inline constexpr char kFoldedSuffix[] = "_with_norm";
+
+}  // namespace flatgrad::runtime
