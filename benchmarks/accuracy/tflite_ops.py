@@ -258,12 +258,13 @@ WAYS: dict[str, Any] = {"merged": {"merged": True}, "apart": {}, "second_input":
 
 @model(**WAYS, weighted_second_input={"second": "weighted"})
 def two_way_lstm(m: Maker, merged: bool = False, second: str = "") -> None:
-    x = m.input(m.normal(2, 5, 3))
+    # With merged outputs and the batch first, LiteRT's second sample varies from run to run.
+    x = m.input(m.normal(5, 2, 3) if merged else m.normal(2, 5, 3))
     weights = lstm_weights(m, "peepholes") + lstm_weights(m, "peepholes")
     extra: list[Operand] = [m.input(m.normal(2, 5, 3)) if second else None]
     extra += [m.normal(4, 3) if second == "weighted" else None for _ in range(8)]
     table = options("BidirectionalSequenceLSTM", fusedActivationFunction=TANH, cellClip=0.9)
-    table.mergeOutputs, table.timeMajor = merged, False
+    table.mergeOutputs, table.timeMajor = merged, merged
     operands = [x, *weights, *(m.state(2, 4) for _ in range(4)), *extra]
     outputs = [m.tensor([]) for _ in range(2 - merged)]
     m.last("BIDIRECTIONAL_SEQUENCE_LSTM", operands, *outputs, table=table)
