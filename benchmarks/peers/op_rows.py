@@ -591,6 +591,7 @@ def quantized_rows(r: int, k: int, n: int, c: int, h: int) -> Iterator[Row]:
     yield row("dynamic_quantize", "DynamicQuantizeLinear", None, x, outputs=3)
     fake = torch.fake_quantize_per_tensor_affine
     yield row("fake_quantize", "", lambda x: fake(x, 0.02, 128, 0, 255), x, *unsigned)
+    yield row("round_weights", "", lambda x: fake(x, 0.02, 0, -127, 127), x, *signed)
     yield row(
         "quantize_to_floats",
         "",
