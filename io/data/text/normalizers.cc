@@ -7,20 +7,11 @@
 #include "absl/strings/escaping.h"
 #include "base/refusal.h"
 #include "io/data/text/parts.h"
+#include "io/data/text/ranges.h"
 #include "io/data/text/unicode.h"
 
 namespace flatgrad::text {
 namespace {
-
-struct Range {
-  int32_t first;
-  int32_t last;
-};
-
-bool IsAmong(int32_t character, std::initializer_list<Range> ranges) {
-  return std::ranges::any_of(
-      ranges, [&](Range range) { return character >= range.first && character <= range.last; });
-}
 
 // One that handles each character on its own.
 template <void (*kAppend)(int32_t, std::string&)>
@@ -42,7 +33,7 @@ void AppendUnlessMark(int32_t character, std::string& to) {
 }
 
 void AppendUnlessAccent(int32_t character, std::string& to) {
-  if (character < 0x80 || utf8proc_category(character) != UTF8PROC_CATEGORY_MN) {
+  if (character < 0x80 || !IsAmong(character, kAccents)) {
     AppendCharacter(character, to);
   }
 }
@@ -50,7 +41,9 @@ void AppendUnlessAccent(int32_t character, std::string& to) {
 void AppendCleaned(int32_t character, std::string& to) {
   if (character >= ' ' && character <= '~') return to.push_back(static_cast<char>(character));
   const bool ends_a_field = character == '\t' || character == '\n' || character == '\r';
-  const bool is_control = utf8proc_category(character) >= UTF8PROC_CATEGORY_CC;
+  const utf8proc_category_t category = utf8proc_category(character);
+  const bool is_control = category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CO ||
+                          IsAmong(character, kFormatCharacters);
   if (!ends_a_field && (is_control || character == 0xFFFD)) return;
   AppendCharacter(IsWhiteSpace(character) ? ' ' : character, to);
 }

@@ -2,6 +2,7 @@
 #include "absl/strings/match.h"
 #include "base/refusal.h"
 #include "io/data/text/parts.h"
+#include "io/data/text/ranges.h"
 #include "io/data/text/unicode.h"
 
 namespace flatgrad::text {
@@ -12,10 +13,18 @@ enum class Matches : uint8_t { kRemoved, kIsolated, kEndWords, kStartWords, kCon
 constexpr const char* kBehaviours[] = {"Removed", "Isolated", "MergedWithPrevious",
                                        "MergedWithNext", "Contiguous"};
 
-constexpr char kPunctuation[] = R"(!-/:-@\[-`{-~\p{P})";  // With all of ASCII's signs.
 // GPT-2's words: the ends of contractions, and runs of one kind with the space before them.
 constexpr char kByteLevelWords[] =
     R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+// As the inside of a pattern's brackets, with all of ASCII's signs.
+std::string Punctuation() {
+  std::string members = R"(!-/:-@\[-`{-~)";
+  for (const Range range : kPunctuation) {
+    absl::StrAppend(&members, "\\x{", absl::Hex(range.first), "}-\\x{", absl::Hex(range.last), "}");
+  }
+  return members;
+}
 
 Matches BehaviourIn(const Json& step) {
   const std::string word = TextIn(step, "behavior", "Isolated");
@@ -103,10 +112,10 @@ Splitter SplitterOf(const std::string& type, const Json& step) {
   if (type == "WhitespaceSplit") return Keep(R"(\S+)");
   if (type == "Whitespace") return Keep(R"(\w+|[^\w\s]+)");
   if (type == "BertPreTokenizer") {
-    return Keep(absl::StrCat("[^\\s", kPunctuation, "]+|[", kPunctuation, "]"));
+    return Keep(absl::StrCat("[^\\s", Punctuation(), "]+|[", Punctuation(), "]"));
   }
   if (type == "Punctuation") {
-    return SplitAt(Pattern::Regex(absl::StrCat("[", kPunctuation, "]")), BehaviourIn(step));
+    return SplitAt(Pattern::Regex(absl::StrCat("[", Punctuation(), "]")), BehaviourIn(step));
   }
   if (type == "Digits") {
     const bool each = SwitchIn(step, "individual_digits", false);
