@@ -221,5 +221,32 @@ class Classifying(Folder):
         assert_array_equal(resumed.parameters["table"], whole.parameters["table"])
 
 
+class LanguageModelling(Folder):
+    def assert_learns(self, rows, learnt, **options):
+        """`learnt` has each token that counts, after the one before it."""
+        logarithms = TABLE - np.log(np.exp(TABLE).sum(1, keepdims=True))
+        want = -np.mean([logarithms[tuple(ids(pair))] for pair in learnt])
+        model, path = self.language_model(), self.jsonl(rows)
+        assert_allclose(model.evaluate(path, **options).loss, want, 1e-5)
+        assert_allclose(model.train(path, lr=0, **options).epochs[0].loss, want, 1e-5)
+
+    def test_a_text_is_learnt_whole(self):
+        rows = [{"text": "it is </s>"}, {"text": "good bad"}, {"text": "it"}]
+        with self.assertWarnsRegex(UserWarning, "1 row with no token to learn"):
+            self.assert_learns(rows, ["it is", "is </s>", "good bad"])
+
+    def test_only_a_completion_is_learnt_and_it_stays_text(self):
+        rows = [{"prompt": "it <s>", "completion": " good </s>"}]
+        self.assert_learns(rows, ["<s> good", "good <unk>", "<unk> </s>"])
+
+    def test_only_the_assistant_is_learnt(self):
+        turns = [("user", "it"), ("assistant", "<s> fine"), ("user", "is"), ("assistant", "bad")]
+        rows = [{"messages": [{"role": role, "content": text} for role, text in turns]}]
+        learnt = ["assistant <unk>", "<unk> fine", "fine </s>", "assistant bad", "bad </s>"]
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            self.assert_learns(rows, learnt, chat_format="<s>{role} {content}</s> it")
+
+
 if __name__ == "__main__":
     unittest.main()

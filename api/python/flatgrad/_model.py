@@ -13,8 +13,8 @@ from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
 from flatgrad._batches import Batches
 from flatgrad._custom_op import as_infer, as_kernel
 from flatgrad._frames import DataFrame
-from flatgrad._texts import Texts
 from flatgrad._results import ArrayType, CheckReport, check_report
+from flatgrad._texts import Texts
 
 
 def load(source: Path | bytes | Readable, **options: typing.Unpack[_options.LoadOptions]) -> Model:
@@ -122,7 +122,7 @@ class Model:
             table = self._read(inputs, options, may_be_paths=False)
             if table is not inputs or _frames.is_frame(table):
                 return self._model.run({}, {**options, "input": _frames.as_option(table)})
-        return self._model.run(inputs, options)  # type: ignore[arg-type]
+        return self._model.run(inputs, options)
 
     def grad(self, inputs: Inputs, **options: typing.Unpack[_options.GradOptions]) -> Arrays:
         """Computes the gradient of the `loss` for each value in `wrt`, under that value's name."""

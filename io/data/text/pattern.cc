@@ -102,9 +102,10 @@ std::string Translated(absl::string_view rest) {
     const char next = rest[0];
     rest.remove_prefix(1);
     // A set inside another only adds its members.
-    const bool is_inner =
-        (next == '[' && brackets++ > 0) || (next == ']' && brackets > 0 && --brackets > 0);
+    const bool is_inner = (next == '[' && brackets > 0) || (next == ']' && brackets > 1);
     if (!is_inner) result += next;
+    if (next == '[') ++brackets;
+    if (next == ']' && brackets > 0) --brackets;
   }
   return result;
 }

@@ -89,8 +89,8 @@ absl::string_view TakeGrapheme(absl::string_view& text) {
 }
 
 absl::string_view LastCharacter(absl::string_view text) {
-  size_t begin = text.size();
-  while (begin > 0 && IsContinuation(text[--begin])) continue;
+  size_t begin = text.empty() ? 0 : text.size() - 1;
+  while (begin > 0 && IsContinuation(text[begin])) --begin;
   return text.substr(begin);
 }
 

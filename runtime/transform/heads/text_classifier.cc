@@ -70,7 +70,8 @@ ValueId AppendMeanOfTokens(Graph& graph, ValueId features, const std::string& ma
       add("reduce_sum", {add("multiply", {features, seen}, "tokens")}, "sum", {{"axes", Ints{1}}});
   const ValueId one =
       graph.AppendLeaf(LeafKind::kConstant, "pooling/one", Tensor::Scalar(kFloat32, 1));
-  graph.EditSignature().tensors.by_name[graph.NameOf(one)] = {Role::kFrozen, {Authority::kUser, "a new head"}};
+  graph.EditSignature().tensors.by_name[graph.NameOf(one)] = {Role::kFrozen,
+                                                              {Authority::kUser, "a new head"}};
   const ValueId count = add("reduce_sum", {seen}, "count", {{"axes", Ints{1}}});
   return add("divide", {sum, add("maximum", {count, one}, "divisor")}, "mean");
 }
