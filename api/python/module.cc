@@ -7,6 +7,7 @@
 #include "api/python/tables.h"
 #include "graph/signature.h"
 #include "io/data/text/model_tokenizer.h"
+#include "runtime/transform/heads/attach_loss.h"
 
 namespace flatgrad::python {
 namespace {
@@ -77,6 +78,10 @@ void DefineModel(nb::module_& module) {
            [](const Model& model) {
              const Graph& graph = api::ModelState::Of(model).graph;
              return graph.signature().preparation.text && text::HasTokenizer(graph);
+           })
+      .def("has_usual_loss",
+           [](const Model& model, nb::handle labels) {
+             return !runtime::UsualLoss(api::ModelState::Of(model).graph, ToText(labels)).empty();
            })
       .def("has_custom_ops",
            [](const Model& model) { return !api::ModelState::Of(model).heritage.ops.empty(); });

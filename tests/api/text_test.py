@@ -213,7 +213,7 @@ class Classifying(Folder):
         assert_allclose(model.predict(["bad"]).answers[0].numbers, 156.5, 1e-2)
 
     def test_a_run_resumes_with_the_same_batches(self):
-        options = {"lr": 0.1, "batch": 4, "validation_split": 0.2}
+        options = {"lr": 0.1, "batch": 4, "validate": REVIEWS[:5]}
         whole = self.encoder().train(REVIEWS, epochs=2, **options).model
         options["checkpoint"] = self.folder / "run.ckpt"
         self.encoder().train(REVIEWS, epochs=1, **options)
@@ -234,6 +234,12 @@ class LanguageModelling(Folder):
         rows = [{"text": "it is </s>"}, {"text": "good bad"}, {"text": "it"}]
         with self.assertWarnsRegex(UserWarning, "1 row with no token to learn"):
             self.assert_learns(rows, ["it is", "is </s>", "good bad"])
+
+    def test_batches_of_arrays_need_no_loss_named(self):
+        batch = {"input_ids": np.array([ids("it is good")]), "labels": np.array([[-100, -100, 6]])}
+        want = np.log(np.exp(TABLE[11]).sum()) - TABLE[11, 6]
+        for data in batch, [batch]:
+            assert_allclose(self.language_model().train(data, lr=0).epochs[0].loss, want, 1e-5)
 
     def test_only_a_completion_is_learnt_and_it_stays_text(self):
         rows = [{"prompt": "it <s>", "completion": " good </s>"}]

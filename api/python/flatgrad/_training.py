@@ -108,8 +108,9 @@ def run(
 ) -> TrainResult:
     """Does Model.train, whose data is the option "data"."""
     inputs = list(model.inputs)
-    if options.get("attach"):
-        inputs.append(options.get("labels") or "labels")
+    labels = options.get("labels") or "labels"
+    if options.get("attach") or model._model.has_usual_loss(str(labels)):
+        inputs.append(labels)
     sources = take_sources(options, inputs)
     arrays = options.pop("data") if isinstance(options.get("data"), Mapping) else {}
     if progress is None:  # Callbacks may print.

@@ -81,7 +81,10 @@ class Opener {
     if (!need_.new_labels.empty()) return {.labels = Slot{need_.new_labels}};
     for (const Leaf* leaf : NeededInputs(graph_, need_.values)) {
       const std::string& name = graph_.NameOf(leaf->value);
-      if (!leaf->data && !IsFed(name) && !IsOfTokens(graph_, *leaf)) return {.labels = Slot{name}};
+      const auto& meanings = graph_.signature().ports.inputs;
+      const bool takes_labels =
+          name == "labels" || (meanings.contains(name) && meanings.at(name).labels_of);
+      if (takes_labels && !IsOfTokens(graph_, *leaf)) return {.labels = Slot{name}};
     }
     return {};
   }

@@ -6,6 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
+#include "io/files/job_files.h"
 #include "io/models/beside/config_files.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/walk.h"
@@ -308,7 +309,10 @@ void DescribeText(Graph& graph, const std::string& folder) {
   if (text->position_axes > 0 && !text->positions.empty()) {
     graph.EditSignature().ports.inputs[text->positions].batch_axis = {1, text->basis};
   }
-  if (has_tokenizer) text->tokenizer = PathBeside(folder, "tokenizer.json");
+  if (has_tokenizer) {
+    text->tokenizer = PathBeside(folder, "tokenizer.json");
+    JobFiles::NoteOpened(text->tokenizer);  // It is read later, but no output may replace it.
+  }
   text->has_chat_template =
       !text->next_token.empty() && !folder.empty() &&
       (LiesBeside(folder, "chat_template.jinja") ||
