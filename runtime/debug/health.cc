@@ -21,10 +21,15 @@ bool IsLive(const Trace& trace, ValueId value) {
 }
 
 // For each value without a gradient, the last step on its way to an end that lets none through.
+// One that gives floats comes before a comparison or an index, of which nobody expects a gradient.
 std::vector<int> Cutters(const Trace& trace) {
   std::vector<int> cutters(trace.values.size(), -1);
   std::vector<bool> is_end(trace.values.size());
   for (const ValueId end : trace.problem->ends) is_end[trace.outermost[end]] = true;
+  const auto rank = [&](int index) {
+    const ValueId output = index < 0 ? kNoValue : trace.steps[index].outputs[0];
+    return std::pair(output != kNoValue && HoldsFloats(trace.values[output].tensor), index);
+  };
   for (int index = trace.forward_steps; index-- > 0;) {
     const Step& step = trace.steps[index];
     int beyond = -1;
@@ -38,7 +43,7 @@ std::vector<int> Cutters(const Trace& trace) {
     for (size_t input = 0; input < step.inputs.size() && beyond >= 0; ++input) {
       if (step.inputs[input] == kNoValue) continue;
       int& cutter = cutters[step.inputs[input]];
-      cutter = std::max(cutter, Carries(trace, step, input) ? beyond : index);
+      cutter = std::ranges::max(cutter, Carries(trace, step, input) ? beyond : index, {}, rank);
     }
   }
   return cutters;

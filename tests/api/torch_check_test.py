@@ -186,6 +186,11 @@ def detached(x):
     return x * 2
 
 
+def detached_before_a_mask(x):
+    y = x.detach()  # no_gradient
+    return y * (x > 0)
+
+
 def without_autograd(x):
     with torch.no_grad():
         y = x.tanh()  # no_gradient
