@@ -97,9 +97,13 @@ class Search {
     if (std::ranges::none_of(results, [&](ValueId value) { return IsBad(value); })) {
       for (const ValueId value : trace_.problem->wrt) results.push_back(trace_.GradientOf(value));
     }
+    // The first that was made has the shortest trail, and that often settles all the others.
+    std::erase_if(results, [&](ValueId value) { return !IsBad(value); });
+    std::ranges::stable_sort(results, {},
+                             [&](ValueId value) { return trace_.values[value].producer; });
     std::optional<Trail> first;
     for (const ValueId result : results) {
-      if (!IsBad(result)) continue;
+      if (first && since_[result] > first->step) continue;  // Its trail cannot start earlier.
       std::optional<Trail> trail = Follow(result);
       if (trail && (!first || trail->step < first->step)) first = std::move(trail);
     }
@@ -174,7 +178,12 @@ class Search {
   }
 
   std::optional<Spot> CauseOf(const Step& step, Spot made) const {
-    const std::vector<Spot> suspects = Suspects(step);
+    std::vector<Spot> suspects = Suspects(step);
+    // In element-wise work the cause lies at the same place, so that is tried first.
+    const auto same = std::ranges::find_if(suspects, [&](const Spot& each) {
+      return each.which == suspects[0].which && each.element == made.element;
+    });
+    if (same != suspects.end()) std::iter_swap(suspects.begin(), same);
     if (suspects.empty() || StaysBad(step, made, suspects)) return std::nullopt;
     size_t too_few = 0;  // Counts of suspects that are left as they are.
     size_t enough = suspects.size();
