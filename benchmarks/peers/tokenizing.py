@@ -90,7 +90,8 @@ def table(bench: Bench) -> Table:
     Path("large.txt").write_text("\n".join(lines))
     Path("awkward.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in awkward))
     Path("small.txt").write_text("One line.")
-    yield ["Tokenizer", "flatgrad", "`tokenizers`", "Speed-up", "One line", "Its loading", "Wrong"]
+    short = "flatgrad, for one line", "`tokenizers`, to load"
+    yield ["Tokenizer", "flatgrad", "`tokenizers`", "Speed-up", *short]
     for name in bench.picked(REPOSITORIES):
         file = tokenizer_file(name)
         command = "run model.json -o ids.npz --tokenizer", file, "-i"
@@ -108,4 +109,4 @@ def table(bench: Bench) -> Table:
         wrong += differing([each.ids for each in peer.encode_batch(awkward)])
         bench.expect(wrong == 0, f"{name}: {wrong} texts have other ids")
         times = f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}"
-        yield [name, *times, f"{1e3 * small:.0f} ms", f"{1e3 * loading:.0f} ms", wrong]
+        yield [name, *times, f"{1e3 * small:.0f} ms", f"{1e3 * loading:.0f} ms"]

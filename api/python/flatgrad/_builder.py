@@ -173,7 +173,7 @@ class Builder:
     def set_origin(self, source: str = "", module: str = "", code: str = "") -> None:
         """Says where the nodes that are added from now on came from, for messages and findings.
 
-        `source` is "FILE:LINE", `module` a path such as "encoder.fc", and `code` what that line says.
+        `source` is "FILE:LINE", `module` a path such as "encoder.fc", and `code` that line itself.
         """
         self._builder.set_origin(source, module, code)
 
