@@ -58,6 +58,10 @@ constexpr Verb kVerbs[] = {
   flatgrad generate model.onnx --prompt 'Once upon a time' --max-tokens 100
   flatgrad generate model.onnx --chat --prompt 'Name three birds.' --temperature 0.7 --top-p 0.9
   flatgrad generate model.onnx --weights adapter/adapter_model.safetensors --prompt-file -)"},
+    {"explain", "Show what a prediction depends on", Prints<api::ExplainModel>, R"(
+  flatgrad explain trained.fg -i new.csv
+  flatgrad explain resnet.onnx -i photo.jpg -o map.png
+  flatgrad explain model.onnx -i x.npy --method integrated-gradients --class 3 -o weights.npy)"},
     {"bench", "Time a model's outputs or gradients", Prints<api::BenchModel>, R"(
   flatgrad bench model.onnx -i inputs.npz
   flatgrad bench model.onnx -i inputs.npz --grad --loss loss --threads 1 --json

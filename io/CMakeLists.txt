@@ -33,6 +33,6 @@ flatgrad_room(pictures -O2 data/pictures ON files
 set_source_files_properties(data/pictures/resample.cc PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 flatgrad_room(data -O2 data/samples data/task data/columns data/passages data/inputs
-              ON arrays tables pictures text train USES ${json})
+              ON arrays tables pictures text train explain USES ${json})
 
 flatgrad_room(runs -O1 runs ON fg train USES PkgConfig::xxhash nlohmann_json::nlohmann_json)

@@ -16,6 +16,11 @@ flatgrad_room(generate -O2 generate ON execute)
 add_subdirectory(peers)
 flatgrad_room(train -O2 train train/* ON execute peers USES PkgConfig::xxhash)
 
+flatgrad_room(explain -Os explain ON train)
+# Its loops over a picture's gradients must be vectorised.
+set_source_files_properties(explain/path_integral.cc PROPERTIES
+                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O2> SKIP_PRECOMPILE_HEADERS ON)
+
 # The debugger's report is one page, built into the library.
 foreach(part html css js)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS debug/page.${part})

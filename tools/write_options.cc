@@ -34,6 +34,7 @@ constexpr Call kCalls[] = {
     {kWithGradients, "with gradients", "WithGradientsOptions"},
     {kWithLoss, "with loss", "WithLossOptions"},
     {kCheck, "check", "CheckOptions"},
+    {kExplain, "explain", "ExplainOptions"},
     {kTrainer, "trainer", "TrainerOptions"},
     {kStep, "step", nullptr},
     {kTrain, "train", "TrainOptions"},
@@ -128,6 +129,7 @@ std::string PythonType(const OptionRow& row) {
   if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame | Batches");
   if (row.name == "checkpoint" && row.takers == kTrainer) return "Path | bytes | Readable";
   const absl::string_view shown = row.values.shown;
+  if (shown == kNameOrNumber) return "str | int";
   const bool is_path = shown.substr(0, 4) == "FILE" || shown == "PATH" || shown == "DIR";
   return absl::StrReplaceAll(kTypes[row.field.kind], {{"$", is_path ? "Path" : "str"}});
 }

@@ -37,6 +37,7 @@ struct Invocation {
 std::string RunModel(const Invocation& invocation);
 std::string DifferentiateModel(const Invocation& invocation);
 std::string EvaluateModel(const Invocation& invocation);
+std::string ExplainModel(const Invocation& invocation);
 std::string BenchModel(const Invocation& invocation);
 std::string ConvertModel(const Invocation& invocation);
 std::string InspectModel(const Invocation& invocation);  // The model's file is mapped, not read.

@@ -81,7 +81,7 @@ Settings::Settings(const Options& options, Takers takers) {
       ReadOptions(options, takers,
                   {&model, &lora, &request, &request.loss, &call, &job, &job.perceptron, &data,
                    &data.csv, &data.text, &train, &train.optimizer, &train.optimizer.schedule,
-                   &records, &check, &generate, &command});
+                   &records, &check, &explain, &generate, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;
@@ -172,6 +172,11 @@ void OptionReader::Read(ByGlob& target) const {
 }
 
 void OptionReader::Read(std::string& target) const {
+  const auto* number = option_.get<int64_t>();
+  if (number != nullptr && row_.values.shown == absl::string_view(kNameOrNumber)) {
+    target = absl::StrCat(*number);
+    return;
+  }
   target = As(AttrType::kString).AsString();
   const Names choices = row_.values.Choices();
   if (target.empty() || choices.empty() || std::ranges::count(choices, target) > 0) return;

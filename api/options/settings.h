@@ -13,6 +13,7 @@
 #include "io/runs/run_files.h"
 #include "runtime/debug/check.h"
 #include "runtime/generate/options.h"
+#include "runtime/explain/options.h"
 #include "runtime/train/options.h"
 #include "runtime/transform/adapters/lora_options.h"
 #include "runtime/transform/heads/loss_options.h"
@@ -78,6 +79,7 @@ struct CallOptions {
   Supply inputs;
   Supply upstreams;
   Supply tangents;
+  Supply baselines;
   const Arrays* into = nullptr;
   const std::atomic<bool>* cancelled = nullptr;
   std::optional<int64_t> seed;
@@ -116,6 +118,7 @@ struct Settings {
   runtime::RunPaths records;
   CheckOptions check;
   runtime::GenerateOptions generate;
+  ExplainOptions explain;
   CommandOptions command;
 };
 

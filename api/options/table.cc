@@ -34,7 +34,7 @@ constexpr char kNoFlag[] = "";
 
 constexpr Takers kComputes = kRun | kJvp | kHvp | kGrad | kJacobian | kHessian;
 constexpr Takers kTakesInputs = kComputes | kCheck;
-constexpr Takers kReadsData = kTakesInputs | kPredict | kTrain | kEvaluate;
+constexpr Takers kReadsData = kTakesInputs | kPredict | kExplain | kTrain | kEvaluate;
 constexpr Takers kSteps = kTrainer | kTrain;
 constexpr Takers kDerives = kJvp | kHvp | kGrad | kHessian | kWithGradients | kCheck;
 constexpr Takers kChoosesWrt = kGrad | kJacobian | kHessian | kWithGradients | kCheck;
@@ -107,17 +107,17 @@ constexpr OptionRow kGeneral[] = {
      "List every value and node, in place of the summary"},
     {"json", kInto<&CommandOptions::json>, kOnOrOff, kInspectVerb,
      "Print the inputs, outputs, losses, parameters and unsupported ops as JSON"},
-    {"input", kInto<&CallOptions::inputs>, kArrayFile, kTakesInputs,
+    {"input", kInto<&CallOptions::inputs>, kArrayFile, kTakesInputs | kExplainVerb,
      "For the inputs: .npz, .npy, .safetensors, IDX, CSV, pictures or a folder of them", "-i,--input"},
-    {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb,
+    {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb | kExplainVerb,
      "More inputs, as the shell gives for -i *.jpg", "INPUTS"},
     {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kRun | kDerives | kJacobian | kPredict,
      "Any value's name, or a glob (default: the outputs)"},
     {"max_iterations", kInto<&CallOptions::max_iterations>, kAnyWhole, kReadsData | kTrainer | kGenerate,
      "Fail if a loop takes more iterations (default: 2000000; 0, as in the APIs, is no limit)"},
-    {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kEvaluate | kSteps,
+    {"memory_limit", kInto<&RequestOptions::memory_limit>, kSizeOrZero, kComputes | kPredict | kExplain | kEvaluate | kSteps,
      "Bound a run's or step's tensors, as 512M or 2G, by recomputing what does not fit"},
-    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kEvaluate | kSteps | kGenerate | kCheck,
+    {"device", kInto<SetDevice>, {"DEVICE"}, kComputes | kPredict | kExplain | kEvaluate | kSteps | kGenerate | kCheck,
      "cpu, cuda or cuda:N (default: cpu, or the GPU on which a call's arrays lie)"},
     {"precision", kInto<SetPrecision>, {"float32|tf32|bfloat16"}, kComputes | kGenerate | kPredict | kEvaluate | kSteps,
      "Products may round their operands to this, and still sum in float32"},
@@ -252,6 +252,31 @@ constexpr OptionRow kGenerating[] = {
      "Draw from the fewest likeliest tokens that have this much of the probability"},
     {"json", kInto<&CommandOptions::json>, kOnOrOff, kGenerateVerb,
      "Print the text, its tokens and the speed as JSON, at the end"},
+};
+
+constexpr OptionRow kExplanations[] = {
+    {"method", kInto<&ExplainOptions::method>, {"saliency|integrated-gradients|gradcam"}, kExplain,
+     "Default: gradcam for pictures in a convolutional network, and else integrated-gradients"},
+    {"target_class", kInto<&ExplainOptions::target_class>, {kNameOrNumber}, kExplain,
+     "The class to explain, by its name or its place from 0 (default: the predicted one)", "--class,--target-class"},
+    {"output", kInto<&RequestOptions::outputs>, {"NAME"}, kExplain,
+     "The value that holds the scores (default: the prediction, or the only output)"},
+    {"wrt", kInto<&RequestOptions::wrt>, {"NAME"}, kExplain,
+     "An input to explain them by, or a glob (default: a text's tokens, or all that have a gradient)"},
+    {"layer", kInto<&ExplainOptions::layer>, {"NAME"}, kExplain,
+     "For gradcam: a value or a module (default: the last on the last convolution's grid)"},
+    {"baseline", kInto<&CallOptions::baselines>, kArrayFile, kExplain,
+     "For integrated-gradients: the sample to compare with, or one for each (default: zeros)"},
+    {"steps", kInto<&ExplainOptions::steps>, Whole(1, 100'000), kExplain,
+     "The steps from the baseline to start with. More follow as they are needed (default: 16)"},
+    {"tolerance", kInto<&ExplainOptions::tolerance>, Between(0, 1), kExplain,
+     "How far the weights' sum may be from the change in the score, relatively (default: 0.01)"},
+    {"top", kInto<&ExplainOptions::top>, Whole(1), kExplain,
+     "How many columns or tokens to list for a sample (default: 10, or all in a file or as JSON)"},
+    {"save", kInto<&ExplainOptions::saved>, kFile, kExplain,
+     "Save the maps as .npy, .npz or .safetensors, over the pictures as .png, or the lists as .csv", "-o,--save"},
+    {"json", kInto<&CommandOptions::json>, kOnOrOff, kExplainVerb,
+     "Print each sample's class, score and list as JSON"},
 };
 
 constexpr OptionRow kPerceptron[] = {
@@ -406,6 +431,7 @@ constexpr OptionGroup kGroups[] = {
     {"Tables and pictures", kTablesAndPictures},
     {"Text", kText},
     {"Generating text", kGenerating},
+    {"Explanations", kExplanations},
     {"The perceptron for a table that has no model", kPerceptron},
     {"Low-rank adapters", kAdapter},
     {"Steps", kStepping},

@@ -36,6 +36,7 @@ enum Taker : Takers {
   kEvaluate = 1 << 15,
   kHessian = 1 << 16,
   kGenerate = 1 << 17,
+  kExplain = 1 << 18,
 
   kRunVerb = 1 << 20,
   kGradVerb = 1 << 21,
@@ -47,6 +48,7 @@ enum Taker : Takers {
   kOpsVerb = 1 << 27,
   kEvalVerb = 1 << 28,
   kGenerateVerb = 1 << 29,
+  kExplainVerb = 1 << 30,
   kEveryVerb = 0xfff00000,
 };
 
@@ -62,6 +64,7 @@ inline constexpr Verb kVerbs[] = {
     {"train", kTrainVerb | kLoad | kTrain},
     {"eval", kEvalVerb | kLoad | kEvaluate},
     {"generate", kGenerateVerb | kLoad | kGenerate},
+    {"explain", kExplainVerb | kLoad | kExplain},
     {"bench", kBenchVerb | kLoad | kRun | kGrad},
     {"convert", kConvertVerb | kLoad},
     {"inspect", kInspectVerb | kLoad},
@@ -106,6 +109,9 @@ struct Field {
   Kind kind;
   void (*store)(const OptionReader& value, void* owner);
 };
+
+// Shown for a word that a program may also give as an integer.
+inline constexpr char kNameOrNumber[] = "CLASS";
 
 // What the value may be.
 struct Values {

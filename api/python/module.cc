@@ -72,6 +72,7 @@ void DefineModel(nb::module_& module) {
       .def("save", Bind(&Model::Save))
       .def("check", CheckModel)
       .def("predict", PredictRows)
+      .def("explain", ExplainSamples)
       .def("evaluate", EvaluateModel)
       .def("save_to_memory", Bind(&Model::SaveToMemory))
       .def("takes_text",

@@ -70,6 +70,37 @@ nb::tuple PredictRows(const Model& model, nb::handle data, const nb::dict& optio
                         ListOf(found.targets), ListOf(found.classes), ColumnsOf(found));
 }
 
+nb::tuple ExplainSamples(const Model& model, nb::handle data, const nb::dict& options) {
+  const Options settings = ToOptions(options);
+  const auto* frame = nb::isinstance<DataFrame>(data) ? nb::cast<const DataFrame*>(data) : nullptr;
+  const bool has_paths = nb::isinstance<nb::list>(data);
+  const Strings paths = has_paths ? ToTexts(nb::cast<nb::list>(data)) : Strings();
+  const Arrays arrays = frame != nullptr || has_paths ? Arrays() : ToArrays(data);
+  absl::StatusOr<Explanation> outcome = Working([&] {
+    return frame != nullptr ? Explain(model, *frame, settings)
+           : has_paths      ? ExplainFiles(model, paths, settings)
+                            : Explain(model, arrays, settings);
+  });
+  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
+  Explanation found = ValueOrRaise(std::move(outcome));
+  size_t width = 0;
+  for (const Explanation::Sample& sample : found.samples)
+    width = std::max(width, sample.weights.size());
+  std::vector<double> weights;
+  nb::list samples;
+  for (Explanation::Sample& sample : found.samples) {
+    samples.append(nb::make_tuple(FromPath(sample.file), ListOf(sample.ids), sample.target_class,
+                                  FromText(sample.label), sample.score, sample.baseline_score,
+                                  sample.steps, ListOf(sample.tokens)));
+    sample.weights.resize(width);
+    weights.insert(weights.end(), sample.weights.begin(), sample.weights.end());
+  }
+  const Sizes shape = {std::ssize(found.samples), static_cast<int64_t>(width)};
+  return nb::make_tuple(FromText(found.method), FromArrays(std::move(found.maps)), samples,
+                        ListOf(found.columns), ListOf(found.id_columns),
+                        FromArray({std::move(weights), shape}), FromText(found.text));
+}
+
 nb::tuple EvaluateModel(const Model& model, nb::handle data, const nb::dict& options) {
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);

@@ -365,6 +365,49 @@ FLATGRAD_API const char* const* flatgrad_predictions_warnings(
     const flatgrad_predictions* predictions);
 FLATGRAD_API void flatgrad_predictions_free(flatgrad_predictions* predictions);
 
+// ---- What predictions depend on. See flatgrad/explain.h.
+
+typedef struct flatgrad_explanation flatgrad_explanation;
+
+typedef struct flatgrad_explained {
+  const char* file;
+  const char* const* ids;  // They end with NULL.
+  int64_t target_class;
+  const char* label;
+  double score;
+  double baseline_score;
+  int64_t steps;
+  // The columns and then the tokens, in their own order, each with its weight.
+  size_t part_count;
+  const char* const* parts;
+  const double* weights;
+} flatgrad_explained;
+
+FLATGRAD_API flatgrad_error* flatgrad_explain(const flatgrad_model* model,
+                                              const flatgrad_array* inputs,
+                                              const flatgrad_option* options,
+                                              flatgrad_explanation** explanation);
+// `paths` end with NULL.
+FLATGRAD_API flatgrad_error* flatgrad_explain_files(const flatgrad_model* model,
+                                                    const char* const* paths,
+                                                    const flatgrad_option* options,
+                                                    flatgrad_explanation** explanation);
+FLATGRAD_API flatgrad_error* flatgrad_explain_columns(const flatgrad_model* model,
+                                                      const flatgrad_column* columns,
+                                                      const flatgrad_option* options,
+                                                      flatgrad_explanation** explanation);
+// These last as long as the explanation. An index past the last sample gives NULL.
+FLATGRAD_API const flatgrad_explained* flatgrad_explanation_sample(
+    const flatgrad_explanation* explanation, size_t index);
+FLATGRAD_API const flatgrad_results* flatgrad_explanation_maps(
+    const flatgrad_explanation* explanation);
+FLATGRAD_API const char* flatgrad_explanation_method(const flatgrad_explanation* explanation);
+FLATGRAD_API const char* flatgrad_explanation_text(const flatgrad_explanation* explanation);
+// The list ends with NULL.
+FLATGRAD_API const char* const* flatgrad_explanation_warnings(
+    const flatgrad_explanation* explanation);
+FLATGRAD_API void flatgrad_explanation_free(flatgrad_explanation* explanation);
+
 // ---- How well a model does. See flatgrad/evaluate.h.
 
 typedef struct flatgrad_scorecard {

@@ -15,6 +15,7 @@
 #include "flatgrad/data_frame.h"
 #include "flatgrad/evaluate.h"
 #include "flatgrad/generate.h"
+#include "flatgrad/explain.h"
 #include "flatgrad/model.h"
 #include "flatgrad/options.h"
 #include "flatgrad/predict.h"

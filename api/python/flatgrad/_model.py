@@ -12,6 +12,7 @@ from flatgrad._answers import AnswerColumns, Predictions, Scorecard, scorecard
 from flatgrad._arguments import Arrays, Inputs, Path, Readable, Writable
 from flatgrad._batches import Batches
 from flatgrad._custom_op import as_infer, as_kernel
+from flatgrad._explanations import ExplainedSample, Explanation
 from flatgrad._frames import DataFrame
 from flatgrad._results import ArrayType, CheckReport, check_report
 from flatgrad._texts import Texts
@@ -191,6 +192,16 @@ class Model:
         )
         known = _frames.columns_named(paths, ids) if _frames.is_frame(paths) else None
         return Predictions(outputs, ids, targets, classes, AnswerColumns(*rest), known)
+
+    def explain(
+        self,
+        data: Inputs | Path | Iterable[Path] | DataFrame,
+        **options: typing.Unpack[_options.ExplainOptions],
+    ) -> Explanation:
+        """Shows what each sample's score depends on, for arrays or for what `predict` takes."""
+        given = data if isinstance(data, Mapping) else _frames.as_option(data)
+        method, maps, samples, *rest = self._model.explain(given, options)
+        return Explanation(method, maps, list(map(ExplainedSample._make, samples)), *rest)
 
     def evaluate(
         self,

@@ -213,6 +213,38 @@ class CheckOptions(WithGradientsOptions, total=False):
     upstream: Inputs | Path | Sequence[Path] | None
 
 
+class ExplainOptions(TypedDict, total=False):
+    baseline: Inputs | Path | Sequence[Path] | None
+    chat_format: str | Sequence[str] | None
+    dates: Literal["day-first", "month-first"] | None
+    decimal: Literal["point", "comma"] | None
+    device: str | None
+    encoding: str | None
+    header_row: int | None
+    id: str | Sequence[str] | None
+    ignore: str | Sequence[str] | None
+    layer: str | None
+    max_iterations: int | None
+    max_length: int | None
+    memory_limit: int | None
+    method: Literal["saliency", "integrated-gradients", "gradcam"] | None
+    output: str | Sequence[str] | None
+    picture_size: int | None
+    plain_text: bool | None
+    save: Path | None
+    scaling: Literal["standard", "none", "unit", "signed", "imagenet"] | None
+    separator: str | None
+    steps: int | None
+    target: str | Sequence[str] | None
+    target_class: str | int | None
+    text: str | Sequence[str] | None
+    threads: int | None
+    tokenizer: Path | None
+    tolerance: float | None
+    top: int | None
+    wrt: str | Sequence[str] | None
+
+
 class TrainerOptions(TypedDict, total=False):
     accumulate: int | None
     beta1: float | None

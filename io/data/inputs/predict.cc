@@ -82,7 +82,19 @@ std::vector<Answer> WithGaps(std::vector<Answer> answers, const std::map<int64_t
   return rows;
 }
 
-// With the classes that a model's file states, if it was never trained here.
+void AddIds(RowIds ids, Predictions& predictions) {
+  const size_t width = ids.columns.size();
+  if (ids.cells.size() != width * predictions.answers.size()) return;
+  predictions.id_columns = std::move(ids.headings);
+  auto next = std::make_move_iterator(ids.cells.begin());
+  for (Answer& answer : predictions.answers) {
+    answer.ids.assign(next, next + std::ssize(predictions.id_columns));
+    next += std::ssize(predictions.id_columns);
+  }
+}
+
+}  // namespace
+
 Preparation PreparationForAnswers(const Graph& graph) {
   Preparation preparation = graph.signature().preparation;
   if (!preparation.prediction.empty()) return preparation;
@@ -100,19 +112,6 @@ Preparation PreparationForAnswers(const Graph& graph) {
   }
   return preparation;
 }
-
-void AddIds(RowIds ids, Predictions& predictions) {
-  const size_t width = ids.columns.size();
-  if (ids.cells.size() != width * predictions.answers.size()) return;
-  predictions.id_columns = std::move(ids.headings);
-  auto next = std::make_move_iterator(ids.cells.begin());
-  for (Answer& answer : predictions.answers) {
-    answer.ids.assign(next, next + std::ssize(predictions.id_columns));
-    next += std::ssize(predictions.id_columns);
-  }
-}
-
-}  // namespace
 
 double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities) {
   if (scores.size() == 1) {

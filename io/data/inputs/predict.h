@@ -29,6 +29,9 @@ struct Predictions {
   std::vector<Answer> answers;  // One for each row or picture, if the model knows its labels.
 };
 
+// The model's own, with the classes that its file states if it was never trained here.
+Preparation PreparationForAnswers(const Graph& graph);
+
 // Of class `label`, by one sample's scores. A lone score is that of class 1 of two.
 double ProbabilityOf(int64_t label, absl::Span<const double> scores, bool are_probabilities);
 
