@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/random.h"
-#include "base/threads.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"
 #include "runtime/debug/corner.h"
@@ -18,6 +17,9 @@ namespace {
 // Plain loops take a few nanoseconds for each. Larger nodes are held against float64 kernels.
 constexpr double kMaxReferenceFlops = 2e7;
 constexpr double kFlopsPerResult = 20;  // What an element costs a definition of several ops.
+// Of operands and results together, which take twice their room again in float64. A larger node is
+// compared on a corner, and whole only as part of the plans.
+constexpr int64_t kMostComparedElements = int64_t{6} << 20;
 constexpr char kOurFault[] = " This is a fault in flatgrad, or in a custom op's fast path.";
 
 struct Results {
@@ -27,85 +29,39 @@ struct Results {
 struct Departure {
   size_t index;
   Gap gap;
+  Tensor fast;
+  Tensor slow;
+  double allowed;
+  double least = gap.size;  // Of the gaps, however the inputs are jittered.
+  double spread = 0;        // What that jitter does to either side.
 };
 
 // The first result in which the two sides part, however the inputs are jittered.
-std::optional<Departure> FirstDeparture(const Results& plain, double tolerance, double floor,
+std::optional<Departure> FirstDeparture(Results plain, double tolerance, double floor,
                                         absl::FunctionRef<Results(uint64_t key)> run_jittered) {
-  std::vector<Results> trials;
+  std::vector<Departure> suspects;
   for (size_t index = 0; index < plain.slow.size(); ++index) {
     const Gap gap = GapBetween(plain.fast[index], plain.slow[index]);
     if (gap.size == 0) continue;
     const double allowed = tolerance * Summarise(plain.slow[index]).largest() + floor;
-    if (gap.size <= allowed) continue;
-    while (trials.size() < kJitters) {
-      trials.push_back(Guarded([&] { return run_jittered(trials.size()); }).value_or(plain));
+    if (gap.size > allowed)
+      suspects.push_back({index, gap, plain.fast[index], plain.slow[index], allowed});
+  }
+  plain = {};
+  for (int key = 0; key < kJitters && !suspects.empty(); ++key) {
+    const absl::StatusOr<Results> trial = Guarded([&] { return run_jittered(key); });
+    if (!trial.ok()) continue;
+    for (Departure& each : suspects) {
+      const auto& [fast, slow] = std::tie(trial->fast[each.index], trial->slow[each.index]);
+      each.least = std::min(each.least, GapBetween(fast, slow).size);
+      each.spread = std::max(
+          {each.spread, GapBetween(slow, each.slow).size, GapBetween(fast, each.fast).size});
     }
-    double least = gap.size;
-    double spread = 0;
-    for (const Results& trial : trials) {
-      least = std::min(least, GapBetween(trial.fast[index], trial.slow[index]).size);
-      spread = std::max({spread, GapBetween(trial.slow[index], plain.slow[index]).size,
-                         GapBetween(trial.fast[index], plain.fast[index]).size});
-    }
-    if (least > allowed + kSpreads * spread) return Departure{index, gap};
+    std::erase_if(suspects, [](const Departure& each) {
+      return each.least <= each.allowed + kSpreads * each.spread;
+    });
   }
-  return std::nullopt;
-}
-
-std::optional<Finding> CheckKernel(const Trace& trace, const Step& step) {
-  if (step.role != Step::kNode) return std::nullopt;
-  const NodeRunner& runner = *trace.runner;
-  double epsilon = EpsilonOf(kFloat32);
-  double tolerance = ToleranceOf(kFloat32);
-  double scale = 0;  // What a saturated op's rounding is relative to, however small its results.
-  for (size_t input = 0; input < step.inputs.size(); ++input) {
-    if (step.inputs[input] == kNoValue) continue;
-    const Value& value = trace.values[step.inputs[input]];
-    if (!HoldsFloats(value.tensor)) continue;
-    if (value.summary.non_finite > 0) return std::nullopt;  // Kernels spread those differently.
-    epsilon = std::max(epsilon, EpsilonOf(value.tensor.dtype()));
-    tolerance = std::max(tolerance, ToleranceOf(value.tensor.dtype()));
-    if (input < step.use.gradients.size()) continue;
-    scale = std::max(scale, std::min(value.summary.largest(), step.backward() ? INFINITY : 1.0));
-  }
-  Example example = {trace.TensorsOf(step.inputs), trace.TensorsOf(step.outputs)};
-  if (IsLongRecurrence(*step.use.node, example.operands)) {
-    example = CornerOf(runner, step.use, std::move(example));
-  }
-  const Tensors& operands = example.operands;
-  // A partner that gives a wrong shape has no plan, and has been reported.
-  const absl::StatusOr<NodeRunner::Facts> facts =
-      Guarded([&] { return runner.FactsOf(step.use, operands); });
-  if (!facts.ok()) return std::nullopt;
-  double flops = facts->flops;
-  for (const Tensor& result : example.results) {
-    if (HoldsFloats(result)) flops += kFlopsPerResult * static_cast<double>(result.size());
-  }
-  const bool plain_loops = flops <= kMaxReferenceFlops || runner.IsUserWritten(*step.use.node);
-  const auto slow = [&](const Tensors& given) {
-    return plain_loops ? runner.RunReference(step.use, given)
-                       : runner.Run({step.use.node, step.use.gradients, true}, Widened(given));
-  };
-  const Results plain{example.results, slow(operands)};
-  const std::optional<Departure> departure =
-      FirstDeparture(plain, tolerance, 16 * epsilon * scale, [&](uint64_t key) {
-        Tensors moved = operands;
-        for (size_t input = 0; input < moved.size(); ++input) {
-          if (!facts->settings[input])
-            moved[input] = Jittered(moved[input], RandomBits(key, input));
-        }
-        return Results{runner.Run(step.use, moved), slow(moved)};
-      });
-  if (!departure) return std::nullopt;
-  Finding fault = trace.FindingAt(step, "engine_mismatch");
-  Place(fault, departure->gap, plain.slow[departure->index]);
-  fault.values = {trace.NameOf(step.outputs[departure->index])};
-  fault.message = absl::StrCat("Its compiled kernels give ", Shown(*fault.got), " for ",
-                               Quoted(fault.values[0]), At(fault), ", but the reference gives ",
-                               Shown(*fault.expected), ".", kOurFault);
-  fault.reproduction = Reproduce(trace, step);
-  return fault;
+  return suspects.empty() ? std::nullopt : std::optional(suspects.front());
 }
 
 // As `run` or `grad` computes them. The quantities are all gradients, or none is.
@@ -135,8 +91,8 @@ Tensors FromPlan(const Problem& problem, absl::Span<const Quantity> quantities,
 
 std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> quantities) {
   if (quantities.empty()) return std::nullopt;
-  const Results plain{FromPlan(*trace.problem, quantities, trace.runner->backend()),
-                      FromTrace(trace, quantities)};
+  Results plain{FromPlan(*trace.problem, quantities, trace.runner->backend()),
+                FromTrace(trace, quantities)};
   // A gradient that is zero in theory is rounding noise of the size of the others.
   double floor = 0;
   for (const Quantity quantity : quantities) {
@@ -145,14 +101,14 @@ std::optional<Finding> CheckPlan(const Trace& trace, absl::Span<const Quantity> 
   }
   const double tolerance = CoarsestTolerance(trace);
   const std::optional<Departure> departure =
-      FirstDeparture(plain, tolerance, 1e-3 * tolerance * floor, [&](uint64_t key) {
+      FirstDeparture(std::move(plain), tolerance, 1e-3 * tolerance * floor, [&](uint64_t key) {
         const Problem moved = Jittered(*trace.problem, key);
         return Results{FromPlan(moved, quantities, trace.runner->backend()),
                        FromTrace(Record(moved, *trace.runner), quantities)};
       });
   if (!departure) return std::nullopt;
   Finding fault = FindingFor(trace, quantities[departure->index].In(trace), "engine_mismatch");
-  Place(fault, departure->gap, plain.slow[departure->index]);
+  Place(fault, departure->gap, departure->slow);
   fault.message =
       absl::StrCat("The optimised plan gives ", Shown(*fault.got), " for ", Quoted(fault.values[0]),
                    At(fault), ", but node by node it is ", Shown(*fault.expected), ".", kOurFault);
@@ -183,18 +139,57 @@ void CheckPlansAgainst(const Trace& trace, CheckResult& result) {
 
 }  // namespace
 
-void CheckKernels(const Trace& trace, CheckResult& result) {
-  std::vector<std::unique_ptr<Finding>> faults(trace.steps.size());
-  runtime::ForEachInParallel(faults.size(), [&](size_t index) {
-    std::optional<Finding> fault = CheckKernel(trace, trace.steps[index]);
-    if (fault) faults[index] = std::make_unique<Finding>(*std::move(fault));
-  });
-  std::vector<bool> told(trace.sites.size());
-  for (const std::unique_ptr<Finding>& fault : faults) {
-    if (!fault || told[fault->picture_node]) continue;
-    told[fault->picture_node] = true;
-    result.faults.push_back(std::move(*fault));
+std::optional<Finding> CheckKernel(const Trace& trace, const Step& step) {
+  if (step.role != Step::kNode) return std::nullopt;
+  const NodeRunner& runner = *trace.runner;
+  double epsilon = EpsilonOf(kFloat32);
+  double tolerance = ToleranceOf(kFloat32);
+  double scale = 0;  // What a saturated op's rounding is relative to, however small its results.
+  for (size_t input = 0; input < step.inputs.size(); ++input) {
+    if (step.inputs[input] == kNoValue) continue;
+    const Value& value = trace.values[step.inputs[input]];
+    if (!HoldsFloats(value.tensor)) continue;
+    if (value.summary.non_finite > 0) return std::nullopt;  // Kernels spread those differently.
+    epsilon = std::max(epsilon, EpsilonOf(value.tensor.dtype()));
+    tolerance = std::max(tolerance, ToleranceOf(value.tensor.dtype()));
+    if (input < step.use.gradients.size()) continue;
+    scale = std::max(scale, std::min(value.summary.largest(), step.backward() ? INFINITY : 1.0));
   }
+  const Example example =
+      CornerOf(runner, step.use, {trace.TensorsOf(step.inputs), trace.TensorsOf(step.outputs)},
+               kMostComparedElements);
+  const Tensors& operands = example.operands;
+  // A partner that gives a wrong shape has no plan, and has been reported.
+  const absl::StatusOr<NodeRunner::Facts> facts =
+      Guarded([&] { return runner.FactsOf(step.use, operands); });
+  if (!facts.ok()) return std::nullopt;
+  double flops = facts->flops;
+  for (const Tensor& result : example.results) {
+    if (HoldsFloats(result)) flops += kFlopsPerResult * static_cast<double>(result.size());
+  }
+  const bool plain_loops = flops <= kMaxReferenceFlops || runner.IsUserWritten(*step.use.node);
+  const auto slow = [&](const Tensors& given) {
+    return plain_loops ? runner.RunReference(step.use, given)
+                       : runner.Run({step.use.node, step.use.gradients, true}, Widened(given));
+  };
+  const std::optional<Departure> departure = FirstDeparture(
+      {example.results, slow(operands)}, tolerance, 16 * epsilon * scale, [&](uint64_t key) {
+        Tensors moved = operands;
+        for (size_t input = 0; input < moved.size(); ++input) {
+          if (!facts->settings[input])
+            moved[input] = Jittered(moved[input], RandomBits(key, input));
+        }
+        return Results{runner.Run(step.use, moved), slow(moved)};
+      });
+  if (!departure) return std::nullopt;
+  Finding fault = trace.FindingAt(step, "engine_mismatch");
+  Place(fault, departure->gap, departure->slow);
+  fault.values = {trace.NameOf(step.outputs[departure->index])};
+  fault.message = absl::StrCat("Its compiled kernels give ", Shown(*fault.got), " for ",
+                               Quoted(fault.values[0]), At(fault), ", but the reference gives ",
+                               Shown(*fault.expected), ".", kOurFault);
+  fault.reproduction = Reproduce(trace, step);
+  return fault;
 }
 
 void CheckPlans(const Trace& trace, CheckResult& result) {

@@ -1,6 +1,9 @@
 #include "runtime/debug/check.h"
 
+#include <atomic>
+
 #include "absl/strings/strip.h"
+#include "base/threads.h"
 #include "base/wording.h"
 #include "ops/vocabulary/call_limits.h"
 #include "runtime/debug/checks.h"
@@ -87,21 +90,57 @@ Problem ProblemOf(const Graph& graph, const std::vector<ValueId>& ends, const Na
     problem.leaves[leaves[index]->value] = tensors[index];
   }
   AddDumpedGradients(options.against, needed, problem);
+  problem.is_thrifty = options.against.empty();
   return problem;
 }
+
+// What the checks find that need a step's tensors.
+struct StepFindings {
+  void Inspect(const Trace& trace, absl::Span<const int> steps) {
+    partners.resize(trace.forward_steps);
+    stuck.resize(trace.forward_steps);
+    kernels.resize(trace.steps.size());
+    runtime::ForEachInParallel(2 * steps.size(), [&](size_t task) {
+      const int index = steps[task / 2];
+      const Step& step = trace.steps[index];
+      if (task % 2 == 0) {
+        if (auto fault = CheckKernel(trace, step))
+          kernels[index] = std::make_unique<Finding>(*std::move(fault));
+      } else if (index < trace.forward_steps) {
+        partners[index] = CheckPartner(trace, index);
+        stuck[index] = DescribeStuck(trace, index);
+      } else if (!differs_under_ieee && DiffersUnderIeee(trace, step)) {
+        differs_under_ieee = true;
+      }
+    });
+  }
+
+  std::vector<PartnerOutcome> partners;
+  std::vector<std::string> stuck;
+  std::vector<std::unique_ptr<Finding>> kernels;
+  std::atomic<bool> differs_under_ieee = false;
+};
 
 CheckResult CheckAll(const Problem& problem, const CheckOptions& options) {
   const NodeRunner runner(*problem.graph, {.max_iterations = options.max_iterations},
                           *options.backend);
-  const Trace trace = Record(problem, runner);
+  StepFindings found;
+  const Trace trace = Record(problem, runner, std::bind_front(&StepFindings::Inspect, &found));
   CheckResult result;
   if (!options.against.empty()) CheckAgainst(trace, options.against, options.tolerance, result);
-  CheckFinite(trace, options.ieee, result);
-  const SiteVerdicts verdicts = CheckPartners(trace, result);
-  CheckKernels(trace, result);
+  if (!FindNonFinite(trace, result) && found.differs_under_ieee)
+    FindIeeeNan(trace, options.ieee, result);
+  const SiteVerdicts verdicts = ReportPartners(trace, std::move(found.partners), result);
+  std::vector<bool> told(trace.sites.size());
+  for (const std::unique_ptr<Finding>& fault : found.kernels) {
+    if (!fault || told[fault->picture_node]) continue;
+    told[fault->picture_node] = true;
+    result.faults.push_back(std::move(*fault));
+  }
   // After a fault, the plans may be refused, or differ for that very reason.
   if (result.faults.empty()) CheckPlans(trace, result);
-  CheckHealth(trace, result);
+  CheckHealth(
+      trace, [&](int step) { return found.stuck[step]; }, result);
   FindFloat16Overflow(trace, result.warnings);
   result.picture = Draw(trace, verdicts);
   return result;

@@ -12,21 +12,31 @@ namespace flatgrad::debug {
 using SiteVerdicts = std::vector<std::vector<std::optional<Verdict>>>;
 
 // partners.cc: wrong_gradient.
-SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result);
+struct PartnerOutcome {
+  std::vector<std::optional<Verdict>> verdicts;  // By operand.
+  std::vector<Finding> faults;
+};
+PartnerOutcome CheckPartner(const Trace& trace, int forward_step);
+SiteVerdicts ReportPartners(const Trace& trace, std::vector<PartnerOutcome> by_step,
+                            CheckResult& result);
+SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result);  // Both of those.
 // Such a fault at a forward step, whose message so far only names the gradient.
 Finding WrongGradientAt(const Trace& trace, const Step& step, size_t input);
 
-// non_finite.cc: non_finite, or ieee_nan as a warning unless `ieee`.
-void CheckFinite(const Trace& trace, bool ieee, CheckResult& result);
-// Its first half, on the trace as it is. Tells whether there is such a fault.
+// non_finite.cc: non_finite. Tells whether there is such a fault.
 bool FindNonFinite(const Trace& trace, CheckResult& result);
+// If some step differs under plain IEEE rules: ieee_nan, or non_finite if that `is_fault`.
+bool DiffersUnderIeee(const Trace& trace, const Step& step);
+void FindIeeeNan(const Trace& trace, bool is_fault, CheckResult& result);
 
 // health.cc: the other warnings.
-void CheckHealth(const Trace& trace, CheckResult& result);
+std::string DescribeStuck(const Trace& trace, int forward_step);  // Its units, or "".
+void CheckHealth(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
+                 CheckResult& result);
 void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings);
 
 // agreement.cc: engine_mismatch.
-void CheckKernels(const Trace& trace, CheckResult& result);
+std::optional<Finding> CheckKernel(const Trace& trace, const Step& step);
 void CheckPlans(const Trace& trace, CheckResult& result);
 
 // against.cc: mismatch.

@@ -8,20 +8,18 @@
 namespace flatgrad::debug {
 namespace {
 
-// Of operands and results together. Judging an operand takes about 0.1 us for each.
-constexpr int64_t kMostElements = int64_t{1} << 20;
 // A step of a recurrence that is written out takes some 100 KB of plans.
 constexpr int64_t kLongestRecurrence = 256;
 // Longer than any kernel's tile, and a multiple of none.
 constexpr int64_t kCornerLength = 131;
 constexpr int64_t kShortest = 3;
 
-bool IsLarge(const Example& example) {
+int64_t ElementsOf(const Example& example) {
   int64_t elements = 0;
   for (const Tensors* tensors : {&example.operands, &example.results}) {
     for (const Tensor& tensor : *tensors) elements += tensor ? tensor.size() : 0;
   }
-  return elements > kMostElements;
+  return elements;
 }
 
 bool ShrinkEach(const Tensors& smaller, const Tensors& larger) {
@@ -30,8 +28,7 @@ bool ShrinkEach(const Tensors& smaller, const Tensors& larger) {
   });
 }
 
-}  // namespace
-
+// float64 writes out each step of such a node, where float32 has one kernel.
 bool IsLongRecurrence(const Node& node, absl::Span<const Tensor> operands) {
   const ops::Op* op = ops::BuiltinOps().Find(node.op);
   if (op == nullptr || op->kind != ops::OpKind::kRecurrence || operands.empty()) return false;
@@ -39,9 +36,12 @@ bool IsLongRecurrence(const Node& node, absl::Span<const Tensor> operands) {
                              [](int64_t size) { return size > kLongestRecurrence; });
 }
 
-Example CornerOf(const NodeRunner& runner, const Use& use, Example whole) {
+}  // namespace
+
+Example CornerOf(const NodeRunner& runner, const Use& use, Example whole, int64_t most_elements) {
+  const auto is_large = [&] { return ElementsOf(whole) > most_elements; };
   const auto is_too_large = [&] {
-    return IsLarge(whole) || IsLongRecurrence(*use.node, whole.operands);
+    return is_large() || IsLongRecurrence(*use.node, whole.operands);
   };
   if (!is_too_large() || runner.IsUserWritten(*use.node)) return whole;
   const std::vector<bool> settings = runner.FactsOf(use, whole.operands).settings;
@@ -53,7 +53,7 @@ Example CornerOf(const NodeRunner& runner, const Use& use, Example whole) {
         if (!fixed.contains(size)) longest = std::max(longest, size);
       }
     }
-    if (longest <= (IsLarge(whole) ? kShortest : kLongestRecurrence)) break;
+    if (longest <= (is_large() ? kShortest : kLongestRecurrence)) break;
     const int64_t length = std::clamp(longest / 2, kShortest, kCornerLength);
     Tensors operands = whole.operands;
     for (size_t index = 0; index < operands.size(); ++index) {

@@ -171,20 +171,15 @@ std::string DescribeSaturated(const Value& output, double least) {
                       " or 1, where almost no gradient passes.");
 }
 
-void FindStuckUnits(const Trace& trace, std::vector<Finding>& warnings) {
+void FindStuckUnits(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
+                    std::vector<Finding>& warnings) {
   std::vector<bool> told(trace.sites.size());
   for (int index = 0; index < trace.forward_steps; ++index) {
     const Step& step = trace.steps[index];
-    if (step.partner < 0 || told[step.site] || step.outputs[0] == kNoValue) continue;
-    const ops::Flat flat = trace.runner->FlatOf(*step.use.node);
-    if (flat == ops::Flat::kUnstated) continue;
-    const Value& output = trace.values[step.outputs[0]];
-    const bool rectifies = flat == ops::Flat::kAtZero;
-    std::string message =
-        rectifies ? DescribeDead(output)
-                  : DescribeSaturated(output, flat == ops::Flat::kNearZeroAndOne ? 0 : -1);
+    std::string message = told[step.site] ? "" : stuck_at(index);
     if (message.empty()) continue;
     told[step.site] = true;
+    const bool rectifies = trace.runner->FlatOf(*step.use.node) == ops::Flat::kAtZero;
     warnings.push_back(trace.FindingAt(step, rectifies ? "dead_units" : "saturated_units"));
     warnings.back().message = std::move(message);
   }
@@ -192,10 +187,21 @@ void FindStuckUnits(const Trace& trace, std::vector<Finding>& warnings) {
 
 }  // namespace
 
+std::string DescribeStuck(const Trace& trace, int index) {
+  const Step& step = trace.steps[index];
+  if (step.partner < 0 || step.outputs[0] == kNoValue) return "";
+  const ops::Flat flat = trace.runner->FlatOf(*step.use.node);
+  if (flat == ops::Flat::kUnstated) return "";
+  const Value& output = trace.values[step.outputs[0]];
+  if (flat == ops::Flat::kAtZero) return DescribeDead(output);
+  return DescribeSaturated(output, flat == ops::Flat::kNearZeroAndOne ? 0 : -1);
+}
+
 // Names each place where such values start, and none that they merely flow through.
 void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings) {
   const auto overflows = [&](ValueId value) {
-    return value != kNoValue && trace.values[value].summary.largest() > kFloat16Max;
+    return value != kNoValue && HoldsFloats(trace.values[value].tensor) &&
+           trace.values[value].summary.largest() > kFloat16Max;
   };
   absl::flat_hash_set<int> told;
   absl::flat_hash_set<ValueId> seen;
@@ -228,10 +234,11 @@ std::vector<int> Depths(const Trace& trace) {
   return heights;
 }
 
-void CheckHealth(const Trace& trace, CheckResult& result) {
+void CheckHealth(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
+                 CheckResult& result) {
   FindUnreached(trace, result.warnings);
   FindDrift(trace, result.warnings);
-  FindStuckUnits(trace, result.warnings);
+  FindStuckUnits(trace, stuck_at, result.warnings);
   absl::flat_hash_set<int> told;
   for (const int loop : trace.long_loops) {
     if (!told.insert(trace.steps[loop].site).second) continue;

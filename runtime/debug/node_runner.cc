@@ -15,6 +15,9 @@
 namespace flatgrad::debug {
 namespace {
 
+// A session keeps the memory that it works in, which is about that of its operands.
+constexpr int64_t kMostCachedBytes = int64_t{32} << 20;
+
 // The node that a use stands for. Its values only tell which are there.
 Node NodeOf(const Use& use, absl::Span<const Tensor> operands) {
   Node node = *use.node;
@@ -93,8 +96,9 @@ struct NodeRunner::Cache {
   std::deque<Node> kept;
   absl::flat_hash_map<const Node*, const Node*> representatives;
   absl::flat_hash_map<std::string, const Node*> firsts;
-  absl::flat_hash_map<std::pair<const Node*, std::string>, std::unique_ptr<runtime::Session>>
+  absl::flat_hash_map<std::pair<const Node*, std::string>, std::shared_ptr<const runtime::Session>>
       compiled;
+  int64_t operand_bytes = 0;  // Of those.
 };
 
 NodeRunner::NodeRunner(const Graph& graph, ops::RunControl control, const runtime::Backend& backend)
@@ -163,8 +167,8 @@ Graph NodeRunner::GraphOf(const Use& use, absl::Span<const Tensor> operands) con
   return graph;
 }
 
-const runtime::Session& NodeRunner::Compile(const Use& use,
-                                            absl::Span<const Tensor> operands) const {
+std::shared_ptr<const runtime::Session> NodeRunner::Compile(
+    const Use& use, absl::Span<const Tensor> operands) const {
   std::string key = {use.wide ? 'w' : '_', use.derived ? 'd' : '_'};
   for (const bool wanted : use.gradients) key += wanted ? 'g' : '_';
   for (const Tensor& operand : operands) {
@@ -172,15 +176,20 @@ const runtime::Session& NodeRunner::Compile(const Use& use,
     for (const int64_t size : operand.shape()) absl::StrAppend(&key, size, ",");
   }
   const std::lock_guard lock(cache_->mutex);
-  std::unique_ptr<runtime::Session>& compiled =
-      cache_->compiled[{cache_->Representative(use.node), key}];
-  if (!compiled) compiled = SessionOf(GraphOf(use, operands), backend_);
-  return *compiled;
+  const std::pair place(cache_->Representative(use.node), key);
+  if (const auto known = cache_->compiled.find(place); known != cache_->compiled.end())
+    return known->second;
+  if (cache_->operand_bytes > kMostCachedBytes) {
+    cache_->compiled.clear();
+    cache_->operand_bytes = 0;
+  }
+  for (const Tensor& operand : operands) cache_->operand_bytes += operand ? operand.bytes() : 0;
+  return cache_->compiled[place] = SessionOf(GraphOf(use, operands), backend_);
 }
 
 Tensors NodeRunner::Run(const Use& use, absl::Span<const Tensor> operands) const {
   absl::StatusOr<Tensors> results =
-      RunSession(Compile(use, operands), *use.node, operands, control_);
+      RunSession(*Compile(use, operands), *use.node, operands, control_);
   if (results.ok() || use.gradients.empty()) return OrRefuse(std::move(results));
   Tensors gradients = RunOwnPartner(*use.node, operands);
   if (gradients.size() != use.gradients.size()) OrRefuse(results.status());
@@ -219,7 +228,8 @@ Tensors NodeRunner::RunReference(const Use& use, absl::Span<const Tensor> operan
 }
 
 NodeRunner::Facts NodeRunner::FactsOf(const Use& use, absl::Span<const Tensor> operands) const {
-  const auto plan = OrRefuse(Compile(use, operands).PlanFor(Present(operands)));
+  const auto session = Compile(use, operands);
+  const auto plan = OrRefuse(session->PlanFor(Present(operands)));
   Facts facts;
   facts.flops = plan->executable->flops;
   int fed = 0;

@@ -1,4 +1,4 @@
-// Runs one node of a graph, or its partner, on any operands. Each use is compiled alone and once,
+// Runs one node of a graph, or its partner, on any operands. Each use is compiled alone,
 // so it has the fast kernels. Threads may share a runner. For another engine's run, recorded.cc
 // replaces the virtual calls. Internal; it may refuse (refusal.h).
 #pragma once
@@ -67,7 +67,8 @@ class NodeRunner {
 
  private:
   struct Cache;
-  const runtime::Session& Compile(const Use& use, absl::Span<const Tensor> operands) const;
+  std::shared_ptr<const runtime::Session> Compile(const Use& use,
+                                                  absl::Span<const Tensor> operands) const;
   Graph GraphOf(const Use& use, absl::Span<const Tensor> operands) const;
 
   const Graph& graph_;

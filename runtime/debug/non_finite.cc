@@ -35,22 +35,37 @@ int64_t FirstNonFinite(const Tensor& tensor) {
          numbers.begin();
 }
 
-// A partner where 0 times a NaN or an infinite slope is NaN. A tiny upstream reveals those slopes.
-Tensors RunAsIeee(const Trace& trace, const Step& step, Tensors operands) {
-  Tensors gradients = trace.Run(step, operands);
-  if (step.use.gradients.empty() || step.role != Step::kNode) return gradients;
+template <typename Float>
+Tensor WithoutZeros(const Tensor& tensor, Float tiny) {
+  Tensor copy = Tensor::Uninitialized(tensor.type());
+  std::replace_copy(tensor.data<Float>(), tensor.data<Float>() + tensor.size(),
+                    copy.mutable_data<Float>(), Float{0}, tiny);
+  return copy;
+}
+
+// A partner's results with a tiny upstream in the place of each zero, which reveals the slopes that
+// are NaN or infinite. None if there is no zero.
+Tensors Revealed(const Trace& trace, const Step& step, Tensors operands) {
+  if (step.use.gradients.empty() || step.role != Step::kNode) return {};
   bool any_zero = false;
-  for (size_t index = step.use.gradients.size(); index < operands.size(); ++index) {
-    if (!HoldsFloats(operands[index])) continue;
-    Numbers upstream = operands[index].ToDoubles();
-    any_zero |= std::ranges::count(upstream, 0.0) > 0;
-    std::ranges::replace(upstream, 0.0, operands[index].dtype() == kFloat16 ? 1e-7 : 1e-20);
-    operands[index] = Tensor::FromDoubles(operands[index].type(), upstream);
+  for (Tensor& upstream : absl::MakeSpan(operands).subspan(step.use.gradients.size())) {
+    if (!HoldsFloats(upstream) || Summarise(upstream).zeros == 0) continue;
+    any_zero = true;
+    const DType dtype = upstream.dtype();
+    upstream =
+        dtype == kFloat64
+            ? WithoutZeros(upstream, 1e-20)
+            : WithoutZeros(upstream.Cast(kFloat32), dtype == kFloat16 ? 1e-7F : 1e-20F).Cast(dtype);
   }
-  if (!any_zero) return gradients;
-  const Tensors revealed = trace.Run(step, operands);
-  for (size_t index = 0; index < gradients.size(); ++index) {
-    if (!gradients[index]) continue;
+  return any_zero ? trace.Run(step, operands) : Tensors();
+}
+
+// A partner where 0 times a NaN or an infinite slope is NaN.
+Tensors RunAsIeee(const Trace& trace, const Step& step, const Tensors& operands) {
+  Tensors gradients = trace.Run(step, operands);
+  const Tensors revealed = Revealed(trace, step, operands);
+  for (size_t index = 0; index < revealed.size(); ++index) {
+    if (!revealed[index] || Summarise(revealed[index]).non_finite == 0) continue;
     Numbers gradient = gradients[index].ToDoubles();
     const Numbers tiny = revealed[index].ToDoubles();
     for (size_t i = 0; i < tiny.size(); ++i) {
@@ -298,12 +313,17 @@ bool FindNonFinite(const Trace& trace, CheckResult& result) {
   return trail.has_value();
 }
 
-void CheckFinite(const Trace& trace, bool ieee, CheckResult& result) {
-  if (FindNonFinite(trace, result)) return;
+bool DiffersUnderIeee(const Trace& trace, const Step& step) {
+  return std::ranges::any_of(
+      Revealed(trace, step, trace.TensorsOf(step.inputs)),
+      [](const Tensor& gradient) { return gradient && Summarise(gradient).non_finite > 0; });
+}
+
+void FindIeeeNan(const Trace& trace, bool is_fault, CheckResult& result) {
   const Trace plain = UnderIeee(trace);
   const std::optional<Trail> trail = Search(plain, true).First();
   if (!trail) return;
-  Finding finding = Report(plain, *trail, ieee ? "non_finite" : "ieee_nan");
+  Finding finding = Report(plain, *trail, is_fault ? "non_finite" : "ieee_nan");
   finding.pattern = "zero_times_non_finite";
   // A forward value is to blame only together with the partner that multiplies it by zero.
   const auto partner = std::ranges::find_if(trail->path.rbegin(), trail->path.rend(),
@@ -312,7 +332,7 @@ void CheckFinite(const Trace& trace, bool ieee, CheckResult& result) {
   absl::StrAppend(&finding.message,
                   " This happens only under plain IEEE rules, as in PyTorch and JAX, where a zero "
                   "upstream times an infinite or NaN slope is NaN. In flatgrad it is 0.");
-  (ieee ? result.faults : result.warnings).push_back(std::move(finding));
+  (is_fault ? result.faults : result.warnings).push_back(std::move(finding));
 }
 
 }  // namespace flatgrad::debug

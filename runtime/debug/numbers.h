@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/random.h"
 #include "graph/tensor.h"
 
 namespace flatgrad::debug {
@@ -35,7 +36,10 @@ double TypicalSize(absl::Span<const double> numbers);
 double EpsilonOf(DType dtype);
 
 // Either sign, and a size from 0.5 to 1: never so small that an element goes unseen.
-double RandomWeight(uint64_t key, int64_t index);
+inline double RandomWeight(uint64_t key, int64_t index) {
+  const double unit = RandomUnit(key, index);
+  return unit - static_cast<double>(unit < 0.5);  // A branch would be mispredicted half the time.
+}
 
 inline bool HoldsFloats(const Tensor& tensor) { return tensor && IsFloat(tensor.dtype()); }
 

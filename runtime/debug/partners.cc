@@ -21,6 +21,8 @@ bool DepartsOnPurpose(const Node& node) {
 // Each operand takes several runs of the whole node. The partner of a built-in op with very many
 // treats them all alike, so this many are judged, spread evenly.
 constexpr size_t kMaxJudgedOperands = 64;
+// Of operands and results together. Judging an operand takes about 0.1 us for each.
+constexpr int64_t kMostJudgedElements = int64_t{1} << 17;
 
 struct Explanation {
   const char* pattern = "";
@@ -250,12 +252,7 @@ class Bench {
   std::vector<bool> settings_;
 };
 
-struct Outcome {
-  std::vector<std::optional<Verdict>> verdicts;  // By operand.
-  std::vector<Finding> faults;
-};
-
-void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
+void CheckShapes(const Trace& trace, const Step& step, PartnerOutcome& outcome) {
   const Tensors operands = trace.TensorsOf(trace.steps[step.partner].inputs);
   const Tensors gradients = trace.runner->RunOwnPartner(*step.use.node, operands);
   for (size_t input = 0; input < std::min(gradients.size(), step.inputs.size()); ++input) {
@@ -274,16 +271,33 @@ void CheckShapes(const Trace& trace, const Step& step, Outcome& outcome) {
   }
 }
 
-Outcome CheckStep(const Trace& trace, int index) {
+void Count(Verdict verdict, Verdicts& counts) {
+  int64_t* const by_verdict[] = {&counts.right, &counts.cannot_tell, &counts.at_kink,
+                                 &counts.wrong};
+  ++*by_verdict[static_cast<int>(verdict)];
+}
+
+}  // namespace
+
+Finding WrongGradientAt(const Trace& trace, const Step& step, size_t input) {
+  Finding fault = trace.FindingAt(step, "wrong_gradient");
+  fault.pass = "backward";
+  fault.input = static_cast<int>(input);
+  fault.values = {trace.NameOf(step.inputs[input])};
+  fault.message = absl::StrCat("The gradient of input ", input, " (", Quoted(fault.values[0]), ")");
+  return fault;
+}
+
+PartnerOutcome CheckPartner(const Trace& trace, int index) {
   const Step& step = trace.steps[index];
   if (step.role != Step::kNode || step.partner < 0 || !trace.runner->IsJudged(*step.use.node))
     return {};
-  Outcome outcome;
+  PartnerOutcome outcome;
   outcome.verdicts.resize(step.inputs.size());
   CheckShapes(trace, step, outcome);
   const Example whole = {trace.TensorsOf(step.inputs), trace.TensorsOf(step.outputs)};
   std::optional<Bench> bench;
-  bench.emplace(trace, step, CornerOf(*trace.runner, step.use, whole));
+  bench.emplace(trace, step, CornerOf(*trace.runner, step.use, whole, kMostJudgedElements));
   const std::vector<bool>& wanted = trace.steps[step.partner].use.gradients;
   const size_t count = std::ranges::count(wanted, true);
   const bool sampled = count > kMaxJudgedOperands && !trace.runner->IsUserWritten(*step.use.node);
@@ -312,40 +326,29 @@ Outcome CheckStep(const Trace& trace, int index) {
                     explanation.words.empty() ? "" : " ", explanation.words);
     outcome.faults.push_back(std::move(fault));
   }
+  for (Finding& fault : outcome.faults)
+    fault.reproduction = Reproduce(trace, trace.steps[step.partner]);
   return outcome;
 }
 
-void Count(Verdict verdict, Verdicts& counts) {
-  int64_t* const by_verdict[] = {&counts.right, &counts.cannot_tell, &counts.at_kink,
-                                 &counts.wrong};
-  ++*by_verdict[static_cast<int>(verdict)];
-}
-
-}  // namespace
-
-Finding WrongGradientAt(const Trace& trace, const Step& step, size_t input) {
-  Finding fault = trace.FindingAt(step, "wrong_gradient");
-  fault.pass = "backward";
-  fault.input = static_cast<int>(input);
-  fault.values = {trace.NameOf(step.inputs[input])};
-  fault.message = absl::StrCat("The gradient of input ", input, " (", Quoted(fault.values[0]), ")");
-  return fault;
-}
-
 SiteVerdicts CheckPartners(const Trace& trace, CheckResult& result) {
-  std::vector<Outcome> outcomes(trace.forward_steps);
+  std::vector<PartnerOutcome> outcomes(trace.forward_steps);
   runtime::ForEachInParallel(outcomes.size(), [&](size_t index) {
-    outcomes[index] = CheckStep(trace, static_cast<int>(index));
+    outcomes[index] = CheckPartner(trace, static_cast<int>(index));
   });
+  return ReportPartners(trace, std::move(outcomes), result);
+}
+
+SiteVerdicts ReportPartners(const Trace& trace, std::vector<PartnerOutcome> by_step,
+                            CheckResult& result) {
   SiteVerdicts verdicts(trace.sites.size());
   for (int index = 0; index < trace.forward_steps; ++index) {
     const Step& step = trace.steps[index];
-    Outcome& outcome = outcomes[index];
+    PartnerOutcome& outcome = by_step[index];
     std::vector<std::optional<Verdict>>& gravest = verdicts[step.site];
     gravest.resize(std::max(gravest.size(), outcome.verdicts.size()));
     for (Finding& fault : outcome.faults) {
       if (gravest[*fault.input] == Verdict::kWrong) continue;  // An earlier iteration has told.
-      fault.reproduction = Reproduce(trace, trace.steps[step.partner]);
       result.faults.push_back(std::move(fault));
     }
     for (size_t input = 0; input < outcome.verdicts.size(); ++input) {

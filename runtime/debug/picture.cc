@@ -8,11 +8,9 @@
 namespace flatgrad::debug {
 namespace {
 
-// Integers are summarised here, since no check needs that.
 Picture::Array ArrayOf(const Trace& trace, ValueId id) {
   const Value& value = trace.values[id];
-  Picture::Array array{trace.NameOf(id), value.tensor.type(),
-                       HoldsFloats(value.tensor) ? value.summary : Summarise(value.tensor)};
+  Picture::Array array{trace.NameOf(id), value.tensor.type(), value.summary};
   if (value.gradient != kNoValue) array.gradient = trace.values[value.gradient].summary;
   return array;
 }

@@ -1,8 +1,8 @@
 #include "runtime/debug/recorded.h"
 
-#include "graph/stowage.h"
 #include "runtime/debug/checks.h"
 #include "runtime/debug/comparison.h"
+#include "runtime/debug/thrift.h"
 
 namespace flatgrad::debug {
 namespace {
@@ -40,18 +40,6 @@ class Replayer final : public NodeRunner {
   const Node sum_{.name = "sum", .op = "mergeadd", .outputs = {0}};
 };
 
-// A tensor whose elements stay with the engine until they are read.
-Tensor Fetching(const RecordedRun& run, ValueId array) {
-  const auto stand_in = std::make_shared<double>();
-  const Tensor tensor = Tensor::Borrow(run.arrays[array].type, stand_in.get(), stand_in).Stowable();
-  tensor.stowage()->Stow([&run, array] {
-    Tensor fetched = run.fetch(array);
-    Require(fetched.type() == run.arrays[array].type, "a recorded array has changed its type");
-    return fetched;
-  });
-  return tensor;
-}
-
 // Gives `ids` the graph's value for each forward array.
 Graph GraphOf(const RecordedRun& run, std::vector<ValueId>& ids) {
   Graph graph;
@@ -81,12 +69,13 @@ Trace TraceOf(const RecordedRun& run, absl::Span<const ValueId> ids, const Probl
   for (ValueId index = 0; index < std::ssize(run.arrays); ++index) {
     const RecordedRun::Array& array = run.arrays[index];
     const bool is_gradient = array.gradient_of != kNoValue;
-    trace.values.push_back({.tensor = Fetching(run, index),
-                            .summary = array.summary,
-                            .scope = problem.graph,
-                            .id = ids[is_gradient ? array.gradient_of : index],
-                            .is_gradient = is_gradient,
-                            .gradient = array.gradient});
+    trace.values.push_back(
+        {.tensor = Absent(array.type, [&run, index] { return run.fetch(index); }),
+         .summary = array.summary,
+         .scope = problem.graph,
+         .id = ids[is_gradient ? array.gradient_of : index],
+         .is_gradient = is_gradient,
+         .gradient = array.gradient});
     if (!is_gradient) trace.outermost.push_back(index);
   }
   for (const RecordedRun::Call& call : run.calls) {
@@ -153,7 +142,9 @@ CheckResult CheckRecorded(const RecordedRun& run) {
   FindNonFinite(trace, result);
   SiteVerdicts verdicts = CheckPartners(trace, result);
   AddEnginesVerdicts(run, trace, verdicts, result);
-  if (run.is_whole) CheckHealth(trace, result);
+  if (run.is_whole)
+    CheckHealth(
+        trace, [&](int step) { return DescribeStuck(trace, step); }, result);
   result.picture = Draw(trace, verdicts);
   for (Finding& fault : result.faults)
     fault.reproduction = nullptr;  // Only the engine could run it.

@@ -31,8 +31,10 @@ std::shared_ptr<const Graph> Reproduce(const Trace& trace, const Step& step) {
     if (input == kNoValue) continue;
     const bool varies = is_partner ? step.use.gradients[index] : trace.values[input].varies;
     const std::string name = trace.NameOf(input);
-    node.inputs.back() = graph->AppendLeaf(varies ? LeafKind::kParameter : LeafKind::kConstant,
-                                           name.empty() ? "x" : name, trace.values[input].tensor);
+    const Value& value = trace.values[input];  // The graph outlives the trace.
+    node.inputs.back() = graph->AppendLeaf(
+        varies ? LeafKind::kParameter : LeafKind::kConstant, name.empty() ? "x" : name,
+        value.is_dropped ? value.tensor.Resident() : value.tensor);
   }
   for (const ValueId output : original.outputs) {
     node.outputs.push_back(output == kNoValue ? kNoValue : graph->AddUnique("result"));

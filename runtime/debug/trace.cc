@@ -2,15 +2,22 @@
 
 #include <algorithm>
 
+#include "runtime/debug/thrift.h"
+#include "runtime/transform/values/value_names.h"
+
 namespace flatgrad::debug {
 namespace {
 
 // More gradients than this are added in groups, so that a loop's sums share a few plans.
 constexpr size_t kMaxTerms = 32;
+// Steps are inspected once their results have so many bytes: enough of them to share among threads.
+constexpr int64_t kInspectedBytes = int64_t{48} << 20;
+constexpr int64_t kLeastSharedBytes = 4096;
 
 class BackwardRecorder {
  public:
-  explicit BackwardRecorder(Trace& trace) : trace_(trace), terms_(trace.values.size()) {}
+  BackwardRecorder(Trace& trace, Inspect inspect)
+      : trace_(trace), inspect_(inspect), terms_(trace.values.size()) {}
 
   void Run() {
     const Problem& problem = *trace_.problem;
@@ -24,13 +31,43 @@ class BackwardRecorder {
                                             ? Tensor::FromDoubles(type, Numbers(type.size(), 1))
                                             : problem.upstreams[index]));
     }
-    for (int index = trace_.forward_steps; index-- > 0;) AddPartner(index);
+    for (int index = trace_.forward_steps; index-- > 0;) {
+      Restore(trace_, trace_.steps[index].inputs);
+      Restore(trace_, trace_.steps[index].outputs);
+      AddPartner(index);
+      Await(index);
+      if (waiting_bytes_ >= kInspectedBytes) InspectWaiting();
+    }
     for (ValueId value = 0; value < forward_values; ++value) {
       trace_.values[value].gradient = Total(value);
     }
+    InspectWaiting();
   }
 
  private:
+  void Await(int step) {
+    waiting_.push_back(step);
+    for (const ValueId output : trace_.steps[step].outputs) {
+      if (output != kNoValue) waiting_bytes_ += trace_.values[output].tensor.bytes();
+    }
+  }
+
+  // No later step reads a forward step's results, or the gradients that a backward one has read.
+  void InspectWaiting() {
+    inspect_(trace_, waiting_);
+    for (const int index : std::exchange(waiting_, {})) {
+      const Step& step = trace_.steps[index];
+      for (const ValueId id : step.backward() ? step.inputs : step.outputs) {
+        if (id == kNoValue || trace_.values[id].is_gradient != step.backward()) continue;
+        const Value& value = trace_.values[id];
+        const bool is_wanted = step.role != Step::kSum && value.scope == trace_.problem->graph &&
+                               (value.is_gradient ? is_wrt_ : is_end_)[value.id];
+        if (!is_wanted) Drop(trace_, id);
+      }
+    }
+    waiting_bytes_ = 0;
+  }
+
   ValueId AddGradient(ValueId of, int producer, Tensor tensor) {
     trace_.values.push_back({.producer = producer,
                              .scope = trace_.values[of].scope,
@@ -50,6 +87,7 @@ class BackwardRecorder {
           results[output] ? AddGradient(of[output], index, std::move(results[output])) : kNoValue);
     }
     trace_.steps.push_back(std::move(step));
+    Await(index);
   }
 
   ValueId Total(ValueId value) {
@@ -93,6 +131,11 @@ class BackwardRecorder {
   }
 
   Trace& trace_;
+  const Inspect inspect_;
+  const std::vector<bool> is_end_ = runtime::Marked(*trace_.problem->graph, trace_.problem->ends);
+  const std::vector<bool> is_wrt_ = runtime::Marked(*trace_.problem->graph, trace_.problem->wrt);
+  std::vector<int> waiting_;  // The steps that are yet to be inspected.
+  int64_t waiting_bytes_ = 0;
   std::vector<ValueIds> terms_;  // For each forward value, the gradients that have reached it.
   const Node& sum_ = trace_.runner->Keep({.name = "sum", .op = "mergeadd", .outputs = {0}});
 };
@@ -108,13 +151,25 @@ Tensors Trace::TensorsOf(const ValueIds& ids) const {
 
 Tensors Trace::Run(const Step& step, absl::Span<const Tensor> operands) const {
   // Glue may have an operand for each iteration, and is not worth a plan.
-  return step.role == Step::kGlue ? runner->RunReference(step.use, operands)
-                                  : runner->Run(step.use, operands);
+  if (step.role == Step::kGlue) return runner->RunReference(step.use, operands);
+  Tensors results = runner->Run(step.use, operands);
+  // A reshape, or a sum's partner, gives what it was given.
+  for (Tensor& result : results) {
+    if (!result || result.bytes() < kLeastSharedBytes) continue;
+    const auto* same = std::ranges::find_if(operands, [&](const Tensor& operand) {
+      return operand && operand.stowage() == nullptr && operand.size() == result.size() &&
+             operand.Reshaped(result.shape()).Identical(result);
+    });
+    if (same != operands.end()) result = same->Reshaped(result.shape());
+  }
+  return results;
 }
 
 void Trace::Store(ValueId value, Tensor tensor) {
-  if (HoldsFloats(tensor)) values[value].summary = Summarise(tensor);
+  if (tensor) values[value].summary = Summarise(tensor);
+  if (values[value].producer >= 0) stored_bytes += tensor.bytes();
   values[value].tensor = std::move(tensor);
+  values[value].is_dropped = false;
 }
 
 std::string Trace::NameOf(ValueId value) const {
@@ -162,9 +217,9 @@ bool Carries(const Trace& trace, const Step& step, size_t input) {
          trace.runner->Carries(*step.use.node, input);
 }
 
-Trace Record(const Problem& problem, const NodeRunner& runner) {
+Trace Record(const Problem& problem, const NodeRunner& runner, Inspect inspect) {
   Trace trace = RecordForward(problem, runner);
-  BackwardRecorder(trace).Run();
+  BackwardRecorder(trace, inspect).Run();
   return trace;
 }
 

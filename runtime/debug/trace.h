@@ -1,4 +1,4 @@
-// One run of a graph, forward and backward, as a flat list of steps with every value kept. Calls
+// One run of a graph, forward and backward, as a flat list of steps and their values. Calls
 // are inlined, branches taken and loops unrolled, so each check sees the nodes in their bodies. A
 // function with a partner of its own stays one step. Internal; it may refuse (refusal.h).
 #pragma once
@@ -22,6 +22,8 @@ struct Problem {
   std::vector<ValueId> ends;
   Tensors upstreams;  // One for each end, or none for all ones.
   std::vector<ValueId> wrt;
+  bool is_thrifty =
+      false;  // Its trace need only keep the ends and the gradients of `wrt` (thrift.h).
 };
 
 // A node of the graph, or of a body as one caller reaches it. All iterations share it.
@@ -57,7 +59,7 @@ struct Step {
 
 struct Value {
   Tensor tensor;
-  Summary summary;    // Of floats only.
+  Summary summary;
   int producer = -1;  // A step.
   // What the user calls it or, for a gradient, its forward value.
   const Graph* scope = nullptr;
@@ -65,6 +67,12 @@ struct Value {
   bool is_gradient = false;
   bool varies = false;  // With some `wrt`.
   ValueId gradient = kNoValue;
+
+  // For thrift.h. A value that is cheap to make again takes so many steps from values that stay, of
+  // which the largest has so many bytes.
+  int steps_again = 0;
+  int64_t source_bytes = 0;
+  bool is_dropped = false;
 };
 
 struct Trace {
@@ -77,6 +85,9 @@ struct Trace {
   std::vector<Value> values;
   std::vector<ValueId> outermost;  // For each value of the graph, that of the trace, if it ran.
   std::vector<int> long_loops;     // The steps that are whole loops, for want of room.
+  int64_t stored_bytes = 0;        // Of all values so far.
+  struct Whole;
+  std::shared_ptr<Whole> whole;  // See thrift.h.
 
   Tensors TensorsOf(const ValueIds& ids) const;
   Tensors Run(const Step& step, absl::Span<const Tensor> operands) const;
@@ -96,6 +107,12 @@ bool Carries(const Trace& trace, const Step& step, size_t input);
 
 // `problem` and `runner` must outlive the result.
 Trace RecordForward(const Problem& problem, const NodeRunner& runner);
-Trace Record(const Problem& problem, const NodeRunner& runner);  // And backward.
+
+// And backward. `inspect` gets each step once, some at a time, while its tensors are at hand. A
+// forward step's partner is then known.
+using Inspect = absl::FunctionRef<void(const Trace&, absl::Span<const int> steps)>;
+Trace Record(
+    const Problem& problem, const NodeRunner& runner,
+    Inspect inspect = [](const Trace&, absl::Span<const int>) {});
 
 }  // namespace flatgrad::debug

@@ -3,6 +3,7 @@
 
 #include "ops/vocabulary/control_ops.h"
 #include "ops/vocabulary/loop.h"
+#include "runtime/debug/thrift.h"
 #include "runtime/debug/trace.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -76,10 +77,13 @@ class Unroller {
       varies = Carries(trace_, step, input) && trace_.values[step.inputs[input]].varies;
     }
     const auto index = static_cast<int>(trace_.steps.size());
+    Restore(trace_, step.inputs);
     for (Tensor& result : trace_.Run(step, trace_.TensorsOf(step.inputs))) {
       step.outputs.push_back(result ? AddValue(std::move(result), index, varies) : kNoValue);
     }
-    return trace_.steps.emplace_back(std::move(step)).outputs;
+    trace_.steps.push_back(std::move(step));
+    DropWhatIsCheap(trace_);
+    return trace_.steps.back().outputs;
   }
 
   ValueIds Glue(const char* op, Place place, ValueIds inputs, int64_t output_count = 1) {

@@ -13,7 +13,7 @@ Tensor Random(Shape shape, uint64_t key) {
 debug::Example CornerOfFirstNode(const Graph& graph, const debug::Tensors& operands) {
   const debug::NodeRunner runner(graph, {});
   const debug::Use use{&graph.nodes[0]};
-  return CornerOf(runner, use, {operands, runner.Run(use, operands)});
+  return CornerOf(runner, use, {operands, runner.Run(use, operands)}, 1 << 20);
 }
 
 TEST(Corner, ShortensTheAxesThatTheNodeDoesNotDependOn) {
