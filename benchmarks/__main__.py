@@ -40,7 +40,6 @@ OTHER_PAGES = {
     "loops": "costs.loops:table",
     "ranks": "costs.train_on_ranks:table",
     "readers": "costs.readers:table",
-    "report-page": "costs.report_page:table",
     "check": "costs.checking:table",
     "faults": "accuracy.planted_faults:table",
     "torch-faults": "accuracy.torch_faults:table",

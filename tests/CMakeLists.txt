@@ -91,6 +91,11 @@ if(FLATGRAD_BUILD_PYTHON)
 endif()
 flatgrad_python_test(manual_test ${CMAKE_CURRENT_SOURCE_DIR}/docs/manual.py ${PROJECT_SOURCE_DIR}
                      $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared>)
+flatgrad_python_test(report_page_test tests/runtime/debug/page_test.py ${PROJECT_SOURCE_DIR}
+                     $<TARGET_FILE:flatgrad>)
+if(TEST report_page_test) # It is skipped without Chromium, which `./dev test-report` installs.
+  set_tests_properties(report_page_test PROPERTIES SKIP_RETURN_CODE 77)
+endif()
 add_subdirectory(releases)
 
 foreach(name cuda_test backends_test gpu_test.py)

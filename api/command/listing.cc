@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/refusal.h"
+#include "graph/origin.h"
 #include "runtime/transform/values/feed.h"
 
 namespace flatgrad::api {
@@ -113,7 +114,7 @@ std::string ListGraph(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     absl::StrAppend(&text, ListValues(graph, node.outputs), " = ", Printable(node.op), "(",
                     ListValues(graph, node.inputs), ")", node.attrs.empty() ? "" : " ",
-                    node.attrs.ToString(), "\n");
+                    node.attrs.ToString(), node.origin ? "  #" + InWords(*node.origin) : "", "\n");
   }
   return absl::StrCat(text, "return ", ListValues(graph, graph.outputs), "\n");
 }

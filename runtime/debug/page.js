@@ -1,12 +1,15 @@
 // Draws the result in #data. Names from the model only ever become text nodes.
 "use strict";
 
-const WIDTH = 150, HEIGHT = 36, COLUMN = 172, ROW = 60, MARGIN = 40;
-const MAX_UNFOLDED = 80;  // A larger graph opens with its scopes folded.
+const MAX_UNFOLDED = 80;  // A larger graph opens with its scopes folded,
+const MAX_OPENING = 24;  // but for the largest ones, as long as it then shows only so many items.
+const MAX_CHILDREN = 48;  // More in one scope are folded in runs.
 const MAX_LISTED = 200;
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
+const HAS_ORIGINS = (data.texts ?? []).some((text) => text);  // A box then has a third line.
+const WIDTH = 170, HEIGHT = HAS_ORIGINS ? 48 : 36, COLUMN = WIDTH + 22, ROW = HEIGHT + 22, MARGIN = 40;
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -22,27 +25,73 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const short = (text, most) => (text.length > most ? "…" + text.slice(1 - most) : text);
 const rounded = (x) => (x === 0 || (x >= 0.01 && x < 1e4) ? String(+x.toPrecision(3)) : x.toExponential(1));
 
-// Boxes, and the scopes that the slashes in their names make.
+// Boxes, in a tree of scopes: their modules or, where they have none, the slashes in their names.
 
-const boxes = data.boxes.map(([site, name, op, attrs, runs, sources, operands, results, gradient]) =>
-  ({site, name, op, attrs, runs, sources, operands, results, gradient, findings: [], readers: []}));
-const scopes = new Map();
+const boxes = data.boxes.map(([site, name, op, attrs, runs, sources, operands, results, gradient, ...origin]) => {
+  const [module, source, code] = origin.map((place) => data.texts[place]);
+  return {site, name, op, attrs, runs, sources, operands, results, gradient, module, source, code,
+          findings: [], readers: []};
+});
+const root = {name: "", children: [], inner: new Map()};
 for (const box of boxes) {
   box.sources = box.sources.map((index) => boxes[index]);
   for (const source of box.sources) source.readers.push(box);
-  box.words = [box.name, box.op, ...[...box.operands, ...box.results].map(([name]) => name)]
-    .join("\n").toLowerCase();
-  box.scopes = [];  // The outermost first.
-  for (let end = box.name.indexOf("/", 1); end > 0; end = box.name.indexOf("/", end + 1)) {
-    const name = box.name.slice(0, end + 1);
-    if (!scopes.has(name)) scopes.set(name, {name, members: [], folded: boxes.length > MAX_UNFOLDED});
-    scopes.get(name).members.push(box);
-    box.scopes.push(scopes.get(name));
+  box.words = [box.name, box.op, box.module, box.source, box.code,
+               ...[...box.operands, ...box.results].map(([name]) => name)].join("\n").toLowerCase();
+  const [path, mark] = box.module ? [box.module + ".", "."] : [box.name, "/"];
+  let scope = root;
+  for (let end = path.indexOf(mark, 1), depth = 0; end > 0 && depth < 32; end = path.indexOf(mark, end + 1), ++depth) {
+    const name = path.slice(0, box.module ? end : end + 1);
+    if (!scope.inner.has(name)) {
+      scope.inner.set(name, {name, children: [], inner: new Map()});
+      scope.children.push(scope.inner.get(name));
+    }
+    scope = scope.inner.get(name);
+  }
+  scope.children.push(box);
+}
+
+const membersOf = (item) => item.members ?? [item];
+const scopes = [];  // Each before those inside it.
+
+// A scope with one child gives way to that child.
+function settled(item) {
+  if (!item.children) return item;
+  let children = item.children.map(settled);
+  if (children.length === 1 && item !== root) return children[0];
+  while (children.length > MAX_CHILDREN && boxes.length > MAX_UNFOLDED) {
+    const length = Math.min(MAX_CHILDREN, Math.ceil(Math.sqrt(children.length)));
+    const runs = [];
+    for (let first = 0; first < children.length; first += length) {
+      const run = children.slice(first, first + length);
+      const name = `${run[0].first ?? run[0].name} … ${run.at(-1).last ?? run.at(-1).name}`;
+      runs.push(run.length === 1 ? run[0] : {name, first: run[0].first ?? run[0].name,
+        last: run.at(-1).last ?? run.at(-1).name, children: run, members: run.flatMap(membersOf)});
+    }
+    children = runs;
+  }
+  return Object.assign(item, {children, members: children.flatMap(membersOf)});
+}
+
+function enter(scope, around) {
+  for (const child of scope.children) {
+    child.scopes = around;  // The outermost first.
+    if (!child.children) continue;
+    child.folded = boxes.length > MAX_UNFOLDED;
+    scopes.push(child);
+    enter(child, [...around, child]);
   }
 }
-for (const box of boxes) box.scopes = box.scopes.filter((scope) => scope.members.length > 1);
-// A scope of nearly everything would open as a single box.
-for (const scope of scopes.values()) if (scope.members.length > 0.8 * boxes.length) scope.folded = false;
+enter(settled(root), []);
+
+let shownCount = root.children.length;
+for (const scope of [...scopes].sort((a, b) => b.members.length - a.members.length)) {
+  if (!scope.folded || scope.scopes.some((outer) => outer.folded)) continue;
+  const isMost = scope.members.length > 0.8 * boxes.length;  // It would be all that there is to see.
+  if (!isMost && shownCount + scope.children.length > MAX_OPENING) break;
+  scope.folded = false;
+  shownCount += scope.children.length - 1;
+}
 
 const bySite = new Map(boxes.filter((box) => box.site >= 0).map((box) => [box.site, box]));
 const findings = [...data.faults.map((finding) => ({...finding, level: "fault"})),
@@ -54,7 +103,6 @@ for (const finding of findings) {
 const trail = new Set(data.faults.flatMap((fault) => fault.path ?? [])
   .map((name) => name.replace(/ \(backward\)$/, "")));
 
-const membersOf = (item) => item.members ?? [item];
 const shownAs = (box) => box.scopes.find((scope) => scope.folded) ?? box;
 const gradientOf = (item) => membersOf(item).reduce((most, box) => Math.max(most, box.gradient ?? 0), 0);
 function levelOf(item) {
@@ -134,8 +182,10 @@ function curve(from, to) {
 function drawItem(item) {
   const gradient = gradientOf(item);
   const level = levelOf(item);
-  const label = level ? "⚠ " + short(item.name, 17) : short(item.name, 22);
-  const note = item.members ? `${counted(item.members.length, "node")}, click to unfold` : short(item.op, 26);
+  // An exporter's name for a node says less than its op, its module and its line.
+  const [label, ...notes] = item.members ? [item.name, `${counted(item.members.length, "node")}, click to unfold`]
+    : item.module || item.source ? [item.op, item.module, item.source.split(/[/\\]/).at(-1)].filter((text) => text)
+    : [item.name, item.op];
   item.element = svg("g", {
     class: `node ${item.members ? "scope" : ""} ${level}`, transform: `translate(${item.x} ${item.y})`,
     onclick: () => (item.members ? setFolded([item], false, item.members[0]) : choose(item, false)),
@@ -143,7 +193,8 @@ function drawItem(item) {
   svg("title", {}, item.name),
   svg("rect", {x: -WIDTH / 2, y: -HEIGHT / 2, width: WIDTH, height: HEIGHT, rx: item.op === "input" ? 18 : 5,
                fill: gradient > 0 ? shade(shareOf(gradient)) : "#e7e5e2"}),
-  svg("text", {y: -2}, label), svg("text", {y: 11}, note));
+  [level ? "⚠ " + short(label, 18) : short(label, 23), ...notes.map((note) => short(note, 28))].map(
+    (line, index) => svg("text", {y: 4.5 + 13 * (index - notes.length / 2)}, line)));
   return item.element;
 }
 
@@ -162,6 +213,7 @@ function drawGraph() {
   setZoom(zoom);
   markMatches();
   markChosen();
+  drawOutline();
 }
 
 function markMatches() {
@@ -208,7 +260,22 @@ function findingCard(finding) {
     .map((caller) => `, iteration ${caller.iteration} of ${caller.node}`).reverse().join("");
   return html("button", {class: `card ${finding.level}`, onclick: () => finding.box && choose(finding.box)},
     html("b", {}, finding.kind.replaceAll("_", " ")),
-    finding.op && html("span", {class: "soft"}, `${finding.node} (${finding.op})${loops}`), finding.message);
+    finding.op && html("span", {class: "soft"}, `${finding.node} (${finding.op})${loops}`),
+    originOf(finding), finding.message);
+}
+
+const originOf = ({module, source, code}) => [
+  module && html("span", {class: "soft"}, `in ${module}`),
+  source && html("span", {class: "soft", title: source}, short(source, 40)), code && html("code", {}, code)];
+
+function drawOutline() {
+  const shown = scopes.filter((scope) => !scope.scopes.some((outer) => outer.folded));
+  byId("outline").replaceChildren(html("div", {}, section(HAS_ORIGINS ? "Modules" : "Scopes", shown, (scope) => {
+    const outer = scope.scopes.findLast((each) => scope.name.startsWith(each.name))?.name ?? "";
+    return html("button", {class: `link ${levelOf(scope)}`, style: `padding-left: ${12 * scope.scopes.length}px`,
+                           title: scope.name, onclick: () => setFolded([scope], !scope.folded, scope.members[0])},
+      `${scope.folded ? "▸" : "▾"} ${scope.name.slice(outer.length).replace(/^\./, "")}`);
+  })));
 }
 
 const linkTo = (box) => html("button", {class: "link", onclick: () => choose(box)}, box.name);
@@ -234,12 +301,14 @@ const arrayCard = ([name, type, values, gradient, verdict]) => html("div", {clas
 function drawPanel(box) {
   byId("panel").replaceChildren(html("div", {},
     html("h2", {}, box.name), html("div", {class: "soft"}, `${box.op} ${box.attrs}`),
+    [box.module && html("div", {}, `in ${box.module}`), box.source && html("div", {}, box.source),
+     box.code && html("code", {}, box.code)],
     box.runs > 1 && html("div", {class: "soft"}, `It ran ${box.runs} times. The arrays are those of the first.`),
-    section("Findings", box.findings, findingCard),
+    section("Findings", box.findings, (finding) => findingCard({...finding, module: "", source: "", code: ""})),
     section("Path to the result", box.findings.flatMap((finding) => finding.path ?? []), (name) => html("div", {}, name)),
     section("Operands", box.operands, arrayCard), section("Results", box.results, arrayCard),
     section("Reads", box.sources, linkTo), section("Read by", box.readers, linkTo),
-    section("Scopes", box.scopes, (scope) =>
+    section("Lies in", box.scopes, (scope) =>
       html("button", {class: "link", onclick: () => setFolded([scope], true)}, `Fold ${scope.name}`))));
 }
 
@@ -297,8 +366,8 @@ byId("findings").append(html("div", {}, ...["fault", "warning"].map((level) =>
   section(`${level}s`, findings.filter((finding) => finding.level === level), findingCard))));
 byId("panel").append(html("p", {class: "soft"}, "Click a node to see its operands and gradients."));
 
-byId("fold").onclick = () => setFolded(scopes.values(), true);
-byId("unfold").onclick = () => setFolded(scopes.values(), false);
+byId("fold").onclick = () => setFolded(scopes, true);
+byId("unfold").onclick = () => setFolded(scopes, false);
 byId("in").onclick = () => setZoom(zoom * 1.4);
 byId("out").onclick = () => setZoom(zoom / 1.4);
 byId("fit").onclick = () => setZoom(Math.min(1, view.clientWidth / size.width, view.clientHeight / size.height));

@@ -67,6 +67,7 @@ class Drawing {
   Picture::Box NewBox(const Step& step) const {
     const Node& node = trace_.NodeOf(step);
     Picture::Box box{step.site, trace_.PathOf(step.site), node.op, node.attrs.ToString()};
+    box.origin = trace_.OriginOf(step.site);
     for (size_t input = 0; input < step.inputs.size() && step.role == Step::kNode; ++input) {
       if (step.inputs[input] == kNoValue) continue;
       box.operands.push_back(ArrayOf(trace_, step.inputs[input]));

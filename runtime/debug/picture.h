@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/origin.h"
 #include "runtime/debug/differences.h"
 
 namespace flatgrad::debug {
@@ -28,6 +29,7 @@ struct Picture {
     std::vector<Array> operands;
     std::vector<Array> results;
     std::optional<double> gradient;  // The largest norm of any result's, in any iteration.
+    std::shared_ptr<const Origin> origin;
   };
   struct Level {
     double gradient = 0;  // The largest norm at this depth.

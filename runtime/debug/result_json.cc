@@ -79,10 +79,19 @@ Json JsonOf(absl::Span<const Picture::Array> arrays) {
 }
 
 void AddPicture(const Picture& picture, Json& json) {
+  // A model's layers repeat a few long lines, so a box has their places among the texts.
+  absl::flat_hash_map<std::string, size_t> places;
+  const auto place_of = [&](const std::string& text) {
+    const auto [place, is_new] = places.try_emplace(text, places.size());
+    if (is_new) json["texts"].push_back(text);
+    return place->second;
+  };
   for (const Picture::Box& box : picture.boxes) {
+    const Origin origin = box.origin ? *box.origin : Origin();
     json["boxes"].push_back({box.site, box.name, box.op, box.attrs, box.runs, box.sources,
                              JsonOf(box.operands), JsonOf(box.results),
-                             box.gradient ? Json(*box.gradient) : Json()});
+                             box.gradient ? Json(*box.gradient) : Json(), place_of(origin.module),
+                             place_of(origin.source), place_of(origin.code)});
   }
   for (const Picture::Level& level : picture.levels) {
     json["levels"].push_back({level.gradient, level.box});

@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "graph/attrs.h"
-#include "graph/tensor.h"
+#include "graph/graph.h"
 
 namespace flatgrad::exporting {
 
@@ -47,7 +46,7 @@ class Builder {
     Values inputs;  // A subgraph among them becomes an attribute.
     Values outputs;
     Attrs attrs;
-    std::string name;
+    const Node* origin;
   };
   struct Subgraph {
     std::vector<Declared> inputs;
@@ -70,7 +69,7 @@ class Builder {
   Value End(std::vector<Declared> outputs);
   bool Sees(Value value) const { return graphs[slots[value.id].graph].is_open; }
 
-  std::string origin;  // The name for the nodes that are added.
+  const Node* origin = nullptr;  // The graph's node that those which are added stand for.
 
   std::deque<Slot> slots;
   std::deque<Step> steps;

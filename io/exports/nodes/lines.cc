@@ -36,7 +36,7 @@ class LineWriter {
           WriteLine();
           continue;
         }
-        builder_.origin = graph_.nodes[node].name;
+        builder_.origin = &graph_.nodes[node];
         runtime::InNode(graph_.nodes[node], [&] { WriteLine(); });
       } catch (SizeIsBound& bound) {
         bound.node = node;

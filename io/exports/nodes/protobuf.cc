@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "graph/origin.h"
+#include "io/files/text.h"
+#include "io/models/onnx/file/properties.h"
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/written.h"
 
@@ -35,6 +38,17 @@ void WriteAttribute(const Attr& value, AttributeProto& attribute) {
     default:
       attribute.set_i(value.AsInt());
       return attribute.set_type(AttributeProto::INT);
+  }
+}
+
+void WriteOrigin(const Origin& origin, onnx::NodeProto& node) {
+  namespace format = importers::onnx_format;
+  const std::pair<const char*, const std::string&> parts[] = {{format::kModuleKey, origin.module},
+                                                              {format::kSourceKey, origin.source},
+                                                              {format::kCodeKey, origin.code}};
+  for (const auto& [key, text] : parts) {
+    if (!text.empty() && IsUtf8(text))
+      format::AddProperty(node, key, text);  // Protobuf wants UTF-8.
   }
 }
 
@@ -135,11 +149,12 @@ class MessageWriter {
   void WriteNode(const Builder::Step& step, onnx::NodeProto& node) {
     node.set_op_type(step.op);
     // ONNX Runtime wants each node's name to be its own.
-    std::string name = step.name;
+    std::string name = step.origin != nullptr ? step.origin->name : "";
     while (name.empty() || !node_names_.insert(name).second) {
       absl::StrAppend(&name, name.empty() ? "" : "/", step.op, "_", step.outputs[0].id);
     }
     node.set_name(name);
+    if (step.origin != nullptr && step.origin->origin) WriteOrigin(*step.origin->origin, node);
     for (const Value output : step.outputs) node.add_output(NameOf(output));
     for (const Value input : step.inputs) {
       const int subgraph = input ? builder_.slots[input.id].subgraph : -1;

@@ -1,5 +1,8 @@
 #include "io/models/onnx/file/properties.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
 #include "io/models/onnx/file/parsed_model.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -24,5 +27,20 @@ Properties Read(const google::protobuf::MessageLite& message, int field) {
 Properties PropertiesOf(const onnx::GraphProto& graph) { return Read(graph, kGraphField); }
 Properties PropertiesOf(const onnx::NodeProto& node) { return Read(node, kNodeField); }
 Properties PropertiesOf(const onnx::ValueInfoProto& value) { return Read(value, kValueField); }
+
+void AddProperty(onnx::NodeProto& node, const std::string& key, const std::string& value) {
+  onnx::StringStringEntryProto entry;
+  entry.set_key(key);
+  entry.set_value(value);
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream stream(&bytes);
+    google::protobuf::io::CodedOutputStream out(&stream);
+    out.WriteTag(8 * kNodeField + 2);  // A field with a length.
+    out.WriteVarint64(entry.ByteSizeLong());
+    out.WriteString(entry.SerializeAsString());
+  }
+  MergeInto(node, bytes);
+}
 
 }  // namespace flatgrad::importers::onnx_format

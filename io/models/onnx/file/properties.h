@@ -16,4 +16,11 @@ Properties PropertiesOf(const onnx::GraphProto& graph);
 Properties PropertiesOf(const onnx::NodeProto& node);
 Properties PropertiesOf(const onnx::ValueInfoProto& value);
 
+void AddProperty(onnx::NodeProto& node, const std::string& key, const std::string& value);
+
+// The keys for a node's origin in the files that flatgrad makes.
+inline constexpr char kModuleKey[] = "flatgrad.module";
+inline constexpr char kSourceKey[] = "flatgrad.source";
+inline constexpr char kCodeKey[] = "flatgrad.code";
+
 }  // namespace flatgrad::importers::onnx_format

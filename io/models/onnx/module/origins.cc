@@ -103,6 +103,9 @@ std::shared_ptr<const Origin> NodeOrigins::Of(const onnx::NodeProto& node) {
     const auto found = properties.find(key);
     return found == properties.end() ? absl::string_view() : found->second;
   };
+  if (auto own =
+          MakeOrigin(property(kModuleKey), property(kSourceKey), property(kCodeKey), latest_))
+    return latest_ = std::move(own);
   std::string module = InnermostScope(property("pkg.torch.onnx.name_scopes"));
   if (module.empty()) module = ModuleInName(node);
   CallStack stack = ReadTraceback(property("pkg.torch.onnx.stack_trace"));

@@ -2,6 +2,7 @@
 //  - PyTorch's default exporter: the modules and a Python traceback, in the node's metadata.
 //  - The TorchScript exporter: the modules in its name, and with `verbose` the stack in its doc.
 //  - tf2onnx: the layers in its name.
+//  - flatgrad: the origin itself, in the metadata.
 #pragma once
 
 #include <onnx/onnx_pb.h>
