@@ -41,6 +41,7 @@ OTHER_PAGES = {
     "ranks": "costs.train_on_ranks:table",
     "readers": "costs.readers:table",
     "check": "costs.checking:table",
+    "explain": "peers.explaining:table",
     "faults": "accuracy.planted_faults:table",
     "torch-faults": "accuracy.torch_faults:table",
     "torch-sound": "accuracy.torch_sound:table",

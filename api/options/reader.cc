@@ -81,7 +81,7 @@ Settings::Settings(const Options& options, Takers takers) {
       ReadOptions(options, takers,
                   {&model, &lora, &request, &request.loss, &call, &job, &job.perceptron, &data,
                    &data.csv, &data.text, &train, &train.optimizer, &train.optimizer.schedule,
-                   &records, &check, &explain, &generate, &command});
+                   &records, &check, &explain, &explain, &generate, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;

@@ -247,5 +247,21 @@ class LaterReleases(unittest.TestCase):
             flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 3}"}}')
 
 
+class Origins(unittest.TestCase):
+    def test_a_builders_origin_reaches_findings_through_every_format(self):
+        net = flatgrad.Builder()
+        x = net.input("x", [2])
+        net.set_origin("net.py:3", "head", "y = x.log()")
+        net.output(net.apply("log", x), name="y")
+        with tempfile.TemporaryDirectory() as folder:
+            for name in "model.fg", "model.json", "model.onnx":
+                net.build().save(f"{folder}/{name}")
+                (fault,) = (
+                    flatgrad.load(f"{folder}/{name}").check({"x": np.float32([1, -1])}).faults
+                )
+                origin = fault["source"], fault["module"], fault["code"]
+                self.assertEqual(origin, ("net.py:3", "head", "y = x.log()"), name)
+
+
 if __name__ == "__main__":
     unittest.main()

@@ -66,6 +66,13 @@ TEST(Evaluating, TakesArraysToo) {
   EXPECT_TRUE(std::isnan(card.errors[0].r2));
 }
 
+TEST(Explaining, RanksTheColumnsOfAnArray) {
+  const Explanation found = Must(Explain(Line(), LineInputs()));  // y is x times [0.5, -1].
+  EXPECT_THAT(FloatsOf(found.maps.at("x")), ElementsAre(0.5, -2, 1.5, -4));
+  EXPECT_EQ(found.Ranked(1)[0].name, "x[1]");
+  EXPECT_THAT(found.text, HasSubstr("sample 2: output 0 scores -2.5, and 0 at the baseline\n"));
+}
+
 TEST(DataFrames, ServeCToo) {
   const double sizes[] = {1, 2, NAN, 8, 9};
   const char* const names[] = {"p", "q", "r", "s", "t"};
@@ -85,6 +92,17 @@ TEST(DataFrames, ServeCToo) {
   EXPECT_STREQ(last->label, "large");
   EXPECT_STREQ(last->ids[0], "t");
   EXPECT_EQ(last->ids[1], nullptr);
+
+  flatgrad_explanation* why = nullptr;
+  ASSERT_EQ(flatgrad_explain_columns(trained->model, columns, nullptr, &why), nullptr);
+  const flatgrad_explained* row = flatgrad_explanation_sample(why, 4);
+  EXPECT_STREQ(row->label, "large");
+  ASSERT_EQ(row->part_count, 1);
+  EXPECT_STREQ(row->parts[0], "size");
+  const double change = row->score - row->baseline_score;
+  EXPECT_NEAR(row->weights[0], change, 0.01 * std::fabs(change));
+  EXPECT_EQ(flatgrad_explanation_sample(why, 5), nullptr);
+  flatgrad_explanation_free(why);
 
   flatgrad_scorecard* card = nullptr;
   ASSERT_EQ(flatgrad_evaluate(trained->model, nullptr, data, &card), nullptr);
