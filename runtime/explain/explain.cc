@@ -27,12 +27,6 @@ constexpr int64_t kMostItems = 1024;
 
 Shape RowOf(const Tensor& stack) { return {stack.shape().begin() + 1, stack.shape().end()}; }
 
-int64_t BytesOf(const NamedTensors& arrays) {
-  int64_t bytes = 1;
-  for (const auto& [name, array] : arrays) bytes += array.bytes();
-  return bytes;
-}
-
 class Explainer {
  public:
   Explainer(const Graph& model, const runtime::Dataset& data, const Question& question,
@@ -51,12 +45,9 @@ class Explainer {
     result_.outcomes.resize(data_.size());
     const bool integrates = design_.gives == Probe::Gives::kTerms;
     for (int64_t first = 0; first < data_.size();) {
-      const int64_t width = WidthFor(first);
-      Ints samples =
-          Iota(std::min(integrates && width < kMostItems ? 1 : width, data_.size() - first));
+      const Ints samples = SamplesFrom(first);
       std::vector<Item> items;
-      for (int64_t& sample : samples)
-        items.push_back({std::exchange(sample, first + sample), 1, target_});
+      for (const int64_t sample : samples) items.push_back({sample - first, 1, target_});
       const Batch batch = BatchOf(samples);
       const Probed probed = probe.Run(batch, items);
       const absl::Span<Outcome> outcomes =
@@ -67,8 +58,9 @@ class Explainer {
                 " is not finite. `flatgrad check` finds where that starts.");
       }
       Keep(batch, first,
-           integrates ? Integrate(probe, batch, probed, width, Epsilon(), options_, outcomes)
-                      : probed.weights);
+           integrates
+               ? Integrate(probe, batch, probed, WidthFor(samples), Epsilon(), options_, outcomes)
+               : probed.weights);
       first += batch.size();
     }
     WarnOfGaps(warnings);
@@ -195,15 +187,31 @@ class Explainer {
     return dtype == kFloat16 ? 0x1p-10 : dtype == kBFloat16 ? 0x1p-7 : 0x1p-23;
   }
 
-  // How many items run at once, for samples of this one's size.
-  int64_t WidthFor(int64_t sample) const {
-    const double growth = static_cast<double>(BytesOf(data_.Take({sample}))) /
-                          static_cast<double>(BytesOf(data_.first_sample()));
-    const int64_t room =
-        question_.memory_limit > 0 ? std::min(kRunBytes, question_.memory_limit) : kRunBytes;
-    const double items = static_cast<double>(room) / (growth * static_cast<double>(bytes_));
+  // Of one of these samples, when they are padded to one length.
+  double SampleBytes(IntSpan samples) const {
+    int64_t bytes = std::ssize(samples);
+    for (const auto& [name, array] : data_.samples()) bytes += array->TypeOf(samples).bytes();
+    return static_cast<double>(bytes) / static_cast<double>(samples.size());
+  }
+
+  // How many items may run at once, if they are of these samples.
+  int64_t WidthFor(IntSpan samples) const {
+    const int64_t limit = question_.memory_limit;
+    const auto room = static_cast<double>(limit > 0 ? std::min(kRunBytes, limit) : kRunBytes);
+    const double bytes = static_cast<double>(bytes_) * SampleBytes(samples) / SampleBytes({0});
     return static_cast<int64_t>(
-        std::bit_floor(static_cast<uint64_t>(std::clamp<double>(items, 1, kMostItems))));
+        std::bit_floor(static_cast<uint64_t>(std::clamp<double>(room / bytes, 1, kMostItems))));
+  }
+
+  // The next samples that run together. The steps of one large sample fill a run by themselves.
+  Ints SamplesFrom(int64_t first) const {
+    const bool integrates = design_.gives == Probe::Gives::kTerms;
+    const int64_t width = WidthFor({first});
+    Ints samples =
+        Iota(std::min(integrates && width < kMostItems ? 1 : width, data_.size() - first));
+    for (int64_t& sample : samples) sample += first;
+    while (WidthFor(samples) < std::ssize(samples)) samples.resize(samples.size() / 2);
+    return samples;
   }
 
   Batch BatchOf(IntSpan samples) const {

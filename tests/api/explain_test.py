@@ -137,7 +137,8 @@ class Pictures(Folder):
     def test_gradcam_weighs_the_last_grid_by_its_mean_gradient(self):
         model, x = self.network(), noise(4, 3, 3, 17, 21)
         found = model.explain({"x": x}, method="gradcam", target_class=4)
-        for sample, got in zip(x, found.maps["late"], strict=True):
+        (maps,) = found.maps.values()
+        for sample, got in zip(x, maps, strict=True):
             late = model.run({"x": sample[None]}, output="late")["late"][0]
             slopes = self.head[:, 4] * 0.1 / np.cosh(0.1 * late.mean((1, 2))) ** 2 / late[0].size
             assert_allclose(got, np.maximum(np.tensordot(slopes, late, 1), 0), 1e-4, 1e-7)

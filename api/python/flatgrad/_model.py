@@ -195,12 +195,13 @@ class Model:
 
     def explain(
         self,
-        data: Inputs | Path | Iterable[Path] | DataFrame,
+        data: Inputs | Path | Iterable[Path] | DataFrame | Texts,
         **options: typing.Unpack[_options.ExplainOptions],
     ) -> Explanation:
         """Shows what each sample's score depends on, for arrays or for what `predict` takes."""
-        given = data if isinstance(data, Mapping) else _frames.as_option(data)
-        method, maps, samples, *rest = self._model.explain(given, options)
+        if not isinstance(data, Mapping):
+            data = _frames.as_option(self._read(data, options, may_be_paths=False))
+        method, maps, samples, *rest = self._model.explain(data, options)
         return Explanation(method, maps, list(map(ExplainedSample._make, samples)), *rest)
 
     def evaluate(

@@ -5,7 +5,9 @@
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
+#include "graph/trimming.h"
 #include "io/data/inputs/predict.h"
+#include "io/data/text/model_tokenizer.h"
 #include "runtime/transform/heads/attach_loss.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
@@ -66,7 +68,18 @@ void AddColumns(const Preparation& preparation, DataExplanation& found) {
   for (WeightedParts& parts : found.parts) parts.weights.resize(found.columns.size());
 }
 
-void AddTokens(const TextInput& text, const Dataset& data, DataExplanation& found) {
+// As it reads. One that has no text of its own is spelt out, and without a tokenizer it is a
+// number.
+std::string NameOfToken(const text::Tokenizer* tokenizer, int64_t number) {
+  if (!Keeps("text") || tokenizer == nullptr) return absl::StrCat(number);
+  const auto token = static_cast<text::Token>(number);
+  const std::string read = tokenizer->Decode({token});
+  const bool is_whole = !read.empty() && !absl::StrContains(read, "\uFFFD");
+  return is_whole ? read : std::string(tokenizer->SpellingOf(token));
+}
+
+void AddTokens(const TextInput& text, const text::Tokenizer* tokenizer, const Dataset& data,
+               DataExplanation& found) {
   const auto map = found.maps.find(text.tokens);
   if (map == found.maps.end() || data.is_one_batch()) return;
   for (int64_t sample = 0; sample < data.size(); ++sample) {
@@ -76,7 +89,7 @@ void AddTokens(const TextInput& text, const Dataset& data, DataExplanation& foun
     const Tensor weights = map->second.Rows(sample, 1);
     for (int64_t at = 0; at < tokens.size(); ++at) {
       if (mask && mask.size() == tokens.size() && mask.DoubleAt(at) == 0) continue;
-      found.parts[sample].tokens.push_back(absl::StrCat(tokens.IntAt(at)));
+      found.parts[sample].tokens.push_back(NameOfToken(tokenizer, tokens.IntAt(at)));
       found.parts[sample].weights.push_back(weights.DoubleAt(at));
     }
   }
@@ -116,6 +129,14 @@ DataExplanation ExplainData(const Graph& graph, const Opened& opened, const Data
     question.are_probabilities = known.gives_probabilities;
   }
   question.is_of_pictures = !opened.pictures.empty();
+  std::shared_ptr<const text::Tokenizer> tokenizer;
+  const std::string& chosen = context.options.text.tokenizer;
+  if (Keeps("text") && known.text && text::HasTokenizer(graph, chosen)) {
+    tokenizer = text::TokenizerOf(graph, chosen);
+    question.is_special = [&](int64_t token) {
+      return tokenizer->IsSpecial(static_cast<text::Token>(token));
+    };
+  }
 
   DataExplanation found{
       explaining::Explain(graph, data, question, context.evaluator, context.warnings),
@@ -125,7 +146,7 @@ DataExplanation ExplainData(const Graph& graph, const Opened& opened, const Data
   if (!found.layer.empty()) return found;
   const Preparation& preparation = opened.preparation.empty() ? known : opened.preparation;
   AddColumns(preparation, found);
-  if (known.text) AddTokens(*known.text, data, found);
+  if (known.text) AddTokens(*known.text, tokenizer.get(), data, found);
   return found;
 }
 

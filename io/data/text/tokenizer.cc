@@ -195,6 +195,10 @@ std::optional<Token> Tokenizer::Find(absl::string_view spelling) const {
   return token == kUnknown ? std::nullopt : std::optional(token);
 }
 
+absl::string_view Tokenizer::SpellingOf(Token token) const {
+  return token >= 0 && token < size() ? parts_->vocabulary.spellings[token] : "";
+}
+
 bool Tokenizer::IsSpecial(Token token) const {
   return token >= 0 && token < size() && parts_->vocabulary.is_special[token];
 }

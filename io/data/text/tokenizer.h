@@ -54,6 +54,7 @@ class Tokenizer {
 
   int64_t size() const;  // One more than its highest token.
   std::optional<Token> Find(absl::string_view spelling) const;
+  absl::string_view SpellingOf(Token token) const;  // "" for one that it lacks.
   bool IsSpecial(Token token) const;
   int64_t longest() const;               // Where the file cuts texts, or 0.
   std::optional<Token> padding() const;  // As the file says, or else by the usual spellings.

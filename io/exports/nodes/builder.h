@@ -47,6 +47,7 @@ class Builder {
     Values outputs;
     Attrs attrs;
     const Node* origin;
+    std::string name;  // Unless it is that node's.
   };
   struct Subgraph {
     std::vector<Declared> inputs;

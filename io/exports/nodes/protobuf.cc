@@ -149,7 +149,7 @@ class MessageWriter {
   void WriteNode(const Builder::Step& step, onnx::NodeProto& node) {
     node.set_op_type(step.op);
     // ONNX Runtime wants each node's name to be its own.
-    std::string name = step.origin != nullptr ? step.origin->name : "";
+    std::string name = step.name.empty() && step.origin != nullptr ? step.origin->name : step.name;
     while (name.empty() || !node_names_.insert(name).second) {
       absl::StrAppend(&name, name.empty() ? "" : "/", step.op, "_", step.outputs[0].id);
     }
