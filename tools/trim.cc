@@ -32,7 +32,9 @@ const std::map<std::string, Words> kPartsOf = {{"io/arrays", {"arrays"}},
                                                {"runtime/transform/decoding", {"generate"}},
                                                {"io/exports", {"export"}},
                                                {"io/data/text", {"text"}},
-                                               {"runtime/transform/adapters", {"lora"}}, {"runtime/explain", {"explain"}}, {"runtime/explain", {"explain"}}};
+                                               {"runtime/transform/adapters", {"lora"}},
+                                               {"runtime/explain", {"explain"}},
+                                               {"runtime/explain", {"explain"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose
 // names some ops share.
