@@ -16,6 +16,7 @@ from benchmarks.common.models import MODEL, export, load, module
 
 Score = Callable[[Tensor], Tensor]
 INTEGRATED = "integrated-gradients"
+CLASSES = {"ResNet-18": 698, "MiniLM": 1, "a perceptron": 1}  # The photo shows a palace.
 SENTENCE = [101, 1996, 2143, 2001, 2146, 1010, 2021, 1996, 3772, 2001, 6919, 1012, 102]
 
 
@@ -40,7 +41,7 @@ def compare(
     bench: Bench, name: str, method: str, score: Score, x: Tensor, theirs: Callable[[], Tensor]
 ) -> list[str]:
     want, seconds = timed(theirs)
-    words = "explain", MODEL, "--class 1 -o map.npy --method", method
+    words = "explain", MODEL, "-o map.npy --method", method, "--class", CLASSES[name.split(",")[0]]
     ours = min(bench.run(*words).seconds for _ in range(2))
     got = np.load("map.npy")
     want = want.reshape(*got.shape, -1).sum(-1)
@@ -65,11 +66,13 @@ def pictures(bench: Bench) -> Table:
     all_x = torch.tensor(np.stack(crops), dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
 
     def score(x: Tensor) -> Tensor:
-        return net(x)[:, 1]
+        return net(x)[:, CLASSES["ResNet-18"]]
 
     def gradcam() -> Tensor:
         features = net.forward_features(x)
-        weights = slopes(lambda f: net.forward_head(f)[:, 1], features).mean((2, 3), keepdim=True)
+        weights = slopes(lambda f: net.forward_head(f)[:, CLASSES["ResNet-18"]], features).mean(
+            (2, 3), keepdim=True
+        )
         return (weights * features).sum(1).relu()
 
     with bench.folder("explain-resnet18", lambda: export(net, {"x": all_x[:1].numpy()})):
@@ -89,7 +92,7 @@ def sentence(bench: Bench) -> Table:
     x = encoder.get_input_embeddings()(torch.tensor([SENTENCE]))
 
     def score(embeddings: Tensor) -> Tensor:
-        return encoder(inputs_embeds=embeddings)[0].mean(1)[:, 1]
+        return encoder(inputs_embeds=embeddings)[0].mean(1)[:, CLASSES["MiniLM"]]
 
     with bench.folder("explain-minilm", lambda: export(net, inputs)):
         yield compare(
@@ -103,7 +106,7 @@ def rows(bench: Bench) -> Table:
     net, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(10_000, 30)
 
     def score(x: Tensor) -> Tensor:
-        return net(x)[:, 1]
+        return net(x)[:, CLASSES["a perceptron"]]
 
     with bench.folder("explain-table", lambda: export(net, {"x": x[:1].numpy()})):
         np.savez("inputs.npz", x=x.numpy())
