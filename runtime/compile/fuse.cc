@@ -18,6 +18,8 @@ constexpr int64_t kMaxSerialEpilogue = 128 << 10;
 // Of each sum. With fewer, a pass of its own costs no more than the sums of each part do, and
 // leaves the kernel free to cut its work for many threads.
 constexpr int64_t kMinEpilogueTerms = 64;
+// A running sum of this size takes each kernel's result as that comes, and does not keep them all.
+constexpr int64_t kMinRunningSumElements = int64_t{1} << 20;
 
 void AddCuts(const ops::Traversal& walk, Ints& cuts) {
   int64_t inner = 1;
@@ -144,6 +146,24 @@ class Fusion {
     return program_.lines[member.line].instruction.form == Form::kReduce;
   }
 
+  bool Adds(const Member& member) const {
+    const ops::Instruction& instruction = program_.lines[member.line].instruction;
+    return instruction.form == Form::kElement && instruction.element_op() == ops::ElementOp::kAdd;
+  }
+
+  // Whether `member` adds the result of a kernel to a large sum, `source`, from before that kernel.
+  bool ContinuesSum(const Member& member, int source) {
+    bool waits = false;
+    if (nodes_[source].group.size < kMinRunningSumElements || !Adds(member) ||
+        !Adds(nodes_[source].member)) {
+      return waits;
+    }
+    ForEachSource(member, [&](int other, bool) {
+      waits |= other > source && nodes_[other].group.kernel_line >= 0;
+    });
+    return waits;
+  }
+
   // A member takes in the open regions that feed it. That cannot make a cycle, since nothing else
   // depends on an open region.
   void AddMember(const Member& member) {
@@ -152,7 +172,9 @@ class Fusion {
     group.size = program_.values[OperandsOf(program_, member).front()].type.size();
     group.cuts = CutsOf({member});
 
-    ForEachSource(member, [&](int source, bool passes) { nodes_[source].open &= passes; });
+    ForEachSource(member, [&](int source, bool passes) {
+      nodes_[source].open &= passes && !ContinuesSum(member, source);
+    });
     ForEachSource(member, [&](int source, bool) {
       if (source == node || !nodes_[source].open) return;
       if (std::optional<Ints> joined = JoinCuts(group.cuts, nodes_[source].group.cuts)) {

@@ -103,6 +103,16 @@ class NextToken(unittest.TestCase):
         want = model.grad({"tokens": TOKENS}, attach="next-token", labels="tokens")
         assert_allclose(got["block.up.weight"], want["block.up.weight"], atol=1e-6)
 
+    def test_nor_does_it_hold_each_chunks_gradient_of_the_last_layer(self):
+        net = flatgrad.Builder()
+        w = net.parameter("w", normal(4096, 256) / 16)
+        x = net.apply("gather", w, net.input("tokens", [-1, -1], "int64"))
+        net.output(net.apply("matmul", x, w, transpose_b=True))
+        batch = {"tokens": RNG.integers(4096, size=(8, 512))}
+        limit = 4096 * 4096 * 3  # Three quarters of either.
+        got = net.build().grad(batch, attach="next-token", labels="tokens", memory_limit=limit)
+        self.assertTrue(np.isfinite(got["w"]).all())
+
     def test_the_perplexity_weighs_every_token_alike(self):
         model, want = language_model().with_loss("next-token"), np.exp(loss_of(logits_of({})))
         assert_allclose(model.evaluate(BATCH).perplexity, want, 1e-5)

@@ -164,6 +164,18 @@ class AnyBatch(Case):
                 trained = net.build().train({"nodes": x, "parents": up, "y": y}, **SGD)
             self.assert_near(trained.model, descend([[{"x": x[up], "y": y}]]))
 
+    def test_the_trials_of_a_new_loss_keep_to_the_bound_on_loops(self):
+        body, cond, net = (flatgrad.Builder() for _ in range(3))
+        body.output(body.apply("tanh", body.input("h")))
+        cond.output(cond.apply("less", cond.input("h").sum(), 1e9))
+        x = net.input("x", [-1, 3], "float64") * net.parameter("w", np.ones(3))
+        net.output(net.apply("while", "", x, body="body", cond="cond"))
+        model = net.build().with_function("body", body.build()).with_function("cond", cond.build())
+        data = {"x": np.ones((4, 3)), "labels": np.arange(4) % 3}
+        for call in model.grad, model.train:
+            with self.assertRaisesRegex(Exception, "50 iterations"):
+                call(data, attach="cross-entropy", max_iterations=50)
+
     def test_an_input_with_no_batch_axis_goes_into_every_batch(self):
         data, plain = self.graph(40, 12)
         steps = [[{name: a[at : at + 4] for name, a in plain.items()}] for at in (0, 4, 8)]

@@ -296,7 +296,7 @@ void AttachNewAdapter(Graph& graph, const LoraOptions& options, uint64_t seed,
     for (const Layer::Part& part : layer.parts) {
       if (!chosen.contains(part.module)) continue;
       const auto [a, b] = TypesOf(layer, part, options.rank);
-      const Fans fans = {.in = static_cast<double>(a.size() / options.rank)};
+      const Fans fans = {.in = static_cast<double>(ElementCount(IntSpan(a.shape).subspan(1)))};
       updates[part.module] = {DrawValues("uniform", a, fans, RandomKey(seed, part.module)),
                               Tensor::Zeros(b), options.alpha.value_or(kUsualAlpha)};
     }
