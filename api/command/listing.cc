@@ -1,6 +1,7 @@
 #include "api/command/listing.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -24,7 +25,9 @@ std::string ElementText(const Tensor& tensor, int64_t index) {
   if (tensor.dtype() == kBool) return tensor.IntAt(index) != 0 ? "true" : "false";
   if (tensor.dtype() == kUInt64) return absl::StrCat(tensor.data<uint64_t>()[index]);
   if (IsInteger(tensor.dtype())) return absl::StrCat(tensor.IntAt(index));
-  return absl::StrFormat("%.*g", tensor.dtype() == kFloat64 ? 10 : 6, tensor.DoubleAt(index));
+  const double number = tensor.DoubleAt(index);
+  if (std::isnan(number)) return "nan";  // Its sign means nothing, and differs between machines.
+  return absl::StrFormat("%.*g", tensor.dtype() == kFloat64 ? 10 : 6, number);
 }
 
 // How many entries of each axis to show: all if they are few, else 3 from each end, and fewer on

@@ -1,11 +1,7 @@
 """Text from a language model."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from flatgrad import _native
 
 Prompt = str | Iterable[Mapping[str, str]]
 TextCallback = Callable[[str], object]
@@ -39,13 +35,8 @@ def _turn(index: int, message: object) -> list[str]:
     )
 
 
-def generate(
-    model: _native.Model, prompt: Prompt, on_text: TextCallback | None, options: Mapping[str, Any]
-) -> Generation:
-    given: str | list[str] = (
-        prompt
-        if isinstance(prompt, str)
-        else [text for index, message in enumerate(prompt) for text in _turn(index, message)]
-    )
-    goes_on = None if on_text is None else lambda text: on_text(text) is not False
-    return Generation(**json.loads(_native.generate(model, given, dict(options), goes_on)))
+def as_prompt(prompt: Prompt) -> str | list[str]:
+    """A chat becomes its roles and contents, in turn."""
+    if isinstance(prompt, str):
+        return prompt
+    return [text for index, message in enumerate(prompt) for text in _turn(index, message)]

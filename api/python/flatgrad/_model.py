@@ -226,7 +226,9 @@ class Model:
 
         `on_text` gets each piece of text as it comes, and returns False to stop.
         """
-        return _generating.generate(self._model, prompt, on_text, options)
+        goes_on = None if on_text is None else lambda text: on_text(text) is not False
+        found = _native.generate(self._model, _generating.as_prompt(prompt), options, goes_on)
+        return _generating.Generation(**json.loads(found))
 
     def with_gradients(self, **options: typing.Unpack[_options.WithGradientsOptions]) -> Model:
         """Adds the gradients as outputs, NAME.grad, to save or to differentiate again."""
