@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import typing  # Python 3.10 lacks its Unpack, which only annotations name.
 from collections.abc import Callable, Iterable, Mapping
