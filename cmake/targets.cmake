@@ -36,9 +36,9 @@ set(FLATGRAD_COMMON_HEADERS
   <absl/container/inlined_vector.h> <absl/functional/function_ref.h> <absl/status/statusor.h>
   <absl/strings/match.h> <absl/strings/str_cat.h> <absl/strings/str_join.h>)
 
-# flatgrad_configure(TARGET LEVEL [HEADER...]): LEVEL is the optimisation flag of a release build. Loops over
-# data get -O3, and tests -O0. Code that runs once for a graph gets -O1 or -O2, which halves its
-# build time and size. The headers are heavy ones that most of its files include.
+# flatgrad_configure(TARGET LEVEL [HEADER...]): LEVEL is the optimisation flag of a release build.
+# Kernels get -O3, other code that sees each call or each element -O2 or -O1, and tests -O0. What runs
+# once for a graph gets -Os. The headers are heavy ones that most of its files include.
 function(flatgrad_configure target level)
   flatgrad_set_flags(${target} ${level})
   if(FLATGRAD_SANITIZE)

@@ -1,7 +1,7 @@
 file(GLOB rewrites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} transform/*)
 list(REMOVE_ITEM rewrites transform/recognise transform/adapters) # A trimmed library may leave them out.
-flatgrad_room(transform -O2 ${rewrites} ON ops)
-flatgrad_room(recognise -O2 transform/recognise ON transform)
+flatgrad_room(transform -Os ${rewrites} ON ops)
+flatgrad_room(recognise -Os transform/recognise ON transform)
 flatgrad_room(adapters -Os transform/adapters ON transform)
 flatgrad_room(compile -O2 compile ON ops USES PkgConfig::xxhash)
 
