@@ -51,6 +51,7 @@ def write(folder):
     recorded = zipfile.Path(ROOT / "tests/io/models/tflite/data/litert.zip")
     for name, stand_in in ("classifier", "classifier int8"), ("stream", "named_ports"):
         (folder / f"{name}.tflite").write_bytes((recorded / f"{stand_in}.tflite").read_bytes())
+    shutil.copy(ROOT / "samples/tutorial/rings.onnx", folder / "net.onnx")
     random = np.random.default_rng(0)
     x, labels = random.normal(size=(12, 4)).astype(np.float32), np.arange(12) % 3
     batch = {"x": x, "labels": labels}
