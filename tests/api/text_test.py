@@ -141,11 +141,13 @@ class Running(Folder):
             )
         )
         net.output(net.apply("identity", net.input("use_cache_branch", [1], "bool"), name="past"))
+        net.output(net.input("num_logits_to_keep", [], "int64") + 1, name="kept")
         model = flatgrad.load(self.saved(net).to_bytes())
         tokens = np.ones((2, 2), np.int64)
         found = model.run({"input_ids": tokens})
         self.assertEqual((found["present.0.key"].shape, found["past"]), ((2, 2, 0, 3), False))
         assert_array_equal(found["attention_mask.out"], tokens)
+        self.assertEqual(found["kept"], 1)
         cache, mask = np.zeros((2, 2, 1, 3), np.float32), np.array([[1, 1, 1], [0, 1, 1]])
         found = model.run(
             {"input_ids": tokens, "past_key_values.0.key": cache, "attention_mask": mask}

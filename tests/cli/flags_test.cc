@@ -18,10 +18,10 @@ TEST(Flags, AreOptionsOfTheCallsUnlessTheyAreKnownToBeTheCommandsOwn) {
       if (FindOption(row.name, ~kEveryVerb) == nullptr) own.insert(row.name);
     }
   }
-  EXPECT_THAT(own,
-              ::testing::UnorderedElementsAre("model", "op", "o", "emit", "jvp", "hvp", "jacobian",
-                                              "hessian", "grad", "seconds", "profile", "program",
-                                              "trace", "json", "markdown", "nodes", "avx512"));
+  EXPECT_THAT(own, ::testing::UnorderedElementsAre(
+                       "model", "op", "o", "emit", "jvp", "hvp", "jacobian", "hessian", "grad",
+                       "seconds", "profile", "program", "trace", "json", "markdown", "nodes",
+                       "avx512", "prompt", "prompt_file"));
 }
 
 TEST(Flags, HaveRulesOnlyAboutOptionsThatExist) {

@@ -309,6 +309,11 @@ void DescribeText(Graph& graph, const std::string& folder) {
   if (text->position_axes > 0 && !text->positions.empty()) {
     graph.EditSignature().ports.inputs[text->positions].batch_axis = {1, text->basis};
   }
+  // Transformers.js's files ask for how many of the last tokens to score, and take 0 for all.
+  if (Leaf* kept = graph.FindLeaf(graph.Find("num_logits_to_keep"));
+      kept != nullptr && !kept->data && kept->shape == Shape()) {
+    kept->data = Tensor::Scalar(kept->dtype.value_or(kInt64), 0);
+  }
   if (has_tokenizer) {
     text->tokenizer = PathBeside(folder, "tokenizer.json");
     JobFiles::NoteOpened(text->tokenizer);  // It is read later, but no output may replace it.
