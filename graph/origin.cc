@@ -27,6 +27,14 @@ std::shared_ptr<const Origin> MakeOrigin(absl::string_view module, absl::string_
   return previous && *previous == origin ? previous : std::make_shared<Origin>(std::move(origin));
 }
 
+std::string SourceToSave(const Origin& origin) {
+  const std::string& source = origin.source;
+  // As in "/home", "\\server" and "C:\Users".
+  const size_t first = source.find_first_of("/\\");
+  const bool is_absolute = first == 0 || (first == 2 && source[1] == ':');
+  return is_absolute ? source.substr(source.find_last_of("/\\") + 1) : source;
+}
+
 std::string InWords(const Origin& origin) {
   return absl::StrCat(origin.module.empty() ? "" : " in " + Quoted(origin.module),
                       origin.source.empty() ? "" : " at ", Harmless(origin.source));

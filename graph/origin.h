@@ -27,6 +27,10 @@ std::shared_ptr<const Origin> MakeOrigin(absl::string_view module, absl::string_
                                          absl::string_view code,
                                          const std::shared_ptr<const Origin>& previous = nullptr);
 
+// What a saved file says of its source. An absolute path loses its folders, which tell of the user
+// and are of no use on another machine.
+std::string SourceToSave(const Origin& origin);
+
 // ` in "encoder.fc" at model.py:12`, or as much of that as is known.
 std::string InWords(const Origin& origin);
 

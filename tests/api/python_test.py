@@ -262,6 +262,17 @@ class Origins(unittest.TestCase):
                 origin = fault["source"], fault["module"], fault["code"]
                 self.assertEqual(origin, ("net.py:3", "head", "y = x.log()"), name)
 
+    def test_a_saved_file_does_not_tell_the_users_folders(self):
+        for source in "/home/secret/net.py:3", "C:\\Users\\secret\\net.py:3":
+            net = flatgrad.Builder()
+            net.set_origin(source)
+            net.output(net.apply("log", net.input("x", [2])), name="y")
+            with tempfile.TemporaryDirectory() as folder:
+                for name in "model.fg", "model.json", "model.onnx":
+                    net.build().save(path := Path(folder, name))
+                    self.assertIn(b"net.py:3", path.read_bytes())
+                    self.assertNotIn(b"secret", path.read_bytes())
+
 
 if __name__ == "__main__":
     unittest.main()

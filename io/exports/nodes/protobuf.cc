@@ -42,9 +42,10 @@ void WriteAttribute(const Attr& value, AttributeProto& attribute) {
 }
 
 void WriteOrigin(const Origin& origin, onnx::NodeProto& node) {
+  const std::string source = SourceToSave(origin);
   namespace format = importers::onnx_format;
   const std::pair<const char*, const std::string&> parts[] = {{format::kModuleKey, origin.module},
-                                                              {format::kSourceKey, origin.source},
+                                                              {format::kSourceKey, source},
                                                               {format::kCodeKey, origin.code}};
   for (const auto& [key, text] : parts) {
     if (!text.empty() && IsUtf8(text))

@@ -132,7 +132,7 @@ class Encoder {
     const auto shared = [&](const std::string& text) {
       return text.empty() ? 0 : out_.CreateSharedString(text);
     };
-    const auto source = shared(origin->source);
+    const auto source = shared(SourceToSave(*origin));
     const auto module = shared(origin->module);
     const auto code = shared(origin->code);
     return schema::CreateOrigin(out_, source, module, code);

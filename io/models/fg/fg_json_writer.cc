@@ -220,7 +220,7 @@ class JsonWriter {
   void OriginField(const Origin& origin) {
     Key("origin");
     Open('{');
-    StringField("source", origin.source);
+    StringField("source", SourceToSave(origin));
     StringField("module", origin.module);
     StringField("code", origin.code);
     Close('}');
