@@ -9,5 +9,5 @@ diff <(grep '^flatgrad_' <<<"$exported" | sort) \
   <(grep -oP '^FLATGRAD_API .*\Kflatgrad_\w+(?=\()' include/flatgrad/c_api.h |
     grep -v flatgrad_plugin_op | sort)
 
-public=$(grep -hoP '^class FLATGRAD_API \K\w+|^FLATGRAD_API absl::\S+ \K\w+' include/flatgrad/*.h)
+public=$(grep -hoP '^(class|struct) FLATGRAD_API \K\w+|^FLATGRAD_API absl::\S+ \K\w+' include/flatgrad/*.h)
 ! grep -vE "^flatgrad_|^flatgrad::(${public//$'\n'/|})(\(|\[|::~?\w+(\(|\[))" <<<"$exported"

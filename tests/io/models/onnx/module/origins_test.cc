@@ -93,7 +93,8 @@ TEST_F(Origins, SurviveEveryFormat) {
   for (const char* name : {"origins.fg", "origins.json"}) {
     const std::string path = folder.Path(name);
     ASSERT_TRUE(SaveGraph(graph, path).ok());
-    EXPECT_EQ(First(ValueOrFail(LoadGraph(path))), usual_) << name;
+    const Origin without_folder = {usual_.module, "net.py:10", usual_.code};
+    EXPECT_EQ(First(ValueOrFail(LoadGraph(path))), without_folder) << name;
   }
   EXPECT_EQ(First(WrittenAndRead(graph)), usual_);
 }

@@ -10,9 +10,9 @@
 namespace flatgrad::runtime {
 namespace {
 
-class OnnxAdapter : public ::testing::Test {
+class OnnxLora : public ::testing::Test {
  protected:
-  OnnxAdapter() {
+  OnnxLora() {
     onnx::OperatorSetIdProto& microsoft = *model_.add_opset_import();
     microsoft.set_domain("com.microsoft");
     microsoft.set_version(1);
@@ -54,7 +54,7 @@ class OnnxAdapter : public ::testing::Test {
   const SessionEvaluator evaluator_;
 };
 
-TEST_F(OnnxAdapter, APackedProductIsThreeModules) {
+TEST_F(OnnxLora, APackedProductIsThreeModules) {
   const std::string weights = "model.layers.0.attn.qkv_proj.MatMul.weight";
   AddFloats(model_, weights, {2, 4}, {1, 2, 3, 4, 0, 0, 0, 0});
   AddTensor(model_, "last", {1}, TensorProto::INT32).add_int32_data(0);
@@ -72,7 +72,7 @@ TEST_F(OnnxAdapter, APackedProductIsThreeModules) {
   EXPECT_THAT(ValuesOf(WrittenBack(graph), weights), ElementsAre(1, 2, 9, 4, 0, 0, 2, 0));
 }
 
-TEST_F(OnnxAdapter, QuantisedWeightsKeepTheirBitsAndGetTheUpdateBesideThem) {
+TEST_F(OnnxLora, QuantisedWeightsKeepTheirBitsAndGetTheUpdateBesideThem) {
   AddTensor(model_, "w_Q4", {2, 1, 8}, TensorProto::UINT8).set_raw_data(std::string(16, '\xA9'));
   AddFloats(model_, "scales", {2}, {1, 2});
   AddFloats(model_, "bias", {2}, {100, 200});
@@ -91,7 +91,7 @@ TEST_F(OnnxAdapter, QuantisedWeightsKeepTheirBitsAndGetTheUpdateBesideThem) {
   EXPECT_EQ(PeftAdapterOf(written).modules.size(), 1);
 }
 
-TEST_F(OnnxAdapter, BothSidesOfABranchShareAModule) {
+TEST_F(OnnxLora, BothSidesOfABranchShareAModule) {
   AddFloats(model_, "proj.weight", {2, 1}, {1, 1});
   Declare(*model_.mutable_graph()->add_input(), "has_past", {1}, TensorProto::BOOL);
   onnx::NodeProto& branch = AddNode(model_, "If", {"has_past"}, {"y"});
