@@ -218,8 +218,9 @@ void AddLibnd4jArraysOps(OpRegistry& registry) {
   });
   registry.Add({
       .name = "compare_and_bitpack",
-      .doc = "Whether each element exceeds the threshold, packed along the last axis into uint8, "
-             "from the highest bit down. Bools are packed as they are.",
+      .doc =
+          "Whether each element exceeds the threshold, as the bits of uint8 along the last axis, "
+          "from the highest bit down. Bools become bits as they are.",
       .inputs = {Setting("x"), Setting("threshold")},
       .dtypes = kAllTypes,
       .no_gradient = true,

@@ -11,9 +11,6 @@
 namespace flatgrad::primitives {
 namespace {
 
-template <typename T>
-thread_local const BlasLoops<T>* current = nullptr;
-
 // Where a recursion cuts a triangle, so that its small ones are whole.
 template <typename T>
 int64_t HalfOf(int64_t size) {
@@ -29,7 +26,7 @@ void AddSquare(bool lower, T factor, const Block<T>& a, const Block<T>& c) {
     T room[kSmall * kSmall];
     std::fill_n(room, n * n, T{0});
     const Block<T> whole = ByColumns(room, n, n, n);
-    current<T>->AddProduct(factor, a, a.Transposed(), whole);
+    BlasLoops<T>::Get().AddProduct(factor, a, a.Transposed(), whole);
     for (int64_t j = 0; j < n; ++j) {
       for (int64_t i = lower ? j : 0; i < (lower ? n : j + 1); ++i) c(i, j) += whole(i, j);
     }
@@ -39,8 +36,9 @@ void AddSquare(bool lower, T factor, const Block<T>& a, const Block<T>& c) {
   const Block<T> top = a.Rows(0, half);
   const Block<T> bottom = a.Rows(half, n - half);
   AddSquare(lower, factor, top, c.Corner(0, half));
-  current<T>->AddProduct(factor, bottom, top.Transposed(),
-                         (lower ? c : c.Transposed()).Rows(half, n - half).Columns(0, half));
+  BlasLoops<T>::Get().AddProduct(
+      factor, bottom, top.Transposed(),
+      (lower ? c : c.Transposed()).Rows(half, n - half).Columns(0, half));
   AddSquare(lower, factor, bottom, c.Corner(half, n - half));
 }
 
@@ -83,8 +81,8 @@ void Gemm(Flag transpose_a, Flag transpose_b, Size m, Size n, Size k, const T* a
           Size a_step, const T* b, Size b_step, const T* beta, T* c, Size c_step) {
   const Block<T> result = ByColumns(c, *m, *n, *c_step);
   Scale(*beta, result);
-  current<T>->AddProduct(*alpha, Operand(transpose_a, a, *m, *k, a_step),
-                         Operand(transpose_b, b, *k, *n, b_step), result);
+  BlasLoops<T>::Get().AddProduct(*alpha, Operand(transpose_a, a, *m, *k, a_step),
+                                 Operand(transpose_b, b, *k, *n, b_step), result);
 }
 
 template <typename T>
@@ -95,14 +93,14 @@ void Gemv(Flag transpose, Size m, Size n, const T* alpha, const T* a, Size a_ste
   const Block<T> matrix = Is(transpose, 'N') ? stored : stored.Transposed();
   const Block<T> result = Vector(y, matrix.rows, y_step);
   Scale(*beta, result);
-  current<T>->AddProduct(*alpha, matrix, Vector(x, matrix.columns, x_step), result);
+  BlasLoops<T>::Get().AddProduct(*alpha, matrix, Vector(x, matrix.columns, x_step), result);
 }
 
 template <typename T>
 void Ger(Size m, Size n, const T* alpha, const T* x, Size x_step, const T* y, Size y_step, T* a,
          Size a_step) {
-  current<T>->AddProduct(*alpha, Vector(x, *m, x_step), Vector(y, *n, y_step).Transposed(),
-                         ByColumns(a, *m, *n, *a_step));
+  BlasLoops<T>::Get().AddProduct(*alpha, Vector(x, *m, x_step), Vector(y, *n, y_step).Transposed(),
+                                 ByColumns(a, *m, *n, *a_step));
 }
 
 template <typename T>
@@ -122,15 +120,17 @@ void Triangular(bool solves, Flag side, Flag part, Flag transpose, Flag diagonal
   const Block<T> operand = ByColumns(b, *m, *n, *b_step);
   const Block<T> stored = ByColumns(a, left ? *m : *n, left ? *m : *n, *a_step);
   Scale(*alpha, operand);
-  current<T>->Apply({Is(part, 'L') != flips, Is(diagonal, 'U'), solves},
-                    flips ? stored.Transposed() : stored, left ? operand : operand.Transposed());
+  BlasLoops<T>::Get().Apply({Is(part, 'L') != flips, Is(diagonal, 'U'), solves},
+                            flips ? stored.Transposed() : stored,
+                            left ? operand : operand.Transposed());
 }
 
 template <typename T>
 void Trmv(Flag part, Flag transpose, Flag diagonal, Size n, const T* a, Size a_step, T* x,
           Size x_step) {
-  current<T>->Apply({Is(part, 'L') == Is(transpose, 'N'), Is(diagonal, 'U'), /*solves=*/false},
-                    Operand(transpose, a, *n, *n, a_step), Vector(x, *n, x_step));
+  BlasLoops<T>::Get().Apply(
+      {Is(part, 'L') == Is(transpose, 'N'), Is(diagonal, 'U'), /*solves=*/false},
+      Operand(transpose, a, *n, *n, a_step), Vector(x, *n, x_step));
 }
 
 template <typename T, typename Visit>
@@ -175,14 +175,6 @@ T Norm(Size count, const T* x, Size step) {
 }
 
 }  // namespace
-
-template <typename T>
-BlasLoops<T>::BlasLoops() : outer_(std::exchange(current<T>, this)) {}
-
-template <typename T>
-BlasLoops<T>::~BlasLoops() {
-  current<T> = outer_;
-}
 
 template <typename T>
 void BlasLoops<T>::AddProduct(T factor, const Block<T>& a, const Block<T>& b,

@@ -1,8 +1,10 @@
 // The BLAS beneath LAPACK's factorisations. Nearly all of its time goes into two loops, which a
-// back end may replace. Nothing here allocates or starts a thread.
+// back end may replace. Nothing here allocates.
 #pragma once
 
 #include <cstdint>
+
+#include "base/innermost.h"
 
 namespace flatgrad::primitives {
 
@@ -42,17 +44,14 @@ struct Triangle {
   bool solves;  // Its inverse is applied.
 };
 
-// These are the plain loops.
+// These are the plain loops. LAPACK's calls go through the innermost that their caller has made.
 template <typename T>
-class BlasLoops {
+class BlasLoops : public Innermost<BlasLoops<T>> {
  public:
   static constexpr int64_t kSmallTriangle = 32;
 
-  // While this lives, the thread's BLAS goes through it.
-  BlasLoops();
-  virtual ~BlasLoops();
-  BlasLoops(const BlasLoops&) = delete;
-  BlasLoops& operator=(const BlasLoops&) = delete;
+  BlasLoops() = default;
+  virtual ~BlasLoops() = default;
 
   // c += factor a b, where c shares no element with the others.
   virtual void AddProduct(T factor, const Block<T>& a, const Block<T>& b, const Block<T>& c) const;
@@ -60,9 +59,6 @@ class BlasLoops {
   virtual void ApplySmall(Triangle triangle, const Block<T>& a, const Block<T>& b) const;
   // The same for any a.
   void Apply(Triangle triangle, const Block<T>& a, const Block<T>& b) const;
-
- private:
-  const BlasLoops* outer_;
 };
 
 extern template class BlasLoops<float>;

@@ -50,7 +50,7 @@ struct Factorise {
   static int64_t CountOf(TypeSpan inputs);  // Of matrices.
   // The room for Run, a multiple of 64. Refuses a matrix that is too large for LAPACK's integers.
   int64_t WorkBytes(TypeSpan inputs) const;
-  // Works on one matrix of the batch. `loops` are the thread's newest.
+  // Works on one matrix of the batch. `loops` are the innermost.
   template <typename T>
   void Run(const Arrays& arrays, int64_t index, const BlasLoops<T>& loops,
            absl::Span<std::byte> work) const;

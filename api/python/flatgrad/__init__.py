@@ -9,8 +9,8 @@ Options are keywords with the names of the command's flags; docs/options.md list
 from flatgrad._answers import Answer, Errors, Predictions, Scorecard
 from flatgrad._arguments import CancelledError
 from flatgrad._builder import Builder, Value
-from flatgrad._generating import Generation
 from flatgrad._explanations import ExplainedSample, Explanation
+from flatgrad._generating import Generation
 from flatgrad._gpu import copy_array
 from flatgrad._keywords import spell_out as _spell_out
 from flatgrad._model import Model, get_threads, load, load_arrays, save_arrays, set_threads, train

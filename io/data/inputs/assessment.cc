@@ -73,7 +73,7 @@ class Assessor {
     DescribeLoss(graph, losses, sampled);
     const PooledLoss loss(graph, {losses.begin(), losses.end()}, Descendants(graph, sampled), {});
     fixed_ = FixedBatchOf(graph, NeededInputs(graph, losses), data.first_sample());
-    const NamedTensors example = data.Spread(fixed_ != kAnySize ? fixed_ : 2);
+    NamedTensors example = data.Spread(fixed_ != kAnySize ? fixed_ : 2);
     is_sum_ = loss.IsSum(evaluator, [&] { return example; });
     std::vector<ValueId> values = {loss.AppendSum()};
     if (prediction_ != kNoValue) values.insert(values.end(), {prediction_, labels_});

@@ -85,7 +85,7 @@ class TextOpener {
   }
 
   void Tokenize(TextFile& file) {
-    const Records& records = file.records;
+    const TextRecords& records = file.records;
     std::vector<Passage> passages = maker_.Make(records, file.texts, context_.warnings);
     WarnOfCuts(records, passages);
     if (is_language_model() && need_.use != Use::kRunning) SkipUnlearnable(file, passages);
@@ -98,7 +98,7 @@ class TextOpener {
     }
   }
 
-  void WarnOfCuts(const Records& records, absl::Span<const Passage> passages) const {
+  void WarnOfCuts(const TextRecords& records, absl::Span<const Passage> passages) const {
     const auto is_cut = [](const Passage& passage) { return passage.cut > 0; };
     const auto* first = std::ranges::find_if(passages, is_cut);
     if (first == passages.end()) return;
@@ -132,7 +132,7 @@ class TextOpener {
 
   // The first file decides which columns are ids.
   void AddIds(const TextFile& file) const {
-    const Records& records = file.records;
+    const TextRecords& records = file.records;
     RowIds& ids = opened_.ids;
     if (&file == files_.data()) {
       for (const std::string& name : context_.options.ids)

@@ -63,7 +63,7 @@ std::vector<int64_t> EvenRuns(const TextColumns& columns, int64_t rows, size_t c
 
 }  // namespace
 
-std::vector<Passage> PassageMaker::Make(const Records& records, const TextColumns& columns,
+std::vector<Passage> PassageMaker::Make(const TextRecords& records, const TextColumns& columns,
                                         Warnings& warnings) {
   const bool completes = !model_.next_token.empty() && columns.second != nullptr;
   for (const RecordColumn* column : columns.All()) {

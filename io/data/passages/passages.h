@@ -24,7 +24,8 @@ class PassageMaker {
       : tokenizer_(tokenizer), model_(model), options_(options), longest_(longest) {}
 
   // One for each row.
-  std::vector<Passage> Make(const Records& records, const TextColumns& columns, Warnings& warnings);
+  std::vector<Passage> Make(const TextRecords& records, const TextColumns& columns,
+                            Warnings& warnings);
 
   // That of the chats that it has met, or none.
   std::vector<std::string> chat_format() const {

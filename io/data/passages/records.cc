@@ -54,7 +54,8 @@ bool IsShallow(const Json& value, int most) {
 
 class JsonReader {
  public:
-  JsonReader(absl::string_view text, Records& records) : bytes_(text.size()), records_(records) {
+  JsonReader(absl::string_view text, TextRecords& records)
+      : bytes_(text.size()), records_(records) {
     if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "[")) {
       Json list = ParseBoundedJson(text);
       Require(list.is_array(), "it is neither one JSON list, nor a JSON object on each line.");
@@ -100,7 +101,7 @@ class JsonReader {
   }
 
   const size_t bytes_;
-  Records& records_;
+  TextRecords& records_;
   absl::flat_hash_map<std::string, size_t> places_;
 };
 
@@ -110,7 +111,7 @@ bool IsAmong(absl::string_view cell, absl::Span<const std::string> names) {
 }
 
 // Names are short, no numbers, and unlike the cells below them.
-bool HasHeader(const Records& records, absl::Span<const std::string> expected) {
+bool HasHeader(const TextRecords& records, absl::Span<const std::string> expected) {
   const auto is_expected = [&](const RecordColumn& column) {
     return IsAmong(column.cells[0], expected);
   };
@@ -137,7 +138,7 @@ char SeparatorOf(CsvText text) {
 }
 
 void ReadCsv(const Source& source, const CsvOptions& options,
-             absl::Span<const std::string> expected, Records& records) {
+             absl::Span<const std::string> expected, TextRecords& records) {
   CsvText text{source.bytes, options.encoding, options.separator};
   if (text.separator == 0) text.separator = SeparatorOf(text);
   text.keeps_spaces = true;
@@ -175,7 +176,7 @@ void ReadCsv(const Source& source, const CsvOptions& options,
   }
 }
 
-void ReadMemory(const Source& source, const CsvOptions& options, Records& records) {
+void ReadMemory(const Source& source, const CsvOptions& options, TextRecords& records) {
   const Table table(source.columns, options);
   for (const ColumnFacts& facts : table.columns()) records.columns.push_back({facts.name});
   records.has_names = !std::ranges::all_of(records.Names(), &std::string::empty);
@@ -204,7 +205,7 @@ bool HaveEquallyManyTabs(absl::string_view text) {
 
 }  // namespace
 
-const RecordColumn* Records::Seek(absl::string_view name) const {
+const RecordColumn* TextRecords::Seek(absl::string_view name) const {
   auto found = std::ranges::find(columns, name, &RecordColumn::name);
   if (found == columns.end()) {
     found = std::ranges::find(columns, NameKey(name),
@@ -213,7 +214,7 @@ const RecordColumn* Records::Seek(absl::string_view name) const {
   return found == columns.end() ? nullptr : &*found;
 }
 
-const RecordColumn& Records::Chosen(const std::string& name) const {
+const RecordColumn& TextRecords::Chosen(const std::string& name) const {
   if (const RecordColumn* column = Seek(name)) return *column;
   size_t number = 0;
   if (absl::SimpleAtoi(name, &number) && number >= 1 && number <= columns.size()) {
@@ -223,15 +224,15 @@ const RecordColumn& Records::Chosen(const std::string& name) const {
          QuotedList(Names()), ".");
 }
 
-std::vector<std::string> Records::Names() const {
+std::vector<std::string> TextRecords::Names() const {
   std::vector<std::string> names;
   for (const RecordColumn& column : columns) names.push_back(column.name);
   return names;
 }
 
-Records ReadRecords(const Source& source, const CsvOptions& options, bool needs_columns,
-                    absl::Span<const std::string> expected) {
-  Records records{source.path};
+TextRecords ReadRecords(const Source& source, const CsvOptions& options, bool needs_columns,
+                        absl::Span<const std::string> expected) {
+  TextRecords records{source.path};
   if (!source.columns.empty()) {
     ReadMemory(source, options, records);
   } else {

@@ -16,7 +16,7 @@ struct RecordColumn {
   bool holds_json = false;         // Its cells are lists or objects, as JSON.
 };
 
-struct Records {
+struct TextRecords {
   // The column of that name, in any letter case and spacing. Null if there is none.
   const RecordColumn* Seek(absl::string_view name) const;
   // The same for a user's word, which may also be its number from 1. Refuses if there is none.
@@ -35,8 +35,8 @@ struct Records {
 // Reads JSON Lines or a JSON list, a CSV table, one text on each line, or a table in memory. A .txt
 // file is a table if it `needs_columns`, or if its lines have equally many tabs. `expected` are
 // names that a header is likely to hold.
-Records ReadRecords(const Source& source, const CsvOptions& options, bool needs_columns,
-                    absl::Span<const std::string> expected);
+TextRecords ReadRecords(const Source& source, const CsvOptions& options, bool needs_columns,
+                        absl::Span<const std::string> expected);
 
 // Whether the source holds words or one of the `expected` names, and not mostly numbers.
 bool HoldsWords(const Source& source, absl::Span<const std::string> expected);

@@ -23,7 +23,7 @@ constexpr NamePair kCompletions[] = {{"prompt", "completion"}, {"prompt", "respo
 constexpr const char* kLabels[] = {"label",    "labels",    "target", "class",
                                    "category", "sentiment", "topic",  "intent"};
 
-const RecordColumn* FirstAmong(const Records& records, absl::Span<const char* const> names,
+const RecordColumn* FirstAmong(const TextRecords& records, absl::Span<const char* const> names,
                                const Columns& open) {
   for (const char* name : names) {
     const RecordColumn* column = records.Seek(name);
@@ -33,12 +33,12 @@ const RecordColumn* FirstAmong(const Records& records, absl::Span<const char* co
 }
 
 // A column that had no name in training is not the one that lacks it now, such as an index.
-bool Has(const Records& records, const std::string& name) {
+bool Has(const TextRecords& records, const std::string& name) {
   return records.Seek(name) != nullptr && !(records.has_names && absl::StartsWith(name, "#"));
 }
 
 // Without those that the options give to something else.
-Columns OpenColumns(const Records& records, const DataOptions& options) {
+Columns OpenColumns(const TextRecords& records, const DataOptions& options) {
   Columns open;
   for (const RecordColumn& column : records.columns) open.push_back(&column);
   for (const std::string& name : Joined(Joined(options.targets, options.ignored), options.ids)) {
@@ -72,7 +72,7 @@ TextColumns Of(const Columns& columns) {
   return {.text = columns[0]};
 }
 
-TextColumns Named(const Records& records, const TextInput& model,
+TextColumns Named(const TextRecords& records, const TextInput& model,
                   absl::Span<const std::string> names) {
   Require(names.size() <= 2, "--text names ", names.size(), " columns, but a pair has two.");
   Columns columns;
@@ -81,7 +81,7 @@ TextColumns Named(const Records& records, const TextInput& model,
   return is_chat ? TextColumns{.messages = columns[0]} : Of(columns);
 }
 
-TextColumns ByUsualNames(const Records& records, bool is_language_model, const Columns& open) {
+TextColumns ByUsualNames(const TextRecords& records, bool is_language_model, const Columns& open) {
   TextColumns found;
   for (const auto& [first, second] :
        is_language_model ? absl::Span<const NamePair>(kCompletions) : kPairs) {
@@ -96,7 +96,7 @@ TextColumns ByUsualNames(const Records& records, bool is_language_model, const C
   return found;
 }
 
-TextColumns Likeliest(const Records& records, const TextInput& model, Columns open,
+TextColumns Likeliest(const TextRecords& records, const TextInput& model, Columns open,
                       Warnings& warnings) {
   const bool is_language_model = !model.next_token.empty();
   TextColumns found = ByUsualNames(records, is_language_model, open);
@@ -138,7 +138,7 @@ std::vector<std::string> LikelyTextNames(const TextInput& model, const DataOptio
   return names;
 }
 
-TextColumns FindTextColumns(const Records& records, const TextInput& model,
+TextColumns FindTextColumns(const TextRecords& records, const TextInput& model,
                             const DataOptions& options, Warnings& warnings) {
   if (!options.text.columns.empty()) return Named(records, model, options.text.columns);
   const auto is_there = [&](const std::string& name) { return Has(records, name); };
@@ -155,7 +155,7 @@ TextColumns FindTextColumns(const Records& records, const TextInput& model,
   return found;
 }
 
-std::pair<std::vector<std::string>, Basis> FindLabelColumns(const Records& records,
+std::pair<std::vector<std::string>, Basis> FindLabelColumns(const TextRecords& records,
                                                             const TextColumns& texts,
                                                             absl::Span<const Feature> known,
                                                             const DataOptions& options) {

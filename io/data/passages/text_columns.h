@@ -22,11 +22,11 @@ struct TextColumns {
 std::vector<std::string> LikelyTextNames(const TextInput& model, const DataOptions& options);
 
 // Those that the user names, or else those of training, or else the likeliest.
-TextColumns FindTextColumns(const Records& records, const TextInput& model,
+TextColumns FindTextColumns(const TextRecords& records, const TextInput& model,
                             const DataOptions& options, Warnings& warnings);
 
 // The same for the labels, of which `known` are those of training.
-std::pair<std::vector<std::string>, Basis> FindLabelColumns(const Records& records,
+std::pair<std::vector<std::string>, Basis> FindLabelColumns(const TextRecords& records,
                                                             const TextColumns& texts,
                                                             absl::Span<const Feature> known,
                                                             const DataOptions& options);

@@ -10,7 +10,7 @@ using Names = std::vector<std::string>;
 
 // It has the file's columns and the numbers of its rows, for messages, but only the labels' cells.
 // Those columns go by `names`, which all the files share.
-NamedTable TableOfLabels(const Records& records, const Names& own, const Names& names,
+NamedTable TableOfLabels(const TextRecords& records, const Names& own, const Names& names,
                          const CsvOptions& options) {
   const Ints nowhere(records.rows.back(), -1);
   Ints places = nowhere;

@@ -8,7 +8,7 @@
 namespace flatgrad::runtime {
 
 struct TextFile {
-  Records records;
+  TextRecords records;
   TextColumns texts;
   std::vector<bool> is_kept;  // For each row.
 };
