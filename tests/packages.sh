@@ -96,7 +96,7 @@ trimmed() {
   ./trimmed_test samples/fashion_mnist.json
   at_most "the library trimmed to the demo" "$(stripped_bytes "$library")" 2800000
   show_system_libraries "$library"
-  [[ $(ldd "$library") != *@(protobuf|zip|jpeg|png)* ]]
+  [[ $(ldd "$library") != *@(protobuf|zip|jpeg|png|csv|utf8proc|pcre2)* ]]
 }
 
 missing() {

@@ -72,6 +72,7 @@ std::string api::ExplanationText(const Explanation& explanation, int64_t top, si
 }
 
 std::string api::ExplanationTable(const Explanation& explanation, int64_t top) {
+  RequireDataFiles();
   std::string text = "sample,";
   for (const std::string& column : explanation.id_columns)
     absl::StrAppend(&text, CsvCell(column), ",");
