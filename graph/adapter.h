@@ -12,7 +12,7 @@
 namespace flatgrad {
 
 // The key in Graph::metadata of the "model_type" that lay beside the model's file, such as "llama".
-inline constexpr char kModelType[] = "model_type";
+inline constexpr char kModelType[] = "flatgrad.model_type";
 
 // All strings but the modules' keys and `function` name values.
 struct Adapter {

@@ -2,7 +2,9 @@
 
 import ast
 import gc
+import json
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -245,6 +247,24 @@ class LaterReleases(unittest.TestCase):
                 flatgrad.load(text)
         with self.assertRaisesRegex(ValueError, "newer flatgrad"):
             flatgrad.load(rb'{"metadata": {"onnx.flatgrad.data": "{\"version\": 3}"}}')
+
+    def test_a_signature_that_version_1_would_misread_has_version_2(self):
+        def version_after(data, config=None):
+            folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+            if config:
+                (folder / "preprocessor_config.json").write_text(json.dumps(config))
+            model = flatgrad.load(shutil.copy("tests/docs/data/resnet18.onnx", folder))
+            model.train(data, lr=0.01).model.save(folder / "trained.json")
+            metadata = json.loads((folder / "trained.json").read_text())["metadata"]
+            return json.loads(metadata["onnx.flatgrad.data"])["version"]
+
+        photos = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for name in "ab":
+            (photos / name).mkdir()
+            shutil.copy("tests/io/fixtures/pictures/colour.jpg", photos / name)
+        self.assertEqual(version_after(photos), 1)
+        for change in {"resample": 3}, {"size": 12, "do_center_crop": True, "crop_size": 8}:
+            self.assertEqual(version_after(photos, {"size": 8} | change), 2)
 
 
 class Origins(unittest.TestCase):

@@ -10,19 +10,18 @@ namespace {
 
 // As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
 constexpr char kKey[] = "onnx.flatgrad.data";
-// Of its own, since an ONNX file has none of ours. A reader of version 1 would take a part of a
-// cell for its value, so only a signature with such features is of version 2.
+// Of its own, since an ONNX file has none of ours.
 constexpr int kPlainVersion = 1;
-constexpr int kVersionWithParts = 2;
+constexpr int kLatestVersion = 2;
 constexpr const char* kAuthorities[] = {"guess", "file", "user"};
 
 Signature SignatureIn(absl::string_view text) {
   const Json root = ParseBoundedJson(text);
   RequireSound(root.is_object(), "it is not a JSON object");
   const Json version = root.value("version", Json(kPlainVersion));
-  Require(version == kPlainVersion || version == kVersionWithParts,
-          "the model's stored signature is not of version ", kPlainVersion, " or ",
-          kVersionWithParts, ". Use a newer flatgrad.");
+  Require(version == kPlainVersion || version == kLatestVersion,
+          "the model's stored signature is not of version ", kPlainVersion, " or ", kLatestVersion,
+          ". Use a newer flatgrad.");
   try {
     return {PortsIn(root), PreparationIn(root), TensorsIn(root)};
   } catch (const Json::exception& error) {
@@ -31,10 +30,20 @@ Signature SignatureIn(absl::string_view text) {
   }
 }
 
+bool IsOnlyStretched(const PictureInput& picture) {
+  const Framing& framing = picture.framing;
+  return framing.filter == Filter::kBilinear && framing.resizing == Resizing::kStretch &&
+         framing.height == 0 && framing.width == 0 && !picture.blue_first;
+}
+
+// A reader of version 1 knows only whole cells and stretched pictures, and skips all other fields.
+// It must refuse a signature from which it would prepare other inputs.
 int VersionOf(const Preparation& preparation) {
+  if (preparation.empty() || preparation.text || preparation.published) return kLatestVersion;
+  if (preparation.picture && !IsOnlyStretched(*preparation.picture)) return kLatestVersion;
   for (const auto& [name, input] : preparation.columns) {
     for (const Feature& feature : input.features) {
-      if (feature.part != CellPart::kValue) return kVersionWithParts;
+      if (feature.part != CellPart::kValue) return kLatestVersion;
     }
   }
   return kPlainVersion;
