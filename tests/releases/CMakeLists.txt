@@ -22,3 +22,7 @@ flatgrad_python_test(release_1_surface ${CMAKE_CURRENT_SOURCE_DIR}/surface.py ${
                      $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared> surface.txt)
 flatgrad_python_test(release_1_export ${kept}-export/resume.py ${kept}-export $<TARGET_FILE:flatgrad>)
 flatgrad_python_test(release_1_merged ${kept}-export/resume.py ${kept}-merged $<TARGET_FILE:flatgrad>)
+
+flatgrad_python_test(release_1.1_files ${kept}.1/files.py ${kept}.1)
+flatgrad_python_test(release_1.1_surface ${CMAKE_CURRENT_SOURCE_DIR}/surface.py ${kept}.1
+                     $<TARGET_FILE:flatgrad> $<TARGET_FILE:flatgrad_shared> surface.txt)

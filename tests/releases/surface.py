@@ -56,7 +56,8 @@ def python_names():
         if inspect.isfunction(thing):
             yield f"python {name}", parameters(thing)
         elif dataclasses.is_dataclass(thing):
-            yield f"python {name}", [field.name for field in dataclasses.fields(thing)]
+            fields = [field.name for field in dataclasses.fields(thing)]
+            yield f"python {name}", [field for field in fields if field[0] != "_"]
         elif inspect.isclass(thing):
             members = {key: value for key, value in vars(thing).items() if key[0] != "_"}
             yield f"python {name}", list(members)
