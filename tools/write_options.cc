@@ -47,7 +47,8 @@ constexpr char kManualStart[] = R"(# Flags and options
 
 [The command](command.md) takes flags, and [the C++, C and Python APIs](api.md) take options of the
 same names, with `_` for `-`. A flag that ends in `...` may be repeated, and its option takes a list or
-one item. A builder takes the options of load, and "trainer" is the making of one.
+one item. The last two columns say which verbs take the flag, and which calls take the option. There,
+"trainer" means creating a `Trainer`. A `Builder` takes the options of "load".
 )";
 
 constexpr char kPythonStart[] =
