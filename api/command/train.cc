@@ -84,6 +84,8 @@ TrainEnd TrainAndSave(const Invocation& invocation, TrainingWatcher& watcher, Pe
   const bool writes = OrAlone(peers).rank() == 0;
   if (writes) job.CheckSavable();
   TrainingJob training(job, job.settings, peers);
+  // The data may have given the model a new head.
+  if (writes && NamesTfliteFile(path)) RequireSavable(job.graph, path);
   job.warn(WarningsOfSaving(job.graph, path));
   watcher.OnDataOpen(IsSameFile(path, "/dev/stdout"));
   watcher.OnLines(training.summary());

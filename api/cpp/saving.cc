@@ -98,11 +98,15 @@ void RequireSavable(const Graph& graph, const std::string& path) {
   if (!NamesWeightsFile(path)) RequireGraphFormat(path);
   if (NamesTfliteFile(path)) {
     if constexpr (!Keeps("tflite")) RefuseLeftOut(kTflite, "tflite");
-    if constexpr (Keeps("tflite")) About(path, [&] { RequireTfliteSource(graph); });
+    return About(path, [&] {
+      Graph plain = graph;
+      DissolveAdapter(plain, path);
+      if constexpr (Keeps("tflite")) RequireTfliteWritable(plain, Trying());
+    });
   }
   if (MergesAdapter(graph, path)) {
     RequireAdapters();
-    About(path, [&] { runtime::RequireMergeable(graph, /*may_stay_beside=*/NamesOnnxFile(path)); });
+    About(path, [&] { runtime::RequireMergeable(graph, /*may_stay_beside=*/true); });
   }
   if (!NamesOnnxFile(path) || WasReadFrom(graph, ".onnx") || graph.nodes.empty()) return;
   if constexpr (!Keeps("export")) RefuseLeftOut(kExport, "export");
@@ -133,10 +137,10 @@ std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
     OrRefuse(SaveGraph(graph, path, options));
     return {};
   }
-  if (NamesTfliteFile(path)) RequireSavable(graph, path);
   Graph plain = graph;
   const std::vector<SideUpdate> beside = About(path, [&] { return DissolveAdapter(plain, path); });
   if (NamesTfliteFile(path)) {
+    if constexpr (!Keeps("tflite")) RefuseLeftOut(kTflite, "tflite");
     if constexpr (Keeps("tflite"))
       About(path, [&] { WriteTfliteWeights(plain, Trying(), path, options); });
   } else if (!WasReadFrom(graph, ".onnx")) {

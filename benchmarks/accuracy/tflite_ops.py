@@ -155,6 +155,16 @@ def nearest_at_many_sizes(m: Maker) -> None:
 
 
 @model()
+def scales_that_kernels_ignore(m: Maker) -> None:
+    x = m.input(m.integers(1, 5, 6, 2), (0.1, 3))
+    for grid in (0.25, -4), None:
+        m.last("RESHAPE", [x, ints(6, 10)], m.tensor([], "int8", grid))
+        m.last("MAX_POOL_2D", [x], m.tensor([], "int8", grid), table=POOL)
+        m.last("PAD", [x, ints([0, 0], [1, 0], [0, 1], [0, 0])], m.tensor([], "int8", grid))
+    m.last("RESHAPE", [m.input(m.integers(2, 3)), ints(6)], m.tensor([], "int8", (0.1, 3)))
+
+
+@model()
 def computed_axes(m: Maker) -> None:
     operands = [m.input(m.normal(2, 3, 4)), m.input(ints(-1, 0, 2))]
     m.last("REDUCE_MAX", operands, m.tensor([]), table=options("Reducer", keepDims=True))

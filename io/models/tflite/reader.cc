@@ -412,6 +412,7 @@ class Reader final : Subgraphs {
           Unsupported("complex numbers");
         }
         Require(has_subgraphs || node.Has(0), "input 0 is missing");
+        KeepIntegers(name, node);
       });
       // If it cannot run, then what it would leave in the variables cannot be known.
       if (has_subgraphs && absl::StartsWith(draft_.graph.nodes.back().op, kFamily)) {

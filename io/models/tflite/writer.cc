@@ -35,10 +35,21 @@ std::unique_ptr<schema::SparsityT> AllKept(IntSpan shape) {
   return sparsity;
 }
 
+const Source& SourceOf(const Graph& graph) {
+  Require(WasReadFrom(graph, ".tflite"),
+          "flatgrad writes a .tflite file only with new weights for the one that it has read. Name "
+          "a .fg, .json or .onnx file.");
+  const auto& source = static_cast<const Source&>(*graph.source);
+  Require(!source.file.has_unknown_fields,
+          "the TFLite model has fields or options that flatgrad does not know, and would lose. "
+          "Name a .fg, .json or .onnx file.");
+  return source;
+}
+
 class Writer {
  public:
   Writer(const Graph& trained, const runtime::Evaluator& evaluator)
-      : source_(static_cast<const Source&>(*trained.source)),
+      : source_(SourceOf(trained)),
         trained_(trained),
         evaluator_(evaluator),
         leaves_(runtime::IndexLeaves(trained)),
@@ -60,6 +71,13 @@ class Writer {
   }
 
   void Write(const std::string& path, const WriteOptions& options) && {
+    const std::vector<ZipEntry> attachments = Update();
+    WriteFile(path, options,
+              [&](ByteSink sink) { WriteModel(std::move(file_), attachments, sink); });
+  }
+
+  // Brings its copy of the file up to date, and returns the files that are to be attached.
+  std::vector<ZipEntry> Update() {
     FindChanges();
     for (const auto& [bias, layer] : source_.layers.integer_biases) MakeRoom(*bias, layer);
     for (const auto& [old, tensor] : tensors_) {
@@ -75,9 +93,7 @@ class Writer {
         Store(*old, *tensor);
     }
     if (is_resized_) CorrectShapes();
-    const std::vector<ZipEntry> attachments = WriteMetadata(source_, trained_, file_);
-    WriteFile(path, options,
-              [&](ByteSink sink) { WriteModel(std::move(file_), attachments, sink); });
+    return WriteMetadata(source_, trained_, file_);
   }
 
  private:
@@ -287,18 +303,12 @@ class Writer {
 }  // namespace
 }  // namespace importers::tflite
 
-void RequireTfliteSource(const Graph& graph) {
-  Require(WasReadFrom(graph, ".tflite"),
-          "flatgrad writes a .tflite file only with new weights for the one that it has read. Name "
-          "a .fg, .json or .onnx file.");
-  Require(!static_cast<const importers::tflite::Source&>(*graph.source).file.has_unknown_fields,
-          "the TFLite model has fields or options that flatgrad does not know, and would lose. "
-          "Name a .fg, .json or .onnx file.");
+void RequireTfliteWritable(const Graph& graph, const runtime::Evaluator& evaluator) {
+  importers::tflite::Writer(graph, evaluator).Update();
 }
 
 void WriteTfliteWeights(const Graph& trained, const runtime::Evaluator& evaluator,
                         const std::string& path, const WriteOptions& options) {
-  RequireTfliteSource(trained);
   importers::tflite::Writer(trained, evaluator).Write(path, options);
 }
 

@@ -8,8 +8,8 @@
 
 namespace flatgrad {
 
-// Refuses (see refusal.h) now what WriteTfliteWeights would, whatever the weights will be.
-void RequireTfliteSource(const Graph& graph);
+// Refuses (see refusal.h) what WriteTfliteWeights would, and writes nothing.
+void RequireTfliteWritable(const Graph& graph, const runtime::Evaluator& evaluator);
 
 // Writes the model that `trained` was read from, with the graph's present weights and classes.
 // Operators, inputs and outputs stay. A tensor that has not changed keeps its bytes, and one that

@@ -1,6 +1,18 @@
 #include "io/models/tflite/rules/operation.h"
 
+#include "base/one_of.h"
+
 namespace flatgrad::importers::tflite {
+namespace {
+
+bool ShareAGrid(const ArrayT& a, const ArrayT& b) {
+  if (!IsQuantized(a) || !IsQuantized(b)) return IsQuantized(a) == IsQuantized(b);
+  const Grid first = GridOf(a);
+  const Grid second = GridOf(b);
+  return first.scale.Identical(second.scale) && first.zero_point.Identical(second.zero_point);
+}
+
+}  // namespace
 
 const ArrayT& Operation::Operand(size_t input) const {
   const ArrayT* tensor = OperandOf(subgraph, source, input);
@@ -64,6 +76,56 @@ Value OnGrid(const char* op, Value x, const ArrayT& tensor, Value y) {
       op, {x, writer.Constant(grid.scale, "scale"), writer.Constant(grid.zero_point, "zero_point")},
       {y}, grid.axis ? Attrs{{"axis", *grid.axis}} : Attrs());
   return y;
+}
+
+void KeepIntegers(absl::string_view name, Operation& node) {
+  const bool has_several = IsOneOf(name, {"MAXIMUM", "MINIMUM", "SELECT", "SELECT_V2"});
+  if (!has_several && !IsOneOf(name, {"AVERAGE_POOL_2D",
+                                      "BATCH_TO_SPACE_ND",
+                                      "BROADCAST_TO",
+                                      "DEPTH_TO_SPACE",
+                                      "EXPAND_DIMS",
+                                      "GATHER",
+                                      "GATHER_ND",
+                                      "MAX_POOL_2D",
+                                      "MIRROR_PAD",
+                                      "PAD",
+                                      "PADV2",
+                                      "RESHAPE",
+                                      "RESIZE_BILINEAR",
+                                      "RESIZE_NEAREST_NEIGHBOR",
+                                      "REVERSE_V2",
+                                      "SLICE",
+                                      "SPACE_TO_BATCH_ND",
+                                      "SPACE_TO_DEPTH",
+                                      "SPLIT",
+                                      "SPLIT_V",
+                                      "SQUEEZE",
+                                      "STRIDED_SLICE",
+                                      "TILE",
+                                      "TRANSPOSE",
+                                      "UNPACK"})) {
+    return;
+  }
+  const ArrayT& result = node.Result();
+  for (size_t output = 1; output < node.source.outputs.size(); ++output) {
+    if (!ShareAGrid(node.Result(output), result)) Unsupported("results of several scales");
+  }
+  const size_t first = name == "SPLIT" ? 1 : 0;
+  for (size_t input = first; input < (has_several ? node.inputs.size() : first + 1); ++input) {
+    const ArrayT& operand = node.Operand(input);
+    if (operand.type != result.type || ShareAGrid(operand, result)) continue;
+    if (!IsQuantized(result)) {
+      node.inputs[input] = OnGrid("quantize", node[input], operand);
+    } else if (!IsQuantized(operand)) {
+      node.inputs[input] = OnGrid("dequantize", node[input], result);
+    } else if (const Grid from = GridOf(operand), to = GridOf(result); !from.axis && !to.axis) {
+      // A formula, and no pair of casts, lets gradients pass.
+      const double step = to.scale.DoubleAt(0);
+      node.inputs[input] = node[input] * (step / from.scale.DoubleAt(0)) +
+                           step * (from.zero_point.DoubleAt(0) - to.zero_point.DoubleAt(0));
+    }
+  }
 }
 
 Values Scan(Operation& node, const Values& carried, const Values& sequences,

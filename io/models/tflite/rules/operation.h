@@ -71,6 +71,11 @@ inline Value Rounded(Value x, const ArrayT& tensor) {
   return IsQuantized(tensor) ? OnGrid("fake_quantize", x, tensor) : x;
 }
 
+// LiteRT's kernels that only move, choose or average elements ignore the scales, which should be
+// the same on both sides. Where they differ, this gives such an operator's inputs the values that
+// their integers have in its result.
+void KeepIntegers(absl::string_view name, Operation& node);
+
 // Runs `step` on the carried values and on one slice of each sequence. It gives the next carried
 // values, and then any that are to be stacked. Returns the last carried values, and the stacks.
 Values Scan(Operation& node, const Values& carried, const Values& sequences,

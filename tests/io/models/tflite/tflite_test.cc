@@ -212,6 +212,8 @@ TEST(Tflite, RefusesToLoseWhatItDoesNotKnow) {
   Graph graph = Read("classifier float32");
   graph.AppendLeaf(LeafKind::kParameter, "extra", Tensor::Scalar(kFloat32, 1));
   ExpectRefusal(Guarded([&] { WrittenBack(graph); }), {"no place for \"extra\""});
+  ExpectRefusal(Guarded([&] { RequireTfliteWritable(graph, runtime::SessionEvaluator()); }),
+                {"no place for \"extra\""});
   graph.source = nullptr;
   ExpectRefusal(Guarded([&] { WrittenBack(graph); }), {"only with new weights"});
 }
