@@ -13,6 +13,7 @@
 #include "graph/graph_builder.h"
 #include "graph/initializer.h"
 #include "graph/signature.h"
+#include "runtime/transform/adapters/module_names.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -289,6 +290,7 @@ void AttachNewAdapter(Graph& graph, const LoraOptions& options, uint64_t seed,
   if (graph.signature().tensors.adapter) return RequireSameAdapter(graph, options);
   Require(options.alpha != 0.0, "--lora-alpha must be above 0.");
   const std::vector<Layer> layers = FindLayers(graph, evaluator);
+  NameBuiltTensors(graph, layers);
   const std::set<std::string> chosen =
       options.layers.empty() ? UsualModules(graph, layers) : NamedModules(options.layers, layers);
   ModuleUpdates updates;

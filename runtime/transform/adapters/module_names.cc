@@ -1,12 +1,14 @@
 #include "runtime/transform/adapters/module_names.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "base/one_of.h"
 #include "graph/adapter.h"
 #include "graph/origin.h"
 #include "graph/signature.h"
@@ -30,9 +32,32 @@ std::string ScopeOf(const Node& node) {
 }
 
 // ONNX Runtime GenAI's builder, whose names Transformers.js's newer files have too.
-bool IsBuilt(const Layer& layer) {
-  return absl::StrContains(layer.stored, ".MatMul.weight") ||
-         absl::StrContains(layer.stored, "_MatMul_weight");
+bool IsBuilt(absl::string_view stored) {
+  return absl::StrContains(stored, ".MatMul.weight") || absl::StrContains(stored, "_MatMul_weight");
+}
+
+bool IsBuilt(const Graph& graph) {
+  return std::ranges::any_of(graph.leaves,
+                             [&](const Leaf& leaf) { return IsBuilt(graph.NameOf(leaf.value)); });
+}
+
+std::string ModelTypeOf(const Graph& graph) {
+  const auto found = graph.metadata.find(kModelType);
+  return found == graph.metadata.end() ? "" : found->second;
+}
+
+// The rows of the modules' `member`, in blocks of one size. None if a part is not a whole module.
+std::vector<ModuleBlock> BlocksOf(const Layer& layer, absl::string_view member) {
+  int64_t unit = 0;
+  for (const Layer::Part& part : layer.parts) unit = std::gcd(unit, part.count);
+  std::vector<ModuleBlock> blocks;
+  for (const Layer::Part& part : layer.parts) {
+    if (part.count != part.rows || part.module == layer.stored || unit == 0) return {};
+    const auto count = static_cast<int>(part.count / unit);
+    for (int index = 0; index < count; ++index)
+      blocks.push_back({absl::StrCat(part.module, member), index, count});
+  }
+  return blocks;
 }
 
 std::string ModuleOf(const StoredTensors& tensors, const Layer& layer) {
@@ -103,11 +128,10 @@ void JoinPhi3Modules(std::vector<Layer>& layers) {
 }  // namespace
 
 void NameModules(const Graph& graph, const Graph& body, std::vector<Layer>& layers) {
-  const auto found = graph.metadata.find(kModelType);
-  const std::string model_type = found == graph.metadata.end() ? "" : found->second;
+  const std::string model_type = ModelTypeOf(graph);
   bool is_built = false;
   for (Layer& layer : layers) {
-    if (IsBuilt(layer) && !ScopeOf(layer.node).empty()) {
+    if (IsBuilt(layer.stored) && !ScopeOf(layer.node).empty()) {
       NameBuiltLayer(body, model_type, layer);
       is_built = true;
     } else {
@@ -122,6 +146,42 @@ void NameModules(const Graph& graph, const Graph& body, std::vector<Layer>& laye
     if (matrices[layer.parts[0].module].size() > 1) layer.parts[0].module = layer.stored;
   }
   if (is_built && absl::StartsWith(model_type, "phi3")) JoinPhi3Modules(layers);
+}
+
+void NameBuiltTensors(Graph& graph, absl::Span<const Layer> layers) {
+  if (!IsBuilt(graph)) return;
+  auto& records = graph.EditSignature().tensors.by_name;
+  const auto note = [&](const std::string& stored, std::vector<ModuleBlock> blocks, bool turned) {
+    const auto record = records.find(stored);
+    if (record == records.end() || blocks.empty()) return;
+    record->second.blocks = std::move(blocks);
+    record->second.transposed = turned;
+  };
+  for (const Layer& layer : layers) {
+    if (!IsBuilt(layer.stored)) continue;
+    note(layer.bias, BlocksOf(layer, ".bias"), /*turned=*/false);
+    if (layer.inputs_first && !layer.is_shared)
+      note(layer.stored, BlocksOf(layer, ".weight"), *layer.inputs_first);
+  }
+  for (const auto& [stored, record] : records) {
+    if (absl::EndsWith(stored, ".final_norm_layernorm.weight")) {
+      note(stored, {{"model.norm.weight"}}, /*turned=*/false);
+    } else if (absl::EndsWith(stored, "_norm.layernorm.weight")) {  // Of queries or keys.
+      note(stored, {{absl::StrReplaceAll(stored, {{".attn.", ".self_attn."}, {".layernorm", ""}})}},
+           /*turned=*/false);
+    }
+  }
+}
+
+double BuiltOffsetOf(const Graph& graph, absl::string_view tensor) {
+  const std::string type = ModelTypeOf(graph);
+  const bool adds_one = IsOneOf(type, {"gemma", "gemma2", "gemma3", "gemma3_text", "nemotron"}) ||
+                        absl::StartsWith(type, "qwen3_5");
+  // The gated norm of Qwen3.5's linear attention is a plain one.
+  return adds_one && absl::EndsWith(tensor, "norm.weight") &&
+                 !absl::StrContains(tensor, ".linear_attn.") && IsBuilt(graph)
+             ? 1
+             : 0;
 }
 
 }  // namespace flatgrad::runtime

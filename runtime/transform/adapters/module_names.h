@@ -12,6 +12,14 @@ namespace flatgrad::runtime {
 // layer of no known module goes by its stored tensor's name.
 void NameModules(const Graph& graph, const Graph& body, std::vector<Layer>& layers);
 
+// For a model of ONNX Runtime GenAI's builder, notes in the signature which of the modules' tensors
+// its floats hold, so that an adapter can bring or save them whole.
+void NameBuiltTensors(Graph& graph, absl::Span<const Layer> layers);
+
+// What that builder has added to the module's tensor of this name: 1 for the norms of a model that
+// scales by 1 + weight, and else 0.
+double BuiltOffsetOf(const Graph& graph, absl::string_view tensor);
+
 // Ends the name of a layer whose weights are no longer its module's, since a norm went into them.
 inline constexpr char kFoldedSuffix[] = "_with_norm";
 

@@ -31,6 +31,13 @@ std::string ParentOf(const std::string& name) {
   return name.substr(0, name.rfind('.') == std::string::npos ? 0 : name.rfind('.'));
 }
 
+Tensor Plus(const Tensor& array, double offset) {
+  if (offset == 0) return array;
+  std::vector<double> sums = array.ToDoubles();
+  for (double& sum : sums) sum += offset;
+  return Tensor::FromDoubles({kFloat32, array.shape()}, sums);
+}
+
 // A model with a head has its body under one more name, such as "bert.", than one without. So the
 // adapter's names may have to lose a first part, or gain one.
 struct Renaming {
@@ -137,7 +144,7 @@ PeftAdapter PeftAdapterOf(const Graph& graph) {
     const bool is_adapted = adapter.modules.contains(module);
     result
         .arrays[kPrefix + (is_adapted ? module + kInner + name.substr(module.size() + 1) : name)] =
-        array;
+        Plus(array, -BuiltOffsetOf(graph, name));
     // peft wants all tensors of a module that is listed, and loads the others' all the same.
     const auto is_missing = [&](const std::string& other) {
       return absl::StartsWith(other, module + ".") && !arrays.contains(other);
@@ -170,6 +177,7 @@ void LoadPeftAdapter(Graph& graph, const PeftAdapter& given, absl::Span<const Va
     return others.contains(layer.parts[0].module + ".weight") && !layer.is_shared;
   });
   const std::vector<Layer> layers = FindLayers(graph, evaluator);
+  NameBuiltTensors(graph, layers);
   std::vector<std::string> modules;
   for (const Layer& layer : layers) {
     for (const Layer::Part& part : layer.parts) modules.push_back(part.module);
@@ -191,7 +199,7 @@ void LoadPeftAdapter(Graph& graph, const PeftAdapter& given, absl::Span<const Va
     const bool is_known = std::ranges::binary_search(known, renaming.Apply(plain));
     // peft saves the last layer's own weights along with its update, in case it was resized.
     if (!is_known && absl::EndsWith(name, absl::StrCat(kInner, "weight"))) continue;
-    whole[is_known ? renaming.Apply(plain) : plain] = array;
+    whole[is_known ? renaming.Apply(plain) : plain] = Plus(array, BuiltOffsetOf(graph, plain));
   }
   LoadWhole(graph, whole, new_head, warnings);
   AttachUpdates(graph, layers, renamed);

@@ -72,6 +72,31 @@ TEST_F(OnnxLora, APackedProductIsThreeModules) {
   EXPECT_THAT(ValuesOf(WrittenBack(graph), weights), ElementsAre(1, 2, 9, 4, 0, 0, 2, 0));
 }
 
+TEST_F(OnnxLora, TheBuildersTensorsAreReplacedAndSavedInTheModulesTerms) {
+  const std::string norm = "model.layers.1.final_norm_layernorm.weight";
+  AddFloats(model_, norm, {2}, {1, 1});
+  AddFloats(model_, "fc.MatMul.weight", {2, 2}, {1, 0, 0, 1});
+  AddFloats(model_, "lm_head.MatMul.weight", {2, 3}, {0, 0, 0, 0, 0, 0});
+  AddNode(model_, "MatMul", {"x", "fc.MatMul.weight"}, {"a"}).set_name("/fc/MatMul");
+  AddNode(model_, "Mul", {"a", norm}, {"b"});
+  AddNode(model_, "MatMul", {"b", "lm_head.MatMul.weight"}, {"y"}).set_name("/lm_head/MatMul");
+  const std::string start = PeftAdapter::kPrefix;
+  const NamedTensors arrays = {{start + "fc" + PeftAdapter::kA, TensorOf({1, 2}, {1, 1})},
+                               {start + "fc" + PeftAdapter::kB, TensorOf({2, 1}, {0, 0})},
+                               {start + "model.norm.weight", TensorOf({2}, {2, 4})},
+                               {start + "lm_head.weight", TensorOf({3, 2}, {1, 0, 0, 1, 1, 1})}};
+  // Gemma's norm multiplies by 1 + weight.
+  for (const auto& [type, first, second] : {std::tuple("llama", 2, 8), {"gemma2", 3, 10}}) {
+    Graph graph = OrRefuse(Read(model_));
+    graph.metadata[kModelType] = type;
+    Warnings warnings;
+    LoadPeftAdapter(graph, ParsePeftAdapter(arrays, "{}"), {}, evaluator_, warnings);
+    EXPECT_THAT(Result(graph), ElementsAre(first, second, first + second));
+    const NamedTensors saved = PeftAdapterOf(graph).arrays;
+    for (const auto& [name, array] : arrays) EXPECT_TRUE(saved.at(name).Identical(array)) << name;
+  }
+}
+
 TEST_F(OnnxLora, QuantisedWeightsKeepTheirBitsAndGetTheUpdateBesideThem) {
   AddTensor(model_, "w_Q4", {2, 1, 8}, TensorProto::UINT8).set_raw_data(std::string(16, '\xA9'));
   AddFloats(model_, "scales", {2}, {1, 2});
