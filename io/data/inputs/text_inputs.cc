@@ -88,7 +88,11 @@ class TextOpener {
     const TextRecords& records = file.records;
     std::vector<Passage> passages = maker_.Make(records, file.texts, context_.warnings);
     WarnOfCuts(records, passages);
-    if (is_language_model() && need_.use != Use::kRunning) SkipUnlearnable(file, passages);
+    if (is_language_model() && need_.use != Use::kRunning) {
+      SkipUnlearnable(file, passages);
+    } else {
+      WarnOfEmptyTexts(file);
+    }
     if (need_.keeps_ids) AddIds(file);
     passages_.reserve(passages_.size() + passages.size());
     for (int64_t row = 0; row < records.size(); ++row) {
@@ -110,6 +114,21 @@ class TextOpener {
         records.rows[first - passages.begin()], ", which dropped ", Counted(dropped, "token"), ".",
         longest_ == model_.longest ? " The model takes no more."
                                    : " --max-length sets that length."));
+  }
+
+  // A row whose field is misspelt or null would pass for a text with no words.
+  void WarnOfEmptyTexts(const TextFile& file) const {
+    const std::vector<const RecordColumn*> columns = file.texts.All();
+    Ints rows;
+    for (int64_t row = 0; row < file.records.size(); ++row) {
+      const auto is_empty = [&](const RecordColumn* column) { return column->cells[row].empty(); };
+      if (file.is_kept[row] && std::ranges::all_of(columns, is_empty))
+        rows.push_back(file.records.rows[row]);
+    }
+    if (rows.empty()) return;
+    context_.warnings.push_back(
+        absl::StrCat(file.records.path, ": ", Quoted(columns[0]->name), " is empty or missing in ",
+                     Counted(std::ssize(rows), "row"), ", from row ", rows[0], " on."));
   }
 
   // Nothing comes before a first token, so none predicts it.

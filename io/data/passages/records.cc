@@ -126,13 +126,29 @@ bool HasHeader(const TextRecords& records, absl::Span<const std::string> expecte
          std::ranges::all_of(records.columns, could_be_named);
 }
 
+// The row of a header with an expected name and other columns, if only titles lie above it. A title
+// is one cell.
+std::optional<int64_t> HeaderBelowTitles(CsvText text, absl::Span<const std::string> expected) {
+  constexpr int64_t kMostTitles = 20;
+  if (text.separator == 0) text.separator = FindSeparator(text);
+  std::optional<int64_t> header;
+  ForEachCsvRow(text, [&](int64_t row, Cells cells) {
+    const bool is_title = Written(cells).size() <= 1;
+    const bool names =
+        std::ranges::any_of(cells, [&](absl::string_view cell) { return IsAmong(cell, expected); });
+    if (names && !is_title && text.separator != ' ') header = row;
+    return is_title && !names && row <= kMostTitles;
+  });
+  return header;
+}
+
 // The words of a text have commas and semicolons too, so the first row decides if it has none.
-char SeparatorOf(CsvText text) {
+char SeparatorOf(CsvText text, int64_t first_row) {
   text.separator = FindSeparator(text);
   size_t width = 0;
-  ForEachCsvRow(text, [&](int64_t /*row*/, Cells cells) {
+  ForEachCsvRow(text, [&](int64_t row, Cells cells) {
     width = cells.size();
-    return false;
+    return row < first_row;
   });
   return width > 1 && text.separator != ' ' ? text.separator : ',';
 }
@@ -140,12 +156,14 @@ char SeparatorOf(CsvText text) {
 void ReadCsv(const Source& source, const CsvOptions& options,
              absl::Span<const std::string> expected, TextRecords& records) {
   CsvText text{source.bytes, options.encoding, options.separator};
-  if (text.separator == 0) text.separator = SeparatorOf(text);
+  const std::optional<int64_t> header =
+      options.header_row ? options.header_row : HeaderBelowTitles(text, expected);
+  if (text.separator == 0) text.separator = SeparatorOf(text, header.value_or(0));
   text.keeps_spaces = true;
   std::vector<RecordColumn>& columns = records.columns;
   ForEachCsvRow(text, [&](int64_t row, Cells cells) {
     const bool names_separator = row == 1 && absl::StartsWithIgnoreCase(cells[0], "sep=");
-    if (names_separator || row < options.header_row.value_or(0)) return true;
+    if (names_separator || row < header.value_or(0)) return true;
     if (columns.empty()) columns.resize(std::min(cells.size(), kMaxFields));
     if (cells.size() < columns.size() || Written(cells).size() > columns.size()) {
       Refuse("row ", row, " has ", Counted(std::ssize(cells), "cell"), ", but the table has ",
@@ -167,7 +185,13 @@ void ReadCsv(const Source& source, const CsvOptions& options,
     return true;
   });
   if (columns.empty()) return;
-  records.has_names = options.header_row ? *options.header_row > 0 : HasHeader(records, expected);
+  // A spreadsheet also writes the rows below its last, if they were ever used.
+  const auto ends_empty = [](const RecordColumn& column) { return column.cells.back().empty(); };
+  while (records.size() > 1 && columns.size() > 1 && std::ranges::all_of(columns, ends_empty)) {
+    records.rows.pop_back();
+    for (RecordColumn& column : columns) column.cells.pop_back();
+  }
+  records.has_names = header ? *header > 0 : HasHeader(records, expected);
   if (!records.has_names) return;
   records.rows.erase(records.rows.begin());
   for (RecordColumn& column : columns) {
