@@ -48,6 +48,7 @@ struct TextInput {
   int64_t first_position = 0;  // RoBERTa and its kin count from 2.
   int64_t position_axes = 0;   // If not 0, positions are [that, batch, length], alike for a text.
   int64_t pad_token = -1;      // Or -1 if only the tokenizer may know.
+  double repetition_penalty = 1;  // That its publisher generates with.
 
   // What training has settled.
   std::vector<std::string> columns;      // That of the texts, or the two of a pair.
@@ -55,9 +56,10 @@ struct TextInput {
   std::vector<std::string> chat_format;  // As io/data/text/chat.h reads it.
 
   // These are of this process, and never saved.
-  std::string tokenizer;             // The path of a tokenizer.json, or "".
-  bool tokenizer_is_chosen = false;  // By the user. Otherwise it lies beside the model.
-  bool has_chat_template = false;    // Its publisher wrote one, in Jinja.
+  std::string tokenizer;                // The path of a tokenizer.json, or "".
+  bool tokenizer_is_chosen = false;     // By the user. Otherwise it lies beside the model.
+  std::string chat_template;            // Its publisher's, in Jinja, or "".
+  std::vector<std::string> unfollowed;  // That publisher's ways to generate that flatgrad lacks.
 };
 
 // The array for the input of positions, from those of a text, which are [batch, length].

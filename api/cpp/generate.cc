@@ -5,6 +5,7 @@
 
 #include "api/cpp/jobs.h"
 #include "api/cpp/model_state.h"
+#include "base/wording.h"
 #include "graph/signature.h"
 #include "io/data/text/chat.h"
 #include "io/data/text/model_tokenizer.h"
@@ -41,7 +42,7 @@ std::vector<text::Message> MessagesOf(const Prompt& prompt, const Settings& sett
   Require(!is_asked_for || options.chat.value_or(true),
           "--no-chat goes with no messages, --system or --chat-format.");
   if (!options.chat.value_or(is_asked_for || !model.chat_format.empty())) {
-    if (model.has_chat_template && !options.chat) {
+    if (!model.chat_template.empty() && !options.chat) {
       job.warnings.emplace_back(
           "this model was tuned for chats, but the prompt is continued as it is. Add --chat to get "
           "an answer to it.");
@@ -64,7 +65,7 @@ text::Tokens TokensOf(const Prompt& prompt, const Settings& settings, const Text
           " MiB, which is more than any model reads.");
   const std::vector<text::Message> messages = MessagesOf(prompt, settings, model, job);
   if (messages.empty()) {
-    return tokenizer.Frame(tokenizer.Encode(prompt.text, text::Specials::kRecognised)).tokens;
+    return tokenizer.Started(tokenizer.Encode(prompt.text, text::Specials::kRecognised));
   }
   const text::ChatFormat format(settings.data.text.chat_format, model, tokenizer);
   if (!format.warning().empty()) job.warnings.push_back(format.warning());
@@ -120,7 +121,13 @@ Generation GenerateJob(Job& job, const Settings& settings, const Prompt& prompt,
   if constexpr (!Keeps("text")) RefuseLeftOut("the code for tokenizers", "text");
   const std::shared_ptr<const LanguageModel> model = LanguageModelOf(job, settings, kept);
   const std::shared_ptr<const text::Tokenizer> tokenizer = text::TokenizerOf(job.graph);
-  runtime::Beginning beginning = {.stop_tokens = model->text().stop_tokens};
+  const text::Tokens stops = text::StopTokens(model->text(), *tokenizer);
+  runtime::Beginning beginning = {.stop_tokens = {stops.begin(), stops.end()}};
+  if (!model->text().unfollowed.empty()) {
+    job.warnings.push_back(absl::StrCat("the model's publisher generates with ",
+                                        QuotedList(model->text().unfollowed),
+                                        ", which flatgrad lacks, so its text may differ."));
+  }
   const text::Tokens tokens =
       TokensOf(prompt, settings, model->text(), *tokenizer, job, beginning.stop_tokens);
   job.ShowWarnings();

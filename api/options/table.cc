@@ -250,6 +250,8 @@ constexpr OptionRow kGenerating[] = {
      "Draw from the N likeliest tokens"},
     {"top_p", kInto<&GenerateOptions::top_p>, Between(0, 1), kGenerate,
      "Draw from the likeliest tokens whose probabilities add up to X"},
+    {"repetition_penalty", kInto<&GenerateOptions::repetition_penalty>, Between(0.01, 100), kGenerate,
+     "Make the tokens that the text has already X times less attractive; 1 is none (default: the model's)"},
     {"json", kInto<&CommandOptions::json>, kOnOrOff, kGenerateVerb,
      "Print the text, its tokens and the speed as JSON, at the end"},
 };

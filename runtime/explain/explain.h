@@ -10,7 +10,7 @@
 namespace flatgrad::explaining {
 
 struct Question {
-  const ExplainOptions& options;
+  ExplainOptions options;
   ValueId output;
   std::vector<std::string> classes;  // The names of its scores, if they have any.
   bool are_classes = false;          // As opposed to several numbers, of which none is the best.

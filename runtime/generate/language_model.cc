@@ -59,7 +59,8 @@ LanguageModel::Pass LanguageModel::MakePass(Graph graph, bool has_past) {
   turning_points_ = decoding.turning_points;
   const Request request = RequestValues(
       std::move(graph),
-      Joined(std::vector<ValueId>{decoding.best, decoding.probabilities}, decoding.caches));
+      Joined(std::vector<ValueId>{decoding.best, decoding.probabilities, decoding.logits},
+             decoding.caches));
   Pass pass = {OrRefuse(Session::Create(request.graph, request.results, {}, 0, backend_))};
   for (const Leaf* leaf : pass.session->inputs()) {
     pass.ports.push_back(PortOf(*request.graph, decoding, *leaf));

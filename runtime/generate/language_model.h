@@ -30,9 +30,9 @@ class LanguageModel {
     int cache = 0;
   };
 
-  // Its outputs are the best token, the probabilities, and then the caches.
+  // Its outputs are the best token, the probabilities, the logits, and then the caches.
   struct Pass {
-    static constexpr int kFirstCache = 2;
+    static constexpr int kFirstCache = 3;
     std::unique_ptr<Session> session;
     std::vector<Port> ports;
   };

@@ -19,6 +19,7 @@ struct GenerateOptions {
   std::optional<double> temperature;
   int64_t top_k = 0;
   std::optional<double> top_p;
+  std::optional<double> repetition_penalty;
 
   int64_t MaxTokens() const { return max_tokens.value_or(4096); }
   // 0 takes the likeliest token.

@@ -25,9 +25,10 @@ class Reading {
 
   // Of the token that follows the text.
   int64_t best() const { return outputs_[0].IntAt(0); }
-  absl::Span<const float> probabilities() const {
-    return {outputs_[1].data<float>(), static_cast<size_t>(outputs_[1].size())};
-  }
+  absl::Span<const float> probabilities() const { return FloatsOf(outputs_[1]); }
+  absl::Span<const float> logits() const { return FloatsOf(outputs_[2]); }
+
+  IntSpan text() const { return text_; }
 
   Seconds planning() const { return planning_; }  // All the time that making plans has taken.
 
@@ -39,6 +40,10 @@ class Reading {
     int64_t count;
     int64_t end;
   };
+
+  static absl::Span<const float> FloatsOf(const Tensor& scores) {
+    return {scores.data<float>(), static_cast<size_t>(scores.size())};
+  }
 
   void Forget();
   void MakeRoom(int64_t length);

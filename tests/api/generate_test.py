@@ -77,6 +77,68 @@ class Generate(unittest.TestCase):
         with self.assertRaisesRegex(TypeError, "message 0"):
             answer(["the", "cat"])
 
+    def published_with(self, **files):
+        """The model, with fields added to the JSON files beside it. None deletes a file."""
+        path = toy_language.write(self.enterContext(tempfile.TemporaryDirectory()))
+        for name, fields in files.items():
+            file = path.with_name(f"{name}.json")
+            old = json.loads(file.read_text()) if file.exists() else {}
+            file.write_text(json.dumps(old | fields)) if fields else file.unlink()
+        return flatgrad.load(path)
+
+    def test_the_publishers_repetition_penalty_is_followed_and_kept(self):
+        # After "the", log(0.75) times the penalty falls below log(0.25) once that is over 4.82.
+        def after_the(model, **options):
+            return model.generate("cat the", max_tokens=1, **options).text
+
+        self.assertEqual(after_the(self.model, repetition_penalty=4.8), " cat")
+        for files in (
+            {"generation_config": {"repetition_penalty": 4.9}},
+            {"genai_config": {"search": {"repetition_penalty": 4.9, "num_beams": 1}}},
+        ):
+            saved = Path(self.enterContext(tempfile.TemporaryDirectory()), "saved.fg")
+            self.published_with(**files).save(saved)
+            model = flatgrad.load(saved, tokenizer=self.path.parent)
+            self.assertEqual(after_the(model), " mat")
+            self.assertEqual(after_the(model, repetition_penalty=1), " cat")
+        options = {"repetition_penalty": 3, "temperature": 0.5}
+        draws = [after_the(self.model, seed=seed, **options) for seed in range(400)]
+        self.assertAlmostEqual(draws.count(" cat"), 400 * 0.75**6 / (0.75**6 + 0.25**2), delta=30)
+        with self.assertWarnsRegex(UserWarning, 'with "num_beams", which'):
+            after_the(self.published_with(generation_config={"num_beams": 4, "min_length": 0}))
+
+    def test_stop_tokens_are_those_of_the_first_file_that_has_any_or_else_the_usual_ones(self):
+        stale = {"config": {"eos_token_id": 9}, "generation_config": {"eos_token_id": [0, 1]}}
+        for files in stale, {"config": None}:
+            found = self.published_with(**files).generate("assistant", max_tokens=5)
+            self.assertEqual((found.text, found.end), (" tit wren", "stop_token"))
+
+    def test_a_prompt_gets_the_start_of_the_tokenizers_template_and_not_its_end(self):
+        marks = {"type": "BertProcessing", "cls": ["<|im_start|>", 0], "sep": ["<|im_end|>", 1]}
+        model = self.published_with(tokenizer={"post_processor": marks})
+        found = model.generate("cat", max_tokens=1)
+        self.assertEqual((found.prompt_tokens, found.text), (2, " sat"))
+
+    def test_a_tokenizers_shorter_length_does_not_bound_the_model(self):
+        model = self.published_with(
+            config=None,
+            genai_config={"model": {"context_length": 64}},
+            tokenizer_config={"model_max_length": 4},
+        )
+        self.assertEqual(len(model.generate("the cat", max_tokens=9).tokens), 9)
+
+    def test_no_chat_format_is_guessed_that_the_template_does_not_use(self):
+        model = self.published_with(tokenizer_config={"chat_template": "<|user|>{{ content }}"})
+        with self.assertRaisesRegex(ValueError, "Give .*chat.format"):
+            model.generate("the", chat=True)
+
+    def test_the_next_token_is_explained_by_its_text(self):
+        self.assertEqual(self.model.explain(["on the"]).samples[0].label, "cat")
+        sample = self.model.explain(["on the"], target_class="mat").samples[0]
+        self.assertEqual((sample.label, sample.target_class), ("mat", 7))
+        with self.assertRaisesRegex(ValueError, "which is 2 tokens"):
+            self.model.explain(["on the"], target_class="the mat")
+
     def test_the_command_prints_text_or_json(self):
         self.assertEqual(self.command("--prompt", "cat", "--max-tokens", "2").stdout, b" sat on\n")
         found = json.loads(self.command("--prompt-file", "-", "--max-tokens=1", "--json").stdout)

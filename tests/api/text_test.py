@@ -98,6 +98,7 @@ class Running(Folder):
             self.write("list.json", json.dumps(texts, indent=1)),
             self.write("lines.txt", "\ufeff" + "\r\n\r\n".join(texts)),
             self.write("sheet.csv", "id;Review\r\n" + quoted, "utf-16"),
+            self.write("titled.csv", "Films of May\r\n;\r\nid;Review\r\n" + quoted + ";\r\n"),
         ):
             found = model.predict(given).outputs
             assert_array_equal(found["input_ids.out"], want)
@@ -122,6 +123,10 @@ class Running(Folder):
             found = model.predict(rows, max_length=3).outputs
         assert_array_equal(found["input_ids.out"], [ids("it is bad")])
         assert_array_equal(found["token_type_ids.out"], [[0, 0, 1]])
+
+    def test_a_row_without_its_text_is_reported(self):
+        with self.assertWarnsRegex(UserWarning, '"text" is empty or missing in 1 row, from row 2'):
+            self.echo("attention_mask").predict(self.jsonl([{"text": "it"}, {"txt": "is"}]))
 
     def test_a_list_of_texts_never_names_a_file(self):
         path = self.write("secret.txt", "good good")
@@ -254,6 +259,8 @@ class LanguageModelling(Folder):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             self.assert_learns(rows, learnt, chat_format="<s>{role} {content}</s> it")
+            rows[0]["messages"][1]["weight"] = 0
+            self.assert_learns(rows, learnt[3:], chat_format="<s>{role} {content}</s> it")
 
 
 if __name__ == "__main__":

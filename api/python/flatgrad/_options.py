@@ -93,6 +93,7 @@ class GenerateOptions(TypedDict, total=False):
     max_iterations: int | None
     max_tokens: int | None
     precision: Literal["float32", "tf32", "bfloat16"] | None
+    repetition_penalty: float | None
     seed: int | None
     system: str | None
     temperature: float | None

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
@@ -95,6 +96,23 @@ void AddTokens(const TextInput& text, const text::Tokenizer* tokenizer, const Da
   }
 }
 
+// A language model's classes are its tokens, so --class may give one's text.
+std::string NumberOfToken(const text::Tokenizer& tokenizer, const std::string& asked) {
+  if (std::ranges::all_of(asked, absl::ascii_isdigit)) return asked;
+  const text::Tokens tokens = tokenizer.Encode(asked, text::Specials::kRecognised);
+  const std::optional<text::Token> token = tokens.size() == 1 ? tokens[0] : tokenizer.Find(asked);
+  Require(token.has_value(), "--class is ", Quoted(asked), ", which is ",
+          Counted(std::ssize(tokens), "token"), ". Give the text of one, or its number.");
+  return absl::StrCat(*token);
+}
+
+void NameNextTokens(const text::Tokenizer& tokenizer, DataExplanation& found) {
+  for (const explaining::Outcome& outcome : found.outcomes) {
+    if (outcome.target >= std::ssize(found.classes)) found.classes.resize(outcome.target + 1);
+    found.classes[outcome.target] = NameOfToken(&tokenizer, outcome.target);
+  }
+}
+
 }  // namespace
 
 ValueId ChooseScores(const Graph& graph, absl::Span<const std::string> patterns,
@@ -137,11 +155,16 @@ DataExplanation ExplainData(const Graph& graph, const Opened& opened, const Data
       return tokenizer->IsSpecial(static_cast<text::Token>(token));
     };
   }
+  const bool scores_tokens =
+      Keeps("text") && tokenizer && graph.NameOf(question.output) == known.text->next_token;
+  std::string& asked = question.options.target_class;
+  if (scores_tokens) asked = NumberOfToken(*tokenizer, asked);
 
   DataExplanation found{
       explaining::Explain(graph, data, question, context.evaluator, context.warnings),
       question.classes};
   if (regresses) InLabelsUnits(known.targets(), found);
+  if (scores_tokens) NameNextTokens(*tokenizer, found);
   found.parts.resize(data.size());
   if (!found.layer.empty()) return found;
   const Preparation& preparation = opened.preparation.empty() ? known : opened.preparation;

@@ -42,7 +42,8 @@ void AppendMessages(const std::string& cell, Messages& messages) {
     messages.push_back({item[role] == "human" ? "user"
                         : item[role] == "gpt" ? "assistant"
                                               : item[role].get<std::string>(),
-                        ContentOf(item[content])});
+                        ContentOf(item[content]),
+                        /*is_learnt=*/!item.contains("weight") || item["weight"] != 0});
   }
 }
 
@@ -134,9 +135,8 @@ Passage PassageMaker::OfCompletion(const std::string& prompt, const std::string&
                                    text::Encoder& encoder) const {
   std::vector<size_t> starts;
   const text::Tokens tokens = encoder.Encode({{prompt, specials()}, {completion}}, &starts);
-  text::Framed framed = tokenizer_.Frame(tokens);
-  framed.tokens.resize(framed.start + tokens.size());
-  Passage passage{std::move(framed.tokens), std::vector<uint8_t>(framed.start + starts[1])};
+  Passage passage{tokenizer_.Started(tokens)};
+  passage.marks.resize(passage.tokens.size() - tokens.size() + starts[1]);
   if (!completion.empty() && !stop_tokens_.empty()) passage.tokens.push_back(stop_tokens_[0]);
   passage.marks.resize(passage.tokens.size(), 1);
   return CutToFit(std::move(passage));

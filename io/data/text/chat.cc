@@ -1,9 +1,11 @@
 #include "io/data/text/chat.h"
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "base/refusal.h"
 #include "base/wording.h"
+#include "io/data/text/unicode.h"
 
 namespace flatgrad::text {
 namespace {
@@ -13,22 +15,31 @@ constexpr char kAssistant[] = "assistant";
 
 struct UsualFormat {
   const char* name;
-  const char* sign;      // A token that it has, and that none of the later ones has.
-  const char* turns[3];  // Null for none.
+  const char* signs[2];  // Tokens that it has. None of the later ones has the first.
+  const char* turns[2];  // Null for none.
+  bool trims = false;
 };
 
 constexpr UsualFormat kUsualFormats[] = {
-    {"phi4", "<|im_sep|>", {"<|im_start|>{role}<|im_sep|>{content}<|im_end|>"}},
-    {"chatml", "<|im_start|>", {"<|im_start|>{role}\n{content}<|im_end|>\n"}},
+    {"phi4", {"<|im_sep|>", "<|im_end|>"}, {"<|im_start|>{role}<|im_sep|>{content}<|im_end|>"}},
+    {"chatml", {"<|im_start|>", "<|im_end|>"}, {"<|im_start|>{role}\n{content}<|im_end|>\n"}},
     {"llama3",
-     "<|start_header_id|>",
-     {"<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>"}},
+     {"<|start_header_id|>", "<|eot_id|>"},
+     {"<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>"},
+     true},
     {"gemma",
-     "<start_of_turn>",
+     {"<start_of_turn>", "<end_of_turn>"},
      {"user=<start_of_turn>user\n{content}<end_of_turn>\n",
-      "assistant=<start_of_turn>model\n{content}<end_of_turn>\n"}},
-    {"phi3", "<|end|>", {"<|{role}|>\n{content}<|end|>\n"}},
+      "assistant=<start_of_turn>model\n{content}<end_of_turn>\n"},
+     true},
+    {"phi3", {"<|end|>", "<|assistant|>"}, {"<|{role}|>\n{content}<|end|>\n"}},
 };
+
+// What is not UTF-8 is left for the encoder to refuse.
+std::string Trimmed(const std::string& text) {
+  if (SoundSize(text) < text.size()) return text;
+  return std::string(WithoutTrailingSpace(WithoutLeadingSpace(text)));
+}
 
 std::string Advice() {
   std::vector<std::string> names;
@@ -45,10 +56,12 @@ ChatFormat::ChatFormat(absl::Span<const std::string> texts, const TextInput& mod
   if (texts_.empty()) texts_ = model.chat_format;
   if (texts_.empty()) {
     const auto* usual = std::ranges::find_if(kUsualFormats, [&](const UsualFormat& each) {
-      return tokenizer.Find(each.sign).has_value();
+      // Many a tokenizer has the tokens of a format that its model was never tuned on.
+      return tokenizer.Find(each.signs[0]) && tokenizer.Find(each.signs[1]) &&
+             (model.chat_template.empty() || absl::StrContains(model.chat_template, each.signs[0]));
     });
     Require(usual != std::end(kUsualFormats),
-            "flatgrad does not run a model's chat template, and the tokenizer's control tokens "
+            "flatgrad does not run a model's chat template, and this model's control tokens "
             "are those of no usual format. Give --chat-format ",
             Advice());
     texts_ = {usual->name};
@@ -68,8 +81,11 @@ ChatFormat::ChatFormat(absl::Span<const std::string> texts, const TextInput& mod
 void ChatFormat::Read(const std::string& text) {
   const auto* usual = std::ranges::find(kUsualFormats, text, &UsualFormat::name);
   if (usual != std::end(kUsualFormats)) {
-    Require(tokenizer_.Find(usual->sign).has_value(), "the chat format ", Quoted(text),
-            " needs the token ", Quoted(usual->sign), ", which the tokenizer lacks.");
+    for (const char* sign : usual->signs) {
+      Require(tokenizer_.Find(sign).has_value(), "the chat format ", Quoted(text),
+              " needs the token ", Quoted(sign), ", which the tokenizer lacks.");
+    }
+    trims_ = usual->trims;
     for (const char* turn : usual->turns) {
       if (turn != nullptr) Read(turn);
     }
@@ -101,7 +117,7 @@ Chat ChatFormat::Encode(absl::Span<const Message> messages, bool prompts, Encode
   for (const Message& message : messages) {
     auto [before, after] = TurnOf(message.role);
     pieces.push_back({std::move(before), Specials::kRecognised});
-    pieces.push_back({message.content});
+    pieces.push_back({trims_ ? Trimmed(message.content) : message.content});
     pieces.push_back({std::move(after), Specials::kRecognised});
   }
   pieces.push_back({prompts ? TurnOf(kAssistant).first : "", Specials::kRecognised});
@@ -116,9 +132,8 @@ Chat ChatFormat::Encode(absl::Span<const Message> messages, bool prompts, Encode
       if (chat.tokens[at] == stop_token_) break;
     }
   }
-  const Framed empty = tokenizer_.Frame({});
-  const TokenSpan first = TokenSpan(empty.tokens).first(empty.start);
-  if (first != TokenSpan(chat.tokens).subspan(0, first.size())) {
+  const Tokens first = tokenizer_.Started({});
+  if (TokenSpan(first) != TokenSpan(chat.tokens).subspan(0, first.size())) {
     chat.tokens.insert(chat.tokens.begin(), first.begin(), first.end());
     chat.is_reply.insert(chat.is_reply.begin(), first.size(), false);
   }

@@ -26,7 +26,7 @@ class ChatFormat {
  public:
   // Each of `texts` is the name of a usual format, or a turn: "[ROLE=]BEFORE{content}AFTER", which
   // may hold "{role}" and "\n". With none, it is the format that the model was trained on here, or
-  // else the usual one whose control tokens the tokenizer has.
+  // else the usual one whose control tokens the tokenizer and the model's own template have.
   ChatFormat(absl::Span<const std::string> texts, const TextInput& model,
              const Tokenizer& tokenizer);
 
@@ -49,6 +49,7 @@ class ChatFormat {
   std::vector<std::string> texts_;
   std::string warning_;
   std::map<std::string, std::string> turns_;  // By role, where "" is for the usual ones.
+  bool trims_ = false;                        // A message loses the white space around it.
   std::optional<Token> stop_token_;
 };
 

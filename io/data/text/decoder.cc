@@ -69,15 +69,13 @@ DecodingStep Metaspace(const Json& step) {
   }};
 }
 
-// The last token's suffix is no space, so each waits for the next.
+// The last token's suffix is no space, so each space waits for the next token.
 DecodingStep Suffixes(const std::string& suffix) {
   return {[=](absl::string_view token, DecodingState& state, Give give) {
-            if (state.seen++ > 0) give(absl::StrReplaceAll(state.held, {{suffix, " "}}));
-            state.held = std::string(token);
-          },
-          [=](DecodingState& state, Give give) {
-            give(absl::StrReplaceAll(std::exchange(state.held, ""), {{suffix, ""}}));
-          }};
+    const bool ends_a_word = !suffix.empty() && absl::ConsumeSuffix(&token, suffix);
+    give(std::exchange(state.held, ends_a_word ? " " : "") +
+         absl::StrReplaceAll(token, {{suffix, " "}}));
+  }};
 }
 
 // From each token or, once they are fused, from the whole text.

@@ -12,7 +12,7 @@ constexpr size_t kMaxKnownBytes = 64;
 constexpr size_t kMaxKnownWords = size_t{1} << 18;
 
 bool IsWordCharacter(absl::string_view character) {
-  static const Pattern word = Pattern::Regex("\\w");
+  static const Pattern word = Pattern::Regex(absl::StrCat("[", kWordCharacters, "]"));
   bool found = false;
   word.Cut(character, [&](absl::string_view /*part*/, bool matches) { found = matches; });
   return found;

@@ -4,6 +4,7 @@
 #include <pcre2.h>
 
 #include "absl/strings/match.h"
+#include "absl/strings/substitute.h"
 #include "base/refusal.h"
 #include "io/data/text/unicode.h"
 
@@ -69,13 +70,28 @@ std::string TranslatedEscape(absl::string_view& rest, bool in_class) {
   };
   if (escape == "\\s") return "\\p{White_Space}";  // PCRE2's own also has U+180E.
   if (escape == "\\S") return "\\P{White_Space}";
-  if (escape == "\\w" || escape == "\\W") return set(kWordCharacters, escape == "\\W");
+  // Outside brackets, Oniguruma's words also have Latin-1's superscripts and fractions.
+  const std::string word = absl::StrCat(R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})",
+                                        in_class ? "" : R"(\xb2\xb3\xb9\xbc-\xbe)");
+  if (escape == "\\w" || escape == "\\W") return set(word, escape == "\\W");
+  if (!in_class && (escape == "\\b" || escape == "\\B")) {
+    return absl::Substitute(escape == "\\b" ? "(?(?<=$0)(?!$0)|(?=$0))" : "(?(?<=$0)(?=$0)|(?!$0))",
+                            set(word, /*is_negated=*/false));
+  }
   if (escape == "\\h" || escape == "\\H") return set("0-9a-fA-F", escape == "\\H");
   if (escape == "\\v") return "\\x0b";
   if (escape != "\\u") return std::string(escape);
   const absl::string_view digits = rest.substr(0, 4);
   rest.remove_prefix(digits.size());
   return absl::StrCat("\\x{", digits, "}");
+}
+
+// Whether it starts with `first`, any number of the characters of `any`, and `last`.
+bool StartsWithAll(absl::string_view text, absl::string_view first, absl::string_view any,
+                   absl::string_view last) {
+  const size_t end =
+      absl::StartsWith(text, first) ? text.find_first_not_of(any, first.size()) : std::string::npos;
+  return end != std::string::npos && absl::StartsWith(text.substr(end), last);
 }
 
 // Into PCRE2's syntax. What would mean something else there is refused.
@@ -98,6 +114,9 @@ std::string Translated(absl::string_view rest) {
     } else {
       refuse("}+", "a repeat of a counted repeat");
       refuse("{,", "a count with no least");
+      // Oniguruma takes these for an optional repeat, and for a dot that matches line breaks.
+      if (StartsWithAll(rest, "{", "0123456789", "}?")) refuse("{", "\"?\" after an exact count");
+      if (StartsWithAll(rest, "(?", "ix-", "m")) refuse("(?", "the option \"m\"");
     }
     const char next = rest[0];
     rest.remove_prefix(1);
@@ -134,7 +153,7 @@ void Pattern::Cut(absl::string_view text,
   const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(scratch.data);
   const auto search = is_compiled_ ? pcre2_jit_match : pcre2_match;
   size_t done = 0;
-  for (size_t from = 0; from < text.size();) {
+  for (size_t from = 0; from <= text.size() && done < text.size();) {
     const int found = search(static_cast<const pcre2_code*>(code_.get()),
                              reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                              PCRE2_NO_UTF_CHECK, scratch.data, scratch.context);
@@ -144,7 +163,7 @@ void Pattern::Cut(absl::string_view text,
     const size_t begin = ends[0];
     const size_t end = ends[1];
     const bool adjoins_a_match = end == done && done > 0;
-    from = end > begin || end == text.size() ? end : end + CharacterSize(text[end]);
+    from = end > begin ? end : end + (end < text.size() ? CharacterSize(text[end]) : 1);
     if (adjoins_a_match) continue;
     if (begin > done) take(text.substr(done, begin - done), false);
     take(text.substr(begin, end - begin), true);

@@ -110,7 +110,9 @@ Splitter Metaspace(const Json& step) {
 Splitter SplitterOf(const std::string& type, const Json& step) {
   if (type == "Metaspace") return Metaspace(step);
   if (type == "WhitespaceSplit") return Keep(R"(\S+)");
-  if (type == "Whitespace") return Keep(R"(\w+|[^\w\s]+)");
+  if (type == "Whitespace") {
+    return Keep(absl::StrCat("[", kWordCharacters, "]+|[^\\s", kWordCharacters, "]+"));
+  }
   if (type == "BertPreTokenizer") {
     return Keep(absl::StrCat("[^\\s", Punctuation(), "]+|[", Punctuation(), "]"));
   }

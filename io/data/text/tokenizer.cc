@@ -171,12 +171,21 @@ Framed Tokenizer::Frame(TokenSpan first, std::optional<TokenSpan> second, int64_
   framed.tokens.reserve(texts[0].size() + texts[1].size() + added);
   framed.segments.reserve(framed.tokens.capacity());
   for (const FramePart& part : frame) {
-    if (part.text == 0) framed.start = framed.tokens.size();
     const TokenSpan tokens = part.text < 0 ? part.tokens : texts[part.text];
     framed.tokens.insert(framed.tokens.end(), tokens.begin(), tokens.end());
     framed.segments.resize(framed.tokens.size(), part.segment);
   }
   return framed;
+}
+
+Tokens Tokenizer::Started(TokenSpan tokens) const {
+  Tokens started;
+  for (const FramePart& part : parts_->single) {
+    if (part.text == 0) break;
+    started.insert(started.end(), part.tokens.begin(), part.tokens.end());
+  }
+  started.insert(started.end(), tokens.begin(), tokens.end());
+  return started;
 }
 
 std::string Tokenizer::Decode(TokenSpan tokens) const {

@@ -32,7 +32,6 @@ struct Framed {
   Tokens tokens;
   std::vector<uint8_t> segments;  // One for each token.
   int64_t cut = 0;                // How many were dropped.
-  size_t start = 0;               // Where the first text's tokens begin.
 };
 
 // It never changes, so threads may share it.
@@ -49,6 +48,8 @@ class Tokenizer {
   // `longest` is 0, it first cuts the texts to fit, in the way that the file says.
   Framed Frame(TokenSpan first, std::optional<TokenSpan> second = std::nullopt,
                int64_t longest = 0) const;
+  // For a text that is to be continued: the tokens after what the template puts before a text.
+  Tokens Started(TokenSpan tokens) const;
   // Without the special tokens.
   std::string Decode(TokenSpan tokens) const;
 

@@ -9,7 +9,8 @@
 
 namespace flatgrad::text {
 
-// What \w stands for, as the inside of a pattern's brackets.
+// What Unicode makes words of, as the inside of a pattern's brackets. The fixed steps of a
+// tokenizer go by this, where \w in a file's own pattern has Oniguruma's meaning.
 inline constexpr char kWordCharacters[] = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d})";
 inline constexpr char kReplacement[] = "\xEF\xBF\xBD";  // U+FFFD.
 

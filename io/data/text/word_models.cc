@@ -121,7 +121,8 @@ class BytePairs final : public WordModel {
     const Json& dropout = FieldOf(model, "dropout");
     Require(dropout.is_null() || dropout.get<double>() == 0,
             "BPE with \"dropout\" is not supported, since its tokens are random.");
-    if (prefers_words_ || !prefix_.empty() || !suffix_.empty() ||
+    // With no token for unknown text, that is dropped, and its neighbours may merge.
+    if (prefers_words_ || !has_unknown_ || !prefix_.empty() || !suffix_.empty() ||
         vocabulary.Find(kSpaceMark) == kUnknown) {
       joins_mark_.set();
     }

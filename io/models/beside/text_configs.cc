@@ -52,16 +52,18 @@ struct Configs {
       if (!json.empty()) absl::StrAppend(&names, names.empty() ? "" : ", ", name);
       return json;
     };
-    genai = At(read("genai_config.json"), {"model"});
+    const Json built = read("genai_config.json");
+    genai = At(built, {"model"});
     model = read("config.json");
     if (At(model, {"text_config"}).is_object()) model.update(Json(model["text_config"]));
     generation = read("generation_config.json");
+    if (generation.empty()) generation = built.empty() ? model : At(built, {"search"});
     tokenizer = read("tokenizer_config.json");
   }
 
   Json genai;
   Json model;
-  Json generation;
+  Json generation;  // From the first file that says how to generate.
   Json tokenizer;
   std::string names;  // Of those that exist.
 };
@@ -228,12 +230,27 @@ Ints StopTokensIn(const Configs& configs) {
   }
   constexpr size_t kMostStops = 64;
   for (const Json* config : {&configs.generation, &configs.genai, &configs.model}) {
-    // A lone number counts as a list of one.
-    for (const Json& token : At(*config, {"eos_token_id"})) {
+    const Json& stated = At(*config, {"eos_token_id"});
+    for (const Json& token : stated) {  // A lone number counts as a list of one.
       if (tokens.size() < kMostStops) add(token);
     }
+    if (!stated.empty()) break;  // config.json may still have the token of another vocabulary.
   }
   return tokens;
+}
+
+// Of what changes the likeliest token. Whether to draw tokens, and how, is left to the user.
+void ReadGeneration(const Json& generation, TextInput& text) {
+  const Json& penalty = At(generation, {"repetition_penalty"});
+  if (penalty.is_number() && penalty > 0) text.repetition_penalty = penalty;
+  for (const char* name :
+       {"bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id",
+        "min_length", "min_new_tokens", "no_repeat_ngram_size", "num_beams", "sequence_bias",
+        "stop_strings", "suppress_tokens"}) {
+    const Json& field = At(generation, {name});
+    const int off = absl::string_view(name) == "num_beams" ? 1 : 0;
+    if (!field.empty() && field != off) text.unfollowed.emplace_back(name);
+  }
 }
 
 void FindLengths(const Graph& graph, const Configs& configs, const Embeddings& embeddings,
@@ -242,16 +259,19 @@ void FindLengths(const Graph& graph, const Configs& configs, const Embeddings& e
   const bool skips_two = type.is_string()
                              ? HoldsAny(type.get<std::string>(), {"roberta", "camembert", "mpnet"})
                              : embeddings.positions % 8 == 2;
-  text.first_position = skips_two ? 2 : 0;
+  const int64_t skipped = skips_two ? 2 : 0;
+  // OPT has two spare rows too, but adds that offset itself.
+  text.first_position = type.is_string() || text.next_token.empty() ? skipped : 0;
+  const int64_t context = CountIn(configs.genai, {"context_length"});
   const int64_t stated =
       CountIn(configs.model, {"max_position_embeddings", "n_positions", "n_ctx"});
   const std::optional<Shape>& declared = graph.FindLeaf(graph.Find(text.tokens))->shape;
   for (const int64_t limit :
-       {CountIn(configs.genai, {"context_length"}), stated - text.first_position,
-        embeddings.positions - text.first_position,
+       {context, stated - skipped, embeddings.positions - skipped,
         // A language model's tokenizer may state the shorter length at which it was last tuned.
-        text.next_token.empty() || stated <= 0 ? CountIn(configs.tokenizer, {"model_max_length"})
-                                               : 0,
+        text.next_token.empty() || std::max(stated, context) <= 0
+            ? CountIn(configs.tokenizer, {"model_max_length"})
+            : 0,
         declared && text.caches.empty() ? (*declared)[1] : 0}) {
     if (limit > 0 && (text.longest == 0 || limit < text.longest)) text.longest = limit;
   }
@@ -268,7 +288,10 @@ std::optional<TextInput> Found(const Graph& graph, const std::string& folder,
   const Embeddings embeddings = EmbeddingsOf(graph, *text);
   text->caches = CachesOf(graph, configs);
   FindNextToken(graph, configs, embeddings, *text);
-  if (!text->next_token.empty()) text->stop_tokens = StopTokensIn(configs);
+  if (!text->next_token.empty()) {
+    text->stop_tokens = StopTokensIn(configs);
+    ReadGeneration(configs.generation, *text);
+  }
   text->pad_token =
       std::max(CountIn(configs.model, {"pad_token_id"}), CountIn(configs.genai, {"pad_token_id"}));
   FindLengths(graph, configs, embeddings, *text);
@@ -299,6 +322,20 @@ bool LiesBeside(const std::string& folder, const char* name) {
   return !folder.empty() && fs::is_regular_file(PathBeside(folder, name), error);
 }
 
+// tokenizer_config.json may list several, of which the first is the usual one.
+std::string ChatTemplateIn(const std::string& folder) {
+  if (LiesBeside(folder, "chat_template.jinja")) {
+    constexpr size_t kMostBytes = size_t{1} << 20;  // Its control tokens come well before that.
+    const fs::path path = PathBeside(folder, "chat_template.jinja");
+    const auto head = Guarded([&] { return InputFile::Open(path).Part(0, kMostBytes).Read(); });
+    if (head.ok()) return std::string(head->view);
+  }
+  const Json config = AnyObjectIn(PathBeside(folder, "tokenizer_config.json"));
+  const Json& stated = At(config, {"chat_template"});
+  const Json& text = stated.is_array() && !stated.empty() ? At(stated[0], {"template"}) : stated;
+  return text.is_string() ? text.get<std::string>() : "";
+}
+
 }  // namespace
 
 void DescribeText(Graph& graph, const std::string& folder) {
@@ -318,10 +355,7 @@ void DescribeText(Graph& graph, const std::string& folder) {
     text->tokenizer = PathBeside(folder, "tokenizer.json");
     JobFiles::NoteOpened(text->tokenizer);  // It is read later, but no output may replace it.
   }
-  text->has_chat_template =
-      !text->next_token.empty() && !folder.empty() &&
-      (LiesBeside(folder, "chat_template.jinja") ||
-       AnyObjectIn(PathBeside(folder, "tokenizer_config.json")).contains("chat_template"));
+  if (!text->next_token.empty() && !folder.empty()) text->chat_template = ChatTemplateIn(folder);
   graph.EditSignature().preparation.text = std::make_shared<TextInput>(*std::move(text));
 }
 

@@ -157,6 +157,7 @@ Json JsonOf(const TextInput& text) {
                {"chat_format", text.chat_format}};
   for (const auto& [field, name] : kTextNames) json[field] = text.*name;
   for (const auto& [field, number] : kTextNumbers) json[field] = text.*number;
+  if (text.repetition_penalty != 1) json["repetition_penalty"] = text.repetition_penalty;
   for (const Cache& cache : text.caches) {
     json["caches"]
         .emplace_back(JsonOf(cache.empty))
@@ -191,6 +192,8 @@ TextInput TextIn(const Json& json) {
   for (const Json& token : json.value("stop_tokens", Json()))
     text.stop_tokens.push_back(checked(token));
   for (const Json& cache : json.value("caches", Json())) text.caches.push_back(CacheIn(cache));
+  text.repetition_penalty = json.value("repetition_penalty", 1.0);
+  RequireSound(text.repetition_penalty > 0, "the repetition penalty is not above 0");
   RequireSound(text.columns.size() <= 2, "more than two columns are text");
   return text;
 }

@@ -118,7 +118,7 @@ void AppendScores(Graph& graph, const TextInput& text, Decoding& decoding) {
           : graph.Append("slice", {logits}, "last",
                          {{"starts", Ints{-1}}, {"ends", Ints{INT64_MAX}}, {"axes", Ints{-2}}});
   logits = graph.Append("reshape", {logits}, "logits", {{"shape", Ints{-1}}});
-  logits = graph.Append("cast", {logits}, "logits", {{"dtype", kFloat32}});
+  logits = decoding.logits = graph.Append("cast", {logits}, "logits", {{"dtype", kFloat32}});
   decoding.best = graph.Append("argmax", {logits}, "best");
   // With the largest at 0 first, no sharpness can overflow.
   const ValueId largest = graph.Append("gather", {logits, decoding.best}, "largest");

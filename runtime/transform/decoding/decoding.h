@@ -32,6 +32,7 @@ struct Decoding {
 
   ValueId best = kNoValue;           // The likeliest next token.
   ValueId probabilities = kNoValue;  // Of each token, in float32.
+  ValueId logits = kNoValue;         // Likewise, before the sharpness.
   std::vector<ValueId> caches;       // For each of the signature's. A state always comes whole.
 };
 

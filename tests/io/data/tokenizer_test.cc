@@ -8,6 +8,7 @@
 
 #include "base/refusal.h"
 #include "io/data/text/chat.h"
+#include "io/data/text/pattern.h"
 #include "io/data/text/unicode.h"
 #include "io/files/input_file.h"
 
@@ -93,6 +94,29 @@ TEST(Tokenizer, StreamsWholeCharactersAndGivesBackAnyText) {
   }
 }
 
+TEST(Tokenizer, KeepsTheSpaceAfterAPromptThatEndsAWord) {
+  const Tokenizer tokenizer(FileOf("clip").dump());
+  Decoder decoder(tokenizer, tokenizer.Encode("the", kPlainText));
+  std::string text;
+  for (const Token token : tokenizer.Encode("cat", kPlainText)) text += decoder.Next(token);
+  EXPECT_EQ(text + decoder.Finish(), " cat");
+}
+
+// The answers are those of Hugging Face's normalizer `Replace`.
+TEST(Pattern, FindsWordsAsOnigurumaDoes) {
+  const auto marked = [](const char* expression, const char* text) {
+    std::string result;
+    Pattern::Regex(expression).Cut(text, [&](absl::string_view part, bool matches) {
+      absl::StrAppend(&result, matches ? "|" : part);
+    });
+    return result;
+  };
+  EXPECT_EQ(marked(R"(\b)", "e\u0301 a"), "|e\u0301| |a|");
+  EXPECT_EQ(marked(R"(\w+)", "a\u00b2\u200d"), "|\u200d");
+  EXPECT_EQ(marked(R"([\w]+)", "a\u00b2"), "|\u00b2");
+  EXPECT_EQ(marked(R"(\d(?=\b))", "1\u20e3 2"), "1\u20e3 |");
+}
+
 TEST(Tokenizer, RefusesByNameWhatItDoesNotSupport) {
   const std::pair<const char*, const char*> changes[] = {
       {R"({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Rot13"}]}})",
@@ -109,6 +133,8 @@ TEST(Tokenizer, RefusesByNameWhatItDoesNotSupport) {
       {R"({"truncation": {"max_length": "long"}})", "\"max_length\" is no count"},
       {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a&&b]"}}})",
        "an intersection"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "a{2}?"}}})", "an exact count"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(?im)."}}})", "the option"},
       {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a"}}})", "parenthesis"}};
   for (const auto& [change, cause] : changes) {
     Json file = FileOf("qwen");
@@ -152,6 +178,23 @@ TEST(ChatFormat, LaysOutMessagesAsItsTextWouldBeAndMarksTheReplies) {
   EXPECT_THAT(RefusalOf([&] { ChatFormat({}, {}, tokenizer); }), HasSubstr("Give --chat-format"));
   EXPECT_THAT(RefusalOf([&] { ChatFormat({"chatml"}, {}, tokenizer); }),
               HasSubstr("which the tokenizer lacks"));
+}
+
+TEST(ChatFormat, FollowsAFamilyOnlyWithAllItsTokensAndTrimsWhereItsTemplateDoes) {
+  Json file = FileOf("qwen");
+  const auto add = [&](const char* spelling) {
+    file["added_tokens"].push_back(
+        {{"id", 1000 + file["added_tokens"].size()}, {"content", spelling}, {"special", true}});
+  };
+  add("<|end|>");
+  EXPECT_THAT(RefusalOf([&] { ChatFormat({}, {}, Tokenizer(file.dump())); }),
+              HasSubstr("Give --chat-format"));
+  add("<start_of_turn>");
+  add("<end_of_turn>");
+  const Tokenizer tokenizer(file.dump());
+  Encoder encoder(tokenizer);
+  EXPECT_EQ(ChatFormat({}, {}, tokenizer).Encode({{"user", " a line\n"}}, false, encoder).tokens,
+            encoder.Encode("<start_of_turn>user\na line<end_of_turn>\n", kRecognised));
 }
 
 }  // namespace
