@@ -4,8 +4,8 @@
 # Each name gets the prefix fg_, so that neither side can meet a program's own LAPACK or BLAS.
 
 block(PROPAGATE FLATGRAD_LAPACK_OBJECT)
-  set(routines spotf2 spotrf2 sgetf2 sgetrf2 sgeqrf sorgqr sgesdd sgeev
-               dpotf2 dpotrf2 dgetf2 dgetrf2 dgeqrf dorgqr dgesdd dgeev dgees dtrsyl)
+  set(routines spotf2 spotrf2 sgetrf2 sgeqr2 sorgqr sgesdd sgeev
+               dpotf2 dpotrf2 dgetrf2 dgeqr2 dorgqr dgesdd dgeev dgees dtrsyl)
   list(TRANSFORM routines REPLACE ".+" "--undefined=\\0_" OUTPUT_VARIABLE wanted)
   list(TRANSFORM routines REPLACE ".+" "--keep-global-symbol=fg_\\0_" OUTPUT_VARIABLE kept)
   set(stem ${PROJECT_BINARY_DIR}/lapack)

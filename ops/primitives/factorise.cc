@@ -19,6 +19,74 @@ constexpr int64_t kMaxMatrixElements = int64_t{1} << 28;
 
 constexpr int kFewRows = 16;  // Up to here, a column at a time is faster than recursion.
 
+// LAPACK's getf2, whose calls of the BLAS cost a small matrix more than its arithmetic. `swaps`
+// count from 1.
+template <typename T>
+void EliminateSmall(T* a, int n, int* swaps) {
+  for (int j = 0; j < n; ++j) {
+    T* const column = a + j * n;
+    int pivot = j;
+    for (int i = j + 1; i < n; ++i)
+      pivot = std::abs(column[i]) > std::abs(column[pivot]) ? i : pivot;
+    swaps[j] = pivot + 1;
+    const T divisor = column[pivot];
+    if (divisor == 0) continue;
+    for (T* each = a; each < a + n * n; each += n) std::swap(each[j], each[pivot]);
+    for (int i = j + 1; i < n; ++i) column[i] /= divisor;
+    for (T* later = column + n; later < a + n * n; later += n) {
+      const T factor = later[j];
+      for (int i = j + 1; i < n; ++i) later[i] -= factor * column[i];
+    }
+  }
+}
+
+// The columns of a panel of QR, which is cut again into narrow ones.
+constexpr int64_t kWidePanel = 64;
+constexpr int64_t kNarrowPanel = 16;
+
+// Applies the transpose of a factored panel's q to c. With its reflectors as the columns of v, q is
+// 1 - v t v', where the inverse of t is the upper triangle of v' v, with 1 / scales on the
+// diagonal.
+template <typename T>
+void Reflect(const Block<T>& panel, const T* scales, const Block<T>& c, T* room) {
+  const int64_t width = panel.columns;
+  const Block<T> v = ByColumns(room, panel.rows, width, panel.rows);
+  const Block<T> inverse = ByColumns(&v(0, width), width, width, width);
+  const Block<T> w = ByColumns(&inverse(0, width), width, c.columns, width);
+  std::fill(room, &w(0, c.columns), T{0});
+  for (int64_t j = 0; j < width; ++j) {
+    if (scales[j] == 0) continue;  // It reflects nothing.
+    std::copy(&panel(j, j), &panel(panel.rows, j), &v(j, j));
+    v(j, j) = 1;
+  }
+  const BlasLoops<T>& loops = BlasLoops<T>::Get();
+  loops.AddProduct(1, v.Transposed(), v, inverse);
+  for (int64_t j = 0; j < width; ++j) inverse(j, j) = scales[j] == 0 ? 1 : 1 / scales[j];
+  loops.AddProduct(1, v.Transposed(), c, w);
+  loops.Apply({.lower = true, .unit = false, .solves = true}, inverse.Transposed(), w);
+  loops.AddProduct(-1, v, w, c);
+}
+
+// Gives what LAPACK's geqrf does, with more of the work in large products. `room` holds a panel's
+// width for each row and each column of a.
+template <typename T>
+void Triangularise(const Block<T>& a, T* scales, T* room, int64_t width = kWidePanel) {
+  const int64_t count = std::min(a.rows, a.columns);
+  if (count <= kNarrowPanel) {
+    const int sizes[] = {static_cast<int>(a.rows), static_cast<int>(a.columns),
+                         static_cast<int>(a.column_step)};
+    int info = 0;
+    return Routines<T>::kGeqr2(&sizes[0], &sizes[1], a.data, &sizes[2], scales, room, &info);
+  }
+  for (int64_t first = 0; first < count; first += width) {
+    const Block<T> below = a.Rows(first, a.rows - first);
+    const Block<T> panel = below.Columns(first, std::min(width, count - first));
+    Triangularise(panel, scales + first, room, kNarrowPanel);
+    const int64_t end = first + panel.columns;
+    if (end < a.columns) Reflect(panel, scales + first, below.Columns(end, a.columns - end), room);
+  }
+}
+
 // The sizes of one matrix, and its work. With no `room`, LAPACK is only asked how much it wants.
 template <typename T>
 class Job {
@@ -100,8 +168,11 @@ class Job {
     int* const swaps = Take<int>(n_);
     if (measures()) return 0;
     int info = 0;  // It tells of a zero pivot, which is no fault here.
-    (n_ <= kFewRows ? Routines<T>::kGetf2 : Routines<T>::kGetrf2)(&n_, &n_, Copy(a, lu), &n_, swaps,
-                                                                  &info);
+    if (n_ <= kFewRows) {
+      EliminateSmall(Copy(a, lu), n_, swaps);
+    } else {
+      Routines<T>::kGetrf2(&n_, &n_, Copy(a, lu), &n_, swaps, &info);
+    }
     for (int i = 0; i < n_; ++i) std::swap(rows[i], rows[swaps[i] - 1]);
     return 0;
   }
@@ -110,9 +181,9 @@ class Job {
     const int inner = how_.full ? m_ : k_;
     T* const scales = Take(k_);
     T* const both = Copy(a, m_ >= n_ ? q : r);
-    WithWork([&](T* work, int* size, int* info) {
-      Routines<T>::kGeqrf(&m_, &n_, both, &m_, scales, work, size, info);
-    });
+    T* const room =
+        Take(k_ <= kNarrowPanel ? n_ : std::min<int64_t>(kWidePanel, k_) * (int64_t{m_} + n_));
+    if (!measures()) Triangularise(ByColumns(both, m_, n_, m_), scales, room);
     if (m_ < n_ && !measures()) std::copy_n(r, int64_t{m_} * m_, q);
     for (int64_t j = 0; j < n_ && !measures(); ++j) {
       const int64_t kept = std::min<int64_t>(j + 1, inner);

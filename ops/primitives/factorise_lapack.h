@@ -18,9 +18,7 @@ struct Routines;
   void fg_##p##potrf2_(Flag part, Size n, T* a, Size a_step, int* info, size_t);                  \
   void fg_##p##getrf2_(Size m, Size n, T* a, Size a_step, int* swaps, int* info);                 \
   decltype(fg_##p##potrf2_) fg_##p##potf2_;                                                       \
-  decltype(fg_##p##getrf2_) fg_##p##getf2_;                                                       \
-  void fg_##p##geqrf_(Size m, Size n, T* a, Size a_step, T* scales, T* work, Size room,           \
-                      int* info);                                                                 \
+  void fg_##p##geqr2_(Size m, Size n, T* a, Size a_step, T* scales, T* work, int* info);          \
   void fg_##p##orgqr_(Size m, Size n, Size k, T* a, Size a_step, T* scales, T* work, Size room,   \
                       int* info);                                                                 \
   void fg_##p##gesdd_(Flag job, Size m, Size n, T* a, Size a_step, T* s, T* u, Size u_step, T* v, \
@@ -34,8 +32,7 @@ struct Routines;
     static constexpr auto kPotrf2 = fg_##p##potrf2_;                                              \
     static constexpr auto kGetrf2 = fg_##p##getrf2_;                                              \
     static constexpr auto kPotf2 = fg_##p##potf2_;                                                \
-    static constexpr auto kGetf2 = fg_##p##getf2_;                                                \
-    static constexpr auto kGeqrf = fg_##p##geqrf_;                                                \
+    static constexpr auto kGeqr2 = fg_##p##geqr2_;                                                \
     static constexpr auto kOrgqr = fg_##p##orgqr_;                                                \
     static constexpr auto kGesdd = fg_##p##gesdd_;                                                \
     static constexpr auto kGeev = fg_##p##geev_;                                                  \

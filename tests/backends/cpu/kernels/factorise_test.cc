@@ -94,15 +94,17 @@ TYPED_TEST(Factorisation, CholeskysFactorGivesTheMatrix) {
 }
 
 TYPED_TEST(Factorisation, LuGivesTheRowsThatItNames) {
-  const Tensor a = RandomMatrix(this->kDType, 203, 203);
-  const Vector x = this->Probe(203);
-  this->Factor({Factoring::kLu}, {a}, [&](const std::vector<Tensor>& lu) {
-    const Vector half = Times(lu[0], x, false, [](int64_t i, int64_t j) { return i <= j; });
-    const Vector rest = Times(lu[0], half, false, [](int64_t i, int64_t j) { return i > j; });
-    Vector placed(203);
-    for (int64_t i = 0; i < 203; ++i) placed[lu[1].IntAt(i)] = half[i] + rest[i];
-    this->ExpectNear(placed, Times(a, x));
-  });
+  for (const int64_t n : {203, 11}) {
+    const Tensor a = RandomMatrix(this->kDType, n, n);
+    const Vector x = this->Probe(n);
+    this->Factor({Factoring::kLu}, {a}, [&](const std::vector<Tensor>& lu) {
+      const Vector half = Times(lu[0], x, false, [](int64_t i, int64_t j) { return i <= j; });
+      const Vector rest = Times(lu[0], half, false, [](int64_t i, int64_t j) { return i > j; });
+      Vector placed(n);
+      for (int64_t i = 0; i < n; ++i) placed[lu[1].IntAt(i)] = half[i] + rest[i];
+      this->ExpectNear(placed, Times(a, x));
+    });
+  }
 }
 
 TYPED_TEST(Factorisation, SubstitutionSolvesEitherTriangle) {
@@ -122,6 +124,7 @@ TYPED_TEST(Factorisation, SubstitutionSolvesEitherTriangle) {
 TYPED_TEST(Factorisation, QrAndSvdGiveTheMatrixFromOrthonormalColumns) {
   for (const auto& [rows, columns] : {std::pair(201, 140), std::pair(45, 150)}) {
     const Tensor a = RandomMatrix(this->kDType, columns, rows);
+    a.Rows(3, 1).SetToZero();  // A column with nothing to reflect.
     const Vector x = this->Probe(columns);
     const Vector short_x = this->Probe(std::min(rows, columns));
     this->Factor({Factoring::kQr}, {a}, [&](const std::vector<Tensor>& qr) {
