@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/gemm.h"
 #include "graph/trimming.h"
+#include "ops/primitives/indexed.h"
 #include "ops/primitives/unblock.h"
 #include "runtime/compile/dequantized.h"
 
@@ -15,6 +16,11 @@ using primitives::Unblock;
 // to turn each block around would take longer than to multiply it.
 constexpr int64_t kLeastSharedElements = int64_t{1} << 18;
 constexpr int64_t kLeastSharingRows = 8;
+
+// The smallest table that is taken for a language model's. A row that is read from a layout brings
+// its strip into the cache, which is 16 times its size, and only beside such a model is that cheap.
+constexpr int64_t kLeastTokens = 4096;
+constexpr int64_t kLeastWidth = 256;
 
 const kernels::GemmGeometry& GeometryOf(DType dtype) {
   if (dtype == kFloat32) return kernels::FindGemmBlocks<float>();
@@ -84,6 +90,35 @@ Kernel LowerEncoding(const EncodeMatrix& encoding, const KernelSpec& spec) {
                          {call.input<float>(2), MatrixSteps(in[2])}, call.outputs[0], call.workers);
   };
   return {run, {.splits = true}};
+}
+
+// A matrix of 16-bit floats that is laid out, and Take's indices -> those of its columns, as rows.
+struct TakeColumns {
+  Coding coding;
+
+  const char* name() const { return "take_columns"; }
+  Attrs Parameters() const { return ParametersOf(coding); }
+  ops::Types Infer(ops::TypeSpan inputs) const {
+    return {{coding.dtype, {1, 1, inputs[1].size(), coding.rows}}};
+  }
+};
+
+Kernel LowerTakeColumns(const TakeColumns& take, const KernelSpec& spec) {
+  constexpr int64_t kPartColumns = 16;  // Some microseconds.
+  const int64_t count = spec.inputs[1].size();
+  const auto run = [coding = take.coding, count](const KernelCall& call) {
+    call.workers.ForRanges(count, kPartColumns, [&](int64_t begin, int64_t end, std::byte*) {
+      for (int64_t at = begin; at < end; ++at) {
+        const int64_t column = primitives::Resolve(call.input<int64_t>(1)[at], coding.columns);
+        const uint16_t* from = call.input<uint16_t>(0) +
+                               column / Coding::kStripColumns * coding.StripBytes() / 2 +
+                               column % Coding::kStripColumns;
+        uint16_t* to = call.output<uint16_t>(0) + at * coding.rows;
+        for (int64_t row = 0; row < coding.rows; ++row) to[row] = from[row * Coding::kStripColumns];
+      }
+    });
+  };
+  return {run, {.splits = count > kPartColumns}};
 }
 
 // A dtype that holds all of a float32 value, as far as its source shows.
@@ -192,6 +227,27 @@ std::optional<LaidOut> LayOutWidened(Id& b, int64_t rows, ProgramBuilder& builde
   return LayOutHalves(b, *source, builder.TypeOf(halves).dtype, /*exact=*/true, rows, builder);
 }
 
+// For a language model's embedding whose numbers fit 16 bits. Its last layer often multiplies by
+// the transpose, so the rows are read from that product's layout, and the table is held once.
+std::optional<Id> TakeFromLayout(const primitives::Take& /*take*/, const Ids& inputs,
+                                 ProgramBuilder& builder) {
+  const Id table = inputs[0];
+  const Id indices = inputs[1];
+  const TensorType type = builder.TypeOf(table);
+  const Shape rows(type.shape.end() - 2, type.shape.end());
+  if (!builder.IsConstant(table) || ElementCount(rows) != type.size() || rows[0] < kLeastTokens ||
+      rows[1] < kLeastWidth || builder.TypeOf(indices).shape[3] > 1) {
+    return {};
+  }
+  Id b = builder.Transpose(builder.Reshape(table, rows), {1, 0});
+  std::optional<LaidOut> laid_out = LayOutWidened(b, /*rows=*/1, builder);
+  if (!laid_out)
+    laid_out = LayOutHalves(b, b, builder.ExactDType(b), /*exact=*/true, /*rows=*/1, builder);
+  if (!laid_out) return {};
+  const Id halves = builder.Add(TakeColumns{*laid_out->coding}, {b, builder.Dense(indices)})[0];
+  return runtime::Cast(builder, halves, type.dtype);
+}
+
 }  // namespace
 
 const char* LaidOut::name() const { return coding ? "coded_matmul" : "packed_matmul"; }
@@ -227,6 +283,8 @@ std::optional<LaidOut> LayOutConstant(Id& b, int64_t rows, ProgramBuilder& build
 }
 
 void AddRightOperandLowerings(Lowerings& lowerings) {
+  lowerings.AddShortcut<primitives::Take>(TakeFromLayout);
+  lowerings.Add<TakeColumns>({.lower = LowerTakeColumns});
   lowerings.Add<PackMatrix>({.lower = LowerPacking});
   lowerings.Add<EncodeMatrix>({.lower = LowerEncoding});
 }

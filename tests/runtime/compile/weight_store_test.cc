@@ -50,7 +50,7 @@ void ExpectHeldOnce(const Graph& graph, NamedTensors weights, const Tensor& x) {
   EXPECT_TRUE(watched.AllLeftMemory());
   watched.ExpectUnchanged();
   weights["x"] = x;
-  EXPECT_TRUE(Close(got[0], RunReference(graph, weights)[0], ToleranceOf(x.dtype())));
+  EXPECT_TRUE(Close(got[0], RunReference(graph, weights)[0], ToleranceOf(got[0].dtype())));
 }
 
 TEST(Weights, LeaveMemoryOncePackedAndComeBackTheSame) {
@@ -94,6 +94,21 @@ TEST(Weights, OfSixteenBitsAreWidenedOnlyWhereTheyAreGathered) {
   ExpectPlanMatchesReference(watched.graph, {{"x", rows}}, 0);
   const auto session = Open(watched.graph);
   EXPECT_LT(OrRefuse(session->PlanFor({rows}))->executable->bytes(), 1.1 * table.bytes());
+}
+
+TEST(Weights, OfATiedEmbeddingAreHeldOnceInSixteenBits) {
+  const Tensor table = RandomTensor({kBFloat16, {4101, 259}}, 2);
+  const Tensor rows = Tensor::FromInts({kInt64, {3}}, {4100, 17, -7});
+  const Graph by_rows =
+      Function("", "x w", {"e = gather w x", "t = transpose w", "y = matmul e t"}, "y");
+  const Graph by_columns =
+      Function("", "x w", {"t = transpose w", "e = gather t x", "y = matmul e w"}, "y");
+  ExpectHeldOnce(by_rows, {{"w", table}}, rows);
+  ExpectHeldOnce(by_rows, {{"w", table.Cast(kFloat32)}}, rows);
+  const Watched watched(by_columns, {{"w", table.Cast(kFloat32).Reshaped({259, 4101})}});
+  ExpectPlanMatchesReference(watched.graph, {{"x", rows}}, 1e-4);
+  const auto session = Open(watched.graph);
+  EXPECT_LT(OrRefuse(session->PlanFor({rows}))->executable->bytes(), 1.2 * table.bytes());
 }
 
 TEST(Weights, ArePackedOnceForAllSessionsAndThreads) {
