@@ -65,7 +65,7 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
           ". `iconv -l` lists them.");
   const absl::Cleanup closer = [decoder] { iconv_close(decoder); };
   constexpr size_t kPieceBytes = size_t{1} << 16;
-  std::string buffer(4 * kPieceBytes, '\0');
+  std::string buffer;
   for (size_t done = 0; done < file.size();) {
     const SharedBytes bytes = file.Part(done, kPieceBytes).Read();
     if (encoding == "UTF-8" && IsAscii(bytes.view)) {
@@ -73,6 +73,7 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
       if (!take(bytes.view)) return;
       continue;
     }
+    buffer.resize(4 * kPieceBytes);
     char* in = const_cast<char*>(bytes.view.data());
     size_t left = bytes.view.size();
     char* out = buffer.data();

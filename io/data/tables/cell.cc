@@ -182,6 +182,7 @@ std::string Composed(absl::string_view text) {
 }
 
 std::string Folded(absl::string_view text) {
+  if (std::ranges::all_of(text, absl::ascii_isascii)) return absl::AsciiStrToLower(text);
   return Mapped(text, UTF8PROC_STABLE | UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD);
 }
 

@@ -146,16 +146,20 @@ class Head {
       const bool has_all = Matches(FirstFull(), expected_numbers_) >= expected_numbers_.size();
       return has_all && !expected_numbers_.empty() ? &FirstFull() : nullptr;
     }
-    const Row& best = *std::ranges::max_element(
-        rows_, {}, [&](const Row& row) { return Matches(row, expected_words_); });
-    if (2 * Matches(best, expected_words_) <= expected_words_.size()) return nullptr;
-    for (const Row* above = first(); above < &best; ++above) {
+    const Row* best = nullptr;
+    size_t most = expected_words_.size() / 2;
+    for (const Row* row = first(); row < end() && most < expected_words_.size(); ++row) {
+      const size_t matches = Matches(*row, expected_words_);
+      if (matches > most) std::tie(best, most) = std::pair(row, matches);
+    }
+    if (best == nullptr) return nullptr;
+    for (const Row* above = first(); above < best; ++above) {
       Require(!IsFull(*above) || number_columns_.size() < 2 || HasWordsForNumbers(*above) ||
                   !HasNumbers(*above),
-              "row ", above->number, " looks like a sample, but the header is row ", best.number,
+              "row ", above->number, " looks like a sample, but the header is row ", best->number,
               ". Move the header up, or leave out what is above it with --header-row.");
     }
-    return &best;
+    return best;
   }
 
   const Row* HeaderAboveNumbers() const {
