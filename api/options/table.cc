@@ -96,7 +96,7 @@ constexpr OptionRow kGeneral[] = {
     {"model", kInto<&CommandOptions::model>, kFile, kConvertVerb,
      "A .fg file, its JSON form, ONNX, TFLite, SameDiff or a checkpoint", "IN"},
     {"o", kInto<&CommandOptions::written>, kFile, kConvertVerb,
-     "A .fg, .json, .onnx or .tflite file, or .safetensors or .npz for the parameters alone", "OUT"},
+     "A .fg, .json, .onnx or .tflite file, or .safetensors or .npz for the parameters alone", "OUT,-o"},
     {"input", kInto<&CallOptions::inputs>, kArrayFile, kConvertVerb,
      "An example of the inputs. A new ONNX file takes from it any types and sizes that it must fix", "-i,--input"},
     {"o", kInto<&CommandOptions::written>, kFile, kTrainVerb,
