@@ -194,10 +194,8 @@ absl::Status Model::Save(const std::string& path, const Options& options) const 
 
 absl::StatusOr<std::string> Model::SaveToMemory() const {
   return Entry([&] {
-    std::string bytes;
-    WriteFg(WithResidentWeights(state_->graph),
-            [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
-    return bytes;
+    const Graph graph = WithResidentWeights(state_->graph);
+    return api::WrittenBytes([&](ByteSink sink) { WriteFg(graph, sink); });
   });
 }
 

@@ -152,4 +152,13 @@ std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
   return {};
 }
 
+std::string WrittenBytes(absl::FunctionRef<void(ByteSink)> write) {
+  size_t size = 0;
+  write([&](absl::string_view piece) { size += piece.size(); });
+  std::string bytes;
+  bytes.reserve(size);
+  write([&](absl::string_view piece) { bytes.append(piece.data(), piece.size()); });
+  return bytes;
+}
+
 }  // namespace flatgrad::api

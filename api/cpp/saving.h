@@ -42,4 +42,7 @@ Privacy PrivacyOfModel(const Graph& graph, const JobFiles& files, const std::str
 std::vector<std::string> SaveModel(const Graph& graph, const std::string& path,
                                    const JobFiles& files, const NamedTensors& example = {});
 
+// All that `write` gives. It is called twice, so that the string never has to grow and move.
+std::string WrittenBytes(absl::FunctionRef<void(ByteSink)> write);
+
 }  // namespace flatgrad::api

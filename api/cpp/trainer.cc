@@ -172,10 +172,8 @@ absl::Status Trainer::Save(const std::string& path) const {
 absl::StatusOr<std::string> Trainer::SaveToMemory() const {
   return api::Entry([&] {
     const std::lock_guard lock(state_->mutex);
-    std::string bytes;
-    runtime::WriteCheckpoint(state_->loop.ToCheckpoint(),
-                             [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
-    return bytes;
+    const Checkpoint checkpoint = state_->loop.ToCheckpoint();
+    return api::WrittenBytes([&](ByteSink sink) { runtime::WriteCheckpoint(checkpoint, sink); });
   });
 }
 
