@@ -96,7 +96,8 @@ Asking::Asking(Job& job, const Settings& settings, Feeding feeding)
       settings_(settings),
       asked_(settings.request),
       feeding_(feeding),
-      evaluator_(0, {settings.call.cancelled, settings.call.max_iterations}) {
+      evaluator_(0, {settings.call.cancelled, settings.call.max_iterations}, runtime::HostBackend(),
+                 job.kept) {
   runtime::DeclareSampleWeights(graph_, asked_.loss);
   const Supply& supply = settings.call.inputs;
   if (supply.frame != nullptr || !supply.paths.empty())

@@ -242,6 +242,17 @@ Arrays Answer(const ModelState& model, const PreparedCall& call, const CallOptio
   return Collect(call, outputs, given.into);
 }
 
+// The arrays that a run's files or table give. From there on it is a run like any other.
+Arrays ReadInputs(const ModelState& model, const Options& options) {
+  Settings settings(options, kRun);
+  if (settings.request.outputs.empty()) settings.request.outputs = KeysOf(settings.call.into);
+  ModelJob job(model);
+  Asking asking(job, settings);
+  std::vector<ValueId> outputs = asking.ChooseEnds(/*prefers_outputs=*/true);
+  asking.CheckOps(outputs);
+  return ReadOnlyArrays(asking.Feed(outputs));
+}
+
 absl::StatusOr<Arrays> Perform(const ModelState& model, Taker call, const Arrays& inputs,
                                const Arrays* tangents, const Options& options) {
   return Entry([&] {
@@ -251,6 +262,11 @@ absl::StatusOr<Arrays> Perform(const ModelState& model, Taker call, const Arrays
     given.inputs.OrElse(inputs, "inputs");
     if (given.upstreams.arrays != nullptr && given.upstreams.arrays->empty()) {
       Refuse("option \"upstream\" holds no array.");
+    }
+    Arrays read;
+    if (call == kRun && given.inputs.arrays == nullptr) {
+      read = OnThreads(given.threads, [&] { return ReadInputs(model, options); });
+      given.inputs = {&read};
     }
     NoteArrays(model, given, question);
     return OnThreads(given.threads, [&] {

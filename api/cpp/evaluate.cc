@@ -9,7 +9,7 @@ namespace flatgrad {
 
 Scorecard api::EvaluateJob(Job& job, const Settings& settings) {
   RequireDataFiles();
-  const runtime::SessionEvaluator evaluator = EvaluatorFor(settings);
+  const runtime::SessionEvaluator evaluator = EvaluatorFor(job, settings);
   const runtime::TrainingData opened = OpenLabelled(job, settings, runtime::Use::kEvaluation,
                                                     {settings.data, evaluator, job.warnings});
   job.ShowWarnings();

@@ -142,7 +142,7 @@ Explanation ExplainJob(Job& job, const Settings& settings, const runtime::Source
   const std::string& path = settings.explain.saved;
   Require(!EndsIn(path, ".jpg") && !EndsIn(path, ".jpeg"), path, ": a picture is saved as .png.");
   job.heritage.files.Writes(path);
-  const runtime::SessionEvaluator evaluator = EvaluatorFor(settings);
+  const runtime::SessionEvaluator evaluator = EvaluatorFor(job, settings);
   const runtime::DataContext context{settings.data, evaluator, job.warnings};
   const ValueId output = job.OnModel([&] {
     const ValueId scores = runtime::ChooseScores(job.graph, settings.request.outputs, evaluator);

@@ -13,6 +13,10 @@
 #include "io/data/samples/sources.h"
 #include "io/files/job_files.h"
 
+namespace flatgrad::runtime {
+class KeptWork;
+}
+
 namespace flatgrad::api {
 
 // What training mode draws from in calls that name no seed.
@@ -58,6 +62,7 @@ struct Job {
   std::vector<std::string> warnings;
   // If the model was read from a checkpoint, what that tells of its run, by subject.
   std::vector<std::pair<std::string, std::string>> checkpoint;
+  runtime::KeptWork* kept = nullptr;  // From the earlier calls of its model, if it is a call's.
 
   // Training then builds one for its data.
   bool lacks_model() const { return graph.leaves.empty(); }

@@ -23,7 +23,7 @@ runtime::Predictions PredictJob(Job& job, const Settings& settings, const runtim
 Scorecard EvaluateJob(Job& job, const Settings& settings);
 
 // What runs the model for those two.
-runtime::SessionEvaluator EvaluatorFor(const Settings& settings);
+runtime::SessionEvaluator EvaluatorFor(const Job& job, const Settings& settings);
 
 // A text, or else the messages of a chat.
 struct Prompt {

@@ -10,6 +10,7 @@
 #include "api/cpp/messages.h"
 #include "base/brief_mutex.h"
 #include "flatgrad/model.h"
+#include "runtime/execute/sessions/kept_work.h"
 
 namespace flatgrad::runtime {
 class LanguageModel;
@@ -53,12 +54,15 @@ struct ModelState {
   std::vector<ValueId> trained;  // In order.
   mutable PlacedWeights placed;  // Those weights, on each device that has wanted them.
   mutable LanguageModels language_models;
+  mutable runtime::KeptWork kept;  // For predictions, scores and explanations.
 };
 
 // A job on a copy of a model, in which the warnings that nobody has taken from it wait afterwards.
 struct ModelJob : Job {
   explicit ModelJob(const Model& of) : ModelJob(ModelState::Of(of)) {}
-  explicit ModelJob(const ModelState& of) : Job{of.graph, of.heritage}, model(of) {}
+  explicit ModelJob(const ModelState& of) : Job{of.graph, of.heritage}, model(of) {
+    kept = &of.kept;
+  }
   ~ModelJob() { model.warnings.Add(warnings); }
 
   const ModelState& model;

@@ -31,16 +31,16 @@ absl::StatusOr<Predictions> PredictFrom(const Model& model, const Options& optio
 
 }  // namespace
 
-runtime::SessionEvaluator api::EvaluatorFor(const Settings& settings) {
+runtime::SessionEvaluator api::EvaluatorFor(const Job& job, const Settings& settings) {
   return runtime::SessionEvaluator(settings.request.memory_limit,
                                    {.max_iterations = settings.call.max_iterations},
-                                   settings.request.backend());
+                                   settings.request.backend(), job.kept);
 }
 
 runtime::Predictions api::PredictJob(Job& job, const Settings& settings,
                                      const runtime::Sources& sources, runtime::Keeping keeping) {
   RequireDataFiles();
-  const runtime::SessionEvaluator evaluator = EvaluatorFor(settings);
+  const runtime::SessionEvaluator evaluator = EvaluatorFor(job, settings);
   runtime::Predictions found;
   job.OnData(sources, [&] {
     found = runtime::Predict(job.graph, sources, settings.request.outputs, keeping,

@@ -41,7 +41,9 @@ class Explainer {
 
   Explained Run(std::vector<std::string>& warnings) && {
     Decide();
-    const Probe probe(graph_, design_, BatchOf({0}), question_.memory_limit, evaluator_, warnings);
+    const std::shared_ptr<const Probe> probe =
+        Probe::Of(graph_, design_, BatchOf({0}), question_.memory_limit, evaluator_);
+    warnings.insert(warnings.end(), probe->warnings().begin(), probe->warnings().end());
     result_.outcomes.resize(data_.size());
     const bool integrates = design_.gives == Probe::Gives::kTerms;
     for (int64_t first = 0; first < data_.size();) {
@@ -49,7 +51,7 @@ class Explainer {
       std::vector<Item> items;
       for (const int64_t sample : samples) items.push_back({sample - first, 1, target_});
       const Batch batch = BatchOf(samples);
-      const Probed probed = probe.Run(batch, items);
+      const Probed probed = probe->Run(batch, items);
       const absl::Span<Outcome> outcomes =
           absl::MakeSpan(result_.outcomes).subspan(first, items.size());
       for (int64_t at = 0; at < batch.size(); ++at) {
@@ -59,7 +61,7 @@ class Explainer {
       }
       Keep(batch, first,
            integrates
-               ? Integrate(probe, batch, probed, WidthFor(samples), Epsilon(), options_, outcomes)
+               ? Integrate(*probe, batch, probed, WidthFor(samples), Epsilon(), options_, outcomes)
                : probed.weights);
       first += batch.size();
     }

@@ -96,8 +96,30 @@ ValueId AppendSteps(Graph& graph, const Anatomy::Subject& subject, ValueId input
 
 }  // namespace
 
+std::shared_ptr<const Probe> Probe::Of(const Graph& graph, const Design& design,
+                                       const Batch& example, int64_t memory_limit,
+                                       const runtime::Evaluator& evaluator) {
+  const Scoring& scoring = design.scoring;
+  std::string question =
+      absl::StrCat("probe ", static_cast<int>(design.gives), " ", memory_limit, " ", scoring.output,
+                   " ", scoring.class_axis.value_or(-1), " ", scoring.both.value_or(-1), " ",
+                   scoring.position_axis.value_or(-1));
+  if (design.gives == Gives::kMap)
+    absl::StrAppend(&question, " layer ", design.layer.value, " ",
+                    design.layer.channels_last ? 1 : 0);
+  for (const Anatomy::Subject& subject : design.subjects)
+    absl::StrAppend(&question, " subject ", subject.input, " ", subject.value);
+  for (const NamedTensors* arrays : {&example.inputs, &example.baselines, &example.unmoved}) {
+    question += " arrays";
+    for (const auto& [name, stack] : *arrays) absl::StrAppend(&question, " ", graph.Find(name));
+  }
+  return evaluator.Recall<Probe>(graph, question, [&](const std::shared_ptr<const Graph>& same) {
+    return std::make_shared<Probe>(*same, design, example, memory_limit, evaluator);
+  });
+}
+
 Probe::Probe(Graph graph, const Design& design, const Batch& example, int64_t memory_limit,
-             const runtime::Evaluator& evaluator, std::vector<std::string>& warnings) {
+             const runtime::Evaluator& evaluator) {
   std::vector<runtime::Mapping> mappings;
   const auto map = [&](ValueId item) {
     mappings.push_back({item, AppendInput(graph, graph.NameOf(item) + ".items")});
@@ -154,7 +176,7 @@ Probe::Probe(Graph graph, const Design& design, const Batch& example, int64_t me
   std::vector<ValueId> results = AppendFormula(
       graph, "choice", operands, 3, [=](ExprSpan given) { return Choose(scoring, given); });
   const std::vector<ValueId> gradients =
-      runtime::AppendGradients(graph, {{scoring.output, results[0]}}, wrt, &warnings);
+      runtime::AppendGradients(graph, {{scoring.output, results[0]}}, wrt, &warnings_);
   if (design.gives == Gives::kMap) {
     results[0] = AppendFormula(graph, "gradcam", {wrt[0], gradients[0]}, 1,
                                std::bind_front(MapOf, design.layer.channels_last))[0];

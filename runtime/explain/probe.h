@@ -59,10 +59,15 @@ class Probe {
     Anatomy::Layer layer;                    // for a map.
   };
 
-  // All batches must have the arrays that `example` has.
+  // A new one, unless the evaluator recalls it. All batches must have the arrays that `example`
+  // has.
+  static std::shared_ptr<const Probe> Of(const Graph& graph, const Design& design,
+                                         const Batch& example, int64_t memory_limit,
+                                         const runtime::Evaluator& evaluator);
   Probe(Graph graph, const Design& design, const Batch& example, int64_t memory_limit,
-        const runtime::Evaluator& evaluator, std::vector<std::string>& warnings);
+        const runtime::Evaluator& evaluator);
 
+  const std::vector<std::string>& warnings() const { return warnings_; }
   Probed Run(const Batch& batch, absl::Span<const Item> items) const;
 
  private:
@@ -76,6 +81,7 @@ class Probe {
   std::string shares_;
   std::string targets_;
   runtime::Evaluator::Trial trial_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace flatgrad::explaining

@@ -47,6 +47,42 @@ class Files(Folder):
         assert_array_equal(card.confusion, [[1, 0], [1, 1]])
         assert_allclose((card.accuracy, card.loss), (2 / 3, np.log(1 + np.e) - 2 / 3), 1e-6)
 
+    def test_only_the_first_calls_compile(self):
+        compiled = []
+
+        def infer(x):
+            compiled.append(x)
+            return x
+
+        net = flatgrad.Builder()
+        net.output(net.apply("twice", net.input("x", [-1, 2])), name="y")
+        model = net.build().with_op("twice", lambda x: 2 * x, lambda x, dy: 2 * dy, infer=infer)
+        for first in True, False, False:
+            x = np.random.default_rng(len(compiled)).normal(size=(3, 2)).astype(np.float32)
+            np.savetxt(self.path, x, delimiter=",", header="a,b", comments="")
+            compiled.clear()
+            assert_array_equal(model.predict(self.path).outputs["y"], 2 * x)
+            assert_array_equal(model.run({}, input=self.path)["y"], 2 * x)
+            card = model.evaluate({"x": x, "labels": x}, attach="squared-error")
+            assert_allclose(card.loss, (x**2).mean(), 1e-5)
+            found = model.explain({"x": x}, method="saliency")
+            assert_array_equal(found.maps["x"], 2 * np.eye(2)[x.argmax(1)])
+            self.assertEqual(bool(compiled), first)
+
+    def test_no_call_gets_the_answer_to_an_earlier_one(self):
+        net = flatgrad.Builder()
+        net.output(net.input("x", [-1, 2]) * net.input("factor", []), name="y")
+        model = net.build()
+        x, factor = np.float32([[3, 2], [1, 5], [2, 3]]), np.zeros((), np.float32)
+        for factor[...], delta in (2, 1), (3, 1), (3, 4), (2, 1):
+            data = {"x": x, "factor": factor, "labels": x}
+            misses = x * (factor - 1)
+            want = np.where(misses < delta, misses**2 / 2, delta * (misses - delta / 2)).mean()
+            assert_allclose(model.evaluate(data, attach="huber", delta=delta).loss, want, 1e-6)
+            for method, weights in ("saliency", factor), ("integrated-gradients", factor * x):
+                found = model.explain({"x": x, "factor": factor}, method=method, target_class=1)
+                assert_allclose(found.maps["x"], weights * np.float32([[0, 1]] * 3), 1e-5)
+
 
 @unittest.skipUnless(importlib.util.find_spec("pandas"), "it needs pandas")
 class Frames(Folder):

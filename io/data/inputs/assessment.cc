@@ -6,10 +6,10 @@
 #include "base/refusal.h"
 #include "io/data/task/classes.h"
 #include "runtime/train/data/batch_reader.h"
+#include "runtime/train/data/inference.h"
 #include "runtime/transform/batches/pooled_loss.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/heads/predictions.h"
-#include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/walk.h"
 
@@ -82,9 +82,8 @@ class Assessor {
       values.push_back(count);
       has_count_ = true;
     }
-    Recognise(graph, values);
     batch_ = fixed_ != kAnySize ? fixed_ : BatchFor(evaluator.TypesOf(graph, values, example));
-    trial_ = evaluator.Prepare(std::move(graph), std::move(values));
+    trial_ = PrepareRecognised(graph, values, evaluator);
   }
 
   Assessment Finish() && {

@@ -9,6 +9,29 @@
 namespace flatgrad::runtime {
 namespace {
 
+// The results' types for the latest types of inputs whose values had no say in them.
+class KnownTypes {
+ public:
+  using Types = std::vector<TensorType>;
+
+  std::optional<Types> Find(const Types& inputs) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(known_, inputs, &std::pair<Types, Types>::first);
+    return found != known_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  void Add(const Types& inputs, const Types& results) {
+    constexpr size_t kMostKnown = 64;
+    const std::lock_guard lock(mutex_);
+    if (known_.size() == kMostKnown) known_.erase(known_.begin());
+    known_.emplace_back(inputs, results);
+  }
+
+ private:
+  BriefMutex mutex_;
+  std::vector<std::pair<Types, Types>> known_;
+};
+
 class TensorCaller final : public PlanCache::Caller {
  public:
   TensorCaller(const GraphPart& source, absl::Span<const Tensor> inputs,
@@ -53,6 +76,7 @@ struct Session::State {
 
   const GraphPart source;
   PlanCache plans;
+  KnownTypes types;
 };
 
 Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -105,8 +129,16 @@ absl::StatusOr<std::shared_ptr<const Plan>> Session::PlanFor(
 absl::StatusOr<std::vector<TensorType>> Session::TypesFor(absl::Span<const Tensor> inputs,
                                                           const ops::RunControl& control) const {
   return Guarded([&] {
-    return InferTypes(
-        state_->plans.recipe(), ops::TypesOf(inputs), [&] { return inputs; }, control);
+    const KnownTypes::Types given = ops::TypesOf(inputs);
+    if (auto known = state_->types.Find(given)) return *std::move(known);
+    bool reads_values = false;
+    const auto values = [&] {
+      reads_values = true;
+      return inputs;
+    };
+    KnownTypes::Types results = InferTypes(state_->plans.recipe(), given, values, control);
+    if (!reads_values) state_->types.Add(given, results);
+    return results;
   });
 }
 

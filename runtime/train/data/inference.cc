@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "absl/strings/str_join.h"
 #include "base/memory.h"
 #include "base/refusal.h"
 #include "runtime/train/data/batch_reader.h"
@@ -99,13 +100,21 @@ std::optional<std::vector<Tensor>> RunByLength(const Evaluator::Trial& model, co
 
 }  // namespace
 
-std::vector<Tensor> RunAll(const Graph& graph, std::vector<ValueId> values, const Dataset& data,
-                           const Evaluator& evaluator, const Digest& digest) {
-  Graph recognised = ForSamplesOf(graph, data);
-  Recognise(recognised, values);
-  const int64_t fixed =
-      FixedBatchOf(recognised, NeededInputs(recognised, values), data.first_sample());
-  const Evaluator::Trial model = evaluator.Prepare(std::move(recognised), std::move(values));
+Evaluator::Trial PrepareRecognised(const Graph& graph, const std::vector<ValueId>& values,
+                                   const Evaluator& evaluator) {
+  return *evaluator.Recall<Evaluator::Trial>(
+      graph, "values " + absl::StrJoin(values, " "), [&](const std::shared_ptr<const Graph>& same) {
+        Graph recognised = *same;
+        Recognise(recognised, values);
+        return std::make_shared<Evaluator::Trial>(evaluator.Prepare(std::move(recognised), values));
+      });
+}
+
+std::vector<Tensor> RunAll(const Graph& graph, const std::vector<ValueId>& values,
+                           const Dataset& data, const Evaluator& evaluator, const Digest& digest) {
+  const Graph fed = ForSamplesOf(graph, data);
+  const int64_t fixed = FixedBatchOf(fed, NeededInputs(fed, values), data.first_sample());
+  const Evaluator::Trial model = PrepareRecognised(fed, values, evaluator);
   std::vector<Ints> batches = data.BatchesByLength();
   if (fixed == 1 && !batches.empty()) {
     for (const Ints& batch : std::exchange(batches, {})) {
