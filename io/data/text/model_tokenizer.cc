@@ -16,6 +16,15 @@ namespace {
 
 constexpr size_t kKeptTokenizers = 4;
 
+struct Kept {
+  size_t hash;  // Of its JSON.
+  std::shared_ptr<const Tokenizer> tokenizer;
+  // The latest model whose own it is. To read a large file again would take longer than a short
+  // run.
+  std::weak_ptr<const TextInput> owner;
+  std::filesystem::file_time_type written;  // When that one's file was, if it has one.
+};
+
 struct TokenizerText {
   std::string origin;  // For messages.
   SharedBytes json;
@@ -29,14 +38,17 @@ std::string PathOf(const Graph& graph, const std::string& chosen) {
   return is_held && !text->tokenizer_is_chosen ? "" : text->tokenizer;
 }
 
+std::filesystem::path FileAt(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error) ? path / "tokenizer.json" : path;
+}
+
 TokenizerText TextOf(const Graph& graph, const std::string& chosen) {
   Require(HasTokenizer(graph, chosen),
           "text needs a tokenizer, but no tokenizer.json lies beside the model. Name one with "
           "--tokenizer.");
-  std::filesystem::path path = PathOf(graph, chosen);
+  const std::filesystem::path path = FileAt(PathOf(graph, chosen));
   if (path.empty()) return {"the model's own tokenizer", {graph.metadata.at(kHeldTokenizer)}};
-  std::error_code error;
-  if (std::filesystem::is_directory(path, error)) path /= "tokenizer.json";
   return {path, About(path.native(), [&] { return ReadFile(path); })};
 }
 
@@ -47,19 +59,28 @@ bool HasTokenizer(const Graph& graph, const std::string& chosen) {
 }
 
 std::shared_ptr<const Tokenizer> TokenizerOf(const Graph& graph, const std::string& chosen) {
-  using Kept = std::pair<size_t, std::shared_ptr<const Tokenizer>>;
   static runtime::BriefMutex mutex;
   static auto& latest = *new std::deque<Kept>;
-  const TokenizerText text = TextOf(graph, chosen);
-  const size_t key = absl::Hash<absl::string_view>()(text.json.view);
+  const auto owner = chosen.empty() ? graph.signature().preparation.text : nullptr;
+  std::error_code error;
+  const auto written = std::filesystem::last_write_time(FileAt(PathOf(graph, chosen)), error);
   std::unique_lock lock(mutex);
-  const auto found = std::ranges::find(latest, key, &Kept::first);
-  if (found != latest.end()) return found->second;
+  for (const Kept& kept : latest) {
+    if (owner && kept.owner.lock() == owner && kept.written == written) return kept.tokenizer;
+  }
+  lock.unlock();
+  const TokenizerText text = TextOf(graph, chosen);
+  const size_t hash = absl::Hash<absl::string_view>()(text.json.view);
+  lock.lock();
+  if (const auto found = std::ranges::find(latest, hash, &Kept::hash); found != latest.end()) {
+    std::tie(found->owner, found->written) = std::pair(owner, written);
+    return found->tokenizer;
+  }
   lock.unlock();
   auto made = About(text.origin, [&] { return std::make_shared<const Tokenizer>(text.json.view); });
   Kept oldest;  // It is freed once the lock is.
   const std::lock_guard relock(mutex);
-  latest.emplace_front(key, made);
+  latest.push_front({hash, made, owner, written});
   if (latest.size() > kKeptTokenizers) {
     oldest = std::move(latest.back());
     latest.pop_back();
@@ -70,6 +91,9 @@ std::shared_ptr<const Tokenizer> TokenizerOf(const Graph& graph, const std::stri
 void KeepTokenizer(Graph& graph, const std::string& chosen) {
   std::string json(absl::StripPrefix(TextOf(graph, chosen).json.view, "\xEF\xBB\xBF"));
   graph.metadata[kHeldTokenizer] = std::move(json);
+  // The tokenizer that it had before is no longer its own.
+  if (auto& text = graph.EditSignature().preparation.text)
+    text = std::make_shared<TextInput>(*text);
 }
 
 Tokens StopTokens(const TextInput& model, const Tokenizer& tokenizer) {
