@@ -1,6 +1,6 @@
 set(json nlohmann_json::nlohmann_json)
 
-flatgrad_room(files -O2 files ON graph USES ${CMAKE_DL_LIBS})
+flatgrad_room(files -O2 files ON graph USES ${CMAKE_DL_LIBS} ${json})
 flatgrad_room(archives -O2 archives ON files USES PkgConfig::libdeflate PkgConfig::libzip)
 flatgrad_room(arrays -O2 arrays ON archives USES ${json})
 
@@ -34,4 +34,4 @@ set_source_files_properties(data/pictures/resample.cc PROPERTIES
 flatgrad_room(data -O2 data/samples data/task data/columns data/passages data/inputs
               ON arrays tables pictures text train explain USES ${json})
 
-flatgrad_room(runs -Os runs ON fg train USES PkgConfig::xxhash nlohmann_json::nlohmann_json)
+flatgrad_room(runs -Os runs ON fg train USES PkgConfig::xxhash ${json})

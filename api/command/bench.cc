@@ -8,6 +8,7 @@
 #include "api/command/listing.h"
 #include "api/command/verb_job.h"
 #include "graph/origin.h"
+#include "io/files/json.h"
 #include "io/files/text.h"
 #include "runtime/compile/profile.h"
 
@@ -91,10 +92,6 @@ Json JsonOf(const Graph& graph, const StepProfile& step) {
           {"nodes", std::move(nodes)}};
 }
 
-std::string Text(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 // The steps in order, with the briefest left out if there are more than a screen or two.
 std::string ProfileTable(const Graph& graph, const Profile& profile) {
   std::vector<size_t> shown(profile.steps.size());
@@ -133,11 +130,11 @@ std::string ProfileTable(const Graph& graph, const Profile& profile) {
 std::string ProfileJson(const Graph& graph, const Profile& profile) {
   Json steps = Json::array();
   for (const StepProfile& step : profile.steps) steps.push_back(JsonOf(graph, step));
-  return Text({{"work_ms", profile.work_ns / 1e6},
-               {"critical_path_ms", profile.critical_path_ns / 1e6},
-               {"parallelism", Parallelism(profile)},
-               {"working_bytes", profile.working_bytes},
-               {"steps", std::move(steps)}});
+  return JsonText(Json{{"work_ms", profile.work_ns / 1e6},
+                       {"critical_path_ms", profile.critical_path_ns / 1e6},
+                       {"parallelism", Parallelism(profile)},
+                       {"working_bytes", profile.working_bytes},
+                       {"steps", std::move(steps)}});
 }
 
 // In the Trace Event format, which Perfetto opens.
@@ -152,7 +149,7 @@ std::string ProfileTrace(const Graph& graph, const Profile& profile) {
                       {"dur", static_cast<double>(step.time.end_ns - step.time.start_ns) / 1e3},
                       {"args", JsonOf(graph, step)}});
   }
-  return Text({{"traceEvents", std::move(events)}, {"displayTimeUnit", "ns"}});
+  return JsonText(Json{{"traceEvents", std::move(events)}, {"displayTimeUnit", "ns"}});
 }
 
 }  // namespace
@@ -170,7 +167,7 @@ std::string BenchModel(const Invocation& invocation) {
     std::string details;
     if (own.program) {
       const std::string program = session.Listing(bound.inputs());
-      details = own.json ? ", \"program\": " + Text(program) : program + "\n";
+      details = own.json ? ", \"program\": " + JsonText(Json(program)) : program + "\n";
     }
     if (own.profile || !own.written.empty()) {
       const Graph& graph = session.graph();

@@ -3,6 +3,7 @@
 
 #include "api/command/verb_job.h"
 #include "api/cpp/explaining.h"
+#include "io/files/json.h"
 
 namespace flatgrad::api {
 namespace {
@@ -44,8 +45,7 @@ std::string ExplainModel(const Invocation& invocation) {
   }
   std::string text = absl::StrCat("{\"method\": \"", found.method, "\", \"samples\": [");
   for (size_t index = 0; index < found.samples.size(); ++index) {
-    absl::StrAppend(&text, index > 0 ? ",\n" : "\n",
-                    JsonOf(found, index, top).dump(-1, ' ', false, Json::error_handler_t::replace));
+    absl::StrAppend(&text, index > 0 ? ",\n" : "\n", JsonText(JsonOf(found, index, top)));
   }
   return text + "\n]}\n";
 }

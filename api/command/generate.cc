@@ -9,13 +9,8 @@ namespace {
 
 // A file that is too long is read only far enough to show that.
 std::string PromptIn(const std::string& path) {
-  std::string text;
-  DecodeText(InputFile::Open(path == "-" ? "/dev/stdin" : path), "", "Save it as UTF-8.",
-             [&](absl::string_view piece) {
-               absl::StrAppend(&text, piece);
-               return text.size() <= Prompt::kMostBytes;
-             });
-  return text;
+  return ReadText(InputFile::Open(path == "-" ? "/dev/stdin" : path), "", "Save it as UTF-8.",
+                  Prompt::kMostBytes);
 }
 
 }  // namespace

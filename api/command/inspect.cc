@@ -10,8 +10,10 @@
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "io/files/input_file.h"
+#include "io/files/json.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/values/feed.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::api {
 namespace {
@@ -140,8 +142,7 @@ std::string Summary(const Graph& graph) {
 // Each value has its name, and a leaf has what it declares.
 std::string SummaryAsJson(const Graph& graph) {
   using Json = nlohmann::ordered_json;
-  std::vector<const Leaf*> leaves(graph.value_count());
-  for (const Leaf& leaf : graph.leaves) leaves[leaf.value] = &leaf;
+  const std::vector<const Leaf*> leaves = runtime::IndexLeaves(graph);
   const auto list = [&](absl::Span<const ValueId> values) {
     Json entries = Json::array();
     for (const ValueId value : values) {
@@ -158,7 +159,7 @@ std::string SummaryAsJson(const Graph& graph) {
                      {"parameters", list(graph.LeavesOf(LeafKind::kParameter))},
                      {"unsupported_ops", runtime::Vocabulary(graph).UnknownOps(
                                              std::vector<bool>(graph.value_count(), true))}};
-  return root.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return JsonText(root) + "\n";
 }
 
 }  // namespace

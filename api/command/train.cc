@@ -1,4 +1,3 @@
-#include <filesystem>
 
 #include "api/command/listing.h"
 #include "api/command/train_rescue.h"
@@ -6,6 +5,7 @@
 #include "api/cpp/jobs.h"
 #include "api/cpp/saving.h"
 #include "io/files/output_file.h"
+#include "io/files/paths.h"
 #include "runtime/peers/peers.h"
 
 namespace flatgrad::api {
@@ -58,10 +58,8 @@ std::string Lead(const VerbJob& job) { return job.name.empty() ? "" : job.name +
 void Deliver(const VerbJob& job, const TrainOutcome& result, const std::string& replay) {
   const std::string& path = job.settings.command.written;
   const JobFiles& files = job.heritage.files;
-  std::error_code error;
   // Half a run replaces no earlier result.
-  const bool is_aside =
-      result.end == TrainEnd::kCutShort && std::filesystem::is_regular_file(path, error);
+  const bool is_aside = result.end == TrainEnd::kCutShort && IsFile(path);
   const absl::Status saved = is_aside
                                  ? absl::OkStatus()
                                  : Guarded([&] { job.warn(SaveModel(result.graph, path, files)); });

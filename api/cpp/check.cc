@@ -6,6 +6,8 @@
 #include "base/wording.h"
 #include "io/arrays/array_file.h"
 #include "io/files/output_file.h"
+#include "io/files/paths.h"
+#include "io/files/text.h"
 #include "io/models/model_file.h"
 #include "runtime/transform/values/value_names.h"
 
@@ -18,8 +20,7 @@ namespace fs = std::filesystem;
 // The source is FILE, or NAME=FILE for a file of one array.
 NamedTensors LoadDump(const Graph& graph, const std::string& source) {
   RequireDataFiles();
-  std::error_code error;
-  if (fs::exists(source, error) || source.find('=') == std::string::npos) {
+  if (Exists(source) || source.find('=') == std::string::npos) {
     NamedTensors arrays = OrRefuse(LoadArrayFile(source));
     Require(!arrays.contains(""), source, ": its array has no name. Write --against NAME=FILE.");
     return arrays;
@@ -90,11 +91,8 @@ std::string Extract(absl::Span<const Finding> faults, const std::string& folder,
 
 // It shows elements of the inputs, such as the least and the greatest.
 void SavePage(const CheckResult& result, const Job& job, const std::string& path) {
-  const std::string page = result.Html(fs::path(job.name).filename().native());
-  About(path, [&] {
-    WriteFile(path, {PrivacyOfCopy(job.heritage.files.inputs(), path)},
-              [&](ByteSink sink) { sink(page); });
-  });
+  SaveText(result.Html(fs::path(job.name).filename().native()), path,
+           PrivacyOfCopy(job.heritage.files.inputs(), path));
 }
 
 std::vector<CheckReport::Finding> Public(absl::Span<const Finding> findings) {
@@ -111,8 +109,7 @@ std::vector<CheckReport::Finding> Public(absl::Span<const Finding> findings) {
 CheckReport CheckJob(Job& job, const Settings& settings) {
   if constexpr (!Keeps("check")) RefuseLeftOut("the gradient debugger", "check");
   const std::string& folder = settings.job.extract;
-  std::error_code error;
-  Require(!fs::exists(folder, error) || fs::is_directory(folder, error), folder,
+  Require(!Exists(folder) || IsFolder(folder), folder,
           ": --extract needs a folder, and this is a file");
   job.heritage.files.Writes(settings.job.page);
   const CheckResult result = RunCheck(job, settings);

@@ -1,6 +1,5 @@
 #include "flatgrad/explain.h"
 
-#include "absl/strings/match.h"
 #include "api/cpp/asking.h"
 #include "api/cpp/explaining.h"
 #include "api/cpp/jobs.h"
@@ -11,6 +10,8 @@
 #include "io/data/inputs/explain.h"
 #include "io/data/pictures/overlay.h"
 #include "io/files/output_file.h"
+#include "io/files/paths.h"
+#include "io/files/text.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
@@ -21,10 +22,6 @@ using runtime::DataExplanation;
 using runtime::Dataset;
 
 constexpr size_t kSamplesInText = 20;
-
-bool EndsIn(const std::string& path, const char* extension) {
-  return absl::EndsWithIgnoreCase(path, extension);
-}
 
 runtime::Opened Open(const Job& job, const Settings& settings, const runtime::Sources& sources,
                      ValueId output, const runtime::DataContext& context) {
@@ -140,7 +137,7 @@ Explanation ExplainJob(Job& job, const Settings& settings, const runtime::Source
   if constexpr (!Keeps("explain")) RefuseLeftOut("the code for explanations", "explain");
   RequireDataFiles();
   const std::string& path = settings.explain.saved;
-  Require(!EndsIn(path, ".jpg") && !EndsIn(path, ".jpeg"), path, ": a picture is saved as .png.");
+  Require(!HasExtension(path, {".jpg", ".jpeg"}), path, ": a picture is saved as .png.");
   job.heritage.files.Writes(path);
   const runtime::SessionEvaluator evaluator = EvaluatorFor(job, settings);
   const runtime::DataContext context{settings.data, evaluator, job.warnings};
@@ -156,7 +153,7 @@ Explanation ExplainJob(Job& job, const Settings& settings, const runtime::Source
     runtime::Opened opened = Open(job, settings, sources, output, context);
     const Dataset data = Dataset::Of(job.graph, {output}, opened.samples, &job.warnings, evaluator);
     const runtime::Samples* pictures =
-        EndsIn(path, ".png") ? &PicturesIn(data, opened, path) : nullptr;
+        HasExtension(path, {".png"}) ? &PicturesIn(data, opened, path) : nullptr;
     DataExplanation found = ExplainData(job.graph, opened, data,
                                         {.options = settings.explain,
                                          .output = output,
@@ -171,18 +168,15 @@ Explanation ExplainJob(Job& job, const Settings& settings, const runtime::Source
   job.ShowWarnings();
   result.maps = ReadOnlyArrays(maps);
   if (path.empty()) return result;
-  if (picture.empty() && !EndsIn(path, ".csv")) {
+  if (picture.empty() && !HasExtension(path, {".csv"})) {
     OrRefuse(SaveArrayFile(maps, path));
     return result;
   }
   Require(!picture.empty() || !result.samples[0].weights.empty(), path,
           ": there are no columns or tokens to list. Name a .png, .npy or .npz file.");
   // Both show the samples themselves.
-  About(path, [&] {
-    WriteFile(path, {PrivacyOfCopy(job.heritage.files.inputs(), path)}, [&](ByteSink sink) {
-      sink(picture.empty() ? ExplanationTable(result, settings.explain.top) : picture);
-    });
-  });
+  SaveText(picture.empty() ? ExplanationTable(result, settings.explain.top) : picture, path,
+           PrivacyOfCopy(job.heritage.files.inputs(), path));
   return result;
 }
 

@@ -1,7 +1,5 @@
 #include "api/cpp/job.h"
 
-#include <filesystem>
-
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "api/cpp/boundary.h"
@@ -13,6 +11,7 @@
 #include "io/arrays/weight_shards.h"
 #include "io/data/samples/arrays.h"
 #include "io/files/input_file.h"
+#include "io/files/paths.h"
 #include "io/models/beside/adapter_files.h"
 #include "io/models/beside/text_configs.h"
 #include "io/models/model_file.h"
@@ -34,11 +33,6 @@
 
 namespace flatgrad::api {
 namespace {
-
-std::string Absolute(const std::string& path) {
-  std::error_code error;
-  return std::filesystem::absolute(path, error);
-}
 
 NamedTensors WeightsIn(const Names& shards, const Graph& graph) {
   if constexpr (Keeps("data")) {  // It also knows NAME=FILE, globs and nameless arrays.

@@ -2,12 +2,12 @@
 
 #include <filesystem>
 
-#include "absl/strings/match.h"
 #include "api/cpp/job.h"
 #include "base/about.h"
 #include "graph/signature.h"
 #include "io/arrays/array_file.h"
 #include "io/exports/onnx_export.h"
+#include "io/files/paths.h"
 #include "io/models/beside/adapter_files.h"
 #include "io/models/kit/source_file.h"
 #include "io/models/model_file.h"
@@ -64,12 +64,12 @@ std::vector<SideUpdate> DissolveAdapter(Graph& graph, const std::string& path) {
 }  // namespace
 
 bool NamesWeightsFile(const std::string& path) {
-  return absl::EndsWithIgnoreCase(path, ".safetensors") || absl::EndsWithIgnoreCase(path, ".npz");
+  return HasExtension(path, {".safetensors", ".npz"});
 }
 
-bool NamesOnnxFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
+bool NamesOnnxFile(const std::string& path) { return HasExtension(path, {".onnx"}); }
 
-bool NamesTfliteFile(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".tflite"); }
+bool NamesTfliteFile(const std::string& path) { return HasExtension(path, {".tflite"}); }
 
 bool SavesAdapter(const Graph& graph, const std::string& path) {
   return graph.signature().tensors.adapter && NamesWeightsFile(path);
@@ -89,8 +89,8 @@ void ClaimOutput(const Graph& graph, const std::string& path, const std::string&
 
 void RequireGraphFormat(const std::string& path) {
   for (const char* extension : {".fb", ".sdz", ".npy", ".npz", ".safetensors"}) {
-    Require(!absl::EndsWithIgnoreCase(path, extension), path, ": flatgrad cannot save a graph as ",
-            extension, ". Name a .fg, .json or .onnx file.");
+    Require(!HasExtension(path, {extension}), path, ": flatgrad cannot save a graph as ", extension,
+            ". Name a .fg, .json or .onnx file.");
   }
 }
 

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "base/refusal.h"
+#include "io/files/json.h"
 
 namespace flatgrad::api {
 namespace {
 
-using Json = nlohmann::json;
 using Line = std::vector<std::string>;
 using runtime::Assessment;
 
@@ -173,7 +172,7 @@ Scorecard ScorecardOf(const Assessment& assessment) {
   }
   if (!assessment.classes.empty()) AddClasses(assessment, card, json);
   if (!assessment.errors.empty()) AddErrors(assessment, card, json);
-  card.json = json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  card.json = JsonText(json) + "\n";
   return card;
 }
 

@@ -2,8 +2,7 @@
 #include "runtime/debug/recorded.h"
 
 #include "api/python/calls.h"
-#include "base/about.h"
-#include "io/files/output_file.h"
+#include "io/files/text.h"
 
 namespace flatgrad::python {
 namespace {
@@ -112,8 +111,7 @@ nb::tuple CheckRecorded(nb::handle run, nb::handle title, nb::handle page) {
   const CheckResult result = ValueOrRaise(WithoutGil([&] {
     return api::Entry([&] {
       CheckResult found = api::OnThreads(1, [&] { return debug::CheckRecorded(recorded); });
-      if (path.empty()) return found;
-      About(path, [&] { WriteFile(path, {}, [&](ByteSink sink) { sink(found.Html(heading)); }); });
+      if (!path.empty()) SaveText(found.Html(heading), path);
       return found;
     });
   }));

@@ -4,12 +4,11 @@
 #include "base/memory.h"
 #include "io/arrays/array_formats.h"
 #include "io/files/bounded_json.h"
+#include "io/files/json.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
@@ -19,10 +18,10 @@ constexpr absl::string_view kCodes[kDTypeCount] = {"BOOL", "I8",  "I16", "I32", 
                                                    "U32",  "U64", "F16", "BF16", "F32", "F64"};
 
 Ints Sizes(const Json& entry, const char* key) {
-  const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) RefuseDamaged("it has no list \"", key, "\"");
+  const Json& list = FieldOf(entry, key);
+  if (!list.is_array()) RefuseDamaged("it has no list \"", key, "\"");
   Ints sizes;
-  for (const Json& item : *list) {
+  for (const Json& item : list) {
     if (!item.is_number_unsigned() || item.get<int64_t>() < 0) {
       RefuseDamaged("its \"", key, "\" holds something other than sizes");
     }
@@ -32,9 +31,9 @@ Ints Sizes(const Json& entry, const char* key) {
 }
 
 DType DTypeOf(const Json& entry) {
-  const auto field = entry.find("dtype");
-  if (field == entry.end() || !field->is_string()) RefuseDamaged("it has no \"dtype\"");
-  const auto& code = field->get_ref<const std::string&>();
+  const Json& field = FieldOf(entry, "dtype");
+  if (!field.is_string()) RefuseDamaged("it has no \"dtype\"");
+  const auto& code = field.get_ref<const std::string&>();
   const auto* found = std::ranges::find(kCodes, absl::string_view(code));
   Require(found != std::end(kCodes), "it has dtype ", Quoted(code),
           ", which flatgrad lacks. Save it as F32, F16 or BF16.");

@@ -10,6 +10,8 @@
 #include "base/about.h"
 #include "io/files/bounded_json.h"
 #include "io/files/input_file.h"
+#include "io/files/json.h"
+#include "io/files/paths.h"
 
 namespace flatgrad {
 namespace {
@@ -17,11 +19,11 @@ namespace {
 namespace fs = std::filesystem;
 
 std::set<std::string> NamesInIndex(const std::string& path) {
-  const nlohmann::json index = ParseBoundedJson(ReadFile(path).view);
-  Require(index.is_object() && index.contains("weight_map") && index["weight_map"].is_object(),
-          "it is no index of shards, which is JSON with a \"weight_map\".");
+  const Json index = ParseBoundedJson(ReadFile(path).view);
+  const Json& shards = FieldOf(index, "weight_map");
+  Require(shards.is_object(), "it is no index of shards, which is JSON with a \"weight_map\".");
   std::set<std::string> names;
-  for (const nlohmann::json& name : index["weight_map"]) {
+  for (const Json& name : shards) {
     Require(name.is_string() && !absl::StrContains(name.get<std::string>(), '/'),
             "it lists a shard that is not a file beside it.");
     names.insert(name);
@@ -52,14 +54,13 @@ std::set<std::string> NamesLike(const fs::path& shard) {
 }  // namespace
 
 std::vector<std::string> WeightShards(const std::string& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error)) return {path};
+  if (!IsFile(path)) return {path};
   return About(path, [&] {
     std::vector<std::string> paths;
     for (const std::string& name :
          absl::EndsWith(path, ".index.json") ? NamesInIndex(path) : NamesLike(path)) {
       paths.push_back(fs::path(path).replace_filename(name));
-      Require(fs::exists(paths.back(), error), "the weights are in shards, and ", Quoted(name),
+      Require(Exists(paths.back()), "the weights are in shards, and ", Quoted(name),
               " is missing.");
     }
     return paths.empty() ? std::vector{path} : paths;

@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/about.h"
 #include "io/files/output_file.h"
+#include "io/files/paths.h"
 
 namespace flatgrad {
 namespace {
@@ -25,8 +26,7 @@ void RequireSpared(const std::string& output, const std::string& input) {
 void JobFiles::Reads(const std::string& path) {
   if (path.empty()) return;
   for (const std::string& output : replaced_) RequireSpared(output, path);
-  std::error_code error;
-  inputs_.push_back(fs::absolute(path, error));
+  inputs_.push_back(Absolute(path));
 }
 
 void JobFiles::ReadsAllOpenedBy(absl::FunctionRef<void()> work) {
@@ -46,7 +46,7 @@ void JobFiles::Writes(const std::string& path) { WritesOver(path, ""); }
 void JobFiles::WritesOver(const std::string& path, const std::string& origin) {
   if (path.empty()) return;
   std::error_code error;
-  if (fs::is_regular_file(path, error) && !fs::equivalent(path, origin, error)) {
+  if (IsFile(path) && !fs::equivalent(path, origin, error)) {
     for (const std::string& input : inputs_) RequireSpared(path, input);
     replaced_.push_back(path);
   }

@@ -11,7 +11,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/about.h"
-#include "io/files/output_file.h"
 
 namespace flatgrad {
 
@@ -90,8 +89,19 @@ void DecodeText(const InputFile& file, std::string encoding, absl::string_view a
   }
 }
 
-void SaveText(absl::string_view text, const std::string& path) {
-  About(path, [&] { WriteFile(path, {}, [&](ByteSink sink) { sink(text); }); });
+std::string ReadText(const InputFile& file, std::string encoding, absl::string_view advice,
+                     size_t enough_bytes) {
+  std::string text;
+  text.reserve(std::min(file.size(), enough_bytes));
+  DecodeText(file, std::move(encoding), advice, [&](absl::string_view piece) {
+    absl::StrAppend(&text, piece);
+    return text.size() <= enough_bytes;
+  });
+  return text;
+}
+
+void SaveText(absl::string_view text, const std::string& path, Privacy privacy) {
+  About(path, [&] { WriteFile(path, {privacy}, [&](ByteSink sink) { sink(text); }); });
 }
 
 }  // namespace flatgrad

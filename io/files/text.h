@@ -4,6 +4,7 @@
 #include <string>
 
 #include "io/files/input_file.h"
+#include "io/files/output_file.h"
 
 namespace flatgrad {
 
@@ -22,7 +23,11 @@ bool LooksLikeJson(absl::string_view bytes);
 void DecodeText(const InputFile& file, std::string encoding, absl::string_view advice,
                 absl::FunctionRef<bool(absl::string_view)> take);
 
+// The same as one string. It stops reading soon after `enough_bytes`.
+std::string ReadText(const InputFile& file, std::string encoding, absl::string_view advice,
+                     size_t enough_bytes = SIZE_MAX);
+
 // Atomically. A refusal starts with the path.
-void SaveText(absl::string_view text, const std::string& path);
+void SaveText(absl::string_view text, const std::string& path, Privacy privacy = Privacy::kUsual);
 
 }  // namespace flatgrad

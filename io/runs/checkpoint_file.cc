@@ -1,7 +1,6 @@
 // A checkpoint's bytes: a header, the model with a graph of constants as its last function, and a
 // checksum. Version 1 has that graph in the place of the model.
 #include <cmath>
-#include <filesystem>
 #include <fstream>
 
 #include "absl/strings/match.h"
@@ -9,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "base/refusal.h"
 #include "graph/stowage.h"
+#include "io/files/paths.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
 #include "io/runs/run_files.h"
@@ -197,9 +197,8 @@ bool LooksLikeCheckpoint(absl::string_view bytes) { return absl::StartsWith(byte
 
 bool IsCheckpointFile(const std::string& path) {
   // Looking into a pipe would empty it.
-  std::error_code error;
   std::string start(kMagic.size(), '\0');
-  return std::filesystem::is_regular_file(path, error) &&
+  return IsFile(path) &&
          std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start)) &&
          LooksLikeCheckpoint(start);
 }

@@ -1,13 +1,12 @@
 #include "io/runs/run_files.h"
 
-#include <filesystem>
-#include <nlohmann/json.hpp>
-
 #include <cmath>
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/about.h"
 #include "io/files/input_file.h"
+#include "io/files/json.h"
+#include "io/files/paths.h"
 #include "io/files/text.h"
 
 namespace flatgrad::runtime {
@@ -15,17 +14,11 @@ namespace {
 
 constexpr std::chrono::seconds kBetweenReports{1};
 
-std::string Absolute(const std::string& path) {
-  std::error_code error;
-  return std::filesystem::absolute(path, error);
-}
-
 // JSON has no NaN.
 std::string Field(const std::string& name, std::optional<double> value) {
   if (!value) return "";
-  return absl::StrCat(
-      ", ", nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
-      ": ", std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
+  return absl::StrCat(", ", JsonText(Json(name)), ": ",
+                      std::isfinite(*value) ? absl::StrFormat("%.12g", *value) : "null");
 }
 
 std::string MetricsLine(const TrainProgress& epoch) {
@@ -63,8 +56,8 @@ std::optional<Checkpoint> RunFiles::FindCheckpoint() {
   std::optional<Checkpoint> found;
   AboutCheckpoint([&] {
     std::optional<SharedBytes> bytes;
-    if (std::error_code error; lock_ && std::filesystem::exists(path, error)) {
-      Require(std::filesystem::is_regular_file(path, error), "it is not a file.");
+    if (lock_ && Exists(path)) {
+      Require(IsFile(path), "it is not a file.");
       bytes = ReadFile(path);
     }
     bytes = FromRankZero(peers_, std::move(bytes));

@@ -4,11 +4,11 @@
 
 #include "base/threads.h"
 #include "io/files/bounded_json.h"
+#include "io/files/json.h"
 
 namespace flatgrad::runtime {
 namespace {
 
-using Json = nlohmann::json;
 using Messages = std::vector<text::Message>;
 
 // Each thread learns the common words anew, which takes about as long as this much text.
@@ -20,7 +20,7 @@ std::string ContentOf(const Json& content) {
   std::string joined;
   Require(content.is_array(), "a message has no text as its \"content\".");
   for (const Json& part : content) {
-    Require(part.contains("text") && part["text"].is_string(), "a part of a message is not text.");
+    Require(FieldOf(part, "text").is_string(), "a part of a message is not text.");
     joined += part["text"].get_ref<const std::string&>();
   }
   return joined;
@@ -36,8 +36,8 @@ void AppendMessages(const std::string& cell, Messages& messages) {
     const bool is_shared = item.contains("from");
     const char* role = is_shared ? "from" : "role";
     const char* content = is_shared ? "value" : "content";
-    Require(item.contains(role) && item[role].is_string() && item.contains(content), kForm);
-    Require(!item.contains("tool_calls") || item["tool_calls"].empty(),
+    Require(FieldOf(item, role).is_string() && item.contains(content), kForm);
+    Require(FieldOf(item, "tool_calls").empty(),
             "\"tool_calls\" are not supported. Write them into the message's content.");
     messages.push_back({item[role] == "human" ? "user"
                         : item[role] == "gpt" ? "assistant"

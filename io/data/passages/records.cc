@@ -8,13 +8,12 @@
 #include "base/wording.h"
 #include "io/data/tables/csv.h"
 #include "io/files/bounded_json.h"
+#include "io/files/json.h"
 #include "io/files/raw_tensor.h"
 #include "io/files/text.h"
 
 namespace flatgrad::runtime {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr size_t kMaxFields = 4096;
 constexpr int kMaxDepth = 64;
@@ -22,15 +21,8 @@ constexpr int kMaxDepth = 64;
 constexpr size_t kFreeCells = size_t{1} << 20;
 
 std::string Decoded(const Source& source, const CsvOptions& options) {
-  std::string text;
-  text.reserve(source.bytes.size());
-  DecodeText(source.bytes, options.encoding,
-             "Save it as UTF-8, or name its encoding, such as --encoding windows-1252.",
-             [&](absl::string_view piece) {
-               absl::StrAppend(&text, piece);
-               return true;
-             });
-  return text;
+  return ReadText(source.bytes, options.encoding,
+                  "Save it as UTF-8, or name its encoding, such as --encoding windows-1252.");
 }
 
 // Those that are not blank.

@@ -11,6 +11,7 @@
 #include "base/wording.h"
 #include "io/data/tables/cell.h"
 #include "io/data/tables/moments.h"
+#include "io/files/paths.h"
 #include "io/files/raw_tensor.h"
 
 namespace flatgrad::runtime {

@@ -12,22 +12,13 @@
 #include "io/arrays/array_file.h"
 #include "io/data/pictures/picture.h"
 #include "io/data/tables/csv.h"
+#include "io/files/paths.h"
 #include "io/files/text.h"
 
 namespace flatgrad::runtime {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool Exists(const std::string& path) {
-  std::error_code error;
-  return fs::exists(path, error);
-}
-
-bool HasExtension(absl::string_view path, std::initializer_list<absl::string_view> extensions) {
-  return std::ranges::any_of(extensions,
-                             [&](auto end) { return absl::EndsWithIgnoreCase(path, end); });
-}
 
 bool IsNamedLikeArrays(absl::string_view path) {
   return HasExtension(path, {".npy", ".npz", ".safetensors"});
@@ -196,20 +187,6 @@ bool IsNamedLikeAPicture(absl::string_view path) {
   return IsNamedLikeOurPicture(path) || IsNamedLikeAForeignPicture(path);
 }
 
-bool IsFolder(const std::string& path) {
-  std::error_code error;
-  return fs::is_directory(path, error);
-}
-
-std::vector<std::string> NamesInside(const std::string& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
-    names.push_back(at->path().filename());
-  }
-  return names;
-}
-
 std::vector<std::string> FilesUnder(const std::string& folder) {
   std::vector<fs::path> above;
   std::vector<std::string> files;
@@ -220,10 +197,6 @@ std::vector<std::string> FilesUnder(const std::string& folder) {
   }
   SortNaturally(files);
   return files;
-}
-
-void SortNaturally(std::vector<std::string>& names) {
-  std::ranges::sort(names, [](auto& a, auto& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
 }
 
 }  // namespace flatgrad::runtime

@@ -48,13 +48,7 @@ bool IsHidden(absl::string_view name);
 // Whether the extension is that of a picture, in any format.
 bool IsNamedLikeAPicture(absl::string_view path);
 
-bool IsFolder(const std::string& path);
-// Of all that lies directly in it, as far as it can be listed.
-std::vector<std::string> NamesInside(const std::string& folder);
 // The files in and under a folder that are not hidden, in natural order.
 std::vector<std::string> FilesUnder(const std::string& folder);
-
-// As people count: "part-2" comes before "part-10".
-void SortNaturally(std::vector<std::string>& names);
 
 }  // namespace flatgrad::runtime

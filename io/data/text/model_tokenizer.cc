@@ -10,6 +10,7 @@
 #include "base/brief_mutex.h"
 #include "graph/signature.h"
 #include "io/files/input_file.h"
+#include "io/files/paths.h"
 
 namespace flatgrad::text {
 namespace {
@@ -39,8 +40,7 @@ std::string PathOf(const Graph& graph, const std::string& chosen) {
 }
 
 std::filesystem::path FileAt(const std::filesystem::path& path) {
-  std::error_code error;
-  return std::filesystem::is_directory(path, error) ? path / "tokenizer.json" : path;
+  return IsFolder(path) ? path / "tokenizer.json" : path;
 }
 
 TokenizerText TextOf(const Graph& graph, const std::string& chosen) {

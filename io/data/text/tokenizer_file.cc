@@ -1,6 +1,5 @@
 #include "io/data/text/tokenizer_file.h"
 
-#include "absl/strings/strip.h"
 #include "base/about.h"
 #include "io/files/bounded_json.h"
 
@@ -123,12 +122,6 @@ TokenizerFile::TokenizerFile(absl::string_view json) {
           "it is no tokenizer.json: it has no \"model\" with a vocabulary.");
   Require(numbers.size() == spellings.size() && merges.size() % 2 == 0,
           "its vocabulary or its merges do not come in pairs.");
-}
-
-const Json& FieldOf(const Json& object, const char* name) {
-  static const Json none;
-  const auto found = object.find(name);
-  return found == object.end() ? none : *found;
 }
 
 bool SwitchIn(const Json& object, const char* name, bool usual) {

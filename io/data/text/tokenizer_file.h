@@ -2,17 +2,15 @@
 // library's exceptions.
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "io/data/text/pattern.h"
 #include "io/data/text/tokenizer.h"
+#include "io/files/json.h"
 
 namespace flatgrad::text {
-
-using Json = nlohmann::json;
 
 inline constexpr int64_t kMaxTokenizerBytes = int64_t{1} << 28;
 inline constexpr int64_t kMaxTokens = int64_t{1} << 22;
@@ -44,8 +42,6 @@ struct TokenizerFile {
   TextList merges;  // Two spellings for each.
 };
 
-// Null if there is none.
-const Json& FieldOf(const Json& object, const char* name);
 // `usual` if the field is missing or null.
 bool SwitchIn(const Json& object, const char* name, bool usual);
 std::string TextIn(const Json& object, const char* name, absl::string_view usual = "");

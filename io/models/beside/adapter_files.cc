@@ -11,12 +11,14 @@
 #include "io/arrays/array_file.h"
 #include "io/files/bounded_json.h"
 #include "io/files/input_file.h"
+#include "io/files/json.h"
+#include "io/files/paths.h"
+#include "io/files/text.h"
 
 namespace flatgrad {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
 
 constexpr char kStem[] = "adapter_model";
 constexpr char kConfig[] = "adapter_config.json";
@@ -25,7 +27,7 @@ constexpr size_t kMostConfigBytes = size_t{16} << 20;
 constexpr size_t kMostNameBytes = 4096;
 
 // Of a field that is one word or number. Nothing deeper is copied, since that would recurse.
-Json FieldOf(const Json& config, const char* name, const Json& absent) {
+Json PlainField(const Json& config, const char* name, const Json& absent) {
   const auto found = config.find(name);
   if (found == config.end()) return absent;
   Require(found->is_primitive(), "its ", name, " is a list or an object.");
@@ -43,13 +45,13 @@ bool IsUnderstood(const std::string& field) {
 
 // peft adds fields with every release, and each is off while it is false, null or empty.
 void RequirePlainLora(const Json& config) {
-  const Json type = FieldOf(config, "peft_type", "LORA");
+  const Json type = PlainField(config, "peft_type", "LORA");
   Require(type == "LORA", "its peft_type is ", type.dump(), ", and only \"LORA\" is supported.");
   for (const auto& [field, value] : config.items()) {
     const bool is_on = value == true || (value.is_structured() && !value.empty());
     Require(!is_on || IsUnderstood(field), "it sets ", Quoted(field), ", which is not supported.");
   }
-  const Json start = FieldOf(config, "init_lora_weights", true);
+  const Json start = PlainField(config, "init_lora_weights", true);
   Require(
       !start.is_string() || IsOneOf(start.get<std::string>(), {"gaussian", "eva", "orthogonal"}),
       "its init_lora_weights is ", start.dump(), ", which changes the model's own weights, and ",
@@ -67,9 +69,9 @@ using Alphas = std::map<std::string, double>;
 // A key is a regular expression, of which only plain names are taken.
 Alphas AlphasIn(const Json& config) {
   Alphas alphas;
-  const auto patterns = config.find("alpha_pattern");
-  if (patterns == config.end() || !patterns->is_object()) return alphas;
-  for (const auto& [key, value] : patterns->items()) {
+  const Json& patterns = FieldOf(config, "alpha_pattern");
+  if (!patterns.is_object()) return alphas;
+  for (const auto& [key, value] : patterns.items()) {
     absl::string_view rest = absl::StripSuffix(key, "$");
     const bool is_whole = absl::ConsumePrefix(&rest, "^");
     const std::string name = absl::StrReplaceAll(rest, {{"\\.", "."}});
@@ -103,10 +105,9 @@ Json NumberOf(double number) {
 }  // namespace
 
 std::string AdapterArraysIn(const std::string& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(fs::path(path) / kConfig, error)) return path;
+  if (!IsFile(fs::path(path) / kConfig)) return path;
   const fs::path arrays = fs::path(path) / absl::StrCat(kStem, ".safetensors");
-  Require(fs::exists(arrays, error), path, ": it has no ", arrays.filename().native(),
+  Require(Exists(arrays), path, ": it has no ", arrays.filename().native(),
           ". Save the adapter with safe_serialization=True.");
   return arrays;
 }
@@ -117,8 +118,7 @@ std::string AdapterConfigOf(const std::string& path) {
 }
 
 bool IsPeftAdapter(const NamedTensors& arrays, const std::string& path) {
-  std::error_code error;
-  return (fs::path(path).stem() == kStem && fs::exists(AdapterConfigOf(path), error)) ||
+  return (fs::path(path).stem() == kStem && Exists(AdapterConfigOf(path))) ||
          std::ranges::any_of(arrays, [](const auto& named) {
            return absl::StartsWith(named.first, PeftAdapter::kPrefix) &&
                   absl::StrContains(named.first, ".lora_");
@@ -126,22 +126,21 @@ bool IsPeftAdapter(const NamedTensors& arrays, const std::string& path) {
 }
 
 PeftAdapter ReadPeftAdapter(NamedTensors arrays, const std::string& path) {
-  std::error_code error;
   const std::string own = AdapterConfigOf(path);
   const std::string usual = fs::path(path).replace_filename(kConfig);
-  const std::string file = fs::is_regular_file(own, error) ? own : usual;
-  Require(fs::is_regular_file(file, error), path, ": it is an adapter, whose scale is in the ",
-          kConfig, " that was saved with it. Put that file beside it.");
+  const std::string file = IsFile(own) ? own : usual;
+  Require(IsFile(file), path, ": it is an adapter, whose scale is in the ", kConfig,
+          " that was saved with it. Put that file beside it.");
   return About(file, [&] { return ParsePeftAdapter(std::move(arrays), ReadFile(file).view); });
 }
 
 PeftAdapter ParsePeftAdapter(NamedTensors arrays, absl::string_view text) {
   Require(text.size() <= kMostConfigBytes, "it is over the limit of ", kMostConfigBytes, " bytes.");
-  const Json config = ParseBoundedJson(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  const Json config = ParseBoundedJson(text);
   Require(config.is_object(), "it is not a JSON object.");
   RequirePlainLora(config);
-  const double usual = AlphaIn(FieldOf(config, "lora_alpha", kPeftsAlpha));
-  const bool is_stabilised = FieldOf(config, "use_rslora", false) == true;
+  const double usual = AlphaIn(PlainField(config, "lora_alpha", kPeftsAlpha));
+  const bool is_stabilised = PlainField(config, "use_rslora", false) == true;
   const Alphas alphas = AlphasIn(config);
   PeftAdapter adapter{.arrays = std::move(arrays)};
   for (const auto& [key, array] : adapter.arrays) {
@@ -171,11 +170,10 @@ void SavePeftAdapter(const PeftAdapter& adapter, const std::string& path) {
     if (module.alpha != usual.alpha) config["alpha_pattern"]["^" + name] = NumberOf(module.alpha);
   }
   if (!adapter.whole_modules.empty()) config["modules_to_save"] = adapter.whole_modules;
-  const std::string text = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
   const std::string file = AdapterConfigOf(path);
   About(file, [&] { RequireWritable(file); });
   OrRefuse(SaveArrayFile(adapter.arrays, path));
-  About(file, [&] { WriteFile(file, {}, [&](ByteSink sink) { sink(text); }); });
+  SaveText(JsonText(config, 2) + "\n", file);
 }
 
 }  // namespace flatgrad

@@ -5,6 +5,7 @@
 #include "graph/adapter.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
+#include "io/files/json.h"
 #include "io/models/beside/config_files.h"
 #include "io/models/beside/processors.h"
 #include "runtime/transform/signature/from_nodes.h"
@@ -13,7 +14,6 @@ namespace flatgrad {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
 
 constexpr char kPreprocessor[] = "preprocessor_config.json";
 constexpr char kProcessor[] = "processor_config.json";
@@ -78,9 +78,9 @@ std::optional<PublishedPictures> PublishedIn(const fs::path& folder) {
 
 // ONNX Runtime GenAI's builder writes a configuration of its own.
 void NoteModelType(const std::string& folder, const Json& config, Graph& graph) {
-  const Json built = AnyObjectIn(PathBeside(folder, "genai_config.json")).value("model", Json());
-  const Json type =
-      built.is_object() ? built.value("type", Json()) : config.value("model_type", Json());
+  const Json genai = AnyObjectIn(PathBeside(folder, "genai_config.json"));
+  const Json& built = FieldOf(genai, "model");
+  const Json& type = built.is_object() ? FieldOf(built, "type") : FieldOf(config, "model_type");
   if (type.is_string()) graph.metadata.try_emplace(kModelType, type.get<std::string>());
 }
 

@@ -11,8 +11,6 @@
 namespace flatgrad {
 namespace {
 
-using Json = nlohmann::json;
-
 constexpr double kMaxSide = 1 << 13;
 
 // A configuration leaves out what is its processor's default. These are ViT's, as of transformers

@@ -2,16 +2,16 @@
 // cannot be followed is refused (refusal.h), or throws the JSON library's exceptions.
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <string>
 
 #include "graph/preparation.h"
+#include "io/files/json.h"
 
 namespace flatgrad {
 
 // `model_type`, which may be "", picks the processor if the configuration names none.
-PublishedPictures FromTransformers(nlohmann::json config, const std::string& model_type);
+PublishedPictures FromTransformers(Json config, const std::string& model_type);
 
-PublishedPictures FromTimm(const nlohmann::json& pretrained_cfg);
+PublishedPictures FromTimm(const Json& pretrained_cfg);
 
 }  // namespace flatgrad

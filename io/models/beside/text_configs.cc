@@ -7,6 +7,8 @@
 #include "graph/signature.h"
 #include "graph/text_input.h"
 #include "io/files/job_files.h"
+#include "io/files/json.h"
+#include "io/files/paths.h"
 #include "io/models/beside/config_files.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/walk.h"
@@ -14,26 +16,16 @@
 namespace flatgrad {
 namespace {
 
-namespace fs = std::filesystem;
-using Json = nlohmann::json;
 using Words = std::initializer_list<const char*>;
 using runtime::OpKind;
 using runtime::Walk;
 
 constexpr int64_t kMostTokens = int64_t{1} << 24;  // transformers writes 1e30 for no limit.
 
-// Null if there is none.
-const Json& At(const Json& object, Words path) {
-  static const Json none;
-  const Json* found = &object;
-  for (const char* name : path) found = found->contains(name) ? &(*found)[name] : &none;
-  return *found;
-}
-
 // Of the first of those fields that holds one; else -1.
 int64_t CountIn(const Json& object, Words names) {
   for (const char* name : names) {
-    const Json& field = At(object, {name});
+    const Json& field = FieldOf(object, name);
     if (field.is_number_unsigned() && field.get<uint64_t>() <= kMostTokens) return field;
   }
   return -1;
@@ -53,11 +45,11 @@ struct Configs {
       return json;
     };
     const Json built = read("genai_config.json");
-    genai = At(built, {"model"});
+    genai = FieldOf(built, "model");
     model = read("config.json");
-    if (At(model, {"text_config"}).is_object()) model.update(Json(model["text_config"]));
+    if (FieldOf(model, "text_config").is_object()) model.update(Json(model["text_config"]));
     generation = read("generation_config.json");
-    if (generation.empty()) generation = built.empty() ? model : At(built, {"search"});
+    if (generation.empty()) generation = built.empty() ? model : FieldOf(built, "search");
     tokenizer = read("tokenizer_config.json");
   }
 
@@ -109,7 +101,7 @@ std::optional<TextInput> InputsOf(const Graph& graph, bool must_have_tokens) {
 
 // The sizes that a cache's declaration leaves open: its heads, and their width.
 std::pair<int64_t, int64_t> HeadsIn(const Configs& configs) {
-  const Json& decoder = At(configs.genai, {"decoder"});
+  const Json& decoder = FieldOf(configs.genai, "decoder");
   const Json& json = decoder.is_object() ? decoder : configs.model;
   const int64_t queries = CountIn(json, {"num_attention_heads", "n_head", "num_heads"});
   const int64_t heads = CountIn(json, {"num_key_value_heads", "num_kv_heads"});
@@ -198,11 +190,11 @@ void FindNextToken(const Graph& graph, const Configs& configs, const Embeddings&
   const ValueId logits = std::ranges::count(graph.outputs, named) > 0 ? named : graph.outputs[0];
   const std::string& name = graph.NameOf(logits);
   if (HoldsAny(name, {"hidden", "present", "embed"})) return;
-  const Json& architectures = At(configs.model, {"architectures"});
+  const Json& architectures = FieldOf(configs.model, "architectures");
   const auto is_causal = [](const Json& each) {
     return each.is_string() && HoldsAny(each.get<std::string>(), {"forcausallm", "lmheadmodel"});
   };
-  if (!text.caches.empty() || At(configs.genai, {"decoder"}).is_object() ||
+  if (!text.caches.empty() || FieldOf(configs.genai, "decoder").is_object() ||
       std::ranges::any_of(architectures, is_causal)) {
     text.next_token = name;
   } else if (architectures.empty() && text.segments.empty() && embeddings.tokens != nullptr) {
@@ -219,18 +211,18 @@ Ints StopTokensIn(const Configs& configs) {
     if (!token.is_number_unsigned() || token.get<uint64_t>() > kMostTokens) return;
     if (std::ranges::count(tokens, token.get<int64_t>()) == 0) tokens.push_back(token);
   };
-  const Json& last = At(configs.tokenizer, {"eos_token"});
-  const Json& spelling = last.is_object() ? At(last, {"content"}) : last;
-  for (const auto& [number, added] : At(configs.tokenizer, {"added_tokens_decoder"}).items()) {
+  const Json& last = FieldOf(configs.tokenizer, "eos_token");
+  const Json& spelling = last.is_object() ? FieldOf(last, "content") : last;
+  for (const auto& [number, added] : FieldOf(configs.tokenizer, "added_tokens_decoder").items()) {
     uint32_t token = 0;
-    if (spelling.is_string() && At(added, {"content"}) == spelling &&
+    if (spelling.is_string() && FieldOf(added, "content") == spelling &&
         absl::SimpleAtoi(number, &token)) {
       add(token);
     }
   }
   constexpr size_t kMostStops = 64;
   for (const Json* config : {&configs.generation, &configs.genai, &configs.model}) {
-    const Json& stated = At(*config, {"eos_token_id"});
+    const Json& stated = FieldOf(*config, "eos_token_id");
     for (const Json& token : stated) {  // A lone number counts as a list of one.
       if (tokens.size() < kMostStops) add(token);
     }
@@ -241,13 +233,13 @@ Ints StopTokensIn(const Configs& configs) {
 
 // Of what changes the likeliest token. Whether to draw tokens, and how, is left to the user.
 void ReadGeneration(const Json& generation, TextInput& text) {
-  const Json& penalty = At(generation, {"repetition_penalty"});
+  const Json& penalty = FieldOf(generation, "repetition_penalty");
   if (penalty.is_number() && penalty > 0) text.repetition_penalty = penalty;
   for (const char* name :
        {"bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id",
         "min_length", "min_new_tokens", "no_repeat_ngram_size", "num_beams", "sequence_bias",
         "stop_strings", "suppress_tokens"}) {
-    const Json& field = At(generation, {name});
+    const Json& field = FieldOf(generation, name);
     const int off = absl::string_view(name) == "num_beams" ? 1 : 0;
     if (!field.empty() && field != off) text.unfollowed.emplace_back(name);
   }
@@ -255,7 +247,7 @@ void ReadGeneration(const Json& generation, TextInput& text) {
 
 void FindLengths(const Graph& graph, const Configs& configs, const Embeddings& embeddings,
                  TextInput& text) {
-  const Json& type = At(configs.model, {"model_type"});
+  const Json& type = FieldOf(configs.model, "model_type");
   const bool skips_two = type.is_string()
                              ? HoldsAny(type.get<std::string>(), {"roberta", "camembert", "mpnet"})
                              : embeddings.positions % 8 == 2;
@@ -318,21 +310,20 @@ std::optional<TextInput> StoredIn(const Graph& graph) {
 }
 
 bool LiesBeside(const std::string& folder, const char* name) {
-  std::error_code error;
-  return !folder.empty() && fs::is_regular_file(PathBeside(folder, name), error);
+  return !folder.empty() && IsFile(PathBeside(folder, name));
 }
 
 // tokenizer_config.json may list several, of which the first is the usual one.
 std::string ChatTemplateIn(const std::string& folder) {
   if (LiesBeside(folder, "chat_template.jinja")) {
     constexpr size_t kMostBytes = size_t{1} << 20;  // Its control tokens come well before that.
-    const fs::path path = PathBeside(folder, "chat_template.jinja");
+    const std::string path = PathBeside(folder, "chat_template.jinja");
     const auto head = Guarded([&] { return InputFile::Open(path).Part(0, kMostBytes).Read(); });
     if (head.ok()) return std::string(head->view);
   }
   const Json config = AnyObjectIn(PathBeside(folder, "tokenizer_config.json"));
-  const Json& stated = At(config, {"chat_template"});
-  const Json& text = stated.is_array() && !stated.empty() ? At(stated[0], {"template"}) : stated;
+  const Json& stated = FieldOf(config, "chat_template");
+  const Json& text = stated.is_array() && !stated.empty() ? FieldOf(stated[0], "template") : stated;
   return text.is_string() ? text.get<std::string>() : "";
 }
 
@@ -360,8 +351,6 @@ void DescribeText(Graph& graph, const std::string& folder) {
 }
 
 void StateTokenizer(Graph& graph, const std::string& path) {
-  std::error_code error;
-  const fs::path whole = fs::absolute(path, error);
   std::optional<TextInput> text = StoredIn(graph);
   if (!text) text = Found(graph, "", /*must_have_tokens=*/true);
   if (!text) {
@@ -369,7 +358,7 @@ void StateTokenizer(Graph& graph, const std::string& path) {
         "--tokenizer is given, but no input is named \"input_ids\", and there is not just one "
         "that takes integers as [batch, length].");
   }
-  text->tokenizer = whole;
+  text->tokenizer = Absolute(path);
   text->tokenizer_is_chosen = true;
   graph.EditSignature().preparation.text = std::make_shared<TextInput>(*std::move(text));
 }

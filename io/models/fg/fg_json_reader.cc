@@ -23,12 +23,7 @@ constexpr size_t kNowhere = absl::string_view::npos;
 // UTF-8, and so would also take another encoding's bytes as they are.
 std::string Decoded(absl::string_view bytes) {
   constexpr char kAdvice[] = "Save it as UTF-8.";
-  std::string text;
-  text.reserve(bytes.size());
-  DecodeText(SharedBytes{bytes}, "", kAdvice, [&](absl::string_view piece) {
-    absl::StrAppend(&text, piece);
-    return true;
-  });
+  std::string text = ReadText(SharedBytes{bytes}, "", kAdvice);
   const size_t zero = text.find('\0');
   if (zero == kNowhere) return text;
   Refuse("line ", 1 + std::count(text.data(), &text[zero], '\n'), " is not UTF-8. ", kAdvice);

@@ -3,14 +3,12 @@
 #pragma once
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/refusal.h"
 #include "graph/signature.h"
+#include "io/files/json.h"
 
 namespace flatgrad::signature_json {
-
-using Json = nlohmann::json;
 
 inline void RequireSound(bool condition, absl::string_view cause) {
   Require(condition, "the model's stored signature is damaged: ", cause, ".");

@@ -10,25 +10,10 @@ namespace {
 
 // As the ONNX reader and writer name the property "flatgrad.data", so that it survives both.
 constexpr char kKey[] = "onnx.flatgrad.data";
-// Of its own, since an ONNX file has none of ours.
+// The signature states its own version, since an ONNX file has no version of our format.
 constexpr int kPlainVersion = 1;
 constexpr int kLatestVersion = 2;
 constexpr const char* kAuthorities[] = {"guess", "file", "user"};
-
-Signature SignatureIn(absl::string_view text) {
-  const Json root = ParseBoundedJson(text);
-  RequireSound(root.is_object(), "it is not a JSON object");
-  const Json version = root.value("version", Json(kPlainVersion));
-  Require(version == kPlainVersion || version == kLatestVersion,
-          "the model's stored signature is not of version ", kPlainVersion, " or ", kLatestVersion,
-          ". Use a newer flatgrad.");
-  try {
-    return {PortsIn(root), PreparationIn(root), TensorsIn(root)};
-  } catch (const Json::exception& error) {
-    RequireSound(false, error.what());
-    return {};
-  }
-}
 
 bool IsOnlyStretched(const PictureInput& picture) {
   const Framing& framing = picture.framing;
@@ -64,22 +49,42 @@ Basis BasisIn(const Json& object) {
 
 }  // namespace signature_json
 
-Graph::Metadata MetadataToSave(const Graph& graph) {
-  using signature_json::Json;
+std::string SignatureText(const Signature& signature) {
   Json root = Json::object();
-  signature_json::Write(graph.signature().ports, root);
-  signature_json::Write(graph.signature().preparation, root);
-  signature_json::Write(graph.signature().tensors, root);
+  signature_json::Write(signature.ports, root);
+  signature_json::Write(signature.preparation, root);
+  signature_json::Write(signature.tensors, root);
+  if (root.empty()) return "";
+  root["version"] = signature_json::VersionOf(signature.preparation);
+  return JsonText(root);
+}
+
+Signature SignatureOfText(absl::string_view text) {
+  using namespace signature_json;
+  const Json root = ParseBoundedJson(text);
+  RequireSound(root.is_object(), "it is not a JSON object");
+  const Json version = root.value("version", Json(kPlainVersion));
+  Require(version == kPlainVersion || version == kLatestVersion,
+          "the model's stored signature is not of version ", kPlainVersion, " or ", kLatestVersion,
+          ". Use a newer flatgrad.");
+  try {
+    return {PortsIn(root), PreparationIn(root), TensorsIn(root)};
+  } catch (const Json::exception& error) {
+    RequireSound(false, error.what());
+    return {};
+  }
+}
+
+Graph::Metadata MetadataToSave(const Graph& graph) {
   Graph::Metadata metadata = graph.metadata;
-  if (root.empty()) return metadata;
-  root["version"] = signature_json::VersionOf(graph.signature().preparation);
-  metadata[signature_json::kKey] = root.dump(-1, ' ', false, Json::error_handler_t::replace);
+  if (std::string text = SignatureText(graph.signature()); !text.empty())
+    metadata[signature_json::kKey] = std::move(text);
   return metadata;
 }
 
 void TakeSignatureFromMetadata(Graph& graph) {
   const auto stored = graph.metadata.extract(signature_json::kKey);
-  if (!stored.empty()) graph.EditSignature() = signature_json::SignatureIn(stored.mapped());
+  if (!stored.empty()) graph.EditSignature() = SignatureOfText(stored.mapped());
   // Files of release 1.0 say what a renamed parameter was called, but not how it was laid out.
   constexpr absl::string_view kOldName = "module_name.";
   auto entry = graph.metadata.lower_bound(kOldName);

@@ -6,6 +6,11 @@
 
 namespace flatgrad {
 
+// Empty if the signature says nothing.
+std::string SignatureText(const Signature& signature);
+// Refuses (refusal.h) text that is damaged.
+Signature SignatureOfText(absl::string_view text);
+
 // The graph's metadata with its signature, unless that says nothing.
 Graph::Metadata MetadataToSave(const Graph& graph);
 

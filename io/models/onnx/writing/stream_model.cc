@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/memory.h"
+#include "io/files/paths.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
 
@@ -82,8 +83,7 @@ void SetExternal(TensorProto& tensor, const std::string& location, int64_t offse
 std::string WriteExternalData(onnx::ModelProto& model, const RawData& elements,
                               const std::string& model_path, Privacy privacy) {
   std::string path = model_path + ".data";
-  std::error_code error;
-  for (int attempt = 2; fs::exists(path, error); ++attempt) {
+  for (int attempt = 2; Exists(path); ++attempt) {
     path = absl::StrCat(model_path, ".", attempt, ".data");
   }
   WriteFile(path, {privacy, /*only_if_free=*/true}, [&](ByteSink sink) {

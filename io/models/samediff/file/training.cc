@@ -4,14 +4,13 @@
 #include "absl/strings/numbers.h"
 #include "graph/stored_training.h"
 #include "io/files/bounded_json.h"
+#include "io/files/json.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/kit/unsupported.h"
 #include "io/models/samediff/file/container.h"
 
 namespace flatgrad::importers::samediff {
 namespace {
-
-using Json = nlohmann::json;
 
 struct Updater {
   absl::string_view java_name;
@@ -33,38 +32,31 @@ constexpr Updater kUpdaters[] = {
     {"AdaDelta", "adadelta", {{"msg", "square"}, {"msdx", "update_square"}}},
 };
 
-// Null if it is missing, as Java writes what is unset.
-const Json& Field(const Json& object, const char* key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
-
 double Number(const Json& object, const char* key) {
-  if (!Field(object, key).is_number()) Unsupported("a configuration without a number as ", key);
-  return Field(object, key).get<double>();
+  if (!FieldOf(object, key).is_number()) Unsupported("a configuration without a number as ", key);
+  return FieldOf(object, key).get<double>();
 }
 
 bool Flag(const Json& object, const char* key, bool fallback) {
-  return Field(object, key).is_boolean() ? Field(object, key).get<bool>() : fallback;
+  return FieldOf(object, key).is_boolean() ? FieldOf(object, key).get<bool>() : fallback;
 }
 
 int64_t Count(const Json& object, const char* key) {
-  const Json& count = Field(object, key);
+  const Json& count = FieldOf(object, key);
   return count.is_number_unsigned()
              ? static_cast<int64_t>(std::min<uint64_t>(count.get<uint64_t>(), kMaxElements))
              : 0;
 }
 
 std::string ClassOf(const Json& object) {
-  const Json& name = Field(object, "@class");
+  const Json& name = FieldOf(object, "@class");
   if (!name.is_string()) return "without a class";
   const auto& text = name.get_ref<const std::string&>();
   return text.substr(text.rfind('.') + 1);
 }
 
 double Fixed(const Json& object, const char* key) {
-  const Json& schedule = Field(object, key);
+  const Json& schedule = FieldOf(object, key);
   if (ClassOf(schedule) != "FixedSchedule") Unsupported("a schedule for ", key);
   return Number(schedule, "value");
 }
@@ -93,7 +85,7 @@ void ReadSchedule(const Json& json, OptimizerSettings& optimizer) {
   if (kind == "FixedSchedule") {
     optimizer.rate = Number(json, "value");
   } else if (kind == "MapSchedule") {
-    ReadTable(Field(json, "values"), optimizer);
+    ReadTable(FieldOf(json, "values"), optimizer);
   } else if (kind == "ExponentialSchedule") {
     schedule = {.kind = "step", .period = 1, .factor = Number(json, "gamma")};
   } else if (kind == "StepSchedule") {
@@ -111,7 +103,7 @@ void ReadSchedule(const Json& json, OptimizerSettings& optimizer) {
     Unsupported("the schedule ", kind);
   }
   if (!optimizer.rate) optimizer.rate = Number(json, "initialValue");
-  schedule.counts_epochs = Field(json, "scheduleType") == "EPOCH";
+  schedule.counts_epochs = FieldOf(json, "scheduleType") == "EPOCH";
 }
 
 const Updater& ReadUpdater(const Json& json, StoredTraining& training) {
@@ -121,13 +113,13 @@ const Updater& ReadUpdater(const Json& json, StoredTraining& training) {
   OptimizerSettings optimizer = {.name = updater->optimizer};
   if (kind == "NoOp" || kind == "AdaDelta") {
     optimizer.rate = 1;
-  } else if (const Json& schedule = Field(json, "learningRateSchedule"); !schedule.is_null()) {
+  } else if (const Json& schedule = FieldOf(json, "learningRateSchedule"); !schedule.is_null()) {
     ReadSchedule(schedule, optimizer);
   } else {
     optimizer.rate = Number(json, "learningRate");
   }
   if (kind == "Nesterovs") {
-    const bool scheduled = !Field(json, "momentumISchedule").is_null();
+    const bool scheduled = !FieldOf(json, "momentumISchedule").is_null();
     optimizer.momentum = scheduled ? Fixed(json, "momentumISchedule") : Number(json, "momentum");
   }
   if (json.contains("beta1")) optimizer.beta1 = Number(json, "beta1");
@@ -237,12 +229,12 @@ void ReadTraining(Container& file, Graph& graph) {
   const std::optional<std::string> lacking = UnsupportedIn([&] {
     const Json config = ParseBoundedJson(text);
     if (!config.is_object()) Unsupported("a configuration that is not valid JSON");
-    ReadLosses(Field(config, "lossVariables"), graph);
+    ReadLosses(FieldOf(config, "lossVariables"), graph);
     training.maximize = !Flag(config, "minimize", true);
     training.steps = Count(config, "iterationCount");
     training.epochs = Count(config, "epochCount");
-    const Updater& updater = ReadUpdater(Field(config, "updater"), training);
-    for (const Json& entry : Field(config, "regularization")) ReadRegularization(entry, training);
+    const Updater& updater = ReadUpdater(FieldOf(config, "updater"), training);
+    for (const Json& entry : FieldOf(config, "regularization")) ReadRegularization(entry, training);
     StartState(updater, graph, training);
     ReadState(file, updater, graph, training);
   });

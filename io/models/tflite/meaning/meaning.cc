@@ -17,7 +17,6 @@ namespace {
 
 constexpr char kNotesKey[] = "TFLITE_METADATA";
 constexpr char kOwnKey[] = "flatgrad.data";
-constexpr char kOwnKeyInGraphs[] = "onnx.flatgrad.data";
 constexpr int64_t kUsualSide = 224;  // Of a picture whose size the model leaves free.
 
 Basis FromMetadata() { return {Authority::kFile, "its TFLite metadata"}; }
@@ -180,11 +179,8 @@ void ReadClasses(const Notes::Port& port, const std::vector<ZipEntry>& attachmen
 }  // namespace
 
 Signature StoredSignature(const File& file) {
-  Graph holder;
   const SharedBytes text = file.Metadata(kOwnKey);
-  if (!text.view.empty()) holder.metadata[kOwnKeyInGraphs] = std::string(text.view);
-  TakeSignatureFromMetadata(holder);
-  return holder.signature();
+  return text.view.empty() ? Signature() : SignatureOfText(text.view);
 }
 
 void ReadMetadata(const Source& source, Graph& graph) {
@@ -212,8 +208,7 @@ void ReadMetadata(const Source& source, Graph& graph) {
 std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, File& file) {
   std::vector<ZipEntry> attachments =
       About("its attached files", [&] { return file.Attachments(); });
-  Graph holder;
-  Signature& kept = holder.EditSignature() = graph.signature();
+  Signature kept = graph.signature();
   const Notes notes = About(kNotesKey, [&] { return Notes(source); });
   for (const Notes::Port& port : notes.outputs) {
     const auto found = kept.ports.outputs.find(port.name);
@@ -247,10 +242,10 @@ std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, Fi
     kept.preparation.picture.reset();
   }
   std::erase_if(file.model.metadata, [](const auto& entry) { return entry->name == kOwnKey; });
-  for (auto& [key, text] : MetadataToSave(holder)) {
+  if (std::string text = SignatureText(kept); !text.empty()) {
     auto& entry = *file.model.metadata.emplace_back(std::make_unique<schema::NamedBufferT>());
     entry.name = kOwnKey;
-    entry.buffer = file.AddBuffer(SharedBytes::Own(text));
+    entry.buffer = file.AddBuffer(SharedBytes::Own(std::move(text)));
   }
   return attachments;
 }
