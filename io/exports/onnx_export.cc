@@ -9,11 +9,12 @@
 #include "graph/signature.h"
 #include "io/exports/nodes/lines.h"
 #include "io/exports/nodes/protobuf.h"
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/reader.h"
 #include "io/models/onnx/writing/stream_model.h"
 #include "io/models/signature/signature_text.h"
 #include "runtime/transform/recognise/stabilise.h"
+#include "runtime/transform/values/value_names.h"
 
 namespace flatgrad {
 namespace {
@@ -25,20 +26,16 @@ using importers::onnx_format::SaveOnnxFile;
 
 // ONNX Runtime wants every input for every run, so a loss that needs labels is left out.
 std::vector<ValueId> OutputsToSave(const Graph& graph) {
-  std::vector<ValueId> outputs;
-  const auto add = [&](ValueId value) {
-    if (std::ranges::count(outputs, value) == 0) outputs.push_back(value);
-  };
-  std::ranges::for_each(graph.outputs, add);
+  std::vector<ValueId> outputs(graph.outputs.begin(), graph.outputs.end());
   const std::vector<bool> needed = graph.Ancestors(outputs);
   for (const ValueId loss : graph.losses) {
     const std::vector<bool> for_loss = graph.Ancestors({loss});
     const auto is_further = [&](ValueId input) { return for_loss[input] && !needed[input]; };
     if (graph.outputs.empty() || std::ranges::none_of(graph.LeavesOf(LeafKind::kInput), is_further))
-      add(loss);
+      outputs.push_back(loss);
   }
   Require(!outputs.empty(), "the graph has no outputs, and an ONNX file needs one.");
-  return outputs;
+  return runtime::Distinct(outputs);
 }
 
 // The signature, with a role for each stored tensor so that a reader guesses none, and without what
@@ -49,8 +46,7 @@ void WriteProperties(const Graph& graph, onnx::ModelProto& model) {
   Signature& signature = notes.EditSignature() = graph.signature();
   StoredTensors before = std::move(signature.tensors);
   signature.tensors = {.tied = before.tied, .absent = before.absent};
-  std::vector<const Leaf*> leaves(graph.value_count());
-  for (const Leaf& leaf : graph.leaves) leaves[leaf.value] = &leaf;
+  const std::vector<const Leaf*> leaves = runtime::IndexLeaves(graph);
   const Basis basis = {Authority::kFile, "the graph that it was saved from"};
   for (const onnx::TensorProto& tensor : model.graph().initializer()) {
     const ValueId value = graph.Find(tensor.name());

@@ -5,8 +5,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "graph/origin.h"
 #include "io/files/text.h"
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/file/properties.h"
-#include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/written.h"
 
 namespace flatgrad::exporting {
@@ -19,26 +19,6 @@ bool NeedsOpset18(const Builder::Step& step) {
   const Attr* reduction = step.attrs.Find("reduction");
   return step.op.starts_with("Bitwise") ||
          (reduction != nullptr && (*reduction == "max" || *reduction == "min"));
-}
-
-void WriteAttribute(const Attr& value, AttributeProto& attribute) {
-  switch (value.type()) {
-    case AttrType::kFloat:
-      attribute.set_f(static_cast<float>(value.AsFloat()));
-      return attribute.set_type(AttributeProto::FLOAT);
-    case AttrType::kString:
-      attribute.set_s(value.AsString());
-      return attribute.set_type(AttributeProto::STRING);
-    case AttrType::kInts:
-      for (const int64_t each : value.AsInts()) attribute.add_ints(each);
-      return attribute.set_type(AttributeProto::INTS);
-    case AttrType::kStrings:
-      for (const std::string& each : value.AsStrings()) attribute.add_strings(each);
-      return attribute.set_type(AttributeProto::STRINGS);
-    default:
-      attribute.set_i(value.AsInt());
-      return attribute.set_type(AttributeProto::INT);
-  }
 }
 
 void WriteOrigin(const Origin& origin, onnx::NodeProto& node) {
@@ -72,10 +52,9 @@ class MessageWriter {
     for (int id = 0; id < std::ssize(builder_.slots); ++id) {
       if (!needed_[id] || !builder_.slots[id].stored) continue;
 
-      onnx::TensorProto& tensor = *model.mutable_graph()->add_initializer();
-      tensor.set_name(NameOf({&builder_, id}));
-      importers::onnx_format::SetType(builder_.slots[id].stored.type(), tensor);
-      elements[tensor.name()] = builder_.slots[id].stored;
+      const std::string& name = NameOf({&builder_, id});
+      elements[name] = builder_.slots[id].stored;
+      importers::onnx_format::DeclareInitializer(name, elements[name].type(), model);
     }
     return elements;
   }
@@ -173,11 +152,9 @@ class MessageWriter {
     for (const auto& [key, value] : step.attrs) {
       if (key == "doc_string") {
         node.set_doc_string(value.AsString());
-        continue;
+      } else {
+        importers::onnx_format::SetAttribute(key, value, node);
       }
-      AttributeProto& attribute = *node.add_attribute();
-      attribute.set_name(key);
-      WriteAttribute(value, attribute);
     }
   }
 

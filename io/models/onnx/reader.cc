@@ -5,6 +5,7 @@
 #include "io/files/raw_tensor.h"
 #include "io/models/kit/roles.h"
 #include "io/models/onnx/file/functions.h"
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/file/parsed_model.h"
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/written.h"
@@ -209,31 +210,6 @@ class Reader {
     }
     source->skeleton = model_.proto().SerializeAsString();
     return source;
-  }
-
-  // Since IR version 4, an initialiser that is also listed as an input is that input's default. One
-  // that is among the model's weights stays a weight, which can be fed.
-  static void KeepOverridable(const onnx::ModelProto& model, Graph& graph, StoredTensors& tensors) {
-    if (model.ir_version() < 4) return;
-    absl::flat_hash_map<ValueId, const onnx::TypeProto*> listed;
-    for (const auto& input : model.graph().input())
-      listed[graph.Find(input.name())] = &input.type();
-    for (Leaf& leaf : graph.leaves) {
-      const auto found = listed.find(leaf.value);
-      if (leaf.kind == LeafKind::kInput || found == listed.end()) continue;
-      const auto tensor = tensors.by_name.find(graph.NameOf(leaf.value));
-      if (tensor != tensors.by_name.end() && tensor->second.role != Role::kConstant) {
-        tensor->second.can_be_fed = true;
-        continue;
-      }
-      if (tensor != tensors.by_name.end()) tensors.by_name.erase(tensor);
-      leaf.kind = LeafKind::kInput;
-      const std::optional<Shape> declared = DeclaredShape(found->second->tensor_type());
-      for (size_t axis = 0; declared && axis < declared->size(); ++axis) {
-        if ((*declared)[axis] == kAnySize && axis < leaf.shape->size())
-          (*leaf.shape)[axis] = kAnySize;
-      }
-    }
   }
 
   void Spend(size_t bytes) { text_allowance_.Spend(bytes); }

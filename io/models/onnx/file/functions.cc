@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/refusal.h"
-#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/wire.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {

@@ -52,13 +52,4 @@ class ParsedModel {
   absl::flat_hash_map<const onnx::TensorProto*, SharedBytes> read_ahead_;
 };
 
-// Refuses bytes that are not such a message.
-void MergeInto(google::protobuf::MessageLite& message, absl::string_view bytes);
-
-// Of a serialized message: up to its first field of that number or a higher one.
-size_t BytesBeforeField(absl::string_view fields, uint64_t number);
-
-// The strings or messages in a field, whether or not the message's class knows it.
-std::vector<std::string> Payloads(const google::protobuf::MessageLite& message, uint64_t number);
-
 }  // namespace flatgrad::importers::onnx_format

@@ -1,9 +1,6 @@
 #include "io/models/onnx/file/properties.h"
 
-#include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-
-#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/wire.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
@@ -32,15 +29,7 @@ void AddProperty(onnx::NodeProto& node, const std::string& key, const std::strin
   onnx::StringStringEntryProto entry;
   entry.set_key(key);
   entry.set_value(value);
-  std::string bytes;
-  {
-    google::protobuf::io::StringOutputStream stream(&bytes);
-    google::protobuf::io::CodedOutputStream out(&stream);
-    out.WriteTag(8 * kNodeField + 2);  // A field with a length.
-    out.WriteVarint64(entry.ByteSizeLong());
-    out.WriteString(entry.SerializeAsString());
-  }
-  MergeInto(node, bytes);
+  MergeInto(node, FieldHead(kNodeField, entry.ByteSizeLong()) + entry.SerializeAsString());
 }
 
 }  // namespace flatgrad::importers::onnx_format

@@ -3,6 +3,7 @@
 
 #include <onnx/onnx_pb.h>
 
+#include "graph/signature.h"
 #include "io/models/kit/draft.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -10,6 +11,10 @@ namespace flatgrad::importers::onnx_format {
 // Adds to the signature the axes that the file calls the batch, and of a scikit-learn model its
 // classes and that it takes a table's numbers as they are. Entries that are there already stay.
 void StatePorts(const onnx::ModelProto& model, Graph& graph);
+
+// Since IR version 4, an initializer that is also listed as an input is that input's default. One
+// that is among the model's weights stays a weight, which can be fed.
+void KeepOverridable(const onnx::ModelProto& model, Graph& graph, StoredTensors& tensors);
 
 // Turns each dequantize that just undoes a quantize into a fake_quantize of that one's operand.
 // Where the two differ, or nodes between them move or choose among the integers, it reads a copy of

@@ -2,9 +2,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "base/one_of.h"
-#include "graph/signature.h"
 #include "io/models/onnx/file/standard.h"
 #include "io/models/onnx/meaning/meaning.h"
+#include "io/models/onnx/rules/model_ports.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -125,6 +125,28 @@ class ClassFinder {
 };
 
 }  // namespace
+
+void KeepOverridable(const onnx::ModelProto& model, Graph& graph, StoredTensors& tensors) {
+  if (model.ir_version() < 4) return;
+  absl::flat_hash_map<ValueId, const onnx::TypeProto*> listed;
+  for (const auto& input : model.graph().input()) listed[graph.Find(input.name())] = &input.type();
+  for (Leaf& leaf : graph.leaves) {
+    const auto found = listed.find(leaf.value);
+    if (leaf.kind == LeafKind::kInput || found == listed.end()) continue;
+    const auto tensor = tensors.by_name.find(graph.NameOf(leaf.value));
+    if (tensor != tensors.by_name.end() && tensor->second.role != Role::kConstant) {
+      tensor->second.can_be_fed = true;
+      continue;
+    }
+    if (tensor != tensors.by_name.end()) tensors.by_name.erase(tensor);
+    leaf.kind = LeafKind::kInput;
+    const std::optional<Shape> declared = DeclaredShape(found->second->tensor_type());
+    for (size_t axis = 0; declared && axis < declared->size(); ++axis) {
+      if ((*declared)[axis] == kAnySize && axis < leaf.shape->size())
+        (*leaf.shape)[axis] = kAnySize;
+    }
+  }
+}
 
 void StatePorts(const onnx::ModelProto& model, Graph& graph) {
   Ports& ports = graph.EditSignature().ports;

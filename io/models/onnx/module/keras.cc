@@ -1,4 +1,5 @@
 // Restores a Keras model from the file that tf2onnx writes.
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/module/restore.h"
 #include "io/models/onnx/module/simplified.h"
 
@@ -22,14 +23,8 @@ void FreezeSecondBias(ModelEditor& editor, const std::string& name, StoredTensor
   const TensorType half{both.dtype(), {both.shape()[0], width}};
   const std::string zeros = editor.AddTensor(name + ".zeros", Tensor::Zeros(half));
   tensors.by_name[zeros].basis = {Authority::kGuess, "a second bias, which Keras lacks"};
-  onnx::AttributeProto& axis =
-      *editor
-           .Compute(name, "Concat",
-                    {editor.AddTensor(name + ".bias", Tensor::FromDoubles(half, first)), zeros})
-           .add_attribute();
-  axis.set_name("axis");
-  axis.set_type(onnx::AttributeProto::INT);
-  axis.set_i(1);
+  const std::string bias = editor.AddTensor(name + ".bias", Tensor::FromDoubles(half, first));
+  SetAttribute("axis", 1, editor.Compute(name, "Concat", {bias, zeros}));
 }
 
 }  // namespace

@@ -2,18 +2,14 @@
 
 #include <algorithm>
 
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
 
 namespace flatgrad::importers::onnx_format {
 
 using onnx::NodeProto;
 
 ModelEditor::ModelEditor(onnx::ModelProto& model, DecodedTensors& decoded, Allowance& allowance)
-    : model_(model),
-      graph_(*model.mutable_graph()),
-      decoded_(decoded),
-      allowance_(allowance),
-      old_tensor_count_(graph_.initializer_size()) {
+    : model_(model), graph_(*model.mutable_graph()), decoded_(decoded), allowance_(allowance) {
   for (const onnx::GraphProto* graph : AllGraphs(model)) ReserveNames(*graph, names_);
   for (const auto& tensor : graph_.initializer())
     is_sound_ &= initializers_.emplace(tensor.name(), &tensor).second;
@@ -81,9 +77,7 @@ std::string ModelEditor::FreshName(absl::string_view wanted) {
 
 void ModelEditor::Define(const std::string& name, Tensor data) {
   allowance_.Spend(data.bytes());
-  onnx::TensorProto& tensor = *graph_.add_initializer();
-  tensor.set_name(name);
-  SetType(data.type(), tensor);
+  const onnx::TensorProto& tensor = DeclareInitializer(name, data.type(), model_);
   initializers_[name] = &tensor;
   decoded_[&tensor] = std::move(data);
 }
@@ -134,10 +128,6 @@ NodeProto& ModelEditor::Compute(const std::string& name, absl::string_view op,
 
 void ModelEditor::Finish() {
   Nodes();
-  for (int index = old_tensor_count_; model_.ir_version() < 4 && index < graph_.initializer_size();
-       ++index) {
-    ListAsInput(graph_.initializer(index), graph_);
-  }
   const auto is_computed = [&](const auto& item) { return computed_.contains(item.name()); };
   EraseIf(*graph_.mutable_initializer(), is_computed);
   EraseIf(*graph_.mutable_input(), is_computed);

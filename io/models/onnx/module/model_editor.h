@@ -73,7 +73,6 @@ class ModelEditor {
   absl::flat_hash_map<std::string, std::vector<Reading>> readers_;  // Some may be out of date.
   absl::flat_hash_map<const onnx::NodeProto*, int> places_;         // A stable sort key.
   absl::flat_hash_set<std::string> computed_;                       // Former initializers.
-  int old_tensor_count_;
   bool is_sound_ = true;
 };
 

@@ -10,11 +10,11 @@ void MatMulNBits(OnnxNode& node) {
   if (node.Take("accuracy_level", 0).AsInt() == 4) node.attrs.Set("meets_bytes", true);
   node.Take("N");  // The codes have a line for each.
   node.attrs.Set("length", node.TakeRequired("K"));
-  const auto optional = [&](size_t input) { return node.Has(input) ? node[input] : Value(); };
-  const Value weights = Apply("dequantize_blocks", {node[1], node[2], optional(3), optional(4)},
-                              std::exchange(node.attrs, {}));
+  const Value weights =
+      Apply("dequantize_blocks", {node[1], node[2], Maybe(node, 3), Maybe(node, 4)},
+            std::exchange(node.attrs, {}));
   const Value product = Apply("matmul", {node[0], weights}, {{"transpose_b", true}});
-  node.Give({node.Has(5) ? product + node[5] : product});
+  node.Give({PlusOptional(product, node, 5)});
 }
 
 Value MatMulBnb4(OnnxNode& node) {

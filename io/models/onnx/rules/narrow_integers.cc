@@ -2,6 +2,7 @@
 
 #include "base/about.h"
 #include "base/one_of.h"
+#include "io/models/kit/packed_integers.h"
 #include "io/models/onnx/file/parsed_model.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -27,21 +28,6 @@ int64_t NarrowTypeOf(const OnnxNode& node, size_t input) {
   return found == node.model.narrow_types.end() ? 0 : found->second;
 }
 
-// The first element lies lowest in its byte.
-Tensor Unpacked(const Tensor& packed, int64_t type, const Shape& shape) {
-  const int bits = BitsOf(type);
-  const int count = CountOfValues(type);
-  const int highest = Highest(type);
-  Tensor values = Tensor::Uninitialized({kInt8, shape});
-  const auto* bytes = packed.data<uint8_t>();
-  auto* next = values.mutable_data<int8_t>();
-  for (int64_t bit = 0, end = values.size() * bits; bit < end; bit += bits) {
-    const int value = (bytes[bit / 8] >> bit % 8) & (count - 1);
-    *next++ = static_cast<int8_t>(value > highest ? value - count : value);
-  }
-  return values;
-}
-
 }  // namespace
 
 bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, Value value,
@@ -53,7 +39,8 @@ bool AddNarrowInitializer(ParsedModel& model, const onnx::TensorProto& tensor, V
   // Under another name, so that writing the model back leaves the packed tensor as it is.
   const Value stored =
       draft.AddStored(draft.Fresh(value.name() + ".int8"), LeafKind::kConstant,
-                      Unpacked(packed, type, {tensor.dims().begin(), tensor.dims().end()}));
+                      UnpackIntegers(BytesOf(packed), BitsOf(type), /*is_signed=*/Lowest(type) < 0,
+                                     {kInt8, {tensor.dims().begin(), tensor.dims().end()}}));
   draft.AddNode({"", "identity", {stored.id}, {value.id}});
   draft.narrow_types[value.id] = type;
   return true;

@@ -1,6 +1,6 @@
 #include "io/models/onnx/rules/onnx_node.h"
 
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
 
 namespace flatgrad::importers::onnx_format {
 

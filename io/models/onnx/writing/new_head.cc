@@ -2,7 +2,8 @@
 #include "base/refusal.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
+#include "io/models/onnx/file/written.h"
 #include "io/models/onnx/writing/edits.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -20,20 +21,8 @@ constexpr Twin kTwins[] = {{"cast", "Cast"},    {"expand_dims", "Unsqueeze", 13}
                            {"maximum", "Max"},  {"reduce_mean", "ReduceMean", 18},
                            {"divide", "Div"},   {"gemm", "Gemm"}};
 
-onnx::AttributeProto& AddAttribute(onnx::NodeProto& node, const char* name, int64_t value) {
-  onnx::AttributeProto& attribute = *node.add_attribute();
-  attribute.set_name(name);
-  attribute.set_type(onnx::AttributeProto::INT);
-  attribute.set_i(value);
-  return attribute;
-}
-
 void AddTensor(const std::string& name, const Tensor& data, onnx::ModelProto& model) {
-  onnx::TensorProto& tensor = *model.mutable_graph()->add_initializer();
-  tensor.set_name(name);
-  SetType(data.type(), tensor);
-  tensor.set_raw_data(data.data(), data.bytes());
-  if (model.ir_version() < 4) ListAsInput(tensor, *model.mutable_graph());
+  DeclareInitializer(name, data.type(), model).set_raw_data(data.data(), data.bytes());
 }
 
 void AddNode(const Graph& trained, const Node& node, onnx::ModelProto& model) {
@@ -44,23 +33,18 @@ void AddNode(const Graph& trained, const Node& node, onnx::ModelProto& model) {
   added.set_op_type(twin->theirs);
   added.add_output(trained.NameOf(node.outputs[0]));
   for (const ValueId input : node.inputs) added.add_input(trained.NameOf(input));
-  if (node.op == "cast") AddAttribute(added, "to", onnx::TensorProto::FLOAT);
-  if (node.op == "gemm") AddAttribute(added, "transB", 1);
-  if (absl::StartsWith(node.op, "reduce")) AddAttribute(added, "keepdims", 0);
+  if (node.op == "cast") SetAttribute("to", NumberOf(kFloat32), added);
+  if (node.op == "gemm") SetAttribute("transB", 1, added);
+  if (absl::StartsWith(node.op, "reduce")) SetAttribute("keepdims", 0, added);
   if (twin->axes_are_operands_from == 0) return;
   const int64_t axis = AttrOr(node, "axes", Ints{0}).AsInts()[0];
   const bool is_operand = std::ranges::any_of(model.opset_import(), [&](const auto& opset) {
     return (opset.domain().empty() || opset.domain() == "ai.onnx") &&
            opset.version() >= twin->axes_are_operands_from;
   });
-  if (is_operand) {
-    added.add_input(added.output(0) + "/axes");
-    return AddTensor(added.input(1), Tensor::FromInts({kInt64, {1}}, {axis}), model);
-  }
-  onnx::AttributeProto& axes = AddAttribute(added, "axes", 0);
-  axes.set_type(onnx::AttributeProto::INTS);
-  axes.clear_i();
-  axes.add_ints(axis);
+  if (!is_operand) return SetAttribute("axes", Ints{axis}, added);
+  added.add_input(added.output(0) + "/axes");
+  AddTensor(added.input(1), Tensor::FromInts({kInt64, {1}}, {axis}), model);
 }
 
 // As many samples as the tokens have, by the head's classes.

@@ -1,7 +1,7 @@
-// AddSideUpdates, of edits.h.
+// Writes an adapter's updates as nodes beside the layers whose weights cannot take them in.
 #include "absl/container/flat_hash_set.h"
 #include "base/refusal.h"
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/writing/edits.h"
 
 namespace flatgrad::importers::onnx_format {
@@ -41,12 +41,9 @@ NamedTensors AddSideUpdates(absl::Span<const SideUpdate> updates, onnx::ModelPro
       return result;
     };
     const auto times = [&](const std::string& x, const Tensor& data, const char* suffix) {
-      onnx::TensorProto& tensor = *graph.add_initializer();
-      tensor.set_name(fresh(suffix));
-      SetType(data.type(), tensor);
-      if (model.ir_version() < 4) ListAsInput(tensor, graph);
-      tensors[tensor.name()] = data;
-      return add("MatMul", x, tensor.name(), fresh("product"));
+      const std::string name = DeclareInitializer(fresh(suffix), data.type(), model).name();
+      tensors[name] = data;
+      return add("MatMul", x, name, fresh("product"));
     };
     layer.set_output(0, fresh("plain"));
     add("Add", layer.output(0), times(times(update.input, update.down, "down"), update.up, "up"),

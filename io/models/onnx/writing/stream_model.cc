@@ -1,32 +1,25 @@
 #include "io/models/onnx/writing/stream_model.h"
 
-#include <google/protobuf/io/coded_stream.h>
-
 #include <climits>
 #include <filesystem>
 #include <vector>
 
 #include "base/memory.h"
 #include "io/files/paths.h"
-#include "io/models/onnx/file/parsed_model.h"
-#include "io/models/onnx/file/source_file.h"
+#include "io/models/onnx/file/messages.h"
+#include "io/models/onnx/file/wire.h"
 
 namespace flatgrad::importers::onnx_format {
 namespace {
 
-using google::protobuf::io::CodedOutputStream;
 using onnx::TensorProto;
 namespace fs = std::filesystem;
 using Pieces = std::vector<SharedBytes>;
 
 void AddField(int number, const Pieces& payload, Pieces& fields) {
-  constexpr int kDelimited = 2;
   size_t size = 0;
   for (const SharedBytes& piece : payload) size += piece.view.size();
-  uint8_t head[20];
-  uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kDelimited, head);
-  end = CodedOutputStream::WriteVarint64ToArray(size, end);
-  fields.push_back(SharedBytes::Own({head, end}));
+  fields.push_back(SharedBytes::Own(FieldHead(number, size)));
   fields.insert(fields.end(), payload.begin(), payload.end());
 }
 

@@ -6,9 +6,10 @@
 #include "absl/strings/strip.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
-#include "io/models/onnx/file/parsed_model.h"
+#include "io/models/onnx/file/messages.h"
 #include "io/models/onnx/file/source_file.h"
 #include "io/models/onnx/file/standard.h"
+#include "io/models/onnx/file/wire.h"
 #include "io/models/onnx/writing/edits.h"
 #include "io/models/onnx/writing/stream_model.h"
 #include "io/models/signature/signature_text.h"
@@ -171,8 +172,8 @@ class Writer {
   }
 
   // A new head gets its own copy of a tensor that other nodes read too, and a value that the file
-  // computes may have become a parameter. Other new leaves are those
-  // of an attached loss, which the file's outputs do not need.
+  // computes may have become a parameter. Other new leaves are those of an attached loss, which the
+  // file's outputs do not need.
   void AddNewLeaves(NamedTensors& values) {
     absl::flat_hash_map<std::string, onnx::NodeProto*> producers;
     for (onnx::NodeProto& node : *graph_.mutable_node()) {
@@ -190,11 +191,8 @@ class Writer {
         while (found->second->input_size() <= index) found->second->add_input();
         found->second->set_input(index, leaf->first);
         if (!added.insert(node.inputs[index]).second) continue;
-        TensorProto& tensor = *graph_.add_initializer();
-        tensor.set_name(leaf->first);
-        SetType(leaf->second.type(), tensor);
+        DeclareInitializer(leaf->first, leaf->second.type(), model_);
         resized_.insert(leaf->first);
-        if (model_.ir_version() < 4) ListAsInput(tensor, graph_);
       }
     }
     EraseIf(*graph_.mutable_node(), [&](const onnx::NodeProto& node) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "io/files/raw_tensor.h"
+#include "io/models/kit/packed_integers.h"
 #include "io/models/kit/unsupported.h"
 
 namespace flatgrad::importers::tflite {
@@ -13,20 +14,10 @@ int BitsOf(const ArrayT& tensor) {
   return tensor.type == Type::Int2 ? 2 : 8 * SizeOf(DTypeOf(tensor));
 }
 
-// The first of a byte's integers is in its lowest bits.
 Tensor Decoded(const ArrayT& tensor, const TensorType& type, const SharedBytes& bytes) {
   const int bits = BitsOf(tensor);
   if (bits >= 8) return TensorFromBytes(type, bytes);
-  const int64_t count = type.size();
-  RequireSize({kUInt8, {(count * bits + 7) / 8}}, bytes.view.size());
-  Tensor elements = Tensor::Uninitialized(type);
-  uint8_t* next = elements.mutable_data<uint8_t>();
-  const int sign = type.dtype == kInt8 ? 1 << (bits - 1) : 0;
-  for (int64_t bit = 0; bit < count * bits; bit += bits) {
-    const int code = static_cast<uint8_t>(bytes.view[bit / 8]) >> (bit % 8) & ((1 << bits) - 1);
-    *next++ = (code ^ sign) - sign;
-  }
-  return elements;
+  return UnpackIntegers(bytes.view, bits, /*is_signed=*/type.dtype == kInt8, type);
 }
 
 Ints ListIn(const schema::IndicesUnion& list) {
@@ -213,12 +204,7 @@ SharedBytes EncodedAs(const ArrayT& tensor, const Tensor& elements) {
   const int bits = BitsOf(tensor);
   const auto held = std::make_shared<const Tensor>(elements.Resident());
   if (bits >= 8) return {BytesOf(*held), held};
-  std::string bytes((held->size() * bits + 7) / 8, 0);
-  const uint8_t* next = held->data<uint8_t>();
-  for (int64_t bit = 0; bit < held->size() * bits; bit += bits) {
-    bytes[bit / 8] = static_cast<char>(bytes[bit / 8] | (*next++ & ((1 << bits) - 1)) << (bit % 8));
-  }
-  return SharedBytes::Own(std::move(bytes));
+  return SharedBytes::Own(PackIntegers(*held, bits));
 }
 
 Tensor RealValues(const Tensor& integers, const Grid& grid) {

@@ -1,8 +1,7 @@
-#include "io/models/onnx/file/source_file.h"
-
-#include "io/models/onnx/file/written.h"
+#include "io/models/onnx/file/messages.h"
 
 #include "base/refusal.h"
+#include "io/models/onnx/file/written.h"
 
 namespace flatgrad::importers::onnx_format {
 
@@ -77,6 +76,38 @@ void ListAsInput(const onnx::TensorProto& tensor, onnx::GraphProto& graph) {
   type.set_elem_type(tensor.data_type());
   onnx::TensorShapeProto& shape = *type.mutable_shape();
   for (const int64_t size : tensor.dims()) shape.add_dim()->set_dim_value(size);
+}
+
+TensorProto& DeclareInitializer(const std::string& name, const TensorType& type,
+                                onnx::ModelProto& model) {
+  TensorProto& tensor = *model.mutable_graph()->add_initializer();
+  tensor.set_name(name);
+  SetType(type, tensor);
+  if (model.ir_version() < 4) ListAsInput(tensor, *model.mutable_graph());
+  return tensor;
+}
+
+void SetAttribute(const std::string& name, const Attr& value, onnx::NodeProto& node) {
+  using onnx::AttributeProto;
+  AttributeProto& attribute = *node.add_attribute();
+  attribute.set_name(name);
+  switch (value.type()) {
+    case AttrType::kFloat:
+      attribute.set_f(static_cast<float>(value.AsFloat()));
+      return attribute.set_type(AttributeProto::FLOAT);
+    case AttrType::kString:
+      attribute.set_s(value.AsString());
+      return attribute.set_type(AttributeProto::STRING);
+    case AttrType::kInts:
+      for (const int64_t each : value.AsInts()) attribute.add_ints(each);
+      return attribute.set_type(AttributeProto::INTS);
+    case AttrType::kStrings:
+      for (const std::string& each : value.AsStrings()) attribute.add_strings(each);
+      return attribute.set_type(AttributeProto::STRINGS);
+    default:
+      attribute.set_i(value.AsInt());
+      return attribute.set_type(AttributeProto::INT);
+  }
 }
 
 void ClearElements(TensorProto& tensor) {
