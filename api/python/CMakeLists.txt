@@ -9,8 +9,8 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
-                    convert.cc custom_op.cc generate.cc gpu_array.cc layer.cc module.cc recorded.cc
-                    tables.cc training.cc)
+                    convert.cc custom_op.cc generate.cc gpu_array.cc layer.cc layer_graph.cc
+                    module.cc recorded.cc tables.cc training.cc)
 flatgrad_set_flags(_native -O1)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
