@@ -127,7 +127,7 @@ std::string PythonType(const OptionRow& row) {
                                     "float | Mapping[str, float]"};
   const std::vector<std::string> choices = row.values.Choices();
   if (!choices.empty()) return absl::StrCat("Literal[\"", absl::StrJoin(choices, "\", \""), "\"]");
-  if (row.name == "validate") return absl::StrCat(kTypes[row.field.kind], " | DataFrame | Batches");
+  if (row.values.or_batches) return absl::StrCat(kTypes[row.field.kind], " | DataFrame | Batches");
   if (row.name == "checkpoint" && row.takers == kTrainer) return "Path | bytes | Readable";
   const absl::string_view shown = row.values.shown;
   if (shown == kNameOrNumber) return "str | int";

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/one_of.h"
 #include "base/refusal.h"
 #include "base/spelling.h"
 
@@ -47,13 +48,13 @@ void ApplyRules(const Options& options, Takers takers) {
   }
 }
 
-// Those that a trainer takes from a checkpoint: all of its own but for those of one machine.
+// A checkpoint keeps all of a trainer's options, but for those that suit only one machine.
 Attrs OptionsToKeep(const Options& options) {
-  constexpr absl::string_view kLocal[] = {"checkpoint", "device", "max_iterations", "memory_limit",
-                                          "threads"};
   Attrs kept;
   for (const auto& [name, option] : options) {
-    if (FindOption(name, kTrainer) == nullptr || std::ranges::count(kLocal, name) > 0) continue;
+    const bool is_local =
+        IsOneOf(name, {"checkpoint", "device", "max_iterations", "memory_limit", "threads"});
+    if (is_local || FindOption(name, kTrainer) == nullptr) continue;
     if (std::optional<Attr> attr = ToAttr(option)) kept.Set(name, *std::move(attr));
   }
   return kept;
@@ -81,7 +82,7 @@ Settings::Settings(const Options& options, Takers takers) {
       ReadOptions(options, takers,
                   {&model, &lora, &request, &request.loss, &call, &job, &job.perceptron, &data,
                    &data.csv, &data.text, &train, &train.optimizer, &train.optimizer.schedule,
-                   &records, &check, &explain, &explain, &generate, &command});
+                   &records, &check, &explain, &generate, &command});
   FLATGRAD_CHECK(has_every_owner);
   ApplyRules(options, takers);
   train.losses = request.losses;
@@ -192,8 +193,8 @@ void OptionReader::Read(const Arrays*& target) const {
 
 void OptionReader::Read(Supply& target) const {
   target.arrays = option_.get<Arrays>();
-  if ((row_.takers & kTrain) != 0 || row_.name == "input") target.frame = option_.get<DataFrame>();
-  if ((row_.takers & kTrain) != 0) target.batches = option_.get<Batches>();
+  if (row_.values.or_frame) target.frame = option_.get<DataFrame>();
+  if (row_.values.or_batches) target.batches = option_.get<Batches>();
   if (target.batches != nullptr && !target.batches->at)
     RefuseValue(" has no function for its batches");
   if (target.is_given()) return;

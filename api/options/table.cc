@@ -24,6 +24,8 @@ constexpr Values OneOf(Names (*listed)()) { return {.listed = listed}; }
 constexpr Values kOnOrOff;
 constexpr Values kFile = {"FILE"};
 constexpr Values kArrayFile = {"[NAME=]FILE"};
+constexpr Values kInputs = {.shown = kArrayFile.shown, .or_frame = true};
+constexpr Values kLabelledData = {.shown = "[NAME=]PATH", .or_frame = true, .or_batches = true};
 constexpr Values kAnyWhole = Whole(0, 0x1p63);
 constexpr Values kCountOrZero = {"N", Values::kWhole, 1, INT32_MAX, true};
 constexpr Values kSizeOrZero = {"SIZE", Values::kSize, 1, 0x1p63, true};
@@ -107,7 +109,7 @@ constexpr OptionRow kGeneral[] = {
      "List every value and node, in place of the summary"},
     {"json", kInto<&CommandOptions::json>, kOnOrOff, kInspectVerb,
      "Print the inputs, outputs, losses, parameters and unsupported ops as JSON"},
-    {"input", kInto<&CallOptions::inputs>, kArrayFile, kTakesInputs | kExplainVerb,
+    {"input", kInto<&CallOptions::inputs>, kInputs, kTakesInputs | kExplainVerb,
      "Read the inputs from arrays (.npz, .npy, .safetensors, IDX), a table, text or pictures", "-i,--input"},
     {"input", kInto<&CallOptions::inputs>, kFile, kRunVerb | kExplainVerb,
      "More inputs, as the shell gives for -i *.jpg", "INPUTS"},
@@ -141,9 +143,9 @@ constexpr OptionRow kGeneral[] = {
      "The value that gets a new head or a loss (default: the output)"},
     {"borrow", kInto<&ModelOptions::borrow>, kOnOrOff, kFromMemory,
      "Do not copy the model's bytes, which must then outlive it. Not in Python", kNoFlag},
-    {"data", kInto<&JobOptions::data>, {"[NAME=]PATH"}, kTrain | kEvaluate,
+    {"data", kInto<&JobOptions::data>, kLabelledData, kTrain | kEvaluate,
      "The samples: arrays, a table, text, or a folder with a subfolder of pictures for each class"},
-    {"validate", kInto<&JobOptions::validation>, {"[NAME=]PATH"}, kTrain,
+    {"validate", kInto<&JobOptions::validation>, kLabelledData, kTrain,
      "Held-out data, for the loss and accuracy after each epoch"},
     {"mpi", kInto<&JobOptions::joins_mpi>, kOnOrOff, kTrain,
      "Train across the processes that mpirun started. Each of them gets the trained model", kNoFlag},

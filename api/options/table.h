@@ -124,6 +124,10 @@ struct Values {
   bool or_zero = false;  // A program may give 0 where the command's user leaves the flag out.
   std::vector<std::string> (*listed)() = nullptr;  // Choices that the engine keeps.
 
+  // What a program may give for data, in place of arrays or paths.
+  bool or_frame = false;
+  bool or_batches = false;
+
   std::vector<std::string> Choices() const;  // Empty if any word will do.
   int64_t MostWhole() const { return most < 0x1p63 ? static_cast<int64_t>(most) : INT64_MAX; }
 };
