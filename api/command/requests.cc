@@ -39,13 +39,15 @@ std::string Deliver(const NamedTensors& results, const Names& names, const std::
 
 bool TakesAnswers(const std::string& path) { return path.empty() || NamesCsvFile(path); }
 
-std::string Deliver(const Predictions& predictions, const std::string& path) {
+std::string Deliver(const Predictions& predictions, const JobFiles& files,
+                    const std::string& path) {
   if (predictions.answers.empty() || !TakesAnswers(path)) {
     RequireArrayFile(path);
     return Deliver(predictions.values, predictions.names, path);
   }
   if (path.empty()) return AnswerLines(predictions);
-  SaveText(AnswerTable(predictions), path);
+  // It copies the rows' ids and the pictures' names.
+  SaveText(AnswerTable(predictions), path, PrivacyOfCopy(files.inputs(), path));
   return "";
 }
 
@@ -60,7 +62,8 @@ std::string RunModel(const Invocation& invocation) {
             "--training-mode is for arrays, and not for a table's or pictures' answers.");
     const auto keeping =
         TakesAnswers(path) ? runtime::Keeping::kAnswersOnly : runtime::Keeping::kValuesToo;
-    return Deliver(PredictJob(job, job.settings, asking.sources(), keeping), path);
+    return Deliver(PredictJob(job, job.settings, asking.sources(), keeping), job.heritage.files,
+                   path);
   }
   RequireArrayFile(path);
   const BoundRequest bound = job.RunOnce(asking.Request(kRun));

@@ -18,5 +18,16 @@ TEST_F(PrivateRows, StayPrivateInWhatCheckWrites) {
   }
 }
 
+TEST_F(PrivateRows, StayPrivateInTheirAnswers) {
+  folder_.Write("rows.csv", "id,x,kind\nann,1,low\nbob,2,low\ncid,8,high\ndee,9,high\n");
+  Shell("umask 022; chmod 644 rows.csv; flatgrad train --data rows.csv --epochs 1 --l2 0 -o m.fg");
+  for (const char* mode : {"644", "600"}) {
+    Shell(absl::StrCat("umask 022; chmod ", mode, " rows.csv; ",
+                       "flatgrad run m.fg -i rows.csv -o answers.csv && stat -c %a answers.csv; ",
+                       "grep -c ann answers.csv"));
+    EXPECT_EQ(out_, absl::StrCat(mode, "\n1\n")) << err_;
+  }
+}
+
 }  // namespace
 }  // namespace flatgrad
