@@ -1,8 +1,8 @@
 #include "api/command/answers.h"
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "api/cpp/messages.h"
 #include "base/refusal.h"
 #include "io/data/tables/csv.h"
 
@@ -10,11 +10,6 @@ namespace flatgrad::api {
 namespace {
 
 using runtime::Answer;
-
-// As it is, unless it would break the line or steer a terminal.
-std::string OnOneLine(const std::string& text) {
-  return std::ranges::any_of(text, absl::ascii_iscntrl) ? Quoted(text) : text;
-}
 
 }  // namespace
 

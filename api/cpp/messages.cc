@@ -67,6 +67,10 @@ std::vector<std::string> InOptionWords(absl::Span<const std::string> messages) {
   return worded;
 }
 
+std::string OnOneLine(const std::string& text) {
+  return std::ranges::any_of(text, absl::ascii_iscntrl) ? Quoted(text) : text;
+}
+
 void WarningLog::Add(absl::Span<const std::string> warnings) {
   constexpr size_t kMostWaiting = 100;  // A caller may never take any.
   for (const std::string& warning : warnings) {

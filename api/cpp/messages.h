@@ -15,6 +15,9 @@ namespace flatgrad::api {
 std::string InOptionWords(absl::string_view message);
 std::vector<std::string> InOptionWords(absl::Span<const std::string> messages);
 
+// A user's text as it is, or in quotes if it would break the line or steer a terminal.
+std::string OnOneLine(const std::string& text);
+
 // Warnings that wait for a caller to take them. Safe from any thread.
 class WarningLog {
  public:

@@ -75,6 +75,8 @@ Model MakeModel(Job&& job, const ModelState& model);
 // The same for one of many that differ only in the `trained` weights, and share `calls`.
 Model MakeSnapshot(Job&& job, const ModelState& model, const NamedTensors& trained,
                    std::shared_ptr<PreparedCalls> calls);
+// What Train gets in place of a model, so that it builds a perceptron.
+absl::StatusOr<Model> NoModel();
 // Applies the options of Model::Load first.
 Model FinishLoading(Job&& job, const Settings& settings);
 

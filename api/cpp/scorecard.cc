@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "api/cpp/messages.h"
 #include "base/refusal.h"
 #include "io/files/json.h"
 
@@ -42,11 +42,6 @@ std::vector<ClassCounts> CountsByClass(const Assessment& found) {
   return counts;
 }
 
-// As it is, unless it would break the line or steer a terminal.
-std::string Shown(const std::string& name) {
-  return std::ranges::any_of(name, absl::ascii_iscntrl) ? Quoted(name) : name;
-}
-
 std::string Percent(double share) {
   return std::isnan(share) ? "-" : absl::StrFormat("%.1f%%", 100 * share);
 }
@@ -81,8 +76,8 @@ std::string MatrixText(const Scorecard& card, absl::Span<const ClassCounts> coun
   std::vector<Line> lines = {{"true \\ predicted"}};
   Line last = {"precision"};
   for (size_t place = 0; place < counts.size(); ++place) {
-    lines[0].push_back(Shown(card.classes[place]));
-    Line& line = lines.emplace_back(Line{Shown(card.classes[place])});
+    lines[0].push_back(OnOneLine(card.classes[place]));
+    Line& line = lines.emplace_back(Line{OnOneLine(card.classes[place])});
     for (const int64_t count : card.confusion[place]) line.push_back(absl::StrCat(count));
     line.push_back(Percent(counts[place].recall()));
     last.push_back(Percent(counts[place].precision()));
@@ -103,8 +98,8 @@ std::string MistakesText(const Assessment& found) {
   mistakes.resize(std::min(mistakes.size(), kMostClassesShown));
   std::vector<Line> lines = {{"commonest mistakes", "taken for", "times"}};
   for (const auto& [count, label, predicted] : mistakes) {
-    lines.push_back(
-        {Shown(found.classes[label]), Shown(found.classes[predicted]), absl::StrCat(-count)});
+    lines.push_back({OnOneLine(found.classes[label]), OnOneLine(found.classes[predicted]),
+                     absl::StrCat(-count)});
   }
   return Aligned(lines);
 }
@@ -139,7 +134,7 @@ void AddErrors(const Assessment& found, Scorecard& card, Json& json) {
   double totals[3] = {};
   for (const auto& [target, mae, rmse, largest, r2] : found.errors) {
     card.errors.push_back({target, mae, rmse, largest, r2});
-    lines.push_back({Shown(target), Figure(mae), Figure(rmse), Figure(largest), Figure(r2)});
+    lines.push_back({OnOneLine(target), Figure(mae), Figure(rmse), Figure(largest), Figure(r2)});
     Json& entry = json["errors"].emplace_back();
     entry["target"] = target;
     entry["mae"] = mae;

@@ -1,6 +1,5 @@
 #include "api/cpp/asking.h"
 #include "api/cpp/jobs.h"
-#include "api/cpp/no_model.h"
 #include "api/cpp/saving.h"
 #include "api/cpp/training_models.h"
 #include "io/data/inputs/perceptron_training.h"

@@ -101,6 +101,5 @@ void DefineLayer(nb::module_& module);       // layer.cc
 void DefineRecorded(nb::module_& module);    // recorded.cc
 void DefineTraining(nb::module_& module);    // training.cc
 void DefineGenerating(nb::module_& module);  // generate.cc
-void DefineTraining(nb::module_& module);    // training.cc
 
 }  // namespace flatgrad::python

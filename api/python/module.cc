@@ -1,7 +1,6 @@
 // flatgrad._native: the C++ API with positional arguments, and without the GIL while it works. The
 // package's Python files give it keywords, types and documentation.
 #include "api/cpp/model_state.h"
-#include "api/cpp/no_model.h"
 #include "api/python/calls.h"
 #include "api/python/gpu_array.h"
 #include "api/python/tables.h"

@@ -13,6 +13,14 @@ nb::list ListOf(absl::Span<const std::string> texts) {
   return list;
 }
 
+// Does a call whose result holds its warnings. Those of a call that fails wait in the model.
+template <typename Work>
+auto ResultOf(const Model& model, const Work& work) {
+  auto outcome = Working(work);
+  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
+  return ValueOrRaise(std::move(outcome));
+}
+
 // A few arrays and lists are far quicker to make than an object for each of a million answers.
 nb::tuple ColumnsOf(const Predictions& found) {
   absl::flat_hash_map<absl::string_view, int64_t> places;
@@ -61,11 +69,9 @@ nb::tuple PredictRows(const Model& model, nb::handle data, const nb::dict& optio
   const auto* frame = nb::isinstance<DataFrame>(data) ? nb::cast<const DataFrame*>(data) : nullptr;
   std::vector<std::string> paths;
   if (frame == nullptr) paths = ToTexts(nb::cast<nb::list>(data));
-  absl::StatusOr<Predictions> outcome = Working([&] {
+  Predictions found = ResultOf(model, [&] {
     return frame != nullptr ? Predict(model, *frame, settings) : Predict(model, paths, settings);
   });
-  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
-  Predictions found = ValueOrRaise(std::move(outcome));
   return nb::make_tuple(FromArrays(std::move(found.outputs)), ListOf(found.id_columns),
                         ListOf(found.targets), ListOf(found.classes), ColumnsOf(found));
 }
@@ -76,13 +82,11 @@ nb::tuple ExplainSamples(const Model& model, nb::handle data, const nb::dict& op
   const bool has_paths = nb::isinstance<nb::list>(data);
   const Strings paths = has_paths ? ToTexts(nb::cast<nb::list>(data)) : Strings();
   const Arrays arrays = frame != nullptr || has_paths ? Arrays() : ToArrays(data);
-  absl::StatusOr<Explanation> outcome = Working([&] {
+  Explanation found = ResultOf(model, [&] {
     return frame != nullptr ? Explain(model, *frame, settings)
            : has_paths      ? ExplainFiles(model, paths, settings)
                             : Explain(model, arrays, settings);
   });
-  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
-  Explanation found = ValueOrRaise(std::move(outcome));
   size_t width = 0;
   for (const Explanation::Sample& sample : found.samples)
     width = std::max(width, sample.weights.size());
@@ -104,9 +108,7 @@ nb::tuple ExplainSamples(const Model& model, nb::handle data, const nb::dict& op
 nb::tuple EvaluateModel(const Model& model, nb::handle data, const nb::dict& options) {
   const Arrays arrays = ToArrays(data);
   const Options settings = ToOptions(options);
-  absl::StatusOr<Scorecard> outcome = Working([&] { return Evaluate(model, arrays, settings); });
-  Warn(outcome.ok() ? outcome->warnings : model.TakeWarnings());
-  const Scorecard card = ValueOrRaise(std::move(outcome));
+  const Scorecard card = ResultOf(model, [&] { return Evaluate(model, arrays, settings); });
   return nb::make_tuple(FromText(card.text), FromText(card.json));
 }
 

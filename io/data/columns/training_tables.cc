@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "base/one_of.h"
 #include "base/wording.h"
 #include "io/data/tables/dates.h"
 
@@ -142,13 +143,12 @@ bool TrainingTables::IsKey(size_t place) {
   const ColumnFacts& facts = Facts(place);
   const std::string key = NameKey(facts.name);
   const absl::string_view last_word = absl::string_view(key).substr(key.find_last_of(" -") + 1);
-  const auto is_among = [&](std::initializer_list<absl::string_view> words) {
-    return std::ranges::count(words, last_word) > 0;
-  };
-  const bool is_named = is_among({"no", "nr", "number", "key", "code", "#", "row", "serial"}) ||
-                        absl::EndsWith(key, "id");
+  const bool is_named =
+      IsOneOf(last_word, {"no", "nr", "number", "key", "code", "#", "row", "serial"}) ||
+      absl::EndsWith(key, "id");
   // These count the rows too, and yet measure something.
-  if (is_among({"x", "t", "time", "step", "hour", "day", "week", "month", "year", "age"}) ||
+  if (IsOneOf(last_word,
+              {"x", "t", "time", "step", "hour", "day", "week", "month", "year", "age"}) ||
       (place > 0 && !is_named) || facts.holds_words() || !facts.is_whole) {
     return false;
   }
