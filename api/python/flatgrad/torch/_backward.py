@@ -86,10 +86,8 @@ class BackwardPass:
         self.partners: list[Partner] = []
         self.totals: dict[Value, Gradient] = {}
         self.verdicts: dict[Step, Verdicts] = {}
-        self.hooked: dict[
-            Value, Step
-        ] = {}  # A step for each value whose hook changed its gradient.
-        self.reached: dict[Step, list[int | None]] = {}  # The operands of those that have a node.
+        # A step for each value whose hook changed its gradient.
+        self.hooked: dict[Value, Step] = {}
         self.is_whole = True
         self.owners = tape.owners()
         self._keeps_bad = keeps_bad
@@ -101,6 +99,7 @@ class BackwardPass:
         self._running: Step | None = None
         self._upstreams: Sequence[Tensor | None] = ()
         self._nodes = {step: node for step in steps if (node := self._node_of(step)) is not None}
+        # For each step that has a node, the operands that its gradients go to.
         self.reached = {step: _operands_of(node, step) for step, node in self._nodes.items()}
 
     def _own_edges(self, step: Step) -> list[Edge | None]:
@@ -232,16 +231,14 @@ class BackwardPass:
             for now, before in zip(given, self._upstreams, strict=True)
             if now is not None and _departures.between(0, now, before, "") is not None
         }
+        if not changed:
+            return []
         # The engine has a copy of any sum, and of what has reached a leaf.
-        lone = (
-            [
-                t[0]
-                for (node, _), t in self._terms.items()
-                if len(t) == 1 and not isinstance(node, int)
-            ]
-            if changed
-            else []
-        )
+        lone = [
+            terms[0]
+            for (node, _), terms in self._terms.items()
+            if len(terms) == 1 and not isinstance(node, int)
+        ]
         return [
             t for t in lone if t.tensor is not None and t.tensor.untyped_storage()._cdata in changed
         ]
@@ -270,11 +267,8 @@ class BackwardPass:
         self.is_whole = False
         said = str(error).partition(" Hint: ")[0].strip()
         operands = [index for index in self.reached[step] if index is not None]
-        words, pattern, blame = (
-            f"Its backward raises {type(error).__name__}: {said}",
-            "raises",
-            None,
-        )
+        words = f"Its backward raises {type(error).__name__}: {said}"
+        pattern, blame = "raises", None
         if found := re.search(r"invalid gradient at index (\d+).*shape", said):
             pattern, named = "wrong_shape", self.reached[step][int(found[1])]
             operands = operands if named is None else [named]
