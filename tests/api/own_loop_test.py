@@ -164,6 +164,24 @@ class AnyBatch(Case):
                 trained = net.build().train({"nodes": x, "parents": up, "y": y}, **SGD)
             self.assert_near(trained.model, descend([[{"x": x[up], "y": y}]]))
 
+    def test_numbers_that_are_compared_with_places_are_not_shuffled(self):
+        random = np.random.default_rng(0)
+        x, y, up = random.normal(size=(300, 3)), random.normal(size=300), np.arange(300) // 2
+        for op, chosen in ("equals", 1.0), ("not_equals", 0.0):
+            net = flatgrad.Builder()
+            nodes = net.input("nodes", [-1, 3], "float64")
+            parents = net.input("parents", [-1], "int64")
+            count = net.apply("size", parents)
+            places = net.apply("range", count * 0, count, count * 0 + 1)
+            matches = net.apply(op, net.apply("expand_dims", parents, axes=[1]), places)
+            edges = net.apply("cast", matches, dtype="float64") * (2 * chosen - 1) + (1 - chosen)
+            w, b = (net.parameter(*named) for named in START.items())
+            guess = edges @ nodes @ w + b
+            net.loss(net.apply("reduce_mean", net.apply("squaredsubtract", guess, net.input("y"))))
+            with self.assertWarnsRegex(UserWarning, "only as a whole"):
+                trained = net.build().train({"nodes": x, "parents": up, "y": y}, **SGD)
+            self.assert_near(trained.model, descend([[{"x": x[up], "y": y}]]))
+
     def test_the_trials_of_a_new_loss_keep_to_the_bound_on_loops(self):
         body, cond, net = (flatgrad.Builder() for _ in range(3))
         body.output(body.apply("tanh", body.input("h")))

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/one_of.h"
 #include "base/refusal.h"
 #include "graph/batch_axis.h"
 #include "graph/elements.h"
@@ -102,8 +103,9 @@ class Finder {
     });
   }
 
-  // Whether their elements point into, or are compared with the places of, something else that they
-  // make, as the ends of edges do. A function is not looked into, so any may.
+  // Whether one of these arrays may hold the numbers of another's rows, as a graph's edges do. Its
+  // elements then index a value that comes from the arrays, or are compared with one that comes
+  // from their sizes. Functions are not looked into, so any call with two such operands counts.
   bool MayNumberRows(const Names& names) const {
     std::vector<bool> follows(graph_.value_count());  // From them, if only from their sizes.
     for (const std::string& name : names) follows[graph_.Find(name)] = true;
@@ -120,7 +122,7 @@ class Finder {
         with_elements += has_elements[value] ? 1 : 0;
         points |= has_elements[value] && op != nullptr && Points(*op, operand);
       }
-      if (op != nullptr && op->name == "equal") points = with_elements == 1;
+      if (op != nullptr && IsOneOf(op->name, {"equals", "not_equals"})) points = with_elements == 1;
       if (points && following > 1) return true;
       if (following > 0) MarkOutputs(node, follows);
       if (with_elements > 0 && (op == nullptr || !op->Is(OpKind::kSizes))) {
