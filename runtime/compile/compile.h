@@ -32,6 +32,8 @@ struct Recipe {
       expand;
   const Backend* backend;
   int64_t memory_limit = 0;  // See Session::Create.
+  // The backward pass computes again what is cheap, and does not keep it. A limit overrides this.
+  bool spares_memory = false;
   // So many of the first outputs come from a stage of their own, which is the last but one. Only
   // the others may read inputs beyond those that Compile is given.
   size_t early_outputs = 0;

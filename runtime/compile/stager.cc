@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/joined.h"
-#include "graph/signature.h"
 #include "ops/language/tracer.h"
 #include "runtime/compile/donations.h"
 #include "runtime/compile/memory_limit.h"
@@ -224,12 +223,12 @@ Plan Stager::Compile(const Program& program, absl::Span<const Id> outputs, bool 
                            const KnownValues& known) {
     try {
       const Backend& backend = *recipe_.backend;
-      const Graph* graph = recipe_.graph.get();
+
       if (recipe_.memory_limit > 0) {
         plan.executable =
-            CompileWithin(recipe_.memory_limit, backend, *graph, part, results, known);
-      } else if (graph != nullptr && graph->signature().tensors.adapter) {
-        plan.executable = CompileSparingly(backend, *graph, part, results, known);
+            CompileWithin(recipe_.memory_limit, backend, *recipe_.graph, part, results, known);
+      } else if (recipe_.spares_memory) {
+        plan.executable = CompileSparingly(backend, *recipe_.graph, part, results, known);
       } else {
         plan.executable = backend.Compile(part, results, known, Aim::kLeastTime);
       }

@@ -70,9 +70,10 @@ class TensorCaller final : public PlanCache::Caller {
 }  // namespace
 
 struct Session::State {
-  State(GraphPart given, int64_t memory_limit, const Backend& backend)
+  State(GraphPart given, int64_t memory_limit, const Backend& backend, bool spares_memory)
       : source(std::move(given)),
-        plans({source.graph, std::bind_front(Expand, std::cref(source)), &backend, memory_limit}) {}
+        plans({source.graph, std::bind_front(Expand, std::cref(source)), &backend, memory_limit,
+               spares_memory}) {}
 
   const GraphPart source;
   PlanCache plans;
@@ -86,7 +87,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
                                                          std::vector<ValueId> outputs,
                                                          absl::Span<const ValueId> variables,
                                                          int64_t memory_limit,
-                                                         const Backend& backend) {
+                                                         const Backend& backend,
+                                                         bool spares_memory) {
   return Guarded([&] {
     GraphPart source;
     source.vocabulary = std::make_unique<Vocabulary>(*graph, std::make_unique<CompiledFlow>());
@@ -100,8 +102,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(std::shared_ptr<const G
     }
     source.graph = std::move(graph);
     source.outputs = std::move(outputs);
-    return std::unique_ptr<Session>(
-        new Session(std::make_unique<State>(std::move(source), memory_limit, backend)));
+    return std::unique_ptr<Session>(new Session(
+        std::make_unique<State>(std::move(source), memory_limit, backend, spares_memory)));
   });
 }
 

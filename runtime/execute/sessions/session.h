@@ -17,13 +17,15 @@ class Session {
  public:
   // `variables` are parameters or constants that are fed on every run, like inputs. All others keep
   // their stored values, and whatever follows from those alone is computed once. Refuses unknown
-  // ops and attributes among the nodes that the outputs need. `memory_limit`, if
-  // not 0, bounds the bytes of all of one run's tensors (compile/memory_limit.h).
+  // ops and attributes among the nodes that the outputs need. `memory_limit`, if not 0, bounds the
+  // bytes of all of one run's tensors. With `spares_memory`, a backward pass computes cheap values
+  // again even where there is no limit. See compile/memory_limit.h for both.
   static absl::StatusOr<std::unique_ptr<Session>> Create(std::shared_ptr<const Graph> graph,
                                                          std::vector<ValueId> outputs,
                                                          absl::Span<const ValueId> variables = {},
                                                          int64_t memory_limit = 0,
-                                                         const Backend& backend = HostBackend());
+                                                         const Backend& backend = HostBackend(),
+                                                         bool spares_memory = false);
   ~Session();
 
   const Graph& graph() const;

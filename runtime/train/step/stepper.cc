@@ -2,6 +2,7 @@
 
 #include "base/about.h"
 #include "base/refusal.h"
+#include "graph/signature.h"
 #include "runtime/compile/plan.h"
 
 namespace flatgrad::runtime {
@@ -14,8 +15,10 @@ Stepper::Stepper(std::shared_ptr<const Graph> graph, std::vector<ValueId> result
       updates_(std::move(updates)) {
   for (const Update& update : updates_) results.push_back(update.next);
   outputs_.resize(results.size());
+  // An adapter has few weights and little state, so activations are nearly all of a step's memory.
+  const bool spares_memory = graph->signature().tensors.adapter != nullptr;
   session_ = OrRefuse(Session::Create(std::move(graph), std::move(results), variables,
-                                      options.memory_limit, *options.backend));
+                                      options.memory_limit, *options.backend, spares_memory));
   inputs_.resize(session_->inputs().size());
   if (session_->device() == nullptr) return;
   placed_.assign(variables.begin(), variables.end());

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "base/refusal.h"
+#include "base/threads.h"
 #include "runtime/execute/sessions/session.h"
 #include "tests/support/checks.h"
 
@@ -89,6 +90,34 @@ TEST_F(MemoryLimit, ARefusalNamesALimitThatWorks) {
   const int64_t limit = std::stoll(message.substr(message.find("A limit of") + 10)) << 10;
   ExpectSameResultsWithin(limit);
   EXPECT_FALSE(Create(limit - 1024)->PlanFor(inputs_).ok());
+}
+
+// Each square's operand is kept for its partner, so the square itself need not be.
+TEST(SparingMemory, KeepsLessForTheSameGradients) {
+  GraphBuilder builder;
+  NamedTensors fed = {{"x", RandomTensor({kFloat32, {512, 16}}, 1, -1, 1)},
+                      {"w", RandomTensor({kFloat32, {16, 16}}, 2, -0.4, 0.4)}};
+  std::string x = builder.Input("x");
+  builder.Input("w");
+  for (int layer = 0; layer < 4; ++layer) {
+    x = builder.Apply("matmul", {builder.Apply("square", {x}), "w"});
+  }
+  builder.Output(x);
+  const auto graph = std::make_shared<Graph>(GradientGraph(Built(std::move(builder)), fed));
+  int64_t bytes[2];
+  std::vector<Tensor> gradients[2];
+  for (const int spares : {0, 1}) {
+    const auto session = OrRefuse(runtime::Session::Create(graph, graph->outputs, {}, 0,
+                                                           runtime::HostBackend(), spares == 1));
+    std::vector<Tensor> inputs;
+    for (const Leaf* leaf : session->inputs()) inputs.push_back(fed.at(graph->NameOf(leaf->value)));
+    // With more threads, steps as small as these may run early, beside the forward pass.
+    runtime::WithThreads(
+        1, [&] { bytes[spares] = OrRefuse(session->PlanFor(inputs))->executable->bytes(); });
+    OrRefuse(session->Run(inputs, gradients[spares]));
+  }
+  EXPECT_LT(bytes[1], bytes[0]);
+  EXPECT_TRUE(std::ranges::equal(gradients[1], gradients[0], &Tensor::Identical));
 }
 
 }  // namespace
