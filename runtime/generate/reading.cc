@@ -108,8 +108,8 @@ Tensor Reading::InputFor(const Port& port, const Piece& piece) const {
   return {};
 }
 
-// It also fills in the inputs and outputs.
-const Session& Reading::Plan(const Piece& piece) {
+// Fills in the inputs and outputs for a piece, and returns the session that takes them.
+const Session& Reading::Prepare(const Piece& piece) {
   const auto& [session, ports] = model_.PassFor(/*has_past=*/cached_ > 0);
   inputs_.resize(ports.size());
   outputs_.resize(LanguageModel::Pass::kFirstCache + caches_.size());
@@ -122,14 +122,16 @@ const Session& Reading::Plan(const Piece& piece) {
     updated_.push_back({LanguageModel::Pass::kFirstCache + port.cache, index});
     outputs_[updated_.back().output] = inputs_[index];
   }
-  const auto start = std::chrono::steady_clock::now();
-  OrRefuse(session->PlanFor(inputs_));
-  planning_ += std::chrono::steady_clock::now() - start;
   return *session;
 }
 
-void Reading::Run(const Piece& piece) {
-  const Session& session = Plan(piece);
+void Reading::Plan(const Session& session) {
+  const auto start = std::chrono::steady_clock::now();
+  OrRefuse(session.PlanFor(inputs_));
+  planning_ += std::chrono::steady_clock::now() - start;
+}
+
+void Reading::Run(const Session& session, const Piece& piece) {
   OrRefuse(session.Run(inputs_, outputs_, control_, updated_));
   MakeRoom(piece.end);
   for (size_t index = 0; index < caches_.size(); ++index) {
@@ -141,6 +143,7 @@ void Reading::Run(const Piece& piece) {
 }
 
 void Reading::Read(IntSpan tokens) {
+  const bool is_prompt = text_.empty();
   text_.insert(text_.end(), tokens.begin(), tokens.end());
   const int64_t length = std::ssize(text_);
   // The keys so far have the angles of a shorter text.
@@ -149,13 +152,15 @@ void Reading::Read(IntSpan tokens) {
   if (model_.caching() == kInPlace) MakeRoom(length);
   for (Piece piece = {}; piece.end < length;) {
     piece = NextPiece(length);
-    Run(piece);
+    const Session& session = Prepare(piece);
+    if (is_prompt) Plan(session);
+    Run(session, piece);
   }
 }
 
 void Reading::PlanAhead() {
   const int64_t length = std::ssize(text_) + 1;
-  if (model_.caching() != kInPlace || length <= room_) Plan(NextPiece(length));
+  if (model_.caching() != kInPlace || length <= room_) Plan(Prepare(NextPiece(length)));
 }
 
 }  // namespace flatgrad::runtime

@@ -30,7 +30,8 @@ class Reading {
 
   IntSpan text() const { return text_; }
 
-  Seconds planning() const { return planning_; }  // All the time that making plans has taken.
+  // The time spent on making plans, in the first Read and in PlanAhead.
+  Seconds planning() const { return planning_; }
 
  private:
   // The tokens that one run is given: `count` places from `first`, of which those from `end` on are
@@ -49,8 +50,9 @@ class Reading {
   void MakeRoom(int64_t length);
   Piece NextPiece(int64_t length) const;
   Tensor InputFor(const LanguageModel::Port& port, const Piece& piece) const;
-  const Session& Plan(const Piece& piece);
-  void Run(const Piece& piece);
+  const Session& Prepare(const Piece& piece);
+  void Plan(const Session& session);
+  void Run(const Session& session, const Piece& piece);
 
   const LanguageModel& model_;
   const int64_t expected_length_;
