@@ -6,6 +6,7 @@
 
 #include "base/about.h"
 #include "graph/elements.h"
+#include "runtime/train/data/order.h"
 #include "runtime/train/records/first_release.h"
 #include "runtime/train/records/resume.h"
 #include "runtime/train/records/run_rate.h"

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "base/threads.h"
 #include "io/data/inputs/assessment.h"
+#include "runtime/train/data/order.h"
 
 namespace flatgrad::runtime {
 namespace {

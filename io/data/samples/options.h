@@ -9,6 +9,7 @@
 #include "io/data/samples/text_options.h"
 #include "io/data/tables/table.h"
 #include "runtime/train/data/dataset.h"
+#include "runtime/train/data/order.h"
 
 namespace flatgrad {
 

@@ -1,56 +1,14 @@
 // Samples to train or validate on. Internal; bad data is refused (refusal.h).
 #pragma once
 
-#include <map>
-#include <memory>
 #include <vector>
 
+#include "runtime/train/data/samples.h"
 #include "runtime/transform/batches/sample_source.h"
 #include "runtime/transform/values/evaluator.h"
 #include "runtime/transform/values/feed.h"
 
-namespace flatgrad {
-struct TrainOptions;
-}
-
 namespace flatgrad::runtime {
-
-// The type of `count` samples of an array of `type`.
-TensorType BatchType(TensorType type, int64_t count);
-
-// An array with one sample for each index of its first axis, wherever its elements lie: in memory,
-// in shards, or in pictures that are yet to be decoded. It may be read from many threads.
-class Samples {
- public:
-  explicit Samples(TensorType type) : type_(std::move(type)) {}
-  virtual ~Samples() = default;
-
-  const TensorType& type() const { return type_; }
-  // That of a batch of these. Texts are padded to a length that suits the batch, where type() has
-  // the longest.
-  virtual TensorType TypeOf(IntSpan samples) const { return BatchType(type_, std::ssize(samples)); }
-  virtual bool is_ragged() const { return false; }  // Whether that length varies.
-  // Writes the given samples to `rows`, one after the other. A scalar writes its one element.
-  virtual void Read(IntSpan samples, std::byte* rows) const = 0;
-  // Whether reading is a plain copy, too quick to be worth another thread.
-  virtual bool in_memory() const { return false; }
-  // Whether it is several arrays, one after the other.
-  virtual bool is_joined() const { return false; }
-
-  Tensor Take(IntSpan samples) const;
-  // All samples, or the first `most`.
-  Tensor All(int64_t most = kMaxElements) const {
-    return Take(Iota(type_.shape.empty() ? 0 : std::min(type_.shape[0], most)));
-  }
-
- private:
-  TensorType type_;
-};
-
-using NamedSamples = std::map<std::string, std::shared_ptr<const Samples>, std::less<>>;
-
-// Shares the array's elements.
-std::shared_ptr<const Samples> SamplesOf(Tensor array);
 
 // Samples by input name, any of which can be read at any time. A scalar is the same for all
 // samples, and so is an array with no batch axis (whole_inputs.h). Data that has only those counts
@@ -99,27 +57,6 @@ class Dataset final : public SampleSource {
   NamedTensors first_sample_;
   bool is_one_batch_ = false;
   int64_t size_ = -1;
-};
-
-// Fills `order` with a permutation that depends on the seed, the epoch and its size alone.
-void Shuffle(uint64_t seed, int64_t epoch, absl::Span<int64_t> order);
-
-// Rearranges a shuffled `order` so that each run of `batch` samples has little padding, and the
-// runs come in a seeded order.
-void GroupByLength(const Dataset& data, int64_t batch, uint64_t seed, int64_t epoch,
-                   absl::Span<int64_t> order);
-
-// Which samples a run holds out, to validate on.
-struct ValidationSplit {
-  static ValidationSplit Of(const TrainOptions& options);
-
-  // For each of `count` samples, whether it is held out: a seeded choice, or without shuffling the
-  // last ones. Refuses to hold out all.
-  std::vector<bool> HeldOut(int64_t count) const;
-
-  double part = 0;
-  bool shuffle = true;
-  uint64_t seed = 0;
 };
 
 }  // namespace flatgrad::runtime

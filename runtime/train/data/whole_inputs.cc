@@ -27,13 +27,6 @@ constexpr double kHalfTolerance = 1e-2;
 // Larger arrays that do not line up are not read, just to learn whether they are one batch.
 constexpr double kMostBytesToTry = 0x1p30;
 
-// `size` of `count` rows, at even steps.
-Ints Spread(int64_t size, int64_t count) {
-  Ints rows = Iota(size);
-  for (int64_t& row : rows) row = row * std::max<int64_t>(count / size, 1) % count;
-  return rows;
-}
-
 // Whether that operand of a built-in op says where to read or write in another.
 bool Points(const ops::Op& op, size_t operand) {
   if (op.inputs.empty() || op.Is(OpKind::kClassLoss)) return false;
@@ -165,7 +158,7 @@ class Finder {
     if (count == 0) return false;
     const absl::StatusOr<bool> agree = Guarded([&] {
       const Evaluator::Trial trial = Prepare();
-      Ints samples = Spread(size, count);
+      Ints samples = AtEvenSteps(size, count);
       double difference = 0;
       double slack = 0;
       for (const double sign : {1, -1}) {

@@ -4,6 +4,7 @@
 
 #include "base/about.h"
 #include "base/memory.h"
+#include "runtime/train/data/order.h"
 
 namespace flatgrad::runtime {
 namespace {

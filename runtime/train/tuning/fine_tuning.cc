@@ -13,6 +13,7 @@
 #include "graph/metadata.h"
 #include "graph/signature.h"
 #include "runtime/peers/peers.h"
+#include "runtime/train/data/order.h"
 #include "runtime/train/data/trials.h"
 #include "runtime/train/step/trainer.h"
 #include "runtime/train/tuning/head_fit.h"

@@ -7,6 +7,13 @@
 
 namespace flatgrad::runtime {
 
+// `count` places among `size`, which repeat only if there are too few.
+inline Ints AtEvenSteps(int64_t count, int64_t size) {
+  Ints places = Iota(count);
+  for (int64_t& place : places) place = place * std::max<int64_t>(size / count, 1) % size;
+  return places;
+}
+
 // Its arrays go by the inputs' names, and have their samples first. A scalar is the same for all.
 class SampleSource {
  public:
@@ -24,11 +31,7 @@ class SampleSource {
   virtual NamedTensors Take(IntSpan samples) const = 0;
 
   // `count` samples from all over the data, repeating only if there are too few.
-  NamedTensors Spread(int64_t count) const {
-    Ints samples = Iota(count);
-    for (int64_t& sample : samples) sample = sample * std::max<int64_t>(size() / count, 1) % size();
-    return Take(samples);
-  }
+  NamedTensors Spread(int64_t count) const { return Take(AtEvenSteps(count, size())); }
 };
 
 // SamplesFirst(model), with the whole arrays as its inputs' defaults, so that samples alone feed

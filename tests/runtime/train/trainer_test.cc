@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/train/data/order.h"
 #include "runtime/train/step/trainer.h"
 #include "tests/runtime/train/network.h"
 
