@@ -41,7 +41,7 @@ void Trainer::RefuseGradients(int64_t step) {
 
 // Runs each part of each peer again, to find the one to blame.
 void Trainer::RefuseStep(int64_t step, IntSpan samples, bool has_updated) {
-  std::vector<Part> parts;
+  std::vector<BatchPart> parts;
   if (!pass_.parts) parts = {{0, std::ssize(samples)}};
   for (int rank = 0; pass_.parts && rank < peers_.size(); ++rank) {
     CutShare(samples, rank, parts_);

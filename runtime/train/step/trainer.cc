@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/joined.h"
-#include "base/memory.h"
 #include "base/random.h"
 #include "base/refusal.h"
 #include "graph/elements.h"
@@ -212,60 +211,15 @@ Trainer::Gradients Trainer::GradientsOf(int64_t step, const Batch& batch, int64_
   return found;
 }
 
-// Of these samples, or 0 for all.
-int64_t Trainer::MostAtOnce(IntSpan samples) const {
-  if (slice_size() > 0 || pass_.tokens.empty() || samples.empty()) return slice_size();
-  const int64_t count = std::ssize(samples);
-  const int64_t tokens = feeder_->data().samples().at(pass_.tokens)->TypeOf(samples).size();
-  const int64_t most =
-      std::max<int64_t>(pass_.tokens_at_once * count / std::max<int64_t>(tokens, 1), 1);
-  return DivideRoundingUp(count, DivideRoundingUp(count, most));
+// Batch norms that share their moments need every peer in every batch.
+void Trainer::CutShare(IntSpan samples, int rank, std::vector<BatchPart>& parts) const {
+  cutter_.CutShare(feeder_->data(), samples, rank, /*stands_in=*/moments_ != nullptr, parts);
 }
 
-void Trainer::CutSlices(Part whole, int64_t most, std::vector<Part>& parts) const {
-  const int64_t size = most > 0 ? most : whole.count;
-  for (int64_t done = 0; done < whole.count; done += size) {
-    parts.push_back({whole.first + done, std::min(size, whole.count - done)});
-  }
-}
-
-// What one peer runs of a step's samples: its share of each batch.
-void Trainer::CutShare(IntSpan samples, int rank, std::vector<Part>& parts) const {
-  const int ranks = peers_.size();
-  parts.clear();
-  for (int64_t first = 0; first < std::ssize(samples); first += options_.batch) {
-    const int64_t batch = std::min(options_.batch, std::ssize(samples) - first);
-    if (pass_.ties_samples) {  // Peers take whole batches in turn.
-      if (first / options_.batch % ranks == rank) parts.push_back({first, batch});
-      continue;
-    }
-    const int64_t begin = batch * rank / ranks;
-    const int64_t count = batch * (rank + 1) / ranks - begin;
-    CutSlices({first + begin, count}, MostAtOnce(samples.subspan(first + begin, count)), parts);
-    if (count == 0 && moments_) parts.push_back({first, 1, /*present=*/false});
-  }
-}
-
-// Padding repeats real samples, so that it is finite wherever they are. A loss that ties the
-// samples sees the padding, and so gets other samples of the data.
-IntSpan Trainer::Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const {
-  if (slice_size() == 0 || samples.empty()) return samples;
-  if (data.size() < only_batch()) {
-    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
-           "but there are only ", data.size(), ".");
-  }
-  rows.assign(samples.begin(), samples.end());
-  for (uint64_t draw = 0; std::ssize(rows) < only_batch(); ++draw) {
-    const auto other = static_cast<int64_t>(RandomBits(samples[0], draw) % data.size());
-    if (std::ranges::count(rows, other) == 0) rows.push_back(other);
-  }
-  while (std::ssize(rows) < slice_size()) rows.push_back(samples[rows.size() % samples.size()]);
-  return rows;
-}
-
-void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next) {
-  const IntSpan rows = Padded(samples.subspan(part.first, part.count), feeder.data(), rows_);
-  feeder.Feed(rows, Padded(next, feeder.data(), next_rows_));
+void Trainer::FeedPart(BatchFeeder& feeder, IntSpan samples, BatchPart part, IntSpan next) {
+  const IntSpan rows =
+      cutter_.Padded(feeder.data(), samples.subspan(part.first, part.count), rows_);
+  feeder.Feed(rows, cutter_.Padded(feeder.data(), next, next_rows_));
   Place(part, std::ssize(rows), std::ssize(samples));
 }
 
@@ -280,7 +234,7 @@ void Trainer::Feed(const Batch& batch) {
 }
 
 // Tells the pass of a part that has so many `rows`, padding included, in a batch of `samples`.
-void Trainer::Place(Part part, int64_t rows, int64_t samples) {
+void Trainer::Place(BatchPart part, int64_t rows, int64_t samples) {
   leaves_[pass_.inputs.samples].Set(0, static_cast<double>(part.count));
   leaves_[pass_.inputs.share].Set(0, ShareOf(part.count, samples));
   const uint64_t key = *leaves_[pass_.inputs.keys.step].data<uint64_t>();
@@ -298,13 +252,9 @@ double Trainer::RunWhole() {
   return SumOfLosses(results);
 }
 
-// Up to the sums of the gradients.
+// Sums the gradients over the parts and the peers, with no update, and returns the loss.
 double Trainer::RunParts(IntSpan samples, IntSpan next) {
-  if (pass_.ties_samples && options_.batch != only_batch() && std::ssize(samples) != only_batch()) {
-    Refuse("the model takes exactly ", only_batch(), " samples, and its loss ties them together, ",
-           "so it has no value for a batch of ", std::min(options_.batch, std::ssize(samples)),
-           ". Give --batch ", only_batch(), ", or export the model with a free batch axis.");
-  }
+  cutter_.CheckStep(std::ssize(samples));
   CutShare(samples, peers_.rank(), parts_);
   CutShare(next, peers_.rank(), next_parts_);
   next = next_parts_.empty() ? IntSpan() : next.subspan(next_parts_[0].first, next_parts_[0].count);
@@ -316,7 +266,7 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
   double loss = 0;
   double share = 0;
   count_ = 0;
-  for (const Part& part : parts_) {
+  for (const BatchPart& part : parts_) {
     FeedPart(*feeder_, samples, part, After(part, samples, next));
     const bool offers = exchange_ && &part == &parts_.back();
     Stepper& stepper = offers ? *offer_ : *accumulate_;
@@ -338,15 +288,15 @@ double Trainer::RunParts(IntSpan samples, IntSpan next) {
 }
 
 // The samples that run after those of `part`, which is one of parts_.
-IntSpan Trainer::After(const Part& part, IntSpan samples, IntSpan next) const {
+IntSpan Trainer::After(const BatchPart& part, IntSpan samples, IntSpan next) const {
   return &part == &parts_.back() ? next : samples.subspan((&part)[1].first, (&part)[1].count);
 }
 
-// The first pass over parts_; see part_loss.h.
+// Sums over parts_ what the loss needs of the whole batch before any gradient; see part_loss.h.
 void Trainer::FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains) {
   Tensor& totals = leaves_[pass_.parts->totals];
   std::fill_n(totals.mutable_data<double>(), totals.size(), 0);
-  for (const Part& part : parts_) {
+  for (const BatchPart& part : parts_) {
     FeedPart(feeder, samples, part, After(part, samples, {}));
     if (trains) StartPeers(stepper, part, /*offers=*/false);
     const Tensor& own = stepper.Run()[0];
@@ -356,7 +306,7 @@ void Trainer::FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples,
   }
 }
 
-void Trainer::StartPeers(Stepper& stepper, const Part& part, bool offers) {
+void Trainer::StartPeers(Stepper& stepper, const BatchPart& part, bool offers) {
   if (moments_) {
     leaves_[step_.present].Set(0, part.present ? 1 : 0);
     moments_->Start(/*shared=*/false);  // Compiling may run a piece of the graph.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/train/data/batches.h"
+#include "runtime/train/step/batch_cutter.h"
 #include "runtime/train/step/gradient_exchange.h"
 #include "runtime/train/step/peer_moments.h"
 #include "runtime/train/step/stepper.h"
@@ -99,35 +100,24 @@ class Trainer {
 
   int64_t weight_count() const;
   int64_t slice_size() const { return pass_.slice_size; }
-  // If not 0, the only batch for which the model's loss has a value.
-  int64_t only_batch() const { return pass_.ties_samples ? slice_size() : 0; }
+  int64_t only_batch() const { return cutter_.only_batch(); }
   bool has_accuracy() const { return pass_.classifier.has_value(); }
 
  private:
-  // Samples that run at once, among those of a step.
-  struct Part {
-    int64_t first;
-    int64_t count;
-    bool present = true;  // Otherwise it counts for nothing, and only keeps the peers in step.
-  };
-
   void StartGraph(const StoredTraining& setup, Warnings* warnings);
   void StartLeaves();
   void Use(const Dataset& data);
   void StartStep(int64_t step, int64_t first);
   void Feed(const Batch& batch);
-  void Place(Part part, int64_t rows, int64_t samples);
-  int64_t MostAtOnce(IntSpan samples) const;
-  void CutSlices(Part whole, int64_t most, std::vector<Part>& parts) const;
-  void CutShare(IntSpan samples, int rank, std::vector<Part>& parts) const;
-  IntSpan Padded(IntSpan samples, const Dataset& data, std::vector<int64_t>& rows) const;
-  void FeedPart(BatchFeeder& feeder, IntSpan samples, Part part, IntSpan next);
+  void Place(BatchPart part, int64_t rows, int64_t samples);
+  void CutShare(IntSpan samples, int rank, std::vector<BatchPart>& parts) const;
+  void FeedPart(BatchFeeder& feeder, IntSpan samples, BatchPart part, IntSpan next);
   double RunWhole();
   double EndStep(int64_t step, double loss, IntSpan samples);
   double RunParts(IntSpan samples, IntSpan next);
-  IntSpan After(const Part& part, IntSpan samples, IntSpan next) const;
+  IntSpan After(const BatchPart& part, IntSpan samples, IntSpan next) const;
   void FindTotals(Stepper& stepper, BatchFeeder& feeder, IntSpan samples, bool trains);
-  void StartPeers(Stepper& stepper, const Part& part, bool offers);
+  void StartPeers(Stepper& stepper, const BatchPart& part, bool offers);
   void SumOverPeers(double& loss, double share);
   // These also add each loss to terms_.
   double SumOfLosses(absl::Span<const Tensor> results);
@@ -146,6 +136,7 @@ class Trainer {
   Peers& peers_;
   const int64_t earlier_steps_;  // Of the stored optimizer.
   const ForwardPass pass_;
+  const BatchCutter cutter_{pass_, options_};
   std::shared_ptr<Graph> graph_;  // The training pass, with the gradients and the updates.
   StepValues step_;
   std::vector<ValueId> variables_;
@@ -169,8 +160,8 @@ class Trainer {
   absl::Span<const Tensor> checks_;  // The last update's update_sums and clipped_sums.
   double count_ = 1;                 // The last step's sum of ForwardPass::count.
   std::vector<double> terms_ = std::vector<double>(pass_.losses.size());  // Of the last batch.
-  std::vector<Part> parts_;
-  std::vector<Part> next_parts_;
+  std::vector<BatchPart> parts_;
+  std::vector<BatchPart> next_parts_;
   std::vector<Tensor> old_statistics_;  // From before the step's first part.
   std::vector<int64_t> rows_;
   std::vector<int64_t> next_rows_;
