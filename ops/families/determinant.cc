@@ -6,6 +6,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/elimination.h"
+#include "ops/support/matrices.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -23,9 +24,8 @@ Expr SwapWithFirst(Expr matrices, int axis, Expr other) {
 
 // [batch, n, n]
 Expr Matrices(Expr x) {
-  Require(x.rank() >= 2 && x.dim(-1) == x.dim(-2), "x must hold square matrices, but is ",
-          ToString(x));
-  return Reshape(x, {ElementCount(IntSpan(x.shape()).first(x.rank() - 2)), x.dim(-1), x.dim(-1)});
+  RequireSquare(x, "x");
+  return Reshape(x, {ElementCount(BatchOf(x)), x.dim(-1), x.dim(-1)});
 }
 
 Expr Determinant(Expr x) {

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/joined.h"
 #include "ops/language/registry.h"
+#include "ops/support/axes.h"
 #include "ops/support/indexing.h"
 #include "ops/support/windows.h"
 
@@ -64,15 +66,9 @@ Expr AlignTo(const Call& call) {
 
 // x as a matrix whose rows run over all axes but `summed`. Their sizes are appended to `kept`.
 Expr AsMatrix(Expr x, IntSpan summed, Shape& kept) {
-  Ints order;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (std::ranges::count(summed, axis) > 0) continue;
-    order.push_back(axis);
-    kept.push_back(x.dim(axis));
-  }
-  const int64_t split = std::ssize(order);
-  order.insert(order.end(), summed.begin(), summed.end());
-  return Apply("flatten", {Transpose(x, order)}, {{"axis", split}});
+  const Ints others = OtherAxes(x, summed);
+  kept = Joined(kept, Permuted(x.shape(), others));
+  return Apply("flatten", {Transpose(x, Joined(others, summed))}, {{"axis", std::ssize(others)}});
 }
 
 Expr TensorProduct(const Call& call) {

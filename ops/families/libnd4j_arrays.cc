@@ -3,6 +3,7 @@
 
 #include "base/joined.h"
 #include "ops/language/registry.h"
+#include "ops/support/axes.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {
@@ -14,9 +15,7 @@ struct Parts {
   Parts(const Call& call, Expr x) {
     Ints axes = x.Axes(call.IntList("axes"));
     std::ranges::sort(axes);
-    for (int axis = 0; axis < x.rank(); ++axis) {
-      if (std::ranges::count(axes, axis) == 0) order.push_back(axis);
-    }
+    order = OtherAxes(x, axes);
     const int64_t count = ElementCount(Permuted(x.shape(), order));
     order = Joined(order, axes);
     list = Reshape(Transpose(x, order), Joined(Ints{count}, Permuted(x.shape(), axes)));

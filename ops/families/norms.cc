@@ -3,6 +3,7 @@
 
 #include "ops/language/registry.h"
 #include "ops/language/tracer.h"
+#include "ops/support/axes.h"
 #include "ops/support/squares.h"
 
 namespace flatgrad::ops {
@@ -52,8 +53,7 @@ Exprs NormalizeBatch(const Call& call) {
     const Expr shift = bias ? bias - given_mean * factor : -given_mean * factor;
     return {MulAdd(x, factor, shift), call[3], call[4]};
   }
-  Ints others = Iota(x.rank());
-  others.erase(others.begin() + axis);
+  const Ints others = OtherAxes(x, {axis});
   const Expr mean = Mean(x, others, /*keep_dims=*/true);
   const Expr variance = MeanOfSquares(x - mean, others);
   const double momentum = call.Float("momentum");

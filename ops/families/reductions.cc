@@ -3,6 +3,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
+#include "ops/support/axes.h"
 #include "ops/support/squares.h"
 
 namespace flatgrad::ops {
@@ -23,12 +24,7 @@ Shape KeptShape(const Call& call) {
 // Gives a result in the kept shape the shape that the node asks for.
 Expr Finish(const Call& call, Expr kept) {
   if (call.Bool("keep_dims")) return kept;
-  const Ints axes = AxesOf(call);
-  Shape shape;
-  for (int axis = 0; axis < kept.rank(); ++axis) {
-    if (std::ranges::count(axes, axis) == 0) shape.push_back(kept.dim(axis));
-  }
-  return Reshape(kept, shape);
+  return Reshape(kept, Permuted(kept.shape(), OtherAxes(kept, AxesOf(call))));
 }
 
 template <ReduceOp kOp>

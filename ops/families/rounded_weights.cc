@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/language/registry.h"
+#include "ops/support/axes.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -23,7 +24,7 @@ struct Grid {
       const int axis = w.Axis(call.Int("axis"));
       attrs.Set("axis", axis);
       shape = {w.dim(axis)};
-      others.erase(others.begin() + axis);
+      others = OtherAxes(w, {axis});
     }
     const auto one_or_each = [&](Expr given) {
       Require(given.size() == 1 || given.shape() == shape,

@@ -6,6 +6,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/primitives/select_place.h"
+#include "ops/support/axes.h"
 #include "ops/support/indexing.h"
 #include "ops/support/settings.h"
 #include "ops/support/squares.h"
@@ -20,13 +21,7 @@ Ints AxesOf(const Call& call, size_t operand) {
 }
 
 // The order of x's axes that puts these last.
-Ints WithAxesLast(Expr x, IntSpan axes) {
-  Ints order;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (std::ranges::count(axes, axis) == 0) order.push_back(axis);
-  }
-  return Joined(order, axes);
-}
+Ints WithAxesLast(Expr x, IntSpan axes) { return Joined(OtherAxes(x, axes), axes); }
 
 // A matrix with a row for each place on the other axes. The axes must hold some elements.
 Expr AsLines(Expr x, IntSpan axes) {

@@ -128,10 +128,8 @@ class Explainer {
     }
     design_.subjects = anatomy_.Subjects(question_.wrt);
     std::vector<std::string> names;
-    for (const Anatomy::Subject& subject : design_.subjects) {
+    for (const Anatomy::Subject& subject : design_.subjects)
       names.push_back(graph_.NameOf(subject.input));
-      if (subject.is_embedded) result_.embedded.push_back(names.back());
-    }
     for (const auto& [name, array] : question_.baselines) {
       Require(std::ranges::count(names, name) > 0, "a baseline is given for ", Quoted(name),
               ", but only ", QuotedList(names), " can have one.");

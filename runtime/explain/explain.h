@@ -30,7 +30,7 @@ struct Explained {
   // float32, with the samples first: in each input's shape under its name, or else on that value's
   // grid under its own.
   NamedTensors maps;
-  std::vector<std::string> embedded;  // The inputs that were explained at their embeddings.
+
   std::vector<Outcome> outcomes;
 };
 

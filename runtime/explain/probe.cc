@@ -4,10 +4,11 @@
 #include <bit>
 
 #include "base/joined.h"
-#include "graph/elements.h"
 #include "graph/topological_order.h"
+#include "ops/support/axes.h"
 #include "runtime/execute/mapping/map.h"
 #include "runtime/transform/autodiff/differentiate.h"
+#include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/values/variables.h"
 
@@ -34,14 +35,14 @@ Exprs Choose(const Scoring& scoring, ExprSpan given) {
     const Expr score = SumAll(Where(counts, output, 0));
     const Expr upstream = Cast(counts, given[0].dtype());
     if (!scoring.both) return {upstream, score, ZerosLike(asked)};
-    const Expr is_one = Or(asked > 0, And(asked<0, score> * scoring.both / 2));
+    const double half = *scoring.both / 2;
+    const Expr is_one = Or(asked > 0, And(asked<0, score> half));
     return {Where(is_one, upstream, -upstream), Where(is_one, score, *scoring.both - score),
             Cast(is_one, kInt64)};
   }
   const int axis = *scoring.class_axis;
-  Ints others = Iota(output.rank());
-  others.erase(others.begin() + axis);
-  const Expr scores = Sum(Where(counts, output, 0), others);
+
+  const Expr scores = Sum(Where(counts, output, 0), OtherAxes(output, {axis}));
   const Expr classes = Arange(output, scores.size());
   const Expr first_best =
       Min(Where(Wins(scores, Max(scores, {0})), classes, static_cast<double>(scores.size())), {0});
@@ -203,13 +204,8 @@ Probed Probe::Run(const Batch& batch, absl::Span<const Item> items) const {
   NamedTensors arrays = batch.shared;
   arrays[shares_] = std::move(shares);
   arrays[targets_] = std::move(targets);
-  for (const Stack& stack : stacks_) {
-    const Tensor rows = stack.in(batch);
-    TensorType type = rows.type();
-    type.shape[0] = count;
-    Tensor& chosen = arrays[stack.name] = Tensor::Uninitialized(type);
-    CopyRows(rows, samples, chosen.mutable_data());
-  }
+  for (const Stack& stack : stacks_)
+    arrays[stack.name] = runtime::TakeAlong(stack.in(batch), 0, samples);
   std::vector<Tensor> results = trial_(arrays);
   return {std::move(results[1]), std::move(results[2]), std::move(results[0])};
 }

@@ -64,8 +64,9 @@ Kernel LowerPacking(const PackMatrix& /*packing*/, const KernelSpec& spec) {
 // Of a matrix of floats, or of the operands of Unblock.
 struct EncodeMatrix {
   Coding coding;
-  bool whole;  // Whether that holds all of the first operand, which follows from that and the
-               // coding.
+  // Whether the result holds all of the first operand. It follows from the rest, so it is no
+  // parameter.
+  bool whole;
 
   const char* name() const { return "encode_matrix"; }
   Attrs Parameters() const { return ParametersOf(coding); }

@@ -5,6 +5,7 @@
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
 #include "ops/language/tracer.h"
+#include "ops/support/axes.h"
 #include "ops/vocabulary/vocabulary.h"
 #include "runtime/transform/training/step.h"
 
@@ -53,8 +54,7 @@ Exprs PeerMoments::ExpandMoments(const Call& call) const {
   const Expr x = Cast(call[0], kFloat64);
   const int axis = x.Axis(call.Int("axis"));
   const int64_t channels = x.dim(axis);
-  Ints others = Iota(x.rank());
-  others.erase(others.begin() + axis);
+  const Ints others = OtherAxes(x, {axis});
   const auto each =
       static_cast<double>(x.size()) / static_cast<double>(std::max<int64_t>(channels, 1));
   const Expr own = ops::Concat(

@@ -14,6 +14,7 @@
 #include "graph/initializer.h"
 #include "graph/signature.h"
 #include "runtime/transform/adapters/module_names.h"
+#include "runtime/transform/values/stored_records.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -27,7 +28,7 @@ bool Names(const std::string& glob, const std::string& module) {
          fnmatch(("*." + glob).c_str(), module.c_str(), 0) == 0;
 }
 
-// As opposed to a fixed matrix, such as a Fourier transform's or an adapter's that a file holds.
+// False for a fixed matrix, such as a Fourier transform's, or an adapter's that a file holds.
 bool HasLearntWeights(const Graph& graph, const Layer& layer) {
   const Leaf& leaf = *graph.FindLeaf(graph.Find(layer.stored));
   return leaf.kind == LeafKind::kParameter || !IsFloat(*leaf.dtype);
@@ -101,11 +102,9 @@ void Freeze(Graph& graph, Adapter& adapter) {
   auto& records = graph.EditSignature().tensors.by_name;
   for (Leaf& leaf : graph.leaves) {
     if (leaf.kind != LeafKind::kParameter) continue;
-    StoredTensor& record = records[graph.NameOf(leaf.value)];
+    const StoredTensor& record = records[graph.NameOf(leaf.value)];
     if (record.role == Role::kTrains && record.basis.authority == Authority::kUser) continue;
-    leaf.kind = LeafKind::kConstant;
-    record.role = Role::kFrozen;
-    record.basis = {Authority::kUser, "an adapter trains in its place"};
+    SetRole(graph, leaf, Role::kFrozen, {Authority::kUser, "an adapter trains in its place"});
     adapter.frozen.push_back(graph.NameOf(leaf.value));
   }
 }

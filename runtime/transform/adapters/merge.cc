@@ -9,6 +9,7 @@
 #include "graph/graph_builder.h"
 #include "graph/signature.h"
 #include "runtime/transform/adapters/layers.h"
+#include "runtime/transform/values/stored_records.h"
 #include "runtime/transform/values/value_names.h"
 #include "runtime/transform/values/walk.h"
 
@@ -94,15 +95,12 @@ ValueId ValueOfAdapter(const Graph& graph, const std::string& name) {
 }
 
 void ForgetAdapter(Graph& graph) {
-  StoredTensors& tensors = graph.EditSignature().tensors;
-  const std::shared_ptr<const Adapter> adapter = std::exchange(tensors.adapter, nullptr);
+  const auto adapter = std::exchange(graph.EditSignature().tensors.adapter, nullptr);
   const std::set<std::string> frozen(adapter->frozen.begin(), adapter->frozen.end());
   for (Leaf& leaf : graph.leaves) {
-    const std::string& name = graph.NameOf(leaf.value);
-    if (leaf.kind != LeafKind::kConstant || !frozen.contains(name)) continue;
-    leaf.kind = LeafKind::kParameter;
-    tensors.by_name[name].role = Role::kTrains;
-    tensors.by_name[name].basis = {Authority::kGuess, "it trained before it had an adapter"};
+    if (leaf.kind == LeafKind::kConstant && frozen.contains(graph.NameOf(leaf.value)))
+      SetRole(graph, leaf, Role::kTrains,
+              {Authority::kGuess, "it trained before it had an adapter"});
   }
 }
 

@@ -12,6 +12,7 @@
 #include "graph/adapter.h"
 #include "graph/origin.h"
 #include "graph/signature.h"
+#include "runtime/transform/values/stored_records.h"
 #include "runtime/transform/values/walk.h"
 #include "runtime/transform/weights/module_path.h"
 
@@ -63,18 +64,15 @@ std::vector<ModuleBlock> BlocksOf(const Layer& layer, absl::string_view member) 
 std::string ModuleOf(const StoredTensors& tensors, const Layer& layer) {
   const StoredTensor none;
   const StoredTensor& record = tensors.Find(layer.stored) ? *tensors.Find(layer.stored) : none;
-  const std::vector<std::string> names = record.ModuleNames();
-  const std::string own = names.empty() ? layer.stored : names[0];
+  const std::string own = NameInModule(tensors, layer.stored);
   if (record.folded_norm || !record.folded_from.empty()) {
     const std::string owner = OwnerOf(own, "weight");
     return (owner.empty() ? layer.stored : owner) + kFoldedSuffix;
   }
   if (record.blocks.size() > 1 || (!record.blocks.empty() && record.blocks[0].count > 1))
     return layer.stored;
-  std::string alias;
-  for (const auto& [other, name] : tensors.tied) {
-    if (name == own) alias = other;
-  }
+  const std::vector<std::string> tied = TiedNames(tensors, layer.stored);
+  const std::string alias = tied.empty() ? "" : tied.back();
   // Tied weights have the name of only one of their modules.
   const bool is_tied = layer.is_shared || !alias.empty();
   for (const std::string& module :

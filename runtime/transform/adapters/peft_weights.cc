@@ -16,6 +16,7 @@
 #include "runtime/transform/adapters/module_names.h"
 #include "runtime/transform/heads/text_classifier.h"
 #include "runtime/transform/modes/modes.h"
+#include "runtime/transform/values/stored_records.h"
 #include "runtime/transform/weights/load_weights.h"
 #include "runtime/transform/weights/module_weights.h"
 
@@ -97,21 +98,18 @@ void LoadWhole(Graph& graph, const NamedTensors& arrays, absl::Span<const ValueI
   const NamedTensors placed = PlaceModuleWeights(graph, arrays, new_head).values;
   const Graph before = graph;
   LoadWeights(graph, arrays, new_head, warnings);
-  StoredTensors& tensors = graph.EditSignature().tensors;
+
   for (const auto& [name, data] : placed) {
     const ValueId value = graph.Find(name);
-    const Leaf& leaf = *graph.FindLeaf(value);
+    Leaf& leaf = *graph.FindLeaf(value);
     if (leaf.data.Identical(before.FindLeaf(value)->data)) continue;
-    const std::vector<std::string> names = tensors.by_name[name].ModuleNames();
-    for (const auto& [alias, tied] : tensors.tied) {
-      Require(tied != (names.empty() ? name : names[0]) ||
-                  (arrays.contains(alias) && arrays.contains(tied)),
-              "it replaces only one of ", Quoted(alias), " and ", Quoted(tied),
-              ", which are one tensor in the model.");
+    const std::string own = NameInModule(graph.signature().tensors, name);
+    for (const std::string& alias : TiedNames(graph.signature().tensors, name)) {
+      Require(arrays.contains(alias) && arrays.contains(own), "it replaces only one of ",
+              Quoted(alias), " and ", Quoted(own), ", which are one tensor in the model.");
     }
-    if (leaf.kind != LeafKind::kParameter) continue;
-    tensors.by_name[name].role = Role::kTrains;
-    tensors.by_name[name].basis = {Authority::kUser, "saved with the adapter"};
+    if (leaf.kind == LeafKind::kParameter)
+      SetRole(graph, leaf, Role::kTrains, {Authority::kUser, "saved with the adapter"});
   }
 }
 

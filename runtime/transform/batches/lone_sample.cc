@@ -168,14 +168,9 @@ NamedTensors WithSamples(const Graph& graph, absl::Span<const ValueId> inputs, N
     Tensor& array = arrays.at(graph.NameOf(input));
     const int64_t axis = AxisOf(graph, input);
     if (axis >= array.rank()) continue;
-    const Tensor rows = WithAxisMoved(array, axis, 0);
-    TensorType type = rows.type();
-    const int64_t last = std::exchange(type.shape[0], count) - 1;
     Ints places = Iota(count);
-    for (int64_t& place : places) place = std::min(first + place, last);
-    Tensor chosen = Tensor::Zeros(type);
-    if (last >= 0) CopyRows(rows, places, chosen.mutable_data());
-    array = WithAxisMoved(chosen, 0, axis);
+    for (int64_t& place : places) place = std::min(first + place, array.shape()[axis] - 1);
+    array = TakeAlong(array, axis, places);
   }
   return arrays;
 }

@@ -35,6 +35,15 @@ NamedTensors SamplesFirst(const Graph& graph, NamedTensors arrays) {
   return arrays;
 }
 
+Tensor TakeAlong(const Tensor& array, int64_t axis, IntSpan places) {
+  const Tensor rows = WithAxisMoved(array, axis, 0);
+  TensorType type = rows.type();
+  type.shape[0] = std::ssize(places);
+  Tensor taken = rows.size() > 0 ? Tensor::Uninitialized(type) : Tensor::Zeros(type);
+  if (rows.size() > 0) CopyRows(rows, places, taken.mutable_data());
+  return WithAxisMoved(taken, 0, axis);
+}
+
 int64_t FixedBatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
                      const NamedTensors& arrays) {
   const Leaf* first = nullptr;

@@ -2,7 +2,6 @@
 
 #include "base/refusal.h"
 #include "graph/batch_axis.h"
-#include "graph/elements.h"
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/feed.h"
@@ -22,12 +21,7 @@ int64_t InputAxis(const Graph& graph, const std::string& name) {
 // The array with `count` places along the axis, which repeat its own.
 Tensor Resized(const Tensor& array, int64_t axis, int64_t count) {
   if (axis == kNoBatchAxis || axis >= array.rank() || array.shape()[axis] == 0) return array;
-  const Tensor rows = WithAxisMoved(array, axis, 0);
-  TensorType type = rows.type();
-  type.shape[0] = count;
-  Tensor resized = Tensor::Uninitialized(type);
-  CopyRows(rows, Iota(count), resized.mutable_data());
-  return WithAxisMoved(resized, 0, axis);
+  return TakeAlong(array, axis, Iota(count));
 }
 
 NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,

@@ -9,6 +9,7 @@
 #include "runtime/transform/heads/stored_sizes.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/feed.h"
+#include "runtime/transform/values/stored_records.h"
 #include "runtime/transform/values/walk.h"
 
 namespace flatgrad::runtime {
@@ -369,13 +370,11 @@ class HeadReplacer {
 
   ValueId Restart(const Stored& stored) {
     Leaf& leaf = *graph_.FindLeaf(stored.value);
-    leaf.kind = LeafKind::kParameter;
+
     leaf.shape->at(stored.axis) = classes_ * stored.entries;
     leaf.initializer.clear();
     leaf.data = Tensor::Zeros({*leaf.dtype, *leaf.shape});
-    StoredTensor& record = graph_.EditSignature().tensors.by_name[graph_.NameOf(leaf.value)];
-    record.role = Role::kTrains;
-    record.basis = {Authority::kUser, "a new head"};
+    SetRole(graph_, leaf, Role::kTrains, {Authority::kUser, "a new head"});
     return leaf.value;
   }
 

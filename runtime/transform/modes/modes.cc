@@ -230,9 +230,9 @@ void Modes::SetKeys(Graph& graph, const RandomKeys& keys, ValueId graph_key,
     Node& node = graph.nodes[producers[found.output]];
     if (found.op == kBatchNorm || (KeyOf(node) != kNoValue && KeyOf(node) != keys.part)) continue;
     SetKey(node, ReadsAny(node, sees_samples) ? keys.placed : keys.step);
-    // Nodes with equal seeds still draw apart. JSON holds 53 bits.
+    // Nodes with equal seeds still draw apart.
     const uint64_t seed = RandomBits(AttrOr(node, "seed", 0).AsInt(), &found - found_.data());
-    node.attrs.Set("seed", static_cast<int64_t>(seed >> 11));
+    node.attrs.Set("seed", AsSeed(seed));
   }
 }
 

@@ -6,8 +6,7 @@
 namespace flatgrad::runtime {
 
 Tensor KeyOfRun(uint64_t seed, uint64_t run) {
-  const uint64_t bits = RandomBits(RandomKey(seed, "call"), run) >> 11;  // JSON holds 53 bits.
-  return Tensor::FromInts({kInt64, {}}, {static_cast<int64_t>(bits)});
+  return Tensor::FromInts({kInt64, {}}, {AsSeed(RandomBits(RandomKey(seed, "call"), run))});
 }
 
 std::optional<RandomKeys> SetModeOfRun(Graph& graph, absl::Span<const ValueId> ends, bool trains,

@@ -38,7 +38,7 @@ ValueId GraphKey(const Graph& graph) {
 
 void SeedRandomNodes(Graph& graph, uint64_t seed) {
   if (seed == 0) return;
-  const auto bits = static_cast<int64_t>(RandomKey(seed, "run") >> 11);  // JSON holds 53 bits.
+  const int64_t bits = AsSeed(RandomKey(seed, "run"));
   const Tensor data = Tensor::FromInts({kInt64, {}}, {bits});
   ValueId key = GraphKey(graph);
   if (Leaf* leaf = graph.FindLeaf(key); leaf != nullptr && leaf->data.size() == 1 && leaf->data) {
@@ -56,8 +56,7 @@ void SeedRandomNodes(Graph& graph, uint64_t seed) {
   for (Graph& function : graph.functions) {
     for (Node& node : function.nodes) {
       if (!LacksKey(graph, node)) continue;
-      const uint64_t own = RandomBits(bits, AttrOr(node, "seed", 0).AsInt());
-      node.attrs.Set("seed", static_cast<int64_t>(own >> 11));
+      node.attrs.Set("seed", AsSeed(RandomBits(bits, AttrOr(node, "seed", 0).AsInt())));
     }
   }
 }

@@ -14,6 +14,9 @@ bool TakesKey(const Graph& graph, const Node& node);
 ValueId KeyOf(const Node& node);
 void SetKey(Node& node, ValueId key);
 
+// The 53 of these random bits that a seed or key keeps, since JSON holds no more.
+inline int64_t AsSeed(uint64_t bits) { return static_cast<int64_t>(bits >> 11); }
+
 // The value that metadata::kRandomKey names, or kNoValue.
 ValueId GraphKey(const Graph& graph);
 

@@ -6,6 +6,7 @@
 #include "base/wording.h"
 #include "graph/metadata.h"
 #include "graph/signature.h"
+#include "runtime/transform/values/stored_records.h"
 #include "runtime/transform/values/value_names.h"
 
 namespace flatgrad::runtime {
@@ -86,11 +87,8 @@ std::vector<ValueId> ChooseTrainable(const Graph& graph, absl::Span<const std::s
 void KeepTrainable(Graph& graph, absl::Span<const std::string> train) {
   const std::vector<bool> is_named = Marked(graph, FindParameters(graph, train));
   for (Leaf& leaf : graph.leaves) {
-    if (leaf.kind != LeafKind::kConstant || !is_named[leaf.value]) continue;
-    leaf.kind = LeafKind::kParameter;
-    StoredTensor& record = graph.EditSignature().tensors.by_name[graph.NameOf(leaf.value)];
-    record.role = Role::kTrains;
-    record.basis = {Authority::kUser, "named to train"};
+    if (leaf.kind == LeafKind::kConstant && is_named[leaf.value])
+      SetRole(graph, leaf, Role::kTrains, {Authority::kUser, "named to train"});
   }
 }
 

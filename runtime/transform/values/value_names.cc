@@ -7,6 +7,7 @@
 #include "base/refusal.h"
 #include "base/spelling.h"
 #include "graph/signature.h"
+#include "runtime/transform/values/stored_records.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -19,26 +20,19 @@ namespace {
          hint.empty() ? " `flatgrad inspect --nodes` lists the names." : hint);
 }
 
-bool Matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
-
 // The names that the value had in the module that the graph was exported from.
 std::vector<std::string> ModuleNamesOf(const Graph& graph, ValueId value) {
   const StoredTensors& tensors = graph.signature().tensors;
   const StoredTensor* record = tensors.Find(graph.NameOf(value));
   if (record == nullptr) return {};
-  std::vector<std::string> names = record->ModuleNames();
-  const std::string own = names.empty() ? graph.NameOf(value) : names[0];
-  for (const auto& [alias, name] : tensors.tied) {
-    if (name == own) names.push_back(alias);
-  }
-  return names;
+  return Joined(record->ModuleNames(), TiedNames(tensors, graph.NameOf(value)));
 }
 
 std::vector<ValueId> Matching(const Graph& graph, const std::string& pattern,
                               absl::Span<const ValueId> among) {
-  const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
+  const auto matches = [&](const std::string& name) {
+    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  };
   std::vector<ValueId> found;
   for (const ValueId value : among) {
     if (matches(graph.NameOf(value)) || std::ranges::any_of(ModuleNamesOf(graph, value), matches)) {
@@ -46,6 +40,22 @@ std::vector<ValueId> Matching(const Graph& graph, const std::string& pattern,
     }
   }
   return found;
+}
+
+// An exact name may be of either list. A glob looks at `others` only if none of `usual` matches.
+std::vector<ValueId> FindAmong(const Graph& graph, absl::Span<const std::string> patterns,
+                               const std::vector<ValueId>& usual, absl::Span<const ValueId> others,
+                               absl::string_view noun) {
+  const std::vector<bool> is_listed = Marked(graph, Joined(usual, others));
+  std::vector<ValueId> found;
+  for (const std::string& pattern : patterns) {
+    std::vector<ValueId> matched = {graph.Find(pattern)};
+    if (matched[0] == kNoValue || !is_listed[matched[0]]) matched = Matching(graph, pattern, usual);
+    if (matched.empty()) matched = Matching(graph, pattern, others);
+    if (matched.empty()) RefuseUnmatched(graph, pattern, usual, noun);
+    found.insert(found.end(), matched.begin(), matched.end());
+  }
+  return Distinct(found);
 }
 
 }  // namespace
@@ -59,35 +69,15 @@ std::vector<ValueId> FindValues(const Graph& graph, absl::Span<const std::string
       if (output != kNoValue) defined.push_back(output);
     }
   }
-  const std::vector<bool> is_defined = Marked(graph, defined);
-  std::vector<ValueId> found;
-  for (const std::string& pattern : patterns) {
-    std::vector<ValueId> matched = {graph.Find(pattern)};
-    if (matched[0] == kNoValue || !is_defined[matched[0]])
-      matched = Matching(graph, pattern, defined);
-    if (matched.empty()) RefuseUnmatched(graph, pattern, defined, "value");
-    found.insert(found.end(), matched.begin(), matched.end());
-  }
-  return Distinct(found);
+  return FindAmong(graph, patterns, defined, {}, "value");
 }
 
 std::vector<ValueId> FindParameters(const Graph& graph, absl::Span<const std::string> patterns) {
-  const std::vector<ValueId> parameters = graph.LeavesOf(LeafKind::kParameter);
   std::vector<ValueId> constants;
   for (const Leaf& leaf : graph.leaves) {
     if (leaf.kind == LeafKind::kConstant && IsFloat(*leaf.dtype)) constants.push_back(leaf.value);
   }
-  const std::vector<bool> is_stored = Marked(graph, Joined(parameters, constants));
-  std::vector<ValueId> found;
-  for (const std::string& pattern : patterns) {
-    std::vector<ValueId> matched = {graph.Find(pattern)};
-    if (matched[0] == kNoValue || !is_stored[matched[0]])
-      matched = Matching(graph, pattern, parameters);
-    if (matched.empty()) matched = Matching(graph, pattern, constants);
-    if (matched.empty()) RefuseUnmatched(graph, pattern, parameters, "parameter");
-    found.insert(found.end(), matched.begin(), matched.end());
-  }
-  return Distinct(found);
+  return FindAmong(graph, patterns, graph.LeavesOf(LeafKind::kParameter), constants, "parameter");
 }
 
 std::vector<const Leaf*> IndexLeaves(const Graph& graph) {
