@@ -94,7 +94,7 @@ Problem ProblemOf(const Graph& graph, const std::vector<ValueId>& ends, const Na
   return problem;
 }
 
-// What the checks find that need a step's tensors.
+// The findings of those checks that must see a step's tensors before the trace lets go of them.
 struct StepFindings {
   void Inspect(const Trace& trace, absl::Span<const int> steps) {
     partners.resize(trace.forward_steps);
@@ -139,8 +139,7 @@ CheckResult CheckAll(const Problem& problem, const CheckOptions& options) {
   }
   // After a fault, the plans may be refused, or differ for that very reason.
   if (result.faults.empty()) CheckPlans(trace, result);
-  CheckHealth(
-      trace, [&](int step) { return found.stuck[step]; }, result);
+  CheckHealth(trace, found.stuck, result);
   FindFloat16Overflow(trace, result.warnings);
   result.picture = Draw(trace, verdicts);
   return result;

@@ -29,9 +29,9 @@ struct CheckOptions {
   NamedTensors against;
   // How far those may be from ours, relative to their size. By default it goes with the dtype.
   std::optional<double> tolerance;
+  // Whose kernels and plans are checked.
+  const runtime::Backend* backend = &runtime::HostBackend();
   // It is an error if any one loop runs longer; 0 is no limit.
-  const runtime::Backend* backend =
-      &runtime::HostBackend();  // Whose kernels and plans are checked.
   int64_t max_iterations = 0;
 };
 

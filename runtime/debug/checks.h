@@ -31,8 +31,8 @@ void FindIeeeNan(const Trace& trace, bool is_fault, CheckResult& result);
 
 // health.cc: the other warnings.
 std::string DescribeStuck(const Trace& trace, int forward_step);  // Its units, or "".
-void CheckHealth(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
-                 CheckResult& result);
+// `stuck` has that for each forward step.
+void CheckHealth(const Trace& trace, absl::Span<const std::string> stuck, CheckResult& result);
 void FindFloat16Overflow(const Trace& trace, std::vector<Finding>& warnings);
 
 // agreement.cc: engine_mismatch.

@@ -171,17 +171,16 @@ std::string DescribeSaturated(const Value& output, double least) {
                       " or 1, where almost no gradient passes.");
 }
 
-void FindStuckUnits(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
+void FindStuckUnits(const Trace& trace, absl::Span<const std::string> stuck,
                     std::vector<Finding>& warnings) {
   std::vector<bool> told(trace.sites.size());
   for (int index = 0; index < trace.forward_steps; ++index) {
     const Step& step = trace.steps[index];
-    std::string message = told[step.site] ? "" : stuck_at(index);
-    if (message.empty()) continue;
+    if (told[step.site] || stuck[index].empty()) continue;
     told[step.site] = true;
     const bool rectifies = trace.runner->FlatOf(*step.use.node) == ops::Flat::kAtZero;
     warnings.push_back(trace.FindingAt(step, rectifies ? "dead_units" : "saturated_units"));
-    warnings.back().message = std::move(message);
+    warnings.back().message = stuck[index];
   }
 }
 
@@ -234,11 +233,10 @@ std::vector<int> Depths(const Trace& trace) {
   return heights;
 }
 
-void CheckHealth(const Trace& trace, absl::FunctionRef<std::string(int)> stuck_at,
-                 CheckResult& result) {
+void CheckHealth(const Trace& trace, absl::Span<const std::string> stuck, CheckResult& result) {
   FindUnreached(trace, result.warnings);
   FindDrift(trace, result.warnings);
-  FindStuckUnits(trace, stuck_at, result.warnings);
+  FindStuckUnits(trace, stuck, result.warnings);
   absl::flat_hash_set<int> told;
   for (const int loop : trace.long_loops) {
     if (!told.insert(trace.steps[loop].site).second) continue;

@@ -13,11 +13,6 @@
 namespace flatgrad::debug {
 namespace {
 
-bool DepartsOnPurpose(const Node& node) {
-  const ops::Op* op = ops::BuiltinOps().Find(node.op);
-  return op != nullptr && op->departs_from_slope;
-}
-
 // Each operand takes several runs of the whole node. The partner of a built-in op with very many
 // treats them all alike, so this many are judged, spread evenly.
 constexpr size_t kMaxJudgedOperands = 64;
@@ -68,8 +63,8 @@ class Bench {
                     .outputs = Joined(outputs_),
                     .upstream = upstream_,
                     .forward =
-                        [&](const Numbers& x,
-                            uint64_t shake) {  // As far as the operand itself moves to leave a tie.
+                        [&](const Numbers& x, uint64_t shake) {
+                          // As far as the operand itself moves to leave a tie.
                           const double distance =
                               subject.epsilon < EpsilonOf(kFloat32) ? 3e-3 : 3e-2;
                           return Forward(With(input, x, shake, distance));
@@ -177,11 +172,12 @@ class Bench {
     return gradients.ok() ? (*gradients)[input].ToDoubles() : Numbers(operands[input].size(), NAN);
   }
 
-  // Whether the mismatch is just what such an op in a body asks for.
+  // Whether the mismatch is just what an op in a body asks for, as stop_gradient does.
   bool IsIntended(size_t input, const Mismatch& mismatch) const {
+    const auto is_judged = [&](const Node& node) { return runner_.IsJudged(node); };
     const auto stops = [&](const Graph* function) {
       return function != runner_.OwnPartner(node_) &&
-             std::ranges::any_of(function->nodes, DepartsOnPurpose);
+             !std::ranges::all_of(function->nodes, is_judged);
     };
     if (std::ranges::none_of(runner_.Callees(node_), stops)) return false;
     const double derived = Gradient(operands_, input, mismatch.upstream, true)[mismatch.element];

@@ -142,9 +142,12 @@ CheckResult CheckRecorded(const RecordedRun& run) {
   FindNonFinite(trace, result);
   SiteVerdicts verdicts = CheckPartners(trace, result);
   AddEnginesVerdicts(run, trace, verdicts, result);
-  if (run.is_whole)
-    CheckHealth(
-        trace, [&](int step) { return DescribeStuck(trace, step); }, result);
+  if (run.is_whole) {
+    std::vector<std::string> stuck;
+    for (int step = 0; step < trace.forward_steps; ++step)
+      stuck.push_back(DescribeStuck(trace, step));
+    CheckHealth(trace, stuck, result);
+  }
   result.picture = Draw(trace, verdicts);
   for (Finding& fault : result.faults)
     fault.reproduction = nullptr;  // Only the engine could run it.

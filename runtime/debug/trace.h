@@ -22,8 +22,8 @@ struct Problem {
   std::vector<ValueId> ends;
   Tensors upstreams;  // One for each end, or none for all ones.
   std::vector<ValueId> wrt;
-  bool is_thrifty =
-      false;  // Its trace need only keep the ends and the gradients of `wrt` (thrift.h).
+  // Its trace need only keep the ends and the gradients of `wrt` (thrift.h).
+  bool is_thrifty = false;
 };
 
 // A node of the graph, or of a body as one caller reaches it. All iterations share it.

@@ -162,6 +162,21 @@ int64_t BatchFor(const ForwardPass& pass, int64_t samples) {
   return std::max(std::clamp(batch, kLeastBatch, kMostBatch), pass.slice_size);
 }
 
+// `data` is shuffled. A classifier's last layer is fitted first, unless it knows its task already.
+FineTuning ChooseForAdapter(const Graph& model, const ForwardPass& pass, const Dataset& data,
+                            int64_t chunk, const TrainOptions& options, bool may_fit_head) {
+  FineTuning tuning = {ToTwoDigits(RateOfAdapter(model)), BatchFor(pass, data.size())};
+  const auto fit = [&] {
+    const Probe probe(pass, data, chunk, options);
+    if (probe.Loss({}) < kKnowingLoss * probe.BlankLoss()) return NamedTensors();
+    return FitHead(pass, data, chunk, /*scale=*/1, options);
+  };
+  if (may_fit_head && pass.classifier && FindHead(pass, data))
+    tuning.head = Guarded(fit).value_or(NamedTensors());
+  return tuning;
+}
+
+// The choice of one process, with no regard for its peers.
 FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions options,
                        bool may_fit_head) {
   options.peers = nullptr;
@@ -173,25 +188,14 @@ FineTuning ChooseAlone(const Graph& model, const Dataset& data, TrainOptions opt
   const Dataset shuffled = data.Subset(order);
   const int64_t chunk =
       pass.slice_size > 0 ? pass.slice_size : std::min(kLeastBatch, options.batch);
-  FineTuning tuning;
-  if (model.signature().tensors.adapter) {
-    const auto fit = [&] {
-      const Probe probe(pass, shuffled, chunk, options);
-      if (probe.Loss({}) < kKnowingLoss * probe.BlankLoss()) return NamedTensors();
-      return FitHead(pass, shuffled, chunk, /*scale=*/1, options);
-    };
-    if (may_fit_head && pass.classifier && FindHead(pass, data))
-      tuning.head = Guarded(fit).value_or(NamedTensors());
-    tuning.rate = ToTwoDigits(RateOfAdapter(model));
-    tuning.batch = BatchFor(pass, data.size());
-    return tuning;
-  }
-
+  if (model.signature().tensors.adapter)
+    return ChooseForAdapter(model, pass, shuffled, chunk, options, may_fit_head);
   const Probe probe(pass, shuffled, chunk, options);
   const double blank_loss = probe.BlankLoss();
   const double first_loss = probe.Loss({});
   const bool knows_task = first_loss >= 0 && first_loss < kKnowingLoss * blank_loss;
   const bool looks_learnt = MostLookLearnt(pass.inference, pass.losses);
+  FineTuning tuning;
   if (!knows_task) {
     if (!looks_learnt) return {};
     // The gradients of a last layer that is still wrong would undo what the others have learnt.

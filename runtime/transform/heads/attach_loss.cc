@@ -1,7 +1,5 @@
 #include "runtime/transform/heads/attach_loss.h"
 
-#include <cmath>
-
 #include "absl/strings/str_join.h"
 #include "base/wording.h"
 #include "graph/elements.h"
@@ -9,8 +7,8 @@
 #include "graph/text_input.h"
 #include "runtime/transform/heads/example.h"
 #include "runtime/transform/heads/loss_nodes.h"
+#include "runtime/transform/heads/score_kind.h"
 #include "runtime/transform/heads/scores.h"
-#include "runtime/transform/recognise/recognise.h"
 #include "runtime/transform/signature/from_nodes.h"
 #include "runtime/transform/values/choose_values.h"
 #include "runtime/transform/values/feed.h"
@@ -22,8 +20,6 @@ namespace {
 
 constexpr int64_t kIgnoredToken = -100;  // As in PyTorch.
 
-// Of a sum of probabilities, which 16-bit floats round by this much.
-constexpr double kSumTolerance = 4e-3;
 constexpr double kLeastProbability = 1e-30;  // Its logarithm and the slope of that fit float32.
 
 // Whether both hold the same elements for one sample, axes of size 1 aside.
@@ -34,30 +30,6 @@ bool SameSamples(IntSpan a, IntSpan b) {
 Shape Without(Shape shape, int axis) {
   shape.erase(shape.begin() + axis);
   return shape;
-}
-
-bool IsDistributionAlong(const Tensor& values, int axis) {
-  const int64_t classes = values.shape()[axis];
-  const int64_t inner = ElementCount(IntSpan(values.shape()).subspan(axis + 1));
-  std::vector<double> sums(values.size() / classes);
-  for (int64_t i = 0; i < values.size(); ++i) {
-    if (values.DoubleAt(i) < 0) return false;
-    sums[i / (classes * inner) * inner + i % inner] += values.DoubleAt(i);
-  }
-  return classes > 1 &&
-         std::ranges::all_of(sums, [](double sum) { return std::abs(sum - 1) < kSumTolerance; });
-}
-
-// For an output whose nodes do not tell, such as a quotient or a mean of several softmaxes: an axis
-// along which it sums to 1 on the example.
-std::optional<int> ProbabilityAxis(Graph graph, ValueId output, const Example& example,
-                                   const Evaluator& evaluator) {
-  Recognise(graph, {output});
-  const Tensor values = evaluator.Prepare(std::move(graph), {output})(example.arrays())[0];
-  for (int axis = values.rank() - 1; axis > 0; --axis) {
-    if (IsDistributionAlong(values, axis)) return axis;
-  }
-  return std::nullopt;
 }
 
 // Whether a loss could take the output, judging by the inputs' declared types.
@@ -90,7 +62,8 @@ class Attachment {
     graph.Intern(choice.labels);  // Before any new node can take the name.
     const bool takes_scores = HasClasses(choice.kind) || choice.kind == kDivergence;
     scores_ = takes_scores ? AppendScores(graph, output_, example_) : Scores{output_, type_.shape};
-    if (takes_scores) SettleKind(evaluator);
+    if (takes_scores)
+      SettleKind(graph, output_, choice.kind, example_, evaluator, scores_, meaning_);
     if (const auto found = arrays.find(choice.labels); found != arrays.end()) {
       labels_ = found->second.type();
       Require(!labels_->shape.empty(), "the labels are a scalar, but need an axis of samples.");
@@ -209,34 +182,6 @@ class Attachment {
 
   bool GivesProbabilities() const {
     return meaning_.kind && meaning_.kind->value == OutputKind::kProbabilities;
-  }
-
-  // For a cross-entropy, an output is either probabilities or logits. The signature learns which.
-  void SettleKind(const Evaluator& evaluator) {
-    const Basis asked = {Authority::kUser, "it was given a " + choice_.kind};
-    std::optional<Stated<OutputKind>>& kind = meaning_.kind;
-    const bool was_told = kind && kind->value != OutputKind::kValue;
-    if (scores_.activation != Scores::kNone) {
-      if (was_told) return;
-      kind = {scores_.gives_logarithms ? OutputKind::kLogits : OutputKind::kProbabilities,
-              {Authority::kFile, "its last activation"}};
-    } else if (choice_.kind != kNextToken &&
-               (!kind || (GivesProbabilities() && !meaning_.class_axis))) {
-      scores_.class_axis = ProbabilityAxis(graph_, output_, example_, evaluator);
-      if (was_told) return;
-      kind = scores_.class_axis ? Stated<OutputKind>{OutputKind::kProbabilities,
-                                                     {Authority::kGuess, "it sums to 1"}}
-                                : Stated<OutputKind>{OutputKind::kLogits, asked};
-    } else if (!was_told) {
-      kind = {OutputKind::kLogits, asked};
-    } else {
-      return;
-    }
-    OutputMeaning& stored = graph_.EditSignature().ports.outputs[graph_.NameOf(output_)];
-    stored.kind = kind;
-    if (scores_.activation == Scores::kNone && scores_.class_axis) {
-      stored.class_axis = {*scores_.class_axis, kind->basis};
-    }
   }
 
   // The labels have their samples where the output has, unless only axes of size 1 come first.
