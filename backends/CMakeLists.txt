@@ -1,4 +1,4 @@
-flatgrad_room(kernels -O3 cpu/kernels ON primitives)
+flatgrad_room(kernels kernel cpu/kernels ON primitives)
 target_link_libraries(flatgrad_kernels PUBLIC hwy::hwy TBB::tbb)
 # Highway compiles each kernel once for every target left: AVX-512, AVX2, NEON and a portable one.
 target_compile_definitions(flatgrad_kernels PUBLIC
@@ -9,9 +9,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarc
 endif()
 
 flatgrad_list(backends/cpu/lowerings.inc cpu/lowering)
-flatgrad_room(cpu -O2 cpu/lowering cpu/plans cpu ON kernels compile)
+flatgrad_room(cpu lean cpu/lowering cpu/plans cpu ON kernels compile)
 
 add_subdirectory(cuda)
 
-flatgrad_room(reference -O1 reference ON compile)
+flatgrad_room(reference small reference ON compile)
 set_target_properties(flatgrad_reference PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -6,7 +6,7 @@ endif()
 # flatgrad_benchmark(NAME target...): programs/NAME.cc, built only when asked for by name.
 function(flatgrad_benchmark name)
   add_executable(${name} EXCLUDE_FROM_ALL programs/${name}.cc)
-  flatgrad_configure(${name} -O2)
+  flatgrad_configure(${name} lean)
   target_link_libraries(${name} PRIVATE ${ARGN} benchmark::benchmark_main)
 endfunction()
 

@@ -42,19 +42,17 @@ block(PROPAGATE flatgrad_system_libraries)
   # A C program's linker does not add the last two by itself.
   set(flatgrad_system_libraries -Wl,--as-needed ${system_libraries} -lstdc++ -lm)
   if(FLATGRAD_KEEP)
-    flatgrad_trimmed_objects("${libraries}")
+    flatgrad_add_trimmed("${libraries}")
   else()
     list(TRANSFORM libraries REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
-    list(APPEND objects ${FLATGRAD_LAPACK_OBJECT})
+    add_library(flatgrad_shared SHARED ${objects} ${FLATGRAD_LAPACK_OBJECT})
+    add_library(flatgrad_static STATIC ${objects} ${FLATGRAD_LAPACK_OBJECT})
   endif()
-  add_library(flatgrad_shared SHARED ${objects})
-  add_library(flatgrad_static STATIC ${objects})
 endblock()
 
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(flatgrad_shared PRIVATE
-  LINKER:--version-script=${exports} LINKER:--gc-sections
-  $<$<BOOL:${FLATGRAD_KEEP}>:LINKER:-z,pack-relative-relocs>
+  LINKER:--version-script=${exports} LINKER:--gc-sections LINKER:-z,pack-relative-relocs
   # The program brings the sanitizers' runtime.
   $<$<NOT:$<BOOL:${FLATGRAD_SANITIZE}>>:LINKER:--no-undefined>)
 set_target_properties(flatgrad_shared PROPERTIES
@@ -73,9 +71,6 @@ foreach(library flatgrad_shared flatgrad_static)
   target_link_libraries(${library} INTERFACE
     absl::inlined_vector absl::span absl::statusor dlpack::dlpack
     PRIVATE ${flatgrad_system_libraries})
-  if(FLATGRAD_KEEP)
-    add_dependencies(${library} flatgrad_trimmed)
-  endif()
 endforeach()
 add_library(flatgrad::flatgrad ALIAS flatgrad_shared)
 add_library(flatgrad::static ALIAS flatgrad_static)

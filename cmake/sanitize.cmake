@@ -7,14 +7,14 @@ add_link_options(-fsanitize=address,undefined)
 function(flatgrad_sanitize target level)
   target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
   target_compile_options(${target} PRIVATE -fsanitize=address -gline-tables-only)
-  if(level STREQUAL "-O0") # Tests.
+  if(level STREQUAL "test")
     return()
   endif()
   # ASan already finds what the checks of null and of object sizes would.
   target_compile_options(${target} PRIVATE -O1 -fsanitize=undefined -fno-sanitize-recover=all
                          -fno-sanitize=null,object-size,vptr,function)
   # A kernel's branches follow sizes and numbers, which would only distract a fuzzer.
-  if(NOT level STREQUAL "-O3")
+  if(NOT level STREQUAL "kernel")
     target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
   endif()
 endfunction()

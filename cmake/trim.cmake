@@ -5,11 +5,11 @@
 
 set(readers flatgrad_fg flatgrad_onnx flatgrad_samediff flatgrad_tflite)
 add_executable(flatgrad_trim EXCLUDE_FROM_ALL tools/trim.cc)
-flatgrad_set_flags(flatgrad_trim -O1)
+flatgrad_set_flags(flatgrad_trim small)
 target_link_libraries(flatgrad_trim PRIVATE ${readers})
 
-# Sets `objects` to one relocatable object, with only what the API reaches of `rooms`.
-function(flatgrad_trimmed_objects rooms)
+# Adds the shared and the static library, with only what the API reaches of `rooms`.
+function(flatgrad_add_trimmed rooms)
   set(root ${PROJECT_BINARY_DIR}/trimmed)
   # It runs in every build, since a model may have changed.
   add_custom_target(flatgrad_left_out VERBATIM WORKING_DIRECTORY ${CMAKE_SOURCE_DIR}
@@ -34,10 +34,16 @@ function(flatgrad_trimmed_objects rooms)
     base/shared_loop.cc TARGET_DIRECTORY flatgrad_cpu flatgrad_base PROPERTIES SKIP_PRECOMPILE_HEADERS ON
     COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;$<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>>")
 
-  set(objects ${root}/flatgrad.o)
-  add_custom_command(OUTPUT ${objects} DEPENDS ${rooms} COMMAND_EXPAND_LISTS VERBATIM
-    COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -Wl,--unique -o ${objects}
-            $<TARGET_OBJECTS:flatgrad_api> -Wl,--start-group ${archives} -Wl,--end-group)
-  add_custom_target(flatgrad_trimmed DEPENDS ${objects})
-  return(PROPAGATE objects)
+  # Only a last link tells the compiler what nothing calls, so the shared library has its own.
+  set(archives -Wl,--start-group ${archives} -Wl,--end-group)
+  add_library(flatgrad_shared SHARED $<TARGET_OBJECTS:flatgrad_api>)
+  target_link_libraries(flatgrad_shared PRIVATE ${archives})
+  add_dependencies(flatgrad_shared ${rooms})
+
+  # The static library is one object of machine code, which any linker can take.
+  add_custom_command(OUTPUT ${root}/flatgrad.o DEPENDS ${rooms} COMMAND_EXPAND_LISTS VERBATIM
+    COMMAND ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILE_OPTIONS_IPO} -ffunction-sections -fdata-sections
+            $<$<CXX_COMPILER_ID:GNU>:-flinker-output=nolto-rel> -r -nostdlib -Wl,--unique
+            -o ${root}/flatgrad.o $<TARGET_OBJECTS:flatgrad_api> ${archives})
+  add_library(flatgrad_static STATIC ${root}/flatgrad.o)
 endfunction()

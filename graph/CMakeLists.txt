@@ -1,1 +1,1 @@
-flatgrad_room(graph -O2 . ON base)
+flatgrad_room(graph lean . ON base)

@@ -1,25 +1,25 @@
 file(GLOB rewrites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} transform/*)
 list(REMOVE_ITEM rewrites transform/recognise transform/adapters) # A trimmed library may leave them out.
-flatgrad_room(transform -Os ${rewrites} ON ops)
-flatgrad_room(recognise -Os transform/recognise ON transform)
-flatgrad_room(adapters -Os transform/adapters ON transform)
-flatgrad_room(compile -O2 compile ON ops USES PkgConfig::xxhash)
+flatgrad_room(transform small ${rewrites} ON ops)
+flatgrad_room(recognise small transform/recognise ON transform)
+flatgrad_room(adapters small transform/adapters ON transform)
+flatgrad_room(compile lean compile ON ops USES PkgConfig::xxhash)
 
 # The back ends are linked here only to define HostBackend() and CudaBackend().
-flatgrad_room(execute -O2 execute/* ON recognise compile cpu cuda)
+flatgrad_room(execute lean execute/* ON recognise compile cpu cuda)
 # GCC 12 merges the methods of absl::InlinedVectors of different sizes, and then warns of their bounds.
 file(GLOB flow_sources execute/flow/*.cc)
 set_source_files_properties(${flow_sources} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
 
-flatgrad_room(generate -O2 generate ON execute)
+flatgrad_room(generate lean generate ON execute)
 
 add_subdirectory(peers)
-flatgrad_room(train -O2 train train/* ON execute peers USES PkgConfig::xxhash)
+flatgrad_room(train small train train/* ON execute peers USES PkgConfig::xxhash
+              LEAN train/data/batch_reader train/data/batches train/data/dataset train/loop/own_loop
+                   train/step/learner train/step/stepper train/step/trainer)
 
-flatgrad_room(explain -Os explain ON train)
-# Its loops over a picture's gradients must be vectorised.
-set_source_files_properties(explain/path_integral.cc PROPERTIES
-                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O2> SKIP_PRECOMPILE_HEADERS ON)
+flatgrad_room(explain small explain ON train)
+flatgrad_raise(explain fast explain/path_integral) # It sums a picture's gradients.
 
 # The debugger's report is one page, built into the library.
 foreach(part html css js)
@@ -27,4 +27,5 @@ foreach(part html css js)
   file(READ debug/page.${part} page_${part})
 endforeach()
 configure_file(debug/report_page.h.in ${FLATGRAD_GENERATED}/runtime/debug/report_page.h @ONLY)
-flatgrad_room(debug -O1 debug ON execute USES nlohmann_json::nlohmann_json)
+flatgrad_room(debug small debug ON execute USES nlohmann_json::nlohmann_json
+              LEAN debug/comparison debug/differences debug/health debug/numbers)

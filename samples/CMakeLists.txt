@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(flatgrad_samples LANGUAGES C CXX)
 
 if(NOT TARGET flatgrad::flatgrad)
-  find_package(flatgrad 1.0 REQUIRED)
+  find_package(flatgrad 1.1 REQUIRED)
 endif()
 set(FLATGRAD_SAMPLE_LIBRARY flatgrad::flatgrad CACHE STRING "Or flatgrad::static")
 set(CMAKE_C_STANDARD 99)

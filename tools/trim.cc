@@ -33,7 +33,6 @@ const std::map<std::string, Words> kPartsOf = {{"io/arrays", {"arrays"}},
                                                {"io/exports", {"export"}},
                                                {"io/data/text", {"text"}},
                                                {"runtime/transform/adapters", {"lora"}},
-                                               {"runtime/explain", {"explain"}},
                                                {"runtime/explain", {"explain"}}};
 
 // An include of ops' shared code, or a call that names ops. It ends before any attributes, whose

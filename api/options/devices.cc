@@ -17,6 +17,8 @@ DeviceChoice DeviceChoice::Named(absl::string_view name) {
 
 const runtime::Backend& BackendFor(const std::optional<DeviceChoice>& choice,
                                    runtime::Precision precision) {
+  if (!Keeps(kBFloat16) && precision == runtime::Precision::kBrainFloat)
+    RefuseLeftOut("computing in bfloat16", "bfloat16");
   if (!choice || !choice->is_cuda) return runtime::HostBackend(precision);
   if constexpr (!Keeps("cuda")) RefuseLeftOut("the GPU's back end", "cuda");
   return runtime::CudaBackend(choice->index, precision);

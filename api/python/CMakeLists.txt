@@ -11,11 +11,12 @@ set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
                     convert.cc custom_op.cc generate.cc gpu_array.cc layer.cc layer_graph.cc
                     module.cc recorded.cc tables.cc training.cc)
-flatgrad_set_flags(_native -O1)
+flatgrad_set_flags(_native lean)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
 # It exports nothing of its own copy of the library, so that another copy may share the process.
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed
+                    LINKER:--gc-sections)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/flatgrad

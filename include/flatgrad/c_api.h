@@ -68,7 +68,7 @@ typedef struct flatgrad_bytes {
 
 FLATGRAD_API void flatgrad_bytes_free(flatgrad_bytes* bytes);
 
-// ---- Options, which docs/api.md lists, and attributes
+// ---- Options, which docs/options.md lists, and attributes
 
 enum {
   FLATGRAD_KIND_BOOL = 1,

@@ -2,6 +2,6 @@
 #pragma once
 
 // The build and the wheel read their version from this line.
-#define FLATGRAD_VERSION "1.0.0"
+#define FLATGRAD_VERSION "1.1.0"
 
 #define FLATGRAD_API __attribute__((visibility("default")))

@@ -11,11 +11,11 @@ using enum ElementOp;
 
 // Nothing broadcasts; a scalar y still gets a true dy; both stretch, and 67 leaves a vector's tail;
 // the output is empty, so dy is all zeros.
-std::vector<const char*> BroadcastSamples() {
+ForTests<const char*> BroadcastSamples() {
   return {"[2,3] [2,3]", "[2,3] []", "[4,1] [67]", "[0,3] [3]"};
 }
 
-std::vector<const char*> DivisorSamples() {
+ForTests<const char*> DivisorSamples() {
   return {"[2,3]~-9..9 [2,3]~1..4", "[2,3]~-9..9 []~-4..-1", "[4,1]~-9..9 [19]~1..4",
           "[0,3] [3]~1..2"};
 }

@@ -190,6 +190,18 @@ struct Rejection {
   const char* message;
 };
 
+// A list that only the tests read. A trimmed library has no tests, and so keeps none of it.
+#ifdef FLATGRAD_TRIMMED
+template <typename Item>
+struct ForTests {
+  ForTests(std::initializer_list<Item> /*items*/ = {}) {}
+  void push_back(Item /*item*/) {}
+};
+#else
+template <typename Item>
+using ForTests = std::vector<Item>;
+#endif
+
 // What an op does, for passes that look through nodes without knowing their ops. An op has one kind
 // at most, and none is always safe: a pass stops at what it does not know.
 enum class OpKind : uint32_t {
@@ -272,8 +284,8 @@ struct Op {
   //   -> [2]{3,7} int64[]{1}                         the first results, worked out independently
   //   <- [2]{1,0} _                                  the gradients of the sum of all results
   // An op needs `reference`, or a sample with results.
-  std::vector<const char*> samples;
-  std::vector<Rejection> rejects;
+  ForTests<const char*> samples;
+  ForTests<Rejection> rejects;
 };
 
 // Marks an op that takes every dtype and does no arithmetic on it.

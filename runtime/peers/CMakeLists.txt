@@ -1,5 +1,5 @@
 add_library(flatgrad_peers STATIC peers.cc mpi_peers.cc)
-flatgrad_configure(flatgrad_peers -O2)
+flatgrad_configure(flatgrad_peers lean)
 target_link_libraries(flatgrad_peers PUBLIC flatgrad_graph)
 
 # The only target that links MPI. Programs load it under mpirun, and run without it otherwise.
@@ -8,7 +8,7 @@ if(NOT MPI_C_FOUND)
   return()
 endif()
 add_library(flatgrad_mpi MODULE mpi_module.cc)
-flatgrad_set_flags(flatgrad_mpi -O2)
+flatgrad_set_flags(flatgrad_mpi lean)
 target_compile_definitions(flatgrad_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_link_libraries(flatgrad_mpi PRIVATE MPI::MPI_C)
 set_target_properties(flatgrad_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

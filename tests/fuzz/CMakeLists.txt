@@ -5,7 +5,7 @@ file(GLOB fuzzers CONFIGURE_DEPENDS *_fuzzer.cc)
 list(REMOVE_ITEM shared ${fuzzers})
 
 add_library(flatgrad_fuzz OBJECT EXCLUDE_FROM_ALL ${shared})
-flatgrad_configure(flatgrad_fuzz -O0)
+flatgrad_configure(flatgrad_fuzz test)
 target_link_libraries(flatgrad_fuzz PUBLIC flatgrad_command)
 target_link_options(flatgrad_fuzz INTERFACE -fsanitize=fuzzer
                     LINKER:--wrap=_ZN8flatgrad7runtime7PlanRunC1ERKNS0_4PlanE) # See bounds.cc.
@@ -17,7 +17,7 @@ foreach(source IN LISTS fuzzers)
   else()
     add_library(${name} OBJECT EXCLUDE_FROM_ALL ${source})
   endif()
-  flatgrad_configure(${name} -O0)
+  flatgrad_configure(${name} test)
   target_link_libraries(${name} PRIVATE flatgrad_fuzz)
 endforeach()
 

@@ -293,7 +293,9 @@ const CodedLoops* CodedLoopsFor(const Coding& coding) {
     if (coding.bits == 8 && coding.zero_point == 128) return &kLoops<Kind::kSignedBytes>;
     return coding.bits <= 4 ? &kLoops<kFewBits> : &kLoops<Kind::kCodes>;
   }
-  return coding.dtype == kFloat16 ? &kLoops<Kind::kFloat16> : &kLoops<Kind::kBFloat16>;
+  if (Keeps(kFloat16) && coding.dtype == kFloat16) return &kLoops<Kind::kFloat16>;
+  if constexpr (!Keeps(kBFloat16)) RefuseLeftOut("a dtype", NameOf(coding.dtype));
+  return &kLoops<Kind::kBFloat16>;
 }
 
 }  // namespace

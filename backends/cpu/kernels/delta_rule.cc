@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/delta_rule.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "hwy/highway.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {

@@ -265,6 +265,7 @@ const GemmBlocks<double>* DoubleGemmBlocks() {
 
 const PairBlocks* NativePairBlocks() {
 #if HWY_TARGET == HWY_AVX3
+  if constexpr (!Keeps(kBFloat16)) return nullptr;
   static constexpr PairBlocks kPairBlocks = {RoundLeft, RoundRight, Multiply<float, true>};
   // AMD's cores multiply pairs as fast as floats. Intel's take longer for a pair than for two.
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return &kPairBlocks;

@@ -16,6 +16,15 @@
 
 #include "hwy/highway.h"
 
+// Beside vector targets, the portable one serves only old CPUs, so it is compiled for size.
+#if HWY_TARGET == HWY_SCALAR && HWY_TARGETS != HWY_SCALAR && HWY_COMPILER_GCC_ACTUAL
+#undef HWY_BEFORE_NAMESPACE
+#undef HWY_AFTER_NAMESPACE
+#define HWY_BEFORE_NAMESPACE() \
+  HWY_PRAGMA(GCC push_options) HWY_PRAGMA(GCC optimize("Os")) static_assert(true)
+#define HWY_AFTER_NAMESPACE() HWY_PRAGMA(GCC pop_options) static_assert(true)
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace flatgrad::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;

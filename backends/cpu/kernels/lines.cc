@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/lines.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
-#include "hwy/highway.h"
+#include "backends/cpu/kernels/lanes-inl.h"
 
 // The loops are plain, and the compiler gives them each target's vectors.
 HWY_BEFORE_NAMESPACE();

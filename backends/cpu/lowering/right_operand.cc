@@ -204,7 +204,8 @@ std::optional<LaidOut> LayOutHalves(Id& b, Id source, DType dtype, bool exact, i
                                     ProgramBuilder& builder) {
   const TensorType type = builder.TypeOf(b);
   const Coding coding = {dtype, type.shape.end()[-2], type.shape.back()};
-  if (!IsHalf(dtype) || std::min(coding.rows, coding.columns) < Coding::kStripColumns) return {};
+  if (!IsHalf(dtype) || !Keeps(dtype)) return {};
+  if (std::min(coding.rows, coding.columns) < Coding::kStripColumns) return {};
   b = builder.Add(EncodeMatrix{coding, exact}, {source})[0];
   if (type.size() < kLeastSharedElements || rows < kLeastSharingRows || type.shape.size() != 2 ||
       builder.precision() != kFloat32) {
