@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "absl/container/flat_hash_set.h"
 #include "backends/cuda/plans/execution.h"
 
 namespace flatgrad::cuda {

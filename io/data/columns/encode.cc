@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/columns/table_samples.h"

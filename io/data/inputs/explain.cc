@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "base/wording.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"

@@ -1,5 +1,6 @@
 #include "io/data/passages/text_columns.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "base/joined.h"
 #include "base/wording.h"

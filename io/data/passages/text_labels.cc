@@ -1,5 +1,6 @@
 #include "io/data/passages/text_labels.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "base/wording.h"
 #include "io/data/columns/encode.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/joined.h"
 #include "graph/signature.h"
 #include "runtime/execute/mapping/directions.h"

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "absl/strings/match.h"
 #include "backends/reference/reference.h"
 
 namespace flatgrad::testing {

@@ -1,4 +1,5 @@
 #include "io/data/inputs/assessment.h"
+#include "absl/strings/str_join.h"
 
 #include <cmath>
 #include <random>

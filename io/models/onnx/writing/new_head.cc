@@ -1,4 +1,5 @@
 // Writes the nodes of a head that was added to the model.
+#include "absl/strings/match.h"
 #include "base/refusal.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
