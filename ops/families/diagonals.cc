@@ -28,15 +28,30 @@ Expr DiagonalMatrix(Expr d) {
   return Reshape(PutOnZeros(d.dim(-1) * d.dim(-1), DiagonalPlaces(zeros), rows), zeros.shape());
 }
 
+// DiagonalPlaces for a tensor whose shape is `half` twice over. They are counted axis by axis,
+// since saving as ONNX holds the constants for many sizes at once.
+Expr TensorDiagonalPlaces(Expr beside, IntSpan half) {
+  Expr place = IntConstant(beside, 0);
+  for (const int64_t size : half) {
+    place = Reshape(place, {place.size(), 1}) * IntConstant(beside, size) + Arange(beside, size);
+  }
+  return Reshape(place, {1, 1, place.size(), 1}) * IntConstant(beside, place.size() + 1);
+}
+
 Expr TensorDiagonal(Expr x) {
-  return Reshape(DiagonalMatrix(Reshape(x, {x.size()})), Joined(x.shape(), x.shape()));
+  const Shape shape = Joined(x.shape(), x.shape());
+  CheckShape(shape);
+  if (x.size() == 0) return Reshape(x, shape);
+  const Expr rows = Reshape(x, {1, 1, x.size(), 1});
+  return Reshape(PutOnZeros(ElementCount(shape), TensorDiagonalPlaces(x, x.shape()), rows), shape);
 }
 
 Expr TensorDiagonalPart(Expr x) {
   const IntSpan half = IntSpan(x.shape()).first(x.rank() / 2);
   Require(x.shape() == Joined(Shape(half.begin(), half.end()), half),
           "the shape of x must be some sizes twice over, but is ", ToString(x.shape()));
-  return Reshape(Diagonal(Reshape(x, {ElementCount(half), ElementCount(half)})), half);
+  if (x.size() == 0) return Reshape(x, half);
+  return Reshape(Take(Reshape(x, {1, 1, x.size(), 1}), TensorDiagonalPlaces(x, half)), half);
 }
 
 Expr BandPart(const Call& call) {

@@ -100,6 +100,14 @@ TEST(SavedSizes, ASequenceMayBeAsLongAsItsTableOfPositions) {
   for (const int64_t steps : {1, 4, 19, 20}) saved.ExpectSame({{"x", Floats({2, steps, 4})}}, 1e-4);
 }
 
+TEST(SavedSizes, ATensorsDiagonalMayHaveSeveralFreeAxes) {
+  GraphBuilder g;
+  g.Output(g.Apply("diag", {g.Input("x", kFloat32, Shape{kAnySize, kAnySize})}, "whole"));
+  g.Output(g.Apply("diag_part", {"whole"}));
+  const Saved saved(Built(std::move(g)));
+  for (const Shape& shape : {Shape{1, 4}, Shape{3, 2}}) saved.ExpectSame({{"x", Floats(shape)}});
+}
+
 TEST(SavedSizes, AWindowThatCutsOnlyLongInputsIsSeen) {
   GraphBuilder g;
   g.Apply("slice", {g.Input("x", kFloat32, Shape{kAnySize})}, "cut",
