@@ -108,7 +108,6 @@ bool LooksLikeZip(absl::string_view bytes) {
 ZipReader::ZipReader(const InputFile& file) : archive_(Open(FileSource::Of(file))) {
   // Entries that share their packed bytes would unfold a small archive without any bound.
   size_t unclaimed_bytes = file.size();
-  size_t unpacked_bytes = 0;
   const zip_int64_t count = zip_get_num_entries(archive_.get(), 0);
   for (zip_int64_t index = 0; index < count; ++index) {
     zip_stat_t facts;
@@ -120,8 +119,8 @@ ZipReader::ZipReader(const InputFile& file) : archive_(Open(FileSource::Of(file)
                     " bytes");
     }
     unclaimed_bytes -= facts.comp_size;
-    unpacked_bytes += std::min(facts.size, kMaxDeflateRatio * facts.comp_size);  // See Read.
-    if (unpacked_bytes > MaxUnpackedBytes(file.size())) RefuseUnpacking(file.size());
+    unpacked_bytes_ += std::min(facts.size, kMaxDeflateRatio * facts.comp_size);  // See Read.
+    if (unpacked_bytes_ > MaxUnpackedBytes(file.size())) RefuseUnpacking(file.size());
     names_.emplace_back(facts.name);
   }
 }

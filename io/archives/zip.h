@@ -22,12 +22,14 @@ class ZipReader {
   explicit ZipReader(absl::string_view bytes) : ZipReader(SharedBytes{bytes}) {}
 
   const std::vector<std::string>& names() const { return names_; }
+  size_t unpacked_bytes() const { return unpacked_bytes_; }  // Of all entries.
   // Unpacks the entry of names()[index] to 64-byte aligned memory, and checks its CRC.
   SharedBytes Read(size_t index) const;
 
  private:
   std::unique_ptr<zip, void (*)(zip*)> archive_;
   std::vector<std::string> names_;
+  size_t unpacked_bytes_ = 0;
 };
 
 struct ZipEntry {

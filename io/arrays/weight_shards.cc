@@ -9,7 +9,6 @@
 #include "absl/strings/str_split.h"
 #include "base/about.h"
 #include "io/files/bounded_json.h"
-#include "io/files/input_file.h"
 #include "io/files/json.h"
 #include "io/files/paths.h"
 
@@ -19,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::set<std::string> NamesInIndex(const std::string& path) {
-  const Json index = ParseBoundedJson(ReadFile(path).view);
+  const Json index = ParseBoundedJson(ReadJsonText(path).view);
   const Json& shards = FieldOf(index, "weight_map");
   Require(shards.is_object(), "it is no index of shards, which is JSON with a \"weight_map\".");
   std::set<std::string> names;

@@ -56,15 +56,14 @@ NamedTensors EncodeMetrics(const RunPlace& place) {
   return columns;
 }
 
-Metrics DecodeMetrics(const NamedTensors& tensors, int64_t row) {
-  Metrics metrics;
+void DecodeMetrics(const NamedTensors& tensors, std::vector<TrainProgress>& rows) {
   for (const auto& [key, column] : tensors) {
     absl::string_view name = key;
-    if (absl::ConsumePrefix(&name, kMetric) && row < column.size() &&
-        !std::isnan(column.DoubleAt(row)))
-      metrics.emplace(name, column.DoubleAt(row));
+    if (!absl::ConsumePrefix(&name, kMetric)) continue;
+    for (int64_t row = 0; row < std::min(column.size(), std::ssize(rows)); ++row) {
+      if (!std::isnan(column.DoubleAt(row))) rows[row].metrics.emplace(name, column.DoubleAt(row));
+    }
   }
-  return metrics;
 }
 
 void RequireWhole(bool condition) {
@@ -90,9 +89,9 @@ RunPlace DecodePlace(const NamedTensors& tensors) {
     }
     RequireWhole(progress.epoch == index + 1 && progress.step >= 0 &&
                  progress.step <= kMaxElements && progress.samples >= 0);
-    progress.metrics = DecodeMetrics(tensors, index);
     place.epochs.push_back(progress);
   }
+  DecodeMetrics(tensors, place.epochs);
   RequireWhole(place.curve.stride > 0 && place.curve.stride <= kMaxElements);
   place.now = place.epochs.back();
   place.epochs.pop_back();

@@ -1,9 +1,12 @@
 #include "io/data/passages/records.h"
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/about.h"
 #include "base/spelling.h"
 #include "base/wording.h"
 #include "io/data/tables/csv.h"
@@ -16,7 +19,6 @@ namespace flatgrad::runtime {
 namespace {
 
 constexpr size_t kMaxFields = 4096;
-constexpr int kMaxDepth = 64;
 // Every row has a cell for each field, so rows that all have other fields would fill the memory.
 constexpr size_t kFreeCells = size_t{1} << 20;
 
@@ -35,44 +37,31 @@ void ForEachLine(absl::string_view text, absl::FunctionRef<void(int64_t, absl::s
   }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): it stops at `most`.
-bool IsShallow(const Json& value, int most) {
-  if (!value.is_structured()) return true;
-  for (const Json& item : value) {
-    if (most == 0 || !IsShallow(item, most - 1)) return false;
-  }
-  return true;
-}
-
 class JsonReader {
  public:
   JsonReader(absl::string_view text, TextRecords& records)
       : bytes_(text.size()), records_(records) {
     if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "[")) {
-      Json list = ParseBoundedJson(text);
-      Require(list.is_array(), "it is neither one JSON list, nor a JSON object on each line.");
-      for (Json& item : list) Add(records.size() + 1, item);
+      const auto items = ItemsOfJsonList(text);
+      if (!items) Refuse("it is neither one JSON list, nor a JSON object on each line.");
+      for (const absl::string_view item : *items) Add(records.size() + 1, item);
     } else {
-      ForEachLine(text, [&](int64_t line, absl::string_view written) {
-        Json item = ParseBoundedJson(written);
-        Add(line, item);
-      });
+      ForEachLine(text, [&](int64_t line, absl::string_view written) { Add(line, written); });
     }
     for (RecordColumn& column : records.columns) column.cells.resize(records.size());
   }
 
  private:
-  void Add(int64_t row, Json& item) {
-    if (item.is_string()) return Add(row, item = Json{{"text", std::move(item)}});
+  void Add(int64_t row, absl::string_view written) {
+    Json item = Locating([&] { return absl::StrCat("row ", row); },
+                         [&] { return ParseBoundedJson(written); });
+    if (item.is_string()) item = Json{{"text", std::move(item)}};
     if (!item.is_object()) {
       Refuse("row ", row, item.is_discarded() ? " is not sound JSON" : " is no JSON object",
              ". Each line must hold one, such as {\"text\": \"...\"}.");
     }
     for (auto& [name, value] : item.get_ref<Json::object_t&>()) {
       if (value.is_null()) continue;
-      if (!IsShallow(value, kMaxDepth)) {
-        Refuse("row ", row, " nests deeper than the limit of ", kMaxDepth, ".");
-      }
       RecordColumn& column = ColumnNamed(name);
       column.holds_json |= value.is_structured();
       column.cells.resize(records_.size());

@@ -9,7 +9,8 @@
 #include "base/about.h"
 #include "base/brief_mutex.h"
 #include "graph/signature.h"
-#include "io/files/input_file.h"
+#include "io/data/text/tokenizer_file.h"
+#include "io/files/bounded_json.h"
 #include "io/files/paths.h"
 
 namespace flatgrad::text {
@@ -49,7 +50,7 @@ TokenizerText TextOf(const Graph& graph, const std::string& chosen) {
           "--tokenizer.");
   const std::filesystem::path path = FileAt(PathOf(graph, chosen));
   if (path.empty()) return {"the model's own tokenizer", {graph.metadata.at(kHeldTokenizer)}};
-  return {path, About(path.native(), [&] { return ReadFile(path); })};
+  return {path, About(path.native(), [&] { return ReadJsonText(path, kMaxTokenizerBytes); })};
 }
 
 }  // namespace

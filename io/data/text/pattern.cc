@@ -14,6 +14,12 @@ namespace {
 // A repeated group takes some stack for each repeat. Only what is used is ever touched.
 constexpr size_t kMostStackBytes = size_t{256} << 20;
 
+// At one place in a text. A sound pattern takes a few steps for each character that it reads.
+// PCRE2's own limit would let a word of a few letters take 10 million at each of them.
+uint32_t MostStepsIn(absl::string_view text) {
+  return static_cast<uint32_t>(std::min<size_t>(10'000 + 32 * text.size(), UINT32_MAX));
+}
+
 // A match's ends are read before anything else runs, so all of a thread's searches can share this.
 struct Scratch {
   Scratch() {
@@ -154,6 +160,7 @@ void Pattern::Cut(absl::string_view text,
   const auto search = is_compiled_ ? pcre2_jit_match : pcre2_match;
   size_t done = 0;
   for (size_t from = 0; from <= text.size() && done < text.size();) {
+    pcre2_set_match_limit(scratch.context, MostStepsIn(text));  // `take` may have changed it.
     const int found = search(static_cast<const pcre2_code*>(code_.get()),
                              reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                              PCRE2_NO_UTF_CHECK, scratch.data, scratch.context);

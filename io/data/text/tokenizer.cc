@@ -69,9 +69,10 @@ std::vector<FramePart> TemplateIn(const Json& step, const char* field, int texts
     Require(frame.back().text < texts && segment <= UINT8_MAX, "its template ", Quoted(field),
             " is damaged.");
     if (is_text) continue;
-    for (const Json& token : step.at("special_tokens").at(name).at("ids")) {
-      frame.back().tokens.push_back(TokenOf(token));
-    }
+    const Json& tokens = step.at("special_tokens").at(name).at("ids");
+    Require(tokens.size() <= kMaxSteps, "a part of its template has more than the limit of ",
+            kMaxSteps, " tokens.");
+    for (const Json& token : tokens) frame.back().tokens.push_back(TokenOf(token));
   }
   return frame;
 }

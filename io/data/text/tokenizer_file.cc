@@ -7,6 +7,7 @@ namespace flatgrad::text {
 namespace {
 
 constexpr size_t kMaxDepth = 32;
+constexpr size_t kMaxPatternBytes = size_t{1} << 16;
 
 // Takes the parser's events.
 class FileReader {
@@ -109,6 +110,11 @@ void TextList::Add(absl::string_view text) {
   if (std::ssize(text) > kMaxTokenBytes) {
     Refuse("a token is longer than the limit of ", kMaxTokenBytes, " bytes.");
   }
+  // A merge has two, and so has an added token, which normalizing may have made much longer.
+  if (std::ssize(ends_) > 2 * kMaxTokens || std::ssize(bytes_) > kMaxTokenizerBytes) {
+    Refuse("its merges or its added tokens are over the limit of ", kMaxTokens, ", or of ",
+           kMaxTokenizerBytes, " bytes.");
+  }
   bytes_.insert(bytes_.end(), text.begin(), text.end());
   ends_.push_back(static_cast<uint32_t>(bytes_.size()));
 }
@@ -154,6 +160,8 @@ Pattern PatternIn(const Json& step) {
   const Json& pattern = step.at("pattern");
   if (pattern.contains("String")) return Pattern::Literal(TextIn(pattern, "String"));
   const std::string expression = pattern.at("Regex");
+  Require(expression.size() <= kMaxPatternBytes, "a pattern is longer than the limit of ",
+          kMaxPatternBytes, " bytes.");
   return About("the pattern " + Quoted(expression), [&] { return Pattern::Regex(expression); });
 }
 

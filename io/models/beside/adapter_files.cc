@@ -10,7 +10,6 @@
 #include "base/one_of.h"
 #include "io/arrays/array_file.h"
 #include "io/files/bounded_json.h"
-#include "io/files/input_file.h"
 #include "io/files/json.h"
 #include "io/files/paths.h"
 #include "io/files/text.h"
@@ -23,10 +22,9 @@ namespace fs = std::filesystem;
 constexpr char kStem[] = "adapter_model";
 constexpr char kConfig[] = "adapter_config.json";
 constexpr double kPeftsAlpha = 8;
-constexpr size_t kMostConfigBytes = size_t{16} << 20;
 constexpr size_t kMostNameBytes = 4096;
 
-// Of a field that is one word or number. Nothing deeper is copied, since that would recurse.
+// Of a field that is one word or number.
 Json PlainField(const Json& config, const char* name, const Json& absent) {
   const auto found = config.find(name);
   if (found == config.end()) return absent;
@@ -131,11 +129,10 @@ PeftAdapter ReadPeftAdapter(NamedTensors arrays, const std::string& path) {
   const std::string file = IsFile(own) ? own : usual;
   Require(IsFile(file), path, ": it is an adapter, whose scale is in the ", kConfig,
           " that was saved with it. Put that file beside it.");
-  return About(file, [&] { return ParsePeftAdapter(std::move(arrays), ReadFile(file).view); });
+  return About(file, [&] { return ParsePeftAdapter(std::move(arrays), ReadJsonText(file).view); });
 }
 
 PeftAdapter ParsePeftAdapter(NamedTensors arrays, absl::string_view text) {
-  Require(text.size() <= kMostConfigBytes, "it is over the limit of ", kMostConfigBytes, " bytes.");
   const Json config = ParseBoundedJson(text);
   Require(config.is_object(), "it is not a JSON object.");
   RequirePlainLora(config);

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <filesystem>
-#include <vector>
 
 #include "io/files/bounded_json.h"
-#include "io/files/input_file.h"
 #include "io/files/json.h"
 #include "io/files/paths.h"
 
@@ -14,7 +12,7 @@ namespace flatgrad {
 // An empty object if there is no such file. Refuses (refusal.h) a damaged one.
 inline Json ObjectIn(const std::filesystem::path& path) {
   if (!IsFile(path)) return Json::object();
-  Json json = ParseBoundedJson(ReadFile(path).view);
+  Json json = ParseBoundedJson(ReadJsonText(path).view);
   Require(json.is_object(), "it is not a JSON object");
   return json;
 }

@@ -175,7 +175,8 @@ void ReadResizing(const Json& config, PublishedPictures& published) {
       size.contains("shortest_edge") || (size.is_number() && !config.at("default_to_square"));
   std::tie(framing.height, framing.width) =
       HeightAndWidth(size.contains("shortest_edge") ? size["shortest_edge"] : size);
-  const int64_t crops_below = config.value("our_crops_below", 0);
+  const int64_t crops_below =
+      config.contains("our_crops_below") ? Side(config["our_crops_below"]) : 0;
   const bool is_stretched =
       !keeps_proportions || (crops_below > 0 && framing.height >= crops_below);
   if (is_stretched || crops_below > 0) {
@@ -202,9 +203,9 @@ PublishedPictures FromTransformers(Json config, const std::string& model_type) {
   config = WithDefaults(config, config.value("image_processor_type",
                                              config.value("feature_extractor_type", fallback)));
   RequireKnownSteps(config);
-  const int filter = config.at("resample");
+  const double filter = config.at("resample");
   Require(filter >= 0 && filter < std::ssize(kFilterNames), "its filter is none of Pillow's");
-  PublishedPictures published{.framing = {.filter = static_cast<Filter>(filter)},
+  PublishedPictures published{.framing = {.filter = static_cast<Filter>(static_cast<int>(filter))},
                               .scaling = ScalingIn(config),
                               .blue_first = config.value("do_flip_channel_order", false)};
   if (published.blue_first) {

@@ -206,8 +206,10 @@ void FindNextToken(const Graph& graph, const Configs& configs, const Embeddings&
 }
 
 Ints StopTokensIn(const Configs& configs) {
+  constexpr size_t kMostStops = 64;
   Ints tokens;
   const auto add = [&](const Json& token) {
+    if (tokens.size() == kMostStops) return;
     if (!token.is_number_unsigned() || token.get<uint64_t>() > kMostTokens) return;
     if (std::ranges::count(tokens, token.get<int64_t>()) == 0) tokens.push_back(token);
   };
@@ -220,12 +222,9 @@ Ints StopTokensIn(const Configs& configs) {
       add(token);
     }
   }
-  constexpr size_t kMostStops = 64;
   for (const Json* config : {&configs.generation, &configs.genai, &configs.model}) {
     const Json& stated = FieldOf(*config, "eos_token_id");
-    for (const Json& token : stated) {  // A lone number counts as a list of one.
-      if (tokens.size() < kMostStops) add(token);
-    }
+    for (const Json& token : stated) add(token);  // A lone number counts as a list of one.
     if (!stated.empty()) break;  // config.json may still have the token of another vocabulary.
   }
   return tokens;

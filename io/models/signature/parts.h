@@ -14,6 +14,10 @@ inline void RequireSound(bool condition, absl::string_view cause) {
   Require(condition, "the model's stored signature is damaged: ", cause, ".");
 }
 
+// The library's own conversion would wrap a large integer, and is undefined for a large float.
+int IntIn(const Json& number);
+Ints IntsIn(const Json& list);
+
 // The enumerator whose place `word` has among `words`.
 template <typename Enum>
 Enum EnumNamed(const std::string& word, absl::Span<const char* const> words) {

@@ -52,9 +52,9 @@ Json JsonOf(const TensorType& type) {
 TensorType TypeIn(const Json& json) {
   const std::optional<DType> dtype = DTypeNamed(json.at("dtype").get<std::string>());
   RequireSound(dtype.has_value(), "a dtype is unknown");
-  const auto sizes = json.at("shape").get<std::vector<int64_t>>();
-  CheckShape(sizes);
-  return {dtype.value_or(kFloat32), {sizes.begin(), sizes.end()}};
+  const Shape shape = IntsIn(json.at("shape"));
+  CheckShape(shape);
+  return {dtype.value_or(kFloat32), shape};
 }
 
 ColumnInput ColumnsIn(const Json& json) {
@@ -86,7 +86,7 @@ Json PixelsJson(const Pictures& pictures) {
 }
 
 int64_t SideIn(const Json& json, const char* field) {
-  const int64_t side = json.value(field, int64_t{0});
+  const int64_t side = IntIn(json.value(field, Json(0)));
   RequireSound(side >= 0 && side <= kMaxPicturePixels, "a picture's size is impossible");
   return side;
 }
@@ -168,10 +168,10 @@ Json JsonOf(const TextInput& text) {
 }
 
 Cache CacheIn(Json json) {
-  const auto sizes = json.at("shape").get<std::vector<int64_t>>();
+  const Ints sizes = IntsIn(json.at("shape"));
   std::ranges::replace(json["shape"], Json(kAnySize), Json(1));
-  Cache cache{json.at("input"), json.at("output"), TypeIn(json), json.at("token_axis")};
-  cache.empty.shape.assign(sizes.begin(), sizes.end());
+  Cache cache{json.at("input"), json.at("output"), TypeIn(json), IntIn(json.at("token_axis"))};
+  cache.empty.shape = sizes;
   RequireSound(cache.token_axis >= 0 && cache.token_axis < std::ssize(sizes) && sizes[0] == 1 &&
                    (cache.is_state() || sizes[cache.token_axis] == 0),
                "a cache is not empty");
@@ -183,12 +183,12 @@ TextInput TextIn(const Json& json) {
                  .columns = json.value("columns", Words()),
                  .chat_format = json.value("chat_format", Words())};
   for (const auto& [field, name] : kTextNames) text.*name = json.value(field, "");
-  const auto checked = [](int64_t number) {
-    RequireSound(number >= -1 && number <= INT32_MAX, "a token or a length is impossible");
-    return number;
+  const auto checked = [](const Json& number) {
+    RequireSound(IntIn(number) >= -1, "a token or a length is impossible");
+    return IntIn(number);
   };
   for (const auto& [field, number] : kTextNumbers)
-    text.*number = checked(json.value(field, text.*number));
+    text.*number = checked(json.value(field, Json(text.*number)));
   for (const Json& token : json.value("stop_tokens", Json()))
     text.stop_tokens.push_back(checked(token));
   for (const Json& cache : json.value("caches", Json())) text.caches.push_back(CacheIn(cache));

@@ -1,5 +1,7 @@
 #include "io/models/signature/signature_text.h"
 
+#include <cmath>
+
 #include "absl/strings/match.h"
 #include "io/files/bounded_json.h"
 #include "io/models/signature/parts.h"
@@ -35,6 +37,18 @@ int VersionOf(const Preparation& preparation) {
 }
 
 }  // namespace
+
+int IntIn(const Json& number) {
+  RequireSound(number.is_number_integer() && std::abs(number.get<double>()) <= INT32_MAX,
+               "a size, an axis or a token is no integer of 32 bits");
+  return number.get<int>();
+}
+
+Ints IntsIn(const Json& list) {
+  Ints numbers;
+  for (const Json& number : list) numbers.push_back(IntIn(number));
+  return numbers;
+}
 
 Json WithBasis(Json object, const Basis& basis) {
   object["by"] = kAuthorities[static_cast<int>(basis.authority)];

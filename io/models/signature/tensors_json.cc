@@ -34,12 +34,13 @@ StoredTensor TensorIn(const Json& json) {
                       .basis = BasisIn(json),
                       .can_be_fed = json.value("can_be_fed", false),
                       .transposed = json.value("transposed", false),
-                      .module_rank = json.value("module_rank", -1),
+                      .module_rank = IntIn(json.value("module_rank", Json(-1))),
                       .folded_from = json.value("folded_from", Names())};
   if (json.contains("blocks")) {
     RequireSound(json["blocks"].size() <= kMaxBlocks, "a tensor has too many blocks");
     for (const Json& item : json["blocks"]) {
-      const ModuleBlock& block = tensor.blocks.emplace_back(item.at(0), item.at(1), item.at(2));
+      const ModuleBlock& block =
+          tensor.blocks.emplace_back(item.at(0), IntIn(item.at(1)), IntIn(item.at(2)));
       RequireSound(block.index >= 0 && block.index < block.count && block.count <= int{kMaxBlocks},
                    "a block lies outside its tensor");
     }
@@ -48,7 +49,7 @@ StoredTensor TensorIn(const Json& json) {
     const Json& folded = json["folded_norm"];
     tensor.folded_norm = {folded.at("norm"),        folded.at("epsilon"),
                           folded.at("is_affine"),   folded.at("module_bias"),
-                          folded.at("stored_bias"), folded.at("axis")};
+                          folded.at("stored_bias"), IntIn(folded.at("axis"))};
   }
   return tensor;
 }

@@ -37,10 +37,23 @@ bool KeepsPartsApart(absl::string_view op) {
 }
 
 void RefuseNames(uint64_t limit) {
-  Refuse("its names expand to more than the limit of ", limit, " bytes");
+  Refuse("its names, scales and options expand to more than the limit of ", limit, " bytes");
 }
 void RefuseCalls(uint64_t limit) {
   Refuse("its subgraphs expand to more than the limit of ", limit, " operators and operands");
+}
+
+// Of those that a rule reads or copies. The others have a fixed size.
+size_t BytesOfOptions(const OperatorT& op) {
+  return op.custom_options.size() + 8 * (OptionsOf<schema::BucketizeT>(op).boundaries.size() +
+                                         OptionsOf<schema::NewShapeT>(op).sizes.size() +
+                                         OptionsOf<schema::SqueezeAxesT>(op).axes.size());
+}
+
+// Each use of a tensor may copy them into the graph.
+size_t BytesOfScales(const ArrayT& tensor) {
+  const schema::QuantizationT* grid = tensor.quantization.get();
+  return grid == nullptr ? 0 : 4 * (grid->scale.size() + grid->zero_point.size());
 }
 
 // One call of a subgraph.
@@ -170,6 +183,7 @@ class Reader final : Subgraphs {
   }
 
   Slot AddInput(const ArrayT& tensor, Value value) {
+    names_.Spend(BytesOfScales(tensor));
     TensorWriter writer(draft_, value.name());
     if (const auto feature = UnsupportedIn([&] { DTypeOf(tensor); })) {
       writer.AddNode(UnsupportedOp(kFamily, "input", feature), {}, {value});
@@ -238,9 +252,12 @@ class Reader final : Subgraphs {
   }
 
   Slot SlotOf(int index, Scope& scope) {
-    if (const auto found = scope.slots.find(index); found != scope.slots.end())
-      return found->second;
     const ArrayT& tensor = *scope.subgraph.tensors[index];
+    names_.Spend(BytesOfScales(tensor));
+    if (const auto found = scope.slots.find(index); found != scope.slots.end()) {
+      names_.Spend(found->second.variable.size());
+      return found->second;
+    }
     if (tensor.is_variable) return {RecurrentState(index, scope)};
     if (file_.BytesOf(tensor).view.empty() && std::ranges::count(tensor.shape, 0) == 0 &&
         tensor.sparsity == nullptr) {
@@ -339,6 +356,7 @@ class Reader final : Subgraphs {
 
   void AddOperator(const OperatorT& op, Scope& scope) {
     calls_.Spend(1 + op.inputs.size() + op.outputs.size());
+    names_.Spend(BytesOfOptions(op));
     CheckNodeCount(draft_.graph.nodes.size());
     const std::string name = file_.NameOf(op);
     Slots operands;
@@ -350,6 +368,7 @@ class Reader final : Subgraphs {
     Slots results;
     for (const int32_t index : op.outputs) {
       const ArrayT& tensor = *scope.subgraph.tensors[index];
+      names_.Spend(BytesOfScales(tensor));
       const auto output = IsComplex(tensor) || tensor.type == Type::Resource
                               ? scope.outputs.end()
                               : scope.outputs.find(index);

@@ -120,7 +120,7 @@ TEST(ReadArrays, NamesTheFaultInASafetensorsEntry) {
 }
 
 TEST(ReadArrays, RefusesAHeaderOfTooManyValuesBeforeItParsesThem) {
-  ExpectRefusal(ReadAll(Safetensors("{\"w\":" + std::string(4'000'000, '['), "")).status(),
+  ExpectRefusal(ReadAll(Safetensors("{\"w\":[" + std::string(4'000'000, ','), "")).status(),
                 {"limit of 4000000"});
 }
 

@@ -100,6 +100,22 @@ TEST_F(Published, ItLastsThroughSavingAndTraining) {
   ExpectTheCut(graph, 0, 1);
 }
 
+TEST_F(Published, PythonsWordsForNumbersAndAByteOrderMarkDoNoHarm) {
+  const std::string config = absl::StrCat(
+      "\xEF\xBB\xBF", R"({"range": [-Infinity, Infinity], "a \" NaN": NaN,)", &kClip[1]);
+  ExpectTheCut(Beside(kFile, config), 0.25, 0.125);
+}
+
+TEST_F(Published, AFileThatIsTooDeepOrTooLargeIsNotFollowed) {
+  Graph graph = Beside(kFile, absl::StrCat(R"({"size":)", std::string(200'000, '['),
+                                           std::string(200'000, ']'), "}"));
+  ExpectRefusal(Guarded([&] { Pixels(graph, "grey.png"); }), {kFile, "limit of 64"});
+  std::filesystem::resize_file(folder_.Path("model/") + kFile, (64 << 20) + 1);
+  graph.EditSignature() = {};
+  ReadPublishedPictures(folder_.Path("model"), graph);
+  ExpectRefusal(Guarded([&] { Pixels(graph, "grey.png"); }), {kFile, "limit of 67108864"});
+}
+
 TEST_F(Published, WhatCannotBeFollowedIsRefusedOnlyForPictures) {
   for (const char* config :
        {R"({"size": 10, "do_thumbnail": true})", R"({"size": "large"})", "{"}) {

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/refusal.h"
+#include "io/data/passages/records.h"
 #include "io/data/text/chat.h"
 #include "io/data/text/pattern.h"
 #include "io/data/text/unicode.h"
@@ -146,6 +147,39 @@ TEST(Tokenizer, RefusesByNameWhatItDoesNotSupport) {
               HasSubstr("not UTF-8 at its byte 4"));
   EXPECT_THAT(RefusalOf([&] { tokenizer.Frame({}, std::nullopt, 2); }),
               HasSubstr("leaves no room"));
+}
+
+TEST(Tokenizer, RefusesWhatWouldTakeFarMoreThanItsText) {
+  const auto refusal = [](const Json& change, const std::string& text = "") {
+    Json file = FileOf("bert");
+    file.merge_patch(change);
+    return RefusalOf([&] { Tokenizer(file.dump()).Encode(text, kPlainText); });
+  };
+  const auto split_at = [](const std::string& pattern) {
+    return Json{{"pre_tokenizer", {{"type", "Split"}, {"pattern", {{"Regex", pattern}}}}}};
+  };
+  EXPECT_THAT(refusal(split_at(std::string(70'000, 'a'))), HasSubstr("limit of 65536"));
+  EXPECT_THAT(refusal(split_at("(a|a){0,18}[bc]"), std::string(40, 'a')), HasSubstr("gave up"));
+  EXPECT_EQ(refusal(split_at("(a|b)+c|a+"), std::string(50'000, 'a')), "");
+  Json frame =
+      Json::parse(R"({"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "s"}}]})");
+  frame["special_tokens"]["s"]["ids"] = Tokens(65);
+  EXPECT_THAT(refusal({{"post_processor", frame}}), HasSubstr("limit of 64 tokens"));
+}
+
+TEST(TextRecords, AListIsReadItemByItemAndItsTextsAreNoValues) {
+  const auto read = [](const std::string& text) {
+    return runtime::ReadRecords({.bytes = SharedBytes::Own(text), .form = runtime::Source::kJson},
+                                {}, /*needs_columns=*/false, {});
+  };
+  const std::string commas(4'000'001, ',');
+  const runtime::TextRecords records =
+      read(absl::StrCat(R"( [{"text": "\"],[\\", "n": [1, {"a": 2}]}, ")", commas, "\"]\n"));
+  ASSERT_EQ(records.size(), 2);
+  EXPECT_EQ(records.Chosen("text").cells[0], "\"],[\\");
+  EXPECT_TRUE(records.Chosen("text").cells[1] == commas);
+  EXPECT_THAT(RefusalOf([&] { read(R"(["a", {"text": }])"); }), HasSubstr("row 2 is not sound"));
+  EXPECT_THAT(RefusalOf([&] { read("[1]\n[2]"); }), HasSubstr("neither one JSON list"));
 }
 
 TEST(ChatFormat, LaysOutMessagesAsItsTextWouldBeAndMarksTheReplies) {

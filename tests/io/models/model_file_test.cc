@@ -12,6 +12,7 @@
 #include "io/files/raw_tensor.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
+#include "io/models/signature/signature_text.h"
 #include "schema/graph_generated.h"
 #include "tests/graph/helpers.h"
 
@@ -328,6 +329,21 @@ TEST(Json, RefusesEveryCutFile) {
   const std::string whole = ContentsOf(kVersion1Json);
   for (size_t size = 1; size < whole.size() - 1; ++size) {
     ASSERT_FALSE(Read(whole.substr(0, size)).ok()) << size;
+  }
+}
+
+TEST(StoredSignature, IsRefusedIfItNestsDeeplyOrItsIntegersAreNone) {
+  const auto read = [](const std::string& signature) {
+    Graph graph;
+    graph.metadata["onnx.flatgrad.data"] = signature;
+    return Guarded([&] { TakeSignatureFromMetadata(graph); });
+  };
+  ExpectRefusal(read(absl::StrCat(R"({"inputs":)", std::string(200'000, '['),
+                                  std::string(200'000, ']'), "}")),
+                {"deeper than the limit of 64"});
+  EXPECT_TRUE(read(R"({"text": {"longest": 512}})").ok());
+  for (const char* number : {"1e300", "2.5", "18446744073709551615"}) {
+    ExpectRefusal(read(absl::StrCat(R"({"text": {"longest":)", number, "}}")), {"no integer"});
   }
 }
 

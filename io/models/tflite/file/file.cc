@@ -161,8 +161,10 @@ void CheckLinks(const File& file) {
       check(op->inputs, /*are_optional=*/true);
       check(op->outputs);
     }
-    for (const auto& each : subgraph->tensors)
+    for (const auto& each : subgraph->tensors) {
       RequireIndex(each->buffer, file.buffers.size(), "buffer");
+      Require(each->shape.size() <= kMaxRank, "a tensor has over the limit of ", kMaxRank, " axes");
+    }
   }
   for (const auto& each : file.model.metadata)
     RequireIndex(each->buffer, file.buffers.size(), "buffer");
@@ -355,6 +357,9 @@ std::vector<ZipEntry> File::Attachments() const {
   const size_t found = bytes.view.size() - end.size() + record;
   const bool is_appended = stated < found && LooksLikeZip(bytes.view.substr(found - stated));
   const ZipReader archive(bytes.Part(is_appended ? found - stated : 0));
+  const size_t most = (size_t{1} << 26) + bytes.view.size();
+  Require(archive.unpacked_bytes() <= most, "its archive unpacks to over the limit of ", most,
+          " bytes");
   std::vector<ZipEntry> entries;
   for (size_t index = 0; index < archive.names().size(); ++index) {
     entries.push_back({archive.names()[index], {archive.Read(index)}});

@@ -6,6 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "io/files/allowance.h"
 #include "io/files/raw_tensor.h"
 #include "io/models/kit/flatbuffer.h"
 #include "io/models/signature/signature_text.h"
@@ -138,40 +139,65 @@ std::optional<PublishedPictures> PicturesByRange(const File& file) {
   return std::nullopt;
 }
 
-// One to a line. Empty lines at the end are none.
-std::vector<std::string> LabelsIn(const ZipEntry& entry) {
-  const absl::string_view text =
-      absl::StripTrailingAsciiWhitespace(absl::StripPrefix(entry.pieces[0].view, "\xEF\xBB\xBF"));
-  constexpr int64_t kMostLabels = 1 << 22;
-  Require(std::ranges::count(text, '\n') < kMostLabels, Quoted(entry.name), " has over ",
-          kMostLabels, " labels");
-  std::vector<std::string> labels = absl::StrSplit(text, '\n');
-  for (std::string& label : labels) absl::StripAsciiWhitespace(&label);
-  return labels;
-}
-
-// The places of its files of that kind among the attachments. The first is in the main language.
-std::vector<size_t> FilesOf(const Notes::Port& port, notes::FileKind kind,
-                            const std::vector<ZipEntry>& attachments) {
-  std::vector<size_t> places;
-  for (const notes::AttachedFile* file : ListOf(port.notes.files())) {
-    if (file->kind() != kind) continue;
-    const auto found = std::ranges::find(attachments, TextOf(file->name()), &ZipEntry::name);
-    if (found != attachments.end()) places.push_back(found - attachments.begin());
+// The lists of labels among the files that are attached to a model.
+class LabelFiles {
+ public:
+  explicit LabelFiles(const File& file) : attachments(file.Attachments()) {
+    for (ZipEntry& entry : attachments) by_name_.try_emplace(entry.name, &entry);
   }
-  return places;
-}
 
-void ReadClasses(const Notes::Port& port, const std::vector<ZipEntry>& attachments,
-                 OutputMeaning& meaning) {
+  // Its files of that kind. The first is in the main language.
+  std::vector<ZipEntry*> Of(const Notes::Port& port, notes::FileKind kind) const {
+    std::vector<ZipEntry*> entries;
+    for (const notes::AttachedFile* file : ListOf(port.notes.files())) {
+      const auto found = by_name_.find(TextOf(file->name()));
+      if (file->kind() == kind && found != by_name_.end()) entries.push_back(found->second);
+    }
+    return entries;
+  }
+
+  // One to a line. Empty lines at the end are none.
+  std::vector<std::string> Read(const ZipEntry& entry) {
+    absl::string_view text = absl::StripPrefix(entry.pieces[0].view, "\xEF\xBB\xBF");
+    allowance_.Spend(text.size() + kBytesOfALabel * std::ranges::count(text, '\n'));
+    text = absl::StripTrailingAsciiWhitespace(text);
+    std::vector<std::string> labels = absl::StrSplit(text, '\n');
+    for (std::string& label : labels) absl::StripAsciiWhitespace(&label);
+    return labels;
+  }
+
+  // Classes that have no names are numbered.
+  SharedBytes TextFor(int64_t count, const std::vector<std::string>* names) {
+    std::string text;
+    for (int64_t i = 0; i < count; ++i) {
+      allowance_.Spend(kBytesOfALabel);
+      absl::StrAppend(
+          &text, names ? absl::StrReplaceAll((*names)[i], {{"\n", " "}}) : absl::StrCat(i), "\n");
+    }
+    return SharedBytes::Own(std::move(text));
+  }
+
+  std::vector<ZipEntry> attachments;
+
+ private:
+  static constexpr size_t kBytesOfALabel = 32;  // Beside its text.
+
+  static void RefuseLabels(uint64_t limit) {
+    Refuse("its outputs' labels take over the limit of ", limit, " bytes");
+  }
+
+  absl::flat_hash_map<absl::string_view, ZipEntry*> by_name_;
+  Allowance allowance_{uint64_t{1} << 26, RefuseLabels};  // Many outputs may name one long list.
+};
+
+void ReadClasses(const Notes::Port& port, LabelFiles& files, OutputMeaning& meaning) {
   if (meaning.classes) return;
-  if (const auto files = FilesOf(port, notes::FileKind::AxisLabels, attachments); !files.empty()) {
-    std::vector<std::string> labels = LabelsIn(attachments[files[0]]);
+  if (const auto along = files.Of(port, notes::FileKind::AxisLabels); !along.empty()) {
+    std::vector<std::string> labels = files.Read(*along[0]);
     if (port.tensor.shape.empty() || port.tensor.shape.back() != std::ssize(labels)) return;
     meaning.classes = {std::move(labels), FromMetadata()};
-  } else if (const auto named = FilesOf(port, notes::FileKind::ValueLabels, attachments);
-             !named.empty()) {
-    meaning.classes = {LabelsIn(attachments[named[0]]), FromMetadata()};
+  } else if (const auto named = files.Of(port, notes::FileKind::ValueLabels); !named.empty()) {
+    meaning.classes = {files.Read(*named[0]), FromMetadata()};
     meaning.kind = {OutputKind::kLabel, FromMetadata()};
   }
 }
@@ -193,10 +219,9 @@ void ReadMetadata(const Source& source, Graph& graph) {
     }
     if (preparation.empty()) preparation.published = PicturesByRange(source.file);
     if (notes.outputs.empty()) return;
-    const std::vector<ZipEntry> attachments = source.file.Attachments();
-    constexpr size_t kMostOutputs = 64;  // Each may name one long list.
-    for (const Notes::Port& port : absl::MakeConstSpan(notes.outputs).subspan(0, kMostOutputs)) {
-      ReadClasses(port, attachments, signature.ports.outputs[port.name]);
+    LabelFiles files(source.file);
+    for (const Notes::Port& port : notes.outputs) {
+      ReadClasses(port, files, signature.ports.outputs[port.name]);
     }
   });
   if (!status.ok() && preparation.empty()) {
@@ -206,8 +231,7 @@ void ReadMetadata(const Source& source, Graph& graph) {
 }
 
 std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, File& file) {
-  std::vector<ZipEntry> attachments =
-      About("its attached files", [&] { return file.Attachments(); });
+  LabelFiles files = About("its attached files", [&] { return LabelFiles(file); });
   Signature kept = graph.signature();
   const Notes notes = About(kNotesKey, [&] { return Notes(source); });
   for (const Notes::Port& port : notes.outputs) {
@@ -219,19 +243,12 @@ std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, Fi
       continue;
     }
     if (!meaning.classes && (!meaning.class_count || meaning.class_count->from_nodes)) continue;
-    std::string text;
-    for (int64_t i = 0;
-         i < (meaning.classes ? std::ssize(meaning.classes->value) : meaning.class_count->value);
-         ++i) {
-      absl::StrAppend(&text,
-                      meaning.classes
-                          ? absl::StrReplaceAll(meaning.classes->value[i], {{"\n", " "}})
-                          : absl::StrCat(i),
-                      "\n");
-    }
-    for (const size_t place : FilesOf(port, notes::FileKind::AxisLabels, attachments)) {
-      attachments[place].pieces = {SharedBytes::Own(text)};
-    }
+    const std::vector<ZipEntry*> lists = files.Of(port, notes::FileKind::AxisLabels);
+    if (lists.empty()) continue;
+    const SharedBytes text =
+        meaning.classes ? files.TextFor(std::ssize(meaning.classes->value), &meaning.classes->value)
+                        : files.TextFor(meaning.class_count->value, nullptr);
+    for (ZipEntry* list : lists) list->pieces = {text};
   }
   std::erase_if(kept.tensors.by_name, [](const auto& named) {
     return named.second.basis.authority == Authority::kGuess;
@@ -247,7 +264,7 @@ std::vector<ZipEntry> WriteMetadata(const Source& source, const Graph& graph, Fi
     entry.name = kOwnKey;
     entry.buffer = file.AddBuffer(SharedBytes::Own(std::move(text)));
   }
-  return attachments;
+  return std::move(files.attachments);
 }
 
 }  // namespace flatgrad::importers::tflite

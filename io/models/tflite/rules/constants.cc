@@ -89,8 +89,10 @@ Tensor Constants::Zeros(const TensorType& type) {
 }
 
 Tensor Constants::Elements(const ArrayT& tensor) {
-  allowance_.Spend(TypeOf(tensor).bytes());
-  return ElementsOf(tensor, source_.file.BytesOf(tensor));
+  const SharedBytes& bytes = source_.file.BytesOf(tensor);
+  // A sparse form may name one place again and again.
+  allowance_.Spend(std::max(TypeOf(tensor).bytes(), std::ssize(bytes.view)));
+  return ElementsOf(tensor, bytes);
 }
 
 Slot Constants::Add(const SubGraphT& subgraph, const ArrayT& tensor, Value leaf) {

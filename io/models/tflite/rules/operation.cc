@@ -35,7 +35,9 @@ std::optional<Ints> Operation::StoredInts(size_t input) const {
   const ArrayT& tensor = Operand(input);
   const int64_t count = TypeOf(tensor).size();
   if (count == 0) return Ints();
-  if (file.BytesOf(tensor).view.empty() || count > 2 * int64_t{kMaxRank}) return std::nullopt;
+  if (file.BytesOf(tensor).view.empty() || tensor.sparsity != nullptr ||
+      count > 2 * int64_t{kMaxRank})
+    return std::nullopt;
   const Tensor data = ElementsOf(tensor, file.BytesOf(tensor));
   Ints list;
   for (int64_t i = 0; i < count; ++i) list.push_back(data.IntAt(i));

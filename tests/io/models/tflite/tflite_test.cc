@@ -238,6 +238,8 @@ TEST(Tflite, RefusesDamage) {
               HasSubstr("tensor 7"));
   EXPECT_THAT(refusal("SOFTMAX", [](File&, SubGraphT& main) { main.inputs = {}; }),
               HasSubstr("before anything writes it"));
+  EXPECT_THAT(refusal("SOFTMAX", [](File&, SubGraphT& main) { main.tensors[0]->shape.resize(33); }),
+              HasSubstr("limit of 32 axes"));
   EXPECT_THAT(refusal("CONV_2D", [](File&, SubGraphT& main) { main.tensors.back()->shape = {7}; }),
               HasSubstr("bytes"));
   EXPECT_THAT(refusal("weights_of_4_bits",
@@ -262,6 +264,34 @@ TEST(Tflite, RefusesDamage) {
   for (size_t size = 8; size + 8 < whole.view.size(); size += 16) {
     ExpectRefusal(ReadGraph(whole.Part(0, size)).status(), {"cut short"});
   }
+}
+
+TEST(Tflite, RefusesOperatorsThatEachCopyALongList) {
+  const SharedBytes bytes = Edited("SOFTMAX", [](File&, SubGraphT& main) {
+    constexpr int kScales = 1 << 15;
+    ArrayT& result = *main.tensors[main.outputs[0]];
+    result.type = Type::Int8;
+    result.shape = {kScales};
+    SetGrid({Tensor::Zeros({kFloat32, {kScales}}), Tensor::Zeros({kInt8, {}}), 0}, result);
+    main.operators[0]->inputs.resize(2000, main.outputs[0]);
+    main.inputs.push_back(main.outputs[0]);
+  });
+  ExpectRefusal(ReadGraph(bytes).status(), {"scales and options expand to more than the limit"});
+}
+
+TEST(Tflite, PassesOverLabelsThatWouldFillTheMemory) {
+  const File file(Recordings().at("classifier float32").model, "");
+  const auto has_classes = [&](size_t blank_lines) {
+    std::vector<ZipEntry> attachments = file.Attachments();
+    for (ZipEntry& entry : attachments)
+      entry.pieces.push_back(SharedBytes::Own(std::string(blank_lines, '\n')));
+    std::string bytes;
+    WriteModel(file, attachments, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
+    const Graph graph = OrRefuse(ReadGraph(SharedBytes::Own(bytes)));
+    return graph.signature().ports.outputs.at(graph.NameOf(graph.outputs[0])).classes.has_value();
+  };
+  EXPECT_TRUE(has_classes(1000));
+  EXPECT_FALSE(has_classes(3 << 20));
 }
 
 TEST(Tflite, ReadsBuffersFromAFileBesideIt) {
