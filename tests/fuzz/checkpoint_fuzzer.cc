@@ -1,4 +1,4 @@
-// Checkpoints, and the training run that resumes from one.
+// Checkpoints: the model in one, and the training run or the trainer that resumes from it.
 #include <unistd.h>
 
 #include <cstring>
@@ -6,12 +6,14 @@
 #include <fstream>
 
 #include "base/refusal.h"
+#include "flatgrad/training.h"
 #include "io/files/input_file.h"
 #include "io/models/fg/fg.h"
 #include "io/models/fg/fg_layout.h"
 #include "io/runs/run_files.h"
 #include "runtime/execute/sessions/session_evaluator.h"
 #include "runtime/train/data/dataset.h"
+#include "runtime/train/records/checkpoint_model.h"
 #include "runtime/train/train.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/mutate.h"
@@ -37,6 +39,11 @@ const std::string& CheckpointPath() {
   return path;
 }
 
+Arrays Batch() {
+  return {{"x", Array(std::vector<float>{1, -1}, {2, 1})},
+          {"labels", Array(std::vector<int64_t>{0, 1}, {2})}};
+}
+
 // Resumes from CheckpointPath(), if that exists, and stops after `last_step`.
 absl::Status TrainUntil(int64_t last_step) {
   static const Graph model = ReadFgJson(kModel);
@@ -57,6 +64,27 @@ absl::Status TrainUntil(int64_t last_step) {
       .status();
 }
 
+// The program's own loop, with the model and the options that the checkpoint holds.
+void StepFrom(absl::string_view bytes) {
+  const Model model = OrRefuse(Model::LoadFromMemory(bytes));
+  Trainer trainer = OrRefuse(Trainer::CreateFromMemory(model, bytes));
+  OrRefuse(trainer.Step(Batch()));
+  OrRefuse(trainer.EndEpoch());
+  OrRefuse(trainer.SaveToMemory());
+  OrRefuse(trainer.model());
+}
+
+void KeepTrainersSeeds() {
+  const Options options = {{"optimizer", "adam"}, {"accumulate", 2}, {"schedule", "plateau"},
+                           {"warmup", 2},         {"lr", 0.1},       {"clip_norm", 1.0}};
+  Trainer trainer = OrRefuse(Trainer::Create(OrRefuse(Model::LoadFromMemory(kModel)), options));
+  for (int step = 1; step <= 3; ++step) {
+    OrRefuse(trainer.Step(Batch()));
+    KeepSeed("checkpoint", OrRefuse(trainer.SaveToMemory()), absl::StrCat("trainer ", step));
+    if (step == 2) OrRefuse(trainer.EndEpoch(0.5));
+  }
+}
+
 }  // namespace
 
 // Only a checkpoint of this very run gets past the check of its facts.
@@ -66,6 +94,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
     KeepSeed("checkpoint", ReadFile(CheckpointPath()).view, absl::StrCat(step));
   }
   std::filesystem::remove(CheckpointPath());
+  RequireOk(Guarded(KeepTrainersSeeds));
   return 0;
 }
 
@@ -85,7 +114,8 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Attempt([&] {
     const SharedBytes file = FileOf(data, size);
-    runtime::ReadCheckpoint(file);  // ASan sees no overrun of a mapped file.
+    runtime::Describe(runtime::ReadCheckpoint(file));
+    Attempt([&] { StepFrom(file.view); });
     std::ofstream(CheckpointPath(), std::ios::binary) << file.view;
     const absl::Status status = TrainUntil(/*last_step=*/6);
     std::filesystem::remove(CheckpointPath());

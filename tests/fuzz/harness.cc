@@ -28,12 +28,6 @@ constexpr int64_t kMaxMadeUpElements = 1 << 14;
 constexpr int64_t kMaxDebuggedElements = 256;
 constexpr uint64_t kDebugOneIn = 16;  // The debugger costs as much as that many runs.
 
-void RequireOk(const absl::Status& status) {
-  if (status.ok()) return;
-  std::fprintf(stderr, "flatgrad: %s\n", status.ToString().c_str());
-  std::abort();
-}
-
 std::string Saved(const Graph& graph, void (*write)(const Graph&, ByteSink)) {
   std::string bytes;
   write(graph, [&](absl::string_view piece) { absl::StrAppend(&bytes, piece); });
@@ -103,10 +97,17 @@ SharedBytes FileOf(const uint8_t* data, size_t size) {
   return {{copy->data(), size}, copy};
 }
 
+void RequireOk(const absl::Status& status) {
+  if (status.ok()) return;
+  std::fprintf(stderr, "flatgrad: %s\n", status.ToString().c_str());
+  std::abort();
+}
+
 void Attempt(absl::FunctionRef<void()> work) {
   static const tbb::global_control kOneThread(tbb::global_control::max_allowed_parallelism, 1);
   const absl::Status status = GuardedStatus(work);
-  if (absl::IsInternal(status)) RequireOk(status);
+  // The public API makes the second of an exception that nothing had expected.
+  if (absl::IsInternal(status) || absl::IsUnknown(status)) RequireOk(status);
 }
 
 void Exercise(const Graph& graph) {

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "base/os.h"
 #include "graph/graph.h"
 
@@ -17,6 +18,9 @@ namespace flatgrad::testing {
 // A copy on the heap that starts aligned, as a file that was read does, and ends with its last
 // byte.
 SharedBytes FileOf(const uint8_t* data, size_t size);
+
+// Any other status is a finding.
+void RequireOk(const absl::Status& status);
 
 // Runs `work` on one thread and ignores its refusal, unless that reports a broken invariant.
 void Attempt(absl::FunctionRef<void()> work);
