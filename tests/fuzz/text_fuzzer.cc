@@ -23,7 +23,7 @@ void MakePassages(const runtime::TextRecords& records, bool is_language_model) {
       ReadFile("tests/io/fixtures/tokenizers/llama.tokenizer").view);
   const TextInput model = {.next_token = is_language_model ? "logits" : "",
                            .chat_format = {"{role}:{content}</s>"}};
-  const runtime::DataOptions options;
+  const DataOptions options;
   runtime::Warnings warnings;
   const runtime::TextColumns columns = runtime::FindTextColumns(records, model, options, warnings);
   runtime::PassageMaker(kTokenizer, model, options.text, /*longest=*/24)

@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "absl/strings/string_view.h"
+
 #include "absl/types/span.h"
 
 namespace flatgrad::cuda {

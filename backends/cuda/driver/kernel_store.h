@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/types/span.h"
 #include "backends/cuda/driver/gpu.h"
 
 namespace flatgrad::cuda {
