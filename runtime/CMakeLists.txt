@@ -15,7 +15,8 @@ flatgrad_room(generate lean generate ON execute)
 
 add_subdirectory(peers)
 flatgrad_room(train small train train/* ON execute peers USES PkgConfig::xxhash
-              LEAN train/data/batch_reader train/data/batches train/data/dataset train/loop/own_loop
+              LEAN train/data/batch_reader train/data/batches train/data/dataset train/data/order
+                   train/data/samples train/data/token_inputs train/loop/own_loop train/step/batch_cutter
                    train/step/learner train/step/stepper train/step/trainer)
 
 flatgrad_room(explain small explain ON train)

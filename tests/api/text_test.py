@@ -242,6 +242,24 @@ class LanguageModelling(Folder):
         with self.assertWarnsRegex(UserWarning, "1 row with no token to learn"):
             self.assert_learns(rows, ["it is", "is </s>", "good bad"])
 
+    def test_positions_and_a_cache_need_no_data_of_their_own(self):
+        self.write("config.json", '{"architectures": ["ToyForCausalLM"]}')
+        net = flatgrad.Builder()
+        tokens, places = (net.input(n, [-1, -1], "int64") for n in ("input_ids", "position_ids"))
+        cache = net.input("past.key", [-1, 1, -1, 1])
+        keys = net.apply("expand_dims", net.apply("cast", places, dtype="float32"), axes=[1, 3])
+        keys = net.apply("concat", cache, keys, axis=2, name="present.key")
+        # The same number for every logit of a token changes no probability.
+        shift = net.apply("squeeze", keys, axes=[1])
+        rows = net.apply("gather", net.parameter("table", TABLE), tokens)
+        net.output(net.apply("add", rows, shift, name="logits"))
+        net.output(keys)
+        want = np.mean(
+            [np.log(np.exp(TABLE[a]).sum()) - TABLE[a, b] for a, b in ((10, 11), (11, 6))]
+        )
+        trained = self.saved(net).train(self.jsonl([{"text": "it is good"}]), lr=0)
+        assert_allclose(trained.epochs[0].loss, want, 1e-5)
+
     def test_batches_of_arrays_need_no_loss_named(self):
         batch = {"input_ids": np.array([ids("it is good")]), "labels": np.array([[-100, -100, 6]])}
         want = np.log(np.exp(TABLE[11]).sum()) - TABLE[11, 6]

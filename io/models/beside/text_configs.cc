@@ -6,6 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "graph/signature.h"
 #include "graph/text_input.h"
+#include "io/files/input_file.h"
 #include "io/files/job_files.h"
 #include "io/files/json.h"
 #include "io/files/paths.h"

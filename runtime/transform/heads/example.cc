@@ -5,6 +5,7 @@
 #include "graph/signature.h"
 #include "runtime/transform/batches/samples_first.h"
 #include "runtime/transform/values/feed.h"
+#include "runtime/transform/values/text_feed.h"
 
 namespace flatgrad::runtime {
 namespace {
@@ -26,8 +27,14 @@ Tensor Resized(const Tensor& array, int64_t axis, int64_t count) {
 
 NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
                      const NamedTensors& arrays, int64_t samples, int64_t length) {
+  const auto is_given = [&](const std::string& name) {
+    return arrays.contains(name) || std::ranges::any_of(inputs, [&](const Leaf* leaf) {
+             return graph.NameOf(leaf->value) == name && !MayBeLeftOut(graph, *leaf);
+           });
+  };
   NamedTensors batch;
   for (const Leaf* leaf : inputs) {
+    if (FollowsFromTokens(graph, *leaf, is_given)) continue;
     const std::string& name = graph.NameOf(leaf->value);
     const int64_t axis = InputAxis(graph, name);
     const bool declares_axis = leaf->shape && axis >= 0 && axis < std::ssize(*leaf->shape);
@@ -44,6 +51,7 @@ NamedTensors BatchOf(const Graph& graph, absl::Span<const Leaf* const> inputs,
       batch[name] = Tensor::Zeros({leaf->dtype.value_or(kFloat32), shape});
     }
   }
+  FillIn(graph, inputs, batch);
   return batch;
 }
 

@@ -13,8 +13,8 @@ class Example {
   static constexpr int64_t kSamples = 2;
 
   // One batch for the inputs that `value` needs, of the size that they declare or else of kSamples.
-  // An input with no array and no default gets zeros, at a length that the model takes. The graph
-  // may grow, and it and the evaluator must outlive this.
+  // An input with no array and no default gets zeros, at a length that the model takes, unless it
+  // follows from the tokens. The graph may grow, and it and the evaluator must outlive this.
   Example(const Graph& graph, ValueId value, const Evaluator& evaluator,
           const NamedTensors& arrays = {});
 
