@@ -80,7 +80,7 @@ constexpr char kLanguageModel[] = R"({
             {"op": "add", "inputs": ["w", "p"], "outputs": ["x"]},
             {"op": "matmul", "inputs": ["x", "q.weight"], "outputs": ["q"]},
             {"op": "cast", "inputs": ["attention_mask"], "outputs": ["seen"], "attrs": {"dtype": "bool"}},
-            {"op": "align_to", "inputs": ["seen", "past.key"], "outputs": ["mask"], "attrs": {"axes": [0, 3]}},
+            {"op": "expand_dims", "inputs": ["seen"], "outputs": ["mask"], "attrs": {"axes": [1, 2]}},
             {"op": "multi_head_attention", "inputs": ["q", "x", "x", "mask", "past.key", "past.value"],
              "outputs": ["h", "present.key", "present.value"],
              "attrs": {"q_num_heads": 1, "kv_num_heads": 1, "causal": true}},

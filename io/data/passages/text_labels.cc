@@ -67,7 +67,7 @@ std::shared_ptr<const Samples> ReadLabels(absl::Span<TextFile> files, Task task,
                                           Preparation& preparation, const DataContext& context) {
   const std::string input = task.labels.value_or(Slot()).name;
   const absl::Span<const Feature> known = preparation.targets();
-  learns |= !preparation.columns.contains(input);
+  learns |= known.empty() || preparation.labels != input;
   Names names;
   for (const Feature& target : learns ? absl::Span<const Feature>() : known)
     names.push_back(target.column);

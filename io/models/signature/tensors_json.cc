@@ -80,13 +80,13 @@ Adapter AdapterIn(const Json& json) {
   for (const auto& [name, item] : json.at("modules").items()) {
     adapter.modules[name] = {item.at("a"), item.at("b"), item.at("alpha")};
   }
-  RequireSound(!adapter.modules.empty(), "its adapter has no modules");
   for (const Json& item : json.at("layers")) {
     Adapter::Layer& layer = adapter.layers.emplace_back();
     for (const auto& [field, member] : kValuesOfLayer) layer.*member = item.at(field);
     layer.inputs_first = item.at("inputs_first");
     layer.product_of = DTypeNamed(item.value("product_of", ""));
   }
+  RequireSound(!adapter.modules.empty() && !adapter.layers.empty(), "its adapter is empty");
   return adapter;
 }
 
