@@ -41,9 +41,12 @@ function(flatgrad_add_trimmed rooms)
   add_dependencies(flatgrad_shared ${rooms})
 
   # The static library is one object of machine code, which any linker can take.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(machine_code -flinker-output=nolto-rel)
+  endif()
   add_custom_command(OUTPUT ${root}/flatgrad.o DEPENDS ${rooms} COMMAND_EXPAND_LISTS VERBATIM
     COMMAND ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILE_OPTIONS_IPO} -ffunction-sections -fdata-sections
-            $<$<CXX_COMPILER_ID:GNU>:-flinker-output=nolto-rel> -r -nostdlib -Wl,--unique
-            -o ${root}/flatgrad.o $<TARGET_OBJECTS:flatgrad_api> ${archives})
+            ${machine_code} -r -nostdlib -Wl,--unique -o ${root}/flatgrad.o
+            $<TARGET_OBJECTS:flatgrad_api> ${archives})
   add_library(flatgrad_static STATIC ${root}/flatgrad.o)
 endfunction()

@@ -89,11 +89,15 @@ trimmed() {
   quietly cmake -S "$CHECKOUT" -B "$build" "$CMAKE_ARGS" -DFLATGRAD_KEEP=samples/fashion_mnist.json
   quietly cmake --build "$build"
   quietly cmake --install "$build" --prefix small
-  local library
+  local library name
   library=$(find "$PWD/small" -name libflatgrad.so)
-  c++ -std=c++20 -Ismall/include "$CHECKOUT/tests/api/trimmed/main.cc" "$library" \
-    "-Wl,-rpath,${library%/*}" -labsl_status -labsl_statusor -o trimmed_test
-  ./trimmed_test samples/fashion_mnist.json
+  local -a flags
+  read -ra flags <<<"$(PKG_CONFIG_PATH=${library%/*}/pkgconfig pkg-config --libs --static flatgrad)"
+  c++ -std=c++20 -Ismall/include -c "$CHECKOUT/tests/api/trimmed/main.cc" -o trimmed_test.o
+  for name in libflatgrad.{so,a}; do
+    c++ trimmed_test.o "${flags[@]/#-lflatgrad/-l:$name}" "-Wl,-rpath,${library%/*}" -o trimmed_test
+    ./trimmed_test samples/fashion_mnist.json
+  done
   at_most "the library trimmed to the demo" "$(stripped_bytes "$library")" 2800000
   show_system_libraries "$library"
   [[ $(ldd "$library") != *@(protobuf|zip|jpeg|png|csv|utf8proc|pcre2)* ]]

@@ -11,7 +11,7 @@ set(package ${PROJECT_BINARY_DIR}/bindings/python/flatgrad)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN flatgrad
                     convert.cc custom_op.cc generate.cc gpu_array.cc layer.cc layer_graph.cc
                     module.cc recorded.cc tables.cc training.cc)
-flatgrad_set_flags(_native lean)
+flatgrad_set_flags(_native fast)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_native PRIVATE flatgrad_api dlpack::dlpack)
 # It exports nothing of its own copy of the library, so that another copy may share the process.

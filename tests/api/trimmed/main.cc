@@ -53,6 +53,7 @@ bool Passes(const Model& model) {
   return trains && Trains(model, options) && Fails(Apply("conv", floats), "conv") &&
          Fails(Apply("floordiv", floats), "floordiv") &&
          Fails(Apply("subtract", {std::vector<int16_t>{1}, {1}}), "int16") &&
+         Fails(model.Run(Pictures(), {{"precision", "bfloat16"}}).status(), "bfloat16") &&
          Fails(Model::LoadFromMemory("\x08\x08\x12").status(), "onnx") &&
          Fails(Check(model, {}).status(), "check");
 }
