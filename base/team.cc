@@ -242,8 +242,8 @@ void Team::Share(int threads, int64_t parts, Body body, std::byte* scratch, int6
   const int members = static_cast<int>(std::min<int64_t>(std::min(threads, size_), parts));
   const int first_seat = std::min(seat, size_ - members);
   SharedLoop& loop = desks_[seat].loop;
-  Staff(first_seat + members);
   loop.Open(first_seat, members, parts, {body, scratch, scratch_bytes});
+  Staff(first_seat + members);  // Any sooner, and a helper might find nothing to do and leave.
   loop.Drain(seat);
   Waiting waiting(crowded_);
   loop.Close([&] { waiting.Pause(); });

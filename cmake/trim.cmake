@@ -27,22 +27,24 @@ function(flatgrad_add_trimmed rooms)
   endforeach()
   # The tool needs every family of ops, so the library gets a shorter list, which hides that one.
   target_sources(flatgrad_api PRIVATE ${PROJECT_SOURCE_DIR}/ops/builtin_ops.cc)
-  # The files that walk a plan are compiled for speed. So are the reductions, but not at -O3,
-  # which adds 100 KB to them by vectorising their plain loops.
+  # The files that walk a plan are compiled for speed. So are reductions and integer arithmetic,
+  # but not at -O3, which adds 150 KB to them by vectorising their plain loops.
   set_source_files_properties(
-    backends/cpu/plans/execution.cc backends/cpu/plans/region_runner.cc backends/cpu/kernels/reduce.cc
-    base/shared_loop.cc TARGET_DIRECTORY flatgrad_cpu flatgrad_base PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+    backends/cpu/plans/execution.cc backends/cpu/plans/region_runner.cc base/shared_loop.cc
+    backends/cpu/kernels/reduce.cc backends/cpu/kernels/element_integers.cc
+    TARGET_DIRECTORY flatgrad_cpu flatgrad_base PROPERTIES SKIP_PRECOMPILE_HEADERS ON
     COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;$<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>>")
 
   # Only a last link tells the compiler what nothing calls, so the shared library has its own.
   set(archives -Wl,--start-group ${archives} -Wl,--end-group)
   add_library(flatgrad_shared SHARED $<TARGET_OBJECTS:flatgrad_api>)
   target_link_libraries(flatgrad_shared PRIVATE ${archives})
+  target_link_options(flatgrad_shared PRIVATE $<$<CXX_COMPILER_ID:GNU>:-flto-partition=one>)
   add_dependencies(flatgrad_shared ${rooms})
 
   # The static library is one object of machine code, which any linker can take.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    set(machine_code -flinker-output=nolto-rel)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # GCC 12 crashes if it cuts such a link into parts.
+    set(machine_code -flinker-output=nolto-rel -flto-partition=none)
   endif()
   add_custom_command(OUTPUT ${root}/flatgrad.o DEPENDS ${rooms} COMMAND_EXPAND_LISTS VERBATIM
     COMMAND ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILE_OPTIONS_IPO} -ffunction-sections -fdata-sections

@@ -20,9 +20,11 @@ constexpr uint32_t kLeftOutDTypes = 0;  // One bit each.
 
 // `word` is a part, such as "onnx", an op's name, or the path of a family or a primitive. These are
 // static, since the rooms that compile before the list is written see an empty one.
-static constexpr bool Keeps(std::string_view word) {
+static constexpr bool KeepsWord(std::string_view word) {
   return std::count(std::begin(kLeftOut), std::end(kLeftOut), word) == 0;
 }
+// In a plain `if`, the compiler would leave that search, and all behind it, to run time.
+static consteval bool Keeps(std::string_view word) { return KeepsWord(word); }
 static constexpr bool Keeps(DType dtype) {
   return (kLeftOutDTypes >> static_cast<int>(dtype) & 1) == 0;
 }

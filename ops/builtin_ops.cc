@@ -30,7 +30,7 @@ const OpRegistry& BuiltinOps() {
 
 void RefuseIfLeftOut(absl::string_view op) {
   while (absl::ConsumeSuffix(&op, kPartnerSuffix)) continue;
-  if (!Keeps({op.data(), op.size()})) RefuseLeftOut("op " + Quoted(op), op);
+  if (!KeepsWord({op.data(), op.size()})) RefuseLeftOut("op " + Quoted(op), op);
 }
 
 }  // namespace flatgrad::ops

@@ -118,7 +118,11 @@ void Job::Adapt(const Settings& settings) {
     }
     if (model.classes == 0) return;
     const runtime::SessionEvaluator evaluator = runtime::TrialsFor(settings.train);
-    const auto text = runtime::FindTextOutput(graph, settings.request.head, evaluator);
+    std::optional<runtime::TextOutput> text;
+    if (graph.signature().preparation.text) {
+      RequireText();
+      text = runtime::FindTextOutput(graph, settings.request.head, evaluator);
+    }
     const ValueId output =
         text ? text->value : runtime::ChooseOneOutput(graph, settings.request.head, evaluator);
     if (text && !text->is_head) {

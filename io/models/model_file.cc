@@ -20,7 +20,7 @@ namespace {
 constexpr auto kKeptFormats = [] {
   std::array kept = kModelFormats;
   for (ModelFormat& format : kept) {
-    if (*format.part != 0 && !Keeps(format.part)) format = {format.name, format.part};
+    if (*format.part != 0 && !KeepsWord(format.part)) format = {format.name, format.part};
   }
   return kept;
 }();

@@ -1,6 +1,6 @@
 // libnd4j's recurrent cells, and the layers that it has beside ONNX's.
 #include "ops/language/registry.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/scan.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {

@@ -4,6 +4,7 @@
 #include "ops/language/registry.h"
 #include "ops/primitives/indexed.h"
 #include "ops/support/indexing.h"
+#include "ops/support/search.h"
 
 namespace flatgrad::ops {
 namespace {
@@ -98,6 +99,13 @@ Expr Nonzero(Expr x) {
   return Apply("floormod", {positions / strides, ExpandDims(IntsConstant(x, x.shape()), 1)});
 }
 
+Expr Lookup(const Call& call) {
+  const Expr keys = call[1];
+  Require(keys.rank() == 1 && keys.shape() == call[2].shape(), "keys ", ToString(keys),
+          " and values ", ToString(call[2]), " must be vectors of one length");
+  return Apply("gather", {Concat({call[2], Reshape(call[3], {1})}, 0), FindKeys(keys, call[0])});
+}
+
 }  // namespace
 
 void AddGathersOps(OpRegistry& registry) {
@@ -184,6 +192,18 @@ void AddGathersOps(OpRegistry& registry) {
       .samples = {"[2,2]{1,0,2,3} -> int64[2,3]{0,1,1,0,0,1}", "[3]{0,0,1} -> int64[1,1]{2}",
                   "[2,1]{0,0}", "[]{1}"},
   });
+  registry.Add(MovingData({
+      .name = "lookup",
+      .doc = "For each element, the value of the last key that equals it, or the default.",
+      .inputs = {Untyped("x"), Untyped("keys"), "values", "default"},
+      .expand = Lookup,
+      .samples =
+          {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}",
+           "int64[4]{-1,99999,5,999999} int64[3]{99999,5,99999} [3]{1,2,3} []{9} "
+           "-> [4]{9,3,2,9}",
+           "float32[4]{nan,-0,1,inf} float32[3]{0,nan,2} [3]{1,2,3} []{9} kink -> [4]{2,1,9,9}",
+           "int64[2]{5,6} int64[0] [0] []{9} -> [2]{9,9}"},
+  }));
 }
 
 }  // namespace flatgrad::ops

@@ -112,15 +112,6 @@ Expr GroupNorm(const Call& call) {
   return NormalizeGroups(call, groups);
 }
 
-Expr LpNormalize(const Call& call) {
-  const Expr x = call[0];
-  const int64_t p = call.Int("p");
-  Require(p == 1 || p == 2, "p is ", p, ", but must be 1 or 2.");
-  const Ints axis = {call.Int("axis")};
-  const Expr norm = p == 1 ? Sum(Abs(x), axis, /*keep_dims=*/true) : Sqrt(SumOfSquares(x, axis));
-  return x * Cast(Where(Equal(norm, 0), 0, 1 / norm), x.dtype());
-}
-
 Expr MeanVarianceNorm(const Call& call) {
   const Ints axes = call.IntList("axes");
   const Expr centred = call[0] - Mean(call[0], axes, /*keep_dims=*/true);
@@ -231,17 +222,6 @@ void AddNormsOps(OpRegistry& registry) {
                   "[1,4]{0.25,0.125,0.125,0.2857142857142857}",
                   "[2,5,3] size=3 alpha=0.5", "[2,3] size=1000000000000 alpha=1e12"},
       .rejects = {{"[2,3] size=0", "at least one channel"}},
-  });
-  registry.Add({
-      .name = "lp_normalize",
-      .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "
-             "are the result and its gradient.",
-      .inputs = {"x"},
-      .attrs = {{"axis", -1}, {"p", 2}},
-      .expand = LpNormalize,
-      .samples = {"[2]{3,-4} -> [2]{0.6,-0.8}", "[2]{1,-3} p=1 -> [2]{0.25,-0.75}", "[3,5] axis=0",
-                  "[2]{0,0} kink -> [2]{0,0} <- [2]{0,0}"},
-      .rejects = {{"[2] p=3", "1 or 2"}},
   });
   registry.Add({
       .name = "mean_variance_norm",

@@ -106,6 +106,15 @@ Op OverAxes(Op op) {
   return op;
 }
 
+Expr LpNormalize(const Call& call) {
+  const Expr x = call[0];
+  const int64_t p = call.Int("p");
+  Require(p == 1 || p == 2, "p is ", p, ", but must be 1 or 2.");
+  const Ints axis = {call.Int("axis")};
+  const Expr norm = p == 1 ? Sum(Abs(x), axis, /*keep_dims=*/true) : Sqrt(SumOfSquares(x, axis));
+  return x * Cast(Where(Equal(norm, 0), 0, 1 / norm), x.dtype());
+}
+
 }  // namespace
 
 void AddReductionsOps(OpRegistry& registry) {
@@ -216,6 +225,17 @@ void AddReductionsOps(OpRegistry& registry) {
       .expand = Variance,
       .samples = {"[2]{1,3} -> []{1}", "[2]{1,3} correction=1 -> []{2}", "[3,4] axes=[0]"},
   }));
+  registry.Add({
+      .name = "lp_normalize",
+      .doc = "x over its 1-norm or 2-norm along the axis. Where the norm is 0, so "
+             "are the result and its gradient.",
+      .inputs = {"x"},
+      .attrs = {{"axis", -1}, {"p", 2}},
+      .expand = LpNormalize,
+      .samples = {"[2]{3,-4} -> [2]{0.6,-0.8}", "[2]{1,-3} p=1 -> [2]{0.25,-0.75}", "[3,5] axis=0",
+                  "[2]{0,0} kink -> [2]{0,0} <- [2]{0,0}"},
+      .rejects = {{"[2] p=3", "1 or 2"}},
+  });
   registry.Add({
       .name = "wide_sum_of_squares",
       .doc = "SumOfSquares of support/squares.h.",

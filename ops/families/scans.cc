@@ -3,7 +3,7 @@
 
 #include "ops/language/emit.h"
 #include "ops/language/registry.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/scan.h"
 #include "ops/support/indexing.h"
 
 namespace flatgrad::ops {

@@ -55,13 +55,6 @@ Expr Impute(Expr x, Expr imputed, Expr replaced) {
   return Where(Matches(x, Cast(replaced, x.dtype())), Cast(imputed, x.dtype()), x);
 }
 
-Expr Lookup(const Call& call) {
-  const Expr keys = call[1];
-  Require(keys.rank() == 1 && keys.shape() == call[2].shape(), "keys ", ToString(keys),
-          " and values ", ToString(call[2]), " must be vectors of one length");
-  return Apply("gather", {Concat({call[2], Reshape(call[3], {1})}, 0), FindKeys(keys, call[0])});
-}
-
 }  // namespace
 
 void AddTabularOps(OpRegistry& registry) {
@@ -112,18 +105,6 @@ void AddTabularOps(OpRegistry& registry) {
       .expand = Impute,
       .samples = {"[2,2]{1,nan,nan,4} [2]{7,8} []{nan} kink -> [2,2]{1,8,7,4}"},
   });
-  registry.Add(MovingData({
-      .name = "lookup",
-      .doc = "For each element, the value of the last key that equals it, or the default.",
-      .inputs = {Untyped("x"), Untyped("keys"), "values", "default"},
-      .expand = Lookup,
-      .samples =
-          {"int64[3]{5,6,7} int64[2]{7,5} [2]{1,2} []{9} -> [3]{2,9,1}",
-           "int64[4]{-1,99999,5,999999} int64[3]{99999,5,99999} [3]{1,2,3} []{9} "
-           "-> [4]{9,3,2,9}",
-           "float32[4]{nan,-0,1,inf} float32[3]{0,nan,2} [3]{1,2,3} []{9} kink -> [4]{2,1,9,9}",
-           "int64[2]{5,6} int64[0] [0] []{9} -> [2]{9,9}"},
-  }));
   registry.Add({
       .name = "transform_scores",
       .doc = "The last step of a classical model: NONE, LOGISTIC, SOFTMAX, SOFTMAX_ZERO, which "

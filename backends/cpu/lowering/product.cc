@@ -59,6 +59,8 @@ Kernel LowerProduct(const CpuProduct& product, const KernelSpec& spec) {
                            product.b ? 0 : BatchStep(b, from_end)});
   }
   return primitives::VisitFloat(a.dtype, [&]<typename T>(T) {
+    if constexpr (sizeof(T) == 8 && !Keeps(kFloat64))
+      RefuseLeftOut("the product in float64", "float64");
     const kernels::Gemm<T> gemm(std::move(shape));
     const auto run = [gemm](const KernelCall& call) {
       gemm.Run(call.input<T>(0), call.input<T>(1), call.output<T>(0), call.scratch, call.workers,

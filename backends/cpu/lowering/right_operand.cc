@@ -288,7 +288,8 @@ void AddRightOperandLowerings(Lowerings& lowerings) {
   lowerings.AddShortcut<primitives::Take>(TakeFromLayout);
   lowerings.Add<TakeColumns>({.lower = LowerTakeColumns});
   lowerings.Add<PackMatrix>({.lower = LowerPacking});
-  lowerings.Add<EncodeMatrix>({.lower = LowerEncoding});
+  if constexpr (Keeps("ops/primitives/unblock.h") || Keeps(kFloat16) || Keeps(kBFloat16))
+    lowerings.Add<EncodeMatrix>({.lower = LowerEncoding});
 }
 
 }  // namespace flatgrad::cpu

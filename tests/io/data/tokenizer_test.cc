@@ -49,7 +49,7 @@ TEST(Tokenizer, GivesTheTokensAndTheTextThatHuggingFaceDoes) {
           tokenizer.longest());
       EXPECT_EQ(Json(framed.tokens), each[2]);
       EXPECT_EQ(Json(framed.segments), each[3]);
-      EXPECT_EQ(tokenizer.Decode(framed.tokens), each[4]);
+      EXPECT_EQ(tokenizer.Decode(framed.tokens), each[4].get<std::string>());
     }
   }
 }

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "backends/cpu/kernels/lines.h"
 #include "backends/cpu/kernels/resample.h"
+#include "backends/cpu/kernels/scan.h"
 #include "base/refusal.h"
 #include "gtest/gtest.h"
 #include "tests/backends/cpu/kernels/threads.h"

@@ -1,4 +1,4 @@
-// The loops of ops/primitives/lines.h. Each line is worked out by one thread, in one order, so
+// The loops of ops/primitives/scan.h. Each line is worked out by one thread, in one order, so
 // results do not depend on the number of threads. Nothing is allocated.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "backends/cpu/kernels/workers.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/scan.h"
 
 namespace flatgrad::kernels {
 

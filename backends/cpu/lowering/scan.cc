@@ -1,7 +1,7 @@
 // Scans along one axis.
-#include "backends/cpu/kernels/lines.h"
+#include "backends/cpu/kernels/scan.h"
 #include "backends/cpu/lowering/lowerings.h"
-#include "ops/primitives/lines.h"
+#include "ops/primitives/scan.h"
 
 namespace flatgrad::cpu {
 namespace {
@@ -19,7 +19,7 @@ Kernel LowerScan(const primitives::Scan& scan, const KernelSpec& spec) {
 
 }  // namespace
 
-void AddLinesLowerings(Lowerings& lowerings) {
+void AddScanLowerings(Lowerings& lowerings) {
   lowerings.Add<primitives::Scan>({.lower = LowerScan});
 }
 

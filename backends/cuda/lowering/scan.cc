@@ -1,5 +1,5 @@
 // Running sums and products.
-#include "ops/primitives/lines.h"
+#include "ops/primitives/scan.h"
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/code/rows.h"
@@ -29,6 +29,6 @@ void Lower(const primitives::Scan& scan, Emission& emission) {
 
 }  // namespace
 
-void AddLinesLowerings(Lowerings& lowerings) { lowerings.Add<primitives::Scan>({.lower = Lower}); }
+void AddScanLowerings(Lowerings& lowerings) { lowerings.Add<primitives::Scan>({.lower = Lower}); }
 
 }  // namespace flatgrad::cuda

@@ -1,4 +1,4 @@
-#include "backends/cpu/kernels/lines.h"
+#include "backends/cpu/kernels/scan.h"
 
 #include <algorithm>
 #include <type_traits>
@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/kernels/lines.cc"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/scan.cc"
 #include "hwy/foreach_target.h"  // Must precede the headers below.
 //
 #include "backends/cpu/kernels/lanes-inl.h"
