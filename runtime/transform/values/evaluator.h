@@ -30,7 +30,7 @@ class Evaluator {
                                           const NamedTensors& arrays) const = 0;
 
   // What `make` gives for the graph that it is handed, which equals `graph`. If the evaluator keeps
-  // a model's work, that may be what an earlier call got, or what another thread uses now. So the
+  // a model's work, that may be what an earlier call got, or what another call uses now. So the
   // `question` must tell all else on which it depends. The result may be used while `graph` lives.
   using Maker = absl::FunctionRef<std::shared_ptr<const void>(const std::shared_ptr<const Graph>&)>;
   template <typename Made>
