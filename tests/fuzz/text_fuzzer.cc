@@ -13,9 +13,8 @@ constexpr const char* kFilesOfText[] = {
     "text,label\n\"a, b\",yes\nthe cat,no\n", "the cat\r\n\r\na\tb\n",
     R"([{"prompt": "a", "completion": "b", "score": NaN}, "the cat"])",
     R"({"messages": [{"role": "user", "content": [{"text": "a"}]}, {"from": "gpt", "value": "b"}]})",
-    R"({"prompt": [{"role": "system", "content": "a"}], "response": "b"})"
-    "\n"
-    R"({"text": "c"})"};
+    R"({"prompt": [{"role": "system", "content": "a"}], "response": "b"}
+       {"text": "c"})"};
 
 // For a language model, or else for an encoder.
 void MakePassages(const runtime::TextRecords& records, bool is_language_model) {
