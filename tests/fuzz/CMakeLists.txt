@@ -1,8 +1,8 @@
-# NAME_fuzzer.cc is the libFuzzer target NAME_fuzzer, and all other sources are shared. Only a build
-# with FLATGRAD_SANITIZE links them. Others list them just for clang-tidy.
+# NAME_fuzzer.cc is the libFuzzer target NAME_fuzzer, and all other sources but JSON's mutators are
+# shared. Only a build with FLATGRAD_SANITIZE links them. Others list them just for clang-tidy.
 file(GLOB shared CONFIGURE_DEPENDS *.cc)
 file(GLOB fuzzers CONFIGURE_DEPENDS *_fuzzer.cc)
-list(REMOVE_ITEM shared ${fuzzers})
+list(REMOVE_ITEM shared ${fuzzers} ${CMAKE_CURRENT_SOURCE_DIR}/json_changes.cc)
 
 add_library(flatgrad_fuzz OBJECT EXCLUDE_FROM_ALL ${shared})
 flatgrad_configure(flatgrad_fuzz test)
@@ -19,6 +19,10 @@ foreach(source IN LISTS fuzzers)
   endif()
   flatgrad_configure(${name} test)
   target_link_libraries(${name} PRIVATE flatgrad_fuzz)
+endforeach()
+
+foreach(name adapter signature text)
+  target_sources(${name}_fuzzer PRIVATE json_changes.cc)
 endforeach()
 
 # What the mutators need beside the readers. SameDiff's wants FlatBuffers' editable classes, in a

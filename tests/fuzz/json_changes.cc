@@ -1,5 +1,5 @@
-#include "tests/fuzz/json_changes.h"
-
+// libFuzzer's mutators for the targets that read JSON. Few changes to its bytes leave it sound, so
+// these change its values. Text that is no JSON is left to libFuzzer.
 #include <random>
 
 #include "io/files/bounded_json.h"
@@ -93,15 +93,18 @@ std::string Changed(Changes& changes, const std::string& text) {
 
 }  // namespace
 
-size_t MutateJson(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
+                                          unsigned seed) {
   return Changes::Apply(data, size, max_size, seed, Changed);
 }
 
-size_t CrossJson(absl::Span<const uint8_t> first, absl::Span<const uint8_t> second,
-                 absl::Span<uint8_t> result, unsigned seed) {
+// The result is `first`, with one field of `second` in its own place.
+extern "C" size_t LLVMFuzzerCustomCrossOver(const uint8_t* first, size_t first_size,
+                                            const uint8_t* second, size_t second_size,
+                                            uint8_t* result, size_t max_size, unsigned seed) {
   std::mt19937 random(seed);
-  Json root = Parsed({first.begin(), first.end()});
-  const Json other = Parsed({second.begin(), second.end()});
+  Json root = Parsed({first, first + first_size});
+  const Json other = Parsed({second, second + second_size});
   Json* to = &root;
   const Json* from = &other;
   while (to->is_object() && from->is_object() && !from->empty() &&
@@ -113,8 +116,8 @@ size_t CrossJson(absl::Span<const uint8_t> first, absl::Span<const uint8_t> seco
   if (to == &root) return 0;
   *to = *from;
   const std::string text = Written(root);
-  if (text.size() > result.size()) return 0;
-  return text.copy(reinterpret_cast<char*>(result.data()), result.size());
+  if (text.size() > max_size) return 0;
+  return text.copy(reinterpret_cast<char*>(result), max_size);
 }
 
 }  // namespace flatgrad::testing

@@ -3,7 +3,6 @@
 #include "io/data/passages/passages.h"
 #include "io/files/input_file.h"
 #include "tests/fuzz/harness.h"
-#include "tests/fuzz/json_changes.h"
 #include "tests/fuzz/seeds.h"
 
 namespace flatgrad::testing {
@@ -48,16 +47,6 @@ void UseTokenizer(absl::string_view json) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   for (const char* file : kFilesOfText) KeepSeed("text", file);
   return 0;
-}
-
-extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
-  return MutateJson(data, size, most, seed);
-}
-
-extern "C" size_t LLVMFuzzerCustomCrossOver(const uint8_t* first, size_t first_size,
-                                            const uint8_t* second, size_t second_size,
-                                            uint8_t* result, size_t most, unsigned seed) {
-  return CrossJson({first, first_size}, {second, second_size}, {result, most}, seed);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
