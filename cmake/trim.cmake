@@ -28,7 +28,7 @@ function(flatgrad_add_trimmed rooms)
   # The tool needs every family of ops, so the library gets a shorter list, which hides that one.
   target_sources(flatgrad_api PRIVATE ${PROJECT_SOURCE_DIR}/ops/builtin_ops.cc)
   # The files that walk a plan are compiled for speed. So are reductions and integer arithmetic,
-  # but not at -O3, which adds 150 KB to them by vectorising their plain loops.
+  # but not at -O3, which adds over 100 KB to them by vectorising their plain loops.
   set_source_files_properties(
     backends/cpu/plans/execution.cc backends/cpu/plans/region_runner.cc base/shared_loop.cc
     backends/cpu/kernels/reduce.cc backends/cpu/kernels/element_integers.cc
